@@ -10,7 +10,7 @@ from bnfold.core.graph import Node, Value
 from bnfold.core.kernels import Branch, choose_branches, merged_layer
 from bnfold.core.layer import Layer
 from bnfold.core.ops import IDENTITY, Affine, Role, Sum
-from bnfold.core.plan import Merge
+from bnfold.core.plan import Merge, NotMerged
 from bnfold.core.reasons import Blocked
 
 MAX_DEPTH = 32
@@ -33,7 +33,10 @@ class _Term:
 
 
 def find_merge(root: Node, may_replace: Callable[[Node], bool]) -> Merge | None:
-    """The merge of those operands of a sum, and of the sums under it, that share an input."""
+    """The merge of those operands of a sum, and of the sums under it, that share an input.
+
+    None if no layer shares its input with another operand. Raises `NotMerged` if one does, and the merge is refused.
+    """
     if not may_replace(root):
         return None
     sums: list[Node] = []
@@ -42,22 +45,24 @@ def find_merge(root: Node, may_replace: Callable[[Node], bool]) -> Merge | None:
     by_source: dict[Value, list[_Term]] = defaultdict(list)
     for term in terms:
         by_source[term.source].append(term)
+    refusal: NotMerged | None = None
     for source, group in by_source.items():
-        if len(group) < 2:
+        if len(group) < 2 or not any(term.layer for term in group):
             continue
         branches = [Branch(_layer_of(term), compact(term.scale), compact(term.shift)) for term in group]
-        chosen = choose_branches(branches, source)
-        merged = [group[index] for index in chosen]
-        # An operand goes whole or not at all.
-        taken = {term.operand for term in merged}
-        if len(merged) < 2 or sum(term.operand in taken for term in terms) != len(merged):
-            continue
-        rest = [(value, weight) for value, weight in operands if value not in taken]
-        if any(abs(weight) != 1 for _, weight in rest):
-            continue
-        op = merged_layer([branches[index] for index in chosen])
-        if merge := _build(root, sums, merged, op, rest):
-            return merge
+        try:
+            chosen = choose_branches(branches, source)
+            merged = [group[index] for index in chosen]
+            taken = {term.operand for term in merged}
+            rest = [(value, weight) for value, weight in operands if value not in taken]
+            # An operand goes whole or not at all, and those that stay must need no factor.
+            if sum(term.operand in taken for term in terms) != len(merged) or any(abs(w) != 1 for _, w in rest):
+                raise NotMerged("they are scaled together with other operands")
+            return _build(root, sums, merged, merged_layer([branches[index] for index in chosen]), rest)
+        except NotMerged as error:
+            refusal = refusal or error
+    if refusal:
+        raise refusal
     return None
 
 
@@ -121,9 +126,7 @@ def _terms(operand: Value, weight: float, may_replace: Callable[[Node], bool]) -
     return found
 
 
-def _build(
-    root: Node, sums: list[Node], terms: list[_Term], op: Layer, rest: list[tuple[Value, float]]
-) -> Merge | None:
+def _build(root: Node, sums: list[Node], terms: list[_Term], op: Layer, rest: list[tuple[Value, float]]) -> Merge:
     result, source = root.outputs[0], terms[0].source
     largest = terms[0].layer
     assert largest is not None
@@ -133,7 +136,7 @@ def _build(
         if op.precision.largest < 1e30:
             numerics.check_range(layer, op)
     except Blocked:
-        return None
+        raise NotMerged(f"the merged weights would not fit {op.precision.name}") from None
     remainder = None
     if rest:
         total = Sum((1.0, *(weight for _, weight in rest)))

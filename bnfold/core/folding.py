@@ -107,6 +107,8 @@ class Folder:
 
     def _charge(self, flood: Flood, blocker: Blocked | None) -> None:
         is_scale = flood.changes.is_scale
+        if blocker and blocker.reason is Reason.NEGATIVE_SCALE:  # true of this norm's γ only
+            blocker = None
         for node in flood.crossed:
             self._long_floods[node, is_scale] += 1
             if self._long_floods[node, is_scale] >= _LONG_FLOODS_PER_NODE and len(node.inputs) > 1:

@@ -14,6 +14,7 @@ import numpy as np
 from bnfold.core.arrays import Array, along, is_vector, to_vector
 from bnfold.core.graph import Value
 from bnfold.core.layer import Layer, Window
+from bnfold.core.plan import NotMerged
 
 # The merged layer may multiply this much more than the branches did: it saves their additions and memory traffic.
 MAX_GROWTH = 1.05
@@ -28,7 +29,8 @@ class Branch(NamedTuple):
 
 
 def choose_branches(branches: Sequence[Branch], source: Value) -> list[int]:
-    """The positions of the branches worth merging, with the largest layer first."""
+    """The positions of the branches worth merging, with the largest layer first. Raises `NotMerged` if none are."""
+    cause = "they differ in stride, padding, channels or type"
     layers = {index: branch.layer for index, branch in enumerate(branches) if branch.layer is not None}
     for lead in sorted(layers, key=lambda index: -math.prod(layers[index].weight_shape)):
         fitting = [i for i, branch in enumerate(branches) if _fits(branch, layers[lead], source)]
@@ -39,13 +41,12 @@ def choose_branches(branches: Sequence[Branch], source: Value) -> list[int]:
         for chosen in (fitting, free):
             group = [branches[index] for index in chosen]
             separate = sum(math.prod(branch.layer.weight_shape) for branch in group if branch.layer)
-            if (
-                len(group) > 1
-                and _cost(group) <= MAX_GROWTH * separate
-                and min(_frame(group)[1].pads_end, default=0) >= 0
-            ):
+            if len(group) < 2 or min(_frame(group)[1].pads_end, default=0) < 0:
+                continue
+            if _cost(group) <= MAX_GROWTH * separate:
                 return chosen
-    return []
+            cause = "one layer would multiply more than they do"
+    raise NotMerged(cause)
 
 
 def _window(layer: Layer) -> Window:

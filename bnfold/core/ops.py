@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -57,16 +57,19 @@ class Affine:
     operators: int | None = None
     """How many plain operators spell it: a fold must add fewer. None for a real norm operator."""
 
+    def with_positive_scale(self) -> "Affine":
+        """The same norm with |γ| in place of γ."""
+        mean = self.statistics.mean if self.statistics else 0
+        return replace(self, scale=np.abs(self.scale), shift=self.shift + (self.scale - np.abs(self.scale)) * mean)
+
 
 def batch_norm(gamma: Array, beta: Array, mean: Array, variance: Array, epsilon: float, axis: int) -> Affine:
     """Raises ValueError, with the words for a message, on statistics that give no finite map."""
     stacked = np.array([gamma, beta, mean, variance], np.float64)
     if not (np.isfinite(stacked).all() and math.isfinite(epsilon)):
         raise ValueError("has NaN or infinite statistics")
-    if stacked[3].min() < 0:
-        raise ValueError("has a negative variance")
-    if not stacked[3].min() + epsilon > 0:
-        raise ValueError("has a zero variance and no epsilon")
+    if not stacked[3].min() + epsilon > 0:  # rounding can leave a sound variance a hair below zero
+        raise ValueError("has a negative variance" if stacked[3].min() < 0 else "has a zero variance and no epsilon")
     gamma, beta, mean, variance = (along(row, axis) for row in stacked)
     deviation = np.sqrt(variance + epsilon)
     scale = gamma / deviation
@@ -161,7 +164,7 @@ class ShapeOnly:
 class Opaque:
     """Nothing on either side may change."""
 
-    reason: Reason = Reason.NONLINEAR
+    reason: Reason = Reason.NO_RULE
     is_batch_norm: bool = False
     """A BatchNorm that the adapter already knows must stay, for `reason`."""
 

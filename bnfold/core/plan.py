@@ -50,6 +50,10 @@ class Merge:
         return [self, *self.repeats]
 
 
+class NotMerged(Exception):
+    """Parallel branches were found, and cannot become one layer. The message finishes "not merged, since ..."."""
+
+
 @dataclass(slots=True)
 class Plan:
     """A merge's `replaced` nodes appear in neither `removed` nor `edited`, and its layer is not in `edited`."""
@@ -59,6 +63,8 @@ class Plan:
     edited: dict[Node, None] = field(default_factory=dict)
     """Layers and affines whose `op` holds new numbers."""
     merges: list[Merge] = field(default_factory=list)
+    unmerged: dict[Node, str] = field(default_factory=dict)
+    """The sums whose branches were found and not merged, each with the cause."""
     changed: set[Value] = field(default_factory=set)
     """Values that no longer hold what they did. Every other one still does."""
     folds: list[Fold] = field(default_factory=list)

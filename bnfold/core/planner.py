@@ -12,10 +12,11 @@ from bnfold.core.folding import BACKWARD, FORWARD, SCALE_FORWARD, SHIFT_FORWARD,
 from bnfold.core.graph import Graph, Node, Value
 from bnfold.core.layer import BiasSlot, Layer
 from bnfold.core.ops import IDENTITY, Affine, Holds, Normalize, Opaque, Role, ShapeOnly, Sum
-from bnfold.core.plan import Fold, Kept, Merge, Plan
-from bnfold.core.reasons import Blocked
+from bnfold.core.plan import Fold, Kept, Merge, NotMerged, Plan
+from bnfold.core.reasons import Blocked, Reason
 
 MergeFilter = Callable[[Merge], bool]
+"""Says whether the adapter can write a merge. To give the user the cause, it raises `NotMerged` instead."""
 
 _PLAIN_ROUTES = {
     Role.BATCH_NORM: (BACKWARD, FORWARD),
@@ -68,10 +69,31 @@ class _Planner:
             if isinstance(op, Opaque) and op.is_batch_norm:
                 self.plan.kept.append(Kept(sites, Role.BATCH_NORM, {"itself": node.blocked(op.reason)}))
             elif isinstance(op, Affine) and op.role in (Role.BATCH_NORM, Role.NORM_AFFINE):
-                self.plan.kept.append(Kept(sites, op.role, self.blockers[node]))
+                self.plan.kept.append(Kept(sites, op.role, self._true_blockers(sites, op)))
         for site in (site for merge in self.plan.merges for site in merge.sites):
             self.plan.edited.pop(site.layer, None)
         return self.plan
+
+    def _true_blockers(self, sites: list[Node], op: Affine) -> dict[str, Blocked]:
+        """What blocks a norm. A negative γ is blamed only if the norm would fold with a positive one."""
+        found = self.blockers[sites[0]]
+        if all(blocked.reason is not Reason.NEGATIVE_SCALE for blocked in found.values()):
+            return found
+        real, others = [site.op for site in sites], {}
+        for site in sites:
+            assert isinstance(site.op, Affine)
+            site.op = site.op.with_positive_scale()
+        try:
+            for route in _DIVIDING_ROUTES if op.role is Role.BATCH_NORM else _PLAIN_ROUTES[op.role]:
+                try:
+                    self.folder.propose(sites, route)
+                    return found
+                except Blocked as blocked:
+                    others[route.method] = blocked.with_traceback(None)
+        finally:
+            for site, own in zip(sites, real, strict=True):
+                site.op = own
+        return {side: others[side] for side in found}
 
     def _sites(self, node: Node) -> list[Node]:
         return [node] if node.owner is None else self.calls[node.owner]
@@ -126,13 +148,21 @@ class _Planner:
     def _merge_branches(self) -> bool:
         if self.can_merge is None:
             return False
-        before = len(self.plan.merges)
+        before, refused = len(self.plan.merges), {}
         # Last first, so that a whole tree of sums is seen before its parts.
         for node in self.graph.nodes[::-1]:
             if isinstance(node.op, Sum) and node.outputs[0].producer is node and self._sites(node)[0] is node:
-                merge = self._merge_at_every_call(node)
-                if merge is not None and self.can_merge(merge):
-                    self._commit_merge(merge)
+                try:
+                    if merge := self._merge_at_every_call(node):
+                        if not self.can_merge(merge):
+                            raise NotMerged("the code around them cannot be rewritten")
+                        self._commit_merge(merge)
+                except NotMerged as cause:
+                    refused[node] = str(cause)
+        # A tree of sums is reported once, at its last sum.
+        self.plan.unmerged = {
+            node: cause for node, cause in refused.items() if refused.keys().isdisjoint(node.outputs[0].readers)
+        }
         if len(self.plan.merges) == before:
             return False
         self.graph.refresh()
@@ -145,12 +175,14 @@ class _Planner:
             return node.kind != MERGED and len(self._sites(node)) == len(roots)
 
         found = [merge for site in roots if (merge := find_merge(site, may_replace))]
-        if len(found) < len(roots):
+        if not found:
             return None
         first, *first.repeats = found
         owners = [[node.owner for node in merge.replaced] for merge in found]
         replaced = [node for merge in found for node in merge.replaced]
-        return first if all(other == owners[0] for other in owners) and len(set(replaced)) == len(replaced) else None
+        if len(found) < len(roots) or any(other != owners[0] for other in owners) or len(set(replaced)) < len(replaced):
+            raise NotMerged("their module is called in several places that differ")
+        return first
 
     def _commit_merge(self, merge: Merge) -> None:
         plan = self.plan

@@ -111,9 +111,14 @@ class Reason(Enum):
         "has a size that decides a Python branch, so other sizes may treat it otherwise",
         "Decide the branch on a tensor that is not between the layer and its BatchNorm.",
     )
+    NO_RULE = (
+        "no-rule",
+        "is an operator, or a use of one, that bnfold has no rule for",
+        "If it is linear, ask for a rule. Until then, use --leftover.",
+    )
     NONLINEAR = (
         "nonlinear",
-        "is not linear, or is an operator that bnfold has no rule for",
+        "is not linear",
         "Put the BatchNorm right after a Conv or Linear when you next train, or use --leftover.",
     )
     BOUNDARY = (

@@ -91,7 +91,8 @@ def fold(given: Any, options: FoldOptions) -> FoldedOnnx:
     report = summarise("onnx", outcome.plan, sum(before[kind] for kind in _LAYERS), operators, outcome.rewritten)
     left = {value.name for value in folded.proto.graph.input}
     notes = mode_and_norm_notes(len(training), sum(before[kind] for kind in NORM_OPERATORS), options.norm_affine)
-    report = replace(report, removed_inputs=tuple(name for name in inputs if name not in left), notes=notes)
+    removed = tuple(name for name in inputs if name not in left)
+    report = replace(report, removed_inputs=removed, notes=(*notes, *report.notes))
     inner = len(outcome.inner_folds)
     caveat = f"{inner} fold(s) inside If, Loop or Scan were checked only on the branches that these inputs took."
     caveats, forced = [caveat] if inner else [], bool(training)

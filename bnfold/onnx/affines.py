@@ -87,7 +87,7 @@ def _step(context: Context, node: OnnxNode, source: str) -> tuple[Array, Array]:
     constant_first = node.inputs[1] == source
     name = node.inputs[not constant_first]
     if (node.kind == "Div" and constant_first) or not context.is_constant(name):
-        raise Unliftable
+        raise Unliftable(Reason.NONLINEAR)
     dtype, shape = context.scope.type_of(name)
     if dtype not in PRECISIONS or math.prod(size for size in shape or () if isinstance(size, int)) > MAX_ELEMENTS:
         raise Unliftable

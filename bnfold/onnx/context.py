@@ -25,7 +25,7 @@ class Lifted(NamedTuple):
 class Unliftable(Exception):
     """The node must be treated as opaque."""
 
-    def __init__(self, reason: Reason = Reason.NONLINEAR) -> None:
+    def __init__(self, reason: Reason = Reason.NO_RULE) -> None:
         self.reason = reason
 
 

@@ -20,7 +20,7 @@ def _weight(context: Context, name: str) -> dict[str, Any]:
     if shape is None or not all(isinstance(size, int) for size in shape):
         shape = context.constant(name).shape
     if dtype not in PRECISIONS or 0 in shape:
-        raise Unliftable(Reason.NONLINEAR if dtype else Reason.UNKNOWN_SHAPE)
+        raise Unliftable(Reason.NO_RULE if dtype else Reason.UNKNOWN_SHAPE)
     return {"read_weight": partial(context.constant, name), "weight_shape": shape, "precision": PRECISIONS[dtype]}
 
 

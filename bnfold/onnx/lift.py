@@ -23,7 +23,7 @@ def lift(context: Context) -> Graph:
             dtype, shape = scope.type_of(name)
             values[name] = Value(name, shape, PRECISIONS.get(dtype, FLOAT32), pins.get(name))
             if name not in scope.producers and context.is_constant(name):
-                values[name].pinned = Reason.NONLINEAR
+                values[name].pinned = Reason.NO_RULE
         return values[name]
 
     def add(lifted: Lifted) -> None:
@@ -73,7 +73,7 @@ def _lift_node(context: Context, node: OnnxNode) -> list[Lifted]:
         if context.norm_affine and node.kind in NORM_OPERATORS:
             return split_norm(context, node)
         if rule is None:
-            raise Unliftable(Reason.QUANTIZED if "Integer" in node.kind or "QLinear" in node.kind else Reason.NONLINEAR)
+            raise Unliftable(Reason.QUANTIZED if "Integer" in node.kind or "QLinear" in node.kind else Reason.NO_RULE)
         lifted = rule(context, node)
         if not (lifted.inputs and lifted.outputs and all(lifted.inputs) and all(lifted.outputs)):
             raise Unliftable

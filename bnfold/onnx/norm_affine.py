@@ -19,7 +19,7 @@ def split_norm(context: Context, node: OnnxNode) -> list[Lifted]:
     source, result = node.inputs[0], node.outputs[0]
     if node.kind == "GroupNormalization" and context.opset < 21:
         raise Unliftable  # there γ and β are one for each group
-    normalise: Op = lift_instance_norm(context, node) if node.kind == PER_CHANNEL[0] else Opaque()
+    normalise: Op = lift_instance_norm(context, node) if node.kind == PER_CHANNEL[0] else Opaque(Reason.NONLINEAR)
     scale = context.constant(node.inputs[1]).astype(np.float64)
     shift = context.constant(node.inputs[2]).astype(np.float64) if node.input(2) else np.zeros(())
     if not (np.isfinite(scale).all() and np.isfinite(shift).all()):

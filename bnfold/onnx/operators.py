@@ -1,4 +1,4 @@
-"""The table from ONNX operators to neutral ops. An operator that is not here is opaque."""
+"""The table from ONNX operators to neutral ops. An operator that is not here is opaque, as `no-rule`."""
 
 from collections.abc import Callable
 
@@ -55,7 +55,7 @@ def _split(context: Context, node: OnnxNode) -> Lifted:
 def _cast(context: Context, node: OnnxNode) -> Op:
     before, after = (context.scope.type_of(name).dtype for name in (node.inputs[0], node.outputs[0]))
     if before not in PRECISIONS or after not in PRECISIONS:
-        raise Unliftable
+        raise Unliftable(Reason.NONLINEAR)
     return IDENTITY if before == after else Pass()
 
 
@@ -72,7 +72,7 @@ def _clip(context: Context, node: OnnxNode) -> Op:
         for position, name in ((1, "min"), (2, "max"))
     )
     if low is None or low != 0 or not (high is None or high >= np.finfo(np.float32).max):
-        raise Unliftable
+        raise Unliftable(Reason.NONLINEAR)
     return RECTIFIER
 
 
@@ -82,7 +82,7 @@ def _spatial_axes(count: int) -> tuple[int, ...]:
 
 def _max_pool(_context: Context, node: OnnxNode) -> Op:
     if any(node.outputs[1:]):  # a scale of zero would move the indices
-        raise Unliftable
+        raise Unliftable(Reason.NONLINEAR)
     return Pass(_spatial_axes(len(node.get("kernel_shape"))), positive_only=True)
 
 
@@ -191,6 +191,20 @@ def _gather(context: Context, node: OnnxNode) -> Op:
     return Pass(drops=(axis,), adds=tuple(range(axis - rank + 1, axis + 1)))
 
 
+def _nonlinear(_context: Context, _node: OnnxNode) -> Lifted:
+    raise Unliftable(Reason.NONLINEAR)
+
+
+# These block as an operator without a rule does. They are listed so that the report can tell the two apart.
+_NONLINEAR = """
+    Acos Acosh ArgMax ArgMin Asin Asinh Atan Atanh Attention Ceil Celu Cos Cosh Elu Equal Erf Exp Floor GRU Gelu
+    GlobalLpPool Greater GreaterOrEqual GroupNormalization HardSigmoid HardSwish Hardmax InstanceNormalization LRN LSTM
+    LayerNormalization Less LessOrEqual Log LogSoftmax LpNormalization LpPool Max MeanVarianceNormalization Min Mish Mod
+    NonMaxSuppression NonZero Pow RMSNormalization RNN Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp
+    ReduceProd ReduceSumSquare Round Selu Shrink Sigmoid Sign Sin Sinh Softmax Softplus Softsign Sqrt Swish Tan Tanh
+    ThresholdedRelu TopK
+""".split()  # noqa: SIM905
+
 RULES: dict[str, Rule] = {
     "BatchNormalization": affines.lift_batch_norm,
     "Conv": layers.lift_conv,
@@ -199,6 +213,7 @@ RULES: dict[str, Rule] = {
     "MatMul": layers.lift_matmul,
     **dict.fromkeys(affines.ARITHMETIC, _arithmetic),
     **dict.fromkeys(("Sum", "Mean"), _sum),
+    **dict.fromkeys(_NONLINEAR, _nonlinear),
     "Concat": _concat,
     "Split": _split,
     "Identity": _unary(IDENTITY),
@@ -222,4 +237,4 @@ RULES: dict[str, Rule] = {
 }
 
 # Before opset 7, broadcasting and several attributes meant something else.
-LEGACY_RULES = {kind: RULES[kind] for kind in ("BatchNormalization", "Conv", "ConvTranspose")}
+LEGACY_RULES = {kind: RULES[kind] for kind in ("BatchNormalization", "Conv", "ConvTranspose", *_NONLINEAR)}

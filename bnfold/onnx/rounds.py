@@ -37,6 +37,7 @@ def fold_all(work: Workspace) -> Outcome:
             if is_last:
                 outcome.rewritten.update(rewrite_leftovers(editor.graphs[scope], plan, work.options.leftover))
                 outcome.plan.kept += plan.kept
+                outcome.plan.unmerged |= plan.unmerged
             edges[scope] = apply(editor.graphs[scope], graph, plan)
             outcome.plan.folds += plan.folds
             outcome.plan.merges += plan.merges

@@ -1,5 +1,6 @@
 """Tell a plan as a report."""
 
+from collections import defaultdict
 from collections.abc import Container
 from typing import Literal
 
@@ -28,7 +29,21 @@ def summarise(
         kept=kept,
         rewritten=respelled,
         merged=tuple(MergedLayer(name=m.layer.name, replaced=tuple(n.name for n in m.replaced)) for m in plan.merges),
+        notes=_unmerged_notes(plan),
     )
+
+
+def _unmerged_notes(plan: Plan) -> tuple[str, ...]:
+    sums: dict[str, list[str]] = defaultdict(list)
+    for node, cause in reversed(plan.unmerged.items()):
+        sums[cause].append(f"'{node.name}'")
+    return tuple(
+        f"The parallel branches at {_some(names)} were not merged, since {cause}." for cause, names in sums.items()
+    )
+
+
+def _some(names: list[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def mode_and_norm_notes(forced: int, other_norms: int, norm_affine: bool) -> tuple[str, ...]:

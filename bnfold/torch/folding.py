@@ -66,7 +66,7 @@ class FoldedModule:
             notes += caveats.notes(self._recorder, self.plan, self._changes, self._examples)
             warnings += caveats.warnings(self._recorder, kept)
         report = summarise("torch", self.plan, layers, self._operators(), self._changes.rewritten)
-        self.report: Report = replace(report, notes=tuple(notes), warnings=tuple(warnings))
+        self.report: Report = replace(report, notes=(*notes, *report.notes), warnings=tuple(warnings))
 
     def verify(self, options: RunOptions) -> Verification:
         variants = _variants(self._examples[0], options.seed) if self._variants is None else self._variants

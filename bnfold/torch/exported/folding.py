@@ -49,7 +49,7 @@ class FoldedProgram:
         self.differs = not plan.is_empty or bool(self._rewritten) or bool(self._forced)
         before, after = (len(list(operators(each.graph_module))) for each in (self._given, self.model))
         report = summarise("torch", plan, layers, Count(before=before, after=after), self._rewritten)
-        self.report: Report = replace(report, notes=notes)
+        self.report: Report = replace(report, notes=(*notes, *report.notes))
 
     def verify(self, options: RunOptions) -> Verification:
         variants = [self._examples[0].variants(options.seed)]
