@@ -34,7 +34,7 @@ class Reason(Enum):
     OVERRIDABLE = (
         "initializer-input",
         "has weights that a caller may override",
-        "Drop --keep-initializer-inputs.",
+        "Drop --keep-initializer-inputs, or take the weights out of the model's inputs.",
     )
     DYNAMIC_WEIGHTS = (
         "dynamic-weights",

@@ -15,6 +15,7 @@ from bnfold.onnx.force_eval import in_eval_form
 from bnfold.onnx.inspecting import survey as survey
 from bnfold.onnx.model import Model
 from bnfold.onnx.modes import training_finding
+from bnfold.onnx.mxnet import mend_spatial_flags
 from bnfold.onnx.norm_affine import NORM_OPERATORS
 from bnfold.onnx.reading import Source
 from bnfold.onnx.rounds import fold_all
@@ -73,7 +74,7 @@ def fold(given: Any, options: FoldOptions) -> FoldedOnnx:
     if training and not options.force_eval:
         raise TrainingModeError([training_finding(node) for _, node in training])
     before, inputs = _census(work), work.root.inputs
-    open_reference = partial(in_eval_form, source, options) if training else source.open
+    open_reference = partial(in_eval_form, source, options) if training else partial(_runnable, source)
     if options.simplify:
         work = Workspace(simplified(open_reference(), options.keep_initializer_inputs), options)
     elif training:
@@ -115,7 +116,11 @@ def _checked(given: Any) -> Model:
     """A model that is within bnfold's limits, so that the runtime may be given it."""
     source = Source(given)
     Workspace(source.open(), FoldOptions())
-    return source.open()
+    return _runnable(source)
+
+
+def _runnable(source: Source) -> Model:
+    return mend_spatial_flags(source.open())
 
 
 def _census(work: Workspace) -> Counter[str]:

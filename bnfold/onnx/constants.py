@@ -31,7 +31,7 @@ _Key = tuple[Scope, str]
 
 
 class Constants:
-    def __init__(self, model: Model, root: Scope, keep_initializer_inputs: bool) -> None:
+    def __init__(self, model: Model, root: Scope) -> None:
         self._model, self._opset = model, model.opset
         self._constant: dict[Scope, set[str]] = {}
         self._reasons: dict[_Key, Reason] = {}
@@ -39,9 +39,9 @@ class Constants:
         self._grown: dict[OnnxNode, int] = {}
         self._growth = 0
         for scope in root.walk():
-            overridable = set(scope.inputs) if keep_initializer_inputs or scope.parent else set()
-            self._constant[scope] = scope.initializers.keys() - overridable
-            self._reasons |= {(scope, name): Reason.OVERRIDABLE for name in overridable if name in scope.initializers}
+            self._constant[scope] = scope.initializers.keys() - scope.overridable - scope.annotated
+            self._reasons |= {(scope, name): Reason.OVERRIDABLE for name in scope.overridable}
+            self._reasons |= {(scope, name): Reason.QUANTIZED for name in scope.annotated}
             for node in scope.nodes:
                 self._classify(scope, node)
 
@@ -97,9 +97,8 @@ class Constants:
 
     def _classify(self, scope: Scope, node: OnnxNode) -> None:
         kind, outputs = node.kind, node.outputs
-        if kind == "DequantizeLinear" or (
-            kind in ("Cast", "CastLike") and scope.type_of(node.input(0)).dtype in _QUANTIZED_TYPES
-        ):
+        widens_integers = kind in ("Cast", "CastLike") and scope.type_of(node.input(0)).dtype in _QUANTIZED_TYPES
+        if kind == "DequantizeLinear" or widens_integers or not scope.annotated.isdisjoint(outputs):
             self._reasons |= {(scope, name): Reason.QUANTIZED for name in outputs}
         elif kind == "Constant":
             self._constant[scope].update(outputs if node.attributes.keys() & {"value", *_LITERALS} else ())
@@ -112,11 +111,19 @@ class Constants:
             or (kind == "CastLike" and scope.type_of(node.input(1)).dtype)
         ):
             reason = self.obstacle(scope, _operands(node))
-            if reason is None or self._picks_known_sizes(scope, node):
+            if reason is None and self._has_legacy_meaning(kind):
+                self._reasons |= {(scope, name): Reason.NO_RULE for name in outputs}
+            elif reason is None or self._picks_known_sizes(scope, node):
                 self._constant[scope].update(outputs)
                 self._charge(node, *self._inferred_bytes(scope, node))
             elif reason is not Reason.DYNAMIC_WEIGHTS:
                 self._reasons |= {(scope, name): reason for name in outputs}
+
+    def _has_legacy_meaning(self, kind: str) -> bool:
+        """The reference operators know nothing of what came before opset 7, such as broadcasting along an `axis`."""
+        return self._opset < 7 and not (
+            onnx.defs.has(kind, 7) and onnx.defs.get_schema(kind, 7).since_version <= self._opset
+        )
 
     def _standardises(self, node: OnnxNode) -> bool:
         """As timm's StdConv2d does to its weight. Before opset 14 the reference operator computes it wrongly."""
@@ -157,6 +164,8 @@ class Constants:
         try:
             if node.kind == "Identity":
                 return [operands[node.inputs[0]]]
+            if node.kind in _BY_HAND:
+                return [_BY_HAND[node.kind](node, operands)]
             if node.kind == "CastLike":
                 return [operands[node.inputs[0]].astype(tensors.numpy_type(scope.type_of(node.inputs[1]).dtype))]
             if node.kind in _GROWING:
@@ -189,6 +198,43 @@ def _operands(node: OnnxNode) -> list[str]:
     """The inputs whose values, and not only whose types, a node needs."""
     used = [] if node.kind == "Shape" else node.inputs[:1] if node.kind == "CastLike" else node.inputs
     return [name for name in used if name]
+
+
+def _integers(node: OnnxNode, operands: dict[str, Array], attribute: str, position: int) -> list[int]:
+    return [
+        int(n) for n in (operands[node.input(position)].ravel() if node.input(position) else node.get(attribute, ()))
+    ]
+
+
+def _unsqueeze(node: OnnxNode, operands: dict[str, Array]) -> Array:
+    return np.expand_dims(operands[node.inputs[0]], tuple(_integers(node, operands, "axes", 1)))
+
+
+def _squeeze(node: OnnxNode, operands: dict[str, Array]) -> Array:
+    return np.squeeze(operands[node.inputs[0]], tuple(_integers(node, operands, "axes", 1)) or None)
+
+
+def _slice(node: OnnxNode, operands: dict[str, Array]) -> Array:
+    data = operands[node.inputs[0]]
+    starts, ends, axes, steps = (
+        _integers(node, operands, name, position)
+        for position, name in enumerate(("starts", "ends", "axes", "steps"), 1)
+    )
+    cuts = [slice(None)] * data.ndim
+    for axis, start, end, step in zip(
+        axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True
+    ):
+        cuts[axis] = python_slice(start, end, step, data.shape[axis])
+    return np.asarray(data[tuple(cuts)])
+
+
+def python_slice(start: int, end: int, step: int, size: int) -> slice:
+    """ONNX's Slice along one axis. Going backward, it clamps a start before the first element to that element."""
+    return slice(max(start, -size), end, step)
+
+
+# The reference operators get these wrong: unsorted axes, an empty list of axes, a backward start out of range.
+_BY_HAND = {"Slice": _slice, "Squeeze": _squeeze, "Unsqueeze": _unsqueeze}
 
 
 def _sizes(scope: Scope, node: OnnxNode) -> Array:

@@ -14,7 +14,8 @@ from bnfold.onnx import tensors
 from bnfold.onnx.constants import Constants
 from bnfold.onnx.model import Model
 from bnfold.onnx.names import Names
-from bnfold.onnx.scope import OnnxNode, Scope, arrange
+from bnfold.onnx.overridable import size_arguments
+from bnfold.onnx.scope import OnnxNode, Scope, arrange, rename_shardings
 
 
 class ModelEditor:
@@ -27,12 +28,16 @@ class ModelEditor:
         """New nodes less removed ones, leaving out those that compute constants."""
         self._root = root
         self._baked: set[str] = set()
-        self._has_overridable = any(name in root.initializers for name in root.inputs)
+        self._walked: set[OnnxNode] = set()
+        self._has_listed_constants = any(constants.has(root, name) for name in root.inputs)
 
     def rely_on(self, scope: Scope, nodes: Iterable[OnnxNode]) -> None:
-        """A fold assumed the values of these nodes' constants, so callers may no longer override them."""
-        if self._has_overridable:
+        """Take out of the model's inputs what a fold assumed: these nodes' constants, and those behind their sizes."""
+        if self._has_listed_constants:
+            nodes = list(nodes)
             self._baked |= self.constants.sources(scope, (name for node in nodes for name in node.inputs))
+            for home, name in size_arguments(scope, nodes, self._walked):
+                self._baked |= self.constants.sources(home, [name])
 
     def finish(self) -> None:
         """Write the edits into the protobuf."""
@@ -175,9 +180,14 @@ class GraphEditor:
                 self.replace([node])
 
     def commit(self) -> None:
+        if self._replacements or self._after or self._renames or self.dropped or self._leading:
+            self._rearrange()
+        for node in self.scope.nodes:
+            if node not in self._replacements and node.proto.device_configurations:
+                rename_shardings(node.proto, node.inputs, node.outputs)
+
+    def _rearrange(self) -> None:
         graph = self.scope.graph
-        if not (self._replacements or self._after or self._renames or self.dropped or self._leading):
-            return
         order = list(self._leading)
         for node in self.scope.nodes:
             order += self._replacements.get(node, (node.proto,))
@@ -202,6 +212,8 @@ class GraphEditor:
             old = value.name
             if old not in alive and old in self._renames and self._renames[old] not in described:
                 value.name = self._renames[old]
+                value.ClearField("doc_string")  # these told of the old values
+                value.ClearField("metadata_props")
                 described.add(value.name)
             if value.name in alive or not (old in self.scope.producers or old in self.dropped):
                 kept.append(value)

@@ -1,4 +1,7 @@
-"""Spell the planner's layers and affines as ONNX nodes."""
+"""Spell the planner's layers and affines as ONNX nodes.
+
+No new name ends in `_scale` or `_zero_point`: ONNX Runtime's quantizers make such names, and do not check them.
+"""
 
 from collections.abc import Sequence
 
@@ -83,7 +86,7 @@ def multiply_add(editor: GraphEditor, node: Node, op: Affine, scaled: bool = Tru
     source, result, dtype = node.inputs[0].name, node.outputs[0].name, onnx_type(node.outputs[0].precision)
     nodes = []
     if scaled:
-        operands = [source, array_constant(editor, f"{result}_scale", dtype, op.scale)]
+        operands = [source, array_constant(editor, f"{result}_factor", dtype, op.scale)]
         source = editor.fresh(f"{result}_scaled")
         nodes.append(editor.new_node("Mul", operands, source, node.source[0].proto.name))
     operands = [source, array_constant(editor, f"{result}_shift", dtype, op.shift)]
@@ -95,7 +98,7 @@ def depthwise_conv(editor: GraphEditor, node: Node, op: Affine, channels: int, s
     weight = to_vector(op.scale, channels).reshape(channels, 1, *[1] * spatial)
     operands = [
         node.inputs[0].name,
-        array_constant(editor, f"{result}_scale", dtype, weight),
+        array_constant(editor, f"{result}_factor", dtype, weight),
         array_constant(editor, f"{result}_shift", dtype, to_vector(op.shift, channels)),
     ]
     return editor.new_node(

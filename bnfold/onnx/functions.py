@@ -11,7 +11,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
 
 from bnfold.errors import InputError
 from bnfold.onnx.names import Names
-from bnfold.onnx.scope import Scope, arrange, invalid, subgraphs
+from bnfold.onnx.scope import Scope, arrange, invalid, rename_shardings, subgraphs
 
 MAX_DEPTH = 32
 MAX_NODES = 1_000_000
@@ -116,7 +116,9 @@ class Inlining:
             return names[name]
 
         node.name = self._names.fresh(f"{prefix}/{node.name or node.op_type}")
-        node.input[:], node.output[:] = list(map(local, node.input)), list(map(local, node.output))
+        inputs, outputs = node.input[:], node.output[:]
+        node.input[:], node.output[:] = list(map(local, inputs)), list(map(local, outputs))
+        rename_shardings(node, inputs, outputs)
         for attribute in list(node.attribute):
             if attribute.ref_attr_name in arguments:
                 name = attribute.name

@@ -61,7 +61,7 @@ def _pins(context: Context) -> dict[str, Reason]:
     return {
         **dict.fromkeys((*scope.captured, *scope.free), Reason.CAPTURED),
         **dict.fromkeys((*scope.inputs, *scope.outputs), border),
-        **{note.tensor_name: Reason.QUANTIZED for note in scope.graph.quantization_annotation},
+        **dict.fromkeys(scope.annotated, Reason.QUANTIZED),
     }
 
 

@@ -1,6 +1,7 @@
 """The table from ONNX operators to neutral ops. An operator that is not here is opaque, as `no-rule`."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from bnfold.core.ops import IDENTITY, RECTIFIER, Op, Opaque, Pass
 from bnfold.core.reasons import Reason
 from bnfold.core.reshape import MAX_ELEMENTS
 from bnfold.onnx import affines, layers
+from bnfold.onnx.constants import python_slice
 from bnfold.onnx.context import Context, Lifted, Unliftable
 from bnfold.onnx.modes import is_inactive_dropout
 from bnfold.onnx.scope import OnnxNode
@@ -80,16 +82,54 @@ def _spatial_axes(count: int) -> tuple[int, ...]:
     return tuple(range(-count, 0))
 
 
-def _max_pool(_context: Context, node: OnnxNode) -> Op:
+class _PoolAxis(NamedTuple):
+    """A pool along one spatial axis. `size` is the smallest that the input can have there."""
+
+    size: int
+    reach: int
+    stride: int
+    dilation: int
+    padding: int
+
+    @property
+    def may_miss_input(self) -> bool:
+        """Whether a window can hold padding alone."""
+        return self.padding >= self.reach or (self.padding > 0 and self.size < self.dilation)
+
+    @property
+    def may_overhang(self) -> bool:
+        """ONNX Runtime gives a strided pool one window even where the input is too small for it."""
+        return self.padding > 0 or (self.stride > 1 and self.size < self.reach)
+
+
+def _pool_axes(context: Context, node: OnnxNode) -> list[_PoolAxis]:
+    kernel = node.get("kernel_shape")
+    rank, is_same = len(kernel), node.get("auto_pad", "").startswith("SAME")
+    strides, dilations = (node.get(name) or [1] * rank for name in ("strides", "dilations"))
+    pads = node.get("pads") or [0] * 2 * rank
+    sizes = ((context.has_exact_sizes and context.shape(node.inputs[0])) or (None,) * rank)[-rank:]
+    found = []
+    for axis, size in enumerate(sizes):
+        reach = (kernel[axis] - 1) * dilations[axis] + 1
+        padding = reach - 1 if is_same else max(pads[axis], pads[axis + rank])
+        found.append(_PoolAxis(size if isinstance(size, int) else 1, reach, strides[axis], dilations[axis], padding))
+    return found
+
+
+def _max_pool(context: Context, node: OnnxNode) -> Op:
     if any(node.outputs[1:]):  # a scale of zero would move the indices
         raise Unliftable(Reason.NONLINEAR)
-    return Pass(_spatial_axes(len(node.get("kernel_shape"))), positive_only=True)
+    axes = _pool_axes(context, node)
+    if any(axis.may_miss_input for axis in axes):  # such a window gives the type's lowest number, whatever the input
+        raise Unliftable(Reason.NONLINEAR)
+    return Pass(_spatial_axes(len(axes)), positive_only=True)
 
 
-def _average_pool(_context: Context, node: OnnxNode) -> Op:
-    padded = any(node.get("pads", ())) or node.get("auto_pad", "").startswith("SAME") or node.get("ceil_mode", 0)
-    counts_zeros = padded and node.get("count_include_pad", 0)
-    return Pass(_spatial_axes(len(node.get("kernel_shape"))), stops_shift=Reason.ZERO_PADDING if counts_zeros else None)
+def _average_pool(context: Context, node: OnnxNode) -> Op:
+    axes = _pool_axes(context, node)
+    overhangs = node.get("ceil_mode", 0) or any(axis.may_overhang for axis in axes)
+    sees_zeros = (overhangs and node.get("count_include_pad", 0)) or any(axis.may_miss_input for axis in axes)
+    return Pass(_spatial_axes(len(axes)), stops_shift=Reason.ZERO_PADDING if sees_zeros else None)
 
 
 def _global_pool(context: Context, node: OnnxNode) -> Op:
@@ -170,8 +210,7 @@ def _slice(context: Context, node: OnnxNode) -> Op:
     cuts: dict[int, range | None] = {}
     for axis, start, end, step in sorted(zip(axes, starts, ends, steps, strict=True)):
         size = (context.shape(source) or (None,) * -axis)[axis]
-        # Going backward, ONNX clamps a start below the first element to it, where Python finds nothing.
-        picked = range(size)[max(start, -size) : end : step] if isinstance(size, int) else None
+        picked = range(size)[python_slice(start, end, step, size)] if isinstance(size, int) else None
         if picked is None or picked != range(size if isinstance(size, int) else 0):
             cuts[axis] = picked
     for axis, picked in cuts.items():
@@ -197,12 +236,12 @@ def _nonlinear(_context: Context, _node: OnnxNode) -> Lifted:
 
 # These block as an operator without a rule does. They are listed so that the report can tell the two apart.
 _NONLINEAR = """
-    Acos Acosh ArgMax ArgMin Asin Asinh Atan Atanh Attention Ceil Celu Cos Cosh Elu Equal Erf Exp Floor GRU Gelu
+    Acos Acosh ArgMax ArgMin Asin Asinh Atan Atanh Attention Ceil Celu Cos Cosh Elu Equal Erf Exp Expm1 Floor GRU Gelu
     GlobalLpPool Greater GreaterOrEqual GroupNormalization HardSigmoid HardSwish Hardmax InstanceNormalization LRN LSTM
-    LayerNormalization Less LessOrEqual Log LogSoftmax LpNormalization LpPool Max MeanVarianceNormalization Min Mish Mod
-    NonMaxSuppression NonZero Pow RMSNormalization RNN Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp
-    ReduceProd ReduceSumSquare Round Selu Shrink Sigmoid Sign Sin Sinh Softmax Softplus Softsign Sqrt Swish Tan Tanh
-    ThresholdedRelu TopK
+    LayerNormalization Less LessOrEqual Log Log1p LogSoftmax LpNormalization LpPool Max MeanVarianceNormalization Min
+    Mish Mod NonMaxSuppression NonZero Pow RMSNormalization RNN Reciprocal ReduceL1 ReduceL2 ReduceLogSum
+    ReduceLogSumExp ReduceProd ReduceSumSquare Round Selu Shrink Sigmoid Sign Sin Sinh Softmax Softplus Softsign Sqrt
+    Swish Tan Tanh ThresholdedRelu TopK
 """.split()  # noqa: SIM905
 
 RULES: dict[str, Rule] = {

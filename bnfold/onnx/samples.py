@@ -44,7 +44,7 @@ def reference_samples(model: Model, root: Scope, names: Sequence[str], options: 
     random = seeded(model, root)
     session = open_session(random or model, options, expose=names)
     try:
-        samples = list(_samples(Feeds(root, options, Constants(model, root, False)), session))
+        samples = list(_samples(Feeds(root, options, Constants(model, root)), session))
     except CannotRun as error:
         raise CannotRun(f"found no inputs that the model runs on: {error}. {INPUT_HINT}") from None
     if random:  # the guesses that failed drew random numbers too

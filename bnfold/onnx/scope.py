@@ -38,6 +38,15 @@ def arrange(field: Any, items: Sequence[Any]) -> None:
     del field[len(items) :]
 
 
+def rename_shardings(node: onnx.NodeProto, old_inputs: Sequence[str], old_outputs: Sequence[str]) -> None:
+    """Point a node's sharding specs at the tensors that now stand where the named ones did."""
+    new = dict(zip(old_inputs, node.input, strict=False)) | dict(zip(old_outputs, node.output, strict=False))
+    for setup in node.device_configurations:
+        arrange(setup.sharding_spec, [spec for spec in setup.sharding_spec if new.get(spec.tensor_name)])
+        for spec in setup.sharding_spec:
+            spec.tensor_name = new[spec.tensor_name]
+
+
 @dataclass(eq=False, slots=True)
 class OnnxNode:
     proto: onnx.NodeProto
@@ -76,6 +85,10 @@ class Scope:
         self.outputs = [value.name for value in graph.output]
         self.given = {*self.inputs, *self.initializers, *(sparse.values.name for sparse in graph.sparse_initializer)}
         """The names that no node of this graph makes."""
+        self.overridable = self.initializers.keys() & self.inputs if parent else set()
+        """The initializers that are only defaults. The workspace decides those of the main graph."""
+        self.annotated = {note.tensor_name for note in graph.quantization_annotation}
+        """The tensors that come with quantization parameters, which hold only for their present values."""
         self.nodes = [self._index(proto) for proto in graph.node]
         self.producers: dict[str, OnnxNode] = {}
         self.readers: dict[str, list[OnnxNode]] = defaultdict(list)
@@ -140,14 +153,15 @@ class Scope:
 
     def type_of(self, name: str) -> TensorType:
         home = self.home_of(name)
-        if (tensor := home.initializers.get(name)) is not None:
+        if (tensor := home.initializers.get(name)) is not None and name not in home.overridable:
             return TensorType(tensor.data_type, tuple(tensor.dims))
         return home.types.get(name, UNKNOWN_TYPE)
 
     def only_reader(self, name: str) -> OnnxNode | None:
         """The one node that reads a value which nothing else needs."""
         readers = self.readers.get(name, ())
-        return readers[0] if len(readers) == 1 and name not in self.outputs and name not in self.captured else None
+        is_needed = name in self.outputs or name in self.captured or name in self.annotated
+        return readers[0] if len(readers) == 1 and not is_needed else None
 
     def count_uses(self) -> Counter[str]:
         """How often each name is read here and in subgraphs."""

@@ -19,6 +19,7 @@ from bnfold.onnx.scope import OnnxNode, Scope, TensorType, subgraphs
 
 _LARGEST_SHAPE_ARGUMENT = 1024  # elements; inference reads nothing longer than a list of split sizes
 _HIDDEN = "bnfold: hidden bound"
+_OPTIONAL_ARGUMENTS = {"Slice": (3, 4), "Split": (1,), "Squeeze": (1,)}
 _MAX_SYMBOLIC_PASSES = 4
 _SAME_SHAPE = {"BatchNormalization", "Cast", "Dropout", "Identity", "LeakyRelu", "Relu"}
 _ARITHMETIC = {"Add", "Div", "Mul", "Sub"}
@@ -43,7 +44,7 @@ def infer_types(model: Model, root: Scope, symbolic: bool = False) -> None:
     else:
         _collect(root, scratch.graph, {})
     for scope in root.walk():
-        _fill_from_layers(scope)
+        _fill_from_layers(scope, model.opset)
         _fill_from_readers(scope)
 
 
@@ -53,12 +54,13 @@ def _calls_functions(model: Model, root: Scope) -> bool:
 
 
 def _copy_skeleton(model: Model, scope: Scope, graph: GraphProto, serial: Iterator[int]) -> None:
-    graph.input.extend(value for value in scope.graph.input if scope.parent or value.name not in scope.initializers)
+    fixed = {name: tensor for name, tensor in scope.initializers.items() if name not in scope.overridable}
+    graph.input.extend(value for value in scope.graph.input if value.name not in fixed)
     for value in graph.input:
         for axis, dim in enumerate(value.type.tensor_type.shape.dim):
             if dim.dim_value <= 0:
                 dim.dim_param = f"inner{next(serial)}" if scope.parent else input_symbol(value.name, axis)
-    graph.initializer.extend(_light(model, tensor) for tensor in scope.initializers.values())
+    graph.initializer.extend(_light(model, tensor) for tensor in fixed.values())
     graph.sparse_initializer.extend(scope.graph.sparse_initializer)
     declared = {value.name: value for value in (*scope.graph.value_info, *scope.graph.output)}
     for node in scope.nodes:
@@ -107,11 +109,18 @@ def _light(model: Model, tensor: TensorProto) -> TensorProto:
 
 
 def _collect_symbolically(root: Scope, scratch: onnx.ModelProto) -> None:
-    """The symbolic pass takes `x[:16]` to be 16 long, though a dynamic x may be shorter. So such bounds are hidden."""
+    """Run the symbolic pass, and hide from it whatever it would guess.
+
+    It takes an argument that it cannot read to be left out, and `x[:16]` to be 16 long though x may be shorter.
+    """
+    for scope, node, proto in _paired_nodes(root, scratch.graph):
+        if not all(_is_readable(scope, node, node.input(place)) for place in _OPTIONAL_ARGUMENTS.get(node.kind, ())):
+            proto.op_type = _HIDDEN
     scratch.graph.input.append(onnx.helper.make_tensor_value_info(_HIDDEN, TensorProto.INT64, [None]))
     for _ in range(_MAX_SYMBOLIC_PASSES):
         _collect(root, _infer_symbolically(scratch).graph, {})
-        guessed = [proto for proto in _guessed_slices(root, scratch.graph) if proto.input[1] != _HIDDEN]
+        slices = (proto for scope, node, proto in _paired_nodes(root, scratch.graph) if _is_guessed_slice(scope, node))
+        guessed = [proto for proto in slices if proto.input[1] != _HIDDEN]
         if not guessed:
             return
         for proto in guessed:
@@ -121,15 +130,31 @@ def _collect_symbolically(root: Scope, scratch: onnx.ModelProto) -> None:
     _collect(root, scratch.graph, {})
 
 
-def _guessed_slices(scope: Scope, graph: GraphProto) -> Iterator[onnx.NodeProto]:
+def _paired_nodes(scope: Scope, graph: GraphProto) -> Iterator[tuple[Scope, OnnxNode, onnx.NodeProto]]:
+    """Each node of the model, with its copy in the skeleton."""
     for node, proto in zip(scope.nodes, graph.node, strict=True):
-        if node.kind == "Slice" and len(node.inputs) > 2 and node.outputs:
-            before, after = (scope.type_of(name).shape or () for name in (node.inputs[0], node.outputs[0]))
-            if any(isinstance(new, int) and not isinstance(old, int) for old, new in zip(before, after, strict=False)):
-                yield proto
+        yield scope, node, proto
         bodies = (body for attribute in proto.attribute for body in subgraphs(attribute))
         for inner, body in zip(node.bodies, bodies, strict=False):
-            yield from _guessed_slices(inner, body)
+            yield from _paired_nodes(inner, body)
+
+
+def _is_readable(scope: Scope, node: OnnxNode, argument: str) -> bool:
+    """The symbolic pass reads stored constants. For a Slice it also sees through an Unsqueeze."""
+    home = scope.home_of(argument)
+    source = home.producers.get(argument)
+    if source is None:
+        return not argument or (argument in home.initializers and argument not in home.overridable)
+    if node.kind == "Slice" and source.kind == "Unsqueeze":
+        return _is_readable(home, source, source.input(0))
+    return source.kind == "Constant"
+
+
+def _is_guessed_slice(scope: Scope, node: OnnxNode) -> bool:
+    if node.kind != "Slice" or len(node.inputs) < 3 or not node.outputs:
+        return False
+    before, after = (scope.type_of(name).shape or () for name in (node.inputs[0], node.outputs[0]))
+    return any(isinstance(new, int) and not isinstance(old, int) for old, new in zip(before, after, strict=False))
 
 
 def _infer_symbolically(scratch: onnx.ModelProto) -> onnx.ModelProto:
@@ -177,7 +202,7 @@ def tensor_type(declared: onnx.TypeProto) -> TensorType:
     return TensorType(tensor.elem_type, tuple(dims) if tensor.HasField("shape") else None)
 
 
-def _fill_from_layers(scope: Scope) -> None:
+def _fill_from_layers(scope: Scope, opset: int) -> None:
     """Where inference gave no rank, a layer's weight still does."""
 
     def offer(name: str, found: TensorType) -> None:
@@ -194,7 +219,7 @@ def _fill_from_layers(scope: Scope) -> None:
             gives, takes = channels if node.kind == "Conv" else channels[::-1]
             offer(node.outputs[0], TensorType(dtype, (None, gives, *spatial)))
             offer(node.inputs[0], TensorType(dtype, (None, takes, *spatial)))
-        elif node.kind == "Gemm" and weight and len(weight) == 2 and scope.type_of(node.inputs[0]).shape is None:
+        elif node.kind == "Gemm" and opset < 29:  # from there on, its input may have any rank
             offer(node.outputs[0], TensorType(dtype, (None, None)))
         elif node.kind in _SAME_SHAPE:
             offer(node.outputs[0], scope.type_of(node.inputs[0]))

@@ -13,7 +13,9 @@ from bnfold.onnx.functions import Inlining
 from bnfold.onnx.lift import lift
 from bnfold.onnx.model import Model
 from bnfold.onnx.modes import in_training_mode
+from bnfold.onnx.mxnet import mend_spatial_flags
 from bnfold.onnx.names import Names
+from bnfold.onnx.overridable import overridable_inputs
 from bnfold.onnx.scope import OnnxNode, Scope
 from bnfold.onnx.shapes import infer_types
 from bnfold.options import FoldOptions
@@ -21,10 +23,12 @@ from bnfold.options import FoldOptions
 
 class Workspace:
     def __init__(self, model: Model, options: FoldOptions) -> None:
-        self.model, self.options = model, options
-        self.root = Scope(model.proto.graph)
-        self.inlining = Inlining(model.proto, self.root) if model.proto.functions else None
-        self._index(Scope(model.proto.graph) if self.inlining else self.root)
+        self.model, self.options = mend_spatial_flags(model), options
+        root = Scope(model.proto.graph)
+        self.inlining = Inlining(model.proto, root) if model.proto.functions else None
+        root = Scope(model.proto.graph) if self.inlining else root
+        self._overridable = overridable_inputs(root, model.proto.ir_version, options.keep_initializer_inputs)
+        self._index(root)
         self._names = Names(self.root)  # for all edits: a name that went must not come back with another value
 
     def editor(self) -> ModelEditor:
@@ -35,7 +39,7 @@ class Workspace:
         self._index(Scope(self.model.proto.graph))
 
     def _index(self, root: Scope) -> None:
-        self.root = root
+        self.root, root.overridable = root, self._overridable
         self._kept = set(self._protected(root, False)) if self.options.keep else set()
         self._analyse(symbolic=False)
 
@@ -51,7 +55,7 @@ class Workspace:
     def _analyse(self, symbolic: bool) -> None:
         infer_types(self.model, self.root, symbolic)
         opset = self.model.opset
-        self.constants = Constants(self.model, self.root, self.options.keep_initializer_inputs)
+        self.constants = Constants(self.model, self.root)
         self.contexts = [
             Context(scope, self.constants, opset, self._kept.__contains__, self.options.norm_affine)
             for scope in self.root.walk()

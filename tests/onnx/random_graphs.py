@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, numpy_helper
 
 from tests.onnx.builder import Builder, ints
 
@@ -21,7 +21,7 @@ def step(weight=1):
 class RandomGraph:
     def __init__(self, seed):
         self.rng = rng = np.random.default_rng(seed)
-        side = self.pick(2, 4, 4, 4, 6)
+        side = self.pick(1, 2, 4, 4, 4, 4, 6)
         shape = (self.pick(1, 2, side), *[self.pick(side, side, 4) for _ in range(self.pick(1, 2, 2, 3, 3, 3, 4))])
         self.b = Builder(shape, opset=self.pick(13, 17, 18, 21), seed=seed)
         self.shapes, self.weights, self.batch = {"x": shape}, {}, shape[0]
@@ -33,8 +33,24 @@ class RandomGraph:
         outputs = [name for name in self.shapes if name != "x" and (name not in read or self.chance(0.03))]
         self.model = self.b.model(*outputs or [self.b.Relu("x")])
         self.feed = {"x": rng.standard_normal(shape).astype(np.float32)}
-        if self.chance(0.3):
-            self.model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
+        dynamic = [axis for axis in range(len(shape)) if self.chance(0.1 if axis == 1 else 0.4)]
+        for axis in dynamic:
+            self.model.graph.input[0].type.tensor_type.shape.dim[axis].dim_param = f"axis{axis}"
+        self.other_feeds = [self._feed_at(shape, dynamic, sizes) for sizes in ((1,), (1, 2, 3), (2, 5, 8)) if dynamic]
+        """At sizes that the graph was not built for. Not every graph runs at them."""
+        indices = [tensor for tensor in self.b.initializers if tensor.data_type == TensorProto.INT64]
+        if indices and self.chance(0.15):
+            self._make_overridable(self.pick(*indices))
+
+    def _feed_at(self, shape, dynamic, sizes):
+        shape = [self.pick(*sizes) if axis in dynamic else size for axis, size in enumerate(shape)]
+        return {"x": self.rng.standard_normal(shape).astype(np.float32)}
+
+    def _make_overridable(self, tensor):
+        self.model.graph.input.append(self.b.info(tensor.name, tensor.dims, np.int64))
+        default = numpy_helper.to_array(tensor)
+        for other in (np.flip(default), default + 1, default // 2):
+            self.other_feeds.append({**self.feed, tensor.name: np.array(other)})
 
     def pick(self, *options):
         return options[self.rng.integers(len(options))]
@@ -258,10 +274,12 @@ def pool(g, x, shape):
             if spatial <= 3
             else None
         )
-    pad = g.pick(0, 1)
-    window = {"kernel_shape": [2] * spatial, "pads": [pad] * spatial + [0] * spatial}
+    pad, stride = g.pick(0, 1), g.pick(1, 1, 2)
+    dilation = g.pick(1, 1, 2, 3) if g.b.opset >= 19 and min(shape[2:]) > 3 else 1
+    window = {"kernel_shape": [2] * spatial, "pads": [pad] * 2 * spatial, "strides": [stride] * spatial}
+    window |= {"dilations": [dilation] * spatial} if dilation > 1 else {}
     y = g.b.MaxPool(x, **window) if g.chance(0.5) else g.b.AveragePool(x, count_include_pad=g.pick(0, 1), **window)
-    return g.made(y, (*shape[:2], *(size - 1 + pad for size in shape[2:])))
+    return g.made(y, (*shape[:2], *((size + 2 * pad - dilation - 1) // stride + 1 for size in shape[2:])))
 
 
 @step(2)

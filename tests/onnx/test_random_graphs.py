@@ -1,7 +1,9 @@
-"""BNFOLD_RANDOM_GRAPHS=5000 pytest tests/onnx/test_random_graphs.py runs the long version."""
+"""BNFOLD_RANDOM_GRAPHS=5000 pytest -s tests/onnx/test_random_graphs.py runs the long version, and prints a tally."""
 
 import os
+from collections import Counter
 
+import numpy as np
 import onnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -21,7 +23,24 @@ def check(seed):
     assert (result.model.graph.input, result.model.graph.output) == (graph.model.graph.input, graph.model.graph.output)
     assert_names_keep_their_values(graph.model, result.model, graph.feed)
     assert bnfold.fold(result.model, verify=False).model == result.model
-    return report
+    scales = [abs(output).max() for output in run(graph.model, graph.feed)]
+    other_runs = sum(matches_if_it_runs(graph.model, result.model, feed, scales) for feed in graph.other_feeds)
+    norms = report.batch_norms
+    return Counter(graphs=1, batch_norms=norms.before, folded=norms.before - norms.after, other_runs=other_runs)
+
+
+def matches_if_it_runs(before, after, feed, scales):
+    """`scales` are the outputs' magnitudes at full size: the few numbers of a size-1 run may all be small by chance."""
+    try:
+        outputs = run(before, feed)
+    except Exception:  # the runtime's errors share no base class
+        return False
+    if not all(output.size and np.isfinite(output).all() for output in outputs):
+        return False
+    for expected, actual, scale in zip(outputs, run(after, feed), scales, strict=True):
+        assert expected.shape == actual.shape
+        assert abs(expected - actual).max() <= 1e-4 * max(abs(expected).max(), scale, 0.1)
+    return True
 
 
 def assert_names_keep_their_values(before, after, feed):
@@ -33,10 +52,17 @@ def assert_names_keep_their_values(before, after, feed):
         assert abs(expected - actual).max() <= 1e-4 * max(abs(expected).max(), 0.1)
 
 
-@settings(max_examples=EXAMPLES, derandomize=True, deadline=None, database=None)
-@given(st.integers(0, 2**32))
-def test_a_random_graph_computes_the_same_after_folding(seed):
-    check(seed)
+def test_a_random_graph_computes_the_same_after_folding():
+    tally = Counter()
+
+    @settings(max_examples=EXAMPLES, derandomize=True, deadline=None, database=None)
+    @given(st.integers(0, 2**32))
+    def one(seed):
+        tally.update(check(seed))
+
+    one()
+    print(dict(tally))
+    assert tally["other_runs"] > tally["graphs"] / 2
 
 
 def test_the_random_graphs_reach_every_kind_of_fold():

@@ -99,6 +99,8 @@ KEPT = {
     "relu": ("nonlinear", lambda b: b.bn(b.Relu(b.conv(b.x)), gamma=POSITIVE)),
     "relu6": ("nonlinear", lambda b: b.conv(b.Clip(b.bn(b.x, gamma=POSITIVE), b.floats(0), b.floats(6)))),
     "gate": ("nonlinear", gated),
+    "relu, where a positive γ stays too": ("nonlinear", lambda b: b.Tanh(b.bn(b.Relu(b.conv(b.x))))),
+    "linear, but with no rule": ("no-rule", lambda b: b.Tanh(b.bn(b.CumSum(b.conv(b.x), np.array(2))))),
     "skip around it": ("conflicting-paths", added_to_itself),
     "matmul on the last axis": ("other-axis", lambda b: b.bn(b.MatMul(b.x, b.normal(6, 6)))),
     "tiny scale to undo": ("ill-conditioned", lambda b: second_reader(b, [1e-8, 1, 1, 1])),
@@ -139,6 +141,19 @@ def test_a_long_stream_folds_as_a_short_one_does():
     for _ in range(150):
         stream = b.Add(stream, b.Conv(b.Relu(b.bn(stream, gamma=POSITIVE)), b.normal(4, 4, 1, 1, scale=0.002)))
     assert not fold(b.model(b.Tanh(stream))).report.kept
+
+
+UNMERGED = {
+    "multiply more": lambda b: b.Add(b.conv(b.x, kernel=(3, 3), group=4, pads=[1] * 4), b.conv(b.x)),
+    "differ in stride": lambda b: b.Add(b.conv(b.x, strides=[6, 6]), b.conv(b.x)),
+}
+
+
+@pytest.mark.parametrize(("cause", "build"), UNMERGED.items(), ids=UNMERGED)
+def test_a_merge_that_is_not_made_is_told_with_its_cause(cause, build):
+    b = Builder()
+    [note] = fold(b.model(build(b))).report.notes
+    assert cause in note and b.nodes[-1].name in note
 
 
 def test_the_manual_explains_every_reason_and_no_other():
