@@ -9,7 +9,7 @@ from typing import Any, get_args
 from bnfold.errors import InputError, needs_extra
 from bnfold.options import FoldOptions, Leftover
 from bnfold.pipeline import FoldResult as FoldResult
-from bnfold.pipeline import Shapes, adapter_for_pair, check, examples_for, fold_only, run_options, survey
+from bnfold.pipeline import Shapes, adapter_for_pair, check, examples_for, files_read, fold_only, run_options, survey
 from bnfold.report.types import Finding, Inspection, Timing, Verification
 
 
@@ -54,7 +54,8 @@ def fold(
         keep_initializer_inputs=keep_initializer_inputs,
     )
     running = run_options(inputs, input_shapes, seed, rtol, atol, provider)
-    return check(fold_only(model, options, args, kwargs, calls), options, running, verify, bench)
+    folded = fold_only(model, options, args, kwargs, calls)
+    return check(folded, options, running, verify, bench, read=files_read(model, inputs))
 
 
 def verify(

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from bnfold.adapter import Folded
 from bnfold.errors import CannotVerifyError, InputError, VerificationError, needs_extra
+from bnfold.files import TORCH_SUFFIXES, check_unused
 from bnfold.options import FoldOptions, RunOptions
 from bnfold.report.types import Report
 
@@ -22,8 +23,8 @@ Shapes = Mapping[str, Sequence[int]]
 class FoldResult:
     """A folded model and its report."""
 
-    def __init__(self, folded: Folded, report: Report) -> None:
-        self._folded = folded
+    def __init__(self, folded: Folded, report: Report, read: Sequence[Path] = ()) -> None:
+        self._folded, self._read = folded, read
         self.report = report
 
     @property
@@ -32,8 +33,19 @@ class FoldResult:
         return self._folded.model
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model. The file appears whole or not at all, and may be the source."""
+        """Write the model. The file appears whole or not at all, and may be the source, but no other input."""
+        check_unused(Path(path), self._read)
         self._folded.save(Path(path))
+
+
+def files_read(model: Any, inputs: Any = None) -> list[Path]:
+    """What a run reads beside the model's own file, by real paths."""
+    found = [inputs] if isinstance(inputs, str | os.PathLike) else []
+    if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() not in TORCH_SUFFIXES:
+        from bnfold.onnx.reading import data_files_of
+
+        found += data_files_of(Path(model))
+    return [Path(os.path.realpath(path)) for path in found]
 
 
 def survey(model: Any, options: FoldOptions, running: RunOptions, args: Any, kwargs: Any) -> "Survey":
@@ -51,9 +63,15 @@ def fold_only(model: Any, options: FoldOptions, args: Any, kwargs: Any, calls: S
 
 
 def check(
-    folded: Folded, options: FoldOptions, running: RunOptions, verify: bool, bench: bool, notes: Sequence[str] = ()
+    folded: Folded,
+    options: FoldOptions,
+    running: RunOptions,
+    verify: bool,
+    bench: bool,
+    notes: Sequence[str] = (),
+    read: Sequence[Path] = (),
 ) -> FoldResult:
-    """Verify and time what an adapter folded. `notes` tell how the model was opened."""
+    """Verify and time what an adapter folded. `notes` tell how the model was opened; `read` is never written."""
     report = folded.report
     unused = (f"The keep pattern '{pattern}' matches nothing." for pattern in options.unmatched_patterns)
     report = replace(report, notes=(*notes, *report.notes), warnings=(*report.warnings, *unused))
@@ -66,7 +84,7 @@ def check(
         if bench:
             running.progress("Timing")
             report = _with_timings(report, folded, running)
-    return FoldResult(folded, report)
+    return FoldResult(folded, report, read)
 
 
 def _with_timings(report: Report, folded: Folded, running: RunOptions) -> Report:

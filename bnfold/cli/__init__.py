@@ -3,13 +3,17 @@
 import sys
 from collections.abc import Sequence
 
+from bnfold.cli.streams import guarded
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     if arguments[:1] == ["lint"]:  # it needs only the standard library, and must start fast
         from bnfold import lint
 
-        return lint.main(arguments[1:])
+        with guarded(annotates=True):
+            return lint.main(arguments[1:])
     from bnfold.cli.commands import run
 
-    return run(arguments)
+    with guarded():
+        return run(arguments)

@@ -14,6 +14,7 @@ from bnfold.cli.fold import fold
 from bnfold.cli.inspect import inspect
 from bnfold.cli.output import print_error
 from bnfold.errors import BnfoldError, first_line
+from bnfold.files import STOP_SIGNALS
 
 CANNOT_DO = 2
 
@@ -46,8 +47,10 @@ def run(arguments: Sequence[str]) -> int:
             print_error(f"there is no command or file '{arguments[0]}'. Did you mean: bnfold {meant[0]}")
             return CANNOT_DO
         arguments = ["fold", *arguments]
-    # A polite kill unwinds like Ctrl-C, so that unfinished files are removed.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A polite kill or a hang-up unwinds like Ctrl-C, so that temporary files are removed. nohup still holds.
+    for number in STOP_SIGNALS:
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
     gc.set_threshold(100_000)  # by default it spends an eighth of a deep model's time on objects that stay alive
     try:
         return int(bnfold.main(arguments, "bnfold", standalone_mode=False))
@@ -57,7 +60,7 @@ def run(arguments: Sequence[str]) -> int:
         print_error(f"{message}{stop} See: bnfold {arguments[0]} --help")
     except BnfoldError as error:
         print_error(error)
-    except click.Abort:
+    except (click.Abort, KeyboardInterrupt):
         print_error("interrupted")
         return 128 + signal.SIGINT
     except MemoryError:

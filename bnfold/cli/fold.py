@@ -1,5 +1,7 @@
 """`bnfold fold`."""
 
+import os
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
@@ -7,11 +9,12 @@ from typing import TYPE_CHECKING, Any, get_args
 import click
 
 from bnfold.cli import flags
+from bnfold.cli.earlier import is_another_model
 from bnfold.cli.models import Opened, open_model
 from bnfold.cli.output import Output, print_error
 from bnfold.cli.page import Page
 from bnfold.errors import CannotVerifyError, TrainingModeError, VerificationError
-from bnfold.files import check_writable
+from bnfold.files import Transaction, check_unused, check_writable, is_same_file, numbered, transaction
 from bnfold.options import FoldOptions, Leftover, Progress
 from bnfold.report.types import Finding, Report
 
@@ -45,6 +48,8 @@ def fold(model: str, out: Path | None, output: Path | None, **given: Any) -> int
 
     MODEL is an ONNX file, a .pt2 file, or package.module:factory.
     """
+    from bnfold import pipeline
+
     if out and output:
         raise click.UsageError("OUT and -o both name the output. Give one")
     target, screen = out or output, Output("fold", given["output_format"])
@@ -53,6 +58,7 @@ def fold(model: str, out: Path | None, output: Path | None, **given: Any) -> int
     with screen.working("Folding") as progress:
         if target:
             check_writable(target)
+            check_unused(target, (*pipeline.files_read(model), given["weights"], given["inputs"]))
         page = Page(given["report"], model, target, given["weights"], given["inputs"]) if given["report"] else None
         opened, options = _open(model, given)
         if page:
@@ -67,23 +73,37 @@ def fold(model: str, out: Path | None, output: Path | None, **given: Any) -> int
             report = result.report
             if given["strict"] and (findings := _strict_findings(report)):
                 code = 1
-            elif target:
-                progress("Writing")
-                result.save(target)
-        if page:
-            progress("Writing the report")
-            page.write_fold(report, findings, None if code else target)
-    written = str(target) if target and not code else None
-    fields = {"model": model, "output": written, "findings": [finding.to_dict() for finding in findings]}
-    if report:
-        fields |= report.to_dict()
-    screen.result(
-        fields, lambda console: _print(console, report, findings, written, bool(target or code), given["verbose"])
-    )
+    written = target if not code else None
+    with transaction() as files:  # it ends after the result is printed, since that can fail too
+        # A bare OUT may come from a shell's wildcard, and a factory may have read any file.
+        if report and written and (out or not os.path.exists(model)) and not is_same_file(written, Path(model)):
+            reshaped = any(count.before != count.after for count in (report.batch_norms, report.operators))
+            files.worth_keeping = lambda path, new: path == written and is_another_model(path, new, reshaped)
+        with screen.working("Writing"):
+            if written:
+                result.save(written)
+            if page:
+                page.write_fold(report, findings, written)
+        if report and written:
+            report = replace(report, warnings=(*report.warnings, *_file_warnings(files, written)))
+        fields = {"model": model, "output": written and str(written), "findings": [f.to_dict() for f in findings]}
+        screen.result(
+            fields | (report.to_dict() if report else {}),
+            lambda console: _print(console, report, findings, written, bool(target or code), given["verbose"]),
+        )
     if code == 2:
         assert report is not None and report.verification is not None
         print_error(report.verification.message)
     return code
+
+
+def _file_warnings(files: Transaction, written: Path) -> Iterator[str]:
+    for path, kept in files.kept.items():
+        yield f"{path} held another model, which is kept as {kept}."
+    usual = next(numbered(written, "data"))
+    for data in files.data_files:
+        if data != usual:
+            yield f"The weights are in {data}, since {usual} may belong to another model."
 
 
 def _open(spec: str, given: dict[str, Any]) -> tuple[Opened, FoldOptions]:
@@ -123,7 +143,7 @@ def _print(
     console: "Console",
     report: Report | None,
     findings: tuple[Finding, ...],
-    written: str | None,
+    written: Path | None,
     wanted: bool,
     verbose: bool,
 ) -> None:

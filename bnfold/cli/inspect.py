@@ -1,19 +1,22 @@
 """`bnfold inspect`."""
 
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from bnfold.cli import flags
 from bnfold.cli.models import open_model
-from bnfold.cli.output import Output, console, print_error
+from bnfold.cli.output import Output, print_error
 from bnfold.cli.page import Page
 from bnfold.errors import InputError
+from bnfold.files import transaction
 from bnfold.inspection import THE_EXAMPLE
 from bnfold.options import FoldOptions
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 
 @click.command()
@@ -60,12 +63,15 @@ def _inspect(model: str, report: Path | None, given: dict[str, Any]) -> int:
         survey = pipeline.survey(opened.model, options, running, opened.args, opened.kwargs)
         survey.notes[:0] = opened.notes
         inspection = survey.inspection()
+
+    def as_text(console: "Console") -> None:
+        (print_warnings if given["quiet"] else print_inspection)(console, model, inspection, given["verbose"])
+        if report:
+            say(console, "Wrote", "green", report)
+
+    with transaction():
         if page:
-            progress("Writing the report")
-            page.write_inspection(survey)
-    printer = print_warnings if given["quiet"] else print_inspection
-    as_text = partial(printer, model=model, inspection=inspection, verbose=given["verbose"])
-    screen.result({"model": model, **inspection.to_dict()}, as_text)
-    if report and given["output_format"] == "text":
-        say(console(), "Wrote", "green", report)
+            with screen.working("Writing the report"):
+                page.write_inspection(survey)
+        screen.result({"model": model, **inspection.to_dict()}, as_text)
     return 1 if inspection.warnings else 0

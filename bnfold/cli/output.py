@@ -1,13 +1,12 @@
 """Where a command's words go: results to standard output, progress and errors to standard error."""
 
-import io
 import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import TYPE_CHECKING, Any
 
-from bnfold.errors import BnfoldError
+from bnfold.errors import BnfoldError, InputError
 from bnfold.options import Progress
 from bnfold.report.types import SCHEMA_VERSION
 
@@ -18,10 +17,7 @@ if TYPE_CHECKING:
 def console(stderr: bool = False) -> "Console":
     from rich.console import Console
 
-    stream = sys.stderr if stderr else sys.stdout
-    if isinstance(stream, io.TextIOWrapper):
-        stream.reconfigure(errors="backslashreplace")
-    return Console(file=stream, markup=False, emoji=False, highlight=False)
+    return Console(file=sys.stderr if stderr else sys.stdout, markup=False, emoji=False, highlight=False)
 
 
 def print_error(message: object) -> None:
@@ -35,10 +31,13 @@ class Output:
         self._command, self._as_json = command, output_format == "json"
 
     def result(self, fields: dict[str, Any], as_text: Callable[["Console"], None]) -> None:
-        if self._as_json:
-            print(json.dumps({"schema_version": SCHEMA_VERSION, "command": self._command, **fields}))
-        else:
-            as_text(console())
+        try:
+            if self._as_json:
+                print(json.dumps({"schema_version": SCHEMA_VERSION, "command": self._command, **fields}))
+            else:
+                as_text(console())
+        except OSError as error:
+            raise InputError(f"cannot print the result: {error.strerror}. Send it somewhere else") from None
 
     @contextmanager
     def working(self, first_step: str) -> Iterator[Progress]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from bnfold.cli.models import Opened
 from bnfold.errors import InputError, needs_extra
-from bnfold.files import check_writable, replacing
+from bnfold.files import check_unused, check_writable, replacing
 from bnfold.options import FoldOptions, RunOptions
 from bnfold.report.types import Finding, Report
 
@@ -17,9 +17,10 @@ if TYPE_CHECKING:
 
 class Page:
     def __init__(self, path: Path, model: str, *other_files: Path | None) -> None:
-        if any(other and _is_same_file(path, other) for other in (Path(model), *other_files)):
-            raise InputError(f"the report would overwrite {path}, which this run uses. Give --report another name")
-        if path.suffix.lower() not in (".html", ".htm"):  # which also protects a model's external data
+        from bnfold import pipeline
+
+        check_unused(path, (Path(model), *pipeline.files_read(model), *other_files), "the report")
+        if path.suffix.lower() not in (".html", ".htm"):
             raise InputError(f"the report is a web page, and {path} is not named as one. End its name in .html")
         check_writable(path)
         with needs_extra("report", "--report"):
@@ -42,9 +43,3 @@ class Page:
     def _write(self, page: str) -> None:
         with replacing(self._path) as scratch:
             scratch.write_text(page, encoding="utf-8")
-
-
-def _is_same_file(first: Path, second: Path) -> bool:
-    if os.path.exists(first) and os.path.exists(second):
-        return os.path.samefile(first, second)
-    return os.path.realpath(first) == os.path.realpath(second)

@@ -1,8 +1,10 @@
 """Open an ONNX model, or say in one line why not."""
 
 import math
+import mmap
 import os
 import warnings
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +46,7 @@ class Source:
             assert self._proto is not None
             model, size = Model(Model(self._proto).copy()), MAX_FILE_BYTES
         else:
-            model, size = Model(_parse(self._content, self._path), self._path), len(self._content)
+            model, size = Model(parse(self._content, self._path), self._path), len(self._content)
         if not (model.proto.HasField("graph") and model.proto.ir_version and model.proto.opset_import):
             raise _not_onnx(self._path or "the ModelProto")
         for tensor in tensors.all_tensors(model.proto):
@@ -56,6 +58,21 @@ class Source:
             elif math.prod(dims) > 4 * size:  # the smallest types pack four to a byte
                 raise invalid(f"the tensor '{tensor.name}' is declared larger than the file that holds it")
         return model
+
+
+def data_files_of(path: Path) -> set[Path]:
+    """The real paths of the external data that a model names. There are none for a file that is no model."""
+    try:
+        if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
+            return set()
+        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            if content.find(b"location") < 0:  # which spares a model that holds its weights a second parse
+                return set()
+            external = filter(tensors.is_external, tensors.all_tensors(parse(content[:], path)))
+        locations = {entry.value for tensor in external for entry in tensor.external_data if entry.key == "location"}
+        return {Path(os.path.realpath(_place(os.fsdecode(location), path))) for location in locations}
+    except (OSError, ValueError, InputError):
+        return set()
 
 
 def _not_onnx(path: object) -> InputError:
@@ -83,7 +100,7 @@ def _refuse_pointer(start: bytes, path: Path) -> None:
         raise InputError(f"{path} is a Git LFS pointer, not the file itself. Run: git lfs pull")
 
 
-def _parse(content: bytes, path: Path) -> onnx.ModelProto:
+def parse(content: bytes, path: Path) -> onnx.ModelProto:
     file_format = format_of(path)
     try:
         with warnings.catch_warnings(action="ignore"):  # onnx calls its own text syntax experimental
@@ -106,10 +123,7 @@ def _locate(tensor: onnx.TensorProto, model: Model) -> None:
     span = tensors.span_of(tensor)
     if "\0" in span.path:
         raise invalid(f"the external data entry of '{tensor.name}' is malformed")
-    # A model that is a link has its data beside the link or beside its target, as in the Hugging Face cache.
-    folders = [Path(os.path.realpath(model.path.parent)), Path(os.path.realpath(model.path)).parent]
-    places = [folder / span.path for folder in folders]
-    named = next(filter(os.path.lexists, places), places[0])
+    folders, named = _folders(model.path), _place(span.path, model.path)
     real = Path(os.path.realpath(named))
     if os.path.isabs(span.path) or not any(real.is_relative_to(folder) for folder in folders):
         raise InputError(f"the external data '{span.path}' lies outside the model's folder. Move it next to the model")
@@ -120,5 +134,36 @@ def _locate(tensor: onnx.TensorProto, model: Model) -> None:
     if real.stat().st_size < span.offset + span.length:
         _refuse_pointer(tensors.read_span(tensors.Span(str(real), 0, 64)).tobytes(), named)
         raise InputError(f"the external data file {named} is too short for '{tensor.name}'. Copy or download it again")
-    tensors.set_span(tensor, span._replace(path=str(real)))
-    model.data_files.setdefault(str(real), fingerprint(str(real)))
+    name = storable_name(real)
+    tensors.set_span(tensor, span._replace(path=name))
+    model.data_files.setdefault(name, fingerprint(name))
+
+
+def _folders(model: Path) -> list[Path]:
+    """A model that is a link has its data beside the link or beside its target, as in the Hugging Face cache."""
+    return [Path(os.path.realpath(model.parent)), Path(os.path.realpath(model)).parent]
+
+
+def _place(location: str, model: Path) -> Path:
+    places = [folder / location for folder in _folders(model)]
+    return next(filter(os.path.lexists, places), places[0])
+
+
+def storable_name(real: Path) -> str:
+    """Protobuf holds only UTF-8. Linux allows other names, and gives each open folder one that is plain."""
+    name = str(real)
+    if not _is_utf8(name):
+        status = real.parent.stat()
+        name = f"/proc/{os.getpid()}/fd/{_held_open(real.parent, status.st_dev, status.st_ino)}/{real.name}"
+        if not (_is_utf8(name) and os.path.exists(name)):
+            raise InputError(f"the path {real} is not UTF-8, which ONNX needs for external data. Rename it")
+    return name
+
+
+def _is_utf8(name: str) -> bool:
+    return name.encode(errors="ignore").decode() == name
+
+
+@cache
+def _held_open(folder: Path, *_identity: int) -> int:
+    return os.open(folder, os.O_RDONLY)

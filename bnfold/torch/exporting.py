@@ -4,7 +4,6 @@ import io
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -13,7 +12,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from bnfold.errors import BnfoldError, InputError, first_line, needs_extra
-from bnfold.files import check_writable, replacing
+from bnfold.files import SCRATCH_PREFIX, check_writable, copy_permissions, numbered, replacing, writing
 from bnfold.torch.archives import quiet
 from bnfold.torch.copies import copy_model
 from bnfold.torch.examples import Example
@@ -52,13 +51,15 @@ def write_onnx(program: ExportedProgram, path: Path) -> None:
     weights = (value.const_value for value in exported.model.graph.initializers.values())
     is_large = sum(weight.nbytes for weight in weights if weight is not None) > MAX_INLINE_BYTES
     # A name that is not taken: an earlier model at this path must never meet the new data.
-    names = (f"{path.name}{f'.{number}' if number else ''}.data" for number in count())
-    data = next(name for name in names if not os.path.lexists(path.with_name(name))) if is_large else None
-    with replacing(path) as staged, TemporaryDirectory(".partial", ".bnfold-", path.parent) as folder:
-        onnx_ir.save(exported.model, Path(folder, "model"), format="protobuf", external_data=data)
-        os.replace(Path(folder, "model"), staged)
-        if data:
-            os.replace(Path(folder, data), path.with_name(data))
+    data = next(name for name in numbered(path, "data") if not os.path.lexists(name)) if is_large else None
+    with writing(path) as files, TemporaryDirectory(".partial", SCRATCH_PREFIX, path.parent) as folder:
+        onnx_ir.save(exported.model, Path(folder, "model"), format="protobuf", external_data=data and data.name)
+        for name, target in ([(data.name, data)] if data else []) + [("model", path)]:
+            staged = files.unused_name(path)
+            copy_permissions(path, Path(folder, name))
+            os.replace(Path(folder, name), staged)
+            files.move(staged, target)
+        files.data_files += [data] if data else []
 
 
 WRITERS: dict[str, Callable[[ExportedProgram, Path], None]] = {".pt2": write_pt2, ".onnx": write_onnx}
