@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import cache
 from itertools import count
 from pathlib import Path
 from types import FrameType
@@ -163,6 +164,27 @@ def numbered(path: Path, suffix: str) -> Iterator[Path]:
     """PATH.suffix, PATH.1.suffix and so on. The names are UTF-8, so that a model can hold them."""
     name = path.name.encode(errors="ignore").decode()
     return (path.with_name(f"{name}{f'.{number}' if number else ''}.{suffix}") for number in count())
+
+
+def utf8_name(path: Path) -> str:
+    """For libraries that take only UTF-8. Linux allows other names, and gives each open folder one that is plain."""
+    if _is_utf8(str(path)):
+        return str(path)
+    with suppress(OSError):
+        status = path.parent.stat()
+        folder = f"/proc/{os.getpid()}/fd/{_held_open(path.parent, status.st_dev, status.st_ino)}"
+        if _is_utf8(path.name) and os.path.samefile(folder, path.parent):
+            return f"{folder}/{path.name}"
+    raise InputError(f"the path {path} is not UTF-8, as its file format needs. Rename it")
+
+
+def _is_utf8(name: str) -> bool:
+    return name.encode(errors="ignore").decode() == name
+
+
+@cache
+def _held_open(folder: Path, *_identity: int) -> int:
+    return os.open(folder, os.O_RDONLY)
 
 
 def is_same_file(first: Path, second: Path) -> bool:

@@ -4,7 +4,6 @@ import math
 import mmap
 import os
 import warnings
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from google.protobuf.message import DecodeError
 from onnx import serialization
 
 from bnfold.errors import InputError
+from bnfold.files import utf8_name
 from bnfold.onnx import tensors
 from bnfold.onnx.model import Model, fingerprint
 from bnfold.onnx.scope import invalid
@@ -134,7 +134,7 @@ def _locate(tensor: onnx.TensorProto, model: Model) -> None:
     if real.stat().st_size < span.offset + span.length:
         _refuse_pointer(tensors.read_span(tensors.Span(str(real), 0, 64)).tobytes(), named)
         raise InputError(f"the external data file {named} is too short for '{tensor.name}'. Copy or download it again")
-    name = storable_name(real)
+    name = utf8_name(real)
     tensors.set_span(tensor, span._replace(path=name))
     model.data_files.setdefault(name, fingerprint(name))
 
@@ -147,23 +147,3 @@ def _folders(model: Path) -> list[Path]:
 def _place(location: str, model: Path) -> Path:
     places = [folder / location for folder in _folders(model)]
     return next(filter(os.path.lexists, places), places[0])
-
-
-def storable_name(real: Path) -> str:
-    """Protobuf holds only UTF-8. Linux allows other names, and gives each open folder one that is plain."""
-    name = str(real)
-    if not _is_utf8(name):
-        status = real.parent.stat()
-        name = f"/proc/{os.getpid()}/fd/{_held_open(real.parent, status.st_dev, status.st_ino)}/{real.name}"
-        if not (_is_utf8(name) and os.path.exists(name)):
-            raise InputError(f"the path {real} is not UTF-8, which ONNX needs for external data. Rename it")
-    return name
-
-
-def _is_utf8(name: str) -> bool:
-    return name.encode(errors="ignore").decode() == name
-
-
-@cache
-def _held_open(folder: Path, *_identity: int) -> int:
-    return os.open(folder, os.O_RDONLY)

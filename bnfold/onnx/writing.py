@@ -19,11 +19,12 @@ from bnfold.files import (
     is_same_file,
     numbered,
     replacing,
+    utf8_name,
     writing,
 )
 from bnfold.onnx import tensors
 from bnfold.onnx.model import Model, fingerprint, serialise
-from bnfold.onnx.reading import data_files_of, format_of, storable_name
+from bnfold.onnx.reading import data_files_of, format_of
 
 
 def save(model: Model, path: Path) -> None:
@@ -61,7 +62,7 @@ def save(model: Model, path: Path) -> None:
         files.move(data, data_path)
         files.move(staged, path)
         files.data_files.append(data_path)
-        name = storable_name(Path(os.path.realpath(data_path)))
+        name = utf8_name(Path(os.path.realpath(data_path)))
     # The files that the model was read from may be gone now.
     model.proto, model.path, model.pending = point_at(name), path.absolute(), {}
     model.data_files = {name: fingerprint(name)}
