@@ -39,6 +39,18 @@ def record(flood: Flood, edits: Edits) -> None:
             edits[node] = replace(op, shift=op.shift / change if changes.inverse else op.shift * change)
 
 
+def hand_on_statistics(sites: list[Node], edits: Edits) -> None:
+    """Give a BatchNorm the statistics of the one before it, whose input it now reads.
+
+    Its own, divided by a scale near zero, could make that input look far larger than it is.
+    """
+    for site in sites:
+        for reader in site.outputs[0].readers:
+            gone, op = site.op, edits.get(reader)
+            if isinstance(gone, Affine) and isinstance(op, Affine) and gone.statistics and op.channels == gone.channels:
+                edits[reader] = replace(op, statistics=gone.statistics)
+
+
 def _carried_shifts(flood: Flood) -> list[Node]:
     """Added constants that a scale went past: they are scaled with it."""
     return [node for node in flood.crossed if isinstance(node.op, Affine) and node.op.holds is Holds.SHIFT]

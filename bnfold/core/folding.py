@@ -17,7 +17,7 @@ from bnfold.core.arrays import compact
 from bnfold.core.flood import Flood
 from bnfold.core.graph import Node, Value
 from bnfold.core.layer import BiasSlot, Layer
-from bnfold.core.ops import Affine, Role, ShapeOnly
+from bnfold.core.ops import Affine, Role, ShapeOnly, Sum
 from bnfold.core.precision import coarsest
 from bnfold.core.reasons import Blocked, Reason
 from bnfold.core.rules import Changes, Option
@@ -69,7 +69,7 @@ class Folder:
         changed = [*scale.changed_values(), *shift.changed_values()]
         precision = coarsest(node.inputs[0].precision, *(value.precision for value in changed))
         divides = edits.divides(scale) or route == SCALE_FORWARD
-        compensates = not route.shift_forward and any(value.producer is not n for n, value in shift.absorbed)
+        compensates = not route.shift_forward and _is_taken_out_again(shift)
         if divides:
             numerics.check_division(node, op, precision)
         if compensates:
@@ -83,6 +83,8 @@ class Folder:
         # The seeds are written for this order: the scale is the part next to x on the way back, last on the way on.
         for flood in (shift, scale) if route.scale_forward else (scale, shift):
             edits.record(flood, found)
+        if route == FORWARD:
+            edits.hand_on_statistics(sites, found)
         edits.check_shared(found, self._calls)
         _check_gain(op, found)
         if route.shift_forward:
@@ -127,6 +129,13 @@ def _seeds(sites: list[Node], route: Route, is_scale: bool) -> Option:
         moved, fixed = (site.outputs[0], site.inputs[0]) if forward else (site.inputs[0], site.outputs[0])
         seeds += [(moved, compact(change)), (fixed, Changes(is_scale).neutral)]
     return seeds
+
+
+def _is_taken_out_again(shift: Flood) -> bool:
+    """Whether another reader undoes a backward shift: in its own numbers, or against a sum's other operand."""
+    sums = (node for node in shift.crossed if isinstance(node.op, Sum))
+    cancels = any(shift.changes.of[node.outputs[0]] is shift.changes.neutral for node in sums)
+    return cancels or any(value.producer is not node for node, value in shift.absorbed)
 
 
 def _check_gain(op: Affine, found: edits.Edits) -> None:

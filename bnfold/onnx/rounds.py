@@ -50,9 +50,10 @@ def fold_all(work: Workspace) -> Outcome:
 
 
 def _may_lift_differently(graph: Graph, plan: Plan) -> bool:
-    """Edits can join two chains of constants or change a chain's role, and a merged layer can merge again."""
+    """Edits can join two chains of constants, change a chain's role, or show that two branches share an input."""
+    joins_forks = any(len(node.inputs[0].readers) > 1 and len(node.outputs[0].readers) > 1 for node in plan.removed)
     has_chains = any(isinstance(node.op, Affine) and node.op.operators for node in graph.nodes)
-    return bool(plan.merges) or (bool(plan.folds) and (has_chains or bool(plan.kept)))
+    return bool(plan.merges) or joins_forks or (bool(plan.folds) and (has_chains or bool(plan.kept)))
 
 
 def _note_edges(outcome: Outcome, root: Scope, edges: dict[Scope, dict[str, str]]) -> None:

@@ -49,3 +49,18 @@ def test_a_cast_to_float16_does_not_get_values_that_it_cannot_hold(deviation, re
 def test_a_float64_leftover_is_no_conv_since_none_would_run():
     b = Builder(dtype=np.float64)
     assert kinds(bnfold.fold(b.model(b.bn(b.x)), leftover="conv", bench=False).model) == {"Mul": 1, "Add": 1}
+
+
+def test_a_large_shift_is_not_cancelled_in_a_sum():
+    b = Builder()
+    stream = b.conv(b.x)
+    norm = b.BatchNormalization(stream, *map(b.floats, ([1e-4, 1, 1, 1], [2, 0, 0, 0], [0] * 4, [1] * 4)))
+    result = fold(b.model(b.Tanh(b.Add(stream, b.conv(b.Relu(norm))))))
+    assert len(result.report.kept) == 1
+
+
+def test_a_scale_near_zero_in_one_norm_does_not_excuse_a_large_shift_in_the_next():
+    b = Builder()
+    shared = b.conv(b.x)
+    twice = b.bn(b.bn(shared, gamma=[1e-4, 1, 1, 1]))
+    assert len(fold(b.model(b.Tanh(twice), b.Tanh(b.conv(shared)))).report.kept) == 1
