@@ -2,7 +2,8 @@
   name: check for train/eval mistakes
   description: Find a forgotten model.eval() and related mistakes in PyTorch scripts and notebooks.
   language: python
-  entry: python -m bnfold.lint
+  # Without -I, a file of the checked repository named like a standard module would be imported, and so run.
+  entry: python -I -m bnfold.lint
   # The linter needs only the standard library, so pip is told to skip the package's dependencies.
   additional_dependencies: [--no-deps]
   types_or: [python, jupyter]

@@ -1,6 +1,7 @@
 """Exit codes and the four output formats."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -97,3 +98,13 @@ def test_the_hook_runs_without_any_installed_package_on_an_ascii_terminal(here):
     done = subprocess.run([sys.executable, "-S", "-m", "bnfold.lint"], env=environment, capture_output=True)
     assert (done.returncode, done.stderr) == (1, b"")
     assert done.stdout.startswith(b"\\u043c")
+
+
+def test_the_hook_imports_nothing_from_the_repository(here):
+    hooks = (Path(__file__).parents[2] / ".pre-commit-hooks.yaml").read_text()
+    arguments = re.search(r"entry: python (.*bnfold.lint)", hooks)[1].split()
+    for name in (*sys.stdlib_module_names, "bnfold", "sitecustomize"):
+        write(here, f"{name}.py", "open('ran', 'w').close()")
+    write(here, "a.py", BUG)
+    done = subprocess.run([sys.executable, *arguments, "a.py"], env={"PYTHONPATH": "."}, capture_output=True)
+    assert b"BNF001" in done.stdout and not (here / "ran").exists()
