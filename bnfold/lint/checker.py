@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from functools import cache, partial
+from itertools import islice
 
 from bnfold.lint.findings import Finding, LintError
 from bnfold.lint.flow.interpreter import trace_file
@@ -40,10 +42,14 @@ def _mistakes(source: Source, project: Project) -> Iterator[Mistake]:
     yield from dropout.check(source)
     if not touches_models(source.text):
         return
+    # Many mistakes share their callers, so each of those is read once.
+    sets_a_mode, seen_from = cache(switches_modes), cache(partial(_certain_mistakes, project))
     for mistake in _follow_models(source, project):
         callers = project.importers(source, mistake.unless_callers_of) if mistake.unless_callers_of else {}
-        if any(switches_modes(text) for text in callers.values()):
-            yield from _as_callers_see_it(mistake, list(callers), project)
+        if any(map(sets_a_mode, callers.values())):
+            # A helper that is handed a model is at fault only if some caller hands it one in train mode.
+            views = (seen_from(path).get(_place(mistake.site)) for path in islice(callers, _MAX_CALLER_FILES))
+            yield from islice(filter(None, views), 1)
         else:
             yield mistake
 
@@ -53,14 +59,11 @@ def _follow_models(source: Source, project: Project) -> list[Mistake]:
     return [mistake for rule in _TRACE_RULES for mistake in rule(trace)]
 
 
-def _as_callers_see_it(mistake: Mistake, callers: list[str], project: Project) -> list[Mistake]:
-    """A helper that is handed a model is at fault only if some caller hands it one in train mode."""
-    for path in callers[:_MAX_CALLER_FILES]:
-        caller = project.try_read(path)
-        for other in _follow_models(caller, project) if caller else ():
-            if _place(other.site) == _place(mistake.site) and not other.unless_callers_of:
-                return [other]
-    return []
+def _certain_mistakes(project: Project, path: str) -> dict[tuple[str, int, int], Mistake]:
+    """The first at each place, of those that do not depend on further callers."""
+    source = project.try_read(path)
+    mistakes = _follow_models(source, project) if source else []
+    return {_place(mistake.site): mistake for mistake in reversed(mistakes) if not mistake.unless_callers_of}
 
 
 def _place(site: Site) -> tuple[str, int, int]:

@@ -10,7 +10,8 @@ from bnfold.lint.findings import RULES, Finding, LintError
 
 def printable(text: str) -> str:
     """Spell out control characters, and the marks that CI runners read as commands anywhere in a line."""
-    text = "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+    if not text.isprintable():
+        text = "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
     return text.replace("::", ":\\x3a").replace("##[", "#\\x23[")
 
 

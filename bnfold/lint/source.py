@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import os
+import re
 import stat
 from collections.abc import Iterator
 from functools import cached_property
@@ -26,10 +27,17 @@ class Source:
         self.origins = origins
         self.errors: list[LintError] = []  # Of the cells that were left out.
         self.tree = self._parse()
+        self._mentions: dict[str, bool] = {}
 
     @cached_property
     def lines(self) -> list[str]:
         return self.text.split("\n")
+
+    def mentions(self, pattern: str) -> bool:
+        """Remembered, since a rule asks again for each call in the file."""
+        if pattern not in self._mentions:
+            self._mentions[pattern] = re.search(pattern, self.text) is not None
+        return self._mentions[pattern]
 
     def position(self, line: int) -> tuple[int | None, int]:
         if not self.origins:

@@ -1,5 +1,7 @@
 """Which files are checked, how they are read, and the limits."""
 
+import cProfile
+import json
 import os
 
 import pytest
@@ -92,6 +94,20 @@ def test_imports_are_read_and_never_run(here):
         "  x = 1\n  y = 2",
         "text = '''\n%s\n'''",
         "await fetch()",
+        "found['a=b'] = !ls\na.b, (c, *d) = %sx ls\nfiles: list = !ls \\\n -l",
+        "f(a=1)[\n0] = !echo it's (",
+        "x = (a\n%b\n!= c)\n!ls",
+        "text = '''\n!ls'''\n!ls",
+        "# it's (\n!ls\nx = 1  # why?",
+        "torch.*norm*?\nnp.ones??\n%time?\nd['a'].b?",
+        "/print 1\n,print a b\n;print a b\n!!ls",
+        ">>> for a in b:\n...     !ls",
+        "In [1]: if a:\n   ...:     b = 1",
+        "%%capture\n%%bash\necho (",
+        "%%timeit -n 1\n  x = 1\n  !ls",
+        "  x = 1\ny = 2",
+        "cd ..\nls -l a\nuv pip install x\ntime -= 1\nrun if a else (\nb)",
+        "%time !ls\nx = %time !ls",
     ],
 )
 def test_notebook_cells_that_are_not_plain_python(here, cell):
@@ -104,6 +120,28 @@ def test_a_timed_line_of_a_notebook_is_checked_in_place(here):
     assert run()[1].startswith(
         "a.ipynb:cell 2:3:13: BNF001 `net` runs inference in train mode (built at cell 2, line 2"
     )
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "y = %time net(batch)\nprint(y.argmax())",
+        "out['y'] = %time net(batch).argmax()",
+        "%time y = net(batch).argmax(\\\n  1)",
+        "%time --no-raise-error print(net(batch).argmax())",
+        "took = %timeit -o -n 3 -r1 print(net(batch).argmax())",
+        "%prun -s cumulative print(net(batch).argmax())",
+        "%time for batch in loader: print(net(batch).argmax())",
+    ],
+)
+def test_timed_code_keeps_its_column(here, line):
+    write(here, "a.ipynb", notebook(BUG.rsplit("\n", 2)[0], line))
+    assert places() == [(3, 1, line.index("net(") + 1)]
+
+
+def test_a_name_that_a_magic_assigns_is_no_longer_the_model(here):
+    write(here, "a.ipynb", notebook(BUG.replace("print", "net = %recall 1\nprint")))
+    assert places() == []
 
 
 def test_a_broken_cell_is_reported_and_the_others_are_checked(here):
@@ -120,9 +158,26 @@ def test_the_case_of_the_extension_changes_nothing(here):
     assert paths() == ["a.IPYNB", "b.PY"]
 
 
-def test_a_notebook_in_another_language_is_skipped(here):
-    write(here, "a.ipynb", notebook("x <- (").replace("{", '{"metadata": {"kernelspec": {"language": "R"}},', 1))
-    assert run() == (0, "", "")
+@pytest.mark.parametrize(
+    ("metadata", "is_python"),
+    [
+        ({"kernelspec": {"language": "R"}}, False),
+        ({"kernelspec": {"name": "mine"}, "language_info": {"name": "julia"}}, False),
+        ({"kernelspec": {"name": "ir"}}, False),
+        ({"kernelspec": {"name": "iris", "language": ""}}, True),
+        ({"kernelspec": None, "language_info": {"name": "Python"}}, True),
+    ],
+)
+def test_a_notebook_in_another_language_is_skipped(here, metadata, is_python):
+    write(here, "a.ipynb", json.dumps(json.loads(notebook(BUG)) | {"metadata": metadata}))
+    assert len(places()) == is_python
+
+
+def test_a_cell_in_another_language_is_skipped(here):
+    content = json.loads(notebook("SELECT a FROM b", BUG))
+    content["cells"][1]["metadata"] = {"vscode": {"languageId": "sql"}}
+    write(here, "a.ipynb", json.dumps(content))
+    assert places() == [(3, 3, 7)]
 
 
 @pytest.mark.parametrize(
@@ -169,3 +224,22 @@ def test_a_pipe_is_refused_rather_than_waited_for(here):
 def test_code_that_multiplies_paths_still_ends(here, text):
     write(here, "a.py", BUG + text)
     assert places()[0] == (None, 3, 7)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "def f{0}():\n    net = resnet18(weights='DEFAULT')\n    print(net(x).argmax())  # bnfold: ignore[BNF002]\n",
+        "def f{0}():\n    net = resnet18(weights='DEFAULT')\n    torch.jit.trace(net, x)\n",
+        "class N{0}(torch.nn.Module):\n    def forward(self, x):\n        return F.dropout(x, 0.5, True)\n",
+    ],
+)
+def test_the_work_grows_in_proportion_to_the_findings(here, body):
+    def calls(count):
+        head = "import torch\nfrom torchvision.models import resnet18\n"
+        write(here, "a.py", head + "".join(map(body.format, range(count))))
+        with cProfile.Profile() as profile:
+            assert len(findings()) == count
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(400) < 11 * calls(40)

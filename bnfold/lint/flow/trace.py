@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from bnfold.lint.flow.modes import Possible, Setting
 from bnfold.lint.flow.values import Function, Risk, Tags, Thing
@@ -99,6 +99,19 @@ class Trace:
         self.optimizers = 0
         self.other_effects = 0  # Loads, optimizer steps and clock readings.
         self.saved_in_eval = False
+
+    # These are for the rules, which read a finished trace.
+
+    @cached_property
+    def forwards_by_root(self) -> dict[Thing | None, list[Forward]]:
+        found: dict[Thing | None, list[Forward]] = {}
+        for event in self.forwards:
+            found.setdefault(event.model.root, []).append(event)
+        return found
+
+    @cached_property
+    def trained_in(self) -> set[Setting]:
+        return {setting for event in self.forwards if event.backpropagated for setting in event.modes}
 
 
 def forwards_in(tags: Tags) -> Iterator[Forward]:

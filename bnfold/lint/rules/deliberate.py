@@ -29,9 +29,9 @@ def in_unit_test(event: Event) -> bool:
     if entry.owner and "Test" in entry.owner.node.name and "Tester" not in entry.owner.node.name:
         return True
     return (
-        "assert" in entry.scope.source.text
+        entry.scope.source.mentions("assert")
         and (not event.callers or event.callers[0].node.col_offset > 0)
-        and (entry.name.startswith("test_") and "__main__" not in entry.scope.source.text)
+        and (entry.name.startswith("test_") and not entry.scope.source.mentions("__main__"))
     )
 
 
@@ -44,7 +44,7 @@ def _repeats_one_input(event: Forward) -> bool:
 
 def _is_explained(switch: Setting, trace: Trace) -> bool:
     """A `train()` that no training uses, with a comment such as "keep dropout on"."""
-    if switch.site is None or any(event.backpropagated and switch in event.modes for event in trace.forwards):
+    if switch.site is None or switch in trace.trained_in:
         return False
     line = switch.site.node.lineno
     lines = switch.site.source.lines[max(line - 2, 0) : line]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 
 from bnfold.lint.rules.mistake import Mistake
 from bnfold.lint.source import Site, Source, children, walk
@@ -57,6 +58,11 @@ def _is_ordinary_module(cls: ast.ClassDef) -> bool:
     return bool(bases) and "Function" not in bases and not words(cls.name) & ALWAYS_ON_DROPOUT
 
 
+@lru_cache(maxsize=1)
+def _speaks_of_lasting_dropout(source: Source) -> bool:
+    return bool(words(source.text) & (ALWAYS_ON_DROPOUT | {"tacotron", "noise", "generator"}))
+
+
 class _Method:
     def __init__(self, source: Source, imports: dict[str, str], cls: ast.ClassDef, node: ast.FunctionDef) -> None:
         self.source = source
@@ -102,7 +108,7 @@ class _Method:
     def _shows_intent(self, call: ast.Call) -> bool:
         """A comment beside the call, or a file that speaks of a method which needs dropout at inference."""
         has_comment = any("#" in line for line in self.source.lines[max(call.lineno - 2, 0) : call.end_lineno])
-        return has_comment or bool(words(self.source.text) & (ALWAYS_ON_DROPOUT | {"tacotron", "noise", "generator"}))
+        return has_comment or _speaks_of_lasting_dropout(self.source)
 
     def _built_layer(self, call: ast.Call, name: str) -> Iterator[Mistake]:
         if self._is_fixed(_argument(call, 0, "p")) and self._runs_here(call):

@@ -47,4 +47,4 @@ def _has_risk_of_its_own(model: Thing, seen: set[Thing]) -> bool:
 def _is_for_training(event: Export, trace: Trace) -> bool:
     if event.result and event.result.learns:
         return True
-    return any(forward.backpropagated and forward.model.root is event.result for forward in trace.forwards)
+    return any(forward.backpropagated for forward in trace.forwards_by_root.get(event.result, ()))

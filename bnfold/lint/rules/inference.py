@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import takewhile
@@ -38,10 +37,10 @@ def check(trace: Trace) -> Iterator[Mistake]:
 
 def _explains_a_prediction(event: Forward) -> bool:
     """A saliency map or an attack: gradients go to the input, in a file that updates no weights."""
-    text = (event.callers[0] if event.callers else event.site).source.text
-    if not event.model.weights_from or Mode.TRAIN in modes_of(event) or "requires_grad" not in text:
+    source = (event.callers[0] if event.callers else event.site).source
+    if not event.model.weights_from or Mode.TRAIN in modes_of(event) or not source.mentions("requires_grad"):
         return False
-    return bool(re.search(r"\.grad\b", text)) and not re.search(r"(?i)optim|\.step\(|lr\b|learning|\btrain", text)
+    return source.mentions(r"\.grad\b") and not source.mentions(r"(?i)optim|\.step\(|lr\b|learning|\btrain")
 
 
 class _Case:
@@ -194,8 +193,8 @@ class _Case:
         return event.read_out and event.risk is Risk.KNOWN and self._follows_a_training_loop(len(event.loops))
 
     def _follows_a_training_loop(self, deeper_than: int = 0) -> bool:
-        earlier = takewhile(lambda other: other is not self.event, self.trace.forwards)
-        steps = [other for other in earlier if other.backpropagated and other.model.root is self.root]
+        earlier = takewhile(lambda other: other is not self.event, self.trace.forwards_by_root[self.root])
+        steps = [other for other in earlier if other.backpropagated]
         return any(len(step.loops) > deeper_than for step in steps)
 
     def _runs_for_its_results(self) -> bool:

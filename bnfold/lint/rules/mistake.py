@@ -27,8 +27,12 @@ def spelled(event: Event) -> str:
     subject = event.subject
     while isinstance(subject, ast.Call) and isinstance(subject.func, ast.Attribute) and subject.func.attr == "train":
         subject = subject.func.value
-    text = ast.get_source_segment(event.site.source.text, subject) or ""
-    return text if 0 < len(text) <= 60 and "\n" not in text else "model"
+    if subject.end_lineno != subject.lineno:
+        return "model"
+    # Not `ast.get_source_segment`, which splits the whole file each time.
+    line = event.site.source.lines[subject.lineno - 1].encode()
+    text = line[subject.col_offset : subject.end_col_offset].decode(errors="ignore")
+    return text if 0 < len(text) <= 60 else "model"
 
 
 def modes_of(event: Event) -> set[Mode]:

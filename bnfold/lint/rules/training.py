@@ -20,14 +20,16 @@ def check(trace: Trace) -> Iterator[Mistake]:
             continue
         if not event.backpropagated:
             if modes_of(event) == {Mode.EVAL} and not event.feeds_loss:
-                first_used_to_evaluate = dict.fromkeys(event.modes, True) | first_used_to_evaluate
+                for setting in event.modes:
+                    first_used_to_evaluate.setdefault(setting, True)
             continue
         place = (event.model, event.site.node, *(caller.node for caller in event.callers))
         if Mode.EVAL not in modes_of(event):
             began_outside_eval.add(place)
             continue
         later_pass = place in began_outside_eval and bool(event.loops)
-        first_used_to_evaluate = dict.fromkeys(event.modes, False) | first_used_to_evaluate
+        for setting in event.modes:
+            first_used_to_evaluate.setdefault(setting, False)
         site = _leftover_eval(event, later_pass, first_used_to_evaluate)
         if site and _matters(event) and event.model.root not in reported:
             reported.add(event.model.root)
