@@ -1,8 +1,9 @@
 """Decide whether a .pt2 file is plain data, before PyTorch opens it.
 
 Opening one can unpickle weights, constants and example inputs, load compiled libraries, `eval` size expressions and
-import the modules that an argument layout names. Running it pastes its names and guards into Python source, and calls
-whatever its nodes name. So each part must have a form that is known to be harmless.
+import the modules that an argument layout names. It follows dotted names from attribute to attribute. Running it
+pastes its names and guards into Python source, and calls whatever its nodes name. So each part must have a form that
+is known to be harmless.
 """
 
 import ast
@@ -10,11 +11,13 @@ import io
 import json
 import pickle
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves
+
+from bnfold.torch.archive_names import is_plain_source, stray_member
 
 _ENTRY = re.compile(
     r"archive_format|archive_version|byteorder|\.data/(version|serialization_id)|extra/.*|models/model\.json"
@@ -26,7 +29,9 @@ _TEXT = r"[\w .:+/-]*"
 _NAME_FIELDS = ("name", "as_name", "forward_arg_names")
 _MAPPING_FIELDS = ("_values", "range_constraints", "as_string_to_argument", "treespec_namedtuple_fields")
 """Their keys are the file's own, and no fields of the schema."""
-_NEVER_RUN = ("metadata", "torch_version")
+_NUMBER_FIELDS = ("as_int", "as_ints", "as_int_lists", "as_bool", "as_bools", "min_val", "max_val")
+"""The loader checks no types, and sympy evaluates a string that stands for a size."""
+_TENSOR_NAME_FIELDS = ("parameter_name", "buffer_name", "tensor_constant_name", "custom_obj_name")
 
 _HIGHER_ORDER = "cond|while_loop|map_impl|scan|associative_scan|wrap_with_set_grad_enabled|wrap_with_autocast"
 _ARITHMETIC = "getitem|add|sub|mul|truediv|floordiv|mod|pow|neg|pos|abs|eq|ne|lt|le|gt|ge|and_|or_|not_|lshift|rshift"
@@ -53,13 +58,41 @@ def audit(reader: Any) -> None:
     for name in reader.get_file_names():
         if not _ENTRY.fullmatch(name):
             raise RunsCode(f"the entry {name[:80]!r}")
+    tensors = set()
     for kind in "weights", "constants":
         for name, payload in json.loads(reader.read_bytes(f"data/{kind}/model_{kind}_config.json"))["config"].items():
             if payload["use_pickle"] or not re.fullmatch(r"(weight|tensor)_\d+", payload["path_name"]):
                 raise RunsCode(f"a pickle for {name[:80]!r}")
             _check_string("", name)
+            tensors.add(name)
     _check_example(reader.read_bytes("data/sample_inputs/model.pt"))
-    _check(json.loads(reader.read_string("models/model.json")))
+    program = json.loads(reader.read_string("models/model.json"))
+    _check(program)
+    graph_module = program["graph_module"]
+    for spec in graph_module["signature"]["input_specs"]:
+        tensors |= {part[field] for part in spec.values() for field in _TENSOR_NAME_FIELDS if field in part}
+    if stray := stray_member(tensors, set(_subgraph_names(graph_module["graph"]))):
+        raise RunsCode(f"the name {stray[:80]!r}")
+    for entry in graph_module["module_call_graph"]:
+        _check_keywords(entry.get("signature"))
+
+
+def _subgraph_names(item: Any) -> Iterator[str]:
+    if isinstance(item, dict):
+        if "graph" in item and isinstance(item.get("name"), str):
+            yield item["name"]
+        item = list(item.values())
+    for part in item if isinstance(item, list) else ():
+        yield from _subgraph_names(part)
+
+
+def _check_keywords(signature: dict[str, Any] | None) -> None:
+    """Without argument names, the keys of the keyword arguments are pasted into `def forward(...)`."""
+    if signature and not signature.get("forward_arg_names"):
+        for keywords in json.loads(signature["in_spec"])[1]["children_spec"][1:2]:
+            if keywords["type"] == "builtins.dict":
+                for key in json.loads(keywords["context"]):
+                    _check_string("name", str(key))
 
 
 def _check_example(data: bytes) -> None:
@@ -77,7 +110,9 @@ def _check(item: Any, field: str = "", in_node: bool = False) -> None:
         _check(list(item.values()), "", in_node)
     elif isinstance(item, dict):
         for key, part in item.items():
-            if key not in _NEVER_RUN:
+            if key == "metadata":
+                _check_sources(part.get("source_fn_stack"))
+            elif key != "torch_version":
                 _check(part, key, key == "nodes" or (in_node and key != "graph"))
     elif isinstance(item, list):
         for part in item:
@@ -86,6 +121,13 @@ def _check(item: Any, field: str = "", in_node: bool = False) -> None:
         _check_layout(json.loads(item)[1])
     elif isinstance(item, str) and not (in_node and field in ("as_string", "as_strings")):  # those go through repr
         _check_string(field, item)
+
+
+def _check_sources(stack: str | None) -> None:
+    """The rest of a node's metadata stays text or plain JSON."""
+    for entry in stack.split(";") if stack else ():
+        name = entry.partition(",")[2]
+        _require(is_plain_source(name), "a source_fn_stack that leads to", name)
 
 
 def _check_layout(layout: dict[str, Any]) -> None:
@@ -107,6 +149,8 @@ def _refuse_object(_item: object) -> None:
 def _check_string(field: str, text: str) -> None:
     if field in ("target", "as_operator"):
         _require(_PLAIN_TARGET.fullmatch(text) or _is_tensor_operator(text), "a call of", text)
+    elif field in _NUMBER_FIELDS:
+        raise RunsCode(f"the text {text[:80]!r} in place of a number")
     elif field == "expr_str":
         _require(_parses_as(_is_size_expression, text), "the size expression", text)
     elif field == "guards_code":

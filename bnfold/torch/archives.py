@@ -3,7 +3,6 @@
 import logging
 import re
 import warnings
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
@@ -14,6 +13,7 @@ from torch.export import ExportedProgram
 
 from bnfold.errors import InputError, first_line
 from bnfold.torch.archive_audit import RunsCode, audit
+from bnfold.torch.zip_files import check_checksums, entries
 
 _OLD_FORMAT = "serialized_exported_program.json"
 _KNOWN_PACKAGES = re.compile(
@@ -22,15 +22,7 @@ _KNOWN_PACKAGES = re.compile(
 
 
 def is_program_file(path: Path) -> bool:
-    return path.suffix.lower() == ".pt2" or any(name.endswith("/archive_format") for name in _entries(path))
-
-
-def _entries(path: Path) -> list[str]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return archive.namelist()
-    except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile):
-        return []
+    return path.suffix.lower() == ".pt2" or any(name.endswith("/archive_format") for name in entries(path))
 
 
 def read_program(path: Path, trust_pickle: bool, notes: list[str]) -> ExportedProgram:
@@ -39,7 +31,8 @@ def read_program(path: Path, trust_pickle: bool, notes: list[str]) -> ExportedPr
 
     try:
         with path.open("rb") as file, quiet():
-            if _OLD_FORMAT in _entries(path):
+            check_checksums(path)
+            if _OLD_FORMAT in entries(path):
                 if not trust_pickle:
                     raise RunsCode("the pickled weights of PyTorch 2.7 and older")
                 return torch.export.load(file)
@@ -52,7 +45,7 @@ def read_program(path: Path, trust_pickle: bool, notes: list[str]) -> ExportedPr
             contents = load_pt2(file)
     except RunsCode as found:
         raise InputError(f"{path} holds {found}, which can run code. If you trust it, add --trust-pickle") from None
-    except MemoryError:
+    except (InputError, MemoryError):
         raise
     except Exception as error:
         raise InputError(_why_unreadable(path, error)) from error

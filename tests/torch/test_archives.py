@@ -1,6 +1,8 @@
 """Opening `.pt2` files, and what in them needs --trust-pickle."""
 
 import json
+import math
+import operator
 import zipfile
 from pathlib import Path
 
@@ -13,7 +15,7 @@ import bnfold
 from bnfold.torch import archives
 from tests.cli.conftest import cli  # noqa: F401
 from tests.torch.stand_ins import Lambda, Net, assert_same, conv, data, norm, trained
-from tests.torch.test_sources import MODEL, STATE, Touches, X, opened
+from tests.torch.test_sources import FACTORY, MODEL, STATE, Touches, X, opened
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +92,26 @@ def layout_with(context, kind="builtins.dict"):
     return change
 
 
+def edited(edit):
+    def change(content):
+        program = json.loads(content)
+        edit(program["graph_module"])
+        return json.dumps(program)
+
+    return change
+
+
+def with_source(name):
+    return edited(lambda module: module["graph"]["nodes"][0]["metadata"].update(source_fn_stack=f"a,relu;b,{name}"))
+
+
+def annotated_keyword(module):
+    signature = module["module_call_graph"][0]["signature"]
+    layout = json.loads(signature["in_spec"])
+    layout[1]["children_spec"][1]["context"] = '["x: torch.hub"]'
+    signature.update(in_spec=json.dumps(layout), forward_arg_names=None)
+
+
 GRAPH = "models/model.json"
 CODE_IN = {
     "a library": ("data/aotinductor/model/model.so", lambda _: b""),
@@ -104,6 +126,16 @@ CODE_IN = {
     "a file reader": (GRAPH, replacing("torch.ops.aten.tanh.default", "torch.ops.aten.from_file.default")),
     "an argument name": (GRAPH, replacing('"forward_arg_names": ["x"', '"forward_arg_names": ["x=print(1)"')),
     "a parameter name": (GRAPH, replacing('"head.bias"', '"head.a\\"), print(1), (\\"b"')),
+    "text for a size": (GRAPH, replacing('"hint": {"as_int": 2}', '"hint": {"as_int": "pi.n"}')),
+    "a keyword": (GRAPH, edited(annotated_keyword)),
+    "a member of the program": (GRAPH, replacing('"head.bias"', '"graph.print_tabular"')),
+    "a member of a module": (GRAPH, replacing('"head.bias"', '"head._parameters.clear"')),
+    "a member of a tensor": (GRAPH, replacing('"head.bias"', '"head.weight.numpy"')),
+    "an extension": (GRAPH, with_source("#space:name")),
+    "a lazy import": (GRAPH, with_source("torch.ao.absent")),
+    "a foreign module": (GRAPH, with_source("torch.os.system")),
+    "a method of torch.ops": (GRAPH, with_source("torch.ops.load_library")),
+    "the inside of an operator": (GRAPH, with_source("torch.ops.aten.add.Tensor._op")),
     "an enum": (GRAPH, layout_with('[{"__enum__": true, "fqn": "this:s", "name": "a"}]')),
     "a defaultdict": (GRAPH, layout_with({"default_factory_module": "this"})),
 }
@@ -113,6 +145,73 @@ CODE_IN = {
 def test_each_part_that_could_run_code_needs_the_flag(part, program_file, tmp_path):
     with pytest.raises(bnfold.InputError, match="--trust-pickle"):
         opened(rewritten(program_file, tmp_path / "m.pt2", *CODE_IN[part]))
+
+
+@pytest.mark.parametrize(
+    ("holder", "path"),
+    [
+        (torch, "torch"),
+        (torch, "torchvision"),
+        (nn, "torch.nn"),
+        (torch._ops, "torch._ops"),
+        (torch.ops, "torch.ops"),
+        (torch.ops.aten, "torch.ops.aten"),
+        (torch.Tensor, "torch.Tensor"),
+        (operator, "_operator"),
+        (math, "math"),
+    ],
+)
+def test_a_source_stack_is_not_followed_to_other_objects(holder, path, program_file, tmp_path, monkeypatch):
+    reads = []
+    probe = type("Probe", (), {"touched": property(reads.append)})()
+    monkeypatch.setattr(holder, "probe", probe, raising=False)
+    file = rewritten(program_file, tmp_path / "m.pt2", GRAPH, with_source(f"{path}.probe.touched"))
+    with pytest.raises(bnfold.InputError, match=r"source_fn_stack.*--trust-pickle"):
+        opened(file)
+    assert not reads
+    opened(file, trust=True)
+    assert reads
+
+
+def test_a_subgraph_named_like_a_method_needs_the_flag(tmp_path):
+    model = Lambda(lambda m, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)))
+    torch.export.save(torch.export.export(model, (X,)), tmp_path / "plain.pt2")
+    change = replacing('"name": "true_graph_0"', '"name": "to_folder"')
+    with pytest.raises(bnfold.InputError, match=r"'to_folder'.*--trust-pickle"):
+        opened(rewritten(tmp_path / "plain.pt2", tmp_path / "m.pt2", GRAPH, change))
+
+
+def test_a_strict_export_keeps_its_source_stacks(tmp_path):
+    def body(m, x):
+        y = nn.functional.gelu(m.inner(x)).mul(2) + torch.ops.aten.relu.default(x.flatten(1)[:, :1])
+        return torch.cond(y.sum() > 0, torch.sin, torch.cos, (torch.einsum("ab->ba", y),))
+
+    torch.export.save(torch.export.export(Lambda(body, inner=MODEL), (X,), strict=True), tmp_path / "m.pt2")
+    nodes = opened(tmp_path / "m.pt2").model.graph.nodes
+    assert torch.einsum in {source for node in nodes for _, source in node.meta.get("source_fn_stack", ())}
+
+
+@pytest.mark.parametrize("trust", [False, True])
+def test_a_flipped_bit_is_refused(trust, program_file, tmp_path):
+    torch.save(STATE, tmp_path / "w.pt")
+    for source, target in (program_file, tmp_path / "m.pt2"), (tmp_path / "w.pt", tmp_path / "w.pt"):
+        content = bytearray(source.read_bytes())
+        content[content.index(STATE["head.weight"].numpy().tobytes()) + 2] ^= 64
+        target.write_bytes(content)
+    for spec, weights in (tmp_path / "m.pt2", None), (FACTORY, tmp_path / "w.pt"), (tmp_path / "w.pt", None):
+        with pytest.raises(bnfold.InputError, match="does not match its checksum"):
+            opened(spec, weights, trust=trust)
+
+
+def test_files_saved_without_checksums_open(tmp_path, request):
+    torch.serialization.set_crc32_options(False)
+    request.addfinalizer(lambda: torch.serialization.set_crc32_options(True))
+    torch.save(STATE, tmp_path / "w.pt")
+    torch.export.save(torch.export.export(MODEL, (X,)), tmp_path / "m.pt2")
+    with zipfile.ZipFile(tmp_path / "w.pt") as archive:
+        assert archive.testzip()
+    assert torch.equal(opened(FACTORY, tmp_path / "w.pt").model(X), MODEL(X))
+    assert_same(MODEL, opened(tmp_path / "m.pt2").model.module(), X)
 
 
 def test_a_rezipped_program_opens_and_a_broken_one_is_refused(program_file, tmp_path):
