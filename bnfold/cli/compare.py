@@ -5,15 +5,15 @@ from typing import Any
 import click
 
 from bnfold.cli import flags
-from bnfold.cli.models import open_model
+from bnfold.cli.models import open_pair
 from bnfold.cli.output import Output
 
 _EXIT_CODES = {"passed": 0, "failed": 1, "could-not-check": 2}
 
 
 def _arguments(first: str, second: str, given: dict[str, Any]) -> dict[str, Any]:
-    sources = {name: given.pop(name) for name in ("input_shapes", "inputs", "trust_pickle")}
-    one, other = (open_model(spec, None, seed=given["seed"], **sources) for spec in (first, second))
+    sources = {name: given.pop(name) for name in ("weights", "input_shapes", "inputs", "trust_pickle")}
+    one, other = open_pair((first, second), seed=given["seed"], **sources)
     if not other.has_example:
         one.require_example()
     return {"first": one.model, "second": other.model, "args": one.args, "kwargs": one.kwargs, **one.data, **given}
@@ -24,7 +24,7 @@ def _arguments(first: str, second: str, given: dict[str, Any]) -> dict[str, Any]
 @click.argument("second", metavar="B")
 @flags.running
 @flags.tolerances
-@flags.trust_pickle
+@flags.pytorch
 @flags.output
 def verify(first: str, second: str, output_format: str, verbose: bool, **given: Any) -> int:
     """Check that two models compute the same outputs and inner tensors."""
@@ -42,7 +42,7 @@ def verify(first: str, second: str, output_format: str, verbose: bool, **given: 
 @click.argument("first", metavar="A")
 @click.argument("second", metavar="B")
 @flags.running
-@flags.trust_pickle
+@flags.pytorch
 @flags.output_format
 def bench(first: str, second: str, output_format: str, **given: Any) -> int:
     """Measure how much faster B runs than A."""

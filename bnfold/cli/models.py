@@ -44,8 +44,7 @@ def open_model(
     trust_pickle: bool,
     seed: int,
 ) -> Opened:
-    is_factory = _FACTORY.fullmatch(spec) and not os.path.exists(spec) and not spec.lower().endswith(".onnx")
-    if is_factory or spec.lower().endswith(TORCH_SUFFIXES):
+    if _is_factory(spec) or spec.lower().endswith(TORCH_SUFFIXES):
         with needs_extra("torch", "a PyTorch model"):
             from bnfold.torch import sources
         source = sources.open_model(spec, weights, input_shapes, inputs, trust_pickle, seed)
@@ -55,3 +54,43 @@ def open_model(
     if len(dict(input_shapes)) < len(input_shapes):
         raise InputError("two shapes are given for one input. Name each, as in --input-shape NAME:1,3,224,224")
     return Opened(spec, data={"inputs": inputs, "input_shapes": dict(input_shapes)})
+
+
+def open_pair(specs: tuple[str, str], weights: Path | None, **given: Any) -> tuple[Opened, Opened]:
+    """`weights` go to each factory. A folded checkpoint holds no code, so it is rebuilt on the other model."""
+    if weights is not None and not any(map(_is_factory, specs)):
+        raise InputError("--weights is for a module:factory, and both models are files. Leave it out")
+
+    def opened(spec: str) -> Opened:
+        return open_model(spec, weights if _is_factory(spec) else None, **given)
+
+    first, second = specs
+    if _is_checkpoint(second):
+        source = None if _is_checkpoint(first) else opened(first)
+        return _with_checkpoint(source, second)
+    if _is_checkpoint(first):
+        return _with_checkpoint(opened(second), first)[::-1]
+    return opened(first), opened(second)
+
+
+def _with_checkpoint(source: Opened | None, path: str) -> tuple[Opened, Opened]:
+    from bnfold import api
+
+    if source is None or not hasattr(source.model, "forward"):
+        raise InputError(
+            f"{path} is a folded checkpoint, which needs the code of the model that it came from. "
+            "Give that package.module:factory as the other model"
+        )
+    return source, Opened(api.load(path, source.model), source.args, source.kwargs)
+
+
+def _is_factory(spec: str) -> bool:
+    return bool(_FACTORY.fullmatch(spec)) and not os.path.exists(spec) and not spec.lower().endswith(".onnx")
+
+
+def _is_checkpoint(spec: str) -> bool:
+    if not spec.lower().endswith(".safetensors"):
+        return False
+    with needs_extra("torch", "a PyTorch model"):
+        from bnfold.torch.checkpoint import is_checkpoint
+    return is_checkpoint(Path(spec))

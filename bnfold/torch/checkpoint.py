@@ -38,6 +38,17 @@ def write_checkpoint(path: Path, tensors: dict[str, Tensor], description: Mappin
         os.chmod(staged, permissions)
 
 
+def is_checkpoint(path: Path) -> bool:
+    """Reads only the header. A file that cannot be read is none."""
+    with needs_extra("torch", "a .safetensors file"):
+        from safetensors import SafetensorError, safe_open
+    try:
+        with safe_open(path, "pt") as file:
+            return KEY in (file.metadata() or {})
+    except (OSError, SafetensorError, RuntimeError, ValueError):
+        return False
+
+
 def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], Any]:
     """The tensors and the description."""
     tensors, metadata = read_safetensors(path)

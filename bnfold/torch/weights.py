@@ -3,8 +3,7 @@
 import pickle
 import re
 import warnings
-import zipfile
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from bnfold.errors import InputError, first_line
 from bnfold.torch.checkpoint import KEY, listed, read_safetensors
 from bnfold.torch.tensors import join
+from bnfold.torch.zip_files import check_checksums, entries
 
 _WRAPPERS = ("module", "_orig_mod")
 _USUAL_KEYS = ("state_dict", "model", "model_state_dict")
@@ -43,10 +43,14 @@ def read_weights(path: Path, trust_pickle: bool) -> Any:
     if path.suffix.lower() == ".safetensors":
         tensors, metadata = read_safetensors(path)
         if KEY in metadata:
-            raise InputError(f"{path} is folded already. Open it in Python, with bnfold.load(path, model)")
+            raise InputError(
+                f"{path} is folded already. Open it in Python, with bnfold.load(path, model), "
+                f"or compare it with its source: bnfold verify package.module:factory {path}"
+            )
         return tensors
     try:
-        if _is_torchscript(path):
+        check_checksums(path)
+        if any(name.partition("/")[2] == "constants.pkl" for name in entries(path)):
             raise InputError(f"{path} is TorchScript, which cannot be edited. Fold the Python model that it came from")
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
             if trust_pickle:
@@ -57,13 +61,6 @@ def read_weights(path: Path, trust_pickle: bool) -> Any:
         raise
     except Exception as error:
         raise InputError(_why_unreadable(path, error, trust_pickle)) from error
-
-
-def _is_torchscript(path: Path) -> bool:
-    if not zipfile.is_zipfile(path):
-        return False
-    with zipfile.ZipFile(path) as archive:
-        return any(name.partition("/")[2] == "constants.pkl" for name in archive.namelist())
 
 
 def _why_unreadable(path: Path, error: Exception, trust_pickle: bool) -> str:
@@ -81,31 +78,64 @@ def _why_unreadable(path: Path, error: Exception, trust_pickle: bool) -> str:
 def load_weights(model: nn.Module, path: Path, trust_pickle: bool) -> list[str]:
     """Every weight of the model must be there. Returns notes for the report."""
     wanted = model.state_dict(keep_vars=True)
-    entries = dict(_entries(read_weights(path, trust_pickle), ""))
-    prefix = _prefix(path, entries, wanted)
+    metadata: dict[str, Any] = {}
+    found = dict(_flattened(read_weights(path, trust_pickle), "", metadata))
+    prefix = _prefix(path, found, wanted)
+    notes = [f"The weights are those under '{prefix[:-1]}' in {path}."] if prefix else []
     by_bare_name = {_bare(name): name for name in wanted}
-    inside = {name.removeprefix(prefix): item for name, item in entries.items() if name.startswith(prefix)}
+    inside = {name.removeprefix(prefix): item for name, item in found.items() if name.startswith(prefix)}
     named = {name if name in wanted else by_bare_name.get(_bare(name), name): item for name, item in inside.items()}
     state = {name: item for name, item in named.items() if name in wanted or isinstance(item, Tensor)}
+    versions = _module_versions(model, metadata, prefix, is_renamed=named.keys() != inside.keys())
     try:
-        missing, extra = model.load_state_dict(state, strict=False)
-    except RuntimeError as error:
-        raise InputError(f"{path} does not fit the model: {first_line(error)} Name the factory it is for") from error
+        missing, extra = _load(path, model, state, versions)
+    except InputError:
+        # Safetensors and plain dicts hold no versions, and some modules insist on one.
+        if versions or state.keys() != wanted.keys():
+            raise
+        missing, extra = _load(path, model, state, getattr(wanted, "_metadata", {}))
+        notes.append(f"{path} does not say which versions of the modules saved it. They were taken to be the model's.")
     loaded = {id(wanted[name]) for name in state if name in wanted}  # safetensors stores tied weights once
     if missing := [name for name in missing if id(wanted.get(name)) not in loaded]:
         raise InputError(f"{path} lacks the model's {listed(missing)}. Name the factory that it was saved from")
     if extra:
         raise InputError(f"the model has no place for {listed(extra)} in {path}. Name the factory it was saved from")
-    return [f"The weights are those under '{prefix[:-1]}' in {path}."] if prefix else []
+    return notes
 
 
-def _entries(item: Any, name: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """Nested dicts, as one with dotted names."""
+def _load(path: Path, model: nn.Module, state: Mapping[str, Any], versions: Mapping[str, Any]) -> Any:
+    versioned = OrderedDict(state)
+    vars(versioned)["_metadata"] = versions
+    try:
+        return model.load_state_dict(versioned, strict=False)
+    except MemoryError:
+        raise
+    except Exception as error:  # a module's own loading code can raise anything
+        raise InputError(f"{path} does not fit the model: {first_line(error)} Name the factory it is for") from error
+
+
+def _module_versions(model: nn.Module, metadata: Mapping[str, Any], prefix: str, is_renamed: bool) -> dict[str, Any]:
+    """The state dict's `_metadata`, by the model's paths. With it a module converts an older version's weights."""
+    key = _bare if is_renamed else str
+    # A wrapper comes before the module in it, which then takes its place.
+    saved = {key(name[len(prefix) :]): item for name, item in metadata.items() if f"{name}.".startswith(prefix)}
+    return {
+        # `load_state_dict(assign=True)` leaves this mark behind, which would replace the model's tensors.
+        name: {field: item for field, item in saved[key(name)].items() if field != "assign_to_params_buffers"}
+        for name, _ in model.named_modules(remove_duplicate=False)
+        if isinstance(saved.get(key(name)), Mapping)
+    }
+
+
+def _flattened(item: Any, name: str, metadata: dict[str, Any], depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Nested dicts, as one with dotted names. Their `_metadata` goes into `metadata`, named in the same way."""
     if isinstance(item, nn.Module):
         item = item.state_dict()
     if isinstance(item, Mapping) and depth < 4 and not name.endswith("_extra_state"):
+        if isinstance(own := getattr(item, "_metadata", None), Mapping):
+            metadata.update({join(name, str(key)) if key else name: part for key, part in own.items()})
         for key, part in item.items():
-            yield from _entries(part, join(name, str(key)), depth + 1)
+            yield from _flattened(part, join(name, str(key)), metadata, depth + 1)
     else:
         yield name, item
 
@@ -114,10 +144,10 @@ def _bare(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
-def _prefix(path: Path, entries: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
+def _prefix(path: Path, found: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
     """The one under which most of the model's names appear."""
     names, counts = set(map(_bare, wanted)), Counter[str]()
-    for name in entries:
+    for name in found:
         parts = name.split(".")
         for cut in range(len(parts)):
             if parts[cut] not in _WRAPPERS and _bare(".".join(parts[cut:])) in names:

@@ -11,6 +11,7 @@ from torch import nn
 import bnfold
 from bnfold.torch.sources import open_model
 from tests.cli.conftest import cli  # noqa: F401
+from tests.torch import stand_ins
 from tests.torch.stand_ins import Net, assert_same, conv, data, trained
 
 FACTORY = "tests.torch.stand_ins:Net"
@@ -66,6 +67,53 @@ def test_weights_from_a_gpu_an_old_pytorch_and_safetensors(tmp_path, monkeypatch
     safetensors.torch.save_file(prefixed("module."), tmp_path / "w.safetensors")
     for name in "gpu.pt", "old.pth", "w.safetensors":
         assert torch.equal(opened(FACTORY, tmp_path / name).model(X), MODEL(X))
+
+
+class Versioned(nn.Linear):
+    """Version 1 stored the weight negated. Like MNASNet, it insists on knowing."""
+
+    _version = 2
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        if "version" not in metadata:
+            raise ValueError("no version")
+        if metadata["version"] == 1:
+            state[prefix + "weight"] = -state[prefix + "weight"]
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+def versioned():
+    return nn.Sequential(Versioned(2, 2))
+
+
+@pytest.mark.parametrize("inner", [False, True])
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize(
+    "stored",
+    [
+        nn.Module.state_dict,
+        lambda model: {"epoch": 1, "model": model.state_dict()},
+        lambda model: nn.ModuleDict({"module": model}).state_dict(),
+        lambda model: {"state_dict": nn.ModuleDict({"net": nn.ModuleDict({"_orig_mod": model})}).state_dict()},
+    ],
+)
+def test_modules_learn_which_version_saved_their_weights(stored, version, inner, tmp_path, monkeypatch):
+    monkeypatch.setattr(stand_ins, "build", versioned if inner else lambda: Versioned(2, 2), raising=False)
+    model = stand_ins.build()
+    layer = model[0] if inner else model
+    layer._version = version
+    torch.save(stored(model), tmp_path / "w.pt")
+    source = opened("tests.torch.stand_ins:build", tmp_path / "w.pt")
+    assert torch.equal(next(source.model.parameters()), layer.weight if version == 2 else -layer.weight)
+    assert not any("versions" in note for note in source.notes)
+
+
+def test_weights_without_versions_are_taken_as_current_where_a_module_insists(tmp_path, monkeypatch):
+    monkeypatch.setattr(stand_ins, "build", versioned, raising=False)
+    model = versioned()
+    safetensors.torch.save_file(model.state_dict(), tmp_path / "w.safetensors")
+    source = opened("tests.torch.stand_ins:build", tmp_path / "w.safetensors")
+    assert torch.equal(source.model[0].weight, model[0].weight) and "versions" in source.notes[0]
 
 
 def tied():
@@ -161,6 +209,23 @@ def test_a_factory_in_the_current_folder(project):
     assert outcome.code == 0 and outcome.json["verification"]["verdict"] == "passed"
     assert any("put in eval mode" in note for note in outcome.json["notes"])
     assert_same(MODEL, bnfold.load("folded.safetensors", Net()), X)
+
+
+def test_verify_and_bench_open_a_folded_checkpoint(project):
+    factory, shape, folded = FACTORY, ("--input-shape", "2,3,8,8"), "folded.safetensors"
+    given = "--weights", "w.pt", *shape
+    assert project(factory, *given, "--no-verify", "-o", folded).code == 0
+    assert project("verify", factory, folded, *given).code == 0
+    assert project("verify", folded, factory, *given).code == 0
+    assert project("verify", factory, folded, *shape).code == 1
+    assert len(project("bench", factory, folded, *given, "--output-format", "json").json["timings"]) == 1
+    torch.save(MODEL, "whole.pt")
+    assert project("verify", "whole.pt", folded, *shape, "--trust-pickle").code == 0
+    project("verify", factory, folded).assert_refused("needs an example")
+    project("verify", "torch.nn:ReLU", folded, *shape).assert_refused("another architecture")
+    for other in folded, "model.onnx":
+        project("verify", other, folded, *shape).assert_refused("needs the code of the model")
+    project("verify", "whole.pt", folded, *given).assert_refused("both models are files")
 
 
 def test_factories_that_fail(project):
