@@ -155,4 +155,5 @@ def _record(
 
 def _depends_on_input(trace: Trace) -> bool:
     frames = (frame for frames in (trace.runs, *trace.frames.values()) for frame in frames)
-    return any(f.reads_sizes or f.reads_values for f in frames) or any(map(table.is_guessed_reshape, trace.calls))
+    has_guesses = any(table.is_guessed_reshape(call) or call.name == "squeeze" for call in trace.calls)
+    return has_guesses or any(frame.reads_sizes or frame.reads_values for frame in frames)

@@ -14,6 +14,7 @@ from bnfold.core.ops import Affine, Holds, Op, Opaque, Role
 from bnfold.core.reasons import Reason
 from bnfold.errors import InputError
 from bnfold.torch import table, weighted
+from bnfold.torch.chance_sizes import ChanceSizes
 from bnfold.torch.operators import uses_batch_statistics
 from bnfold.torch.tensors import precision_of
 from bnfold.torch.trace import Call, Constant, Trace, rank
@@ -48,6 +49,7 @@ def lift(trace: Trace, editor: Editor) -> Graph:
 class _Lifter:
     def __init__(self, trace: Trace, editor: Editor) -> None:
         self.trace, self.editor, self.graph = trace, editor, Graph()
+        self.chance = ChanceSizes(trace)
         found = ((call, weighted.read_arithmetic(call)) for call in trace.calls if self._is_ordinary(call))
         self.arithmetic = {call: pair for call, pair in found if pair is not None}
 
@@ -100,6 +102,8 @@ class _Lifter:
             return Opaque(Reason.KEPT), call.inputs
         if operands := weighted.layer_operands(call):
             return self._layer(call, operands), call.inputs
+        if call.name in weighted.ARITHMETIC and not weighted.has_exact_constants(call):
+            return Opaque(Reason.DYNAMIC_WEIGHTS), call.inputs
         if call in self.arithmetic and self._has_known_numbers([call]):
             return Affine(*self.arithmetic[call], Role.PASSIVE, Holds.NOTHING), call.inputs
         if call.name in ("add", "sub", "rsub") and (call.named["alpha"] == 1 or call.has_fixed_numbers):
@@ -107,17 +111,38 @@ class _Lifter:
             return ops.Sum(weights), [_as_value(call.named[key]) for key in ("self", "other")]
         if call in self.arithmetic and call.name in ("mul", "div", "neg"):
             return ops.Pass(stops_shift=Reason.DYNAMIC_WEIGHTS), call.inputs
-        if call.name in ("cat", "concat", "concatenate"):
+        if call.name in table.CONCATS:
+            if not call.is_fixed("dim"):
+                return Opaque(Reason.UNKNOWN_SHAPE), call.inputs
             parts = [_as_value(part) for part in call.named["tensors"]]
             if all(rank(part.shape) == rank(call.outputs[0].shape) for part in parts):
                 return ops.Concat(table.axis_of(call.outputs[0], call.named["dim"])), parts
         if call.name in table.RULES and call.args[0] is call.inputs[0]:
-            op = table.RULES[call.name](call)
+            op = self._by_table(call)
             only_shapes = call.name.endswith("_as")
             if not isinstance(op, Opaque) and (only_shapes or len(call.inputs) == 1):
                 return op, call.inputs[:1]
             return op if isinstance(op, Opaque) else Opaque(), call.inputs
         return self._unknown(call), call.inputs
+
+    def _by_table(self, call: Call) -> Op:
+        """The operator's rule, less whatever it concludes from sizes that only the example has."""
+        op, source = table.read(call), call.inputs[0]
+        if call in self.chance.unclear and isinstance(op, ops.Reshape):
+            return table.UNKNOWN_ORDER
+        is_cut = call.name in (*table.SLICES, *table.SPLITS)
+        if not is_cut or (call.is_fixed(*table.BOUNDS) and not self.chance.is_spliced(source)):
+            return op
+        axis = table.axis_of(source, call.named["dim"])
+        for part in call.outputs if call.name != "select" else ():
+            sizes = list(part.shape or ())
+            sizes[axis] = None
+            part.shape = tuple(sizes)
+        if isinstance(op, ops.Split | Opaque) or op is table.UNKNOWN_ORDER or not call.is_fixed("dim"):
+            return op
+        if self.chance.holds_channels(source, axis):
+            return table.UNKNOWN_ORDER
+        return ops.Pass(mixes=(axis,), drops=(axis,) if call.name == "select" else ())
 
     @staticmethod
     def _unknown(call: Call) -> Op:
@@ -126,7 +151,7 @@ class _Lifter:
         return Opaque(Reason.INLINE if call.is_hidden else Reason.NONLINEAR)
 
     def _layer(self, call: Call, operands: Operands) -> Op:
-        if call.inputs != [operands.source] or not all(constant.is_stable for constant in call.constants):
+        if call.inputs != [operands.source] or not weighted.has_exact_constants(call):
             return Opaque(Reason.DYNAMIC_WEIGHTS)
         access = self.editor.layer_access(call, operands)
         if isinstance(access, Reason):
@@ -141,10 +166,12 @@ class _Lifter:
             return Opaque(Reason.KEPT if self.editor.is_kept(call) else Reason.BATCH_STATISTICS, counts)
         if not self._is_ordinary(call):
             return Opaque(Reason.INLINE, is_batch_norm=True)
-        if call.inputs != [call.named["input"]] or not all(constant.is_stable for constant in call.constants):
+        if call.inputs != [call.named["input"]] or not weighted.has_exact_constants(call):
             return Opaque(Reason.DYNAMIC_WEIGHTS, is_batch_norm=True)
         if self.editor.is_kept(call):
             return Opaque(Reason.KEPT, is_batch_norm=True)
+        if not call.is_fixed("eps"):
+            return Opaque(Reason.DYNAMIC_WEIGHTS, is_batch_norm=True)
         try:
             return self._removable([call], weighted.read_norm(call))
         except ValueError as problem:

@@ -100,6 +100,8 @@ def _is_plain(call: Call, trace: Trace) -> bool:
     """One dense activation in, and one out in the same type."""
     if call.is_hidden or call.inputs != [call.named["input"]] or call.inputs[0].shape is None:
         return False
+    if not weighted.has_exact_constants(call):
+        return False
     return len(call.outputs) == 1 and trace.facts[call.inputs[0]].dtype == trace.facts[call.outputs[0]].dtype
 
 
@@ -187,4 +189,4 @@ def _cancelling_axes(call: Call) -> tuple[int, ...] | None:
         return None
     shape = call.inputs[0].shape or ()
     is_instance = call.name == "instance_norm" or (len(shape) > 2 and call.named.get("num_groups") == shape[1])
-    return tuple(range(2 - len(shape), 0)) if is_instance else None
+    return tuple(range(2 - len(shape), 0)) if is_instance and call.is_fixed("num_groups") else None

@@ -6,6 +6,7 @@ operators that Python called from those inside TorchScript or an extension.
 
 import functools
 import gc
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,11 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from bnfold.core.graph import Value
 from bnfold.core.reasons import Reason
 from bnfold.errors import BnfoldError
 from bnfold.torch import scratch
+from bnfold.torch.call_sites import Site, current_site
 from bnfold.torch.closures import ApartFrom
 from bnfold.torch.copies import isolated
 from bnfold.torch.examples import Example
@@ -52,6 +55,8 @@ class Recorder:
         self._foreign = ApartFrom(source, original or source)
         self._thread = threading.get_ident()
         self._tracker: Tracker
+        self._site: Site | None = None
+        """Where the running function was called, if numbers that can change were at hand there."""
         self._in_python_call, self._local = False, threading.local()
         for path, module in self.modules.items():
             vars(module)["forward"] = self._framed(path, module.forward)
@@ -75,6 +80,8 @@ class Recorder:
             for tensor in given.tensors:
                 tracker.add_input(tensor)
             tracker.strangers.clear()
+            method = functools.reduce(getattr, example.method.split("."), self.model)
+            _note_arguments(tracker.frame, (given.args, given.kwargs, _defaults(method)), from_counts=True)
             try:
                 with _Functions(self), _Operators(self):
                     result = given.run(self.model)
@@ -93,15 +100,18 @@ class Recorder:
         for name, slot in self.trace.slots.items():
             slot.is_volatile |= now.get(name) is not slot.tensor
         for path, before in attributes.items():
-            if any(before.get(name, ...) is not item for name, item in vars(self.modules[path]).items()):
-                self._note_state(path)
+            if assigned := [
+                item for name, item in vars(self.modules[path]).items() if before.get(name, ...) is not item
+            ]:
+                self._note_state(path, assigned)
         return batches
 
-    def _note_state(self, path: str) -> None:
+    def _note_state(self, path: str, assigned: list[Any]) -> None:
         """An attribute that is set during a call may carry a size or a value, and someone may read it later."""
         self.patched.add(path)
         for frame in self.trace.frames.get(path, ()):
             frame.reads_sizes = True
+            frame.keeps_numbers |= any(isinstance(leaf, int | float | str) for leaf in tree_leaves(assigned))
 
     @contextmanager
     def _paused(self) -> Iterator[None]:
@@ -141,12 +151,18 @@ class Recorder:
                 self._pin((args, kwargs), Reason.HOOK)
             outer = tracker.frame
             frame = Frame(path, outer, self._values(scratch.by_position(forward, args, kwargs, not path)))
+            if outer.path is None:
+                _note_arguments(frame, (args, kwargs, _defaults(forward)), from_counts=True)
+            elif outer.has_loose_numbers:
+                _note_arguments(frame, (args, kwargs), outer.is_given_counts)
             outer.items.append(frame)
             self.trace.frames[path].append(frame)
             tracker.frame = frame
             try:
                 result = forward(*args, **kwargs)
                 (frame.output,) = self._values((result,)) or (None,)
+                if frame.has_loose_numbers:
+                    _note_arguments(outer, result, frame.is_given_counts)
             finally:
                 tracker.frame = outer
             if path in self.hooked or not path:
@@ -187,11 +203,16 @@ class Recorder:
             for position, tensor in enumerate(args):
                 if isinstance(tensor, Tensor):
                     self._note_look(tensor, name if position == 0 or name == "untyped_storage" else "")
-        before, self._in_python_call = self._in_python_call, True
+        before = self._in_python_call, self._site
+        self._in_python_call, self._site = True, None
+        if self._tracker.frame.has_loose_numbers and not all(
+            isinstance(item, Tensor) for item in (*args, *kwargs.values())
+        ):
+            self._site = current_site(name, is_method=getattr(Tensor, name, None) is func)
         try:
             result = func(*args, **kwargs)
         finally:
-            self._in_python_call = before
+            self._in_python_call, self._site = before
         if not args or not isinstance(args[0], Tensor):
             return result
         with self._paused():
@@ -226,7 +247,8 @@ class Recorder:
         if getattr(self._local, "is_paused", False):
             return func(*args, **kwargs)
         with torch._C.DisableTorchFunction():
-            result, call = self._tracker.run(func, args, kwargs, is_hidden=not self._in_python_call)
+            find_loose = self._site.loose_names if self._site else None
+            result, call = self._tracker.run(func, args, kwargs, not self._in_python_call, find_loose)
             if self._shows_unseen_work(call):
                 self._tracker.pin_survivors()  # any tensor that is still alive may have been read
             return result
@@ -242,6 +264,21 @@ class Recorder:
     def _attribute_memory(self) -> set[int]:
         plain = tensors_in([vars(module) for module in self.modules.values()])
         return set(map(memory_of, (*plain, *stored_tensors(self.model).values())))
+
+
+def _defaults(function: Any) -> list[Any]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # TorchScript's have none to read
+        return []
+    return [parameter.default for parameter in parameters if parameter.default is not parameter.empty]
+
+
+def _note_arguments(frame: Frame, items: Any, from_counts: bool) -> None:
+    """`items` reach the frame from code whose numbers can change. Any object among them may hold such numbers."""
+    plain = [leaf for leaf in tree_leaves(items) if not isinstance(leaf, Tensor)]
+    frame.is_given_numbers |= bool(plain)
+    frame.is_given_counts |= from_counts and not all(isinstance(leaf, bool | float | str | None) for leaf in plain)
 
 
 class _Functions(TorchFunctionMode):

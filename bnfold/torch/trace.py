@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from bnfold.core.graph import Shape, Value
+from bnfold.torch.operators import COPIES
 
 
 @dataclass(eq=False)
@@ -27,10 +28,20 @@ class Frame:
     reads_sizes: bool = False
     reads_values: bool = False
     """A tensor's value reached Python."""
+    is_given_numbers: bool = False
+    """Its arguments, or a child's result, hold plain Python data that may be different on another call."""
+    is_given_counts: bool = False
+    """Among them are integers that the model's caller chose."""
+    keeps_numbers: bool = False
+    """A plain attribute of its module was set during the call."""
     is_partial: bool = False
     """Its code may do more on another input than its operators show."""
     number: int = 0
     """How many calls of this module came before it in the same example."""
+
+    @property
+    def has_loose_numbers(self) -> bool:
+        return self.reads_sizes or self.reads_values or self.is_given_numbers
 
     def lineage(self) -> Iterator["Frame"]:
         frame: Frame | None = self
@@ -77,6 +88,8 @@ class Constant:
     depth: int = 0
     has_root: bool = False
     """A square root went into it, as into a frozen BatchNorm's scale."""
+    rounding: float = 0.0
+    """The epsilon of the coarsest type that it was computed in. `exact` leaves that rounding out."""
 
     @property
     def slot(self) -> Slot | None:
@@ -84,7 +97,8 @@ class Constant:
 
     @property
     def is_stable(self) -> bool:
-        return not any(slot.is_volatile for slot in self.slots)
+        """The same numbers on every call."""
+        return not any(slot.is_volatile for slot in self.slots) and not any(map(_may_differ, self.makers()))
 
     def makers(self) -> "Iterator[Call]":
         if self.call is not None:
@@ -126,11 +140,29 @@ class Call:
     """Called from TorchScript or C++, where other things may go on unseen."""
     is_settled: bool = True
     """Its plain numbers cannot have come from a tensor's size or value."""
+    loose: frozenset[str] = frozenset()
+    """The plain arguments that may be different on another call."""
     source: Any = None
+
+    def is_fixed(self, *names: str) -> bool:
+        """Whether these arguments, as far as the operator has them, are the same on every call."""
+        return self.loose.isdisjoint(names) and not self.frame.keeps_numbers
 
     @property
     def has_fixed_numbers(self) -> bool:
-        return self.is_settled and not self.frame.reads_sizes
+        return self.is_settled and not self.frame.reads_sizes and not self.loose
+
+    @property
+    def has_fixed_order(self) -> bool:
+        """For a reshape. A shape made of sizes follows the input, but the caller's numbers may regroup it."""
+        is_chosen = self.frame.is_given_counts and not self.is_fixed("size", "shape", "sizes")
+        return not is_chosen and self.is_fixed("dim", "start_dim", "end_dim")
+
+
+def _may_differ(maker: Call) -> bool:
+    if maker.name in ("view", "reshape", "expand", "unflatten"):
+        return not maker.has_fixed_order
+    return maker.name not in COPIES and bool(maker.loose)
 
 
 @dataclass(eq=False)
@@ -171,6 +203,8 @@ class Trace:
     """Modules in which a value computed from the input reached Python."""
     size_decisions: dict[str, None] = field(default_factory=dict)
     """Modules that branched on an activation's size."""
+    states_sizes: bool = False
+    """A size that can change is a symbol, as in an exported program."""
 
 
 def rank(shape: Shape | None) -> int:

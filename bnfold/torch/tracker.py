@@ -3,9 +3,11 @@
 A tensor is known by its storage and its place in it, not by its Python object, so `.data` and `.detach()` hide nothing.
 """
 
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
@@ -20,6 +22,9 @@ from bnfold.torch.trace import Call, Constant, Facts, Frame, Memory, Slot, Trace
 _ROOTS = frozenset({"sqrt", "rsqrt", "pow"})
 _MAX_CONSTANT_DEPTH = 24
 
+FindLoose = Callable[[str, list[str]], Collection[str]]
+"""From an operator's name and those of its arguments, the ones that may be different on another call."""
+
 
 @dataclass(eq=False)
 class _Storage:
@@ -27,6 +32,7 @@ class _Storage:
     views: dict[Any, tuple[Value | Constant, int]] = field(default_factory=dict)
     """What each view held, and after how many writes."""
     written: Value | Constant | None = None
+    is_input: bool = False
 
 
 class Tracker:
@@ -100,6 +106,7 @@ class Tracker:
 
     def add_input(self, tensor: Tensor) -> None:
         self.pin(tensor, Reason.BOUNDARY)
+        self._place(tensor)[0].is_input = True
         if isinstance(value := self.read(tensor), Value):
             self.trace.facts[value].from_input = True
 
@@ -126,7 +133,7 @@ class Tracker:
         storage.memory.is_external = True
         for held, _ in storage.views.values():
             if isinstance(held, Value):
-                held.pinned = held.pinned or Reason.ESCAPES
+                held.pinned = held.pinned or (Reason.BOUNDARY if storage.is_input else Reason.ESCAPES)
             else:
                 self._mark_volatile([held])
 
@@ -136,11 +143,16 @@ class Tracker:
             self.saw_value = True
             self.trace.decisions[self.frame.path or "the model"] = None
 
-    def run(self, func: Any, args: Any, kwargs: Any, is_hidden: bool = False) -> tuple[Any, Call]:
+    def run(
+        self, func: Any, args: Any, kwargs: Any, is_hidden: bool = False, find_loose: FindLoose | None = None
+    ) -> tuple[Any, Call]:
         """Run an operator and record it."""
         schema = schema_of(func)
         call = self._call(func, schema.name, self._resolve(tuple(args)), self._resolve(dict(kwargs)))
         call.is_hidden = is_hidden
+        if find_loose is not None:
+            names = find_loose(call.name, list(call.named))
+            call.loose = frozenset(name for name in names if _is_plain_data(call.named[name]))
         result = func(*args, **kwargs)
         leaves = [result] if isinstance(result, Tensor) else tree_leaves(result)
         made = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
@@ -211,10 +223,13 @@ class Tracker:
         slots = frozenset().union(*(constant.slots for constant in call.constants))
         depth = 1 + max(constant.depth for constant in call.constants)
         has_root = call.name in _ROOTS or any(constant.has_root for constant in call.constants)
+        computes = call.name in COPIES or not getattr(call.func, "is_view", False)
+        epsilons = [torch.finfo(tensor.dtype).eps for tensor in made if computes and tensor.is_floating_point()]
+        rounding = max([*epsilons, *(constant.rounding for constant in call.constants)])
         for position, tensor in enumerate(made):
             # A view of a whole slot stays that slot, so that later uses of it are still counted.
             if call.writes or not isinstance(known := self.peek(tensor), Constant) or known.slot is None:
-                self._bind(tensor, Constant(tuple(tensor.shape), slots, call, position, depth, has_root))
+                self._bind(tensor, Constant(tuple(tensor.shape), slots, call, position, depth, has_root, rounding))
 
     def _append(self, call: Call, made: list[Tensor]) -> None:
         call.outputs = [self._new_value(tensor, call) for tensor in made]
@@ -231,3 +246,7 @@ class Tracker:
         slots: list[Slot] = [slot for held in constants if isinstance(held, Constant) for slot in held.slots]
         for slot in slots:
             slot.is_volatile = True
+
+
+def _is_plain_data(argument: Any) -> bool:
+    return any(leaf is None or isinstance(leaf, int | float | complex | str) for leaf in tree_leaves(argument))

@@ -18,7 +18,7 @@ _PRODUCTS = {"matmul": ("self", "other", ""), "mm": ("self", "mat2", ""), "addmm
 NORMS = frozenset({"batch_norm", "instance_norm", "native_batch_norm", "cudnn_batch_norm", "_batch_norm_no_update"})
 NORMS |= {f"_native_batch_norm_legit{ending}" for ending in ("", "_no_training", "_functional")}
 NORM_PARTS = ("weight", "bias", "running_mean", "running_var")
-_ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div", "true_divide", "neg", "addcmul"})
+ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div", "true_divide", "neg", "addcmul"})
 
 _TRANSPOSES = frozenset({"t", "numpy_T", "mT", "transpose", "permute"})
 """One that leaves a matrix as it was gives the slot itself, not a computed constant."""
@@ -95,7 +95,10 @@ def read_layer(call: Call, operands: Operands, bias_slot: BiasSlot, may_pad_else
     if spatial:
         window = _window(call, weight.shape[2:])
         is_pointwise = math.prod(weight.shape[2:]) == 1
-        if layer.inputs_first:
+        if not call.is_fixed("padding", "stride", "dilation", "output_padding"):
+            keeps_clear = not (layer.inputs_first or any(window.pads_end) or may_pad_elsewhere)
+            layer.sees_zeros, layer.window = not (keeps_clear and call.is_fixed("padding")), None
+        elif layer.inputs_first:
             has_gaps = max(window.strides) > 1 or bool(np.any(call.named["output_padding"]))
             layer.sees_zeros, layer.window = has_gaps or not is_pointwise, None
         elif may_pad_elsewhere and not is_pointwise:
@@ -138,11 +141,11 @@ def epsilon_of(call: Call) -> float:
 
 def read_arithmetic(call: Call, fills: Mapping[Slot, float] | None = None) -> tuple[Array, Array] | None:
     """The scale and shift of a call that combines one activation with numbers that are one per channel."""
-    if call.name not in _ARITHMETIC or len(call.inputs) != 1 or call.named.get("rounding_mode"):
+    if call.name not in ARITHMETIC or len(call.inputs) != 1 or call.named.get("rounding_mode"):
         return None
     if call.inputs[0].shape != call.outputs[0].shape or not all(map(_is_per_channel, call.constants)):
         return None
-    if any(isinstance(argument, complex) for argument in call.named.values()):
+    if any(isinstance(argument, complex) for argument in call.named.values()) or not has_exact_constants(call):
         return None
     parts = {key: numbers(item, fills) if isinstance(item, Constant) else item for key, item in call.named.items()}
     with np.errstate(all="ignore"):
@@ -150,6 +153,15 @@ def read_arithmetic(call: Call, fills: Mapping[Slot, float] | None = None) -> tu
     if found is None or not all(np.isfinite(part).all() for part in found):
         return None
     return compact(np.asarray(found[0], np.float64)), compact(np.asarray(found[1], np.float64))
+
+
+def has_exact_constants(call: Call) -> bool:
+    """Whether `numbers` gives what the call gets on every run, to the precision of its input.
+
+    A cast through a coarser type rounds on purpose, and numbers that are computed again would lack that.
+    """
+    epsilon = call.inputs[0].precision.eps
+    return all(constant.is_stable and constant.rounding <= epsilon for constant in call.constants)
 
 
 def _is_per_channel(constant: Constant) -> bool:

@@ -1,17 +1,19 @@
-"""Any module at all folds to one that computes the same, at other sizes too.
+"""Any module at all folds to one that computes the same, at other sizes and with other number arguments too.
 
 The modules nest, share layers, write in place, take views and keep tensors. They run in float64, with bnfold's own
-verification off.
+verification off. For a long run with a tally:
+
+    BNFOLD_RANDOM_MODULES=5000 pytest -s tests/torch/test_random_modules.py -k computes_the_same
 """
 
 import gc
+import os
 import random
+from collections import Counter
 from functools import partial
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
@@ -48,7 +50,44 @@ FUNCTIONS = [
     lambda a, _: F.pad(a, (1, 0, 1, 0))[..., :-1, :-1],
     lambda a, _: F.max_pool2d(a, 3, 1, 1),
     lambda a, _: F.avg_pool2d(a, 3, 1, 1, count_include_pad=False),
+    lambda a, _: F.interpolate(F.avg_pool2d(a, 2, ceil_mode=True), a.shape[2:]),
+    lambda a, b: a + F.adaptive_avg_pool2d(b, 1).view(-1, 4)[:, :, None, None],
+    lambda a, b: torch.cat([a, b], 3)[..., :4].mean(3, keepdim=True) + torch.zeros_like(a),
 ]
+# These also take a number from 0 to 2, which is an argument of the model or comes from a size.
+NUMBERED = [
+    lambda a, n: torch.cat([a, a], 1)[:, n : n + 4],
+    lambda a, n: torch.cat([a, a], 1).narrow(1, n, 4),
+    lambda a, n: torch.cat([a[:, n:], a[:, :n]], 1),
+    lambda a, n: torch.cat(a.split([n + 1, 3 - n], 1)[::-1], 1),
+    lambda a, n: torch.cat(a.chunk(2**n, 1)[::-1], 1),
+    lambda a, n: a.select(1, n).unsqueeze(1).expand_as(a) + 0,
+    lambda a, n: F.pad(a, (0, 0, 0, 0, n, -n)),
+    lambda a, n: F.pad(a, (1, 0, 1, 0), value=n)[..., :-1, :-1],
+    lambda a, n: F.avg_pool2d(a, 2 * n + 1, 1, n),
+    lambda a, n: a.flip(n + 1),
+    lambda a, n: a.roll(1, 3 - n),
+    lambda a, n: a + a.mean(n + 1, keepdim=True),
+    lambda a, n: F.channel_shuffle(a, 2**n),
+    lambda a, n: a * (n + 1),
+    lambda a, n: torch.add(a, a.tanh(), alpha=n),
+    lambda a, n: a.clamp(min=n),
+]
+
+
+class Numbered(nn.Module):
+    def __init__(self, rng):
+        super().__init__()
+        self.function, self.from_size = rng.choice([*NUMBERED, None, None]), rng.random() < 0.3
+        self.before, self.after = rng.choice([bn, bn, conv])(), rng.choice([bn, partial(conv, 1)])()
+        self.weight = parameter(4, 4, 1, 1)
+
+    def forward(self, x, n):
+        x, n = self.before(x), x.shape[-1] // 40 if self.from_size else n
+        if self.function is None:
+            return self.after(F.adaptive_avg_pool2d(F.conv2d(x, self.weight, padding=n), x.shape[2:]))
+        return self.after(self.function(x, n))
+
 
 LAYERS = [
     conv,
@@ -58,6 +97,8 @@ LAYERS = [
     partial(conv, padding_mode="replicate"),
     partial(nn.ConvTranspose2d, 4, 4, 3, padding=1, groups=2),
     lambda: Net(lambda m, x: m.f(x.movedim(1, -1)).movedim(-1, 1), f=nn.Linear(4, 4)),
+    lambda: Net(lambda m, x: m.f(x.reshape(-1, 4)).reshape_as(x), f=nn.Linear(4, 4)),
+    lambda: Net(lambda m, x: m.f(x.flatten(2).mT).mT.reshape(x.shape), f=nn.Linear(4, 4)),
     lambda: Net(lambda m, x: F.conv2d(x, m.w), w=parameter(4, 4, 1, 1)),
     lambda: Net(lambda m, x: x + m.v, v=parameter(4, 1, 1)),
     lambda: Net(lambda m, x: x * m.v, v=parameter(4, 1, 1)),
@@ -90,12 +131,24 @@ class Block(nn.Module):
         self.stored = rng.randrange(len(self.steps)) if rng.random() < 0.1 else None
 
     def forward(self, x):
+        return self._run(x, 0)
+
+    def _run(self, x, n):
         values = [x]
         for step, first, second in self.steps:
-            values.append(step(values[first], values[second]) if callable(step) else self.parts[step](values[first]))
+            if callable(step):
+                values.append(step(values[first], values[second]))
+            else:
+                numbers = [n] if isinstance(self.parts[step], Numbered | NumberedBlock) else []
+                values.append(self.parts[step](values[first], *numbers))
         if self.stored is not None:
             self.last = values[self.stored + 1]
         return values[-1]
+
+
+class NumberedBlock(Block):
+    def forward(self, x, n):
+        return self._run(x, n)
 
 
 class Branches(nn.Module):
@@ -117,23 +170,25 @@ def part(rng, made, depth):
     if draw < 0.08 and made:
         return rng.choice(made)
     if draw < 0.2 and depth:
-        module = Block(rng, made, depth - 1)
+        module = rng.choice([Block, NumberedBlock])(rng, made, depth - 1)
     elif draw < 0.3:
         module = Branches(rng)
-    elif draw < 0.45:
+    elif draw < 0.38:
+        module = Numbered(rng)
+    elif draw < 0.5:
         module = nn.Sequential(rng.choice(LAYERS)(), rng.choice(NORMS)())
     else:
-        module = rng.choice(LAYERS if draw < 0.7 else NORMS)()
+        module = rng.choice(LAYERS if draw < 0.75 else NORMS)()
     if rng.random() < 0.03:
         module.register_forward_hook(lambda _module, _args, output: output.sin())
     made.append(module)
     return module
 
 
-def with_stored(model):
+def with_stored(model, n):
     """The output, and what the blocks kept."""
     blocks = [module for module in model.modules() if "stored" in vars(module)]
-    return lambda x: [model(x), *(block.last for block in blocks if block.stored is not None)]
+    return lambda x: [model(x, n), *(block.last for block in blocks if block.stored is not None)]
 
 
 @pytest.fixture(autouse=True)
@@ -147,21 +202,37 @@ def small_heap():
 def check(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    model = randomised(Block(rng, [], depth=2), negative=rng.random() < 0.5).double()
-    examples = [(torch.randn(rng.choice([1, 2, 4]), 4, 4, 4).double(),) for _ in range(rng.choice([1, 1, 2]))]
+    model = randomised(NumberedBlock(rng, [], depth=2), negative=rng.random() < 0.5).double()
+    side, n = rng.choice([1, 4, 4]), rng.choice([0, 0, 1])
+    examples = [(torch.randn(rng.choice([1, 2, 4]), 4, side, side).double(), n) for _ in range(rng.choice([1, 1, 2]))]
     options = {"leftover": rng.choice(["keep", "keep", "conv", "affine"]), "norm_affine": rng.random() < 0.5}
     result = bnfold.fold(model, calls=examples, verify=False, **options)
-    for shape in (1, 4, 4, 4), (3, 4, 5, 5):
-        assert_same(with_stored(model), with_stored(result.model), torch.randn(shape).double(), tolerance=1e-8)
+    for batch, side, n in (2, 1, 0), (1, 4, 1), (3, 5, 2), (1, 40, 0):
+        x = torch.randn(batch, 4, side, side).double()
+        assert_same(with_stored(model, n), with_stored(result.model, n), x, tolerance=1e-8)
     return result.report
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
-@given(st.integers(0, 2**32))
-def test_folded_module_computes_the_same(seed):
-    check(seed)
+def test_folded_module_computes_the_same():
+    count, tally, failures = int(os.environ.get("BNFOLD_RANDOM_MODULES", "150")), Counter(), {}
+    for seed in range(count):
+        try:
+            norms = check(seed).batch_norms
+            tally.update(right=1, norms=norms.before, folded=norms.before - norms.after)
+        except Exception as error:
+            tally["wrong" if isinstance(error, AssertionError) else "failed"] += 1
+            failures[seed] = repr(error)[:200]
+    print(
+        f"\n{count} modules: {tally['right']} right, {tally['wrong']} wrong, {tally['failed']} failed. "
+        f"{tally['folded']} of {tally['norms']} BatchNorms folded"
+    )
+    assert not failures, f"by seed: {failures}"
 
 
 def test_the_modules_reach_every_method():
-    methods = {layer.method for seed in range(60) for layer in check(seed).folded}
-    assert methods >= {"backward", "forward", "split", "merge"}
+    missing = {"backward", "forward", "split", "merge"}
+    for seed in range(150):
+        missing -= {layer.method for layer in check(seed).folded}
+        if not missing:
+            break
+    assert not missing

@@ -18,7 +18,7 @@ from bnfold.errors import BnfoldError
 from bnfold.torch import weighted
 from bnfold.torch.copies import isolated
 from bnfold.torch.examples import Example
-from bnfold.torch.exported.nodes import module_of, name_of, operators
+from bnfold.torch.exported.nodes import arguments, module_of, name_of, operators
 from bnfold.torch.operators import schema_of
 from bnfold.torch.tensors import is_plain, tensors_in
 from bnfold.torch.trace import Call, Constant, Frame, Slot, Trace
@@ -48,7 +48,7 @@ class _Tracer(fx.Interpreter):
     def __init__(self, program: ExportedProgram) -> None:
         super().__init__(program.graph_module)
         self.extra_traceback = False
-        self.program, self.trace = program, Trace()
+        self.program, self.trace = program, Trace(states_sizes=True)
         self._stored: dict[str, Any] = {}
         written = {spec.target for spec in program.graph_signature.output_specs}
         for spec in program.graph_signature.input_specs:
@@ -101,7 +101,8 @@ class _Tracer(fx.Interpreter):
             self._pin(tensors, Reason.DYNAMIC_WEIGHTS)  # so nothing that is computed from them counts as fixed
         tracker.frame = self._frame(node, is_symbolic)
         tracker.saw_value = False  # a number that came from a tensor is a symbol here, and no guess is needed
-        result, call = tracker.run(node.target, args, kwargs, is_symbolic and name_of(node) in weighted.CONVOLUTIONS)
+        is_hidden = is_symbolic and name_of(node) in weighted.CONVOLUTIONS
+        result, call = tracker.run(node.target, args, kwargs, is_hidden, lambda *_: _symbolic_arguments(node))
         call.source = node
         examples = [leaf for leaf in tree_leaves(node.meta.get("val")) if isinstance(leaf, Tensor)]
         for value, example in zip(call.outputs, examples, strict=False):
@@ -122,6 +123,13 @@ class _Tracer(fx.Interpreter):
             path = module_of(node)[0]
             self._frames[key] = Frame(path, self.trace.runs[0], [], reads_sizes=is_symbolic, reads_values=is_symbolic)
         return self._frames[key]
+
+
+def _symbolic_arguments(node: fx.Node) -> list[str]:
+    def is_symbol(leaf: object) -> bool:
+        return isinstance(leaf, fx.Node) and isinstance(leaf.meta.get("val"), _SYMBOLS)
+
+    return [name for name, item in arguments(node).items() if any(map(is_symbol, tree_leaves(item)))]
 
 
 def _take_shape(value: object, example: Tensor) -> None:

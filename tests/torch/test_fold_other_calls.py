@@ -1,0 +1,213 @@
+"""A fold holds for numbers and sizes that the example did not have. Verification is off: it sees only the example."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.nn import functional as F
+
+import bnfold
+from tests.torch.fold_support import IMAGE, Net, assert_same, bn, conv, pair, parameter, randomised, reasons
+
+
+class Taking(Net):
+    def forward(self, x, n):
+        return self.body(self, x, n)
+
+
+class Defaulted(Net):
+    def forward(self, x, n=0):
+        return self.body(self, x, n)
+
+
+def parts():
+    layers = {"c": conv(1), "d": conv(padding=0), "narrow": nn.Conv2d(2, 4, 1), "f": nn.Linear(4, 3)}
+    return {**layers, "b": bn(), "slim": nn.BatchNorm2d(2), "table": parameter(3, 4)}
+
+
+def normed(m, x):
+    return m.b(x.tanh())
+
+
+def folded(model, *args, **options):
+    return bnfold.fold(model, args, verify=False, **options)
+
+
+@torch.no_grad()
+def assert_holds(model, result, *args):
+    torch.testing.assert_close(result.model(*args), model(*args), rtol=1e-4, atol=1e-4)
+
+
+def by_attribute(m, x, n):
+    m.start = n
+    return m.narrow(normed(m, x)[:, m.start : m.start + 2])
+
+
+# name: (forward, the example's number, another)
+NUMBERS = {
+    "slice": (lambda m, x, n: m.narrow(normed(m, x)[:, n : n + 2]), 0, 2),
+    "slice, backward": (lambda m, x, n: m.slim(m.c(x)[:, n : n + 2]), 0, 2),
+    "slice by an attribute": (by_attribute, 0, 2),
+    "narrow": (lambda m, x, n: m.narrow(normed(m, x).narrow(1, n, 2)), 0, 1),
+    "select": (lambda m, x, n: m.f(normed(m, x).select(1, n)), 0, 1),
+    "split": (lambda m, x, n: m.narrow(normed(m, x).split([n, 2, 2 - n], 1)[1]), 1, 2),
+    "chunks": (lambda m, x, n: m.c(torch.cat(normed(m, x).chunk(n, 1)[::-1], 1)), 2, 4),
+    "pad value": (lambda m, x, n: m.d(F.pad(m.b(m.c(x) + x.tanh()), [1] * 4, value=n)), 0, 3),
+    "pad value after ReLU": (lambda m, x, n: m.d(F.pad(m.b(m.c(x)).relu(), [1] * 4, value=n)), 0, 3),
+    "pad mode": (lambda m, x, n: m.d(F.pad(normed(m, x), [1] * 4, mode=n)), "reflect", "constant"),
+    "channel padding": (lambda m, x, n: m.c(F.pad(normed(m, x)[None], (0, 0, 0, 0, n, -n), "replicate")[0]), 0, 1),
+    "conv padding": (lambda m, x, n: F.conv2d(normed(m, x), m.d.weight, m.d.bias, padding=n), 0, 1),
+    "1x1 conv padding": (lambda m, x, n: F.conv2d(normed(m, x), m.c.weight, m.c.bias, 1, n), 0, 1),
+    "transposed stride": (lambda m, x, n: F.conv_transpose2d(normed(m, x), m.c.weight, m.c.bias, n + 1), 0, 1),
+    "pool padding": (lambda m, x, n: m.c(F.avg_pool2d(normed(m, x), 3, 1, n)), 0, 1),
+    "pool counts padding": (lambda m, x, n: m.c(F.avg_pool2d(normed(m, x), 3, 1, 1, count_include_pad=n)), False, True),
+    "pool divisor": (lambda m, x, n: m.c(F.avg_pool2d(normed(m, x), 2, divisor_override=n)), None, 3),
+    "flip axis": (lambda m, x, n: m.c(normed(m, x).flip(n)), 2, 1),
+    "roll axis": (lambda m, x, n: m.c(normed(m, x).roll(1, dims=n)), 2, 1),
+    "transpose axis": (lambda m, x, n: m.c(normed(m, x).transpose(n, 3)), 2, 1),
+    "mean axis": (lambda m, x, n: m.c(normed(m, x).mean(n, keepdim=True).expand(-1, 4, 4, 4)), 2, 1),
+    "concat axis": (lambda m, x, n: m.c(torch.cat([y := normed(m, x), y], n)[:, -4:, -4:].flip(2)), 2, 1),
+    "shuffle groups": (lambda m, x, n: m.c(F.channel_shuffle(normed(m, x), n)), 2, 1),
+    "reshape groups": (lambda m, x, n: m.c(normed(m, x).view(-1, n, 4 // n, 4, 4).transpose(1, 2).flatten(1, 2)), 2, 1),
+    "factor": (lambda m, x, n: m.c(normed(m, x) * (n + 1)), 0, 2),
+    "floor": (lambda m, x, n: m.c(m.b(m.d(x) + m.d(x).tanh()).clamp(min=n)), 0, 1),
+    "epsilon": (lambda m, x, n: F.batch_norm(m.c(x), m.b.running_mean, m.b.running_var, eps=n + 0.1), 0, 1),
+    "row of a table": (lambda m, x, n: F.batch_norm(m.c(x), m.table[n].detach(), m.b.running_var), 0, 1),
+}
+
+
+@pytest.mark.parametrize("name", NUMBERS)
+def test_holds_for_another_argument(name):
+    torch.manual_seed(0)
+    body, given, other = NUMBERS[name]
+    x = torch.randn(2, 4, 4, 4)
+    model = randomised(Taking(body, **parts()), negative=False)
+    assert_holds(model, folded(model, x, given), x, other)
+
+
+WAYS_IN = {
+    "list": (lambda m, x, n: m.inner(x, n[0]), lambda n: [n]),
+    "dict": (lambda m, x, n: m.inner(x, n=n["at"]), lambda n: {"at": n}),
+    "object": (lambda m, x, n: m.inner(x, n.at), lambda n: SimpleNamespace(at=n)),
+    "tensor": (lambda m, x, n: m.inner(x, int(n)), torch.tensor),
+    "size": (lambda m, x, n: m.inner(x, int(0.5 * len(n))), lambda n: torch.ones(2 * n + 1)),
+}
+
+
+@pytest.mark.parametrize("name", WAYS_IN)
+def test_number_that_is_handed_down(name):
+    body, wrap = WAYS_IN[name]
+    model, x = randomised(Taking(body, inner=Taking(NUMBERS["slice"][0], **parts()))), torch.randn(IMAGE)
+    assert_holds(model, folded(model, x, kwargs={"n": wrap(0)}), x, wrap(2))
+
+
+@pytest.mark.parametrize("name", ["slice", "conv padding", "factor"])
+def test_default_that_the_example_left_alone(name):
+    body, _, other = NUMBERS[name]
+    model, x = randomised(Defaulted(body, **parts())), torch.randn(IMAGE)
+    assert_holds(model, folded(model, x), x, other)
+
+
+@pytest.mark.parametrize("name", ["slice", "narrow", "pad value", "conv padding", "pool padding", "row of a table"])
+def test_number_that_a_child_computed_from_a_size(name):
+    measure = Net(lambda _m, x: x.shape[-1] // 100)
+    model = randomised(Net(lambda m, x: NUMBERS[name][0](m, x, m.measure(x)), measure=measure, **parts()))
+    assert_holds(model, folded(model, torch.randn(IMAGE)), torch.randn(2, 4, 8, 100))
+
+
+def test_literals_and_attributes_stay_fixed_beside_sizes_and_arguments():
+    def body(m, x, n):
+        batch, _, height, width = x.shape
+        y = normed(m, x).view(batch, 2, 2, height, width).transpose(1, 2).reshape(batch, -1, height, width)
+        first, second = F.pad(y, [0, width % 2, 0, 0], mode="replicate").chunk(2, dim=1)
+        return m.narrow(torch.cat([second, first], 1)[:, : m.kept]) * n
+
+    model = randomised(Taking(body, kept=2, b=bn(), narrow=nn.Conv2d(2, 4, 1)))
+    result = folded(model, torch.randn(IMAGE), 0.5)
+    assert reasons(result) == []
+    assert_holds(model, result, torch.randn(3, 4, 5, 7), 2.0)
+
+
+def test_reason_for_a_moving_slice_of_the_channels():
+    model = randomised(Taking(NUMBERS["slice"][0], **parts()))
+    assert [kept.reason for kept in folded(model, torch.randn(IMAGE), 0).report.kept if kept.name == "b"] == [
+        "unknown-shape"
+    ]
+
+
+# name: (forward, the example's shape, another)
+SIZES = {
+    "rows": (lambda m, x: m.f(m.b(x).reshape(-1, 4)), (2, 4, 1, 1), (2, 4, 5, 5)),
+    "tokens": (lambda m, x: m.f(m.b(x).reshape(len(x), -1, 4)), (1, 4, 1, 1), (2, 4, 5, 5)),
+    "counted rows": (lambda m, x: m.f(m.b(x).reshape(x.numel() // 4, 4)), (2, 4, 1, 1), (2, 4, 5, 5)),
+    "flattened first": (lambda m, x: m.f(m.b(x).flatten(1).view(-1, 4)), (2, 4, 1, 1), (2, 4, 5, 5)),
+    "shrunk by a layer": (lambda m, x: m.f(m.b(m.d(x).tanh()).view(-1, 4)), (2, 4, 3, 3), (2, 4, 5, 5)),
+    "squeeze": (lambda m, x: m.f(m.b(x).squeeze()), (2, 4, 1, 1), (2, 4, 4, 4)),
+    "squeeze by axis": (lambda m, x: m.f(m.b(x).squeeze(3).squeeze(2)), (2, 4, 1, 1), (2, 4, 4, 4)),
+    "broadcast": (lambda m, x: m.b(m.c(x) + m.d(F.pad(x, [1] * 4)).mean(3, True)), (1, 4, 1, 1), (3, 4, 5, 4)),
+    "joined and cut": (lambda m, x: m.b(torch.cat([m.c(x), x.tanh()], 3)[..., :8]), IMAGE, (2, 4, 8, 5)),
+    "overhanging window": (lambda m, x: m.c(F.avg_pool2d(normed(m, x), 2, ceil_mode=True)), IMAGE, (2, 4, 5, 1)),
+    "overhang and padding": (lambda m, x: m.b(F.avg_pool2d(m.c(x), 3, 2, 1, True, False)), IMAGE, (2, 4, 4, 1)),
+}
+
+
+@pytest.mark.parametrize("name", SIZES)
+def test_holds_at_another_size(name):
+    torch.manual_seed(0)
+    body, given, other = SIZES[name]
+    model = randomised(Net(body, **parts()))
+    assert_holds(model, folded(model, torch.randn(given)), torch.randn(other))
+
+
+HEADS = {
+    "view": lambda y: F.adaptive_avg_pool2d(y, 1).view(-1, 4),
+    "view by batch": lambda y: F.avg_pool2d(y, 8).view(y.size(0), -1),
+    "fixed window": lambda y: F.avg_pool2d(y, 8).view(-1, 4),
+    "flatten": lambda y: F.adaptive_avg_pool2d(y, 1).flatten(1),
+    "squeeze": lambda y: y.mean((2, 3), keepdim=True).squeeze(-1).squeeze(-1),
+}
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("name", HEADS)
+def test_folds_across_global_pooling(name, batch):
+    model = randomised(Net(lambda m, x: m.f(HEADS[name](normed(m, x))), b=bn(), f=nn.Linear(4, 3)))
+    result = folded(model, torch.randn(batch, 4, 8, 8))
+    assert reasons(result) == []
+    assert_holds(model, result, torch.randn(3, 4, 8, 8))
+
+
+ROUNDED = {
+    "weight": lambda m, x: m.b(F.conv2d(x, m.c.weight.bfloat16().float(), m.c.bias)),
+    "bias": lambda m, x: m.b(F.conv2d(x, m.c.weight, m.c.bias.half().float())),
+    "statistics": lambda m, x: F.batch_norm(m.c(x), m.b.running_mean.bfloat16().float(), m.b.running_var),
+    "factor": lambda m, x: m.b(m.c(x) + m.c.bias.bfloat16().float().view(4, 1, 1)),
+}
+
+
+@pytest.mark.parametrize("name", ROUNDED)
+def test_program_keeps_the_rounding_of_a_cast(name):
+    torch.manual_seed(0)
+    model, x = randomised(pair(ROUNDED[name])), torch.randn(IMAGE)
+    result = bnfold.fold(torch.export.export(model, (x,)), verify=False)
+    assert reasons(result) == ["dynamic-weights"]
+    assert_same(model, result.model.module(), x)
+
+
+@pytest.mark.parametrize("name", ["slice", "channel padding", "conv padding", "factor", "row of a table"])
+def test_program_with_a_number_from_a_dynamic_size(name):
+    torch.manual_seed(0)
+    model = randomised(Net(lambda m, x: NUMBERS[name][0](m, x, x.shape[-1] // 100), **parts()))
+    program = torch.export.export(model, (torch.randn(IMAGE),), dynamic_shapes=({3: Dim.AUTO},))
+    result = bnfold.fold(program, verify=False)
+    # The bare graphs, which run at sizes outside the guards that the exporter added.
+    first, second = (each.module(check_guards=False) for each in (program, result.model))
+    assert_same(first, second, torch.randn(2, 4, 8, 100))
+
+
+def test_view_of_the_input_does_not_escape():
+    model = randomised(Net(lambda m, x: m.b(x.transpose(2, 3)).tanh(), b=bn()))
+    (kept,) = folded(model, torch.randn(IMAGE)).report.kept
+    assert kept.reason == "nonlinear"
