@@ -18,6 +18,8 @@ _PADDING = ("PRECALL", "KW_NAMES", "EXTENDED_ARG", "PUSH_NULL", "NOP")
 _CALLS = ("CALL", "CALL_KW", "PRECALL")
 _LOOKUPS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL")
 _PURE = ("LOAD_CONST", "LOAD_SMALL_INT", "BUILD_", "LIST_", "UNARY_", "BINARY_", *_PADDING)
+_SPREAD = ("size", "shape", "repeats", "dims")
+"""Lists that Python may give as separate arguments."""
 
 Steps = list[dis.Instruction]
 Key = int | str
@@ -33,12 +35,14 @@ class Site:
         """The same for the arguments of an aten operator that the function ran."""
         if self.loose is None:
             return set(names)
-        keys = self.loose - {0}  # the tensor itself
+        keys = self.loose - {0}  # as a rule the tensor itself
         if self.function == "__getitem__" and keys:
             return set(names) - {"dim"}
+        if spread := [position for position, name in enumerate(names[:2]) if name in _SPREAD]:
+            keys = frozenset(min(key, spread[0]) if isinstance(key, int) else key for key in keys)
         found = {names[key] if isinstance(key, int) and key < len(names) else str(key) for key in keys}
         is_same = self.function.removesuffix("_") == operator and found.issubset(names)
-        return found if is_same or not found else set(names)
+        return found.union(names[:1] if 0 in self.loose else ()) if is_same or not found else set(names)
 
 
 def current_site(function: str, is_method: bool) -> Site:
@@ -56,11 +60,17 @@ def current_site(function: str, is_method: bool) -> Site:
     return Site(function, frozenset(key for key, names in operands.items() if not is_fixed(names)))
 
 
+@lru_cache(maxsize=1024)
+def assigned_names(code: CodeType) -> frozenset[str]:
+    """The attributes and globals that the code sets."""
+    steps = dis.get_instructions(code)
+    return frozenset(step.argval for step in steps if step.opname in ("STORE_ATTR", "STORE_GLOBAL"))
+
+
 @lru_cache(maxsize=4096)
 def _operands(code: CodeType, offset: int, is_method: bool) -> Mapping[Key, frozenset[str] | None] | None:
     """The variables behind each operand of the instruction at `offset`, or None for an operand that does more."""
     steps = list(dis.get_instructions(code))
-    stored = {step.argval for step in steps if step.opname in ("STORE_ATTR", "STORE_GLOBAL")}
     end = max(index for index, step in enumerate(steps) if step.offset <= offset)
     last, steps = steps[end], steps[:end]
     if last.is_jump_target:
@@ -72,7 +82,7 @@ def _operands(code: CodeType, offset: int, is_method: bool) -> Mapping[Key, froz
     for key in reversed(keys):
         if (operand := _pop_expression(steps)) is None:
             return found
-        found[key] = _variables(operand, stored)
+        found[key] = _variables(operand, assigned_names(code))
         if operand[-1].is_jump_target:  # the operand before it branches
             return found
     if last.opname.startswith("BINARY"):

@@ -1,7 +1,8 @@
 """Find the sizes in a module's trace that are what they are only on the example.
 
-An axis of size one shows no order, so a reshape around it can look harmless. And where parts of unknown length were
-joined, a position no longer says which part it lies in. An exported program states its sizes, and needs none of this.
+An axis of size one shows no order, so a reshape around it can look harmless. And where Python's numbers set
+a length, or parts of unknown length were joined, a position no longer says which channel lies there. An exported
+program states its sizes, and needs none of this.
 """
 
 import math
@@ -14,27 +15,27 @@ from bnfold.torch import table, weighted
 from bnfold.torch.trace import Call, Trace, rank
 
 _REDUCTIONS = ("mean", "sum", "amax", "amin", "max", "min", "std", "var", "norm", "linalg_vector_norm", "logsumexp")
+_LENGTHS = ("size", "repeats", "dims", "k", "indices", "sections")
 
 
 class ChanceSizes:
-    """Axes count from the end. The batch is left out, since a second recording has another batch size."""
+    """Axes count from the end. A batch of one is left out, since a second recording has another batch size."""
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._growing: dict[Value, set[int]] = {}
         """The axes that have size one, or hold such an axis, and may be longer on another input."""
-        self._spliced: set[Value] = set()
+        self._moving: dict[Value, set[int]] = {}
+        """The axes along which a position may hold another channel on another call."""
         self.unclear: set[Call] = set()
         """Reshapes that may order their elements differently at other sizes."""
         for call in [] if trace.states_sizes else trace.calls:
-            is_spliced = self._splices(call)
             for value in call.outputs:
-                self._growing[value] = self._follow(call, value) - {-rank(value.shape)}
-                if is_spliced:
-                    self._spliced.add(value)
+                self._growing[value] = self._follow(call, value)
+                self._moving[value] = self._moving_after(call, value)
 
-    def is_spliced(self, value: Value) -> bool:
-        return value in self._spliced
+    def moves(self, value: Value, axis: int) -> bool:
+        return axis in self._moving.get(value, ())
 
     def holds_channels(self, value: Value, axis: int) -> bool:
         """Whether a layer or a norm sets the length of this axis. In an image or a table, it is the second."""
@@ -48,17 +49,34 @@ class ChanceSizes:
             return axis == -1
         return rank(value.shape) != 3 and axis == 1 - rank(value.shape)
 
-    def _splices(self, call: Call) -> bool:
-        if weighted.layer_operands(call) or not call.outputs:
-            return False
+    def _moving_after(self, call: Call, result: Value) -> set[int]:
+        every = set(range(-rank(result.shape), 0))
+        inherited = {axis for value in call.inputs for axis in self._moving.get(value, ())}
+        if weighted.layer_operands(call) or call.name in weighted.NORMS:
+            return inherited - {_channel_axis(call)}
+        if call.name in table.RESHAPES:
+            return every if inherited or not call.has_fixed_order else set()
+        if "dim" in call.loose and call.name in (*table.CONCATS, *table.CUTS):
+            return every
+        if call.name in table.PERMUTES and call.inputs:
+            op = table.read(call)
+            return _permuted(inherited, op) if isinstance(op, ops.Permute) else every
         if call.name in table.CONCATS and isinstance(call.named["dim"], int):
-            axis = table.axis_of(call.outputs[0], call.named["dim"])
-            if not all(self.holds_channels(part, axis) for part in call.inputs):
-                return True
-        return not self._spliced.isdisjoint(call.inputs)
+            axis = table.axis_of(result, call.named["dim"])
+            return inherited if all(self.holds_channels(part, axis) for part in call.inputs) else inherited | {axis}
+        if call.inputs and all(rank(value.shape) != len(every) for value in call.inputs) and inherited:
+            return every
+        if call.name in table.CUTS and call.name != "select" and call.inputs and not call.is_fixed(*table.BOUNDS):
+            return inherited | {table.axis_of(result, call.named["dim"])}
+        if call.name in table.PADS and not call.is_fixed("pad", "padding"):
+            return inherited | set(table.padded_axes(call))
+        is_sized_by_python = not call.loose.isdisjoint(_LENGTHS) or any(
+            c.call and not c.is_stable for c in call.constants
+        )
+        return every if is_sized_by_python else inherited
 
     def _of(self, value: Value) -> set[int]:
-        return self._growing.get(value, _ones(value) - {-rank(value.shape)})
+        return self._growing.get(value, _ones(value))
 
     def _follow(self, call: Call, result: Value) -> set[int]:
         ones = _ones(result)
@@ -68,8 +86,7 @@ class ChanceSizes:
         if call.name in table.RESHAPES:
             return self._reshaped(call, source, result)
         if call.name in table.PERMUTES and isinstance(op := table.RULES[call.name](call), ops.Permute):
-            count = len(op.order)
-            return {new - count for new, old in enumerate(op.order) if old - count in self._of(source)}
+            return _permuted(self._of(source), op)
         if rank(source.shape) > rank(result.shape):
             return ones if self._of(source) else set()
         inherited = {axis for value in call.inputs for axis in self._of(value) if -axis <= rank(result.shape)}
@@ -106,8 +123,13 @@ class ChanceSizes:
         return found
 
 
+def _permuted(axes: set[int], op: ops.Permute) -> set[int]:
+    count = len(op.order)
+    return {new - count for new, old in enumerate(op.order) if old - count in axes}
+
+
 def _ones(value: Value) -> set[int]:
-    return {axis for axis in range(-rank(value.shape), 0) if value.size_on(axis) == 1}
+    return {axis for axis in range(1 - rank(value.shape), 0) if value.size_on(axis) == 1}
 
 
 def _products(value: Value) -> list[int]:

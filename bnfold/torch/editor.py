@@ -185,7 +185,7 @@ class ModuleEditor:
             return Reason.KEPT
         if not self.recorder.trace.frames.get(path):
             return Reason.NOT_RUN
-        return Reason.QUANTIZED if ".quantized" in type(module).__module__ else Reason.NONLINEAR
+        return Reason.QUANTIZED if ".quantized" in type(module).__module__ else Reason.NO_RULE
 
 
 def _wiring(call: Call) -> tuple[object, ...] | None:

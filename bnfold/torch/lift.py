@@ -15,6 +15,7 @@ from bnfold.core.reasons import Reason
 from bnfold.errors import InputError
 from bnfold.torch import table, weighted
 from bnfold.torch.chance_sizes import ChanceSizes
+from bnfold.torch.nonlinear import is_nonlinear
 from bnfold.torch.operators import uses_batch_statistics
 from bnfold.torch.tensors import precision_of
 from bnfold.torch.trace import Call, Constant, Trace, rank
@@ -116,7 +117,11 @@ class _Lifter:
                 return Opaque(Reason.UNKNOWN_SHAPE), call.inputs
             parts = [_as_value(part) for part in call.named["tensors"]]
             if all(rank(part.shape) == rank(call.outputs[0].shape) for part in parts):
-                return ops.Concat(table.axis_of(call.outputs[0], call.named["dim"])), parts
+                axis = table.axis_of(call.outputs[0], call.named["dim"])
+                # The length of one part follows from the whole, which a layer fixes. Those of two do not.
+                if len(moving := [part for part in parts if self.chance.moves(part, axis)]) > 1:
+                    _forget_sizes(moving, axis)
+                return ops.Concat(axis), parts
         if call.name in table.RULES and call.args[0] is call.inputs[0]:
             op = self._by_table(call)
             only_shapes = call.name.endswith("_as")
@@ -130,28 +135,31 @@ class _Lifter:
         op, source = table.read(call), call.inputs[0]
         if call in self.chance.unclear and isinstance(op, ops.Reshape):
             return table.UNKNOWN_ORDER
-        is_cut = call.name in (*table.SLICES, *table.SPLITS)
-        if not is_cut or (call.is_fixed(*table.BOUNDS) and not self.chance.is_spliced(source)):
+        for axis in call.quotient_axes:
+            _forget_sizes(call.outputs, axis)
+        if call.name not in table.CUTS or not call.is_fixed("dim"):
             return op
         axis = table.axis_of(source, call.named["dim"])
-        for part in call.outputs if call.name != "select" else ():
-            sizes = list(part.shape or ())
-            sizes[axis] = None
-            part.shape = tuple(sizes)
-        if isinstance(op, ops.Split | Opaque) or op is table.UNKNOWN_ORDER or not call.is_fixed("dim"):
+        if call.is_fixed(*table.BOUNDS) and not self.chance.moves(source, axis):
+            return op
+        if isinstance(op, ops.Split):
+            _forget_sizes(call.outputs, axis)
             return op
         if self.chance.holds_channels(source, axis):
             return table.UNKNOWN_ORDER
         return ops.Pass(mixes=(axis,), drops=(axis,) if call.name == "select" else ())
 
-    @staticmethod
-    def _unknown(call: Call) -> Op:
+    def _unknown(self, call: Call) -> Op:
         if "quant" in call.name:
             return Opaque(Reason.QUANTIZED)
-        return Opaque(Reason.INLINE if call.is_hidden else Reason.NONLINEAR)
+        if call.is_hidden:
+            return Opaque(Reason.INLINE)
+        return Opaque(Reason.NONLINEAR if is_nonlinear(call, self.trace) else Reason.NO_RULE)
 
     def _layer(self, call: Call, operands: Operands) -> Op:
         if call.inputs != [operands.source] or not weighted.has_exact_constants(call):
+            return Opaque(Reason.DYNAMIC_WEIGHTS)
+        if not call.loose.isdisjoint(("alpha", "beta")):
             return Opaque(Reason.DYNAMIC_WEIGHTS)
         access = self.editor.layer_access(call, operands)
         if isinstance(access, Reason):
@@ -170,7 +178,7 @@ class _Lifter:
             return Opaque(Reason.DYNAMIC_WEIGHTS, is_batch_norm=True)
         if self.editor.is_kept(call):
             return Opaque(Reason.KEPT, is_batch_norm=True)
-        if not call.is_fixed("eps"):
+        if "eps" in call.loose:
             return Opaque(Reason.DYNAMIC_WEIGHTS, is_batch_norm=True)
         try:
             return self._removable([call], weighted.read_norm(call))
@@ -231,6 +239,13 @@ class _Lifter:
         return op if has_root or isinstance(op, Affine) else None
 
 
+def _forget_sizes(values: list[Value], axis: int) -> None:
+    for value in values:
+        sizes = list(value.shape or ())
+        sizes[axis] = None
+        value.shape = tuple(sizes)
+
+
 def _is_split(call: Call) -> bool:
     return "split" in call.name or "chunk" in call.name
 
@@ -242,5 +257,5 @@ def _as_value(operand: object) -> Value:
     if not isinstance(operand, Constant):
         return Value("a Python number", (), pinned=Reason.INLINE)  # it may come from a size or a value
     # No rule rescales a whole stored tensor, such as a position embedding.
-    reason = Reason.NONLINEAR if operand.is_stable else Reason.DYNAMIC_WEIGHTS
+    reason = Reason.NO_RULE if operand.is_stable else Reason.DYNAMIC_WEIGHTS
     return Value(min((slot.name for slot in operand.slots), default="constant"), operand.shape, pinned=reason)

@@ -6,10 +6,19 @@ from typing import Any
 from bnfold.core.graph import Node
 from bnfold.core.layer import Layer
 from bnfold.core.ops import Sum
-from bnfold.core.plan import Merge
-from bnfold.torch.programs import Action, NotExpressible, Writer, program_for, skip
+from bnfold.core.plan import Merge, NotMerged
+from bnfold.torch.programs import (
+    CALLS_DIFFER,
+    KEEPS_CLASS,
+    READS_SIZES,
+    Action,
+    NotExpressible,
+    Writer,
+    skip,
+    write_program,
+)
 from bnfold.torch.record import Recorder
-from bnfold.torch.trace import Call, Frame
+from bnfold.torch.trace import Call, Frame, Trace
 
 
 def calls_of(nodes: list[Node]) -> list[Call]:
@@ -44,7 +53,7 @@ def merge_actions(merge: Merge, name: str) -> dict[Call, Action]:
 
 def _write_layer(site: Merge, name: str, writer: Writer) -> None:
     if any(call.frame.reads_sizes for call in calls_of(site.replaced)) or writer.frame.reads_sizes:
-        raise NotExpressible
+        raise NotExpressible(READS_SIZES)
     writer.add(site.layer.outputs[0], call=name, args=[writer.place(site.layer.inputs[0])])
 
 
@@ -85,34 +94,43 @@ class MergeFilter:
         """For each module that a merge has opened, the module whose program it became part of."""
 
     def __call__(self, merge: Merge) -> bool:
-        layer, host = merge.layer.op, host_of(merge).path
-        assert isinstance(layer, Layer) and layer.window is not None
-        if host is None or layer.window.pads_begin != layer.window.pads_end or min((0, *layer.window.pads_end)) < 0:
-            return False
-        frames = [host_of(site) for site in merge.sites]
+        """Raises `NotMerged` with the cause where the module cannot be rewritten."""
+        for site in merge.sites:
+            check_writable(site, self._recorder.trace)
+        host, frames = host_of(merge).path, [host_of(site) for site in merge.sites]
+        if host is None:
+            raise NotMerged("they run outside any module's forward")
         if len(set(frames)) < len(frames) or set(frames) != set(self._recorder.trace.frames[host]):
-            return False
-        if any(_recipe(site) != _recipe(merge) or not self._is_safe_from_writes(site) for site in merge.sites):
-            return False
+            raise NotMerged(CALLS_DIFFER)
+        if any(_recipe(site) != _recipe(merge) for site in merge.sites):
+            raise NotMerged(CALLS_DIFFER)
         opened = opened_modules(merge)
-        if any(self._hosts.get(path, host) != host or path in self._recorder.patched for path in opened):
-            return False
-        if program_for(self._recorder, host, merge_actions(merge, "merged")) is None:
-            return False
+        if any(self._hosts.get(path, host) != host for path in opened):
+            raise NotMerged("their block is part of another merge")
+        if not self._recorder.patched.isdisjoint(opened):
+            raise NotMerged(KEEPS_CLASS)
+        try:
+            write_program(self._recorder, host, merge_actions(merge, "merged"))
+        except NotExpressible as cause:
+            raise NotMerged(str(cause)) from None
         self._hosts.update(dict.fromkeys(opened, host))
         return True
 
-    def _is_safe_from_writes(self, merge: Merge) -> bool:
-        """The branches may write only to their own tensors, and the other operands must last until the sum."""
-        facts, calls = self._recorder.trace.facts, calls_of(merge.replaced)
-        own = {facts[call.outputs[0]].memory for call in calls if not call.writes}
-        if any(call.writes and facts[call.outputs[0]].memory not in own for call in calls):
-            return False
-        others = merge.remainder.inputs[1:] if merge.remainder else []
-        return all(
-            value in facts and not any(facts[value].time < t <= calls[-1].time for t in facts[value].memory.writes)
-            for value in others
-        )
+
+def check_writable(merge: Merge, trace: Trace) -> None:
+    """Raises `NotMerged` unless one PyTorch layer can stand for the branches, in a module or a graph."""
+    layer, facts, calls = merge.layer.op, trace.facts, calls_of(merge.replaced)
+    assert isinstance(layer, Layer) and layer.window is not None
+    if layer.window.pads_begin != layer.window.pads_end or min((0, *layer.window.pads_end)) < 0:
+        raise NotMerged("one layer would need uneven padding")
+    own = {facts[call.outputs[0]].memory for call in calls if not call.writes}
+    if any(call.writes and facts[call.outputs[0]].memory not in own for call in calls):
+        raise NotMerged("they write in place to a tensor that is not their own")
+    for value in merge.remainder.inputs[1:] if merge.remainder else []:
+        if value not in facts:
+            raise NotMerged("a constant is added with them")
+        if any(facts[value].time < time <= calls[-1].time for time in facts[value].memory.writes):
+            raise NotMerged("another operand of their sum is overwritten before the sum ends")
 
 
 def _recipe(merge: Merge) -> list[object]:

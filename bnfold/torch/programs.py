@@ -21,10 +21,15 @@ from bnfold.torch.trace import Call, Constant, Frame
 Action = Callable[["Writer"], None]
 """Writes the steps that take a call's place."""
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
+CALLS_DIFFER = "their block does not do the same on every call"
+KEEPS_CLASS = "their block needs its own class: it sets an attribute, or has another method or a patched forward in use"
+READS_SIZES = "their block looks at a tensor's size"
+_HANDS_OUT = "their block may store a tensor or hand one out"
+_OUTSIDE = "their block uses a tensor or a module that it neither holds nor is given"
 
 
 class NotExpressible(Exception):
-    """The forward method does something that a program cannot."""
+    """The forward method does something that a program cannot. The message is a clause for the report."""
 
 
 def skip(_writer: "Writer") -> None:
@@ -41,30 +46,36 @@ def is_inside(path: str, ancestor: str) -> bool:
 
 
 def program_for(recorder: Recorder, host: str, actions: Mapping[Call, Action]) -> Program | None:
-    """What the module at `host` would compute with `actions` in place of those calls, if a program can say it."""
     try:
-        _check_host(recorder, host)
-        first, *others = (Writer(recorder, frame, actions).write() for frame in recorder.trace.frames[host])
+        return write_program(recorder, host, actions)
     except NotExpressible:
         return None
-    return first if all(other == first for other in others) else None
+
+
+def write_program(recorder: Recorder, host: str, actions: Mapping[Call, Action]) -> Program:
+    """What the module at `host` would compute with `actions` in place of those calls. Raises `NotExpressible`."""
+    _check_host(recorder, host)
+    first, *others = (Writer(recorder, frame, actions).write() for frame in recorder.trace.frames[host])
+    if any(other != first for other in others):
+        raise NotExpressible(CALLS_DIFFER)
+    return first
 
 
 def _check_host(recorder: Recorder, host: str) -> None:
     if any(path and is_inside(path, host) for path in recorder.hooked):
-        raise NotExpressible
+        raise NotExpressible("their block has a hook")
     if not host and any(map(recorder.takes_arguments, recorder.methods)):  # they may use what a new forward drops
-        raise NotExpressible
+        raise NotExpressible("the model has other methods, which may use the branches")
     if host in recorder.patched:
-        raise NotExpressible
+        raise NotExpressible(KEEPS_CLASS)
 
 
 class Writer:
     def __init__(self, recorder: Recorder, frame: Frame, actions: Mapping[Call, Action]) -> None:
         if not frame.inputs or frame.output is None or frame.path is None:
-            raise NotExpressible
+            raise NotExpressible("their block does not take tensors by position and return one tensor")
         if len(set(frame.inputs)) < len(frame.inputs):  # nothing says which argument was read where
-            raise NotExpressible
+            raise NotExpressible("their block was given the same tensor twice")
         self.recorder, self.frame, self.host, self.actions = recorder, frame, frame.path, actions
         self.places = {value: place for place, value in enumerate(frame.inputs)}
         self.steps: list[dict[str, Any]] = []
@@ -75,17 +86,17 @@ class Writer:
     def write(self) -> Program:
         parameters = list(inspect.signature(type(self.recorder.modules[self.host]).forward).parameters.values())[1:]
         if len(parameters) != self._inputs or any(p.kind > p.POSITIONAL_OR_KEYWORD for p in parameters):
-            raise NotExpressible
+            raise NotExpressible("their block's forward has optional, starred or keyword-only arguments")
         self._open(self.frame)
         result = self.place(self.frame.output)
         self._check_nothing_leaks()
         if not self._size_free and any(frame.reads_sizes and not self._is_stock(frame) for frame in self._opened):
-            raise NotExpressible
+            raise NotExpressible(READS_SIZES)
         return {"steps": self.steps, "result": result["value"]}
 
     def place(self, value: Value | None) -> dict[str, int]:
         if value not in self.places:
-            raise NotExpressible
+            raise NotExpressible(_OUTSIDE)
         return {"value": self.places[value]}
 
     def add(self, result: Value, **step: Any) -> None:
@@ -93,10 +104,12 @@ class Writer:
         self.steps.append(step)
 
     def _open(self, frame: Frame) -> None:
-        if frame.reads_values or frame.path is None or not is_inside(frame.path, self.host):
-            raise NotExpressible
+        if frame.reads_values:
+            raise NotExpressible("their block looks at a tensor's value")
+        if frame.path is None or not is_inside(frame.path, self.host):
+            raise NotExpressible(_OUTSIDE)
         if frame.is_partial and not self._is_stock(frame):
-            raise NotExpressible
+            raise NotExpressible("their block has code that may do more on another input, such as a slice or a cast")
         self._opened.append(frame)
         for item in frame.items:
             if isinstance(item, Call):
@@ -122,19 +135,19 @@ class Writer:
     def step_for(self, call: Call) -> dict[str, Any]:
         name = call.func.overloadpacket.__name__ if isinstance(call.func, torch._ops.OpOverload) else ""
         if name not in OPERATORS or "::" in call.name or call.is_hidden or len(call.outputs) > 1:
-            raise NotExpressible
+            raise NotExpressible(f"their block also runs {call.name}, which a merged block cannot")
         if call.writes and not isinstance(call.args[0], Value):
-            raise NotExpressible
+            raise NotExpressible("their block writes to a stored tensor")
         self._size_free = False
         bias = call.named.get("bias")
         if any(slot.is_placeholder and part is not bias for part in call.constants for slot in part.slots):
-            raise NotExpressible
+            raise NotExpressible("their block reads the bias of a layer that has none")
         kwargs = {key: self._encode(item) for key, item in call.kwargs.items()}
         return {"op": name, "args": self._encode(call.args), "kwargs": kwargs}
 
     def _submodule(self, frame: Frame) -> None:
         if frame.inputs is None or frame.output is None or frame.path is None or frame.path == self.host:
-            raise NotExpressible
+            raise NotExpressible(f"their block calls '{frame.path}' with more than tensors in and one tensor out")
         self._size_free = False
         args = [self.place(value) for value in frame.inputs]
         if self._is_relu_of_copy(frame, args):
@@ -168,11 +181,11 @@ class Writer:
             return {"format": next(name for name, layout in FORMATS.items() if layout == item)}
         if item is None or isinstance(item, bool | int | float | str):
             return item
-        raise NotExpressible
+        raise NotExpressible("their block passes an operator something that a merged block cannot store")
 
     def relative(self, path: str) -> str:
         if not is_inside(path, self.host):
-            raise NotExpressible
+            raise NotExpressible(_OUTSIDE)
         return path.removeprefix(f"{self.host}.") if self.host else path
 
     def _is_stock(self, frame: Frame) -> bool:
@@ -186,9 +199,9 @@ class Writer:
                 is_kept = value.pinned is Reason.ESCAPES and facts[value].memory.is_external
                 may_be_kept = is_kept and not all(map(self._is_stock, self._opened))
                 if may_be_kept or (value.pinned and any(map(self._holds_tensors, self._opened))):
-                    raise NotExpressible
+                    raise NotExpressible(_HANDS_OUT)
             elif value.pinned or not inside.issuperset(facts[value].readers):
-                raise NotExpressible
+                raise NotExpressible(_HANDS_OUT)
 
     def _holds_tensors(self, frame: Frame) -> bool:
         attributes = vars(self.recorder.modules[frame.path or ""])

@@ -7,6 +7,7 @@ operators that Python called from those inside TorchScript or an extension.
 import functools
 import gc
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -26,11 +27,11 @@ from bnfold.torch.closures import ApartFrom
 from bnfold.torch.copies import isolated
 from bnfold.torch.examples import Example
 from bnfold.torch.operators import OperatorMode
-from bnfold.torch.sizes import watched
-from bnfold.torch.tensors import memory_of, stored_tensors, tensors_in
+from bnfold.torch.sizes import quotient_axes, watched
+from bnfold.torch.tensors import is_plain, memory_of, stored_tensors, tensors_in
 from bnfold.torch.trace import Call, Constant, Frame, Trace
 from bnfold.torch.tracker import Tracker
-from bnfold.torch.unrecorded import may_do_more
+from bnfold.torch.unrecorded import axes_sliced_whole, may_do_more, names_in_forward, names_set_in_forward
 
 _SIZES = frozenset({"shape", "size", "numel", "nelement", "__len__", "stride"})
 _RANKS = frozenset({"dim", "ndim", "ndimension"})
@@ -99,19 +100,26 @@ class Recorder:
         now = stored_tensors(self.model)
         for name, slot in self.trace.slots.items():
             slot.is_volatile |= now.get(name) is not slot.tensor
+        setters = [path for path, frames in self.trace.frames.items() if any(f.has_loose_numbers for f in frames)]
+        set_by = {path: names_set_in_forward(self.modules[path]) for path in setters}
         for path, before in attributes.items():
-            if assigned := [
-                item for name, item in vars(self.modules[path]).items() if before.get(name, ...) is not item
-            ]:
-                self._note_state(path, assigned)
+            in_code = {name for outer in _ancestry(path) for name in set_by.get(outer, ())}
+            assigned = {
+                name: item
+                for name, item in vars(self.modules[path]).items()
+                if before.get(name, ...) is not item or (name in in_code and _holds_numbers(item))
+            }
+            if assigned:
+                self._note_state(path, {name for name, item in assigned.items() if _holds_numbers(item)})
         return batches
 
-    def _note_state(self, path: str, assigned: list[Any]) -> None:
+    def _note_state(self, path: str, numbers: set[str]) -> None:
         """An attribute that is set during a call may carry a size or a value, and someone may read it later."""
         self.patched.add(path)
-        for frame in self.trace.frames.get(path, ()):
+        readers = [o for o in _ancestry(path) if o in self.modules and numbers & {*names_in_forward(self.modules[o])}]
+        for frame in (frame for reader in (path, *readers) for frame in self.trace.frames.get(reader, ())):
             frame.reads_sizes = True
-            frame.keeps_numbers |= any(isinstance(leaf, int | float | str) for leaf in tree_leaves(assigned))
+            frame.keeps_numbers |= bool(numbers)
 
     @contextmanager
     def _paused(self) -> Iterator[None]:
@@ -203,13 +211,15 @@ class Recorder:
             for position, tensor in enumerate(args):
                 if isinstance(tensor, Tensor):
                     self._note_look(tensor, name if position == 0 or name == "untyped_storage" else "")
-        before = self._in_python_call, self._site
+        before, time = (self._in_python_call, self._site), len(self.trace.calls)
         self._in_python_call, self._site = True, None
         if self._tracker.frame.has_loose_numbers and not all(
             isinstance(item, Tensor) for item in (*args, *kwargs.values())
         ):
             self._site = current_site(name, is_method=getattr(Tensor, name, None) is func)
         try:
+            if name == "__getitem__" and self._site and self._site.loose != frozenset():
+                self._record_whole_slices(*args)
             result = func(*args, **kwargs)
         finally:
             self._in_python_call, self._site = before
@@ -219,11 +229,23 @@ class Recorder:
             held = self._tracker.peek(args[0])
         if isinstance(held, Constant):
             return result
+        if name in ("view", "reshape") and len(self.trace.calls) > time:
+            self.trace.calls[-1].quotient_axes = quotient_axes((*args[1:], *kwargs.values()))
         is_input = held is not None and self.trace.facts[held].maker is None
         self._tracker.frame.is_partial |= may_do_more(name, args, kwargs, result, is_input)
         if name in _SIZES or name in _RANKS:
-            return watched(result, functools.partial(self._note_size_branch, held if name in _SIZES else None))
+            with self._paused():
+                dim = kwargs.get("dim", args[-1]) if name == "size" else None
+                axis = dim % args[0].dim() if isinstance(dim, int) else 0
+            return watched(result, functools.partial(self._note_size_branch, held if name in _SIZES else None), axis)
         return result
+
+    def _record_whole_slices(self, tensor: Tensor, index: Any) -> None:
+        """`x[:, n:]` runs no operator while n is 0. The tracker takes this slice's result for `x` from here on."""
+        with self._paused():
+            axes = axes_sliced_whole(tensor.shape, index) if is_plain(tensor) else []
+        for axis in axes:
+            torch.ops.aten.slice.Tensor(tensor, axis, 0, sys.maxsize)
 
     def _note_size_branch(self, value: Value | None) -> None:
         self.trace.size_decisions[self._tracker.frame.path or "the model"] = None
@@ -264,6 +286,15 @@ class Recorder:
     def _attribute_memory(self) -> set[int]:
         plain = tensors_in([vars(module) for module in self.modules.values()])
         return set(map(memory_of, (*plain, *stored_tensors(self.model).values())))
+
+
+def _ancestry(path: str) -> list[str]:
+    parts = path.split(".")
+    return [".".join(parts[:length]) for length in range(len(parts) + 1)]
+
+
+def _holds_numbers(item: Any) -> bool:
+    return any(isinstance(leaf, int | float | str | torch.Size) for leaf in tree_leaves(item))
 
 
 def _defaults(function: Any) -> list[Any]:

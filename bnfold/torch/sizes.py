@@ -20,24 +20,48 @@ _BETWEEN = ("TO_BOOL", "COPY", "SWAP", "EXTENDED_ARG", "UNARY_NOT")
 
 class _Size(int):
     on_branch: Callable[[], None]
+    is_spatial: bool
+    """It comes from an axis after the batch and the channels."""
+    is_quotient: bool
+    """A division of a spatial size went into it, as into a count of groups that follows the input."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return int, (int(self),)
 
 
-def watched(sizes: Any, on_branch: Callable[[], None]) -> Any:
+def watched(sizes: Any, on_branch: Callable[[], None], axis: int = 0) -> Any:
     """The same size or shape. It, and any integer computed from it, calls `on_branch` when it decides one."""
     if isinstance(sizes, torch.Size):
-        return torch.Size([watched(size, on_branch) for size in sizes])
+        return torch.Size([watched(size, on_branch, position) for position, size in enumerate(sizes)])
     if type(sizes) is not int:
         return sizes
     size = _Size(sizes)
-    size.on_branch = on_branch
+    size.on_branch, size.is_spatial, size.is_quotient = on_branch, axis > 1, False
     return size
 
 
+def quotient_axes(arguments: Any) -> tuple[int, ...]:
+    """The axes of a shape, counted from the end, that are quotients of spatial sizes or are inferred beside one."""
+    sizes = [size for item in arguments for size in (item if isinstance(item, tuple | list) else [item])]
+    found = [isinstance(size, _Size) and size.is_quotient for size in sizes]
+    if not any(found):
+        return ()
+    inferred = [type(size) is int and size == -1 for size in sizes]
+    return tuple(axis for axis in range(-len(sizes), 0) if found[axis] or inferred[axis])
+
+
 def _computing(operator: Any) -> Callable[[_Size, Any], Any]:
-    return lambda size, other: watched(operator(size, other), size.on_branch)
+    divides = operator.__name__.endswith(("floordiv__", "mod__"))
+
+    def compute(size: _Size, other: Any) -> Any:
+        result = watched(operator(size, other), size.on_branch)
+        if isinstance(result, _Size):
+            sources = [source for source in (size, other) if isinstance(source, _Size)]
+            result.is_spatial = any(source.is_spatial for source in sources)
+            result.is_quotient = (divides and result.is_spatial) or any(source.is_quotient for source in sources)
+        return result
+
+    return compute
 
 
 def _testing(operator: Any) -> Callable[..., Any]:

@@ -10,7 +10,7 @@ from bnfold.core import ops
 from bnfold.core.graph import Value
 from bnfold.core.ops import Op, Opaque, Pass
 from bnfold.core.reasons import Reason
-from bnfold.torch.operators import COPIES, DROPOUTS, is_random
+from bnfold.torch.operators import COPIES, DROPOUTS
 from bnfold.torch.trace import Call, rank
 
 Rule = Callable[[Call], Op]
@@ -27,6 +27,7 @@ PERMUTES = ("permute", "transpose", "swapaxes", "swapdims", "t", "mT", "numpy_T"
 CONCATS = ("cat", "concat", "concatenate")
 SLICES = ("slice", "narrow", "select")
 SPLITS = ("split", "split_with_sizes", "chunk", "unsafe_split", "unsafe_chunk")
+CUTS = (*SLICES, *SPLITS)
 BOUNDS = ("start", "end", "step", "length", "index", "chunks", "split_size", "split_sizes")
 """The arguments that say where a slice or a split cuts."""
 _AXES = ("dim", "dims", "dim0", "dim1", "axis0", "axis1", "source", "destination", "keepdim")
@@ -53,7 +54,9 @@ def read(call: Call) -> Op:
         return op
     if isinstance(op, Pass):
         return replace(op, mixes=None, drops=())
-    return Opaque(Reason.UNKNOWN_SHAPE) if isinstance(op, ops.Split | Opaque) else UNKNOWN_ORDER
+    if isinstance(op, Opaque):
+        return op
+    return Opaque(Reason.UNKNOWN_SHAPE) if isinstance(op, ops.Split) else UNKNOWN_ORDER
 
 
 def axis_of(value: Value, dim: int) -> int:
@@ -78,18 +81,18 @@ def is_guessed_reshape(call: Call) -> bool:
 
 @_rule(*COPIES, *DROPOUTS)
 def _copy(call: Call) -> Op:
-    return Opaque() if is_random(call.func, call.named) else ops.IDENTITY
+    return ops.IDENTITY if call.name in COPIES or call.is_idle_dropout else Opaque()
 
 
 @_rule("relu", "leaky_relu", "prelu", "abs")
 def _rectifier(call: Call) -> Op:
-    return ops.RECTIFIER if len(call.inputs) == 1 else Opaque()
+    return ops.RECTIFIER if len(call.inputs) == 1 else Opaque(Reason.NONLINEAR)
 
 
 @_rule("clamp", "clamp_min", "clip")
 def _clamp(call: Call) -> Op:
     is_relu = call.named["min"] == 0 and call.named.get("max") is None and call.has_fixed_numbers
-    return ops.RECTIFIER if is_relu else Opaque()
+    return ops.RECTIFIER if is_relu else Opaque(Reason.NONLINEAR)
 
 
 @_rule(*RESHAPES)
@@ -157,11 +160,18 @@ def _split(call: Call) -> Op:
     return ops.Split(axis_of(call.inputs[0], call.named["dim"]))
 
 
-@_rule("pad", "constant_pad_nd", *_in_each_rank("reflection_pad{}", "replication_pad{}"))
-def _pad(call: Call) -> Op:
+PADS = ("pad", "constant_pad_nd", *_in_each_rank("reflection_pad{}", "replication_pad{}"))
+
+
+def padded_axes(call: Call) -> tuple[int, ...]:
     amounts = call.named.get("pad") or call.named.get("padding") or []
     pairs, is_fixed = range(len(amounts) // 2), call.is_fixed("pad", "padding")
-    axes = tuple(-1 - pair for pair in pairs if not is_fixed or any(amounts[2 * pair : 2 * pair + 2]))
+    return tuple(-1 - pair for pair in pairs if not is_fixed or any(amounts[2 * pair : 2 * pair + 2]))
+
+
+@_rule(*PADS)
+def _pad(call: Call) -> Op:
+    axes = padded_axes(call)
     if call.name != "constant_pad_nd" and call.named.get("mode") != "constant" and call.is_fixed("mode"):
         return Pass(mixes=axes)
     if call.named.get("value") or not call.is_fixed("value"):
@@ -193,11 +203,11 @@ def _resample(call: Call) -> Op:
 @_rule("mean", "sum", "amax", "amin", "max", "min")
 def _reduce(call: Call) -> Op:
     if "other" in call.named:
-        return Opaque()
+        return Opaque(Reason.NONLINEAR)
     axes = axes_of(call, call.named.get("dim"))
     return Pass(
         mixes=axes,
         positive_only=call.name not in ("mean", "sum"),
-        stops_shift=Reason.NONLINEAR if call.name == "sum" else None,
+        stops_shift=Reason.NO_RULE if call.name == "sum" else None,
         drops=() if call.named.get("keepdim") else axes,
     )

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from bnfold.core.graph import Shape, Value
-from bnfold.torch.operators import COPIES
+from bnfold.torch.operators import COPIES, DROPOUTS
 
 
 @dataclass(eq=False)
@@ -31,7 +31,7 @@ class Frame:
     is_given_numbers: bool = False
     """Its arguments, or a child's result, hold plain Python data that may be different on another call."""
     is_given_counts: bool = False
-    """Among them are integers that the model's caller chose."""
+    """Among them are integers that the model's caller chose, or that came from the input's values."""
     keeps_numbers: bool = False
     """A plain attribute of its module was set during the call."""
     is_partial: bool = False
@@ -98,7 +98,7 @@ class Constant:
     @property
     def is_stable(self) -> bool:
         """The same numbers on every call."""
-        return not any(slot.is_volatile for slot in self.slots) and not any(map(_may_differ, self.makers()))
+        return not any(slot.is_volatile for slot in self.slots) and not any(m.may_differ for m in self.makers())
 
     def makers(self) -> "Iterator[Call]":
         if self.call is not None:
@@ -142,6 +142,8 @@ class Call:
     """Its plain numbers cannot have come from a tensor's size or value."""
     loose: frozenset[str] = frozenset()
     """The plain arguments that may be different on another call."""
+    quotient_axes: tuple[int, ...] = ()
+    """For a reshape: the result's axes whose sizes Python computed by dividing a spatial size."""
     source: Any = None
 
     def is_fixed(self, *names: str) -> bool:
@@ -158,11 +160,18 @@ class Call:
         is_chosen = self.frame.is_given_counts and not self.is_fixed("size", "shape", "sizes")
         return not is_chosen and self.is_fixed("dim", "start_dim", "end_dim")
 
+    @property
+    def may_differ(self) -> bool:
+        """Whether another call may get other numbers from the same tensors."""
+        if self.name in ("view", "reshape", "expand", "unflatten"):
+            return not self.has_fixed_order
+        return self.name not in COPIES and (bool(self.loose) or self.frame.keeps_numbers)
 
-def _may_differ(maker: Call) -> bool:
-    if maker.name in ("view", "reshape", "expand", "unflatten"):
-        return not maker.has_fixed_order
-    return maker.name not in COPIES and bool(maker.loose)
+    @property
+    def is_idle_dropout(self) -> bool:
+        """Switched off, and by nothing that another call could switch on."""
+        switches = (name for name in ("train", "p") if self.named.get(name) == 0)
+        return self.name in DROPOUTS and not self.loose.issuperset(switches)
 
 
 @dataclass(eq=False)

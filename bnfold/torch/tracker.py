@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from bnfold.core.graph import Value
 from bnfold.core.precision import FLOAT32
 from bnfold.core.reasons import Reason
-from bnfold.torch.operators import COPIES, DROPOUTS, by_name, is_random, schema_of, uses_batch_statistics
+from bnfold.torch.operators import COPIES, by_name, is_random, schema_of, uses_batch_statistics
 from bnfold.torch.tensors import is_plain, precision_of
 from bnfold.torch.trace import Call, Constant, Facts, Frame, Memory, Slot, Trace
 
@@ -66,7 +66,7 @@ class Tracker:
         plain, precision = is_plain(tensor), precision_of(tensor.dtype)
         value = Value("input", tuple(tensor.shape) if plain else None, precision or FLOAT32)
         if not plain:
-            value.pinned = Reason.QUANTIZED if tensor.is_quantized else Reason.NONLINEAR
+            value.pinned = Reason.QUANTIZED if tensor.is_quantized else Reason.NO_RULE
         strides = tensor.stride() if plain else ()
         facts = Facts(self._place(tensor)[0].memory, tensor.dtype, strides, len(self.trace.calls), maker=maker)
         facts.from_input = maker is not None and any(self.trace.facts[source].from_input for source in maker.inputs)
@@ -140,7 +140,7 @@ class Tracker:
     def note_decision(self, sources: list[Any]) -> None:
         self.frame.reads_values = True
         if any(isinstance(source, Value) and self.trace.facts[source].from_input for source in sources):
-            self.saw_value = True
+            self.saw_value = self.frame.is_given_counts = True
             self.trace.decisions[self.frame.path or "the model"] = None
 
     def run(
@@ -202,7 +202,7 @@ class Tracker:
 
     def _hands_on(self, call: Call, args: Any, result: Any) -> bool:
         """Whether the operator returned its input, and always would."""
-        idle = call.name in COPIES or (call.name in DROPOUTS and not is_random(call.func, call.named))
+        idle = call.name in COPIES or call.is_idle_dropout
         return (
             idle and not call.is_hidden and isinstance(result, Tensor) and self._place(result) == self._place(args[0])
         )
@@ -230,6 +230,8 @@ class Tracker:
             # A view of a whole slot stays that slot, so that later uses of it are still counted.
             if call.writes or not isinstance(known := self.peek(tensor), Constant) or known.slot is None:
                 self._bind(tensor, Constant(tuple(tensor.shape), slots, call, position, depth, has_root, rounding))
+            elif call.may_differ:  # on another call it is a part of the slot, or another order of it
+                self._mark_volatile([known])
 
     def _append(self, call: Call, made: list[Tensor]) -> None:
         call.outputs = [self._new_value(tensor, call) for tensor in made]

@@ -24,7 +24,7 @@ class Defaulted(Net):
 
 def parts():
     layers = {"c": conv(1), "d": conv(padding=0), "narrow": nn.Conv2d(2, 4, 1), "f": nn.Linear(4, 3)}
-    return {**layers, "b": bn(), "slim": nn.BatchNorm2d(2), "table": parameter(3, 4)}
+    return {**layers, "b": bn(), "slim": nn.BatchNorm2d(2), "square": nn.Linear(4, 4), "table": parameter(3, 4)}
 
 
 def normed(m, x):
@@ -40,6 +40,14 @@ def assert_holds(model, result, *args):
     torch.testing.assert_close(result.model(*args), model(*args), rtol=1e-4, atol=1e-4)
 
 
+def between(*parts):
+    return torch.cat(parts, 1)
+
+
+def filler(channels):
+    return torch.ones(2, channels, 4, 4)
+
+
 def by_attribute(m, x, n):
     m.start = n
     return m.narrow(normed(m, x)[:, m.start : m.start + 2])
@@ -50,6 +58,15 @@ NUMBERS = {
     "slice": (lambda m, x, n: m.narrow(normed(m, x)[:, n : n + 2]), 0, 2),
     "slice, backward": (lambda m, x, n: m.slim(m.c(x)[:, n : n + 2]), 0, 2),
     "slice by an attribute": (by_attribute, 0, 2),
+    "slice that takes all": (lambda m, x, n: m.narrow(normed(m, x)[:, n:][:, :2]), 0, 1),
+    "slice up to None": (lambda m, x, n: m.narrow(normed(m, x)[:, :n][:, -2:]), None, 3),
+    "slice that takes a whole vector": (lambda m, x, n: m.b(m.c(x) * m.d.bias[n:].view(-1, 1, 1)), 0, 3),
+    "between two slices": (lambda m, x, n: m.c(between(x[:, :n].sin(), m.slim(x[:, 2:]), x[:, n:2].sin())), 1, 2),
+    "between two fillers": (lambda m, x, n: m.c(between(filler(n), m.slim(x[:, 2:]), filler(2 - n))), 1, 2),
+    "after a filler": (lambda m, x, n: m.c(between(filler(n), normed(m, x))[:, :4]), 1, 2),
+    "factor of addmm": (lambda m, x, n: torch.addmm(m.f.bias, normed(m, x).mean((2, 3)), m.f.weight.T, beta=n), 1, 2),
+    "dropout switch": (lambda m, x, n: m.c(F.dropout(normed(m, x), 1.0, n)), False, True),
+    "dropout rate": (lambda m, x, n: m.c(F.dropout(normed(m, x), n)), 0.0, 1.0),
     "narrow": (lambda m, x, n: m.narrow(normed(m, x).narrow(1, n, 2)), 0, 1),
     "select": (lambda m, x, n: m.f(normed(m, x).select(1, n)), 0, 1),
     "split": (lambda m, x, n: m.narrow(normed(m, x).split([n, 2, 2 - n], 1)[1]), 1, 2),
@@ -103,6 +120,19 @@ def test_number_that_is_handed_down(name):
     assert_holds(model, folded(model, x, kwargs={"n": wrap(0)}), x, wrap(2))
 
 
+class SetsItsChild(Net):
+    def forward(self, x, n):
+        self.inner.start = n
+        return self.inner(x)
+
+
+@pytest.mark.parametrize("before", [0, 1])
+def test_number_that_is_handed_down_in_an_attribute(before):
+    inner = Net(lambda m, x: m.narrow(normed(m, x)[:, m.start : m.start + 2]), start=before, **parts())
+    model, x = randomised(SetsItsChild(None, inner=inner)), torch.randn(IMAGE)
+    assert_holds(model, folded(model, x, 0), x, 2)
+
+
 @pytest.mark.parametrize("name", ["slice", "conv padding", "factor"])
 def test_default_that_the_example_left_alone(name):
     body, _, other = NUMBERS[name]
@@ -115,6 +145,18 @@ def test_number_that_a_child_computed_from_a_size(name):
     measure = Net(lambda _m, x: x.shape[-1] // 100)
     model = randomised(Net(lambda m, x: NUMBERS[name][0](m, x, m.measure(x)), measure=measure, **parts()))
     assert_holds(model, folded(model, torch.randn(IMAGE)), torch.randn(2, 4, 8, 100))
+
+
+@pytest.mark.parametrize(
+    "count", [lambda x: x.size(-1) // 100 + 1, lambda x: int(x.numel() * x.max().sign()) // 3200 + 1]
+)
+def test_groups_that_follow_the_input(count):
+    def body(m, x):
+        groups = normed(m, x).view(len(x), count(x), -1, *x.shape[2:])
+        return m.c(groups.transpose(1, 2).flatten(1, 2))
+
+    model = randomised(Net(body, **parts()))
+    assert_holds(model, folded(model, torch.randn(1, 4, 2, 2)), torch.randn(1, 4, 8, 100))
 
 
 def test_literals_and_attributes_stay_fixed_beside_sizes_and_arguments():
@@ -140,6 +182,7 @@ def test_reason_for_a_moving_slice_of_the_channels():
 # name: (forward, the example's shape, another)
 SIZES = {
     "rows": (lambda m, x: m.f(m.b(x).reshape(-1, 4)), (2, 4, 1, 1), (2, 4, 5, 5)),
+    "back from rows": (lambda m, x: m.b(m.square(x.reshape(-1, 4)).reshape_as(x)), (1, 4, 1, 1), (2, 4, 5, 5)),
     "tokens": (lambda m, x: m.f(m.b(x).reshape(len(x), -1, 4)), (1, 4, 1, 1), (2, 4, 5, 5)),
     "counted rows": (lambda m, x: m.f(m.b(x).reshape(x.numel() // 4, 4)), (2, 4, 1, 1), (2, 4, 5, 5)),
     "flattened first": (lambda m, x: m.f(m.b(x).flatten(1).view(-1, 4)), (2, 4, 1, 1), (2, 4, 5, 5)),
@@ -205,6 +248,18 @@ def test_program_with_a_number_from_a_dynamic_size(name):
     # The bare graphs, which run at sizes outside the guards that the exporter added.
     first, second = (each.module(check_guards=False) for each in (program, result.model))
     assert_same(first, second, torch.randn(2, 4, 8, 100))
+
+
+BLOCKERS = {
+    "nonlinear": [F.gelu, F.hardswish, F.relu6, lambda y: y.softmax(1), lambda y: y * y, lambda y: 1 / y],
+    "no-rule": [lambda y: y.cumsum(2), torch.tril, lambda y: y * torch.ones(8, 8), lambda y: y.repeat(1, 1, 2, 1)],
+}
+
+
+@pytest.mark.parametrize(("reason", "step"), [(reason, step) for reason in BLOCKERS for step in BLOCKERS[reason]])
+def test_operator_without_a_rule_is_not_called_nonlinear(reason, step):
+    model = randomised(pair(lambda m, x: m.b(step(m.c(x)))))
+    assert reasons(folded(model, torch.randn(IMAGE))) == [reason]
 
 
 def test_view_of_the_input_does_not_escape():

@@ -146,10 +146,10 @@ KEPT = {
     "hook before the norm": (lambda: Sequential(conv(), hooked(bn(), before=True)), "hook"),
     "hook on a frozen norm": (lambda: Sequential(conv(), hooked(FrozenNorm())), "hook"),
     "hook on a block": (lambda: Sequential(hooked(Sequential(conv())), bn()), "hook"),
-    "written through a view": (lambda: pair(write_through_view), "nonlinear"),
-    "slice assigned": (lambda: pair(assign_slice), "nonlinear"),
+    "written through a view": (lambda: pair(write_through_view), "no-rule"),
+    "slice assigned": (lambda: pair(assign_slice), "no-rule"),
     "written through data": (lambda: pair(write_through_data), "nonlinear"),
-    "other type between": (lambda: pair(lambda m, x: m.b(m.c(x).half().float())), "nonlinear"),
+    "other type between": (lambda: pair(lambda m, x: m.b(m.c(x).half().float())), "no-rule"),
     "scripted conv": (lambda: Sequential(scripted(conv()), bn()), "inline-code"),
     "scripted norm": (lambda: Sequential(conv(), scripted(bn())), "inline-code"),
     "scripted reader": (lambda: pair(lambda m, x: m.b(y := m.c(x)) + m.s(y), s=scripted(conv(1))), "inline-code"),
@@ -179,7 +179,7 @@ def test_linear_over_tokens_with_norm_on_the_other_axis():
 
 def test_position_embedding_is_named_as_the_blocker():
     model = randomised(pair(lambda m, x: m.b(m.c(x) + m.positions), positions=parameter(1, 4, 8, 8)))
-    assert [(kept.reason, kept.blocker) for kept in fold(model).report.kept] == [("nonlinear", "positions")]
+    assert [(kept.reason, kept.blocker) for kept in fold(model).report.kept] == [("no-rule", "positions")]
 
 
 def test_global_hook():

@@ -154,6 +154,28 @@ def test_not_merged(name):
     assert not fold(randomised(NOT_MERGED[name]()), others=[(1, 4, 7, 9)], verify=False).report.merged
 
 
+class Starred(RepBlock):
+    def forward(self, image, *args):
+        return super().forward(image)
+
+
+CAUSES = {
+    "starred": Starred,
+    "has a hook": lambda: watched(Net(lambda m, x: m.a(x) + m.b(x), a=conv(), b=conv(1))),
+    "looks at a tensor's size": lambda: two(lambda m, x: (m.a(x) + m.b(x)).view(len(x), -1)),
+    "sets an attribute": NOT_MERGED["result is stored"],
+    "overwritten": NOT_MERGED["operand overwritten"],
+    "multiply more": NOT_MERGED["more arithmetic"],
+}
+
+
+@pytest.mark.parametrize("cause", CAUSES)
+def test_report_says_why_a_block_is_not_merged(cause):
+    report = fold(randomised(Net(lambda m, x: m.stage(x), stage=CAUSES[cause]())), verify=False).report
+    (note,) = (note for note in report.notes if "not merged" in note)
+    assert "'stage" in note and cause in note
+
+
 def test_other_changes_inside_a_module_that_a_merge_opens():
     def body(m, x):
         y = F.conv2d(x, m.w)

@@ -59,6 +59,8 @@ NUMBERED = [
     lambda a, n: torch.cat([a, a], 1)[:, n : n + 4],
     lambda a, n: torch.cat([a, a], 1).narrow(1, n, 4),
     lambda a, n: torch.cat([a[:, n:], a[:, :n]], 1),
+    lambda a, n: torch.cat([a, a], 1)[:, n:][:, :4],
+    lambda a, n: torch.cat([a[:, :n].tanh(), a[:, 2:], a[:, n:2].tanh()], 1),
     lambda a, n: torch.cat(a.split([n + 1, 3 - n], 1)[::-1], 1),
     lambda a, n: torch.cat(a.chunk(2**n, 1)[::-1], 1),
     lambda a, n: a.select(1, n).unsqueeze(1).expand_as(a) + 0,
@@ -203,11 +205,14 @@ def check(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     model = randomised(NumberedBlock(rng, [], depth=2), negative=rng.random() < 0.5).double()
-    side, n = rng.choice([1, 4, 4]), rng.choice([0, 0, 1])
+    # A norm on the input's own statistics refuses a single position.
+    own = (getattr(module, "track_running_stats", True) is False for module in model.modules())
+    smallest = 2 if any(own) or any(isinstance(module, nn.GroupNorm) for module in model.modules()) else 1
+    side, n = rng.choice([smallest, 4, 4]), rng.choice([0, 0, 1])
     examples = [(torch.randn(rng.choice([1, 2, 4]), 4, side, side).double(), n) for _ in range(rng.choice([1, 1, 2]))]
     options = {"leftover": rng.choice(["keep", "keep", "conv", "affine"]), "norm_affine": rng.random() < 0.5}
     result = bnfold.fold(model, calls=examples, verify=False, **options)
-    for batch, side, n in (2, 1, 0), (1, 4, 1), (3, 5, 2), (1, 40, 0):
+    for batch, side, n in (2, smallest, 0), (1, 4, 1), (3, 5, 2), (1, 40, 0):
         x = torch.randn(batch, 4, side, side).double()
         assert_same(with_stored(model, n), with_stored(result.model, n), x, tolerance=1e-8)
     return result.report

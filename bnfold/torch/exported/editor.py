@@ -11,9 +11,9 @@ from torch import fx, nn
 from torch.export import ExportedProgram
 
 from bnfold.core.graph import Graph, Node, Value
-from bnfold.core.layer import BiasSlot, Layer
+from bnfold.core.layer import BiasSlot
 from bnfold.core.ops import Holds, Opaque
-from bnfold.core.plan import Merge
+from bnfold.core.plan import Merge, NotMerged
 from bnfold.core.reasons import Reason
 from bnfold.errors import InputError
 from bnfold.options import FoldOptions
@@ -21,7 +21,7 @@ from bnfold.torch import weighted
 from bnfold.torch.editor import ModuleEditor
 from bnfold.torch.exported.nodes import arguments, is_kept, module_of, name_of, nodes_read, operators
 from bnfold.torch.lift import Identity
-from bnfold.torch.merging import MergeFilter, calls_of
+from bnfold.torch.merging import calls_of, check_writable
 from bnfold.torch.norm_affine import Fills, split_norms
 from bnfold.torch.operators import COPIES, DROPOUTS
 from bnfold.torch.record import Recorder
@@ -40,7 +40,7 @@ def holder(constant: Constant) -> str:
 class ProgramEditor:
     def __init__(self, program: ExportedProgram, trace: Trace, options: FoldOptions) -> None:
         self.program, self.options = program, options
-        # The rules for merges and for other norms read a recorder's trace, and its modules only to name their class.
+        # The rules for other norms read a recorder's trace, and its modules only to name their class.
         self.recorder = cast(Recorder, SimpleNamespace(trace=trace, modules=defaultdict(nn.Module)))
 
     def identify(self, calls: list[Call], is_norm: bool) -> Identity:
@@ -67,13 +67,12 @@ class ProgramEditor:
         return Holds.BOTH if all(isinstance(part, Constant) and part.slot for part in parts) else Holds.NOTHING
 
     def can_merge(self, merge: Merge) -> bool:
-        layer = merge.layer.op
-        assert isinstance(layer, Layer) and layer.window is not None
-        if layer.window.pads_begin != layer.window.pads_end or min((0, *layer.window.pads_end)) < 0:
-            return False
+        check_writable(merge, self.recorder.trace)
         # Two slices of a dynamic axis can be one view on the example, and differ at other sizes.
         sources = {_behind_copies(node) for node in nodes_read(calls_of(merge.replaced), merge.layer.inputs[0])}
-        return len(sources) == 1 and MergeFilter(self.recorder)._is_safe_from_writes(merge)
+        if len(sources) != 1:
+            raise NotMerged("they read views that may differ at another size")
+        return True
 
     def split_norms(self, graph: Graph) -> dict[Node, Fills]:
         if any(name_of(node) in _DECOMPOSED_NORMS for node in operators(self.program.graph_module)):

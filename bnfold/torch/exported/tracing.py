@@ -84,7 +84,7 @@ class _Tracer(fx.Interpreter):
         if n.op == "placeholder" and isinstance(result, Tensor):
             _take_shape(self._tracker.peek(result), n.meta["val"])
         if n.op == "call_function" and not is_operator and n.target is not operator.getitem:
-            self._pin([] if name_of(n) in _SIZE_READERS else self.fetch_args_kwargs_from_env(n), Reason.NONLINEAR)
+            self._pin([] if name_of(n) in _SIZE_READERS else self.fetch_args_kwargs_from_env(n), Reason.NO_RULE)
         if n.name in self._preserved:
             self._pin(result, Reason.BOUNDARY)
         return result
