@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable
 
 from bnfold.lint.findings import RULES, Finding, LintError
+
+_COMMAND = re.compile(r"##(?=\w*\[)")  # GitHub's ##[...], Azure's ##vso[...], TeamCity's ##teamcity[...]
 
 
 def printable(text: str) -> str:
     """Spell out control characters, and the marks that CI runners read as commands anywhere in a line."""
     if not text.isprintable():
         text = "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
-    return text.replace("::", ":\\x3a").replace("##[", "#\\x23[")
+    return _COMMAND.sub(r"#\\x23", text.replace("::", ":\\x3a"))
 
 
 def _text(findings: list[Finding], errors: list[LintError]) -> str:
@@ -87,7 +90,7 @@ def _with_cell(finding: Finding) -> str:
 def _dump(document: dict[str, object]) -> str:
     import json
 
-    return json.dumps(document, indent=2).replace("##[", "#\\u0023[") + "\n"
+    return _COMMAND.sub(r"#\\u0023", json.dumps(document, indent=2)) + "\n"
 
 
 FORMATS: dict[str, Callable[[list[Finding], list[LintError]], str]] = {

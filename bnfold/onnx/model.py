@@ -13,6 +13,7 @@ from google.protobuf.message import EncodeError
 
 from bnfold.core.arrays import Array
 from bnfold.errors import InputError
+from bnfold.files import utf8_name
 from bnfold.onnx import tensors
 from bnfold.onnx.tensors import Span
 
@@ -97,7 +98,7 @@ class Model:
             return
         try:
             self._scratch = tempfile.TemporaryDirectory(prefix="bnfold-")
-            location = os.path.join(os.path.realpath(self._scratch.name), "data")
+            location = utf8_name(Path(os.path.realpath(self._scratch.name), "data"))
             waiting = [tensor for tensor in tensors.all_tensors(self.proto) if tensor.name in self.pending]
             with open(location, "wb") as file:
                 spans = [self.append_data(tensor, file, location) for tensor in waiting]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from bnfold.errors import InputError, first_line, needs_extra
-from bnfold.files import replacing
+from bnfold.files import replacing, utf8_name
 
 KEY = "bnfold"
 VERSION = 1
@@ -74,7 +74,7 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         from safetensors import SafetensorError, safe_open
     try:
         path.open("rb").close()  # for Python's error, which is clearer
-        with safe_open(path, "pt") as file:
+        with safe_open(utf8_name(path), "pt") as file:
             names = file.keys()
             # Copies, since the file is mapped into memory and may be overwritten later.
             return {name: file.get_tensor(name).clone() for name in names}, file.metadata() or {}

@@ -232,6 +232,7 @@ def test_names_that_are_not_utf8(cli):
     for suffix in "safetensors", "pt2":
         assert cli(*FACTORY, "-o", f"{odd}/m.{suffix}").code == 0
     assert cli("inspect", f"{odd}/m.pt2").code == 0
+    assert not isinstance(bnfold.load(f"{odd}/m.safetensors", network())[1], torch.nn.BatchNorm2d)
     os.rename(odd, "plain")
     os.rename(f"plain/{odd}.onnx", "plain/b.onnx")
     assert_holds("plain/a.onnx", model)
