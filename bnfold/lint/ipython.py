@@ -7,13 +7,13 @@ import re
 import textwrap
 
 _PYTHON_CELL_MAGICS = {"time", "timeit", "capture", "prun", "debug"}
-_CELL_MAGIC = re.compile(r"(\s*)%%(\S+).*")
+_CELL_MAGIC = re.compile(r"\s*%%(\S+).*")
 _PROMPT = re.compile(r"^ *(?:>>>|\.\.\.(?= |$)|In \[\d+\]:|\.{3,}:) ?", re.MULTILINE)
 _TOKEN = re.compile(
     r"""\#.*
       | '''(?:\\[\s\S]|[^\\])*?(?:'''|\\?\Z) | \"\"\"(?:\\[\s\S]|[^\\])*?(?:\"\"\"|\\?\Z)
       | '(?:\\[\s\S]|[^\\'\n])*'? | "(?:\\[\s\S]|[^\\"\n])*"?
-      | (?P<assigned> =[ \t]*(?=!|%\w) )
+      | (?P<assigned> =(?:[ \t]|\\\n)*(?=[!%]) )
       | (?P<help> \?[ \t]*$ )
       | \\\n | [][(){}\n]""",
     re.VERBOSE | re.MULTILINE,
@@ -35,10 +35,12 @@ def as_python(text: str) -> list[str]:
         return text.split("\n")
     if re.match(r"\s*(?:>>>|In \[\d+\]:)", text):
         text = _PROMPT.sub("", text)
-    while magic := _CELL_MAGIC.match(text):
-        if magic[2] not in _PYTHON_CELL_MAGICS:
+    start = 0
+    while magic := _CELL_MAGIC.match(text, start):
+        if magic[1] not in _PYTHON_CELL_MAGICS:
             return []
-        text = magic[1] + text[magic.end() :]
+        start = magic.end()
+    text = "\n" * text.count("\n", 0, start) + text[start:]
     # IPython takes off the indent that all lines share or, in its older versions, that of the first.
     python = _without_magics(textwrap.dedent(text))
     if not _parses(python) and (indent := re.match(r"(?:[ \t]*\n)*([ \t]+)", text)):

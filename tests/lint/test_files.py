@@ -94,6 +94,7 @@ def test_imports_are_read_and_never_run(here):
         "  x = 1\n  y = 2",
         "text = '''\n%s\n'''",
         "await fetch()",
+        "x = \\\n  !ls\ny = % pwd",
         "found['a=b'] = !ls\na.b, (c, *d) = %sx ls\nfiles: list = !ls \\\n -l",
         "f(a=1)[\n0] = !echo it's (",
         "x = (a\n%b\n!= c)\n!ls",
