@@ -11,8 +11,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType, FrameType
 
-from torch import nn
-
 _WRAPPERS = ("bnfold.torch.", "torch.overrides", "torch.nn.functional", "torch.functional", "torch._")
 _PADDING = ("PRECALL", "KW_NAMES", "EXTENDED_ARG", "PUSH_NULL", "NOP")
 _CALLS = ("CALL", "CALL_KW", "PRECALL")
@@ -45,7 +43,8 @@ class Site:
         return found.union(names[:1] if 0 in self.loose else ()) if is_same or not found else set(names)
 
 
-def current_site(function: str, is_method: bool) -> Site:
+def current_site(function: str, is_method: bool, modules: Container[int]) -> Site:
+    """`modules` holds the ids of the model's own. One that `forward` builds may hold any number."""
     caller: FrameType = sys._getframe(1)
     while caller.f_back and caller.f_globals.get("__name__", "").startswith(_WRAPPERS):
         caller = caller.f_back
@@ -55,7 +54,7 @@ def current_site(function: str, is_method: bool) -> Site:
     variables = caller.f_locals
 
     def is_fixed(names: frozenset[str] | None) -> bool:
-        return names is not None and all(isinstance(variables.get(name), nn.Module) for name in names)
+        return names is not None and all(id(variables.get(name)) in modules for name in names)
 
     return Site(function, frozenset(key for key, names in operands.items() if not is_fixed(names)))
 
@@ -72,9 +71,11 @@ def _operands(code: CodeType, offset: int, is_method: bool) -> Mapping[Key, froz
     """The variables behind each operand of the instruction at `offset`, or None for an operand that does more."""
     steps = list(dis.get_instructions(code))
     end = max(index for index, step in enumerate(steps) if step.offset <= offset)
-    last, steps = steps[end], steps[:end]
-    if last.is_jump_target:
+    last = steps[end]
+    # Since Python 3.12, the call in `f(0 if n else 1)` may be copied into both arms, each with its literal.
+    if last.is_jump_target or sum((step.opname, step.positions) == (last.opname, last.positions) for step in steps) > 1:
         return None
+    steps = steps[:end]
     keys = _keys(last, steps, code, is_method)
     if keys is None:
         return None

@@ -59,6 +59,9 @@ class _Lifter:
         for call in self.trace.calls:
             if call.outputs and not _is_split(call) and self._is_unused(call.outputs[0]):
                 call.outputs[0].pinned = Reason.ESCAPES  # why compute it, unless for a reader that cannot be seen?
+            elif call.name in table.SPLITS and call.frame.has_loose_numbers:
+                for part in filter(self._is_unused, call.outputs):
+                    part.pinned = Reason.UNKNOWN_SHAPE  # another number may pick this part
         done: set[Call] = set()
         for call in self.trace.calls:
             if call in done:

@@ -6,7 +6,6 @@ operators that Python called from those inside TorchScript or an extension.
 
 import functools
 import gc
-import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -16,7 +15,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from bnfold.core.graph import Value
 from bnfold.core.reasons import Reason
@@ -26,12 +24,17 @@ from bnfold.torch.call_sites import Site, current_site
 from bnfold.torch.closures import ApartFrom
 from bnfold.torch.copies import isolated
 from bnfold.torch.examples import Example
+from bnfold.torch.loose_numbers import defaults_of, note_arguments, note_attributes
 from bnfold.torch.operators import OperatorMode
 from bnfold.torch.sizes import quotient_axes, watched
 from bnfold.torch.tensors import is_plain, memory_of, stored_tensors, tensors_in
 from bnfold.torch.trace import Call, Constant, Frame, Trace
 from bnfold.torch.tracker import Tracker
-from bnfold.torch.unrecorded import axes_sliced_whole, may_do_more, names_in_forward, names_set_in_forward
+from bnfold.torch.unrecorded import (
+    axes_sliced_whole,
+    has_tensor_bounds,
+    may_do_more,
+)
 
 _SIZES = frozenset({"shape", "size", "numel", "nelement", "__len__", "stride"})
 _RANKS = frozenset({"dim", "ndim", "ndimension"})
@@ -55,6 +58,7 @@ class Recorder:
         self.trace.slots = scratch.add_slots(self.model)
         self._foreign = ApartFrom(source, original or source)
         self._thread = threading.get_ident()
+        self._module_ids = set(map(id, self.model.modules()))
         self._tracker: Tracker
         self._site: Site | None = None
         """Where the running function was called, if numbers that can change were at hand there."""
@@ -82,7 +86,7 @@ class Recorder:
                 tracker.add_input(tensor)
             tracker.strangers.clear()
             method = functools.reduce(getattr, example.method.split("."), self.model)
-            _note_arguments(tracker.frame, (given.args, given.kwargs, _defaults(method)), from_counts=True)
+            note_arguments(tracker.frame, (given.args, given.kwargs, defaults_of(method)), from_counts=True)
             try:
                 with _Functions(self), _Operators(self):
                     result = given.run(self.model)
@@ -100,26 +104,8 @@ class Recorder:
         now = stored_tensors(self.model)
         for name, slot in self.trace.slots.items():
             slot.is_volatile |= now.get(name) is not slot.tensor
-        setters = [path for path, frames in self.trace.frames.items() if any(f.has_loose_numbers for f in frames)]
-        set_by = {path: names_set_in_forward(self.modules[path]) for path in setters}
-        for path, before in attributes.items():
-            in_code = {name for outer in _ancestry(path) for name in set_by.get(outer, ())}
-            assigned = {
-                name: item
-                for name, item in vars(self.modules[path]).items()
-                if before.get(name, ...) is not item or (name in in_code and _holds_numbers(item))
-            }
-            if assigned:
-                self._note_state(path, {name for name, item in assigned.items() if _holds_numbers(item)})
+        self.patched |= note_attributes(self.trace, self.modules, attributes)
         return batches
-
-    def _note_state(self, path: str, numbers: set[str]) -> None:
-        """An attribute that is set during a call may carry a size or a value, and someone may read it later."""
-        self.patched.add(path)
-        readers = [o for o in _ancestry(path) if o in self.modules and numbers & {*names_in_forward(self.modules[o])}]
-        for frame in (frame for reader in (path, *readers) for frame in self.trace.frames.get(reader, ())):
-            frame.reads_sizes = True
-            frame.keeps_numbers |= bool(numbers)
 
     @contextmanager
     def _paused(self) -> Iterator[None]:
@@ -160,9 +146,9 @@ class Recorder:
             outer = tracker.frame
             frame = Frame(path, outer, self._values(scratch.by_position(forward, args, kwargs, not path)))
             if outer.path is None:
-                _note_arguments(frame, (args, kwargs, _defaults(forward)), from_counts=True)
+                note_arguments(frame, (args, kwargs, defaults_of(forward)), from_counts=True)
             elif outer.has_loose_numbers:
-                _note_arguments(frame, (args, kwargs), outer.is_given_counts)
+                note_arguments(frame, (args, kwargs), outer.is_given_counts)
             outer.items.append(frame)
             self.trace.frames[path].append(frame)
             tracker.frame = frame
@@ -170,7 +156,7 @@ class Recorder:
                 result = forward(*args, **kwargs)
                 (frame.output,) = self._values((result,)) or (None,)
                 if frame.has_loose_numbers:
-                    _note_arguments(outer, result, frame.is_given_counts)
+                    note_arguments(outer, result, frame.is_given_counts)
             finally:
                 tracker.frame = outer
             if path in self.hooked or not path:
@@ -212,11 +198,7 @@ class Recorder:
                 if isinstance(tensor, Tensor):
                     self._note_look(tensor, name if position == 0 or name == "untyped_storage" else "")
         before, time = (self._in_python_call, self._site), len(self.trace.calls)
-        self._in_python_call, self._site = True, None
-        if self._tracker.frame.has_loose_numbers and not all(
-            isinstance(item, Tensor) for item in (*args, *kwargs.values())
-        ):
-            self._site = current_site(name, is_method=getattr(Tensor, name, None) is func)
+        self._in_python_call, self._site = True, self._find_site(func, name, args, kwargs)
         try:
             if name == "__getitem__" and self._site and self._site.loose != frozenset():
                 self._record_whole_slices(*args)
@@ -239,6 +221,13 @@ class Recorder:
                 axis = dim % args[0].dim() if isinstance(dim, int) else 0
             return watched(result, functools.partial(self._note_size_branch, held if name in _SIZES else None), axis)
         return result
+
+    def _find_site(self, func: Any, name: str, args: Any, kwargs: Any) -> Site | None:
+        is_index = name == "__getitem__" and has_tensor_bounds(args[1])
+        has_plain_data = not all(isinstance(item, Tensor) for item in (*args, *kwargs.values()))
+        if not (is_index or (self._tracker.frame.has_loose_numbers and has_plain_data)):
+            return None
+        return current_site(name, getattr(Tensor, name, None) is func, self._module_ids)
 
     def _record_whole_slices(self, tensor: Tensor, index: Any) -> None:
         """`x[:, n:]` runs no operator while n is 0. The tracker takes this slice's result for `x` from here on."""
@@ -271,6 +260,8 @@ class Recorder:
         with torch._C.DisableTorchFunction():
             find_loose = self._site.loose_names if self._site else None
             result, call = self._tracker.run(func, args, kwargs, not self._in_python_call, find_loose)
+            if self._in_python_call and isinstance(result, int | float):
+                self._site = Site(call.name, None)  # the function was given a tensor in place of a number
             if self._shows_unseen_work(call):
                 self._tracker.pin_survivors()  # any tensor that is still alive may have been read
             return result
@@ -286,30 +277,6 @@ class Recorder:
     def _attribute_memory(self) -> set[int]:
         plain = tensors_in([vars(module) for module in self.modules.values()])
         return set(map(memory_of, (*plain, *stored_tensors(self.model).values())))
-
-
-def _ancestry(path: str) -> list[str]:
-    parts = path.split(".")
-    return [".".join(parts[:length]) for length in range(len(parts) + 1)]
-
-
-def _holds_numbers(item: Any) -> bool:
-    return any(isinstance(leaf, int | float | str | torch.Size) for leaf in tree_leaves(item))
-
-
-def _defaults(function: Any) -> list[Any]:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:  # TorchScript's have none to read
-        return []
-    return [parameter.default for parameter in parameters if parameter.default is not parameter.empty]
-
-
-def _note_arguments(frame: Frame, items: Any, from_counts: bool) -> None:
-    """`items` reach the frame from code whose numbers can change. Any object among them may hold such numbers."""
-    plain = [leaf for leaf in tree_leaves(items) if not isinstance(leaf, Tensor)]
-    frame.is_given_numbers |= bool(plain)
-    frame.is_given_counts |= from_counts and not all(isinstance(leaf, bool | float | str | None) for leaf in plain)
 
 
 class _Functions(TorchFunctionMode):

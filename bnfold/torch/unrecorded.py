@@ -28,6 +28,11 @@ def may_do_more(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], resul
     return result is args[0] if name == "contiguous" else is_input and name in _CASTS
 
 
+def has_tensor_bounds(index: Any) -> bool:
+    slices = [part for part in (index if isinstance(index, tuple) else (index,)) if isinstance(part, slice)]
+    return any(isinstance(bound, Tensor) for part in slices for bound in (part.start, part.stop, part.step))
+
+
 def axes_sliced_whole(shape: Sequence[int], index: Any) -> list[int]:
     """The axes that `index` has a slice for, but no operator, since the slice takes all of the example."""
     parts = index if isinstance(index, tuple) else (index,)

@@ -67,6 +67,8 @@ NUMBERS = {
     "factor of addmm": (lambda m, x, n: torch.addmm(m.f.bias, normed(m, x).mean((2, 3)), m.f.weight.T, beta=n), 1, 2),
     "dropout switch": (lambda m, x, n: m.c(F.dropout(normed(m, x), 1.0, n)), False, True),
     "dropout rate": (lambda m, x, n: m.c(F.dropout(normed(m, x), n)), 0.0, 1.0),
+    "index of a chunk": (lambda m, x, n: m.narrow(normed(m, x).chunk(2, 1)[n]), 0, 1),
+    "module built in forward": (lambda m, x, n: m.c(nn.AvgPool2d(3, 1, n)(normed(m, x))), 0, 1),
     "narrow": (lambda m, x, n: m.narrow(normed(m, x).narrow(1, n, 2)), 0, 1),
     "select": (lambda m, x, n: m.f(normed(m, x).select(1, n)), 0, 1),
     "split": (lambda m, x, n: m.narrow(normed(m, x).split([n, 2, 2 - n], 1)[1]), 1, 2),
@@ -102,6 +104,13 @@ def test_holds_for_another_argument(name):
     x = torch.randn(2, 4, 4, 4)
     model = randomised(Taking(body, **parts()), negative=False)
     assert_holds(model, folded(model, x, given), x, other)
+
+
+@pytest.mark.parametrize("name", ["slice", "slice that takes all", "narrow", "select", "conv padding", "pad value"])
+def test_tensor_in_place_of_a_number(name):
+    body, given, other = NUMBERS[name]
+    model, x = randomised(Taking(body, **parts()), negative=False), torch.randn(2, 4, 4, 4)
+    assert_holds(model, folded(model, x, torch.tensor(given)), x, torch.tensor(other))
 
 
 WAYS_IN = {
