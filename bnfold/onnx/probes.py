@@ -42,6 +42,7 @@ def choose_probes(first: Scope, second: Scope, edges: Mapping[str, str] | None) 
                 decisions.update(node.outputs)
     after = _decisions_upstream(first, decisions)
     precisions = _precisions(first), _precisions(second)
+    varying = _varying(first) | _varying(second)
     return [
         Probe(
             name,
@@ -50,6 +51,8 @@ def choose_probes(first: Scope, second: Scope, edges: Mapping[str, str] | None) 
             fold=edges.get(name) if edges else None,
             is_decision=name in decisions,
             after=after.get(name, frozenset()),
+            reads=tuple(first.producers[name].inputs) if name in decisions else (),
+            is_fixed=name not in varying,
             required=edges is None or name in edges,
         )
         for name in dict.fromkeys([*first.inputs, *first.initializers, *first.producers, *outputs])
@@ -79,6 +82,15 @@ def _decisions_upstream(scope: Scope, decisions: set[str]) -> dict[str, frozense
         if inherited:
             after |= dict.fromkeys(node.outputs, inherited[0].union(*inherited[1:]))
     return after
+
+
+def _varying(scope: Scope) -> set[str]:
+    """The tensors that are computed from the values of inputs."""
+    found = set(scope.inputs).difference(scope.initializers)
+    for node in scope.nodes:
+        if node.kind not in ("Shape", "Size") and not found.isdisjoint(node.reads()):
+            found.update(node.outputs)
+    return found
 
 
 def _precisions(scope: Scope) -> dict[str, Precision]:

@@ -35,8 +35,14 @@ def interface_difference(first: Scope, second: Scope) -> str | None:
     for what, mine, theirs in ("inputs", *inputs), ("outputs", first.outputs, second.outputs):
         if set(mine) != set(theirs):
             return f"the models have different {what}: {list(mine)} and {list(theirs)}"
-    differing = [name for name, dtype in inputs[0].items() if inputs[1][name] != dtype]
-    return f"the input '{differing[0]}' has another type in each model" if differing else None
+    if first.outputs != second.outputs:
+        return f"the models give their outputs in another order: {first.outputs} and {second.outputs}"
+    outputs = [{name: root.type_of(name).dtype for name in root.outputs} for root in (first, second)]
+    for what, (before, after) in ("input", inputs), ("output", outputs):
+        for name, dtype in before.items():
+            if after[name] != dtype and (what == "input" or (dtype and after[name])):  # an output's may be unknown
+                return f"the {what} '{name}' has another type in each model"
+    return None
 
 
 def reference_samples(model: Model, root: Scope, names: Sequence[str], options: RunOptions) -> list[Sample]:

@@ -8,12 +8,15 @@ import numpy as np
 import torch
 from torch import nn
 
+from bnfold.core.arrays import Array
 from bnfold.errors import InputError, first_line
 from bnfold.options import RunOptions
 from bnfold.report.types import Timing, Verification
 from bnfold.torch.capture import Capture, capture
-from bnfold.torch.copies import isolated
+from bnfold.torch.copies import copy_model, isolated
 from bnfold.torch.examples import Example
+from bnfold.torch.stepwise import inner_tensors, restarted
+from bnfold.torch.tails import outputs_with_same_tails
 from bnfold.torch.tensors import stored_tensors
 from bnfold.verification.compare import MAX_DRIFT, Comparison, Probe
 from bnfold.verification.timing import time_pair
@@ -38,6 +41,8 @@ class _Sample:
     example: Example
     expected: Capture
     actual: Capture
+    exact: dict[str, Array] = field(default_factory=dict)
+    """The original's tensors in float64, once they are needed."""
 
 
 class _Crash(Exception):
@@ -71,37 +76,94 @@ def compare(
     except _Crash as crash:
         advice = ". If the model's code reads a layer that is gone, name that layer in keep" if exact_pair else ""
         return Verification(verdict="failed", message=f"the second model fails where the first runs: {crash}{advice}")
-    probes = _probes(samples, exact or len(examples))
-    result = _judge(probes, samples, running, notes)
-    # The float64 samples come first, so a later first failure means that they passed.
-    if not (exact_pair and exact and result.worst and result.verdict == "failed") or result.worst.name.endswith(_EXACT):
+    own_type = samples[exact:]
+    for sample in own_type:
+        before, after = sample.expected.types, sample.actual.types
+        for name in (name for name in before if after.get(name, before[name]) != before[name]):
+            return Verification(verdict="failed", message=f"output '{name}' is {after[name]}, not {before[name]}")
+    if any(s.expected.types == s.actual.types and [*s.expected.types] != [*s.actual.types] for s in own_type):
+        notes.append("The models give their outputs under the same names, but in another order.")
+    probes, judge = _probes(samples, exact or len(examples)), _Judge(pair, samples[:exact], own_type, running)
+    result = judge.verdict(probes, notes)
+    if result.verdict != "failed" or result.worst is None or result.worst.name.endswith(_EXACT):
         return result
-    failed, inner = replace(result, message=f"{result.message}. {_ROUNDING}"), pair.inner
-    if running.rtol is not None:
+    # The float64 samples come first, so a later first failure means that they passed.
+    failed = replace(result, message=f"{result.message}. {_ROUNDING}") if exact else result
+    if running.rtol is not None or result.worst.error is None:
         return failed
-    del pair
-    own = _own_errors(exact_pair().before, inner, samples[exact:], running)
-    note = f"The models agree in float64. In their own type {result.message}, as the original's own rounding explains."
-    return _judge([_allowing(p, own.get(p.name, 0)) for p in probes], samples, running, [*notes, note]) or failed
+    judge.add_references(exact_pair)
+    if exact:
+        own = _own_errors(own_type)
+        allowing = [_allowing(probe, own.get(probe.name, 0)) for probe in probes]
+        note = (
+            f"The models agree in float64. In their own type {result.message}, as the original's own rounding explains."
+        )
+    else:
+        allowing = probes
+        note = f"The original's own rounding explains a miss: {result.message}. It was run in float64 to see that."
+    second = judge.verdict(allowing, [*notes, note])
+    if second.worst is not None and second.worst.fold and not second and judge.restart_each_fold():
+        steps = probes if exact else [probe.for_one_step() for probe in probes]  # then nothing else checks the plan
+        strict = [step if step.fold else whole for step, whole in zip(steps, allowing, strict=True)]
+        note = f"Each fold was checked from the original's tensors. Run as a whole, rounding adds up: {result.message}."
+        second = judge.verdict(strict, [*notes, note])
+    return second or failed
 
 
-def _judge(probes: Sequence[Probe], samples: Sequence[_Sample], running: RunOptions, notes: list[str]) -> Verification:
-    comparison = Comparison(probes, running.rtol, running.atol)
-    for sample in samples:
-        comparison.add(sample.expected.arrays, sample.actual.arrays)
-    return comparison.result(notes)
+@dataclass
+class _Judge:
+    """All but a first `verdict` are second opinions after a miss."""
+
+    pair: Pair
+    in_float64: Sequence[_Sample]
+    own_type: Sequence[_Sample]
+    running: RunOptions
+    wide: nn.Module | None = None
+    """The original in float64."""
+
+    def verdict(self, probes: Sequence[Probe], notes: Sequence[str]) -> Verification:
+        outputs = [probe.name for probe in probes if probe.is_output]
+        comparison = Comparison(probes, self.running.rtol, self.running.atol, by_parts=outputs)
+        for sample in (*self.in_float64, *self.own_type):
+            comparison.add(sample.expected.arrays, sample.actual.arrays, sample.exact)
+        for sample in self.own_type if comparison.result().verdict != "failed" else ():
+            if unproven := comparison.unproven():
+                for name in self._with_same_tails(sample).intersection(unproven):
+                    comparison.vouch(name)
+        return comparison.result(notes)
+
+    def _with_same_tails(self, sample: _Sample) -> set[str]:
+        found = set(outputs_with_same_tails(self.pair.before, self.pair.after, sample.example, self.running))
+        if self.pair.inner:  # NumPy's steps cannot be watched, but a fold leaves the code that takes them as it was
+            found |= sample.expected.arrays.keys() - sample.expected.types.keys()
+        return found
+
+    def add_references(self, exact_pair: Callable[[], Pair] | None) -> None:
+        with suppress(Exception):  # nobody promised that the original runs in float64
+            self.wide = exact_pair().before if exact_pair else copy_model(self.pair.before).double()
+            for sample in self.own_type:
+                sample.exact = capture(
+                    self.wide, _doubled(sample.example), self.pair.inner, "", self.running.seed
+                ).arrays
+
+    def restart_each_fold(self) -> bool:
+        """Compute the inner tensors anew, if that can be done. The outputs stay those of the whole run."""
+        inner, seed = self.pair.inner, self.running.seed
+        with suppress(RuntimeError):  # some tensors cannot be written to
+            for sample in self.own_type:
+                originals = inner_tensors(self.pair.before, sample.example, inner, seed)
+                sample.actual.arrays |= restarted(self.pair.after, sample.example, inner, seed, originals)
+                if self.wide is not None and sample.exact:
+                    sample.exact |= restarted(self.wide, _doubled(sample.example), inner, seed, originals)
+            return True
+        return False
 
 
-def _own_errors(
-    exact: nn.Module, inner: Mapping[str, str], samples: Sequence[_Sample], running: RunOptions
-) -> dict[str, float]:
+def _own_errors(samples: Sequence[_Sample]) -> dict[str, float]:
     """How far each of the original's tensors is from its own value in float64."""
     comparison = Comparison(_probes(samples, 0), rtol=1, atol=0)
     for sample in samples:
-        with suppress(Exception):  # nobody promised that it takes this input in float64
-            comparison.add(
-                sample.expected.arrays, capture(exact, _doubled(sample.example), inner, "", running.seed).arrays
-            )
+        comparison.add({name: a for name, a in sample.expected.arrays.items() if name in sample.exact}, sample.exact)
     return {tensor.name: tensor.error or 0 for tensor in comparison.result().tensors}
 
 
@@ -196,7 +258,10 @@ def _with_tipped_decision(sample: _Sample, number: int) -> list[Probe]:
             name = f"{first.name} on input {number}"
             for run, decision, mark in (expected, first, 0), (actual, second, 1):
                 run.arrays |= {f"the input of {name}": decision.inputs, name: np.array(mark)}
-            tipped = [replace(first.probe, name=f"the input of {name}"), Probe(name, is_decision=True)]
+            tipped = [
+                replace(first.probe, name=f"the input of {name}"),
+                Probe(name, is_decision=True, reads=(f"the input of {name}",)),
+            ]
             after = [replace(p, after=frozenset([name]), required=not p.is_output) for p in probes[first.position :]]
             return probes[: first.position] + tipped + after
     return probes

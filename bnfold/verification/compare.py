@@ -1,22 +1,17 @@
-"""Judge whether two models computed the same tensors.
+"""Reach a verdict on whether two models computed the same tensors."""
 
-A float tensor passes when `max|a - b| <= atol + rtol * max|a|`: rounding errors scale with a tensor's largest
-values, not with each element. Everything else must be equal.
-"""
-
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bnfold.core.arrays import Array
 from bnfold.core.precision import FLOAT32, Precision
 from bnfold.report.types import TensorError, Verification
+from bnfold.verification.measure import Measurement, Tolerance, severity
 
-# A saturated sigmoid is computed to within a few steps of 1.0's spacing, however small its result.
-_ATOL_STEPS = 2
-_FAINT = 100
+_STEPWISE_STRICTNESS = 4
+_MOST_TIPPED = 0.1  # of an output's labels, for the rest to count as evidence
 MAX_DRIFT = 10
 """In tolerances. A fold that is further off fails, even if rounding is the cause."""
 
@@ -37,8 +32,16 @@ class Probe:
     """The decisions that it depends on."""
     required: bool = True
     """Whether a pass needs it to agree on at least one input, even behind a tipped decision."""
-    is_repeat: bool = False
-    """Another look at a tensor that has a probe, which is not counted twice."""
+    repeats: str | None = None
+    """The probe that this is another look at. It is not counted twice."""
+    reads: tuple[str, ...] = ()
+    """A decision's inputs. It is excused only if they agree part by part."""
+    is_fixed: bool = False
+    """Not computed from the inputs' values, like a shape, so it is evidence even if it is constant."""
+
+    def for_one_step(self) -> "Probe":
+        """With a smaller tolerance, for a run in which no rounding has added up."""
+        return replace(self, precision=replace(self.precision, rtol=self.precision.rtol / _STEPWISE_STRICTNESS))
 
 
 def could_not_check(why: str) -> Verification:
@@ -48,138 +51,174 @@ def could_not_check(why: str) -> Verification:
 class Comparison:
     """Feed it one input's tensors at a time. `probes` come in the order they are computed."""
 
-    def __init__(self, probes: Sequence[Probe], rtol: float | None = None, atol: float | None = None) -> None:
-        self._probes, self._rtol, self._atol = probes, rtol, atol
+    def __init__(
+        self,
+        probes: Sequence[Probe],
+        rtol: float | None = None,
+        atol: float | None = None,
+        by_parts: Collection[str] = (),
+    ) -> None:
+        """In the tensors named in `by_parts`, each part is also judged against its own scale."""
+        self._probes, self._rtol, self._atol = {probe.name: probe for probe in probes}, rtol, atol
+        self._by_parts = set(by_parts)
         self._worst: dict[str, TensorError] = {}
         self._failure: tuple[TensorError, str] | None = None
         self._tipped: dict[str, None] = {}
         self._not_finite: str | None = None
-        self._saw_signal = False
         self._faint: set[str] = set()
+        self._agreed: set[str] = set()
+        self._proven: set[str] = set()
+        self._first_labels: dict[str, object] = {}
+        self._vouched: dict[str, None] = {}
         self._samples = 0
+        self.drift = 0.0
+        """The worst error of any whole tensor, in tolerances."""
 
-    def add(self, expected: Mapping[str, Array], actual: Mapping[str, Array]) -> None:
-        """Probes missing from `expected` did not run on this input."""
+    def add(
+        self, expected: Mapping[str, Array], actual: Mapping[str, Array], exact: Mapping[str, Array] | None = None
+    ) -> None:
+        """Probes missing from `expected` did not run on this input.
+
+        `exact` holds the original's tensors with less rounding. It is as good to agree with those.
+        """
         self._samples += 1
         tipped: set[str] = set()
-        for probe in self._probes:
+        for probe in self._probes.values():
             if probe.name not in expected:
                 continue
             reference = expected[probe.name]
             if reference.dtype.kind == "f" and np.isnan(reference.max(initial=0)):
                 self._not_finite = self._not_finite or probe.name
                 continue
-            result, problem = self._measure(probe, reference, actual.get(probe.name))
-            if problem and (probe.is_decision or not tipped.isdisjoint(probe.after)):
+            whole, measured = self._measure(probe, expected, actual, exact or {}, probe.name in self._by_parts)
+            is_excused = not tipped.isdisjoint(probe.after)
+            if measured.problem and probe.is_decision and not is_excused:
+                for source in (self._probes[name] for name in probe.reads if name in self._probes):
+                    self._keep(source, self._measure(source, expected, actual, exact or {}, True)[1])
+            if measured.problem and (probe.is_decision or is_excused):
                 if probe.is_decision:
                     tipped.add(probe.name)
                     self._tipped[probe.name] = None
+                if reference.dtype.kind != "f" and measured.error is not None and measured.error <= _MOST_TIPPED:
+                    self._agreed.add(probe.name)
+                    self._weigh(probe, replace(measured, problem=None), reference)
                 continue
-            if probe.name not in self._worst or _severity(result) > _severity(self._worst[probe.name]):
-                self._worst[probe.name] = result
-            if problem and self._failure is None:
-                self._failure = result, problem
+            self.drift = max(self.drift, whole.severity)
+            self._keep(probe, measured)
+            self._agreed.add(probe.name)
+            self._weigh(probe, measured, reference)
 
-    def _measure(self, probe: Probe, expected: Array, actual: Array | None) -> tuple[TensorError, str | None]:
+    def _weigh(self, probe: Probe, measured: Measurement, reference: Array) -> None:
+        """Note whether this is evidence for an output."""
+        name = probe.repeats or probe.name
+        if not probe.is_output or measured.problem or name in self._proven:
+            return
+        has_changed = False  # labels that are all one may be another on the next input
+        if reference.dtype.kind != "f" and reference.size:
+            has_changed = self._first_labels.setdefault(name, reference.flat[0]) != reference.flat[0]
+        if probe.is_fixed or has_changed or self._tolerance(probe).is_evidence(measured, reference):
+            self._proven.add(name)
+
+    def _tolerance(self, probe: Probe) -> Tolerance:
         rtol = probe.precision.rtol if self._rtol is None else self._rtol
-        error: float | None = None
-        tolerance, problem = rtol, None
-        if actual is None:
-            problem = "is missing"
-        elif expected.shape != actual.shape:
-            problem = f"has shape {list(actual.shape)}, not {list(expected.shape)}"
-        elif expected.dtype.kind != "f" or actual.dtype.kind != "f":
-            unequal = int(np.count_nonzero(expected != actual))
-            error, tolerance = unequal / max(expected.size, 1), 0.0
-            problem = f"differs in {unequal} of {expected.size} elements" if unequal else None
-            self._saw_signal |= expected.size > 0
-        else:
-            gap, magnitude = _gap_and_magnitude(expected, actual)
-            # A fold's own result is linear in its input, so no absolute allowance hides a small tensor there.
-            default_atol = 0 if probe.fold else _ATOL_STEPS * probe.precision.eps
-            atol = default_atol if self._atol is None else self._atol
-            self._saw_signal |= magnitude > atol
-            if self._atol is None and magnitude < _FAINT * atol:
-                self._faint.add(probe.name)
-            unit = magnitude or 1.0
-            tolerance = (atol + rtol * magnitude) / unit if magnitude or atol else rtol
-            if not math.isfinite(gap):
-                problem = "has NaN or infinite values that the original lacks"
-            else:
-                error = gap / unit
-                problem = (
-                    f"differs by {error:.1e}, over the tolerance of {tolerance:.1e}" if error > tolerance else None
-                )
+        return Tolerance(probe.precision, rtol, self._atol, is_linear=bool(probe.fold))
+
+    def _measure(
+        self,
+        probe: Probe,
+        expected: Mapping[str, Array],
+        actual: Mapping[str, Array],
+        exact: Mapping[str, Array],
+        by_parts: bool,
+    ) -> tuple[Measurement, Measurement]:
+        """As a whole, and with its parts."""
+        tolerance, result = self._tolerance(probe), actual.get(probe.name)
+        reference, other = expected[probe.name], exact.get(probe.name)
+        whole = tolerance.whole(reference, result)
+        if other is not None and (
+            other.shape != reference.shape or not np.isfinite(other[np.isfinite(reference)]).all()
+        ):
+            other = None
+        if whole.problem and other is not None and (nearer := tolerance.whole(other, result)).severity < whole.severity:
+            whole, reference, other = nearer, other, reference
+        if result is None or not by_parts:
+            return whole, whole
+        return whole, tolerance.parts(whole, reference, result, other)
+
+    def _keep(self, probe: Probe, measured: Measurement) -> None:
+        name = probe.name
         result = TensorError(
-            name=probe.name, error=error, tolerance=tolerance, is_output=probe.is_output, fold=probe.fold
+            name=name, error=measured.error, tolerance=measured.tolerance, is_output=probe.is_output, fold=probe.fold
         )
-        return result, problem
+        if measured.is_faint:
+            self._faint.add(name)
+        if name not in self._worst or measured.severity > _severity(self._worst[name]):
+            self._worst[name] = result
+        if measured.problem and self._failure is None:
+            self._failure = result, measured.problem
+
+    @property
+    def has_tipped(self) -> bool:
+        return bool(self._tipped)
+
+    def unproven(self) -> list[str]:
+        """The outputs for which there is no evidence so far."""
+        outputs = (probe.name for probe in self._probes.values() if probe.is_output and not probe.repeats)
+        return [name for name in outputs if name not in self._proven and name not in self._vouched]
+
+    def can_stand_in(self, name: str, expected: Mapping[str, Array], actual: Mapping[str, Array]) -> bool:
+        """Whether this tensor agrees, and would have shown a fault."""
+        probe = self._probes.get(name)
+        return probe is not None and self._tolerance(probe).agrees_in_evidence(expected[name], actual.get(name))
+
+    def vouch(self, output: str) -> None:
+        """Both models compute this output in the same way, from tensors that can stand in for it."""
+        self._vouched[output] = None
 
     def result(self, notes: Sequence[str] = ()) -> Verification:
-        tensors = tuple(self._worst[probe.name] for probe in self._probes if probe.name in self._worst)
+        tensors = tuple(self._worst[name] for name in self._probes if name in self._worst)
         if self._tipped:
             names = ", ".join(f"'{name}'" for name in list(self._tipped)[:3])
             notes = [*notes, f"Rounding tipped a near tie in {names}; what follows it may differ on that input."]
+        found = Verification(verdict="failed", message="", samples=self._samples, tensors=tensors, notes=tuple(notes))
         if self._failure:
             worst, problem = self._failure
             at_fault = f"the fold of '{worst.fold}' is at fault: " if worst.fold else ""
             message = f"{at_fault}{'output' if worst.is_output else 'tensor'} '{worst.name}' {problem}"
-            return Verification(
-                verdict="failed",
-                message=message,
-                worst=worst,
-                samples=self._samples,
-                tensors=tensors,
-                notes=tuple(notes),
-            )
+            return replace(found, message=message, worst=worst)
         if why := self._gap_in_evidence():
-            return could_not_check(f"{why}. Give real data with --inputs")
+            return replace(
+                found, verdict="could-not-check", message=f"{why}. Give real data with --inputs, or as the example"
+            )
         # Tensors that are all but zero pass on the absolute allowance, and their relative error says nothing.
         telling = [tensor for tensor in tensors if tensor.name not in self._faint]
         worst = max(telling or tensors, key=_severity)
-        if faint := [tensor.name for tensor in tensors if tensor.is_output and tensor.name in self._faint]:
+        if vouched := [name for name in self._vouched if name not in self._proven]:
             notes = [
                 *notes,
-                f"The output '{faint[0]}' is near zero on some inputs; the inner tensors carry the evidence.",
+                f"The output '{vouched[0]}' shows little on the inputs tried. Inner tensors carry the evidence: "
+                "they agree, and the models are the same from there on.",
             ]
-        counted = [probe for probe in self._probes if probe.name in self._worst and not probe.is_repeat]
+        counted = [probe for probe in self._probes.values() if probe.name in self._agreed and not probe.repeats]
         outputs = sum(probe.is_output for probe in counted)
         message = (
             f"{outputs} output(s) and {len(counted) - outputs} inner tensor(s) agree on {self._samples} input(s); "
             f"worst error {worst.error:.1e}, tolerance {worst.tolerance:.1e}"
         )
-        return Verification(
-            verdict="passed", message=message, worst=worst, samples=self._samples, tensors=tensors, notes=tuple(notes)
-        )
+        return replace(found, verdict="passed", message=message, worst=worst, notes=tuple(notes))
 
     def _gap_in_evidence(self) -> str | None:
         if self._not_finite:
             return f"the original model gives NaN in '{self._not_finite}' on the inputs tried"
-        for probe in self._probes:
-            if probe.required and not probe.is_decision and probe.name not in self._worst:
+        for probe in self._probes.values():
+            if probe.required and (probe.is_output or not probe.is_decision) and probe.name not in self._agreed:
                 return f"'{probe.name}' could not be compared on any of the inputs tried"
-        if not self._saw_signal:
-            return "every compared tensor is empty or smaller than the absolute tolerance"
-        return None
+        for name in self.unproven():
+            if name not in self._agreed:
+                return f"'{name}' could not be compared on any of the inputs tried"
+            return f"the output '{name}' is empty, constant or near zero on the inputs tried, and would hide a fault"
+        return None if self._worst else "the models give nothing to compare"
 
 
 def _severity(tensor: TensorError) -> float:
-    if tensor.error is None:
-        return math.inf
-    return tensor.error / tensor.tolerance if tensor.tolerance else math.inf if tensor.error else 0.0
-
-
-def _gap_and_magnitude(expected: Array, actual: Array) -> tuple[float, float]:
-    magnitude = _largest(expected)
-    if math.isinf(magnitude):  # masks hold infinities, which must match exactly
-        finite = np.isfinite(expected)
-        if not np.array_equal(expected[~finite], actual[~finite]):
-            return math.inf, 1.0
-        expected, actual = expected[finite], actual[finite]
-        magnitude = _largest(expected)
-    with np.errstate(over="ignore"):
-        return _largest(np.subtract(expected, actual, dtype=np.result_type(expected, actual, np.float32))), magnitude
-
-
-def _largest(array: Array) -> float:
-    return abs(float(np.maximum(array.max(initial=0), -array.min(initial=0))))
+    return severity(tensor.error, tensor.tolerance)

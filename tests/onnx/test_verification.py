@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-from onnx import numpy_helper
+from onnx import TensorProto, numpy_helper
 
 import bnfold
 from bnfold.onnx import affines
 from bnfold.onnx.runtime import Session
+from bnfold.verification.parts import missed_part
 from tests.onnx.builder import Builder, pair
 
 
@@ -188,3 +189,135 @@ def test_a_fault_in_a_quiet_channel_is_not_taken_for_rounding(monkeypatch):
 def test_a_model_that_drifts_far_fails_whatever_the_cause():
     with pytest.raises(bnfold.VerificationError):
         bnfold.fold(deep_stack(60))
+
+
+def scaled_then(tail, factor, dtype=np.float32, serial=0):
+    """Logits times a factor, and then `tail`. Models with another `serial` share no inner name."""
+    b = Builder(dtype=dtype)
+    b.serial = serial
+    kind = tail(b, b.Mul(b.conv(b.x), b.floats(factor).reshape(-1, 1, 1)))
+    b.nodes[-1].output[0] = "y"
+    return b.model(b.info("y", dtype=kind if isinstance(kind, type) else None))
+
+
+def verdict_on(tail, factor, dtype=np.float32):
+    return bnfold.verify(scaled_then(tail, 1, dtype), scaled_then(tail, factor, dtype, serial=100))
+
+
+LOUD_NEIGHBOURS = {
+    "masked channel": lambda b, x: b.Add(x, b.floats([-6e4, 0, 0, 0]).reshape(4, 1, 1)),
+    "masked triangle": lambda b, x: b.Add(x, b.floats(np.triu(np.full((6, 6), np.finfo(b.dtype).min), 1))),
+    "boxes": lambda b, x: b.Mul(x, b.floats([5e3, 5e3, 5e3, 1]).reshape(4, 1, 1)),
+    "flat boxes": lambda b, x: b.Flatten(b.Add(b.Tanh(x), b.floats([640, 640, 640, 0]).reshape(4, 1, 1))),
+}
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(np.float32, 2e-3), (np.float16, 0.3)])
+@pytest.mark.parametrize("tail", LOUD_NEIGHBOURS.values(), ids=LOUD_NEIGHBOURS)
+def test_a_quiet_part_is_judged_against_its_own_scale(tail, dtype, error):
+    assert verdict_on(tail, 1 + 2 * np.finfo(dtype).eps, dtype)
+    assert verdict_on(tail, [1, 1, 1, 1 + error], dtype).verdict == "failed"
+
+
+def test_a_fault_beside_a_mask_is_not_taken_for_rounding(monkeypatch):
+    b = Builder()
+    mask = b.floats(np.triu(np.full((6, 6), -1e9), 1))
+    model = b.model(b.Relu(b.bn(b.conv(b.Add(b.Tanh(b.x), mask)))))
+    assert bnfold.fold(model, bench=False).report.verification
+    right = affines.batch_norm
+    monkeypatch.setattr(affines, "batch_norm", lambda gamma, beta, *rest: right(gamma, beta + 1, *rest))
+    with pytest.raises(bnfold.VerificationError):
+        bnfold.fold(model)
+
+
+def test_a_slice_that_is_small_by_chance_is_no_part():
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        logits = 10 * rng.standard_normal((2, 1000))
+        logits[:, :10] = -1e9
+        assert missed_part(logits, logits + 0.02 * rng.standard_normal(logits.shape), 2e-2, 2e-3) is None
+
+
+def test_labels_that_never_agree_do_not_pass():
+    def model(sign):
+        b = Builder()
+        b.serial = 100 + 50 * sign
+        LOUD_NEIGHBOURS["masked channel"](b, b.Mul(b.conv(b.x), b.floats(sign * 1e-3)))
+        b.nodes[-1].output[0], b.serial = "logits", 500
+        return b.model(b.info(b.ArgMax("logits", axis=1), dtype=np.int64))
+
+    assert bnfold.verify(model(1), model(1))
+    assert bnfold.verify(model(1), model(-1)).verdict == "failed"
+
+
+def saturated(b, x, shift=100):
+    return b.Sigmoid(b.Sub(x, b.floats(shift)))
+
+
+def nothing_found(b, x, threshold=100):
+    b.Greater(x, b.floats(threshold))
+    return np.bool_
+
+
+@pytest.mark.parametrize("tail", [saturated, nothing_found])
+def test_a_blind_output_needs_the_same_tail_from_a_tensor_that_agrees(tail):
+    model = scaled_then(tail, 1)
+    assert "same from there on" in bnfold.verify(model, model).notes[0]
+    assert bnfold.verify(model, scaled_then(lambda b, x: tail(b, x, 200), 1)).verdict != "passed"
+    assert verdict_on(tail, -1).verdict == "could-not-check"
+
+
+def test_one_output_is_no_evidence_for_another():
+    def model(squash):
+        b = Builder()
+        x = b.conv(b.x)
+        return b.model(x, getattr(b, squash)(b.Sub(x, b.floats(200))))
+
+    assert bnfold.verify(model("Sigmoid"), model("Sigmoid"))
+    assert bnfold.verify(model("Sigmoid"), model("Relu")).verdict == "could-not-check"
+
+
+def test_an_output_that_follows_from_shapes_alone_may_be_constant():
+    def model(is_stored):
+        b = Builder()
+        x, one = b.conv(b.x), numpy_helper.from_array(b.floats([1]))
+        b.Identity(b.floats(np.ones((2, 4, 6, 6)))) if is_stored else b.ConstantOfShape(b.Shape(x), value=one)
+        b.nodes[-1].output[0] = "ones"
+        return b.model(x, "ones")
+
+    assert bnfold.verify(model(False), model(True))
+
+
+@pytest.mark.parametrize("options", [{}, {"rtol": 1e-3}])
+def test_a_fold_before_a_blind_output_passes(options):
+    b = Builder()
+    model = b.model(saturated(b, b.conv(b.Relu(b.bn(b.conv(b.x))))))
+    assert "same from there on" in bnfold.fold(model, bench=False, **options).report.verification.notes[0]
+
+
+def test_outputs_in_another_order_or_type_fail():
+    b = Builder()
+    x, y = b.conv(b.x), b.conv(b.x)
+    assert "another order" in bnfold.verify(b.model(x, y), b.model(y, x)).message
+
+    def widen(b, x):
+        b.Cast(x, to=TensorProto.DOUBLE)
+        return np.float64
+
+    result = bnfold.verify(scaled_then(lambda b, x: b.Identity(x), 1), scaled_then(widen, 1))
+    assert (result.verdict, result.message) == ("failed", "the output 'y' has another type in each model")
+
+
+@pytest.mark.parametrize("layer", ["Conv", "ConvTranspose", "Gemm", "MatMul"])
+def test_rounding_that_is_the_originals_own_fails_no_fold(layer, monkeypatch):
+    b = Builder((2, 4, 6, 6) if "Conv" in layer else (8, 4))
+    weight, bias = b.normal(4, 4, *[1, 1] * ("Conv" in layer)), b.floats([1e5] * 4)
+    x = b.Add(b.MatMul(b.x, weight), bias) if layer == "MatMul" else getattr(b, layer)(b.x, weight, bias)
+    model = b.model(b.Tanh(b.BatchNormalization(x, *map(b.floats, ([1] * 4, [0] * 4, [1e5] * 4, [1] * 4)))))
+    result = bnfold.fold(model, bench=False)
+    assert "own rounding" in result.report.verification.notes[-1]
+    assert bnfold.verify(model, result.model)
+    right = affines.batch_norm
+    monkeypatch.setattr(affines, "batch_norm", lambda gamma, *rest: right(gamma * 1.0003, *rest))
+    with pytest.raises(bnfold.VerificationError):
+        bnfold.fold(model)

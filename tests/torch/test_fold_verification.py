@@ -1,5 +1,7 @@
 """Verification of folded modules can fail, and says why."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ from torch.nn import Sequential
 
 import bnfold
 from bnfold.core.layer import Layer
-from tests.torch.fold_support import IMAGE, bn, conv, fold, randomised
+from tests.torch.fold_support import IMAGE, Net, bn, conv, fold, pair, randomised
 from tests.torch.test_fold_result import merged_root, nested
 
 
@@ -64,3 +66,112 @@ def test_verify_and_bench_two_models():
     assert bnfold.bench(model, folded, (x,))[0].speedup > 0
     folded[0].weight.data *= 1.01
     assert bnfold.verify(model, folded, (x,)).verdict == "failed"
+
+
+@pytest.fixture(params=["module", "program"])
+def given(request):
+    """The model in each of its forms."""
+    torch.manual_seed(0)
+    return lambda model, x: model if request.param == "module" else torch.export.export(model, (x,))
+
+
+def with_tail(tail, layer):
+    return Net(lambda self, x: tail(self.layer(x)), layer=layer).eval()
+
+
+def scaled(layer, factor):
+    other = copy.deepcopy(layer)
+    other.weight.data[-1] *= factor
+    return other
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        lambda y: y.masked_fill(torch.ones(8, 8).triu(1).bool(), -1e9),
+        lambda y: torch.cat([5e3 * y[:, :3], y[:, 3:].sigmoid()], 1),
+        lambda y: (y + torch.tensor([-1e9, 0, 0, 0]).view(4, 1, 1)).argmax(1),
+    ],
+    ids=["mask", "boxes", "labels"],
+)
+def test_a_quiet_part_is_judged_against_its_own_scale(given, tail):
+    layer, x = conv(), torch.randn(IMAGE)
+    first, right, wrong = (given(with_tail(tail, scaled(layer, factor)), x) for factor in (1, 1 + 1e-6, 1.2))
+    assert bnfold.verify(first, right, (x,))
+    assert bnfold.verify(first, wrong, (x,)).verdict == "failed"
+
+
+BLIND = {
+    "saturated": lambda y, level=2000: (y - level).sigmoid(),
+    "all false": lambda y, level=2000: y > level,
+    "dead": lambda y, level=2000: (y - level).relu_(),
+}
+
+
+@pytest.mark.parametrize("tail", BLIND.values(), ids=BLIND)
+def test_a_blind_output_needs_the_same_tail_from_a_tensor_that_agrees(given, tail):
+    layers, x = randomised(Sequential(conv(), bn())), torch.randn(IMAGE)
+    model = given(with_tail(lambda y: (y.mean(), tail(y)), layers), x)
+    result = bnfold.fold(model, (x,), bench=False)
+    assert "same from there on" in result.report.verification.notes[-1]
+    assert bnfold.verify(model, result.model, (x,))
+    other = given(with_tail(lambda y: (y.mean(), tail(y, 3000)), layers), x)
+    assert bnfold.verify(model, other, (x,)).verdict == "could-not-check"
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        lambda y: y[y > 200],
+        lambda y: (y, 0.0, torch.zeros(()), torch.ones_like(y)),
+        lambda y: (y > 200).numpy(),
+    ],
+    ids=["nothing found", "constants", "numpy"],
+)
+def test_a_fold_passes_with_outputs_that_show_nothing(tail):
+    model = with_tail(tail, randomised(Sequential(conv(), bn())))
+    assert bnfold.fold(model, (torch.randn(IMAGE),), bench=False).report.verification
+
+
+def test_outputs_in_another_order_or_type_are_remarked():
+    layer, x = conv(), torch.randn(IMAGE)
+    first = with_tail(lambda y: {"a": y, "b": -y}, layer)
+    assert "another order" in bnfold.verify(first, with_tail(lambda y: {"b": -y, "a": y}, layer), (x,)).notes[0]
+    wider = bnfold.verify(first, with_tail(lambda y: {"a": y.double(), "b": -y}, layer), (x,))
+    assert wider.verdict == "failed" and "torch.float64" in wider.message
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("largest", [nn.AdaptiveMaxPool1d(1), lambda y: y.max(-1, keepdim=True)[0]])
+def test_an_index_that_nobody_reads_may_move(given, largest, dtype):
+    model = pair(lambda self, x: self.b(largest(self.c(x))), c=nn.Conv1d(3, 64, 1), b=nn.BatchNorm1d(64))
+    model, x = randomised(model, negative=False).to(dtype), torch.randn(16, 3, 1024, dtype=dtype)
+    model.b.weight.data[0] = 0
+    assert bnfold.fold(given(model, x), (x,), bench=False).report.verification
+
+
+@pytest.mark.parametrize(("dtype", "bias"), [(torch.float32, 1e5), (torch.float16, 3000)])
+def test_rounding_that_is_the_originals_own_fails_no_fold(given, dtype, bias):
+    model, x = Sequential(conv(), bn()).eval(), torch.randn(IMAGE, dtype=dtype)
+    nn.init.constant_(model[0].bias, bias)
+    nn.init.constant_(model[1].running_mean, bias)
+    source = given(model.to(dtype), x)
+    result = bnfold.fold(source, (x,), bench=False)
+    assert "own rounding" in result.report.verification.notes[-1]
+    assert bnfold.verify(source, result.model, (x,))
+
+
+def magnifying():
+    """The first fold's rounded weights are magnified inside. The output hardly depends on that."""
+    first, second = (Sequential(nn.Conv2d(4, 4, 1, bias=False), nn.BatchNorm2d(4)) for _ in range(2))
+    first[0].weight.data = torch.eye(4).view(4, 4, 1, 1)
+    first[1].running_var.fill_(0.9)
+    model = Net(lambda self, x: x + self.second((80 * self.first(x)).sin()) / 100, first=first, second=second)
+    return model.eval().bfloat16()
+
+
+def test_rounding_that_adds_up_inside_is_judged_fold_by_fold(given, monkeypatch):
+    x = torch.randn(IMAGE).bfloat16()
+    monkeypatch.setattr("bnfold.torch.checks._OWN_ERRORS_ALLOWED", 0)
+    model = given(magnifying(), x)
+    assert "rounding adds up" in bnfold.fold(model, (x,), bench=False).report.verification.notes[-1]
