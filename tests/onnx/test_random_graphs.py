@@ -32,10 +32,12 @@ def check(seed):
 def matches_if_it_runs(before, after, feed, scales):
     """`scales` are the outputs' magnitudes at full size: the few numbers of a size-1 run may all be small by chance."""
     try:
-        outputs = run(before, feed)
+        tensors = run(with_outputs(before, inner_names(before)), feed)
     except Exception:  # the runtime's errors share no base class
         return False
-    if not all(output.size and np.isfinite(output).all() for output in outputs):
+    outputs = tensors[: len(before.graph.output)]
+    # An input shorter than a window leaves an empty tensor, whose mean and maximum ONNX does not define.
+    if not all(tensor.size for tensor in tensors) or not all(np.isfinite(output).all() for output in outputs):
         return False
     for expected, actual, scale in zip(outputs, run(after, feed), scales, strict=True):
         assert expected.shape == actual.shape
@@ -43,11 +45,17 @@ def matches_if_it_runs(before, after, feed, scales):
     return True
 
 
+def inner_names(model):
+    return {name for node in model.graph.node for name in node.output} - {output.name for output in model.graph.output}
+
+
+def with_outputs(model, names):
+    extra = onnx.ModelProto(graph=onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in sorted(names)]))
+    return onnx.ModelProto.FromString(model.SerializeToString() + extra.SerializeToString())
+
+
 def assert_names_keep_their_values(before, after, feed):
-    names = [{name for node in model.graph.node for name in node.output} for model in (before, after)]
-    inner = sorted((names[0] & names[1]) - {output.name for output in before.graph.output})
-    extra = onnx.ModelProto(graph=onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in inner]))
-    exposed = [onnx.ModelProto.FromString(m.SerializeToString() + extra.SerializeToString()) for m in (before, after)]
+    exposed = [with_outputs(model, inner_names(before) & inner_names(after)) for model in (before, after)]
     for expected, actual in zip(*(run(model, feed) for model in exposed), strict=True):
         assert abs(expected - actual).max() <= 1e-4 * max(abs(expected).max(), 0.1)
 
