@@ -140,14 +140,14 @@ def _is_taken_out_again(shift: Flood) -> bool:
 
 def _check_gain(op: Affine, found: edits.Edits) -> None:
     """Plain arithmetic is worth folding only if the model ends up with fewer operators."""
-    if op.operators is None:
+    if op.operators is None or op.role is Role.NORM_AFFINE:
         return
     added = 0
     for node, new in found.items():
         old = node.op
         if isinstance(old, Layer) and isinstance(new, Layer):
             added += old.bias_slot is BiasSlot.OPERATOR and new.has_bias and not old.has_bias
-        elif isinstance(old, Affine) and op.role is not Role.BATCH_NORM and old.role is not Role.BATCH_NORM:
+        elif isinstance(old, Affine) and {op.role, old.role}.isdisjoint((Role.BATCH_NORM, Role.SCALE_AND_SHIFT)):
             added = op.operators  # moving one constant into another would only disturb the runtime's fusions
         if added >= op.operators:
             raise node.blocked(Reason.NO_GAIN)

@@ -19,9 +19,11 @@ class Role(Enum):
     BATCH_NORM = auto()
     """By every exact means, with a reason if it stays."""
     NORM_AFFINE = auto()
-    """The γ and β of a norm without frozen statistics: forward only, with a reason if they stay."""
+    """The γ and β of a norm without frozen statistics: on request and forward only, with a reason if they stay."""
+    SCALE_AND_SHIFT = auto()
+    """Per-channel `a * x + c` that is not known to be a BatchNorm: by every exact means, with no word if it stays."""
     CONSTANT = auto()
-    """Per-channel arithmetic: only where nothing has to be divided."""
+    """A per-channel scale or shift alone: only where nothing has to be divided."""
     SCALAR = auto()
     """Only into the layer right before it. Elsewhere runtimes fuse it with its neighbours."""
     PASSIVE = auto()
@@ -56,6 +58,8 @@ class Affine:
     statistics: Statistics | None = None
     operators: int | None = None
     """How many plain operators spell it: a fold must add fewer. None for a real norm operator."""
+    from_statistics: bool | None = None
+    """Whether a step's constant came from a BatchNorm's variance. None where an exporter may have hidden that."""
 
     def with_positive_scale(self) -> "Affine":
         """The same norm with |γ| in place of γ."""

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,9 +18,18 @@ from bnfold.core.reasons import Blocked, Reason
 MergeFilter = Callable[[Merge], bool]
 """Says whether the adapter can write a merge. To give the user the cause, it raises `NotMerged` instead."""
 
+
+@dataclass(frozen=True, slots=True)
+class PlanOptions:
+    can_merge: MergeFilter | None = None
+    """None merges nothing. It is asked before the graph changes, and a merge that it accepts is made."""
+    norm_affine: bool = False
+    """Also fold the γ and β of norms without frozen statistics, and drop the biases that such norms cancel."""
+
+
 _PLAIN_ROUTES = {
     Role.BATCH_NORM: (BACKWARD, FORWARD),
-    Role.NORM_AFFINE: (FORWARD,),
+    Role.SCALE_AND_SHIFT: (BACKWARD, FORWARD),
     Role.CONSTANT: (BACKWARD, FORWARD),
     Role.SCALAR: (BACKWARD,),
 }
@@ -28,10 +37,9 @@ _PLAIN_ROUTES = {
 _DIVIDING_ROUTES = (SCALE_FORWARD, BACKWARD, FORWARD, SHIFT_FORWARD)
 
 
-def plan_folds(graph: Graph, can_merge: MergeFilter | None = None, drop_cancelled_biases: bool = False) -> Plan:
-    """Branches are merged where `can_merge` accepts. It sees the graph before the merge, and yes is final."""
+def plan_folds(graph: Graph, options: PlanOptions = PlanOptions()) -> Plan:
     with np.errstate(over="ignore", under="ignore"):  # the range checks judge the results
-        return _Planner(graph, can_merge).run(drop_cancelled_biases)
+        return _Planner(graph, options).run()
 
 
 def _results(norm: Node) -> list[Value]:
@@ -41,14 +49,15 @@ def _results(norm: Node) -> list[Value]:
 
 def _turn(op: Affine) -> int:
     """Chains that could absorb a BatchNorm go before it: else it would only be respelled as one of them."""
-    if op.operators is not None and op.holds is Holds.BOTH:
+    if op.operators is not None and op.holds is Holds.BOTH and op.role is not Role.NORM_AFFINE:
         return 0
     return 1 if op.role is Role.BATCH_NORM else 2
 
 
 class _Planner:
-    def __init__(self, graph: Graph, can_merge: MergeFilter | None) -> None:
-        self.graph, self.can_merge, self.plan = graph, can_merge, Plan()
+    def __init__(self, graph: Graph, options: PlanOptions) -> None:
+        self.graph, self.can_merge, self.plan = graph, options.can_merge, Plan()
+        self.routes = _PLAIN_ROUTES | ({Role.NORM_AFFINE: (FORWARD,)} if options.norm_affine else {})
         self.calls: dict[Hashable, list[Node]] = defaultdict(list)
         for node in graph.nodes:
             if node.owner is not None:
@@ -56,11 +65,11 @@ class _Planner:
         self.folder = Folder(self.calls)
         self.blockers: dict[Node, dict[str, Blocked]] = defaultdict(dict)
 
-    def run(self, drop_cancelled_biases: bool) -> Plan:
+    def run(self) -> Plan:
         # Folds that never divide go first, and again whenever another step has opened the way.
         while self._sweep(may_divide=False) or self._merge_branches() or self._sweep(may_divide=True):
             pass
-        if drop_cancelled_biases:
+        if Role.NORM_AFFINE in self.routes:
             self._drop_cancelled_biases()
         for node in self.graph.nodes:
             sites, op = self._sites(node), node.op
@@ -68,7 +77,7 @@ class _Planner:
                 continue
             if isinstance(op, Opaque) and op.is_batch_norm:
                 self.plan.kept.append(Kept(sites, Role.BATCH_NORM, {"itself": node.blocked(op.reason)}))
-            elif isinstance(op, Affine) and op.role in (Role.BATCH_NORM, Role.NORM_AFFINE):
+            elif isinstance(op, Affine) and op.role in (Role.BATCH_NORM, Role.NORM_AFFINE) and op.role in self.routes:
                 self.plan.kept.append(Kept(sites, op.role, self._true_blockers(sites, op)))
         for site in (site for merge in self.plan.merges for site in merge.sites):
             self.plan.edited.pop(site.layer, None)
@@ -84,7 +93,7 @@ class _Planner:
             assert isinstance(site.op, Affine)
             site.op = site.op.with_positive_scale()
         try:
-            for route in _DIVIDING_ROUTES if op.role is Role.BATCH_NORM else _PLAIN_ROUTES[op.role]:
+            for route in _DIVIDING_ROUTES if op.role is Role.BATCH_NORM else self.routes[op.role]:
                 try:
                     self.folder.propose(sites, route)
                     return found
@@ -100,7 +109,7 @@ class _Planner:
 
     def _sweep(self, may_divide: bool) -> bool:
         before = len(self.plan.folds)
-        routes = {Role.BATCH_NORM: _DIVIDING_ROUTES} if may_divide else _PLAIN_ROUTES
+        routes = dict.fromkeys((Role.BATCH_NORM, Role.SCALE_AND_SHIFT), _DIVIDING_ROUTES) if may_divide else self.routes
         affines = [(node, node.op) for node in self.graph.nodes if isinstance(node.op, Affine)]
         for node, op in sorted(affines, key=lambda pair: _turn(pair[1])):
             if op.role in routes and self._sites(node)[0] is node:

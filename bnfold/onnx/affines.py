@@ -1,7 +1,7 @@
-"""Lift BatchNormalization, and runs of Mul, Add, Sub and Div by constants."""
+"""Lift BatchNormalization, and Mul, Add, Sub and Div by constants."""
 
 import math
-from dataclasses import replace
+import re
 
 import numpy as np
 
@@ -12,12 +12,12 @@ from bnfold.core.reshape import MAX_ELEMENTS
 from bnfold.errors import InputError
 from bnfold.onnx.context import Context, Lifted, Unliftable
 from bnfold.onnx.modes import has_training_flag
-from bnfold.onnx.norms import ends_a_norm
 from bnfold.onnx.scope import OnnxNode
 from bnfold.onnx.tensors import PRECISIONS
 
 ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 DEFAULT_EPSILON = float(np.float32(1e-5))
+_BATCH_NORM_NAME = re.compile(r"(?<![a-z])bn(?![a-z])|batch_?norm", re.IGNORECASE)
 
 
 def lift_batch_norm(context: Context, node: OnnxNode) -> Lifted:
@@ -44,49 +44,22 @@ def lift_batch_norm(context: Context, node: OnnxNode) -> Lifted:
     return Lifted(op, node.inputs[:1], node.outputs[:1], [node])
 
 
-def lift_chain(context: Context, node: OnnxNode) -> Lifted:
-    """`node` has one constant operand. Those after it join while all stay along one axis."""
-    source = node.inputs[context.is_constant(node.inputs[0])]
+def lift_step(context: Context, node: OnnxNode) -> Lifted:
+    """A Mul, Add, Sub or Div with one constant operand. The core joins such steps and decides what they are."""
+    position = int(context.is_constant(node.inputs[0]))
+    source, constant = node.inputs[position], node.inputs[1 - position]
     scale, shift = _step(context, node, source)
-    nodes, axes = [node], _axes(scale, shift)
-    is_activation = not axes and _belongs_to_activation(context, node, source)
-    while not is_activation and (reader := context.scope.only_reader(value := nodes[-1].outputs[0])):
-        if reader.kind not in ARITHMETIC or len(reader.inputs) != 2 or context.is_kept(reader):
-            break
-        try:
-            factor, term = _step(context, reader, value)
-        except Unliftable:
-            break
-        own = _axes(factor, term)
-        if len(axes | own) > 1 or (not own and _belongs_to_activation(context, reader, value)):
-            break
-        scale, shift, axes = scale * factor, shift * factor + term, axes | own
-        nodes.append(reader)
-    scales = any(member.kind in ("Mul", "Div") for member in nodes)
-    shifts = any(member.kind in ("Add", "Sub") for member in nodes)
-    holds = Holds.BOTH if scales and shifts else Holds.SHIFT if shifts and (scale == 1).all() else Holds.NOTHING
-    op = Affine(scale, shift, Role.PASSIVE, holds, operators=len(nodes))
-    if _is_norm_parameter(context, source):
-        # Runtimes fuse a decomposed norm only while its γ and β are in place.
-        op = replace(op, role=Role.NORM_AFFINE, operators=None) if context.norm_affine and len(axes) == 1 else op
-    elif not is_activation:
-        # Caffe writes one BatchNorm as the operator and then a Mul and an Add.
-        before = context.scope.producers.get(source)
-        is_norm = holds is Holds.BOTH and (before is None or before.kind != "BatchNormalization")
-        role = Role.SCALAR if not axes else Role.BATCH_NORM if is_norm else Role.CONSTANT
-        op = replace(op, role=role)
-    return Lifted(op, [source], nodes[-1].outputs, nodes)
-
-
-def _axes(scale: Array, shift: Array) -> set[int]:
-    return {*varying_axes(scale), *varying_axes(shift)}
+    is_named = max(scale.size, shift.size) > 1 and _BATCH_NORM_NAME.search(f"{node.name} {constant}")
+    from_statistics = True if is_named or context.constants.has_root(context.scope, constant) else None
+    op = Affine(scale, shift, Role.PASSIVE, Holds.NOTHING, operators=1, from_statistics=from_statistics)
+    return Lifted(op, [source], node.outputs, [node])
 
 
 def _step(context: Context, node: OnnxNode, source: str) -> tuple[Array, Array]:
     """The scale and shift that one node applies to `source`."""
     constant_first = node.inputs[1] == source
     name = node.inputs[not constant_first]
-    if (node.kind == "Div" and constant_first) or not context.is_constant(name):
+    if node.kind == "Div" and constant_first:
         raise Unliftable(Reason.NONLINEAR)
     dtype, shape = context.scope.type_of(name)
     if dtype not in PRECISIONS or math.prod(size for size in shape or () if isinstance(size, int)) > MAX_ELEMENTS:
@@ -110,25 +83,7 @@ def _check_no_broadcast(context: Context, source: str, number: Array) -> None:
         raise Unliftable
     sizes = [shape[axis] if shape else None for axis in varying_axes(number)]
     if shape is None or not all(isinstance(size, int) for size in sizes):
-        context.lacked_shapes |= len(sizes) == 1 and (context.norm_affine or not _is_norm_parameter(context, source))
+        context.unshaped.update([source] if len(sizes) == 1 else [])
         raise Unliftable(Reason.UNKNOWN_SHAPE)
     if sizes != [size for size in number.shape if size > 1]:
         raise Unliftable
-
-
-def _is_norm_parameter(context: Context, source: str) -> bool:
-    """Whether the constant applied to `source` is a norm's γ, or its β after that."""
-    before = context.scope.producers.get(source)
-    scaled = before.inputs if before is not None and before.kind == "Mul" else []
-    return any(ends_a_norm(context, name) for name in (source, *scaled))
-
-
-def _belongs_to_activation(context: Context, node: OnnxNode, source: str) -> bool:
-    """A single number next to a gate or a clip is part of a GELU or a hard-swish, which runtimes fuse."""
-    before = context.scope.producers.get(source)
-    if before is not None and before.kind == "Mul" and not any(map(context.is_constant, before.inputs)):
-        return True
-    after = context.scope.readers.get(node.outputs[0], ())
-    return (before is not None and before.kind in ("Clip", "Erf", "Tanh")) or any(
-        n.kind in ("Clip", "Erf") for n in after
-    )

@@ -38,6 +38,7 @@ class Constants:
         self._cache: dict[_Key, Array] = {}
         self._grown: dict[OnnxNode, int] = {}
         self._growth = 0
+        self._rooted: set[_Key] = set()
         for scope in root.walk():
             self._constant[scope] = scope.initializers.keys() - scope.overridable - scope.annotated
             self._reasons |= {(scope, name): Reason.OVERRIDABLE for name in scope.overridable}
@@ -47,6 +48,10 @@ class Constants:
 
     def has(self, scope: Scope, name: str) -> bool:
         return name in self._constant[scope.home_of(name) if scope.parent else scope]
+
+    def has_root(self, scope: Scope, name: str) -> bool:
+        """Whether a square root went into a constant, as into a frozen BatchNorm's scale."""
+        return (scope.home_of(name), name) in self._rooted
 
     def obstacle(self, scope: Scope, names: Iterable[str]) -> Reason | None:
         """Why some of these are not constant. Names left empty are fine."""
@@ -115,6 +120,8 @@ class Constants:
                 self._reasons |= {(scope, name): Reason.NO_RULE for name in outputs}
             elif reason is None or self._picks_known_sizes(scope, node):
                 self._constant[scope].update(outputs)
+                if kind == "Sqrt" or any(self.has_root(scope, name) for name in node.inputs):
+                    self._rooted.update((scope, name) for name in outputs)
                 self._charge(node, *self._inferred_bytes(scope, node))
             elif reason is not Reason.DYNAMIC_WEIGHTS:
                 self._reasons |= {(scope, name): reason for name in outputs}

@@ -36,8 +36,8 @@ class Context:
     opset: int
     is_kept: Callable[[OnnxNode], bool]
     norm_affine: bool = False
-    lacked_shapes: bool = field(default=False, init=False)
-    """Set when a rule gave up on a constant that better shapes might have let it fold."""
+    unshaped: set[str] = field(default_factory=set, init=False)
+    """The tensors whose arithmetic could not be lifted for want of their shape."""
 
     @cached_property
     def has_exact_sizes(self) -> bool:

@@ -1,6 +1,7 @@
 """Survey an ONNX model's norms: what they are, and what a fold would do with them."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,13 @@ from bnfold.core.arrays import varying_axes
 from bnfold.core.graph import Graph
 from bnfold.core.ops import Role
 from bnfold.core.plan import Fold, Kept, Plan
+from bnfold.inspection.describing import WRITTEN_OUT, find_norms
 from bnfold.inspection.norms import Norm, batch_axes
 from bnfold.inspection.ranges import weight_ranges
-from bnfold.inspection.recognition import WRITTEN_OUT, find_norms
 from bnfold.inspection.survey import Survey, is_refused, sparing
 from bnfold.onnx.context import Context
 from bnfold.onnx.force_eval import in_eval_form
-from bnfold.onnx.inspecting_steps import read_steps
+from bnfold.onnx.inspecting_steps import read_operator
 from bnfold.onnx.model import Model
 from bnfold.onnx.modes import training_finding
 from bnfold.onnx.names import Names
@@ -23,6 +24,7 @@ from bnfold.onnx.reading import Source
 from bnfold.onnx.rounds import fold_all
 from bnfold.onnx.scope import OnnxNode, Scope
 from bnfold.onnx.simplify import simplified
+from bnfold.onnx.steps import read_steps
 from bnfold.onnx.workspace import Workspace
 from bnfold.options import FoldOptions, RunOptions
 from bnfold.report.summary import summarise
@@ -55,7 +57,7 @@ class _Watched(Workspace):
 
     def find_norms(self) -> list[Norm]:
         from_pytorch = self.model.proto.producer_name == "pytorch"
-        norms = [norm for context in self.contexts for norm in find_norms(read_steps(context, from_pytorch))]
+        norms = [n for c in self.contexts for n in find_norms(read_steps(c), partial(read_operator, c, from_pytorch))]
         claimed = {name for norm in norms for name in norm.aliases}
         nodes = ((context, node) for context in self.contexts for node in context.scope.nodes)
         return norms + [_chain(c, [node]) for c, node in nodes if node.name not in claimed and _has_nan(c, node)]

@@ -1,7 +1,8 @@
 """Lift one ONNX graph to the neutral graph."""
 
+from bnfold.core.arithmetic import find_runs, is_step
 from bnfold.core.graph import Graph, Node, Value
-from bnfold.core.ops import Affine, Opaque, ShapeOnly
+from bnfold.core.ops import Opaque, ShapeOnly
 from bnfold.core.precision import FLOAT32
 from bnfold.core.reasons import Reason
 from bnfold.errors import first_line
@@ -9,6 +10,7 @@ from bnfold.onnx.context import Context, Lifted, Unliftable
 from bnfold.onnx.norm_affine import NORM_OPERATORS, split_norm
 from bnfold.onnx.operators import LEGACY_RULES, RULES
 from bnfold.onnx.scope import OnnxNode, invalid
+from bnfold.onnx.steps import read_steps
 from bnfold.onnx.tensors import PRECISIONS
 
 
@@ -28,9 +30,8 @@ def lift(context: Context) -> Graph:
 
     def add(lifted: Lifted) -> None:
         first = lifted.nodes[0]
-        kind = "+".join(node.kind for node in lifted.nodes) if isinstance(lifted.op, Affine) else first.kind
         inputs, outputs = ([value(name) for name in names] for names in (lifted.inputs, lifted.outputs))
-        graph.add(Node(first.name, kind, lifted.op, inputs, outputs, lifted.nodes))
+        graph.add(Node(first.name, first.kind, lifted.op, inputs, outputs, lifted.nodes))
 
     covered: set[OnnxNode] = set()
     for node in scope.nodes:
@@ -52,7 +53,18 @@ def lift(context: Context) -> Graph:
                 others.remove(name)
         if others:
             add(Lifted(Opaque(), others, [], [node]))
+    if context.unshaped or any(map(is_step, graph.nodes)):
+        _join_arithmetic(context, graph)
     return graph
+
+
+def _join_arithmetic(context: Context, graph: Graph) -> None:
+    around = read_steps(context)
+    for run in find_runs(graph, around, lambda value: value.name, may_join=lambda _first, _second: True):
+        graph.replace(run.steps, [run.node])
+    graph.refresh()
+    if not context.norm_affine:  # a norm's γ and β would stay anyway, so their shapes are not worth a slow search
+        context.unshaped -= around.normalised.keys()
 
 
 def _pins(context: Context) -> dict[str, Reason]:

@@ -3,10 +3,9 @@
 import numpy as np
 
 from bnfold.core.arrays import Array, along, compact, varying_axes
-from bnfold.core.ops import Affine, Holds, Op, Opaque, Role
+from bnfold.core.ops import Affine, Holds, Normalize, Op, Opaque, Role
 from bnfold.core.reasons import Reason
 from bnfold.onnx.context import Context, Lifted, Unliftable
-from bnfold.onnx.norms import lift_instance_norm
 from bnfold.onnx.scope import OnnxNode
 
 PER_CHANNEL = ("InstanceNormalization", "GroupNormalization")
@@ -19,7 +18,9 @@ def split_norm(context: Context, node: OnnxNode) -> list[Lifted]:
     source, result = node.inputs[0], node.outputs[0]
     if node.kind == "GroupNormalization" and context.opset < 21:
         raise Unliftable  # there γ and β are one for each group
-    normalise: Op = lift_instance_norm(context, node) if node.kind == PER_CHANNEL[0] else Opaque(Reason.NONLINEAR)
+    normalise: Op = Opaque(Reason.NONLINEAR)
+    if node.kind == "InstanceNormalization":
+        normalise = Normalize(tuple(range(2 - context.rank(source), 0)))
     scale = context.constant(node.inputs[1]).astype(np.float64)
     shift = context.constant(node.inputs[2]).astype(np.float64) if node.input(2) else np.zeros(())
     if not (np.isfinite(scale).all() and np.isfinite(shift).all()):

@@ -32,7 +32,7 @@ def _unary(rule: Op | Callable[[Context, OnnxNode], Op]) -> Rule:
 def _arithmetic(context: Context, node: OnnxNode) -> Lifted:
     first, second = node.inputs
     if context.is_constant(first) or context.is_constant(second):
-        return affines.lift_chain(context, node)
+        return affines.lift_step(context, node)
     if node.kind in ("Mul", "Div"):
         reasons = (context.constants.obstacle(context.scope, [name]) for name in node.inputs)
         raise Unliftable(Reason.OVERRIDABLE if Reason.OVERRIDABLE in reasons else Reason.NONLINEAR)

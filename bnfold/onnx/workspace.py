@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from bnfold.core.graph import Graph
 from bnfold.core.plan import Plan
-from bnfold.core.planner import plan_folds
+from bnfold.core.planner import PlanOptions, plan_folds
 from bnfold.core.reasons import Reason
 from bnfold.onnx.constants import Constants
 from bnfold.onnx.context import Context
@@ -70,14 +70,12 @@ class Workspace:
     def plan(self) -> dict[Scope, tuple[Graph, Plan]]:
         plans = self._plan()
         blockers = (b for _, plan in plans.values() for kept in plan.kept for b in kept.blockers.values())
-        if any(c.lacked_shapes for c in self.contexts) or any(b.reason is Reason.UNKNOWN_SHAPE for b in blockers):
+        if any(c.unshaped for c in self.contexts) or any(b.reason is Reason.UNKNOWN_SHAPE for b in blockers):
             self._analyse(symbolic=True)
             plans = self._plan()
         return plans
 
     def _plan(self) -> dict[Scope, tuple[Graph, Plan]]:
-        can_merge = (lambda _merge: True) if self.options.merge else None
+        options = PlanOptions((lambda _merge: True) if self.options.merge else None, self.options.norm_affine)
         graphs = {context.scope: lift(context) for context in self.contexts}
-        return {
-            scope: (graph, plan_folds(graph, can_merge, self.options.norm_affine)) for scope, graph in graphs.items()
-        }
+        return {scope: (graph, plan_folds(graph, options)) for scope, graph in graphs.items()}

@@ -16,13 +16,13 @@ from bnfold.core.plan import Kept, Merge, Plan
 from bnfold.options import Leftover
 from bnfold.torch import leftover, merging, numbers, weighted
 from bnfold.torch.aliasing import needed_copies, round_trip
-from bnfold.torch.editor import added_slot, bypass, slot_of, with_bias
+from bnfold.torch.editor import added_slot, bypass, with_bias
 from bnfold.torch.norm_affine import Fills
 from bnfold.torch.programs import Action, adds_nothing, is_inside, program_for
 from bnfold.torch.recipe import Recipe
 from bnfold.torch.record import Recorder
 from bnfold.torch.tensors import join
-from bnfold.torch.trace import Call, Slot
+from bnfold.torch.trace import Call, Slot, slot_of
 
 Tensors = dict[str, Tensor | None]
 Maker = Callable[[bool], Mapping[str, Tensor | None]]

@@ -16,7 +16,7 @@ from bnfold.torch.lift import Identity
 from bnfold.torch.programs import Action, Writer, is_inside, program_for, skip
 from bnfold.torch.record import Recorder
 from bnfold.torch.tensors import join
-from bnfold.torch.trace import Call, Constant, Frame, Slot
+from bnfold.torch.trace import Call, Frame, Slot, slot_of
 from bnfold.torch.weighted import Operands
 
 
@@ -25,10 +25,6 @@ def kept_modules(model: nn.Module, options: FoldOptions) -> set[str]:
     paths = [path for path, _ in model.named_modules()]
     named = [path for path in paths if path and options.keeps(path)]
     return {path for path in paths if any(is_inside(path, ancestor) for ancestor in named)}
-
-
-def slot_of(operand: object) -> Slot | None:
-    return operand.slot if isinstance(operand, Constant) else None
 
 
 def added_slot(call: Call) -> Slot | None:
@@ -65,7 +61,7 @@ def _write_with_bias(call: Call, path: str, writer: Writer) -> None:
 
 class ModuleEditor:
     def __init__(self, recorder: Recorder, options: FoldOptions, kept: set[str]) -> None:
-        self.recorder, self.options, self.kept = recorder, options, kept
+        self.recorder, self.trace, self.options, self.kept = recorder, recorder.trace, options, kept
         self._positions: dict[Call, int] = {}
         self._counts: dict[Frame, Counter[str]] = {}
         for call in recorder.trace.calls:
@@ -122,7 +118,11 @@ class ModuleEditor:
             return BiasSlot.NONE
         return BiasSlot.FREE if "bias" in calls[0].named else BiasSlot.OPERATOR
 
-    def norm_access(self, calls: list[Call]) -> Holds | Reason:
+    def folds_arithmetic(self, calls: list[Call]) -> bool:
+        """Only a module that does nothing else. One operator saved is not worth replacing a block's own code."""
+        return bool(calls[0].frame.path) and calls[0].frame.items == calls
+
+    def affine_access(self, calls: list[Call], op: Affine) -> Holds | Reason:
         owner = self.identify(calls, is_norm=True).owner
         if owner not in self._norms:
             self._norms[owner] = self._norm_access(calls)
@@ -134,7 +134,7 @@ class ModuleEditor:
             return Reason.INLINE
         if host and host in self.recorder.hooked:
             return Reason.HOOK
-        sites = [self._counterparts(calls, frame) for frame in self.recorder.trace.frames[host]]
+        sites = [self._counterparts(calls, frame) for frame in self.trace.frames[host]]
         if any(_slots(site) != _slots(calls) for site in sites):
             return Reason.SHARED if all(sites) else Reason.INLINE
         # Written as a copy, the norm has a place in the program, which every call must agree on.
@@ -175,7 +175,7 @@ class ModuleEditor:
                 seen.add(node.source[0].frame.path)
                 seen.update(slot.name.rpartition(".")[0] for slots in _slots(node.source) for slot in slots)
         for path, module in self.recorder.model.named_modules():
-            has_statistics = join(path, "running_var") in self.recorder.trace.slots
+            has_statistics = join(path, "running_var") in self.trace.slots
             if path not in seen and (has_statistics or isinstance(module, nn.modules.batchnorm._BatchNorm)):
                 op = Opaque(self._why_unseen(path, module), is_batch_norm=True)
                 graph.add(Node(path, type(module).__name__, op, [], [Value(path)], []))
@@ -183,7 +183,7 @@ class ModuleEditor:
     def _why_unseen(self, path: str, module: nn.Module) -> Reason:
         if path in self.kept:
             return Reason.KEPT
-        if not self.recorder.trace.frames.get(path):
+        if not self.trace.frames.get(path):
             return Reason.NOT_RUN
         return Reason.QUANTIZED if ".quantized" in type(module).__module__ else Reason.NO_RULE
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from bnfold.core.graph import Graph, Value
-from bnfold.core.planner import plan_folds
+from bnfold.core.planner import PlanOptions, plan_folds
 from bnfold.errors import InputError
 from bnfold.options import FoldOptions, RunOptions
 from bnfold.report.summary import forced_eval_note, mode_and_norm_notes, summarise
@@ -43,13 +43,14 @@ class FoldedModule:
         warnings = mode.refuse_training_calls(self._recorder, kept)
 
         editor = ModuleEditor(self._recorder, options, kept)
-        graph = lift(self._recorder.trace, editor)
+        graph = lift(editor)
         layers = len({node.owner for node in graph.nodes if weighted.layer_operands(node.source[0])})
-        other_norms = count_norms(graph, self._recorder.trace)
+        other_norms = count_norms(editor)
         neutral = split_norms(graph, editor) if options.norm_affine else {}
         editor.open_added_biases(graph)
         editor.add_unseen_norms(graph)
-        self.plan = plan_folds(graph, MergeFilter(self._recorder) if options.merge else None, options.norm_affine)
+        can_merge = MergeFilter(self._recorder) if options.merge else None
+        self.plan = plan_folds(graph, PlanOptions(can_merge, options.norm_affine))
         self._changes = Changes(self._recorder, self.plan, options.leftover, neutral)
         self._inner = self._inner_modules(graph)
 

@@ -2,32 +2,31 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 from torch import nn
 
 from bnfold.core.graph import Node
 from bnfold.core.ops import Role
 from bnfold.core.plan import Fold, Kept, Plan
+from bnfold.inspection.describing import WRITTEN_OUT, find_norms
 from bnfold.inspection.norms import Norm, Stored, batch_axes
 from bnfold.inspection.ranges import weight_ranges
-from bnfold.inspection.recognition import WRITTEN_OUT, find_norms
 from bnfold.inspection.survey import Survey
 from bnfold.report.types import Finding, Report
-from bnfold.torch.inspecting_steps import read_steps
+from bnfold.torch.inspecting_steps import read_operator
 from bnfold.torch.lift import Editor
-from bnfold.torch.trace import Call, Trace, rank
+from bnfold.torch.steps import read_steps
+from bnfold.torch.trace import Trace, rank
 
 
 def traced_norms(trace: Trace, editor: Editor, means: dict[str, Stored]) -> list[tuple[Norm, str]]:
     """Each norm that ran, once, with the path of its module. A module that is just one norm gives it its name."""
-    paths: dict[str, str] = {}
-
-    def name_of(call: Call) -> str:
-        name = editor.identify([call], is_norm="_norm" in call.name).name
-        paths[name] = call.frame.path or ""
-        return name
-
-    found = {norm.name: norm for norm in find_norms(read_steps(trace, name_of, means))}
+    steps, paths = read_steps(trace), dict[str, str]()
+    for step in (step for step in steps.all if step.source):
+        step.name = editor.identify([step.source], is_norm="_norm" in step.source.name).name
+        paths[step.name] = step.source.frame.path or ""
+    found = {norm.name: norm for norm in find_norms(steps, partial(read_operator, trace, means))}
     in_module = Counter(paths[name] for name in found)
     parents = {path.rpartition(".")[0] for path in paths.values()} | {""}
     pairs = [(norm, paths[name]) for name, norm in found.items()]

@@ -1,13 +1,13 @@
 """Turn a trace into the core's graph."""
 
+from collections import Counter
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
-from typing import Protocol
-
-import numpy as np
+from dataclasses import replace
+from typing import NamedTuple, Protocol
 
 from bnfold.core import ops
-from bnfold.core.arrays import ONE, ZERO, Array, compact, varying_axes
+from bnfold.core.arithmetic import find_runs
+from bnfold.core.arrays import varying_axes
 from bnfold.core.graph import Graph, Node, Value
 from bnfold.core.layer import BiasSlot
 from bnfold.core.ops import Affine, Holds, Op, Opaque, Role
@@ -17,13 +17,13 @@ from bnfold.torch import table, weighted
 from bnfold.torch.chance_sizes import ChanceSizes
 from bnfold.torch.nonlinear import is_nonlinear
 from bnfold.torch.operators import uses_batch_statistics
+from bnfold.torch.steps import read_steps
 from bnfold.torch.tensors import precision_of
 from bnfold.torch.trace import Call, Constant, Trace, rank
 from bnfold.torch.weighted import Operands
 
 
-@dataclass(frozen=True)
-class Identity:
+class Identity(NamedTuple):
     name: str
     kind: str
     owner: Hashable | None
@@ -32,19 +32,24 @@ class Identity:
 class Editor(Protocol):
     """What can be changed in the kind of model that was traced."""
 
+    trace: Trace
+
     def identify(self, calls: list[Call], is_norm: bool) -> Identity: ...
 
     def is_kept(self, call: Call) -> bool: ...
 
     def layer_access(self, call: Call, operands: Operands) -> BiasSlot | Reason: ...
 
-    def norm_access(self, calls: list[Call]) -> Holds | Reason:
+    def folds_arithmetic(self, calls: list[Call]) -> bool:
+        """Whether a run that is no BatchNorm is worth taking out."""
+
+    def affine_access(self, calls: list[Call], op: Affine) -> Holds | Reason:
         """A reason if these calls cannot be removed; otherwise whether their numbers can be rewritten too."""
 
 
-def lift(trace: Trace, editor: Editor) -> Graph:
+def lift(editor: Editor) -> Graph:
     """Each node's `source` is the list of calls that it stands for."""
-    return _Lifter(trace, editor).run()
+    return _Lifter(editor.trace, editor).run()
 
 
 class _Lifter:
@@ -62,25 +67,46 @@ class _Lifter:
             elif call.name in table.SPLITS and call.frame.has_loose_numbers:
                 for part in filter(self._is_unused, call.outputs):
                     part.pinned = Reason.UNKNOWN_SHAPE  # another number may pick this part
-        done: set[Call] = set()
         for call in self.trace.calls:
-            if call in done:
-                continue
-            chain = self._chain(call)
-            if chain and (op := self._frozen_norm(chain)):
-                done.update(chain)
-                self._add(chain, op, call.inputs)
-            else:
-                self._add([call], *self._read(call))
+            op, inputs = self._read(call)
+            outputs = call.outputs if isinstance(op, ops.Split | Opaque | ops.ShapeOnly) else call.outputs[:1]
+            self.graph.add(self._named(Node("", "", op, list(inputs), outputs, [call])))
+        self._join_arithmetic()
         return self.graph
 
-    def _add(self, calls: list[Call], op: Op, inputs: list[Value]) -> None:
+    def _named(self, node: Node) -> Node:
+        op = node.op
         is_norm = op.is_batch_norm if isinstance(op, Opaque) else isinstance(op, Affine) and op.role is not Role.PASSIVE
-        who = self.editor.identify(calls, is_norm)
-        outputs = calls[-1].outputs if isinstance(op, ops.Split | Opaque | ops.ShapeOnly) else calls[-1].outputs[:1]
-        for value in outputs:
-            value.name = who.name
-        self.graph.add(Node(who.name, who.kind, op, list(inputs), outputs, calls, who.owner))
+        node.name, node.kind, node.owner = self.editor.identify(node.source, is_norm)
+        for value in node.outputs:
+            value.name = node.name
+        return node
+
+    def _join_arithmetic(self) -> None:
+        """Put in the graph those of the core's runs that the editor can rewrite. The others stay single steps."""
+        runs = find_runs(self.graph, read_steps(self.trace), lambda value: value, _may_join)
+        owners = [self.editor.identify(run.node.source, is_norm=True).owner for run in runs]
+        sites = Counter(owners)
+        for (steps, node), owner in zip(runs, owners, strict=True):
+            assert isinstance(node.op, Affine)
+            is_in_every_call = owner is None or sites[owner] == len(self.trace.frames[node.source[0].frame.path])
+            if op := self._run(node.source, node.op, is_in_every_call):
+                self.graph.replace(steps, [self._named(replace(node, op=op))])
+        self.graph.refresh()
+
+    def _run(self, calls: list[Call], op: Affine, is_in_every_call: bool) -> Op | None:
+        is_batch_norm = op.role is Role.BATCH_NORM
+        if any(map(self.editor.is_kept, calls)):
+            return Opaque(Reason.KEPT, is_batch_norm)
+        if op.role in (Role.NORM_AFFINE, Role.PASSIVE):
+            return replace(op, holds=Holds.NOTHING)
+        if not is_batch_norm and not self.editor.folds_arithmetic(calls):
+            return None
+        axes = varying_axes(both := op.scale + op.shift)
+        found = self._removable(calls, replace(op, channels=(axes[0], both.size) if axes else None))
+        if isinstance(found, Affine) and not is_in_every_call:
+            found = Opaque(Reason.SHARED, is_batch_norm=True)
+        return found if is_batch_norm or isinstance(found, Affine) else None
 
     def _is_unused(self, value: Value) -> bool:
         return not value.pinned and not self.trace.facts[value].readers
@@ -102,14 +128,19 @@ class _Lifter:
             return ops.ShapeOnly(), call.inputs
         if not self._is_ordinary(call):
             return self._unknown(call), call.inputs
+        if call in self.arithmetic:
+            has_root = any(constant.has_root for constant in call.constants)
+            if _has_known_numbers(call):
+                step = Affine(*self.arithmetic[call], Role.PASSIVE, Holds.NOTHING, operators=1)
+                return replace(step, from_statistics=has_root), call.inputs
+            if has_root and call.name in ("mul", "div"):
+                return Opaque(Reason.DYNAMIC_WEIGHTS, is_batch_norm=True), call.inputs
         if self.editor.is_kept(call):
             return Opaque(Reason.KEPT), call.inputs
         if operands := weighted.layer_operands(call):
             return self._layer(call, operands), call.inputs
         if call.name in weighted.ARITHMETIC and not weighted.has_exact_constants(call):
             return Opaque(Reason.DYNAMIC_WEIGHTS), call.inputs
-        if call in self.arithmetic and self._has_known_numbers([call]):
-            return Affine(*self.arithmetic[call], Role.PASSIVE, Holds.NOTHING), call.inputs
         if call.name in ("add", "sub", "rsub") and (call.named["alpha"] == 1 or call.has_fixed_numbers):
             weights = weighted.sum_weights(call.name, call.named["alpha"])
             return ops.Sum(weights), [_as_value(call.named[key]) for key in ("self", "other")]
@@ -190,56 +221,28 @@ class _Lifter:
             raise InputError(f"BatchNorm '{name}' {problem}. Repair or retrain it, or protect it with keep") from None
 
     def _removable(self, calls: list[Call], op: Affine) -> Op:
-        access = Reason.KEPT if self.editor.is_kept(calls[0]) else self.editor.norm_access(calls)
+        access = self.editor.affine_access(calls, op)
         return Opaque(access, is_batch_norm=True) if isinstance(access, Reason) else replace(op, holds=access)
 
-    def _chain(self, call: Call) -> list[Call]:
-        """The arithmetic that starts at this call and goes on in the same module with nobody else looking."""
-        chain: list[Call] = []
-        while call in self.arithmetic and (not chain or call.frame is chain[0].frame):
-            chain.append(call)
-            readers = self.trace.facts[call.outputs[0]].readers
-            if len(readers) != 1 or call.outputs[0].pinned:
-                break
-            call = readers[0]
-        return chain
 
-    def _has_known_numbers(self, chain: list[Call]) -> bool:
-        """A factor that came from a size or a value would be another one on the next input."""
+def _may_join(first: Node, second: Node) -> bool:
+    """A run ends with its module, and at a copy, which may be there to protect a tensor from a later write."""
+    return first.source[0].frame is second.source[0].frame and second.op is not ops.IDENTITY
 
-        def only_slots(call: Call) -> bool:
-            return bool(call.constants) and call.named.get("alpha", 1) == call.named.get("value", 1) == 1
 
-        def is_fixed(constant: Constant) -> bool:
-            maker = constant.call
-            if maker is None:
-                return True
-            computes = any(isinstance(maker.named.get(key), int | float) for key in ("other", "exponent", "index"))
-            moves = maker.name in ("slice", "narrow")
-            return (maker.has_fixed_numbers or not (computes or moves)) and all(map(is_fixed, maker.constants))
+def _has_known_numbers(call: Call) -> bool:
+    """A factor that came from a size or a value would be another one on the next input."""
+    only_slots = bool(call.constants) and call.named.get("alpha", 1) == call.named.get("value", 1) == 1
+    return (call.has_fixed_numbers or only_slots) and all(map(_is_fixed, call.constants))
 
-        return all((c.has_fixed_numbers or only_slots(c)) and all(map(is_fixed, c.constants)) for c in chain)
 
-    def _frozen_norm(self, chain: list[Call]) -> Op | None:
-        """Arithmetic with a square root in its scale is a BatchNorm, whatever its class is called."""
-        scale: Array = ONE
-        shift: Array = ZERO
-        for call in chain:
-            factor, offset = self.arithmetic[call]
-            scale, shift = scale * factor, shift * factor + offset
-        axes = {*varying_axes(scale), *varying_axes(shift)}
-        has_root = any(constant.has_root for call in chain for constant in call.constants)
-        frame = chain[0].frame
-        is_whole_module = frame.items == chain and scale.size > 1 and shift.size > 1
-        slots = {slot for call in chain for constant in call.constants for slot in constant.slots}
-        if len(axes) > 1 or not ((has_root and len(slots) > 1) or is_whole_module):
-            return None
-        if not self._has_known_numbers(chain):
-            return Opaque(Reason.DYNAMIC_WEIGHTS, is_batch_norm=True) if has_root else None
-        channels = (min(axes), int(np.broadcast(scale, shift).size)) if axes else None
-        role = Role.BATCH_NORM if has_root else Role.CONSTANT
-        op = self._removable(chain, Affine(compact(scale), compact(shift), role, channels=channels))
-        return op if has_root or isinstance(op, Affine) else None
+def _is_fixed(constant: Constant) -> bool:
+    maker = constant.call
+    if maker is None:
+        return True
+    computes = any(isinstance(maker.named.get(key), int | float) for key in ("other", "exponent", "index"))
+    moves = maker.name in ("slice", "narrow")
+    return (maker.has_fixed_numbers or not (computes or moves)) and all(map(_is_fixed, maker.constants))
 
 
 def _forget_sizes(values: list[Value], axis: int) -> None:

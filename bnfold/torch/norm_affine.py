@@ -16,30 +16,26 @@ from bnfold.core.arrays import ONE, ZERO, Array, along, compact
 from bnfold.core.graph import Graph, Node, Value
 from bnfold.core.ops import Affine, Holds, Normalize, Opaque, Role
 from bnfold.torch import weighted
-from bnfold.torch.editor import ModuleEditor, slot_of
-from bnfold.torch.operators import COPIES
-from bnfold.torch.trace import Call, Constant, Slot, Trace, rank
+from bnfold.torch.lift import Editor
+from bnfold.torch.steps import is_norm_operator, read_steps
+from bnfold.torch.trace import Call, Constant, Slot, Trace, rank, slot_of
 
 Fills = dict[Slot, float]
 
 _PER_CHANNEL = ("group_norm", "instance_norm")
-_OPERATORS = (*_PER_CHANNEL, "layer_norm", "native_layer_norm", "rms_norm")
-_SPREADS = ("sqrt", "rsqrt", "pow", "std", "norm", "linalg_norm", "linalg_vector_norm")
-_ON_THE_WAY = (*COPIES, "add", "mul", "clamp", "clamp_min", "expand_as", "reciprocal")
-_MAX_STEPS = 4
 _MAX_SLOTS = 3
 
 
 @dataclass
 class _Site:
-    nodes: list[Node]
-    """The norm operator, or the arithmetic after a hand-written norm."""
+    node: Node
+    """The norm operator, or the run of arithmetic after a hand-written norm."""
     read: Callable[[Fills], tuple[Array, Array]]
     """Its scale and shift, with some slots filled."""
 
     @property
     def calls(self) -> list[Call]:
-        return [node.source[0] for node in self.nodes]
+        return list(self.node.source)
 
     @property
     def slots(self) -> frozenset[Slot]:
@@ -50,15 +46,14 @@ class _Site:
         return bool((scale == 1).all() and not shift.any())
 
 
-def count_norms(graph: Graph, trace: Trace) -> int:
+def count_norms(editor: Editor) -> int:
     """The norms that take their statistics from the input, BatchNorms aside."""
-    calls = ((node, node.source[0]) for node in graph.nodes if node.source)
-    operators = {node.owner or node for node, call in calls if _is_norm_operator(call)}
-    chains = (chain[0] for chain in _chains(graph, trace))
-    return len(operators | {n.owner or n for n in chains if not _is_norm_operator(_maker(trace, n.inputs[0]))})
+    steps = read_steps(editor.trace)
+    norms = (s for s in steps.normalised.values() if s not in steps.spreads or not steps.spreads[s].is_length)
+    return len({editor.identify([step.source], is_norm=True).owner or step for step in norms})
 
 
-def split_norms(graph: Graph, editor: ModuleEditor) -> dict[Node, Fills]:
+def split_norms(graph: Graph, editor: Editor) -> dict[Node, Fills]:
     """Gives each norm's γ and β a node of their own. Returns what to store in them once that node is folded."""
     by_slots: dict[frozenset[Slot], list[_Site]] = defaultdict(list)
     for site in _sites(graph, editor):
@@ -82,18 +77,14 @@ def split_norms(graph: Graph, editor: ModuleEditor) -> dict[Node, Fills]:
     return found
 
 
-def _sites(graph: Graph, editor: ModuleEditor) -> Iterator[_Site]:
-    trace = editor.recorder.trace
+def _sites(graph: Graph, editor: Editor) -> Iterator[_Site]:
     for node in graph.nodes:
-        call = node.source[0] if node.source else None
-        if call and _is_norm_operator(call) and _is_plain(call, trace) and not editor.is_kept(call):
-            yield _Site([node], partial(_read_operator, call))
-    for chain in _chains(graph, trace):
-        yield _Site(chain, partial(_read_chain, [node.source[0] for node in chain]))
-
-
-def _is_norm_operator(call: Call | None) -> bool:
-    return call is not None and call.name in _OPERATORS and call.named.get("running_var") is None
+        call = node.source[0]
+        if isinstance(node.op, Affine) and node.op.role is Role.NORM_AFFINE:
+            node.op = replace(node.op, role=Role.PASSIVE)  # until numbers are found at which it does nothing
+            yield _Site(node, partial(_read_chain, node.source))
+        elif is_norm_operator(call) and _is_plain(call, editor.trace) and not editor.is_kept(call):
+            yield _Site(node, partial(_read_operator, call))
 
 
 def _is_plain(call: Call, trace: Trace) -> bool:
@@ -127,65 +118,26 @@ def _read_chain(calls: list[Call], fills: Fills) -> tuple[Array, Array]:
     return compact(scale), compact(shift)
 
 
-def _chains(graph: Graph, trace: Trace) -> Iterator[list[Node]]:
-    """Arithmetic with stored numbers on a tensor that has just been normalised."""
-
-    def is_link(node: Node) -> bool:
-        return isinstance(node.op, Affine) and node.op.role is Role.PASSIVE and bool(node.source[0].constants)
-
-    for node in graph.nodes:
-        if is_link(node) and _is_normalised(trace, node.inputs[0]):
-            chain = [node]
-            while not (last := chain[-1].outputs[0]).pinned and len(last.readers) == 1 and is_link(last.readers[0]):
-                if last.readers[0].source[0].frame is not node.source[0].frame:
-                    break
-                chain.append(last.readers[0])
-            yield chain
-
-
-def _maker(trace: Trace, value: Value) -> Call | None:
-    """Behind casts and plain factors."""
-    call = trace.facts[value].maker
-    while call and call.name in (*COPIES, "mul") and len(call.inputs) == 1 and not call.constants:
-        call = trace.facts[call.inputs[0]].maker
-    return call
-
-
-def _is_normalised(trace: Trace, value: Value) -> bool:
-    call = _maker(trace, value)
-    if call is None or call.constants:
-        return False
-    divides = call.name in ("mul", "div") and any(_is_spread(trace, part, _MAX_STEPS) for part in call.inputs)
-    return divides or _is_norm_operator(call)
-
-
-def _is_spread(trace: Trace, value: Value, steps: int) -> bool:
-    call = trace.facts[value].maker
-    if call is None or len(call.inputs) != 1 or not steps:
-        return False
-    return call.name in _SPREADS or (call.name in _ON_THE_WAY and _is_spread(trace, call.inputs[0], steps - 1))
-
-
-def _split(graph: Graph, editor: ModuleEditor, site: _Site) -> Node:
-    first, call, result = site.nodes[0], site.calls[0], site.nodes[-1].outputs[0]
+def _split(graph: Graph, editor: Editor, site: _Site) -> Node:
+    first, call, result = site.node, site.calls[0], site.node.outputs[0]
     op = Affine(*site.read({}), Role.NORM_AFFINE, Holds.NOTHING)
     new, source = [], first.inputs[0]
-    if _is_norm_operator(call):
+    if is_norm_operator(call):
         source = Value(result.name, result.shape, result.precision)
         new.append(replace(first, outputs=[source]))
         weight, bias = (slot_of(call.named.get(part)) for part in ("weight", "bias"))
         if weight and bias and weight.tensor.dim() == 1:
             op = replace(op, holds=Holds.BOTH, channels=(_channel_axis(call), len(weight.tensor)))
     name = min(slot.name for slot in site.slots).rpartition(".")[0]
-    kind = type(editor.recorder.modules[name]).__name__
+    kind = editor.identify(site.calls, is_norm=True).kind
     new.append(Node(name or kind, kind, op, [source], [result], site.calls, site.slots))
-    graph.replace(site.nodes, new)
+    graph.replace([first], new)
     return new[-1]
 
 
 def _cancelling_axes(call: Call) -> tuple[int, ...] | None:
     """The axes of an InstanceNorm's mean, if that mean is all that it does with a constant in its input."""
-    if not _is_norm_operator(call) or call.is_hidden or call.inputs != [call.named["input"]]:
+    if not is_norm_operator(call) or call.is_hidden or call.inputs != [call.named["input"]]:
         return None
     shape = call.inputs[0].shape or ()
     is_instance = call.name == "instance_norm" or (len(shape) > 2 and call.named.get("num_groups") == shape[1])

@@ -216,5 +216,9 @@ class Trace:
     """A size that can change is a symbol, as in an exported program."""
 
 
+def slot_of(operand: object) -> Slot | None:
+    return operand.slot if isinstance(operand, Constant) else None
+
+
 def rank(shape: Shape | None) -> int:
     return len(shape or ())

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from bnfold.core.arrays import Array, along, to_vector
 from bnfold.core.graph import Node, Value
 from bnfold.core.layer import Layer
-from bnfold.core.ops import Affine, Role, Sum
+from bnfold.core.ops import Affine, Holds, Role, Sum
 from bnfold.core.plan import Kept, Merge, Plan
 from bnfold.options import Leftover
 from bnfold.torch import leftover, numbers, weighted
@@ -52,7 +52,8 @@ class Changes:
 
     def _maker(self, node: Node, make: Any, *args: Any) -> Maker:
         dtype = self.trace.facts[node.inputs[0]].dtype
-        template = numbers.stored_tensor(next(call for call in node.source if call.constants))
+        call = next((call for call in node.source if call.constants), None)
+        template = numbers.stored_tensor(call) if call else node.source[0].source.meta["val"]
         return lambda exact: make(*args, torch.float64 if exact else dtype, template)
 
     def _edit_layer(self, node: Node) -> None:
@@ -85,10 +86,27 @@ class Changes:
     def _edit_norm(self, node: Node) -> None:
         op, call = node.op, node.source[0]
         assert isinstance(op, Affine)
+        if op.operators is not None:
+            self._replace(node.source, self._multiply_add(node, op.scale if op.holds is Holds.BOTH else None, op.shift))
+            return
         make = partial(numbers.norm_parts if op.role is Role.BATCH_NORM else _affine_parts, op, call)
         for part in make(False):
             stored = self.draft.store(call.named[part].slot.name, partial(_one_of, make, part))
             self.draft.set_argument(self._node(call), part, stored)
+
+    def _multiply_add(self, node: Node, scale: Array | None, shift: Array) -> fx.Node:
+        result, last = self._operand(node.source, node.source[0].inputs[0]), self._node(node.source[-1])
+        if scale is not None:
+            result = self.draft.add(last, aten.mul.Tensor, result, self._store(node, "scale", scale))
+        return self.draft.add(last, aten.add.Tensor, result, self._store(node, "shift", shift))
+
+    def _store(self, node: Node, name: str, array: Array) -> fx.Node | float:
+        """New numbers for an affine, beside its old ones."""
+        constants = [constant for call in node.source for constant in call.constants]
+        if not constants and not array.ndim:
+            return float(array)
+        owner = holder(constants[0]) if constants else node.name
+        return self.draft.store(join(owner, name), self._maker(node, numbers.as_tensor, array))
 
     def _remove(self, norms: list[Node]) -> None:
         copies = needed_copies(self.trace, [node.source for node in norms])
@@ -142,28 +160,22 @@ class Changes:
 
     def _respell(self, kept: Kept, form: Leftover) -> bool:
         """Write a BatchNorm that stays with other operators, if its dtype allows that."""
-        node, draft, spec = kept.calls[0], self.draft, leftover.module_spec(kept, form)
+        node, spec = kept.calls[0], leftover.module_spec(kept, form)
         op = node.op
         if spec is None or kept.role is not Role.BATCH_NORM:
             return False
         assert isinstance(op, Affine) and op.channels is not None
         if not numbers.fits(op, self.trace.facts[node.inputs[0]].dtype):
             return False
-        source, last = self._operand(node.source, node.source[0].inputs[0]), self._node(node.source[-1])
-        owner = holder(next(call for call in node.source if call.constants).constants[0])
-
-        def store(name: str, array: Array) -> fx.Node:
-            return draft.store(join(owner, name), self._maker(node, numbers.as_tensor, array))
-
         axis, channels = op.channels
         scale, shift = to_vector(op.scale, channels), to_vector(op.shift, channels)
         if spec["type"] == "affine":
-            scaled = draft.add(last, aten.mul.Tensor, source, store("scale", along(scale, axis)))
-            result = draft.add(last, aten.add.Tensor, scaled, store("shift", along(shift, axis)))
+            result = self._multiply_add(node, along(scale, axis), along(shift, axis))
         else:
-            tensors = store("scale", scale.reshape(channels, 1, *spec["kernel"])), store("shift", shift)
+            source, last = self._operand(node.source, node.source[0].inputs[0]), self._node(node.source[-1])
+            weight = self._store(node, "scale", scale.reshape(channels, 1, *spec["kernel"]))
             settings = (spec[key] for key in ("stride", "padding", "dilation", "groups"))
-            result = self._convolve(last, source, *tensors, *settings)
+            result = self._convolve(last, source, weight, self._store(node, "shift", shift), *settings)
         self._replace(node.source, result)
         return True
 

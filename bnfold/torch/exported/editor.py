@@ -3,28 +3,22 @@
 Every node can be given tensors of its own, so unlike in a module, sharing blocks nothing.
 """
 
-from collections import defaultdict
-from types import SimpleNamespace
-from typing import cast
-
-from torch import fx, nn
+from torch import fx
 from torch.export import ExportedProgram
 
 from bnfold.core.graph import Graph, Node, Value
 from bnfold.core.layer import BiasSlot
-from bnfold.core.ops import Holds, Opaque
+from bnfold.core.ops import Affine, Holds, Opaque
 from bnfold.core.plan import Merge, NotMerged
 from bnfold.core.reasons import Reason
 from bnfold.errors import InputError
 from bnfold.options import FoldOptions
 from bnfold.torch import weighted
-from bnfold.torch.editor import ModuleEditor
 from bnfold.torch.exported.nodes import arguments, is_kept, module_of, name_of, nodes_read, operators
 from bnfold.torch.lift import Identity
 from bnfold.torch.merging import calls_of, check_writable
 from bnfold.torch.norm_affine import Fills, split_norms
 from bnfold.torch.operators import COPIES, DROPOUTS
-from bnfold.torch.record import Recorder
 from bnfold.torch.trace import Call, Constant, Trace
 from bnfold.torch.weighted import Operands
 
@@ -39,9 +33,7 @@ def holder(constant: Constant) -> str:
 
 class ProgramEditor:
     def __init__(self, program: ExportedProgram, trace: Trace, options: FoldOptions) -> None:
-        self.program, self.options = program, options
-        # The rules for other norms read a recorder's trace, and its modules only to name their class.
-        self.recorder = cast(Recorder, SimpleNamespace(trace=trace, modules=defaultdict(nn.Module)))
+        self.program, self.trace, self.options = program, trace, options
 
     def identify(self, calls: list[Call], is_norm: bool) -> Identity:
         call = calls[0]
@@ -60,14 +52,19 @@ class ProgramEditor:
     def layer_access(self, call: Call, operands: Operands) -> BiasSlot | Reason:
         return Reason.QUANTIZED if _is_quantized(operands.weight) else BiasSlot.FREE
 
-    def norm_access(self, calls: list[Call]) -> Holds | Reason:
+    def folds_arithmetic(self, calls: list[Call]) -> bool:
+        return True
+
+    def affine_access(self, calls: list[Call], op: Affine) -> Holds | Reason:
         if calls[0].writes:
             return Reason.INLINE
+        if op.operators is not None:
+            return op.holds
         parts = [calls[0].named.get(part) for part in weighted.NORM_PARTS]
         return Holds.BOTH if all(isinstance(part, Constant) and part.slot for part in parts) else Holds.NOTHING
 
     def can_merge(self, merge: Merge) -> bool:
-        check_writable(merge, self.recorder.trace)
+        check_writable(merge, self.trace)
         # Two slices of a dynamic axis can be one view on the example, and differ at other sizes.
         sources = {_behind_copies(node) for node in nodes_read(calls_of(merge.replaced), merge.layer.inputs[0])}
         if len(sources) != 1:
@@ -77,10 +74,7 @@ class ProgramEditor:
     def split_norms(self, graph: Graph) -> dict[Node, Fills]:
         if any(name_of(node) in _DECOMPOSED_NORMS for node in operators(self.program.graph_module)):
             raise InputError("norm_affine cannot read decomposed norms. Fold before run_decompositions()")
-        neutral = split_norms(graph, cast(ModuleEditor, self))
-        for node in neutral:
-            node.kind = module_of(node.source[0].source)[1] or node.source[0].name
-        return neutral
+        return split_norms(graph, self)
 
     def add_unseen_norms(self, graph: Graph) -> int:
         """Those in subgraphs stay, and the report must say why. Returns how many there are."""

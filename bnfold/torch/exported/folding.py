@@ -8,7 +8,7 @@ from pathlib import Path
 from torch.export import ExportedProgram
 
 from bnfold.core.graph import Value
-from bnfold.core.planner import plan_folds
+from bnfold.core.planner import PlanOptions, plan_folds
 from bnfold.errors import InputError
 from bnfold.options import FoldOptions, RunOptions
 from bnfold.report.summary import forced_eval_note, mode_and_norm_notes, summarise
@@ -35,13 +35,15 @@ class FoldedProgram:
         self._trace = trace = trace_program(program, self._examples[0])
 
         editor = ProgramEditor(program, trace, options)
-        graph = lift(trace, editor)
-        notes = mode_and_norm_notes(self._forced, count_norms(graph, trace), options.norm_affine)
+        graph = lift(editor)
+        notes = mode_and_norm_notes(self._forced, count_norms(editor), options.norm_affine)
         neutral = editor.split_norms(graph) if options.norm_affine else {}
         if editor.add_unseen_norms(graph):
             notes += ("Subgraphs are not folded. To be rid of those for no_grad, export inside torch.no_grad().",)
         layers = sum(weighted.layer_operands(call) is not None for call in trace.calls)
-        self.plan = plan = plan_folds(graph, editor.can_merge if options.merge else None, options.norm_affine)
+        self.plan = plan = plan_folds(
+            graph, PlanOptions(editor.can_merge if options.merge else None, options.norm_affine)
+        )
         self._draft = Draft(program)
         self._rewritten = Changes(self._draft, trace, plan, options.leftover, neutral).rewritten
         self.model = self._draft.finish()

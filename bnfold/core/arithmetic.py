@@ -1,0 +1,148 @@
+"""Join steps of constant arithmetic into runs, and decide what each run is.
+
+An adapter lifts each Mul, Add, Sub or Div by a constant as a passive `Affine` of one operator. Which of them are a
+BatchNorm, which are plain arithmetic, and which must stay for a runtime to fuse, is decided here for every framework.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from bnfold.core.arrays import ONE, ZERO, varying_axes
+from bnfold.core.graph import Graph, Node, Value
+from bnfold.core.layer import Layer
+from bnfold.core.ops import IDENTITY, Affine, Holds, Permute, Reshape, Role
+from bnfold.core.steps import Does, Steps
+
+_GATE_FACTORS = (1 / 2, 1 / 6)
+"""What GELU and hard-swish multiply by, after their gate."""
+_HARD_SIGMOID_SHIFT = 3
+
+
+class Run(NamedTuple):
+    steps: list[Node]
+    node: Node
+    """Stands for all the steps. It is not in the graph yet: the adapter puts it there if it can rewrite them."""
+
+
+def is_step(node: Node) -> bool:
+    return isinstance(node.op, Affine) and node.op.operators == 1 and node.op.role is Role.PASSIVE
+
+
+def find_runs(
+    graph: Graph, around: Steps, key: Callable[[Value], Hashable], may_join: Callable[[Node, Node], bool]
+) -> list[Run]:
+    """`around` holds the same graph as norms and activations are written, with each value under its `key`."""
+    policy, runs, taken = _Policy(around, key), [], set[Node]()
+    for node in graph.nodes:
+        if is_step(node) and node not in taken and not policy.is_fused(node):
+            steps = policy.run_from(node, may_join)
+            taken.update(steps)
+            runs.append(Run(steps, policy.node_for(steps)))
+    return runs
+
+
+def _affine(node: Node) -> Affine:
+    assert isinstance(node.op, Affine)
+    return node.op
+
+
+def _axes(op: Affine) -> set[int]:
+    return {*varying_axes(op.scale), *varying_axes(op.shift)}
+
+
+def _only_moves(node: Node) -> bool:
+    return node.op is IDENTITY or isinstance(node.op, Permute | Reshape)
+
+
+def _only_reader(node: Node) -> Node | None:
+    value = node.outputs[0]
+    return value.readers[0] if len(value.readers) == 1 and not value.pinned else None
+
+
+def _maker(value: Value) -> Node | None:
+    """The node that computed the numbers in a value, wherever they have been moved since."""
+    while value.producer is not None and _only_moves(value.producer):
+        value = value.producer.inputs[0]
+    return value.producer
+
+
+def _user(node: Node) -> Node | None:
+    """The one node that computes with a result, wherever it has been moved first."""
+    reader = _only_reader(node)
+    while reader is not None and _only_moves(reader):
+        reader = _only_reader(reader)
+    return reader
+
+
+class _Policy:
+    def __init__(self, around: Steps, key: Callable[[Value], Hashable]) -> None:
+        self._around, self._key = around, key
+
+    def _does(self, node: Node | None, does: Does, operands: int) -> bool:
+        step = self._around.producers.get(self._key(node.outputs[0])) if node and node.outputs else None
+        return step is not None and step.does is does and len(step.inputs) == operands
+
+    def _follows_norm(self, node: Node) -> bool:
+        return self._key(node.inputs[0]) in self._around.normalised
+
+    def is_fused(self, node: Node) -> bool:
+        """Whether a step is a number in a pattern that runtimes fuse only while it is whole."""
+        op = _affine(node)
+        if _axes(op):
+            return False
+        if op.shift.any():
+            return bool(op.shift == _HARD_SIGMOID_SHIFT) and self._does(_user(node), Does.FLOOR, 1)
+        follows_gate = self._does(_maker(node.inputs[0]), Does.MULTIPLY, 2)
+        ends_activation = follows_gate and np.isclose(op.scale, _GATE_FACTORS, rtol=1e-2).any()
+        scales_attention = self._does(_user(node), Does.MATRIX_PRODUCT, 2)
+        return bool(ends_activation or scales_attention or self._follows_norm(node))
+
+    def run_from(self, first: Node, may_join: Callable[[Node, Node], bool]) -> list[Node]:
+        """The steps that follow each other along one axis, with nobody else reading in between."""
+        steps, axes, length = [first], _axes(_affine(first)), 1
+        while (node := _only_reader(steps[-1])) and may_join(steps[-1], node):
+            if node.op is not IDENTITY:
+                if not is_step(node) or self.is_fused(node):
+                    break
+                own = _axes(_affine(node))
+                if len(axes | own) > 1 or (not own and self._follows_norm(first)):
+                    break
+                axes, length = axes | own, len(steps) + 1
+            steps.append(node)
+        return steps[:length]
+
+    def node_for(self, steps: list[Node]) -> Node:
+        first, arithmetic = steps[0], [node for node in steps if node.op is not IDENTITY]
+        ops, scale, shift = [_affine(node) for node in arithmetic], ONE, ZERO
+        for op in ops:
+            scale, shift = scale * op.scale, shift * op.scale + op.shift
+        # New numbers are written as Mul and Add, or as Add alone. That must take no more operators than the run has.
+        holds = Holds.BOTH if len(ops) > 1 else Holds.SHIFT if (scale == 1).all() else Holds.NOTHING
+        joined = Affine(scale, shift, Role.PASSIVE, holds, operators=len(ops))
+        joined = replace(joined, role=self._role(arithmetic, joined))
+        kind, source = "+".join(node.kind for node in arithmetic), [part for node in steps for part in node.source]
+        return Node(first.name, kind, joined, first.inputs, steps[-1].outputs, source)
+
+    def _role(self, steps: list[Node], op: Affine) -> Role:
+        first, from_statistics = steps[0], [_affine(node).from_statistics for node in steps]
+        maker = _maker(first.inputs[0])
+        before = maker.op if maker else None
+        scales_and_shifts = bool((op.scale != 1).any() and op.shift.any())
+        # Caffe writes one BatchNorm as the operator, and then a Mul and an Add.
+        completes_norm = isinstance(before, Affine) and before.statistics is not None
+        if any(from_statistics) and (scales_and_shifts or op.holds is Holds.BOTH) and not completes_norm:
+            return Role.BATCH_NORM
+        if self._follows_norm(first):
+            return Role.NORM_AFFINE if len(_axes(op)) == 1 else Role.PASSIVE
+        if not _axes(op):
+            return Role.SCALAR
+        if not scales_and_shifts or completes_norm:
+            return Role.CONSTANT
+        # With its numbers precomputed, a BatchNorm still follows a layer or ends with its β. Input scaling, a flow's
+        # `(x - m) * s` and a quantizer do neither, or round the result.
+        ends_with_shift = maker is not None and _affine(steps[-1]).shift.any()
+        is_like_one = (isinstance(before, Layer) or ends_with_shift) and not self._does(_user(steps[-1]), Does.ROUND, 1)
+        return Role.BATCH_NORM if None in from_statistics and is_like_one else Role.SCALE_AND_SHIFT
