@@ -99,22 +99,22 @@ def bench(
 def load(path: str | os.PathLike[str], model: Any) -> Any:
     """Rebuild a folded PyTorch model from its `.safetensors` file and an unfolded instance of its class."""
     with needs_extra("torch", "bnfold.load"):
-        from bnfold.torch import saving
+        from bnfold.torch.eager import saving
     return saving.load(Path(path), model)
 
 
 def check_mode(model: Any, args: Any = None, kwargs: Mapping[str, Any] | None = None) -> tuple[Finding, ...]:
     """Run a copy of a PyTorch model on an example, and tell what shows that it is not in inference mode."""
     with needs_extra("torch", "bnfold.check_mode"):
-        from bnfold.torch import mode
-    return mode.check_mode(model, args, kwargs)
+        from bnfold.torch.mode_checks import symptoms
+    return symptoms.check_mode(model, args, kwargs)
 
 
 def require_eval() -> AbstractContextManager[None]:
     """Inside the block, a BatchNorm or Dropout that runs in training mode raises `TrainingModeError`."""
     with needs_extra("torch", "bnfold.require_eval"):
-        from bnfold.torch import mode
-    return mode.require_eval()
+        from bnfold.torch.mode_checks import guard
+    return guard.require_eval()
 
 
 def inspect(
@@ -139,5 +139,5 @@ def recalibrate(model: Any, batches: Iterable[Any]) -> Any:
     A batch is a tensor, a tuple or list whose first item is the input, or a dict of keyword arguments.
     """
     with needs_extra("torch", "bnfold.recalibrate"):
-        from bnfold.torch import recalibration
+        from bnfold.torch.survey import recalibration
     return recalibration.recalibrate(model, batches)

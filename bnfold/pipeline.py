@@ -42,7 +42,7 @@ def files_read(model: Any, inputs: Any = None) -> list[Path]:
     """What a run reads beside the model's own file, by real paths."""
     found = [inputs] if isinstance(inputs, str | os.PathLike) else []
     if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() not in TORCH_SUFFIXES:
-        from bnfold.onnx.reading import data_files_of
+        from bnfold.onnx.files.reading import data_files_of
 
         found += data_files_of(Path(model))
     return [Path(os.path.realpath(path)) for path in found]

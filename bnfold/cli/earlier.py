@@ -17,7 +17,7 @@ def is_another_model(path: Path, successor: Path, reshaped: bool) -> bool:
 
 
 def _has_data_files(path: Path) -> bool:
-    from bnfold.onnx.reading import data_files_of
+    from bnfold.onnx.files.reading import data_files_of
 
     return bool(data_files_of(path))
 
@@ -34,7 +34,7 @@ def _structure(file: Path, named: Path) -> object:
             [name] = (name for name in archive.namelist() if name.endswith("/models/model.json"))
             graph = json.loads(archive.read(name))["graph_module"]["graph"]
         return [(node["target"], node["inputs"]) for node in graph["nodes"]], graph["tensor_values"]
-    from bnfold.onnx.reading import parse
+    from bnfold.onnx.files.reading import parse
 
     graph = parse(file.read_bytes(), named).graph
     nodes = [(node.op_type, node.input[:], node.output[:]) for node in graph.node]

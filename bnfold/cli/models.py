@@ -46,7 +46,7 @@ def open_model(
 ) -> Opened:
     if _is_factory(spec) or spec.lower().endswith(TORCH_SUFFIXES):
         with needs_extra("torch", "a PyTorch model"):
-            from bnfold.torch import sources
+            from bnfold.torch.files import sources
         source = sources.open_model(spec, weights, input_shapes, inputs, trust_pickle, seed)
         return Opened(source.model, source.args, source.kwargs, source.notes)
     if weights is not None:
@@ -92,5 +92,5 @@ def _is_checkpoint(spec: str) -> bool:
     if not spec.lower().endswith(".safetensors"):
         return False
     with needs_extra("torch", "a PyTorch model"):
-        from bnfold.torch.checkpoint import is_checkpoint
+        from bnfold.torch.files.checkpoint import is_checkpoint
     return is_checkpoint(Path(spec))

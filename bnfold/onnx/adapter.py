@@ -10,17 +10,17 @@ from typing import Any
 import onnx
 
 from bnfold.errors import InputError, TrainingModeError
-from bnfold.onnx import writing
-from bnfold.onnx.force_eval import in_eval_form
-from bnfold.onnx.inspecting import survey as survey
-from bnfold.onnx.model import Model
-from bnfold.onnx.modes import training_finding
-from bnfold.onnx.mxnet import mend_spatial_flags
-from bnfold.onnx.norm_affine import NORM_OPERATORS
-from bnfold.onnx.reading import Source
-from bnfold.onnx.rounds import fold_all
-from bnfold.onnx.simplify import simplified
-from bnfold.onnx.workspace import Workspace
+from bnfold.onnx.files import writing
+from bnfold.onnx.files.reading import Source
+from bnfold.onnx.fold.force_eval import in_eval_form
+from bnfold.onnx.fold.rounds import fold_all
+from bnfold.onnx.fold.simplify import simplified
+from bnfold.onnx.fold.workspace import Workspace
+from bnfold.onnx.lift.modes import training_finding
+from bnfold.onnx.lift.norm_affine import NORM_OPERATORS
+from bnfold.onnx.model.mxnet import mend_spatial_flags
+from bnfold.onnx.model.owned import Model
+from bnfold.onnx.survey.norms import survey as survey
 from bnfold.options import FoldOptions, RunOptions
 from bnfold.report.summary import forced_eval_note, mode_and_norm_notes, summarise
 from bnfold.report.types import Count, Report, Timing, Verification
@@ -48,7 +48,7 @@ class FoldedOnnx:
         return self._folded.proto
 
     def verify(self, options: RunOptions) -> Verification:
-        from bnfold.onnx import checks  # ONNX Runtime is slow to import, and --no-verify runs nothing
+        from bnfold.onnx.verify import checks  # ONNX Runtime is slow to import, and --no-verify runs nothing
 
         notes = list(self._caveats)
         if self._was_forced:
@@ -59,7 +59,7 @@ class FoldedOnnx:
         return result
 
     def bench(self, options: RunOptions) -> list[Timing]:
-        from bnfold.onnx import latency
+        from bnfold.onnx.verify import latency
 
         return latency.time_models(self._open_reference(), self._folded, options)
 
@@ -101,13 +101,13 @@ def fold(given: Any, options: FoldOptions) -> FoldedOnnx:
 
 
 def verify(first: Any, second: Any, options: RunOptions) -> Verification:
-    from bnfold.onnx import checks
+    from bnfold.onnx.verify import checks
 
     return checks.compare(_checked(first), _checked(second), options)
 
 
 def bench(first: Any, second: Any, options: RunOptions) -> list[Timing]:
-    from bnfold.onnx import latency
+    from bnfold.onnx.verify import latency
 
     return latency.time_models(_checked(first), _checked(second), options)
 

@@ -11,11 +11,12 @@ from bnfold.adapter import Folded
 from bnfold.errors import InputError
 from bnfold.options import FoldOptions, RunOptions
 from bnfold.report.types import Timing, Verification
-from bnfold.torch import checks, mode
-from bnfold.torch.copies import check_stored, copy_model, unwrap
-from bnfold.torch.examples import Example, read_examples
-from bnfold.torch.folding import FoldedModule
-from bnfold.torch.inspecting import survey as survey
+from bnfold.torch.eager import refusals
+from bnfold.torch.eager.folding import FoldedModule
+from bnfold.torch.model.copies import check_stored, copy_model, unwrap
+from bnfold.torch.model.examples import Example, read_examples
+from bnfold.torch.survey.norms import survey as survey
+from bnfold.torch.verify import checks
 
 _ONNX_ONLY = ("simplify", "keep_initializer_inputs")
 
@@ -60,5 +61,5 @@ def _runnable(model: Any) -> nn.Module:
 
         return runnable(model)
     check_stored(model)
-    mode.refuse_training_flags(model)
+    refusals.refuse_training_flags(model)
     return copy_model(unwrap(model))

@@ -7,9 +7,9 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 import bnfold
-from bnfold.onnx.model import Model
-from bnfold.onnx.scope import Scope
-from bnfold.onnx.shapes import infer_types
+from bnfold.onnx.model.owned import Model
+from bnfold.onnx.model.scope import Scope
+from bnfold.onnx.model.shapes import infer_types
 from tests.onnx.builder import Builder, assert_same_function, feed_for, fold, ints, kinds
 
 SWAP = {

@@ -8,7 +8,7 @@ import bnfold
 from bnfold.core import ops
 from bnfold.core.arrays import ONE
 from bnfold.core.layer import Layer
-from bnfold.onnx import affines, layers
+from bnfold.onnx.lift import affines, layers
 from tests.onnx.builder import Builder, fold
 from tests.onnx.test_random_graphs import check
 

@@ -5,8 +5,8 @@ import pytest
 from onnx import TensorProto, numpy_helper
 
 import bnfold
-from bnfold.onnx import affines
-from bnfold.onnx.runtime import Session
+from bnfold.onnx.lift import affines
+from bnfold.onnx.run.runtime import Session
 from bnfold.verification.parts import missed_part
 from tests.onnx.builder import Builder, pair
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from bnfold.torch.call_sites import current_site
+from bnfold.torch.trace.call_sites import current_site
 
 LIMIT = 3
 

@@ -7,7 +7,7 @@ from torch.export import Dim, ExportedProgram, export
 from torch.nn import functional as F
 
 import bnfold
-from bnfold.torch import numbers
+from bnfold.torch.apply import numbers
 from tests.torch.stand_ins import Lambda, Net, assert_same, conv, data, norm, trained
 
 IMAGE = (2, 4, 6, 6)

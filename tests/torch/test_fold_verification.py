@@ -172,6 +172,6 @@ def magnifying():
 
 def test_rounding_that_adds_up_inside_is_judged_fold_by_fold(given, monkeypatch):
     x = torch.randn(IMAGE).bfloat16()
-    monkeypatch.setattr("bnfold.torch.checks._OWN_ERRORS_ALLOWED", 0)
+    monkeypatch.setattr("bnfold.torch.verify.checks._OWN_ERRORS_ALLOWED", 0)
     model = given(magnifying(), x)
     assert "rounding adds up" in bnfold.fold(model, (x,), bench=False).report.verification.notes[-1]

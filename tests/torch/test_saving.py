@@ -15,8 +15,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import bnfold
-from bnfold.torch import exporting
-from bnfold.torch.checkpoint import read_checkpoint, read_safetensors, write_checkpoint
+from bnfold.torch.files import exporting
+from bnfold.torch.files.checkpoint import read_checkpoint, read_safetensors, write_checkpoint
 from tests.torch.checkpoints import version_1
 from tests.torch.stand_ins import Branches, Lambda, Net, assert_same, conv, data, norm, trained
 

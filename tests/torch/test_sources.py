@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import bnfold
-from bnfold.torch.sources import open_model
+from bnfold.torch.files.sources import open_model
 from tests.cli.conftest import cli  # noqa: F401
 from tests.torch import stand_ins
 from tests.torch.stand_ins import Net, assert_same, conv, data, trained

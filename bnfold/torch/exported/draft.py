@@ -14,9 +14,9 @@ from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature, InputKind, InputSpec, TensorArgument
 
-from bnfold.torch.copies import copy_model
 from bnfold.torch.exported.nodes import name_of
-from bnfold.torch.operators import DROPOUTS
+from bnfold.torch.model.copies import copy_model
+from bnfold.torch.model.operators import DROPOUTS
 
 Maker = Callable[[bool], Tensor]
 """Given True, it keeps the numbers in float64."""

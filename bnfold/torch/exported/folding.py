@@ -13,17 +13,19 @@ from bnfold.errors import InputError
 from bnfold.options import FoldOptions, RunOptions
 from bnfold.report.summary import forced_eval_note, mode_and_norm_notes, summarise
 from bnfold.report.types import Count, Report, Timing, Verification
-from bnfold.torch import checks, exporting, weighted
-from bnfold.torch.examples import Example
 from bnfold.torch.exported import modes
-from bnfold.torch.exported.changes import Changes
+from bnfold.torch.exported.access import ProgramEditor
 from bnfold.torch.exported.draft import Draft
-from bnfold.torch.exported.editor import ProgramEditor
 from bnfold.torch.exported.nodes import operators
+from bnfold.torch.exported.rewrite import Changes
 from bnfold.torch.exported.running import PROBES, as_module
 from bnfold.torch.exported.tracing import trace_program
-from bnfold.torch.lift import lift
-from bnfold.torch.norm_affine import count_norms
+from bnfold.torch.files import exporting
+from bnfold.torch.lift import weighted
+from bnfold.torch.lift.graph import lift
+from bnfold.torch.lift.norm_affine import count_norms
+from bnfold.torch.model.examples import Example
+from bnfold.torch.verify import checks
 
 
 class FoldedProgram:

@@ -11,7 +11,7 @@ from bnfold.options import FoldOptions
 from bnfold.report.types import Finding
 from bnfold.torch.exported.draft import Draft
 from bnfold.torch.exported.nodes import arguments, is_kept, module_of, name_of, operators
-from bnfold.torch.training import UPDATES_STATISTICS, operator_effect
+from bnfold.torch.model.training import UPDATES_STATISTICS, operator_effect
 
 _EXPORT_AGAIN = "Call model.eval() and export again"
 _SWITCHES = {"training": False, "train": False, "use_input_stats": False, "dropout_p": 0.0}

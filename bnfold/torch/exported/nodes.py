@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_leaves
 
 from bnfold.core.graph import Value
 from bnfold.options import FoldOptions
-from bnfold.torch.operators import by_name, schema_of
-from bnfold.torch.trace import Call
+from bnfold.torch.model.operators import by_name, schema_of
+from bnfold.torch.trace.calls import Call
 
 
 def operators(module: fx.GraphModule) -> Iterator[fx.Node]:

@@ -9,10 +9,10 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from bnfold.errors import InputError
-from bnfold.torch.archives import quiet
-from bnfold.torch.examples import Example, read_examples
 from bnfold.torch.exported.modes import refuse_training
-from bnfold.torch.given_inputs import own_example
+from bnfold.torch.files.archives import quiet
+from bnfold.torch.files.given_inputs import own_example
+from bnfold.torch.model.examples import Example, read_examples
 
 PROBES = "graph_node"
 """The submodule whose children hand on the inner tensors that verification hooks."""

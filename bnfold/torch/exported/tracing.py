@@ -15,14 +15,14 @@ from torch.utils._pytree import tree_leaves
 from bnfold.core.graph import Value
 from bnfold.core.reasons import Reason
 from bnfold.errors import BnfoldError
-from bnfold.torch import weighted
-from bnfold.torch.copies import isolated
-from bnfold.torch.examples import Example
 from bnfold.torch.exported.nodes import arguments, module_of, name_of, operators
-from bnfold.torch.operators import schema_of
-from bnfold.torch.tensors import is_plain, tensors_in
-from bnfold.torch.trace import Call, Constant, Frame, Slot, Trace
-from bnfold.torch.tracker import Tracker
+from bnfold.torch.lift import weighted
+from bnfold.torch.model.copies import isolated
+from bnfold.torch.model.examples import Example
+from bnfold.torch.model.operators import schema_of
+from bnfold.torch.model.tensors import is_plain, tensors_in
+from bnfold.torch.trace.calls import Call, Constant, Frame, Slot, Trace
+from bnfold.torch.trace.tracker import Tracker
 
 _SIZE_READERS = ("sym_size", "sym_numel", "sym_stride", "sym_storage_offset")
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)

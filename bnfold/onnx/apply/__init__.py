@@ -1,0 +1,1 @@
+"""Write the core's plan into the ONNX graph."""

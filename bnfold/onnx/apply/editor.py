@@ -1,0 +1,220 @@
+"""Edit a model's graphs, and clear away the constants that the edits leave unused."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import NodeProto, TensorProto, helper
+
+from bnfold.core.arrays import Array
+from bnfold.errors import InputError
+from bnfold.onnx.model import tensors
+from bnfold.onnx.model.constants import Constants
+from bnfold.onnx.model.names import Names
+from bnfold.onnx.model.overridable import size_arguments
+from bnfold.onnx.model.owned import Model
+from bnfold.onnx.model.scope import OnnxNode, Scope, arrange, rename_shardings
+
+
+class ModelEditor:
+    """The scopes keep describing the model as it was, so that pending weights can still be computed from it."""
+
+    def __init__(self, model: Model, root: Scope, constants: Constants, names: Names) -> None:
+        self.model, self.constants, self.names = model, constants, names
+        self.graphs = {scope: GraphEditor(self, scope) for scope in root.walk()}
+        self.added_operators = 0
+        """New nodes less removed ones, leaving out those that compute constants."""
+        self._root = root
+        self._baked: set[str] = set()
+        self._walked: set[OnnxNode] = set()
+        self._has_listed_constants = any(constants.has(root, name) for name in root.inputs)
+
+    def rely_on(self, scope: Scope, nodes: Iterable[OnnxNode]) -> None:
+        """Take out of the model's inputs what a fold assumed: these nodes' constants, and those behind their sizes."""
+        if self._has_listed_constants:
+            nodes = list(nodes)
+            self._baked |= self.constants.sources(scope, (name for node in nodes for name in node.inputs))
+            for home, name in size_arguments(scope, nodes, self._walked):
+                self._baked |= self.constants.sources(home, [name])
+
+    def finish(self) -> None:
+        """Write the edits into the protobuf."""
+        for editor in reversed(self.graphs.values()):
+            editor.drop_unused()
+        root = self.graphs[self._root]
+        if self.model.proto.ir_version < 4 and self.model.opset < 9:  # there a Constant node holds floats only
+            self._baked = {name for name in self._baked if self._root.type_of(name).dtype in tensors.PRECISIONS}
+        gone = [name for name in self._root.inputs if name in self._baked or name in root.dropped]
+        if self.model.proto.ir_version < 4:
+            for name in gone:
+                root.move_to_node(name)
+        if gone:
+            inputs = self._root.graph.input
+            arrange(
+                inputs, [value for value in inputs if value.name not in self._baked and value.name not in root.dropped]
+            )
+        for editor in self.graphs.values():
+            editor.commit()
+
+
+class GraphEditor:
+    def __init__(self, owner: ModelEditor, scope: Scope) -> None:
+        self.owner, self.scope, self.fresh = owner, scope, owner.names.fresh
+        self.dropped: set[str] = set()
+        self._uses = scope.count_uses()
+        self._released: list[str] = []
+        self._replacements: dict[OnnxNode, list[NodeProto]] = {}
+        self._leading: list[NodeProto] = []
+        self._after: dict[OnnxNode, list[NodeProto]] = defaultdict(list)
+        self._renames: dict[str, str] = {}
+
+    def constant(self, name: str, dtype: int, shape: Sequence[int], compute: Callable[[Any], Array | None]) -> str:
+        """Add a tensor named after `name`. `compute` takes the numpy type, and may be called only when saving."""
+        model, name = self.owner.model, self.fresh(name)
+
+        def checked() -> Array:
+            try:
+                with np.errstate(over="raise"):
+                    return np.asarray(compute(tensors.numpy_type(dtype))).reshape(shape)
+            except FloatingPointError:
+                raise InputError(
+                    f"the folded tensor '{name}' overflows its type. Protect its layer with --keep"
+                ) from None
+
+        tensor = self._new_tensor(name)
+        tensor.data_type, tensor.dims[:] = dtype, shape
+        if model.data_files and tensors.byte_size(dtype, shape) >= tensors.SMALL_BYTES:
+            tensor.data_location, model.pending[name] = TensorProto.EXTERNAL, checked
+        else:
+            tensor.raw_data = checked().tobytes()
+        return name
+
+    def _new_tensor(self, name: str) -> TensorProto:
+        tensor: TensorProto
+        if self.owner.model.proto.ir_version >= 4:
+            tensor = self.scope.graph.initializer.add(name=name)
+            return tensor
+        # IR 3 would list an initializer as an input of the model.
+        node = self.scope.graph.node.add(op_type="Constant", output=[name])
+        self._leading.append(node)
+        tensor = node.attribute.add(name="value", type=onnx.AttributeProto.TENSOR).t
+        tensor.name = name
+        return tensor
+
+    def move_to_node(self, name: str) -> None:
+        if name not in self.dropped:
+            self._new_tensor(name).CopyFrom(self.scope.initializers[name])
+            self.dropped.add(name)
+
+    def new_node(self, kind: str, inputs: Sequence[str], output: str, name: str, **attributes: Any) -> NodeProto:
+        """It must then be placed, with `replace` or `insert_after`."""
+        self._use(inputs)
+        self.owner.added_operators += 1
+        node: NodeProto = self.scope.graph.node.add(op_type=kind, input=inputs, output=[output], name=name or None)
+        node.attribute.extend(helper.make_attribute(key, value) for key, value in attributes.items())
+        return node
+
+    def replace(self, nodes: Sequence[OnnxNode], new: Sequence[NodeProto] = ()) -> None:
+        """`new` runs where the last of `nodes` did."""
+        for node in nodes:
+            self._release(node.proto.input)
+            self._replacements[node] = []
+            self.owner.added_operators -= not self.owner.constants.has(self.scope, node.outputs[0])
+        self._replacements[nodes[-1]] = list(new)
+
+    def insert_after(self, node: OnnxNode, new: NodeProto) -> None:
+        self._after[node].append(new)
+
+    def set_input(self, node: OnnxNode, position: int, name: str) -> None:
+        """An empty name leaves out the last input."""
+        inputs = node.proto.input
+        inputs.extend([""] * (position + 1 - len(inputs)))
+        self._use([name])
+        self._release([inputs[position]])
+        inputs[position] = name
+        while not inputs[-1]:
+            del inputs[-1]
+
+    def set_attributes(self, node: OnnxNode, **attributes: Any) -> None:
+        """None removes one."""
+        kept = [attribute for attribute in node.proto.attribute if attribute.name not in attributes]
+        arrange(node.proto.attribute, kept)
+        node.proto.attribute.extend(helper.make_attribute(k, v) for k, v in attributes.items() if v is not None)
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        """Applies to all nodes of this graph, new ones too, when the edits are committed."""
+        self._renames.update(names)
+        self._use(name for name in names.values() if self.owner.constants.has(self.scope, name))
+
+    def _enclosing(self, name: str) -> Iterable["GraphEditor"]:
+        """The editors whose count of uses includes this graph's reads of `name`."""
+        scope = self.scope
+        yield self
+        while scope.parent is not None and name in scope.free:
+            scope = scope.parent
+            yield self.owner.graphs[scope]
+
+    def _use(self, names: Iterable[str]) -> None:
+        for name in names:
+            for editor in self._enclosing(name):
+                editor._uses[name] += 1
+
+    def _release(self, names: Iterable[str]) -> None:
+        for name in names:
+            for editor in self._enclosing(name):
+                editor._uses[name] -= 1
+                editor._released.append(name)
+
+    def drop_unused(self) -> None:
+        scope = self.scope
+        while self._released:
+            name = self._released.pop()
+            if self._uses[name] > 0 or not self.owner.constants.has(scope, name):
+                continue
+            node = scope.producers.get(name)
+            if name in scope.initializers:
+                self.dropped.add(name)
+            elif node and node not in self._replacements and not any(self._uses[output] > 0 for output in node.outputs):
+                self.replace([node])
+
+    def commit(self) -> None:
+        if self._replacements or self._after or self._renames or self.dropped or self._leading:
+            self._rearrange()
+        for node in self.scope.nodes:
+            if node not in self._replacements and node.proto.device_configurations:
+                rename_shardings(node.proto, node.inputs, node.outputs)
+
+    def _rearrange(self) -> None:
+        graph = self.scope.graph
+        order = list(self._leading)
+        for node in self.scope.nodes:
+            order += self._replacements.get(node, (node.proto,))
+            order += self._after.get(node, ())
+        arrange(graph.node, order)
+        arrange(graph.initializer, [tensor for tensor in graph.initializer if tensor.name not in self.dropped])
+        renames = self._renames
+        for proto in order:
+            for names in (proto.input, proto.output):
+                if not renames.keys().isdisjoint(listed := names[:]):
+                    names[:] = [renames.get(name, name) for name in listed]
+        self._update_value_info(order)
+
+    def _update_value_info(self, nodes: Sequence[NodeProto]) -> None:
+        infos = self.scope.graph.value_info
+        if not infos:
+            return
+        alive = {name for node in nodes for name in node.output} | (self.scope.given - self.dropped)
+        described = {value.name for value in infos if value.name in alive}.union(self.scope.outputs, self.scope.given)
+        kept = []
+        for value in infos:
+            old = value.name
+            if old not in alive and old in self._renames and self._renames[old] not in described:
+                value.name = self._renames[old]
+                value.ClearField("doc_string")  # these told of the old values
+                value.ClearField("metadata_props")
+                described.add(value.name)
+            if value.name in alive or not (old in self.scope.producers or old in self.dropped):
+                kept.append(value)
+        arrange(infos, kept)

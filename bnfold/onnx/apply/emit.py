@@ -1,0 +1,150 @@
+"""Spell the planner's layers and affines as ONNX nodes.
+
+No new name ends in `_scale` or `_zero_point`: ONNX Runtime's quantizers make such names, and do not check them.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from onnx import NodeProto, helper
+
+from bnfold.core.arrays import Array, to_vector
+from bnfold.core.graph import Node
+from bnfold.core.layer import Layer, rounded
+from bnfold.core.ops import Affine, Holds, Sum, batch_norm_parameters
+from bnfold.core.plan import Merge
+from bnfold.onnx.apply.editor import GraphEditor
+from bnfold.onnx.lift import norm_affine
+from bnfold.onnx.lift.affines import DEFAULT_EPSILON
+from bnfold.onnx.model.scope import OnnxNode
+from bnfold.onnx.model.tensors import numpy_type, onnx_type
+
+
+def array_constant(editor: GraphEditor, name: str, dtype: int, array: Array) -> str:
+    return editor.constant(name, dtype, array.shape, lambda numpy_dtype: rounded(array, numpy_dtype))
+
+
+def _bias(editor: GraphEditor, name: str, layer: Layer, flat: bool) -> str:
+    if not layer.has_bias:
+        return ""
+    shape = (layer.out_channels,) + (1,) * (-layer.out_axis - 1)
+    if not flat and layer.bias is not None:
+        shape = np.broadcast_shapes(shape, layer.bias.shape)
+    return editor.constant(name, onnx_type(layer.precision), shape[:1] if flat else shape, layer.new_bias)
+
+
+def edit_layer(editor: GraphEditor, node: Node, layer: Layer) -> None:
+    main: OnnxNode = node.source[0]
+    side = 1 if main.inputs[0] == node.inputs[0].name else 0
+    weight = main.inputs[side]
+    # ONNX Runtime's quantizer fails on a Conv with a bias unless its weight is an initializer.
+    gains_bias = main.kind == "Conv" and layer.has_bias and not main.input(2)
+    if layer.rescaled or (gains_bias and weight in editor.scope.producers):
+        new = editor.constant(f"{weight}_folded", onnx_type(layer.precision), layer.weight_shape, layer.new_weight)
+        editor.set_input(main, side, new)
+    if main.kind != "MatMul":
+        name = f"{main.inputs[2]}_folded" if main.input(2) else f"{weight}_bias"
+        editor.set_input(main, 2, _bias(editor, name, layer, flat=main.kind != "Gemm"))
+        if main.get("beta", 1.0) != 1.0:
+            editor.set_attributes(main, beta=None)
+    elif len(node.source) == 2:
+        add: OnnxNode = node.source[1]
+        position = int(add.inputs[0] == main.outputs[0])
+        editor.set_input(add, position, _bias(editor, f"{add.inputs[position]}_folded", layer, flat=False))
+    elif layer.has_bias:
+        main.proto.output[0] = editor.fresh(f"{main.outputs[0]}_product")
+        operands = [main.proto.output[0], _bias(editor, f"{weight}_bias", layer, flat=False)]
+        editor.insert_after(main, editor.new_node("Add", operands, main.outputs[0], editor.fresh(f"{node.name}_bias")))
+
+
+def edit_affine(editor: GraphEditor, node: Node, op: Affine) -> None:
+    first: OnnxNode = node.source[0]
+    if first.kind in norm_affine.NORM_OPERATORS:
+        set_norm_parameters(editor, first, op)
+        return
+    if first.kind != "BatchNormalization":
+        editor.replace(node.source, multiply_add(editor, node, op, scaled=op.holds is Holds.BOTH))
+        return
+    dtypes = [editor.scope.type_of(name).dtype or onnx_type(node.outputs[0].precision) for name in first.inputs[1:]]
+    arrays = batch_norm_parameters(
+        op, first.get("epsilon", DEFAULT_EPSILON), lambda a: rounded(a, numpy_type(dtypes[2]))
+    )
+    for position, (dtype, array) in enumerate(zip(dtypes, arrays, strict=True), 1):
+        editor.set_input(first, position, array_constant(editor, f"{first.inputs[position]}_folded", dtype, array))
+
+
+def set_norm_parameters(editor: GraphEditor, node: OnnxNode, op: Affine | None) -> None:
+    """Without `op`, the norm is left with unit scale and no shift."""
+    old = editor.owner.constants.value(editor.scope, node.inputs[1])
+    dtype = helper.np_dtype_to_tensor_dtype(old.dtype)
+    scale, shift = norm_affine.parameters(node, old.shape, op)
+    editor.set_input(node, 1, array_constant(editor, f"{node.inputs[1]}_folded", dtype, scale))
+    editor.set_input(node, 2, "" if shift is None else array_constant(editor, f"{node.inputs[1]}_shift", dtype, shift))
+
+
+def multiply_add(editor: GraphEditor, node: Node, op: Affine, scaled: bool = True) -> list[NodeProto]:
+    source, result, dtype = node.inputs[0].name, node.outputs[0].name, onnx_type(node.outputs[0].precision)
+    nodes = []
+    if scaled:
+        operands = [source, array_constant(editor, f"{result}_factor", dtype, op.scale)]
+        source = editor.fresh(f"{result}_scaled")
+        nodes.append(editor.new_node("Mul", operands, source, node.source[0].proto.name))
+    operands = [source, array_constant(editor, f"{result}_shift", dtype, op.shift)]
+    return [*nodes, editor.new_node("Add", operands, result, editor.fresh(f"{node.name}_shift"))]
+
+
+def depthwise_conv(editor: GraphEditor, node: Node, op: Affine, channels: int, spatial: int) -> NodeProto:
+    result, dtype = node.outputs[0].name, onnx_type(node.outputs[0].precision)
+    weight = to_vector(op.scale, channels).reshape(channels, 1, *[1] * spatial)
+    operands = [
+        node.inputs[0].name,
+        array_constant(editor, f"{result}_factor", dtype, weight),
+        array_constant(editor, f"{result}_shift", dtype, to_vector(op.shift, channels)),
+    ]
+    return editor.new_node(
+        "Conv", operands, result, node.source[0].proto.name, group=channels, kernel_shape=[1] * spatial
+    )
+
+
+def merge_branches(editor: GraphEditor, merge: Merge) -> None:
+    node, layer = merge.layer, merge.layer.op
+    assert isinstance(layer, Layer) and layer.window is not None
+    main: OnnxNode = node.source[0]
+    source, result, dtype = node.inputs[0].name, node.outputs[0].name, onnx_type(layer.precision)
+    bias = list(filter(None, [_bias(editor, f"{main.inputs[1]}_merged_bias", layer, flat=True)]))
+    name = f"{main.inputs[1]}_merged"
+    if main.kind == "MatMul":
+        weight = editor.constant(name, dtype, layer.weight_shape[::-1], lambda d: layer.new_weight(d).T)
+        product = editor.fresh(f"{result}_product") if bias else result
+        new = [editor.new_node("MatMul", [source, weight], product, main.proto.name)]
+        if bias:
+            new.append(editor.new_node("Add", [product, *bias], result, editor.fresh(f"{node.name}_bias")))
+    else:
+        if main.kind == "Gemm" and not bias and editor.owner.model.opset < 11:
+            bias = [array_constant(editor, f"{name}_bias", dtype, np.zeros(layer.out_channels))]
+        strides, dilations, begins, ends = layer.window
+        geometry = {
+            "kernel_shape": layer.weight_shape[2:],
+            "strides": strides,
+            "dilations": dilations,
+            "pads": begins + ends,
+        }
+        attributes = {"transB": 1} if main.kind == "Gemm" else {"group": layer.groups, **geometry}
+        operands = [source, editor.constant(name, dtype, layer.weight_shape, layer.new_weight), *bias]
+        new = [editor.new_node(main.kind, operands, result, main.proto.name, **attributes)]
+    if merge.remainder is not None:
+        new += _running_sum(editor, merge.remainder)
+    editor.replace([member for replaced in merge.replaced for member in replaced.source], new)
+
+
+def _running_sum(editor: GraphEditor, node: Node) -> Sequence[NodeProto]:
+    assert isinstance(node.op, Sum)
+    total, result, nodes = node.inputs[0].name, node.outputs[0].name, []
+    for position in range(1, len(node.inputs)):
+        output = result if position == len(node.inputs) - 1 else editor.fresh(f"{result}_partial")
+        kind = "Add" if node.op.weights[position] > 0 else "Sub"
+        nodes.append(
+            editor.new_node(kind, [total, node.inputs[position].name], output, editor.fresh(f"{node.name}_rest"))
+        )
+        total = output
+    return nodes

@@ -1,0 +1,64 @@
+"""Apply a plan to one ONNX graph. A tensor that keeps its name keeps its value."""
+
+from collections import defaultdict
+
+from bnfold.core.branches import MERGED
+from bnfold.core.graph import Graph, Node, Value
+from bnfold.core.layer import Layer
+from bnfold.core.ops import Affine
+from bnfold.core.plan import Plan
+from bnfold.onnx.apply import emit
+from bnfold.onnx.apply.editor import GraphEditor
+from bnfold.onnx.lift.norm_affine import NORM_OPERATORS
+
+
+def apply(editor: GraphEditor, graph: Graph, plan: Plan) -> dict[str, str]:
+    """Returns the names of the tensors where the folds end, each with its fold."""
+    touched = [*plan.removed, *plan.edited, *(node for merge in plan.merges for node in merge.replaced)]
+    touched += [value.producer for value in plan.blame if value.producer]
+    editor.owner.rely_on(editor.scope, (member for node in touched for member in node.source))
+    for node in plan.edited:
+        if isinstance(node.op, Layer):
+            emit.edit_layer(editor, node, node.op)
+        else:
+            assert isinstance(node.op, Affine)
+            emit.edit_affine(editor, node, node.op)
+    for node in (value.producer for value in plan.blame if value.producer and value.producer.kind != MERGED):
+        for inner in node.source[:-1]:  # the steps within a chain, or a MatMul before its bias
+            editor.rename({inner.outputs[0]: editor.fresh(f"{inner.outputs[0]}_folded")})
+    for merge in plan.merges:
+        emit.merge_branches(editor, merge)
+    renames = _remove(editor, graph, plan)
+    editor.rename(renames)
+    return {renames.get(value.name, value.name): fold for value, fold in plan.edges.items()}
+
+
+def _remove(editor: GraphEditor, graph: Graph, plan: Plan) -> dict[str, str]:
+    """Take out the removed nodes. The values on both sides of one become one tensor, which needs a name."""
+    first: dict[Value, Value] = {}
+    joined: dict[Value, list[Node]] = defaultdict(list)
+    for node in sorted(plan.removed, key=lambda node: node.order):
+        if node.source[0].kind in NORM_OPERATORS:  # only its γ and β go
+            emit.set_norm_parameters(editor, node.source[0], None)
+            continue
+        first[node.outputs[0]] = first.get(node.inputs[0], node.inputs[0])
+        joined[first[node.outputs[0]]].append(node)
+    renames: dict[str, str] = {}
+    for value in (value for node in graph.nodes for value in node.outputs):
+        if value in plan.changed and value not in first and value not in joined:
+            renames[value.name] = editor.fresh(f"{value.name}_folded")
+    for start, nodes in joined.items():
+        members = [start, *(node.outputs[0] for node in nodes)]
+        fixed = [value for value in members if value.pinned or value.producer is None]
+        unchanged = fixed or [value for value in reversed(members) if value not in plan.changed]
+        name = unchanged[0].name if unchanged else editor.fresh(f"{start.name}_folded")
+        renames |= {value.name: name for value in members if value.name != name and value not in fixed}
+        for node in nodes:
+            result = node.outputs[0]
+            if result in fixed[1:]:  # both ends have names that must stay
+                editor.replace(
+                    node.source, [editor.new_node("Identity", [name], result.name, node.source[0].proto.name)]
+                )
+            else:
+                editor.replace(node.source)
+    return renames

@@ -1,0 +1,149 @@
+"""Open an ONNX model, or say in one line why not."""
+
+import math
+import mmap
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf import json_format, text_format
+from google.protobuf.message import DecodeError
+from onnx import serialization
+
+from bnfold.errors import InputError
+from bnfold.files import utf8_name
+from bnfold.onnx.model import tensors
+from bnfold.onnx.model.owned import Model, fingerprint
+from bnfold.onnx.model.scope import invalid
+
+MAX_FILE_BYTES = 2**31
+_PARSE_ERRORS = (DecodeError, text_format.Error, json_format.Error, onnx.parser.ParseError, ValueError, RuntimeError)
+
+
+def format_of(path: Path) -> str:
+    return serialization.registry.get_format_from_file_extension(path.suffix.lower()) or "protobuf"
+
+
+class Source:
+    """What the user gave. Each `open` makes a fresh model to work on, so theirs never changes."""
+
+    def __init__(self, given: Any) -> None:
+        self._proto = given if isinstance(given, onnx.ModelProto) else None
+        self._path: Path | None = None
+        if isinstance(given, str | os.PathLike):
+            self._path = Path(given)
+            self._content = _read(self._path)
+        elif self._proto is None:
+            raise InputError(
+                f"cannot work on a {type(given).__name__}. "
+                "Give the path of an ONNX file, an onnx.ModelProto, a torch.nn.Module or an ExportedProgram"
+            )
+
+    def open(self) -> Model:
+        if self._path is None:
+            assert self._proto is not None
+            model, size = Model(Model(self._proto).copy()), MAX_FILE_BYTES
+        else:
+            model, size = Model(parse(self._content, self._path), self._path), len(self._content)
+        if not (model.proto.HasField("graph") and model.proto.ir_version and model.proto.opset_import):
+            raise _not_onnx(self._path or "the ModelProto")
+        for tensor in tensors.all_tensors(model.proto):
+            dims = tensor.dims[:]
+            if dims and min(dims) < 0:
+                raise invalid(f"the tensor '{tensor.name}' has a negative size")
+            if tensors.is_external(tensor):
+                _locate(tensor, model)
+            elif math.prod(dims) > 4 * size:  # the smallest types pack four to a byte
+                raise invalid(f"the tensor '{tensor.name}' is declared larger than the file that holds it")
+        return model
+
+
+def data_files_of(path: Path) -> set[Path]:
+    """The real paths of the external data that a model names. There are none for a file that is no model."""
+    try:
+        if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
+            return set()
+        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            if content.find(b"location") < 0:  # which spares a model that holds its weights a second parse
+                return set()
+            external = filter(tensors.is_external, tensors.all_tensors(parse(content[:], path)))
+        locations = {entry.value for tensor in external for entry in tensor.external_data if entry.key == "location"}
+        return {Path(os.path.realpath(_place(os.fsdecode(location), path))) for location in locations}
+    except (OSError, ValueError, InputError):
+        return set()
+
+
+def _not_onnx(path: object) -> InputError:
+    return InputError(f"{path} is not an ONNX model, or is cut short or damaged. Export or download it again")
+
+
+def _read(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise InputError(f"{path} is over the 2 GB that an ONNX file can hold. Give the .onnx file, not its data")
+        with open(path, "rb") as file:
+            content = file.read() if path.is_file() else file.read(MAX_FILE_BYTES)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"cannot read {path}: {getattr(error, 'strerror', error)}. Give the path of a model file"
+        ) from None
+    if not content:
+        raise InputError(f"{path} is empty. Export or download it again")
+    _refuse_pointer(content, path)
+    return content
+
+
+def _refuse_pointer(start: bytes, path: Path) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the file itself. Run: git lfs pull")
+
+
+def parse(content: bytes, path: Path) -> onnx.ModelProto:
+    file_format = format_of(path)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # onnx calls its own text syntax experimental
+            text = content if file_format == "protobuf" else content.decode("utf-8-sig")
+            return onnx.load_model_from_string(text, file_format)
+    except UnicodeDecodeError:
+        raise InputError(
+            f"{path} is named as a text format, but is not UTF-8. Save it as UTF-8, or name it .onnx"
+        ) from None
+    except _PARSE_ERRORS as error:
+        if "MaxDepth" in str(error):
+            raise InputError(f"{path} nests subgraphs past protobuf's limit of about 30. Flatten them") from None
+        raise _not_onnx(path) from None
+
+
+def _locate(tensor: onnx.TensorProto, model: Model) -> None:
+    """Check an external tensor's file, and point the tensor at it by its real path."""
+    if model.path is None:
+        raise InputError(f"the data of '{tensor.name}' is in a file that was not loaded. Give the model's path instead")
+    span = tensors.span_of(tensor)
+    if "\0" in span.path:
+        raise invalid(f"the external data entry of '{tensor.name}' is malformed")
+    folders, named = _folders(model.path), _place(span.path, model.path)
+    real = Path(os.path.realpath(named))
+    if os.path.isabs(span.path) or not any(real.is_relative_to(folder) for folder in folders):
+        raise InputError(f"the external data '{span.path}' lies outside the model's folder. Move it next to the model")
+    if not os.path.isfile(real):
+        raise InputError(f"the external data file {named} is missing. Copy it along with the model")
+    if not os.access(real, os.R_OK):
+        raise InputError(f"cannot read the external data file {named}. Check its permissions")
+    if real.stat().st_size < span.offset + span.length:
+        _refuse_pointer(tensors.read_span(tensors.Span(str(real), 0, 64)).tobytes(), named)
+        raise InputError(f"the external data file {named} is too short for '{tensor.name}'. Copy or download it again")
+    name = utf8_name(real)
+    tensors.set_span(tensor, span._replace(path=name))
+    model.data_files.setdefault(name, fingerprint(name))
+
+
+def _folders(model: Path) -> list[Path]:
+    """A model that is a link has its data beside the link or beside its target, as in the Hugging Face cache."""
+    return [Path(os.path.realpath(model.parent)), Path(os.path.realpath(model)).parent]
+
+
+def _place(location: str, model: Path) -> Path:
+    places = [folder / location for folder in _folders(model)]
+    return next(filter(os.path.lexists, places), places[0])

@@ -1,0 +1,44 @@
+"""Turn training-mode BatchNormalization and Dropout into their inference form."""
+
+from bnfold.errors import InputError
+from bnfold.onnx.files.reading import Source
+from bnfold.onnx.fold.workspace import Workspace
+from bnfold.onnx.lift.context import Context
+from bnfold.onnx.model.owned import Model
+from bnfold.onnx.model.scope import OnnxNode
+from bnfold.options import FoldOptions
+
+
+def in_eval_form(source: Source, options: FoldOptions) -> Model:
+    work = Workspace(source.open(), options)
+    editor = work.editor()
+    for context, node in work.training_nodes():
+        graph = editor.graphs[context.scope]
+        if node.kind == "BatchNormalization":
+            _check_convertible(context, node)
+            del node.proto.output[1:]
+            graph.set_attributes(node, training_mode=None)
+        elif node.input(2):
+            graph.set_input(node, 2, "")
+        if context.opset < 7:
+            graph.set_attributes(node, is_test=1)
+    editor.finish()
+    if work.inlining:
+        work.inlining.restore()
+    return work.model
+
+
+def _check_convertible(context: Context, node: OnnxNode) -> None:
+    mean, variance = (context.constants.optional(context.scope, node.input(position)) for position in (3, 4))
+    if mean is None or variance is None or (not mean.any() and (variance == 1).all()):
+        raise InputError(
+            f"--force-eval cannot convert '{node.name}': the file holds no running statistics for it. "
+            "Measure them in PyTorch with bnfold.recalibrate, and export again"
+        )
+    if used := [
+        name for name in node.outputs[1:] if name and (name in context.scope.outputs or context.scope.readers.get(name))
+    ]:
+        raise InputError(
+            f"--force-eval cannot convert '{node.name}': the model uses its updated statistics '{used[0]}'. "
+            "Call model.eval() and export again"
+        )

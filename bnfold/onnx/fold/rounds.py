@@ -1,0 +1,66 @@
+"""Plan and apply until a fresh look at the model finds nothing more, so that folding twice equals folding once."""
+
+from dataclasses import dataclass, field
+
+from bnfold.core.graph import Graph
+from bnfold.core.ops import Affine
+from bnfold.core.plan import Kept, Plan
+from bnfold.onnx.apply.leftover import rewrite_leftovers
+from bnfold.onnx.apply.rewrite import apply
+from bnfold.onnx.fold.workspace import Workspace
+from bnfold.onnx.model.scope import Scope
+
+
+@dataclass
+class Outcome:
+    plan: Plan = field(default_factory=Plan)
+    """The folds and merges of all rounds and graphs, and what the last round kept."""
+    rewritten: set[Kept] = field(default_factory=set)
+    edges: dict[str, str] = field(default_factory=dict)
+    """Tensors of the main graph where a fold ends, each with that fold."""
+    inner_folds: set[str] = field(default_factory=set)
+    """The folds inside subgraphs."""
+    added_operators: int = 0
+
+    @property
+    def changed_anything(self) -> bool:
+        return bool(self.edges or self.inner_folds or self.plan.folds)
+
+
+def fold_all(work: Workspace) -> Outcome:
+    outcome = Outcome()
+    while True:
+        plans, editor = work.plan(), work.editor()
+        is_last = not any(_may_lift_differently(graph, plan) for graph, plan in plans.values())
+        edges: dict[Scope, dict[str, str]] = {}
+        for scope, (graph, plan) in plans.items():
+            if is_last:
+                outcome.rewritten.update(rewrite_leftovers(editor.graphs[scope], plan, work.options.leftover))
+                outcome.plan.kept += plan.kept
+                outcome.plan.unmerged |= plan.unmerged
+            edges[scope] = apply(editor.graphs[scope], graph, plan)
+            outcome.plan.folds += plan.folds
+            outcome.plan.merges += plan.merges
+        editor.finish()
+        outcome.added_operators += editor.added_operators
+        _note_edges(outcome, work.root, edges)
+        if is_last:
+            return outcome
+        work.refresh()
+
+
+def _may_lift_differently(graph: Graph, plan: Plan) -> bool:
+    """Edits can join two chains of constants, change a chain's role, or show that two branches share an input."""
+    joins_forks = any(len(node.inputs[0].readers) > 1 and len(node.outputs[0].readers) > 1 for node in plan.removed)
+    has_chains = any(isinstance(node.op, Affine) and node.op.operators for node in graph.nodes)
+    return bool(plan.merges) or joins_forks or (bool(plan.folds) and (has_chains or bool(plan.kept)))
+
+
+def _note_edges(outcome: Outcome, root: Scope, edges: dict[Scope, dict[str, str]]) -> None:
+    """Tensors inside a subgraph cannot be read, so the outputs of the node that holds it stand in."""
+    for node in (node for node in root.nodes if node.bodies):
+        scopes = (scope for body in node.bodies for scope in body.walk())
+        if folds := list(dict.fromkeys(fold for scope in scopes for fold in edges[scope].values())):
+            outcome.inner_folds.update(folds)
+            outcome.edges |= dict.fromkeys(node.outputs, "' or '".join(folds[:3]))
+    outcome.edges |= edges[root]

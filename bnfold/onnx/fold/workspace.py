@@ -1,0 +1,81 @@
+"""A model made ready for lifting: functions expanded, graphs indexed, shapes and constants known."""
+
+from collections.abc import Iterator
+
+from bnfold.core.graph import Graph
+from bnfold.core.plan import Plan
+from bnfold.core.planner import PlanOptions, plan_folds
+from bnfold.core.reasons import Reason
+from bnfold.onnx.apply.editor import ModelEditor
+from bnfold.onnx.lift.context import Context
+from bnfold.onnx.lift.graph import lift
+from bnfold.onnx.lift.modes import in_training_mode
+from bnfold.onnx.model.constants import Constants
+from bnfold.onnx.model.functions import Inlining
+from bnfold.onnx.model.mxnet import mend_spatial_flags
+from bnfold.onnx.model.names import Names
+from bnfold.onnx.model.overridable import overridable_inputs
+from bnfold.onnx.model.owned import Model
+from bnfold.onnx.model.scope import OnnxNode, Scope
+from bnfold.onnx.model.shapes import infer_types
+from bnfold.options import FoldOptions
+
+
+class Workspace:
+    def __init__(self, model: Model, options: FoldOptions) -> None:
+        self.model, self.options = mend_spatial_flags(model), options
+        root = Scope(model.proto.graph)
+        self.inlining = Inlining(model.proto, root) if model.proto.functions else None
+        root = Scope(model.proto.graph) if self.inlining else root
+        self._overridable = overridable_inputs(root, model.proto.ir_version, options.keep_initializer_inputs)
+        self._index(root)
+        self._names = Names(self.root)  # for all edits: a name that went must not come back with another value
+
+    def editor(self) -> ModelEditor:
+        return ModelEditor(self.model, self.root, self.constants, self._names)
+
+    def refresh(self) -> None:
+        """After an editor has finished."""
+        self._index(Scope(self.model.proto.graph))
+
+    def _index(self, root: Scope) -> None:
+        self.root, root.overridable = root, self._overridable
+        self._kept = set(self._protected(root, False)) if self.options.keep else set()
+        self._analyse(symbolic=False)
+
+    def _protected(self, scope: Scope, inherited: bool) -> Iterator[OnnxNode]:
+        callers = self.inlining.callers if self.inlining else {}
+        for node in scope.nodes:
+            kept = self.options.keeps(node.name, *node.outputs[:1], *callers.get(node.name, ())) or inherited
+            if kept:
+                yield node
+            for body in node.bodies:
+                yield from self._protected(body, kept)
+
+    def _analyse(self, symbolic: bool) -> None:
+        infer_types(self.model, self.root, symbolic)
+        opset = self.model.opset
+        self.constants = Constants(self.model, self.root)
+        self.contexts = [
+            Context(scope, self.constants, opset, self._kept.__contains__, self.options.norm_affine)
+            for scope in self.root.walk()
+        ]
+
+    def training_nodes(self) -> list[tuple[Context, OnnxNode]]:
+        """Those in training mode that the user has not called deliberate."""
+        nodes = ((context, node) for context in self.contexts for node in context.scope.nodes)
+        found = ((context, node) for context, node in nodes if in_training_mode(context, node))
+        return [(context, node) for context, node in found if node not in self._kept]
+
+    def plan(self) -> dict[Scope, tuple[Graph, Plan]]:
+        plans = self._plan()
+        blockers = (b for _, plan in plans.values() for kept in plan.kept for b in kept.blockers.values())
+        if any(c.unshaped for c in self.contexts) or any(b.reason is Reason.UNKNOWN_SHAPE for b in blockers):
+            self._analyse(symbolic=True)
+            plans = self._plan()
+        return plans
+
+    def _plan(self) -> dict[Scope, tuple[Graph, Plan]]:
+        options = PlanOptions((lambda _merge: True) if self.options.merge else None, self.options.norm_affine)
+        graphs = {context.scope: lift(context) for context in self.contexts}
+        return {scope: (graph, plan_folds(graph, options)) for scope, graph in graphs.items()}

@@ -1,0 +1,89 @@
+"""Lift BatchNormalization, and Mul, Add, Sub and Div by constants."""
+
+import math
+import re
+
+import numpy as np
+
+from bnfold.core.arrays import ONE, ZERO, Array, varying_axes
+from bnfold.core.ops import Affine, Holds, Role, batch_norm
+from bnfold.core.reasons import Reason
+from bnfold.core.reshape import MAX_ELEMENTS
+from bnfold.errors import InputError
+from bnfold.onnx.lift.context import Context, Lifted, Unliftable
+from bnfold.onnx.lift.modes import has_training_flag
+from bnfold.onnx.model.scope import OnnxNode
+from bnfold.onnx.model.tensors import PRECISIONS
+
+ARITHMETIC = ("Add", "Sub", "Mul", "Div")
+DEFAULT_EPSILON = float(np.float32(1e-5))
+_BATCH_NORM_NAME = re.compile(r"(?<![a-z])bn(?![a-z])|batch_?norm", re.IGNORECASE)
+
+
+def lift_batch_norm(context: Context, node: OnnxNode) -> Lifted:
+    if len(node.inputs) != 5 or not all(node.inputs):
+        raise ValueError("it needs five inputs")
+    if has_training_flag(context, node):
+        raise Unliftable(Reason.BATCH_STATISTICS)
+    parameters = [context.constant(name) for name in node.inputs[1:]]
+    shape = parameters[0].shape
+    if any(array.shape != shape for array in parameters) or not parameters[0].size:
+        raise ValueError("its scale, bias, mean and variance differ in shape")
+    gamma, beta, mean, variance = (array.ravel() for array in parameters)
+    rank = len(context.shape(node.inputs[0]) or ())
+    try:
+        op = batch_norm(gamma, beta, mean, variance, node.get("epsilon", DEFAULT_EPSILON), min(1 - rank, -1))
+    except ValueError as error:
+        raise InputError(
+            f"BatchNormalization '{node.name}' {error}. Export the model from a sound checkpoint"
+        ) from None
+    if not rank:
+        raise Unliftable(Reason.UNKNOWN_SHAPE)
+    if len(shape) > 1 and node.get("spatial", 1) == 0:  # statistics for each position, up to opset 8
+        op = Affine(op.scale.reshape(shape), op.shift.reshape(shape), Role.BATCH_NORM, Holds.NOTHING)
+    return Lifted(op, node.inputs[:1], node.outputs[:1], [node])
+
+
+def lift_step(context: Context, node: OnnxNode) -> Lifted:
+    """A Mul, Add, Sub or Div with one constant operand. The core joins such steps and decides what they are."""
+    position = int(context.is_constant(node.inputs[0]))
+    source, constant = node.inputs[position], node.inputs[1 - position]
+    scale, shift = _step(context, node, source)
+    is_named = max(scale.size, shift.size) > 1 and _BATCH_NORM_NAME.search(f"{node.name} {constant}")
+    from_statistics = True if is_named or context.constants.has_root(context.scope, constant) else None
+    op = Affine(scale, shift, Role.PASSIVE, Holds.NOTHING, operators=1, from_statistics=from_statistics)
+    return Lifted(op, [source], node.outputs, [node])
+
+
+def _step(context: Context, node: OnnxNode, source: str) -> tuple[Array, Array]:
+    """The scale and shift that one node applies to `source`."""
+    constant_first = node.inputs[1] == source
+    name = node.inputs[not constant_first]
+    if node.kind == "Div" and constant_first:
+        raise Unliftable(Reason.NONLINEAR)
+    dtype, shape = context.scope.type_of(name)
+    if dtype not in PRECISIONS or math.prod(size for size in shape or () if isinstance(size, int)) > MAX_ELEMENTS:
+        raise Unliftable
+    number = context.constant(name).astype(np.float64)
+    if not number.size or not np.isfinite(number).all() or (node.kind == "Div" and not number.all()):
+        raise Unliftable
+    _check_no_broadcast(context, source, number)
+    number = number.reshape(()) if number.size == 1 else number.reshape(number.shape[varying_axes(number)[0] :])
+    if node.kind in ("Mul", "Div"):
+        return (number if node.kind == "Mul" else 1 / number), ZERO
+    return (-ONE, number) if node.kind == "Sub" and constant_first else (ONE, -number if node.kind == "Sub" else number)
+
+
+def _check_no_broadcast(context: Context, source: str, number: Array) -> None:
+    """Removing a constant that enlarges its operand would change the result's shape."""
+    shape = context.shape(source)
+    if number.ndim == 0:
+        return
+    if shape is not None and number.ndim > len(shape):
+        raise Unliftable
+    sizes = [shape[axis] if shape else None for axis in varying_axes(number)]
+    if shape is None or not all(isinstance(size, int) for size in sizes):
+        context.unshaped.update([source] if len(sizes) == 1 else [])
+        raise Unliftable(Reason.UNKNOWN_SHAPE)
+    if sizes != [size for size in number.shape if size > 1]:
+        raise Unliftable

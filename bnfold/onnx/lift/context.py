@@ -1,0 +1,83 @@
+"""What the lifting rules may ask about one graph."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from bnfold.core.arrays import Array
+from bnfold.core.graph import Shape
+from bnfold.core.ops import Op
+from bnfold.core.reasons import Reason
+from bnfold.onnx.model.constants import Constants
+from bnfold.onnx.model.scope import OnnxNode, Scope
+
+
+class Lifted(NamedTuple):
+    """One neutral node, which may stand for a run of ONNX nodes."""
+
+    op: Op
+    inputs: list[str]
+    outputs: list[str]
+    nodes: list[OnnxNode]
+
+
+class Unliftable(Exception):
+    """The node must be treated as opaque."""
+
+    def __init__(self, reason: Reason = Reason.NO_RULE) -> None:
+        self.reason = reason
+
+
+@dataclass
+class Context:
+    scope: Scope
+    constants: Constants
+    opset: int
+    is_kept: Callable[[OnnxNode], bool]
+    norm_affine: bool = False
+    unshaped: set[str] = field(default_factory=set, init=False)
+    """The tensors whose arithmetic could not be lifted for want of their shape."""
+
+    @cached_property
+    def has_exact_sizes(self) -> bool:
+        """A body's declared sizes may be stale, and before opset 22 inference and runtimes round pools differently."""
+        rounds_up = self.opset < 22 and any(node.get("ceil_mode") for node in self.scope.nodes)
+        return self.scope.parent is None and not rounds_up
+
+    def is_constant(self, name: str) -> bool:
+        return self.constants.has(self.scope, name)
+
+    def require_constants(self, *names: str) -> None:
+        if reason := self.constants.obstacle(self.scope, names):
+            raise Unliftable(reason)
+
+    def constant(self, name: str) -> Array:
+        self.require_constants(name)
+        return self.constants.value(self.scope, name)
+
+    def integers(self, node: OnnxNode, attribute: str, position: int) -> list[int] | None:
+        """An argument that older opsets give as an attribute and newer ones as an input."""
+        if attribute in node.attributes:
+            return list(node.attributes[attribute].ints)
+        if not node.input(position):
+            return None
+        if not self.is_constant(node.inputs[position]):
+            raise Unliftable(Reason.UNKNOWN_SHAPE)
+        return [int(number) for number in self.constant(node.inputs[position]).ravel()]
+
+    def shape(self, name: str) -> Shape | None:
+        return self.scope.type_of(name).shape
+
+    def rank(self, name: str) -> int:
+        if (shape := self.shape(name)) is None:
+            raise Unliftable(Reason.UNKNOWN_SHAPE)
+        return len(shape)
+
+    def from_end(self, axis: int, name: str) -> int:
+        """An axis of the named value, counted from the end."""
+        if axis < 0 and self.shape(name) is None:
+            return axis
+        if not -self.rank(name) <= axis < self.rank(name):
+            raise ValueError(f"axis {axis} is out of range")
+        return axis if axis < 0 else axis - self.rank(name)

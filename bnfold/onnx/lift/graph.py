@@ -1,0 +1,97 @@
+"""Lift one ONNX graph to the neutral graph."""
+
+from bnfold.core.arithmetic import find_runs, is_step
+from bnfold.core.graph import Graph, Node, Value
+from bnfold.core.ops import Opaque, ShapeOnly
+from bnfold.core.precision import FLOAT32
+from bnfold.core.reasons import Reason
+from bnfold.errors import first_line
+from bnfold.onnx.lift.context import Context, Lifted, Unliftable
+from bnfold.onnx.lift.norm_affine import NORM_OPERATORS, split_norm
+from bnfold.onnx.lift.steps import read_steps
+from bnfold.onnx.lift.table import LEGACY_RULES, RULES
+from bnfold.onnx.model.scope import OnnxNode, invalid
+from bnfold.onnx.model.tensors import PRECISIONS
+
+
+def lift(context: Context) -> Graph:
+    """Each node's `source` is the list of ONNX nodes that it stands for."""
+    scope, graph = context.scope, Graph()
+    values: dict[str, Value] = {}
+    pins = _pins(context)
+
+    def value(name: str) -> Value:
+        if name not in values:
+            dtype, shape = scope.type_of(name)
+            values[name] = Value(name, shape, PRECISIONS.get(dtype, FLOAT32), pins.get(name))
+            if name not in scope.producers and context.is_constant(name):
+                values[name].pinned = Reason.NO_RULE
+        return values[name]
+
+    def add(lifted: Lifted) -> None:
+        first = lifted.nodes[0]
+        inputs, outputs = ([value(name) for name in names] for names in (lifted.inputs, lifted.outputs))
+        graph.add(Node(first.name, first.kind, lifted.op, inputs, outputs, lifted.nodes))
+
+    covered: set[OnnxNode] = set()
+    for node in scope.nodes:
+        if node in covered:
+            continue
+        if node.outputs and context.is_constant(node.outputs[0]):
+            # It may still read an activation's shape or type, which must then stay in the graph.
+            if watched := [name for name in node.inputs if name and not context.is_constant(name)]:
+                add(Lifted(ShapeOnly(), watched, [], [node]))
+            continue
+        parts = _lift_node(context, node)
+        covered.update(parts[0].nodes[1:])
+        for part in parts:
+            add(part)
+        # Whatever else the node reads, such as a PRelu's slope, must not change either.
+        others = [name for name in node.inputs if name and not context.is_constant(name)]
+        for name in parts[0].inputs:
+            if name in others:
+                others.remove(name)
+        if others:
+            add(Lifted(Opaque(), others, [], [node]))
+    if context.unshaped or any(map(is_step, graph.nodes)):
+        _join_arithmetic(context, graph)
+    return graph
+
+
+def _join_arithmetic(context: Context, graph: Graph) -> None:
+    around = read_steps(context)
+    for run in find_runs(graph, around, lambda value: value.name, may_join=lambda _first, _second: True):
+        graph.replace(run.steps, [run.node])
+    graph.refresh()
+    if not context.norm_affine:  # a norm's γ and β would stay anyway, so their shapes are not worth a slow search
+        context.unshaped -= around.normalised.keys()
+
+
+def _pins(context: Context) -> dict[str, Reason]:
+    scope = context.scope
+    border = Reason.CAPTURED if scope.parent else Reason.BOUNDARY
+    return {
+        **dict.fromkeys((*scope.captured, *scope.free), Reason.CAPTURED),
+        **dict.fromkeys((*scope.inputs, *scope.outputs), border),
+        **dict.fromkeys(scope.annotated, Reason.QUANTIZED),
+    }
+
+
+def _lift_node(context: Context, node: OnnxNode) -> list[Lifted]:
+    rule = (RULES if context.opset >= 7 else LEGACY_RULES).get(node.kind)
+    try:
+        if context.is_kept(node):
+            raise Unliftable(Reason.KEPT)
+        if context.norm_affine and node.kind in NORM_OPERATORS:
+            return split_norm(context, node)
+        if rule is None:
+            raise Unliftable(Reason.QUANTIZED if "Integer" in node.kind or "QLinear" in node.kind else Reason.NO_RULE)
+        lifted = rule(context, node)
+        if not (lifted.inputs and lifted.outputs and all(lifted.inputs) and all(lifted.outputs)):
+            raise Unliftable
+        return [lifted]
+    except Unliftable as refusal:
+        op = Opaque(refusal.reason, is_batch_norm=node.kind == "BatchNormalization")
+        return [Lifted(op, list(filter(None, node.inputs)), list(filter(None, node.outputs)), [node])]
+    except (ValueError, TypeError, IndexError, AttributeError, ZeroDivisionError) as error:
+        raise invalid(f"the {node.kind} node '{node.name}' is malformed ({first_line(error)})") from None

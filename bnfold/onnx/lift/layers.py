@@ -1,0 +1,132 @@
+"""Lift Conv, ConvTranspose, Gemm and MatMul."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from bnfold.core.arrays import Array, along, is_vector
+from bnfold.core.layer import BiasSlot, Layer, Window
+from bnfold.core.reasons import Reason
+from bnfold.onnx.lift.context import Context, Lifted, Unliftable
+from bnfold.onnx.model.scope import OnnxNode
+from bnfold.onnx.model.tensors import PRECISIONS
+
+
+def _weight(context: Context, name: str) -> dict[str, Any]:
+    """The fields of a `Layer` that describe its weight, which is not read here if its type is known."""
+    context.require_constants(name)
+    dtype, shape = context.scope.type_of(name)
+    if shape is None or not all(isinstance(size, int) for size in shape):
+        shape = context.constant(name).shape
+    if dtype not in PRECISIONS or 0 in shape:
+        raise Unliftable(Reason.NO_RULE if dtype else Reason.UNKNOWN_SHAPE)
+    return {"read_weight": partial(context.constant, name), "weight_shape": shape, "precision": PRECISIONS[dtype]}
+
+
+def _bias(context: Context, name: str) -> Array | None:
+    return context.constant(name).astype(np.float64) if name else None
+
+
+def lift_conv(context: Context, node: OnnxNode) -> Lifted:
+    weight, bias = _weight(context, node.inputs[1]), _bias(context, node.input(2))
+    shape, groups = weight["weight_shape"], node.get("group", 1)
+    if len(shape) < 3 or groups < 1 or shape[0] % groups:
+        raise ValueError(f"a weight of shape {list(shape)} does not suit {groups} group(s)")
+    axis, transposed = 1 - len(shape), node.kind == "ConvTranspose"
+    window = None if transposed else _window(context, node, shape[2:])
+    layer = Layer(
+        **weight,
+        bias=None if bias is None else along(bias, axis),
+        inputs_first=transposed,
+        groups=groups,
+        in_axis=axis,
+        out_axis=axis,
+        sees_zeros=_leaves_gaps(node, shape[2:])
+        if transposed
+        else window is None or any(window.pads_begin + window.pads_end),
+        window=window,
+    )
+    if bias is not None and bias.shape != (layer.out_channels,):
+        raise ValueError(f"its bias has shape {list(bias.shape)}, not [{layer.out_channels}]")
+    return Lifted(layer, node.inputs[:1], node.outputs, [node])
+
+
+def _leaves_gaps(node: OnnxNode, kernel: tuple[int, ...]) -> bool:
+    """Only a pointwise ConvTranspose gives every output the same weights to sum."""
+    sized_by_hand = any(node.get("output_padding", ())) or "output_shape" in node.attributes
+    return sized_by_hand or any(size != 1 for size in (*kernel, *node.get("strides", ())))
+
+
+def _window(context: Context, node: OnnxNode, kernel: tuple[int, ...]) -> Window | None:
+    """None where the padding depends on a size that is not known."""
+    rank, mode = len(kernel), node.get("auto_pad", "NOTSET")
+    strides, dilations = (tuple(node.get(name) or (1,) * rank) for name in ("strides", "dilations"))
+    pads = (node.get("pads") if mode in ("NOTSET", "") else None) or [0] * 2 * rank
+    if (len(strides), len(dilations), len(pads)) != (rank, rank, 2 * rank) or min(*strides, *dilations) < 1:
+        raise ValueError("its strides, dilations or pads do not suit its weight")
+    if mode.startswith("SAME"):
+        sizes = ((context.has_exact_sizes and context.shape(node.inputs[0])) or (None,) * rank)[-rank:]
+        for axis, (size, stride) in enumerate(zip(sizes, strides, strict=True)):
+            reach = (kernel[axis] - 1) * dilations[axis]
+            # With a stride far over the kernel, ONNX Runtime pads by a negative amount where the spec says none.
+            if stride > reach + 2 or (reach and stride > 1 and not isinstance(size, int)):
+                return None
+            total = max(reach - ((size - 1) % stride if isinstance(size, int) else 0), 0)
+            pads[axis] = total // 2 if mode == "SAME_UPPER" else total - total // 2
+            pads[axis + rank] = total - pads[axis]
+    return None if min(pads) < 0 else Window(strides, dilations, tuple(pads[:rank]), tuple(pads[rank:]))
+
+
+_POINTWISE = Window((), (), (), ())
+
+
+def _weight_side(context: Context, node: OnnxNode) -> int:
+    """Which of a product's two inputs is the weight."""
+    return 0 if context.is_constant(node.inputs[0]) and not context.is_constant(node.inputs[1]) else 1
+
+
+def lift_gemm(context: Context, node: OnnxNode) -> Lifted:
+    side = _weight_side(context, node)
+    weight, bias = _weight(context, node.inputs[side]), _bias(context, node.input(2))
+    transposed = [bool(node.get(name, 0)) for name in ("transA", "transB")]
+    if len(weight["weight_shape"]) != 2 or (transposed[0] and context.opset >= 29 and context.rank(node.inputs[0]) < 2):
+        raise Unliftable
+    beta, out_axis = node.get("beta", 1.0), -1 if side else -2
+    layer = Layer(
+        **weight,
+        bias=None if bias is None else beta * bias if beta else np.zeros(()),
+        inputs_first=transposed[side] != bool(side),
+        in_axis=-1 if transposed[1 - side] != bool(side) else -2,
+        out_axis=out_axis,
+        gain=node.get("alpha", 1.0),
+        window=_POINTWISE if side and not transposed[0] else None,
+    )
+    if bias is not None:
+        np.broadcast_shapes(bias.shape, along(np.empty(layer.out_channels), out_axis).shape)
+    return Lifted(layer, [node.inputs[1 - side]], node.outputs, [node])
+
+
+def lift_matmul(context: Context, node: OnnxNode) -> Lifted:
+    """With the Add after it, if that is a bias."""
+    side = _weight_side(context, node)
+    weight, source, axis = _weight(context, node.inputs[side]), node.inputs[1 - side], -1 if side else -2
+    if len(weight["weight_shape"]) != 2 or (not side and context.rank(source) < 2):
+        raise Unliftable
+    layer = Layer(
+        **weight,
+        bias=None,
+        inputs_first=bool(side),
+        in_axis=axis,
+        out_axis=axis,
+        bias_slot=BiasSlot.OPERATOR,
+        window=_POINTWISE if side else None,
+    )
+    add = context.scope.only_reader(node.outputs[0])
+    if add is not None and add.kind == "Add" and len(add.inputs) == 2 and not context.is_kept(add):
+        bias = context.constants.optional(context.scope, add.inputs[add.inputs[0] == node.outputs[0]])
+        rank = len(context.shape(node.outputs[0]) or (None,))
+        if bias is not None and bias.ndim <= rank and is_vector(bias, axis, layer.out_channels):
+            layer.bias = along(bias.astype(np.float64), axis)
+            return Lifted(layer, [source], add.outputs, [node, add])
+    return Lifted(layer, [source], node.outputs, [node])

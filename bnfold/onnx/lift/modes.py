@@ -1,0 +1,41 @@
+"""Whether a BatchNormalization or Dropout runs in training mode. The spelling depends on the opset."""
+
+from bnfold.onnx.lift.context import Context
+from bnfold.onnx.model.scope import OnnxNode
+from bnfold.report.types import Finding
+
+_REMEDY = (
+    "Call model.eval() and export again, without training=TrainingMode.TRAINING. "
+    "Folding with --force-eval converts this file instead; naming the node in --keep says that it is deliberate."
+)
+_EFFECTS = {
+    "BatchNormalization": "it normalises with each batch's statistics, so an answer depends on the other samples",
+    "Dropout": "it zeroes values at random, so two runs differ",
+}
+
+
+def in_training_mode(context: Context, node: OnnxNode) -> bool:
+    """Not a BatchNormalization of a constant, which is how weights are standardised."""
+    return has_training_flag(context, node) and (node.kind == "Dropout" or not context.is_constant(node.input(0)))
+
+
+def has_training_flag(context: Context, node: OnnxNode) -> bool:
+    if node.kind not in _EFFECTS:
+        return False
+    if context.opset < 7:
+        return not node.get("is_test", 0)
+    if node.kind == "BatchNormalization":
+        return bool(node.get("training_mode", 0)) if context.opset >= 14 else any(node.outputs[1:])
+    flag = context.constants.optional(context.scope, node.input(2))
+    return flag is not None and bool(flag.any()) and not is_inactive_dropout(context, node)
+
+
+def is_inactive_dropout(context: Context, node: OnnxNode) -> bool:
+    """False also where a run-time input decides."""
+    ratio, flag = (context.constants.optional(context.scope, node.input(position)) for position in (1, 2))
+    return not node.input(2) or any(value is not None and not value.any() for value in (ratio, flag))
+
+
+def training_finding(node: OnnxNode) -> Finding:
+    message = f"{node.kind} is in training mode: {_EFFECTS[node.kind]}"
+    return Finding(code="training-mode", layer=node.name, message=message, remedy=_REMEDY)

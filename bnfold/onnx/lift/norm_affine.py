@@ -1,0 +1,50 @@
+"""Split a norm operator into its normalising part, which stays, and its γ and β, which can fold."""
+
+import numpy as np
+
+from bnfold.core.arrays import Array, along, compact, varying_axes
+from bnfold.core.ops import Affine, Holds, Normalize, Op, Opaque, Role
+from bnfold.core.reasons import Reason
+from bnfold.onnx.lift.context import Context, Lifted, Unliftable
+from bnfold.onnx.model.scope import OnnxNode
+
+PER_CHANNEL = ("InstanceNormalization", "GroupNormalization")
+"""Their γ and β are vectors along axis 1. The others' broadcast as they are."""
+WITHOUT_SHIFT = ("RMSNormalization", "SimplifiedLayerNormalization")
+NORM_OPERATORS = (*PER_CHANNEL, *WITHOUT_SHIFT, "LayerNormalization")
+
+
+def split_norm(context: Context, node: OnnxNode) -> list[Lifted]:
+    source, result = node.inputs[0], node.outputs[0]
+    if node.kind == "GroupNormalization" and context.opset < 21:
+        raise Unliftable  # there γ and β are one for each group
+    normalise: Op = Opaque(Reason.NONLINEAR)
+    if node.kind == "InstanceNormalization":
+        normalise = Normalize(tuple(range(2 - context.rank(source), 0)))
+    scale = context.constant(node.inputs[1]).astype(np.float64)
+    shift = context.constant(node.inputs[2]).astype(np.float64) if node.input(2) else np.zeros(())
+    if not (np.isfinite(scale).all() and np.isfinite(shift).all()):
+        raise Unliftable(Reason.OUT_OF_RANGE)
+    if (scale == 1).all() and not shift.any():
+        return [Lifted(normalise, [source], list(filter(None, node.outputs)), [node])]
+    channels = None
+    if node.kind in PER_CHANNEL:
+        channels = 1 - context.rank(source), scale.size
+        scale, shift = along(scale, channels[0]), along(shift, channels[0])
+    elif varying_axes(scale) == [-1] and varying_axes(shift) in ([], [-1]):
+        channels = -1, scale.size
+    holds = Holds.BOTH if channels and node.kind not in WITHOUT_SHIFT else Holds.NOTHING
+    affine = Affine(compact(scale), compact(shift), Role.NORM_AFFINE, holds, channels)
+    between = f"{result}\0normalised"  # a value of the neutral graph only
+    return [
+        Lifted(normalise, [source], [between, *filter(None, node.outputs[1:])], [node]),
+        Lifted(affine, [between], [result], [node]),
+    ]
+
+
+def parameters(node: OnnxNode, shape: tuple[int, ...], op: Affine | None) -> tuple[Array, Array | None]:
+    """γ and β in the stored `shape`, for the edited `op` or for one that has been folded away."""
+    if op is None:
+        return np.ones(shape), np.zeros(shape) if node.kind in PER_CHANNEL else None
+    count = int(np.prod(shape))
+    return np.resize(op.scale, count).reshape(shape), np.resize(op.shift, count).reshape(shape)

@@ -1,0 +1,115 @@
+"""Read an ONNX graph as the steps that norms and activations are written in."""
+
+from collections.abc import Hashable
+from functools import partial
+
+from bnfold.core.arrays import Array
+from bnfold.core.steps import Does, Step, Steps
+from bnfold.errors import first_line
+from bnfold.onnx.lift.context import Context, Unliftable
+from bnfold.onnx.model.scope import OnnxNode, invalid
+from bnfold.report.types import NormKind
+
+_PLAIN = {
+    **dict.fromkeys(("Add", "Sub"), Does.ADD),
+    **dict.fromkeys(("Cast", "CastLike", "Expand", "Identity"), Does.COPY),
+    **dict.fromkeys(("Reshape", "Squeeze", "Unsqueeze"), Does.RESHAPE),
+    **dict.fromkeys(("Clip", "Max", "Relu"), Does.FLOOR),
+    **dict.fromkeys(("Round", "Floor"), Does.ROUND),
+    "Mul": Does.MULTIPLY,
+    "Div": Does.DIVIDE,
+    "MatMul": Does.MATRIX_PRODUCT,
+}
+_REDUCTIONS = {"ReduceMean": Does.MEAN, "GlobalAveragePool": Does.MEAN, "ReduceSum": Does.SUM, "ReduceL2": Does.LENGTH}
+_EXPONENTS = {"Sqrt": 0.5, "Reciprocal": -1.0}
+# The kind, and which inputs are γ and β. ONNX Runtime's optimiser writes the com.microsoft ones.
+NORMS: dict[str, tuple[NormKind, tuple[int, ...]]] = {
+    "BatchNormalization": ("BatchNorm", (1, 2)),
+    "InstanceNormalization": ("InstanceNorm", (1, 2)),
+    "GroupNormalization": ("GroupNorm", (1, 2)),
+    "LayerNormalization": ("LayerNorm", (1, 2)),
+    "RMSNormalization": ("RMSNorm", (1,)),
+    "SimplifiedLayerNormalization": ("RMSNorm", (1,)),
+    "com.microsoft::SkipLayerNormalization": ("LayerNorm", (2, 3)),
+    "com.microsoft::SkipSimplifiedLayerNormalization": ("RMSNorm", (2,)),
+    "com.microsoft::EmbedLayerNormalization": ("LayerNorm", (5, 6)),
+    "com.microsoft::GroupNorm": ("GroupNorm", (1, 2)),
+}
+
+
+def read_steps(context: Context) -> Steps:
+    steps, sizes = [], set[str]()
+    for node in context.scope.nodes:
+        if not node.outputs or (context.is_constant(node.outputs[0]) and node.kind not in NORMS):
+            continue
+        inputs = [name for name in node.reads() if not context.is_constant(name) and name not in sizes]
+        if node.kind in ("Shape", "Size") or (not inputs and node.kind not in NORMS):
+            sizes.update(node.outputs)  # such as the count in Bessel's correction
+            continue
+        try:
+            steps.append(_step(context, node, inputs))
+        except (ValueError, TypeError, IndexError, AttributeError) as error:
+            raise invalid(f"the {node.kind} node '{node.name}' is malformed ({first_line(error)})") from None
+    steps.append(Step("outputs", Does.OTHER, context.scope.outputs, object()))
+
+    def shape_of(value: Hashable) -> tuple[int | str | None, ...] | None:
+        return context.shape(str(value))
+
+    found = Steps(steps, shape_of)
+    _join_biases(context, found)
+    return found
+
+
+def _step(context: Context, node: OnnxNode, inputs: list[str]) -> Step:
+    kind = node.kind
+    step = Step(node.name, _PLAIN.get(kind, Does.OTHER), inputs, node.outputs[0], partial(_constants, context, node))
+    step.source = node
+    if kind in NORMS and kind != "BatchNormalization":
+        step.does = Does.NORM
+    elif not node.inputs or (node.inputs[0] not in inputs and kind not in ("Add", "Sub", "Mul", "Div", "Max")):
+        step.does = Does.SHAPE_ONLY if kind == "CastLike" else Does.OTHER
+    elif step.does in (Does.COPY, Does.RESHAPE):
+        step.inputs = inputs[:1]
+    elif kind == "Div" and node.inputs[0] not in inputs:
+        step.does, step.exponent = Does.POWER, -1
+    elif kind in _EXPONENTS:
+        step.does, step.exponent = Does.POWER, _EXPONENTS[kind]
+    elif kind == "Pow" and context.is_constant(node.inputs[1]) and context.constant(node.inputs[1]).size == 1:
+        step.does, step.exponent = Does.POWER, float(context.constant(node.inputs[1]).item())
+    elif kind == "MeanVarianceNormalization":
+        step.does, step.axes = Does.STANDARDISE, tuple(node.get("axes", (0, 2, 3)))
+    elif kind in _REDUCTIONS:
+        step.axes = _reduced_axes(context, node)
+        step.does = _REDUCTIONS[kind] if step.axes else Does.OTHER
+    elif kind in ("Conv", "ConvTranspose", "Gemm") and _is_bias(context, node.input(2)):
+        step.does, step.axes = Does.BIASED_LAYER, (-1 if kind == "Gemm" else 1,)
+    return step
+
+
+def _constants(context: Context, node: OnnxNode) -> list[Array]:
+    return [context.constant(name) for name in node.inputs if name and context.is_constant(name)]
+
+
+def _reduced_axes(context: Context, node: OnnxNode) -> tuple[int, ...]:
+    try:
+        if node.kind == "GlobalAveragePool":
+            return tuple(range(2, context.rank(node.inputs[0])))
+        return tuple(context.integers(node, "axes", 1) or range(context.rank(node.inputs[0])))
+    except Unliftable:
+        return ()
+
+
+def _is_bias(context: Context, name: str) -> bool:
+    """Exporters write zeros for a layer that has none."""
+    bias = context.constants.optional(context.scope, name)
+    return bias is not None and bool(bias.any())
+
+
+def _join_biases(context: Context, steps: Steps) -> None:
+    """A MatMul has its bias in the Add after it."""
+    for step in steps.all:
+        product = context.scope.producers.get(str(step.inputs[0])) if len(step.inputs) == 1 else None
+        if step.does is not Does.ADD or product is None or product.kind != "MatMul":
+            continue
+        if context.is_constant(product.input(1)) and any(bias.ndim == 1 and bias.any() for bias in step.constants()):
+            step.name, step.does, step.axes = product.name, Does.BIASED_LAYER, (-1,)

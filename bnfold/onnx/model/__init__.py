@@ -1,0 +1,1 @@
+"""ONNX's own objects: graphs, names, tensors, constants and shapes."""

@@ -1,0 +1,257 @@
+"""Which names hold the same value on every run, and what that value is."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+import onnx
+from onnx import TensorProto
+
+from bnfold.core.arrays import Array
+from bnfold.core.reasons import Reason
+from bnfold.errors import InputError, first_line
+from bnfold.onnx.model import tensors
+from bnfold.onnx.model.owned import Model
+from bnfold.onnx.model.scope import OnnxNode, Scope, invalid
+
+MAX_COMPUTED_BYTES = 2 << 30
+"""What the constants that a model computes may add up to, beyond the size of those they are computed from."""
+
+_GROWING = {"ConstantOfShape", "Expand", "Range", "Tile", "Pad", "Concat", "Gather", "Where"}
+_GROWING |= {"Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Equal"}
+_COMPUTABLE = _GROWING | {"Abs", "Cast", "Clip", "Exp", "Flatten", "Identity", "Neg", "Reciprocal", "Reshape"}
+_COMPUTABLE |= {"Slice", "Split", "Sqrt", "Squeeze", "Transpose", "Unsqueeze", "ReduceL2", "ReduceMean", "ReduceSum"}
+_LITERALS = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
+_QUANTIZED_TYPES: set[int] = {TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16}
+_QUANTIZED_TYPES |= {dtype for dtype in TensorProto.DataType.values() if dtype > TensorProto.BFLOAT16}
+_CACHED_ELEMENTS = 1 << 14
+_UNKNOWN_SIZE = -1
+
+_Key = tuple[Scope, str]
+
+
+class Constants:
+    def __init__(self, model: Model, root: Scope) -> None:
+        self._model, self._opset = model, model.opset
+        self._constant: dict[Scope, set[str]] = {}
+        self._reasons: dict[_Key, Reason] = {}
+        self._cache: dict[_Key, Array] = {}
+        self._grown: dict[OnnxNode, int] = {}
+        self._growth = 0
+        self._rooted: set[_Key] = set()
+        for scope in root.walk():
+            self._constant[scope] = scope.initializers.keys() - scope.overridable - scope.annotated
+            self._reasons |= {(scope, name): Reason.OVERRIDABLE for name in scope.overridable}
+            self._reasons |= {(scope, name): Reason.QUANTIZED for name in scope.annotated}
+            for node in scope.nodes:
+                self._classify(scope, node)
+
+    def has(self, scope: Scope, name: str) -> bool:
+        return name in self._constant[scope.home_of(name) if scope.parent else scope]
+
+    def has_root(self, scope: Scope, name: str) -> bool:
+        """Whether a square root went into a constant, as into a frozen BatchNorm's scale."""
+        return (scope.home_of(name), name) in self._rooted
+
+    def obstacle(self, scope: Scope, names: Iterable[str]) -> Reason | None:
+        """Why some of these are not constant. Names left empty are fine."""
+        for name in names:
+            if name and not self.has(scope, name):
+                return self._reasons.get((scope.home_of(name), name), Reason.DYNAMIC_WEIGHTS)
+        return None
+
+    def optional(self, scope: Scope, name: str) -> Array | None:
+        return self.value(scope, name) if name and self.has(scope, name) else None
+
+    def value(self, scope: Scope, name: str) -> Array:
+        """Large values are not kept, so that only one weight at a time is in memory."""
+        wanted = scope.home_of(name), name
+        if (tensor := wanted[0].initializers.get(name)) is not None:
+            return self._model.read(tensor)
+        found: dict[_Key, Array] = {}
+        stack = [wanted]
+        while stack:
+            home, current = key = stack.pop()
+            if key in found or key in self._cache:
+                found[key] = found[key] if key in found else self._cache[key]
+            elif current in home.initializers:
+                found[key] = self._model.read(home.initializers[current])
+            else:
+                node = home.producers[current]
+                needs = [(home.home_of(operand), operand) for operand in _operands(node)]
+                if missing := [need for need in needs if need not in found]:
+                    stack += [key, *missing]
+                    continue
+                results = self._evaluate(home, node, {need[1]: found[need] for need in needs})
+                for output, result in zip(node.outputs, results, strict=False):
+                    found[home, output] = result
+                    if result.size <= _CACHED_ELEMENTS:
+                        self._cache[home, output] = result
+        return found[wanted]
+
+    def sources(self, scope: Scope, names: Iterable[str]) -> set[str]:
+        """The main graph's initializers that the constants among `names` come from."""
+        seen: set[_Key] = set()
+        stack = [(scope.home_of(name), name) for name in names if name and self.has(scope, name)]
+        while stack:
+            home, name = key = stack.pop()
+            if key not in seen and name in home.producers:
+                stack += [(home.home_of(n), n) for n in _operands(home.producers[name]) if self.has(home, n)]
+            seen.add(key)
+        return {name for home, name in seen if home.parent is None and name in home.initializers}
+
+    def _classify(self, scope: Scope, node: OnnxNode) -> None:
+        kind, outputs = node.kind, node.outputs
+        widens_integers = kind in ("Cast", "CastLike") and scope.type_of(node.input(0)).dtype in _QUANTIZED_TYPES
+        if kind == "DequantizeLinear" or widens_integers or not scope.annotated.isdisjoint(outputs):
+            self._reasons |= {(scope, name): Reason.QUANTIZED for name in outputs}
+        elif kind == "Constant":
+            self._constant[scope].update(outputs if node.attributes.keys() & {"value", *_LITERALS} else ())
+        elif kind == "Shape" and node.inputs:
+            if scope.type_of(node.inputs[0]).shape is not None and _UNKNOWN_SIZE not in _sizes(scope, node):
+                self._constant[scope].update(outputs)
+        elif (
+            kind in _COMPUTABLE
+            or self._standardises(node)
+            or (kind == "CastLike" and scope.type_of(node.input(1)).dtype)
+        ):
+            reason = self.obstacle(scope, _operands(node))
+            if reason is None and self._has_legacy_meaning(kind):
+                self._reasons |= {(scope, name): Reason.NO_RULE for name in outputs}
+            elif reason is None or self._picks_known_sizes(scope, node):
+                self._constant[scope].update(outputs)
+                if kind == "Sqrt" or any(self.has_root(scope, name) for name in node.inputs):
+                    self._rooted.update((scope, name) for name in outputs)
+                self._charge(node, *self._inferred_bytes(scope, node))
+            elif reason is not Reason.DYNAMIC_WEIGHTS:
+                self._reasons |= {(scope, name): reason for name in outputs}
+
+    def _has_legacy_meaning(self, kind: str) -> bool:
+        """The reference operators know nothing of what came before opset 7, such as broadcasting along an `axis`."""
+        return self._opset < 7 and not (
+            onnx.defs.has(kind, 7) and onnx.defs.get_schema(kind, 7).since_version <= self._opset
+        )
+
+    def _standardises(self, node: OnnxNode) -> bool:
+        """As timm's StdConv2d does to its weight. Before opset 14 the reference operator computes it wrongly."""
+        return node.kind == "BatchNormalization" and self._opset >= 14 and bool(node.get("training_mode"))
+
+    def _picks_known_sizes(self, scope: Scope, node: OnnxNode) -> bool:
+        """As in `x.size(1)` where only the batch is dynamic."""
+        source = scope.producers.get(node.input(0)) if node.kind in ("Gather", "Slice") else None
+        if source is None or source.kind != "Shape" or self.obstacle(scope, node.inputs[1:]):
+            return False
+        return scope.type_of(source.input(0)).shape is not None and _UNKNOWN_SIZE not in self.value(
+            scope, node.outputs[0]
+        )
+
+    def _inferred_bytes(self, scope: Scope, node: OnnxNode) -> tuple[int, int]:
+        if node.kind not in _GROWING:
+            return 0, 0
+        sizes = [_bytes(*scope.type_of(name)) for name in (*node.outputs[:1], *node.inputs)]
+        return sizes[0], max(sizes[1:], default=0)
+
+    def _charge(self, node: OnnxNode, result_bytes: int, operand_bytes: int) -> None:
+        growth = max(result_bytes - operand_bytes, 0)
+        self._growth += growth - self._grown.get(node, 0)
+        self._grown[node] = growth
+        if self._growth > MAX_COMPUTED_BYTES:
+            raise InputError(
+                f"the model's constants would expand to over {MAX_COMPUTED_BYTES >> 30} GiB at '{node.name}', "
+                "which is bnfold's limit. Store them as initializers"
+            )
+
+    def _evaluate(self, scope: Scope, node: OnnxNode, operands: dict[str, Array]) -> list[Array]:
+        if node.kind == "Constant":
+            if "value" in node.attributes:
+                return [self._model.read(node.attributes["value"].t)]
+            return [np.array(node.get(name), dtype) for name, dtype in _LITERALS.items() if name in node.attributes]
+        if node.kind == "Shape":
+            return [_sizes(scope, node)]
+        try:
+            if node.kind == "Identity":
+                return [operands[node.inputs[0]]]
+            if node.kind in _BY_HAND:
+                return [_BY_HAND[node.kind](node, operands)]
+            if node.kind == "CastLike":
+                return [operands[node.inputs[0]].astype(tensors.numpy_type(scope.type_of(node.inputs[1]).dtype))]
+            if node.kind in _GROWING:
+                self._charge(node, self._result_bytes(node, operands), max(a.nbytes for a in operands.values()))
+            from onnx.reference import ReferenceEvaluator
+
+            proto = onnx.NodeProto(
+                op_type=node.kind, input=node.inputs, output=node.outputs, attribute=node.proto.attribute
+            )
+            graph = onnx.helper.make_graph([proto], "constant", [], [onnx.ValueInfoProto(name=n) for n in node.outputs])
+            with np.errstate(all="ignore"):
+                return list(map(np.asarray, ReferenceEvaluator(graph, opsets={"": self._opset}).run(None, operands)))
+        except InputError:
+            raise
+        except Exception as error:  # the reference operators report bad arguments with any type
+            raise invalid(f"the constant '{node.name}' cannot be computed ({first_line(error)})") from None
+
+    def _result_bytes(self, node: OnnxNode, operands: dict[str, Array]) -> int:
+        types = {
+            name: onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+            for name, array in operands.items()
+        }
+        small = {name: onnx.numpy_helper.from_array(array) for name, array in operands.items() if array.size <= 64}
+        schema = onnx.defs.get_schema(node.kind, self._opset)
+        result = onnx.shape_inference.infer_node_outputs(schema, node.proto, types, small)[node.outputs[0]].tensor_type
+        return _bytes(result.elem_type, tuple(dim.dim_value for dim in result.shape.dim))
+
+
+def _operands(node: OnnxNode) -> list[str]:
+    """The inputs whose values, and not only whose types, a node needs."""
+    used = [] if node.kind == "Shape" else node.inputs[:1] if node.kind == "CastLike" else node.inputs
+    return [name for name in used if name]
+
+
+def _integers(node: OnnxNode, operands: dict[str, Array], attribute: str, position: int) -> list[int]:
+    return [
+        int(n) for n in (operands[node.input(position)].ravel() if node.input(position) else node.get(attribute, ()))
+    ]
+
+
+def _unsqueeze(node: OnnxNode, operands: dict[str, Array]) -> Array:
+    return np.expand_dims(operands[node.inputs[0]], tuple(_integers(node, operands, "axes", 1)))
+
+
+def _squeeze(node: OnnxNode, operands: dict[str, Array]) -> Array:
+    return np.squeeze(operands[node.inputs[0]], tuple(_integers(node, operands, "axes", 1)) or None)
+
+
+def _slice(node: OnnxNode, operands: dict[str, Array]) -> Array:
+    data = operands[node.inputs[0]]
+    starts, ends, axes, steps = (
+        _integers(node, operands, name, position)
+        for position, name in enumerate(("starts", "ends", "axes", "steps"), 1)
+    )
+    cuts = [slice(None)] * data.ndim
+    for axis, start, end, step in zip(
+        axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True
+    ):
+        cuts[axis] = python_slice(start, end, step, data.shape[axis])
+    return np.asarray(data[tuple(cuts)])
+
+
+def python_slice(start: int, end: int, step: int, size: int) -> slice:
+    """ONNX's Slice along one axis. Going backward, it clamps a start before the first element to that element."""
+    return slice(max(start, -size), end, step)
+
+
+# The reference operators get these wrong: unsorted axes, an empty list of axes, a backward start out of range.
+_BY_HAND = {"Slice": _slice, "Squeeze": _squeeze, "Unsqueeze": _unsqueeze}
+
+
+def _sizes(scope: Scope, node: OnnxNode) -> Array:
+    shape = scope.type_of(node.inputs[0]).shape or ()
+    sizes = [size if isinstance(size, int) else _UNKNOWN_SIZE for size in shape]
+    start, end = (node.attributes[name].i if name in node.attributes else None for name in ("start", "end"))
+    return np.array(sizes[start:end], np.int64)
+
+
+def _bytes(dtype: int, shape: Iterable[object] | None) -> int:
+    if not dtype or shape is None:
+        return 0
+    return tensors.numpy_type(dtype).itemsize * math.prod(size if isinstance(size, int) else 0 for size in shape)

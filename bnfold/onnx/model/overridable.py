@@ -1,0 +1,40 @@
+"""Initializers that are also inputs of the model, so that a caller may feed other values."""
+
+from collections.abc import Iterable
+
+from onnx import TensorProto
+
+from bnfold.onnx.model.scope import OnnxNode, Scope
+
+_LAYERS = ("BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul")
+_RESIZERS = ("Resize", "Upsample")
+_INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64)
+
+
+def overridable_inputs(root: Scope, ir_version: int, keep_all: bool) -> set[str]:
+    """The initializers that must stay inputs. No fold relies on their values, or on sizes that follow from them.
+
+    An exporter lists all initializers, and IR 3 demands it. Where few of the layers' weights are listed, somebody chose
+    those inputs on purpose.
+    """
+    listed = root.initializers.keys() & root.inputs
+    layers = (node for scope in root.walk() for node in scope.nodes if node.kind in _LAYERS)
+    weights = {name for node in layers for name in node.inputs if name in root.initializers} or root.initializers.keys()
+    by_exporter = ir_version < 4 or 2 * len(listed & weights) > len(weights)
+    return set() if by_exporter and not keep_all else listed
+
+
+def size_arguments(scope: Scope, nodes: Iterable[OnnxNode], seen: set[OnnxNode]) -> Iterable[tuple[Scope, str]]:
+    """What shape inference may have read on its way to `nodes`. Nodes in `seen` are skipped, and the others added."""
+    stack = [(scope, node) for node in nodes]
+    while stack:
+        scope, node = stack.pop()
+        if node in seen:
+            continue
+        seen.add(node)
+        for name in node.reads():
+            home = scope.home_of(name)
+            if node.kind in _RESIZERS or home.type_of(name).dtype in _INDEX_TYPES:
+                yield home, name
+            if name in home.producers:
+                stack.append((home, home.producers[name]))

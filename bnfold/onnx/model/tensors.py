@@ -1,0 +1,130 @@
+"""Stored tensors: their types, and where their bytes lie.
+
+Inside bnfold an external tensor's location is an absolute path, checked when the model was read.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, TensorProto, helper, numpy_helper
+
+from bnfold.core import precision
+from bnfold.core.arrays import Array
+from bnfold.errors import first_line
+from bnfold.onnx.model.scope import invalid, subgraphs
+
+PRECISIONS: dict[int, precision.Precision] = {
+    TensorProto.FLOAT: precision.FLOAT32,
+    TensorProto.DOUBLE: precision.FLOAT64,
+    TensorProto.FLOAT16: precision.FLOAT16,
+    TensorProto.BFLOAT16: precision.BFLOAT16,
+}
+SMALL_BYTES = 1024
+"""Tensors under this size are better off inside the model than in its data file."""
+
+_DTYPES = {found: dtype for dtype, found in PRECISIONS.items()}
+_PACKED_BITS = {"INT2": 2, "INT4": 4, "FLOAT4": 4, "FLOAT6": 6}
+_PLAIN_ATTRIBUTES = {AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.STRING}
+
+
+class Span(NamedTuple):
+    path: str
+    offset: int
+    length: int
+
+
+def numpy_type(dtype: int) -> np.dtype[Any]:
+    try:
+        return helper.tensor_dtype_to_np_dtype(dtype)
+    except KeyError:
+        raise invalid(f"{dtype} is not a tensor type") from None
+
+
+def onnx_type(number_type: precision.Precision) -> int:
+    return _DTYPES[number_type]
+
+
+def byte_size(dtype: int, dims: Iterable[int]) -> int:
+    bits = 8 * numpy_type(dtype).itemsize
+    if bits == 8:
+        name = TensorProto.DataType.Name(dtype)
+        bits = next((packed for part, packed in _PACKED_BITS.items() if part in name), 8)
+    return -(-math.prod(dims) * bits // 8)
+
+
+def is_external(tensor: TensorProto) -> bool:
+    return bool(tensor.data_location == TensorProto.EXTERNAL)
+
+
+def span_of(tensor: TensorProto) -> Span:
+    fields = {entry.key: entry.value for entry in tensor.external_data}
+    size = byte_size(tensor.data_type, tensor.dims)
+    try:
+        span = Span(fields["location"], int(fields.get("offset", 0)), int(fields.get("length", size)))
+    except (KeyError, ValueError):
+        raise invalid(f"the external data entry of '{tensor.name}' is malformed") from None
+    if span.offset < 0 or span.length != size or not isinstance(span.path, str):
+        raise invalid(f"the external data entry of '{tensor.name}' does not fit its shape")
+    return span
+
+
+def set_span(tensor: TensorProto, span: Span) -> None:
+    tensor.data_location = TensorProto.EXTERNAL
+    del tensor.external_data[:]
+    for key, value in zip(("location", "offset", "length"), span, strict=True):
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def set_bytes(tensor: TensorProto, data: bytes) -> None:
+    tensor.ClearField("data_location")
+    del tensor.external_data[:]
+    tensor.raw_data = data
+
+
+def read_span(span: Span) -> Array:
+    # Not a memory map: pages that were read would count against the process until it ends.
+    return np.fromfile(span.path, np.uint8, span.length, offset=span.offset)
+
+
+def read_tensor(tensor: TensorProto) -> Array:
+    try:
+        if is_external(tensor):
+            return read_span(span_of(tensor)).view(numpy_type(tensor.data_type)).reshape(tensor.dims[:])
+        if tensor.data_type == TensorProto.FLOAT and (raw := tensor.raw_data):
+            return np.frombuffer(raw, "<f4").reshape(tensor.dims[:])  # the usual case, at a third of the cost
+        return numpy_helper.to_array(tensor)
+    except (ValueError, TypeError, KeyError, OSError) as error:
+        raise invalid(f"the data of '{tensor.name}' does not fit its shape or type ({first_line(error)})") from None
+
+
+def all_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
+    yield from _in_graph(model.graph)
+    for function in model.functions:
+        yield from _in_nodes(function.node)
+        yield from _in_attributes(function.attribute_proto)
+    for info in model.training_info:
+        yield from _in_graph(info.initialization)
+        yield from _in_graph(info.algorithm)
+
+
+def _in_graph(graph: onnx.GraphProto) -> Iterator[TensorProto]:
+    yield from graph.initializer
+    for sparse in graph.sparse_initializer:
+        yield from (sparse.values, sparse.indices)
+    yield from _in_nodes(graph.node)
+
+
+def _in_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[TensorProto]:
+    return _in_attributes(a for node in nodes for a in node.attribute if a.type not in _PLAIN_ATTRIBUTES)
+
+
+def _in_attributes(attributes: Iterable[AttributeProto]) -> Iterator[TensorProto]:
+    for attribute in attributes:
+        yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+        for sparse in [attribute.sparse_tensor] if attribute.HasField("sparse_tensor") else attribute.sparse_tensors:
+            yield from (sparse.values, sparse.indices)
+        for graph in subgraphs(attribute):
+            yield from _in_graph(graph)

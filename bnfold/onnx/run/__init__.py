@@ -1,0 +1,1 @@
+"""Make inputs for a model, and run it in ONNX Runtime."""

@@ -1,0 +1,55 @@
+"""Read from a model's first nodes what values its inputs have. Noise of another size would carry no signal."""
+
+import numpy as np
+
+from bnfold.core.arrays import ONE, ZERO, Array, along
+from bnfold.onnx.model.constants import Constants
+from bnfold.onnx.model.scope import OnnxNode, Scope
+from bnfold.onnx.model.tensors import PRECISIONS
+
+_SAME_LAYOUT = {"Cast", "Identity"}
+_NEW_LAYOUT = {"Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+
+
+def normalisation_of(root: Scope, constants: Constants, name: str) -> tuple[Array, Array]:
+    """The centre and spread of the values that the model's first nodes turn into standard ones."""
+    centre, spread, is_moved = ZERO, ONE, False
+    while (node := root.only_reader(name)) is not None and node.inputs[0] == name and node.outputs:
+        is_moved |= node.kind in _NEW_LAYOUT
+        if node.kind not in _SAME_LAYOUT | _NEW_LAYOUT:
+            with np.errstate(all="ignore"):
+                step = _undone(root, constants, node)
+                if step is None or not all(np.isfinite(part).all() and part.size for part in step):
+                    break
+                offset, factor = (np.median(part) if is_moved else part for part in step)
+                try:
+                    centre, spread = centre + spread * offset, spread * factor
+                except ValueError:  # the runtime will say what is wrong with these shapes
+                    break
+            if node.kind == "BatchNormalization":
+                break
+        name = node.outputs[0]
+    return centre, np.abs(spread)
+
+
+def _undone(root: Scope, constants: Constants, node: OnnxNode) -> tuple[Array, Array] | None:
+    """The node's input, as `offset + factor * standard`."""
+    is_norm = node.kind == "BatchNormalization" and len(node.inputs) == 5
+    if not is_norm and not (node.kind in ("Add", "Sub", "Mul", "Div") and len(node.inputs) == 2):
+        return None
+    names = node.inputs[3:] if is_norm else node.inputs[1:]
+    if not all(name and constants.has(root, name) and root.type_of(name).dtype in PRECISIONS for name in names):
+        return None
+    first, *rest = (constants.value(root, name).astype(np.float64) for name in names)
+    if is_norm:
+        axis = min(1 - len(root.type_of(node.inputs[0]).shape or ()), -1)
+        return along(first, axis), along(np.sqrt(rest[0] + 1e-5), axis)
+    return {"Add": (-first, ONE), "Sub": (first, ONE), "Mul": (ZERO, 1 / first), "Div": (ZERO, first)}[node.kind]
+
+
+def is_image(root: Scope, name: str) -> bool:
+    """For an integer input: whether it holds samples that become floats, and not indices, lengths or a mask."""
+    rank = len(root.type_of(name).shape or ())
+    while (node := root.only_reader(name)) is not None and node.kind in _NEW_LAYOUT and node.inputs[0] == name:
+        name = node.outputs[0]
+    return rank > 2 and node is not None and node.kind == "Cast" and node.get("to") in PRECISIONS

@@ -1,0 +1,1 @@
+"""Inspect a model: list its norms, and judge their statistics."""

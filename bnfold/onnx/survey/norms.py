@@ -1,0 +1,130 @@
+"""Survey an ONNX model's norms: what they are, and what a fold would do with them."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from bnfold.core.arrays import varying_axes
+from bnfold.core.graph import Graph
+from bnfold.core.ops import Role
+from bnfold.core.plan import Fold, Kept, Plan
+from bnfold.inspection.describing import WRITTEN_OUT, find_norms
+from bnfold.inspection.norms import Norm, batch_axes
+from bnfold.inspection.ranges import weight_ranges
+from bnfold.inspection.survey import Survey, is_refused, sparing
+from bnfold.onnx.files.reading import Source
+from bnfold.onnx.fold.force_eval import in_eval_form
+from bnfold.onnx.fold.rounds import fold_all
+from bnfold.onnx.fold.simplify import simplified
+from bnfold.onnx.fold.workspace import Workspace
+from bnfold.onnx.lift.context import Context
+from bnfold.onnx.lift.modes import training_finding
+from bnfold.onnx.lift.steps import read_steps
+from bnfold.onnx.model.names import Names
+from bnfold.onnx.model.owned import Model
+from bnfold.onnx.model.scope import OnnxNode, Scope
+from bnfold.onnx.survey.records import read_operator
+from bnfold.options import FoldOptions, RunOptions
+from bnfold.report.summary import summarise
+from bnfold.report.types import Count
+from bnfold.report.weights import WeightRange
+
+
+class _Watched(Workspace):
+    """Takes notes each time the fold has planned, before anything is applied."""
+
+    def __init__(self, model: Model, options: FoldOptions) -> None:
+        super().__init__(model, options)
+        self._places = {node.name: place for place, node in enumerate(n for c in self.contexts for n in c.scope.nodes)}
+        self._norms: list[Norm] | None = None
+        self._chains: dict[str, Norm] = {}
+        self.ranges: dict[str, WeightRange] = {}
+
+    def plan(self) -> dict[Scope, tuple[Graph, Plan]]:
+        plans = super().plan()
+        if self._norms is None:  # not sooner, since planning may work out more shapes
+            self._norms = self.find_norms()
+        for context in self.contexts:
+            plan = plans[context.scope][1]
+            for run in _batch_norms(plan):
+                if run[0].kind != "BatchNormalization" and run[0].name not in self._chains:
+                    self._chains[run[0].name] = _chain(context, run)
+            for new in weight_ranges(plan):
+                self.ranges[new.layer] = replace(new, before=self.ranges.get(new.layer, new).before)
+        return plans
+
+    def find_norms(self) -> list[Norm]:
+        from_pytorch = self.model.proto.producer_name == "pytorch"
+        norms = [n for c in self.contexts for n in find_norms(read_steps(c), partial(read_operator, c, from_pytorch))]
+        claimed = {name for norm in norms for name in norm.aliases}
+        nodes = ((context, node) for context in self.contexts for node in context.scope.nodes)
+        return norms + [_chain(c, [node]) for c, node in nodes if node.name not in claimed and _has_nan(c, node)]
+
+    def all_norms(self, plan: Plan) -> list[Norm]:
+        """With the runs of Mul and Add that the fold took for BatchNorms in the end."""
+        chains = dict.fromkeys(self._chains[run[0].name] for run in _batch_norms(plan) if run[0].name in self._chains)
+        return sorted([*(self._norms or ()), *chains], key=lambda norm: self._places.get(norm.name, len(self._places)))
+
+    def protected_names(self) -> frozenset[str]:
+        return frozenset(node.name for c in self.contexts for node in c.scope.nodes if c.is_kept(node))
+
+
+def survey(given: Any, options: FoldOptions, running: RunOptions) -> Survey:
+    source = Source(given)
+    model = in_eval_form(source, options) if options.force_eval else source.open()
+    model = simplified(model, options.keep_initializer_inputs) if options.simplify else model
+    work = _Watched(_named(model), options)
+    protected, training = work.protected_names(), [node for _, node in work.training_nodes()]
+    if refused := [norm.name for norm in work.find_norms() if is_refused(norm)]:
+        work.options = sparing(options, refused)
+        work.refresh()
+    outcome = fold_all(work)
+    report = summarise("onnx", outcome.plan, 0, Count(before=0, after=0), outcome.rewritten)
+    findings = [training_finding(node) for node in training]
+    result = Survey(work.all_norms(outcome.plan), "onnx", report, list(work.ranges.values()), findings, protected)
+    if running.inputs is not None:
+        from bnfold.onnx.survey.data import measure  # ONNX Runtime is slow to import
+
+        running.progress("Measuring")
+        measure(Workspace(_named(source.open()), FoldOptions()), result.norms, running)
+        result.measured = True
+    return result
+
+
+def _named(model: Model) -> Model:
+    """A node without a name goes by its output, which a fold may rename. Each gets a name of its own to last."""
+    root = Scope(model.proto.graph)
+    names, taken = Names(root), set()
+    for node in (node for scope in root.walk() for node in scope.nodes):
+        node.proto.name = names.fresh(node.name) if node.name in taken else node.name
+        taken.add(node.name)
+    return model
+
+
+def _batch_norms(plan: Plan) -> list[list[OnnxNode]]:
+    entries: list[Fold | Kept] = [*plan.folds, *plan.kept]
+    return [entry.calls[0].source for entry in entries if entry.role is Role.BATCH_NORM]
+
+
+def _has_nan(context: Context, node: OnnxNode) -> bool:
+    """As a negative variance leaves it in a frozen BatchNorm's scale, which the planner then does not see."""
+    if node.kind not in ("Mul", "Div") or not node.outputs:
+        return False
+    operands = [name for name in node.inputs if context.is_constant(name)]
+    if len(operands) != 1 or len(node.inputs) != 2 or context.is_constant(node.outputs[0]):
+        return False
+    scale = context.constant(operands[0])
+    return scale.dtype.kind == "f" and len(varying_axes(scale)) == 1 and bool(np.isnan(scale).any())
+
+
+def _chain(context: Context, nodes: list[OnnxNode]) -> Norm:
+    arrays = [context.constant(name) for node in nodes for name in node.inputs if context.is_constant(name)]
+    vectors = [array for array in arrays if array.size > 1]
+    source = next(name for name in nodes[0].inputs if not context.is_constant(name))
+    rank = len(context.shape(source) or ())
+    axes = batch_axes(rank, varying_axes(vectors[0])[0]) if vectors else None
+    norm = Norm(nodes[0].name, "BatchNorm", WRITTEN_OUT, axes, frozen=True, is_arithmetic=True, source=source)
+    norm.parameters, norm.stored_numbers = vectors, sum(array.size for array in vectors)
+    return norm

@@ -1,0 +1,75 @@
+"""Read a norm operator into a record."""
+
+import math
+
+import numpy as np
+
+from bnfold.core.steps import Step
+from bnfold.errors import first_line
+from bnfold.inspection.norms import Norm, Stored, axes_from, batch_axes
+from bnfold.onnx.lift.affines import DEFAULT_EPSILON
+from bnfold.onnx.lift.context import Context
+from bnfold.onnx.lift.modes import in_training_mode
+from bnfold.onnx.lift.steps import NORMS
+from bnfold.onnx.model.scope import OnnxNode, invalid
+
+
+def read_operator(context: Context, from_pytorch: bool, step: Step) -> Norm | None:
+    node = step.source
+    try:
+        return _norm(context, node, from_pytorch) if node and node.kind in NORMS else None
+    except (ValueError, TypeError, IndexError, AttributeError) as error:
+        raise invalid(f"the {node.kind} node '{node.name}' is malformed ({first_line(error)})") from None
+
+
+def _size(context: Context, name: str) -> int:
+    shape = context.shape(name) if name else None
+    return math.prod(size if isinstance(size, int) else 0 for size in shape) if shape is not None else 0
+
+
+def _norm(context: Context, node: OnnxNode, from_pytorch: bool) -> Norm:
+    kind, positions = NORMS[node.kind]
+    shape = context.shape(node.inputs[0]) if "Embed" not in node.kind else context.shape(node.outputs[0])
+    rank = None if shape is None else len(shape)
+    norm = Norm(node.name, kind, node.kind.rpartition(":")[2], None, frozen=False, source=node.inputs[0])
+    names = [node.input(position) for position in positions]
+    arrays = [context.constants.optional(context.scope, name) for name in names]
+    norm.parameters = [array.astype(np.float64) for array in arrays if array is not None]
+    norm.trainable = sum(_size(context, n) if a is None else a.size for n, a in zip(names, arrays, strict=True))
+    if kind == "BatchNorm":
+        norm.axes = batch_axes(rank) if node.get("spatial", 1) else (0,)
+        norm.is_training = in_training_mode(context, node)
+        norm.stored = _stored(context, node, from_pytorch)
+        if not _comes_from(context, node.inputs[3], node.inputs[0]):
+            norm.frozen = not norm.is_training
+            norm.stored_numbers = 2 * (norm.stored.mean.size if norm.stored else _size(context, node.inputs[3]))
+    else:
+        norm.axes = axes_from({"InstanceNorm": 2, "GroupNorm": 1}.get(kind) or node.get("axis", -1), rank)
+        norm.groups = node.get("num_groups") or node.get("groups")
+    return norm
+
+
+def _comes_from(context: Context, name: str, source: str) -> bool:
+    """PyTorch exports a BatchNorm without running statistics with a mean that the graph computes from its input."""
+    while name != source and (node := context.scope.producers.get(name)) is not None and node.inputs:
+        name = node.inputs[0]
+    return name == source
+
+
+def _stored(context: Context, node: OnnxNode, from_pytorch: bool) -> Stored | None:
+    if len(node.inputs) != 5 or not all(node.inputs):
+        raise ValueError("it needs five inputs")
+    mean, variance = (context.constants.optional(context.scope, name) for name in node.inputs[3:])
+    if mean is None or variance is None:
+        return None
+    if mean.shape != variance.shape or not mean.size:
+        raise ValueError("its mean and variance differ in shape")
+    # ONNX weighs the old value, as Keras does. 0.1 is more likely PyTorch's default, copied without turning it round.
+    kept_share = float(node.get("momentum", 0.9))
+    return Stored(
+        mean.astype(np.float64).ravel(),
+        variance.astype(np.float64).ravel(),
+        float(node.get("epsilon", DEFAULT_EPSILON)),
+        momentum=1 - kept_share,
+        set_in_pytorch=from_pytorch and not math.isclose(kept_share, 0.1, rel_tol=1e-6),
+    )

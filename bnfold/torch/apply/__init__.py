@@ -1,0 +1,1 @@
+"""What modules and exported programs share in applying a plan: new tensors, merges and replacement code."""

@@ -1,0 +1,94 @@
+"""Decide where a removed norm must leave a copy behind.
+
+A BatchNorm returns a new, dense tensor. Handing its input on instead is wrong if either is later written in
+place while the other is still needed, and it breaks a `.view` that relied on the dense layout.
+"""
+
+import torch
+
+from bnfold.core.graph import Value
+from bnfold.torch.lift import table, weighted
+from bnfold.torch.modules import FORMATS
+from bnfold.torch.trace.calls import Call, Memory, Trace
+
+_MAY_ALIAS = frozenset({"reshape", "reshape_as", "flatten", "contiguous", "to", "type_as"})
+"""They copy at some sizes and return a view at others."""
+RESHAPES = frozenset({"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"})
+
+
+def needed_copies(trace: Trace, norms: list[list[Call]]) -> dict[Call, str]:
+    """For the first call of each norm that needs one, the copy's memory format."""
+    by_first = {calls[0]: calls for calls in norms}
+    groups: dict[Memory, list[Memory]] = {}
+    copies: dict[Call, str] = {}
+    for call in trace.calls:
+        if call not in by_first and not (call.name in _MAY_ALIAS and call.inputs):
+            continue
+        last = by_first.get(call, [call])[-1]
+        memories = (trace.facts[value].memory for value in (call.inputs[0], last.outputs[0]))
+        before, after = (groups.setdefault(memory, [memory]) for memory in memories)
+        if call in by_first and (layout := _needed_layout(trace, call.inputs[0], last.outputs[0])):
+            copies[call] = layout
+        elif call in by_first and (_clobbers(before, after, last.time) or _clobbers(after, before, last.time)):
+            copies[call] = "preserve_format"
+        elif before is not after:
+            before += after
+            groups.update(dict.fromkeys(after, before))
+    return copies
+
+
+def _clobbers(written: list[Memory], needed: list[Memory], since: int) -> bool:
+    first = min((time for memory in written for time in memory.writes if time > since), default=None)
+    return first is not None and any(memory.is_external or memory.last_read >= first for memory in needed)
+
+
+def _needed_layout(trace: Trace, source: Value, result: Value) -> str | None:
+    strides = trace.facts[result].strides
+    is_dense = trace.facts[source].strides == strides and not _may_have_gaps(trace, source)
+    if is_dense or not _layout_matters(trace, result):
+        return None
+    shape = [size if isinstance(size, int) else 2 for size in result.shape or ()]
+    sample = torch.empty_strided(shape, strides, device="meta")
+    dense = (name for name, layout in FORMATS.items() if sample.is_contiguous(memory_format=layout))
+    return next(dense, "preserve_format")
+
+
+def _may_have_gaps(trace: Trace, value: Value) -> bool:
+    """A slice or a transpose can look dense by chance, as with a batch of one."""
+    while (maker := trace.facts[value].maker) is not None and maker.inputs:
+        if trace.facts[maker.inputs[0]].memory is not trace.facts[value].memory:
+            return False
+        if not maker.writes and maker.name not in RESHAPES:
+            return True
+        value = maker.inputs[0]
+    return False
+
+
+def round_trip(trace: Trace, norm: list[Call]) -> tuple[Call, Call] | None:
+    """The reshapes of `norm(x.flatten(0, 1)).reshape_as(x)`, which have nothing left to do without the norm."""
+    before, after = (trace.facts[value] for value in (norm[0].inputs[0], norm[-1].outputs[0]))
+    there = before.maker
+    if there is None or there.name not in RESHAPES or len(before.readers) != 1 or len(after.readers) != 1:
+        return None
+    back, source = after.readers[0], there.inputs[0]
+    if back.name not in ("reshape_as", "view_as") or back.inputs != [norm[-1].outputs[0], source]:
+        return None
+    is_pinned = there.outputs[0].pinned or norm[-1].outputs[0].pinned
+    same_layout = trace.facts[source].strides == trace.facts[back.outputs[0]].strides
+    return (there, back) if same_layout and not is_pinned and there.frame is back.frame else None
+
+
+def _layout_matters(trace: Trace, start: Value) -> bool:
+    """Most operators hand their input's layout on, so look as far as the next layers."""
+    stack, seen = [start], {start}
+    while stack:
+        value = stack.pop()
+        if value.pinned:
+            return True
+        for reader in trace.facts[value].readers:
+            if reader.name in table.STRICT_VIEWS or reader.is_hidden or "::" in reader.name:
+                return True
+            if weighted.layer_operands(reader) is None and reader.name not in ("matmul", "bmm", "contiguous"):
+                stack += [output for output in reader.outputs if output not in seen]
+                seen.update(reader.outputs)
+    return False

@@ -1,0 +1,42 @@
+"""Spell a BatchNorm that stays with operators that every accelerator has."""
+
+from functools import partial
+from typing import Any
+
+from bnfold.core.graph import Node
+from bnfold.core.ops import Affine
+from bnfold.core.plan import Kept
+from bnfold.options import Leftover
+from bnfold.torch.apply.programs import Action, Writer, skip
+from bnfold.torch.lift.weighted import NORMS
+from bnfold.torch.trace.calls import Call, rank
+
+_MAX_SPATIAL = 3
+
+
+def module_spec(kept: Kept, form: Leftover) -> dict[str, Any] | None:
+    """The module to put in its place. A convolution needs its channels second, so the rest become Mul and Add."""
+    ops = [site.op for site in kept.calls]
+    op = ops[0]
+    if not isinstance(op, Affine) or op.channels is None or not all(isinstance(other, Affine) for other in ops):
+        return None
+    axis, channels = op.channels
+    spatial = -1 - axis
+    ranks = {rank(site.inputs[0].shape) for site in kept.calls}
+    if form == "affine" or ranks != {spatial + 2} or not 0 < spatial <= _MAX_SPATIAL:
+        return {"type": "affine", "outputs": channels, "axis": 1 if kept.calls[0].source[0].name in NORMS else axis}
+    ones = [1] * spatial
+    sizes = {"inputs": channels, "outputs": channels, "groups": channels, "bias": True}
+    return {"type": "conv", **sizes, "kernel": ones, "stride": ones, "dilation": ones, "padding": [0] * spatial}
+
+
+def actions(kept: Kept, path: str) -> dict[Call, Action]:
+    """Call the module at `path` in place of the norm."""
+    found: dict[Call, Action] = {}
+    for site in kept.calls:
+        found |= {**dict.fromkeys(site.source, skip), site.source[-1]: partial(_write, site, path)}
+    return found
+
+
+def _write(site: Node, path: str, writer: Writer) -> None:
+    writer.add(site.outputs[0], call=writer.relative(path), args=[writer.place(site.inputs[0])])

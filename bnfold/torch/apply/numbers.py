@@ -1,0 +1,92 @@
+"""The tensors that a plan's ops stand for. With `exact`, they stay in float64 for verification."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bnfold.core.arrays import Array, to_vector
+from bnfold.core.layer import Layer, rounded
+from bnfold.core.ops import Affine, Role
+from bnfold.torch.lift import weighted
+from bnfold.torch.model.tensors import channels_last, is_channels_last, to_numpy
+from bnfold.torch.trace.calls import Call, Constant, Slot
+
+
+def stored_tensor(call: Call) -> Tensor:
+    """A tensor that shows the device and memory format of the call's constants."""
+    operands = weighted.layer_operands(call)
+    constant: Constant = operands.weight if operands else call.constants[0]
+    return min(constant.slots, key=lambda slot: (-slot.tensor.numel(), slot.name)).tensor
+
+
+def _working_type(dtype: torch.dtype) -> type[np.floating]:
+    return np.float32 if dtype is torch.float32 else np.float64
+
+
+def as_tensor(array: Array, dtype: torch.dtype, template: Tensor) -> Tensor:
+    if array.dtype != np.float32:
+        array = rounded(array, _working_type(dtype))
+    # The copy is in PyTorch's own memory, whose alignment the fastest kernels want.
+    tensor = torch.from_numpy(array).to(template.device, dtype, copy=True, memory_format=torch.contiguous_format)
+    return channels_last(tensor) if is_channels_last(template) else tensor
+
+
+def layer_weight(layer: Layer, dtype: torch.dtype, template: Tensor) -> Tensor:
+    return as_tensor(layer.new_weight(_working_type(dtype)), dtype, template)
+
+
+def layer_bias(layer: Layer, dtype: torch.dtype, template: Tensor) -> Tensor | None:
+    bias = layer.new_bias(np.float64)
+    return None if bias is None else as_tensor(bias.ravel(), dtype, template)
+
+
+def norm_parts(op: Affine, call: Call, exact: bool) -> dict[str, Tensor]:
+    """γ, β and the statistics of a norm that stays and has absorbed a change, by argument name."""
+    assert op.channels is not None
+    epsilon, count = weighted.epsilon_of(call), op.channels[1]
+    stored = {part: next(iter(call.named[part].slots)).tensor for part in weighted.NORM_PARTS}
+
+    def store(part: str, array: Array) -> Tensor:
+        return as_tensor(to_vector(array, count), torch.float64 if exact else stored[part].dtype, stored[part])
+
+    mean, variance = (weighted.numbers(call.named[part]) for part in ("running_mean", "running_var"))
+    if op.statistics is not None:
+        limit = torch.finfo(stored["running_var"].dtype)
+        mean = np.clip(op.statistics.mean, limit.min, limit.max)
+        variance = np.clip(op.statistics.deviation**2 - epsilon, limit.tiny, limit.max)
+    parts = {"running_mean": store("running_mean", mean), "running_var": store("running_var", variance)}
+    # γ and β make up for the rounding of the statistics.
+    mean, variance = (to_numpy(parts[part].double()) for part in ("running_mean", "running_var"))
+    scale, shift = to_vector(op.scale, count), to_vector(op.shift, count)
+    parts["weight"] = store("weight", scale * np.sqrt(variance + epsilon))
+    parts["bias"] = store("bias", shift + scale * mean)
+    return parts
+
+
+def norm_slots(op: Affine, call: Call, exact: bool) -> dict[str, Tensor]:
+    """The same by each slot's name, for norms with and without statistics."""
+    if op.role is Role.BATCH_NORM:
+        return {call.named[part].slot.name: tensor for part, tensor in norm_parts(op, call, exact).items()}
+    weight, bias = (call.named[part].slot for part in ("weight", "bias"))
+    return _vector(weight, op.scale, exact) | _vector(bias, op.shift, exact)
+
+
+def added_bias(op: Affine, slot: Slot, exact: bool) -> dict[str, Tensor]:
+    return _vector(slot, op.shift, exact)
+
+
+def _vector(slot: Slot, array: Array, exact: bool) -> dict[str, Tensor]:
+    shaped = to_vector(array, slot.tensor.numel()).reshape(slot.tensor.shape)
+    return {slot.name: as_tensor(shaped, torch.float64 if exact else slot.tensor.dtype, slot.tensor)}
+
+
+def filled(fills: Mapping[Slot, float], exact: bool) -> dict[str, Tensor]:
+    dtype = torch.float64 if exact else None
+    return {slot.name: torch.full_like(slot.tensor.detach(), number, dtype=dtype) for slot, number in fills.items()}
+
+
+def fits(op: Affine, dtype: torch.dtype) -> bool:
+    """Whether the scale and the shift can be stored as they are."""
+    return bool(max(np.abs(op.scale).max(), np.abs(op.shift).max()) <= torch.finfo(dtype).max)

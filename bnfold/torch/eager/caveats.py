@@ -1,0 +1,89 @@
+"""What a fold's guarantee leaves out: branches, blocks and methods that the examples did not show whole."""
+
+import inspect
+from collections.abc import Container, Sequence
+
+from bnfold.core.plan import Plan
+from bnfold.torch.apply.programs import is_inside
+from bnfold.torch.eager.rewrite import Changes
+from bnfold.torch.model.examples import Example
+from bnfold.torch.trace.record import Recorder
+from bnfold.torch.trace.scratch import required_parameters
+from bnfold.torch.trace.unrecorded import names_in_forward
+
+_GUARANTEE = "The fold holds for inputs that have the examples' number of axes and take the same Python branches."
+_OTHERS = "The fold holds for the branches that the examples took: give calls that take the others."
+
+
+def warnings(recorder: Recorder, kept: Container[str]) -> list[str]:
+    found = []
+    if places := list(recorder.trace.decisions):
+        found.append(
+            f"A tensor's value reached Python in {_listed(places)}, where it may have decided a branch. {_OTHERS}"
+        )
+    if places := [path or "the model" for path in _reading_training_mode(recorder) if path not in kept]:
+        found.append(
+            f"The fold saw the training-mode branches of {_listed(places)}. Call model.eval(), and fold again."
+        )
+    return found
+
+
+def notes(recorder: Recorder, plan: Plan, changes: Changes, examples: Sequence[Example]) -> list[str]:
+    found = []
+    if places := list(recorder.trace.size_decisions):
+        found.append(f"A tensor's size decided a branch in {_listed(places)}. {_OTHERS}")
+    if blocks := _changed_blocks(recorder, plan, changes):
+        found.append(
+            f"Folds cross the boundary of {_listed(blocks)}, so these give other values when called alone. "
+            "To prevent that, name them in calls."
+        )
+    if methods := _methods_not_run(recorder):
+        found.append(
+            f"The examples did not run {_listed(methods)}, which may read tensors that the fold changed. "
+            "If you use them, name them in calls."
+        )
+    if "" in changes.recipe.programs:
+        found.append(
+            "The model got a forward of its own, but torch.fx and torch.jit.script read its class's. "
+            "Use torch.export or torch.jit.trace."
+        )
+    unset = _arguments_not_given(recorder, examples)
+    return [*found, f"{_GUARANTEE} No example set {_listed(unset)}." if unset else _GUARANTEE]
+
+
+def _reading_training_mode(recorder: Recorder) -> list[str]:
+    ran = ((path, recorder.modules[path]) for path, frames in recorder.trace.frames.items() if frames)
+    return [path for path, module in ran if module.training and "training" in names_in_forward(module)]
+
+
+def _arguments_not_given(recorder: Recorder, examples: Sequence[Example]) -> list[str]:
+    calls = [example for example in examples if example.method == "forward"]
+    parameters = list(inspect.signature(type(recorder.model).forward).parameters.values())[1:]
+    return [
+        p.name
+        for position, p in enumerate(parameters)
+        if p.default is not p.empty and not any(position < len(c.args) or p.name in c.kwargs for c in calls)
+    ]
+
+
+def _changed_blocks(recorder: Recorder, plan: Plan, changes: Changes) -> list[str]:
+    """The outermost modules with children that no longer compute what they did."""
+    found: list[str] = []
+    for path, frames in recorder.trace.frames.items():
+        if not recorder.modules[path]._modules or path in changes.opened or path in changes.recipe.programs:
+            continue
+        ends = [value for frame in frames for value in (*(frame.inputs or ()), frame.output)]
+        if not plan.changed.isdisjoint(ends) and not any(is_inside(path, other) for other in found):
+            found.append(path)
+    return found
+
+
+def _methods_not_run(recorder: Recorder) -> list[str]:
+    """Those that look as if they took data: their first argument is named as forward's is."""
+    data = {"x", *required_parameters(recorder.model, "forward")[:1]}
+    idle = (name for name in recorder.methods if name not in recorder.methods_run)
+    return [name for name in idle if data.intersection(required_parameters(recorder.model, name)[:1])]
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(f"'{name}'" for name in names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

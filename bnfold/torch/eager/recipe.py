@@ -1,0 +1,80 @@
+"""The changes that turn a model into its folded form, as plain data. Folding and loading both follow one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from bnfold.torch.model.copies import bake, put
+from bnfold.torch.modules import Folded, Forwarding, Program, Rewritten, RootForward, ScaleShift
+
+_CONVOLUTIONS: dict[int, Any] = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
+
+
+@dataclass
+class Recipe:
+    """All keys are paths from the root."""
+
+    baked: list[str] = field(default_factory=list)
+    """Modules that store their weights from now on, if a parametrization computed them."""
+    dropped: list[str] = field(default_factory=list)
+    """Modules and tensors."""
+    added: dict[str, dict[str, Any]] = field(default_factory=dict)
+    programs: dict[str, Program] = field(default_factory=dict)
+
+
+def follow(model: nn.Module, recipe: Recipe, tensors: Mapping[str, Tensor]) -> None:
+    """Change `model` in place. Modules keep their identity, so every reference to one sees the change."""
+    modules = dict(model.named_modules())
+    trains = any(parameter.requires_grad for parameter in model.parameters())
+    for path in recipe.baked:
+        bake(modules[path])
+    for path in recipe.dropped:
+        owner, _, name = path.rpartition(".")
+        if name == "bias" and isinstance(modules[owner], nn.modules.conv._ConvNd):
+            modules[owner].register_parameter(name, None)
+        else:
+            delattr(modules[owner], name)
+    for path, spec in recipe.added.items():
+        owner, _, name = path.rpartition(".")
+        if spec["type"] == "parameter":
+            modules[owner].register_parameter(name, None)
+        else:
+            modules[path] = _build(spec).eval().requires_grad_(trains)
+            modules[owner].add_module(name, modules[path])
+    for path, program in recipe.programs.items():
+        (_rewrite if path else _rewrite_root)(modules[path], program)
+    for path, tensor in tensors.items():
+        owner, _, name = path.rpartition(".")
+        put(modules[owner], name, tensor)
+
+
+def _rewrite(module: nn.Module, program: Program) -> None:
+    module._load_state_dict_pre_hooks.clear()  # these served the old class
+    if program == {"steps": [], "result": 0}:
+        module.__class__ = Folded
+    else:
+        one_call = ({"steps": [{"call": name, "args": [{"value": 0}]}], "result": 1} for name in module._modules)
+        module.__class__ = Forwarding if program in one_call else Rewritten
+        vars(module)["program"] = program
+        if isinstance(module, Forwarding):
+            module.target = program["steps"][0]["call"]
+
+
+def _rewrite_root(model: nn.Module, program: Program) -> None:
+    vars(model)["forward"] = RootForward(model, program)  # the root keeps its class
+    model.add_module("_folded", Folded().eval())  # it warns when the model is put in training mode
+
+
+def _build(spec: Mapping[str, Any]) -> nn.Module:
+    """On the meta device: no memory is taken and no random number is drawn."""
+    if spec["type"] == "affine":
+        return ScaleShift(spec["outputs"], spec["axis"], device="meta")
+    if spec["type"] == "linear":
+        return nn.Linear(spec["inputs"], spec["outputs"], spec["bias"], device="meta")
+    kernel, stride, padding, dilation = (tuple(spec[key]) for key in ("kernel", "stride", "padding", "dilation"))
+    module: nn.Module = _CONVOLUTIONS[len(kernel)](
+        spec["inputs"], spec["outputs"], kernel, stride, padding, dilation, spec["groups"], spec["bias"], device="meta"
+    )
+    return module

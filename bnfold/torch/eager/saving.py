@@ -1,0 +1,144 @@
+"""Save a folded module, and rebuild it from its checkpoint."""
+
+from collections.abc import Container, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bnfold.errors import BnfoldError, InputError, first_line
+from bnfold.torch.apply.programs import is_inside
+from bnfold.torch.eager import architecture
+from bnfold.torch.eager.recipe import Recipe, follow
+from bnfold.torch.files import exporting
+from bnfold.torch.files.checkpoint import damaged, listed, read_checkpoint, write_checkpoint
+from bnfold.torch.model.copies import check_stored, copy_model, put, rewrap, unwrap
+from bnfold.torch.model.examples import Example
+from bnfold.torch.model.tensors import channels_last, is_channels_last, is_plain, join, stored_tensors
+from bnfold.torch.modules import FORMATS, OPERATORS
+
+
+def save_module(source: nn.Module, folded: nn.Module, recipe: Recipe, example: Example, path: Path) -> None:
+    """The suffix chooses the format."""
+    suffix = path.suffix.lower()
+    if suffix == ".safetensors":
+        _save_checkpoint(source, folded, recipe, path)
+    elif suffix in exporting.WRITERS:
+        exporting.WRITERS[suffix](exporting.export(folded, example, path), path)
+    else:
+        raise InputError(f"cannot write {path}: a PyTorch model is saved as .safetensors, .pt2 or .onnx. Choose one")
+
+
+def _save_checkpoint(source: nn.Module, folded: nn.Module, recipe: Recipe, path: Path) -> None:
+    stored = stored_tensors(folded)
+    if unusual := _unusual_state(folded, stored):
+        raise InputError(
+            f"cannot write {path}: safetensors holds dense parameters and buffers only, unlike {listed(unusual)}. "
+            "Use torch.save(result.model, ...)"
+        )
+    first_names: dict[int, str] = {}
+    tied = {
+        name: first for name, tensor in stored.items() if (first := first_names.setdefault(id(tensor), name)) != name
+    }
+    description = {
+        "source": architecture.describe(source),
+        "recipe": asdict(recipe),
+        "tied": tied,
+        "channels_last": [name for name in first_names.values() if is_channels_last(stored[name])],
+        "training": [name for name, module in folded.named_modules() if module.training],
+    }
+    layout = torch.contiguous_format
+    tensors = {name: stored[name].detach().to("cpu", memory_format=layout, copy=True) for name in first_names.values()}
+    write_checkpoint(path, tensors, description)
+
+
+def _unusual_state(model: nn.Module, stored: Mapping[str, Tensor]) -> list[str]:
+    known = {id(tensor) for tensor in stored.values() if is_plain(tensor)}
+    return [name for name, item in (model.state_dict(keep_vars=True) | dict(stored)).items() if id(item) not in known]
+
+
+def load(path: Path, model: Any) -> nn.Module:
+    """A folded copy of `model`, with the file's numbers and dtypes on the model's devices."""
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model is a {type(model).__name__}. Give an unfolded instance, as in load(path, MyModel())")
+    check_stored(model, allow_meta=True)
+    with torch.inference_mode(False), torch.no_grad():
+        tensors, description = read_checkpoint(path)
+        try:
+            if difference := architecture.first_difference(description["source"], unwrap(model)):
+                raise InputError(
+                    f"{path} was saved from another architecture than this model: {difference}. "
+                    "Build the model as it was before folding"
+                )
+            result = _rebuild(copy_model(unwrap(model)), tensors, description)
+        except (BnfoldError, MemoryError):
+            raise
+        except Exception as error:
+            raise damaged(path, f"{type(error).__name__}: {first_line(error)}") from error
+    wrapped = rewrap(model, result)
+    for wrapper in set(wrapped.modules()) - set(result.modules()):
+        wrapper.training = False
+    return wrapped
+
+
+def _rebuild(model: nn.Module, tensors: dict[str, Tensor], description: Mapping[str, Any]) -> nn.Module:
+    recipe = Recipe(**description["recipe"])
+    devices = {name: tensor.device for name, tensor in stored_tensors(model).items() if not tensor.is_meta}
+    # A baked module gains its plain weight and bias only as the recipe is followed.
+    parts = _members(model) | {join(path, name) for path in recipe.baked for name in ("weight", "bias")}
+    _require(parts.issuperset(recipe.dropped), "it drops what is no part of the model")
+    follow(model.eval(), recipe, {})
+    modules, tied = dict(model.named_modules()), description["tied"]
+    for name in description["channels_last"]:
+        tensors[name] = channels_last(tensors[name])
+    if missing := [name for name in stored_tensors(model) if name not in tensors and name not in tied]:
+        raise ValueError(f"it lacks {listed(missing)}")
+    for name in (*tensors, *tied):
+        owner, _, attribute = name.rpartition(".")
+        module = modules[owner]
+        _require(attribute in module._parameters or attribute in module._buffers, f"'{name}' has no place")
+        if name in tied:
+            first_owner, _, first = tied[name].rpartition(".")
+            registry = module._buffers if attribute in module._buffers else module._parameters
+            _require(tied[name] in tensors, f"'{name}' is tied to nothing")
+            registry[attribute] = getattr(modules[first_owner], first)
+        else:
+            put(module, attribute, tensors[name].to(_device_near(name, devices)))
+    for path, program in recipe.programs.items():
+        _check_program(program, _members(modules[path]))
+    for path in description["training"]:
+        modules[path].training = True
+    return model
+
+
+def _device_near(name: str, devices: Mapping[str, torch.device]) -> torch.device:
+    """That of the same tensor, or of one in the nearest module around it."""
+    while name and name not in devices:
+        name = name.rpartition(".")[0]
+        if found := next((device for other, device in devices.items() if is_inside(other, name)), None):
+            return found
+    return devices.get(name, torch.device("cpu"))
+
+
+def _members(model: nn.Module) -> set[str]:
+    modules = model.named_modules(remove_duplicate=False)
+    return {
+        join(path, name) for path, owner in modules for name in (*owner._modules, *owner._parameters, *owner._buffers)
+    }
+
+
+def _check_program(item: object, members: Container[str]) -> None:
+    """A program may reach its module's children and tensors, and the listed operators. Never a method."""
+    if isinstance(item, dict):
+        for key, allowed in ("call", members), ("tensor", members), ("op", OPERATORS), ("format", FORMATS):
+            _require(key not in item or item[key] in allowed, f"a program names {item.get(key)!r}")
+        item = list(item.values())
+    for part in item if isinstance(item, list) else ():
+        _check_program(part, members)
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)

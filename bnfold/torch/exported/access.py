@@ -1,0 +1,106 @@
+"""What can be changed in an exported graph, and what its parts are called.
+
+Every node can be given tensors of its own, so unlike in a module, sharing blocks nothing.
+"""
+
+from torch import fx
+from torch.export import ExportedProgram
+
+from bnfold.core.graph import Graph, Node, Value
+from bnfold.core.layer import BiasSlot
+from bnfold.core.ops import Affine, Holds, Opaque
+from bnfold.core.plan import Merge, NotMerged
+from bnfold.core.reasons import Reason
+from bnfold.errors import InputError
+from bnfold.options import FoldOptions
+from bnfold.torch.apply.merging import calls_of, check_writable
+from bnfold.torch.exported.nodes import arguments, is_kept, module_of, name_of, nodes_read, operators
+from bnfold.torch.lift import weighted
+from bnfold.torch.lift.graph import Identity
+from bnfold.torch.lift.norm_affine import Fills, split_norms
+from bnfold.torch.lift.weighted import Operands
+from bnfold.torch.model.operators import COPIES, DROPOUTS
+from bnfold.torch.trace.calls import Call, Constant, Trace
+
+_DECOMPOSED_NORMS = ("native_layer_norm", "native_group_norm")
+
+
+def holder(constant: Constant) -> str:
+    """The module that holds the largest tensor behind a constant."""
+    name = min(constant.slots, key=lambda slot: (-slot.tensor.numel(), slot.name)).name
+    return name.partition(".parametrizations.")[0] if ".parametrizations." in name else name.rpartition(".")[0]
+
+
+class ProgramEditor:
+    def __init__(self, program: ExportedProgram, trace: Trace, options: FoldOptions) -> None:
+        self.program, self.trace, self.options = program, trace, options
+
+    def identify(self, calls: list[Call], is_norm: bool) -> Identity:
+        call = calls[0]
+        if call.source is None:  # a write through a view
+            return Identity(call.name, call.name, None)
+        path, kind = module_of(call.source)
+        if path and (is_norm or call.frame.items == calls or weighted.layer_operands(call)):
+            return Identity(path, kind, None)
+        return Identity(call.source.name, call.name, None)
+
+    def is_kept(self, call: Call) -> bool:
+        if not self.options.keep or call.source is None:
+            return False
+        return is_kept(call.source, self.options, *map(holder, call.constants))
+
+    def layer_access(self, call: Call, operands: Operands) -> BiasSlot | Reason:
+        return Reason.QUANTIZED if _is_quantized(operands.weight) else BiasSlot.FREE
+
+    def folds_arithmetic(self, calls: list[Call]) -> bool:
+        return True
+
+    def affine_access(self, calls: list[Call], op: Affine) -> Holds | Reason:
+        if calls[0].writes:
+            return Reason.INLINE
+        if op.operators is not None:
+            return op.holds
+        parts = [calls[0].named.get(part) for part in weighted.NORM_PARTS]
+        return Holds.BOTH if all(isinstance(part, Constant) and part.slot for part in parts) else Holds.NOTHING
+
+    def can_merge(self, merge: Merge) -> bool:
+        check_writable(merge, self.trace)
+        # Two slices of a dynamic axis can be one view on the example, and differ at other sizes.
+        sources = {_behind_copies(node) for node in nodes_read(calls_of(merge.replaced), merge.layer.inputs[0])}
+        if len(sources) != 1:
+            raise NotMerged("they read views that may differ at another size")
+        return True
+
+    def split_norms(self, graph: Graph) -> dict[Node, Fills]:
+        if any(name_of(node) in _DECOMPOSED_NORMS for node in operators(self.program.graph_module)):
+            raise InputError("norm_affine cannot read decomposed norms. Fold before run_decompositions()")
+        return split_norms(graph, self)
+
+    def add_unseen_norms(self, graph: Graph) -> int:
+        """Those in subgraphs stay, and the report must say why. Returns how many there are."""
+        inner = [node for node in operators(self.program.graph_module) if node.graph is not self.program.graph]
+        norms = [node for node in inner if _is_batch_norm(node)]
+        for node in norms:
+            path, kind = module_of(node)
+            name = path or node.name
+            graph.add(Node(name, kind or name_of(node), Opaque(Reason.CAPTURED, True), [], [Value(name)], []))
+        return len(norms)
+
+
+def _behind_copies(node: fx.Node) -> fx.Node:
+    while name_of(node) in COPIES | DROPOUTS:
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _is_batch_norm(node: fx.Node) -> bool:
+    name = name_of(node)
+    return name in weighted.NORMS and (name != "instance_norm" or arguments(node)["running_var"] is not None)
+
+
+def _is_quantized(constant: Constant) -> bool:
+    """Weights that the graph rounds, or computes from integers, must not come back as plain floats."""
+    maker = constant.call
+    if maker is None:
+        return not next(iter(constant.slots)).tensor.is_floating_point()
+    return "quant" in maker.name or maker.name in ("round", "sign") or any(map(_is_quantized, maker.constants))

@@ -1,0 +1,92 @@
+"""Open a .pt2 file."""
+
+import logging
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from pathlib import Path
+
+import torch
+from torch.export import ExportedProgram
+
+from bnfold.errors import InputError, first_line
+from bnfold.torch.files.archive_audit import RunsCode, audit
+from bnfold.torch.files.zip_files import check_checksums, entries
+
+_OLD_FORMAT = "serialized_exported_program.json"
+_KNOWN_PACKAGES = re.compile(
+    r"(?<=torch\.ops\.)torchvision(?=\.)|(?<=\\\")transformers\.(?:modeling_outputs|models\.\w+\.modeling_\w+)(?=\.)"
+)
+
+
+def is_program_file(path: Path) -> bool:
+    return path.suffix.lower() == ".pt2" or any(name.endswith("/archive_format") for name in entries(path))
+
+
+def read_program(path: Path, trust_pickle: bool, notes: list[str]) -> ExportedProgram:
+    # torch.export.load hides the real error and tries an older format. These imports take a second.
+    from torch.export.pt2_archive._package import PT2ArchiveReader, load_pt2
+
+    try:
+        with path.open("rb") as file, quiet():
+            check_checksums(path)
+            if _OLD_FORMAT in entries(path):
+                if not trust_pickle:
+                    raise RunsCode("the pickled weights of PyTorch 2.7 and older")
+                return torch.export.load(file)
+            reader = PT2ArchiveReader(file)
+            for name in (name for name in reader.get_file_names() if name.startswith("models/")):
+                _import_known_packages(reader.read_string(name))
+            if not trust_pickle:
+                audit(reader)
+            file.seek(0)
+            contents = load_pt2(file)
+    except RunsCode as found:
+        raise InputError(f"{path} holds {found}, which can run code. If you trust it, add --trust-pickle") from None
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        raise InputError(_why_unreadable(path, error)) from error
+    if len(contents.exported_programs) != 1:
+        count = len(contents.exported_programs)
+        raise InputError(f"{path} holds {count} exported programs. Give a file that torch.export.save wrote")
+    if contents.extra_files:
+        notes.append(f"The extra files in {path} are not part of the program, and are not written with it.")
+    return next(iter(contents.exported_programs.values()))
+
+
+def _import_known_packages(graph: str) -> None:
+    """Importing them registers the operators and result classes that the graph names."""
+    for name in set(_KNOWN_PACKAGES.findall(graph)):
+        with suppress(ImportError):  # the loader will name what is missing
+            import_module(name)
+
+
+def _why_unreadable(path: Path, error: BaseException) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"cannot read {path}: {error.strerror}. Check the path"
+    while error.__cause__:
+        error = error.__cause__
+    problem = first_line(error)
+    if "not registered" in problem or "serialized name" in problem:
+        return (
+            f"{path} uses an operator or a class of another package ({problem[:120]}). "
+            "In Python, import that package and call bnfold.fold(torch.export.load(path))"
+        )
+    if "CUDA" in problem or "NVIDIA" in problem:
+        return f"{path} was exported on a GPU, and there is none here. Export it on the CPU, or fold it where one is"
+    return f"{path} is damaged, or was not written by torch.export.save ({problem}). Export it again"
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """PyTorch's exporters log whole tracebacks, and warn about their own internals."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)

@@ -1,0 +1,87 @@
+"""Write a folded model through PyTorch's exporters, as .pt2 or .onnx."""
+
+import io
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from bnfold.errors import BnfoldError, InputError, first_line, needs_extra
+from bnfold.files import SCRATCH_PREFIX, check_writable, copy_permissions, numbered, replacing, writing
+from bnfold.torch.files.archives import quiet
+from bnfold.torch.model.copies import copy_model
+from bnfold.torch.model.examples import Example
+
+MAX_INLINE_BYTES = 1536 << 20
+"""Protobuf stops at 2 GiB."""
+
+
+def export(model: nn.Module, example: Example, path: Path) -> ExportedProgram:
+    """With the example's shapes."""
+    check_writable(path)
+    if example.method != "forward":
+        raise InputError(f"cannot write {path}: exporting needs an example call of forward. Give one as args")
+    given = example.fresh()
+    with _exporting("torch.export", path), torch.no_grad():
+        return torch.export.export(copy_model(model), given.args, dict(given.kwargs))
+
+
+def write_pt2(program: ExportedProgram, path: Path) -> None:
+    # In memory first: torch's zip writer ends the whole process when the disk is full.
+    buffer = io.BytesIO()
+    with _exporting("torch.export.save", path):
+        torch.export.save(program, buffer)
+    with replacing(path) as staged:
+        staged.write_bytes(buffer.getbuffer())
+
+
+def write_onnx(program: ExportedProgram, path: Path) -> None:
+    check_writable(path)
+    with needs_extra("torch", "exporting to ONNX"):
+        import onnx_ir
+        import onnxscript  # noqa: F401 (torch.onnx.export would ask for it less clearly)
+    with _exporting("torch.onnx.export", path):
+        exported = torch.onnx.export(program, verbose=False)
+    assert exported is not None
+    weights = (value.const_value for value in exported.model.graph.initializers.values())
+    is_large = sum(weight.nbytes for weight in weights if weight is not None) > MAX_INLINE_BYTES
+    # A name that is not taken: an earlier model at this path must never meet the new data.
+    data = next(name for name in numbered(path, "data") if not os.path.lexists(name)) if is_large else None
+    with writing(path) as files, TemporaryDirectory(".partial", SCRATCH_PREFIX, path.parent) as folder:
+        onnx_ir.save(exported.model, Path(folder, "model"), format="protobuf", external_data=data and data.name)
+        for name, target in ([(data.name, data)] if data else []) + [("model", path)]:
+            staged = files.unused_name(path)
+            copy_permissions(path, Path(folder, name))
+            os.replace(Path(folder, name), staged)
+            files.move(staged, target)
+        files.data_files += [data] if data else []
+
+
+WRITERS: dict[str, Callable[[ExportedProgram, Path], None]] = {".pt2": write_pt2, ".onnx": write_onnx}
+
+
+@contextmanager
+def _exporting(tool: str, path: Path) -> Iterator[None]:
+    chatter = io.StringIO()  # a failed export prints the graph so far
+    try:
+        with (
+            quiet(),
+            redirect_stdout(chatter),
+            redirect_stderr(chatter),
+            torch.inference_mode(False),
+            torch.random.fork_rng([]),
+        ):
+            yield
+    except (BnfoldError, MemoryError):
+        raise
+    except Exception as error:
+        cause = error.__cause__ or error
+        raise InputError(
+            f"cannot write {path}: {tool} fails on this model ({type(cause).__name__}: {first_line(cause)[:200]}). "
+            "Choose another format"
+        ) from error

@@ -1,0 +1,108 @@
+"""Open what the command line names as a PyTorch MODEL: a factory, an exported program, or a pickled model."""
+
+import os
+import pkgutil
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from bnfold.errors import InputError, first_line
+from bnfold.torch.files.archives import is_program_file, read_program
+from bnfold.torch.files.given_inputs import NamedShape, module_inputs, program_inputs
+from bnfold.torch.files.weights import load_weights, read_weights
+
+
+@dataclass
+class Source:
+    model: nn.Module | ExportedProgram
+    args: tuple[Any, ...] | None
+    """None, like `kwargs`, when no input was given. An exported program may still hold its own."""
+    kwargs: dict[str, Any] | None
+    notes: Sequence[str]
+
+
+def open_model(
+    spec: str,
+    weights: Path | None,
+    input_shapes: Sequence[NamedShape],
+    inputs: Path | None,
+    trust_pickle: bool,
+    seed: int,
+) -> Source:
+    """A file's model keeps its saved mode. A factory's is put in eval mode, and `notes` says if that changed it."""
+    path, notes = Path(spec), list[str]()
+    is_factory = not os.path.exists(spec) and all(part.isidentifier() for part in spec.replace(":", ".").split("."))
+    is_factory &= spec.count(":") == 1
+    if weights is not None and not is_factory:
+        raise InputError(f"--weights is for a module:factory MODEL, and {spec} is a file. Leave one of them out")
+    with _user_code():
+        if is_factory:
+            model = _build(spec, seed)
+        elif is_program_file(path):
+            model = read_program(path, trust_pickle, notes)
+        else:
+            model = _unpickle(path, trust_pickle)
+        if weights is not None:
+            if isinstance(model, ExportedProgram):
+                raise InputError(f"{spec} gives an exported program, which holds its weights. Leave --weights out")
+            notes += load_weights(model, weights, trust_pickle)
+    if isinstance(model, ExportedProgram):
+        return Source(model, *program_inputs(model, input_shapes, inputs, seed), notes)
+    if is_factory and any(module.training for module in model.modules()):
+        model.eval()
+        notes.append(f"{spec} gave a model in training mode. It was put in eval mode.")
+    if is_factory and weights is None:
+        notes.append(f"No --weights were given, so the model has the weights that {spec} gave it.")
+    return Source(model, *module_inputs(model, input_shapes, inputs, seed), notes)
+
+
+@contextmanager
+def _user_code() -> Iterator[None]:
+    """It can import from the current folder, as with `python -m`, and its prints stay out of a JSON report."""
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())  # it stays, since a forward method may import too
+    with redirect_stdout(sys.stderr):
+        yield
+
+
+def _build(spec: str, seed: int) -> nn.Module | ExportedProgram:
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed % 2**64)
+        try:
+            found = pkgutil.resolve_name(spec)
+        except (Exception, SystemExit) as error:
+            raise InputError(
+                f"cannot import {spec}: {_told(error)}. "
+                "Write package.module:factory, for a module that is installed or in the current folder"
+            ) from error
+        try:
+            model = found if isinstance(found, nn.Module | ExportedProgram) else found()
+        except (Exception, SystemExit) as error:
+            raise InputError(
+                f"calling {spec} failed: {_told(error)}. Name a function that needs no arguments, or wrap it in one"
+            ) from error
+    if not isinstance(model, nn.Module | ExportedProgram):
+        raise InputError(f"{spec} returned a {type(model).__name__}. Name a function that returns a torch.nn.Module")
+    return model
+
+
+def _told(error: BaseException) -> str:
+    return f"{type(error).__name__}: {first_line(error)}"
+
+
+def _unpickle(path: Path, trust_pickle: bool) -> nn.Module:
+    content = read_weights(path, trust_pickle)
+    model = content.get("model") if isinstance(content, Mapping) else content
+    if not isinstance(model, nn.Module):
+        raise InputError(
+            f"{path} holds weights but no model. Name the code that builds it: "
+            f"bnfold package.module:factory --weights {path} --input-shape 1,3,224,224"
+        )
+    return model

@@ -1,0 +1,1 @@
+"""Turn a trace into the core's graph. `table.py` has a row for each operator without weights."""

@@ -1,0 +1,267 @@
+"""Turn a trace into the core's graph."""
+
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import NamedTuple, Protocol
+
+from bnfold.core import ops
+from bnfold.core.arithmetic import find_runs
+from bnfold.core.arrays import varying_axes
+from bnfold.core.graph import Graph, Node, Value
+from bnfold.core.layer import BiasSlot
+from bnfold.core.ops import Affine, Holds, Op, Opaque, Role
+from bnfold.core.reasons import Reason
+from bnfold.errors import InputError
+from bnfold.torch.lift import table, weighted
+from bnfold.torch.lift.chance_sizes import ChanceSizes
+from bnfold.torch.lift.nonlinear import is_nonlinear
+from bnfold.torch.lift.steps import read_steps
+from bnfold.torch.lift.weighted import Operands
+from bnfold.torch.model.operators import uses_batch_statistics
+from bnfold.torch.model.tensors import precision_of
+from bnfold.torch.trace.calls import Call, Constant, Trace, rank
+
+
+class Identity(NamedTuple):
+    name: str
+    kind: str
+    owner: Hashable | None
+
+
+class Editor(Protocol):
+    """What can be changed in the kind of model that was traced."""
+
+    trace: Trace
+
+    def identify(self, calls: list[Call], is_norm: bool) -> Identity: ...
+
+    def is_kept(self, call: Call) -> bool: ...
+
+    def layer_access(self, call: Call, operands: Operands) -> BiasSlot | Reason: ...
+
+    def folds_arithmetic(self, calls: list[Call]) -> bool:
+        """Whether a run that is no BatchNorm is worth taking out."""
+
+    def affine_access(self, calls: list[Call], op: Affine) -> Holds | Reason:
+        """A reason if these calls cannot be removed; otherwise whether their numbers can be rewritten too."""
+
+
+def lift(editor: Editor) -> Graph:
+    """Each node's `source` is the list of calls that it stands for."""
+    return _Lifter(editor.trace, editor).run()
+
+
+class _Lifter:
+    def __init__(self, trace: Trace, editor: Editor) -> None:
+        self.trace, self.editor, self.graph = trace, editor, Graph()
+        self.chance = ChanceSizes(trace)
+        found = ((call, weighted.read_arithmetic(call)) for call in trace.calls if self._is_ordinary(call))
+        self.arithmetic = {call: pair for call, pair in found if pair is not None}
+
+    def run(self) -> Graph:
+        # Before any node is read: whether a module can be rewritten depends on the pins in it.
+        for call in self.trace.calls:
+            if call.outputs and not _is_split(call) and self._is_unused(call.outputs[0]):
+                call.outputs[0].pinned = Reason.ESCAPES  # why compute it, unless for a reader that cannot be seen?
+            elif call.name in table.SPLITS and call.frame.has_loose_numbers:
+                for part in filter(self._is_unused, call.outputs):
+                    part.pinned = Reason.UNKNOWN_SHAPE  # another number may pick this part
+        for call in self.trace.calls:
+            op, inputs = self._read(call)
+            outputs = call.outputs if isinstance(op, ops.Split | Opaque | ops.ShapeOnly) else call.outputs[:1]
+            self.graph.add(self._named(Node("", "", op, list(inputs), outputs, [call])))
+        self._join_arithmetic()
+        return self.graph
+
+    def _named(self, node: Node) -> Node:
+        op = node.op
+        is_norm = op.is_batch_norm if isinstance(op, Opaque) else isinstance(op, Affine) and op.role is not Role.PASSIVE
+        node.name, node.kind, node.owner = self.editor.identify(node.source, is_norm)
+        for value in node.outputs:
+            value.name = node.name
+        return node
+
+    def _join_arithmetic(self) -> None:
+        """Put in the graph those of the core's runs that the editor can rewrite. The others stay single steps."""
+        runs = find_runs(self.graph, read_steps(self.trace), lambda value: value, _may_join)
+        owners = [self.editor.identify(run.node.source, is_norm=True).owner for run in runs]
+        sites = Counter(owners)
+        for (steps, node), owner in zip(runs, owners, strict=True):
+            assert isinstance(node.op, Affine)
+            is_in_every_call = owner is None or sites[owner] == len(self.trace.frames[node.source[0].frame.path])
+            if op := self._run(node.source, node.op, is_in_every_call):
+                self.graph.replace(steps, [self._named(replace(node, op=op))])
+        self.graph.refresh()
+
+    def _run(self, calls: list[Call], op: Affine, is_in_every_call: bool) -> Op | None:
+        is_batch_norm = op.role is Role.BATCH_NORM
+        if any(map(self.editor.is_kept, calls)):
+            return Opaque(Reason.KEPT, is_batch_norm)
+        if op.role in (Role.NORM_AFFINE, Role.PASSIVE):
+            return replace(op, holds=Holds.NOTHING)
+        if not is_batch_norm and not self.editor.folds_arithmetic(calls):
+            return None
+        axes = varying_axes(both := op.scale + op.shift)
+        found = self._removable(calls, replace(op, channels=(axes[0], both.size) if axes else None))
+        if isinstance(found, Affine) and not is_in_every_call:
+            found = Opaque(Reason.SHARED, is_batch_norm=True)
+        return found if is_batch_norm or isinstance(found, Affine) else None
+
+    def _is_unused(self, value: Value) -> bool:
+        return not value.pinned and not self.trace.facts[value].readers
+
+    def _is_ordinary(self, call: Call) -> bool:
+        """Dense floats of one type in and out, with any further outputs unused."""
+        if call.is_hidden or not call.inputs or not call.outputs or "out" in call.named:
+            return False
+        values = [*call.inputs, call.outputs[0]]
+        dtypes = {self.trace.facts[value].dtype for value in values}
+        if len(dtypes) > 1 or precision_of(dtypes.pop()) is None or any(value.shape is None for value in values):
+            return False
+        return _is_split(call) or all(map(self._is_unused, call.outputs[1:]))
+
+    def _read(self, call: Call) -> tuple[Op, list[Value]]:
+        if call.name in weighted.NORMS:
+            return self._norm(call), call.inputs
+        if call.name in table.SHAPE_ONLY and not call.is_hidden:
+            return ops.ShapeOnly(), call.inputs
+        if not self._is_ordinary(call):
+            return self._unknown(call), call.inputs
+        if call in self.arithmetic:
+            has_root = any(constant.has_root for constant in call.constants)
+            if _has_known_numbers(call):
+                step = Affine(*self.arithmetic[call], Role.PASSIVE, Holds.NOTHING, operators=1)
+                return replace(step, from_statistics=has_root), call.inputs
+            if has_root and call.name in ("mul", "div"):
+                return Opaque(Reason.DYNAMIC_WEIGHTS, is_batch_norm=True), call.inputs
+        if self.editor.is_kept(call):
+            return Opaque(Reason.KEPT), call.inputs
+        if operands := weighted.layer_operands(call):
+            return self._layer(call, operands), call.inputs
+        if call.name in weighted.ARITHMETIC and not weighted.has_exact_constants(call):
+            return Opaque(Reason.DYNAMIC_WEIGHTS), call.inputs
+        if call.name in ("add", "sub", "rsub") and (call.named["alpha"] == 1 or call.has_fixed_numbers):
+            weights = weighted.sum_weights(call.name, call.named["alpha"])
+            return ops.Sum(weights), [_as_value(call.named[key]) for key in ("self", "other")]
+        if call in self.arithmetic and call.name in ("mul", "div", "neg"):
+            return ops.Pass(stops_shift=Reason.DYNAMIC_WEIGHTS), call.inputs
+        if call.name in table.CONCATS:
+            if not call.is_fixed("dim"):
+                return Opaque(Reason.UNKNOWN_SHAPE), call.inputs
+            parts = [_as_value(part) for part in call.named["tensors"]]
+            if all(rank(part.shape) == rank(call.outputs[0].shape) for part in parts):
+                axis = table.axis_of(call.outputs[0], call.named["dim"])
+                # The length of one part follows from the whole, which a layer fixes. Those of two do not.
+                if len(moving := [part for part in parts if self.chance.moves(part, axis)]) > 1:
+                    _forget_sizes(moving, axis)
+                return ops.Concat(axis), parts
+        if call.name in table.RULES and call.args[0] is call.inputs[0]:
+            op = self._by_table(call)
+            only_shapes = call.name.endswith("_as")
+            if not isinstance(op, Opaque) and (only_shapes or len(call.inputs) == 1):
+                return op, call.inputs[:1]
+            return op if isinstance(op, Opaque) else Opaque(), call.inputs
+        return self._unknown(call), call.inputs
+
+    def _by_table(self, call: Call) -> Op:
+        """The operator's rule, less whatever it concludes from sizes that only the example has."""
+        op, source = table.read(call), call.inputs[0]
+        if call in self.chance.unclear and isinstance(op, ops.Reshape):
+            return table.UNKNOWN_ORDER
+        for axis in call.quotient_axes:
+            _forget_sizes(call.outputs, axis)
+        if call.name not in table.CUTS or not call.is_fixed("dim"):
+            return op
+        axis = table.axis_of(source, call.named["dim"])
+        if call.is_fixed(*table.BOUNDS) and not self.chance.moves(source, axis):
+            return op
+        if isinstance(op, ops.Split):
+            _forget_sizes(call.outputs, axis)
+            return op
+        if self.chance.holds_channels(source, axis):
+            return table.UNKNOWN_ORDER
+        return ops.Pass(mixes=(axis,), drops=(axis,) if call.name == "select" else ())
+
+    def _unknown(self, call: Call) -> Op:
+        if "quant" in call.name:
+            return Opaque(Reason.QUANTIZED)
+        if call.is_hidden:
+            return Opaque(Reason.INLINE)
+        return Opaque(Reason.NONLINEAR if is_nonlinear(call, self.trace) else Reason.NO_RULE)
+
+    def _layer(self, call: Call, operands: Operands) -> Op:
+        if call.inputs != [operands.source] or not weighted.has_exact_constants(call):
+            return Opaque(Reason.DYNAMIC_WEIGHTS)
+        if not call.loose.isdisjoint(("alpha", "beta")):
+            return Opaque(Reason.DYNAMIC_WEIGHTS)
+        access = self.editor.layer_access(call, operands)
+        if isinstance(access, Reason):
+            return Opaque(access)
+        may_pad = self.trace.facts[operands.source].size_was_read or call.frame.reads_sizes
+        return weighted.read_layer(call, operands, access, may_pad) or Opaque()
+
+    def _norm(self, call: Call) -> Op:
+        has_statistics = call.named.get("running_var") is not None
+        if not has_statistics or uses_batch_statistics(call.name, call.named):
+            counts = has_statistics or call.name != "instance_norm"
+            return Opaque(Reason.KEPT if self.editor.is_kept(call) else Reason.BATCH_STATISTICS, counts)
+        if not self._is_ordinary(call):
+            return Opaque(Reason.INLINE, is_batch_norm=True)
+        if call.inputs != [call.named["input"]] or not weighted.has_exact_constants(call):
+            return Opaque(Reason.DYNAMIC_WEIGHTS, is_batch_norm=True)
+        if self.editor.is_kept(call):
+            return Opaque(Reason.KEPT, is_batch_norm=True)
+        if "eps" in call.loose:
+            return Opaque(Reason.DYNAMIC_WEIGHTS, is_batch_norm=True)
+        try:
+            return self._removable([call], weighted.read_norm(call))
+        except ValueError as problem:
+            name = self.editor.identify([call], is_norm=True).name
+            raise InputError(f"BatchNorm '{name}' {problem}. Repair or retrain it, or protect it with keep") from None
+
+    def _removable(self, calls: list[Call], op: Affine) -> Op:
+        access = self.editor.affine_access(calls, op)
+        return Opaque(access, is_batch_norm=True) if isinstance(access, Reason) else replace(op, holds=access)
+
+
+def _may_join(first: Node, second: Node) -> bool:
+    """A run ends with its module, and at a copy, which may be there to protect a tensor from a later write."""
+    return first.source[0].frame is second.source[0].frame and second.op is not ops.IDENTITY
+
+
+def _has_known_numbers(call: Call) -> bool:
+    """A factor that came from a size or a value would be another one on the next input."""
+    only_slots = bool(call.constants) and call.named.get("alpha", 1) == call.named.get("value", 1) == 1
+    return (call.has_fixed_numbers or only_slots) and all(map(_is_fixed, call.constants))
+
+
+def _is_fixed(constant: Constant) -> bool:
+    maker = constant.call
+    if maker is None:
+        return True
+    computes = any(isinstance(maker.named.get(key), int | float) for key in ("other", "exponent", "index"))
+    moves = maker.name in ("slice", "narrow")
+    return (maker.has_fixed_numbers or not (computes or moves)) and all(map(_is_fixed, maker.constants))
+
+
+def _forget_sizes(values: list[Value], axis: int) -> None:
+    for value in values:
+        sizes = list(value.shape or ())
+        sizes[axis] = None
+        value.shape = tuple(sizes)
+
+
+def _is_split(call: Call) -> bool:
+    return "split" in call.name or "chunk" in call.name
+
+
+def _as_value(operand: object) -> Value:
+    """A constant operand, as a value that nothing can change."""
+    if isinstance(operand, Value):
+        return operand
+    if not isinstance(operand, Constant):
+        return Value("a Python number", (), pinned=Reason.INLINE)  # it may come from a size or a value
+    # No rule rescales a whole stored tensor, such as a position embedding.
+    reason = Reason.NO_RULE if operand.is_stable else Reason.DYNAMIC_WEIGHTS
+    return Value(min((slot.name for slot in operand.slots), default="constant"), operand.shape, pinned=reason)

@@ -1,0 +1,144 @@
+"""Split a norm without frozen statistics into its normalising part, which stays, and its γ and β, which can fold.
+
+The module's code is left as it is. Its γ and β get the numbers at which they do nothing: usually ones and zeros, but
+zeros for a scale that is written as `1 + weight`.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+
+import numpy as np
+
+from bnfold.core.arrays import ONE, ZERO, Array, along, compact
+from bnfold.core.graph import Graph, Node, Value
+from bnfold.core.ops import Affine, Holds, Normalize, Opaque, Role
+from bnfold.torch.lift import weighted
+from bnfold.torch.lift.graph import Editor
+from bnfold.torch.lift.steps import is_norm_operator, read_steps
+from bnfold.torch.trace.calls import Call, Constant, Slot, Trace, rank, slot_of
+
+Fills = dict[Slot, float]
+
+_PER_CHANNEL = ("group_norm", "instance_norm")
+_MAX_SLOTS = 3
+
+
+@dataclass
+class _Site:
+    node: Node
+    """The norm operator, or the run of arithmetic after a hand-written norm."""
+    read: Callable[[Fills], tuple[Array, Array]]
+    """Its scale and shift, with some slots filled."""
+
+    @property
+    def calls(self) -> list[Call]:
+        return list(self.node.source)
+
+    @property
+    def slots(self) -> frozenset[Slot]:
+        return frozenset(slot for call in self.calls for constant in call.constants for slot in constant.slots)
+
+    def is_identity(self, fills: Fills) -> bool:
+        scale, shift = self.read(fills)
+        return bool((scale == 1).all() and not shift.any())
+
+
+def count_norms(editor: Editor) -> int:
+    """The norms that take their statistics from the input, BatchNorms aside."""
+    steps = read_steps(editor.trace)
+    norms = (s for s in steps.normalised.values() if s not in steps.spreads or not steps.spreads[s].is_length)
+    return len({editor.identify([step.source], is_norm=True).owner or step for step in norms})
+
+
+def split_norms(graph: Graph, editor: Editor) -> dict[Node, Fills]:
+    """Gives each norm's γ and β a node of their own. Returns what to store in them once that node is folded."""
+    by_slots: dict[frozenset[Slot], list[_Site]] = defaultdict(list)
+    for site in _sites(graph, editor):
+        by_slots[site.slots].append(site)
+    found: dict[Node, Fills] = {}
+    for slots, sites in by_slots.items():
+        calls = [call for site in sites for call in site.calls]
+        if not 0 < len(slots) <= _MAX_SLOTS or not all(slot.serves_only(calls) for slot in slots):
+            continue
+        is_finite = all(np.isfinite(part).all() for site in sites for part in site.read({}))
+        if not is_finite or all(site.is_identity({}) for site in sites):
+            continue
+        ordered = sorted(slots, key=lambda slot: slot.name)
+        choices = (dict(zip(ordered, numbers, strict=True)) for numbers in product((1.0, 0.0), repeat=len(slots)))
+        if neutral := next((fills for fills in choices if all(site.is_identity(fills) for site in sites)), None):
+            found |= {_split(graph, editor, site): neutral for site in sites}
+    for node in graph.nodes:
+        if node.source and (axes := _cancelling_axes(node.source[0])) and isinstance(node.op, Opaque):
+            node.op = node.op if editor.is_kept(node.source[0]) else Normalize(axes)
+    graph.refresh()
+    return found
+
+
+def _sites(graph: Graph, editor: Editor) -> Iterator[_Site]:
+    for node in graph.nodes:
+        call = node.source[0]
+        if isinstance(node.op, Affine) and node.op.role is Role.NORM_AFFINE:
+            node.op = replace(node.op, role=Role.PASSIVE)  # until numbers are found at which it does nothing
+            yield _Site(node, partial(_read_chain, node.source))
+        elif is_norm_operator(call) and _is_plain(call, editor.trace) and not editor.is_kept(call):
+            yield _Site(node, partial(_read_operator, call))
+
+
+def _is_plain(call: Call, trace: Trace) -> bool:
+    """One dense activation in, and one out in the same type."""
+    if call.is_hidden or call.inputs != [call.named["input"]] or call.inputs[0].shape is None:
+        return False
+    if not weighted.has_exact_constants(call):
+        return False
+    return len(call.outputs) == 1 and trace.facts[call.inputs[0]].dtype == trace.facts[call.outputs[0]].dtype
+
+
+def _read_operator(call: Call, fills: Fills) -> tuple[Array, Array]:
+    def part(name: str, default: Array) -> Array:
+        if not isinstance(constant := call.named.get(name), Constant):
+            return default
+        numbers = weighted.numbers(constant, fills)
+        return compact(along(numbers, _channel_axis(call)) if call.name in _PER_CHANNEL else numbers)
+
+    return part("weight", ONE), part("bias", ZERO)
+
+
+def _channel_axis(call: Call) -> int:
+    return 1 - rank(call.inputs[0].shape) if call.name in _PER_CHANNEL else -1
+
+
+def _read_chain(calls: list[Call], fills: Fills) -> tuple[Array, Array]:
+    scale, shift = ONE, ZERO
+    for call in calls:
+        factor, offset = weighted.read_arithmetic(call, fills) or (np.array(np.nan), ZERO)
+        scale, shift = scale * factor, shift * factor + offset
+    return compact(scale), compact(shift)
+
+
+def _split(graph: Graph, editor: Editor, site: _Site) -> Node:
+    first, call, result = site.node, site.calls[0], site.node.outputs[0]
+    op = Affine(*site.read({}), Role.NORM_AFFINE, Holds.NOTHING)
+    new, source = [], first.inputs[0]
+    if is_norm_operator(call):
+        source = Value(result.name, result.shape, result.precision)
+        new.append(replace(first, outputs=[source]))
+        weight, bias = (slot_of(call.named.get(part)) for part in ("weight", "bias"))
+        if weight and bias and weight.tensor.dim() == 1:
+            op = replace(op, holds=Holds.BOTH, channels=(_channel_axis(call), len(weight.tensor)))
+    name = min(slot.name for slot in site.slots).rpartition(".")[0]
+    kind = editor.identify(site.calls, is_norm=True).kind
+    new.append(Node(name or kind, kind, op, [source], [result], site.calls, site.slots))
+    graph.replace([first], new)
+    return new[-1]
+
+
+def _cancelling_axes(call: Call) -> tuple[int, ...] | None:
+    """The axes of an InstanceNorm's mean, if that mean is all that it does with a constant in its input."""
+    if not is_norm_operator(call) or call.is_hidden or call.inputs != [call.named["input"]]:
+        return None
+    shape = call.inputs[0].shape or ()
+    is_instance = call.name == "instance_norm" or (len(shape) > 2 and call.named.get("num_groups") == shape[1])
+    return tuple(range(2 - len(shape), 0)) if is_instance and call.is_fixed("num_groups") else None

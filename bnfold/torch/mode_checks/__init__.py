@@ -1,0 +1,1 @@
+"""Catch train/eval mistakes while a model runs."""

@@ -1,0 +1,133 @@
+"""Copy a model, and run the copy without leaving a trace in the process."""
+
+import copy
+import random
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize, prune
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+from torch.overrides import TorchFunctionMode
+
+from bnfold.errors import InputError, first_line
+from bnfold.torch.model.closures import rebind_functions
+from bnfold.torch.model.tensors import stored_tensors
+
+
+class _Detaching(TorchFunctionMode):
+    """`deepcopy` refuses tensors that autograd computed, such as caches and the weight of a legacy weight_norm."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
+def copy_model(model: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:
+    given, memo = memo or {}, dict(memo or {})
+    try:
+        with torch.inference_mode(False), _Detaching(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This model was folded")  # some models call train() as they are copied
+            result = copy.deepcopy(model, memo)
+        rebind_functions(result, memo)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"the model cannot be copied: {first_line(error)}. Remove the attribute that copy.deepcopy fails on"
+        ) from error
+    for module in model.modules():
+        twin = memo.get(id(module), module)
+        if id(module) not in given and getattr(twin, "training", None) != getattr(module, "training", None):
+            twin.train(module.training)  # torchvision's feature extractor copies itself into training mode
+    return result
+
+
+def _wrapped(module: nn.Module) -> nn.Module | None:
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        inner: nn.Module = module.module
+        return inner
+    return dict(module.named_children()).get("_orig_mod")  # torch.compile's wrapper
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside DataParallel and torch.compile."""
+    while (inner := _wrapped(model)) is not None:
+        model = inner
+    return model
+
+
+def rewrap(model: nn.Module, inner: nn.Module) -> nn.Module:
+    """`inner`, in copies of the wrappers that `model` has."""
+    return copy_model(model, {id(unwrap(model)): inner})
+
+
+def check_stored(model: nn.Module, allow_meta: bool = False) -> None:
+    for name, tensor in stored_tensors(model).items():
+        if nn.parameter.is_lazy(tensor):
+            raise InputError(f"'{name}' belongs to a lazy module that has not run yet. Call the model once first")
+        if tensor.is_meta and not allow_meta:
+            raise InputError(f"'{name}' is on the meta device, so it holds no numbers. Load the weights first")
+
+
+@contextmanager
+def isolated(seed: int = 0) -> Iterator[None]:
+    """Inference without compilers, and with random generators of its own.
+
+    In inference mode a dispatch mode sees `linear` and `batch_norm` whole, as torch.export does.
+    """
+    gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(gpus, device_type="cuda"))
+        for generator in torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus):
+            generator.manual_seed(seed)
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        if "torch._dynamo" in sys.modules:  # importing it takes seconds, and without it nothing is compiled
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
+        for device in ["cpu", "cuda"] if gpus else ["cpu"]:
+            stack.enter_context(torch.autocast(device, enabled=False))
+        stack.enter_context(torch.inference_mode())
+        yield
+
+
+def put(module: nn.Module, name: str, tensor: Tensor) -> None:
+    """Store a tensor in place of the module's own, which stays as it is for whoever shares it."""
+    if name in module._buffers:
+        module._buffers[name] = tensor
+        return
+    peers = [module._parameters.get(name), *module._parameters.values()]
+    trains = next((peer.requires_grad for peer in peers if peer is not None), True)
+    module._parameters[name] = nn.Parameter(tensor, trains and (tensor.is_floating_point() or tensor.is_complex()))
+
+
+@torch.no_grad()
+def bake(module: nn.Module) -> None:
+    """Store the weights that a parametrization, weight_norm, spectral_norm or pruning computes on every call."""
+    for hook in list(module._forward_pre_hooks.values()):
+        if isinstance(hook, WeightNorm):
+            nn.utils.remove_weight_norm(module, hook.name)
+        elif isinstance(hook, SpectralNorm):
+            nn.utils.remove_spectral_norm(module, hook.name)
+        elif isinstance(hook, prune.BasePruningMethod):
+            stored = f"{hook._tensor_name}_orig"
+            put(module, stored, getattr(module, stored).clone())  # removal overwrites it, and it may be tied
+            prune.remove(module, hook._tensor_name)  # type: ignore[no-untyped-call]
+    if parametrize.is_parametrized(module):
+        # remove_parametrizations edits the generated class, which a deep copy shares with its source.
+        computed = {name: getattr(module, name).clone() for name in module.get_submodule("parametrizations")._modules}
+        module.__class__ = parametrize.type_before_parametrizations(module)
+        del module.parametrizations
+        module._load_state_dict_pre_hooks.clear()  # weight_norm's renames keys that no longer exist
+        for name, tensor in computed.items():
+            put(module, name, tensor)

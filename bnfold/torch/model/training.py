@@ -1,0 +1,61 @@
+"""What counts as training mode, for a module's flag and for an operator's arguments."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from bnfold.report.types import Finding
+from bnfold.torch.model.operators import is_random, uses_batch_statistics
+
+CALL_EVAL = "Call model.eval() first"
+UPDATES_STATISTICS = "normalises with the statistics of each input and overwrites its stored ones"
+DROPS = "drops random values"
+RANDOM_LAYERS = ("dropout", "bernoulli", "attention", "rrelu", "lstm", "gru", "rnn_")
+
+
+def training_effect(module: nn.Module) -> str | None:
+    """What the module does, in its present mode, that it would not do in eval mode."""
+    if not getattr(module, "training", False):
+        return None
+    if isinstance(module, nn.modules.batchnorm._NormBase) and module.running_var is not None:
+        return UPDATES_STATISTICS
+    if isinstance(module, nn.modules.dropout._DropoutNd) and module.p > 0:
+        return f"zeroes a random {module.p:.0%} of its input"
+    inner_dropout = isinstance(module, nn.MultiheadAttention | nn.RNNBase) and getattr(module, "num_layers", 2) > 1
+    return "applies dropout" if inner_dropout and module.dropout else None
+
+
+def operator_effect(func: Any, name: str, named: dict[str, Any]) -> str | None:
+    """What an aten operator does, with these arguments, that inference should not."""
+    if uses_batch_statistics(name, named) and named.get("running_var") is not None:
+        return UPDATES_STATISTICS
+    is_mask = any(word in name for word in RANDOM_LAYERS) and named.get("num_layers") != 1
+    return DROPS if is_mask and is_random(func, named) else None
+
+
+def in_training(path: str, module: nn.Module, effect: str, remedy: str = CALL_EVAL) -> Finding:
+    kind = type(module).__name__
+    message = f"{kind} is in training mode, so it {effect}"
+    return Finding(code="training-mode", layer=path or kind, message=message, remedy=remedy)
+
+
+def flag_findings(model: nn.Module, remedy: str = CALL_EVAL) -> list[Finding]:
+    effects = ((path, module, training_effect(module)) for path, module in model.named_modules())
+    return [in_training(path, module, effect, remedy) for path, module, effect in effects if effect]
+
+
+def operator_finding(path: str, module: nn.Module, name: str, effect: str, remedy: str = CALL_EVAL) -> Finding:
+    """For a layer of any class, or a functional call, by what the module ran."""
+    kind = type(module).__name__
+    if isinstance(module, torch.fx.GraphModule | torch.jit.ScriptModule):  # a traced graph ignores its flag
+        remedy = "Call model.eval() before tracing, scripting or exporting it"
+        return Finding(code="training-mode", layer=path or kind, message=f"{name} in {kind} {effect}", remedy=remedy)
+    if module.training:
+        return in_training(path, module, effect, remedy)
+    return Finding(
+        code="ignores-mode",
+        layer=path or kind,
+        message=f"{name} in {kind} {effect}, although the module is in eval mode",
+        remedy="Pass training=self.training to the functional call",
+    )

@@ -1,0 +1,1 @@
+"""Inspect a model's norms, and measure their statistics again."""

@@ -1,0 +1,129 @@
+"""Survey a PyTorch model's norms: what they are, and what a fold would do with them."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from bnfold.errors import InputError
+from bnfold.inspection import THE_EXAMPLE
+from bnfold.inspection.norms import Norm, Stored
+from bnfold.inspection.survey import Survey, is_refused, sparing
+from bnfold.options import FoldOptions, RunOptions
+from bnfold.report.types import Finding
+from bnfold.torch.eager.access import ModuleEditor, kept_modules
+from bnfold.torch.eager.folding import FoldedModule
+from bnfold.torch.files.given_inputs import module_inputs, program_inputs
+from bnfold.torch.model import training
+from bnfold.torch.model.copies import check_stored, copy_model, unwrap
+from bnfold.torch.model.examples import Example, read_examples
+from bnfold.torch.survey.data import NO_BATCH, in_pieces, measure, read_batches
+from bnfold.torch.survey.traced import add_plan, mark_training, traced_norms
+from bnfold.torch.survey.untraced import declared_norms
+from bnfold.torch.trace.record import Recorder
+
+_NO_EXAMPLE = (
+    "Without an example input the model was not run: functional and hand-written norms are not listed, "
+    "and what fold would do is not known."
+)
+
+
+def survey(model: Any, options: FoldOptions, running: RunOptions, args: Any, kwargs: Any) -> Survey:
+    with torch.inference_mode(False), torch.no_grad():
+        if isinstance(model, ExportedProgram):
+            from bnfold.torch.exported.running import program_examples
+            from bnfold.torch.survey.exported import fixed_batch_size, survey_program
+
+            own = program_examples(model, args, kwargs, ())[0]
+            first, data = _example_and_data(model, running.inputs, own, fixed_batch_size(model))
+            return survey_program(model, options, first or own, data)
+        source = unwrap(model)
+        if isinstance(source, torch.jit.ScriptModule):
+            raise InputError("a TorchScript module cannot be inspected. Give the Python model, or an ONNX export")
+        check_stored(source)
+        example = None if args is None and kwargs is None else read_examples(source, args, kwargs)[0]
+        return _survey_module(source, options, *_example_and_data(source, running.inputs, example))
+
+
+def _example_and_data(
+    model: Any, inputs: Any, example: Example | None, size: int | None = None
+) -> tuple[Example | None, Iterator[Example] | None]:
+    """Without an example of its own, the first batch of the data serves as one."""
+    if inputs is None:
+        return example, None
+    if isinstance(inputs, str | os.PathLike):
+        read: Any = program_inputs if isinstance(model, ExportedProgram) else module_inputs
+        args, kwargs = read(model, (), Path(inputs), 0)
+        data = in_pieces(Example(args, kwargs), size)
+    elif inputs is THE_EXAMPLE and example is not None:
+        data, example = in_pieces(example, size), None
+    else:
+        data = read_batches(model, inputs, size)
+    if (first := next(data, None)) is None:
+        raise InputError(NO_BATCH)
+    return example or first, itertools.chain([first], data)
+
+
+def _survey_module(
+    source: nn.Module, options: FoldOptions, example: Example | None, data: Iterator[Example] | None
+) -> Survey:
+    declared, means = declared_norms(source), dict[str, Stored]()
+    findings = [] if options.force_eval else _training_findings(source, example)
+    result = Survey(list(declared.values()), "torch", None, (), findings, frozenset(kept_modules(source, options)))
+    if example is None:
+        mark_training(result.norms, findings)
+        result.notes.append(_NO_EXAMPLE)
+        return result
+    evaluating = copy_model(source).eval()
+    recorder = Recorder(evaluating, source)
+    recorder.record(example)
+    result.norms = _all_norms(recorder, declared, means)
+    flagged = {finding.layer for finding in findings}
+    findings += [finding for finding in _call_findings(recorder) if finding.layer not in flagged]
+    mark_training(result.norms, findings)
+    # A module may stay in training mode whatever eval() is told.
+    refused = [finding.layer for finding in training.flag_findings(evaluating) + _call_findings(recorder)]
+    refused += [norm.name for norm in result.norms if is_refused(norm)]
+    folded = FoldedModule(evaluating, [example], sparing(options, refused))
+    add_plan(result, folded.report, folded.plan)
+    if data is not None:
+        measure(evaluating, data, {name: stored.measured for name, stored in means.items()})
+        result.measured = True
+    return result
+
+
+def _training_findings(model: nn.Module, example: Example | None) -> list[Finding]:
+    findings = {finding.layer: finding for finding in training.flag_findings(model)}
+    if example is not None and any(module.training for module in model.modules()):
+        with suppress(InputError):  # in training mode it may want targets or a larger batch; the flags still tell
+            recorder = Recorder(model)
+            recorder.record(example)
+            findings = {finding.layer: finding for finding in _call_findings(recorder)} | findings
+    return list(findings.values())
+
+
+def _call_findings(recorder: Recorder) -> list[Finding]:
+    findings = {}
+    for call in recorder.trace.calls:
+        if effect := training.operator_effect(call.func, call.name, call.named):
+            path = call.frame.path or ""
+            findings[path] = training.operator_finding(path, recorder.modules[path], call.name, effect)
+    return list(findings.values())
+
+
+def _all_norms(recorder: Recorder, declared: dict[str, Norm], means: dict[str, Stored]) -> list[Norm]:
+    """Those that ran as norms, in that order, and then the other modules."""
+    traced = traced_norms(recorder.trace, ModuleEditor(recorder, FoldOptions(), set()), means)
+    for norm, path in traced:
+        if norm.name == path or path in declared:
+            norm.spelling = type(recorder.modules[path]).__name__
+        if not path and path in declared:
+            norm.name, norm.aliases = declared[path].name, [norm.name, *norm.aliases]
+    seen = {path for _, path in traced} | {name.rpartition(".")[0] for name in means}
+    return [*(norm for norm, _ in traced), *(norm for path, norm in declared.items() if path not in seen)]

@@ -1,0 +1,1 @@
+"""Record the operators that a call runs."""

@@ -1,0 +1,111 @@
+"""The copy of a model that is recorded: each module holds its weights as plain tensors of its own."""
+
+import copy
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from bnfold.torch.model.copies import bake, copy_model, put
+from bnfold.torch.model.tensors import is_plain, join, stored_tensors
+from bnfold.torch.trace.calls import Slot
+from bnfold.torch.trace.unrecorded import asks_for_norm_classes
+
+LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
+
+
+def baked_copy(model: nn.Module) -> nn.Module:
+    """A fold replaces a module's tensor and leaves every other reference to it alone. So this copy unties them."""
+    memo: dict[int, Any] = {}
+    with torch.inference_mode(False):
+        for module in python_modules(model).values():
+            for registry in module._parameters, module._buffers:
+                memo[id(registry)] = {name: _own_copy(tensor) for name, tensor in registry.items()}
+    result = copy_model(model, memo)
+    for module in list(result.modules()):
+        if _is_bakeable(module):
+            bake(module)
+    return result
+
+
+def _own_copy(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    is_computed = tensor is not None and not isinstance(tensor, nn.Parameter) and is_plain(tensor)
+    return tensor.detach().clone() if tensor is not None and is_computed else copy.deepcopy(tensor)
+
+
+def _is_bakeable(module: nn.Module) -> bool:
+    """A parametrization with state or dropout, such as spectral_norm, is constant in eval mode only."""
+    if not isinstance(module, (*LAYERS, nn.modules.batchnorm._NormBase)):
+        return False
+    computing = module._modules.get("parametrizations")
+    return computing is None or not any(p.training and (p._buffers or hasattr(p, "p")) for p in computing.modules())
+
+
+def python_modules(model: nn.Module) -> dict[str, nn.Module]:
+    return {path: module for path, module in model.named_modules() if not isinstance(module, torch.jit.ScriptModule)}
+
+
+def add_slots(model: nn.Module) -> dict[str, Slot]:
+    """One for each stored tensor. Layers without a bias get one of zeros."""
+    modules, placeholders = python_modules(model), set()
+    for path, module in modules.items():
+        weight = module._parameters.get("weight")
+        if isinstance(module, LAYERS) and weight is not None and module._parameters.get("bias", ...) is None:
+            channels = module.out_features if isinstance(module, nn.Linear) else module.out_channels
+            put(module, "bias", torch.zeros(channels, dtype=weight.dtype, device=weight.device))
+            placeholders.add(join(path, "bias"))
+    return {
+        name: Slot(name, tensor, is_placeholder=name in placeholders)
+        for name, tensor in stored_tensors(model).items()
+        if name.rpartition(".")[0] in modules and is_plain(tensor)
+    }
+
+
+def tied_to_embeddings(model: nn.Module) -> set[str]:
+    """Untying one of these would double the model's largest tensor, and libraries tie them again on loading."""
+    holders: dict[int, list[str]] = defaultdict(list)
+    for path, module in python_modules(model).items():
+        for name, tensor in module._parameters.items():
+            holders[id(tensor)].append(join(path, name))
+    tables = (module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag))
+    return {name for table in tables if "weight" in table._parameters for name in holders[id(table.weight)]}
+
+
+def has_hooks(module: nn.Module) -> bool:
+    everywhere = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    return bool(everywhere or module._forward_hooks or module._forward_pre_hooks)
+
+
+def with_fixed_forward(modules: Mapping[str, nn.Module]) -> set[str]:
+    """Those whose forward is not their class's to replace, and norms whose class a parent asks for."""
+    fixed = {path for path, m in modules.items() if "forward" in vars(m) or isinstance(m, torch.fx.GraphModule)}
+    asked = {inner for module in modules.values() if asks_for_norm_classes(module) for inner in module.modules()}
+    return fixed | {path for path, m in modules.items() if m in asked and isinstance(m, nn.modules.batchnorm._NormBase)}
+
+
+def own_methods(module: nn.Module) -> list[str]:
+    """Those that its class has from outside PyTorch, besides forward."""
+    kind = type(module)
+    classes = [cls for cls in kind.__mro__ if not cls.__module__.startswith("torch.")]
+    names = {
+        name for cls in classes for name in vars(cls) if not name.startswith("__") and not hasattr(nn.Module, name)
+    }
+    return sorted(name for name in names if inspect.isfunction(inspect.getattr_static(kind, name)))
+
+
+def required_parameters(model: nn.Module, method: str) -> list[str]:
+    parameters = list(inspect.signature(getattr(type(model), method)).parameters.values())[1:]
+    return [p.name for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
+
+
+def by_position(forward: Callable[..., Any], args: Any, kwargs: dict[str, Any], is_root: bool) -> tuple[Any, ...]:
+    """The arguments, if what may take the module's place would accept them. Otherwise something that is no tensor."""
+    if not kwargs:
+        return tuple(args)
+    if is_root or (not args and list(kwargs) == ["input"]):
+        bound = inspect.signature(forward).bind(*args, **kwargs)
+        return (None,) if bound.kwargs else bound.args
+    return (None,)

@@ -1,0 +1,1 @@
+"""Compare two models, and time them."""

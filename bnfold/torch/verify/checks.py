@@ -1,0 +1,290 @@
+"""Compare and time two PyTorch models. Both are copies that nobody else holds."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import nn
+
+from bnfold.core.arrays import Array
+from bnfold.errors import InputError, first_line
+from bnfold.options import RunOptions
+from bnfold.report.types import Timing, Verification
+from bnfold.torch.model.copies import copy_model, isolated
+from bnfold.torch.model.examples import Example
+from bnfold.torch.model.tensors import stored_tensors
+from bnfold.torch.verify.capture import Capture, capture
+from bnfold.torch.verify.stepwise import inner_tensors, restarted
+from bnfold.torch.verify.tails import outputs_with_same_tails
+from bnfold.verification.compare import MAX_DRIFT, Comparison, Probe
+from bnfold.verification.timing import time_pair
+
+_EXACT = " in float64"
+_OWN_ERRORS_ALLOWED = 3  # one for the original, and two for a fold that rounds about as well
+_ROUNDING = (
+    "The models agree in float64, so rounding is the likely cause. "
+    "Fold in a wider type and convert afterwards, or set rtol"
+)
+
+
+@dataclass
+class Pair:
+    before: nn.Module
+    after: nn.Module
+    inner: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class _Sample:
+    example: Example
+    expected: Capture
+    actual: Capture
+    exact: dict[str, Array] = field(default_factory=dict)
+    """The original's tensors in float64, once they are needed."""
+
+
+class _Crash(Exception):
+    """The second model fails where the first does not."""
+
+
+def compare(
+    make_pair: Callable[[], Pair],
+    examples: Sequence[Example],
+    variants: Sequence[Sequence[Example]],
+    running: RunOptions,
+    exact_pair: Callable[[], Pair] | None = None,
+) -> Verification:
+    """Of each list of `variants`, the first that the original can run is tried as well.
+
+    The pairs are made here, so that only one is in memory at a time.
+    """
+    check_options(running)
+    notes: list[str] = []
+    try:
+        samples = _exact_samples(exact_pair, examples, running, notes) if exact_pair else []
+        exact, pair = len(samples), make_pair()
+        for example in examples:
+            try:
+                expected = capture(pair.before, example, pair.inner, "", running.seed)
+            except Exception as error:
+                raise example.failure(error) from error
+            samples.append(_Sample(example, expected, _capture_after(pair, example, "", running)))
+        for choices in variants:
+            samples += _first_that_runs(pair, choices, "", running)
+    except _Crash as crash:
+        advice = ". If the model's code reads a layer that is gone, name that layer in keep" if exact_pair else ""
+        return Verification(verdict="failed", message=f"the second model fails where the first runs: {crash}{advice}")
+    own_type = samples[exact:]
+    for sample in own_type:
+        before, after = sample.expected.types, sample.actual.types
+        for name in (name for name in before if after.get(name, before[name]) != before[name]):
+            return Verification(verdict="failed", message=f"output '{name}' is {after[name]}, not {before[name]}")
+    if any(s.expected.types == s.actual.types and [*s.expected.types] != [*s.actual.types] for s in own_type):
+        notes.append("The models give their outputs under the same names, but in another order.")
+    probes, judge = _probes(samples, exact or len(examples)), _Judge(pair, samples[:exact], own_type, running)
+    result = judge.verdict(probes, notes)
+    if result.verdict != "failed" or result.worst is None or result.worst.name.endswith(_EXACT):
+        return result
+    # The float64 samples come first, so a later first failure means that they passed.
+    failed = replace(result, message=f"{result.message}. {_ROUNDING}") if exact else result
+    if running.rtol is not None or result.worst.error is None:
+        return failed
+    judge.add_references(exact_pair)
+    if exact:
+        own = _own_errors(own_type)
+        allowing = [_allowing(probe, own.get(probe.name, 0)) for probe in probes]
+        note = (
+            f"The models agree in float64. In their own type {result.message}, as the original's own rounding explains."
+        )
+    else:
+        allowing = probes
+        note = f"The original's own rounding explains a miss: {result.message}. It was run in float64 to see that."
+    second = judge.verdict(allowing, [*notes, note])
+    if second.worst is not None and second.worst.fold and not second and judge.restart_each_fold():
+        steps = probes if exact else [probe.for_one_step() for probe in probes]  # then nothing else checks the plan
+        strict = [step if step.fold else whole for step, whole in zip(steps, allowing, strict=True)]
+        note = f"Each fold was checked from the original's tensors. Run as a whole, rounding adds up: {result.message}."
+        second = judge.verdict(strict, [*notes, note])
+    return second or failed
+
+
+@dataclass
+class _Judge:
+    """All but a first `verdict` are second opinions after a miss."""
+
+    pair: Pair
+    in_float64: Sequence[_Sample]
+    own_type: Sequence[_Sample]
+    running: RunOptions
+    wide: nn.Module | None = None
+    """The original in float64."""
+
+    def verdict(self, probes: Sequence[Probe], notes: Sequence[str]) -> Verification:
+        outputs = [probe.name for probe in probes if probe.is_output]
+        comparison = Comparison(probes, self.running.rtol, self.running.atol, by_parts=outputs)
+        for sample in (*self.in_float64, *self.own_type):
+            comparison.add(sample.expected.arrays, sample.actual.arrays, sample.exact)
+        for sample in self.own_type if comparison.result().verdict != "failed" else ():
+            if unproven := comparison.unproven():
+                for name in self._with_same_tails(sample).intersection(unproven):
+                    comparison.vouch(name)
+        return comparison.result(notes)
+
+    def _with_same_tails(self, sample: _Sample) -> set[str]:
+        found = set(outputs_with_same_tails(self.pair.before, self.pair.after, sample.example, self.running))
+        if self.pair.inner:  # NumPy's steps cannot be watched, but a fold leaves the code that takes them as it was
+            found |= sample.expected.arrays.keys() - sample.expected.types.keys()
+        return found
+
+    def add_references(self, exact_pair: Callable[[], Pair] | None) -> None:
+        with suppress(Exception):  # nobody promised that the original runs in float64
+            self.wide = exact_pair().before if exact_pair else copy_model(self.pair.before).double()
+            for sample in self.own_type:
+                sample.exact = capture(
+                    self.wide, _doubled(sample.example), self.pair.inner, "", self.running.seed
+                ).arrays
+
+    def restart_each_fold(self) -> bool:
+        """Compute the inner tensors anew, if that can be done. The outputs stay those of the whole run."""
+        inner, seed = self.pair.inner, self.running.seed
+        with suppress(RuntimeError):  # some tensors cannot be written to
+            for sample in self.own_type:
+                originals = inner_tensors(self.pair.before, sample.example, inner, seed)
+                sample.actual.arrays |= restarted(self.pair.after, sample.example, inner, seed, originals)
+                if self.wide is not None and sample.exact:
+                    sample.exact |= restarted(self.wide, _doubled(sample.example), inner, seed, originals)
+            return True
+        return False
+
+
+def _own_errors(samples: Sequence[_Sample]) -> dict[str, float]:
+    """How far each of the original's tensors is from its own value in float64."""
+    comparison = Comparison(_probes(samples, 0), rtol=1, atol=0)
+    for sample in samples:
+        comparison.add({name: a for name, a in sample.expected.arrays.items() if name in sample.exact}, sample.exact)
+    return {tensor.name: tensor.error or 0 for tensor in comparison.result().tensors}
+
+
+def _allowing(probe: Probe, own_error: float) -> Probe:
+    rtol = probe.precision.rtol
+    allowed = min(max(rtol, _OWN_ERRORS_ALLOWED * own_error), MAX_DRIFT * rtol)
+    return replace(probe, precision=replace(probe.precision, rtol=allowed))
+
+
+def _doubled(example: Example) -> Example:
+    return example.mapped(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor)
+
+
+def output_movement(first: nn.Module, second: nn.Module, example: Example, running: RunOptions) -> float | None:
+    """The largest difference between two models' outputs, as a share of the first's largest value."""
+    try:
+        expected, actual = (capture(model, example, {}, "", running.seed) for model in (first, second))
+    except Exception:  # in training mode a batch of one can fail, and a detector asks for targets
+        return None
+    comparison = Comparison(expected.probes, rtol=0, atol=0)
+    comparison.add(expected.arrays, actual.arrays)
+    return max((tensor.error for tensor in comparison.result().tensors if tensor.error is not None), default=None)
+
+
+def check_options(running: RunOptions) -> None:
+    if running.inputs is not None or running.input_shapes or running.provider:
+        raise InputError(
+            "inputs, input_shapes and provider are for ONNX models. "
+            "A PyTorch model runs on its example arguments, on the device where it is"
+        )
+
+
+def _exact_samples(
+    make: Callable[[], Pair], examples: Sequence[Example], running: RunOptions, notes: list[str]
+) -> list[_Sample]:
+    samples: list[_Sample] = []
+    try:
+        pair = make()
+    except TypeError:  # the device has no float64
+        examples = []
+    for example in examples:
+        samples += _first_that_runs(pair, [_doubled(example)], _EXACT, running)
+    if not samples or len(samples) < len(examples):
+        notes.append("The model does not run in float64, so it was compared in its own types only.")
+        return []
+    return samples
+
+
+def _first_that_runs(pair: Pair, choices: Sequence[Example], suffix: str, running: RunOptions) -> list[_Sample]:
+    for example in choices:
+        try:
+            expected = capture(pair.before, example, pair.inner, suffix, running.seed)
+        except Exception:  # nobody promised that the model takes this input
+            continue
+        if not any(array.dtype.kind == "f" and np.isnan(array).any() for array in expected.arrays.values()):
+            return [_Sample(example, expected, _capture_after(pair, example, suffix, running))]
+    return []
+
+
+def _capture_after(pair: Pair, example: Example, suffix: str, running: RunOptions) -> Capture:
+    try:
+        return capture(pair.after, example, pair.inner, suffix, running.seed)
+    except Exception as error:
+        raise _Crash(f"{type(error).__name__}: {first_line(error)}") from error
+
+
+def _probes(samples: Sequence[_Sample], strict: int) -> list[Probe]:
+    """The tensors of the first `strict` samples must each agree at least once, tipped decisions or not."""
+    probes: dict[str, Probe] = {}
+    for number, sample in enumerate(samples, 1):
+        for probe in _with_tipped_decision(sample, number):
+            if (known := probes.get(probe.name)) is not None:
+                del probes[probe.name]  # it must come after the decision that it follows in this sample
+                probe = replace(probe, after=probe.after | known.after, required=known.required)
+            elif number > strict:
+                probe = replace(probe, required=False)
+            probes[probe.name] = probe
+    return list(probes.values())
+
+
+def _with_tipped_decision(sample: _Sample, number: int) -> list[Probe]:
+    """Add the first decision on which the two runs part, and its input, which must still agree."""
+    expected, actual = sample.expected, sample.actual
+    extra = [replace(probe, required=False) for probe in actual.probes if probe.name not in expected.arrays]
+    for probe in extra:  # an output that only the second model has is a difference too
+        expected.arrays[probe.name] = np.zeros((0, 0, 0))
+    probes = expected.probes + extra
+    for first, second in zip(expected.decisions, actual.decisions, strict=False):
+        if first.name != second.name or first.inputs.shape != second.inputs.shape:
+            break
+        if not all(map(np.array_equal, first.outputs, second.outputs)):
+            name = f"{first.name} on input {number}"
+            for run, decision, mark in (expected, first, 0), (actual, second, 1):
+                run.arrays |= {f"the input of {name}": decision.inputs, name: np.array(mark)}
+            tipped = [
+                replace(first.probe, name=f"the input of {name}"),
+                Probe(name, is_decision=True, reads=(f"the input of {name}",)),
+            ]
+            after = [replace(p, after=frozenset([name]), required=not p.is_output) for p in probes[first.position :]]
+            return probes[: first.position] + tipped + after
+    return probes
+
+
+def time_models(before: nn.Module, after: nn.Module, example: Example, running: RunOptions) -> list[Timing]:
+    check_options(running)
+    tensors = [*example.tensors, *stored_tensors(before).values()]
+    devices = {tensor.device for tensor in tensors if tensor.device.type != "cpu"}
+
+    def runner(model: nn.Module) -> Callable[[], None]:
+        given = example.fresh()
+
+        def run() -> None:
+            given.run(model)
+            for device in devices:
+                torch.accelerator.synchronize(device)
+
+        return run
+
+    where = ", ".join(sorted(map(str, devices))) or f"{torch.get_num_threads()} CPU thread(s)"
+    with isolated(running.seed):
+        try:
+            return [time_pair(runner(before), runner(after), f"eager PyTorch on {where}")]
+        except Exception as error:
+            raise example.failure(error) from error
