@@ -6,8 +6,8 @@ import pytest
 
 from tests.cli.support import SAMPLE, in_new_process
 from tests.onnx.builder import Builder, pair
-from tests.onnx.test_training_mode import norm_model
-from tests.onnx.test_verification import spoiled
+from tests.onnx.fold.test_training_mode import norm_model
+from tests.onnx.verify.test_verification import spoiled
 
 
 def test_the_three_spellings_write_the_same_bytes(cli):

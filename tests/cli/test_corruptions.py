@@ -10,8 +10,8 @@ import pytest
 
 from tests.cli.support import SAMPLE
 from tests.onnx.builder import Builder, feed_for, run
+from tests.onnx.fold.test_nesting import with_functions
 from tests.onnx.random_graphs import RandomGraph
-from tests.onnx.test_nesting import with_functions
 
 COUNT = int(os.environ.get("BNFOLD_CORRUPTIONS", 150))
 ODD_NUMBERS = [0, 1, -1, 2, 3, 7, -9, 16, 255, 2**31 - 1]

@@ -3,7 +3,7 @@
 The modules nest, share layers, write in place, take views and keep tensors. They run in float64, with bnfold's own
 verification off. For a long run with a tally:
 
-    BNFOLD_RANDOM_MODULES=5000 pytest -s tests/torch/test_random_modules.py -k computes_the_same
+    BNFOLD_RANDOM_MODULES=5000 pytest -s tests/torch/eager/test_random_modules.py -k computes_the_same
 """
 
 import gc

@@ -14,8 +14,8 @@ from torch.export import Dim
 import bnfold
 from bnfold.torch.files import archives
 from tests.cli.conftest import cli  # noqa: F401
+from tests.torch.files.test_sources import FACTORY, MODEL, STATE, Touches, X, opened
 from tests.torch.stand_ins import Lambda, Net, assert_same, conv, data, norm, trained
-from tests.torch.test_sources import FACTORY, MODEL, STATE, Touches, X, opened
 
 
 @pytest.fixture(scope="module")

@@ -20,7 +20,7 @@ from bnfold.torch.files.checkpoint import read_checkpoint, read_safetensors, wri
 from tests.torch.checkpoints import version_1
 from tests.torch.stand_ins import Branches, Lambda, Net, assert_same, conv, data, norm, trained
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 X = data(2, 3, 8, 8)
 IMAGE = data(2, 4, 6, 6)
 

@@ -157,5 +157,5 @@ def test_a_merge_that_is_not_made_is_told_with_its_cause(cause, build):
 
 
 def test_the_manual_explains_every_reason_and_no_other():
-    page = (Path(__file__).parents[2] / "docs/reasons.md").read_text("utf-8")
+    page = (Path(__file__).parents[3] / "docs/reasons.md").read_text("utf-8")
     assert set(re.findall(r"^\| `([a-z-]+)` \|", page, re.MULTILINE)) == {reason.code for reason in Reason}

@@ -5,7 +5,7 @@ import pytest
 
 import bnfold
 from tests.onnx.builder import Builder, fold, ints, kinds, pair
-from tests.onnx.test_spellings import layer_norm
+from tests.onnx.lift.test_spellings import layer_norm
 
 
 @pytest.mark.parametrize("pattern", ["norm", "no*", "conv"])

@@ -10,7 +10,7 @@ from bnfold.core.arrays import ONE
 from bnfold.core.layer import Layer
 from bnfold.onnx.lift import affines, layers
 from tests.onnx.builder import Builder, fold
-from tests.onnx.test_random_graphs import check
+from tests.onnx.fold.test_random_graphs import check
 
 NEW_WEIGHT, NEW_BIAS = Layer.new_weight, Layer.new_bias
 

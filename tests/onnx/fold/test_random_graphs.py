@@ -1,4 +1,4 @@
-"""BNFOLD_RANDOM_GRAPHS=5000 pytest -s tests/onnx/test_random_graphs.py runs the long version, and prints a tally."""
+"""For the long version, with a tally: BNFOLD_RANDOM_GRAPHS=5000 pytest -s tests/onnx/fold/test_random_graphs.py"""
 
 import os
 from collections import Counter

@@ -10,8 +10,8 @@ from torch.nn import Sequential
 
 import bnfold
 from bnfold.core.layer import Layer
+from tests.torch.eager.test_result import merged_root, nested
 from tests.torch.fold_support import IMAGE, Net, bn, conv, fold, pair, randomised
-from tests.torch.test_fold_result import merged_root, nested
 
 
 def plant(monkeypatch, method, spoil):

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import bnfold
 
 DATA = 3 + 2 * torch.randn(257, 4, generator=torch.Generator().manual_seed(0))
-SAMPLES = Path(__file__).parents[2] / "samples"
+SAMPLES = Path(__file__).parents[3] / "samples"
 
 
 def network(**options):
