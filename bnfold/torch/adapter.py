@@ -27,9 +27,9 @@ def fold(model: Any, options: FoldOptions, args: Any, kwargs: Any, calls: Sequen
             raise InputError(f"{name} does not apply to PyTorch models. Leave it out")
     with torch.inference_mode(False), torch.no_grad():
         if isinstance(model, ExportedProgram):
-            from bnfold.torch.exported import FoldedProgram, program_examples
+            from bnfold.torch.exported import FoldedExported, exported_examples
 
-            return FoldedProgram(model, program_examples(model, args, kwargs, calls), options)
+            return FoldedExported(model, exported_examples(model, args, kwargs, calls), options)
         if isinstance(unwrap(model), torch.jit.ScriptModule):
             raise InputError("a TorchScript module cannot be edited. Fold the Python model, then trace it")
         return FoldedModule(model, read_examples(unwrap(model), args, kwargs, calls), options)
@@ -49,9 +49,9 @@ def bench(first: Any, second: Any, running: RunOptions, args: Any, kwargs: Any) 
 def _example(first: Any, second: Any, args: Any, kwargs: Any) -> Example:
     for model in first, second:
         if isinstance(model, ExportedProgram):
-            from bnfold.torch.exported import program_examples
+            from bnfold.torch.exported import exported_examples
 
-            return program_examples(model, args, kwargs, ())[0]
+            return exported_examples(model, args, kwargs, ())[0]
     return read_examples(first, args, kwargs)[0]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Container, Sequence
 
 from bnfold.core.plan import Plan
 from bnfold.torch.apply.programs import is_inside
-from bnfold.torch.eager.rewrite import Changes
+from bnfold.torch.eager.rewrite import ModuleRewrite
 from bnfold.torch.model.examples import Example
 from bnfold.torch.trace.record import Recorder
 from bnfold.torch.trace.scratch import required_parameters
@@ -28,11 +28,11 @@ def warnings(recorder: Recorder, kept: Container[str]) -> list[str]:
     return found
 
 
-def notes(recorder: Recorder, plan: Plan, changes: Changes, examples: Sequence[Example]) -> list[str]:
+def notes(recorder: Recorder, plan: Plan, rewrite: ModuleRewrite, examples: Sequence[Example]) -> list[str]:
     found = []
     if places := list(recorder.trace.size_decisions):
         found.append(f"A tensor's size decided a branch in {_listed(places)}. {_OTHERS}")
-    if blocks := _changed_blocks(recorder, plan, changes):
+    if blocks := _changed_blocks(recorder, plan, rewrite):
         found.append(
             f"Folds cross the boundary of {_listed(blocks)}, so these give other values when called alone. "
             "To prevent that, name them in calls."
@@ -42,7 +42,7 @@ def notes(recorder: Recorder, plan: Plan, changes: Changes, examples: Sequence[E
             f"The examples did not run {_listed(methods)}, which may read tensors that the fold changed. "
             "If you use them, name them in calls."
         )
-    if "" in changes.recipe.programs:
+    if "" in rewrite.recipe.programs:
         found.append(
             "The model got a forward of its own, but torch.fx and torch.jit.script read its class's. "
             "Use torch.export or torch.jit.trace."
@@ -66,11 +66,11 @@ def _arguments_not_given(recorder: Recorder, examples: Sequence[Example]) -> lis
     ]
 
 
-def _changed_blocks(recorder: Recorder, plan: Plan, changes: Changes) -> list[str]:
+def _changed_blocks(recorder: Recorder, plan: Plan, rewrite: ModuleRewrite) -> list[str]:
     """The outermost modules with children that no longer compute what they did."""
     found: list[str] = []
     for path, frames in recorder.trace.frames.items():
-        if not recorder.modules[path]._modules or path in changes.opened or path in changes.recipe.programs:
+        if not recorder.modules[path]._modules or path in rewrite.opened or path in rewrite.recipe.programs:
             continue
         ends = [value for frame in frames for value in (*(frame.inputs or ()), frame.output)]
         if not plan.changed.isdisjoint(ends) and not any(is_inside(path, other) for other in found):

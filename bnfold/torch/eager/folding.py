@@ -17,10 +17,10 @@ from bnfold.report.summary import forced_eval_note, mode_and_norm_notes, summari
 from bnfold.report.types import Count, Report, Timing, Verification
 from bnfold.torch.apply.merging import MergeFilter
 from bnfold.torch.eager import caveats, refusals
-from bnfold.torch.eager.access import ModuleEditor, kept_modules
 from bnfold.torch.eager.force_eval import in_eval_form
+from bnfold.torch.eager.limits import ModuleLimits, kept_modules
 from bnfold.torch.eager.recipe import follow
-from bnfold.torch.eager.rewrite import Changes
+from bnfold.torch.eager.rewrite import ModuleRewrite
 from bnfold.torch.eager.saving import save_module
 from bnfold.torch.lift import table, weighted
 from bnfold.torch.lift.graph import lift
@@ -44,31 +44,31 @@ class FoldedModule:
         self._recorder, self._variants = _record(self._source, self._given, self._examples)
         warnings = refusals.refuse_training_calls(self._recorder, kept)
 
-        editor = ModuleEditor(self._recorder, options, kept)
-        graph = lift(editor)
+        limits = ModuleLimits(self._recorder, options, kept)
+        graph = lift(limits)
         layers = len({node.owner for node in graph.nodes if weighted.layer_operands(node.source[0])})
-        other_norms = count_norms(editor)
-        neutral = split_norms(graph, editor) if options.norm_affine else {}
-        editor.open_added_biases(graph)
-        editor.add_unseen_norms(graph)
+        other_norms = count_norms(limits)
+        neutral = split_norms(graph, limits) if options.norm_affine else {}
+        limits.open_added_biases(graph)
+        limits.add_unseen_norms(graph)
         can_merge = MergeFilter(self._recorder) if options.merge else None
         self.plan = plan_folds(graph, PlanOptions(can_merge, options.norm_affine))
-        self._changes = Changes(self._recorder, self.plan, options.leftover, neutral)
+        self._rewrite = ModuleRewrite(self._recorder, self.plan, options.leftover, neutral)
         self._inner = self._inner_modules(graph)
 
         self._folded = copy_model(self._source)
-        follow(self._folded, self._changes.recipe, self._changes.tensors())
+        follow(self._folded, self._rewrite.recipe, self._rewrite.tensors())
         self.model = rewrap(model, self._folded)
         if options.force_eval:
             for wrapper in set(self.model.modules()) - set(self._folded.modules()):
                 wrapper.training = False
-        is_edited = not self.plan.is_empty or bool(self._changes.rewritten)
+        is_edited = not self.plan.is_empty or bool(self._rewrite.rewritten)
         self.differs = is_edited or self._was_forced
         notes = [*mode_and_norm_notes(forced, other_norms, options.norm_affine)]
         if is_edited:
-            notes += caveats.notes(self._recorder, self.plan, self._changes, self._examples)
+            notes += caveats.notes(self._recorder, self.plan, self._rewrite, self._examples)
             warnings += caveats.warnings(self._recorder, kept)
-        report = summarise("torch", self.plan, layers, self._operators(), self._changes.rewritten)
+        report = summarise("torch", self.plan, layers, self._operators(), self._rewrite.rewritten)
         self.report: Report = replace(report, notes=(*notes, *report.notes), warnings=tuple(warnings))
 
     def verify(self, options: RunOptions) -> Verification:
@@ -90,25 +90,25 @@ class FoldedModule:
             slots = self._recorder.trace.slots
             constant = (p for name, p in before.named_parameters() if name in slots and not slots[name].is_volatile)
             after = copy_model(before, {id(parameter): parameter for parameter in constant})  # shared, to save memory
-            follow(after, self._changes.recipe, self._changes.tensors(exact=True))
+            follow(after, self._rewrite.recipe, self._rewrite.tensors(exact=True))
         return checks.Pair(before, after, self._inner)
 
     def bench(self, options: RunOptions) -> list[Timing]:
         return checks.time_models(copy_model(self._source), copy_model(self._folded), self._examples[0], options)
 
     def save(self, path: Path) -> None:
-        save_module(self._source, self._folded, self._changes.recipe, self._examples[0], path)
+        save_module(self._source, self._folded, self._rewrite.recipe, self._examples[0], path)
 
     def _inner_modules(self, graph: Graph) -> dict[str, str]:
         """For each fold, the first modules after it whose output it leaves as it was."""
-        plan, changes = self.plan, self._changes
+        plan, rewrite = self.plan, self._rewrite
         ends: dict[Value, str] = {}
         for path, frames in self._recorder.trace.frames.items():
-            if not path or changes.opened.get(path, path) != path or changes.is_replaced_by_operator(path):
+            if not path or rewrite.opened.get(path, path) != path or rewrite.is_replaced_by_operator(path):
                 continue
             if all(frame.output and frame.output not in plan.changed and any(frame.calls()) for frame in frames):
                 ends.update({f.output: path for f in frames if f.output and f.output not in ends})
-        pending = plan.edges | {kept.calls[0].outputs[0]: kept.calls[0].name for kept in changes.rewritten}
+        pending = plan.edges | {kept.calls[0].outputs[0]: kept.calls[0].name for kept in rewrite.rewritten}
         inner: dict[str, str] = {}
         for node in graph.nodes:
             inherited = next((pending[v] for v in node.inputs if v in pending and v not in ends), None)
@@ -122,7 +122,7 @@ class FoldedModule:
     def _operators(self) -> Count:
         """In the first example call."""
         calls = set(self._recorder.trace.runs[0].calls())
-        saved = sum(number for call, number in self._changes.saved.items() if call in calls)
+        saved = sum(number for call, number in self._rewrite.saved.items() if call in calls)
         return Count(before=len(calls), after=len(calls) - saved)
 
 

@@ -17,7 +17,7 @@ from bnfold.options import Leftover
 from bnfold.torch.apply import leftover, merging, numbers
 from bnfold.torch.apply.aliasing import needed_copies, round_trip
 from bnfold.torch.apply.programs import Action, adds_nothing, is_inside, program_for
-from bnfold.torch.eager.access import added_slot, bypass, with_bias
+from bnfold.torch.eager.limits import added_slot, bypass, with_bias
 from bnfold.torch.eager.recipe import Recipe
 from bnfold.torch.lift import weighted
 from bnfold.torch.lift.norm_affine import Fills
@@ -29,7 +29,7 @@ Tensors = dict[str, Tensor | None]
 Maker = Callable[[bool], Mapping[str, Tensor | None]]
 
 
-class Changes:
+class ModuleRewrite:
     def __init__(self, recorder: Recorder, plan: Plan, form: Leftover, neutral: Mapping[Node, Fills]) -> None:
         """`neutral` holds what to store in the γ and β of a norm that stays, once they are folded."""
         self.recorder, self.trace = recorder, recorder.trace

@@ -144,7 +144,7 @@ class Draft:
                 name = next(name for name in names if name not in state and name not in constants)
                 self.inputs[node] = replace(self.inputs[node], target=name)
                 state[name], self.makers[name] = tensor, make
-        program = ExportedProgram(
+        exported = ExportedProgram(
             self.source.graph_module,
             self.graph,
             ExportGraphSignature(self._ordered_inputs(), self.outputs),
@@ -155,8 +155,8 @@ class Draft:
             constants,
             verifiers=self.source.verifiers,
         )
-        program._guards_code = list(self.source._guards_code)  # a loaded program cannot derive them again
-        return program
+        exported._guards_code = list(self.source._guards_code)  # a loaded program cannot derive them again
+        return exported
 
     def _sweep(self) -> None:
         """Dead code goes only if an edit left it behind."""

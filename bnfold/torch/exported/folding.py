@@ -14,12 +14,12 @@ from bnfold.options import FoldOptions, RunOptions
 from bnfold.report.summary import forced_eval_note, mode_and_norm_notes, summarise
 from bnfold.report.types import Count, Report, Timing, Verification
 from bnfold.torch.exported import modes
-from bnfold.torch.exported.access import ProgramEditor
 from bnfold.torch.exported.draft import Draft
+from bnfold.torch.exported.limits import ExportedLimits
 from bnfold.torch.exported.nodes import operators
-from bnfold.torch.exported.rewrite import Changes
+from bnfold.torch.exported.rewrite import DraftRewrite
 from bnfold.torch.exported.running import PROBES, as_module
-from bnfold.torch.exported.tracing import trace_program
+from bnfold.torch.exported.tracing import trace_exported
 from bnfold.torch.files import exporting
 from bnfold.torch.lift import weighted
 from bnfold.torch.lift.graph import lift
@@ -28,26 +28,26 @@ from bnfold.torch.model.examples import Example
 from bnfold.torch.verify import checks
 
 
-class FoldedProgram:
-    def __init__(self, program: ExportedProgram, examples: Sequence[Example], options: FoldOptions) -> None:
-        self._given = program
-        program, self._forced = modes.force_eval(program, options) if options.force_eval else (program, 0)
-        modes.refuse_training(program, options)
-        self._source, self._examples = program, [example.fresh() for example in examples]
-        self._trace = trace = trace_program(program, self._examples[0])
+class FoldedExported:
+    def __init__(self, exported: ExportedProgram, examples: Sequence[Example], options: FoldOptions) -> None:
+        self._given = exported
+        exported, self._forced = modes.force_eval(exported, options) if options.force_eval else (exported, 0)
+        modes.refuse_training(exported, options)
+        self._source, self._examples = exported, [example.fresh() for example in examples]
+        self._trace = trace = trace_exported(exported, self._examples[0])
 
-        editor = ProgramEditor(program, trace, options)
-        graph = lift(editor)
-        notes = mode_and_norm_notes(self._forced, count_norms(editor), options.norm_affine)
-        neutral = editor.split_norms(graph) if options.norm_affine else {}
-        if editor.add_unseen_norms(graph):
+        limits = ExportedLimits(exported, trace, options)
+        graph = lift(limits)
+        notes = mode_and_norm_notes(self._forced, count_norms(limits), options.norm_affine)
+        neutral = limits.split_norms(graph) if options.norm_affine else {}
+        if limits.add_unseen_norms(graph):
             notes += ("Subgraphs are not folded. To be rid of those for no_grad, export inside torch.no_grad().",)
         layers = sum(weighted.layer_operands(call) is not None for call in trace.calls)
         self.plan = plan = plan_folds(
-            graph, PlanOptions(editor.can_merge if options.merge else None, options.norm_affine)
+            graph, PlanOptions(limits.can_merge if options.merge else None, options.norm_affine)
         )
-        self._draft = Draft(program)
-        self._rewritten = Changes(self._draft, trace, plan, options.leftover, neutral).rewritten
+        self._draft = Draft(exported)
+        self._rewritten = DraftRewrite(self._draft, trace, plan, options.leftover, neutral).rewritten
         self.model = self._draft.finish()
 
         self.differs = not plan.is_empty or bool(self._rewritten) or bool(self._forced)

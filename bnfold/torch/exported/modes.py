@@ -17,17 +17,17 @@ _EXPORT_AGAIN = "Call model.eval() and export again"
 _SWITCHES = {"training": False, "train": False, "use_input_stats": False, "dropout_p": 0.0}
 
 
-def _training_nodes(program: ExportedProgram, options: FoldOptions | None) -> dict[fx.Node, str]:
+def _training_nodes(exported: ExportedProgram, options: FoldOptions | None) -> dict[fx.Node, str]:
     effects = {
-        node: operator_effect(node.target, name_of(node), arguments(node)) for node in operators(program.graph_module)
+        node: operator_effect(node.target, name_of(node), arguments(node)) for node in operators(exported.graph_module)
     }
     return {node: effect for node, effect in effects.items() if effect and not (options and is_kept(node, options))}
 
 
-def training_findings(program: ExportedProgram, options: FoldOptions | None = None) -> list[Finding]:
+def training_findings(exported: ExportedProgram, options: FoldOptions | None = None) -> list[Finding]:
     remedy = f"{_EXPORT_AGAIN}, or fold with --force-eval" if options else _EXPORT_AGAIN
     findings = {}
-    for node, effect in _training_nodes(program, options).items():
+    for node, effect in _training_nodes(exported, options).items():
         layer, message = (
             module_of(node)[0] or node.name,
             f"{name_of(node)} was exported in training mode, so it {effect}",
@@ -36,20 +36,20 @@ def training_findings(program: ExportedProgram, options: FoldOptions | None = No
     return list(findings.values())
 
 
-def refuse_training(program: ExportedProgram, options: FoldOptions | None = None) -> None:
-    if findings := training_findings(program, options):
+def refuse_training(exported: ExportedProgram, options: FoldOptions | None = None) -> None:
+    if findings := training_findings(exported, options):
         raise TrainingModeError(findings)
 
 
-def force_eval(program: ExportedProgram, options: FoldOptions) -> tuple[ExportedProgram, int]:
+def force_eval(exported: ExportedProgram, options: FoldOptions) -> tuple[ExportedProgram, int]:
     """A converted copy, and how many operators changed."""
-    training = _training_nodes(program, options)
+    training = _training_nodes(exported, options)
     if not training:
-        return program, 0
-    draft = Draft(program)
+        return exported, 0
+    draft = Draft(exported)
     for original, effect in training.items():
         switch = next((name for name in _SWITCHES if name in arguments(original)), None)
-        if original.graph is not program.graph or switch is None:
+        if original.graph is not exported.graph or switch is None:
             raise _cannot_convert(original, "nothing in the graph switches it off")
         node = draft.originals[original.name]
         if effect == UPDATES_STATISTICS:

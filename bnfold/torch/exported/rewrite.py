@@ -16,8 +16,8 @@ from bnfold.options import Leftover
 from bnfold.torch.apply import leftover, numbers
 from bnfold.torch.apply.aliasing import needed_copies
 from bnfold.torch.apply.merging import calls_of
-from bnfold.torch.exported.access import holder
 from bnfold.torch.exported.draft import Draft, Maker
+from bnfold.torch.exported.limits import holder
 from bnfold.torch.exported.nodes import arguments, nodes_read
 from bnfold.torch.lift import weighted
 from bnfold.torch.lift.norm_affine import Fills
@@ -28,7 +28,7 @@ from bnfold.torch.trace.calls import Call, Trace
 aten = torch.ops.aten
 
 
-class Changes:
+class DraftRewrite:
     def __init__(self, draft: Draft, trace: Trace, plan: Plan, form: Leftover, neutral: Mapping[Node, Fills]) -> None:
         """`neutral` holds what to store in the γ and β of a norm that stays, once they are folded."""
         self.draft, self.trace = draft, trace

@@ -18,10 +18,10 @@ PROBES = "graph_node"
 """The submodule whose children hand on the inner tensors that verification hooks."""
 
 
-def program_examples(program: ExportedProgram, args: Any, kwargs: Any, calls: Sequence[Any]) -> list[Example]:
+def exported_examples(exported: ExportedProgram, args: Any, kwargs: Any, calls: Sequence[Any]) -> list[Example]:
     """The given calls, or else the one that the program was exported with."""
     if args is None and kwargs is None:
-        args, kwargs = own_example(program)
+        args, kwargs = own_example(exported)
     listed = [calls] if isinstance(calls, str | Mapping | Tensor) else calls
     methods = (call.get("method") if isinstance(call, Mapping) else call for call in listed)
     if any(isinstance(method, str) and method != "forward" for method in methods):
@@ -29,13 +29,13 @@ def program_examples(program: ExportedProgram, args: Any, kwargs: Any, calls: Se
     return read_examples(nn.Identity(), args, kwargs, listed)
 
 
-def runnable(program: ExportedProgram) -> nn.Module:
-    refuse_training(program)
-    return as_module(program)
+def runnable(exported: ExportedProgram) -> nn.Module:
+    refuse_training(exported)
+    return as_module(exported)
 
 
 def as_module(
-    program: ExportedProgram, probes: Mapping[str, str] | None = None, exact: Mapping[str, Tensor] | None = None
+    exported: ExportedProgram, probes: Mapping[str, str] | None = None, exact: Mapping[str, Tensor] | None = None
 ) -> nn.Module:
     """With tensors of its own. `probes` gives a node's name for each probe; with `exact`, it runs in float64."""
 
@@ -47,9 +47,9 @@ def as_module(
         return nn.Parameter(tensor, requires_grad=False) if isinstance(item, nn.Parameter) else tensor
 
     with torch.inference_mode(False), quiet():
-        twin = copy.copy(program)
-        twin._state_dict = {name: own(name, item) for name, item in program.state_dict.items()}
-        twin._constants = {name: own(name, item) for name, item in program.constants.items()}
+        twin = copy.copy(exported)
+        twin._state_dict = {name: own(name, item) for name, item in exported.state_dict.items()}
+        twin._constants = {name: own(name, item) for name, item in exported.constants.items()}
         module = twin.module()
     nodes = {node.meta["from_node"][0].name: node for node in module.graph.nodes if node.meta.get("from_node")}
     for probe, name in (probes or {}).items():

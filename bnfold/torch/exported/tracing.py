@@ -28,14 +28,14 @@ _SIZE_READERS = ("sym_size", "sym_numel", "sym_stride", "sym_storage_offset")
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def trace_program(program: ExportedProgram, example: Example) -> Trace:
+def trace_exported(exported: ExportedProgram, example: Example) -> Trace:
     """Each call's `source` is its node."""
-    tracer = _Tracer(program)
+    tracer = _Tracer(exported)
     with isolated():
         try:
             args, kwargs = (given := example.fresh()).args, dict(given.kwargs)
             # This checks the example against the program's shapes, and puts its keywords in order.
-            leaves = program._get_flat_args_with_check(args, kwargs)[0]  # type: ignore[no-untyped-call]
+            leaves = exported._get_flat_args_with_check(args, kwargs)[0]  # type: ignore[no-untyped-call]
             tracer.follow(leaves)
         except BnfoldError:
             raise
@@ -45,19 +45,19 @@ def trace_program(program: ExportedProgram, example: Example) -> Trace:
 
 
 class _Tracer(fx.Interpreter):
-    def __init__(self, program: ExportedProgram) -> None:
-        super().__init__(program.graph_module)
+    def __init__(self, exported: ExportedProgram) -> None:
+        super().__init__(exported.graph_module)
         self.extra_traceback = False
-        self.program, self.trace = program, Trace(states_sizes=True)
+        self.exported, self.trace = exported, Trace(states_sizes=True)
         self._stored: dict[str, Any] = {}
-        written = {spec.target for spec in program.graph_signature.output_specs}
-        for spec in program.graph_signature.input_specs:
+        written = {spec.target for spec in exported.graph_signature.output_specs}
+        for spec in exported.graph_signature.input_specs:
             if spec.kind is not InputKind.USER_INPUT and spec.target is not None:
-                item = program.state_dict.get(spec.target, program.constants.get(spec.target))
+                item = exported.state_dict.get(spec.target, exported.constants.get(spec.target))
                 item = self._stored[spec.target] = item.detach().clone() if isinstance(item, Tensor) else item
                 if isinstance(item, Tensor) and is_plain(item):
                     self.trace.slots[spec.target] = Slot(spec.target, item, is_volatile=spec.target in written)
-        signatures = [entry.signature for entry in program.module_call_graph if entry.signature]
+        signatures = [entry.signature for entry in exported.module_call_graph if entry.signature]
         self._preserved = {arg.name for signature in signatures for arg in (*signature.inputs, *signature.outputs)}
         self._frames: dict[object, Frame] = {}
         self._unseen_writes: list[Call] = []
@@ -65,7 +65,7 @@ class _Tracer(fx.Interpreter):
 
     def follow(self, leaves: tuple[Any, ...]) -> None:
         self._tracker, given = Tracker(self.trace), iter(leaves)
-        specs = self.program.graph_signature.input_specs
+        specs = self.exported.graph_signature.input_specs
         inputs = [
             next(given) if spec.kind is InputKind.USER_INPUT else self._stored.get(spec.target or "", torch.empty(0))
             for spec in specs

@@ -66,9 +66,9 @@ def audit(reader: Any) -> None:
             _check_string("", name)
             tensors.add(name)
     _check_example(reader.read_bytes("data/sample_inputs/model.pt"))
-    program = json.loads(reader.read_string("models/model.json"))
-    _check(program)
-    graph_module = program["graph_module"]
+    exported = json.loads(reader.read_string("models/model.json"))
+    _check(exported)
+    graph_module = exported["graph_module"]
     for spec in graph_module["signature"]["input_specs"]:
         tensors |= {part[field] for part in spec.values() for field in _TENSOR_NAME_FIELDS if field in part}
     if stray := stray_member(tensors, set(_subgraph_names(graph_module["graph"]))):

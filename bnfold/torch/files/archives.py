@@ -21,11 +21,11 @@ _KNOWN_PACKAGES = re.compile(
 )
 
 
-def is_program_file(path: Path) -> bool:
+def is_exported_file(path: Path) -> bool:
     return path.suffix.lower() == ".pt2" or any(name.endswith("/archive_format") for name in entries(path))
 
 
-def read_program(path: Path, trust_pickle: bool, notes: list[str]) -> ExportedProgram:
+def read_exported(path: Path, trust_pickle: bool, notes: list[str]) -> ExportedProgram:
     # torch.export.load hides the real error and tries an older format. These imports take a second.
     from torch.export.pt2_archive._package import PT2ArchiveReader, load_pt2
 

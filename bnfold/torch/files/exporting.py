@@ -31,29 +31,29 @@ def export(model: nn.Module, example: Example, path: Path) -> ExportedProgram:
         return torch.export.export(copy_model(model), given.args, dict(given.kwargs))
 
 
-def write_pt2(program: ExportedProgram, path: Path) -> None:
+def write_pt2(exported: ExportedProgram, path: Path) -> None:
     # In memory first: torch's zip writer ends the whole process when the disk is full.
     buffer = io.BytesIO()
     with _exporting("torch.export.save", path):
-        torch.export.save(program, buffer)
+        torch.export.save(exported, buffer)
     with replacing(path) as staged:
         staged.write_bytes(buffer.getbuffer())
 
 
-def write_onnx(program: ExportedProgram, path: Path) -> None:
+def write_onnx(exported: ExportedProgram, path: Path) -> None:
     check_writable(path)
     with needs_extra("torch", "exporting to ONNX"):
         import onnx_ir
         import onnxscript  # noqa: F401 (torch.onnx.export would ask for it less clearly)
     with _exporting("torch.onnx.export", path):
-        exported = torch.onnx.export(program, verbose=False)
-    assert exported is not None
-    weights = (value.const_value for value in exported.model.graph.initializers.values())
+        converted = torch.onnx.export(exported, verbose=False)
+    assert converted is not None
+    weights = (value.const_value for value in converted.model.graph.initializers.values())
     is_large = sum(weight.nbytes for weight in weights if weight is not None) > MAX_INLINE_BYTES
     # A name that is not taken: an earlier model at this path must never meet the new data.
     data = next(name for name in numbered(path, "data") if not os.path.lexists(name)) if is_large else None
     with writing(path) as files, TemporaryDirectory(".partial", SCRATCH_PREFIX, path.parent) as folder:
-        onnx_ir.save(exported.model, Path(folder, "model"), format="protobuf", external_data=data and data.name)
+        onnx_ir.save(converted.model, Path(folder, "model"), format="protobuf", external_data=data and data.name)
         for name, target in ([(data.name, data)] if data else []) + [("model", path)]:
             staged = files.unused_name(path)
             copy_permissions(path, Path(folder, name))

@@ -41,13 +41,13 @@ def module_inputs(model: nn.Module, shapes: Sequence[NamedShape], data: Path | N
     return tuple(tensor for name, tensor in tensors if not name), {name: tensor for name, tensor in tensors if name}
 
 
-def program_inputs(program: ExportedProgram, shapes: Sequence[NamedShape], data: Path | None, seed: int) -> Arguments:
+def exported_inputs(exported: ExportedProgram, shapes: Sequence[NamedShape], data: Path | None, seed: int) -> Arguments:
     """The program's own example, with the given inputs in place of its tensors."""
     given = _given(shapes, data)
     if not given:
         return None, None
-    nodes, generator = _user_inputs(program), _generator(seed)
-    leaves = dict(zip((node.name for node in nodes), tree_leaves(own_example(program)), strict=True))
+    nodes, generator = _user_inputs(exported), _generator(seed)
+    leaves = dict(zip((node.name for node in nodes), tree_leaves(own_example(exported)), strict=True))
     names = [name for name, leaf in leaves.items() if isinstance(leaf, Tensor)]
     unnamed = (name for name in names if name not in dict(given))
     for name, item in given:
@@ -56,13 +56,13 @@ def program_inputs(program: ExportedProgram, shapes: Sequence[NamedShape], data:
             raise InputError(f"the program's inputs are {names}. Give at most one shape or array for each, by name")
         old = leaves[name]
         leaves[name] = _tensor(item, old.dtype, old.device, generator).to(old.dtype)
-    return _arguments(program, list(leaves.values()))
+    return _arguments(exported, list(leaves.values()))
 
 
-def own_example(program: ExportedProgram) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def own_example(exported: ExportedProgram) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The inputs it was exported with, or else made-up ones of the same sizes."""
-    if program.example_inputs:
-        args, kwargs = program.example_inputs
+    if exported.example_inputs:
+        args, kwargs = exported.example_inputs
         return args, kwargs
     generator = _generator(0)
 
@@ -71,16 +71,16 @@ def own_example(program: ExportedProgram) -> tuple[tuple[Any, ...], dict[str, An
             return _tensor(tuple(map(make_up, like.shape)), like.dtype, like.device, generator)
         return like.node.hint if isinstance(like, torch.SymInt) else like
 
-    return _arguments(program, [make_up(node.meta["val"]) for node in _user_inputs(program)])
+    return _arguments(exported, [make_up(node.meta["val"]) for node in _user_inputs(exported)])
 
 
-def _user_inputs(program: ExportedProgram) -> list[fx.Node]:
-    pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+def _user_inputs(exported: ExportedProgram) -> list[fx.Node]:
+    pairs = zip(exported.graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs, strict=True)
     return [node for node, spec in pairs if spec.kind is InputKind.USER_INPUT]
 
 
-def _arguments(program: ExportedProgram, leaves: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    args, kwargs = tree_unflatten(leaves, program.call_spec.in_spec)
+def _arguments(exported: ExportedProgram, leaves: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    args, kwargs = tree_unflatten(leaves, exported.call_spec.in_spec)
     return args, kwargs
 
 

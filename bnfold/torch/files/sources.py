@@ -14,8 +14,8 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from bnfold.errors import InputError, first_line
-from bnfold.torch.files.archives import is_program_file, read_program
-from bnfold.torch.files.given_inputs import NamedShape, module_inputs, program_inputs
+from bnfold.torch.files.archives import is_exported_file, read_exported
+from bnfold.torch.files.given_inputs import NamedShape, exported_inputs, module_inputs
 from bnfold.torch.files.weights import load_weights, read_weights
 
 
@@ -45,8 +45,8 @@ def open_model(
     with _user_code():
         if is_factory:
             model = _build(spec, seed)
-        elif is_program_file(path):
-            model = read_program(path, trust_pickle, notes)
+        elif is_exported_file(path):
+            model = read_exported(path, trust_pickle, notes)
         else:
             model = _unpickle(path, trust_pickle)
         if weights is not None:
@@ -54,7 +54,7 @@ def open_model(
                 raise InputError(f"{spec} gives an exported program, which holds its weights. Leave --weights out")
             notes += load_weights(model, weights, trust_pickle)
     if isinstance(model, ExportedProgram):
-        return Source(model, *program_inputs(model, input_shapes, inputs, seed), notes)
+        return Source(model, *exported_inputs(model, input_shapes, inputs, seed), notes)
     if is_factory and any(module.training for module in model.modules()):
         model.eval()
         notes.append(f"{spec} gave a model in training mode. It was put in eval mode.")

@@ -29,7 +29,7 @@ class Identity(NamedTuple):
     owner: Hashable | None
 
 
-class Editor(Protocol):
+class Limits(Protocol):
     """What can be changed in the kind of model that was traced."""
 
     trace: Trace
@@ -47,14 +47,14 @@ class Editor(Protocol):
         """A reason if these calls cannot be removed; otherwise whether their numbers can be rewritten too."""
 
 
-def lift(editor: Editor) -> Graph:
+def lift(limits: Limits) -> Graph:
     """Each node's `source` is the list of calls that it stands for."""
-    return _Lifter(editor.trace, editor).run()
+    return _Lifter(limits.trace, limits).run()
 
 
 class _Lifter:
-    def __init__(self, trace: Trace, editor: Editor) -> None:
-        self.trace, self.editor, self.graph = trace, editor, Graph()
+    def __init__(self, trace: Trace, limits: Limits) -> None:
+        self.trace, self.limits, self.graph = trace, limits, Graph()
         self.chance = ChanceSizes(trace)
         found = ((call, weighted.read_arithmetic(call)) for call in trace.calls if self._is_ordinary(call))
         self.arithmetic = {call: pair for call, pair in found if pair is not None}
@@ -77,7 +77,7 @@ class _Lifter:
     def _named(self, node: Node) -> Node:
         op = node.op
         is_norm = op.is_batch_norm if isinstance(op, Opaque) else isinstance(op, Affine) and op.role is not Role.PASSIVE
-        node.name, node.kind, node.owner = self.editor.identify(node.source, is_norm)
+        node.name, node.kind, node.owner = self.limits.identify(node.source, is_norm)
         for value in node.outputs:
             value.name = node.name
         return node
@@ -85,7 +85,7 @@ class _Lifter:
     def _join_arithmetic(self) -> None:
         """Put in the graph those of the core's runs that the editor can rewrite. The others stay single steps."""
         runs = find_runs(self.graph, read_steps(self.trace), lambda value: value, _may_join)
-        owners = [self.editor.identify(run.node.source, is_norm=True).owner for run in runs]
+        owners = [self.limits.identify(run.node.source, is_norm=True).owner for run in runs]
         sites = Counter(owners)
         for (steps, node), owner in zip(runs, owners, strict=True):
             assert isinstance(node.op, Affine)
@@ -96,11 +96,11 @@ class _Lifter:
 
     def _run(self, calls: list[Call], op: Affine, is_in_every_call: bool) -> Op | None:
         is_batch_norm = op.role is Role.BATCH_NORM
-        if any(map(self.editor.is_kept, calls)):
+        if any(map(self.limits.is_kept, calls)):
             return Opaque(Reason.KEPT, is_batch_norm)
         if op.role in (Role.NORM_AFFINE, Role.PASSIVE):
             return replace(op, holds=Holds.NOTHING)
-        if not is_batch_norm and not self.editor.folds_arithmetic(calls):
+        if not is_batch_norm and not self.limits.folds_arithmetic(calls):
             return None
         axes = varying_axes(both := op.scale + op.shift)
         found = self._removable(calls, replace(op, channels=(axes[0], both.size) if axes else None))
@@ -135,7 +135,7 @@ class _Lifter:
                 return replace(step, from_statistics=has_root), call.inputs
             if has_root and call.name in ("mul", "div"):
                 return Opaque(Reason.DYNAMIC_WEIGHTS, is_batch_norm=True), call.inputs
-        if self.editor.is_kept(call):
+        if self.limits.is_kept(call):
             return Opaque(Reason.KEPT), call.inputs
         if operands := weighted.layer_operands(call):
             return self._layer(call, operands), call.inputs
@@ -195,7 +195,7 @@ class _Lifter:
             return Opaque(Reason.DYNAMIC_WEIGHTS)
         if not call.loose.isdisjoint(("alpha", "beta")):
             return Opaque(Reason.DYNAMIC_WEIGHTS)
-        access = self.editor.layer_access(call, operands)
+        access = self.limits.layer_access(call, operands)
         if isinstance(access, Reason):
             return Opaque(access)
         may_pad = self.trace.facts[operands.source].size_was_read or call.frame.reads_sizes
@@ -205,23 +205,23 @@ class _Lifter:
         has_statistics = call.named.get("running_var") is not None
         if not has_statistics or uses_batch_statistics(call.name, call.named):
             counts = has_statistics or call.name != "instance_norm"
-            return Opaque(Reason.KEPT if self.editor.is_kept(call) else Reason.BATCH_STATISTICS, counts)
+            return Opaque(Reason.KEPT if self.limits.is_kept(call) else Reason.BATCH_STATISTICS, counts)
         if not self._is_ordinary(call):
             return Opaque(Reason.INLINE, is_batch_norm=True)
         if call.inputs != [call.named["input"]] or not weighted.has_exact_constants(call):
             return Opaque(Reason.DYNAMIC_WEIGHTS, is_batch_norm=True)
-        if self.editor.is_kept(call):
+        if self.limits.is_kept(call):
             return Opaque(Reason.KEPT, is_batch_norm=True)
         if "eps" in call.loose:
             return Opaque(Reason.DYNAMIC_WEIGHTS, is_batch_norm=True)
         try:
             return self._removable([call], weighted.read_norm(call))
         except ValueError as problem:
-            name = self.editor.identify([call], is_norm=True).name
+            name = self.limits.identify([call], is_norm=True).name
             raise InputError(f"BatchNorm '{name}' {problem}. Repair or retrain it, or protect it with keep") from None
 
     def _removable(self, calls: list[Call], op: Affine) -> Op:
-        access = self.editor.affine_access(calls, op)
+        access = self.limits.affine_access(calls, op)
         return Opaque(access, is_batch_norm=True) if isinstance(access, Reason) else replace(op, holds=access)
 
 

@@ -16,7 +16,7 @@ from bnfold.core.arrays import ONE, ZERO, Array, along, compact
 from bnfold.core.graph import Graph, Node, Value
 from bnfold.core.ops import Affine, Holds, Normalize, Opaque, Role
 from bnfold.torch.lift import weighted
-from bnfold.torch.lift.graph import Editor
+from bnfold.torch.lift.graph import Limits
 from bnfold.torch.lift.steps import is_norm_operator, read_steps
 from bnfold.torch.trace.calls import Call, Constant, Slot, Trace, rank, slot_of
 
@@ -46,17 +46,17 @@ class _Site:
         return bool((scale == 1).all() and not shift.any())
 
 
-def count_norms(editor: Editor) -> int:
+def count_norms(limits: Limits) -> int:
     """The norms that take their statistics from the input, BatchNorms aside."""
-    steps = read_steps(editor.trace)
+    steps = read_steps(limits.trace)
     norms = (s for s in steps.normalised.values() if s not in steps.spreads or not steps.spreads[s].is_length)
-    return len({editor.identify([step.source], is_norm=True).owner or step for step in norms})
+    return len({limits.identify([step.source], is_norm=True).owner or step for step in norms})
 
 
-def split_norms(graph: Graph, editor: Editor) -> dict[Node, Fills]:
+def split_norms(graph: Graph, limits: Limits) -> dict[Node, Fills]:
     """Gives each norm's γ and β a node of their own. Returns what to store in them once that node is folded."""
     by_slots: dict[frozenset[Slot], list[_Site]] = defaultdict(list)
-    for site in _sites(graph, editor):
+    for site in _sites(graph, limits):
         by_slots[site.slots].append(site)
     found: dict[Node, Fills] = {}
     for slots, sites in by_slots.items():
@@ -69,21 +69,21 @@ def split_norms(graph: Graph, editor: Editor) -> dict[Node, Fills]:
         ordered = sorted(slots, key=lambda slot: slot.name)
         choices = (dict(zip(ordered, numbers, strict=True)) for numbers in product((1.0, 0.0), repeat=len(slots)))
         if neutral := next((fills for fills in choices if all(site.is_identity(fills) for site in sites)), None):
-            found |= {_split(graph, editor, site): neutral for site in sites}
+            found |= {_split(graph, limits, site): neutral for site in sites}
     for node in graph.nodes:
         if node.source and (axes := _cancelling_axes(node.source[0])) and isinstance(node.op, Opaque):
-            node.op = node.op if editor.is_kept(node.source[0]) else Normalize(axes)
+            node.op = node.op if limits.is_kept(node.source[0]) else Normalize(axes)
     graph.refresh()
     return found
 
 
-def _sites(graph: Graph, editor: Editor) -> Iterator[_Site]:
+def _sites(graph: Graph, limits: Limits) -> Iterator[_Site]:
     for node in graph.nodes:
         call = node.source[0]
         if isinstance(node.op, Affine) and node.op.role is Role.NORM_AFFINE:
             node.op = replace(node.op, role=Role.PASSIVE)  # until numbers are found at which it does nothing
             yield _Site(node, partial(_read_chain, node.source))
-        elif is_norm_operator(call) and _is_plain(call, editor.trace) and not editor.is_kept(call):
+        elif is_norm_operator(call) and _is_plain(call, limits.trace) and not limits.is_kept(call):
             yield _Site(node, partial(_read_operator, call))
 
 
@@ -118,7 +118,7 @@ def _read_chain(calls: list[Call], fills: Fills) -> tuple[Array, Array]:
     return compact(scale), compact(shift)
 
 
-def _split(graph: Graph, editor: Editor, site: _Site) -> Node:
+def _split(graph: Graph, limits: Limits, site: _Site) -> Node:
     first, call, result = site.node, site.calls[0], site.node.outputs[0]
     op = Affine(*site.read({}), Role.NORM_AFFINE, Holds.NOTHING)
     new, source = [], first.inputs[0]
@@ -129,7 +129,7 @@ def _split(graph: Graph, editor: Editor, site: _Site) -> Node:
         if weight and bias and weight.tensor.dim() == 1:
             op = replace(op, holds=Holds.BOTH, channels=(_channel_axis(call), len(weight.tensor)))
     name = min(slot.name for slot in site.slots).rpartition(".")[0]
-    kind = editor.identify(site.calls, is_norm=True).kind
+    kind = limits.identify(site.calls, is_norm=True).kind
     new.append(Node(name or kind, kind, op, [source], [result], site.calls, site.slots))
     graph.replace([first], new)
     return new[-1]

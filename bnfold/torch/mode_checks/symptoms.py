@@ -16,7 +16,7 @@ from bnfold.core.precision import FLOAT32, coarsest
 from bnfold.errors import BnfoldError, InputError
 from bnfold.report.types import Finding
 from bnfold.torch.exported.modes import training_findings
-from bnfold.torch.exported.running import as_module, program_examples
+from bnfold.torch.exported.running import as_module, exported_examples
 from bnfold.torch.files.checkpoint import listed
 from bnfold.torch.model.closures import ApartFrom
 from bnfold.torch.model.copies import check_stored, copy_model, isolated, unwrap
@@ -33,7 +33,7 @@ _USE_STORED = f"{CALL_EVAL}. A BatchNorm with track_running_stats=False does thi
 def check_mode(model: Any, args: Any, kwargs: Any) -> tuple[Finding, ...]:
     """Causes first, then their symptoms."""
     if isinstance(model, ExportedProgram):
-        example, causes = program_examples(model, args, kwargs, ())[0], training_findings(model)
+        example, causes = exported_examples(model, args, kwargs, ())[0], training_findings(model)
         check = _Check(as_module(model), example)
         return (*causes, *check.symptoms())
     if not isinstance(model, nn.Module):

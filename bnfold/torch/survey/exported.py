@@ -9,42 +9,42 @@ from bnfold.inspection.norms import Stored
 from bnfold.inspection.survey import Survey, is_refused, sparing
 from bnfold.options import FoldOptions
 from bnfold.torch.exported import modes
-from bnfold.torch.exported.access import ProgramEditor
-from bnfold.torch.exported.folding import FoldedProgram
+from bnfold.torch.exported.folding import FoldedExported
+from bnfold.torch.exported.limits import ExportedLimits
 from bnfold.torch.exported.nodes import is_kept, module_of, operators
 from bnfold.torch.exported.running import as_module
-from bnfold.torch.exported.tracing import trace_program
+from bnfold.torch.exported.tracing import trace_exported
 from bnfold.torch.model.examples import Example
 from bnfold.torch.survey.data import measure
 from bnfold.torch.survey.traced import add_plan, mark_training, traced_norms
 
 
-def fixed_batch_size(program: ExportedProgram) -> int | None:
-    inputs = (node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs)
+def fixed_batch_size(exported: ExportedProgram) -> int | None:
+    inputs = (node for node in exported.graph.nodes if node.name in exported.graph_signature.user_inputs)
     examples = (node.meta["val"] for node in inputs)
     size = next((each.shape[0] for each in examples if isinstance(each, Tensor) and each.dim()), None)
     return size if isinstance(size, int) else None
 
 
-def survey_program(
-    program: ExportedProgram, options: FoldOptions, example: Example, data: Iterator[Example] | None
+def survey_exported(
+    exported: ExportedProgram, options: FoldOptions, example: Example, data: Iterator[Example] | None
 ) -> Survey:
     if options.force_eval:
-        program, _ = modes.force_eval(program, options)
-    trace, means = trace_program(program, example), dict[str, Stored]()
+        exported, _ = modes.force_eval(exported, options)
+    trace, means = trace_exported(exported, example), dict[str, Stored]()
     for name, slot in trace.slots.items():
         if slot.is_volatile:  # tracing a norm in training mode has just updated its statistics
-            slot.tensor = program.state_dict.get(name, slot.tensor)
-    norms = [norm for norm, _ in traced_norms(trace, ProgramEditor(program, trace, FoldOptions()), means)]
-    findings = modes.training_findings(program, options)
+            slot.tensor = exported.state_dict.get(name, slot.tensor)
+    norms = [norm for norm, _ in traced_norms(trace, ExportedLimits(exported, trace, FoldOptions()), means)]
+    findings = modes.training_findings(exported, options)
     mark_training(norms, findings)
-    nodes = [node for node in operators(program.graph_module) if options.keep and is_kept(node, options)]
+    nodes = [node for node in operators(exported.graph_module) if options.keep and is_kept(node, options)]
     protected = frozenset(name for node in nodes for name in (node.name, module_of(node)[0]))
     result = Survey(norms, "torch", None, (), findings, protected)
     refused = [*(finding.layer for finding in findings), *(norm.name for norm in norms if is_refused(norm))]
-    folded = FoldedProgram(program, [example], sparing(options, refused))
+    folded = FoldedExported(exported, [example], sparing(options, refused))
     add_plan(result, folded.report, folded.plan)
     if data is not None:
-        measure(as_module(program), data, {name: stored.measured for name, stored in means.items()})
+        measure(as_module(exported), data, {name: stored.measured for name, stored in means.items()})
         result.measured = True
     return result

@@ -17,9 +17,9 @@ from bnfold.inspection.norms import Norm, Stored
 from bnfold.inspection.survey import Survey, is_refused, sparing
 from bnfold.options import FoldOptions, RunOptions
 from bnfold.report.types import Finding
-from bnfold.torch.eager.access import ModuleEditor, kept_modules
 from bnfold.torch.eager.folding import FoldedModule
-from bnfold.torch.files.given_inputs import module_inputs, program_inputs
+from bnfold.torch.eager.limits import ModuleLimits, kept_modules
+from bnfold.torch.files.given_inputs import exported_inputs, module_inputs
 from bnfold.torch.model import training
 from bnfold.torch.model.copies import check_stored, copy_model, unwrap
 from bnfold.torch.model.examples import Example, read_examples
@@ -37,12 +37,12 @@ _NO_EXAMPLE = (
 def survey(model: Any, options: FoldOptions, running: RunOptions, args: Any, kwargs: Any) -> Survey:
     with torch.inference_mode(False), torch.no_grad():
         if isinstance(model, ExportedProgram):
-            from bnfold.torch.exported.running import program_examples
-            from bnfold.torch.survey.exported import fixed_batch_size, survey_program
+            from bnfold.torch.exported.running import exported_examples
+            from bnfold.torch.survey.exported import fixed_batch_size, survey_exported
 
-            own = program_examples(model, args, kwargs, ())[0]
+            own = exported_examples(model, args, kwargs, ())[0]
             first, data = _example_and_data(model, running.inputs, own, fixed_batch_size(model))
-            return survey_program(model, options, first or own, data)
+            return survey_exported(model, options, first or own, data)
         source = unwrap(model)
         if isinstance(source, torch.jit.ScriptModule):
             raise InputError("a TorchScript module cannot be inspected. Give the Python model, or an ONNX export")
@@ -58,7 +58,7 @@ def _example_and_data(
     if inputs is None:
         return example, None
     if isinstance(inputs, str | os.PathLike):
-        read: Any = program_inputs if isinstance(model, ExportedProgram) else module_inputs
+        read: Any = exported_inputs if isinstance(model, ExportedProgram) else module_inputs
         args, kwargs = read(model, (), Path(inputs), 0)
         data = in_pieces(Example(args, kwargs), size)
     elif inputs is THE_EXAMPLE and example is not None:
@@ -119,7 +119,7 @@ def _call_findings(recorder: Recorder) -> list[Finding]:
 
 def _all_norms(recorder: Recorder, declared: dict[str, Norm], means: dict[str, Stored]) -> list[Norm]:
     """Those that ran as norms, in that order, and then the other modules."""
-    traced = traced_norms(recorder.trace, ModuleEditor(recorder, FoldOptions(), set()), means)
+    traced = traced_norms(recorder.trace, ModuleLimits(recorder, FoldOptions(), set()), means)
     for norm, path in traced:
         if norm.name == path or path in declared:
             norm.spelling = type(recorder.modules[path]).__name__

@@ -14,17 +14,17 @@ from bnfold.inspection.norms import Norm, Stored, batch_axes
 from bnfold.inspection.ranges import weight_ranges
 from bnfold.inspection.survey import Survey
 from bnfold.report.types import Finding, Report
-from bnfold.torch.lift.graph import Editor
+from bnfold.torch.lift.graph import Limits
 from bnfold.torch.lift.steps import read_steps
 from bnfold.torch.survey.records import read_operator
 from bnfold.torch.trace.calls import Trace, rank
 
 
-def traced_norms(trace: Trace, editor: Editor, means: dict[str, Stored]) -> list[tuple[Norm, str]]:
+def traced_norms(trace: Trace, limits: Limits, means: dict[str, Stored]) -> list[tuple[Norm, str]]:
     """Each norm that ran, once, with the path of its module. A module that is just one norm gives it its name."""
     steps, paths = read_steps(trace), dict[str, str]()
     for step in (step for step in steps.all if step.source):
-        step.name = editor.identify([step.source], is_norm="_norm" in step.source.name).name
+        step.name = limits.identify([step.source], is_norm="_norm" in step.source.name).name
         paths[step.name] = step.source.frame.path or ""
     found = {norm.name: norm for norm in find_norms(steps, partial(read_operator, trace, means))}
     in_module = Counter(paths[name] for name in found)

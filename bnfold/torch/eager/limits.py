@@ -59,7 +59,7 @@ def _write_with_bias(call: Call, path: str, writer: Writer) -> None:
         writer.add(result, op="add", args=[writer.place(result), bias])
 
 
-class ModuleEditor:
+class ModuleLimits:
     def __init__(self, recorder: Recorder, options: FoldOptions, kept: set[str]) -> None:
         self.recorder, self.trace, self.options, self.kept = recorder, recorder.trace, options, kept
         self._positions: dict[Call, int] = {}

@@ -31,9 +31,9 @@ def holder(constant: Constant) -> str:
     return name.partition(".parametrizations.")[0] if ".parametrizations." in name else name.rpartition(".")[0]
 
 
-class ProgramEditor:
-    def __init__(self, program: ExportedProgram, trace: Trace, options: FoldOptions) -> None:
-        self.program, self.trace, self.options = program, trace, options
+class ExportedLimits:
+    def __init__(self, exported: ExportedProgram, trace: Trace, options: FoldOptions) -> None:
+        self.exported, self.trace, self.options = exported, trace, options
 
     def identify(self, calls: list[Call], is_norm: bool) -> Identity:
         call = calls[0]
@@ -72,13 +72,13 @@ class ProgramEditor:
         return True
 
     def split_norms(self, graph: Graph) -> dict[Node, Fills]:
-        if any(name_of(node) in _DECOMPOSED_NORMS for node in operators(self.program.graph_module)):
+        if any(name_of(node) in _DECOMPOSED_NORMS for node in operators(self.exported.graph_module)):
             raise InputError("norm_affine cannot read decomposed norms. Fold before run_decompositions()")
         return split_norms(graph, self)
 
     def add_unseen_norms(self, graph: Graph) -> int:
         """Those in subgraphs stay, and the report must say why. Returns how many there are."""
-        inner = [node for node in operators(self.program.graph_module) if node.graph is not self.program.graph]
+        inner = [node for node in operators(self.exported.graph_module) if node.graph is not self.exported.graph]
         norms = [node for node in inner if _is_batch_norm(node)]
         for node in norms:
             path, kind = module_of(node)
