@@ -32,10 +32,9 @@ def check(seed):
 def matches_if_it_runs(before, after, feed, scales):
     """`scales` are the outputs' magnitudes at full size: the few numbers of a size-1 run may all be small by chance."""
     try:
-        tensors = run(with_outputs(before, inner_names(before)), feed)
+        outputs, tensors = run(before, feed), run(with_outputs(before, inner_names(before)), feed)
     except Exception:  # the runtime's errors share no base class
         return False
-    outputs = tensors[: len(before.graph.output)]
     # An input shorter than a window leaves an empty tensor, whose mean and maximum ONNX does not define.
     if not all(tensor.size for tensor in tensors) or not all(np.isfinite(output).all() for output in outputs):
         return False
