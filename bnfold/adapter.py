@@ -1,10 +1,13 @@
-"""What `api` needs from a framework's adapter."""
+"""What `pipeline` needs from a framework's adapter."""
 
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from bnfold.options import RunOptions
+from bnfold.options import FoldOptions, GivenCalls, RunOptions
 from bnfold.report.types import Report, Timing, Verification
+
+if TYPE_CHECKING:
+    from bnfold.inspection.survey import Survey
 
 
 class Folded(Protocol):
@@ -28,3 +31,15 @@ class Folded(Protocol):
 
     def save(self, path: Path) -> None:
         """Atomically. Raises `InputError`."""
+
+
+class Adapter(Protocol):
+    """Each framework's `adapter` module is one. No method changes a model that it is given."""
+
+    def fold(self, model: Any, options: FoldOptions, given: GivenCalls, /) -> Folded: ...
+
+    def verify(self, first: Any, second: Any, running: RunOptions, given: GivenCalls, /) -> Verification: ...
+
+    def bench(self, first: Any, second: Any, running: RunOptions, given: GivenCalls, /) -> list[Timing]: ...
+
+    def survey(self, model: Any, options: FoldOptions, running: RunOptions, given: GivenCalls, /) -> "Survey": ...

@@ -4,17 +4,26 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 from bnfold.errors import InputError, needs_extra
-from bnfold.options import FoldOptions, Leftover
+from bnfold.options import FoldOptions, GivenCalls, Leftover
 from bnfold.pipeline import FoldResult as FoldResult
-from bnfold.pipeline import Shapes, adapter_for_pair, check, examples_for, files_read, fold_only, run_options, survey
+from bnfold.pipeline import Shapes, adapter_for_pair, check, files_read, fold_only, run_options, survey
 from bnfold.report.types import Finding, Inspection, Timing, Verification
+
+if TYPE_CHECKING:
+    import onnx
+    import typing_extensions
+
+    # A path names no type, so the default applies.
+    Model = typing_extensions.TypeVar("Model", default=onnx.ModelProto)
+else:
+    Model = TypeVar("Model")
 
 
 def fold(
-    model: Any,
+    model: str | os.PathLike[str] | Model,
     args: Any = None,
     kwargs: Mapping[str, Any] | None = None,
     *,
@@ -34,7 +43,7 @@ def fold(
     rtol: float | None = None,
     atol: float | None = None,
     provider: str | None = None,
-) -> FoldResult:
+) -> FoldResult[Model]:
     """Fold every BatchNorm that can go exactly. `model` is never changed.
 
     `model` is an ONNX path or `ModelProto`, an `ExportedProgram`, or a `torch.nn.Module` with its example `args`
@@ -54,7 +63,7 @@ def fold(
         keep_initializer_inputs=keep_initializer_inputs,
     )
     running = run_options(inputs, input_shapes, seed, rtol, atol, provider)
-    folded = fold_only(model, options, args, kwargs, calls)
+    folded = fold_only(model, options, GivenCalls(args, kwargs, calls))
     return check(folded, options, running, verify, bench, read=files_read(model, inputs))
 
 
@@ -73,10 +82,8 @@ def verify(
 ) -> Verification:
     """Compare two models' outputs, and the inner tensors that have the same name in both. True if they agree."""
     running = run_options(inputs, input_shapes, seed, rtol, atol, provider)
-    result: Verification = adapter_for_pair(first, second, args, kwargs).verify(
-        first, second, running, *examples_for(first, args, kwargs)
-    )
-    return result
+    given = GivenCalls(args, kwargs)
+    return adapter_for_pair(first, second, given).verify(first, second, running, given)
 
 
 def bench(
@@ -92,8 +99,8 @@ def bench(
 ) -> tuple[Timing, ...]:
     """Time `second` against `first`: one result for each setting of the runtime."""
     running = run_options(inputs, input_shapes, seed, None, None, provider)
-    adapter = adapter_for_pair(first, second, args, kwargs)
-    return tuple(adapter.bench(first, second, running, *examples_for(first, args, kwargs)))
+    given = GivenCalls(args, kwargs)
+    return tuple(adapter_for_pair(first, second, given).bench(first, second, running, given))
 
 
 def load(path: str | os.PathLike[str], model: Any) -> Any:
@@ -130,7 +137,7 @@ def inspect(
     `inputs` is real data to compare the statistics with. `model` is never changed.
     """
     options = FoldOptions(keep=(keep,) if isinstance(keep, str) else tuple(keep))
-    return survey(model, options, run_options(inputs), args, kwargs).inspection()
+    return survey(model, options, run_options(inputs), GivenCalls(args, kwargs)).inspection()
 
 
 def recalibrate(model: Any, batches: Iterable[Any]) -> Any:

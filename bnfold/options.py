@@ -3,10 +3,18 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Leftover = Literal["keep", "conv", "affine"]
 Progress = Callable[[str], None]
+
+
+class GivenCalls(NamedTuple):
+    """What the user calls a PyTorch model with, as given. An ONNX model has none."""
+
+    args: Any = None
+    kwargs: Any = None
+    calls: Sequence[Any] = ()
 
 
 @dataclass(frozen=True)

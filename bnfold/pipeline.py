@@ -6,21 +6,28 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
-from bnfold.adapter import Folded
+from bnfold.adapter import Adapter, Folded
 from bnfold.errors import CannotVerifyError, InputError, VerificationError, needs_extra
 from bnfold.files import TORCH_SUFFIXES, check_unused
-from bnfold.options import FoldOptions, RunOptions
+from bnfold.options import FoldOptions, GivenCalls, RunOptions
 from bnfold.report.types import Report
 
 if TYPE_CHECKING:
+    import typing_extensions
+
     from bnfold.inspection.survey import Survey
+
+    # The default keeps a bare `FoldResult` a valid annotation. Python itself takes a default only from 3.13 on.
+    Result = typing_extensions.TypeVar("Result", covariant=True, default=Any)
+else:
+    Result = TypeVar("Result", covariant=True)
 
 Shapes = Mapping[str, Sequence[int]]
 
 
-class FoldResult:
+class FoldResult(Generic[Result]):
     """A folded model and its report."""
 
     def __init__(self, folded: Folded, report: Report, read: Sequence[Path] = ()) -> None:
@@ -28,9 +35,9 @@ class FoldResult:
         self.report = report
 
     @property
-    def model(self) -> Any:
+    def model(self) -> Result:
         """A self-contained `onnx.ModelProto`, or a PyTorch model of the source's class."""
-        return self._folded.model
+        return cast(Result, self._folded.model)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model. The file appears whole or not at all, and may be the source, but no other input."""
@@ -48,18 +55,14 @@ def files_read(model: Any, inputs: Any = None) -> list[Path]:
     return [Path(os.path.realpath(path)) for path in found]
 
 
-def survey(model: Any, options: FoldOptions, running: RunOptions, args: Any, kwargs: Any) -> "Survey":
-    adapter = adapter_for(model, args, kwargs)
-    found: Survey = adapter.survey(model, options, running, *examples_for(model, args, kwargs))
+def survey(model: Any, options: FoldOptions, running: RunOptions, given: GivenCalls) -> "Survey":
+    found = adapter_for(model, given).survey(model, options, running, given)
     found.notes += [f"The keep pattern '{pattern}' matches nothing." for pattern in options.unmatched_patterns]
     return found
 
 
-def fold_only(model: Any, options: FoldOptions, args: Any, kwargs: Any, calls: Sequence[Any] = ()) -> Folded:
-    folded: Folded = adapter_for(model, args, kwargs, calls).fold(
-        model, options, *examples_for(model, args, kwargs, calls)
-    )
-    return folded
+def fold_only(model: Any, options: FoldOptions, given: GivenCalls) -> Folded:
+    return adapter_for(model, given).fold(model, options, given)
 
 
 def check(
@@ -124,26 +127,21 @@ def is_torch(model: Any) -> bool:
     return torch is not None and isinstance(model, torch.nn.Module | torch.export.ExportedProgram)
 
 
-def adapter_for(model: Any, *examples: Any) -> Any:
-    """The adapter module. Each has `fold`, `verify`, `bench` and `survey`; PyTorch's take example calls as well."""
+def adapter_for(model: Any, given: GivenCalls) -> Adapter:
     if is_torch(model):
         with needs_extra("torch", "a PyTorch model"):
             from bnfold.torch import adapter as torch_adapter
         return torch_adapter
     if isinstance(model, Mapping):
         raise InputError("a state dict is not a model. Load it into its torch.nn.Module, and give that")
-    if any(example is not None and not (isinstance(example, tuple) and not example) for example in examples):
+    if any(example is not None and not (isinstance(example, tuple) and not example) for example in given):
         raise InputError("example arguments are for PyTorch models. Give an ONNX model's data as inputs=...")
     from bnfold.onnx import adapter as onnx_adapter
 
     return onnx_adapter
 
 
-def adapter_for_pair(first: Any, second: Any, *examples: Any) -> Any:
+def adapter_for_pair(first: Any, second: Any, given: GivenCalls) -> Adapter:
     if is_torch(first) != is_torch(second):
         raise InputError("one model is PyTorch and the other is not. Give two of the same framework")
-    return adapter_for(first, *examples)
-
-
-def examples_for(model: Any, *examples: Any) -> tuple[Any, ...]:
-    return examples if is_torch(model) else ()
+    return adapter_for(first, given)

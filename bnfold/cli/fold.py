@@ -125,7 +125,7 @@ def _fold(opened: Opened, options: FoldOptions, given: dict[str, Any], progress:
     running = pipeline.run_options(
         **opened.data, **{name: given[name] for name in ("seed", "rtol", "atol", "provider")}
     )
-    folded = pipeline.fold_only(opened.model, options, opened.args, opened.kwargs)
+    folded = pipeline.fold_only(opened.model, options, opened.calls)
     verify, bench = not given["no_verify"], not given["no_bench"]
     return pipeline.check(folded, options, replace(running, progress=progress), verify, bench, opened.notes)
 

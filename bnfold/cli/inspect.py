@@ -60,7 +60,7 @@ def _inspect(model: str, report: Path | None, given: dict[str, Any]) -> int:
         # For PyTorch the data has become the example call.
         inputs = opened.data.get("inputs", THE_EXAMPLE if given["inputs"] else None)
         running = replace(pipeline.run_options(inputs), progress=progress)
-        survey = pipeline.survey(opened.model, options, running, opened.args, opened.kwargs)
+        survey = pipeline.survey(opened.model, options, running, opened.calls)
         survey.notes[:0] = opened.notes
         inspection = survey.inspection()
 

@@ -10,6 +10,7 @@ from typing import Any
 from bnfold.cli.flags import NamedShape
 from bnfold.errors import InputError, needs_extra
 from bnfold.files import TORCH_SUFFIXES
+from bnfold.options import GivenCalls
 
 _FACTORY = re.compile(r"[\w.]+:[\w.]+")
 
@@ -22,6 +23,10 @@ class Opened:
     notes: Sequence[str] = ()
     data: dict[str, Any] = field(default_factory=dict)
     """`inputs` and `input_shapes`, where they have not become example arguments."""
+
+    @property
+    def calls(self) -> GivenCalls:
+        return GivenCalls(self.args, self.kwargs)
 
     @property
     def has_example(self) -> bool:

@@ -34,7 +34,7 @@ class Page:
         """Look at a model that is about to be folded."""
         from bnfold import pipeline
 
-        self._survey = pipeline.survey(opened.model, options, RunOptions(), opened.args, opened.kwargs)
+        self._survey = pipeline.survey(opened.model, options, RunOptions(), opened.calls)
 
     def write_fold(self, report: Report | None, refusals: Sequence[Finding], written: Path | None) -> None:
         survey, output = self._survey, written.name if written else None

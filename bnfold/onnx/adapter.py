@@ -21,7 +21,7 @@ from bnfold.onnx.lift.norm_affine import NORM_OPERATORS
 from bnfold.onnx.model.mxnet import mend_spatial_flags
 from bnfold.onnx.model.owned import Model
 from bnfold.onnx.survey.norms import survey as survey
-from bnfold.options import FoldOptions, RunOptions
+from bnfold.options import FoldOptions, GivenCalls, RunOptions
 from bnfold.report.summary import forced_eval_note, mode_and_norm_notes, summarise
 from bnfold.report.types import Count, Report, Timing, Verification
 
@@ -67,8 +67,8 @@ class FoldedOnnx:
         writing.save(self._folded, path)
 
 
-def fold(given: Any, options: FoldOptions) -> FoldedOnnx:
-    source = Source(given)
+def fold(model: Any, options: FoldOptions, _calls: GivenCalls) -> FoldedOnnx:
+    source = Source(model)
     work = Workspace(source.open(), options)
     training = work.training_nodes()
     if training and not options.force_eval:
@@ -100,13 +100,13 @@ def fold(given: Any, options: FoldOptions) -> FoldedOnnx:
     return FoldedOnnx(report, differs, source, open_reference, forced, options.simplify, folded, outcome.edges, caveats)
 
 
-def verify(first: Any, second: Any, options: RunOptions) -> Verification:
+def verify(first: Any, second: Any, options: RunOptions, _calls: GivenCalls) -> Verification:
     from bnfold.onnx.verify import checks
 
     return checks.compare(_checked(first), _checked(second), options)
 
 
-def bench(first: Any, second: Any, options: RunOptions) -> list[Timing]:
+def bench(first: Any, second: Any, options: RunOptions, _calls: GivenCalls) -> list[Timing]:
     from bnfold.onnx.verify import latency
 
     return latency.time_models(_checked(first), _checked(second), options)

@@ -1,6 +1,5 @@
-"""What `api` calls for PyTorch models."""
+"""What `pipeline` calls for PyTorch models."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch.export import ExportedProgram
 
 from bnfold.adapter import Folded
 from bnfold.errors import InputError
-from bnfold.options import FoldOptions, RunOptions
+from bnfold.options import FoldOptions, GivenCalls, RunOptions
 from bnfold.report.types import Timing, Verification
 from bnfold.torch.eager import refusals
 from bnfold.torch.eager.folding import FoldedModule
@@ -21,7 +20,7 @@ from bnfold.torch.verify import checks
 _ONNX_ONLY = ("simplify", "keep_initializer_inputs")
 
 
-def fold(model: Any, options: FoldOptions, args: Any, kwargs: Any, calls: Sequence[Any]) -> Folded:
+def fold(model: Any, options: FoldOptions, given: GivenCalls) -> Folded:
     for name in _ONNX_ONLY:
         if getattr(options, name):
             raise InputError(f"{name} does not apply to PyTorch models. Leave it out")
@@ -29,30 +28,30 @@ def fold(model: Any, options: FoldOptions, args: Any, kwargs: Any, calls: Sequen
         if isinstance(model, ExportedProgram):
             from bnfold.torch.exported import FoldedExported, exported_examples
 
-            return FoldedExported(model, exported_examples(model, args, kwargs, calls), options)
+            return FoldedExported(model, exported_examples(model, *given), options)
         if isinstance(unwrap(model), torch.jit.ScriptModule):
             raise InputError("a TorchScript module cannot be edited. Fold the Python model, then trace it")
-        return FoldedModule(model, read_examples(unwrap(model), args, kwargs, calls), options)
+        return FoldedModule(model, read_examples(unwrap(model), *given), options)
 
 
-def verify(first: Any, second: Any, running: RunOptions, args: Any, kwargs: Any) -> Verification:
+def verify(first: Any, second: Any, running: RunOptions, given: GivenCalls) -> Verification:
     """Outputs only: a fold keeps the name of a layer whose output it changes."""
-    example = _example(first, second, args, kwargs)
+    example = _example(first, second, given)
     pair = checks.Pair(_runnable(first), _runnable(second))
     return checks.compare(lambda: pair, [example], [example.variants(running.seed)], running)
 
 
-def bench(first: Any, second: Any, running: RunOptions, args: Any, kwargs: Any) -> list[Timing]:
-    return checks.time_models(_runnable(first), _runnable(second), _example(first, second, args, kwargs), running)
+def bench(first: Any, second: Any, running: RunOptions, given: GivenCalls) -> list[Timing]:
+    return checks.time_models(_runnable(first), _runnable(second), _example(first, second, given), running)
 
 
-def _example(first: Any, second: Any, args: Any, kwargs: Any) -> Example:
+def _example(first: Any, second: Any, given: GivenCalls) -> Example:
     for model in first, second:
         if isinstance(model, ExportedProgram):
             from bnfold.torch.exported import exported_examples
 
-            return exported_examples(model, args, kwargs, ())[0]
-    return read_examples(first, args, kwargs)[0]
+            return exported_examples(model, *given)[0]
+    return read_examples(first, *given)[0]
 
 
 def _runnable(model: Any) -> nn.Module:

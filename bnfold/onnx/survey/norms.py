@@ -26,7 +26,7 @@ from bnfold.onnx.model.names import Names
 from bnfold.onnx.model.owned import Model
 from bnfold.onnx.model.scope import OnnxNode, Scope
 from bnfold.onnx.survey.records import read_operator
-from bnfold.options import FoldOptions, RunOptions
+from bnfold.options import FoldOptions, GivenCalls, RunOptions
 from bnfold.report.summary import summarise
 from bnfold.report.types import Count
 from bnfold.report.weights import WeightRange
@@ -71,7 +71,7 @@ class _Watched(Workspace):
         return frozenset(node.name for c in self.contexts for node in c.scope.nodes if c.is_kept(node))
 
 
-def survey(given: Any, options: FoldOptions, running: RunOptions) -> Survey:
+def survey(given: Any, options: FoldOptions, running: RunOptions, _calls: GivenCalls) -> Survey:
     source = Source(given)
     model = in_eval_form(source, options) if options.force_eval else source.open()
     model = simplified(model, options.keep_initializer_inputs) if options.simplify else model

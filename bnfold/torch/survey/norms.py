@@ -15,7 +15,7 @@ from bnfold.errors import InputError
 from bnfold.inspection import THE_EXAMPLE
 from bnfold.inspection.norms import Norm, Stored
 from bnfold.inspection.survey import Survey, is_refused, sparing
-from bnfold.options import FoldOptions, RunOptions
+from bnfold.options import FoldOptions, GivenCalls, RunOptions
 from bnfold.report.types import Finding
 from bnfold.torch.eager.folding import FoldedModule
 from bnfold.torch.eager.limits import ModuleLimits, kept_modules
@@ -34,20 +34,20 @@ _NO_EXAMPLE = (
 )
 
 
-def survey(model: Any, options: FoldOptions, running: RunOptions, args: Any, kwargs: Any) -> Survey:
+def survey(model: Any, options: FoldOptions, running: RunOptions, given: GivenCalls) -> Survey:
     with torch.inference_mode(False), torch.no_grad():
         if isinstance(model, ExportedProgram):
             from bnfold.torch.exported.running import exported_examples
             from bnfold.torch.survey.exported import fixed_batch_size, survey_exported
 
-            own = exported_examples(model, args, kwargs, ())[0]
+            own = exported_examples(model, *given)[0]
             first, data = _example_and_data(model, running.inputs, own, fixed_batch_size(model))
             return survey_exported(model, options, first or own, data)
         source = unwrap(model)
         if isinstance(source, torch.jit.ScriptModule):
             raise InputError("a TorchScript module cannot be inspected. Give the Python model, or an ONNX export")
         check_stored(source)
-        example = None if args is None and kwargs is None else read_examples(source, args, kwargs)[0]
+        example = None if given.args is None and given.kwargs is None else read_examples(source, *given)[0]
         return _survey_module(source, options, *_example_and_data(source, running.inputs, example))
 
 
