@@ -24,7 +24,7 @@ _HARD_SIGMOID_SHIFT = 3
 class Run(NamedTuple):
     steps: list[Node]
     node: Node
-    """Stands for all the steps. It is not in the graph yet: the adapter puts it there if it can rewrite them."""
+    """One node for all the steps. The adapter puts it in the graph if it can rewrite them."""
 
 
 def is_step(node: Node) -> bool:
@@ -34,7 +34,7 @@ def is_step(node: Node) -> bool:
 def find_runs(
     graph: Graph, around: Steps, key: Callable[[Value], Hashable], may_join: Callable[[Node, Node], bool]
 ) -> list[Run]:
-    """`around` holds the same graph as norms and activations are written, with each value under its `key`."""
+    """Join the graph's steps into runs. `around` is the same graph as `Steps`; `key` gives a value's name there."""
     policy, runs, taken = _Policy(around, key), [], set[Node]()
     for node in graph.nodes:
         if is_step(node) and node not in taken and not policy.is_fused(node):
@@ -63,14 +63,14 @@ def _only_reader(node: Node) -> Node | None:
 
 
 def _maker(value: Value) -> Node | None:
-    """The node that computed the numbers in a value, wherever they have been moved since."""
+    """The node that computed a value, looking back past identities, transposes and reshapes."""
     while value.producer is not None and _only_moves(value.producer):
         value = value.producer.inputs[0]
     return value.producer
 
 
 def _user(node: Node) -> Node | None:
-    """The one node that computes with a result, wherever it has been moved first."""
+    """The only node that uses a result, looking ahead past identities, transposes and reshapes."""
     reader = _only_reader(node)
     while reader is not None and _only_moves(reader):
         reader = _only_reader(reader)
@@ -89,7 +89,7 @@ class _Policy:
         return self._key(node.inputs[0]) in self._around.normalised
 
     def is_fused(self, node: Node) -> bool:
-        """Whether a step is a number in a pattern that runtimes fuse only while it is whole."""
+        """Whether a scalar step is part of a GELU, attention or norm. Folding it would stop runtimes fusing those."""
         op = _affine(node)
         if _axes(op):
             return False
@@ -101,7 +101,7 @@ class _Policy:
         return bool(ends_activation or scales_attention or self._follows_norm(node))
 
     def run_from(self, first: Node, may_join: Callable[[Node, Node], bool]) -> list[Node]:
-        """The steps that follow each other along one axis, with nobody else reading in between."""
+        """The longest run from `first`: steps along one axis, each the only reader of the one before."""
         steps, axes, length = [first], _axes(_affine(first)), 1
         while (node := _only_reader(steps[-1])) and may_join(steps[-1], node):
             if node.op is not IDENTITY:
@@ -141,8 +141,8 @@ class _Policy:
             return Role.SCALAR
         if not scales_and_shifts or completes_norm:
             return Role.CONSTANT
-        # With its numbers precomputed, a BatchNorm still follows a layer or ends with its β. Input scaling, a flow's
-        # `(x - m) * s` and a quantizer do neither, or round the result.
+        # Guess: it is a BatchNorm with precomputed numbers if it follows a layer or ends with a shift. Input scaling
+        # and a flow's `(x - m) * s` do neither, and a quantizer rounds the result.
         ends_with_shift = maker is not None and _affine(steps[-1]).shift.any()
         is_like_one = (isinstance(before, Layer) or ends_with_shift) and not self._does(_user(steps[-1]), Does.ROUND, 1)
         return Role.BATCH_NORM if None in from_statistics and is_like_one else Role.SCALE_AND_SHIFT

@@ -1,4 +1,4 @@
-"""Arrays that broadcast to a value.
+"""Helpers for scales and shifts, which are small arrays that broadcast to a tensor.
 
 Axes count from the end (-1 is the last), as broadcasting does, so most rules need no rank.
 """
@@ -65,7 +65,7 @@ def move_axes(array: Array, drop: Collection[int], add: Collection[int]) -> Arra
 
 
 def same(first: Array, second: Array) -> bool:
-    """Equal after broadcasting, but for float64 rounding."""
+    """Whether two arrays are equal after broadcasting, allowing for float64 rounding."""
     if first is second:
         return True
     if any(a != b and 1 not in (a, b) for a, b in zip(first.shape[::-1], second.shape[::-1], strict=False)):

@@ -27,13 +27,13 @@ class _Term:
     scale: Array
     shift: Array
     nodes: list[Node]
-    """What computes the term, and goes if it is merged."""
+    """The nodes that compute the term. A merge removes them."""
     operand: Value
-    """Where the term enters the tree of sums."""
+    """The operand of the sum that this term is part of."""
 
 
 def find_merge(root: Node, may_replace: Callable[[Node], bool]) -> Merge | None:
-    """The merge of those operands of a sum, and of the sums under it, that share an input.
+    """Plan one layer to replace the operands of a sum, nested sums included, that read the same input.
 
     None if no layer shares its input with another operand. Raises `NotMerged` if one does, and the merge is refused.
     """
@@ -55,7 +55,7 @@ def find_merge(root: Node, may_replace: Callable[[Node], bool]) -> Merge | None:
             merged = [group[index] for index in chosen]
             taken = {term.operand for term in merged}
             rest = [(value, weight) for value, weight in operands if value not in taken]
-            # An operand goes whole or not at all, and those that stay must need no factor.
+            # Refuse to merge only part of an operand, or to leave an operand that needs a factor other than ±1.
             if sum(term.operand in taken for term in terms) != len(merged) or any(abs(w) != 1 for _, w in rest):
                 raise NotMerged("they are scaled together with other operands")
             return _build(root, sums, merged, merged_layer([branches[index] for index in chosen]), rest)
@@ -71,7 +71,7 @@ def _layer_of(term: _Term) -> Layer | None:
 
 
 def _private_producer(value: Value, may_replace: Callable[[Node], bool]) -> Node | None:
-    """The node behind a value that nothing else needs."""
+    """The producer of a value, if the value has one reader and the producer can be removed with it."""
     node = value.producer
     if node is None or value.pinned or len(value.readers) != 1 or len(node.outputs) != 1 or not may_replace(node):
         return None
@@ -104,7 +104,7 @@ def _operands(
 
 
 def _terms(operand: Value, weight: float, may_replace: Callable[[Node], bool]) -> list[_Term]:
-    """An operand as a sum of terms: it may be a scaled sum itself."""
+    """Expand an operand into terms. There are several if it is itself a scaled sum."""
     found: list[_Term] = []
     stack: list[tuple[Value, Array, Array, list[Node]]] = [(operand, weight * ONE, ZERO, [])]
     while stack:

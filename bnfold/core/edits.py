@@ -14,7 +14,7 @@ Edits = dict[Node, Layer | Affine]
 
 
 def divides(flood: Flood) -> bool:
-    """Whether some node has to undo the flood's scale, rather than apply it."""
+    """Whether some node must divide its numbers by the flood's scale, which is unsafe for a scale near zero."""
     inverse = flood.changes.inverse
     return any((value.producer is node) == inverse for node, value in flood.absorbed) or (
         inverse and bool(_carried_shifts(flood))
@@ -40,9 +40,9 @@ def record(flood: Flood, edits: Edits) -> None:
 
 
 def hand_on_statistics(sites: list[Node], edits: Edits) -> None:
-    """Give a BatchNorm the statistics of the one before it, whose input it now reads.
+    """After a BatchNorm folds forward into another, give the second the statistics of the first.
 
-    Its own, divided by a scale near zero, could make that input look far larger than it is.
+    It now reads the first one's input. Its own statistics, divided by a tiny scale, would overstate that input.
     """
     for site in sites:
         for reader in site.outputs[0].readers:
@@ -52,7 +52,7 @@ def hand_on_statistics(sites: list[Node], edits: Edits) -> None:
 
 
 def _carried_shifts(flood: Flood) -> list[Node]:
-    """Added constants that a scale went past: they are scaled with it."""
+    """The constant Adds that a scale passed through. Their constants must be scaled too."""
     return [node for node in flood.crossed if isinstance(node.op, Affine) and node.op.holds is Holds.SHIFT]
 
 
@@ -61,7 +61,7 @@ def _with(layer: Layer, **vectors: Array) -> Layer:
 
 
 def _times(first: Array, second: Array) -> Array:
-    # ONE and ZERO are kept as such: they mark the parts of a layer that need no rewriting.
+    # Return the ONE and ZERO objects themselves: `is` tests on them find the parts of a layer that are unchanged.
     return ZERO if first is ZERO else second if first is ONE else first * second
 
 
@@ -78,7 +78,7 @@ def _shift_output(op: Layer | Affine, shift: Array) -> Layer | Affine:
 
 
 def _scale_input(op: Layer | Affine, scale: Array) -> Layer | Affine:
-    """For an input that was `scale * new`."""
+    """Edit an op to give the same result from a new input, where `old input = scale * new input`."""
     if isinstance(op, Layer):
         return _with(op, in_scale=_times(op.edit.in_scale, scale))
     seen = op.statistics
@@ -87,7 +87,7 @@ def _scale_input(op: Layer | Affine, scale: Array) -> Layer | Affine:
 
 
 def _shift_input(op: Layer | Affine, shift: Array) -> Layer | Affine:
-    """For an input that was `new + shift`."""
+    """Edit an op to give the same result from a new input, where `old input = new input + shift`."""
     if isinstance(op, Layer):
         return _with(op, in_shift=op.edit.in_shift + op.edit.in_scale * shift)
     seen = op.statistics
@@ -96,7 +96,7 @@ def _shift_input(op: Layer | Affine, shift: Array) -> Layer | Affine:
 
 
 def check_shared(edits: Edits, calls: Mapping[Hashable, list[Node]]) -> None:
-    """Every call of one module must end up with the same numbers."""
+    """Refuse edits that differ between calls of one module, since the calls share their weights."""
     for node, op in edits.items():
         for other in calls.get(node.owner, ()):
             if other not in edits or not all(map(_same_vector, _numbers(op), _numbers(edits[other]))):

@@ -1,4 +1,4 @@
-"""Flood a change through the graph, in both directions, until layers absorb it."""
+"""Spread a scale or shift from value to value, in both directions, until layers absorb it. That is a flood."""
 
 from collections import deque
 from collections.abc import Container, Iterable, Mapping
@@ -15,7 +15,7 @@ MAX_RETRIES = 32
 
 @dataclass(slots=True)
 class _Choice:
-    """The options not yet tried at one node, and how much of the flood to keep when trying them."""
+    """A point to backtrack to: the untried options at one node, and the flood's state when it got there."""
 
     options: list[Option]
     values: int
@@ -36,7 +36,7 @@ class Flood:
         self._choices: list[_Choice] = []
 
     def run(self, seeds: Option) -> None:
-        """Raises the first `Blocked` met, once no other choice is left to try."""
+        """Spread the seeds, backtracking when blocked. If every choice fails, raises the first `Blocked` met."""
         first: Blocked | None = None
         option = seeds
         for _ in range(MAX_RETRIES):
@@ -77,7 +77,7 @@ class Flood:
                 self._cross(node)
 
     def _next_waiting(self) -> Node:
-        # Going backward, the latest node knows the most; going forward, the earliest.
+        # Pick the node with the most neighbours settled: the last when going backward, the first when going forward.
         known = self.changes.of
         node = min(self._waiting, key=lambda node: -node.order - 1 if node.outputs[0] in known else node.order)
         self._waiting.remove(node)

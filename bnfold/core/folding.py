@@ -22,7 +22,7 @@ from bnfold.core.precision import coarsest
 from bnfold.core.reasons import Blocked, Reason
 from bnfold.core.rules import Changes, Option
 
-# Each BatchNorm on a residual stream floods all of it. Limiting the long floods over a node keeps that linear.
+# Limit how many long floods may cross a node. Otherwise each BatchNorm on a residual stream floods all of it.
 _LONG_FLOOD = 100
 _LONG_FLOODS_PER_NODE = 4
 
@@ -53,12 +53,12 @@ class Proposal:
 class Folder:
     def __init__(self, calls: Mapping[Hashable, list[Node]]) -> None:
         self._calls = calls
-        # Apart for scales and shifts: a shift crosses a stream's sum in one step, where a scale floods all of it.
+        # Counted separately for scales and shifts: only a scale has to flood a whole residual stream.
         self._long_floods: Counter[tuple[Node, bool]] = Counter()
         self._dead_ends: dict[bool, dict[Node, Blocked]] = {True: {}, False: {}}
 
     def propose(self, sites: list[Node], route: Route) -> Proposal:
-        """`sites` are all calls of one affine. Raises `Blocked`."""
+        """Work out the edits that remove an affine by one route, or raise `Blocked`. `sites` are all its calls."""
         node, op = sites[0], sites[0].op
         assert isinstance(op, Affine)
         if route == SCALE_FORWARD:
@@ -80,7 +80,7 @@ class Folder:
                 numerics.check_narrowing(node, op, narrowest, holds_input)
 
         found: edits.Edits = {}
-        # The seeds are written for this order: the scale is the part next to x on the way back, last on the way on.
+        # Record in the order that `_seeds` assumes: a backward scale before the shift, a forward scale after it.
         for flood in (shift, scale) if route.scale_forward else (scale, shift):
             edits.record(flood, found)
         if route == FORWARD:
@@ -109,7 +109,7 @@ class Folder:
 
     def _charge(self, flood: Flood, blocker: Blocked | None) -> None:
         is_scale = flood.changes.is_scale
-        if blocker and blocker.reason is Reason.NEGATIVE_SCALE:  # true of this norm's γ only
+        if blocker and blocker.reason is Reason.NEGATIVE_SCALE:  # not remembered: another γ may be positive
             blocker = None
         for node in flood.crossed:
             self._long_floods[node, is_scale] += 1
@@ -118,7 +118,7 @@ class Folder:
 
 
 def _seeds(sites: list[Node], route: Route, is_scale: bool) -> Option:
-    """The change on one side of each site. The other side is fixed, so a flood that comes round must agree."""
+    """Where a flood starts: the change on one side of each site, and no change allowed on the other side."""
     seeds: Option = []
     forward = route.scale_forward if is_scale else route.shift_forward
     for site in sites:
@@ -132,14 +132,14 @@ def _seeds(sites: list[Node], route: Route, is_scale: bool) -> Option:
 
 
 def _is_taken_out_again(shift: Flood) -> bool:
-    """Whether another reader undoes a backward shift: in its own numbers, or against a sum's other operand."""
+    """Whether a backward shift is subtracted again, by another reader or in a sum. That can cancel digits."""
     sums = (node for node in shift.crossed if isinstance(node.op, Sum))
     cancels = any(shift.changes.of[node.outputs[0]] is shift.changes.neutral for node in sums)
     return cancels or any(value.producer is not node for node, value in shift.absorbed)
 
 
 def _check_gain(op: Affine, found: edits.Edits) -> None:
-    """Plain arithmetic is worth folding only if the model ends up with fewer operators."""
+    """Refuse to fold plain arithmetic unless the model ends up with fewer operators."""
     if op.operators is None or op.role is Role.NORM_AFFINE:
         return
     added = 0
@@ -148,6 +148,6 @@ def _check_gain(op: Affine, found: edits.Edits) -> None:
         if isinstance(old, Layer) and isinstance(new, Layer):
             added += old.bias_slot is BiasSlot.OPERATOR and new.has_bias and not old.has_bias
         elif isinstance(old, Affine) and {op.role, old.role}.isdisjoint((Role.BATCH_NORM, Role.SCALE_AND_SHIFT)):
-            added = op.operators  # moving one constant into another would only disturb the runtime's fusions
+            added = op.operators  # no gain: it would only disturb the runtime's fusions
         if added >= op.operators:
             raise node.blocked(Reason.NO_GAIN)

@@ -19,7 +19,7 @@ class Value:
     shape: Shape | None = None
     precision: Precision = FLOAT32
     pinned: Reason | None = None
-    """Why the value must not change. One without a producer never does."""
+    """Why the value must not change, if so. A value without a producer cannot change either."""
     producer: "Node | None" = field(default=None, repr=False)
     readers: "list[Node]" = field(default_factory=list, repr=False)
 
@@ -34,7 +34,7 @@ class Value:
 class Node:
     name: str
     kind: str
-    """The framework's word for it, for messages."""
+    """The operator's name in the framework, for messages."""
     op: Op
     inputs: list[Value]
     outputs: list[Value]
@@ -61,7 +61,7 @@ class Graph:
         return node
 
     def replace(self, old: Sequence[Node], new: Sequence[Node]) -> None:
-        """Link `new` where the last of `old` ran. `refresh` brings `nodes` up to date."""
+        """Put `new` in place of `old`, where the last of `old` ran. Call `refresh` afterwards to update `nodes`."""
         for node in old:
             for value in set(node.inputs):
                 value.readers.remove(node)

@@ -16,7 +16,7 @@ from bnfold.core.graph import Value
 from bnfold.core.layer import Layer, Window
 from bnfold.core.plan import NotMerged
 
-# The merged layer may multiply this much more than the branches did: it saves their additions and memory traffic.
+# How many times the branches' multiplications a merged layer may do. Over 1, as it saves additions and memory traffic.
 MAX_GROWTH = 1.05
 
 
@@ -62,7 +62,7 @@ def _taps(layer: Layer | None, axis: int) -> range:
 
 
 def _overhang(layer: Layer | None, axis: int) -> int:
-    """The output has `(size - 1 + overhang) // stride + 1` positions."""
+    """The end padding less the last tap, such that the output has `(size - 1 + overhang) // stride + 1` positions."""
     return 0 if layer is None else _window(layer).pads_end[axis] - _taps(layer, axis)[-1]
 
 
@@ -117,7 +117,7 @@ def _cost(branches: Sequence[Branch]) -> int:
 
 
 def merged_layer(branches: Sequence[Branch]) -> Layer:
-    """One layer for what `choose_branches` chose. Its weight is laid out (out, in/groups, *kernel)."""
+    """Build one layer from the branches that `choose_branches` chose. Its weight is (out, in/groups, *kernel)."""
     lead = _lead(branches)
     shape, window, groups = _frame(branches)
     bias = along(np.zeros(lead.out_channels), lead.out_axis)

@@ -26,7 +26,7 @@ _FLOAT32_TINY = np.finfo(np.float32).tiny
 
 
 class Edit(NamedTuple):
-    """Each array is one number or one per channel, laid along the channel axis."""
+    """The scales and shifts folded into a layer so far. Each is one number, or one per channel."""
 
     in_scale: Array = ONE
     in_shift: Array = ZERO
@@ -38,7 +38,7 @@ class BiasSlot(Enum):
     FREE = auto()
     """The layer has a bias, or can get one at no cost."""
     OPERATOR = auto()
-    """A bias takes an operator of its own."""
+    """A bias needs an extra operator, as the Add after a MatMul."""
     NONE = auto()
 
 
@@ -66,7 +66,7 @@ class Layer:
     gain: float = 1.0
     """A factor on the product that is stored apart from the weight."""
     sees_zeros: bool = False
-    """Some outputs read padding, or the gaps of a transposed convolution."""
+    """Whether some outputs read padding or a transposed convolution's gaps. If so, no input shift can fold in."""
     bias_slot: BiasSlot = BiasSlot.FREE
     window: Window | None = None
     """Empty tuples for a Linear. None keeps the layer out of branch merges."""
@@ -134,7 +134,7 @@ def rounded(array: Array, dtype: DTypeLike) -> Array:
 
 
 def _flush_subnormals(array: Array) -> None:
-    # Processors take a slow path on them: they can make a folded model several times slower.
+    # Set subnormal numbers to zero. Processors handle them slowly, which can slow a model several times over.
     if array.dtype == np.float32:
         tiny = np.abs(array) < _FLOAT32_TINY
         if tiny.any():

@@ -11,22 +11,22 @@ from bnfold.core.ops import Affine
 from bnfold.core.precision import Precision
 from bnfold.core.reasons import Reason
 
-# Below this factor only weights within 1000× of float32's limit could overflow, so they are not read.
+# Edits below this factor skip the overflow check, which reads the weights. Only weights over 1e35 could overflow.
 _SAFE_FACTOR = 1e3
-# A forward fold rounds no worse than the BatchNorm itself does, so it is given more room.
+# A forward fold may cancel this many times more than others, since the BatchNorm itself rounds as badly.
 _FORWARD_ROOM = 4
 _HEADROOM = 64  # for values far above the typical ones
 
 
 def check_division(node: Node, op: Affine, precision: Precision) -> None:
-    """The scale will be applied in one place and undone in another."""
+    """Refuse a scale too far from 1 to be applied in one place and divided out in another."""
     size = np.abs(op.scale)
     if size.min() * precision.max_divisor < 1 or size.max() > precision.max_divisor:
         raise node.blocked(Reason.ILL_CONDITIONED)
 
 
 def check_compensation(node: Node, op: Affine, precision: Precision) -> None:
-    """The shift will be added to the input, and another reader must get the input back."""
+    """Refuse a shift so large that adding it to the input, and subtracting it later, would lose the input's digits."""
     size = np.abs(op.scale)
     seen = op.statistics
     typical_input = np.abs(seen.mean) + seen.deviation if seen else 1 / max(size.max(), 1)
@@ -35,7 +35,7 @@ def check_compensation(node: Node, op: Affine, precision: Precision) -> None:
 
 
 def check_centring(node: Node, op: Affine, precision: Precision, absorbers: Iterable[Layer | Affine]) -> None:
-    """The mean will be subtracted after the next layer has summed over it, not before."""
+    """Refuse a forward fold of a large mean: it would be subtracted after the next layer's sum, losing digits."""
     offsets = [op.scale * op.statistics.mean if op.statistics else op.shift]
     offsets += [layer.edit.in_shift for layer in absorbers if isinstance(layer, Layer)]  # with what earlier folds left
     if any(_cancels(offset / _typical_output(op), precision) for offset in offsets):
@@ -43,7 +43,7 @@ def check_centring(node: Node, op: Affine, precision: Precision, absorbers: Iter
 
 
 def check_respelling(node: Node) -> None:
-    """`(x - mean) / deviation` is exact for a large mean. The Mul and Add that an edit would write are not."""
+    """Refuse to rewrite `(x - mean) / deviation` as Mul and Add if the mean is large: that form loses digits."""
     op = node.op
     if isinstance(op, Affine) and (op.operators or 0) > 1 and _cancels(op.shift, node.outputs[0].precision):
         raise node.blocked(Reason.ILL_CONDITIONED)
@@ -54,7 +54,7 @@ def _cancels(offset: Array, precision: Precision) -> bool:
 
 
 def check_narrowing(node: Node, op: Affine, precision: Precision, holds_input: bool) -> None:
-    """Tensors of a narrower type, across a cast, will hold the affine's input or output instead of their own values."""
+    """Refuse a fold across a cast if the narrower type cannot hold the affine's input or output, as it then must."""
     if not holds_input:
         low, high = 1.0, _typical_output(op) + (0 if op.statistics else np.abs(op.shift).max())
     elif op.statistics:
@@ -74,7 +74,7 @@ def _typical_output(op: Affine) -> float:
 
 
 def check_range(node: Node, new: Layer | Affine, folded: Affine | None = None) -> None:
-    """The new numbers must neither overflow nor, where they matter, underflow."""
+    """Refuse new weights that overflow their type, or underflow by enough to change the result."""
     if isinstance(new, Affine):
         deviation = new.statistics.deviation if new.statistics else 1
         _check_fits(node, node.outputs[0].precision, new.scale, new.scale * deviation, new.shift)

@@ -17,17 +17,17 @@ class Role(Enum):
     """How hard the planner tries to remove an `Affine`."""
 
     BATCH_NORM = auto()
-    """By every exact means, with a reason if it stays."""
+    """Try every exact route, and report a reason if it stays."""
     NORM_AFFINE = auto()
-    """The γ and β of a norm without frozen statistics: on request and forward only, with a reason if they stay."""
+    """The γ and β of a LayerNorm or the like. Folded on request and only forward, with a reason if they stay."""
     SCALE_AND_SHIFT = auto()
-    """Per-channel `a * x + c` that is not known to be a BatchNorm: by every exact means, with no word if it stays."""
+    """Per-channel `a * x + c` not known to be a BatchNorm. Try every exact route, and report nothing if it stays."""
     CONSTANT = auto()
-    """A per-channel scale or shift alone: only where nothing has to be divided."""
+    """A per-channel scale or shift alone. Folded only by routes that need no division."""
     SCALAR = auto()
-    """Only into the layer right before it. Elsewhere runtimes fuse it with its neighbours."""
+    """A single number. Folded only into the layer right before it; elsewhere runtimes fuse it themselves."""
     PASSIVE = auto()
-    """Never."""
+    """Never removed. Other folds may pass through it or edit it."""
 
 
 class Holds(Enum):
@@ -57,7 +57,7 @@ class Affine:
     """(axis, count), where the numbers must stay one per channel."""
     statistics: Statistics | None = None
     operators: int | None = None
-    """How many plain operators spell it: a fold must add fewer. None for a real norm operator."""
+    """How many Mul, Add, Sub and Div operators it stands for: a fold must add fewer. None for a norm operator."""
     from_statistics: bool | None = None
     """Whether a step's constant came from a BatchNorm's variance. None where an exporter may have hidden that."""
 
@@ -68,7 +68,7 @@ class Affine:
 
 
 def batch_norm(gamma: Array, beta: Array, mean: Array, variance: Array, epsilon: float, axis: int) -> Affine:
-    """Raises ValueError, with the words for a message, on statistics that give no finite map."""
+    """A BatchNorm as an `Affine`. If its statistics are unusable, raises ValueError with words for the user."""
     stacked = np.array([gamma, beta, mean, variance], np.float64)
     if not (np.isfinite(stacked).all() and math.isfinite(epsilon)):
         raise ValueError("has NaN or infinite statistics")
@@ -84,7 +84,7 @@ def batch_norm(gamma: Array, beta: Array, mean: Array, variance: Array, epsilon:
 def batch_norm_parameters(op: Affine, epsilon: float, store: Callable[[Array], Array]) -> list[Array]:
     """γ, β, mean and variance for an edited BatchNorm. `store` rounds to the type that holds the statistics.
 
-    The statistics follow the input, or β would have to cancel a large stale mean.
+    The statistics are updated to match the new input. Otherwise β would have to cancel a large, outdated mean.
     """
     assert op.channels is not None
     count = op.channels[1]
@@ -99,10 +99,10 @@ def batch_norm_parameters(op: Affine, epsilon: float, store: Callable[[Array], A
 
 @dataclass(frozen=True, slots=True)
 class Pass:
-    """One input, one output, and a change that means the same on both."""
+    """An operator that a scale or shift passes through unchanged, such as a pool, within the limits below."""
 
     mixes: tuple[int, ...] | None = ()
-    """Input axes along which values move or combine, so that a change must not vary there. None: all."""
+    """Input axes along which values move or combine. A change must be constant along them. None means all axes."""
     positive_only: bool = False
     stops_shift: Reason | None = None
     drops: tuple[int, ...] = ()
@@ -118,7 +118,7 @@ RECTIFIER = Pass(positive_only=True, stops_shift=Reason.NONLINEAR)
 
 @dataclass(frozen=True, slots=True)
 class Take:
-    """Known positions picked along one axis, followed by whatever `then` says of the other axes."""
+    """Picks known positions along one axis, as a slice does. `then` describes what happens to the other axes."""
 
     axis: int
     indices: Array
@@ -166,7 +166,7 @@ class ShapeOnly:
 
 @dataclass(frozen=True, slots=True)
 class Opaque:
-    """Nothing on either side may change."""
+    """An operator that blocks every fold: its inputs and outputs must not change."""
 
     reason: Reason = Reason.NO_RULE
     is_batch_norm: bool = False

@@ -9,7 +9,7 @@ from bnfold.core.reasons import Blocked
 
 @dataclass(slots=True)
 class Fold:
-    """An `Affine` that is gone."""
+    """The record of one removed `Affine`."""
 
     calls: list[Node]
     role: Role
@@ -39,7 +39,7 @@ class Merge:
     replaced: list[Node]
     """Every node that goes, in running order. The last one gave the result."""
     layer: Node
-    """New, with the `source` of the largest branch. Later folds may have edited its op."""
+    """The new layer, with the `source` of the largest branch. Later folds may have edited its op."""
     remainder: Node | None
     """Where other operands were summed too: a new `Sum` of the layer's output and those."""
     repeats: "list[Merge]" = field(default_factory=list)
@@ -56,25 +56,25 @@ class NotMerged(Exception):
 
 @dataclass(slots=True)
 class Plan:
-    """A merge's `replaced` nodes appear in neither `removed` nor `edited`, and its layer is not in `edited`."""
+    """Every change to make to one graph. Nodes that a merge replaces or creates are listed only in `merges`."""
 
     removed: dict[Node, None] = field(default_factory=dict)
-    """Affines that now hand their input on."""
+    """Affines to remove: their readers get their input instead."""
     edited: dict[Node, None] = field(default_factory=dict)
     """Layers and affines whose `op` holds new numbers."""
     merges: list[Merge] = field(default_factory=list)
     unmerged: dict[Node, str] = field(default_factory=dict)
     """The sums whose branches were found and not merged, each with the cause."""
     changed: set[Value] = field(default_factory=set)
-    """Values that no longer hold what they did. Every other one still does."""
+    """Values that hold other numbers after the folds. All others are the same as before."""
     folds: list[Fold] = field(default_factory=list)
     kept: list[Kept] = field(default_factory=list)
     blame: dict[Value, str] = field(default_factory=dict)
-    """For each value that a fold computes anew, the fold's name."""
+    """For each value that is computed differently now, the name of the fold responsible."""
 
     @property
     def edges(self) -> dict[Value, str]:
-        """Where the folds end: the values to compare, each with the fold at fault if it differs."""
+        """The values just after each fold, which must be unchanged, each with the fold to blame if it is not."""
         return {value: name for value, name in self.blame.items() if value not in self.changed}
 
     @property

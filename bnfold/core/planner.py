@@ -33,7 +33,7 @@ _PLAIN_ROUTES = {
     Role.CONSTANT: (BACKWARD, FORWARD),
     Role.SCALAR: (BACKWARD,),
 }
-# The split comes first: on a residual stream it touches two biases, where the others rescale the whole stream.
+# SCALE_FORWARD comes first: on a residual stream it edits two biases, where the others rescale the whole stream.
 _DIVIDING_ROUTES = (SCALE_FORWARD, BACKWARD, FORWARD, SHIFT_FORWARD)
 
 
@@ -48,7 +48,7 @@ def _results(norm: Node) -> list[Value]:
 
 
 def _turn(op: Affine) -> int:
-    """Chains that could absorb a BatchNorm go before it: else it would only be respelled as one of them."""
+    """The sort key for folding. Mul and Add runs go before BatchNorms, which would otherwise just fold into them."""
     if op.operators is not None and op.holds is Holds.BOTH and op.role is not Role.NORM_AFFINE:
         return 0
     return 1 if op.role is Role.BATCH_NORM else 2
@@ -131,7 +131,7 @@ class _Planner:
             if proposal.divides and not may_divide and role is not Role.NORM_AFFINE:
                 continue
             if not proposal.edits and role in (Role.CONSTANT, Role.SCALAR):
-                return  # a constant that does nothing, such as an empty attention mask, may be part of a fused pattern
+                return  # keep a constant that does nothing (an empty attention mask): runtimes may match on it
             if role is not Role.SCALAR or self._is_plain_pair(proposal):
                 self._commit(sites, role, route, proposal)
                 return
@@ -158,7 +158,7 @@ class _Planner:
         if self.can_merge is None:
             return False
         before, refused = len(self.plan.merges), {}
-        # Last first, so that a whole tree of sums is seen before its parts.
+        # Go from the last node to the first, so that a whole tree of sums is seen before its parts.
         for node in self.graph.nodes[::-1]:
             if isinstance(node.op, Sum) and node.outputs[0].producer is node and self._sites(node)[0] is node:
                 try:

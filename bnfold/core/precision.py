@@ -11,9 +11,9 @@ class Precision:
     smallest: float
     """The smallest subnormal."""
     max_cancellation: float
-    """How many times larger than a tensor a shift may be that is added to it and later taken out."""
+    """The largest shift, as a multiple of a tensor's size, that may be added to it and later subtracted."""
     max_divisor: float
-    """How far from 1 a scale may be that is applied and later undone."""
+    """The largest factor by which a tensor may be scaled up or down and later scaled back."""
     rtol: float
     """Verification's default tolerance, as a share of a tensor's largest value."""
 

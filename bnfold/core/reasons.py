@@ -4,7 +4,7 @@ from enum import Enum
 
 
 class Reason(Enum):
-    """Ordered from most to least telling: of two blockers, the report leads with the earlier."""
+    """A code, a description and a hint. Listed most useful first: of two blockers, the report shows the earlier."""
 
     KEPT = (
         "kept",

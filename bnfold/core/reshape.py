@@ -17,7 +17,7 @@ MAX_ELEMENTS = 1 << 24
 
 
 def reshape_change(change: Array, source: Shape | None, target: Shape | None) -> Array | None:
-    """The change as the target sees it, or None where the shapes do not say."""
+    """Reshape a scale or shift to fit the reshaped tensor. None if the known sizes are not enough."""
     if change.size == 1:
         return change.reshape(())
     if source is None or target is None:
@@ -64,13 +64,13 @@ def _known_product(shape: Shape) -> int:
 
 
 def _joined(shape: Shape, varying: tuple[int, ...]) -> Shape:
-    """Neighbouring unknown axes along which the change is the same count as one, as height and width do."""
+    """Treat neighbouring unknown axes as one, such as height and width, if the change is constant along them."""
     blank = [not isinstance(size, int) and count == 1 for size, count in zip(shape, varying, strict=True)]
     return tuple(1 if axis and blank[axis] and blank[axis - 1] else size for axis, size in enumerate(shape))
 
 
 def _solve(source: Shape, target: Shape) -> tuple[list[int], list[int]] | None:
-    """Two groups with the same product, as numbers. One size may be unknown."""
+    """Fill in the sizes of two groups of axes that have the same product. At most one size may be unknown."""
     if sum(not isinstance(size, int) for size in source + target) > 1:
         return None
     total = max(_known_product(source), _known_product(target))

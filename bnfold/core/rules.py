@@ -26,7 +26,7 @@ class Changes:
 
     is_scale: bool
     inverse: bool = False
-    """For a scale: `old = change * new`, which readers absorb without dividing."""
+    """If true, a scale means `old = change * new`. Forward folds use this, so that readers need not divide."""
     of: dict[Value, Array] = field(default_factory=dict)
 
     @property
@@ -35,7 +35,7 @@ class Changes:
 
 
 def absorbs(node: Node, changes: Changes) -> bool:
-    """Whether the change ends in this node's own numbers."""
+    """Whether the node can take the change into its own weights, so that the flood stops there."""
     op = node.op
     if isinstance(op, ops.Affine):
         return op.holds is ops.Holds.BOTH or (op.holds is ops.Holds.SHIFT and not changes.is_scale)
@@ -60,7 +60,7 @@ def check_absorber(node: Node, value: Value, changes: Changes) -> None:
 
 
 def has_choice(node: Node, changes: Changes) -> bool:
-    """Such nodes wait until nothing else is left, so that they choose knowing the most."""
+    """Whether the node's rule may have several options. The flood visits such nodes last, when more is known."""
     op = node.op
     return isinstance(op, ops.Concat | ops.Split | ops.Take) or (isinstance(op, ops.Sum) and not changes.is_scale)
 
@@ -197,7 +197,7 @@ def _take(node: Node, op: ops.Take, changes: Changes) -> list[Option]:
         if size_on(change, op.axis) > 1:
             change = compact(change.take(op.indices, op.axis))
         return [[(result, _through(node, op.then, changes, change, True))]]
-    # Slices of one tensor often meet again, so all that are known fill in the source together.
+    # Going backward, combine the changes of all known slices of the source, since slices often meet again.
     taken = [
         (other.op.indices, _through(other, other.op.then, changes, changes.of[other.outputs[0]], False))
         for other in (node, *source.readers)
@@ -212,7 +212,7 @@ def _take(node: Node, op: ops.Take, changes: Changes) -> list[Option]:
         filled = np.full(shape, changes.neutral)
         for indices, change in taken:
             filled.swapaxes(op.axis, -1)[..., indices] = with_rank(change, filled.ndim).swapaxes(op.axis, -1)
-        # An index that repeats may have been given two changes: reading back finds the conflict.
+        # A repeated index may have got two different changes. Reading the result back exposes that conflict.
         read_back = _through(node, op.then, changes, compact(filled.take(op.indices, op.axis)), True)
         found.append([(source, compact(filled)), (result, read_back)])
     if not found:
@@ -242,7 +242,7 @@ def _sum(node: Node, op: ops.Sum, changes: Changes) -> list[Option]:
 
 
 def _leads_to_bias(value: Value) -> bool:
-    """Whether a shift would end in a nearby bias, with nobody else to notice."""
+    """Whether a shift sent backward from here would soon reach a bias, with no other reader on the way."""
     for _ in range(_LOOK_BACK):
         node = value.producer
         if node is None or value.pinned or len(value.readers) > 1:

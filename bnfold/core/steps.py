@@ -26,7 +26,7 @@ class Does(Enum):
     """Subtracts the mean over `axes` and divides by the deviation, in one operator."""
     POWER = auto()
     ADD = auto()
-    """Or subtract."""
+    """An addition or a subtraction."""
     MULTIPLY = auto()
     DIVIDE = auto()
     MATRIX_PRODUCT = auto()
@@ -55,7 +55,7 @@ class Step:
     constants: Callable[[], Sequence[Array]] = tuple
     axes: tuple[int, ...] = ()
     exponent: float = 1
-    """Of a POWER."""
+    """The exponent, if the step is a POWER."""
     source: Any = None
     """Whatever the adapter needs to find the operator again."""
 
@@ -71,7 +71,7 @@ class Is(Enum):
 
 @dataclass(frozen=True)
 class Meaning:
-    """`source`, its mean or its spread, to the power `degree`. A variance is a spread of degree 2."""
+    """What a value holds: `source`, its mean or its spread, to the power `degree`. A variance has degree 2."""
 
     what: Is
     source: Hashable
@@ -80,7 +80,7 @@ class Meaning:
     axes: tuple[int, ...] = ()
     parameters: tuple[Array, ...] = ()
     is_length: bool = False
-    """A spread that sums where others average. Dividing by it makes unit vectors."""
+    """Whether the spread sums squares instead of averaging them. Dividing by it makes unit vectors."""
 
 
 class Steps:
@@ -116,7 +116,7 @@ class Steps:
         return self._meanings.get(value) or Meaning(Is.DATA, value)
 
     def _read(self, step: Step) -> Meaning | None:
-        """Returns the spread that the step divides by, if the step normalises."""
+        """Record what the step's output means. If the step finishes a norm, return the spread that it divides by."""
         operands, found = [self.meaning(value) for value in step.inputs], None
         if step.does is Does.STANDARDISE:
             return Meaning(Is.SPREAD, operands[0].source, centred=True, axes=step.axes)
