@@ -1,4 +1,4 @@
-"""The README's and the manual's examples run, and their links lead somewhere."""
+"""The README's and the manual's examples run, and their links and paths lead somewhere."""
 
 import os
 import re
@@ -43,6 +43,16 @@ def test_links(page):
         target = page.parent / file if file else page
         assert target.exists(), file
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_paths(page):
+    """A path starts at the repository or at the package. The pages about the linter may start at its folder."""
+    text = page.read_text("utf-8")
+    starts = [ROOT, ROOT / "bnfold", *([ROOT / "bnfold/lint"] if "lint" in page.name else [])]
+    sources = re.findall(r"(?<![\w./-])(?:\w+/)+[\w*]+\.py\b", text)
+    others = re.findall(r"(?<![\w./-])(?:benchmarks|bnfold|docs|samples|tests)/[\w./*-]*[\w*]", text)
+    assert [path for path in sources + others if not any(any(start.glob(path)) for start in starts)] == []
 
 
 def test_the_readme_lists_every_page():
