@@ -1,6 +1,7 @@
 """What the lifting rules may ask about one graph."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from bnfold.core.arrays import Array
 from bnfold.core.graph import Shape
 from bnfold.core.ops import Op
 from bnfold.core.reasons import Reason
+from bnfold.onnx.model.blame import Malformed, reading_node
 from bnfold.onnx.model.constants import Constants
 from bnfold.onnx.model.scope import OnnxNode, Scope
 
@@ -48,6 +50,12 @@ class Context:
     def is_constant(self, name: str) -> bool:
         return self.constants.has(self.scope, name)
 
+    def optional(self, name: str) -> Array | None:
+        return self.constants.optional(self.scope, name)
+
+    def reading(self, node: OnnxNode) -> AbstractContextManager[None]:
+        return reading_node(self.scope, node, self.opset, self.optional)
+
     def require_constants(self, *names: str) -> None:
         if reason := self.constants.obstacle(self.scope, names):
             raise Unliftable(reason)
@@ -79,5 +87,5 @@ class Context:
         if axis < 0 and self.shape(name) is None:
             return axis
         if not -self.rank(name) <= axis < self.rank(name):
-            raise ValueError(f"axis {axis} is out of range")
+            raise Malformed(f"axis {axis} is out of range")
         return axis if axis < 0 else axis - self.rank(name)

@@ -5,12 +5,11 @@ from bnfold.core.graph import Graph, Node, Value
 from bnfold.core.ops import Opaque, ShapeOnly
 from bnfold.core.precision import FLOAT32
 from bnfold.core.reasons import Reason
-from bnfold.errors import first_line
 from bnfold.onnx.lift.context import Context, Lifted, Unliftable
 from bnfold.onnx.lift.norm_affine import NORM_OPERATORS, split_norm
 from bnfold.onnx.lift.steps import read_steps
 from bnfold.onnx.lift.table import LEGACY_RULES, RULES
-from bnfold.onnx.model.scope import OnnxNode, invalid
+from bnfold.onnx.model.scope import OnnxNode
 from bnfold.onnx.model.tensors import PRECISIONS
 
 
@@ -42,7 +41,8 @@ def lift(context: Context) -> Graph:
             if watched := [name for name in node.inputs if name and not context.is_constant(name)]:
                 add(Lifted(ShapeOnly(), watched, [], [node]))
             continue
-        parts = _lift_node(context, node)
+        with context.reading(node):
+            parts = _lift_node(context, node)
         covered.update(parts[0].nodes[1:])
         for part in parts:
             add(part)
@@ -93,5 +93,3 @@ def _lift_node(context: Context, node: OnnxNode) -> list[Lifted]:
     except Unliftable as refusal:
         op = Opaque(refusal.reason, is_batch_norm=node.kind == "BatchNormalization")
         return [Lifted(op, list(filter(None, node.inputs)), list(filter(None, node.outputs)), [node])]
-    except (ValueError, TypeError, IndexError, AttributeError, ZeroDivisionError) as error:
-        raise invalid(f"the {node.kind} node '{node.name}' is malformed ({first_line(error)})") from None

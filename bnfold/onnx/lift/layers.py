@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from bnfold.core.arrays import Array, along, is_vector
+from bnfold.core.arrays import Array, along, is_vector, size_on
 from bnfold.core.layer import BiasSlot, Layer, Window
 from bnfold.core.reasons import Reason
 from bnfold.onnx.lift.context import Context, Lifted, Unliftable
+from bnfold.onnx.model.blame import Malformed
 from bnfold.onnx.model.scope import OnnxNode
 from bnfold.onnx.model.tensors import PRECISIONS
 
@@ -32,7 +33,7 @@ def lift_conv(context: Context, node: OnnxNode) -> Lifted:
     weight, bias = _weight(context, node.inputs[1]), _bias(context, node.input(2))
     shape, groups = weight["weight_shape"], node.get("group", 1)
     if len(shape) < 3 or groups < 1 or shape[0] % groups:
-        raise ValueError(f"a weight of shape {list(shape)} does not suit {groups} group(s)")
+        raise Malformed(f"a weight of shape {list(shape)} does not suit {groups} group(s)")
     axis, transposed = 1 - len(shape), node.kind == "ConvTranspose"
     window = None if transposed else _window(context, node, shape[2:])
     layer = Layer(
@@ -48,7 +49,7 @@ def lift_conv(context: Context, node: OnnxNode) -> Lifted:
         window=window,
     )
     if bias is not None and bias.shape != (layer.out_channels,):
-        raise ValueError(f"its bias has shape {list(bias.shape)}, not [{layer.out_channels}]")
+        raise Malformed(f"its bias has shape {list(bias.shape)}, not [{layer.out_channels}]")
     return Lifted(layer, node.inputs[:1], node.outputs, [node])
 
 
@@ -64,7 +65,7 @@ def _window(context: Context, node: OnnxNode, kernel: tuple[int, ...]) -> Window
     strides, dilations = (tuple(node.get(name) or (1,) * rank) for name in ("strides", "dilations"))
     pads = (node.get("pads") if mode in ("NOTSET", "") else None) or [0] * 2 * rank
     if (len(strides), len(dilations), len(pads)) != (rank, rank, 2 * rank) or min(*strides, *dilations) < 1:
-        raise ValueError("its strides, dilations or pads do not suit its weight")
+        raise Malformed("its strides, dilations or pads do not suit its weight")
     if mode.startswith("SAME"):
         sizes = ((context.has_exact_sizes and context.shape(node.inputs[0])) or (None,) * rank)[-rank:]
         for axis, (size, stride) in enumerate(zip(sizes, strides, strict=True)):
@@ -102,8 +103,8 @@ def lift_gemm(context: Context, node: OnnxNode) -> Lifted:
         gain=node.get("alpha", 1.0),
         window=_POINTWISE if side and not transposed[0] else None,
     )
-    if bias is not None:
-        np.broadcast_shapes(bias.shape, along(np.empty(layer.out_channels), out_axis).shape)
+    if bias is not None and size_on(bias, out_axis) not in (1, layer.out_channels):
+        raise Malformed(f"its bias has shape {list(bias.shape)}, for {layer.out_channels} outputs")
     return Lifted(layer, [node.inputs[1 - side]], node.outputs, [node])
 
 
@@ -124,7 +125,7 @@ def lift_matmul(context: Context, node: OnnxNode) -> Lifted:
     )
     add = context.scope.only_reader(node.outputs[0])
     if add is not None and add.kind == "Add" and len(add.inputs) == 2 and not context.is_kept(add):
-        bias = context.constants.optional(context.scope, add.inputs[add.inputs[0] == node.outputs[0]])
+        bias = context.optional(add.inputs[add.inputs[0] == node.outputs[0]])
         rank = len(context.shape(node.outputs[0]) or (None,))
         if bias is not None and bias.ndim <= rank and is_vector(bias, axis, layer.out_channels):
             layer.bias = along(bias.astype(np.float64), axis)

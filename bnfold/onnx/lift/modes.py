@@ -26,13 +26,13 @@ def has_training_flag(context: Context, node: OnnxNode) -> bool:
         return not node.get("is_test", 0)
     if node.kind == "BatchNormalization":
         return bool(node.get("training_mode", 0)) if context.opset >= 14 else any(node.outputs[1:])
-    flag = context.constants.optional(context.scope, node.input(2))
+    flag = context.optional(node.input(2))
     return flag is not None and bool(flag.any()) and not is_inactive_dropout(context, node)
 
 
 def is_inactive_dropout(context: Context, node: OnnxNode) -> bool:
     """False also where a run-time input decides."""
-    ratio, flag = (context.constants.optional(context.scope, node.input(position)) for position in (1, 2))
+    ratio, flag = (context.optional(node.input(position)) for position in (1, 2))
     return not node.input(2) or any(value is not None and not value.any() for value in (ratio, flag))
 
 

@@ -1,13 +1,11 @@
 """Read an ONNX graph as the steps that norms and activations are written in."""
 
-from collections.abc import Hashable
 from functools import partial
 
 from bnfold.core.arrays import Array
 from bnfold.core.steps import Does, Step, Steps
-from bnfold.errors import first_line
 from bnfold.onnx.lift.context import Context, Unliftable
-from bnfold.onnx.model.scope import OnnxNode, invalid
+from bnfold.onnx.model.scope import OnnxNode
 from bnfold.report.types import NormKind
 
 _PLAIN = {
@@ -46,16 +44,10 @@ def read_steps(context: Context) -> Steps:
         if node.kind in ("Shape", "Size") or (not inputs and node.kind not in NORMS):
             sizes.update(node.outputs)  # such as the count in Bessel's correction
             continue
-        try:
+        with context.reading(node):
             steps.append(_step(context, node, inputs))
-        except (ValueError, TypeError, IndexError, AttributeError) as error:
-            raise invalid(f"the {node.kind} node '{node.name}' is malformed ({first_line(error)})") from None
     steps.append(Step("outputs", Does.OTHER, context.scope.outputs, object()))
-
-    def shape_of(value: Hashable) -> tuple[int | str | None, ...] | None:
-        return context.shape(str(value))
-
-    found = Steps(steps, shape_of)
+    found = Steps(steps, lambda value: context.shape(str(value)))
     _join_biases(context, found)
     return found
 
@@ -101,7 +93,7 @@ def _reduced_axes(context: Context, node: OnnxNode) -> tuple[int, ...]:
 
 def _is_bias(context: Context, name: str) -> bool:
     """Exporters write zeros for a layer that has none."""
-    bias = context.constants.optional(context.scope, name)
+    bias = context.optional(name)
     return bias is not None and bool(bias.any())
 
 

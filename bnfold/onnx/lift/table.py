@@ -12,6 +12,7 @@ from bnfold.core.reshape import MAX_ELEMENTS
 from bnfold.onnx.lift import affines, layers
 from bnfold.onnx.lift.context import Context, Lifted, Unliftable
 from bnfold.onnx.lift.modes import is_inactive_dropout
+from bnfold.onnx.model.blame import Malformed
 from bnfold.onnx.model.constants import python_slice
 from bnfold.onnx.model.scope import OnnxNode
 from bnfold.onnx.model.tensors import PRECISIONS
@@ -167,7 +168,7 @@ def _resize(context: Context, node: OnnxNode) -> Op:
     if node.get("coordinate_transformation_mode") in ("tf_crop_and_resize", "tf_half_pixel_for_nn"):
         raise Unliftable  # these move values even along an axis that keeps its size
     source, position = node.inputs[0], 1 if node.kind == "Upsample" or context.opset < 11 else 2
-    scales = node.get("scales") or context.constants.optional(context.scope, node.input(position))
+    scales = node.get("scales") or context.optional(node.input(position))
     named = [context.from_end(axis, source) for axis in node.get("axes", ())]
     if scales is not None and len(scales):
         axes = named or range(-len(scales), 0)
@@ -185,7 +186,7 @@ def _resize(context: Context, node: OnnxNode) -> Op:
 def _transpose(context: Context, node: OnnxNode) -> Op:
     order = node.get("perm") or range(context.rank(node.inputs[0]))[::-1]
     if sorted(order) != list(range(len(order))):
-        raise ValueError("perm is not a permutation")
+        raise Malformed("perm is not a permutation")
     return ops.Permute(tuple(order))
 
 
@@ -225,6 +226,8 @@ def _gather(context: Context, node: OnnxNode) -> Op:
     size = (context.shape(source) or (None,) * -axis)[axis]
     if rank <= 1 and isinstance(size, int) and size <= MAX_ELEMENTS and context.is_constant(node.inputs[1]):
         indices = context.constant(node.inputs[1]).ravel()
+        if ((indices < -size) | (indices >= size)).any():
+            raise Malformed(f"an index is out of range for an axis of {size}")
         if indices.size:
             return ops.Take(axis, np.arange(size)[indices], Pass(drops=() if rank else (axis,)))
     return Pass(drops=(axis,), adds=tuple(range(axis - rank + 1, axis + 1)))

@@ -11,8 +11,9 @@ from bnfold.core.arrays import Array
 from bnfold.core.reasons import Reason
 from bnfold.errors import InputError, first_line
 from bnfold.onnx.model import tensors
+from bnfold.onnx.model.blame import Malformed, infer_outputs, reading_node
 from bnfold.onnx.model.owned import Model
-from bnfold.onnx.model.scope import OnnxNode, Scope, invalid
+from bnfold.onnx.model.scope import OnnxNode, Scope
 
 MAX_COMPUTED_BYTES = 2 << 30
 """What the constants that a model computes may add up to, beyond the size of those they are computed from."""
@@ -168,7 +169,7 @@ class Constants:
             return [np.array(node.get(name), dtype) for name, dtype in _LITERALS.items() if name in node.attributes]
         if node.kind == "Shape":
             return [_sizes(scope, node)]
-        try:
+        with reading_node(scope, node, self._opset, operands.get):
             if node.kind == "Identity":
                 return [operands[node.inputs[0]]]
             if node.kind in _BY_HAND:
@@ -176,29 +177,21 @@ class Constants:
             if node.kind == "CastLike":
                 return [operands[node.inputs[0]].astype(tensors.numpy_type(scope.type_of(node.inputs[1]).dtype))]
             if node.kind in _GROWING:
-                self._charge(node, self._result_bytes(node, operands), max(a.nbytes for a in operands.values()))
-            from onnx.reference import ReferenceEvaluator
+                result = infer_outputs(scope, node, self._opset, operands.get)[node.outputs[0]].tensor_type
+                size = _bytes(result.elem_type, [dim.dim_value for dim in result.shape.dim])
+                self._charge(node, size, max(array.nbytes for array in operands.values()))
+            return _by_reference(node, self._opset, operands)
 
-            proto = onnx.NodeProto(
-                op_type=node.kind, input=node.inputs, output=node.outputs, attribute=node.proto.attribute
-            )
-            graph = onnx.helper.make_graph([proto], "constant", [], [onnx.ValueInfoProto(name=n) for n in node.outputs])
-            with np.errstate(all="ignore"):
-                return list(map(np.asarray, ReferenceEvaluator(graph, opsets={"": self._opset}).run(None, operands)))
-        except InputError:
-            raise
-        except Exception as error:  # the reference operators report bad arguments with any type
-            raise invalid(f"the constant '{node.name}' cannot be computed ({first_line(error)})") from None
 
-    def _result_bytes(self, node: OnnxNode, operands: dict[str, Array]) -> int:
-        types = {
-            name: onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
-            for name, array in operands.items()
-        }
-        small = {name: onnx.numpy_helper.from_array(array) for name, array in operands.items() if array.size <= 64}
-        schema = onnx.defs.get_schema(node.kind, self._opset)
-        result = onnx.shape_inference.infer_node_outputs(schema, node.proto, types, small)[node.outputs[0]].tensor_type
-        return _bytes(result.elem_type, tuple(dim.dim_value for dim in result.shape.dim))
+def _by_reference(node: OnnxNode, opset: int, operands: dict[str, Array]) -> list[Array]:
+    from onnx.reference import ReferenceEvaluator
+
+    graph = onnx.helper.make_graph([node.standalone()], "one", [], [onnx.ValueInfoProto(name=n) for n in node.outputs])
+    try:
+        with np.errstate(all="ignore"):
+            return list(map(np.asarray, ReferenceEvaluator(graph, opsets={"": opset}).run(None, operands)))
+    except Exception as error:  # only onnx's code runs here, and it reports bad arguments with any type
+        raise Malformed(f"onnx cannot compute it: {first_line(error)}") from None
 
 
 def _operands(node: OnnxNode) -> list[str]:

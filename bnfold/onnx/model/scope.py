@@ -72,6 +72,10 @@ class OnnxNode:
         value = onnx.helper.get_attribute_value(found)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
+    def standalone(self) -> onnx.NodeProto:
+        """A copy without name or domain, for onnx's own tools, which do not know the spelling "ai.onnx"."""
+        return onnx.NodeProto(op_type=self.kind, input=self.inputs, output=self.outputs, attribute=self.proto.attribute)
+
     def reads(self) -> list[str]:
         """Its inputs, and what its subgraphs take from outside."""
         return [name for name in self.inputs if name] + [name for body in self.bodies for name in body.free]

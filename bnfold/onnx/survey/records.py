@@ -5,21 +5,21 @@ import math
 import numpy as np
 
 from bnfold.core.steps import Step
-from bnfold.errors import first_line
 from bnfold.inspection.norms import Norm, Stored, axes_from, batch_axes
 from bnfold.onnx.lift.affines import DEFAULT_EPSILON
 from bnfold.onnx.lift.context import Context
 from bnfold.onnx.lift.modes import in_training_mode
 from bnfold.onnx.lift.steps import NORMS
-from bnfold.onnx.model.scope import OnnxNode, invalid
+from bnfold.onnx.model.blame import Malformed
+from bnfold.onnx.model.scope import OnnxNode
 
 
 def read_operator(context: Context, from_pytorch: bool, step: Step) -> Norm | None:
     node = step.source
-    try:
-        return _norm(context, node, from_pytorch) if node and node.kind in NORMS else None
-    except (ValueError, TypeError, IndexError, AttributeError) as error:
-        raise invalid(f"the {node.kind} node '{node.name}' is malformed ({first_line(error)})") from None
+    if not node or node.kind not in NORMS:
+        return None
+    with context.reading(node):
+        return _norm(context, node, from_pytorch)
 
 
 def _size(context: Context, name: str) -> int:
@@ -29,11 +29,13 @@ def _size(context: Context, name: str) -> int:
 
 def _norm(context: Context, node: OnnxNode, from_pytorch: bool) -> Norm:
     kind, positions = NORMS[node.kind]
+    if not node.inputs or (kind == "BatchNorm" and (len(node.inputs) != 5 or not all(node.inputs))):
+        raise Malformed("it has the wrong number of inputs")
     shape = context.shape(node.inputs[0]) if "Embed" not in node.kind else context.shape(node.outputs[0])
     rank = None if shape is None else len(shape)
     norm = Norm(node.name, kind, node.kind.rpartition(":")[2], None, frozen=False, source=node.inputs[0])
     names = [node.input(position) for position in positions]
-    arrays = [context.constants.optional(context.scope, name) for name in names]
+    arrays = [context.optional(name) for name in names]
     norm.parameters = [array.astype(np.float64) for array in arrays if array is not None]
     norm.trainable = sum(_size(context, n) if a is None else a.size for n, a in zip(names, arrays, strict=True))
     if kind == "BatchNorm":
@@ -57,13 +59,11 @@ def _comes_from(context: Context, name: str, source: str) -> bool:
 
 
 def _stored(context: Context, node: OnnxNode, from_pytorch: bool) -> Stored | None:
-    if len(node.inputs) != 5 or not all(node.inputs):
-        raise ValueError("it needs five inputs")
-    mean, variance = (context.constants.optional(context.scope, name) for name in node.inputs[3:])
+    mean, variance = (context.optional(name) for name in node.inputs[3:])
     if mean is None or variance is None:
         return None
     if mean.shape != variance.shape or not mean.size:
-        raise ValueError("its mean and variance differ in shape")
+        raise Malformed("its mean and variance differ in shape")
     # ONNX weighs the old value, as Keras does. 0.1 is more likely PyTorch's default, copied without turning it round.
     kept_share = float(node.get("momentum", 0.9))
     return Stored(
