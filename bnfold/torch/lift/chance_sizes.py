@@ -70,10 +70,7 @@ class ChanceSizes:
             return inherited | {table.axis_of(result, call.named["dim"])}
         if call.name in table.PADS and not call.is_fixed("pad", "padding"):
             return inherited | set(table.padded_axes(call))
-        is_sized_by_python = not call.loose.isdisjoint(_LENGTHS) or any(
-            c.call and not c.is_stable for c in call.constants
-        )
-        return every if is_sized_by_python else inherited
+        return every if _is_sized_by_python(call, _LENGTHS) else inherited
 
     def _of(self, value: Value) -> set[int]:
         return self._growing.get(value, _ones(value))
@@ -87,6 +84,8 @@ class ChanceSizes:
             return self._reshaped(call, source, result)
         if call.name in table.PERMUTES and isinstance(op := table.RULES[call.name](call), ops.Permute):
             return _permuted(self._of(source), op)
+        if _is_sized_by_python(call, (*_LENGTHS, "output_size", "pad", "padding")):
+            return ones - {_channel_axis(call)}
         if rank(source.shape) > rank(result.shape):
             return ones if self._of(source) else set()
         inherited = {axis for value in call.inputs for axis in self._of(value) if -axis <= rank(result.shape)}
@@ -121,6 +120,11 @@ class ChanceSizes:
                 self.unclear.add(call)
             found |= {index - count for index in (alone or touching if is_clear else range(count))}
         return found
+
+
+def _is_sized_by_python(call: Call, lengths: tuple[str, ...]) -> bool:
+    """Whether one of these arguments, or a tensor that forward builds, may differ on another call."""
+    return not call.loose.isdisjoint(lengths) or any(c.call and not c.is_stable for c in call.constants)
 
 
 def _permuted(axes: set[int], op: ops.Permute) -> set[int]:

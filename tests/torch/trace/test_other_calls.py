@@ -213,7 +213,28 @@ def test_holds_at_another_size(name):
     assert_holds(model, folded(model, torch.randn(given)), torch.randn(other))
 
 
+STRETCHED = {
+    "pool": lambda y, size: F.adaptive_avg_pool2d(y, size),
+    "interpolate": lambda y, size: F.interpolate(y, size),
+    "expand": lambda y, size: y.expand(-1, -1, *size),
+    "repeat": lambda y, size: y.repeat(1, 1, *size),
+    "pad": lambda y, size: F.pad(y, (0, size[1] - 1, 0, 0), mode="replicate"),
+    "add": lambda y, size: y + torch.ones(size),
+}
+
+
+@pytest.mark.parametrize("name", STRETCHED)
+def test_a_pooled_map_that_is_stretched_to_the_inputs_size_grows_again(name):
+    def body(m, x):
+        return m.f(m.b(STRETCHED[name](x.tanh().mean((2, 3), keepdim=True), x.shape[2:])).reshape(-1, 4))
+
+    model = randomised(Net(body, b=bn(), f=nn.Linear(4, 3)))
+    assert_holds(model, folded(model, torch.randn(2, 4, 1, 1)), torch.randn(2, 4, 4, 4))
+
+
+POOL = nn.AdaptiveAvgPool2d((1, 1))
 HEADS = {
+    "pooling module": lambda y: POOL(y).view(-1, 4),
     "view": lambda y: F.adaptive_avg_pool2d(y, 1).view(-1, 4),
     "view by batch": lambda y: F.avg_pool2d(y, 8).view(y.size(0), -1),
     "fixed window": lambda y: F.avg_pool2d(y, 8).view(-1, 4),
