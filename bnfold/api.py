@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 from bnfold.errors import InputError, needs_extra
-from bnfold.options import FoldOptions, GivenCalls, Leftover
+from bnfold.options import FoldOptions, GivenCalls, Leftover, RunOptions
 from bnfold.pipeline import FoldResult as FoldResult
-from bnfold.pipeline import Shapes, adapter_for_pair, check, files_read, fold_only, run_options, survey
+from bnfold.pipeline import adapter_for, check, files_read, survey
 from bnfold.report.types import Finding, Inspection, Timing, Verification
 
 if TYPE_CHECKING:
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     Model = typing_extensions.TypeVar("Model", default=onnx.ModelProto)
 else:
     Model = TypeVar("Model")
+
+Shapes = Mapping[str, Sequence[int]]
 
 
 def fold(
@@ -62,8 +64,9 @@ def fold(
         simplify=simplify,
         keep_initializer_inputs=keep_initializer_inputs,
     )
-    running = run_options(inputs, input_shapes, seed, rtol, atol, provider)
-    folded = fold_only(model, options, GivenCalls(args, kwargs, calls))
+    running = RunOptions(inputs, {} if input_shapes is None else input_shapes, seed, rtol, atol, provider)
+    given = GivenCalls(args, kwargs, calls)
+    folded = adapter_for(given, model).fold(model, options, given)
     return check(folded, options, running, verify, bench, read=files_read(model, inputs))
 
 
@@ -81,9 +84,9 @@ def verify(
     provider: str | None = None,
 ) -> Verification:
     """Compare two models' outputs, and the inner tensors that have the same name in both. True if they agree."""
-    running = run_options(inputs, input_shapes, seed, rtol, atol, provider)
+    running = RunOptions(inputs, {} if input_shapes is None else input_shapes, seed, rtol, atol, provider)
     given = GivenCalls(args, kwargs)
-    return adapter_for_pair(first, second, given).verify(first, second, running, given)
+    return adapter_for(given, first, second).verify(first, second, running, given)
 
 
 def bench(
@@ -98,9 +101,9 @@ def bench(
     provider: str | None = None,
 ) -> tuple[Timing, ...]:
     """Time `second` against `first`: one result for each setting of the runtime."""
-    running = run_options(inputs, input_shapes, seed, None, None, provider)
+    running = RunOptions(inputs, {} if input_shapes is None else input_shapes, seed, None, None, provider)
     given = GivenCalls(args, kwargs)
-    return tuple(adapter_for_pair(first, second, given).bench(first, second, running, given))
+    return tuple(adapter_for(given, first, second).bench(first, second, running, given))
 
 
 def load(path: str | os.PathLike[str], model: Any) -> Any:
@@ -137,7 +140,7 @@ def inspect(
     `inputs` is real data to compare the statistics with. `model` is never changed.
     """
     options = FoldOptions(keep=(keep,) if isinstance(keep, str) else tuple(keep))
-    return survey(model, options, run_options(inputs), GivenCalls(args, kwargs)).inspection()
+    return survey(model, options, RunOptions(inputs), GivenCalls(args, kwargs)).inspection()
 
 
 def recalibrate(model: Any, batches: Iterable[Any]) -> Any:

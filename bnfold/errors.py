@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from bnfold.report.types import Finding, Report
+from bnfold.report.types import Finding, Report, some
 
 
 class BnfoldError(Exception):
@@ -22,9 +22,8 @@ class TrainingModeError(BnfoldError):
         self.findings = tuple(findings)
 
     def __str__(self) -> str:
-        names = ", ".join(f"'{finding.layer}'" for finding in self.findings[:5])
-        more = f" and {len(self.findings) - 5} more" if len(self.findings) > 5 else ""
-        return f"in training mode: {names}{more}. {self.findings[0].remedy}"
+        names = some([f"'{finding.layer}'" for finding in self.findings], 5)
+        return f"in training mode: {names}. {self.findings[0].remedy}"
 
 
 class _CheckError(BnfoldError):

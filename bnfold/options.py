@@ -1,9 +1,12 @@
 """The settings that `api` hands to an adapter."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, Literal, NamedTuple
+
+from bnfold.errors import InputError
 
 Leftover = Literal["keep", "conv", "affine"]
 Progress = Callable[[str], None]
@@ -26,17 +29,19 @@ class FoldOptions:
     force_eval: bool = False
     simplify: bool = False
     keep_initializer_inputs: bool = False
+    spared: frozenset[str] = frozenset()
+    """Exact names that are kept too. `inspect` puts here the layers that would stop a fold."""
     _matched: set[str] = field(default_factory=set, repr=False, compare=False)
 
     def keeps(self, *names: str) -> bool:
         """Whether a `keep` pattern protects a layer that goes by any of these names."""
         hits = [pattern for pattern in self.keep if any(n == pattern or fnmatchcase(n, pattern) for n in names)]
         self._matched.update(hits)
-        return bool(hits)
+        return bool(hits) or not self.spared.isdisjoint(names)
 
     @property
-    def unmatched_patterns(self) -> list[str]:
-        return [pattern for pattern in self.keep if pattern not in self._matched]
+    def unmatched_notes(self) -> list[str]:
+        return [f"The keep pattern '{each}' matches nothing." for each in self.keep if each not in self._matched]
 
 
 @dataclass(frozen=True)
@@ -52,3 +57,12 @@ class RunOptions:
     atol: float | None = None
     provider: str | None = None
     progress: Progress = lambda _step: None
+
+    def __post_init__(self) -> None:
+        for name, number in ("seed", self.seed), ("rtol", self.rtol), ("atol", self.atol):
+            if number is not None and not 0 <= number < math.inf:
+                raise InputError(f"{name} is {number}. Give a finite number that is not negative")
+        if not isinstance(self.input_shapes, Mapping):
+            raise InputError('input_shapes holds shapes by name. Write {"NAME": (1, 3, 224, 224)}')
+        if not isinstance(self.provider, str | None):
+            raise InputError('provider is one name. Write provider="CPUExecutionProvider"')

@@ -1,6 +1,5 @@
 """The steps behind the public functions and the command line: choose the adapter, then fold, verify and time."""
 
-import math
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -23,8 +22,6 @@ if TYPE_CHECKING:
     Result = typing_extensions.TypeVar("Result", covariant=True, default=Any)
 else:
     Result = TypeVar("Result", covariant=True)
-
-Shapes = Mapping[str, Sequence[int]]
 
 
 class FoldResult(Generic[Result]):
@@ -56,13 +53,9 @@ def files_read(model: Any, inputs: Any = None) -> list[Path]:
 
 
 def survey(model: Any, options: FoldOptions, running: RunOptions, given: GivenCalls) -> "Survey":
-    found = adapter_for(model, given).survey(model, options, running, given)
-    found.notes += [f"The keep pattern '{pattern}' matches nothing." for pattern in options.unmatched_patterns]
+    found = adapter_for(given, model).survey(model, options, running, given)
+    found.notes += options.unmatched_notes
     return found
-
-
-def fold_only(model: Any, options: FoldOptions, given: GivenCalls) -> Folded:
-    return adapter_for(model, given).fold(model, options, given)
 
 
 def check(
@@ -76,8 +69,7 @@ def check(
 ) -> FoldResult:
     """Verify and time what an adapter folded. `notes` tell how the model was opened; `read` is never written."""
     report = folded.report
-    unused = (f"The keep pattern '{pattern}' matches nothing." for pattern in options.unmatched_patterns)
-    report = replace(report, notes=(*notes, *report.notes), warnings=(*report.warnings, *unused))
+    report = replace(report, notes=(*notes, *report.notes), warnings=(*report.warnings, *options.unmatched_notes))
     if verify and folded.differs:
         running.progress("Verifying")
         verification = folded.verify(running)
@@ -103,31 +95,15 @@ def _with_timings(report: Report, folded: Folded, running: RunOptions) -> Report
     return replace(report, timings=timings, warnings=(*report.warnings, *slower))
 
 
-def run_options(
-    inputs: Any = None,
-    input_shapes: Shapes | None = None,
-    seed: int = 0,
-    rtol: float | None = None,
-    atol: float | None = None,
-    provider: str | None = None,
-) -> RunOptions:
-    for name, number in ("seed", seed), ("rtol", rtol), ("atol", atol):
-        if number is not None and not 0 <= number < math.inf:
-            raise InputError(f"{name} is {number}. Give a finite number that is not negative")
-    if not isinstance(input_shapes, Mapping | None):
-        raise InputError('input_shapes holds shapes by name. Write {"NAME": (1, 3, 224, 224)}')
-    if not isinstance(provider, str | None):
-        raise InputError('provider is one name. Write provider="CPUExecutionProvider"')
-    return RunOptions(inputs, dict(input_shapes or {}), seed, rtol, atol, provider)
-
-
 def is_torch(model: Any) -> bool:
     # Whoever holds a PyTorch model has imported torch already.
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(model, torch.nn.Module | torch.export.ExportedProgram)
 
 
-def adapter_for(model: Any, given: GivenCalls) -> Adapter:
+def adapter_for(given: GivenCalls, model: Any, *others: Any) -> Adapter:
+    if any(is_torch(other) != is_torch(model) for other in others):
+        raise InputError("one model is PyTorch and the other is not. Give two of the same framework")
     if is_torch(model):
         with needs_extra("torch", "a PyTorch model"):
             from bnfold.torch import adapter as torch_adapter
@@ -139,9 +115,3 @@ def adapter_for(model: Any, given: GivenCalls) -> Adapter:
     from bnfold.onnx import adapter as onnx_adapter
 
     return onnx_adapter
-
-
-def adapter_for_pair(first: Any, second: Any, given: GivenCalls) -> Adapter:
-    if is_torch(first) != is_torch(second):
-        raise InputError("one model is PyTorch and the other is not. Give two of the same framework")
-    return adapter_for(first, given)

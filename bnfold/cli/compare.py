@@ -12,11 +12,11 @@ _EXIT_CODES = {"passed": 0, "failed": 1, "could-not-check": 2}
 
 
 def _arguments(first: str, second: str, given: dict[str, Any]) -> dict[str, Any]:
-    sources = {name: given.pop(name) for name in ("weights", "input_shapes", "inputs", "trust_pickle")}
-    one, other = open_pair((first, second), seed=given["seed"], **sources)
+    one, other = open_pair((first, second), given)
     if not other.has_example:
         one.require_example()
-    return {"first": one.model, "second": other.model, "args": one.args, "kwargs": one.kwargs, **one.data, **given}
+    settings = flags.run_settings(given)
+    return {"first": one.model, "second": other.model, "args": one.args, "kwargs": one.kwargs, **one.data, **settings}
 
 
 @click.command()

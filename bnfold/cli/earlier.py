@@ -13,13 +13,9 @@ def is_another_model(path: Path, successor: Path, reshaped: bool) -> bool:
             return _structure(path, path) != _structure(successor, path)
         except Exception:  # whatever is wrong with the file, it is no output of bnfold's
             return True
-    return _has_data_files(path) or not filecmp.cmp(path, successor, shallow=False)
-
-
-def _has_data_files(path: Path) -> bool:
     from bnfold.onnx.files.reading import data_files_of
 
-    return bool(data_files_of(path))
+    return bool(data_files_of(path)) or not filecmp.cmp(path, successor, shallow=False)
 
 
 def _structure(file: Path, named: Path) -> object:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -30,13 +31,12 @@ def output_file(_context: click.Context, _parameter: click.Parameter, text: str 
     return None if text is None else Path(text)
 
 
-def _together(*options: Callable[[F], F]) -> Callable[[F], F]:
-    def decorate(command: F) -> F:
-        for option in reversed(options):
-            command = option(command)
-        return command
+def run_settings(given: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in given.items() if name in ("seed", "rtol", "atol", "provider")}
 
-    return decorate
+
+def _together(*options: Callable[[F], F]) -> Callable[[F], F]:
+    return lambda command: reduce(lambda decorated, option: option(decorated), reversed(options), command)
 
 
 input_shapes = click.option(

@@ -10,18 +10,18 @@ import click
 
 from bnfold.cli import flags
 from bnfold.cli.earlier import is_another_model
-from bnfold.cli.models import Opened, open_model
+from bnfold.cli.models import open_model
 from bnfold.cli.output import Output, print_error
 from bnfold.cli.page import Page
 from bnfold.errors import CannotVerifyError, TrainingModeError, VerificationError
 from bnfold.files import Transaction, check_unused, check_writable, is_same_file, numbered, transaction
-from bnfold.options import FoldOptions, Leftover, Progress
+from bnfold.options import FoldOptions, Leftover, RunOptions
 from bnfold.report.types import Finding, Report
 
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from bnfold.pipeline import FoldResult
+_FOLD_FLAGS = ("keep", "leftover", "norm_affine", "force_eval", "simplify", "keep_initializer_inputs")
 
 
 @click.command()
@@ -60,11 +60,16 @@ def fold(model: str, out: Path | None, output: Path | None, **given: Any) -> int
             check_writable(target)
             check_unused(target, (*pipeline.files_read(model), given["weights"], given["inputs"]))
         page = Page(given["report"], model, target, given["weights"], given["inputs"]) if given["report"] else None
-        opened, options = _open(model, given)
+        options = FoldOptions(merge=not given["no_merge"], **{name: given[name] for name in _FOLD_FLAGS})
+        opened = open_model(model, given)
+        opened.require_example()
         if page:
             page.survey(opened, options)  # now, since the output may replace the model
         try:
-            result = _fold(opened, options, given, progress)
+            running = RunOptions(**opened.data, **flags.run_settings(given), progress=progress)
+            folded = pipeline.adapter_for(opened.calls, opened.model).fold(opened.model, options, opened.calls)
+            verify, bench = not given["no_verify"], not given["no_bench"]
+            result = pipeline.check(folded, options, running, verify, bench, opened.notes)
         except TrainingModeError as error:
             findings, code = error.findings, 1
         except (VerificationError, CannotVerifyError) as error:
@@ -104,30 +109,6 @@ def _file_warnings(files: Transaction, written: Path) -> Iterator[str]:
     for data in files.data_files:
         if data != usual:
             yield f"The weights are in {data}, since {usual} may belong to another model."
-
-
-def _open(spec: str, given: dict[str, Any]) -> tuple[Opened, FoldOptions]:
-    options = FoldOptions(
-        merge=not given["no_merge"],
-        **{
-            name: given[name]
-            for name in ("keep", "leftover", "norm_affine", "force_eval", "simplify", "keep_initializer_inputs")
-        },
-    )
-    opened = open_model(spec, *(given[name] for name in ("weights", "input_shapes", "inputs", "trust_pickle", "seed")))
-    opened.require_example()
-    return opened, options
-
-
-def _fold(opened: Opened, options: FoldOptions, given: dict[str, Any], progress: Progress) -> "FoldResult":
-    from bnfold import pipeline
-
-    running = pipeline.run_options(
-        **opened.data, **{name: given[name] for name in ("seed", "rtol", "atol", "provider")}
-    )
-    folded = pipeline.fold_only(opened.model, options, opened.calls)
-    verify, bench = not given["no_verify"], not given["no_bench"]
-    return pipeline.check(folded, options, replace(running, progress=progress), verify, bench, opened.notes)
 
 
 def _strict_findings(report: Report) -> tuple[Finding, ...]:

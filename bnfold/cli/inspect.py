@@ -1,6 +1,5 @@
 """`bnfold inspect`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,7 @@ from bnfold.cli.page import Page
 from bnfold.errors import InputError
 from bnfold.files import transaction
 from bnfold.inspection import THE_EXAMPLE
-from bnfold.options import FoldOptions
+from bnfold.options import FoldOptions, RunOptions
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -55,11 +54,10 @@ def _inspect(model: str, report: Path | None, given: dict[str, Any]) -> int:
     screen, options = Output("inspect", given["output_format"]), FoldOptions(keep=given["keep"])
     with screen.working("Inspecting") as progress:
         page = Page(report, model, given["weights"], given["inputs"]) if report else None
-        sources = {name: given[name] for name in ("weights", "input_shapes", "inputs", "trust_pickle")}
-        opened = open_model(model, seed=0, **sources)
+        opened = open_model(model, {**given, "seed": 0})
         # For PyTorch the data has become the example call.
         inputs = opened.data.get("inputs", THE_EXAMPLE if given["inputs"] else None)
-        running = replace(pipeline.run_options(inputs), progress=progress)
+        running = RunOptions(inputs, progress=progress)
         survey = pipeline.survey(opened.model, options, running, opened.calls)
         survey.notes[:0] = opened.notes
         inspection = survey.inspection()

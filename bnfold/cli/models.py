@@ -2,12 +2,11 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bnfold.cli.flags import NamedShape
 from bnfold.errors import InputError, needs_extra
 from bnfold.files import TORCH_SUFFIXES
 from bnfold.options import GivenCalls
@@ -41,18 +40,13 @@ class Opened:
             )
 
 
-def open_model(
-    spec: str,
-    weights: Path | None,
-    input_shapes: Sequence[NamedShape],
-    inputs: Path | None,
-    trust_pickle: bool,
-    seed: int,
-) -> Opened:
+def open_model(spec: str, given: Mapping[str, Any]) -> Opened:
+    """`given` holds the values of the command's flags."""
+    weights, input_shapes, inputs = given["weights"], given["input_shapes"], given["inputs"]
     if _is_factory(spec) or spec.lower().endswith(TORCH_SUFFIXES):
         with needs_extra("torch", "a PyTorch model"):
             from bnfold.torch.files import sources
-        source = sources.open_model(spec, weights, input_shapes, inputs, trust_pickle, seed)
+        source = sources.open_model(spec, weights, input_shapes, inputs, given["trust_pickle"], given["seed"])
         return Opened(source.model, source.args, source.kwargs, source.notes)
     if weights is not None:
         raise InputError("--weights is for a module:factory MODEL, and an ONNX file holds its own. Leave it out")
@@ -61,13 +55,13 @@ def open_model(
     return Opened(spec, data={"inputs": inputs, "input_shapes": dict(input_shapes)})
 
 
-def open_pair(specs: tuple[str, str], weights: Path | None, **given: Any) -> tuple[Opened, Opened]:
+def open_pair(specs: tuple[str, str], given: Mapping[str, Any]) -> tuple[Opened, Opened]:
     """`weights` go to each factory. A folded checkpoint holds no code, so it is rebuilt on the other model."""
-    if weights is not None and not any(map(_is_factory, specs)):
+    if given["weights"] is not None and not any(map(_is_factory, specs)):
         raise InputError("--weights is for a module:factory, and both models are files. Leave it out")
 
     def opened(spec: str) -> Opened:
-        return open_model(spec, weights if _is_factory(spec) else None, **given)
+        return open_model(spec, given if _is_factory(spec) else {**given, "weights": None})
 
     first, second = specs
     if _is_checkpoint(second):

@@ -48,8 +48,7 @@ class Output:
                     with console(stderr=True).status(first_step, spinner="line") as status:
                         yield status.update
                 else:
-                    with _slow_steps_logged(first_step) as progress:
-                        yield progress
+                    yield from _slow_steps_logged(first_step)
         except BnfoldError as error:
             self.result({"error": str(error)}, lambda _console: None)
             raise
@@ -58,7 +57,6 @@ class Output:
 _QUIET_SECONDS = 10
 
 
-@contextmanager
 def _slow_steps_logged(first_step: str) -> Iterator[Progress]:
     """For a log: a step is named once it has run long enough for somebody to wonder."""
     from threading import Timer

@@ -66,11 +66,10 @@ def _finding(layer: str, code: str, severity: Literal["warning", "note"], messag
 
 def invalid_channels(norm: Norm) -> str | None:
     """What makes the layer's result NaN or infinite, whatever its input."""
-    stored, problems = norm.stored, []
+    stored = norm.stored
     named = [("scale or shift", array) for array in norm.parameters]
     named += [("mean", stored.mean), ("variance", stored.variance)] if stored else []
-    for part, array in named:
-        problems.append((~np.isfinite(array), f"a NaN or infinite {part}"))
+    problems = [(~np.isfinite(array), f"a NaN or infinite {part}") for part, array in named]
     if stored:
         problems.append((stored.variance < 0, "a negative variance"))
         problems.append(((stored.variance == 0) & (stored.epsilon <= 0), "a zero variance and no epsilon"))
@@ -110,11 +109,8 @@ def _judge_statistics(norm: Norm, stored: Stored) -> Iterator[_Problem]:
     dead = _dead(norm, stored)
     if dead.any():
         severity: Literal["warning", "note"] = "warning" if dead.mean() >= DEAD_SHARE else "note"
-        yield (
-            "dead-channels",
-            severity,
-            f"{_channels(dead)} give a constant: their input or their scale is all but zero",
-        )
+        message = f"{_channels(dead)} give a constant: their input or their scale is all but zero"
+        yield "dead-channels", severity, message
     if drift := _drift(stored, ~dead):
         yield "statistics-drift", "warning", drift
 

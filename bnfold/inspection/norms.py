@@ -31,9 +31,8 @@ class Moments:
             return
         share, gap = count / (self.count + count), mean.astype(np.float64) - self.mean
         with np.errstate(all="ignore"):
-            self.variance = (1 - share) * (self.variance + pooled * share * gap**2) + share * variance.astype(
-                np.float64
-            )
+            earlier = self.variance + pooled * share * gap**2
+            self.variance = (1 - share) * earlier + share * variance.astype(np.float64)
             self.mean = self.mean + share * gap
         self.samples += samples
         self.count += count

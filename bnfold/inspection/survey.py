@@ -2,7 +2,7 @@
 
 import glob
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from bnfold.inspection.diagnosis import FEWEST_VALUES, diagnose, diagnose_range, invalid_channels
@@ -14,23 +14,10 @@ from bnfold.report.weights import WeightRange
 _INPUT_STATISTICS = "its statistics come from its input, so the layer stays"
 
 
-@dataclass(frozen=True)
-class Sparing(FoldOptions):
-    """Options that also protect the layers for which `fold` would refuse the model, so that the rest can be planned."""
-
-    spared: frozenset[str] = frozenset()
-
-    def keeps(self, *names: str) -> bool:
-        return super().keeps(*names) or not self.spared.isdisjoint(names)
-
-
 def sparing(options: FoldOptions, names: Sequence[str]) -> FoldOptions:
-    if not names:
-        return options
-    given = {each.name: getattr(options, each.name) for each in fields(FoldOptions)}
-    # Adapters look for protected layers only if there is a pattern.
-    given["keep"] = options.keep or [glob.escape(names[0])]
-    return Sparing(**given, spared=frozenset(names))
+    """Also keep the named layers, for which `fold` would refuse the model, so that the rest can be planned."""
+    keep = options.keep or [glob.escape(name) for name in names[:1]]  # adapters skip the search without a pattern
+    return replace(options, keep=keep, spared=frozenset(names))
 
 
 def is_refused(norm: Norm) -> bool:

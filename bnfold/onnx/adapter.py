@@ -20,12 +20,11 @@ from bnfold.onnx.lift.modes import training_finding
 from bnfold.onnx.lift.norm_affine import NORM_OPERATORS
 from bnfold.onnx.model.mxnet import mend_spatial_flags
 from bnfold.onnx.model.owned import Model
+from bnfold.onnx.model.scope import LAYERS
 from bnfold.onnx.survey.norms import survey as survey
 from bnfold.options import FoldOptions, GivenCalls, RunOptions
 from bnfold.report.summary import forced_eval_note, mode_and_norm_notes, summarise
 from bnfold.report.types import Count, Report, Timing, Verification
-
-_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 @dataclass
@@ -89,7 +88,7 @@ def fold(model: Any, options: FoldOptions, _calls: GivenCalls) -> FoldedOnnx:
     folded = work.model if differs else source.open()
 
     operators = Count(before=before.total(), after=remaining.total() + outcome.added_operators)
-    report = summarise("onnx", outcome.plan, sum(before[kind] for kind in _LAYERS), operators, outcome.rewritten)
+    report = summarise("onnx", outcome.plan, sum(before[kind] for kind in LAYERS), operators, outcome.rewritten)
     left = {value.name for value in folded.proto.graph.input}
     notes = mode_and_norm_notes(len(training), sum(before[kind] for kind in NORM_OPERATORS), options.norm_affine)
     removed = tuple(name for name in inputs if name not in left)
@@ -125,5 +124,4 @@ def _runnable(source: Source) -> Model:
 
 def _census(work: Workspace) -> Counter[str]:
     """The operators that run on activations."""
-    nodes = ((context, node) for context in work.contexts for node in context.scope.nodes)
-    return Counter(node.kind for context, node in nodes if node.outputs and not context.is_constant(node.outputs[0]))
+    return Counter(node.kind for c, node in work.nodes() if node.outputs and not c.is_constant(node.outputs[0]))

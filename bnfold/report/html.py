@@ -7,7 +7,7 @@ import jinja2
 
 from bnfold.report import charts
 from bnfold.report.inspection import axes_text, census, tally
-from bnfold.report.text import grouped_findings, plain
+from bnfold.report.text import counts_of, grouped_findings, plain
 from bnfold.report.types import Count, Finding, Inspection, Report
 from bnfold.report.weights import WeightRange
 
@@ -24,7 +24,8 @@ def inspection_page(model: str, inspection: Inspection, ranges: Sequence[WeightR
     actions = [layer.action for layer in inspection.layers if layer.kind == "BatchNorm"]
     left = Count(before=len(actions), after=len(actions) - actions.count("fold"))
     counts = {} if "unknown" in actions or "refuse" in actions else {"BatchNorm, if folded": left}
-    return _render("inspect", model, verdict, counts, inspection, inspection.findings, ranges, None, inspection.notes)
+    fields = {"command": "inspect", "model": model, "verdict": verdict, "counts": counts, "ranges": ranges}
+    return _render(inspection, inspection.findings, None, notes=inspection.notes, **fields)
 
 
 def fold_page(
@@ -38,13 +39,14 @@ def fold_page(
     """`report` is None where the model was refused. `refusals` say why it was, or why nothing was written."""
     counts, notes = {}, list(inspection.notes)
     if report:
-        counts = {"BatchNorm": report.batch_norms, "Conv and Linear": report.layers, "Operators": report.operators}
+        counts = counts_of(report)
         notes = [*(report.verification.notes if report.verification is not None else ()), *report.notes]
     verdict = _fold_verdict(report, refusals)
     outcome = f"Written to {written}." if written else "No model was written."
     verdict = verdict._replace(detail=f"{verdict.detail}. {outcome}")
     findings = list(dict.fromkeys([*refusals, *inspection.findings]))
-    return _render("fold", model, verdict, counts, inspection, findings, ranges if report else (), report, notes)
+    fields = {"command": "fold", "model": model, "verdict": verdict, "counts": counts, "notes": notes}
+    return _render(inspection, findings, report, ranges=ranges if report else (), **fields)
 
 
 def _fold_verdict(report: Report | None, refusals: Sequence[Finding]) -> _Verdict:
@@ -61,24 +63,13 @@ def _fold_verdict(report: Report | None, refusals: Sequence[Finding]) -> _Verdic
         return _Verdict("good", "Verification passed", check.message)
     if report.folded or report.merged or report.rewritten:
         return _Verdict("warn", "Not verified", "The folded model was not compared with its source")
-    return _Verdict("plain", "Nothing was folded", _what_stays(report))
+    left = report.batch_norms.after
+    return _Verdict(
+        "plain", "Nothing was folded", f"{left} BatchNorm(s) stay" if left else "The model has no BatchNorm"
+    )
 
 
-def _what_stays(report: Report) -> str:
-    return f"{report.batch_norms.after} BatchNorm(s) stay" if report.batch_norms.after else "The model has no BatchNorm"
-
-
-def _render(
-    command: str,
-    model: str,
-    verdict: _Verdict,
-    counts: dict[str, Count],
-    inspection: Inspection,
-    findings: Sequence[Finding],
-    ranges: Sequence[WeightRange],
-    report: Report | None,
-    notes: Sequence[str],
-) -> str:
+def _render(inspection: Inspection, findings: Sequence[Finding], report: Report | None, **fields: object) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("bnfold.report", ""),
         autoescape=True,
@@ -89,16 +80,11 @@ def _render(
     )
     environment.globals.update(charts=charts, axes_text=axes_text)
     return environment.get_template("page.html.jinja").render(
-        command=command,
-        model=model,
-        verdict=verdict,
-        counts=counts,
+        fields,
         layers=inspection.layers,
         findings=grouped_findings(findings),
-        ranges=ranges,
         report=report,
         tensors=report.verification.tensors if report and report.verification is not None else (),
-        notes=notes,
     )
 
 

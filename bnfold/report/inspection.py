@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from rich.console import Console
 from rich.text import Text
 
-from bnfold.report.text import detail, plain, print_findings, say, some
-from bnfold.report.types import Inspection, NormLayer
+from bnfold.report.text import detail, plain, print_findings, say
+from bnfold.report.types import Inspection, NormLayer, some
 
 _USUAL_AXES = {"BatchNorm": "all but channels", "InstanceNorm": "spatial", "GroupNorm": "all but batch"}
 

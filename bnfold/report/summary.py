@@ -7,7 +7,7 @@ from typing import Literal
 from bnfold.core.layer import Layer
 from bnfold.core.ops import Role
 from bnfold.core.plan import Fold, Kept, Plan
-from bnfold.report.types import Count, FoldedLayer, KeptLayer, MergedLayer, Report
+from bnfold.report.types import Count, FoldedLayer, KeptLayer, MergedLayer, Report, some
 
 
 def summarise(
@@ -38,12 +38,8 @@ def _unmerged_notes(plan: Plan) -> tuple[str, ...]:
     for node, cause in reversed(plan.unmerged.items()):
         sums[cause].append(f"'{node.name}'")
     return tuple(
-        f"The parallel branches at {_some(names)} were not merged, since {cause}." for cause, names in sums.items()
+        f"The parallel branches at {some(names)} were not merged, since {cause}." for cause, names in sums.items()
     )
-
-
-def _some(names: list[str], most: int = 3) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def mode_and_norm_notes(forced: int, other_norms: int, norm_affine: bool) -> tuple[str, ...]:

@@ -2,16 +2,15 @@
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from bnfold.report.types import Finding, KeptLayer, Report, Timing, Verification
+from bnfold.report.types import NAMES_SHOWN, Count, Finding, KeptLayer, Report, Timing, Verification, some
 
-_NAMES_SHOWN = 3
 _VERDICTS = {
     "passed": ("Verification passed", "green"),
     "failed": ("Verification FAILED", "red"),
@@ -36,25 +35,20 @@ def detail(console: Console, text: object, indent: int = 2, style: str = "") -> 
         console.print(Text(" " * indent) + line)
 
 
-def table(*headers: str, numeric: Iterable[int] = ()) -> Table:
-    made, right = Table(box=None, pad_edge=False), set(numeric)
-    for index, header in enumerate(headers):
-        made.add_column(header, justify="right" if index in right else "left", overflow="fold")
+def table(label: str, *numbers: str) -> Table:
+    made = Table(box=None, pad_edge=False)
+    for index, header in enumerate((label, *numbers)):
+        made.add_column(header, justify="right" if index else "left", overflow="fold")
     return made
 
 
-def some(names: Sequence[str], verbose: bool = False) -> str:
-    shown = names if verbose else names[:_NAMES_SHOWN]
-    return ", ".join(shown) + (f" and {len(names) - len(shown)} more" if len(shown) < len(names) else "")
+def counts_of(report: Report) -> dict[str, Count]:
+    return {"BatchNorm": report.batch_norms, "Conv and Linear": report.layers, "Operators": report.operators}
 
 
 def print_report(console: Console, report: Report, verbose: bool = False) -> None:
-    counts = table("", "before", "after", numeric=(1, 2))
-    for label, count in (
-        ("BatchNorm", report.batch_norms),
-        ("Conv and Linear", report.layers),
-        ("Operators", report.operators),
-    ):
+    counts = table("", "before", "after")
+    for label, count in counts_of(report).items():
         counts.add_row(label, str(count.before), str(count.after))
     console.print(counts, "")
     _print_changes(console, report, verbose)
@@ -79,8 +73,8 @@ def _print_changes(console: Console, report: Report, verbose: bool) -> None:
         say(console, "Merged", "green", f"{len(report.merged)} set(s) of parallel branches, each into one layer")
     for merge in report.merged if verbose else ():
         detail(console, f"{merge.name}: replaces {', '.join(merge.replaced)}")
-    if report.removed_inputs:
-        say(console, "Initializers that are no longer inputs", "cyan", some(report.removed_inputs, verbose))
+    if names := report.removed_inputs:
+        say(console, "Initializers that are no longer inputs", "cyan", some(names, None if verbose else NAMES_SHOWN))
 
 
 def _print_kept(console: Console, label: str, layers: Sequence[KeptLayer], verbose: bool) -> None:
@@ -99,7 +93,7 @@ def print_verification(console: Console, verification: Verification, verbose: bo
     for note in verification.notes:
         detail(console, note, style="dim")
     if verbose and verification.tensors:
-        errors = table("tensor", "error", "tolerance", numeric=(1, 2))
+        errors = table("tensor", "error", "tolerance")
         for tensor in verification.tensors:
             errors.add_row(
                 plain(tensor.name), "-" if tensor.error is None else f"{tensor.error:.1e}", f"{tensor.tolerance:.1e}"
@@ -125,14 +119,10 @@ def grouped_findings(findings: Sequence[Finding]) -> dict[tuple[str, str, str], 
 def print_findings(console: Console, findings: Sequence[Finding], verbose: bool = True) -> None:
     """Grouped by code, with each remedy once."""
     for (severity, code, remedy), group in grouped_findings(findings).items():
-        shown = group if verbose else group[:_NAMES_SHOWN]
+        colour = "yellow" if severity == "warning" else "cyan"
+        shown = group if verbose else group[:NAMES_SHOWN]
         for finding in shown:
-            say(
-                console,
-                f"{severity} {code}",
-                "yellow" if severity == "warning" else "cyan",
-                f"{finding.layer}: {finding.message}",
-            )
+            say(console, f"{severity} {code}", colour, f"{finding.layer}: {finding.message}")
         if len(shown) < len(group):
             detail(console, f"and {len(group) - len(shown)} more; -v lists each")
         detail(console, remedy, style="dim")

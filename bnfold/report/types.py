@@ -1,13 +1,20 @@
 """The result types. Their fields are the JSON fields, so they are public: add, but never rename or remove."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 SCHEMA_VERSION = 1
+NAMES_SHOWN = 3
 
 Verdict = Literal["passed", "failed", "could-not-check"]
 NormKind = Literal["BatchNorm", "LayerNorm", "InstanceNorm", "GroupNorm", "RMSNorm"]
 Action = Literal["fold", "keep", "refuse", "unknown", "fold-affine", "rewrite"]
+
+
+def some(names: Sequence[str], most: int | None = NAMES_SHOWN) -> str:
+    shown = names[:most]
+    return ", ".join(shown) + (f" and {len(names) - len(shown)} more" if len(shown) < len(names) else "")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -170,11 +170,10 @@ def _yield(machine: Machine, node: ast.Yield | ast.YieldFrom) -> Value:
 
 
 def _call(machine: Machine, node: ast.Call) -> Value:
-    is_method = isinstance(node.func, ast.Attribute)
     callee = evaluate(machine, node.func.value if isinstance(node.func, ast.Attribute) else node.func)
     call = _arguments(machine, node)
-    if is_method:
-        return call_attribute(machine, callee, getattr(node.func, "attr", ""), call)
+    if isinstance(node.func, ast.Attribute):
+        return call_attribute(machine, callee, node.func.attr, call)
     if isinstance(callee, External) and (result := call_builtin(machine, callee.name.rpartition(".")[2], call)):
         return result
     return machine.call(callee, call)
@@ -194,10 +193,6 @@ def _arguments(machine: Machine, node: ast.Call) -> Call:
     return Call(machine.site(node), positional, named, is_open)
 
 
-def _lambda(machine: Machine, node: ast.Lambda) -> Value:
-    return Function(node, machine.scope)
-
-
 _HANDLERS: dict[type, Callable[..., Value]] = {
     ast.Name: lambda machine, node: lookup(machine, node.id),
     ast.Constant: lambda machine, node: Constant(node.value),
@@ -214,7 +209,7 @@ _HANDLERS: dict[type, Callable[..., Value]] = {
     ast.Dict: _dict,
     ast.Subscript: _subscript,
     ast.NamedExpr: _named_expression,
-    ast.Lambda: _lambda,
+    ast.Lambda: lambda machine, node: Function(node, machine.scope),
     **dict.fromkeys((ast.List, ast.Tuple, ast.Set), _sequence),
     **dict.fromkeys((ast.ListComp, ast.SetComp, ast.GeneratorExp, ast.DictComp), _comprehension),
     **dict.fromkeys((ast.Yield, ast.YieldFrom), _yield),

@@ -29,7 +29,7 @@ def in_eval_form(source: Source, options: FoldOptions) -> Model:
 
 
 def _check_convertible(context: Context, node: OnnxNode) -> None:
-    mean, variance = (context.constants.optional(context.scope, node.input(position)) for position in (3, 4))
+    mean, variance = (context.optional(node.input(position)) for position in (3, 4))
     if mean is None or variance is None or (not mean.any() and (variance == 1).all()):
         raise InputError(
             f"--force-eval cannot convert '{node.name}': the file holds no running statistics for it. "

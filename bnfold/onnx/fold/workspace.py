@@ -54,18 +54,18 @@ class Workspace:
 
     def _analyse(self, symbolic: bool) -> None:
         infer_types(self.model, self.root, symbolic)
-        opset = self.model.opset
         self.constants = Constants(self.model, self.root)
         self.contexts = [
-            Context(scope, self.constants, opset, self._kept.__contains__, self.options.norm_affine)
+            Context(scope, self.constants, self.model.opset, self._kept.__contains__, self.options.norm_affine)
             for scope in self.root.walk()
         ]
 
+    def nodes(self) -> Iterator[tuple[Context, OnnxNode]]:
+        return ((context, node) for context in self.contexts for node in context.scope.nodes)
+
     def training_nodes(self) -> list[tuple[Context, OnnxNode]]:
         """Those in training mode that the user has not called deliberate."""
-        nodes = ((context, node) for context in self.contexts for node in context.scope.nodes)
-        found = ((context, node) for context, node in nodes if in_training_mode(context, node))
-        return [(context, node) for context, node in found if node not in self._kept]
+        return [(c, node) for c, node in self.nodes() if in_training_mode(c, node) and node not in self._kept]
 
     def plan(self) -> dict[Scope, tuple[Graph, Plan]]:
         plans = self._plan()

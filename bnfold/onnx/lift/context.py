@@ -64,6 +64,9 @@ class Context:
         self.require_constants(name)
         return self.constants.value(self.scope, name)
 
+    def constant_inputs(self, node: OnnxNode) -> list[Array]:
+        return [array for array in map(self.optional, node.inputs) if array is not None]
+
     def integers(self, node: OnnxNode, attribute: str, position: int) -> list[int] | None:
         """An argument that older opsets give as an attribute and newer ones as an input."""
         if attribute in node.attributes:

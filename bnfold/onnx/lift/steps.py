@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from bnfold.core.arrays import Array
 from bnfold.core.steps import Does, Step, Steps
 from bnfold.onnx.lift.context import Context, Unliftable
 from bnfold.onnx.model.scope import OnnxNode
@@ -54,7 +53,9 @@ def read_steps(context: Context) -> Steps:
 
 def _step(context: Context, node: OnnxNode, inputs: list[str]) -> Step:
     kind = node.kind
-    step = Step(node.name, _PLAIN.get(kind, Does.OTHER), inputs, node.outputs[0], partial(_constants, context, node))
+    step = Step(
+        node.name, _PLAIN.get(kind, Does.OTHER), inputs, node.outputs[0], partial(context.constant_inputs, node)
+    )
     step.source = node
     if kind in NORMS and kind != "BatchNormalization":
         step.does = Does.NORM
@@ -76,10 +77,6 @@ def _step(context: Context, node: OnnxNode, inputs: list[str]) -> Step:
     elif kind in ("Conv", "ConvTranspose", "Gemm") and _is_bias(context, node.input(2)):
         step.does, step.axes = Does.BIASED_LAYER, (-1 if kind == "Gemm" else 1,)
     return step
-
-
-def _constants(context: Context, node: OnnxNode) -> list[Array]:
-    return [context.constant(name) for name in node.inputs if name and context.is_constant(name)]
 
 
 def _reduced_axes(context: Context, node: OnnxNode) -> tuple[int, ...]:

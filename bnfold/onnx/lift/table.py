@@ -50,9 +50,8 @@ def _concat(context: Context, node: OnnxNode) -> Lifted:
 
 
 def _split(context: Context, node: OnnxNode) -> Lifted:
-    return Lifted(
-        ops.Split(context.from_end(node.get("axis", 0), node.inputs[0])), node.inputs[:1], node.outputs, [node]
-    )
+    axis = context.from_end(node.get("axis", 0), node.inputs[0])
+    return Lifted(ops.Split(axis), node.inputs[:1], node.outputs, [node])
 
 
 def _cast(context: Context, node: OnnxNode) -> Op:
@@ -63,10 +62,9 @@ def _cast(context: Context, node: OnnxNode) -> Op:
 
 
 def _dropout(context: Context, node: OnnxNode) -> Op:
-    mask = node.outputs[1] if len(node.outputs) > 1 else ""
     if not is_inactive_dropout(context, node):
         raise Unliftable
-    return Pass() if mask else IDENTITY
+    return Pass() if any(node.outputs[1:2]) else IDENTITY
 
 
 def _clip(context: Context, node: OnnxNode) -> Op:

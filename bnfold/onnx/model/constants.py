@@ -206,12 +206,9 @@ def _integers(node: OnnxNode, operands: dict[str, Array], attribute: str, positi
     ]
 
 
-def _unsqueeze(node: OnnxNode, operands: dict[str, Array]) -> Array:
-    return np.expand_dims(operands[node.inputs[0]], tuple(_integers(node, operands, "axes", 1)))
-
-
 def _squeeze(node: OnnxNode, operands: dict[str, Array]) -> Array:
-    return np.squeeze(operands[node.inputs[0]], tuple(_integers(node, operands, "axes", 1)) or None)
+    data, axes = operands[node.inputs[0]], tuple(_integers(node, operands, "axes", 1))
+    return np.expand_dims(data, axes) if node.kind == "Unsqueeze" else np.squeeze(data, axes or None)
 
 
 def _slice(node: OnnxNode, operands: dict[str, Array]) -> Array:
@@ -234,7 +231,7 @@ def python_slice(start: int, end: int, step: int, size: int) -> slice:
 
 
 # The reference operators get these wrong: unsorted axes, an empty list of axes, a backward start out of range.
-_BY_HAND = {"Slice": _slice, "Squeeze": _squeeze, "Unsqueeze": _unsqueeze}
+_BY_HAND = {"Slice": _slice, "Squeeze": _squeeze, "Unsqueeze": _squeeze}
 
 
 def _sizes(scope: Scope, node: OnnxNode) -> Array:

@@ -11,7 +11,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
 
 from bnfold.errors import InputError
 from bnfold.onnx.model.names import Names
-from bnfold.onnx.model.scope import Scope, arrange, invalid, rename_shardings, subgraphs
+from bnfold.onnx.model.scope import Scope, arrange, bodies_of, invalid, rename_shardings, subgraphs
 
 MAX_DEPTH = 32
 MAX_NODES = 1_000_000
@@ -83,7 +83,7 @@ class Inlining:
         if callers:
             self.callers[call.name] = callers
         if key is None:
-            for body in (body for attribute in call.attribute for body in subgraphs(attribute)):
+            for body in bodies_of(call):
                 self._expand_in(body, callers)
             return [call]
         function, prefix = self._functions[key], call.name or self._names.fresh(call.op_type)
@@ -185,6 +185,5 @@ def _revision(node: NodeProto, version: int) -> int | None:
 def _walk(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
     for node in nodes:
         yield node
-        for attribute in node.attribute:
-            for body in subgraphs(attribute):
-                yield from _walk(body.node)
+        for body in bodies_of(node):
+            yield from _walk(body.node)

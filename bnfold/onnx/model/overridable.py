@@ -4,9 +4,8 @@ from collections.abc import Iterable
 
 from onnx import TensorProto
 
-from bnfold.onnx.model.scope import OnnxNode, Scope
+from bnfold.onnx.model.scope import LAYERS, OnnxNode, Scope
 
-_LAYERS = ("BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul")
 _RESIZERS = ("Resize", "Upsample")
 _INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64)
 
@@ -18,7 +17,7 @@ def overridable_inputs(root: Scope, ir_version: int, keep_all: bool) -> set[str]
     those inputs on purpose.
     """
     listed = root.initializers.keys() & root.inputs
-    layers = (node for scope in root.walk() for node in scope.nodes if node.kind in _LAYERS)
+    layers = (node for scope in root.walk() for node in scope.nodes if node.kind in (*LAYERS, "BatchNormalization"))
     weights = {name for node in layers for name in node.inputs if name in root.initializers} or root.initializers.keys()
     by_exporter = ir_version < 4 or 2 * len(listed & weights) > len(weights)
     return set() if by_exporter and not keep_all else listed

@@ -12,6 +12,7 @@ from onnx import AttributeProto
 from bnfold.core.graph import Shape
 from bnfold.errors import InputError
 
+LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _GRAPH_TYPES = (AttributeProto.GRAPH, AttributeProto.GRAPHS)
 
 
@@ -29,6 +30,10 @@ def invalid(problem: str) -> InputError:
 
 def subgraphs(attribute: AttributeProto) -> Sequence[onnx.GraphProto]:
     return [attribute.g] if attribute.type == AttributeProto.GRAPH else attribute.graphs
+
+
+def bodies_of(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [body for attribute in node.attribute for body in subgraphs(attribute)]
 
 
 def arrange(field: Any, items: Sequence[Any]) -> None:

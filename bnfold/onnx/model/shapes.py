@@ -15,7 +15,7 @@ from onnx import GraphProto, TensorProto
 from bnfold.core.graph import Dim
 from bnfold.onnx.model import tensors
 from bnfold.onnx.model.owned import Model
-from bnfold.onnx.model.scope import OnnxNode, Scope, TensorType, subgraphs
+from bnfold.onnx.model.scope import OnnxNode, Scope, TensorType, bodies_of, subgraphs
 
 _LARGEST_SHAPE_ARGUMENT = 1024  # elements; inference reads nothing longer than a list of split sizes
 _HIDDEN = "bnfold: hidden bound"
@@ -134,8 +134,7 @@ def _paired_nodes(scope: Scope, graph: GraphProto) -> Iterator[tuple[Scope, Onnx
     """Each node of the model, with its copy in the skeleton."""
     for node, proto in zip(scope.nodes, graph.node, strict=True):
         yield scope, node, proto
-        bodies = (body for attribute in proto.attribute for body in subgraphs(attribute))
-        for inner, body in zip(node.bodies, bodies, strict=False):
+        for inner, body in zip(node.bodies, bodies_of(proto), strict=False):
             yield from _paired_nodes(inner, body)
 
 
@@ -189,8 +188,7 @@ def _collect(scope: Scope, graph: GraphProto, parsed: dict[bytes, TensorType]) -
             scope.types[value.name] = parsed[key]
     for position, node in enumerate(scope.nodes):
         if node.bodies:
-            bodies = [body for attribute in graph.node[position].attribute for body in subgraphs(attribute)]
-            for inner, body in zip(node.bodies, bodies, strict=True):
+            for inner, body in zip(node.bodies, bodies_of(graph.node[position]), strict=True):
                 _collect(inner, body, parsed)
 
 

@@ -12,10 +12,10 @@ from bnfold.core.arrays import ONE, ZERO, Array
 from bnfold.core.graph import Dim, Shape
 from bnfold.errors import InputError
 from bnfold.onnx.model.constants import Constants
-from bnfold.onnx.model.scope import Scope
+from bnfold.onnx.model.scope import LAYERS, Scope
 from bnfold.onnx.model.shapes import input_symbol, tensor_type
 from bnfold.onnx.model.tensors import numpy_type
-from bnfold.onnx.run.ranges import is_image, normalisation_of
+from bnfold.onnx.run.ranges import KEEP_VALUES, is_image, normalisation_of
 from bnfold.onnx.run.runtime import CannotRun, Feed
 from bnfold.options import RunOptions
 from bnfold.verification.data import read_arrays
@@ -24,7 +24,6 @@ MAX_INPUT_ELEMENTS = 1 << 28
 _MAX_GUESSED_ELEMENTS = 1 << 23
 _PIXEL_VALUES = 256
 _USUAL_SIZES = (64, 32, 48, 224, 128, 96, 256, 16, 8, 28, 320, 384, 512, 640, 299)
-_KEEPS_INDICES = {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 
 
 class Trial(NamedTuple):
@@ -185,19 +184,15 @@ def _describe(root: Scope, value: onnx.ValueInfoProto, demanded: dict[Dim, int])
         # Paddle names every dynamic axis "?", whatever its size.
         named = (None if dim in ("?", "-1", "None") else dim for dim in shape)
         shape = tuple(demanded.get(input_symbol(value.name, axis), dim) for axis, dim in enumerate(named))
-    return _Input(
-        value.name,
-        numpy_type(dtype),
-        shape,
-        _PIXEL_VALUES if is_image(root, value.name) else _table_size(root, value.name),
-    )
+    table_size = _PIXEL_VALUES if is_image(root, value.name) else _table_size(root, value.name)
+    return _Input(value.name, numpy_type(dtype), shape, table_size)
 
 
 def _sizes_that_weights_demand(root: Scope) -> dict[Dim, int]:
     """Exporters mark channel axes as dynamic too, though the first layer accepts one size only."""
     demanded: dict[Dim, int] = {}
     for node in root.nodes:
-        if node.kind not in ("BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul"):
+        if node.kind not in (*LAYERS, "BatchNormalization"):
             continue
         data, weight = (root.type_of(node.input(position)).shape for position in (0, 1))
         if not data or not weight or len(data) < 2 or (node.kind == "Conv" and len(weight) < 2):
@@ -218,7 +213,7 @@ def _table_size(root: Scope, name: str) -> int | None:
     while stack:
         current = stack.pop()
         for node in root.readers.get(current, ()):
-            if node.kind in _KEEPS_INDICES and node.inputs[0] == current:
+            if node.kind in KEEP_VALUES and node.inputs[0] == current:
                 stack += node.outputs
             elif node.kind == "Gather" and node.input(1) == current:
                 table, axis = root.type_of(node.inputs[0]).shape or (), node.get("axis", 0)

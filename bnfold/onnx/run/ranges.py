@@ -7,8 +7,8 @@ from bnfold.onnx.model.constants import Constants
 from bnfold.onnx.model.scope import OnnxNode, Scope
 from bnfold.onnx.model.tensors import PRECISIONS
 
-_SAME_LAYOUT = {"Cast", "Identity"}
 _NEW_LAYOUT = {"Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+KEEP_VALUES = {"Cast", "Identity", *_NEW_LAYOUT}
 
 
 def normalisation_of(root: Scope, constants: Constants, name: str) -> tuple[Array, Array]:
@@ -16,7 +16,7 @@ def normalisation_of(root: Scope, constants: Constants, name: str) -> tuple[Arra
     centre, spread, is_moved = ZERO, ONE, False
     while (node := root.only_reader(name)) is not None and node.inputs[0] == name and node.outputs:
         is_moved |= node.kind in _NEW_LAYOUT
-        if node.kind not in _SAME_LAYOUT | _NEW_LAYOUT:
+        if node.kind not in KEEP_VALUES:
             with np.errstate(all="ignore"):
                 step = _undone(root, constants, node)
                 if step is None or not all(np.isfinite(part).all() and part.size for part in step):

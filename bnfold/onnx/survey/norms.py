@@ -37,7 +37,7 @@ class _Watched(Workspace):
 
     def __init__(self, model: Model, options: FoldOptions) -> None:
         super().__init__(model, options)
-        self._places = {node.name: place for place, node in enumerate(n for c in self.contexts for n in c.scope.nodes)}
+        self._places = {node.name: place for place, node in enumerate(n for _, n in self.nodes())}
         self._norms: list[Norm] | None = None
         self._chains: dict[str, Norm] = {}
         self.ranges: dict[str, WeightRange] = {}
@@ -59,16 +59,12 @@ class _Watched(Workspace):
         from_pytorch = self.model.proto.producer_name == "pytorch"
         norms = [n for c in self.contexts for n in find_norms(read_steps(c), partial(read_operator, c, from_pytorch))]
         claimed = {name for norm in norms for name in norm.aliases}
-        nodes = ((context, node) for context in self.contexts for node in context.scope.nodes)
-        return norms + [_chain(c, [node]) for c, node in nodes if node.name not in claimed and _has_nan(c, node)]
+        return norms + [_chain(c, [n]) for c, n in self.nodes() if n.name not in claimed and _has_nan(c, n)]
 
     def all_norms(self, plan: Plan) -> list[Norm]:
         """With the runs of Mul and Add that the fold took for BatchNorms in the end."""
         chains = dict.fromkeys(self._chains[run[0].name] for run in _batch_norms(plan) if run[0].name in self._chains)
         return sorted([*(self._norms or ()), *chains], key=lambda norm: self._places.get(norm.name, len(self._places)))
-
-    def protected_names(self) -> frozenset[str]:
-        return frozenset(node.name for c in self.contexts for node in c.scope.nodes if c.is_kept(node))
 
 
 def survey(given: Any, options: FoldOptions, running: RunOptions, _calls: GivenCalls) -> Survey:
@@ -76,13 +72,13 @@ def survey(given: Any, options: FoldOptions, running: RunOptions, _calls: GivenC
     model = in_eval_form(source, options) if options.force_eval else source.open()
     model = simplified(model, options.keep_initializer_inputs) if options.simplify else model
     work = _Watched(_named(model), options)
-    protected, training = work.protected_names(), [node for _, node in work.training_nodes()]
+    protected = frozenset(node.name for context, node in work.nodes() if context.is_kept(node))
+    findings = [training_finding(node) for _, node in work.training_nodes()]
     if refused := [norm.name for norm in work.find_norms() if is_refused(norm)]:
         work.options = sparing(options, refused)
         work.refresh()
     outcome = fold_all(work)
     report = summarise("onnx", outcome.plan, 0, Count(before=0, after=0), outcome.rewritten)
-    findings = [training_finding(node) for node in training]
     result = Survey(work.all_norms(outcome.plan), "onnx", report, list(work.ranges.values()), findings, protected)
     if running.inputs is not None:
         from bnfold.onnx.survey.data import measure  # ONNX Runtime is slow to import
@@ -120,8 +116,7 @@ def _has_nan(context: Context, node: OnnxNode) -> bool:
 
 
 def _chain(context: Context, nodes: list[OnnxNode]) -> Norm:
-    arrays = [context.constant(name) for node in nodes for name in node.inputs if context.is_constant(name)]
-    vectors = [array for array in arrays if array.size > 1]
+    vectors = [array for node in nodes for array in context.constant_inputs(node) if array.size > 1]
     source = next(name for name in nodes[0].inputs if not context.is_constant(name))
     rank = len(context.shape(source) or ())
     axes = batch_axes(rank, varying_axes(vectors[0])[0]) if vectors else None
