@@ -15,7 +15,7 @@ class Folded(Protocol):
 
     @property
     def report(self) -> Report:
-        """Without verification or timings."""
+        """The report so far, without verification or timings."""
 
     @property
     def differs(self) -> bool:
@@ -30,7 +30,7 @@ class Folded(Protocol):
     def bench(self, options: RunOptions) -> list[Timing]: ...
 
     def save(self, path: Path) -> None:
-        """Atomically. Raises `InputError`."""
+        """Write the model, whole or not at all. Raises `InputError`."""
 
 
 class Adapter(Protocol):

@@ -26,21 +26,21 @@ class Transaction:
 
     def __init__(self) -> None:
         self.worth_keeping: Callable[[Path, Path], bool] = lambda _path, _successor: False
-        """Whether a file that is about to be replaced stays, under another name."""
+        """Decides whether a file that is about to be replaced is kept as a backup."""
         self.kept: dict[Path, Path] = {}
         self.data_files: list[Path] = []
-        """Those that were written beside a model."""
+        """The external data files that were written beside a model."""
         self._scratch: list[Path] = []
         self._moves: list[tuple[Path, Path, Path | None]] = []
         self._judged: set[Path] = set()
 
     def unused_name(self, beside: Path, suffix: str = ".partial") -> Path:
-        """A name that nobody would take for a model. Its file goes when the transaction ends."""
+        """A hidden scratch name in the same folder. Its file is removed when the transaction ends."""
         self._scratch.append(beside.with_name(f"{SCRATCH_PREFIX}{secrets.token_hex(6)}{suffix}"))
         return self._scratch[-1]
 
     def stage(self, like: Path) -> Path:
-        """An empty scratch file beside `like`, that is closed to whoever may not read that one."""
+        """Create an empty scratch file beside `like`. It is private if `like` exists, since that may be private."""
         staged = self.unused_name(like)
         staged.touch(0o600 if like.exists() else 0o666, exist_ok=False)
         return staged
@@ -69,8 +69,8 @@ class Transaction:
         return name
 
     def close(self, undo: bool) -> None:
-        # Backwards, so that an undo passes through the same whole states as the writing did.
-        # If it fails, the scratch files stay: they hold the earlier contents.
+        # Undo the moves last first, so that the files are consistent after every step.
+        # If an undo fails, the scratch files stay, since they hold the earlier contents.
         for staged, path, earlier in reversed(self._moves if undo else ()):
             if not os.path.lexists(staged):
                 os.replace(earlier, path) if earlier else path.unlink()
@@ -101,7 +101,7 @@ def transaction() -> Iterator[Transaction]:
 
 
 class _Stops:
-    """A signal that would end the process unwinds the block first, and is then delivered as it was meant."""
+    """Holds back a stop signal until the block has cleaned up, and then delivers it."""
 
     def __enter__(self) -> "_Stops":
         self.must_wait = False
@@ -131,7 +131,7 @@ class _Stops:
 
 @contextmanager
 def writing(path: Path) -> Iterator[Transaction]:
-    """A transaction whose failures are told as those of `path`."""
+    """A transaction that turns an OSError into "cannot write `path`"."""
     check_writable(path)
     try:
         with transaction() as files:
@@ -150,7 +150,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def copy_permissions(source: Path, target: Path) -> None:
-    """The mode, and the owner and group as far as this user may give them. Nothing, if there is no `source`."""
+    """Copy the mode, and the owner and group where allowed. Does nothing if `source` does not exist."""
     if not source.exists():
         return
     status = source.stat()
@@ -167,7 +167,7 @@ def numbered(path: Path, suffix: str) -> Iterator[Path]:
 
 
 def utf8_name(path: Path) -> str:
-    """For libraries that take only UTF-8. Linux allows other names, and gives each open folder one that is plain."""
+    """A UTF-8 name for a path, for libraries that need one. On Linux, /proc can stand in for the folder's name."""
     if _is_utf8(str(path)):
         return str(path)
     with suppress(OSError):

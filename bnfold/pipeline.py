@@ -43,7 +43,7 @@ class FoldResult(Generic[Result]):
 
 
 def files_read(model: Any, inputs: Any = None) -> list[Path]:
-    """What a run reads beside the model's own file, by real paths."""
+    """The real paths of the other files that a run reads: input data and external weights."""
     found = [inputs] if isinstance(inputs, str | os.PathLike) else []
     if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() not in TORCH_SUFFIXES:
         from bnfold.onnx.files.reading import data_files_of
@@ -96,7 +96,7 @@ def _with_timings(report: Report, folded: Folded, running: RunOptions) -> Report
 
 
 def is_torch(model: Any) -> bool:
-    # Whoever holds a PyTorch model has imported torch already.
+    # Do not import torch, which is slow. If it is not imported yet, the model cannot be a PyTorch one.
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(model, torch.nn.Module | torch.export.ExportedProgram)
 

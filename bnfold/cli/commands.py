@@ -47,11 +47,11 @@ def run(arguments: Sequence[str]) -> int:
             print_error(f"there is no command or file '{arguments[0]}'. Did you mean: bnfold {meant[0]}")
             return CANNOT_DO
         arguments = ["fold", *arguments]
-    # A polite kill or a hang-up unwinds like Ctrl-C, so that temporary files are removed. nohup still holds.
+    # Treat SIGTERM and SIGHUP like Ctrl-C, so that temporary files are removed. Ignored signals (nohup) stay so.
     for number in STOP_SIGNALS:
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
-    gc.set_threshold(100_000)  # by default it spends an eighth of a deep model's time on objects that stay alive
+    gc.set_threshold(100_000)  # collect garbage rarely: by default it takes an eighth of a deep model's time
     try:
         return int(bnfold.main(arguments, "bnfold", standalone_mode=False))
     except click.ClickException as error:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def is_another_model(path: Path, successor: Path, reshaped: bool) -> bool:
-    """An earlier output has the new one's structure. So has a twin of the source, unless the fold `reshaped` it."""
+    """Compare structures if the fold changed the structure (`reshaped`). If not, only equal bytes are proof."""
     if reshaped or path.suffix.lower() == ".safetensors":  # a checkpoint's structure includes bnfold's metadata keys
         try:
             return _structure(path, path) != _structure(successor, path)
@@ -19,7 +19,7 @@ def is_another_model(path: Path, successor: Path, reshaped: bool) -> bool:
 
 
 def _structure(file: Path, named: Path) -> object:
-    """What retraining leaves as it is. The suffix of `named` tells the format."""
+    """A model's operators, names and shapes, without its numbers. The suffix of `named` tells the format."""
     if named.suffix.lower() == ".safetensors":
         with file.open("rb") as stream:
             size = int.from_bytes(stream.read(8), "little")

@@ -16,7 +16,7 @@ PATH = click.Path(path_type=Path, readable=False)
 
 
 def parse_shape(text: str) -> NamedShape:
-    """The name ends at the last colon, since names can hold colons and sizes cannot."""
+    """Parse [NAME:]SHAPE. The name ends at the last colon, since names can hold colons."""
     name, _, sizes = text.rpartition(":")
     parts = re.split(r"\s*[,xX×]\s*|\s+", sizes.strip().strip("[]()").strip().removesuffix(","))
     if not all(part.isdecimal() and len(part) < 10 and int(part) > 0 for part in parts):
@@ -25,7 +25,7 @@ def parse_shape(text: str) -> NamedShape:
 
 
 def output_file(_context: click.Context, _parameter: click.Parameter, text: str | None) -> Path | None:
-    """`Path` would drop the slash that says that a folder is meant."""
+    """Refuse a name that means a folder. Checked on the text, since `Path` drops a trailing slash."""
     if text is not None and (text == "-" or not os.path.basename(text)):
         raise click.BadParameter(f"{text!r} is not the name of a file. Give one, as in folded.onnx")
     return None if text is None else Path(text)

@@ -80,7 +80,7 @@ def fold(model: str, out: Path | None, output: Path | None, **given: Any) -> int
                 code = 1
     written = target if not code else None
     with transaction() as files:  # it ends after the result is printed, since that can fail too
-        # A bare OUT may come from a shell's wildcard, and a factory may have read any file.
+        # Back up another model found at OUT: a bare OUT may come from a wildcard, and a factory may have read it.
         if report and written and (out or not os.path.exists(model)) and not is_same_file(written, Path(model)):
             reshaped = any(count.before != count.after for count in (report.batch_norms, report.operators))
             files.worth_keeping = lambda path, new: path == written and is_another_model(path, new, reshaped)
@@ -116,7 +116,7 @@ def _strict_findings(report: Report) -> tuple[Finding, ...]:
     return tuple(
         Finding(code="batch-norm-remains", layer=layer.name, message=f"stays ({layer.reason})", remedy=remedy)
         for layer in report.kept
-        if layer.category == "batch-norm" and "+" not in layer.kind  # "Mul+Add" is what every target can run
+        if layer.category == "batch-norm" and "+" not in layer.kind  # every target can run "Mul+Add"
     )
 
 

@@ -29,7 +29,7 @@ class Opened:
 
     @property
     def has_example(self) -> bool:
-        """Only a PyTorch module can lack one."""
+        """Whether there is an example input, or none is needed. Only a PyTorch module needs one."""
         return self.args is not None or self.kwargs is not None or not hasattr(self.model, "forward")
 
     def require_example(self) -> None:

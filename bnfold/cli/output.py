@@ -58,7 +58,7 @@ _QUIET_SECONDS = 10
 
 
 def _slow_steps_logged(first_step: str) -> Iterator[Progress]:
-    """For a log: a step is named once it has run long enough for somebody to wonder."""
+    """Progress for a log file: print a step's name only once it has run for `_QUIET_SECONDS`."""
     from threading import Timer
 
     timers: list[Timer] = []

@@ -15,7 +15,7 @@ _LEADING = re.compile(r"((?:^|[\r\n])(?:[^\S\r\n]|\x1b\[[\d;]*m)*:):")
 
 
 class _Guarded:
-    """It sees lines after they are wrapped, and whatever libraries print. Its escapes are valid in JSON too."""
+    """A stream that escapes CI commands in all that is written, by libraries too. The escapes are valid JSON."""
 
     def __init__(self, stream: TextIO, annotates: bool, tells_failure: bool) -> None:
         if isinstance(stream, io.TextIOWrapper):
@@ -31,10 +31,10 @@ class _Guarded:
             self._stream.write(safe if self._annotates else _LEADING.sub(r"\1\\u003a", safe))
             self._stream.flush()
         except OSError as error:
-            # Python would try the rest of its buffer again at exit, and change the exit status.
+            # Point the stream at /dev/null, or Python would flush it again at exit and change the exit status.
             with open(os.devnull, "w") as nowhere:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
-            if self._tells_failure and not isinstance(error, BrokenPipeError):  # `| head` has what it wanted
+            if self._tells_failure and not isinstance(error, BrokenPipeError):  # as with `| head`
                 raise
         return len(text)
 

@@ -22,7 +22,7 @@ MergeFilter = Callable[[Merge], bool]
 @dataclass(frozen=True, slots=True)
 class PlanOptions:
     can_merge: MergeFilter | None = None
-    """None merges nothing. It is asked before the graph changes, and a merge that it accepts is made."""
+    """Asked before each merge changes the graph. An accepted merge is always made. None turns merging off."""
     norm_affine: bool = False
     """Also fold the γ and β of norms without frozen statistics, and drop the biases that such norms cancel."""
 
@@ -84,7 +84,7 @@ class _Planner:
         return self.plan
 
     def _true_blockers(self, sites: list[Node], op: Affine) -> dict[str, Blocked]:
-        """What blocks a norm. A negative γ is blamed only if the norm would fold with a positive one."""
+        """The reasons to report for a kept norm. A negative γ is named only if a positive one would fold."""
         found = self.blockers[sites[0]]
         if all(blocked.reason is not Reason.NEGATIVE_SCALE for blocked in found.values()):
             return found

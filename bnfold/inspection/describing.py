@@ -25,7 +25,7 @@ def find_norms(steps: Steps, read_operator: Callable[[Step], Norm | None]) -> li
 
 
 def _complete(steps: Steps, norm: Norm, step: Step) -> None:
-    """Follow a normalised value through the reshape that undoes a grouping, and through γ and β."""
+    """Add to a norm what follows it: the reshape that makes it a GroupNorm, and its γ and β."""
     value = step.output
     while (after := steps.only_reader(value)) is not None:
         if after.does is Does.RESHAPE:
@@ -72,7 +72,7 @@ def _kind(axes: tuple[int, ...], rank: int | None, centred: bool) -> NormKind:
 
 
 def _settle_by_gamma(norm: Norm, rank: int | None) -> None:
-    """Both can average over the same axes. A LayerNorm's γ lies along them, and an InstanceNorm's across."""
+    """Tell a LayerNorm from an InstanceNorm: a LayerNorm's γ varies along the averaged axes."""
     if rank and norm.axes and (varying := {axis % rank for axis in varying_axes(norm.parameters[0])}):
         norm.kind = "InstanceNorm" if varying.isdisjoint(norm.axes) else "LayerNorm"
 
@@ -105,7 +105,7 @@ def _ungroup(steps: Steps, norm: Norm, back: Step) -> bool:
 
 
 def _redundant_bias(steps: Steps, norm: Norm) -> str | None:
-    """A bias is redundant before a norm that subtracts a mean of each channel's own."""
+    """The layer before the norm, if the norm cancels its bias by subtracting each channel's mean."""
     layer, rank = steps.producers.get(norm.source), steps.rank(norm.source)
     if norm.kind not in ("BatchNorm", "InstanceNorm") or layer is None or layer.does is not Does.BIASED_LAYER:
         return None

@@ -12,20 +12,20 @@ from bnfold.report.types import Finding
 from bnfold.report.weights import WeightRange
 
 WARM = 0.01
-"""The share of the starting value that may remain."""
+"""Statistics count as warm once less than this share of their starting value remains."""
 KERAS_MOMENTUM = 0.5
 DEAD_SHARE = 0.9
-"""Weight decay kills a third of the channels in some layers of a healthy ResNet-50."""
+"""The share of dead channels that earns a warning. A healthy ResNet-50 has layers where a third are dead."""
 _DEAD_SCALE = 1e-6
 _DEAD_VARIANCE = 1e-5
-"""As a share of ε, which then drowns the input."""
+"""A channel is dead if its variance is under this share of ε."""
 DRIFTED_SHARE = 0.5
 DRIFT_DEVIATIONS = 1.0
 DRIFT_FACTOR = 2.0
 FEW_SAMPLES = 8
-"""Fewer vary much less than a whole data set does, so a narrow spread must be twice as far off."""
+"""With fewer samples than this, a spread must be twice as narrow to count as drift: few samples vary less."""
 FEWEST_VALUES = 32
-"""For each channel. Statistics measured on fewer are mostly noise."""
+"""The fewest values per channel to compare with. Statistics measured on fewer are mostly noise."""
 WIDE_SPREAD = 8
 WIDENED_BY = 2
 
@@ -116,7 +116,7 @@ def _judge_statistics(norm: Norm, stored: Stored) -> Iterator[_Problem]:
 
 
 def _batches_if_cold(stored: Stored) -> int | None:
-    """A variance that starts at 1 cannot be under (1 - momentum) ** k after k batches."""
+    """The number of batches seen, if too few. After k batches a variance is at least (1 - momentum) ** k."""
     if stored.momentum is None or not 0 < stored.momentum < 1:
         return None
     decay, lowest = 1 - stored.momentum, float(stored.variance.min())
@@ -124,7 +124,7 @@ def _batches_if_cold(stored: Stored) -> int | None:
         # A lower variance shows that the count began after the statistics did, as in fine-tuning.
         remaining = decay**stored.batches
         return stored.batches if remaining > WARM and lowest >= 0.99 * remaining else None
-    # Without a count, channels whose input did not vary give it away: they lie exactly on that bound.
+    # With no stored count, infer it from channels whose input never varied: they lie exactly on that bound.
     if not WARM < lowest < 1 or np.count_nonzero(stored.variance == lowest) < min(2, stored.variance.size):
         return None
     batches = round(math.log(lowest) / math.log(decay))

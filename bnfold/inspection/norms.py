@@ -70,7 +70,7 @@ class Norm:
     stored: Stored | None = None
     is_training: bool = False
     is_arithmetic: bool = False
-    """A frozen BatchNorm that runs as Mul and Add. No operator shows its statistics at work."""
+    """Whether it is a frozen BatchNorm that runs as Mul and Add, so that its input cannot be measured."""
     source: Hashable = None
     """The value that it normalises."""
     aliases: Sequence[str] = ()
@@ -84,7 +84,7 @@ def batch_axes(rank: int | None, channel_axis: int = 1) -> tuple[int, ...] | Non
 
 
 def axes_from(first: int, rank: int | None) -> tuple[int, ...] | None:
-    """`first` and all after it. Without a rank they can be told only if they count from the end."""
+    """The axes from `first` on. None if the rank is unknown and `first` does not count from the end."""
     if not rank:
         return tuple(range(first, 0)) if first < 0 else None
     return tuple(range(first % rank, rank))

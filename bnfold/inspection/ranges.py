@@ -11,7 +11,7 @@ from bnfold.report.weights import ChannelRanges, WeightRange
 def weight_ranges(plan: Plan) -> list[WeightRange]:
     """For each layer whose weights the plan rescales, in running order. Call it before the plan is applied."""
     pairs = [(node, node) for node in plan.edited if isinstance(node.op, Layer) and node.op.rescaled]
-    for merge in plan.merges:  # a merged layer is held against its largest branch
+    for merge in plan.merges:  # compare a merged layer with its largest branch
         pairs += [(branch, merge.layer) for branch in merge.replaced if branch.source is merge.layer.source]
     found: dict[str, WeightRange] = {}
     for old, new in sorted(pairs, key=lambda pair: pair[1].order):

@@ -30,7 +30,7 @@ class Survey:
     norms: Sequence[Norm]
     framework: Literal["onnx", "torch"]
     report: Report | None = None
-    """Of a fold that was planned and not verified. None where the model could not be run."""
+    """The report of a planned, unverified fold. None if the model could not be run."""
     ranges: Sequence[WeightRange] = ()
     mode_findings: Sequence[Finding] = ()
     protected: frozenset[str] = frozenset()

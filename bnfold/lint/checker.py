@@ -60,7 +60,7 @@ def _follow_models(source: Source, project: Project) -> list[Mistake]:
 
 
 def _certain_mistakes(project: Project, path: str) -> dict[tuple[str, int, int], Mistake]:
-    """The first at each place, of those that do not depend on further callers."""
+    """A file's mistakes by place, leaving out those that depend on who calls the code."""
     source = project.try_read(path)
     mistakes = _follow_models(source, project) if source else []
     return {_place(mistake.site): mistake for mistake in reversed(mistakes) if not mistake.unless_callers_of}
@@ -71,7 +71,7 @@ def _place(site: Site) -> tuple[str, int, int]:
 
 
 def _finding(mistake: Mistake, codes_by_path: dict[str, frozenset[str]]) -> Finding | None:
-    """A call inside a file that is not being checked is reported where a checked file leads to it."""
+    """Turn a mistake into a finding. One in an unchecked file is reported at the checked call that leads to it."""
     from bnfold.lint.suppression import is_suppressed
 
     sites = [mistake.site, *reversed(mistake.callers)]

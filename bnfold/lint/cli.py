@@ -90,7 +90,7 @@ def _room_for_user_code() -> Iterator[None]:
 
 
 def _shown(path: str, arguments: list[str]) -> str:
-    """A path is absolute only if the user spelled it so."""
+    """The path to print: relative, unless the user gave it as absolute."""
     if any(os.path.isabs(argument) and path.startswith(os.path.normpath(argument)) for argument in arguments):
         return path
     return os.path.relpath(path)

@@ -29,7 +29,7 @@ _TIMING = re.compile(r"%?(time|timeit|prun)[ \t]+(?:-[qoc]*[nrpslTDv][ \t]*[\w.]
 
 
 def as_python(text: str) -> list[str]:
-    """No lines, for a cell in another language."""
+    """The cell's lines as plain Python. Empty for a cell in another language."""
     text = re.sub(r"\r\n?", "\n", text)
     if _parses(text):
         return text.split("\n")

@@ -38,7 +38,7 @@ def _code_cells(path: str, data: bytes) -> list[tuple[int, str]]:
 
 
 def _language(metadata: dict[str, Any]) -> Any:
-    """Each of these fields is optional. Any name can be a Python kernel's, since environments name their own."""
+    """The notebook's language. An unknown kernel counts as Python, since environments name their own kernels."""
     kernel, info = metadata.get("kernelspec") or {}, metadata.get("language_info") or {}
     by_name = _OTHER_KERNELS.fullmatch(kernel.get("name") or "")
     return kernel.get("language") or info.get("name") or (by_name[0] if by_name else "python")

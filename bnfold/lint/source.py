@@ -25,7 +25,7 @@ class Source:
         self.path = path
         self.text = text
         self.origins = origins
-        self.errors: list[LintError] = []  # Of the cells that were left out.
+        self.errors: list[LintError] = []  # Why some cells were left out.
         self.tree = self._parse()
         self._mentions: dict[str, bool] = {}
 
@@ -34,7 +34,7 @@ class Source:
         return self.text.split("\n")
 
     def mentions(self, pattern: str) -> bool:
-        """Remembered, since a rule asks again for each call in the file."""
+        """Whether the text matches a pattern. Cached, since a rule asks again for each call in the file."""
         if pattern not in self._mentions:
             self._mentions[pattern] = re.search(pattern, self.text) is not None
         return self._mentions[pattern]

@@ -72,7 +72,7 @@ def words(name: str) -> Words:
 
 @lru_cache(maxsize=8192)
 def is_model_name(name: str) -> bool:
-    """Not `model_path` or `build_model`, which only speak of one."""
+    """Whether a name suggests a model. `model_path` and `build_model` do not."""
     found = words(name)
     return bool(found & MODEL) and found.isdisjoint(SCORING | BUILDING | _ABOUT_A_MODEL)
 

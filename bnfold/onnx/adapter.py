@@ -112,7 +112,7 @@ def bench(first: Any, second: Any, options: RunOptions, _calls: GivenCalls) -> l
 
 
 def _checked(given: Any) -> Model:
-    """A model that is within bnfold's limits, so that the runtime may be given it."""
+    """Open a model to run it, after checking that it is within bnfold's limits."""
     source = Source(given)
     Workspace(source.open(), FoldOptions())
     return _runnable(source)
@@ -123,5 +123,5 @@ def _runnable(source: Source) -> Model:
 
 
 def _census(work: Workspace) -> Counter[str]:
-    """The operators that run on activations."""
+    """Count the operators by kind, leaving out those that only compute constants."""
     return Counter(node.kind for c, node in work.nodes() if node.outputs and not c.is_constant(node.outputs[0]))

@@ -89,5 +89,5 @@ def _render(inspection: Inspection, findings: Sequence[Finding], report: Report 
 
 
 def _visible(value: Any) -> Any:
-    """Escaping leaves control characters in, and those can reorder or hide the text around them."""
+    """Spell out control characters. HTML escaping keeps them, and they can reorder or hide text."""
     return plain(value).plain if type(value) is str and not value.isprintable() else value

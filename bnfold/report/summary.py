@@ -1,4 +1,4 @@
-"""Tell a plan as a report."""
+"""Turn a plan into a report."""
 
 from collections import defaultdict
 from collections.abc import Container

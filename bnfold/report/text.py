@@ -19,7 +19,7 @@ _VERDICTS = {
 
 
 def plain(text: object, style: str = "") -> Text:
-    """No markup, and control characters spelled out."""
+    """Text that is safe to print: never read as markup, and with control characters spelled out."""
     shown = (ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cf", "Cs", "Zl", "Zp") else c for c in str(text))
     return Text("".join(shown), style)
 
@@ -109,7 +109,7 @@ def print_timings(console: Console, timings: Sequence[Timing]) -> None:
 
 
 def grouped_findings(findings: Sequence[Finding]) -> dict[tuple[str, str, str], list[Finding]]:
-    """By severity, code and remedy."""
+    """Group findings by severity, code and remedy."""
     groups: dict[tuple[str, str, str], list[Finding]] = defaultdict(list)
     for finding in findings:
         groups[finding.severity, finding.code, finding.remedy].append(finding)

@@ -71,7 +71,7 @@ class TensorError(_Record):
 
     name: str
     error: float | None
-    """None where no number says it: NaN, or another shape or type."""
+    """None if the difference is not a number: a NaN, or another shape or type."""
     tolerance: float
     is_output: bool
     fold: str | None
@@ -99,7 +99,7 @@ class Timing(_Record):
     after_ms: float
     speedup: float
     interval: tuple[float, float]
-    """95% confidence."""
+    """The 95% confidence interval of the speedup."""
     verdict: Literal["faster", "slower", "no measurable change"]
     before_runs_ms: tuple[float, ...]
     after_runs_ms: tuple[float, ...]
@@ -131,7 +131,7 @@ class NormLayer(_Record):
     spelling: str
     """The operator or class, or "written out"."""
     axes: tuple[int, ...] | None
-    """Those that it averages over. Negative, or None, where the input's rank is not known."""
+    """The axes that it averages over. Negative, or None, if the input's rank is not known."""
     groups: int | None
     statistics: Literal["frozen", "input"]
     trainable: int

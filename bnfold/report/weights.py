@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class ChannelRanges(NamedTuple):
-    """Over the output channels, each taken at its largest absolute weight. Channels of all zeros do not count."""
+    """The range of the output channels' largest absolute weights. Channels of all zeros do not count."""
 
     smallest: float
     median: float

@@ -11,9 +11,9 @@ from bnfold.report.types import TensorError, Verification
 from bnfold.verification.measure import Measurement, Tolerance, severity
 
 _STEPWISE_STRICTNESS = 4
-_MOST_TIPPED = 0.1  # of an output's labels, for the rest to count as evidence
+_MOST_TIPPED = 0.1  # the share of an output's labels that may flip, for the rest to count as evidence
 MAX_DRIFT = 10
-"""In tolerances. A fold that is further off fails, even if rounding is the cause."""
+"""The largest error allowed, as a multiple of the tolerance, even if rounding is the cause."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,14 +33,14 @@ class Probe:
     required: bool = True
     """Whether a pass needs it to agree on at least one input, even behind a tipped decision."""
     repeats: str | None = None
-    """The probe that this is another look at. It is not counted twice."""
+    """The probe that this one checks again in another way, so that it is not counted twice."""
     reads: tuple[str, ...] = ()
     """A decision's inputs. It is excused only if they agree part by part."""
     is_fixed: bool = False
-    """Not computed from the inputs' values, like a shape, so it is evidence even if it is constant."""
+    """Whether it is independent of the inputs' values, as a shape is. It then counts as evidence though constant."""
 
     def for_one_step(self) -> "Probe":
-        """With a smaller tolerance, for a run in which no rounding has added up."""
+        """The same probe with a smaller tolerance, for a run in which rounding has not accumulated."""
         return replace(self, precision=replace(self.precision, rtol=self.precision.rtol / _STEPWISE_STRICTNESS))
 
 
@@ -49,7 +49,7 @@ def could_not_check(why: str) -> Verification:
 
 
 class Comparison:
-    """Feed it one input's tensors at a time. `probes` come in the order they are computed."""
+    """Collects the errors of two models, one input at a time. `probes` come in the order they are computed."""
 
     def __init__(
         self,
@@ -131,7 +131,7 @@ class Comparison:
         exact: Mapping[str, Array],
         by_parts: bool,
     ) -> tuple[Measurement, Measurement]:
-        """As a whole, and with its parts."""
+        """Measure a tensor twice: as a whole, and part by part."""
         tolerance, result = self._tolerance(probe), actual.get(probe.name)
         reference, other = expected[probe.name], exact.get(probe.name)
         whole = tolerance.whole(reference, result)
@@ -172,7 +172,7 @@ class Comparison:
         return probe is not None and self._tolerance(probe).agrees_in_evidence(expected[name], actual.get(name))
 
     def vouch(self, output: str) -> None:
-        """Both models compute this output in the same way, from tensors that can stand in for it."""
+        """Count an output as proven, since both models compute it alike from tensors that agree."""
         self._vouched[output] = None
 
     def result(self, notes: Sequence[str] = ()) -> Verification:

@@ -37,9 +37,9 @@ class Tolerance:
     precision: Precision
     rtol: float
     atol: float | None = None
-    """The user's own."""
+    """The absolute tolerance that the user gave, if any."""
     is_linear: bool = False
-    """A fold's own result is linear in its input, so no absolute allowance hides a small tensor there."""
+    """Whether the tensor is a fold's direct result. Its error scales with it, so it gets no absolute allowance."""
 
     def whole(self, expected: Array, actual: Array | None) -> Measurement:
         if actual is None:
@@ -61,7 +61,7 @@ class Tolerance:
         return Measurement(gap / unit, tolerance, problem, magnitude < (_FAINT if self.atol is None else 1) * atol)
 
     def parts(self, whole: Measurement, expected: Array, actual: Array, exact: Array | None = None) -> Measurement:
-        """`whole`, unless that passed and a quiet part does not."""
+        """Return `whole`, unless the tensor passes as a whole and one of its small-valued parts fails."""
         if whole.problem or not whole.error or not whole.tolerance:
             return whole
         atol = max(_ATOL_STEPS * self.precision.eps, FLOAT64.rtol) if self.atol is None else self.atol
@@ -93,7 +93,7 @@ class Tolerance:
 
 
 def severity(error: float | None, tolerance: float) -> float:
-    """An error in tolerances."""
+    """An error as a multiple of its tolerance."""
     if error is None:
         return math.inf
     return error / tolerance if tolerance else math.inf if error else 0.0

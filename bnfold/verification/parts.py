@@ -1,4 +1,4 @@
-"""Judge the quiet parts of a tensor, which its largest value says nothing about.
+"""Check the parts of a tensor whose values are small, where a tolerance set by its largest value hides errors.
 
 A part is a slice along one axis, as scores are beside boxes, or all that lies under a gap in the magnitudes, as logits
 do beside a mask. Values also come near zero by chance, with the rounding error of their larger neighbours, so a part
@@ -73,7 +73,7 @@ def _slice_maxima(array: Array, axis: int | None) -> Array:
 
 
 def _ceilings(sizes: Array) -> list[float]:
-    """The value under each gap, from the top. By chance, n values lie r times under the next with odds of r ** -n."""
+    """The value below each large gap in the sorted sizes. n values lie r times lower by chance with odds r ** -n."""
     values = np.unique(sizes)
     values = values[values > 0]
     under = np.flatnonzero(values[:-1] < values[1:] / _GAP)

@@ -8,7 +8,7 @@ import numpy as np
 from bnfold.report.types import Timing
 
 BUDGET_SECONDS = 2.0
-"""For all settings of one model together."""
+"""The time to spend on one model, over all runtime settings."""
 MIN_ROUNDS = 7
 MAX_ROUNDS = 200
 _SHORTEST_SAMPLE = 1e-3  # quicker calls are repeated, to rise above the clock's own noise
@@ -32,7 +32,7 @@ def time_pair(before: Run, after: Run, setting: str, seconds: float = BUDGET_SEC
 
 
 def time_alone(run: Run) -> list[float]:
-    """For models too large to load side by side."""
+    """Time one callable by itself, for models too large to load side by side."""
     repeats = _warm_up(run)
     return [_seconds(run, repeats) for _ in range(MIN_ROUNDS)]
 

@@ -70,7 +70,7 @@ def _attribute_of_thing(machine: Machine, thing: Thing, name: str, site: Site) -
 
 
 def _training_flag(machine: Machine, model: Thing) -> Value:
-    """Code that saves and restores the mode is followed as if it had found train mode, unless eval is certain."""
+    """The value of `model.training`: True unless eval mode is certain, so that restoring it restores train mode."""
     kinds = machine.modes.kinds(model)
     if Mode.EVAL in kinds and len(kinds) > 1:
         effects.lose_track(machine, [model])

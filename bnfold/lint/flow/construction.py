@@ -34,7 +34,7 @@ def construct(machine: Machine, cls: Class, call: Call) -> Thing:
 
 
 def _only_drops_at_rate_zero(model: Thing, cls: Class) -> bool:
-    """As graph layers do, with `F.dropout(x, self.rate, self.training)` and a rate that defaults to 0."""
+    """Whether the only dropout has rate 0, as `F.dropout(x, self.rate, self.training)` often does by default."""
     reads = [line for known in cls.lineage for line in _mode_reads(known.node, known.scope.source)]
     rates = [re.search(r"dropout\(.*?, *(?:p *= *)?self\.(\w+) *,", line) for line in reads]
     values = [model.attributes.get(rate[1]) if rate else None for rate in rates]
@@ -42,7 +42,7 @@ def _only_drops_at_rate_zero(model: Thing, cls: Class) -> bool:
 
 
 def _drop_unused_layers(model: Thing, cls: Class) -> None:
-    """A dropout layer often stays in `__init__` after its use has been deleted or commented out."""
+    """Forget layers that `__init__` builds and nothing uses. Dropout often stays after its use is deleted."""
     layers = {name: part for name, part in model.attributes.items() if part in model.parts}
     risky = {name: part for name, part in layers.items() if isinstance(part, Thing) and part.risk is Risk.KNOWN}
     if not risky or not all(base.endswith("Module") for base in cls.foreign_bases):
@@ -104,7 +104,7 @@ def _makes_layers(cls: Class) -> bool:
 
 @lru_cache(maxsize=1024)
 def _mode_reads(node: ast.ClassDef, source: Source) -> list[str]:
-    """Reads that only save the mode, or only guard gradient checkpointing, change no result."""
+    """The reads of the mode that affect results. Saving it, or guarding gradient checkpointing, does not."""
     lines = [line.partition("#")[0] for line in source.text_of(node).split("\n") if "self.training" in line]
     harmless = re.compile(r"checkpoint|^\s*[\w.]+\s*=\s*self\.training\s*$|self\.training\s*=[^=]")
     return [line for line in lines if re.search(r"self\.training\b", line) and not harmless.search(line)]

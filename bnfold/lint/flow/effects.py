@@ -38,7 +38,7 @@ def new_module(machine: Machine, site: Site, risk: Risk, parts: list[Thing]) -> 
 
 
 def adopt(machine: Machine, owner: Thing, part: Thing) -> None:
-    """Joining a module does not change a part's mode."""
+    """Make `part` a part of `owner`. The part keeps the mode that it had."""
     before = machine.modes.of(part)
     owner.adopt(part)
     if machine.modes.of(part) != before:

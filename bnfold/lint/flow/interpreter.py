@@ -123,7 +123,7 @@ def _run_class(machine: Machine, cls: Class) -> None:
 
 
 def _leaves_the_mode_to_its_owner(cls: Class) -> bool:
-    """As a module does, unless its own methods switch modes, load weights, train or export."""
+    """Whether others set this class's mode. So for a module, unless it switches modes, loads, trains or exports."""
     bases = [last_name(base) for base in cls.node.bases]
     is_module = "forward" in cls.methods or any(base.endswith(("Module", "PreTrainedModel")) for base in bases)
     if not bases or not is_module or drives_a_model(cls.node):

@@ -147,7 +147,7 @@ def _copy(machine: Machine, original: Value, call: Call) -> Value:
 
 
 def call_unseen(machine: Machine, name: str, call: Call) -> Value:
-    """All that is known of the callee is its name."""
+    """Guess what a call does when only the callee's name is known."""
     if name in _WRAPPERS and call.positional:
         return call.positional[0]
     found, tags = words(name), tags_of(call.values)
@@ -225,5 +225,5 @@ def _guess_result(machine: Machine, name: str, models: list[Thing], call: Call) 
 
 
 def _builds_plain_model(name: str) -> bool:
-    """`load(...)`, perceptual metrics and detectors' front ends take `pretrained=` too, and call `eval()` inside."""
+    """Whether `pretrained=` gives a model in train mode. Loaders, metrics and detector wrappers call `eval()`."""
     return not words(name) & (LOADING | {"lpips", "loss", "metric", "transforms", "detector", "yolo", "attempt"})

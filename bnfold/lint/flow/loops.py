@@ -43,7 +43,7 @@ def run_loop(machine: Machine, node: AnyLoop) -> None:
 
 
 def _worth_unrolling(machine: Machine, items: Items) -> bool:
-    """As in `for phase in ("train", "val")`."""
+    """Whether to run a loop item by item, as for `for phase in ("train", "val")`."""
     is_short = items.exact and items.keys is None and 0 < len(items.values) <= _MAX_UNROLLED
     return is_short and not machine.tired and not machine.building
 
@@ -68,7 +68,7 @@ def _pass(machine: Machine, node: AnyLoop, value: Value) -> None:
 
 
 def holds_on_last_pass(machine: Machine, test: ast.expr) -> bool:
-    """As `epoch == epochs - 1` does in `for epoch in range(epochs)`."""
+    """Whether a test is true on a loop's last pass, as `epoch == epochs - 1` is in `range(epochs)`."""
     loop = machine.loops[-1] if machine.loops else None
     if not (loop and isinstance(loop.over, ast.Call) and loop.over.args and last_name(loop.over) == "range"):
         return False

@@ -39,7 +39,7 @@ LOST = Setting(Mode.LOST, None)
 
 
 class Modes:
-    """Immutable, so a branch keeps its starting state for free. A model with no entry follows its owner."""
+    """The possible modes of each model. Immutable, so branches can share it. One with no entry has its owner's."""
 
     def __init__(self, table: dict[Thing, Possible]) -> None:
         self._table = table
@@ -100,7 +100,7 @@ class Modes:
         return Modes({**self._table, **narrowed}) if narrowed else self
 
     def without_guards(self) -> Modes:
-        """A condition may come out differently on the next pass of a loop."""
+        """Forget which conditions led to each mode, since they may differ on a loop's next pass."""
         if not any(any(possible.values()) for possible in self._table.values()):
             return self
         return Modes({model: dict.fromkeys(possible, NO_GUARDS) for model, possible in self._table.items()})
@@ -108,7 +108,7 @@ class Modes:
     def join(
         self, other: Modes, condition: str | None = None, born: tuple[set[Thing], set[Thing]] | None = None
     ) -> Modes:
-        """Either state. This one holds where `condition` is true. `born` has the models that only each side has."""
+        """Join two states. This one holds where `condition` is true. `born` has the models new on each side."""
         if other is self:
             return self
         table = {}

@@ -182,6 +182,6 @@ def is_module_class(machine: Machine, cls: Class) -> bool:
 
 
 def drives_a_model(node: ast.ClassDef) -> bool:
-    """Pipelines and their like may have a `forward`, but nobody calls `eval()` on them."""
+    """Whether a class runs a model without being one, as a pipeline does. Nobody calls `eval()` on those."""
     bases = [last_name(base) for base in node.bases]
     return "Module" not in bases and any(words(name) & DRIVERS for name in (node.name, *bases))

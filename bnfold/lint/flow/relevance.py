@@ -76,7 +76,7 @@ def worth_running(definitions: list[Function | Class], model_names: set[str]) ->
 
 
 def _is_zoo_factory(node: ast.stmt) -> bool:
-    """Like `resnet50(pretrained=False, **kwargs)`. It is still followed where the file calls it."""
+    """Whether a function only builds a model, like `resnet50(pretrained=False)`. It is run only where called."""
     if not isinstance(node, ast.FunctionDef) or not node.args.kwarg or not isinstance(node.body[-1], ast.Return):
         return False
     takes_weights = any(arg.arg in ("pretrained", "weights") for arg in [*node.args.args, *node.args.kwonlyargs])

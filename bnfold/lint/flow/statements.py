@@ -54,13 +54,13 @@ def _assign(machine: Machine, node: ast.Assign | ast.AnnAssign) -> None:
 
 
 def _names_a_held_out_result(target: ast.expr) -> bool:
-    """As in `val_loss = criterion(output[mask], labels)`. A bare `val` is as often a value."""
+    """Whether a name suggests a validation result, as `val_loss` does. A bare `val` may mean "value"."""
     found = words(last_name(target))
     return bool(found & HELD_OUT and found & RESULTS)
 
 
 def _fetches_held_out_batch(node: ast.Assign | ast.AnnAssign, value: Value) -> bool:
-    """As in `x, y = next(test_batches)`, after which nothing but the data says what the forward call is for."""
+    """Whether this takes a batch of validation or test data, as `x, y = next(test_batches)` does."""
     if not isinstance(node.value, ast.Call) or (isinstance(value, Thing) and (value.is_module or value.cls)):
         return False
     fetches = words(last_name(node.value)) & {"next", "batch", "tqdm"}

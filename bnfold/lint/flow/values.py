@@ -166,7 +166,7 @@ class Thing(Value):
         self.attributes: dict[str, Value] = {}
 
     def member(self, name: str) -> Value:
-        """The same unknown attribute is the same object each time."""
+        """The value of an attribute. An unknown one gets a new object, which is reused from then on."""
         if name not in self.attributes:
             child = self.attributes[name] = Thing(self.tags)
             child.name, child.parent, child.argument_of = name, self, self.argument_of
@@ -180,7 +180,7 @@ class Thing(Value):
         part.belong_to(self)
 
     def belong_to(self, owner: Thing) -> None:
-        """Objects may hold each other, but the chain of owners must end."""
+        """Set the owner, unless there is one already or that would make a cycle."""
         if self.parent is None and self not in owner.with_owners():
             self.parent = owner
 

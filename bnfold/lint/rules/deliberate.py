@@ -22,7 +22,7 @@ def is_deliberate(event: Forward, trace: Trace, purpose: Words, evaluates: bool)
 
 
 def in_unit_test(event: Event) -> bool:
-    """Tests run fresh models to check shapes and plumbing."""
+    """Whether the call is in a unit test, where fresh models are run only to check shapes."""
     entry = event.functions[0] if event.functions else None
     if entry is None or not entry.name.startswith("test"):
         return False
@@ -52,7 +52,7 @@ def _is_explained(switch: Setting, trace: Trace) -> bool:
 
 
 def _asks_a_detector_for_losses(event: Forward) -> bool:
-    """Detectors only return their losses in train mode."""
+    """Whether the call asks a detector for its losses, which it returns only in train mode."""
     node, root = event.site.node, event.model.root
     takes_targets = isinstance(node, ast.Call) and len(node.args) == 2 and "targets" in words_in(node.args[1])
     return takes_targets and (root.cls is None or "detection" in root.family)

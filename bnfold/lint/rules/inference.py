@@ -83,7 +83,7 @@ class _Case:
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """One `eval()` mends all uses of a loaded model, but each evaluation of a model in training needs its own."""
+        """The key for reporting once: a loaded model needs one `eval()`, one in training needs it at each use."""
         if not self.in_training:
             return (self.root,)
         places = [function.node for function in self.event.functions if words(function.name) & names.EVALUATION]
@@ -116,7 +116,7 @@ class _Case:
         return may_be_model(root) and (self.pickled or bool(self.label & names.WHOLE_MODEL))
 
     def _comes_from_an_unseen_base(self) -> bool:
-        """A base class that makes the model may also set its mode before it calls this method."""
+        """Whether an unseen base class made the model, and so may have set its mode too."""
         owner = self.root.parent
         if not (self.unset and owner and owner.cls and self.root.origin is None):
             return False
@@ -150,7 +150,7 @@ class _Case:
         return bool(event.handed_over and trains_something and (self.in_training or not event.read_out))
 
     def _is_a_modules_own_method(self) -> bool:
-        """Its owner chooses the mode, unless the module trains itself."""
+        """Whether this is a module's own method. Its owner chooses the mode, unless it trains itself."""
         return bool(self.root.cls and self.unset and self.root.argument_of and not self.root.learns)
 
     def _is_wrapped(self) -> bool:

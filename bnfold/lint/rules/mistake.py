@@ -13,7 +13,7 @@ Text = Sequence[str | Site]
 
 
 class Mistake:
-    """A site in `text` is spelled out once it is known which file the finding is in."""
+    """A rule's result, before it becomes a finding. A `Site` in `text` is later written as a line number."""
 
     def __init__(self, code: str, site: Site, text: Text, callers: Sequence[Site] = ()) -> None:
         self.code = code

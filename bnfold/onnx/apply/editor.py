@@ -19,7 +19,7 @@ from bnfold.onnx.model.scope import OnnxNode, Scope, arrange, rename_shardings
 
 
 class ModelEditor:
-    """The scopes keep describing the model as it was, so that pending weights can still be computed from it."""
+    """Collects edits to a model. The scopes still describe the old model, which new weights are computed from."""
 
     def __init__(self, model: Model, root: Scope, constants: Constants, names: Names) -> None:
         self.model, self.constants, self.names = model, constants, names
@@ -32,7 +32,7 @@ class ModelEditor:
         self._has_listed_constants = any(constants.has(root, name) for name in root.inputs)
 
     def rely_on(self, scope: Scope, nodes: Iterable[OnnxNode]) -> None:
-        """Take out of the model's inputs what a fold assumed: these nodes' constants, and those behind their sizes."""
+        """Stop callers overriding what a fold relied on: these nodes' constants, and those that set their sizes."""
         if self._has_listed_constants:
             nodes = list(nodes)
             self._baked |= self.constants.sources(scope, (name for node in nodes for name in node.inputs))
@@ -109,7 +109,7 @@ class GraphEditor:
             self.dropped.add(name)
 
     def new_node(self, kind: str, inputs: Sequence[str], output: str, name: str, **attributes: Any) -> NodeProto:
-        """It must then be placed, with `replace` or `insert_after`."""
+        """Make a node. It must then be placed with `replace` or `insert_after`."""
         self._use(inputs)
         self.owner.added_operators += 1
         node: NodeProto = self.scope.graph.node.add(op_type=kind, input=inputs, output=[output], name=name or None)
@@ -117,7 +117,7 @@ class GraphEditor:
         return node
 
     def replace(self, nodes: Sequence[OnnxNode], new: Sequence[NodeProto] = ()) -> None:
-        """`new` runs where the last of `nodes` did."""
+        """Remove `nodes`, and put `new` where the last of them was."""
         for node in nodes:
             self._release(node.proto.input)
             self._replacements[node] = []
@@ -128,7 +128,7 @@ class GraphEditor:
         self._after[node].append(new)
 
     def set_input(self, node: OnnxNode, position: int, name: str) -> None:
-        """An empty name leaves out the last input."""
+        """Set one input of a node. An empty name removes the last input."""
         inputs = node.proto.input
         inputs.extend([""] * (position + 1 - len(inputs)))
         self._use([name])
@@ -138,7 +138,7 @@ class GraphEditor:
             del inputs[-1]
 
     def set_attributes(self, node: OnnxNode, **attributes: Any) -> None:
-        """None removes one."""
+        """Set attributes of a node. A value of None removes the attribute."""
         kept = [attribute for attribute in node.proto.attribute if attribute.name not in attributes]
         arrange(node.proto.attribute, kept)
         node.proto.attribute.extend(helper.make_attribute(k, v) for k, v in attributes.items() if v is not None)
@@ -212,7 +212,7 @@ class GraphEditor:
             old = value.name
             if old not in alive and old in self._renames and self._renames[old] not in described:
                 value.name = self._renames[old]
-                value.ClearField("doc_string")  # these told of the old values
+                value.ClearField("doc_string")  # it described the old values
                 value.ClearField("metadata_props")
                 described.add(value.name)
             if value.name in alive or not (old in self.scope.producers or old in self.dropped):

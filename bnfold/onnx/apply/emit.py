@@ -74,7 +74,7 @@ def edit_affine(editor: GraphEditor, node: Node, op: Affine) -> None:
 
 
 def set_norm_parameters(editor: GraphEditor, node: OnnxNode, op: Affine | None) -> None:
-    """Without `op`, the norm is left with unit scale and no shift."""
+    """Write a norm's γ and β from `op`. With None, they become 1 and 0."""
     old = editor.owner.constants.value(editor.scope, node.inputs[1])
     dtype = helper.np_dtype_to_tensor_dtype(old.dtype)
     scale, shift = norm_affine.parameters(node, old.shape, op)

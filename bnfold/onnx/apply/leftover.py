@@ -12,7 +12,7 @@ from bnfold.options import Leftover
 
 
 def rewrite_leftovers(editor: GraphEditor, plan: Plan, form: Leftover) -> list[Kept]:
-    """Call it before the plan is applied. Returns the norms that are now in that form."""
+    """Rewrite the kept BatchNorms in `form`, and return those rewritten. Call it before applying the plan."""
     done = []
     for kept in plan.kept if form != "keep" and editor.owner.model.opset >= 7 else ():
         node = kept.calls[0]

@@ -66,7 +66,7 @@ def data_files_of(path: Path) -> set[Path]:
         if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
             return set()
         with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            if content.find(b"location") < 0:  # which spares a model that holds its weights a second parse
+            if content.find(b"location") < 0:  # no external data, so skip the parse
                 return set()
             external = filter(tensors.is_external, tensors.all_tensors(parse(content[:], path)))
         locations = {entry.value for tensor in external for entry in tensor.external_data if entry.key == "location"}
@@ -140,7 +140,7 @@ def _locate(tensor: onnx.TensorProto, model: Model) -> None:
 
 
 def _folders(model: Path) -> list[Path]:
-    """A model that is a link has its data beside the link or beside its target, as in the Hugging Face cache."""
+    """The folders where external data may lie: beside the model, and beside its target if it is a link."""
     return [Path(os.path.realpath(model.parent)), Path(os.path.realpath(model)).parent]
 
 

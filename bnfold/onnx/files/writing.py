@@ -56,7 +56,7 @@ def save(model: Model, path: Path) -> None:
         copy_permissions(min(filter(Path.exists, earlier_data), default=path), data)
         if path.exists() and data_path.exists():
             # Two files cannot be swapped at once, and the old model must never meet the new data.
-            # So a model that reads the new data under another name stands in while that is moved.
+            # So first write a temporary model that reads a copy of the new data.
             bridge = _copy(data, files)
             _write_proto(point_at(bridge.name), path)
         files.move(data, data_path)
@@ -69,7 +69,7 @@ def save(model: Model, path: Path) -> None:
 
 
 def _copy(data: Path, files: Transaction) -> Path:
-    """Not a hard link: onnx refuses to load a file that has two names."""
+    """Copy the data to a scratch file. A hard link will not do: onnx refuses a file that has two names."""
     copy = files.unused_name(data, ".data")
     copy.touch(0o600, exist_ok=False)
     shutil.copyfile(data, copy)
@@ -78,7 +78,7 @@ def _copy(data: Path, files: Transaction) -> Path:
 
 
 def _may_hold(name: Path, data: Path, own: set[Path], model: Model, path: Path) -> bool:
-    """Whether the data for `path` can go to `name` with no loss. `own` is what the model at `path` reads."""
+    """Whether writing the data to `name` would harm no other model. `own` is the data of the model at `path`."""
     if not os.path.lexists(name):
         return True
     real = Path(os.path.realpath(name))
@@ -92,13 +92,13 @@ def _may_hold(name: Path, data: Path, own: set[Path], model: Model, path: Path) 
 
 
 def _goes_with(other: Path, path: Path) -> bool:
-    """Whether replacing `path` replaces `other`. A hard link to it lives on, and so does its target if it is a link."""
+    """Whether replacing `path` also replaces `other`. Not so for a hard link, or for a symlink's target."""
     entry = Path(os.path.realpath(path.parent), path.name)
     return entry in (Path(os.path.realpath(other.parent), other.name), Path(os.path.realpath(other)))
 
 
 def _could_be_a_model(path: Path) -> bool:
-    """Quick, since a folder can hold many files. A binary model starts with the tag of its IR version."""
+    """A quick test, since a folder can hold many files. A binary model starts with its IR version's tag."""
     if path.name.startswith(SCRATCH_PREFIX) or not (os.path.isfile(path) and os.access(path, os.R_OK)):
         return False
     with open(path, "rb") as file:

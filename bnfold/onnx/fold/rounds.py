@@ -50,14 +50,14 @@ def fold_all(work: Workspace) -> Outcome:
 
 
 def _may_lift_differently(graph: Graph, plan: Plan) -> bool:
-    """Edits can join two chains of constants, change a chain's role, or show that two branches share an input."""
+    """Whether another round may find more: edits can join runs, change their roles, or expose parallel branches."""
     joins_forks = any(len(node.inputs[0].readers) > 1 and len(node.outputs[0].readers) > 1 for node in plan.removed)
     has_chains = any(isinstance(node.op, Affine) and node.op.operators for node in graph.nodes)
     return bool(plan.merges) or joins_forks or (bool(plan.folds) and (has_chains or bool(plan.kept)))
 
 
 def _note_edges(outcome: Outcome, root: Scope, edges: dict[Scope, dict[str, str]]) -> None:
-    """Tensors inside a subgraph cannot be read, so the outputs of the node that holds it stand in."""
+    """Record the tensors to verify. For a fold in a subgraph, use the outputs of the node that holds it."""
     for node in (node for node in root.nodes if node.bodies):
         scopes = (scope for body in node.bodies for scope in body.walk())
         if folds := list(dict.fromkeys(fold for scope in scopes for fold in edges[scope].values())):

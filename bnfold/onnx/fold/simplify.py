@@ -5,7 +5,7 @@ from bnfold.onnx.model.owned import Model
 
 
 def simplified(model: Model, keep_initializer_inputs: bool) -> Model:
-    """The result holds its weights itself."""
+    """Simplify a model with onnxsim. The result has no external data."""
     with needs_extra("simplify", "--simplify"):
         import onnxsim
     whole = model.in_memory()

@@ -29,13 +29,13 @@ class Workspace:
         root = Scope(model.proto.graph) if self.inlining else root
         self._overridable = overridable_inputs(root, model.proto.ir_version, options.keep_initializer_inputs)
         self._index(root)
-        self._names = Names(self.root)  # for all edits: a name that went must not come back with another value
+        self._names = Names(self.root)  # shared by all rounds, so that a removed name is never reused
 
     def editor(self) -> ModelEditor:
         return ModelEditor(self.model, self.root, self.constants, self._names)
 
     def refresh(self) -> None:
-        """After an editor has finished."""
+        """Index the model again. Call it after an editor has finished."""
         self._index(Scope(self.model.proto.graph))
 
     def _index(self, root: Scope) -> None:
@@ -64,7 +64,7 @@ class Workspace:
         return ((context, node) for context in self.contexts for node in context.scope.nodes)
 
     def training_nodes(self) -> list[tuple[Context, OnnxNode]]:
-        """Those in training mode that the user has not called deliberate."""
+        """The nodes in training mode, except those that a `keep` pattern protects."""
         return [(c, node) for c, node in self.nodes() if in_training_mode(c, node) and node not in self._kept]
 
     def plan(self) -> dict[Scope, tuple[Graph, Plan]]:

@@ -39,11 +39,11 @@ class Context:
     is_kept: Callable[[OnnxNode], bool]
     norm_affine: bool = False
     unshaped: set[str] = field(default_factory=set, init=False)
-    """The tensors whose arithmetic could not be lifted for want of their shape."""
+    """The tensors whose arithmetic was not lifted because their shape is unknown."""
 
     @cached_property
     def has_exact_sizes(self) -> bool:
-        """A body's declared sizes may be stale, and before opset 22 inference and runtimes round pools differently."""
+        """Whether sizes can be trusted. Not in a subgraph, nor with `ceil_mode` before opset 22: runtimes differ."""
         rounds_up = self.opset < 22 and any(node.get("ceil_mode") for node in self.scope.nodes)
         return self.scope.parent is None and not rounds_up
 

@@ -14,7 +14,7 @@ from bnfold.onnx.model.tensors import PRECISIONS
 
 
 def lift(context: Context) -> Graph:
-    """Each node's `source` is the list of ONNX nodes that it stands for."""
+    """Build the core's graph. Each node's `source` is the list of ONNX nodes that it stands for."""
     scope, graph = context.scope, Graph()
     values: dict[str, Value] = {}
     pins = _pins(context)

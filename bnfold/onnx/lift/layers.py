@@ -54,13 +54,13 @@ def lift_conv(context: Context, node: OnnxNode) -> Lifted:
 
 
 def _leaves_gaps(node: OnnxNode, kernel: tuple[int, ...]) -> bool:
-    """Only a pointwise ConvTranspose gives every output the same weights to sum."""
+    """Whether a ConvTranspose's outputs sum different weights from place to place. Only a pointwise one's do not."""
     sized_by_hand = any(node.get("output_padding", ())) or "output_shape" in node.attributes
     return sized_by_hand or any(size != 1 for size in (*kernel, *node.get("strides", ())))
 
 
 def _window(context: Context, node: OnnxNode, kernel: tuple[int, ...]) -> Window | None:
-    """None where the padding depends on a size that is not known."""
+    """How a Conv slides and pads. None if the padding is negative or depends on an unknown size."""
     rank, mode = len(kernel), node.get("auto_pad", "NOTSET")
     strides, dilations = (tuple(node.get(name) or (1,) * rank) for name in ("strides", "dilations"))
     pads = (node.get("pads") if mode in ("NOTSET", "") else None) or [0] * 2 * rank
@@ -109,7 +109,7 @@ def lift_gemm(context: Context, node: OnnxNode) -> Lifted:
 
 
 def lift_matmul(context: Context, node: OnnxNode) -> Lifted:
-    """With the Add after it, if that is a bias."""
+    """Lift a MatMul, together with the Add after it if that is a bias."""
     side = _weight_side(context, node)
     weight, source, axis = _weight(context, node.inputs[side]), node.inputs[1 - side], -1 if side else -2
     if len(weight["weight_shape"]) != 2 or (not side and context.rank(source) < 2):

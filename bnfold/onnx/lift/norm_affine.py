@@ -9,7 +9,7 @@ from bnfold.onnx.lift.context import Context, Lifted, Unliftable
 from bnfold.onnx.model.scope import OnnxNode
 
 PER_CHANNEL = ("InstanceNormalization", "GroupNormalization")
-"""Their γ and β are vectors along axis 1. The others' broadcast as they are."""
+"""The norms whose γ and β are vectors along axis 1. In the other norms they broadcast as stored."""
 WITHOUT_SHIFT = ("RMSNormalization", "SimplifiedLayerNormalization")
 NORM_OPERATORS = (*PER_CHANNEL, *WITHOUT_SHIFT, "LayerNormalization")
 

@@ -89,13 +89,13 @@ def _reduced_axes(context: Context, node: OnnxNode) -> tuple[int, ...]:
 
 
 def _is_bias(context: Context, name: str) -> bool:
-    """Exporters write zeros for a layer that has none."""
+    """Whether an input is a real bias. Exporters write zeros for a layer that has none."""
     bias = context.optional(name)
     return bias is not None and bool(bias.any())
 
 
 def _join_biases(context: Context, steps: Steps) -> None:
-    """A MatMul has its bias in the Add after it."""
+    """Mark the Add after a MatMul as a biased layer, since it holds the MatMul's bias."""
     for step in steps.all:
         product = context.scope.producers.get(str(step.inputs[0])) if len(step.inputs) == 1 else None
         if step.does is not Does.ADD or product is None or product.kind != "MatMul":

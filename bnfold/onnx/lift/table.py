@@ -21,7 +21,7 @@ Rule = Callable[[Context, OnnxNode], Lifted]
 
 
 def _unary(rule: Op | Callable[[Context, OnnxNode], Op]) -> Rule:
-    """For an operator whose first input is the data and whose first output is the result."""
+    """Make a rule for an operator whose first input is the data and whose first output is the result."""
 
     def lift(context: Context, node: OnnxNode) -> Lifted:
         op = rule(context, node) if callable(rule) else rule
@@ -97,7 +97,7 @@ class _PoolAxis(NamedTuple):
 
     @property
     def may_overhang(self) -> bool:
-        """ONNX Runtime gives a strided pool one window even where the input is too small for it."""
+        """Whether a window can reach past the input. ONNX Runtime runs a strided pool even on too small an input."""
         return self.padding > 0 or (self.stride > 1 and self.size < self.reach)
 
 
@@ -235,7 +235,7 @@ def _nonlinear(_context: Context, _node: OnnxNode) -> Lifted:
     raise Unliftable(Reason.NONLINEAR)
 
 
-# These block as an operator without a rule does. They are listed so that the report can tell the two apart.
+# Operators known to be nonlinear. They block a fold as unknown ones do, but are reported as `nonlinear`.
 _NONLINEAR = """
     Acos Acosh ArgMax ArgMin Asin Asinh Atan Atanh Attention Ceil Celu Cos Cosh Elu Equal Erf Exp Expm1 Floor GRU Gelu
     GlobalLpPool Greater GreaterOrEqual GroupNormalization HardSigmoid HardSwish Hardmax InstanceNormalization LRN LSTM

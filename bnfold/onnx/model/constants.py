@@ -16,7 +16,7 @@ from bnfold.onnx.model.owned import Model
 from bnfold.onnx.model.scope import OnnxNode, Scope
 
 MAX_COMPUTED_BYTES = 2 << 30
-"""What the constants that a model computes may add up to, beyond the size of those they are computed from."""
+"""The most memory that computed constants may take, beyond that of the constants they are computed from."""
 
 _GROWING = {"ConstantOfShape", "Expand", "Range", "Tile", "Pad", "Concat", "Gather", "Where"}
 _GROWING |= {"Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Equal"}
@@ -65,7 +65,7 @@ class Constants:
         return self.value(scope, name) if name and self.has(scope, name) else None
 
     def value(self, scope: Scope, name: str) -> Array:
-        """Large values are not kept, so that only one weight at a time is in memory."""
+        """Read or compute a constant. Large values are not cached, so that one weight at a time is in memory."""
         wanted = scope.home_of(name), name
         if (tensor := wanted[0].initializers.get(name)) is not None:
             return self._model.read(tensor)
@@ -128,17 +128,17 @@ class Constants:
                 self._reasons |= {(scope, name): reason for name in outputs}
 
     def _has_legacy_meaning(self, kind: str) -> bool:
-        """The reference operators know nothing of what came before opset 7, such as broadcasting along an `axis`."""
+        """Whether an operator meant something else before opset 7. onnx's reference evaluator cannot compute those."""
         return self._opset < 7 and not (
             onnx.defs.has(kind, 7) and onnx.defs.get_schema(kind, 7).since_version <= self._opset
         )
 
     def _standardises(self, node: OnnxNode) -> bool:
-        """As timm's StdConv2d does to its weight. Before opset 14 the reference operator computes it wrongly."""
+        """Whether the node may standardise a weight, as in timm's StdConv2d. onnx computes that right from opset 14."""
         return node.kind == "BatchNormalization" and self._opset >= 14 and bool(node.get("training_mode"))
 
     def _picks_known_sizes(self, scope: Scope, node: OnnxNode) -> bool:
-        """As in `x.size(1)` where only the batch is dynamic."""
+        """Whether the node picks only known sizes from a shape, as `x.size(1)` does if just the batch is dynamic."""
         source = scope.producers.get(node.input(0)) if node.kind in ("Gather", "Slice") else None
         if source is None or source.kind != "Shape" or self.obstacle(scope, node.inputs[1:]):
             return False

@@ -28,7 +28,7 @@ class _Expansion:
 
 
 class Inlining:
-    """The nodes of a call named `block` are named `block/NAME`, so a pattern for the call can match them."""
+    """Expands a model's function calls. The nodes of a call `block` are named `block/NAME`, for `keep` to match."""
 
     def __init__(self, model: onnx.ModelProto, root: Scope) -> None:
         self._model, self._names = model, Names(root)

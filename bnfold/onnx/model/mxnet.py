@@ -1,4 +1,4 @@
-"""MXNet wrote `spatial=0` on ordinary BatchNorms. ONNX Runtime takes that at its word, and cannot run them."""
+"""Repair MXNet's exports, which set `spatial=0` on ordinary BatchNorms. ONNX Runtime cannot run those."""
 
 from bnfold.onnx.model.owned import Model
 from bnfold.onnx.model.scope import Scope

@@ -24,7 +24,7 @@ def overridable_inputs(root: Scope, ir_version: int, keep_all: bool) -> set[str]
 
 
 def size_arguments(scope: Scope, nodes: Iterable[OnnxNode], seen: set[OnnxNode]) -> Iterable[tuple[Scope, str]]:
-    """What shape inference may have read on its way to `nodes`. Nodes in `seen` are skipped, and the others added."""
+    """The tensors that the shapes at `nodes` may depend on. Skips the nodes in `seen`, and adds the others."""
     stack = [(scope, node) for node in nodes]
     while stack:
         scope, node = stack.pop()

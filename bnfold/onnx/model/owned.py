@@ -93,7 +93,7 @@ class Model:
         return written
 
     def spill(self) -> None:
-        """Put the pending tensors in a temporary file, for a runtime to load. It goes when this object does."""
+        """Write the pending tensors to a temporary file for a runtime to load. It is removed with this object."""
         if not self.pending:
             return
         try:

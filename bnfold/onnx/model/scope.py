@@ -97,7 +97,7 @@ class Scope:
         self.overridable = self.initializers.keys() & self.inputs if parent else set()
         """The initializers that are only defaults. The workspace decides those of the main graph."""
         self.annotated = {note.tensor_name for note in graph.quantization_annotation}
-        """The tensors that come with quantization parameters, which hold only for their present values."""
+        """The tensors that have quantization parameters. Their values must not change, or those would be wrong."""
         self.nodes = [self._index(proto) for proto in graph.node]
         self.producers: dict[str, OnnxNode] = {}
         self.readers: dict[str, list[OnnxNode]] = defaultdict(list)
@@ -138,7 +138,7 @@ class Scope:
             raise invalid(f"nothing defines the tensor '{next(iter(self.free))}'")
 
     def _sort(self) -> None:
-        """Graph editors leave nodes out of order, and ONNX Runtime accepts that."""
+        """Put the nodes in running order. Graph editors leave them unsorted, and ONNX Runtime accepts that."""
         needs = {node: [self.producers[n] for n in node.reads() if n in self.producers] for node in self.nodes}
         try:
             self.nodes = list(TopologicalSorter(needs).static_order())

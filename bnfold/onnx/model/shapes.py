@@ -26,7 +26,7 @@ _ARITHMETIC = {"Add", "Div", "Mul", "Sub"}
 
 
 def input_symbol(name: str, axis: int) -> str:
-    """The symbol for a dynamic axis of a graph input. Runtimes do not hold two axes of one name to one size."""
+    """A symbol of its own for each dynamic input axis. Runtimes let two axes of one name differ in size."""
     return f"s{name.encode().hex()}_{axis}"
 
 
@@ -139,7 +139,7 @@ def _paired_nodes(scope: Scope, graph: GraphProto) -> Iterator[tuple[Scope, Onnx
 
 
 def _is_readable(scope: Scope, node: OnnxNode, argument: str) -> bool:
-    """The symbolic pass reads stored constants. For a Slice it also sees through an Unsqueeze."""
+    """Whether the symbolic pass can read an argument: a stored constant or, for a Slice, an unsqueezed one."""
     home = scope.home_of(argument)
     source = home.producers.get(argument)
     if source is None:
@@ -201,7 +201,7 @@ def tensor_type(declared: onnx.TypeProto) -> TensorType:
 
 
 def _fill_from_layers(scope: Scope, opset: int) -> None:
-    """Where inference gave no rank, a layer's weight still does."""
+    """Fill in the ranks that inference missed, from the weights of layers."""
 
     def offer(name: str, found: TensorType) -> None:
         known = scope.type_of(name)
@@ -229,7 +229,7 @@ def _fill_from_layers(scope: Scope, opset: int) -> None:
 
 
 def _fill_from_readers(scope: Scope) -> None:
-    """After `view(n * t, -1)`, only the weight of the next layer tells the channels."""
+    """Take a reshaped tensor's channel count from the layer that reads it, as after `view(n * t, -1)`."""
     for node in scope.nodes:
         source = scope.producers.get(node.input(0)) if node.kind in ("BatchNormalization", "Gemm", "MatMul") else None
         if source is None or source.kind not in ("Flatten", "Reshape"):

@@ -85,7 +85,7 @@ def set_bytes(tensor: TensorProto, data: bytes) -> None:
 
 
 def read_span(span: Span) -> Array:
-    # Not a memory map: pages that were read would count against the process until it ends.
+    # Read rather than map the file: mapped pages would count as the process's memory until it ends.
     return np.fromfile(span.path, np.uint8, span.length, offset=span.offset)
 
 

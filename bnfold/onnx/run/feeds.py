@@ -34,7 +34,7 @@ class Trial(NamedTuple):
     last: int = _USUAL_SIZES[0]
     """The size of a dynamic last axis: a width or a length is often free where the height is not."""
     fill: int = 1
-    """For integers of unknown meaning, such as masks and lengths."""
+    """The value for integer inputs of unknown meaning, such as masks and lengths."""
     positive: bool = False
 
 
@@ -87,7 +87,7 @@ class Feeds:
         item.shape = shape
 
     def first_guesses(self) -> Iterator[Trial]:
-        """Most likely first, each with shapes or values that no earlier one had."""
+        """Trials to find one that runs, most likely first. Each differs from the earlier ones."""
         sizes = [*_USUAL_SIZES, *(size for size in range(1, 64) if size not in _USUAL_SIZES)]
         fills = (1, 0) if any(i.dtype.kind in "iu" and i.name not in self._given for i in self._inputs) else (1,)
         seen: set[object] = set()
@@ -98,7 +98,7 @@ class Feeds:
                 yield trial
 
     def variations(self, trial: Trial) -> Iterator[Trial]:
-        """Trials with other shapes than one that worked, boldest first."""
+        """Trials with other shapes than one that worked, the most different first."""
         wider = trial.last + (32 if trial.last >= 32 else trial.last)
         odd = (trial.size // 2 if trial.size >= 64 else trial.size + 1) | 1  # padding and strides treat it otherwise
         seen = {self.shapes(trial)}
@@ -189,7 +189,7 @@ def _describe(root: Scope, value: onnx.ValueInfoProto, demanded: dict[Dim, int])
 
 
 def _sizes_that_weights_demand(root: Scope) -> dict[Dim, int]:
-    """Exporters mark channel axes as dynamic too, though the first layer accepts one size only."""
+    """The sizes that weights force on dynamic axes. Exporters often mark a channel axis as dynamic."""
     demanded: dict[Dim, int] = {}
     for node in root.nodes:
         if node.kind not in (*LAYERS, "BatchNormalization"):

@@ -1,4 +1,4 @@
-"""Read from a model's first nodes what values its inputs have. Noise of another size would carry no signal."""
+"""Guess the range of a model's inputs from its first nodes, so that made-up inputs are realistic."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ KEEP_VALUES = {"Cast", "Identity", *_NEW_LAYOUT}
 
 
 def normalisation_of(root: Scope, constants: Constants, name: str) -> tuple[Array, Array]:
-    """The centre and spread of the values that the model's first nodes turn into standard ones."""
+    """The mean and deviation that an input should have, judging by how the model normalises it."""
     centre, spread, is_moved = ZERO, ONE, False
     while (node := root.only_reader(name)) is not None and node.inputs[0] == name and node.outputs:
         is_moved |= node.kind in _NEW_LAYOUT
@@ -33,7 +33,7 @@ def normalisation_of(root: Scope, constants: Constants, name: str) -> tuple[Arra
 
 
 def _undone(root: Scope, constants: Constants, node: OnnxNode) -> tuple[Array, Array] | None:
-    """The node's input, as `offset + factor * standard`."""
+    """The (offset, factor) that undo a normalising node: `input = offset + factor * output`."""
     is_norm = node.kind == "BatchNormalization" and len(node.inputs) == 5
     if not is_norm and not (node.kind in ("Add", "Sub", "Mul", "Div") and len(node.inputs) == 2):
         return None

@@ -34,7 +34,7 @@ class CannotRun(Exception):
 
 
 def providers_for(name: str | None) -> list[Any]:
-    """`cuda` will do for CUDAExecutionProvider."""
+    """The providers to run with: the named one, then the CPU. A short name such as `cuda` is enough."""
     available = ort.get_available_providers()
     wanted = (name or _CPU).lower()
     found = [known for known in available if wanted in (known.lower(), known.lower().removesuffix("executionprovider"))]
@@ -99,7 +99,7 @@ def seeded(model: Model, root: Scope) -> Model | None:
 
 
 def _loadable(model: Model, options: ort.SessionOptions) -> onnx.ModelProto:
-    """ONNX Runtime wants all external data under one folder, by relative paths."""
+    """Prepare a model for ONNX Runtime, which needs all external data under one folder, by relative paths."""
     if not model.data_files:
         return model.proto
     model.check_data_files()
@@ -116,7 +116,7 @@ def _loadable(model: Model, options: ort.SessionOptions) -> onnx.ModelProto:
 
 
 def _as_array(output: Any) -> Array:
-    """Sequences and maps, such as ZipMap's, are compared by their numbers."""
+    """Flatten a sequence or map, such as ZipMap's output, to an array that can be compared."""
     if isinstance(output, Mapping):
         return np.array([output[key] for key in sorted(output)])
     if isinstance(output, list):

@@ -15,7 +15,7 @@ from bnfold.onnx.run.runtime import CannotRun, Feed, Session
 from bnfold.options import RunOptions
 from bnfold.verification.data import read_arrays
 
-_BATCH_ELEMENTS = 1 << 19  # of input; the inner tensors that come back are a hundred times larger
+_BATCH_ELEMENTS = 1 << 19  # input elements per batch; the inner tensors are about a hundred times larger
 
 
 def measure(work: Workspace, norms: Sequence[Norm], running: RunOptions) -> None:
@@ -44,7 +44,7 @@ def measure(work: Workspace, norms: Sequence[Norm], running: RunOptions) -> None
 
 
 def _batches(root: Scope, data: dict[str, Array]) -> Iterator[Feed]:
-    """Cut along the first axis: to the batch size that the model demands, or to one that fits in memory."""
+    """Cut the data into batches, of the size that the model demands or of one that fits in memory."""
     lengths = {len(array) if array.ndim else 0 for array in data.values()}
     declared = {(root.type_of(name).shape or (None,))[0] for name in data}
     fixed = {size for size in declared if isinstance(size, int)}

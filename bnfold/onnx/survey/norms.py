@@ -33,7 +33,7 @@ from bnfold.report.weights import WeightRange
 
 
 class _Watched(Workspace):
-    """Takes notes each time the fold has planned, before anything is applied."""
+    """A workspace that records norms and weight ranges after each plan, before it is applied."""
 
     def __init__(self, model: Model, options: FoldOptions) -> None:
         super().__init__(model, options)
@@ -62,7 +62,7 @@ class _Watched(Workspace):
         return norms + [_chain(c, [n]) for c, n in self.nodes() if n.name not in claimed and _has_nan(c, n)]
 
     def all_norms(self, plan: Plan) -> list[Norm]:
-        """With the runs of Mul and Add that the fold took for BatchNorms in the end."""
+        """All norms in running order, including the runs of Mul and Add that the fold took for BatchNorms."""
         chains = dict.fromkeys(self._chains[run[0].name] for run in _batch_norms(plan) if run[0].name in self._chains)
         return sorted([*(self._norms or ()), *chains], key=lambda norm: self._places.get(norm.name, len(self._places)))
 
@@ -90,7 +90,7 @@ def survey(given: Any, options: FoldOptions, running: RunOptions, _calls: GivenC
 
 
 def _named(model: Model) -> Model:
-    """A node without a name goes by its output, which a fold may rename. Each gets a name of its own to last."""
+    """Give every node a unique name. An unnamed node goes by its output's name, which a fold may change."""
     root = Scope(model.proto.graph)
     names, taken = Names(root), set()
     for node in (node for scope in root.walk() for node in scope.nodes):
@@ -105,7 +105,7 @@ def _batch_norms(plan: Plan) -> list[list[OnnxNode]]:
 
 
 def _has_nan(context: Context, node: OnnxNode) -> bool:
-    """As a negative variance leaves it in a frozen BatchNorm's scale, which the planner then does not see."""
+    """Whether a Mul or Div has NaN in a per-channel constant: a frozen BatchNorm with a negative variance."""
     if node.kind not in ("Mul", "Div") or not node.outputs:
         return False
     operands = [name for name in node.inputs if context.is_constant(name)]

@@ -52,7 +52,7 @@ def _norm(context: Context, node: OnnxNode, from_pytorch: bool) -> Norm:
 
 
 def _comes_from(context: Context, name: str, source: str) -> bool:
-    """PyTorch exports a BatchNorm without running statistics with a mean that the graph computes from its input."""
+    """Whether `name` is computed from `source`, as the mean is when PyTorch has no running statistics."""
     while name != source and (node := context.scope.producers.get(name)) is not None and node.inputs:
         name = node.inputs[0]
     return name == source
@@ -64,7 +64,7 @@ def _stored(context: Context, node: OnnxNode, from_pytorch: bool) -> Stored | No
         return None
     if mean.shape != variance.shape or not mean.size:
         raise Malformed("its mean and variance differ in shape")
-    # ONNX weighs the old value, as Keras does. 0.1 is more likely PyTorch's default, copied without turning it round.
+    # ONNX's momentum weighs the old value, PyTorch's the new. A stored 0.1 is likely PyTorch's default, unconverted.
     kept_share = float(node.get("momentum", 0.9))
     return Stored(
         mean.astype(np.float64).ravel(),

@@ -24,7 +24,7 @@ _BY_CHANNEL = " (by channel)"
 def compare(
     first: Model, second: Model, options: RunOptions, edges: Mapping[str, str] | None = None, notes: Sequence[str] = ()
 ) -> Verification:
-    """Only one of the two is loaded into the runtime at a time. `edges` says that `second` is a fold of `first`."""
+    """Compare two models, loading one at a time. Pass `edges` if `second` is a fold of `first`."""
     roots = typed_scope(first), typed_scope(second)
     if problem := interface_difference(*roots):
         return Verification(verdict="failed", message=problem)
@@ -92,7 +92,7 @@ class _Judge:
             yield {name: found[new] for name, new in names.items()}
 
     def second_opinions(self, whole: Comparison, is_fold: bool) -> Iterator[Verification]:
-        """Rounding grows with depth, tips quantizers, and may be the original's own."""
+        """Check again in ways that excuse rounding, which grows with depth and can tip a quantizer."""
         missed = whole.result()
         cuts = [probe.name for probe in self.probes if not probe.is_output and is_fold and whole.drift <= MAX_DRIFT]
         strict = [probe.for_one_step() for probe in self.probes]

@@ -65,7 +65,7 @@ def _is_float_in_both(first: Scope, second: Scope, name: str) -> bool:
 
 
 def _is_decision(first: Scope, second: Scope, node: OnnxNode) -> bool:
-    """Only a node that both models have, unchanged, may be excused for a tie."""
+    """Whether a node's result can flip at a tie. Only one that is the same in both models counts."""
     if node.kind not in _DECISIONS and node.kind != "Cast":
         return False
     if first.type_of(node.input(0)).dtype not in PRECISIONS or (node.kind == "Cast" and node.get("to") in PRECISIONS):
@@ -94,7 +94,7 @@ def _varying(scope: Scope) -> set[str]:
 
 
 def _precisions(scope: Scope) -> dict[str, Precision]:
-    """A float32 tensor that was computed through float16 is only as exact as float16."""
+    """The coarsest type that each tensor was computed through, which limits how exact it can be."""
     found: dict[str, Precision] = {}
     for node in scope.nodes:
         dtypes = {scope.type_of(name).dtype or TensorProto.FLOAT for name in (*node.inputs[:1], *node.outputs)}

@@ -28,7 +28,7 @@ def cut(model: Model, examples: Mapping[str, Array]) -> tuple[Model, dict[str, s
 
 
 def evened(expected: Array, actual: Array) -> tuple[Array, Array]:
-    """Both, with each channel scaled to one size. A cut drops a quiet one's error, which layers may magnify."""
+    """Scale each channel of both tensors to one size, so that an error in a quiet channel is not missed."""
     if expected.dtype.kind != "f" or expected.shape != actual.shape or expected.ndim < 2 or not expected.size:
         return expected, actual
     floor, wide = np.finfo(expected.dtype).smallest_normal, np.result_type(expected, np.float32)

@@ -19,7 +19,7 @@ _NARROW = PRECISIONS.keys() - {TensorProto.DOUBLE}
 
 
 def nudged(feed: Feed) -> Feed:
-    """Each float32 value moved by its last bit. A convolution cannot be widened, but this makes it round anew."""
+    """Change the last bit of each float32 input, so that convolutions, which cannot be widened, round differently."""
     return {
         name: np.asarray(np.nextafter(array, np.float32(0))) if array.dtype == np.float32 else array
         for name, array in feed.items()
@@ -27,7 +27,7 @@ def nudged(feed: Feed) -> Feed:
 
 
 def widened(model: Model) -> Model:
-    """Every tensor keeps its name and type, and widened nodes hand each other their unrounded results."""
+    """A copy that computes in wider types. Tensors keep name and type; widened nodes pass on unrounded results."""
     model.spill()
     copy = Model(model.copy(), model.path, model.data_files)
     root = typed_scope(copy)
