@@ -124,7 +124,7 @@ def require_eval() -> AbstractContextManager[None]:
     """Inside the block, a BatchNorm or Dropout that runs in training mode raises `TrainingModeError`."""
     with needs_extra("torch", "bnfold.require_eval"):
         from bnfold.torch.mode_checks import guard
-    return guard.require_eval()
+    return guard.Guard()
 
 
 def inspect(

@@ -13,7 +13,6 @@ from bnfold.torch.trace.calls import Call, Memory, Trace
 
 _MAY_ALIAS = frozenset({"reshape", "reshape_as", "flatten", "contiguous", "to", "type_as"})
 """They copy at some sizes and return a view at others."""
-RESHAPES = frozenset({"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"})
 
 
 def needed_copies(trace: Trace, norms: list[list[Call]]) -> dict[Call, str]:
@@ -58,7 +57,7 @@ def _may_have_gaps(trace: Trace, value: Value) -> bool:
     while (maker := trace.facts[value].maker) is not None and maker.inputs:
         if trace.facts[maker.inputs[0]].memory is not trace.facts[value].memory:
             return False
-        if not maker.writes and maker.name not in RESHAPES:
+        if not maker.writes and maker.name not in table.RESHAPES:
             return True
         value = maker.inputs[0]
     return False
@@ -68,7 +67,7 @@ def round_trip(trace: Trace, norm: list[Call]) -> tuple[Call, Call] | None:
     """The reshapes of `norm(x.flatten(0, 1)).reshape_as(x)`, which have nothing left to do without the norm."""
     before, after = (trace.facts[value] for value in (norm[0].inputs[0], norm[-1].outputs[0]))
     there = before.maker
-    if there is None or there.name not in RESHAPES or len(before.readers) != 1 or len(after.readers) != 1:
+    if there is None or there.name not in table.RESHAPES or len(before.readers) != 1 or len(after.readers) != 1:
         return None
     back, source = after.readers[0], there.inputs[0]
     if back.name not in ("reshape_as", "view_as") or back.inputs != [norm[-1].outputs[0], source]:

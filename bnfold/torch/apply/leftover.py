@@ -3,28 +3,33 @@
 from functools import partial
 from typing import Any
 
+import torch
+
 from bnfold.core.graph import Node
 from bnfold.core.ops import Affine
 from bnfold.core.plan import Kept
 from bnfold.options import Leftover
 from bnfold.torch.apply.programs import Action, Writer, skip
 from bnfold.torch.lift.weighted import NORMS
-from bnfold.torch.trace.calls import Call, rank
+from bnfold.torch.trace.calls import Call, Trace, rank
 
 _MAX_SPATIAL = 3
 
 
-def module_spec(kept: Kept, form: Leftover) -> dict[str, Any] | None:
+def module_spec(kept: Kept, form: Leftover, trace: Trace) -> dict[str, Any] | None:
     """The module to put in its place. A convolution needs its channels second, so the rest become Mul and Add."""
     ops = [site.op for site in kept.calls]
     op = ops[0]
     if not isinstance(op, Affine) or op.channels is None or not all(isinstance(other, Affine) for other in ops):
         return None
+    first = kept.calls[0].source[0]
+    if not max(abs(op.scale).max(), abs(op.shift).max()) <= torch.finfo(trace.facts[first.inputs[0]].dtype).max:
+        return None  # the model's number type cannot hold the scale or the shift
     axis, channels = op.channels
     spatial = -1 - axis
     ranks = {rank(site.inputs[0].shape) for site in kept.calls}
     if form == "affine" or ranks != {spatial + 2} or not 0 < spatial <= _MAX_SPATIAL:
-        return {"type": "affine", "outputs": channels, "axis": 1 if kept.calls[0].source[0].name in NORMS else axis}
+        return {"type": "affine", "outputs": channels, "axis": 1 if first.name in NORMS else axis}
     ones = [1] * spatial
     sizes = {"inputs": channels, "outputs": channels, "groups": channels, "bias": True}
     return {"type": "conv", **sizes, "kernel": ones, "stride": ones, "dilation": ones, "padding": [0] * spatial}

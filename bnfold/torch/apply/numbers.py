@@ -44,16 +44,17 @@ def layer_bias(layer: Layer, dtype: torch.dtype, template: Tensor) -> Tensor | N
 
 def norm_parts(op: Affine, call: Call, exact: bool) -> dict[str, Tensor]:
     """γ, β and the statistics of a norm that stays and has absorbed a change, by argument name."""
-    assert op.channels is not None
-    epsilon, count = weighted.epsilon_of(call), op.channels[1]
-    stored = {part: next(iter(call.named[part].slots)).tensor for part in weighted.NORM_PARTS}
 
     def store(part: str, array: Array) -> Tensor:
-        return as_tensor(to_vector(array, count), torch.float64 if exact else stored[part].dtype, stored[part])
+        return _vector(call.named[part].slot, array, exact)
 
+    if op.role is not Role.BATCH_NORM:
+        return {"weight": store("weight", op.scale), "bias": store("bias", op.shift)}
+    assert op.channels is not None
+    epsilon, count = weighted.epsilon_of(call), op.channels[1]
     mean, variance = (weighted.numbers(call.named[part]) for part in ("running_mean", "running_var"))
     if op.statistics is not None:
-        limit = torch.finfo(stored["running_var"].dtype)
+        limit = torch.finfo(call.named["running_var"].slot.tensor.dtype)
         mean = np.clip(op.statistics.mean, limit.min, limit.max)
         variance = np.clip(op.statistics.deviation**2 - epsilon, limit.tiny, limit.max)
     parts = {"running_mean": store("running_mean", mean), "running_var": store("running_var", variance)}
@@ -66,27 +67,19 @@ def norm_parts(op: Affine, call: Call, exact: bool) -> dict[str, Tensor]:
 
 
 def norm_slots(op: Affine, call: Call, exact: bool) -> dict[str, Tensor]:
-    """The same by each slot's name, for norms with and without statistics."""
-    if op.role is Role.BATCH_NORM:
-        return {call.named[part].slot.name: tensor for part, tensor in norm_parts(op, call, exact).items()}
-    weight, bias = (call.named[part].slot for part in ("weight", "bias"))
-    return _vector(weight, op.scale, exact) | _vector(bias, op.shift, exact)
+    """The tensors of `norm_parts`, by the names under which the model stores them."""
+    return {call.named[part].slot.name: tensor for part, tensor in norm_parts(op, call, exact).items()}
 
 
 def added_bias(op: Affine, slot: Slot, exact: bool) -> dict[str, Tensor]:
-    return _vector(slot, op.shift, exact)
+    return {slot.name: _vector(slot, op.shift, exact)}
 
 
-def _vector(slot: Slot, array: Array, exact: bool) -> dict[str, Tensor]:
+def _vector(slot: Slot, array: Array, exact: bool) -> Tensor:
     shaped = to_vector(array, slot.tensor.numel()).reshape(slot.tensor.shape)
-    return {slot.name: as_tensor(shaped, torch.float64 if exact else slot.tensor.dtype, slot.tensor)}
+    return as_tensor(shaped, torch.float64 if exact else slot.tensor.dtype, slot.tensor)
 
 
 def filled(fills: Mapping[Slot, float], exact: bool) -> dict[str, Tensor]:
     dtype = torch.float64 if exact else None
     return {slot.name: torch.full_like(slot.tensor.detach(), number, dtype=dtype) for slot, number in fills.items()}
-
-
-def fits(op: Affine, dtype: torch.dtype) -> bool:
-    """Whether the scale and the shift can be stored as they are."""
-    return bool(max(np.abs(op.scale).max(), np.abs(op.shift).max()) <= torch.finfo(dtype).max)

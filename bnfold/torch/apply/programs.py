@@ -13,6 +13,7 @@ from torch import nn
 
 from bnfold.core.graph import Value
 from bnfold.core.reasons import Reason
+from bnfold.torch.model.private import REGISTRIES, OpOverload
 from bnfold.torch.model.tensors import tensors_in
 from bnfold.torch.modules import FORMATS, OPERATORS, Program
 from bnfold.torch.trace.calls import Call, Constant, Frame
@@ -20,7 +21,6 @@ from bnfold.torch.trace.record import Recorder
 
 Action = Callable[["Writer"], None]
 """Writes the steps that take a call's place."""
-_REGISTRIES = ("_parameters", "_buffers", "_modules")
 CALLS_DIFFER = "their block does not do the same on every call"
 KEEPS_CLASS = "their block needs its own class: it sets an attribute, or has another method or a patched forward in use"
 READS_SIZES = "their block looks at a tensor's size"
@@ -133,7 +133,7 @@ class Writer:
             self.add(call.outputs[0], **step)
 
     def step_for(self, call: Call) -> dict[str, Any]:
-        name = call.func.overloadpacket.__name__ if isinstance(call.func, torch._ops.OpOverload) else ""
+        name = call.func.overloadpacket.__name__ if isinstance(call.func, OpOverload) else ""
         if name not in OPERATORS or "::" in call.name or call.is_hidden or len(call.outputs) > 1:
             raise NotExpressible(f"their block also runs {call.name}, which a merged block cannot")
         if call.writes and not isinstance(call.args[0], Value):
@@ -205,4 +205,4 @@ class Writer:
 
     def _holds_tensors(self, frame: Frame) -> bool:
         attributes = vars(self.recorder.modules[frame.path or ""])
-        return bool(tensors_in([item for name, item in attributes.items() if name not in _REGISTRIES]))
+        return bool(tensors_in([item for name, item in attributes.items() if name not in REGISTRIES]))

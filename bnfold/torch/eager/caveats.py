@@ -6,7 +6,9 @@ from collections.abc import Container, Sequence
 from bnfold.core.plan import Plan
 from bnfold.torch.apply.programs import is_inside
 from bnfold.torch.eager.rewrite import ModuleRewrite
+from bnfold.torch.files.checkpoint import listed
 from bnfold.torch.model.examples import Example
+from bnfold.torch.model.private import children_of
 from bnfold.torch.trace.record import Recorder
 from bnfold.torch.trace.scratch import required_parameters
 from bnfold.torch.trace.unrecorded import names_in_forward
@@ -19,27 +21,25 @@ def warnings(recorder: Recorder, kept: Container[str]) -> list[str]:
     found = []
     if places := list(recorder.trace.decisions):
         found.append(
-            f"A tensor's value reached Python in {_listed(places)}, where it may have decided a branch. {_OTHERS}"
+            f"A tensor's value reached Python in {listed(places)}, where it may have decided a branch. {_OTHERS}"
         )
     if places := [path or "the model" for path in _reading_training_mode(recorder) if path not in kept]:
-        found.append(
-            f"The fold saw the training-mode branches of {_listed(places)}. Call model.eval(), and fold again."
-        )
+        found.append(f"The fold saw the training-mode branches of {listed(places)}. Call model.eval(), and fold again.")
     return found
 
 
 def notes(recorder: Recorder, plan: Plan, rewrite: ModuleRewrite, examples: Sequence[Example]) -> list[str]:
     found = []
     if places := list(recorder.trace.size_decisions):
-        found.append(f"A tensor's size decided a branch in {_listed(places)}. {_OTHERS}")
+        found.append(f"A tensor's size decided a branch in {listed(places)}. {_OTHERS}")
     if blocks := _changed_blocks(recorder, plan, rewrite):
         found.append(
-            f"Folds cross the boundary of {_listed(blocks)}, so these give other values when called alone. "
+            f"Folds cross the boundary of {listed(blocks)}, so these give other values when called alone. "
             "To prevent that, name them in calls."
         )
     if methods := _methods_not_run(recorder):
         found.append(
-            f"The examples did not run {_listed(methods)}, which may read tensors that the fold changed. "
+            f"The examples did not run {listed(methods)}, which may read tensors that the fold changed. "
             "If you use them, name them in calls."
         )
     if "" in rewrite.recipe.programs:
@@ -48,7 +48,7 @@ def notes(recorder: Recorder, plan: Plan, rewrite: ModuleRewrite, examples: Sequ
             "Use torch.export or torch.jit.trace."
         )
     unset = _arguments_not_given(recorder, examples)
-    return [*found, f"{_GUARANTEE} No example set {_listed(unset)}." if unset else _GUARANTEE]
+    return [*found, f"{_GUARANTEE} No example set {listed(unset)}." if unset else _GUARANTEE]
 
 
 def _reading_training_mode(recorder: Recorder) -> list[str]:
@@ -70,7 +70,7 @@ def _changed_blocks(recorder: Recorder, plan: Plan, rewrite: ModuleRewrite) -> l
     """The outermost modules with children that no longer compute what they did."""
     found: list[str] = []
     for path, frames in recorder.trace.frames.items():
-        if not recorder.modules[path]._modules or path in rewrite.opened or path in rewrite.recipe.programs:
+        if not children_of(recorder.modules[path]) or path in rewrite.opened or path in rewrite.recipe.programs:
             continue
         ends = [value for frame in frames for value in (*(frame.inputs or ()), frame.output)]
         if not plan.changed.isdisjoint(ends) and not any(is_inside(path, other) for other in found):
@@ -83,7 +83,3 @@ def _methods_not_run(recorder: Recorder) -> list[str]:
     data = {"x", *required_parameters(recorder.model, "forward")[:1]}
     idle = (name for name in recorder.methods if name not in recorder.methods_run)
     return [name for name in idle if data.intersection(required_parameters(recorder.model, name)[:1])]
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(f"'{name}'" for name in names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -13,11 +13,10 @@ from bnfold.core.graph import Graph, Value
 from bnfold.core.planner import PlanOptions, plan_folds
 from bnfold.errors import InputError
 from bnfold.options import FoldOptions, RunOptions
-from bnfold.report.summary import forced_eval_note, mode_and_norm_notes, summarise
+from bnfold.report.summary import mode_and_norm_notes, summarise
 from bnfold.report.types import Count, Report, Timing, Verification
 from bnfold.torch.apply.merging import MergeFilter
-from bnfold.torch.eager import caveats, refusals
-from bnfold.torch.eager.force_eval import in_eval_form
+from bnfold.torch.eager import caveats, modes
 from bnfold.torch.eager.limits import ModuleLimits, kept_modules
 from bnfold.torch.eager.recipe import follow
 from bnfold.torch.eager.rewrite import ModuleRewrite
@@ -39,10 +38,10 @@ class FoldedModule:
         check_stored(self._given)
         kept = kept_modules(self._given, options)
         self._was_forced = options.force_eval and any(getattr(m, "training", False) for m in self._given.modules())
-        self._source, forced = in_eval_form(self._given, kept) if options.force_eval else (self._given, 0)
-        refusals.refuse_training_flags(self._source, kept)
+        self._source, forced = modes.in_eval_form(self._given, kept) if options.force_eval else (self._given, 0)
+        modes.refuse_training_flags(self._source, kept)
         self._recorder, self._variants = _record(self._source, self._given, self._examples)
-        warnings = refusals.refuse_training_calls(self._recorder, kept)
+        warnings = modes.refuse_training_calls(self._recorder, kept)
 
         limits = ModuleLimits(self._recorder, options, kept)
         graph = lift(limits)
@@ -58,10 +57,7 @@ class FoldedModule:
 
         self._folded = copy_model(self._source)
         follow(self._folded, self._rewrite.recipe, self._rewrite.tensors())
-        self.model = rewrap(model, self._folded)
-        if options.force_eval:
-            for wrapper in set(self.model.modules()) - set(self._folded.modules()):
-                wrapper.training = False
+        self.model = rewrap(model, self._folded, in_eval_mode=options.force_eval)
         is_edited = not self.plan.is_empty or bool(self._rewrite.rewritten)
         self.differs = is_edited or self._was_forced
         notes = [*mode_and_norm_notes(forced, other_norms, options.norm_affine)]
@@ -75,9 +71,8 @@ class FoldedModule:
         variants = _variants(self._examples[0], options.seed) if self._variants is None else self._variants
         result = checks.compare(self._pair, self._examples, variants, options, self._exact_pair)
         if self._was_forced:
-            given, folded = copy_model(self._given), copy_model(self._folded)
-            movement = checks.output_movement(given, folded, self._examples[0], options)
-            result = replace(result, notes=(*result.notes, forced_eval_note(movement)))
+            pair = checks.Pair(copy_model(self._given), copy_model(self._folded))
+            return checks.with_forced_eval_note(result, pair, self._examples[0], options.seed)
         return result
 
     def _pair(self) -> checks.Pair:
@@ -158,5 +153,5 @@ def _record(
 
 def _depends_on_input(trace: Trace) -> bool:
     frames = (frame for frames in (trace.runs, *trace.frames.values()) for frame in frames)
-    has_guesses = any(table.is_guessed_reshape(call) or call.name == "squeeze" for call in trace.calls)
+    has_guesses = any(call.name in table.GUESSED_RESHAPES or call.name == "squeeze" for call in trace.calls)
     return has_guesses or any(frame.reads_sizes or frame.reads_values for frame in frames)

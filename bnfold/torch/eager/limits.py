@@ -11,20 +11,19 @@ from bnfold.core.layer import BiasSlot
 from bnfold.core.ops import Affine, Holds, Opaque, Role
 from bnfold.core.reasons import Reason
 from bnfold.options import FoldOptions
-from bnfold.torch.apply.programs import Action, Writer, is_inside, program_for, skip
+from bnfold.torch.apply.programs import Action, Writer, program_for, skip
 from bnfold.torch.lift import weighted
 from bnfold.torch.lift.graph import Identity
 from bnfold.torch.lift.weighted import Operands
-from bnfold.torch.model.tensors import join
-from bnfold.torch.trace.calls import Call, Frame, Slot, slot_of
+from bnfold.torch.model.private import BatchNorm
+from bnfold.torch.model.tensors import join, paths_around
+from bnfold.torch.trace.calls import Call, Frame, Slot, slot_of, slots_of
 from bnfold.torch.trace.record import Recorder
 
 
 def kept_modules(model: nn.Module, options: FoldOptions) -> set[str]:
     """A pattern protects a module with everything in it."""
-    paths = [path for path, _ in model.named_modules()]
-    named = [path for path in paths if path and options.keeps(path)]
-    return {path for path in paths if any(is_inside(path, ancestor) for ancestor in named)}
+    return {path for path, _ in model.named_modules() if options.keeps(*filter(None, paths_around(path)))}
 
 
 def added_slot(call: Call) -> Slot | None:
@@ -34,23 +33,19 @@ def added_slot(call: Call) -> Slot | None:
 
 def bypass(calls: list[Call], clone: dict[str, object] | None = None) -> dict[Call, Action]:
     """Actions that hand a norm's input on, through a copy if `clone` holds its arguments."""
-    return {**dict.fromkeys(calls, skip), calls[-1]: partial(_hand_on, calls, clone)}
+
+    def hand_on(writer: Writer) -> None:
+        source, result = writer.place(calls[0].inputs[0]), calls[-1].outputs[0]
+        if clone is None:
+            writer.places[result] = source["value"]
+        else:
+            writer.add(result, op="clone", args=[source], kwargs=clone)
+
+    return {**dict.fromkeys(calls, skip), calls[-1]: hand_on}
 
 
-def _hand_on(calls: list[Call], clone: dict[str, object] | None, writer: Writer) -> None:
-    source, result = writer.place(calls[0].inputs[0]), calls[-1].outputs[0]
-    if clone is None:
-        writer.places[result] = source["value"]
-    else:
-        writer.add(result, op="clone", args=[source], kwargs=clone)
-
-
-def with_bias(call: Call, path: str) -> Action:
-    """Run a layer's operator with the tensor at `path` as its bias."""
-    return partial(_write_with_bias, call, path)
-
-
-def _write_with_bias(call: Call, path: str, writer: Writer) -> None:
+def with_bias(call: Call, path: str, writer: Writer) -> None:
+    """Write a layer's operator with the tensor at `path` as its bias."""
     step, result, bias = writer.step_for(call), call.outputs[0], {"tensor": writer.relative(path)}
     if "bias" in call.named:
         writer.add(result, **step | {"args": [*step["args"][:2], bias, *step["args"][3:]]})
@@ -90,7 +85,7 @@ class ModuleLimits:
     def is_kept(self, call: Call) -> bool:
         if not self.options.keep:
             return False
-        holders = {slot.name.rpartition(".")[0] for constant in call.constants for slot in constant.slots}
+        holders = {slot.name.rpartition(".")[0] for slot in slots_of([call])}
         by_name = call.name in weighted.NORMS and self.options.keeps(self.identify([call], is_norm=True).name)
         return by_name or not self.kept.isdisjoint({call.frame.path, *holders})
 
@@ -114,7 +109,8 @@ class ModuleLimits:
         host = calls[0].frame.path
         if host is None or any(call.frame.path != host for call in calls):
             return BiasSlot.NONE
-        if program_for(self.recorder, host, {call: with_bias(call, join(host, "bias")) for call in calls}) is None:
+        actions = {call: partial(with_bias, call, join(host, "bias")) for call in calls}
+        if program_for(self.recorder, host, actions) is None:
             return BiasSlot.NONE
         return BiasSlot.FREE if "bias" in calls[0].named else BiasSlot.OPERATOR
 
@@ -173,10 +169,10 @@ class ModuleLimits:
             op = node.op
             if op.is_batch_norm if isinstance(op, Opaque) else isinstance(op, Affine) and op.role is Role.BATCH_NORM:
                 seen.add(node.source[0].frame.path)
-                seen.update(slot.name.rpartition(".")[0] for slots in _slots(node.source) for slot in slots)
+                seen.update(slot.name.rpartition(".")[0] for slot in slots_of(node.source))
         for path, module in self.recorder.model.named_modules():
             has_statistics = join(path, "running_var") in self.trace.slots
-            if path not in seen and (has_statistics or isinstance(module, nn.modules.batchnorm._BatchNorm)):
+            if path not in seen and (has_statistics or isinstance(module, BatchNorm)):
                 op = Opaque(self._why_unseen(path, module), is_batch_norm=True)
                 graph.add(Node(path, type(module).__name__, op, [], [Value(path)], []))
 

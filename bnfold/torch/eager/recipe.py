@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from bnfold.torch.model.copies import bake, put
+from bnfold.torch.model.private import Convolution, children_of, load_hooks_of
 from bnfold.torch.modules import Folded, Forwarding, Program, Rewritten, RootForward, ScaleShift
 
 _CONVOLUTIONS: dict[int, Any] = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
@@ -32,7 +33,7 @@ def follow(model: nn.Module, recipe: Recipe, tensors: Mapping[str, Tensor]) -> N
         bake(modules[path])
     for path in recipe.dropped:
         owner, _, name = path.rpartition(".")
-        if name == "bias" and isinstance(modules[owner], nn.modules.conv._ConvNd):
+        if name == "bias" and isinstance(modules[owner], Convolution):
             modules[owner].register_parameter(name, None)
         else:
             delattr(modules[owner], name)
@@ -51,11 +52,11 @@ def follow(model: nn.Module, recipe: Recipe, tensors: Mapping[str, Tensor]) -> N
 
 
 def _rewrite(module: nn.Module, program: Program) -> None:
-    module._load_state_dict_pre_hooks.clear()  # these served the old class
+    load_hooks_of(module).clear()  # these served the old class
     if program == {"steps": [], "result": 0}:
         module.__class__ = Folded
     else:
-        one_call = ({"steps": [{"call": name, "args": [{"value": 0}]}], "result": 1} for name in module._modules)
+        one_call = ({"steps": [{"call": name, "args": [{"value": 0}]}], "result": 1} for name in children_of(module))
         module.__class__ = Forwarding if program in one_call else Rewritten
         vars(module)["program"] = program
         if isinstance(module, Forwarding):

@@ -22,7 +22,7 @@ from bnfold.torch.eager.recipe import Recipe
 from bnfold.torch.lift import weighted
 from bnfold.torch.lift.norm_affine import Fills
 from bnfold.torch.model.tensors import join
-from bnfold.torch.trace.calls import Call, Slot, slot_of
+from bnfold.torch.trace.calls import Call, slot_of, slots_of
 from bnfold.torch.trace.record import Recorder
 
 Tensors = dict[str, Tensor | None]
@@ -74,7 +74,7 @@ class ModuleRewrite:
 
     def _edit(self, node: Node) -> None:
         op, call = node.op, node.source[0]
-        self.recipe.baked += [slot.name.rpartition(".")[0] for slot in _slots_of([call])]
+        self.recipe.baked += [slot.name.rpartition(".")[0] for slot in slots_of([call])]
         if isinstance(op, Layer):
             self._edit_layer(node, op, call)
         elif isinstance(op, Affine):
@@ -92,7 +92,7 @@ class ModuleRewrite:
         name = bias.name if bias else None
         if bias is None and op.has_bias:
             name = join(host, self._add_child(host, "folded_bias", {"type": "parameter"}))
-            self._actions[host].update({use: with_bias(use, name) for use in weight.reaches})
+            self._actions[host].update({use: partial(with_bias, use, name) for use in weight.reaches})
             self.saved.subtract([] if "bias" in call.named else list(weight.reaches))
         elif bias and not bias.is_placeholder and not op.has_bias:  # an InstanceNorm cancels it
             owner = self.recorder.modules[bias.name.rpartition(".")[0]]
@@ -137,7 +137,9 @@ class ModuleRewrite:
     def _remove(self, norms: list[Node]) -> None:
         copies = needed_copies(self.trace, [node.source for node in norms])
         layouts: dict[object, str] = {}
+        by_owner: dict[object, list[Node]] = defaultdict(list)
         for node in norms:
+            by_owner[node.owner].append(node)
             if node.source[0] in copies and layouts.get(node.owner, "preserve_format") == "preserve_format":
                 layouts[node.owner] = copies[node.source[0]]
         for node in norms:
@@ -145,9 +147,6 @@ class ModuleRewrite:
             clone: dict[str, object] = {} if layout == "preserve_format" else {"memory_format": {"format": layout}}
             self._actions[node.source[0].frame.path].update(bypass(node.source, clone if layout else None))
             self.saved[node.source[0]] -= layout is not None
-        by_owner: dict[object, list[Node]] = defaultdict(list)
-        for node in norms:
-            by_owner[node.owner].append(node)
         for owner, sites in by_owner.items():
             if owner not in layouts:
                 self._drop_round_trip(sites)
@@ -175,10 +174,8 @@ class ModuleRewrite:
             self.opened |= {host: host, inner: host}
 
     def _respell(self, kept: Kept, form: Leftover, other_norms: Container[Node]) -> bool:
-        node, spec = kept.calls[0], leftover.module_spec(kept, form)
-        if spec is None or node in other_norms or not isinstance(node.op, Affine):
-            return False
-        if not numbers.fits(node.op, self._dtype(node.inputs[0], exact=False)):
+        node, spec = kept.calls[0], leftover.module_spec(kept, form, self.trace)
+        if spec is None or node in other_norms:
             return False
         host = node.source[0].frame.path
         name = self._add_child(host, spec["type"], spec)
@@ -206,26 +203,20 @@ class ModuleRewrite:
             self.recipe.programs[host] = program
 
     def _drop_unused(self, gone: set[Call]) -> None:
-        needed = _slots_of([call for call in self.trace.calls if call not in gone])
+        needed = slots_of([call for call in self.trace.calls if call not in gone])
         rewritten = {*self.opened, *self.recipe.programs}
-        for slot in self.trace.slots.values():
-            if any(frame.path not in rewritten for frame in slot.seen_in):
-                needed.add(slot)
+        needed |= {slot for slot in self.trace.slots.values() if any(f.path not in rewritten for f in slot.seen_in)}
         used = {slot.name.rpartition(".")[0] for slot in needed}
         used |= {path for path, frames in self.trace.frames.items() if any(set(f.calls()) - gone for f in frames)}
         used |= {*self.recipe.programs, *self.recipe.added}
         empty = [path for path in sorted(self.opened) if not any(is_inside(other, path) for other in used)]
         modules = [path for path in empty if not any(path != other and is_inside(path, other) for other in empty)]
-        spent = {slot.name for slot in _slots_of(list(gone)) - needed}
+        spent = {slot.name for slot in slots_of(gone) - needed}
         spent |= {name.replace("running_var", "num_batches_tracked") for name in spent} & set(self.trace.slots)
         tensors = [name for name in sorted(spent) if not any(is_inside(name, path) for path in modules)]
         self.recipe.dropped += modules + tensors
         self.recipe.baked += [name.rpartition(".")[0] for name in tensors]
         # A program that names a layer's tensors needs them stored, as they were when it was recorded.
-        named = _slots_of([call for call in self.trace.calls if call.frame.path in rewritten and call not in gone])
+        named = slots_of([call for call in self.trace.calls if call.frame.path in rewritten and call not in gone])
         self.recipe.baked += [slot.name.rpartition(".")[0] for slot in named]
         self.recipe.baked = sorted(set(self.recipe.baked) & self.recorder.baked)
-
-
-def _slots_of(calls: list[Call]) -> set[Slot]:
-    return {slot for call in calls for constant in call.constants for slot in constant.slots}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bnfold.errors import BnfoldError, InputError, first_line
+from bnfold.errors import InputError
 from bnfold.torch.apply.programs import is_inside
 from bnfold.torch.eager import architecture
 from bnfold.torch.eager.recipe import Recipe, follow
@@ -16,6 +16,8 @@ from bnfold.torch.files import exporting
 from bnfold.torch.files.checkpoint import damaged, listed, read_checkpoint, write_checkpoint
 from bnfold.torch.model.copies import check_stored, copy_model, put, rewrap, unwrap
 from bnfold.torch.model.examples import Example
+from bnfold.torch.model.failures import failing_as, told
+from bnfold.torch.model.private import buffers_of, children_of, parameters_of
 from bnfold.torch.model.tensors import channels_last, is_channels_last, is_plain, join, stored_tensors
 from bnfold.torch.modules import FORMATS, OPERATORS
 
@@ -66,21 +68,14 @@ def load(path: Path, model: Any) -> nn.Module:
     check_stored(model, allow_meta=True)
     with torch.inference_mode(False), torch.no_grad():
         tensors, description = read_checkpoint(path)
-        try:
+        with failing_as(lambda error: damaged(path, told(error))):
             if difference := architecture.first_difference(description["source"], unwrap(model)):
                 raise InputError(
                     f"{path} was saved from another architecture than this model: {difference}. "
                     "Build the model as it was before folding"
                 )
             result = _rebuild(copy_model(unwrap(model)), tensors, description)
-        except (BnfoldError, MemoryError):
-            raise
-        except Exception as error:
-            raise damaged(path, f"{type(error).__name__}: {first_line(error)}") from error
-    wrapped = rewrap(model, result)
-    for wrapper in set(wrapped.modules()) - set(result.modules()):
-        wrapper.training = False
-    return wrapped
+    return rewrap(model, result, in_eval_mode=True)
 
 
 def _rebuild(model: nn.Module, tensors: dict[str, Tensor], description: Mapping[str, Any]) -> nn.Module:
@@ -98,10 +93,10 @@ def _rebuild(model: nn.Module, tensors: dict[str, Tensor], description: Mapping[
     for name in (*tensors, *tied):
         owner, _, attribute = name.rpartition(".")
         module = modules[owner]
-        _require(attribute in module._parameters or attribute in module._buffers, f"'{name}' has no place")
+        _require(attribute in parameters_of(module) or attribute in buffers_of(module), f"'{name}' has no place")
         if name in tied:
             first_owner, _, first = tied[name].rpartition(".")
-            registry = module._buffers if attribute in module._buffers else module._parameters
+            registry = buffers_of(module) if attribute in buffers_of(module) else parameters_of(module)
             _require(tied[name] in tensors, f"'{name}' is tied to nothing")
             registry[attribute] = getattr(modules[first_owner], first)
         else:
@@ -125,7 +120,9 @@ def _device_near(name: str, devices: Mapping[str, torch.device]) -> torch.device
 def _members(model: nn.Module) -> set[str]:
     modules = model.named_modules(remove_duplicate=False)
     return {
-        join(path, name) for path, owner in modules for name in (*owner._modules, *owner._parameters, *owner._buffers)
+        join(path, name)
+        for path, owner in modules
+        for name in (*children_of(owner), *parameters_of(owner), *buffers_of(owner))
     }
 
 

@@ -9,14 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature, InputKind, InputSpec, TensorArgument
 
 from bnfold.torch.exported.nodes import name_of
 from bnfold.torch.model.copies import copy_model
 from bnfold.torch.model.operators import DROPOUTS
+from bnfold.torch.model.private import detect_fake_mode, enable_python_dispatcher, guards_of, signature_of
 
 Maker = Callable[[bool], Tensor]
 """Given True, it keeps the numbers in float64."""
@@ -104,7 +103,7 @@ class Draft:
 
     def set_argument(self, node: fx.Node, name: str, item: Any) -> None:
         self._spent += node.all_input_nodes
-        position = [argument.name for argument in node.target._schema.arguments].index(name)  # type: ignore[union-attr]
+        position = [argument.name for argument in signature_of(node.target).arguments].index(name)
         if position < len(node.args):
             node.update_arg(position, item)
         elif position == len(node.args) and not node.kwargs:
@@ -155,7 +154,7 @@ class Draft:
             constants,
             verifiers=self.source.verifiers,
         )
-        exported._guards_code = list(self.source._guards_code)  # a loaded program cannot derive them again
+        guards_of(exported)[:] = guards_of(self.source)  # a graph that came from a file cannot derive them again
         return exported
 
     def _sweep(self) -> None:

@@ -11,7 +11,7 @@ from bnfold.core.graph import Value
 from bnfold.core.planner import PlanOptions, plan_folds
 from bnfold.errors import InputError
 from bnfold.options import FoldOptions, RunOptions
-from bnfold.report.summary import forced_eval_note, mode_and_norm_notes, summarise
+from bnfold.report.summary import mode_and_norm_notes, summarise
 from bnfold.report.types import Count, Report, Timing, Verification
 from bnfold.torch.exported import modes
 from bnfold.torch.exported.draft import Draft
@@ -61,8 +61,8 @@ class FoldedExported:
             partial(self._pair, False), self._examples, variants, options, partial(self._pair, True)
         )
         if self._forced:
-            movement = checks.output_movement(as_module(self._given), as_module(self.model), self._examples[0], options)
-            result = replace(result, notes=(*result.notes, forced_eval_note(movement)))
+            pair = checks.Pair(as_module(self._given), as_module(self.model))
+            return checks.with_forced_eval_note(result, pair, self._examples[0], options.seed)
         return result
 
     def _pair(self, exact: bool) -> checks.Pair:

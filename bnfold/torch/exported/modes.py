@@ -11,6 +11,7 @@ from bnfold.options import FoldOptions
 from bnfold.report.types import Finding
 from bnfold.torch.exported.draft import Draft
 from bnfold.torch.exported.nodes import arguments, is_kept, module_of, name_of, operators
+from bnfold.torch.model.private import frozen_batch_norm
 from bnfold.torch.model.training import UPDATES_STATISTICS, operator_effect
 
 _EXPORT_AGAIN = "Call model.eval() and export again"
@@ -28,10 +29,8 @@ def training_findings(exported: ExportedProgram, options: FoldOptions | None = N
     remedy = f"{_EXPORT_AGAIN}, or fold with --force-eval" if options else _EXPORT_AGAIN
     findings = {}
     for node, effect in _training_nodes(exported, options).items():
-        layer, message = (
-            module_of(node)[0] or node.name,
-            f"{name_of(node)} was exported in training mode, so it {effect}",
-        )
+        layer = module_of(node)[0] or node.name
+        message = f"{name_of(node)} was exported in training mode, so it {effect}"
         findings[layer] = Finding(code="training-mode", layer=layer, message=message, remedy=remedy)
     return list(findings.values())
 
@@ -61,8 +60,8 @@ def force_eval(exported: ExportedProgram, options: FoldOptions) -> tuple[Exporte
     return draft.finish(), len(training)
 
 
-def _cannot_convert(node: fx.Node, why: str) -> InputError:
-    return InputError(f"--force-eval cannot convert '{module_of(node)[0] or node.name}': {why}. {_EXPORT_AGAIN}")
+def _cannot_convert(node: fx.Node, why: str, remedy: str = _EXPORT_AGAIN) -> InputError:
+    return InputError(f"--force-eval cannot convert '{module_of(node)[0] or node.name}': {why}. {remedy}")
 
 
 def _stop_updates(draft: Draft, node: fx.Node) -> None:
@@ -72,10 +71,8 @@ def _stop_updates(draft: Draft, node: fx.Node) -> None:
     if not isinstance(mean, torch.Tensor) or not isinstance(variance, torch.Tensor):
         raise _cannot_convert(node, "its statistics are not stored in the program")
     if not mean.any() and (variance == 1).all():
-        raise InputError(
-            f"--force-eval cannot convert '{module_of(node)[0] or node.name}': the program holds no running "
-            "statistics for it. Measure them in PyTorch with bnfold.recalibrate, and export again"
-        )
+        remedy = "Measure them in PyTorch with bnfold.recalibrate, and export again"
+        raise _cannot_convert(node, "the program holds no running statistics for it", remedy)
     counter = names[1].replace("running_var", "num_batches_tracked")
     output = draft.graph.output_node()
     pairs = list(zip(draft.outputs, output.args[0], strict=True))  # type: ignore[arg-type]
@@ -90,7 +87,7 @@ def _replace_functional_norm(draft: Draft, node: fx.Node) -> None:
     """It returns the new statistics, which a second call of the same module reads."""
     named = arguments(node)
     parts = [named[part] for part in ("input", "weight", "bias", "running_mean", "running_var", "momentum", "eps")]
-    norm = draft.add(node, torch.ops.aten._native_batch_norm_legit_no_training.default, *parts)
+    norm = draft.add(node, frozen_batch_norm, *parts)
     statistics: dict[object, fx.Node] = {3: named["running_mean"], 4: named["running_var"]}
     for user in list(node.users):
         if user.args[1] in statistics:

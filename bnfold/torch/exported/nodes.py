@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves
 
 from bnfold.core.graph import Value
 from bnfold.options import FoldOptions
 from bnfold.torch.model.operators import by_name, schema_of
+from bnfold.torch.model.private import OpOverload, tree_leaves
+from bnfold.torch.model.tensors import paths_around
 from bnfold.torch.trace.calls import Call
 
 
@@ -17,7 +17,7 @@ def operators(module: fx.GraphModule) -> Iterator[fx.Node]:
     """With those in subgraphs."""
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
-            yield from (node for node in part.graph.nodes if isinstance(node.target, torch._ops.OpOverload))
+            yield from (node for node in part.graph.nodes if isinstance(node.target, OpOverload))
 
 
 def name_of(node: fx.Node) -> str:
@@ -44,5 +44,5 @@ def module_of(node: fx.Node) -> tuple[str, str]:
 
 def is_kept(node: fx.Node, options: FoldOptions, *paths: str) -> bool:
     """A pattern may name the node, its module or one of `paths`, or a module around those."""
-    splits = [path.split(".") for path in (module_of(node)[0], *paths) if path]
-    return options.keeps(node.name, *(".".join(parts[:end]) for parts in splits for end in range(1, len(parts) + 1)))
+    around = (outer for path in (module_of(node)[0], *paths) for outer in paths_around(path))
+    return options.keeps(node.name, *filter(None, around))

@@ -15,7 +15,7 @@ from bnfold.core.plan import Kept, Merge, Plan
 from bnfold.options import Leftover
 from bnfold.torch.apply import leftover, numbers
 from bnfold.torch.apply.aliasing import needed_copies
-from bnfold.torch.apply.merging import calls_of
+from bnfold.torch.apply.merging import calls_of, layer_spec
 from bnfold.torch.exported.draft import Draft, Maker
 from bnfold.torch.exported.limits import holder
 from bnfold.torch.exported.nodes import arguments, nodes_read
@@ -90,7 +90,7 @@ class DraftRewrite:
         if op.operators is not None:
             self._replace(node.source, self._multiply_add(node, op.scale if op.holds is Holds.BOTH else None, op.shift))
             return
-        make = partial(numbers.norm_parts if op.role is Role.BATCH_NORM else _affine_parts, op, call)
+        make = partial(numbers.norm_parts, op, call)
         for part in make(False):
             stored = self.draft.store(call.named[part].slot.name, partial(_one_of, make, part))
             self.draft.set_argument(self._node(call), part, stored)
@@ -134,9 +134,8 @@ class DraftRewrite:
         bias = (
             self.draft.store(join(owner, "bias"), self._maker(layer, numbers.layer_bias, op)) if op.has_bias else None
         )
-        strides, dilations, pads, _ = map(list, op.window)
-        if strides:
-            result = self._convolve(first, source, weight, bias, strides, pads, dilations, op.groups)
+        if op.window.strides:
+            result = self._convolve(first, layer_spec(op), source, weight, bias)
         elif layer.source[0].name in ("linear", "matmul"):
             result = self.draft.add(first, aten.linear.default, source, weight, bias)
         else:
@@ -151,23 +150,20 @@ class DraftRewrite:
                 memory.last_read = max(memory.last_read, calls[-1].time)
         self._replace(calls, result)
 
-    def _convolve(self, before: fx.Node, source: fx.Node, *settings: Any) -> fx.Node:
-        """As the rest of the graph spells it. `settings` are those of conv2d."""
-        *first, dilations, groups = settings
+    def _convolve(self, before: fx.Node, spec: Mapping[str, Any], *operands: Any) -> fx.Node:
+        """Add a convolution of the input, weight and bias in `operands`, spelled as the rest of the graph is."""
+        args, spatial = [*operands, spec["stride"], spec["padding"], spec["dilation"]], len(spec["kernel"])
         if self.draft.source.dialect == "TRAINING":
-            return self.draft.add(before, getattr(aten, f"conv{len(dilations)}d").default, source, *settings)
-        none = [0] * len(dilations)
-        return self.draft.add(before, aten.convolution.default, source, *first, dilations, False, none, groups)
+            return self.draft.add(before, getattr(aten, f"conv{spatial}d").default, *args, spec["groups"])
+        return self.draft.add(before, aten.convolution.default, *args, False, [0] * spatial, spec["groups"])
 
     def _respell(self, kept: Kept, form: Leftover) -> bool:
         """Write a BatchNorm that stays with other operators, if its dtype allows that."""
-        node, spec = kept.calls[0], leftover.module_spec(kept, form)
+        node, spec = kept.calls[0], leftover.module_spec(kept, form, self.trace)
         op = node.op
         if spec is None or kept.role is not Role.BATCH_NORM:
             return False
         assert isinstance(op, Affine) and op.channels is not None
-        if not numbers.fits(op, self.trace.facts[node.inputs[0]].dtype):
-            return False
         axis, channels = op.channels
         scale, shift = to_vector(op.scale, channels), to_vector(op.shift, channels)
         if spec["type"] == "affine":
@@ -175,15 +171,9 @@ class DraftRewrite:
         else:
             source, last = self._operand(node.source, node.source[0].inputs[0]), self._node(node.source[-1])
             weight = self._store(node, "scale", scale.reshape(channels, 1, *spec["kernel"]))
-            settings = (spec[key] for key in ("stride", "padding", "dilation", "groups"))
-            result = self._convolve(last, source, weight, self._store(node, "shift", shift), *settings)
+            result = self._convolve(last, spec, source, weight, self._store(node, "shift", shift))
         self._replace(node.source, result)
         return True
-
-
-def _affine_parts(op: Affine, call: Call, exact: bool) -> dict[str, Tensor]:
-    made = numbers.norm_slots(op, call, exact)
-    return {part: made[call.named[part].slot.name] for part in ("weight", "bias")}
 
 
 def _one_of(make: Callable[[bool], Mapping[str, Tensor]], name: str, exact: bool) -> Tensor:

@@ -13,6 +13,7 @@ from bnfold.torch.exported.modes import refuse_training
 from bnfold.torch.files.archives import quiet
 from bnfold.torch.files.given_inputs import own_example
 from bnfold.torch.model.examples import Example, read_examples
+from bnfold.torch.model.private import set_tensors
 
 PROBES = "graph_node"
 """The submodule whose children hand on the inner tensors that verification hooks."""
@@ -47,9 +48,8 @@ def as_module(
         return nn.Parameter(tensor, requires_grad=False) if isinstance(item, nn.Parameter) else tensor
 
     with torch.inference_mode(False), quiet():
-        twin = copy.copy(exported)
-        twin._state_dict = {name: own(name, item) for name, item in exported.state_dict.items()}
-        twin._constants = {name: own(name, item) for name, item in exported.constants.items()}
+        twin, tables = copy.copy(exported), (exported.state_dict, exported.constants)
+        set_tensors(twin, *({name: own(name, item) for name, item in table.items()} for table in tables))
         module = twin.module()
     nodes = {node.meta["from_node"][0].name: node for node in module.graph.nodes if node.meta.get("from_node")}
     for probe, name in (probes or {}).items():

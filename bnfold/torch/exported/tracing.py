@@ -10,16 +10,16 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.utils._pytree import tree_leaves
 
 from bnfold.core.graph import Value
 from bnfold.core.reasons import Reason
-from bnfold.errors import BnfoldError
 from bnfold.torch.exported.nodes import arguments, module_of, name_of, operators
 from bnfold.torch.lift import weighted
 from bnfold.torch.model.copies import isolated
 from bnfold.torch.model.examples import Example
+from bnfold.torch.model.failures import failing_as
 from bnfold.torch.model.operators import schema_of
+from bnfold.torch.model.private import HigherOrderOperator, OperatorBase, checked_flattener, tree_leaves
 from bnfold.torch.model.tensors import is_plain, tensors_in
 from bnfold.torch.trace.calls import Call, Constant, Frame, Slot, Trace
 from bnfold.torch.trace.tracker import Tracker
@@ -31,16 +31,10 @@ _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 def trace_exported(exported: ExportedProgram, example: Example) -> Trace:
     """Each call's `source` is its node."""
     tracer = _Tracer(exported)
-    with isolated():
-        try:
-            args, kwargs = (given := example.fresh()).args, dict(given.kwargs)
-            # This checks the example against the program's shapes, and puts its keywords in order.
-            leaves = exported._get_flat_args_with_check(args, kwargs)[0]  # type: ignore[no-untyped-call]
-            tracer.follow(leaves)
-        except BnfoldError:
-            raise
-        except Exception as error:
-            raise example.failure(error) from error
+    with isolated(), failing_as(example.failure):
+        given = example.fresh()
+        # This checks the example against the graph's shapes, and puts its keywords in order.
+        tracer.follow(checked_flattener(exported)(given.args, dict(given.kwargs))[0])
     return tracer.trace
 
 
@@ -72,33 +66,28 @@ class _Tracer(fx.Interpreter):
         ]
         for tensor in tensors_in(leaves):
             self._tracker.add_input(tensor)
-        for tensor in tensors_in(self.run(*inputs)):
-            self._tracker.pin(tensor, Reason.BOUNDARY)
+        self._tracker.pin(self.run(*inputs), Reason.BOUNDARY)
         for call in self._unseen_writes:
             for value in call.inputs:
                 self.trace.facts[value].memory.writes.append(call.time)
 
     def run_node(self, n: fx.Node) -> Any:
-        is_operator = isinstance(n.target, torch._ops.OperatorBase) and name_of(n) not in _SIZE_READERS
+        is_operator = isinstance(n.target, OperatorBase) and name_of(n) not in _SIZE_READERS
         result = self._operator(n) if is_operator else super().run_node(n)
         if n.op == "placeholder" and isinstance(result, Tensor):
             _take_shape(self._tracker.peek(result), n.meta["val"])
         if n.op == "call_function" and not is_operator and n.target is not operator.getitem:
-            self._pin([] if name_of(n) in _SIZE_READERS else self.fetch_args_kwargs_from_env(n), Reason.NO_RULE)
+            self._tracker.pin([] if name_of(n) in _SIZE_READERS else self.fetch_args_kwargs_from_env(n), Reason.NO_RULE)
         if n.name in self._preserved:
-            self._pin(result, Reason.BOUNDARY)
+            self._tracker.pin(result, Reason.BOUNDARY)
         return result
-
-    def _pin(self, items: Any, reason: Reason) -> None:
-        for tensor in tensors_in(items):
-            self._tracker.pin(tensor, reason)
 
     def _operator(self, node: fx.Node) -> Any:
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         tracker, tensors = self._tracker, tensors_in((args, kwargs))
         is_symbolic = any(isinstance(other.meta.get("val"), _SYMBOLS) for other in node.all_input_nodes)
         if is_symbolic and tensors and all(isinstance(tracker.peek(tensor), Constant) for tensor in tensors):
-            self._pin(tensors, Reason.DYNAMIC_WEIGHTS)  # so nothing that is computed from them counts as fixed
+            tracker.pin(tensors, Reason.DYNAMIC_WEIGHTS)  # so nothing that is computed from them counts as fixed
         tracker.frame = self._frame(node, is_symbolic)
         tracker.saw_value = False  # a number that came from a tensor is a symbol here, and no guess is needed
         is_hidden = is_symbolic and name_of(node) in weighted.CONVOLUTIONS
@@ -107,8 +96,8 @@ class _Tracer(fx.Interpreter):
         examples = [leaf for leaf in tree_leaves(node.meta.get("val")) if isinstance(leaf, Tensor)]
         for value, example in zip(call.outputs, examples, strict=False):
             _take_shape(value, example)
-        if isinstance(node.target, torch._ops.HigherOrderOperator):
-            self._pin((args, kwargs), Reason.CAPTURED)
+        if isinstance(node.target, HigherOrderOperator):
+            tracker.pin((args, kwargs), Reason.CAPTURED)
             inner = (
                 other for part in tree_leaves(args) if isinstance(part, fx.GraphModule) for other in operators(part)
             )

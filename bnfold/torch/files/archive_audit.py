@@ -15,9 +15,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves
 
 from bnfold.torch.files.archive_names import is_plain_source, stray_member
+from bnfold.torch.model.private import OpOverload, has_kernel, pytree, tree_leaves
 
 _ENTRY = re.compile(
     r"archive_format|archive_version|byteorder|\.data/(version|serialization_id)|extra/.*|models/model\.json"
@@ -101,8 +101,10 @@ def _check_example(data: bytes) -> None:
         example = torch.load(io.BytesIO(data), weights_only=True) if data else ()
     except pickle.UnpicklingError:
         raise RunsCode("example inputs that are pickled objects") from None
-    for path, _ in tree_flatten_with_path(example)[0]:
-        _require(re.fullmatch(rf"(\[-?\d+\]|\['{_TEXT}'\])*", keystr(path)), "the input name", keystr(path))
+    for path, _ in pytree.tree_flatten_with_path(example)[0]:
+        _require(
+            re.fullmatch(rf"(\[-?\d+\]|\['{_TEXT}'\])*", pytree.keystr(path)), "the input name", pytree.keystr(path)
+        )
 
 
 def _check(item: Any, field: str = "", in_node: bool = False) -> None:
@@ -173,7 +175,7 @@ def _is_tensor_operator(target: str) -> bool:
     found = getattr(getattr(getattr(torch.ops, namespace), name, None), overload, None)
     if found is None:  # the loader will say that it is not registered
         return True
-    return isinstance(found, torch._ops.OpOverload) and torch._C._dispatch_has_kernel(found._name)
+    return isinstance(found, OpOverload) and has_kernel(found.name())  # type: ignore[no-untyped-call]
 
 
 def _parses_as(is_allowed: Callable[[ast.expr], bool], text: str) -> bool:

@@ -13,9 +13,10 @@ from types import FunctionType, ModuleType
 import torch
 from torch import fx, nn
 
+from bnfold.torch.model.private import ADDED_BY_UNLIFTING, MADE_ON_DEMAND, OperatorBase, OpOverloadPacket
+
 _MISSING = object()
 _ROOTS = {"torch.nn": torch.nn, "torch": torch, "_operator": operator, "math": math}
-_ADDED_TO_A_PROGRAM = ("_in_spec", "_out_spec", "_guards_fn", "range_constraints", "validate_inputs")
 
 
 def is_plain_source(name: str) -> bool:
@@ -34,7 +35,7 @@ def is_plain_source(name: str) -> bool:
             return not _makes_attribute(owner, part)
         if not isinstance(owner, ModuleType) or owner.__name__.partition(".")[0] not in ("torch", "operator", "math"):
             return False
-    return not parts or isinstance(found, type | torch._ops.OperatorBase) or inspect.isroutine(found)
+    return not parts or isinstance(found, type | OperatorBase) or inspect.isroutine(found)
 
 
 def _is_operator_name(parts: list[str]) -> bool:
@@ -46,7 +47,7 @@ def _is_operator_name(parts: list[str]) -> bool:
             found = getattr(owner, part, _MISSING)
         if found is _MISSING:
             return True
-        if not isinstance(found, ModuleType | torch._ops.OpOverloadPacket | torch._ops.OperatorBase):
+        if not isinstance(found, ModuleType | OpOverloadPacket | OperatorBase):
             return False
         if type(found).__module__.partition(".")[0] != "torch":
             return False
@@ -56,18 +57,18 @@ def _is_operator_name(parts: list[str]) -> bool:
 def _makes_attribute(owner: object, name: str) -> bool:
     """Whether asking for an attribute that is not there can run something."""
     if owner is torch:
-        return name in vars(torch).get("_lazy_modules", ()) or name in vars(torch).get("_deprecated_attrs", ())
+        return name in MADE_ON_DEMAND
     return type(owner) not in (ModuleType, FunctionType) or "__getattr__" in vars(owner)
 
 
 def stray_member(tensors: Collection[str], subgraphs: Collection[str]) -> str | None:
     """A name that leads to an attribute which modules or tensors have anyway, instead of the file's own."""
     of_module = set(dir(nn.Module()))
-    of_program = {*dir(fx.GraphModule(nn.Module(), fx.Graph())), *_ADDED_TO_A_PROGRAM}
+    of_root = {*dir(fx.GraphModule(nn.Module(), fx.Graph())), *ADDED_BY_UNLIFTING}
     ends = {*tensors, *subgraphs}
     for name in tensors:
         owners = name.split(".")[:-1]
         for depth, owner in enumerate(owners):
-            if owner in (of_module if depth else of_program) or ".".join(owners[: depth + 1]) in ends:
+            if owner in (of_module if depth else of_root) or ".".join(owners[: depth + 1]) in ends:
                 return name
-    return next((name for name in subgraphs if name in of_program), None)
+    return next((name for name in subgraphs if name in of_root), None)

@@ -14,6 +14,8 @@ from torch.export import ExportedProgram
 from bnfold.errors import InputError, first_line
 from bnfold.torch.files.archive_audit import RunsCode, audit
 from bnfold.torch.files.zip_files import check_checksums, entries
+from bnfold.torch.model.failures import failing_as
+from bnfold.torch.model.private import pt2_loaders
 
 _OLD_FORMAT = "serialized_exported_program.json"
 _KNOWN_PACKAGES = re.compile(
@@ -26,35 +28,26 @@ def is_exported_file(path: Path) -> bool:
 
 
 def read_exported(path: Path, trust_pickle: bool, notes: list[str]) -> ExportedProgram:
-    # torch.export.load hides the real error and tries an older format. These imports take a second.
-    from torch.export.pt2_archive._package import PT2ArchiveReader, load_pt2
-
-    try:
-        with path.open("rb") as file, quiet():
-            check_checksums(path)
-            if _OLD_FORMAT in entries(path):
-                if not trust_pickle:
-                    raise RunsCode("the pickled weights of PyTorch 2.7 and older")
-                return torch.export.load(file)
-            reader = PT2ArchiveReader(file)
-            for name in (name for name in reader.get_file_names() if name.startswith("models/")):
-                _import_known_packages(reader.read_string(name))
+    open_archive, load_pt2 = pt2_loaders()  # torch.export.load would hide the real error, and try an older format
+    with failing_as(lambda error: InputError(_why_unreadable(path, error))), path.open("rb") as file, quiet():
+        check_checksums(path)
+        if _OLD_FORMAT in entries(path):
             if not trust_pickle:
-                audit(reader)
-            file.seek(0)
-            contents = load_pt2(file)
-    except RunsCode as found:
-        raise InputError(f"{path} holds {found}, which can run code. If you trust it, add --trust-pickle") from None
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:
-        raise InputError(_why_unreadable(path, error)) from error
-    if len(contents.exported_programs) != 1:
-        count = len(contents.exported_programs)
-        raise InputError(f"{path} holds {count} exported programs. Give a file that torch.export.save wrote")
+                raise RunsCode("the pickled weights of PyTorch 2.7 and older")
+            return torch.export.load(file)
+        reader = open_archive(file)
+        for name in (name for name in reader.get_file_names() if name.startswith("models/")):
+            _import_known_packages(reader.read_string(name))
+        if not trust_pickle:
+            audit(reader)
+        file.seek(0)
+        contents = load_pt2(file)
+    found: list[ExportedProgram] = list(contents.exported_programs.values())
+    if len(found) != 1:
+        raise InputError(f"{path} holds {len(found)} exported programs. Give a file that torch.export.save wrote")
     if contents.extra_files:
         notes.append(f"The extra files in {path} are not part of the program, and are not written with it.")
-    return next(iter(contents.exported_programs.values()))
+    return found[0]
 
 
 def _import_known_packages(graph: str) -> None:
@@ -65,6 +58,8 @@ def _import_known_packages(graph: str) -> None:
 
 
 def _why_unreadable(path: Path, error: BaseException) -> str:
+    if isinstance(error, RunsCode):
+        return f"{path} holds {error}, which can run code. If you trust it, add --trust-pickle"
     if isinstance(error, OSError) and error.filename:
         return f"cannot read {path}: {error.strerror}. Check the path"
     while error.__cause__:

@@ -11,11 +11,12 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from bnfold.errors import BnfoldError, InputError, first_line, needs_extra
+from bnfold.errors import InputError, needs_extra
 from bnfold.files import SCRATCH_PREFIX, check_writable, copy_permissions, numbered, replacing, writing
 from bnfold.torch.files.archives import quiet
 from bnfold.torch.model.copies import copy_model
 from bnfold.torch.model.examples import Example
+from bnfold.torch.model.failures import failing_as, told
 
 MAX_INLINE_BYTES = 1536 << 20
 """Protobuf stops at 2 GiB."""
@@ -67,21 +68,11 @@ WRITERS: dict[str, Callable[[ExportedProgram, Path], None]] = {".pt2": write_pt2
 
 @contextmanager
 def _exporting(tool: str, path: Path) -> Iterator[None]:
+    def explain(error: Exception) -> InputError:
+        cause = told(error.__cause__ or error)[:200]
+        return InputError(f"cannot write {path}: {tool} fails on this model ({cause}). Choose another format")
+
     chatter = io.StringIO()  # a failed export prints the graph so far
-    try:
-        with (
-            quiet(),
-            redirect_stdout(chatter),
-            redirect_stderr(chatter),
-            torch.inference_mode(False),
-            torch.random.fork_rng([]),
-        ):
+    with failing_as(explain), quiet(), redirect_stdout(chatter), redirect_stderr(chatter):  # noqa: SIM117
+        with torch.inference_mode(False), torch.random.fork_rng([]):
             yield
-    except (BnfoldError, MemoryError):
-        raise
-    except Exception as error:
-        cause = error.__cause__ or error
-        raise InputError(
-            f"cannot write {path}: {tool} fails on this model ({type(cause).__name__}: {first_line(cause)[:200]}). "
-            "Choose another format"
-        ) from error

@@ -4,18 +4,18 @@ import inspect
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.utils._pytree import tree_leaves, tree_unflatten
 
 from bnfold.core.arrays import Array
 from bnfold.errors import InputError
 from bnfold.torch.model.copies import unwrap
+from bnfold.torch.model.private import pytree, tree_leaves
 from bnfold.torch.model.tensors import stored_tensors
 from bnfold.verification.data import read_arrays
 
@@ -56,14 +56,13 @@ def exported_inputs(exported: ExportedProgram, shapes: Sequence[NamedShape], dat
             raise InputError(f"the program's inputs are {names}. Give at most one shape or array for each, by name")
         old = leaves[name]
         leaves[name] = _tensor(item, old.dtype, old.device, generator).to(old.dtype)
-    return _arguments(exported, list(leaves.values()))
+    return cast(Arguments, pytree.tree_unflatten(leaves.values(), exported.call_spec.in_spec))
 
 
-def own_example(exported: ExportedProgram) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def own_example(exported: ExportedProgram) -> Any:
     """The inputs it was exported with, or else made-up ones of the same sizes."""
     if exported.example_inputs:
-        args, kwargs = exported.example_inputs
-        return args, kwargs
+        return exported.example_inputs
     generator = _generator(0)
 
     def make_up(like: Any) -> Any:
@@ -71,17 +70,13 @@ def own_example(exported: ExportedProgram) -> tuple[tuple[Any, ...], dict[str, A
             return _tensor(tuple(map(make_up, like.shape)), like.dtype, like.device, generator)
         return like.node.hint if isinstance(like, torch.SymInt) else like
 
-    return _arguments(exported, [make_up(node.meta["val"]) for node in _user_inputs(exported)])
+    leaves = [make_up(node.meta["val"]) for node in _user_inputs(exported)]
+    return pytree.tree_unflatten(leaves, exported.call_spec.in_spec)
 
 
 def _user_inputs(exported: ExportedProgram) -> list[fx.Node]:
     pairs = zip(exported.graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs, strict=True)
     return [node for node, spec in pairs if spec.kind is InputKind.USER_INPUT]
-
-
-def _arguments(exported: ExportedProgram, leaves: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    args, kwargs = tree_unflatten(leaves, exported.call_spec.in_spec)
-    return args, kwargs
 
 
 def _given(shapes: Sequence[NamedShape], data: Path | None) -> list[tuple[str, tuple[int, ...] | Array]]:

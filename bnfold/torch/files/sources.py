@@ -13,10 +13,11 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from bnfold.errors import InputError, first_line
+from bnfold.errors import InputError
 from bnfold.torch.files.archives import is_exported_file, read_exported
 from bnfold.torch.files.given_inputs import NamedShape, exported_inputs, module_inputs
 from bnfold.torch.files.weights import load_weights, read_weights
+from bnfold.torch.model.failures import told
 
 
 @dataclass
@@ -79,22 +80,18 @@ def _build(spec: str, seed: int) -> nn.Module | ExportedProgram:
             found = pkgutil.resolve_name(spec)
         except (Exception, SystemExit) as error:
             raise InputError(
-                f"cannot import {spec}: {_told(error)}. "
+                f"cannot import {spec}: {told(error)}. "
                 "Write package.module:factory, for a module that is installed or in the current folder"
             ) from error
         try:
             model = found if isinstance(found, nn.Module | ExportedProgram) else found()
         except (Exception, SystemExit) as error:
             raise InputError(
-                f"calling {spec} failed: {_told(error)}. Name a function that needs no arguments, or wrap it in one"
+                f"calling {spec} failed: {told(error)}. Name a function that needs no arguments, or wrap it in one"
             ) from error
     if not isinstance(model, nn.Module | ExportedProgram):
         raise InputError(f"{spec} returned a {type(model).__name__}. Name a function that returns a torch.nn.Module")
     return model
-
-
-def _told(error: BaseException) -> str:
-    return f"{type(error).__name__}: {first_line(error)}"
 
 
 def _unpickle(path: Path, trust_pickle: bool) -> nn.Module:

@@ -14,9 +14,11 @@ from torch import Tensor, nn
 from bnfold.errors import InputError, first_line
 from bnfold.torch.files.checkpoint import KEY, listed, read_safetensors
 from bnfold.torch.files.zip_files import check_checksums, entries
+from bnfold.torch.model.failures import failing_as
+from bnfold.torch.model.private import COMPILED_MODULE, VERSIONS
 from bnfold.torch.model.tensors import join
 
-_WRAPPERS = ("module", "_orig_mod")
+_WRAPPERS = ("module", COMPILED_MODULE)
 _USUAL_KEYS = ("state_dict", "model", "model_state_dict")
 
 
@@ -48,7 +50,7 @@ def read_weights(path: Path, trust_pickle: bool) -> Any:
                 f"or compare it with its source: bnfold verify package.module:factory {path}"
             )
         return tensors
-    try:
+    with failing_as(lambda error: InputError(_why_unreadable(path, error, trust_pickle))):
         check_checksums(path)
         if any(name.partition("/")[2] == "constants.pkl" for name in entries(path)):
             raise InputError(f"{path} is TorchScript, which cannot be edited. Fold the Python model that it came from")
@@ -57,10 +59,6 @@ def read_weights(path: Path, trust_pickle: bool) -> Any:
                 return torch.load(file, "cpu", weights_only=False)
             with torch.serialization.safe_globals(_STAND_INS):
                 return torch.load(file, "cpu", weights_only=True)
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:
-        raise InputError(_why_unreadable(path, error, trust_pickle)) from error
 
 
 def _why_unreadable(path: Path, error: Exception, trust_pickle: bool) -> str:
@@ -93,7 +91,7 @@ def load_weights(model: nn.Module, path: Path, trust_pickle: bool) -> list[str]:
         # Safetensors and plain dicts hold no versions, and some modules insist on one.
         if versions or state.keys() != wanted.keys():
             raise
-        missing, extra = _load(path, model, state, getattr(wanted, "_metadata", {}))
+        missing, extra = _load(path, model, state, getattr(wanted, VERSIONS, {}))
         notes.append(f"{path} does not say which versions of the modules saved it. They were taken to be the model's.")
     loaded = {id(wanted[name]) for name in state if name in wanted}  # safetensors stores tied weights once
     if missing := [name for name in missing if id(wanted.get(name)) not in loaded]:
@@ -105,13 +103,10 @@ def load_weights(model: nn.Module, path: Path, trust_pickle: bool) -> list[str]:
 
 def _load(path: Path, model: nn.Module, state: Mapping[str, Any], versions: Mapping[str, Any]) -> Any:
     versioned = OrderedDict(state)
-    vars(versioned)["_metadata"] = versions
-    try:
+    vars(versioned)[VERSIONS] = versions
+    advice = "Name the factory it is for"  # a module's own loading code can raise anything
+    with failing_as(lambda error: InputError(f"{path} does not fit the model: {first_line(error)} {advice}")):
         return model.load_state_dict(versioned, strict=False)
-    except MemoryError:
-        raise
-    except Exception as error:  # a module's own loading code can raise anything
-        raise InputError(f"{path} does not fit the model: {first_line(error)} Name the factory it is for") from error
 
 
 def _module_versions(model: nn.Module, metadata: Mapping[str, Any], prefix: str, is_renamed: bool) -> dict[str, Any]:
@@ -132,7 +127,7 @@ def _flattened(item: Any, name: str, metadata: dict[str, Any], depth: int = 0) -
     if isinstance(item, nn.Module):
         item = item.state_dict()
     if isinstance(item, Mapping) and depth < 4 and not name.endswith("_extra_state"):
-        if isinstance(own := getattr(item, "_metadata", None), Mapping):
+        if isinstance(own := getattr(item, VERSIONS, None), Mapping):
             metadata.update({join(name, str(key)) if key else name: part for key, part in own.items()})
         for key, part in item.items():
             yield from _flattened(part, join(name, str(key)), metadata, depth + 1)

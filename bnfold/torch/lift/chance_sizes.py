@@ -111,7 +111,7 @@ class ChanceSizes:
             if call.name == "squeeze":
                 dims = call.named.get("dim")
                 is_clear = dims is not None and axis not in table.axes_of(call, dims)
-            elif table.is_guessed_reshape(call):
+            elif call.name in table.GUESSED_RESHAPES:
                 follows_sizes = bool(alone) and (not inferred or not call.is_fixed("size", "shape"))
                 is_clear = follows_sizes or any(index in touching for index in inferred)
             else:

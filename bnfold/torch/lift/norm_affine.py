@@ -18,7 +18,7 @@ from bnfold.core.ops import Affine, Holds, Normalize, Opaque, Role
 from bnfold.torch.lift import weighted
 from bnfold.torch.lift.graph import Limits
 from bnfold.torch.lift.steps import is_norm_operator, read_steps
-from bnfold.torch.trace.calls import Call, Constant, Slot, Trace, rank, slot_of
+from bnfold.torch.trace.calls import Call, Constant, Slot, Trace, rank, slot_of, slots_of
 
 Fills = dict[Slot, float]
 
@@ -32,14 +32,6 @@ class _Site:
     """The norm operator, or the run of arithmetic after a hand-written norm."""
     read: Callable[[Fills], tuple[Array, Array]]
     """Its scale and shift, with some slots filled."""
-
-    @property
-    def calls(self) -> list[Call]:
-        return list(self.node.source)
-
-    @property
-    def slots(self) -> frozenset[Slot]:
-        return frozenset(slot for call in self.calls for constant in call.constants for slot in constant.slots)
 
     def is_identity(self, fills: Fills) -> bool:
         scale, shift = self.read(fills)
@@ -57,10 +49,10 @@ def split_norms(graph: Graph, limits: Limits) -> dict[Node, Fills]:
     """Gives each norm's γ and β a node of their own. Returns what to store in them once that node is folded."""
     by_slots: dict[frozenset[Slot], list[_Site]] = defaultdict(list)
     for site in _sites(graph, limits):
-        by_slots[site.slots].append(site)
+        by_slots[slots_of(site.node.source)].append(site)
     found: dict[Node, Fills] = {}
     for slots, sites in by_slots.items():
-        calls = [call for site in sites for call in site.calls]
+        calls = [call for site in sites for call in site.node.source]
         if not 0 < len(slots) <= _MAX_SLOTS or not all(slot.serves_only(calls) for slot in slots):
             continue
         is_finite = all(np.isfinite(part).all() for site in sites for part in site.read({}))
@@ -119,7 +111,8 @@ def _read_chain(calls: list[Call], fills: Fills) -> tuple[Array, Array]:
 
 
 def _split(graph: Graph, limits: Limits, site: _Site) -> Node:
-    first, call, result = site.node, site.calls[0], site.node.outputs[0]
+    first, calls, result = site.node, list(site.node.source), site.node.outputs[0]
+    call, slots = calls[0], slots_of(calls)
     op = Affine(*site.read({}), Role.NORM_AFFINE, Holds.NOTHING)
     new, source = [], first.inputs[0]
     if is_norm_operator(call):
@@ -128,9 +121,9 @@ def _split(graph: Graph, limits: Limits, site: _Site) -> Node:
         weight, bias = (slot_of(call.named.get(part)) for part in ("weight", "bias"))
         if weight and bias and weight.tensor.dim() == 1:
             op = replace(op, holds=Holds.BOTH, channels=(_channel_axis(call), len(weight.tensor)))
-    name = min(slot.name for slot in site.slots).rpartition(".")[0]
-    kind = limits.identify(site.calls, is_norm=True).kind
-    new.append(Node(name or kind, kind, op, [source], [result], site.calls, site.slots))
+    name = min(slot.name for slot in slots).rpartition(".")[0]
+    kind = limits.identify(calls, is_norm=True).kind
+    new.append(Node(name or kind, kind, op, [source], [result], calls, slots))
     graph.replace([first], new)
     return new[-1]
 

@@ -15,8 +15,7 @@ from bnfold.torch.trace.calls import Call, Constant, Trace, rank
 _PLAIN = {
     **dict.fromkeys(("add", "sub", "rsub"), Does.ADD),
     **dict.fromkeys((*COPIES, "expand", "expand_as"), Does.COPY),
-    **dict.fromkeys(("view", "view_as", "reshape", "reshape_as", "_unsafe_view", "flatten"), Does.RESHAPE),
-    **dict.fromkeys(("unflatten", "squeeze", "unsqueeze"), Does.RESHAPE),
+    **dict.fromkeys(table.RESHAPES, Does.RESHAPE),
     **dict.fromkeys(("clamp", "clamp_min", "clip", "maximum", "relu", "relu6", "hardtanh"), Does.FLOOR),
     **dict.fromkeys(table.SHAPE_ONLY, Does.SHAPE_ONLY),
     **dict.fromkeys(("div", "true_divide"), Does.DIVIDE),

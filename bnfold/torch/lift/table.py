@@ -21,8 +21,9 @@ SHAPE_ONLY = frozenset({"zeros_like", "ones_like", "full_like", "new_zeros", "ne
 SHAPE_ONLY |= {"_assert_tensor_metadata"}
 STRICT_VIEWS = frozenset({"view", "view_as", "_unsafe_view", "as_strided", "view_as_complex"})
 """These fail, or mean something else, on other strides."""
-_GUESSED_RESHAPES = ("view", "reshape", "_unsafe_view", "view_as", "reshape_as")
-RESHAPES = (*_GUESSED_RESHAPES, "flatten", "unflatten", "squeeze", "unsqueeze")
+GUESSED_RESHAPES = ("view", "reshape", "_unsafe_view", "view_as", "reshape_as")
+"""These take a whole new shape, so only the sizes say which axis went where."""
+RESHAPES = (*GUESSED_RESHAPES, "flatten", "unflatten", "squeeze", "unsqueeze")
 PERMUTES = ("permute", "transpose", "swapaxes", "swapdims", "t", "mT", "numpy_T", "movedim", "moveaxis")
 CONCATS = ("cat", "concat", "concatenate")
 SLICES = ("slice", "narrow", "select")
@@ -72,11 +73,6 @@ def axes_of(call: Call, dims: Any) -> tuple[int, ...]:
 def window_axes(call: Call) -> tuple[int, ...]:
     count = next(int(letter) for letter in call.name if letter.isdigit())
     return tuple(range(-count, 0))
-
-
-def is_guessed_reshape(call: Call) -> bool:
-    """Whether only the sizes say which axis went where."""
-    return call.name in _GUESSED_RESHAPES
 
 
 @_rule(*COPIES, *DROPOUTS)
@@ -194,7 +190,8 @@ def _average_pool(call: Call) -> Op:
     return Pass(mixes=window_axes(call), stops_shift=Reason.ZERO_PADDING if counts_zeros else None)
 
 
-@_rule(*_in_each_rank("adaptive_avg_pool{}", "_adaptive_avg_pool{}", "upsample_nearest{}", "_upsample_nearest_exact{}"))
+@_rule(*_in_each_rank("adaptive_avg_pool{}", "upsample_nearest{}", "_upsample_nearest_exact{}"))
+@_rule("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
 @_rule("upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d")
 def _resample(call: Call) -> Op:
     return Pass(mixes=window_axes(call))

@@ -15,6 +15,7 @@ from bnfold.torch.trace.calls import Call, Constant, Slot, rank
 
 CONVOLUTIONS = frozenset({"convolution", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3))})
 _PRODUCTS = {"matmul": ("self", "other", ""), "mm": ("self", "mat2", ""), "addmm": ("mat1", "mat2", "self")}
+LAYERS = CONVOLUTIONS | {"linear", *_PRODUCTS}
 NORMS = frozenset({"batch_norm", "instance_norm", "native_batch_norm", "cudnn_batch_norm", "_batch_norm_no_update"})
 NORMS |= {f"_native_batch_norm_legit{ending}" for ending in ("", "_no_training", "_functional")}
 NORM_PARTS = ("weight", "bias", "running_mean", "running_var")
@@ -37,7 +38,7 @@ def operand_names(call: Call) -> tuple[str, str, str]:
 
 def layer_operands(call: Call) -> Operands | None:
     """None unless the call is a convolution, or a product with a constant matrix."""
-    if call.name not in CONVOLUTIONS and call.name != "linear" and call.name not in _PRODUCTS:
+    if call.name not in LAYERS:
         return None
     operands = Operands(*(call.named.get(name) for name in operand_names(call)))
     if call.name in _PRODUCTS and not isinstance(operands.weight, Constant):
@@ -112,11 +113,8 @@ def _window(call: Call, kernel: tuple[int, ...]) -> Window:
     def per_axis(given: Any) -> tuple[int, ...]:
         return tuple(np.broadcast_to(given, len(kernel)).tolist())
 
-    strides, dilations, padding = (
-        per_axis(call.named["stride"]),
-        per_axis(call.named["dilation"]),
-        call.named["padding"],
-    )
+    strides, dilations = per_axis(call.named["stride"]), per_axis(call.named["dilation"])
+    padding = call.named["padding"]
     if padding != "same":
         pads = per_axis(0 if padding == "valid" else padding)
         return Window(strides, dilations, pads, pads)

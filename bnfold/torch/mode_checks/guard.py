@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from bnfold.errors import TrainingModeError
 from bnfold.report.types import Finding
 from bnfold.torch.model.operators import by_name, schema_of
+from bnfold.torch.model.private import OpOverload, is_compiler_loaded
 from bnfold.torch.model.training import (
     DROPS,
     RANDOM_LAYERS,
@@ -29,21 +30,17 @@ from bnfold.torch.model.training import (
 _WATCHED = ("batch_norm", "instance_norm", *RANDOM_LAYERS)
 
 
-class _Guard(TorchFunctionMode, ContextDecorator):
+class Guard(TorchFunctionMode, ContextDecorator):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         # A BatchNorm counts the batch before it normalises, and the count must not move either.
         is_count = name == "add_" and isinstance(args[0], torch.Tensor) and args[0].dtype is torch.int64
         effect = _effect(func, name, args, kwargs) if any(word in name for word in _WATCHED) else None
         if is_count or effect:
-            # The compiler cannot trace a walk of the stack. Importing it takes seconds, so only if it is in use.
-            refuse = torch.compiler.disable(_refuse) if "torch._dynamo" in sys.modules else _refuse  # type: ignore[no-untyped-call]
+            # Keep torch.compile out of `_refuse`: it walks the stack, which the compiler cannot trace.
+            refuse = torch.compiler.disable(_refuse) if is_compiler_loaded() else _refuse  # type: ignore[no-untyped-call]
             refuse(name, effect)
         return func(*args, **kwargs)
-
-
-def require_eval() -> _Guard:
-    return _Guard()
 
 
 def _refuse(name: str, effect: str | None) -> None:
@@ -61,7 +58,7 @@ def _refuse(name: str, effect: str | None) -> None:
 
 
 def _effect(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> str | None:
-    if isinstance(func, torch._ops.OpOverload):
+    if isinstance(func, OpOverload):
         return operator_effect(func, schema_of(func).name, by_name(func, args, kwargs))
     if hasattr(func, "__code__"):  # torch.nn.functional
         given = dict(zip(func.__code__.co_varnames, args, strict=False)) | kwargs

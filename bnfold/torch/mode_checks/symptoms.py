@@ -1,8 +1,6 @@
 """`check_mode`: run copies of a model, and tell what shows that it is not doing inference."""
 
-import random
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -21,7 +19,8 @@ from bnfold.torch.files.checkpoint import listed
 from bnfold.torch.model.closures import ApartFrom
 from bnfold.torch.model.copies import check_stored, copy_model, isolated, unwrap
 from bnfold.torch.model.examples import Example, is_batched, other_values, read_examples
-from bnfold.torch.model.operators import OperatorMode, by_name, schema_of, uses_batch_statistics
+from bnfold.torch.model.operators import by_name, schema_of, uses_batch_statistics
+from bnfold.torch.model.private import OperatorMode, parameters_of
 from bnfold.torch.model.tensors import is_plain, named_tensors, precision_of, stored_tensors, to_numpy
 from bnfold.torch.model.training import CALL_EVAL, flag_findings, operator_effect, operator_finding
 from bnfold.verification.compare import Comparison, Probe
@@ -55,11 +54,11 @@ class _Seen:
     """For those of them that got a batch of one, the evidence."""
 
 
-class _Watcher(OperatorMode):
+class _Watcher(OperatorMode):  # type: ignore[no-untyped-call]
     """Sees every operator, inside TorchScript too, and knows the module that called it."""
 
     def __init__(self, model: nn.Module, seen: _Seen) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__(self._on_operator)
         self.seen, self.running = seen, [("", model)]
         for path, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
@@ -69,9 +68,9 @@ class _Watcher(OperatorMode):
     def _leave(self, *_: Any) -> None:
         self.running.pop()
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        (path, module), name, named = self.running[-1], schema_of(func).name, by_name(func, args, kwargs or {})
+    def _on_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
+        (path, module), name, named = self.running[-1], schema_of(func).name, by_name(func, args, kwargs)
         if effect := operator_effect(func, name, named):
             self.seen.causes.setdefault(path, operator_finding(path, module, name, effect))
         if "batch_norm" in name and uses_batch_statistics(name, named) and not _is_weight(named["input"], module):
@@ -87,20 +86,8 @@ class _Watcher(OperatorMode):
 
 def _is_weight(tensor: Tensor, module: nn.Module) -> bool:
     """Weight standardisation calls batch_norm on the layer's own weight, reshaped to a batch of one."""
-    sizes = (own.numel() for own in module._parameters.values() if own is not None and own.dim() > 1)
+    sizes = (own.numel() for own in parameters_of(module).values() if own is not None and own.dim() > 1)
     return len(tensor) == 1 and tensor.numel() in sizes
-
-
-@contextmanager
-def _own_generators() -> Iterator[None]:
-    """Every run draws the same numbers, and the caller's generators go on as if nothing had run."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with isolated():
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 class _Check:
@@ -111,7 +98,7 @@ class _Check:
         scratch = copy_model(self.model)
         watcher = _Watcher(scratch, self.seen)
         try:
-            with _own_generators():
+            with isolated():
                 given = self.example.fresh()
                 with ApartFrom(self.model), watcher:
                     first = _outputs(scratch, given)
@@ -168,7 +155,7 @@ class _Check:
         for given in example.fresh(), _with_other_neighbours(example):
             scratch = copy_model(self.model)
             try:
-                with _own_generators():
+                with isolated():
                     outputs = _outputs(scratch, given)
             except Exception:  # nobody promised that the model takes this input
                 return

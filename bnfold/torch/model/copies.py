@@ -2,7 +2,6 @@
 
 import copy
 import random
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,6 +17,17 @@ from torch.overrides import TorchFunctionMode
 
 from bnfold.errors import InputError, first_line
 from bnfold.torch.model.closures import rebind_functions
+from bnfold.torch.model.failures import failing_as
+from bnfold.torch.model.private import (
+    COMPILED_MODULE,
+    buffers_of,
+    children_of,
+    is_compiler_loaded,
+    load_hooks_of,
+    parameters_of,
+    pre_hooks_of,
+    pruned_name,
+)
 from bnfold.torch.model.tensors import stored_tensors
 
 
@@ -32,17 +42,12 @@ class _Detaching(TorchFunctionMode):
 
 def copy_model(model: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:
     given, memo = memo or {}, dict(memo or {})
-    try:
+    advice = "Remove the attribute that copy.deepcopy fails on"
+    with failing_as(lambda error: InputError(f"the model cannot be copied: {first_line(error)}. {advice}")):
         with torch.inference_mode(False), _Detaching(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This model was folded")  # some models call train() as they are copied
             result = copy.deepcopy(model, memo)
         rebind_functions(result, memo)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"the model cannot be copied: {first_line(error)}. Remove the attribute that copy.deepcopy fails on"
-        ) from error
     for module in model.modules():
         twin = memo.get(id(module), module)
         if id(module) not in given and getattr(twin, "training", None) != getattr(module, "training", None):
@@ -54,7 +59,7 @@ def _wrapped(module: nn.Module) -> nn.Module | None:
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         inner: nn.Module = module.module
         return inner
-    return dict(module.named_children()).get("_orig_mod")  # torch.compile's wrapper
+    return dict(module.named_children()).get(COMPILED_MODULE)
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -64,9 +69,12 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model
 
 
-def rewrap(model: nn.Module, inner: nn.Module) -> nn.Module:
-    """`inner`, in copies of the wrappers that `model` has."""
-    return copy_model(model, {id(unwrap(model)): inner})
+def rewrap(model: nn.Module, inner: nn.Module, in_eval_mode: bool = False) -> nn.Module:
+    """`inner`, in copies of the wrappers that `model` has. `in_eval_mode` sets the flags of the wrappers alone."""
+    result = copy_model(model, {id(unwrap(model)): inner})
+    for wrapper in set(result.modules()) - set(inner.modules()) if in_eval_mode else ():
+        wrapper.training = False
+    return result
 
 
 def check_stored(model: nn.Module, allow_meta: bool = False) -> None:
@@ -92,7 +100,7 @@ def isolated(seed: int = 0) -> Iterator[None]:
         stack.callback(np.random.set_state, np.random.get_state())
         random.seed(seed)
         np.random.seed(seed % 2**32)
-        if "torch._dynamo" in sys.modules:  # importing it takes seconds, and without it nothing is compiled
+        if is_compiler_loaded():
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
         for device in ["cpu", "cuda"] if gpus else ["cpu"]:
@@ -103,31 +111,33 @@ def isolated(seed: int = 0) -> Iterator[None]:
 
 def put(module: nn.Module, name: str, tensor: Tensor) -> None:
     """Store a tensor in place of the module's own, which stays as it is for whoever shares it."""
-    if name in module._buffers:
-        module._buffers[name] = tensor
+    if name in buffers_of(module):
+        buffers_of(module)[name] = tensor
         return
-    peers = [module._parameters.get(name), *module._parameters.values()]
+    peers = [parameters_of(module).get(name), *parameters_of(module).values()]
     trains = next((peer.requires_grad for peer in peers if peer is not None), True)
-    module._parameters[name] = nn.Parameter(tensor, trains and (tensor.is_floating_point() or tensor.is_complex()))
+    parameters_of(module)[name] = nn.Parameter(tensor, trains and (tensor.is_floating_point() or tensor.is_complex()))
 
 
 @torch.no_grad()
 def bake(module: nn.Module) -> None:
     """Store the weights that a parametrization, weight_norm, spectral_norm or pruning computes on every call."""
-    for hook in list(module._forward_pre_hooks.values()):
+    for hook in list(pre_hooks_of(module).values()):
         if isinstance(hook, WeightNorm):
             nn.utils.remove_weight_norm(module, hook.name)
         elif isinstance(hook, SpectralNorm):
             nn.utils.remove_spectral_norm(module, hook.name)
         elif isinstance(hook, prune.BasePruningMethod):
-            stored = f"{hook._tensor_name}_orig"
+            stored = f"{pruned_name(hook)}_orig"
             put(module, stored, getattr(module, stored).clone())  # removal overwrites it, and it may be tied
-            prune.remove(module, hook._tensor_name)  # type: ignore[no-untyped-call]
+            prune.remove(module, pruned_name(hook))  # type: ignore[no-untyped-call]
     if parametrize.is_parametrized(module):
         # remove_parametrizations edits the generated class, which a deep copy shares with its source.
-        computed = {name: getattr(module, name).clone() for name in module.get_submodule("parametrizations")._modules}
+        computed = {
+            name: getattr(module, name).clone() for name in children_of(module.get_submodule("parametrizations"))
+        }
         module.__class__ = parametrize.type_before_parametrizations(module)
         del module.parametrizations
-        module._load_state_dict_pre_hooks.clear()  # weight_norm's renames keys that no longer exist
+        load_hooks_of(module).clear()  # weight_norm's renames keys that no longer exist
         for name, tensor in computed.items():
             put(module, name, tensor)

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bnfold.errors import InputError, first_line
+from bnfold.errors import InputError
+from bnfold.torch.model.failures import failing_as, told
 from bnfold.torch.model.tensors import tensors_in
 
 _GROWTH = 32  # the stride of most networks
@@ -27,10 +28,8 @@ class Example:
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Example":
         """A deep copy with each tensor changed."""
         memo: dict[int, Any] = {id(tensor): change(tensor.detach()) for tensor in self.tensors}
-        try:
+        with failing_as(lambda cause: InputError(f"the example cannot be copied: {told(cause)}. Pass plain data")):
             args, kwargs = copy.deepcopy((self.args, dict(self.kwargs)), memo)
-        except Exception as error:
-            raise InputError(f"the example cannot be copied: {first_line(error)}. Pass plain data") from error
         return replace(self, args=args, kwargs=kwargs)
 
     def fresh(self) -> "Example":
@@ -72,7 +71,7 @@ class Example:
     def failure(self, error: Exception, is_training: bool = False) -> InputError:
         advice = "It is in training mode: call model.eval() first. Otherwise give" if is_training else "Give"
         return InputError(
-            f"the model's {self.method} fails on the example: {type(error).__name__}: {first_line(error)}. "
+            f"the model's {self.method} fails on the example: {told(error)}. "
             f"{advice} arguments that it accepts, on its device and in its dtype"
         )
 

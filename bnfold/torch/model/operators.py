@@ -1,19 +1,14 @@
-"""What a single aten operator call says about itself, and the base of the modes that watch such calls."""
+"""What a single aten operator call says about itself."""
 
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from bnfold.torch.model.private import OpOverload, signature_of
 
 DROPOUTS = frozenset({"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", "native_dropout"})
 COPIES = frozenset({"alias", "clone", "contiguous", "detach", "lift_fresh", "to", "_to_copy", "type_as"})
-
-
-class OperatorMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the default imports the compiler, which takes longer than a whole fold
 
 
 class Schema(NamedTuple):
@@ -24,11 +19,11 @@ class Schema(NamedTuple):
 
 @cache
 def schema_of(func: Any) -> Schema:
-    if not isinstance(func, torch._ops.OpOverload):
+    if not isinstance(func, OpOverload):
         return Schema(f"::{getattr(func, '__name__', 'operator')}", {}, ())
-    arguments = func._schema.arguments
+    arguments = signature_of(func).arguments
     written = tuple(argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write)
-    name = func._schema.name.removeprefix("aten::")
+    name = signature_of(func).name.removeprefix("aten::")
     defaults = {argument.name: argument.default_value for argument in arguments}
     only_moves = torch.Tag.inplace_view in func.tags and name not in ("set_", "resize_", "resize_as_")
     return Schema(name.removesuffix("_") if written else name, defaults, () if only_moves else written)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
+from itertools import accumulate
 from types import ModuleType
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from bnfold.core.arrays import Array
 from bnfold.core.precision import PRECISIONS, Precision
+from bnfold.torch.model.private import buffers_of, parameters_of
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -44,13 +46,18 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     return {
         join(path, name): tensor
         for path, module in model.named_modules()
-        for name, tensor in (*module._parameters.items(), *module._buffers.items())
+        for name, tensor in (*parameters_of(module).items(), *buffers_of(module).items())
         if tensor is not None
     }
 
 
 def join(path: str, name: str) -> str:
     return f"{path}.{name}" if path and name else path or name
+
+
+def paths_around(path: str) -> list[str]:
+    """The root's path, those of the modules around this one, and its own."""
+    return ["", *accumulate(path.split("."), join)]
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -7,6 +7,7 @@ from torch import nn
 
 from bnfold.report.types import Finding
 from bnfold.torch.model.operators import is_random, uses_batch_statistics
+from bnfold.torch.model.private import Dropout, NormBase
 
 CALL_EVAL = "Call model.eval() first"
 UPDATES_STATISTICS = "normalises with the statistics of each input and overwrites its stored ones"
@@ -18,9 +19,9 @@ def training_effect(module: nn.Module) -> str | None:
     """What the module does, in its present mode, that it would not do in eval mode."""
     if not getattr(module, "training", False):
         return None
-    if isinstance(module, nn.modules.batchnorm._NormBase) and module.running_var is not None:
+    if isinstance(module, NormBase) and module.running_var is not None:
         return UPDATES_STATISTICS
-    if isinstance(module, nn.modules.dropout._DropoutNd) and module.p > 0:
+    if isinstance(module, Dropout) and module.p > 0:
         return f"zeroes a random {module.p:.0%} of its input"
     inner_dropout = isinstance(module, nn.MultiheadAttention | nn.RNNBase) and getattr(module, "num_layers", 2) > 1
     return "applies dropout" if inner_dropout and module.dropout else None

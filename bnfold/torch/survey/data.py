@@ -1,20 +1,22 @@
 """Run a PyTorch model over the user's data, and watch what reaches each norm that has running statistics."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
-from torch.utils._pytree import tree_map_only
 
-from bnfold.errors import InputError, first_line
+from bnfold.errors import InputError
 from bnfold.inspection.norms import Moments
 from bnfold.torch.lift.weighted import NORMS
 from bnfold.torch.model.copies import isolated
 from bnfold.torch.model.examples import Example, is_batched
-from bnfold.torch.model.operators import OperatorMode, by_name, schema_of
+from bnfold.torch.model.failures import told
+from bnfold.torch.model.operators import by_name, schema_of
+from bnfold.torch.model.private import OperatorMode, tree_map_only
 from bnfold.torch.model.tensors import stored_tensors, to_numpy
 
 NO_BATCH = "the data holds no batch. Give a DataLoader, a list, or an iterator that is not used up"
@@ -58,21 +60,16 @@ def in_pieces(data: Example, size: int | None = None) -> Iterator[Example]:
         yield data.mapped(lambda tensor, start=start: tensor[start : start + step])  # type: ignore[misc]
 
 
-class _Watcher(OperatorMode):
-    def __init__(self, moments: Mapping[int, Moments], adopt: bool) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._moments, self._adopt = moments, adopt
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = schema_of(func).name, kwargs or {}
-        named = by_name(func, args, kwargs) if name in NORMS else {}
-        stored = named.get("running_mean")
-        if stored is not None and (moments := self._moments.get(stored.data_ptr())) is not None:
-            _add(moments, named["input"], per_sample=name == "instance_norm")
-            if self._adopt and moments.count:
-                stored.copy_(torch.from_numpy(moments.mean))
-                named["running_var"].copy_(torch.from_numpy(moments.variance))
-        return func(*args, **kwargs)
+def _watch(by_address: Mapping[int, Moments], adopt: bool, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    name = schema_of(func).name
+    named = by_name(func, args, kwargs) if name in NORMS else {}
+    stored = named.get("running_mean")
+    if stored is not None and (moments := by_address.get(stored.data_ptr())) is not None:
+        _add(moments, named["input"], per_sample=name == "instance_norm")
+        if adopt and moments.count:
+            stored.copy_(torch.from_numpy(moments.mean))
+            named["running_var"].copy_(torch.from_numpy(moments.variance))
+    return func(*args, **kwargs)
 
 
 def _add(moments: Moments, values: Tensor, per_sample: bool) -> None:
@@ -91,16 +88,15 @@ def measure(model: nn.Module, calls: Iterable[Example], moments: Mapping[str, Mo
     With `adopt`, each norm takes on what has been measured so far, just before it runs. `model` must be a copy.
     """
     stored, count = stored_tensors(model), 0
-    watcher = _Watcher({stored[name].data_ptr(): each for name, each in moments.items() if name in stored}, adopt)
+    by_address = {stored[name].data_ptr(): each for name, each in moments.items() if name in stored}
     for count, call in enumerate(calls, 1):
         try:
             with isolated(count):
                 given = call.fresh()
-                with watcher:
+                with OperatorMode(partial(_watch, by_address, adopt)):
                     given.run(model)
         except Exception as error:
-            problem = f"{type(error).__name__}: {first_line(error).rstrip('.')}"
-            raise InputError(f"the model fails on batch {count}: {problem}. {_BATCH_FORMS}") from error
+            raise InputError(f"the model fails on batch {count}: {told(error).rstrip('.')}. {_BATCH_FORMS}") from error
     if not count:
         raise InputError(NO_BATCH)
     return count

@@ -19,10 +19,11 @@ from bnfold.options import FoldOptions, GivenCalls, RunOptions
 from bnfold.report.types import Finding
 from bnfold.torch.eager.folding import FoldedModule
 from bnfold.torch.eager.limits import ModuleLimits, kept_modules
+from bnfold.torch.eager.modes import call_findings
 from bnfold.torch.files.given_inputs import exported_inputs, module_inputs
-from bnfold.torch.model import training
 from bnfold.torch.model.copies import check_stored, copy_model, unwrap
 from bnfold.torch.model.examples import Example, read_examples
+from bnfold.torch.model.training import flag_findings
 from bnfold.torch.survey.data import NO_BATCH, in_pieces, measure, read_batches
 from bnfold.torch.survey.traced import add_plan, mark_training, traced_norms
 from bnfold.torch.survey.untraced import declared_norms
@@ -85,10 +86,10 @@ def _survey_module(
     recorder.record(example)
     result.norms = _all_norms(recorder, declared, means)
     flagged = {finding.layer for finding in findings}
-    findings += [finding for finding in _call_findings(recorder) if finding.layer not in flagged]
+    findings += [finding for finding in call_findings(recorder) if finding.layer not in flagged]
     mark_training(result.norms, findings)
     # A module may stay in training mode whatever eval() is told.
-    refused = [finding.layer for finding in training.flag_findings(evaluating) + _call_findings(recorder)]
+    refused = [finding.layer for finding in flag_findings(evaluating) + call_findings(recorder)]
     refused += [norm.name for norm in result.norms if is_refused(norm)]
     folded = FoldedModule(evaluating, [example], sparing(options, refused))
     add_plan(result, folded.report, folded.plan)
@@ -99,21 +100,12 @@ def _survey_module(
 
 
 def _training_findings(model: nn.Module, example: Example | None) -> list[Finding]:
-    findings = {finding.layer: finding for finding in training.flag_findings(model)}
+    findings = {finding.layer: finding for finding in flag_findings(model)}
     if example is not None and any(module.training for module in model.modules()):
         with suppress(InputError):  # in training mode it may want targets or a larger batch; the flags still tell
             recorder = Recorder(model)
             recorder.record(example)
-            findings = {finding.layer: finding for finding in _call_findings(recorder)} | findings
-    return list(findings.values())
-
-
-def _call_findings(recorder: Recorder) -> list[Finding]:
-    findings = {}
-    for call in recorder.trace.calls:
-        if effect := training.operator_effect(call.func, call.name, call.named):
-            path = call.frame.path or ""
-            findings[path] = training.operator_finding(path, recorder.modules[path], call.name, effect)
+            findings = {finding.layer: finding for finding in call_findings(recorder)} | findings
     return list(findings.values())
 
 

@@ -12,12 +12,12 @@ import torch
 from rich.console import Console
 from rich.progress import track
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from bnfold.errors import InputError
 from bnfold.inspection.norms import Moments
 from bnfold.torch.model.closures import ApartFrom
 from bnfold.torch.model.copies import check_stored, copy_model, put, rewrap, unwrap
+from bnfold.torch.model.private import NormBase
 from bnfold.torch.model.tensors import join
 from bnfold.torch.survey.data import measure, read_batches
 
@@ -29,7 +29,7 @@ def recalibrate(model: Any, batches: Iterable[Any]) -> nn.Module:
         )
     source = unwrap(model)
     check_stored(source)
-    paths = [path for path, m in source.named_modules() if isinstance(m, _NormBase) and m.running_mean is not None]
+    paths = [path for path, m in source.named_modules() if isinstance(m, NormBase) and m.running_mean is not None]
     if not paths:
         raise InputError("the model has no BatchNorm with running statistics. Recalibrate before you fold or freeze it")
     moments = {path: Moments() for path in paths}

@@ -17,7 +17,7 @@ from bnfold.report.types import Finding, Report
 from bnfold.torch.lift.graph import Limits
 from bnfold.torch.lift.steps import read_steps
 from bnfold.torch.survey.records import read_operator
-from bnfold.torch.trace.calls import Trace, rank
+from bnfold.torch.trace.calls import Trace, rank, slots_of
 
 
 def traced_norms(trace: Trace, limits: Limits, means: dict[str, Stored]) -> list[tuple[Norm, str]]:
@@ -57,7 +57,7 @@ def add_plan(survey: Survey, report: Report, plan: Plan) -> None:
 
 
 def _known_from_plan(node: Node) -> Norm:
-    tensors = {slot.tensor for call in node.source for constant in call.constants for slot in constant.slots}
+    tensors = {slot.tensor for slot in slots_of(node.source)}
     norm = Norm(node.name, "BatchNorm", WRITTEN_OUT if node.source else node.kind, None, frozen=True)
     norm.is_arithmetic = bool(node.source)
     norm.trainable = sum(tensor.numel() for tensor in tensors if isinstance(tensor, nn.Parameter))

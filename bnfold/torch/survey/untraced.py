@@ -4,11 +4,10 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.instancenorm import _InstanceNorm
 
 from bnfold.core.arrays import Array
 from bnfold.inspection.norms import Norm, Stored, axes_from, batch_axes
+from bnfold.torch.model.private import InstanceNorm, NormBase, buffers_of
 from bnfold.torch.model.tensors import to_numpy
 
 # BatchNorm1d takes two ranks. An InstanceNorm is described on batched input.
@@ -25,11 +24,11 @@ def declared_norms(model: nn.Module) -> dict[str, Norm]:
 def _norm(name: str, module: nn.Module) -> Norm | None:
     spelling, stored = type(module).__name__, _stored(module)
     rank = next((rank for cls, rank in _RANKS.items() if isinstance(module, cls)), None)
-    if isinstance(module, _InstanceNorm):
+    if isinstance(module, InstanceNorm):
         norm = Norm(name, "InstanceNorm", spelling, axes_from(2, rank), frozen=module.track_running_stats)
-    elif isinstance(module, _NormBase) or stored is not None:
+    elif isinstance(module, NormBase) or stored is not None:
         norm = Norm(name, "BatchNorm", spelling, batch_axes(rank), frozen=stored is not None)
-        norm.is_arithmetic = not isinstance(module, _NormBase)
+        norm.is_arithmetic = not isinstance(module, NormBase)
     elif isinstance(module, nn.GroupNorm):
         norm = Norm(name, "GroupNorm", spelling, None, frozen=False, groups=module.num_groups)
     elif isinstance(module, nn.LayerNorm | nn.RMSNorm):
@@ -40,7 +39,7 @@ def _norm(name: str, module: nn.Module) -> Norm | None:
     norm.stored = stored
     norm.parameters = [array for part in ("weight", "bias") if (array := _numbers(module, part)) is not None]
     total = sum(array.size for array in norm.parameters) + (2 * stored.mean.size if stored else 0)
-    buffers = [module._buffers.get(part) for part in ("weight", "bias")]
+    buffers = [buffers_of(module).get(part) for part in ("weight", "bias")]
     norm.trainable = sum(array.size for array in norm.parameters) - sum(b.numel() for b in buffers if b is not None)
     norm.stored_numbers = total - norm.trainable
     return norm
@@ -56,7 +55,7 @@ def _stored(module: Any) -> Stored | None:
     if mean is None or variance is None or mean.shape != variance.shape or not mean.size:
         return None
     stored = Stored(mean.ravel(), variance.ravel(), float(getattr(module, "eps", _USUAL_EPSILON)))
-    if isinstance(module, _NormBase):  # other classes may count momentum the other way, or not at all
+    if isinstance(module, NormBase):  # other classes may count momentum the other way, or not at all
         counter = module.num_batches_tracked
         stored.momentum, stored.set_in_pytorch = module.momentum, True
         stored.batches = None if counter is None else int(counter)

@@ -1,16 +1,16 @@
 """What a model did on its example calls: aten operators over activations and constants, inside module calls."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from bnfold.core.graph import Shape, Value
 from bnfold.torch.model.operators import COPIES, DROPOUTS
+from bnfold.torch.model.private import tree_leaves, tree_map_only
 
 
 @dataclass(eq=False)
@@ -36,8 +36,6 @@ class Frame:
     """A plain attribute of its module was set during the call."""
     is_partial: bool = False
     """Its code may do more on another input than its operators show."""
-    number: int = 0
-    """How many calls of this module came before it in the same example."""
 
     @property
     def has_loose_numbers(self) -> bool:
@@ -218,6 +216,10 @@ class Trace:
 
 def slot_of(operand: object) -> Slot | None:
     return operand.slot if isinstance(operand, Constant) else None
+
+
+def slots_of(calls: Iterable[Call]) -> frozenset[Slot]:
+    return frozenset(slot for call in calls for constant in call.constants for slot in constant.slots)
 
 
 def rank(shape: Shape | None) -> int:

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from bnfold.torch.model.private import tree_leaves
+from bnfold.torch.model.tensors import paths_around
 from bnfold.torch.trace.calls import Frame, Trace
 from bnfold.torch.trace.unrecorded import names_in_forward, names_set_in_forward
 
@@ -36,7 +37,7 @@ def note_attributes(trace: Trace, modules: Mapping[str, nn.Module], before: Mapp
     set_by = {path: names_set_in_forward(modules[path]) for path in setters}
     changed = set()
     for path, module in modules.items():
-        ancestry = [outer for outer in _ancestry(path) if outer in modules]
+        ancestry = [outer for outer in paths_around(path) if outer in modules]
         in_code = {name for outer in ancestry for name in set_by.get(outer, ())}
         assigned = {name for name, item in vars(module).items() if before[path].get(name, ...) is not item}
         numbers = {name for name in assigned | in_code if _holds_numbers(vars(module).get(name))}
@@ -48,11 +49,6 @@ def note_attributes(trace: Trace, modules: Mapping[str, nn.Module], before: Mapp
             frame.reads_sizes = True
             frame.keeps_numbers |= bool(numbers)
     return changed
-
-
-def _ancestry(path: str) -> list[str]:
-    parts = path.split(".")
-    return [".".join(parts[:length]) for length in range(len(parts) + 1)]
 
 
 def _holds_numbers(item: Any) -> bool:

@@ -18,11 +18,11 @@ from torch.overrides import TorchFunctionMode
 
 from bnfold.core.graph import Value
 from bnfold.core.reasons import Reason
-from bnfold.errors import BnfoldError
 from bnfold.torch.model.closures import ApartFrom
 from bnfold.torch.model.copies import isolated
 from bnfold.torch.model.examples import Example
-from bnfold.torch.model.operators import OperatorMode
+from bnfold.torch.model.failures import failing_as
+from bnfold.torch.model.private import DisableTorchFunction, OperatorMode, buffers_of, has_hooks, parameters_of
 from bnfold.torch.model.tensors import is_plain, memory_of, stored_tensors, tensors_in
 from bnfold.torch.trace import scratch
 from bnfold.torch.trace.call_sites import Site, current_site
@@ -30,11 +30,7 @@ from bnfold.torch.trace.calls import Call, Constant, Frame, Trace
 from bnfold.torch.trace.loose_numbers import defaults_of, note_arguments, note_attributes
 from bnfold.torch.trace.sizes import quotient_axes, watched
 from bnfold.torch.trace.tracker import Tracker
-from bnfold.torch.trace.unrecorded import (
-    axes_sliced_whole,
-    has_tensor_bounds,
-    may_do_more,
-)
+from bnfold.torch.trace.unrecorded import axes_sliced_whole, has_tensor_bounds, may_do_more
 
 _SIZES = frozenset({"shape", "size", "numel", "nelement", "__len__", "stride"})
 _RANKS = frozenset({"dim", "ndim", "ndimension"})
@@ -42,17 +38,17 @@ _EXPORTS = frozenset({"numpy", "tolist", "data_ptr", "storage", "untyped_storage
 _EXPORTS |= {"__cuda_array_interface__", "__reduce_ex__", "apply_", "map_"}
 
 
-class Recorder:
+class Recorder(TorchFunctionMode):
     def __init__(self, source: nn.Module, original: nn.Module | None = None) -> None:
         """`original` is the user's model, where `source` is itself a copy."""
         self.model, self.trace = scratch.baked_copy(source), Trace()
         self.modules = scratch.python_modules(self.model)
-        self.hooked = {path for path, module in self.modules.items() if scratch.has_hooks(module)}
+        self.hooked = {path for path, module in self.modules.items() if has_hooks(module)}
         self.patched = scratch.with_fixed_forward(self.modules)
         """Modules that must keep their class and their forward."""
         self.tied = scratch.tied_to_embeddings(source)
-        before = {path: set(module._parameters) for path, module in scratch.python_modules(source).items()}
-        self.baked = {path for path, module in self.modules.items() if set(module._parameters) != before[path]}
+        before = {path: set(parameters_of(module)) for path, module in scratch.python_modules(source).items()}
+        self.baked = {path for path, module in self.modules.items() if set(parameters_of(module)) != before[path]}
         self.methods = [name for name in scratch.own_methods(self.model) if not name.startswith("_")]
         self.methods_run: set[str] = set()
         self.trace.slots = scratch.add_slots(self.model)
@@ -64,7 +60,7 @@ class Recorder:
         """Where the running function was called, if numbers that can change were at hand there."""
         self._in_python_call, self._local = False, threading.local()
         for path, module in self.modules.items():
-            vars(module)["forward"] = self._framed(path, module.forward)
+            vars(module)["forward"] = self._framed(path, module, module.forward)
             if path in self.hooked:
                 module.register_forward_pre_hook(self._pin_for_hook, prepend=True, with_kwargs=True)
             for name in scratch.own_methods(module):
@@ -87,13 +83,9 @@ class Recorder:
             tracker.strangers.clear()
             method = functools.reduce(getattr, example.method.split("."), self.model)
             note_arguments(tracker.frame, (given.args, given.kwargs, defaults_of(method)), from_counts=True)
-            try:
-                with _Functions(self), _Operators(self):
-                    result = given.run(self.model)
-            except BnfoldError:
-                raise
-            except Exception as error:
-                raise example.failure(error, self.model.training) from error
+            explain = functools.partial(example.failure, is_training=self.model.training)
+            with failing_as(explain), self, OperatorMode(self._on_operator):
+                result = given.run(self.model)
             self._pin(result, Reason.BOUNDARY)
             self._pin((given.args, given.kwargs), Reason.BOUNDARY)
             batches = [None if tensor.is_nested else tensor.shape[:1] for tensor in tensors_in(result)]
@@ -113,15 +105,14 @@ class Recorder:
         before = getattr(self._local, "is_paused", False)
         self._local.is_paused = True
         try:
-            with torch._C.DisableTorchFunction():
+            with DisableTorchFunction():
                 yield
         finally:
             self._local.is_paused = before
 
     def _pin(self, items: Any, reason: Reason) -> None:
         with self._paused():
-            for tensor in tensors_in(items):
-                self._tracker.pin(tensor, reason)
+            self._tracker.pin(items, reason)
 
     def _pin_for_hook(self, _module: nn.Module, args: Any, kwargs: Any) -> None:
         self._pin((args, kwargs), Reason.HOOK)
@@ -132,13 +123,13 @@ class Recorder:
         values = [value for value in held if isinstance(value, Value)]
         return values if len(values) == len(items) else None
 
-    def _framed(self, path: str, forward: Callable[..., Any]) -> Callable[..., Any]:
+    def _framed(self, path: str, module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(forward)
         def framed(*args: Any, **kwargs: Any) -> Any:
             tracker = self._tracker
             if threading.get_ident() != self._thread:  # both modes are blind there
                 self.patched.add(path)
-                self._pin((args, kwargs, self.modules[path]._parameters, self.modules[path]._buffers), Reason.ESCAPES)
+                self._pin((args, kwargs, parameters_of(module), buffers_of(module)), Reason.ESCAPES)
                 with torch.inference_mode():
                     return forward(*args, **kwargs)
             if path in self.hooked:
@@ -188,8 +179,8 @@ class Recorder:
 
         return pinning
 
-    def on_function(self, func: Any, args: Any, kwargs: Any) -> Any:
-        name = getattr(func, "__name__", "")
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in ("__get__", "__set__"):
             name = getattr(func.__self__, "__name__", "") if name == "__get__" else "untyped_storage"
         self._foreign.check((*args, *kwargs.values()))
@@ -254,10 +245,10 @@ class Recorder:
             if held is not None:
                 self.trace.facts[held].size_was_read = True
 
-    def on_operator(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _on_operator(self, func: Any, args: Any, kwargs: Any) -> Any:
         if getattr(self._local, "is_paused", False):
             return func(*args, **kwargs)
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             find_loose = self._site.loose_names if self._site else None
             result, call = self._tracker.run(func, args, kwargs, not self._in_python_call, find_loose)
             if self._in_python_call and isinstance(result, int | float):
@@ -277,20 +268,3 @@ class Recorder:
     def _attribute_memory(self) -> set[int]:
         plain = tensors_in([vars(module) for module in self.modules.values()])
         return set(map(memory_of, (*plain, *stored_tensors(self.model).values())))
-
-
-class _Functions(TorchFunctionMode):
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._recorder.on_function(func, args, kwargs or {})
-
-
-class _Operators(OperatorMode):
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._recorder = recorder
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._recorder.on_operator(func, args, kwargs or {})

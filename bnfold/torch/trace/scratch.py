@@ -10,11 +10,12 @@ import torch
 from torch import nn
 
 from bnfold.torch.model.copies import bake, copy_model, put
+from bnfold.torch.model.private import Convolution, NormBase, buffers_of, children_of, parameters_of
 from bnfold.torch.model.tensors import is_plain, join, stored_tensors
 from bnfold.torch.trace.calls import Slot
 from bnfold.torch.trace.unrecorded import asks_for_norm_classes
 
-LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
+LAYERS = (nn.Linear, Convolution)
 
 
 def baked_copy(model: nn.Module) -> nn.Module:
@@ -22,7 +23,7 @@ def baked_copy(model: nn.Module) -> nn.Module:
     memo: dict[int, Any] = {}
     with torch.inference_mode(False):
         for module in python_modules(model).values():
-            for registry in module._parameters, module._buffers:
+            for registry in parameters_of(module), buffers_of(module):
                 memo[id(registry)] = {name: _own_copy(tensor) for name, tensor in registry.items()}
     result = copy_model(model, memo)
     for module in list(result.modules()):
@@ -38,10 +39,10 @@ def _own_copy(tensor: torch.Tensor | None) -> torch.Tensor | None:
 
 def _is_bakeable(module: nn.Module) -> bool:
     """A parametrization with state or dropout, such as spectral_norm, is constant in eval mode only."""
-    if not isinstance(module, (*LAYERS, nn.modules.batchnorm._NormBase)):
+    if not isinstance(module, (*LAYERS, NormBase)):
         return False
-    computing = module._modules.get("parametrizations")
-    return computing is None or not any(p.training and (p._buffers or hasattr(p, "p")) for p in computing.modules())
+    computing = children_of(module).get("parametrizations")
+    return computing is None or not any(p.training and (buffers_of(p) or hasattr(p, "p")) for p in computing.modules())
 
 
 def python_modules(model: nn.Module) -> dict[str, nn.Module]:
@@ -52,8 +53,8 @@ def add_slots(model: nn.Module) -> dict[str, Slot]:
     """One for each stored tensor. Layers without a bias get one of zeros."""
     modules, placeholders = python_modules(model), set()
     for path, module in modules.items():
-        weight = module._parameters.get("weight")
-        if isinstance(module, LAYERS) and weight is not None and module._parameters.get("bias", ...) is None:
+        weight = parameters_of(module).get("weight")
+        if isinstance(module, LAYERS) and weight is not None and parameters_of(module).get("bias", ...) is None:
             channels = module.out_features if isinstance(module, nn.Linear) else module.out_channels
             put(module, "bias", torch.zeros(channels, dtype=weight.dtype, device=weight.device))
             placeholders.add(join(path, "bias"))
@@ -68,22 +69,17 @@ def tied_to_embeddings(model: nn.Module) -> set[str]:
     """Untying one of these would double the model's largest tensor, and libraries tie them again on loading."""
     holders: dict[int, list[str]] = defaultdict(list)
     for path, module in python_modules(model).items():
-        for name, tensor in module._parameters.items():
+        for name, tensor in parameters_of(module).items():
             holders[id(tensor)].append(join(path, name))
     tables = (module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag))
-    return {name for table in tables if "weight" in table._parameters for name in holders[id(table.weight)]}
-
-
-def has_hooks(module: nn.Module) -> bool:
-    everywhere = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
-    return bool(everywhere or module._forward_hooks or module._forward_pre_hooks)
+    return {name for table in tables if "weight" in parameters_of(table) for name in holders[id(table.weight)]}
 
 
 def with_fixed_forward(modules: Mapping[str, nn.Module]) -> set[str]:
     """Those whose forward is not their class's to replace, and norms whose class a parent asks for."""
     fixed = {path for path, m in modules.items() if "forward" in vars(m) or isinstance(m, torch.fx.GraphModule)}
     asked = {inner for module in modules.values() if asks_for_norm_classes(module) for inner in module.modules()}
-    return fixed | {path for path, m in modules.items() if m in asked and isinstance(m, nn.modules.batchnorm._NormBase)}
+    return fixed | {path for path, m in modules.items() if m in asked and isinstance(m, NormBase)}
 
 
 def own_methods(module: nn.Module) -> list[str]:

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_leaves
 
 from bnfold.core.graph import Value
 from bnfold.core.precision import FLOAT32
 from bnfold.core.reasons import Reason
 from bnfold.torch.model.operators import COPIES, by_name, is_random, schema_of, uses_batch_statistics
-from bnfold.torch.model.tensors import is_plain, precision_of
-from bnfold.torch.trace.calls import Call, Constant, Facts, Frame, Memory, Slot, Trace
+from bnfold.torch.model.private import tree_leaves
+from bnfold.torch.model.tensors import is_plain, precision_of, tensors_in
+from bnfold.torch.trace.calls import Call, Constant, Facts, Frame, Memory, Slot, Trace, slots_of
 
 _ROOTS = frozenset({"sqrt", "rsqrt", "pow"})
 _MAX_CONSTANT_DEPTH = 24
@@ -96,13 +96,14 @@ class Tracker:
         self._append(call, [tensor])
         return call.outputs[0]
 
-    def pin(self, tensor: Tensor, reason: Reason) -> None:
-        held = self.read(tensor)
-        if isinstance(held, Value):
-            held.pinned = held.pinned or reason
-            self.trace.facts[held].memory.is_external = True
-        else:
-            self._mark_volatile([held])
+    def pin(self, items: Any, reason: Reason) -> None:
+        """Forbid a fold to change any tensor among `items`."""
+        for held in map(self.read, tensors_in(items)):
+            if isinstance(held, Value):
+                held.pinned = held.pinned or reason
+                self.trace.facts[held].memory.is_external = True
+            else:
+                self._mark_volatile([held])
 
     def add_input(self, tensor: Tensor) -> None:
         self.pin(tensor, Reason.BOUNDARY)
@@ -170,7 +171,7 @@ class Tracker:
         made += [target for target in targets if not any(target is tensor for tensor in made)]
         if any(isinstance(leaf, bool | int | float | complex) for leaf in leaves):
             self.note_decision(call.inputs)
-            for slot in (slot for constant in call.constants for slot in constant.slots):
+            for slot in slots_of([call]):
                 slot.reaches[call] = None
         if self._is_constant(call):
             self._bind_constants(call, made)
@@ -220,7 +221,7 @@ class Tracker:
         return depth < _MAX_CONSTANT_DEPTH and not is_random(call.func, call.named)
 
     def _bind_constants(self, call: Call, made: list[Tensor]) -> None:
-        slots = frozenset().union(*(constant.slots for constant in call.constants))
+        slots = slots_of([call])
         depth = 1 + max(constant.depth for constant in call.constants)
         has_root = call.name in _ROOTS or any(constant.has_root for constant in call.constants)
         computes = call.name in COPIES or not getattr(call.func, "is_view", False)
@@ -238,7 +239,7 @@ class Tracker:
         for value in call.inputs:
             self.trace.facts[value].readers.append(call)
             self.trace.facts[value].memory.last_read = call.time
-        for slot in (slot for constant in call.constants for slot in constant.slots):
+        for slot in slots_of([call]):
             slot.reaches[call] = None
         self.trace.calls.append(call)
         self.frame.items.append(call)

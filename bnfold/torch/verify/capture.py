@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from bnfold.core.arrays import Array
 from bnfold.core.precision import FLOAT64, coarsest
 from bnfold.torch.model.copies import isolated
 from bnfold.torch.model.examples import Example
-from bnfold.torch.model.operators import OperatorMode
+from bnfold.torch.model.private import OperatorMode, tree_leaves
 from bnfold.torch.model.tensors import is_plain, memory_of, named_tensors, precision_of, tensors_in, to_numpy
 from bnfold.verification.compare import Probe
 
@@ -71,9 +70,9 @@ def thinned(tensor: Tensor, most: int = _MAX_INNER_ELEMENTS) -> Array:
     return to_numpy(tensor).copy()
 
 
-class _Watcher(OperatorMode):
+class _Watcher(OperatorMode):  # type: ignore[no-untyped-call]
     def __init__(self, found: Capture) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__(self._on_operator)
         self.found = found
         self._counts = Counter[str]()
         self._unread: dict[int, tuple[Tensor, Decision]] = {}  # holding the tensor keeps its address its own
@@ -83,8 +82,8 @@ class _Watcher(OperatorMode):
             if entry := self._unread.pop(memory_of(tensor), None):
                 entry[1].is_read = True
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, found = func(*args, **(kwargs or {})), self.found
+    def _on_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result, found = func(*args, **kwargs), self.found
         given = tensors_in(args)
         if not found.is_paused:
             self.mark_read([*given, *tensors_in(kwargs)])
@@ -143,10 +142,10 @@ def capture(
         for name, tensor in named_tensors(result, stem):
             found.keep(name, to_numpy(tensor), is_output=True)
             found.types[name] = tensor.dtype
-        if numbers := [leaf for leaf in tree_leaves(result) if isinstance(leaf, int | float | np.ndarray)]:
-            for position, leaf in enumerate(numbers):
-                array = np.asarray(leaf)
-                found.keep(f"{stem} (plain value {position})", array, is_output=True, is_fixed=array is not leaf)
+        numbers = [leaf for leaf in tree_leaves(result) if isinstance(leaf, int | float | np.ndarray)]
+        for position, leaf in enumerate(numbers):
+            array = np.asarray(leaf)
+            found.keep(f"{stem} (plain value {position})", array, is_output=True, is_fixed=array is not leaf)
     return found
 
 

@@ -1,22 +1,23 @@
 """Compare and time two PyTorch models. Both are copies that nobody else holds."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from bnfold.core.arrays import Array
-from bnfold.errors import InputError, first_line
+from bnfold.errors import InputError
 from bnfold.options import RunOptions
+from bnfold.report.summary import forced_eval_note
 from bnfold.report.types import Timing, Verification
 from bnfold.torch.model.copies import copy_model, isolated
 from bnfold.torch.model.examples import Example
+from bnfold.torch.model.failures import failing_as, told
 from bnfold.torch.model.tensors import stored_tensors
 from bnfold.torch.verify.capture import Capture, capture
-from bnfold.torch.verify.stepwise import inner_tensors, restarted
 from bnfold.torch.verify.tails import outputs_with_same_tails
 from bnfold.verification.compare import MAX_DRIFT, Comparison, Probe
 from bnfold.verification.timing import time_pair
@@ -66,10 +67,8 @@ def compare(
         samples = _exact_samples(exact_pair, examples, running, notes) if exact_pair else []
         exact, pair = len(samples), make_pair()
         for example in examples:
-            try:
+            with failing_as(example.failure):
                 expected = capture(pair.before, example, pair.inner, "", running.seed)
-            except Exception as error:
-                raise example.failure(error) from error
             samples.append(_Sample(example, expected, _capture_after(pair, example, "", running)))
         for choices in variants:
             samples += _first_that_runs(pair, choices, "", running)
@@ -93,7 +92,7 @@ def compare(
         return failed
     judge.add_references(exact_pair)
     if exact:
-        own = _own_errors(own_type)
+        own = _errors(_probes(own_type, 0), ((sample.expected.arrays, sample.exact) for sample in own_type))
         allowing = [_allowing(probe, own.get(probe.name, 0)) for probe in probes]
         note = (
             f"The models agree in float64. In their own type {result.message}, as the original's own rounding explains."
@@ -147,24 +146,36 @@ class _Judge:
                 ).arrays
 
     def restart_each_fold(self) -> bool:
-        """Compute the inner tensors anew, if that can be done. The outputs stay those of the whole run."""
-        inner, seed = self.pair.inner, self.running.seed
+        """Compute the inner tensors again, each fold starting from the original's, so that no rounding adds up."""
         with suppress(RuntimeError):  # some tensors cannot be written to
             for sample in self.own_type:
-                originals = inner_tensors(self.pair.before, sample.example, inner, seed)
-                sample.actual.arrays |= restarted(self.pair.after, sample.example, inner, seed, originals)
+                originals: dict[str, Tensor] = {}
+                self._restarted(self.pair.before, sample.example, originals)
+                sample.actual.arrays |= self._restarted(self.pair.after, sample.example, originals)
                 if self.wide is not None and sample.exact:
-                    sample.exact |= restarted(self.wide, _doubled(sample.example), inner, seed, originals)
+                    sample.exact |= self._restarted(self.wide, _doubled(sample.example), originals)
             return True
         return False
 
+    def _restarted(self, model: nn.Module, example: Example, originals: dict[str, Tensor]) -> dict[str, Array]:
+        """Keep each inner tensor, then overwrite it with the original's. The original's run fills `originals`."""
 
-def _own_errors(samples: Sequence[_Sample]) -> dict[str, float]:
-    """How far each of the original's tensors is from its own value in float64."""
-    comparison = Comparison(_probes(samples, 0), rtol=1, atol=0)
-    for sample in samples:
-        comparison.add({name: a for name, a in sample.expected.arrays.items() if name in sample.exact}, sample.exact)
-    return {tensor.name: tensor.error or 0 for tensor in comparison.result().tensors}
+        def visit(name: str, tensor: Tensor) -> None:
+            if model is self.pair.before:
+                originals.setdefault(name, tensor.clone())
+            elif name in originals and originals[name].shape == tensor.shape:
+                tensor.copy_(originals[name])
+
+        found = capture(model, example, self.pair.inner, "", self.running.seed, visit)
+        return {probe.name: found.arrays[probe.name] for probe in found.probes if probe.fold}
+
+
+def _errors(probes: Sequence[Probe], runs: Iterable[tuple[dict[str, Array], dict[str, Array]]]) -> dict[str, float]:
+    """Each tensor's largest difference between the two runs, as a share of its largest value in the first."""
+    comparison = Comparison(probes, rtol=1, atol=0)
+    for expected, actual in runs:
+        comparison.add({name: array for name, array in expected.items() if name in actual}, actual)
+    return {tensor.name: tensor.error for tensor in comparison.result().tensors if tensor.error is not None}
 
 
 def _allowing(probe: Probe, own_error: float) -> Probe:
@@ -177,15 +188,13 @@ def _doubled(example: Example) -> Example:
     return example.mapped(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor)
 
 
-def output_movement(first: nn.Module, second: nn.Module, example: Example, running: RunOptions) -> float | None:
-    """The largest difference between two models' outputs, as a share of the first's largest value."""
-    try:
-        expected, actual = (capture(model, example, {}, "", running.seed) for model in (first, second))
-    except Exception:  # in training mode a batch of one can fail, and a detector asks for targets
-        return None
-    comparison = Comparison(expected.probes, rtol=0, atol=0)
-    comparison.add(expected.arrays, actual.arrays)
-    return max((tensor.error for tensor in comparison.result().tensors if tensor.error is not None), default=None)
+def with_forced_eval_note(result: Verification, pair: Pair, example: Example, seed: int) -> Verification:
+    """Add a note on how far the outputs moved when the model was put in eval mode."""
+    errors = []
+    with suppress(Exception):  # in training mode a batch of one can fail, and a detector asks for targets
+        expected, actual = (capture(model, example, {}, "", seed) for model in (pair.before, pair.after))
+        errors = list(_errors(expected.probes, [(expected.arrays, actual.arrays)]).values())
+    return replace(result, notes=(*result.notes, forced_eval_note(max(errors, default=None))))
 
 
 def check_options(running: RunOptions) -> None:
@@ -227,7 +236,7 @@ def _capture_after(pair: Pair, example: Example, suffix: str, running: RunOption
     try:
         return capture(pair.after, example, pair.inner, suffix, running.seed)
     except Exception as error:
-        raise _Crash(f"{type(error).__name__}: {first_line(error)}") from error
+        raise _Crash(told(error)) from error
 
 
 def _probes(samples: Sequence[_Sample], strict: int) -> list[Probe]:
@@ -283,8 +292,5 @@ def time_models(before: nn.Module, after: nn.Module, example: Example, running: 
         return run
 
     where = ", ".join(sorted(map(str, devices))) or f"{torch.get_num_threads()} CPU thread(s)"
-    with isolated(running.seed):
-        try:
-            return [time_pair(runner(before), runner(after), f"eager PyTorch on {where}")]
-        except Exception as error:
-            raise example.failure(error) from error
+    with isolated(running.seed), failing_as(example.failure):
+        return [time_pair(runner(before), runner(after), f"eager PyTorch on {where}")]

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from bnfold.core.arrays import Array
@@ -13,7 +12,8 @@ from bnfold.core.precision import FLOAT64, Precision, coarsest
 from bnfold.options import RunOptions
 from bnfold.torch.model.copies import isolated
 from bnfold.torch.model.examples import Example
-from bnfold.torch.model.operators import OperatorMode, schema_of
+from bnfold.torch.model.operators import schema_of
+from bnfold.torch.model.private import OperatorMode, tree_leaves
 from bnfold.torch.model.tensors import is_plain, named_tensors, precision_of, tensors_in, to_numpy
 from bnfold.torch.verify.capture import full_float32, output_stem, thinned
 from bnfold.verification.measure import Tolerance
@@ -32,9 +32,9 @@ class _Step:
     given: Tensor | None = None
 
 
-class _Steps(OperatorMode):
+class _Steps(OperatorMode):  # type: ignore[no-untyped-call]
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__(self._on_operator)
         self._writers = WeakIdKeyDictionary()
         self._precision = FLOAT64
 
@@ -42,8 +42,8 @@ class _Steps(OperatorMode):
         step: _Step | None = self._writers.get(_place(tensor))  # type: ignore[no-untyped-call]
         return step or _Step(given=tensor)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+    def _on_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
         given = tensors_in((args, kwargs))
         reads, places = [self.writer(tensor) for tensor in given], [_place(tensor) for tensor in given]
         operands = [_layout(leaf) if isinstance(leaf, Tensor) else leaf for leaf in tree_leaves((args, kwargs))]

@@ -1,0 +1,21 @@
+"""Turn what a user's model or file raises into one of bnfold's own errors."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from bnfold.errors import BnfoldError, first_line
+
+
+@contextmanager
+def failing_as(explain: Callable[[Exception], Exception]) -> Iterator[None]:
+    """Raises `explain(error)` for an error in the block. bnfold's own errors and a lack of memory pass unchanged."""
+    try:
+        yield
+    except (BnfoldError, MemoryError):
+        raise
+    except Exception as error:
+        raise explain(error) from error
+
+
+def told(error: BaseException) -> str:
+    return f"{type(error).__name__}: {first_line(error)}"

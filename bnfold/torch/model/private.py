@@ -1,0 +1,80 @@
+"""The private names of PyTorch that bnfold uses. A release may move any of them, so only this file spells them out."""
+
+import sys
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._dispatch import python as python_dispatch
+
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+InstanceNorm = torch.nn.modules.instancenorm._InstanceNorm
+NormBase = torch.nn.modules.batchnorm._NormBase
+Convolution = torch.nn.modules.conv._ConvNd
+Dropout = torch.nn.modules.dropout._DropoutNd
+
+OperatorBase, OpOverloadPacket = torch._ops.OperatorBase, torch._ops.OpOverloadPacket
+OpOverload = torch._ops.OpOverload
+HigherOrderOperator = torch._ops.HigherOrderOperator
+DisableTorchFunction = torch._C.DisableTorchFunction
+has_kernel = torch._C._dispatch_has_kernel
+detect_fake_mode = torch._guards.detect_fake_mode
+enable_python_dispatcher = python_dispatch.enable_python_dispatcher
+frozen_batch_norm = torch.ops.aten._native_batch_norm_legit_no_training.default
+pytree = torch.utils._pytree
+tree_leaves, tree_map_only = torch.utils._pytree.tree_leaves, torch.utils._pytree.tree_map_only
+
+# A module's own tables, which can be written to. Unlike `named_parameters`, they list None and repeated entries.
+parameters_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+buffers_of: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_buffers")
+children_of: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter("_modules")
+pre_hooks_of: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_pre_hooks")
+load_hooks_of: Callable[[nn.Module], dict[int, Any]] = attrgetter("_load_state_dict_pre_hooks")
+REGISTRIES = ("_parameters", "_buffers", "_modules")
+
+pruned_name: Callable[[Any], str] = attrgetter("_tensor_name")
+signature_of: Callable[[Any], torch.FunctionSchema] = attrgetter("_schema")
+guards_of: Callable[[Any], list[str]] = attrgetter("_guards_code")
+checked_flattener: Callable[[Any], Any] = attrgetter("_get_flat_args_with_check")
+COMPILED_MODULE = "_orig_mod"  # the child of torch.compile's wrapper
+VERSIONS = "_metadata"  # the attribute of a state dict that holds its modules' versions
+ADDED_BY_UNLIFTING = ("_in_spec", "_out_spec", "_guards_fn", "range_constraints", "validate_inputs")
+MADE_ON_DEMAND = frozenset({*torch._lazy_modules, *torch._deprecated_attrs})  # type: ignore[attr-defined]
+
+
+class OperatorMode(torch.utils._python_dispatch.TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """While it is active, `run(func, args, kwargs)` is called in place of each aten operator."""
+
+    def __init__(self, run: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._run = run
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._run(func, args, kwargs or {})
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default imports the compiler, which takes longer than a whole fold
+
+
+def has_hooks(module: nn.Module) -> bool:
+    everywhere = torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks
+    return bool(everywhere or module._forward_hooks or module._forward_pre_hooks)
+
+
+def is_compiler_loaded() -> bool:
+    """If not, nothing is compiled. Ask before using `torch.compiler`, whose import takes seconds."""
+    return "torch._dynamo" in sys.modules
+
+
+def set_tensors(exported: Any, state: dict[str, Any], constants: dict[str, Any]) -> None:
+    exported._state_dict, exported._constants = state, constants
+
+
+def pt2_loaders() -> tuple[Any, Any]:
+    """The reader class and the load function behind `torch.export.load`. Their import takes a second."""
+    from torch.export.pt2_archive._package import PT2ArchiveReader, load_pt2
+
+    return PT2ArchiveReader, load_pt2
