@@ -1,0 +1,211 @@
+"""Every row of the operator tables has a case that runs that operator, folds across it, and compares numbers."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from bnfold.torch.lift import table, weighted
+from bnfold.torch.model.operators import schema_of
+from tests.torch.fold_support import Census, Net, fold, parameter, randomised, reasons
+
+aten = torch.ops.aten
+
+
+def first(result):
+    return result[0] if isinstance(result, tuple) else result
+
+
+def with_sizes(operator, sizes, x):
+    return first(operator(x, sizes))
+
+
+def rejoined(operator):
+    return lambda x: torch.cat(operator(x)[::-1], 1)
+
+
+# Each takes a layer's output of shape (batch, 4, 6, ...), with two spatial axes unless its name says otherwise.
+BETWEEN = {
+    "alias": aten.alias,
+    "clone": torch.clone,
+    "contiguous": lambda x: x.mT.contiguous(),
+    "detach": torch.detach,
+    "lift_fresh": aten.lift_fresh,
+    "to": lambda x: x.to(memory_format=torch.channels_last),
+    "_to_copy": aten._to_copy,
+    "type_as": lambda x: x.type_as(x),
+    **{name: lambda x, name=name: getattr(aten, name)(x, 0.5, False) for name in table.DROPOUTS - {"native_dropout"}},
+    "native_dropout": lambda x: aten.native_dropout(x, 0.5, False)[0],
+    "relu": torch.relu,
+    "leaky_relu": F.leaky_relu,
+    "abs": torch.abs,
+    "clamp": lambda x: x.clamp(min=0),
+    "clamp_min": lambda x: x.clamp_min(0),
+    "clip": lambda x: x.clip(0),
+    "view": lambda x: x.view(-1, 4, 36),
+    "reshape": lambda x: x.reshape(-1, 4, 4, 9),
+    "_unsafe_view": lambda x: aten._unsafe_view(x, [-1, 4, 36]),
+    "view_as": lambda x: x.flatten(2).view_as(x),
+    "reshape_as": lambda x: x.flatten(2).reshape_as(x),
+    "flatten": lambda x: x.flatten(2),
+    "unflatten": lambda x: x.unflatten(3, (2, 3)),
+    "squeeze": lambda x: x.mean(3, keepdim=True).squeeze(3),
+    "unsqueeze": lambda x: x.unsqueeze(4),
+    "expand": lambda x: x.mean(3, keepdim=True).expand(-1, -1, -1, 3),
+    "expand_as": lambda x: x.mean(3, keepdim=True).expand_as(x),
+    "permute": lambda x: x.permute(0, 2, 3, 1).permute(0, 3, 2, 1),
+    "transpose": lambda x: x.transpose(1, 3).permute(0, 3, 1, 2),
+    "swapaxes": lambda x: x.swapaxes(1, 2).permute(0, 2, 3, 1),
+    "swapdims": lambda x: x.swapdims(1, 3).permute(0, 3, 1, 2),
+    "t": lambda x: x.mean((2, 3)).t().permute(1, 0),
+    "mT": lambda x: x.mean(3).mT.permute(0, 2, 1),
+    "numpy_T": lambda x: x.mean((2, 3)).T.permute(1, 0),
+    "movedim": lambda x: x.movedim(1, 3).permute(0, 3, 1, 2),
+    "moveaxis": lambda x: x.moveaxis(1, 3).permute(0, 3, 1, 2),
+    "slice": lambda x: x[:, 1::2],
+    "narrow": lambda x: x.narrow(1, 1, 2),
+    "select": lambda x: x.select(3, 1),
+    "channel_shuffle": lambda x: F.channel_shuffle(x, 2),
+    "flip": lambda x: x.flip(3),
+    "roll": lambda x: x.roll(1, 2),
+    "split": rejoined(lambda x: x.split(2, 1)),
+    "split_with_sizes": rejoined(lambda x: x.split([1, 3], 1)),
+    "chunk": rejoined(lambda x: x.chunk(2, 1)),
+    "unsafe_split": rejoined(lambda x: x.unsafe_split(2, 1)),
+    "unsafe_chunk": rejoined(lambda x: x.unsafe_chunk(2, 1)),
+    **{name: lambda x, name=name: getattr(torch, name)(x.chunk(2, 1)[::-1], 1) for name in table.CONCATS},
+    "pad": lambda x: F.pad(x, (1, 2, 0, 1), "circular"),
+    "constant_pad_nd": lambda x: aten.constant_pad_nd(x, [1, 2]),
+    "upsample_linear1d": lambda x: aten.upsample_linear1d(x, [9], False),
+    "upsample_bilinear2d": lambda x: aten.upsample_bilinear2d(x, [9, 9], False),
+    "upsample_bicubic2d": lambda x: aten.upsample_bicubic2d(x, [9, 9], False),
+    "upsample_trilinear3d": lambda x: aten.upsample_trilinear3d(x, [9, 9, 9], False),
+    **{name: lambda x, name=name: getattr(x, name)(3) for name in ("mean", "sum", "amax", "amin")},
+    "max": lambda x: x.max(3)[0],
+    "min": lambda x: x.min(3)[0],
+}
+for n in 1, 2, 3:
+    for name, sizes in {
+        "reflection_pad{}d": [1, 2] * n,
+        "replication_pad{}d": [1, 2] * n,
+        **dict.fromkeys(("max_pool{}d", "max_pool{}d_with_indices", "adaptive_max_pool{}d", "avg_pool{}d"), [2] * n),
+        **dict.fromkeys(("adaptive_avg_pool{}d", "upsample_nearest{}d", "_upsample_nearest_exact{}d"), [4] * n),
+        **({"_adaptive_avg_pool{}d": [4] * n} if n > 1 else {}),
+    }.items():
+        BETWEEN[name.format(n)] = partial(with_sizes, getattr(aten, name.format(n)), sizes)
+
+# These take the model too, for its tensors. Each is followed by a BatchNorm.
+WEIGHTED = {
+    **{f"conv{n}d": lambda m, x, n=n: getattr(F, f"conv{n}d")(x, m.kernel, m.bias) for n in (1, 2, 3)},
+    **{
+        f"conv_transpose{n}d": lambda m, x, n=n: getattr(F, f"conv_transpose{n}d")(x, m.kernel, m.bias, 2)
+        for n in (1, 2, 3)
+    },
+    "convolution": lambda m, x: aten.convolution(x, m.kernel, m.bias, [1, 1], [1, 1], [1, 1], True, [0, 0], 1),
+    "linear": lambda m, x: F.linear(x.mean((2, 3)), m.matrix, m.bias),
+    "matmul": lambda m, x: x.mean((2, 3)) @ m.matrix + m.bias,
+    "mm": lambda m, x: torch.mm(x.mean((2, 3)), m.matrix) + m.bias,
+    "addmm": lambda m, x: torch.addmm(m.bias, x.mean((2, 3)), m.matrix),
+    "add": lambda m, x: m.layer(x) + F.conv2d(x, m.kernel).flip(3),
+    "sub": lambda m, x: m.layer(x) - F.conv2d(x, m.kernel).flip(3),
+    "rsub": lambda m, x: torch.rsub(m.layer(x), F.conv2d(x, m.kernel).flip(3), alpha=2),
+    "prelu": lambda m, x: F.prelu(m.layer(x), m.slope),
+}
+# Each is all that a module of its own does, with the per-channel tensors `a` and `b`.
+ARITHMETIC = {
+    "add": lambda m, x: m.a + x,
+    "sub": lambda m, x: m.a - x,
+    "rsub": lambda m, x: 0.3 - x,
+    "mul": lambda m, x: x * m.a,
+    "div": lambda m, x: x / m.a.exp(),
+    "true_divide": lambda m, x: x.true_divide(1.7),
+    "neg": lambda m, x: -x,
+    "addcmul": lambda m, x: torch.addcmul(m.a, x, m.b),
+}
+NORMS = {
+    "batch_norm": lambda x, *parts: aten.batch_norm(x, *parts, False, 0.1, 1e-3, False),
+    "instance_norm": lambda x, *parts: aten.instance_norm(x, *parts, False, 0.1, 1e-3, False),
+    "native_batch_norm": lambda x, *parts: aten.native_batch_norm(x, *parts, False, 0.1, 1e-3),
+    "_batch_norm_no_update": lambda x, *parts: aten._batch_norm_no_update(x, *parts, 0.1, 1e-3),
+    "_native_batch_norm_legit": lambda x, *parts: aten._native_batch_norm_legit(x, *parts, False, 0.1, 1e-3),
+    "_native_batch_norm_legit_no_training": lambda x, *p: aten._native_batch_norm_legit_no_training(x, *p, 0.1, 1e-3),
+    "_native_batch_norm_legit_functional": lambda x, *p: aten._native_batch_norm_legit_functional(
+        x, *p, False, 0.1, 1e-3
+    ),
+}
+LOOKS_AT_SHAPE = {
+    "zeros_like": torch.zeros_like,
+    "ones_like": torch.ones_like,
+    "full_like": lambda x: torch.full_like(x, 2),
+    "new_zeros": lambda x: x.new_zeros(2),
+    "new_ones": lambda x: x.new_ones(2),
+    "new_full": lambda x: x.new_full((2,), 2),
+    "_assert_tensor_metadata": lambda x: aten._assert_tensor_metadata(x, dtype=torch.float32) or torch.ones(1),
+}
+NEEDS_A_GPU = {"cudnn_batch_norm"}
+ONLY_SCALES_PASS = {"relu", "leaky_relu", "prelu", "abs", "clamp", "clamp_min", "clip", "constant_pad_nd", "sum"}
+
+
+class Names(Census):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names.append(schema_of(func).name)
+        return func(*args, **(kwargs or {}))
+
+
+class AnyRankNorm(nn.BatchNorm2d):
+    def _check_input_dim(self, x):
+        pass
+
+
+def assert_folds(name, body, channels=4, kept=(), **parts):
+    spatial = next((n for n in (1, 3) if f"{n}d" in name), 2)
+    tensors = {"kernel": parameter(4, 4, *[3] * spatial), "matrix": parameter(4, 4)}
+    tensors |= {"bias": parameter(4), "slope": parameter(4), "layer": getattr(nn, f"Conv{spatial}d")(4, 4, 3)}
+    model = randomised(Net(body, norm=AnyRankNorm(channels), **tensors, **parts), negative=False)
+    if name in ONLY_SCALES_PASS:
+        model.norm.bias.data.zero_()
+        model.norm.running_mean.zero_()
+    x = torch.randn(2, 4, *[8] * spatial)
+    with torch.inference_mode(), Names() as ran:
+        model(x.clone())
+    assert name in ran.names
+    result = fold(model, x.shape)
+    assert result.report.batch_norms.before >= 1
+    assert (reasons(result), result.report.batch_norms.after) == (list(kept), len(kept))
+
+
+def test_every_row_has_a_case():
+    rows = {*table.RULES, *table.CONCATS, *table.SHAPE_ONLY, *weighted.LAYERS, *weighted.NORMS, *weighted.ARITHMETIC}
+    assert rows == {*BETWEEN, *WEIGHTED, *ARITHMETIC, *NORMS, *LOOKS_AT_SHAPE, *NEEDS_A_GPU}
+
+
+@pytest.mark.parametrize("name", sorted(BETWEEN))
+def test_a_fold_crosses(name):
+    assert_folds(name, lambda m, x: m.norm(BETWEEN[name](m.layer(x))), 2 if name in ("slice", "narrow") else 4)
+
+
+@pytest.mark.parametrize("name", WEIGHTED)
+def test_a_fold_reaches_or_crosses_stored_weights(name):
+    assert_folds(name, lambda m, x: m.norm(WEIGHTED[name](m, x)))
+
+
+@pytest.mark.parametrize("name", ARITHMETIC)
+def test_constant_arithmetic_folds_with_the_norm(name):
+    step = Net(ARITHMETIC[name], a=parameter(4, 1, 1), b=parameter(4, 1, 1))
+    assert_folds(name, lambda m, x: m.norm(m.step(m.layer(x))), step=step)
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_each_spelling_of_a_batch_norm_folds(name):
+    def body(m, x):
+        return first(NORMS[name](m.layer(x), m.norm.weight, m.norm.bias, m.norm.running_mean, m.norm.running_var))
+
+    # This one's schema says that it writes to the statistics, so it is recognised and stays.
+    assert_folds(name, body, kept=["inline-code"] if name == "_native_batch_norm_legit" else [])
+
+
+@pytest.mark.parametrize("name", LOOKS_AT_SHAPE)
+def test_a_look_at_the_shape_blocks_nothing(name):
+    assert_folds(name, lambda m, x: m.norm(y := m.layer(x)).tanh() + LOOKS_AT_SHAPE[name](y).mean())
