@@ -36,7 +36,7 @@ def fold(model: Any, options: FoldOptions, given: GivenCalls) -> Folded:
 
 
 def verify(first: Any, second: Any, running: RunOptions, given: GivenCalls) -> Verification:
-    """Outputs only: a fold keeps the name of a layer whose output it changes."""
+    """Compares outputs only, since a folded layer keeps its name while its output changes."""
     example = _example(first, second, given)
     pair = checks.Pair(_runnable(first), _runnable(second))
     return checks.compare(lambda: pair, [example], [example.variants(running.seed)], running)

@@ -50,7 +50,7 @@ class Folded(_InferenceOnly, nn.Identity):
 
 
 class Rewritten(_InferenceOnly):
-    """Stands where a module was that did more than the part which is gone."""
+    """Replaces a module that did more than the part that was folded. Its program does the rest."""
 
     __jit_ignored_attributes__ = ("program",)
     program: Program
@@ -63,7 +63,7 @@ class Rewritten(_InferenceOnly):
 
 
 class Forwarding(Rewritten):
-    """For a program that only calls one child. Interpreting it shows in the latency of small layers."""
+    """A faster `Rewritten` for a program that only calls one child. Interpreting it would slow small layers."""
 
     target: str
 
@@ -92,7 +92,7 @@ class RootForward:
 
     @property
     def __code__(self) -> CodeType:
-        """torch.export reads it."""
+        """The code of the original forward, which torch.export reads."""
         return type(self.model).forward.__code__
 
     def __call__(self, *args: Tensor, **kwargs: Tensor) -> Tensor:

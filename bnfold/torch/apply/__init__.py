@@ -1,1 +1,1 @@
-"""What modules and exported programs share in applying a plan: new tensors, merges and replacement code."""
+"""What modules and exported programs share in applying a plan: new tensors, merges and replacement forwards."""

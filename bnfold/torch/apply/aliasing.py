@@ -12,11 +12,11 @@ from bnfold.torch.modules import FORMATS
 from bnfold.torch.trace.calls import Call, Memory, Trace
 
 _MAY_ALIAS = frozenset({"reshape", "reshape_as", "flatten", "contiguous", "to", "type_as"})
-"""They copy at some sizes and return a view at others."""
+"""Operators that copy at some sizes and return a view at others."""
 
 
 def needed_copies(trace: Trace, norms: list[list[Call]]) -> dict[Call, str]:
-    """For the first call of each norm that needs one, the copy's memory format."""
+    """The norms that must be replaced by a copy, by their first call, each with the copy's memory format."""
     by_first = {calls[0]: calls for calls in norms}
     groups: dict[Memory, list[Memory]] = {}
     copies: dict[Call, str] = {}
@@ -53,7 +53,7 @@ def _needed_layout(trace: Trace, source: Value, result: Value) -> str | None:
 
 
 def _may_have_gaps(trace: Trace, value: Value) -> bool:
-    """A slice or a transpose can look dense by chance, as with a batch of one."""
+    """Whether the value is a view that may not be dense. A slice can look dense by chance, as in a batch of one."""
     while (maker := trace.facts[value].maker) is not None and maker.inputs:
         if trace.facts[maker.inputs[0]].memory is not trace.facts[value].memory:
             return False
@@ -64,7 +64,7 @@ def _may_have_gaps(trace: Trace, value: Value) -> bool:
 
 
 def round_trip(trace: Trace, norm: list[Call]) -> tuple[Call, Call] | None:
-    """The reshapes of `norm(x.flatten(0, 1)).reshape_as(x)`, which have nothing left to do without the norm."""
+    """Finds the two reshapes in `norm(x.flatten(0, 1)).reshape_as(x)`, which can go when the norm does."""
     before, after = (trace.facts[value] for value in (norm[0].inputs[0], norm[-1].outputs[0]))
     there = before.maker
     if there is None or there.name not in table.RESHAPES or len(before.readers) != 1 or len(after.readers) != 1:
@@ -78,7 +78,7 @@ def round_trip(trace: Trace, norm: list[Call]) -> tuple[Call, Call] | None:
 
 
 def _layout_matters(trace: Trace, start: Value) -> bool:
-    """Most operators hand their input's layout on, so look as far as the next layers."""
+    """Whether a later reader depends on the value's strides. Most operators hand them on, so look up to a layer."""
     stack, seen = [start], {start}
     while stack:
         value = stack.pop()

@@ -17,7 +17,7 @@ _MAX_SPATIAL = 3
 
 
 def module_spec(kept: Kept, form: Leftover, trace: Trace) -> dict[str, Any] | None:
-    """The module to put in its place. A convolution needs its channels second, so the rest become Mul and Add."""
+    """Describes the module that replaces the norm: a convolution if the channels come second, else Mul and Add."""
     ops = [site.op for site in kept.calls]
     op = ops[0]
     if not isinstance(op, Affine) or op.channels is None or not all(isinstance(other, Affine) for other in ops):

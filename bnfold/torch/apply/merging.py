@@ -32,7 +32,7 @@ def host_of(merge: Merge) -> Frame:
 
 
 def opened_modules(merge: Merge) -> set[str]:
-    """The host, and the modules between it and the branches' operators."""
+    """The modules whose forward the merge takes apart: the host, and those between it and the branches."""
     host = host_of(merge)
     frames = {frame for call in calls_of(merge.replaced) for frame in call.frame.lineage() if host in frame.lineage()}
     return {frame.path for frame in frames if frame.path is not None}
@@ -86,7 +86,7 @@ def layer_spec(layer: Layer) -> dict[str, Any]:
 
 
 class MergeFilter:
-    """The planner's `can_merge`."""
+    """Tells the planner whether a merge can be written into the module, and remembers those that it allowed."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
@@ -134,7 +134,7 @@ def check_writable(merge: Merge, trace: Trace) -> None:
 
 
 def _recipe(merge: Merge) -> list[object]:
-    """Everything that decides the merged numbers. All calls of a module must agree on it."""
+    """Lists everything that decides the merged weights. All calls of a module must agree on it."""
     found: list[object] = []
     calls = calls_of(merge.replaced)
     made = {call.outputs[0]: position for position, call in enumerate(calls)}

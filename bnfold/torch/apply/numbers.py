@@ -15,7 +15,7 @@ from bnfold.torch.trace.calls import Call, Constant, Slot
 
 
 def stored_tensor(call: Call) -> Tensor:
-    """A tensor that shows the device and memory format of the call's constants."""
+    """The call's largest stored tensor. New tensors take their device and memory format from it."""
     operands = weighted.layer_operands(call)
     constant: Constant = operands.weight if operands else call.constants[0]
     return min(constant.slots, key=lambda slot: (-slot.tensor.numel(), slot.name)).tensor
@@ -28,7 +28,7 @@ def _working_type(dtype: torch.dtype) -> type[np.floating]:
 def as_tensor(array: Array, dtype: torch.dtype, template: Tensor) -> Tensor:
     if array.dtype != np.float32:
         array = rounded(array, _working_type(dtype))
-    # The copy is in PyTorch's own memory, whose alignment the fastest kernels want.
+    # Copy into PyTorch's own memory, which is aligned as the fastest kernels want.
     tensor = torch.from_numpy(array).to(template.device, dtype, copy=True, memory_format=torch.contiguous_format)
     return channels_last(tensor) if is_channels_last(template) else tensor
 
@@ -58,7 +58,7 @@ def norm_parts(op: Affine, call: Call, exact: bool) -> dict[str, Tensor]:
         mean = np.clip(op.statistics.mean, limit.min, limit.max)
         variance = np.clip(op.statistics.deviation**2 - epsilon, limit.tiny, limit.max)
     parts = {"running_mean": store("running_mean", mean), "running_var": store("running_var", variance)}
-    # γ and β make up for the rounding of the statistics.
+    # Compute γ and β from the statistics as they were stored, so that their rounding cancels.
     mean, variance = (to_numpy(parts[part].double()) for part in ("running_mean", "running_var"))
     scale, shift = to_vector(op.scale, count), to_vector(op.shift, count)
     parts["weight"] = store("weight", scale * np.sqrt(variance + epsilon))

@@ -33,11 +33,11 @@ class NotExpressible(Exception):
 
 
 def skip(_writer: "Writer") -> None:
-    """The action for a call that another action stands for."""
+    """Writes nothing. For a call that is covered by another call's action."""
 
 
 def adds_nothing(call: Call) -> bool:
-    """`x += 0`, as sums that start from a plain 0 have it. Programs leave it out."""
+    """Whether the call is `x += 0`, as in a sum that starts from a plain 0. Programs leave it out."""
     return call.name == "add" and call.writes and call.args[1:] == (0,) and "out" not in call.named
 
 
@@ -53,7 +53,7 @@ def program_for(recorder: Recorder, host: str, actions: Mapping[Call, Action]) -
 
 
 def write_program(recorder: Recorder, host: str, actions: Mapping[Call, Action]) -> Program:
-    """What the module at `host` would compute with `actions` in place of those calls. Raises `NotExpressible`."""
+    """The forward of the module at `host`, with `actions` in place of their calls. Raises `NotExpressible`."""
     _check_host(recorder, host)
     first, *others = (Writer(recorder, frame, actions).write() for frame in recorder.trace.frames[host])
     if any(other != first for other in others):
@@ -157,7 +157,7 @@ class Writer:
             self.add(frame.output, call=self.relative(frame.path), args=args)
 
     def _is_relu_of_copy(self, frame: Frame, args: list[dict[str, int]]) -> bool:
-        """A copy made only for an in-place ReLU to overwrite: one plain ReLU does both."""
+        """Whether the last step copied a tensor only for an in-place ReLU to overwrite. A plain ReLU does both."""
         module = self.recorder.modules[frame.path or ""]
         if type(module) is not nn.ReLU or not module.inplace or not self.steps or not frame.inputs:
             return False
@@ -192,7 +192,7 @@ class Writer:
         return type(self.recorder.modules[frame.path or ""]).forward.__module__.startswith("torch.nn.")
 
     def _check_nothing_leaks(self) -> None:
-        """The old code may have stored a tensor or passed it on by a side door, which a program would not."""
+        """Raises if the old forward may have stored a tensor or passed it out, which a program would not do."""
         facts, inside = self.recorder.trace.facts, set(self.frame.calls())
         for value in self.places:
             if value is self.frame.output or value in (self.frame.inputs or ()) or value not in facts:

@@ -7,7 +7,7 @@ from torch import nn
 
 from bnfold.torch.model.tensors import stored_tensors
 
-# What changes a layer's result and shows in no tensor's shape.
+# The settings that change a layer's result but show in no tensor's shape.
 _SETTINGS = ("kernel_size", "stride", "padding", "output_padding", "padding_mode", "dilation", "groups", "eps")
 
 

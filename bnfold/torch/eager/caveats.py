@@ -79,7 +79,7 @@ def _changed_blocks(recorder: Recorder, plan: Plan, rewrite: ModuleRewrite) -> l
 
 
 def _methods_not_run(recorder: Recorder) -> list[str]:
-    """Those that look as if they took data: their first argument is named as forward's is."""
+    """The methods that no example ran, and that seem to take data: their first argument is named as forward's."""
     data = {"x", *required_parameters(recorder.model, "forward")[:1]}
     idle = (name for name in recorder.methods if name not in recorder.methods_run)
     return [name for name in idle if data.intersection(required_parameters(recorder.model, name)[:1])]

@@ -79,7 +79,7 @@ class FoldedModule:
         return checks.Pair(copy_model(self._source), copy_model(self._folded), self._inner)
 
     def _exact_pair(self) -> checks.Pair:
-        """The same plan applied in float64, where a wrong fold has no rounding to hide behind."""
+        """Both models in float64, where rounding is too small to hide a wrong fold."""
         with torch.inference_mode(False):
             before = baked_copy(self._source).double()
             slots = self._recorder.trace.slots
@@ -95,7 +95,7 @@ class FoldedModule:
         save_module(self._source, self._folded, self._rewrite.recipe, self._examples[0], path)
 
     def _inner_modules(self, graph: Graph) -> dict[str, str]:
-        """For each fold, the first modules after it whose output it leaves as it was."""
+        """Where verification looks: the first modules after each fold whose output is unchanged, with that fold."""
         plan, rewrite = self.plan, self._rewrite
         ends: dict[Value, str] = {}
         for path, frames in self._recorder.trace.frames.items():
@@ -115,7 +115,7 @@ class FoldedModule:
         return inner
 
     def _operators(self) -> Count:
-        """In the first example call."""
+        """How many operators the first example call runs, before and after the fold."""
         calls = set(self._recorder.trace.runs[0].calls())
         saved = sum(number for call, number in self._rewrite.saved.items() if call in calls)
         return Count(before=len(calls), after=len(calls) - saved)
@@ -128,7 +128,7 @@ def _variants(example: Example, seed: int) -> list[list[Example]]:
 def _record(
     model: nn.Module, original: nn.Module, examples: Sequence[Example]
 ) -> tuple[Recorder, list[list[Example]] | None]:
-    """Where another size or other values could take another path, such inputs are recorded too, and returned."""
+    """Records the examples. If sizes or values may steer the code, variants are recorded too, and returned."""
     accepted: list[Example] = []
 
     def recorded() -> tuple[Recorder, list[Any]]:
@@ -143,11 +143,11 @@ def _record(
     for choices in other_values, larger:
         for variant in choices:
             with suppress(InputError):
-                # `view(-1, 256)` takes a larger image too, and spills it into the batch. Nobody means that.
+                # Skip a larger image that changes the batch size: `view(-1, 256)` accepts one, by accident.
                 if recorder.record(variant) == batches or choices is other_values:
                     accepted.append(variant)
                     break
-            recorder, _ = recorded()  # a call that does not count is in the trace
+            recorder, _ = recorded()  # start again, since the rejected call is now in the trace
     return recorder, [[variant] for variant in accepted]
 
 

@@ -22,7 +22,7 @@ from bnfold.torch.trace.record import Recorder
 
 
 def kept_modules(model: nn.Module, options: FoldOptions) -> set[str]:
-    """A pattern protects a module with everything in it."""
+    """The paths that `keep` protects: each module that a pattern names, and everything in it."""
     return {path for path, _ in model.named_modules() if options.keeps(*filter(None, paths_around(path)))}
 
 
@@ -105,7 +105,7 @@ class ModuleLimits:
         return self._biases[weight]
 
     def _new_bias(self, calls: list[Call]) -> BiasSlot:
-        """A functional call that passes no bias can get one only in a program."""
+        """Whether a functional call without a bias can get one. That needs a program for its module."""
         host = calls[0].frame.path
         if host is None or any(call.frame.path != host for call in calls):
             return BiasSlot.NONE
@@ -115,7 +115,7 @@ class ModuleLimits:
         return BiasSlot.FREE if "bias" in calls[0].named else BiasSlot.OPERATOR
 
     def folds_arithmetic(self, calls: list[Call]) -> bool:
-        """Only a module that does nothing else. One operator saved is not worth replacing a block's own code."""
+        """Only if the calls are all that their module does: one operator is not worth replacing a block's code."""
         return bool(calls[0].frame.path) and calls[0].frame.items == calls
 
     def affine_access(self, calls: list[Call], op: Affine) -> Holds | Reason:
@@ -133,7 +133,7 @@ class ModuleLimits:
         sites = [self._counterparts(calls, frame) for frame in self.trace.frames[host]]
         if any(_slots(site) != _slots(calls) for site in sites):
             return Reason.SHARED if all(sites) else Reason.INLINE
-        # Written as a copy, the norm has a place in the program, which every call must agree on.
+        # Try the program with a copy in the norm's place. The copy is a step, so all calls must agree on where.
         actions = {call: action for site in sites for call, action in bypass(site, clone={}).items()}
         if program_for(self.recorder, host, actions) is None:
             return Reason.INLINE
@@ -149,7 +149,7 @@ class ModuleLimits:
         return [call for call in own if (call.name, self._positions[call]) in wanted]
 
     def open_added_biases(self, graph: Graph) -> None:
-        """In `x @ w + b`, a fold may edit b as it would a layer's own bias."""
+        """Lets a fold edit the `b` of `x @ w + b`, as it would a layer's own bias."""
         found: dict[Slot, list[Node]] = defaultdict(list)
         for node in graph.nodes:
             if isinstance(node.op, Affine) and node.op.role is Role.PASSIVE and (slot := added_slot(node.source[0])):
@@ -163,7 +163,7 @@ class ModuleLimits:
                     node.op, node.owner = replace(node.op, holds=Holds.SHIFT, channels=channels), slot
 
     def add_unseen_norms(self, graph: Graph) -> None:
-        """Norms that gave no node of their own still stay, and the report must say why."""
+        """Adds a node for each norm module that the trace does not show, so that the report says why it stays."""
         seen: set[str | None] = set()
         for node in graph.nodes:
             op = node.op
@@ -185,7 +185,7 @@ class ModuleLimits:
 
 
 def _wiring(call: Call) -> tuple[object, ...] | None:
-    """Two calls can share an edit only if they read the same tensors in the same way."""
+    """Which tensors a layer's call reads, and how. Two calls can share an edit only if this is equal."""
     operands = weighted.layer_operands(call)
     if operands is None or call.is_hidden or call.inputs != [operands.source]:
         return None

@@ -38,7 +38,7 @@ def refuse_training_calls(recorder: Recorder, kept: Container[str]) -> list[str]
 
 
 def in_eval_form(model: nn.Module, kept: Container[str]) -> tuple[nn.Module, int]:
-    """The copy, and how many of its layers now behave otherwise. Kept modules stay in the mode that they have."""
+    """A copy in eval mode, and how many layers that changed. Kept modules stay in the mode that they have."""
     result = copy_model(model)
     modules = dict(result.named_modules())
     training = {path: module for path, module in modules.items() if getattr(module, "training", False)}
@@ -50,7 +50,7 @@ def in_eval_form(model: nn.Module, kept: Container[str]) -> tuple[nn.Module, int
             )
     changed = sum(path not in kept and training_effect(module) is not None for path, module in training.items())
     if training:
-        result.eval()  # its overrides may do more than set flags
+        result.eval()  # call it, since a model's own `train` may do more than set flags
     for path, module in modules.items():
         module.training = path in training and path in kept
     return result, changed

@@ -15,12 +15,12 @@ _CONVOLUTIONS: dict[int, Any] = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 
 @dataclass
 class Recipe:
-    """All keys are paths from the root."""
+    """What to do to a model's modules. Each name in it is a path from the root."""
 
     baked: list[str] = field(default_factory=list)
     """Modules that store their weights from now on, if a parametrization computed them."""
     dropped: list[str] = field(default_factory=list)
-    """Modules and tensors."""
+    """The modules and tensors to delete."""
     added: dict[str, dict[str, Any]] = field(default_factory=dict)
     programs: dict[str, Program] = field(default_factory=dict)
 
@@ -52,7 +52,7 @@ def follow(model: nn.Module, recipe: Recipe, tensors: Mapping[str, Tensor]) -> N
 
 
 def _rewrite(module: nn.Module, program: Program) -> None:
-    load_hooks_of(module).clear()  # these served the old class
+    load_hooks_of(module).clear()  # they belong to the old class
     if program == {"steps": [], "result": 0}:
         module.__class__ = Folded
     else:
@@ -69,7 +69,7 @@ def _rewrite_root(model: nn.Module, program: Program) -> None:
 
 
 def _build(spec: Mapping[str, Any]) -> nn.Module:
-    """On the meta device: no memory is taken and no random number is drawn."""
+    """Builds the module on the meta device, so that it takes no memory and draws no random numbers."""
     if spec["type"] == "affine":
         return ScaleShift(spec["outputs"], spec["axis"], device="meta")
     if spec["type"] == "linear":

@@ -35,9 +35,9 @@ class ModuleRewrite:
         self.recorder, self.trace = recorder, recorder.trace
         self.recipe = Recipe()
         self.opened: dict[str, str] = {}
-        """For each module whose forward a merge took apart, the one whose program it is now part of."""
+        """For each module whose forward was taken apart, the module whose program it is now part of."""
         self.saved: Counter[Call] = Counter()
-        """How many operators fewer run, each booked on a call that is gone."""
+        """How many operators the fold saves, counted at the calls that it replaces."""
         self._actions: dict[str, dict[Call, Action]] = defaultdict(dict)
         self._makers: list[Maker] = []
         for merge in plan.merges:
@@ -63,7 +63,7 @@ class ModuleRewrite:
         return {name: tensor for name, tensor in made if tensor is not None}
 
     def is_replaced_by_operator(self, path: str) -> bool:
-        """Whether a program runs in place of the code that called this module, and no longer calls it."""
+        """Whether a program has replaced a caller of this module, and may no longer call the module."""
         callers = {frame.parent.path for frame in self.trace.frames[path] if frame.parent}
         hosts = {self.opened.get(caller or "", caller or "") for caller in callers} & set(self.recipe.programs)
         called = {join(host, step.get("call", "")) for host in hosts for step in self.recipe.programs[host]["steps"]}
@@ -98,7 +98,7 @@ class ModuleRewrite:
             owner = self.recorder.modules[bias.name.rpartition(".")[0]]
             if type(owner).__module__ == nn.Conv2d.__module__:
                 self.recipe.dropped.append(bias.name)
-            else:  # other code may not expect None
+            else:  # store zeros, since other code may not expect None
                 self._makers.append(partial(numbers.filled, {bias: 0.0}))
         is_transposed = operands.weight.slot is None
         self._makers.append(partial(self._layer, node, weight.name if op.rescaled else None, name, is_transposed))
@@ -152,7 +152,7 @@ class ModuleRewrite:
                 self._drop_round_trip(sites)
 
     def _drop_round_trip(self, sites: list[Node]) -> None:
-        """Where a wrapper only reshaped for its norm, and a single step is all that is left of it."""
+        """Drops the reshapes around a removed norm, if their wrapper module is then left with a single step."""
         inner, actions = sites[0].source[0].frame.path, dict[Call, Action]()
         for site in sites:
             trip = round_trip(self.trace, site.source)

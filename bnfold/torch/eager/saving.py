@@ -23,7 +23,7 @@ from bnfold.torch.modules import FORMATS, OPERATORS
 
 
 def save_module(source: nn.Module, folded: nn.Module, recipe: Recipe, example: Example, path: Path) -> None:
-    """The suffix chooses the format."""
+    """Writes the folded module in the format that the path's suffix names."""
     suffix = path.suffix.lower()
     if suffix == ".safetensors":
         _save_checkpoint(source, folded, recipe, path)
@@ -109,7 +109,7 @@ def _rebuild(model: nn.Module, tensors: dict[str, Tensor], description: Mapping[
 
 
 def _device_near(name: str, devices: Mapping[str, torch.device]) -> torch.device:
-    """That of the same tensor, or of one in the nearest module around it."""
+    """The device of the tensor of this name or, for a new tensor, of one in the nearest module around it."""
     while name and name not in devices:
         name = name.rpartition(".")[0]
         if found := next((device for other, device in devices.items() if is_inside(other, name)), None):
@@ -127,7 +127,7 @@ def _members(model: nn.Module) -> set[str]:
 
 
 def _check_program(item: object, members: Container[str]) -> None:
-    """A program may reach its module's children and tensors, and the listed operators. Never a method."""
+    """Checks that a program names only its module's children and tensors, and listed operators. Never a method."""
     if isinstance(item, dict):
         for key, allowed in ("call", members), ("tensor", members), ("op", OPERATORS), ("format", FORMATS):
             _require(key not in item or item[key] in allowed, f"a program names {item.get(key)!r}")

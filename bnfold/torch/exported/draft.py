@@ -18,7 +18,7 @@ from bnfold.torch.model.operators import DROPOUTS
 from bnfold.torch.model.private import detect_fake_mode, enable_python_dispatcher, guards_of, signature_of
 
 Maker = Callable[[bool], Tensor]
-"""Given True, it keeps the numbers in float64."""
+"""Makes a new tensor. Given True, it keeps the numbers in float64, for verification."""
 _ORIGIN = ("nn_module_stack", "stack_trace", "source_fn_stack", "custom")
 
 
@@ -34,7 +34,7 @@ class Draft:
         self.inputs = dict(zip(placeholders, copy.deepcopy(source.graph_signature.input_specs), strict=True))
         self.outputs = copy.deepcopy(source.graph_signature.output_specs)
         self.makers: dict[str, Maker] = {}
-        """For the new parameters, by their final names."""
+        """What makes each new tensor, by the tensor's final name."""
         self._calls = copy.deepcopy(source.module_call_graph)
         self._added: dict[fx.Node, tuple[Tensor, Maker]] = {}
         self._successors: dict[fx.Node, fx.Node] = {}
@@ -46,7 +46,7 @@ class Draft:
 
     @property
     def signature_arguments(self) -> list[Any]:
-        """Whatever names a node: the outputs, and the calls that `preserve_module_call_signature` recorded."""
+        """The signature's references to nodes: the outputs, and what `preserve_module_call_signature` recorded."""
         signatures = [entry.signature for entry in self._calls if entry.signature]
         return [spec.arg for spec in self.outputs] + [arg for s in signatures for arg in (*s.inputs, *s.outputs)]
 
@@ -63,7 +63,7 @@ class Draft:
         return self.inputs[node].target if node in self.inputs else None
 
     def store(self, name: str, make: Maker) -> fx.Node:
-        """A new tensor, unless an equal one was stored under this name. Whoever shares the old tensor keeps it."""
+        """Adds a tensor, or reuses an equal one of this name. Other readers of the old tensor keep the old one."""
         tensor = make(False)
         for node, (other, _) in self._added.items():
             if self.inputs[node].target == name and other.dtype is tensor.dtype and torch.equal(other, tensor):
@@ -80,13 +80,13 @@ class Draft:
         return node
 
     def overwrite(self, name: str, make: Maker) -> None:
-        """New numbers for every reader of a stored tensor."""
+        """Replaces a stored tensor for all of its readers."""
         old = next(node for node, spec in self.inputs.items() if spec.target == name and node not in self._added)
         old.replace_all_uses_with(self.store(name, make))
         self._spent.append(old)
 
     def add(self, before: fx.Node, func: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        """A new operator, which counts as part of the same module as `before`."""
+        """Adds an operator ahead of `before`, as part of the same module."""
         with self.graph.inserting_before(before):
             node = self.graph.call_function(func, args, kwargs)
         node.meta = {key: before.meta[key] for key in _ORIGIN if key in before.meta}
@@ -96,7 +96,7 @@ class Draft:
             if self._fake_mode:
                 stack.enter_context(self._fake_mode)
                 stack.enter_context(enable_python_dispatcher())
-            if self._fake_mode and self._fake_mode.shape_env:  # it is the source's, and must learn nothing
+            if self._fake_mode and self._fake_mode.shape_env:  # shared with the source, so add no guards
                 stack.enter_context(self._fake_mode.shape_env.suppress_guards())
             node.meta["val"] = func(*values, **options)
         return node
@@ -112,7 +112,7 @@ class Draft:
             node.update_kwarg(name, item)
 
     def substitute(self, old: fx.Node, new: fx.Node) -> None:
-        """`new` takes the place of the first result of `old`, which goes."""
+        """Makes the readers of the first result of `old` read `new`, and discards `old`."""
         is_tuple = isinstance(old.meta["val"], tuple | list)
         for result in [user for user in old.users if user.args[1] == 0] if is_tuple else [old]:
             result.replace_all_uses_with(new)
@@ -123,7 +123,7 @@ class Draft:
         self.discard(old)
 
     def discard(self, node: fx.Node) -> None:
-        """It goes, with whatever only it needed. Those who still use it must be discarded too."""
+        """Marks the node for removal, with whatever only it needs. Its remaining users must be discarded too."""
         self._spent += [node, *(user for user in node.users if isinstance(node.meta.get("val"), tuple | list))]
         self._discarded.add(node)
 
@@ -158,7 +158,7 @@ class Draft:
         return exported
 
     def _sweep(self) -> None:
-        """Dead code goes only if an edit left it behind."""
+        """Removes the nodes that the edits left unused. Dead code that the source had already stays."""
         spent, named = set(self._spent), {argument.name for argument in self.signature_arguments}
         for node in list(self.graph.nodes)[::-1]:
             only_checked = all(name_of(user) == "_assert_tensor_metadata" for user in node.users)
@@ -187,7 +187,7 @@ class Draft:
         return gone | {name for name in counts if name not in old or not old[name].users}
 
     def _ordered_inputs(self) -> list[InputSpec]:
-        """In the order in which torch.export lays them out."""
+        """Sorts the inputs as torch.export does, and returns their specs."""
         rank = {InputKind.TOKEN: 0, InputKind.PARAMETER: 1, InputKind.BUFFER: 2, InputKind.USER_INPUT: 4}
         nodes = sorted(self.inputs, key=lambda node: rank.get(self.inputs[node].kind, 3))
         first_other = next(node for node in self.graph.nodes if node.op != "placeholder")

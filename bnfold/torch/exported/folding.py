@@ -66,7 +66,7 @@ class FoldedExported:
         return result
 
     def _pair(self, exact: bool) -> checks.Pair:
-        """With probes at the edge of each fold."""
+        """Both models as runnable modules, with a probe on the first unchanged tensor after each fold."""
         ends = self.plan.edges | {kept.calls[0].outputs[0]: kept.calls[0].name for kept in self._rewritten}
         same = {value: fold for value, fold in ends.items() if value not in self.plan.changed}
         folds = {name: fold for value, fold in same.items() if (name := self._node_name(value))}

@@ -1,6 +1,6 @@
 """What can be changed in an exported graph, and what its parts are called.
 
-Every node can be given tensors of its own, so unlike in a module, sharing blocks nothing.
+Each node can get tensors of its own, so a shared layer, which blocks a fold in a module, is no obstacle here.
 """
 
 from torch import fx
@@ -65,7 +65,7 @@ class ExportedLimits:
 
     def can_merge(self, merge: Merge) -> bool:
         check_writable(merge, self.trace)
-        # Two slices of a dynamic axis can be one view on the example, and differ at other sizes.
+        # All branches must read one node: two slices of a dynamic axis can be equal on the example alone.
         sources = {_behind_copies(node) for node in nodes_read(calls_of(merge.replaced), merge.layer.inputs[0])}
         if len(sources) != 1:
             raise NotMerged("they read views that may differ at another size")
@@ -77,7 +77,7 @@ class ExportedLimits:
         return split_norms(graph, self)
 
     def add_unseen_norms(self, graph: Graph) -> int:
-        """Those in subgraphs stay, and the report must say why. Returns how many there are."""
+        """Adds a node for each BatchNorm in a subgraph, so that the report says why it stays. Returns the count."""
         inner = [node for node in operators(self.exported.graph_module) if node.graph is not self.exported.graph]
         norms = [node for node in inner if _is_batch_norm(node)]
         for node in norms:
@@ -99,7 +99,7 @@ def _is_batch_norm(node: fx.Node) -> bool:
 
 
 def _is_quantized(constant: Constant) -> bool:
-    """Weights that the graph rounds, or computes from integers, must not come back as plain floats."""
+    """Whether the graph rounds these weights or computes them from integers. Plain floats must not replace them."""
     maker = constant.call
     if maker is None:
         return not next(iter(constant.slots)).tensor.is_floating_point()

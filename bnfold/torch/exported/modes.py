@@ -41,7 +41,7 @@ def refuse_training(exported: ExportedProgram, options: FoldOptions | None = Non
 
 
 def force_eval(exported: ExportedProgram, options: FoldOptions) -> tuple[ExportedProgram, int]:
-    """A converted copy, and how many operators changed."""
+    """A copy in inference form, and how many operators were changed."""
     training = _training_nodes(exported, options)
     if not training:
         return exported, 0
@@ -84,7 +84,7 @@ def _stop_updates(draft: Draft, node: fx.Node) -> None:
 
 
 def _replace_functional_norm(draft: Draft, node: fx.Node) -> None:
-    """It returns the new statistics, which a second call of the same module reads."""
+    """Replaces a norm that returns its new statistics. A later reader of those gets the stored ones instead."""
     named = arguments(node)
     parts = [named[part] for part in ("input", "weight", "bias", "running_mean", "running_var", "momentum", "eps")]
     norm = draft.add(node, frozen_batch_norm, *parts)

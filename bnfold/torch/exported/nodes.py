@@ -14,7 +14,7 @@ from bnfold.torch.trace.calls import Call
 
 
 def operators(module: fx.GraphModule) -> Iterator[fx.Node]:
-    """With those in subgraphs."""
+    """Every operator node, including those in subgraphs."""
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
             yield from (node for node in part.graph.nodes if isinstance(node.target, OpOverload))
@@ -43,6 +43,6 @@ def module_of(node: fx.Node) -> tuple[str, str]:
 
 
 def is_kept(node: fx.Node, options: FoldOptions, *paths: str) -> bool:
-    """A pattern may name the node, its module or one of `paths`, or a module around those."""
+    """Whether a `keep` pattern names the node, its module, one of `paths`, or a module around those."""
     around = (outer for path in (module_of(node)[0], *paths) for outer in paths_around(path))
     return options.keeps(node.name, *filter(None, around))

@@ -102,7 +102,7 @@ class DraftRewrite:
         return self.draft.add(last, aten.add.Tensor, result, self._store(node, "shift", shift))
 
     def _store(self, node: Node, name: str, array: Array) -> fx.Node | float:
-        """New numbers for an affine, beside its old ones."""
+        """Stores a new scale or shift, in the module that holds the node's old constants."""
         constants = [constant for call in node.source for constant in call.constants]
         if not constants and not array.ndim:
             return float(array)

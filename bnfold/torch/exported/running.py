@@ -38,7 +38,7 @@ def runnable(exported: ExportedProgram) -> nn.Module:
 def as_module(
     exported: ExportedProgram, probes: Mapping[str, str] | None = None, exact: Mapping[str, Tensor] | None = None
 ) -> nn.Module:
-    """With tensors of its own. `probes` gives a node's name for each probe; with `exact`, it runs in float64."""
+    """A runnable copy. `probes` gives a node's name for each probe. With `exact` tensors, it runs in float64."""
 
     def own(name: str, item: Any) -> Any:
         if not isinstance(item, Tensor):

@@ -29,7 +29,7 @@ _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def trace_exported(exported: ExportedProgram, example: Example) -> Trace:
-    """Each call's `source` is its node."""
+    """Runs the graph on the example and records it. Each call's `source` is its node."""
     tracer = _Tracer(exported)
     with isolated(), failing_as(example.failure):
         given = example.fresh()
@@ -89,7 +89,7 @@ class _Tracer(fx.Interpreter):
         if is_symbolic and tensors and all(isinstance(tracker.peek(tensor), Constant) for tensor in tensors):
             tracker.pin(tensors, Reason.DYNAMIC_WEIGHTS)  # so nothing that is computed from them counts as fixed
         tracker.frame = self._frame(node, is_symbolic)
-        tracker.saw_value = False  # a number that came from a tensor is a symbol here, and no guess is needed
+        tracker.saw_value = False  # the graph shows which numbers came from a tensor: they are symbols
         is_hidden = is_symbolic and name_of(node) in weighted.CONVOLUTIONS
         result, call = tracker.run(node.target, args, kwargs, is_hidden, lambda *_: _symbolic_arguments(node))
         call.source = node
@@ -106,7 +106,7 @@ class _Tracer(fx.Interpreter):
         return result
 
     def _frame(self, node: fx.Node, is_symbolic: bool) -> Frame:
-        """One for each call of a module. An operator with symbolic arguments has its own."""
+        """The frame of the module call that made the node. An operator with symbolic arguments gets its own."""
         key = node if is_symbolic else tuple(node.meta.get("nn_module_stack") or ())
         if key not in self._frames:
             path = module_of(node)[0]

@@ -25,12 +25,12 @@ _ENTRY = re.compile(
     r"|data/constants/(tensor_\d+|model_constants_config\.json)"
 )
 _TEXT = r"[\w .:+/-]*"
-"""No quotes, brackets or line ends: it cannot leave a string literal."""
+"""Text without quotes, brackets or line ends, which cannot break out of a string literal."""
 _NAME_FIELDS = ("name", "as_name", "forward_arg_names")
 _MAPPING_FIELDS = ("_values", "range_constraints", "as_string_to_argument", "treespec_namedtuple_fields")
-"""Their keys are the file's own, and no fields of the schema."""
+"""Fields that hold a dict whose keys the file chooses, so that a key is no field of the schema."""
 _NUMBER_FIELDS = ("as_int", "as_ints", "as_int_lists", "as_bool", "as_bools", "min_val", "max_val")
-"""The loader checks no types, and sympy evaluates a string that stands for a size."""
+"""Fields that must hold numbers. The loader checks no types, and sympy would evaluate a string there."""
 _TENSOR_NAME_FIELDS = ("parameter_name", "buffer_name", "tensor_constant_name", "custom_obj_name")
 
 _HIGHER_ORDER = "cond|while_loop|map_impl|scan|associative_scan|wrap_with_set_grad_enabled|wrap_with_autocast"
@@ -50,11 +50,11 @@ _GUARD_FUNCTIONS = re.compile(rf"min|max|abs|round|int|float|{_SIZE_FUNCTIONS}")
 
 
 class RunsCode(Exception):
-    """Its text names the part of the file."""
+    """The file could run code. The message names the part of it that could."""
 
 
 def audit(reader: Any) -> None:
-    """`reader` is PyTorch's own, so that this sees the same bytes as the loader."""
+    """Raises `RunsCode` unless the archive is plain data. `reader` is PyTorch's, so both see the same bytes."""
     for name in reader.get_file_names():
         if not _ENTRY.fullmatch(name):
             raise RunsCode(f"the entry {name[:80]!r}")
@@ -87,7 +87,7 @@ def _subgraph_names(item: Any) -> Iterator[str]:
 
 
 def _check_keywords(signature: dict[str, Any] | None) -> None:
-    """Without argument names, the keys of the keyword arguments are pasted into `def forward(...)`."""
+    """Checks the keyword names, which PyTorch pastes into `def forward(...)` if the signature has no names."""
     if signature and not signature.get("forward_arg_names"):
         for keywords in json.loads(signature["in_spec"])[1]["children_spec"][1:2]:
             if keywords["type"] == "builtins.dict":
@@ -96,7 +96,7 @@ def _check_keywords(signature: dict[str, Any] | None) -> None:
 
 
 def _check_example(data: bytes) -> None:
-    """PyTorch tries the same call, and falls back to a full unpickling if it fails in any way."""
+    """Checks that the example loads safely. Where that fails in any way, PyTorch would unpickle it in full."""
     try:
         example = torch.load(io.BytesIO(data), weights_only=True) if data else ()
     except pickle.UnpicklingError:
@@ -126,14 +126,14 @@ def _check(item: Any, field: str = "", in_node: bool = False) -> None:
 
 
 def _check_sources(stack: str | None) -> None:
-    """The rest of a node's metadata stays text or plain JSON."""
+    """Checks a node's `source_fn_stack`, the only metadata whose names the loader looks up."""
     for entry in stack.split(";") if stack else ():
         name = entry.partition(",")[2]
         _require(is_plain_source(name), "a source_fn_stack that leads to", name)
 
 
 def _check_layout(layout: dict[str, Any]) -> None:
-    """How arguments or results are nested. A dict's context is the list of its keys, as JSON."""
+    """Checks the description of how arguments or results nest. A dict's context is its keys, as a JSON list."""
     context = layout["context"]
     if not isinstance(context, str | None):  # a defaultdict's
         _refuse_object(context)
@@ -168,7 +168,7 @@ def _require(is_harmless: object, what: str, text: str) -> None:
 
 
 def _is_tensor_operator(target: str) -> bool:
-    """TorchScript's builtins, such as aten.save, share the namespace but are not in the dispatcher."""
+    """Whether the target is a dispatcher operator. TorchScript's builtins, such as aten.save, look alike."""
     if not _OPERATOR.fullmatch(target):
         return False
     namespace, name, overload = target.split(".")[2:]
@@ -186,7 +186,7 @@ def _parses_as(is_allowed: Callable[[ast.expr], bool], text: str) -> bool:
 
 
 def _is_size_expression(node: ast.expr) -> bool:
-    """sympy evaluates a string that any other function is given."""
+    """Whether it is plain size arithmetic. Only Symbol and Float may take a string: others would evaluate it."""
     match node:
         case ast.Call(ast.Name("Symbol" | "Float" as kind), [ast.Constant(str(text))], options):
             plain = all(option.arg and _is_number(option.value) for option in options)

@@ -1,4 +1,4 @@
-"""Which dotted names in a .pt2 file PyTorch can follow without leaving the program.
+"""Decide which dotted names in a .pt2 file are safe for PyTorch to look up.
 
 Each attribute that it reads on the way can be a property or a lazy import. What it finds, a control-flow operator
 can call.
@@ -20,7 +20,7 @@ _ROOTS = {"torch.nn": torch.nn, "torch": torch, "_operator": operator, "math": m
 
 
 def is_plain_source(name: str) -> bool:
-    """An entry of `source_fn_stack` may lead through PyTorch's modules to a class or function, or lead nowhere."""
+    """Whether an entry of `source_fn_stack` leads through PyTorch's modules to a class or function, or nowhere."""
     # The loader goes by how the name starts, so it looks for torchvision.ops.x at torch.ops.x.
     root = next((root for root in _ROOTS if name.startswith(root)), None)
     if root is None:
@@ -39,7 +39,7 @@ def is_plain_source(name: str) -> bool:
 
 
 def _is_operator_name(parts: list[str]) -> bool:
-    """A namespace, an operator and an overload. Asking for one that is not there only searches the dispatcher."""
+    """Whether the parts name an operator of `torch.ops`, or nothing. Looking up a missing one is harmless."""
     found: object = torch.ops
     for part in parts:
         owner, found = found, inspect.getattr_static(found, part, _MISSING)
@@ -62,7 +62,7 @@ def _makes_attribute(owner: object, name: str) -> bool:
 
 
 def stray_member(tensors: Collection[str], subgraphs: Collection[str]) -> str | None:
-    """A name that leads to an attribute which modules or tensors have anyway, instead of the file's own."""
+    """Finds a name that would lead to a built-in attribute of a module or tensor, not to the file's own data."""
     of_module = set(dir(nn.Module()))
     of_root = {*dir(fx.GraphModule(nn.Module(), fx.Graph())), *ADDED_BY_UNLIFTING}
     ends = {*tensors, *subgraphs}

@@ -51,7 +51,7 @@ def read_exported(path: Path, trust_pickle: bool, notes: list[str]) -> ExportedP
 
 
 def _import_known_packages(graph: str) -> None:
-    """Importing them registers the operators and result classes that the graph names."""
+    """Imports the torchvision and transformers modules that the graph names, which registers their types."""
     for name in set(_KNOWN_PACKAGES.findall(graph)):
         with suppress(ImportError):  # the loader will name what is missing
             import_module(name)
@@ -77,7 +77,7 @@ def _why_unreadable(path: Path, error: BaseException) -> str:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """PyTorch's exporters log whole tracebacks, and warn about their own internals."""
+    """Silences logs and warnings. PyTorch's exporters log whole tracebacks, and warn about their own internals."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

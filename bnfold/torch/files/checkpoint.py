@@ -39,7 +39,7 @@ def write_checkpoint(path: Path, tensors: dict[str, Tensor], description: Mappin
 
 
 def is_checkpoint(path: Path) -> bool:
-    """Reads only the header. A file that cannot be read is none."""
+    """Whether bnfold wrote this file, by its header alone. False if it cannot be read."""
     with needs_extra("torch", "a .safetensors file"):
         from safetensors import SafetensorError, safe_open
     try:

@@ -19,11 +19,11 @@ from bnfold.torch.model.examples import Example
 from bnfold.torch.model.failures import failing_as, told
 
 MAX_INLINE_BYTES = 1536 << 20
-"""Protobuf stops at 2 GiB."""
+"""Larger weights go in a data file of their own, since protobuf stops at 2 GiB."""
 
 
 def export(model: nn.Module, example: Example, path: Path) -> ExportedProgram:
-    """With the example's shapes."""
+    """Exports a copy of the model, with the example's shapes fixed."""
     check_writable(path)
     if example.method != "forward":
         raise InputError(f"cannot write {path}: exporting needs an example call of forward. Give one as args")
@@ -33,7 +33,7 @@ def export(model: nn.Module, example: Example, path: Path) -> ExportedProgram:
 
 
 def write_pt2(exported: ExportedProgram, path: Path) -> None:
-    # In memory first: torch's zip writer ends the whole process when the disk is full.
+    # Write to memory first: torch's zip writer ends the whole process when the disk is full.
     buffer = io.BytesIO()
     with _exporting("torch.export.save", path):
         torch.export.save(exported, buffer)
@@ -51,7 +51,7 @@ def write_onnx(exported: ExportedProgram, path: Path) -> None:
     assert converted is not None
     weights = (value.const_value for value in converted.model.graph.initializers.values())
     is_large = sum(weight.nbytes for weight in weights if weight is not None) > MAX_INLINE_BYTES
-    # A name that is not taken: an earlier model at this path must never meet the new data.
+    # Give the data file an unused name, so that an earlier model at this path never reads the new data.
     data = next(name for name in numbered(path, "data") if not os.path.lexists(name)) if is_large else None
     with writing(path) as files, TemporaryDirectory(".partial", SCRATCH_PREFIX, path.parent) as folder:
         onnx_ir.save(converted.model, Path(folder, "model"), format="protobuf", external_data=data and data.name)

@@ -25,7 +25,7 @@ MAX_ELEMENTS = 1 << 28
 
 
 def module_inputs(model: nn.Module, shapes: Sequence[NamedShape], data: Path | None, seed: int) -> Arguments:
-    """Unnamed inputs go by position and named ones by keyword. Floats take the model's dtype."""
+    """A module's arguments: unnamed inputs by position, named ones by keyword. Floats take the model's dtype."""
     given = _given(shapes, data)
     if not given:
         return None, None
@@ -42,7 +42,7 @@ def module_inputs(model: nn.Module, shapes: Sequence[NamedShape], data: Path | N
 
 
 def exported_inputs(exported: ExportedProgram, shapes: Sequence[NamedShape], data: Path | None, seed: int) -> Arguments:
-    """The program's own example, with the given inputs in place of its tensors."""
+    """The exported program's own example, with the given inputs in place of its tensors."""
     given = _given(shapes, data)
     if not given:
         return None, None
@@ -60,7 +60,7 @@ def exported_inputs(exported: ExportedProgram, shapes: Sequence[NamedShape], dat
 
 
 def own_example(exported: ExportedProgram) -> Any:
-    """The inputs it was exported with, or else made-up ones of the same sizes."""
+    """The (args, kwargs) that it was exported with, or else made-up ones of the same sizes."""
     if exported.example_inputs:
         return exported.example_inputs
     generator = _generator(0)

@@ -37,7 +37,7 @@ def open_model(
     trust_pickle: bool,
     seed: int,
 ) -> Source:
-    """A file's model keeps its saved mode. A factory's is put in eval mode, and `notes` says if that changed it."""
+    """Opens MODEL. A file's model keeps its saved mode. A factory's is put in eval mode, with a note."""
     path, notes = Path(spec), list[str]()
     is_factory = not os.path.exists(spec) and all(part.isidentifier() for part in spec.replace(":", ".").split("."))
     is_factory &= spec.count(":") == 1
@@ -66,7 +66,7 @@ def open_model(
 
 @contextmanager
 def _user_code() -> Iterator[None]:
-    """It can import from the current folder, as with `python -m`, and its prints stay out of a JSON report."""
+    """Lets user code import from the current folder, and keeps its prints out of a JSON report on stdout."""
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())  # it stays, since a forward method may import too
     with redirect_stdout(sys.stderr):

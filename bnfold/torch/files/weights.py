@@ -41,7 +41,7 @@ _STAND_INS: list[Any] = [
 
 
 def read_weights(path: Path, trust_pickle: bool) -> Any:
-    """On the CPU, wherever it was saved."""
+    """Reads a checkpoint onto the CPU, whatever device it was saved from."""
     if path.suffix.lower() == ".safetensors":
         tensors, metadata = read_safetensors(path)
         if KEY in metadata:
@@ -74,7 +74,7 @@ def _why_unreadable(path: Path, error: Exception, trust_pickle: bool) -> str:
 
 
 def load_weights(model: nn.Module, path: Path, trust_pickle: bool) -> list[str]:
-    """Every weight of the model must be there. Returns notes for the report."""
+    """Loads the file into the model, and fails if any weight is missing. Returns notes for the report."""
     wanted = model.state_dict(keep_vars=True)
     metadata: dict[str, Any] = {}
     found = dict(_flattened(read_weights(path, trust_pickle), "", metadata))
@@ -112,10 +112,10 @@ def _load(path: Path, model: nn.Module, state: Mapping[str, Any], versions: Mapp
 def _module_versions(model: nn.Module, metadata: Mapping[str, Any], prefix: str, is_renamed: bool) -> dict[str, Any]:
     """The state dict's `_metadata`, by the model's paths. With it a module converts an older version's weights."""
     key = _bare if is_renamed else str
-    # A wrapper comes before the module in it, which then takes its place.
+    # A wrapper and the module in it can get the same key. The module comes later, and wins.
     saved = {key(name[len(prefix) :]): item for name, item in metadata.items() if f"{name}.".startswith(prefix)}
     return {
-        # `load_state_dict(assign=True)` leaves this mark behind, which would replace the model's tensors.
+        # Drop the mark that `load_state_dict(assign=True)` leaves, which would replace the model's tensors.
         name: {field: item for field, item in saved[key(name)].items() if field != "assign_to_params_buffers"}
         for name, _ in model.named_modules(remove_duplicate=False)
         if isinstance(saved.get(key(name)), Mapping)
@@ -123,7 +123,7 @@ def _module_versions(model: nn.Module, metadata: Mapping[str, Any], prefix: str,
 
 
 def _flattened(item: Any, name: str, metadata: dict[str, Any], depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """Nested dicts, as one with dotted names. Their `_metadata` goes into `metadata`, named in the same way."""
+    """Flattens nested dicts into dotted names. Their module versions go into `metadata`, named in the same way."""
     if isinstance(item, nn.Module):
         item = item.state_dict()
     if isinstance(item, Mapping) and depth < 4 and not name.endswith("_extra_state"):
@@ -140,7 +140,7 @@ def _bare(name: str) -> str:
 
 
 def _prefix(path: Path, found: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
-    """The one under which most of the model's names appear."""
+    """The prefix in the file under which most of the model's names appear."""
     names, counts = set(map(_bare, wanted)), Counter[str]()
     for name in found:
         parts = name.split(".")

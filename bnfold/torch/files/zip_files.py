@@ -8,7 +8,7 @@ from bnfold.errors import InputError
 
 
 def entries(path: Path) -> list[str]:
-    """Empty if it is no zip archive."""
+    """The names in the archive. Empty if the file is no zip archive."""
     try:
         with zipfile.ZipFile(path) as archive:
             return archive.namelist()
@@ -17,7 +17,7 @@ def entries(path: Path) -> list[str]:
 
 
 def check_checksums(path: Path) -> None:
-    """PyTorch's reader compares none, so it would load a damaged weight as it is."""
+    """Raises if an entry fails its checksum. PyTorch's reader checks none, and would load a damaged weight."""
     if not entries(path):
         return
     with zipfile.ZipFile(path) as archive:

@@ -1,4 +1,4 @@
-"""Find the sizes in a module's trace that are what they are only on the example.
+"""Find the sizes in a module's trace that hold for the example only, so that no fold relies on them.
 
 An axis of size one shows no order, so a reshape around it can look harmless. And where Python's numbers set
 a length, or parts of unknown length were joined, a position no longer says which channel lies there. An exported
@@ -19,7 +19,7 @@ _LENGTHS = ("size", "repeats", "dims", "k", "indices", "sections")
 
 
 class ChanceSizes:
-    """Axes count from the end. A batch of one is left out, since a second recording has another batch size."""
+    """Follows such sizes through a trace. Axes count from the end. The batch axis is left to a second recording."""
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
@@ -99,7 +99,7 @@ class ChanceSizes:
         return (inherited | shrunk) - {_channel_axis(call)}
 
     def _reshaped(self, call: Call, source: Value, result: Value) -> set[int]:
-        """Where each growing axis ends up, told by how many elements lie before it."""
+        """The result's axes that may grow. Each is found by how many elements lie before it in the source."""
         before, after, count = _products(source), _products(result), rank(result.shape)
         given = next((sizes for key in ("size", "shape") if (sizes := call.named.get(key))), ())
         inferred = [index for index, size in enumerate(given) if size == -1]
@@ -148,7 +148,7 @@ def _channel_axis(call: Call) -> int | None:
 
 
 def _takes_one(call: Call) -> bool:
-    """Whether a slice is one long whatever it is cut from."""
+    """Whether a slice's length is fixed by its bounds, whatever the size of its input."""
     start, end = call.named["start"] or 0, call.named.get("end")
     if not call.is_fixed("start", "end", "length"):
         return False

@@ -41,14 +41,14 @@ class Limits(Protocol):
     def layer_access(self, call: Call, operands: Operands) -> BiasSlot | Reason: ...
 
     def folds_arithmetic(self, calls: list[Call]) -> bool:
-        """Whether a run that is no BatchNorm is worth taking out."""
+        """Whether a run of constant arithmetic that is no BatchNorm is worth removing."""
 
     def affine_access(self, calls: list[Call], op: Affine) -> Holds | Reason:
-        """A reason if these calls cannot be removed; otherwise whether their numbers can be rewritten too."""
+        """Why these calls cannot be removed or, if they can, which of their numbers can also be rewritten."""
 
 
 def lift(limits: Limits) -> Graph:
-    """Each node's `source` is the list of calls that it stands for."""
+    """Builds the core's graph from the trace. Each node's `source` is the list of calls that it stands for."""
     return _Lifter(limits.trace, limits).run()
 
 
@@ -60,10 +60,10 @@ class _Lifter:
         self.arithmetic = {call: pair for call, pair in found if pair is not None}
 
     def run(self) -> Graph:
-        # Before any node is read: whether a module can be rewritten depends on the pins in it.
+        # Pin unused results first: whether a module can be rewritten depends on the pins in it.
         for call in self.trace.calls:
             if call.outputs and not _is_split(call) and self._is_unused(call.outputs[0]):
-                call.outputs[0].pinned = Reason.ESCAPES  # why compute it, unless for a reader that cannot be seen?
+                call.outputs[0].pinned = Reason.ESCAPES  # code that the trace cannot see may read it
             elif call.name in table.SPLITS and call.frame.has_loose_numbers:
                 for part in filter(self._is_unused, call.outputs):
                     part.pinned = Reason.UNKNOWN_SHAPE  # another number may pick this part
@@ -83,7 +83,7 @@ class _Lifter:
         return node
 
     def _join_arithmetic(self) -> None:
-        """Put in the graph those of the core's runs that the editor can rewrite. The others stay single steps."""
+        """Joins each run of constant arithmetic into one node, where the limits allow. The rest stay single steps."""
         runs = find_runs(self.graph, read_steps(self.trace), lambda value: value, _may_join)
         owners = [self.limits.identify(run.node.source, is_norm=True).owner for run in runs]
         sites = Counter(owners)
@@ -112,7 +112,7 @@ class _Lifter:
         return not value.pinned and not self.trace.facts[value].readers
 
     def _is_ordinary(self, call: Call) -> bool:
-        """Dense floats of one type in and out, with any further outputs unused."""
+        """Whether the call takes and gives dense floats of one type, and nobody reads any further output."""
         if call.is_hidden or not call.inputs or not call.outputs or "out" in call.named:
             return False
         values = [*call.inputs, call.outputs[0]]
@@ -152,7 +152,7 @@ class _Lifter:
             parts = [_as_value(part) for part in call.named["tensors"]]
             if all(rank(part.shape) == rank(call.outputs[0].shape) for part in parts):
                 axis = table.axis_of(call.outputs[0], call.named["dim"])
-                # The length of one part follows from the whole, which a layer fixes. Those of two do not.
+                # One part of varying length can be worked out from the total. With two or more, none is known.
                 if len(moving := [part for part in parts if self.chance.moves(part, axis)]) > 1:
                     _forget_sizes(moving, axis)
                 return ops.Concat(axis), parts
@@ -165,7 +165,7 @@ class _Lifter:
         return self._unknown(call), call.inputs
 
     def _by_table(self, call: Call) -> Op:
-        """The operator's rule, less whatever it concludes from sizes that only the example has."""
+        """The table's rule for the call, weakened wherever it relies on sizes that only the example has."""
         op, source = table.read(call), call.inputs[0]
         if call in self.chance.unclear and isinstance(op, ops.Reshape):
             return table.UNKNOWN_ORDER
@@ -226,12 +226,12 @@ class _Lifter:
 
 
 def _may_join(first: Node, second: Node) -> bool:
-    """A run ends with its module, and at a copy, which may be there to protect a tensor from a later write."""
+    """Whether two steps may be in one run: in the same module, and not across a copy, which may guard a write."""
     return first.source[0].frame is second.source[0].frame and second.op is not ops.IDENTITY
 
 
 def _has_known_numbers(call: Call) -> bool:
-    """A factor that came from a size or a value would be another one on the next input."""
+    """Whether the call's numbers are the same for every input. One taken from a size or a value is not."""
     only_slots = bool(call.constants) and call.named.get("alpha", 1) == call.named.get("value", 1) == 1
     return (call.has_fixed_numbers or only_slots) and all(map(_is_fixed, call.constants))
 

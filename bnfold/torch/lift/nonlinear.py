@@ -22,7 +22,7 @@ _DIVISIONS = frozenset({"div", "true_divide", "floor_divide"})
 
 
 def is_nonlinear(call: Call, trace: Trace) -> bool:
-    """In what the call takes from the model's input."""
+    """Whether the call is known to be nonlinear in those of its operands that depend on the model's input."""
     if "::" in call.name:
         return False
     varying = [value for value in call.inputs if trace.facts[value].from_input]

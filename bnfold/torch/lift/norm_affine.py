@@ -31,7 +31,7 @@ class _Site:
     node: Node
     """The norm operator, or the run of arithmetic after a hand-written norm."""
     read: Callable[[Fills], tuple[Array, Array]]
-    """Its scale and shift, with some slots filled."""
+    """Gives the site's scale and shift, as if the given slots held the given numbers."""
 
     def is_identity(self, fills: Fills) -> bool:
         scale, shift = self.read(fills)
@@ -39,7 +39,7 @@ class _Site:
 
 
 def count_norms(limits: Limits) -> int:
-    """The norms that take their statistics from the input, BatchNorms aside."""
+    """Counts the norms, other than BatchNorms, that take their statistics from the input."""
     steps = read_steps(limits.trace)
     norms = (s for s in steps.normalised.values() if s not in steps.spreads or not steps.spreads[s].is_length)
     return len({limits.identify([step.source], is_norm=True).owner or step for step in norms})
@@ -80,7 +80,7 @@ def _sites(graph: Graph, limits: Limits) -> Iterator[_Site]:
 
 
 def _is_plain(call: Call, trace: Trace) -> bool:
-    """One dense activation in, and one out in the same type."""
+    """Whether the norm has exact constants, one dense activation in, and one out in the same type."""
     if call.is_hidden or call.inputs != [call.named["input"]] or call.inputs[0].shape is None:
         return False
     if not weighted.has_exact_constants(call):
@@ -129,7 +129,7 @@ def _split(graph: Graph, limits: Limits, site: _Site) -> Node:
 
 
 def _cancelling_axes(call: Call) -> tuple[int, ...] | None:
-    """The axes of an InstanceNorm's mean, if that mean is all that it does with a constant in its input."""
+    """The axes over which an InstanceNorm subtracts its mean, cancelling a shift of its input. Otherwise None."""
     if not is_norm_operator(call) or call.is_hidden or call.inputs != [call.named["input"]]:
         return None
     shape = call.inputs[0].shape or ()

@@ -16,11 +16,11 @@ from bnfold.torch.trace.calls import Call, rank
 Rule = Callable[[Call], Op]
 
 RULES: dict[str, Rule] = {}
-"""Each reads the call's first tensor alone: any other gives it a shape, or a slope."""
+"""The rule for each operator. It covers the first tensor alone: any other only gives a shape or a slope."""
 SHAPE_ONLY = frozenset({"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"})
 SHAPE_ONLY |= {"_assert_tensor_metadata"}
 STRICT_VIEWS = frozenset({"view", "view_as", "_unsafe_view", "as_strided", "view_as_complex"})
-"""These fail, or mean something else, on other strides."""
+"""Views that fail, or mean something else, when their input has other strides."""
 GUESSED_RESHAPES = ("view", "reshape", "_unsafe_view", "view_as", "reshape_as")
 """These take a whole new shape, so only the sizes say which axis went where."""
 RESHAPES = (*GUESSED_RESHAPES, "flatten", "unflatten", "squeeze", "unsqueeze")
@@ -33,7 +33,7 @@ BOUNDS = ("start", "end", "step", "length", "index", "chunks", "split_size", "sp
 """The arguments that say where a slice or a split cuts."""
 _AXES = ("dim", "dims", "dim0", "dim1", "axis0", "axis1", "source", "destination", "keepdim")
 UNKNOWN_ORDER = Pass(mixes=None)
-"""Values move, and nothing says where to."""
+"""For an operator that moves values to places that are not known."""
 
 
 def _rule(*names: str) -> Callable[[Rule], Rule]:
@@ -49,7 +49,7 @@ def _in_each_rank(*patterns: str) -> list[str]:
 
 
 def read(call: Call) -> Op:
-    """For an operator in `RULES`."""
+    """Applies the rule of an operator in `RULES`, and weakens it if the axes may differ on another call."""
     op = RULES[call.name](call)
     if call.is_fixed(*_AXES) or not any(name in call.named for name in _AXES):
         return op
@@ -172,7 +172,7 @@ def _pad(call: Call) -> Op:
         return Pass(mixes=axes)
     if call.named.get("value") or not call.is_fixed("value"):
         return Opaque()
-    # Padding by nothing counts too: at another input size it may be more.
+    # Zero padding stops a shift even if it is empty here: at another input size it may not be.
     return Pass(mixes=axes, stops_shift=Reason.ZERO_PADDING)
 
 

@@ -22,7 +22,7 @@ NORM_PARTS = ("weight", "bias", "running_mean", "running_var")
 ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div", "true_divide", "neg", "addcmul"})
 
 _TRANSPOSES = frozenset({"t", "numpy_T", "mT", "transpose", "permute"})
-"""One that leaves a matrix as it was gives the slot itself, not a computed constant."""
+"""A transpose that changes nothing never shows up here: the tracker keeps its result as the slot itself."""
 _VECTOR_VIEWS = frozenset({"view", "reshape", "unsqueeze", "squeeze", "slice", "flatten", "unflatten"})
 
 
@@ -37,7 +37,7 @@ def operand_names(call: Call) -> tuple[str, str, str]:
 
 
 def layer_operands(call: Call) -> Operands | None:
-    """None unless the call is a convolution, or a product with a constant matrix."""
+    """The operands of a convolution or of a product with a constant matrix. None for any other call."""
     if call.name not in LAYERS:
         return None
     operands = Operands(*(call.named.get(name) for name in operand_names(call)))
@@ -73,7 +73,7 @@ def vector_slot(vector: object) -> Slot | None:
 
 
 def read_layer(call: Call, operands: Operands, bias_slot: BiasSlot, may_pad_elsewhere: bool) -> Layer | None:
-    """`may_pad_elsewhere`: Python looked at the input's size, perhaps to pad it at other sizes."""
+    """Reads a layer. `may_pad_elsewhere` says that Python read the input's size, and may pad at other sizes."""
     source, weight, bias = operands
     spatial = len(weight.shape) - 2
     stored = weight.slot
@@ -123,7 +123,7 @@ def _window(call: Call, kernel: tuple[int, ...]) -> Window:
 
 
 def read_norm(call: Call) -> ops.Affine:
-    """For a call whose parts are constants or None. Raises ValueError on broken statistics."""
+    """Reads a BatchNorm whose parts are constants or None. Raises ValueError on broken statistics."""
     gamma, beta, mean, variance = (
         None if call.named[part] is None else numbers(call.named[part]) for part in NORM_PARTS
     )

@@ -33,7 +33,7 @@ _WATCHED = ("batch_norm", "instance_norm", *RANDOM_LAYERS)
 class Guard(TorchFunctionMode, ContextDecorator):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        # A BatchNorm counts the batch before it normalises, and the count must not move either.
+        # Also catch the `add_` with which a BatchNorm counts the batch, since it runs before the norm itself.
         is_count = name == "add_" and isinstance(args[0], torch.Tensor) and args[0].dtype is torch.int64
         effect = _effect(func, name, args, kwargs) if any(word in name for word in _WATCHED) else None
         if is_count or effect:
@@ -44,11 +44,11 @@ class Guard(TorchFunctionMode, ContextDecorator):
 
 
 def _refuse(name: str, effect: str | None) -> None:
-    """Returns only if the module that is running shows the call to be innocent."""
+    """Raises `TrainingModeError`, unless the running module shows that the call has nothing to do with training."""
     path, module = _running_module()
     if module is not None and (own := training_effect(module)):
         raise TrainingModeError([in_training(path, module, own)])
-    # Stochastic depth draws its mask with bernoulli, but so does sampling that is meant.
+    # Allow bernoulli outside a module in training mode: there it is deliberate sampling, not stochastic depth.
     if effect is None or ("bernoulli" in name and (module is None or not module.training)):
         return
     if module is not None:

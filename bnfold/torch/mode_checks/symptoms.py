@@ -30,7 +30,7 @@ _USE_STORED = f"{CALL_EVAL}. A BatchNorm with track_running_stats=False does thi
 
 
 def check_mode(model: Any, args: Any, kwargs: Any) -> tuple[Finding, ...]:
-    """Causes first, then their symptoms."""
+    """What shows that the model is not doing inference: the causes first, then their symptoms."""
     if isinstance(model, ExportedProgram):
         example, causes = exported_examples(model, args, kwargs, ())[0], training_findings(model)
         check = _Check(as_module(model), example)
@@ -49,7 +49,7 @@ def check_mode(model: Any, args: Any, kwargs: Any) -> tuple[Finding, ...]:
 class _Seen:
     causes: dict[str, Finding] = field(default_factory=dict)
     batch_norms: dict[str, None] = field(default_factory=dict)
-    """Those that used the statistics of their input."""
+    """The BatchNorms that used the statistics of their input."""
     lone_samples: dict[str, str] = field(default_factory=dict)
     """For those of them that got a batch of one, the evidence."""
 
@@ -85,7 +85,7 @@ class _Watcher(OperatorMode):  # type: ignore[no-untyped-call]
 
 
 def _is_weight(tensor: Tensor, module: nn.Module) -> bool:
-    """Weight standardisation calls batch_norm on the layer's own weight, reshaped to a batch of one."""
+    """Whether batch_norm was given the layer's own weight as a batch of one, as in weight standardisation."""
     sizes = (own.numel() for own in parameters_of(module).values() if own is not None and own.dim() > 1)
     return len(tensor) == 1 and tensor.numel() in sizes
 
@@ -176,7 +176,7 @@ def _outputs(model: nn.Module, example: Example) -> Outputs:
 
 
 def _with_other_neighbours(example: Example) -> Example:
-    """The same first sample. Integers may be indices or masks, so they are only reordered, and only if need be."""
+    """Keeps the first sample and changes the others. Integers may be indices, so they are at most reordered."""
     size, generator = example.batch_size, torch.Generator().manual_seed(0)
     has_floats = any(tensor.is_floating_point() and is_batched(tensor, size) for tensor in example.tensors)
 
@@ -192,7 +192,7 @@ def _with_other_neighbours(example: Example) -> Example:
 
 
 def _difference(first: Outputs, second: Outputs) -> str | None:
-    """In words, if it is more than rounding."""
+    """Describes how two runs differ. None if rounding explains it."""
     precision = coarsest(FLOAT32, *filter(None, (precision_of(tensor.dtype) for tensor in first.values())))
     comparison = Comparison([Probe(name, precision, is_output=True) for name in first if name in second])
     arrays: list[dict[str, Array]] = [{name: to_numpy(t) for name, t in run.items()} for run in (first, second)]

@@ -17,7 +17,7 @@ from bnfold.torch.model.tensors import stored_tensors, tensors_in
 
 
 class ApartFrom(TorchFunctionMode):
-    """While a copy runs: raises before an operator gets a tensor of these models."""
+    """Raises before an operator gets a tensor of these models. Use it while a copy of them runs."""
 
     def __init__(self, *models: nn.Module) -> None:
         self._names = {id(tensor): name for model in models for name, tensor in stored_tensors(model).items()}
@@ -37,7 +37,7 @@ def _still_uses(what: str) -> InputError:
 
 
 def rebind_functions(model: nn.Module, copies: Mapping[int, Any]) -> None:
-    """`copies` is the memo of the deep copy that made `model`."""
+    """Points the functions that `model` holds at its own parts. `copies` is the memo of the deep copy."""
     rebinder = _Rebinder(copies)
     for module in model.modules():
         rebinder.within(vars(module))
@@ -49,7 +49,7 @@ class _Rebinder:
         self._seen: dict[int, tuple[Any, Any]] = {}
 
     def within(self, item: Any) -> Any:
-        """Something that the copy holds. Its own lists and dicts are changed in place."""
+        """Rebinds the functions in something that the copy holds. Its lists and dicts are changed in place."""
         if not isinstance(item, dict | list | tuple | partial | FunctionType) or not item:
             return item
         if id(item) not in self._seen:
@@ -66,7 +66,7 @@ class _Rebinder:
         return _with_changes(item, self._changed(item, self.within), in_place=True)
 
     def _captured(self, item: Any) -> Any:
-        """Something that a function refers to. What is no part of the model stays shared with its owner."""
+        """The copy's counterpart of something that a function refers to. What is no part of the model stays shared."""
         if isinstance(item, FunctionType):
             return self.within(item)
         if isinstance(item, MethodType) and id(item.__self__) in self._copies:
@@ -106,7 +106,7 @@ class _Rebinder:
         return rebound
 
     def _check_globals(self, function: FunctionType) -> None:
-        """A global belongs to the whole program, so it cannot be pointed at the copy."""
+        """Raises if the function reaches the original through a global, which cannot be pointed at the copy."""
         for name in function.__code__.co_names:
             item = function.__globals__.get(name)
             if id(item) in self._copies and (isinstance(item, nn.Module) or tensors_in(item)):

@@ -32,7 +32,7 @@ from bnfold.torch.model.tensors import stored_tensors
 
 
 class _Detaching(TorchFunctionMode):
-    """`deepcopy` refuses tensors that autograd computed, such as caches and the weight of a legacy weight_norm."""
+    """Lets `deepcopy` copy tensors that autograd computed, such as caches and a legacy weight_norm's weight."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__deepcopy__ and not args[0].is_leaf:
@@ -87,7 +87,7 @@ def check_stored(model: nn.Module, allow_meta: bool = False) -> None:
 
 @contextmanager
 def isolated(seed: int = 0) -> Iterator[None]:
-    """Inference without compilers, and with random generators of its own.
+    """Runs the block in inference mode, without compilers or autocast, and with random generators of its own.
 
     In inference mode a dispatch mode sees `linear` and `batch_norm` whole, as torch.export does.
     """
@@ -110,7 +110,7 @@ def isolated(seed: int = 0) -> Iterator[None]:
 
 
 def put(module: nn.Module, name: str, tensor: Tensor) -> None:
-    """Store a tensor in place of the module's own, which stays as it is for whoever shares it."""
+    """Give the module a new tensor. The old one is not overwritten, since another module may share it."""
     if name in buffers_of(module):
         buffers_of(module)[name] = tensor
         return
@@ -132,12 +132,12 @@ def bake(module: nn.Module) -> None:
             put(module, stored, getattr(module, stored).clone())  # removal overwrites it, and it may be tied
             prune.remove(module, pruned_name(hook))  # type: ignore[no-untyped-call]
     if parametrize.is_parametrized(module):
-        # remove_parametrizations edits the generated class, which a deep copy shares with its source.
+        # Done by hand: remove_parametrizations edits the generated class, which a deep copy shares with its source.
         computed = {
             name: getattr(module, name).clone() for name in children_of(module.get_submodule("parametrizations"))
         }
         module.__class__ = parametrize.type_before_parametrizations(module)
         del module.parametrizations
-        load_hooks_of(module).clear()  # weight_norm's renames keys that no longer exist
+        load_hooks_of(module).clear()  # weight_norm's hook renames keys that no longer exist
         for name, tensor in computed.items():
             put(module, name, tensor)

@@ -51,12 +51,12 @@ class Example:
         return self.mapped(lambda x: torch.cat([x, x[:1]]) if is_batched(x, size) else x.clone())
 
     def variants(self, seed: int) -> "list[Example]":
-        """Other floats in the same range, with one more sample and without. Integers may be indices, and stay."""
+        """Two variants with other floats, the first with one more sample. Integers may be indices, so they stay."""
         generator = torch.Generator().manual_seed(seed)
         return [each.mapped(lambda x: other_values(x, generator)) for each in (self.with_extra_sample(), self)]
 
     def larger_images(self, seed: int) -> "list[Example]":
-        """The same with more height and width, if it holds images."""
+        """A variant with more height and width, if the example holds images."""
         size = next((tensor.shape[-2:] for tensor in self.tensors if _is_image(tensor)), None)
         generator = torch.Generator().manual_seed(seed)
 

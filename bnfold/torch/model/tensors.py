@@ -61,7 +61,7 @@ def paths_around(path: str) -> list[str]:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """An ordinary dense tensor, not a subclass that computes in its own way."""
+    """Whether it is an ordinary dense tensor, and not a subclass that computes in its own way."""
     ordinary = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
     return ordinary and tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
 
@@ -75,7 +75,7 @@ def precision_of(dtype: torch.dtype) -> Precision | None:
 
 
 def to_numpy(tensor: Tensor) -> Array:
-    """Without loss. The array may share the tensor's memory."""
+    """Converts without loss. The array may share the tensor's memory."""
     tensor = tensor.detach()
     if tensor.is_quantized:
         tensor = tensor.dequantize()
@@ -90,7 +90,7 @@ def to_numpy(tensor: Tensor) -> Array:
 
 
 def is_channels_last(tensor: Tensor) -> bool:
-    """By the strides themselves: `is_contiguous` says yes to both formats for a 1×1 kernel."""
+    """Compares the strides themselves, since `is_contiguous` says yes to both formats for a 1×1 kernel."""
     if tensor.dim() not in _CHANNELS_LAST:
         return False
     plain = torch.empty(tensor.shape, device="meta")

@@ -47,7 +47,7 @@ def flag_findings(model: nn.Module, remedy: str = CALL_EVAL) -> list[Finding]:
 
 
 def operator_finding(path: str, module: nn.Module, name: str, effect: str, remedy: str = CALL_EVAL) -> Finding:
-    """For a layer of any class, or a functional call, by what the module ran."""
+    """The finding for a module that ran an operator in its training form, with the remedy that fits the module."""
     kind = type(module).__name__
     if isinstance(module, torch.fx.GraphModule | torch.jit.ScriptModule):  # a traced graph ignores its flag
         remedy = "Call model.eval() before tracing, scripting or exporting it"

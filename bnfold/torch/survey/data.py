@@ -25,7 +25,7 @@ _BATCH_FORMS = "A batch is a tensor, a tuple or list whose first item is the inp
 
 
 def read_batches(model: nn.Module | ExportedProgram, batches: Any, size: int | None = None) -> Iterator[Example]:
-    """Each batch as a call on the model's device. One tensor in place of an iterable is the whole data set."""
+    """Turns each batch into a call on the model's device. A lone tensor is taken as the whole data set."""
     tensors = model.state_dict if isinstance(model, ExportedProgram) else stored_tensors(model)
     like = next((tensor for tensor in tensors.values() if tensor.is_floating_point()), torch.empty(0))
     if isinstance(batches, Tensor | np.ndarray | Mapping):

@@ -55,7 +55,7 @@ def survey(model: Any, options: FoldOptions, running: RunOptions, given: GivenCa
 def _example_and_data(
     model: Any, inputs: Any, example: Example | None, size: int | None = None
 ) -> tuple[Example | None, Iterator[Example] | None]:
-    """Without an example of its own, the first batch of the data serves as one."""
+    """The example and the batches to measure. Where no example was given, the first batch serves as one."""
     if inputs is None:
         return example, None
     if isinstance(inputs, str | os.PathLike):
@@ -88,7 +88,7 @@ def _survey_module(
     flagged = {finding.layer for finding in findings}
     findings += [finding for finding in call_findings(recorder) if finding.layer not in flagged]
     mark_training(result.norms, findings)
-    # A module may stay in training mode whatever eval() is told.
+    # Spare the modules that stay in training mode even after eval(), so that the rest can be planned.
     refused = [finding.layer for finding in flag_findings(evaluating) + call_findings(recorder)]
     refused += [norm.name for norm in result.norms if is_refused(norm)]
     folded = FoldedModule(evaluating, [example], sparing(options, refused))
@@ -110,7 +110,7 @@ def _training_findings(model: nn.Module, example: Example | None) -> list[Findin
 
 
 def _all_norms(recorder: Recorder, declared: dict[str, Norm], means: dict[str, Stored]) -> list[Norm]:
-    """Those that ran as norms, in that order, and then the other modules."""
+    """Lists the norms that ran, in that order, and then the norm modules that did not."""
     traced = traced_norms(recorder.trace, ModuleLimits(recorder, FoldOptions(), set()), means)
     for norm, path in traced:
         if norm.name == path or path in declared:

@@ -68,5 +68,5 @@ def _store(path: str, norm: Any, seen: Moments, batches: int) -> None:
             )
         put(norm, name, tensor)
     if norm.num_batches_tracked is not None:
-        # Only a cumulative average reads the count. For a moving one, a small count would claim that it is still cold.
+        # Only a cumulative average needs the count. With momentum, a small count would look like too little training.
         norm.num_batches_tracked.fill_(batches if norm.momentum is None else 0)

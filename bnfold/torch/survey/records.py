@@ -16,7 +16,7 @@ def _numbers(operand: Any) -> Array | None:
 
 
 def read_operator(trace: Trace, means: dict[str, Stored], step: Step) -> Norm | None:
-    """`means` collects the running statistics, by the name of their mean."""
+    """Describes the step if it is a norm operator. `means` collects running statistics, by their mean's name."""
     if (call := step.source) is None or call.name not in NORMS:
         return None
     kind, named, source = NORMS[call.name], call.named, call.inputs[0]

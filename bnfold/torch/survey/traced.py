@@ -44,7 +44,7 @@ def mark_training(norms: Sequence[Norm], findings: Sequence[Finding]) -> None:
 
 
 def add_plan(survey: Survey, report: Report, plan: Plan) -> None:
-    """With the BatchNorms that only the planner knows: arithmetic over tensors of any name, and those in subgraphs."""
+    """Adds the plan, and the BatchNorms that only the planner found: written-out arithmetic, and subgraphs."""
     survey.report, survey.ranges = report, weight_ranges(plan)
     listed = {name: norm for norm in survey.norms for name in (norm.name, *norm.aliases)}
     entries: list[Fold | Kept] = [*plan.folds, *plan.kept]

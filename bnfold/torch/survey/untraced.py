@@ -10,13 +10,13 @@ from bnfold.inspection.norms import Norm, Stored, axes_from, batch_axes
 from bnfold.torch.model.private import InstanceNorm, NormBase, buffers_of
 from bnfold.torch.model.tensors import to_numpy
 
-# BatchNorm1d takes two ranks. An InstanceNorm is described on batched input.
+# The rank of each class's batched input. BatchNorm1d is missing because it takes either of two.
 _RANKS = {nn.BatchNorm2d: 4, nn.BatchNorm3d: 5, nn.InstanceNorm1d: 3, nn.InstanceNorm2d: 4, nn.InstanceNorm3d: 5}
 _USUAL_EPSILON = 1e-5
 
 
 def declared_norms(model: nn.Module) -> dict[str, Norm]:
-    """By path: torch's own norm classes, and whatever holds a running mean and variance."""
+    """The norm modules by path: torch's own classes, and whatever holds a running mean and variance."""
     found = ((path, _norm(path or type(module).__name__, module)) for path, module in model.named_modules())
     return {path: norm for path, norm in found if norm is not None}
 

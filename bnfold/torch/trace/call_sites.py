@@ -17,7 +17,7 @@ _CALLS = ("CALL", "CALL_KW", "PRECALL")
 _LOOKUPS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL")
 _PURE = ("LOAD_CONST", "LOAD_SMALL_INT", "BUILD_", "LIST_", "UNARY_", "BINARY_", *_PADDING)
 _SPREAD = ("size", "shape", "repeats", "dims")
-"""Lists that Python may give as separate arguments."""
+"""List arguments that Python may also pass as separate numbers, as in `x.view(2, 3)`."""
 
 Steps = list[dis.Instruction]
 Key = int | str
@@ -27,10 +27,10 @@ Key = int | str
 class Site:
     function: str
     loose: frozenset[Key] | None
-    """Positions and keywords. None where the code cannot be read."""
+    """The positions and keywords of the loose arguments. None where the code cannot be read."""
 
     def loose_names(self, operator: str, names: list[str]) -> set[str]:
-        """The same for the arguments of an aten operator that the function ran."""
+        """The names of the loose arguments of an aten operator that the function ran."""
         if self.loose is None:
             return set(names)
         keys = self.loose - {0}  # as a rule the tensor itself
@@ -44,7 +44,7 @@ class Site:
 
 
 def current_site(function: str, is_method: bool, modules: Container[int]) -> Site:
-    """`modules` holds the ids of the model's own. One that `forward` builds may hold any number."""
+    """Reads the calling line. Attributes are fixed only on the model's own modules, whose ids are in `modules`."""
     caller: FrameType = sys._getframe(1)
     while caller.f_back and caller.f_globals.get("__name__", "").startswith(_WRAPPERS):
         caller = caller.f_back
@@ -93,7 +93,7 @@ def _operands(code: CodeType, offset: int, is_method: bool) -> Mapping[Key, froz
 
 
 def _keys(last: dis.Instruction, steps: Steps, code: CodeType, is_method: bool) -> list[Key] | None:
-    """One for each operand on the stack. Takes the instructions that only name keywords off `steps`."""
+    """The position or keyword of each operand on the stack. Takes the steps that only name keywords off `steps`."""
     if last.opname == "BINARY_SLICE":
         return [1, 2]
     if last.opname == "BINARY_SUBSCR" or last.argrepr == "[]":
@@ -111,7 +111,7 @@ def _keys(last: dis.Instruction, steps: Steps, code: CodeType, is_method: bool) 
 
 
 def _pop_expression(steps: Steps) -> Steps | None:
-    """The last instructions, as far back as they put one item on the stack. None if they branch."""
+    """Takes the instructions of the last expression off `steps`, and returns them. None if they branch."""
     taken: Steps = []
     depth = 0
     while depth < 1:

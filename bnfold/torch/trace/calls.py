@@ -18,7 +18,7 @@ class Frame:
     """One call of a module's forward."""
 
     path: str | None
-    """None around the example call itself."""
+    """The module's path. None for the outermost frame, which is the example call itself."""
     parent: "Frame | None" = None
     inputs: list[Value] | None = None
     """None unless every argument is a tensor given by position."""
@@ -35,7 +35,7 @@ class Frame:
     keeps_numbers: bool = False
     """A plain attribute of its module was set during the call."""
     is_partial: bool = False
-    """Its code may do more on another input than its operators show."""
+    """The trace may be incomplete: on another input, the same code may run more operators."""
 
     @property
     def has_loose_numbers(self) -> bool:
@@ -59,7 +59,7 @@ class Slot:
     name: str
     tensor: Tensor
     is_placeholder: bool = False
-    """Zeros in place of a missing bias, to see where a new one would go."""
+    """It holds zeros in place of a missing bias, so that the trace shows where a new bias would go."""
     is_volatile: bool = False
     """Written during a call, or read by code that cannot be seen."""
     uses: "list[Call]" = field(default_factory=list)
@@ -67,7 +67,7 @@ class Slot:
     reaches: "dict[Call, None]" = field(default_factory=dict)
     """The operators that take it, or anything computed from it, to an activation or a Python number."""
     seen_in: set[Frame] = field(default_factory=set)
-    """Wherever Python touched it, if only for its dtype."""
+    """The module calls in which Python touched it, if only for its dtype."""
 
     def serves_only(self, calls: "Collection[Call]") -> bool:
         """Whether new numbers in it would change these calls and nothing else."""
@@ -95,7 +95,7 @@ class Constant:
 
     @property
     def is_stable(self) -> bool:
-        """The same numbers on every call."""
+        """Whether it holds the same numbers on every call."""
         return not any(slot.is_volatile for slot in self.slots) and not any(m.may_differ for m in self.makers())
 
     def makers(self) -> "Iterator[Call]":
@@ -154,7 +154,7 @@ class Call:
 
     @property
     def has_fixed_order(self) -> bool:
-        """For a reshape. A shape made of sizes follows the input, but the caller's numbers may regroup it."""
+        """Whether a reshape groups its elements alike on every call. Sizes keep that; a caller's counts may not."""
         is_chosen = self.frame.is_given_counts and not self.is_fixed("size", "shape", "sizes")
         return not is_chosen and self.is_fixed("dim", "start_dim", "end_dim")
 
@@ -167,7 +167,7 @@ class Call:
 
     @property
     def is_idle_dropout(self) -> bool:
-        """Switched off, and by nothing that another call could switch on."""
+        """Whether it is a dropout that is switched off, by an argument that no other call could change."""
         switches = (name for name in ("train", "p") if self.named.get(name) == 0)
         return self.name in DROPOUTS and not self.loose.issuperset(switches)
 
@@ -179,12 +179,12 @@ class Memory:
     writes: list[int] = field(default_factory=list)
     last_read: int = -1
     is_external: bool = False
-    """The caller can see it."""
+    """Code outside the traced call can see this memory."""
 
 
 @dataclass(eq=False)
 class Facts:
-    """What the core has no need to know about a value."""
+    """What the adapter knows about a value, beyond what the core needs."""
 
     memory: Memory
     dtype: torch.dtype
@@ -200,18 +200,18 @@ class Facts:
 class Trace:
     slots: dict[str, Slot] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
-    """Those that read or make activations, in order, over all examples."""
+    """The calls that read or make activations, in order, over all examples."""
     facts: dict[Value, Facts] = field(default_factory=dict)
     runs: list[Frame] = field(default_factory=list)
     """The outermost frame of each example."""
     frames: dict[str, list[Frame]] = field(default_factory=lambda: defaultdict(list))
-    """By module."""
+    """The calls of each module, by its path."""
     decisions: dict[str, None] = field(default_factory=dict)
     """Modules in which a value computed from the input reached Python."""
     size_decisions: dict[str, None] = field(default_factory=dict)
     """Modules that branched on an activation's size."""
     states_sizes: bool = False
-    """A size that can change is a symbol, as in an exported program."""
+    """True for an exported program, where each size that can change is a symbol."""
 
 
 def slot_of(operand: object) -> Slot | None:

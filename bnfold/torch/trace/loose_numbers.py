@@ -22,14 +22,14 @@ def defaults_of(function: Any) -> list[Any]:
 
 
 def note_arguments(frame: Frame, items: Any, from_counts: bool) -> None:
-    """`items` reach the frame from code whose numbers can change. Any object among them may hold such numbers."""
+    """Marks the frame if `items`, which come from code whose numbers can change, hold anything but tensors."""
     plain = [leaf for leaf in tree_leaves(items) if not isinstance(leaf, Tensor)]
     frame.is_given_numbers |= bool(plain)
     frame.is_given_counts |= from_counts and not all(isinstance(leaf, bool | float | str | None) for leaf in plain)
 
 
 def note_attributes(trace: Trace, modules: Mapping[str, nn.Module], before: Mapping[str, dict[str, Any]]) -> set[str]:
-    """An attribute that is set during a call may carry a size or a value, and someone may read it later.
+    """Marks the calls of modules that set or read a changing attribute, which may carry a size or a value.
 
     `before` holds each module's attributes ahead of the call. Returns the modules that had one set.
     """

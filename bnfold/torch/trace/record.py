@@ -73,7 +73,7 @@ class Recorder(TorchFunctionMode):
         return method in self.methods_run or bool(scratch.required_parameters(self.model, method))
 
     def record(self, example: Example) -> list[Any]:
-        """Returns the size of each result's first axis. Raises `InputError` if the model fails."""
+        """Runs and records one call. Returns each result's batch size. Raises `InputError` if the model fails."""
         attributes = {path: dict(vars(module)) for path, module in self.modules.items()}
         with isolated():
             given = example.fresh()
@@ -101,7 +101,7 @@ class Recorder(TorchFunctionMode):
 
     @contextmanager
     def _paused(self) -> Iterator[None]:
-        """The recorder's own looks at tensors are not the model's."""
+        """Stops recording, so that the recorder's own use of tensors is not taken for the model's."""
         before = getattr(self._local, "is_paused", False)
         self._local.is_paused = True
         try:
@@ -127,7 +127,7 @@ class Recorder(TorchFunctionMode):
         @functools.wraps(forward)
         def framed(*args: Any, **kwargs: Any) -> Any:
             tracker = self._tracker
-            if threading.get_ident() != self._thread:  # both modes are blind there
+            if threading.get_ident() != self._thread:  # nothing is recorded in another thread
                 self.patched.add(path)
                 self._pin((args, kwargs, parameters_of(module), buffers_of(module)), Reason.ESCAPES)
                 with torch.inference_mode():
@@ -157,7 +157,7 @@ class Recorder(TorchFunctionMode):
         return framed
 
     def _noted(self, path: str, method: Callable[..., Any]) -> Callable[..., Any]:
-        """A module whose other methods are called from outside still needs them, and all that they use."""
+        """Wraps a method to notice a call from outside its module, which must then keep its class."""
 
         def noted(*args: Any, **kwargs: Any) -> Any:
             if all(frame.path != path for frame in self._tracker.frame.lineage()):
@@ -167,7 +167,7 @@ class Recorder(TorchFunctionMode):
         return functools.update_wrapper(noted, method)
 
     def _pinning(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-        """Users call a model's public methods too, so what passes through them must not change."""
+        """Wraps a public method to pin its arguments and results: users may call it too, so they must not change."""
 
         @functools.wraps(method)
         def pinning(*args: Any, **kwargs: Any) -> Any:
@@ -221,7 +221,7 @@ class Recorder(TorchFunctionMode):
         return current_site(name, getattr(Tensor, name, None) is func, self._module_ids)
 
     def _record_whole_slices(self, tensor: Tensor, index: Any) -> None:
-        """`x[:, n:]` runs no operator while n is 0. The tracker takes this slice's result for `x` from here on."""
+        """Records a slice that takes a whole axis, such as `x[:, n:]` with n = 0, for which PyTorch runs nothing."""
         with self._paused():
             axes = axes_sliced_whole(tensor.shape, index) if is_plain(tensor) else []
         for axis in axes:
@@ -258,7 +258,7 @@ class Recorder(TorchFunctionMode):
             return result
 
     def _shows_unseen_work(self, call: Call) -> bool:
-        """An extension that allocates its result, or a tensor from nowhere, as another thread would hand over."""
+        """Whether unrecorded code has run: an extension allocated a result, or a tensor came from another thread."""
         strangers, self._tracker.strangers = self._tracker.strangers, []
         if strangers and call.name != "lift_fresh":  # that one follows torch.tensor and from_numpy
             return not self._attribute_memory.issuperset(map(memory_of, strangers))

@@ -19,7 +19,7 @@ LAYERS = (nn.Linear, Convolution)
 
 
 def baked_copy(model: nn.Module) -> nn.Module:
-    """A fold replaces a module's tensor and leaves every other reference to it alone. So this copy unties them."""
+    """A copy with computed weights stored and tied tensors untied, since a fold edits one module at a time."""
     memo: dict[int, Any] = {}
     with torch.inference_mode(False):
         for module in python_modules(model).values():
@@ -38,7 +38,7 @@ def _own_copy(tensor: torch.Tensor | None) -> torch.Tensor | None:
 
 
 def _is_bakeable(module: nn.Module) -> bool:
-    """A parametrization with state or dropout, such as spectral_norm, is constant in eval mode only."""
+    """Whether it is a layer or norm with constant weights. spectral_norm, for one, is so in eval mode only."""
     if not isinstance(module, (*LAYERS, NormBase)):
         return False
     computing = children_of(module).get("parametrizations")
@@ -50,7 +50,7 @@ def python_modules(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def add_slots(model: nn.Module) -> dict[str, Slot]:
-    """One for each stored tensor. Layers without a bias get one of zeros."""
+    """Makes a slot for each stored tensor. A layer without a bias gets a placeholder of zeros."""
     modules, placeholders = python_modules(model), set()
     for path, module in modules.items():
         weight = parameters_of(module).get("weight")
@@ -66,7 +66,7 @@ def add_slots(model: nn.Module) -> dict[str, Slot]:
 
 
 def tied_to_embeddings(model: nn.Module) -> set[str]:
-    """Untying one of these would double the model's largest tensor, and libraries tie them again on loading."""
+    """The weights that are tied to an embedding. Untying would double that table, and libraries tie it again."""
     holders: dict[int, list[str]] = defaultdict(list)
     for path, module in python_modules(model).items():
         for name, tensor in parameters_of(module).items():
@@ -76,14 +76,14 @@ def tied_to_embeddings(model: nn.Module) -> set[str]:
 
 
 def with_fixed_forward(modules: Mapping[str, nn.Module]) -> set[str]:
-    """Those whose forward is not their class's to replace, and norms whose class a parent asks for."""
+    """The modules that must keep their class: a patched or generated forward, or a norm whose class is tested."""
     fixed = {path for path, m in modules.items() if "forward" in vars(m) or isinstance(m, torch.fx.GraphModule)}
     asked = {inner for module in modules.values() if asks_for_norm_classes(module) for inner in module.modules()}
     return fixed | {path for path, m in modules.items() if m in asked and isinstance(m, NormBase)}
 
 
 def own_methods(module: nn.Module) -> list[str]:
-    """Those that its class has from outside PyTorch, besides forward."""
+    """The names of the methods that the module's class defines outside PyTorch, besides forward."""
     kind = type(module)
     classes = [cls for cls in kind.__mro__ if not cls.__module__.startswith("torch.")]
     names = {
@@ -98,7 +98,7 @@ def required_parameters(model: nn.Module, method: str) -> list[str]:
 
 
 def by_position(forward: Callable[..., Any], args: Any, kwargs: dict[str, Any], is_root: bool) -> tuple[Any, ...]:
-    """The arguments, if what may take the module's place would accept them. Otherwise something that is no tensor."""
+    """The arguments by position, or `(None,)` if a replacement forward would not accept their keywords."""
     if not kwargs:
         return tuple(args)
     if is_root or (not args and list(kwargs) == ["input"]):

@@ -30,7 +30,7 @@ class _Size(int):
 
 
 def watched(sizes: Any, on_branch: Callable[[], None], axis: int = 0) -> Any:
-    """The same size or shape. It, and any integer computed from it, calls `on_branch` when it decides one."""
+    """Wraps a size or shape so that it, and any integer computed from it, calls `on_branch` on a branch."""
     if isinstance(sizes, torch.Size):
         return torch.Size([watched(size, on_branch, position) for position, size in enumerate(sizes)])
     if type(sizes) is not int:

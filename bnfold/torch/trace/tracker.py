@@ -23,7 +23,7 @@ _ROOTS = frozenset({"sqrt", "rsqrt", "pow"})
 _MAX_CONSTANT_DEPTH = 24
 
 FindLoose = Callable[[str, list[str]], Collection[str]]
-"""From an operator's name and those of its arguments, the ones that may be different on another call."""
+"""Given an operator's name and its argument names, returns those that may differ on another call."""
 
 
 @dataclass(eq=False)
@@ -36,7 +36,7 @@ class _Storage:
 
 
 class Tracker:
-    """For one example call."""
+    """Records the operators of one example call into the trace."""
 
     def __init__(self, trace: Trace) -> None:
         self.trace, self.frame = trace, Frame(None)
@@ -89,7 +89,7 @@ class Tracker:
             storage.memory.is_external = True
             self.strangers.append(tensor)
             return self._new_value(tensor, None)
-        # Written through another view, or a view that was made unseen: a step that no fold may cross.
+        # The memory was written through another view, or this view is new. Add a step that no fold may cross.
         sources = [held, storage.written] if held else [other for other, _ in storage.views.values()]
         call = self._call(None, "write through a view", tuple(sources), {})
         self._mark_volatile(call.constants)
@@ -112,12 +112,12 @@ class Tracker:
             self.trace.facts[value].from_input = True
 
     def expose(self, tensor: Tensor) -> None:
-        """Its whole memory is handed to code that cannot be followed."""
+        """Pins everything in the tensor's memory, which is being handed to code that cannot be followed."""
         self.note_decision([self.read(tensor)])
         self._pin_storage(self._place(tensor)[0])
 
     def survivors(self) -> list[_Storage]:
-        """Activations that something still refers to."""
+        """The storages of activations that something still refers to."""
         return [
             storage
             for key, storage in self._storages.items()
@@ -202,7 +202,7 @@ class Tracker:
         return call
 
     def _hands_on(self, call: Call, args: Any, result: Any) -> bool:
-        """Whether the operator returned its input, and always would."""
+        """Whether the operator returned its input unchanged, and would on every call."""
         idle = call.name in COPIES or call.is_idle_dropout
         return (
             idle and not call.is_hidden and isinstance(result, Tensor) and self._place(result) == self._place(args[0])

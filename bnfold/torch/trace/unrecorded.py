@@ -18,7 +18,7 @@ _CASTS |= {"dtype", "is_floating_point"}
 
 
 def may_do_more(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any, is_input: bool) -> bool:
-    """For a function that was called on an activation. Only the model's inputs can come in another type."""
+    """Whether this function, called on an activation, may run more operators on another input."""
     if name == "__getitem__":  # x[..., :16] is no operator while x is shorter
         parts = args[1] if isinstance(args[1], tuple) else (args[1],)
         return any(isinstance(part, slice) and part != slice(None) for part in parts)
@@ -64,7 +64,7 @@ def names_in_forward(module: nn.Module) -> tuple[str, ...]:
 
 
 def names_set_in_forward(module: nn.Module) -> frozenset[str]:
-    """Setting an attribute to what it holds already leaves no other sign."""
+    """The attributes that its forward assigns. Read from the code, since assigning the same value shows nowhere."""
     code = _forward_code(module)
     return assigned_names(code) if code else frozenset()
 

@@ -61,7 +61,7 @@ class Capture:
 
 
 def thinned(tensor: Tensor, most: int = _MAX_INNER_ELEMENTS) -> Array:
-    """A copy. Of a large tensor, elements at a step that shares no factor with any axis, so that none is favoured."""
+    """A copy, or a sample of a large tensor. The step shares no factor with any axis, so no channel is missed."""
     if is_plain(tensor) and tensor.numel() > most:
         step = -(-tensor.numel() // most)
         while math.gcd(step, tensor.numel()) > 1:
@@ -115,7 +115,7 @@ def capture(
     seed: int,
     visit: Callable[[str, Tensor], object] | None = None,
 ) -> Capture:
-    """`inner` names the fold at fault for each module whose output is to be kept, and then shown to `visit`."""
+    """Runs the model. `inner` maps each module whose output is kept, and shown to `visit`, to its fold."""
     found, calls = Capture(suffix), Counter[str]()
 
     def keep_inner(path: str, _module: nn.Module, _args: Any, output: Any) -> None:
@@ -155,7 +155,7 @@ def output_stem(example: Example) -> str:
 
 @contextmanager
 def full_float32() -> Iterator[None]:
-    """By default a GPU convolves float32 with ten bits of mantissa, which would drown the comparison."""
+    """Turns TF32 off. A GPU otherwise convolves with ten bits of mantissa, too coarse for the comparison."""
     backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv]  # type: ignore[attr-defined]
     with ExitStack() as stack:
         for backend in backends if torch.cuda.is_initialized() else []:  # type: ignore[no-untyped-call]

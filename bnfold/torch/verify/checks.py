@@ -57,7 +57,7 @@ def compare(
     running: RunOptions,
     exact_pair: Callable[[], Pair] | None = None,
 ) -> Verification:
-    """Of each list of `variants`, the first that the original can run is tried as well.
+    """Compares two models on the examples, and on the first of each list of `variants` that the original runs.
 
     The pairs are made here, so that only one is in memory at a time.
     """
@@ -111,7 +111,7 @@ def compare(
 
 @dataclass
 class _Judge:
-    """All but a first `verdict` are second opinions after a miss."""
+    """Gives the verdict on the samples. Its other methods prepare a second look after a miss."""
 
     pair: Pair
     in_float64: Sequence[_Sample]
@@ -133,7 +133,7 @@ class _Judge:
 
     def _with_same_tails(self, sample: _Sample) -> set[str]:
         found = set(outputs_with_same_tails(self.pair.before, self.pair.after, sample.example, self.running))
-        if self.pair.inner:  # NumPy's steps cannot be watched, but a fold leaves the code that takes them as it was
+        if self.pair.inner:  # trust plain outputs: their steps cannot be watched, and a fold leaves that code alone
             found |= sample.expected.arrays.keys() - sample.expected.types.keys()
         return found
 
@@ -240,7 +240,7 @@ def _capture_after(pair: Pair, example: Example, suffix: str, running: RunOption
 
 
 def _probes(samples: Sequence[_Sample], strict: int) -> list[Probe]:
-    """The tensors of the first `strict` samples must each agree at least once, tipped decisions or not."""
+    """Merges the samples' probes. Those of the first `strict` samples must each agree at least once."""
     probes: dict[str, Probe] = {}
     for number, sample in enumerate(samples, 1):
         for probe in _with_tipped_decision(sample, number):
@@ -254,7 +254,7 @@ def _probes(samples: Sequence[_Sample], strict: int) -> list[Probe]:
 
 
 def _with_tipped_decision(sample: _Sample, number: int) -> list[Probe]:
-    """Add the first decision on which the two runs part, and its input, which must still agree."""
+    """The sample's probes, plus the first decision on which the runs differ, whose input must still agree."""
     expected, actual = sample.expected, sample.actual
     extra = [replace(probe, required=False) for probe in actual.probes if probe.name not in expected.arrays]
     for probe in extra:  # an output that only the second model has is a difference too

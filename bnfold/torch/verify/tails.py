@@ -23,7 +23,7 @@ _KEPT_ELEMENTS = 1 << 13
 
 @dataclass(eq=False)
 class _Step:
-    """What last wrote to some memory. A weight or an input has only `given`."""
+    """The operator that last wrote to some memory. For a weight or an input, only `given` is set."""
 
     operator: str = ""
     reads: list["_Step"] = field(default_factory=list)
@@ -58,7 +58,7 @@ class _Steps(OperatorMode):  # type: ignore[no-untyped-call]
 
 
 def _place(tensor: Tensor) -> object:
-    """The storage itself, since an address is used again once it is free."""
+    """Identifies a tensor's memory by its storage object, since an address is used again once it is free."""
     return tensor.untyped_storage() if is_plain(tensor) else tensor
 
 
@@ -80,7 +80,7 @@ def _output_steps(model: nn.Module, example: Example, seed: int) -> dict[str, _S
 
 
 def _are_same(first: _Step, second: _Step, running: RunOptions) -> bool:
-    """Walk back in both. Each path must end in equal weights or inputs, or in a tensor that can stand in."""
+    """Whether both ran the same operators, back to equal weights or inputs, or to tensors that clearly agree."""
     pending, seen = [(first, second)], set[tuple[_Step, _Step]]()
     while pending:
         steps = mine, theirs = pending.pop()
