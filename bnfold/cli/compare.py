@@ -20,9 +20,7 @@ def _arguments(first: str, second: str, given: dict[str, Any]) -> dict[str, Any]
 
 
 @click.command()
-@click.argument("first", metavar="A")
-@click.argument("second", metavar="B")
-@flags.running
+@flags.two_models
 @flags.tolerances
 @flags.pytorch
 @flags.output
@@ -39,9 +37,7 @@ def verify(first: str, second: str, output_format: str, verbose: bool, **given: 
 
 
 @click.command()
-@click.argument("first", metavar="A")
-@click.argument("second", metavar="B")
-@flags.running
+@flags.two_models
 @flags.pytorch
 @flags.output_format
 def bench(first: str, second: str, output_format: str, **given: Any) -> int:

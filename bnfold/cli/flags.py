@@ -53,6 +53,9 @@ running: Callable[[Any], Any] = _together(
     click.option("--seed", type=int, default=0, help="Seed of the made-up inputs."),
     click.option("--provider", metavar="NAME", help="ONNX Runtime execution provider, such as cuda."),
 )
+two_models: Callable[[Any], Any] = _together(
+    click.argument("first", metavar="A"), click.argument("second", metavar="B"), running
+)
 tolerances: Callable[[Any], Any] = _together(
     click.option("--rtol", type=float, help="Allowed error, as a share of a tensor's largest value."),
     click.option("--atol", type=float, help="Allowed error on top of that."),

@@ -63,10 +63,8 @@ def _fold_verdict(report: Report | None, refusals: Sequence[Finding]) -> _Verdic
         return _Verdict("good", "Verification passed", check.message)
     if report.folded or report.merged or report.rewritten:
         return _Verdict("warn", "Not verified", "The folded model was not compared with its source")
-    left = report.batch_norms.after
-    return _Verdict(
-        "plain", "Nothing was folded", f"{left} BatchNorm(s) stay" if left else "The model has no BatchNorm"
-    )
+    stays = f"{report.batch_norms.after} BatchNorm(s) stay"
+    return _Verdict("plain", "Nothing was folded", stays if report.batch_norms.after else "The model has no BatchNorm")
 
 
 def _render(inspection: Inspection, findings: Sequence[Finding], report: Report | None, **fields: object) -> str:

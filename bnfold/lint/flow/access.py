@@ -28,7 +28,7 @@ from bnfold.lint.flow.values import (
     Value,
 )
 from bnfold.lint.source import Site
-from bnfold.lint.vocabulary import is_model_name, last_name
+from bnfold.lint.vocabulary import is_model_name
 
 
 def attribute(machine: Machine, owner: Value, name: str, site: Site) -> Value:
@@ -53,7 +53,7 @@ def _attribute_of_thing(machine: Machine, thing: Thing, name: str, site: Site) -
         # Once the object is built, code that is not in view may change its settings.
         return Thing() if isinstance(value, Constant) and thing not in machine.building else value
     if thing.cls and (method := find_method(machine, thing.cls, name)):
-        if any(last_name(decorator).endswith("property") for decorator in method.decorators):
+        if any(decorator.endswith("property") for decorator in method.decorators):
             return machine.call(method, Call(site, [thing], {}))
         return bound(method, thing)
     if name in ("module", "_orig_mod") and thing.cls is None:

@@ -31,7 +31,7 @@ from bnfold.lint.flow.values import (
     tags_of,
 )
 from bnfold.lint.source import Site
-from bnfold.lint.vocabulary import LOADING, last_name, words
+from bnfold.lint.vocabulary import LOADING, words
 
 
 class Context(Value):
@@ -61,10 +61,9 @@ def call_value(machine: Machine, callee: Value, call: Call) -> Value:
 
 
 def bound(method: Function, instance: Value) -> Value:
-    decorators = {last_name(decorator) for decorator in method.decorators}
-    if "staticmethod" in decorators:
+    if "staticmethod" in method.decorators:
         return method
-    if "classmethod" in decorators:
+    if "classmethod" in method.decorators:
         return Partial(method, [getattr(instance, "cls", None) or instance])
     return method if isinstance(instance, Class) else Partial(method, [instance])
 
@@ -157,10 +156,9 @@ def enter(machine: Machine, function: Function, names: dict[str, Value], caller:
     scope.names = names
     frame = Frame(scope, function, caller)
     grad_off, guards, before = machine.grad_off, machine.guards, machine.modes
-    decorators = {last_name(decorator) for decorator in function.decorators}
-    machine.grad_off = (
-        grad_off or bool(decorators & {"no_grad", "inference_mode"})
-    ) and "enable_grad" not in decorators
+    decorators = function.decorators
+    turns_grad_off = not decorators.isdisjoint({"no_grad", "inference_mode"})
+    machine.grad_off = (grad_off or turns_grad_off) and "enable_grad" not in decorators
     if any(words(name) & {"eval", "evaluating", "evaluation"} for name in decorators):
         effects.lose_track(machine, things_in(names.values()))
     machine.visited.add(function.node)

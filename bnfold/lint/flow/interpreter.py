@@ -104,9 +104,8 @@ def _run_class(machine: Machine, cls: Class) -> None:
     if _leaves_the_mode_to_its_owner(cls):
         return
     classes = lineage(machine, cls)
-    if any("Lightning" in base for base in cls.foreign_bases):
-        return
-    if any(_FRAMEWORK_HOOK.fullmatch(name) for known in classes for name in known.methods) and cls.foreign_bases:
+    has_hooks = any(_FRAMEWORK_HOOK.fullmatch(name) for known in classes for name in known.methods)
+    if any(has_hooks or "Lightning" in base for base in cls.foreign_bases):
         return
     start = machine.modes
     built = None if is_module_class(machine, cls) else machine.instances.get(cls) or _from_factory(machine, cls)
@@ -141,7 +140,7 @@ def _is_hook(method: Function, classes: list[Class]) -> bool:
 def _from_factory(machine: Machine, cls: Class) -> Thing | None:
     """The instance that a class method such as `from_pretrained` makes."""
     for method in cls.methods.values():
-        is_factory = "classmethod" in map(last_name, method.decorators) and _loads_weights(method)
+        is_factory = "classmethod" in method.decorators and _loads_weights(method)
         if is_factory and method.node not in machine.visited:
             _run_entry(machine, method, None)
     return machine.instances.get(cls)
@@ -219,10 +218,9 @@ def _run_entry(machine: Machine, function: Function, instance: Thing | None, mod
     for parameter in parameters:
         argument = names[parameter.arg] = named(parameter.arg, owner)
         argument.is_module = parameter.annotation is not None and last_name(parameter.annotation) == "Module"
-    decorators = {last_name(decorator) for decorator in function.decorators}
-    if instance and parameters and not decorators & {"staticmethod", "classmethod"}:
+    if instance and parameters and not function.decorators & {"staticmethod", "classmethod"}:
         names[parameters[0].arg] = instance
-    elif function.owner and parameters and "classmethod" in decorators and _loads_weights(function):
+    elif function.owner and parameters and "classmethod" in function.decorators and _loads_weights(function):
         names[parameters[0].arg] = function.owner
     if model:
         names[next(filter(is_model_name, names))] = model

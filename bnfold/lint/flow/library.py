@@ -91,7 +91,8 @@ def note_purpose(name: str, values: list[Value]) -> None:
 
 def _torch(machine: Machine, path: str, name: str, call: Call) -> Value | None:
     if path.startswith("torch.nn.") and layers.is_layer_name(name):
-        parts = [thing for thing in things_in(call.values) if _is_part(thing, name)]
+        is_container = name in ("Sequential", "ModuleList", "ModuleDict")
+        parts = [thing for thing in things_in(call.values) if thing.is_module or is_container]
         model = effects.new_module(machine, call.site, layers.torch_layer_risk(name, call), parts)
         model.is_layer = not parts
         return model
@@ -119,10 +120,6 @@ def _torch(machine: Machine, path: str, name: str, call: Call) -> Value | None:
     return None
 
 
-def _is_part(thing: Thing, container: str) -> bool:
-    return thing.is_module or container in ("Sequential", "ModuleList", "ModuleDict")
-
-
 def _switches_itself(call: Call) -> bool:
     dynamo = call.named.get("dynamo")
     if dynamo is not None:
@@ -134,13 +131,8 @@ def _copy(machine: Machine, original: Value, call: Call) -> Value:
     if not isinstance(original, Thing) or not effects.may_be_model(original):
         return original if isinstance(original, Items) else derive([original])
     twin = effects.new_module(machine, call.site, machine.modes.risk(original, skip_eval_parts=False), [])
-    twin.cls, twin.loaded, twin.is_copy, twin.argument_of = (
-        original.cls,
-        original.weights_from,
-        True,
-        original.argument_of,
-    )
-    twin.learns = original.root.learns
+    twin.cls, twin.loaded, twin.argument_of = original.cls, original.weights_from, original.argument_of
+    twin.is_copy, twin.learns = True, original.root.learns
     if not machine.module_being_built:
         machine.modes = machine.modes.assign(twin, machine.modes.of(original))
     return twin

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from enum import IntEnum
 
 from bnfold.lint.source import Site, Source
+from bnfold.lint.vocabulary import last_name
 
 MAX_OPTIONS = 8
 MAX_ITEMS = 64
@@ -82,7 +83,7 @@ class Function(Value):
         self.scope = scope
         self.owner = owner
         self.name = getattr(node, "name", "lambda")
-        self.decorators: list[ast.expr] = getattr(node, "decorator_list", [])
+        self.decorators = {last_name(decorator) for decorator in getattr(node, "decorator_list", [])}
 
 
 class Partial(Value):

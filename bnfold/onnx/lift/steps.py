@@ -53,10 +53,8 @@ def read_steps(context: Context) -> Steps:
 
 def _step(context: Context, node: OnnxNode, inputs: list[str]) -> Step:
     kind = node.kind
-    step = Step(
-        node.name, _PLAIN.get(kind, Does.OTHER), inputs, node.outputs[0], partial(context.constant_inputs, node)
-    )
-    step.source = node
+    constants = partial(context.constant_inputs, node)
+    step = Step(node.name, _PLAIN.get(kind, Does.OTHER), inputs, node.outputs[0], constants, source=node)
     if kind in NORMS and kind != "BatchNormalization":
         step.does = Does.NORM
     elif not node.inputs or (node.inputs[0] not in inputs and kind not in ("Add", "Sub", "Mul", "Div", "Max")):

@@ -5,7 +5,7 @@ Declared inner shapes are not trusted: they go stale when somebody makes an axis
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import count
 
@@ -70,10 +70,7 @@ def _copy_skeleton(model: Model, scope: Scope, graph: GraphProto, serial: Iterat
             graph.node.append(node.proto)
         if "::" in node.kind:  # only the model knows what a custom operator gives
             graph.value_info.extend(declared[name] for name in node.outputs if name in declared)
-    for value in graph.value_info:
-        for dim in value.type.tensor_type.shape.dim:
-            if dim.dim_value <= 0:
-                dim.Clear()
+    _forget_sizes(graph, lambda dim: dim.dim_value <= 0)
     for name in scope.outputs if scope.parent else ():
         graph.output.add(name=name)
 
@@ -162,7 +159,7 @@ def _infer_symbolically(scratch: onnx.ModelProto) -> onnx.ModelProto:
 
     for name in ("onnx_ir", "onnx_shape_inference"):
         logging.getLogger(name).addHandler(logging.NullHandler())
-    _forget_made_up_symbols(scratch.graph)
+    _forget_sizes(scratch.graph, lambda dim: dim.dim_param.startswith("unk__"))  # symbols that onnx made up
     try:
         lifted = onnx_ir.serde.deserialize_model(scratch)
         with suppress(ValueError):  # it works in running order, so what it found before a failure holds
@@ -172,11 +169,10 @@ def _infer_symbolically(scratch: onnx.ModelProto) -> onnx.ModelProto:
         return scratch
 
 
-def _forget_made_up_symbols(graph: GraphProto) -> None:
+def _forget_sizes(graph: GraphProto, which: Callable[[onnx.TensorShapeProto.Dimension], bool]) -> None:
     for value in graph.value_info:
-        for dim in value.type.tensor_type.shape.dim:
-            if dim.dim_param.startswith("unk__"):
-                dim.Clear()
+        for dim in filter(which, value.type.tensor_type.shape.dim):
+            dim.Clear()
 
 
 def _collect(scope: Scope, graph: GraphProto, parsed: dict[bytes, TensorType]) -> None:
