@@ -1,5 +1,7 @@
 """Every reason code is given by some model."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -75,6 +77,11 @@ def test_every_code_has_a_case():
 @pytest.mark.parametrize("code", CASES)
 def test_the_code_is_given(code):
     assert CASES[code]() == {code}
+
+
+@pytest.mark.parametrize("code", PYTORCH_ONLY)
+def test_a_pytorch_test_names_the_code(code):
+    assert any(f'"{code}"' in path.read_text("utf-8") for path in Path(__file__).with_name("torch").rglob("test_*.py"))
 
 
 def test_a_region_that_is_too_large_still_computes_the_same():
