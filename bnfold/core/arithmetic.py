@@ -130,7 +130,7 @@ class _Policy:
         first, from_statistics = steps[0], [_affine(node).from_statistics for node in steps]
         maker = _maker(first.inputs[0])
         before = maker.op if maker else None
-        scales_and_shifts = bool((op.scale != 1).any() and op.shift.any())
+        scales_and_shifts = bool((np.abs(op.scale) != 1).any() and op.shift.any())
         # Caffe writes one BatchNorm as the operator, and then a Mul and an Add.
         completes_norm = isinstance(before, Affine) and before.statistics is not None
         if any(from_statistics) and (scales_and_shifts or op.holds is Holds.BOTH) and not completes_norm:

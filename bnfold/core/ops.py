@@ -67,13 +67,16 @@ class Affine:
         return replace(self, scale=np.abs(self.scale), shift=self.shift + (self.scale - np.abs(self.scale)) * mean)
 
 
+class BadStatistics(Exception):
+    """A BatchNorm's numbers give no finite map. The message completes "the BatchNorm ..."."""
+
+
 def batch_norm(gamma: Array, beta: Array, mean: Array, variance: Array, epsilon: float, axis: int) -> Affine:
-    """A BatchNorm as an `Affine`. If its statistics are unusable, raises ValueError with words for the user."""
     stacked = np.array([gamma, beta, mean, variance], np.float64)
     if not (np.isfinite(stacked).all() and math.isfinite(epsilon)):
-        raise ValueError("has NaN or infinite statistics")
+        raise BadStatistics("has NaN or infinite statistics")
     if not stacked[3].min() + epsilon > 0:  # rounding can leave a sound variance a hair below zero
-        raise ValueError("has a negative variance" if stacked[3].min() < 0 else "has a zero variance and no epsilon")
+        raise BadStatistics("has a negative variance" if min(stacked[3]) < 0 else "has a zero variance and no epsilon")
     gamma, beta, mean, variance = (along(row, axis) for row in stacked)
     deviation = np.sqrt(variance + epsilon)
     scale = gamma / deviation

@@ -6,12 +6,13 @@ import re
 import numpy as np
 
 from bnfold.core.arrays import ONE, ZERO, Array, varying_axes
-from bnfold.core.ops import Affine, Holds, Role, batch_norm
+from bnfold.core.ops import Affine, BadStatistics, Holds, Role, batch_norm
 from bnfold.core.reasons import Reason
 from bnfold.core.reshape import MAX_ELEMENTS
 from bnfold.errors import InputError
 from bnfold.onnx.lift.context import Context, Lifted, Unliftable
 from bnfold.onnx.lift.modes import has_training_flag
+from bnfold.onnx.model.blame import Malformed
 from bnfold.onnx.model.scope import OnnxNode
 from bnfold.onnx.model.tensors import PRECISIONS
 
@@ -22,18 +23,18 @@ _BATCH_NORM_NAME = re.compile(r"(?<![a-z])bn(?![a-z])|batch_?norm", re.IGNORECAS
 
 def lift_batch_norm(context: Context, node: OnnxNode) -> Lifted:
     if len(node.inputs) != 5 or not all(node.inputs):
-        raise ValueError("it needs five inputs")
+        raise Malformed("it needs five inputs")
     if has_training_flag(context, node):
         raise Unliftable(Reason.BATCH_STATISTICS)
     parameters = [context.constant(name) for name in node.inputs[1:]]
     shape = parameters[0].shape
     if any(array.shape != shape for array in parameters) or not parameters[0].size:
-        raise ValueError("its scale, bias, mean and variance differ in shape")
+        raise Malformed("its scale, bias, mean and variance differ in shape")
     gamma, beta, mean, variance = (array.ravel() for array in parameters)
     rank = len(context.shape(node.inputs[0]) or ())
     try:
         op = batch_norm(gamma, beta, mean, variance, node.get("epsilon", DEFAULT_EPSILON), min(1 - rank, -1))
-    except ValueError as error:
+    except BadStatistics as error:
         raise InputError(
             f"BatchNormalization '{node.name}' {error}. Export the model from a sound checkpoint"
         ) from None

@@ -143,7 +143,7 @@ def _reduce(context: Context, node: OnnxNode) -> Op:
     return Pass(
         reduced,
         positive_only=node.kind in ("ReduceMax", "ReduceMin"),
-        stops_shift=Reason.NONLINEAR if node.kind == "ReduceSum" else None,
+        stops_shift=Reason.NO_RULE if node.kind == "ReduceSum" else None,
         drops=() if node.get("keepdims", 1) else reduced,
     )
 

@@ -55,8 +55,4 @@ def _refusal(scope: Scope, node: OnnxNode, opset: int, values: Values) -> str | 
             infer_outputs(scope, node, opset, values)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, UnicodeDecodeError) as error:
         return first_line(error)
-    if node.kind == "BatchNormalization":  # onnx compares these shapes only from opset 14 on
-        shapes = {array.shape for array in map(values, node.inputs[1:]) if array is not None}
-        if len(shapes) > 1 or any(0 in shape for shape in shapes):
-            return "its scale, bias, mean and variance differ in shape, or are empty"
     return None

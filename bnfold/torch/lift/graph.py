@@ -216,7 +216,7 @@ class _Lifter:
             return Opaque(Reason.DYNAMIC_WEIGHTS, is_batch_norm=True)
         try:
             return self._removable([call], weighted.read_norm(call))
-        except ValueError as problem:
+        except ops.BadStatistics as problem:
             name = self.limits.identify([call], is_norm=True).name
             raise InputError(f"BatchNorm '{name}' {problem}. Repair or retrain it, or protect it with keep") from None
 

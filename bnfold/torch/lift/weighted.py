@@ -123,7 +123,7 @@ def _window(call: Call, kernel: tuple[int, ...]) -> Window:
 
 
 def read_norm(call: Call) -> ops.Affine:
-    """Reads a BatchNorm whose parts are constants or None. Raises ValueError on broken statistics."""
+    """Reads a BatchNorm whose parts are constants or None. Raises `BadStatistics`."""
     gamma, beta, mean, variance = (
         None if call.named[part] is None else numbers(call.named[part]) for part in NORM_PARTS
     )

@@ -71,7 +71,7 @@ ROWS = {
     "GlobalMaxPool": (MAXIMUM, unary("GlobalMaxPool")),
     "AveragePool": (LINEAR, unary("AveragePool", kernel_shape=[2, 2])),
     "ReduceMean": (LINEAR, unary("ReduceMean", ints(2))),
-    "ReduceSum": ((None, None, "nonlinear"), unary("ReduceSum", ints(2))),
+    "ReduceSum": ((None, None, "no-rule"), unary("ReduceSum", ints(2))),
     **{kind: (MAXIMUM, unary(kind, ints(2), keepdims=0)) for kind in ("ReduceMax", "ReduceMin")},
     "Pad": ((None, None, "zero-padding"), unary("Pad", ints(0, 0, 1, 1, 0, 0, 1, 1))),
     "Resize": (LINEAR, unary("Resize", "", np.float32([1, 1, 2, 2]), mode="linear")),
