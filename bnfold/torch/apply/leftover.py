@@ -1,17 +1,14 @@
 """Spell a BatchNorm that stays with operators that every accelerator has."""
 
-from functools import partial
 from typing import Any
 
 import torch
 
-from bnfold.core.graph import Node
 from bnfold.core.ops import Affine
 from bnfold.core.plan import Kept
 from bnfold.options import Leftover
-from bnfold.torch.apply.programs import Action, Writer, skip
 from bnfold.torch.lift.weighted import NORMS
-from bnfold.torch.trace.calls import Call, Trace, rank
+from bnfold.torch.trace.calls import Trace, rank
 
 _MAX_SPATIAL = 3
 
@@ -33,15 +30,3 @@ def module_spec(kept: Kept, form: Leftover, trace: Trace) -> dict[str, Any] | No
     ones = [1] * spatial
     sizes = {"inputs": channels, "outputs": channels, "groups": channels, "bias": True}
     return {"type": "conv", **sizes, "kernel": ones, "stride": ones, "dilation": ones, "padding": [0] * spatial}
-
-
-def actions(kept: Kept, path: str) -> dict[Call, Action]:
-    """Call the module at `path` in place of the norm."""
-    found: dict[Call, Action] = {}
-    for site in kept.calls:
-        found |= {**dict.fromkeys(site.source, skip), site.source[-1]: partial(_write, site, path)}
-    return found
-
-
-def _write(site: Node, path: str, writer: Writer) -> None:
-    writer.add(site.outputs[0], call=writer.relative(path), args=[writer.place(site.inputs[0])])

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from torch import nn
 
@@ -31,17 +32,17 @@ def added_slot(call: Call) -> Slot | None:
     return weighted.vector_slot(call.constants[0]) if is_plain_sum else None
 
 
-def bypass(calls: list[Call], clone: dict[str, object] | None = None) -> dict[Call, Action]:
-    """Actions that hand a norm's input on, through a copy if `clone` holds its arguments."""
+def replaced(calls: list[Call], module: str = "", **operator: Any) -> dict[Call, Action]:
+    """Actions that run a module or an operator in place of a norm's calls. With neither, they hand its input on."""
 
-    def hand_on(writer: Writer) -> None:
+    def write(writer: Writer) -> None:
         source, result = writer.place(calls[0].inputs[0]), calls[-1].outputs[0]
-        if clone is None:
-            writer.places[result] = source["value"]
+        if step := {"call": writer.relative(module)} if module else operator:
+            writer.add(result, **step, args=[source])
         else:
-            writer.add(result, op="clone", args=[source], kwargs=clone)
+            writer.places[result] = source["value"]
 
-    return {**dict.fromkeys(calls, skip), calls[-1]: hand_on}
+    return {**dict.fromkeys(calls, skip), calls[-1]: write}
 
 
 def with_bias(call: Call, path: str, writer: Writer) -> None:
@@ -134,7 +135,7 @@ class ModuleLimits:
         if any(_slots(site) != _slots(calls) for site in sites):
             return Reason.SHARED if all(sites) else Reason.INLINE
         # Try the program with a copy in the norm's place. The copy is a step, so all calls must agree on where.
-        actions = {call: action for site in sites for call, action in bypass(site, clone={}).items()}
+        actions = {call: action for site in sites for call, action in replaced(site, op="clone").items()}
         if program_for(self.recorder, host, actions) is None:
             return Reason.INLINE
         parts = [slot_of(calls[0].named.get(part)) for part in weighted.NORM_PARTS]

@@ -17,7 +17,7 @@ from bnfold.options import Leftover
 from bnfold.torch.apply import leftover, merging, numbers
 from bnfold.torch.apply.aliasing import needed_copies, round_trip
 from bnfold.torch.apply.programs import Action, adds_nothing, is_inside, program_for
-from bnfold.torch.eager.limits import added_slot, bypass, with_bias
+from bnfold.torch.eager.limits import added_slot, replaced, with_bias
 from bnfold.torch.eager.recipe import Recipe
 from bnfold.torch.lift import weighted
 from bnfold.torch.lift.norm_affine import Fills
@@ -145,7 +145,8 @@ class ModuleRewrite:
         for node in norms:
             layout = layouts.get(node.owner)
             clone: dict[str, object] = {} if layout == "preserve_format" else {"memory_format": {"format": layout}}
-            self._actions[node.source[0].frame.path].update(bypass(node.source, clone if layout else None))
+            actions = replaced(node.source, op="clone", kwargs=clone) if layout else replaced(node.source)
+            self._actions[node.source[0].frame.path].update(actions)
             self.saved[node.source[0]] -= layout is not None
         for owner, sites in by_owner.items():
             if owner not in layouts:
@@ -158,7 +159,7 @@ class ModuleRewrite:
             trip = round_trip(self.trace, site.source)
             if trip is None or site.source[0].frame.parent is not trip[0].frame:
                 return
-            actions |= bypass([trip[0], *site.source, trip[1]])
+            actions |= replaced([trip[0], *site.source, trip[1]])
         hosts = {site.source[0].frame.parent.path for site in sites}
         host = hosts.pop()
         if hosts or not host or not {host, inner}.isdisjoint(self.opened) or host in self._actions:
@@ -179,7 +180,8 @@ class ModuleRewrite:
             return False
         host = node.source[0].frame.path
         name = self._add_child(host, spec["type"], spec)
-        self._actions[host].update(leftover.actions(kept, join(host, name)))
+        for site in kept.calls:
+            self._actions[host].update(replaced(site.source, join(host, name)))
         self.saved.subtract({site.source[0]: 1 if spec["type"] == "conv" else 2 for site in kept.calls})
         shape = (spec["outputs"], 1, *spec["kernel"]) if spec["type"] == "conv" else (spec["outputs"],)
         self._makers.append(partial(self._scale_and_shift, node, join(host, name), shape))

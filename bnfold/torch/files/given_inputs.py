@@ -46,7 +46,7 @@ def exported_inputs(exported: ExportedProgram, shapes: Sequence[NamedShape], dat
     given = _given(shapes, data)
     if not given:
         return None, None
-    nodes, generator = _user_inputs(exported), _generator(seed)
+    nodes, generator = user_inputs(exported), _generator(seed)
     leaves = dict(zip((node.name for node in nodes), tree_leaves(own_example(exported)), strict=True))
     names = [name for name, leaf in leaves.items() if isinstance(leaf, Tensor)]
     unnamed = (name for name in names if name not in dict(given))
@@ -70,11 +70,11 @@ def own_example(exported: ExportedProgram) -> Any:
             return _tensor(tuple(map(make_up, like.shape)), like.dtype, like.device, generator)
         return like.node.hint if isinstance(like, torch.SymInt) else like
 
-    leaves = [make_up(node.meta["val"]) for node in _user_inputs(exported)]
+    leaves = [make_up(node.meta["val"]) for node in user_inputs(exported)]
     return pytree.tree_unflatten(leaves, exported.call_spec.in_spec)
 
 
-def _user_inputs(exported: ExportedProgram) -> list[fx.Node]:
+def user_inputs(exported: ExportedProgram) -> list[fx.Node]:
     pairs = zip(exported.graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs, strict=True)
     return [node for node, spec in pairs if spec.kind is InputKind.USER_INPUT]
 

@@ -191,9 +191,7 @@ class _Lifter:
         return Opaque(Reason.NONLINEAR if is_nonlinear(call, self.trace) else Reason.NO_RULE)
 
     def _layer(self, call: Call, operands: Operands) -> Op:
-        if call.inputs != [operands.source] or not weighted.has_exact_constants(call):
-            return Opaque(Reason.DYNAMIC_WEIGHTS)
-        if not call.loose.isdisjoint(("alpha", "beta")):
+        if call.inputs != [operands.source] or not weighted.has_exact_constants(call) or call.loose & {"alpha", "beta"}:
             return Opaque(Reason.DYNAMIC_WEIGHTS)
         access = self.limits.layer_access(call, operands)
         if isinstance(access, Reason):

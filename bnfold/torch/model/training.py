@@ -49,14 +49,12 @@ def flag_findings(model: nn.Module, remedy: str = CALL_EVAL) -> list[Finding]:
 def operator_finding(path: str, module: nn.Module, name: str, effect: str, remedy: str = CALL_EVAL) -> Finding:
     """The finding for a module that ran an operator in its training form, with the remedy that fits the module."""
     kind = type(module).__name__
+    code, message = "training-mode", f"{name} in {kind} {effect}"
     if isinstance(module, torch.fx.GraphModule | torch.jit.ScriptModule):  # a traced graph ignores its flag
         remedy = "Call model.eval() before tracing, scripting or exporting it"
-        return Finding(code="training-mode", layer=path or kind, message=f"{name} in {kind} {effect}", remedy=remedy)
-    if module.training:
+    elif module.training:
         return in_training(path, module, effect, remedy)
-    return Finding(
-        code="ignores-mode",
-        layer=path or kind,
-        message=f"{name} in {kind} {effect}, although the module is in eval mode",
-        remedy="Pass training=self.training to the functional call",
-    )
+    else:
+        code, message = "ignores-mode", f"{message}, although the module is in eval mode"
+        remedy = "Pass training=self.training to the functional call"
+    return Finding(code=code, layer=path or kind, message=message, remedy=remedy)

@@ -14,14 +14,14 @@ from bnfold.torch.exported.limits import ExportedLimits
 from bnfold.torch.exported.nodes import is_kept, module_of, operators
 from bnfold.torch.exported.running import as_module
 from bnfold.torch.exported.tracing import trace_exported
+from bnfold.torch.files.given_inputs import user_inputs
 from bnfold.torch.model.examples import Example
 from bnfold.torch.survey.data import measure
 from bnfold.torch.survey.traced import add_plan, mark_training, traced_norms
 
 
 def fixed_batch_size(exported: ExportedProgram) -> int | None:
-    inputs = (node for node in exported.graph.nodes if node.name in exported.graph_signature.user_inputs)
-    examples = (node.meta["val"] for node in inputs)
+    examples = (node.meta["val"] for node in user_inputs(exported))
     size = next((each.shape[0] for each in examples if isinstance(each, Tensor) and each.dim()), None)
     return size if isinstance(size, int) else None
 

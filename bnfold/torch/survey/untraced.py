@@ -38,10 +38,9 @@ def _norm(name: str, module: nn.Module) -> Norm | None:
         return None
     norm.stored = stored
     norm.parameters = [array for part in ("weight", "bias") if (array := _numbers(module, part)) is not None]
-    total = sum(array.size for array in norm.parameters) + (2 * stored.mean.size if stored else 0)
-    buffers = [buffers_of(module).get(part) for part in ("weight", "bias")]
-    norm.trainable = sum(array.size for array in norm.parameters) - sum(b.numel() for b in buffers if b is not None)
-    norm.stored_numbers = total - norm.trainable
+    frozen = sum(buffer.numel() for buffer in map(buffers_of(module).get, ("weight", "bias")) if buffer is not None)
+    norm.trainable = sum(array.size for array in norm.parameters) - frozen
+    norm.stored_numbers = frozen + (2 * stored.mean.size if stored else 0)
     return norm
 
 

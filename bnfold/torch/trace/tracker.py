@@ -99,11 +99,14 @@ class Tracker:
     def pin(self, items: Any, reason: Reason) -> None:
         """Forbid a fold to change any tensor among `items`."""
         for held in map(self.read, tensors_in(items)):
-            if isinstance(held, Value):
-                held.pinned = held.pinned or reason
-                self.trace.facts[held].memory.is_external = True
-            else:
-                self._mark_volatile([held])
+            self._pin_held(held, reason)
+
+    def _pin_held(self, held: Value | Constant, reason: Reason) -> None:
+        if isinstance(held, Value):
+            held.pinned = held.pinned or reason
+            self.trace.facts[held].memory.is_external = True
+        else:
+            self._mark_volatile([held])
 
     def add_input(self, tensor: Tensor) -> None:
         self.pin(tensor, Reason.BOUNDARY)
@@ -133,10 +136,7 @@ class Tracker:
     def _pin_storage(self, storage: _Storage) -> None:
         storage.memory.is_external = True
         for held, _ in storage.views.values():
-            if isinstance(held, Value):
-                held.pinned = held.pinned or (Reason.BOUNDARY if storage.is_input else Reason.ESCAPES)
-            else:
-                self._mark_volatile([held])
+            self._pin_held(held, Reason.BOUNDARY if storage.is_input else Reason.ESCAPES)
 
     def note_decision(self, sources: list[Any]) -> None:
         self.frame.reads_values = True
