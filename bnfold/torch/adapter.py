@@ -12,6 +12,8 @@ from bnfold.options import FoldOptions, GivenCalls, RunOptions
 from bnfold.report.types import Timing, Verification
 from bnfold.torch.eager import modes
 from bnfold.torch.eager.folding import FoldedModule
+from bnfold.torch.exported.folding import FoldedExported
+from bnfold.torch.exported.running import exported_examples, runnable
 from bnfold.torch.model.copies import check_stored, copy_model, unwrap
 from bnfold.torch.model.examples import Example, read_examples
 from bnfold.torch.survey.norms import survey as survey
@@ -26,9 +28,6 @@ def fold(model: Any, options: FoldOptions, given: GivenCalls) -> Folded:
             raise InputError(f"{name} does not apply to PyTorch models. Leave it out")
     with torch.inference_mode(False), torch.no_grad():
         if isinstance(model, ExportedProgram):
-            from bnfold.torch.exported.folding import FoldedExported
-            from bnfold.torch.exported.running import exported_examples
-
             return FoldedExported(model, exported_examples(model, *given), options)
         if isinstance(unwrap(model), torch.jit.ScriptModule):
             raise InputError("a TorchScript module cannot be edited. Fold the Python model, then trace it")
@@ -49,16 +48,12 @@ def bench(first: Any, second: Any, running: RunOptions, given: GivenCalls) -> li
 def _example(first: Any, second: Any, given: GivenCalls) -> Example:
     for model in first, second:
         if isinstance(model, ExportedProgram):
-            from bnfold.torch.exported.running import exported_examples
-
             return exported_examples(model, *given)[0]
     return read_examples(first, *given)[0]
 
 
 def _runnable(model: Any) -> nn.Module:
     if isinstance(model, ExportedProgram):
-        from bnfold.torch.exported.running import runnable
-
         return runnable(model)
     check_stored(model)
     modes.refuse_training_flags(model)

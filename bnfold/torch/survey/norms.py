@@ -20,11 +20,13 @@ from bnfold.report.types import Finding
 from bnfold.torch.eager.folding import FoldedModule
 from bnfold.torch.eager.limits import ModuleLimits, kept_modules
 from bnfold.torch.eager.modes import call_findings
+from bnfold.torch.exported.running import exported_examples
 from bnfold.torch.files.given_inputs import exported_inputs, module_inputs
 from bnfold.torch.model.copies import check_stored, copy_model, unwrap
 from bnfold.torch.model.examples import Example, read_examples
 from bnfold.torch.model.training import flag_findings
 from bnfold.torch.survey.data import NO_BATCH, in_pieces, measure, read_batches
+from bnfold.torch.survey.exported import fixed_batch_size, survey_exported
 from bnfold.torch.survey.traced import add_plan, mark_training, traced_norms
 from bnfold.torch.survey.untraced import declared_norms
 from bnfold.torch.trace.record import Recorder
@@ -38,9 +40,6 @@ _NO_EXAMPLE = (
 def survey(model: Any, options: FoldOptions, running: RunOptions, given: GivenCalls) -> Survey:
     with torch.inference_mode(False), torch.no_grad():
         if isinstance(model, ExportedProgram):
-            from bnfold.torch.exported.running import exported_examples
-            from bnfold.torch.survey.exported import fixed_batch_size, survey_exported
-
             own = exported_examples(model, *given)[0]
             first, data = _example_and_data(model, running.inputs, own, fixed_batch_size(model))
             return survey_exported(model, options, first or own, data)
