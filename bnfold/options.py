@@ -4,7 +4,10 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from bnfold.core.planner import MergeFilter, PlanOptions
 
 from bnfold.errors import InputError
 
@@ -38,6 +41,11 @@ class FoldOptions:
         hits = [pattern for pattern in self.keep if any(n == pattern or fnmatchcase(n, pattern) for n in names)]
         self._matched.update(hits)
         return bool(hits) or not self.spared.isdisjoint(names)
+
+    def for_planner(self, can_merge: "MergeFilter") -> "PlanOptions":
+        from bnfold.core.planner import PlanOptions  # numpy would slow the start of every command
+
+        return PlanOptions(can_merge if self.merge else None, self.norm_affine, whole_norms=self.leftover != "keep")
 
     @property
     def unmatched_notes(self) -> list[str]:

@@ -137,12 +137,10 @@ class _Policy:
             return Role.BATCH_NORM
         if self._follows_norm(first):
             return Role.NORM_AFFINE if len(_axes(op)) == 1 else Role.PASSIVE
-        if not _axes(op):
-            return Role.SCALAR
         if not scales_and_shifts or completes_norm:
             return Role.CONSTANT
         # Guess: it is a BatchNorm with precomputed numbers if it follows a layer or ends with a shift. Input scaling
         # and a flow's `(x - m) * s` do neither, and a quantizer rounds the result.
         ends_with_shift = maker is not None and _affine(steps[-1]).shift.any()
         is_like_one = (isinstance(before, Layer) or ends_with_shift) and not self._does(_user(steps[-1]), Does.ROUND, 1)
-        return Role.BATCH_NORM if None in from_statistics and is_like_one else Role.SCALE_AND_SHIFT
+        return Role.BATCH_NORM if None in from_statistics and _axes(op) and is_like_one else Role.SCALE_AND_SHIFT

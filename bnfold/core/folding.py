@@ -9,15 +9,15 @@ backward  forward    x becomes a * x, and y becomes that
 
 from collections import Counter
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from bnfold.core import edits, numerics
-from bnfold.core.arrays import compact
+from bnfold.core.arrays import ONE, compact
 from bnfold.core.flood import Flood
 from bnfold.core.graph import Node, Value
 from bnfold.core.layer import BiasSlot, Layer
-from bnfold.core.ops import Affine, Role, ShapeOnly, Sum
+from bnfold.core.ops import Affine, Holds, Role, ShapeOnly, Sum
 from bnfold.core.precision import coarsest
 from bnfold.core.reasons import Blocked, Reason
 from bnfold.core.rules import Changes, Option
@@ -25,6 +25,7 @@ from bnfold.core.rules import Changes, Option
 # Limit how many long floods may cross a node. Otherwise each BatchNorm on a residual stream floods all of it.
 _LONG_FLOOD = 100
 _LONG_FLOODS_PER_NODE = 4
+_OF_OTHER_NORMS = (Role.NORM_AFFINE, Role.PASSIVE)
 
 
 class Route(NamedTuple):
@@ -95,6 +96,31 @@ class Folder:
         crossed = [n for n in scale.crossed | shift.crossed if not isinstance(n.op, ShapeOnly)]
         return Proposal(found, changed, crossed, divides or compensates)
 
+    def propose_scale(self, node: Node, forward: bool) -> Proposal:
+        """Send only the scale away. The node stays, as `x + c` or `x + c / a`. Raises `Blocked`."""
+        op, precision = node.op, node.inputs[0].precision
+        assert isinstance(op, Affine) and op.operators
+        if forward:
+            numerics.check_division(node, op, precision)
+        else:
+            numerics.check_respelling(node)
+        route = FORWARD if forward else BACKWARD
+        scale = self._flood(Changes(True, forward), [node], _seeds([node], route, is_scale=True))
+        changed = list(scale.changed_values())
+        if edits.divides(scale) or not changed or any(value.precision is not precision for value in changed):
+            raise node.blocked(Reason.NO_GAIN)
+        found: edits.Edits = {}
+        edits.record(scale, found)
+        edits.check_shared(found, self._calls)
+        _check_gain(replace(op, operators=op.operators - 1), found)
+        for absorber, new in found.items():
+            numerics.check_respelling(absorber)
+            numerics.check_range(absorber, new, op)
+        shift = op.shift / op.scale if forward else op.shift
+        found[node] = replace(op, scale=ONE, shift=shift, holds=Holds.SHIFT, operators=1)
+        numerics.check_range(node, found[node])
+        return Proposal(found, changed, [n for n in scale.crossed if not isinstance(n.op, ShapeOnly)], divides=False)
+
     def _flood(self, changes: Changes, sites: list[Node], seeds: Option) -> Flood:
         flood, blocker = Flood(changes, sites, self._dead_ends[changes.is_scale]), None
         try:
@@ -147,7 +173,7 @@ def _check_gain(op: Affine, found: edits.Edits) -> None:
         old = node.op
         if isinstance(old, Layer) and isinstance(new, Layer):
             added += old.bias_slot is BiasSlot.OPERATOR and new.has_bias and not old.has_bias
-        elif isinstance(old, Affine) and {op.role, old.role}.isdisjoint((Role.BATCH_NORM, Role.SCALE_AND_SHIFT)):
-            added = op.operators  # no gain: it would only disturb the runtime's fusions
+        elif isinstance(old, Affine) and op.role is not Role.BATCH_NORM and old.role in _OF_OTHER_NORMS:
+            added = op.operators  # new numbers there could hide the norm from a runtime that fuses it
         if added >= op.operators:
             raise node.blocked(Reason.NO_GAIN)

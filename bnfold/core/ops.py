@@ -21,11 +21,9 @@ class Role(Enum):
     NORM_AFFINE = auto()
     """The γ and β of a LayerNorm or the like. Folded on request and only forward, with a reason if they stay."""
     SCALE_AND_SHIFT = auto()
-    """Per-channel `a * x + c` not known to be a BatchNorm. Try every exact route, and report nothing if it stays."""
+    """An `a * x + c` not known to be a BatchNorm. Try every exact route, and report nothing if it stays."""
     CONSTANT = auto()
-    """A per-channel scale or shift alone. Folded only by routes that need no division."""
-    SCALAR = auto()
-    """A single number. Folded only into the layer right before it; elsewhere runtimes fuse it themselves."""
+    """A scale or a shift alone. Folded only by routes that need no division."""
     PASSIVE = auto()
     """Never removed. Other folds may pass through it or edit it."""
 

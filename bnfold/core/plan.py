@@ -14,7 +14,7 @@ class Fold:
     calls: list[Node]
     role: Role
     method: str
-    """backward, forward, split or merge; or cancelled, for the bias of the layer in `calls`."""
+    """backward, forward, split or merge; scale, if an Add stays; cancelled, for the bias of the layer in `calls`."""
     into: list[Node]
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -25,13 +26,14 @@ class PlanOptions:
     """Asked before each merge changes the graph. An accepted merge is always made. None turns merging off."""
     norm_affine: bool = False
     """Also fold the γ and β of norms without frozen statistics, and drop the biases that such norms cancel."""
+    whole_norms: bool = False
+    """Leave its scale to a written-out BatchNorm that stays, since the adapter will respell it."""
 
 
 _PLAIN_ROUTES = {
     Role.BATCH_NORM: (BACKWARD, FORWARD),
     Role.SCALE_AND_SHIFT: (BACKWARD, FORWARD),
     Role.CONSTANT: (BACKWARD, FORWARD),
-    Role.SCALAR: (BACKWARD,),
 }
 # SCALE_FORWARD comes first: on a residual stream it edits two biases, where the others rescale the whole stream.
 _DIVIDING_ROUTES = (SCALE_FORWARD, BACKWARD, FORWARD, SHIFT_FORWARD)
@@ -58,6 +60,7 @@ class _Planner:
     def __init__(self, graph: Graph, options: PlanOptions) -> None:
         self.graph, self.can_merge, self.plan = graph, options.can_merge, Plan()
         self.routes = _PLAIN_ROUTES | ({Role.NORM_AFFINE: (FORWARD,)} if options.norm_affine else {})
+        self.divisible = {Role.SCALE_AND_SHIFT} if options.whole_norms else {Role.SCALE_AND_SHIFT, Role.BATCH_NORM}
         self.calls: dict[Hashable, list[Node]] = defaultdict(list)
         for node in graph.nodes:
             if node.owner is not None:
@@ -67,7 +70,12 @@ class _Planner:
 
     def run(self) -> Plan:
         # Folds that never divide go first, and again whenever another step has opened the way.
-        while self._sweep(may_divide=False) or self._merge_branches() or self._sweep(may_divide=True):
+        while (
+            self._sweep(may_divide=False)
+            or self._merge_branches()
+            or self._sweep(may_divide=True)
+            or self._fold_scales_alone()
+        ):
             pass
         if Role.NORM_AFFINE in self.routes:
             self._drop_cancelled_biases()
@@ -130,29 +138,36 @@ class _Planner:
                 continue
             if proposal.divides and not may_divide and role is not Role.NORM_AFFINE:
                 continue
-            if not proposal.edits and role in (Role.CONSTANT, Role.SCALAR):
-                return  # keep a constant that does nothing (an empty attention mask): runtimes may match on it
-            if role is not Role.SCALAR or self._is_plain_pair(proposal):
-                self._commit(sites, role, route, proposal)
-                return
+            if not proposal.edits and role is Role.CONSTANT:
+                return  # a constant that does nothing, such as an empty attention mask, may be part of a fused pattern
+            self._commit(sites, role, route.method, proposal)
+            return
 
-    def _is_plain_pair(self, proposal: Proposal) -> bool:
-        separate_bias = (isinstance(op, Layer) and op.bias_slot is not BiasSlot.FREE for op in proposal.edits.values())
-        return all(node in self.plan.removed for node in proposal.crossed) and not any(separate_bias)
+    def _fold_scales_alone(self) -> bool:
+        """Where the shift of a run cannot go, as before zero padding, the scale still may. One Add then stays."""
+        before = len(self.plan.folds)
+        for node in self.graph.nodes:
+            op, sites = node.op, self._sites(node)
+            is_run = isinstance(op, Affine) and op.operators and op.holds is Holds.BOTH and op.role in self.divisible
+            for forward in (False, True) if is_run and len(sites) == 1 else ():
+                with suppress(Blocked):
+                    self._commit(sites, Role.CONSTANT, "scale", self.folder.propose_scale(node, forward))
+                    break
+        return len(self.plan.folds) > before
 
-    def _commit(self, sites: list[Node], role: Role, route: Route, proposal: Proposal) -> None:
+    def _commit(self, sites: list[Node], role: Role, method: str, proposal: Proposal) -> None:
         plan = self.plan
         for node, op in proposal.edits.items():
             node.op = op
             plan.edited[node] = None
-        for site in sites:
+        for site in (site for site in sites if site not in proposal.edits):
             site.op = IDENTITY
             plan.removed[site] = None
             plan.edited.pop(site, None)
         plan.changed.update(proposal.changed)
         for node in (*proposal.edits, *proposal.crossed, *sites):
             plan.blame.update(dict.fromkeys(node.outputs, sites[0].name))
-        plan.folds.append(Fold(sites, role, route.method, list(proposal.edits)))
+        plan.folds.append(Fold(sites, role, method, [node for node in proposal.edits if node not in sites]))
 
     def _merge_branches(self) -> bool:
         if self.can_merge is None:

@@ -80,7 +80,9 @@ def fold(model: Any, options: FoldOptions, _calls: GivenCalls) -> FoldedOnnx:
         work = Workspace(open_reference(), options)
     remaining = _census(work) if options.simplify else before
     outcome = fold_all(work)
-    differs = options.simplify or bool(training) or outcome.changed_anything
+    left = {value.name for value in work.model.proto.graph.input}
+    removed = tuple(name for name in inputs if name not in left)
+    differs = options.simplify or bool(training) or outcome.changed_anything or bool(removed)
     if differs and work.model.proto.training_info:
         raise InputError("the model carries training_info, which a fold would break. Export it for inference only")
     if differs and work.inlining:
@@ -89,9 +91,7 @@ def fold(model: Any, options: FoldOptions, _calls: GivenCalls) -> FoldedOnnx:
 
     operators = Count(before=before.total(), after=remaining.total() + outcome.added_operators)
     report = summarise("onnx", outcome.plan, sum(before[kind] for kind in LAYERS), operators, outcome.rewritten)
-    left = {value.name for value in folded.proto.graph.input}
     notes = mode_and_norm_notes(len(training), sum(before[kind] for kind in NORM_OPERATORS), options.norm_affine)
-    removed = tuple(name for name in inputs if name not in left)
     report = replace(report, removed_inputs=removed, notes=(*notes, *report.notes))
     inner = len(outcome.inner_folds)
     caveat = f"{inner} fold(s) inside If, Loop or Scan were checked only on the branches that these inputs took."

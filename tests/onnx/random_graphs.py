@@ -155,6 +155,7 @@ def arithmetic(g, x, shape):
     for _ in range(g.pick(1, 1, 2, 4)):
         kind, number = g.pick("Mul", "Add", "Sub", "Div"), g.b.floats(g.rng.uniform(0.5, 2, sizes) * g.pick(1, 1, -1))
         x = getattr(g.b, kind)(*((number, x) if kind != "Div" and g.chance(0.3) else (x, number)))
+        x = g.b.Identity(x) if g.chance(0.15) else x
     return g.made(x, shape)
 
 

@@ -13,7 +13,7 @@ from bnfold.errors import InputError
 from bnfold.onnx.model import tensors
 from bnfold.onnx.model.constants import Constants
 from bnfold.onnx.model.names import Names
-from bnfold.onnx.model.overridable import size_arguments
+from bnfold.onnx.model.overridable import size_arguments, weights_of
 from bnfold.onnx.model.owned import Model
 from bnfold.onnx.model.scope import OnnxNode, Scope, arrange, rename_shardings
 
@@ -38,6 +38,12 @@ class ModelEditor:
             self._baked |= self.constants.sources(scope, (name for node in nodes for name in node.inputs))
             for home, name in size_arguments(scope, nodes, self._walked):
                 self._baked |= self.constants.sources(home, [name])
+
+    def settle_weights(self) -> None:
+        """Take every layer's weights out of the inputs: a runtime optimises nothing around what a caller may feed."""
+        if self._has_listed_constants and self.model.proto.ir_version >= 4:  # in IR 3 runtimes take them as constants
+            for scope in self.graphs:
+                self._baked |= self.constants.sources(scope, weights_of(scope))
 
     def finish(self) -> None:
         """Write the edits into the protobuf."""

@@ -47,9 +47,9 @@ def edit_layer(editor: GraphEditor, node: Node, layer: Layer) -> None:
         editor.set_input(main, 2, _bias(editor, name, layer, flat=main.kind != "Gemm"))
         if main.get("beta", 1.0) != 1.0:
             editor.set_attributes(main, beta=None)
-    elif len(node.source) == 2:
-        add: OnnxNode = node.source[1]
-        position = int(add.inputs[0] == main.outputs[0])
+    elif len(node.source) > 1:
+        add: OnnxNode = node.source[-1]
+        position = int(add.inputs[0] == node.source[-2].outputs[0])
         editor.set_input(add, position, _bias(editor, f"{add.inputs[position]}_folded", layer, flat=False))
     elif layer.has_bias:
         main.proto.output[0] = editor.fresh(f"{main.outputs[0]}_product")

@@ -38,9 +38,13 @@ def fold_all(work: Workspace) -> Outcome:
                 outcome.rewritten.update(rewrite_leftovers(editor.graphs[scope], plan, work.options.leftover))
                 outcome.plan.kept += plan.kept
                 outcome.plan.unmerged |= plan.unmerged
+            else:  # of a BatchNorm whose scale went, the next round sees only an Add
+                halved = {fold.calls[0] for fold in plan.folds if fold.method == "scale"}
+                outcome.plan.kept += [kept for kept in plan.kept if kept.calls[0] in halved]
             edges[scope] = apply(editor.graphs[scope], graph, plan)
             outcome.plan.folds += plan.folds
             outcome.plan.merges += plan.merges
+        editor.settle_weights()
         editor.finish()
         outcome.added_operators += editor.added_operators
         _note_edges(outcome, work.root, edges)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from bnfold.core.graph import Graph
 from bnfold.core.plan import Plan
-from bnfold.core.planner import PlanOptions, plan_folds
+from bnfold.core.planner import plan_folds
 from bnfold.core.reasons import Reason
 from bnfold.onnx.apply.editor import ModelEditor
 from bnfold.onnx.lift.context import Context
@@ -76,6 +76,6 @@ class Workspace:
         return plans
 
     def _plan(self) -> dict[Scope, tuple[Graph, Plan]]:
-        options = PlanOptions((lambda _merge: True) if self.options.merge else None, self.options.norm_affine)
+        options = self.options.for_planner(can_merge=lambda _merge: True)
         graphs = {context.scope: lift(context) for context in self.contexts}
         return {scope: (graph, plan_folds(graph, options)) for scope, graph in graphs.items()}

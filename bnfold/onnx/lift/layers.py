@@ -10,7 +10,7 @@ from bnfold.core.layer import BiasSlot, Layer, Window
 from bnfold.core.reasons import Reason
 from bnfold.onnx.lift.context import Context, Lifted, Unliftable
 from bnfold.onnx.model.blame import Malformed
-from bnfold.onnx.model.scope import OnnxNode
+from bnfold.onnx.model.scope import OnnxNode, added_after
 from bnfold.onnx.model.tensors import PRECISIONS
 
 
@@ -123,11 +123,11 @@ def lift_matmul(context: Context, node: OnnxNode) -> Lifted:
         bias_slot=BiasSlot.OPERATOR,
         window=_POINTWISE if side else None,
     )
-    add = context.scope.only_reader(node.outputs[0])
-    if add is not None and add.kind == "Add" and len(add.inputs) == 2 and not context.is_kept(add):
-        bias = context.optional(add.inputs[add.inputs[0] == node.outputs[0]])
+    if (after := added_after(context.scope, node)) and not any(map(context.is_kept, after)):
+        *_, product, add = nodes = [node, *after]
+        bias = context.optional(add.inputs[add.inputs[0] == product.outputs[0]])
         rank = len(context.shape(node.outputs[0]) or (None,))
         if bias is not None and bias.ndim <= rank and is_vector(bias, axis, layer.out_channels):
             layer.bias = along(bias.astype(np.float64), axis)
-            return Lifted(layer, [source], add.outputs, [node, add])
+            return Lifted(layer, [source], add.outputs, nodes)
     return Lifted(layer, [source], node.outputs, [node])

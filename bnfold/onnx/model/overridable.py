@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 from onnx import TensorProto
 
-from bnfold.onnx.model.scope import LAYERS, OnnxNode, Scope
+from bnfold.onnx.model.scope import LAYERS, OnnxNode, Scope, added_after
 
+_WEIGHTED = (*LAYERS, "GRU", "LSTM", "PRelu", "RNN", "ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul")
 _RESIZERS = ("Resize", "Upsample")
 _INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64)
 
@@ -21,6 +22,17 @@ def overridable_inputs(root: Scope, ir_version: int, keep_all: bool) -> set[str]
     weights = {name for node in layers for name in node.inputs if name in root.initializers} or root.initializers.keys()
     by_exporter = ir_version < 4 or 2 * len(listed & weights) > len(weights)
     return set() if by_exporter and not keep_all else listed
+
+
+def weights_of(scope: Scope) -> Iterable[str]:
+    """The names that layers read as their weights, with the bias after a MatMul and an embedding's table."""
+    for node in scope.nodes:
+        if node.kind in _WEIGHTED or node.kind.endswith("Normalization"):
+            yield from node.inputs[:4] if node.kind in ("GRU", "LSTM", "RNN") else node.inputs  # not the first state
+        elif node.kind in ("Gather", "DequantizeLinear") and node.input(0) not in scope.producers:
+            yield from node.inputs[:1] if node.kind == "Gather" else node.inputs
+        if node.kind == "MatMul" and (add := added_after(scope, node)):
+            yield from add[-1].inputs
 
 
 def size_arguments(scope: Scope, nodes: Iterable[OnnxNode], seen: set[OnnxNode]) -> Iterable[tuple[Scope, str]]:

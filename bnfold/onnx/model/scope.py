@@ -182,3 +182,11 @@ class Scope:
             inner = body.count_uses()
             uses.update({name: inner[name] for name in body.free})
         return uses
+
+
+def added_after(scope: Scope, node: OnnxNode) -> list[OnnxNode]:
+    """The Add that alone reads a node's result, after any Identity nodes on the way. Empty if there is none."""
+    path = [node]
+    while (reader := scope.only_reader(path[-1].outputs[0])) and reader.kind == "Identity":
+        path.append(reader)
+    return [*path[1:], reader] if reader and reader.kind == "Add" and len(reader.inputs) == 2 else []

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from bnfold.core.graph import Graph, Value
-from bnfold.core.planner import PlanOptions, plan_folds
+from bnfold.core.planner import plan_folds
 from bnfold.errors import InputError
 from bnfold.options import FoldOptions, RunOptions
 from bnfold.report.summary import mode_and_norm_notes, summarise
@@ -50,8 +50,7 @@ class FoldedModule:
         neutral = split_norms(graph, limits) if options.norm_affine else {}
         limits.open_added_biases(graph)
         limits.add_unseen_norms(graph)
-        can_merge = MergeFilter(self._recorder) if options.merge else None
-        self.plan = plan_folds(graph, PlanOptions(can_merge, options.norm_affine))
+        self.plan = plan_folds(graph, options.for_planner(MergeFilter(self._recorder)))
         self._rewrite = ModuleRewrite(self._recorder, self.plan, options.leftover, neutral)
         self._inner = self._inner_modules(graph)
 

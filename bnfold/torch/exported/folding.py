@@ -8,7 +8,7 @@ from pathlib import Path
 from torch.export import ExportedProgram
 
 from bnfold.core.graph import Value
-from bnfold.core.planner import PlanOptions, plan_folds
+from bnfold.core.planner import plan_folds
 from bnfold.errors import InputError
 from bnfold.options import FoldOptions, RunOptions
 from bnfold.report.summary import mode_and_norm_notes, summarise
@@ -43,9 +43,7 @@ class FoldedExported:
         if limits.add_unseen_norms(graph):
             notes += ("Subgraphs are not folded. To be rid of those for no_grad, export inside torch.no_grad().",)
         layers = sum(weighted.layer_operands(call) is not None for call in trace.calls)
-        self.plan = plan = plan_folds(
-            graph, PlanOptions(limits.can_merge if options.merge else None, options.norm_affine)
-        )
+        self.plan = plan = plan_folds(graph, options.for_planner(limits.can_merge))
         self._draft = Draft(exported)
         self._rewritten = DraftRewrite(self._draft, trace, plan, options.leftover, neutral).rewritten
         self.model = self._draft.finish()
