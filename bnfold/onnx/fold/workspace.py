@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from bnfold.core.arrays import Array
 from bnfold.core.graph import Graph
 from bnfold.core.plan import Plan
 from bnfold.core.planner import plan_folds
@@ -19,6 +20,8 @@ from bnfold.onnx.model.owned import Model
 from bnfold.onnx.model.scope import OnnxNode, Scope
 from bnfold.onnx.model.shapes import infer_types
 from bnfold.options import FoldOptions
+
+_MAX_INFERENCES = 8
 
 
 class Workspace:
@@ -53,8 +56,13 @@ class Workspace:
                 yield from self._protected(body, kept)
 
     def _analyse(self, symbolic: bool) -> None:
-        infer_types(self.model, self.root, symbolic)
-        self.constants = Constants(self.model, self.root)
+        computed: dict[OnnxNode, Array] = {}
+        for _ in range(_MAX_INFERENCES):  # the size after one Pad can decide the amounts of the next
+            infer_types(self.model, self.root, symbolic, computed)
+            self.constants = Constants(self.model, self.root)
+            given, computed = len(computed), self.constants.computed_pads()
+            if len(computed) <= given:
+                break
         self.contexts = [
             Context(scope, self.constants, self.model.opset, self._kept.__contains__, self.options.norm_affine)
             for scope in self.root.walk()

@@ -84,7 +84,7 @@ def _check_no_broadcast(context: Context, source: str, number: Array) -> None:
         raise Unliftable
     sizes = [shape[axis] if shape else None for axis in varying_axes(number)]
     if shape is None or not all(isinstance(size, int) for size in sizes):
-        context.unshaped.update([source] if len(sizes) == 1 else [])
+        context.unshaped.update([source] if len(sizes) <= 1 else [])
         raise Unliftable(Reason.UNKNOWN_SHAPE)
     if sizes != [size for size in number.shape if size > 1]:
         raise Unliftable

@@ -19,9 +19,10 @@ MAX_COMPUTED_BYTES = 2 << 30
 """The most memory that computed constants may take, beyond that of the constants they are computed from."""
 
 _GROWING = {"ConstantOfShape", "Expand", "Range", "Tile", "Pad", "Concat", "Gather", "Where"}
-_GROWING |= {"Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Equal"}
+_GROWING |= {"Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Equal", "Mod"}
 _COMPUTABLE = _GROWING | {"Abs", "Cast", "Clip", "Exp", "Flatten", "Identity", "Neg", "Reciprocal", "Reshape"}
 _COMPUTABLE |= {"Slice", "Split", "Sqrt", "Squeeze", "Transpose", "Unsqueeze", "ReduceL2", "ReduceMean", "ReduceSum"}
+_COMPUTABLE |= {"Ceil", "Floor"}
 _LITERALS = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 _QUANTIZED_TYPES: set[int] = {TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16}
 _QUANTIZED_TYPES |= {dtype for dtype in TensorProto.DataType.values() if dtype > TensorProto.BFLOAT16}
@@ -40,6 +41,7 @@ class Constants:
         self._grown: dict[OnnxNode, int] = {}
         self._growth = 0
         self._rooted: set[_Key] = set()
+        self._knows_sizes = self._opset >= 22 or not any(_may_drop_window(n) for s in root.walk() for n in s.nodes)
         for scope in root.walk():
             self._constant[scope] = scope.initializers.keys() - scope.overridable - scope.annotated
             self._reasons |= {(scope, name): Reason.OVERRIDABLE for name in scope.overridable}
@@ -101,6 +103,16 @@ class Constants:
             seen.add(key)
         return {name for home, name in seen if home.parent is None and name in home.initializers}
 
+    def computed_pads(self) -> dict[OnnxNode, Array]:
+        """The nodes that give a Pad its amounts, with their results. Exporters compute even fixed ones."""
+        pads = ((scope, node.input(1)) for scope in self._constant for node in scope.nodes if node.kind == "Pad")
+        makers = ((scope, name, scope.producers.get(name)) for scope, name in pads if self.has(scope, name))
+        return {
+            node: self.value(scope, name)
+            for scope, name, node in makers
+            if node and node.kind != "Constant" and len(node.outputs) == 1
+        }
+
     def _classify(self, scope: Scope, node: OnnxNode) -> None:
         kind, outputs = node.kind, node.outputs
         widens_integers = kind in ("Cast", "CastLike") and scope.type_of(node.input(0)).dtype in _QUANTIZED_TYPES
@@ -109,7 +121,11 @@ class Constants:
         elif kind == "Constant":
             self._constant[scope].update(outputs if node.attributes.keys() & {"value", *_LITERALS} else ())
         elif kind == "Shape" and node.inputs:
-            if scope.type_of(node.inputs[0]).shape is not None and _UNKNOWN_SIZE not in _sizes(scope, node):
+            if (
+                self._knows_sizes
+                and scope.type_of(node.inputs[0]).shape is not None
+                and _UNKNOWN_SIZE not in _sizes(scope, node)
+            ):
                 self._constant[scope].update(outputs)
         elif (
             kind in _COMPUTABLE
@@ -140,7 +156,7 @@ class Constants:
     def _picks_known_sizes(self, scope: Scope, node: OnnxNode) -> bool:
         """Whether the node picks only known sizes from a shape, as `x.size(1)` does if just the batch is dynamic."""
         source = scope.producers.get(node.input(0)) if node.kind in ("Gather", "Slice") else None
-        if source is None or source.kind != "Shape" or self.obstacle(scope, node.inputs[1:]):
+        if not self._knows_sizes or source is None or source.kind != "Shape" or self.obstacle(scope, node.inputs[1:]):
             return False
         return scope.type_of(source.input(0)).shape is not None and _UNKNOWN_SIZE not in self.value(
             scope, node.outputs[0]
@@ -192,6 +208,16 @@ def _by_reference(node: OnnxNode, opset: int, operands: dict[str, Array]) -> lis
             return list(map(np.asarray, ReferenceEvaluator(graph, opsets={"": opset}).run(None, operands)))
     except Exception as error:  # only onnx's code runs here, and it reports bad arguments with any type
         raise Malformed(f"onnx cannot compute it: {first_line(error)}") from None
+
+
+def _may_drop_window(node: OnnxNode) -> bool:
+    """Before opset 22, inference counts a pool's last window even if it starts past the input. Runtimes do not."""
+    if not node.kind.endswith("Pool") or not node.get("ceil_mode"):
+        return False
+    skips = any(
+        stride > size for stride, size in zip(node.get("strides", ()), node.get("kernel_shape", ()), strict=False)
+    )
+    return skips or any(node.get("pads", ()))
 
 
 def _operands(node: OnnxNode) -> list[str]:

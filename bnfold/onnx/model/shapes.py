@@ -5,13 +5,15 @@ Declared inner shapes are not trusted: they go stale when somebody makes an axis
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import count
 
 import onnx
 from onnx import GraphProto, TensorProto
+from onnx.numpy_helper import from_array
 
+from bnfold.core.arrays import Array
 from bnfold.core.graph import Dim
 from bnfold.onnx.model import tensors
 from bnfold.onnx.model.owned import Model
@@ -30,11 +32,17 @@ def input_symbol(name: str, axis: int) -> str:
     return f"s{name.encode().hex()}_{axis}"
 
 
-def infer_types(model: Model, root: Scope, symbolic: bool = False) -> None:
-    """`symbolic` adds a slower pass that follows sizes through Shape, Gather and arithmetic."""
+def infer_types(model: Model, root: Scope, symbolic: bool = False, computed: Mapping[OnnxNode, Array] = {}) -> None:
+    """`symbolic` adds a slower pass that follows sizes through Shape, Gather and arithmetic.
+
+    `computed` holds the results of nodes that are constant. Inference evaluates few operators itself.
+    """
     scratch = onnx.ModelProto(ir_version=max(model.proto.ir_version, 4), opset_import=model.proto.opset_import)
     scratch.functions.extend(model.proto.functions if _calls_functions(model, root) else ())
     _copy_skeleton(model, root, scratch.graph, count())
+    for _, node, proto in _paired_nodes(root, scratch.graph) if computed else ():
+        if node in computed:
+            proto.CopyFrom(onnx.helper.make_node("Constant", [], node.outputs, value=from_array(computed[node])))
     try:
         scratch = onnx.shape_inference.infer_shapes(scratch, data_prop=True)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError):

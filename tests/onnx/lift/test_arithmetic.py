@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import bnfold
-from tests.onnx.builder import Builder, fold, kinds
+from tests.onnx.builder import Builder, fold, ints, kinds
 
 PADDED = {"kernel": (3, 3), "pads": [1] * 4}
 
@@ -80,3 +80,25 @@ def test_all_weights_stop_being_inputs_though_nothing_folds():
     assert len(result.report.removed_inputs) == 5
     assert result.report.verification.verdict == "passed"
     assert bnfold.fold(model, keep_initializer_inputs=True).model == model
+
+
+def padded_to_even(b, x):
+    """As exporters write "same" padding: the amounts follow from the size, and pass through a Transpose."""
+    odd = b.Mod(b.Gather(b.Shape(x), ints(3)), ints(2))
+    amounts = b.Reshape(b.Concat(ints(0, 0, 0, 0, 0, 1, 1), odd, axis=0), ints(4, 2))
+    return b.Pad(x, b.Reshape(b.Transpose(amounts), ints(-1)), mode="edge")
+
+
+def test_computed_pads_are_constants_and_hide_no_shape():
+    b = Builder((2, 4, 5, 5))
+    x = padded_to_even(b, padded_to_even(b, standardised(b, padded_to_even(b, b.Tanh(b.x)))))
+    result = fold(b.model(b.conv(x)))
+    assert not kinds(result.model).keys() & {"Sub", "Div"}
+
+
+def test_a_size_that_runtimes_round_otherwise_is_no_constant():
+    b = Builder((2, 4, 5, 5))
+    pooled = b.MaxPool(b.x, kernel_shape=[2, 2], strides=[2, 2], pads=[1] * 4, ceil_mode=1)  # inferred 4, really 3
+    odd = b.Mod(b.Gather(b.Shape(pooled), ints(3)), ints(2))
+    x = b.Pad(b.bn(b.Tanh(pooled)), b.Concat(ints(0, 0, 0, 0, 0, 0, 0), odd, axis=0))
+    assert fold(b.model(b.conv(x))).report.batch_norms.after == 1
