@@ -28,13 +28,13 @@ class Cost(NamedTuple):
     megabytes: float
 
 
-def run_tool(tool: str, source: Path, out: Path) -> Cost:
+def run_tool(tool: str, source: Path, out: Path, *more_flags: str) -> Cost:
     if tool in _SCRIPTS:
         preamble = "import sys; from pathlib import Path; source, out = sys.argv[1:]; "
         command = [sys.executable, "-c", preamble + _SCRIPTS[tool], source, out]
     else:
         program, *flags = _COMMANDS[tool]
-        command = [Path(sys.executable).with_name(program), source, out, *flags]
+        command = [Path(sys.executable).with_name(program), source, out, *flags, *more_flags]
     for earlier in out.parent.glob(f"{out.name}*"):
         earlier.unlink()
     # A child's peak memory starts at its parent's, so a small process stands between this one and the tool.
