@@ -67,7 +67,7 @@ def opset_of(model: onnx.ModelProto) -> int:
 def affine_counts(model: onnx.ModelProto) -> tuple[int, int]:
     """The main graph's BatchNorms, and its Add, Sub, Mul and Div of a float tensor and a constant.
 
-    It asks nothing of bnfold, so arithmetic that cannot fold counts too. A layer's bias and arithmetic on shapes do not.
+    Arithmetic that bnfold cannot fold counts too. A layer's bias and arithmetic on shapes do not.
     """
     graph = onnx.shape_inference.infer_shapes(model).graph
     types = {value.name: value.type.tensor_type.elem_type for value in (*graph.value_info, *graph.output)}
