@@ -37,6 +37,7 @@ def fold(
     force_eval: bool = False,
     simplify: bool = False,
     keep_initializer_inputs: bool = False,
+    opset: int | None = None,
     verify: bool = True,
     bench: bool = True,
     inputs: Any = None,
@@ -63,6 +64,7 @@ def fold(
         force_eval=force_eval,
         simplify=simplify,
         keep_initializer_inputs=keep_initializer_inputs,
+        opset=opset,
     )
     running = RunOptions(inputs, {} if input_shapes is None else input_shapes, seed, rtol, atol, provider)
     given = GivenCalls(args, kwargs, calls)

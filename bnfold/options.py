@@ -32,9 +32,14 @@ class FoldOptions:
     force_eval: bool = False
     simplify: bool = False
     keep_initializer_inputs: bool = False
+    opset: int | None = None
     spared: frozenset[str] = frozenset()
     """Exact names that are kept too. `inspect` puts here the layers that would stop a fold."""
     _matched: set[str] = field(default_factory=set, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if self.opset is not None and (type(self.opset) is not int or self.opset < 1):
+            raise InputError(f"opset is {self.opset!r}. Give a whole number such as 14")
 
     def keeps(self, *names: str) -> bool:
         """Whether a `keep` pattern protects a layer that goes by any of these names."""

@@ -21,7 +21,7 @@ from bnfold.report.types import Finding, Report
 if TYPE_CHECKING:
     from rich.console import Console
 
-_FOLD_FLAGS = ("keep", "leftover", "norm_affine", "force_eval", "simplify", "keep_initializer_inputs")
+_FOLD_FLAGS = ("keep", "leftover", "norm_affine", "force_eval", "simplify", "keep_initializer_inputs", "opset")
 
 
 @click.command()
@@ -35,6 +35,7 @@ _FOLD_FLAGS = ("keep", "leftover", "norm_affine", "force_eval", "simplify", "kee
 @click.option("--norm-affine", is_flag=True, help="Fold the scale and shift of the other norms too.")
 @click.option("--force-eval", is_flag=True, help="Turn training-mode layers into their inference form.")
 @click.option("--simplify", is_flag=True, help="Run onnxsim first.")
+@click.option("--opset", type=int, metavar="N", help="Convert an ONNX model to this newer opset first.")
 @click.option("--keep-initializer-inputs", is_flag=True, help="Leave alone initializers that are also inputs.")
 @click.option("--no-verify", is_flag=True, help="Run nothing: no verification and no timing.")
 @click.option("--no-bench", is_flag=True, help="Skip the timing.")

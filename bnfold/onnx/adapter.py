@@ -1,6 +1,5 @@
 """Fold, verify and time ONNX models."""
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -35,7 +34,8 @@ class FoldedOnnx:
     _open_reference: Callable[[], Model]
     """What the folded model must equal: the source, or its inference form if that was forced."""
     _was_forced: bool
-    _was_simplified: bool
+    _suspects: list[str]
+    """What to say of the other tools that changed the model, if verification fails."""
     _folded: Model
     _edges: dict[str, str]
     _caveats: list[str]
@@ -53,8 +53,8 @@ class FoldedOnnx:
         if self._was_forced:
             notes.append(forced_eval_note(checks.output_movement(self._source.open(), self._folded, options)))
         result = checks.compare(self._open_reference(), self._folded, options, self._edges, notes)
-        if self._was_simplified and result.verdict == "failed":
-            return replace(result, message=f"{result.message}. onnxsim may be the cause: run without --simplify")
+        if result.verdict == "failed":
+            return replace(result, message=". ".join([result.message, *self._suspects]))
         return result
 
     def bench(self, options: RunOptions) -> list[Timing]:
@@ -72,13 +72,13 @@ def fold(model: Any, options: FoldOptions, _calls: GivenCalls) -> FoldedOnnx:
     training = work.training_nodes()
     if training and not options.force_eval:
         raise TrainingModeError([training_finding(node) for _, node in training])
-    before, inputs = _census(work), work.root.inputs
+    before, inputs = work.census(), work.root.inputs
     open_reference = partial(in_eval_form, source, options) if training else partial(_runnable, source)
     if options.simplify:
         work = Workspace(simplified(open_reference(), options.keep_initializer_inputs), options)
     elif training:
         work = Workspace(open_reference(), options)
-    remaining = _census(work) if options.simplify else before
+    remaining = work.census() if options.simplify else before
     outcome = fold_all(work)
     left = {value.name for value in work.model.proto.graph.input}
     removed = tuple(name for name in inputs if name not in left)
@@ -92,11 +92,13 @@ def fold(model: Any, options: FoldOptions, _calls: GivenCalls) -> FoldedOnnx:
     operators = Count(before=before.total(), after=remaining.total() + outcome.added_operators)
     report = summarise("onnx", outcome.plan, sum(before[kind] for kind in LAYERS), operators, outcome.rewritten)
     notes = mode_and_norm_notes(len(training), sum(before[kind] for kind in NORM_OPERATORS), options.norm_affine)
-    report = replace(report, removed_inputs=removed, notes=(*notes, *report.notes))
+    report = replace(report, removed_inputs=removed, notes=(*notes, *outcome.notes, *report.notes))
     inner = len(outcome.inner_folds)
     caveat = f"{inner} fold(s) inside If, Loop or Scan were checked only on the branches that these inputs took."
     caveats, forced = [caveat] if inner else [], bool(training)
-    return FoldedOnnx(report, differs, source, open_reference, forced, options.simplify, folded, outcome.edges, caveats)
+    suspects = ["onnxsim may be the cause: run without --simplify"] if options.simplify else []
+    suspects += ["The opset conversion may be the cause: run without --opset"] if outcome.was_converted else []
+    return FoldedOnnx(report, differs, source, open_reference, forced, suspects, folded, outcome.edges, caveats)
 
 
 def verify(first: Any, second: Any, options: RunOptions, _calls: GivenCalls) -> Verification:
@@ -120,8 +122,3 @@ def _checked(given: Any) -> Model:
 
 def _runnable(source: Source) -> Model:
     return mend_spatial_flags(source.open())
-
-
-def _census(work: Workspace) -> Counter[str]:
-    """Count the operators by kind, leaving out those that only compute constants."""
-    return Counter(node.kind for c, node in work.nodes() if node.outputs and not c.is_constant(node.outputs[0]))

@@ -19,7 +19,7 @@ from bnfold.torch.model.examples import Example, read_examples
 from bnfold.torch.survey.norms import survey as survey
 from bnfold.torch.verify import checks
 
-_ONNX_ONLY = ("simplify", "keep_initializer_inputs")
+_ONNX_ONLY = ("simplify", "keep_initializer_inputs", "opset")
 
 
 def fold(model: Any, options: FoldOptions, given: GivenCalls) -> Folded:

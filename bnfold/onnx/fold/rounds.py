@@ -7,6 +7,8 @@ from bnfold.core.ops import Affine
 from bnfold.core.plan import Kept, Plan
 from bnfold.onnx.apply.leftover import rewrite_leftovers
 from bnfold.onnx.apply.rewrite import apply
+from bnfold.onnx.fold.hard_swish import FIRST_OPSET, HardSwish, find_hard_swishes, hard_swish_notes, write_hard_swish
+from bnfold.onnx.fold.opset import convert, needs_conversion
 from bnfold.onnx.fold.workspace import Workspace
 from bnfold.onnx.model.scope import Scope
 
@@ -21,15 +23,22 @@ class Outcome:
     inner_folds: set[str] = field(default_factory=set)
     """The folds inside subgraphs."""
     added_operators: int = 0
+    was_converted: bool = False
+    respelled: dict[str, str] = field(default_factory=dict)
+    """More edges: where a converted node or a hard-swish ends. A fold may remove one, and then has its own."""
+    notes: list[str] = field(default_factory=list)
 
     @property
     def changed_anything(self) -> bool:
-        return bool(self.edges or self.inner_folds or self.plan.folds)
+        return bool(self.edges or self.inner_folds or self.plan.folds or self.respelled or self.was_converted)
 
 
 def fold_all(work: Workspace) -> Outcome:
     outcome = Outcome()
+    _raise_opset(work, outcome)
+    hard_swishes = [each for c in work.contexts if c.opset < FIRST_OPSET for each in find_hard_swishes(c)]
     while True:
+        hard_swishes += _write_hard_swishes(work, outcome)
         plans, editor = work.plan(), work.editor()
         is_last = not any(_may_lift_differently(graph, plan) for graph, plan in plans.values())
         edges: dict[Scope, dict[str, str]] = {}
@@ -47,10 +56,38 @@ def fold_all(work: Workspace) -> Outcome:
         editor.settle_weights()
         editor.finish()
         outcome.added_operators += editor.added_operators
-        _note_edges(outcome, work.root, edges)
+        outcome.edges |= _root_edges(outcome, work.root, edges)
         if is_last:
-            return outcome
+            break
         work.refresh()
+    alive = {name for node in work.model.proto.graph.node for name in node.output} if outcome.respelled else ()
+    outcome.edges = {name: node for name, node in outcome.respelled.items() if name in alive} | outcome.edges
+    outcome.notes += hard_swish_notes(hard_swishes, work.model.opset)
+    return outcome
+
+
+def _raise_opset(work: Workspace, outcome: Outcome) -> None:
+    own, wanted = work.model.opset, work.options.opset
+    if wanted and needs_conversion(own, wanted):
+        before = work.census().total()
+        outcome.respelled, outcome.was_converted = convert(work, wanted), True
+        outcome.added_operators += work.census().total() - before
+        outcome.notes.append(f"Converted from opset {own} to {wanted}.")
+
+
+def _write_hard_swishes(work: Workspace, outcome: Outcome) -> list[HardSwish]:
+    """Comes before planning, so that the scalars around a hard-swish fold."""
+    found = [(c.scope, each) for c in work.contexts if c.opset >= FIRST_OPSET for each in find_hard_swishes(c)]
+    if found:
+        editor = work.editor()
+        edges: dict[Scope, dict[str, str]] = {scope: {} for scope in editor.graphs}
+        for scope, each in found:
+            edges[scope] |= write_hard_swish(editor.graphs[scope], each)
+        editor.finish()
+        outcome.added_operators += editor.added_operators
+        outcome.respelled |= _root_edges(outcome, work.root, edges)
+        work.refresh()
+    return [each for _, each in found]
 
 
 def _may_lift_differently(graph: Graph, plan: Plan) -> bool:
@@ -60,11 +97,12 @@ def _may_lift_differently(graph: Graph, plan: Plan) -> bool:
     return bool(plan.merges) or joins_forks or (bool(plan.folds) and (has_chains or bool(plan.kept)))
 
 
-def _note_edges(outcome: Outcome, root: Scope, edges: dict[Scope, dict[str, str]]) -> None:
-    """Record the tensors to verify. For a fold in a subgraph, use the outputs of the node that holds it."""
+def _root_edges(outcome: Outcome, root: Scope, edges: dict[Scope, dict[str, str]]) -> dict[str, str]:
+    """The tensors to verify. A fold in a subgraph is recorded, and gets the outputs of the node that holds it."""
+    found: dict[str, str] = {}
     for node in (node for node in root.nodes if node.bodies):
         scopes = (scope for body in node.bodies for scope in body.walk())
         if folds := list(dict.fromkeys(fold for scope in scopes for fold in edges[scope].values())):
             outcome.inner_folds.update(folds)
-            outcome.edges |= dict.fromkeys(node.outputs, "' or '".join(folds[:3]))
-    outcome.edges |= edges[root]
+            found |= dict.fromkeys(node.outputs, "' or '".join(folds[:3]))
+    return found | edges[root]

@@ -1,5 +1,6 @@
 """A model made ready for lifting: functions expanded, graphs indexed, shapes and constants known."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from bnfold.core.arrays import Array
@@ -70,6 +71,10 @@ class Workspace:
 
     def nodes(self) -> Iterator[tuple[Context, OnnxNode]]:
         return ((context, node) for context in self.contexts for node in context.scope.nodes)
+
+    def census(self) -> Counter[str]:
+        """Count the operators by kind, leaving out those that only compute constants."""
+        return Counter(node.kind for c, node in self.nodes() if node.outputs and not c.is_constant(node.outputs[0]))
 
     def training_nodes(self) -> list[tuple[Context, OnnxNode]]:
         """The nodes in training mode, except those that a `keep` pattern protects."""

@@ -149,6 +149,11 @@ class Inlining:
                             f"the function '{function.name}' and the model disagree on {node.op_type}'s opset"
                         )
 
+    def drop_uncalled(self) -> None:
+        """Remove the functions that the model never called."""
+        self._functions = {key: function for key, function in self._functions.items() if key in self._was_called}
+        arrange(self._model.functions, list(self._functions.values()))
+
     def restore(self) -> None:
         """Put back the untouched calls, and drop the functions that only the others called."""
         graphs = {id(expansion.graph): expansion.graph for expansion in self._expansions}

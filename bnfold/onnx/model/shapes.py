@@ -37,9 +37,7 @@ def infer_types(model: Model, root: Scope, symbolic: bool = False, computed: Map
 
     `computed` holds the results of nodes that are constant. Inference evaluates few operators itself.
     """
-    scratch = onnx.ModelProto(ir_version=max(model.proto.ir_version, 4), opset_import=model.proto.opset_import)
-    scratch.functions.extend(model.proto.functions if _calls_functions(model, root) else ())
-    _copy_skeleton(model, root, scratch.graph, count())
+    scratch = skeleton(model, root)
     for _, node, proto in _paired_nodes(root, scratch.graph) if computed else ():
         if node in computed:
             proto.CopyFrom(onnx.helper.make_node("Constant", [], node.outputs, value=from_array(computed[node])))
@@ -54,6 +52,14 @@ def infer_types(model: Model, root: Scope, symbolic: bool = False, computed: Map
     for scope in root.walk():
         _fill_from_layers(scope, model.opset)
         _fill_from_readers(scope)
+
+
+def skeleton(model: Model, root: Scope) -> onnx.ModelProto:
+    """A copy of the model without its large tensors, its outputs and its declared inner shapes."""
+    light = onnx.ModelProto(ir_version=max(model.proto.ir_version, 4), opset_import=model.proto.opset_import)
+    light.functions.extend(model.proto.functions if _calls_functions(model, root) else ())
+    _copy_skeleton(model, root, light.graph, count())
+    return light
 
 
 def _calls_functions(model: Model, root: Scope) -> bool:
