@@ -168,6 +168,31 @@ def pointwise(g, x, shape):
     return g.made(g.pick(*options)(x), shape)
 
 
+@step(2)
+def hard_swish(g, x, shape):
+    """In many spellings, some of them near misses. Later steps may read the gate."""
+    b = g.b
+
+    def number(value):
+        return b.floats([value] if g.chance(0.3) else value)
+
+    def either_way(operator, *operands):
+        y = operator(*g.pick(operands, operands[::-1]))
+        return b.Identity(y) if g.chance(0.15) else y
+
+    def sixth(y):
+        return b.Div(y, number(6)) if g.chance(0.5) else either_way(b.Mul, y, number(g.pick(1 / 6, 1 / 6, 0.17)))
+
+    if g.chance(0.2):
+        return g.made(either_way(b.Mul, x, b.HardSigmoid(x, alpha=g.pick(1 / 6, 1 / 6, 0.2))), shape)
+    shifted, top = either_way(b.Add, x, number(3)), g.pick(6, 6, 6, 6, 4)
+    gate = b.Clip(shifted, b.floats(0), b.floats(top)) if g.chance(0.7) else b.Min(b.Relu(shifted), number(top))
+    g.made(gate, shape)
+    place = g.pick("x", "gate", "product")
+    y = either_way(b.Mul, sixth(x) if place == "x" else x, sixth(gate) if place == "gate" else gate)
+    return g.made(sixth(y) if place == "product" else y, shape)
+
+
 @step(3)
 def add(g, x, shape):
     fitting = [

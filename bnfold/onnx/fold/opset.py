@@ -17,6 +17,7 @@ from bnfold.onnx.model.shapes import skeleton
 from bnfold.onnx.model.tensors import PRECISIONS
 
 _DOMAINS = ("", "ai.onnx")
+_SUCCESSORS = {"Upsample": "Resize", "Scatter": "ScatterElements"}
 
 
 def needs_conversion(own: int, wanted: int) -> bool:
@@ -44,7 +45,7 @@ def convert(work: Workspace, opset: int) -> dict[str, str]:
     }
     if work.inlining:  # a call is put back only if its nodes are unchanged, so its function suits the new opset
         work.inlining.drop_uncalled()
-    for entry in (entry for owner in (proto, *proto.functions) for entry in owner.opset_import):
+    for entry in (*proto.opset_import, *(entry for function in proto.functions for entry in function.opset_import)):
         if entry.domain in _DOMAINS:
             entry.version = opset
     needed = min(row[1] for row in helper.VERSION_TABLE if row[2] >= opset)
@@ -80,6 +81,16 @@ def _number_nodes(graph: GraphProto) -> None:
             _number_nodes(body)
 
 
+def _recognise_successors(scope: Scope, converted: GraphProto) -> dict[str, str]:
+    """Number the nodes that replace retired operators, which lose all their names. Returns their outputs' old names."""
+    numbers, restored = {node.name for node in converted.node}, {}
+    gone = (place for place, node in enumerate(scope.nodes) if node.kind in _SUCCESSORS and str(place) not in numbers)
+    successors = [node for node in converted.node if not node.name and node.op_type in _SUCCESSORS.values()]
+    for place, node in zip(gone, successors, strict=False):
+        node.name, restored[node.output[0]] = str(place), scope.nodes[place].outputs[0]
+    return restored
+
+
 class _Graft:
     def __init__(self, names: Names) -> None:
         self._names = names
@@ -87,25 +98,25 @@ class _Graft:
 
     def carry(self, scope: Scope, converted: GraphProto, outer: Mapping[str, str]) -> None:
         """Make a graph's nodes those of `converted`. `outer` renames the new tensors of the enclosing graphs."""
+        restored = _recognise_successors(scope, converted)
         made = [*(t.name for t in converted.initializer), *(name for node in converted.node for name in node.output)]
         new = [name for name in made if name and name not in scope.producers and name not in scope.given]
-        renames = {**outer, **{name: self._names.fresh(name) for name in new}}  # unique across graphs too
+        # The converter's names are unique only within one graph.
+        renames = {**outer, **{name: restored.get(name) or self._names.fresh(name) for name in new}}
         for tensor in (tensor for tensor in converted.initializer if tensor.name in new):
             scope.graph.initializer.append(tensor)
             scope.graph.initializer[-1].name = renames[tensor.name]
-        order, gone = [], set(scope.nodes)
+        order = []
         for node in converted.node:
             for names in (node.input, node.output):
                 names[:] = [renames.get(name, name) for name in names]
             if node.name.isdecimal():
                 old = scope.nodes[int(node.name)]
-                gone.discard(old)
                 self._update(old, node, renames)
                 order.append(old.proto)
             else:
                 scope.graph.node.append(node)
                 order.append(scope.graph.node[-1])
-        self.changed |= gone
         arrange(scope.graph.node, order)
 
     def _update(self, old: OnnxNode, new: NodeProto, renames: Mapping[str, str]) -> None:

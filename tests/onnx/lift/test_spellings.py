@@ -103,7 +103,7 @@ def attention(b, x):
 
 @pytest.mark.parametrize("pattern", [gelu, hard_swish, layer_norm, attention])
 def test_patterns_that_runtimes_fuse_are_left_alone(pattern):
-    b = Builder((2, 4, 4))
+    b = Builder((2, 4, 4), opset=13 if pattern is hard_swish else 18)  # from 14 on, it becomes HardSwish
     x = pattern(b, b.Add(b.MatMul(b.x, b.normal(4, 4)), b.normal(4)))
     model = b.model(b.Add(b.MatMul(x, b.normal(4, 4)), b.normal(4)))
     assert bnfold.fold(model).model == model

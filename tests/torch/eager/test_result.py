@@ -200,6 +200,7 @@ def test_report_counts_and_timing():
         (lambda model, x: bnfold.fold(Net(lambda m, x: x.targets if m.training else x), (x,)), "call model.eval"),
         (lambda model, x: bnfold.fold(model, (x,), calls=["nothing"]), "has no method 'nothing'"),
         (lambda model, x: bnfold.fold(model, (x,), simplify=True), "does not apply"),
+        (lambda model, x: bnfold.fold(model, (x,), opset=14), "does not apply"),
         (lambda model, x: bnfold.fold(model.to("meta"), (x,)), "meta device"),
         (lambda model, x: bnfold.fold(Sequential(nn.LazyConv2d(4, 1)).eval(), (x,)), "lazy module"),
         (lambda model, x: bnfold.fold(torch.jit.trace(model, x), (x,)), "TorchScript"),
