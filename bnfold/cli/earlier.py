@@ -4,6 +4,7 @@ import filecmp
 import json
 import zipfile
 from pathlib import Path
+from typing import Any
 
 
 def is_another_model(path: Path, successor: Path, reshaped: bool) -> bool:
@@ -19,12 +20,13 @@ def is_another_model(path: Path, successor: Path, reshaped: bool) -> bool:
 
 
 def _structure(file: Path, named: Path) -> object:
-    """A model's operators, names and shapes, without its numbers. The suffix of `named` tells the format."""
+    """A model's operators, names, types and shapes, without its numbers. The suffix of `named` tells the format."""
     if named.suffix.lower() == ".safetensors":
         with file.open("rb") as stream:
             size = int.from_bytes(stream.read(8), "little")
             header = json.loads(stream.read(min(size, file.stat().st_size)))
-        return sorted(header.pop("__metadata__")), {name: entry["shape"] for name, entry in header.items()}
+        keys = sorted(header.pop("__metadata__"))
+        return keys, {name: (entry["dtype"], entry["shape"]) for name, entry in header.items()}
     if named.suffix.lower() == ".pt2":
         with zipfile.ZipFile(file) as archive:
             [name] = (name for name in archive.namelist() if name.endswith("/models/model.json"))
@@ -32,6 +34,19 @@ def _structure(file: Path, named: Path) -> object:
         return [(node["target"], node["inputs"]) for node in graph["nodes"]], graph["tensor_values"]
     from bnfold.onnx.files.reading import parse
 
-    graph = parse(file.read_bytes(), named).graph
-    nodes = [(node.op_type, node.input[:], node.output[:]) for node in graph.node]
-    return nodes, [(tensor.name, tensor.dims[:]) for tensor in graph.initializer]
+    return _outline(parse(file.read_bytes(), named).graph)
+
+
+def _outline(graph: Any) -> object:
+    """An ONNX graph without the values of its weights, which retraining changes."""
+
+    def setting(attribute: Any) -> object:
+        if attribute.HasField("g"):
+            return _outline(attribute.g)
+        if attribute.HasField("t"):
+            return attribute.t.data_type, attribute.t.dims[:]
+        return len(attribute.floats) if attribute.name.startswith("value_float") else attribute
+
+    nodes = [(n.op_type, n.input[:], n.output[:], {a.name: setting(a) for a in n.attribute}) for n in graph.node]
+    weights = [(tensor.name, tensor.data_type, tensor.dims[:]) for tensor in graph.initializer]
+    return nodes, weights, [(value.name, value.type) for value in (*graph.input, *graph.output)]

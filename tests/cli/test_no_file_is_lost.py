@@ -75,6 +75,25 @@ def test_a_pipeline_replaces_its_own_output(cli, tmp_path, external, flag):
     assert len(contents(tmp_path)) == (4 if external else 2)
 
 
+@pytest.mark.parametrize("change", ["weight type", "attribute", "input type", "input shape"])
+def test_a_variant_of_an_earlier_fold_is_kept(cli, change):
+    onnx.save(pair(), "a.onnx")
+    variant = bnfold.fold(pair(), verify=False).model
+    graph = variant.graph
+    if change == "weight type":
+        weight = graph.initializer[0]
+        weight.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(weight).astype(np.float16), weight.name))
+    elif change == "attribute":
+        graph.node[0].attribute.append(onnx.helper.make_attribute("auto_pad", "VALID"))
+    elif change == "input type":
+        graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
+    else:
+        graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
+    onnx.save(variant, "b.onnx")
+    assert cli("a.onnx", "b.onnx", "--no-verify").code == 0
+    assert Path("b.onnx.bak").read_bytes() == variant.SerializeToString()
+
+
 @pytest.mark.parametrize("name", ["w.safetensors", "w.pt2"])
 def test_a_factory_spares_a_file_that_it_may_have_read_and_replaces_its_own(cli, name):
     if name.endswith(".pt2"):
