@@ -77,7 +77,7 @@ def window_axes(call: Call) -> tuple[int, ...]:
 
 @_rule(*COPIES, *DROPOUTS)
 def _copy(call: Call) -> Op:
-    return ops.IDENTITY if call.name in COPIES or call.is_idle_dropout else Opaque()
+    return ops.IDENTITY if call.is_copy or call.is_idle_dropout else Opaque()
 
 
 @_rule("relu", "leaky_relu", "prelu", "abs")

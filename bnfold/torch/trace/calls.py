@@ -32,6 +32,8 @@ class Frame:
     """Its arguments, or a child's result, hold plain Python data that may be different on another call."""
     is_given_counts: bool = False
     """Among them are integers that the model's caller chose, or that came from the input's values."""
+    is_given_dtype: bool = False
+    """The model's caller passed a dtype. Set on the outermost frame only."""
     keeps_numbers: bool = False
     """A plain attribute of its module was set during the call."""
     is_partial: bool = False
@@ -163,7 +165,12 @@ class Call:
         """Whether another call may get other numbers from the same tensors."""
         if self.name in ("view", "reshape", "expand", "unflatten"):
             return not self.has_fixed_order
-        return self.name not in COPIES and (bool(self.loose) or self.frame.keeps_numbers)
+        return not self.is_copy and (bool(self.loose) or self.frame.keeps_numbers)
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether it is a copy, or a cast to a type that the model's caller cannot choose."""
+        return self.name in COPIES and ("dtype" not in self.loose or self.named["dtype"] is None)
 
     @property
     def is_idle_dropout(self) -> bool:

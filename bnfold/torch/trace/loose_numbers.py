@@ -25,6 +25,7 @@ def note_arguments(frame: Frame, items: Any, from_counts: bool) -> None:
     """Marks the frame if `items`, which come from code whose numbers can change, hold anything but tensors."""
     plain = [leaf for leaf in tree_leaves(items) if not isinstance(leaf, Tensor)]
     frame.is_given_numbers |= bool(plain)
+    frame.is_given_dtype |= frame.path is None and any(isinstance(leaf, torch.dtype) for leaf in plain)
     frame.is_given_counts |= from_counts and not all(isinstance(leaf, bool | float | str | None) for leaf in plain)
 
 

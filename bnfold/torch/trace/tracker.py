@@ -154,6 +154,8 @@ class Tracker:
         if find_loose is not None:
             names = find_loose(call.name, list(call.named))
             call.loose = frozenset(name for name in names if _is_plain_data(call.named[name]))
+            if "dtype" in names and any(frame.is_given_dtype for frame in self.frame.lineage()):
+                call.loose |= {"dtype"}
         result = func(*args, **kwargs)
         leaves = [result] if isinstance(result, Tensor) else tree_leaves(result)
         made = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
@@ -203,7 +205,7 @@ class Tracker:
 
     def _hands_on(self, call: Call, args: Any, result: Any) -> bool:
         """Whether the operator returned its input unchanged, and would on every call."""
-        idle = call.name in COPIES or call.is_idle_dropout
+        idle = call.is_copy or call.is_idle_dropout
         return (
             idle and not call.is_hidden and isinstance(result, Tensor) and self._place(result) == self._place(args[0])
         )

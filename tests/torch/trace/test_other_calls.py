@@ -296,3 +296,17 @@ def test_view_of_the_input_does_not_escape():
     model = randomised(Net(lambda m, x: m.b(x.transpose(2, 3)).tanh(), b=bn()))
     (kept,) = folded(model, torch.randn(IMAGE)).report.kept
     assert kept.reason == "nonlinear"
+
+
+@pytest.mark.parametrize(
+    ("body", "argument", "left"),
+    [
+        (lambda m, x, n: m.b(m.c(x).to(n).float()), torch.float32, 1),
+        (lambda m, x, n: m.b(m.c(x).type(n).float()), torch.float32, 1),
+        (lambda m, x, n: m.b(m.c(x).to(m.c.weight.dtype).float().type_as(x)), torch.float32, 0),
+        (lambda m, x, n: m.b(m.c(x).to(x.dtype)), 1, 0),
+    ],
+)
+def test_a_cast_blocks_only_if_the_caller_picks_the_type(body, argument, left):
+    model = randomised(Taking(body, c=conv(), b=bn()))
+    assert bnfold.fold(model, (torch.randn(IMAGE), argument), verify=False).report.batch_norms.after == left
