@@ -57,10 +57,13 @@ class Comparison:
         rtol: float | None = None,
         atol: float | None = None,
         by_parts: Collection[str] = (),
+        inputs_vary: bool = False,
     ) -> None:
         """In the tensors named in `by_parts`, each part is also judged against its own scale."""
         self._probes, self._rtol, self._atol = {probe.name: probe for probe in probes}, rtol, atol
         self._by_parts = set(by_parts)
+        self.needs_change = inputs_vary and not any(probe.fold for probe in probes)
+        """Whether evidence must change with the input. Not after a fold, whose edits are compared where they end."""
         self._worst: dict[str, TensorError] = {}
         self._failure: tuple[TensorError, str] | None = None
         self._tipped: dict[str, None] = {}
@@ -68,7 +71,7 @@ class Comparison:
         self._faint: set[str] = set()
         self._agreed: set[str] = set()
         self._proven: set[str] = set()
-        self._first_labels: dict[str, object] = {}
+        self._previous: dict[str, Array] = {}
         self._vouched: dict[str, None] = {}
         self._samples = 0
         self.drift = 0.0
@@ -101,7 +104,8 @@ class Comparison:
                     self._tipped[probe.name] = None
                 if reference.dtype.kind != "f" and measured.error is not None and measured.error <= _MOST_TIPPED:
                     self._agreed.add(probe.name)
-                    self._weigh(probe, replace(measured, problem=None), reference)
+                    if probe.is_decision:  # what follows it could hide a fault among the tipped labels
+                        self._weigh(probe, replace(measured, problem=None), reference)
                 continue
             self.drift = max(self.drift, whole.severity)
             self._keep(probe, measured)
@@ -113,10 +117,12 @@ class Comparison:
         name = probe.repeats or probe.name
         if not probe.is_output or measured.problem or name in self._proven:
             return
-        has_changed = False  # labels that are all one may be another on the next input
-        if reference.dtype.kind != "f" and reference.size:
-            has_changed = self._first_labels.setdefault(name, reference.flat[0]) != reference.flat[0]
-        if probe.is_fixed or has_changed or self._tolerance(probe).is_evidence(measured, reference):
+        tolerance, previous = self._tolerance(probe), self._previous.get(probe.name)
+        self._previous[probe.name] = reference
+        has_changed = previous is not None and tolerance.follows_input(measured, reference, previous)
+        if reference.dtype.kind != "f" and has_changed:  # labels that are all one may be another on the next input
+            self._proven.add(name)
+        if probe.is_fixed or ((has_changed or not self.needs_change) and tolerance.is_evidence(measured, reference)):
             self._proven.add(name)
 
     def _tolerance(self, probe: Probe) -> Tolerance:
@@ -166,10 +172,13 @@ class Comparison:
         outputs = (probe.name for probe in self._probes.values() if probe.is_output and not probe.repeats)
         return [name for name in outputs if name not in self._proven and name not in self._vouched]
 
-    def can_stand_in(self, name: str, expected: Mapping[str, Array], actual: Mapping[str, Array]) -> bool:
-        """Whether this tensor agrees, and would have shown a fault."""
-        probe = self._probes.get(name)
-        return probe is not None and self._tolerance(probe).agrees_in_evidence(expected[name], actual.get(name))
+    def can_stand_in(
+        self, name: str, expected: Mapping[str, Array], actual: Mapping[str, Array], other: Mapping[str, Array]
+    ) -> bool:
+        """Whether this tensor agrees, and would have shown a fault. It must differ from its value in `other`."""
+        if (probe := self._probes.get(name)) is None:
+            return False
+        return self._tolerance(probe).agrees_in_evidence(expected[name], actual.get(name), other.get(name))
 
     def vouch(self, output: str) -> None:
         """Count an output as proven, since both models compute it alike from tensors that agree."""
@@ -187,9 +196,8 @@ class Comparison:
             message = f"{at_fault}{'output' if worst.is_output else 'tensor'} '{worst.name}' {problem}"
             return replace(found, message=message, worst=worst)
         if why := self._gap_in_evidence():
-            return replace(
-                found, verdict="could-not-check", message=f"{why}. Give real data with --inputs, or as the example"
-            )
+            advice = "Give real data with --inputs, or as the example. If no data changes that, fold with --no-verify"
+            return replace(found, verdict="could-not-check", message=f"{why}. {advice} (verify=False)")
         # Tensors that are all but zero pass on the absolute allowance, and their relative error says nothing.
         telling = [tensor for tensor in tensors if tensor.name not in self._faint]
         worst = max(telling or tensors, key=_severity)
@@ -216,7 +224,11 @@ class Comparison:
         for name in self.unproven():
             if name not in self._agreed:
                 return f"'{name}' could not be compared on any of the inputs tried"
-            return f"the output '{name}' is empty, constant or near zero on the inputs tried, and would hide a fault"
+            if not self._probes[name].after.isdisjoint(self._tipped):
+                return f"the output '{name}' follows a near tie that tipped, and the models differ from there on"
+            return (
+                f"the output '{name}' is empty, nearly constant or near zero on the inputs tried, and may hide a fault"
+            )
         return None if self._worst else "the models give nothing to compare"
 
 

@@ -6,17 +6,19 @@ values, not with each element. Everything else must be equal.
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from bnfold.core.arrays import Array
-from bnfold.core.precision import FLOAT64, Precision
-from bnfold.verification.parts import missed_part
+from bnfold.core.precision import FLOAT32, FLOAT64, Precision
+from bnfold.verification.parts import is_mostly_blank, missed_part
 
 # A saturated sigmoid is computed to within a few steps of 1.0's spacing, however small its result.
 _ATOL_STEPS = 2
 _FAINT = 100
 _VARIED = 8
+_CLEARLY = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +67,8 @@ class Tolerance:
         if whole.problem or not whole.error or not whole.tolerance:
             return whole
         atol = max(_ATOL_STEPS * self.precision.eps, FLOAT64.rtol) if self.atol is None else self.atol
-        if (miss := missed_part(expected, actual, self.rtol, atol, exact)) is None:
+        miss = missed_part(expected, actual, self.rtol, atol, exact)
+        if miss is None or (exact is not None and missed_part(exact, actual, self.rtol, atol, expected) is None):
             return whole
         return Measurement(miss.error, miss.tolerance, _differs(miss.error, miss.tolerance, f" {miss.where}"))
 
@@ -75,21 +78,44 @@ class Tolerance:
             return False
         if expected.dtype.kind != "f":
             return bool((expected != expected.flat[0]).any())
-        low, high = float(expected.min()), float(expected.max())
-        if expected.size == 1 and abs(high) in (0, 1, math.inf):
+        if expected.size == 1 and abs(float(expected.flat[0])) in (0, 1, math.inf):
             return False
-        if expected.size > 1 and (low == high or high - low < _ATOL_STEPS * self.precision.eps * min(abs(high), 1)):
+        values = expected[np.isfinite(expected)] if math.isinf(_largest(expected)) else expected
+        ends = (np.asarray(end) for end in (values.min(initial=np.inf), values.max(initial=-np.inf)))
+        if expected.size > 1 and not self._are_apart(measured, values, *ends):
             return False
         if not measured.is_faint:
             return True
         return (measured.error or 0) <= self.rtol and len(np.unique(expected)) >= min(_VARIED, expected.size)
 
-    def agrees_in_evidence(self, expected: Array, actual: Array | None) -> bool:
-        """Whether an inner tensor can stand in for an output."""
+    def follows_input(self, measured: Measurement, expected: Array, other: Array) -> bool:
+        """Whether the tensor clearly differs from `other`, its value on another input, and is not mostly blank."""
+        if expected.ndim != other.ndim:
+            return True
+        corner: Any = (*map(slice, map(min, expected.shape, other.shape)), ...)
+        if expected.dtype.kind != "f":
+            return bool((expected[corner] != other[corner]).any())
+        if not measured.is_faint and is_mostly_blank(expected, _ATOL_STEPS * min(self.precision.eps, FLOAT32.eps)):
+            return False
+        return self._are_apart(measured, expected, expected[corner], other[corner])
+
+    def _are_apart(self, measured: Measurement, whole: Array, first: Array, second: Array) -> bool:
+        """Whether some values differ by several tolerances, or by far more than the two models do."""
+        unit = _largest(whole[np.isfinite(whole)])
+        last_bits = _ATOL_STEPS * self.precision.eps
+        noise = unit * min(measured.tolerance, _CLEARLY * max((measured.error or 0) - last_bits, 0))
+        with np.errstate(all="ignore"):
+            distance = np.abs(np.subtract(first, second, dtype=np.result_type(first, np.float32)))
+            return bool(((distance > _CLEARLY * noise) & (distance > last_bits * abs(first))).any())
+
+    def agrees_in_evidence(self, expected: Array, actual: Array | None, other: Array | None = None) -> bool:
+        """Whether an inner tensor can stand in for an output. It must differ from `other`, if that is given."""
         strict = replace(self, is_linear=False)
         if actual is None:
             return False
-        return strict.is_evidence(strict.parts(strict.whole(expected, actual), expected, actual), expected)
+        measured = strict.parts(strict.whole(expected, actual), expected, actual)
+        is_evidence = strict.is_evidence(measured, expected)
+        return is_evidence and (other is None or strict.follows_input(measured, expected, other))
 
 
 def severity(error: float | None, tolerance: float) -> float:

@@ -15,6 +15,8 @@ from bnfold.core.arrays import Array
 
 _HEADROOM = 4  # a part's largest value understates the sums that it was rounded in
 _OWN_ERRORS = 16  # a small part gives few draws of the original's rounding error
+_MOST_OWN = 0.25  # the share of a part's largest value that this error can excuse
+_MOSTLY = 0.75
 _GAP = 8
 _LOG_CHANCE = math.log(1e-6)
 
@@ -48,7 +50,9 @@ def missed_part(expected: Array, actual: Array, rtol: float, atol: float, exact:
             break
         for axis in _axes(sizes, with_whole=is_under_gap):
             scale, gap = _slice_maxima(sizes, axis), _slice_maxima(gaps, axis)
-            allowed = atol + _HEADROOM * rtol * scale + (0 if own is None else _OWN_ERRORS * _slice_maxima(own, axis))
+            allowed = atol + _HEADROOM * rtol * scale
+            if own is not None:
+                allowed += np.minimum(_OWN_ERRORS * _slice_maxima(own, axis), _MOST_OWN * scale)
             # A slice that lies wholly under the next gap is judged there, beside values of its own kind.
             for index in np.flatnonzero((gap > allowed) & (scale > lower)):
                 where = [f"among its values up to {ceiling:.1e}"] if is_under_gap else []
@@ -60,6 +64,12 @@ def missed_part(expected: Array, actual: Array, rtol: float, atol: float, exact:
                     where.append(f"at index {index} of axis {axis}")
                 return Miss(" ".join(where), float(gap[index]) / unit, float(allowed[index]) / unit)
     return None
+
+
+def is_mostly_blank(array: Array, atol: float) -> bool:
+    """Whether over three in four slices along some axis lie under `atol`, as saturated scores do beside boxes."""
+    sizes = np.abs(array)
+    return any(np.mean(_slice_maxima(sizes, axis) <= atol) > _MOSTLY for axis in _axes(sizes, with_whole=False))
 
 
 def _axes(array: Array, with_whole: bool) -> Iterator[int | None]:

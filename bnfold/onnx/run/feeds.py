@@ -15,7 +15,7 @@ from bnfold.onnx.model.constants import Constants
 from bnfold.onnx.model.scope import LAYERS, Scope
 from bnfold.onnx.model.shapes import input_symbol, tensor_type
 from bnfold.onnx.model.tensors import numpy_type
-from bnfold.onnx.run.ranges import KEEP_VALUES, is_image, normalisation_of
+from bnfold.onnx.run.ranges import KEEP_VALUES, is_image, is_mask, normalisation_of
 from bnfold.onnx.run.runtime import CannotRun, Feed
 from bnfold.options import RunOptions
 from bnfold.verification.data import read_arrays
@@ -47,6 +47,7 @@ class _Input:
     """For indices and pixels: how many values they choose from."""
     centre: Array = field(default_factory=lambda: ZERO)
     spread: Array = field(default_factory=lambda: ONE)
+    is_mask: bool = False
 
 
 class Feeds:
@@ -62,6 +63,7 @@ class Feeds:
         for item in self._inputs:
             if constants is not None and item.name not in self._given:
                 item.centre, item.spread = normalisation_of(root, constants, item.name)
+                item.is_mask = item.dtype.kind == "f" and is_mask(root, constants, item.name)
         by_name = {item.name: item for item in self._inputs}
         for name, shape in options.input_shapes.items():
             if name not in by_name and (name or len(names) != 1):
@@ -143,7 +145,7 @@ class Feeds:
 
 
 def _values(item: _Input, shape: tuple[int, ...], trial: Trial, sample: int, rng: np.random.Generator) -> Array:
-    if item.dtype.kind == "b":  # a lone flag alternates, so that both branches of an If run
+    if item.dtype.kind == "b" or item.is_mask:  # a lone flag alternates, so that both branches of an If run
         return np.full(shape, sample % 2 == 0) if math.prod(shape) == 1 else rng.random(shape) < 0.8
     if item.dtype.kind == "O":
         raise CannotRun(f"bnfold cannot make up strings for its input '{item.name}'")

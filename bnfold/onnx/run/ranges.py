@@ -9,6 +9,7 @@ from bnfold.onnx.model.tensors import PRECISIONS
 
 _NEW_LAYOUT = {"Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 KEEP_VALUES = {"Cast", "Identity", *_NEW_LAYOUT}
+_MASKING = 1e4
 
 
 def normalisation_of(root: Scope, constants: Constants, name: str) -> tuple[Array, Array]:
@@ -45,6 +46,26 @@ def _undone(root: Scope, constants: Constants, node: OnnxNode) -> tuple[Array, A
         axis = min(1 - len(root.type_of(node.inputs[0]).shape or ()), -1)
         return along(first, axis), along(np.sqrt(rest[0] + 1e-5), axis)
     return {"Add": (-first, ONE), "Sub": (first, ONE), "Mul": (ZERO, 1 / first), "Div": (ZERO, first)}[node.kind]
+
+
+def is_mask(root: Scope, constants: Constants, name: str) -> bool:
+    """Whether the model computes `(1 - input) * -1e9` or the like. Noise in that input would drown all else."""
+
+    def sizes(node: OnnxNode) -> list[float]:
+        single = (each for each in node.inputs if constants.has(root, each) and root.type_of(each).shape in ((), (1,)))
+        return [abs(float(constants.value(root, each).item())) for each in single]
+
+    pending = [(name, False)]
+    while pending:
+        name, is_inverted = pending.pop()
+        for node in root.readers.get(name, ()):
+            if node.kind == "Mul" and is_inverted and max(sizes(node), default=0) >= _MASKING:
+                return True
+            if node.kind in (*KEEP_VALUES, "Expand") and node.inputs[0] == name:
+                pending += [(output, is_inverted) for output in node.outputs]
+            elif node.kind == "Sub" and sizes(node) == [1]:
+                pending += [(output, True) for output in node.outputs]
+    return False
 
 
 def is_image(root: Scope, name: str) -> bool:

@@ -69,17 +69,21 @@ class _Judge:
     def run(self, probes: Sequence[Probe], cuts: Sequence[str] = (), with_wider: bool = False) -> Comparison:
         """Run the second model, which starts anew from the first's tensors at `cuts`."""
         by_parts = [*(probe.name for probe in probes if probe.is_output), *cuts]
-        comparison = Comparison(probes, self.options.rtol, self.options.atol, by_parts)
+        comparison = Comparison(probes, self.options.rtol, self.options.atol, by_parts, len(self.samples) > 1)
         wider = list(self._tensors(self.first, cuts, widen=True)) if with_wider else [{} for _ in self.samples]
+        previous = self.samples[-1][1]
         for (_, stored), actual, exact in zip(self.samples, self._tensors(self.second, cuts), wider, strict=True):
             expected = dict(stored)
             for name in cuts:
                 for other in filter(None, (actual, exact)):
                     expected[name + _BY_CHANNEL], other[name + _BY_CHANNEL] = evened(expected[name], other[name])
             comparison.add(expected, actual, exact)
+            agrees = partial(comparison.can_stand_in, expected=expected, actual=actual, other={})
+            follows_input = partial(agrees, other=previous) if comparison.needs_change else agrees
             for name in comparison.unproven():
-                if self.tails.are_same(name, partial(comparison.can_stand_in, expected=expected, actual=actual)):
+                if self.tails.are_same(name, follows_input, agrees, expected, actual):
                     comparison.vouch(name)
+            previous = stored
         return comparison
 
     def _tensors(self, model: Model, cuts: Sequence[str], widen: bool = False) -> Iterator[dict[str, Array]]:

@@ -19,10 +19,13 @@ _NARROW = PRECISIONS.keys() - {TensorProto.DOUBLE}
 
 
 def nudged(feed: Feed) -> Feed:
-    """Change the last bit of each float32 input, so that convolutions, which cannot be widened, round differently."""
+    """Change the last bit of each float32 input, so that convolutions, which cannot be widened, round differently.
+
+    Whole numbers stay: they may be a mask, which the model multiplies by -1e9.
+    """
     return {
-        name: np.asarray(np.nextafter(array, np.float32(0))) if array.dtype == np.float32 else array
-        for name, array in feed.items()
+        name: np.where(x == np.round(x), x, np.nextafter(x, np.float32(0))) if x.dtype == np.float32 else x
+        for name, x in feed.items()
     }
 
 

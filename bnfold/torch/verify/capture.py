@@ -142,11 +142,14 @@ def capture(
         for name, tensor in named_tensors(result, stem):
             found.keep(name, to_numpy(tensor), is_output=True)
             found.types[name] = tensor.dtype
-        numbers = [leaf for leaf in tree_leaves(result) if isinstance(leaf, int | float | np.ndarray)]
-        for position, leaf in enumerate(numbers):
-            array = np.asarray(leaf)
-            found.keep(f"{stem} (plain value {position})", array, is_output=True, is_fixed=array is not leaf)
+        for name, array in plain_outputs(result, stem).items():
+            found.keep(name, array, is_output=True)
     return found
+
+
+def plain_outputs(result: Any, stem: str) -> dict[str, Array]:
+    numbers = [leaf for leaf in tree_leaves(result) if isinstance(leaf, int | float | np.ndarray)]
+    return {f"{stem} (plain value {position})": np.asarray(leaf) for position, leaf in enumerate(numbers)}
 
 
 def output_stem(example: Example) -> str:

@@ -92,7 +92,7 @@ def compare(
         return failed
     judge.add_references(exact_pair)
     if exact:
-        own = _errors(_probes(own_type, 0), ((sample.expected.arrays, sample.exact) for sample in own_type))
+        own = _errors(probes, ((sample.expected.arrays, sample.exact) for sample in own_type))
         allowing = [_allowing(probe, own.get(probe.name, 0)) for probe in probes]
         note = (
             f"The models agree in float64. In their own type {result.message}, as the original's own rounding explains."
@@ -122,17 +122,20 @@ class _Judge:
 
     def verdict(self, probes: Sequence[Probe], notes: Sequence[str]) -> Verification:
         outputs = [probe.name for probe in probes if probe.is_output]
-        comparison = Comparison(probes, self.running.rtol, self.running.atol, by_parts=outputs)
+        has_floats = any(x.is_floating_point() and x.numel() > 1 for x in self.own_type[0].example.tensors)
+        inputs_vary = has_floats and len(self.own_type) > 1
+        comparison = Comparison(probes, self.running.rtol, self.running.atol, outputs, inputs_vary)
         for sample in (*self.in_float64, *self.own_type):
             comparison.add(sample.expected.arrays, sample.actual.arrays, sample.exact)
         for sample in self.own_type if comparison.result().verdict != "failed" else ():
             if unproven := comparison.unproven():
-                for name in self._with_same_tails(sample).intersection(unproven):
+                for name in self._with_same_tails(sample, comparison.needs_change).intersection(unproven):
                     comparison.vouch(name)
         return comparison.result(notes)
 
-    def _with_same_tails(self, sample: _Sample) -> set[str]:
-        found = set(outputs_with_same_tails(self.pair.before, self.pair.after, sample.example, self.running))
+    def _with_same_tails(self, sample: _Sample, needs_change: bool) -> set[str]:
+        models, is_fold = (self.pair.before, self.pair.after), bool(self.pair.inner)
+        found = set(outputs_with_same_tails(*models, sample.example, self.running, is_fold, needs_change))
         if self.pair.inner:  # trust plain outputs: their steps cannot be watched, and a fold leaves that code alone
             found |= sample.expected.arrays.keys() - sample.expected.types.keys()
         return found
@@ -141,9 +144,10 @@ class _Judge:
         with suppress(Exception):  # nobody promised that the original runs in float64
             self.wide = exact_pair().before if exact_pair else copy_model(self.pair.before).double()
             for sample in self.own_type:
-                sample.exact = capture(
-                    self.wide, _doubled(sample.example), self.pair.inner, "", self.running.seed
-                ).arrays
+                found = capture(self.wide, _doubled(sample.example), self.pair.inner, "", self.running.seed)
+                inputs = {f"the input of {decision.name}": decision.inputs for decision in found.decisions}
+                names = {name: name.rpartition(" on input ")[0] for name in sample.expected.arrays}
+                sample.exact = found.arrays | {name: inputs[stem] for name, stem in names.items() if stem in inputs}
 
     def restart_each_fold(self) -> bool:
         """Compute the inner tensors again, each fold starting from the original's, so that no rounding adds up."""

@@ -321,3 +321,55 @@ def test_rounding_that_is_the_originals_own_fails_no_fold(layer, monkeypatch):
     monkeypatch.setattr(affines, "batch_norm", lambda gamma, *rest: right(gamma * 1.0003, *rest))
     with pytest.raises(bnfold.VerificationError):
         bnfold.fold(model)
+
+
+def masked(b, x):
+    return b.Add(x, b.Mul(b.Sub(b.floats(1), b.input("mask", (2, 4, 6, 6))), b.floats(-1e9)))
+
+
+@pytest.mark.parametrize("inputs", [None, {"mask": np.triu(np.ones((2, 4, 6, 6)))}])
+def test_a_float_mask_hides_no_fault(inputs):
+    first, right, wrong = (scaled_then(masked, factor, serial=100 * i) for i, factor in enumerate((1, 1 + 1e-6, -1)))
+    assert bnfold.verify(first, right, inputs=inputs)
+    assert bnfold.verify(first, wrong, inputs=inputs).verdict == "failed"
+
+
+def test_the_originals_own_error_excuses_only_so_much():
+    logits = np.random.default_rng(0).standard_normal(100)
+    logits[:10] = -1e9
+    assert missed_part(logits, logits + 0.1, 1e-4, 1e-7, exact=logits - 0.01) is None
+    assert missed_part(logits, logits + 1, 1e-4, 1e-7, exact=logits - 60)
+
+
+SHOWS_LITTLE = {
+    "bias behind a dead layer": lambda b, x: b.Add(b.Relu(b.Sub(x, b.floats(100))), b.floats(np.arange(6))),
+    "offset": lambda b, x: b.Add(x, b.floats(1e7)),
+    "near one": lambda b, x: b.Sigmoid(b.Add(b.Tanh(x), b.floats(12))),
+    "saturated scores": lambda b, x: b.Concat(b.x, *[saturated(b, x)] * 4, axis=1),
+}
+
+
+@pytest.mark.parametrize("tail", SHOWS_LITTLE.values(), ids=SHOWS_LITTLE)
+def test_an_output_that_varies_without_showing_the_input_is_no_evidence(tail):
+    assert verdict_on(tail, -1).verdict == "could-not-check"
+    b = Builder()
+    model = b.model(tail(b, b.bn(b.conv(b.x))))
+    assert bnfold.verify(model, bnfold.fold(model, bench=False).model)
+
+
+def test_a_wrong_table_behind_a_tipped_tie_does_not_pass():
+    def model(factor, table):
+        b = Builder((2, 4, 64, 64), dtype=np.float16)
+        scores = b.Mul(b.x, b.floats([factor, 1, 1, 0.01]).reshape(4, 1, 1))
+        return b.model(b.info(b.Gather(np.array(table), b.ArgMax(scores, axis=1)), dtype=np.int64))
+
+    right = bnfold.verify(model(1, [0, 1, 2, 3]), model(1.01, [0, 1, 2, 3]))
+    assert right and "tipped" in right.notes[0]
+    assert "near tie" in bnfold.verify(model(1, [0, 1, 2, 3]), model(1.01, [0, 1, 2, 9])).message
+
+
+def test_a_fold_into_a_head_of_zeros_passes():
+    b = Builder()
+    model = b.model(b.Conv(b.bn(b.Relu(b.x)), b.floats(np.zeros((4, 4, 1, 1)))))
+    report = bnfold.fold(model, bench=False).report
+    assert report.verification and report.batch_norms.after == 0

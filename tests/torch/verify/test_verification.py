@@ -125,8 +125,10 @@ def test_a_blind_output_needs_the_same_tail_from_a_tensor_that_agrees(given, tai
         lambda y: y[y > 200],
         lambda y: (y, 0.0, torch.zeros(()), torch.ones_like(y)),
         lambda y: (y > 200).numpy(),
+        lambda y: y > y.mean().item() + 200,
+        lambda y: y.new_tensor([y.mean().item()]) > 200,
     ],
-    ids=["nothing found", "constants", "numpy"],
+    ids=["nothing found", "constants", "numpy", "item", "item to tensor"],
 )
 def test_a_fold_passes_with_outputs_that_show_nothing(tail):
     model = with_tail(tail, randomised(Sequential(conv(), bn())))
@@ -175,3 +177,49 @@ def test_rounding_that_adds_up_inside_is_judged_fold_by_fold(given, monkeypatch)
     monkeypatch.setattr("bnfold.torch.verify.checks._OWN_ERRORS_ALLOWED", 0)
     model = given(magnifying(), x)
     assert "rounding adds up" in bnfold.fold(model, (x,), bench=False).report.verification.notes[-1]
+
+
+SHOWS_LITTLE = {
+    "bias behind a dead layer": lambda y: (y - 200).relu() + torch.arange(8),
+    "near one": lambda y: (y.tanh() + 12).sigmoid(),
+    "int": lambda y: int((y > 200).sum()),
+    "float": lambda y: (y.mean() - 60).sigmoid().item(),
+    "bool": lambda y: bool(y.max() > 200),
+    "list": lambda y: (y - 200).relu().mean((2, 3)).tolist(),
+}
+
+
+@pytest.mark.parametrize("tail", SHOWS_LITTLE.values(), ids=SHOWS_LITTLE)
+def test_an_output_that_does_not_show_the_input_is_no_evidence(tail):
+    torch.manual_seed(0)
+    model, x = with_tail(tail, randomised(Sequential(conv(), bn()))), torch.randn(IMAGE)
+    folded = bnfold.fold(model, (x,), bench=False).model
+    assert bnfold.verify(model, folded, (x,))
+    assert bnfold.verify(model, with_tail(tail, conv()), (x,)).verdict == "could-not-check"
+
+
+def test_a_wrong_table_behind_a_tipped_tie_does_not_pass():
+    def model(factor, last):
+        factors, table = torch.tensor([factor, 1, 1, 0.3]).half().view(4, 1, 1), torch.tensor([0, 1, 2, last])
+        return with_tail(lambda y: table[(y * factors).argmax(1)], nn.Identity())
+
+    torch.manual_seed(0)
+    x = torch.rand(2, 4, 64, 64).half()
+    assert bnfold.verify(model(1, 3), model(1.01, 3), (x,))
+    assert "near tie" in bnfold.verify(model(1, 3), model(1.01, 9), (x,)).message
+
+
+@pytest.mark.parametrize("tail", [torch.round, torch.Tensor.long, lambda y: y > 50], ids=["round", "long", "greater"])
+def test_a_decisions_input_has_the_float64_reference_too(tail):
+    torch.manual_seed(0)
+    layers, x = Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)), torch.randn(2, 3, 32, 32).bfloat16()
+    layers[1].running_mean.normal_()
+    assert bnfold.fold(with_tail(lambda y: tail(100 * y), layers).bfloat16(), (x,), bench=False).report.verification
+
+
+def test_a_fold_into_a_head_of_zeros_passes(given):
+    model, x = randomised(Sequential(nn.ReLU(), bn(), nn.Conv2d(4, 4, 1))), torch.randn(IMAGE)
+    for parameter in model[2].parameters():
+        nn.init.zeros_(parameter)
+    report = bnfold.fold(given(model, x), (x,), bench=False).report
+    assert report.verification and report.batch_norms.after == 0
