@@ -11,6 +11,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -108,9 +109,12 @@ def make_variants(source: Path, is_older: bool, folder: Path) -> tuple[dict[str,
         if start not in paths:
             return
         out = folder / f"{COLUMNS.index(variant)}.onnx"
+        kept = source.with_suffix(f".{tool}-{version(tool)}.onnx") if tool in AFTER else out  # only bnfold runs anew
         try:
-            run_tool(tool, paths[start], out, *flags)
-            paths[variant] = out
+            if not kept.exists():
+                run_tool(tool, paths[start], out, *flags)
+                out.replace(kept)
+            paths[variant] = kept
         except subprocess.CalledProcessError as error:
             faults[variant] = error.stderr.strip().rpartition("\n")[2]
 
