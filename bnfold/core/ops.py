@@ -138,6 +138,16 @@ class Reshape:
 
 
 @dataclass(frozen=True, slots=True)
+class Shuffle:
+    """Pixel shuffle or unshuffle: trades `block`² channels (axis -3) for a square of pixels in one channel."""
+
+    block: int
+    to_space: bool
+    adjacent: bool = True
+    """Whether the channels of one square are neighbours. Otherwise they are spread evenly over the axis."""
+
+
+@dataclass(frozen=True, slots=True)
 class Concat:
     axis: int
 
@@ -174,4 +184,4 @@ class Opaque:
     """A BatchNorm that the adapter already knows must stay, for `reason`."""
 
 
-Op = Layer | Affine | Pass | Take | Permute | Reshape | Concat | Split | Sum | Normalize | ShapeOnly | Opaque
+Op = Layer | Affine | Pass | Take | Permute | Reshape | Shuffle | Concat | Split | Sum | Normalize | ShapeOnly | Opaque

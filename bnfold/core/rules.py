@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bnfold.core import ops
-from bnfold.core.arrays import ONE, ZERO, Array, compact, is_vector, move_axes, size_on, varying_axes, with_rank
+from bnfold.core.arrays import ONE, ZERO, Array, compact, is_vector, move_axes, same, size_on, varying_axes, with_rank
 from bnfold.core.graph import Node, Value
 from bnfold.core.layer import BiasSlot, Layer
 from bnfold.core.reasons import Reason
@@ -135,6 +135,27 @@ def _reshape(node: Node, _op: ops.Reshape, changes: Changes) -> list[Option]:
 
     before, after = node.inputs[0], node.outputs[0]
     return _across(node, changes, lambda c: reshaped(c, before, after), lambda c: reshaped(c, after, before))
+
+
+def _shuffle(node: Node, op: ops.Shuffle, changes: Changes) -> list[Option]:
+    count = op.block**2
+
+    def to_depth(change: Array) -> Array:
+        if not {-2, -1}.isdisjoint(varying_axes(change)):
+            raise node.blocked(Reason.OTHER_AXIS)
+        if size_on(change, -3) == 1:
+            return change
+        return change.repeat(count, -3) if op.adjacent else np.concatenate([change] * count, -3)
+
+    def to_space(change: Array) -> Array:
+        size, picked = size_on(change, -3), change
+        if size > 1:
+            picked = compact(change.take(range(0, size, count) if op.adjacent else range(size // count), -3))
+        if not same(to_depth(picked), change):  # the pixels of one square would need different changes
+            raise node.blocked(Reason.OTHER_AXIS)
+        return picked
+
+    return _across(node, changes, *((to_space, to_depth) if op.to_space else (to_depth, to_space)))
 
 
 def _join(node: Node, op: ops.Concat | ops.Split, changes: Changes) -> list[Option]:
@@ -272,6 +293,7 @@ _RULES: dict[type, Callable[[Node, Any, Changes], list[Option]]] = {
     ops.Permute: _permute,
     ops.Reshape: _reshape,
     ops.ShapeOnly: _shape_only,
+    ops.Shuffle: _shuffle,
     ops.Split: _join,
     ops.Sum: _sum,
     ops.Take: _take,

@@ -188,6 +188,12 @@ def _transpose(context: Context, node: OnnxNode) -> Op:
     return ops.Permute(tuple(order))
 
 
+def _shuffle(_context: Context, node: OnnxNode) -> Op:
+    if node.get("blocksize", 0) < 1:
+        raise Malformed("blocksize is not positive")
+    return ops.Shuffle(node.get("blocksize"), node.kind == "DepthToSpace", adjacent=node.get("mode") == "CRD")
+
+
 def _squeeze(context: Context, node: OnnxNode) -> Op:
     axes = context.integers(node, "axes", 1)
     if not axes:
@@ -270,6 +276,7 @@ RULES: dict[str, Rule] = {
     "Transpose": _unary(_transpose),
     **dict.fromkeys(("Reshape", "Flatten"), _unary(ops.Reshape())),
     **dict.fromkeys(("Squeeze", "Unsqueeze"), _unary(_squeeze)),
+    **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), _unary(_shuffle)),
     "Slice": _unary(_slice),
     "Gather": _unary(_gather),
     **dict.fromkeys(("Shape", "Size"), _unary(ops.ShapeOnly())),
