@@ -12,7 +12,7 @@ import numpy as np
 
 from bnfold.core.arrays import ONE, ZERO, varying_axes
 from bnfold.core.graph import Graph, Node, Value
-from bnfold.core.layer import Layer
+from bnfold.core.layer import Form, Layer
 from bnfold.core.ops import IDENTITY, Affine, Holds, Permute, Reshape, Role
 from bnfold.core.steps import Does, Steps
 
@@ -142,5 +142,6 @@ class _Policy:
         # Guess: it is a BatchNorm with precomputed numbers if it follows a layer or ends with a shift. Input scaling
         # and a flow's `(x - m) * s` do neither, and a quantizer rounds the result.
         ends_with_shift = maker is not None and _affine(steps[-1]).shift.any()
-        is_like_one = (isinstance(before, Layer) or ends_with_shift) and not self._does(_user(steps[-1]), Does.ROUND, 1)
+        follows_layer = isinstance(before, Layer) and before.form is not Form.RECURRENT
+        is_like_one = (follows_layer or ends_with_shift) and not self._does(_user(steps[-1]), Does.ROUND, 1)
         return Role.BATCH_NORM if None in from_statistics and _axes(op) and is_like_one else Role.SCALE_AND_SHIFT

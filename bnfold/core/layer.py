@@ -1,4 +1,4 @@
-"""A Conv, ConvTranspose or Linear, and the algebra of folding into it.
+"""A layer with weights, such as a Conv or Linear, and the algebra of folding into it.
 
 With the layer's input written as `old = in_scale * new + in_shift`, and its output to become
 `out_scale * old + out_shift`:
@@ -42,6 +42,15 @@ class BiasSlot(Enum):
     NONE = auto()
 
 
+class Form(Enum):
+    PRODUCT = auto()
+    """A Conv or Linear. Its input and its output can both change."""
+    RECURRENT = auto()
+    """The product that starts an LSTM, GRU or RNN, with its directions stacked. Only its first input can change."""
+    TABLE = auto()
+    """An embedding, stored as (rows, out). Only its output can change, and a shift goes into every row."""
+
+
 class Window(NamedTuple):
     """How a zero-padded convolution slides, per spatial axis."""
 
@@ -70,6 +79,7 @@ class Layer:
     bias_slot: BiasSlot = BiasSlot.FREE
     window: Window | None = None
     """Empty tuples for a Linear. None keeps the layer out of branch merges."""
+    form: Form = Form.PRODUCT
     edit: Edit = Edit()  # noqa: RUF009 (immutable)
 
     @property
@@ -83,11 +93,16 @@ class Layer:
     @property
     def rescaled(self) -> bool:
         """Whether the weight changes, and not only the bias."""
-        return self.edit.in_scale is not ONE or self.edit.out_scale is not ONE
+        return self.edit.in_scale is not ONE or self.edit.out_scale is not ONE or self._shifts_rows
+
+    @property
+    def _shifts_rows(self) -> bool:
+        return self.form is Form.TABLE and self.edit.out_shift is not ZERO
 
     @property
     def has_bias(self) -> bool:
-        return self.bias is not None or self.edit.in_shift is not ZERO or self.edit.out_shift is not ZERO
+        is_shifted = self.edit.in_shift is not ZERO or self.edit.out_shift is not ZERO
+        return self.bias is not None or (is_shifted and not self._shifts_rows)
 
     def new_weight(self, dtype: DTypeLike) -> Array:
         """The edited weight, in the stored layout."""
@@ -104,7 +119,8 @@ class Layer:
             if by_column is not ONE:
                 group_of_row = np.arange(rows)[chunk] // (rows // self.groups)
                 scale = scale * to_vector(by_column, columns * self.groups).reshape(-1, columns, 1)[group_of_row]
-            result[chunk] = weight[chunk] * scale
+            scaled = weight[chunk] * scale
+            result[chunk] = scaled + edit.out_shift.reshape(-1, 1) if self._shifts_rows else scaled
             _flush_subnormals(result[chunk])
         return result.reshape(self.weight_shape)
 

@@ -12,7 +12,7 @@ import numpy as np
 from bnfold.core import ops
 from bnfold.core.arrays import ONE, ZERO, Array, compact, is_vector, move_axes, same, size_on, varying_axes, with_rank
 from bnfold.core.graph import Node, Value
-from bnfold.core.layer import BiasSlot, Layer
+from bnfold.core.layer import BiasSlot, Form, Layer
 from bnfold.core.reasons import Reason
 from bnfold.core.reshape import reshape_change
 
@@ -45,6 +45,9 @@ def absorbs(node: Node, changes: Changes) -> bool:
 def check_absorber(node: Node, value: Value, changes: Changes) -> None:
     op, change, is_input = node.op, changes.of[value], value.producer is not node
     if isinstance(op, Layer):
+        is_state = not is_input or value in node.inputs[1:]
+        if (op.form is Form.RECURRENT and is_state) or (op.form is Form.TABLE and is_input):
+            raise node.blocked(Reason.NONLINEAR)
         channels = (op.in_axis, op.in_channels) if is_input else (op.out_axis, op.out_channels)
         if not is_vector(change, *channels):
             raise node.blocked(Reason.OTHER_AXIS)

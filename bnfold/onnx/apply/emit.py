@@ -10,7 +10,7 @@ from onnx import NodeProto, helper
 
 from bnfold.core.arrays import Array, to_vector
 from bnfold.core.graph import Node
-from bnfold.core.layer import Layer, rounded
+from bnfold.core.layer import Form, Layer, rounded
 from bnfold.core.ops import Affine, Holds, Sum, batch_norm_parameters
 from bnfold.core.plan import Merge
 from bnfold.onnx.apply.editor import GraphEditor
@@ -35,6 +35,9 @@ def _bias(editor: GraphEditor, name: str, layer: Layer, flat: bool) -> str:
 
 def edit_layer(editor: GraphEditor, node: Node, layer: Layer) -> None:
     main: OnnxNode = node.source[0]
+    if layer.form is Form.RECURRENT:
+        _edit_recurrent(editor, main, layer)
+        return
     side = 1 if main.inputs[0] == node.inputs[0].name else 0
     weight = main.inputs[side]
     # ONNX Runtime's quantizer fails on a Conv with a bias unless its weight is an initializer.
@@ -42,6 +45,8 @@ def edit_layer(editor: GraphEditor, node: Node, layer: Layer) -> None:
     if layer.rescaled or (gains_bias and weight in editor.scope.producers):
         new = editor.constant(f"{weight}_folded", onnx_type(layer.precision), layer.weight_shape, layer.new_weight)
         editor.set_input(main, side, new)
+    if layer.form is Form.TABLE:
+        return
     if main.kind != "MatMul":
         name = f"{main.inputs[2]}_folded" if main.input(2) else f"{weight}_bias"
         editor.set_input(main, 2, _bias(editor, name, layer, flat=main.kind != "Gemm"))
@@ -55,6 +60,19 @@ def edit_layer(editor: GraphEditor, node: Node, layer: Layer) -> None:
         main.proto.output[0] = editor.fresh(f"{main.outputs[0]}_product")
         operands = [main.proto.output[0], _bias(editor, f"{weight}_bias", layer, flat=False)]
         editor.insert_after(main, editor.new_node("Add", operands, main.outputs[0], editor.fresh(f"{node.name}_bias")))
+
+
+def _edit_recurrent(editor: GraphEditor, node: OnnxNode, layer: Layer) -> None:
+    dtype, directions = onnx_type(layer.precision), 2 if node.get("direction") == "bidirectional" else 1
+    rows = layer.out_channels // directions
+    if layer.rescaled:
+        shape = directions, rows, layer.in_channels
+        editor.set_input(node, 1, editor.constant(f"{node.inputs[1]}_folded", dtype, shape, layer.new_weight))
+    if (new := layer.new_bias(np.float64)) is not None:
+        old = editor.owner.constants.optional(editor.scope, node.input(3))
+        of_state = np.zeros((directions, rows)) if old is None else old[:, rows:].astype(np.float64)
+        bias = np.concatenate([new.reshape(directions, rows), of_state], 1)
+        editor.set_input(node, 3, array_constant(editor, f"{node.inputs[1]}_bias", dtype, bias))
 
 
 def edit_affine(editor: GraphEditor, node: Node, op: Affine) -> None:

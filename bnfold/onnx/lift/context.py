@@ -50,6 +50,30 @@ class Context:
     def is_constant(self, name: str) -> bool:
         return self.constants.has(self.scope, name)
 
+    def is_tied(self, name: str) -> bool:
+        """Whether a constant comes from an embedding table that something else needs too."""
+        if not self._tables:
+            return False
+        path = self._path(name)
+        return path[-1] in self._tables and any(len(s.readers[step]) + (step in s.outputs) > 1 for s, step in path)
+
+    @cached_property
+    def _tables(self) -> set[tuple[Scope, str]]:
+        lookups = (node for node in self.scope.nodes if node.kind == "Gather" and not self.is_constant(node.input(1)))
+        return {self._path(node.input(0))[-1] for node in lookups if self.is_constant(node.input(0))}
+
+    def _path(self, name: str) -> list[tuple[Scope, str]]:
+        """The way from a constant back to where it is stored, through enclosing graphs and first inputs."""
+        scope, path = self.scope, []
+        while True:
+            path.append((scope, name))
+            if scope.parent and name in scope.free:
+                scope = scope.parent
+            elif name in scope.producers and scope.producers[name].input(0):
+                name = scope.producers[name].inputs[0]
+            else:
+                return path
+
     def optional(self, name: str) -> Array | None:
         return self.constants.optional(self.scope, name)
 

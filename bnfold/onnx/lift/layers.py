@@ -1,4 +1,4 @@
-"""Lift Conv, ConvTranspose, Gemm and MatMul."""
+"""Lift the layers with weights: convolutions, matrix products, recurrent layers and embedding tables."""
 
 from functools import partial
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bnfold.core.arrays import Array, along, is_vector, size_on
-from bnfold.core.layer import BiasSlot, Layer, Window
+from bnfold.core.layer import BiasSlot, Form, Layer, Window
 from bnfold.core.reasons import Reason
 from bnfold.onnx.lift.context import Context, Lifted, Unliftable
 from bnfold.onnx.model.blame import Malformed
@@ -22,6 +22,8 @@ def _weight(context: Context, name: str) -> dict[str, Any]:
         shape = context.constant(name).shape
     if dtype not in PRECISIONS or 0 in shape:
         raise Unliftable(Reason.NO_RULE if dtype else Reason.UNKNOWN_SHAPE)
+    if context.is_tied(name):  # a fold would need its own copy of what is often the model's largest tensor
+        raise Unliftable(Reason.SHARED)
     return {"read_weight": partial(context.constant, name), "weight_shape": shape, "precision": PRECISIONS[dtype]}
 
 
@@ -131,3 +133,25 @@ def lift_matmul(context: Context, node: OnnxNode) -> Lifted:
             layer.bias = along(bias.astype(np.float64), axis)
             return Lifted(layer, [source], add.outputs, nodes)
     return Lifted(layer, [source], node.outputs, [node])
+
+
+def lift_recurrent(context: Context, node: OnnxNode) -> Lifted:
+    """Every gate starts from `X @ W.T + Wb`, whatever the attributes say. B holds Wb, and then the state's bias."""
+    weight, bias = _weight(context, node.inputs[1]), _bias(context, node.input(3))
+    shape = weight["weight_shape"]
+    if len(shape) != 3 or shape[0] != 1 + (node.get("direction") == "bidirectional"):
+        raise Malformed(f"a weight of shape {list(shape)} does not suit its direction")
+    if bias is not None and bias.shape != (shape[0], 2 * shape[1]):
+        raise Malformed(f"its bias has shape {list(bias.shape)}, not {[shape[0], 2 * shape[1]]}")
+    weight["weight_shape"] = shape[0] * shape[1], shape[2]
+    weight["read_weight"] = lambda: context.constant(node.inputs[1]).reshape(-1, shape[2])
+    layer = Layer(**weight, bias=None if bias is None else bias[:, : shape[1]].ravel(), form=Form.RECURRENT)
+    return Lifted(layer, node.inputs[:1], list(filter(None, node.outputs)), [node])
+
+
+def lift_table(context: Context, node: OnnxNode) -> Lifted:
+    """Lift a Gather from a constant."""
+    weight = _weight(context, node.inputs[0])
+    if len(weight["weight_shape"]) != 2 or node.get("axis", 0) not in (0, -2):
+        raise Unliftable
+    return Lifted(Layer(**weight, bias=None, inputs_first=True, form=Form.TABLE), node.inputs[1:], node.outputs, [node])

@@ -14,7 +14,7 @@ from bnfold.onnx.lift.context import Context, Lifted, Unliftable
 from bnfold.onnx.lift.modes import is_inactive_dropout
 from bnfold.onnx.model.blame import Malformed
 from bnfold.onnx.model.constants import python_slice
-from bnfold.onnx.model.scope import OnnxNode
+from bnfold.onnx.model.scope import RECURRENT, OnnxNode
 from bnfold.onnx.model.tensors import PRECISIONS
 
 Rule = Callable[[Context, OnnxNode], Lifted]
@@ -224,7 +224,11 @@ def _slice(context: Context, node: OnnxNode) -> Op:
     return Pass(tuple(cuts))
 
 
-def _gather(context: Context, node: OnnxNode) -> Op:
+def _gather(context: Context, node: OnnxNode) -> Lifted:
+    return (layers.lift_table if context.is_constant(node.inputs[0]) else _unary(_pick))(context, node)
+
+
+def _pick(context: Context, node: OnnxNode) -> Op:
     source = node.inputs[0]
     axis, rank = context.from_end(node.get("axis", 0), source), context.rank(node.inputs[1])
     size = (context.shape(source) or (None,) * -axis)[axis]
@@ -243,10 +247,10 @@ def _nonlinear(_context: Context, _node: OnnxNode) -> Lifted:
 
 # Operators known to be nonlinear. They block a fold as unknown ones do, but are reported as `nonlinear`.
 _NONLINEAR = """
-    Acos Acosh ArgMax ArgMin Asin Asinh Atan Atanh Attention Ceil Celu Cos Cosh Elu Equal Erf Exp Expm1 Floor GRU Gelu
-    GlobalLpPool Greater GreaterOrEqual GroupNormalization HardSigmoid HardSwish Hardmax InstanceNormalization LRN LSTM
+    Acos Acosh ArgMax ArgMin Asin Asinh Atan Atanh Attention Ceil Celu Cos Cosh Elu Equal Erf Exp Expm1 Floor Gelu
+    GlobalLpPool Greater GreaterOrEqual GroupNormalization HardSigmoid HardSwish Hardmax InstanceNormalization LRN
     LayerNormalization Less LessOrEqual Log Log1p LogSoftmax LpNormalization LpPool Max MeanVarianceNormalization Min
-    Mish Mod NonMaxSuppression NonZero Pow RMSNormalization RNN Reciprocal ReduceL1 ReduceL2 ReduceLogSum
+    Mish Mod NonMaxSuppression NonZero Pow RMSNormalization Reciprocal ReduceL1 ReduceL2 ReduceLogSum
     ReduceLogSumExp ReduceProd ReduceSumSquare Round Selu Shrink Sigmoid Sign Sin Sinh Softmax Softplus Softsign Sqrt
     Swish Tan Tanh ThresholdedRelu TopK
 """.split()  # noqa: SIM905
@@ -257,6 +261,7 @@ RULES: dict[str, Rule] = {
     "ConvTranspose": layers.lift_conv,
     "Gemm": layers.lift_gemm,
     "MatMul": layers.lift_matmul,
+    **dict.fromkeys(RECURRENT, layers.lift_recurrent),
     **dict.fromkeys(affines.ARITHMETIC, _arithmetic),
     **dict.fromkeys(("Sum", "Mean"), _sum),
     **dict.fromkeys(_NONLINEAR, _nonlinear),
@@ -278,7 +283,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("Squeeze", "Unsqueeze"), _unary(_squeeze)),
     **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), _unary(_shuffle)),
     "Slice": _unary(_slice),
-    "Gather": _unary(_gather),
+    "Gather": _gather,
     **dict.fromkeys(("Shape", "Size"), _unary(ops.ShapeOnly())),
     **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"), _unary(Opaque(Reason.QUANTIZED))),
 }

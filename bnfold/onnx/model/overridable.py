@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 from onnx import TensorProto
 
-from bnfold.onnx.model.scope import LAYERS, OnnxNode, Scope, added_after
+from bnfold.onnx.model.scope import LAYERS, RECURRENT, OnnxNode, Scope, added_after
 
-_WEIGHTED = (*LAYERS, "GRU", "LSTM", "PRelu", "RNN", "ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul")
+_WEIGHTED = (*LAYERS, *RECURRENT, "PRelu", "ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul")
 _RESIZERS = ("Resize", "Upsample")
 _INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64)
 
@@ -28,7 +28,7 @@ def weights_of(scope: Scope) -> Iterable[str]:
     """The names that layers read as their weights, with the bias after a MatMul and an embedding's table."""
     for node in scope.nodes:
         if node.kind in _WEIGHTED or node.kind.endswith("Normalization"):
-            yield from node.inputs[:4] if node.kind in ("GRU", "LSTM", "RNN") else node.inputs  # not the first state
+            yield from node.inputs[:4] if node.kind in RECURRENT else node.inputs  # not the first state
         elif node.kind in ("Gather", "DequantizeLinear") and node.input(0) not in scope.producers:
             yield from node.inputs[:1] if node.kind == "Gather" else node.inputs
         if node.kind == "MatMul" and (add := added_after(scope, node)):

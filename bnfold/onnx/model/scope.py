@@ -13,6 +13,7 @@ from bnfold.core.graph import Shape
 from bnfold.errors import InputError
 
 LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+RECURRENT = ("GRU", "LSTM", "RNN")
 _GRAPH_TYPES = (AttributeProto.GRAPH, AttributeProto.GRAPHS)
 
 

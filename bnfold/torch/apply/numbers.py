@@ -9,7 +9,7 @@ from torch import Tensor
 from bnfold.core.arrays import Array, to_vector
 from bnfold.core.layer import Layer, rounded
 from bnfold.core.ops import Affine, Role
-from bnfold.torch.lift import weighted
+from bnfold.torch.lift import one_sided, weighted
 from bnfold.torch.model.tensors import channels_last, is_channels_last, to_numpy
 from bnfold.torch.trace.calls import Call, Constant, Slot
 
@@ -40,6 +40,16 @@ def layer_weight(layer: Layer, dtype: torch.dtype, template: Tensor) -> Tensor:
 def layer_bias(layer: Layer, dtype: torch.dtype, template: Tensor) -> Tensor | None:
     bias = layer.new_bias(np.float64)
     return None if bias is None else as_tensor(bias.ravel(), dtype, template)
+
+
+def one_sided_slots(layer: Layer, call: Call, exact: bool) -> dict[str, Tensor]:
+    """The new tensors of an embedding or a recurrent layer, by slot name."""
+    weights, biases = one_sided.slots(call)
+    where = torch.float64 if exact else weights[0].tensor.dtype, weights[0].tensor
+    arrays = [*np.split(layer.new_weight(_working_type(where[0])), len(weights))]
+    if (bias := layer.new_bias(np.float64)) is not None:
+        arrays += np.split(bias, len(biases))
+    return {slot.name: as_tensor(array, *where) for slot, array in zip(weights + biases, arrays, strict=True)}
 
 
 def norm_parts(op: Affine, call: Call, exact: bool) -> dict[str, Tensor]:

@@ -13,7 +13,7 @@ from bnfold.core.ops import Affine, Holds, Opaque, Role
 from bnfold.core.reasons import Reason
 from bnfold.options import FoldOptions
 from bnfold.torch.apply.programs import Action, Writer, program_for, skip
-from bnfold.torch.lift import weighted
+from bnfold.torch.lift import one_sided, weighted
 from bnfold.torch.lift.graph import Identity
 from bnfold.torch.lift.weighted import Operands
 from bnfold.torch.model.private import BatchNorm
@@ -77,7 +77,7 @@ class ModuleLimits:
             name = weight.name.removesuffix(".weight")
             return Identity(name, kind if name == path else call.name, weight)
         count = self._counts[call.frame][call.name]
-        is_main = (is_norm or operands is not None) and (count == 1 or len(calls) > 1)
+        is_main = (is_norm or operands is not None or call.name in one_sided.LAYERS) and (count == 1 or len(calls) > 1)
         if path and (is_main or len(call.frame.items) == 1):
             return Identity(path, kind, place)
         number = f"_{self._positions[call]}" if count > 1 else ""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from bnfold.core.arrays import to_vector
 from bnfold.core.graph import Node, Value
-from bnfold.core.layer import Layer
+from bnfold.core.layer import Form, Layer
 from bnfold.core.ops import Affine, Holds
 from bnfold.core.plan import Kept, Merge, Plan
 from bnfold.options import Leftover
@@ -75,7 +75,9 @@ class ModuleRewrite:
     def _edit(self, node: Node) -> None:
         op, call = node.op, node.source[0]
         self.recipe.baked += [slot.name.rpartition(".")[0] for slot in slots_of([call])]
-        if isinstance(op, Layer):
+        if isinstance(op, Layer) and op.form is not Form.PRODUCT:
+            self._makers.append(partial(numbers.one_sided_slots, op, call))
+        elif isinstance(op, Layer):
             self._edit_layer(node, op, call)
         elif isinstance(op, Affine):
             slot = added_slot(call) if op.holds is Holds.SHIFT else None

@@ -15,7 +15,7 @@ from bnfold.errors import InputError
 from bnfold.options import FoldOptions
 from bnfold.torch.apply.merging import calls_of, check_writable
 from bnfold.torch.exported.nodes import arguments, is_kept, module_of, name_of, nodes_read, operators
-from bnfold.torch.lift import weighted
+from bnfold.torch.lift import one_sided, weighted
 from bnfold.torch.lift.graph import Identity
 from bnfold.torch.lift.norm_affine import Fills, split_norms
 from bnfold.torch.lift.weighted import Operands
@@ -40,7 +40,8 @@ class ExportedLimits:
         if call.source is None:  # a write through a view
             return Identity(call.name, call.name, None)
         path, kind = module_of(call.source)
-        if path and (is_norm or call.frame.items == calls or weighted.layer_operands(call)):
+        is_layer = weighted.layer_operands(call) or call.name in one_sided.LAYERS
+        if path and (is_norm or call.frame.items == calls or is_layer):
             return Identity(path, kind, None)
         return Identity(call.source.name, call.name, None)
 
@@ -50,6 +51,8 @@ class ExportedLimits:
         return is_kept(call.source, self.options, *map(holder, call.constants))
 
     def layer_access(self, call: Call, operands: Operands) -> BiasSlot | Reason:
+        if any(other.name == "embedding" for slot in operands.weight.slots for other in slot.reaches):
+            return Reason.SHARED  # a copy would double the table
         return Reason.QUANTIZED if _is_quantized(operands.weight) else BiasSlot.FREE
 
     def folds_arithmetic(self, calls: list[Call]) -> bool:

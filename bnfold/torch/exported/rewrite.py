@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, fx
 
 from bnfold.core.arrays import Array, along, to_vector
 from bnfold.core.graph import Node, Value
-from bnfold.core.layer import Layer
+from bnfold.core.layer import Form, Layer
 from bnfold.core.ops import Affine, Holds, Role, Sum
 from bnfold.core.plan import Kept, Merge, Plan
 from bnfold.options import Leftover
@@ -19,7 +20,7 @@ from bnfold.torch.apply.merging import calls_of, layer_spec
 from bnfold.torch.exported.draft import Draft, Maker
 from bnfold.torch.exported.limits import holder
 from bnfold.torch.exported.nodes import arguments, nodes_read
-from bnfold.torch.lift import weighted
+from bnfold.torch.lift import one_sided, weighted
 from bnfold.torch.lift.norm_affine import Fills
 from bnfold.torch.model.tensors import join
 from bnfold.torch.modules import FORMATS
@@ -60,6 +61,11 @@ class DraftRewrite:
     def _edit_layer(self, node: Node) -> None:
         op, call = node.op, node.source[0]
         assert isinstance(op, Layer)
+        if op.form is not Form.PRODUCT:
+            tensors = partial(numbers.one_sided_slots, op, call)
+            for slot in chain(*one_sided.slots(call)):
+                self.draft.overwrite(slot.name, partial(_one_of, tensors, slot.name))
+            return
         source_key, weight_key, bias_key = weighted.operand_names(call)
         target, owner = self._node(call), holder(call.named[weight_key])
         old = arguments(call.source)

@@ -20,7 +20,7 @@ from bnfold.torch.model.examples import Example
 from bnfold.torch.model.failures import failing_as
 from bnfold.torch.model.operators import schema_of
 from bnfold.torch.model.private import HigherOrderOperator, OperatorBase, checked_flattener, tree_leaves
-from bnfold.torch.model.tensors import is_plain, tensors_in
+from bnfold.torch.model.tensors import is_plain, tensors_in, tied_names
 from bnfold.torch.trace.calls import Call, Constant, Frame, Slot, Trace
 from bnfold.torch.trace.tracker import Tracker
 
@@ -51,6 +51,7 @@ class _Tracer(fx.Interpreter):
                 item = self._stored[spec.target] = item.detach().clone() if isinstance(item, Tensor) else item
                 if isinstance(item, Tensor) and is_plain(item):
                     self.trace.slots[spec.target] = Slot(spec.target, item, is_volatile=spec.target in written)
+        self.trace.tied = tied_names(exported.state_dict)
         signatures = [entry.signature for entry in exported.module_call_graph if entry.signature]
         self._preserved = {arg.name for signature in signatures for arg in (*signature.inputs, *signature.outputs)}
         self._frames: dict[object, Frame] = {}

@@ -15,7 +15,7 @@ from bnfold.torch.lift import table, weighted
 from bnfold.torch.trace.calls import Call, Trace, rank
 
 _REDUCTIONS = ("mean", "sum", "amax", "amin", "max", "min", "std", "var", "norm", "linalg_vector_norm", "logsumexp")
-_LENGTHS = ("size", "repeats", "dims", "k", "indices", "sections")
+_LENGTHS = ("size", "repeats", "dims", "k", "indices", "sections", "upscale_factor", "downscale_factor")
 
 
 class ChanceSizes:

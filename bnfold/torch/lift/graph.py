@@ -9,11 +9,11 @@ from bnfold.core import ops
 from bnfold.core.arithmetic import find_runs
 from bnfold.core.arrays import varying_axes
 from bnfold.core.graph import Graph, Node, Value
-from bnfold.core.layer import BiasSlot
+from bnfold.core.layer import BiasSlot, Layer
 from bnfold.core.ops import Affine, Holds, Op, Opaque, Role
 from bnfold.core.reasons import Reason
 from bnfold.errors import InputError
-from bnfold.torch.lift import table, weighted
+from bnfold.torch.lift import one_sided, table, weighted
 from bnfold.torch.lift.chance_sizes import ChanceSizes
 from bnfold.torch.lift.nonlinear import is_nonlinear
 from bnfold.torch.lift.steps import read_steps
@@ -69,7 +69,7 @@ class _Lifter:
                     part.pinned = Reason.UNKNOWN_SHAPE  # another number may pick this part
         for call in self.trace.calls:
             op, inputs = self._read(call)
-            outputs = call.outputs if isinstance(op, ops.Split | Opaque | ops.ShapeOnly) else call.outputs[:1]
+            outputs = call.outputs if isinstance(op, Layer | ops.Split | Opaque | ops.ShapeOnly) else call.outputs[:1]
             self.graph.add(self._named(Node("", "", op, list(inputs), outputs, [call])))
         self._join_arithmetic()
         return self.graph
@@ -78,6 +78,8 @@ class _Lifter:
         op = node.op
         is_norm = op.is_batch_norm if isinstance(op, Opaque) else isinstance(op, Affine) and op.role is not Role.PASSIVE
         node.name, node.kind, node.owner = self.limits.identify(node.source, is_norm)
+        if node.source[0].name in one_sided.LAYERS:  # all calls that read one weight get the same edit
+            node.owner = next(iter(one_sided.slots(node.source[0])[0]), None)
         for value in node.outputs:
             value.name = node.name
         return node
@@ -126,6 +128,8 @@ class _Lifter:
             return self._norm(call), call.inputs
         if call.name in table.SHAPE_ONLY and not call.is_hidden:
             return ops.ShapeOnly(), call.inputs
+        if call.name in one_sided.LAYERS and call.inputs and not call.is_hidden:
+            return Opaque(Reason.KEPT) if self.limits.is_kept(call) else one_sided.read(call, self.trace), call.inputs
         if not self._is_ordinary(call):
             return self._unknown(call), call.inputs
         if call in self.arithmetic:

@@ -15,7 +15,7 @@ _STATISTICS = """
     max min amax amin argmax argmin median sort argsort topk cummax cummin prod cumprod std var std_mean var_mean
     logsumexp cdist cosine_similarity
 """
-_NONLINEAR = frozenset(f"{_ACTIVATIONS} {_FUNCTIONS} {_STATISTICS} lstm gru rnn_tanh rnn_relu".split())
+_NONLINEAR = frozenset(f"{_ACTIVATIONS} {_FUNCTIONS} {_STATISTICS}".split())
 _FAMILIES = ("softmax", "attention", "_norm", "max_pool")
 _PRODUCTS = frozenset({"mul", "addcmul", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "dot", "outer"})
 _DIVISIONS = frozenset({"div", "true_divide", "floor_divide"})

@@ -146,6 +146,12 @@ def _channel_shuffle(call: Call) -> Op:
     return ops.Take(axis, np.arange(size).reshape(call.named["groups"], -1).T.ravel())
 
 
+@_rule("pixel_shuffle", "pixel_unshuffle")
+def _pixel_shuffle(call: Call) -> Op:
+    factor = "upscale_factor" if call.name == "pixel_shuffle" else "downscale_factor"
+    return ops.Shuffle(call.named[factor], call.name == "pixel_shuffle") if call.is_fixed(factor) else UNKNOWN_ORDER
+
+
 @_rule("flip", "roll")
 def _reorder(call: Call) -> Op:
     return Pass(mixes=axes_of(call, call.named["dims"]))

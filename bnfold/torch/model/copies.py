@@ -117,6 +117,8 @@ def put(module: nn.Module, name: str, tensor: Tensor) -> None:
     peers = [parameters_of(module).get(name), *parameters_of(module).values()]
     trains = next((peer.requires_grad for peer in peers if peer is not None), True)
     parameters_of(module)[name] = nn.Parameter(tensor, trains and (tensor.is_floating_point() or tensor.is_complex()))
+    if isinstance(module, nn.RNNBase):  # it keeps a second list of its weights, which only an assignment updates
+        setattr(module, name, parameters_of(module)[name])
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """Find tensors in nested arguments, and move numbers between torch and numpy."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from types import ModuleType
@@ -68,6 +69,11 @@ def is_plain(tensor: Tensor) -> bool:
 
 def memory_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if is_plain(tensor) else id(tensor)
+
+
+def tied_names(tensors: Mapping[str, Tensor]) -> set[str]:
+    holders = Counter(map(memory_of, tensors.values()))
+    return {name for name, tensor in tensors.items() if holders[memory_of(tensor)] > 1}
 
 
 def precision_of(dtype: torch.dtype) -> Precision | None:

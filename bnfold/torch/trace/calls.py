@@ -217,6 +217,8 @@ class Trace:
     """Modules in which a value computed from the input reached Python."""
     size_decisions: dict[str, None] = field(default_factory=dict)
     """Modules that branched on an activation's size."""
+    tied: set[str] = field(default_factory=set)
+    """The slots whose memory the model also holds under another name."""
     states_sizes: bool = False
     """True for an exported program, where each size that can change is a symbol."""
 

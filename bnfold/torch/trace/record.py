@@ -23,7 +23,7 @@ from bnfold.torch.model.copies import isolated
 from bnfold.torch.model.examples import Example
 from bnfold.torch.model.failures import failing_as
 from bnfold.torch.model.private import DisableTorchFunction, OperatorMode, buffers_of, has_hooks, parameters_of
-from bnfold.torch.model.tensors import is_plain, memory_of, stored_tensors, tensors_in
+from bnfold.torch.model.tensors import is_plain, memory_of, stored_tensors, tensors_in, tied_names
 from bnfold.torch.trace import scratch
 from bnfold.torch.trace.call_sites import Site, current_site
 from bnfold.torch.trace.calls import Call, Constant, Frame, Trace
@@ -46,6 +46,7 @@ class Recorder(TorchFunctionMode):
         self.hooked = {path for path, module in self.modules.items() if has_hooks(module)}
         self.patched = scratch.with_fixed_forward(self.modules)
         """Modules that must keep their class and their forward."""
+        self.trace.tied = tied_names(stored_tensors(source))
         self.tied = scratch.tied_to_embeddings(source)
         before = {path: set(parameters_of(module)) for path, module in scratch.python_modules(source).items()}
         self.baked = {path for path, module in self.modules.items() if set(parameters_of(module)) != before[path]}

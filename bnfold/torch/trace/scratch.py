@@ -29,6 +29,8 @@ def baked_copy(model: nn.Module) -> nn.Module:
     for module in list(result.modules()):
         if _is_bakeable(module):
             bake(module)
+        elif isinstance(module, nn.RNNBase):
+            module.to()  # lists its new weights now, or the first call would do so while it is recorded
     return result
 
 
