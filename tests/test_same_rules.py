@@ -19,6 +19,8 @@ class Model(nn.Module):
         super().__init__()
         self.body = body
         self.first, self.second, self.padded = nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 3, padding=1)
+        self.wide, self.narrow = nn.Conv2d(4, 16, 1), nn.Conv2d(16, 4, 1)
+        self.lstm, self.table = nn.LSTM(4, 3, bidirectional=True), nn.Embedding(4, 4)
         self.norm, self.frozen, self.pair = nn.BatchNorm2d(4), Frozen(), Pair()
         self.norm.running_mean.normal_(), self.norm.running_var.uniform_(0.5, 2)
         self.register_buffer("d", torch.rand(4, 1, 1) + 0.5)
@@ -71,6 +73,11 @@ MODELS = {
     "before padding": (lambda m, x: m.padded(m.norm(x.tanh())), ([], ["zero-padding"])),
     "between activations": (lambda m, x: m.norm(x.tanh()).sigmoid(), ([], ["nonlinear"])),
     "after a linear operator with no rule": (lambda m, x: m.norm(m.first(x).cumsum(2)).tanh(), ([], ["no-rule"])),
+    "pixel shuffle": (lambda m, x: m.norm(F.pixel_shuffle(m.wide(x), 2)), BATCH_NORM),
+    "pixel unshuffle": (lambda m, x: m.narrow(F.pixel_unshuffle(m.norm(x), 2)), BATCH_NORM),
+    "channels that become pixels": (lambda m, x: F.pixel_shuffle(m.norm(x), 2).tanh(), ([], ["other-axis"])),
+    "lstm": (lambda m, x: m.lstm(m.norm(x).mean(3).permute(2, 0, 1))[0], BATCH_NORM),
+    "embedding": (lambda m, x: m.norm(m.table(x.argmax(1)).permute(0, 3, 1, 2)), BATCH_NORM),
     "frozen": (lambda m, x: m.frozen(m.first(x)).tanh(), BATCH_NORM),
     "frozen between activations": (lambda m, x: m.frozen(x.tanh()).tanh(), ([], ["nonlinear"])),
     "learnt scalars": (lambda m, x: m.pair(m.first(x)).tanh(), ARITHMETIC),

@@ -9,6 +9,8 @@ from onnx import helper, numpy_helper
 
 import bnfold
 
+GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+
 
 class Builder:
     """`b.Relu(x)` adds a node and returns its output. A numpy argument becomes an initializer."""

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
-from tests.onnx.builder import Builder, ints
+from tests.onnx.builder import GATES, Builder, ints
 
 STEPS = []
 
@@ -322,3 +322,41 @@ def enlarge(g, x, shape):
     larger = resized(shape, axis, 2 * shape[axis])
     target = [np.float32(resized([1] * len(shape), axis, 2))] if g.chance(0.5) else ["", ints(*larger)]
     return g.made(g.b.Resize(x, "", *target, mode=mode), larger)
+
+
+@step(3)
+def shuffle(g, x, shape):
+    if len(shape) != 4:
+        return None
+    batch, channels, height, width = shape
+    if height % 2 == width % 2 == 0 and (channels % 4 or g.chance(0.5)):
+        return g.made(g.b.SpaceToDepth(x, blocksize=2), (batch, 4 * channels, height // 2, width // 2))
+    if channels % 4 or g.chance(0.5):
+        x, channels = g.made(g.b.Conv(x, g.weight(8, channels, 1, 1)), (batch, 8, height, width)), 8
+    y = g.b.DepthToSpace(x, blocksize=2, mode=g.pick("DCR", "CRD"))
+    return g.made(y, (batch, channels // 4, 2 * height, 2 * width))
+
+
+@step(2)
+def recurrent(g, x, shape):
+    if len(shape) != 3:
+        return None
+    if g.chance(0.7):
+        shape = shape[2], shape[0], shape[1]
+        x = g.made(g.b.Transpose(x, perm=[2, 0, 1]), shape)
+    kind, direction = g.pick(*GATES), g.pick("forward", "reverse", "bidirectional")
+    directions, rows = 1 + (direction == "bidirectional"), 4 * GATES[kind]
+    operands = [g.b.normal(directions, rows, size, scale=0.2) for size in (shape[2], 4)]
+    operands += [g.b.normal(directions, 2 * rows)] * g.pick(0, 1)
+    options = {"linear_before_reset": g.pick(0, 1)} if kind == "GRU" else g.pick({}, {"clip": 0.8})
+    y, last = getattr(g.b, kind)(x, *operands, hidden_size=4, direction=direction, outputs=2, **options)
+    g.made(last, (directions, shape[1], 4))
+    return g.made(y, (shape[0], directions, shape[1], 4))
+
+
+@step()
+def embedding(g, _x, _shape):
+    """The indices come from the input, where no rounding can move them. The table may be a layer's weight too."""
+    *shape, rows = g.shapes["x"]
+    y = g.b.Gather(g.weight(max(rows, 8) if g.chance(0.7) else rows, 4), g.b.ArgMax("x", axis=-1, keepdims=0))
+    return g.made(y, (*shape, 4))

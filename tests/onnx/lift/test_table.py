@@ -6,7 +6,7 @@ import pytest
 
 import bnfold
 from bnfold.onnx.lift.table import RULES
-from tests.onnx.builder import Builder, fold, ints, kinds
+from tests.onnx.builder import GATES, Builder, fold, ints, kinds
 
 # A BatchNorm after the operator is tried with each: the signs of its γ, and whether it shifts.
 NORMS = {"positive scale": (1, False), "signed scale": (-1, False), "scale and shift": (1, True)}
@@ -49,6 +49,17 @@ def split(b, x):
     return b.Concat(second, first, axis=1)
 
 
+def feeding(kind):
+    """A recurrent layer is a second reader of the value that the fold changes, and undoes the change."""
+
+    def build(b, x):
+        steps, weights = b.Transpose(b.ReduceMean(x, ints(3), keepdims=0), perm=[2, 0, 1]), (1, 4 * GATES[kind], 4)
+        b.more_outputs = [getattr(b, kind)(steps, b.normal(*weights), b.normal(*weights), hidden_size=4)]
+        return x
+
+    return build
+
+
 # Each gets a Conv's output, and gives a tensor with four channels.
 ROWS = {
     "BatchNormalization": (LINEAR, lambda b, x: b.bn(b.Tanh(x), name="earlier")),
@@ -83,6 +94,16 @@ ROWS = {
     "Unsqueeze": (LINEAR, unary("Unsqueeze", ints(2))),
     "Slice": (LINEAR, unary("Slice", ints(3), ints(-9), ints(1), ints(-1))),
     "Gather": (LINEAR, unary("Gather", ints(2, 0, 3, 1), axis=1)),
+    "Gather from a table": (
+        LINEAR,
+        lambda b, x: b.Gather(b.normal(144, 4), b.ArgMax(b.Flatten(x), axis=1, keepdims=0)),
+    ),
+    **{kind: (LINEAR, feeding(kind)) for kind in GATES},
+    **{
+        f"DepthToSpace {mode}": (LINEAR, lambda b, x, m=mode: b.DepthToSpace(b.conv(x, gives=16), blocksize=2, mode=m))
+        for mode in ("DCR", "CRD")
+    },
+    "SpaceToDepth": (LINEAR, lambda b, x: b.DepthToSpace(b.SpaceToDepth(x, blocksize=3), blocksize=3)),
     **{kind: (LINEAR, also_read_by(kind)) for kind in ("Shape", "Size")},
     "QuantizeLinear": (QUANTIZED, also_read_by("QuantizeLinear", np.float32(0.1))),
     "DynamicQuantizeLinear": (QUANTIZED, also_read_by("DynamicQuantizeLinear", outputs=3)),
@@ -90,10 +111,10 @@ ROWS = {
 }
 
 NONLINEAR = """
-    Acos Acosh ArgMax ArgMin Asin Asinh Atan Atanh Attention Ceil Celu Cos Cosh Elu Equal Erf Exp Expm1 Floor GRU Gelu
-    GlobalLpPool Greater GreaterOrEqual GroupNormalization HardSigmoid HardSwish Hardmax InstanceNormalization LRN LSTM
+    Acos Acosh ArgMax ArgMin Asin Asinh Atan Atanh Attention Ceil Celu Cos Cosh Elu Equal Erf Exp Expm1 Floor Gelu
+    GlobalLpPool Greater GreaterOrEqual GroupNormalization HardSigmoid HardSwish Hardmax InstanceNormalization LRN
     LayerNormalization Less LessOrEqual Log Log1p LogSoftmax LpNormalization LpPool Max MeanVarianceNormalization Min
-    Mish Mod NonMaxSuppression NonZero Pow RMSNormalization RNN Reciprocal ReduceL1 ReduceL2 ReduceLogSum
+    Mish Mod NonMaxSuppression NonZero Pow RMSNormalization Reciprocal ReduceL1 ReduceL2 ReduceLogSum
     ReduceLogSumExp ReduceProd ReduceSumSquare Round Selu Shrink Sigmoid Sign Sin Sinh Softmax Softplus Softsign Sqrt
     Swish Tan Tanh ThresholdedRelu TopK
 """.split()  # noqa: SIM905

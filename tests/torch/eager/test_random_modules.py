@@ -46,6 +46,8 @@ FUNCTIONS = [
     lambda a, _: a.clone(),
     lambda a, _: a.detach(),
     lambda a, _: a.roll(1, 1),
+    lambda a, b: F.avg_pool2d(F.pixel_shuffle(torch.cat([a, b, b, a], 1), 2), 2),
+    lambda a, _: F.pixel_unshuffle(F.interpolate(a, scale_factor=2), 2)[:, 1::4],
     lambda a, _: a.unflatten(1, (2, 2)).transpose(1, 2).flatten(1, 2),
     lambda a, _: F.pad(a, (1, 0, 1, 0))[..., :-1, :-1],
     lambda a, _: F.max_pool2d(a, 3, 1, 1),
@@ -71,6 +73,7 @@ NUMBERED = [
     lambda a, n: a.roll(1, 3 - n),
     lambda a, n: a + a.mean(n + 1, keepdim=True),
     lambda a, n: F.channel_shuffle(a, 2**n),
+    lambda a, n: F.pixel_shuffle(torch.cat([a] * 16, 1), 2**n)[:, :4, :: 2**n, :: 2**n],
     lambda a, n: a * (n + 1),
     lambda a, n: torch.add(a, a.tanh(), alpha=n),
     lambda a, n: a.clamp(min=n),
@@ -91,6 +94,11 @@ class Numbered(nn.Module):
         return self.after(self.function(x, n))
 
 
+def along_rows(m, x):
+    pixels = x.movedim(1, -1)
+    return m.r(pixels.flatten(0, 1))[0].reshape_as(pixels).movedim(-1, 1)
+
+
 LAYERS = [
     conv,
     partial(conv, 1),
@@ -102,6 +110,11 @@ LAYERS = [
     lambda: Net(lambda m, x: m.f(x.reshape(-1, 4)).reshape_as(x), f=nn.Linear(4, 4)),
     lambda: Net(lambda m, x: m.f(x.flatten(2).mT).mT.reshape(x.shape), f=nn.Linear(4, 4)),
     lambda: Net(lambda m, x: F.conv2d(x, m.w), w=parameter(4, 4, 1, 1)),
+    lambda: nn.Sequential(nn.Conv2d(4, 16, 1), nn.PixelShuffle(2), nn.AvgPool2d(2)),
+    lambda: nn.Sequential(nn.Upsample(scale_factor=2), nn.PixelUnshuffle(2), nn.Conv2d(16, 4, 1)),
+    lambda: Net(along_rows, r=nn.LSTM(4, 2, bidirectional=True, batch_first=True)),
+    lambda: Net(along_rows, r=nn.GRU(4, 4, bias=False, batch_first=True)),
+    lambda: Net(lambda m, x: m.e(torch.ones_like(x[:, 0]).cumsum(1).long() % 3).movedim(-1, 1), e=nn.Embedding(3, 4)),
     lambda: Net(lambda m, x: x + m.v, v=parameter(4, 1, 1)),
     lambda: Net(lambda m, x: x * m.v, v=parameter(4, 1, 1)),
 ]

@@ -68,6 +68,8 @@ BETWEEN = {
     "narrow": lambda x: x.narrow(1, 1, 2),
     "select": lambda x: x.select(3, 1),
     "channel_shuffle": lambda x: F.channel_shuffle(x, 2),
+    "pixel_shuffle": lambda x: F.pixel_shuffle(x, 2),
+    "pixel_unshuffle": lambda x: F.pixel_shuffle(F.pixel_unshuffle(x, 3), 3),
     "flip": lambda x: x.flip(3),
     "roll": lambda x: x.roll(1, 2),
     "split": rejoined(lambda x: x.split(2, 1)),
@@ -144,6 +146,7 @@ LOOKS_AT_SHAPE = {
     "new_full": lambda x: x.new_full((2,), 2),
     "_assert_tensor_metadata": lambda x: aten._assert_tensor_metadata(x, dtype=torch.float32) or torch.ones(1),
 }
+CHANNELS_LEFT = {"slice": 2, "narrow": 2, "pixel_shuffle": 1}
 NEEDS_A_GPU = {"cudnn_batch_norm"}
 ONLY_SCALES_PASS = {"relu", "leaky_relu", "prelu", "abs", "clamp", "clamp_min", "clip", "constant_pad_nd", "sum"}
 
@@ -183,7 +186,7 @@ def test_every_row_has_a_case():
 
 @pytest.mark.parametrize("name", sorted(BETWEEN))
 def test_a_fold_crosses(name):
-    assert_folds(name, lambda m, x: m.norm(BETWEEN[name](m.layer(x))), 2 if name in ("slice", "narrow") else 4)
+    assert_folds(name, lambda m, x: m.norm(BETWEEN[name](m.layer(x))), CHANNELS_LEFT.get(name, 4))
 
 
 @pytest.mark.parametrize("name", WEIGHTED)
