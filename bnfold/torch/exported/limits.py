@@ -1,6 +1,7 @@
 """What can be changed in an exported graph, and what its parts are called.
 
 Each node can get tensors of its own, so a shared layer, which blocks a fold in a module, is no obstacle here.
+The exceptions are embedding tables, which are not copied, and recurrent layers.
 """
 
 from torch import fx

@@ -64,8 +64,11 @@ def also_the_state(b):
 
 
 RECURRENT_TRAPS = {
-    "on the output": ("nonlinear", lambda b: b.bn(b.Transpose(recurrent(b, "RNN", b.input("y", (3, 2, 4)))[1]))),
-    "also the state": ("nonlinear", also_the_state),
+    "on the output": (
+        "nonlinear",
+        lambda b: b.bn(b.Transpose(recurrent(b, "RNN", b.Transpose(b.x))[1], perm=[1, 2, 0])),
+    ),
+    "also the state": ("no-rule", also_the_state),
     "along the batch": ("other-axis", lambda b: recurrent(b, "RNN", b.Transpose(b.bn(b.x), perm=[2, 1, 0]))[0]),
     "given bias": (
         "dynamic-weights",

@@ -26,6 +26,7 @@ FUNCTIONS = [
     lambda x, y: torch.cat([x[:, 1:], y[:, :1]], 1),
     lambda x, y: (x[:, :2].mul_(2), x)[1],
     lambda x, y: x[:, :, :],
+    lambda x, y: F.pixel_unshuffle(F.pixel_shuffle(x, 2), 2),
     lambda x, y: x * 0.5 + x.shape[0],
     lambda x, y: F.max_pool2d(x, 3, 1, 1),
     lambda x, y: x + y.mean((2, 3), keepdim=True),

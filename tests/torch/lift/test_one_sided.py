@@ -110,12 +110,21 @@ def test_a_checkpoint_loads_and_runs_at_other_sizes(name, tmp_path):
     assert_same(model, bnfold.load(tmp_path / "m.safetensors", FOLDED[name]()), torch.randn(1, 4, 9))
 
 
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.lstm = nn.BatchNorm1d(4), nn.LSTM(4, 6)
+
+    def forward(self, x):
+        return self.lstm(self.norm(x).transpose(1, 2))[0]
+
+
 @pytest.mark.filterwarnings("ignore:`torch.jit")
 def test_torchscript_sees_the_new_weights():
     """A scripted LSTM reads its list of weights, without the check that an eager call makes first."""
-    model = randomised(FOLDED["lstm"]())
+    model = randomised(Recurrent())
     folded = bnfold.fold(model, (torch.randn(SHAPE),), verify=False).model
-    assert_same(model, lambda x: torch.jit.script(folded.r)(x.mT), torch.randn(SHAPE))
+    assert_same(model, torch.jit.script(folded), torch.randn(SHAPE))
 
 
 def test_a_scale_alone_needs_no_bias():
