@@ -22,7 +22,6 @@ from bnfold.core.arrays import ONE, ZERO, Array, along, to_vector
 from bnfold.core.precision import FLOAT32, Precision
 
 _CHUNK = 1 << 16  # weights handled at once: the float64 products stay in cache
-_FLOAT32_TINY = np.finfo(np.float32).tiny
 
 
 class Edit(NamedTuple):
@@ -121,7 +120,6 @@ class Layer:
                 scale = scale * to_vector(by_column, columns * self.groups).reshape(-1, columns, 1)[group_of_row]
             scaled = weight[chunk] * scale
             result[chunk] = scaled + edit.out_shift.reshape(-1, 1) if self._shifts_rows else scaled
-            _flush_subnormals(result[chunk])
         return result.reshape(self.weight_shape)
 
     def new_bias(self, dtype: DTypeLike) -> Array | None:
@@ -133,7 +131,7 @@ class Layer:
             bias = bias + self.bias
         if self.edit.in_shift is not ZERO:
             bias = bias + self.gain * along(self._response_to(self.edit.in_shift), self.out_axis)
-        return rounded(self.edit.out_scale * bias + self.edit.out_shift, dtype)
+        return np.array(self.edit.out_scale * bias + self.edit.out_shift, dtype)
 
     def _response_to(self, shift: Array) -> Array:
         rows, columns = self.weight_shape[:2]
@@ -141,17 +139,3 @@ class Layer:
         by_group = to_vector(shift, self.in_channels).reshape(self.groups, -1)
         formula = "giok,gi->go" if self.inputs_first else "goik,gi->go"
         return np.asarray(np.einsum(formula, weight, by_group, dtype=np.float64, casting="unsafe")).ravel()
-
-
-def rounded(array: Array, dtype: DTypeLike) -> Array:
-    result = np.array(array, dtype)
-    _flush_subnormals(result)
-    return result
-
-
-def _flush_subnormals(array: Array) -> None:
-    # Set subnormal numbers to zero. Processors handle them slowly, which can slow a model several times over.
-    if array.dtype == np.float32:
-        tiny = np.abs(array) < _FLOAT32_TINY
-        if tiny.any():
-            array[tiny] = 0

@@ -39,6 +39,7 @@ class FoldedOnnx:
     _folded: Model
     _edges: dict[str, str]
     _caveats: list[str]
+    _was_zeroed: bool
 
     @property
     def model(self) -> onnx.ModelProto:
@@ -52,7 +53,7 @@ class FoldedOnnx:
         notes = list(self._caveats)
         if self._was_forced:
             notes.append(forced_eval_note(checks.output_movement(self._source.open(), self._folded, options)))
-        result = checks.compare(self._open_reference(), self._folded, options, self._edges, notes)
+        result = checks.compare(self._open_reference(), self._folded, options, self._edges, notes, self._was_zeroed)
         if result.verdict == "failed":
             return replace(result, message=". ".join([result.message, *self._suspects]))
         return result
@@ -98,7 +99,8 @@ def fold(model: Any, options: FoldOptions, _calls: GivenCalls) -> FoldedOnnx:
     caveats, forced = [caveat] if inner else [], bool(training)
     suspects = ["onnxsim may be the cause: run without --simplify"] if options.simplify else []
     suspects += ["The opset conversion may be the cause: run without --opset"] if outcome.was_converted else []
-    return FoldedOnnx(report, differs, source, open_reference, forced, suspects, folded, outcome.edges, caveats)
+    zeroed = bool(outcome.zeroed.weights)
+    return FoldedOnnx(report, differs, source, open_reference, forced, suspects, folded, outcome.edges, caveats, zeroed)
 
 
 def verify(first: Any, second: Any, options: RunOptions, _calls: GivenCalls) -> Verification:

@@ -148,6 +148,17 @@ def linear(g, x, shape, same_size=False):
     return g.made(g.b.Add(y, g.b.normal(gives)) if g.chance(0.5) else y, (*shape[:-1], gives))
 
 
+@step(2)
+def dead_weights(g, x, shape):
+    """A layer with tiny weights here and there, and one dead channel that a later factor may revive."""
+    size = shape[-1]
+    weight, bias, factor = g.b.normal(size, size), g.b.normal(size), np.ones(size)
+    weight[g.rng.random(weight.shape) < 0.3] *= np.float32(g.pick(1e-22, 1e-30, 1e-40))
+    weight[:, 0], bias[0], factor[0] = g.b.normal(size, scale=1e-25), g.pick(0, 1e-25), g.pick(1, 1e25)
+    y = g.pick(g.b.Relu, g.b.Tanh)(g.b.Add(g.b.MatMul(x, weight), bias))
+    return g.made(g.b.Mul(y, g.b.floats(factor)), shape)
+
+
 @step(3)
 def arithmetic(g, x, shape):
     axis, _ = g.axis(shape)

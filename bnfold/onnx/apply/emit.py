@@ -10,7 +10,7 @@ from onnx import NodeProto, helper
 
 from bnfold.core.arrays import Array, to_vector
 from bnfold.core.graph import Node
-from bnfold.core.layer import Form, Layer, rounded
+from bnfold.core.layer import Form, Layer
 from bnfold.core.ops import Affine, Holds, Sum, batch_norm_parameters
 from bnfold.core.plan import Merge
 from bnfold.onnx.apply.editor import GraphEditor
@@ -21,7 +21,7 @@ from bnfold.onnx.model.tensors import numpy_type, onnx_type
 
 
 def array_constant(editor: GraphEditor, name: str, dtype: int, array: Array) -> str:
-    return editor.constant(name, dtype, array.shape, lambda numpy_dtype: rounded(array, numpy_dtype))
+    return editor.constant(name, dtype, array.shape, lambda numpy_dtype: array.astype(numpy_dtype))
 
 
 def _bias(editor: GraphEditor, name: str, layer: Layer, flat: bool) -> str:
@@ -84,9 +84,7 @@ def edit_affine(editor: GraphEditor, node: Node, op: Affine) -> None:
         editor.replace(node.source, multiply_add(editor, node, op, scaled=op.holds is Holds.BOTH))
         return
     dtypes = [editor.scope.type_of(name).dtype or onnx_type(node.outputs[0].precision) for name in first.inputs[1:]]
-    arrays = batch_norm_parameters(
-        op, first.get("epsilon", DEFAULT_EPSILON), lambda a: rounded(a, numpy_type(dtypes[2]))
-    )
+    arrays = batch_norm_parameters(op, first.get("epsilon", DEFAULT_EPSILON), lambda a: a.astype(numpy_type(dtypes[2])))
     for position, (dtype, array) in enumerate(zip(dtypes, arrays, strict=True), 1):
         editor.set_input(first, position, array_constant(editor, f"{first.inputs[position]}_folded", dtype, array))
 

@@ -8,6 +8,7 @@ from bnfold.core.plan import Kept, Plan
 from bnfold.onnx.apply.leftover import rewrite_leftovers
 from bnfold.onnx.apply.rewrite import apply
 from bnfold.onnx.fold.hard_swish import FIRST_OPSET, HardSwish, find_hard_swishes, hard_swish_notes, write_hard_swish
+from bnfold.onnx.fold.negligible import Zeroed, zero_negligible
 from bnfold.onnx.fold.opset import convert, needs_conversion
 from bnfold.onnx.fold.workspace import Workspace
 from bnfold.onnx.model.scope import Scope
@@ -26,15 +27,17 @@ class Outcome:
     was_converted: bool = False
     respelled: dict[str, str] = field(default_factory=dict)
     """More edges: where a converted node or a hard-swish ends. A fold may remove one, and then has its own."""
+    zeroed: Zeroed = field(default_factory=Zeroed)
     notes: list[str] = field(default_factory=list)
 
     @property
     def changed_anything(self) -> bool:
-        return bool(self.edges or self.inner_folds or self.plan.folds or self.respelled or self.was_converted)
+        folded = self.edges or self.inner_folds or self.plan.folds
+        return bool(folded or self.respelled or self.was_converted or self.zeroed.weights)
 
 
 def fold_all(work: Workspace) -> Outcome:
-    outcome = Outcome()
+    outcome, given = Outcome(), work.root.producers.keys()
     _raise_opset(work, outcome)
     hard_swishes = [each for c in work.contexts if c.opset < FIRST_OPSET for each in find_hard_swishes(c)]
     while True:
@@ -60,9 +63,11 @@ def fold_all(work: Workspace) -> Outcome:
         if is_last:
             break
         work.refresh()
+    outcome.zeroed = zero_negligible(work)
+    outcome.edges = outcome.zeroed.edges(given) | outcome.edges
     alive = {name for node in work.model.proto.graph.node for name in node.output} if outcome.respelled else ()
     outcome.edges = {name: node for name, node in outcome.respelled.items() if name in alive} | outcome.edges
-    outcome.notes += hard_swish_notes(hard_swishes, work.model.opset)
+    outcome.notes += [*hard_swish_notes(hard_swishes, work.model.opset), *outcome.zeroed.notes]
     return outcome
 
 

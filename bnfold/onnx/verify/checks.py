@@ -19,12 +19,21 @@ from bnfold.report.types import Verification
 from bnfold.verification.compare import MAX_DRIFT, Comparison, Probe, could_not_check
 
 _BY_CHANNEL = " (by channel)"
+_DEAD_CHANNEL = 1e-12  # a channel this quiet may have owed its whole value to weights that became zero
 
 
 def compare(
-    first: Model, second: Model, options: RunOptions, edges: Mapping[str, str] | None = None, notes: Sequence[str] = ()
+    first: Model,
+    second: Model,
+    options: RunOptions,
+    edges: Mapping[str, str] | None = None,
+    notes: Sequence[str] = (),
+    zeroed: bool = False,
 ) -> Verification:
-    """Compare two models, loading one at a time. Pass `edges` if `second` is a fold of `first`."""
+    """Compare two models, loading one at a time. Pass `edges` if `second` is a fold of `first`.
+
+    `zeroed` says that it lost negligible weights, so that its dead channels differ.
+    """
     roots = typed_scope(first), typed_scope(second)
     if problem := interface_difference(*roots):
         return Verification(verdict="failed", message=problem)
@@ -36,7 +45,9 @@ def compare(
         return could_not_check(str(error))
     models = seeded(first, roots[0]) or first, seeded(second, roots[1]) or second
     remarks = [*notes, *_unseen_edges(edges or {}, probes), *_narrow_inputs(roots[0], samples, options)]
-    judge = _Judge(*models, probes, samples, options, Tails((first, second), roots), remarks)
+    judge = _Judge(
+        *models, probes, samples, options, Tails((first, second), roots), remarks, _DEAD_CHANNEL if zeroed else 0
+    )
     try:
         whole = judge.run(probes)
     except CannotRun as error:
@@ -65,6 +76,7 @@ class _Judge:
     options: RunOptions
     tails: Tails
     notes: Sequence[str]
+    negligible: float
 
     def run(self, probes: Sequence[Probe], cuts: Sequence[str] = (), with_wider: bool = False) -> Comparison:
         """Run the second model, which starts anew from the first's tensors at `cuts`."""
@@ -76,7 +88,9 @@ class _Judge:
             expected = dict(stored)
             for name in cuts:
                 for other in filter(None, (actual, exact)):
-                    expected[name + _BY_CHANNEL], other[name + _BY_CHANNEL] = evened(expected[name], other[name])
+                    expected[name + _BY_CHANNEL], other[name + _BY_CHANNEL] = evened(
+                        expected[name], other[name], self.negligible
+                    )
             comparison.add(expected, actual, exact)
             agrees = partial(comparison.can_stand_in, expected=expected, actual=actual, other={})
             follows_input = partial(agrees, other=previous) if comparison.needs_change else agrees

@@ -27,11 +27,15 @@ def cut(model: Model, examples: Mapping[str, Array]) -> tuple[Model, dict[str, s
     return Model(proto, model.path, model.data_files), computed
 
 
-def evened(expected: Array, actual: Array) -> tuple[Array, Array]:
-    """Scale each channel of both tensors to one size, so that an error in a quiet channel is not missed."""
+def evened(expected: Array, actual: Array, negligible: float = 0) -> tuple[Array, Array]:
+    """Scale each channel of both tensors to one size, so that an error in a quiet channel is not missed.
+
+    Numbers that are under `negligible` in both count as equal.
+    """
     if expected.dtype.kind != "f" or expected.shape != actual.shape or expected.ndim < 2 or not expected.size:
         return expected, actual
     floor, wide = np.finfo(expected.dtype).smallest_normal, np.result_type(expected, np.float32)
+    actual = np.where(np.maximum(np.abs(expected), np.abs(actual)) < negligible, expected, actual)
     for axis in 1, expected.ndim - 1:  # channels come first or last
         others = tuple(other for other in range(expected.ndim) if other != axis)
         size = np.abs(expected).max(others, keepdims=True, initial=floor, where=np.isfinite(expected)).astype(wide)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from bnfold.core.arrays import Array, to_vector
-from bnfold.core.layer import Layer, rounded
+from bnfold.core.layer import Layer
+from bnfold.core.negligible import has_tiny
 from bnfold.core.ops import Affine, Role
 from bnfold.torch.lift import one_sided, weighted
 from bnfold.torch.model.tensors import channels_last, is_channels_last, to_numpy
@@ -27,7 +28,9 @@ def _working_type(dtype: torch.dtype) -> type[np.floating]:
 
 def as_tensor(array: Array, dtype: torch.dtype, template: Tensor) -> Tensor:
     if array.dtype != np.float32:
-        array = rounded(array, _working_type(dtype))
+        array = np.array(array, _working_type(dtype))
+    if array.dtype == np.float32 and has_tiny(array):  # some processors are slow on subnormal numbers
+        array = np.where(np.abs(array) < np.finfo(np.float32).tiny, np.float32(0), array)
     # Copy into PyTorch's own memory, which is aligned as the fastest kernels want.
     tensor = torch.from_numpy(array).to(template.device, dtype, copy=True, memory_format=torch.contiguous_format)
     return channels_last(tensor) if is_channels_last(template) else tensor

@@ -77,6 +77,7 @@ def test_shared_weights_are_copied_and_the_other_reader_keeps_its_own():
 def test_subnormal_weights_are_flushed():
     b = Builder()
     result = fold(b.model(b.bn(b.conv(b.x), gamma=[1e-39, 1, 1, 1])))
-    weight = np.abs(np.frombuffer(result.model.graph.initializer[0].raw_data, np.float32))
+    (stored,) = (tensor for tensor in result.model.graph.initializer if len(tensor.dims) == 4)
+    weight = np.frombuffer(stored.raw_data, np.float32)
     assert not weight[:4].any()
     assert weight[4:].all()
