@@ -218,12 +218,13 @@ class Comparison:
     def _gap_in_evidence(self) -> str | None:
         if self._not_finite:
             return f"the original model gives NaN in '{self._not_finite}' on the inputs tried"
+        unproven = self.unproven()
         for probe in self._probes.values():
-            if probe.required and (probe.is_output or not probe.is_decision) and probe.name not in self._agreed:
-                return f"'{probe.name}' could not be compared on any of the inputs tried"
-        for name in self.unproven():
-            if name not in self._agreed:
-                return f"'{name}' could not be compared on any of the inputs tried"
+            is_needed = (probe.required and (probe.is_output or not probe.is_decision)) or probe.name in unproven
+            if is_needed and probe.name not in self._agreed:
+                cause = "" if probe.after.isdisjoint(self._tipped) else ", as it follows a near tie that tipped"
+                return f"'{probe.name}' could not be compared on any of the inputs tried{cause}"
+        for name in unproven:
             if not self._probes[name].after.isdisjoint(self._tipped):
                 return f"the output '{name}' follows a near tie that tipped, and the models differ from there on"
             return (

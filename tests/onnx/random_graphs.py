@@ -170,6 +170,13 @@ def arithmetic(g, x, shape):
     return g.made(x, shape)
 
 
+@step()
+def normalised_input(g, x, shape):
+    """A scale and a shift between a curve and a layer. Where that pads with zeros, only the scale can go."""
+    y = g.b.Div(g.b.Sub(g.b.Tanh(x), g.b.floats(0.4)), g.b.floats(g.pick(0.2, -3)))
+    return conv(g, y, shape, same_size=True) or g.made(y, shape)
+
+
 @step(4)
 def pointwise(g, x, shape):
     b = g.b

@@ -190,6 +190,10 @@ def part(rng, made, depth):
         module = Branches(rng)
     elif draw < 0.38:
         module = Numbered(rng)
+    elif draw < 0.42:  # pre-activation
+        module = nn.Sequential(
+            conv(), Net(lambda m, x: x + m.c(m.b(x).relu()), b=bn(), c=conv()), bn(), nn.ReLU(), conv()
+        )
     elif draw < 0.5:
         module = nn.Sequential(rng.choice(LAYERS)(), rng.choice(NORMS)())
     else:
