@@ -71,7 +71,7 @@ PYTORCH_ONLY = ("escapes", "hook", "inline-code", "not-run", "size-branch")
 
 
 def test_every_code_has_a_case():
-    assert sorted([*CASES, *PYTORCH_ONLY]) == sorted(reason.code for reason in Reason)
+    assert sorted([*CASES, *PYTORCH_ONLY]) == sorted({reason.code for reason in Reason})
 
 
 @pytest.mark.parametrize("code", CASES)

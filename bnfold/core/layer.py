@@ -59,6 +59,21 @@ class Window(NamedTuple):
     pads_end: tuple[int, ...]
 
 
+class Grid(NamedTuple):
+    """How a weight is quantized. Such a layer absorbs only at its output, as `quantized.py` describes."""
+
+    steps: Array
+    step_of: Array
+    """For each output channel, the index of its step."""
+    precision: Precision
+    """Of the stored steps."""
+    can_mirror: Callable[[], Array]
+    """For each step, whether its levels stay in range when they change sign."""
+    bias_steps: Array | None
+    """For each output channel, the step of an int32 bias: the stored one, or the one that a runtime will use."""
+    largest_input: float
+
+
 @dataclass(slots=True)
 class Layer:
     read_weight: Callable[[], Array]
@@ -79,6 +94,7 @@ class Layer:
     window: Window | None = None
     """Empty tuples for a Linear. None keeps the layer out of branch merges."""
     form: Form = Form.PRODUCT
+    grid: Grid | None = None
     edit: Edit = Edit()  # noqa: RUF009 (immutable)
 
     @property
@@ -130,10 +146,10 @@ class Layer:
         if self.bias is not None:
             bias = bias + self.bias
         if self.edit.in_shift is not ZERO:
-            bias = bias + self.gain * along(self._response_to(self.edit.in_shift), self.out_axis)
+            bias = bias + self.gain * along(self.response_to(self.edit.in_shift), self.out_axis)
         return np.array(self.edit.out_scale * bias + self.edit.out_shift, dtype)
 
-    def _response_to(self, shift: Array) -> Array:
+    def response_to(self, shift: Array) -> Array:
         rows, columns = self.weight_shape[:2]
         weight = self.read_weight().reshape(self.groups, rows // self.groups, columns, -1)
         by_group = to_vector(shift, self.in_channels).reshape(self.groups, -1)

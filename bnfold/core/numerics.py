@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from bnfold.core import quantized
 from bnfold.core.arrays import Array
 from bnfold.core.graph import Node
 from bnfold.core.layer import Layer
@@ -79,6 +80,8 @@ def check_range(node: Node, new: Layer | Affine, folded: Affine | None = None) -
         deviation = new.statistics.deviation if new.statistics else 1
         _check_fits(node, node.outputs[0].precision, new.scale, new.scale * deviation, new.shift)
         return
+    if new.grid:
+        quantized.check(node, new)
     precision = new.precision
     narrow = precision.largest < 1e30
     if not narrow and max(np.abs(vector).max() for vector in new.edit) <= _SAFE_FACTOR:

@@ -26,10 +26,45 @@ class Reason(Enum):
         "is seen by a hook",
         "Remove the hook, fold, and register it again if it still applies.",
     )
+    UNMIRRORED = (
+        "quantized",
+        "has a quantized level, such as -128, that a negative scale would mirror out of range",
+        "Train with a narrow range, such as -127 to 127, or use --leftover.",
+    )
+    SHARED_STEP = (
+        "quantized",
+        "is quantized per tensor, or along another axis than its outputs, so it takes only one factor for all",
+        "Quantize weights per output channel, or fuse each BatchNorm with its layer before training.",
+    )
+    BLOCKED_STEPS = (
+        "quantized",
+        "has a weight with blocked scales",
+        "Quantize this layer per output channel, or use --leftover.",
+    )
+    BIAS_TOO_LARGE = (
+        "quantized",
+        "would get a bias too large for int32, in a channel whose scale is near zero",
+        "Prune channels whose scale is near zero, or use --leftover.",
+    )
+    QUANTIZED_FORM = (
+        "quantized",
+        "is quantized in a type or form that bnfold does not handle",
+        "Export 8- or 16-bit integer weights behind DequantizeLinear, with a float or int32 bias.",
+    )
     QUANTIZED = (
         "quantized",
         "is quantized",
-        "Fold the float model first, then quantize it.",
+        "Export the model to ONNX with QuantizeLinear and DequantizeLinear, and fold that file.",
+    )
+    QUANTIZER = (
+        "quantized",
+        "is a quantizer, and no fold may cross or change one",
+        "Train with no quantizer between a layer and its BatchNorm, or use --leftover.",
+    )
+    QUANTIZED_INPUT = (
+        "quantized",
+        "has a quantized weight, which absorbs nothing at its input",
+        "Fold the float model before you quantize it, or use --leftover.",
     )
     OVERRIDABLE = (
         "initializer-input",

@@ -49,6 +49,8 @@ def check_absorber(node: Node, value: Value, changes: Changes) -> None:
         if (op.form is Form.RECURRENT and is_state) or (op.form is Form.TABLE and is_input):
             raise node.blocked(Reason.NONLINEAR)
         channels = (op.in_axis, op.in_channels) if is_input else (op.out_axis, op.out_channels)
+        if is_input and op.grid:
+            raise node.blocked(Reason.QUANTIZED_INPUT)
         if not is_vector(change, *channels):
             raise node.blocked(Reason.OTHER_AXIS)
         if not changes.is_scale and is_input and op.sees_zeros:

@@ -60,6 +60,19 @@ class Builder:
         weight = self.normal(gives, takes // group, *kernel)
         return self.Conv(x, weight, *([self.normal(gives)] if bias else []), group=group, **attributes)
 
+    def dequantized(self, *shape, axis=0, low=-127, high=127, zero=0, dtype=np.int8):
+        """A quantized weight in which every step has the level `low`. With `axis=None` it has one step."""
+        levels = self.rng.integers(low, high + 1, shape)
+        np.moveaxis(levels, axis or 0, 0)[(slice(None),) + (0,) * (len(shape) - 1)] = low
+        size = () if axis is None else (shape[axis],)
+        steps = self.floats(self.rng.uniform(0.5, 2, size) / (high - low))
+        zeros = np.broadcast_to(zero, size).astype(dtype)
+        return self.DequantizeLinear(levels.astype(dtype), steps, zeros, axis=axis or 0)
+
+    def rounded(self, x, step=0.03):
+        step, zero = self.constant(self.floats(step)), self.constant(np.uint8(128))
+        return self.DequantizeLinear(self.QuantizeLinear(x, step, zero), step, zero)
+
     def statistics(self, channels=4, gamma=None):
         """Far from the identity, which would hide every fault. Every other γ is negative."""
         if gamma is None:

@@ -25,6 +25,7 @@ class RandomGraph:
         shape = (self.pick(1, 2, side), *[self.pick(side, side, 4) for _ in range(self.pick(1, 2, 2, 3, 3, 3, 4))])
         self.b = Builder(shape, opset=self.pick(13, 17, 18, 21), seed=seed)
         self.shapes, self.weights, self.batch = {"x": shape}, {}, shape[0]
+        self.is_quantized = seed % 5 == 4
         current = "x"
         for _ in range(rng.integers(3, 13)):
             source = current if self.chance(0.8) else self.pick(*self.shapes)
@@ -63,11 +64,25 @@ class RandomGraph:
         return name
 
     def weight(self, *shape):
+        if self.is_quantized and self.chance(0.7):
+            return self._quantized_weight(shape)
         if shape not in self.weights or self.chance(0.7):
             self.weights[shape] = self.b.constant(
                 self.b.normal(*shape, scale=1.5 / math.sqrt(math.prod(shape) / min(shape[:2])))
             )
         return self.b.Identity(self.weights[shape]) if self.chance(0.1) else self.weights[shape]
+
+    def _quantized_weight(self, shape):
+        axis = self.pick(0, 0, 0, 1, 1, None)
+        if self.chance(0.3):
+            steps = self.b.floats(self.rng.uniform(0.005, 0.02, () if axis is None else shape[axis]))
+            grid = self.b.constant(steps), self.b.constant(np.zeros(steps.shape, np.int8))
+            levels = self.b.QuantizeLinear(self.b.normal(*shape), *grid, axis=axis or 0)
+            levels = self.b.Clip(levels, np.int8(-127), np.int8(127)) if self.chance(0.5) else levels
+            return self.b.DequantizeLinear(levels, *grid, axis=axis or 0)
+        zeros = self.rng.integers(100, 150, () if axis is None else shape[axis])
+        unsigned = {"low": 0, "high": 255, "dtype": np.uint8, "zero": zeros}
+        return self.b.dequantized(*shape, axis=axis, **self.pick({}, {}, {"low": -128}, unsigned))
 
     def axis(self, shape, first=0):
         axis = int(self.rng.integers(first, len(shape)))

@@ -26,6 +26,8 @@ class ModelEditor:
         self.graphs = {scope: GraphEditor(self, scope) for scope in root.walk()}
         self.added_operators = 0
         """New nodes less removed ones, leaving out those that compute constants."""
+        self.bias_roundings: dict[str, float] = {}
+        """For each layer with an int32 bias, the most that rounding the new bias moves its output."""
         self._root = root
         self._baked: set[str] = set()
         self._walked: set[OnnxNode] = set()
@@ -74,6 +76,7 @@ class GraphEditor:
         self._replacements: dict[OnnxNode, list[NodeProto]] = {}
         self._leading: list[NodeProto] = []
         self._after: dict[OnnxNode, list[NodeProto]] = defaultdict(list)
+        self._before: dict[OnnxNode, list[NodeProto]] = defaultdict(list)
         self._renames: dict[str, str] = {}
 
     def constant(self, name: str, dtype: int, shape: Sequence[int], compute: Callable[[Any], Array | None]) -> str:
@@ -127,11 +130,17 @@ class GraphEditor:
         for node in nodes:
             self._release(node.proto.input)
             self._replacements[node] = []
-            self.owner.added_operators -= not self.owner.constants.has(self.scope, node.outputs[0])
+            self.owner.added_operators -= not self.owner.constants.is_fixed(self.scope, node.outputs[0])
         self._replacements[nodes[-1]] = list(new)
 
     def insert_after(self, node: OnnxNode, new: NodeProto) -> None:
         self._after[node].append(new)
+
+    def insert_weight_node(self, reader: OnnxNode, kind: str, inputs: Sequence[str], output: str) -> NodeProto:
+        """Add a node that prepares a weight for `reader`. It does not count as an operator."""
+        self._before[reader].append(node := self.new_node(kind, inputs, output, self.fresh(f"{output}_{kind}")))
+        self.owner.added_operators -= 1
+        return node
 
     def set_input(self, node: OnnxNode, position: int, name: str) -> None:
         """Set one input of a node. An empty name removes the last input."""
@@ -177,7 +186,7 @@ class GraphEditor:
         scope = self.scope
         while self._released:
             name = self._released.pop()
-            if self._uses[name] > 0 or not self.owner.constants.has(scope, name):
+            if self._uses[name] > 0 or not self.owner.constants.is_fixed(scope, name):
                 continue
             node = scope.producers.get(name)
             if name in scope.initializers:
@@ -186,7 +195,7 @@ class GraphEditor:
                 self.replace([node])
 
     def commit(self) -> None:
-        if self._replacements or self._after or self._renames or self.dropped or self._leading:
+        if any((self._replacements, self._before, self._after, self._renames, self.dropped, self._leading)):
             self._rearrange()
         for node in self.scope.nodes:
             if node not in self._replacements and node.proto.device_configurations:
@@ -196,6 +205,7 @@ class GraphEditor:
         graph = self.scope.graph
         order = list(self._leading)
         for node in self.scope.nodes:
+            order += self._before.get(node, ())
             order += self._replacements.get(node, (node.proto,))
             order += self._after.get(node, ())
         arrange(graph.node, order)

@@ -13,9 +13,11 @@ from bnfold.core.graph import Node
 from bnfold.core.layer import Form, Layer
 from bnfold.core.ops import Affine, Holds, Sum, batch_norm_parameters
 from bnfold.core.plan import Merge
+from bnfold.onnx.apply import quantized
 from bnfold.onnx.apply.editor import GraphEditor
 from bnfold.onnx.lift import norm_affine
 from bnfold.onnx.lift.affines import DEFAULT_EPSILON
+from bnfold.onnx.model.dequantized import dequantized
 from bnfold.onnx.model.scope import OnnxNode
 from bnfold.onnx.model.tensors import numpy_type, onnx_type
 
@@ -33,6 +35,16 @@ def _bias(editor: GraphEditor, name: str, layer: Layer, flat: bool) -> str:
     return editor.constant(name, onnx_type(layer.precision), shape[:1] if flat else shape, layer.new_bias)
 
 
+def _set_bias(editor: GraphEditor, reader: OnnxNode, position: int, layer: Layer, new_name: str = "") -> None:
+    """`new_name` is for a layer that had no bias."""
+    old = reader.input(position)
+    if layer.has_bias and (stored := dequantized(editor.owner.constants, editor.scope, old)):
+        name, editor.owner.bias_roundings[reader.name] = quantized.new_bias(editor, reader, layer, stored)
+    else:
+        name = _bias(editor, f"{old}_folded" if old else new_name, layer, flat=reader.kind.startswith("Conv"))
+    editor.set_input(reader, position, name)
+
+
 def edit_layer(editor: GraphEditor, node: Node, layer: Layer) -> None:
     main: OnnxNode = node.source[0]
     if layer.form is Form.RECURRENT:
@@ -42,20 +54,20 @@ def edit_layer(editor: GraphEditor, node: Node, layer: Layer) -> None:
     weight = main.inputs[side]
     # ONNX Runtime's quantizer fails on a Conv with a bias unless its weight is an initializer.
     gains_bias = main.kind == "Conv" and layer.has_bias and not main.input(2)
-    if layer.rescaled or (gains_bias and weight in editor.scope.producers):
+    if stored := dequantized(editor.owner.constants, editor.scope, weight):
+        editor.set_input(main, side, quantized.new_weight(editor, main, layer, stored) or weight)
+    elif layer.rescaled or (gains_bias and weight in editor.scope.producers):
         new = editor.constant(f"{weight}_folded", onnx_type(layer.precision), layer.weight_shape, layer.new_weight)
         editor.set_input(main, side, new)
     if layer.form is Form.TABLE:
         return
     if main.kind != "MatMul":
-        name = f"{main.inputs[2]}_folded" if main.input(2) else f"{weight}_bias"
-        editor.set_input(main, 2, _bias(editor, name, layer, flat=main.kind != "Gemm"))
+        _set_bias(editor, main, 2, layer, f"{weight}_bias")
         if main.get("beta", 1.0) != 1.0:
             editor.set_attributes(main, beta=None)
     elif len(node.source) > 1:
         add: OnnxNode = node.source[-1]
-        position = int(add.inputs[0] == node.source[-2].outputs[0])
-        editor.set_input(add, position, _bias(editor, f"{add.inputs[position]}_folded", layer, flat=False))
+        _set_bias(editor, add, int(add.inputs[0] == node.source[-2].outputs[0]), layer)
     elif layer.has_bias:
         main.proto.output[0] = editor.fresh(f"{main.outputs[0]}_product")
         operands = [main.proto.output[0], _bias(editor, f"{weight}_bias", layer, flat=False)]

@@ -74,7 +74,7 @@ class Workspace:
 
     def census(self) -> Counter[str]:
         """Count the operators by kind, leaving out those that only compute constants."""
-        return Counter(node.kind for c, node in self.nodes() if node.outputs and not c.is_constant(node.outputs[0]))
+        return Counter(node.kind for c, node in self.nodes() if node.outputs and not c.is_fixed(node.outputs[0]))
 
     def training_nodes(self) -> list[tuple[Context, OnnxNode]]:
         """The nodes in training mode, except those that a `keep` pattern protects."""

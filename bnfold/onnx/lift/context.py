@@ -50,6 +50,9 @@ class Context:
     def is_constant(self, name: str) -> bool:
         return self.constants.has(self.scope, name)
 
+    def is_fixed(self, name: str) -> bool:
+        return self.constants.is_fixed(self.scope, name)
+
     def is_tied(self, name: str) -> bool:
         """Whether a constant comes from an embedding table that something else needs too."""
         if not self._tables:

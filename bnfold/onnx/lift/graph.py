@@ -73,7 +73,7 @@ def _pins(context: Context) -> dict[str, Reason]:
     return {
         **dict.fromkeys((*scope.captured, *scope.free), Reason.CAPTURED),
         **dict.fromkeys((*scope.inputs, *scope.outputs), border),
-        **dict.fromkeys(scope.annotated, Reason.QUANTIZED),
+        **dict.fromkeys(scope.annotated, Reason.QUANTIZED_FORM),
     }
 
 
@@ -85,7 +85,8 @@ def _lift_node(context: Context, node: OnnxNode) -> list[Lifted]:
         if context.norm_affine and node.kind in NORM_OPERATORS:
             return split_norm(context, node)
         if rule is None:
-            raise Unliftable(Reason.QUANTIZED if "Integer" in node.kind or "QLinear" in node.kind else Reason.NO_RULE)
+            is_quantized = any(word in node.kind for word in ("Integer", "QLinear", "Quant"))
+            raise Unliftable(Reason.QUANTIZED_FORM if is_quantized else Reason.NO_RULE)
         lifted = rule(context, node)
         if not (lifted.inputs and lifted.outputs and all(lifted.inputs) and all(lifted.outputs)):
             raise Unliftable

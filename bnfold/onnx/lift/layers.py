@@ -9,6 +9,7 @@ from bnfold.core.arrays import Array, along, is_vector, size_on
 from bnfold.core.layer import BiasSlot, Form, Layer, Window
 from bnfold.core.reasons import Reason
 from bnfold.onnx.lift.context import Context, Lifted, Unliftable
+from bnfold.onnx.lift.quantized import WEIGHT_TYPES, read_quantized, with_grid
 from bnfold.onnx.model.blame import Malformed
 from bnfold.onnx.model.scope import OnnxNode, added_after
 from bnfold.onnx.model.tensors import PRECISIONS
@@ -16,8 +17,11 @@ from bnfold.onnx.model.tensors import PRECISIONS
 
 def _weight(context: Context, name: str) -> dict[str, Any]:
     """The fields of a `Layer` that describe its weight, which is not read here if its type is known."""
-    context.require_constants(name)
     dtype, shape = context.scope.type_of(name)
+    if (stored := read_quantized(context, name, WEIGHT_TYPES)) and dtype in PRECISIONS:
+        shape = tuple(stored.shape[axis] for axis in stored.order)
+        return {"read_weight": stored.floats, "weight_shape": shape, "precision": PRECISIONS[dtype]}
+    context.require_constants(name)
     if shape is None or not all(isinstance(size, int) for size in shape):
         shape = context.constant(name).shape
     if dtype not in PRECISIONS or 0 in shape:
@@ -28,6 +32,8 @@ def _weight(context: Context, name: str) -> dict[str, Any]:
 
 
 def _bias(context: Context, name: str) -> Array | None:
+    if stored := read_quantized(context, name, ("int32",)):
+        return stored.floats()
     return context.constant(name).astype(np.float64) if name else None
 
 
@@ -52,6 +58,7 @@ def lift_conv(context: Context, node: OnnxNode) -> Lifted:
     )
     if bias is not None and bias.shape != (layer.out_channels,):
         raise Malformed(f"its bias has shape {list(bias.shape)}, not [{layer.out_channels}]")
+    layer = with_grid(context, layer, node.inputs[0], node.inputs[1], node.input(2))
     return Lifted(layer, node.inputs[:1], node.outputs, [node])
 
 
@@ -86,7 +93,7 @@ _POINTWISE = Window((), (), (), ())
 
 def _weight_side(context: Context, node: OnnxNode) -> int:
     """Which of a product's two inputs is the weight."""
-    return 0 if context.is_constant(node.inputs[0]) and not context.is_constant(node.inputs[1]) else 1
+    return 0 if context.is_fixed(node.inputs[0]) and not context.is_fixed(node.inputs[1]) else 1
 
 
 def lift_gemm(context: Context, node: OnnxNode) -> Lifted:
@@ -107,6 +114,7 @@ def lift_gemm(context: Context, node: OnnxNode) -> Lifted:
     )
     if bias is not None and size_on(bias, out_axis) not in (1, layer.out_channels):
         raise Malformed(f"its bias has shape {list(bias.shape)}, for {layer.out_channels} outputs")
+    layer = with_grid(context, layer, node.inputs[1 - side], node.inputs[side], node.input(2))
     return Lifted(layer, [node.inputs[1 - side]], node.outputs, [node])
 
 
@@ -127,12 +135,14 @@ def lift_matmul(context: Context, node: OnnxNode) -> Lifted:
     )
     if (after := added_after(context.scope, node)) and not any(map(context.is_kept, after)):
         *_, product, add = nodes = [node, *after]
-        bias = context.optional(add.inputs[add.inputs[0] == product.outputs[0]])
+        name = add.inputs[add.inputs[0] == product.outputs[0]]
+        is_quantized = not context.is_constant(node.inputs[side])
+        bias = _bias(context, name) if context.is_fixed(name) and is_quantized else context.optional(name)
         rank = len(context.shape(node.outputs[0]) or (None,))
         if bias is not None and bias.ndim <= rank and is_vector(bias, axis, layer.out_channels):
             layer.bias = along(bias.astype(np.float64), axis)
-            return Lifted(layer, [source], add.outputs, nodes)
-    return Lifted(layer, [source], node.outputs, [node])
+            return Lifted(with_grid(context, layer, source, node.inputs[side], name), [source], add.outputs, nodes)
+    return Lifted(with_grid(context, layer, source, node.inputs[side], ""), [source], node.outputs, [node])
 
 
 def lift_recurrent(context: Context, node: OnnxNode) -> Lifted:

@@ -285,7 +285,7 @@ RULES: dict[str, Rule] = {
     "Slice": _unary(_slice),
     "Gather": _gather,
     **dict.fromkeys(("Shape", "Size"), _unary(ops.ShapeOnly())),
-    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"), _unary(Opaque(Reason.QUANTIZED))),
+    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"), _unary(Opaque(Reason.QUANTIZER))),
 }
 
 # Before opset 7, broadcasting and several attributes meant something else.

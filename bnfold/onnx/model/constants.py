@@ -24,8 +24,10 @@ _COMPUTABLE = _GROWING | {"Abs", "Cast", "Clip", "Exp", "Flatten", "Identity", "
 _COMPUTABLE |= {"Slice", "Split", "Sqrt", "Squeeze", "Transpose", "Unsqueeze", "ReduceL2", "ReduceMean", "ReduceSum"}
 _COMPUTABLE |= {"Ceil", "Floor"}
 _LITERALS = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
-_QUANTIZED_TYPES: set[int] = {TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16}
-_QUANTIZED_TYPES |= {dtype for dtype in TensorProto.DataType.values() if dtype > TensorProto.BFLOAT16}
+_LEVEL_TYPES: set[int] = {TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16}
+_QUANTIZED_TYPES = _LEVEL_TYPES | {dtype for dtype in TensorProto.DataType.values() if dtype > TensorProto.BFLOAT16}
+AFTER_DEQUANTIZING = ("Cast", "Identity", "Transpose")
+"""What exporters put between a quantized weight and its layer."""
 _CACHED_ELEMENTS = 1 << 14
 _UNKNOWN_SIZE = -1
 
@@ -40,17 +42,22 @@ class Constants:
         self._cache: dict[_Key, Array] = {}
         self._grown: dict[OnnxNode, int] = {}
         self._growth = 0
+        self._dequantized: set[_Key] = set()
         self._rooted: set[_Key] = set()
         self._knows_sizes = self._opset >= 22 or not any(_may_drop_window(n) for s in root.walk() for n in s.nodes)
         for scope in root.walk():
             self._constant[scope] = scope.initializers.keys() - scope.overridable - scope.annotated
             self._reasons |= {(scope, name): Reason.OVERRIDABLE for name in scope.overridable}
-            self._reasons |= {(scope, name): Reason.QUANTIZED for name in scope.annotated}
+            self._reasons |= {(scope, name): Reason.QUANTIZED_FORM for name in scope.annotated}
             for node in scope.nodes:
                 self._classify(scope, node)
 
     def has(self, scope: Scope, name: str) -> bool:
         return name in self._constant[scope.home_of(name) if scope.parent else scope]
+
+    def is_fixed(self, scope: Scope, name: str) -> bool:
+        """Whether a name is constant or a dequantized constant. The latter must never be written back as floats."""
+        return self.has(scope, name) or (scope.home_of(name), name) in self._dequantized
 
     def has_root(self, scope: Scope, name: str) -> bool:
         """Whether a square root went into a constant, as into a frozen BatchNorm's scale."""
@@ -95,11 +102,11 @@ class Constants:
     def sources(self, scope: Scope, names: Iterable[str]) -> set[str]:
         """The main graph's initializers that the constants among `names` come from."""
         seen: set[_Key] = set()
-        stack = [(scope.home_of(name), name) for name in names if name and self.has(scope, name)]
+        stack = [(scope.home_of(name), name) for name in names if name and self.is_fixed(scope, name)]
         while stack:
             home, name = key = stack.pop()
             if key not in seen and name in home.producers:
-                stack += [(home.home_of(n), n) for n in _operands(home.producers[name]) if self.has(home, n)]
+                stack += [(home.home_of(n), n) for n in _operands(home.producers[name]) if self.is_fixed(home, n)]
             seen.add(key)
         return {name for home, name in seen if home.parent is None and name in home.initializers}
 
@@ -116,8 +123,19 @@ class Constants:
     def _classify(self, scope: Scope, node: OnnxNode) -> None:
         kind, outputs = node.kind, node.outputs
         widens_integers = kind in ("Cast", "CastLike") and scope.type_of(node.input(0)).dtype in _QUANTIZED_TYPES
-        if kind == "DequantizeLinear" or widens_integers or not scope.annotated.isdisjoint(outputs):
-            self._reasons |= {(scope, name): Reason.QUANTIZED for name in outputs}
+        if (widens_integers and node.get("to") not in _LEVEL_TYPES) or not scope.annotated.isdisjoint(outputs):
+            self._reasons |= {(scope, name): Reason.QUANTIZED_FORM for name in outputs}
+        elif kind == "DequantizeLinear" or (
+            kind in AFTER_DEQUANTIZING and (scope.home_of(node.input(0)), node.input(0)) in self._dequantized
+        ):
+            reason = self.obstacle(scope, node.inputs) if kind == "DequantizeLinear" else None
+            is_whole = kind != "DequantizeLinear" or (node.input(0) and node.input(1))
+            if reason is None and is_whole and (kind != "Cast" or node.get("to") in tensors.PRECISIONS):
+                self._dequantized.update((scope, name) for name in outputs)
+            reason = reason if reason in (Reason.OVERRIDABLE, Reason.BLOCKED_STEPS) else Reason.QUANTIZED_FORM
+            self._reasons |= {(scope, name): reason for name in outputs}
+        elif kind == "QuantizeLinear" and node.get("block_size"):
+            self._reasons |= {(scope, name): Reason.BLOCKED_STEPS for name in outputs}
         elif kind == "Constant":
             self._constant[scope].update(outputs if node.attributes.keys() & {"value", *_LITERALS} else ())
         elif kind == "Shape" and node.inputs:
@@ -130,6 +148,7 @@ class Constants:
         elif (
             kind in _COMPUTABLE
             or self._standardises(node)
+            or _rounds_to_levels(scope, node)
             or (kind == "CastLike" and scope.type_of(node.input(1)).dtype)
         ):
             reason = self.obstacle(scope, _operands(node))
@@ -220,6 +239,13 @@ def _may_drop_window(node: OnnxNode) -> bool:
     return skips or any(node.get("pads", ()))
 
 
+def _rounds_to_levels(scope: Scope, node: OnnxNode) -> bool:
+    """Whether a node is a QuantizeLinear that `_quantize` can compute."""
+    if node.kind != "QuantizeLinear" or not node.outputs or node.get("precision"):
+        return False
+    return scope.type_of(node.outputs[0]).dtype in _LEVEL_TYPES
+
+
 def _operands(node: OnnxNode) -> list[str]:
     """The inputs whose values, and not only whose types, a node needs."""
     used = [] if node.kind == "Shape" else node.inputs[:1] if node.kind == "CastLike" else node.inputs
@@ -251,13 +277,24 @@ def _slice(node: OnnxNode, operands: dict[str, Array]) -> Array:
     return np.asarray(data[tuple(cuts)])
 
 
+def _quantize(node: OnnxNode, operands: dict[str, Array]) -> Array:
+    """Divide in float32 and round half to even, as ONNX Runtime does. In float64, ties would round another way."""
+    data, step = (operands[name].astype(np.float32) for name in node.inputs[:2])
+    unsigned = np.zeros((), tensors.numpy_type(node.get("output_dtype") or TensorProto.UINT8))
+    zero = operands[node.inputs[2]] if node.input(2) else unsigned
+    shape = [-1] + [1] * (data.ndim - 1 - node.get("axis", 1) % data.ndim) if step.size > 1 else []
+    with np.errstate(all="ignore"):
+        levels = np.rint(data / step.reshape(shape)) + zero.reshape(shape if zero.size > 1 else [])
+        return np.asarray(np.clip(levels, np.iinfo(zero.dtype).min, np.iinfo(zero.dtype).max)).astype(zero.dtype)
+
+
 def python_slice(start: int, end: int, step: int, size: int) -> slice:
     """ONNX's Slice along one axis. Going backward, it clamps a start before the first element to that element."""
     return slice(max(start, -size), end, step)
 
 
 # The reference operators get these wrong: unsorted axes, an empty list of axes, a backward start out of range.
-_BY_HAND = {"Slice": _slice, "Squeeze": _squeeze, "Unsqueeze": _squeeze}
+_BY_HAND = {"QuantizeLinear": _quantize, "Slice": _slice, "Squeeze": _squeeze, "Unsqueeze": _squeeze}
 
 
 def _sizes(scope: Scope, node: OnnxNode) -> Array:

@@ -1,0 +1,84 @@
+"""Tell the core how a layer's weight and bias are quantized."""
+
+import math
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+from onnx import helper
+
+from bnfold.core.arrays import Array
+from bnfold.core.layer import Grid, Layer
+from bnfold.core.reasons import Reason
+from bnfold.onnx.lift.context import Context, Unliftable
+from bnfold.onnx.model.dequantized import Dequantized, dequantized
+from bnfold.onnx.model.tensors import PRECISIONS
+
+WEIGHT_TYPES = ("int8", "uint8", "int16", "uint16")
+
+
+def read_quantized(context: Context, name: str, types: tuple[str, ...]) -> Dequantized | None:
+    """None if the tensor is not quantized. Raises `Unliftable` for a form that no fold can write back."""
+    stored = dequantized(context.constants, context.scope, name)
+    if stored is None:
+        return None
+    if stored.node.get("block_size"):
+        raise Unliftable(Reason.BLOCKED_STEPS)
+    if stored.dtype.name not in types or helper.np_dtype_to_tensor_dtype(stored.steps.dtype) not in PRECISIONS:
+        raise Unliftable(Reason.QUANTIZED_FORM)
+    steps = stored.steps.astype(np.float64)
+    if not (steps.size and math.prod(stored.shape) and np.isfinite(steps).all() and (steps > 0).all()):
+        raise Unliftable(Reason.QUANTIZED_FORM)
+    if any(map(context.is_kept, (stored.node, *stored.after))):
+        raise Unliftable(Reason.KEPT)
+    return stored
+
+
+def with_grid(context: Context, layer: Layer, source: str, weight_name: str, bias_name: str) -> Layer:
+    """The layer with its `grid`, if its weight is quantized. `source` is the layer's input."""
+    weight, bias = read_quantized(context, weight_name, WEIGHT_TYPES), read_quantized(context, bias_name, ("int32",))
+    if weight is None:
+        if bias is not None:
+            raise Unliftable(Reason.QUANTIZED_FORM)
+        return layer
+    steps, step_of = weight.steps.astype(np.float64).ravel(), _step_of_channel(layer, weight)
+    can_mirror = cache(weight.can_mirror)
+    input_step, largest_input = _input_grid(context, source)
+    bias_steps = None
+    if step_of is None:  # the steps differ along another axis, so they can only all change alike
+        steps, step_of = steps.min(keepdims=True), np.zeros(layer.out_channels, int)
+        can_mirror = cache(lambda: np.array([weight.can_mirror().all()]))
+    elif input_step:
+        bias_steps = input_step * steps[step_of]
+    if bias is not None:
+        has_fewer_steps = bias.steps.size == 1 and len(steps) > 1
+        if bias.shape != (layer.out_channels,) or bias.zeros.any() or has_fewer_steps:
+            raise Unliftable(Reason.QUANTIZED_FORM)
+        bias_steps = np.broadcast_to(bias.steps.astype(np.float64).ravel(), layer.out_channels)
+    precision = PRECISIONS[helper.np_dtype_to_tensor_dtype(weight.steps.dtype)]
+    return replace(layer, grid=Grid(steps, step_of, precision, can_mirror, bias_steps, largest_input), window=None)
+
+
+def _step_of_channel(layer: Layer, weight: Dequantized) -> Array | None:
+    """Which step each output channel uses. None if a channel uses several."""
+    channels = np.arange(layer.out_channels)
+    if weight.axis is None:
+        return np.zeros_like(channels)
+    axis = weight.order.index(weight.axis)
+    if axis == int(layer.inputs_first):
+        return channels % layer.weight_shape[axis]  # the groups of a ConvTranspose share their columns
+    is_depthwise = layer.inputs_first and axis == 0 and layer.groups == layer.in_channels
+    return channels // layer.weight_shape[1] if is_depthwise else None
+
+
+def _input_grid(context: Context, source: str) -> tuple[float | None, float]:
+    """The step of a quantized input, and the largest value that it can hold."""
+    node = context.scope.producers.get(source)
+    while node is not None and node.kind in ("Identity", "Cast"):
+        node = context.scope.producers.get(node.input(0))
+    step = context.optional(node.input(1)) if node and node.kind == "DequantizeLinear" else None
+    if node is None or step is None or step.size != 1:
+        return None, math.inf
+    dtype = context.scope.type_of(node.inputs[0]).dtype
+    bits = 8 * helper.tensor_dtype_to_np_dtype(dtype).itemsize if dtype else 32
+    return abs(float(step.item())), abs(float(step.item())) * 2**bits
