@@ -163,9 +163,8 @@ class Comparison:
         if measured.problem and self._failure is None:
             self._failure = result, measured.problem
 
-    @property
-    def has_tipped(self) -> bool:
-        return bool(self._tipped)
+    def has_tipped(self, among: Collection[str] | None = None) -> bool:
+        return any(among is None or name in among for name in self._tipped)
 
     def unproven(self) -> list[str]:
         """The outputs for which there is no evidence so far."""

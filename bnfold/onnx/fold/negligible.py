@@ -63,7 +63,9 @@ def zero_negligible(work: Workspace) -> Zeroed:
     for context in work.contexts:
         uses: dict[str, list[_Use]] = defaultdict(list)
         for node, negligible in _analyse(context, sizes).negligible():
-            for use in () if any(map(context.is_kept, node.source)) else _uses(node, negligible):
+            for use in (
+                () if negligible.layer.grid or any(map(context.is_kept, node.source)) else _uses(node, negligible)
+            ):
                 uses[use.reader.inputs[use.position]].append(use)
         for name, shared in uses.items():
             if count := _zero(editor.graphs[context.scope], context, name, shared):

@@ -40,6 +40,7 @@ def fold_all(work: Workspace) -> Outcome:
     outcome, given = Outcome(), work.root.producers.keys()
     _raise_opset(work, outcome)
     hard_swishes = [each for c in work.contexts if c.opset < FIRST_OPSET for each in find_hard_swishes(c)]
+    roundings: dict[str, float] = {}
     while True:
         hard_swishes += _write_hard_swishes(work, outcome)
         plans, editor = work.plan(), work.editor()
@@ -59,6 +60,7 @@ def fold_all(work: Workspace) -> Outcome:
         editor.settle_weights()
         editor.finish()
         outcome.added_operators += editor.added_operators
+        roundings |= editor.bias_roundings
         outcome.edges |= _root_edges(outcome, work.root, edges)
         if is_last:
             break
@@ -68,6 +70,12 @@ def fold_all(work: Workspace) -> Outcome:
     alive = {name for node in work.model.proto.graph.node for name in node.output} if outcome.respelled else ()
     outcome.edges = {name: node for name, node in outcome.respelled.items() if name in alive} | outcome.edges
     outcome.notes += [*hard_swish_notes(hard_swishes, work.model.opset), *outcome.zeroed.notes]
+    if roundings:
+        worst = max(roundings, key=roundings.__getitem__)
+        outcome.notes.append(
+            f"{len(roundings)} int32 bias(es) were rounded to their new step. That moves a layer's output by at most "
+            f"half of that step: {roundings[worst]:.1e}, in '{worst}'."
+        )
     return outcome
 
 

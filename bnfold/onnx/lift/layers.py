@@ -147,6 +147,7 @@ def lift_matmul(context: Context, node: OnnxNode) -> Lifted:
 
 def lift_recurrent(context: Context, node: OnnxNode) -> Lifted:
     """Every gate starts from `X @ W.T + Wb`, whatever the attributes say. B holds Wb, and then the state's bias."""
+    context.require_constants(node.inputs[1], node.input(3))
     weight, bias = _weight(context, node.inputs[1]), _bias(context, node.input(3))
     shape = weight["weight_shape"]
     if len(shape) != 3 or shape[0] != 1 + (node.get("direction") == "bidirectional"):
@@ -161,6 +162,7 @@ def lift_recurrent(context: Context, node: OnnxNode) -> Lifted:
 
 def lift_table(context: Context, node: OnnxNode) -> Lifted:
     """Lift a Gather from a constant."""
+    context.require_constants(node.inputs[0])
     weight = _weight(context, node.inputs[0])
     if len(weight["weight_shape"]) != 2 or node.get("axis", 0) not in (0, -2):
         raise Unliftable

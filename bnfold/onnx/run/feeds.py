@@ -71,13 +71,15 @@ class Feeds:
                     f"the shape {list(shape)} names no input of the model. Give NAME:SHAPE, with one of {names}"
                 )
             self._fix(by_name[name or names[0]], tuple(shape))
-        for name, array in self._given.items():
+        self._given = {name: _converted(array, by_name[name]) for name, array in self._given.items()}
+        self._batches = list(batches(root, self._given)) if self._given else [{}]
+        for name, array in self._batches[0].items():
             self._fix(by_name[name], array.shape)
-            self._given[name] = _converted(array, by_name[name])
 
     @property
-    def is_all_given(self) -> bool:
-        return len(self._given) == len(self._inputs)
+    def given_batches(self) -> int:
+        """How many batches the user's data makes. Zero if some input is made up."""
+        return len(self._batches) if len(self._given) == len(self._inputs) else 0
 
     def _fix(self, item: _Input, shape: tuple[int, ...]) -> None:
         declared = (None,) * len(shape) if item.shape is None else item.shape
@@ -135,13 +137,28 @@ class Feeds:
 
     def make(self, trial: Trial, sample: int) -> Feed:
         rng = np.random.default_rng([self._seed, sample])
-        feed = dict(self._given)
+        feed = dict(self._batches[sample % len(self._batches)])
         for item, shape in zip(self._inputs, self.shapes(trial), strict=True):
             if item.name not in feed:
                 if math.prod(shape) > MAX_INPUT_ELEMENTS:
                     raise CannotRun(f"its input '{item.name}' would have over {MAX_INPUT_ELEMENTS:,} elements")
                 feed[item.name] = np.asarray(_values(item, shape, trial, sample, rng), item.dtype)
         return feed
+
+
+def batches(root: Scope, data: Feed, elements: int | None = None) -> Iterator[Feed]:
+    """Cut the data into batches of the size that the model demands, or else of about that many `elements`."""
+    lengths = {len(array) if array.ndim else 0 for array in data.values()}
+    declared = {(root.type_of(name).shape or (None,))[0] for name in data}
+    fixed = {size for size in declared if isinstance(size, int)}
+    length = lengths.pop()
+    if lengths or not length or len(fixed) > 1 or any(not 0 < size <= length for size in fixed):
+        yield data
+        return
+    total = max(1, sum(array.size for array in data.values()))
+    size = min(fixed, default=max(1, (elements or total) * length // total))
+    for start in range(0, length - size + 1 if fixed else length, size):
+        yield {name: array[start : start + size] for name, array in data.items()}
 
 
 def _values(item: _Input, shape: tuple[int, ...], trial: Trial, sample: int, rng: np.random.Generator) -> Array:

@@ -81,8 +81,10 @@ def first_that_runs(feeds: Feeds, trials: Iterator[Trial], run: Callable[[Feed],
 
 def _samples(feeds: Feeds, session: Session) -> Iterator[Sample]:
     trial, feed, result = first_that_runs(feeds, feeds.first_guesses(), session.tensors)
-    if feeds.is_all_given:
+    if feeds.given_batches:
         yield feed, result
+        for sample in range(1, min(SAMPLES, feeds.given_batches)):
+            yield (feed := feeds.make(trial, sample)), session.tensors(feed)
         return
     if _has_nan(result):
         trial = trial._replace(positive=True)  # a logarithm or a root of the input, most likely

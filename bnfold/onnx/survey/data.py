@@ -1,17 +1,15 @@
 """Measure what an ONNX model's BatchNorms see on the user's data."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from bnfold.core.arrays import Array
 from bnfold.errors import InputError
 from bnfold.inspection.norms import Norm
 from bnfold.onnx.fold.workspace import Workspace
-from bnfold.onnx.model.scope import Scope
-from bnfold.onnx.run.feeds import Feeds, Trial
-from bnfold.onnx.run.runtime import CannotRun, Feed, Session
+from bnfold.onnx.run.feeds import Feeds, Trial, batches
+from bnfold.onnx.run.runtime import CannotRun, Session
 from bnfold.options import RunOptions
 from bnfold.verification.data import read_arrays
 
@@ -31,7 +29,7 @@ def measure(work: Workspace, norms: Sequence[Norm], running: RunOptions) -> None
         return
     try:
         session = Session(work.model, running.provider, expose=list(dict.fromkeys(name for name, _ in wanted)))
-        for batch in _batches(root, data):
+        for batch in batches(root, data, _BATCH_ELEMENTS):
             seen = session.tensors(Feeds(root, replace(running, inputs=batch)).make(Trial(), 0))
             for name, stored in wanted:
                 values = seen[name].reshape(len(seen[name]), stored.mean.size, -1) if seen[name].size else None
@@ -41,17 +39,3 @@ def measure(work: Workspace, norms: Sequence[Norm], running: RunOptions) -> None
                     stored.measured.add(len(values), values.size // mean.size, mean, variance)
     except CannotRun as error:
         raise InputError(f"ONNX Runtime cannot run the model on the data: {error}. Inspect without --inputs") from None
-
-
-def _batches(root: Scope, data: dict[str, Array]) -> Iterator[Feed]:
-    """Cut the data into batches, of the size that the model demands or of one that fits in memory."""
-    lengths = {len(array) if array.ndim else 0 for array in data.values()}
-    declared = {(root.type_of(name).shape or (None,))[0] for name in data}
-    fixed = {size for size in declared if isinstance(size, int)}
-    length = lengths.pop()
-    if lengths or not length or len(fixed) > 1 or any(size > length for size in fixed):
-        yield data
-        return
-    size = min(fixed, default=max(1, _BATCH_ELEMENTS * length // max(1, sum(a.size for a in data.values()))))
-    for start in range(0, length - size + 1 if fixed else length, size):
-        yield {name: array[start : start + size] for name, array in data.items()}

@@ -10,7 +10,8 @@ from bnfold.onnx.model.owned import Model
 from bnfold.onnx.model.scope import Scope
 from bnfold.onnx.run.runtime import CannotRun, Session, seeded
 from bnfold.onnx.run.samples import LOAD_HINT, Sample, interface_difference, reference_samples, typed_scope
-from bnfold.onnx.verify.probes import choose_probes
+from bnfold.onnx.verify import quantized
+from bnfold.onnx.verify.probes import QUANTIZERS, choose_probes
 from bnfold.onnx.verify.stepwise import cut, evened
 from bnfold.onnx.verify.tails import Tails
 from bnfold.onnx.verify.widening import nudged, widened
@@ -45,9 +46,8 @@ def compare(
         return could_not_check(str(error))
     models = seeded(first, roots[0]) or first, seeded(second, roots[1]) or second
     remarks = [*notes, *_unseen_edges(edges or {}, probes), *_narrow_inputs(roots[0], samples, options)]
-    judge = _Judge(
-        *models, probes, samples, options, Tails((first, second), roots), remarks, _DEAD_CHANNEL if zeroed else 0
-    )
+    tails, roundings = Tails((first, second), roots), quantized.bias_roundings(*roots, second)
+    judge = _Judge(*models, probes, samples, options, tails, remarks, _DEAD_CHANNEL if zeroed else 0, roundings)
     try:
         whole = judge.run(probes)
     except CannotRun as error:
@@ -55,15 +55,19 @@ def compare(
             return could_not_check(f"ONNX Runtime cannot run the second model: {error}. {LOAD_HINT}")
         return Verification(verdict="failed", message=f"the original runs and the folded model does not: {error}")
     result = whole.result(remarks)
-    if result:
-        return result
+    quantizers = {
+        p.name for p in probes if p.is_decision and not p.is_fixed and roots[0].producers[p.name].kind in QUANTIZERS
+    }
     with suppress(CannotRun):
-        for opinion in judge.second_opinions(whole, is_fold=bool(edges)) if options.rtol is None else ():
-            if opinion:
-                return opinion
-    if result.verdict != "failed" and edges is not None and whole.unproven():
-        del judge, samples  # the models may meet again in a tensor where no fold ends
-        return compare(first, second, options, None, notes) or result
+        if options.rtol is None and whole.has_tipped(quantizers) and whole.drift <= MAX_DRIFT:
+            result = judge.step_by_step()
+        elif options.rtol is None and not result:
+            result = next(filter(None, judge.second_opinions(whole, is_fold=bool(edges))), result)
+    del judge, samples
+    if result.verdict == "could-not-check" and edges is not None and whole.unproven():
+        return compare(first, second, options, None, notes) or result  # they may meet again where no fold ends
+    if result and quantizers and edges != {}:
+        return replace(result, notes=(*result.notes, *quantized.drift_notes(models, roots[0], options)))
     return result
 
 
@@ -77,6 +81,7 @@ class _Judge:
     tails: Tails
     notes: Sequence[str]
     negligible: float
+    roundings: Mapping[str, Array]
 
     def run(self, probes: Sequence[Probe], cuts: Sequence[str] = (), with_wider: bool = False) -> Comparison:
         """Run the second model, which starts anew from the first's tensors at `cuts`."""
@@ -85,7 +90,7 @@ class _Judge:
         wider = list(self._tensors(self.first, cuts, widen=True)) if with_wider else [{} for _ in self.samples]
         previous = self.samples[-1][1]
         for (_, stored), actual, exact in zip(self.samples, self._tensors(self.second, cuts), wider, strict=True):
-            expected = dict(stored)
+            expected, actual = dict(stored), quantized.without_rounding(actual, stored, self.roundings)
             for name in cuts:
                 for other in filter(None, (actual, exact)):
                     expected[name + _BY_CHANNEL], other[name + _BY_CHANNEL] = evened(
@@ -109,24 +114,35 @@ class _Judge:
             found = session.tensors(nudged(feed) if widen else feed)
             yield {name: found[new] for name, new in names.items()}
 
-    def second_opinions(self, whole: Comparison, is_fold: bool) -> Iterator[Verification]:
-        """Check again in ways that excuse rounding, which grows with depth and can tip a quantizer."""
-        missed = whole.result()
-        cuts = [probe.name for probe in self.probes if not probe.is_output and is_fold and whole.drift <= MAX_DRIFT]
+    def _each_step(self, with_wider: bool = False) -> Comparison:
+        """Start anew from the original's value at each inner probe, so that no rounding adds up."""
+        inner = [probe for probe in self.probes if not probe.is_output]
         strict = [probe.for_one_step() for probe in self.probes]
-        strict += [replace(p, name=p.name + _BY_CHANNEL, repeats=p.name) for p in self.probes if not p.is_output]
+        strict += [replace(probe, name=probe.name + _BY_CHANNEL, repeats=probe.name) for probe in inner]
+        return self.run(strict, [probe.name for probe in inner], with_wider)
+
+    def step_by_step(self) -> Verification:
+        """The verdict where a quantizer has tipped. That excuses all that follows it, so the whole run shows little."""
+        notes = [*self.notes, "Each step between quantizers was checked from the original's own tensors."]
+        result = self._each_step().result(notes)
+        return result if result.verdict != "failed" else self._each_step(with_wider=True).result(notes)
+
+    def second_opinions(self, whole: Comparison, is_fold: bool) -> Iterator[Verification]:
+        """Check again in ways that excuse rounding, which grows with depth and can tip a near tie."""
+        missed = whole.result()
+        can_cut = is_fold and whole.drift <= MAX_DRIFT and not all(probe.is_output for probe in self.probes)
         note = f"Each fold was checked from the original's tensors. Run as a whole, rounding adds up: {missed.message}."
         if missed.verdict != "failed":
             note = "Each fold was checked from the original's tensors, since rounding tips a near tie before it."
-        if cuts and (missed.verdict == "failed" or whole.has_tipped):
-            yield self.run(strict, cuts).result([*self.notes, note])
+        if can_cut and (missed.verdict == "failed" or whole.has_tipped()):
+            yield self._each_step().result([*self.notes, note])
         if missed.verdict == "failed" and missed.worst is not None and missed.worst.error is not None:
             own = (
                 f"The original's own rounding explains a miss: {missed.message}. It was run in wider types to see that."
             )
             yield self.run(self.probes, with_wider=True).result([*self.notes, own])
-            if cuts:
-                yield self.run(strict, cuts, with_wider=True).result([*self.notes, note])
+            if can_cut:
+                yield self._each_step(with_wider=True).result([*self.notes, note])
 
 
 def _narrow_inputs(root: Scope, samples: Sequence[Sample], options: RunOptions) -> list[str]:

@@ -9,9 +9,10 @@ from bnfold.onnx.model.scope import OnnxNode, Scope
 from bnfold.onnx.model.tensors import PRECISIONS
 from bnfold.verification.compare import Probe
 
+QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")
 # Steps that jump: a difference in the last bit of their input can change their result altogether.
 _DECISIONS = {"ArgMax", "ArgMin", "Ceil", "Equal", "Floor", "Greater", "GreaterOrEqual", "Hardmax", "Less"}
-_DECISIONS |= {"LessOrEqual", "NonMaxSuppression", "Round", "Sign", "TopK", "QuantizeLinear", "DynamicQuantizeLinear"}
+_DECISIONS |= {"LessOrEqual", "NonMaxSuppression", "Round", "Sign", "TopK", *QUANTIZERS}
 _READABLE = {TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BOOL, TensorProto.INT64}
 _READABLE |= {TensorProto.INT32, TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16}
 _READABLE |= {TensorProto.UNDEFINED}

@@ -1,0 +1,94 @@
+"""One last bit can tip a quantizer. That must neither fail a right fold nor hide a wrong one."""
+
+import re
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+import bnfold
+from bnfold.onnx.apply import quantized
+from tests.onnx.builder import Builder, feed_for
+
+DEPTH = 6
+
+
+def network(batch=2):
+    """With steps this fine, some quantizer tips on every input."""
+    b = Builder((batch, 4, 24, 24), opset=21)
+    x, step, zero = b.x, b.constant(b.floats(3e-4)), b.constant(np.int16(0))
+    for index in range(DEPTH):
+        x = b.DequantizeLinear(b.QuantizeLinear(x, step, zero), step, zero)
+        x = b.Tanh(b.bn(b.Conv(x, b.dequantized(4, 4, 3, 3), pads=[1] * 4), name=f"norm{index}"))
+    return b.model(b.Flatten(b.GlobalAveragePool(x)))
+
+
+def spoil(model, ending, change):
+    """A copy in which the last stored tensor with that ending is changed."""
+    model = onnx.ModelProto.FromString(model.SerializeToString())
+    *_, name = (name for node in model.graph.node for name in node.input if name.endswith(ending))
+    (tensor,) = (tensor for tensor in model.graph.initializer if tensor.name == name)
+    array = numpy_helper.to_array(tensor)
+    tensor.CopyFrom(numpy_helper.from_array(change(array).astype(array.dtype), name))
+    return model
+
+
+def test_a_right_fold_passes_and_says_how_far_the_outputs_move():
+    model = network()
+    result = bnfold.fold(model, bench=False)
+    for verification in result.report.verification, bnfold.verify(model, result.model):
+        steps, drift = verification.notes
+        assert verification and "original's own tensors" in steps
+        assert 0 < float(re.search(r"up to ([\d.e-]+)%", drift)[1]) < 5 and "--inputs" in drift
+
+
+def test_a_wrong_step_behind_a_tipped_quantizer_is_caught(monkeypatch):
+    model, wrong = network(), np.array([1, 1, 1.001, 1])
+    planted = spoil(bnfold.fold(model, verify=False).model, "_step", lambda steps: steps * wrong)
+    assert bnfold.verify(model, planted).verdict == "failed"
+
+    right, factors = quantized.step_factors, iter([1] * (DEPTH - 1) + [wrong])
+    monkeypatch.setattr(quantized, "step_factors", lambda layer: right(layer) * next(factors))
+    with pytest.raises(bnfold.VerificationError, match=f"fold of 'norm{DEPTH - 1}' is at fault"):
+        bnfold.fold(model, bench=False)
+
+
+@pytest.mark.parametrize("batch", [1, "batch"])
+def test_the_top_class_is_compared_on_all_the_data(batch):
+    data = np.random.default_rng(0).standard_normal((7, 4, 24, 24))
+    report = bnfold.fold(network(batch), inputs=data, bench=False).report
+    assert "The top class agrees on 7 of 7" in report.verification.notes[-1]
+
+
+def coarse_bias(tail):
+    """Half of the bias's step is hundreds of tolerances."""
+    b = Builder()
+    weight = b.dequantized(4, 1, 1, 1, low=-7, high=7)
+    steps = np.float32(0.5) * numpy_helper.to_array(b.initializers[-2])
+    bias = b.DequantizeLinear(np.array([9, -40, 2, 0], np.int32), steps, np.zeros(4, np.int32), axis=0)
+    return b.model(b.Relu(b.bn(tail(b, b.Conv(b.rounded(b.x, 0.5), weight, bias, group=4)))))
+
+
+@pytest.mark.parametrize("tail", [lambda b, y: y, lambda b, y: b.AveragePool(y, kernel_shape=[2, 2])])
+def test_an_int32_bias_may_be_off_by_half_a_step_and_no_more(tail):
+    model = coarse_bias(tail)
+    result = bnfold.fold(model, inputs=feed_for(model), bench=False)
+    assert "int32 bias(es) were rounded" in result.report.notes[0]
+    assert bnfold.verify(model, result.model)
+    planted = spoil(result.model, "_levels", lambda levels: levels + np.array([0, 1, 0, 0]))
+    assert bnfold.verify(model, planted).verdict == "failed"
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda b: b.RNN(b.bn(b.x), b.dequantized(1, 3, 4, axis=1), b.normal(1, 3, 3), hidden_size=3),
+        lambda b: b.bn(b.Gather(b.dequantized(9, 4, axis=1), b.ArgMax(b.x, axis=1, keepdims=0))),
+    ],
+    ids=["recurrent", "table"],
+)
+def test_other_quantized_layers_are_left_alone(layer):
+    b = Builder((2, 4, 4))
+    model = b.model(layer(b))
+    assert bnfold.fold(model, verify=False).model == model
