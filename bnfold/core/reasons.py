@@ -21,11 +21,6 @@ class Reason(Enum):
         "did not run on the example inputs",
         "Add an example call, or a method, that reaches it.",
     )
-    HOOK = (
-        "hook",
-        "is seen by a hook",
-        "Remove the hook, fold, and register it again if it still applies.",
-    )
     UNMIRRORED = (
         "quantized",
         "has a quantized level, such as -128, that a negative scale would mirror out of range",
@@ -53,7 +48,7 @@ class Reason(Enum):
     )
     QUANTIZED = (
         "quantized",
-        "is quantized",
+        "is quantized, or next to a quantizer",
         "Export the model to ONNX with QuantizeLinear and DequantizeLinear, and fold that file.",
     )
     QUANTIZER = (
@@ -65,6 +60,11 @@ class Reason(Enum):
         "quantized",
         "has a quantized weight, which absorbs nothing at its input",
         "Fold the float model before you quantize it, or use --leftover.",
+    )
+    HOOK = (
+        "hook",
+        "is seen by a hook",
+        "Remove the hook, fold, and register it again if it still applies.",
     )
     OVERRIDABLE = (
         "initializer-input",

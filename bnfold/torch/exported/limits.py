@@ -54,7 +54,7 @@ class ExportedLimits:
     def layer_access(self, call: Call, operands: Operands) -> BiasSlot | Reason:
         if any(other.name == "embedding" for slot in operands.weight.slots for other in slot.reaches):
             return Reason.SHARED  # a copy would double the table
-        return Reason.QUANTIZED if _is_quantized(operands.weight) else BiasSlot.FREE
+        return BiasSlot.FREE
 
     def folds_arithmetic(self, calls: list[Call]) -> bool:
         return True
@@ -100,11 +100,3 @@ def _behind_copies(node: fx.Node) -> fx.Node:
 def _is_batch_norm(node: fx.Node) -> bool:
     name = name_of(node)
     return name in weighted.NORMS and (name != "instance_norm" or arguments(node)["running_var"] is not None)
-
-
-def _is_quantized(constant: Constant) -> bool:
-    """Whether the graph rounds these weights or computes them from integers. Plain floats must not replace them."""
-    maker = constant.call
-    if maker is None:
-        return not next(iter(constant.slots)).tensor.is_floating_point()
-    return "quant" in maker.name or maker.name in ("round", "sign") or any(map(_is_quantized, maker.constants))

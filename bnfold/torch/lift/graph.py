@@ -13,7 +13,7 @@ from bnfold.core.layer import BiasSlot, Layer
 from bnfold.core.ops import Affine, Holds, Op, Opaque, Role
 from bnfold.core.reasons import Reason
 from bnfold.errors import InputError
-from bnfold.torch.lift import one_sided, table, weighted
+from bnfold.torch.lift import one_sided, quantized, table, weighted
 from bnfold.torch.lift.chance_sizes import ChanceSizes
 from bnfold.torch.lift.nonlinear import is_nonlinear
 from bnfold.torch.lift.steps import read_steps
@@ -55,7 +55,7 @@ def lift(limits: Limits) -> Graph:
 class _Lifter:
     def __init__(self, trace: Trace, limits: Limits) -> None:
         self.trace, self.limits, self.graph = trace, limits, Graph()
-        self.chance = ChanceSizes(trace)
+        self.chance, self.quantizers = ChanceSizes(trace), quantized.quantizer_calls(trace)
         found = ((call, weighted.read_arithmetic(call)) for call in trace.calls if self._is_ordinary(call))
         self.arithmetic = {call: pair for call, pair in found if pair is not None}
 
@@ -72,6 +72,7 @@ class _Lifter:
             outputs = call.outputs if isinstance(op, Layer | ops.Split | Opaque | ops.ShapeOnly) else call.outputs[:1]
             self.graph.add(self._named(Node("", "", op, list(inputs), outputs, [call])))
         self._join_arithmetic()
+        quantized.blame_quantization(self.graph)
         return self.graph
 
     def _named(self, node: Node) -> Node:
@@ -128,6 +129,8 @@ class _Lifter:
             return self._norm(call), call.inputs
         if call.name in table.SHAPE_ONLY and not call.is_hidden:
             return ops.ShapeOnly(), call.inputs
+        if call in self.quantizers:
+            return Opaque(Reason.QUANTIZED), call.inputs
         if call.name in one_sided.LAYERS and call.inputs and not call.is_hidden:
             return Opaque(Reason.KEPT) if self.limits.is_kept(call) else one_sided.read(call, self.trace), call.inputs
         if not self._is_ordinary(call):
@@ -141,6 +144,8 @@ class _Lifter:
                 return Opaque(Reason.DYNAMIC_WEIGHTS, is_batch_norm=True), call.inputs
         if self.limits.is_kept(call):
             return Opaque(Reason.KEPT), call.inputs
+        if quantized.has_quantized_weight(call, self.trace, self.quantizers):
+            return Opaque(Reason.QUANTIZED), call.inputs
         if operands := weighted.layer_operands(call):
             return self._layer(call, operands), call.inputs
         if call.name in weighted.ARITHMETIC and not weighted.has_exact_constants(call):
@@ -188,8 +193,6 @@ class _Lifter:
         return ops.Pass(mixes=(axis,), drops=(axis,) if call.name == "select" else ())
 
     def _unknown(self, call: Call) -> Op:
-        if "quant" in call.name:
-            return Opaque(Reason.QUANTIZED)
         if call.is_hidden:
             return Opaque(Reason.INLINE)
         return Opaque(Reason.NONLINEAR if is_nonlinear(call, self.trace) else Reason.NO_RULE)

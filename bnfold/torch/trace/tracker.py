@@ -19,7 +19,6 @@ from bnfold.torch.model.private import tree_leaves
 from bnfold.torch.model.tensors import is_plain, precision_of, tensors_in
 from bnfold.torch.trace.calls import Call, Constant, Facts, Frame, Memory, Slot, Trace, slots_of
 
-_ROOTS = frozenset({"sqrt", "rsqrt", "pow"})
 _MAX_CONSTANT_DEPTH = 24
 
 FindLoose = Callable[[str, list[str]], Collection[str]]
@@ -225,7 +224,8 @@ class Tracker:
     def _bind_constants(self, call: Call, made: list[Tensor]) -> None:
         slots = slots_of([call])
         depth = 1 + max(constant.depth for constant in call.constants)
-        has_root = call.name in _ROOTS or any(constant.has_root for constant in call.constants)
+        is_root = call.name in ("sqrt", "rsqrt") or (call.name == "pow" and call.named["exponent"] in (0.5, -0.5))
+        has_root = is_root or any(constant.has_root for constant in call.constants)
         computes = call.name in COPIES or not getattr(call.func, "is_view", False)
         epsilons = [torch.finfo(tensor.dtype).eps for tensor in made if computes and tensor.is_floating_point()]
         rounding = max([*epsilons, *(constant.rounding for constant in call.constants)])
