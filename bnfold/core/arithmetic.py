@@ -62,6 +62,10 @@ def _only_reader(node: Node) -> Node | None:
     return value.readers[0] if len(value.readers) == 1 and not value.pinned else None
 
 
+def _has_statistics(node: Node | None) -> bool:
+    return node is not None and isinstance(node.op, Affine) and node.op.statistics is not None
+
+
 def _maker(value: Value) -> Node | None:
     """The node that computed a value, looking back past identities, transposes and reshapes."""
     while value.producer is not None and _only_moves(value.producer):
@@ -132,7 +136,7 @@ class _Policy:
         before = maker.op if maker else None
         scales_and_shifts = bool((np.abs(op.scale) != 1).any() and op.shift.any())
         # Caffe writes one BatchNorm as the operator, and then a Mul and an Add.
-        completes_norm = isinstance(before, Affine) and before.statistics is not None
+        completes_norm = _has_statistics(maker)
         if any(from_statistics) and (scales_and_shifts or op.holds is Holds.BOTH) and not completes_norm:
             return Role.BATCH_NORM
         if self._follows_norm(first):
@@ -140,8 +144,12 @@ class _Policy:
         if not scales_and_shifts or completes_norm:
             return Role.CONSTANT
         # Guess: it is a BatchNorm with precomputed numbers if it follows a layer or ends with a shift. Input scaling
-        # and a flow's `(x - m) * s` do neither, and a quantizer rounds the result.
+        # and a flow's `(x - m) * s` do neither. It is none if a quantizer rounds the result, or if a real BatchNorm
+        # reads it, as in PyTorch's fused training modules.
         ends_with_shift = maker is not None and _affine(steps[-1]).shift.any()
         follows_layer = isinstance(before, Layer) and before.form is not Form.RECURRENT
-        is_like_one = (follows_layer or ends_with_shift) and not self._does(_user(steps[-1]), Does.ROUND, 1)
+        user = _user(steps[-1])
+        is_like_one = (follows_layer or ends_with_shift) and not (
+            self._does(user, Does.ROUND, 1) or _has_statistics(user)
+        )
         return Role.BATCH_NORM if None in from_statistics and _axes(op) and is_like_one else Role.SCALE_AND_SHIFT

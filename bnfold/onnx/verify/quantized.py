@@ -82,9 +82,11 @@ def drift_notes(models: tuple[Model, Model], root: Scope, options: RunOptions) -
     if not (moves := {name: gaps[name] / size for name, size in sizes.items() if size}):
         return []
     name = max(moves, key=moves.__getitem__)
-    note = (
-        f"Run whole, with ONNX Runtime's optimiser on, the output '{name}' moves by up to {100 * moves[name]:.2g}% of "
-        "its largest value. A last bit can tip an activation quantizer, and integer kernels round in their own way."
+    note = "Run whole, with ONNX Runtime's optimiser on, " + (
+        f"the output '{name}' moves by up to {100 * moves[name]:.2g}% of its largest value. A last bit can tip an "
+        "activation quantizer, and integer kernels round in their own way."
+        if moves[name]
+        else "no output moves on these inputs."
     )
     if options.inputs is not None and rows:
         return [f"{note} The top class agrees on {same_class:,} of {rows:,} sample(s)."]

@@ -107,6 +107,11 @@ def test_the_integers_are_the_trained_ones_and_stay_symmetric():
     assert (after == SIGNS * before).all() and not zeros.any()
 
 
+def test_a_fused_training_module_counts_as_one_batch_norm():
+    b = Builder()
+    assert fold(b.model(fused_for_training(b))).report.batch_norms.before == 1
+
+
 def blocked(b):
     steps = b.floats(np.full((4, 2, 1, 1), 0.01))
     return b.DequantizeLinear(np.ones((4, 4, 1, 1), np.int8), steps, axis=1, block_size=2)
