@@ -9,6 +9,11 @@ def simplified(model: Model, keep_initializer_inputs: bool) -> Model:
     with needs_extra("simplify", "--simplify"):
         import onnxsim
     whole = model.in_memory()
+    # Paddle writes a dynamic size as -1. onnxsim would take that for the size, and compute wrong shapes from it.
+    for value in *whole.graph.input, *whole.graph.output, *whole.graph.value_info:
+        for size in value.type.tensor_type.shape.dim:
+            if size.dim_value < 0:
+                size.ClearField("dim_value")
     try:
         # Its own BatchNorm fold is left out, so that each BatchNorm is folded, or explained, by one set of rules.
         proto, _ = onnxsim.simplify(whole, skip_fuse_bn=True, mutable_initializer=keep_initializer_inputs)

@@ -86,6 +86,13 @@ def test_simplify_runs_first_and_is_verified():
     assert kinds(result.model) == {"Conv": 1}
 
 
+def test_simplify_takes_a_size_of_minus_one_for_a_dynamic_one():
+    b = Builder((-1, 4, 6, 6))
+    y = b.bn(b.conv(b.x))
+    flat = b.Reshape(y, b.Concat(b.Slice(b.Shape(y), ints(0), ints(1)), ints(-1), axis=0))
+    assert bnfold.fold(b.model(b.info(flat, (-1, 144))), simplify=True, bench=False).report.verification
+
+
 NORMS = {
     "layer": lambda b, x: b.LayerNormalization(x, b.normal(4), b.normal(4)),
     "layer without shift": lambda b, x: b.LayerNormalization(x, b.normal(4)),
