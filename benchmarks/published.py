@@ -70,9 +70,7 @@ _RAPIDOCR = "rapidocr-onnxruntime==1.2.3"
 _PHONEMES = np.random.default_rng(0).integers(1, 100, (1, 12))
 _NO_NOISE = np.float32([0, 1, 0])  # with its two noise scales at zero, the voice gives the same output each time
 FILES = {
-    "PP-OCRv3-det": File(
-        "OCR", wheel(_RAPIDOCR, "rapidocr_onnxruntime/models/ch_PP-OCRv3_det_infer.onnx"), (_page(),)
-    ),
+    "PP-OCRv3-det": File("OCR", wheel(_RAPIDOCR, "rapidocr_onnxruntime/models/ch_PP-OCRv3_det_infer.onnx"), (_page(),)),
     "PP-OCRv3-rec": File(
         "OCR", wheel(_RAPIDOCR, "rapidocr_onnxruntime/models/ch_PP-OCRv3_rec_infer.onnx"), ((1, 3, 48, 320),)
     ),
@@ -153,13 +151,11 @@ FILES = {
         wheel("magika==1.0.3", "magika/models/standard_v3_3/model.onnx"),
         (np.random.default_rng(0).integers(256, size=(1, 2048), dtype=np.int32),),
     ),
-    "hls4ml-jets": File(
+    "CMS-superclustering": File(
         "tabular",
         github(
-            "fastmachinelearning/example-models",
-            "ce390f9a806dac2c254736c6113896c540e7447b",
-            "onnx/three_layer_bn_keras.onnx",
+            "cms-data/RecoHGCal-TICL", "add58a7da8282d0391fd72e2f87363c06f1cefc6", "superclustering/supercls_v2p1.onnx"
         ),
-        ((1, 16),),
+        ((1, 17),),
     ),
 }

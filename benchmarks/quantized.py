@@ -47,9 +47,11 @@ def add_fake_quantizers(model: nn.Module) -> nn.Module:
 
 def export(model: nn.Module, example: torch.Tensor, path: Path) -> Path:
     model.eval().apply(ao.disable_observer)
-    for quantizer in model.modules():
-        if isinstance(quantizer, ao.FakeQuantize) and quantizer.quant_min == -127:
+    for quantizer in [module for module in model.modules() if isinstance(module, ao.FakeQuantize)]:
+        if quantizer.is_per_channel:
             quantizer.activation_post_process.quant_min = -128  # the exporter takes only the whole range
+        else:  # ONNX Runtime drops a ReLU6 before a quantizer only if these are scalars
+            quantizer.scale, quantizer.zero_point = quantizer.scale.squeeze(), quantizer.zero_point.squeeze()
     options = {"opset_version": 17, "dynamo": False, "do_constant_folding": False}
     torch.onnx.export(model, (example,), path, input_names=["image"], **options)
     return path
