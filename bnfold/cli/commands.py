@@ -38,6 +38,12 @@ def lint() -> None:
     # Only for the list of commands: `main` hands its arguments to bnfold.lint before click is loaded.
 
 
+@bnfold.command()
+def watch() -> None:
+    """Run a Python program, and report its train/eval mistakes."""
+    # Only for the list of commands, like `lint`.
+
+
 def run(arguments: Sequence[str]) -> int:
     if not arguments:
         arguments = ["--help"]

@@ -27,7 +27,7 @@ from bnfold.torch.model.training import (
     training_effect,
 )
 
-_WATCHED = ("batch_norm", "instance_norm", *RANDOM_LAYERS)
+WATCHED = ("batch_norm", "instance_norm", *RANDOM_LAYERS)
 
 
 class Guard(TorchFunctionMode, ContextDecorator):
@@ -35,7 +35,7 @@ class Guard(TorchFunctionMode, ContextDecorator):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         # Also catch the `add_` with which a BatchNorm counts the batch, since it runs before the norm itself.
         is_count = name == "add_" and isinstance(args[0], torch.Tensor) and args[0].dtype is torch.int64
-        effect = _effect(func, name, args, kwargs) if any(word in name for word in _WATCHED) else None
+        effect = _effect(func, name, args, kwargs) if any(word in name for word in WATCHED) else None
         if is_count or effect:
             # Keep torch.compile out of `_refuse`: it walks the stack, which the compiler cannot trace.
             refuse = torch.compiler.disable(_refuse) if is_compiler_loaded() else _refuse  # type: ignore[no-untyped-call]
@@ -61,14 +61,18 @@ def _effect(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> str | No
     if isinstance(func, OpOverload):
         return operator_effect(func, schema_of(func).name, by_name(func, args, kwargs))
     if hasattr(func, "__code__"):  # torch.nn.functional
-        given = dict(zip(func.__code__.co_varnames, args, strict=False)) | kwargs
-        if not given.get("training", given.get("use_input_stats")):
-            return None
-        if "_norm" in name:
-            return None if given.get("running_var") is None else UPDATES_STATISTICS
-        return DROPS if given.get("p", given.get("dropout_p", 1)) else None
+        return functional_effect(name, dict(zip(func.__code__.co_varnames, args, strict=False)) | kwargs)
     overload = _overload(name, args)
     return None if overload is None else _effect(overload, name, args, kwargs)
+
+
+def functional_effect(name: str, given: dict[str, Any]) -> str | None:
+    """What a function of torch.nn.functional does, with these arguments, that inference should not."""
+    if not given.get("training", given.get("use_input_stats")):
+        return None
+    if "_norm" in name:
+        return None if given.get("running_var") is None else UPDATES_STATISTICS
+    return DROPS if given.get("p", given.get("dropout_p", 1)) else None
 
 
 def _overload(name: str, args: Any) -> Any:

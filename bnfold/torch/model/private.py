@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
@@ -43,6 +43,13 @@ VERSIONS = "_metadata"  # the attribute of a state dict that holds its modules' 
 ADDED_BY_UNLIFTING = ("_in_spec", "_out_spec", "_guards_fn", "range_constraints", "validate_inputs")
 MADE_ON_DEMAND = frozenset({*torch._lazy_modules, *torch._deprecated_attrs})  # type: ignore[attr-defined]
 
+# Autograd numbers the nodes that a thread makes, in order.
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+node_number: Callable[[Any], int] = methodcaller("_sequence_nr")
+compiler_callback: Callable[[], Any] = torch._C._dynamo.eval_frame.get_eval_frame_callback  # None outside compiled code
+RUN_BACKWARD = (torch.autograd, "_engine_run_backward")  # every backward() and autograd.grad() ends here
+MODULE_CALL_IN_FX = (torch.fx._symbolic_trace, "_orig_module_call")  # the tracer's own copy of Module.__call__
+
 
 class OperatorMode(torch.utils._python_dispatch.TorchDispatchMode):  # type: ignore[no-untyped-call]
     """While it is active, `run(func, args, kwargs)` is called in place of each aten operator."""
@@ -67,6 +74,22 @@ def has_hooks(module: nn.Module) -> bool:
 def is_compiler_loaded() -> bool:
     """If not, nothing is compiled. Ask before using `torch.compiler`, whose import takes seconds."""
     return "torch._dynamo" in sys.modules
+
+
+def hide_from_compiler(function: Any, with_callees: bool) -> None:
+    """Makes `torch.compile` run this function as it is, without loading the compiler."""
+    frames: Any = torch._C._dynamo.eval_frame
+    callees = frames._FrameAction.SKIP if with_callees else frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, callees))
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether calling the module runs compiled code: by `torch.compile` on it or its `forward`, or by `compile()`."""
+    return module._compiled_call_impl is not None or hasattr(module.forward, "_torchdynamo_orig_callable")
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def set_tensors(exported: Any, state: dict[str, Any], constants: dict[str, Any]) -> None:

@@ -17,8 +17,11 @@ RANDOM_LAYERS = ("dropout", "bernoulli", "attention", "rrelu", "lstm", "gru", "r
 
 def training_effect(module: nn.Module) -> str | None:
     """What the module does, in its present mode, that it would not do in eval mode."""
-    if not getattr(module, "training", False):
-        return None
+    return effect_in_training(module) if getattr(module, "training", False) else None
+
+
+def effect_in_training(module: nn.Module) -> str | None:
+    """What one of PyTorch's own layers does in training mode only, whichever mode it is in now."""
     if isinstance(module, NormBase) and module.running_var is not None:
         return UPDATES_STATISTICS
     if isinstance(module, Dropout) and module.p > 0:
