@@ -11,6 +11,7 @@ import bnfold
 from bnfold.cli import commands
 from bnfold.core.reasons import Reason
 from bnfold.lint import cli as lint_cli
+from bnfold.watch import cli as watch_cli
 
 
 def parameters(name, function):
@@ -48,9 +49,10 @@ def surface():
         for option in (p for p in command.params if isinstance(p, click.Option)):
             yield from (f"bnfold {name} {flag}" for flag in option.opts)
             yield from (f"bnfold {name} {option.opts[0]} {choice}" for choice in getattr(option.type, "choices", ()))
-    for action in lint_cli._parser()._actions[1:]:
-        yield from (f"bnfold lint {flag}" for flag in action.option_strings)
-        yield from (f"bnfold lint {action.option_strings[0]} {choice}" for choice in action.choices or ())
+    for parser in lint_cli._parser(), watch_cli._parser():
+        for action in parser._actions[1:]:
+            yield from (f"{parser.prog} {flag}" for flag in action.option_strings)
+            yield from (f"{parser.prog} {action.option_strings[0]} {choice}" for choice in action.choices or ())
     yield from (f"reason {reason.code}" for reason in Reason)
 
 

@@ -21,37 +21,46 @@ def findings_of(
     records: list[Record], succeeded: bool, sources: Sources, configs: Configs, errors: list[LintError]
 ) -> list[Finding]:
     found: dict[object, Counted] = {}
+    counts: dict[object, dict[object, int]] = {}
     for record in records:
         for seen in record.seen:
             try:
-                finding = _finding(seen, record, succeeded, sources, configs)
+                frame = _place(seen, [own for own in sources.own(seen.stack) if not configs.excludes(own.path, False)])
+                is_reported = frame is not None and _is_reported(seen, frame, record, succeeded, sources, configs)
             except LintError as error:
                 errors += [] if str(error) in map(str, errors) else [error]
                 continue
-            if finding:
-                count = seen.calls - (seen.with_gradient if isinstance(seen, InTrainMode) else 0)
-                found.setdefault(finding.key, finding).count += count
-    for finding in found.values():
+            if frame is None or not is_reported:
+                continue
+            finding = _finding(seen, frame, sources)
+            found.setdefault(finding.key, finding)
+            # After `model.forward(x)` each layer has an entry of its own, though the line ran only once.
+            is_part = seen.stack[0].in_model and seen.stack[0] != frame
+            run = (id(record), seen.stack[seen.stack.index(frame) :]) if is_part else seen
+            count = seen.calls - (seen.with_gradient if isinstance(seen, InTrainMode) else 0)
+            by_run = counts.setdefault(finding.key, {})
+            by_run[run] = max(count, by_run.get(run, 0))
+    for key, finding in found.items():
+        finding.count = sum(counts[key].values())
         finding.message += " (once)" if finding.count == 1 else f" ({finding.count:,} times)"
     return sorted(found.values(), key=lambda finding: finding.key)
 
 
-def _finding(seen: Seen, record: Record, succeeded: bool, sources: Sources, configs: Configs) -> Counted | None:
-    code, own = _CODES[type(seen)], sources.own(seen.stack)
-    frame = _place(seen, [frame for frame in own if not configs.excludes(frame.path, False)])
-    if frame is None or code not in configs.codes(frame.path):
-        return None
-    if is_unit_test(frame, seen.stack) and not seen.model.gradients:
-        return None
+def _is_reported(seen: Seen, frame: Frame, record: Record, succeeded: bool, sources: Sources, configs: Configs) -> bool:
+    code = _CODES[type(seen)]
+    if code not in configs.codes(frame.path) or (is_unit_test(frame, seen.stack) and not seen.model.gradients):
+        return False
     if isinstance(seen, InTrainMode) and not Inference(seen, frame, record, succeeded, sources).is_mistake():
-        return None
+        return False
     if isinstance(seen, TrainedInEvalMode) and not is_left_in_eval_mode(seen, sources):
-        return None
-    if any(is_suppressed(call.site, code) for call in map(sources.call, own) if call):
-        return None
+        return False
+    return not any(is_suppressed(call.site, code) for call in map(sources.call, sources.own(seen.stack)) if call)
+
+
+def _finding(seen: Seen, frame: Frame, sources: Sources) -> Counted:
     call = sources.call(frame)
     line, column = (call.site.node.lineno, call.site.column) if call else (frame.line, 1)
-    return Counted(_shown(frame.path), None, line, column, code, _message(seen, frame, sources))
+    return Counted(_shown(frame.path), None, line, column, _CODES[type(seen)], _message(seen, frame, sources))
 
 
 def _place(seen: Seen, own: list[Frame]) -> Frame | None:
@@ -76,7 +85,7 @@ def _message(seen: Seen, frame: Frame, sources: Sources) -> str:
     if isinstance(seen, TrainedInEvalMode):
         return f"{subject} was trained in eval mode after an evaluation{set_at}: {seen.layer}; {to_train}"
     if isinstance(seen, Exported):
-        return f"`{seen.exporter}` fixed {subject} in train mode for good{set_at}: {seen.layer}; {to_eval}"
+        return f"`{seen.exporter}` fixed the model in train mode for good{set_at}: {seen.layer}; {to_eval}"
     return f"{subject} ran in train mode{set_at} and no gradient followed: {seen.layer}; {to_eval}"
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from bnfold.torch.mode_checks.layers import Layer
 from bnfold.torch.mode_checks.places import Place, Places, is_new_export
-from bnfold.torch.model.private import COMPILED_MODULE, BatchNorm, next_node_number, node_number
+from bnfold.torch.model.private import COMPILED_MODULE, EXPORTED_MODULE, BatchNorm, next_node_number, node_number
 from bnfold.torch.model.training import UPDATES_STATISTICS
 from bnfold.watch.record import Exported, InTrainMode, Model, Record, Seen, Switch, TrainedInEvalMode
 
@@ -80,7 +80,7 @@ class Ledger:
             layer, effect = culprits[0]
             entry = InTrainMode(call.place.stack, call.model, _describe(layer, module, effect), _switch_to_train(layer))
             entry.is_random = any(effect != UPDATES_STATISTICS for _, effect in culprits)
-            entry.builds_graph, entry.was_trained = builds_graph, call.model.gradients > 0
+            entry.builds_graph, entry.was_trained = builds_graph, layer.was_trained or call.model.gradients > 0
             entry.began_before_training, entry.first_step = not self._backwards, self.record.steps
             self._add(key, entry)
         seen: InTrainMode = self._seen[key]
@@ -252,9 +252,8 @@ def _is_only_losses(result: Any) -> bool:
 
 def _describe(layer: Layer, root: nn.Module, effect: str) -> str:
     module = layer.module()
-    path = next((path for path, inner in root.named_modules() if inner is module), "").replace(
-        f"{COMPILED_MODULE}.", ""
-    )
+    path = next((path for path, inner in root.named_modules() if inner is module), "")
+    path = ".".join(part for part in path.split(".") if part not in (COMPILED_MODULE, EXPORTED_MODULE))
     if effect == "was off" and module is not None and layer.effect(module) == UPDATES_STATISTICS:
         effect = "kept its old statistics"
     kind = "a layer that is made in each call" if module is None else type(module).__name__

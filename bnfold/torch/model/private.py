@@ -39,6 +39,7 @@ signature_of: Callable[[Any], torch.FunctionSchema] = attrgetter("_schema")
 guards_of: Callable[[Any], list[str]] = attrgetter("_guards_code")
 checked_flattener: Callable[[Any], Any] = attrgetter("_get_flat_args_with_check")
 COMPILED_MODULE = "_orig_mod"  # the child of torch.compile's wrapper
+EXPORTED_MODULE = "_export_root"  # the child of the wrapper that torch.export runs
 VERSIONS = "_metadata"  # the attribute of a state dict that holds its modules' versions
 ADDED_BY_UNLIFTING = ("_in_spec", "_out_spec", "_guards_fn", "range_constraints", "validate_inputs")
 MADE_ON_DEMAND = frozenset({*torch._lazy_modules, *torch._deprecated_attrs})  # type: ignore[attr-defined]
