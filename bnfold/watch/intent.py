@@ -88,7 +88,7 @@ class Inference:
         """One line that serves both phases, as opposed to a training step that is skipped now and then."""
         seen = self.seen
         without = seen.calls - seen.with_gradient
-        return self.ran_to_its_end and 0 < seen.last_burst < without and without >= seen.calls / 10
+        return self.ran_to_its_end and 1 < seen.last_burst < without and without >= seen.calls / 10
 
     def _is_cut_short(self) -> bool:
         """Whether the program may have stopped before the backward pass that these calls were for."""
@@ -113,14 +113,16 @@ class Inference:
     def _is_dry_run(self) -> bool:
         """A run for its shapes or its side effects: a probe, a summary, a warm-up, or fresh statistics."""
         seen, uses = self.seen, self._uses()
-        if uses == {"shape"}:
+        if uses - {"unread"} == {"shape"}:
             return True
         if self.evaluates:
             return False
         arguments = _words_in(self.call.arguments) if self.call else set()
+        is_made_up = bool(arguments & {*_MADE_UP, "ones", "rand", "randn"})
         if not uses:
-            is_made_up = arguments & {*_MADE_UP, "ones", "rand", "randn"}
             return bool(seen.calls < 3 or seen.switch or seen.model.gradients or is_made_up)
+        if uses == {"unread"} and is_made_up:
+            return True
         if any(frame.in_model and _name(frame) == "__init__" for frame in seen.stack):
             return True
         return seen.calls == 1 and not seen.was_trained and bool(seen.model.gradients or arguments & _MADE_UP)

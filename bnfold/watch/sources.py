@@ -54,7 +54,7 @@ class Call:
         return [*self.arguments, loop.iter] if isinstance(loop, ast.For) else self.arguments
 
     def uses(self) -> set[str]:
-        """What becomes of the result: any of "shape", "returned" and "values". Empty if it is thrown away."""
+        """What becomes of the result: any of "shape", "returned", "unread" and "values". Empty if thrown away."""
         return self._uses(self.site.node, set()) if isinstance(self.site.node, ast.Call) else {"values"}
 
     def _uses(self, node: ast.AST, followed: set[str]) -> set[str]:
@@ -87,6 +87,8 @@ class Call:
             start = getattr(block, "lineno", 0)
             later = sorted((node for node in mentions if node.lineno >= start), key=lambda node: node.lineno)
             reads = [node for node in later if isinstance(node.ctx, ast.Load)]
+            if not reads and name != "_":
+                uses.add("unread")
             first_read = reads[0].lineno if reads else start
             end = min((n.lineno for n in later if isinstance(n.ctx, ast.Store) and n.lineno > first_read), default=None)
             for read in reads:
@@ -100,16 +102,11 @@ class Sources:
         self._folder, self._main_package = folder, main_package
         self._files: dict[str, tuple[Source, dict[ast.AST, ast.AST]] | None] = {}
 
-    def is_own(self, frame: Frame) -> bool:
-        """Whether the frame is the user's code. An installed package that was run with -m counts as theirs."""
-        if not kept_source(self._folder, frame.path).exists():
-            return False
-        if frame.module == "__main__" or frame.module.partition(".")[0] == self._main_package:
-            return True
-        return not frame.path.startswith(_STANDARD_LIBRARY) and _PACKAGE_FOLDERS.isdisjoint(Path(frame.path).parts)
-
     def own(self, stack: Stack) -> list[Frame]:
-        return [frame for frame in stack if self.is_own(frame)]
+        """The frames of the user's code. If there are none, the user's program is the installed one that was run."""
+        readable = [frame for frame in stack if kept_source(self._folder, frame.path).exists()]
+        installed_program = (f for f in readable if f.module.partition(".")[0] in ("__main__", self._main_package))
+        return [frame for frame in readable if not _is_installed(frame.path)] or list(installed_program)
 
     def call(self, frame: Frame) -> Call | None:
         """The call that the frame is making, or else its statement. None if the file cannot be parsed."""
@@ -132,3 +129,7 @@ class Sources:
                 parents = {child: node for node in ast.walk(source.tree) for child in ast.iter_child_nodes(node)}
                 self._files[path] = source, parents
         return self._files[path]
+
+
+def _is_installed(path: str) -> bool:
+    return path.startswith(_STANDARD_LIBRARY) or not _PACKAGE_FOLDERS.isdisjoint(Path(path).parts)

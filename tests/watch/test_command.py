@@ -123,6 +123,22 @@ def test_processes_that_the_program_starts_are_watched(tmp_path):
     assert (done.returncode, done.stderr.split()[:2]) == (1, ["work.py:3:25:", "BNF001"])
 
 
+def test_an_installed_package_is_reported_only_if_none_of_the_users_code_runs(tmp_path):
+    launcher = """
+        import runpy, torch
+        def predict():
+            return torch.nn.BatchNorm1d(2)(torch.randn(3, 2)).tolist()
+        print(len(predict()[0] * 2))
+        runpy.run_path("mine.py", {"predict": predict})
+    """
+    write(tmp_path, "site-packages/launcher.py", launcher)
+    write(tmp_path, "mine.py", "total = sum(map(sum, predict()))")
+    paths = os.pathsep.join([str(tmp_path / "site-packages"), ENVIRONMENT["PYTHONPATH"]])
+    done = watch(tmp_path, "-m", "launcher", env=ENVIRONMENT | {"PYTHONPATH": paths})
+    places = [line.split()[0] for line in done.stderr.strip().splitlines()]
+    assert places == ["mine.py:1:22:", "site-packages/launcher.py:3:12:"]
+
+
 def test_a_torch_that_cannot_be_watched_is_an_error_and_the_program_runs(tmp_path):
     write(tmp_path, "torch.py", "")
     write(tmp_path, "main.py", "import torch; print('ran')")

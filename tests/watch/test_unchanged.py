@@ -3,7 +3,7 @@
 from tests.watch.support import python, watch, write
 
 PROGRAM = """
-    import copy, gc, hashlib, pickle, random, traceback, warnings, weakref
+    import copy, gc, hashlib, logging, pickle, random, traceback, weakref
     import numpy, torch
     from torch import nn
 
@@ -41,6 +41,7 @@ PROGRAM = """
         print(graph.code)
         return graph.forward
 
+    torch._logging.set_logs(dynamo=logging.ERROR)  # its lines hold the time
     torch.manual_seed(0), random.seed(0), numpy.random.seed(0)
     x, model = torch.randn(8, 4), Net()
     loader = torch.utils.data.DataLoader(torch.randn(16, 4), 8, shuffle=True, num_workers=1)
@@ -73,7 +74,7 @@ PROGRAM = """
     del doomed, output
     print([reference() for reference in references])
 
-    nn.Softmax()(x)
+    nn.Softmax()(x)  # a warning that names a frame far up the stack
     for mistake in lambda: Net()(x[:1]), lambda: model.train("yes"), lambda: x.sum().backward():
         try:
             mistake()
