@@ -56,7 +56,7 @@ PROGRAM = """
     in_place = Net()
     in_place.compile(backend=backend, fullgraph=True)
     fit(in_place)
-    print(dict(torch._dynamo.utils.counters["frames"]))
+    print(dict(torch._dynamo.utils.counters["stats"]))
 
     model.eval()
     print(torch.jit.script(model).code, torch.jit.trace(model, x).code, torch.fx.symbolic_trace(model).code)
