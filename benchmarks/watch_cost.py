@@ -2,69 +2,64 @@
 
     OMP_NUM_THREADS=1 python benchmarks/watch_cost.py        needs torchvision
 
-Three processes train the same network: one under `bnfold watch` and two under `python`. They take turns, a step each,
-and time it in CPU seconds. The figure is the median ratio of steps that ran side by side. The second plain process
-shows the noise.
+Each round has one watched step and two plain ones, in changing order, timed in CPU seconds. The figure is the median
+ratio within a round, and the second plain step shows the noise. All run in one process, where the watcher is put in and
+taken out, because two plain processes can differ by 15%.
 """
 
-import argparse
 import statistics
-import subprocess
-import sys
+import tempfile
 import time
+from contextlib import ExitStack, nullcontext
+from pathlib import Path
+from unittest.mock import patch
 
-SIZES = ((16, 224, 15), (32, 32, 60), (2, 32, 200))  # batch, image side, rounds
-STARTS = ([sys.executable], [sys.executable], [sys.executable, "-m", "bnfold", "watch"])
+import torch
+import torchvision
+from torch import nn
+from torch.optim.optimizer import _global_optimizer_post_hooks
 
+from bnfold.torch.mode_checks.watcher import install
+from bnfold.torch.model.private import RUN_BACKWARD
+from bnfold.watch.record import read_records
 
-def serve(batch: int, side: int) -> None:
-    import torch
-    import torchvision
-
-    torch.manual_seed(0)
-    model = torchvision.models.resnet18()
-    optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9)
-    images, labels = torch.randn(batch, 3, side, side), torch.randint(1000, (batch,))
-    for _ in sys.stdin:
-        start = time.process_time()
-        model.train()
-        optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(model(images), labels)
-        loss.backward()
-        optimizer.step()
-        print(time.process_time() - start, loss.item(), flush=True)
+SIZES = ((8, 224, 15), (32, 32, 45), (2, 32, 90))  # batch, image side, rounds
 
 
-def step(process: subprocess.Popen) -> tuple[float, str]:
-    print(file=process.stdin, flush=True)
-    seconds, loss = process.stdout.readline().split()
-    return float(seconds), loss
+def unwatched() -> ExitStack:
+    stack = ExitStack()
+    for owner, name in (nn.Module, "__call__"), (nn.Module, "train"), RUN_BACKWARD:
+        stack.enter_context(patch.object(owner, name, getattr(owner, name).__wrapped__))
+    stack.enter_context(patch.dict(_global_optimizer_post_hooks, clear=True))
+    return stack
 
 
 def compare(batch: int, side: int, rounds: int) -> None:
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    processes = [subprocess.Popen([*start, __file__, "--serve", str(batch), str(side)], **pipes) for start in STARTS]
-    times = []
-    for number in range(rounds + 3):
-        steps = {index % 3: step(processes[index % 3]) for index in range(number, number + 3)}
-        assert len({loss for _, loss in steps.values()}) == 1, "the losses differ"
-        times.append([steps[index][0] for index in range(3)])
-    for process in processes:
-        process.communicate()
-        assert process.returncode == 0
-    plain = statistics.median(row[0] for row in times[3:])
-    noise, cost = (statistics.median(row[index] / row[0] for row in times[3:]) - 1 for index in (1, 2))
-    print(
-        f"{batch:2} × {side:3}²   step {plain * 1000:6.0f} ms   watched {cost:+.1%}   plain again {noise:+.1%}",
-        flush=True,
-    )
+    model = torchvision.models.resnet18()
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9)
+    images, labels = torch.randn(batch, 3, side, side), torch.randint(1000, (batch,))
+
+    def step(is_watched: bool) -> float:
+        with nullcontext() if is_watched else unwatched():
+            start = time.process_time()
+            model.train()
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(images), labels).backward()
+            optimizer.step()
+            return time.process_time() - start
+
+    step(is_watched=True)  # warm up
+    times = [{turn % 3: step(turn % 3 == 2) for turn in range(first, first + 3)} for first in range(rounds)]
+    plain = statistics.median(row[0] for row in times)
+    noise, cost = (statistics.median(row[index] / row[0] for row in times) - 1 for index in (1, 2))
+    print(f"{batch:2} × {side:3}²   step {plain * 1000:5.0f} ms   watched {cost:+.1%}   plain again {noise:+.1%}")
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--serve", nargs=2, type=int, help=argparse.SUPPRESS)
-    if size := parser.parse_args().serve:
-        serve(*size)
-    else:
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as folder:
+        install(Path(folder))
         for size in SIZES:
             compare(*size)
+        (record,) = read_records(Path(folder))
+        assert record.fault is None and any(seen.with_gradient for seen in record.seen), "nothing was watched"
