@@ -18,7 +18,7 @@ from bnfold.torch.model.training import UPDATES_STATISTICS
 from bnfold.watch.record import Exported, InTrainMode, Model, Record, Seen, Switch, TrainedInEvalMode
 
 _PATIENCE = 8
-"""For how many backward passes a call waits for its gradient."""
+"""For how many backward passes a call waits for its gradient, or for the optimizer that updates its model."""
 _MAX_WAITING = 10_000
 _MAX_PLAYERS = 12
 """More models than this in one backward pass are the layers of one model, and no adversaries."""
@@ -139,13 +139,17 @@ class Ledger:
             if bisect_left(numbers, call.first_node) < bisect_left(numbers, call.end_node):
                 self._reached(call)
                 models[call.model] = None
-            elif self._backwards - call.backwards_before < _PATIENCE:
+            elif self._is_recent(call):
                 self._waiting.append(call)
         for model in models:
             model.gradients += 1
-        if len(models) <= _MAX_PLAYERS:
-            for first, second in combinations(models, 2):
+        players = [model for model in models if model.has_weights]  # a loss module may be made anew in each step
+        if len(players) <= _MAX_PLAYERS:
+            for first, second in combinations(players, 2):
                 self._take_turn(first, second)
+
+    def _is_recent(self, call: Call) -> bool:
+        return self._backwards - call.backwards_before < _PATIENCE
 
     def _reached(self, call: Call) -> None:
         call.has_gradient = True
@@ -188,7 +192,7 @@ class Ledger:
                 continue  # the mode was set again before this step, so the gradient was for something else
             if not call.model.has_weights or any(id(p) in updated and p.requires_grad for p in module.parameters()):
                 seen = self._trained_in_eval_mode(call, module, *call.leftover) or seen
-            else:
+            elif self._is_recent(call):
                 self._before_step.append(call)
         return seen
 
