@@ -5,6 +5,9 @@
 Each round has one watched step and two plain ones, in changing order, timed in CPU seconds. The figure is the median
 ratio within a round, and the second plain step shows the noise. All run in one process, where the watcher is put in and
 taken out, because two plain processes can differ by 15%.
+
+The watcher's work does not depend on the size of tensors. So the first row cuts every layer to three channels, which
+leaves the same calls and almost no arithmetic, and shows the added time clear of the noise.
 """
 
 import statistics
@@ -23,7 +26,7 @@ from bnfold.torch.mode_checks.watcher import install
 from bnfold.torch.model.private import RUN_BACKWARD
 from bnfold.watch.record import read_records
 
-SIZES = ((8, 224, 15), (32, 32, 45), (2, 32, 90))  # batch, image side, rounds
+SIZES = ((2, 32, 600, True), (32, 32, 60, False), (2, 224, 45, False))  # batch, image side, rounds, cut
 
 
 def unwatched() -> ExitStack:
@@ -34,10 +37,13 @@ def unwatched() -> ExitStack:
     return stack
 
 
-def compare(batch: int, side: int, rounds: int) -> None:
+def compare(batch: int, side: int, rounds: int, is_cut: bool) -> None:
     model = torchvision.models.resnet18()
+    if is_cut:
+        for tensor in model.state_dict(keep_vars=True).values():
+            tensor.data = tensor.data[(slice(3),) * min(tensor.dim(), 2)].clone()
     optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9)
-    images, labels = torch.randn(batch, 3, side, side), torch.randint(1000, (batch,))
+    images, labels = torch.randn(batch, 3, side, side), torch.randint(3, (batch,))
 
     def step(is_watched: bool) -> float:
         with nullcontext() if is_watched else unwatched():
@@ -52,7 +58,8 @@ def compare(batch: int, side: int, rounds: int) -> None:
     times = [{turn % 3: step(turn % 3 == 2) for turn in range(first, first + 3)} for first in range(rounds)]
     plain = statistics.median(row[0] for row in times)
     noise, cost = (statistics.median(row[index] / row[0] for row in times) - 1 for index in (1, 2))
-    print(f"{batch:2} × {side:3}²   step {plain * 1000:5.0f} ms   watched {cost:+.1%}   plain again {noise:+.1%}")
+    size = f"{batch} × {side}², {'cut' if is_cut else 'whole'}"
+    print(f"{size:16} step {plain * 1000:6.1f} ms   watched {cost:+.1%}   plain again {noise:+.1%}", flush=True)
 
 
 if __name__ == "__main__":
