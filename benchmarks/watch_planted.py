@@ -44,7 +44,8 @@ BUGS = {
         ),
         (
             "    torch.onnx.export(\n        model,",
-            "    torch.jit.trace(model.train(), test_images, check_trace=False)\n    torch.onnx.export(\n        model,",
+            "    torch.jit.trace(model.train(), test_images, check_trace=False)\n"
+            "    torch.onnx.export(\n        model,",
             ("BNF003", "torch.jit.trace("),
         ),
     ],
