@@ -26,7 +26,7 @@ from bnfold.torch.mode_checks.watcher import install
 from bnfold.torch.model.private import RUN_BACKWARD
 from bnfold.watch.record import read_records
 
-SIZES = ((2, 32, 600, True), (32, 32, 60, False), (2, 224, 45, False))  # batch, image side, rounds, cut
+SIZES = ((2, 32, 600, True), (32, 32, 45, False), (8, 224, 15, False))  # batch, image side, rounds, cut
 
 
 def unwatched() -> ExitStack:
