@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto, numpy_helper
 
 import bnfold
-from tests.onnx.builder import Builder, feed_for, fold, kinds, run
+from tests.onnx.builder import Builder, feed_for, fold, ints, kinds, run
 
 UNSIGNED = {"low": 0, "high": 255, "dtype": np.uint8}
 SIGNS = np.array([1, -1, 1, -1]).reshape(4, 1, 1, 1)
@@ -161,14 +161,34 @@ def test_an_int32_bias_keeps_the_step_of_input_times_weight():
     np.testing.assert_allclose(bias_steps, input_step * weight_steps, rtol=3e-7)
 
 
-@pytest.mark.parametrize("gamma", [1e-3, 1e-5, 1e-7, 1e-9, 1e-14, 1e-30])
-def test_a_faint_channel_keeps_its_bias_when_the_runtime_computes_in_integers(gamma):
-    b = Builder()
-    layer = b.Conv(b.rounded(b.x), b.dequantized(4, 4, 3, 3, low=-63, high=63))
-    model = b.model(b.rounded(b.bn(layer, gamma=[1, gamma, 1, 1])))
+def assert_same_in_integers(model):
+    """ONNX Runtime's optimiser picks the integer kernels."""
     feed = feed_for(model)
     (actual,) = ort.InferenceSession(bnfold.fold(model, verify=False).model.SerializeToString()).run(None, feed)
     assert abs(run(model, feed)[0] - actual).max() < 0.031  # one level
+
+
+def faint_channel(b, x, gamma):
+    return b.model(b.rounded(b.bn(b.Conv(x, b.dequantized(4, 4, 3, 3, low=-63, high=63)), gamma=[1, gamma, 1, 1])))
+
+
+@pytest.mark.parametrize("gamma", [1e-3, 1e-5, 1e-7, 1e-9, 1e-14, 1e-30])
+def test_a_faint_channel_keeps_its_bias_when_the_runtime_computes_in_integers(gamma):
+    b = Builder()
+    assert_same_in_integers(faint_channel(b, b.rounded(b.x), gamma))
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda b, x: b.MaxPool(x, kernel_shape=[2, 2]),
+        lambda b, x: b.Transpose(b.Reshape(x, ints(2, 4, 4, 9)), perm=[0, 1, 3, 2]),
+        lambda b, x: b.Pad(x, ints(0, 0, 1, 1, 0, 0, 1, 1)),
+    ],
+)
+def test_a_faint_channel_keeps_its_bias_when_the_quantizer_is_further_back(move):
+    b = Builder()
+    assert_same_in_integers(faint_channel(b, move(b, b.rounded(b.x)), 1e-7))
 
 
 def test_quantized_branches_are_not_merged():
