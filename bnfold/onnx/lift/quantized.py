@@ -49,6 +49,8 @@ def with_grid(context: Context, layer: Layer, source: str, weight_name: str, bia
     input_step, largest_input = _input_grid(context, source)
     bias_steps = None
     if step_of is None:  # the steps differ along another axis, so they can only all change alike
+        if input_step:  # next to its output quantizer, ONNX Runtime would take them for the outputs' steps
+            raise Unliftable(Reason.SHARED_STEP)
         steps, step_of = steps.min(keepdims=True), np.zeros(layer.out_channels, int)
         can_mirror = cache(lambda: np.array([weight.can_mirror().all()]))
     elif input_step:

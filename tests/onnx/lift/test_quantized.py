@@ -191,6 +191,12 @@ def test_a_faint_channel_keeps_its_bias_when_the_quantizer_is_further_back(move)
     assert_same_in_integers(faint_channel(b, move(b, b.rounded(b.x)), 1e-7))
 
 
+def test_steps_along_the_input_are_kept_from_the_integer_kernels():
+    b = Builder()
+    layer = b.Conv(b.rounded(b.x), b.dequantized(4, 4, 3, 3, axis=1))
+    assert_same_in_integers(b.model(b.rounded(b.Mul(layer, b.floats(0.5)))))
+
+
 def test_quantized_branches_are_not_merged():
     b = Builder()
     result = fold(b.model(b.Add(b.bn(b.Conv(b.x, b.dequantized(4, 4, 1, 1))), b.bn(b.conv(b.x)))))
