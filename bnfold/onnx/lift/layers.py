@@ -103,6 +103,8 @@ def lift_gemm(context: Context, node: OnnxNode) -> Lifted:
     if len(weight["weight_shape"]) != 2 or (transposed[0] and context.opset >= 29 and context.rank(node.inputs[0]) < 2):
         raise Unliftable
     beta, out_axis = node.get("beta", 1.0), -1 if side else -2
+    if beta != 1 and bias is not None and not context.is_constant(node.inputs[2]):
+        raise Unliftable(Reason.QUANTIZED_FORM)  # an int32 bias's step may hold beta, which a fold drops
     layer = Layer(
         **weight,
         bias=None if bias is None else beta * bias if beta else np.zeros(()),

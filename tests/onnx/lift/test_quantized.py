@@ -197,6 +197,14 @@ def test_steps_along_the_input_are_kept_from_the_integer_kernels():
     assert_same_in_integers(b.model(b.rounded(b.Mul(layer, b.floats(0.5)))))
 
 
+def test_an_int32_bias_whose_step_holds_beta_is_kept_from_the_integer_kernels():
+    b = Builder((3, 4))
+    weight = b.dequantized(4, 4, low=-63, high=63)
+    steps = np.float32(0.03 * 0.5) * numpy_helper.to_array(b.initializers[-2])
+    bias = b.DequantizeLinear(np.array([900, -4000, 20, 0], np.int32), steps, axis=0)
+    assert_same_in_integers(b.model(b.bn(b.Gemm(b.rounded(b.x), weight, bias, transB=1, beta=0.5))))
+
+
 def test_quantized_branches_are_not_merged():
     b = Builder()
     result = fold(b.model(b.Add(b.bn(b.Conv(b.x, b.dequantized(4, 4, 1, 1))), b.bn(b.conv(b.x)))))
