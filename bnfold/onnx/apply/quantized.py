@@ -64,9 +64,9 @@ def _dequantize(
         return result
 
     name = editor.constant(f"{stem}_levels", dtype, stored.shape, levels) if levels else stored.node.inputs[0]
-    if clip and stored.clip:
+    if clip and stored.keeps_clip:
         scalar = np.zeros((), stored.dtype)
-        name = node("Clip", [name, *(small("bound", np.array(bound), scalar) for bound in stored.clip)])
+        name = node("Clip", [name, *(small("bound", np.array(bound), scalar) for bound in stored.range)])
     operands = [name, small("step", steps, stored.steps)]
     operands += [small("zero", zeros, stored.zeros)] if stored.node.input(2) else []
     name = node("DequantizeLinear", operands, stored.node)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from onnx import helper
 
 from bnfold.core.arrays import Array
 from bnfold.onnx.model.blame import Malformed
@@ -73,14 +74,20 @@ class Dequantized:
         return order
 
     @cached_property
-    def clip(self) -> tuple[int, int] | None:
-        """The range of a Clip on the levels, by which Brevitas states a narrow range or fewer bits."""
+    def _clip(self) -> tuple[Scope, OnnxNode] | None:
+        """A Clip on the levels, by which Brevitas states a narrow range or fewer bits."""
         scope, name = self.scope, self.node.inputs[0]
         while (node := (scope := scope.home_of(name)).producers.get(name)) and node.kind in AFTER_DEQUANTIZING:
             name = node.inputs[0]
-        if node is None or node.kind != "Clip":
-            return None
-        whole, bounds = np.iinfo(self.dtype.name), [self.constants.optional(scope, node.input(n)) for n in (1, 2)]
+        return (scope, node) if node and node.kind == "Clip" else None
+
+    @cached_property
+    def range(self) -> tuple[int, int]:
+        whole = np.iinfo(self.dtype.name)
+        if self._clip is None:
+            return whole.min, whole.max
+        scope, node = self._clip
+        bounds = [self.constants.optional(scope, node.input(n)) for n in (1, 2)]
         low, high = (
             default if bound is None else int(np.clip(bound.item(), whole.min, whole.max))
             for bound, default in zip(bounds, (whole.min, whole.max), strict=True)
@@ -88,9 +95,13 @@ class Dequantized:
         return low, high
 
     @property
-    def range(self) -> tuple[int, int]:
-        whole = np.iinfo(self.dtype.name)
-        return self.clip or (whole.min, whole.max)
+    def keeps_clip(self) -> bool:
+        """Whether new levels get the Clip too. It must work on their own type, and let the zero points through."""
+        if self._clip is None:
+            return False
+        (scope, node), (low, high) = self._clip, self.range
+        is_on_levels = scope.type_of(node.outputs[0]).dtype == helper.np_dtype_to_tensor_dtype(self.dtype)
+        return is_on_levels and bool(low <= self.zeros.min() and self.zeros.max() <= high)
 
     def laid_out(self, per_step: Array) -> Array:
         """One number for each step, or one for all, shaped to broadcast to the levels."""

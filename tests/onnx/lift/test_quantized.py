@@ -205,6 +205,25 @@ def test_an_int32_bias_whose_step_holds_beta_is_kept_from_the_integer_kernels():
     assert_same_in_integers(b.model(b.bn(b.Gemm(b.rounded(b.x), weight, bias, transB=1, beta=0.5))))
 
 
+@pytest.mark.parametrize(
+    ("opset", "levels"),
+    [
+        (11, lambda b, q: b.Cast(b.Clip(b.floats(q), b.floats(-7), b.floats(7)), to=TensorProto.INT8)),
+        (21, lambda b, q: b.Cast(b.Clip(q.astype(np.int32), np.int32(-7), np.int32(7)), to=TensorProto.INT16)),
+        (21, lambda b, q: b.Cast(b.Clip(q.astype(np.int8), np.int8(-7), np.int8(7)), to=TensorProto.UINT8)),
+    ],
+)
+def test_a_clip_in_another_type_is_not_put_on_the_new_levels(opset, levels):
+    b = Builder(opset=opset)
+    weight = b.DequantizeLinear(levels(b, b.rng.integers(-9, 9, (4, 4, 1, 1))), b.floats(0.1))
+    assert fold(b.model(b.Mul(b.Conv(b.x, weight), b.floats(2)))).report.folded
+
+
+def test_a_clip_does_not_move_a_silenced_channel_off_its_zero_point():
+    b = Builder()
+    assert not fold(b.model(b.bn(b.Conv(b.x, rounded_on_load(b, (1, 15))), gamma=[1, 0, 1, 1]))).report.kept
+
+
 def test_quantized_branches_are_not_merged():
     b = Builder()
     result = fold(b.model(b.Add(b.bn(b.Conv(b.x, b.dequantized(4, 4, 1, 1))), b.bn(b.conv(b.x)))))
