@@ -36,6 +36,11 @@ class Reason(Enum):
         "has a weight with blocked scales",
         "Quantize this layer per output channel, or use --leftover.",
     )
+    COARSE_STEPS = (
+        "quantized",
+        "has a weight or bias that is dequantized in a narrower type than its own, which would round the fold",
+        "Export the scales in the layer's own type, or use --leftover.",
+    )
     BIAS_TOO_LARGE = (
         "quantized",
         "would get a bias too large for int32, in a channel whose scale is near zero",

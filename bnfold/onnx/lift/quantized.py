@@ -9,6 +9,7 @@ from onnx import helper
 
 from bnfold.core.arrays import Array
 from bnfold.core.layer import Grid, Layer
+from bnfold.core.precision import Precision
 from bnfold.core.reasons import Reason
 from bnfold.onnx.lift.context import Context, Unliftable
 from bnfold.onnx.model.dequantized import Dequantized, dequantized
@@ -44,6 +45,8 @@ def with_grid(context: Context, layer: Layer, source: str, weight_name: str, bia
         if bias is not None:
             raise Unliftable(Reason.QUANTIZED_FORM)
         return layer
+    if any(found.eps > layer.precision.eps for stored in (weight, bias) if stored for found in _precisions(stored)):
+        raise Unliftable(Reason.COARSE_STEPS)
     steps, step_of = weight.steps.astype(np.float64).ravel(), _step_of_channel(layer, weight)
     can_mirror = cache(weight.can_mirror)
     input_step, largest_input = _input_grid(context, source)
@@ -62,6 +65,13 @@ def with_grid(context: Context, layer: Layer, source: str, weight_name: str, bia
         bias_steps = np.broadcast_to(bias.steps.astype(np.float64).ravel(), layer.out_channels)
     precision = PRECISIONS[helper.np_dtype_to_tensor_dtype(weight.steps.dtype)]
     return replace(layer, grid=Grid(steps, step_of, precision, can_mirror, bias_steps, largest_input), window=None)
+
+
+def _precisions(stored: Dequantized) -> list[Precision]:
+    """Of the steps, and of each type that the floats pass through."""
+    dtypes = [helper.np_dtype_to_tensor_dtype(stored.steps.dtype), stored.node.get("output_dtype")]
+    dtypes += [node.get("to") for node in stored.after]
+    return [PRECISIONS[dtype] for dtype in dtypes if dtype in PRECISIONS]
 
 
 def _step_of_channel(layer: Layer, weight: Dequantized) -> Array | None:

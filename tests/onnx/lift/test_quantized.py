@@ -121,7 +121,13 @@ def eight_bit_float(b):
     return b.DequantizeLinear(b.Cast(b.normal(4, 4, 1, 1), to=TensorProto.FLOAT8E4M3FN), b.floats(0.1))
 
 
+def half_steps(b):
+    steps = np.array([0.01, 0.02, 0.03, 0.07], np.float16)
+    return b.Cast(b.DequantizeLinear(np.ones((4, 4, 1, 1), np.int8), steps, axis=0), to=TensorProto.FLOAT)
+
+
 STAYS = {
+    "narrower type": lambda b: b.bn(b.Conv(b.x, half_steps(b))),
     "mirror out of range": lambda b: b.bn(conv(b, low=-128)),
     "would mirror": lambda b: b.bn(b.Conv(b.x, rounded_on_load(b, (-8, 7)))),
     "per tensor": lambda b: b.bn(conv(b, axis=None)),
