@@ -48,6 +48,8 @@ def check(node: Node, layer: Layer) -> None:
     steps = (np.abs(factors) * grid.steps)[(factors != 0) & (factors != 1)]
     if ((steps < grid.precision.smallest / grid.precision.eps) | (steps > grid.precision.largest)).any():
         raise node.blocked(Reason.OUT_OF_RANGE)
+    if (of_bias := bias_steps(layer, factors)) is not None and of_bias.min() < grid.precision.smallest:
+        raise node.blocked(Reason.OUT_OF_RANGE)
     if _bias_overflows(layer, factors).any():
         raise node.blocked(Reason.BIAS_TOO_LARGE)
 

@@ -153,7 +153,7 @@ def test_stays_and_says_why(words):
 
 def with_int32_bias(b, step=0.03):
     weight = b.dequantized(4, 4, 3, 3)
-    steps = np.float32(step) * numpy_helper.to_array(b.initializers[-2])
+    steps = b.floats(step) * numpy_helper.to_array(b.initializers[-2])
     bias = b.DequantizeLinear(np.array([900, -4000, 20, 0], np.int32), steps, np.zeros(4, np.int32), axis=0)
     return b.Conv(b.rounded(b.x, step), weight, bias)
 
@@ -228,6 +228,12 @@ def test_a_clip_in_another_type_is_not_put_on_the_new_levels(opset, levels):
 def test_a_clip_does_not_move_a_silenced_channel_off_its_zero_point():
     b = Builder()
     assert not fold(b.model(b.bn(b.Conv(b.x, rounded_on_load(b, (1, 15))), gamma=[1, 0, 1, 1]))).report.kept
+
+
+def test_the_float16_step_of_a_bias_never_becomes_zero():
+    b = Builder(opset=21, dtype=np.float16)
+    model = b.model(b.Mul(with_int32_bias(b, step=1e-4), b.floats(0.03)))
+    assert all((steps > 0).all() for _, steps, _ in grids(fold(model, tolerance=1e-2).model))
 
 
 def test_quantized_branches_are_not_merged():
