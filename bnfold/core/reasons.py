@@ -51,6 +51,11 @@ class Reason(Enum):
         "is quantized in a type or form that bnfold does not handle",
         "Export 8- or 16-bit integer weights behind DequantizeLinear, with a float or int32 bias.",
     )
+    QUANTIZED_NORM = (
+        "quantized",
+        "has quantized parameters of its own",
+        "Fold the float model before you quantize it.",
+    )
     QUANTIZED = (
         "quantized",
         "is quantized, or next to a quantizer",

@@ -26,6 +26,8 @@ def lift_batch_norm(context: Context, node: OnnxNode) -> Lifted:
         raise Malformed("it needs five inputs")
     if has_training_flag(context, node):
         raise Unliftable(Reason.BATCH_STATISTICS)
+    if any(context.is_fixed(name) and not context.is_constant(name) for name in node.inputs[1:]):
+        raise Unliftable(Reason.QUANTIZED_NORM)
     parameters = [context.constant(name) for name in node.inputs[1:]]
     shape = parameters[0].shape
     if any(array.shape != shape for array in parameters) or not parameters[0].size:

@@ -136,6 +136,7 @@ STAYS = {
     "blocked scales": lambda b: b.bn(b.Conv(b.x, blocked(b))),
     "type or form": lambda b: b.bn(b.Conv(b.x, eight_bit_float(b))),
     "is a quantizer": lambda b: b.bn(b.rounded(conv(b))),
+    "of its own": lambda b: b.BatchNormalization(b.conv(b.x), b.dequantized(4, axis=None), *b.statistics()[1:]),
     "at its input": lambda b: b.Conv(b.bn(b.x), b.dequantized(4, 4, 1, 1)),
     "int32": lambda b: b.bn(b.Conv(b.rounded(b.x), b.dequantized(4, 4, 3, 3)), gamma=[1, 1e-7, 1, 1]),
 }
