@@ -136,6 +136,8 @@ class Constants:
             self._reasons |= {(scope, name): reason for name in outputs}
         elif kind == "QuantizeLinear" and node.get("block_size"):
             self._reasons |= {(scope, name): Reason.BLOCKED_STEPS for name in outputs}
+        elif "::" in kind and "quant" in kind.lower():  # a quantizer that is not ONNX's own
+            self._reasons |= {(scope, name): Reason.QUANTIZED_FORM for name in outputs}
         elif kind == "Constant":
             self._constant[scope].update(outputs if node.attributes.keys() & {"value", *_LITERALS} else ())
         elif kind == "Shape" and node.inputs:

@@ -25,6 +25,8 @@ _OPTIONAL_ARGUMENTS = {"Slice": (3, 4), "Split": (1,), "Squeeze": (1,)}
 _MAX_SYMBOLIC_PASSES = 4
 _SAME_SHAPE = {"BatchNormalization", "Cast", "Dropout", "Identity", "LeakyRelu", "Relu"}
 _ARITHMETIC = {"Add", "Div", "Mul", "Sub"}
+_RUNTIME_QUANTIZERS = {"com.microsoft::DequantizeLinear": 1, "com.microsoft::QuantizeLinear": 2}
+"""ONNX Runtime's own quantizers, each with the input that has its result's type."""
 
 
 def input_symbol(name: str, axis: int) -> str:
@@ -231,6 +233,9 @@ def _fill_from_layers(scope: Scope, opset: int) -> None:
             offer(node.outputs[0], TensorType(dtype, (None, None)))
         elif node.kind in _SAME_SHAPE:
             offer(node.outputs[0], scope.type_of(node.inputs[0]))
+        elif node.kind in _RUNTIME_QUANTIZERS:
+            typed = scope.type_of(node.input(_RUNTIME_QUANTIZERS[node.kind]))
+            offer(node.outputs[0], TensorType(typed.dtype, scope.type_of(node.inputs[0]).shape))
         elif node.kind in _ARITHMETIC:
             offer(node.outputs[0], _broadcast(scope.type_of(node.inputs[0]), scope.type_of(node.input(1))))
     for node in reversed(unranked):

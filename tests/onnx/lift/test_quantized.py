@@ -126,7 +126,16 @@ def half_steps(b):
     return b.Cast(b.DequantizeLinear(np.ones((4, 4, 1, 1), np.int8), steps, axis=0), to=TensorProto.FLOAT)
 
 
+def runtime_quantizers(b):
+    """quantize_static writes these for 4 and 16 bits before opset 21."""
+    y = b.bn(b.Conv(b.rounded(b.x), b.dequantized(4, 4, 3, 3)))
+    for node in b.nodes[:3]:
+        node.domain = "com.microsoft"
+    return y
+
+
 STAYS = {
+    "does not handle": runtime_quantizers,
     "narrower type": lambda b: b.bn(b.Conv(b.x, half_steps(b))),
     "mirror out of range": lambda b: b.bn(conv(b, low=-128)),
     "would mirror": lambda b: b.bn(b.Conv(b.x, rounded_on_load(b, (-8, 7)))),
