@@ -15,10 +15,11 @@ from bnfold.onnx.run.runtime import CannotRun, Feed, Session
 from bnfold.onnx.run.samples import SAMPLES, first_that_runs
 from bnfold.options import RunOptions
 
-# Operators that never magnify a difference. The first kind keeps each value in its channel.
-_IN_PLACE = {"Add", "Cast", "Clip", "Identity", "Relu", "Sub"}
+# The operators that a shift crosses. None magnifies a difference. The first kind keeps each value in its channel.
+_IN_PLACE = {"Add", "Cast", "CastLike", "Clip", "Dropout", "Identity", "Mean", "Relu", "Sub", "Sum"}
 _IN_PLACE |= {"AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool"}
 _MOVING = {"Concat", "Flatten", "ReduceMean", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
+_MOVING |= {"DepthToSpace", "Gather", "Pad", "ReduceMax", "ReduceMin", "Resize", "SpaceToDepth", "Upsample"}
 
 
 def bias_roundings(first: Scope, second: Scope, model: Model) -> dict[str, Array]:

@@ -9,7 +9,7 @@ from onnx import numpy_helper
 
 import bnfold
 from bnfold.onnx.apply import quantized
-from tests.onnx.builder import Builder, feed_for
+from tests.onnx.builder import Builder, feed_for, ints
 
 DEPTH = 6
 
@@ -68,6 +68,18 @@ def coarse_bias(tail):
     steps = np.float32(0.5) * numpy_helper.to_array(b.initializers[-2])
     bias = b.DequantizeLinear(np.array([9, -40, 2, 0], np.int32), steps, np.zeros(4, np.int32), axis=0)
     return b.model(b.Relu(b.bn(tail(b, b.Conv(b.rounded(b.x, 0.5), weight, bias, group=4)))))
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        lambda b, y: b.Resize(y, "", b.floats([1, 1, 2, 2])),
+        lambda b, y: b.Gather(b.Pad(y, ints(0, 0, 1, 1, 0, 0, 1, 1), mode="edge"), ints(3, 1, 0, 2), axis=1),
+        lambda b, y: b.Dropout(b.Sum(y, y)),
+    ],
+)
+def test_the_rounding_of_a_bias_is_allowed_wherever_its_shift_came_from(tail):
+    assert bnfold.fold(coarse_bias(tail), bench=False).report.verification
 
 
 @pytest.mark.parametrize("tail", [lambda b, y: y, lambda b, y: b.AveragePool(y, kernel_shape=[2, 2])])
