@@ -59,14 +59,15 @@ def compare(
         p.name for p in probes if p.is_decision and not p.is_fixed and roots[0].producers[p.name].kind in QUANTIZERS
     }
     with suppress(CannotRun):
-        if options.rtol is None and whole.has_tipped(quantizers) and whole.drift <= MAX_DRIFT:
+        has_tipped = whole.has_tipped(quantizers) and whole.drift <= MAX_DRIFT
+        if options.rtol is None and (has_tipped or (roundings and result.verdict == "failed")):
             result = judge.step_by_step()
         elif options.rtol is None and not result:
             result = next(filter(None, judge.second_opinions(whole, is_fold=bool(edges))), result)
     del judge, samples
     if result.verdict == "could-not-check" and edges is not None and whole.unproven():
         return compare(first, second, options, None, notes) or result  # they may meet again where no fold ends
-    if result and quantizers and edges != {}:
+    if result and (quantizers or roundings) and edges != {}:
         return replace(result, notes=(*result.notes, *quantized.drift_notes(models, roots[0], options)))
     return result
 
@@ -122,7 +123,7 @@ class _Judge:
         return self.run(strict, [probe.name for probe in inner], with_wider)
 
     def step_by_step(self) -> Verification:
-        """The verdict where a quantizer has tipped. That excuses all that follows it, so the whole run shows little."""
+        """The verdict where a quantizer has tipped or a bias was rounded. Either moves all that follows it."""
         notes = [*self.notes, "Each step between quantizers was checked from the original's own tensors."]
         result = self._each_step().result(notes)
         return result if result.verdict != "failed" else self._each_step(with_wider=True).result(notes)

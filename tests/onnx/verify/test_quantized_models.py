@@ -61,13 +61,13 @@ def test_the_top_class_is_compared_on_all_the_data(batch):
     assert "The top class agrees on 7 of 7" in report.verification.notes[-1]
 
 
-def coarse_bias(tail):
+def coarse_bias(tail, after=lambda b, y: b.Relu(y)):
     """Half of the bias's step is hundreds of tolerances."""
     b = Builder()
     weight = b.dequantized(4, 1, 1, 1, low=-7, high=7)
     steps = np.float32(0.5) * numpy_helper.to_array(b.initializers[-2])
     bias = b.DequantizeLinear(np.array([9, -40, 2, 0], np.int32), steps, np.zeros(4, np.int32), axis=0)
-    return b.model(b.Relu(b.bn(tail(b, b.Conv(b.rounded(b.x, 0.5), weight, bias, group=4)))))
+    return b.model(after(b, b.bn(tail(b, b.Conv(b.rounded(b.x, 0.5), weight, bias, group=4)))))
 
 
 @pytest.mark.parametrize(
@@ -90,6 +90,21 @@ def test_an_int32_bias_may_be_off_by_half_a_step_and_no_more(tail):
     assert bnfold.verify(model, result.model)
     planted = spoil(result.model, "_levels", lambda levels: levels + np.array([0, 1, 0, 0]))
     assert bnfold.verify(model, planted).verdict == "failed"
+
+
+def test_a_rounded_bias_may_move_what_follows_it_but_hides_no_fault(monkeypatch):
+    model = coarse_bias(lambda b, y: y, after=lambda b, y: b.conv(b.Mul(y, b.Sigmoid(y))))
+    result = bnfold.fold(model, bench=False)
+    assert "moves by up to" in result.report.verification.notes[-1]
+    assert bnfold.verify(model, result.model)
+    last_weight = model.graph.node[-1].input[1]
+    for ending, change in ("_levels", lambda levels: levels + 1), (last_weight, lambda weight: weight * 1.001):
+        assert bnfold.verify(model, spoil(result.model, ending, change)).verdict == "failed"
+
+    right = quantized.step_factors
+    monkeypatch.setattr(quantized, "step_factors", lambda layer: right(layer) * 1.05)
+    with pytest.raises(bnfold.VerificationError, match="is at fault"):
+        bnfold.fold(model, bench=False)
 
 
 @pytest.mark.parametrize(
