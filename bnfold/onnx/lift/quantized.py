@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 from onnx import helper
 
-from bnfold.core.arrays import Array
+from bnfold.core.arrays import Array, is_vector
 from bnfold.core.layer import Grid, Layer
 from bnfold.core.precision import Precision
 from bnfold.core.reasons import Reason
@@ -60,7 +60,9 @@ def with_grid(context: Context, layer: Layer, source: str, weight_name: str, bia
         bias_steps = input_step * steps[step_of]
     if bias is not None:
         has_fewer_steps = bias.steps.size == 1 and len(steps) > 1
-        if bias.shape != (layer.out_channels,) or bias.zeros.any() or has_fewer_steps:
+        assert layer.bias is not None
+        is_by_channel = bias.shape == (layer.out_channels,) and is_vector(layer.bias, layer.out_axis, bias.shape[0])
+        if not is_by_channel or bias.zeros.any() or has_fewer_steps:
             raise Unliftable(Reason.QUANTIZED_FORM)
         bias_steps = np.broadcast_to(bias.steps.astype(np.float64).ravel(), layer.out_channels)
     precision = PRECISIONS[helper.np_dtype_to_tensor_dtype(weight.steps.dtype)]

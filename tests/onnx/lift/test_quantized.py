@@ -246,6 +246,13 @@ def test_the_float16_step_of_a_bias_never_becomes_zero():
     assert all((steps > 0).all() for _, steps, _ in grids(fold(model, tolerance=1e-2).model))
 
 
+def test_an_int32_bias_along_another_axis_stays():
+    b = Builder((4, 4))
+    bias = b.DequantizeLinear(np.array([900, -4000, 20, 0], np.int32), b.floats([1e-4] * 4), axis=0)
+    (kept,) = fold(b.model(b.bn(b.Transpose(b.Gemm(b.dequantized(4, 4), b.x, bias))))).report.kept
+    assert kept.reason == "quantized"
+
+
 def test_quantized_branches_are_not_merged():
     b = Builder()
     result = fold(b.model(b.Add(b.bn(b.Conv(b.x, b.dequantized(4, 4, 1, 1))), b.bn(b.conv(b.x)))))
