@@ -73,7 +73,7 @@ def test_a_random_graph_computes_the_same_after_folding():
 
 
 def test_the_random_graphs_reach_every_kind_of_fold():
-    reports = [bnfold.fold(RandomGraph(seed).model, verify=False).report for seed in range(200)]
+    reports = [bnfold.fold(RandomGraph(seed).model, verify=False).report for seed in range(250)]
     methods = {fold.method for report in reports for fold in report.folded}
     assert methods == {"backward", "forward", "split", "merge", "scale"}
     assert {kept.reason for report in reports for kept in report.kept} >= {
