@@ -93,6 +93,9 @@ def fold(model: Any, options: FoldOptions, _calls: GivenCalls) -> FoldedOnnx:
     operators = Count(before=before.total(), after=remaining.total() + outcome.added_operators)
     report = summarise("onnx", outcome.plan, sum(before[kind] for kind in LAYERS), operators, outcome.rewritten)
     notes = mode_and_norm_notes(len(training), sum(before[kind] for kind in NORM_OPERATORS), options.norm_affine)
+    absorbed = sum(len(merged.replaced) - 3 for merged in outcome.grouped)  # all but its Split, Concat and one Conv
+    layers = replace(report.layers, after=report.layers.after - absorbed)
+    report = replace(report, layers=layers, merged=(*report.merged, *outcome.grouped))
     report = replace(report, removed_inputs=removed, notes=(*notes, *outcome.notes, *report.notes))
     inner = len(outcome.inner_folds)
     caveat = f"{inner} fold(s) inside If, Loop or Scan were checked only on the branches that these inputs took."

@@ -7,11 +7,13 @@ from bnfold.core.ops import Affine
 from bnfold.core.plan import Kept, Plan
 from bnfold.onnx.apply.leftover import rewrite_leftovers
 from bnfold.onnx.apply.rewrite import apply
+from bnfold.onnx.fold.grouped import find_groups, write_grouped
 from bnfold.onnx.fold.hard_swish import FIRST_OPSET, HardSwish, find_hard_swishes, hard_swish_notes, write_hard_swish
 from bnfold.onnx.fold.negligible import Zeroed, zero_negligible
 from bnfold.onnx.fold.opset import convert, needs_conversion
 from bnfold.onnx.fold.workspace import Workspace
 from bnfold.onnx.model.scope import Scope
+from bnfold.report.types import MergedLayer
 
 
 @dataclass
@@ -27,6 +29,8 @@ class Outcome:
     was_converted: bool = False
     respelled: dict[str, str] = field(default_factory=dict)
     """More edges: where a converted node or a hard-swish ends. A fold may remove one, and then has its own."""
+    grouped: list[MergedLayer] = field(default_factory=list)
+    """Each Split, Convs and Concat that became one grouped Conv."""
     zeroed: Zeroed = field(default_factory=Zeroed)
     notes: list[str] = field(default_factory=list)
 
@@ -39,6 +43,7 @@ class Outcome:
 def fold_all(work: Workspace) -> Outcome:
     outcome, given = Outcome(), work.root.producers.keys()
     _raise_opset(work, outcome)
+    names = {name for context in work.contexts for name in (*context.scope.given, *context.scope.producers)}
     hard_swishes = [each for c in work.contexts if c.opset < FIRST_OPSET for each in find_hard_swishes(c)]
     roundings: dict[str, float] = {}
     while True:
@@ -65,6 +70,8 @@ def fold_all(work: Workspace) -> Outcome:
         if is_last:
             break
         work.refresh()
+    if work.options.merge and outcome.plan.folds:
+        _merge_groups(work, outcome, names)
     outcome.zeroed = zero_negligible(work)
     outcome.edges = outcome.zeroed.edges(given) | outcome.edges
     alive = {name for node in work.model.proto.graph.node for name in node.output} if outcome.respelled else ()
@@ -101,6 +108,25 @@ def _write_hard_swishes(work: Workspace, outcome: Outcome) -> list[HardSwish]:
         outcome.respelled |= _root_edges(outcome, work.root, edges)
         work.refresh()
     return [each for _, each in found]
+
+
+def _merge_groups(work: Workspace, outcome: Outcome, given: set[str]) -> None:
+    """Comes last, since it needs the folded weights."""
+    if not any(node.kind == "Split" for _, node in work.nodes()):
+        return
+    work.refresh()
+    editor = work.editor()
+    edges: dict[Scope, dict[str, str]] = {scope: {} for scope in editor.graphs}
+    for context in work.contexts:
+        for found in find_groups(context, given):
+            write_grouped(editor.graphs[context.scope], context, found)
+            name = edges[context.scope][found.concat.outputs[0]] = found.convs[0].name
+            outcome.grouped.append(MergedLayer(name=name, replaced=tuple(node.name for node in found.nodes)))
+            for gone in (output for node in found.nodes[:-1] for output in node.outputs):
+                outcome.edges.pop(gone, None)
+    editor.finish()
+    outcome.added_operators += editor.added_operators
+    outcome.edges = _root_edges(outcome, work.root, edges) | outcome.edges
 
 
 def _may_lift_differently(graph: Graph, plan: Plan) -> bool:
