@@ -15,6 +15,7 @@ from bnfold.onnx.run.runtime import CannotRun, Feed, Session
 from bnfold.onnx.run.samples import SAMPLES, first_that_runs
 from bnfold.options import RunOptions
 
+_USUAL_DRIFT = 0.25
 # The operators that a shift crosses. None magnifies a difference. The first kind keeps each value in its channel.
 _IN_PLACE = {"Add", "Cast", "CastLike", "Clip", "Dropout", "Identity", "Mean", "Relu", "Sub", "Sum"}
 _IN_PLACE |= {"AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool"}
@@ -83,15 +84,19 @@ def drift_notes(models: tuple[Model, Model], root: Scope, options: RunOptions) -
     if not (moves := {name: gaps[name] / size for name, size in sizes.items() if size}):
         return []
     name = max(moves, key=moves.__getitem__)
-    note = "Run whole, with ONNX Runtime's optimiser on, " + (
-        f"the output '{name}' moves by up to {100 * moves[name]:.2g}% of its largest value. A last bit can tip an "
-        "activation quantizer, and integer kernels round in their own way."
-        if moves[name]
-        else "no output moves on these inputs."
-    )
+    note = f"Run whole, with ONNX Runtime's optimiser on, {_movement(name, moves[name])}"
     if options.inputs is not None and rows:
         return [f"{note} The top class agrees on {same_class:,} of {rows:,} sample(s)."]
     return [f"{note} Give --inputs to see how often the top class agrees." if rows else note]
+
+
+def _movement(output: str, share: float) -> str:
+    if share == 0:
+        return "no output moves on these inputs."
+    moved = f"the output '{output}' moves by up to {100 * share:.3g}% of its largest value."
+    if share <= _USUAL_DRIFT:
+        return f"{moved} A last bit can tip an activation quantizer, and integer kernels round in their own way."
+    return f"{moved} Warning: rounding seldom explains that much. Check the accuracy in your runtime."
 
 
 def _may_be_scores(array: Array) -> bool:

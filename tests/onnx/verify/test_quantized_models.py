@@ -9,6 +9,10 @@ from onnx import numpy_helper
 
 import bnfold
 from bnfold.onnx.apply import quantized
+from bnfold.onnx.model.owned import Model
+from bnfold.onnx.model.scope import Scope
+from bnfold.onnx.verify.quantized import drift_notes
+from bnfold.options import RunOptions
 from tests.onnx.builder import Builder, feed_for, ints
 
 DEPTH = 6
@@ -41,6 +45,12 @@ def test_a_right_fold_passes_and_says_how_far_the_outputs_move():
         steps, drift = verification.notes
         assert verification and "original's own tensors" in steps
         assert 0 < float(re.search(r"up to ([\d.e-]+)%", drift)[1]) < 5 and "--inputs" in drift
+
+
+def test_outputs_that_move_far_get_a_warning():
+    model = network()
+    planted = spoil(bnfold.fold(model, verify=False).model, "_bias", lambda bias: bias + 3)
+    assert "Warning" in drift_notes((Model(model), Model(planted)), Scope(model.graph), RunOptions())[0]
 
 
 def test_a_wrong_step_behind_a_tipped_quantizer_is_caught(monkeypatch):
