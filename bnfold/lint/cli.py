@@ -28,8 +28,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except SystemExit as stop:
         return 2 if stop.code else 0
     errors: list[LintError] = []
+    configs = Configs(options.select, options.ignore, options.strict)
     try:
-        findings = _lint(options.paths or ["."], Configs(options.select, options.ignore), errors)
+        findings = _lint(options.paths or ["."], configs, errors)
     except LintError as error:
         findings, errors = [], [error]
     for failure in errors:
@@ -52,6 +53,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--output-format", choices=FORMATS, default="text", help="default: text")
     parser.add_argument("--select", type=_codes, metavar="CODES", help="report only these, as in BNF001,BNF003")
     parser.add_argument("--ignore", type=_codes, metavar="CODES", help="do not report these")
+    parser.add_argument(
+        "--strict", action=argparse.BooleanOptionalAction, help="also report what rests on a guess (default: no)"
+    )
     return parser
 
 
@@ -70,7 +74,8 @@ def _lint(paths: list[str], configs: Configs, errors: list[LintError]) -> list[F
         elif not configs.excludes(path, False):
             files.append(path)
     with _room_for_user_code():
-        return check_files({path: configs.codes(path) for path in files}, errors)
+        strict = frozenset(filter(configs.is_strict, files))
+        return check_files({path: configs.codes(path) for path in files}, errors, strict)
 
 
 @contextmanager

@@ -9,28 +9,35 @@ from bnfold.lint.findings import RULES, LintError
 from bnfold.lint.patterns import Patterns
 from bnfold.lint.source import MAX_CODE_MB, read_bytes
 
-_KEYS = ("select", "ignore", "exclude")
+_KEYS = ("select", "ignore", "exclude", "strict")
 
 
 class Config:
-    def __init__(self, select: frozenset[str], ignore: frozenset[str], exclude: Patterns) -> None:
+    def __init__(self, select: frozenset[str], ignore: frozenset[str], exclude: Patterns, strict: bool = False) -> None:
         self.select = select
         self.ignore = ignore
         self.exclude = exclude
+        self.strict = strict
 
 
 class Configs:
     """Finds the settings for each folder. A command-line option replaces the setting of the same name."""
 
-    def __init__(self, select: frozenset[str] | None, ignore: frozenset[str] | None) -> None:
+    def __init__(
+        self, select: frozenset[str] | None, ignore: frozenset[str] | None, strict: bool | None = None
+    ) -> None:
         self._select = select
         self._ignore = ignore
+        self._strict = strict
         self._by_folder: dict[str, Config] = {}
 
     def codes(self, path: str) -> frozenset[str]:
         config = self._for_folder(os.path.dirname(path))
         select = config.select if self._select is None else self._select
         return select - (config.ignore if self._ignore is None else self._ignore)
+
+    def is_strict(self, path: str) -> bool:
+        return self._for_folder(os.path.dirname(path)).strict if self._strict is None else self._strict
 
     def excludes(self, path: str, is_folder: bool) -> bool:
         return self._for_folder(os.path.dirname(path)).exclude.covers(path, is_folder)
@@ -57,6 +64,9 @@ def _read(folder: str) -> Config | None:
     if table is None:
         return None
     settings: dict[str, list[str]] = {}
+    strict = table.pop("strict", False)
+    if not isinstance(strict, bool):
+        raise LintError(path, "strict in [tool.bnfold.lint] must be true or false; write it without quotes")
     for key, value in table.items():
         if key not in _KEYS:
             raise LintError(path, f"unknown key {key!r} in [tool.bnfold.lint]; the keys are {', '.join(_KEYS)}")
@@ -67,7 +77,7 @@ def _read(folder: str) -> Config | None:
         select, ignore = parse_codes(settings.get("select", RULES)), parse_codes(settings.get("ignore", []))
     except ValueError as error:
         raise LintError(path, str(error)) from None
-    return Config(select, ignore, Patterns(folder, settings.get("exclude", [])))
+    return Config(select, ignore, Patterns(folder, settings.get("exclude", [])), strict)
 
 
 def _table(path: str) -> dict[str, object] | None:

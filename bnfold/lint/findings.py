@@ -26,6 +26,8 @@ class LintError(Exception):
 class Finding:
     """One mistake. Lines and columns count from 1; in a notebook the line counts within `cell`."""
 
+    guess = False  # Set, and so written as JSON, only on what `--strict` adds.
+
     def __init__(self, path: str, cell: int | None, line: int, column: int, code: str, message: str) -> None:
         self.path = path
         self.cell = cell

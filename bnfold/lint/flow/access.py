@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import ast
 
-from bnfold.lint.flow import effects, layers
+from bnfold.lint.flow import effects
 from bnfold.lint.flow.calls import bound
-from bnfold.lint.flow.construction import call_inherited
 from bnfold.lint.flow.machine import Machine
 from bnfold.lint.flow.methods import any_of, call_items_method, call_method, pick
-from bnfold.lint.flow.modes import Mode
+from bnfold.lint.flow.models import layers
+from bnfold.lint.flow.models.construction import call_inherited
+from bnfold.lint.flow.modes import Hazard, Mode
 from bnfold.lint.flow.names import bind, find_method, module_attribute
-from bnfold.lint.flow.operations import christen, either, options, things_in
+from bnfold.lint.flow.operations import christen, either, options, soften, things_in
+from bnfold.lint.flow.options import class_setting
 from bnfold.lint.flow.trace import FlagWrite
 from bnfold.lint.flow.values import (
     MADE_UP,
@@ -25,6 +27,7 @@ from bnfold.lint.flow.values import (
     Risk,
     Super,
     Thing,
+    Usual,
     Value,
 )
 from bnfold.lint.source import Site
@@ -42,6 +45,8 @@ def attribute(machine: Machine, owner: Value, name: str, site: Site) -> Value:
         return either([attribute(machine, option, name, site) for option in owner.options])
     if isinstance(owner, Class) and (method := find_method(machine, owner, name)):
         return bound(method, owner)
+    if isinstance(owner, Class) and (setting := class_setting(owner.lineage, name)):
+        return setting
     return Thing(owner.tags)
 
 
@@ -51,11 +56,13 @@ def _attribute_of_thing(machine: Machine, thing: Thing, name: str, site: Site) -
     if name in thing.attributes:
         value = thing.attributes[name]
         # Once the object is built, code that is not in view may change its settings.
-        return Thing() if isinstance(value, Constant) and thing not in machine.building else value
+        return value if thing in machine.building else soften(value)
     if thing.cls and (method := find_method(machine, thing.cls, name)):
         if any(decorator.endswith("property") for decorator in method.decorators):
             return machine.call(method, Call(site, [thing], {}))
         return bound(method, thing)
+    if thing.cls and (setting := class_setting(thing.cls.lineage, name)):
+        return setting
     if name in ("module", "_orig_mod") and thing.cls is None:
         return thing
     if thing.tags and name in ("shape", "dtype", "device", "ndim"):
@@ -63,7 +70,7 @@ def _attribute_of_thing(machine: Machine, thing: Thing, name: str, site: Site) -
     if thing.tags and name == "data":
         return effects.read_out(thing.tags)
     if name == "features" and layers.has_plain_features(thing.family):
-        if machine.building:
+        if machine.module_being_built:
             thing.risk = Risk.NONE  # The classifier is left behind.
         return effects.new_module(machine, site, Risk.NONE, [])
     return thing.member(name)
@@ -116,6 +123,8 @@ def item(owner: Value, index: Value) -> Value:
         return either([item(option, index) for option in owner.options])
     if isinstance(owner, External):
         return External(f"{owner.name}.*")
+    if isinstance(owner, Thing) and owner.sequence and isinstance(index, Constant):
+        return pick(Items(owner.sequence), index)
     return element(owner)
 
 
@@ -125,6 +134,8 @@ def element(owner: Value) -> Value:
         return Thing() if owner.keys is not None else any_of(owner)
     if isinstance(owner, Choice):
         return either([element(option) for option in owner.options])
+    if isinstance(owner, Usual) and isinstance(owner.value, int | float):
+        return owner
     if isinstance(owner, Thing) and not owner.tags:
         return owner.member("[]")
     return Thing(owner.tags)
@@ -166,6 +177,8 @@ def set_attribute(machine: Machine, owner: Thing, name: str, value: Value) -> No
     effects.let_out(value.tags)
     old = owner.attributes.get(name)
     if owner.is_module:
+        if owner not in machine.building and effects.models_in([value]):
+            _replace_part(machine, owner, name)
         for part in effects.models_in([value]):
             effects.adopt(machine, owner, part)
         if isinstance(value, Thing) and value.origin and not (value.cls or value.is_module):
@@ -177,12 +190,24 @@ def set_attribute(machine: Machine, owner: Thing, name: str, value: Value) -> No
     machine.written_under[owner, name] = machine.guards
 
 
+def _replace_part(machine: Machine, owner: Thing, name: str) -> None:
+    owner.root.rewrites += 1
+    if name == "classifier" and layers.has_plain_features(owner.family):
+        # The new head may be made from the old one's layers.
+        owner.risk = min(owner.risk, Risk.POSSIBLE)
+    if isinstance(old := owner.attributes.get(name), Thing) and old.is_module:
+        owner.limits = {**owner.limits, **dict.fromkeys([old, *old.parts], Risk.POSSIBLE)}
+
+
 def _set_item(machine: Machine, owner: Value, key: Value, value: Value) -> None:
     if isinstance(owner, Items):
         owner.add(value, key)
     elif isinstance(owner, Thing):
         owner.tags = (owner.tags - {MADE_UP}) | value.tags if not owner.is_module else owner.tags
         effects.hand_over(value.tags)
+        if owner.is_module:
+            owner.sequence = None
+            owner.root.rewrites += 1
         for part in effects.models_in([value]):
             owner.attributes["[]"] = either([owner.attributes.get("[]", part), part])
             if owner.is_module:
@@ -199,9 +224,10 @@ def _write_flag(machine: Machine, model: Thing, target: ast.Attribute, value: Va
         return
     event = FlagWrite(machine.site(target), model, target.value, machine.stack, machine.modes.of(model))
     event.value = bool(value.value)
-    event.risk = max((machine.modes.risk(part, False) for part in model.parts), default=Risk.NONE)
+    hazards = [Hazard(Risk.NONE, model), *(machine.modes.risk(part, False) for part in model.parts)]
     if model.cls is None and not model.is_layer and model.name != "[]":
-        event.risk = max(event.risk, model.risk)
+        hazards.append(Hazard(model.risk, model))
+    event.hazard = max(hazards, key=lambda hazard: hazard.risk)
     machine.trace.flag_writes.append(event)
     if not event.value and (model.is_module or model.cls is None) and Mode.EVAL not in machine.modes.kinds(model):
         effects.lose_track(machine, [model])  # What follows from it is the same mistake.

@@ -5,13 +5,13 @@ from __future__ import annotations
 import ast
 
 from bnfold.lint.flow import effects
-from bnfold.lint.flow.construction import construct
 from bnfold.lint.flow.library import call_external, call_unseen
 from bnfold.lint.flow.machine import MAX_CALL_DEPTH, MAX_IMPORTED_DEPTH, MAX_IMPORTED_STATEMENTS, Frame, Machine
 from bnfold.lint.flow.methods import call_thing
+from bnfold.lint.flow.models.construction import construct
 from bnfold.lint.flow.modes import Modes
 from bnfold.lint.flow.names import find_method
-from bnfold.lint.flow.operations import christen, derive, either, named, options, things_in
+from bnfold.lint.flow.operations import christen, derive, either, named, options, soften, things_in
 from bnfold.lint.flow.relevance import speaks_of_models, switches_modes
 from bnfold.lint.flow.values import (
     MADE_UP,
@@ -127,9 +127,9 @@ def _is_too_far(machine: Machine, function: Function) -> bool:
         return True
     if not machine.module_being_built:
         return depth >= MAX_IMPORTED_DEPTH
-    # Once one layer is known to depend on the mode, the insides of the others change nothing.
-    outermost = next(thing for thing in machine.building if thing.is_module)
-    return depth >= 2 and machine.modes.risk(outermost, skip_eval_parts=True) is Risk.KNOWN
+    # Once one layer of a part is known to depend on the mode, the insides of its others change nothing.
+    nested = [thing for thing in machine.building if thing.is_module][1:]
+    return bool(depth >= 2 and nested) and machine.modes.risk(nested[0], skip_eval_parts=True).risk is Risk.KNOWN
 
 
 def _skim(machine: Machine, function: Function, call: Call) -> Value:
@@ -204,13 +204,20 @@ def _arguments(machine: Machine, function: Function, call: Call) -> dict[str, Va
         if name in extra:
             names[name] = extra.pop(name)
         elif name not in names:
-            names[name] = named(name) if default is None or call.is_open else _default(machine, function, default)
+            names[name] = named(name) if default is None else _default(machine, function, default)
+            if call.is_open:
+                names[name] = soften(names[name]) if isinstance(default, ast.Constant) else _open(names[name], name)
         christen(names[name], name)
     if spec.vararg:
         names[spec.vararg.arg] = Items(call.positional[len(positional) :], exact=not call.is_open)
     if spec.kwarg:
         names[spec.kwarg.arg] = Items([*extra.values()], [Constant(key) for key in extra], exact=not call.is_open)
     return names
+
+
+def _open(default: Value, name: str) -> Value:
+    """A default that `**kwargs` may replace. A class, as in `norm_layer=nn.BatchNorm2d`, seldom is."""
+    return default if isinstance(default, Class | External) else named(name)
 
 
 def _default(machine: Machine, function: Function, node: ast.expr) -> Value:

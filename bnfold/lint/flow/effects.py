@@ -5,10 +5,22 @@ from __future__ import annotations
 import ast
 
 from bnfold.lint.flow.machine import Machine
-from bnfold.lint.flow.modes import LOST, Mode
+from bnfold.lint.flow.modes import LOST, Mode, Possible
 from bnfold.lint.flow.operations import things_in
-from bnfold.lint.flow.trace import Export, Forward, Graph, forwards_in, graphs_in
-from bnfold.lint.flow.values import HELD_BACK, MADE_UP, Call, Risk, Tags, Thing, Value, Weights, tags_of
+from bnfold.lint.flow.trace import Export, Forward, Graph, Save, forwards_in, graphs_in
+from bnfold.lint.flow.values import (
+    HELD_BACK,
+    MADE_UP,
+    Call,
+    Constant,
+    Risk,
+    Tags,
+    Thing,
+    Usual,
+    Value,
+    Weights,
+    tags_of,
+)
 from bnfold.lint.source import Site
 from bnfold.lint.vocabulary import ADVERSARY, SCORING, is_model_name, last_name, words
 
@@ -25,10 +37,10 @@ def models_in(values: list[Value]) -> list[Thing]:
     return [thing for thing in things_in(values) if may_be_model(thing)]
 
 
-def new_module(machine: Machine, site: Site, risk: Risk, parts: list[Thing]) -> Thing:
+def new_module(machine: Machine, site: Site, risk: Risk, parts: list[Thing], layer: str = "") -> Thing:
     model = Thing()
     model.is_module = model.constructed = True
-    model.origin, model.risk = site, risk
+    model.origin, model.risk, model.layer, model.layer_at = site, risk, layer, site
     for part in parts:
         adopt(machine, model, part)
     machine.born.append(model)
@@ -53,11 +65,12 @@ def run_forward(machine: Machine, model: Thing, call: Call, subject: ast.expr) -
             earlier.judged_by_adversary = True
     if machine.module_being_built:
         return Thing()  # A probe for the size of the next layer.
-    event = Forward(call.site, model, subject, machine.stack, machine.modes.of(model))
-    event.risk = machine.modes.risk(model, skip_eval_parts=Mode.EVAL not in machine.modes.kinds(model))
+    event = Forward(call.site, model, subject, machine.stack, _likely_modes(machine, model))
+    event.hazard = machine.modes.risk(model, skip_eval_parts=Mode.EVAL not in machine.modes.kinds(model))
     event.loops, event.grad_off = machine.loops, machine.grad_off
     event.made_up_input = bool(call.values) and MADE_UP in call.values[0].tags
     event.discarded = machine.discarded is call.site.node
+    event.fed, event.rewrites = call.get(0), model.root.rewrites
     event.held_out = HELD_BACK in inputs
     for setting in event.modes:
         setting.served_inference |= machine.grad_off
@@ -67,6 +80,14 @@ def run_forward(machine: Machine, model: Thing, call: Call, subject: ast.expr) -
     machine.trace.forwards.append(event)
     kept = inputs if event.made_up_input else inputs - {MADE_UP}
     return Thing(without_graph(kept | {event}) if machine.grad_off else kept | {event, Graph(event)})
+
+
+def _likely_modes(machine: Machine, model: Thing) -> Possible:
+    """After a loop, what only its every nth pass does has seldom been done last."""
+    possible = machine.modes.of(model)
+    running = {None, *(loop.node for loop in machine.loops)}
+    likely = {setting: guards for setting, guards in possible.items() if setting.now_and_then_in in running}
+    return likely if likely and {setting.mode for setting in likely} == {Mode.TRAIN} else possible
 
 
 def without_graph(tags: Tags) -> Tags:
@@ -88,6 +109,16 @@ def read_shape(tags: Tags) -> Thing:
     for event in forwards_in(tags):
         event.shape_read = True
     return Thing()
+
+
+def note_comparison(sides: list[Value]) -> None:
+    """Pair up two calls on one input whose results are set against each other."""
+    if len(sides) < 2 or not (sides[0].tags and sides[1].tags):
+        return
+    for left in forwards_in(sides[0].tags - sides[1].tags):
+        for right in forwards_in(sides[1].tags - sides[0].tags):
+            if left.fed is right.fed:
+                left.compared_with, right.compared_with = right, left
 
 
 def hand_over(tags: Tags) -> None:
@@ -192,6 +223,20 @@ def record_export(machine: Machine, exporter: str, call: Call) -> Thing:
     model = call.get(0, "model", "mod", "func", "f")
     for thing in things_in([model], depth=1) if model and spelled and not machine.module_being_built else ():
         event = Export(call.site, thing, spelled[0], machine.stack, machine.modes.of(thing))
-        event.risk, event.exporter, event.result = machine.modes.risk(thing, skip_eval_parts=True), exporter, result
+        event.hazard = machine.modes.risk(thing, skip_eval_parts=True)
+        event.exporter, event.result = exporter, result
         machine.trace.exports.append(event)
     return result
+
+
+def record_save(machine: Machine, call: Call) -> None:
+    node = call.site.node
+    for model in models_in(call.positional[:1]) if isinstance(node, ast.Call) and node.args else ():
+        assert isinstance(node, ast.Call)
+        event = Save(call.site, model, node.args[0], machine.stack, machine.modes.of(model))
+        event.hazard, event.file = machine.modes.risk(model, skip_eval_parts=False), file_name(call.get(1, "f"))
+        machine.trace.saves.append(event)
+
+
+def file_name(path: Value | None) -> str:
+    return path.value.rpartition("/")[2] if isinstance(path, Constant | Usual) and isinstance(path.value, str) else ""

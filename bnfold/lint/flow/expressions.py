@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import ast
-import operator
 from collections.abc import Callable
+from functools import lru_cache
 
 from bnfold.lint.flow import effects
 from bnfold.lint.flow.access import assign, attribute, call_attribute, element, item
 from bnfold.lint.flow.builtins import call_builtin
 from bnfold.lint.flow.machine import Machine
 from bnfold.lint.flow.names import lookup
-from bnfold.lint.flow.operations import derive, either, truth
+from bnfold.lint.flow.operations import compare, derive, either, truth
+from bnfold.lint.flow.options import mark_unusual
 from bnfold.lint.flow.trace import Loop
-from bnfold.lint.flow.values import NONE, Call, Constant, External, Function, Items, Thing, Value
+from bnfold.lint.flow.values import NONE, Call, Constant, External, Function, Items, Thing, Usual, Value
 from bnfold.lint.source import children
 
 Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
@@ -23,6 +24,7 @@ def evaluate(machine: Machine, node: ast.expr) -> Value:
     return _HANDLERS.get(type(node), _combine)(machine, node)
 
 
+@lru_cache(maxsize=8192)
 def condition(node: ast.expr) -> tuple[str, bool]:
     """A test's text and the outcome it asks for, so that `not a` and `a != b` pair up with `a` and `a == b`."""
     outcome = True
@@ -52,6 +54,10 @@ def _binary(machine: Machine, node: ast.BinOp) -> Value:
     sides = [evaluate(machine, node.left), evaluate(machine, node.right)]
     if any(isinstance(side, Items) for side in sides):
         return Items([v for side in sides for v in (side.values if isinstance(side, Items) else [side])], exact=False)
+    if isinstance(node.op, ast.Sub):
+        effects.note_comparison(sides)
+    if isinstance(node.op, ast.Mult | ast.Div) and any(getattr(side, "value", None) == 0 for side in sides):
+        return Usual(0)  # A share of a rate that is zero.
     return derive(sides)
 
 
@@ -59,6 +65,8 @@ def _unary(machine: Machine, node: ast.UnaryOp) -> Value:
     value = evaluate(machine, node.operand)
     if isinstance(node.op, ast.Not) and truth(value) is not None:
         return Constant(not truth(value))
+    if isinstance(node.op, ast.Not) and isinstance(value, Usual):
+        return Usual(not value.value)
     if isinstance(node.op, ast.USub) and isinstance(value, Constant) and isinstance(value.value, int):
         return Constant(-value.value)
     return derive([value])
@@ -73,40 +81,34 @@ def _boolean(machine: Machine, node: ast.BoolOp) -> Value:
             return value if not deciding or not undecided else either([*undecided, value])
         if truth(value) is None:
             undecided.append(value)
+    usual = [value for value in undecided if isinstance(value, Usual) and bool(value.value) is deciding]
+    if usual and not deciding:
+        return usual[0]
     return either(undecided) if undecided else value
-
-
-_ORDERINGS = {ast.Gt: operator.gt, ast.GtE: operator.ge, ast.Lt: operator.lt, ast.LtE: operator.le}
 
 
 def _compare(machine: Machine, node: ast.Compare) -> Value:
     values = [evaluate(machine, operand) for operand in (node.left, *node.comparators)]
-    outcome = _outcome(node.ops[0], *values) if len(values) == 2 else None
-    return effects.read_out(derive(values).tags) if outcome is None else Constant(outcome)
+    outcome = compare(node.ops[0], *values) if len(values) == 2 else None
+    return outcome or effects.read_out(derive(values).tags)
 
 
-def _outcome(op: ast.cmpop, left: Value, right: Value) -> bool | None:
-    wants_same = isinstance(op, ast.Eq | ast.Is)
-    if isinstance(op, ast.Eq | ast.Is | ast.NotEq | ast.IsNot) and isinstance(right, Constant):
-        if isinstance(left, Constant):
-            return (left.value == right.value) == wants_same
-        is_something = isinstance(left, Thing) and (left.is_module or left.is_optimizer)
-        return not wants_same if is_something and right.value is None else None
-    numbers = [
-        side.value for side in (left, right) if isinstance(side, Constant) and isinstance(side.value, int | float)
-    ]
-    if type(op) in _ORDERINGS and len(numbers) == 2:
-        return bool(_ORDERINGS[type(op)](*numbers))
-    return None
+def fork(machine: Machine, test: ast.expr, taken: Callable[[], object], other: Callable[[], object]) -> None:
+    """Run the side that a test selects, or both if that is not known."""
+    value = evaluate(machine, test)
+    if (known := truth(value)) is not None:
+        (taken if known else other)()
+        return
+    born = machine.branch(condition(test), taken, other)
+    if isinstance(value, Usual):
+        mark_unusual(machine, born[bool(value.value)])
 
 
 def _if_else(machine: Machine, node: ast.IfExp) -> Value:
-    known = truth(evaluate(machine, node.test))
-    if known is not None:
-        return evaluate(machine, node.body if known else node.orelse)
     results: list[Value] = []
-    machine.branch(
-        condition(node.test),
+    fork(
+        machine,
+        node.test,
         lambda: results.append(evaluate(machine, node.body)),
         lambda: results.append(evaluate(machine, node.orelse)),
     )
@@ -151,7 +153,11 @@ def _comprehension(machine: Machine, node: Comprehension) -> Value:
     for generator in node.generators:
         assign(machine, generator.target, element(evaluate(machine, generator.iter)))
         machine.loops += (Loop(node, generator.iter),)
-    value = evaluate(machine, node.value if isinstance(node, ast.DictComp) else node.elt)
+    before, body = machine.modes, node.value if isinstance(node, ast.DictComp) else node.elt
+    forwards = len(machine.trace.forwards)
+    value = evaluate(machine, body)
+    if len(machine.trace.forwards) > forwards and machine.modes.changed_since(before) and not machine.tired:
+        value = either([value, evaluate(machine, body)])  # What the first pass left behind.
     machine.loops, machine.scope.names = loops, names
     return Items([value], [Thing()] if isinstance(node, ast.DictComp) else None, exact=False)
 

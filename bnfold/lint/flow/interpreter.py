@@ -8,9 +8,10 @@ from collections.abc import Sequence
 
 from bnfold.lint.flow import effects
 from bnfold.lint.flow.calls import call_value, enter
-from bnfold.lint.flow.construction import allocate
 from bnfold.lint.flow.expressions import evaluate
 from bnfold.lint.flow.machine import Machine
+from bnfold.lint.flow.models.construction import allocate
+from bnfold.lint.flow.models.reach import survey
 from bnfold.lint.flow.modes import Mode, Modes
 from bnfold.lint.flow.names import drives_a_model, find_method, is_module_class, lineage
 from bnfold.lint.flow.operations import named, things_in
@@ -18,7 +19,7 @@ from bnfold.lint.flow.project import Project
 from bnfold.lint.flow.relevance import manages_modes, switches_modes, worth_running
 from bnfold.lint.flow.statements import run
 from bnfold.lint.flow.trace import Event, Trace
-from bnfold.lint.flow.values import Call, Class, Constant, Function, Scope, Thing, Value
+from bnfold.lint.flow.values import Call, Class, Constant, Function, Scope, Thing, Usual, Value
 from bnfold.lint.source import Site, Source
 from bnfold.lint.vocabulary import is_model_name, last_name
 
@@ -154,6 +155,7 @@ def _build_for_unseen_caller(machine: Machine, cls: Class) -> Thing:
         _run_entry(machine, initializer, instance)
         machine.building.pop()
     if instance.is_module:
+        survey(machine, instance, cls)
         # Its owner may call `eval()` on it, and then its `forward` may be one of its many methods.
         machine.modes = machine.modes.unset(instance)
     return instance
@@ -218,6 +220,9 @@ def _run_entry(machine: Machine, function: Function, instance: Thing | None, mod
     for parameter in parameters:
         argument = names[parameter.arg] = named(parameter.arg, owner)
         argument.is_module = parameter.annotation is not None and last_name(parameter.annotation) == "Module"
+    for parameter, default in zip(reversed([*spec.posonlyargs, *spec.args]), reversed(spec.defaults), strict=False):
+        if isinstance(default, ast.Constant) and default.value is not None:
+            names[parameter.arg] = Usual(default.value)
     if instance and parameters and not function.decorators & {"staticmethod", "classmethod"}:
         names[parameters[0].arg] = instance
     elif function.owner and parameters and "classmethod" in function.decorators and _loads_weights(function):

@@ -5,13 +5,27 @@ from __future__ import annotations
 import ast
 import sys
 
-from bnfold.lint.flow import effects, layers
+from bnfold.lint.flow import effects
 from bnfold.lint.flow.machine import Machine
+from bnfold.lint.flow.models import layers
+from bnfold.lint.flow.models.zoos import from_pretrained, from_zoo, is_pretrained, text_in
 from bnfold.lint.flow.modes import Mode
 from bnfold.lint.flow.operations import derive, things_in, truth
+from bnfold.lint.flow.options import parsed_options
 from bnfold.lint.flow.trace import forwards_in
-from bnfold.lint.flow.values import MADE_UP, Call, Function, Items, Partial, Risk, Thing, Value, tags_of
-from bnfold.lint.flow.zoos import from_zoo, is_pretrained, text_in
+from bnfold.lint.flow.values import (
+    MADE_UP,
+    Call,
+    Constant,
+    Function,
+    Items,
+    Partial,
+    Risk,
+    Thing,
+    Usual,
+    Value,
+    tags_of,
+)
 from bnfold.lint.vocabulary import (
     BUILDING,
     EVALUATION,
@@ -24,6 +38,8 @@ from bnfold.lint.vocabulary import (
     vocabulary,
     words,
 )
+
+LIGHTNING_TRAINER = "lightning.Trainer"
 
 _WRAPPERS = vocabulary(
     "DataParallel DistributedDataParallel DDP FSDP FullyShardedDataParallel MMDataParallel DataParallelWithCallback "
@@ -39,6 +55,7 @@ _OLD_ONNX_ARGUMENTS = vocabulary(
 )
 _MADE_UP = vocabulary("rand randn randint zeros ones empty full rand_like randn_like normal uniform")
 _CLOCKS = vocabulary("time perf_counter monotonic process_time default_timer now perf_counter_ns time_ns")
+_COMPARISONS = vocabulary("allclose isclose assert_close assert_allclose equal dist")
 _SILENT = vocabulary("print format info debug pprint repr str make_dot")
 _NUMERIC = vocabulary("numpy cv2 sklearn scipy matplotlib pandas PIL skimage")
 _HARMLESS = sys.stdlib_module_names | _NUMERIC | {"torch", "torchvision", "wandb", "tqdm"}
@@ -57,6 +74,10 @@ def call_external(machine: Machine, path: str, call: Call) -> Value:
         return result
     if model := from_zoo(machine, path, name, call):
         return model
+    if name == "Trainer" and "lightning" in package:
+        trainer = Thing()
+        trainer.family = LIGHTNING_TRAINER
+        return trainer
     if name in _CLOCKS and package in ("time", "timeit", "datetime"):
         effects.read_clock(machine)
     elif path in ("copy.deepcopy", "copy.copy") and call.positional:
@@ -72,6 +93,10 @@ def call_external(machine: Machine, path: str, call: Call) -> Value:
 
 def _compute(package: str, name: str, call: Call) -> Value:
     tags = tags_of(call.values)
+    if name in ("float", "int", "bool") and isinstance(number := call.get(0), Constant | Usual):
+        return number if isinstance(number.value, int | float) else Thing()
+    if name in _COMPARISONS:
+        effects.note_comparison(call.positional)
     if name in ("len", "type", "isinstance"):
         return effects.read_shape(tags)
     if tags and name not in _SILENT:
@@ -93,8 +118,11 @@ def _torch(machine: Machine, path: str, name: str, call: Call) -> Value | None:
     if path.startswith("torch.nn.") and layers.is_layer_name(name):
         is_container = name in ("Sequential", "ModuleList", "ModuleDict")
         parts = [thing for thing in things_in(call.values) if thing.is_module or is_container]
-        model = effects.new_module(machine, call.site, layers.torch_layer_risk(name, call), parts)
+        model = effects.new_module(machine, call.site, layers.torch_layer_risk(name, call), parts, f"`{name}`")
         model.is_layer = not parts
+        listed = call.get(0) if name == "ModuleList" else Items(call.positional, exact=not call.is_open)
+        if is_container and isinstance(listed, Items) and listed.exact and listed.values == parts:
+            model.sequence = list(parts)
         return model
     if path.startswith("torch.optim.") and not name.islower() and "scheduler" not in path and "swa" not in path:
         return effects.make_optimizer(machine, call)
@@ -109,14 +137,15 @@ def _torch(machine: Machine, path: str, name: str, call: Call) -> Value | None:
         machine.grad_off = name != "enable_grad" and (mode is None or truth(mode) is True)
     elif path == "torch.load":
         model = Thing()
-        model.unpickled, model.origin = True, call.site
+        model.unpickled, model.origin, model.file = True, call.site, effects.file_name(call.get(0, "f"))
         machine.born.append(model)
         return model
     elif path in ("torch.jit.load", "torch.export.load"):
         return effects.untraceable_module()
     elif path == "torch.save":
-        saved = effects.models_in(call.positional[:1])
-        machine.trace.saved_in_eval |= any(Mode.EVAL in machine.modes.kinds(model) for model in saved)
+        effects.record_save(machine, call)
+    elif name == "linspace" and isinstance(end := call.get(1, "end"), Constant | Usual):
+        return Usual(end.value)  # Rates that grow with depth, up to this one.
     return None
 
 
@@ -130,7 +159,9 @@ def _switches_itself(call: Call) -> bool:
 def _copy(machine: Machine, original: Value, call: Call) -> Value:
     if not isinstance(original, Thing) or not effects.may_be_model(original):
         return original if isinstance(original, Items) else derive([original])
-    twin = effects.new_module(machine, call.site, machine.modes.risk(original, skip_eval_parts=False), [])
+    hazard = machine.modes.risk(original, skip_eval_parts=False)
+    twin = effects.new_module(machine, call.site, hazard.risk, [], hazard.part.layer)
+    twin.layer_at = hazard.part.layer_at
     twin.cls, twin.loaded, twin.argument_of = original.cls, original.weights_from, original.argument_of
     twin.is_copy, twin.learns = True, original.root.learns
     if not machine.module_being_built:
@@ -149,6 +180,11 @@ def call_unseen(machine: Machine, name: str, call: Call) -> Value:
         return effects.make_optimizer(machine, call)
     if name in _SILENT:
         return Thing()
+    if name == "add_graph":
+        for thing in things_in(call.values):
+            thing.displayed = True
+    if name == "parse_args":
+        return parsed_options(machine)
     if tags:
         note_purpose(name, call.values)
         effects.hand_over(tags)
@@ -189,16 +225,13 @@ def _guess_effect(machine: Machine, found: frozenset[str], models: list[Thing], 
 
 def _guess_result(machine: Machine, name: str, models: list[Thing], call: Call) -> Thing:
     if name == "from_pretrained":
-        model = effects.new_module(machine, call.site, Risk.UNKNOWN, models)
-        model.loaded = call.site
-        machine.set_mode(model, Mode.EVAL, call.site).by_default = True
-        return model
+        return from_pretrained(machine, "", models, call)
     if name == "load_from_checkpoint" or (is_pretrained(call) and _builds_plain_model(name)):
         model = effects.new_module(machine, call.site, Risk.UNKNOWN, models)
         effects.load_weights(machine, model, call.site)
         return model
     if machine.module_being_built and (risk := layers.unseen_layer_risk(name, call)):
-        return effects.new_module(machine, call.site, risk, models)
+        return effects.new_module(machine, call.site, risk, models, f"`{name}`")
     result = Thing()
     result.origin = call.site
     # `YOLO("best.pt")` and its like load a file and choose a mode by themselves.

@@ -78,6 +78,20 @@ def holds_on_last_pass(machine: Machine, test: ast.expr) -> bool:
     return sides == [_without_offset(loop.node.target), _without_offset(loop.over.args[:2][-1])]
 
 
+def seldom_holds_on_last_pass(machine: Machine, test: ast.expr) -> bool:
+    """Whether a test is `step % n == 0`. One that counts epochs from 1 is left out, as n tends to divide them."""
+    if not (machine.loops and isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Eq)):
+        return False
+    if not (isinstance(test.left, ast.BinOp) and isinstance(test.left.op, ast.Mod)):
+        return False
+    over, period = machine.loops[-1].over, test.left.right
+    if not (isinstance(period, ast.Constant) and period.value != 1 and isinstance(over, ast.Call)):
+        return False
+    from_zero = len(over.args) == 1 and isinstance(over.args[0], ast.Name | ast.Attribute | ast.Constant)
+    is_plain = isinstance(test.left.left, ast.Name) and getattr(test.comparators[0], "value", None) == 0
+    return last_name(over) == "enumerate" or (last_name(over) == "range" and from_zero and is_plain)
+
+
 def _without_offset(node: ast.expr) -> str:
     return re.sub(r" [+-] 1$", "", ast.unparse(node))
 

@@ -64,6 +64,7 @@ class Machine(ABC):
         self.inert: set[ast.AST] = set()  # Functions that, given no model, were seen to touch none.
         self.instances: dict[Class, Thing] = {}
         self.written_under: dict[tuple[Thing, str], Guards] = {}
+        self.option_defaults: dict[str, object] = {}
         self.steps = 0
         self.left_file_at = 0  # The step at which the checked file last called into another.
         self.step_limit = MAX_STATEMENTS_PER_ENTRY
@@ -129,20 +130,23 @@ class Machine(ABC):
             self._join_names(path.names)
             self.modes = self.modes.join(path.modes)
 
-    def branch(self, condition: tuple[str, bool], taken: Callable[[], object], other: Callable[[], object]) -> None:
-        """Run both sides from the same state, and join them. `taken` is the side where `condition` holds."""
+    def branch(
+        self, condition: tuple[str, bool], taken: Callable[[], object], other: Callable[[], object]
+    ) -> tuple[list[Thing], list[Thing]]:
+        """Run both sides from one state and join them. `condition` holds in `taken`. Returns what each side made."""
         text, outcome = condition
         start = Path(self.scope.names, self.modes)
         first, first_born = self._side(start, (text, outcome), taken)
         second, second_born = self._side(start, (text, not outcome), other)
         if not (first and second):
             self.resume([first, second])
-            return
+            return first_born, second_born
         self._join_names(first.names)
         if first.modes is not second.modes:
             sides = [(first.modes, set(first_born)), (second.modes, set(second_born))]
             (true, true_born), (false, false_born) = sides if outcome else reversed(sides)
             self.modes = true.join(false, text, (true_born, false_born))
+        return first_born, second_born
 
     def _side(self, start: Path, guard: tuple[str, bool], run: Callable[[], object]) -> tuple[Path | None, list[Thing]]:
         guards, born, passes = self.guards, len(self.born), self.trace.backward_passes

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ast
 
-from bnfold.lint.flow import effects, layers
-from bnfold.lint.flow.library import call_unseen, note_purpose
+from bnfold.lint.flow import effects
+from bnfold.lint.flow.library import LIGHTNING_TRAINER, call_unseen, note_purpose
 from bnfold.lint.flow.machine import Machine
+from bnfold.lint.flow.models import layers
 from bnfold.lint.flow.modes import Mode
-from bnfold.lint.flow.operations import derive, either, things_in, truth
+from bnfold.lint.flow.operations import derive, either, soften, things_in, truth
 from bnfold.lint.flow.trace import Forward
-from bnfold.lint.flow.values import MADE_UP, NONE, Call, Constant, Items, Risk, Thing, Value, Weights, tags_of
+from bnfold.lint.flow.values import MADE_UP, NONE, Call, Constant, Items, Risk, Thing, Usual, Value, Weights, tags_of
 from bnfold.lint.vocabulary import LOADING, MODE_CHANGING, OPTIMIZER, last_name, vocabulary, words
 
 _RETURN_SELF = vocabulary("to cuda cpu half float double bfloat16 type requires_grad_ share_memory xpu npu to_empty")
@@ -22,6 +23,8 @@ _RUNS_LAYERS = vocabulary("forward encode decode encoder decoder features backbo
 
 
 def call_method(machine: Machine, thing: Thing, name: str, call: Call) -> Value:
+    if isinstance(thing, Usual) and name in ("item", "tolist"):
+        return thing
     if name in _RETURN_SELF:
         thing.moved = True
         return thing
@@ -29,7 +32,10 @@ def call_method(machine: Machine, thing: Thing, name: str, call: Call) -> Value:
         return _tensor_method(machine, thing, name, call)
     if (result := _module_method(machine, thing, name, call)) is not None:
         return result
-    if name == "backward":
+    if thing.family == LIGHTNING_TRAINER:
+        for model in effects.models_in(call.values):  # Its loops put back the mode that they found.
+            model.root.learns |= name == "fit"
+    elif name == "backward":
         effects.backward(machine, tags_of([thing, *call.values]))
     elif name == "step" and (thing.is_optimizer or words(thing.name) & OPTIMIZER):
         effects.optimizer_step(machine, [thing, *things_in(call.values)])
@@ -81,6 +87,8 @@ def _module_method(machine: Machine, model: Thing, name: str, call: Call) -> Val
         return Thing(frozenset({Weights(model)}))
     elif name in _PART_LISTS and not call.values:
         model.is_module = True
+        if "children" in name and layers.has_plain_features(model.family):
+            model.risk = min(model.risk, Risk.POSSIBLE)  # It is taken apart, mostly to leave the classifier behind.
         parts = Items([model.member("[]")], exact=False)
         return _view("items", Thing(), parts.values[0]) if name.startswith("named") else parts
     elif name == "apply" and len(call.positional) == 1 and effects.may_be_model(model):
@@ -88,7 +96,7 @@ def _module_method(machine: Machine, model: Thing, name: str, call: Call) -> Val
     elif name in _ADD_PART and model.is_module:
         for part in things_in(call.values[-1:]):
             effects.adopt(machine, model, part)
-        model.is_layer = False
+        model.is_layer, model.sequence = False, None
     else:
         return None
     return model
@@ -155,7 +163,7 @@ def pick(items: Items, index: Value) -> Value:
     if isinstance(index, Constant):
         for key, value in zip(reversed(items.keys or []), reversed(items.values), strict=False):
             if isinstance(key, Constant) and key.value == index.value:
-                return Thing() if isinstance(value, Constant) else value
+                return soften(value)
         count = len(items.values)
         if items.keys is None and items.exact and isinstance(index.value, int) and -count <= index.value < count:
             return items.values[index.value]
@@ -165,6 +173,8 @@ def pick(items: Items, index: Value) -> Value:
 def any_of(items: Items) -> Value:
     # A lone constant is seldom all that a container ever holds.
     found = [value for value in items.values if not isinstance(value, Constant)]
+    if not found and items.exact and items.values and not any(map(truth, items.values)):
+        return soften(items.values[0])
     return either(found) if found else Thing(items.tags)
 
 

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import ast
+import re
 from enum import Enum
+from functools import cached_property
 
 from bnfold.lint.flow.operations import things_in
 from bnfold.lint.flow.values import Risk, Thing
 from bnfold.lint.source import Site
+
+_TRUNK = re.compile(r"features|backbone|body|encoder|blocks|base_model|layer\d|bn\d")
 
 
 class Mode(Enum):
@@ -26,6 +31,7 @@ class Setting:
         self.served_inference = False
         self.by_default = False  # A library's choice, as with `from_pretrained`, rather than the user's.
         self.optional = False  # Left behind by a training run that may have been skipped.
+        self.now_and_then_in: ast.AST | None = None  # The loop that makes this setting only on every nth pass.
 
 
 # A condition's text and its outcome. `if a: net.eval()` ... `if a: net.train()` leaves no path in eval mode.
@@ -38,11 +44,23 @@ FRESH = Setting(Mode.FRESH, None)
 LOST = Setting(Mode.LOST, None)
 
 
+class Hazard:
+    """How surely a model depends on the mode, and the part that makes it so."""
+
+    def __init__(self, risk: Risk, part: Thing) -> None:
+        self.risk = risk
+        self.part = part
+
+
 class Modes:
     """The possible modes of each model. Immutable, so branches can share it. One with no entry has its owner's."""
 
     def __init__(self, table: dict[Thing, Possible]) -> None:
         self._table = table
+
+    @cached_property
+    def _guards(self) -> Guards:
+        return NO_GUARDS.union(*(held for possible in self._table.values() for held in possible.values() if held))
 
     def of(self, model: Thing) -> Possible:
         owners = model.with_owners()
@@ -79,29 +97,41 @@ class Modes:
         kept = {part: possible for part, possible in self._table.items() if self.kinds(part) & {Mode.EVAL, Mode.LOST}}
         return Modes({**self.switch(model, UNSET)._table, **kept})
 
-    def risk(self, model: Thing, skip_eval_parts: bool) -> Risk:
-        worst, pending, seen = Risk.NONE, [model], {model}
-        while pending and worst is not Risk.KNOWN:
-            thing = pending.pop()
-            if thing is model or not (skip_eval_parts and self.kinds(thing) & {Mode.EVAL, Mode.LOST}):
-                worst = max(worst, thing.risk)
-                pending += [part for part in thing.parts if part not in seen]
-                seen.update(thing.parts)
+    def risk(self, model: Thing, skip_eval_parts: bool) -> Hazard:
+        """The part that depends most surely on the mode, of those that a call to the model runs."""
+        worst, pending, seen = Hazard(Risk.NONE, model), [(model, Risk.KNOWN)], {model}
+        while pending:
+            thing, limit = pending.pop()
+            if thing is not model and skip_eval_parts and self.kinds(thing) & {Mode.EVAL, Mode.LOST}:
+                continue
+            if thing.origin is None and (whole := _whole_of(thing)) and whole not in seen:
+                seen.add(whole)
+                pending.append((whole, limit))
+            risk = min(thing.risk, limit)
+            if risk > worst.risk or (risk is Risk.KNOWN and thing.is_layer):
+                worst = Hazard(risk, thing)
+                if risk is Risk.KNOWN and not thing.cls:
+                    break  # A layer is a plainer thing to name than a read of `self.training`.
+            for part in reversed(thing.parts):
+                if part not in seen and (most := min(limit, thing.limits.get(part, Risk.KNOWN))):
+                    seen.add(part)
+                    pending.append((part, most))
         return worst
 
     def assuming(self, guard: tuple[str, bool]) -> Modes:
         """Drop the settings made on paths that contradict `guard`."""
         opposite, narrowed = (guard[0], not guard[1]), {}
+        if opposite not in self._guards:
+            return self
         for model, possible in self._table.items():
-            if len(possible) > 1:
-                kept = {setting: held for setting, held in possible.items() if opposite not in held}
-                if kept and len(kept) < len(possible):
-                    narrowed[model] = kept
+            kept = {setting: held for setting, held in possible.items() if opposite not in held}
+            if kept and len(kept) < len(possible):
+                narrowed[model] = kept
         return Modes({**self._table, **narrowed}) if narrowed else self
 
     def without_guards(self) -> Modes:
         """Forget which conditions led to each mode, since they may differ on a loop's next pass."""
-        if not any(any(possible.values()) for possible in self._table.values()):
+        if not self._guards:
             return self
         return Modes({model: dict.fromkeys(possible, NO_GUARDS) for model, possible in self._table.items()})
 
@@ -131,6 +161,14 @@ class Modes:
         if before is self:
             return []
         return [model for model, possible in self._table.items() if possible.keys() != before.of(model).keys()]
+
+
+def _whole_of(piece: Thing) -> Thing | None:
+    """The model that this is the trunk or most layers of, as `net.features` and `net.children()` are."""
+    whole = piece.parent
+    if whole and whole.origin and (piece.name == "[]" or (whole.family and _TRUNK.fullmatch(piece.name))):
+        return whole
+    return None
 
 
 def _union(mine: Possible, theirs: Possible, condition: str | None) -> Possible:

@@ -2,9 +2,24 @@
 
 from __future__ import annotations
 
+import ast
+import operator
 from collections.abc import Iterable, Sequence
 
-from bnfold.lint.flow.values import MADE_UP, MAX_ITEMS, MAX_OPTIONS, Choice, Constant, Items, Thing, Value, tags_of
+from bnfold.lint.flow.values import (
+    MADE_UP,
+    MAX_ITEMS,
+    MAX_OPTIONS,
+    Choice,
+    Constant,
+    Items,
+    Thing,
+    Usual,
+    Value,
+    tags_of,
+)
+
+_ORDERINGS = {ast.Gt: operator.gt, ast.GtE: operator.ge, ast.Lt: operator.lt, ast.LtE: operator.le}
 
 
 def named(name: str, argument_of: str | None = None) -> Thing:
@@ -58,4 +73,27 @@ def truth(value: Value | None) -> bool | None:
         return bool(value.value)
     if isinstance(value, Thing) and value.is_optimizer:
         return True
+    return None
+
+
+def usual_truth(value: Value | None) -> bool | None:
+    return bool(value.value) if isinstance(value, Usual) else truth(value)
+
+
+def soften(value: Value) -> Value:
+    """A constant that code which is not in view may have changed."""
+    return Usual(value.value) if isinstance(value, Constant) else value
+
+
+def compare(op: ast.cmpop, left: Value, right: Value) -> Constant | Usual | None:
+    wants_same, is_equality = isinstance(op, ast.Eq | ast.Is), isinstance(op, ast.Eq | ast.Is | ast.NotEq | ast.IsNot)
+    if not (isinstance(left, Constant | Usual) and isinstance(right, Constant | Usual)):
+        is_something = isinstance(left, Thing) and (left.is_module or left.is_optimizer)
+        is_none_test = is_equality and isinstance(right, Constant) and right.value is None
+        return Constant(not wants_same) if is_something and is_none_test else None
+    kind = Constant if isinstance(left, Constant) and isinstance(right, Constant) else Usual
+    if is_equality:
+        return kind((left.value == right.value) == wants_same)
+    if type(op) in _ORDERINGS and isinstance(left.value, int | float) and isinstance(right.value, int | float):
+        return kind(_ORDERINGS[type(op)](left.value, right.value))
     return None

@@ -15,6 +15,7 @@ from bnfold.lint.source import MAX_CODE_MB, Source, read_bytes, read_source
 MAX_FILES_SEARCHED = 2000
 _MAX_FOLDERS_UP = 4
 _ROOT_MARKS = (".git", "pyproject.toml", "setup.py")
+_SAVES_A_MODEL = re.compile(r"torch\.save\(\s*(?![^,\n]*state_dict)")
 _LIBRARIES = sys.stdlib_module_names | {"torch", "torchvision", "timm", "transformers", "numpy", "lightning"}
 
 
@@ -44,18 +45,26 @@ class Project:
         files = (path for stem in stems for path in (os.path.join(stem, "__init__.py"), stem + ".py"))
         return next(filter(os.path.isfile, files), None) or next(filter(os.path.isdir, stems), None)
 
-    def importers(self, source: Source, name: str) -> dict[str, str]:
-        """The path and text of the project's other scripts that seem to use `name` from `source`."""
-        folder, file = os.path.split(source.path)
-        homes = "|".join(re.escape(home) for home in (os.path.splitext(file)[0], os.path.basename(folder)))
+    def importers(self, home: str, name: str) -> dict[str, str]:
+        """The path and text of the project's other scripts that seem to use `name` from the file `home`."""
+        folder, file = os.path.split(home)
+        homes = "|".join(re.escape(part) for part in (os.path.splitext(file)[0], os.path.basename(folder)))
         imports = re.compile(rf"^\s*(?:from|import)\b.*\b(?:{homes})\b", re.MULTILINE)
         uses = re.compile(rf"\b{re.escape(name)}\b")
         texts = self._texts(_project_root(folder)).items()
         return {
             path: text
             for path, text in texts
-            if name in text and path != source.path and uses.search(text) and imports.search(text)
+            if name in text and path != home and uses.search(text) and imports.search(text)
         }
+
+    def savers(self, loader: str) -> list[str]:
+        """The scripts that seem to pickle a whole model, in the folder of `loader` or else near it."""
+        folder = os.path.dirname(loader)
+        texts = self._texts(_project_root(folder)).items()
+        paths = [path for path, text in texts if "torch.save(" in text and _SAVES_A_MODEL.search(text)]
+        near = [path for path in paths if path.startswith(os.path.join(os.path.dirname(folder), ""))]
+        return [path for path in paths if os.path.dirname(path) == folder] or near
 
 
 def _is_root(folder: str) -> bool:

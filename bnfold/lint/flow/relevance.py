@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import os
 import re
 from collections.abc import Iterable
 from functools import lru_cache
@@ -38,6 +39,16 @@ def may_use_pytorch(text: str) -> bool:
     if "torch" in text:
         return True
     return any(sign in text for sign in _SIGNS_OF_PYTORCH) and not re.search(_OTHER_FRAMEWORK, text)
+
+
+def is_test_file(source: Source) -> bool:
+    """Whether a file holds unit tests. Many a `test_model.py` is a script that scores a model instead."""
+    *folders, name = source.path.split(os.sep)
+    if "def test" not in source.text or not re.search(r"(?i)test", f"{name} {folders[-1]}"):
+        return False
+    if source.mentions(r"(?m)^\s*(?:import|from) (?:pytest|unittest)|^class \w*Test|self\.assert"):
+        return True
+    return "tests" in folders[-3:] or (source.mentions(r"(?m)^def test_") and not source.mentions("__main__|argparse"))
 
 
 def touches_models(text: str) -> bool:
@@ -92,4 +103,4 @@ def _used(text: str) -> frozenset[str]:
 def speaks_of_models(node: ast.stmt, source: Source) -> bool:
     """Whether a function in another file may make a model, though it is given none."""
     text = source.text_of(node)
-    return bool(re.search(r"(?i)model|net|nn\.|torch\.load|pretrained|backbone|coder|\.eval|time\(", text))
+    return bool(re.search(r"(?i)model|net|nn\.|torch\.load|pretrained|backbone|coder|\.eval|time\(|parse_args", text))

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from bnfold.lint.flow import effects
 from bnfold.lint.flow.access import assign
 from bnfold.lint.flow.calls import Context
-from bnfold.lint.flow.expressions import condition, evaluate
-from bnfold.lint.flow.loops import holds_on_last_pass, jump, run_loop
+from bnfold.lint.flow.expressions import evaluate, fork
+from bnfold.lint.flow.loops import holds_on_last_pass, jump, run_loop, seldom_holds_on_last_pass
 from bnfold.lint.flow.machine import Machine, Path
 from bnfold.lint.flow.names import bind, find_method, imported_names
-from bnfold.lint.flow.operations import derive, things_in, truth
+from bnfold.lint.flow.operations import derive, soften, things_in
+from bnfold.lint.flow.options import note_option
 from bnfold.lint.flow.trace import Event, forwards_in
 from bnfold.lint.flow.values import HELD_BACK, NONE, Class, Constant, Definition, Function, Items, Thing, Value
 from bnfold.lint.vocabulary import HELD_OUT, RESULTS, last_name, words, words_in
@@ -34,6 +35,9 @@ def _expression(machine: Machine, node: ast.Expr) -> None:
             machine.trace.uncalled.append(event)
             effects.lose_track(machine, [model])  # What follows from it is the same mistake.
         return
+    if isinstance(node.value, ast.Call) and getattr(node.value.func, "attr", "") == "add_argument":
+        note_option(machine, node.value)
+        return
     machine.discarded = node.value
     evaluate(machine, node.value)
 
@@ -50,7 +54,7 @@ def _assign(machine: Machine, node: ast.Assign | ast.AnnAssign) -> None:
         if value.tags and _names_a_held_out_result(target):
             for event in forwards_in(value.tags):
                 event.held_out = True
-        assign(machine, target, Thing() if is_switch and isinstance(target, ast.Name) else value)
+        assign(machine, target, soften(value) if is_switch and isinstance(target, ast.Name) else value)
 
 
 def _names_a_held_out_result(target: ast.expr) -> bool:
@@ -77,12 +81,13 @@ def _augmented(machine: Machine, node: ast.AugAssign) -> None:
 
 
 def _if(machine: Machine, node: ast.If) -> None:
-    known = truth(evaluate(machine, node.test))
-    if known is None:
-        body = [*node.body, ast.Break()] if holds_on_last_pass(machine, node.test) else node.body
-        machine.branch(condition(node.test), lambda: run(machine, body), lambda: run(machine, node.orelse))
-    else:
-        run(machine, node.body if known else node.orelse)
+    body = [*node.body, ast.Break()] if holds_on_last_pass(machine, node.test) else node.body
+    before = machine.modes
+    fork(machine, node.test, lambda: run(machine, body), lambda: run(machine, node.orelse))
+    if machine.modes is not before and seldom_holds_on_last_pass(machine, node.test):
+        for model in machine.modes.changed_since(before):
+            for setting in machine.modes.of(model).keys() - before.of(model).keys():
+                setting.now_and_then_in = machine.loops[-1].node
 
 
 def _match(machine: Machine, node: ast.Match) -> None:

@@ -6,8 +6,8 @@ import ast
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
 
-from bnfold.lint.flow.modes import Possible, Setting
-from bnfold.lint.flow.values import Function, Risk, Tags, Thing
+from bnfold.lint.flow.modes import Hazard, Mode, Possible, Setting
+from bnfold.lint.flow.values import Function, Risk, Tags, Thing, Value
 from bnfold.lint.source import Site, walk
 
 
@@ -43,7 +43,11 @@ class Event:
         self.functions = [function for function, _ in stack]
         self.callers = [caller for _, caller in stack if caller]
         self.modes = modes
-        self.risk = Risk.UNKNOWN
+        self.hazard = Hazard(Risk.UNKNOWN, model)
+
+    @property
+    def risk(self) -> Risk:
+        return self.hazard.risk
 
 
 class Forward(Event):
@@ -68,6 +72,9 @@ class Forward(Event):
     judged_by_adversary = False
     stepped_in: frozenset[Setting] = frozenset()  # Its settings that still held when an optimizer took a step.
     optimizer_known = False
+    rewrites = 0  # Of its model, up to this call.
+    fed: Value | None = None
+    compared_with: Forward | None = None  # Another call on the same input, whose result this one is set against.
 
 
 class Graph:
@@ -89,8 +96,15 @@ class FlagWrite(Event):
     made_good = False  # A real `eval()` or `train()` goes with it.
 
 
+class Save(Event):
+    """`torch.save` of a whole model, which keeps its mode."""
+
+    file = ""  # The name of the file, if it is a constant.
+
+
 class Trace:
     def __init__(self) -> None:
+        self.saves: list[Save] = []
         self.forwards: list[Forward] = []
         self.exports: list[Export] = []
         self.uncalled: list[Event] = []
@@ -98,7 +112,6 @@ class Trace:
         self.backward_passes = 0
         self.optimizers = 0
         self.other_effects = 0  # Loads, optimizer steps and clock readings.
-        self.saved_in_eval = False
 
     # These are for the rules, which read a finished trace.
 
@@ -108,6 +121,10 @@ class Trace:
         for event in self.forwards:
             found.setdefault(event.model.root, []).append(event)
         return found
+
+    @cached_property
+    def saved_in_eval(self) -> bool:
+        return any(setting.mode is Mode.EVAL for save in self.saves for setting in save.modes)
 
     @cached_property
     def trained_in(self) -> set[Setting]:

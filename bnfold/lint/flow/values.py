@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
+from functools import cached_property
+from types import MappingProxyType
 
 from bnfold.lint.source import Site, Source
 from bnfold.lint.vocabulary import last_name
@@ -24,7 +26,8 @@ class Risk(IntEnum):
 
     NONE = 0
     UNKNOWN = 1
-    KNOWN = 2
+    POSSIBLE = 2  # Such a layer is in view, but a default switches it off.
+    KNOWN = 3
 
 
 class Value:
@@ -103,6 +106,15 @@ class Class(Value):
         self.lineage: list[Class] = []  # Filled on first use, like `foreign_bases`.
         self.foreign_bases: list[str] = []
 
+    @cached_property
+    def settings(self) -> dict[str, object]:
+        """The constants that the body assigns."""
+        return {
+            last_name(item.targets[0] if isinstance(item, ast.Assign) else item.target): item.value.value
+            for item in self.node.body
+            if isinstance(item, ast.Assign | ast.AnnAssign) and isinstance(item.value, ast.Constant)
+        }
+
 
 class Super(Value):
     def __init__(self, instance: Thing, after: Class) -> None:
@@ -149,7 +161,12 @@ class Thing(Value):
     is_module = False
     is_layer = False
     risk = Risk.UNKNOWN  # Of its own code; its parts have theirs.
+    layer = ""  # What in its own code depends on the mode, as a message names it.
+    layer_at: Site | None = None
     parts: Sequence[Thing] = ()
+    limits: Mapping[Thing, Risk] = MappingProxyType({})  # The most that a part adds, if `forward` may leave it out.
+    sequence: list[Value] | None = None  # The items of a `Sequential` or `ModuleList`, if all of them are known.
+    rewrites = 0  # How often a part was replaced after it was built.
     family = ""  # The library's name for the architecture.
     constructed = False  # Made by what looks like a constructor, so nothing can have set its mode yet.
 
@@ -157,8 +174,10 @@ class Thing(Value):
 
     loaded: Site | None = None
     unpickled = False
+    file = ""  # The name of the file that it was unpickled from, if that is a constant.
     is_copy = False
     moved = False
+    displayed = False  # Given to a viewer of graphs.
     learns = False
     is_optimizer = False
 
@@ -186,9 +205,10 @@ class Thing(Value):
             self.parent = owner
 
     def with_owners(self) -> list[Thing]:
-        chain = [self]
-        while chain[-1].parent:
-            chain.append(chain[-1].parent)
+        chain, owner = [self], self.parent
+        while owner:
+            chain.append(owner)
+            owner = owner.parent
         return chain
 
     @property
@@ -199,6 +219,14 @@ class Thing(Value):
     @property
     def weights_from(self) -> Site | None:
         return next((thing.loaded for thing in self.with_owners() if thing.loaded), None)
+
+
+class Usual(Thing):
+    """A setting that has this value unless someone changes it: an option's default, or a constant in a config."""
+
+    def __init__(self, value: object) -> None:
+        super().__init__()
+        self.value = value
 
 
 class Weights:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ast
+import re
 
 from bnfold.lint.flow.modes import Mode, Setting
+from bnfold.lint.flow.relevance import is_test_file
 from bnfold.lint.flow.trace import Event, Forward, Trace
-from bnfold.lint.source import walk
+from bnfold.lint.source import Site, walk
 from bnfold.lint.vocabulary import DELIBERATE, Words, last_name, words, words_in
 
 
@@ -33,6 +35,32 @@ def in_unit_test(event: Event) -> bool:
         and (not event.callers or event.callers[0].node.col_offset > 0)
         and (entry.name.startswith("test_") and not entry.scope.source.mentions("__main__"))
     )
+
+
+def in_test_code(event: Event) -> bool:
+    return in_unit_test(event) or is_test_file((event.callers[0] if event.callers else event.site).source)
+
+
+def samples_one_input(event: Forward) -> bool:
+    """Whether a loop right around the call feeds it the same variables on every pass."""
+    node = event.site.node
+    if not (_repeats_one_input(event) and isinstance(node, ast.Call) and node.args):
+        return False
+    return all(isinstance(argument, ast.Name) for argument in node.args) and node in walk(event.loops[-1].node)
+
+
+def is_asked_for(event: Forward, trace: Trace) -> bool:
+    """Whether code that could have chosen eval mode chose train mode, and nothing is trained in it."""
+    switches = [setting for setting in event.modes if setting.mode is Mode.TRAIN and setting not in trace.trained_in]
+    return any(switch.site and _is_one_of_two_choices(switch.site) for switch in switches)
+
+
+def _is_one_of_two_choices(switch: Site) -> bool:
+    call = switch.node
+    if isinstance(call, ast.Call) and any(isinstance(argument, ast.Name) for argument in call.args):
+        return True
+    nearby = "\n".join(switch.source.lines[max(call.lineno - 4, 0) : call.lineno + 3])
+    return re.search(r"(?s)\.train\(.*\belse\b.*\.eval\(|\.eval\(.*\belse\b.*\.train\(", nearby) is not None
 
 
 def _repeats_one_input(event: Forward) -> bool:

@@ -123,7 +123,8 @@ class _Method:
             yield self._mistake("BNF008", call, text)
 
     def _mistake(self, code: str, call: ast.Call, text: str) -> Mistake:
-        return Mistake(code, Site(self.source, call), [text])
+        claim, _, fix = text.rpartition("; ")
+        return Mistake(code, Site(self.source, call), claim, fix)
 
     def _dotted(self, node: ast.expr) -> str:
         if isinstance(node, ast.Attribute):

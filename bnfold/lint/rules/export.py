@@ -9,7 +9,8 @@ from bnfold.lint.flow.modes import Mode
 from bnfold.lint.flow.trace import Export, Trace
 from bnfold.lint.flow.values import Risk, Thing
 from bnfold.lint.rules.deliberate import in_unit_test
-from bnfold.lint.rules.mistake import Mistake, modes_of, spelled, why_train_mode
+from bnfold.lint.rules.evidence import why_train_mode, with_evidence
+from bnfold.lint.rules.mistake import Mistake, modes_of, spelled
 
 
 def check(trace: Trace) -> Iterator[Mistake]:
@@ -18,9 +19,10 @@ def check(trace: Trace) -> Iterator[Mistake]:
             continue
         if _is_in_train_mode(event, trace) and not _is_for_training(event, trace) and not in_unit_test(event):
             name = spelled(event)
-            start = f"`{event.exporter}` fixes `{name}` in train mode for good ("
-            text = [start, *why_train_mode(event), f"); call `{name}.eval()` before this"]
-            mistake = Mistake("BNF003", event.site, text, event.callers)
+            claim = f"`{event.exporter}` fixes `{name}` in train mode for good"
+            doubt = "the graph may be only for display" if event.result and event.result.displayed else ""
+            fix = f"call `{name}.eval()` before this"
+            mistake = with_evidence("BNF003", event, claim, why_train_mode(event), fix, doubt)
             if modes_of(event) == {Mode.UNSET}:
                 mistake.unless_callers_of = event.model.root.argument_of
             yield mistake

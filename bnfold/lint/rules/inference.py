@@ -12,35 +12,41 @@ from bnfold.lint.flow.effects import may_be_model
 from bnfold.lint.flow.modes import Mode
 from bnfold.lint.flow.trace import Forward, Loop, Trace
 from bnfold.lint.flow.values import Risk
-from bnfold.lint.rules.deliberate import is_deliberate
-from bnfold.lint.rules.mistake import Mistake, modes_of, spelled, why_train_mode
+from bnfold.lint.rules.deliberate import is_asked_for, is_deliberate, samples_one_input
+from bnfold.lint.rules.evidence import why_train_mode, with_evidence
+from bnfold.lint.rules.mistake import Mistake, modes_of, spelled
 from bnfold.lint.vocabulary import Words, words, words_in
 
 _DATA = names.vocabulary("loader dataloader iterator iter batches dataset loaders dataloaders dl bar pbar tqdm")
+_READS_GRADIENTS = r"\.grad\b|backward_hook\(|register_hook\("
+_UPDATES_WEIGHTS = r"(?im)^[^#\n]*(?:optim|\.step\(|lr\b|learning_?rate|\btrain\w*\()"
 
 
 def check(trace: Trace) -> Iterator[Mistake]:
     forwards = [event for event in trace.forwards if not event.withdrawn]
     trained = {event.model.root for event in forwards if event.backpropagated}
     sampled = {event.model.root for event in forwards if event.judged_by_adversary and event.feeds_loss}
-    reported = set()
+    found: dict[tuple[object, ...], Mistake] = {}
     for event in sorted(forwards, key=lambda event: not event.timed and event.discarded):
         if event.risk is Risk.NONE or modes_of(event) & {Mode.EVAL, Mode.LOST}:
             continue
-        if event.backpropagated and not _explains_a_prediction(event):
+        if event.backpropagated and not _explains_a_prediction(event, trace):
             continue
         case = _Case(event, trace, event.model.root in trained, event.model.root in sampled)
-        if case.is_mistake() and case.identity not in reported:
-            reported.add(case.identity)
-            yield case.mistake()
+        earlier = found.get(case.identity)
+        if (earlier is None or earlier.guess) and case.is_mistake():
+            mistake = case.mistake()
+            found[case.identity] = earlier if earlier and mistake.guess else mistake
+    yield from found.values()
 
 
-def _explains_a_prediction(event: Forward) -> bool:
-    """A saliency map or an attack: gradients go to the input, in a file that updates no weights."""
-    source = (event.callers[0] if event.callers else event.site).source
-    if not event.model.weights_from or Mode.TRAIN in modes_of(event) or not source.mentions("requires_grad"):
+def _explains_a_prediction(event: Forward, trace: Trace) -> bool:
+    """A saliency map or an attack: gradients are read off, in code that updates no weights."""
+    if not event.model.weights_from or Mode.TRAIN in modes_of(event) or event.model.root.learns or trace.optimizers:
         return False
-    return source.mentions(r"\.grad\b") and not source.mentions(r"(?i)optim|\.step\(|lr\b|learning|\btrain")
+    source = (event.callers[0] if event.callers else event.site).source
+    reads_gradients = any(text.mentions(_READS_GRADIENTS) for text in (source, event.site.source))
+    return reads_gradients and not source.mentions(_UPDATES_WEIGHTS) and not event.site.source.mentions(r"\.step\(")
 
 
 class _Case:
@@ -56,6 +62,7 @@ class _Case:
         self.label = words(names.last_name(event.subject)) | words(self.root.name)
         self.in_training = backpropagated_elsewhere or self.root.learns
         self.is_generator = is_generator or bool(self.label & names.GENERATOR)
+        self.has_adversary = is_generator
         self.inside_training_loop = any(loop.trains for loop in event.loops)
         self.pickled = any(thing.unpickled for thing in event.model.with_owners())
 
@@ -90,6 +97,8 @@ class _Case:
         return self.root, places[0] if places else self.inside_training_loop
 
     def is_mistake(self) -> bool:
+        if self._checks_a_rewrite():
+            return True
         if (
             not self._is_model()
             or is_deliberate(self.event, self.trace, self.purpose, self.evaluates)
@@ -101,6 +110,15 @@ class _Case:
         if self._may_train_out_of_view() or self._is_a_modules_own_method():
             return False
         return self._evaluates_during_training() if self.in_training else self._runs_for_its_results()
+
+    def _checks_a_rewrite(self) -> bool:
+        """Whether the result is set against that of the same model after a rewrite, or of another in eval mode."""
+        event, other = self.event, self.event.compared_with
+        if other is None or self.explicit or self.unset or self.in_training or self.root.is_layer or event.feeds_loss:
+            return False
+        if other.model.root is self.root:
+            return other.rewrites != event.rewrites
+        return modes_of(other) == {Mode.EVAL}
 
     def _is_model(self) -> bool:
         if self.event.risk is Risk.UNKNOWN and self.label & names.SCORING:
@@ -136,7 +154,7 @@ class _Case:
         is_frozen = not self.in_training and not root.is_copy and not self.explicit and root.argument_of is None
         is_averaged = bool(self.label & {"ema", "momentum", "target", "k", "key"})
         makes_targets = self.event.grad_off or self.event.read_out
-        matters = self.event.risk is Risk.KNOWN or "teacher" in self.label
+        matters = self.event.risk >= Risk.POSSIBLE or "teacher" in self.label
         return is_frozen and makes_targets and matters and bool(root.loaded) and not is_averaged
 
     def _may_train_out_of_view(self) -> bool:
@@ -165,6 +183,8 @@ class _Case:
             return False
         if event.made_up_input or event.judged_by_adversary or self.label & names.ADVERSARY:
             return False
+        if self.is_generator and not (self.has_adversary or event.drawn) and event.read_out and self.evaluates:
+            return True
         if self.is_generator or (event.drawn and self.inside_training_loop):
             goes_through_test_set = bool(event.loops and words_in(event.loops[-1].over) & names.HELD_OUT)
             return bool(self.purpose & names.EVALUATION) and (goes_through_test_set or not event.drawn)
@@ -176,7 +196,9 @@ class _Case:
         if self.inside_training_loop:
             return self._is_a_pass_over_data(event.loops[-1]) if has_own_loop else self._scores_an_epoch()
         if self.purpose & names.TRAINING:
-            return (event.grad_off or event.risk is Risk.KNOWN) and event.read_out and self._follows_a_training_loop()
+            return (
+                (event.grad_off or event.risk >= Risk.POSSIBLE) and event.read_out and self._follows_a_training_loop()
+            )
         if self.unset and self.root.argument_of and not self.root.learns:
             return False  # As in an attack, whose gradients go to the input. The caller chooses the mode.
         return event.grad_off or event.read_out
@@ -190,7 +212,7 @@ class _Case:
 
     def _scores_an_epoch(self) -> bool:
         event = self.event
-        return event.read_out and event.risk is Risk.KNOWN and self._follows_a_training_loop(len(event.loops))
+        return event.read_out and event.risk >= Risk.POSSIBLE and self._follows_a_training_loop(len(event.loops))
 
     def _follows_a_training_loop(self, deeper_than: int = 0) -> bool:
         earlier = takewhile(lambda other: other is not self.event, self.trace.forwards_by_root[self.root])
@@ -213,7 +235,7 @@ class _Case:
             return root.is_module or root.moved
         if self.unset:
             return self._is_whole_evaluation_loop()
-        return not event.made_up_input and event.risk is Risk.KNOWN and (event.grad_off or self.evaluates)
+        return not event.made_up_input and event.risk >= Risk.POSSIBLE and (event.grad_off or self.evaluates)
 
     def _is_whole_evaluation_loop(self) -> bool:
         """A function that is given a model and a loader, and does all of an evaluation except set the mode."""
@@ -227,14 +249,28 @@ class _Case:
         is_evaluation = entry & names.EVALUATION and not entry & names.TRAINING
         return bool(is_evaluation and runs_over_data and (event.grad_off or event.read_out))
 
+    def _doubt(self) -> str:
+        """Why this may be no inference, though it looks like it."""
+        event = self.event
+        is_trained = self.model.weights_from or self.pickled or self.in_training or self.explicit or self.unset
+        if event.timed and not event.loops and not is_trained:
+            return "one timed call may be only a smoke test"
+        if not event.timed and samples_one_input(event):
+            return "the repeated calls may be Monte Carlo sampling"
+        if self.in_training and not (event.used or event.timed or self.evaluates):
+            return "its result is not used, so it may be a dry run"
+        if is_asked_for(event, self.trace):
+            return "a caller may ask for train mode on purpose"
+        return ""
+
     def mistake(self) -> Mistake:
         name = spelled(self.event)
         verb = "may run" if self.unset else "runs"
         fix = f"call `{name}.eval()` before this"
         if self.inside_training_loop and self.in_training:
             fix += f", and `{name}.train()` before training goes on"
-        text = [f"`{name}` {verb} inference in train mode (", *why_train_mode(self.event), f"); {fix}"]
-        mistake = Mistake("BNF001", self.event.site, text, self.event.callers)
+        claim = f"`{name}` {verb} inference in train mode"
+        mistake = with_evidence("BNF001", self.event, claim, why_train_mode(self.event), fix, self._doubt())
         if self.unset and not self.in_training:
             mistake.unless_callers_of = self.root.argument_of
         mistake.unless_callers_of = self.root.returned_by or mistake.unless_callers_of

@@ -7,20 +7,41 @@ from collections.abc import Sequence
 
 from bnfold.lint.flow.modes import Mode
 from bnfold.lint.flow.trace import Event
+from bnfold.lint.flow.values import Thing
 from bnfold.lint.source import Site
 
 Text = Sequence[str | Site]
 
 
 class Mistake:
-    """A rule's result, before it becomes a finding. A `Site` in `text` is later written as a line number."""
+    """A rule's result, before it becomes a finding. A `Site` in a text is later written as a line number."""
 
-    def __init__(self, code: str, site: Site, text: Text, callers: Sequence[Site] = ()) -> None:
+    why: Text = ()  # Where the mode came from.
+    layer: Text = ()  # What depends on the mode.
+    doubt = ""  # Why the mode may be right after all.
+    layer_doubt = ""  # Why it may not matter.
+    model: Thing | None = None
+    entry: str | None = None  # The function or class that the way here starts in, if no caller is in view.
+    rests_on_pickle = False  # The mode is the one that the model was saved in.
+    unless_callers_of: str | None = None  # The function or class whose callers could have set the mode.
+
+    def __init__(self, code: str, site: Site, claim: str, fix: str, callers: Sequence[Site] = ()) -> None:
         self.code = code
         self.site = site
-        self.text = text
+        self.claim = claim
+        self.fix = fix
         self.callers = callers
-        self.unless_callers_of: str | None = None  # The function or class whose callers could have set the mode.
+
+    @property
+    def guess(self) -> str:
+        """What could not be shown. Only `--strict` reports a mistake that has one."""
+        return ", and ".join(filter(None, (self.layer_doubt, self.doubt)))
+
+    @property
+    def text(self) -> Text:
+        why = [" (", *self.why, ")"] if self.why else []
+        layer = [", which affects ", *self.layer] if self.layer else []
+        return [self.claim, *why, *layer, f"; {self.fix}", f" [a guess: {self.guess}]" if self.guess else ""]
 
 
 def spelled(event: Event) -> str:
@@ -37,21 +58,3 @@ def spelled(event: Event) -> str:
 
 def modes_of(event: Event) -> set[Mode]:
     return {setting.mode for setting in event.modes}
-
-
-def why_train_mode(event: Event) -> Text:
-    for setting in event.modes:
-        if setting.mode is Mode.TRAIN and setting.site:
-            return ["set at ", setting.site]
-    owners = event.model.with_owners()
-    pickle = next((thing.origin for thing in owners if thing.unpickled), None)
-    if pickle and modes_of(event) == {Mode.UNSET}:
-        return ["`torch.load` at ", pickle, " keeps the mode that it was saved in"]
-    origin, loaded = event.model.root.origin, event.model.weights_from
-    if origin and loaded and origin.node is not loaded.node:
-        return ["built at ", origin, "; loading weights at ", loaded, " does not change the mode"]
-    if origin:
-        return ["built at ", origin, ", and modules start in train mode"]
-    if loaded:
-        return ["loading weights at ", loaded, " does not change the mode"]
-    return ["nothing sets its mode, and modules start in train mode"]

@@ -8,6 +8,7 @@ from bnfold.lint.flow.effects import may_be_model
 from bnfold.lint.flow.modes import Mode
 from bnfold.lint.flow.trace import FlagWrite, Trace
 from bnfold.lint.flow.values import Risk
+from bnfold.lint.rules.evidence import with_evidence
 from bnfold.lint.rules.mistake import Mistake, modes_of, spelled
 
 
@@ -17,13 +18,13 @@ def check(trace: Trace) -> Iterator[Mistake]:
         # A bare `data.train` is how a notebook shows a split.
         if may_be_model(event.model) or (method == "eval" and event.model.moved):
             name = f"{spelled(event)}.{method}"
-            text = [f"`{name}` is never called, so the mode stays as it was; write `{name}()`"]
-            yield Mistake("BNF004", event.site, text)
+            claim = f"`{name}` is never called, so the mode stays as it was"
+            yield Mistake("BNF004", event.site, claim, f"write `{name}()`")
     for write in trace.flag_writes:
         if _misses_the_layers(write):
             name, method = spelled(write), "train" if write.value else "eval"
-            text = [f"setting `{name}.training` does not reach the layers inside it; call `{name}.{method}()` instead"]
-            yield Mistake("BNF005", write.site, text)
+            claim = f"setting `{name}.training` does not reach the layers inside it"
+            yield with_evidence("BNF005", write, claim, (), f"call `{name}.{method}()` instead")
 
 
 def _misses_the_layers(write: FlagWrite) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from bnfold.lint.flow.modes import Mode, Setting
 from bnfold.lint.flow.trace import Forward, Trace
 from bnfold.lint.flow.values import Risk
+from bnfold.lint.rules.evidence import with_evidence
 from bnfold.lint.rules.mistake import Mistake, modes_of, spelled
 from bnfold.lint.source import Site
 from bnfold.lint.vocabulary import DELIBERATE, SCORING, last_name, words
@@ -49,8 +50,8 @@ def _leftover_eval(event: Forward, later_pass: bool, first_used_to_evaluate: dic
 def _mistake(event: Forward, set_at: Site, later_pass: bool) -> Mistake:
     name = spelled(event)
     when, where = (" on later passes of the loop", ", inside the loop") if later_pass else ("", "")
-    start, fix = f"`{name}` is trained in eval mode{when} (set at ", f"); call `{name}.train()` before this{where}"
-    return Mistake("BNF002", event.site, [start, set_at, fix], event.callers)
+    claim, fix = f"`{name}` is trained in eval mode{when}", f"call `{name}.train()` before this{where}"
+    return with_evidence("BNF002", event, claim, ["set at ", set_at], fix)
 
 
 def _matters(event: Forward) -> bool:

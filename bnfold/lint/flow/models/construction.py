@@ -10,10 +10,10 @@ from bnfold.lint.flow import effects
 from bnfold.lint.flow.library import call_unseen
 from bnfold.lint.flow.machine import Machine
 from bnfold.lint.flow.methods import call_method, call_thing
-from bnfold.lint.flow.names import find_method, is_module_class, lineage
-from bnfold.lint.flow.values import NONE, Call, Class, Constant, Risk, Thing, Value
+from bnfold.lint.flow.models.reach import survey
+from bnfold.lint.flow.names import find_method, is_module_class
+from bnfold.lint.flow.values import NONE, Call, Class, Risk, Thing, Value
 from bnfold.lint.source import Site, Source
-from bnfold.lint.vocabulary import words
 
 
 def construct(machine: Machine, cls: Class, call: Call) -> Thing:
@@ -26,36 +26,14 @@ def construct(machine: Machine, cls: Class, call: Call) -> Thing:
     machine.building.pop()
     if instance.is_module and any(_sets_own_mode(known.node, known.scope.source) for known in cls.lineage):
         instance.risk, instance.parts = Risk.NONE, ()
-    elif instance.is_module and find_method(machine, cls, "forward"):
-        _drop_unused_layers(instance, cls)
-        if _only_drops_at_rate_zero(instance, cls):
-            instance.risk = Risk.NONE
+    elif instance.is_module:
+        survey(machine, instance, cls)
     return instance
-
-
-def _only_drops_at_rate_zero(model: Thing, cls: Class) -> bool:
-    """Whether the only dropout has rate 0, as `F.dropout(x, self.rate, self.training)` often does by default."""
-    reads = [line for known in cls.lineage for line in _mode_reads(known.node, known.scope.source)]
-    rates = [re.search(r"dropout\(.*?, *(?:p *= *)?self\.(\w+) *,", line) for line in reads]
-    values = [model.attributes.get(rate[1]) if rate else None for rate in rates]
-    return bool(values) and all(isinstance(value, Constant) and value.value == 0 for value in values)
-
-
-def _drop_unused_layers(model: Thing, cls: Class) -> None:
-    """Forget layers that `__init__` builds and nothing uses. Dropout often stays after its use is deleted."""
-    layers = {name: part for name, part in model.attributes.items() if part in model.parts}
-    risky = {name: part for name, part in layers.items() if isinstance(part, Thing) and part.risk is Risk.KNOWN}
-    if not risky or not all(base.endswith("Module") for base in cls.foreign_bases):
-        return
-    code = re.sub(r"#.*", "", "\n".join(known.scope.source.text_of(known.node) for known in cls.lineage))
-    if not re.search(r"getattr|children\(|_modules", code):
-        unused = [part for name, part in risky.items() if part.is_layer and code.count(f".{name}") == 1]
-        model.parts = [part for part in model.parts if part not in unused]
 
 
 def allocate(machine: Machine, cls: Class, site: Site) -> Thing:
     if is_module_class(machine, cls):
-        instance = effects.new_module(machine, site, _own_risk(machine, cls), [])
+        instance = effects.new_module(machine, site, _own_risk(machine, cls), [], f"`{cls.node.name}`")
     else:
         instance = Thing()
         instance.origin = site
@@ -87,9 +65,6 @@ def call_inherited(machine: Machine, instance: Thing, name: str, call: Call) -> 
 
 
 def _own_risk(machine: Machine, cls: Class) -> Risk:
-    if any(_mode_reads(known.node, known.scope.source) for known in lineage(machine, cls)):
-        is_rate_layer = words(cls.node.name) & {"drop", "stochastic"}
-        return Risk.UNKNOWN if is_rate_layer else Risk.KNOWN
     plain = ("torch.nn.", "torch.jit.", "builtins.", "abc.", "typing.")
     bases = [base for base in cls.foreign_bases if not base.endswith(("Module", "Mixin", "PreTrainedModel"))]
     if any("BatchNorm" in base or "Dropout" in base for base in bases):
@@ -100,14 +75,6 @@ def _own_risk(machine: Machine, cls: Class) -> Risk:
 
 def _makes_layers(cls: Class) -> bool:
     return bool(re.search(r"\bnn\.[A-Z]\w*\(", cls.scope.source.text_of(cls.node)))
-
-
-@lru_cache(maxsize=1024)
-def _mode_reads(node: ast.ClassDef, source: Source) -> list[str]:
-    """The reads of the mode that affect results. Saving it, or guarding gradient checkpointing, does not."""
-    lines = [line.partition("#")[0] for line in source.text_of(node).split("\n") if "self.training" in line]
-    harmless = re.compile(r"checkpoint|^\s*[\w.]+\s*=\s*self\.training\s*$|self\.training\s*=[^=]")
-    return [line for line in lines if re.search(r"self\.training\b", line) and not harmless.search(line)]
 
 
 @lru_cache(maxsize=1024)

@@ -1,0 +1,93 @@
+"""Find a file's mistakes, and look in the project's other files for the evidence that they lack."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from copy import copy
+from functools import cache
+from itertools import islice
+
+from bnfold.lint.flow.interpreter import trace_file
+from bnfold.lint.flow.project import Project
+from bnfold.lint.flow.relevance import is_test_file, may_use_pytorch, switches_modes, touches_models
+from bnfold.lint.flow.trace import Save
+from bnfold.lint.rules import dropout, export, inference, switching, training
+from bnfold.lint.rules.evidence import pickle_of, settle_pickle
+from bnfold.lint.rules.mistake import Mistake
+from bnfold.lint.source import Source
+
+_TRACE_RULES = (switching.check, inference.check, training.check, export.check)
+_MAX_OTHER_FILES = 5
+_MAX_CALLER_DEPTH = 2
+
+Place = tuple[str, int, int, str]
+
+
+class _Result:
+    """What is kept of a file's trace."""
+
+    def __init__(self, mistakes: list[Mistake], saves: list[Save]) -> None:
+        self.mistakes = mistakes
+        self.saves = saves
+        self.by_place: dict[Place, list[Mistake]] = {}
+        for mistake in mistakes:
+            self.by_place.setdefault(_place(mistake), []).append(mistake)
+
+
+class Review:
+    def __init__(self) -> None:
+        self.project = Project()
+        # Many mistakes share their callers, so each file is followed once.
+        self._result = cache(self._follow_models)
+        self._sets_a_mode = cache(switches_modes)
+
+    def mistakes(self, source: Source, with_guesses: bool) -> Iterator[Mistake]:
+        if not may_use_pytorch(source.text):
+            return
+        yield from dropout.check(source)
+        if is_test_file(source) and not with_guesses and not re.search(r"(?m)\.(?:eval|train) *$", source.text):
+            return
+        for mistake in self._result(source.path).mistakes:
+            if settled := self._settle(mistake, source.path, _MAX_CALLER_DEPTH):
+                yield settled
+
+    def _follow_models(self, path: str) -> _Result:
+        source = self.project.try_read(path)
+        if source is None or not touches_models(source.text):
+            return _Result([], [])
+        trace = trace_file(source, self.project)
+        return _Result([mistake for rule in _TRACE_RULES for mistake in rule(trace)], trace.saves)
+
+    def _settle(self, mistake: Mistake, path: str, depth: int) -> Mistake | None:
+        """The mistake with all the evidence that the project has for it, or None if that speaks against it."""
+        model = mistake.model
+        if model and mistake.layer_doubt and (pickle := pickle_of(model)):
+            mistake = copy(mistake)
+            return mistake if settle_pickle(mistake, pickle, self._saves(path)) else None
+        entry = mistake.unless_callers_of or (mistake.entry if mistake.guess else None)
+        if entry is None or not depth:
+            return mistake
+        callers = self.project.importers(path, entry)
+        others = (
+            settled
+            for caller in islice(callers, _MAX_OTHER_FILES)
+            for other in self._result(caller).by_place.get(_place(mistake), ())
+            if (settled := self._settle(other, caller, depth - 1))
+        )
+        guessed = None
+        for other in others:
+            if not other.guess:
+                return other
+            guessed = guessed or (None if other.unless_callers_of else other)
+        # A helper that is handed a model is at fault only if some caller hands it one in train mode.
+        return guessed if mistake.unless_callers_of and any(map(self._sets_a_mode, callers.values())) else mistake
+
+    def _saves(self, path: str) -> list[Save]:
+        others = islice(self.project.savers(path), _MAX_OTHER_FILES)
+        return self._result(path).saves or [save for other in others for save in self._result(other).saves]
+
+
+def _place(mistake: Mistake) -> Place:
+    site = mistake.site
+    return site.source.path, site.node.lineno, site.node.col_offset, mistake.code

@@ -1,0 +1,72 @@
+"""What a finding rests on: the layer that depends on the mode, and the place that set the mode."""
+
+from __future__ import annotations
+
+from bnfold.lint.flow.modes import Mode
+from bnfold.lint.flow.trace import Event, Save
+from bnfold.lint.flow.values import Risk, Thing
+from bnfold.lint.rules.deliberate import in_test_code
+from bnfold.lint.rules.mistake import Mistake, Text, modes_of, spelled
+
+
+def with_evidence(code: str, event: Event, claim: str, why: Text, fix: str, doubt: str = "") -> Mistake:
+    """Make the mistake, and say what about it is only a guess. `doubt` is the rule's own reason to think so."""
+    mistake = Mistake(code, event.site, claim, fix, event.callers)
+    mistake.why, mistake.layer, mistake.doubt, mistake.model = why, layer_of(event), doubt, event.model
+    mistake.rests_on_pickle = modes_of(event) == {Mode.UNSET} and pickle_of(event.model) is not None
+    if len(event.functions) > len(event.callers):
+        first = event.functions[0]
+        mistake.entry = first.owner.node.name if first.owner else first.name
+    if in_test_code(event):
+        mistake.doubt = "a test may mean to use this mode"
+    elif modes_of(event) == {Mode.UNSET} and _comes_from_a_caller(event.model):
+        mistake.doubt = mistake.doubt or "a caller may set the mode"
+    if event.risk is Risk.POSSIBLE:
+        mistake.layer_doubt = "the default settings may leave that layer out"
+    elif event.risk is not Risk.KNOWN:
+        mistake.layer_doubt = f"the layers of `{spelled(event)}` are not in view"
+    return mistake
+
+
+def _comes_from_a_caller(model: Thing) -> bool:
+    return any(thing.argument_of for thing in (model, model.root))
+
+
+def layer_of(event: Event) -> Text:
+    part = event.hazard.part
+    return [f"{part.layer} at ", part.layer_at] if event.risk >= Risk.POSSIBLE and part.layer_at else []
+
+
+def pickle_of(model: Thing) -> Thing | None:
+    return next((thing for thing in model.with_owners() if thing.unpickled), None)
+
+
+def settle_pickle(mistake: Mistake, pickle: Thing, saves: list[Save]) -> bool:
+    """Take a pickled model's layers and mode from the code that saves it. False if that shows there is no mistake."""
+    same_file = [save for save in saves if save.file and save.file == pickle.file]
+    saves = same_file or [save for save in saves if not (save.file and pickle.file)]
+    if same_file and all(save.risk is Risk.NONE for save in saves):
+        return False
+    in_train_mode = all(modes_of(save) <= {Mode.TRAIN, Mode.FRESH} for save in saves)
+    if saves and all(save.risk is Risk.KNOWN for save in saves) and (in_train_mode or not mistake.rests_on_pickle):
+        mistake.layer, mistake.layer_doubt = layer_of(saves[0]), ""
+        if mistake.rests_on_pickle:
+            mistake.why = [*mistake.why, " at ", saves[0].site]
+    return True
+
+
+def why_train_mode(event: Event) -> Text:
+    for setting in event.modes:
+        if setting.mode is Mode.TRAIN and setting.site:
+            return ["set at ", setting.site]
+    pickle = pickle_of(event.model)
+    if pickle and pickle.origin and modes_of(event) == {Mode.UNSET}:
+        return ["`torch.load` at ", pickle.origin, " keeps the mode that it was saved in"]
+    origin, loaded = event.model.root.origin, event.model.weights_from
+    if origin and loaded and origin.node is not loaded.node:
+        return ["built at ", origin, "; loading weights at ", loaded, " does not change the mode"]
+    if origin:
+        return ["built at ", origin, ", and modules start in train mode"]
+    if loaded:
+        return ["loading weights at ", loaded, " does not change the mode"]
+    return ["nothing sets its mode, and modules start in train mode"]
