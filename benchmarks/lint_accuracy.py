@@ -12,6 +12,7 @@ verdicts, in lines of `PLACE<tab>LABEL<tab>REASON`, with the places that this sc
 """
 
 import argparse
+import ast
 import contextlib
 import hashlib
 import io
@@ -22,9 +23,12 @@ import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from bnfold.lint import main
+from bnfold.lint.findings import LintError
+from bnfold.lint.source import read_source
 
 CALL = re.compile(r"^[^#>\n]*?[\w\])](\.eval\(\))", re.MULTILINE)
 UNIT_TEST = re.compile(r"(?m)^\s*(?:import|from) (?:pytest|unittest)|def test_\w+\(self")
@@ -57,6 +61,17 @@ def calls_in(project: Path, texts: dict[Path, str]) -> Iterator[tuple[str, Path,
                 yield f"{path.relative_to(project.parent)}:{line}", path, call.span(1)
 
 
+def is_code(path: Path, span: tuple[int, int], text: str) -> bool:
+    """Whether the call is in Python that parses, rather than in a string, in Markdown or in Python 2."""
+    path.write_text(text[: span[0]] + ".being_deleted" + text[span[1] :], encoding="utf-8")
+    try:
+        return any(getattr(node, "attr", "") == "being_deleted" for node in ast.walk(read_source(str(path)).tree))
+    except LintError:
+        return False
+    finally:
+        path.write_text(text, encoding="utf-8")
+
+
 def caused_by_deleting(project: Path, path: Path, span: tuple[int, int], texts: dict[Path, str]) -> tuple[str, str]:
     """The level and message of the best finding that the deletion brings."""
     intact = texts[path]
@@ -76,7 +91,8 @@ def deletions(folder: Path, each: int) -> Iterator[Row]:
         project = Path(shutil.copytree(folder, Path(scratch, folder.name), ignore=shutil.ignore_patterns(".git")))
         (project / ".git").mkdir()
         texts = read_texts(project)
-        drawn = sorted(calls_in(project, texts), key=lambda call: hashlib.sha256(call[0].encode()).digest())[:each]
+        calls = sorted(calls_in(project, texts), key=lambda call: hashlib.sha256(call[0].encode()).digest())
+        drawn = islice((call for call in calls if is_code(*call[1:], texts[call[1]])), each)
         for place, path, span in sorted(drawn):
             yield place, *caused_by_deleting(project, path, span, texts)
 
@@ -97,7 +113,9 @@ if __name__ == "__main__":
     counts: dict[str, Counter[str]] = {}
     for repository in options.repositories:
         is_recall = options.measure == "recall"
-        for place, level, text in deletions(repository, options.each) if is_recall else findings(repository, [repository]):
+        for place, level, text in (
+            deletions(repository, options.each) if is_recall else findings(repository, [repository])
+        ):
             label = labels.get(place, "unlabelled")
             counts.setdefault(label, Counter())[level] += 1
             print(place, label, level, text, sep="\t", flush=True)

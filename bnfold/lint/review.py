@@ -5,16 +5,18 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from copy import copy
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 
 from bnfold.lint.flow.interpreter import trace_file
+from bnfold.lint.flow.models.catalogue import typical_layer
+from bnfold.lint.flow.modes import Mode
 from bnfold.lint.flow.project import Project
 from bnfold.lint.flow.relevance import is_test_file, may_use_pytorch, switches_modes, touches_models
-from bnfold.lint.flow.trace import Save
+from bnfold.lint.flow.trace import Save, Trace
 from bnfold.lint.rules import dropout, export, inference, switching, training
 from bnfold.lint.rules.evidence import pickle_of, settle_pickle
-from bnfold.lint.rules.mistake import Mistake
+from bnfold.lint.rules.mistake import Mistake, modes_of
 from bnfold.lint.source import Source
 
 _TRACE_RULES = (switching.check, inference.check, training.check, export.check)
@@ -40,6 +42,7 @@ class Review:
         self.project = Project()
         # Many mistakes share their callers, so each file is followed once.
         self._result = cache(self._follow_models)
+        self._typical_layer = cache(partial(typical_layer, self.project))
         self._sets_a_mode = cache(switches_modes)
 
     def mistakes(self, source: Source, with_guesses: bool) -> Iterator[Mistake]:
@@ -50,13 +53,15 @@ class Review:
             return
         for mistake in self._result(source.path).mistakes:
             if settled := self._settle(mistake, source.path, _MAX_CALLER_DEPTH):
-                yield settled
+                yield self._with_typical_layer(settled, source.path) if settled.any_model else settled
 
-    def _follow_models(self, path: str) -> _Result:
+    def _follow_models(self, path: str, with_layers: bool = False) -> _Result:
         source = self.project.try_read(path)
         if source is None or not touches_models(source.text):
             return _Result([], [])
-        trace = trace_file(source, self.project)
+        trace = trace_file(source, self.project, outline=not with_layers)
+        if trace.is_outline and _may_hold_a_mistake(trace):
+            trace = trace_file(source, self.project, outline=False)
         return _Result([mistake for rule in _TRACE_RULES for mistake in rule(trace)], trace.saves)
 
     def _settle(self, mistake: Mistake, path: str, depth: int) -> Mistake | None:
@@ -77,15 +82,28 @@ class Review:
         )
         guessed = None
         for other in others:
-            if not other.guess:
+            if not other.guess or (other.any_model and not other.doubt):
                 return other
             guessed = guessed or (None if other.unless_callers_of else other)
         # A helper that is handed a model is at fault only if some caller hands it one in train mode.
         return guessed if mistake.unless_callers_of and any(map(self._sets_a_mode, callers.values())) else mistake
 
+    def _with_typical_layer(self, mistake: Mistake, path: str) -> Mistake:
+        if not mistake.doubt and (layer := self._typical_layer(path)):
+            mistake = copy(mistake)
+            mistake.layer, mistake.layer_doubt = [f"{layer[0]} at ", layer[1]], ""
+        return mistake
+
     def _saves(self, path: str) -> list[Save]:
         others = islice(self.project.savers(path), _MAX_OTHER_FILES)
-        return self._result(path).saves or [save for other in others for save in self._result(other).saves]
+        return self._result(path).saves or [save for other in others for save in self._result(other, True).saves]
+
+
+def _may_hold_a_mistake(outline: Trace) -> bool:
+    """Whether the layers of a file's models could matter. In most files they cannot, and they take long to find."""
+    events = [event for event in outline.forwards if not (event.backpropagated and event.model.root.learns)]
+    unsafe = (not modes_of(event) & {Mode.EVAL, Mode.LOST} for event in [*events, *outline.exports] if event.risk)
+    return any(unsafe) or bool(outline.flag_writes) or any(training.check(outline))
 
 
 def _place(mistake: Mistake) -> Place:

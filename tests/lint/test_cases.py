@@ -16,7 +16,9 @@ FIX = re.compile(r"^( *)#\+ ", re.MULTILINE)
 def check(folder, files):
     for name, text in files.items():
         write(folder, name, MARK.sub("", text))
-    return [(Path(f["path"]).relative_to(folder).as_posix(), f["line"], f["code"]) for f in findings("--strict", folder)]
+    return [
+        (Path(f["path"]).relative_to(folder).as_posix(), f["line"], f["code"]) for f in findings("--strict", folder)
+    ]
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -12,8 +12,8 @@ from bnfold.lint.findings import RULES
 from tests.lint.support import BUG, notebook, run, write
 
 MESSAGE = (
-    "`net` runs inference in train mode (built at line 2, and modules start in train mode); "
-    "call `net.eval()` before this"
+    "`net` runs inference in train mode (built at line 2, and modules start in train mode), "
+    "which affects the BatchNorm of `resnet18` at line 2; call `net.eval()` before this"
 )
 pytestmark = pytest.mark.usefixtures("here")
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from bnfold.lint.flow import effects
 from bnfold.lint.flow.access import attribute, element, item, set_attribute
 from bnfold.lint.flow.machine import Machine
+from bnfold.lint.flow.names import pick_from_module
 from bnfold.lint.flow.operations import either, things_in
-from bnfold.lint.flow.values import NONE, Call, Constant, Items, Super, Thing, Value
+from bnfold.lint.flow.values import NONE, Call, Constant, External, Items, LocalModule, Super, Thing, Value
 
 
 def call_builtin(machine: Machine, name: str, call: Call) -> Value | None:
@@ -24,6 +25,8 @@ def call_builtin(machine: Machine, name: str, call: Call) -> Value | None:
         return Items([Items(columns)], exact=False)
     if name == "map" and second:
         return Items([machine.call(first, Call(call.site, [element(second)], {}))], exact=False)
+    if name == "isinstance" and isinstance(second, External) and second.name == "torch.nn.Module":
+        return Constant(True) if isinstance(first, Thing) and first.is_module else None
     if name == "getattr" and second:
         return _getattr(machine, first, second, call)
     if name == "setattr" and isinstance(first, Thing) and len(call.positional) == 3:
@@ -37,6 +40,8 @@ def _getattr(machine: Machine, owner: Value, name: Value, call: Call) -> Value:
         effects.lose_track(machine, effects.models_in([owner]))
     if isinstance(name, Constant) and isinstance(name.value, str):
         return attribute(machine, owner, name.value, call.site)
+    if isinstance(owner, LocalModule):
+        return pick_from_module(machine, owner, name)
     if isinstance(owner, Thing) and owner.cls:
         return either([thing for thing in things_in(owner.attributes.values()) if effects.may_be_model(thing)])
     return item(owner, name)

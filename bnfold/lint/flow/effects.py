@@ -152,6 +152,8 @@ def make_optimizer(machine: Machine, call: Call) -> Thing:
     optimizer.is_optimizer = True
     for tag in weights:
         tag.model.root.learns = True
+    for thing in things_in(call.positional[:1]) if not weights else ():
+        thing.learns = True
     return optimizer
 
 

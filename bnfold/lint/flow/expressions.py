@@ -10,11 +10,11 @@ from bnfold.lint.flow import effects
 from bnfold.lint.flow.access import assign, attribute, call_attribute, element, item
 from bnfold.lint.flow.builtins import call_builtin
 from bnfold.lint.flow.machine import Machine
-from bnfold.lint.flow.names import lookup
+from bnfold.lint.flow.names import lookup, pick_from_module
 from bnfold.lint.flow.operations import compare, derive, either, truth
 from bnfold.lint.flow.options import mark_unusual
 from bnfold.lint.flow.trace import Loop
-from bnfold.lint.flow.values import NONE, Call, Constant, External, Function, Items, Thing, Usual, Value
+from bnfold.lint.flow.values import NONE, Call, Constant, External, Function, Items, LocalModule, Thing, Usual, Value
 from bnfold.lint.source import children
 
 Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
@@ -142,6 +142,8 @@ def _dict(machine: Machine, node: ast.Dict) -> Value:
 
 def _subscript(machine: Machine, node: ast.Subscript) -> Value:
     owner, index = evaluate(machine, node.value), evaluate(machine, node.slice)
+    if isinstance(owner, LocalModule):
+        return pick_from_module(machine, owner, index)
     if isinstance(owner, Items) and isinstance(node.slice, ast.Slice):
         return Items(owner.values, exact=False)
     return derive([owner, index]) if index.tags else item(owner, index)

@@ -38,10 +38,11 @@ class Interpreter(Machine):
         return call_value(self, callee, call)
 
 
-def trace_file(source: Source, project: Project) -> Trace:
+def trace_file(source: Source, project: Project, outline: bool) -> Trace:
+    """An `outline` is quicker, and shows which mode each model is in but not which layers it has."""
     scope = Scope(source)
     scope.names["__name__"] = Constant("__main__")
-    machine = Interpreter(project, scope)
+    machine = Interpreter(project, scope, outline)
     machine.modules[source.path] = scope
     machine.run(source.tree.body)
     top = machine.frames[0]

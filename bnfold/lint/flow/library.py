@@ -17,6 +17,7 @@ from bnfold.lint.flow.values import (
     MADE_UP,
     Call,
     Constant,
+    External,
     Function,
     Items,
     Partial,
@@ -78,6 +79,8 @@ def call_external(machine: Machine, path: str, call: Call) -> Value:
         trainer = Thing()
         trainer.family = LIGHTNING_TRAINER
         return trainer
+    if path == "importlib.import_module":
+        return External("local.*")
     if name in _CLOCKS and package in ("time", "timeit", "datetime"):
         effects.read_clock(machine)
     elif path in ("copy.deepcopy", "copy.copy") and call.positional:
@@ -87,7 +90,7 @@ def call_external(machine: Machine, path: str, call: Call) -> Value:
     elif path in ("sys.exit", "builtins.exit", "builtins.quit"):
         machine.alive = False
     elif package not in _HARMLESS or name in ("Thread", "Process", "spawn", "prepare", "update_bn", "export"):
-        return call_unseen(machine, name, call)
+        return call_unseen(machine, name, call, is_own=package == "local")
     return _compute(package, name, call)
 
 
@@ -169,8 +172,8 @@ def _copy(machine: Machine, original: Value, call: Call) -> Value:
     return twin
 
 
-def call_unseen(machine: Machine, name: str, call: Call) -> Value:
-    """Guess what a call does when only the callee's name is known."""
+def call_unseen(machine: Machine, name: str, call: Call, is_own: bool = True) -> Value:
+    """Guess what a call does when only the callee's name is known. `is_own` is false for an installed package's."""
     if name in _WRAPPERS and call.positional:
         return call.positional[0]
     found, tags = words(name), tags_of(call.values)
@@ -196,7 +199,11 @@ def call_unseen(machine: Machine, name: str, call: Call) -> Value:
     _guess_effect(machine, found, models, call)
     if models and found & LOADING:
         return models[0]
-    return derive(call.values) if tags else _guess_result(machine, name, models, call)
+    if tags:
+        return derive(call.values)
+    result = _guess_result(machine, name, models, call)
+    result.picked = is_own and not models and (name in ("", "*") or not machine.module_being_built)
+    return result
 
 
 def _first_model(models: list[Thing], call: Call) -> ast.expr | None:
@@ -235,7 +242,9 @@ def _guess_result(machine: Machine, name: str, models: list[Thing], call: Call) 
     result = Thing()
     result.origin = call.site
     # `YOLO("best.pt")` and its like load a file and choose a mode by themselves.
-    looks_built = name[:1].isupper() or bool(words(name) & BUILDING) or (not models and bool(words(name) & MODEL))
+    looks_built = (
+        name[:1].isupper() or name == "*" or bool(words(name) & BUILDING) or (not models and bool(words(name) & MODEL))
+    )
     result.constructed = looks_built and not words(name) & LOADING and not text_in(call.get(0))
     machine.born.append(result)
     if looks_built:

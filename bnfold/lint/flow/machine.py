@@ -46,8 +46,9 @@ class Frame:
 
 
 class Machine(ABC):
-    def __init__(self, project: Project, scope: Scope) -> None:
+    def __init__(self, project: Project, scope: Scope, outline: bool) -> None:
         self.project = project
+        self.outline = outline  # Leave out the insides of layers and of imported modules.
         self.frames = [Frame(scope)]
         self.modules: dict[str, Scope] = {}
         self.trace = Trace()

@@ -32,6 +32,8 @@ def call_method(machine: Machine, thing: Thing, name: str, call: Call) -> Value:
         return _tensor_method(machine, thing, name, call)
     if (result := _module_method(machine, thing, name, call)) is not None:
         return result
+    if thing.name == "[]" and machine.discarded is call.site.node:
+        thing.root.rewrites += 1  # As in `for layer in net.modules(): layer.fuse()`.
     if thing.family == LIGHTNING_TRAINER:
         for model in effects.models_in(call.values):  # Its loops put back the mode that they found.
             model.root.learns |= name == "fit"

@@ -9,8 +9,19 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from bnfold.lint.flow.machine import MAX_IMPORTED_FILES, Frame, Machine
-from bnfold.lint.flow.operations import named, options
-from bnfold.lint.flow.values import Class, Definition, External, Function, Imported, LocalModule, Scope, Value
+from bnfold.lint.flow.operations import either, named, options
+from bnfold.lint.flow.values import (
+    Class,
+    Constant,
+    Definition,
+    External,
+    Function,
+    Imported,
+    LocalModule,
+    Scope,
+    Usual,
+    Value,
+)
 from bnfold.lint.source import Source
 from bnfold.lint.vocabulary import DRIVERS, last_name, words
 
@@ -47,6 +58,8 @@ def imported_names(source: Source, node: ast.Import | ast.ImportFrom) -> Iterato
 
 
 def module_attribute(machine: Machine, module: LocalModule, name: str) -> Value:
+    if name == "__dict__":
+        return module
     scope = _scope_of(machine, module.path)
     if scope and (value := _member(machine, scope, name, frozenset())) is not None:
         return value
@@ -54,6 +67,16 @@ def module_attribute(machine: Machine, module: LocalModule, name: str) -> Value:
     folder = os.path.dirname(module.path) if module.path.endswith(".py") else module.path
     path = machine.project.locate(folder, 1, name) if is_package else None
     return LocalModule(path) if path else External(f"local.{name}")
+
+
+def pick_from_module(machine: Machine, module: LocalModule, name: Value) -> Value:
+    """`vars(models)[name]`. If the name has a default, that is in view, and the other choices are not."""
+    if not (isinstance(name, Constant | Usual) and isinstance(name.value, str)):
+        return External("local.*")
+    usual = module_attribute(machine, module, name.value)
+    if isinstance(usual, External) and usual.name.startswith("local."):
+        return External("local.*")
+    return usual if isinstance(name, Constant) else either([usual, External("others.*")])
 
 
 def _member(machine: Machine, scope: Scope, name: str, searching: frozenset[Scope]) -> Value | None:
@@ -76,7 +99,7 @@ def _member(machine: Machine, scope: Scope, name: str, searching: frozenset[Scop
 
 
 def resolve(machine: Machine, imported: Imported) -> Value:
-    path = machine.project.locate(os.path.dirname(imported.importer.path), imported.level, imported.module)
+    path = machine.project.locate_import(imported.importer, imported.level, imported.module)
     if path is None:
         parts = ["local" if imported.level else "", imported.module, imported.name]
         return External(".".join(filter(None, parts)))

@@ -44,6 +44,8 @@ def may_use_pytorch(text: str) -> bool:
 def is_test_file(source: Source) -> bool:
     """Whether a file holds unit tests. Many a `test_model.py` is a script that scores a model instead."""
     *folders, name = source.path.split(os.sep)
+    if folders[-1] == "tests" and source.mentions(r"(?m)^(?:import|from) (?:pytest|unittest)"):
+        return True
     if "def test" not in source.text or not re.search(r"(?i)test", f"{name} {folders[-1]}"):
         return False
     if source.mentions(r"(?m)^\s*(?:import|from) (?:pytest|unittest)|^class \w*Test|self\.assert"):

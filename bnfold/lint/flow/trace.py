@@ -109,6 +109,7 @@ class Trace:
         self.exports: list[Export] = []
         self.uncalled: list[Event] = []
         self.flag_writes: list[FlagWrite] = []
+        self.is_outline = False  # The insides of some module were left out.
         self.backward_passes = 0
         self.optimizers = 0
         self.other_effects = 0  # Loads, optimizer steps and clock readings.

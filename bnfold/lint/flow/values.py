@@ -170,6 +170,7 @@ class Thing(Value):
     family = ""  # The library's name for the architecture.
     constructed = False  # Made by what looks like a constructor, so nothing can have set its mode yet.
 
+    picked = False  # Made by the project's code, from a class that is chosen at run time.
     untraceable = False  # Made by code that may have set its mode, and was not followed.
 
     loaded: Site | None = None

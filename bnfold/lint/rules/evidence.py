@@ -25,6 +25,8 @@ def with_evidence(code: str, event: Event, claim: str, why: Text, fix: str, doub
         mistake.layer_doubt = "the default settings may leave that layer out"
     elif event.risk is not Risk.KNOWN:
         mistake.layer_doubt = f"the layers of `{spelled(event)}` are not in view"
+        part = event.hazard.part
+        mistake.any_model = part.is_module and part.cls is None and bool(part.picked or part.argument_of)
     return mistake
 
 

@@ -11,7 +11,7 @@ from bnfold.lint import vocabulary as names
 from bnfold.lint.flow.effects import may_be_model
 from bnfold.lint.flow.modes import Mode
 from bnfold.lint.flow.trace import Forward, Loop, Trace
-from bnfold.lint.flow.values import Risk
+from bnfold.lint.flow.values import Risk, Thing
 from bnfold.lint.rules.deliberate import is_asked_for, is_deliberate, samples_one_input
 from bnfold.lint.rules.evidence import why_train_mode, with_evidence
 from bnfold.lint.rules.mistake import Mistake, modes_of, spelled
@@ -42,8 +42,10 @@ def check(trace: Trace) -> Iterator[Mistake]:
 
 def _explains_a_prediction(event: Forward, trace: Trace) -> bool:
     """A saliency map or an attack: gradients are read off, in code that updates no weights."""
-    if not event.model.weights_from or Mode.TRAIN in modes_of(event) or event.model.root.learns or trace.optimizers:
+    if not event.model.weights_from or Mode.TRAIN in modes_of(event) or event.model.root.learns:
         return False
+    if trace.optimizers:
+        return isinstance(event.fed, Thing) and event.fed.learns  # It is the input that is optimized.
     source = (event.callers[0] if event.callers else event.site).source
     reads_gradients = any(text.mentions(_READS_GRADIENTS) for text in (source, event.site.source))
     return reads_gradients and not source.mentions(_UPDATES_WEIGHTS) and not event.site.source.mentions(r"\.step\(")

@@ -18,6 +18,10 @@ from bnfold.lint.source import Site, Source
 
 def construct(machine: Machine, cls: Class, call: Call) -> Thing:
     instance = allocate(machine, cls, call.site)
+    if machine.outline and instance.is_module and (machine.module_being_built or _is_imported(machine, cls)):
+        machine.trace.is_outline, instance.risk = True, Risk.UNKNOWN
+        initialize_foreign_base(machine, instance, call)
+        return instance
     machine.building.append(instance)
     if initializer := find_method(machine, cls, "__init__"):
         machine.call(initializer, call.after([instance]))
@@ -29,6 +33,10 @@ def construct(machine: Machine, cls: Class, call: Call) -> Thing:
     elif instance.is_module:
         survey(machine, instance, cls)
     return instance
+
+
+def _is_imported(machine: Machine, cls: Class) -> bool:
+    return cls.scope.source is not machine.frames[0].scope.source
 
 
 def allocate(machine: Machine, cls: Class, site: Site) -> Thing:

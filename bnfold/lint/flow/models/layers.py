@@ -23,6 +23,8 @@ _BATCH_NORM_FAMILIES = vocabulary(
 _DROPOUT_FAMILIES = re.compile(
     r"(?i)(?<!al)(?<!modern)bert|gpt-?2|t5|bart|electra|xlnet|xlm|marian|pegasus|wav2vec|mpnet"
 )
+# Tasks that those families serve, for when any checkpoint may be asked for.
+_ENCODER_TASKS = ("SequenceClassification", "QuestionAnswering", "MaskedLM", "Seq2SeqLM", "MultipleChoice")
 
 _PLAIN_LAYER = vocabulary(
     "linear dense embedding embeddings pool pooling rearrange reduce reshape flatten identity activation act relu "
@@ -73,7 +75,8 @@ def timm_risk(name: str, call: Call) -> Risk:
 def transformer_risk(class_name: str, checkpoint: str) -> Risk:
     """For a model of the transformers library, whose configuration sets the dropout rates."""
     family = class_name.partition("For")[0] if not class_name.startswith("Auto") else checkpoint.rpartition("/")[2]
-    if _DROPOUT_FAMILIES.search(family) or class_name.endswith("ForTokenClassification"):
+    is_any_encoder = not family and class_name.endswith(_ENCODER_TASKS)
+    if _DROPOUT_FAMILIES.search(family) or is_any_encoder or class_name.endswith("ForTokenClassification"):
         return Risk.KNOWN
     return Risk.UNKNOWN
 

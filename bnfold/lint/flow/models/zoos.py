@@ -14,6 +14,7 @@ from bnfold.lint.vocabulary import vocabulary
 
 # Libraries whose `from_pretrained` does not call `eval()`.
 _STAY_IN_TRAIN_MODE = ("efficientnet_pytorch.", "pytorch_pretrained_bert.")
+_ZOOS = ("pretrainedmodels.", "timm.models.")
 _SEGMENTERS = vocabulary("Unet UnetPlusPlus MAnet Linknet FPN PSPNet DeepLabV3 DeepLabV3Plus PAN UPerNet")
 
 
@@ -30,6 +31,8 @@ def from_zoo(machine: Machine, path: str, name: str, call: Call) -> Thing | None
         risk, pretrained = layers.timm_risk(name, call), is_pretrained(call) or truth(call.get(1)) is True
         if not name and layers.is_batch_norm_family(usual := usual_text(call.get(0, "model_name"))):
             name, risk = usual, Risk.KNOWN
+        elif not name and not usual:
+            risk = Risk.KNOWN  # Any architecture may be asked for.
     elif path == "torch.hub.load" and text_in(call.get(0, "repo_or_dir")).startswith("pytorch/vision"):
         name = text_in(call.get(1, "model"))
         risk, pretrained = layers.torchvision_risk(name, call), is_pretrained(call)
@@ -43,7 +46,7 @@ def from_zoo(machine: Machine, path: str, name: str, call: Call) -> Thing | None
         risk, pretrained = layers.transformer_risk(name, ""), False
     elif path.startswith("segmentation_models_pytorch.") and name in _SEGMENTERS:
         risk, pretrained = Risk.KNOWN, False
-    elif path.startswith(("pretrainedmodels.", "timm.models.")) and layers.is_batch_norm_family(name):
+    elif layers.is_batch_norm_family(name) and (path.startswith(_ZOOS) or "pretrained" in call.named):
         risk, pretrained = Risk.KNOWN, is_pretrained(call)
     else:
         return None
