@@ -77,7 +77,7 @@ class Review:
         others = (
             settled
             for caller in islice(callers, _MAX_OTHER_FILES)
-            for other in self._result(caller).by_place.get(_place(mistake), ())
+            for other in self._result(caller, True).by_place.get(_place(mistake), ())
             if (settled := self._settle(other, caller, depth - 1))
         )
         guessed = None

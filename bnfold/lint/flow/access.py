@@ -176,6 +176,8 @@ def set_attribute(machine: Machine, owner: Thing, name: str, value: Value) -> No
     christen(value, name)
     effects.let_out(value.tags)
     old = owner.attributes.get(name)
+    if isinstance(value, Thing) and (value.is_module or value.cls) and value is not old:
+        machine.trace.other_effects += 1
     if owner.is_module:
         if owner not in machine.building and effects.models_in([value]):
             _replace_part(machine, owner, name)

@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Callable, Hashable
+from functools import lru_cache
 
 from bnfold.lint.flow import effects
 from bnfold.lint.flow.library import call_external, call_unseen
-from bnfold.lint.flow.machine import MAX_CALL_DEPTH, MAX_IMPORTED_DEPTH, MAX_IMPORTED_STATEMENTS, Frame, Machine
+from bnfold.lint.flow.machine import (
+    MAX_CALL_DEPTH,
+    MAX_IMPORTED_DEPTH,
+    MAX_IMPORTED_STATEMENTS,
+    MAX_OUTLINED_STATEMENTS,
+    Frame,
+    Machine,
+)
 from bnfold.lint.flow.methods import call_thing
 from bnfold.lint.flow.models.construction import construct
 from bnfold.lint.flow.modes import Modes
 from bnfold.lint.flow.names import find_method
 from bnfold.lint.flow.operations import christen, derive, either, named, options, soften, things_in
-from bnfold.lint.flow.relevance import speaks_of_models, switches_modes
+from bnfold.lint.flow.relevance import runs_models, speaks_of_models, switches_modes
+from bnfold.lint.flow.trace import forwards_in, graphs_in
 from bnfold.lint.flow.values import (
     MADE_UP,
     NONE,
@@ -26,11 +36,12 @@ from bnfold.lint.flow.values import (
     Partial,
     Risk,
     Scope,
+    Tags,
     Thing,
     Value,
     tags_of,
 )
-from bnfold.lint.source import Site
+from bnfold.lint.source import Site, Source
 from bnfold.lint.vocabulary import LOADING, words
 
 
@@ -80,15 +91,41 @@ def call_function(machine: Machine, function: Function, call: Call) -> Value:
     is_plain = not (machine.building or _carries_models(call))
     if is_plain and (function.node in machine.inert or _is_unrelated_import(machine, function)):
         return derive(call.values)
+    kind = _kind_of(machine, function, call)
+    if kind in machine.summaries:
+        return machine.summaries[kind](tags_of(call.values))
     if machine.tired or len(machine.frames) > MAX_CALL_DEPTH:
         return _give_up(machine, call)
-    if _is_too_far(machine, function):
+    if _is_too_far(machine, function, call):
         return _skim(machine, function, call)
     before = machine.activity
     result = enter(machine, function, _arguments(machine, function, call), call.site)
-    if is_plain and machine.activity == before and _is_plain_data(result):
-        machine.inert.add(function.node)
+    if machine.activity == before and _is_plain_data(result):
+        if is_plain:
+            machine.inert.add(function.node)
+        elif kind and not isinstance(result, Constant):
+            machine.summaries[kind] = _summary(tags_of(call.values), result)
     return result
+
+
+def _kind_of(machine: Machine, function: Function, call: Call) -> Hashable | None:
+    """What two calls to an imported function must share for the first to stand for the second."""
+    if function.scope.source is machine.frames[0].scope.source or function.name == "__init__":
+        return None
+    if machine.module_being_built or any(isinstance(value, Function | Partial | Class) for value in call.values):
+        return None
+    flags = [value.value is True for value in call.values if isinstance(value, Constant)]
+    tags = frozenset(map(type, tags_of(call.values)))
+    return function.node, tags, len(effects.models_in(call.values)), *call.named, *flags
+
+
+def _summary(given: Tags, result: Value) -> Callable[[Tags], Value]:
+    """What a function that did nothing to a model, such as a metric or a logger, does to the results it is given."""
+    if any(graphs_in(result.tags)):
+        return effects.compute
+    if all(event.read_out for event in forwards_in(given)):
+        return effects.read_out
+    return effects.store
 
 
 def _copies_weights(function: Function) -> bool:
@@ -117,13 +154,19 @@ def _is_unrelated_import(machine: Machine, function: Function) -> bool:
     return not speaks_of_models(function.node, source)
 
 
-def _is_too_far(machine: Machine, function: Function) -> bool:
+def _is_too_far(machine: Machine, function: Function, call: Call) -> bool:
     if function.scope.source is machine.frames[0].scope.source:
         return False
     depth = machine.imported_depth
-    if not depth:
-        machine.left_file_at = machine.steps
-    if machine.steps - machine.left_file_at > MAX_IMPORTED_STATEMENTS:
+    if not depth and call.site is not machine.left_file_by:
+        machine.left_file_at, machine.left_file_by = machine.steps, call.site
+    spent = machine.steps - machine.left_file_at
+    if spent > MAX_IMPORTED_STATEMENTS:
+        return True
+    node = function.node
+    lines = (node.end_lineno or node.lineno) - node.lineno
+    if machine.outline and spent + lines > MAX_OUTLINED_STATEMENTS and not runs_models(node, function.scope.source):
+        machine.trace.is_outline = True
         return True
     if not machine.module_being_built:
         return depth >= MAX_IMPORTED_DEPTH
@@ -134,11 +177,16 @@ def _is_too_far(machine: Machine, function: Function) -> bool:
 
 def _skim(machine: Machine, function: Function, call: Call) -> Value:
     """A function that is not followed counts as unseen code, unless its text shows that it switches modes."""
-    if isinstance(function.node, ast.Lambda) or switches_modes(function.scope.source.text_of(function.node)):
+    if isinstance(function.node, ast.Lambda) or _switches_modes(function.node, function.scope.source):
         return _give_up(machine, call)
     if owner := machine.module_being_built:
         owner.risk = max(owner.risk, Risk.UNKNOWN)
     return NONE if function.name == "__init__" else call_unseen(machine, function.name, call)
+
+
+@lru_cache(maxsize=4096)
+def _switches_modes(node: ast.stmt, source: Source) -> bool:
+    return switches_modes(source.text_of(node))
 
 
 def _give_up(machine: Machine, call: Call) -> Value:

@@ -99,6 +99,16 @@ def use(tags: Tags) -> None:
         event.used = True
 
 
+def compute(tags: Tags) -> Thing:
+    use(tags)
+    return Thing(tags)
+
+
+def store(tags: Tags) -> Thing:
+    use(tags)
+    return Thing()
+
+
 def read_out(tags: Tags) -> Thing:
     for event in forwards_in(tags):
         event.used = event.read_out = True

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import ast
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from bnfold.lint.flow.modes import NO_GUARDS, Guards, Mode, Modes, Setting
 from bnfold.lint.flow.operations import either
 from bnfold.lint.flow.project import Project
 from bnfold.lint.flow.trace import Forward, Loop, Trace
-from bnfold.lint.flow.values import Call, Class, Function, Scope, Thing, Value
+from bnfold.lint.flow.values import Call, Class, Function, Scope, Tags, Thing, Value
 from bnfold.lint.source import Site
 
 # Past these, calls count as unseen code and loops run once, so any file takes time in proportion to its length.
@@ -20,6 +20,7 @@ MAX_STATEMENTS_PER_FILE = 30_000
 MAX_IMPORTED_FILES = 24
 MAX_IMPORTED_DEPTH = 3  # Calls in a row that are in other files. Constructors of layers go deeper.
 MAX_IMPORTED_STATEMENTS = 600  # For each call from the checked file into another.
+MAX_OUTLINED_STATEMENTS = 40  # The same in an outline, where functions that run a model still get the full amount.
 
 
 class Path:
@@ -63,11 +64,13 @@ class Machine(ABC):
         self.discarded: ast.expr | None = None
         self.visited: set[ast.AST] = set()
         self.inert: set[ast.AST] = set()  # Functions that, given no model, were seen to touch none.
+        self.summaries: dict[Hashable, Callable[[Tags], Value]] = {}  # For imported ones that touched none.
         self.instances: dict[Class, Thing] = {}
         self.written_under: dict[tuple[Thing, str], Guards] = {}
         self.option_defaults: dict[str, object] = {}
         self.steps = 0
         self.left_file_at = 0  # The step at which the checked file last called into another.
+        self.left_file_by: Site | None = None
         self.step_limit = MAX_STATEMENTS_PER_ENTRY
         self._settings: dict[tuple[ast.AST, Mode, Thing], Setting] = {}
 

@@ -63,6 +63,8 @@ class Modes:
         return NO_GUARDS.union(*(held for possible in self._table.values() for held in possible.values() if held))
 
     def of(self, model: Thing) -> Possible:
+        if model in self._table:
+            return self._table[model]
         owners = model.with_owners()
         for thing in owners:
             if thing in self._table:

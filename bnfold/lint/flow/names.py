@@ -32,9 +32,12 @@ _CUSTOMARY = {"torch": "torch", "nn": "torch.nn", "F": "torch.nn.functional", "n
 
 
 def lookup(machine: Machine, name: str) -> Value:
-    scope: Scope | None = machine.scope
+    scope: Scope | None = machine.frames[-1].scope
     while scope:
-        if (value := _member(machine, scope, name, frozenset())) is not None:
+        value = scope.names.get(name)
+        if type(value) is Imported or name in scope.unread or (value is None and scope.stars):
+            value = _member(machine, scope, name, frozenset())
+        if value is not None:
             return value
         scope = scope.parent
     if name in _BUILTINS:

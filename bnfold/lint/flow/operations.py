@@ -47,6 +47,8 @@ def options(value: Value) -> list[Value]:
 
 
 def either(values: Sequence[Value]) -> Value:
+    if len(values) == 1:
+        return values[0]
     distinct = list(dict.fromkeys(option for value in values for option in options(value)))
     if len(distinct) <= 1:
         return distinct[0] if distinct else Thing()

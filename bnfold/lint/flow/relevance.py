@@ -17,6 +17,7 @@ _OTHER_FRAMEWORK = r"(?m)^\s*(?:import|from) (?:paddle|tensorflow|keras|mxnet|mi
 # Each pattern starts with a literal, which the regex engine finds many times faster than an alternation.
 _SWITCHES = (r"\.eval\b(?!_)", r"\.train\b(?!_)", r"\.training = ")
 _MANAGES = (*_SWITCHES, r"load_state_dict\(", r"\.backward\(", r"jit\.trace", r"\.export\(")
+_RUNS = (r"\.train\(", r"\.backward\(", r"no_grad", r"inference_mode", r"\b(?:model|net)\(")
 _PRETRAINED = (r"pretrained=[\"'T]", r"weights=[\"'A-Zm]")
 _MAKES_OR_RUNS = (
     *_MANAGES,
@@ -99,6 +100,12 @@ def _is_zoo_factory(node: ast.stmt) -> bool:
 @lru_cache(maxsize=4096)
 def _used(text: str) -> frozenset[str]:
     return frozenset(re.findall(r"\w+", text))
+
+
+@lru_cache(maxsize=4096)
+def runs_models(node: ast.stmt | ast.Lambda, source: Source) -> bool:
+    """Whether a function's own text trains or evaluates."""
+    return _has_any(_RUNS, source.text_of(node))
 
 
 @lru_cache(maxsize=4096)

@@ -112,7 +112,7 @@ class Trace:
         self.is_outline = False  # The insides of some module were left out.
         self.backward_passes = 0
         self.optimizers = 0
-        self.other_effects = 0  # Loads, optimizer steps and clock readings.
+        self.other_effects = 0  # Loads, stores of a model, optimizer steps and clock readings.
 
     # These are for the rules, which read a finished trace.
 

@@ -256,10 +256,7 @@ class Call:
         self.positional = positional
         self.named = named
         self.is_open = is_open  # `*args` or `**kwargs` may hold more.
-
-    @property
-    def values(self) -> list[Value]:
-        return [*self.positional, *self.named.values()]
+        self.values = [*positional, *named.values()] if named else positional
 
     def get(self, index: int | None, *names: str) -> Value | None:
         if index is not None and index < len(self.positional):
