@@ -17,7 +17,7 @@ from bnfold.lint.flow.trace import Save, Trace
 from bnfold.lint.rules import dropout, export, inference, switching, training
 from bnfold.lint.rules.evidence import pickle_of, settle_pickle
 from bnfold.lint.rules.mistake import Mistake, modes_of
-from bnfold.lint.source import Source
+from bnfold.lint.source import Site, Source
 
 _TRACE_RULES = (switching.check, inference.check, training.check, export.check)
 _MAX_OTHER_FILES = 5
@@ -29,12 +29,13 @@ Place = tuple[str, int, int, str]
 class _Result:
     """What is kept of a file's trace."""
 
-    def __init__(self, mistakes: list[Mistake], saves: list[Save]) -> None:
-        self.mistakes = mistakes
-        self.saves = saves
+    def __init__(self, trace: Trace) -> None:
+        self.mistakes = [mistake for rule in _TRACE_RULES for mistake in rule(trace)]
+        self.saves = trace.saves
+        self.run_in_eval = {_place(event.site, "BNF001") for event in trace.forwards if modes_of(event) == {Mode.EVAL}}
         self.by_place: dict[Place, list[Mistake]] = {}
-        for mistake in mistakes:
-            self.by_place.setdefault(_place(mistake), []).append(mistake)
+        for mistake in self.mistakes:
+            self.by_place.setdefault(_place(mistake.site, mistake.code), []).append(mistake)
 
 
 class Review:
@@ -58,11 +59,11 @@ class Review:
     def _follow_models(self, path: str, with_layers: bool = False) -> _Result:
         source = self.project.try_read(path)
         if source is None or not touches_models(source.text):
-            return _Result([], [])
+            return _Result(Trace())
         trace = trace_file(source, self.project, outline=not with_layers)
         if trace.is_outline and _may_hold_a_mistake(trace):
             trace = trace_file(source, self.project, outline=False)
-        return _Result([mistake for rule in _TRACE_RULES for mistake in rule(trace)], trace.saves)
+        return _Result(trace)
 
     def _settle(self, mistake: Mistake, path: str, depth: int) -> Mistake | None:
         """The mistake with all the evidence that the project has for it, or None if that speaks against it."""
@@ -70,28 +71,33 @@ class Review:
         if model and mistake.layer_doubt and (pickle := pickle_of(model)):
             mistake = copy(mistake)
             return mistake if settle_pickle(mistake, pickle, self._saves(path)) else None
-        entry = mistake.unless_callers_of or (mistake.entry if mistake.guess else None)
+        entry = mistake.unless_callers_of or mistake.entry
         if entry is None or not depth:
             return mistake
-        callers = self.project.importers(path, entry)
-        others = (
-            settled
-            for caller in islice(callers, _MAX_OTHER_FILES)
-            for other in self._result(caller, True).by_place.get(_place(mistake), ())
-            if (settled := self._settle(other, caller, depth - 1))
-        )
-        guessed = None
-        for other in others:
-            if not other.guess or (other.any_model and not other.doubt):
-                return other
-            guessed = guessed or (None if other.unless_callers_of else other)
+        callers, place = self.project.importers(path, entry), _place(mistake.site, mistake.code)
+        guessed, set_by_a_caller = None, False
+        for caller in islice(callers, _MAX_OTHER_FILES):
+            result = self._result(caller, True)
+            set_by_a_caller |= place in result.run_in_eval
+            for other in filter(
+                None, (self._settle(seen, caller, depth - 1) for seen in result.by_place.get(place, ()))
+            ):
+                if not other.guess or (other.any_model and not other.doubt):
+                    return other if mistake.guess or mistake.unless_callers_of else mistake
+                guessed = guessed or (None if other.unless_callers_of else other)
         # A helper that is handed a model is at fault only if some caller hands it one in train mode.
-        return guessed if mistake.unless_callers_of and any(map(self._sets_a_mode, callers.values())) else mistake
+        if mistake.unless_callers_of and any(map(self._sets_a_mode, callers.values())):
+            return guessed
+        if set_by_a_caller and not guessed:
+            mistake = copy(mistake)
+            mistake.doubt = mistake.doubt or "the callers in view set the mode first"
+        return mistake
 
     def _with_typical_layer(self, mistake: Mistake, path: str) -> Mistake:
         if not mistake.doubt and (layer := self._typical_layer(path)):
             mistake = copy(mistake)
-            mistake.layer, mistake.layer_doubt = [f"{layer[0]} at ", layer[1]], ""
+            mistake.layer = [f"most of the models that it may be, as with `{layer[0]}` at ", layer[1]]
+            mistake.layer_doubt = ""
         return mistake
 
     def _saves(self, path: str) -> list[Save]:
@@ -106,6 +112,5 @@ def _may_hold_a_mistake(outline: Trace) -> bool:
     return any(unsafe) or bool(outline.flag_writes) or any(training.check(outline))
 
 
-def _place(mistake: Mistake) -> Place:
-    site = mistake.site
-    return site.source.path, site.node.lineno, site.node.col_offset, mistake.code
+def _place(site: Site, code: str) -> Place:
+    return site.source.path, site.node.lineno, site.node.col_offset, code

@@ -1,4 +1,7 @@
-"""The scripts in cases/. A line that ends in `# BNF00x` must get that finding, and no other line may get any."""
+"""The scripts in cases/. A line that ends in `# BNF00x` must get that finding, and no other line may get any.
+
+A `?` after the code says that the finding is a guess, which only `--strict` reports.
+"""
 
 import re
 from pathlib import Path
@@ -9,15 +12,16 @@ from bnfold.lint.findings import RULES
 from tests.lint.support import findings, load_cases, write
 
 CASES = load_cases()
-MARK = re.compile(r"  # (BNF\d+)$", re.MULTILINE)
+MARK = re.compile(r"  # (BNF\d+\??)$", re.MULTILINE)
 FIX = re.compile(r"^( *)#\+ ", re.MULTILINE)
 
 
-def check(folder, files):
+def check(folder, files, level="--strict"):
     for name, text in files.items():
         write(folder, name, MARK.sub("", text))
     return [
-        (Path(f["path"]).relative_to(folder).as_posix(), f["line"], f["code"]) for f in findings("--strict", folder)
+        (Path(found["path"]).relative_to(folder).as_posix(), found["line"], found["code"] + "?" * ("guess" in found))
+        for found in findings(level, folder)
     ]
 
 
@@ -30,6 +34,7 @@ def test_findings_are_exactly_the_marked_lines(name, tmp_path):
         if (mark := MARK.search(line))
     ]
     assert check(tmp_path, CASES[name]) == expected
+    assert check(tmp_path, CASES[name], "--no-strict") == [mark for mark in expected if "?" not in mark[2]]
 
 
 @pytest.mark.parametrize("name", [name for name, files in CASES.items() if FIX.search("".join(files.values()))])
@@ -38,7 +43,7 @@ def test_switching_on_the_commented_fix_clears_the_findings(name, tmp_path):
 
 
 def test_every_rule_has_a_case_and_a_docs_entry():
-    marked = {code for files in CASES.values() for text in files.values() for code in MARK.findall(text)}
+    marked = {code[:6] for files in CASES.values() for text in files.values() for code in MARK.findall(text)}
     page = (Path(__file__).parents[2] / "docs" / "lint-rules.md").read_text()
     assert marked == RULES.keys()
     assert dict(re.findall(r"^## (BNF\d+): (.*)$", page, re.MULTILINE)) == RULES

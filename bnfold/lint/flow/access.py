@@ -63,7 +63,7 @@ def _attribute_of_thing(machine: Machine, thing: Thing, name: str, site: Site) -
         return bound(method, thing)
     if thing.cls and (setting := class_setting(thing.cls.lineage, name)):
         return setting
-    if name in ("module", "_orig_mod") and thing.cls is None:
+    if name in ("module", "_orig_mod") and (thing.cls is None or thing.is_module):
         return thing
     if thing.tags and name in ("shape", "dtype", "device", "ndim"):
         return effects.read_shape(thing.tags)

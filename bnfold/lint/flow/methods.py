@@ -114,7 +114,7 @@ def _unknown_model_method(machine: Machine, model: Thing, name: str, call: Call)
     elif found & MODE_CHANGING or name == "unfreeze":
         effects.lose_track(machine, [model])
     elif found & LOADING and model.cls is None:
-        model.is_module = model.is_module or (model.constructed and name != "load")
+        model.is_module = model.is_module or (model.constructed and name.lower() != "load")
         effects.load_weights(machine, model, call.site)
     return call_unseen(machine, name, call)
 

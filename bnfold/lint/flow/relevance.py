@@ -17,7 +17,7 @@ _OTHER_FRAMEWORK = r"(?m)^\s*(?:import|from) (?:paddle|tensorflow|keras|mxnet|mi
 # Each pattern starts with a literal, which the regex engine finds many times faster than an alternation.
 _SWITCHES = (r"\.eval\b(?!_)", r"\.train\b(?!_)", r"\.training = ")
 _MANAGES = (*_SWITCHES, r"load_state_dict\(", r"\.backward\(", r"jit\.trace", r"\.export\(")
-_RUNS = (r"\.train\(", r"\.backward\(", r"no_grad", r"inference_mode", r"\b(?:model|net)\(")
+_RUNS = (r"\.train\(", r"\.backward\(", r"no_grad", r"inference_mode\(", r"\b(?:model|net)\(")
 _PRETRAINED = (r"pretrained=[\"'T]", r"weights=[\"'A-Zm]")
 _MAKES_OR_RUNS = (
     *_MANAGES,

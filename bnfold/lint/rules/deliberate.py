@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-import re
+from collections.abc import Callable
 
 from bnfold.lint.flow.modes import Mode, Setting
 from bnfold.lint.flow.relevance import is_test_file
@@ -59,8 +59,21 @@ def _is_one_of_two_choices(switch: Site) -> bool:
     call = switch.node
     if isinstance(call, ast.Call) and any(isinstance(argument, ast.Name) for argument in call.args):
         return True
-    nearby = "\n".join(switch.source.lines[max(call.lineno - 4, 0) : call.lineno + 3])
-    return re.search(r"(?s)\.train\(.*\belse\b.*\.eval\(|\.eval\(.*\belse\b.*\.train\(", nearby) is not None
+    around = [node for node in walk(switch.source.tree) if isinstance(node, ast.If)]
+    tests = [node for node in around if _calls_directly(node, lambda other: other is call)]
+    # The other choice is the other side of that `if`, or another `if` on the same variable.
+    same = [node for node in around for test in tests if _variable(node.test) == _variable(test.test)]
+    return any(_calls_directly(node, lambda other: last_name(other) == "eval") for node in same)
+
+
+def _variable(test: ast.expr) -> str:
+    subject = test.left if isinstance(test, ast.Compare) else getattr(test, "operand", test)
+    return ast.unparse(subject)
+
+
+def _calls_directly(branch: ast.If, is_wanted: Callable[[ast.expr], bool]) -> bool:
+    sides = branch.body + branch.orelse
+    return any(isinstance(statement, ast.Expr | ast.Assign) and is_wanted(statement.value) for statement in sides)
 
 
 def _repeats_one_input(event: Forward) -> bool:

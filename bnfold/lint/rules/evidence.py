@@ -22,7 +22,7 @@ def with_evidence(code: str, event: Event, claim: str, why: Text, fix: str, doub
     elif modes_of(event) == {Mode.UNSET} and _comes_from_a_caller(event.model):
         mistake.doubt = mistake.doubt or "a caller may set the mode"
     if event.risk is Risk.POSSIBLE:
-        mistake.layer_doubt = "the default settings may leave that layer out"
+        mistake.layer_doubt = "that layer may be off, or make no difference, with the settings in view"
     elif event.risk is not Risk.KNOWN:
         mistake.layer_doubt = f"the layers of `{spelled(event)}` are not in view"
         part = event.hazard.part

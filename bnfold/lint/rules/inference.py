@@ -108,7 +108,7 @@ class _Case:
         ):
             return False
         if self.event.feeds_loss:
-            return self.event.backpropagated or self._is_frozen_teacher()
+            return not self._is_a_modules_own_method() if self.event.backpropagated else self._is_frozen_teacher()
         if self._may_train_out_of_view() or self._is_a_modules_own_method():
             return False
         return self._evaluates_during_training() if self.in_training else self._runs_for_its_results()

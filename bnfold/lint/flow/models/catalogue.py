@@ -34,6 +34,5 @@ def typical_layer(project: Project, user: str) -> tuple[str, Site] | None:
         nodes = [node for node in walk(source.tree) if isinstance(node, ast.Attribute)] if source else []
         named = [node for node in nodes if last_name(node) == match[1]]
         if source and named:
-            share = f"in {len(found)} of the {len(near)} files that it may come from"
-            return f"layers {share}, such as `{match[1]}`", Site(source, min(named, key=lambda node: node.lineno))
+            return match[1], Site(source, min(named, key=lambda node: node.lineno))
     return None

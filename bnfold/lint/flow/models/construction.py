@@ -10,6 +10,7 @@ from bnfold.lint.flow import effects
 from bnfold.lint.flow.library import call_unseen
 from bnfold.lint.flow.machine import Machine
 from bnfold.lint.flow.methods import call_method, call_thing
+from bnfold.lint.flow.models.layers import is_batch_norm_family
 from bnfold.lint.flow.models.reach import survey
 from bnfold.lint.flow.names import find_method, is_module_class
 from bnfold.lint.flow.values import NONE, Call, Class, Risk, Thing, Value
@@ -77,6 +78,8 @@ def _own_risk(machine: Machine, cls: Class) -> Risk:
     bases = [base for base in cls.foreign_bases if not base.endswith(("Module", "Mixin", "PreTrainedModel"))]
     if any("BatchNorm" in base or "Dropout" in base for base in bases):
         return Risk.NONE if "Frozen" in cls.node.name else Risk.KNOWN
+    if any(base.startswith(("torchvision.", "timm.")) and is_batch_norm_family(base) for base in bases):
+        return Risk.KNOWN
     is_abstract = not find_method(machine, cls, "forward") and not any(_makes_layers(known) for known in cls.lineage)
     return Risk.NONE if all(base.startswith(plain) for base in bases) and not is_abstract else Risk.UNKNOWN
 
