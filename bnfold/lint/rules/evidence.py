@@ -19,8 +19,6 @@ def with_evidence(code: str, event: Event, claim: str, why: Text, fix: str, doub
         mistake.entry = first.owner.node.name if first.owner else first.name
     if in_test_code(event):
         mistake.doubt = "a test may mean to use this mode"
-    elif modes_of(event) == {Mode.UNSET} and _comes_from_a_caller(event.model):
-        mistake.doubt = mistake.doubt or "a caller may set the mode"
     if event.risk is Risk.POSSIBLE:
         mistake.layer_doubt = "that layer may be off, or make no difference, with the settings in view"
     elif event.risk is not Risk.KNOWN:
@@ -30,8 +28,9 @@ def with_evidence(code: str, event: Event, claim: str, why: Text, fix: str, doub
     return mistake
 
 
-def _comes_from_a_caller(model: Thing) -> bool:
-    return any(thing.argument_of for thing in (model, model.root))
+def callers_doubt(event: Event) -> str:
+    is_given = any(thing.argument_of for thing in (event.model, event.model.root))
+    return "a caller may set the mode" if is_given and modes_of(event) == {Mode.UNSET} else ""
 
 
 def layer_of(event: Event) -> Text:

@@ -9,7 +9,7 @@ from bnfold.lint.flow.modes import Mode
 from bnfold.lint.flow.trace import Export, Trace
 from bnfold.lint.flow.values import Risk, Thing
 from bnfold.lint.rules.deliberate import in_unit_test
-from bnfold.lint.rules.evidence import why_train_mode, with_evidence
+from bnfold.lint.rules.evidence import callers_doubt, why_train_mode, with_evidence
 from bnfold.lint.rules.mistake import Mistake, modes_of, spelled
 
 
@@ -21,6 +21,7 @@ def check(trace: Trace) -> Iterator[Mistake]:
             name = spelled(event)
             claim = f"`{event.exporter}` fixes `{name}` in train mode for good"
             doubt = "the graph may be only for display" if event.result and event.result.displayed else ""
+            doubt = doubt or callers_doubt(event)
             fix = f"call `{name}.eval()` before this"
             mistake = with_evidence("BNF003", event, claim, why_train_mode(event), fix, doubt)
             if modes_of(event) == {Mode.UNSET}:

@@ -13,7 +13,7 @@ from bnfold.lint.flow.modes import Mode
 from bnfold.lint.flow.trace import Forward, Loop, Trace
 from bnfold.lint.flow.values import Risk, Thing
 from bnfold.lint.rules.deliberate import is_asked_for, is_deliberate, samples_one_input
-from bnfold.lint.rules.evidence import why_train_mode, with_evidence
+from bnfold.lint.rules.evidence import callers_doubt, why_train_mode, with_evidence
 from bnfold.lint.rules.mistake import Mistake, modes_of, spelled
 from bnfold.lint.vocabulary import Words, words, words_in
 
@@ -263,7 +263,11 @@ class _Case:
             return "its result is not used, so it may be a dry run"
         if is_asked_for(event, self.trace):
             return "a caller may ask for train mode on purpose"
-        return ""
+        # Whatever mode a caller sets, it cannot suit both a function's training and its evaluation.
+        steps = [
+            other for other in self.trace.forwards_by_root[self.root] if other.backpropagated and other is not event
+        ]
+        return "" if any(step.functions[:1] == event.functions[:1] for step in steps) else callers_doubt(event)
 
     def mistake(self) -> Mistake:
         name = spelled(self.event)

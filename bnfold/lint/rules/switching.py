@@ -8,7 +8,7 @@ from bnfold.lint.flow.effects import may_be_model
 from bnfold.lint.flow.modes import Mode
 from bnfold.lint.flow.trace import FlagWrite, Trace
 from bnfold.lint.flow.values import Risk
-from bnfold.lint.rules.evidence import with_evidence
+from bnfold.lint.rules.evidence import callers_doubt, with_evidence
 from bnfold.lint.rules.mistake import Mistake, modes_of, spelled
 
 
@@ -24,7 +24,7 @@ def check(trace: Trace) -> Iterator[Mistake]:
         if _misses_the_layers(write):
             name, method = spelled(write), "train" if write.value else "eval"
             claim = f"setting `{name}.training` does not reach the layers inside it"
-            yield with_evidence("BNF005", write, claim, (), f"call `{name}.{method}()` instead")
+            yield with_evidence("BNF005", write, claim, (), f"call `{name}.{method}()` instead", callers_doubt(write))
 
 
 def _misses_the_layers(write: FlagWrite) -> bool:
