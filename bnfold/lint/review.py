@@ -58,7 +58,7 @@ class Review:
 
     def _follow_models(self, path: str, with_layers: bool = False) -> _Result:
         source = self.project.try_read(path)
-        if source is None or not touches_models(source.text):
+        if source is None or not (with_layers or touches_models(source.text)):
             return _Result(Trace())
         trace = trace_file(source, self.project, outline=not with_layers)
         if trace.is_outline and _may_hold_a_mistake(trace):
@@ -109,7 +109,7 @@ def _may_hold_a_mistake(outline: Trace) -> bool:
     """Whether the layers of a file's models could matter. In most files they cannot, and they take long to find."""
     events = [event for event in outline.forwards if not (event.backpropagated and event.model.root.learns)]
     unsafe = (not modes_of(event) & {Mode.EVAL, Mode.LOST} for event in [*events, *outline.exports] if event.risk)
-    return any(unsafe) or bool(outline.flag_writes) or any(training.check(outline))
+    return any(unsafe) or outline.lost_train_mode or bool(outline.flag_writes) or any(training.check(outline))
 
 
 def _place(site: Site, code: str) -> Place:

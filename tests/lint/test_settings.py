@@ -87,3 +87,34 @@ def test_bad_settings_are_one_clear_error(here, text, cause):
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert err.startswith("error: pyproject.toml: ")
     assert cause in err
+
+
+GUESS = "import torch, zoo\nnet = zoo.Net()\nnet.load_state_dict(torch.load('n.pt'))\nprint(net(batch).argmax())\n"
+
+
+@pytest.mark.parametrize(
+    ("table", "options", "reported"),
+    [("", [], False), ("", ["--strict"], True), ("strict = true", [], True), ("strict = true", ["--no-strict"], False)],
+)
+def test_a_guess_is_reported_only_on_request_and_says_so(here, table, options, reported):
+    write(here, "a.py", GUESS)
+    write(here, "pyproject.toml", f"[tool.bnfold.lint]\n{table}\n")
+    ends = [(found["guess"], found["message"].rpartition("this ")[2]) for found in findings(*options)]
+    assert ends == [(True, "[a guess: the layers of `net` are not in view]")] * reported
+
+
+def test_strict_must_be_true_or_false(here):
+    write(here, "a.py", GUESS)
+    write(here, "pyproject.toml", '[tool.bnfold.lint]\nstrict = "yes"\n')
+    status, _, err = run()
+    assert status == 2
+    assert "strict in [tool.bnfold.lint] must be true or false" in err
+
+
+@pytest.mark.parametrize(("layer", "left"), [("nn.BatchNorm1d(2)", ["BNF001"]), ("nn.Tanh()", [])])
+def test_a_model_from_a_registry_is_judged_by_the_projects_models(here, layer, left):
+    write(here, "a.py", GUESS.replace("zoo.Net()", "MODELS[name]()"))
+    body = f"super().__init__(nn.Linear(2, 2), {layer})\n    def forward(self, x): ...\n"
+    write(here, "nets/b.py", f"class B(nn.Sequential):\n    def __init__(self):\n        {body}")
+    assert codes("a.py") == left
+    assert codes("--strict", "a.py") == ["BNF001"]

@@ -167,6 +167,7 @@ def _unpacked(value: Value, index: int) -> Value:
     if value.is_module or (value.loaded and index == 0):
         return value
     part = Thing()
+    part.foreign = value.is_foreign
     if value.unpickled:
         part.belong_to(value)
     return part

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from itertools import islice
 
 from bnfold.lint.flow.machine import Machine
 from bnfold.lint.flow.modes import LOST, Mode, Possible
@@ -24,6 +25,7 @@ from bnfold.lint.flow.values import (
 from bnfold.lint.source import Site
 from bnfold.lint.vocabulary import ADVERSARY, SCORING, is_model_name, last_name, words
 
+_MAX_CALLS_BEFORE_TRAIN = 32
 READ_OUTS = frozenset({"item", "numpy", "tolist", "argmax", "argmin", "argsort", "topk", "eq", "detach", "data"})
 
 
@@ -71,7 +73,7 @@ def run_forward(machine: Machine, model: Thing, call: Call, subject: ast.expr) -
     event.made_up_input = bool(call.values) and MADE_UP in call.values[0].tags
     event.discarded = machine.discarded is call.site.node
     event.fed, event.rewrites = call.get(0), model.root.rewrites
-    event.held_out = HELD_BACK in inputs
+    event.held_out, event.passes_before = HELD_BACK in inputs, machine.trace.backward_passes
     for setting in event.modes:
         setting.served_inference |= machine.grad_off
     for frame in machine.frames:
@@ -200,13 +202,30 @@ def switch_mode(machine: Machine, model: Thing, mode: Mode, site: Site) -> None:
             return
     model.is_module = model.is_module or model.cls is None
     machine.set_mode(model, mode, site)
+    if mode is Mode.TRAIN:
+        _note_return_to_training(machine, model, site)
     for write in machine.trace.flag_writes:
         if model in write.model.with_owners() and write.value == (mode is Mode.TRAIN):
             write.made_good = True
 
 
+def _note_return_to_training(machine: Machine, model: Thing, switch: Site) -> None:
+    """A `train()` after some calls shows that they were meant to run in eval mode."""
+    function = machine.frames[-1].function
+    for event in islice(reversed(machine.trace.forwards), _MAX_CALLS_BEFORE_TRAIN):
+        if event.passes_before < machine.trace.backward_passes:
+            return
+        is_here = function is not None and event.functions[-1:] == [function]
+        is_beside = event.site.source is switch.source and bool(machine.loops) and event.loops[:1] == machine.loops[:1]
+        is_earlier = event.site.node.lineno < switch.node.lineno
+        if (is_here or (is_beside and not event.functions)) and is_earlier and model in event.model.with_owners():
+            event.train_follows = True
+
+
 def lose_track(machine: Machine, models: list[Thing]) -> None:
     for model in models:
+        if machine.trace.is_outline and machine.modes.kinds(model) <= {Mode.TRAIN, Mode.FRESH}:
+            machine.trace.lost_train_mode = True
         machine.modes = machine.modes.switch(model, LOST)
 
 

@@ -63,6 +63,13 @@ _HARMLESS = sys.stdlib_module_names | _NUMERIC | {"torch", "torchvision", "wandb
 
 
 def call_external(machine: Machine, path: str, call: Call) -> Value:
+    result = _call_by_path(machine, path, call)
+    if isinstance(result, Thing) and result.origin is call.site:
+        result.foreign = not path.startswith(("local.", "copy."))
+    return result
+
+
+def _call_by_path(machine: Machine, path: str, call: Call) -> Value:
     package, name = path.partition(".")[0], path.rpartition(".")[2]
     if call.positional and (name in _WRAPPERS or path in _SAME_MODEL):
         return call.positional[0]
@@ -90,7 +97,7 @@ def call_external(machine: Machine, path: str, call: Call) -> Value:
     elif path in ("sys.exit", "builtins.exit", "builtins.quit"):
         machine.alive = False
     elif package not in _HARMLESS or name in ("Thread", "Process", "spawn", "prepare", "update_bn", "export"):
-        return call_unseen(machine, name, call, is_own=package == "local")
+        return call_unseen(machine, name, call)
     return _compute(package, name, call)
 
 
@@ -164,7 +171,7 @@ def _copy(machine: Machine, original: Value, call: Call) -> Value:
         return original if isinstance(original, Items) else derive([original])
     hazard = machine.modes.risk(original, skip_eval_parts=False)
     twin = effects.new_module(machine, call.site, hazard.risk, [], hazard.part.layer)
-    twin.layer_at = hazard.part.layer_at
+    twin.layer_at, twin.foreign = hazard.part.layer_at, hazard.part.is_foreign
     twin.cls, twin.loaded, twin.argument_of = original.cls, original.weights_from, original.argument_of
     twin.is_copy, twin.learns = True, original.root.learns
     if not machine.module_being_built:
@@ -172,8 +179,8 @@ def _copy(machine: Machine, original: Value, call: Call) -> Value:
     return twin
 
 
-def call_unseen(machine: Machine, name: str, call: Call, is_own: bool = True) -> Value:
-    """Guess what a call does when only the callee's name is known. `is_own` is false for an installed package's."""
+def call_unseen(machine: Machine, name: str, call: Call) -> Value:
+    """Guess what a call does when only the callee's name is known."""
     if name in _WRAPPERS and call.positional:
         return call.positional[0]
     found, tags = words(name), tags_of(call.values)
@@ -199,11 +206,7 @@ def call_unseen(machine: Machine, name: str, call: Call, is_own: bool = True) ->
     _guess_effect(machine, found, models, call)
     if models and found & LOADING:
         return models[0]
-    if tags:
-        return derive(call.values)
-    result = _guess_result(machine, name, models, call)
-    result.picked = is_own and not models and (name in ("", "*") or not machine.module_being_built)
-    return result
+    return derive(call.values) if tags else _guess_result(machine, name, models, call)
 
 
 def _first_model(models: list[Thing], call: Call) -> ast.expr | None:

@@ -52,7 +52,7 @@ def call_method(machine: Machine, thing: Thing, name: str, call: Call) -> Value:
     elif thing.tags:
         return derive([thing, *call.values])
     else:
-        return call_unseen(machine, name, call)
+        return _made_by(thing, call_unseen(machine, name, call), call)
     return Thing()
 
 
@@ -116,7 +116,13 @@ def _unknown_model_method(machine: Machine, model: Thing, name: str, call: Call)
     elif found & LOADING and model.cls is None:
         model.is_module = model.is_module or (model.constructed and name.lower() != "load")
         effects.load_weights(machine, model, call.site)
-    return call_unseen(machine, name, call)
+    return _made_by(model, call_unseen(machine, name, call), call)
+
+
+def _made_by(maker: Thing, result: Value, call: Call) -> Value:
+    if isinstance(result, Thing) and result.origin is call.site:
+        result.foreign = maker.is_foreign
+    return result
 
 
 def call_thing(machine: Machine, thing: Thing, call: Call) -> Value:

@@ -62,17 +62,15 @@ class Project:
         return self._texts(_project_root(os.path.dirname(path)))
 
     def importers(self, home: str, name: str) -> dict[str, str]:
-        """The path and text of the project's other scripts that seem to use `name` from the file `home`."""
+        """The path and text of the other scripts that seem to use `name` from the file `home`, nearest first."""
         folder, file = os.path.split(home)
         homes = "|".join(re.escape(part) for part in (os.path.splitext(file)[0], os.path.basename(folder)))
         imports = re.compile(rf"^\s*(?:from|import)\b.*\b(?:{homes})\b", re.MULTILINE)
         uses = re.compile(rf"\b{re.escape(name)}\b")
         texts = self.texts_around(home).items()
-        return {
-            path: text
-            for path, text in texts
-            if name in text and path != home and uses.search(text) and imports.search(text)
-        }
+        found = [(path, text) for path, text in texts if name in text and uses.search(text) and imports.search(text)]
+        found.sort(key=lambda pair: -len(os.path.commonpath([home, pair[0]])))
+        return {path: text for path, text in found if path != home}
 
     def savers(self, loader: str) -> list[str]:
         """The scripts that seem to pickle a whole model, in the folder of `loader` or else near it."""

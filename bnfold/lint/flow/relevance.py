@@ -112,4 +112,6 @@ def runs_models(node: ast.stmt | ast.Lambda, source: Source) -> bool:
 def speaks_of_models(node: ast.stmt, source: Source) -> bool:
     """Whether a function in another file may make a model, though it is given none."""
     text = source.text_of(node)
-    return bool(re.search(r"(?i)model|net|nn\.|torch\.load|pretrained|backbone|coder|\.eval|time\(|parse_args", text))
+    return bool(
+        re.search(r"(?i)model|net|nn\.|torch\.load|pretrained|backbone|coder|\.eval|time\(|parse_args|\]\(", text)
+    )

@@ -72,6 +72,8 @@ class Forward(Event):
     judged_by_adversary = False
     stepped_in: frozenset[Setting] = frozenset()  # Its settings that still held when an optimizer took a step.
     optimizer_known = False
+    passes_before = 0  # Backward passes up to this call.
+    train_follows = False  # Its function goes on to call `train()`, with no training in between.
     rewrites = 0  # Of its model, up to this call.
     fed: Value | None = None
     compared_with: Forward | None = None  # Another call on the same input, whose result this one is set against.
@@ -110,6 +112,7 @@ class Trace:
         self.uncalled: list[Event] = []
         self.flag_writes: list[FlagWrite] = []
         self.is_outline = False  # The insides of some module were left out.
+        self.lost_train_mode = False  # Code that was not followed got a model in train mode.
         self.backward_passes = 0
         self.optimizers = 0
         self.other_effects = 0  # Loads, stores of a model, optimizer steps and clock readings.

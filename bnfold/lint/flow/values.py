@@ -170,7 +170,7 @@ class Thing(Value):
     family = ""  # The library's name for the architecture.
     constructed = False  # Made by what looks like a constructor, so nothing can have set its mode yet.
 
-    picked = False  # Made by the project's code, from a class that is chosen at run time.
+    foreign = False  # Made by an installed package, or from one's class or model.
     untraceable = False  # Made by code that may have set its mode, and was not followed.
 
     loaded: Site | None = None
@@ -216,6 +216,10 @@ class Thing(Value):
     def root(self) -> Thing:
         """The whole model that this is a part of."""
         return next((thing for thing in reversed(self.with_owners()) if thing.is_module), self)
+
+    @property
+    def is_foreign(self) -> bool:
+        return any(thing.foreign for thing in [*self.with_owners(), *self.parts])
 
     @property
     def weights_from(self) -> Site | None:

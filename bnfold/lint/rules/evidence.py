@@ -24,7 +24,7 @@ def with_evidence(code: str, event: Event, claim: str, why: Text, fix: str, doub
     elif event.risk is not Risk.KNOWN:
         mistake.layer_doubt = f"the layers of `{spelled(event)}` are not in view"
         part = event.hazard.part
-        mistake.any_model = part.is_module and part.cls is None and bool(part.picked or part.argument_of)
+        mistake.any_model = part.is_module and not part.is_foreign
     return mistake
 
 

@@ -109,9 +109,18 @@ class _Case:
             return False
         if self.event.feeds_loss:
             return not self._is_a_modules_own_method() if self.event.backpropagated else self._is_frozen_teacher()
+        if self._was_meant_for_eval():
+            return True
         if self._may_train_out_of_view() or self._is_a_modules_own_method():
             return False
         return self._evaluates_during_training() if self.in_training else self._runs_for_its_results()
+
+    def _was_meant_for_eval(self) -> bool:
+        """Whether the code puts train mode back after the call, though nothing had left it."""
+        event = self.event
+        if not event.train_follows or (event.risk < Risk.POSSIBLE and self.label & names.REINFORCEMENT):
+            return False
+        return event.used and (event.grad_off or event.read_out) and not event.judged_by_adversary
 
     def _checks_a_rewrite(self) -> bool:
         """Whether the result is set against that of the same model after a rewrite, or of another in eval mode."""
@@ -267,7 +276,8 @@ class _Case:
         steps = [
             other for other in self.trace.forwards_by_root[self.root] if other.backpropagated and other is not event
         ]
-        return "" if any(step.functions[:1] == event.functions[:1] for step in steps) else callers_doubt(event)
+        is_settled = self._was_meant_for_eval() or any(step.functions[:1] == event.functions[:1] for step in steps)
+        return "" if is_settled else callers_doubt(event)
 
     def mistake(self) -> Mistake:
         name = spelled(self.event)
@@ -277,7 +287,7 @@ class _Case:
             fix += f", and `{name}.train()` before training goes on"
         claim = f"`{name}` {verb} inference in train mode"
         mistake = with_evidence("BNF001", self.event, claim, why_train_mode(self.event), fix, self._doubt())
-        if self.unset and not self.in_training:
+        if self.unset and not self.in_training and not self._was_meant_for_eval():
             mistake.unless_callers_of = self.root.argument_of
         mistake.unless_callers_of = self.root.returned_by or mistake.unless_callers_of
         return mistake

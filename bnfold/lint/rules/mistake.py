@@ -21,7 +21,7 @@ class Mistake:
     doubt = ""  # Why the mode may be right after all.
     layer_doubt = ""  # Why it may not matter.
     model: Thing | None = None
-    any_model = False  # A registry or a caller picks the model, so it may be any that the project defines.
+    any_model = False  # The model is the project's own, but a registry or a caller picks which.
     entry: str | None = None  # The function or class that the way here starts in, if no caller is in view.
     rests_on_pickle = False  # The mode is the one that the model was saved in.
     unless_callers_of: str | None = None  # The function or class whose callers could have set the mode.

@@ -19,6 +19,7 @@ from bnfold.lint.source import Site, Source
 
 def construct(machine: Machine, cls: Class, call: Call) -> Thing:
     instance = allocate(machine, cls, call.site)
+    instance.foreign = instance.is_module and (instance.risk is Risk.UNKNOWN or bool(effects.models_in(call.values)))
     if machine.outline and instance.is_module and (machine.module_being_built or _is_imported(machine, cls)):
         machine.trace.is_outline, instance.risk = True, Risk.UNKNOWN
         initialize_foreign_base(machine, instance, call)
