@@ -167,6 +167,9 @@ def _is_too_far(machine: Machine, function: Function, call: Call) -> bool:
     lines = (node.end_lineno or node.lineno) - node.lineno
     if machine.outline and spent + lines > MAX_OUTLINED_STATEMENTS and not runs_models(node, function.scope.source):
         machine.trace.is_outline = True
+        held = [value for thing in things_in(call.values) if thing.cls for value in thing.attributes.values()]
+        for model in effects.models_in([*call.values, *held]):
+            effects.note_unfollowed(machine, model)
         return True
     if not machine.module_being_built:
         return depth >= MAX_IMPORTED_DEPTH

@@ -152,7 +152,7 @@ def backward(machine: Machine, tags: Tags) -> None:
     for event in forwards_in(tags):
         event.feeds_loss = True
     for event in graphs_in(tags):
-        event.backpropagated = True
+        event.backpropagated = event.used = True
         machine.awaiting_step.append(event)
 
 
@@ -224,9 +224,13 @@ def _note_return_to_training(machine: Machine, model: Thing, switch: Site) -> No
 
 def lose_track(machine: Machine, models: list[Thing]) -> None:
     for model in models:
-        if machine.trace.is_outline and machine.modes.kinds(model) <= {Mode.TRAIN, Mode.FRESH}:
-            machine.trace.lost_train_mode = True
+        note_unfollowed(machine, model)
         machine.modes = machine.modes.switch(model, LOST)
+
+
+def note_unfollowed(machine: Machine, model: Thing) -> None:
+    if machine.trace.is_outline and machine.modes.kinds(model) <= {Mode.TRAIN, Mode.FRESH}:
+        machine.trace.lost_train_mode |= bool(model.weights_from or model.root.learns)
 
 
 def load_weights(machine: Machine, model: Thing, site: Site) -> None:

@@ -106,7 +106,8 @@ def _module_method(machine: Machine, model: Thing, name: str, call: Call) -> Val
 
 def _unknown_model_method(machine: Machine, model: Thing, name: str, call: Call) -> Value:
     found, node = words(name), call.site.node
-    runs_layers = found & _RUNS_LAYERS and not found & (LOADING | {"set", "get", "hook", "init"})
+    runs_layers = bool(found & _RUNS_LAYERS) and not found & (LOADING | {"set", "get", "hook", "init"})
+    runs_layers = runs_layers or (name == "classifier" and layers.has_plain_features(model.family))
     if runs_layers and call.values and isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
         is_plain = name == "features" and layers.has_plain_features(model.family)
         if not is_plain and (model.cls is None or name == "forward"):

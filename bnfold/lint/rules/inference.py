@@ -268,7 +268,7 @@ class _Case:
             return "one timed call may be only a smoke test"
         if not event.timed and samples_one_input(event):
             return "the repeated calls may be Monte Carlo sampling"
-        if self.in_training and not (event.used or event.timed or event.backpropagated or self.evaluates):
+        if self.in_training and not (event.used or event.timed or self.evaluates):
             return "its result is not used, so it may be a dry run"
         if is_asked_for(event, self.trace):
             return "a caller may ask for train mode on purpose"
