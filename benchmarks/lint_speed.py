@@ -3,7 +3,7 @@
     python benchmarks/lint_speed.py [FOLDER...]
 
 One file is set against a bare Python start, and each folder against a process that only runs `ast.parse` on its
-files. Both sides run in a new virtual environment that holds nothing but the linter, as the hook's does. They take
+scripts and notebook cells. Both sides run in a new virtual environment that holds nothing but the linter, as the hook's does. They take
 turns, and the figure is the ratio of their median CPU times, so other load on the machine matters little.
 """
 
@@ -48,11 +48,16 @@ def main():
 main()
 """
 PARSE_ONLY = """
-import ast, contextlib, gc, pathlib, sys
+import ast, contextlib, gc, json, pathlib, sys
 gc.disable()
 for path in pathlib.Path(sys.argv[1]).rglob("*.py"):
     with contextlib.suppress(SyntaxError):
         ast.parse(path.read_bytes())
+for path in pathlib.Path(sys.argv[1]).rglob("*.ipynb"):
+    with contextlib.suppress(ValueError, KeyError):
+        for cell in json.loads(path.read_bytes())["cells"]:
+            with contextlib.suppress(SyntaxError):
+                cell["cell_type"] == "code" and ast.parse("".join(cell["source"]))
 """
 
 

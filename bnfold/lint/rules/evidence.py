@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bnfold.lint.flow.modes import Mode
-from bnfold.lint.flow.trace import Event, Save
+from bnfold.lint.flow.trace import Event, Forward, Save
 from bnfold.lint.flow.values import Risk, Thing
 from bnfold.lint.rules.deliberate import in_test_code
 from bnfold.lint.rules.mistake import Mistake, Text, modes_of, spelled
@@ -24,7 +24,9 @@ def with_evidence(code: str, event: Event, claim: str, why: Text, fix: str, doub
     elif event.risk is not Risk.KNOWN:
         mistake.layer_doubt = f"the layers of `{spelled(event)}` are not in view"
         part = event.hazard.part
-        mistake.any_model = part.is_module and not part.is_foreign
+        # Code that never sets the mode of a caller's model may be written for one that has no use for it.
+        minds_mode = not callers_doubt(event) or (isinstance(event, Forward) and event.train_follows)
+        mistake.any_model = part.is_module and not part.is_foreign and minds_mode
     return mistake
 
 
