@@ -79,9 +79,8 @@ class Review:
         for caller in islice(callers, _MAX_OTHER_FILES):
             result = self._result(caller, True)
             set_by_a_caller |= place in result.run_in_eval
-            for other in filter(
-                None, (self._settle(seen, caller, depth - 1) for seen in result.by_place.get(place, ()))
-            ):
+            others = (self._settle(other, caller, depth - 1) for other in result.by_place.get(place, ()))
+            for other in filter(None, others):
                 if not other.guess or (other.any_model and not other.doubt):
                     return other if mistake.guess or mistake.unless_callers_of else mistake
                 guessed = guessed or (None if other.unless_callers_of else other)

@@ -10,9 +10,10 @@ from bnfold.lint.flow import effects
 from bnfold.lint.flow.library import call_external, call_unseen
 from bnfold.lint.flow.machine import (
     MAX_CALL_DEPTH,
+    MAX_HURRIED_STATEMENTS,
     MAX_IMPORTED_DEPTH,
     MAX_IMPORTED_STATEMENTS,
-    MAX_OUTLINED_STATEMENTS,
+    MAX_UNHURRIED_STATEMENTS,
     Frame,
     Machine,
 )
@@ -165,8 +166,9 @@ def _is_too_far(machine: Machine, function: Function, call: Call) -> bool:
         return True
     node = function.node
     lines = (node.end_lineno or node.lineno) - node.lineno
-    if machine.outline and spent + lines > MAX_OUTLINED_STATEMENTS and not runs_models(node, function.scope.source):
-        machine.trace.is_outline = True
+    hurried = machine.outline or machine.steps > MAX_UNHURRIED_STATEMENTS
+    if hurried and spent + lines > MAX_HURRIED_STATEMENTS and not runs_models(node, function.scope.source):
+        machine.trace.is_outline = machine.outline
         held = [value for thing in things_in(call.values) if thing.cls for value in thing.attributes.values()]
         for model in effects.models_in([*call.values, *held]):
             effects.note_unfollowed(machine, model)

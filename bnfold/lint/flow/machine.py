@@ -20,7 +20,9 @@ MAX_STATEMENTS_PER_FILE = 30_000
 MAX_IMPORTED_FILES = 24
 MAX_IMPORTED_DEPTH = 3  # Calls in a row that are in other files. Constructors of layers go deeper.
 MAX_IMPORTED_STATEMENTS = 600  # For each call from the checked file into another.
-MAX_OUTLINED_STATEMENTS = 40  # The same in an outline, where functions that run a model still get the full amount.
+# In an outline, and late in a file, a function that neither trains nor evaluates gets far fewer.
+MAX_HURRIED_STATEMENTS = 40
+MAX_UNHURRIED_STATEMENTS = 1_500
 
 
 class Path:

@@ -108,6 +108,8 @@ def _unknown_model_method(machine: Machine, model: Thing, name: str, call: Call)
     found, node = words(name), call.site.node
     runs_layers = bool(found & _RUNS_LAYERS) and not found & (LOADING | {"set", "get", "hook", "init"})
     runs_layers = runs_layers or (name == "classifier" and layers.has_plain_features(model.family))
+    if model.foreign and model.constructed and not (model.is_module or model.moved) and name != "forward":
+        runs_layers = False  # Only its name says that it is a model, and tokenizers encode and decode too.
     if runs_layers and call.values and isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
         is_plain = name == "features" and layers.has_plain_features(model.family)
         if not is_plain and (model.cls is None or name == "forward"):

@@ -69,7 +69,9 @@ def module_attribute(machine: Machine, module: LocalModule, name: str) -> Value:
     is_package = not module.path.endswith(".py") or module.path.endswith("__init__.py")
     folder = os.path.dirname(module.path) if module.path.endswith(".py") else module.path
     path = machine.project.locate(folder, 1, name) if is_package else None
-    return LocalModule(path) if path else External(f"local.{name}")
+    # A plain folder gives way to an installed package of the same name.
+    package = "local" if module.path.endswith(".py") else os.path.basename(folder)
+    return LocalModule(path) if path else External(f"{package}.{name}")
 
 
 def pick_from_module(machine: Machine, module: LocalModule, name: Value) -> Value:

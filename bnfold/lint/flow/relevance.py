@@ -113,5 +113,8 @@ def speaks_of_models(node: ast.stmt, source: Source) -> bool:
     """Whether a function in another file may make a model, though it is given none."""
     text = source.text_of(node)
     return bool(
-        re.search(r"(?i)model|net|nn\.|torch\.load|pretrained|backbone|coder|\.eval|time\(|parse_args|\]\(|(?-i:return [A-Z]\w+\()", text)
+        re.search(
+            r"(?i)model|net|nn\.|torch\.load|pretrained|backbone|coder|\.eval|time\(|parse_args|\]\(|(?-i:return [A-Z]\w+\()",
+            text,
+        )
     )

@@ -20,6 +20,8 @@ def is_deliberate(event: Forward, trace: Trace, purpose: Words, evaluates: bool)
         return True  # Monte Carlo dropout.
     if switches and not evaluates and (event.discarded or not event.used):
         return True  # Refreshing BatchNorm statistics.
+    if any(switch not in trace.trained_in for switch in switches) and _passes_over_training_data(event):
+        return True  # The same, with a result that is kept.
     return any(_is_explained(switch, trace) for switch in switches) or _asks_a_detector_for_losses(event)
 
 
@@ -81,6 +83,10 @@ def _repeats_one_input(event: Forward) -> bool:
     if loop is None or loop.trains or last_name(loop.over) not in ("range", "trange"):
         return False
     return not any(isinstance(part, ast.Name) and part.id in loop.assigned for part in walk(event.site.node))
+
+
+def _passes_over_training_data(event: Forward) -> bool:
+    return bool(event.loops) and "train" in words_in(event.loops[-1].over) and event.grad_off and not event.read_out
 
 
 def _is_explained(switch: Setting, trace: Trace) -> bool:
