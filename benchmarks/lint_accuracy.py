@@ -3,9 +3,9 @@
     python benchmarks/lint_accuracy.py precision REPOSITORY... [--labels FILE]
     python benchmarks/lint_accuracy.py recall REPOSITORY... [--labels FILE] [--each 4]
 
-`precision` lists every finding. `recall` draws `--each` calls to `.eval()` from each repository by a fixed hash, outside
-unit tests, and deletes one at a time in a copy. A deletion is caught if it brings a new finding when the changed file,
-and the scripts that import it, are checked inside their repository.
+`precision` lists every finding. `recall` draws `--each` calls to `.eval()` from each repository by a fixed hash,
+outside unit tests, and deletes one at a time in a copy. A deletion is caught if it brings a new finding when the
+changed file, and the scripts that import it, are checked inside their repository.
 
 Only reading the code says whether a finding is real, or a deleted call was needed. `--labels` names a file of such
 verdicts, in lines of `PLACE<tab>LABEL<tab>REASON`, with the places that this script prints. Totals are given by label.

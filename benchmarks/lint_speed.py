@@ -3,8 +3,8 @@
     python benchmarks/lint_speed.py [FOLDER...]
 
 One file is set against a bare Python start, and each folder against a process that only runs `ast.parse` on its
-scripts and notebook cells. Both sides run in a new virtual environment that holds nothing but the linter, as the hook's does. They take
-turns, and the figure is the ratio of their median CPU times, so other load on the machine matters little.
+scripts and notebook cells. Both sides run in a new virtual environment that holds nothing but the linter, as the
+hook's does. They take turns, and the figure is the ratio of their median CPU times, so other load matters little.
 """
 
 import argparse

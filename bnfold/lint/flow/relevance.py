@@ -33,6 +33,10 @@ _MAKES_OR_RUNS = (
     r"odel(?:_?[a-zA-Z0-9]{0,4}|\.forward)\(",
     r"net(?<![a-zA-Z]net)(?:work)?_?[A-Z0-9]*(?:\.forward)?\(",
 )
+_MAY_MAKE = (
+    r"(?i)model|net|nn\.|torch\.load|pretrained|backbone|coder|\.eval|time\(|parse_args",
+    r"\]\(|return [A-Z]\w+\(",
+)
 _PROSE = r'(?s)""".*?"""|\#[^\n]*'
 
 
@@ -111,10 +115,4 @@ def runs_models(node: ast.stmt | ast.Lambda, source: Source) -> bool:
 @lru_cache(maxsize=4096)
 def speaks_of_models(node: ast.stmt, source: Source) -> bool:
     """Whether a function in another file may make a model, though it is given none."""
-    text = source.text_of(node)
-    return bool(
-        re.search(
-            r"(?i)model|net|nn\.|torch\.load|pretrained|backbone|coder|\.eval|time\(|parse_args|\]\(|(?-i:return [A-Z]\w+\()",
-            text,
-        )
-    )
+    return any(re.search(pattern, source.text_of(node)) for pattern in _MAY_MAKE)
