@@ -84,7 +84,7 @@ def _room_for_user_code() -> Iterator[None]:
     sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
     # Syntax trees are millions of long-lived objects, and the collector would keep walking them.
     thresholds = gc.get_threshold()
-    gc.set_threshold(200_000, 10, 10)
+    gc.set_threshold(1_000_000, 10, 10)
     try:
         # The parser warns about the user's escape sequences and literals.
         with warnings.catch_warnings(action="ignore"):

@@ -42,7 +42,8 @@ class Review:
     def __init__(self) -> None:
         self.project = Project()
         # Many mistakes share their callers, so each file is followed once.
-        self._result = cache(self._follow_models)
+        self._result = cache(self._follow_if_needed)
+        self._full_result = cache(self._follow_in_full)
         self._typical_layer = cache(partial(typical_layer, self.project))
         self._sets_a_mode = cache(switches_modes)
 
@@ -56,14 +57,16 @@ class Review:
             if settled := self._settle(mistake, source.path, _MAX_CALLER_DEPTH):
                 yield self._with_typical_layer(settled, source.path) if settled.any_model else settled
 
-    def _follow_models(self, path: str, with_layers: bool = False) -> _Result:
+    def _follow_if_needed(self, path: str) -> _Result:
         source = self.project.try_read(path)
-        if source is None or not (with_layers or touches_models(source.text)):
+        if source is None or not touches_models(source.text):
             return _Result(Trace())
-        trace = trace_file(source, self.project, outline=not with_layers)
-        if trace.is_outline and _may_hold_a_mistake(trace):
-            trace = trace_file(source, self.project, outline=False)
-        return _Result(trace)
+        trace = trace_file(source, self.project, outline=True)
+        return self._full_result(path) if trace.is_outline and _may_hold_a_mistake(trace) else _Result(trace)
+
+    def _follow_in_full(self, path: str) -> _Result:
+        source = self.project.try_read(path)
+        return _Result(trace_file(source, self.project, outline=False) if source else Trace())
 
     def _settle(self, mistake: Mistake, path: str, depth: int) -> Mistake | None:
         """The mistake with all the evidence that the project has for it, or None if that speaks against it."""
@@ -77,7 +80,7 @@ class Review:
         callers, place = self.project.importers(path, entry), _place(mistake.site, mistake.code)
         guessed, set_by_a_caller = None, False
         for caller in islice(callers, _MAX_OTHER_FILES):
-            result = self._result(caller, True)
+            result = self._full_result(caller)
             set_by_a_caller |= place in result.run_in_eval
             others = (self._settle(other, caller, depth - 1) for other in result.by_place.get(place, ()))
             for other in filter(None, others):
@@ -101,7 +104,7 @@ class Review:
 
     def _saves(self, path: str) -> list[Save]:
         others = islice(self.project.savers(path), _MAX_OTHER_FILES)
-        return self._result(path).saves or [save for other in others for save in self._result(other, True).saves]
+        return self._result(path).saves or [save for other in others for save in self._full_result(other).saves]
 
 
 def _may_hold_a_mistake(outline: Trace) -> bool:

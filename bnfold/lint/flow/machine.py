@@ -171,5 +171,6 @@ class Machine(ABC):
 
     def _join_names(self, others: dict[str, Value]) -> None:
         names = self.scope.names
-        for name, value in others.items() - names.items():
-            names[name] = either([names[name], value]) if name in names else value
+        for name, value in others.items():
+            if names.setdefault(name, value) is not value:
+                names[name] = either([names[name], value])

@@ -86,7 +86,10 @@ class Function(Value):
         self.scope = scope
         self.owner = owner
         self.name = getattr(node, "name", "lambda")
-        self.decorators = {last_name(decorator) for decorator in getattr(node, "decorator_list", [])}
+
+    @cached_property
+    def decorators(self) -> set[str]:
+        return {last_name(decorator) for decorator in getattr(self.node, "decorator_list", [])}
 
 
 class Partial(Value):
