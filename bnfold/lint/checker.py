@@ -22,10 +22,10 @@ def check_files(
             errors += source.errors
             for mistake in review.mistakes(source, bool(strict)):
                 finding = _finding(mistake, codes_by_path)
-                if finding and not mistake.guess and getattr(findings.get(finding.key), "guess", True):
+                if finding is None or (finding.guess and finding.path not in strict):
+                    continue
+                if findings.setdefault(finding.key, finding).guess and not finding.guess:
                     findings[finding.key] = finding
-                elif finding and finding.path in strict:
-                    findings.setdefault(finding.key, finding)
         except LintError as error:
             errors.append(error)
         except RecursionError:

@@ -78,10 +78,6 @@ def truth(value: Value | None) -> bool | None:
     return None
 
 
-def usual_truth(value: Value | None) -> bool | None:
-    return bool(value.value) if isinstance(value, Usual) else truth(value)
-
-
 def soften(value: Value) -> Value:
     """A constant that code which is not in view may have changed."""
     return Usual(value.value) if isinstance(value, Constant) else value
