@@ -42,8 +42,10 @@ def widened(model: Model) -> Model:
         return str(nodes[-1].output[0])
 
     def read(name: str, dtype: int) -> str:
-        is_float = name and root.type_of(name).dtype in PRECISIONS
-        return add("Cast", unrounded.get(name, name), to=dtype) if is_float else name
+        if name in unrounded:
+            return add("Cast", unrounded[name], to=dtype)
+        own = root.type_of(name).dtype if name else dtype
+        return add("Cast", name, to=dtype) if own != dtype and own in PRECISIONS else name  # a Cast copies a weight
 
     def is_widenable(node: OnnxNode) -> bool:
         known = all(root.type_of(name).dtype for name in node.reads())
