@@ -74,7 +74,7 @@ class Reason(Enum):
     HOOK = (
         "hook",
         "is seen by a hook",
-        "Remove the hook, fold, and register it again if it still applies.",
+        "Remove the hook or patched forward (accelerate: remove_hook_from_submodules), fold, and add it again.",
     )
     OVERRIDABLE = (
         "initializer-input",

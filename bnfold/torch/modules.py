@@ -1,40 +1,24 @@
-"""The modules that a folded model contains. Pickles refer to these classes by name, so they must not move.
-
-Where a forward method had to change, a program takes its place: plain JSON data, so that a checkpoint can hold it.
-
-    {"steps": [{"call": "merged", "args": [{"value": 0}]}, {"op": "relu", "args": [{"value": 1}]}], "result": 2}
-
-Values are numbered: the inputs, then the result of each step. A step calls a submodule or one of `OPERATORS`.
-"""
+"""The modules that a folded model contains. Pickles refer to these names, so they must not move."""
 
 import inspect
+import json
+import sys
 import warnings
+from collections.abc import Sequence
+from functools import cache
 from types import CodeType
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch._jit_internal import is_scripting
 
-Program = dict[str, Any]
-
-_ACTIVATIONS = "relu relu6 leaky_relu gelu silu mish elu selu celu hardtanh hardswish hardsigmoid sigmoid tanh"
-_ARITHMETIC = "add sub mul div neg abs clamp clamp_min squeeze unsqueeze transpose t"
-_OTHERS = (
-    "rsub prelu softplus softmax log_softmax mean cat clone contiguous permute flatten unflatten view reshape view_as "
-    "reshape_as pad linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d batch_norm "
-    "instance_norm layer_norm group_norm max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d "
-    "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d matmul mm numpy_T mT"
-)
-_IN_PLACE_TOO = [name + ending for name in f"{_ACTIVATIONS} {_ARITHMETIC}".split() for ending in ("", "_")]
-OPERATORS = {name: getattr(torch.ops.aten, name) for name in (*_IN_PLACE_TOO, *_OTHERS.split())}
-FORMATS = {
-    str(layout).removeprefix("torch."): layout
-    for layout in (torch.contiguous_format, torch.channels_last, torch.channels_last_3d, torch.preserve_format)
-}
+from bnfold.torch.former import FoldedAway, former_norm
+from bnfold.torch.forwards import Program, function_of, source_of
 
 
 class _InferenceOnly(nn.Module):
+    __jit_ignored_attributes__ = ("program", "_former_norm")
+
     def train(self, mode: bool = True) -> Self:
         if mode:
             warnings.warn(
@@ -44,47 +28,60 @@ class _InferenceOnly(nn.Module):
             )
         return super().train(mode)
 
+    def __getattr__(self, name: str) -> Any:
+        """Gives a removed BatchNorm's tensors as those of the identity, to readers for whom that must be right."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            former = former_norm(self)
+        if former is not None and name in (*former.parameters, *former.buffers):
+            adds_bias = sys._getframe(1).f_globals.get("__name__") == "torch.nn.utils.fusion"
+            if former.is_named_in_forward or (former.layer is not None and (adds_bias or not former.carries_bias)):
+                return former.tensors(with_bias=False)[name]
+        raise FoldedAway(
+            f"this module has no attribute '{name}': bnfold has folded it. "
+            "Skip this step if it only fuses BatchNorms. Otherwise take it before the fold, or name the module in keep"
+        )
+
+    def __prepare_scriptable__(self) -> Self:
+        """TorchScript compiles branches that never run, and sees only the attributes that are stored."""
+        if (former := former_norm(self)) and former.is_named_in_forward:
+            vars(self).update(former.tensors(with_bias=False))
+        return self
+
 
 class Folded(_InferenceOnly, nn.Identity):
     """Stands where a BatchNorm was."""
 
 
 class Rewritten(_InferenceOnly):
-    """Replaces a module that did more than the part that was folded. Its program does the rest."""
+    """Replaces a module that did more than the part that was folded. A subclass runs its program, to do the rest."""
 
-    __jit_ignored_attributes__ = ("program",)
     program: Program
-
-    def forward(self, input: Tensor, *others: Tensor) -> Tensor:
-        return run(self, self.program, input, *others)
 
     def extra_repr(self) -> str:
         return " -> ".join(step.get("call") or step["op"] for step in self.program["steps"])
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if type(self) in (Rewritten, Forwarding):  # release c8871d0 pickled these classes themselves
+            self.__class__ = running(type(self), self.program, ["input"] if type(self) is Forwarding else None)
+
 
 class Forwarding(Rewritten):
-    """A faster `Rewritten` for a program that only calls one child. Interpreting it would slow small layers."""
-
-    target: str
-
-    def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
-        if is_scripting():
-            for name, child in self.named_children():  # TorchScript cannot look a child up by name
-                if name == self.target:
-                    input = child(input)
-        else:
-            input = cast(nn.Module, self._modules[self.target])(input)
-        return input
+    """In pickles of release c8871d0, a `Rewritten` that only calls one child."""
 
 
 class RootForward:
-    """Stands in for the root's forward method, and takes arguments under the same names."""
+    """In pickles of release c8871d0, an attribute that stands in for the root's forward method."""
 
     __name__ = "forward"
+    model: nn.Module
 
-    def __init__(self, model: nn.Module, program: Program) -> None:
-        self.model, self.program = model, program
-        self.names = list(inspect.signature(type(model).forward).parameters)[1:]
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.model = state["model"]
+        if "program" in state:
+            self.model.__class__ = running(type(self.model), state["program"], state["names"])
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -92,14 +89,11 @@ class RootForward:
 
     @property
     def __code__(self) -> CodeType:
-        """The code of the original forward, which torch.export reads."""
+        """torch.export reads it."""
         return type(self.model).forward.__code__
 
-    def __call__(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
-        by_keyword = self.names[len(args) :]
-        if len(args) > len(self.names) or sorted(kwargs) != sorted(by_keyword):
-            raise TypeError(f"forward() takes exactly the arguments {', '.join(self.names)}")
-        return run(self.model, self.program, *args, *[kwargs[name] for name in by_keyword])
+    def __call__(self, *args: Tensor, **kwargs: Tensor) -> Any:
+        return type(self.model).forward(self.model, *args, **kwargs)
 
 
 class ScaleShift(nn.Module):
@@ -116,31 +110,23 @@ class ScaleShift(nn.Module):
         return x * self.weight.view(shape) + self.bias.view(shape)
 
 
-def run(module: nn.Module, program: Program, *inputs: Tensor) -> Tensor:
-    values = list(inputs)
-    for step in program["steps"]:
-        if "call" in step:
-            name = step["call"]
-            child = module._modules[name] if name in module._modules else _member(module, name)  # getattr is slow
-            values.append(child(*[values[item["value"]] for item in step["args"]]))  # type: ignore[misc]
-        else:
-            kwargs = {name: _operand(module, values, item) for name, item in step.get("kwargs", {}).items()}
-            values.append(OPERATORS[step["op"]](*_operand(module, values, step["args"]), **kwargs))
-    result: Tensor = values[program["result"]]
-    return result
+def running(base: type[nn.Module], program: Program, parameters: Sequence[str] | None) -> type[nn.Module]:
+    """A subclass of the same name whose forward runs the program. torch.fx reads forward from the class alone."""
+    while getattr(base, "_runs_program", False):  # it was folded before
+        base = base.__mro__[1]
+    return _subclass(base, json.dumps([program, parameters]))
 
 
-def _operand(module: nn.Module, values: list[Tensor], item: Any) -> Any:
-    if isinstance(item, list):
-        return [_operand(module, values, part) for part in item]
-    if not isinstance(item, dict):
-        return item
-    if "value" in item:
-        return values[item["value"]]
-    return _member(module, item["tensor"]) if "tensor" in item else FORMATS[item["format"]]
+@cache
+def _subclass(base: type[nn.Module], description: str) -> type[nn.Module]:
+    def reduce(module: nn.Module, _protocol: int) -> tuple[Any, ...]:
+        return new_instance, (base, description), module.__getstate__()  # type: ignore[no-untyped-call]
+
+    forward = function_of(source_of(*json.loads(description)))
+    members = {"forward": forward, "__reduce_ex__": reduce, "__module__": base.__module__, "_runs_program": True}
+    return type(base.__name__, (base,), members)
 
 
-def _member(module: Any, path: str) -> Any:
-    for name in path.split("."):
-        module = getattr(module, name)
-    return module
+def new_instance(base: type[nn.Module], description: str) -> nn.Module:
+    """Makes an empty module of a class from `running`, for pickle and deepcopy to fill."""
+    return object.__new__(_subclass(base, description))

@@ -126,7 +126,9 @@ def fold(model, shape=IMAGE, others=(), **options):
     state = copy.deepcopy(dict(model.named_parameters()) | dict(model.named_buffers()))
     result = bnfold.fold(model, (torch.randn(shape),), bench=False, **options)
     torch.testing.assert_close(dict(model.named_parameters()) | dict(model.named_buffers()), state, rtol=0, atol=0)
-    assert type(result.model) is type(model)
+    assert type(result.model) is type(model) or (
+        "_folded" in result.model._modules and isinstance(result.model, type(model))
+    )
     for other in (shape[0] + 3, *shape[1:]), *others:
         assert_same(model, result.model, torch.randn(other))
     return result

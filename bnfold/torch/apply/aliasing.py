@@ -7,8 +7,8 @@ place while the other is still needed, and it breaks a `.view` that relied on th
 import torch
 
 from bnfold.core.graph import Value
+from bnfold.torch.forwards import FORMATS
 from bnfold.torch.lift import table, weighted
-from bnfold.torch.modules import FORMATS
 from bnfold.torch.trace.calls import Call, Memory, Trace
 
 _MAY_ALIAS = frozenset({"reshape", "reshape_as", "flatten", "contiguous", "to", "type_as"})

@@ -13,9 +13,9 @@ from torch import nn
 
 from bnfold.core.graph import Value
 from bnfold.core.reasons import Reason
+from bnfold.torch.forwards import FORMATS, OPERATORS, Program
 from bnfold.torch.model.private import REGISTRIES, OpOverload
 from bnfold.torch.model.tensors import tensors_in
-from bnfold.torch.modules import FORMATS, OPERATORS, Program
 from bnfold.torch.trace.calls import Call, Constant, Frame
 from bnfold.torch.trace.record import Recorder
 
@@ -154,7 +154,7 @@ class Writer:
             args = self.steps.pop()["args"]
             self.add(frame.output, op="relu", args=args)
         else:
-            self.add(frame.output, call=self.relative(frame.path), args=args)
+            self.add(frame.output, call=self.relative(self.recorder.place_in(self.host, frame.path)), args=args)
 
     def _is_relu_of_copy(self, frame: Frame, args: list[dict[str, int]]) -> bool:
         """Whether the last step copied a tensor only for an in-place ReLU to overwrite. A plain ReLU does both."""

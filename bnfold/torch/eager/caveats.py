@@ -28,6 +28,15 @@ def warnings(recorder: Recorder, kept: Container[str]) -> list[str]:
     return found
 
 
+def restructuring(recorder: Recorder) -> list[str]:
+    if not (places := recorder.restructured):
+        return []
+    return [
+        f"The model removes or replaces {listed(places)} when it is called, as a model that fuses itself does. "
+        "Fold the network that it holds, or call it once first."
+    ]
+
+
 def notes(recorder: Recorder, plan: Plan, rewrite: ModuleRewrite, examples: Sequence[Example]) -> list[str]:
     found = []
     if places := list(recorder.trace.size_decisions):
@@ -41,11 +50,6 @@ def notes(recorder: Recorder, plan: Plan, rewrite: ModuleRewrite, examples: Sequ
         found.append(
             f"The examples did not run {listed(methods)}, which may read tensors that the fold changed. "
             "If you use them, name them in calls."
-        )
-    if "" in rewrite.recipe.programs:
-        found.append(
-            "The model got a forward of its own, but torch.fx and torch.jit.script read its class's. "
-            "Use torch.export or torch.jit.trace."
         )
     unset = _arguments_not_given(recorder, examples)
     return [*found, f"{_GUARANTEE} No example set {listed(unset)}." if unset else _GUARANTEE]

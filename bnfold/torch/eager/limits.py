@@ -129,7 +129,7 @@ class ModuleLimits:
         host = calls[0].frame.path
         if host is None or calls[0].writes:
             return Reason.INLINE
-        if host and host in self.recorder.hooked:
+        if host and (host in self.recorder.hooked or host in self.recorder.wrapped):
             return Reason.HOOK
         sites = [self._counterparts(calls, frame) for frame in self.trace.frames[host]]
         if any(_slots(site) != _slots(calls) for site in sites):
@@ -171,7 +171,7 @@ class ModuleLimits:
             if op.is_batch_norm if isinstance(op, Opaque) else isinstance(op, Affine) and op.role is Role.BATCH_NORM:
                 seen.add(node.source[0].frame.path)
                 seen.update(slot.name.rpartition(".")[0] for slot in slots_of(node.source))
-        for path, module in self.recorder.model.named_modules():
+        for path, module in self.recorder.held.items():
             has_statistics = join(path, "running_var") in self.trace.slots
             if path not in seen and (has_statistics or isinstance(module, BatchNorm)):
                 op = Opaque(self._why_unseen(path, module), is_batch_norm=True)

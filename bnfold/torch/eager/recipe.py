@@ -1,14 +1,17 @@
 """The changes that turn a model into its folded form, as plain data. Folding and loading both follow one."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
 
-from bnfold.torch.model.copies import bake, put
-from bnfold.torch.model.private import Convolution, children_of, load_hooks_of
-from bnfold.torch.modules import Folded, Forwarding, Program, Rewritten, RootForward, ScaleShift
+from bnfold.torch.eager.unfolded_code import Unfolded
+from bnfold.torch.forwards import Program
+from bnfold.torch.model.copies import bake, put, separate
+from bnfold.torch.model.private import Convolution, load_hooks_of
+from bnfold.torch.modules import Folded, Rewritten, ScaleShift, running
 
 _CONVOLUTIONS: dict[int, Any] = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 
@@ -17,17 +20,24 @@ _CONVOLUTIONS: dict[int, Any] = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 class Recipe:
     """What to do to a model's modules. Each name in it is a path from the root."""
 
+    separated: list[str] = field(default_factory=list)
+    """Places that get a module of their own, where several held one layer."""
     baked: list[str] = field(default_factory=list)
     """Modules that store their weights from now on, if a parametrization computed them."""
     dropped: list[str] = field(default_factory=list)
     """The modules and tensors to delete."""
     added: dict[str, dict[str, Any]] = field(default_factory=dict)
     programs: dict[str, Program] = field(default_factory=dict)
+    identities: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The removed norms that `FormerNorm` can describe, each with its `variance`, `layer` and `carries_bias`."""
+    outgrows_class: bool = False
+    """The unfolded class has no place for some new tensor: a bias, or a weight that is no longer tied."""
 
 
 def follow(model: nn.Module, recipe: Recipe, tensors: Mapping[str, Tensor]) -> None:
     """Change `model` in place. Modules keep their identity, so every reference to one sees the change."""
-    modules = dict(model.named_modules())
+    separate(model, recipe.separated)
+    modules, unfolded = dict(model.named_modules()), Unfolded(model, recipe.identities)
     trains = any(parameter.requires_grad for parameter in model.parameters())
     for path in recipe.baked:
         bake(modules[path])
@@ -49,6 +59,7 @@ def follow(model: nn.Module, recipe: Recipe, tensors: Mapping[str, Tensor]) -> N
     for path, tensor in tensors.items():
         owner, _, name = path.rpartition(".")
         put(modules[owner], name, tensor)
+    unfolded.prepare(recipe.outgrows_class)
 
 
 def _rewrite(module: nn.Module, program: Program) -> None:
@@ -56,16 +67,17 @@ def _rewrite(module: nn.Module, program: Program) -> None:
     if program == {"steps": [], "result": 0}:
         module.__class__ = Folded
     else:
-        one_call = ({"steps": [{"call": name, "args": [{"value": 0}]}], "result": 1} for name in children_of(module))
-        module.__class__ = Forwarding if program in one_call else Rewritten
+        module.__class__ = running(Rewritten, program, _parameters(module))
         vars(module)["program"] = program
-        if isinstance(module, Forwarding):
-            module.target = program["steps"][0]["call"]
 
 
 def _rewrite_root(model: nn.Module, program: Program) -> None:
-    vars(model)["forward"] = RootForward(model, program)  # the root keeps its class
+    model.__class__ = running(type(model), program, _parameters(model))
     model.add_module("_folded", Folded().eval())  # it warns when the model is put in training mode
+
+
+def _parameters(module: nn.Module) -> list[str]:
+    return list(inspect.signature(type(module).forward).parameters)[1:]
 
 
 def _build(spec: Mapping[str, Any]) -> nn.Module:

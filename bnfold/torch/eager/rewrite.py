@@ -1,7 +1,7 @@
 """Turn a plan into a recipe for the recorded module, and the tensors that go with it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import partial
 from itertools import count
 
@@ -17,6 +17,7 @@ from bnfold.options import Leftover
 from bnfold.torch.apply import leftover, merging, numbers
 from bnfold.torch.apply.aliasing import needed_copies, round_trip
 from bnfold.torch.apply.programs import Action, adds_nothing, is_inside, program_for
+from bnfold.torch.eager.identities import add_identities
 from bnfold.torch.eager.limits import added_slot, replaced, with_bias
 from bnfold.torch.eager.recipe import Recipe
 from bnfold.torch.lift import weighted
@@ -53,6 +54,7 @@ class ModuleRewrite:
             self._edit(node)
         self._write_programs()
         self._drop_unused(gone)
+        add_identities(self.recipe, self.trace, plan)
         rewritten = {*self.opened, *self.recipe.programs}
         self.saved.update(
             c for c in self.trace.calls if adds_nothing(c) and c.frame.path in rewritten and c not in gone
@@ -66,8 +68,10 @@ class ModuleRewrite:
         """Whether a program has replaced a caller of this module, and may no longer call the module."""
         callers = {frame.parent.path for frame in self.trace.frames[path] if frame.parent}
         hosts = {self.opened.get(caller or "", caller or "") for caller in callers} & set(self.recipe.programs)
-        called = {join(host, step.get("call", "")) for host in hosts for step in self.recipe.programs[host]["steps"]}
-        return bool(hosts) and (path not in called or len(callers) > 1)
+        return bool(hosts) and (path not in self._called(hosts) or len(callers) > 1)
+
+    def _called(self, hosts: Iterable[str]) -> set[str]:
+        return {join(host, step.get("call", "")) for host in hosts for step in self.recipe.programs[host]["steps"]}
 
     def _dtype(self, value: Value, exact: bool) -> torch.dtype:
         return torch.float64 if exact else self.trace.facts[value].dtype
@@ -212,7 +216,7 @@ class ModuleRewrite:
         needed |= {slot for slot in self.trace.slots.values() if any(f.path not in rewritten for f in slot.seen_in)}
         used = {slot.name.rpartition(".")[0] for slot in needed}
         used |= {path for path, frames in self.trace.frames.items() if any(set(f.calls()) - gone for f in frames)}
-        used |= {*self.recipe.programs, *self.recipe.added}
+        used |= {*self.recipe.programs, *self.recipe.added, *self._called(self.recipe.programs)}
         empty = [path for path in sorted(self.opened) if not any(is_inside(other, path) for other in used)]
         modules = [path for path in empty if not any(path != other and is_inside(path, other) for other in empty)]
         spent = {slot.name for slot in slots_of(gone) - needed}

@@ -14,12 +14,13 @@ from bnfold.torch.eager import architecture
 from bnfold.torch.eager.recipe import Recipe, follow
 from bnfold.torch.files import exporting
 from bnfold.torch.files.checkpoint import damaged, listed, read_checkpoint, write_checkpoint
+from bnfold.torch.former import own_state_only
+from bnfold.torch.forwards import FORMATS, OPERATORS
 from bnfold.torch.model.copies import check_stored, copy_model, put, rewrap, unwrap
 from bnfold.torch.model.examples import Example
 from bnfold.torch.model.failures import failing_as, told
 from bnfold.torch.model.private import buffers_of, children_of, parameters_of
 from bnfold.torch.model.tensors import channels_last, is_channels_last, is_plain, join, stored_tensors
-from bnfold.torch.modules import FORMATS, OPERATORS
 
 
 def save_module(source: nn.Module, folded: nn.Module, recipe: Recipe, example: Example, path: Path) -> None:
@@ -44,21 +45,29 @@ def _save_checkpoint(source: nn.Module, folded: nn.Module, recipe: Recipe, path:
     tied = {
         name: first for name, tensor in stored.items() if (first := first_names.setdefault(id(tensor), name)) != name
     }
+    # What release c8871d0 does not know stands apart, or is left out if it can be, so that it still reads the file.
+    changes = asdict(recipe)
+    unfolded = {name: changes.pop(name) for name in ("identities", "outgrows_class")}
+    if not recipe.separated:
+        del changes["separated"]
     description = {
         "source": architecture.describe(source),
-        "recipe": asdict(recipe),
+        "recipe": changes,
+        "unfolded": unfolded,
         "tied": tied,
         "channels_last": [name for name in first_names.values() if is_channels_last(stored[name])],
         "training": [name for name, module in folded.named_modules() if module.training],
     }
     layout = torch.contiguous_format
     tensors = {name: stored[name].detach().to("cpu", memory_format=layout, copy=True) for name in first_names.values()}
-    write_checkpoint(path, tensors, description)
+    write_checkpoint(path, tensors, description, version=2 if recipe.separated else 1)
 
 
 def _unusual_state(model: nn.Module, stored: Mapping[str, Tensor]) -> list[str]:
     known = {id(tensor) for tensor in stored.values() if is_plain(tensor)}
-    return [name for name, item in (model.state_dict(keep_vars=True) | dict(stored)).items() if id(item) not in known]
+    with own_state_only():
+        state = model.state_dict(keep_vars=True)
+    return [name for name, item in (state | dict(stored)).items() if id(item) not in known]
 
 
 def load(path: Path, model: Any) -> nn.Module:
@@ -79,9 +88,10 @@ def load(path: Path, model: Any) -> nn.Module:
 
 
 def _rebuild(model: nn.Module, tensors: dict[str, Tensor], description: Mapping[str, Any]) -> nn.Module:
-    recipe = Recipe(**description["recipe"])
+    recipe = Recipe(**description["recipe"], **description.get("unfolded", {}))
     devices = {name: tensor.device for name, tensor in stored_tensors(model).items() if not tensor.is_meta}
     # A baked module gains its plain weight and bias only as the recipe is followed.
+    _require(_members(model).issuperset(recipe.separated), "it separates what is no part of the model")
     parts = _members(model) | {join(path, name) for path in recipe.baked for name in ("weight", "bias")}
     _require(parts.issuperset(recipe.dropped), "it drops what is no part of the model")
     follow(model.eval(), recipe, {})

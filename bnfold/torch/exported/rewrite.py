@@ -20,10 +20,10 @@ from bnfold.torch.apply.merging import calls_of, layer_spec
 from bnfold.torch.exported.draft import Draft, Maker
 from bnfold.torch.exported.limits import holder
 from bnfold.torch.exported.nodes import arguments, nodes_read
+from bnfold.torch.forwards import FORMATS
 from bnfold.torch.lift import one_sided, weighted
 from bnfold.torch.lift.norm_affine import Fills
 from bnfold.torch.model.tensors import join
-from bnfold.torch.modules import FORMATS
 from bnfold.torch.trace.calls import Call, Trace
 
 aten = torch.ops.aten

@@ -74,7 +74,7 @@ def _sites(graph: Graph, limits: Limits) -> Iterator[_Site]:
         call = node.source[0]
         if isinstance(node.op, Affine) and node.op.role is Role.NORM_AFFINE:
             node.op = replace(node.op, role=Role.PASSIVE)  # until numbers are found at which it does nothing
-            yield _Site(node, partial(_read_chain, node.source))
+            yield _Site(node, partial(read_chain, node.source))
         elif is_norm_operator(call) and _is_plain(call, limits.trace) and not limits.is_kept(call):
             yield _Site(node, partial(_read_operator, call))
 
@@ -102,7 +102,7 @@ def _channel_axis(call: Call) -> int:
     return 1 - rank(call.inputs[0].shape) if call.name in _PER_CHANNEL else -1
 
 
-def _read_chain(calls: list[Call], fills: Fills) -> tuple[Array, Array]:
+def read_chain(calls: list[Call], fills: Fills) -> tuple[Array, Array]:
     scale, shift = ONE, ZERO
     for call in calls:
         factor, offset = weighted.read_arithmetic(call, fills) or (np.array(np.nan), ZERO)

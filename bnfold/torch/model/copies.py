@@ -3,7 +3,7 @@
 import copy
 import random
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -29,6 +29,7 @@ from bnfold.torch.model.private import (
     pruned_name,
 )
 from bnfold.torch.model.tensors import stored_tensors
+from bnfold.torch.model.uncopied import first_uncopyable, shareable
 
 
 class _Detaching(TorchFunctionMode):
@@ -41,18 +42,36 @@ class _Detaching(TorchFunctionMode):
 
 
 def copy_model(model: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:
+    def explain(error: Exception) -> InputError:
+        name = first_uncopyable(model)
+        what = f"the model's '{name}'" if name else "the model"
+        remedy = "Remove it while you fold" if name else "Remove the attribute that copy.deepcopy fails on"
+        return InputError(f"{what} cannot be copied: {first_line(error)}. {remedy}")
+
     given, memo = memo or {}, dict(memo or {})
-    advice = "Remove the attribute that copy.deepcopy fails on"
-    with failing_as(lambda error: InputError(f"the model cannot be copied: {first_line(error)}. {advice}")):
+    with failing_as(explain):
         with torch.inference_mode(False), _Detaching(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This model was folded")  # some models call train() as they are copied
-            result = copy.deepcopy(model, memo)
+            try:
+                result = copy.deepcopy(model, memo)
+            except (TypeError, RuntimeError):  # few models hold a lock, so only now is it worth a search
+                memo = shareable(model) | given
+                result = copy.deepcopy(model, memo)
         rebind_functions(result, memo)
     for module in model.modules():
         twin = memo.get(id(module), module)
         if id(module) not in given and getattr(twin, "training", None) != getattr(module, "training", None):
             twin.train(module.training)  # torchvision's feature extractor copies itself into training mode
     return result
+
+
+def separate(model: nn.Module, paths: Iterable[str]) -> None:
+    """Gives each of these places a copy of its module. The copy holds the same tensors, as with tied weights."""
+    for path in paths:
+        owner, _, name = path.rpartition(".")
+        module = model.get_submodule(path)
+        same = {id(tensor): tensor for tensor in stored_tensors(module).values()}
+        children_of(model.get_submodule(owner))[name] = copy_model(module, same)
 
 
 def _wrapped(module: nn.Module) -> nn.Module | None:
@@ -82,7 +101,9 @@ def check_stored(model: nn.Module, allow_meta: bool = False) -> None:
         if nn.parameter.is_lazy(tensor):
             raise InputError(f"'{name}' belongs to a lazy module that has not run yet. Call the model once first")
         if tensor.is_meta and not allow_meta:
-            raise InputError(f"'{name}' is on the meta device, so it holds no numbers. Load the weights first")
+            is_offloaded = any(hasattr(module, "_hf_hook") for module in model.modules())
+            remedy = "Fold before accelerate offloads the model" if is_offloaded else "Load the weights first"
+            raise InputError(f"'{name}' is on the meta device, so it holds no numbers. {remedy}")
 
 
 @contextmanager

@@ -32,6 +32,7 @@ buffers_of: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_buffe
 children_of: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter("_modules")
 pre_hooks_of: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_pre_hooks")
 load_hooks_of: Callable[[nn.Module], dict[int, Any]] = attrgetter("_load_state_dict_pre_hooks")
+unsaved_buffers_of: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
 REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 pruned_name: Callable[[Any], str] = attrgetter("_tensor_name")

@@ -46,6 +46,10 @@ class Recorder(TorchFunctionMode):
         self.hooked = {path for path, module in self.modules.items() if has_hooks(module)}
         self.patched = scratch.with_fixed_forward(self.modules)
         """Modules that must keep their class and their forward."""
+        self.wrapped = {path for path, module in self.modules.items() if "forward" in vars(module)}
+        """Modules whose forward was replaced on the instance, as accelerate's hooks do."""
+        self.held = dict(self.model.named_modules())
+        """Every module, as it was before the model ran."""
         self.trace.tied = tied_names(stored_tensors(source))
         self.tied = scratch.tied_to_embeddings(source)
         before = {path: set(parameters_of(module)) for path, module in scratch.python_modules(source).items()}
@@ -69,6 +73,17 @@ class Recorder(TorchFunctionMode):
                     vars(module)[name] = self._noted(path, method)
         for name in self.methods:
             vars(self.model)[name] = self._pinning(name, getattr(self.model, name))
+
+    @property
+    def restructured(self) -> list[str]:
+        """The modules that the model has removed or replaced as it ran."""
+        now = set(self.model.modules())
+        return [path for path, module in self.held.items() if module not in now]
+
+    def place_in(self, host: str, path: str) -> str:
+        """The path by which `host` reaches a module that others hold too. Otherwise `path` itself."""
+        inside = self.modules[host].named_modules(prefix=host)
+        return next((other for other, module in inside if module is self.modules[path]), path)
 
     def takes_arguments(self, method: str) -> bool:
         return method in self.methods_run or bool(scratch.required_parameters(self.model, method))

@@ -1,0 +1,111 @@
+"""Prepare a folded model for code that was written for the unfolded one: state dicts, and a library's own methods."""
+
+import inspect
+import re
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from bnfold.torch import former
+from bnfold.torch.model.private import buffers_of, parameters_of, unsaved_buffers_of
+from bnfold.torch.model.tensors import join, paths_around
+from bnfold.torch.trace.scratch import own_methods, required_parameters
+
+FUSING = re.compile("fuse|reparam|deploy")
+"""In the names of methods that fuse a module's layers."""
+_STATISTICS = frozenset({"running_mean", "running_var"})
+
+
+class Unfolded:
+    """Notes what a model holds before it is folded. `prepare` then makes up for what is gone."""
+
+    def __init__(self, model: nn.Module, identities: Mapping[str, Mapping[str, Any]]) -> None:
+        self._model, self._modules = model, dict(model.named_modules())
+        self._ranks = _saved_ranks(model)
+        self._norms = {path: self._former(path, entry) for path, entry in identities.items()}
+
+    def _former(self, path: str, entry: Mapping[str, Any]) -> former.FormerNorm:
+        module, names = self._modules[path], ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
+        around = (self._modules[outer] for outer in paths_around(path)[:-1])
+        return former.FormerNorm(
+            type(module),
+            len(getattr(module, "running_var", ())),
+            [name for name in names if parameters_of(module).get(name) is not None],
+            [name for name in names if buffers_of(module).get(name) is not None],
+            float(entry["variance"]),
+            None if entry["layer"] is None else self._modules[entry["layer"]],
+            bool(entry["carries_bias"]),
+            any(not _STATISTICS.isdisjoint(_names_from_forward(outer)) for outer in around),
+        )
+
+    def prepare(self, outgrows_class: bool) -> None:
+        model, shown = self._model, set()
+        for path, norm in self._norms.items():
+            former.remember(self._modules[path], norm)
+            if norm.layer is not None:
+                self._modules[path].register_state_dict_post_hook(former.write_identity)
+                shown |= {join(path, name) for name in norm.parameters + norm.buffers}
+        marks = self._marks(shown, outgrows_class)
+        for path, names in marks.items():
+            self._modules[path].register_state_dict_post_hook(partial(former.write_marks, names))
+        if marks:
+            model.register_state_dict_post_hook(partial(former.write_marks, {former.ADVICE_KEY: 1}))
+        # Any part may be loaded alone. The root looks at all first, so that a refused load has changed nothing.
+        every = {join(path, name): rank for path, names in marks.items() for name, rank in names.items()}
+        for path in {"", *marks, *self._norms} if marks or shown else ():
+            names = marks.get(path, {}) if path else {**every, former.ADVICE_KEY: 1}
+            self._modules[path].register_load_state_dict_pre_hook(partial(former.read_state, names))  # type: ignore[no-untyped-call]
+        for path in {outer for path in marks for outer in paths_around(path)}:
+            if hasattr(type(self._modules[path]), "save_pretrained"):
+                vars(self._modules[path])["save_pretrained"] = former.refuse_to_save
+        for path in {outer for path in self._norms for outer in paths_around(path)[:-1]}:
+            for name in _fusing_methods(self._modules[path]):
+                vars(self._modules[path]).setdefault(name, former.WithNorms(self._modules[path], name))
+
+    def _marks(self, shown: set[str], outgrows_class: bool) -> dict[str, dict[str, int]]:
+        """For each module that lost tensors, the first of them and a wrong rank for it."""
+        now, present = _saved_ranks(self._model), set(self._model.modules())
+        lost = [name for name in self._ranks if name not in now and name not in shown]
+        if outgrows_class and not lost:
+            lost = [min(self._ranks, key=self._ranks.__getitem__)]
+        marks: dict[str, dict[str, int]] = {}
+        for name in lost:
+            owner = next(path for path in paths_around(name)[-2::-1] if self._modules.get(path) in present)
+            marks.setdefault(owner, {name.removeprefix(f"{owner}." if owner else ""): self._ranks[name] + 1})
+        return marks
+
+
+def _saved_ranks(model: nn.Module) -> dict[str, int]:
+    """The number of axes of each tensor in the state dict. A scalar is left out, since it loads from a vector too."""
+    return {
+        join(path, name): tensor.dim()
+        for path, module in model.named_modules()
+        for name, tensor in (*parameters_of(module).items(), *buffers_of(module).items())
+        if tensor is not None and tensor.dim() and name not in unsaved_buffers_of(module)
+    }
+
+
+def _names_in(module: nn.Module, method: str) -> tuple[str, ...]:
+    code = getattr(inspect.unwrap(getattr(type(module), method)), "__code__", None)
+    return getattr(code, "co_names", ())
+
+
+def _names_from_forward(module: nn.Module) -> set[str]:
+    """The attributes and globals that forward mentions, itself or through the module's other methods."""
+    found, pending, methods = set[str](), ["forward"], set(own_methods(module))
+    for method in pending:
+        new = set(_names_in(module, method)) - found
+        found |= new
+        pending += new & methods
+    return found
+
+
+def _fusing_methods(module: nn.Module) -> list[str]:
+    def fuses(name: str) -> bool:
+        is_named_so = FUSING.search(name) and not name.startswith(("forward", "is_"))
+        return bool(is_named_so and not required_parameters(module, name)) or "running_var" in _names_in(module, name)
+
+    found = list(filter(fuses, own_methods(module)))
+    return [name for name in found if name not in _names_from_forward(module)]
