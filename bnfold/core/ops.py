@@ -33,6 +33,8 @@ class Holds(Enum):
 
     BOTH = auto()
     SHIFT = auto()
+    SCALE = auto()
+    """It has no shift, and its scale keeps its shape."""
     NOTHING = auto()
 
 

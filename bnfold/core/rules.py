@@ -38,7 +38,7 @@ def absorbs(node: Node, changes: Changes) -> bool:
     """Whether the node can take the change into its own weights, so that the flood stops there."""
     op = node.op
     if isinstance(op, ops.Affine):
-        return op.holds is ops.Holds.BOTH or (op.holds is ops.Holds.SHIFT and not changes.is_scale)
+        return op.holds in (ops.Holds.BOTH, ops.Holds.SCALE) or (op.holds is ops.Holds.SHIFT and not changes.is_scale)
     return isinstance(op, Layer)
 
 
@@ -58,6 +58,10 @@ def check_absorber(node: Node, value: Value, changes: Changes) -> None:
         if not changes.is_scale and op.bias_slot is BiasSlot.NONE:
             raise node.blocked(Reason.NO_GAIN)
     elif isinstance(op, ops.Affine):
+        if op.holds is ops.Holds.SCALE and not changes.is_scale:
+            raise node.blocked(Reason.NO_GAIN)
+        if op.holds is ops.Holds.SCALE and any(size_on(op.scale, axis) == 1 for axis in varying_axes(change)):
+            raise node.blocked(Reason.OTHER_AXIS)
         if op.channels is not None and not is_vector(change, *op.channels):
             raise node.blocked(Reason.OTHER_AXIS)
         if op.channels is None and any(value.size_on(axis) is None for axis in varying_axes(change)):

@@ -14,6 +14,7 @@ from bnfold.torch.eager import modes
 from bnfold.torch.eager.folding import FoldedModule
 from bnfold.torch.exported.folding import FoldedExported
 from bnfold.torch.exported.running import exported_examples, runnable
+from bnfold.torch.exported.unlifted import FoldedUnlifted, exported_again, is_unlifted
 from bnfold.torch.model.copies import check_stored, copy_model, unwrap
 from bnfold.torch.model.examples import Example, read_examples
 from bnfold.torch.survey.norms import survey as survey
@@ -31,7 +32,10 @@ def fold(model: Any, options: FoldOptions, given: GivenCalls) -> Folded:
             return FoldedExported(model, exported_examples(model, *given), options)
         if isinstance(unwrap(model), torch.jit.ScriptModule):
             raise InputError("a TorchScript module cannot be edited. Fold the Python model, then trace it")
-        return FoldedModule(model, read_examples(unwrap(model), *given), options)
+        examples = read_examples(unwrap(model), *given)
+        if is_unlifted(model) and (program := exported_again(model, examples[0])) is not None:
+            return FoldedUnlifted(program, exported_examples(program, *given), options)
+        return FoldedModule(model, examples, options)
 
 
 def verify(first: Any, second: Any, running: RunOptions, given: GivenCalls) -> Verification:

@@ -22,6 +22,13 @@ def stored_tensor(call: Call) -> Tensor:
     return min(constant.slots, key=lambda slot: (-slot.tensor.numel(), slot.name)).tensor
 
 
+def has_idle_dilation(call: Call) -> bool:
+    """Whether it is a dilated 1×1 convolution. On small inputs, PyTorch adds their bias one channel at a time."""
+    if call.name not in weighted.CONVOLUTIONS or "transpose" in call.name or call.named.get("transposed"):
+        return False
+    return set(call.named["weight"].shape[2:]) == {1} and bool(np.any(np.array(call.named["dilation"]) != 1))
+
+
 def _working_type(dtype: torch.dtype) -> type[np.floating]:
     return np.float32 if dtype is torch.float32 else np.float64
 
@@ -86,6 +93,12 @@ def norm_slots(op: Affine, call: Call, exact: bool) -> dict[str, Tensor]:
 
 def added_bias(op: Affine, slot: Slot, exact: bool) -> dict[str, Tensor]:
     return {slot.name: _vector(slot, op.shift, exact)}
+
+
+def factor(op: Affine, call: Call, exact: bool) -> dict[str, Tensor]:
+    (slot,) = call.constants[0].slots
+    dtype = torch.float64 if exact else slot.tensor.dtype
+    return {slot.name: as_tensor(op.scale.reshape(slot.tensor.shape), dtype, slot.tensor)}
 
 
 def _vector(slot: Slot, array: Array, exact: bool) -> Tensor:

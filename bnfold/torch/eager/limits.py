@@ -7,13 +7,14 @@ from typing import Any
 
 from torch import nn
 
+from bnfold.core.arrays import ZERO
 from bnfold.core.graph import Graph, Node, Value
 from bnfold.core.layer import BiasSlot
 from bnfold.core.ops import Affine, Holds, Opaque, Role
 from bnfold.core.reasons import Reason
 from bnfold.options import FoldOptions
 from bnfold.torch.apply.programs import Action, Writer, program_for, skip
-from bnfold.torch.lift import one_sided, weighted
+from bnfold.torch.lift import edges, one_sided, weighted
 from bnfold.torch.lift.graph import Identity
 from bnfold.torch.lift.weighted import Operands
 from bnfold.torch.model.private import BatchNorm
@@ -162,6 +163,19 @@ class ModuleLimits:
                     shape = node.source[0].constants[0].shape
                     channels = shape.index(max(shape)) - len(shape), max(shape)
                     node.op, node.owner = replace(node.op, holds=Holds.SHIFT, channels=channels), slot
+
+    def open_attention_vectors(self, graph: Graph) -> None:
+        """Lets a fold that rescales `x` edit the `a` of `(x * a).sum(-1)`."""
+        found: dict[Slot, list[Node]] = defaultdict(list)
+        for node in graph.nodes:
+            is_free = len(node.source) == 1 and not self.is_kept(node.source[0])
+            if is_free and (slot := edges.attention_slot(node.source[0], self.trace)):
+                found[slot].append(node)
+        for slot, nodes in found.items():
+            if slot.serves_only([node.source[0] for node in nodes]) and slot.name not in self.recorder.tied:
+                op = Affine(weighted.numbers(nodes[0].source[0].constants[0]), ZERO, Role.PASSIVE, Holds.SCALE)
+                for node in nodes:
+                    node.op, node.owner = op, slot
 
     def add_unseen_norms(self, graph: Graph) -> None:
         """Adds a node for each norm module that the trace does not show, so that the report says why it stays."""

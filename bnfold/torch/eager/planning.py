@@ -35,6 +35,7 @@ class Planned:
         self.other_norms = count_norms(limits)
         self.neutral = split_norms(graph, limits) if options.norm_affine else {}
         limits.open_added_biases(graph)
+        limits.open_attention_vectors(graph)
         limits.add_unseen_norms(graph)
         self.plan = plan_folds(graph, options.for_planner(MergeFilter(self.recorder)))
         self.separated: list[str] = []

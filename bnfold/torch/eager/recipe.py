@@ -13,7 +13,7 @@ from bnfold.torch.model.copies import bake, put, separate
 from bnfold.torch.model.private import Convolution, load_hooks_of
 from bnfold.torch.modules import Folded, Rewritten, ScaleShift, running
 
-_CONVOLUTIONS: dict[int, Any] = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
+CONVOLUTIONS: dict[int, Any] = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 
 
 @dataclass
@@ -28,6 +28,8 @@ class Recipe:
     """The modules and tensors to delete."""
     added: dict[str, dict[str, Any]] = field(default_factory=dict)
     programs: dict[str, Program] = field(default_factory=dict)
+    undilated: list[str] = field(default_factory=list)
+    """1×1 convolutions that lose their dilation, which only slows them."""
     identities: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The removed norms that `FormerNorm` can describe, each with its `variance`, `layer` and `carries_bias`."""
     outgrows_class: bool = False
@@ -54,6 +56,8 @@ def follow(model: nn.Module, recipe: Recipe, tensors: Mapping[str, Tensor]) -> N
         else:
             modules[path] = _build(spec).eval().requires_grad_(trains)
             modules[owner].add_module(name, modules[path])
+    for path in recipe.undilated:
+        vars(modules[path])["dilation"] = (1,) * len(vars(modules[path])["dilation"])
     for path, program in recipe.programs.items():
         (_rewrite if path else _rewrite_root)(modules[path], program)
     for path, tensor in tensors.items():
@@ -87,7 +91,7 @@ def _build(spec: Mapping[str, Any]) -> nn.Module:
     if spec["type"] == "linear":
         return nn.Linear(spec["inputs"], spec["outputs"], spec["bias"], device="meta")
     kernel, stride, padding, dilation = (tuple(spec[key]) for key in ("kernel", "stride", "padding", "dilation"))
-    module: nn.Module = _CONVOLUTIONS[len(kernel)](
+    module: nn.Module = CONVOLUTIONS[len(kernel)](
         spec["inputs"], spec["outputs"], kernel, stride, padding, dilation, spec["groups"], spec["bias"], device="meta"
     )
     return module

@@ -19,7 +19,7 @@ from bnfold.torch.apply.aliasing import needed_copies, round_trip
 from bnfold.torch.apply.programs import Action, adds_nothing, is_inside, program_for
 from bnfold.torch.eager.identities import add_identities
 from bnfold.torch.eager.limits import added_slot, replaced, with_bias
-from bnfold.torch.eager.recipe import Recipe
+from bnfold.torch.eager.recipe import CONVOLUTIONS, Recipe
 from bnfold.torch.lift import weighted
 from bnfold.torch.lift.norm_affine import Fills
 from bnfold.torch.model.tensors import join
@@ -83,6 +83,8 @@ class ModuleRewrite:
             self._makers.append(partial(numbers.one_sided_slots, op, call))
         elif isinstance(op, Layer):
             self._edit_layer(node, op, call)
+        elif isinstance(op, Affine) and op.holds is Holds.SCALE:
+            self._makers.append(partial(numbers.factor, op, call))
         elif isinstance(op, Affine):
             slot = added_slot(call) if op.holds is Holds.SHIFT else None
             self._makers.append(
@@ -106,6 +108,8 @@ class ModuleRewrite:
                 self.recipe.dropped.append(bias.name)
             else:  # store zeros, since other code may not expect None
                 self._makers.append(partial(numbers.filled, {bias: 0.0}))
+        if numbers.has_idle_dilation(call) and type(self.recorder.modules[host]) in CONVOLUTIONS.values():
+            self.recipe.undilated.append(host)
         is_transposed = operands.weight.slot is None
         self._makers.append(partial(self._layer, node, weight.name if op.rescaled else None, name, is_transposed))
 

@@ -47,20 +47,20 @@ def _save_checkpoint(source: nn.Module, folded: nn.Module, recipe: Recipe, path:
     }
     # What release c8871d0 does not know stands apart, or is left out if it can be, so that it still reads the file.
     changes = asdict(recipe)
-    unfolded = {name: changes.pop(name) for name in ("identities", "outgrows_class")}
+    optional = {name: changes.pop(name) for name in ("undilated", "identities", "outgrows_class")}
     if not recipe.separated:
         del changes["separated"]
     description = {
         "source": architecture.describe(source),
         "recipe": changes,
-        "unfolded": unfolded,
+        "optional": optional,
         "tied": tied,
         "channels_last": [name for name in first_names.values() if is_channels_last(stored[name])],
         "training": [name for name, module in folded.named_modules() if module.training],
     }
     layout = torch.contiguous_format
     tensors = {name: stored[name].detach().to("cpu", memory_format=layout, copy=True) for name in first_names.values()}
-    write_checkpoint(path, tensors, description, version=2 if recipe.separated else 1)
+    write_checkpoint(path, tensors, description)
 
 
 def _unusual_state(model: nn.Module, stored: Mapping[str, Tensor]) -> list[str]:
@@ -88,7 +88,7 @@ def load(path: Path, model: Any) -> nn.Module:
 
 
 def _rebuild(model: nn.Module, tensors: dict[str, Tensor], description: Mapping[str, Any]) -> nn.Module:
-    recipe = Recipe(**description["recipe"], **description.get("unfolded", {}))
+    recipe = Recipe(**description["recipe"], **description.get("optional", {}))
     devices = {name: tensor.device for name, tensor in stored_tensors(model).items() if not tensor.is_meta}
     # A baked module gains its plain weight and bias only as the recipe is followed.
     _require(_members(model).issuperset(recipe.separated), "it separates what is no part of the model")

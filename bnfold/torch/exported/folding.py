@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from torch import nn
 from torch.export import ExportedProgram
 
 from bnfold.core.graph import Value
@@ -46,10 +47,11 @@ class FoldedExported:
         self.plan = plan = plan_folds(graph, options.for_planner(limits.can_merge))
         self._draft = Draft(exported)
         self._rewritten = DraftRewrite(self._draft, trace, plan, options.leftover, neutral).rewritten
-        self.model = self._draft.finish()
+        self.program = self._draft.finish()
+        self.model: ExportedProgram | nn.Module = self.program
 
         self.differs = not plan.is_empty or bool(self._rewritten) or bool(self._forced)
-        before, after = (len(list(operators(each.graph_module))) for each in (self._given, self.model))
+        before, after = (len(list(operators(each.graph_module))) for each in (self._given, self.program))
         report = summarise("torch", plan, layers, Count(before=before, after=after), self._rewritten)
         self.report: Report = replace(report, notes=(*notes, *report.notes))
 
@@ -59,7 +61,7 @@ class FoldedExported:
             partial(self._pair, False), self._examples, variants, options, partial(self._pair, True)
         )
         if self._forced:
-            pair = checks.Pair(as_module(self._given), as_module(self.model))
+            pair = checks.Pair(as_module(self._given), as_module(self.program))
             return checks.with_forced_eval_note(result, pair, self._examples[0], options.seed)
         return result
 
@@ -68,12 +70,12 @@ class FoldedExported:
         ends = self.plan.edges | {kept.calls[0].outputs[0]: kept.calls[0].name for kept in self._rewritten}
         same = {value: fold for value, fold in ends.items() if value not in self.plan.changed}
         folds = {name: fold for value, fold in same.items() if (name := self._node_name(value))}
-        present = set(self.model.graph.nodes)
+        present = set(self.program.graph.nodes)
         now = {name: node.name for name in folds if (node := self._draft.current(name)) in present}
         tensors = {name: make(True) for name, make in self._draft.makers.items()} if exact else None
         return checks.Pair(
             as_module(self._source, {name: name for name in now}, {} if exact else None),
-            as_module(self.model, now, tensors),
+            as_module(self.program, now, tensors),
             {f"{PROBES}.{name}": folds[name] for name in now},
         )
 
@@ -86,9 +88,9 @@ class FoldedExported:
         return next((user.name for user in maker.source.users if user.args[1] == maker.outputs.index(value)), None)
 
     def bench(self, options: RunOptions) -> list[Timing]:
-        return checks.time_models(as_module(self._source), as_module(self.model), self._examples[0], options)
+        return checks.time_models(as_module(self._source), as_module(self.program), self._examples[0], options)
 
     def save(self, path: Path) -> None:
         if (write := exporting.WRITERS.get(path.suffix.lower())) is None:
             raise InputError(f"cannot write {path}: an exported program is saved as .pt2 or .onnx. Choose one")
-        write(self.model, path)
+        write(self.program, path)

@@ -14,20 +14,20 @@ from bnfold.errors import InputError, first_line, needs_extra
 from bnfold.files import replacing, utf8_name
 
 KEY = "bnfold"
-VERSIONS = ("1", "2")
+VERSION = 1
 
 
 def listed(names: Sequence[str]) -> str:
     return ", ".join(f"'{name}'" for name in names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def write_checkpoint(path: Path, tensors: dict[str, Tensor], description: Mapping[str, Any], version: int = 1) -> None:
+def write_checkpoint(path: Path, tensors: dict[str, Tensor], description: Mapping[str, Any]) -> None:
     """`tensors` are contiguous, on the CPU, and share no memory."""
     with needs_extra("torch", "a .safetensors file"):
         from safetensors import SafetensorError
         from safetensors.torch import save_file
     text = json.dumps(description, separators=(",", ":"))
-    metadata = {"format": "pt", KEY: text, f"{KEY}_version": str(version), f"{KEY}_crc32": _checksum(text, tensors)}
+    metadata = {"format": "pt", KEY: text, f"{KEY}_version": str(VERSION), f"{KEY}_crc32": _checksum(text, tensors)}
     with replacing(path) as staged:
         staged.touch()
         permissions = staged.stat().st_mode  # safetensors would leave the file readable by its owner alone
@@ -55,9 +55,8 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], Any]:
     version = metadata.get(f"{KEY}_version")
     if version is None:
         raise InputError(f"{path} holds plain weights, not a folded model. Load it with safetensors, then fold")
-    if version not in VERSIONS:
-        known = " and ".join(VERSIONS)
-        raise InputError(f"{path} has format version {version[:20]!r}, and this bnfold reads {known}. Upgrade bnfold")
+    if version != str(VERSION):
+        raise InputError(f"{path} has format version {version[:20]!r}, and this bnfold reads {VERSION}. Upgrade bnfold")
     if metadata.get(f"{KEY}_crc32") != _checksum(metadata.get(KEY, ""), tensors):
         raise damaged(path, "its checksum is wrong")
     try:

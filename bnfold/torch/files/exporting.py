@@ -28,14 +28,14 @@ def export(model: nn.Module, example: Example, path: Path) -> ExportedProgram:
     if example.method != "forward":
         raise InputError(f"cannot write {path}: exporting needs an example call of forward. Give one as args")
     given = example.fresh()
-    with _exporting("torch.export", path), torch.no_grad():
+    with failing_quietly("torch.export", path), torch.no_grad():
         return torch.export.export(copy_model(model), given.args, dict(given.kwargs))
 
 
 def write_pt2(exported: ExportedProgram, path: Path) -> None:
     # Write to memory first: torch's zip writer ends the whole process when the disk is full.
     buffer = io.BytesIO()
-    with _exporting("torch.export.save", path):
+    with failing_quietly("torch.export.save", path):
         torch.export.save(exported, buffer)
     with replacing(path) as staged:
         staged.write_bytes(buffer.getbuffer())
@@ -46,7 +46,7 @@ def write_onnx(exported: ExportedProgram, path: Path) -> None:
     with needs_extra("torch", "exporting to ONNX"):
         import onnx_ir
         import onnxscript  # noqa: F401 (torch.onnx.export would ask for it less clearly)
-    with _exporting("torch.onnx.export", path):
+    with failing_quietly("torch.onnx.export", path):
         converted = torch.onnx.export(exported, verbose=False)
     assert converted is not None
     weights = (value.const_value for value in converted.model.graph.initializers.values())
@@ -67,7 +67,7 @@ WRITERS: dict[str, Callable[[ExportedProgram, Path], None]] = {".pt2": write_pt2
 
 
 @contextmanager
-def _exporting(tool: str, path: Path) -> Iterator[None]:
+def failing_quietly(tool: str, path: Path) -> Iterator[None]:
     def explain(error: Exception) -> InputError:
         cause = told(error.__cause__ or error)[:200]
         return InputError(f"cannot write {path}: {tool} fails on this model ({cause}). Choose another format")

@@ -13,7 +13,7 @@ from bnfold.core.layer import BiasSlot, Layer
 from bnfold.core.ops import Affine, Holds, Op, Opaque, Role
 from bnfold.core.reasons import Reason
 from bnfold.errors import InputError
-from bnfold.torch.lift import one_sided, quantized, table, weighted
+from bnfold.torch.lift import edges, one_sided, quantized, table, weighted
 from bnfold.torch.lift.chance_sizes import ChanceSizes
 from bnfold.torch.lift.nonlinear import is_nonlinear
 from bnfold.torch.lift.steps import read_steps
@@ -56,6 +56,7 @@ class _Lifter:
     def __init__(self, trace: Trace, limits: Limits) -> None:
         self.trace, self.limits, self.graph = trace, limits, Graph()
         self.chance, self.quantizers = ChanceSizes(trace), quantized.quantizer_calls(trace)
+        self.edges = edges.read_edges(trace)
         found = ((call, weighted.read_arithmetic(call)) for call in trace.calls if self._is_ordinary(call))
         self.arithmetic = {call: pair for call, pair in found if pair is not None}
 
@@ -133,6 +134,8 @@ class _Lifter:
             return Opaque(Reason.QUANTIZED), call.inputs
         if call.name in one_sided.LAYERS and call.inputs and not call.is_hidden:
             return Opaque(Reason.KEPT) if self.limits.is_kept(call) else one_sided.read(call, self.trace), call.inputs
+        if call in self.edges:
+            return (Opaque(Reason.KEPT), call.inputs) if self.limits.is_kept(call) else self.edges[call]
         if not self._is_ordinary(call):
             return self._unknown(call), call.inputs
         if call in self.arithmetic:

@@ -38,6 +38,7 @@ REGISTRIES = ("_parameters", "_buffers", "_modules")
 pruned_name: Callable[[Any], str] = attrgetter("_tensor_name")
 signature_of: Callable[[Any], torch.FunctionSchema] = attrgetter("_schema")
 guards_of: Callable[[Any], list[str]] = attrgetter("_guards_code")
+input_layout_of: Callable[[Any], Any] = attrgetter("_in_spec")
 checked_flattener: Callable[[Any], Any] = attrgetter("_get_flat_args_with_check")
 COMPILED_MODULE = "_orig_mod"  # the child of torch.compile's wrapper
 EXPORTED_MODULE = "_export_root"  # the child of the wrapper that torch.export runs

@@ -1,0 +1,56 @@
+"""Fold what `ExportedProgram.module()` returns, by way of the program that it stands for."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import Dim, ExportedProgram, ShapesCollection
+
+from bnfold.errors import InputError
+from bnfold.options import FoldOptions
+from bnfold.torch.exported.folding import FoldedExported
+from bnfold.torch.exported.running import as_module
+from bnfold.torch.files import exporting
+from bnfold.torch.model.examples import Example
+from bnfold.torch.model.private import ADDED_BY_UNLIFTING, input_layout_of, pytree
+
+
+def is_unlifted(model: nn.Module) -> bool:
+    """Whether it is a graph of operators alone. An export would take apart a submodule, such as an observer."""
+    if not isinstance(model, fx.GraphModule) or not hasattr(model, "range_constraints"):
+        return False
+    return all(node.target in ADDED_BY_UNLIFTING for node in model.graph.find_nodes(op="call_module"))
+
+
+def exported_again(model: Any, example: Example) -> ExportedProgram | None:
+    """A program that takes the same sizes as the module. None if PyTorch cannot export it so."""
+    takes = [node.meta.get("val") for node in model.graph.find_nodes(op="placeholder")]
+    if any(like is None or isinstance(like, torch.SymInt | torch.SymFloat) for like in takes):
+        return None
+    sizes = ShapesCollection()  # type: ignore[no-untyped-call]
+
+    def stand_in(like: Any) -> Any:
+        """A tensor of the first export's sizes. A size of one in the user's example would become fixed."""
+        if not isinstance(like, Tensor):
+            return like
+        shape = [size.node.hint if isinstance(size, torch.SymInt) else size for size in like.shape]
+        tensor = torch.zeros(shape, dtype=like.dtype, device=like.device)
+        sizes[tensor] = {axis: Dim.AUTO for axis, size in enumerate(like.shape) if isinstance(size, torch.SymInt)}
+        return tensor
+
+    with suppress(InputError), exporting.failing_quietly("torch.export", Path()):
+        args, kwargs = pytree.tree_unflatten(list(map(stand_in, takes)), input_layout_of(model))
+        program = torch.export.export(model, args, kwargs, dynamic_shapes=sizes)
+        given = example.fresh()
+        program.example_inputs = given.args, dict(given.kwargs)
+        return program
+    return None
+
+
+class FoldedUnlifted(FoldedExported):
+    def __init__(self, exported: ExportedProgram, examples: Sequence[Example], options: FoldOptions) -> None:
+        super().__init__(exported, examples, options)
+        self.model = as_module(self.program)
