@@ -66,7 +66,7 @@ def build(name: str) -> tuple[nn.Module, tuple[int, ...]]:
     return model.eval(), shape
 
 
-class _Census(TorchDispatchMode):
+class Census(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.norms = self.convolutions = 0
@@ -77,9 +77,9 @@ class _Census(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def run(model: nn.Module, x: torch.Tensor) -> tuple[list[torch.Tensor], _Census]:
+def run(model: nn.Module, x: torch.Tensor) -> tuple[list[torch.Tensor], Census]:
     """The outputs, and those of forward_features where the model has it."""
-    with _Census() as census:
+    with Census() as census:
         outputs = tree_leaves(model(x))
     return outputs + (tree_leaves(model.forward_features(x)) if hasattr(model, "forward_features") else []), census
 

@@ -78,6 +78,8 @@ class DraftRewrite:
             else:
                 weight = self.draft.store(name or join(owner, "weight"), make)
             self.draft.set_argument(target, weight_key, weight)
+        if numbers.has_idle_dilation(call):
+            self.draft.set_argument(target, "dilation", [1] * (len(op.weight_shape) - 2))
         if op.has_bias:
             name = self.draft.stored_name(getattr(old.get(bias_key), "name", ""))
             bias = self.draft.store(name or join(owner, "bias"), self._maker(node, numbers.layer_bias, op))
