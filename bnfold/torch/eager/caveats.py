@@ -3,12 +3,16 @@
 import inspect
 from collections.abc import Container, Sequence
 
+from bnfold.core.graph import Value
 from bnfold.core.plan import Plan
+from bnfold.core.reasons import Reason
 from bnfold.torch.apply.programs import is_inside
 from bnfold.torch.eager.rewrite import ModuleRewrite
 from bnfold.torch.files.checkpoint import listed
+from bnfold.torch.lift import weighted
 from bnfold.torch.model.examples import Example
 from bnfold.torch.model.private import children_of
+from bnfold.torch.trace.calls import Frame, SizeBranch, slots_of
 from bnfold.torch.trace.record import Recorder
 from bnfold.torch.trace.scratch import required_parameters
 from bnfold.torch.trace.unrecorded import names_in_forward
@@ -37,9 +41,10 @@ def restructuring(recorder: Recorder) -> list[str]:
     ]
 
 
-def notes(recorder: Recorder, plan: Plan, rewrite: ModuleRewrite, examples: Sequence[Example]) -> list[str]:
+def notes(recorder: Recorder, plan: Plan, rewrite: ModuleRewrite, examples: Sequence[Example], given: int) -> list[str]:
+    """The first `given` examples are the caller's."""
     found = []
-    if places := list(recorder.trace.size_decisions):
+    if places := _risky_size_branches(recorder, plan, rewrite):
         found.append(f"A tensor's size decided a branch in {listed(places)}. {_OTHERS}")
     if blocks := _changed_blocks(recorder, plan, rewrite):
         found.append(
@@ -51,8 +56,42 @@ def notes(recorder: Recorder, plan: Plan, rewrite: ModuleRewrite, examples: Sequ
             f"The examples did not run {listed(methods)}, which may read tensors that the fold changed. "
             "If you use them, name them in calls."
         )
+    blockers = (blocked.reason for kept in plan.kept for blocked in kept.blockers.values())
+    if (added := [example.method for example in examples[given:]]) and Reason.BOUNDARY in blockers:
+        found.append(
+            f"What {listed(added)} returns must not change either, which may keep a BatchNorm. "
+            "To fold for forward alone, pass nn.Sequential(model)."
+        )
     unset = _arguments_not_given(recorder, examples)
     return [*found, f"{_GUARANTEE} No example set {listed(unset)}." if unset else _GUARANTEE]
+
+
+def _risky_size_branches(recorder: Recorder, plan: Plan, rewrite: ModuleRewrite) -> list[str]:
+    """The modules with a branch whose other arm could meet a tensor or a module that the fold has changed."""
+    altered = {*rewrite.opened} - {*rewrite.recipe.programs}
+    altered |= {
+        slot.name.rpartition(".")[0] for node in (*plan.edited, *plan.removed) for slot in slots_of(node.source)
+    }
+    altered |= {path for path, frames in recorder.trace.frames.items() if not plan.changed.isdisjoint(_ends(frames))}
+
+    def is_risky(branch: SizeBranch) -> bool:
+        values = set(branch.values)
+        for item in branch.frame.items if branch.steers_later_code else ():
+            values.update(_ends([item]) if isinstance(item, Frame) else (*item.inputs, *item.outputs))
+        return not (plan.changed.isdisjoint(values) and altered.isdisjoint(branch.modules))
+
+    return list({branch.frame.path or "the model": None for branch in recorder.trace.size_branches if is_risky(branch)})
+
+
+def _ends(frames: Sequence[Frame]) -> list[Value]:
+    """The values that enter or leave these calls of a module."""
+    found = []
+    for frame in frames:
+        calls = set(frame.calls())
+        made = {value for call in calls for value in call.outputs}
+        found += [value for call in calls for value in call.inputs if value not in made]
+        found += filter(None, [*(frame.inputs or ()), frame.output])
+    return found
 
 
 def _reading_training_mode(recorder: Recorder) -> list[str]:
@@ -76,8 +115,9 @@ def _changed_blocks(recorder: Recorder, plan: Plan, rewrite: ModuleRewrite) -> l
     for path, frames in recorder.trace.frames.items():
         if not children_of(recorder.modules[path]) or path in rewrite.opened or path in rewrite.recipe.programs:
             continue
-        ends = [value for frame in frames for value in (*(frame.inputs or ()), frame.output)]
-        if not plan.changed.isdisjoint(ends) and not any(is_inside(path, other) for other in found):
+        if not any(map(weighted.layer_operands, frames[0].calls() if frames else ())):
+            continue  # it only wraps a norm or an activation
+        if not plan.changed.isdisjoint(_ends(frames)) and not any(is_inside(path, other) for other in found):
             found.append(path)
     return found
 

@@ -46,7 +46,7 @@ class FoldedModule:
         self.differs = is_edited or self._was_forced
         notes = [*mode_and_norm_notes(forced, planned.other_norms, options.norm_affine)]
         if is_edited:
-            notes += caveats.notes(self._recorder, self.plan, self._rewrite, self._examples)
+            notes += caveats.notes(self._recorder, self.plan, self._rewrite, self._examples, len(examples))
             warnings += caveats.warnings(self._recorder, kept)
         report = summarise("torch", self.plan, planned.layers, self._operators(), self._rewrite.rewritten)
         self.report: Report = replace(report, notes=(*notes, *report.notes), warnings=tuple(warnings))

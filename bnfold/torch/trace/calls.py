@@ -204,6 +204,16 @@ class Facts:
 
 
 @dataclass(eq=False)
+class SizeBranch:
+    """A Python branch on an activation's size, with what its arms can reach."""
+
+    frame: Frame
+    values: set[Value]
+    modules: set[str]
+    steers_later_code: bool
+
+
+@dataclass(eq=False)
 class Trace:
     slots: dict[str, Slot] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
@@ -215,8 +225,7 @@ class Trace:
     """The calls of each module, by its path."""
     decisions: dict[str, None] = field(default_factory=dict)
     """Modules in which a value computed from the input reached Python."""
-    size_decisions: dict[str, None] = field(default_factory=dict)
-    """Modules that branched on an activation's size."""
+    size_branches: list[SizeBranch] = field(default_factory=list)
     tied: set[str] = field(default_factory=set)
     """The slots whose memory the model also holds under another name."""
     states_sizes: bool = False

@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -25,8 +26,9 @@ from bnfold.torch.model.failures import failing_as
 from bnfold.torch.model.private import DisableTorchFunction, OperatorMode, buffers_of, has_hooks, parameters_of
 from bnfold.torch.model.tensors import is_plain, memory_of, stored_tensors, tensors_in, tied_names
 from bnfold.torch.trace import scratch
+from bnfold.torch.trace.arms import reach_of
 from bnfold.torch.trace.call_sites import Site, current_site
-from bnfold.torch.trace.calls import Call, Constant, Frame, Trace
+from bnfold.torch.trace.calls import Call, Constant, Frame, SizeBranch, Trace
 from bnfold.torch.trace.loose_numbers import defaults_of, note_arguments, note_attributes
 from bnfold.torch.trace.sizes import quotient_axes, watched
 from bnfold.torch.trace.tracker import Tracker
@@ -59,7 +61,7 @@ class Recorder(TorchFunctionMode):
         self.trace.slots = scratch.add_slots(self.model)
         self._foreign = ApartFrom(source, original or source)
         self._thread = threading.get_ident()
-        self._module_ids = set(map(id, self.model.modules()))
+        self._paths = {id(module): path for path, module in self.held.items()}
         self._tracker: Tracker
         self._site: Site | None = None
         """Where the running function was called, if numbers that can change were at hand there."""
@@ -226,7 +228,7 @@ class Recorder(TorchFunctionMode):
             with self._paused():
                 dim = kwargs.get("dim", args[-1]) if name == "size" else None
                 axis = dim % args[0].dim() if isinstance(dim, int) else 0
-            return watched(result, functools.partial(self._note_size_branch, held if name in _SIZES else None), axis)
+            return watched(result, functools.partial(self._note_size_branch, held, name in _RANKS), axis)
         return result
 
     def _find_site(self, func: Any, name: str, args: Any, kwargs: Any) -> Site | None:
@@ -234,7 +236,7 @@ class Recorder(TorchFunctionMode):
         has_plain_data = not all(isinstance(item, Tensor) for item in (*args, *kwargs.values()))
         if not (is_index or (self._tracker.frame.has_loose_numbers and has_plain_data)):
             return None
-        return current_site(name, getattr(Tensor, name, None) is func, self._module_ids)
+        return current_site(name, getattr(Tensor, name, None) is func, self._paths)
 
     def _record_whole_slices(self, tensor: Tensor, index: Any) -> None:
         """Records a slice that takes a whole axis, such as `x[:, n:]` with n = 0, for which PyTorch runs nothing."""
@@ -243,11 +245,18 @@ class Recorder(TorchFunctionMode):
         for axis in axes:
             torch.ops.aten.slice.Tensor(tensor, axis, 0, sys.maxsize)
 
-    def _note_size_branch(self, value: Value | None) -> None:
-        self.trace.size_decisions[self._tracker.frame.path or "the model"] = None
-        self._tracker.frame.is_partial = True
+    def _note_size_branch(self, value: Value | None, is_rank: bool, caller: FrameType) -> None:
+        tracker = self._tracker
+        tracker.frame.is_partial = True
+        if is_rank:  # a fold holds for the examples' number of axes only
+            return
         if value is not None:
             value.pinned = value.pinned or Reason.SIZE_BRANCH
+        with self._paused():
+            reach = reach_of(caller)
+            values = {held for held in map(tracker.peek, reach.tensors) if isinstance(held, Value)}
+        paths = {self._paths[id(module)] for module in reach.modules if id(module) in self._paths}
+        self.trace.size_branches.append(SizeBranch(tracker.frame, values, paths, reach.steers_later_code))
 
     def _note_look(self, tensor: Tensor, name: str) -> None:
         tracker = self._tracker

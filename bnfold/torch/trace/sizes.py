@@ -8,18 +8,19 @@ import dis
 import sys
 from collections.abc import Callable
 from functools import lru_cache
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
 
+from bnfold.torch.trace.arms import BETWEEN
+
 _ARITHMETIC = ("add", "sub", "mul", "floordiv", "mod")
 _TESTS = ("lt", "le", "gt", "ge", "eq", "ne", "bool")
-_BETWEEN = ("TO_BOOL", "COPY", "SWAP", "EXTENDED_ARG", "UNARY_NOT")
 
 
 class _Size(int):
-    on_branch: Callable[[], None]
+    on_branch: Callable[[FrameType], None]
     is_spatial: bool
     """It comes from an axis after the batch and the channels."""
     is_quotient: bool
@@ -29,7 +30,7 @@ class _Size(int):
         return int, (int(self),)
 
 
-def watched(sizes: Any, on_branch: Callable[[], None], axis: int = 0) -> Any:
+def watched(sizes: Any, on_branch: Callable[[FrameType], None], axis: int = 0) -> Any:
     """Wraps a size or shape so that it, and any integer computed from it, calls `on_branch` on a branch."""
     if isinstance(sizes, torch.Size):
         return torch.Size([watched(size, on_branch, position) for position, size in enumerate(sizes)])
@@ -67,9 +68,10 @@ def _computing(operator: Any) -> Callable[[_Size, Any], Any]:
 def _testing(operator: Any) -> Callable[..., Any]:
     def test(size: _Size, *other: Any) -> Any:
         caller = sys._getframe(1)
-        is_stock = caller.f_globals.get("__name__", "").startswith("torch.")  # its own layers only validate sizes
+        # PyTorch's own layers only validate sizes.
+        is_stock = caller.f_globals.get("__name__", "").startswith(("torch.", "bnfold.torch."))
         if not is_stock and _is_branch(caller.f_code, caller.f_lasti):
-            size.on_branch()
+            size.on_branch(caller)
         return operator(size, *other)
 
     return test
@@ -87,9 +89,9 @@ def _is_branch(code: CodeType, offset: int) -> bool:
     position = max(index for index, step in enumerate(steps) if step.offset <= offset)
     if steps[position].opname in ("COMPARE_OP", "CONTAINS_OP"):
         position += 1
-    elif steps[position].opname not in _BETWEEN and "_IF_" not in steps[position].opname:
+    elif steps[position].opname not in BETWEEN and "_IF_" not in steps[position].opname:
         return False  # inside a built-in function, such as max
-    while steps[position].opname in _BETWEEN:
+    while steps[position].opname in BETWEEN:
         position += 1
     jump = steps[position]
     if "_assert" in code.co_names and "POP_JUMP" not in jump.opname:

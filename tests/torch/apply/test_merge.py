@@ -205,7 +205,7 @@ def test_merged_root_takes_its_argument_by_name():
     result = bnfold.fold(model, kwargs={"image": x}, bench=False)
     assert result.report.merged
     assert_same(model, lambda x: result.model(image=x), x)
-    with pytest.raises(TypeError, match="image"):
+    with pytest.raises(TypeError, match="keyword argument 'x'"):
         result.model(x=x)
 
 
