@@ -8,17 +8,19 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from bnfold.errors import InputError
 
+Form = Literal["folded", "unfolded", "both"]
+"""Which class a state dict is for."""
 ADVICE_KEY = "folded_weights_need_result_save_and_bnfold_load"
 """A key in the state dict, for the error of a strict load to show."""
 _ATTRIBUTE = "_former_norm"
-_ADDS_STATE = ContextVar("adds_state", default=True)
+_FORM = ContextVar[Form]("form", default="both")
 
 
 class FoldedAway(InputError, AttributeError):
@@ -69,9 +71,14 @@ def _identities(model: nn.Module, prefix: str = "") -> list[tuple[str, nn.Module
 
 def write_identity(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
     """A state dict hook. With these entries, the unfolded class computes what the folded model does."""
-    if (former := former_norm(module)) and _ADDS_STATE.get():
-        tensors = former.tensors(with_bias=True).items()
-        state.update({prefix + name: tensor for name, tensor in tensors if tensor.is_floating_point()})
+    if (former := former_norm(module)) and _FORM.get() != "folded":
+        state.update({prefix + name: tensor for name, tensor in former.tensors(with_bias=True).items()})
+
+
+def hide_bias(former: FormerNorm, _layer: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
+    """A state dict hook, for a layer whose bias an identity carries."""
+    if _FORM.get() == "unfolded" and former.carries_bias:
+        state.pop(f"{prefix}bias", None)
 
 
 def write_marks(marks: Mapping[str, int], _module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
@@ -80,7 +87,7 @@ def write_marks(marks: Mapping[str, int], _module: nn.Module, state: dict[str, A
     Even a load that is not strict refuses that.
     """
     like = next((t for t in state.values() if isinstance(t, Tensor) and t.is_floating_point()), torch.empty(0))
-    for name, rank in marks.items() if _ADDS_STATE.get() else ():
+    for name, rank in marks.items() if _FORM.get() != "folded" else ():
         if prefix + name not in state:
             state[prefix + name] = torch.zeros([1] * rank, dtype=like.dtype, device=like.device)
         elif not isinstance(state[prefix + name], nn.Parameter):  # tracers ask for the parameters themselves
@@ -88,13 +95,12 @@ def write_marks(marks: Mapping[str, int], _module: nn.Module, state: dict[str, A
 
 
 @contextmanager
-def own_state_only() -> Iterator[None]:
-    """Switches the two hooks above off."""
-    token = _ADDS_STATE.set(False)
+def state_for(form: Form) -> Iterator[None]:
+    token = _FORM.set(form)
     try:
         yield
     finally:
-        _ADDS_STATE.reset(token)
+        _FORM.reset(token)
 
 
 def read_state(marks: Mapping[str, int], model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -128,12 +134,21 @@ def _not_folded(key: str) -> InputError:
     )
 
 
-def refuse_to_save(*_args: Any, **_kwargs: Any) -> None:
-    """Stands in for `save_pretrained`."""
-    raise InputError(
-        "bnfold changed this model's structure, so from_pretrained could not rebuild it. "
-        "Save it with result.save, and open it with bnfold.load"
-    )
+@dataclass(eq=False)
+class SavePretrained:
+    """Stands in for `save_pretrained`, whose files go to the unfolded class."""
+
+    module: nn.Module
+    fits_class: bool
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.fits_class:
+            raise InputError(
+                "bnfold changed this model's structure, so from_pretrained could not rebuild it. "
+                "Save it with result.save, and open it with bnfold.load"
+            )
+        with state_for("unfolded"):
+            return type(self.module).save_pretrained(self.module, *args, **kwargs)  # type: ignore[attr-defined]
 
 
 @dataclass(eq=False)
@@ -180,6 +195,8 @@ def _revived(owner: nn.Module, norm: nn.Module, former: FormerNorm) -> Iterator[
             remember(norm, former)
             if former.carries_bias:
                 layer.register_parameter("bias", bias)
+        else:
+            former.carries_bias = False
 
 
 def _is_same(first: Tensor, second: Tensor) -> bool:

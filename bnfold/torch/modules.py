@@ -68,6 +68,10 @@ class Rewritten(_InferenceOnly):
             self.__class__ = running(type(self), self.program, ["input"] if type(self) is Forwarding else None)
 
 
+class Emptied(_InferenceOnly):
+    """Holds what is left of a module whose steps became part of a program around it."""
+
+
 class Forwarding(Rewritten):
     """In pickles of release c8871d0, a `Rewritten` that only calls one child."""
 

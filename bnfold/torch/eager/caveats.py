@@ -9,7 +9,6 @@ from bnfold.core.reasons import Reason
 from bnfold.torch.apply.programs import is_inside
 from bnfold.torch.eager.rewrite import ModuleRewrite
 from bnfold.torch.files.checkpoint import listed
-from bnfold.torch.lift import weighted
 from bnfold.torch.model.examples import Example
 from bnfold.torch.model.private import children_of
 from bnfold.torch.trace.calls import Frame, SizeBranch, slots_of
@@ -115,8 +114,6 @@ def _changed_blocks(recorder: Recorder, plan: Plan, rewrite: ModuleRewrite) -> l
     for path, frames in recorder.trace.frames.items():
         if not children_of(recorder.modules[path]) or path in rewrite.opened or path in rewrite.recipe.programs:
             continue
-        if not any(map(weighted.layer_operands, frames[0].calls() if frames else ())):
-            continue  # it only wraps a norm or an activation
         if not plan.changed.isdisjoint(_ends(frames)) and not any(is_inside(path, other) for other in found):
             found.append(path)
     return found

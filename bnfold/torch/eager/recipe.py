@@ -11,7 +11,7 @@ from bnfold.torch.eager.unfolded_code import Unfolded
 from bnfold.torch.forwards import Program
 from bnfold.torch.model.copies import bake, put, separate
 from bnfold.torch.model.private import Convolution, load_hooks_of
-from bnfold.torch.modules import Folded, Rewritten, ScaleShift, running
+from bnfold.torch.modules import Emptied, Folded, Rewritten, ScaleShift, running
 
 CONVOLUTIONS: dict[int, Any] = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 
@@ -28,6 +28,8 @@ class Recipe:
     """The modules and tensors to delete."""
     added: dict[str, dict[str, Any]] = field(default_factory=dict)
     programs: dict[str, Program] = field(default_factory=dict)
+    emptied: list[str] = field(default_factory=list)
+    """Modules whose forward a program has taken over, and that still hold some of its parts."""
     undilated: list[str] = field(default_factory=list)
     """1×1 convolutions that lose their dilation, which only slows them."""
     identities: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -56,6 +58,9 @@ def follow(model: nn.Module, recipe: Recipe, tensors: Mapping[str, Tensor]) -> N
         else:
             modules[path] = _build(spec).eval().requires_grad_(trains)
             modules[owner].add_module(name, modules[path])
+    for path in recipe.emptied:
+        load_hooks_of(modules[path]).clear()
+        modules[path].__class__ = Emptied
     for path in recipe.undilated:
         vars(modules[path])["dilation"] = (1,) * len(vars(modules[path])["dilation"])
     for path, program in recipe.programs.items():

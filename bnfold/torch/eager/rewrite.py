@@ -73,6 +73,9 @@ class ModuleRewrite:
     def _called(self, hosts: Iterable[str]) -> set[str]:
         return {join(host, step.get("call", "")) for host in hosts for step in self.recipe.programs[host]["steps"]}
 
+    def _runs_in_its_host_only(self, path: str) -> bool:
+        return all(self.opened[path] in (outer.path for outer in frame.lineage()) for frame in self.trace.frames[path])
+
     def _dtype(self, value: Value, exact: bool) -> torch.dtype:
         return torch.float64 if exact else self.trace.facts[value].dtype
 
@@ -227,6 +230,8 @@ class ModuleRewrite:
         spent |= {name.replace("running_var", "num_batches_tracked") for name in spent} & set(self.trace.slots)
         tensors = [name for name in sorted(spent) if not any(is_inside(name, path) for path in modules)]
         self.recipe.dropped += modules + tensors
+        left = self.opened.keys() - {*empty, *self.recipe.programs, *self._called(self.recipe.programs)}
+        self.recipe.emptied = sorted(filter(self._runs_in_its_host_only, left))
         self.recipe.baked += [name.rpartition(".")[0] for name in tensors]
         # A program that names a layer's tensors needs them stored, as they were when it was recorded.
         named = slots_of([call for call in self.trace.calls if call.frame.path in rewritten and call not in gone])

@@ -14,7 +14,7 @@ from bnfold.torch.eager import architecture
 from bnfold.torch.eager.recipe import Recipe, follow
 from bnfold.torch.files import exporting
 from bnfold.torch.files.checkpoint import damaged, listed, read_checkpoint, write_checkpoint
-from bnfold.torch.former import own_state_only
+from bnfold.torch.former import state_for
 from bnfold.torch.forwards import FORMATS, OPERATORS
 from bnfold.torch.model.copies import check_stored, copy_model, put, rewrap, unwrap
 from bnfold.torch.model.examples import Example
@@ -47,7 +47,7 @@ def _save_checkpoint(source: nn.Module, folded: nn.Module, recipe: Recipe, path:
     }
     # What release c8871d0 does not know stands apart, or is left out if it can be, so that it still reads the file.
     changes = asdict(recipe)
-    optional = {name: changes.pop(name) for name in ("undilated", "identities", "outgrows_class")}
+    optional = {name: changes.pop(name) for name in ("emptied", "undilated", "identities", "outgrows_class")}
     if not recipe.separated:
         del changes["separated"]
     description = {
@@ -65,7 +65,7 @@ def _save_checkpoint(source: nn.Module, folded: nn.Module, recipe: Recipe, path:
 
 def _unusual_state(model: nn.Module, stored: Mapping[str, Tensor]) -> list[str]:
     known = {id(tensor) for tensor in stored.values() if is_plain(tensor)}
-    with own_state_only():
+    with state_for("folded"):
         state = model.state_dict(keep_vars=True)
     return [name for name, item in (state | dict(stored)).items() if id(item) not in known]
 

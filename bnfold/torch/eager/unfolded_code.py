@@ -46,6 +46,8 @@ class Unfolded:
             former.remember(self._modules[path], norm)
             if norm.layer is not None:
                 self._modules[path].register_state_dict_post_hook(former.write_identity)
+                if norm.carries_bias:
+                    norm.layer.register_state_dict_post_hook(partial(former.hide_bias, norm))
                 shown |= {join(path, name) for name in norm.parameters + norm.buffers}
         marks = self._marks(shown, outgrows_class)
         for path, names in marks.items():
@@ -57,9 +59,11 @@ class Unfolded:
         for path in {"", *marks, *self._norms} if marks or shown else ():
             names = marks.get(path, {}) if path else {**every, former.ADVICE_KEY: 1}
             self._modules[path].register_load_state_dict_pre_hook(partial(former.read_state, names))  # type: ignore[no-untyped-call]
-        for path in {outer for path in marks for outer in paths_around(path)}:
-            if hasattr(type(self._modules[path]), "save_pretrained"):
-                vars(self._modules[path])["save_pretrained"] = former.refuse_to_save
+        marked = {outer for path in marks for outer in paths_around(path)}
+        for path in marked | {outer for path in self._norms for outer in paths_around(path)}:
+            if hasattr(type(module := self._modules[path]), "save_pretrained"):
+                fits = path not in marked and getattr(vars(module).get("save_pretrained"), "fits_class", True)
+                vars(module)["save_pretrained"] = former.SavePretrained(module, fits)
         for path in {outer for path in self._norms for outer in paths_around(path)[:-1]}:
             for name in _fusing_methods(self._modules[path]):
                 vars(self._modules[path]).setdefault(name, former.WithNorms(self._modules[path], name))

@@ -21,6 +21,63 @@ def test_size_branch_is_reported_and_both_sides_can_be_given():
     assert reasons(fold(model, others=[large], calls=[(torch.randn(large),)])) == ["shared-layer"]
 
 
+def padded_first(m, x):
+    if x.shape[-1] % 2:
+        x = nn.functional.pad(x, (0, 1))
+    return m.b(m.c(x))
+
+
+def between_whole_blocks(m, x):
+    y = m.block(x)
+    if len(x) > 9:
+        return m.block(y)
+    return y
+
+
+def on_the_rank(m, x):
+    return m.b(m.c(x)) if x.dim() == 4 else m.c(x)
+
+
+def returns_early(m, x):
+    y = m.c(x)
+    if x.shape[-1] > 99:
+        return y
+    return m.b(y)
+
+
+def reaches_into_a_block(m, x):
+    if x.shape[-1] > 99:
+        x = m.block[0](x)
+    return m.block(x)
+
+
+def sets_a_flag(m, x):
+    skips = False
+    if x.shape[-1] > 99:
+        skips = True
+    y = m.c(x)
+    return y if skips else m.b(y)
+
+
+def changes_what_lies_between(m, x):
+    y = m.c(x)
+    if x.shape[-1] > 99 or m.training:
+        y = y.tanh()
+    return m.b(y)
+
+
+HARMLESS = padded_first, between_whole_blocks, on_the_rank
+
+
+@pytest.mark.parametrize(
+    "body", [*HARMLESS, returns_early, reaches_into_a_block, sets_a_flag, changes_what_lies_between]
+)
+def test_a_size_branch_is_noted_only_where_it_could_meet_a_fold(body):
+    report = fold(randomised(pair(body, block=Sequential(conv(), bn())))).report
+    assert report.folded
+    assert any("decided" in note for note in report.notes) == (body not in HARMLESS)
+
+
 def test_checking_a_size_is_no_branch():
     def body(m, x):
         assert x.shape[1] == 4 and x.size(2) > 1
@@ -80,6 +137,32 @@ def test_other_methods_can_be_given(call):
     result = fold(model, calls=[call], verify=True)
     assert reasons(result) == ["shared-layer"]
     assert_same(model.raw, result.model.raw, torch.randn(IMAGE))
+
+
+def test_other_forward_methods_stay_right_and_no_other_is_called():
+    called = []
+
+    class Tapped(Encoder):
+        def forward_intermediates(self, x, indices=None):
+            return [self.c(x)]
+
+        def forward_tokens(self, x):
+            return self.c(x.long())
+
+        def forward_noisy(self, x):
+            return self.train()(x)
+
+        def forward_train(self, x):
+            called.append(x)
+
+        def save(self, x):
+            called.append(x)
+
+    model = randomised(Tapped())
+    result = fold(model, verify=True)
+    assert_same(model.forward_intermediates, result.model.forward_intermediates, torch.randn(IMAGE))
+    assert not called and not result.model.training
+    assert not fold(Sequential(model).eval()).report.kept
 
 
 def test_fold_across_a_block_is_noted():

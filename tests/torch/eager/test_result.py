@@ -71,9 +71,13 @@ def test_onnx_export(models, dynamo, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:`torch.jit")
 def test_torchscript(models):
-    x, plain = torch.randn(IMAGE), randomised(Sequential(conv(), bn()))
+    x = torch.randn(IMAGE)
     assert_same(models[0], torch.jit.trace(models[1], x), x)
-    assert_same(plain, torch.jit.script(fold(plain).model), x)
+    assert_same(models[0], torch.jit.script(pickle.loads(pickle.dumps(models[1]))), x)
+
+
+def test_fx(models):
+    assert_same(models[0], torch.fx.symbolic_trace(models[1]), torch.randn(IMAGE))
 
 
 def test_train_warns(models):
@@ -124,7 +128,7 @@ def test_dtype_is_kept(dtype, tolerance):
     model, x = nested().to(dtype), torch.randn(IMAGE, dtype=dtype)
     result = bnfold.fold(model, (x,), bench=False)
     assert result.report.batch_norms.after == 0
-    assert {tensor.dtype for tensor in result.model.state_dict().values()} == {dtype}
+    assert {tensor.dtype for tensor in (*result.model.parameters(), *result.model.buffers())} == {dtype}
     assert_same(model, result.model, x, tolerance=tolerance)
 
 

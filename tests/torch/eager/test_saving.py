@@ -52,7 +52,7 @@ def test_another_process_loads_it_without_an_example(result, saved):
 def test_version_1_checkpoints_keep_loading():
     for name, (make, shape, _) in version_1.CASES.items():
         model = bnfold.load(version_1.FOLDER / f"{name}.safetensors", make())
-        assert not any("running" in key for key in model.state_dict())
+        assert not any("running" in key for key, _ in model.named_buffers())
         assert_same(version_1.with_numbers(make()), model, data(*shape))
 
 
@@ -113,8 +113,9 @@ def test_dtype_and_memory_format_come_from_the_file(tmp_path):
     with torch.device("meta"):
         blank = Net()
     with torch.inference_mode():
-        loaded = bnfold.load(tmp_path / "m.SAFETENSORS", blank).state_dict()
-    for name, tensor in folded.model.state_dict().items():
+        loaded = bnfold.load(tmp_path / "m.SAFETENSORS", blank)
+    loaded = dict(loaded.named_parameters())
+    for name, tensor in folded.model.named_parameters():
         assert (loaded[name].dtype, loaded[name].stride()) == (tensor.dtype, tensor.stride())
         assert torch.equal(loaded[name], tensor) and not loaded[name].is_inference()
 

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 import bnfold
 from bnfold.torch.lift import one_sided
+from bnfold.torch.model.tensors import stored_tensors
 from tests.torch.fold_support import Net, assert_same, count, parameter, randomised, reasons
 
 SHAPE = (3, 4, 5)
@@ -91,7 +92,7 @@ def test_the_norm_goes(name, road):
     model, result = fold(FOLDED[name], road)
     assert count(f"{name.split()[0]}.", model, torch.randn(SHAPE))
     assert (reasons(result), result.report.verification.verdict) == ([], "passed")
-    assert set(result.model.state_dict() if road == "module" else result.model.state_dict) == {
+    assert set(stored_tensors(result.model) if road == "module" else result.model.state_dict) == {
         key for key in model.state_dict() if not key.startswith("b.")
     }
 

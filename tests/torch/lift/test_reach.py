@@ -140,7 +140,7 @@ def test_every_batch_norm_goes(name):
     assert result.report.batch_norms.before > result.report.batch_norms.after == 0
     assert result.report.verification.verdict == "passed"
     assert count("_norm", result.model, torch.randn(shape)) == 0
-    assert not any(key.endswith(("running_var", "num_batches_tracked")) for key in result.model.state_dict())
+    assert not any(key.endswith(("running_var", "num_batches_tracked")) for key, _ in result.model.named_buffers())
 
 
 def test_wrapper_that_only_reshaped_for_its_norm_is_left_with_its_layer():

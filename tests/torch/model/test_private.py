@@ -58,6 +58,7 @@ def exported():
 
 OWNERS = {
     **dict.fromkeys(("_parameters", "_buffers", "_modules", "_load_state_dict_pre_hooks"), nn.Module),
+    "_non_persistent_buffers_set": nn.Module,
     **dict.fromkeys(("_forward_hooks", "_forward_pre_hooks"), nn.Module),
     **dict.fromkeys(("_state_dict", "_constants", "_guards_code", "_get_flat_args_with_check"), exported),
     **dict.fromkeys(("_in_spec", "_out_spec", "_guards_fn"), lambda: exported().module()),
