@@ -31,13 +31,13 @@ def warnings(recorder: Recorder, kept: Container[str]) -> list[str]:
     return found
 
 
-def restructuring(recorder: Recorder) -> list[str]:
-    if not (places := recorder.restructured):
-        return []
-    return [
-        f"The model removes or replaces {listed(places)} when it is called, as a model that fuses itself does. "
-        "Fold the network that it holds, or call it once first."
-    ]
+def wrapper_warnings(recorder: Recorder, plan: Plan) -> list[str]:
+    advice = "If it wraps a network, as a YOLO holds its .model, fold that."
+    if places := recorder.restructured:
+        return [f"When it is called, the model removes {listed(places)}, as one that fuses itself does. {advice}"]
+    if plan.is_empty and plan.kept and all(kept.blocker.reason is Reason.NOT_RUN for kept in plan.kept):
+        return [f"The model ran none of its own BatchNorms. {advice}"]
+    return []
 
 
 def notes(recorder: Recorder, plan: Plan, rewrite: ModuleRewrite, examples: Sequence[Example], given: int) -> list[str]:

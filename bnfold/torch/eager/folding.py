@@ -34,7 +34,8 @@ class FoldedModule:
         modes.refuse_training_flags(self._source, kept)
         planned = plan_module(self._source, self._given, self._examples, options, kept)
         self._recorder, self._variants, self.plan = planned.recorder, planned.variants, planned.plan
-        self._examples, warnings = planned.examples, planned.warnings + caveats.restructuring(planned.recorder)
+        self._examples = planned.examples
+        warnings = planned.warnings + caveats.wrapper_warnings(self._recorder, self.plan)
         self._rewrite = ModuleRewrite(self._recorder, self.plan, options.leftover, planned.neutral)
         self._rewrite.recipe.separated = planned.separated
         self._inner = self._inner_modules(planned.graph, [*planned.separated, *planned.copied])

@@ -104,5 +104,8 @@ def test_each_way_to_reach_for_one_is_seen(tmp_path):
     assert private_names(tmp_path / "code.py") == seen
 
 
-def test_the_pickled_classes_need_nothing_else_of_bnfold():
-    assert not [name for name in imports(ast.parse(PICKLED.read_text(encoding="utf-8"))) if "bnfold" in name]
+@pytest.mark.parametrize("stem", ["modules", "former", "forwards"])
+def test_a_folded_model_needs_none_of_the_folding_code(stem):
+    names = imports(ast.parse(PICKLED.with_stem(stem).read_text(encoding="utf-8")))
+    allowed = "bnfold.errors.", "bnfold.torch.former.", "bnfold.torch.forwards."
+    assert not [name for name in names if "bnfold" in name and not name.startswith(allowed)]
