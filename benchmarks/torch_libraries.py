@@ -104,7 +104,7 @@ def state_dict(job: Job, model: nn.Module) -> Any:
 
 
 def checkpoint(job: Job, model: nn.Module) -> Any:
-    if not any(type(module).__module__ == "bnfold.torch.modules" for module in model.modules()):
+    if not any(type(module).__module__ == "bnfold.torch.modules" for module in model.modules()):  # the unfolded one
         return job.run(model)
     job.result.save(job.folder / "folded.safetensors")
     return job.run(bnfold.load(job.folder / "folded.safetensors", job.blank()))
@@ -154,7 +154,10 @@ def verdict(step: Callable[..., Any], job: Job, model: nn.Module, errors: list[f
     if not expected:
         return "-"
     try:
-        errors.append(error(expected, outputs(step, job, job.result.model)))
+        actual = outputs(step, job, job.result.model)
+        if step is state_dict and all(tensor.isnan().all() for tensor in actual):
+            return "NaN"  # the class's own loader skips what does not fit, so it cannot be made to refuse
+        errors.append(error(expected, actual))
     except (bnfold.BnfoldError, Refused):
         return "refused"
     except Exception as failure:

@@ -17,6 +17,12 @@ from bnfold.errors import InputError
 
 Form = Literal["folded", "unfolded", "both"]
 """Which class a state dict is for."""
+Marks = Mapping[str, tuple[int, ...]]
+"""Names of the unfolded class, each with the shape of a negative tensor that takes its place in the state dict.
+
+A wrong shape stops even a load that is not strict. A loader that skips those takes the variance, and gives NaN.
+"""
+_MARK = -1.0
 ADVICE_KEY = "folded_weights_need_result_save_and_bnfold_load"
 """A key in the state dict, for the error of a strict load to show."""
 _ATTRIBUTE = "_former_norm"
@@ -81,15 +87,12 @@ def hide_bias(former: FormerNorm, _layer: nn.Module, state: dict[str, Any], pref
         state.pop(f"{prefix}bias", None)
 
 
-def write_marks(marks: Mapping[str, int], _module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    """A state dict hook. Each mark has the name of a tensor of the unfolded class, and the rank given, which is wrong.
-
-    Even a load that is not strict refuses that.
-    """
+def write_marks(marks: Marks, _module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
+    """A state dict hook, for weights that the unfolded class cannot use."""
     like = next((t for t in state.values() if isinstance(t, Tensor) and t.is_floating_point()), torch.empty(0))
-    for name, rank in marks.items() if _FORM.get() != "folded" else ():
+    for name, shape in marks.items() if _FORM.get() != "folded" else ():
         if prefix + name not in state:
-            state[prefix + name] = torch.zeros([1] * rank, dtype=like.dtype, device=like.device)
+            state[prefix + name] = torch.full(shape, _MARK, dtype=like.dtype, device=like.device)
         elif not isinstance(state[prefix + name], nn.Parameter):  # tracers ask for the parameters themselves
             state[prefix + name] = state[prefix + name][None]
 
@@ -103,15 +106,15 @@ def state_for(form: Form) -> Iterator[None]:
         _FORM.reset(token)
 
 
-def read_state(marks: Mapping[str, int], model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def read_state(marks: Marks, model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """A hook before loading. Takes out what the state dict hooks wrote, and refuses weights that are not folded."""
     own = {name for name, _ in (*model.named_parameters(), *model.named_buffers())} if marks else set()
-    for name, rank in marks.items():
+    for name, shape in marks.items():
         if (given := state.get(prefix + name)) is None:
             continue
         if name in own:
-            state[prefix + name] = given[0] if given.dim() == rank else given
-        elif state.pop(prefix + name).dim() != rank:
+            state[prefix + name] = given[0] if given.dim() == len(shape) else given
+        elif state.pop(prefix + name).shape != shape or not (given.is_meta or (given < 0).all()):
             raise _not_folded(prefix + name)
     for start, _module, former in _identities(model, prefix):
         wanted = former.tensors(with_bias=False)

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from bnfold.torch.trace.scratch import own_methods, required_parameters
 
 FUSING = re.compile("fuse|reparam|deploy")
 """In the names of methods that fuse a module's layers."""
+_ADVICE: dict[str, tuple[int, ...]] = {former.ADVICE_KEY: (1,)}
 _STATISTICS = frozenset({"running_mean", "running_var"})
 
 
@@ -23,7 +25,7 @@ class Unfolded:
 
     def __init__(self, model: nn.Module, identities: Mapping[str, Mapping[str, Any]]) -> None:
         self._model, self._modules = model, dict(model.named_modules())
-        self._ranks = _saved_ranks(model)
+        self._shapes = _saved_shapes(model)
         self._norms = {path: self._former(path, entry) for path, entry in identities.items()}
 
     def _former(self, path: str, entry: Mapping[str, Any]) -> former.FormerNorm:
@@ -53,11 +55,11 @@ class Unfolded:
         for path, names in marks.items():
             self._modules[path].register_state_dict_post_hook(partial(former.write_marks, names))
         if marks:
-            model.register_state_dict_post_hook(partial(former.write_marks, {former.ADVICE_KEY: 1}))
+            model.register_state_dict_post_hook(partial(former.write_marks, _ADVICE))
         # Any part may be loaded alone. The root looks at all first, so that a refused load has changed nothing.
-        every = {join(path, name): rank for path, names in marks.items() for name, rank in names.items()}
+        every = {join(path, name): shape for path, names in marks.items() for name, shape in names.items()}
         for path in {"", *marks, *self._norms} if marks or shown else ():
-            names = marks.get(path, {}) if path else {**every, former.ADVICE_KEY: 1}
+            names = marks.get(path, {}) if path else every | _ADVICE
             self._modules[path].register_load_state_dict_pre_hook(partial(former.read_state, names))  # type: ignore[no-untyped-call]
         marked = {outer for path in marks for outer in paths_around(path)}
         for path in marked | {outer for path in self._norms for outer in paths_around(path)}:
@@ -68,23 +70,27 @@ class Unfolded:
             for name in _fusing_methods(self._modules[path]):
                 vars(self._modules[path]).setdefault(name, former.WithNorms(self._modules[path], name))
 
-    def _marks(self, shown: set[str], outgrows_class: bool) -> dict[str, dict[str, int]]:
-        """For each module that lost tensors, the first of them and a wrong rank for it."""
-        now, present = _saved_ranks(self._model), set(self._model.modules())
-        lost = [name for name in self._ranks if name not in now and name not in shown]
+    def _marks(self, shown: set[str], outgrows_class: bool) -> dict[str, former.Marks]:
+        """For each module that lost tensors: a wrong shape for the first of them, and the right one for a variance."""
+        now, present = _saved_shapes(self._model), set(self._model.modules())
+        lost = [name for name in self._shapes if name not in now and name not in shown]
         if outgrows_class and not lost:
-            lost = [min(self._ranks, key=self._ranks.__getitem__)]
-        marks: dict[str, dict[str, int]] = {}
+            lost = [min(self._shapes, key=lambda name: len(self._shapes[name]))]
+        marks: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)
         for name in lost:
             owner = next(path for path in paths_around(name)[-2::-1] if self._modules.get(path) in present)
-            marks.setdefault(owner, {name.removeprefix(f"{owner}." if owner else ""): self._ranks[name] + 1})
-        return marks
+            own, shape = name.removeprefix(f"{owner}." if owner else ""), self._shapes[name]
+            if not marks[owner]:
+                marks[owner][own] = (1,) * (len(shape) + 1)
+            elif name.endswith("running_var") and len(marks[owner]) == 1:
+                marks[owner][own] = shape
+        return dict(marks)
 
 
-def _saved_ranks(model: nn.Module) -> dict[str, int]:
-    """The number of axes of each tensor in the state dict. A scalar is left out, since it loads from a vector too."""
+def _saved_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
+    """Of the tensors in the state dict. A scalar is left out, since it loads from a vector too."""
     return {
-        join(path, name): tensor.dim()
+        join(path, name): tuple(tensor.shape)
         for path, module in model.named_modules()
         for name, tensor in (*parameters_of(module).items(), *buffers_of(module).items())
         if tensor is not None and tensor.dim() and name not in unsaved_buffers_of(module)

@@ -98,6 +98,13 @@ def test_the_unfolded_class_takes_the_weights_rightly_or_not_at_all(case, tmp_pa
             outer.load_state_dict(state)
 
 
+def test_a_loader_that_skips_wrong_shapes_gives_no_numbers():
+    blank, state = RepBlock().eval(), fold(randomised(RepBlock())).model.state_dict()
+    shapes = {name: tensor.shape for name, tensor in blank.state_dict().items()}
+    blank.load_state_dict({name: item for name, item in state.items() if item.shape == shapes.get(name)}, strict=False)
+    assert blank(X).isnan().all()
+
+
 def test_a_folded_model_takes_folded_weights_only(case):
     _, model, result, _ = case
     for state in result.model.state_dict(), dict(result.model.named_parameters(remove_duplicate=False)):

@@ -16,7 +16,7 @@ from torch.nn.utils import prune
 
 ADAPTER = Path(__file__).parents[3] / "bnfold" / "torch"
 PRIVATE = ADAPTER / "model" / "private.py"
-PICKLED = ADAPTER / "modules.py"  # pickles name it, so it imports nothing from bnfold
+PICKLED = ADAPTER / "modules.py"  # pickles name it, so it imports little from bnfold
 PYTHONS_OWN = {"sys._getframe", "step._replace"}
 
 
