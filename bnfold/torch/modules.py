@@ -114,7 +114,7 @@ class ScaleShift(nn.Module):
         return x * self.weight.view(shape) + self.bias.view(shape)
 
 
-def running(base: type[nn.Module], program: Program, parameters: Sequence[str] | None) -> type[nn.Module]:
+def running(base: type, program: Program, parameters: Sequence[str] | None) -> type[Any]:
     """A subclass of the same name whose forward runs the program. torch.fx reads forward from the class alone."""
     while getattr(base, "_runs_program", False):  # it was folded before
         base = base.__mro__[1]
@@ -122,7 +122,7 @@ def running(base: type[nn.Module], program: Program, parameters: Sequence[str] |
 
 
 @cache
-def _subclass(base: type[nn.Module], description: str) -> type[nn.Module]:
+def _subclass(base: type, description: str) -> type[nn.Module]:
     def reduce(module: nn.Module, _protocol: int) -> tuple[Any, ...]:
         return new_instance, (base, description), module.__getstate__()  # type: ignore[no-untyped-call]
 
@@ -131,6 +131,6 @@ def _subclass(base: type[nn.Module], description: str) -> type[nn.Module]:
     return type(base.__name__, (base,), members)
 
 
-def new_instance(base: type[nn.Module], description: str) -> nn.Module:
+def new_instance(base: type, description: str) -> nn.Module:
     """Makes an empty module of a class from `running`, for pickle and deepcopy to fill."""
     return object.__new__(_subclass(base, description))

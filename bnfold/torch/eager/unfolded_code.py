@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -43,32 +43,46 @@ class Unfolded:
         )
 
     def prepare(self, outgrows_class: bool) -> None:
-        model, shown = self._model, set()
+        shown = self._show_identities()
+        marks = self._marks(shown, outgrows_class)
+        if marks or shown:
+            self._hook_state(marks)
+        self._wrap_methods(marks)
+
+    def _show_identities(self) -> set[str]:
+        """Returns the keys that they add to the state dict."""
+        shown = set()
         for path, norm in self._norms.items():
             former.remember(self._modules[path], norm)
             if norm.layer is not None:
-                self._modules[path].register_state_dict_post_hook(former.write_identity)
-                if norm.carries_bias:
-                    norm.layer.register_state_dict_post_hook(partial(former.hide_bias, norm))
+                _after_saving(self._modules[path], former.write_identity)
                 shown |= {join(path, name) for name in norm.parameters + norm.buffers}
-        marks = self._marks(shown, outgrows_class)
-        for path, names in marks.items():
-            self._modules[path].register_state_dict_post_hook(partial(former.write_marks, names))
+            if norm.carries_bias:
+                _after_saving(norm.layer, partial(former.hide_bias, norm))
+        return shown
+
+    def _hook_state(self, marks: Mapping[str, former.Marks]) -> None:
+        for path, own in marks.items():
+            _after_saving(self._modules[path], partial(former.write_marks, own))
         if marks:
-            model.register_state_dict_post_hook(partial(former.write_marks, _ADVICE))
+            _after_saving(self._model, partial(former.write_marks, _ADVICE))
         # Any part may be loaded alone. The root looks at all first, so that a refused load has changed nothing.
-        every = {join(path, name): shape for path, names in marks.items() for name, shape in names.items()}
-        for path in {"", *marks, *self._norms} if marks or shown else ():
-            names = marks.get(path, {}) if path else every | _ADVICE
-            self._modules[path].register_load_state_dict_pre_hook(partial(former.read_state, names))  # type: ignore[no-untyped-call]
-        marked = {outer for path in marks for outer in paths_around(path)}
-        for path in marked | {outer for path in self._norms for outer in paths_around(path)}:
-            if hasattr(type(module := self._modules[path]), "save_pretrained"):
-                fits = path not in marked and getattr(vars(module).get("save_pretrained"), "fits_class", True)
-                vars(module)["save_pretrained"] = former.SavePretrained(module, fits)
-        for path in {outer for path in self._norms for outer in paths_around(path)[:-1]}:
-            for name in _fusing_methods(self._modules[path]):
-                vars(self._modules[path]).setdefault(name, former.WithNorms(self._modules[path], name))
+        every = {join(path, name): shape for path, own in marks.items() for name, shape in own.items()}
+        for path in {"", *marks, *self._norms}:
+            module: Any = self._modules[path]
+            expected = marks.get(path, {}) if path else every | _ADVICE
+            module.register_load_state_dict_pre_hook(partial(former.read_state, expected))
+
+    def _wrap_methods(self, marked: Iterable[str]) -> None:
+        unfit = {outer for path in marked for outer in paths_around(path)}
+        around = {outer for path in self._norms for outer in paths_around(path)[:-1]}
+        for path in unfit | around:
+            module = self._modules[path]
+            if hasattr(type(module), "save_pretrained"):
+                fitted = getattr(vars(module).get("save_pretrained"), "fits_class", True)  # after an earlier fold
+                vars(module)["save_pretrained"] = former.SavePretrained(module, fitted and path not in unfit)
+            for name in _fusing_methods(module) if path in around else ():
+                vars(module).setdefault(name, former.WithNorms(module, name))
 
     def _marks(self, shown: set[str], outgrows_class: bool) -> dict[str, former.Marks]:
         """For each module that lost tensors: a wrong shape for the first of them, and the right one for a variance."""
@@ -85,6 +99,10 @@ class Unfolded:
             elif name.endswith("running_var") and len(marks[owner]) == 1:
                 marks[owner][own] = shape
         return dict(marks)
+
+
+def _after_saving(module: Any, hook: Callable[..., None]) -> None:
+    module.register_state_dict_post_hook(hook)
 
 
 def _saved_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:

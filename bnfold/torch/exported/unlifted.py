@@ -30,7 +30,7 @@ def exported_again(model: Any, example: Example) -> ExportedProgram | None:
     takes = [node.meta.get("val") for node in model.graph.find_nodes(op="placeholder")]
     if any(like is None or isinstance(like, torch.SymInt | torch.SymFloat) for like in takes):
         return None
-    sizes = ShapesCollection()  # type: ignore[no-untyped-call]
+    sizes: Any = ShapesCollection()  # type: ignore[no-untyped-call]
 
     def stand_in(like: Any) -> Any:
         """A tensor of the first export's sizes. A size of one in the user's example would become fixed."""
