@@ -90,7 +90,7 @@ def hide_bias(former: FormerNorm, _layer: nn.Module, state: dict[str, Any], pref
 def write_marks(marks: Marks, _module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
     """A state dict hook, for weights that the unfolded class cannot use."""
     like = next((t for t in state.values() if isinstance(t, Tensor) and t.is_floating_point()), torch.empty(0))
-    for name, shape in marks.items() if _FORM.get() != "folded" else ():
+    for name, shape in marks.items() if _FORM.get() == "both" else ():
         if prefix + name not in state:
             state[prefix + name] = torch.full(shape, _MARK, dtype=like.dtype, device=like.device)
         elif not isinstance(state[prefix + name], nn.Parameter):  # tracers ask for the parameters themselves

@@ -11,6 +11,7 @@ from bnfold.torch.eager.rewrite import ModuleRewrite
 from bnfold.torch.files.checkpoint import listed
 from bnfold.torch.model.examples import Example
 from bnfold.torch.model.private import children_of
+from bnfold.torch.model.tensors import join
 from bnfold.torch.trace.calls import Frame, SizeBranch, slots_of
 from bnfold.torch.trace.record import Recorder
 from bnfold.torch.trace.scratch import required_parameters
@@ -33,7 +34,7 @@ def warnings(recorder: Recorder, kept: Container[str]) -> list[str]:
 
 def wrapper_warnings(recorder: Recorder, plan: Plan) -> list[str]:
     advice = "If it wraps a network, as a YOLO holds its .model, fold that."
-    if places := recorder.restructured:
+    if places := [path for path in recorder.restructured if join(path, "running_var") in recorder.trace.slots]:
         return [f"When it is called, the model removes {listed(places)}, as one that fuses itself does. {advice}"]
     if plan.is_empty and plan.kept and all(kept.blocker.reason is Reason.NOT_RUN for kept in plan.kept):
         return [f"The model ran none of its own BatchNorms. {advice}"]

@@ -40,7 +40,9 @@ def _path(node: Node) -> str:
 
 
 def _holder(node: Node) -> str | None:
-    return min((slot.name.rpartition(".")[0] for slot in slots_of(node.source)), default=None)
+    """The module that holds the node's new bias, or else any of its tensors."""
+    slots = sorted(slots_of(node.source), key=lambda slot: (not slot.is_placeholder, slot.name))
+    return slots[0].name.rpartition(".")[0] if slots else None
 
 
 def _gets_bias(node: Node) -> bool:
@@ -74,7 +76,7 @@ def _identity_variance(path: str, fold: Fold, trace: Trace, recipe: Recipe) -> f
     calls: list[Call] = fold.calls[0].source
     own = {name: trace.slots.get(join(path, name)) for name in weighted.NORM_PARTS}
     parts = {name: slot for name, slot in own.items() if slot}
-    if not path or path not in recipe.programs or isinstance(fold.calls[0].op, Affine):
+    if not path or path not in recipe.programs or path in recipe.baked or isinstance(fold.calls[0].op, Affine):
         return None
     if not {"running_mean", "running_var"} <= parts.keys() or slots_of(calls) != set(parts.values()):
         return None

@@ -64,7 +64,7 @@ class Unfolded:
     def _hook_state(self, marks: Mapping[str, former.Marks]) -> None:
         for path, own in marks.items():
             _after_saving(self._modules[path], partial(former.write_marks, own))
-        if marks:
+        if marks or any(norm.carries_bias for norm in self._norms.values()):
             _after_saving(self._model, partial(former.write_marks, _ADVICE))
         # Any part may be loaded alone. The root looks at all first, so that a refused load has changed nothing.
         every = {join(path, name): shape for path, own in marks.items() for name, shape in own.items()}

@@ -91,6 +91,7 @@ def test_the_unfolded_class_takes_the_weights_rightly_or_not_at_all(case, tmp_pa
         if is_loadable:
             outer.load_state_dict(state, strict=False)
             assert_same(model, outer, X)
+            assert not (extra := state.keys() - outer.state_dict().keys()) or any("bnfold" in key for key in extra)
             continue
         with pytest.raises(RuntimeError, match="size mismatch"):
             outer.load_state_dict(state, strict=False)
