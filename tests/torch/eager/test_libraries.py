@@ -277,13 +277,6 @@ def test_a_shared_layer_is_copied_only_if_that_removes_a_norm():
     assert reasons(fold(randomised(held_twice()), keep="1.0")) == ["shared-layer"] * 2
 
 
-def test_a_patched_forward_is_named_as_a_hook():
-    model = randomised(Sequential(conv(), bn()))
-    model[1].forward = functools.partial(nn.BatchNorm2d.forward, model[1])
-    (kept,) = fold(model).report.kept
-    assert kept.reason == "hook" and "accelerate" in kept.hint
-
-
 @pytest.mark.parametrize("is_exported", [False, True])
 def test_a_pointwise_layer_loses_its_dilation(is_exported):
     model = randomised(Sequential(conv(1, dilation=2, bias=False), bn(), conv(dilation=2), bn()))

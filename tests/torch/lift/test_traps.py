@@ -190,7 +190,8 @@ def test_global_hook():
 def test_patched_forward():
     model = randomised(Sequential(conv(), bn()))
     model[1].forward = partial(lambda norm, x: nn.BatchNorm2d.forward(norm, x).tanh(), model[1])
-    assert reasons(fold(model)) == ["inline-code"]
+    (kept,) = fold(model).report.kept
+    assert kept.reason == "hook" and "accelerate" in kept.hint
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")

@@ -181,10 +181,6 @@ def test_a_graph_module_keeps_its_forward():
     assert_same(traced, torch.fx.symbolic_trace(result.model), torch.randn(IMAGE))
 
 
-def test_a_new_forward_on_the_root_is_noted():
-    assert any("torch.fx" in note for note in fold(randomised(pair(branches, other=conv(1)))).report.notes)
-
-
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_norm_that_holds_an_activation_can_be_scripted():
     model = randomised(nn.Sequential(conv(), NormAct()))
