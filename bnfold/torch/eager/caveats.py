@@ -41,8 +41,9 @@ def wrapper_warnings(recorder: Recorder, plan: Plan) -> list[str]:
     return []
 
 
-def notes(recorder: Recorder, plan: Plan, rewrite: ModuleRewrite, examples: Sequence[Example], given: int) -> list[str]:
-    """The first `given` examples are the caller's."""
+def notes(
+    recorder: Recorder, plan: Plan, rewrite: ModuleRewrite, examples: Sequence[Example], unasked: Sequence[Example]
+) -> list[str]:
     found = []
     if places := _risky_size_branches(recorder, plan, rewrite):
         found.append(f"A tensor's size decided a branch in {listed(places)}. {_OTHERS}")
@@ -57,7 +58,7 @@ def notes(recorder: Recorder, plan: Plan, rewrite: ModuleRewrite, examples: Sequ
             "If you use them, name them in calls."
         )
     blockers = (blocked.reason for kept in plan.kept for blocked in kept.blockers.values())
-    if (added := [example.method for example in examples[given:]]) and Reason.BOUNDARY in blockers:
+    if (added := [example.method for example in unasked]) and Reason.BOUNDARY in blockers:
         found.append(
             f"What {listed(added)} returns must not change either, which may keep a BatchNorm. "
             "To fold for forward alone, pass nn.Sequential(model)."

@@ -34,7 +34,7 @@ class FoldedModule:
         modes.refuse_training_flags(self._source, kept)
         planned = plan_module(self._source, self._given, self._examples, options, kept)
         self._recorder, self._variants, self.plan = planned.recorder, planned.variants, planned.plan
-        self._examples = planned.examples
+        self._unasked = planned.examples[len(examples) :]
         warnings = planned.warnings + caveats.wrapper_warnings(self._recorder, self.plan)
         self._rewrite = ModuleRewrite(self._recorder, self.plan, options.leftover, planned.neutral)
         self._rewrite.recipe.separated = planned.separated
@@ -47,14 +47,14 @@ class FoldedModule:
         self.differs = is_edited or self._was_forced
         notes = [*mode_and_norm_notes(forced, planned.other_norms, options.norm_affine)]
         if is_edited:
-            notes += caveats.notes(self._recorder, self.plan, self._rewrite, self._examples, len(examples))
+            notes += caveats.notes(self._recorder, self.plan, self._rewrite, self._examples, self._unasked)
             warnings += caveats.warnings(self._recorder, kept)
         report = summarise("torch", self.plan, planned.layers, self._operators(), self._rewrite.rewritten)
         self.report: Report = replace(report, notes=(*notes, *report.notes), warnings=tuple(warnings))
 
     def verify(self, options: RunOptions) -> Verification:
         variants = variants_of(self._examples[0], options.seed) if self._variants is None else self._variants
-        result = checks.compare(self._pair, self._examples, variants, options, self._exact_pair)
+        result = checks.compare(self._pair, self._examples, variants, options, self._exact_pair, self._unasked)
         if self._was_forced:
             pair = checks.Pair(copy_model(self._given), copy_model(self._folded))
             return checks.with_forced_eval_note(result, pair, self._examples[0], options.seed)

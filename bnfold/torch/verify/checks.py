@@ -56,15 +56,18 @@ def compare(
     variants: Sequence[Sequence[Example]],
     running: RunOptions,
     exact_pair: Callable[[], Pair] | None = None,
+    unasked: Sequence[Example] = (),
 ) -> Verification:
     """Compares two models on the examples, and on the first of each list of `variants` that the original runs.
 
+    `unasked` calls run in float64 alone, if the model can: they return inner tensors, where rounding adds up.
     The pairs are made here, so that only one is in memory at a time.
     """
     check_options(running)
     notes: list[str] = []
     try:
-        samples = _exact_samples(exact_pair, examples, running, notes) if exact_pair else []
+        samples = _exact_samples(exact_pair, [*examples, *unasked], running, notes) if exact_pair else []
+        examples = examples if samples else [*examples, *unasked]
         exact, pair = len(samples), make_pair()
         for example in examples:
             with failing_as(example.failure):
