@@ -1,4 +1,4 @@
-"""Fold models from eight libraries, then take each library's own next steps, and compare with the unfolded model.
+"""Fold models from nine libraries, then take each library's own next steps, and compare with the unfolded model.
 
     python benchmarks/torch_libraries.py [PATTERN ...]
 

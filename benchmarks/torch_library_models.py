@@ -1,4 +1,4 @@
-"""Small models from eight libraries, built from their configurations. Nothing is downloaded or reported."""
+"""Small models from nine libraries, built from their configurations. Nothing is downloaded or reported."""
 
 import os
 import tempfile
