@@ -31,16 +31,19 @@ class Reach:
 class _Arms(NamedTuple):
     steps: Steps
     is_statement: bool
+    is_last: bool = False
+    """No code of the function runs after these steps."""
 
 
 def reach_of(caller: FrameType) -> Reach:
     """For the branch whose condition `caller` is working out."""
-    (steps, is_statement), variables, reach = _arms(caller.f_code, caller.f_lasti), caller.f_locals, Reach()
+    (steps, is_statement, is_last), variables, reach = _arms(caller.f_code, caller.f_lasti), caller.f_locals, Reach()
     reach.steers_later_code = not is_statement
     for position, step in enumerate(steps):
         names = step.argval if isinstance(step.argval, tuple) else (step.argval,)  # two in one, since Python 3.13
         if step.opname.startswith("STORE_"):
-            reach.steers_later_code |= "FAST" not in step.opname or not isinstance(variables.get(names[0]), Tensor)
+            is_harmless = is_last or isinstance(variables.get(names[0]), Tensor)
+            reach.steers_later_code |= "FAST" not in step.opname or not is_harmless
         elif step.opname.startswith("RETURN_"):
             reach.steers_later_code |= "CONST" in step.opname or steps[position - 1].opname in _CONSTANTS
         for name in names if "LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF" else ():
@@ -59,6 +62,8 @@ def _items(item: Any) -> Any:
 def _modules_meant(module: nn.Module, after: Steps, variable: str) -> list[nn.Module]:
     """Follows an expression such as `self.stem[0]`. Where it cannot be followed, all parts of the module count."""
     for step in after:
+        if step.opname == "STORE_ATTR":
+            return []
         if step.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.argval not in children_of(module):
             if hasattr(type(module), step.argval):  # a method or a property
                 return list(module.modules())
@@ -93,4 +98,5 @@ def _arms(code: CodeType, offset: int) -> _Arms:
             end = len(code.co_code)
         elif is_jump:
             end = max(end, step.argval)
-    return _Arms(found, is_statement=bool(found) and found[-1].opname.startswith(_STATEMENT_ENDS))
+    is_last = end == len(code.co_code) and not any("BACKWARD" in step.opname for step in found)
+    return _Arms(found, bool(found) and found[-1].opname.startswith(_STATEMENT_ENDS), is_last)

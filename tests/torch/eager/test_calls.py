@@ -34,6 +34,12 @@ def between_whole_blocks(m, x):
     return y
 
 
+def caches_a_size(m, x):
+    if m.size != x.shape[-1]:
+        m.size = x.shape[-1]
+    return m.block(x)
+
+
 def on_the_rank(m, x):
     return m.b(m.c(x)) if x.dim() == 4 else m.c(x)
 
@@ -66,14 +72,14 @@ def changes_what_lies_between(m, x):
     return m.b(y)
 
 
-HARMLESS = padded_first, between_whole_blocks, on_the_rank
+HARMLESS = padded_first, between_whole_blocks, caches_a_size, on_the_rank
 
 
 @pytest.mark.parametrize(
     "body", [*HARMLESS, returns_early, reaches_into_a_block, sets_a_flag, changes_what_lies_between]
 )
 def test_a_size_branch_is_noted_only_where_it_could_meet_a_fold(body):
-    report = fold(randomised(pair(body, block=Sequential(conv(), bn())))).report
+    report = fold(randomised(pair(body, block=Sequential(conv(), bn()), size=0))).report
     assert report.folded
     assert any("decided" in note for note in report.notes) == (body not in HARMLESS)
 
