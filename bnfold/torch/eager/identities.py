@@ -24,13 +24,13 @@ def add_identities(recipe: Recipe, trace: Trace, plan: Plan) -> None:
     carriers = {layer.owner for layer in carried.values() if layer}
     misfits = {
         node
-        for node in plan.edited
+        for node in (*plan.edited, *plan.removed)
         if (_gets_bias(node) and node.owner not in carriers) or trace.tied & {s.name for s in slots_of(node.source)}
     }
     recipe.outgrows_class = bool(misfits)
     for path, layer in carried.items():
         into = [layer] if layer else [node for node in folds[path].into if node in plan.edited]
-        fits = bool(into) and misfits.isdisjoint([*into, *folds[path].into])
+        fits = bool(into) and misfits.isdisjoint([*into, *folds[path].into, *folds[path].calls])
         holder = _holder(into[0]) if fits else None
         recipe.identities[path] = {"variance": variances[path], "layer": holder, "carries_bias": fits and bool(layer)}
 

@@ -43,6 +43,12 @@ def tied():
     return model
 
 
+def tied_norms(norm):
+    model = Sequential(norm(), conv(1), nn.Tanh(), norm(), nn.Tanh())
+    model[3].weight = model[0].weight
+    return model
+
+
 def held_twice():
     shared = plain()
     return Sequential(*(Sequential(shared, bn(), nn.Tanh()) for _ in range(2)))
@@ -64,6 +70,8 @@ UNLOADABLE = {
     "bias before a pool": lambda: Sequential(plain(), nn.AvgPool2d(2), bn()),
     "bias from a norm before": lambda: Sequential(nn.Tanh(), bn(), conv(1, bias=False)),
     "tied": tied,
+    "tied γ": lambda: tied_norms(bn),
+    "tied γ of a GroupNorm": lambda: tied_norms(lambda: nn.GroupNorm(2, 4)),
     "held twice": held_twice,
     "weight norm": lambda: Sequential(nn.utils.parametrizations.weight_norm(conv()), bn()),
     "leftover": lambda: Sequential(nn.Tanh(), bn(), nn.Tanh()),
