@@ -93,8 +93,8 @@ def write_marks(marks: Marks, _module: nn.Module, state: dict[str, Any], prefix:
     for name, shape in marks.items() if _FORM.get() == "both" else ():
         if prefix + name not in state:
             state[prefix + name] = torch.full(shape, _MARK, dtype=like.dtype, device=like.device)
-        elif not isinstance(state[prefix + name], nn.Parameter):  # tracers ask for the parameters themselves
-            state[prefix + name] = state[prefix + name][None]
+        elif (own := state[prefix + name]).dim() < len(shape) and not isinstance(own, nn.Parameter):
+            state[prefix + name] = own[None]  # unless an earlier fold did so, or a tracer asks for the parameters
 
 
 @contextmanager
@@ -109,6 +109,8 @@ def state_for(form: Form) -> Iterator[None]:
 def read_state(marks: Marks, model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """A hook before loading. Takes out what the state dict hooks wrote, and refuses weights that are not folded."""
     own = {name for name, _ in (*model.named_parameters(), *model.named_buffers())} if marks else set()
+    # An earlier fold may have marked a norm that is an identity by now.
+    own |= {start + name for start, _, former in _identities(model) for name in former.parameters + former.buffers}
     for name, shape in marks.items():
         if (given := state.get(prefix + name)) is None:
             continue

@@ -89,7 +89,7 @@ class Unfolded:
         now, present = _saved_shapes(self._model), set(self._model.modules())
         lost = [name for name in self._shapes if name not in now and name not in shown]
         if outgrows_class and not lost:
-            lost = [min(self._shapes, key=lambda name: len(self._shapes[name]))]
+            lost = sorted((name for name in self._shapes if name in now), key=lambda name: len(now[name]))[:1]
         marks: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)
         for name in lost:
             owner = next(path for path in paths_around(name)[-2::-1] if self._modules.get(path) in present)

@@ -128,6 +128,15 @@ def test_a_folded_model_takes_folded_weights_only(case):
         assert_same(model, twin, X)
 
 
+@pytest.mark.parametrize("keep", [(), ("1", "4")])
+def test_a_model_takes_its_own_weights_after_one_fold_or_two(keep):
+    group_norms = [part for _ in range(2) for part in (nn.Tanh(), nn.GroupNorm(2, 4), conv(1, bias=False))]
+    model = randomised(Sequential(nn.Tanh(), bn(), conv(1), *group_norms))
+    folded = fold(fold(model, norm_affine=True, keep=keep).model, norm_affine=True).model
+    folded.load_state_dict(folded.state_dict())
+    assert_same(model, folded, X)
+
+
 class Pretrained(Sequential):
     def save_pretrained(self, folder):
         folder.update(self.state_dict())
