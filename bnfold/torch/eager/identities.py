@@ -16,17 +16,16 @@ from bnfold.torch.model.tensors import join
 from bnfold.torch.trace.calls import Call, Trace, rank, slot_of, slots_of
 
 
-def add_identities(recipe: Recipe, trace: Trace, plan: Plan) -> None:
-    """Fills in the recipe's `identities` and `outgrows_class`."""
+def add_identities(recipe: Recipe, trace: Trace, plan: Plan, unsaved: set[str]) -> None:
+    """Fills in the recipe's `identities`, `outgrows_class` and `saved`. No state dict holds the `unsaved` buffers."""
     folds = {_path(fold.calls[0]): fold for fold in plan.folds if fold.role is Role.BATCH_NORM}
     variances = {path: _identity_variance(path, fold, trace, recipe) for path, fold in folds.items()}
     carried = {path: _carried_layer(folds[path], plan) for path, variance in variances.items() if variance}
     carriers = {layer.owner for layer in carried.values() if layer}
-    misfits = {
-        node
-        for node in (*plan.edited, *plan.removed)
-        if (_gets_bias(node) and node.owner not in carriers) or trace.tied & {s.name for s in slots_of(node.source)}
-    }
+    changed = {node: {slot.name for slot in slots_of(node.source)} for node in (*plan.edited, *plan.removed)}
+    misfits = {node for node in plan.edited if _gets_bias(node) and node.owner not in carriers}
+    misfits |= {node for node, names in changed.items() if names & trace.tied or names & unsaved}
+    recipe.saved = sorted({name for node in plan.edited for name in changed[node] & unsaved})
     recipe.outgrows_class = bool(misfits)
     for path, layer in carried.items():
         into = [layer] if layer else [node for node in folds[path].into if node in plan.edited]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from bnfold.torch.eager.unfolded_code import Unfolded
 from bnfold.torch.forwards import Program
 from bnfold.torch.model.copies import bake, put, separate
-from bnfold.torch.model.private import Convolution, load_hooks_of
+from bnfold.torch.model.private import Convolution, load_hooks_of, unsaved_buffers_of
 from bnfold.torch.modules import Emptied, Folded, Rewritten, ScaleShift, running
 
 CONVOLUTIONS: dict[int, Any] = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
@@ -35,7 +35,9 @@ class Recipe:
     identities: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The removed norms that `FormerNorm` can describe, each with its `variance`, `layer` and `carries_bias`."""
     outgrows_class: bool = False
-    """The unfolded class has no place for some new tensor: a bias, or a weight that is no longer tied."""
+    """The unfolded class has no place for some new tensor: a bias, or a weight that was tied or not saved."""
+    saved: list[str] = field(default_factory=list)
+    """Buffers that state dicts left out, and must hold now that a fold has changed them."""
 
 
 def follow(model: nn.Module, recipe: Recipe, tensors: Mapping[str, Tensor]) -> None:
@@ -68,6 +70,9 @@ def follow(model: nn.Module, recipe: Recipe, tensors: Mapping[str, Tensor]) -> N
     for path, tensor in tensors.items():
         owner, _, name = path.rpartition(".")
         put(modules[owner], name, tensor)
+    for path in recipe.saved:
+        owner, _, name = path.rpartition(".")
+        unsaved_buffers_of(modules[owner]).discard(name)
     unfolded.prepare(recipe.outgrows_class)
 
 

@@ -22,7 +22,7 @@ from bnfold.torch.eager.limits import added_slot, replaced, with_bias
 from bnfold.torch.eager.recipe import CONVOLUTIONS, Recipe
 from bnfold.torch.lift import weighted
 from bnfold.torch.lift.norm_affine import Fills
-from bnfold.torch.model.tensors import join
+from bnfold.torch.model.tensors import join, unsaved_names
 from bnfold.torch.trace.calls import Call, slot_of, slots_of
 from bnfold.torch.trace.record import Recorder
 
@@ -54,7 +54,7 @@ class ModuleRewrite:
             self._edit(node)
         self._write_programs()
         self._drop_unused(gone)
-        add_identities(self.recipe, self.trace, plan)
+        add_identities(self.recipe, self.trace, plan, unsaved_names(recorder.modules))
         rewritten = {*self.opened, *self.recipe.programs}
         self.saved.update(
             c for c in self.trace.calls if adds_nothing(c) and c.frame.path in rewritten and c not in gone

@@ -47,7 +47,7 @@ def _save_checkpoint(source: nn.Module, folded: nn.Module, recipe: Recipe, path:
     }
     # What release c8871d0 does not know stands apart, or is left out if it can be, so that it still reads the file.
     changes = asdict(recipe)
-    optional = {name: changes.pop(name) for name in ("emptied", "undilated", "identities", "outgrows_class")}
+    optional = {name: changes.pop(name) for name in ("emptied", "undilated", "identities", "outgrows_class", "saved")}
     if not recipe.separated:
         del changes["separated"]
     description = {

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from bnfold.core.arrays import Array
 from bnfold.core.precision import PRECISIONS, Precision
-from bnfold.torch.model.private import buffers_of, parameters_of
+from bnfold.torch.model.private import buffers_of, parameters_of, unsaved_buffers_of
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -50,6 +50,11 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
         for name, tensor in (*parameters_of(module).items(), *buffers_of(module).items())
         if tensor is not None
     }
+
+
+def unsaved_names(modules: Mapping[str, nn.Module]) -> set[str]:
+    """The buffers that a state dict leaves out."""
+    return {join(path, name) for path, module in modules.items() for name in unsaved_buffers_of(module)}
 
 
 def join(path: str, name: str) -> str:

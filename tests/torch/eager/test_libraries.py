@@ -54,6 +54,16 @@ def held_twice():
     return Sequential(*(Sequential(shared, bn(), nn.Tanh()) for _ in range(2)))
 
 
+class Filter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("taps", torch.arange(16.0).view(4, 4, 1, 1).sin(), persistent=False)
+        self.bias = nn.Parameter(torch.randn(4))
+
+    def forward(self, x):
+        return F.conv2d(x, self.taps, self.bias)
+
+
 LOADABLE = {
     "new bias": lambda: Sequential(plain(), bn(eps=0.1)),
     "own bias": lambda: Sequential(conv(), bn()),
@@ -72,6 +82,7 @@ UNLOADABLE = {
     "tied": tied,
     "tied γ": lambda: tied_norms(bn),
     "tied γ of a GroupNorm": lambda: tied_norms(lambda: nn.GroupNorm(2, 4)),
+    "not persistent": lambda: Sequential(Filter(), bn()),
     "held twice": held_twice,
     "weight norm": lambda: Sequential(nn.utils.parametrizations.weight_norm(conv()), bn()),
     "leftover": lambda: Sequential(nn.Tanh(), bn(), nn.Tanh()),
@@ -116,10 +127,11 @@ def test_a_loader_that_skips_wrong_shapes_gives_no_numbers():
 
 def test_a_folded_model_takes_folded_weights_only(case):
     _, model, result, _ = case
-    for state in result.model.state_dict(), dict(result.model.named_parameters(remove_duplicate=False)):
+    bare = dict(result.model.named_parameters(remove_duplicate=False)) | dict(result.model.named_buffers())
+    for state in result.model.state_dict(), bare:
         twin = copy.deepcopy(result.model)
-        for parameter in twin.parameters():
-            parameter.data.zero_()
+        for tensor in (*twin.parameters(), *twin.buffers()):
+            tensor.data.zero_()
         twin.load_state_dict(state)
         assert_same(model, twin, X)
     if any("running" in name for name in model.state_dict()):
