@@ -66,11 +66,15 @@ class Unfolded:
             _after_saving(self._modules[path], partial(former.write_marks, own))
         if marks or any(norm.carries_bias for norm in self._norms.values()):
             _after_saving(self._model, partial(former.write_marks, _ADVICE))
-        # Any part may be loaded alone. The root looks at all first, so that a refused load has changed nothing.
-        every = {join(path, name): shape for path, own in marks.items() for name, shape in own.items()}
-        for path in {"", *marks, *self._norms}:
+        # Any part may be loaded alone. It looks at all inside it first, so that a refused load has changed nothing.
+        inside = {
+            outer: {} if outer else dict(_ADVICE) for path in (*marks, *self._norms) for outer in paths_around(path)
+        }
+        for path, own in marks.items():
+            for outer in paths_around(path):
+                inside[outer] |= {join(path[len(outer) :].lstrip("."), name): shape for name, shape in own.items()}
+        for path, expected in inside.items():
             module: Any = self._modules[path]
-            expected = marks.get(path, {}) if path else every | _ADVICE
             module.register_load_state_dict_pre_hook(partial(former.read_state, expected))
 
     def _wrap_methods(self, marked: Iterable[str]) -> None:

@@ -149,6 +149,16 @@ def test_a_model_takes_its_own_weights_after_one_fold_or_two(keep):
     assert_same(model, folded, X)
 
 
+def test_a_block_loads_as_the_whole_model_does():
+    model, other, blank = (randomised(Sequential(Sequential(plain(), bn()), nn.Tanh())) for _ in range(3))
+    blank[0].load_state_dict(fold(model).model[0].state_dict(), strict=False)
+    folded = fold(other).model
+    folded[0].load_state_dict(blank[0].state_dict(), strict=False)  # the bias is only in the mean
+    with pytest.raises(bnfold.InputError, match="not folded"):
+        folded[0].load_state_dict(other[0].state_dict())
+    assert_same(model, folded, X)
+
+
 class Pretrained(Sequential):
     def save_pretrained(self, folder):
         folder.update(self.state_dict())
