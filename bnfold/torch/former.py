@@ -127,9 +127,14 @@ def read_state(marks: Marks, model: nn.Module, state: dict[str, Any], prefix: st
             for path in paths:
                 state.setdefault(f"{prefix}{path}.bias", -mean)
         for name, given in found.items():
-            epsilon = max(torch.finfo(given.dtype).eps, torch.finfo(wanted[name].dtype).eps)
-            if not given.is_meta and ((given.cpu() - wanted[name].cpu()).abs() > epsilon).any():
+            if not given.is_meta and not _is_rounding_of(wanted[name].cpu(), given.cpu()):
                 raise _not_folded(start + name)
+
+
+def _is_rounding_of(wanted: Tensor, given: Tensor) -> bool:
+    """Weights that are stored as float16 may have been widened again."""
+    epsilon = max(torch.finfo(given.dtype).eps, torch.finfo(wanted.dtype).eps)
+    return bool((((given - wanted).abs() <= epsilon) | (given == wanted.half())).all())
 
 
 def _not_folded(key: str) -> InputError:

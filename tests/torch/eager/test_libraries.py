@@ -159,6 +159,13 @@ def test_a_block_loads_as_the_whole_model_does():
     assert_same(model, folded, X)
 
 
+def test_folded_weights_may_have_been_stored_as_float16():
+    model = randomised(Sequential(plain(), bn()))
+    folded = fold(model).model
+    folded.load_state_dict({name: tensor.half().float() for name, tensor in folded.state_dict().items()})
+    assert_same(model, folded, X, tolerance=2e-3)
+
+
 class Pretrained(Sequential):
     def save_pretrained(self, folder):
         folder.update(self.state_dict())
