@@ -4,7 +4,7 @@ A removed BatchNorm equals an identity BatchNorm, unless the layer before it got
 place for that bias, and a library's own `fuse()` may not look for one. Both are shown it as the BatchNorm's mean.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -135,6 +135,13 @@ def _is_rounding_of(wanted: Tensor, given: Tensor) -> bool:
     """Weights that are stored as float16 may have been widened again."""
     epsilon = max(torch.finfo(given.dtype).eps, torch.finfo(wanted.dtype).eps)
     return bool((((given - wanted).abs() <= epsilon) | (given == wanted.half())).all())
+
+
+def require_biases(layers: Iterable[str], _model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A hook before loading, where only these layers' new biases tell folded weights from unfolded ones."""
+    for layer in layers:
+        if f"{prefix}{layer}.weight" in state and f"{prefix}{layer}.bias" not in state:
+            raise _not_folded(f"{prefix}{layer}")
 
 
 def _not_folded(key: str) -> InputError:

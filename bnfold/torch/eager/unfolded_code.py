@@ -47,6 +47,10 @@ class Unfolded:
         marks = self._marks(shown, outgrows_class)
         if marks or shown:
             self._hook_state(marks)
+        if marks and not self._norms:
+            new = _saved_shapes(self._model).keys() - self._shapes.keys()
+            layers = sorted(name.removesuffix(".bias") for name in new if name.endswith(".bias"))
+            _before_loading(self._model, partial(former.require_biases, layers))
         self._wrap_methods(marks)
 
     def _show_identities(self) -> set[str]:
@@ -74,8 +78,7 @@ class Unfolded:
             for outer in paths_around(path):
                 inside[outer] |= {join(path[len(outer) :].lstrip("."), name): shape for name, shape in own.items()}
         for path, expected in inside.items():
-            module: Any = self._modules[path]
-            module.register_load_state_dict_pre_hook(partial(former.read_state, expected))
+            _before_loading(self._modules[path], partial(former.read_state, expected))
 
     def _wrap_methods(self, marked: Iterable[str]) -> None:
         unfit = {outer for path in marked for outer in paths_around(path)}
@@ -107,6 +110,10 @@ class Unfolded:
 
 def _after_saving(module: Any, hook: Callable[..., None]) -> None:
     module.register_state_dict_post_hook(hook)
+
+
+def _before_loading(module: Any, hook: Callable[..., None]) -> None:
+    module.register_load_state_dict_pre_hook(hook)
 
 
 def _saved_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:

@@ -134,7 +134,7 @@ def test_a_folded_model_takes_folded_weights_only(case):
             tensor.data.zero_()
         twin.load_state_dict(state)
         assert_same(model, twin, X)
-    if any("running" in name for name in model.state_dict()):
+    if bare.keys() != model.state_dict().keys():
         with pytest.raises(bnfold.InputError, match="not folded"):
             twin.load_state_dict(model.state_dict(), strict=False)
         assert_same(model, twin, X)
