@@ -178,9 +178,14 @@ class WithNorms:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
             inside = set(self.module.modules())
+            moved = set[int]()
             for norm, former in {norm: former for _, norm, former in _identities(self.module)}.items():
                 if former.layer in inside or not former.carries_bias:
+                    moved |= {id(getattr(former.layer, "bias", None))} if former.carries_bias else set()
                     stack.enter_context(_revived(self.module, norm, former))
+            # A new bias is in its norm's mean now. Given as an argument too, it would be added twice.
+            args = tuple(None if id(item) in moved else item for item in args)
+            kwargs = {name: None if id(item) in moved else item for name, item in kwargs.items()}
             return getattr(type(self.module), self.name)(self.module, *args, **kwargs)
 
 

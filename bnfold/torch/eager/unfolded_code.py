@@ -146,5 +146,8 @@ def _fusing_methods(module: nn.Module) -> list[str]:
         is_named_so = FUSING.search(name) and not name.startswith(("forward", "is_"))
         return bool(is_named_so and not required_parameters(module, name)) or "running_var" in _names_in(module, name)
 
-    found = list(filter(fuses, own_methods(module)))
-    return [name for name in found if name not in _names_from_forward(module)]
+    methods = sorted(set(own_methods(module)) - _names_from_forward(module))
+    found = list(filter(fuses, methods))
+    for name in found:  # a caller may read a bias before it calls, so it must see the same model
+        found += [caller for caller in methods if caller not in found and name in _names_in(module, caller)]
+    return found

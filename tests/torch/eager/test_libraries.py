@@ -225,6 +225,22 @@ def test_fusing_that_could_lose_a_bias_is_refused():
         fold(randomised(ConvNorm(functools.partial(nn.AvgPool2d, 2)))).model.fuse()
 
 
+class TakesBias(ConvNorm):
+    def _shift(self, bias):
+        scale = self.b.weight / (self.b.running_var + self.b.eps).sqrt()
+        return self.b.bias + ((0 if bias is None else bias) - self.b.running_mean) * scale
+
+    def shift(self):
+        return self._shift(None if self.c.bias is None else self.c.bias.clone())
+
+
+def test_fusing_code_that_is_handed_the_bias_adds_it_once():
+    model = randomised(TakesBias())
+    folded = fold(model).model
+    for shift in folded.shift(), folded._shift(folded.c.bias), folded._shift(bias=folded.c.bias):
+        torch.testing.assert_close(shift, model.shift())
+
+
 class NamesStatistics(nn.Module):
     def __init__(self):
         super().__init__()
