@@ -47,7 +47,8 @@ class FormerNorm:
     """A layer that it went into, whose device and dtype it follows. None if no such norm could undo the fold."""
     carries_bias: bool
     """The layer got a bias, and only this norm read its output."""
-    is_named_in_forward: bool
+    named_in: frozenset[str]
+    """The methods that name statistics, of those that the forward of a module around it may run."""
 
     def tensors(self, with_bias: bool) -> dict[str, Tensor]:
         like = torch.empty(0) if self.layer is None else next(self.layer.parameters(), torch.empty(0))

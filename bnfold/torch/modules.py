@@ -35,8 +35,10 @@ class _InferenceOnly(nn.Module):
         except AttributeError:
             former = former_norm(self)
         if former is not None and name in (*former.parameters, *former.buffers):
-            adds_bias = sys._getframe(1).f_globals.get("__name__") == "torch.nn.utils.fusion"
-            if former.is_named_in_forward or (former.layer is not None and (adds_bias or not former.carries_bias)):
+            reader = sys._getframe(1)
+            adds_bias = reader.f_globals.get("__name__") == "torch.nn.utils.fusion"
+            is_forward = reader.f_code.co_name in former.named_in
+            if is_forward or (former.layer is not None and (adds_bias or not former.carries_bias)):
                 return former.tensors(with_bias=False)[name]
         raise FoldedAway(
             f"this module has no attribute '{name}': bnfold has folded it. "
@@ -45,7 +47,7 @@ class _InferenceOnly(nn.Module):
 
     def __prepare_scriptable__(self) -> Self:
         """TorchScript compiles branches that never run, and sees only the attributes that are stored."""
-        if (former := former_norm(self)) and former.is_named_in_forward:
+        if (former := former_norm(self)) and former.named_in:
             vars(self).update(former.tensors(with_bias=False))
         return self
 

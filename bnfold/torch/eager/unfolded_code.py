@@ -39,7 +39,7 @@ class Unfolded:
             float(entry["variance"]),
             None if entry["layer"] is None else self._modules[entry["layer"]],
             bool(entry["carries_bias"]),
-            any(not _STATISTICS.isdisjoint(_names_from_forward(outer)) for outer in around),
+            frozenset(name for outer in around for name in _naming_statistics(outer)),
         )
 
     def prepare(self, outgrows_class: bool) -> None:
@@ -139,6 +139,12 @@ def _names_from_forward(module: nn.Module) -> set[str]:
         found |= new
         pending += new & methods
     return found
+
+
+def _naming_statistics(module: nn.Module) -> list[str]:
+    """Forward and the methods that it may run, as far as they name a norm's statistics."""
+    methods = {"forward"} | _names_from_forward(module).intersection(own_methods(module))
+    return [name for name in methods if not _STATISTICS.isdisjoint(_names_in(module, name))]
 
 
 def _fusing_methods(module: nn.Module) -> list[str]:

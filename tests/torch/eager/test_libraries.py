@@ -296,6 +296,8 @@ def test_a_parent_may_normalise_with_the_statistics():
     folded = fold(model).model
     folded[1].is_functional = True
     assert_same(model, folded, X)
+    with pytest.raises(bnfold.InputError, match="Skip this step"):
+        fused_without_bias(folded[0], folded[1].norm)
 
 
 def test_locks_are_shared_and_other_obstacles_are_named():
