@@ -15,7 +15,7 @@ from bnfold.lint.checker import check_files
 from bnfold.lint.config import Configs, parse_codes
 from bnfold.lint.discovery import files_in
 from bnfold.lint.findings import Finding, LintError
-from bnfold.lint.output import FORMATS, printable
+from bnfold.lint.output import FORMATS, Report, printable
 
 # The analysis recurses through nested code, and through the calls that it follows.
 _RECURSION_LIMIT = 6000
@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(printable(f"error: {failure.path}: {failure.message}"), file=sys.stderr)
     for finding in findings:
         finding.path = _shown(finding.path, options.paths)
-    written = _write(FORMATS[options.output_format](findings, errors))
+    written = _write(FORMATS[options.output_format](Report("lint", findings, errors)))
     return 2 if errors or not written else int(bool(findings))
 
 
@@ -50,13 +50,18 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("paths", nargs="*", metavar="PATH", help="scripts, notebooks or folders (default: .)")
-    parser.add_argument("--output-format", choices=FORMATS, default="text", help="default: text")
-    parser.add_argument("--select", type=_codes, metavar="CODES", help="report only these, as in BNF001,BNF003")
-    parser.add_argument("--ignore", type=_codes, metavar="CODES", help="do not report these")
+    add_report_options(parser)
     parser.add_argument(
         "--strict", action=argparse.BooleanOptionalAction, help="also report what rests on a guess (default: no)"
     )
     return parser
+
+
+def add_report_options(parser: argparse.ArgumentParser) -> None:
+    """The options that `bnfold watch` shares."""
+    parser.add_argument("--output-format", choices=FORMATS, default="text", help="default: text")
+    parser.add_argument("--select", type=_codes, metavar="CODES", help="report only these, as in BNF001,BNF003")
+    parser.add_argument("--ignore", type=_codes, metavar="CODES", help="do not report these")
 
 
 def _codes(text: str) -> frozenset[str]:

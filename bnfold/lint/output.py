@@ -11,6 +11,13 @@ from bnfold.lint.findings import RULES, Finding, LintError
 _COMMAND = re.compile(r"##(?=\w*\[)")  # GitHub's ##[...], Azure's ##vso[...], TeamCity's ##teamcity[...]
 
 
+class Report:
+    def __init__(self, command: str, findings: list[Finding], errors: list[LintError]) -> None:
+        self.command = command
+        self.findings = findings
+        self.errors = errors
+
+
 def printable(text: str) -> str:
     """Spell out control characters, and the marks that CI runners read as commands anywhere in a line."""
     if not text.isprintable():
@@ -18,33 +25,33 @@ def printable(text: str) -> str:
     return _COMMAND.sub(r"#\\x23", text.replace("::", ":\\x3a"))
 
 
-def _text(findings: list[Finding], errors: list[LintError]) -> str:
+def _text(report: Report) -> str:
     lines = []
-    for finding in findings:
+    for finding in report.findings:
         cell = "" if finding.cell is None else f"cell {finding.cell}:"
         place = f"{finding.path}:{cell}{finding.line}:{finding.column}"
         lines.append(printable(f"{place}: {finding.code} {finding.message}") + "\n")
     return "".join(lines)
 
 
-def _json(findings: list[Finding], errors: list[LintError]) -> str:
+def _json(report: Report) -> str:
     return _dump(
         {
             "schema_version": 1,
-            "command": "lint",
-            "findings": [vars(finding) for finding in findings],
-            "errors": [{"path": error.path, "message": error.message} for error in errors],
+            "command": report.command,
+            "findings": [vars(finding) for finding in report.findings],
+            "errors": [{"path": error.path, "message": error.message} for error in report.errors],
         }
     )
 
 
-def _github(findings: list[Finding], errors: list[LintError]) -> str:
+def _github(report: Report) -> str:
     lines = []
-    for finding in findings:
+    for finding in report.findings:
         # GitHub counts the lines of a notebook's JSON, so a cell's line would point at the wrong place.
         place = f",line={finding.line},col={finding.column}" if finding.cell is None else ""
         lines.append(_annotation(finding.path, f"{place},title={finding.code}", _with_cell(finding)))
-    return "".join(lines + [_annotation(error.path, "", error.message) for error in errors])
+    return "".join(lines + [_annotation(error.path, "", error.message) for error in report.errors])
 
 
 def _annotation(path: str, properties: str, message: str) -> str:
@@ -55,14 +62,14 @@ def _annotation(path: str, properties: str, message: str) -> str:
     return f"::error file={file}{properties}::{escaped(message)}\n"
 
 
-def _sarif(findings: list[Finding], errors: list[LintError]) -> str:
+def _sarif(report: Report) -> str:
     rules = [{"id": code, "shortDescription": {"text": title}} for code, title in RULES.items()]
-    notifications = [_sarif_entry(error.path, error.message, None) for error in errors]
+    notifications = [_sarif_entry(error.path, error.message, None) for error in report.errors]
     run = {
         "tool": {"driver": {"name": "bnfold", "rules": rules}},
         "columnKind": "unicodeCodePoints",
-        "invocations": [{"executionSuccessful": not errors, "toolExecutionNotifications": notifications}],
-        "results": [_sarif_result(finding) for finding in findings],
+        "invocations": [{"executionSuccessful": not report.errors, "toolExecutionNotifications": notifications}],
+        "results": [_sarif_result(finding) for finding in report.findings],
     }
     return _dump({"$schema": "https://json.schemastore.org/sarif-2.1.0.json", "version": "2.1.0", "runs": [run]})
 
@@ -93,7 +100,7 @@ def _dump(document: dict[str, object]) -> str:
     return _COMMAND.sub(r"#\\u0023", json.dumps(document, indent=2)) + "\n"
 
 
-FORMATS: dict[str, Callable[[list[Finding], list[LintError]], str]] = {
+FORMATS: dict[str, Callable[[Report], str]] = {
     "text": _text,
     "json": _json,
     "github": _github,

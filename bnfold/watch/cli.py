@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from bnfold.lint.config import Configs, parse_codes
+from bnfold.lint.cli import add_report_options
+from bnfold.lint.config import Configs
 from bnfold.lint.findings import Finding, LintError
-from bnfold.lint.output import FORMATS, printable
+from bnfold.lint.output import FORMATS, Report, printable
 from bnfold.watch import program
 from bnfold.watch.findings import findings_of
 from bnfold.watch.record import read_records
@@ -58,18 +59,9 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Exit status: the program's if it fails, else 0 clean, 1 findings, 2 it could not be watched.",
         allow_abbrev=False,
     )
-    parser.add_argument("--output-format", choices=FORMATS, default="text", help="default: text")
+    add_report_options(parser)
     parser.add_argument("--output-file", metavar="FILE", help="write the report here (default: standard error)")
-    parser.add_argument("--select", type=_codes, metavar="CODES", help="report only these, as in BNF001,BNF003")
-    parser.add_argument("--ignore", type=_codes, metavar="CODES", help="do not report these")
     return parser
-
-
-def _codes(text: str) -> frozenset[str]:
-    try:
-        return parse_codes(text.split(","))
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
@@ -100,9 +92,7 @@ def _check_output(path: str | None, script: str) -> None:
 
 
 def _report(findings: list[Finding], errors: list[LintError], options: argparse.Namespace) -> None:
-    report = FORMATS[options.output_format](findings, errors)
-    if options.output_format == "json":
-        report = report.replace('"command": "lint"', '"command": "watch"', 1)
+    report = FORMATS[options.output_format](Report("watch", findings, errors))
     if options.output_file is not None:
         try:
             Path(options.output_file).write_text(report, "utf-8", "backslashreplace")

@@ -56,9 +56,11 @@ def _binary(machine: Machine, node: ast.BinOp) -> Value:
         return Items([v for side in sides for v in (side.values if isinstance(side, Items) else [side])], exact=False)
     if isinstance(node.op, ast.Sub):
         effects.note_comparison(sides)
-    if isinstance(node.op, ast.Mult | ast.Div) and any(getattr(side, "value", None) == 0 for side in sides):
-        return Usual(0)  # A share of a rate that is zero.
-    return derive(sides)
+    result = derive(sides)
+    if result.tags or not isinstance(node.op, ast.Mult | ast.Div):
+        return result  # A loss whose weight defaults to zero is still a loss.
+    # A share of a dropout rate that is zero is zero too.
+    return Usual(0) if any(getattr(side, "value", None) == 0 for side in sides) else result
 
 
 def _unary(machine: Machine, node: ast.UnaryOp) -> Value:

@@ -120,6 +120,7 @@ class Machine(ABC):
     def set_mode(self, model: Thing, mode: Mode, site: Site) -> Setting:
         # One setting per place, so that a loop's state stops changing.
         setting = self._settings.setdefault((site.node, mode, model), Setting(mode, site))
+        setting.repeated_in = self.loops[-1].node if self.loops else None
         self.modes = self.modes.switch(model, setting)
         return setting
 

@@ -31,6 +31,7 @@ class Setting:
         self.served_inference = False
         self.by_default = False  # A library's choice, as with `from_pretrained`, rather than the user's.
         self.optional = False  # Left behind by a training run that may have been skipped.
+        self.repeated_in: ast.AST | None = None  # The innermost loop around it.
         self.now_and_then_in: ast.AST | None = None  # The loop that makes this setting only on every nth pass.
 
 

@@ -14,7 +14,9 @@ from bnfold.lint.vocabulary import DELIBERATE, Words, last_name, words, words_in
 
 def is_deliberate(event: Forward, trace: Trace, purpose: Words, evaluates: bool) -> bool:
     switches = [setting for setting in event.modes if setting.mode is Mode.TRAIN]
-    if purpose & DELIBERATE or (in_unit_test(event) and (event.made_up_input or not switches)):
+    if purpose & DELIBERATE and not (switches and evaluates and _is_also_the_training_step(event, trace)):
+        return True
+    if in_unit_test(event) and (event.made_up_input or not switches):
         return True
     if _repeats_one_input(event) and not event.timed and (switches or event.spread_taken):
         return True  # Monte Carlo dropout.
@@ -82,7 +84,30 @@ def _repeats_one_input(event: Forward) -> bool:
     loop = event.loops[-1] if event.loops else None
     if loop is None or loop.trains or last_name(loop.over) not in ("range", "trange"):
         return False
-    return not any(isinstance(part, ast.Name) and part.id in loop.assigned for part in walk(event.site.node))
+    # The loop may be in a caller, and then that caller's arguments are what changes.
+    parts = list(walk(event.site.node, *(site.node for site in event.callers if site.node in walk(loop.node))))
+    changing = loop.assigned | _filled_in_place(loop.node, parts)
+    if any(isinstance(part, ast.Name) and part.id in changing for part in parts):
+        return False
+    return not any(isinstance(part, ast.Call) and last_name(part) == "next" for part in parts)
+
+
+def _filled_in_place(loop: ast.AST, forward: list[ast.AST]) -> set[str]:
+    """The variables that a loop may refill, as with `x.copy_(batch)` or `load(x, batch)`."""
+    calls = [node.value for node in walk(loop) if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)]
+    buffers: list[ast.expr] = []
+    for call in calls:
+        if last_name(call) == "copy_":
+            buffers.append(call.func)
+        elif len(call.args) > 1 and isinstance(call.args[0], ast.Name) and call not in forward:
+            buffers.append(call.args[0])
+    return {node.id for node in walk(*buffers) if isinstance(node, ast.Name)} - {"self"}
+
+
+def _is_also_the_training_step(event: Forward, trace: Trace) -> bool:
+    """Whether training goes through the same call. Then its function's name says nothing about evaluation."""
+    steps = trace.forwards_by_root[event.model.root]
+    return any(step.backpropagated and step.site.node is event.site.node for step in steps)
 
 
 def _passes_over_training_data(event: Forward) -> bool:

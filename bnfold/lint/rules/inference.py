@@ -192,12 +192,18 @@ class _Case:
         event = self.event
         if self.label & names.REINFORCEMENT and event.risk is Risk.UNKNOWN:
             return False
-        if event.made_up_input or event.judged_by_adversary or self.label & names.ADVERSARY:
+        if event.judged_by_adversary or self.label & names.ADVERSARY:
+            return False
+        if self.is_generator and self._samples_between_epochs():
+            return True
+        if event.made_up_input:
             return False
         if self.is_generator and not (self.has_adversary or event.drawn) and event.read_out and self.evaluates:
             return True
         if self.is_generator or (event.drawn and self.inside_training_loop):
             goes_through_test_set = bool(event.loops and words_in(event.loops[-1].over) & names.HELD_OUT)
+            if goes_through_test_set and not event.loops[-1].trains and event.grad_off and event.read_out:
+                return True
             return bool(self.purpose & names.EVALUATION) and (goes_through_test_set or not event.drawn)
         if self.evaluates or self.purpose & names.SERVING - names.EVALUATION:
             return True
@@ -213,6 +219,14 @@ class _Case:
         if self.unset and self.root.argument_of and not self.root.learns:
             return False  # As in an attack, whose gradients go to the input. The caller chooses the mode.
         return event.grad_off or event.read_out
+
+    def _samples_between_epochs(self) -> bool:
+        """Whether each epoch starts with a `train()` that has nothing to undo, unless this call ran in eval mode."""
+        event = self.event
+        epochs = {loop.node for loop in event.loops if loop.trains}
+        is_reset = any(setting.mode is Mode.TRAIN and setting.repeated_in in epochs for setting in event.modes)
+        is_ever_in_eval = any(Mode.EVAL in modes_of(other) for other in self.trace.forwards_by_root[self.root])
+        return is_reset and not is_ever_in_eval and event.read_out and self._follows_a_training_loop(len(epochs))
 
     def _is_a_pass_over_data(self, loop: Loop) -> bool:
         event = self.event

@@ -13,7 +13,10 @@ from bnfold.lint.vocabulary import last_name
 
 _MIN_SHARE = 0.6
 _WEIGHTED_LAYER = re.compile(r"nn\.(?:Conv|Linear|LSTM|GRU|Transformer|BatchNorm|Dropout)\w*\(")
-_MODE_LAYER = re.compile(r"(?m)^(?![ \t]*(?:if|elif|import|from) )[^#\n]*(?:nn|F)\.(BatchNorm\dd|[dD]ropout(?:\dd)?)\b")
+_MODE_LAYER = re.compile(
+    r"(?m)^(?![ \t]*(?:if|elif|import|from) )[^#\n]*(?:nn|F)\."
+    r"(BatchNorm\dd|[dD]ropout(?:\dd)?|(?:LSTM|GRU)(?=\([^()]*dropout=(?!0\.?0?[,)])))\b"
+)
 
 
 def typical_layer(project: Project, user: str) -> tuple[str, Site] | None:

@@ -19,6 +19,9 @@ _BATCH_NORM_FAMILIES = vocabulary(
     "resnet resnext resnest res2net densenet mobilenet efficientnet ghostnet inception xception deeplab regnet hrnet "
     "shufflenet mnasnet repvgg darknet"
 )
+_OTHER_TORCHVISION = tuple(
+    vocabulary("alexnet vgg squeezenet googlenet convnext swin maxvit vit_ mvit r3d mc3 r2plus1d s3d raft ssd")
+)
 # Those of the transformers library whose default configuration has dropout.
 _DROPOUT_FAMILIES = re.compile(
     r"(?i)(?<!al)(?<!modern)bert|gpt-?2|t5|bart|electra|xlnet|xlm|marian|pegasus|wav2vec|mpnet"
@@ -57,6 +60,10 @@ def torch_layer_risk(name: str, call: Call) -> Risk:
     if name.startswith("Transformer") and name not in _TRANSFORMER_STACKS:
         return _unless_off(call.get(5 if name == "Transformer" else 3, "dropout"))
     return Risk.KNOWN if name == "RReLU" else Risk.NONE
+
+
+def is_torchvision_architecture(name: str) -> bool:
+    return is_batch_norm_family(name) or name.startswith(_OTHER_TORCHVISION)
 
 
 def torchvision_risk(name: str, call: Call) -> Risk:

@@ -24,7 +24,9 @@ def from_zoo(machine: Machine, path: str, name: str, call: Call) -> Thing | None
             if parts := effects.models_in(call.positional[:1]):
                 return effects.new_module(machine, call.site, Risk.NONE, parts)
             name = text_in(call.get(0, "name"))
-        is_architecture = name.islower() or name in ("*", "") or layers.is_batch_norm_family(name)
+        is_architecture = name in ("*", "") or layers.is_torchvision_architecture(name)
+        if not is_architecture and name.islower():
+            return None  # A helper such as `conv3x3`, or a method of a table of URLs.
         risk = layers.torchvision_risk(name, call) if is_architecture else Risk.UNKNOWN
         pretrained = is_pretrained(call) or truth(call.get(0)) is True
     elif path.startswith("timm.") and name == "create_model":
