@@ -109,7 +109,7 @@ class Review:
 
 def _may_hold_a_mistake(outline: Trace) -> bool:
     """Whether the layers of a file's models could matter. In most files they cannot, and they take long to find."""
-    events = [event for event in outline.forwards if not (event.backpropagated and event.model.root.learns)]
+    events = [event for event in outline.forwards if not inference.is_part_of_training(event, outline)]
     unsafe = (not modes_of(event) & {Mode.EVAL, Mode.LOST} for event in [*events, *outline.exports] if event.risk)
     return any(unsafe) or outline.lost_train_mode or bool(outline.flag_writes) or any(training.check(outline))
 

@@ -91,7 +91,7 @@ def words_in(*nodes: ast.AST) -> Words:
 
 def last_name(node: ast.AST) -> str:
     """`net` for `self.net`, `self.net[0]` and `self.net()`."""
-    while isinstance(node, ast.Subscript | ast.Call):
+    while type(node) is ast.Subscript or type(node) is ast.Call:
         node = node.value if isinstance(node, ast.Subscript) else node.func
     if isinstance(node, ast.Attribute):
         return node.attr

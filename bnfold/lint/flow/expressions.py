@@ -21,6 +21,10 @@ Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
 
 
 def evaluate(machine: Machine, node: ast.expr) -> Value:
+    if type(node) is ast.Name:
+        return lookup(machine, node.id)
+    if type(node) is ast.Constant:
+        return Constant(node.value)
     return _HANDLERS.get(type(node), _combine)(machine, node)
 
 
@@ -204,8 +208,6 @@ def _arguments(machine: Machine, node: ast.Call) -> Call:
 
 
 _HANDLERS: dict[type, Callable[..., Value]] = {
-    ast.Name: lambda machine, node: lookup(machine, node.id),
-    ast.Constant: lambda machine, node: Constant(node.value),
     ast.Attribute: lambda machine, node: attribute(
         machine, evaluate(machine, node.value), node.attr, machine.site(node)
     ),

@@ -166,6 +166,8 @@ def _run_entries(machine: Machine, functions: list[Function], instance: Thing | 
     """Callers may run these in any order, so each starts from the same state, after whatever sets the models up."""
     start = machine.modes
     users: dict[Function, list[Event]] = {}
+    if all(function.node in machine.visited for function in functions):
+        return
     for function in _callers_first(functions):
         if function.node in machine.visited:
             continue

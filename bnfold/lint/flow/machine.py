@@ -112,7 +112,7 @@ class Machine(ABC):
         return sum(frame.scope.source is not self.frames[0].scope.source for frame in self.frames)
 
     def site(self, node: ast.expr | ast.stmt) -> Site:
-        return Site(self.scope.source, node)
+        return Site(self.frames[-1].scope.source, node)
 
     def renew_budget(self) -> None:
         self.step_limit = min(self.steps + MAX_STATEMENTS_PER_ENTRY, MAX_STATEMENTS_PER_FILE)

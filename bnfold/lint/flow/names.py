@@ -47,7 +47,8 @@ def lookup(machine: Machine, name: str) -> Value:
 
 
 def bind(machine: Machine, name: str, value: Value) -> None:
-    machine.scope.outer.get(name, machine.scope).names[name] = value
+    scope = machine.scope
+    scope.outer.get(name, scope).names[name] = value
 
 
 def imported_names(source: Source, node: ast.Import | ast.ImportFrom) -> Iterator[tuple[str, Imported]]:
@@ -194,7 +195,10 @@ def find_method(machine: Machine, cls: Class, name: str, after: Class | None = N
     classes = lineage(machine, cls)
     if after:
         classes = classes[classes.index(after) + 1 :] if after in classes else []
-    return next((known.methods[name] for known in classes if name in known.methods), None)
+    for known in classes:
+        if name in known.methods:
+            return known.methods[name]
+    return None
 
 
 def is_module_class(machine: Machine, cls: Class) -> bool:

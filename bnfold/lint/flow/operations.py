@@ -29,9 +29,11 @@ def named(name: str, argument_of: str | None = None) -> Thing:
 
 
 def christen(value: Value, name: str) -> None:
-    for option in options(value):
-        if isinstance(option, Thing) and not option.name:
-            option.name = name
+    if isinstance(value, Thing):
+        value.name = value.name or name
+    elif isinstance(value, Choice):
+        for option in value.options:
+            christen(option, name)
 
 
 def derive(values: Sequence[Value]) -> Thing:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable
+from functools import lru_cache
 
 from bnfold.lint.flow import effects
 from bnfold.lint.flow.access import assign
@@ -46,7 +47,7 @@ def _assign(machine: Machine, node: ast.Assign | ast.AnnAssign) -> None:
     if node.value is None:
         return
     value = evaluate(machine, node.value)
-    if machine.loops and _fetches_held_out_batch(node, value):
+    if machine.loops and _fetches_held_out_batch(node.value, value):
         value = Thing(frozenset({HELD_BACK}))
     # A switch at the top of a script is there to be flipped, so neither side of it is dead code.
     is_switch = machine.scope.parent is None and isinstance(value, Constant) and isinstance(value.value, bool | str)
@@ -63,12 +64,17 @@ def _names_a_held_out_result(target: ast.expr) -> bool:
     return bool(found & HELD_OUT and found & RESULTS)
 
 
-def _fetches_held_out_batch(node: ast.Assign | ast.AnnAssign, value: Value) -> bool:
+def _fetches_held_out_batch(node: ast.expr, value: Value) -> bool:
     """Whether this takes a batch of validation or test data, as `x, y = next(test_batches)` does."""
-    if not isinstance(node.value, ast.Call) or (isinstance(value, Thing) and (value.is_module or value.cls)):
+    if not _reads_held_out_data(node) or (isinstance(value, Thing) and (value.is_module or value.cls)):
         return False
-    fetches = words(last_name(node.value)) & {"next", "batch", "tqdm"}
-    return bool(fetches and not any(forwards_in(value.tags)) and words_in(node.value) & HELD_OUT)
+    return not any(forwards_in(value.tags))
+
+
+@lru_cache(maxsize=4096)
+def _reads_held_out_data(node: ast.expr) -> bool:
+    fetches = isinstance(node, ast.Call) and words(last_name(node)) & {"next", "batch", "tqdm"}
+    return bool(fetches and words_in(node) & HELD_OUT)
 
 
 def _augmented(machine: Machine, node: ast.AugAssign) -> None:

@@ -30,7 +30,7 @@ def check(trace: Trace) -> Iterator[Mistake]:
     for event in sorted(forwards, key=lambda event: not event.timed and event.discarded):
         if event.risk is Risk.NONE or modes_of(event) & {Mode.EVAL, Mode.LOST}:
             continue
-        if event.backpropagated and not _explains_a_prediction(event, trace):
+        if event.backpropagated and (is_part_of_training(event, trace) or not _explains_a_prediction(event, trace)):
             continue
         case = _Case(event, trace, event.model.root in trained, event.model.root in sampled)
         earlier = found.get(case.identity)
@@ -40,12 +40,20 @@ def check(trace: Trace) -> Iterator[Mistake]:
     yield from found.values()
 
 
+def is_part_of_training(event: Forward, trace: Trace) -> bool:
+    """Whether the call belongs to a training step, whatever its model's layers and weights turn out to be."""
+    if (event.feeds_loss or event.backpropagated) and (event.model.root.learns or Mode.TRAIN in modes_of(event)):
+        return True
+    optimizes_input = isinstance(event.fed, Thing) and event.fed.learns
+    return event.backpropagated and bool(trace.optimizers) and not optimizes_input
+
+
 def _explains_a_prediction(event: Forward, trace: Trace) -> bool:
     """A saliency map or an attack: gradients are read off, in code that updates no weights."""
-    if not event.model.weights_from or Mode.TRAIN in modes_of(event) or event.model.root.learns:
+    if not event.model.weights_from:
         return False
     if trace.optimizers:
-        return isinstance(event.fed, Thing) and event.fed.learns  # It is the input that is optimized.
+        return True  # Outside a training step, what they update is the input.
     source = (event.callers[0] if event.callers else event.site).source
     reads_gradients = any(text.mentions(_READS_GRADIENTS) for text in (source, event.site.source))
     return reads_gradients and not source.mentions(_UPDATES_WEIGHTS) and not event.site.source.mentions(r"\.step\(")

@@ -13,6 +13,8 @@ from bnfold.lint.flow.methods import call_method, call_thing
 from bnfold.lint.flow.models.layers import is_batch_norm_family
 from bnfold.lint.flow.models.reach import survey
 from bnfold.lint.flow.names import find_method, is_module_class
+from bnfold.lint.flow.operations import things_in
+from bnfold.lint.flow.relevance import speaks_of_models
 from bnfold.lint.flow.values import NONE, Call, Class, Risk, Thing, Value
 from bnfold.lint.source import Site, Source
 
@@ -23,6 +25,8 @@ def construct(machine: Machine, cls: Class, call: Call) -> Thing:
     if machine.outline and instance.is_module and (machine.module_being_built or _is_imported(machine, cls)):
         machine.trace.is_outline, instance.risk = True, Risk.UNKNOWN
         initialize_foreign_base(machine, instance, call)
+        return instance
+    if _is_bookkeeping(machine, instance, cls, call):
         return instance
     machine.building.append(instance)
     if initializer := find_method(machine, cls, "__init__"):
@@ -35,6 +39,17 @@ def construct(machine: Machine, cls: Class, call: Call) -> Thing:
     elif instance.is_module:
         survey(machine, instance, cls)
     return instance
+
+
+def _is_bookkeeping(machine: Machine, instance: Thing, cls: Class, call: Call) -> bool:
+    """Whether this is a meter, a timer or the like: imported, made in a loop, and with no model in or near it."""
+    if instance.is_module or not machine.loops or machine.building or not _is_imported(machine, cls):
+        return False
+    if any(thing.cls or thing.tags or effects.may_be_model(thing) for thing in things_in(call.values, depth=0)):
+        return False
+    return not effects.models_in(call.values) and not any(
+        speaks_of_models(known.node, known.scope.source) for known in cls.lineage
+    )
 
 
 def _is_imported(machine: Machine, cls: Class) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 
 from bnfold.lint.flow.values import Call, Choice, Constant, Risk, Usual, Value
 from bnfold.lint.vocabulary import BUILDING, MODEL, vocabulary, words
@@ -88,6 +89,7 @@ def transformer_risk(class_name: str, checkpoint: str) -> Risk:
     return Risk.UNKNOWN
 
 
+@lru_cache(maxsize=4096)
 def is_batch_norm_family(name: str) -> bool:
     has_other_norm = re.search(r"(?:^|_)(?:nf|gn|evos|frn|bit)(?:_|\b)|resnetv2", name)
     return not has_other_norm and any(family in name.lower() for family in _BATCH_NORM_FAMILIES)
