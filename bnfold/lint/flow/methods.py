@@ -8,6 +8,7 @@ from bnfold.lint.flow import effects
 from bnfold.lint.flow.library import LIGHTNING_TRAINER, call_unseen, note_purpose
 from bnfold.lint.flow.machine import Machine
 from bnfold.lint.flow.models import layers
+from bnfold.lint.flow.models.catalogue import only_runs_layers
 from bnfold.lint.flow.modes import Mode
 from bnfold.lint.flow.operations import derive, either, soften, things_in, truth
 from bnfold.lint.flow.trace import Forward
@@ -108,6 +109,9 @@ def _unknown_model_method(machine: Machine, model: Thing, name: str, call: Call)
     found, node = words(name), call.site.node
     runs_layers = bool(found & _RUNS_LAYERS) and not found & (LOADING | {"set", "get", "hook", "init"})
     runs_layers = runs_layers or (name == "classifier" and layers.has_plain_features(model.family))
+    if not runs_layers and model.cls is None and not model.is_foreign and machine.grad_off and call.values:
+        is_for_its_result = machine.discarded is not node and not found & LOADING
+        runs_layers = is_for_its_result and only_runs_layers(machine.project, machine.scope.source.path, name)
     if model.foreign and model.constructed and not (model.is_module or model.moved) and name != "forward":
         runs_layers = False  # Only its name says that it is a model, and tokenizers encode and decode too.
     if runs_layers and call.values and isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):

@@ -8,6 +8,7 @@ import re
 
 from bnfold.lint.discovery import ancestors
 from bnfold.lint.flow.project import Project
+from bnfold.lint.flow.relevance import switches_modes
 from bnfold.lint.source import Site, walk
 from bnfold.lint.vocabulary import last_name
 
@@ -17,6 +18,17 @@ _MODE_LAYER = re.compile(
     r"(?m)^(?![ \t]*(?:if|elif|import|from) )[^#\n]*(?:nn|F)\."
     r"(BatchNorm\dd|[dD]ropout(?:\dd)?|(?:LSTM|GRU)(?=\([^()]*dropout=(?!0\.?0?[,)])))\b"
 )
+_CALLS_A_PART = re.compile(r"\bself(?:\.\w+)?\(")
+
+
+def only_runs_layers(project: Project, user: str, method: str) -> bool:
+    """Whether the project's models have this method, and all that have it call a part and switch no mode."""
+    start = f"def {method}(self"
+    definition = re.compile(rf"(?m)^( +){re.escape(start)}.*((?:\n(?:\1[ )].*)?)*)")
+    texts = [text for text in project.texts_around(user).values() if start in text]
+    bodies = [match[2] for text in texts for match in definition.finditer(text)]
+    is_of_models = bool(bodies) and all("def forward" in text for text in texts)
+    return is_of_models and all(_CALLS_A_PART.search(body) and not switches_modes(body) for body in bodies)
 
 
 def typical_layer(project: Project, user: str) -> tuple[str, Site] | None:
