@@ -19,6 +19,8 @@ from bnfold.lint.output import FORMATS, Report, printable
 
 # The analysis recurses through nested code, and through the calls that it follows.
 _RECURSION_LIMIT = 6000
+# Syntax trees are millions of long-lived objects, and the collector would keep walking them.
+COLLECTOR_THRESHOLD = 1_000_000
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -87,9 +89,8 @@ def _lint(paths: list[str], configs: Configs, errors: list[LintError]) -> list[F
 def _room_for_user_code() -> Iterator[None]:
     limit = sys.getrecursionlimit()
     sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
-    # Syntax trees are millions of long-lived objects, and the collector would keep walking them.
     thresholds = gc.get_threshold()
-    gc.set_threshold(1_000_000, 10, 10)
+    gc.set_threshold(COLLECTOR_THRESHOLD, 10, 10)
     try:
         # The parser warns about the user's escape sequences and literals.
         with warnings.catch_warnings(action="ignore"):

@@ -26,6 +26,8 @@ from bnfold.lint.source import Source
 from bnfold.lint.vocabulary import DRIVERS, last_name, words
 
 _MAX_STARS = 30  # More `import *` lines than this make a catalogue, which is too slow to search.
+_MODULE_PACKAGES = ("torch.nn.", "torchvision.models.", "timm.models.")
+_MODULE_BASES = ("Module", "ModuleClass", "PreTrainedModel")
 _BUILTINS = frozenset(vars(builtins))
 # What these mean when they come from `import *` of a file that is not on disk, or from another notebook.
 _CUSTOMARY = {"torch": "torch", "nn": "torch.nn", "F": "torch.nn.functional", "np": "numpy", "time": "time"}
@@ -70,8 +72,9 @@ def module_attribute(machine: Machine, module: LocalModule, name: str) -> Value:
     is_package = not module.path.endswith(".py") or module.path.endswith("__init__.py")
     folder = os.path.dirname(module.path) if module.path.endswith(".py") else module.path
     path = machine.project.locate(folder, 1, name) if is_package else None
-    # A plain folder gives way to an installed package of the same name.
-    package = "local" if module.path.endswith(".py") else os.path.basename(folder)
+    # A plain folder, or a package that defines nothing, gives way to an installed package of the same name.
+    is_empty = is_package and scope is not None and not scope.source.tree.body
+    package = "local" if module.path.endswith(".py") and not is_empty else os.path.basename(folder)
     return LocalModule(path) if path else External(f"{package}.{name}")
 
 
@@ -206,9 +209,7 @@ def is_module_class(machine: Machine, cls: Class) -> bool:
     bases = [base for base in cls.foreign_bases if not base.startswith(("builtins.", "abc.", "typing."))]
     if any(base.endswith("Function") for base in bases):
         return False
-    if any(
-        base.startswith("torch.nn.") or base.endswith(("Module", "ModuleClass", "PreTrainedModel")) for base in bases
-    ):
+    if any(base.startswith(_MODULE_PACKAGES) or base.endswith(_MODULE_BASES) for base in bases):
         return True
     return bool(bases) and has_forward and not drives_a_model(cls.node)
 

@@ -58,7 +58,9 @@ def _is_imported(machine: Machine, cls: Class) -> bool:
 
 def allocate(machine: Machine, cls: Class, site: Site) -> Thing:
     if is_module_class(machine, cls):
-        instance = effects.new_module(machine, site, _own_risk(machine, cls), [], f"`{cls.node.name}`")
+        is_architecture = any(base.startswith(("torchvision.", "timm.")) for base in cls.foreign_bases)
+        layer = f"the BatchNorm of `{cls.node.name}`" if is_architecture else f"`{cls.node.name}`"
+        instance = effects.new_module(machine, site, _own_risk(machine, cls), [], layer)
     else:
         instance = Thing()
         instance.origin = site

@@ -1,0 +1,31 @@
+"""Evidence that cases/ cannot show, because there every file has a BatchNorm and messages are not read."""
+
+import pytest
+
+from tests.lint.support import PRELUDE, findings, write
+
+USE = "net.load_state_dict(torch.load('a.pt'))\nprint(net(x).argmax())\n"
+
+
+def test_an_empty_package_gives_way_to_an_installed_one_of_the_same_name(tmp_path):
+    write(tmp_path, ".git/HEAD", "")
+    write(tmp_path, "nets.py", PRELUDE)
+    write(tmp_path, "clip/__init__.py", "")
+    script = "import clip, torch\nnet = clip.build()\n" + USE
+    write(tmp_path, "clip/main.py", script)
+    assert findings(tmp_path) == []
+    assert "the layers of `net` are not in view" in findings("--strict", tmp_path)[0]["message"]
+
+
+def test_a_subclass_of_an_architecture_is_reported_for_its_batchnorm(tmp_path):
+    subclass = "import torch, torchvision\nclass Mine(torchvision.models.ResNet):\n    pass\nnet = Mine()\n"
+    write(tmp_path, "a.py", subclass + USE)
+    assert "affects the BatchNorm of `Mine`" in findings(tmp_path)[0]["message"]
+
+
+@pytest.mark.parametrize(("rate", "count"), [("0.3", 1), ("0.0", 0)])
+def test_a_recurrent_layer_counts_for_a_model_picked_by_name_if_it_has_dropout(tmp_path, rate, count):
+    layer = f"    def __init__(self):\n        self.rnn = nn.LSTM(4, 4, 2, dropout={rate})\n"
+    write(tmp_path, "zoo/rnn.py", f"class Model(nn.Module):\n{layer}    def forward(self, x): ...\n")
+    write(tmp_path, "a.py", "import importlib, torch\nnet = importlib.import_module(name).Model()\n" + USE)
+    assert ["`LSTM`" in found["message"] for found in findings(tmp_path)] == [True] * count
