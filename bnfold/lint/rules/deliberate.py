@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable
+from functools import lru_cache
 
 from bnfold.lint.flow.modes import Mode, Setting
 from bnfold.lint.flow.relevance import is_test_file
@@ -50,7 +51,7 @@ def samples_one_input(event: Forward) -> bool:
     node = event.site.node
     if not (_repeats_one_input(event) and isinstance(node, ast.Call) and node.args):
         return False
-    return all(isinstance(argument, ast.Name) for argument in node.args) and node in walk(event.loops[-1].node)
+    return all(isinstance(argument, ast.Name) for argument in node.args) and node in _nodes_in(event.loops[-1].node)
 
 
 def is_asked_for(event: Forward, trace: Trace) -> bool:
@@ -85,23 +86,32 @@ def _repeats_one_input(event: Forward) -> bool:
     if loop is None or loop.trains or last_name(loop.over) not in ("range", "trange"):
         return False
     # The loop may be in a caller, and then that caller's arguments are what changes.
-    parts = list(walk(event.site.node, *(site.node for site in event.callers if site.node in walk(loop.node))))
-    changing = loop.assigned | _filled_in_place(loop.node, parts)
-    if any(isinstance(part, ast.Name) and part.id in changing for part in parts):
-        return False
-    return not any(isinstance(part, ast.Call) and last_name(part) == "next" for part in parts)
+    calls = {event.site.node, *(site.node for site in event.callers if site.node in _nodes_in(loop.node))}
+    fillers = _fillers_in(loop.node)
+    for part in walk(*calls):
+        if isinstance(part, ast.Name) and (part.id in loop.assigned or not fillers.get(part.id, calls) <= calls):
+            return False
+        if isinstance(part, ast.Call) and last_name(part) == "next":
+            return False
+    return True
 
 
-def _filled_in_place(loop: ast.AST, forward: list[ast.AST]) -> set[str]:
-    """The variables that a loop may refill, as with `x.copy_(batch)` or `load(x, batch)`."""
-    calls = [node.value for node in walk(loop) if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)]
-    buffers: list[ast.expr] = []
-    for call in calls:
-        if last_name(call) == "copy_":
-            buffers.append(call.func)
-        elif len(call.args) > 1 and isinstance(call.args[0], ast.Name) and call not in forward:
-            buffers.append(call.args[0])
-    return {node.id for node in walk(*buffers) if isinstance(node, ast.Name)} - {"self"}
+@lru_cache(maxsize=64)
+def _nodes_in(loop: ast.AST) -> set[ast.AST]:
+    return set(walk(loop))
+
+
+@lru_cache(maxsize=64)
+def _fillers_in(loop: ast.AST) -> dict[str, set[ast.expr | ast.stmt]]:
+    """For each variable, the calls in a loop that may refill it, as `x.copy_(batch)` and `load(x, batch)` do."""
+    fillers: dict[str, set[ast.expr | ast.stmt]] = {}
+    for node in _nodes_in(loop):
+        if isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call):
+            if isinstance(call.func, ast.Attribute) and call.func.attr == "copy_":
+                fillers.setdefault(last_name(call.func.value), set()).add(call)
+            elif len(call.args) > 1 and isinstance(call.args[0], ast.Name):
+                fillers.setdefault(call.args[0].id, set()).add(call)
+    return fillers
 
 
 def _is_also_the_training_step(event: Forward, trace: Trace) -> bool:
