@@ -10,7 +10,7 @@ USE = "net.load_state_dict(torch.load('a.pt'))\nprint(net(x).argmax())\n"
 def test_an_empty_package_gives_way_to_an_installed_one_of_the_same_name(tmp_path):
     write(tmp_path, ".git/HEAD", "")
     write(tmp_path, "nets.py", PRELUDE)
-    write(tmp_path, "clip/__init__.py", "")
+    write(tmp_path, "clip/__init__.py", "import sys\nsys.path.append('.')\n")
     script = "import clip, torch\nnet = clip.build()\n" + USE
     write(tmp_path, "clip/main.py", script)
     assert findings(tmp_path) == []

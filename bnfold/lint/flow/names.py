@@ -73,7 +73,7 @@ def module_attribute(machine: Machine, module: LocalModule, name: str) -> Value:
     folder = os.path.dirname(module.path) if module.path.endswith(".py") else module.path
     path = machine.project.locate(folder, 1, name) if is_package else None
     # A plain folder, or a package that defines nothing, gives way to an installed package of the same name.
-    is_empty = is_package and scope is not None and not scope.source.tree.body
+    is_empty = is_package and scope and all(isinstance(node, ast.Import | ast.Expr) for node in scope.source.tree.body)
     package = "local" if module.path.endswith(".py") and not is_empty else os.path.basename(folder)
     return LocalModule(path) if path else External(f"{package}.{name}")
 
