@@ -65,6 +65,8 @@ def _tensor_method(machine: Machine, thing: Thing, name: str, call: Call) -> Val
         return effects.read_shape(thing.tags)
     if name == "copy_":
         thing.tags = tags_of(call.values)
+    elif name in ("update", "append", "extend", "add_"):
+        thing.tags |= tags_of(call.values)  # A model's result may be a dict or a list.
     result = derive([thing, *call.values])
     if name in effects.READ_OUTS:
         return effects.read_out(result.tags)

@@ -56,7 +56,9 @@ def either(values: Sequence[Value]) -> Value:
         return distinct[0] if distinct else Thing()
     if len(distinct) > MAX_OPTIONS:
         distinct.sort(key=lambda option: not getattr(option, "is_module", False))
-        distinct[MAX_OPTIONS - 1 :] = [derive(distinct[MAX_OPTIONS - 1 :])]
+        rest = derive(distinct[MAX_OPTIONS - 1 :])
+        rest.untraceable = True  # It may stand for models whose mode was set.
+        distinct[MAX_OPTIONS - 1 :] = [rest]
     return Choice(distinct, tags_of(values))
 
 

@@ -226,7 +226,12 @@ class _Case:
             )
         if self.unset and self.root.argument_of and not self.root.learns:
             return False  # As in an attack, whose gradients go to the input. The caller chooses the mode.
-        return event.grad_off or event.read_out
+        # Features that are only stored before any training, as in a memory bank, may be meant to match training's.
+        return event.read_out or (event.grad_off and not self._comes_before_all_training())
+
+    def _comes_before_all_training(self) -> bool:
+        steps = [other for other in self.trace.forwards_by_root[self.root] if other.backpropagated]
+        return bool(steps) and not self.event.passes_before
 
     def _samples_between_epochs(self) -> bool:
         """Whether each epoch starts with a `train()` that has nothing to undo, unless this call ran in eval mode."""
