@@ -56,6 +56,14 @@ def exported():
     return torch.export.export(nn.Linear(2, 2), (torch.ones(1, 2),))
 
 
+def root_as_exported():
+    """The outermost module that torch.export calls."""
+    called = []
+    with nn.modules.module.register_module_forward_pre_hook(lambda module, _: called.append(module)):
+        torch.export.export(nn.Linear(2, 2), (torch.ones(1, 2),))
+    return called[0]
+
+
 OWNERS = {
     **dict.fromkeys(("_parameters", "_buffers", "_modules", "_load_state_dict_pre_hooks"), nn.Module),
     "_non_persistent_buffers_set": nn.Module,
@@ -66,6 +74,13 @@ OWNERS = {
     "_schema": lambda: torch.ops.aten.relu.default,
     "_orig_mod": lambda: torch.compile(nn.Identity(), backend="eager"),
     "_metadata": lambda: nn.Module().state_dict(),
+    **dict.fromkeys(("_FrameAction", "_FrameExecStrategy"), lambda: torch._C._dynamo.eval_frame),
+    "_compiled_call_impl": nn.Module,
+    "_torchdynamo_orig_callable": lambda: torch.compile(lambda x: x, backend="eager"),
+    "_engine_run_backward": lambda: torch.autograd,
+    "_orig_module_call": lambda: torch.fx._symbolic_trace,
+    "_sequence_nr": lambda: torch.ones(1, requires_grad=True).exp().grad_fn,
+    "_export_root": root_as_exported,
     "_should_skip_dynamo": lambda: torch.utils._python_dispatch.TorchDispatchMode,
 }
 DOTTED = {name for path in (PRIVATE, PICKLED) for name in private_names(path) if name.startswith("torch.")}
