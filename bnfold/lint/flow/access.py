@@ -10,6 +10,7 @@ from bnfold.lint.flow.machine import Machine
 from bnfold.lint.flow.methods import any_of, call_items_method, call_method, pick
 from bnfold.lint.flow.models import layers
 from bnfold.lint.flow.models.construction import call_inherited
+from bnfold.lint.flow.models.selection import narrowed_by_type
 from bnfold.lint.flow.modes import Hazard, Mode
 from bnfold.lint.flow.names import bind, find_method, module_attribute
 from bnfold.lint.flow.operations import christen, either, options, soften, things_in
@@ -90,7 +91,7 @@ def call_attribute(machine: Machine, owner: Value, name: str, call: Call) -> Val
     if isinstance(owner, Choice):
         return either([call_attribute(machine, option, name, call) for option in owner.options])
     if isinstance(owner, Items):
-        return call_items_method(owner, name, call)
+        return call_items_method(owner, name, narrowed_by_type(call))
     if isinstance(owner, Super):
         method = find_method(machine, owner.instance.cls or owner.after, name, owner.after)
         if method:

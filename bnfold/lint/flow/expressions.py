@@ -102,7 +102,8 @@ def _compare(machine: Machine, node: ast.Compare) -> Value:
 def fork(machine: Machine, test: ast.expr, taken: Callable[[], object], other: Callable[[], object]) -> None:
     """Run the side that a test selects, or both if that is not known."""
     value = evaluate(machine, test)
-    if (known := truth(value)) is not None:
+    known = bool(value.value) if isinstance(value, Usual) and value.is_fixed else truth(value)
+    if known is not None:
         (taken if known else other)()
         return
     born = machine.branch(condition(test), taken, other)

@@ -70,6 +70,7 @@ class Machine(ABC):
         self.instances: dict[Class, Thing] = {}
         self.written_under: dict[tuple[Thing, str], Guards] = {}
         self.option_defaults: dict[str, object] = {}
+        self.changeable_options: set[str] = set()
         self.steps = 0
         self.left_file_at = 0  # The step at which the checked file last called into another.
         self.left_file_by: Site | None = None

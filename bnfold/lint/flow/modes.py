@@ -168,7 +168,7 @@ class Modes:
 
 def _whole_of(piece: Thing) -> Thing | None:
     """The model that this is the trunk or most layers of, as `net.features` and `net.children()` are."""
-    whole = piece.parent
+    whole = None if piece.is_chosen_by_type else piece.parent
     if whole and whole.origin and (piece.name == "[]" or (whole.family and _TRUNK.fullmatch(piece.name))):
         return whole
     return None

@@ -17,6 +17,9 @@ def note_option(machine: Machine, call: ast.Call) -> None:
         machine.option_defaults[str(name)] = named["default"]
     elif named.get("action") in ("store_true", "store_false"):
         machine.option_defaults[str(name)] = named["action"] == "store_false"
+    # A `store_true` flag whose default is True gives the same value whether it is passed or not.
+    if (named.get("action"), named.get("default")) not in (("store_true", True), ("store_false", False)):
+        machine.changeable_options.add(str(name))
 
 
 def parsed_options(machine: Machine) -> Thing:
@@ -24,6 +27,7 @@ def parsed_options(machine: Machine) -> Thing:
     for name, default in machine.option_defaults.items():
         option = parsed.attributes[name] = Usual(default)
         option.name, option.parent = name, parsed
+        option.is_fixed = name not in machine.changeable_options
     return parsed
 
 

@@ -157,6 +157,7 @@ class Thing(Value):
     cls: Class | None = None
     name = ""  # The variable, attribute or callee that it was first seen as.
     parent: Thing | None = None  # The object that it is a part or an attribute of.
+    is_chosen_by_type = False  # One of the layers of its parent that passed a test such as `isinstance`.
     origin: Site | None = None
     argument_of: str | None = None  # Passed in by a caller that is not in view, to this function or class.
     returned_by: str | None = None  # Taken to go from this function to another, through a caller that is not in view.
@@ -231,6 +232,8 @@ class Thing(Value):
 
 class Usual(Thing):
     """A setting that has this value unless someone changes it: an option's default, or a constant in a config."""
+
+    is_fixed = False  # No command line can change it.
 
     def __init__(self, value: object) -> None:
         super().__init__()

@@ -250,6 +250,9 @@ class _Case:
 
     def _scores_an_epoch(self) -> bool:
         event = self.event
+        steps = [other for other in self.trace.forwards_by_root[self.root] if other.backpropagated]
+        if any(step.loops[-1:] == event.loops[-1:] for step in steps):
+            return False  # Each pass of this loop is one training step, and no epoch.
         return event.read_out and event.risk >= Risk.POSSIBLE and self._follows_a_training_loop(len(event.loops))
 
     def _follows_a_training_loop(self, deeper_than: int = 0) -> bool:
@@ -287,6 +290,10 @@ class _Case:
         is_evaluation = entry & names.EVALUATION and not entry & names.TRAINING
         return bool(is_evaluation and runs_over_data and (event.grad_off or event.read_out))
 
+    def _calls_an_unseen_method(self) -> bool:
+        callee = getattr(self.event.site.node, "func", None)
+        return isinstance(callee, ast.Attribute) and callee.value is self.event.subject and callee.attr != "forward"
+
     def _doubt(self) -> str:
         """Why this may be no inference, though it looks like it."""
         event = self.event
@@ -297,6 +304,8 @@ class _Case:
             return "the repeated calls may be Monte Carlo sampling"
         if self.in_training and not (event.used or event.timed or self.evaluates):
             return "its result is not used, so it may be a dry run"
+        if event.discarded and not event.timed and self._calls_an_unseen_method():
+            return "its result is not used, so that method may run no layers"
         if is_asked_for(event, self.trace):
             return "a caller may ask for train mode on purpose"
         # Whatever mode a caller sets, it cannot suit both a function's training and its evaluation.
