@@ -110,6 +110,8 @@ def _assert(machine: Machine, node: ast.Assert) -> None:
     test = node.test
     if isinstance(test, ast.UnaryOp) and isinstance(test.operand, ast.Attribute) and test.operand.attr == "training":
         effects.lose_track(machine, things_in([evaluate(machine, test.operand.value)]))
+    elif isinstance(test, ast.Constant) and not test.value:
+        machine.alive = False
     else:
         evaluate(machine, test)
 
