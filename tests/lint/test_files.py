@@ -3,9 +3,11 @@
 import cProfile
 import json
 import os
+import re
 
 import pytest
 
+from bnfold.lint.flow import project
 from bnfold.lint.source import MAX_CODE_MB
 from tests.lint.support import BUG, findings, notebook, run, write
 
@@ -244,3 +246,17 @@ def test_the_work_grows_in_proportion_to_the_findings(here, body):
         return sum(entry.callcount for entry in profile.getstats())
 
     assert calls(400) < 11 * calls(40)
+
+
+def test_the_project_is_not_searched_again_for_each_finding(here):
+    def searches(count):
+        body = "def f{}():\n    net = resnet18(weights='DEFAULT')\n    print(net(x).argmax())\n"
+        write(here, "a.py", "from torchvision.models import resnet18\n" + "".join(map(body.format, range(count))))
+        write(here, "b.py", "import a\n" + "".join(map("a.f{}()\n".format, range(count))))
+        with cProfile.Profile() as profile:
+            assert len(findings()) == count
+        callers = [entry for entry in profile.getstats() if project.__file__ in str(entry.code)]
+        calls = [call for entry in callers for call in entry.calls or ()]
+        return sum(call.callcount for call in calls if re.search("search|findall", str(call.code)))
+
+    assert 0 < searches(4) == searches(40)

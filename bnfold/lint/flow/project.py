@@ -27,6 +27,7 @@ class Project:
         self.locate = lru_cache(maxsize=None)(self._locate)
         self._roots = lru_cache(maxsize=None)(_import_roots)
         self._texts = lru_cache(maxsize=2)(_texts_under)
+        self._words_if_importing = lru_cache(maxsize=MAX_FILES_SEARCHED)(_words_if_importing)
 
     def try_read(self, path: str) -> Source | None:
         try:
@@ -65,12 +66,9 @@ class Project:
         """The path and text of the other scripts that seem to use `name` from the file `home`, nearest first."""
         folder, file = os.path.split(home)
         homes = "|".join(re.escape(part) for part in (os.path.splitext(file)[0], os.path.basename(folder)))
-        imports = re.compile(rf"^\s*(?:from|import)\b.*\b(?:{homes})\b", re.MULTILINE)
-        uses = re.compile(rf"\b{re.escape(name)}\b")
-        texts = self.texts_around(home).items()
-        found = [(path, text) for path, text in texts if name in text and uses.search(text) and imports.search(text)]
-        found.sort(key=lambda pair: -len(os.path.commonpath([home, pair[0]])))
-        return {path: text for path, text in found if path != home}
+        texts = ((path, text) for path, text in self.texts_around(home).items() if path != home and name in text)
+        found = [(path, text) for path, text in texts if name in self._words_if_importing(text, homes)]
+        return dict(sorted(found, key=lambda pair: -len(os.path.commonpath([home, pair[0]]))))
 
     def savers(self, loader: str) -> list[str]:
         """The scripts that seem to pickle a whole model, in the folder of `loader` or else near it."""
@@ -79,6 +77,12 @@ class Project:
         paths = [path for path, text in texts if "torch.save(" in text and _SAVES_A_MODEL.search(text)]
         near = [path for path in paths if path.startswith(os.path.join(os.path.dirname(folder), ""))]
         return [path for path in paths if os.path.dirname(path) == folder] or near
+
+
+def _words_if_importing(text: str, modules: str) -> set[str]:
+    """The words of a script, or none if it has no import that matches the pattern `modules`."""
+    imports = re.search(rf"(?m)^[ \t]*(?:from|import)\b.*\b(?:{modules})\b", text)
+    return set(re.findall(r"\w+", text)) if imports else set()
 
 
 def _is_root(folder: str) -> bool:
