@@ -160,9 +160,9 @@ class Analysis:
         return sizes[0] if _stays_in_place(op, sizes[0]) else np.array(max(size.max() for size in sizes))
 
     def _slack(self, at_outputs: float) -> Mapping[Value, Array]:
-        slack = {
-            v: np.array(at_outputs if v.pinned is Reason.BOUNDARY else 0.0 if v.pinned else np.inf) for v in self.sizes
-        }
+        # An inner tensor is limited too, even if a later layer would shrink the change: a quantizer may read it.
+        slack = {value: np.asarray(LOST * np.maximum(size, 1)) for value, size in self.sizes.items()}
+        slack |= {v: np.array(at_outputs if v.pinned is Reason.BOUNDARY else 0.0) for v in self.sizes if v.pinned}
         for node in reversed(self._nodes):
             results = [slack[value] for value in node.outputs] or [ZERO]
             after = results[0] if len(results) == 1 else np.array(min(result.min() for result in results))

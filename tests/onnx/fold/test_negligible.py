@@ -91,6 +91,9 @@ TRAPS = {
     "factors in turn": lambda b: b.Mul(
         b.Tanh(b.Mul(b.Tanh(dead_channel(b, b.x)), first_channel(b, 1e13))), first_channel(b, 1e12)
     ),
+    "factor that a later one undoes": lambda b: b.conv(
+        b.Tanh(b.Mul(b.Tanh(b.Mul(b.Tanh(dead_channel(b, b.x)), first_channel(b, 1e25))), first_channel(b, 1e-25)))
+    ),
     "later weight": lambda b: b.Conv(b.Tanh(dead_channel(b, b.x)), b.normal(4, 4, 1, 1, scale=1e25), b.normal(4)),
     "slope": lambda b: b.conv(b.PRelu(dead_channel(b, b.x), first_channel(b, 1e25))),
     "batch norm": lambda b: no_epsilon(b, b.Tanh(dead_channel(b, b.x))),
