@@ -10,6 +10,7 @@ from itertools import islice
 
 from bnfold.lint.discovery import ancestors, files_in
 from bnfold.lint.findings import LintError
+from bnfold.lint.flow.relevance import words_in
 from bnfold.lint.source import MAX_CODE_MB, Source, read_bytes, read_source
 
 MAX_FILES_SEARCHED = 2000
@@ -79,10 +80,10 @@ class Project:
         return [path for path in paths if os.path.dirname(path) == folder] or near
 
 
-def _words_if_importing(text: str, modules: str) -> set[str]:
+def _words_if_importing(text: str, modules: str) -> frozenset[str]:
     """The words of a script, or none if it has no import that matches the pattern `modules`."""
     imports = re.search(rf"(?m)^[ \t]*(?:from|import)\b.*\b(?:{modules})\b", text)
-    return set(re.findall(r"\w+", text)) if imports else set()
+    return words_in(text) if imports else frozenset()
 
 
 def _is_root(folder: str) -> bool:

@@ -87,7 +87,7 @@ def worth_running(definitions: list[Function | Class], model_names: set[str]) ->
     nodes = {item: node for item, node in nodes.items() if item not in modules or _has_any(_PRETRAINED, texts[item])}
     names = model_names | {nodes[item].name for item in chosen if item in nodes}
     while names:
-        found = [item for item in texts if item not in chosen and not names.isdisjoint(_used(texts[item]))]
+        found = [item for item in texts if item not in chosen and not names.isdisjoint(words_in(texts[item]))]
         chosen.update(found)
         names = {nodes[item].name for item in found if item in nodes}
     return [item for item in definitions if item in chosen]
@@ -102,7 +102,7 @@ def _is_zoo_factory(node: ast.stmt) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _used(text: str) -> frozenset[str]:
+def words_in(text: str) -> frozenset[str]:
     return frozenset(re.findall(r"\w+", text))
 
 
