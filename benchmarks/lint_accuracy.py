@@ -34,22 +34,32 @@ CALL = re.compile(r"^[^#>\n]*?[\w\])](\.eval\(\))", re.MULTILINE)
 UNIT_TEST = re.compile(r"(?m)^\s*(?:import|from) (?:pytest|unittest)|def test_\w+\(self")
 MAX_IMPORTERS = 10
 
-Row = tuple[str, str, str]  # A place, the level that reports it ("default", "strict" or "missed"), and a message.
+Row = tuple[
+    str, str, str
+]  # A place, the level that reports it ("default", "strict" or "missed"), and a message.
 
 
 def findings(project: Path, paths: list[Path]) -> list[Row]:
-    with contextlib.redirect_stdout(io.StringIO()) as report, contextlib.redirect_stderr(io.StringIO()):
+    with (
+        contextlib.redirect_stdout(io.StringIO()) as report,
+        contextlib.redirect_stderr(io.StringIO()),
+    ):
         main(["--output-format", "json", "--strict", *map(str, paths)])
     rows = []
     for found in json.loads(report.getvalue())["findings"]:
-        path, cell = os.path.relpath(found["path"], project.parent), f"cell {found['cell']}:" if found["cell"] else ""
+        path, cell = (
+            os.path.relpath(found["path"], project.parent),
+            f"cell {found['cell']}:" if found["cell"] else "",
+        )
         level = "strict" if found.get("guess") else "default"
         rows.append((f"{path}:{cell}{found['line']}:{found['code']}", level, found["message"]))
     return rows
 
 
 def read_texts(project: Path) -> dict[Path, str]:
-    paths = sorted(path for path in project.rglob("*") if path.suffix in (".py", ".ipynb") and path.is_file())
+    paths = sorted(
+        path for path in project.rglob("*") if path.suffix in (".py", ".ipynb") and path.is_file()
+    )
     return {path: path.read_text(encoding="utf-8", errors="replace") for path in paths}
 
 
@@ -65,33 +75,50 @@ def is_code(path: Path, span: tuple[int, int], text: str) -> bool:
     """Whether the call is in Python that parses, rather than in a string, in Markdown or in Python 2."""
     path.write_text(text[: span[0]] + ".being_deleted" + text[span[1] :], encoding="utf-8")
     try:
-        return any(getattr(node, "attr", "") == "being_deleted" for node in ast.walk(read_source(str(path)).tree))
+        return any(
+            getattr(node, "attr", "") == "being_deleted"
+            for node in ast.walk(read_source(str(path)).tree)
+        )
     except LintError:
         return False
     finally:
         path.write_text(text, encoding="utf-8")
 
 
-def caused_by_deleting(project: Path, path: Path, span: tuple[int, int], texts: dict[Path, str]) -> tuple[str, str]:
+def caused_by_deleting(
+    project: Path, path: Path, span: tuple[int, int], texts: dict[Path, str]
+) -> tuple[str, str]:
     """The level and message of the best finding that the deletion brings."""
     intact = texts[path]
     imports = re.compile(rf"(?m)^\W*(?:from|import) .*\b{re.escape(path.stem)}\b")
-    importers = [other for other, text in texts.items() if path.stem in text and imports.search(text)]
+    importers = [
+        other for other, text in texts.items() if path.stem in text and imports.search(text)
+    ]
     group = [path, *importers[:MAX_IMPORTERS]]
     path.write_text(intact[: span[0]] + intact[span[1] :], encoding="utf-8")
     after = findings(project, group)
     path.write_text(intact, encoding="utf-8")
     before = {(place, level) for place, level, _ in findings(project, group)} if after else set()
-    new = [(level, text) for place, level, text in after if before.isdisjoint({(place, level), (place, "default")})]
+    new = [
+        (level, text)
+        for place, level, text in after
+        if before.isdisjoint({(place, level), (place, "default")})
+    ]
     return min(new, default=("missed", ""))
 
 
 def deletions(folder: Path, each: int) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as scratch:
-        project = Path(shutil.copytree(folder, Path(scratch, folder.name), ignore=shutil.ignore_patterns(".git")))
+        project = Path(
+            shutil.copytree(
+                folder, Path(scratch, folder.name), ignore=shutil.ignore_patterns(".git")
+            )
+        )
         (project / ".git").mkdir()
         texts = read_texts(project)
-        calls = sorted(calls_in(project, texts), key=lambda call: hashlib.sha256(call[0].encode()).digest())
+        calls = sorted(
+            calls_in(project, texts), key=lambda call: hashlib.sha256(call[0].encode()).digest()
+        )
         drawn = islice((call for call in calls if is_code(*call[1:], texts[call[1]])), each)
         for place, path, span in sorted(drawn):
             yield place, *caused_by_deleting(project, path, span, texts)
@@ -103,10 +130,14 @@ def read_labels(path: Path | None) -> dict[str, str]:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("measure", choices=("precision", "recall"))
     parser.add_argument("repositories", nargs="+", type=lambda name: Path(name).resolve())
-    parser.add_argument("--each", type=int, default=4, help="deletions for each repository (default: 4)")
+    parser.add_argument(
+        "--each", type=int, default=4, help="deletions for each repository (default: 4)"
+    )
     parser.add_argument("--labels", type=Path)
     options = parser.parse_args()
     labels = read_labels(options.labels)
@@ -121,4 +152,6 @@ if __name__ == "__main__":
             print(place, label, level, text, sep="\t", flush=True)
     for label, count in sorted(counts.items()):
         reported = count["default"] + count["strict"]
-        print(f"{label}: {count.total()} in all, {count['default']} reported by default, {reported} with --strict")
+        print(
+            f"{label}: {count.total()} in all, {count['default']} reported by default, {reported} with --strict"
+        )

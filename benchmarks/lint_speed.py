@@ -64,7 +64,9 @@ for path in pathlib.Path(sys.argv[1]).rglob("*.ipynb"):
 def hook_environment(folder: Path) -> Path:
     venv.create(folder, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
-    compileall.compile_dir(shutil.copytree(Path(bnfold.__file__).parent, packages / "bnfold"), quiet=1)
+    compileall.compile_dir(
+        shutil.copytree(Path(bnfold.__file__).parent, packages / "bnfold"), quiet=1
+    )
     return folder / "bin" / "python"
 
 
@@ -80,11 +82,16 @@ def cpu_seconds(command: list[str | Path]) -> float:
 def compare(name: str, hook: list[str | Path], baseline: list[str | Path], rounds: int) -> None:
     times = [(cpu_seconds(hook), cpu_seconds(baseline)) for _ in range(rounds)]
     ours, theirs = map(statistics.median, zip(*times, strict=True))
-    print(f"{name:16} hook {ours:7.3f} s   baseline {theirs:7.3f} s   {ours / theirs:4.1f}×", flush=True)
+    print(
+        f"{name:16} hook {ours:7.3f} s   baseline {theirs:7.3f} s   {ours / theirs:4.1f}×",
+        flush=True,
+    )
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("folders", nargs="*", type=lambda name: Path(name).resolve())
     parser.add_argument("--rounds", type=int, default=3, help="for each folder (default: 3)")
     options = parser.parse_args()
@@ -94,4 +101,9 @@ if __name__ == "__main__":
         Path("train.py").write_text(SCRIPT)
         compare("one file", [python, "-m", "bnfold.lint", "train.py"], [python, "-c", "pass"], 60)
         for tree in options.folders:
-            compare(tree.name, [python, "-m", "bnfold.lint", tree], [python, "-c", PARSE_ONLY, tree], options.rounds)
+            compare(
+                tree.name,
+                [python, "-m", "bnfold.lint", tree],
+                [python, "-c", PARSE_ONLY, tree],
+                options.rounds,
+            )

@@ -48,9 +48,14 @@ def measure(source: Path, tools: list[str]) -> dict[str, Result]:
     [expected] = session(source, False).run(None, feed)
     for tool in tools:
         cost = run_tool(tool, source, out)
-        error = np.abs(session(out, False).run(None, feed)[0] - expected).max() / np.abs(expected).max()
+        error = (
+            np.abs(session(out, False).run(None, feed)[0] - expected).max() / np.abs(expected).max()
+        )
         # Where a session's memory happens to lie moves its speed by a few percent, so each pair is loaded three times.
-        pairs = ([partial(session(path, True).run, None, feed) for path in (source, out)] for _ in range(3))
+        pairs = (
+            [partial(session(path, True).run, None, feed) for path in (source, out)]
+            for _ in range(3)
+        )
         speedup = median(time_pair(*runs, tool, SECONDS / 3).speedup for runs in pairs)
         results[tool] = Result(batch_norms(out), error, speedup, cost)
     return results
@@ -60,7 +65,9 @@ def draw(results: dict[str, dict[str, Result]], path: Path) -> None:
     names = sorted(results, key=lambda name: results[name]["bnfold"].speedup)
     rows, figure = np.arange(len(names)), Figure((7, 0.32 * len(names) + 1), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh(rows + 0.2, [results[name]["bnfold"].speedup for name in names], 0.4, label="bnfold")
+    bars = axes.barh(
+        rows + 0.2, [results[name]["bnfold"].speedup for name in names], 0.4, label="bnfold"
+    )
     best = [max(results[name][tool].speedup for tool in TOOLS[1:]) for name in names]
     axes.barh(rows - 0.2, best, 0.4, label="best of four other tools", color="silver")
     axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
@@ -81,19 +88,29 @@ def main() -> None:
     given.folder.mkdir(parents=True, exist_ok=True)
     sources = {name: zoo.exported(name, given.folder) for name in given.networks}
     if "resnetv2_50" in sources:
-        sources["resnetv2_50, all γ > 0"] = zoo.exported("resnetv2_50", given.folder, negative_share=0)
+        sources["resnetv2_50, all γ > 0"] = zoo.exported(
+            "resnetv2_50", given.folder, negative_share=0
+        )
     results = {name: measure(source, TOOLS) for name, source in sources.items()}
 
-    left = [[name, batch_norms(sources[name]), *(r.left for r in row.values())] for name, row in results.items()]
+    left = [
+        [name, batch_norms(sources[name]), *(r.left for r in row.values())]
+        for name, row in results.items()
+    ]
     total = ["Total", *map(sum, list(zip(*left, strict=True))[1:])]
     print_table(["BatchNorms left", "before", *TOOLS], [*left, total])
-    speedups = [[name, *(f"{r.speedup:.2f}" for r in row.values())] for name, row in results.items()]
+    speedups = [
+        [name, *(f"{r.speedup:.2f}" for r in row.values())] for name, row in results.items()
+    ]
     print_table(["Speed-up", *TOOLS], speedups)
     by_tool = [[row[tool] for row in results.values()] for tool in TOOLS]
     summary = [
         ["Worst error", *(f"{max(r.error for r in runs):.0e}" for runs in by_tool)],
         ["Median time, s", *(f"{median(r.cost.seconds for r in runs):.2f}" for runs in by_tool)],
-        ["Median peak memory, MB", *(f"{median(r.cost.megabytes for r in runs):.0f}" for runs in by_tool)],
+        [
+            "Median peak memory, MB",
+            *(f"{median(r.cost.megabytes for r in runs):.0f}" for runs in by_tool),
+        ],
     ]
     print_table(["", *TOOLS], summary)
     if given.chart:

@@ -38,7 +38,9 @@ def run_tool(tool: str, source: Path, out: Path, *more_flags: str) -> Cost:
     for earlier in out.parent.glob(f"{out.name}*"):
         earlier.unlink()
     # A child's peak memory starts at its parent's, so a small process stands between this one and the tool.
-    measured = subprocess.run([sys.executable, __file__, *command], capture_output=True, text=True, check=True)
+    measured = subprocess.run(
+        [sys.executable, __file__, *command], capture_output=True, text=True, check=True
+    )
     return Cost(*map(float, measured.stdout.split()))
 
 

@@ -50,7 +50,9 @@ def as_module(seed: int, dtype: torch.dtype) -> Callable[[], object]:
 def as_onnx(seed: int, dtype: torch.dtype) -> Callable[[], object]:
     (model, example), file = network(seed, dtype), io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(model, (example,), file, opset_version=17, dynamo=False, do_constant_folding=False)
+        torch.onnx.export(
+            model, (example,), file, opset_version=17, dynamo=False, do_constant_folding=False
+        )
     return partial(bnfold.fold, onnx.load_from_string(file.getvalue()), bench=False)
 
 
@@ -95,7 +97,9 @@ def main() -> None:
             folds = [make(seed, dtype) for seed in SEEDS]
             if any(map(fails, folds)):
                 raise SystemExit(f"a right fold fails: {name}, {dtype}")
-            figures = " | ".join(smallest_caught(folds, channels) for channels in (slice(None), slice(1)))
+            figures = " | ".join(
+                smallest_caught(folds, channels) for channels in (slice(None), slice(1))
+            )
             print(f"| {name} | {str(dtype).removeprefix('torch.')} | {figures} |", flush=True)
 
 

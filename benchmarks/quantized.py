@@ -37,7 +37,11 @@ def add_fake_quantizers(model: nn.Module) -> nn.Module:
     """Round each convolution's input to uint8, and its weight to int8 with a scale for each output channel."""
     for layer in [module for module in model.modules() if isinstance(module, nn.Conv2d)]:
         weights = ao.FakeQuantize(
-            ao.MovingAveragePerChannelMinMaxObserver, -127, 127, dtype=torch.qint8, qscheme=torch.per_channel_symmetric
+            ao.MovingAveragePerChannelMinMaxObserver,
+            -127,
+            127,
+            dtype=torch.qint8,
+            qscheme=torch.per_channel_symmetric,
         )
         register_parametrization(layer, "weight", weights)
         layer.inputs = ao.FakeQuantize(ao.MovingAverageMinMaxObserver, 0, 255)
@@ -49,9 +53,14 @@ def export(model: nn.Module, example: torch.Tensor, path: Path) -> Path:
     model.eval().apply(ao.disable_observer)
     for quantizer in [module for module in model.modules() if isinstance(module, ao.FakeQuantize)]:
         if quantizer.is_per_channel:
-            quantizer.activation_post_process.quant_min = -128  # the exporter takes only the whole range
+            quantizer.activation_post_process.quant_min = (
+                -128
+            )  # the exporter takes only the whole range
         else:  # ONNX Runtime drops a ReLU6 before a quantizer only if these are scalars
-            quantizer.scale, quantizer.zero_point = quantizer.scale.squeeze(), quantizer.zero_point.squeeze()
+            quantizer.scale, quantizer.zero_point = (
+                quantizer.scale.squeeze(),
+                quantizer.zero_point.squeeze(),
+            )
     options = {"opset_version": 17, "dynamo": False, "do_constant_folding": False}
     torch.onnx.export(model, (example,), path, input_names=["image"], **options)
     return path
@@ -72,7 +81,9 @@ def speed(folder: Path) -> None:
             paths[tool] = folder / f"{name}.{index}.onnx"
             run_tool(tool, paths["original"], paths[tool])
         rows.append([name, "BatchNorms", *map(batch_norms, paths.values())])
-        rows.append(["", "File, MB", *(f"{path.stat().st_size / 1e6:.0f}" for path in paths.values())])
+        rows.append(
+            ["", "File, MB", *(f"{path.stat().st_size / 1e6:.0f}" for path in paths.values())]
+        )
         for runtime, load in RUNTIMES.items():
             rounds = []
             for _ in range(LOADS):
@@ -87,7 +98,10 @@ def speed(folder: Path) -> None:
                 rounds.append(take_turns(list(runs.values()), SECONDS / LOADS, rng))
             seconds = dict(zip(runs, np.concatenate(rounds).T, strict=True))
             before = seconds["original"]
-            gains = [f"{np.median(before / seconds[tool]):.2f}×" if tool in seconds else "fails" for tool in TOOLS]
+            gains = [
+                f"{np.median(before / seconds[tool]):.2f}×" if tool in seconds else "fails"
+                for tool in TOOLS
+            ]
             rows.append(["", runtime, f"{1e3 * np.median(before):.1f} ms", *gains])
     print_table(["Network", "", "As exported", *TOOLS], rows)
 
@@ -116,16 +130,27 @@ def accuracy(folder: Path) -> None:
         bnfold.fold(source, bench=False).save(path)
         return path
 
-    trained, tuned = digits.WEIGHTS.with_suffix(".onnx"), export(model, images, folder / "tuned.onnx")
-    quantize_static(folded(trained), folder / "int8.onnx", Calibration(train_images), per_channel=True)
+    trained, tuned = (
+        digits.WEIGHTS.with_suffix(".onnx"),
+        export(model, images, folder / "tuned.onnx"),
+    )
+    quantize_static(
+        folded(trained), folder / "int8.onnx", Calibration(train_images), per_channel=True
+    )
     paths = {
         "Float": trained,
         "Folded, then quantized": folder / "int8.onnx",
         "Trained quantized": tuned,
         "Trained quantized, then folded": folded(tuned),
     }
-    classes = {name: onnx_runtime(path, {"image": images.numpy()})()[0].argmax(1) for name, path in paths.items()}
-    rows = [[name, batch_norms(path), (classes[name] == labels.numpy()).sum()] for name, path in paths.items()]
+    classes = {
+        name: onnx_runtime(path, {"image": images.numpy()})()[0].argmax(1)
+        for name, path in paths.items()
+    }
+    rows = [
+        [name, batch_norms(path), (classes[name] == labels.numpy()).sum()]
+        for name, path in paths.items()
+    ]
     print_table(["Model", "BatchNorms", f"Right, of {len(labels)}"], rows)
     agree = (classes["Trained quantized"] == classes["Trained quantized, then folded"]).sum()
     print(f"The last two give the same class on {agree} of {len(labels)}.")

@@ -15,7 +15,9 @@ from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")  # read on import, here and in the tools
+os.environ.update(
+    ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1"
+)  # read on import, here and in the tools
 
 import numpy as np
 import onnx
@@ -26,7 +28,13 @@ from runtimes import LOADS, RUNTIMES, Feed, Load, take_turns
 from bnfold.errors import first_line
 
 OPSET = 14
-ORIGINAL, CONTROL, PLAIN, CONVERTED, SIMPLIFY = "original", "control", "bnfold", f"`--opset {OPSET}`", "`--simplify`"
+ORIGINAL, CONTROL, PLAIN, CONVERTED, SIMPLIFY = (
+    "original",
+    "control",
+    "bnfold",
+    f"`--opset {OPSET}`",
+    "`--simplify`",
+)
 AFTER = {"onnxsim": "onnxsim, bnfold", "onnxslim": "onnxslim, bnfold"}
 COLUMNS = [CONTROL, PLAIN, CONVERTED, *AFTER, *AFTER.values(), SIMPLIFY]
 TOLERANCE = 1e-3
@@ -52,13 +60,21 @@ class Result:
         return variant in self.seconds or variant in self.faults
 
     def over_peers(self, variant: str) -> float:
-        better = max((peer for peer in AFTER if peer in self.seconds), key=self.speedup, default=ORIGINAL)
+        better = max(
+            (peer for peer in AFTER if peer in self.seconds), key=self.speedup, default=ORIGINAL
+        )
         return self.speedup(variant, better)
 
     def cell(self, variant: str) -> str:
         if variant in self.seconds:
-            return "same" if self.seconds[variant] is self.seconds[ORIGINAL] else f"{self.speedup(variant):.2f}"
-        return "" if variant not in self.faults else "differs" if variant in self.errors else "fails"
+            return (
+                "same"
+                if self.seconds[variant] is self.seconds[ORIGINAL]
+                else f"{self.speedup(variant):.2f}"
+            )
+        return (
+            "" if variant not in self.faults else "differs" if variant in self.errors else "fails"
+        )
 
 
 def opset_of(model: onnx.ModelProto) -> int:
@@ -71,7 +87,9 @@ def affine_counts(model: onnx.ModelProto) -> tuple[int, int]:
     Arithmetic that bnfold cannot fold counts too. A layer's bias and arithmetic on shapes do not.
     """
     graph = onnx.shape_inference.infer_shapes(model).graph
-    types = {value.name: value.type.tensor_type.elem_type for value in (*graph.value_info, *graph.output)}
+    types = {
+        value.name: value.type.tensor_type.elem_type for value in (*graph.value_info, *graph.output)
+    }
     constants = {"", *(tensor.name for tensor in graph.initializer)}
     from_data = {value.name for value in graph.input} - constants
     layer_outputs, arithmetic = set(), 0
@@ -87,7 +105,10 @@ def affine_counts(model: onnx.ModelProto) -> tuple[int, int]:
                 layer_outputs.update(node.output)
             elif node.op_type in ("Add", "Sub", "Mul", "Div") and inputs & constants:
                 is_bias = node.op_type == "Add" and bool(inputs & layer_outputs)
-                is_integer = types.get(node.output[0]) in (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
+                is_integer = types.get(node.output[0]) in (
+                    onnx.TensorProto.INT32,
+                    onnx.TensorProto.INT64,
+                )
                 arithmetic += not is_bias and not is_integer
     return sum(node.op_type == "BatchNormalization" for node in graph.node), arithmetic
 
@@ -95,12 +116,18 @@ def affine_counts(model: onnx.ModelProto) -> tuple[int, int]:
 def feed_for(model: onnx.ModelProto, given: tuple | None) -> Feed:
     weights, rng = {tensor.name for tensor in model.graph.initializer}, np.random.default_rng(0)
     ports = [port for port in model.graph.input if port.name not in weights]
-    given = given or [tuple(size.dim_value for size in port.type.tensor_type.shape.dim) for port in ports]
-    values = [rng.standard_normal(item, np.float32) if isinstance(item, tuple) else item for item in given]
+    given = given or [
+        tuple(size.dim_value for size in port.type.tensor_type.shape.dim) for port in ports
+    ]
+    values = [
+        rng.standard_normal(item, np.float32) if isinstance(item, tuple) else item for item in given
+    ]
     return {port.name: value for port, value in zip(ports, values, strict=True)}
 
 
-def make_variants(source: Path, is_older: bool, folder: Path) -> tuple[dict[str, Path], dict[str, str]]:
+def make_variants(
+    source: Path, is_older: bool, folder: Path
+) -> tuple[dict[str, Path], dict[str, str]]:
     """The file that each tool wrote, and the last words of the tools that failed."""
     paths, faults = {ORIGINAL: source, CONTROL: source}, {}
     convert = ("--opset", str(OPSET)) if is_older else ()
@@ -109,7 +136,9 @@ def make_variants(source: Path, is_older: bool, folder: Path) -> tuple[dict[str,
         if start not in paths:
             return
         out = folder / f"{COLUMNS.index(variant)}.onnx"
-        kept = source.with_suffix(f".{tool}-{version(tool)}.onnx") if tool in AFTER else out  # only bnfold runs anew
+        kept = (
+            source.with_suffix(f".{tool}-{version(tool)}.onnx") if tool in AFTER else out
+        )  # only bnfold runs anew
         try:
             if not kept.exists():
                 run_tool(tool, paths[start], out, *flags)
@@ -132,13 +161,19 @@ def worst_error(expected: list[np.ndarray], actual: list[np.ndarray]) -> float:
     """The largest change of an output, as a share of its largest value."""
     if [array.shape for array in expected] != [array.shape for array in actual]:
         return np.inf
-    return np.max([abs(a - e).max() / (abs(e).max() or 1) for e, a in zip(expected, actual, strict=True)])
+    return np.max(
+        [abs(a - e).max() / (abs(e).max() or 1) for e, a in zip(expected, actual, strict=True)]
+    )
 
 
-def measure(load: Load, paths: dict[str, Path], feed: Feed, seconds: float, faults: dict[str, str]) -> Result:
+def measure(
+    load: Load, paths: dict[str, Path], feed: Feed, seconds: float, faults: dict[str, str]
+) -> Result:
     result, runs, outputs, twins = Result(faults=dict(faults)), {}, {}, {}
     for variant, path in paths.items():
-        twin = next((other for other in runs if filecmp.cmp(paths[other], path, shallow=False)), None)
+        twin = next(
+            (other for other in runs if filecmp.cmp(paths[other], path, shallow=False)), None
+        )
         if twin and variant != CONTROL:  # equal files are timed once
             twins[variant] = twin
             continue
@@ -159,7 +194,9 @@ def measure(load: Load, paths: dict[str, Path], feed: Feed, seconds: float, faul
     rng = np.random.default_rng(0)
     rounds = [take_turns(list(runs.values()), seconds / LOADS, rng)]
     for _ in range(LOADS - 1):
-        runs.update({variant: load(paths[variant], feed) for variant in rng.permutation(list(runs))})
+        runs.update(
+            {variant: load(paths[variant], feed) for variant in rng.permutation(list(runs))}
+        )
         for run in runs.values():
             run()  # the first call allocates, and compiles for the shapes
         rounds.append(take_turns(list(runs.values()), seconds / LOADS, rng))
@@ -169,27 +206,43 @@ def measure(load: Load, paths: dict[str, Path], feed: Feed, seconds: float, faul
 
 
 def print_speedups(runtime: str, results: dict[str, Result]) -> None:
-    columns = [column for column in COLUMNS if any(result.has(column) for result in results.values())]
+    columns = [
+        column for column in COLUMNS if any(result.has(column) for result in results.values())
+    ]
     rows = []
     for name, result in results.items():
         latency = f"{1e3 * np.median(result.seconds[ORIGINAL]):.3g}" if result.seconds else "fails"
         rows.append([name, latency, *map(result.cell, columns)])
-    errors = [[r.errors[column] for r in results.values() if column in r.errors] for column in columns]
+    errors = [
+        [r.errors[column] for r in results.values() if column in r.errors] for column in columns
+    ]
     rows.append(["Worst error", "", *(f"{np.max(found):.0e}" if found else "" for found in errors)])
     print_table([runtime, "Original, ms", *columns], rows)
 
 
 def floor_row(target: str, speedups: dict[str, float]) -> list[object]:
     misses = [f"{name} {ratio:.3f}" for name, ratio in speedups.items() if not ratio >= FLOOR]
-    measured = "; ".join(misses).replace(" nan", " not timed") or f"lowest {min(speedups.values(), default=np.nan):.2f}"
-    return [f"{target}: never under {FLOOR}×", measured, "met" if speedups and not misses else "not met"]
+    measured = (
+        "; ".join(misses).replace(" nan", " not timed")
+        or f"lowest {min(speedups.values(), default=np.nan):.2f}"
+    )
+    return [
+        f"{target}: never under {FLOOR}×",
+        measured,
+        "met" if speedups and not misses else "not met",
+    ]
 
 
 def print_targets(results: dict[str, dict[str, Result]], with_arithmetic: list[str]) -> None:
     rows = []
     for runtime, by_name in results.items():
         ran = {name: result for name, result in by_name.items() if result.seconds}
-        alone = {f"{name} ({v})": r.speedup(v) for name, r in ran.items() for v in (PLAIN, CONVERTED) if r.has(v)}
+        alone = {
+            f"{name} ({v})": r.speedup(v)
+            for name, r in ran.items()
+            for v in (PLAIN, CONVERTED)
+            if r.has(v)
+        }
         after = {
             f"{name} ({peer})": r.speedup(variant, peer)
             for name, r in ran.items()
@@ -199,23 +252,36 @@ def print_targets(results: dict[str, dict[str, Result]], with_arithmetic: list[s
         rows.append(floor_row(f"{runtime}, over the original", alone))
         rows.append(floor_row(f"{runtime}, after another tool, over that tool", after))
     by_name, peers = results["ONNX Runtime"], "ONNX Runtime, over the better other tool"
-    gains = {name: r.over_peers(CONVERTED if r.has(CONVERTED) else PLAIN) for name, r in by_name.items()}
+    gains = {
+        name: r.over_peers(CONVERTED if r.has(CONVERTED) else PLAIN) for name, r in by_name.items()
+    }
     if with_arithmetic:
         wins = sum(gains[name] >= GAIN for name in with_arithmetic)
-        each = "; ".join(f"{name} {gains[name]:.2f}" for name in with_arithmetic).replace(" nan", " not timed")
+        each = "; ".join(f"{name} {gains[name]:.2f}" for name in with_arithmetic).replace(
+            " nan", " not timed"
+        )
         target = f"{peers}: {GAIN}× on half of the files with affine arithmetic"
         verdict = "met" if 2 * wins >= len(with_arithmetic) else "not met"
         rows.append([target, f"{wins} of {len(with_arithmetic)}: {each}", verdict])
-    rows.append(floor_row(f"{peers}, with {SIMPLIFY}", {name: r.over_peers(SIMPLIFY) for name, r in by_name.items()}))
+    rows.append(
+        floor_row(
+            f"{peers}, with {SIMPLIFY}",
+            {name: r.over_peers(SIMPLIFY) for name, r in by_name.items()},
+        )
+    )
     print_table(["Target", "Measured", ""], rows)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("cache", type=Path)
     parser.add_argument("names", nargs="*", help="default: all")
     parser.add_argument("--zoo", action="store_true")
-    parser.add_argument("--seconds", type=float, default=3, help="least time to measure one model in one runtime")
+    parser.add_argument(
+        "--seconds", type=float, default=3, help="least time to measure one model in one runtime"
+    )
     given = parser.parse_intermixed_args()
     if given.zoo:
         import zoo
@@ -231,7 +297,10 @@ def main() -> None:
     results, facts, with_arithmetic = {runtime: {} for runtime in RUNTIMES}, [], []
     for name, source in sources.items():
         model = onnx.load(source)
-        feed, counts = feed_for(model, None if given.zoo else FILES[name].inputs), affine_counts(model)
+        feed, counts = (
+            feed_for(model, None if given.zoo else FILES[name].inputs),
+            affine_counts(model),
+        )
         facts.append([name, "zoo" if given.zoo else FILES[name].task, opset_of(model), *counts])
         if any(counts) and not given.zoo:
             with_arithmetic.append(name)
@@ -239,7 +308,12 @@ def main() -> None:
             paths, faults = make_variants(source, opset_of(model) < OPSET, Path(folder))
             for runtime, load in RUNTIMES.items():
                 result = results[runtime][name] = measure(load, paths, feed, given.seconds, faults)
-                print(name, runtime, {column: result.cell(column) for column in COLUMNS}, file=sys.stderr)
+                print(
+                    name,
+                    runtime,
+                    {column: result.cell(column) for column in COLUMNS},
+                    file=sys.stderr,
+                )
 
     print_table(["Model", "Task", "Opset", "BatchNorms", "Constant Add, Sub, Mul, Div"], facts)
     for runtime, by_name in results.items():

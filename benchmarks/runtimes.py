@@ -33,7 +33,11 @@ def openvino(path: Path, feed: Feed) -> Run:
 
     core = Core()
     model = core.read_model(path)
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1, "ENABLE_CPU_PINNING": False}
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_NUM_THREADS": 1,
+        "ENABLE_CPU_PINNING": False,
+    }
     request = core.compile_model(model, "CPU", settings).create_infer_request()
     taken = {name: feed[name] for port in model.inputs for name in port.names if name in feed}
     return lambda: list(request.infer(taken).to_tuple())

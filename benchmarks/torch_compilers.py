@@ -63,8 +63,14 @@ def main() -> int:
     torch.set_num_threads(1)
     torch._inductor.config.freezing = True
     tools = [options.only] if options.only else list(TOOLS)
-    header = ["Network", "bnfold", *(title for tool in tools for title in (tool, f"bnfold, then {tool}"))]
-    print("Speed-up over the unfolded model in eager mode. In brackets, over the same optimiser alone.\n")
+    header = [
+        "Network",
+        "bnfold",
+        *(title for tool in tools for title in (tool, f"bnfold, then {tool}")),
+    ]
+    print(
+        "Speed-up over the unfolded model in eager mode. In brackets, over the same optimiser alone.\n"
+    )
     print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")
     errors = []
     for name in options.names:

@@ -85,7 +85,9 @@ def own_files(job: Job, model: nn.Module) -> Any:
 
         job.yolo(model).save(job.folder / "model.pt")
         loaded = YOLO(job.folder / "model.pt").model.eval()
-        loaded.load_state_dict(model.state_dict())  # the file holds float16, which would hide a small fault
+        loaded.load_state_dict(
+            model.state_dict()
+        )  # the file holds float16, which would hide a small fault
         return job.run(loaded)
     if hasattr(model, "save_pretrained"):
         model.save_pretrained(job.folder)
@@ -104,7 +106,9 @@ def state_dict(job: Job, model: nn.Module) -> Any:
 
 
 def checkpoint(job: Job, model: nn.Module) -> Any:
-    if not any(type(module).__module__ == "bnfold.torch.modules" for module in model.modules()):  # the unfolded one
+    if not any(
+        type(module).__module__ == "bnfold.torch.modules" for module in model.modules()
+    ):  # the unfolded one
         return job.run(model)
     job.result.save(job.folder / "folded.safetensors")
     return job.run(bnfold.load(job.folder / "folded.safetensors", job.blank()))
@@ -118,7 +122,11 @@ def export(job: Job, model: nn.Module) -> Any:
     wrapper, (images,) = job.yolo(model), job.inputs
     model.pt_path = str(job.folder / "model.pt")  # the export goes beside it
     path = wrapper.export(format="onnx", imgsz=images.shape[-1], batch=len(images), simplify=False)
-    return [torch.from_numpy(onnxruntime.InferenceSession(path).run(None, {"images": images.numpy()})[0])]
+    return [
+        torch.from_numpy(
+            onnxruntime.InferenceSession(path).run(None, {"images": images.numpy()})[0]
+        )
+    ]
 
 
 def script(job: Job, model: nn.Module) -> Any:
@@ -143,7 +151,11 @@ STEPS = {
 
 def outputs(step: Callable[..., Any], job: Job, model: nn.Module) -> list[torch.Tensor]:
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-        return [tensor for tensor in tensors_in(step(job, copy.deepcopy(model))) if tensor.is_floating_point()]
+        return [
+            tensor
+            for tensor in tensors_in(step(job, copy.deepcopy(model)))
+            if tensor.is_floating_point()
+        ]
 
 
 def verdict(step: Callable[..., Any], job: Job, model: nn.Module, errors: list[float]) -> str:
@@ -182,7 +194,9 @@ def row(name: str, folder: Path, errors: list[float]) -> list[str]:
 @torch.no_grad()
 def main(patterns: list[str]) -> int:
     warnings.simplefilter("ignore")
-    print(f"| Model | BatchNorms | Convolutions | {' | '.join(STEPS)} |\n|{'---|' * (3 + len(STEPS))}")
+    print(
+        f"| Model | BatchNorms | Convolutions | {' | '.join(STEPS)} |\n|{'---|' * (3 + len(STEPS))}"
+    )
     verdicts, errors = Counter[str](), list[float]()
     for name in (name for name in MODELS if any(fnmatch(name, pattern) for pattern in patterns)):
         with tempfile.TemporaryDirectory() as folder:

@@ -54,7 +54,12 @@ def _small_resnet(_transformers: object = None) -> dict:
 
 def _small_detr(transformers) -> dict:
     backbone = transformers.ResNetConfig(**_small_resnet(), out_features=["stage4"])
-    return {"backbone_config": backbone, "encoder_layers": 1, "decoder_layers": 1, "num_queries": 10}
+    return {
+        "backbone_config": backbone,
+        "encoder_layers": 1,
+        "decoder_layers": 1,
+        "num_queries": 10,
+    }
 
 
 def _timm(name: str) -> nn.Module:
@@ -98,12 +103,21 @@ def _pyg(kind: str, **settings: object) -> nn.Module:
 def _tabnet() -> nn.Module:
     from pytorch_tabnet.tab_network import TabNet
 
-    return TabNet(12, 3, cat_idxs=[], cat_dims=[], cat_emb_dim=[], group_attention_matrix=torch.eye(12))
+    return TabNet(
+        12, 3, cat_idxs=[], cat_dims=[], cat_emb_dim=[], group_attention_matrix=torch.eye(12)
+    )
 
 
 _PHOTO, _LARGE, _SCAN = noise(2, 3, 64, 64), noise(2, 3, 224, 224), noise(2, 1, 64, 64)
 _YOLOS = ("yolov5n", "yolov8n", "yolov8n-seg", "yolov9t", "yolov10n", "yolo11n")
-_TIMM = ("ghostnet_050", "resnetv2_18", "efficientnet_b0", "mobileone_s0", "repghostnet_050", "repvit_m0_9")
+_TIMM = (
+    "ghostnet_050",
+    "resnetv2_18",
+    "efficientnet_b0",
+    "mobileone_s0",
+    "repghostnet_050",
+    "repvit_m0_9",
+)
 _TRANSFORMERS = {
     "ResNetForImageClassification": _small_resnet,
     "RegNetForImageClassification": lambda _: {**_small_resnet(), "groups_width": 16},
@@ -117,19 +131,40 @@ _MONAI = {
     "AttentionUnet": {"channels": (8, 16, 32), "strides": (2, 2)},
     "DenseNet": {"block_config": (2, 2, 2)},
 }
-_SMP = {"Unet": "resnet18", "DeepLabV3Plus": "mobilenet_v2", "FPN": "resnet18", "Linknet": "mobileone_s0"}
-_TORCHVISION = {"resnet18": {}, "quantized_mobilenet_v2": {}, "lraspp_mobilenet_v3_large": {"weights_backbone": None}}
+_SMP = {
+    "Unet": "resnet18",
+    "DeepLabV3Plus": "mobilenet_v2",
+    "FPN": "resnet18",
+    "Linknet": "mobileone_s0",
+}
+_TORCHVISION = {
+    "resnet18": {},
+    "quantized_mobilenet_v2": {},
+    "lraspp_mobilenet_v3_large": {"weights_backbone": None},
+}
 _PYG = {"GCN": {}, "GAT": {"heads": 4}, "GraphSAGE": {}, "GIN": {}}
 
 MODELS = {
     **{f"ultralytics/{name}": Entry(partial(_ultralytics, name), _PHOTO) for name in _YOLOS},
-    **{f"transformers/{k}": Entry(partial(_transformers, k, v), _PHOTO) for k, v in _TRANSFORMERS.items()},
+    **{
+        f"transformers/{k}": Entry(partial(_transformers, k, v), _PHOTO)
+        for k, v in _TRANSFORMERS.items()
+    },
     **{f"timm/{name}": Entry(partial(_timm, name), _PHOTO) for name in (*_TIMM, "fastvit_t8")},
-    **{f"timm/{name}": Entry(partial(_timm, name), _LARGE) for name in ("levit_128s", "efficientvit_m0")},
-    **{f"torchvision/{k}": Entry(partial(_torchvision, k, **v), _PHOTO) for k, v in _TORCHVISION.items()},
+    **{
+        f"timm/{name}": Entry(partial(_timm, name), _LARGE)
+        for name in ("levit_128s", "efficientvit_m0")
+    },
+    **{
+        f"torchvision/{k}": Entry(partial(_torchvision, k, **v), _PHOTO)
+        for k, v in _TORCHVISION.items()
+    },
     **{f"monai/{k}": Entry(partial(_monai, k, **v), _SCAN) for k, v in _MONAI.items()},
     **{f"smp/{k}": Entry(partial(_smp, k, v), _PHOTO) for k, v in _SMP.items()},
-    **{f"speechbrain/{k}": Entry(partial(_speechbrain, k), noise(4, 60, 24)) for k in ("Xvector", "ECAPA_TDNN")},
+    **{
+        f"speechbrain/{k}": Entry(partial(_speechbrain, k), noise(4, 60, 24))
+        for k in ("Xvector", "ECAPA_TDNN")
+    },
     **{f"pyg/{k}": Entry(partial(_pyg, k, **v), graph) for k, v in _PYG.items()},
     "tabnet/TabNet": Entry(_tabnet, noise(32, 12)),
 }
@@ -142,9 +177,13 @@ def build(name: str, seed: int = 0) -> nn.Module:
     model = MODELS[name].make().eval()
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
-            if parameter.abs().max() < 1e-4:  # zero heads and tiny layer scales would hide what comes before them
+            if (
+                parameter.abs().max() < 1e-4
+            ):  # zero heads and tiny layer scales would hide what comes before them
                 parameter.normal_(0, 0.1)
-    norms = [module for module in model.modules() if getattr(module, "running_var", None) is not None]
+    norms = [
+        module for module in model.modules() if getattr(module, "running_var", None) is not None
+    ]
     for norm in norms:
         norm.weight.uniform_(0.3, 0.8)[torch.rand(len(norm.weight)) < 0.05] *= -1
         norm.bias.normal_(0.3, 0.3)

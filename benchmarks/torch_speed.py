@@ -67,7 +67,9 @@ def row(name: str, seconds: float, negative_share: float) -> list[str]:
         if tool in versions:
             actual, census = run(versions[tool], unseen)
             gap = error(expected[:1], actual[:1])
-            cells.append(f"{speedup(times['source'], times[tool]):.2f}×, {census.norms} left, {gap:.0e}")
+            cells.append(
+                f"{speedup(times['source'], times[tool]):.2f}×, {census.norms} left, {gap:.0e}"
+            )
         else:
             cells.append("fails")
     return cells
@@ -92,14 +94,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=zoo.NETWORKS, metavar="NAME")
     parser.add_argument("--seconds", type=float, default=8, help="timing budget for each network")
-    parser.add_argument("--positive", action="store_true", help="give no BatchNorm a negative scale")
+    parser.add_argument(
+        "--positive", action="store_true", help="give no BatchNorm a negative scale"
+    )
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     print("Each tool's cell: speed-up, BatchNorms left, error.\n")
-    print(f"| Network | Unfolded ms | BatchNorms | {' | '.join(TOOLS)} |\n| --- | ---: | ---: |{' --- |' * len(TOOLS)}")
+    print(
+        f"| Network | Unfolded ms | BatchNorms | {' | '.join(TOOLS)} |\n| --- | ---: | ---: |{' --- |' * len(TOOLS)}"
+    )
     for name in options.names:
-        print(f"| {' | '.join(row(name, options.seconds, 0 if options.positive else 0.05))} |", flush=True)
+        print(
+            f"| {' | '.join(row(name, options.seconds, 0 if options.positive else 0.05))} |",
+            flush=True,
+        )
     if "resnet50" in options.names:
         print(f"\n{own_time(options.seconds)}")
 

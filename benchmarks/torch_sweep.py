@@ -44,10 +44,14 @@ def _create(name: str) -> tuple[nn.Module, tuple[int, ...]]:
     library, _, architecture = name.partition("/")
     if library == "timm":
         model = timm.create_model(architecture)
-        small = not model.default_cfg.get("fixed_input_size") and not re.search("former|vit|halo|lambda", name)
+        small = not model.default_cfg.get("fixed_input_size") and not re.search(
+            "former|vit|halo|lambda", name
+        )
         return model, (3, 128, 128) if small else model.default_cfg["input_size"]
     is_segmenter = architecture in torchvision.models.list_models(torchvision.models.segmentation)
-    model = torchvision.models.get_model(architecture, **({"weights_backbone": None} if is_segmenter else {}))
+    model = torchvision.models.get_model(
+        architecture, **({"weights_backbone": None} if is_segmenter else {})
+    )
     return model, (3, 4, 64, 64) if architecture.startswith("r2plus1d") else (3, 128, 128)
 
 
@@ -60,7 +64,9 @@ def build(name: str) -> tuple[nn.Module, tuple[int, ...]]:
             module.weight.uniform_(0.3, 0.8)[torch.rand(module.num_features) < 0.05] *= -1
             module.bias.normal_(0.3, 0.3)
         for parameter in module.parameters(recurse=False):
-            if parameter.abs().max() < 1e-4:  # zero heads and tiny layer scales would hide what comes before them
+            if (
+                parameter.abs().max() < 1e-4
+            ):  # zero heads and tiny layer scales would hide what comes before them
                 parameter.normal_(0, 0.1)
     torch.optim.swa_utils.update_bn([torch.randn(4, *shape)], model)
     return model.eval(), shape
@@ -81,7 +87,9 @@ def run(model: nn.Module, x: torch.Tensor) -> tuple[list[torch.Tensor], Census]:
     """The outputs, and those of forward_features where the model has it."""
     with Census() as census:
         outputs = tree_leaves(model(x))
-    return outputs + (tree_leaves(model.forward_features(x)) if hasattr(model, "forward_features") else []), census
+    return outputs + (
+        tree_leaves(model.forward_features(x)) if hasattr(model, "forward_features") else []
+    ), census
 
 
 def error(expected: list[torch.Tensor], actual: list[torch.Tensor]) -> float:
@@ -120,14 +128,18 @@ def judge(name: str) -> tuple[str, list[str]]:
 def main(names: list[str]) -> int:
     warnings.simplefilter("ignore")
     row = partial(print, "|", sep=" ", flush=True)
-    row("Model | BatchNorm calls | Convolutions | Error | With a planted fault | Kept, by reason | Verdict |")
+    row(
+        "Model | BatchNorm calls | Convolutions | Error | With a planted fault | Kept, by reason | Verdict |"
+    )
     row("--- | ---: | ---: | ---: | ---: | --- | --- |")
     verdicts: Counter[str] = Counter()
     for name in names:
         verdict, cells = judge(name)
         verdicts[verdict] += 1
         row(" | ".join([name, *cells, verdict]), "|")
-    print(f"\n{verdicts['ok']} ok, {verdicts['wrong']} wrong and {verdicts['crashed']} crashed, of {len(names)}.")
+    print(
+        f"\n{verdicts['ok']} ok, {verdicts['wrong']} wrong and {verdicts['crashed']} crashed, of {len(names)}."
+    )
     return int(verdicts["ok"] < len(names))
 
 

@@ -32,14 +32,18 @@ def normalised_photo(number: int) -> torch.Tensor:
 
 
 def tokens(number: int) -> torch.Tensor:
-    return torch.randint(50_000, (1 + number, 16 + number), generator=torch.Generator().manual_seed(number))
+    return torch.randint(
+        50_000, (1 + number, 16 + number), generator=torch.Generator().manual_seed(number)
+    )
 
 
 def faster_rcnn(_name: str) -> nn.Module:
     """A trained ResNet-50 with frozen BatchNorm, under an FPN and heads with seeded weights."""
     detection = torchvision.models.detection
     norm = torchvision.ops.FrozenBatchNorm2d
-    backbone = detection.backbone_utils.resnet_fpn_backbone(backbone_name="resnet50", weights=None, norm_layer=norm)
+    backbone = detection.backbone_utils.resnet_fpn_backbone(
+        backbone_name="resnet50", weights=None, norm_layer=norm
+    )
     trained = timm.create_model("resnet50.a1_in1k", pretrained=True, num_classes=0)
     backbone.body.load_state_dict(trained.state_dict())
     return detection.FasterRCNN(backbone, num_classes=5, min_size=224, rpn_post_nms_top_n_test=50)
@@ -52,8 +56,16 @@ MODELS = {
         normalised_photo,
         False,
     ),
-    "microsoft/resnet-50": (transformers.AutoModelForImageClassification.from_pretrained, normalised_photo, False),
-    "facebook/detr-resnet-50": (transformers.AutoModelForObjectDetection.from_pretrained, normalised_photo, False),
+    "microsoft/resnet-50": (
+        transformers.AutoModelForImageClassification.from_pretrained,
+        normalised_photo,
+        False,
+    ),
+    "facebook/detr-resnet-50": (
+        transformers.AutoModelForObjectDetection.from_pretrained,
+        normalised_photo,
+        False,
+    ),
     "torchvision/faster-rcnn": (faster_rcnn, lambda number: list(photo(number)), False),
     "openai-community/gpt2": (transformers.AutoModelForCausalLM.from_pretrained, tokens, True),
     "google/vit-base-patch16-224": (
@@ -65,7 +77,10 @@ MODELS = {
 
 
 def outputs(model: nn.Module, given: object) -> list[torch.Tensor]:
-    results = model(given), model.forward_features(given) if hasattr(model, "forward_features") else None
+    results = (
+        model(given),
+        model.forward_features(given) if hasattr(model, "forward_features") else None,
+    )
     return [leaf for leaf in tree_leaves(results) if isinstance(leaf, torch.Tensor)]
 
 

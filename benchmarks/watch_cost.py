@@ -26,7 +26,11 @@ from bnfold.torch.mode_checks.watcher import install
 from bnfold.torch.model.private import RUN_BACKWARD
 from bnfold.watch.record import read_records
 
-SIZES = ((2, 32, 600, True), (32, 32, 45, False), (8, 224, 15, False))  # batch, image side, rounds, cut
+SIZES = (
+    (2, 32, 600, True),
+    (32, 32, 45, False),
+    (8, 224, 15, False),
+)  # batch, image side, rounds, cut
 
 
 def unwatched() -> ExitStack:
@@ -55,11 +59,17 @@ def compare(batch: int, side: int, rounds: int, is_cut: bool) -> None:
             return time.process_time() - start
 
     step(is_watched=True)  # warm up
-    times = [{turn % 3: step(turn % 3 == 2) for turn in range(first, first + 3)} for first in range(rounds)]
+    times = [
+        {turn % 3: step(turn % 3 == 2) for turn in range(first, first + 3)}
+        for first in range(rounds)
+    ]
     plain = statistics.median(row[0] for row in times)
     noise, cost = (statistics.median(row[index] / row[0] for row in times) - 1 for index in (1, 2))
     size = f"{batch} × {side}², {'cut' if is_cut else 'whole'}"
-    print(f"{size:16} step {plain * 1000:6.1f} ms   watched {cost:+.1%}   plain again {noise:+.1%}", flush=True)
+    print(
+        f"{size:16} step {plain * 1000:6.1f} ms   watched {cost:+.1%}   plain again {noise:+.1%}",
+        flush=True,
+    )
 
 
 if __name__ == "__main__":
@@ -69,4 +79,6 @@ if __name__ == "__main__":
         for size in SIZES:
             compare(*size)
         (record,) = read_records(Path(folder))
-        assert record.fault is None and any(seen.with_gradient for seen in record.seen), "nothing was watched"
+        assert record.fault is None and any(seen.with_gradient for seen in record.seen), (
+            "nothing was watched"
+        )

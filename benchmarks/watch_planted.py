@@ -55,14 +55,28 @@ BUGS = {
 def run(folder: Path, *command: str) -> tuple[int, str, str]:
     offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "TQDM_DISABLE": "1"}
     done = subprocess.run(
-        [sys.executable, *command], cwd=folder, env=os.environ | offline, capture_output=True, text=True
+        [sys.executable, *command],
+        cwd=folder,
+        env=os.environ | offline,
+        capture_output=True,
+        text=True,
     )
     return done.returncode, done.stdout, done.stderr
 
 
 def watch(folder: Path, text: str) -> tuple[tuple[int, str, str], list[dict]]:
     (folder / "train.py").write_text(text, "utf-8")
-    outcome = run(folder, "-m", "bnfold", "watch", "--output-format", "json", "--output-file", "found.json", "train.py")
+    outcome = run(
+        folder,
+        "-m",
+        "bnfold",
+        "watch",
+        "--output-format",
+        "json",
+        "--output-file",
+        "found.json",
+        "train.py",
+    )
     return outcome, json.loads((folder / "found.json").read_text("utf-8"))["findings"]
 
 
@@ -73,16 +87,20 @@ def check(name: str, folder: Path) -> bool:
     # Lightning names a temporary file at random.
     same = plain[:2] == outcome[:2] and steady_lines(plain[2]) == steady_lines(outcome[2])
     print(
-        f"{name}\n  intact: status {outcome[0]}, {len(findings)} findings, output as under python: {same}", flush=True
+        f"{name}\n  intact: status {outcome[0]}, {len(findings)} findings, output as under python: {same}",
+        flush=True,
     )
     results = [same and not findings and outcome[0] == 0]
     for old, new, *expected in BUGS[name]:
         assert text.count(old) == 1, old
         planted = text.replace(old, new)
         (status, *_), findings = watch(folder, planted)
-        found = [(finding["code"], planted.splitlines()[finding["line"] - 1]) for finding in findings]
+        found = [
+            (finding["code"], planted.splitlines()[finding["line"] - 1]) for finding in findings
+        ]
         is_right = len(found) == len(expected) and all(
-            code == got and piece in line for (code, piece), (got, line) in zip(expected, found, strict=True)
+            code == got and piece in line
+            for (code, piece), (got, line) in zip(expected, found, strict=True)
         )
         results.append(is_right and status == 1)
         print(f"  {expected[-1][0]}: {'found' if results[-1] else 'WRONG'}", flush=True)

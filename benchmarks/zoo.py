@@ -26,8 +26,12 @@ def _tabular_mlp() -> nn.Module:
 def _tdnn() -> nn.Module:
     """The frame layers of an x-vector speaker model."""
     model = nn.Sequential()
-    for takes, kernel, dilation in zip((80, 256, 256, 256), (5, 3, 3, 1), (1, 2, 3, 1), strict=True):
-        model.extend([nn.Conv1d(takes, 256, kernel, dilation=dilation), nn.ReLU(), nn.BatchNorm1d(256)])
+    for takes, kernel, dilation in zip(
+        (80, 256, 256, 256), (5, 3, 3, 1), (1, 2, 3, 1), strict=True
+    ):
+        model.extend(
+            [nn.Conv1d(takes, 256, kernel, dilation=dilation), nn.ReLU(), nn.BatchNorm1d(256)]
+        )
     return model.extend([nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(256, 192)])
 
 
@@ -38,7 +42,11 @@ def build(name: str, negative_share: float = 0.05) -> tuple[nn.Module, torch.Ten
     if name in _TORCHVISION:
         model = torchvision.models.get_model(name)
     else:
-        model = timm.create_model(name) if name in _TIMM else {"tabular_mlp": _tabular_mlp, "tdnn": _tdnn}[name]()
+        model = (
+            timm.create_model(name)
+            if name in _TIMM
+            else {"tabular_mlp": _tabular_mlp, "tdnn": _tdnn}[name]()
+        )
     for norm in model.modules():
         if isinstance(norm, nn.modules.batchnorm._BatchNorm) and norm.affine:
             norm.weight.uniform_(0.3, 0.8)[torch.rand(norm.num_features) < negative_share] *= -1
@@ -54,5 +62,7 @@ def exported(name: str, folder: Path, negative_share: float = 0.05) -> Path:
     if not path.exists():
         model, example = build(name, negative_share)
         with warnings.catch_warnings(action="ignore"):
-            torch.onnx.export(model, (example,), path, opset_version=17, dynamo=False, do_constant_folding=False)
+            torch.onnx.export(
+                model, (example,), path, opset_version=17, dynamo=False, do_constant_folding=False
+            )
     return path

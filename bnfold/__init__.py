@@ -5,8 +5,24 @@ The names in `__all__` are the whole public API. They load on first use, so that
 
 TYPE_CHECKING = False  # importing typing would slow the pre-commit hook's start
 if TYPE_CHECKING:
-    from bnfold.api import FoldResult, bench, check_mode, fold, inspect, load, recalibrate, require_eval, verify
-    from bnfold.errors import BnfoldError, CannotVerifyError, InputError, TrainingModeError, VerificationError
+    from bnfold.api import (
+        FoldResult,
+        bench,
+        check_mode,
+        fold,
+        inspect,
+        load,
+        recalibrate,
+        require_eval,
+        verify,
+    )
+    from bnfold.errors import (
+        BnfoldError,
+        CannotVerifyError,
+        InputError,
+        TrainingModeError,
+        VerificationError,
+    )
     from bnfold.report.types import Finding, Inspection, Report, Timing, Verification
 
 __version__ = "0.1.0"

@@ -66,7 +66,9 @@ def fold(
         keep_initializer_inputs=keep_initializer_inputs,
         opset=opset,
     )
-    running = RunOptions(inputs, {} if input_shapes is None else input_shapes, seed, rtol, atol, provider)
+    running = RunOptions(
+        inputs, {} if input_shapes is None else input_shapes, seed, rtol, atol, provider
+    )
     given = GivenCalls(args, kwargs, calls)
     folded = adapter_for(given, model).fold(model, options, given)
     return check(folded, options, running, verify, bench, read=files_read(model, inputs))
@@ -86,7 +88,9 @@ def verify(
     provider: str | None = None,
 ) -> Verification:
     """Compare two models' outputs, and the inner tensors that have the same name in both. True if they agree."""
-    running = RunOptions(inputs, {} if input_shapes is None else input_shapes, seed, rtol, atol, provider)
+    running = RunOptions(
+        inputs, {} if input_shapes is None else input_shapes, seed, rtol, atol, provider
+    )
     given = GivenCalls(args, kwargs)
     return adapter_for(given, first, second).verify(first, second, running, given)
 
@@ -103,7 +107,9 @@ def bench(
     provider: str | None = None,
 ) -> tuple[Timing, ...]:
     """Time `second` against `first`: one result for each setting of the runtime."""
-    running = RunOptions(inputs, {} if input_shapes is None else input_shapes, seed, None, None, provider)
+    running = RunOptions(
+        inputs, {} if input_shapes is None else input_shapes, seed, None, None, provider
+    )
     given = GivenCalls(args, kwargs)
     return tuple(adapter_for(given, first, second).bench(first, second, running, given))
 
@@ -115,7 +121,9 @@ def load(path: str | os.PathLike[str], model: Any) -> Any:
     return saving.load(Path(path), model)
 
 
-def check_mode(model: Any, args: Any = None, kwargs: Mapping[str, Any] | None = None) -> tuple[Finding, ...]:
+def check_mode(
+    model: Any, args: Any = None, kwargs: Mapping[str, Any] | None = None
+) -> tuple[Finding, ...]:
     """Run a copy of a PyTorch model on an example, and tell what shows that it is not in inference mode."""
     with needs_extra("torch", "bnfold.check_mode"):
         from bnfold.torch.mode_checks import symptoms

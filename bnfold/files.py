@@ -17,7 +17,9 @@ from types import FrameType
 from bnfold.errors import InputError
 
 TORCH_SUFFIXES = (".pt", ".pth", ".pt2", ".ckpt", ".bin", ".safetensors", ".pkl")
-STOP_SIGNALS = tuple(getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name))
+STOP_SIGNALS = tuple(
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
+)
 SCRATCH_PREFIX = ".bnfold-"
 
 
@@ -56,8 +58,15 @@ class Transaction:
     def keep_if_worth_it(self, path: Path, successor: Path) -> None:
         is_first = path not in self._judged
         self._judged.add(path)
-        if is_first and path.is_file() and not path.is_symlink() and self.worth_keeping(path, successor):
-            self.kept[path] = next(name for name in numbered(path, "bak") if not os.path.lexists(name))
+        if (
+            is_first
+            and path.is_file()
+            and not path.is_symlink()
+            and self.worth_keeping(path, successor)
+        ):
+            self.kept[path] = next(
+                name for name in numbered(path, "bak") if not os.path.lexists(name)
+            )
             self.move(self._second_name(path), self.kept[path])
 
     def _second_name(self, path: Path) -> Path:
@@ -107,7 +116,11 @@ class _Stops:
         self.must_wait = False
         self._waiting: list[int] = []
         numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
-        self._handlers = {n: handler for n in numbers if (handler := signal.getsignal(n)) not in (signal.SIG_IGN, None)}
+        self._handlers = {
+            n: handler
+            for n in numbers
+            if (handler := signal.getsignal(n)) not in (signal.SIG_IGN, None)
+        }
         for number in self._handlers:
             signal.signal(number, self._receive)
         return self
@@ -137,7 +150,9 @@ def writing(path: Path) -> Iterator[Transaction]:
         with transaction() as files:
             yield files
     except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror or error}. Choose another output path") from None
+        raise InputError(
+            f"cannot write {path}: {error.strerror or error}. Choose another output path"
+        ) from None
 
 
 @contextmanager
@@ -163,7 +178,9 @@ def copy_permissions(source: Path, target: Path) -> None:
 def numbered(path: Path, suffix: str) -> Iterator[Path]:
     """PATH.suffix, PATH.1.suffix and so on. The names are UTF-8, so that a model can hold them."""
     name = path.name.encode(errors="ignore").decode()
-    return (path.with_name(f"{name}{f'.{number}' if number else ''}.{suffix}") for number in count())
+    return (
+        path.with_name(f"{name}{f'.{number}' if number else ''}.{suffix}") for number in count()
+    )
 
 
 def utf8_name(path: Path) -> str:
@@ -195,11 +212,17 @@ def is_same_file(first: Path, second: Path) -> bool:
 
 def check_unused(path: Path, used: Iterable[Path | None], what: str = "the output") -> None:
     if any(other and is_same_file(path, other) for other in used):
-        raise InputError(f"{what} would overwrite {path}, which this run uses. Give {what} another name")
+        raise InputError(
+            f"{what} would overwrite {path}, which this run uses. Give {what} another name"
+        )
 
 
 def check_writable(path: Path) -> None:
     if os.path.exists(path) and not os.path.isfile(path):
-        raise InputError(f"cannot write {path}: it is a folder or a device. Give the name of a file")
+        raise InputError(
+            f"cannot write {path}: it is a folder or a device. Give the name of a file"
+        )
     if not os.path.isdir(path.parent):
-        raise InputError(f"cannot write {path}: the folder {path.parent} does not exist. Create it first")
+        raise InputError(
+            f"cannot write {path}: the folder {path.parent} does not exist. Create it first"
+        )

@@ -43,18 +43,28 @@ class FoldOptions:
 
     def keeps(self, *names: str) -> bool:
         """Whether a `keep` pattern protects a layer that goes by any of these names."""
-        hits = [pattern for pattern in self.keep if any(n == pattern or fnmatchcase(n, pattern) for n in names)]
+        hits = [
+            pattern
+            for pattern in self.keep
+            if any(n == pattern or fnmatchcase(n, pattern) for n in names)
+        ]
         self._matched.update(hits)
         return bool(hits) or not self.spared.isdisjoint(names)
 
     def for_planner(self, can_merge: "MergeFilter") -> "PlanOptions":
         from bnfold.core.planner import PlanOptions  # numpy would slow the start of every command
 
-        return PlanOptions(can_merge if self.merge else None, self.norm_affine, whole_norms=self.leftover != "keep")
+        return PlanOptions(
+            can_merge if self.merge else None, self.norm_affine, whole_norms=self.leftover != "keep"
+        )
 
     @property
     def unmatched_notes(self) -> list[str]:
-        return [f"The keep pattern '{each}' matches nothing." for each in self.keep if each not in self._matched]
+        return [
+            f"The keep pattern '{each}' matches nothing."
+            for each in self.keep
+            if each not in self._matched
+        ]
 
 
 @dataclass(frozen=True)

@@ -69,13 +69,17 @@ def check(
 ) -> FoldResult:
     """Verify and time what an adapter folded. `notes` tell how the model was opened; `read` is never written."""
     report = folded.report
-    report = replace(report, notes=(*notes, *report.notes), warnings=(*report.warnings, *options.unmatched_notes))
+    report = replace(
+        report, notes=(*notes, *report.notes), warnings=(*report.warnings, *options.unmatched_notes)
+    )
     if verify and folded.differs:
         running.progress("Verifying")
         verification = folded.verify(running)
         report = replace(report, verification=verification)
         if not verification:
-            raise (VerificationError if verification.verdict == "failed" else CannotVerifyError)(report)
+            raise (VerificationError if verification.verdict == "failed" else CannotVerifyError)(
+                report
+            )
         if bench:
             running.progress("Timing")
             report = _with_timings(report, folded, running)
@@ -85,7 +89,9 @@ def check(
 def _with_timings(report: Report, folded: Folded, running: RunOptions) -> Report:
     try:
         timings = tuple(folded.bench(running))
-    except InputError as error:  # the fold is verified, so a runtime that will not time it is no reason to lose it
+    except (
+        InputError
+    ) as error:  # the fold is verified, so a runtime that will not time it is no reason to lose it
         return replace(report, warnings=(*report.warnings, f"Not timed: {error}."))
     slower = (
         f"The folded model measured slower ({timing.speedup:.2f}x) with {timing.setting}."
@@ -103,15 +109,24 @@ def is_torch(model: Any) -> bool:
 
 def adapter_for(given: GivenCalls, model: Any, *others: Any) -> Adapter:
     if any(is_torch(other) != is_torch(model) for other in others):
-        raise InputError("one model is PyTorch and the other is not. Give two of the same framework")
+        raise InputError(
+            "one model is PyTorch and the other is not. Give two of the same framework"
+        )
     if is_torch(model):
         with needs_extra("torch", "a PyTorch model"):
             from bnfold.torch import adapter as torch_adapter
         return torch_adapter
     if isinstance(model, Mapping):
-        raise InputError("a state dict is not a model. Load it into its torch.nn.Module, and give that")
-    if any(example is not None and not (isinstance(example, tuple) and not example) for example in given):
-        raise InputError("example arguments are for PyTorch models. Give an ONNX model's data as inputs=...")
+        raise InputError(
+            "a state dict is not a model. Load it into its torch.nn.Module, and give that"
+        )
+    if any(
+        example is not None and not (isinstance(example, tuple) and not example)
+        for example in given
+    ):
+        raise InputError(
+            "example arguments are for PyTorch models. Give an ONNX model's data as inputs=..."
+        )
     from bnfold.onnx import adapter as onnx_adapter
 
     return onnx_adapter

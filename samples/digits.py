@@ -57,7 +57,10 @@ def load_data() -> tuple[Tensor, Tensor, Tensor, Tensor]:
     from sklearn.datasets import load_digits
 
     digits = load_digits()
-    images, labels = torch.tensor(digits.images / 16, dtype=torch.float32)[:, None], torch.tensor(digits.target)
+    images, labels = (
+        torch.tensor(digits.images / 16, dtype=torch.float32)[:, None],
+        torch.tensor(digits.target),
+    )
     held_out = torch.arange(len(labels)) % 5 == 0
     return images[~held_out], labels[~held_out], images[held_out], labels[held_out]
 

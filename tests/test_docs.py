@@ -14,7 +14,9 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+    return re.findall(
+        rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL
+    )
 
 
 def commands(page):
@@ -22,13 +24,19 @@ def commands(page):
     return [line for line in lines if line.startswith("bnfold")]
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python") or commands(p)], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p, "python") or commands(p)], ids=lambda p: p.name
+)
 def test_examples(page, tmp_path):
     shutil.copytree(ROOT / "samples", tmp_path / "samples")
     (tmp_path / "example.py").write_text("\n".join(blocks(page, "python")), "utf-8")
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    environment = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    }
     for command in "python example.py", *commands(page):
-        done = subprocess.run(command, shell=True, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        done = subprocess.run(
+            command, shell=True, cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
         assert done.returncode == 0, f"{command}\n{done.stdout}{done.stderr}"
 
 
@@ -51,8 +59,12 @@ def test_paths(page):
     text = page.read_text("utf-8")
     starts = [ROOT, ROOT / "bnfold", *([ROOT / "bnfold/lint"] if "lint" in page.name else [])]
     sources = re.findall(r"(?<![\w./-])(?:\w+/)+[\w*]+\.py\b", text)
-    others = re.findall(r"(?<![\w./-])(?:benchmarks|bnfold|docs|samples|tests)/[\w./*-]*[\w*]", text)
-    assert [path for path in sources + others if not any(any(start.glob(path)) for start in starts)] == []
+    others = re.findall(
+        r"(?<![\w./-])(?:benchmarks|bnfold|docs|samples|tests)/[\w./*-]*[\w*]", text
+    )
+    assert [
+        path for path in sources + others if not any(any(start.glob(path)) for start in starts)
+    ] == []
 
 
 def test_the_readme_lists_every_page():

@@ -30,7 +30,9 @@ def fields(path, annotation):
         yield from (f"{path} = {value}" for value in typing.get_args(annotation))
     else:
         for inner in typing.get_args(annotation):
-            if getattr(inner, "__name__", "") not in bnfold.__all__:  # those are listed under their own name
+            if (
+                getattr(inner, "__name__", "") not in bnfold.__all__
+            ):  # those are listed under their own name
                 yield from fields(path, inner)
 
 
@@ -48,13 +50,22 @@ def surface():
     for name, command in commands.bnfold.commands.items():
         for option in (p for p in command.params if isinstance(p, click.Option)):
             yield from (f"bnfold {name} {flag}" for flag in option.opts)
-            yield from (f"bnfold {name} {option.opts[0]} {choice}" for choice in getattr(option.type, "choices", ()))
+            yield from (
+                f"bnfold {name} {option.opts[0]} {choice}"
+                for choice in getattr(option.type, "choices", ())
+            )
     for parser in lint_cli._parser(), watch_cli._parser():
         for action in parser._actions[1:]:
             yield from (f"{parser.prog} {flag}" for flag in action.option_strings)
-            yield from (f"{parser.prog} {action.option_strings[0]} {choice}" for choice in action.choices or ())
+            yield from (
+                f"{parser.prog} {action.option_strings[0]} {choice}"
+                for choice in action.choices or ()
+            )
     yield from (f"reason {reason.code}" for reason in Reason)
 
 
 def test_the_public_surface_is_the_listed_one():
-    assert sorted(set(surface())) == Path(__file__).with_name("public_surface.txt").read_text("utf-8").splitlines()
+    assert (
+        sorted(set(surface()))
+        == Path(__file__).with_name("public_surface.txt").read_text("utf-8").splitlines()
+    )

@@ -36,7 +36,9 @@ def overridable(b):
 
 def in_a_branch(b):
     x = b.conv(b.x)
-    return b.If(np.array(True), then_branch=b.body(lambda: b.bn(x)), else_branch=b.body(lambda: b.Relu(x)))
+    return b.If(
+        np.array(True), then_branch=b.body(lambda: b.bn(x)), else_branch=b.body(lambda: b.Relu(x))
+    )
 
 
 def long_stream(b):
@@ -56,16 +58,23 @@ def without_room_for_a_bias():
 CASES = {
     **{code: in_onnx(build) for code, build in KEPT.values()},
     "kept": in_onnx(lambda b: b.bn(b.conv(b.x), name="norm"), keep="norm"),
-    "batch-statistics": in_onnx(lambda b: b.conv(b.bn(b.normal(2, 4, 6, 6), outputs=3)[0]), {"opset": 13}),
+    "batch-statistics": in_onnx(
+        lambda b: b.conv(b.bn(b.normal(2, 4, 6, 6), outputs=3)[0]), {"opset": 13}
+    ),
     "initializer-input": in_onnx(overridable, keep_initializer_inputs=True),
     "out-of-range": in_onnx(
-        lambda b: b.bn(b.Conv(b.x, b.floats(np.full((4, 4, 1, 1), 3000))), gamma=[100] * 4), {"dtype": np.float16}
+        lambda b: b.bn(b.Conv(b.x, b.floats(np.full((4, 4, 1, 1), 3000))), gamma=[100] * 4),
+        {"dtype": np.float16},
     ),
-    "unknown-shape": in_onnx(lambda b: b.Gemm(b.Flatten(b.bn(b.x)), b.normal(144, 3)), {"shape": None}),
+    "unknown-shape": in_onnx(
+        lambda b: b.Gemm(b.Flatten(b.bn(b.x)), b.normal(144, 3)), {"shape": None}
+    ),
     "subgraph-boundary": in_onnx(in_a_branch),
     "region-too-large": in_onnx(long_stream),
     "no-gain": in_core((without_room_for_a_bias(), None), (norm(), None)),
-    "shared-layer": in_core((linear(), "shared"), (RECTIFIER, None), (linear(), "shared"), (norm(), None)),
+    "shared-layer": in_core(
+        (linear(), "shared"), (RECTIFIER, None), (linear(), "shared"), (norm(), None)
+    ),
 }
 PYTORCH_ONLY = ("escapes", "hook", "inline-code", "not-run", "size-branch")
 
@@ -81,7 +90,10 @@ def test_the_code_is_given(code):
 
 @pytest.mark.parametrize("code", PYTORCH_ONLY)
 def test_a_pytorch_test_names_the_code(code):
-    assert any(f'"{code}"' in path.read_text("utf-8") for path in Path(__file__).with_name("torch").rglob("test_*.py"))
+    assert any(
+        f'"{code}"' in path.read_text("utf-8")
+        for path in Path(__file__).with_name("torch").rglob("test_*.py")
+    )
 
 
 def test_a_region_that_is_too_large_still_computes_the_same():

@@ -18,7 +18,11 @@ class Model(nn.Module):
     def __init__(self, body):
         super().__init__()
         self.body = body
-        self.first, self.second, self.padded = nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 3, padding=1)
+        self.first, self.second, self.padded = (
+            nn.Conv2d(4, 4, 1),
+            nn.Conv2d(4, 4, 1),
+            nn.Conv2d(4, 4, 3, padding=1),
+        )
         self.wide, self.narrow = nn.Conv2d(4, 16, 1), nn.Conv2d(16, 4, 1)
         self.lstm, self.table = nn.LSTM(4, 3, bidirectional=True), nn.Embedding(4, 4)
         self.norm, self.frozen, self.pair = nn.BatchNorm2d(4), Frozen(), Pair()
@@ -43,7 +47,10 @@ class Frozen(nn.Module):
 class Pair(nn.Module):
     def __init__(self):
         super().__init__()
-        self.scale, self.shift = nn.Parameter(torch.tensor([1.7])), nn.Parameter(torch.tensor([0.3]))
+        self.scale, self.shift = (
+            nn.Parameter(torch.tensor([1.7])),
+            nn.Parameter(torch.tensor([0.3])),
+        )
 
     def forward(self, x):
         return self.scale * x + self.shift
@@ -72,10 +79,16 @@ MODELS = {
     "forward": (lambda m, x: m.first(m.norm(x.tanh())), BATCH_NORM),
     "before padding": (lambda m, x: m.padded(m.norm(x.tanh())), ([], ["zero-padding"])),
     "between activations": (lambda m, x: m.norm(x.tanh()).sigmoid(), ([], ["nonlinear"])),
-    "after a linear operator with no rule": (lambda m, x: m.norm(m.first(x).cumsum(2)).tanh(), ([], ["no-rule"])),
+    "after a linear operator with no rule": (
+        lambda m, x: m.norm(m.first(x).cumsum(2)).tanh(),
+        ([], ["no-rule"]),
+    ),
     "pixel shuffle": (lambda m, x: m.norm(F.pixel_shuffle(m.wide(x), 2)), BATCH_NORM),
     "pixel unshuffle": (lambda m, x: m.narrow(F.pixel_unshuffle(m.norm(x), 2)), BATCH_NORM),
-    "channels that become pixels": (lambda m, x: F.pixel_shuffle(m.norm(x), 2).tanh(), ([], ["other-axis"])),
+    "channels that become pixels": (
+        lambda m, x: F.pixel_shuffle(m.norm(x), 2).tanh(),
+        ([], ["other-axis"]),
+    ),
     "lstm": (lambda m, x: m.lstm(m.norm(x).mean(3).permute(2, 0, 1))[0], BATCH_NORM),
     "embedding": (lambda m, x: m.norm(m.table(x.argmax(1)).permute(0, 3, 1, 2)), BATCH_NORM),
     "frozen": (lambda m, x: m.frozen(m.first(x)).tanh(), BATCH_NORM),
@@ -107,7 +120,9 @@ def as_onnx(model, x):
     file = io.BytesIO()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        torch.onnx.export(model, (x,), file, dynamo=False, do_constant_folding=False, opset_version=13)
+        torch.onnx.export(
+            model, (x,), file, dynamo=False, do_constant_folding=False, opset_version=13
+        )
     return bnfold.fold(onnx.load_from_string(file.getvalue()), bench=False)
 
 
@@ -125,5 +140,7 @@ def test_every_road_folds_the_same(name, road):
     body, expected = MODELS[name]
     report = ROADS[road](Model(body).eval(), torch.randn(SHAPE)).report
     stays = [kept.reason for kept in report.kept if kept.reason != "not-run"]
-    assert ([layer.category for layer in report.folded], stays) == DIFFERENCES.get((name, road), expected)
+    assert ([layer.category for layer in report.folded], stays) == DIFFERENCES.get(
+        (name, road), expected
+    )
     assert not report.folded or report.verification.verdict == "passed"

@@ -50,9 +50,16 @@ def data(size):
 if __name__ == "__main__":
     lightning.seed_everything(0)
     training, held_out, images = data(32), data(16), torch.randn(4, 3, 32, 32)
-    quiet = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+    quiet = {
+        "accelerator": "cpu",
+        "logger": False,
+        "enable_progress_bar": False,
+        "enable_checkpointing": False,
+    }
     model = Classifier()
-    Tuner(lightning.Trainer(**quiet)).lr_find(model, training, num_training=5, max_lr=0.01, update_attr=False)
+    Tuner(lightning.Trainer(**quiet)).lr_find(
+        model, training, num_training=5, max_lr=0.01, update_attr=False
+    )
     callbacks = [ShowPredictions(images), StochasticWeightAveraging(0.01, swa_epoch_start=2)]
     trainer = lightning.Trainer(max_epochs=3, callbacks=callbacks, **quiet)
     trainer.fit(model, training, held_out)

@@ -12,7 +12,9 @@ from torchvision import transforms
 
 def loader(size, offset, **options):
     transform = transforms.Compose([transforms.RandomHorizontalFlip(), transforms.ToTensor()])
-    return DataLoader(torchvision.datasets.FakeData(size, (3, 32, 32), 10, transform, None, offset), 8, **options)
+    return DataLoader(
+        torchvision.datasets.FakeData(size, (3, 32, 32), 10, transform, None, offset), 8, **options
+    )
 
 
 def build():

@@ -35,8 +35,15 @@ def polish(model, data):
 if __name__ == "__main__":
     transformers.set_seed(0)
     transformers.logging.disable_progress_bar()
-    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
-    model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=100, **sizes))
+    sizes = {
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "intermediate_size": 64,
+    }
+    model = transformers.BertForSequenceClassification(
+        transformers.BertConfig(vocab_size=100, **sizes)
+    )
     training, held_out = Sentences(64), Sentences(16)
     arguments = transformers.TrainingArguments(
         "out",
@@ -48,8 +55,12 @@ if __name__ == "__main__":
         disable_tqdm=True,
         use_cpu=True,
     )
-    trainer = transformers.Trainer(model, arguments, None, training, held_out, callbacks=[ShowPredictions()])
-    trainer.remove_callback(transformers.PrinterCallback)  # it prints times, which differ from run to run
+    trainer = transformers.Trainer(
+        model, arguments, None, training, held_out, callbacks=[ShowPredictions()]
+    )
+    trainer.remove_callback(
+        transformers.PrinterCallback
+    )  # it prints times, which differ from run to run
     trainer.train()
     print(trainer.evaluate()["eval_loss"])
     polish(model, training)

@@ -19,7 +19,10 @@ from bnfold.files import STOP_SIGNALS
 CANNOT_DO = 2
 
 
-@click.group(commands=[fold, verify, bench, inspect], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[fold, verify, bench, inspect],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(__version__, prog_name="bnfold")
 def bnfold() -> None:
     """Fold BatchNorm out of ONNX and PyTorch models, and verify the result.
@@ -50,14 +53,18 @@ def run(arguments: Sequence[str]) -> int:
     elif arguments[0] not in (*bnfold.commands, "-h", "--help", "--version"):
         meant = get_close_matches(arguments[0], bnfold.commands, 1, 0.7)
         if meant and arguments[0].isalpha() and not os.path.exists(arguments[0]):
-            print_error(f"there is no command or file '{arguments[0]}'. Did you mean: bnfold {meant[0]}")
+            print_error(
+                f"there is no command or file '{arguments[0]}'. Did you mean: bnfold {meant[0]}"
+            )
             return CANNOT_DO
         arguments = ["fold", *arguments]
     # Treat SIGTERM and SIGHUP like Ctrl-C, so that temporary files are removed. Ignored signals (nohup) stay so.
     for number in STOP_SIGNALS:
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
-    gc.set_threshold(100_000)  # collect garbage rarely: by default it takes an eighth of a deep model's time
+    gc.set_threshold(
+        100_000
+    )  # collect garbage rarely: by default it takes an eighth of a deep model's time
     try:
         return int(bnfold.main(arguments, "bnfold", standalone_mode=False))
     except click.ClickException as error:
@@ -75,5 +82,7 @@ def run(arguments: Sequence[str]) -> int:
         if os.environ.get("BNFOLD_TRACEBACK"):
             raise
         problem = f"{type(error).__name__}: {first_line(error)}"
-        print_error(f"a fault in bnfold ({problem}). Please report it; BNFOLD_TRACEBACK=1 shows where")
+        print_error(
+            f"a fault in bnfold ({problem}). Please report it; BNFOLD_TRACEBACK=1 shows where"
+        )
     return CANNOT_DO

@@ -16,7 +16,14 @@ def _arguments(first: str, second: str, given: dict[str, Any]) -> dict[str, Any]
     if not other.has_example:
         one.require_example()
     settings = flags.run_settings(given)
-    return {"first": one.model, "second": other.model, "args": one.args, "kwargs": one.kwargs, **one.data, **settings}
+    return {
+        "first": one.model,
+        "second": other.model,
+        "args": one.args,
+        "kwargs": one.kwargs,
+        **one.data,
+        **settings,
+    }
 
 
 @click.command()
@@ -32,7 +39,10 @@ def verify(first: str, second: str, output_format: str, verbose: bool, **given: 
     screen = Output("verify", output_format)
     with screen.working("Verifying"):
         result = api.verify(**_arguments(first, second, given))
-    screen.result({"verification": result.to_dict()}, lambda console: text.print_verification(console, result, verbose))
+    screen.result(
+        {"verification": result.to_dict()},
+        lambda console: text.print_verification(console, result, verbose),
+    )
     return _EXIT_CODES[result.verdict]
 
 
@@ -48,5 +58,8 @@ def bench(first: str, second: str, output_format: str, **given: Any) -> int:
     screen = Output("bench", output_format)
     with screen.working("Timing"):
         timings = api.bench(**_arguments(first, second, given))
-    screen.result({"timings": [t.to_dict() for t in timings]}, lambda console: text.print_timings(console, timings))
+    screen.result(
+        {"timings": [t.to_dict() for t in timings]},
+        lambda console: text.print_timings(console, timings),
+    )
     return 0

@@ -9,7 +9,9 @@ from typing import Any
 
 def is_another_model(path: Path, successor: Path, reshaped: bool) -> bool:
     """Compare structures if the fold changed the structure (`reshaped`). If not, only equal bytes are proof."""
-    if reshaped or path.suffix.lower() == ".safetensors":  # a checkpoint's structure includes bnfold's metadata keys
+    if (
+        reshaped or path.suffix.lower() == ".safetensors"
+    ):  # a checkpoint's structure includes bnfold's metadata keys
         try:
             return _structure(path, path) != _structure(successor, path)
         except Exception:  # whatever is wrong with the file, it is no output of bnfold's
@@ -47,6 +49,9 @@ def _outline(graph: Any) -> object:
             return attribute.t.data_type, attribute.t.dims[:]
         return len(attribute.floats) if attribute.name.startswith("value_float") else attribute
 
-    nodes = [(n.op_type, n.input[:], n.output[:], {a.name: setting(a) for a in n.attribute}) for n in graph.node]
+    nodes = [
+        (n.op_type, n.input[:], n.output[:], {a.name: setting(a) for a in n.attribute})
+        for n in graph.node
+    ]
     weights = [(tensor.name, tensor.data_type, tensor.dims[:]) for tensor in graph.initializer]
     return nodes, weights, [(value.name, value.type) for value in (*graph.input, *graph.output)]

@@ -14,29 +14,61 @@ from bnfold.cli.models import open_model
 from bnfold.cli.output import Output, print_error
 from bnfold.cli.page import Page
 from bnfold.errors import CannotVerifyError, TrainingModeError, VerificationError
-from bnfold.files import Transaction, check_unused, check_writable, is_same_file, numbered, transaction
+from bnfold.files import (
+    Transaction,
+    check_unused,
+    check_writable,
+    is_same_file,
+    numbered,
+    transaction,
+)
 from bnfold.options import FoldOptions, Leftover, RunOptions
 from bnfold.report.types import Finding, Report
 
 if TYPE_CHECKING:
     from rich.console import Console
 
-_FOLD_FLAGS = ("keep", "leftover", "norm_affine", "force_eval", "simplify", "keep_initializer_inputs", "opset")
+_FOLD_FLAGS = (
+    "keep",
+    "leftover",
+    "norm_affine",
+    "force_eval",
+    "simplify",
+    "keep_initializer_inputs",
+    "opset",
+)
 
 
 @click.command()
 @click.argument("model")
 @click.argument("out", callback=flags.output_file, required=False)
-@click.option("-o", "--output", callback=flags.output_file, metavar="OUT", help="The file to write, if any.")
-@click.option("--keep", multiple=True, metavar="GLOB", help="Leave the layers with such names alone.")
+@click.option(
+    "-o", "--output", callback=flags.output_file, metavar="OUT", help="The file to write, if any."
+)
+@click.option(
+    "--keep", multiple=True, metavar="GLOB", help="Leave the layers with such names alone."
+)
 @click.option("--no-merge", is_flag=True, help="Do not merge parallel branches.")
-@click.option("--leftover", type=click.Choice(get_args(Leftover)), default="keep", help="How to write what stays.")
+@click.option(
+    "--leftover",
+    type=click.Choice(get_args(Leftover)),
+    default="keep",
+    help="How to write what stays.",
+)
 @click.option("--strict", is_flag=True, help="Exit 1, and write nothing, if a BatchNorm remains.")
-@click.option("--norm-affine", is_flag=True, help="Fold the scale and shift of the other norms too.")
-@click.option("--force-eval", is_flag=True, help="Turn training-mode layers into their inference form.")
+@click.option(
+    "--norm-affine", is_flag=True, help="Fold the scale and shift of the other norms too."
+)
+@click.option(
+    "--force-eval", is_flag=True, help="Turn training-mode layers into their inference form."
+)
 @click.option("--simplify", is_flag=True, help="Run onnxsim first.")
-@click.option("--opset", type=int, metavar="N", help="Convert an ONNX model to this newer opset first.")
-@click.option("--keep-initializer-inputs", is_flag=True, help="Leave alone initializers that are also inputs.")
+@click.option(
+    "--opset", type=int, metavar="N", help="Convert an ONNX model to this newer opset first."
+)
+@click.option(
+    "--keep-initializer-inputs", is_flag=True, help="Leave alone initializers that are also inputs."
+)
 @click.option("--no-verify", is_flag=True, help="Run nothing: no verification and no timing.")
 @click.option("--no-bench", is_flag=True, help="Skip the timing.")
 @flags.running
@@ -60,15 +92,23 @@ def fold(model: str, out: Path | None, output: Path | None, **given: Any) -> int
         if target:
             check_writable(target)
             check_unused(target, (*pipeline.files_read(model), given["weights"], given["inputs"]))
-        page = Page(given["report"], model, target, given["weights"], given["inputs"]) if given["report"] else None
-        options = FoldOptions(merge=not given["no_merge"], **{name: given[name] for name in _FOLD_FLAGS})
+        page = (
+            Page(given["report"], model, target, given["weights"], given["inputs"])
+            if given["report"]
+            else None
+        )
+        options = FoldOptions(
+            merge=not given["no_merge"], **{name: given[name] for name in _FOLD_FLAGS}
+        )
         opened = open_model(model, given)
         opened.require_example()
         if page:
             page.survey(opened, options)  # now, since the output may replace the model
         try:
             running = RunOptions(**opened.data, **flags.run_settings(given), progress=progress)
-            folded = pipeline.adapter_for(opened.calls, opened.model).fold(opened.model, options, opened.calls)
+            folded = pipeline.adapter_for(opened.calls, opened.model).fold(
+                opened.model, options, opened.calls
+            )
             verify, bench = not given["no_verify"], not given["no_bench"]
             result = pipeline.check(folded, options, running, verify, bench, opened.notes)
         except TrainingModeError as error:
@@ -82,9 +122,18 @@ def fold(model: str, out: Path | None, output: Path | None, **given: Any) -> int
     written = target if not code else None
     with transaction() as files:  # it ends after the result is printed, since that can fail too
         # Back up another model found at OUT: a bare OUT may come from a wildcard, and a factory may have read it.
-        if report and written and (out or not os.path.exists(model)) and not is_same_file(written, Path(model)):
-            reshaped = any(count.before != count.after for count in (report.batch_norms, report.operators))
-            files.worth_keeping = lambda path, new: path == written and is_another_model(path, new, reshaped)
+        if (
+            report
+            and written
+            and (out or not os.path.exists(model))
+            and not is_same_file(written, Path(model))
+        ):
+            reshaped = any(
+                count.before != count.after for count in (report.batch_norms, report.operators)
+            )
+            files.worth_keeping = lambda path, new: (
+                path == written and is_another_model(path, new, reshaped)
+            )
         with screen.working("Writing"):
             if written:
                 result.save(written)
@@ -92,10 +141,16 @@ def fold(model: str, out: Path | None, output: Path | None, **given: Any) -> int
                 page.write_fold(report, findings, written)
         if report and written:
             report = replace(report, warnings=(*report.warnings, *_file_warnings(files, written)))
-        fields = {"model": model, "output": written and str(written), "findings": [f.to_dict() for f in findings]}
+        fields = {
+            "model": model,
+            "output": written and str(written),
+            "findings": [f.to_dict() for f in findings],
+        }
         screen.result(
             fields | (report.to_dict() if report else {}),
-            lambda console: _print(console, report, findings, written, bool(target or code), given["verbose"]),
+            lambda console: _print(
+                console, report, findings, written, bool(target or code), given["verbose"]
+            ),
         )
     if code == 2:
         assert report is not None and report.verification is not None
@@ -113,11 +168,19 @@ def _file_warnings(files: Transaction, written: Path) -> Iterator[str]:
 
 
 def _strict_findings(report: Report) -> tuple[Finding, ...]:
-    remedy = "--strict allows none. --leftover conv or --leftover affine spells it with other operators."
+    remedy = (
+        "--strict allows none. --leftover conv or --leftover affine spells it with other operators."
+    )
     return tuple(
-        Finding(code="batch-norm-remains", layer=layer.name, message=f"stays ({layer.reason})", remedy=remedy)
+        Finding(
+            code="batch-norm-remains",
+            layer=layer.name,
+            message=f"stays ({layer.reason})",
+            remedy=remedy,
+        )
         for layer in report.kept
-        if layer.category == "batch-norm" and "+" not in layer.kind  # every target can run "Mul+Add"
+        if layer.category == "batch-norm"
+        and "+" not in layer.kind  # every target can run "Mul+Add"
     )
 
 
@@ -137,4 +200,8 @@ def _print(
     if written:
         text.say(console, "Wrote", "green", written)
     else:
-        console.print("Nothing was written." if wanted else "Nothing was written: give -o OUT to save the result.")
+        console.print(
+            "Nothing was written."
+            if wanted
+            else "Nothing was written: give -o OUT to save the result."
+        )

@@ -20,8 +20,18 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("models", metavar="MODEL...", nargs=-1, required=True)
-@click.option("--keep", multiple=True, metavar="GLOB", help="Layers that are as they should be: no findings, no fold.")
-@click.option("--inputs", type=flags.PATH, metavar="FILE", help="Real data to check the statistics with, .npz or .npy.")
+@click.option(
+    "--keep",
+    multiple=True,
+    metavar="GLOB",
+    help="Layers that are as they should be: no findings, no fold.",
+)
+@click.option(
+    "--inputs",
+    type=flags.PATH,
+    metavar="FILE",
+    help="Real data to check the statistics with, .npz or .npy.",
+)
 @flags.input_shapes
 @flags.pytorch
 @flags.report
@@ -63,7 +73,9 @@ def _inspect(model: str, report: Path | None, given: dict[str, Any]) -> int:
         inspection = survey.inspection()
 
     def as_text(console: "Console") -> None:
-        (print_warnings if given["quiet"] else print_inspection)(console, model, inspection, given["verbose"])
+        (print_warnings if given["quiet"] else print_inspection)(
+            console, model, inspection, given["verbose"]
+        )
         if report:
             say(console, "Wrote", "green", report)
 

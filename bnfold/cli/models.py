@@ -30,7 +30,9 @@ class Opened:
     @property
     def has_example(self) -> bool:
         """Whether there is an example input, or none is needed. Only a PyTorch module needs one."""
-        return self.args is not None or self.kwargs is not None or not hasattr(self.model, "forward")
+        return (
+            self.args is not None or self.kwargs is not None or not hasattr(self.model, "forward")
+        )
 
     def require_example(self) -> None:
         if not self.has_example:
@@ -46,19 +48,27 @@ def open_model(spec: str, given: Mapping[str, Any]) -> Opened:
     if _is_factory(spec) or spec.lower().endswith(TORCH_SUFFIXES):
         with needs_extra("torch", "a PyTorch model"):
             from bnfold.torch.files import sources
-        source = sources.open_model(spec, weights, input_shapes, inputs, given["trust_pickle"], given["seed"])
+        source = sources.open_model(
+            spec, weights, input_shapes, inputs, given["trust_pickle"], given["seed"]
+        )
         return Opened(source.model, source.args, source.kwargs, source.notes)
     if weights is not None:
-        raise InputError("--weights is for a module:factory MODEL, and an ONNX file holds its own. Leave it out")
+        raise InputError(
+            "--weights is for a module:factory MODEL, and an ONNX file holds its own. Leave it out"
+        )
     if len(dict(input_shapes)) < len(input_shapes):
-        raise InputError("two shapes are given for one input. Name each, as in --input-shape NAME:1,3,224,224")
+        raise InputError(
+            "two shapes are given for one input. Name each, as in --input-shape NAME:1,3,224,224"
+        )
     return Opened(spec, data={"inputs": inputs, "input_shapes": dict(input_shapes)})
 
 
 def open_pair(specs: tuple[str, str], given: Mapping[str, Any]) -> tuple[Opened, Opened]:
     """`weights` go to each factory. A folded checkpoint holds no code, so it is rebuilt on the other model."""
     if given["weights"] is not None and not any(map(_is_factory, specs)):
-        raise InputError("--weights is for a module:factory, and both models are files. Leave it out")
+        raise InputError(
+            "--weights is for a module:factory, and both models are files. Leave it out"
+        )
 
     def opened(spec: str) -> Opened:
         return open_model(spec, given if _is_factory(spec) else {**given, "weights": None})
@@ -84,7 +94,11 @@ def _with_checkpoint(source: Opened | None, path: str) -> tuple[Opened, Opened]:
 
 
 def _is_factory(spec: str) -> bool:
-    return bool(_FACTORY.fullmatch(spec)) and not os.path.exists(spec) and not spec.lower().endswith(".onnx")
+    return (
+        bool(_FACTORY.fullmatch(spec))
+        and not os.path.exists(spec)
+        and not spec.lower().endswith(".onnx")
+    )
 
 
 def _is_checkpoint(spec: str) -> bool:

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 def console(stderr: bool = False) -> "Console":
     from rich.console import Console
 
-    return Console(file=sys.stderr if stderr else sys.stdout, markup=False, emoji=False, highlight=False)
+    return Console(
+        file=sys.stderr if stderr else sys.stdout, markup=False, emoji=False, highlight=False
+    )
 
 
 def print_error(message: object) -> None:
@@ -33,11 +35,17 @@ class Output:
     def result(self, fields: dict[str, Any], as_text: Callable[["Console"], None]) -> None:
         try:
             if self._as_json:
-                print(json.dumps({"schema_version": SCHEMA_VERSION, "command": self._command, **fields}))
+                print(
+                    json.dumps(
+                        {"schema_version": SCHEMA_VERSION, "command": self._command, **fields}
+                    )
+                )
             else:
                 as_text(console())
         except OSError as error:
-            raise InputError(f"cannot print the result: {error.strerror}. Send it somewhere else") from None
+            raise InputError(
+                f"cannot print the result: {error.strerror}. Send it somewhere else"
+            ) from None
 
     @contextmanager
     def working(self, first_step: str) -> Iterator[Progress]:

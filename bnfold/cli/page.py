@@ -21,7 +21,9 @@ class Page:
 
         check_unused(path, (Path(model), *pipeline.files_read(model), *other_files), "the report")
         if path.suffix.lower() not in (".html", ".htm"):
-            raise InputError(f"the report is a web page, and {path} is not named as one. End its name in .html")
+            raise InputError(
+                f"the report is a web page, and {path} is not named as one. End its name in .html"
+            )
         check_writable(path)
         with needs_extra("report", "--report"):
             from bnfold.report import html
@@ -36,9 +38,15 @@ class Page:
 
         self._survey = pipeline.survey(opened.model, options, RunOptions(), opened.calls)
 
-    def write_fold(self, report: Report | None, refusals: Sequence[Finding], written: Path | None) -> None:
+    def write_fold(
+        self, report: Report | None, refusals: Sequence[Finding], written: Path | None
+    ) -> None:
         survey, output = self._survey, written.name if written else None
-        self._write(self._html.fold_page(self._model, survey.inspection(), survey.ranges, report, refusals, output))
+        self._write(
+            self._html.fold_page(
+                self._model, survey.inspection(), survey.ranges, report, refusals, output
+            )
+        )
 
     def _write(self, page: str) -> None:
         with replacing(self._path) as scratch:

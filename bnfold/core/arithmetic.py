@@ -32,7 +32,10 @@ def is_step(node: Node) -> bool:
 
 
 def find_runs(
-    graph: Graph, around: Steps, key: Callable[[Value], Hashable], may_join: Callable[[Node, Node], bool]
+    graph: Graph,
+    around: Steps,
+    key: Callable[[Value], Hashable],
+    may_join: Callable[[Node, Node], bool],
 ) -> list[Run]:
     """Join the graph's steps into runs. `around` is the same graph as `Steps`; `key` gives a value's name there."""
     policy, runs, taken = _Policy(around, key), [], set[Node]()
@@ -86,7 +89,11 @@ class _Policy:
         self._around, self._key = around, key
 
     def _does(self, node: Node | None, does: Does, operands: int) -> bool:
-        step = self._around.producers.get(self._key(node.outputs[0])) if node and node.outputs else None
+        step = (
+            self._around.producers.get(self._key(node.outputs[0]))
+            if node and node.outputs
+            else None
+        )
         return step is not None and step.does is does and len(step.inputs) == operands
 
     def _follows_norm(self, node: Node) -> bool:
@@ -127,7 +134,10 @@ class _Policy:
         holds = Holds.BOTH if len(ops) > 1 else Holds.SHIFT if (scale == 1).all() else Holds.NOTHING
         joined = Affine(scale, shift, Role.PASSIVE, holds, operators=len(ops))
         joined = replace(joined, role=self._role(arithmetic, joined))
-        kind, source = "+".join(node.kind for node in arithmetic), [part for node in steps for part in node.source]
+        kind, source = (
+            "+".join(node.kind for node in arithmetic),
+            [part for node in steps for part in node.source],
+        )
         return Node(first.name, kind, joined, first.inputs, steps[-1].outputs, source)
 
     def _role(self, steps: list[Node], op: Affine) -> Role:
@@ -137,7 +147,11 @@ class _Policy:
         scales_and_shifts = bool((np.abs(op.scale) != 1).any() and op.shift.any())
         # Caffe writes one BatchNorm as the operator, and then a Mul and an Add.
         completes_norm = _has_statistics(maker)
-        if any(from_statistics) and (scales_and_shifts or op.holds is Holds.BOTH) and not completes_norm:
+        if (
+            any(from_statistics)
+            and (scales_and_shifts or op.holds is Holds.BOTH)
+            and not completes_norm
+        ):
             return Role.BATCH_NORM
         if self._follows_norm(first):
             return Role.NORM_AFFINE if len(_axes(op)) == 1 else Role.PASSIVE
@@ -152,4 +166,8 @@ class _Policy:
         is_like_one = (follows_layer or ends_with_shift) and not (
             self._does(user, Does.ROUND, 1) or _has_statistics(user)
         )
-        return Role.BATCH_NORM if None in from_statistics and _axes(op) and is_like_one else Role.SCALE_AND_SHIFT
+        return (
+            Role.BATCH_NORM
+            if None in from_statistics and _axes(op) and is_like_one
+            else Role.SCALE_AND_SHIFT
+        )

@@ -68,6 +68,9 @@ def same(first: Array, second: Array) -> bool:
     """Whether two arrays are equal after broadcasting, allowing for float64 rounding."""
     if first is second:
         return True
-    if any(a != b and 1 not in (a, b) for a, b in zip(first.shape[::-1], second.shape[::-1], strict=False)):
+    if any(
+        a != b and 1 not in (a, b)
+        for a, b in zip(first.shape[::-1], second.shape[::-1], strict=False)
+    ):
         return False
     return bool((np.abs(first - second) <= 1e-14 * np.abs(first)).all())

@@ -49,16 +49,22 @@ def find_merge(root: Node, may_replace: Callable[[Node], bool]) -> Merge | None:
     for source, group in by_source.items():
         if len(group) < 2 or not any(term.layer for term in group):
             continue
-        branches = [Branch(_layer_of(term), compact(term.scale), compact(term.shift)) for term in group]
+        branches = [
+            Branch(_layer_of(term), compact(term.scale), compact(term.shift)) for term in group
+        ]
         try:
             chosen = choose_branches(branches, source)
             merged = [group[index] for index in chosen]
             taken = {term.operand for term in merged}
             rest = [(value, weight) for value, weight in operands if value not in taken]
             # Refuse to merge only part of an operand, or to leave an operand that needs a factor other than ±1.
-            if sum(term.operand in taken for term in terms) != len(merged) or any(abs(w) != 1 for _, w in rest):
+            if sum(term.operand in taken for term in terms) != len(merged) or any(
+                abs(w) != 1 for _, w in rest
+            ):
                 raise NotMerged("they are scaled together with other operands")
-            return _build(root, sums, merged, merged_layer([branches[index] for index in chosen]), rest)
+            return _build(
+                root, sums, merged, merged_layer([branches[index] for index in chosen]), rest
+            )
         except NotMerged as error:
             refusal = refusal or error
     if refusal:
@@ -73,12 +79,20 @@ def _layer_of(term: _Term) -> Layer | None:
 def _private_producer(value: Value, may_replace: Callable[[Node], bool]) -> Node | None:
     """The producer of a value, if the value has one reader and the producer can be removed with it."""
     node = value.producer
-    if node is None or value.pinned or len(value.readers) != 1 or len(node.outputs) != 1 or not may_replace(node):
+    if (
+        node is None
+        or value.pinned
+        or len(value.readers) != 1
+        or len(node.outputs) != 1
+        or not may_replace(node)
+    ):
         return None
     return node if all(other.precision is value.precision for other in node.inputs) else None
 
 
-def _behind_identities(value: Value, may_replace: Callable[[Node], bool]) -> tuple[Value, list[Node]]:
+def _behind_identities(
+    value: Value, may_replace: Callable[[Node], bool]
+) -> tuple[Value, list[Node]]:
     skipped = []
     while (node := _private_producer(value, may_replace)) and node.op is IDENTITY:
         skipped.append(node)
@@ -95,7 +109,12 @@ def _operands(
     for value, factor in zip(node.inputs, node.op.weights, strict=True):
         source, skipped = _behind_identities(value, may_replace)
         inner = _private_producer(source, may_replace)
-        if inner and isinstance(inner.op, Sum) and depth < MAX_DEPTH and node.inputs.count(value) == 1:
+        if (
+            inner
+            and isinstance(inner.op, Sum)
+            and depth < MAX_DEPTH
+            and node.inputs.count(value) == 1
+        ):
             sums += skipped
             found += _operands(inner, weight * factor, sums, may_replace, depth + 1)
         else:
@@ -112,7 +131,9 @@ def _terms(operand: Value, weight: float, may_replace: Callable[[Node], bool]) -
         node = _private_producer(value, may_replace) if len(nodes) < MAX_DEPTH else None
         op = node.op if node else None
         if node and isinstance(op, Affine) and op.role is not Role.NORM_AFFINE:
-            stack.append((node.inputs[0], scale * op.scale, shift + scale * op.shift, [*nodes, node]))
+            stack.append(
+                (node.inputs[0], scale * op.scale, shift + scale * op.shift, [*nodes, node])
+            )
         elif node and op is IDENTITY:
             stack.append((node.inputs[0], scale, shift, [*nodes, node]))
         elif node and isinstance(op, Sum) and len(set(node.inputs)) == len(node.inputs):
@@ -126,11 +147,17 @@ def _terms(operand: Value, weight: float, may_replace: Callable[[Node], bool]) -
     return found
 
 
-def _build(root: Node, sums: list[Node], terms: list[_Term], op: Layer, rest: list[tuple[Value, float]]) -> Merge:
+def _build(
+    root: Node, sums: list[Node], terms: list[_Term], op: Layer, rest: list[tuple[Value, float]]
+) -> Merge:
     result, source = root.outputs[0], terms[0].source
     largest = terms[0].layer
     assert largest is not None
-    output = Value(largest.outputs[0].name, largest.outputs[0].shape, result.precision) if rest else result
+    output = (
+        Value(largest.outputs[0].name, largest.outputs[0].shape, result.precision)
+        if rest
+        else result
+    )
     layer = Node(largest.name, MERGED, op, [source], [output], largest.source)
     try:
         if op.precision.largest < 1e30:
@@ -140,6 +167,8 @@ def _build(root: Node, sums: list[Node], terms: list[_Term], op: Layer, rest: li
     remainder = None
     if rest:
         total = Sum((1.0, *(weight for _, weight in rest)))
-        remainder = Node(root.name, MERGED, total, [output, *(value for value, _ in rest)], [result], root.source)
+        remainder = Node(
+            root.name, MERGED, total, [output, *(value for value, _ in rest)], [result], root.source
+        )
     replaced = {*sums, *(node for term in terms for node in term.nodes)}
     return Merge(sorted(replaced, key=lambda node: node.order), layer, remainder)

@@ -36,7 +36,9 @@ def record(flood: Flood, edits: Edits) -> None:
         for node in _carried_shifts(flood):
             op, change = edits.get(node, node.op), changes.of[node.outputs[0]]
             assert isinstance(op, Affine)
-            edits[node] = replace(op, shift=op.shift / change if changes.inverse else op.shift * change)
+            edits[node] = replace(
+                op, shift=op.shift / change if changes.inverse else op.shift * change
+            )
 
 
 def hand_on_statistics(sites: list[Node], edits: Edits) -> None:
@@ -47,13 +49,22 @@ def hand_on_statistics(sites: list[Node], edits: Edits) -> None:
     for site in sites:
         for reader in site.outputs[0].readers:
             gone, op = site.op, edits.get(reader)
-            if isinstance(gone, Affine) and isinstance(op, Affine) and gone.statistics and op.channels == gone.channels:
+            if (
+                isinstance(gone, Affine)
+                and isinstance(op, Affine)
+                and gone.statistics
+                and op.channels == gone.channels
+            ):
                 edits[reader] = replace(op, statistics=gone.statistics)
 
 
 def _carried_shifts(flood: Flood) -> list[Node]:
     """The constant Adds that a scale passed through. Their constants must be scaled too."""
-    return [node for node in flood.crossed if isinstance(node.op, Affine) and node.op.holds is Holds.SHIFT]
+    return [
+        node
+        for node in flood.crossed
+        if isinstance(node.op, Affine) and node.op.holds is Holds.SHIFT
+    ]
 
 
 def _with(layer: Layer, **vectors: Array) -> Layer:
@@ -67,7 +78,11 @@ def _times(first: Array, second: Array) -> Array:
 
 def _scale_output(op: Layer | Affine, scale: Array) -> Layer | Affine:
     if isinstance(op, Layer):
-        return _with(op, out_scale=_times(op.edit.out_scale, scale), out_shift=_times(op.edit.out_shift, scale))
+        return _with(
+            op,
+            out_scale=_times(op.edit.out_scale, scale),
+            out_shift=_times(op.edit.out_shift, scale),
+        )
     return replace(op, scale=op.scale * scale, shift=op.shift * scale)
 
 
@@ -82,7 +97,9 @@ def _scale_input(op: Layer | Affine, scale: Array) -> Layer | Affine:
     if isinstance(op, Layer):
         return _with(op, in_scale=_times(op.edit.in_scale, scale))
     seen = op.statistics
-    moved = Statistics(seen.mean / scale, seen.deviation / abs(scale)) if seen and scale.all() else None
+    moved = (
+        Statistics(seen.mean / scale, seen.deviation / abs(scale)) if seen and scale.all() else None
+    )
     return replace(op, scale=op.scale * scale, statistics=moved)
 
 
@@ -99,7 +116,9 @@ def check_shared(edits: Edits, calls: Mapping[Hashable, list[Node]]) -> None:
     """Refuse edits that differ between calls of one module, since the calls share their weights."""
     for node, op in edits.items():
         for other in calls.get(node.owner, ()):
-            if other not in edits or not all(map(_same_vector, _numbers(op), _numbers(edits[other]))):
+            if other not in edits or not all(
+                map(_same_vector, _numbers(op), _numbers(edits[other]))
+            ):
                 raise node.blocked(Reason.SHARED)
 
 

@@ -25,7 +25,9 @@ class _Choice:
 
 
 class Flood:
-    def __init__(self, changes: Changes, sources: Container[Node], dead_ends: Mapping[Node, Blocked]) -> None:
+    def __init__(
+        self, changes: Changes, sources: Container[Node], dead_ends: Mapping[Node, Blocked]
+    ) -> None:
         """`sources` are the nodes being folded away; the flood stops at `dead_ends`."""
         self.changes = changes
         self.absorbed: list[tuple[Node, Value]] = []
@@ -79,7 +81,10 @@ class Flood:
     def _next_waiting(self) -> Node:
         # Pick the node with the most neighbours settled: the last when going backward, the first when going forward.
         known = self.changes.of
-        node = min(self._waiting, key=lambda node: -node.order - 1 if node.outputs[0] in known else node.order)
+        node = min(
+            self._waiting,
+            key=lambda node: -node.order - 1 if node.outputs[0] in known else node.order,
+        )
         self._waiting.remove(node)
         return node
 
@@ -115,7 +120,9 @@ class Flood:
                 _check_changeable(value, change)
                 known[value] = change
                 assert value.producer is not None
-                self._queue.extend((n, value) for n in (value.producer, *value.readers) if n not in self._sources)
+                self._queue.extend(
+                    (n, value) for n in (value.producer, *value.readers) if n not in self._sources
+                )
 
 
 def _check_changeable(value: Value, change: Array) -> None:

@@ -34,7 +34,13 @@ class Route(NamedTuple):
 
     @property
     def method(self) -> str:
-        return "split" if self.scale_forward != self.shift_forward else "forward" if self.scale_forward else "backward"
+        return (
+            "split"
+            if self.scale_forward != self.shift_forward
+            else "forward"
+            if self.scale_forward
+            else "backward"
+        )
 
 
 BACKWARD, FORWARD = Route(False, False), Route(True, True)
@@ -64,7 +70,9 @@ class Folder:
         assert isinstance(op, Affine)
         if route == SCALE_FORWARD:
             numerics.check_division(node, op, node.inputs[0].precision)
-        scale = self._flood(Changes(True, route.scale_forward), sites, _seeds(sites, route, is_scale=True))
+        scale = self._flood(
+            Changes(True, route.scale_forward), sites, _seeds(sites, route, is_scale=True)
+        )
         shift = self._flood(Changes(False), sites, _seeds(sites, route, is_scale=False))
 
         changed = [*scale.changed_values(), *shift.changed_values()]
@@ -75,7 +83,11 @@ class Folder:
             numerics.check_division(node, op, precision)
         if compensates:
             numerics.check_compensation(node, op, precision)
-        narrowest = min((value.precision for value in changed), key=lambda found: found.largest, default=precision)
+        narrowest = min(
+            (value.precision for value in changed),
+            key=lambda found: found.largest,
+            default=precision,
+        )
         if narrowest.largest < node.inputs[0].precision.largest:
             for holds_input in set(route):
                 numerics.check_narrowing(node, op, narrowest, holds_input)
@@ -107,7 +119,11 @@ class Folder:
         route = FORWARD if forward else BACKWARD
         scale = self._flood(Changes(True, forward), [node], _seeds([node], route, is_scale=True))
         changed = list(scale.changed_values())
-        if edits.divides(scale) or not changed or any(value.precision is not precision for value in changed):
+        if (
+            edits.divides(scale)
+            or not changed
+            or any(value.precision is not precision for value in changed)
+        ):
             raise node.blocked(Reason.NO_GAIN)
         found: edits.Edits = {}
         edits.record(scale, found)
@@ -119,7 +135,12 @@ class Folder:
         shift = op.shift / op.scale if forward else op.shift
         found[node] = replace(op, scale=ONE, shift=shift, holds=Holds.SHIFT, operators=1)
         numerics.check_range(node, found[node])
-        return Proposal(found, changed, [n for n in scale.crossed if not isinstance(n.op, ShapeOnly)], divides=False)
+        return Proposal(
+            found,
+            changed,
+            [n for n in scale.crossed if not isinstance(n.op, ShapeOnly)],
+            divides=False,
+        )
 
     def _flood(self, changes: Changes, sites: list[Node], seeds: Option) -> Flood:
         flood, blocker = Flood(changes, sites, self._dead_ends[changes.is_scale]), None
@@ -135,7 +156,9 @@ class Folder:
 
     def _charge(self, flood: Flood, blocker: Blocked | None) -> None:
         is_scale = flood.changes.is_scale
-        if blocker and blocker.reason is Reason.NEGATIVE_SCALE:  # not remembered: another γ may be positive
+        if (
+            blocker and blocker.reason is Reason.NEGATIVE_SCALE
+        ):  # not remembered: another γ may be positive
             blocker = None
         for node in flood.crossed:
             self._long_floods[node, is_scale] += 1
@@ -152,7 +175,9 @@ def _seeds(sites: list[Node], route: Route, is_scale: bool) -> Option:
         assert isinstance(op, Affine)
         shift = -op.shift if forward else op.shift
         change = op.scale if is_scale else shift / op.scale if route == SCALE_FORWARD else shift
-        moved, fixed = (site.outputs[0], site.inputs[0]) if forward else (site.inputs[0], site.outputs[0])
+        moved, fixed = (
+            (site.outputs[0], site.inputs[0]) if forward else (site.inputs[0], site.outputs[0])
+        )
         seeds += [(moved, compact(change)), (fixed, Changes(is_scale).neutral)]
     return seeds
 
@@ -173,7 +198,13 @@ def _check_gain(op: Affine, found: edits.Edits) -> None:
         old = node.op
         if isinstance(old, Layer) and isinstance(new, Layer):
             added += old.bias_slot is BiasSlot.OPERATOR and new.has_bias and not old.has_bias
-        elif isinstance(old, Affine) and op.role is not Role.BATCH_NORM and old.role in _OF_OTHER_NORMS:
-            added = op.operators  # new numbers there could hide the norm from a runtime that fuses it
+        elif (
+            isinstance(old, Affine)
+            and op.role is not Role.BATCH_NORM
+            and old.role in _OF_OTHER_NORMS
+        ):
+            added = (
+                op.operators
+            )  # new numbers there could hide the norm from a runtime that fuses it
         if added >= op.operators:
             raise node.blocked(Reason.NO_GAIN)

@@ -73,7 +73,9 @@ class Graph:
         self.nodes += new
 
     def refresh(self) -> None:
-        linked = [node for node in self.nodes if all(value.producer is node for value in node.outputs)]
+        linked = [
+            node for node in self.nodes if all(value.producer is node for value in node.outputs)
+        ]
         self.nodes = sorted(linked, key=lambda node: node.order)
         for order, node in enumerate(self.nodes):
             node.order = order

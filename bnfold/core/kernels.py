@@ -31,13 +31,17 @@ class Branch(NamedTuple):
 def choose_branches(branches: Sequence[Branch], source: Value) -> list[int]:
     """The positions of the branches worth merging, with the largest layer first. Raises `NotMerged` if none are."""
     cause = "they differ in stride, padding, channels or type"
-    layers = {index: branch.layer for index, branch in enumerate(branches) if branch.layer is not None}
+    layers = {
+        index: branch.layer for index, branch in enumerate(branches) if branch.layer is not None
+    }
     for lead in sorted(layers, key=lambda index: -math.prod(layers[index].weight_shape)):
         fitting = [i for i, branch in enumerate(branches) if _fits(branch, layers[lead], source)]
         if lead not in fitting:
             continue
         fitting.sort(key=lambda index: index != lead)
-        free = [i for i in fitting if _cost([branches[lead], branches[i]]) == _cost([branches[lead]])]
+        free = [
+            i for i in fitting if _cost([branches[lead], branches[i]]) == _cost([branches[lead]])
+        ]
         for chosen in (fitting, free):
             group = [branches[index] for index in chosen]
             separate = sum(math.prod(branch.layer.weight_shape) for branch in group if branch.layer)
@@ -68,16 +72,27 @@ def _overhang(layer: Layer | None, axis: int) -> int:
 
 def _fits(branch: Branch, lead: Layer, source: Value) -> bool:
     layer, strides = branch.layer, _window(lead).strides
-    if not all(is_vector(array, lead.out_axis, lead.out_channels) for array in (branch.scale, branch.shift)):
+    if not all(
+        is_vector(array, lead.out_axis, lead.out_channels) for array in (branch.scale, branch.shift)
+    ):
         return False
     if layer is None:
-        if lead.in_channels != lead.out_channels or lead.in_axis != lead.out_axis or any(s != 1 for s in strides):
+        if (
+            lead.in_channels != lead.out_channels
+            or lead.in_axis != lead.out_axis
+            or any(s != 1 for s in strides)
+        ):
             return False
     elif _signature(layer) != _signature(lead) or not _has_plain_bias(layer):
         return False
     for axis, stride in enumerate(strides):
-        size, overhangs = source.size_on(axis - len(strides)), {_overhang(layer, axis), _overhang(lead, axis)}
-        if len(overhangs) > 1 and (size is None or len({(size - 1 + over) // stride for over in overhangs}) > 1):
+        size, overhangs = (
+            source.size_on(axis - len(strides)),
+            {_overhang(layer, axis), _overhang(lead, axis)},
+        )
+        if len(overhangs) > 1 and (
+            size is None or len({(size - 1 + over) // stride for over in overhangs}) > 1
+        ):
             return False
     return True
 
@@ -154,7 +169,13 @@ def _summed_weight(branches: Sequence[Branch], shape: tuple[int, ...], window: W
         place = []
         for axis, (begin, step) in enumerate(zip(window.pads_begin, window.dilations, strict=True)):
             taps = _taps(layer, axis)
-            place.append(slice((taps[0] + begin) // step, (taps[-1] + begin) // step + 1, max(taps.step // step, 1)))
+            place.append(
+                slice(
+                    (taps[0] + begin) // step,
+                    (taps[-1] + begin) // step + 1,
+                    max(taps.step // step, 1),
+                )
+            )
         total[(slice(None), slice(None), *place)][rows, columns] += weight * along(
             to_vector(scale, outputs), -len(shape)
         )

@@ -123,7 +123,11 @@ class Layer:
         """The edited weight, in the stored layout."""
         rows, columns = self.weight_shape[:2]
         edit = self.edit
-        by_row, by_column = (edit.in_scale, edit.out_scale) if self.inputs_first else (edit.out_scale, edit.in_scale)
+        by_row, by_column = (
+            (edit.in_scale, edit.out_scale)
+            if self.inputs_first
+            else (edit.out_scale, edit.in_scale)
+        )
         row_scale = to_vector(by_row, rows).reshape(rows, 1, 1)
         weight = self.read_weight().reshape(rows, columns, -1)
         result = np.empty(weight.shape, dtype)
@@ -133,7 +137,12 @@ class Layer:
             scale = row_scale[chunk]
             if by_column is not ONE:
                 group_of_row = np.arange(rows)[chunk] // (rows // self.groups)
-                scale = scale * to_vector(by_column, columns * self.groups).reshape(-1, columns, 1)[group_of_row]
+                scale = (
+                    scale
+                    * to_vector(by_column, columns * self.groups).reshape(-1, columns, 1)[
+                        group_of_row
+                    ]
+                )
             scaled = weight[chunk] * scale
             result[chunk] = scaled + edit.out_shift.reshape(-1, 1) if self._shifts_rows else scaled
         return result.reshape(self.weight_shape)
@@ -154,4 +163,6 @@ class Layer:
         weight = self.read_weight().reshape(self.groups, rows // self.groups, columns, -1)
         by_group = to_vector(shift, self.in_channels).reshape(self.groups, -1)
         formula = "giok,gi->go" if self.inputs_first else "goik,gi->go"
-        return np.asarray(np.einsum(formula, weight, by_group, dtype=np.float64, casting="unsafe")).ravel()
+        return np.asarray(
+            np.einsum(formula, weight, by_group, dtype=np.float64, casting="unsafe")
+        ).ravel()

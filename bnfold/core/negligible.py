@@ -96,7 +96,11 @@ class Negligible:
         """A mask of the layer's bias."""
         size = np.abs(ZERO if self.layer.bias is None else self.layer.bias)
         axis, count = self.layer.out_axis, self.layer.out_channels
-        slack = self.slack.reshape(size.shape) if size.size > 1 and is_vector(size, axis, count) else self.slack.min()
+        slack = (
+            self.slack.reshape(size.shape)
+            if size.size > 1 and is_vector(size, axis, count)
+            else self.slack.min()
+        )
         return np.asarray((size > 0) & (size < np.minimum(slack, np.float32(TINY))))
 
 
@@ -110,11 +114,15 @@ class _Rows(NamedTuple):
 
 
 class Analysis:
-    def __init__(self, graph: Graph, behaviour: Callable[[Node], Behaviour], given: Callable[[Value], float]) -> None:
+    def __init__(
+        self, graph: Graph, behaviour: Callable[[Node], Behaviour], given: Callable[[Value], float]
+    ) -> None:
         """`given` is the size of a value that no node makes."""
         self._nodes = {node: behaviour(node) for node in graph.nodes}
         self._rows: dict[Node, _Rows] = {}
-        self.sizes = {v: np.array(given(v)) for node in graph.nodes for v in node.inputs if v.producer is None}
+        self.sizes = {
+            v: np.array(given(v)) for node in graph.nodes for v in node.inputs if v.producer is None
+        }
         with np.errstate(all="ignore"):
             for node in graph.nodes:
                 size = self._size_after(node)
@@ -129,7 +137,10 @@ class Analysis:
             assert isinstance(layer, Layer)
             bias = np.abs(ZERO if layer.bias is None else layer.bias)
             if layer.precision is FLOAT32 and max(rows.live_size.max(), bias.max()) >= TINY:
-                strict, loose = (_own_slack(layer, slack[node.outputs[0]]) for slack in (by_rounding, with_outputs))
+                strict, loose = (
+                    _own_slack(layer, slack[node.outputs[0]])
+                    for slack in (by_rounding, with_outputs)
+                )
                 # A change may reach an output only from a channel whose other weights dwarf it.
                 slack = np.maximum(strict, np.minimum(loose, LOST * rows.live_size))
                 yield node, Negligible(layer, self._input_sizes(node, layer), slack)
@@ -145,7 +156,9 @@ class Analysis:
                 bias = np.abs(ZERO if op.bias is None else op.bias)
                 return np.asarray(along(rows.size, op.out_axis) + np.maximum(bias, TINY))
             case ops.Affine():
-                size, scale, shift = _aligned([sizes[0], np.abs(op.scale), np.abs(op.shift)], np.max)
+                size, scale, shift = _aligned(
+                    [sizes[0], np.abs(op.scale), np.abs(op.shift)], np.max
+                )
                 return np.asarray(scale * size + shift)
             case Curve():
                 size = sizes[0] if op.by_element else sizes[0].max()
@@ -157,19 +170,35 @@ class Analysis:
                 return np.asarray(sum(_aligned(sizes, np.max)))
             case ops.Opaque() | ops.Normalize() | ops.ShapeOnly():
                 return _INFINITE
-        return sizes[0] if _stays_in_place(op, sizes[0]) else np.array(max(size.max() for size in sizes))
+        return (
+            sizes[0]
+            if _stays_in_place(op, sizes[0])
+            else np.array(max(size.max() for size in sizes))
+        )
 
     def _slack(self, at_outputs: float) -> Mapping[Value, Array]:
         # An inner tensor is limited too, even if a later layer would shrink the change: a quantizer may read it.
-        slack = {value: np.asarray(LOST * np.maximum(size, 1)) for value, size in self.sizes.items()}
-        slack |= {v: np.array(at_outputs if v.pinned is Reason.BOUNDARY else 0.0) for v in self.sizes if v.pinned}
+        slack = {
+            value: np.asarray(LOST * np.maximum(size, 1)) for value, size in self.sizes.items()
+        }
+        slack |= {
+            v: np.array(at_outputs if v.pinned is Reason.BOUNDARY else 0.0)
+            for v in self.sizes
+            if v.pinned
+        }
         for node in reversed(self._nodes):
             results = [slack[value] for value in node.outputs] or [ZERO]
-            after = results[0] if len(results) == 1 else np.array(min(result.min() for result in results))
+            after = (
+                results[0]
+                if len(results) == 1
+                else np.array(min(result.min() for result in results))
+            )
             for position, value in enumerate(node.inputs):
                 before = self._slack_before(node, position, after)
                 before = np.where(np.isnan(before), 0, before)
-                if not all(value.size_on(axis) == before.shape[axis] for axis in varying_axes(before)):
+                if not all(
+                    value.size_on(axis) == before.shape[axis] for axis in varying_axes(before)
+                ):
                     before = before.min()  # the node may broadcast this input
                 slack[value] = np.minimum(*_aligned([slack[value], before], np.min))
         return slack
@@ -178,13 +207,23 @@ class Analysis:
         op = self._nodes[node]
         match op:
             case Layer():
-                by_group = (_own_slack(op, after) / self._rows[node].gain).reshape(op.groups, -1).min(axis=1)
+                by_group = (
+                    (_own_slack(op, after) / self._rows[node].gain)
+                    .reshape(op.groups, -1)
+                    .min(axis=1)
+                )
                 return along(by_group.repeat(op.in_channels // op.groups), op.in_axis)
             case ops.Affine():
-                after, shift, inverse = _aligned([after, np.abs(op.shift), 1 / np.abs(op.scale)], np.min)
+                after, shift, inverse = _aligned(
+                    [after, np.abs(op.shift), 1 / np.abs(op.scale)], np.min
+                )
                 return np.asarray(np.maximum(after, LOST * shift) * inverse)
             case Curve() if position == 0:
-                return np.asarray(np.maximum((after if op.by_element else after.min()) / op.slope, LOST * op.beside))
+                return np.asarray(
+                    np.maximum(
+                        (after if op.by_element else after.min()) / op.slope, LOST * op.beside
+                    )
+                )
             case Product():
                 inverse = 1 / self.sizes[node.inputs[1 - position]]
                 return np.asarray(np.multiply(*_aligned([after, inverse], np.min)) / 2)
@@ -201,7 +240,11 @@ def _own_slack(layer: Layer, after: Array) -> Array:
     """The slack of each output channel, counting what the layer's own bias drowns."""
     bias = np.abs(ZERO if layer.bias is None else layer.bias)
     parts = after, np.where(bias < np.float32(TINY), 0, LOST * bias)
-    return np.asarray(np.maximum(*(_per_channel(part, layer.out_axis, layer.out_channels, np.min) for part in parts)))
+    return np.asarray(
+        np.maximum(
+            *(_per_channel(part, layer.out_axis, layer.out_channels, np.min) for part in parts)
+        )
+    )
 
 
 def _measure(layer: Layer, sizes: Array) -> _Rows:
@@ -212,9 +255,13 @@ def _measure(layer: Layer, sizes: Array) -> _Rows:
         live = np.where(magnitude < np.float32(TINY), 0, magnitude)
         live_size[:, rows] = np.einsum("goik,goik,gi->go", live, live, squares)
         gain[:, rows] = live.sum(axis=(2, 3)) + TINY * live[0, 0].size
-        size[:, rows] = live_size[:, rows] + TINY**2 * live.shape[3] * squares.sum(axis=1, keepdims=True)
+        size[:, rows] = live_size[:, rows] + TINY**2 * live.shape[3] * squares.sum(
+            axis=1, keepdims=True
+        )
     live_size[~np.isfinite(live_size)] = 0
-    return _Rows(*(abs(layer.gain) * part.ravel() for part in (np.sqrt(size), np.sqrt(live_size), gain)))
+    return _Rows(
+        *(abs(layer.gain) * part.ravel() for part in (np.sqrt(size), np.sqrt(live_size), gain))
+    )
 
 
 def _by_output(layer: Layer, weight: Array) -> Array:

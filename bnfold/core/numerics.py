@@ -35,10 +35,14 @@ def check_compensation(node: Node, op: Affine, precision: Precision) -> None:
         raise node.blocked(Reason.ILL_CONDITIONED)
 
 
-def check_centring(node: Node, op: Affine, precision: Precision, absorbers: Iterable[Layer | Affine]) -> None:
+def check_centring(
+    node: Node, op: Affine, precision: Precision, absorbers: Iterable[Layer | Affine]
+) -> None:
     """Refuse a forward fold of a large mean: it would be subtracted after the next layer's sum, losing digits."""
     offsets = [op.scale * op.statistics.mean if op.statistics else op.shift]
-    offsets += [layer.edit.in_shift for layer in absorbers if isinstance(layer, Layer)]  # with what earlier folds left
+    offsets += [
+        layer.edit.in_shift for layer in absorbers if isinstance(layer, Layer)
+    ]  # with what earlier folds left
     if any(_cancels(offset / _typical_output(op), precision) for offset in offsets):
         raise node.blocked(Reason.ILL_CONDITIONED)
 
@@ -46,7 +50,11 @@ def check_centring(node: Node, op: Affine, precision: Precision, absorbers: Iter
 def check_respelling(node: Node) -> None:
     """Refuse to rewrite `(x - mean) / deviation` as Mul and Add if the mean is large: that form loses digits."""
     op = node.op
-    if isinstance(op, Affine) and (op.operators or 0) > 1 and _cancels(op.shift, node.outputs[0].precision):
+    if (
+        isinstance(op, Affine)
+        and (op.operators or 0) > 1
+        and _cancels(op.shift, node.outputs[0].precision)
+    ):
         raise node.blocked(Reason.ILL_CONDITIONED)
 
 
@@ -59,7 +67,10 @@ def check_narrowing(node: Node, op: Affine, precision: Precision, holds_input: b
     if not holds_input:
         low, high = 1.0, _typical_output(op) + (0 if op.statistics else np.abs(op.shift).max())
     elif op.statistics:
-        low, high = op.statistics.deviation.min(), (np.abs(op.statistics.mean) + op.statistics.deviation).max()
+        low, high = (
+            op.statistics.deviation.min(),
+            (np.abs(op.statistics.mean) + op.statistics.deviation).max(),
+        )
     else:
         spread = 1 / np.abs(op.scale[op.scale != 0]) if op.scale.any() else np.ones(())
         low, high = spread.min(), spread.max() * (1 + np.abs(op.shift).max())
@@ -90,9 +101,17 @@ def check_range(node: Node, new: Layer | Affine, folded: Affine | None = None) -
     _check_fits(node, precision, weight, *([] if bias is None else [bias]))
     if narrow and folded is not None and new.rescaled and folded.scale.any():
         # Underflow costs each weight up to the smallest subnormal, however large the input that it multiplies.
-        largest_input = folded.statistics.deviation.max() if folded.statistics else 1 / np.abs(folded.scale).max()
+        largest_input = (
+            folded.statistics.deviation.max()
+            if folded.statistics
+            else 1 / np.abs(folded.scale).max()
+        )
         typical_weight = np.sqrt(np.mean(np.square(new.read_weight(), dtype=np.float64)))
-        if precision.smallest * largest_input > precision.eps * typical_weight * _typical_output(folded) > 0:
+        if (
+            precision.smallest * largest_input
+            > precision.eps * typical_weight * _typical_output(folded)
+            > 0
+        ):
             raise node.blocked(Reason.OUT_OF_RANGE)
 
 

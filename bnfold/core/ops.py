@@ -64,40 +64,64 @@ class Affine:
     def with_positive_scale(self) -> "Affine":
         """The same norm with |γ| in place of γ."""
         mean = self.statistics.mean if self.statistics else 0
-        return replace(self, scale=np.abs(self.scale), shift=self.shift + (self.scale - np.abs(self.scale)) * mean)
+        return replace(
+            self,
+            scale=np.abs(self.scale),
+            shift=self.shift + (self.scale - np.abs(self.scale)) * mean,
+        )
 
 
 class BadStatistics(Exception):
     """A BatchNorm's numbers give no finite map. The message completes "the BatchNorm ..."."""
 
 
-def batch_norm(gamma: Array, beta: Array, mean: Array, variance: Array, epsilon: float, axis: int) -> Affine:
+def batch_norm(
+    gamma: Array, beta: Array, mean: Array, variance: Array, epsilon: float, axis: int
+) -> Affine:
     stacked = np.array([gamma, beta, mean, variance], np.float64)
     if not (np.isfinite(stacked).all() and math.isfinite(epsilon)):
         raise BadStatistics("has NaN or infinite statistics")
     if not stacked[3].min() + epsilon > 0:  # rounding can leave a sound variance a hair below zero
-        raise BadStatistics("has a negative variance" if min(stacked[3]) < 0 else "has a zero variance and no epsilon")
+        raise BadStatistics(
+            "has a negative variance"
+            if min(stacked[3]) < 0
+            else "has a zero variance and no epsilon"
+        )
     gamma, beta, mean, variance = (along(row, axis) for row in stacked)
     deviation = np.sqrt(variance + epsilon)
     scale = gamma / deviation
     statistics = Statistics(mean, deviation)
-    return Affine(scale, beta - scale * mean, Role.BATCH_NORM, Holds.BOTH, (axis, len(gamma)), statistics)
+    return Affine(
+        scale, beta - scale * mean, Role.BATCH_NORM, Holds.BOTH, (axis, len(gamma)), statistics
+    )
 
 
-def batch_norm_parameters(op: Affine, epsilon: float, store: Callable[[Array], Array]) -> list[Array]:
+def batch_norm_parameters(
+    op: Affine, epsilon: float, store: Callable[[Array], Array]
+) -> list[Array]:
     """γ, β, mean and variance for an edited BatchNorm. `store` rounds to the type that holds the statistics.
 
     The statistics are updated to match the new input. Otherwise β would have to cancel a large, outdated mean.
     """
     assert op.channels is not None
     count = op.channels[1]
-    mean, deviation = (to_vector(array, count) for array in op.statistics or (np.zeros(()), np.ones(())))
+    mean, deviation = (
+        to_vector(array, count) for array in op.statistics or (np.zeros(()), np.ones(()))
+    )
     with np.errstate(over="ignore"):
-        mean, variance = (store(array).astype(np.float64) for array in (mean, np.maximum(deviation**2 - epsilon, 0)))
+        mean, variance = (
+            store(array).astype(np.float64)
+            for array in (mean, np.maximum(deviation**2 - epsilon, 0))
+        )
     mean = np.where(np.isfinite(mean), mean, 0)
     variance = np.where(np.isfinite(variance) & (variance + epsilon > 0), variance, 1)
     scale = to_vector(op.scale, count)
-    return [scale * np.sqrt(variance + epsilon), to_vector(op.shift, count) + scale * mean, mean, variance]
+    return [
+        scale * np.sqrt(variance + epsilon),
+        to_vector(op.shift, count) + scale * mean,
+        mean,
+        variance,
+    ]
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,4 +210,18 @@ class Opaque:
     """A BatchNorm that the adapter already knows must stay, for `reason`."""
 
 
-Op = Layer | Affine | Pass | Take | Permute | Reshape | Shuffle | Concat | Split | Sum | Normalize | ShapeOnly | Opaque
+Op = (
+    Layer
+    | Affine
+    | Pass
+    | Take
+    | Permute
+    | Reshape
+    | Shuffle
+    | Concat
+    | Split
+    | Sum
+    | Normalize
+    | ShapeOnly
+    | Opaque
+)

@@ -9,7 +9,15 @@ import numpy as np
 
 from bnfold.core.arrays import ZERO
 from bnfold.core.branches import MERGED, find_merge
-from bnfold.core.folding import BACKWARD, FORWARD, SCALE_FORWARD, SHIFT_FORWARD, Folder, Proposal, Route
+from bnfold.core.folding import (
+    BACKWARD,
+    FORWARD,
+    SCALE_FORWARD,
+    SHIFT_FORWARD,
+    Folder,
+    Proposal,
+    Route,
+)
 from bnfold.core.graph import Graph, Node, Value
 from bnfold.core.layer import BiasSlot, Layer
 from bnfold.core.ops import IDENTITY, Affine, Holds, Normalize, Opaque, Role, ShapeOnly, Sum
@@ -46,7 +54,15 @@ def plan_folds(graph: Graph, options: PlanOptions = PlanOptions()) -> Plan:
 
 def _results(norm: Node) -> list[Value]:
     """A norm's outputs, before and after its γ and β."""
-    return [*norm.outputs, *(value for output in norm.outputs for reader in output.readers for value in reader.outputs)]
+    return [
+        *norm.outputs,
+        *(
+            value
+            for output in norm.outputs
+            for reader in output.readers
+            for value in reader.outputs
+        ),
+    ]
 
 
 def _turn(op: Affine) -> int:
@@ -59,8 +75,14 @@ def _turn(op: Affine) -> int:
 class _Planner:
     def __init__(self, graph: Graph, options: PlanOptions) -> None:
         self.graph, self.can_merge, self.plan = graph, options.can_merge, Plan()
-        self.routes = _PLAIN_ROUTES | ({Role.NORM_AFFINE: (FORWARD,)} if options.norm_affine else {})
-        self.divisible = {Role.SCALE_AND_SHIFT} if options.whole_norms else {Role.SCALE_AND_SHIFT, Role.BATCH_NORM}
+        self.routes = _PLAIN_ROUTES | (
+            {Role.NORM_AFFINE: (FORWARD,)} if options.norm_affine else {}
+        )
+        self.divisible = (
+            {Role.SCALE_AND_SHIFT}
+            if options.whole_norms
+            else {Role.SCALE_AND_SHIFT, Role.BATCH_NORM}
+        )
         self.calls: dict[Hashable, list[Node]] = defaultdict(list)
         for node in graph.nodes:
             if node.owner is not None:
@@ -84,8 +106,14 @@ class _Planner:
             if sites[0] is not node:
                 continue
             if isinstance(op, Opaque) and op.is_batch_norm:
-                self.plan.kept.append(Kept(sites, Role.BATCH_NORM, {"itself": node.blocked(op.reason)}))
-            elif isinstance(op, Affine) and op.role in (Role.BATCH_NORM, Role.NORM_AFFINE) and op.role in self.routes:
+                self.plan.kept.append(
+                    Kept(sites, Role.BATCH_NORM, {"itself": node.blocked(op.reason)})
+                )
+            elif (
+                isinstance(op, Affine)
+                and op.role in (Role.BATCH_NORM, Role.NORM_AFFINE)
+                and op.role in self.routes
+            ):
                 self.plan.kept.append(Kept(sites, op.role, self._true_blockers(sites, op)))
         for site in (site for merge in self.plan.merges for site in merge.sites):
             self.plan.edited.pop(site.layer, None)
@@ -117,14 +145,20 @@ class _Planner:
 
     def _sweep(self, may_divide: bool) -> bool:
         before = len(self.plan.folds)
-        routes = dict.fromkeys((Role.BATCH_NORM, Role.SCALE_AND_SHIFT), _DIVIDING_ROUTES) if may_divide else self.routes
+        routes = (
+            dict.fromkeys((Role.BATCH_NORM, Role.SCALE_AND_SHIFT), _DIVIDING_ROUTES)
+            if may_divide
+            else self.routes
+        )
         affines = [(node, node.op) for node in self.graph.nodes if isinstance(node.op, Affine)]
         for node, op in sorted(affines, key=lambda pair: _turn(pair[1])):
             if op.role in routes and self._sites(node)[0] is node:
                 self._fold(self._sites(node), op.role, routes[op.role], may_divide)
         return len(self.plan.folds) > before
 
-    def _fold(self, sites: list[Node], role: Role, routes: Sequence[Route], may_divide: bool) -> None:
+    def _fold(
+        self, sites: list[Node], role: Role, routes: Sequence[Route], may_divide: bool
+    ) -> None:
         if unfoldable := [site for site in sites if isinstance(site.op, Opaque)]:
             assert isinstance(unfoldable[0].op, Opaque)
             self.blockers[sites[0]] = {"itself": unfoldable[0].blocked(unfoldable[0].op.reason)}
@@ -148,10 +182,17 @@ class _Planner:
         before = len(self.plan.folds)
         for node in self.graph.nodes:
             op, sites = node.op, self._sites(node)
-            is_run = isinstance(op, Affine) and op.operators and op.holds is Holds.BOTH and op.role in self.divisible
+            is_run = (
+                isinstance(op, Affine)
+                and op.operators
+                and op.holds is Holds.BOTH
+                and op.role in self.divisible
+            )
             for forward in (False, True) if is_run and len(sites) == 1 else ():
                 with suppress(Blocked):
-                    self._commit(sites, Role.CONSTANT, "scale", self.folder.propose_scale(node, forward))
+                    self._commit(
+                        sites, Role.CONSTANT, "scale", self.folder.propose_scale(node, forward)
+                    )
                     break
         return len(self.plan.folds) > before
 
@@ -167,7 +208,9 @@ class _Planner:
         plan.changed.update(proposal.changed)
         for node in (*proposal.edits, *proposal.crossed, *sites):
             plan.blame.update(dict.fromkeys(node.outputs, sites[0].name))
-        plan.folds.append(Fold(sites, role, method, [node for node in proposal.edits if node not in sites]))
+        plan.folds.append(
+            Fold(sites, role, method, [node for node in proposal.edits if node not in sites])
+        )
 
     def _merge_branches(self) -> bool:
         if self.can_merge is None:
@@ -175,7 +218,11 @@ class _Planner:
         before, refused = len(self.plan.merges), {}
         # Go from the last node to the first, so that a whole tree of sums is seen before its parts.
         for node in self.graph.nodes[::-1]:
-            if isinstance(node.op, Sum) and node.outputs[0].producer is node and self._sites(node)[0] is node:
+            if (
+                isinstance(node.op, Sum)
+                and node.outputs[0].producer is node
+                and self._sites(node)[0] is node
+            ):
                 try:
                     if merge := self._merge_at_every_call(node):
                         if not self.can_merge(merge):
@@ -185,7 +232,9 @@ class _Planner:
                     refused[node] = str(cause)
         # A tree of sums is reported once, at its last sum.
         self.plan.unmerged = {
-            node: cause for node, cause in refused.items() if refused.keys().isdisjoint(node.outputs[0].readers)
+            node: cause
+            for node, cause in refused.items()
+            if refused.keys().isdisjoint(node.outputs[0].readers)
         }
         if len(self.plan.merges) == before:
             return False
@@ -204,7 +253,11 @@ class _Planner:
         first, *first.repeats = found
         owners = [[node.owner for node in merge.replaced] for merge in found]
         replaced = [node for merge in found for node in merge.replaced]
-        if len(found) < len(roots) or any(other != owners[0] for other in owners) or len(set(replaced)) < len(replaced):
+        if (
+            len(found) < len(roots)
+            or any(other != owners[0] for other in owners)
+            or len(set(replaced)) < len(replaced)
+        ):
             raise NotMerged("their module is called in several places that differ")
         return first
 
@@ -234,18 +287,33 @@ class _Planner:
             if sites[0] is node and all(map(self._bias_is_cancelled, sites)):
                 for site in sites:
                     assert isinstance(site.op, Layer)
-                    site.op = replace(site.op, bias=None, edit=site.op.edit._replace(in_shift=ZERO, out_shift=ZERO))
+                    site.op = replace(
+                        site.op,
+                        bias=None,
+                        edit=site.op.edit._replace(in_shift=ZERO, out_shift=ZERO),
+                    )
                     self.plan.edited[site] = None
                     self.plan.changed.add(site.outputs[0])
                     for reader in site.outputs[0].readers:
                         self.plan.blame.update(dict.fromkeys(_results(reader), node.name))
-                self.plan.folds.append(Fold(sites, Role.CONSTANT, "cancelled", sites[0].outputs[0].readers[:1]))
+                self.plan.folds.append(
+                    Fold(sites, Role.CONSTANT, "cancelled", sites[0].outputs[0].readers[:1])
+                )
 
     def _bias_is_cancelled(self, node: Node) -> bool:
         op = node.op
-        if not isinstance(op, Layer) or not op.has_bias or op.out_axis == -1 or op.bias_slot is not BiasSlot.FREE:
+        if (
+            not isinstance(op, Layer)
+            or not op.has_bias
+            or op.out_axis == -1
+            or op.bias_slot is not BiasSlot.FREE
+        ):
             return False
-        readers = [reader.op for reader in node.outputs[0].readers if not isinstance(reader.op, ShapeOnly)]
+        readers = [
+            reader.op for reader in node.outputs[0].readers if not isinstance(reader.op, ShapeOnly)
+        ]
         one_per_channel = op.bias is None or op.bias.size == op.bias.shape[0] == op.out_channels
-        cancelled = all(isinstance(reader, Normalize) and op.out_axis not in reader.axes for reader in readers)
+        cancelled = all(
+            isinstance(reader, Normalize) and op.out_axis not in reader.axes for reader in readers
+        )
         return bool(readers) and cancelled and one_per_channel and not node.outputs[0].pinned

@@ -46,9 +46,13 @@ def check(node: Node, layer: Layer) -> None:
     if (factors < 0).any() and not grid.can_mirror()[factors < 0].all():
         raise node.blocked(Reason.UNMIRRORED)
     steps = (np.abs(factors) * grid.steps)[(factors != 0) & (factors != 1)]
-    if ((steps < grid.precision.smallest / grid.precision.eps) | (steps > grid.precision.largest)).any():
+    if (
+        (steps < grid.precision.smallest / grid.precision.eps) | (steps > grid.precision.largest)
+    ).any():
         raise node.blocked(Reason.OUT_OF_RANGE)
-    if (of_bias := bias_steps(layer, factors)) is not None and of_bias.min() < grid.precision.smallest:
+    if (
+        of_bias := bias_steps(layer, factors)
+    ) is not None and of_bias.min() < grid.precision.smallest:
         raise node.blocked(Reason.OUT_OF_RANGE)
     if _bias_overflows(layer, factors).any():
         raise node.blocked(Reason.BIAS_TOO_LARGE)
@@ -58,20 +62,30 @@ def bias_steps(layer: Layer, factors: Array) -> Array | None:
     """The step of each channel's int32 bias after the edit, if the layer has one or a runtime will make one."""
     grid = layer.grid
     assert grid is not None
-    return None if grid.bias_steps is None else grid.bias_steps * np.where(factors, np.abs(factors), 1)[grid.step_of]
+    return (
+        None
+        if grid.bias_steps is None
+        else grid.bias_steps * np.where(factors, np.abs(factors), 1)[grid.step_of]
+    )
 
 
 def _bias_sizes(layer: Layer) -> Array:
     bias = layer.new_bias(np.float64)
     if bias is None:
         return np.zeros(layer.out_channels)
-    return np.asarray(np.abs(np.moveaxis(bias, layer.out_axis, 0)).reshape(layer.out_channels, -1).max(1))
+    return np.asarray(
+        np.abs(np.moveaxis(bias, layer.out_axis, 0)).reshape(layer.out_channels, -1).max(1)
+    )
 
 
 def _bias_overflows(layer: Layer, factors: Array) -> Array:
     """For each channel, whether its bias is too large for int32. A runtime would clip it without a word."""
     steps = bias_steps(layer, factors)
-    return np.zeros(layer.out_channels, bool) if steps is None else _bias_sizes(layer) > _LARGEST_BIAS * steps
+    return (
+        np.zeros(layer.out_channels, bool)
+        if steps is None
+        else _bias_sizes(layer) > _LARGEST_BIAS * steps
+    )
 
 
 def _bias_alone_counts(layer: Layer) -> Array:

@@ -33,8 +33,12 @@ def reshape_change(change: Array, source: Shape | None, target: Shape | None) ->
             spread += sizes
             result += [1] * (target_end - target_start)
             continue
-        solved = _solve(_joined(source[source_start:source_end], sizes), target[target_start:target_end])
-        if solved is None or any(size not in (1, full) for size, full in zip(sizes, solved[0], strict=True)):
+        solved = _solve(
+            _joined(source[source_start:source_end], sizes), target[target_start:target_end]
+        )
+        if solved is None or any(
+            size not in (1, full) for size, full in zip(sizes, solved[0], strict=True)
+        ):
             return None
         spread += solved[0]
         result += solved[1]
@@ -47,7 +51,9 @@ def _cuts(source: Shape, target: Shape) -> list[tuple[int, int]]:
     cuts = [(0, 0)]
     for i in range(len(source) + 1):
         for j in range(len(target) + 1):
-            if j >= cuts[-1][1] and (_same_product(source[:i], target[:j]) or _same_product(source[i:], target[j:])):
+            if j >= cuts[-1][1] and (
+                _same_product(source[:i], target[:j]) or _same_product(source[i:], target[j:])
+            ):
                 cuts.append((i, j))
     return cuts
 
@@ -65,8 +71,12 @@ def _known_product(shape: Shape) -> int:
 
 def _joined(shape: Shape, varying: tuple[int, ...]) -> Shape:
     """Treat neighbouring unknown axes as one, such as height and width, if the change is constant along them."""
-    blank = [not isinstance(size, int) and count == 1 for size, count in zip(shape, varying, strict=True)]
-    return tuple(1 if axis and blank[axis] and blank[axis - 1] else size for axis, size in enumerate(shape))
+    blank = [
+        not isinstance(size, int) and count == 1 for size, count in zip(shape, varying, strict=True)
+    ]
+    return tuple(
+        1 if axis and blank[axis] and blank[axis - 1] else size for axis, size in enumerate(shape)
+    )
 
 
 def _solve(source: Shape, target: Shape) -> tuple[list[int], list[int]] | None:
@@ -75,7 +85,10 @@ def _solve(source: Shape, target: Shape) -> tuple[list[int], list[int]] | None:
         return None
     total = max(_known_product(source), _known_product(target))
     filled = [
-        [size if isinstance(size, int) else total // max(_known_product(shape), 1) for size in shape]
+        [
+            size if isinstance(size, int) else total // max(_known_product(shape), 1)
+            for size in shape
+        ]
         for shape in (source, target)
     ]
     return (filled[0], filled[1]) if math.prod(filled[0]) == math.prod(filled[1]) > 0 else None

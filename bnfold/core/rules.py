@@ -10,7 +10,18 @@ from typing import Any
 import numpy as np
 
 from bnfold.core import ops
-from bnfold.core.arrays import ONE, ZERO, Array, compact, is_vector, move_axes, same, size_on, varying_axes, with_rank
+from bnfold.core.arrays import (
+    ONE,
+    ZERO,
+    Array,
+    compact,
+    is_vector,
+    move_axes,
+    same,
+    size_on,
+    varying_axes,
+    with_rank,
+)
 from bnfold.core.graph import Node, Value
 from bnfold.core.layer import BiasSlot, Form, Layer
 from bnfold.core.reasons import Reason
@@ -38,7 +49,9 @@ def absorbs(node: Node, changes: Changes) -> bool:
     """Whether the node can take the change into its own weights, so that the flood stops there."""
     op = node.op
     if isinstance(op, ops.Affine):
-        return op.holds in (ops.Holds.BOTH, ops.Holds.SCALE) or (op.holds is ops.Holds.SHIFT and not changes.is_scale)
+        return op.holds in (ops.Holds.BOTH, ops.Holds.SCALE) or (
+            op.holds is ops.Holds.SHIFT and not changes.is_scale
+        )
     return isinstance(op, Layer)
 
 
@@ -60,18 +73,24 @@ def check_absorber(node: Node, value: Value, changes: Changes) -> None:
     elif isinstance(op, ops.Affine):
         if op.holds is ops.Holds.SCALE and not changes.is_scale:
             raise node.blocked(Reason.NO_GAIN)
-        if op.holds is ops.Holds.SCALE and any(size_on(op.scale, axis) == 1 for axis in varying_axes(change)):
+        if op.holds is ops.Holds.SCALE and any(
+            size_on(op.scale, axis) == 1 for axis in varying_axes(change)
+        ):
             raise node.blocked(Reason.OTHER_AXIS)
         if op.channels is not None and not is_vector(change, *op.channels):
             raise node.blocked(Reason.OTHER_AXIS)
-        if op.channels is None and any(value.size_on(axis) is None for axis in varying_axes(change)):
+        if op.channels is None and any(
+            value.size_on(axis) is None for axis in varying_axes(change)
+        ):
             raise node.blocked(Reason.UNKNOWN_SHAPE)
 
 
 def has_choice(node: Node, changes: Changes) -> bool:
     """Whether the node's rule may have several options. The flood visits such nodes last, when more is known."""
     op = node.op
-    return isinstance(op, ops.Concat | ops.Split | ops.Take) or (isinstance(op, ops.Sum) and not changes.is_scale)
+    return isinstance(op, ops.Concat | ops.Split | ops.Take) or (
+        isinstance(op, ops.Sum) and not changes.is_scale
+    )
 
 
 def options(node: Node, changes: Changes) -> list[Option]:
@@ -79,7 +98,10 @@ def options(node: Node, changes: Changes) -> list[Option]:
 
 
 def _across(
-    node: Node, changes: Changes, forward: Callable[[Array], Array], backward: Callable[[Array], Array]
+    node: Node,
+    changes: Changes,
+    forward: Callable[[Array], Array],
+    backward: Callable[[Array], Array],
 ) -> list[Option]:
     source, result = node.inputs[0], node.outputs[0]
     if source in changes.of:
@@ -117,12 +139,24 @@ def _affine(node: Node, op: ops.Affine, changes: Changes) -> list[Option]:
         if op.holds is ops.Holds.NOTHING and op.shift.any():
             raise node.blocked(Reason.DYNAMIC_WEIGHTS)
         scale = _first_change([*node.inputs, *node.outputs], changes)
-        if op.holds is ops.Holds.SHIFT and op.channels is not None and not is_vector(scale, *op.channels):
+        if (
+            op.holds is ops.Holds.SHIFT
+            and op.channels is not None
+            and not is_vector(scale, *op.channels)
+        ):
             raise node.blocked(Reason.OTHER_AXIS)
         return _pass(node, ops.IDENTITY, changes)
-    if node.inputs[0] not in changes.of and np.abs(op.scale).min() * node.inputs[0].precision.max_divisor < 1:
+    if (
+        node.inputs[0] not in changes.of
+        and np.abs(op.scale).min() * node.inputs[0].precision.max_divisor < 1
+    ):
         raise node.blocked(Reason.ILL_CONDITIONED)
-    return _across(node, changes, lambda shift: compact(shift * op.scale), lambda shift: compact(shift / op.scale))
+    return _across(
+        node,
+        changes,
+        lambda shift: compact(shift * op.scale),
+        lambda shift: compact(shift / op.scale),
+    )
 
 
 def _permute(node: Node, op: ops.Permute, changes: Changes) -> list[Option]:
@@ -132,7 +166,12 @@ def _permute(node: Node, op: ops.Permute, changes: Changes) -> list[Option]:
         return compact(with_rank(change, len(order)).transpose(order))
 
     inverse = [op.order.index(axis) for axis in range(len(op.order))]
-    return _across(node, changes, lambda change: permuted(change, op.order), lambda change: permuted(change, inverse))
+    return _across(
+        node,
+        changes,
+        lambda change: permuted(change, op.order),
+        lambda change: permuted(change, inverse),
+    )
 
 
 def _reshape(node: Node, _op: ops.Reshape, changes: Changes) -> list[Option]:
@@ -143,7 +182,9 @@ def _reshape(node: Node, _op: ops.Reshape, changes: Changes) -> list[Option]:
         return result
 
     before, after = node.inputs[0], node.outputs[0]
-    return _across(node, changes, lambda c: reshaped(c, before, after), lambda c: reshaped(c, after, before))
+    return _across(
+        node, changes, lambda c: reshaped(c, before, after), lambda c: reshaped(c, after, before)
+    )
 
 
 def _shuffle(node: Node, op: ops.Shuffle, changes: Changes) -> list[Option]:
@@ -159,8 +200,12 @@ def _shuffle(node: Node, op: ops.Shuffle, changes: Changes) -> list[Option]:
     def to_space(change: Array) -> Array:
         size, picked = size_on(change, -3), change
         if size > 1:
-            picked = compact(change.take(range(0, size, count) if op.adjacent else range(size // count), -3))
-        if not same(to_depth(picked), change):  # the pixels of one square would need different changes
+            picked = compact(
+                change.take(range(0, size, count) if op.adjacent else range(size // count), -3)
+            )
+        if not same(
+            to_depth(picked), change
+        ):  # the pixels of one square would need different changes
             raise node.blocked(Reason.OTHER_AXIS)
         return picked
 
@@ -168,7 +213,11 @@ def _shuffle(node: Node, op: ops.Shuffle, changes: Changes) -> list[Option]:
 
 
 def _join(node: Node, op: ops.Concat | ops.Split, changes: Changes) -> list[Option]:
-    parts, whole = (node.inputs, node.outputs[0]) if isinstance(op, ops.Concat) else (node.outputs, node.inputs[0])
+    parts, whole = (
+        (node.inputs, node.outputs[0])
+        if isinstance(op, ops.Concat)
+        else (node.outputs, node.inputs[0])
+    )
     lead = changes.of[whole] if whole in changes.of else _first_change(parts, changes)
     found: list[Option] = []
     if size_on(lead, op.axis) == 1:
@@ -197,7 +246,11 @@ def _join(node: Node, op: ops.Concat | ops.Split, changes: Changes) -> list[Opti
 
 
 def _first_change(values: Sequence[Value], changes: Changes) -> Array:
-    return next(change for value in values if (change := changes.of.get(value, changes.neutral)) is not changes.neutral)
+    return next(
+        change
+        for value in values
+        if (change := changes.of.get(value, changes.neutral)) is not changes.neutral
+    )
 
 
 def _spread(node: Node, arrays: Sequence[Array], axis: int) -> list[int]:
@@ -229,9 +282,14 @@ def _take(node: Node, op: ops.Take, changes: Changes) -> list[Option]:
         return [[(result, _through(node, op.then, changes, change, True))]]
     # Going backward, combine the changes of all known slices of the source, since slices often meet again.
     taken = [
-        (other.op.indices, _through(other, other.op.then, changes, changes.of[other.outputs[0]], False))
+        (
+            other.op.indices,
+            _through(other, other.op.then, changes, changes.of[other.outputs[0]], False),
+        )
         for other in (node, *source.readers)
-        if isinstance(other.op, ops.Take) and other.op.axis == op.axis and other.outputs[0] in changes.of
+        if isinstance(other.op, ops.Take)
+        and other.op.axis == op.axis
+        and other.outputs[0] in changes.of
     ]
     own = taken[0][1]
     found: list[Option] = [[(source, own)]] if size_on(own, op.axis) == 1 else []
@@ -241,9 +299,13 @@ def _take(node: Node, op: ops.Take, changes: Changes) -> list[Option]:
         shape[op.axis] = length
         filled = np.full(shape, changes.neutral)
         for indices, change in taken:
-            filled.swapaxes(op.axis, -1)[..., indices] = with_rank(change, filled.ndim).swapaxes(op.axis, -1)
+            filled.swapaxes(op.axis, -1)[..., indices] = with_rank(change, filled.ndim).swapaxes(
+                op.axis, -1
+            )
         # A repeated index may have got two different changes. Reading the result back exposes that conflict.
-        read_back = _through(node, op.then, changes, compact(filled.take(op.indices, op.axis)), True)
+        read_back = _through(
+            node, op.then, changes, compact(filled.take(op.indices, op.axis)), True
+        )
         found.append([(source, compact(filled)), (result, read_back)])
     if not found:
         raise node.blocked(Reason.UNKNOWN_SHAPE)
@@ -267,8 +329,13 @@ def _sum(node: Node, op: ops.Sum, changes: Changes) -> list[Option]:
     takers = [value for value in free if weights[value]]
     if not takers:
         raise node.blocked(Reason.CONFLICT)
-    takers.sort(key=lambda value: 1 if value.producer is node else 0 if _leads_to_bias(value) else 2)
-    return [[(value, -excess / weights[taker] if value is taker else ZERO) for value in free] for taker in takers]
+    takers.sort(
+        key=lambda value: 1 if value.producer is node else 0 if _leads_to_bias(value) else 2
+    )
+    return [
+        [(value, -excess / weights[taker] if value is taker else ZERO) for value in free]
+        for taker in takers
+    ]
 
 
 def _leads_to_bias(value: Value) -> bool:
@@ -279,7 +346,9 @@ def _leads_to_bias(value: Value) -> bool:
             return False
         if isinstance(node.op, Layer | ops.Affine):
             return True
-        if not isinstance(node.op, ops.Pass | ops.Permute | ops.Reshape) or getattr(node.op, "stops_shift", None):
+        if not isinstance(node.op, ops.Pass | ops.Permute | ops.Reshape) or getattr(
+            node.op, "stops_shift", None
+        ):
             return False
         value = node.inputs[0]
     return False

@@ -101,7 +101,11 @@ class Steps:
         for step in steps:
             if step in self.spreads or step.does is Does.NORM:
                 self.normalised[step.output] = step
-            elif step.does in _KEEP_NORMALISED and len(step.inputs) == 1 and step.inputs[0] in self.normalised:
+            elif (
+                step.does in _KEEP_NORMALISED
+                and len(step.inputs) == 1
+                and step.inputs[0] in self.normalised
+            ):
                 self.normalised[step.output] = self.normalised[step.inputs[0]]
 
     def only_reader(self, value: Hashable) -> Step | None:
@@ -130,28 +134,50 @@ class Steps:
                 return None
             data, other = sorted((first, second), key=lambda meaning: meaning.what.value)
             scales = step.does in (Does.MULTIPLY, Does.DIVIDE)
-            if scales and (data.what, data.degree, other.what, other.degree) == (Is.DATA, 1, Is.SPREAD, -1):
+            if scales and (data.what, data.degree, other.what, other.degree) == (
+                Is.DATA,
+                1,
+                Is.SPREAD,
+                -1,
+            ):
                 centred = data.centred or self._takes_offset(step, other)
-                return replace(other, centred=centred, parameters=(*data.parameters, *other.parameters))
-            found = _product(data, other) if scales else _sum(data, other) if step.does is Does.ADD else None
+                return replace(
+                    other, centred=centred, parameters=(*data.parameters, *other.parameters)
+                )
+            found = (
+                _product(data, other)
+                if scales
+                else _sum(data, other)
+                if step.does is Does.ADD
+                else None
+            )
         if found is not None:
             self._meanings[step.output] = found
         return None
 
     def _takes_offset(self, step: Step, spread: Meaning) -> bool:
         after = self.only_reader(step.output)
-        return spread.centred and after is not None and after.does is Does.ADD and len(after.inputs) == 2
+        return (
+            spread.centred
+            and after is not None
+            and after.does is Does.ADD
+            and len(after.inputs) == 2
+        )
 
 
 def _unary(step: Step, operand: Meaning) -> Meaning | None:
     does, is_statistic = step.does, operand.what is not Is.DATA
-    if does is Does.COPY or (is_statistic and does in (Does.RESHAPE, Does.FLOOR, Does.ADD, Does.DIVIDE)):
+    if does is Does.COPY or (
+        is_statistic and does in (Does.RESHAPE, Does.FLOOR, Does.ADD, Does.DIVIDE)
+    ):
         return operand
     if does is Does.POWER:
         return replace(operand, degree=operand.degree * step.exponent)
     if does is Does.MULTIPLY and operand.what is Is.SPREAD:  # γ, or Bessel's correction
         return replace(operand, parameters=(*operand.parameters, *step.vectors()))
-    if does is Does.MULTIPLY and operand.centred and operand.degree == 1:  # γ * (x - mean) / deviation
+    if (
+        does is Does.MULTIPLY and operand.centred and operand.degree == 1
+    ):  # γ * (x - mean) / deviation
         return replace(operand, parameters=(*operand.parameters, *step.vectors()))
     if not is_statistic and does is Does.MEAN and operand.degree in (1, 2):
         return replace(operand, what=Is.MEAN if operand.degree == 1 else Is.SPREAD, axes=step.axes)
@@ -172,4 +198,6 @@ def _sum(first: Meaning, second: Meaning) -> Meaning | None:
     kinds = first.what, first.degree, second.what, second.degree
     if kinds == (Is.DATA, 1, Is.MEAN, 1):
         return replace(first, centred=True)
-    return replace(second, centred=True) if kinds == (Is.MEAN, 2, Is.SPREAD, 2) else None  # E[x²] - E[x]²
+    return (
+        replace(second, centred=True) if kinds == (Is.MEAN, 2, Is.SPREAD, 2) else None
+    )  # E[x²] - E[x]²

@@ -61,7 +61,9 @@ def diagnose_range(weights: WeightRange) -> list[Finding]:
 
 
 def _finding(layer: str, code: str, severity: Literal["warning", "note"], message: str) -> Finding:
-    return Finding(code=code, severity=severity, layer=layer, message=message, remedy=_REMEDIES[code])
+    return Finding(
+        code=code, severity=severity, layer=layer, message=message, remedy=_REMEDIES[code]
+    )
 
 
 def invalid_channels(norm: Norm) -> str | None:
@@ -72,7 +74,9 @@ def invalid_channels(norm: Norm) -> str | None:
     problems = [(~np.isfinite(array), f"a NaN or infinite {part}") for part, array in named]
     if stored:
         problems.append((stored.variance < 0, "a negative variance"))
-        problems.append(((stored.variance == 0) & (stored.epsilon <= 0), "a zero variance and no epsilon"))
+        problems.append(
+            ((stored.variance == 0) & (stored.epsilon <= 0), "a zero variance and no epsilon")
+        )
     return "; ".join(f"{what} in {_channels(hit)}" for hit, what in problems if hit.any()) or None
 
 
@@ -89,18 +93,30 @@ def _problems(norm: Norm) -> Iterator[_Problem]:
     elif norm.stored is not None:
         yield from _judge_statistics(norm, norm.stored)
     if norm.redundant_bias is not None:
-        yield "redundant-bias", "note", f"it subtracts each channel's mean, so '{norm.redundant_bias}' needs no bias"
+        yield (
+            "redundant-bias",
+            "note",
+            f"it subtracts each channel's mean, so '{norm.redundant_bias}' needs no bias",
+        )
 
 
 def _judge_statistics(norm: Norm, stored: Stored) -> Iterator[_Problem]:
     if not stored.mean.any() and (stored.variance == 1).all():
-        yield "never-updated", "warning", "its statistics are still mean 0 and variance 1 in every channel"
+        yield (
+            "never-updated",
+            "warning",
+            "its statistics are still mean 0 and variance 1 in every channel",
+        )
     elif batches := _batches_if_cold(stored):
         assert stored.momentum is not None
         remaining = (1 - stored.momentum) ** batches
         message = f"after {batches} batch(es) at momentum {stored.momentum:.3g}, {remaining:.0%} of the starting value"
         yield "not-warm", "warning", f"its statistics are not yet warm: {message} remains"
-    if stored.set_in_pytorch and stored.momentum is not None and KERAS_MOMENTUM < stored.momentum < 1:
+    if (
+        stored.set_in_pytorch
+        and stored.momentum is not None
+        and KERAS_MOMENTUM < stored.momentum < 1
+    ):
         message = (
             f"its momentum of {stored.momentum:.4g} looks like Keras's convention: "
             f"in PyTorch the last batch alone makes up {stored.momentum:.1%} of the statistics"
@@ -125,7 +141,9 @@ def _batches_if_cold(stored: Stored) -> int | None:
         remaining = decay**stored.batches
         return stored.batches if remaining > WARM and lowest >= 0.99 * remaining else None
     # With no stored count, infer it from channels whose input never varied: they lie exactly on that bound.
-    if not WARM < lowest < 1 or np.count_nonzero(stored.variance == lowest) < min(2, stored.variance.size):
+    if not WARM < lowest < 1 or np.count_nonzero(stored.variance == lowest) < min(
+        2, stored.variance.size
+    ):
         return None
     batches = round(math.log(lowest) / math.log(decay))
     return batches if math.isclose(decay**batches, lowest, rel_tol=2e-6) else None

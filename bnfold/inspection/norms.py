@@ -22,7 +22,9 @@ class Moments:
     def is_finite(self) -> bool:
         return bool(np.isfinite([self.mean, self.variance]).all())
 
-    def add(self, samples: int, count: int, mean: Array, variance: Array, pooled: bool = True) -> None:
+    def add(
+        self, samples: int, count: int, mean: Array, variance: Array, pooled: bool = True
+    ) -> None:
         """One batch of `count` values for each channel. `variance` has no Bessel's correction.
 
         Without `pooled`, the variances are only averaged: the distance between the batches' means is left out.

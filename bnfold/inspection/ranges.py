@@ -10,13 +10,22 @@ from bnfold.report.weights import ChannelRanges, WeightRange
 
 def weight_ranges(plan: Plan) -> list[WeightRange]:
     """For each layer whose weights the plan rescales, in running order. Call it before the plan is applied."""
-    pairs = [(node, node) for node in plan.edited if isinstance(node.op, Layer) and node.op.rescaled]
+    pairs = [
+        (node, node) for node in plan.edited if isinstance(node.op, Layer) and node.op.rescaled
+    ]
     for merge in plan.merges:  # compare a merged layer with its largest branch
-        pairs += [(branch, merge.layer) for branch in merge.replaced if branch.source is merge.layer.source]
+        pairs += [
+            (branch, merge.layer)
+            for branch in merge.replaced
+            if branch.source is merge.layer.source
+        ]
     found: dict[str, WeightRange] = {}
     for old, new in sorted(pairs, key=lambda pair: pair[1].order):
         if isinstance(old.op, Layer) and isinstance(new.op, Layer) and new.name not in found:
-            before, after = _ranges(old.op, old.op.read_weight()), _ranges(new.op, new.op.new_weight(np.float64))
+            before, after = (
+                _ranges(old.op, old.op.read_weight()),
+                _ranges(new.op, new.op.new_weight(np.float64)),
+            )
             if before and after:
                 found[new.name] = WeightRange(new.name, before, after)
     return list(found.values())

@@ -11,7 +11,9 @@ from bnfold.lint.source import Site, Source, too_deep
 
 
 def check_files(
-    codes_by_path: dict[str, frozenset[str]], errors: list[LintError], strict: frozenset[str] = frozenset()
+    codes_by_path: dict[str, frozenset[str]],
+    errors: list[LintError],
+    strict: frozenset[str] = frozenset(),
 ) -> list[Finding]:
     """`strict` has the paths in which a guess is reported too."""
     review = Review()
@@ -44,7 +46,9 @@ def _finding(mistake: Mistake, codes_by_path: dict[str, frozenset[str]]) -> Find
     if any(is_suppressed(place, mistake.code) for place in sites):
         return None
     text = mistake.text if site is mistake.site else ["at ", mistake.site, ", ", *mistake.text]
-    message = "".join(part if isinstance(part, str) else _describe(part, site.source) for part in text)
+    message = "".join(
+        part if isinstance(part, str) else _describe(part, site.source) for part in text
+    )
     cell, line = site.source.position(site.node.lineno)
     finding = Finding(site.source.path, cell, line, site.column, mistake.code, message)
     if mistake.guess:

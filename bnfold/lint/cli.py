@@ -51,10 +51,14 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Exit status: 0 clean, 1 findings, 2 something could not be checked.",
         allow_abbrev=False,
     )
-    parser.add_argument("paths", nargs="*", metavar="PATH", help="scripts, notebooks or folders (default: .)")
+    parser.add_argument(
+        "paths", nargs="*", metavar="PATH", help="scripts, notebooks or folders (default: .)"
+    )
     add_report_options(parser)
     parser.add_argument(
-        "--strict", action=argparse.BooleanOptionalAction, help="also report what rests on a guess (default: no)"
+        "--strict",
+        action=argparse.BooleanOptionalAction,
+        help="also report what rests on a guess (default: no)",
     )
     return parser
 
@@ -62,7 +66,9 @@ def _parser() -> argparse.ArgumentParser:
 def add_report_options(parser: argparse.ArgumentParser) -> None:
     """The options that `bnfold watch` shares."""
     parser.add_argument("--output-format", choices=FORMATS, default="text", help="default: text")
-    parser.add_argument("--select", type=_codes, metavar="CODES", help="report only these, as in BNF001,BNF003")
+    parser.add_argument(
+        "--select", type=_codes, metavar="CODES", help="report only these, as in BNF001,BNF003"
+    )
     parser.add_argument("--ignore", type=_codes, metavar="CODES", help="do not report these")
 
 
@@ -102,7 +108,10 @@ def _room_for_user_code() -> Iterator[None]:
 
 def _shown(path: str, arguments: list[str]) -> str:
     """The path to print: relative, unless the user gave it as absolute."""
-    if any(os.path.isabs(argument) and path.startswith(os.path.normpath(argument)) for argument in arguments):
+    if any(
+        os.path.isabs(argument) and path.startswith(os.path.normpath(argument))
+        for argument in arguments
+    ):
         return path
     return os.path.relpath(path)
 
@@ -116,6 +125,9 @@ def _write(report: str) -> bool:
         # Python flushes again as it exits, and would complain about the same stream.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if not isinstance(error, BrokenPipeError):
-            print(f"error: cannot write the report: {error.strerror}; send it somewhere else", file=sys.stderr)
+            print(
+                f"error: cannot write the report: {error.strerror}; send it somewhere else",
+                file=sys.stderr,
+            )
             return False
     return True

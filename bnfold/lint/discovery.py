@@ -13,7 +13,9 @@ _SKIPPED_FOLDERS = {"__pycache__", "node_modules", "site-packages"}
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
 
-def files_in(top: str, excludes: Callable[[str, bool], bool], errors: list[LintError]) -> Iterator[str]:
+def files_in(
+    top: str, excludes: Callable[[str, bool], bool], errors: list[LintError]
+) -> Iterator[str]:
     """Walk an absolute folder. Links to folders are not followed, so the walk ends."""
     pending = [(top, _ignore_files_above(top))]
     while pending:
@@ -22,12 +24,22 @@ def files_in(top: str, excludes: Callable[[str, bool], bool], errors: list[LintE
             ignores = ignores + _ignore_file(folder, ".gitignore")
             entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
         except OSError as error:
-            errors.append(LintError(folder, f"cannot be listed: {error.strerror}; check its permissions"))
+            errors.append(
+                LintError(folder, f"cannot be listed: {error.strerror}; check its permissions")
+            )
             continue
         for entry in entries:
             is_folder = entry.is_dir(follow_symlinks=False)
-            wanted = _holds_user_code(entry.path) if is_folder else entry.name.lower().endswith((".py", ".ipynb"))
-            if not wanted or _ignored(ignores, entry.path, is_folder) or excludes(entry.path, is_folder):
+            wanted = (
+                _holds_user_code(entry.path)
+                if is_folder
+                else entry.name.lower().endswith((".py", ".ipynb"))
+            )
+            if (
+                not wanted
+                or _ignored(ignores, entry.path, is_folder)
+                or excludes(entry.path, is_folder)
+            ):
                 continue
             if is_folder:
                 pending.append((entry.path, ignores))
@@ -69,4 +81,9 @@ def _ignore_file(folder: str, name: str) -> list[Patterns]:
     path = os.path.join(folder, name)
     if not os.path.isfile(path):
         return []
-    return [Patterns(folder, read_bytes(path, MAX_CODE_MB).decode("utf-8-sig", "surrogateescape").splitlines())]
+    return [
+        Patterns(
+            folder,
+            read_bytes(path, MAX_CODE_MB).decode("utf-8-sig", "surrogateescape").splitlines(),
+        )
+    ]

@@ -28,7 +28,9 @@ class Finding:
 
     guess = False  # Set, and so written as JSON, only on what `--strict` adds.
 
-    def __init__(self, path: str, cell: int | None, line: int, column: int, code: str, message: str) -> None:
+    def __init__(
+        self, path: str, cell: int | None, line: int, column: int, code: str, message: str
+    ) -> None:
         self.path = path
         self.cell = cell
         self.line = line

@@ -25,7 +25,9 @@ _MAGIC_WITHOUT_PERCENT = re.compile(
     r"""[ \t]+(?!(?:if|in|is|and|or|not)\b)(?:[\w~"'$]|[./-]\S)(?<![/-]=))"""
 )
 _REST_OF_LINE = re.compile(r"(?:\\\n|.)*")
-_TIMING = re.compile(r"%?(time|timeit|prun)[ \t]+(?:-[qoc]*[nrpslTDv][ \t]*[\w.]+[ \t]+|--?[a-z][\w-]*[ \t]+)*")
+_TIMING = re.compile(
+    r"%?(time|timeit|prun)[ \t]+(?:-[qoc]*[nrpslTDv][ \t]*[\w.]+[ \t]+|--?[a-z][\w-]*[ \t]+)*"
+)
 
 
 def as_python(text: str) -> list[str]:
@@ -72,7 +74,9 @@ def _statement(text: str, start: int) -> tuple[str, int]:
             return _magic(text, start, token.end(), "...")
         elif token["help"]:
             line = text[start : token.end()]
-            return line[: len(line) - len(line.lstrip())] + "pass" + "\n" * line.count("\n"), token.end()
+            return line[: len(line) - len(line.lstrip())] + "pass" + "\n" * line.count(
+                "\n"
+            ), token.end()
         elif token[0] == "\n":
             return text[start : token.end()], token.end()
     return text[start:], len(text)
@@ -87,7 +91,9 @@ def _magic(text: str, start: int, at: int, stand_in: str) -> tuple[str, int]:
         width, code = timing.end(), magic[timing.end() :]
         if stand_in == "..." and timing[1] == "time":  # the only one that returns the code's value
             python = " " * width + code
-        elif keyword := re.match(r"(?:for|with|while|if)\b", code):  # these cannot follow a semicolon
+        elif keyword := re.match(
+            r"(?:for|with|while|if)\b", code
+        ):  # these cannot follow a semicolon
             python = keyword[0] + " " * width + code[keyword.end() :]
         else:
             python = f"{stand_in};".ljust(width) + code

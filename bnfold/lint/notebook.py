@@ -17,7 +17,9 @@ def python_cells(path: str, data: bytes, limit_mb: int) -> list[tuple[int, list[
     """The number and the lines of each code cell."""
     cells = _code_cells(path, data)
     if sum(len(text) for _, text in cells) > limit_mb * 1_000_000:
-        raise LintError(path, f"holds more code than the limit of {limit_mb} MB; split it or exclude it")
+        raise LintError(
+            path, f"holds more code than the limit of {limit_mb} MB; split it or exclude it"
+        )
     return [(number, as_python(text)) for number, text in cells]
 
 
@@ -25,12 +27,16 @@ def _code_cells(path: str, data: bytes) -> list[tuple[int, str]]:
     try:
         notebook = json.loads(data)
     except (ValueError, RecursionError) as error:
-        raise LintError(path, f"is not valid notebook JSON ({error}); save it again from Jupyter") from None
+        raise LintError(
+            path, f"is not valid notebook JSON ({error}); save it again from Jupyter"
+        ) from None
     try:
         if not _PYTHON.match(_language(notebook.get("metadata") or {})):
             return []
         cells = enumerate(notebook["cells"], 1)
-        texts = [(number, "".join(cell["source"])) for number, cell in cells if _is_python_cell(cell)]
+        texts = [
+            (number, "".join(cell["source"])) for number, cell in cells if _is_python_cell(cell)
+        ]
     except (AttributeError, KeyError, TypeError):
         raise LintError(path, "is not a notebook of format 4; save it again from Jupyter") from None
     # JSON can spell half a surrogate pair, which the parser refuses.

@@ -8,7 +8,9 @@ from collections.abc import Callable
 
 from bnfold.lint.findings import RULES, Finding, LintError
 
-_COMMAND = re.compile(r"##(?=\w*\[)")  # GitHub's ##[...], Azure's ##vso[...], TeamCity's ##teamcity[...]
+_COMMAND = re.compile(
+    r"##(?=\w*\[)"
+)  # GitHub's ##[...], Azure's ##vso[...], TeamCity's ##teamcity[...]
 
 
 class Report:
@@ -21,7 +23,9 @@ class Report:
 def printable(text: str) -> str:
     """Spell out control characters, and the marks that CI runners read as commands anywhere in a line."""
     if not text.isprintable():
-        text = "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+        text = "".join(
+            char if char.isprintable() else char.encode("unicode_escape").decode() for char in text
+        )
     return _COMMAND.sub(r"#\\x23", text.replace("::", ":\\x3a"))
 
 
@@ -50,7 +54,9 @@ def _github(report: Report) -> str:
     for finding in report.findings:
         # GitHub counts the lines of a notebook's JSON, so a cell's line would point at the wrong place.
         place = f",line={finding.line},col={finding.column}" if finding.cell is None else ""
-        lines.append(_annotation(finding.path, f"{place},title={finding.code}", _with_cell(finding)))
+        lines.append(
+            _annotation(finding.path, f"{place},title={finding.code}", _with_cell(finding))
+        )
     return "".join(lines + [_annotation(error.path, "", error.message) for error in report.errors])
 
 
@@ -68,14 +74,24 @@ def _sarif(report: Report) -> str:
     run = {
         "tool": {"driver": {"name": "bnfold", "rules": rules}},
         "columnKind": "unicodeCodePoints",
-        "invocations": [{"executionSuccessful": not report.errors, "toolExecutionNotifications": notifications}],
+        "invocations": [
+            {"executionSuccessful": not report.errors, "toolExecutionNotifications": notifications}
+        ],
         "results": [_sarif_result(finding) for finding in report.findings],
     }
-    return _dump({"$schema": "https://json.schemastore.org/sarif-2.1.0.json", "version": "2.1.0", "runs": [run]})
+    return _dump(
+        {
+            "$schema": "https://json.schemastore.org/sarif-2.1.0.json",
+            "version": "2.1.0",
+            "runs": [run],
+        }
+    )
 
 
 def _sarif_result(finding: Finding) -> dict[str, object]:
-    region = {"startLine": finding.line, "startColumn": finding.column} if finding.cell is None else None
+    region = (
+        {"startLine": finding.line, "startColumn": finding.column} if finding.cell is None else None
+    )
     return {"ruleId": finding.code, **_sarif_entry(finding.path, _with_cell(finding), region)}
 
 
@@ -83,15 +99,29 @@ def _sarif_entry(path: str, message: str, region: dict[str, int] | None) -> dict
     from pathlib import Path
     from urllib.parse import quote
 
-    uri = Path(path).as_uri() if os.path.isabs(path) else quote(os.fsencode(path.replace(os.sep, "/")))
+    uri = (
+        Path(path).as_uri()
+        if os.path.isabs(path)
+        else quote(os.fsencode(path.replace(os.sep, "/")))
+    )
     location = {"artifactLocation": {"uri": uri}, **({"region": region} if region else {})}
     # In a SARIF message, brackets make links and braces make placeholders.
-    text = printable(message).translate(str.maketrans({"[": "\\[", "]": "\\]", "{": "{{", "}": "}}"}))
-    return {"level": "error", "message": {"text": text}, "locations": [{"physicalLocation": location}]}
+    text = printable(message).translate(
+        str.maketrans({"[": "\\[", "]": "\\]", "{": "{{", "}": "}}"})
+    )
+    return {
+        "level": "error",
+        "message": {"text": text},
+        "locations": [{"physicalLocation": location}],
+    }
 
 
 def _with_cell(finding: Finding) -> str:
-    return finding.message if finding.cell is None else f"cell {finding.cell}, line {finding.line}: {finding.message}"
+    return (
+        finding.message
+        if finding.cell is None
+        else f"cell {finding.cell}, line {finding.line}: {finding.message}"
+    )
 
 
 def _dump(document: dict[str, object]) -> str:

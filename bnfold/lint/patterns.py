@@ -13,7 +13,9 @@ class Patterns:
 
     def __init__(self, folder: str, lines: Iterable[str]) -> None:
         self._prefix = os.path.join(folder, "")
-        self._patterns = [_Pattern(line.rstrip()) for line in lines if line.strip() and not line.startswith("#")]
+        self._patterns = [
+            _Pattern(line.rstrip()) for line in lines if line.strip() and not line.startswith("#")
+        ]
 
     def verdict(self, path: str, is_folder: bool) -> bool | None:
         """True if the last matching pattern ignores the path, False if it brings it back, None if none matches."""
@@ -38,7 +40,9 @@ class _Pattern:
         line = line.removeprefix("!").removeprefix("./")
         self._folders_only = line.endswith("/")
         self._anchored = "/" in line.rstrip("/")
-        line = re.sub(r"\\(.)", lambda escape: f"[{escape[1]}]" if escape[1] in "*?[" else escape[1], line)
+        line = re.sub(
+            r"\\(.)", lambda escape: f"[{escape[1]}]" if escape[1] in "*?[" else escape[1], line
+        )
         self._parts = line.replace("[^", "[!").strip("/").split("/")
         if self._parts[-1] == "**":
             self._parts.append("*")  # `a/**` is what lies in `a`, not `a` itself.
@@ -53,7 +57,11 @@ class _Pattern:
             if pattern == "**":
                 reached = set(range(min(reached), len(parts) + 1))
             else:
-                reached = {index + 1 for index in reached if index < len(parts) and fnmatchcase(parts[index], pattern)}
+                reached = {
+                    index + 1
+                    for index in reached
+                    if index < len(parts) and fnmatchcase(parts[index], pattern)
+                }
             if not reached:
                 return False
         return len(parts) in reached

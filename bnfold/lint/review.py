@@ -32,7 +32,11 @@ class _Result:
     def __init__(self, trace: Trace) -> None:
         self.mistakes = [mistake for rule in _TRACE_RULES for mistake in rule(trace)]
         self.saves = trace.saves
-        self.run_in_eval = {_place(event.site, "BNF001") for event in trace.forwards if modes_of(event) == {Mode.EVAL}}
+        self.run_in_eval = {
+            _place(event.site, "BNF001")
+            for event in trace.forwards
+            if modes_of(event) == {Mode.EVAL}
+        }
         self.by_place: dict[Place, list[Mistake]] = {}
         for mistake in self.mistakes:
             self.by_place.setdefault(_place(mistake.site, mistake.code), []).append(mistake)
@@ -51,18 +55,28 @@ class Review:
         if not may_use_pytorch(source.text):
             return
         yield from dropout.check(source)
-        if is_test_file(source) and not with_guesses and not re.search(r"(?m)\.(?:eval|train) *$", source.text):
+        if (
+            is_test_file(source)
+            and not with_guesses
+            and not re.search(r"(?m)\.(?:eval|train) *$", source.text)
+        ):
             return
         for mistake in self._result(source.path).mistakes:
             if settled := self._settle(mistake, source.path, _MAX_CALLER_DEPTH):
-                yield self._with_typical_layer(settled, source.path) if settled.any_model else settled
+                yield (
+                    self._with_typical_layer(settled, source.path) if settled.any_model else settled
+                )
 
     def _follow_if_needed(self, path: str) -> _Result:
         source = self.project.try_read(path)
         if source is None or not touches_models(source.text):
             return _Result(Trace())
         trace = trace_file(source, self.project, outline=True)
-        return self._full_result(path) if trace.is_outline and _may_hold_a_mistake(trace) else _Result(trace)
+        return (
+            self._full_result(path)
+            if trace.is_outline and _may_hold_a_mistake(trace)
+            else _Result(trace)
+        )
 
     def _follow_in_full(self, path: str) -> _Result:
         source = self.project.try_read(path)
@@ -82,7 +96,9 @@ class Review:
         for caller in islice(callers, _MAX_OTHER_FILES):
             result = self._full_result(caller)
             set_by_a_caller |= place in result.run_in_eval
-            others = (self._settle(other, caller, depth - 1) for other in result.by_place.get(place, ()))
+            others = (
+                self._settle(other, caller, depth - 1) for other in result.by_place.get(place, ())
+            )
             for other in filter(None, others):
                 if not other.guess or (other.any_model and not other.doubt):
                     return other if mistake.guess or mistake.unless_callers_of else mistake
@@ -98,20 +114,36 @@ class Review:
     def _with_typical_layer(self, mistake: Mistake, path: str) -> Mistake:
         if not mistake.doubt and (layer := self._typical_layer(path)):
             mistake = copy(mistake)
-            mistake.layer = [f"most of the models that it may be, as with `{layer[0]}` at ", layer[1]]
+            mistake.layer = [
+                f"most of the models that it may be, as with `{layer[0]}` at ",
+                layer[1],
+            ]
             mistake.layer_doubt = ""
         return mistake
 
     def _saves(self, path: str) -> list[Save]:
         others = islice(self.project.savers(path), _MAX_OTHER_FILES)
-        return self._result(path).saves or [save for other in others for save in self._full_result(other).saves]
+        return self._result(path).saves or [
+            save for other in others for save in self._full_result(other).saves
+        ]
 
 
 def _may_hold_a_mistake(outline: Trace) -> bool:
     """Whether the layers of a file's models could matter. In most files they cannot, and they take long to find."""
-    events = [event for event in outline.forwards if not inference.is_part_of_training(event, outline)]
-    unsafe = (not modes_of(event) & {Mode.EVAL, Mode.LOST} for event in [*events, *outline.exports] if event.risk)
-    return any(unsafe) or outline.lost_train_mode or bool(outline.flag_writes) or any(training.check(outline))
+    events = [
+        event for event in outline.forwards if not inference.is_part_of_training(event, outline)
+    ]
+    unsafe = (
+        not modes_of(event) & {Mode.EVAL, Mode.LOST}
+        for event in [*events, *outline.exports]
+        if event.risk
+    )
+    return (
+        any(unsafe)
+        or outline.lost_train_mode
+        or bool(outline.flag_writes)
+        or any(training.check(outline))
+    )
 
 
 def _place(site: Site, code: str) -> Place:

@@ -116,18 +116,24 @@ def read_bytes(path: str, limit_mb: int) -> bytes:
         if not stat.S_ISREG(status.st_mode):
             raise LintError(path, "is not a regular file; name a .py file, a notebook or a folder")
         if status.st_size > limit_mb * 1_000_000:
-            raise LintError(path, f"is larger than the limit of {limit_mb} MB; split it or exclude it")
+            raise LintError(
+                path, f"is larger than the limit of {limit_mb} MB; split it or exclude it"
+            )
         with open(path, "rb") as file:
             return file.read()
     except OSError as error:
-        raise LintError(path, f"cannot be read: {error.strerror}; check the path and its permissions") from None
+        raise LintError(
+            path, f"cannot be read: {error.strerror}; check the path and its permissions"
+        ) from None
 
 
 def _decode(path: str, data: bytes) -> str:
     try:
         return decode_source(data)
     except (SyntaxError, UnicodeError, LookupError) as error:
-        raise LintError(path, f"has the wrong encoding ({error}); save it as UTF-8 or fix its coding line") from None
+        raise LintError(
+            path, f"has the wrong encoding ({error}); save it as UTF-8 or fix its coding line"
+        ) from None
 
 
 def too_deep(path: str) -> LintError:

@@ -29,12 +29,18 @@ EVALUATION = HELD_OUT | vocabulary(
     "predicting predictor infer inference accuracy acc score perplexity decision estimate"
 )
 SCORING_A_SPLIT = HELD_OUT | vocabulary("validate evaluate evaluation accuracy")
-RESULTS = vocabulary("loss acc accuracy pred preds prediction predictions output outputs logits auc mse rmse")
-SERVING = EVALUATION | vocabulary("detect classify recognize extract embed demo transcribe translate serve segment")
+RESULTS = vocabulary(
+    "loss acc accuracy pred preds prediction predictions output outputs logits auc mse rmse"
+)
+SERVING = EVALUATION | vocabulary(
+    "detect classify recognize extract embed demo transcribe translate serve segment"
+)
 TRAINING = vocabulary("train training fit finetune")
 LOADING = vocabulary("load restore resume reload checkpointer")
 BUILDING = vocabulary("build create make get define construct")
-DRIVERS = vocabulary("pipeline predictor trainer tester evaluator runner solver engine handler service inferencer")
+DRIVERS = vocabulary(
+    "pipeline predictor trainer tester evaluator runner solver engine handler service inferencer"
+)
 OPTIMIZER = vocabulary("optimizer optimizers optimiser optim opt adam adamw sgd rmsprop scaler")
 SCORING = vocabulary(
     "criterion criteria loss losses metric metrics fid ssim lpips transform transforms processor preprocessor tokenizer"
@@ -56,7 +62,9 @@ DELIBERATE = vocabulary(
     "mc mcd mcdropout monte montecarlo bayes bayesian uncertainty stochastic dropout bn batchnorm adabn calibrate "
     "recalibrate calibration tent adapt adaptation ttt maml swa shape metadata"
 )
-ALWAYS_ON_DROPOUT = vocabulary("mc mcd mcdropout monte montecarlo bayes bayesian uncertainty prenet always permanent")
+ALWAYS_ON_DROPOUT = vocabulary(
+    "mc mcd mcdropout monte montecarlo bayes bayesian uncertainty prenet always permanent"
+)
 
 
 @lru_cache(maxsize=8192)
@@ -84,7 +92,11 @@ def words_in(*nodes: ast.AST) -> Words:
             found |= words(node.id)
         elif isinstance(node, ast.Attribute):
             found |= words(node.attr)
-        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.isidentifier():
+        elif (
+            isinstance(node, ast.Constant)
+            and isinstance(node.value, str)
+            and node.value.isidentifier()
+        ):
             found |= words(node.value)
     return frozenset(found)
 

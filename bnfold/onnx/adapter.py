@@ -48,12 +48,18 @@ class FoldedOnnx:
         return self._folded.proto
 
     def verify(self, options: RunOptions) -> Verification:
-        from bnfold.onnx.verify import checks  # ONNX Runtime is slow to import, and --no-verify runs nothing
+        from bnfold.onnx.verify import (
+            checks,
+        )  # ONNX Runtime is slow to import, and --no-verify runs nothing
 
         notes = list(self._caveats)
         if self._was_forced:
-            notes.append(forced_eval_note(checks.output_movement(self._source.open(), self._folded, options)))
-        result = checks.compare(self._open_reference(), self._folded, options, self._edges, notes, self._was_zeroed)
+            notes.append(
+                forced_eval_note(checks.output_movement(self._source.open(), self._folded, options))
+            )
+        result = checks.compare(
+            self._open_reference(), self._folded, options, self._edges, notes, self._was_zeroed
+        )
         if result.verdict == "failed":
             return replace(result, message=". ".join([result.message, *self._suspects]))
         return result
@@ -74,7 +80,9 @@ def fold(model: Any, options: FoldOptions, _calls: GivenCalls) -> FoldedOnnx:
     if training and not options.force_eval:
         raise TrainingModeError([training_finding(node) for _, node in training])
     before, inputs = work.census(), work.root.inputs
-    open_reference = partial(in_eval_form, source, options) if training else partial(_runnable, source)
+    open_reference = (
+        partial(in_eval_form, source, options) if training else partial(_runnable, source)
+    )
     if options.simplify:
         work = Workspace(simplified(open_reference(), options.keep_initializer_inputs), options)
     elif training:
@@ -85,15 +93,23 @@ def fold(model: Any, options: FoldOptions, _calls: GivenCalls) -> FoldedOnnx:
     removed = tuple(name for name in inputs if name not in left)
     differs = options.simplify or bool(training) or outcome.changed_anything or bool(removed)
     if differs and work.model.proto.training_info:
-        raise InputError("the model carries training_info, which a fold would break. Export it for inference only")
+        raise InputError(
+            "the model carries training_info, which a fold would break. Export it for inference only"
+        )
     if differs and work.inlining:
         work.inlining.restore()
     folded = work.model if differs else source.open()
 
     operators = Count(before=before.total(), after=remaining.total() + outcome.added_operators)
-    report = summarise("onnx", outcome.plan, sum(before[kind] for kind in LAYERS), operators, outcome.rewritten)
-    notes = mode_and_norm_notes(len(training), sum(before[kind] for kind in NORM_OPERATORS), options.norm_affine)
-    absorbed = sum(len(merged.replaced) - 3 for merged in outcome.grouped)  # all but its Split, Concat and one Conv
+    report = summarise(
+        "onnx", outcome.plan, sum(before[kind] for kind in LAYERS), operators, outcome.rewritten
+    )
+    notes = mode_and_norm_notes(
+        len(training), sum(before[kind] for kind in NORM_OPERATORS), options.norm_affine
+    )
+    absorbed = sum(
+        len(merged.replaced) - 3 for merged in outcome.grouped
+    )  # all but its Split, Concat and one Conv
     layers = replace(report.layers, after=report.layers.after - absorbed)
     report = replace(report, layers=layers, merged=(*report.merged, *outcome.grouped))
     report = replace(report, removed_inputs=removed, notes=(*notes, *outcome.notes, *report.notes))
@@ -101,9 +117,24 @@ def fold(model: Any, options: FoldOptions, _calls: GivenCalls) -> FoldedOnnx:
     caveat = f"{inner} fold(s) inside If, Loop or Scan were checked only on the branches that these inputs took."
     caveats, forced = [caveat] if inner else [], bool(training)
     suspects = ["onnxsim may be the cause: run without --simplify"] if options.simplify else []
-    suspects += ["The opset conversion may be the cause: run without --opset"] if outcome.was_converted else []
+    suspects += (
+        ["The opset conversion may be the cause: run without --opset"]
+        if outcome.was_converted
+        else []
+    )
     zeroed = bool(outcome.zeroed.weights)
-    return FoldedOnnx(report, differs, source, open_reference, forced, suspects, folded, outcome.edges, caveats, zeroed)
+    return FoldedOnnx(
+        report,
+        differs,
+        source,
+        open_reference,
+        forced,
+        suspects,
+        folded,
+        outcome.edges,
+        caveats,
+        zeroed,
+    )
 
 
 def verify(first: Any, second: Any, options: RunOptions, _calls: GivenCalls) -> Verification:

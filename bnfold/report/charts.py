@@ -42,11 +42,15 @@ def _chart(draw: Callable[P, Axes]) -> Callable[P, str]:
     def as_address(*args: P.args, **kwargs: P.kwargs) -> str:
         image = io.BytesIO()
         with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph")  # the browser sets the text, with its own fonts
+            warnings.filterwarnings(
+                "ignore", "Glyph"
+            )  # the browser sets the text, with its own fonts
             axes = draw(*args, **kwargs)
             axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=5, borderaxespad=0.2)
             assert isinstance(axes.figure, Figure)
-            axes.figure.savefig(image, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+            axes.figure.savefig(
+                image, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
+            )
         return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"
 
     return as_address
@@ -64,7 +68,13 @@ def _along_depth(names: Sequence[str], what: str, measure: str) -> Axes:
     axes.yaxis.set_major_formatter("{x:g}")  # the default writes math text
     axes.minorticks_off()
     if is_named:
-        axes.set_xticks(range(1, len(names) + 1), map(_label, names), rotation=20, ha="right", rotation_mode="anchor")
+        axes.set_xticks(
+            range(1, len(names) + 1),
+            map(_label, names),
+            rotation=20,
+            ha="right",
+            rotation_mode="anchor",
+        )
     else:
         axes.set_xlabel(f"{what}, in running order")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -86,9 +96,13 @@ def _whole_decades(axes: Axes, values: Sequence[float]) -> tuple[float, float]:
 
 @_chart
 def errors(tensors: Sequence[TensorError]) -> Axes:
-    axes = _along_depth([tensor.name for tensor in tensors], "compared tensor", "error / largest value")
+    axes = _along_depth(
+        [tensor.name for tensor in tensors], "compared tensor", "error / largest value"
+    )
     axes.yaxis.set_major_formatter("{x:.0e}")
-    low, high = _whole_decades(axes, [number or 0 for t in tensors for number in (t.error, t.tolerance)])
+    low, high = _whole_decades(
+        axes, [number or 0 for t in tensors for number in (t.error, t.tolerance)]
+    )
     edges = np.arange(len(tensors) + 1) + 0.5
     tolerances = np.clip([tensor.tolerance for tensor in tensors], low, high)
     axes.stairs(tolerances, edges, baseline=None, color=_INK, linestyle="--", label="tolerance")
@@ -105,7 +119,14 @@ def errors(tensors: Sequence[TensorError]) -> Axes:
         marks.setdefault(mark, []).append((place, height))
     for (label, colour, marker), points in marks.items():
         size = 6 if len(tensors) < 60 else 3
-        axes.plot(*zip(*points, strict=True), marker, color=colour, label=label, markersize=size, clip_on=False)
+        axes.plot(
+            *zip(*points, strict=True),
+            marker,
+            color=colour,
+            label=label,
+            markersize=size,
+            clip_on=False,
+        )
     return axes
 
 
@@ -121,7 +142,14 @@ def latencies(timing: Timing) -> Axes:
         ("after", _AFTER, timing.after_runs_ms, timing.after_ms),
     ):
         counts, _ = np.histogram(np.minimum(times, bins[-1]), bins)
-        axes.stairs(counts, bins, fill=True, color=colour, alpha=0.6, label=f"{label}, median {median:.3g} ms")
+        axes.stairs(
+            counts,
+            bins,
+            fill=True,
+            color=colour,
+            alpha=0.6,
+            label=f"{label}, median {median:.3g} ms",
+        )
         axes.axvline(median, color=colour)
     beyond = " (the last bar holds all slower runs)" if runs.max() > bins[-1] else ""
     axes.set(xlabel=f"milliseconds{beyond}", ylabel="runs")
@@ -131,10 +159,17 @@ def latencies(timing: Timing) -> Axes:
 
 @_chart
 def weights(ranges: Sequence[WeightRange]) -> Axes:
-    axes = _along_depth([each.layer for each in ranges], "rescaled layer", "a channel's largest |weight|")
-    sides = ("before", _BEFORE, [each.before for each in ranges]), ("after", _AFTER, [each.after for each in ranges])
+    axes = _along_depth(
+        [each.layer for each in ranges], "rescaled layer", "a channel's largest |weight|"
+    )
+    sides = (
+        ("before", _BEFORE, [each.before for each in ranges]),
+        ("after", _AFTER, [each.after for each in ranges]),
+    )
     spans = [span for _, _, side in sides for span in side]
-    floor = min(span.median for span in spans) / 100  # dead channels would stretch the axis over twenty decades
+    floor = (
+        min(span.median for span in spans) / 100
+    )  # dead channels would stretch the axis over twenty decades
     _whole_decades(axes, [max(number, floor) for span in spans for number in span])
     width = float(np.clip(130 / len(ranges), 0.5, 5))
     for offset, (label, colour, side) in zip((-0.18, 0.18), sides, strict=True):

@@ -24,7 +24,13 @@ def inspection_page(model: str, inspection: Inspection, ranges: Sequence[WeightR
     actions = [layer.action for layer in inspection.layers if layer.kind == "BatchNorm"]
     left = Count(before=len(actions), after=len(actions) - actions.count("fold"))
     counts = {} if "unknown" in actions or "refuse" in actions else {"BatchNorm, if folded": left}
-    fields = {"command": "inspect", "model": model, "verdict": verdict, "counts": counts, "ranges": ranges}
+    fields = {
+        "command": "inspect",
+        "model": model,
+        "verdict": verdict,
+        "counts": counts,
+        "ranges": ranges,
+    }
     return _render(inspection, inspection.findings, None, notes=inspection.notes, **fields)
 
 
@@ -40,12 +46,21 @@ def fold_page(
     counts, notes = {}, list(inspection.notes)
     if report:
         counts = counts_of(report)
-        notes = [*(report.verification.notes if report.verification is not None else ()), *report.notes]
+        notes = [
+            *(report.verification.notes if report.verification is not None else ()),
+            *report.notes,
+        ]
     verdict = _fold_verdict(report, refusals)
     outcome = f"Written to {written}." if written else "No model was written."
     verdict = verdict._replace(detail=f"{verdict.detail}. {outcome}")
     findings = list(dict.fromkeys([*refusals, *inspection.findings]))
-    fields = {"command": "fold", "model": model, "verdict": verdict, "counts": counts, "notes": notes}
+    fields = {
+        "command": "fold",
+        "model": model,
+        "verdict": verdict,
+        "counts": counts,
+        "notes": notes,
+    }
     return _render(inspection, findings, report, ranges=ranges if report else (), **fields)
 
 
@@ -58,16 +73,24 @@ def _fold_verdict(report: Report | None, refusals: Sequence[Finding]) -> _Verdic
     if check is not None and check.verdict == "could-not-check":
         return _Verdict("warn", "Could not verify", check.message)
     if refusals:
-        return _Verdict("bad", "BatchNorm remains", f"{len(refusals)} layer(s) stay, and --strict allows none")
+        return _Verdict(
+            "bad", "BatchNorm remains", f"{len(refusals)} layer(s) stay, and --strict allows none"
+        )
     if check is not None:
         return _Verdict("good", "Verification passed", check.message)
     if report.folded or report.merged or report.rewritten:
         return _Verdict("warn", "Not verified", "The folded model was not compared with its source")
     stays = f"{report.batch_norms.after} BatchNorm(s) stay"
-    return _Verdict("plain", "Nothing was folded", stays if report.batch_norms.after else "The model has no BatchNorm")
+    return _Verdict(
+        "plain",
+        "Nothing was folded",
+        stays if report.batch_norms.after else "The model has no BatchNorm",
+    )
 
 
-def _render(inspection: Inspection, findings: Sequence[Finding], report: Report | None, **fields: object) -> str:
+def _render(
+    inspection: Inspection, findings: Sequence[Finding], report: Report | None, **fields: object
+) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("bnfold.report", ""),
         autoescape=True,

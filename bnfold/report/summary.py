@@ -11,7 +11,11 @@ from bnfold.report.types import Count, FoldedLayer, KeptLayer, MergedLayer, Repo
 
 
 def summarise(
-    framework: Literal["onnx", "torch"], plan: Plan, layers: int, operators: Count, rewritten: Container[Kept] = ()
+    framework: Literal["onnx", "torch"],
+    plan: Plan,
+    layers: int,
+    operators: Count,
+    rewritten: Container[Kept] = (),
 ) -> Report:
     """`layers` counts the source's convolutions and linear layers; `rewritten` is a part of `plan.kept`."""
     folded = tuple(map(_folded, plan.folds))
@@ -19,7 +23,9 @@ def summarise(
     respelled = tuple(_kept(norm) for norm in plan.kept if norm in rewritten)
     left = sum(norm.category == "batch-norm" for norm in kept)
     gone = sum(norm.category == "batch-norm" for norm in folded) + len(respelled)
-    absorbed = sum(sum(isinstance(node.op, Layer) for node in merge.replaced) - 1 for merge in plan.merges)
+    absorbed = sum(
+        sum(isinstance(node.op, Layer) for node in merge.replaced) - 1 for merge in plan.merges
+    )
     return Report(
         framework=framework,
         batch_norms=Count(before=left + gone, after=left),
@@ -28,7 +34,10 @@ def summarise(
         folded=folded,
         kept=kept,
         rewritten=respelled,
-        merged=tuple(MergedLayer(name=m.layer.name, replaced=tuple(n.name for n in m.replaced)) for m in plan.merges),
+        merged=tuple(
+            MergedLayer(name=m.layer.name, replaced=tuple(n.name for n in m.replaced))
+            for m in plan.merges
+        ),
         notes=_unmerged_notes(plan),
     )
 
@@ -38,7 +47,8 @@ def _unmerged_notes(plan: Plan) -> tuple[str, ...]:
     for node, cause in reversed(plan.unmerged.items()):
         sums[cause].append(f"'{node.name}'")
     return tuple(
-        f"The parallel branches at {some(names)} were not merged, since {cause}." for cause, names in sums.items()
+        f"The parallel branches at {some(names)} were not merged, since {cause}."
+        for cause, names in sums.items()
     )
 
 
@@ -56,8 +66,14 @@ def mode_and_norm_notes(forced: int, other_norms: int, norm_affine: bool) -> tup
 
 
 def forced_eval_note(movement: float | None) -> str:
-    amount = "an amount that could not be measured" if movement is None else f"{movement:.1%} of their largest value"
-    return f"Checked against the inference form. Leaving training mode moved the outputs by {amount}."
+    amount = (
+        "an amount that could not be measured"
+        if movement is None
+        else f"{movement:.1%} of their largest value"
+    )
+    return (
+        f"Checked against the inference form. Leaving training mode moved the outputs by {amount}."
+    )
 
 
 def _category(role: Role) -> Literal["batch-norm", "norm-affine"]:
@@ -69,7 +85,9 @@ def _folded(fold: Fold) -> FoldedLayer:
     return FoldedLayer(
         name=node.name,
         kind=node.kind,
-        category=_category(fold.role) if fold.role in (Role.BATCH_NORM, Role.NORM_AFFINE) else "constant",
+        category=_category(fold.role)
+        if fold.role in (Role.BATCH_NORM, Role.NORM_AFFINE)
+        else "constant",
         method=fold.method,
         into=tuple(dict.fromkeys(layer.name for layer in fold.into)),
     )
@@ -77,7 +95,10 @@ def _folded(fold: Fold) -> FoldedLayer:
 
 def _kept(kept: Kept) -> KeptLayer:
     node, blocker = kept.calls[0], kept.blocker
-    sides = (str(blocked) if side == "itself" else f"{side}: {blocked}" for side, blocked in kept.blockers.items())
+    sides = (
+        str(blocked) if side == "itself" else f"{side}: {blocked}"
+        for side, blocked in kept.blockers.items()
+    )
     return KeptLayer(
         name=node.name,
         kind=node.kind,

@@ -9,7 +9,16 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from bnfold.report.types import NAMES_SHOWN, Count, Finding, KeptLayer, Report, Timing, Verification, some
+from bnfold.report.types import (
+    NAMES_SHOWN,
+    Count,
+    Finding,
+    KeptLayer,
+    Report,
+    Timing,
+    Verification,
+    some,
+)
 
 _VERDICTS = {
     "passed": ("Verification passed", "green"),
@@ -20,7 +29,10 @@ _VERDICTS = {
 
 def plain(text: object, style: str = "") -> Text:
     """Text that is safe to print: never read as markup, and with control characters spelled out."""
-    shown = (ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cf", "Cs", "Zl", "Zp") else c for c in str(text))
+    shown = (
+        ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cf", "Cs", "Zl", "Zp") else c
+        for c in str(text)
+    )
     return Text("".join(shown), style)
 
 
@@ -43,7 +55,11 @@ def table(label: str, *numbers: str) -> Table:
 
 
 def counts_of(report: Report) -> dict[str, Count]:
-    return {"BatchNorm": report.batch_norms, "Conv and Linear": report.layers, "Operators": report.operators}
+    return {
+        "BatchNorm": report.batch_norms,
+        "Conv and Linear": report.layers,
+        "Operators": report.operators,
+    }
 
 
 def print_report(console: Console, report: Report, verbose: bool = False) -> None:
@@ -64,17 +80,42 @@ def print_report(console: Console, report: Report, verbose: bool = False) -> Non
 
 
 def _print_changes(console: Console, report: Report, verbose: bool) -> None:
-    labels = {"batch-norm": "BatchNorm", "norm-affine": "norm scale and shift", "constant": "constant"}
-    tally = {label: sum(fold.category == category for fold in report.folded) for category, label in labels.items()}
-    say(console, "Folded", "green", ", ".join(f"{n} {label}" for label, n in tally.items() if n) or "nothing")
+    labels = {
+        "batch-norm": "BatchNorm",
+        "norm-affine": "norm scale and shift",
+        "constant": "constant",
+    }
+    tally = {
+        label: sum(fold.category == category for fold in report.folded)
+        for category, label in labels.items()
+    }
+    say(
+        console,
+        "Folded",
+        "green",
+        ", ".join(f"{n} {label}" for label, n in tally.items() if n) or "nothing",
+    )
     for fold in report.folded if verbose else ():
-        detail(console, f"{fold.name}: {fold.method} into {', '.join(fold.into) or 'nothing (it was the identity)'}")
+        detail(
+            console,
+            f"{fold.name}: {fold.method} into {', '.join(fold.into) or 'nothing (it was the identity)'}",
+        )
     if report.merged:
-        say(console, "Merged", "green", f"{len(report.merged)} set(s) of parallel branches, each into one layer")
+        say(
+            console,
+            "Merged",
+            "green",
+            f"{len(report.merged)} set(s) of parallel branches, each into one layer",
+        )
     for merge in report.merged if verbose else ():
         detail(console, f"{merge.name}: replaces {', '.join(merge.replaced)}")
     if names := report.removed_inputs:
-        say(console, "Initializers that are no longer inputs", "cyan", some(names, None if verbose else NAMES_SHOWN))
+        say(
+            console,
+            "Initializers that are no longer inputs",
+            "cyan",
+            some(names, None if verbose else NAMES_SHOWN),
+        )
 
 
 def _print_kept(console: Console, label: str, layers: Sequence[KeptLayer], verbose: bool) -> None:
@@ -96,7 +137,9 @@ def print_verification(console: Console, verification: Verification, verbose: bo
         errors = table("tensor", "error", "tolerance")
         for tensor in verification.tensors:
             errors.add_row(
-                plain(tensor.name), "-" if tensor.error is None else f"{tensor.error:.1e}", f"{tensor.tolerance:.1e}"
+                plain(tensor.name),
+                "-" if tensor.error is None else f"{tensor.error:.1e}",
+                f"{tensor.tolerance:.1e}",
             )
         console.print(Padding(errors, (0, 0, 0, 2), expand=False))
 

@@ -14,7 +14,9 @@ Action = Literal["fold", "keep", "refuse", "unknown", "fold-affine", "rewrite"]
 
 def some(names: Sequence[str], most: int | None = NAMES_SHOWN) -> str:
     shown = names[:most]
-    return ", ".join(shown) + (f" and {len(names) - len(shown)} more" if len(shown) < len(names) else "")
+    return ", ".join(shown) + (
+        f" and {len(names) - len(shown)} more" if len(shown) < len(names) else ""
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,7 +31,9 @@ def fold(model: Any, options: FoldOptions, given: GivenCalls) -> Folded:
         if isinstance(model, ExportedProgram):
             return FoldedExported(model, exported_examples(model, *given), options)
         if isinstance(unwrap(model), torch.jit.ScriptModule):
-            raise InputError("a TorchScript module cannot be edited. Fold the Python model, then trace it")
+            raise InputError(
+                "a TorchScript module cannot be edited. Fold the Python model, then trace it"
+            )
         examples = read_examples(unwrap(model), *given)
         if is_unlifted(model) and (program := exported_again(model, examples[0])) is not None:
             return FoldedUnlifted(program, exported_examples(program, *given), options)
@@ -46,7 +48,9 @@ def verify(first: Any, second: Any, running: RunOptions, given: GivenCalls) -> V
 
 
 def bench(first: Any, second: Any, running: RunOptions, given: GivenCalls) -> list[Timing]:
-    return checks.time_models(_runnable(first), _runnable(second), _example(first, second, given), running)
+    return checks.time_models(
+        _runnable(first), _runnable(second), _example(first, second, given), running
+    )
 
 
 def _example(first: Any, second: Any, given: GivenCalls) -> Example:

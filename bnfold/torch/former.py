@@ -51,12 +51,21 @@ class FormerNorm:
     """The methods that name statistics, of those that the forward of a module around it may run."""
 
     def tensors(self, with_bias: bool) -> dict[str, Tensor]:
-        like = torch.empty(0) if self.layer is None else next(self.layer.parameters(), torch.empty(0))
+        like = (
+            torch.empty(0) if self.layer is None else next(self.layer.parameters(), torch.empty(0))
+        )
         fills = {"weight": 1.0, "running_var": self.variance}
-        found = {name: like.new_full([self.channels], fills.get(name, 0)) for name in self.parameters + self.buffers}
+        found = {
+            name: like.new_full([self.channels], fills.get(name, 0))
+            for name in self.parameters + self.buffers
+        }
         if "num_batches_tracked" in found:
             found["num_batches_tracked"] = like.new_zeros((), dtype=torch.long)
-        if with_bias and self.carries_bias and isinstance(bias := getattr(self.layer, "bias", None), Tensor):
+        if (
+            with_bias
+            and self.carries_bias
+            and isinstance(bias := getattr(self.layer, "bias", None), Tensor)
+        ):
             found["running_mean"] = -bias.detach()
         return found
 
@@ -72,30 +81,48 @@ def remember(module: nn.Module, former: FormerNorm) -> None:
 def _identities(model: nn.Module, prefix: str = "") -> list[tuple[str, nn.Module, FormerNorm]]:
     """The removed norms that can be shown as the identity, each with the prefix of its keys."""
     modules = model.named_modules(remove_duplicate=False)
-    found = ((f"{prefix}{path}." if path else prefix, module, former_norm(module)) for path, module in modules)
-    return [(start, module, former) for start, module, former in found if former and former.layer is not None]
+    found = (
+        (f"{prefix}{path}." if path else prefix, module, former_norm(module))
+        for path, module in modules
+    )
+    return [
+        (start, module, former)
+        for start, module, former in found
+        if former and former.layer is not None
+    ]
 
 
 def write_identity(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
     """A state dict hook. With these entries, the unfolded class computes what the folded model does."""
     if (former := former_norm(module)) and _FORM.get() != "folded":
-        state.update({prefix + name: tensor for name, tensor in former.tensors(with_bias=True).items()})
+        state.update(
+            {prefix + name: tensor for name, tensor in former.tensors(with_bias=True).items()}
+        )
 
 
-def hide_bias(former: FormerNorm, _layer: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
+def hide_bias(
+    former: FormerNorm, _layer: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any
+) -> None:
     """A state dict hook, for a layer whose bias an identity carries."""
     if _FORM.get() == "unfolded" and former.carries_bias:
         state.pop(f"{prefix}bias", None)
 
 
-def write_marks(marks: Marks, _module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
+def write_marks(
+    marks: Marks, _module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any
+) -> None:
     """A state dict hook, for weights that the unfolded class cannot use."""
-    like = next((t for t in state.values() if isinstance(t, Tensor) and t.is_floating_point()), torch.empty(0))
+    like = next(
+        (t for t in state.values() if isinstance(t, Tensor) and t.is_floating_point()),
+        torch.empty(0),
+    )
     for name, shape in marks.items() if _FORM.get() == "both" else ():
         if prefix + name not in state:
             state[prefix + name] = torch.full(shape, _MARK, dtype=like.dtype, device=like.device)
         elif (own := state[prefix + name]).dim() < len(shape) and not isinstance(own, nn.Parameter):
-            state[prefix + name] = own[None]  # unless an earlier fold did so, or a tracer asks for the parameters
+            state[prefix + name] = own[
+                None
+            ]  # unless an earlier fold did so, or a tracer asks for the parameters
 
 
 @contextmanager
@@ -109,9 +136,17 @@ def state_for(form: Form) -> Iterator[None]:
 
 def read_state(marks: Marks, model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """A hook before loading. Takes out what the state dict hooks wrote, and refuses weights that are not folded."""
-    own = {name for name, _ in (*model.named_parameters(), *model.named_buffers())} if marks else set()
+    own = (
+        {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
+        if marks
+        else set()
+    )
     # An earlier fold may have marked a norm that is an identity by now.
-    own |= {start + name for start, _, former in _identities(model) for name in former.parameters + former.buffers}
+    own |= {
+        start + name
+        for start, _, former in _identities(model)
+        for name in former.parameters + former.buffers
+    }
     for name, shape in marks.items():
         if (given := state.get(prefix + name)) is None:
             continue
@@ -124,7 +159,11 @@ def read_state(marks: Marks, model: nn.Module, state: dict[str, Any], prefix: st
         found = {name: state.pop(start + name) for name in wanted if start + name in state}
         found.pop("num_batches_tracked", None)
         if former.carries_bias and (mean := found.pop("running_mean", None)) is not None:
-            paths = (path for path, module in model.named_modules(remove_duplicate=False) if module is former.layer)
+            paths = (
+                path
+                for path, module in model.named_modules(remove_duplicate=False)
+                if module is former.layer
+            )
             for path in paths:
                 state.setdefault(f"{prefix}{path}.bias", -mean)
         for name, given in found.items():
@@ -138,7 +177,9 @@ def _is_rounding_of(wanted: Tensor, given: Tensor) -> bool:
     return bool((((given - wanted).abs() <= epsilon) | (given == wanted.half())).all())
 
 
-def require_biases(layers: Iterable[str], _model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def require_biases(
+    layers: Iterable[str], _model: nn.Module, state: dict[str, Any], prefix: str, *_: Any
+) -> None:
     """A hook before loading, where only these layers' new biases tell folded weights from unfolded ones."""
     for layer in layers:
         if f"{prefix}{layer}.weight" in state and f"{prefix}{layer}.bias" not in state:
@@ -180,9 +221,13 @@ class WithNorms:
         with ExitStack() as stack:
             inside = set(self.module.modules())
             moved = set[int]()
-            for norm, former in {norm: former for _, norm, former in _identities(self.module)}.items():
+            for norm, former in {
+                norm: former for _, norm, former in _identities(self.module)
+            }.items():
                 if former.layer in inside or not former.carries_bias:
-                    moved |= {id(getattr(former.layer, "bias", None))} if former.carries_bias else set()
+                    moved |= (
+                        {id(getattr(former.layer, "bias", None))} if former.carries_bias else set()
+                    )
                     stack.enter_context(_revived(self.module, norm, former))
             # A new bias is in its norm's mean now. Given as an argument too, it would be added twice.
             args = tuple(None if id(item) in moved else item for item in args)
@@ -209,7 +254,9 @@ def _revived(owner: nn.Module, norm: nn.Module, former: FormerNorm) -> Iterator[
         yield
     finally:
         now = dict(norm.named_parameters(recurse=False)) | dict(norm.named_buffers(recurse=False))
-        is_same = now.keys() == tensors.keys() and all(_is_same(now[name], tensors[name]) for name in now)
+        is_same = now.keys() == tensors.keys() and all(
+            _is_same(now[name], tensors[name]) for name in now
+        )
         is_paired = {norm, layer} <= set(owner.modules()) and getattr(layer, "bias", ...) is None
         if is_same and type(norm) is former.kind and (is_paired or not former.carries_bias):
             for name in tensors:
@@ -223,4 +270,6 @@ def _revived(owner: nn.Module, norm: nn.Module, former: FormerNorm) -> Iterator[
 
 
 def _is_same(first: Tensor, second: Tensor) -> bool:
-    return (first.dtype, first.device) == (second.dtype, second.device) and torch.equal(first, second)
+    return (first.dtype, first.device) == (second.dtype, second.device) and torch.equal(
+        first, second
+    )

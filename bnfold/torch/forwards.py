@@ -19,7 +19,9 @@ import torch
 
 Program = dict[str, Any]
 
-_ACTIVATIONS = "relu relu6 leaky_relu gelu silu mish elu selu celu hardtanh hardswish hardsigmoid sigmoid tanh"
+_ACTIVATIONS = (
+    "relu relu6 leaky_relu gelu silu mish elu selu celu hardtanh hardswish hardsigmoid sigmoid tanh"
+)
 _ARITHMETIC = "add sub mul div neg abs clamp clamp_min squeeze unsqueeze transpose t"
 _OTHERS = (
     "rsub prelu softplus softmax log_softmax mean cat clone contiguous permute flatten unflatten view reshape view_as "
@@ -27,11 +29,18 @@ _OTHERS = (
     "instance_norm layer_norm group_norm max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d "
     "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d matmul mm numpy_T mT"
 )
-_IN_PLACE_TOO = [name + ending for name in f"{_ACTIVATIONS} {_ARITHMETIC}".split() for ending in ("", "_")]
+_IN_PLACE_TOO = [
+    name + ending for name in f"{_ACTIVATIONS} {_ARITHMETIC}".split() for ending in ("", "_")
+]
 OPERATORS = frozenset({*_IN_PLACE_TOO, *_OTHERS.split()})
 FORMATS = {
     str(layout).removeprefix("torch."): layout
-    for layout in (torch.contiguous_format, torch.channels_last, torch.channels_last_3d, torch.preserve_format)
+    for layout in (
+        torch.contiguous_format,
+        torch.channels_last,
+        torch.channels_last_3d,
+        torch.preserve_format,
+    )
 }
 
 
@@ -51,7 +60,12 @@ def source_of(program: Program, parameters: Sequence[str] | None) -> str:
 
 def function_of(source: str) -> Callable[..., Any]:
     file = f"<bnfold program {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
-    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # for `inspect.getsource`
+    linecache.cache[file] = (
+        len(source),
+        None,
+        source.splitlines(keepends=True),
+        file,
+    )  # for `inspect.getsource`
     namespace: dict[str, Any] = {"__name__": __name__, "torch": torch}
     exec(compile(source, file, "exec"), namespace)
     function: Callable[..., Any] = namespace["forward"]
@@ -59,9 +73,15 @@ def function_of(source: str) -> Callable[..., Any]:
 
 
 def _step(step: dict[str, Any], value: str) -> str:
-    callee = _member(step["call"]) if "call" in step else f"torch.ops.aten.{_listed(step['op'], OPERATORS)}"
+    callee = (
+        _member(step["call"])
+        if "call" in step
+        else f"torch.ops.aten.{_listed(step['op'], OPERATORS)}"
+    )
     args = [_operand(item, value) for item in step["args"]]
-    kwargs = [f"{_name(key)}={_operand(item, value)}" for key, item in step.get("kwargs", {}).items()]
+    kwargs = [
+        f"{_name(key)}={_operand(item, value)}" for key, item in step.get("kwargs", {}).items()
+    ]
     return f"{callee}({', '.join(args + kwargs)})"
 
 
@@ -72,7 +92,11 @@ def _operand(item: Any, value: str) -> str:
     if isinstance(item, dict):
         if "value" in item:
             return value.format(int(item["value"]))
-        return _member(item["tensor"]) if "tensor" in item else f"torch.{_listed(item['format'], FORMATS)}"
+        return (
+            _member(item["tensor"])
+            if "tensor" in item
+            else f"torch.{_listed(item['format'], FORMATS)}"
+        )
     if isinstance(item, float):
         return repr(float(item)) if math.isfinite(item) else f"float('{float(item)}')"
     if item is None or isinstance(item, bool):

@@ -66,8 +66,13 @@ class Rewritten(_InferenceOnly):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if type(self) in (Rewritten, Forwarding):  # release c8871d0 pickled these classes themselves
-            self.__class__ = running(type(self), self.program, ["input"] if type(self) is Forwarding else None)
+        if type(self) in (
+            Rewritten,
+            Forwarding,
+        ):  # release c8871d0 pickled these classes themselves
+            self.__class__ = running(
+                type(self), self.program, ["input"] if type(self) is Forwarding else None
+            )
 
 
 class Emptied(_InferenceOnly):
@@ -129,7 +134,12 @@ def _subclass(base: type, description: str) -> type[nn.Module]:
         return new_instance, (base, description), module.__getstate__()  # type: ignore[no-untyped-call]
 
     forward = function_of(source_of(*json.loads(description)))
-    members = {"forward": forward, "__reduce_ex__": reduce, "__module__": base.__module__, "_runs_program": True}
+    members = {
+        "forward": forward,
+        "__reduce_ex__": reduce,
+        "__module__": base.__module__,
+        "_runs_program": True,
+    }
     return type(base.__name__, (base,), members)
 
 

@@ -11,7 +11,9 @@ from bnfold.report.types import TensorError, Verification
 from bnfold.verification.measure import Measurement, Tolerance, severity
 
 _STEPWISE_STRICTNESS = 4
-_MOST_TIPPED = 0.1  # the share of an output's labels that may flip, for the rest to count as evidence
+_MOST_TIPPED = (
+    0.1  # the share of an output's labels that may flip, for the rest to count as evidence
+)
 MAX_DRIFT = 10
 """The largest error allowed, as a multiple of the tolerance, even if rounding is the cause."""
 
@@ -41,7 +43,9 @@ class Probe:
 
     def for_one_step(self) -> "Probe":
         """The same probe with a smaller tolerance, for a run in which rounding has not accumulated."""
-        return replace(self, precision=replace(self.precision, rtol=self.precision.rtol / _STEPWISE_STRICTNESS))
+        return replace(
+            self, precision=replace(self.precision, rtol=self.precision.rtol / _STEPWISE_STRICTNESS)
+        )
 
 
 def could_not_check(why: str) -> Verification:
@@ -78,7 +82,10 @@ class Comparison:
         """The worst error of any whole tensor, in tolerances."""
 
     def add(
-        self, expected: Mapping[str, Array], actual: Mapping[str, Array], exact: Mapping[str, Array] | None = None
+        self,
+        expected: Mapping[str, Array],
+        actual: Mapping[str, Array],
+        exact: Mapping[str, Array] | None = None,
     ) -> None:
         """Probes missing from `expected` did not run on this input.
 
@@ -93,18 +100,28 @@ class Comparison:
             if reference.dtype.kind == "f" and np.isnan(reference.max(initial=0)):
                 self._not_finite = self._not_finite or probe.name
                 continue
-            whole, measured = self._measure(probe, expected, actual, exact or {}, probe.name in self._by_parts)
+            whole, measured = self._measure(
+                probe, expected, actual, exact or {}, probe.name in self._by_parts
+            )
             is_excused = not tipped.isdisjoint(probe.after)
             if measured.problem and probe.is_decision and not is_excused:
                 for source in (self._probes[name] for name in probe.reads if name in self._probes):
-                    self._keep(source, self._measure(source, expected, actual, exact or {}, True)[1])
+                    self._keep(
+                        source, self._measure(source, expected, actual, exact or {}, True)[1]
+                    )
             if measured.problem and (probe.is_decision or is_excused):
                 if probe.is_decision:
                     tipped.add(probe.name)
                     self._tipped[probe.name] = None
-                if reference.dtype.kind != "f" and measured.error is not None and measured.error <= _MOST_TIPPED:
+                if (
+                    reference.dtype.kind != "f"
+                    and measured.error is not None
+                    and measured.error <= _MOST_TIPPED
+                ):
                     self._agreed.add(probe.name)
-                    if probe.is_decision:  # what follows it could hide a fault among the tipped labels
+                    if (
+                        probe.is_decision
+                    ):  # what follows it could hide a fault among the tipped labels
                         self._weigh(probe, replace(measured, problem=None), reference)
                 continue
             self.drift = max(self.drift, whole.severity)
@@ -119,10 +136,16 @@ class Comparison:
             return
         tolerance, previous = self._tolerance(probe), self._previous.get(probe.name)
         self._previous[probe.name] = reference
-        has_changed = previous is not None and tolerance.follows_input(measured, reference, previous)
-        if reference.dtype.kind != "f" and has_changed:  # labels that are all one may be another on the next input
+        has_changed = previous is not None and tolerance.follows_input(
+            measured, reference, previous
+        )
+        if (
+            reference.dtype.kind != "f" and has_changed
+        ):  # labels that are all one may be another on the next input
             self._proven.add(name)
-        if probe.is_fixed or ((has_changed or not self.needs_change) and tolerance.is_evidence(measured, reference)):
+        if probe.is_fixed or (
+            (has_changed or not self.needs_change) and tolerance.is_evidence(measured, reference)
+        ):
             self._proven.add(name)
 
     def _tolerance(self, probe: Probe) -> Tolerance:
@@ -145,7 +168,11 @@ class Comparison:
             other.shape != reference.shape or not np.isfinite(other[np.isfinite(reference)]).all()
         ):
             other = None
-        if whole.problem and other is not None and (nearer := tolerance.whole(other, result)).severity < whole.severity:
+        if (
+            whole.problem
+            and other is not None
+            and (nearer := tolerance.whole(other, result)).severity < whole.severity
+        ):
             whole, reference, other = nearer, other, reference
         if result is None or not by_parts:
             return whole, whole
@@ -154,7 +181,11 @@ class Comparison:
     def _keep(self, probe: Probe, measured: Measurement) -> None:
         name = probe.name
         result = TensorError(
-            name=name, error=measured.error, tolerance=measured.tolerance, is_output=probe.is_output, fold=probe.fold
+            name=name,
+            error=measured.error,
+            tolerance=measured.tolerance,
+            is_output=probe.is_output,
+            fold=probe.fold,
         )
         if measured.is_faint:
             self._faint.add(name)
@@ -168,16 +199,24 @@ class Comparison:
 
     def unproven(self) -> list[str]:
         """The outputs for which there is no evidence so far."""
-        outputs = (probe.name for probe in self._probes.values() if probe.is_output and not probe.repeats)
+        outputs = (
+            probe.name for probe in self._probes.values() if probe.is_output and not probe.repeats
+        )
         return [name for name in outputs if name not in self._proven and name not in self._vouched]
 
     def can_stand_in(
-        self, name: str, expected: Mapping[str, Array], actual: Mapping[str, Array], other: Mapping[str, Array]
+        self,
+        name: str,
+        expected: Mapping[str, Array],
+        actual: Mapping[str, Array],
+        other: Mapping[str, Array],
     ) -> bool:
         """Whether this tensor agrees, and would have shown a fault. It must differ from its value in `other`."""
         if (probe := self._probes.get(name)) is None:
             return False
-        return self._tolerance(probe).agrees_in_evidence(expected[name], actual.get(name), other.get(name))
+        return self._tolerance(probe).agrees_in_evidence(
+            expected[name], actual.get(name), other.get(name)
+        )
 
     def vouch(self, output: str) -> None:
         """Count an output as proven, since both models compute it alike from tensors that agree."""
@@ -187,16 +226,25 @@ class Comparison:
         tensors = tuple(self._worst[name] for name in self._probes if name in self._worst)
         if self._tipped:
             names = ", ".join(f"'{name}'" for name in list(self._tipped)[:3])
-            notes = [*notes, f"Rounding tipped a near tie in {names}; what follows it may differ on that input."]
-        found = Verification(verdict="failed", message="", samples=self._samples, tensors=tensors, notes=tuple(notes))
+            notes = [
+                *notes,
+                f"Rounding tipped a near tie in {names}; what follows it may differ on that input.",
+            ]
+        found = Verification(
+            verdict="failed", message="", samples=self._samples, tensors=tensors, notes=tuple(notes)
+        )
         if self._failure:
             worst, problem = self._failure
             at_fault = f"the fold of '{worst.fold}' is at fault: " if worst.fold else ""
-            message = f"{at_fault}{'output' if worst.is_output else 'tensor'} '{worst.name}' {problem}"
+            message = (
+                f"{at_fault}{'output' if worst.is_output else 'tensor'} '{worst.name}' {problem}"
+            )
             return replace(found, message=message, worst=worst)
         if why := self._gap_in_evidence():
             advice = "Give real data with --inputs, or as the example. If no data changes that, fold with --no-verify"
-            return replace(found, verdict="could-not-check", message=f"{why}. {advice} (verify=False)")
+            return replace(
+                found, verdict="could-not-check", message=f"{why}. {advice} (verify=False)"
+            )
         # Tensors that are all but zero pass on the absolute allowance, and their relative error says nothing.
         telling = [tensor for tensor in tensors if tensor.name not in self._faint]
         worst = max(telling or tensors, key=_severity)
@@ -206,7 +254,11 @@ class Comparison:
                 f"The output '{vouched[0]}' shows little on the inputs tried. Inner tensors carry the evidence: "
                 "they agree, and the models are the same from there on.",
             ]
-        counted = [probe for probe in self._probes.values() if probe.name in self._agreed and not probe.repeats]
+        counted = [
+            probe
+            for probe in self._probes.values()
+            if probe.name in self._agreed and not probe.repeats
+        ]
         outputs = sum(probe.is_output for probe in counted)
         message = (
             f"{outputs} output(s) and {len(counted) - outputs} inner tensor(s) agree on {self._samples} input(s); "
@@ -219,16 +271,20 @@ class Comparison:
             return f"the original model gives NaN in '{self._not_finite}' on the inputs tried"
         unproven = self.unproven()
         for probe in self._probes.values():
-            is_needed = (probe.required and (probe.is_output or not probe.is_decision)) or probe.name in unproven
+            is_needed = (
+                probe.required and (probe.is_output or not probe.is_decision)
+            ) or probe.name in unproven
             if is_needed and probe.name not in self._agreed:
-                cause = "" if probe.after.isdisjoint(self._tipped) else ", as it follows a near tie that tipped"
+                cause = (
+                    ""
+                    if probe.after.isdisjoint(self._tipped)
+                    else ", as it follows a near tie that tipped"
+                )
                 return f"'{probe.name}' could not be compared on any of the inputs tried{cause}"
         for name in unproven:
             if not self._probes[name].after.isdisjoint(self._tipped):
                 return f"the output '{name}' follows a near tie that tipped, and the models differ from there on"
-            return (
-                f"the output '{name}' is empty, nearly constant or near zero on the inputs tried, and may hide a fault"
-            )
+            return f"the output '{name}' is empty, nearly constant or near zero on the inputs tried, and may hide a fault"
         return None if self._worst else "the models give nothing to compare"
 
 

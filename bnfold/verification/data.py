@@ -37,6 +37,10 @@ def _load(path: str | os.PathLike[str]) -> Any:
         with loaded:
             return dict(loaded)
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or first_line(error)}. Check the path") from None
+        raise InputError(
+            f"cannot read {path}: {error.strerror or first_line(error)}. Check the path"
+        ) from None
     except (ValueError, EOFError, zipfile.BadZipFile, MemoryError):
-        raise InputError(f"{path} is not a .npy or .npz file of plain arrays. Save it with numpy.savez") from None
+        raise InputError(
+            f"{path} is not a .npy or .npz file of plain arrays. Save it with numpy.savez"
+        ) from None

@@ -47,7 +47,9 @@ class Tolerance:
         if actual is None:
             return Measurement(None, self.rtol, "is missing")
         if expected.shape != actual.shape:
-            return Measurement(None, self.rtol, f"has shape {list(actual.shape)}, not {list(expected.shape)}")
+            return Measurement(
+                None, self.rtol, f"has shape {list(actual.shape)}, not {list(expected.shape)}"
+            )
         if expected.dtype.kind != "f" or actual.dtype.kind != "f":
             unequal = int(np.count_nonzero(expected != actual))
             problem = f"differs in {unequal} of {expected.size} elements" if unequal else None
@@ -58,19 +60,31 @@ class Tolerance:
         unit = magnitude or 1.0
         tolerance = (atol + self.rtol * magnitude) / unit if magnitude or atol else self.rtol
         if not math.isfinite(gap):
-            return Measurement(None, tolerance, "has NaN or infinite values that the original lacks")
+            return Measurement(
+                None, tolerance, "has NaN or infinite values that the original lacks"
+            )
         problem = _differs(gap / unit, tolerance) if gap / unit > tolerance else None
-        return Measurement(gap / unit, tolerance, problem, magnitude < (_FAINT if self.atol is None else 1) * atol)
+        return Measurement(
+            gap / unit, tolerance, problem, magnitude < (_FAINT if self.atol is None else 1) * atol
+        )
 
-    def parts(self, whole: Measurement, expected: Array, actual: Array, exact: Array | None = None) -> Measurement:
+    def parts(
+        self, whole: Measurement, expected: Array, actual: Array, exact: Array | None = None
+    ) -> Measurement:
         """Return `whole`, unless the tensor passes as a whole and one of its small-valued parts fails."""
         if whole.problem or not whole.error or not whole.tolerance:
             return whole
-        atol = max(_ATOL_STEPS * self.precision.eps, FLOAT64.rtol) if self.atol is None else self.atol
+        atol = (
+            max(_ATOL_STEPS * self.precision.eps, FLOAT64.rtol) if self.atol is None else self.atol
+        )
         miss = missed_part(expected, actual, self.rtol, atol, exact)
-        if miss is None or (exact is not None and missed_part(exact, actual, self.rtol, atol, expected) is None):
+        if miss is None or (
+            exact is not None and missed_part(exact, actual, self.rtol, atol, expected) is None
+        ):
             return whole
-        return Measurement(miss.error, miss.tolerance, _differs(miss.error, miss.tolerance, f" {miss.where}"))
+        return Measurement(
+            miss.error, miss.tolerance, _differs(miss.error, miss.tolerance, f" {miss.where}")
+        )
 
     def is_evidence(self, measured: Measurement, expected: Array) -> bool:
         """Whether the tensor agrees, and would have shown a fault. An empty, constant or saturated one would not."""
@@ -81,12 +95,16 @@ class Tolerance:
         if expected.size == 1 and abs(float(expected.flat[0])) in (0, 1, math.inf):
             return False
         values = expected[np.isfinite(expected)] if math.isinf(_largest(expected)) else expected
-        ends = (np.asarray(end) for end in (values.min(initial=np.inf), values.max(initial=-np.inf)))
+        ends = (
+            np.asarray(end) for end in (values.min(initial=np.inf), values.max(initial=-np.inf))
+        )
         if expected.size > 1 and not self._are_apart(measured, values, *ends):
             return False
         if not measured.is_faint:
             return True
-        return (measured.error or 0) <= self.rtol and len(np.unique(expected)) >= min(_VARIED, expected.size)
+        return (measured.error or 0) <= self.rtol and len(np.unique(expected)) >= min(
+            _VARIED, expected.size
+        )
 
     def follows_input(self, measured: Measurement, expected: Array, other: Array) -> bool:
         """Whether the tensor clearly differs from `other`, its value on another input, and is not mostly blank."""
@@ -95,7 +113,9 @@ class Tolerance:
         corner: Any = (*map(slice, map(min, expected.shape, other.shape)), ...)
         if expected.dtype.kind != "f":
             return bool((expected[corner] != other[corner]).any())
-        if not measured.is_faint and is_mostly_blank(expected, _ATOL_STEPS * min(self.precision.eps, FLOAT32.eps)):
+        if not measured.is_faint and is_mostly_blank(
+            expected, _ATOL_STEPS * min(self.precision.eps, FLOAT32.eps)
+        ):
             return False
         return self._are_apart(measured, expected, expected[corner], other[corner])
 
@@ -108,7 +128,9 @@ class Tolerance:
             distance = np.abs(np.subtract(first, second, dtype=np.result_type(first, np.float32)))
             return bool(((distance > _CLEARLY * noise) & (distance > last_bits * abs(first))).any())
 
-    def agrees_in_evidence(self, expected: Array, actual: Array | None, other: Array | None = None) -> bool:
+    def agrees_in_evidence(
+        self, expected: Array, actual: Array | None, other: Array | None = None
+    ) -> bool:
         """Whether an inner tensor can stand in for an output. It must differ from `other`, if that is given."""
         strict = replace(self, is_linear=False)
         if actual is None:
@@ -138,7 +160,9 @@ def _gap_and_magnitude(expected: Array, actual: Array) -> tuple[float, float]:
         expected, actual = expected[finite], actual[finite]
         magnitude = _largest(expected)
     with np.errstate(over="ignore"):
-        return _largest(np.subtract(expected, actual, dtype=np.result_type(expected, actual, np.float32))), magnitude
+        return _largest(
+            np.subtract(expected, actual, dtype=np.result_type(expected, actual, np.float32))
+        ), magnitude
 
 
 def _largest(array: Array) -> float:

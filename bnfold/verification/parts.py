@@ -28,12 +28,16 @@ class Miss(NamedTuple):
     """Both are shares of the part's largest value."""
 
 
-def missed_part(expected: Array, actual: Array, rtol: float, atol: float, exact: Array | None = None) -> Miss | None:
+def missed_part(
+    expected: Array, actual: Array, rtol: float, atol: float, exact: Array | None = None
+) -> Miss | None:
     """The first part that is off by more than its own scale allows. `exact` is `expected` with less rounding."""
     wide, finite = np.result_type(expected, actual, np.float32), np.isfinite(expected)
 
     def distance(other: Array | float) -> Array:
-        found = np.subtract(expected, other, out=np.zeros(expected.shape, wide), where=finite, dtype=wide)
+        found = np.subtract(
+            expected, other, out=np.zeros(expected.shape, wide), where=finite, dtype=wide
+        )
         return np.abs(found, out=found)
 
     gaps = distance(actual)
@@ -58,8 +62,13 @@ def missed_part(expected: Array, actual: Array, rtol: float, atol: float, exact:
                 where = [f"among its values up to {ceiling:.1e}"] if is_under_gap else []
                 unit = float(scale[index] or gap[index])
                 if axis is not None:
-                    count = np.count_nonzero(np.unique((sizes if scale[index] else gaps).take(index, axis)))
-                    if count * (math.log(unit) - math.log(ceiling)) + math.log(len(scale)) > _LOG_CHANCE:
+                    count = np.count_nonzero(
+                        np.unique((sizes if scale[index] else gaps).take(index, axis))
+                    )
+                    if (
+                        count * (math.log(unit) - math.log(ceiling)) + math.log(len(scale))
+                        > _LOG_CHANCE
+                    ):
                         continue
                     where.append(f"at index {index} of axis {axis}")
                 return Miss(" ".join(where), float(gap[index]) / unit, float(allowed[index]) / unit)
@@ -69,7 +78,10 @@ def missed_part(expected: Array, actual: Array, rtol: float, atol: float, exact:
 def is_mostly_blank(array: Array, atol: float) -> bool:
     """Whether over three in four slices along some axis lie under `atol`, as saturated scores do beside boxes."""
     sizes = np.abs(array)
-    return any(np.mean(_slice_maxima(sizes, axis) <= atol) > _MOSTLY for axis in _axes(sizes, with_whole=False))
+    return any(
+        np.mean(_slice_maxima(sizes, axis) <= atol) > _MOSTLY
+        for axis in _axes(sizes, with_whole=False)
+    )
 
 
 def _axes(array: Array, with_whole: bool) -> Iterator[int | None]:

@@ -25,7 +25,9 @@ def time_pair(before: Run, after: Run, setting: str, seconds: float = BUDGET_SEC
     deadline = time.perf_counter() + seconds
     repeats = _warm_up(before, after)
     runs: tuple[list[float], list[float]] = [], []
-    while len(runs[0]) < MIN_ROUNDS or (len(runs[0]) < MAX_ROUNDS and time.perf_counter() < deadline):
+    while len(runs[0]) < MIN_ROUNDS or (
+        len(runs[0]) < MAX_ROUNDS and time.perf_counter() < deadline
+    ):
         for side in (0, 1) if len(runs[0]) % 2 else (1, 0):
             runs[side].append(_seconds((before, after)[side], repeats))
     return summarise_runs(*runs, setting)

@@ -42,7 +42,10 @@ def main(argv: Sequence[str]) -> int:
         faults = {record.fault for record in records if record.fault}
         faults |= {path.read_text("utf-8") for path in folder.glob("cannot-start")}
         advice = "check that torch is a version that bnfold supports, and if so please report this"
-        errors = [LintError(target, f"could not be watched to its end ({fault}); {advice}") for fault in sorted(faults)]
+        errors = [
+            LintError(target, f"could not be watched to its end ({fault}); {advice}")
+            for fault in sorted(faults)
+        ]
         sources = Sources(folder, target.partition(".")[0] if is_module else None)
         findings = findings_of(records, status == 0, sources, configs, errors)
     _report(findings, errors, options)
@@ -60,14 +63,21 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add_report_options(parser)
-    parser.add_argument("--output-file", metavar="FILE", help="write the report here (default: standard error)")
+    parser.add_argument(
+        "--output-file", metavar="FILE", help="write the report here (default: standard error)"
+    )
     return parser
 
 
 def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     """The command's options, and the arguments for `python`. All that follows the program is the program's."""
     parser, start = _parser(), 0
-    while start < len(argv) and argv[start].startswith("-") and argv[start] != "--" and argv[start][:2] != "-m":
+    while (
+        start < len(argv)
+        and argv[start].startswith("-")
+        and argv[start] != "--"
+        and argv[start][:2] != "-m"
+    ):
         takes_value = argv[start].startswith("--") and "=" not in argv[start]
         start += 2 if takes_value else 1
     options, arguments = parser.parse_args(argv[:start]), argv[start:]
@@ -78,17 +88,29 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     if arguments in ([], ["-m"]):
         parser.error("name the program to run, as in: bnfold watch train.py --epochs 1")
     if arguments[0] != "-m" and not os.path.exists(arguments[0]):
-        parser.error(printable(f"there is no file '{arguments[0]}'. Give a script, or -m MODULE, without 'python'"))
+        parser.error(
+            printable(
+                f"there is no file '{arguments[0]}'. Give a script, or -m MODULE, without 'python'"
+            )
+        )
     return options, arguments
 
 
 def _check_output(path: str | None, script: str) -> None:
     if path is None:
         return
-    if path.lower().endswith((".py", ".ipynb")) or os.path.realpath(path) == os.path.realpath(script):
-        raise LintError(path, "is source code, which the report would replace; give --output-file another name")
-    if os.path.isdir(path) or not os.access(path if os.path.exists(path) else os.path.dirname(path) or ".", os.W_OK):
-        raise LintError(path, "cannot be written; give --output-file a file in a folder that exists")
+    if path.lower().endswith((".py", ".ipynb")) or os.path.realpath(path) == os.path.realpath(
+        script
+    ):
+        raise LintError(
+            path, "is source code, which the report would replace; give --output-file another name"
+        )
+    if os.path.isdir(path) or not os.access(
+        path if os.path.exists(path) else os.path.dirname(path) or ".", os.W_OK
+    ):
+        raise LintError(
+            path, "cannot be written; give --output-file a file in a folder that exists"
+        )
 
 
 def _report(findings: list[Finding], errors: list[LintError], options: argparse.Namespace) -> None:
@@ -97,7 +119,11 @@ def _report(findings: list[Finding], errors: list[LintError], options: argparse.
         try:
             Path(options.output_file).write_text(report, "utf-8", "backslashreplace")
         except OSError as error:
-            errors.append(LintError(options.output_file, f"cannot be written: {error.strerror}; the report follows"))
+            errors.append(
+                LintError(
+                    options.output_file, f"cannot be written: {error.strerror}; the report follows"
+                )
+            )
         else:
             report = ""
     _complain(errors)

@@ -18,15 +18,28 @@ class Counted(Finding):
 
 
 def findings_of(
-    records: list[Record], succeeded: bool, sources: Sources, configs: Configs, errors: list[LintError]
+    records: list[Record],
+    succeeded: bool,
+    sources: Sources,
+    configs: Configs,
+    errors: list[LintError],
 ) -> list[Finding]:
     found: dict[object, Counted] = {}
     counts: dict[object, dict[object, int]] = {}
     for record in records:
         for seen in record.seen:
             try:
-                frame = _place(seen, [own for own in sources.own(seen.stack) if not configs.excludes(own.path, False)])
-                is_reported = frame is not None and _is_reported(seen, frame, record, succeeded, sources, configs)
+                frame = _place(
+                    seen,
+                    [
+                        own
+                        for own in sources.own(seen.stack)
+                        if not configs.excludes(own.path, False)
+                    ],
+                )
+                is_reported = frame is not None and _is_reported(
+                    seen, frame, record, succeeded, sources, configs
+                )
             except LintError as error:
                 errors += [] if str(error) in map(str, errors) else [error]
                 continue
@@ -46,26 +59,41 @@ def findings_of(
     return sorted(found.values(), key=lambda finding: finding.key)
 
 
-def _is_reported(seen: Seen, frame: Frame, record: Record, succeeded: bool, sources: Sources, configs: Configs) -> bool:
+def _is_reported(
+    seen: Seen, frame: Frame, record: Record, succeeded: bool, sources: Sources, configs: Configs
+) -> bool:
     code = _CODES[type(seen)]
-    if code not in configs.codes(frame.path) or (is_unit_test(frame, seen.stack) and not seen.model.gradients):
+    if code not in configs.codes(frame.path) or (
+        is_unit_test(frame, seen.stack) and not seen.model.gradients
+    ):
         return False
-    if isinstance(seen, InTrainMode) and not Inference(seen, frame, record, succeeded, sources).is_mistake():
+    if (
+        isinstance(seen, InTrainMode)
+        and not Inference(seen, frame, record, succeeded, sources).is_mistake()
+    ):
         return False
     if isinstance(seen, TrainedInEvalMode) and not is_left_in_eval_mode(seen, sources):
         return False
-    return not any(is_suppressed(call.site, code) for call in map(sources.call, sources.own(seen.stack)) if call)
+    return not any(
+        is_suppressed(call.site, code)
+        for call in map(sources.call, sources.own(seen.stack))
+        if call
+    )
 
 
 def _finding(seen: Seen, frame: Frame, sources: Sources) -> Counted:
     call = sources.call(frame)
     line, column = (call.site.node.lineno, call.site.column) if call else (frame.line, 1)
-    return Counted(_shown(frame.path), None, line, column, _CODES[type(seen)], _message(seen, frame, sources))
+    return Counted(
+        _shown(frame.path), None, line, column, _CODES[type(seen)], _message(seen, frame, sources)
+    )
 
 
 def _place(seen: Seen, own: list[Frame]) -> Frame | None:
     """The innermost line that runs the model. The lines inside `forward` are the model, and not its use."""
-    outside = [frame for frame in own if not (frame.in_model and frame.function.endswith(".forward"))]
+    outside = [
+        frame for frame in own if not (frame.in_model and frame.function.endswith(".forward"))
+    ]
     if seen.model.is_one_layer and len(outside) > 1 and outside[0].in_model:
         # As in `model.encode(x)`, unless a framework stands between the method and its caller.
         is_direct = seen.stack.index(outside[1]) == seen.stack.index(outside[0]) + 1
@@ -76,11 +104,17 @@ def _place(seen: Seen, own: list[Frame]) -> Frame | None:
 def _message(seen: Seen, frame: Frame, sources: Sources) -> str:
     name, call = _spelled(seen, frame, sources), "call `{}()` before this"
     subject = f"`{name}`" if name else "the model" if seen.model.is_one_layer else seen.model.name
-    to_eval, to_train = (call.format(f"{name}.{method}" if name else method) for method in ("eval", "train"))
+    to_eval, to_train = (
+        call.format(f"{name}.{method}" if name else method) for method in ("eval", "train")
+    )
     setter = next(iter(sources.own(seen.switch.stack)), None) if seen.switch else None
     set_at = ""
     if setter:
-        file = "" if setter.path == frame.path else f" of {os.path.relpath(setter.path, os.path.dirname(frame.path))}"
+        file = (
+            ""
+            if setter.path == frame.path
+            else f" of {os.path.relpath(setter.path, os.path.dirname(frame.path))}"
+        )
         set_at = f" (set at line {setter.line}{file})"
     if isinstance(seen, TrainedInEvalMode):
         return f"{subject} was trained in eval mode after an evaluation{set_at}: {seen.layer}; {to_train}"
@@ -92,10 +126,19 @@ def _message(seen: Seen, frame: Frame, sources: Sources) -> str:
 def _spelled(seen: Seen, frame: Frame, sources: Sources) -> str | None:
     """The model as the reported line spells it, if that line calls it itself."""
     call = sources.call(frame)
-    if call is None or not isinstance(call.site.node, ast.Call) or seen.stack[0] != frame or isinstance(seen, Exported):
+    if (
+        call is None
+        or not isinstance(call.site.node, ast.Call)
+        or seen.stack[0] != frame
+        or isinstance(seen, Exported)
+    ):
         return None
     function = call.site.node.func
-    return ast.unparse(function) if isinstance(function, ast.Name | ast.Attribute | ast.Subscript) else None
+    return (
+        ast.unparse(function)
+        if isinstance(function, ast.Name | ast.Attribute | ast.Subscript)
+        else None
+    )
 
 
 def _shown(path: str) -> str:

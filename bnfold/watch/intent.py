@@ -7,9 +7,29 @@ from collections.abc import Iterable
 from bnfold.watch.record import Frame, InTrainMode, Record, Stack, TrainedInEvalMode
 from bnfold.watch.sources import Sources
 
-_EVALUATION = {"val", "valid", "validate", "validation", "test", "testing", "eval", "evaluate", "evaluation"}
+_EVALUATION = {
+    "val",
+    "valid",
+    "validate",
+    "validation",
+    "test",
+    "testing",
+    "eval",
+    "evaluate",
+    "evaluation",
+}
 _TRAINING = {"train", "training", "fit"}
-_ON_PURPOSE = {"mc", "mcdropout", "monte", "montecarlo", "uncertainty", "adabn", "recalibrate", "dry", "dryrun"}
+_ON_PURPOSE = {
+    "mc",
+    "mcdropout",
+    "monte",
+    "montecarlo",
+    "uncertainty",
+    "adabn",
+    "recalibrate",
+    "dry",
+    "dryrun",
+}
 _MADE_UP = {"zeros", "empty", "dummy"}
 _SPREAD = {"std", "var"}
 _TEST_RUNNERS = ("_pytest.", "unittest.")
@@ -18,7 +38,9 @@ _PART_OF_TRAINING = 0.3
 
 
 def _words(names: Iterable[str]) -> set[str]:
-    parts = (word.lower() for name in names for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name))
+    parts = (
+        word.lower() for name in names for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)
+    )
     return {re.sub(r"(?<=.)(loader|data|set)$", "", word) for word in parts}
 
 
@@ -33,7 +55,9 @@ def _name(frame: Frame) -> str:
 
 def is_unit_test(frame: Frame, stack: Stack) -> bool:
     """Whether the frame is a test function, where fresh models run only to show that they do."""
-    return _name(frame).startswith("test") and any(outer.module.startswith(_TEST_RUNNERS) for outer in stack)
+    return _name(frame).startswith("test") and any(
+        outer.module.startswith(_TEST_RUNNERS) for outer in stack
+    )
 
 
 def _in_evaluating_function(stack: Stack, sources: Sources, unless_also_in: Stack = ()) -> bool:
@@ -46,7 +70,9 @@ def _in_evaluating_function(stack: Stack, sources: Sources, unless_also_in: Stac
 def _evaluates(stack: Stack, sources: Sources) -> bool:
     """Whether the names of the running functions, or of the data, speak of an evaluation."""
     calls = filter(None, map(sources.call, sources.own(stack)[:2]))
-    return _in_evaluating_function(stack, sources) or any(_words_in(call.data) & _EVALUATION for call in calls)
+    return _in_evaluating_function(stack, sources) or any(
+        _words_in(call.data) & _EVALUATION for call in calls
+    )
 
 
 def is_left_in_eval_mode(seen: TrainedInEvalMode, sources: Sources) -> bool:
@@ -54,13 +80,19 @@ def is_left_in_eval_mode(seen: TrainedInEvalMode, sources: Sources) -> bool:
     stacks = [seen.first_use, seen.switch.stack if seen.switch else ()]
     is_named = any(_in_evaluating_function(stack, sources, seen.stack) for stack in stacks)
     calls = filter(None, map(sources.call, sources.own(seen.first_use)[:2]))
-    return seen.was_in_training or is_named or any(_words_in(call.data) & _EVALUATION for call in calls)
+    return (
+        seen.was_in_training
+        or is_named
+        or any(_words_in(call.data) & _EVALUATION for call in calls)
+    )
 
 
 class Inference:
     """The evidence about calls in train mode. `frame` is where they would be reported."""
 
-    def __init__(self, seen: InTrainMode, frame: Frame, record: Record, succeeded: bool, sources: Sources) -> None:
+    def __init__(
+        self, seen: InTrainMode, frame: Frame, record: Record, succeeded: bool, sources: Sources
+    ) -> None:
         self.seen, self.record, self.sources = seen, record, sources
         self.ran_to_its_end = succeeded and record.is_complete
         self.outward = seen.stack[seen.stack.index(frame) :]
@@ -69,11 +101,19 @@ class Inference:
 
     def is_mistake(self) -> bool:
         seen = self.seen
-        if seen.calls == seen.with_gradient or _words(map(_name, self.sources.own(seen.stack))) & _ON_PURPOSE:
+        if (
+            seen.calls == seen.with_gradient
+            or _words(map(_name, self.sources.own(seen.stack))) & _ON_PURPOSE
+        ):
             return False
         if seen.with_gradient:
             return self._is_also_used_to_validate()
-        if self._is_cut_short() or self._is_dry_run() or self._samples_dropout() or self._is_augmentation():
+        if (
+            self._is_cut_short()
+            or self._is_dry_run()
+            or self._samples_dropout()
+            or self._is_augmentation()
+        ):
             return False
         if self._is_part_of_the_step():
             return self.is_frozen()
@@ -82,7 +122,12 @@ class Inference:
     def is_frozen(self) -> bool:
         """Weights that nothing updates, in the mode that they were built in. An EMA teacher's weights move."""
         seen = self.seen
-        return seen.weights_move is False and seen.bursts > 2 and not seen.model.gradients and seen.switch is None
+        return (
+            seen.weights_move is False
+            and seen.bursts > 2
+            and not seen.model.gradients
+            and seen.switch is None
+        )
 
     def _is_also_used_to_validate(self) -> bool:
         """One line that serves both phases, as opposed to a training step that is skipped now and then."""
@@ -97,12 +142,16 @@ class Inference:
             return False
         calls = filter(None, map(self.sources.call, self.sources.own(self.outward)))
         around = (call.scope if seen.builds_graph else call.loop for call in calls)
-        return "backward" in _words_in(filter(None, around)) or bool(_words(map(_name, self.outward)) & _TRAINING)
+        return "backward" in _words_in(filter(None, around)) or bool(
+            _words(map(_name, self.outward)) & _TRAINING
+        )
 
     def _is_part_of_the_step(self) -> bool:
         """Targets, pseudo-labels or fakes: made in step after step, and always ahead of a backward pass."""
         seen = self.seen
-        if not seen.bursts or _in_evaluating_function(self.outward, self.sources, seen.next_backward):
+        if not seen.bursts or _in_evaluating_function(
+            self.outward, self.sources, seen.next_backward
+        ):
             return False
         if seen.last_burst and self.ran_to_its_end and not seen.began_before_training:
             return False  # it comes after each step, not before
@@ -125,12 +174,18 @@ class Inference:
             return True
         if any(frame.in_model and _name(frame) == "__init__" for frame in seen.stack):
             return True
-        return seen.calls == 1 and not seen.was_trained and bool(seen.model.gradients or arguments & _MADE_UP)
+        return (
+            seen.calls == 1
+            and not seen.was_trained
+            and bool(seen.model.gradients or arguments & _MADE_UP)
+        )
 
     def _uses(self) -> set[str]:
         """What becomes of the model's result, through the functions that return it."""
         found: set[str] = set()
-        start = next((index for index, frame in enumerate(self.seen.stack) if _name(frame) != "forward"), 0)
+        start = next(
+            (index for index, frame in enumerate(self.seen.stack) if _name(frame) != "forward"), 0
+        )
         for frame in self.seen.stack[start:]:
             call = self.sources.call(frame)
             uses = call.uses() if call else {"values"}

@@ -27,20 +27,27 @@ os.kill(program, signal.SIGKILL)
 
 def run(arguments: Sequence[str], folder: Path) -> int:
     """Runs `python ARGUMENTS`, whose processes leave their records in `folder`. A signal gives a negative status."""
-    paths = [str(Path(__file__).with_name("startup")), *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [
+        str(Path(__file__).with_name("startup")),
+        *filter(None, [os.environ.get("PYTHONPATH")]),
+    ]
     added = {
         "PYTHONPATH": os.pathsep.join(paths),
         "BNFOLD_WATCH_FOLDER": str(folder),
         "BNFOLD_WATCH_PREFIX": sys.prefix,
     }
-    program = subprocess.Popen([sys.executable, *arguments], env=os.environ | added, close_fds=False)
+    program = subprocess.Popen(
+        [sys.executable, *arguments], env=os.environ | added, close_fds=False
+    )
     with _relaying(program.pid, arguments):
         return program.wait()
 
 
 @contextmanager
 def _relaying(program: int, arguments: Sequence[str]) -> Iterator[None]:
-    if sys.platform == "win32":  # the console gives Ctrl-C to both processes, and there are no other signals
+    if (
+        sys.platform == "win32"
+    ):  # the console gives Ctrl-C to both processes, and there are no other signals
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         yield
         return
@@ -49,7 +56,9 @@ def _relaying(program: int, arguments: Sequence[str]) -> Iterator[None]:
     # It is given the program's arguments so that a `pkill -f` which matches the program matches it too.
     command = [sys.executable, "-I", "-S", "-c", _BYSTANDER, *arguments]
     nowhere = subprocess.DEVNULL
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere, bufsize=0) as bystander:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere, bufsize=0
+    ) as bystander:
 
         def tell(number: int, _: object = None) -> None:
             assert bystander.stdin is not None
@@ -71,7 +80,9 @@ def die_of(number: int) -> int:
     """Ends as the program did, so that a shell or a parent process sees the same signal."""
     import resource
 
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core dump of this process would replace the program's
+    resource.setrlimit(
+        resource.RLIMIT_CORE, (0, 0)
+    )  # a core dump of this process would replace the program's
     if number != signal.SIGKILL:
         signal.signal(number, signal.SIG_DFL)
     os.kill(os.getpid(), number)

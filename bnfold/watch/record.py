@@ -103,7 +103,9 @@ class Record:
     """An error in the watcher itself."""
 
     def save(self, folder: Path, name: str) -> None:
-        with suppress(OSError):  # the command has ended and removed the folder, but this process lives on
+        with suppress(
+            OSError
+        ):  # the command has ended and removed the folder, but this process lives on
             (folder / f"{name}.partial").write_bytes(pickle.dumps(self))
             os.replace(folder / f"{name}.partial", folder / f"{name}.record")
 

@@ -32,7 +32,9 @@ def in_new_process(*arguments, before="", **environment):
     """`before` is Python code that runs first."""
     code = f"import sys\n{before}\nfrom bnfold.cli import main\nsys.exit(main())"
     command = [sys.executable, "-c", code, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, encoding="utf-8", env=os.environ | environment, timeout=120)
+    done = subprocess.run(
+        command, capture_output=True, encoding="utf-8", env=os.environ | environment, timeout=120
+    )
     return Outcome(done.returncode, done.stdout, done.stderr)
 
 
@@ -40,9 +42,13 @@ def save_external(model, path, **options):
     """Returns a copy of the model as it was."""
     whole = onnx.ModelProto.FromString(model.SerializeToString())
     path.parent.mkdir(exist_ok=True)
-    onnx.save(model, path, **{"save_as_external_data": True, "location": f"{path.name}.data", **options})
+    onnx.save(
+        model, path, **{"save_as_external_data": True, "location": f"{path.name}.data", **options}
+    )
     return whole
 
 
 def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return {
+        path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()
+    }

@@ -30,7 +30,9 @@ def test_not_a_model(cli, content, words):
     assert not Path("out.onnx").exists()
 
 
-@pytest.mark.parametrize(("position", "value", "words"), [(2, np.nan, "NaN"), (3, -1, "negative variance")])
+@pytest.mark.parametrize(
+    ("position", "value", "words"), [(2, np.nan, "NaN"), (3, -1, "negative variance")]
+)
 def test_broken_statistics(cli, position, value, words):
     b = Builder()
     statistics = b.statistics()
@@ -39,7 +41,9 @@ def test_broken_statistics(cli, position, value, words):
     cli("in.onnx").assert_refused(words)
 
 
-@pytest.mark.parametrize(("content", "words"), [(None, "is missing"), (b"123", "too short"), (POINTER, "git lfs pull")])
+@pytest.mark.parametrize(
+    ("content", "words"), [(None, "is missing"), (b"123", "too short"), (POINTER, "git lfs pull")]
+)
 def test_broken_external_data(cli, content, words):
     save_external(pair(), Path("in.onnx"))
     Path("in.onnx.data").unlink() if content is None else Path("in.onnx.data").write_bytes(content)
@@ -53,7 +57,9 @@ def test_external_data_outside_the_folder(cli, tmp_path, location):
     Path("model/in.onnx.data").rename("secret")
     Path("model/link").symlink_to("../secret")
     model = onnx.load(source, load_external_data=False)
-    model.graph.initializer[0].external_data[0].value = str(tmp_path / "secret") if location == "absolute" else location
+    model.graph.initializer[0].external_data[0].value = (
+        str(tmp_path / "secret") if location == "absolute" else location
+    )
     source.write_bytes(model.SerializeToString())
     cli(source).assert_refused("outside the model's folder")
 
@@ -83,7 +89,10 @@ def cycle(b):
 def functions(b, callees):
     opsets = [helper.make_opsetid("", b.opset), helper.make_opsetid("local", 1)]
     for number, callee in enumerate(callees):
-        calls = [helper.make_node(callee, [a], [z], domain="local" * (callee != "Relu")) for a, z in ("im", "mo")]
+        calls = [
+            helper.make_node(callee, [a], [z], domain="local" * (callee != "Relu"))
+            for a, z in ("im", "mo")
+        ]
         b.functions.append(helper.make_function("local", f"F{number}", ["i"], ["o"], calls, opsets))
     return b.model(b.bn(b.F0(b.conv(b.x), domain="local")))
 
@@ -92,7 +101,11 @@ def deep_subgraphs(b):
     model = b.model(b.bn(b.conv(b.x)))
     graph = model.graph
     for _ in range(200):
-        graph = graph.node.add(op_type="If").attribute.add(name="then_branch", type=onnx.AttributeProto.GRAPH).g
+        graph = (
+            graph.node.add(op_type="If")
+            .attribute.add(name="then_branch", type=onnx.AttributeProto.GRAPH)
+            .g
+        )
     return model
 
 
@@ -102,7 +115,10 @@ BOMBS = {
     "doubling constant": (doubling, "limit"),
     "cycle": (cycle, "its own output"),
     "recursive function": (lambda b: functions(b, ["F1", "F0"]), "function"),
-    "doubling functions": (lambda b: functions(b, [*(f"F{n}" for n in range(1, 30)), "Relu"]), "function"),
+    "doubling functions": (
+        lambda b: functions(b, [*(f"F{n}" for n in range(1, 30)), "Relu"]),
+        "function",
+    ),
     "deep subgraphs": (deep_subgraphs, "nest"),
 }
 CAPS = """
@@ -113,7 +129,9 @@ resource.setrlimit(resource.RLIMIT_CPU, (10, 10))
 
 
 @pytest.mark.parametrize(("build", "words"), BOMBS.values(), ids=BOMBS)
-def test_a_small_file_that_asks_for_much_is_refused_under_a_cap_on_memory_and_time(tmp_path, build, words):
+def test_a_small_file_that_asks_for_much_is_refused_under_a_cap_on_memory_and_time(
+    tmp_path, build, words
+):
     (tmp_path / "in.onnx").write_bytes(build(Builder()).SerializeToString())
     arguments = tmp_path / "in.onnx", tmp_path / "out.onnx"
     in_new_process(*arguments, before=CAPS, OPENBLAS_NUM_THREADS="1").assert_refused(words)

@@ -18,7 +18,14 @@ def test_the_three_spellings_write_the_same_bytes(cli):
 
 def test_the_sample_shows_each_kind_and_without_an_output_nothing_is_written(cli, tmp_path):
     done = cli(SAMPLE, "-v")
-    for words in "backward into", "forward into", "merge into", "Kept (zero-padding)", "passed", "optimiser on":
+    for words in (
+        "backward into",
+        "forward into",
+        "merge into",
+        "Kept (zero-padding)",
+        "passed",
+        "optimiser on",
+    ):
         assert words in done.out
     assert (done.code, list(tmp_path.iterdir())) == (0, [])
 
@@ -71,7 +78,11 @@ def test_a_model_that_cannot_run_is_exit_2_and_nothing_is_written(cli):
 def test_verify_and_bench(cli):
     onnx.save(pair(), "a.onnx")
     onnx.save(spoiled(pair(), 1.01), "b.onnx")
-    assert [cli("verify", "a.onnx", other).code for other in ("a.onnx", "b.onnx", "c.onnx")] == [0, 1, 2]
+    assert [cli("verify", "a.onnx", other).code for other in ("a.onnx", "b.onnx", "c.onnx")] == [
+        0,
+        1,
+        2,
+    ]
     assert len(cli("bench", "a.onnx", "b.onnx", "--output-format", "json").json["timings"]) == 2
 
 
@@ -123,7 +134,9 @@ def test_only_what_is_needed_is_imported(arguments, unwanted):
     ],
 )
 def test_a_missing_extra_names_its_install_command(module, arguments, extra):
-    in_new_process(*arguments, before=f"sys.modules[{module!r}] = None").assert_refused(f'pip install ".[{extra}]"')
+    in_new_process(*arguments, before=f"sys.modules[{module!r}] = None").assert_refused(
+        f'pip install ".[{extra}]"'
+    )
 
 
 @pytest.mark.parametrize(

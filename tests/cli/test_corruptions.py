@@ -20,7 +20,9 @@ ODD_NUMBERS = [0, 1, -1, 2, 3, 7, -9, 16, 255, 2**31 - 1]
 def damage_bytes(model, rng):
     content = bytearray(model.SerializeToString())
     for _ in range(rng.randint(1, 3)):
-        place = rng.randrange(min(len(content), rng.choice([3000, len(content)])))  # the nodes come first
+        place = rng.randrange(
+            min(len(content), rng.choice([3000, len(content)]))
+        )  # the nodes come first
         content[place : place + rng.choice([1, 1, 1, 0, 4])] = rng.randbytes(1)
     return content
 
@@ -58,7 +60,11 @@ def damage_a_field(model, rng):
 @pytest.mark.parametrize("seed", range(COUNT))
 def test_a_damaged_model_gives_a_right_result_or_a_clear_error(cli, seed):
     rng = random.Random(seed)
-    sources = [lambda: onnx.load(SAMPLE), lambda: RandomGraph(seed).model, lambda: with_functions(Builder())]
+    sources = [
+        lambda: onnx.load(SAMPLE),
+        lambda: RandomGraph(seed).model,
+        lambda: with_functions(Builder()),
+    ]
     model = rng.choices(sources, [3, 3, 1])[0]()
     Path("in.onnx").write_bytes(rng.choices([damage_bytes, damage_a_field], [1, 2])[0](model, rng))
     done = cli("in.onnx", "out.onnx", "--no-bench")
@@ -80,4 +86,6 @@ def assert_still_the_same(damaged, folded):
     except Exception:  # the damage calls for sizes that only bnfold's search finds
         return
     for before, after in zip(expected, run(folded, feed), strict=True):
-        np.testing.assert_allclose(after, before, atol=1e-3 * max(np.abs(before).max(initial=0), 1), rtol=0)
+        np.testing.assert_allclose(
+            after, before, atol=1e-3 * max(np.abs(before).max(initial=0), 1), rtol=0
+        )

@@ -65,10 +65,17 @@ def test_a_signal_at_every_step(tmp_path, number, external, in_place):
         shutil.rmtree(folder, ignore_errors=True)
         source, target = prepare(folder, external, in_place)
         before, old = contents(folder), weights(target)
-        done = in_new_process(source, target, "--no-verify", before=SIGNAL_AT_STEP.format(step=step, number=number))
+        done = in_new_process(
+            source, target, "--no-verify", before=SIGNAL_AT_STEP.format(step=step, number=number)
+        )
         assert "Traceback" not in done.err
-        assert in_place or all(contents(folder)[name] == before[name] for name in before if "in." in name.name)
-        assert {name for name in os.listdir(folder) if name.endswith(".onnx")} == {source.name, target.name}
+        assert in_place or all(
+            contents(folder)[name] == before[name] for name in before if "in." in name.name
+        )
+        assert {name for name in os.listdir(folder) if name.endswith(".onnx")} == {
+            source.name,
+            target.name,
+        }
         if step == 0 and number != signal.SIGKILL:
             assert contents(folder) == before
         if done.code == 0:

@@ -28,12 +28,16 @@ def network():
 def trained(epoch, model=None):
     model = model or pair()
     weight = model.graph.initializer[0]
-    weight.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(weight) * (1 + epoch), weight.name))
+    weight.CopyFrom(
+        numpy_helper.from_array(numpy_helper.to_array(weight) * (1 + epoch), weight.name)
+    )
     return model
 
 
 def store(model, name, external=True, **options):
-    return save_external(model, Path(name), save_as_external_data=external, size_threshold=0, **options)
+    return save_external(
+        model, Path(name), save_as_external_data=external, size_threshold=0, **options
+    )
 
 
 def assert_holds(name, model):
@@ -60,7 +64,10 @@ def test_a_twin_of_a_model_with_nothing_to_fold_is_kept(cli, external):
     model = b.model(b.conv(b.x))
     store(onnx.ModelProto.FromString(model.SerializeToString()), "a.onnx", external)
     twin = store(trained(1, model), "b.onnx", external)
-    assert "kept as b.onnx.bak" in cli("a.onnx", "b.onnx", "--output-format", "json").json["warnings"][0]
+    assert (
+        "kept as b.onnx.bak"
+        in cli("a.onnx", "b.onnx", "--output-format", "json").json["warnings"][0]
+    )
     assert_holds("b.onnx.bak", twin)
 
 
@@ -82,7 +89,9 @@ def test_a_variant_of_an_earlier_fold_is_kept(cli, change):
     graph = variant.graph
     if change == "weight type":
         weight = graph.initializer[0]
-        weight.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(weight).astype(np.float16), weight.name))
+        weight.CopyFrom(
+            numpy_helper.from_array(numpy_helper.to_array(weight).astype(np.float16), weight.name)
+        )
     elif change == "attribute":
         graph.node[0].attribute.append(onnx.helper.make_attribute("auto_pad", "VALID"))
     elif change == "input type":
@@ -102,7 +111,9 @@ def test_a_factory_spares_a_file_that_it_may_have_read_and_replaces_its_own(cli,
         save_file(network().state_dict(), name)
     before = Path(name).read_bytes()
     assert [cli(*FACTORY, "--seed", seed, "-o", name).code for seed in (1, 2)] == [0, 0]
-    assert sorted(os.listdir()) == [name, f"{name}.bak"] and Path(f"{name}.bak").read_bytes() == before
+    assert (
+        sorted(os.listdir()) == [name, f"{name}.bak"] and Path(f"{name}.bak").read_bytes() == before
+    )
 
 
 @pytest.mark.parametrize("link", [None, os.link, os.symlink])
@@ -114,7 +125,9 @@ def test_no_output_is_an_input(cli, tmp_path, link, victim):
     before = contents(tmp_path)
     for flag in [], ["-o"], ["--report"]:
         cli("a.onnx", "--inputs", "x.npy", *flag, victim).assert_refused("would overwrite")
-    cli("inspect", "a.onnx", "--inputs", "x.npy", "--report", victim).assert_refused("would overwrite")
+    cli("inspect", "a.onnx", "--inputs", "x.npy", "--report", victim).assert_refused(
+        "would overwrite"
+    )
     result = bnfold.fold("a.onnx", inputs="x.npy", verify=False)
     assert not kinds(result.model)["BatchNormalization"]  # from here on it needs no file
     with pytest.raises(bnfold.InputError, match="would overwrite"):
@@ -124,7 +137,9 @@ def test_no_output_is_an_input(cli, tmp_path, link, victim):
 
 def test_the_output_is_not_the_weights(cli):
     save_file(network().state_dict(), "w.safetensors")
-    cli(*FACTORY, "--weights", "w.safetensors", "-o", "./w.safetensors").assert_refused("would overwrite")
+    cli(*FACTORY, "--weights", "w.safetensors", "-o", "./w.safetensors").assert_refused(
+        "would overwrite"
+    )
 
 
 @pytest.mark.parametrize("set_aside", [os.rename, shutil.copy, os.link])
@@ -171,7 +186,9 @@ def test_private_files_are_private_at_every_step(cli, monkeypatch, location):
 
     monkeypatch.setattr(os, "replace", checked)
     assert cli("a.onnx", "a.onnx", "--no-verify", "--report", "r.html").code == 0
-    assert {name: os.stat(name).st_mode & 0o777 for name in os.listdir()} == modes | {"a.onnx.data": 0o600}
+    assert {name: os.stat(name).st_mode & 0o777 for name in os.listdir()} == modes | {
+        "a.onnx.data": 0o600
+    }
 
 
 @pytest.mark.parametrize("has_links", [True, False])
@@ -197,11 +214,15 @@ def test_a_failure_at_any_step_puts_everything_back(cli, tmp_path, monkeypatch, 
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
-@pytest.mark.parametrize("arguments", [["-o", "out.onnx"], ["-o", "out.onnx", "--output-format", "json"], []])
+@pytest.mark.parametrize(
+    "arguments", [["-o", "out.onnx"], ["-o", "out.onnx", "--output-format", "json"], []]
+)
 def test_a_result_that_cannot_be_printed_writes_nothing(cli, arguments):
     command = ["fold", "--no-verify"] if arguments else ["inspect"]
     full = "import os; os.dup2(os.open('/dev/full', os.O_WRONLY), 1)"
-    in_new_process(*command, SAMPLE, *arguments, "--report", "r.html", before=full).assert_refused("cannot print")
+    in_new_process(*command, SAMPLE, *arguments, "--report", "r.html", before=full).assert_refused(
+        "cannot print"
+    )
     assert not os.listdir()
 
 

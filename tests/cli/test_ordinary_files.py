@@ -41,7 +41,9 @@ def test_text_formats(cli, suffix, encoding):
 @pytest.mark.parametrize("threshold", [0, 1024])
 def test_external_data_in_a_read_only_folder_and_the_output_elsewhere(cli, one_file, threshold):
     source = Path("source/in.onnx")
-    save_external(onnx.load(SAMPLE), source, all_tensors_to_one_file=one_file, size_threshold=threshold)
+    save_external(
+        onnx.load(SAMPLE), source, all_tensors_to_one_file=one_file, size_threshold=threshold
+    )
     before = contents(source.parent)
     source.parent.chmod(0o555)
     assert_clean(cli, source)
@@ -90,7 +92,9 @@ def test_the_result_of_a_model_with_external_data_stands_alone(tmp_path):
     assert_same_function(whole, model)
 
 
-@pytest.mark.parametrize("shape", ["1x1x8x8", "[1, 1, 8, 8]", "(1,1,8,8)", "image:0:1,1,8,8", "1 1 8 8"])
+@pytest.mark.parametrize(
+    "shape", ["1x1x8x8", "[1, 1, 8, 8]", "(1,1,8,8)", "image:0:1,1,8,8", "1 1 8 8"]
+)
 def test_shapes_as_they_are_typed(cli, shape):
     model = onnx.load(SAMPLE)
     stem = next(node for node in model.graph.node if "image" in node.input)

@@ -27,7 +27,12 @@ def model(cli):
 @pytest.mark.parametrize("width", [21, 34, 47, 80])
 def test_text_at_any_width(cli, model, monkeypatch, width):
     monkeypatch.setenv("COLUMNS", str(width))
-    for arguments in [model, "--no-bench"], ["inspect", model], ["verify", model, model], [f"\n{NAME}.onnx"]:
+    for arguments in (
+        [model, "--no-bench"],
+        ["inspect", model],
+        ["verify", model, model],
+        [f"\n{NAME}.onnx"],
+    ):
         done = cli(*arguments, "-v")
         assert "u0023" in done.out + done.err and not COMMAND.search(f"{done.out}\n{done.err}")
 
@@ -52,4 +57,7 @@ def test_the_linter_keeps_its_own_annotations(cli):
     Path("##vso[a]##teamcity[b].py").write_text(BUG)
     text = cli("lint", ".", "--output-format", "github").out
     assert text.startswith("::error file=") and not COMMAND.search(text[2:])
-    assert cli("lint", ".", "--output-format", "json").json["findings"][0]["path"] == "##vso[a]##teamcity[b].py"
+    assert (
+        cli("lint", ".", "--output-format", "json").json["findings"][0]["path"]
+        == "##vso[a]##teamcity[b].py"
+    )

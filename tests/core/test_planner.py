@@ -43,11 +43,17 @@ def numbers(plan):
 
 
 def test_backward():
-    assert numbers(plan_folds(chain((linear(), None), (norm(), None)))) == ([[2, 4], [-9, -12]], [1, 6])
+    assert numbers(plan_folds(chain((linear(), None), (norm(), None)))) == (
+        [[2, 4], [-9, -12]],
+        [1, 6],
+    )
 
 
 def test_forward():
-    assert numbers(plan_folds(chain((norm(), None), (linear(), None)))) == ([[2, -6], [6, -12]], [6, 8])
+    assert numbers(plan_folds(chain((norm(), None), (linear(), None)))) == (
+        [[2, -6], [6, -12]],
+        [6, 8],
+    )
 
 
 def test_every_call_of_a_module_needs_the_same_edit():
@@ -65,4 +71,6 @@ def test_a_change_crosses_a_reshape_as_the_data_does(shape, data):
     target = (first * rest[0], *rest[1:])
     change = np.arange(1.0, shape[axis] + 1).reshape([-1] + [1] * (len(shape) - axis - 1))
     moved = reshape_change(change, tuple(shape), target)
-    assert np.array_equal(np.broadcast_to(moved, target), np.broadcast_to(change, shape).reshape(target))
+    assert np.array_equal(
+        np.broadcast_to(moved, target), np.broadcast_to(change, shape).reshape(target)
+    )

@@ -4,7 +4,9 @@ import pytest
 from bnfold.verification.timing import summarise_runs, time_pair
 
 
-@pytest.mark.parametrize(("factor", "verdict"), [(0.5, "faster"), (1, "no measurable change"), (2, "slower")])
+@pytest.mark.parametrize(
+    ("factor", "verdict"), [(0.5, "faster"), (1, "no measurable change"), (2, "slower")]
+)
 def test_the_verdict_follows_the_interval(factor, verdict):
     before, after = np.random.default_rng(0).uniform(0.9e-3, 1.1e-3, (2, 40))
     timing = summarise_runs(before, factor * after, "setting")

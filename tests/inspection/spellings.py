@@ -46,7 +46,9 @@ def llama(x, gamma, _beta):
 def grouped(x, gamma, beta):
     groups = x.reshape(len(x), 2, -1)
     variance = groups.var(-1, keepdim=True, unbiased=False)
-    return ((groups - groups.mean(-1, keepdim=True)) / (variance + 1e-5).sqrt()).reshape(x.shape) * gamma + beta
+    return ((groups - groups.mean(-1, keepdim=True)) / (variance + 1e-5).sqrt()).reshape(
+        x.shape
+    ) * gamma + beta
 
 
 class Frozen(nn.Module):
@@ -57,7 +59,9 @@ class Frozen(nn.Module):
 
     def forward(self, x):
         scale = self.weight.view(1, -1, 1, 1) * (self.running_var.view(1, -1, 1, 1) + 1e-5).rsqrt()
-        return x * scale + (self.bias.view(1, -1, 1, 1) - self.running_mean.view(1, -1, 1, 1) * scale)
+        return x * scale + (
+            self.bias.view(1, -1, 1, 1) - self.running_mean.view(1, -1, 1, 1) * scale
+        )
 
 
 def _trained(norm):
@@ -74,7 +78,13 @@ def zoo():
     layers = {
         "batch": (_trained(nn.BatchNorm2d(C)), "BatchNorm", (0, 2, 3), None, 2 * C),
         "layer": (_trained(nn.LayerNorm([C, C])), "LayerNorm", (2, 3), None, 2 * C * C),
-        "instance": (_trained(nn.InstanceNorm2d(C, affine=True)), "InstanceNorm", (2, 3), None, 2 * C),
+        "instance": (
+            _trained(nn.InstanceNorm2d(C, affine=True)),
+            "InstanceNorm",
+            (2, 3),
+            None,
+            2 * C,
+        ),
         "group": (_trained(nn.GroupNorm(4, C)), "GroupNorm", (1, 2, 3), 4, 2 * C),
         "rms": (_trained(nn.RMSNorm(C)), "RMSNorm", (3,), None, C),
         "textbook": (Written(textbook), "LayerNorm", (3,), None, 2 * C),
@@ -82,10 +92,28 @@ def zoo():
         "keras": (Written(keras), "LayerNorm", (3,), None, 2 * C),
         "flax": (Written(flax), "LayerNorm", (3,), None, 2 * C),
         "llama": (Written(llama, shift=False), "RMSNorm", (3,), None, C),
-        "convnext": (Written(lambda *a: textbook(*a, axes=1), image), "LayerNorm", (1,), None, 2 * C),
-        "style": (Written(lambda *a: textbook(*a, axes=(2, 3)), image), "InstanceNorm", (2, 3), None, 2 * C),
+        "convnext": (
+            Written(lambda *a: textbook(*a, axes=1), image),
+            "LayerNorm",
+            (1,),
+            None,
+            2 * C,
+        ),
+        "style": (
+            Written(lambda *a: textbook(*a, axes=(2, 3)), image),
+            "InstanceNorm",
+            (2, 3),
+            None,
+            2 * C,
+        ),
         "grouped": (Written(grouped, image), "GroupNorm", (1, 2, 3), 2, 2 * C),
-        "by_batch": (Written(lambda *a: textbook(*a, axes=(0, 2, 3)), image), "BatchNorm", (0, 2, 3), None, 2 * C),
+        "by_batch": (
+            Written(lambda *a: textbook(*a, axes=(0, 2, 3)), image),
+            "BatchNorm",
+            (0, 2, 3),
+            None,
+            2 * C,
+        ),
         "frozen": (Frozen(), "BatchNorm", (0, 2, 3), None, 0),
     }
     model = nn.Sequential()

@@ -16,7 +16,9 @@ def check(seed):
     assert Counter(layer.action for layer in batch_norms) == Counter(
         fold=report.batch_norms.before - report.batch_norms.after, keep=report.batch_norms.after
     )
-    assert Counter(layer.reason for layer in batch_norms if layer.reason) == Counter(k.reason for k in report.kept)
+    assert Counter(layer.reason for layer in batch_norms if layer.reason) == Counter(
+        k.reason for k in report.kept
+    )
 
 
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)

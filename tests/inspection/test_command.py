@@ -24,7 +24,10 @@ def folder(tmp_path, monkeypatch):
     shutil.copy(ROOT / "samples/digits.onnx", "good.onnx")
     b = Builder()
     ones, zeros = b.floats(np.ones(4)), b.floats(np.zeros(4))
-    onnx.save(b.model(b.BatchNormalization(b.x, ones, zeros, zeros, ones, name="[red]\x1b[2Jnew")), "new.onnx")
+    onnx.save(
+        b.model(b.BatchNormalization(b.x, ones, zeros, zeros, ones, name="[red]\x1b[2Jnew")),
+        "new.onnx",
+    )
     b = Builder()
     onnx.save(b.model(b.bn(b.conv(b.x))), "noted.onnx")
 
@@ -40,12 +43,22 @@ def test_only_warnings_fail_and_nothing_is_written(model, code, tmp_path, capsys
 def test_json(capsys):
     assert main(["inspect", "new.onnx", "--output-format", "json"]) == 1
     result = json.loads(capsys.readouterr().out)
-    assert list(result) == ["schema_version", "command", "model", "framework", "layers", "findings", "notes"]
+    assert list(result) == [
+        "schema_version",
+        "command",
+        "model",
+        "framework",
+        "layers",
+        "findings",
+        "notes",
+    ]
     assert (
         " ".join(result["layers"][0])
         == "name kind spelling axes groups statistics trainable stored action reason detail"
     )
-    assert [(finding["code"], bool(finding["remedy"])) for finding in result["findings"]] == [("never-updated", True)]
+    assert [(finding["code"], bool(finding["remedy"])) for finding in result["findings"]] == [
+        ("never-updated", True)
+    ]
 
 
 def test_names_stay_text(capsys):
@@ -56,7 +69,8 @@ def test_names_stay_text(capsys):
 
 def test_the_hook_reports_each_bad_file_and_is_silent_on_good_ones(capsys):
     entry = re.search(
-        r"id: check-model\n(?:  .*\n)*?  entry: bnfold (.*)", (ROOT / ".pre-commit-hooks.yaml").read_text()
+        r"id: check-model\n(?:  .*\n)*?  entry: bnfold (.*)",
+        (ROOT / ".pre-commit-hooks.yaml").read_text(),
     )
     hook = shlex.split(entry[1])
     assert main([*hook, "good.onnx", "noted.onnx"]) == 0

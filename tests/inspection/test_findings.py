@@ -19,7 +19,12 @@ DATA = torch.randn(64, 3, 6, 6, generator=torch.Generator().manual_seed(0))
 
 def healthy(bias=False, **options):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Conv2d(3, 16, 3, bias=bias), nn.BatchNorm2d(16, **options), nn.ReLU(), nn.Conv2d(16, 2, 1))
+    model = nn.Sequential(
+        nn.Conv2d(3, 16, 3, bias=bias),
+        nn.BatchNorm2d(16, **options),
+        nn.ReLU(),
+        nn.Conv2d(16, 2, 1),
+    )
     with torch.no_grad():
         for _ in range(60):
             model(DATA)
@@ -28,7 +33,12 @@ def healthy(bias=False, **options):
 
 def as_onnx(model, x=DATA[:2]):
     file, mode = io.BytesIO(), torch.onnx.TrainingMode.PRESERVE
-    options = {"input_names": ["x"], "dynamic_axes": {"x": {0: "n"}}, "do_constant_folding": False, "training": mode}
+    options = {
+        "input_names": ["x"],
+        "dynamic_axes": {"x": {0: "n"}},
+        "do_constant_folding": False,
+        "training": mode,
+    }
     torch.onnx.export(copy.deepcopy(model), (x,), file, dynamo=False, **options)
     return onnx.load_from_string(file.getvalue())
 
@@ -81,10 +91,15 @@ def test_the_worked_batch_and_its_fold():
 def test_two_batches_at_momentum_03_are_not_yet_warm(inspect):
     model, batch = nn.Sequential(nn.BatchNorm1d(1, momentum=0.3)), torch.full((4, 1), 2.0)
     model(batch), model(batch)
-    assert (model[0].running_mean.item(), model[0].running_var.item()) == pytest.approx((1.02, 0.49))
+    assert (model[0].running_mean.item(), model[0].running_var.item()) == pytest.approx(
+        (1.02, 0.49)
+    )
     (finding,) = inspect(model.eval(), batch).findings
     assert finding.code == "not-warm"
-    assert "not yet warm: after 2 batch(es) at momentum 0.3, 49% of the starting value" in finding.message
+    assert (
+        "not yet warm: after 2 batch(es) at momentum 0.3, 49% of the starting value"
+        in finding.message
+    )
 
 
 @pytest.mark.parametrize(("batches", "is_cold"), [(43, True), (44, False)])
@@ -108,9 +123,13 @@ def test_never_updated(inspect):
     assert codes(inspect(model)) == [("warning", "never-updated")]
 
 
-@pytest.mark.parametrize(("momentum", "is_flagged"), [(0.99, True), (0.5, False), (1.0, False), (0.1, False)])
+@pytest.mark.parametrize(
+    ("momentum", "is_flagged"), [(0.99, True), (0.5, False), (1.0, False), (0.1, False)]
+)
 def test_keras_momentum(inspect, momentum, is_flagged):
-    assert codes(inspect(healthy(momentum=momentum))) == [("warning", "keras-momentum")] * is_flagged
+    assert (
+        codes(inspect(healthy(momentum=momentum))) == [("warning", "keras-momentum")] * is_flagged
+    )
 
 
 @pytest.mark.parametrize("momentum", [0.99, 0.01])
@@ -127,12 +146,17 @@ def test_training_mode_is_listed_and_the_model_is_left_alone(inspect):
     assert [(layer.statistics, layer.action, layer.reason) for layer in found.layers] == [
         ("input", "refuse", "training-mode")
     ]
-    assert model.training and all(torch.equal(before[key], tensor) for key, tensor in model.state_dict().items())
+    assert model.training and all(
+        torch.equal(before[key], tensor) for key, tensor in model.state_dict().items()
+    )
 
 
 def test_a_new_model_in_training_mode_is_judged_by_its_stored_statistics():
     model = nn.Sequential(nn.BatchNorm2d(3))
-    for found in bnfold.inspect(model, (DATA,)), bnfold.inspect(torch.export.export(model, (DATA,))):
+    for found in (
+        bnfold.inspect(model, (DATA,)),
+        bnfold.inspect(torch.export.export(model, (DATA,))),
+    ):
         assert codes(found) == [("warning", "training-mode"), ("warning", "never-updated")]
 
 
@@ -145,7 +169,9 @@ def test_no_running_statistics(form):
     elif form == "dynamo exporter":
         model = torch.onnx.export(model, (DATA,), verbose=False).model_proto
     found = bnfold.inspect(model)
-    assert [(layer.kind, layer.statistics, layer.stored) for layer in found.layers] == [("BatchNorm", "input", 0)]
+    assert [(layer.kind, layer.statistics, layer.stored) for layer in found.layers] == [
+        ("BatchNorm", "input", 0)
+    ]
     assert ("warning", "no-running-statistics") in codes(found)
 
 
@@ -203,7 +229,9 @@ def test_data_is_cut_to_a_fixed_batch_size():
     model = as_onnx(healthy())
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 3
     assert bnfold.inspect(model, inputs=DATA.numpy()).warnings == ()
-    assert codes(bnfold.inspect(model, inputs=10 * DATA.numpy())) == [("warning", "statistics-drift")]
+    assert codes(bnfold.inspect(model, inputs=10 * DATA.numpy())) == [
+        ("warning", "statistics-drift")
+    ]
 
 
 def test_moments_do_not_depend_on_the_batches():
@@ -229,14 +257,21 @@ def test_a_redundant_bias_is_a_note(inspect):
     ],
 )
 def test_a_bias_is_redundant_only_where_the_norm_cancels_it(inspect, layers, is_redundant):
-    assert codes(inspect(nn.Sequential(*layers()).eval())) == [("note", "redundant-bias")] * is_redundant
+    assert (
+        codes(inspect(nn.Sequential(*layers()).eval()))
+        == [("note", "redundant-bias")] * is_redundant
+    )
 
 
 def test_a_widened_weight_range_is_a_note(inspect):
     model = healthy()
     model[1].weight.data[0] = 40
     (finding,) = inspect(model).findings
-    weights = model[0].weight.abs().amax((1, 2, 3)) * model[1].weight / (model[1].running_var + 1e-5).sqrt()
+    weights = (
+        model[0].weight.abs().amax((1, 2, 3))
+        * model[1].weight
+        / (model[1].running_var + 1e-5).sqrt()
+    )
     assert (finding.severity, finding.code) == ("note", "weight-range")
     assert f"widest channel is {weights.max() / weights.quantile(0.5):.3g} times" in finding.message
 
@@ -254,13 +289,21 @@ def test_without_an_example_the_statistics_are_still_judged():
 
 def test_keep_says_that_a_layer_is_deliberate():
     model = healthy().train()
-    for found in bnfold.inspect(model, (DATA,), keep="1"), bnfold.inspect(as_onnx(model), keep="*BatchNorm*"):
+    for found in (
+        bnfold.inspect(model, (DATA,), keep="1"),
+        bnfold.inspect(as_onnx(model), keep="*BatchNorm*"),
+    ):
         assert found.findings == found.notes == ()
         assert (found.layers[0].action, found.layers[0].reason) == ("keep", "kept")
 
 
 def test_the_fates_are_those_of_a_fold():
-    found, report = bnfold.inspect("samples/digits.onnx"), bnfold.fold("samples/digits.onnx", verify=False).report
-    assert {layer.name for layer in found.layers if layer.action == "fold"} == {layer.name for layer in report.folded}
+    found, report = (
+        bnfold.inspect("samples/digits.onnx"),
+        bnfold.fold("samples/digits.onnx", verify=False).report,
+    )
+    assert {layer.name for layer in found.layers if layer.action == "fold"} == {
+        layer.name for layer in report.folded
+    }
     kept = [(layer.name, layer.reason) for layer in found.layers if layer.action == "keep"]
     assert kept == [(layer.name, layer.reason) for layer in report.kept] != []

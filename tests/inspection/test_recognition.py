@@ -57,9 +57,16 @@ def test_the_dynamo_exporters_spellings(opset):
 def test_only_a_batch_norm_by_the_batch_is_a_warning():
     model, _ = zoo()
     found = bnfold.inspect(model, (X,))
-    assert [(finding.layer, finding.code) for finding in found.warnings] == [("by_batch", "no-running-statistics")]
-    assert [layer.name for layer in found.layers if layer.statistics == "frozen"] == ["batch", "frozen"]
-    assert {layer.reason for layer in found.layers if layer.kind != "BatchNorm"} == {"input-statistics"}
+    assert [(finding.layer, finding.code) for finding in found.warnings] == [
+        ("by_batch", "no-running-statistics")
+    ]
+    assert [layer.name for layer in found.layers if layer.statistics == "frozen"] == [
+        "batch",
+        "frozen",
+    ]
+    assert {layer.reason for layer in found.layers if layer.kind != "BatchNorm"} == {
+        "input-statistics"
+    }
 
 
 def test_lookalikes_are_not_listed():
@@ -76,9 +83,16 @@ def test_a_layer_norm_between_unrelated_reshapes_is_no_group_norm():
 
 def test_a_frozen_chain_is_listed_with_its_fate():
     b = Builder()
-    chain = b.Add(b.Mul(b.conv(b.x, name="conv"), b.normal(4, 1, 1), name="chain"), b.normal(4, 1, 1))
+    chain = b.Add(
+        b.Mul(b.conv(b.x, name="conv"), b.normal(4, 1, 1), name="chain"), b.normal(4, 1, 1)
+    )
     (layer,) = bnfold.inspect(b.model(chain)).layers
-    assert (layer.name, layer.kind, layer.axes, layer.stored) == ("chain", "BatchNorm", (0, 2, 3), 8)
+    assert (layer.name, layer.kind, layer.axes, layer.stored) == (
+        "chain",
+        "BatchNorm",
+        (0, 2, 3),
+        8,
+    )
     assert (layer.action, layer.detail) == ("fold", "backward into conv")
 
 
@@ -89,9 +103,10 @@ def test_norms_inside_subgraphs_are_listed():
         "then_branch": b.body(lambda: b.bn(b.conv(b.x), name="inner")),
         "else_branch": b.body(lambda: b.Relu(b.x)),
     }
-    assert [(layer.name, layer.action) for layer in bnfold.inspect(b.model(b.If(flag, **branches))).layers] == [
-        ("inner", "fold")
-    ]
+    assert [
+        (layer.name, layer.action)
+        for layer in bnfold.inspect(b.model(b.If(flag, **branches))).layers
+    ] == [("inner", "fold")]
 
 
 @pytest.mark.parametrize("name", ["", "same"])

@@ -45,8 +45,14 @@ def write(folder, name, text):
 
 
 def notebook(*cells):
-    made = [{"cell_type": "code", "source": cell.splitlines(keepends=True), "outputs": []} for cell in cells]
-    return json.dumps({"cells": [{"cell_type": "markdown", "source": ["# Title"]}, *made], "nbformat": 4}, indent=1)
+    made = [
+        {"cell_type": "code", "source": cell.splitlines(keepends=True), "outputs": []}
+        for cell in cells
+    ]
+    return json.dumps(
+        {"cells": [{"cell_type": "markdown", "source": ["# Title"]}, *made], "nbformat": 4},
+        indent=1,
+    )
 
 
 def load_cases():
@@ -56,6 +62,8 @@ def load_cases():
         for section in listing.read_text().split("=== ")[1:]:
             name, body = section.split("\n", 1)
             parts = ["main.py", *re.split(r"^--- (\S+)\n", body, flags=re.MULTILINE)]
-            files = {path: PRELUDE + text for path, text in zip(parts[::2], parts[1::2], strict=True)}
+            files = {
+                path: PRELUDE + text for path, text in zip(parts[::2], parts[1::2], strict=True)
+            }
             cases[f"{listing.stem}-{name}"] = files
     return cases

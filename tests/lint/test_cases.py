@@ -20,7 +20,11 @@ def check(folder, files, level="--strict"):
     for name, text in files.items():
         write(folder, name, MARK.sub("", text))
     return [
-        (Path(found["path"]).relative_to(folder).as_posix(), found["line"], found["code"] + "?" * ("guess" in found))
+        (
+            Path(found["path"]).relative_to(folder).as_posix(),
+            found["line"],
+            found["code"] + "?" * ("guess" in found),
+        )
         for found in findings(level, folder)
     ]
 
@@ -34,16 +38,25 @@ def test_findings_are_exactly_the_marked_lines(name, tmp_path):
         if (mark := MARK.search(line))
     ]
     assert check(tmp_path, CASES[name]) == expected
-    assert check(tmp_path, CASES[name], "--no-strict") == [mark for mark in expected if "?" not in mark[2]]
+    assert check(tmp_path, CASES[name], "--no-strict") == [
+        mark for mark in expected if "?" not in mark[2]
+    ]
 
 
-@pytest.mark.parametrize("name", [name for name, files in CASES.items() if FIX.search("".join(files.values()))])
+@pytest.mark.parametrize(
+    "name", [name for name, files in CASES.items() if FIX.search("".join(files.values()))]
+)
 def test_switching_on_the_commented_fix_clears_the_findings(name, tmp_path):
     assert check(tmp_path, {path: FIX.sub(r"\1", text) for path, text in CASES[name].items()}) == []
 
 
 def test_every_rule_has_a_case_and_a_docs_entry():
-    marked = {code[:6] for files in CASES.values() for text in files.values() for code in MARK.findall(text)}
+    marked = {
+        code[:6]
+        for files in CASES.values()
+        for text in files.values()
+        for code in MARK.findall(text)
+    }
     page = (Path(__file__).parents[2] / "docs" / "lint-rules.md").read_text()
     assert marked == RULES.keys()
     assert dict(re.findall(r"^## (BNF\d+): (.*)$", page, re.MULTILINE)) == RULES

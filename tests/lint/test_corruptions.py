@@ -20,7 +20,11 @@ SECONDS_FOR_A_HANG = 60
 def damage_bytes(data, rng):
     start = rng.randrange(len(data))
     end = start + rng.choice([1, 1, 5, 50, len(data)])
-    return data[:start] + rng.choice([b"", rng.randbytes(rng.randint(1, 4)), data[start:end] * 3]) + data[end:]
+    return (
+        data[:start]
+        + rng.choice([b"", rng.randbytes(rng.randint(1, 4)), data[start:end] * 3])
+        + data[end:]
+    )
 
 
 def swap_syntax(text, rng):
@@ -47,14 +51,20 @@ def swap_syntax(text, rng):
 def damage_json(text, rng):
     document = json.loads(text)
     holder = rng.choice([document, rng.choice(document["cells"])])
-    holder[rng.choice([*holder, "metadata"])] = rng.choice([None, 3, "\ud800", [], [None], {}, {"kernelspec": 1}])
+    holder[rng.choice([*holder, "metadata"])] = rng.choice(
+        [None, 3, "\ud800", [], [None], {}, {"kernelspec": 1}]
+    )
     return json.dumps(document)
 
 
 def corrupt(text, as_notebook, rng):
     method = rng.choice(["syntax", "syntax", "bytes", "json" if as_notebook else "syntax"])
     text = swap_syntax(text, rng) if method == "syntax" else text
-    text = notebook("%matplotlib inline", *re.split(r"\n(?=def |class |for )", text)) if as_notebook else text
+    text = (
+        notebook("%matplotlib inline", *re.split(r"\n(?=def |class |for )", text))
+        if as_notebook
+        else text
+    )
     text = damage_json(text, rng) if method == "json" else text
     return damage_bytes(text.encode(), rng) if method == "bytes" else text
 

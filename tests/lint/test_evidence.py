@@ -24,8 +24,16 @@ def test_a_subclass_of_an_architecture_is_reported_for_its_batchnorm(tmp_path):
 
 
 @pytest.mark.parametrize(("rate", "count"), [("0.3", 1), ("0.0", 0)])
-def test_a_recurrent_layer_counts_for_a_model_picked_by_name_if_it_has_dropout(tmp_path, rate, count):
+def test_a_recurrent_layer_counts_for_a_model_picked_by_name_if_it_has_dropout(
+    tmp_path, rate, count
+):
     layer = f"    def __init__(self):\n        self.rnn = nn.LSTM(4, 4, 2, dropout={rate})\n"
-    write(tmp_path, "zoo/rnn.py", f"class Model(nn.Module):\n{layer}    def forward(self, x): ...\n")
-    write(tmp_path, "a.py", "import importlib, torch\nnet = importlib.import_module(name).Model()\n" + USE)
+    write(
+        tmp_path, "zoo/rnn.py", f"class Model(nn.Module):\n{layer}    def forward(self, x): ...\n"
+    )
+    write(
+        tmp_path,
+        "a.py",
+        "import importlib, torch\nnet = importlib.import_module(name).Model()\n" + USE,
+    )
     assert ["`LSTM`" in found["message"] for found in findings(tmp_path)] == [True] * count

@@ -61,9 +61,10 @@ def test_gitignore_above_the_folder_applies(here):
         BUG.encode("utf-8-sig"),
         BUG.replace("\n", "\r\n").encode(),
         BUG.replace("\n", "\r").encode(),
-        (BUG.replace("import torch, torchvision\n", "# coding: latin-1\nimport torchvision; ") + "# é").encode(
-            "latin-1"
-        ),
+        (
+            BUG.replace("import torch, torchvision\n", "# coding: latin-1\nimport torchvision; ")
+            + "# é"
+        ).encode("latin-1"),
         BUG.replace("torchvision\n", "torchvision  # \x0c \u2028\n", 1).encode(),
     ],
 )
@@ -78,7 +79,11 @@ def test_columns_count_characters(here):
 
 
 def test_imports_are_read_and_never_run(here):
-    write(here, "nets.py", "from torch import nn\nopen('ran', 'w')\ndef make():\n    return nn.Dropout(0.1), 1\n")
+    write(
+        here,
+        "nets.py",
+        "from torch import nn\nopen('ran', 'w')\ndef make():\n    return nn.Dropout(0.1), 1\n",
+    )
     write(here, "a.py", BUG + "import nets\nnets.make()\n")
     assert paths() == ["a.py"]
     assert sorted(os.listdir(here)) == [".git", "a.py", "nets.py"]
@@ -217,9 +222,15 @@ def test_a_pipe_is_refused_rather_than_waited_for(here):
 @pytest.mark.parametrize(
     "text",
     [
-        "".join(f"def f{n}(m):\n    m.train()\n" + f"    f{n + 1}(m)\n" * 9 for n in range(40)) + "f0(net)",
-        "".join(" " * n + "for p in (1, 2, 3, 4):\n" + " " * n + " net.train(p == 1)\n" for n in range(60)),
-        "".join(f"class C{n + 1}(C{n}, C{n - 1}):\n    def f(self): self.eval()\n" for n in range(60)),
+        "".join(f"def f{n}(m):\n    m.train()\n" + f"    f{n + 1}(m)\n" * 9 for n in range(40))
+        + "f0(net)",
+        "".join(
+            " " * n + "for p in (1, 2, 3, 4):\n" + " " * n + " net.train(p == 1)\n"
+            for n in range(60)
+        ),
+        "".join(
+            f"class C{n + 1}(C{n}, C{n - 1}):\n    def f(self): self.eval()\n" for n in range(60)
+        ),
         "x = [net]\n" + "x = [x, x, x, x]\n" * 60 + "for a in x: print(a[i][j](x))",
     ],
     ids=["calls", "loops", "bases", "lists"],
@@ -251,7 +262,11 @@ def test_the_work_grows_in_proportion_to_the_findings(here, body):
 def test_the_project_is_not_searched_again_for_each_finding(here):
     def searches(count):
         body = "def f{}():\n    net = resnet18(weights='DEFAULT')\n    print(net(x).argmax())\n"
-        write(here, "a.py", "from torchvision.models import resnet18\n" + "".join(map(body.format, range(count))))
+        write(
+            here,
+            "a.py",
+            "from torchvision.models import resnet18\n" + "".join(map(body.format, range(count))),
+        )
         write(here, "b.py", "import a\n" + "".join(map("a.f{}()\n".format, range(count))))
         with cProfile.Profile() as profile:
             assert len(findings()) == count

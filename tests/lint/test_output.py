@@ -37,7 +37,9 @@ def test_a_file_that_does_not_parse_is_reported_and_the_rest_are_checked(here):
     assert err.startswith("error: a.py: syntax error at line 1")
 
 
-@pytest.mark.parametrize("arguments", [["--select", "BNF999"], ["--output-format", "xml"], ["missing.py"]])
+@pytest.mark.parametrize(
+    "arguments", [["--select", "BNF999"], ["--output-format", "xml"], ["missing.py"]]
+)
 def test_bad_arguments_exit_with_2(arguments):
     status, _, err = run(*arguments)
     assert status == 2
@@ -55,19 +57,29 @@ def test_json(here):
 
 def test_github(here):
     write(here, "a.py", BUG)
-    assert run("--output-format", "github")[1] == f"::error file=a.py,line=3,col=7,title=BNF001::{MESSAGE}\n"
+    assert (
+        run("--output-format", "github")[1]
+        == f"::error file=a.py,line=3,col=7,title=BNF001::{MESSAGE}\n"
+    )
 
 
 def test_github_escapes_the_path(here):
     write(here, "50%,line=9:b.py", BUG)
-    assert run("--output-format", "github")[1].startswith("::error file=50%25%2Cline=9%3Ab.py,line=3,")
+    assert run("--output-format", "github")[1].startswith(
+        "::error file=50%25%2Cline=9%3Ab.py,line=3,"
+    )
 
 
 @pytest.mark.parametrize(("output_format", "commands"), [("text", 0), ("github", 2)])
 def test_a_file_name_cannot_add_lines_commands_or_colours(here, output_format, commands):
     write(here, "a\n::warning::b\x1b[31m##[c].py", BUG)
     out = run("--output-format", output_format)[1]
-    assert (out.count("\n"), out.count("::"), "\x1b" in out, "##[" in out) == (1, commands, False, False)
+    assert (out.count("\n"), out.count("::"), "\x1b" in out, "##[" in out) == (
+        1,
+        commands,
+        False,
+        False,
+    )
 
 
 def test_sarif(here):
@@ -75,18 +87,28 @@ def test_sarif(here):
     write(here, "broken.py", "(")
     report = json.loads(run("--output-format", "sarif")[1])
     (only,) = report["runs"]
-    place = {"artifactLocation": {"uri": "my%20tests/a.py"}, "region": {"startLine": 3, "startColumn": 7}}
+    place = {
+        "artifactLocation": {"uri": "my%20tests/a.py"},
+        "region": {"startLine": 3, "startColumn": 7},
+    }
     assert report["version"] == "2.1.0"
     assert [rule["id"] for rule in only["tool"]["driver"]["rules"]] == list(RULES)
     assert only["results"] == [
-        {"ruleId": "BNF001", "level": "error", "message": {"text": MESSAGE}, "locations": [{"physicalLocation": place}]}
+        {
+            "ruleId": "BNF001",
+            "level": "error",
+            "message": {"text": MESSAGE},
+            "locations": [{"physicalLocation": place}],
+        }
     ]
     assert only["invocations"][0]["executionSuccessful"] is False
 
 
 def test_annotations_name_the_cell_instead_of_a_line_of_json(here):
     write(here, "a.ipynb", notebook(BUG))
-    assert run("--output-format", "github")[1].startswith("::error file=a.ipynb,title=BNF001::cell 2, line 3: ")
+    assert run("--output-format", "github")[1].startswith(
+        "::error file=a.ipynb,title=BNF001::cell 2, line 3: "
+    )
     (result,) = json.loads(run("--output-format", "sarif")[1])["runs"][0]["results"]
     assert "region" not in result["locations"][0]["physicalLocation"]
     assert result["message"]["text"].startswith("cell 2, line 3: ")
@@ -95,7 +117,9 @@ def test_annotations_name_the_cell_instead_of_a_line_of_json(here):
 def test_the_hook_runs_without_any_installed_package_on_an_ascii_terminal(here):
     write(here, "модель.py", BUG)
     environment = {"PYTHONPATH": str(Path(__file__).parents[2]), "PYTHONIOENCODING": "ascii"}
-    done = subprocess.run([sys.executable, "-S", "-m", "bnfold.lint"], env=environment, capture_output=True)
+    done = subprocess.run(
+        [sys.executable, "-S", "-m", "bnfold.lint"], env=environment, capture_output=True
+    )
     assert (done.returncode, done.stderr) == (1, b"")
     assert done.stdout.startswith(b"\\u043c")
 
@@ -106,5 +130,7 @@ def test_the_hook_imports_nothing_from_the_repository(here):
     for name in (*sys.stdlib_module_names, "bnfold", "sitecustomize"):
         write(here, f"{name}.py", "open('ran', 'w').close()")
     write(here, "a.py", BUG)
-    done = subprocess.run([sys.executable, *arguments, "a.py"], env={"PYTHONPATH": "."}, capture_output=True)
+    done = subprocess.run(
+        [sys.executable, *arguments, "a.py"], env={"PYTHONPATH": "."}, capture_output=True
+    )
     assert b"BNF001" in done.stdout and not (here / "ran").exists()

@@ -34,7 +34,9 @@ def test_suppression_on_any_line_of_the_call(here):
 
 
 def test_suppression_at_the_call_of_a_helper(here):
-    text = BUG.replace("print(net(batch).argmax())", "def show(m):\n    print(m(batch).argmax())\nshow(net)")
+    text = BUG.replace(
+        "print(net(batch).argmax())", "def show(m):\n    print(m(batch).argmax())\nshow(net)"
+    )
     write(here, "a.py", text)
     assert codes() == ["BNF001"]
     write(here, "a.py", text.replace("show(net)", "show(net)  # bnfold: ignore"))
@@ -94,12 +96,19 @@ GUESS = "import torch, zoo\nnet = zoo.Net()\nnet.load_state_dict(torch.load('n.p
 
 @pytest.mark.parametrize(
     ("table", "options", "reported"),
-    [("", [], False), ("", ["--strict"], True), ("strict = true", [], True), ("strict = true", ["--no-strict"], False)],
+    [
+        ("", [], False),
+        ("", ["--strict"], True),
+        ("strict = true", [], True),
+        ("strict = true", ["--no-strict"], False),
+    ],
 )
 def test_a_guess_is_reported_only_on_request_and_says_so(here, table, options, reported):
     write(here, "a.py", GUESS)
     write(here, "pyproject.toml", f"[tool.bnfold.lint]\n{table}\n")
-    ends = [(found["guess"], found["message"].rpartition("this ")[2]) for found in findings(*options)]
+    ends = [
+        (found["guess"], found["message"].rpartition("this ")[2]) for found in findings(*options)
+    ]
     assert ends == [(True, "[a guess: the layers of `net` are not in view]")] * reported
 
 

@@ -51,14 +51,18 @@ class Builder:
         def add(*inputs, name=None, outputs=1, **attributes):
             operands = [item if isinstance(item, str) else self.constant(item) for item in inputs]
             results = [self.fresh("t") for _ in range(outputs)]
-            self.nodes.append(helper.make_node(kind, operands, results, name or self.fresh(kind), **attributes))
+            self.nodes.append(
+                helper.make_node(kind, operands, results, name or self.fresh(kind), **attributes)
+            )
             return results[0] if outputs == 1 else results
 
         return add
 
     def conv(self, x, takes=4, gives=4, kernel=(1, 1), bias=True, group=1, **attributes):
         weight = self.normal(gives, takes // group, *kernel)
-        return self.Conv(x, weight, *([self.normal(gives)] if bias else []), group=group, **attributes)
+        return self.Conv(
+            x, weight, *([self.normal(gives)] if bias else []), group=group, **attributes
+        )
 
     def dequantized(self, *shape, axis=0, low=-127, high=127, zero=0, dtype=np.int8):
         """A quantized weight in which every step has the level `low`. With `axis=None` it has one step."""
@@ -86,7 +90,9 @@ class Builder:
         ]
 
     def bn(self, x, channels=4, gamma=None, **attributes):
-        return self.BatchNormalization(x, *self.statistics(channels, gamma), **{"epsilon": 1e-2, **attributes})
+        return self.BatchNormalization(
+            x, *self.statistics(channels, gamma), **{"epsilon": 1e-2, **attributes}
+        )
 
     def body(self, build, inputs=()):
         outer, self.nodes = self.nodes, []
@@ -99,9 +105,16 @@ class Builder:
     def model(self, *outputs, ir_version=10):
         described = [self.info(output) if isinstance(output, str) else output for output in outputs]
         graph = helper.make_graph(self.nodes, "test", self.inputs, described, self.initializers)
-        domains = {node.domain for node in self.nodes} | {function.domain for function in self.functions}
-        opsets = [helper.make_opsetid("", self.opset), *(helper.make_opsetid(d, 1) for d in sorted(domains - {""}))]
-        return helper.make_model(graph, opset_imports=opsets, ir_version=ir_version, functions=self.functions)
+        domains = {node.domain for node in self.nodes} | {
+            function.domain for function in self.functions
+        }
+        opsets = [
+            helper.make_opsetid("", self.opset),
+            *(helper.make_opsetid(d, 1) for d in sorted(domains - {""})),
+        ]
+        return helper.make_model(
+            graph, opset_imports=opsets, ir_version=ir_version, functions=self.functions
+        )
 
 
 def ints(*values):
@@ -120,7 +133,9 @@ def feed_for(model, seed=7, free=5):
         if value.name not in stored:
             tensor = value.type.tensor_type
             shape = [dim.dim_value if dim.dim_value > 0 else free for dim in tensor.shape.dim]
-            feed[value.name] = rng.standard_normal(shape).astype(helper.tensor_dtype_to_np_dtype(tensor.elem_type))
+            feed[value.name] = rng.standard_normal(shape).astype(
+                helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+            )
     return feed
 
 
@@ -136,7 +151,9 @@ def assert_same_function(before, after, feed=None, tolerance=1e-4):
     feed = feed or feed_for(before)
     for expected, actual in zip(run(before, feed), run(after, feed), strict=True):
         assert (expected.shape, expected.dtype) == (actual.shape, actual.dtype)
-        assert np.abs(expected.astype(float) - actual).max() <= tolerance * max(np.abs(expected).max(), 1e-2)
+        assert np.abs(expected.astype(float) - actual).max() <= tolerance * max(
+            np.abs(expected).max(), 1e-2
+        )
 
 
 def assert_valid(model):
@@ -154,7 +171,9 @@ def kinds(model):
             for attribute in node.attribute:
                 yield from walk(attribute.g.node)
 
-    return Counter(walk([*model.graph.node, *(node for function in model.functions for node in function.node)]))
+    return Counter(
+        walk([*model.graph.node, *(node for function in model.functions for node in function.node)])
+    )
 
 
 def fold(model, feed=None, tolerance=1e-4, **options):

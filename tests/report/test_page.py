@@ -38,7 +38,10 @@ class Page(HTMLParser):
 def words_in(address):
     kind, _, content = address.partition(",")
     assert kind == "data:image/svg+xml;base64"
-    return [element.text for element in ElementTree.fromstring(base64.b64decode(content)).findall(".//{*}text")]
+    return [
+        element.text
+        for element in ElementTree.fromstring(base64.b64decode(content)).findall(".//{*}text")
+    ]
 
 
 @pytest.fixture(autouse=True)
@@ -56,17 +59,28 @@ def fold(*flags):
 def test_the_page_of_a_fold_has_every_part_and_needs_no_other_file():
     assert fold("-o", "m.onnx") == 0
     page = Page()
-    for words in "Verification passed", "Written to m.onnx", "6 → 1", "zero-padding", "backward into /stem/Conv":
+    for words in (
+        "Verification passed",
+        "Written to m.onnx",
+        "6 → 1",
+        "zero-padding",
+        "backward into /stem/Conv",
+    ):
         assert words in page.text
     errors, *latencies, weights = map(words_in, page.addresses)
-    assert "tolerance" in errors and {"/stem/Conv", "/branches/wide/Conv", "/head/Gemm"} <= set(weights)
+    assert "tolerance" in errors and {"/stem/Conv", "/branches/wide/Conv", "/head/Gemm"} <= set(
+        weights
+    )
     assert [sum(", median" in words for words in chart) for chart in latencies] == [2, 2]
     assert sorted(os.listdir()) == ["m.onnx", "r.html"]
 
 
 def test_the_page_of_a_pytorch_fold(monkeypatch):
     monkeypatch.syspath_prepend(SAMPLES)
-    assert main(["digits:trained", "--input-shape", "2,1,8,8", "--report", "r.html", "--no-bench"]) == 0
+    assert (
+        main(["digits:trained", "--input-shape", "2,1,8,8", "--report", "r.html", "--no-bench"])
+        == 0
+    )
     page = Page()
     assert "6 → 1" in page.text and {"stem", "head"} <= set(words_in(page.addresses[-1]))
 
@@ -83,7 +97,9 @@ def test_the_verdict_is_not_better_than_the_run(flags, code, verdict):
     assert fold("-o", "out.onnx", *flags) == code
     page = Page()
     assert verdict in page.text and "Verification passed" not in page.text
-    assert ("over the tolerance" in words_in(page.addresses[0])) == (verdict == "Verification failed")
+    assert ("over the tolerance" in words_in(page.addresses[0])) == (
+        verdict == "Verification failed"
+    )
     assert ("No model was written" in page.text) == bool(code) != os.path.exists("out.onnx")
 
 
@@ -91,7 +107,10 @@ def test_training_mode_is_told_as_refused_and_as_forced():
     b = Builder()
     onnx.save(b.model(b.bn(b.conv(b.x), training_mode=1, outputs=3)[0]), "m.onnx")
     assert fold() == 1
-    assert "Refused" in Page().text and Page().text.count("BatchNormalization is in training mode") == 1
+    assert (
+        "Refused" in Page().text
+        and Page().text.count("BatchNormalization is in training mode") == 1
+    )
     assert fold("--force-eval", "--no-bench") == 0
     assert "backward into" in Page().text and "refuse" not in Page().text.partition("Each norm")[2]
 
@@ -105,7 +124,9 @@ def test_the_fates_follow_the_options():
     assert "its scale and shift go into head" in fates and "rewrite" in fates
 
 
-@pytest.mark.parametrize("name", ["<script>a()</script>", "$x^$", '"><img src=x>', "{{ 7 * 7 }}", "卷积"])
+@pytest.mark.parametrize(
+    "name", ["<script>a()</script>", "$x^$", '"><img src=x>', "{{ 7 * 7 }}", "卷积"]
+)
 @pytest.mark.filterwarnings("error")
 def test_a_name_stays_text(name):
     b = Builder()
@@ -125,7 +146,10 @@ def test_control_characters_are_spelled_out():
 
 def test_errors_that_a_logarithm_cannot_place_are_still_drawn():
     errors = [(0.0, 0.0), (None, 1e-4), (1e300, 1e-4), (1e-7, 1e-4)]
-    tensors = [TensorError(name="t", error=e, tolerance=limit, is_output=False, fold=None) for e, limit in errors]
+    tensors = [
+        TensorError(name="t", error=e, tolerance=limit, is_output=False, fold=None)
+        for e, limit in errors
+    ]
     assert {"exactly equal", "NaN, or another shape", "over the tolerance"} <= set(
         words_in(charts.errors(tensors * 50))
     )

@@ -33,7 +33,9 @@ class FrozenNorm(nn.Module):
 
     def forward(self, x):
         scale = self.weight * (self.running_var + 1e-3).rsqrt()
-        return x * scale.view(1, -1, 1, 1) + (self.bias - self.running_mean * scale).view(1, -1, 1, 1)
+        return x * scale.view(1, -1, 1, 1) + (self.bias - self.running_mean * scale).view(
+            1, -1, 1, 1
+        )
 
 
 class NormAct(nn.BatchNorm2d):
@@ -42,14 +44,19 @@ class NormAct(nn.BatchNorm2d):
         self.drop, self.act = nn.Identity(), nn.ReLU(inplace=True)
 
     def forward(self, x):
-        x = nn.functional.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, self.training)
+        x = nn.functional.batch_norm(
+            x, self.running_mean, self.running_var, self.weight, self.bias, self.training
+        )
         return self.act(self.drop(x))
 
 
 class RepBlock(nn.Module):
     def __init__(self):
         super().__init__()
-        self.dense, self.point = nn.Sequential(conv(bias=False), bn()), nn.Sequential(conv(1, bias=False), bn())
+        self.dense, self.point = (
+            nn.Sequential(conv(bias=False), bn()),
+            nn.Sequential(conv(1, bias=False), bn()),
+        )
         self.identity, self.act = bn(), nn.ReLU(inplace=True)
 
     def forward(self, image):
@@ -80,7 +87,10 @@ def randomised(model, negative=True):
     norms = nn.modules.batchnorm._NormBase | nn.LayerNorm | nn.GroupNorm | nn.RMSNorm
     for module in model.modules():
         if isinstance(module, norms):
-            for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            for name, tensor in (
+                *module.named_parameters(recurse=False),
+                *module.named_buffers(recurse=False),
+            ):
                 if name in ("weight", "running_var"):
                     tensor.uniform_(0.5, 1.5)
                 elif tensor.is_floating_point():
@@ -125,7 +135,9 @@ def fold(model, shape=IMAGE, others=(), **options):
     """Fold, and check on unseen inputs that the result is right and the source untouched."""
     state = copy.deepcopy(dict(model.named_parameters()) | dict(model.named_buffers()))
     result = bnfold.fold(model, (torch.randn(shape),), bench=False, **options)
-    torch.testing.assert_close(dict(model.named_parameters()) | dict(model.named_buffers()), state, rtol=0, atol=0)
+    torch.testing.assert_close(
+        dict(model.named_parameters()) | dict(model.named_buffers()), state, rtol=0, atol=0
+    )
     assert type(result.model) is type(model) or (
         "_folded" in result.model._modules and isinstance(result.model, type(model))
     )

@@ -57,7 +57,9 @@ def trained(model, seed=0):
         if name.endswith("running_var"):
             tensor.copy_(torch.rand(tensor.shape, generator=generator) + 0.3)
         elif tensor.is_floating_point():
-            tensor.copy_(torch.randn(tensor.shape, generator=generator) * (0.8 if tensor.dim() == 1 else 0.3))
+            tensor.copy_(
+                torch.randn(tensor.shape, generator=generator) * (0.8 if tensor.dim() == 1 else 0.3)
+            )
     return model.eval()
 
 
@@ -67,6 +69,8 @@ def data(*shape, seed=0):
 
 @torch.no_grad()
 def assert_same(first, second, x):
-    for expected, actual in zip(tree_leaves(first(x.clone())), tree_leaves(second(x.clone())), strict=True):
+    for expected, actual in zip(
+        tree_leaves(first(x.clone())), tree_leaves(second(x.clone())), strict=True
+    ):
         assert expected.shape == actual.shape
         assert (expected - actual).abs().max() <= 2e-5 * expected.abs().max()

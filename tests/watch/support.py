@@ -5,7 +5,11 @@ from pathlib import Path
 from textwrap import dedent
 
 ROOT = Path(__file__).parents[2]
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT), "BNFOLD_TRACEBACK": "1", "OMP_NUM_THREADS": "1"}
+ENVIRONMENT = os.environ | {
+    "PYTHONPATH": str(ROOT),
+    "BNFOLD_TRACEBACK": "1",
+    "OMP_NUM_THREADS": "1",
+}
 WATCH = [sys.executable, "-m", "bnfold", "watch"]
 
 
@@ -15,7 +19,9 @@ def write(folder, name, text):
 
 
 def run(command, folder, env=ENVIRONMENT, **options):
-    return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=600, **options)
+    return subprocess.run(
+        command, cwd=folder, env=env, capture_output=True, text=True, timeout=600, **options
+    )
 
 
 def watch(folder, *arguments, **options):

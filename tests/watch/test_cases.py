@@ -8,7 +8,9 @@ import pytest
 
 from tests.watch.support import watch, write
 
-_, *PARTS = re.split(r"^== (.*)\n", Path(__file__).with_name("cases.txt").read_text("utf-8"), flags=re.MULTILINE)
+_, *PARTS = re.split(
+    r"^== (.*)\n", Path(__file__).with_name("cases.txt").read_text("utf-8"), flags=re.MULTILINE
+)
 CASES = dict(zip(PARTS[::2], PARTS[1::2], strict=True))
 KIT = CASES.pop("kit")
 # Each case is a forked process with a record of its own, so that torch is imported only once.
@@ -48,8 +50,14 @@ def test_cases(findings):
         for number, line in enumerate(text.splitlines(), 2)
         if (match := re.search(r"# (BNF\d+) x(\d+)", line))
     }
-    found = {(finding["path"], finding["line"], finding["code"], finding["count"]) for finding in findings}
-    assert {"false": sorted(found - expected), "missed": sorted(expected - found)} == {"false": [], "missed": []}
+    found = {
+        (finding["path"], finding["line"], finding["code"], finding["count"])
+        for finding in findings
+    }
+    assert {"false": sorted(found - expected), "missed": sorted(expected - found)} == {
+        "false": [],
+        "missed": [],
+    }
 
     messages = {finding["path"]: finding["message"] for finding in findings}
     assert messages[file_of("train() outside the loop")] == (

@@ -39,7 +39,8 @@ def test_the_program_sees_what_it_would_under_python(tmp_path, start):
 
 
 @pytest.mark.parametrize(
-    "text", ["raise SystemExit(7)", "raise SystemExit('why')", "1 / 0", "def (", "raise KeyboardInterrupt"]
+    "text",
+    ["raise SystemExit(7)", "raise SystemExit('why')", "1 / 0", "def (", "raise KeyboardInterrupt"],
 )
 def test_a_failure_is_the_programs_own(tmp_path, text):
     write(tmp_path, "main.py", text)
@@ -52,13 +53,19 @@ def test_another_sitecustomize_still_runs(tmp_path):
     write(tmp_path, "site/sitecustomize.py", "mark = 'mine'")
     write(tmp_path, "main.py", "import sys; print(sys.modules['sitecustomize'].mark)")
     paths = os.pathsep.join([str(tmp_path / "site"), ENVIRONMENT["PYTHONPATH"]])
-    assert outcome(watch(tmp_path, "main.py", env=ENVIRONMENT | {"PYTHONPATH": paths})) == (0, "mine\n", "")
+    assert outcome(watch(tmp_path, "main.py", env=ENVIRONMENT | {"PYTHONPATH": paths})) == (
+        0,
+        "mine\n",
+        "",
+    )
 
 
 def started(folder, text):
     write(folder, "main.py", text)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    process = subprocess.Popen([*WATCH, "main.py"], cwd=folder, env=ENVIRONMENT, start_new_session=True, **pipes)
+    process = subprocess.Popen(
+        [*WATCH, "main.py"], cwd=folder, env=ENVIRONMENT, start_new_session=True, **pipes
+    )
     process.stdout.readline()
     return process
 
@@ -84,14 +91,21 @@ def test_a_signal_arrives_once(tmp_path, send, number):
 def test_a_killed_command_takes_the_program_with_it(tmp_path):
     process = started(tmp_path, "import time; time.sleep(0.5); print(flush=True); time.sleep(300)")
     process.kill()
-    assert process.communicate(timeout=60) == ("", "")  # the pipes close only when the program has ended
+    assert process.communicate(timeout=60) == (
+        "",
+        "",
+    )  # the pipes close only when the program has ended
 
 
 def test_a_killed_program_still_gets_its_report(tmp_path):
     process = started(tmp_path, f"{BUG}    import time; time.sleep(300)")
-    (tmp_path / "main.py").write_text("# bnfold: ignore\n" * 9)  # an edit during the run changes nothing
+    (tmp_path / "main.py").write_text(
+        "# bnfold: ignore\n" * 9
+    )  # an edit during the run changes nothing
     process.terminate()
-    assert process.communicate(timeout=60)[1].startswith("\nmain.py:3:25: BNF001 `model` ran in train mode")
+    assert process.communicate(timeout=60)[1].startswith(
+        "\nmain.py:3:25: BNF001 `model` ran in train mode"
+    )
     assert process.returncode == -signal.SIGTERM
 
 
@@ -106,7 +120,10 @@ def test_json_goes_to_its_own_file_and_settings_hold(tmp_path):
     report = json.loads((tmp_path / "out.json").read_text())
     assert (report["command"], report["errors"]) == ("watch", [])
     # A mistake in an excluded file is reported at the line that leads there.
-    assert [(f["path"], f["line"], f["count"]) for f in report["findings"]] == [("main.py", 3, 1), ("main.py", 4, 1)]
+    assert [(f["path"], f["line"], f["count"]) for f in report["findings"]] == [
+        ("main.py", 3, 1),
+        ("main.py", 4, 1),
+    ]
 
 
 def test_a_failing_program_keeps_its_status_and_gets_annotations(tmp_path):
@@ -118,7 +135,11 @@ def test_a_failing_program_keeps_its_status_and_gets_annotations(tmp_path):
 
 def test_processes_that_the_program_starts_are_watched(tmp_path):
     write(tmp_path, "work.py", BUG)
-    write(tmp_path, "main.py", "import subprocess, sys; subprocess.run([sys.executable, 'work.py'], check=True)")
+    write(
+        tmp_path,
+        "main.py",
+        "import subprocess, sys; subprocess.run([sys.executable, 'work.py'], check=True)",
+    )
     done = watch(tmp_path, "main.py")
     assert (done.returncode, done.stderr.split()[:2]) == (1, ["work.py:3:25:", "BNF001"])
 

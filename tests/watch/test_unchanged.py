@@ -87,7 +87,9 @@ PROGRAM = """
 def test_results_output_and_failures_are_unchanged(tmp_path):
     write(tmp_path, "main.py", PROGRAM)
     plain, watched = python(tmp_path, "main.py"), watch(tmp_path, "main.py")
-    assert plain.stderr.endswith("ValueError: expected 2D or 3D input (got 1D input)\n"), plain.stderr
+    assert plain.stderr.endswith("ValueError: expected 2D or 3D input (got 1D input)\n"), (
+        plain.stderr
+    )
     assert watched.stderr == plain.stderr
     assert watched.stdout == plain.stdout
     assert watched.returncode == plain.returncode

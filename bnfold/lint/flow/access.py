@@ -97,8 +97,15 @@ def call_attribute(machine: Machine, owner: Value, name: str, call: Call) -> Val
         if method:
             return machine.call(bound(method, owner.instance), call)
         return call_inherited(machine, owner.instance, name, call)
-    if isinstance(owner, External) and name in ("train", "eval", "__init__") and isinstance(call.get(0), Thing):
-        first, rest = things_in(call.positional)[0], Call(call.site, call.positional[1:], call.named)
+    if (
+        isinstance(owner, External)
+        and name in ("train", "eval", "__init__")
+        and isinstance(call.get(0), Thing)
+    ):
+        first, rest = (
+            things_in(call.positional)[0],
+            Call(call.site, call.positional[1:], call.named),
+        )
         if owner.name.endswith("Module") or name == "__init__":
             return call_inherited(machine, first, name, rest)
     if isinstance(owner, Class) and not find_method(machine, owner, name):
@@ -111,7 +118,9 @@ def call_attribute(machine: Machine, owner: Value, name: str, call: Call) -> Val
 def _defines(machine: Machine, thing: Thing, name: str) -> bool:
     if thing.cls is None:
         value = thing.attributes.get(name)
-        return value is not None and not (isinstance(value, Thing) and value.parent is thing and not value.is_module)
+        return value is not None and not (
+            isinstance(value, Thing) and value.parent is thing and not value.is_module
+        )
     if name in thing.attributes or find_method(machine, thing.cls, name):
         return True
     return not thing.is_module and is_model_name(name)
@@ -155,9 +164,20 @@ def assign(machine: Machine, target: ast.expr, value: Value) -> None:
     elif isinstance(target, ast.Subscript):
         _set_item(machine, machine.evaluate(target.value), machine.evaluate(target.slice), value)
     elif isinstance(target, ast.Tuple | ast.List):
-        fits = isinstance(value, Items) and value.exact and value.keys is None and len(value.values) == len(target.elts)
+        fits = (
+            isinstance(value, Items)
+            and value.exact
+            and value.keys is None
+            and len(value.values) == len(target.elts)
+        )
         for index, part in enumerate(target.elts):
-            assign(machine, part, value.values[index] if fits and isinstance(value, Items) else _unpacked(value, index))
+            assign(
+                machine,
+                part,
+                value.values[index]
+                if fits and isinstance(value, Items)
+                else _unpacked(value, index),
+            )
     elif isinstance(target, ast.Starred):
         assign(machine, target.value, value)
 
@@ -188,7 +208,9 @@ def set_attribute(machine: Machine, owner: Thing, name: str, value: Value) -> No
         if isinstance(value, Thing) and value.origin and not (value.cls or value.is_module):
             value.belong_to(owner)  # It may yet turn out to be a layer.
     # Attributes are not split at branches, so a write that may be skipped adds to what was there.
-    if old is not None and not machine.guards <= machine.written_under.get((owner, name), machine.guards):
+    if old is not None and not machine.guards <= machine.written_under.get(
+        (owner, name), machine.guards
+    ):
         value = either([old, value])
     owner.attributes[name] = value
     machine.written_under[owner, name] = machine.guards
@@ -226,12 +248,18 @@ def _write_flag(machine: Machine, model: Thing, target: ast.Attribute, value: Va
         or (function and function.name in ("train", "eval"))
     ):
         return
-    event = FlagWrite(machine.site(target), model, target.value, machine.stack, machine.modes.of(model))
+    event = FlagWrite(
+        machine.site(target), model, target.value, machine.stack, machine.modes.of(model)
+    )
     event.value = bool(value.value)
     hazards = [Hazard(Risk.NONE, model), *(machine.modes.risk(part, False) for part in model.parts)]
     if model.cls is None and not model.is_layer and model.name != "[]":
         hazards.append(Hazard(model.risk, model))
     event.hazard = max(hazards, key=lambda hazard: hazard.risk)
     machine.trace.flag_writes.append(event)
-    if not event.value and (model.is_module or model.cls is None) and Mode.EVAL not in machine.modes.kinds(model):
+    if (
+        not event.value
+        and (model.is_module or model.cls is None)
+        and Mode.EVAL not in machine.modes.kinds(model)
+    ):
         effects.lose_track(machine, [model])  # What follows from it is the same mistake.

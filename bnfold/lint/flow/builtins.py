@@ -7,7 +7,17 @@ from bnfold.lint.flow.access import attribute, element, item, set_attribute
 from bnfold.lint.flow.machine import Machine
 from bnfold.lint.flow.names import pick_from_module
 from bnfold.lint.flow.operations import either, things_in
-from bnfold.lint.flow.values import NONE, Call, Constant, External, Items, LocalModule, Super, Thing, Value
+from bnfold.lint.flow.values import (
+    NONE,
+    Call,
+    Constant,
+    External,
+    Items,
+    LocalModule,
+    Super,
+    Thing,
+    Value,
+)
 
 
 def call_builtin(machine: Machine, name: str, call: Call) -> Value | None:
@@ -18,10 +28,20 @@ def call_builtin(machine: Machine, name: str, call: Call) -> Value | None:
         return Items([*call.named.values()], [Constant(key) for key in call.named])
     if first is None:
         return Items([]) if name == "list" else None
-    if name in ("list", "tuple", "reversed", "sorted", "iter", "OrderedDict") and isinstance(first, Items):
-        return Items(first.values, first.keys if name == "OrderedDict" else None, first.exact and not first.keys)
+    if name in ("list", "tuple", "reversed", "sorted", "iter", "OrderedDict") and isinstance(
+        first, Items
+    ):
+        return Items(
+            first.values,
+            first.keys if name == "OrderedDict" else None,
+            first.exact and not first.keys,
+        )
     if name in ("enumerate", "zip"):
-        columns = [Thing(), element(first)] if name == "enumerate" else [element(value) for value in call.positional]
+        columns = (
+            [Thing(), element(first)]
+            if name == "enumerate"
+            else [element(value) for value in call.positional]
+        )
         return Items([Items(columns)], exact=False)
     if name == "map" and second:
         return Items([machine.call(first, Call(call.site, [element(second)], {}))], exact=False)
@@ -43,7 +63,9 @@ def _getattr(machine: Machine, owner: Value, name: Value, call: Call) -> Value:
     if isinstance(owner, LocalModule):
         return pick_from_module(machine, owner, name)
     if isinstance(owner, Thing) and owner.cls:
-        return either([thing for thing in things_in(owner.attributes.values()) if effects.may_be_model(thing)])
+        return either(
+            [thing for thing in things_in(owner.attributes.values()) if effects.may_be_model(thing)]
+        )
     return item(owner, name)
 
 

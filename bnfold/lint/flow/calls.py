@@ -68,7 +68,11 @@ def call_value(machine: Machine, callee: Value, call: Call) -> Value:
         return either([call_value(machine, option, call) for option in callee.options])
     if isinstance(callee, Thing):
         method = find_method(machine, callee.cls, "__call__") if callee.cls else None
-        return call_function(machine, method, call.after([callee])) if method else call_thing(machine, callee, call)
+        return (
+            call_function(machine, method, call.after([callee]))
+            if method
+            else call_thing(machine, callee, call)
+        )
     return Thing(tags_of(call.values))
 
 
@@ -82,11 +86,20 @@ def bound(method: Function, instance: Value) -> Value:
 
 def call_function(machine: Machine, function: Function, call: Call) -> Value:
     first = call.get(0)
-    if function.name == "forward" and function.owner and isinstance(first, Thing) and first.is_module:
+    if (
+        function.name == "forward"
+        and function.owner
+        and isinstance(first, Thing)
+        and first.is_module
+    ):
         return call_thing(machine, first, Call(call.site, call.positional[1:], call.named))
     if any(frame.function and frame.function.node is function.node for frame in machine.frames):
         return Thing(tags_of(call.values))
-    if words(function.name) & LOADING and not machine.module_being_built and _copies_weights(function):
+    if (
+        words(function.name) & LOADING
+        and not machine.module_being_built
+        and _copies_weights(function)
+    ):
         for model in effects.models_in(call.values):
             model.loaded = model.loaded or call.site
     is_plain = not (machine.building or _carries_models(call))
@@ -113,7 +126,9 @@ def _kind_of(machine: Machine, function: Function, call: Call) -> Hashable | Non
     """What two calls to an imported function must share for the first to stand for the second."""
     if function.scope.source is machine.frames[0].scope.source or function.name == "__init__":
         return None
-    if machine.module_being_built or any(isinstance(value, Function | Partial | Class) for value in call.values):
+    if machine.module_being_built or any(
+        isinstance(value, Function | Partial | Class) for value in call.values
+    ):
         return None
     flags = [value.value is True for value in call.values if isinstance(value, Constant)]
     tags = frozenset(map(type, tags_of(call.values)))
@@ -130,7 +145,11 @@ def _summary(given: Tags, result: Value) -> Callable[[Tags], Value]:
 
 
 def _copies_weights(function: Function) -> bool:
-    text = "" if isinstance(function.node, ast.Lambda) else function.scope.source.text_of(function.node)
+    text = (
+        ""
+        if isinstance(function.node, ast.Lambda)
+        else function.scope.source.text_of(function.node)
+    )
     return any(sign in text for sign in ("state_dict", "copy_(", ".data", "torch.load"))
 
 
@@ -138,13 +157,17 @@ def _carries_models(call: Call) -> bool:
     if any(isinstance(value, Function | Partial | Class) for value in call.values):
         return True
     things = things_in(call.values)
-    return any(thing.tags - {MADE_UP} or thing.cls or effects.may_be_model(thing) for thing in things)
+    return any(
+        thing.tags - {MADE_UP} or thing.cls or effects.may_be_model(thing) for thing in things
+    )
 
 
 def _is_plain_data(value: Value) -> bool:
     if any(not isinstance(option, Thing | Items | Constant) for option in options(value)):
         return False
-    return not any(thing.cls or thing.unpickled or effects.may_be_model(thing) for thing in things_in([value]))
+    return not any(
+        thing.cls or thing.unpickled or effects.may_be_model(thing) for thing in things_in([value])
+    )
 
 
 def _is_unrelated_import(machine: Machine, function: Function) -> bool:
@@ -167,9 +190,18 @@ def _is_too_far(machine: Machine, function: Function, call: Call) -> bool:
     node = function.node
     lines = (node.end_lineno or node.lineno) - node.lineno
     hurried = machine.outline or machine.steps > MAX_UNHURRIED_STATEMENTS
-    if hurried and spent + lines > MAX_HURRIED_STATEMENTS and not runs_models(node, function.scope.source):
+    if (
+        hurried
+        and spent + lines > MAX_HURRIED_STATEMENTS
+        and not runs_models(node, function.scope.source)
+    ):
         machine.trace.is_outline = machine.outline
-        held = [value for thing in things_in(call.values) if thing.cls for value in thing.attributes.values()]
+        held = [
+            value
+            for thing in things_in(call.values)
+            if thing.cls
+            for value in thing.attributes.values()
+        ]
         for model in effects.models_in([*call.values, *held]):
             effects.note_unfollowed(machine, model)
         return True
@@ -177,12 +209,17 @@ def _is_too_far(machine: Machine, function: Function, call: Call) -> bool:
         return depth >= MAX_IMPORTED_DEPTH
     # Once one layer of a part is known to depend on the mode, the insides of its others change nothing.
     nested = [thing for thing in machine.building if thing.is_module][1:]
-    return bool(depth >= 2 and nested) and machine.modes.risk(nested[0], skip_eval_parts=True).risk is Risk.KNOWN
+    return (
+        bool(depth >= 2 and nested)
+        and machine.modes.risk(nested[0], skip_eval_parts=True).risk is Risk.KNOWN
+    )
 
 
 def _skim(machine: Machine, function: Function, call: Call) -> Value:
     """A function that is not followed counts as unseen code, unless its text shows that it switches modes."""
-    if isinstance(function.node, ast.Lambda) or _switches_modes(function.node, function.scope.source):
+    if isinstance(function.node, ast.Lambda) or _switches_modes(
+        function.node, function.scope.source
+    ):
         return _give_up(machine, call)
     if owner := machine.module_being_built:
         owner.risk = max(owner.risk, Risk.UNKNOWN)
@@ -195,7 +232,10 @@ def _switches_modes(node: ast.stmt, source: Source) -> bool:
 
 
 def _give_up(machine: Machine, call: Call) -> Value:
-    effects.lose_track(machine, [thing for thing in things_in(call.values) if thing.cls or effects.may_be_model(thing)])
+    effects.lose_track(
+        machine,
+        [thing for thing in things_in(call.values) if thing.cls or effects.may_be_model(thing)],
+    )
     effects.let_out(tags_of(call.values))
     if owner := machine.module_being_built:
         owner.risk = max(owner.risk, Risk.UNKNOWN)
@@ -204,7 +244,9 @@ def _give_up(machine: Machine, call: Call) -> Value:
     return result
 
 
-def enter(machine: Machine, function: Function, names: dict[str, Value], caller: Site | None) -> Value:
+def enter(
+    machine: Machine, function: Function, names: dict[str, Value], caller: Site | None
+) -> Value:
     scope = Scope(function.scope.source, function.scope)
     scope.names = names
     frame = Frame(scope, function, caller)
@@ -219,7 +261,12 @@ def enter(machine: Machine, function: Function, names: dict[str, Value], caller:
     _run_body(machine, function, frame)
     machine.frames.pop()
     machine.frames[-1].defined += frame.defined
-    inside_grad_off, machine.grad_off, machine.guards, machine.alive = machine.grad_off, grad_off, guards, True
+    inside_grad_off, machine.grad_off, machine.guards, machine.alive = (
+        machine.grad_off,
+        grad_off,
+        guards,
+        True,
+    )
     machine.modes = frame.exits[0] if frame.exits else before
     for modes in frame.exits[1:]:
         machine.modes = machine.modes.join(modes)
@@ -240,7 +287,11 @@ def _run_body(machine: Machine, function: Function, frame: Frame) -> None:
 
 def _result(results: list[Value]) -> Value:
     """Tuples of one length are joined item by item, so that they can still be unpacked."""
-    tuples = [result.values for result in results if isinstance(result, Items) and result.exact and not result.keys]
+    tuples = [
+        result.values
+        for result in results
+        if isinstance(result, Items) and result.exact and not result.keys
+    ]
     if len(tuples) == len(results) > 1 and len({len(values) for values in tuples}) == 1:
         return Items([either(column) for column in zip(*tuples, strict=True)])
     return either(results)
@@ -249,7 +300,9 @@ def _result(results: list[Value]) -> Value:
 def _arguments(machine: Machine, function: Function, call: Call) -> dict[str, Value]:
     spec = function.node.args
     positional = [*spec.posonlyargs, *spec.args]
-    names = {parameter.arg: value for parameter, value in zip(positional, call.positional, strict=False)}
+    names = {
+        parameter.arg: value for parameter, value in zip(positional, call.positional, strict=False)
+    }
     extra = dict(call.named)
     defaults = [None] * (len(positional) - len(spec.defaults)) + [*spec.defaults, *spec.kw_defaults]
     for parameter, default in zip([*positional, *spec.kwonlyargs], defaults, strict=True):
@@ -259,12 +312,18 @@ def _arguments(machine: Machine, function: Function, call: Call) -> dict[str, Va
         elif name not in names:
             names[name] = named(name) if default is None else _default(machine, function, default)
             if call.is_open:
-                names[name] = soften(names[name]) if isinstance(default, ast.Constant) else _open(names[name], name)
+                names[name] = (
+                    soften(names[name])
+                    if isinstance(default, ast.Constant)
+                    else _open(names[name], name)
+                )
         christen(names[name], name)
     if spec.vararg:
         names[spec.vararg.arg] = Items(call.positional[len(positional) :], exact=not call.is_open)
     if spec.kwarg:
-        names[spec.kwarg.arg] = Items([*extra.values()], [Constant(key) for key in extra], exact=not call.is_open)
+        names[spec.kwarg.arg] = Items(
+            [*extra.values()], [Constant(key) for key in extra], exact=not call.is_open
+        )
     return names
 
 

@@ -26,20 +26,26 @@ from bnfold.lint.source import Site
 from bnfold.lint.vocabulary import ADVERSARY, SCORING, is_model_name, last_name, words
 
 _MAX_CALLS_BEFORE_TRAIN = 32
-READ_OUTS = frozenset({"item", "numpy", "tolist", "argmax", "argmin", "argsort", "topk", "eq", "detach", "data"})
+READ_OUTS = frozenset(
+    {"item", "numpy", "tolist", "argmax", "argmin", "argsort", "topk", "eq", "detach", "data"}
+)
 
 
 def may_be_model(thing: Thing) -> bool:
     if thing.is_module or thing.cls or thing.tags:
         return thing.is_module
-    return is_model_name(thing.name) or (thing.constructed and thing.moved and words(thing.name).isdisjoint(SCORING))
+    return is_model_name(thing.name) or (
+        thing.constructed and thing.moved and words(thing.name).isdisjoint(SCORING)
+    )
 
 
 def models_in(values: list[Value]) -> list[Thing]:
     return [thing for thing in things_in(values) if may_be_model(thing)]
 
 
-def new_module(machine: Machine, site: Site, risk: Risk, parts: list[Thing], layer: str = "") -> Thing:
+def new_module(
+    machine: Machine, site: Site, risk: Risk, parts: list[Thing], layer: str = ""
+) -> Thing:
     model = Thing()
     model.is_module = model.constructed = True
     model.origin, model.risk, model.layer, model.layer_at = site, risk, layer, site
@@ -68,7 +74,9 @@ def run_forward(machine: Machine, model: Thing, call: Call, subject: ast.expr) -
     if machine.module_being_built:
         return Thing()  # A probe for the size of the next layer.
     event = Forward(call.site, model, subject, machine.stack, _likely_modes(machine, model))
-    event.hazard = machine.modes.risk(model, skip_eval_parts=Mode.EVAL not in machine.modes.kinds(model))
+    event.hazard = machine.modes.risk(
+        model, skip_eval_parts=Mode.EVAL not in machine.modes.kinds(model)
+    )
     event.loops, event.grad_off = machine.loops, machine.grad_off
     event.made_up_input = bool(call.values) and MADE_UP in call.values[0].tags
     event.discarded = machine.discarded is call.site.node
@@ -81,14 +89,20 @@ def run_forward(machine: Machine, model: Thing, call: Call, subject: ast.expr) -
             frame.since_clock.append(event)
     machine.trace.forwards.append(event)
     kept = inputs if event.made_up_input else inputs - {MADE_UP}
-    return Thing(without_graph(kept | {event}) if machine.grad_off else kept | {event, Graph(event)})
+    return Thing(
+        without_graph(kept | {event}) if machine.grad_off else kept | {event, Graph(event)}
+    )
 
 
 def _likely_modes(machine: Machine, model: Thing) -> Possible:
     """After a loop, what only its every nth pass does has seldom been done last."""
     possible = machine.modes.of(model)
     running = {None, *(loop.node for loop in machine.loops)}
-    likely = {setting: guards for setting, guards in possible.items() if setting.now_and_then_in in running}
+    likely = {
+        setting: guards
+        for setting, guards in possible.items()
+        if setting.now_and_then_in in running
+    }
     return likely if likely and {setting.mode for setting in likely} == {Mode.TRAIN} else possible
 
 
@@ -194,7 +208,13 @@ def read_clock(machine: Machine) -> None:
 
 def switch_mode(machine: Machine, model: Thing, mode: Mode, site: Site) -> None:
     owner = model.parent
-    if mode is not Mode.TRAIN and owner and may_be_model(owner) and model not in owner.parts and not model.origin:
+    if (
+        mode is not Mode.TRAIN
+        and owner
+        and may_be_model(owner)
+        and model not in owner.parts
+        and not model.origin
+    ):
         # Some part that is not in view, as in `for m in net.modules(): m.eval()`.
         if Mode.EVAL not in machine.modes.kinds(owner):
             lose_track(machine, [owner])
@@ -216,9 +236,17 @@ def _note_return_to_training(machine: Machine, model: Thing, switch: Site) -> No
         if event.passes_before < machine.trace.backward_passes:
             return
         is_here = function is not None and event.functions[-1:] == [function]
-        is_beside = event.site.source is switch.source and bool(machine.loops) and event.loops[:1] == machine.loops[:1]
+        is_beside = (
+            event.site.source is switch.source
+            and bool(machine.loops)
+            and event.loops[:1] == machine.loops[:1]
+        )
         is_earlier = event.site.node.lineno < switch.node.lineno
-        if (is_here or (is_beside and not event.functions)) and is_earlier and model in event.model.with_owners():
+        if (
+            (is_here or (is_beside and not event.functions))
+            and is_earlier
+            and model in event.model.with_owners()
+        ):
             event.train_follows = True
 
 
@@ -254,9 +282,15 @@ def untraceable_module() -> Thing:
 def record_export(machine: Machine, exporter: str, call: Call) -> Thing:
     result = untraceable_module()
     node = call.site.node
-    spelled = [*node.args, *(keyword.value for keyword in node.keywords)] if isinstance(node, ast.Call) else []
+    spelled = (
+        [*node.args, *(keyword.value for keyword in node.keywords)]
+        if isinstance(node, ast.Call)
+        else []
+    )
     model = call.get(0, "model", "mod", "func", "f")
-    for thing in things_in([model], depth=1) if model and spelled and not machine.module_being_built else ():
+    for thing in (
+        things_in([model], depth=1) if model and spelled and not machine.module_being_built else ()
+    ):
         event = Export(call.site, thing, spelled[0], machine.stack, machine.modes.of(thing))
         event.hazard = machine.modes.risk(thing, skip_eval_parts=True)
         event.exporter, event.result = exporter, result
@@ -269,9 +303,16 @@ def record_save(machine: Machine, call: Call) -> None:
     for model in models_in(call.positional[:1]) if isinstance(node, ast.Call) and node.args else ():
         assert isinstance(node, ast.Call)
         event = Save(call.site, model, node.args[0], machine.stack, machine.modes.of(model))
-        event.hazard, event.file = machine.modes.risk(model, skip_eval_parts=False), file_name(call.get(1, "f"))
+        event.hazard, event.file = (
+            machine.modes.risk(model, skip_eval_parts=False),
+            file_name(call.get(1, "f")),
+        )
         machine.trace.saves.append(event)
 
 
 def file_name(path: Value | None) -> str:
-    return path.value.rpartition("/")[2] if isinstance(path, Constant | Usual) and isinstance(path.value, str) else ""
+    return (
+        path.value.rpartition("/")[2]
+        if isinstance(path, Constant | Usual) and isinstance(path.value, str)
+        else ""
+    )

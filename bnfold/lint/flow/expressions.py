@@ -14,7 +14,18 @@ from bnfold.lint.flow.names import lookup, pick_from_module
 from bnfold.lint.flow.operations import compare, derive, either, truth
 from bnfold.lint.flow.options import mark_unusual
 from bnfold.lint.flow.trace import Loop
-from bnfold.lint.flow.values import NONE, Call, Constant, External, Function, Items, LocalModule, Thing, Usual, Value
+from bnfold.lint.flow.values import (
+    NONE,
+    Call,
+    Constant,
+    External,
+    Function,
+    Items,
+    LocalModule,
+    Thing,
+    Usual,
+    Value,
+)
 from bnfold.lint.source import children
 
 Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
@@ -34,8 +45,12 @@ def condition(node: ast.expr) -> tuple[str, bool]:
     outcome = True
     while isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
         node, outcome = node.operand, not outcome
-    if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.NotEq | ast.IsNot | ast.Eq | ast.Is):
-        return _spell(node.left, *node.comparators), outcome == isinstance(node.ops[0], ast.Eq | ast.Is)
+    if isinstance(node, ast.Compare) and isinstance(
+        node.ops[0], ast.NotEq | ast.IsNot | ast.Eq | ast.Is
+    ):
+        return _spell(node.left, *node.comparators), outcome == isinstance(
+            node.ops[0], ast.Eq | ast.Is
+        )
     return _spell(node), outcome
 
 
@@ -46,18 +61,25 @@ def _spell(*nodes: ast.AST) -> str:
 def _spell_other(node: ast.AST) -> str:
     if isinstance(node, ast.Constant):
         return f"#{hash(node.value)}"
-    operators = "".join(type(op).__name__ for op in getattr(node, "ops", [getattr(node, "op", node)]))
+    operators = "".join(
+        type(op).__name__ for op in getattr(node, "ops", [getattr(node, "op", node)])
+    )
     return f"{getattr(node, 'attr', operators)}({_spell(*children(node))})"
 
 
 def _combine(machine: Machine, node: ast.expr) -> Value:
-    return derive([evaluate(machine, child) for child in children(node) if isinstance(child, ast.expr)])
+    return derive(
+        [evaluate(machine, child) for child in children(node) if isinstance(child, ast.expr)]
+    )
 
 
 def _binary(machine: Machine, node: ast.BinOp) -> Value:
     sides = [evaluate(machine, node.left), evaluate(machine, node.right)]
     if any(isinstance(side, Items) for side in sides):
-        return Items([v for side in sides for v in (side.values if isinstance(side, Items) else [side])], exact=False)
+        return Items(
+            [v for side in sides for v in (side.values if isinstance(side, Items) else [side])],
+            exact=False,
+        )
     if isinstance(node.op, ast.Sub):
         effects.note_comparison(sides)
     result = derive(sides)
@@ -73,7 +95,11 @@ def _unary(machine: Machine, node: ast.UnaryOp) -> Value:
         return Constant(not truth(value))
     if isinstance(node.op, ast.Not) and isinstance(value, Usual):
         return Usual(not value.value)
-    if isinstance(node.op, ast.USub) and isinstance(value, Constant) and isinstance(value.value, int):
+    if (
+        isinstance(node.op, ast.USub)
+        and isinstance(value, Constant)
+        and isinstance(value.value, int)
+    ):
         return Constant(-value.value)
     return derive([value])
 
@@ -87,7 +113,9 @@ def _boolean(machine: Machine, node: ast.BoolOp) -> Value:
             return value if not deciding or not undecided else either([*undecided, value])
         if truth(value) is None:
             undecided.append(value)
-    usual = [value for value in undecided if isinstance(value, Usual) and bool(value.value) is deciding]
+    usual = [
+        value for value in undecided if isinstance(value, Usual) and bool(value.value) is deciding
+    ]
     if usual and not deciding:
         return usual[0]
     return either(undecided) if undecided else value
@@ -99,7 +127,9 @@ def _compare(machine: Machine, node: ast.Compare) -> Value:
     return outcome or effects.read_out(derive(values).tags)
 
 
-def fork(machine: Machine, test: ast.expr, taken: Callable[[], object], other: Callable[[], object]) -> None:
+def fork(
+    machine: Machine, test: ast.expr, taken: Callable[[], object], other: Callable[[], object]
+) -> None:
     """Run the side that a test selects, or both if that is not known."""
     value = evaluate(machine, test)
     known = bool(value.value) if isinstance(value, Usual) and value.is_fixed else truth(value)
@@ -165,7 +195,11 @@ def _comprehension(machine: Machine, node: Comprehension) -> Value:
     before, body = machine.modes, node.value if isinstance(node, ast.DictComp) else node.elt
     forwards = len(machine.trace.forwards)
     value = evaluate(machine, body)
-    if len(machine.trace.forwards) > forwards and machine.modes.changed_since(before) and not machine.tired:
+    if (
+        len(machine.trace.forwards) > forwards
+        and machine.modes.changed_since(before)
+        and not machine.tired
+    ):
         value = either([value, evaluate(machine, body)])  # What the first pass left behind.
     machine.loops, machine.scope.names = loops, names
     return Items([value], [Thing()] if isinstance(node, ast.DictComp) else None, exact=False)
@@ -180,16 +214,22 @@ def _named_expression(machine: Machine, node: ast.NamedExpr) -> Value:
 def _yield(machine: Machine, node: ast.Yield | ast.YieldFrom) -> Value:
     frame = machine.frames[-1]
     frame.yielded.append(evaluate(machine, node.value) if node.value else NONE)
-    frame.modes_at_yield = frame.modes_at_yield.join(machine.modes) if frame.modes_at_yield else machine.modes
+    frame.modes_at_yield = (
+        frame.modes_at_yield.join(machine.modes) if frame.modes_at_yield else machine.modes
+    )
     return Thing()
 
 
 def _call(machine: Machine, node: ast.Call) -> Value:
-    callee = evaluate(machine, node.func.value if isinstance(node.func, ast.Attribute) else node.func)
+    callee = evaluate(
+        machine, node.func.value if isinstance(node.func, ast.Attribute) else node.func
+    )
     call = _arguments(machine, node)
     if isinstance(node.func, ast.Attribute):
         return call_attribute(machine, callee, node.func.attr, call)
-    if isinstance(callee, External) and (result := call_builtin(machine, callee.name.rpartition(".")[2], call)):
+    if isinstance(callee, External) and (
+        result := call_builtin(machine, callee.name.rpartition(".")[2], call)
+    ):
         return result
     return machine.call(callee, call)
 
@@ -202,7 +242,10 @@ def _arguments(machine: Machine, node: ast.Call) -> Call:
         if keyword.arg:
             named[keyword.arg] = value
         elif isinstance(value, Items) and value.exact and value.keys is not None:
-            named |= {str(getattr(key, "value", "**")): v for key, v in zip(value.keys, value.values, strict=True)}
+            named |= {
+                str(getattr(key, "value", "**")): v
+                for key, v in zip(value.keys, value.values, strict=True)
+            }
         else:
             named["**"], is_open = value, True
     return Call(machine.site(node), positional, named, is_open)

@@ -24,7 +24,9 @@ from bnfold.lint.source import Site, Source
 from bnfold.lint.vocabulary import is_model_name, last_name
 
 # Lightning and its like set the mode before they call these.
-_FRAMEWORK_HOOK = re.compile(r"(?:training|validation|test|predict)_step|on_(?:validation|test|predict|train)_\w+")
+_FRAMEWORK_HOOK = re.compile(
+    r"(?:training|validation|test|predict)_step|on_(?:validation|test|predict|train)_\w+"
+)
 
 
 class Interpreter(Machine):
@@ -52,7 +54,9 @@ def trace_file(source: Source, project: Project, outline: bool) -> Trace:
         functions = [item for item in defined if isinstance(item, Function)]
         _run_loader_and_users(machine, functions, source)
         _run_entries(machine, functions, None)
-        for cls in reversed([item for item in defined if isinstance(item, Class)]):  # Subclasses first.
+        for cls in reversed(
+            [item for item in defined if isinstance(item, Class)]
+        ):  # Subclasses first.
             _run_class(machine, cls)
     return machine.trace
 
@@ -61,7 +65,9 @@ def _run_loader_and_users(machine: Machine, functions: list[Function], source: S
     """One function loads a model, others take one, and none sets a mode or trains: a caller will join them up."""
     if switches_modes(source.text) or "backward" in source.text:
         return
-    idle = [function for function in _callers_first(functions) if function.node not in machine.visited]
+    idle = [
+        function for function in _callers_first(functions) if function.node not in machine.visited
+    ]
     users = [function for function in idle if any(map(is_model_name, _parameters(function)))]
     loaders = [function for function in idle if function not in users and _loads_weights(function)]
     if len(loaders) != 1 or not users:
@@ -90,11 +96,17 @@ def _model_names(variables: dict[str, Value]) -> set[str]:
         holds_one = thing.cls is not None and bool(effects.models_in([*thing.attributes.values()]))
         return holds_one or effects.may_be_model(thing) or thing.unpickled or thing.moved
 
-    return {name for name, value in variables.items() if any(map(may_hold_model, things_in([value])))}
+    return {
+        name for name, value in variables.items() if any(map(may_hold_model, things_in([value])))
+    }
 
 
 def _globals_of(source: Source) -> set[str]:
-    return {name for names in re.findall(r"global (.*)", source.text) for name in re.findall(r"\w+", names)}
+    return {
+        name
+        for names in re.findall(r"global (.*)", source.text)
+        for name in re.findall(r"\w+", names)
+    }
 
 
 def _run_class(machine: Machine, cls: Class) -> None:
@@ -110,15 +122,27 @@ def _run_class(machine: Machine, cls: Class) -> None:
     if any(has_hooks or "Lightning" in base for base in cls.foreign_bases):
         return
     start = machine.modes
-    built = None if is_module_class(machine, cls) else machine.instances.get(cls) or _from_factory(machine, cls)
+    built = (
+        None
+        if is_module_class(machine, cls)
+        else machine.instances.get(cls) or _from_factory(machine, cls)
+    )
     instance = built or _build_for_unseen_caller(machine, cls)
     own = [known for known in classes if known.scope.source is cls.scope.source]
     names = dict.fromkeys(name for known in own for name in known.methods if name != "__init__")
     if is_module_class(machine, cls):
         names.pop("forward", None)
-    methods: list[Function | Class] = [method for name in names if (method := find_method(machine, cls, name))]
-    methods = worth_running(methods, _model_names(instance.attributes) | _model_names(cls.scope.top.names))
-    entries = [method for method in methods if isinstance(method, Function) and not _is_hook(method, classes)]
+    methods: list[Function | Class] = [
+        method for name in names if (method := find_method(machine, cls, name))
+    ]
+    methods = worth_running(
+        methods, _model_names(instance.attributes) | _model_names(cls.scope.top.names)
+    )
+    entries = [
+        method
+        for method in methods
+        if isinstance(method, Function) and not _is_hook(method, classes)
+    ]
     _run_entries(machine, entries, instance)
     machine.modes = start
 
@@ -126,7 +150,9 @@ def _run_class(machine: Machine, cls: Class) -> None:
 def _leaves_the_mode_to_its_owner(cls: Class) -> bool:
     """Whether others set this class's mode. So for a module, unless it switches modes, loads, trains or exports."""
     bases = [last_name(base) for base in cls.node.bases]
-    is_module = "forward" in cls.methods or any(base.endswith(("Module", "PreTrainedModel")) for base in bases)
+    is_module = "forward" in cls.methods or any(
+        base.endswith(("Module", "PreTrainedModel")) for base in bases
+    )
     if not bases or not is_module or drives_a_model(cls.node):
         return False
     return not manages_modes(cls.scope.source.text_of(cls.node))
@@ -184,13 +210,17 @@ def _run_entries(machine: Machine, functions: list[Function], instance: Thing | 
                     event.withdrawn = True
                 users[user] = [] if machine.tired else _events_of(machine, user, instance, start)
         else:
-            start = start.with_newcomers(machine.modes, set(machine.born[born:]))  # They may be kept on `self`.
+            start = start.with_newcomers(
+                machine.modes, set(machine.born[born:])
+            )  # They may be kept on `self`.
         if events and not trains:
             users[function] = events
     machine.modes = start
 
 
-def _events_of(machine: Machine, function: Function, instance: Thing | None, start: Modes) -> list[Event]:
+def _events_of(
+    machine: Machine, function: Function, instance: Thing | None, start: Modes
+) -> list[Event]:
     trace = machine.trace
     machine.modes, forwards, exports = start, len(trace.forwards), len(trace.exports)
     _run_entry(machine, function, instance)
@@ -210,25 +240,43 @@ def _callers_first(functions: Sequence[Function]) -> list[Function]:
     called: set[str] = set()
     for function in functions:
         if not isinstance(function.node, ast.Lambda):
-            called |= set(re.findall(r"\b(\w+)\(", function.scope.source.text_of(function.node))) - {function.name}
+            called |= set(
+                re.findall(r"\b(\w+)\(", function.scope.source.text_of(function.node))
+            ) - {function.name}
     return sorted(functions, key=lambda function: function.name in called)
 
 
-def _run_entry(machine: Machine, function: Function, instance: Thing | None, model: Thing | None = None) -> Value:
+def _run_entry(
+    machine: Machine, function: Function, instance: Thing | None, model: Thing | None = None
+) -> Value:
     """`model` is given for the first parameter that is named as one."""
     spec = function.node.args
     owner = function.owner.node.name if function.owner else function.name
-    parameters = [*spec.posonlyargs, *spec.args, *spec.kwonlyargs, *filter(None, (spec.vararg, spec.kwarg))]
+    parameters = [
+        *spec.posonlyargs,
+        *spec.args,
+        *spec.kwonlyargs,
+        *filter(None, (spec.vararg, spec.kwarg)),
+    ]
     names: dict[str, Value] = {}
     for parameter in parameters:
         argument = names[parameter.arg] = named(parameter.arg, owner)
-        argument.is_module = parameter.annotation is not None and last_name(parameter.annotation) == "Module"
-    for parameter, default in zip(reversed([*spec.posonlyargs, *spec.args]), reversed(spec.defaults), strict=False):
+        argument.is_module = (
+            parameter.annotation is not None and last_name(parameter.annotation) == "Module"
+        )
+    for parameter, default in zip(
+        reversed([*spec.posonlyargs, *spec.args]), reversed(spec.defaults), strict=False
+    ):
         if isinstance(default, ast.Constant) and default.value is not None:
             names[parameter.arg] = Usual(default.value)
     if instance and parameters and not function.decorators & {"staticmethod", "classmethod"}:
         names[parameters[0].arg] = instance
-    elif function.owner and parameters and "classmethod" in function.decorators and _loads_weights(function):
+    elif (
+        function.owner
+        and parameters
+        and "classmethod" in function.decorators
+        and _loads_weights(function)
+    ):
         names[parameters[0].arg] = function.owner
     if model:
         names[next(filter(is_model_name, names))] = model

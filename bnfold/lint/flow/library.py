@@ -46,7 +46,9 @@ _WRAPPERS = vocabulary(
     "DataParallel DistributedDataParallel DDP FSDP FullyShardedDataParallel MMDataParallel DataParallelWithCallback "
     "convert_sync_batchnorm convert_syncbn_model convert_model spectral_norm weight_norm tqdm to_device to_cuda to_gpu"
 )
-_SAME_MODEL = vocabulary("torch.compile torch.jit.script torch.fx.symbolic_trace torch._dynamo.optimize")
+_SAME_MODEL = vocabulary(
+    "torch.compile torch.jit.script torch.fx.symbolic_trace torch._dynamo.optimize"
+)
 _EXPORTERS = vocabulary(
     "torch.jit.trace torch.jit.trace_module torch.export.export torch.onnx.export torch.onnx.dynamo_export"
 )
@@ -54,8 +56,12 @@ _EXPORTERS = vocabulary(
 _OLD_ONNX_ARGUMENTS = vocabulary(
     "training example_outputs enable_onnx_checker strip_doc_string use_external_data_format _retain_param_name"
 )
-_MADE_UP = vocabulary("rand randn randint zeros ones empty full rand_like randn_like normal uniform")
-_CLOCKS = vocabulary("time perf_counter monotonic process_time default_timer now perf_counter_ns time_ns")
+_MADE_UP = vocabulary(
+    "rand randn randint zeros ones empty full rand_like randn_like normal uniform"
+)
+_CLOCKS = vocabulary(
+    "time perf_counter monotonic process_time default_timer now perf_counter_ns time_ns"
+)
 _COMPARISONS = vocabulary("allclose isclose assert_close assert_allclose equal dist")
 _SILENT = vocabulary("print format info debug pprint repr str make_dot")
 _NUMERIC = vocabulary("numpy cv2 sklearn scipy matplotlib pandas PIL skimage")
@@ -96,7 +102,14 @@ def _call_by_path(machine: Machine, path: str, call: Call) -> Value:
         return Partial(call.positional[0], call.positional[1:], call.named)
     elif path in ("sys.exit", "builtins.exit", "builtins.quit"):
         machine.alive = False
-    elif package not in _HARMLESS or name in ("Thread", "Process", "spawn", "prepare", "update_bn", "export"):
+    elif package not in _HARMLESS or name in (
+        "Thread",
+        "Process",
+        "spawn",
+        "prepare",
+        "update_bn",
+        "export",
+    ):
         return call_unseen(machine, name, call)
     return _compute(package, name, call)
 
@@ -111,7 +124,11 @@ def _compute(package: str, name: str, call: Call) -> Value:
         return effects.read_shape(tags)
     if tags and name not in _SILENT:
         note_purpose(name, call.values)
-        if package in _NUMERIC or name in effects.READ_OUTS or name in ("int", "float", "save", "save_image"):
+        if (
+            package in _NUMERIC
+            or name in effects.READ_OUTS
+            or name in ("int", "float", "save", "save_image")
+        ):
             effects.read_out(tags)
             return derive([Thing(effects.without_graph(value.tags)) for value in call.values])
         effects.use(tags)
@@ -128,13 +145,22 @@ def _torch(machine: Machine, path: str, name: str, call: Call) -> Value | None:
     if path.startswith("torch.nn.") and layers.is_layer_name(name):
         is_container = name in ("Sequential", "ModuleList", "ModuleDict")
         parts = [thing for thing in things_in(call.values) if thing.is_module or is_container]
-        model = effects.new_module(machine, call.site, layers.torch_layer_risk(name, call), parts, f"`{name}`")
+        model = effects.new_module(
+            machine, call.site, layers.torch_layer_risk(name, call), parts, f"`{name}`"
+        )
         model.is_layer = not parts
-        listed = call.get(0) if name == "ModuleList" else Items(call.positional, exact=not call.is_open)
+        listed = (
+            call.get(0) if name == "ModuleList" else Items(call.positional, exact=not call.is_open)
+        )
         if is_container and isinstance(listed, Items) and listed.exact and listed.values == parts:
             model.sequence = list(parts)
         return model
-    if path.startswith("torch.optim.") and not name.islower() and "scheduler" not in path and "swa" not in path:
+    if (
+        path.startswith("torch.optim.")
+        and not name.islower()
+        and "scheduler" not in path
+        and "swa" not in path
+    ):
         return effects.make_optimizer(machine, call)
     if path in _EXPORTERS and not (name == "export" and "onnx" in path and _switches_itself(call)):
         return effects.record_export(machine, path, call)
@@ -147,7 +173,11 @@ def _torch(machine: Machine, path: str, name: str, call: Call) -> Value | None:
         machine.grad_off = name != "enable_grad" and (mode is None or truth(mode) is True)
     elif path == "torch.load":
         model = Thing()
-        model.unpickled, model.origin, model.file = True, call.site, effects.file_name(call.get(0, "f"))
+        model.unpickled, model.origin, model.file = (
+            True,
+            call.site,
+            effects.file_name(call.get(0, "f")),
+        )
         machine.born.append(model)
         return model
     elif path in ("torch.jit.load", "torch.export.load"):
@@ -172,7 +202,11 @@ def _copy(machine: Machine, original: Value, call: Call) -> Value:
     hazard = machine.modes.risk(original, skip_eval_parts=False)
     twin = effects.new_module(machine, call.site, hazard.risk, [], hazard.part.layer)
     twin.layer_at, twin.foreign = hazard.part.layer_at, hazard.part.is_foreign
-    twin.cls, twin.loaded, twin.argument_of = original.cls, original.weights_from, original.argument_of
+    twin.cls, twin.loaded, twin.argument_of = (
+        original.cls,
+        original.weights_from,
+        original.argument_of,
+    )
     twin.is_copy, twin.learns = True, original.root.learns
     if not machine.module_being_built:
         machine.modes = machine.modes.assign(twin, machine.modes.of(original))
@@ -186,7 +220,11 @@ def call_unseen(machine: Machine, name: str, call: Call) -> Value:
     found, tags = words(name), tags_of(call.values)
     if name in ("backward", "manual_backward") or (found & {"scaler", "backward"} and tags):
         effects.backward(machine, tags)
-    elif found & OPTIMIZER and found.isdisjoint({"load", "save", "parse"}) and (tags or effects.models_in(call.values)):
+    elif (
+        found & OPTIMIZER
+        and found.isdisjoint({"load", "save", "parse"})
+        and (tags or effects.models_in(call.values))
+    ):
         return effects.make_optimizer(machine, call)
     if name in _SILENT:
         return Thing()
@@ -198,11 +236,24 @@ def call_unseen(machine: Machine, name: str, call: Call) -> Value:
     if tags:
         note_purpose(name, call.values)
         effects.hand_over(tags)
-    if name in ("prepare", "initialize", "setup", "prepare_model", "unwrap_model") and effects.models_in(call.values):
+    if name in (
+        "prepare",
+        "initialize",
+        "setup",
+        "prepare_model",
+        "unwrap_model",
+    ) and effects.models_in(call.values):
         return call.positional[0] if len(call.positional) == 1 else Items(call.positional)
     models = effects.models_in(call.values)
-    if "loss" in found and name.islower() and not found & BUILDING and (subject := _first_model(models, call)):
-        return effects.run_forward(machine, models[0], Call(call.site, call.positional[1:], call.named), subject)
+    if (
+        "loss" in found
+        and name.islower()
+        and not found & BUILDING
+        and (subject := _first_model(models, call))
+    ):
+        return effects.run_forward(
+            machine, models[0], Call(call.site, call.positional[1:], call.named), subject
+        )
     _guess_effect(machine, found, models, call)
     if models and found & LOADING:
         return models[0]
@@ -212,12 +263,21 @@ def call_unseen(machine: Machine, name: str, call: Call) -> Value:
 def _first_model(models: list[Thing], call: Call) -> ast.expr | None:
     """The model in `loss(model, batch)`, which that function will run."""
     node = call.site.node
-    is_first = bool(models) and models[0].is_module and call.get(0) is models[0] and len(call.positional) > 1
+    is_first = (
+        bool(models)
+        and models[0].is_module
+        and call.get(0) is models[0]
+        and len(call.positional) > 1
+    )
     return node.args[0] if is_first and isinstance(node, ast.Call) and node.args else None
 
 
 def _guess_effect(machine: Machine, found: frozenset[str], models: list[Thing], call: Call) -> None:
-    if "train" in found and found & {"epoch", "step", "batch"} and not found & {"eval", "val", "test"}:
+    if (
+        "train" in found
+        and found & {"epoch", "step", "batch"}
+        and not found & {"eval", "val", "test"}
+    ):
         for model in models[:1]:
             model.root.learns = True
             effects.switch_mode(machine, model, Mode.TRAIN, call.site)
@@ -226,7 +286,9 @@ def _guess_effect(machine: Machine, found: frozenset[str], models: list[Thing], 
             # A caller that has just called `eval()` does not expect the helper to see to the mode.
             models = [model for model in models if machine.modes.kinds(model) != {Mode.EVAL}]
         effects.lose_track(
-            machine, models + [thing for thing in things_in(call.values) if thing.cls and not thing.is_module]
+            machine,
+            models
+            + [thing for thing in things_in(call.values) if thing.cls and not thing.is_module],
         )
     elif found & LOADING:
         for model in models:
@@ -246,7 +308,10 @@ def _guess_result(machine: Machine, name: str, models: list[Thing], call: Call) 
     result.origin = call.site
     # `YOLO("best.pt")` and its like load a file and choose a mode by themselves.
     looks_built = (
-        name[:1].isupper() or name == "*" or bool(words(name) & BUILDING) or (not models and bool(words(name) & MODEL))
+        name[:1].isupper()
+        or name == "*"
+        or bool(words(name) & BUILDING)
+        or (not models and bool(words(name) & MODEL))
     )
     result.constructed = looks_built and not words(name) & LOADING and not text_in(call.get(0))
     machine.born.append(result)
@@ -254,7 +319,9 @@ def _guess_result(machine: Machine, name: str, models: list[Thing], call: Call) 
         for model in models:
             effects.adopt(machine, result, model)
     else:
-        result.parts = models  # `eval()` on the result would reach them, but `save(model)` makes no new owner.
+        result.parts = (
+            models  # `eval()` on the result would reach them, but `save(model)` makes no new owner.
+        )
     result.loaded = None
     if len(models) == 1 and machine.discarded is not call.site.node:
         machine.modes = machine.modes.assign(result, machine.modes.of(models[0]))
@@ -263,4 +330,6 @@ def _guess_result(machine: Machine, name: str, models: list[Thing], call: Call) 
 
 def _builds_plain_model(name: str) -> bool:
     """Whether `pretrained=` gives a model in train mode. Loaders, metrics and detector wrappers call `eval()`."""
-    return not words(name) & (LOADING | {"lpips", "loss", "metric", "transforms", "detector", "yolo", "attempt"})
+    return not words(name) & (
+        LOADING | {"lpips", "loss", "metric", "transforms", "detector", "yolo", "attempt"}
+    )

@@ -70,9 +70,18 @@ def _pass(machine: Machine, node: AnyLoop, value: Value) -> None:
 def holds_on_last_pass(machine: Machine, test: ast.expr) -> bool:
     """Whether a test is true on a loop's last pass, as `epoch == epochs - 1` is in `range(epochs)`."""
     loop = machine.loops[-1] if machine.loops else None
-    if not (loop and isinstance(loop.over, ast.Call) and loop.over.args and last_name(loop.over) == "range"):
+    if not (
+        loop
+        and isinstance(loop.over, ast.Call)
+        and loop.over.args
+        and last_name(loop.over) == "range"
+    ):
         return False
-    if not (isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Eq) and isinstance(loop.node, ast.For)):
+    if not (
+        isinstance(test, ast.Compare)
+        and isinstance(test.ops[0], ast.Eq)
+        and isinstance(loop.node, ast.For)
+    ):
         return False
     sides = [_without_offset(node) for node in (test.left, test.comparators[0])]
     return sides == [_without_offset(loop.node.target), _without_offset(loop.over.args[:2][-1])]
@@ -87,8 +96,12 @@ def seldom_holds_on_last_pass(machine: Machine, test: ast.expr) -> bool:
     over, period = machine.loops[-1].over, test.left.right
     if not (isinstance(period, ast.Constant) and period.value != 1 and isinstance(over, ast.Call)):
         return False
-    from_zero = len(over.args) == 1 and isinstance(over.args[0], ast.Name | ast.Attribute | ast.Constant)
-    is_plain = isinstance(test.left.left, ast.Name) and getattr(test.comparators[0], "value", None) == 0
+    from_zero = len(over.args) == 1 and isinstance(
+        over.args[0], ast.Name | ast.Attribute | ast.Constant
+    )
+    is_plain = (
+        isinstance(test.left.left, ast.Name) and getattr(test.comparators[0], "value", None) == 0
+    )
     return last_name(over) == "enumerate" or (last_name(over) == "range" and from_zero and is_plain)
 
 

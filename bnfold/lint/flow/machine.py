@@ -34,7 +34,9 @@ class Path:
 
 
 class Frame:
-    def __init__(self, scope: Scope, function: Function | None = None, caller: Site | None = None) -> None:
+    def __init__(
+        self, scope: Scope, function: Function | None = None, caller: Site | None = None
+    ) -> None:
         self.scope = scope
         self.function = function
         self.caller = caller
@@ -66,7 +68,9 @@ class Machine(ABC):
         self.discarded: ast.expr | None = None
         self.visited: set[ast.AST] = set()
         self.inert: set[ast.AST] = set()  # Functions that, given no model, were seen to touch none.
-        self.summaries: dict[Hashable, Callable[[Tags], Value]] = {}  # For imported ones that touched none.
+        self.summaries: dict[
+            Hashable, Callable[[Tags], Value]
+        ] = {}  # For imported ones that touched none.
         self.instances: dict[Class, Thing] = {}
         self.written_under: dict[tuple[Thing, str], Guards] = {}
         self.option_defaults: dict[str, object] = {}
@@ -98,7 +102,13 @@ class Machine(ABC):
     def activity(self) -> tuple[object, ...]:
         """Changes whenever anything happens that a rule could care about."""
         trace = self.trace
-        return self.modes, len(trace.forwards), len(trace.exports), trace.backward_passes, trace.other_effects
+        return (
+            self.modes,
+            len(trace.forwards),
+            len(trace.exports),
+            trace.backward_passes,
+            trace.other_effects,
+        )
 
     @property
     def stack(self) -> list[tuple[Function, Site | None]]:
@@ -156,10 +166,16 @@ class Machine(ABC):
             self.modes = true.join(false, text, (true_born, false_born))
         return first_born, second_born
 
-    def _side(self, start: Path, guard: tuple[str, bool], run: Callable[[], object]) -> tuple[Path | None, list[Thing]]:
+    def _side(
+        self, start: Path, guard: tuple[str, bool], run: Callable[[], object]
+    ) -> tuple[Path | None, list[Thing]]:
         guards, born, passes = self.guards, len(self.born), self.trace.backward_passes
         self.guards = guards | {guard}
-        self.scope.names, self.modes, self.alive = dict(start.names), start.modes.assuming(guard), True
+        self.scope.names, self.modes, self.alive = (
+            dict(start.names),
+            start.modes.assuming(guard),
+            True,
+        )
         run()
         self.guards = guards
         if self.trace.backward_passes > passes:

@@ -12,15 +12,31 @@ from bnfold.lint.flow.models.catalogue import only_runs_layers
 from bnfold.lint.flow.modes import Mode
 from bnfold.lint.flow.operations import derive, either, soften, things_in, truth
 from bnfold.lint.flow.trace import Forward
-from bnfold.lint.flow.values import MADE_UP, NONE, Call, Constant, Items, Risk, Thing, Usual, Value, Weights, tags_of
+from bnfold.lint.flow.values import (
+    MADE_UP,
+    NONE,
+    Call,
+    Constant,
+    Items,
+    Risk,
+    Thing,
+    Usual,
+    Value,
+    Weights,
+    tags_of,
+)
 from bnfold.lint.vocabulary import LOADING, MODE_CHANGING, OPTIMIZER, last_name, vocabulary, words
 
-_RETURN_SELF = vocabulary("to cuda cpu half float double bfloat16 type requires_grad_ share_memory xpu npu to_empty")
+_RETURN_SELF = vocabulary(
+    "to cuda cpu half float double bfloat16 type requires_grad_ share_memory xpu npu to_empty"
+)
 _PART_LISTS = vocabulary("modules children named_modules named_children")
 _ADD_PART = vocabulary("append extend insert add_module register_module update")
 _SHAPE_READS = vocabulary("size dim numel")
 # On a class that is not in view, `predict` may call `eval()` itself. These names run layers and nothing else.
-_RUNS_LAYERS = vocabulary("forward encode decode encoder decoder features backbone extract generate embed sample act")
+_RUNS_LAYERS = vocabulary(
+    "forward encode decode encoder decoder features backbone extract generate embed sample act"
+)
 
 
 def call_method(machine: Machine, thing: Thing, name: str, call: Call) -> Value:
@@ -29,7 +45,9 @@ def call_method(machine: Machine, thing: Thing, name: str, call: Call) -> Value:
     if name in _RETURN_SELF:
         thing.moved = True
         return thing
-    if not thing.is_module and any(isinstance(tag, Forward) or tag is MADE_UP for tag in thing.tags):
+    if not thing.is_module and any(
+        isinstance(tag, Forward) or tag is MADE_UP for tag in thing.tags
+    ):
         return _tensor_method(machine, thing, name, call)
     if (result := _module_method(machine, thing, name, call)) is not None:
         return result
@@ -80,7 +98,9 @@ def _module_method(machine: Machine, model: Thing, name: str, call: Call) -> Val
         effects.switch_mode(machine, model, Mode.EVAL, call.site)
     elif name == "train" and len(call.values) <= 1 and call.named.keys() <= {"mode"}:
         wanted = truth(call.values[0]) if call.values else True
-        effects.switch_mode(machine, model, {True: Mode.TRAIN, False: Mode.EVAL, None: Mode.LOST}[wanted], call.site)
+        effects.switch_mode(
+            machine, model, {True: Mode.TRAIN, False: Mode.EVAL, None: Mode.LOST}[wanted], call.site
+        )
     elif name == "load_state_dict":
         model.is_module = model.is_module or model.cls is None
         sources = {tag.model.root for tag in tags_of(call.values[:1]) if isinstance(tag, Weights)}
@@ -93,7 +113,9 @@ def _module_method(machine: Machine, model: Thing, name: str, call: Call) -> Val
     elif name in _PART_LISTS and not call.values:
         model.is_module = True
         if "children" in name and layers.has_plain_features(model.family):
-            model.risk = min(model.risk, Risk.POSSIBLE)  # It is taken apart, mostly to leave the classifier behind.
+            model.risk = min(
+                model.risk, Risk.POSSIBLE
+            )  # It is taken apart, mostly to leave the classifier behind.
         parts = Items([model.member("[]")], exact=False)
         return _view("items", Thing(), parts.values[0]) if name.startswith("named") else parts
     elif name == "apply" and len(call.positional) == 1 and effects.may_be_model(model):
@@ -109,14 +131,36 @@ def _module_method(machine: Machine, model: Thing, name: str, call: Call) -> Val
 
 def _unknown_model_method(machine: Machine, model: Thing, name: str, call: Call) -> Value:
     found, node = words(name), call.site.node
-    runs_layers = bool(found & _RUNS_LAYERS) and not found & (LOADING | {"set", "get", "hook", "init"})
+    runs_layers = bool(found & _RUNS_LAYERS) and not found & (
+        LOADING | {"set", "get", "hook", "init"}
+    )
     runs_layers = runs_layers or (name == "classifier" and layers.has_plain_features(model.family))
-    if not runs_layers and model.cls is None and not model.is_foreign and machine.grad_off and call.values:
+    if (
+        not runs_layers
+        and model.cls is None
+        and not model.is_foreign
+        and machine.grad_off
+        and call.values
+    ):
         is_for_its_result = machine.discarded is not node and not found & LOADING
-        runs_layers = is_for_its_result and only_runs_layers(machine.project, machine.scope.source.path, name)
-    if model.foreign and model.constructed and not (model.is_module or model.moved) and name != "forward":
-        runs_layers = False  # Only its name says that it is a model, and tokenizers encode and decode too.
-    if runs_layers and call.values and isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+        runs_layers = is_for_its_result and only_runs_layers(
+            machine.project, machine.scope.source.path, name
+        )
+    if (
+        model.foreign
+        and model.constructed
+        and not (model.is_module or model.moved)
+        and name != "forward"
+    ):
+        runs_layers = (
+            False  # Only its name says that it is a model, and tokenizers encode and decode too.
+        )
+    if (
+        runs_layers
+        and call.values
+        and isinstance(node, ast.Call)
+        and isinstance(node.func, ast.Attribute)
+    ):
         is_plain = name == "features" and layers.has_plain_features(model.family)
         if not is_plain and (model.cls is None or name == "forward"):
             return effects.run_forward(machine, model, call, node.func.value)
@@ -146,9 +190,13 @@ def call_thing(machine: Machine, thing: Thing, call: Call) -> Value:
         effects.use(tags_of(call.values))
         return derive(call.values)
     is_factory = name[:1].isupper() and len(name) > 1 and not thing.moved
-    is_candidate = effects.may_be_model(thing) or thing.moved or thing.unpickled or thing.root.is_module
+    is_candidate = (
+        effects.may_be_model(thing) or thing.moved or thing.unpickled or thing.root.is_module
+    )
     if machine.module_being_built and not thing.is_module:
-        return call_unseen(machine, name if isinstance(subject, ast.Name | ast.Attribute) else "", call)
+        return call_unseen(
+            machine, name if isinstance(subject, ast.Name | ast.Attribute) else "", call
+        )
     if thing.is_module or (is_candidate and not is_factory and (call.values or call.is_open)):
         result = effects.run_forward(machine, thing, call, subject)
         if not thing.is_module:
@@ -165,7 +213,9 @@ def call_items_method(items: Items, name: str, call: Call) -> Value:
             for item in value.values if isinstance(value, Items) else [value]:
                 items.add(item)
     elif name == "items" and items.keys is not None:
-        return Items([Items(pair) for pair in zip(items.keys, items.values, strict=True)], exact=items.exact)
+        return Items(
+            [Items(pair) for pair in zip(items.keys, items.values, strict=True)], exact=items.exact
+        )
     elif name == "values":
         return Items(items.values, exact=items.exact)
     elif name in ("get", "pop"):
@@ -182,7 +232,12 @@ def pick(items: Items, index: Value) -> Value:
             if isinstance(key, Constant) and key.value == index.value:
                 return soften(value)
         count = len(items.values)
-        if items.keys is None and items.exact and isinstance(index.value, int) and -count <= index.value < count:
+        if (
+            items.keys is None
+            and items.exact
+            and isinstance(index.value, int)
+            and -count <= index.value < count
+        ):
             return items.values[index.value]
     return any_of(items)
 

@@ -29,10 +29,14 @@ class Setting:
         self.mode = mode
         self.site = site
         self.served_inference = False
-        self.by_default = False  # A library's choice, as with `from_pretrained`, rather than the user's.
+        self.by_default = (
+            False  # A library's choice, as with `from_pretrained`, rather than the user's.
+        )
         self.optional = False  # Left behind by a training run that may have been skipped.
         self.repeated_in: ast.AST | None = None  # The innermost loop around it.
-        self.now_and_then_in: ast.AST | None = None  # The loop that makes this setting only on every nth pass.
+        self.now_and_then_in: ast.AST | None = (
+            None  # The loop that makes this setting only on every nth pass.
+        )
 
 
 # A condition's text and its outcome. `if a: net.eval()` ... `if a: net.train()` leaves no path in eval mode.
@@ -61,7 +65,9 @@ class Modes:
 
     @cached_property
     def _guards(self) -> Guards:
-        return NO_GUARDS.union(*(held for possible in self._table.values() for held in possible.values() if held))
+        return NO_GUARDS.union(
+            *(held for possible in self._table.values() for held in possible.values() if held)
+        )
 
     def of(self, model: Thing) -> Possible:
         if model in self._table:
@@ -72,7 +78,11 @@ class Modes:
                 return self._table[thing]
         if any(thing.untraceable for thing in owners):
             return {LOST: NO_GUARDS}
-        return {FRESH if any(thing.constructed and thing.is_module for thing in owners) else UNSET: NO_GUARDS}
+        return {
+            FRESH
+            if any(thing.constructed and thing.is_module for thing in owners)
+            else UNSET: NO_GUARDS
+        }
 
     def kinds(self, model: Thing) -> set[Mode]:
         return {setting.mode for setting in self.of(model)}
@@ -97,7 +107,11 @@ class Modes:
 
     def unset(self, model: Thing) -> Modes:
         """Leave the mode to a caller that is not in view. Parts that are already switched off stay so."""
-        kept = {part: possible for part, possible in self._table.items() if self.kinds(part) & {Mode.EVAL, Mode.LOST}}
+        kept = {
+            part: possible
+            for part, possible in self._table.items()
+            if self.kinds(part) & {Mode.EVAL, Mode.LOST}
+        }
         return Modes({**self.switch(model, UNSET)._table, **kept})
 
     def risk(self, model: Thing, skip_eval_parts: bool) -> Hazard:
@@ -105,7 +119,11 @@ class Modes:
         worst, pending, seen = Hazard(Risk.NONE, model), [(model, Risk.KNOWN)], {model}
         while pending:
             thing, limit = pending.pop()
-            if thing is not model and skip_eval_parts and self.kinds(thing) & {Mode.EVAL, Mode.LOST}:
+            if (
+                thing is not model
+                and skip_eval_parts
+                and self.kinds(thing) & {Mode.EVAL, Mode.LOST}
+            ):
                 continue
             if thing.origin is None and (whole := _whole_of(thing)) and whole not in seen:
                 seen.add(whole)
@@ -136,10 +154,15 @@ class Modes:
         """Forget which conditions led to each mode, since they may differ on a loop's next pass."""
         if not self._guards:
             return self
-        return Modes({model: dict.fromkeys(possible, NO_GUARDS) for model, possible in self._table.items()})
+        return Modes(
+            {model: dict.fromkeys(possible, NO_GUARDS) for model, possible in self._table.items()}
+        )
 
     def join(
-        self, other: Modes, condition: str | None = None, born: tuple[set[Thing], set[Thing]] | None = None
+        self,
+        other: Modes,
+        condition: str | None = None,
+        born: tuple[set[Thing], set[Thing]] | None = None,
     ) -> Modes:
         """Join two states. This one holds where `condition` is true. `born` has the models new on each side."""
         if other is self:
@@ -157,19 +180,31 @@ class Modes:
 
     def with_newcomers(self, other: Modes, born: set[Thing]) -> Modes:
         """This state, and the modes in `other` of the models that were made on the way there."""
-        new = {model: possible for model, possible in other._table.items() if not born.isdisjoint(model.with_owners())}
+        new = {
+            model: possible
+            for model, possible in other._table.items()
+            if not born.isdisjoint(model.with_owners())
+        }
         return Modes({**self._table, **new}) if new else self
 
     def changed_since(self, before: Modes) -> list[Thing]:
         if before is self:
             return []
-        return [model for model, possible in self._table.items() if possible.keys() != before.of(model).keys()]
+        return [
+            model
+            for model, possible in self._table.items()
+            if possible.keys() != before.of(model).keys()
+        ]
 
 
 def _whole_of(piece: Thing) -> Thing | None:
     """The model that this is the trunk or most layers of, as `net.features` and `net.children()` are."""
     whole = None if piece.is_chosen_by_type else piece.parent
-    if whole and whole.origin and (piece.name == "[]" or (whole.family and _TRUNK.fullmatch(piece.name))):
+    if (
+        whole
+        and whole.origin
+        and (piece.name == "[]" or (whole.family and _TRUNK.fullmatch(piece.name)))
+    ):
         return whole
     return None
 

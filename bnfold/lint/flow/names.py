@@ -30,7 +30,13 @@ _MODULE_PACKAGES = ("torch.nn.", "torchvision.models.", "timm.models.")
 _MODULE_BASES = ("Module", "ModuleClass", "PreTrainedModel")
 _BUILTINS = frozenset(vars(builtins))
 # What these mean when they come from `import *` of a file that is not on disk, or from another notebook.
-_CUSTOMARY = {"torch": "torch", "nn": "torch.nn", "F": "torch.nn.functional", "np": "numpy", "time": "time"}
+_CUSTOMARY = {
+    "torch": "torch",
+    "nn": "torch.nn",
+    "F": "torch.nn.functional",
+    "np": "numpy",
+    "time": "time",
+}
 
 
 def lookup(machine: Machine, name: str) -> Value:
@@ -44,7 +50,9 @@ def lookup(machine: Machine, name: str) -> Value:
         scope = scope.parent
     if name in _BUILTINS:
         return External(f"builtins.{name}")
-    value = machine.scope.top.names[name] = External(_CUSTOMARY[name]) if name in _CUSTOMARY else named(name)
+    value = machine.scope.top.names[name] = (
+        External(_CUSTOMARY[name]) if name in _CUSTOMARY else named(name)
+    )
     return value
 
 
@@ -53,7 +61,9 @@ def bind(machine: Machine, name: str, value: Value) -> None:
     scope.outer.get(name, scope).names[name] = value
 
 
-def imported_names(source: Source, node: ast.Import | ast.ImportFrom) -> Iterator[tuple[str, Imported]]:
+def imported_names(
+    source: Source, node: ast.Import | ast.ImportFrom
+) -> Iterator[tuple[str, Imported]]:
     for alias in node.names:
         if isinstance(node, ast.ImportFrom):
             name = None if alias.name == "*" else alias.name
@@ -73,7 +83,11 @@ def module_attribute(machine: Machine, module: LocalModule, name: str) -> Value:
     folder = os.path.dirname(module.path) if module.path.endswith(".py") else module.path
     path = machine.project.locate(folder, 1, name) if is_package else None
     # A plain folder, or a package that defines nothing, gives way to an installed package of the same name.
-    is_empty = is_package and scope and all(isinstance(node, ast.Import | ast.Expr) for node in scope.source.tree.body)
+    is_empty = (
+        is_package
+        and scope
+        and all(isinstance(node, ast.Import | ast.Expr) for node in scope.source.tree.body)
+    )
     package = "local" if module.path.endswith(".py") and not is_empty else os.path.basename(folder)
     return LocalModule(path) if path else External(f"{package}.{name}")
 
@@ -95,7 +109,12 @@ def _member(machine: Machine, scope: Scope, name: str, searching: frozenset[Scop
     if isinstance(value, Imported):
         del scope.names[name]  # `from . import x` in a package looks for `x` right here first.
         value = scope.names[name] = resolve(machine, value)
-    if value is None and 0 < len(scope.stars) <= _MAX_STARS and scope not in searching and name not in _BUILTINS:
+    if (
+        value is None
+        and 0 < len(scope.stars) <= _MAX_STARS
+        and scope not in searching
+        and name not in _BUILTINS
+    ):
         for star in reversed(scope.stars):
             module = resolve(machine, star)
             other = _scope_of(machine, module.path) if isinstance(module, LocalModule) else None
@@ -103,7 +122,11 @@ def _member(machine: Machine, scope: Scope, name: str, searching: frozenset[Scop
                 scope.names[name] = value
                 break
             if isinstance(module, External) and module.name == "torch.nn" and name[0].isupper():
-                value = External(f"torch.nn.{name}") if name.startswith(("Batch", "Drop", "Module", "Seq")) else None
+                value = (
+                    External(f"torch.nn.{name}")
+                    if name.startswith(("Batch", "Drop", "Module", "Seq"))
+                    else None
+                )
     return value
 
 
@@ -143,7 +166,9 @@ def _index(source: Source) -> tuple[dict[str, list[ast.stmt]], list[Imported]]:
     stars = []
     for statement in _top_level(source.tree.body):
         if isinstance(statement, ast.Import | ast.ImportFrom):
-            for alias, (name, imported) in zip(statement.names, imported_names(source, statement), strict=True):
+            for alias, (name, imported) in zip(
+                statement.names, imported_names(source, statement), strict=True
+            ):
                 if name == "*":
                     stars.append(imported)
                 elif isinstance(statement, ast.Import):
@@ -194,7 +219,9 @@ def lineage(machine: Machine, cls: Class) -> list[Class]:
     return cls.lineage
 
 
-def find_method(machine: Machine, cls: Class, name: str, after: Class | None = None) -> Function | None:
+def find_method(
+    machine: Machine, cls: Class, name: str, after: Class | None = None
+) -> Function | None:
     classes = lineage(machine, cls)
     if after:
         classes = classes[classes.index(after) + 1 :] if after in classes else []
@@ -206,7 +233,9 @@ def find_method(machine: Machine, cls: Class, name: str, after: Class | None = N
 
 def is_module_class(machine: Machine, cls: Class) -> bool:
     has_forward = find_method(machine, cls, "forward") is not None
-    bases = [base for base in cls.foreign_bases if not base.startswith(("builtins.", "abc.", "typing."))]
+    bases = [
+        base for base in cls.foreign_bases if not base.startswith(("builtins.", "abc.", "typing."))
+    ]
     if any(base.endswith("Function") for base in bases):
         return False
     if any(base.startswith(_MODULE_PACKAGES) or base.endswith(_MODULE_BASES) for base in bases):

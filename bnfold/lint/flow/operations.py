@@ -39,7 +39,10 @@ def christen(value: Value, name: str) -> None:
 def derive(values: Sequence[Value]) -> Thing:
     """The result of computing with `values`. It is made up only if the leading operand is."""
     tags = tags_of(values)
-    if MADE_UP in tags and MADE_UP not in next(value for value in values if not isinstance(value, Constant)).tags:
+    if (
+        MADE_UP in tags
+        and MADE_UP not in next(value for value in values if not isinstance(value, Constant)).tags
+    ):
         tags -= {MADE_UP}
     return Thing(tags)
 
@@ -68,7 +71,9 @@ def things_in(values: Iterable[Value], depth: int = 3) -> list[Thing]:
         if isinstance(value, Thing):
             found.append(value)
         elif depth and isinstance(value, Choice | Items):
-            found += things_in(value.options if isinstance(value, Choice) else value.values, depth - 1)
+            found += things_in(
+                value.options if isinstance(value, Choice) else value.values, depth - 1
+            )
             if len(found) > MAX_ITEMS:
                 break
     return found
@@ -88,7 +93,10 @@ def soften(value: Value) -> Value:
 
 
 def compare(op: ast.cmpop, left: Value, right: Value) -> Constant | Usual | None:
-    wants_same, is_equality = isinstance(op, ast.Eq | ast.Is), isinstance(op, ast.Eq | ast.Is | ast.NotEq | ast.IsNot)
+    wants_same, is_equality = (
+        isinstance(op, ast.Eq | ast.Is),
+        isinstance(op, ast.Eq | ast.Is | ast.NotEq | ast.IsNot),
+    )
     if not (isinstance(left, Constant | Usual) and isinstance(right, Constant | Usual)):
         is_something = isinstance(left, Thing) and (left.is_module or left.is_optimizer)
         is_none_test = is_equality and isinstance(right, Constant) and right.value is None
@@ -96,6 +104,10 @@ def compare(op: ast.cmpop, left: Value, right: Value) -> Constant | Usual | None
     kind = Constant if isinstance(left, Constant) and isinstance(right, Constant) else Usual
     if is_equality:
         return kind((left.value == right.value) == wants_same)
-    if type(op) in _ORDERINGS and isinstance(left.value, int | float) and isinstance(right.value, int | float):
+    if (
+        type(op) in _ORDERINGS
+        and isinstance(left.value, int | float)
+        and isinstance(right.value, int | float)
+    ):
         return kind(_ORDERINGS[type(op)](left.value, right.value))
     return None

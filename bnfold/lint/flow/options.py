@@ -10,7 +10,11 @@ from bnfold.lint.flow.values import Class, Risk, Thing, Usual, Value
 
 def note_option(machine: Machine, call: ast.Call) -> None:
     """Keep the default that an `add_argument` call gives."""
-    flags = [arg.value for arg in call.args if isinstance(arg, ast.Constant) and isinstance(arg.value, str)]
+    flags = [
+        arg.value
+        for arg in call.args
+        if isinstance(arg, ast.Constant) and isinstance(arg.value, str)
+    ]
     named = {k.arg: k.value.value for k in call.keywords if isinstance(k.value, ast.Constant)}
     name = named.get("dest") or max(flags, key=len, default="").lstrip("-").replace("-", "_")
     if named.get("default") is not None:
@@ -18,7 +22,10 @@ def note_option(machine: Machine, call: ast.Call) -> None:
     elif named.get("action") in ("store_true", "store_false"):
         machine.option_defaults[str(name)] = named["action"] == "store_false"
     # A `store_true` flag whose default is True gives the same value whether it is passed or not.
-    if (named.get("action"), named.get("default")) not in (("store_true", True), ("store_false", False)):
+    if (named.get("action"), named.get("default")) not in (
+        ("store_true", True),
+        ("store_false", False),
+    ):
         machine.changeable_options.add(str(name))
 
 

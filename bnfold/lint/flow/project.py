@@ -18,7 +18,14 @@ _MAX_FOLDERS_UP = 4
 _ROOT_MARKS = (".git", "pyproject.toml", "setup.py")
 _SAVES_A_MODEL = re.compile(r"torch\.save\(\s*(?![^,\n]*state_dict)")
 _PATH_CHANGE = re.compile(r"sys\.path\.(?:append|insert)(.*)")
-_LIBRARIES = sys.stdlib_module_names | {"torch", "torchvision", "timm", "transformers", "numpy", "lightning"}
+_LIBRARIES = sys.stdlib_module_names | {
+    "torch",
+    "torchvision",
+    "timm",
+    "transformers",
+    "numpy",
+    "lightning",
+}
 
 
 class Project:
@@ -45,18 +52,34 @@ class Project:
         else:
             roots = self._roots(folder)
         stems = [os.path.join(root, *module.split(".")) for root in roots]
-        files = (path for stem in stems for path in (os.path.join(stem, "__init__.py"), stem + ".py"))
+        files = (
+            path for stem in stems for path in (os.path.join(stem, "__init__.py"), stem + ".py")
+        )
         return next(filter(os.path.isfile, files), None) or next(filter(os.path.isdir, stems), None)
 
     def locate_import(self, importer: Source, level: int, module: str) -> str | None:
         """Like `locate`, and also in the folders that the importer's text adds to `sys.path`."""
         folder = os.path.dirname(importer.path)
         path = self.locate(folder, level, module)
-        if path or level or module.partition(".")[0] in _LIBRARIES or not importer.mentions(r"sys\.path\."):
+        if (
+            path
+            or level
+            or module.partition(".")[0] in _LIBRARIES
+            or not importer.mentions(r"sys\.path\.")
+        ):
             return path
-        added = [re.findall(r"""["']/?([^"']+)["']""", line) for line in _PATH_CHANGE.findall(importer.text)]
-        folders = [os.path.normpath(os.path.join(root, *parts)) for parts in added for root in self._roots(folder)]
-        inside = [other for other in folders if other.startswith(os.path.join(_project_root(folder), ""))]
+        added = [
+            re.findall(r"""["']/?([^"']+)["']""", line)
+            for line in _PATH_CHANGE.findall(importer.text)
+        ]
+        folders = [
+            os.path.normpath(os.path.join(root, *parts))
+            for parts in added
+            for root in self._roots(folder)
+        ]
+        inside = [
+            other for other in folders if other.startswith(os.path.join(_project_root(folder), ""))
+        ]
         return next(filter(None, (self.locate(other, 1, module) for other in inside)), None)
 
     def texts_around(self, path: str) -> dict[str, str]:
@@ -66,17 +89,29 @@ class Project:
     def importers(self, home: str, name: str) -> dict[str, str]:
         """The path and text of the other scripts that seem to use `name` from the file `home`, nearest first."""
         folder, file = os.path.split(home)
-        homes = "|".join(re.escape(part) for part in (os.path.splitext(file)[0], os.path.basename(folder)))
-        texts = ((path, text) for path, text in self.texts_around(home).items() if path != home and name in text)
-        found = [(path, text) for path, text in texts if name in self._words_if_importing(text, homes)]
+        homes = "|".join(
+            re.escape(part) for part in (os.path.splitext(file)[0], os.path.basename(folder))
+        )
+        texts = (
+            (path, text)
+            for path, text in self.texts_around(home).items()
+            if path != home and name in text
+        )
+        found = [
+            (path, text) for path, text in texts if name in self._words_if_importing(text, homes)
+        ]
         return dict(sorted(found, key=lambda pair: -len(os.path.commonpath([home, pair[0]]))))
 
     def savers(self, loader: str) -> list[str]:
         """The scripts that seem to pickle a whole model, in the folder of `loader` or else near it."""
         folder = os.path.dirname(loader)
         texts = self.texts_around(loader).items()
-        paths = [path for path, text in texts if "torch.save(" in text and _SAVES_A_MODEL.search(text)]
-        near = [path for path in paths if path.startswith(os.path.join(os.path.dirname(folder), ""))]
+        paths = [
+            path for path, text in texts if "torch.save(" in text and _SAVES_A_MODEL.search(text)
+        ]
+        near = [
+            path for path in paths if path.startswith(os.path.join(os.path.dirname(folder), ""))
+        ]
         return [path for path in paths if os.path.dirname(path) == folder] or near
 
 
@@ -113,7 +148,9 @@ def _project_root(folder: str) -> str:
 
 def _texts_under(root: str) -> dict[str, str]:
     texts = {}
-    for path in islice(files_in(root, lambda path, is_folder: path.endswith(".ipynb"), []), MAX_FILES_SEARCHED):
+    for path in islice(
+        files_in(root, lambda path, is_folder: path.endswith(".ipynb"), []), MAX_FILES_SEARCHED
+    ):
         try:
             texts[path] = read_bytes(path, MAX_CODE_MB).decode(errors="replace")
         except LintError:

@@ -11,7 +11,15 @@ from functools import lru_cache
 from bnfold.lint.flow.values import Class, Function
 from bnfold.lint.source import Source
 
-_SIGNS_OF_PYTORCH = ("timm", "state_dict", "pretrained", "checkpoint", ".eval", ".cuda(", ".backward(")
+_SIGNS_OF_PYTORCH = (
+    "timm",
+    "state_dict",
+    "pretrained",
+    "checkpoint",
+    ".eval",
+    ".cuda(",
+    ".backward(",
+)
 _OTHER_FRAMEWORK = r"(?m)^\s*(?:import|from) (?:paddle|tensorflow|keras|mxnet|mindspore|jittor|chainer|jax|mlx|oneflow)"
 
 # Each pattern starts with a literal, which the regex engine finds many times faster than an alternation.
@@ -55,7 +63,9 @@ def is_test_file(source: Source) -> bool:
         return False
     if source.mentions(r"(?m)^\s*(?:import|from) (?:pytest|unittest)|^class \w*Test|self\.assert"):
         return True
-    return "tests" in folders[-3:] or (source.mentions(r"(?m)^def test_") and not source.mentions("__main__|argparse"))
+    return "tests" in folders[-3:] or (
+        source.mentions(r"(?m)^def test_") and not source.mentions("__main__|argparse")
+    )
 
 
 def touches_models(text: str) -> bool:
@@ -76,7 +86,9 @@ def _has_any(patterns: Iterable[str], text: str) -> bool:
     return any(re.search(pattern, code) for pattern in found)
 
 
-def worth_running(definitions: list[Function | Class], model_names: set[str]) -> list[Function | Class]:
+def worth_running(
+    definitions: list[Function | Class], model_names: set[str]
+) -> list[Function | Class]:
     """Those that touch a model, name a variable that holds one, or name another definition that is worth running."""
     nodes = {item: item.node for item in definitions if not isinstance(item.node, ast.Lambda)}
     nodes = {item: node for item, node in nodes.items() if not _is_zoo_factory(node)}
@@ -84,10 +96,18 @@ def worth_running(definitions: list[Function | Class], model_names: set[str]) ->
     chosen = {item for item, text in texts.items() if touches_models(text)}
     # Merely building an untrained module is no mistake, and model zoos do it hundreds of times in a file.
     modules = {item for item in nodes if "forward" in getattr(item, "methods", ())}
-    nodes = {item: node for item, node in nodes.items() if item not in modules or _has_any(_PRETRAINED, texts[item])}
+    nodes = {
+        item: node
+        for item, node in nodes.items()
+        if item not in modules or _has_any(_PRETRAINED, texts[item])
+    }
     names = model_names | {nodes[item].name for item in chosen if item in nodes}
     while names:
-        found = [item for item in texts if item not in chosen and not names.isdisjoint(words_in(texts[item]))]
+        found = [
+            item
+            for item in texts
+            if item not in chosen and not names.isdisjoint(words_in(texts[item]))
+        ]
         chosen.update(found)
         names = {nodes[item].name for item in found if item in nodes}
     return [item for item in definitions if item in chosen]
@@ -95,10 +115,18 @@ def worth_running(definitions: list[Function | Class], model_names: set[str]) ->
 
 def _is_zoo_factory(node: ast.stmt) -> bool:
     """Whether a function only builds a model, like `resnet50(pretrained=False)`. It is run only where called."""
-    if not isinstance(node, ast.FunctionDef) or not node.args.kwarg or not isinstance(node.body[-1], ast.Return):
+    if (
+        not isinstance(node, ast.FunctionDef)
+        or not node.args.kwarg
+        or not isinstance(node.body[-1], ast.Return)
+    ):
         return False
-    takes_weights = any(arg.arg in ("pretrained", "weights") for arg in [*node.args.args, *node.args.kwonlyargs])
-    return takes_weights and not any(isinstance(statement, ast.For | ast.While | ast.With) for statement in node.body)
+    takes_weights = any(
+        arg.arg in ("pretrained", "weights") for arg in [*node.args.args, *node.args.kwonlyargs]
+    )
+    return takes_weights and not any(
+        isinstance(statement, ast.For | ast.While | ast.With) for statement in node.body
+    )
 
 
 @lru_cache(maxsize=4096)

@@ -16,7 +16,17 @@ from bnfold.lint.flow.names import bind, find_method, imported_names
 from bnfold.lint.flow.operations import derive, soften, things_in
 from bnfold.lint.flow.options import note_option
 from bnfold.lint.flow.trace import Event, forwards_in
-from bnfold.lint.flow.values import HELD_BACK, NONE, Class, Constant, Definition, Function, Items, Thing, Value
+from bnfold.lint.flow.values import (
+    HELD_BACK,
+    NONE,
+    Class,
+    Constant,
+    Definition,
+    Function,
+    Items,
+    Thing,
+    Value,
+)
 from bnfold.lint.vocabulary import HELD_OUT, RESULTS, last_name, words, words_in
 
 
@@ -32,7 +42,13 @@ def run(machine: Machine, body: list[ast.stmt]) -> None:
 def _expression(machine: Machine, node: ast.Expr) -> None:
     if isinstance(node.value, ast.Attribute) and node.value.attr in ("eval", "train"):
         for model in things_in([evaluate(machine, node.value.value)], depth=1):
-            event = Event(machine.site(node.value), model, node.value.value, machine.stack, machine.modes.of(model))
+            event = Event(
+                machine.site(node.value),
+                model,
+                node.value.value,
+                machine.stack,
+                machine.modes.of(model),
+            )
             machine.trace.uncalled.append(event)
             effects.lose_track(machine, [model])  # What follows from it is the same mistake.
         return
@@ -50,12 +66,18 @@ def _assign(machine: Machine, node: ast.Assign | ast.AnnAssign) -> None:
     if machine.loops and _fetches_held_out_batch(node.value, value):
         value = Thing(frozenset({HELD_BACK}))
     # A switch at the top of a script is there to be flipped, so neither side of it is dead code.
-    is_switch = machine.scope.parent is None and isinstance(value, Constant) and isinstance(value.value, bool | str)
+    is_switch = (
+        machine.scope.parent is None
+        and isinstance(value, Constant)
+        and isinstance(value.value, bool | str)
+    )
     for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
         if value.tags and _names_a_held_out_result(target):
             for event in forwards_in(value.tags):
                 event.held_out = True
-        assign(machine, target, soften(value) if is_switch and isinstance(target, ast.Name) else value)
+        assign(
+            machine, target, soften(value) if is_switch and isinstance(target, ast.Name) else value
+        )
 
 
 def _names_a_held_out_result(target: ast.expr) -> bool:
@@ -66,7 +88,9 @@ def _names_a_held_out_result(target: ast.expr) -> bool:
 
 def _fetches_held_out_batch(node: ast.expr, value: Value) -> bool:
     """Whether this takes a batch of validation or test data, as `x, y = next(test_batches)` does."""
-    if not _reads_held_out_data(node) or (isinstance(value, Thing) and (value.is_module or value.cls)):
+    if not _reads_held_out_data(node) or (
+        isinstance(value, Thing) and (value.is_module or value.cls)
+    ):
         return False
     return not any(forwards_in(value.tags))
 
@@ -108,7 +132,11 @@ def _match(machine: Machine, node: ast.Match) -> None:
 
 def _assert(machine: Machine, node: ast.Assert) -> None:
     test = node.test
-    if isinstance(test, ast.UnaryOp) and isinstance(test.operand, ast.Attribute) and test.operand.attr == "training":
+    if (
+        isinstance(test, ast.UnaryOp)
+        and isinstance(test.operand, ast.Attribute)
+        and test.operand.attr == "training"
+    ):
         effects.lose_track(machine, things_in([evaluate(machine, test.operand.value)]))
     elif isinstance(test, ast.Constant) and not test.value:
         machine.alive = False
@@ -135,7 +163,9 @@ def _with(machine: Machine, node: ast.With | ast.AsyncWith) -> None:
         if isinstance(value, Context):
             contexts.append(value)
             machine.modes, value = value.inside, value.value
-        elif isinstance(value, Thing) and value.cls and find_method(machine, value.cls, "__enter__"):
+        elif (
+            isinstance(value, Thing) and value.cls and find_method(machine, value.cls, "__enter__")
+        ):
             effects.lose_track(machine, effects.models_in([*value.attributes.values()]))
         if entry.optional_vars:
             assign(machine, entry.optional_vars, value)
@@ -181,7 +211,11 @@ def _on_every_way_out(machine: Machine, first_exit: int, clean_up: Callable[[], 
 
 
 def _define(machine: Machine, node: Definition | ast.ClassDef) -> None:
-    value = Class(node, machine.scope) if isinstance(node, ast.ClassDef) else Function(node, machine.scope)
+    value = (
+        Class(node, machine.scope)
+        if isinstance(node, ast.ClassDef)
+        else Function(node, machine.scope)
+    )
     machine.frames[-1].defined.append(value)
     bind(machine, node.name, value)
 

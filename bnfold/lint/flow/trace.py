@@ -26,7 +26,11 @@ class Loop:
 
 @lru_cache(maxsize=256)
 def _assigned_in(loop: ast.AST) -> set[str]:
-    return {node.id for node in walk(loop) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    return {
+        node.id
+        for node in walk(loop)
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+    }
 
 
 class Event:
@@ -35,7 +39,12 @@ class Event:
     withdrawn = False  # Its function was run again, from a better starting state.
 
     def __init__(
-        self, site: Site, model: Thing, subject: ast.expr, stack: list[tuple[Function, Site | None]], modes: Possible
+        self,
+        site: Site,
+        model: Thing,
+        subject: ast.expr,
+        stack: list[tuple[Function, Site | None]],
+        modes: Possible,
     ) -> None:
         self.site = site
         self.model = model
@@ -68,15 +77,21 @@ class Forward(Event):
     feeds_loss = False  # Perhaps only as a target.
     backpropagated = False
     handed_over = False  # Given, with its graph, to code that is not in view.
-    outlives_entry = False  # Returned or stored, with its graph, where a caller that is not in view can get it.
+    outlives_entry = (
+        False  # Returned or stored, with its graph, where a caller that is not in view can get it.
+    )
     judged_by_adversary = False
-    stepped_in: frozenset[Setting] = frozenset()  # Its settings that still held when an optimizer took a step.
+    stepped_in: frozenset[Setting] = (
+        frozenset()
+    )  # Its settings that still held when an optimizer took a step.
     optimizer_known = False
     passes_before = 0  # Backward passes up to this call.
     train_follows = False  # Its function goes on to call `train()`, with no training in between.
     rewrites = 0  # Of its model, up to this call.
     fed: Value | None = None
-    compared_with: Forward | None = None  # Another call on the same input, whose result this one is set against.
+    compared_with: Forward | None = (
+        None  # Another call on the same input, whose result this one is set against.
+    )
 
 
 class Graph:
@@ -132,7 +147,9 @@ class Trace:
 
     @cached_property
     def trained_in(self) -> set[Setting]:
-        return {setting for event in self.forwards if event.backpropagated for setting in event.modes}
+        return {
+            setting for event in self.forwards if event.backpropagated for setting in event.modes
+        }
 
 
 def forwards_in(tags: Tags) -> Iterator[Forward]:

@@ -81,7 +81,9 @@ Definition = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 class Function(Value):
-    def __init__(self, node: Definition | ast.Lambda, scope: Scope, owner: Class | None = None) -> None:
+    def __init__(
+        self, node: Definition | ast.Lambda, scope: Scope, owner: Class | None = None
+    ) -> None:
         self.node = node
         self.scope = scope
         self.owner = owner
@@ -95,7 +97,9 @@ class Function(Value):
 class Partial(Value):
     """A callable with some arguments already given: a bound method, or the result of `functools.partial`."""
 
-    def __init__(self, callee: Value, positional: list[Value], named: dict[str, Value] | None = None) -> None:
+    def __init__(
+        self, callee: Value, positional: list[Value], named: dict[str, Value] | None = None
+    ) -> None:
         self.callee = callee
         self.positional = positional
         self.named = named or {}
@@ -105,7 +109,11 @@ class Class(Value):
     def __init__(self, node: ast.ClassDef, scope: Scope) -> None:
         self.node = node
         self.scope = scope
-        self.methods = {item.name: Function(item, scope, self) for item in node.body if isinstance(item, Definition)}
+        self.methods = {
+            item.name: Function(item, scope, self)
+            for item in node.body
+            if isinstance(item, Definition)
+        }
         self.lineage: list[Class] = []  # Filled on first use, like `foreign_bases`.
         self.foreign_bases: list[str] = []
 
@@ -113,7 +121,9 @@ class Class(Value):
     def settings(self) -> dict[str, object]:
         """The constants that the body assigns."""
         return {
-            last_name(item.targets[0] if isinstance(item, ast.Assign) else item.target): item.value.value
+            last_name(
+                item.targets[0] if isinstance(item, ast.Assign) else item.target
+            ): item.value.value
             for item in self.node.body
             if isinstance(item, ast.Assign | ast.AnnAssign) and isinstance(item.value, ast.Constant)
         }
@@ -128,7 +138,9 @@ class Super(Value):
 class Items(Value):
     """A list, tuple or dict. `exact` says that `values` is all of it, in order."""
 
-    def __init__(self, values: Sequence[Value], keys: list[Value] | None = None, exact: bool = True) -> None:
+    def __init__(
+        self, values: Sequence[Value], keys: list[Value] | None = None, exact: bool = True
+    ) -> None:
         self.values = list(values[:MAX_ITEMS])
         self.keys = keys if keys is None else keys[:MAX_ITEMS]
         self.exact = exact and len(values) <= MAX_ITEMS
@@ -157,10 +169,16 @@ class Thing(Value):
     cls: Class | None = None
     name = ""  # The variable, attribute or callee that it was first seen as.
     parent: Thing | None = None  # The object that it is a part or an attribute of.
-    is_chosen_by_type = False  # One of the layers of its parent that passed a test such as `isinstance`.
+    is_chosen_by_type = (
+        False  # One of the layers of its parent that passed a test such as `isinstance`.
+    )
     origin: Site | None = None
-    argument_of: str | None = None  # Passed in by a caller that is not in view, to this function or class.
-    returned_by: str | None = None  # Taken to go from this function to another, through a caller that is not in view.
+    argument_of: str | None = (
+        None  # Passed in by a caller that is not in view, to this function or class.
+    )
+    returned_by: str | None = (
+        None  # Taken to go from this function to another, through a caller that is not in view.
+    )
 
     is_module = False
     is_layer = False
@@ -168,11 +186,17 @@ class Thing(Value):
     layer = ""  # What in its own code depends on the mode, as a message names it.
     layer_at: Site | None = None
     parts: Sequence[Thing] = ()
-    limits: Mapping[Thing, Risk] = MappingProxyType({})  # The most that a part adds, if `forward` may leave it out.
-    sequence: list[Value] | None = None  # The items of a `Sequential` or `ModuleList`, if all of them are known.
+    limits: Mapping[Thing, Risk] = MappingProxyType(
+        {}
+    )  # The most that a part adds, if `forward` may leave it out.
+    sequence: list[Value] | None = (
+        None  # The items of a `Sequential` or `ModuleList`, if all of them are known.
+    )
     rewrites = 0  # How often a part was replaced after it was built.
     family = ""  # The library's name for the architecture.
-    constructed = False  # Made by what looks like a constructor, so nothing can have set its mode yet.
+    constructed = (
+        False  # Made by what looks like a constructor, so nothing can have set its mode yet.
+    )
 
     foreign = False  # Made by an installed package, or from one's class or model.
     untraceable = False  # Made by code that may have set its mode, and was not followed.
@@ -261,7 +285,9 @@ def tags_of(values: Iterable[Value]) -> Tags:
 class Call:
     """A call with its arguments evaluated."""
 
-    def __init__(self, site: Site, positional: list[Value], named: dict[str, Value], is_open: bool = False) -> None:
+    def __init__(
+        self, site: Site, positional: list[Value], named: dict[str, Value], is_open: bool = False
+    ) -> None:
         self.site = site
         self.positional = positional
         self.named = named
@@ -274,4 +300,6 @@ class Call:
         return next((self.named[name] for name in names if name in self.named), None)
 
     def after(self, first: list[Value], defaults: dict[str, Value] | None = None) -> Call:
-        return Call(self.site, first + self.positional, {**(defaults or {}), **self.named}, self.is_open)
+        return Call(
+            self.site, first + self.positional, {**(defaults or {}), **self.named}, self.is_open
+        )

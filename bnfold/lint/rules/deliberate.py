@@ -15,7 +15,9 @@ from bnfold.lint.vocabulary import DELIBERATE, Words, last_name, words, words_in
 
 def is_deliberate(event: Forward, trace: Trace, purpose: Words, evaluates: bool) -> bool:
     switches = [setting for setting in event.modes if setting.mode is Mode.TRAIN]
-    if purpose & DELIBERATE and not (switches and evaluates and _is_also_the_training_step(event, trace)):
+    if purpose & DELIBERATE and not (
+        switches and evaluates and _is_also_the_training_step(event, trace)
+    ):
         return True
     if in_unit_test(event) and (event.made_up_input or not switches):
         return True
@@ -23,9 +25,13 @@ def is_deliberate(event: Forward, trace: Trace, purpose: Words, evaluates: bool)
         return True  # Monte Carlo dropout.
     if switches and not evaluates and (event.discarded or not event.used):
         return True  # Refreshing BatchNorm statistics.
-    if any(switch not in trace.trained_in for switch in switches) and _passes_over_training_data(event):
+    if any(switch not in trace.trained_in for switch in switches) and _passes_over_training_data(
+        event
+    ):
         return True  # The same, with a result that is kept.
-    return any(_is_explained(switch, trace) for switch in switches) or _asks_a_detector_for_losses(event)
+    return any(_is_explained(switch, trace) for switch in switches) or _asks_a_detector_for_losses(
+        event
+    )
 
 
 def in_unit_test(event: Event) -> bool:
@@ -43,7 +49,9 @@ def in_unit_test(event: Event) -> bool:
 
 
 def in_test_code(event: Event) -> bool:
-    return in_unit_test(event) or is_test_file((event.callers[0] if event.callers else event.site).source)
+    return in_unit_test(event) or is_test_file(
+        (event.callers[0] if event.callers else event.site).source
+    )
 
 
 def samples_one_input(event: Forward) -> bool:
@@ -51,12 +59,18 @@ def samples_one_input(event: Forward) -> bool:
     node = event.site.node
     if not (_repeats_one_input(event) and isinstance(node, ast.Call) and node.args):
         return False
-    return all(isinstance(argument, ast.Name) for argument in node.args) and node in _nodes_in(event.loops[-1].node)
+    return all(isinstance(argument, ast.Name) for argument in node.args) and node in _nodes_in(
+        event.loops[-1].node
+    )
 
 
 def is_asked_for(event: Forward, trace: Trace) -> bool:
     """Whether code that could have chosen eval mode chose train mode, and nothing is trained in it."""
-    switches = [setting for setting in event.modes if setting.mode is Mode.TRAIN and setting not in trace.trained_in]
+    switches = [
+        setting
+        for setting in event.modes
+        if setting.mode is Mode.TRAIN and setting not in trace.trained_in
+    ]
     return any(switch.site and _is_one_of_two_choices(switch.site) for switch in switches)
 
 
@@ -67,7 +81,9 @@ def _is_one_of_two_choices(switch: Site) -> bool:
     around = [node for node in walk(switch.source.tree) if isinstance(node, ast.If)]
     tests = [node for node in around if _calls_directly(node, lambda other: other is call)]
     # The other choice is the other side of that `if`, or another `if` on the same variable.
-    same = [node for node in around for test in tests if _variable(node.test) == _variable(test.test)]
+    same = [
+        node for node in around for test in tests if _variable(node.test) == _variable(test.test)
+    ]
     return any(_calls_directly(node, lambda other: last_name(other) == "eval") for node in same)
 
 
@@ -78,7 +94,10 @@ def _variable(test: ast.expr) -> str:
 
 def _calls_directly(branch: ast.If, is_wanted: Callable[[ast.expr], bool]) -> bool:
     sides = branch.body + branch.orelse
-    return any(isinstance(statement, ast.Expr | ast.Assign) and is_wanted(statement.value) for statement in sides)
+    return any(
+        isinstance(statement, ast.Expr | ast.Assign) and is_wanted(statement.value)
+        for statement in sides
+    )
 
 
 def _repeats_one_input(event: Forward) -> bool:
@@ -86,10 +105,15 @@ def _repeats_one_input(event: Forward) -> bool:
     if loop is None or loop.trains or last_name(loop.over) not in ("range", "trange"):
         return False
     # The loop may be in a caller, and then that caller's arguments are what changes.
-    calls = {event.site.node, *(site.node for site in event.callers if site.node in _nodes_in(loop.node))}
+    calls = {
+        event.site.node,
+        *(site.node for site in event.callers if site.node in _nodes_in(loop.node)),
+    }
     fillers = _fillers_in(loop.node)
     for part in walk(*calls):
-        if isinstance(part, ast.Name) and (part.id in loop.assigned or not fillers.get(part.id, calls) <= calls):
+        if isinstance(part, ast.Name) and (
+            part.id in loop.assigned or not fillers.get(part.id, calls) <= calls
+        ):
             return False
         if isinstance(part, ast.Call) and last_name(part) == "next":
             return False
@@ -121,7 +145,12 @@ def _is_also_the_training_step(event: Forward, trace: Trace) -> bool:
 
 
 def _passes_over_training_data(event: Forward) -> bool:
-    return bool(event.loops) and "train" in words_in(event.loops[-1].over) and event.grad_off and not event.read_out
+    return (
+        bool(event.loops)
+        and "train" in words_in(event.loops[-1].over)
+        and event.grad_off
+        and not event.read_out
+    )
 
 
 def _is_explained(switch: Setting, trace: Trace) -> bool:
@@ -136,5 +165,7 @@ def _is_explained(switch: Setting, trace: Trace) -> bool:
 def _asks_a_detector_for_losses(event: Forward) -> bool:
     """Whether the call asks a detector for its losses, which it returns only in train mode."""
     node, root = event.site.node, event.model.root
-    takes_targets = isinstance(node, ast.Call) and len(node.args) == 2 and "targets" in words_in(node.args[1])
+    takes_targets = (
+        isinstance(node, ast.Call) and len(node.args) == 2 and "targets" in words_in(node.args[1])
+    )
     return takes_targets and (root.cls is None or "detection" in root.family)

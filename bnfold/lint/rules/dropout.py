@@ -33,7 +33,9 @@ def check(source: Source) -> Iterator[Mistake]:
     for cls in statements:
         if isinstance(cls, ast.ClassDef) and _is_ordinary_module(cls):
             for method in cls.body:
-                if isinstance(method, ast.FunctionDef) and re.search(_MENTION, source.text_of(method)):
+                if isinstance(method, ast.FunctionDef) and re.search(
+                    _MENTION, source.text_of(method)
+                ):
                     yield from _Method(source, imports, cls, method).mistakes()
 
 
@@ -49,7 +51,10 @@ def _imports(statements: list[ast.stmt]) -> dict[str, str]:
         if isinstance(statement, ast.Import):
             names |= {alias.asname: alias.name for alias in statement.names if alias.asname}
         elif isinstance(statement, ast.ImportFrom):
-            names |= {alias.asname or alias.name: f"{statement.module}.{alias.name}" for alias in statement.names}
+            names |= {
+                alias.asname or alias.name: f"{statement.module}.{alias.name}"
+                for alias in statement.names
+            }
     return names
 
 
@@ -64,14 +69,18 @@ def _speaks_of_lasting_dropout(source: Source) -> bool:
 
 
 class _Method:
-    def __init__(self, source: Source, imports: dict[str, str], cls: ast.ClassDef, node: ast.FunctionDef) -> None:
+    def __init__(
+        self, source: Source, imports: dict[str, str], cls: ast.ClassDef, node: ast.FunctionDef
+    ) -> None:
         self.source = source
         self.imports = imports
         self.cls = cls
         self.node = node
 
     def mistakes(self) -> Iterator[Mistake]:
-        if self.node.name == "__init__" or words(self.node.name) & (ALWAYS_ON_DROPOUT | {"training", "train"}):
+        if self.node.name == "__init__" or words(self.node.name) & (
+            ALWAYS_ON_DROPOUT | {"training", "train"}
+        ):
             return
         if self._is_only_called_under_a_mode_test():
             return
@@ -100,14 +109,22 @@ class _Method:
         if is_open or not self._is_fixed(rate) or (rate and self._is_callers_choice(rate)):
             return
         if flag is None:
-            effect = "stays on in eval mode" if name in _ON_BY_DEFAULT else "stays off in train mode"
-            yield self._mistake("BNF006", call, f"`{name}` {effect} by default; pass `training=self.training`")
+            effect = (
+                "stays on in eval mode" if name in _ON_BY_DEFAULT else "stays off in train mode"
+            )
+            yield self._mistake(
+                "BNF006", call, f"`{name}` {effect} by default; pass `training=self.training`"
+            )
         elif isinstance(flag, ast.Constant) and flag.value is True and not self._shows_intent(call):
-            yield self._mistake("BNF006", call, f"`{name}` is forced on in eval mode; pass `training=self.training`")
+            yield self._mistake(
+                "BNF006", call, f"`{name}` is forced on in eval mode; pass `training=self.training`"
+            )
 
     def _shows_intent(self, call: ast.Call) -> bool:
         """A comment beside the call, or a file that speaks of a method which needs dropout at inference."""
-        has_comment = any("#" in line for line in self.source.lines[max(call.lineno - 2, 0) : call.end_lineno])
+        has_comment = any(
+            "#" in line for line in self.source.lines[max(call.lineno - 2, 0) : call.end_lineno]
+        )
         return has_comment or _speaks_of_lasting_dropout(self.source)
 
     def _built_layer(self, call: ast.Call, name: str) -> Iterator[Mistake]:
@@ -131,7 +148,9 @@ class _Method:
             return f"{self._dotted(node.value)}.{node.attr}"
         return self.imports.get(node.id, node.id) if isinstance(node, ast.Name) else ""
 
-    def _unguarded_calls(self, nodes: list[ast.stmt] | list[ast.AST], callees: set[str]) -> Iterator[ast.Call]:
+    def _unguarded_calls(
+        self, nodes: list[ast.stmt] | list[ast.AST], callees: set[str]
+    ) -> Iterator[ast.Call]:
         for node in nodes:
             if isinstance(node, ast.If | ast.IfExp) and self._depends_on_mode(node.test):
                 if isinstance(node, ast.If) and isinstance(node.body[-1], ast.Return | ast.Raise):
@@ -146,12 +165,18 @@ class _Method:
         if rate is None:
             return True
         values = self._values_of(rate) or [rate]
-        return not self._depends_on_mode(rate) and not all(isinstance(v, ast.Constant) and not v.value for v in values)
+        return not self._depends_on_mode(rate) and not all(
+            isinstance(v, ast.Constant) and not v.value for v in values
+        )
 
     def _is_callers_choice(self, rate: ast.expr) -> bool:
         spec = self.node.args
         parameters = [*reversed(spec.args), *spec.kwonlyargs]
-        defaults = [*reversed(spec.defaults), *[None] * (len(spec.args) - len(spec.defaults)), *spec.kw_defaults]
+        defaults = [
+            *reversed(spec.defaults),
+            *[None] * (len(spec.args) - len(spec.defaults)),
+            *spec.kw_defaults,
+        ]
         for parameter, default in zip(parameters, defaults, strict=False):
             if parameter.arg == getattr(rate, "id", None) and not self._values_of(rate):
                 return not getattr(default, "value", None)
@@ -161,7 +186,9 @@ class _Method:
         if words_in(node) & _MODE_WORDS:
             return True
         variables = [part for part in walk(node) if isinstance(part, ast.Name | ast.Attribute)]
-        return any(words_in(value) & _MODE_WORDS for part in variables for value in self._values_of(part))
+        return any(
+            words_in(value) & _MODE_WORDS for part in variables for value in self._values_of(part)
+        )
 
     def _values_of(self, variable: ast.expr) -> list[ast.expr]:
         """What a local or a `self.x` is assigned, with the tests of any `if` that assigns it, and a property's body."""
@@ -175,7 +202,9 @@ class _Method:
         for node in _statements([scope] if isinstance(scope, ast.stmt) else []):
             if _assigns(node, name):
                 found.append(getattr(node, "value", None) or variable)
-            elif isinstance(node, ast.If) and any(_assigns(inner, name) for inner in node.body + node.orelse):
+            elif isinstance(node, ast.If) and any(
+                _assigns(inner, name) for inner in node.body + node.orelse
+            ):
                 found += [node.test] if words_in(node.test) & _MODE_WORDS else []
             elif isinstance(node, ast.FunctionDef) and _provides(node, name):
                 found.append(ast.Name("mode" if "train" in self.source.text_of(node) else name))
@@ -188,15 +217,23 @@ class _Method:
             return True
         if any(last_name(callee) in ("train", "eval") for callee in callees):
             return False
-        holders = [node.targets[0] for node in walk(self.node) if isinstance(node, ast.Assign) and node.value is layer]
+        holders = [
+            node.targets[0]
+            for node in walk(self.node)
+            if isinstance(node, ast.Assign) and node.value is layer
+        ]
         return any(
-            ast.dump(holder).replace("Store", "Load") == ast.dump(callee) for holder in holders for callee in callees
+            ast.dump(holder).replace("Store", "Load") == ast.dump(callee)
+            for holder in holders
+            for callee in callees
         )
 
 
 def _provides(method: ast.FunctionDef, name: str) -> bool:
     """Whether the method is the property `name`, or a `train` override that assigns it."""
-    return method.name == name or (method.name == "train" and any(_assigns(s, name) for s in _statements(method.body)))
+    return method.name == name or (
+        method.name == "train" and any(_assigns(s, name) for s in _statements(method.body))
+    )
 
 
 def _assigns(statement: ast.stmt, name: str) -> bool:

@@ -9,10 +9,17 @@ from bnfold.lint.rules.deliberate import in_test_code
 from bnfold.lint.rules.mistake import Mistake, Text, modes_of, spelled
 
 
-def with_evidence(code: str, event: Event, claim: str, why: Text, fix: str, doubt: str = "") -> Mistake:
+def with_evidence(
+    code: str, event: Event, claim: str, why: Text, fix: str, doubt: str = ""
+) -> Mistake:
     """Make the mistake, and say what about it is only a guess. `doubt` is the rule's own reason to think so."""
     mistake = Mistake(code, event.site, claim, fix, event.callers)
-    mistake.why, mistake.layer, mistake.doubt, mistake.model = why, layer_of(event), doubt, event.model
+    mistake.why, mistake.layer, mistake.doubt, mistake.model = (
+        why,
+        layer_of(event),
+        doubt,
+        event.model,
+    )
     mistake.rests_on_pickle = modes_of(event) == {Mode.UNSET} and pickle_of(event.model) is not None
     if len(event.functions) > len(event.callers):
         first = event.functions[0]
@@ -20,12 +27,16 @@ def with_evidence(code: str, event: Event, claim: str, why: Text, fix: str, doub
     if in_test_code(event):
         mistake.doubt = "a test may mean to use this mode"
     if event.risk is Risk.POSSIBLE:
-        mistake.layer_doubt = "that layer may be off, or make no difference, with the settings in view"
+        mistake.layer_doubt = (
+            "that layer may be off, or make no difference, with the settings in view"
+        )
     elif event.risk is not Risk.KNOWN:
         mistake.layer_doubt = f"the layers of `{spelled(event)}` are not in view"
         part = event.hazard.part
         # Code that never sets the mode of a caller's model may be written for one that has no use for it.
-        minds_mode = not callers_doubt(event) or (isinstance(event, Forward) and event.train_follows)
+        minds_mode = not callers_doubt(event) or (
+            isinstance(event, Forward) and event.train_follows
+        )
         mistake.any_model = part.is_module and not part.is_foreign and minds_mode
     return mistake
 
@@ -37,7 +48,11 @@ def callers_doubt(event: Event) -> str:
 
 def layer_of(event: Event) -> Text:
     part = event.hazard.part
-    return [f"{part.layer} at ", part.layer_at] if event.risk >= Risk.POSSIBLE and part.layer_at else []
+    return (
+        [f"{part.layer} at ", part.layer_at]
+        if event.risk >= Risk.POSSIBLE and part.layer_at
+        else []
+    )
 
 
 def pickle_of(model: Thing) -> Thing | None:
@@ -51,7 +66,11 @@ def settle_pickle(mistake: Mistake, pickle: Thing, saves: list[Save]) -> bool:
     if same_file and all(save.risk is Risk.NONE for save in saves):
         return False
     in_train_mode = all(modes_of(save) <= {Mode.TRAIN, Mode.FRESH} for save in saves)
-    if saves and all(save.risk is Risk.KNOWN for save in saves) and (in_train_mode or not mistake.rests_on_pickle):
+    if (
+        saves
+        and all(save.risk is Risk.KNOWN for save in saves)
+        and (in_train_mode or not mistake.rests_on_pickle)
+    ):
         mistake.layer, mistake.layer_doubt = layer_of(saves[0]), ""
         if mistake.rests_on_pickle:
             mistake.why = [*mistake.why, " at ", saves[0].site]

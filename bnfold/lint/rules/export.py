@@ -17,10 +17,18 @@ def check(trace: Trace) -> Iterator[Mistake]:
     for event in trace.exports:
         if event.withdrawn or event.risk is Risk.NONE or modes_of(event) & {Mode.EVAL, Mode.LOST}:
             continue
-        if _is_in_train_mode(event, trace) and not _is_for_training(event, trace) and not in_unit_test(event):
+        if (
+            _is_in_train_mode(event, trace)
+            and not _is_for_training(event, trace)
+            and not in_unit_test(event)
+        ):
             name = spelled(event)
             claim = f"`{event.exporter}` fixes `{name}` in train mode for good"
-            doubt = "the graph may be only for display" if event.result and event.result.displayed else ""
+            doubt = (
+                "the graph may be only for display"
+                if event.result and event.result.displayed
+                else ""
+            )
             doubt = doubt or callers_doubt(event)
             fix = f"call `{name}.eval()` before this"
             mistake = with_evidence("BNF003", event, claim, why_train_mode(event), fix, doubt)
@@ -31,7 +39,12 @@ def check(trace: Trace) -> Iterator[Mistake]:
 
 def _is_in_train_mode(event: Export, trace: Trace) -> bool:
     root = event.model.root
-    if root.cls and not root.loaded and modes_of(event) == {Mode.FRESH} and not _has_risk_of_its_own(root, set()):
+    if (
+        root.cls
+        and not root.loaded
+        and modes_of(event) == {Mode.FRESH}
+        and not _has_risk_of_its_own(root, set())
+    ):
         return False  # A wrapper around a caller's model, which keeps the mode that the caller gave it.
     if modes_of(event) != {Mode.UNSET} or event.model.weights_from:
         return True
@@ -44,7 +57,9 @@ def _has_risk_of_its_own(model: Thing, seen: set[Thing]) -> bool:
     if model.argument_of or model in seen:
         return False
     seen.add(model)
-    return model.risk is not Risk.NONE or any(_has_risk_of_its_own(part, seen) for part in model.parts)
+    return model.risk is not Risk.NONE or any(
+        _has_risk_of_its_own(part, seen) for part in model.parts
+    )
 
 
 def _is_for_training(event: Export, trace: Trace) -> bool:

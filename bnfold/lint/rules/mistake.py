@@ -22,11 +22,17 @@ class Mistake:
     layer_doubt = ""  # Why it may not matter.
     model: Thing | None = None
     any_model = False  # The model is the project's own, but a registry or a caller picks which.
-    entry: str | None = None  # The function or class that the way here starts in, if no caller is in view.
+    entry: str | None = (
+        None  # The function or class that the way here starts in, if no caller is in view.
+    )
     rests_on_pickle = False  # The mode is the one that the model was saved in.
-    unless_callers_of: str | None = None  # The function or class whose callers could have set the mode.
+    unless_callers_of: str | None = (
+        None  # The function or class whose callers could have set the mode.
+    )
 
-    def __init__(self, code: str, site: Site, claim: str, fix: str, callers: Sequence[Site] = ()) -> None:
+    def __init__(
+        self, code: str, site: Site, claim: str, fix: str, callers: Sequence[Site] = ()
+    ) -> None:
         self.code = code
         self.site = site
         self.claim = claim
@@ -42,12 +48,22 @@ class Mistake:
     def text(self) -> Text:
         why = [" (", *self.why, ")"] if self.why else []
         layer = [", which affects ", *self.layer] if self.layer else []
-        return [self.claim, *why, *layer, f"; {self.fix}", f" [a guess: {self.guess}]" if self.guess else ""]
+        return [
+            self.claim,
+            *why,
+            *layer,
+            f"; {self.fix}",
+            f" [a guess: {self.guess}]" if self.guess else "",
+        ]
 
 
 def spelled(event: Event) -> str:
     subject = event.subject
-    while isinstance(subject, ast.Call) and isinstance(subject.func, ast.Attribute) and subject.func.attr == "train":
+    while (
+        isinstance(subject, ast.Call)
+        and isinstance(subject.func, ast.Attribute)
+        and subject.func.attr == "train"
+    ):
         subject = subject.func.value
     if subject.end_lineno != subject.lineno:
         return "model"

@@ -24,7 +24,14 @@ def check(trace: Trace) -> Iterator[Mistake]:
         if _misses_the_layers(write):
             name, method = spelled(write), "train" if write.value else "eval"
             claim = f"setting `{name}.training` does not reach the layers inside it"
-            yield with_evidence("BNF005", write, claim, (), f"call `{name}.{method}()` instead", callers_doubt(write))
+            yield with_evidence(
+                "BNF005",
+                write,
+                claim,
+                (),
+                f"call `{name}.{method}()` instead",
+                callers_doubt(write),
+            )
 
 
 def _misses_the_layers(write: FlagWrite) -> bool:

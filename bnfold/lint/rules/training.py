@@ -37,12 +37,19 @@ def check(trace: Trace) -> Iterator[Mistake]:
             yield _mistake(event, site, later_pass)
 
 
-def _leftover_eval(event: Forward, later_pass: bool, first_used_to_evaluate: dict[Setting, bool]) -> Site | None:
+def _leftover_eval(
+    event: Forward, later_pass: bool, first_used_to_evaluate: dict[Setting, bool]
+) -> Site | None:
     """An `eval()` that comes straight before training freezes BatchNorm on purpose. A leftover one does not."""
     meant_to_train = event.optimizer_known or modes_of(event) != {Mode.EVAL}
     for setting in event.modes:
         is_leftover = later_pass or (first_used_to_evaluate[setting] and meant_to_train)
-        if is_leftover and setting.mode is Mode.EVAL and setting in event.stepped_in and not setting.by_default:
+        if (
+            is_leftover
+            and setting.mode is Mode.EVAL
+            and setting in event.stepped_in
+            and not setting.by_default
+        ):
             return setting.site
     return None
 
@@ -50,7 +57,10 @@ def _leftover_eval(event: Forward, later_pass: bool, first_used_to_evaluate: dic
 def _mistake(event: Forward, set_at: Site, later_pass: bool) -> Mistake:
     name = spelled(event)
     when, where = (" on later passes of the loop", ", inside the loop") if later_pass else ("", "")
-    claim, fix = f"`{name}` is trained in eval mode{when}", f"call `{name}.train()` before this{where}"
+    claim, fix = (
+        f"`{name}` is trained in eval mode{when}",
+        f"call `{name}.train()` before this{where}",
+    )
     return with_evidence("BNF002", event, claim, ["set at ", set_at], fix)
 
 

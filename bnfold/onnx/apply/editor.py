@@ -37,13 +37,17 @@ class ModelEditor:
         """Stop callers overriding what a fold relied on: these nodes' constants, and those that set their sizes."""
         if self._has_listed_constants:
             nodes = list(nodes)
-            self._baked |= self.constants.sources(scope, (name for node in nodes for name in node.inputs))
+            self._baked |= self.constants.sources(
+                scope, (name for node in nodes for name in node.inputs)
+            )
             for home, name in size_arguments(scope, nodes, self._walked):
                 self._baked |= self.constants.sources(home, [name])
 
     def settle_weights(self) -> None:
         """Take every layer's weights out of the inputs: a runtime optimises nothing around what a caller may feed."""
-        if self._has_listed_constants and self.model.proto.ir_version >= 4:  # in IR 3 runtimes take them as constants
+        if (
+            self._has_listed_constants and self.model.proto.ir_version >= 4
+        ):  # in IR 3 runtimes take them as constants
             for scope in self.graphs:
                 self._baked |= self.constants.sources(scope, weights_of(scope))
 
@@ -52,8 +56,12 @@ class ModelEditor:
         for editor in reversed(self.graphs.values()):
             editor.drop_unused()
         root = self.graphs[self._root]
-        if self.model.proto.ir_version < 4 and self.model.opset < 9:  # there a Constant node holds floats only
-            self._baked = {name for name in self._baked if self._root.type_of(name).dtype in tensors.PRECISIONS}
+        if (
+            self.model.proto.ir_version < 4 and self.model.opset < 9
+        ):  # there a Constant node holds floats only
+            self._baked = {
+                name for name in self._baked if self._root.type_of(name).dtype in tensors.PRECISIONS
+            }
         gone = [name for name in self._root.inputs if name in self._baked or name in root.dropped]
         if self.model.proto.ir_version < 4:
             for name in gone:
@@ -61,7 +69,12 @@ class ModelEditor:
         if gone:
             inputs = self._root.graph.input
             arrange(
-                inputs, [value for value in inputs if value.name not in self._baked and value.name not in root.dropped]
+                inputs,
+                [
+                    value
+                    for value in inputs
+                    if value.name not in self._baked and value.name not in root.dropped
+                ],
             )
         for editor in self.graphs.values():
             editor.commit()
@@ -79,7 +92,9 @@ class GraphEditor:
         self._before: dict[OnnxNode, list[NodeProto]] = defaultdict(list)
         self._renames: dict[str, str] = {}
 
-    def constant(self, name: str, dtype: int, shape: Sequence[int], compute: Callable[[Any], Array | None]) -> str:
+    def constant(
+        self, name: str, dtype: int, shape: Sequence[int], compute: Callable[[Any], Array | None]
+    ) -> str:
         """Add a tensor named after `name`. `compute` takes the numpy type, and may be called only when saving."""
         model, name = self.owner.model, self.fresh(name)
 
@@ -117,12 +132,18 @@ class GraphEditor:
             self._new_tensor(name).CopyFrom(self.scope.initializers[name])
             self.dropped.add(name)
 
-    def new_node(self, kind: str, inputs: Sequence[str], output: str, name: str, **attributes: Any) -> NodeProto:
+    def new_node(
+        self, kind: str, inputs: Sequence[str], output: str, name: str, **attributes: Any
+    ) -> NodeProto:
         """Make a node. It must then be placed with `replace` or `insert_after`."""
         self._use(inputs)
         self.owner.added_operators += 1
-        node: NodeProto = self.scope.graph.node.add(op_type=kind, input=inputs, output=[output], name=name or None)
-        node.attribute.extend(helper.make_attribute(key, value) for key, value in attributes.items())
+        node: NodeProto = self.scope.graph.node.add(
+            op_type=kind, input=inputs, output=[output], name=name or None
+        )
+        node.attribute.extend(
+            helper.make_attribute(key, value) for key, value in attributes.items()
+        )
         return node
 
     def replace(self, nodes: Sequence[OnnxNode], new: Sequence[NodeProto] = ()) -> None:
@@ -130,15 +151,21 @@ class GraphEditor:
         for node in nodes:
             self._release(node.proto.input)
             self._replacements[node] = []
-            self.owner.added_operators -= not self.owner.constants.is_fixed(self.scope, node.outputs[0])
+            self.owner.added_operators -= not self.owner.constants.is_fixed(
+                self.scope, node.outputs[0]
+            )
         self._replacements[nodes[-1]] = list(new)
 
     def insert_after(self, node: OnnxNode, new: NodeProto) -> None:
         self._after[node].append(new)
 
-    def insert_weight_node(self, reader: OnnxNode, kind: str, inputs: Sequence[str], output: str) -> NodeProto:
+    def insert_weight_node(
+        self, reader: OnnxNode, kind: str, inputs: Sequence[str], output: str
+    ) -> NodeProto:
         """Add a node that prepares a weight for `reader`. It does not count as an operator."""
-        self._before[reader].append(node := self.new_node(kind, inputs, output, self.fresh(f"{output}_{kind}")))
+        self._before[reader].append(
+            node := self.new_node(kind, inputs, output, self.fresh(f"{output}_{kind}"))
+        )
         self.owner.added_operators -= 1
         return node
 
@@ -156,7 +183,9 @@ class GraphEditor:
         """Set attributes of a node. A value of None removes the attribute."""
         kept = [attribute for attribute in node.proto.attribute if attribute.name not in attributes]
         arrange(node.proto.attribute, kept)
-        node.proto.attribute.extend(helper.make_attribute(k, v) for k, v in attributes.items() if v is not None)
+        node.proto.attribute.extend(
+            helper.make_attribute(k, v) for k, v in attributes.items() if v is not None
+        )
 
     def rename(self, names: Mapping[str, str]) -> None:
         """Applies to all nodes of this graph, new ones too, when the edits are committed."""
@@ -191,11 +220,24 @@ class GraphEditor:
             node = scope.producers.get(name)
             if name in scope.initializers:
                 self.dropped.add(name)
-            elif node and node not in self._replacements and not any(self._uses[output] > 0 for output in node.outputs):
+            elif (
+                node
+                and node not in self._replacements
+                and not any(self._uses[output] > 0 for output in node.outputs)
+            ):
                 self.replace([node])
 
     def commit(self) -> None:
-        if any((self._replacements, self._before, self._after, self._renames, self.dropped, self._leading)):
+        if any(
+            (
+                self._replacements,
+                self._before,
+                self._after,
+                self._renames,
+                self.dropped,
+                self._leading,
+            )
+        ):
             self._rearrange()
         for node in self.scope.nodes:
             if node not in self._replacements and node.proto.device_configurations:
@@ -209,7 +251,10 @@ class GraphEditor:
             order += self._replacements.get(node, (node.proto,))
             order += self._after.get(node, ())
         arrange(graph.node, order)
-        arrange(graph.initializer, [tensor for tensor in graph.initializer if tensor.name not in self.dropped])
+        arrange(
+            graph.initializer,
+            [tensor for tensor in graph.initializer if tensor.name not in self.dropped],
+        )
         renames = self._renames
         for proto in order:
             for names in (proto.input, proto.output):
@@ -222,7 +267,9 @@ class GraphEditor:
         if not infos:
             return
         alive = {name for node in nodes for name in node.output} | (self.scope.given - self.dropped)
-        described = {value.name for value in infos if value.name in alive}.union(self.scope.outputs, self.scope.given)
+        described = {value.name for value in infos if value.name in alive}.union(
+            self.scope.outputs, self.scope.given
+        )
         kept = []
         for value in infos:
             old = value.name

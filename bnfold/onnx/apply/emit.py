@@ -32,16 +32,24 @@ def _bias(editor: GraphEditor, name: str, layer: Layer, flat: bool) -> str:
     shape = (layer.out_channels,) + (1,) * (-layer.out_axis - 1)
     if not flat and layer.bias is not None:
         shape = np.broadcast_shapes(shape, layer.bias.shape)
-    return editor.constant(name, onnx_type(layer.precision), shape[:1] if flat else shape, layer.new_bias)
+    return editor.constant(
+        name, onnx_type(layer.precision), shape[:1] if flat else shape, layer.new_bias
+    )
 
 
-def _set_bias(editor: GraphEditor, reader: OnnxNode, position: int, layer: Layer, new_name: str = "") -> None:
+def _set_bias(
+    editor: GraphEditor, reader: OnnxNode, position: int, layer: Layer, new_name: str = ""
+) -> None:
     """`new_name` is for a layer that had no bias."""
     old = reader.input(position)
     if layer.has_bias and (stored := dequantized(editor.owner.constants, editor.scope, old)):
-        name, editor.owner.bias_roundings[reader.name] = quantized.new_bias(editor, reader, layer, stored)
+        name, editor.owner.bias_roundings[reader.name] = quantized.new_bias(
+            editor, reader, layer, stored
+        )
     else:
-        name = _bias(editor, f"{old}_folded" if old else new_name, layer, flat=reader.kind.startswith("Conv"))
+        name = _bias(
+            editor, f"{old}_folded" if old else new_name, layer, flat=reader.kind.startswith("Conv")
+        )
     editor.set_input(reader, position, name)
 
 
@@ -57,7 +65,9 @@ def edit_layer(editor: GraphEditor, node: Node, layer: Layer) -> None:
     if stored := dequantized(editor.owner.constants, editor.scope, weight):
         editor.set_input(main, side, quantized.new_weight(editor, main, layer, stored) or weight)
     elif layer.rescaled or (gains_bias and weight in editor.scope.producers):
-        new = editor.constant(f"{weight}_folded", onnx_type(layer.precision), layer.weight_shape, layer.new_weight)
+        new = editor.constant(
+            f"{weight}_folded", onnx_type(layer.precision), layer.weight_shape, layer.new_weight
+        )
         editor.set_input(main, side, new)
     if layer.form is Form.TABLE:
         return
@@ -71,15 +81,23 @@ def edit_layer(editor: GraphEditor, node: Node, layer: Layer) -> None:
     elif layer.has_bias:
         main.proto.output[0] = editor.fresh(f"{main.outputs[0]}_product")
         operands = [main.proto.output[0], _bias(editor, f"{weight}_bias", layer, flat=False)]
-        editor.insert_after(main, editor.new_node("Add", operands, main.outputs[0], editor.fresh(f"{node.name}_bias")))
+        editor.insert_after(
+            main,
+            editor.new_node("Add", operands, main.outputs[0], editor.fresh(f"{node.name}_bias")),
+        )
 
 
 def _edit_recurrent(editor: GraphEditor, node: OnnxNode, layer: Layer) -> None:
-    dtype, directions = onnx_type(layer.precision), 2 if node.get("direction") == "bidirectional" else 1
+    dtype, directions = (
+        onnx_type(layer.precision),
+        2 if node.get("direction") == "bidirectional" else 1,
+    )
     rows = layer.out_channels // directions
     if layer.rescaled:
         shape = directions, rows, layer.in_channels
-        editor.set_input(node, 1, editor.constant(f"{node.inputs[1]}_folded", dtype, shape, layer.new_weight))
+        editor.set_input(
+            node, 1, editor.constant(f"{node.inputs[1]}_folded", dtype, shape, layer.new_weight)
+        )
     if (new := layer.new_bias(np.float64)) is not None:
         old = editor.owner.constants.optional(editor.scope, node.input(3))
         of_state = np.zeros((directions, rows)) if old is None else old[:, rows:].astype(np.float64)
@@ -95,10 +113,19 @@ def edit_affine(editor: GraphEditor, node: Node, op: Affine) -> None:
     if first.kind != "BatchNormalization":
         editor.replace(node.source, multiply_add(editor, node, op, scaled=op.holds is Holds.BOTH))
         return
-    dtypes = [editor.scope.type_of(name).dtype or onnx_type(node.outputs[0].precision) for name in first.inputs[1:]]
-    arrays = batch_norm_parameters(op, first.get("epsilon", DEFAULT_EPSILON), lambda a: a.astype(numpy_type(dtypes[2])))
+    dtypes = [
+        editor.scope.type_of(name).dtype or onnx_type(node.outputs[0].precision)
+        for name in first.inputs[1:]
+    ]
+    arrays = batch_norm_parameters(
+        op, first.get("epsilon", DEFAULT_EPSILON), lambda a: a.astype(numpy_type(dtypes[2]))
+    )
     for position, (dtype, array) in enumerate(zip(dtypes, arrays, strict=True), 1):
-        editor.set_input(first, position, array_constant(editor, f"{first.inputs[position]}_folded", dtype, array))
+        editor.set_input(
+            first,
+            position,
+            array_constant(editor, f"{first.inputs[position]}_folded", dtype, array),
+        )
 
 
 def set_norm_parameters(editor: GraphEditor, node: OnnxNode, op: Affine | None) -> None:
@@ -107,11 +134,21 @@ def set_norm_parameters(editor: GraphEditor, node: OnnxNode, op: Affine | None) 
     dtype = helper.np_dtype_to_tensor_dtype(old.dtype)
     scale, shift = norm_affine.parameters(node, old.shape, op)
     editor.set_input(node, 1, array_constant(editor, f"{node.inputs[1]}_folded", dtype, scale))
-    editor.set_input(node, 2, "" if shift is None else array_constant(editor, f"{node.inputs[1]}_shift", dtype, shift))
+    editor.set_input(
+        node,
+        2,
+        "" if shift is None else array_constant(editor, f"{node.inputs[1]}_shift", dtype, shift),
+    )
 
 
-def multiply_add(editor: GraphEditor, node: Node, op: Affine, scaled: bool = True) -> list[NodeProto]:
-    source, result, dtype = node.inputs[0].name, node.outputs[0].name, onnx_type(node.outputs[0].precision)
+def multiply_add(
+    editor: GraphEditor, node: Node, op: Affine, scaled: bool = True
+) -> list[NodeProto]:
+    source, result, dtype = (
+        node.inputs[0].name,
+        node.outputs[0].name,
+        onnx_type(node.outputs[0].precision),
+    )
     nodes = []
     if scaled:
         operands = [source, array_constant(editor, f"{result}_factor", dtype, op.scale)]
@@ -121,7 +158,9 @@ def multiply_add(editor: GraphEditor, node: Node, op: Affine, scaled: bool = Tru
     return [*nodes, editor.new_node("Add", operands, result, editor.fresh(f"{node.name}_shift"))]
 
 
-def depthwise_conv(editor: GraphEditor, node: Node, op: Affine, channels: int, spatial: int) -> NodeProto:
+def depthwise_conv(
+    editor: GraphEditor, node: Node, op: Affine, channels: int, spatial: int
+) -> NodeProto:
     result, dtype = node.outputs[0].name, onnx_type(node.outputs[0].precision)
     weight = to_vector(op.scale, channels).reshape(channels, 1, *[1] * spatial)
     operands = [
@@ -130,7 +169,12 @@ def depthwise_conv(editor: GraphEditor, node: Node, op: Affine, channels: int, s
         array_constant(editor, f"{result}_shift", dtype, to_vector(op.shift, channels)),
     ]
     return editor.new_node(
-        "Conv", operands, result, node.source[0].proto.name, group=channels, kernel_shape=[1] * spatial
+        "Conv",
+        operands,
+        result,
+        node.source[0].proto.name,
+        group=channels,
+        kernel_shape=[1] * spatial,
     )
 
 
@@ -142,11 +186,15 @@ def merge_branches(editor: GraphEditor, merge: Merge) -> None:
     bias = list(filter(None, [_bias(editor, f"{main.inputs[1]}_merged_bias", layer, flat=True)]))
     name = f"{main.inputs[1]}_merged"
     if main.kind == "MatMul":
-        weight = editor.constant(name, dtype, layer.weight_shape[::-1], lambda d: layer.new_weight(d).T)
+        weight = editor.constant(
+            name, dtype, layer.weight_shape[::-1], lambda d: layer.new_weight(d).T
+        )
         product = editor.fresh(f"{result}_product") if bias else result
         new = [editor.new_node("MatMul", [source, weight], product, main.proto.name)]
         if bias:
-            new.append(editor.new_node("Add", [product, *bias], result, editor.fresh(f"{node.name}_bias")))
+            new.append(
+                editor.new_node("Add", [product, *bias], result, editor.fresh(f"{node.name}_bias"))
+            )
     else:
         if main.kind == "Gemm" and not bias and editor.owner.model.opset < 11:
             bias = [array_constant(editor, f"{name}_bias", dtype, np.zeros(layer.out_channels))]
@@ -158,7 +206,11 @@ def merge_branches(editor: GraphEditor, merge: Merge) -> None:
             "pads": begins + ends,
         }
         attributes = {"transB": 1} if main.kind == "Gemm" else {"group": layer.groups, **geometry}
-        operands = [source, editor.constant(name, dtype, layer.weight_shape, layer.new_weight), *bias]
+        operands = [
+            source,
+            editor.constant(name, dtype, layer.weight_shape, layer.new_weight),
+            *bias,
+        ]
         new = [editor.new_node(main.kind, operands, result, main.proto.name, **attributes)]
     if merge.remainder is not None:
         new += _running_sum(editor, merge.remainder)
@@ -172,7 +224,9 @@ def _running_sum(editor: GraphEditor, node: Node) -> Sequence[NodeProto]:
         output = result if position == len(node.inputs) - 1 else editor.fresh(f"{result}_partial")
         kind = "Add" if node.op.weights[position] > 0 else "Sub"
         nodes.append(
-            editor.new_node(kind, [total, node.inputs[position].name], output, editor.fresh(f"{node.name}_rest"))
+            editor.new_node(
+                kind, [total, node.inputs[position].name], output, editor.fresh(f"{node.name}_rest")
+            )
         )
         total = output
     return nodes

@@ -14,7 +14,9 @@ from bnfold.onnx.model.dequantized import Dequantized
 from bnfold.onnx.model.scope import OnnxNode
 
 
-def new_weight(editor: GraphEditor, reader: OnnxNode, layer: Layer, stored: Dequantized) -> str | None:
+def new_weight(
+    editor: GraphEditor, reader: OnnxNode, layer: Layer, stored: Dequantized
+) -> str | None:
     """The name of the edited weight, or None if it stays as it is. It is stored as integers, whatever it was."""
     factors = np.broadcast_to(step_factors(layer), stored.steps.size)
     if (factors == 1).all():
@@ -25,20 +27,28 @@ def new_weight(editor: GraphEditor, reader: OnnxNode, layer: Layer, stored: Dequ
     offsets = np.select([signs < 0, signs == 0], [stored.mirror_sum, zeros], 0)
 
     def levels(dtype: Any) -> Array:
-        return np.asarray(stored.laid_out(signs) * stored.levels() + stored.laid_out(offsets)).astype(dtype)
+        return np.asarray(
+            stored.laid_out(signs) * stored.levels() + stored.laid_out(offsets)
+        ).astype(dtype)
 
     steps = stored.steps.astype(np.float64).ravel() * np.where(factors, np.abs(factors), 1)
     is_reused = (signs > 0).all() and stored.node.inputs[0] in editor.scope.initializers
-    return _dequantize(editor, reader, stored, None if is_reused else levels, steps, signs * zeros + offsets)
+    return _dequantize(
+        editor, reader, stored, None if is_reused else levels, steps, signs * zeros + offsets
+    )
 
 
-def new_bias(editor: GraphEditor, reader: OnnxNode, layer: Layer, stored: Dequantized) -> tuple[str, float]:
+def new_bias(
+    editor: GraphEditor, reader: OnnxNode, layer: Layer, stored: Dequantized
+) -> tuple[str, float]:
     """The name of the edited int32 bias, and the most that rounding it moves a channel."""
     steps, bias = bias_steps(layer, step_factors(layer)), layer.new_bias(np.float64)
     assert steps is not None and bias is not None
     steps, bias = steps.astype(stored.steps.dtype).astype(np.float64), bias.ravel()
     levels = np.rint(bias / steps)
-    name = _dequantize(editor, reader, stored, levels.astype, steps[: stored.steps.size], stored.zeros, clip=False)
+    name = _dequantize(
+        editor, reader, stored, levels.astype, steps[: stored.steps.size], stored.zeros, clip=False
+    )
     return name, float(np.abs(levels * steps - bias).max())
 
 
@@ -60,13 +70,21 @@ def _dequantize(
 
     def node(kind: str, inputs: list[str], like: OnnxNode | None = None) -> str:
         result = editor.fresh(f"{stem}_folded")
-        editor.insert_weight_node(reader, kind, inputs, result).attribute.extend(like.proto.attribute if like else ())
+        editor.insert_weight_node(reader, kind, inputs, result).attribute.extend(
+            like.proto.attribute if like else ()
+        )
         return result
 
-    name = editor.constant(f"{stem}_levels", dtype, stored.shape, levels) if levels else stored.node.inputs[0]
+    name = (
+        editor.constant(f"{stem}_levels", dtype, stored.shape, levels)
+        if levels
+        else stored.node.inputs[0]
+    )
     if clip and stored.keeps_clip:
         scalar = np.zeros((), stored.dtype)
-        name = node("Clip", [name, *(small("bound", np.array(bound), scalar) for bound in stored.range)])
+        name = node(
+            "Clip", [name, *(small("bound", np.array(bound), scalar) for bound in stored.range)]
+        )
     operands = [name, small("step", steps, stored.steps)]
     operands += [small("zero", zeros, stored.zeros)] if stored.node.input(2) else []
     name = node("DequantizeLinear", operands, stored.node)

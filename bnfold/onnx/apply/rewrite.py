@@ -14,7 +14,11 @@ from bnfold.onnx.lift.norm_affine import NORM_OPERATORS
 
 def apply(editor: GraphEditor, graph: Graph, plan: Plan) -> dict[str, str]:
     """Returns the names of the tensors where the folds end, each with its fold."""
-    touched = [*plan.removed, *plan.edited, *(node for merge in plan.merges for node in merge.replaced)]
+    touched = [
+        *plan.removed,
+        *plan.edited,
+        *(node for merge in plan.merges for node in merge.replaced),
+    ]
     touched += [value.producer for value in plan.blame if value.producer]
     editor.owner.rely_on(editor.scope, (member for node in touched for member in node.source))
     for node in plan.edited:
@@ -23,7 +27,9 @@ def apply(editor: GraphEditor, graph: Graph, plan: Plan) -> dict[str, str]:
         else:
             assert isinstance(node.op, Affine)
             emit.edit_affine(editor, node, node.op)
-    for node in (value.producer for value in plan.blame if value.producer and value.producer.kind != MERGED):
+    for node in (
+        value.producer for value in plan.blame if value.producer and value.producer.kind != MERGED
+    ):
         for inner in node.source[:-1]:  # the steps within a chain, or a MatMul before its bias
             editor.rename({inner.outputs[0]: editor.fresh(f"{inner.outputs[0]}_folded")})
     for merge in plan.merges:
@@ -52,12 +58,15 @@ def _remove(editor: GraphEditor, graph: Graph, plan: Plan) -> dict[str, str]:
         fixed = [value for value in members if value.pinned or value.producer is None]
         unchanged = fixed or [value for value in reversed(members) if value not in plan.changed]
         name = unchanged[0].name if unchanged else editor.fresh(f"{start.name}_folded")
-        renames |= {value.name: name for value in members if value.name != name and value not in fixed}
+        renames |= {
+            value.name: name for value in members if value.name != name and value not in fixed
+        }
         for node in nodes:
             result = node.outputs[0]
             if result in fixed[1:]:  # both ends have names that must stay
                 editor.replace(
-                    node.source, [editor.new_node("Identity", [name], result.name, node.source[0].proto.name)]
+                    node.source,
+                    [editor.new_node("Identity", [name], result.name, node.source[0].proto.name)],
                 )
             else:
                 editor.replace(node.source)

@@ -19,7 +19,14 @@ from bnfold.onnx.model.owned import Model, fingerprint
 from bnfold.onnx.model.scope import invalid
 
 MAX_FILE_BYTES = 2**31
-_PARSE_ERRORS = (DecodeError, text_format.Error, json_format.Error, onnx.parser.ParseError, ValueError, RuntimeError)
+_PARSE_ERRORS = (
+    DecodeError,
+    text_format.Error,
+    json_format.Error,
+    onnx.parser.ParseError,
+    ValueError,
+    RuntimeError,
+)
 
 
 def format_of(path: Path) -> str:
@@ -47,7 +54,9 @@ class Source:
             model, size = Model(Model(self._proto).copy()), MAX_FILE_BYTES
         else:
             model, size = Model(parse(self._content, self._path), self._path), len(self._content)
-        if not (model.proto.HasField("graph") and model.proto.ir_version and model.proto.opset_import):
+        if not (
+            model.proto.HasField("graph") and model.proto.ir_version and model.proto.opset_import
+        ):
             raise _not_onnx(self._path or "the ModelProto")
         for tensor in tensors.all_tensors(model.proto):
             dims = tensor.dims[:]
@@ -56,7 +65,9 @@ class Source:
             if tensors.is_external(tensor):
                 _locate(tensor, model)
             elif math.prod(dims) > 4 * size:  # the smallest types pack four to a byte
-                raise invalid(f"the tensor '{tensor.name}' is declared larger than the file that holds it")
+                raise invalid(
+                    f"the tensor '{tensor.name}' is declared larger than the file that holds it"
+                )
         return model
 
 
@@ -65,24 +76,38 @@ def data_files_of(path: Path) -> set[Path]:
     try:
         if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
             return set()
-        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        with (
+            open(path, "rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+        ):
             if content.find(b"location") < 0:  # no external data, so skip the parse
                 return set()
             external = filter(tensors.is_external, tensors.all_tensors(parse(content[:], path)))
-        locations = {entry.value for tensor in external for entry in tensor.external_data if entry.key == "location"}
-        return {Path(os.path.realpath(_place(os.fsdecode(location), path))) for location in locations}
+        locations = {
+            entry.value
+            for tensor in external
+            for entry in tensor.external_data
+            if entry.key == "location"
+        }
+        return {
+            Path(os.path.realpath(_place(os.fsdecode(location), path))) for location in locations
+        }
     except (OSError, ValueError, InputError):
         return set()
 
 
 def _not_onnx(path: object) -> InputError:
-    return InputError(f"{path} is not an ONNX model, or is cut short or damaged. Export or download it again")
+    return InputError(
+        f"{path} is not an ONNX model, or is cut short or damaged. Export or download it again"
+    )
 
 
 def _read(path: Path) -> bytes:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
-            raise InputError(f"{path} is over the 2 GB that an ONNX file can hold. Give the .onnx file, not its data")
+            raise InputError(
+                f"{path} is over the 2 GB that an ONNX file can hold. Give the .onnx file, not its data"
+            )
         with open(path, "rb") as file:
             content = file.read() if path.is_file() else file.read(MAX_FILE_BYTES)
     except (OSError, ValueError) as error:
@@ -103,7 +128,9 @@ def _refuse_pointer(start: bytes, path: Path) -> None:
 def parse(content: bytes, path: Path) -> onnx.ModelProto:
     file_format = format_of(path)
     try:
-        with warnings.catch_warnings(action="ignore"):  # onnx calls its own text syntax experimental
+        with warnings.catch_warnings(
+            action="ignore"
+        ):  # onnx calls its own text syntax experimental
             text = content if file_format == "protobuf" else content.decode("utf-8-sig")
             return onnx.load_model_from_string(text, file_format)
     except UnicodeDecodeError:
@@ -112,28 +139,36 @@ def parse(content: bytes, path: Path) -> onnx.ModelProto:
         ) from None
     except _PARSE_ERRORS as error:
         if "MaxDepth" in str(error):
-            raise InputError(f"{path} nests subgraphs past protobuf's limit of about 30. Flatten them") from None
+            raise InputError(
+                f"{path} nests subgraphs past protobuf's limit of about 30. Flatten them"
+            ) from None
         raise _not_onnx(path) from None
 
 
 def _locate(tensor: onnx.TensorProto, model: Model) -> None:
     """Check an external tensor's file, and point the tensor at it by its real path."""
     if model.path is None:
-        raise InputError(f"the data of '{tensor.name}' is in a file that was not loaded. Give the model's path instead")
+        raise InputError(
+            f"the data of '{tensor.name}' is in a file that was not loaded. Give the model's path instead"
+        )
     span = tensors.span_of(tensor)
     if "\0" in span.path:
         raise invalid(f"the external data entry of '{tensor.name}' is malformed")
     folders, named = _folders(model.path), _place(span.path, model.path)
     real = Path(os.path.realpath(named))
     if os.path.isabs(span.path) or not any(real.is_relative_to(folder) for folder in folders):
-        raise InputError(f"the external data '{span.path}' lies outside the model's folder. Move it next to the model")
+        raise InputError(
+            f"the external data '{span.path}' lies outside the model's folder. Move it next to the model"
+        )
     if not os.path.isfile(real):
         raise InputError(f"the external data file {named} is missing. Copy it along with the model")
     if not os.access(real, os.R_OK):
         raise InputError(f"cannot read the external data file {named}. Check its permissions")
     if real.stat().st_size < span.offset + span.length:
         _refuse_pointer(tensors.read_span(tensors.Span(str(real), 0, 64)).tobytes(), named)
-        raise InputError(f"the external data file {named} is too short for '{tensor.name}'. Copy or download it again")
+        raise InputError(
+            f"the external data file {named} is too short for '{tensor.name}'. Copy or download it again"
+        )
     name = utf8_name(real)
     tensors.set_span(tensor, span._replace(path=name))
     model.data_files.setdefault(name, fingerprint(name))

@@ -29,7 +29,9 @@ from bnfold.onnx.model.owned import Model, fingerprint, serialise
 
 def save(model: Model, path: Path) -> None:
     if path.suffix.lower() in TORCH_SUFFIXES:
-        raise InputError(f"the model is ONNX, and {path} is named as a PyTorch file. End its name in .onnx")
+        raise InputError(
+            f"the model is ONNX, and {path} is named as a PyTorch file. End its name in .onnx"
+        )
     if not model.data_files:
         _write_proto(model.proto, path)
         return
@@ -51,7 +53,9 @@ def save(model: Model, path: Path) -> None:
         staged.write_bytes(_encode(point_at(data.name), path))
         files.keep_if_worth_it(path, staged)  # first, since a model that is kept keeps its data too
         own = set() if path in files.kept else earlier_data
-        data_path = next(name for name in numbered(path, "data") if _may_hold(name, data, own, model, path))
+        data_path = next(
+            name for name in numbered(path, "data") if _may_hold(name, data, own, model, path)
+        )
         staged.write_bytes(_encode(point_at(data_path.name), path))
         copy_permissions(min(filter(Path.exists, earlier_data), default=path), data)
         if path.exists() and data_path.exists():
@@ -87,19 +91,28 @@ def _may_hold(name: Path, data: Path, own: set[Path], model: Model, path: Path) 
     source_lives_on = model.path is not None and not _goes_with(model.path, path)
     if source_lives_on and any(is_same_file(name, Path(read)) for read in model.data_files):
         return False
-    others = (other for other in path.parent.iterdir() if _could_be_a_model(other) and not _goes_with(other, path))
+    others = (
+        other
+        for other in path.parent.iterdir()
+        if _could_be_a_model(other) and not _goes_with(other, path)
+    )
     return not any(real in data_files_of(other) for other in others)
 
 
 def _goes_with(other: Path, path: Path) -> bool:
     """Whether replacing `path` also replaces `other`. Not so for a hard link, or for a symlink's target."""
     entry = Path(os.path.realpath(path.parent), path.name)
-    return entry in (Path(os.path.realpath(other.parent), other.name), Path(os.path.realpath(other)))
+    return entry in (
+        Path(os.path.realpath(other.parent), other.name),
+        Path(os.path.realpath(other)),
+    )
 
 
 def _could_be_a_model(path: Path) -> bool:
     """A quick test, since a folder can hold many files. A binary model starts with its IR version's tag."""
-    if path.name.startswith(SCRATCH_PREFIX) or not (os.path.isfile(path) and os.access(path, os.R_OK)):
+    if path.name.startswith(SCRATCH_PREFIX) or not (
+        os.path.isfile(path) and os.access(path, os.R_OK)
+    ):
         return False
     with open(path, "rb") as file:
         return format_of(path) != "protobuf" or file.read(1) == b"\x08"

@@ -36,7 +36,9 @@ def _check_convertible(context: Context, node: OnnxNode) -> None:
             "Measure them in PyTorch with bnfold.recalibrate, and export again"
         )
     if used := [
-        name for name in node.outputs[1:] if name and (name in context.scope.outputs or context.scope.readers.get(name))
+        name
+        for name in node.outputs[1:]
+        if name and (name in context.scope.outputs or context.scope.readers.get(name))
     ]:
         raise InputError(
             f"--force-eval cannot convert '{node.name}': the model uses its updated statistics '{used[0]}'. "

@@ -63,7 +63,11 @@ class HardSwish(NamedTuple):
 def find_hard_swishes(context: Context) -> Iterator[HardSwish]:
     taken: set[OnnxNode] = set()
     for node in context.scope.nodes:
-        is_product = node.kind == "Mul" and len(node.inputs) == 2 and not any(map(context.is_constant, node.inputs))
+        is_product = (
+            node.kind == "Mul"
+            and len(node.inputs) == 2
+            and not any(map(context.is_constant, node.inputs))
+        )
         if is_product and len(node.outputs) == 1 and not context.is_kept(node):
             found = _match(context, node, *node.inputs) or _match(context, node, *node.inputs[::-1])
             if found and taken.isdisjoint(found.nodes):
@@ -80,9 +84,13 @@ def write_hard_swish(editor: GraphEditor, found: HardSwish) -> dict[str, str]:
         new = [editor.new_node("HardSwish", [found.source], result, name)]
     else:
         plain = editor.fresh(f"{result}_unscaled")
-        factor = editor.constant(f"{result}_scale", found.dtype, (), lambda dtype: np.array(found.factor, dtype))
+        factor = editor.constant(
+            f"{result}_scale", found.dtype, (), lambda dtype: np.array(found.factor, dtype)
+        )
         new = [
-            editor.new_node("HardSwish", [found.source], plain, name and editor.fresh(f"{name}_HardSwish")),
+            editor.new_node(
+                "HardSwish", [found.source], plain, name and editor.fresh(f"{name}_HardSwish")
+            ),
             editor.new_node("Mul", [plain, factor], result, name),
         ]
     editor.replace(found.nodes, new)
@@ -92,17 +100,24 @@ def write_hard_swish(editor: GraphEditor, found: HardSwish) -> dict[str, str]:
 def hard_swish_notes(found: list[HardSwish], opset: int) -> list[str]:
     if not found:
         return []
-    count, saved = f"{len(found)} written-out hard-swish(es)", sum(each.saved_operators for each in found)
+    count, saved = (
+        f"{len(found)} written-out hard-swish(es)",
+        sum(each.saved_operators for each in found),
+    )
     if opset >= FIRST_OPSET:
         return [f"{count} became HardSwish: {saved} operator(s) fewer."]
-    return [f"{count} stay, since opset {opset} has no HardSwish. --opset {FIRST_OPSET} saves {saved} operator(s)."]
+    return [
+        f"{count} stay, since opset {opset} has no HardSwish. --opset {FIRST_OPSET} saves {saved} operator(s)."
+    ]
 
 
 def _match(context: Context, product: OnnxNode, line_end: str, gate_end: str) -> HardSwish | None:
     gates = dict(_ways_to(context, gate_end))
     if len(gates) == 1:
         return None
-    source, line = next(((name, way) for name, way in _ways_to(context, line_end) if name in gates), ("", []))
+    source, line = next(
+        ((name, way) for name, way in _ways_to(context, line_end) if name in gates), ("", [])
+    )
     if not source or not _joined(line).only_scales:
         return None
     nodes = [*(step.node for step in (*line, *gates[source])), product]
@@ -160,7 +175,9 @@ def _scales_after(context: Context, name: str) -> Iterator[list[_Step]]:
     stack: list[tuple[str, list[_Step]]] = [(name, [])]
     while stack:
         name, way = stack.pop()
-        for step in filter(None, (_step(context, node) for node in context.scope.readers.get(name, ()))):
+        for step in filter(
+            None, (_step(context, node) for node in context.scope.readers.get(name, ()))
+        ):
             if step.node.kind == "Identity":
                 stack.append((step.node.outputs[0], [*way, step]))
             elif step.ramp.only_scales:
@@ -170,12 +187,16 @@ def _scales_after(context: Context, name: str) -> Iterator[list[_Step]]:
 def _step(context: Context, node: OnnxNode) -> _Step | None:
     """A node as a ramp over its one input that is not constant, if it is one."""
     has_operand = node.kind in _WITH_OPERAND and len(node.inputs) == 2
-    if len(node.outputs) != 1 or not (has_operand or node.kind in ("Identity", "Relu", "Clip", "HardSigmoid")):
+    if len(node.outputs) != 1 or not (
+        has_operand or node.kind in ("Identity", "Relu", "Clip", "HardSigmoid")
+    ):
         return None
     position = int(has_operand and context.is_constant(node.inputs[0]))
     source = node.input(position)
     numbers = {
-        i: _number(context, name, source, has_operand) for i, name in enumerate(node.inputs) if i != position and name
+        i: _number(context, name, source, has_operand)
+        for i, name in enumerate(node.inputs)
+        if i != position and name
     }
     if not source or not all(map(math.isfinite, numbers.values())) or (has_operand and not numbers):
         return None
@@ -195,7 +216,10 @@ def _ramp(node: OnnxNode, numbers: dict[int, float]) -> _Ramp | None:
         case "HardSigmoid":
             return _Ramp(float(node.get("alpha", 0.2)), float(node.get("beta", 0.5)), 0, 1)
         case "Clip":
-            low, high = numbers.get(1, node.get("min", -math.inf)), numbers.get(2, node.get("max", math.inf))
+            low, high = (
+                numbers.get(1, node.get("min", -math.inf)),
+                numbers.get(2, node.get("max", math.inf)),
+            )
             return _Ramp(low=float(low), high=float(high))
         case "Max":
             return _Ramp(low=number)
@@ -213,8 +237,14 @@ def _ramp(node: OnnxNode, numbers: dict[int, float]) -> _Ramp | None:
 
 def _number(context: Context, name: str, source: str, broadcasts: bool) -> float:
     """A constant's one number. NaN if it is anything else, or may add axes to `source`."""
-    if not context.is_constant(name) or any(isinstance(size, int) and size > 1 for size in context.shape(name) or ()):
+    if not context.is_constant(name) or any(
+        isinstance(size, int) and size > 1 for size in context.shape(name) or ()
+    ):
         return math.nan
     value = context.constant(name)
     adds_axes = broadcasts and value.ndim > len(context.shape(source) or ())
-    return float(value.item()) if value.size == 1 and value.dtype.kind == "f" and not adds_axes else math.nan
+    return (
+        float(value.item())
+        if value.size == 1 and value.dtype.kind == "f" and not adds_axes
+        else math.nan
+    )

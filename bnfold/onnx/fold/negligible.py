@@ -35,7 +35,9 @@ class Zeroed:
 
     def edges(self, given: Container[str]) -> dict[str, str]:
         """The layers' outputs that are among the `given` tensors. Any other is checked further on."""
-        return {node.outputs[0].name: node.name for node in self.layers if node.outputs[0].name in given}
+        return {
+            node.outputs[0].name: node.name for node in self.layers if node.outputs[0].name in given
+        }
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -64,7 +66,9 @@ def zero_negligible(work: Workspace) -> Zeroed:
         uses: dict[str, list[_Use]] = defaultdict(list)
         for node, negligible in _analyse(context, sizes).negligible():
             for use in (
-                () if negligible.layer.grid or any(map(context.is_kept, node.source)) else _uses(node, negligible)
+                ()
+                if negligible.layer.grid or any(map(context.is_kept, node.source))
+                else _uses(node, negligible)
             ):
                 uses[use.reader.inputs[use.position]].append(use)
         for name, shared in uses.items():
@@ -72,7 +76,9 @@ def zero_negligible(work: Workspace) -> Zeroed:
                 zeroed.weights += count
                 zeroed.layers |= {use.layer for use in shared}
     if zeroed.weights:
-        for context in work.contexts:  # the rule relied on the constants before and after each layer
+        for (
+            context
+        ) in work.contexts:  # the rule relied on the constants before and after each layer
             editor.rely_on(context.scope, context.scope.nodes)
         editor.finish()
     return zeroed
@@ -94,7 +100,9 @@ def _pieces(model: Model, tensor: TensorProto) -> Iterator[Array]:
         return
     path, offset, length = tensors.span_of(tensor)
     for start in range(0, length, _SCAN_BYTES):
-        yield tensors.read_span(tensors.Span(path, offset + start, min(_SCAN_BYTES, length - start))).view("<f4")
+        yield tensors.read_span(
+            tensors.Span(path, offset + start, min(_SCAN_BYTES, length - start))
+        ).view("<f4")
 
 
 def _given_size(context: Context, sizes: dict[tuple[Scope, str], float], value: Value) -> float:
@@ -108,10 +116,19 @@ def _given_size(context: Context, sizes: dict[tuple[Scope, str], float], value: 
 
 def _analyse(context: Context, sizes: dict[tuple[Scope, str], float]) -> Analysis:
     """`sizes` holds those of the enclosing graphs' tensors, and gets this graph's."""
-    scope, graph = context.scope, lift(replace(context, is_kept=lambda _node: False, norm_affine=False))
-    for value in (value for node in graph.nodes for value in node.outputs if value.name in scope.captured):
+    scope, graph = (
+        context.scope,
+        lift(replace(context, is_kept=lambda _node: False, norm_affine=False)),
+    )
+    for value in (
+        value for node in graph.nodes for value in node.outputs if value.name in scope.captured
+    ):
         value.pinned = Reason.CAPTURED  # even if it is an output too
-    analysis = Analysis(graph, partial(behaviour, context, standardised(context)), partial(_given_size, context, sizes))
+    analysis = Analysis(
+        graph,
+        partial(behaviour, context, standardised(context)),
+        partial(_given_size, context, sizes),
+    )
     sizes |= {(scope, value.name): float(size.max()) for value, size in analysis.sizes.items()}
     return analysis
 

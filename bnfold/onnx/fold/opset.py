@@ -26,9 +26,13 @@ def needs_conversion(own: int, wanted: int) -> bool:
         return False
     newest = onnx.defs.onnx_opset_version()
     if wanted > newest:
-        raise InputError(f"onnx {onnx.__version__} knows no opset {wanted}. Give --opset {newest} or less")
+        raise InputError(
+            f"onnx {onnx.__version__} knows no opset {wanted}. Give --opset {newest} or less"
+        )
     if wanted < own:
-        raise InputError(f"the model has opset {own}, and --opset cannot lower that to {wanted}. Leave it out")
+        raise InputError(
+            f"the model has opset {own}, and --opset cannot lower that to {wanted}. Leave it out"
+        )
     return own > 0
 
 
@@ -41,17 +45,28 @@ def convert(work: Workspace, opset: int) -> dict[str, str]:
         name: node.name
         for node in root.nodes
         for name in node.outputs
-        if node in graft.changed and root.type_of(name).dtype in PRECISIONS and not work.constants.has(root, name)
+        if node in graft.changed
+        and root.type_of(name).dtype in PRECISIONS
+        and not work.constants.has(root, name)
     }
-    if work.inlining:  # a call is put back only if its nodes are unchanged, so its function suits the new opset
+    if (
+        work.inlining
+    ):  # a call is put back only if its nodes are unchanged, so its function suits the new opset
         work.inlining.drop_uncalled()
-    for entry in (*proto.opset_import, *(entry for function in proto.functions for entry in function.opset_import)):
+    for entry in (
+        *proto.opset_import,
+        *(entry for function in proto.functions for entry in function.opset_import),
+    ):
         if entry.domain in _DOMAINS:
             entry.version = opset
     needed = min(row[1] for row in helper.VERSION_TABLE if row[2] >= opset)
-    if proto.ir_version < 4 <= needed:  # IR 3 must list every weight as an input. Later, that lets callers feed it
+    if (
+        proto.ir_version < 4 <= needed
+    ):  # IR 3 must list every weight as an input. Later, that lets callers feed it
         fixed = root.initializers.keys() - root.overridable
-        arrange(proto.graph.input, [value for value in proto.graph.input if value.name not in fixed])
+        arrange(
+            proto.graph.input, [value for value in proto.graph.input if value.name not in fixed]
+        )
     proto.ir_version = max(proto.ir_version, needed)
     work.refresh()
     return edges
@@ -84,8 +99,14 @@ def _number_nodes(graph: GraphProto) -> None:
 def _recognise_successors(scope: Scope, converted: GraphProto) -> dict[str, str]:
     """Number the nodes that replace retired operators, which lose all their names. Returns their outputs' old names."""
     numbers, restored = {node.name for node in converted.node}, {}
-    gone = (place for place, node in enumerate(scope.nodes) if node.kind in _SUCCESSORS and str(place) not in numbers)
-    successors = [node for node in converted.node if not node.name and node.op_type in _SUCCESSORS.values()]
+    gone = (
+        place
+        for place, node in enumerate(scope.nodes)
+        if node.kind in _SUCCESSORS and str(place) not in numbers
+    )
+    successors = [
+        node for node in converted.node if not node.name and node.op_type in _SUCCESSORS.values()
+    ]
     for place, node in zip(gone, successors, strict=False):
         node.name, restored[node.output[0]] = str(place), scope.nodes[place].outputs[0]
     return restored
@@ -99,8 +120,15 @@ class _Graft:
     def carry(self, scope: Scope, converted: GraphProto, outer: Mapping[str, str]) -> None:
         """Make a graph's nodes those of `converted`. `outer` renames the new tensors of the enclosing graphs."""
         restored = _recognise_successors(scope, converted)
-        made = [*(t.name for t in converted.initializer), *(name for node in converted.node for name in node.output)]
-        new = [name for name in made if name and name not in scope.producers and name not in scope.given]
+        made = [
+            *(t.name for t in converted.initializer),
+            *(name for node in converted.node for name in node.output),
+        ]
+        new = [
+            name
+            for name in made
+            if name and name not in scope.producers and name not in scope.given
+        ]
         # The converter's names are unique only within one graph.
         renames = {**outer, **{name: restored.get(name) or self._names.fresh(name) for name in new}}
         for tensor in (tensor for tensor in converted.initializer if tensor.name in new):
@@ -122,7 +150,10 @@ class _Graft:
     def _update(self, old: OnnxNode, new: NodeProto, renames: Mapping[str, str]) -> None:
         proto, given = old.proto, {attribute.name: attribute for attribute in new.attribute}
         bodies = (
-            body for attribute in proto.attribute if subgraphs(attribute) for body in subgraphs(given[attribute.name])
+            body
+            for attribute in proto.attribute
+            if subgraphs(attribute)
+            for body in subgraphs(given[attribute.name])
         )
         for scope, body in zip(old.bodies, bodies, strict=True):
             self.carry(scope, body, renames)
@@ -131,12 +162,23 @@ class _Graft:
             self.changed.add(old)
         if old.kind == "Constant" or "::" in old.kind:
             return
-        same = {name: own for name, own in old.attributes.items() if name in given and _is_same(own, given[name])}
+        same = {
+            name: own
+            for name, own in old.attributes.items()
+            if name in given and _is_same(own, given[name])
+        }
         if not len(same) == len(given) == len(old.attributes):
-            arrange(proto.attribute, [attribute for attribute in proto.attribute if attribute.name in same])
-            proto.attribute.extend(attribute for name, attribute in given.items() if name not in same)
+            arrange(
+                proto.attribute,
+                [attribute for attribute in proto.attribute if attribute.name in same],
+            )
+            proto.attribute.extend(
+                attribute for name, attribute in given.items() if name not in same
+            )
             self.changed.add(old)
 
 
 def _is_same(old: AttributeProto, new: AttributeProto) -> bool:
-    return bool(subgraphs(old) or helper.get_attribute_value(old) == helper.get_attribute_value(new))
+    return bool(
+        subgraphs(old) or helper.get_attribute_value(old) == helper.get_attribute_value(new)
+    )

@@ -8,7 +8,13 @@ from bnfold.core.plan import Kept, Plan
 from bnfold.onnx.apply.leftover import rewrite_leftovers
 from bnfold.onnx.apply.rewrite import apply
 from bnfold.onnx.fold.grouped import find_groups, write_grouped
-from bnfold.onnx.fold.hard_swish import FIRST_OPSET, HardSwish, find_hard_swishes, hard_swish_notes, write_hard_swish
+from bnfold.onnx.fold.hard_swish import (
+    FIRST_OPSET,
+    HardSwish,
+    find_hard_swishes,
+    hard_swish_notes,
+    write_hard_swish,
+)
 from bnfold.onnx.fold.negligible import Zeroed, zero_negligible
 from bnfold.onnx.fold.opset import convert, needs_conversion
 from bnfold.onnx.fold.workspace import Workspace
@@ -43,8 +49,14 @@ class Outcome:
 def fold_all(work: Workspace) -> Outcome:
     outcome, given = Outcome(), work.root.producers.keys()
     _raise_opset(work, outcome)
-    names = {name for context in work.contexts for name in (*context.scope.given, *context.scope.producers)}
-    hard_swishes = [each for c in work.contexts if c.opset < FIRST_OPSET for each in find_hard_swishes(c)]
+    names = {
+        name
+        for context in work.contexts
+        for name in (*context.scope.given, *context.scope.producers)
+    }
+    hard_swishes = [
+        each for c in work.contexts if c.opset < FIRST_OPSET for each in find_hard_swishes(c)
+    ]
     roundings: dict[str, float] = {}
     while True:
         hard_swishes += _write_hard_swishes(work, outcome)
@@ -53,7 +65,9 @@ def fold_all(work: Workspace) -> Outcome:
         edges: dict[Scope, dict[str, str]] = {}
         for scope, (graph, plan) in plans.items():
             if is_last:
-                outcome.rewritten.update(rewrite_leftovers(editor.graphs[scope], plan, work.options.leftover))
+                outcome.rewritten.update(
+                    rewrite_leftovers(editor.graphs[scope], plan, work.options.leftover)
+                )
                 outcome.plan.kept += plan.kept
                 outcome.plan.unmerged |= plan.unmerged
             else:  # of a BatchNorm whose scale went, the next round sees only an Add
@@ -74,8 +88,14 @@ def fold_all(work: Workspace) -> Outcome:
         _merge_groups(work, outcome, names)
     outcome.zeroed = zero_negligible(work)
     outcome.edges = outcome.zeroed.edges(given) | outcome.edges
-    alive = {name for node in work.model.proto.graph.node for name in node.output} if outcome.respelled else ()
-    outcome.edges = {name: node for name, node in outcome.respelled.items() if name in alive} | outcome.edges
+    alive = (
+        {name for node in work.model.proto.graph.node for name in node.output}
+        if outcome.respelled
+        else ()
+    )
+    outcome.edges = {
+        name: node for name, node in outcome.respelled.items() if name in alive
+    } | outcome.edges
     outcome.notes += [*hard_swish_notes(hard_swishes, work.model.opset), *outcome.zeroed.notes]
     if roundings:
         worst = max(roundings, key=roundings.__getitem__)
@@ -97,7 +117,12 @@ def _raise_opset(work: Workspace, outcome: Outcome) -> None:
 
 def _write_hard_swishes(work: Workspace, outcome: Outcome) -> list[HardSwish]:
     """Comes before planning, so that the scalars around a hard-swish fold."""
-    found = [(c.scope, each) for c in work.contexts if c.opset >= FIRST_OPSET for each in find_hard_swishes(c)]
+    found = [
+        (c.scope, each)
+        for c in work.contexts
+        if c.opset >= FIRST_OPSET
+        for each in find_hard_swishes(c)
+    ]
     if found:
         editor = work.editor()
         edges: dict[Scope, dict[str, str]] = {scope: {} for scope in editor.graphs}
@@ -121,7 +146,9 @@ def _merge_groups(work: Workspace, outcome: Outcome, given: set[str]) -> None:
         for found in find_groups(context, given):
             write_grouped(editor.graphs[context.scope], context, found)
             name = edges[context.scope][found.concat.outputs[0]] = found.convs[0].name
-            outcome.grouped.append(MergedLayer(name=name, replaced=tuple(node.name for node in found.nodes)))
+            outcome.grouped.append(
+                MergedLayer(name=name, replaced=tuple(node.name for node in found.nodes))
+            )
             for gone in (output for node in found.nodes[:-1] for output in node.outputs):
                 outcome.edges.pop(gone, None)
     editor.finish()
@@ -131,12 +158,19 @@ def _merge_groups(work: Workspace, outcome: Outcome, given: set[str]) -> None:
 
 def _may_lift_differently(graph: Graph, plan: Plan) -> bool:
     """Whether another round may find more: edits can join runs, change their roles, or expose parallel branches."""
-    joins_forks = any(len(node.inputs[0].readers) > 1 and len(node.outputs[0].readers) > 1 for node in plan.removed)
+    joins_forks = any(
+        len(node.inputs[0].readers) > 1 and len(node.outputs[0].readers) > 1
+        for node in plan.removed
+    )
     has_chains = any(isinstance(node.op, Affine) and node.op.operators for node in graph.nodes)
-    return bool(plan.merges) or joins_forks or (bool(plan.folds) and (has_chains or bool(plan.kept)))
+    return (
+        bool(plan.merges) or joins_forks or (bool(plan.folds) and (has_chains or bool(plan.kept)))
+    )
 
 
-def _root_edges(outcome: Outcome, root: Scope, edges: dict[Scope, dict[str, str]]) -> dict[str, str]:
+def _root_edges(
+    outcome: Outcome, root: Scope, edges: dict[Scope, dict[str, str]]
+) -> dict[str, str]:
     """The tensors to verify. A fold in a subgraph is recorded, and gets the outputs of the node that holds it."""
     found: dict[str, str] = {}
     for node in (node for node in root.nodes if node.bodies):

@@ -31,9 +31,13 @@ class Workspace:
         root = Scope(model.proto.graph)
         self.inlining = Inlining(model.proto, root) if model.proto.functions else None
         root = Scope(model.proto.graph) if self.inlining else root
-        self._overridable = overridable_inputs(root, model.proto.ir_version, options.keep_initializer_inputs)
+        self._overridable = overridable_inputs(
+            root, model.proto.ir_version, options.keep_initializer_inputs
+        )
         self._index(root)
-        self._names = Names(self.root)  # shared by all rounds, so that a removed name is never reused
+        self._names = Names(
+            self.root
+        )  # shared by all rounds, so that a removed name is never reused
 
     def editor(self) -> ModelEditor:
         return ModelEditor(self.model, self.root, self.constants, self._names)
@@ -50,7 +54,10 @@ class Workspace:
     def _protected(self, scope: Scope, inherited: bool) -> Iterator[OnnxNode]:
         callers = self.inlining.callers if self.inlining else {}
         for node in scope.nodes:
-            kept = self.options.keeps(node.name, *node.outputs[:1], *callers.get(node.name, ())) or inherited
+            kept = (
+                self.options.keeps(node.name, *node.outputs[:1], *callers.get(node.name, ()))
+                or inherited
+            )
             if kept:
                 yield node
             for body in node.bodies:
@@ -58,14 +65,22 @@ class Workspace:
 
     def _analyse(self, symbolic: bool) -> None:
         computed: dict[OnnxNode, Array] = {}
-        for _ in range(_MAX_INFERENCES):  # the size after one Pad can decide the amounts of the next
+        for _ in range(
+            _MAX_INFERENCES
+        ):  # the size after one Pad can decide the amounts of the next
             infer_types(self.model, self.root, symbolic, computed)
             self.constants = Constants(self.model, self.root)
             given, computed = len(computed), self.constants.computed_pads()
             if len(computed) <= given:
                 break
         self.contexts = [
-            Context(scope, self.constants, self.model.opset, self._kept.__contains__, self.options.norm_affine)
+            Context(
+                scope,
+                self.constants,
+                self.model.opset,
+                self._kept.__contains__,
+                self.options.norm_affine,
+            )
             for scope in self.root.walk()
         ]
 
@@ -74,16 +89,28 @@ class Workspace:
 
     def census(self) -> Counter[str]:
         """Count the operators by kind, leaving out those that only compute constants."""
-        return Counter(node.kind for c, node in self.nodes() if node.outputs and not c.is_fixed(node.outputs[0]))
+        return Counter(
+            node.kind
+            for c, node in self.nodes()
+            if node.outputs and not c.is_fixed(node.outputs[0])
+        )
 
     def training_nodes(self) -> list[tuple[Context, OnnxNode]]:
         """The nodes in training mode, except those that a `keep` pattern protects."""
-        return [(c, node) for c, node in self.nodes() if in_training_mode(c, node) and node not in self._kept]
+        return [
+            (c, node)
+            for c, node in self.nodes()
+            if in_training_mode(c, node) and node not in self._kept
+        ]
 
     def plan(self) -> dict[Scope, tuple[Graph, Plan]]:
         plans = self._plan()
-        blockers = (b for _, plan in plans.values() for kept in plan.kept for b in kept.blockers.values())
-        if any(c.unshaped for c in self.contexts) or any(b.reason is Reason.UNKNOWN_SHAPE for b in blockers):
+        blockers = (
+            b for _, plan in plans.values() for kept in plan.kept for b in kept.blockers.values()
+        )
+        if any(c.unshaped for c in self.contexts) or any(
+            b.reason is Reason.UNKNOWN_SHAPE for b in blockers
+        ):
             self._analyse(symbolic=True)
             plans = self._plan()
         return plans

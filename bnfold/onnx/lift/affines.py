@@ -35,15 +35,21 @@ def lift_batch_norm(context: Context, node: OnnxNode) -> Lifted:
     gamma, beta, mean, variance = (array.ravel() for array in parameters)
     rank = len(context.shape(node.inputs[0]) or ())
     try:
-        op = batch_norm(gamma, beta, mean, variance, node.get("epsilon", DEFAULT_EPSILON), min(1 - rank, -1))
+        op = batch_norm(
+            gamma, beta, mean, variance, node.get("epsilon", DEFAULT_EPSILON), min(1 - rank, -1)
+        )
     except BadStatistics as error:
         raise InputError(
             f"BatchNormalization '{node.name}' {error}. Export the model from a sound checkpoint"
         ) from None
     if not rank:
         raise Unliftable(Reason.UNKNOWN_SHAPE)
-    if len(shape) > 1 and node.get("spatial", 1) == 0:  # statistics for each position, up to opset 8
-        op = Affine(op.scale.reshape(shape), op.shift.reshape(shape), Role.BATCH_NORM, Holds.NOTHING)
+    if (
+        len(shape) > 1 and node.get("spatial", 1) == 0
+    ):  # statistics for each position, up to opset 8
+        op = Affine(
+            op.scale.reshape(shape), op.shift.reshape(shape), Role.BATCH_NORM, Holds.NOTHING
+        )
     return Lifted(op, node.inputs[:1], node.outputs[:1], [node])
 
 
@@ -52,9 +58,15 @@ def lift_step(context: Context, node: OnnxNode) -> Lifted:
     position = int(context.is_constant(node.inputs[0]))
     source, constant = node.inputs[position], node.inputs[1 - position]
     scale, shift = _step(context, node, source)
-    is_named = max(scale.size, shift.size) > 1 and _BATCH_NORM_NAME.search(f"{node.name} {constant}")
-    from_statistics = True if is_named or context.constants.has_root(context.scope, constant) else None
-    op = Affine(scale, shift, Role.PASSIVE, Holds.NOTHING, operators=1, from_statistics=from_statistics)
+    is_named = max(scale.size, shift.size) > 1 and _BATCH_NORM_NAME.search(
+        f"{node.name} {constant}"
+    )
+    from_statistics = (
+        True if is_named or context.constants.has_root(context.scope, constant) else None
+    )
+    op = Affine(
+        scale, shift, Role.PASSIVE, Holds.NOTHING, operators=1, from_statistics=from_statistics
+    )
     return Lifted(op, [source], node.outputs, [node])
 
 
@@ -65,16 +77,31 @@ def _step(context: Context, node: OnnxNode, source: str) -> tuple[Array, Array]:
     if node.kind == "Div" and constant_first:
         raise Unliftable(Reason.NONLINEAR)
     dtype, shape = context.scope.type_of(name)
-    if dtype not in PRECISIONS or math.prod(size for size in shape or () if isinstance(size, int)) > MAX_ELEMENTS:
+    if (
+        dtype not in PRECISIONS
+        or math.prod(size for size in shape or () if isinstance(size, int)) > MAX_ELEMENTS
+    ):
         raise Unliftable
     number = context.constant(name).astype(np.float64)
-    if not number.size or not np.isfinite(number).all() or (node.kind == "Div" and not number.all()):
+    if (
+        not number.size
+        or not np.isfinite(number).all()
+        or (node.kind == "Div" and not number.all())
+    ):
         raise Unliftable
     _check_no_broadcast(context, source, number)
-    number = number.reshape(()) if number.size == 1 else number.reshape(number.shape[varying_axes(number)[0] :])
+    number = (
+        number.reshape(())
+        if number.size == 1
+        else number.reshape(number.shape[varying_axes(number)[0] :])
+    )
     if node.kind in ("Mul", "Div"):
         return (number if node.kind == "Mul" else 1 / number), ZERO
-    return (-ONE, number) if node.kind == "Sub" and constant_first else (ONE, -number if node.kind == "Sub" else number)
+    return (
+        (-ONE, number)
+        if node.kind == "Sub" and constant_first
+        else (ONE, -number if node.kind == "Sub" else number)
+    )
 
 
 def _check_no_broadcast(context: Context, source: str, number: Array) -> None:

@@ -58,12 +58,20 @@ class Context:
         if not self._tables:
             return False
         path = self._path(name)
-        return path[-1] in self._tables and any(len(s.readers[step]) + (step in s.outputs) > 1 for s, step in path)
+        return path[-1] in self._tables and any(
+            len(s.readers[step]) + (step in s.outputs) > 1 for s, step in path
+        )
 
     @cached_property
     def _tables(self) -> set[tuple[Scope, str]]:
-        lookups = (node for node in self.scope.nodes if node.kind == "Gather" and not self.is_constant(node.input(1)))
-        return {self._path(node.input(0))[-1] for node in lookups if self.is_constant(node.input(0))}
+        lookups = (
+            node
+            for node in self.scope.nodes
+            if node.kind == "Gather" and not self.is_constant(node.input(1))
+        )
+        return {
+            self._path(node.input(0))[-1] for node in lookups if self.is_constant(node.input(0))
+        }
 
     def _path(self, name: str) -> list[tuple[Scope, str]]:
         """The way from a constant back to where it is stored, through enclosing graphs and first inputs."""

@@ -37,7 +37,11 @@ def largest_of(array: Array) -> float:
 def standardised(context: Context) -> set[Hashable]:
     """The results of written-out norms that hold no constant factor."""
     steps = read_steps(context)
-    return {step.output for step, spread in steps.spreads.items() if not _has_factor(steps, step, spread.source)}
+    return {
+        step.output
+        for step, spread in steps.spreads.items()
+        if not _has_factor(steps, step, spread.source)
+    }
 
 
 def _has_factor(steps: Steps, last: Step, source: Hashable) -> bool:
@@ -45,9 +49,17 @@ def _has_factor(steps: Steps, last: Step, source: Hashable) -> bool:
     while waiting:
         step = waiting.pop()
         is_scaling = step.does in (Does.MULTIPLY, Does.DIVIDE) or step.source.kind == "Div"
-        if is_scaling and len(step.inputs) == 1 and any((array != 1).any() for array in step.constants()):
+        if (
+            is_scaling
+            and len(step.inputs) == 1
+            and any((array != 1).any() for array in step.constants())
+        ):
             return True
-        waiting += [steps.producers[value] for value in step.inputs if value not in seen and value in steps.producers]
+        waiting += [
+            steps.producers[value]
+            for value in step.inputs
+            if value not in seen and value in steps.producers
+        ]
         seen.update(step.inputs)
     return False
 
@@ -75,7 +87,9 @@ def behaviour(context: Context, norms: Container[Hashable], lifted: Node) -> Beh
         case "Clip" if is_opaque:
             ends = largest(1, node.get("min", math.inf)), largest(2, node.get("max", math.inf))
             if all(context.is_constant(name) for name in node.inputs[1:] if name):
-                return Curve(offset=max((end for end in ends if end < math.inf), default=0), bound=max(ends))
+                return Curve(
+                    offset=max((end for end in ends if end < math.inf), default=0), bound=max(ends)
+                )
         case "HardSigmoid" if alpha := abs(node.get("alpha", 0.2)):
             return Curve(slope=alpha, offset=1, bound=1, beside=abs(node.get("beta", 0.5)) / alpha)
         case "Mul" if is_opaque:
@@ -84,7 +98,9 @@ def behaviour(context: Context, norms: Container[Hashable], lifted: Node) -> Beh
             return Sum((1.0, 1.0))
         case "Gather" if context.is_constant(node.inputs[0]):
             return bounded(largest(0, 0))
-        case "Cast" if is_opaque and node.inputs[0] in context.scope.inputs:  # as from an image's bytes
+        case "Cast" if (
+            is_opaque and node.inputs[0] in context.scope.inputs
+        ):  # as from an image's bytes
             return Curve()
         case kind if kind in _NORMS:
             return bounded(_STANDARD_SCORE * largest(1, 1) + largest(2, 0))

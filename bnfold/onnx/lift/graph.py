@@ -29,7 +29,9 @@ def lift(context: Context) -> Graph:
 
     def add(lifted: Lifted) -> None:
         first = lifted.nodes[0]
-        inputs, outputs = ([value(name) for name in names] for names in (lifted.inputs, lifted.outputs))
+        inputs, outputs = (
+            [value(name) for name in names] for names in (lifted.inputs, lifted.outputs)
+        )
         graph.add(Node(first.name, first.kind, lifted.op, inputs, outputs, lifted.nodes))
 
     covered: set[OnnxNode] = set()
@@ -60,10 +62,14 @@ def lift(context: Context) -> Graph:
 
 def _join_arithmetic(context: Context, graph: Graph) -> None:
     around = read_steps(context)
-    for run in find_runs(graph, around, lambda value: value.name, may_join=lambda _first, _second: True):
+    for run in find_runs(
+        graph, around, lambda value: value.name, may_join=lambda _first, _second: True
+    ):
         graph.replace(run.steps, [run.node])
     graph.refresh()
-    if not context.norm_affine:  # a norm's γ and β would stay anyway, so their shapes are not worth a slow search
+    if (
+        not context.norm_affine
+    ):  # a norm's γ and β would stay anyway, so their shapes are not worth a slow search
         context.unshaped -= around.normalised.keys()
 
 
@@ -93,4 +99,6 @@ def _lift_node(context: Context, node: OnnxNode) -> list[Lifted]:
         return [lifted]
     except Unliftable as refusal:
         op = Opaque(refusal.reason, is_batch_norm=node.kind == "BatchNormalization")
-        return [Lifted(op, list(filter(None, node.inputs)), list(filter(None, node.outputs)), [node])]
+        return [
+            Lifted(op, list(filter(None, node.inputs)), list(filter(None, node.outputs)), [node])
+        ]

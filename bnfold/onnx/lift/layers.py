@@ -26,9 +26,15 @@ def _weight(context: Context, name: str) -> dict[str, Any]:
         shape = context.constant(name).shape
     if dtype not in PRECISIONS or 0 in shape:
         raise Unliftable(Reason.NO_RULE if dtype else Reason.UNKNOWN_SHAPE)
-    if context.is_tied(name):  # a fold would need its own copy of what is often the model's largest tensor
+    if context.is_tied(
+        name
+    ):  # a fold would need its own copy of what is often the model's largest tensor
         raise Unliftable(Reason.SHARED)
-    return {"read_weight": partial(context.constant, name), "weight_shape": shape, "precision": PRECISIONS[dtype]}
+    return {
+        "read_weight": partial(context.constant, name),
+        "weight_shape": shape,
+        "precision": PRECISIONS[dtype],
+    }
 
 
 def _bias(context: Context, name: str) -> Array | None:
@@ -73,10 +79,14 @@ def _window(context: Context, node: OnnxNode, kernel: tuple[int, ...]) -> Window
     rank, mode = len(kernel), node.get("auto_pad", "NOTSET")
     strides, dilations = (tuple(node.get(name) or (1,) * rank) for name in ("strides", "dilations"))
     pads = (node.get("pads") if mode in ("NOTSET", "") else None) or [0] * 2 * rank
-    if (len(strides), len(dilations), len(pads)) != (rank, rank, 2 * rank) or min(*strides, *dilations) < 1:
+    if (len(strides), len(dilations), len(pads)) != (rank, rank, 2 * rank) or min(
+        *strides, *dilations
+    ) < 1:
         raise Malformed("its strides, dilations or pads do not suit its weight")
     if mode.startswith("SAME"):
-        sizes = ((context.has_exact_sizes and context.shape(node.inputs[0])) or (None,) * rank)[-rank:]
+        sizes = ((context.has_exact_sizes and context.shape(node.inputs[0])) or (None,) * rank)[
+            -rank:
+        ]
         for axis, (size, stride) in enumerate(zip(sizes, strides, strict=True)):
             reach = (kernel[axis] - 1) * dilations[axis]
             # With a stride far over the kernel, ONNX Runtime pads by a negative amount where the spec says none.
@@ -85,7 +95,11 @@ def _window(context: Context, node: OnnxNode, kernel: tuple[int, ...]) -> Window
             total = max(reach - ((size - 1) % stride if isinstance(size, int) else 0), 0)
             pads[axis] = total // 2 if mode == "SAME_UPPER" else total - total // 2
             pads[axis + rank] = total - pads[axis]
-    return None if min(pads) < 0 else Window(strides, dilations, tuple(pads[:rank]), tuple(pads[rank:]))
+    return (
+        None
+        if min(pads) < 0
+        else Window(strides, dilations, tuple(pads[:rank]), tuple(pads[rank:]))
+    )
 
 
 _POINTWISE = Window((), (), (), ())
@@ -100,11 +114,15 @@ def lift_gemm(context: Context, node: OnnxNode) -> Lifted:
     side = _weight_side(context, node)
     weight, bias = _weight(context, node.inputs[side]), _bias(context, node.input(2))
     transposed = [bool(node.get(name, 0)) for name in ("transA", "transB")]
-    if len(weight["weight_shape"]) != 2 or (transposed[0] and context.opset >= 29 and context.rank(node.inputs[0]) < 2):
+    if len(weight["weight_shape"]) != 2 or (
+        transposed[0] and context.opset >= 29 and context.rank(node.inputs[0]) < 2
+    ):
         raise Unliftable
     beta, out_axis = node.get("beta", 1.0), -1 if side else -2
     if beta != 1 and bias is not None and not context.is_constant(node.inputs[2]):
-        raise Unliftable(Reason.QUANTIZED_FORM)  # an int32 bias's step may hold beta, which a fold drops
+        raise Unliftable(
+            Reason.QUANTIZED_FORM
+        )  # an int32 bias's step may hold beta, which a fold drops
     layer = Layer(
         **weight,
         bias=None if bias is None else beta * bias if beta else np.zeros(()),
@@ -123,7 +141,11 @@ def lift_gemm(context: Context, node: OnnxNode) -> Lifted:
 def lift_matmul(context: Context, node: OnnxNode) -> Lifted:
     """Lift a MatMul, together with the Add after it if that is a bias."""
     side = _weight_side(context, node)
-    weight, source, axis = _weight(context, node.inputs[side]), node.inputs[1 - side], -1 if side else -2
+    weight, source, axis = (
+        _weight(context, node.inputs[side]),
+        node.inputs[1 - side],
+        -1 if side else -2,
+    )
     if len(weight["weight_shape"]) != 2 or (not side and context.rank(source) < 2):
         raise Unliftable
     layer = Layer(
@@ -139,12 +161,23 @@ def lift_matmul(context: Context, node: OnnxNode) -> Lifted:
         *_, product, add = nodes = [node, *after]
         name = add.inputs[add.inputs[0] == product.outputs[0]]
         is_quantized = not context.is_constant(node.inputs[side])
-        bias = _bias(context, name) if context.is_fixed(name) and is_quantized else context.optional(name)
+        bias = (
+            _bias(context, name)
+            if context.is_fixed(name) and is_quantized
+            else context.optional(name)
+        )
         rank = len(context.shape(node.outputs[0]) or (None,))
         if bias is not None and bias.ndim <= rank and is_vector(bias, axis, layer.out_channels):
             layer.bias = along(bias.astype(np.float64), axis)
-            return Lifted(with_grid(context, layer, source, node.inputs[side], name), [source], add.outputs, nodes)
-    return Lifted(with_grid(context, layer, source, node.inputs[side], ""), [source], node.outputs, [node])
+            return Lifted(
+                with_grid(context, layer, source, node.inputs[side], name),
+                [source],
+                add.outputs,
+                nodes,
+            )
+    return Lifted(
+        with_grid(context, layer, source, node.inputs[side], ""), [source], node.outputs, [node]
+    )
 
 
 def lift_recurrent(context: Context, node: OnnxNode) -> Lifted:
@@ -158,7 +191,9 @@ def lift_recurrent(context: Context, node: OnnxNode) -> Lifted:
         raise Malformed(f"its bias has shape {list(bias.shape)}, not {[shape[0], 2 * shape[1]]}")
     weight["weight_shape"] = shape[0] * shape[1], shape[2]
     weight["read_weight"] = lambda: context.constant(node.inputs[1]).reshape(-1, shape[2])
-    layer = Layer(**weight, bias=None if bias is None else bias[:, : shape[1]].ravel(), form=Form.RECURRENT)
+    layer = Layer(
+        **weight, bias=None if bias is None else bias[:, : shape[1]].ravel(), form=Form.RECURRENT
+    )
     return Lifted(layer, node.inputs[:1], list(filter(None, node.outputs)), [node])
 
 
@@ -168,4 +203,9 @@ def lift_table(context: Context, node: OnnxNode) -> Lifted:
     weight = _weight(context, node.inputs[0])
     if len(weight["weight_shape"]) != 2 or node.get("axis", 0) not in (0, -2):
         raise Unliftable
-    return Lifted(Layer(**weight, bias=None, inputs_first=True, form=Form.TABLE), node.inputs[1:], node.outputs, [node])
+    return Lifted(
+        Layer(**weight, bias=None, inputs_first=True, form=Form.TABLE),
+        node.inputs[1:],
+        node.outputs,
+        [node],
+    )

@@ -16,7 +16,9 @@ _EFFECTS = {
 
 def in_training_mode(context: Context, node: OnnxNode) -> bool:
     """Whether a node is in training mode. A BatchNormalization of a constant is not: it standardises a weight."""
-    return has_training_flag(context, node) and (node.kind == "Dropout" or not context.is_constant(node.input(0)))
+    return has_training_flag(context, node) and (
+        node.kind == "Dropout" or not context.is_constant(node.input(0))
+    )
 
 
 def has_training_flag(context: Context, node: OnnxNode) -> bool:
@@ -33,7 +35,9 @@ def has_training_flag(context: Context, node: OnnxNode) -> bool:
 def is_inactive_dropout(context: Context, node: OnnxNode) -> bool:
     """Whether a Dropout certainly passes its input through. False if an input decides that at run time."""
     ratio, flag = (context.optional(node.input(position)) for position in (1, 2))
-    return not node.input(2) or any(value is not None and not value.any() for value in (ratio, flag))
+    return not node.input(2) or any(
+        value is not None and not value.any() for value in (ratio, flag)
+    )
 
 
 def training_finding(node: OnnxNode) -> Finding:

@@ -42,7 +42,9 @@ def split_norm(context: Context, node: OnnxNode) -> list[Lifted]:
     ]
 
 
-def parameters(node: OnnxNode, shape: tuple[int, ...], op: Affine | None) -> tuple[Array, Array | None]:
+def parameters(
+    node: OnnxNode, shape: tuple[int, ...], op: Affine | None
+) -> tuple[Array, Array | None]:
     """γ and β in the stored `shape`, for the edited `op` or for one that has been folded away."""
     if op is None:
         return np.ones(shape), np.zeros(shape) if node.kind in PER_CHANNEL else None

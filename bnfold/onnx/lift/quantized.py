@@ -17,7 +17,18 @@ from bnfold.onnx.model.tensors import PRECISIONS
 
 WEIGHT_TYPES = ("int8", "uint8", "int16", "uint16")
 # These keep a tensor on its grid. A runtime moves a DequantizeLinear past them, or drops them.
-_ON_GRID = {"Cast", "Dropout", "Expand", "Flatten", "Identity", "MaxPool", "Pad", "Reshape", "Slice", "Squeeze"}
+_ON_GRID = {
+    "Cast",
+    "Dropout",
+    "Expand",
+    "Flatten",
+    "Identity",
+    "MaxPool",
+    "Pad",
+    "Reshape",
+    "Slice",
+    "Squeeze",
+}
 _ON_GRID |= {"Transpose", "Unsqueeze"}
 
 
@@ -28,31 +39,48 @@ def read_quantized(context: Context, name: str, types: tuple[str, ...]) -> Dequa
         return None
     if stored.node.get("block_size"):
         raise Unliftable(Reason.BLOCKED_STEPS)
-    if stored.dtype.name not in types or helper.np_dtype_to_tensor_dtype(stored.steps.dtype) not in PRECISIONS:
+    if (
+        stored.dtype.name not in types
+        or helper.np_dtype_to_tensor_dtype(stored.steps.dtype) not in PRECISIONS
+    ):
         raise Unliftable(Reason.QUANTIZED_FORM)
     steps = stored.steps.astype(np.float64)
-    if not (steps.size and math.prod(stored.shape) and np.isfinite(steps).all() and (steps > 0).all()):
+    if not (
+        steps.size and math.prod(stored.shape) and np.isfinite(steps).all() and (steps > 0).all()
+    ):
         raise Unliftable(Reason.QUANTIZED_FORM)
     if any(map(context.is_kept, (stored.node, *stored.after))):
         raise Unliftable(Reason.KEPT)
     return stored
 
 
-def with_grid(context: Context, layer: Layer, source: str, weight_name: str, bias_name: str) -> Layer:
+def with_grid(
+    context: Context, layer: Layer, source: str, weight_name: str, bias_name: str
+) -> Layer:
     """The layer with its `grid`, if its weight is quantized. `source` is the layer's input."""
-    weight, bias = read_quantized(context, weight_name, WEIGHT_TYPES), read_quantized(context, bias_name, ("int32",))
+    weight, bias = (
+        read_quantized(context, weight_name, WEIGHT_TYPES),
+        read_quantized(context, bias_name, ("int32",)),
+    )
     if weight is None:
         if bias is not None:
             raise Unliftable(Reason.QUANTIZED_FORM)
         return layer
-    if any(found.eps > layer.precision.eps for stored in (weight, bias) if stored for found in _precisions(stored)):
+    if any(
+        found.eps > layer.precision.eps
+        for stored in (weight, bias)
+        if stored
+        for found in _precisions(stored)
+    ):
         raise Unliftable(Reason.COARSE_STEPS)
     steps, step_of = weight.steps.astype(np.float64).ravel(), _step_of_channel(layer, weight)
     can_mirror = cache(weight.can_mirror)
     input_step, largest_input = _input_grid(context, source)
     bias_steps = None
     if step_of is None:  # the steps differ along another axis, so they can only all change alike
-        if input_step:  # next to its output quantizer, ONNX Runtime would take them for the outputs' steps
+        if (
+            input_step
+        ):  # next to its output quantizer, ONNX Runtime would take them for the outputs' steps
             raise Unliftable(Reason.SHARED_STEP)
         steps, step_of = steps.min(keepdims=True), np.zeros(layer.out_channels, int)
         can_mirror = cache(lambda: np.array([weight.can_mirror().all()]))
@@ -61,12 +89,18 @@ def with_grid(context: Context, layer: Layer, source: str, weight_name: str, bia
     if bias is not None:
         has_fewer_steps = bias.steps.size == 1 and len(steps) > 1
         assert layer.bias is not None
-        is_by_channel = bias.shape == (layer.out_channels,) and is_vector(layer.bias, layer.out_axis, bias.shape[0])
+        is_by_channel = bias.shape == (layer.out_channels,) and is_vector(
+            layer.bias, layer.out_axis, bias.shape[0]
+        )
         if not is_by_channel or bias.zeros.any() or has_fewer_steps:
             raise Unliftable(Reason.QUANTIZED_FORM)
         bias_steps = np.broadcast_to(bias.steps.astype(np.float64).ravel(), layer.out_channels)
     precision = PRECISIONS[helper.np_dtype_to_tensor_dtype(weight.steps.dtype)]
-    return replace(layer, grid=Grid(steps, step_of, precision, can_mirror, bias_steps, largest_input), window=None)
+    return replace(
+        layer,
+        grid=Grid(steps, step_of, precision, can_mirror, bias_steps, largest_input),
+        window=None,
+    )
 
 
 def _precisions(stored: Dequantized) -> list[Precision]:
@@ -83,7 +117,9 @@ def _step_of_channel(layer: Layer, weight: Dequantized) -> Array | None:
         return np.zeros_like(channels)
     axis = weight.order.index(weight.axis)
     if axis == int(layer.inputs_first):
-        return channels % layer.weight_shape[axis]  # the groups of a ConvTranspose share their columns
+        return (
+            channels % layer.weight_shape[axis]
+        )  # the groups of a ConvTranspose share their columns
     is_depthwise = layer.inputs_first and axis == 0 and layer.groups == layer.in_channels
     return channels // layer.weight_shape[1] if is_depthwise else None
 

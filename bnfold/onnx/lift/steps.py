@@ -17,7 +17,12 @@ _PLAIN = {
     "Div": Does.DIVIDE,
     "MatMul": Does.MATRIX_PRODUCT,
 }
-_REDUCTIONS = {"ReduceMean": Does.MEAN, "GlobalAveragePool": Does.MEAN, "ReduceSum": Does.SUM, "ReduceL2": Does.LENGTH}
+_REDUCTIONS = {
+    "ReduceMean": Does.MEAN,
+    "GlobalAveragePool": Does.MEAN,
+    "ReduceSum": Does.SUM,
+    "ReduceL2": Does.LENGTH,
+}
 _EXPONENTS = {"Sqrt": 0.5, "Reciprocal": -1.0}
 # The kind, and which inputs are γ and β. ONNX Runtime's optimiser writes the com.microsoft ones.
 NORMS: dict[str, tuple[NormKind, tuple[int, ...]]] = {
@@ -39,7 +44,9 @@ def read_steps(context: Context) -> Steps:
     for node in context.scope.nodes:
         if not node.outputs or (context.is_constant(node.outputs[0]) and node.kind not in NORMS):
             continue
-        inputs = [name for name in node.reads() if not context.is_constant(name) and name not in sizes]
+        inputs = [
+            name for name in node.reads() if not context.is_constant(name) and name not in sizes
+        ]
         if node.kind in ("Shape", "Size") or (not inputs and node.kind not in NORMS):
             sizes.update(node.outputs)  # such as the count in Bessel's correction
             continue
@@ -54,10 +61,14 @@ def read_steps(context: Context) -> Steps:
 def _step(context: Context, node: OnnxNode, inputs: list[str]) -> Step:
     kind = node.kind
     constants = partial(context.constant_inputs, node)
-    step = Step(node.name, _PLAIN.get(kind, Does.OTHER), inputs, node.outputs[0], constants, source=node)
+    step = Step(
+        node.name, _PLAIN.get(kind, Does.OTHER), inputs, node.outputs[0], constants, source=node
+    )
     if kind in NORMS and kind != "BatchNormalization":
         step.does = Does.NORM
-    elif not node.inputs or (node.inputs[0] not in inputs and kind not in ("Add", "Sub", "Mul", "Div", "Max")):
+    elif not node.inputs or (
+        node.inputs[0] not in inputs and kind not in ("Add", "Sub", "Mul", "Div", "Max")
+    ):
         step.does = Does.SHAPE_ONLY if kind == "CastLike" else Does.OTHER
     elif step.does in (Does.COPY, Does.RESHAPE):
         step.inputs = inputs[:1]
@@ -65,7 +76,11 @@ def _step(context: Context, node: OnnxNode, inputs: list[str]) -> Step:
         step.does, step.exponent = Does.POWER, -1
     elif kind in _EXPONENTS:
         step.does, step.exponent = Does.POWER, _EXPONENTS[kind]
-    elif kind == "Pow" and context.is_constant(node.inputs[1]) and context.constant(node.inputs[1]).size == 1:
+    elif (
+        kind == "Pow"
+        and context.is_constant(node.inputs[1])
+        and context.constant(node.inputs[1]).size == 1
+    ):
         step.does, step.exponent = Does.POWER, float(context.constant(node.inputs[1]).item())
     elif kind == "MeanVarianceNormalization":
         step.does, step.axes = Does.STANDARDISE, tuple(node.get("axes", (0, 2, 3)))
@@ -95,8 +110,12 @@ def _is_bias(context: Context, name: str) -> bool:
 def _join_biases(context: Context, steps: Steps) -> None:
     """Mark the Add after a MatMul as a biased layer, since it holds the MatMul's bias."""
     for step in steps.all:
-        product = context.scope.producers.get(str(step.inputs[0])) if len(step.inputs) == 1 else None
+        product = (
+            context.scope.producers.get(str(step.inputs[0])) if len(step.inputs) == 1 else None
+        )
         if step.does is not Does.ADD or product is None or product.kind != "MatMul":
             continue
-        if context.is_constant(product.input(1)) and any(bias.ndim == 1 and bias.any() for bias in step.constants()):
+        if context.is_constant(product.input(1)) and any(
+            bias.ndim == 1 and bias.any() for bias in step.constants()
+        ):
             step.name, step.does, step.axes = product.name, Does.BIASED_LAYER, (-1,)

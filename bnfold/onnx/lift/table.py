@@ -37,7 +37,9 @@ def _arithmetic(context: Context, node: OnnxNode) -> Lifted:
     if node.kind in ("Mul", "Div"):
         reasons = (context.constants.obstacle(context.scope, [name]) for name in node.inputs)
         raise Unliftable(Reason.OVERRIDABLE if Reason.OVERRIDABLE in reasons else Reason.NONLINEAR)
-    return Lifted(ops.Sum((1.0, -1.0 if node.kind == "Sub" else 1.0)), node.inputs, node.outputs, [node])
+    return Lifted(
+        ops.Sum((1.0, -1.0 if node.kind == "Sub" else 1.0)), node.inputs, node.outputs, [node]
+    )
 
 
 def _sum(_context: Context, node: OnnxNode) -> Lifted:
@@ -46,7 +48,12 @@ def _sum(_context: Context, node: OnnxNode) -> Lifted:
 
 
 def _concat(context: Context, node: OnnxNode) -> Lifted:
-    return Lifted(ops.Concat(context.from_end(node.get("axis"), node.outputs[0])), node.inputs, node.outputs, [node])
+    return Lifted(
+        ops.Concat(context.from_end(node.get("axis"), node.outputs[0])),
+        node.inputs,
+        node.outputs,
+        [node],
+    )
 
 
 def _split(context: Context, node: OnnxNode) -> Lifted:
@@ -55,7 +62,9 @@ def _split(context: Context, node: OnnxNode) -> Lifted:
 
 
 def _cast(context: Context, node: OnnxNode) -> Op:
-    before, after = (context.scope.type_of(name).dtype for name in (node.inputs[0], node.outputs[0]))
+    before, after = (
+        context.scope.type_of(name).dtype for name in (node.inputs[0], node.outputs[0])
+    )
     if before not in PRECISIONS or after not in PRECISIONS:
         raise Unliftable(Reason.NONLINEAR)
     return IDENTITY if before == after else Pass()
@@ -111,7 +120,11 @@ def _pool_axes(context: Context, node: OnnxNode) -> list[_PoolAxis]:
     for axis, size in enumerate(sizes):
         reach = (kernel[axis] - 1) * dilations[axis] + 1
         padding = reach - 1 if is_same else max(pads[axis], pads[axis + rank])
-        found.append(_PoolAxis(size if isinstance(size, int) else 1, reach, strides[axis], dilations[axis], padding))
+        found.append(
+            _PoolAxis(
+                size if isinstance(size, int) else 1, reach, strides[axis], dilations[axis], padding
+            )
+        )
     return found
 
 
@@ -119,7 +132,9 @@ def _max_pool(context: Context, node: OnnxNode) -> Op:
     if any(node.outputs[1:]):  # a scale of zero would move the indices
         raise Unliftable(Reason.NONLINEAR)
     axes = _pool_axes(context, node)
-    if any(axis.may_miss_input for axis in axes):  # such a window gives the type's lowest number, whatever the input
+    if any(
+        axis.may_miss_input for axis in axes
+    ):  # such a window gives the type's lowest number, whatever the input
         raise Unliftable(Reason.NONLINEAR)
     return Pass(_spatial_axes(len(axes)), positive_only=True)
 
@@ -127,19 +142,25 @@ def _max_pool(context: Context, node: OnnxNode) -> Op:
 def _average_pool(context: Context, node: OnnxNode) -> Op:
     axes = _pool_axes(context, node)
     overhangs = node.get("ceil_mode", 0) or any(axis.may_overhang for axis in axes)
-    sees_zeros = (overhangs and node.get("count_include_pad", 0)) or any(axis.may_miss_input for axis in axes)
+    sees_zeros = (overhangs and node.get("count_include_pad", 0)) or any(
+        axis.may_miss_input for axis in axes
+    )
     return Pass(_spatial_axes(len(axes)), stops_shift=Reason.ZERO_PADDING if sees_zeros else None)
 
 
 def _global_pool(context: Context, node: OnnxNode) -> Op:
-    return Pass(_spatial_axes(context.rank(node.inputs[0]) - 2), positive_only=node.kind == "GlobalMaxPool")
+    return Pass(
+        _spatial_axes(context.rank(node.inputs[0]) - 2), positive_only=node.kind == "GlobalMaxPool"
+    )
 
 
 def _reduce(context: Context, node: OnnxNode) -> Op:
     source, axes = node.inputs[0], context.integers(node, "axes", 1)
     if not axes and node.get("noop_with_empty_axes", 0):
         return Pass()
-    reduced = tuple({context.from_end(axis, source) for axis in axes or range(context.rank(source))})
+    reduced = tuple(
+        {context.from_end(axis, source) for axis in axes or range(context.rank(source))}
+    )
     return Pass(
         reduced,
         positive_only=node.kind in ("ReduceMax", "ReduceMin"),
@@ -153,7 +174,9 @@ def _pad(context: Context, node: OnnxNode) -> Op:
     half = len(pads) // 2
     named = context.integers(node, "axes", 3)
     axes = [context.from_end(axis, source) for axis in named] if named else range(-half, 0)
-    padded = tuple(axis for axis, *ends in zip(axes, pads[:half], pads[half:], strict=True) if any(ends))
+    padded = tuple(
+        axis for axis, *ends in zip(axes, pads[:half], pads[half:], strict=True) if any(ends)
+    )
     if node.get("mode", "constant") != "constant" or max(pads, default=0) <= 0:
         return Pass(padded)
     fill = context.constant(node.inputs[2]) if node.input(2) else np.array(node.get("value", 0.0))
@@ -172,12 +195,19 @@ def _resize(context: Context, node: OnnxNode) -> Op:
         axes = named or range(-len(scales), 0)
         return Pass(tuple(axis for axis, scale in zip(axes, scales, strict=True) if scale != 1))
     before, after = context.shape(source), context.shape(node.outputs[0])
-    if not node.input(3) or node.get("keep_aspect_ratio_policy", "stretch") != "stretch" or not before or not after:
+    if (
+        not node.input(3)
+        or node.get("keep_aspect_ratio_policy", "stretch") != "stretch"
+        or not before
+        or not after
+    ):
         return Pass(tuple(named) or None)
     axes = named or range(-len(before), 0)
     resized = tuple(axis for axis in axes if before[axis] is None or before[axis] != after[axis])
     return Pass(
-        None if any(isinstance(before[a], int) and not isinstance(after[a], int) for a in resized[:2]) else resized
+        None
+        if any(isinstance(before[a], int) and not isinstance(after[a], int) for a in resized[:2])
+        else resized
     )
 
 
@@ -191,7 +221,9 @@ def _transpose(context: Context, node: OnnxNode) -> Op:
 def _shuffle(_context: Context, node: OnnxNode) -> Op:
     if node.get("blocksize", 0) < 1:
         raise Malformed("blocksize is not positive")
-    return ops.Shuffle(node.get("blocksize"), node.kind == "DepthToSpace", adjacent=node.get("mode") == "CRD")
+    return ops.Shuffle(
+        node.get("blocksize"), node.kind == "DepthToSpace", adjacent=node.get("mode") == "CRD"
+    )
 
 
 def _squeeze(context: Context, node: OnnxNode) -> Op:
@@ -205,34 +237,50 @@ def _squeeze(context: Context, node: OnnxNode) -> Op:
 
 def _slice(context: Context, node: OnnxNode) -> Op:
     source = node.inputs[0]
-    named = context.integers(node, "axes", 3) or range(len(context.integers(node, "starts", 1) or ()))
+    named = context.integers(node, "axes", 3) or range(
+        len(context.integers(node, "starts", 1) or ())
+    )
     axes = [context.from_end(axis, source) for axis in named]
     try:
-        starts, ends = context.integers(node, "starts", 1) or [], context.integers(node, "ends", 2) or []
+        starts, ends = (
+            context.integers(node, "starts", 1) or [],
+            context.integers(node, "ends", 2) or [],
+        )
         steps = context.integers(node, "steps", 4) or [1] * len(axes)
     except Unliftable:
         return Pass(tuple(axes))
     cuts: dict[int, range | None] = {}
     for axis, start, end, step in sorted(zip(axes, starts, ends, steps, strict=True)):
         size = (context.shape(source) or (None,) * -axis)[axis]
-        picked = range(size)[python_slice(start, end, step, size)] if isinstance(size, int) else None
+        picked = (
+            range(size)[python_slice(start, end, step, size)] if isinstance(size, int) else None
+        )
         if picked is None or picked != range(size if isinstance(size, int) else 0):
             cuts[axis] = picked
     for axis, picked in cuts.items():
         if picked and len(picked) <= MAX_ELEMENTS:
-            return ops.Take(axis, np.array(picked), Pass(tuple(other for other in cuts if other != axis)))
+            return ops.Take(
+                axis, np.array(picked), Pass(tuple(other for other in cuts if other != axis))
+            )
     return Pass(tuple(cuts))
 
 
 def _gather(context: Context, node: OnnxNode) -> Lifted:
-    return (layers.lift_table if context.is_constant(node.inputs[0]) else _unary(_pick))(context, node)
+    return (layers.lift_table if context.is_constant(node.inputs[0]) else _unary(_pick))(
+        context, node
+    )
 
 
 def _pick(context: Context, node: OnnxNode) -> Op:
     source = node.inputs[0]
     axis, rank = context.from_end(node.get("axis", 0), source), context.rank(node.inputs[1])
     size = (context.shape(source) or (None,) * -axis)[axis]
-    if rank <= 1 and isinstance(size, int) and size <= MAX_ELEMENTS and context.is_constant(node.inputs[1]):
+    if (
+        rank <= 1
+        and isinstance(size, int)
+        and size <= MAX_ELEMENTS
+        and context.is_constant(node.inputs[1])
+    ):
         indices = context.constant(node.inputs[1]).ravel()
         if ((indices < -size) | (indices >= size)).any():
             raise Malformed(f"an index is out of range for an axis of {size}")
@@ -285,8 +333,13 @@ RULES: dict[str, Rule] = {
     "Slice": _unary(_slice),
     "Gather": _gather,
     **dict.fromkeys(("Shape", "Size"), _unary(ops.ShapeOnly())),
-    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"), _unary(Opaque(Reason.QUANTIZER))),
+    **dict.fromkeys(
+        ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"),
+        _unary(Opaque(Reason.QUANTIZER)),
+    ),
 }
 
 # Before opset 7, broadcasting and several attributes meant something else.
-LEGACY_RULES = {kind: RULES[kind] for kind in ("BatchNormalization", "Conv", "ConvTranspose", *_NONLINEAR)}
+LEGACY_RULES = {
+    kind: RULES[kind] for kind in ("BatchNormalization", "Conv", "ConvTranspose", *_NONLINEAR)
+}

@@ -25,12 +25,18 @@ def reading_node(scope: Scope, node: OnnxNode, opset: int, values: Values) -> It
     except (BnfoldError, MemoryError):
         raise
     except Exception as error:
-        if problem := str(error) if isinstance(error, Malformed) else _refusal(scope, node, opset, values):
+        if (
+            problem := str(error)
+            if isinstance(error, Malformed)
+            else _refusal(scope, node, opset, values)
+        ):
             raise invalid(f"the {node.kind} node '{node.name}' is malformed ({problem})") from None
         raise
 
 
-def infer_outputs(scope: Scope, node: OnnxNode, opset: int, values: Values) -> dict[str, onnx.TypeProto]:
+def infer_outputs(
+    scope: Scope, node: OnnxNode, opset: int, values: Values
+) -> dict[str, onnx.TypeProto]:
     """Run onnx's shape inference on one node. It raises if the node does not suit its inputs."""
     types, small = {}, dict[str, onnx.TensorProto]()
     for name in filter(None, node.inputs):
@@ -45,14 +51,24 @@ def infer_outputs(scope: Scope, node: OnnxNode, opset: int, values: Values) -> d
 
 def _refusal(scope: Scope, node: OnnxNode, opset: int, values: Values) -> str | None:
     """What onnx finds wrong with a node. It cannot judge a subgraph alone, or an operator that it does not define."""
-    if node.bodies or not onnx.defs.has(node.kind, opset) or onnx.defs.get_schema(node.kind, opset).deprecated:
+    if (
+        node.bodies
+        or not onnx.defs.has(node.kind, opset)
+        or onnx.defs.get_schema(node.kind, opset).deprecated
+    ):
         return None
     checking = onnx.checker.C.CheckerContext()
     checking.ir_version, checking.opset_imports = onnx.IR_VERSION, {"": opset}
     try:
         onnx.checker.check_node(node.standalone(), checking)
-        if all(scope.type_of(name).dtype or values(name) is not None for name in node.inputs if name):
+        if all(
+            scope.type_of(name).dtype or values(name) is not None for name in node.inputs if name
+        ):
             infer_outputs(scope, node, opset, values)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, UnicodeDecodeError) as error:
+    except (
+        onnx.checker.ValidationError,
+        onnx.shape_inference.InferenceError,
+        UnicodeDecodeError,
+    ) as error:
         return first_line(error)
     return None

@@ -20,12 +20,44 @@ MAX_COMPUTED_BYTES = 2 << 30
 
 _GROWING = {"ConstantOfShape", "Expand", "Range", "Tile", "Pad", "Concat", "Gather", "Where"}
 _GROWING |= {"Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Equal", "Mod"}
-_COMPUTABLE = _GROWING | {"Abs", "Cast", "Clip", "Exp", "Flatten", "Identity", "Neg", "Reciprocal", "Reshape"}
-_COMPUTABLE |= {"Slice", "Split", "Sqrt", "Squeeze", "Transpose", "Unsqueeze", "ReduceL2", "ReduceMean", "ReduceSum"}
+_COMPUTABLE = _GROWING | {
+    "Abs",
+    "Cast",
+    "Clip",
+    "Exp",
+    "Flatten",
+    "Identity",
+    "Neg",
+    "Reciprocal",
+    "Reshape",
+}
+_COMPUTABLE |= {
+    "Slice",
+    "Split",
+    "Sqrt",
+    "Squeeze",
+    "Transpose",
+    "Unsqueeze",
+    "ReduceL2",
+    "ReduceMean",
+    "ReduceSum",
+}
 _COMPUTABLE |= {"Ceil", "Floor"}
-_LITERALS = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
-_LEVEL_TYPES: set[int] = {TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16}
-_QUANTIZED_TYPES = _LEVEL_TYPES | {dtype for dtype in TensorProto.DataType.values() if dtype > TensorProto.BFLOAT16}
+_LITERALS = {
+    "value_float": np.float32,
+    "value_floats": np.float32,
+    "value_int": np.int64,
+    "value_ints": np.int64,
+}
+_LEVEL_TYPES: set[int] = {
+    TensorProto.INT8,
+    TensorProto.UINT8,
+    TensorProto.INT16,
+    TensorProto.UINT16,
+}
+_QUANTIZED_TYPES = _LEVEL_TYPES | {
+    dtype for dtype in TensorProto.DataType.values() if dtype > TensorProto.BFLOAT16
+}
 AFTER_DEQUANTIZING = ("Cast", "Identity", "Transpose")
 """What exporters put between a quantized weight and its layer."""
 _CACHED_ELEMENTS = 1 << 14
@@ -44,7 +76,9 @@ class Constants:
         self._growth = 0
         self._dequantized: set[_Key] = set()
         self._rooted: set[_Key] = set()
-        self._knows_sizes = self._opset >= 22 or not any(_may_drop_window(n) for s in root.walk() for n in s.nodes)
+        self._knows_sizes = self._opset >= 22 or not any(
+            _may_drop_window(n) for s in root.walk() for n in s.nodes
+        )
         for scope in root.walk():
             self._constant[scope] = scope.initializers.keys() - scope.overridable - scope.annotated
             self._reasons |= {(scope, name): Reason.OVERRIDABLE for name in scope.overridable}
@@ -102,18 +136,33 @@ class Constants:
     def sources(self, scope: Scope, names: Iterable[str]) -> set[str]:
         """The main graph's initializers that the constants among `names` come from."""
         seen: set[_Key] = set()
-        stack = [(scope.home_of(name), name) for name in names if name and self.is_fixed(scope, name)]
+        stack = [
+            (scope.home_of(name), name) for name in names if name and self.is_fixed(scope, name)
+        ]
         while stack:
             home, name = key = stack.pop()
             if key not in seen and name in home.producers:
-                stack += [(home.home_of(n), n) for n in _operands(home.producers[name]) if self.is_fixed(home, n)]
+                stack += [
+                    (home.home_of(n), n)
+                    for n in _operands(home.producers[name])
+                    if self.is_fixed(home, n)
+                ]
             seen.add(key)
         return {name for home, name in seen if home.parent is None and name in home.initializers}
 
     def computed_pads(self) -> dict[OnnxNode, Array]:
         """The nodes that give a Pad its amounts, with their results. Exporters compute even fixed ones."""
-        pads = ((scope, node.input(1)) for scope in self._constant for node in scope.nodes if node.kind == "Pad")
-        makers = ((scope, name, scope.producers.get(name)) for scope, name in pads if self.has(scope, name))
+        pads = (
+            (scope, node.input(1))
+            for scope in self._constant
+            for node in scope.nodes
+            if node.kind == "Pad"
+        )
+        makers = (
+            (scope, name, scope.producers.get(name))
+            for scope, name in pads
+            if self.has(scope, name)
+        )
         return {
             node: self.value(scope, name)
             for scope, name, node in makers
@@ -122,24 +171,39 @@ class Constants:
 
     def _classify(self, scope: Scope, node: OnnxNode) -> None:
         kind, outputs = node.kind, node.outputs
-        widens_integers = kind in ("Cast", "CastLike") and scope.type_of(node.input(0)).dtype in _QUANTIZED_TYPES
-        if (widens_integers and node.get("to") not in _LEVEL_TYPES) or not scope.annotated.isdisjoint(outputs):
+        widens_integers = (
+            kind in ("Cast", "CastLike") and scope.type_of(node.input(0)).dtype in _QUANTIZED_TYPES
+        )
+        if (
+            widens_integers and node.get("to") not in _LEVEL_TYPES
+        ) or not scope.annotated.isdisjoint(outputs):
             self._reasons |= {(scope, name): Reason.QUANTIZED_FORM for name in outputs}
         elif kind == "DequantizeLinear" or (
-            kind in AFTER_DEQUANTIZING and (scope.home_of(node.input(0)), node.input(0)) in self._dequantized
+            kind in AFTER_DEQUANTIZING
+            and (scope.home_of(node.input(0)), node.input(0)) in self._dequantized
         ):
             reason = self.obstacle(scope, node.inputs) if kind == "DequantizeLinear" else None
             is_whole = kind != "DequantizeLinear" or (node.input(0) and node.input(1))
-            if reason is None and is_whole and (kind != "Cast" or node.get("to") in tensors.PRECISIONS):
+            if (
+                reason is None
+                and is_whole
+                and (kind != "Cast" or node.get("to") in tensors.PRECISIONS)
+            ):
                 self._dequantized.update((scope, name) for name in outputs)
-            reason = reason if reason in (Reason.OVERRIDABLE, Reason.BLOCKED_STEPS) else Reason.QUANTIZED_FORM
+            reason = (
+                reason
+                if reason in (Reason.OVERRIDABLE, Reason.BLOCKED_STEPS)
+                else Reason.QUANTIZED_FORM
+            )
             self._reasons |= {(scope, name): reason for name in outputs}
         elif kind == "QuantizeLinear" and node.get("block_size"):
             self._reasons |= {(scope, name): Reason.BLOCKED_STEPS for name in outputs}
         elif "::" in kind and "quant" in kind.lower():  # a quantizer that is not ONNX's own
             self._reasons |= {(scope, name): Reason.QUANTIZED_FORM for name in outputs}
         elif kind == "Constant":
-            self._constant[scope].update(outputs if node.attributes.keys() & {"value", *_LITERALS} else ())
+            self._constant[scope].update(
+                outputs if node.attributes.keys() & {"value", *_LITERALS} else ()
+            )
         elif kind == "Shape" and node.inputs:
             if (
                 self._knows_sizes
@@ -172,12 +236,21 @@ class Constants:
 
     def _standardises(self, node: OnnxNode) -> bool:
         """Whether the node may standardise a weight, as in timm's StdConv2d. onnx computes that right from opset 14."""
-        return node.kind == "BatchNormalization" and self._opset >= 14 and bool(node.get("training_mode"))
+        return (
+            node.kind == "BatchNormalization"
+            and self._opset >= 14
+            and bool(node.get("training_mode"))
+        )
 
     def _picks_known_sizes(self, scope: Scope, node: OnnxNode) -> bool:
         """Whether the node picks only known sizes from a shape, as `x.size(1)` does if just the batch is dynamic."""
         source = scope.producers.get(node.input(0)) if node.kind in ("Gather", "Slice") else None
-        if not self._knows_sizes or source is None or source.kind != "Shape" or self.obstacle(scope, node.inputs[1:]):
+        if (
+            not self._knows_sizes
+            or source is None
+            or source.kind != "Shape"
+            or self.obstacle(scope, node.inputs[1:])
+        ):
             return False
         return scope.type_of(source.input(0)).shape is not None and _UNKNOWN_SIZE not in self.value(
             scope, node.outputs[0]
@@ -203,7 +276,11 @@ class Constants:
         if node.kind == "Constant":
             if "value" in node.attributes:
                 return [self._model.read(node.attributes["value"].t)]
-            return [np.array(node.get(name), dtype) for name, dtype in _LITERALS.items() if name in node.attributes]
+            return [
+                np.array(node.get(name), dtype)
+                for name, dtype in _LITERALS.items()
+                if name in node.attributes
+            ]
         if node.kind == "Shape":
             return [_sizes(scope, node)]
         with reading_node(scope, node, self._opset, operands.get):
@@ -212,9 +289,15 @@ class Constants:
             if node.kind in _BY_HAND:
                 return [_BY_HAND[node.kind](node, operands)]
             if node.kind == "CastLike":
-                return [operands[node.inputs[0]].astype(tensors.numpy_type(scope.type_of(node.inputs[1]).dtype))]
+                return [
+                    operands[node.inputs[0]].astype(
+                        tensors.numpy_type(scope.type_of(node.inputs[1]).dtype)
+                    )
+                ]
             if node.kind in _GROWING:
-                result = infer_outputs(scope, node, self._opset, operands.get)[node.outputs[0]].tensor_type
+                result = infer_outputs(scope, node, self._opset, operands.get)[
+                    node.outputs[0]
+                ].tensor_type
                 size = _bytes(result.elem_type, [dim.dim_value for dim in result.shape.dim])
                 self._charge(node, size, max(array.nbytes for array in operands.values()))
             return _by_reference(node, self._opset, operands)
@@ -223,11 +306,17 @@ class Constants:
 def _by_reference(node: OnnxNode, opset: int, operands: dict[str, Array]) -> list[Array]:
     from onnx.reference import ReferenceEvaluator
 
-    graph = onnx.helper.make_graph([node.standalone()], "one", [], [onnx.ValueInfoProto(name=n) for n in node.outputs])
+    graph = onnx.helper.make_graph(
+        [node.standalone()], "one", [], [onnx.ValueInfoProto(name=n) for n in node.outputs]
+    )
     try:
         with np.errstate(all="ignore"):
-            return list(map(np.asarray, ReferenceEvaluator(graph, opsets={"": opset}).run(None, operands)))
-    except Exception as error:  # only onnx's code runs here, and it reports bad arguments with any type
+            return list(
+                map(np.asarray, ReferenceEvaluator(graph, opsets={"": opset}).run(None, operands))
+            )
+    except (
+        Exception
+    ) as error:  # only onnx's code runs here, and it reports bad arguments with any type
         raise Malformed(f"onnx cannot compute it: {first_line(error)}") from None
 
 
@@ -236,7 +325,8 @@ def _may_drop_window(node: OnnxNode) -> bool:
     if not node.kind.endswith("Pool") or not node.get("ceil_mode"):
         return False
     skips = any(
-        stride > size for stride, size in zip(node.get("strides", ()), node.get("kernel_shape", ()), strict=False)
+        stride > size
+        for stride, size in zip(node.get("strides", ()), node.get("kernel_shape", ()), strict=False)
     )
     return skips or any(node.get("pads", ()))
 
@@ -250,19 +340,30 @@ def _rounds_to_levels(scope: Scope, node: OnnxNode) -> bool:
 
 def _operands(node: OnnxNode) -> list[str]:
     """The inputs whose values, and not only whose types, a node needs."""
-    used = [] if node.kind == "Shape" else node.inputs[:1] if node.kind == "CastLike" else node.inputs
+    used = (
+        [] if node.kind == "Shape" else node.inputs[:1] if node.kind == "CastLike" else node.inputs
+    )
     return [name for name in used if name]
 
 
-def _integers(node: OnnxNode, operands: dict[str, Array], attribute: str, position: int) -> list[int]:
+def _integers(
+    node: OnnxNode, operands: dict[str, Array], attribute: str, position: int
+) -> list[int]:
     return [
-        int(n) for n in (operands[node.input(position)].ravel() if node.input(position) else node.get(attribute, ()))
+        int(n)
+        for n in (
+            operands[node.input(position)].ravel()
+            if node.input(position)
+            else node.get(attribute, ())
+        )
     ]
 
 
 def _squeeze(node: OnnxNode, operands: dict[str, Array]) -> Array:
     data, axes = operands[node.inputs[0]], tuple(_integers(node, operands, "axes", 1))
-    return np.expand_dims(data, axes) if node.kind == "Unsqueeze" else np.squeeze(data, axes or None)
+    return (
+        np.expand_dims(data, axes) if node.kind == "Unsqueeze" else np.squeeze(data, axes or None)
+    )
 
 
 def _slice(node: OnnxNode, operands: dict[str, Array]) -> Array:
@@ -287,7 +388,9 @@ def _quantize(node: OnnxNode, operands: dict[str, Array]) -> Array:
     shape = [-1] + [1] * (data.ndim - 1 - node.get("axis", 1) % data.ndim) if step.size > 1 else []
     with np.errstate(all="ignore"):
         levels = np.rint(data / step.reshape(shape)) + zero.reshape(shape if zero.size > 1 else [])
-        return np.asarray(np.clip(levels, np.iinfo(zero.dtype).min, np.iinfo(zero.dtype).max)).astype(zero.dtype)
+        return np.asarray(
+            np.clip(levels, np.iinfo(zero.dtype).min, np.iinfo(zero.dtype).max)
+        ).astype(zero.dtype)
 
 
 def python_slice(start: int, end: int, step: int, size: int) -> slice:
@@ -296,17 +399,26 @@ def python_slice(start: int, end: int, step: int, size: int) -> slice:
 
 
 # The reference operators get these wrong: unsorted axes, an empty list of axes, a backward start out of range.
-_BY_HAND = {"QuantizeLinear": _quantize, "Slice": _slice, "Squeeze": _squeeze, "Unsqueeze": _squeeze}
+_BY_HAND = {
+    "QuantizeLinear": _quantize,
+    "Slice": _slice,
+    "Squeeze": _squeeze,
+    "Unsqueeze": _squeeze,
+}
 
 
 def _sizes(scope: Scope, node: OnnxNode) -> Array:
     shape = scope.type_of(node.inputs[0]).shape or ()
     sizes = [size if isinstance(size, int) else _UNKNOWN_SIZE for size in shape]
-    start, end = (node.attributes[name].i if name in node.attributes else None for name in ("start", "end"))
+    start, end = (
+        node.attributes[name].i if name in node.attributes else None for name in ("start", "end")
+    )
     return np.array(sizes[start:end], np.int64)
 
 
 def _bytes(dtype: int, shape: Iterable[object] | None) -> int:
     if not dtype or shape is None:
         return 0
-    return tensors.numpy_type(dtype).itemsize * math.prod(size if isinstance(size, int) else 0 for size in shape)
+    return tensors.numpy_type(dtype).itemsize * math.prod(
+        size if isinstance(size, int) else 0 for size in shape
+    )

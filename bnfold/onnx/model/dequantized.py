@@ -77,7 +77,9 @@ class Dequantized:
     def _clip(self) -> tuple[Scope, OnnxNode] | None:
         """A Clip on the levels, by which Brevitas states a narrow range or fewer bits."""
         scope, name = self.scope, self.node.inputs[0]
-        while (node := (scope := scope.home_of(name)).producers.get(name)) and node.kind in AFTER_DEQUANTIZING:
+        while (
+            node := (scope := scope.home_of(name)).producers.get(name)
+        ) and node.kind in AFTER_DEQUANTIZING:
             name = node.inputs[0]
         return (scope, node) if node and node.kind == "Clip" else None
 
@@ -100,7 +102,9 @@ class Dequantized:
         if self._clip is None:
             return False
         (scope, node), (low, high) = self._clip, self.range
-        is_on_levels = scope.type_of(node.outputs[0]).dtype == helper.np_dtype_to_tensor_dtype(self.dtype)
+        is_on_levels = scope.type_of(node.outputs[0]).dtype == helper.np_dtype_to_tensor_dtype(
+            self.dtype
+        )
         return is_on_levels and bool(low <= self.zeros.min() and self.zeros.max() <= high)
 
     def laid_out(self, per_step: Array) -> Array:
@@ -110,7 +114,9 @@ class Dequantized:
     def floats(self) -> Array:
         """The tensor as its reader sees it, in float64."""
         centred = self.levels().astype(np.float64) - self.laid_out(self.zeros)
-        return np.asarray(centred * self.laid_out(self.steps.astype(np.float64))).transpose(self.order)
+        return np.asarray(centred * self.laid_out(self.steps.astype(np.float64))).transpose(
+            self.order
+        )
 
     @cached_property
     def mirror_sum(self) -> int:
@@ -118,14 +124,22 @@ class Dequantized:
 
         One zero point for all channels stays: runtimes need that. Zero points that differ move with the whole range.
         """
-        return 2 * int(self.zeros.flat[0]) if (self.zeros == self.zeros.flat[0]).all() else sum(self.range)
+        return (
+            2 * int(self.zeros.flat[0])
+            if (self.zeros == self.zeros.flat[0]).all()
+            else sum(self.range)
+        )
 
     def can_mirror(self) -> Array:
         """For each step, whether its levels and its zero point stay in range."""
         levels, (low, high) = self.levels(), self.range
         others = tuple(axis for axis in range(levels.ndim) if axis != self.axis)
-        ends = np.array([levels.min(others).ravel(), levels.max(others).ravel(), self.zeros.ravel()], np.int64)
-        return np.asarray(((self.mirror_sum - ends >= low) & (self.mirror_sum - ends <= high)).all(0))
+        ends = np.array(
+            [levels.min(others).ravel(), levels.max(others).ravel(), self.zeros.ravel()], np.int64
+        )
+        return np.asarray(
+            ((self.mirror_sum - ends >= low) & (self.mirror_sum - ends <= high)).all(0)
+        )
 
 
 def dequantized(constants: Constants, scope: Scope, name: str) -> Dequantized | None:

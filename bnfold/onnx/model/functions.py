@@ -40,7 +40,9 @@ class Inlining:
         self.callers: dict[str, tuple[str, ...]] = {}
         """For each new node's name, the calls that it lies in."""
         if self._size(model.graph.node, ()) > MAX_NODES:
-            raise InputError(f"the model's functions expand to over {MAX_NODES:,} nodes, which is bnfold's limit")
+            raise InputError(
+                f"the model's functions expand to over {MAX_NODES:,} nodes, which is bnfold's limit"
+            )
         self._expand_in(model.graph, ())
 
     def _called(self, node: NodeProto) -> _Key | None:
@@ -63,7 +65,9 @@ class Inlining:
             if key in path:
                 raise invalid(f"the function '{node.op_type}' calls itself")
             if key and len(path) >= MAX_DEPTH:
-                raise InputError(f"the model's functions nest over {MAX_DEPTH} deep, which is bnfold's limit")
+                raise InputError(
+                    f"the model's functions nest over {MAX_DEPTH} deep, which is bnfold's limit"
+                )
             if key and key not in self._sizes:
                 self._sizes[key] = self._size(self._functions[key].node, (*path, key))
             total += 1 + (self._sizes[key] if key else 0)
@@ -74,11 +78,15 @@ class Inlining:
         for node in list(graph.node):
             expanded = self._expand(graph, node, callers)
             if self._called(node) and not callers:
-                self._expansions.append(_Expansion(graph, node, expanded, [n.SerializeToString() for n in expanded]))
+                self._expansions.append(
+                    _Expansion(graph, node, expanded, [n.SerializeToString() for n in expanded])
+                )
             order += expanded
         arrange(graph.node, order)
 
-    def _expand(self, graph: GraphProto, call: NodeProto, callers: tuple[str, ...]) -> list[NodeProto]:
+    def _expand(
+        self, graph: GraphProto, call: NodeProto, callers: tuple[str, ...]
+    ) -> list[NodeProto]:
         key = self._called(call)
         if callers:
             self.callers[call.name] = callers
@@ -88,14 +96,18 @@ class Inlining:
             return [call]
         function, prefix = self._functions[key], call.name or self._names.fresh(call.op_type)
         self._import_opsets(function)
-        names = dict.fromkeys(["", *function.input], "") | dict(zip(function.input, call.input, strict=False))
+        names = dict.fromkeys(["", *function.input], "") | dict(
+            zip(function.input, call.input, strict=False)
+        )
         handed_on = []
         for formal, actual in zip(function.output, call.output, strict=False):
             if actual and formal in names:
                 handed_on.append(helper.make_node("Identity", [names[formal]], [actual]))
             elif actual:
                 names[formal] = actual
-        arguments = {attribute.name: attribute for attribute in (*function.attribute_proto, *call.attribute)}
+        arguments = {
+            attribute.name: attribute for attribute in (*function.attribute_proto, *call.attribute)
+        }
         expanded = []
         for template in function.node:
             node = graph.node.add()
@@ -108,7 +120,11 @@ class Inlining:
         return expanded
 
     def _bind(
-        self, node: NodeProto, prefix: str, names: dict[str, str], arguments: Mapping[str, AttributeProto]
+        self,
+        node: NodeProto,
+        prefix: str,
+        names: dict[str, str],
+        arguments: Mapping[str, AttributeProto],
     ) -> None:
         def local(name: str) -> str:
             if name not in names:
@@ -143,7 +159,10 @@ class Inlining:
                 self._model.opset_import.append(entry)
             elif entry.version != versions[entry.domain]:
                 for node in _walk(function.node):
-                    meanings = {_revision(node, version) for version in (entry.version, versions[entry.domain])}
+                    meanings = {
+                        _revision(node, version)
+                        for version in (entry.version, versions[entry.domain])
+                    }
                     if node.domain == entry.domain and len(meanings) > 1:
                         raise invalid(
                             f"the function '{function.name}' and the model disagree on {node.op_type}'s opset"
@@ -151,7 +170,9 @@ class Inlining:
 
     def drop_uncalled(self) -> None:
         """Remove the functions that the model never called."""
-        self._functions = {key: function for key, function in self._functions.items() if key in self._was_called}
+        self._functions = {
+            key: function for key, function in self._functions.items() if key in self._was_called
+        }
         arrange(self._model.functions, list(self._functions.values()))
 
     def restore(self) -> None:
@@ -159,7 +180,9 @@ class Inlining:
         graphs = {id(expansion.graph): expansion.graph for expansion in self._expansions}
         for graph in graphs.values():
             order = {id(node): node for node in graph.node}
-            for expansion in (expansion for expansion in self._expansions if expansion.graph is graph):
+            for expansion in (
+                expansion for expansion in self._expansions if expansion.graph is graph
+            ):
                 nodes = expansion.nodes
                 if (
                     nodes
@@ -172,12 +195,22 @@ class Inlining:
                         del order[id(node)]
             arrange(graph.node, list(order.values()))
         unused = self._was_called.difference(self._reachable(self._model.graph.node))
-        spare = (function.node for key, function in self._functions.items() if key not in self._was_called)
+        spare = (
+            function.node
+            for key, function in self._functions.items()
+            if key not in self._was_called
+        )
         unused.difference_update(key for nodes in spare for key in self._reachable(nodes))
-        arrange(self._model.functions, [function for key, function in self._functions.items() if key not in unused])
+        arrange(
+            self._model.functions,
+            [function for key, function in self._functions.items() if key not in unused],
+        )
         domains = {node.domain for node in _walk(self._model.graph.node)}
         opsets = enumerate(self._model.opset_import)
-        arrange(self._model.opset_import, [e for i, e in opsets if i < self._own_opsets or e.domain in domains])
+        arrange(
+            self._model.opset_import,
+            [e for i, e in opsets if i < self._own_opsets or e.domain in domains],
+        )
 
 
 def _revision(node: NodeProto, version: int) -> int | None:

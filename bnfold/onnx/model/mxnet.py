@@ -8,7 +8,11 @@ def mend_spatial_flags(model: Model) -> Model:
     """Set `spatial=1`, in place, where the statistics are vectors: that can only mean one number for each channel."""
     for scope in Scope(model.proto.graph).walk() if model.opset < 9 else ():
         for node in scope.nodes:
-            if node.kind == "BatchNormalization" and node.get("spatial") == 0 and _is_vector(scope, node.input(1)):
+            if (
+                node.kind == "BatchNormalization"
+                and node.get("spatial") == 0
+                and _is_vector(scope, node.input(1))
+            ):
                 node.attributes["spatial"].i = 1
     return model
 

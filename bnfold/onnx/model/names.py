@@ -8,7 +8,9 @@ class Names:
         self._taken: set[str] = set()
         self._last: dict[str, int] = {}
         for scope in root.walk():
-            self._taken.update(scope.given, scope.producers, (node.proto.name for node in scope.nodes))
+            self._taken.update(
+                scope.given, scope.producers, (node.proto.name for node in scope.nodes)
+            )
             self._taken.update(value.name for value in scope.graph.value_info)
 
     def fresh(self, wanted: str) -> str:

@@ -6,7 +6,15 @@ from onnx import TensorProto
 
 from bnfold.onnx.model.scope import LAYERS, RECURRENT, OnnxNode, Scope, added_after
 
-_WEIGHTED = (*LAYERS, *RECURRENT, "PRelu", "ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul")
+_WEIGHTED = (
+    *LAYERS,
+    *RECURRENT,
+    "PRelu",
+    "ConvInteger",
+    "MatMulInteger",
+    "QLinearConv",
+    "QLinearMatMul",
+)
 _RESIZERS = ("Resize", "Upsample")
 _INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64)
 
@@ -18,8 +26,15 @@ def overridable_inputs(root: Scope, ir_version: int, keep_all: bool) -> set[str]
     those inputs on purpose.
     """
     listed = root.initializers.keys() & root.inputs
-    layers = (node for scope in root.walk() for node in scope.nodes if node.kind in (*LAYERS, "BatchNormalization"))
-    weights = {name for node in layers for name in node.inputs if name in root.initializers} or root.initializers.keys()
+    layers = (
+        node
+        for scope in root.walk()
+        for node in scope.nodes
+        if node.kind in (*LAYERS, "BatchNormalization")
+    )
+    weights = {
+        name for node in layers for name in node.inputs if name in root.initializers
+    } or root.initializers.keys()
     by_exporter = ir_version < 4 or 2 * len(listed & weights) > len(weights)
     return set() if by_exporter and not keep_all else listed
 
@@ -28,14 +43,18 @@ def weights_of(scope: Scope) -> Iterable[str]:
     """The names that layers read as their weights, with the bias after a MatMul and an embedding's table."""
     for node in scope.nodes:
         if node.kind in _WEIGHTED or node.kind.endswith("Normalization"):
-            yield from node.inputs[:4] if node.kind in RECURRENT else node.inputs  # not the first state
+            yield from (
+                node.inputs[:4] if node.kind in RECURRENT else node.inputs
+            )  # not the first state
         elif node.kind in ("Gather", "DequantizeLinear") and node.input(0) not in scope.producers:
             yield from node.inputs[:1] if node.kind == "Gather" else node.inputs
         if node.kind == "MatMul" and (add := added_after(scope, node)):
             yield from add[-1].inputs
 
 
-def size_arguments(scope: Scope, nodes: Iterable[OnnxNode], seen: set[OnnxNode]) -> Iterable[tuple[Scope, str]]:
+def size_arguments(
+    scope: Scope, nodes: Iterable[OnnxNode], seen: set[OnnxNode]
+) -> Iterable[tuple[Scope, str]]:
     """The tensors that the shapes at `nodes` may depend on. Skips the nodes in `seen`, and adds the others."""
     stack = [(scope, node) for node in nodes]
     while stack:

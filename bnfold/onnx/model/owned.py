@@ -53,7 +53,10 @@ class Model:
 
     @property
     def opset(self) -> int:
-        return max((entry.version for entry in self.proto.opset_import if entry.domain in ("", "ai.onnx")), default=0)
+        return max(
+            (entry.version for entry in self.proto.opset_import if entry.domain in ("", "ai.onnx")),
+            default=0,
+        )
 
     def copy(self) -> onnx.ModelProto:
         proto = onnx.ModelProto()
@@ -61,7 +64,9 @@ class Model:
         return proto
 
     def read(self, tensor: onnx.TensorProto) -> Array:
-        compute = self.pending.get(tensor.name) if self.pending and tensors.is_external(tensor) else None
+        compute = (
+            self.pending.get(tensor.name) if self.pending and tensors.is_external(tensor) else None
+        )
         return compute() if compute else tensors.read_tensor(tensor)
 
     def in_memory(self) -> onnx.ModelProto:
@@ -70,7 +75,10 @@ class Model:
         proto = self.copy()
         for tensor in filter(tensors.is_external, tensors.all_tensors(proto)):
             compute = self.pending.get(tensor.name)
-            tensors.set_bytes(tensor, (compute() if compute else tensors.read_span(tensors.span_of(tensor))).tobytes())
+            tensors.set_bytes(
+                tensor,
+                (compute() if compute else tensors.read_span(tensors.span_of(tensor))).tobytes(),
+            )
         return proto
 
     def check_data_files(self) -> None:
@@ -89,7 +97,11 @@ class Model:
         else:
             path, offset, _ = tensors.span_of(tensor)
             for start in range(0, length, _COPY_CHUNK):
-                file.write(tensors.read_span(Span(path, offset + start, min(_COPY_CHUNK, length - start))).data)
+                file.write(
+                    tensors.read_span(
+                        Span(path, offset + start, min(_COPY_CHUNK, length - start))
+                    ).data
+                )
         return written
 
     def spill(self) -> None:
@@ -99,7 +111,9 @@ class Model:
         try:
             self._scratch = tempfile.TemporaryDirectory(prefix="bnfold-")
             location = utf8_name(Path(os.path.realpath(self._scratch.name), "data"))
-            waiting = [tensor for tensor in tensors.all_tensors(self.proto) if tensor.name in self.pending]
+            waiting = [
+                tensor for tensor in tensors.all_tensors(self.proto) if tensor.name in self.pending
+            ]
             with open(location, "wb") as file:
                 spans = [self.append_data(tensor, file, location) for tensor in waiting]
         except OSError as error:

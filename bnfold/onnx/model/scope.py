@@ -44,11 +44,17 @@ def arrange(field: Any, items: Sequence[Any]) -> None:
     del field[len(items) :]
 
 
-def rename_shardings(node: onnx.NodeProto, old_inputs: Sequence[str], old_outputs: Sequence[str]) -> None:
+def rename_shardings(
+    node: onnx.NodeProto, old_inputs: Sequence[str], old_outputs: Sequence[str]
+) -> None:
     """Point a node's sharding specs at the tensors that now stand where the named ones did."""
-    new = dict(zip(old_inputs, node.input, strict=False)) | dict(zip(old_outputs, node.output, strict=False))
+    new = dict(zip(old_inputs, node.input, strict=False)) | dict(
+        zip(old_outputs, node.output, strict=False)
+    )
     for setup in node.device_configurations:
-        arrange(setup.sharding_spec, [spec for spec in setup.sharding_spec if new.get(spec.tensor_name)])
+        arrange(
+            setup.sharding_spec, [spec for spec in setup.sharding_spec if new.get(spec.tensor_name)]
+        )
         for spec in setup.sharding_spec:
             spec.tensor_name = new[spec.tensor_name]
 
@@ -80,11 +86,18 @@ class OnnxNode:
 
     def standalone(self) -> onnx.NodeProto:
         """A copy without name or domain, for onnx's own tools, which do not know the spelling "ai.onnx"."""
-        return onnx.NodeProto(op_type=self.kind, input=self.inputs, output=self.outputs, attribute=self.proto.attribute)
+        return onnx.NodeProto(
+            op_type=self.kind,
+            input=self.inputs,
+            output=self.outputs,
+            attribute=self.proto.attribute,
+        )
 
     def reads(self) -> list[str]:
         """Its inputs, and what its subgraphs take from outside."""
-        return [name for name in self.inputs if name] + [name for body in self.bodies for name in body.free]
+        return [name for name in self.inputs if name] + [
+            name for body in self.bodies for name in body.free
+        ]
 
 
 class Scope:
@@ -93,7 +106,11 @@ class Scope:
         self.initializers = {tensor.name: tensor for tensor in graph.initializer}
         self.inputs = [value.name for value in graph.input]
         self.outputs = [value.name for value in graph.output]
-        self.given = {*self.inputs, *self.initializers, *(sparse.values.name for sparse in graph.sparse_initializer)}
+        self.given = {
+            *self.inputs,
+            *self.initializers,
+            *(sparse.values.name for sparse in graph.sparse_initializer),
+        }
         """The names that no node of this graph makes."""
         self.overridable = self.initializers.keys() & self.inputs if parent else set()
         """The initializers that are only defaults. The workspace decides those of the main graph."""
@@ -109,7 +126,9 @@ class Scope:
         self._link()
 
     def _index(self, proto: onnx.NodeProto) -> OnnxNode:
-        kind = proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}::{proto.op_type}"
+        kind = (
+            proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}::{proto.op_type}"
+        )
         if type(kind) is not str:
             raise invalid("an operator's name is not UTF-8")
         node = OnnxNode(proto, kind, proto.input[:], proto.output[:], {})
@@ -129,9 +148,15 @@ class Scope:
                 if name in self.producers or name in self.given:
                     raise invalid(f"the tensor '{name}' is defined twice")
                 self.producers[name] = node
-        self.free.update((name, None) for name in self.outputs if name not in self.producers and name not in self.given)
+        self.free.update(
+            (name, None)
+            for name in self.outputs
+            if name not in self.producers and name not in self.given
+        )
         # Protobuf hands out bytes for a string that is not UTF-8.
-        if not all(type(name) is str for names in (self.producers, self.given, self.free) for name in names):
+        if not all(
+            type(name) is str for names in (self.producers, self.given, self.free) for name in names
+        ):
             raise invalid("a tensor's name is not UTF-8")
         if any(name in self.producers for name in self.free):
             self._sort()
@@ -140,7 +165,10 @@ class Scope:
 
     def _sort(self) -> None:
         """Put the nodes in running order. Graph editors leave them unsorted, and ONNX Runtime accepts that."""
-        needs = {node: [self.producers[n] for n in node.reads() if n in self.producers] for node in self.nodes}
+        needs = {
+            node: [self.producers[n] for n in node.reads() if n in self.producers]
+            for node in self.nodes
+        }
         try:
             self.nodes = list(TopologicalSorter(needs).static_order())
         except CycleError as error:
@@ -178,7 +206,9 @@ class Scope:
         uses = Counter(name for node in self.nodes for name in node.inputs)
         uses.update(self.outputs)
         for note in self.graph.quantization_annotation:
-            uses.update([note.tensor_name, *(entry.value for entry in note.quant_parameter_tensor_names)])
+            uses.update(
+                [note.tensor_name, *(entry.value for entry in note.quant_parameter_tensor_names)]
+            )
         for body in (body for node in self.nodes for body in node.bodies):
             inner = body.count_uses()
             uses.update({name: inner[name] for name in body.free})
@@ -190,4 +220,6 @@ def added_after(scope: Scope, node: OnnxNode) -> list[OnnxNode]:
     path = [node]
     while (reader := scope.only_reader(path[-1].outputs[0])) and reader.kind == "Identity":
         path.append(reader)
-    return [*path[1:], reader] if reader and reader.kind == "Add" and len(reader.inputs) == 2 else []
+    return (
+        [*path[1:], reader] if reader and reader.kind == "Add" and len(reader.inputs) == 2 else []
+    )

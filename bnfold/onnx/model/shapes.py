@@ -19,7 +19,9 @@ from bnfold.onnx.model import tensors
 from bnfold.onnx.model.owned import Model
 from bnfold.onnx.model.scope import OnnxNode, Scope, TensorType, bodies_of, subgraphs
 
-_LARGEST_SHAPE_ARGUMENT = 1024  # elements; inference reads nothing longer than a list of split sizes
+_LARGEST_SHAPE_ARGUMENT = (
+    1024  # elements; inference reads nothing longer than a list of split sizes
+)
 _HIDDEN = "bnfold: hidden bound"
 _OPTIONAL_ARGUMENTS = {"Slice": (3, 4), "Split": (1,), "Squeeze": (1,)}
 _MAX_SYMBOLIC_PASSES = 4
@@ -34,7 +36,9 @@ def input_symbol(name: str, axis: int) -> str:
     return f"s{name.encode().hex()}_{axis}"
 
 
-def infer_types(model: Model, root: Scope, symbolic: bool = False, computed: Mapping[OnnxNode, Array] = {}) -> None:
+def infer_types(
+    model: Model, root: Scope, symbolic: bool = False, computed: Mapping[OnnxNode, Array] = {}
+) -> None:
     """`symbolic` adds a slower pass that follows sizes through Shape, Gather and arithmetic.
 
     `computed` holds the results of nodes that are constant. Inference evaluates few operators itself.
@@ -42,10 +46,19 @@ def infer_types(model: Model, root: Scope, symbolic: bool = False, computed: Map
     scratch = skeleton(model, root)
     for _, node, proto in _paired_nodes(root, scratch.graph) if computed else ():
         if node in computed:
-            proto.CopyFrom(onnx.helper.make_node("Constant", [], node.outputs, value=from_array(computed[node])))
+            proto.CopyFrom(
+                onnx.helper.make_node(
+                    "Constant", [], node.outputs, value=from_array(computed[node])
+                )
+            )
     try:
         scratch = onnx.shape_inference.infer_shapes(scratch, data_prop=True)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError):
+    except (
+        onnx.shape_inference.InferenceError,
+        onnx.checker.ValidationError,
+        ValueError,
+        RuntimeError,
+    ):
         symbolic = True  # a plain pair folds with no shapes at all, so failing here is not final
     if symbolic:
         _collect_symbolically(root, scratch)
@@ -58,7 +71,9 @@ def infer_types(model: Model, root: Scope, symbolic: bool = False, computed: Map
 
 def skeleton(model: Model, root: Scope) -> onnx.ModelProto:
     """A copy of the model without its large tensors, its outputs and its declared inner shapes."""
-    light = onnx.ModelProto(ir_version=max(model.proto.ir_version, 4), opset_import=model.proto.opset_import)
+    light = onnx.ModelProto(
+        ir_version=max(model.proto.ir_version, 4), opset_import=model.proto.opset_import
+    )
     light.functions.extend(model.proto.functions if _calls_functions(model, root) else ())
     _copy_skeleton(model, root, light.graph, count())
     return light
@@ -70,12 +85,16 @@ def _calls_functions(model: Model, root: Scope) -> bool:
 
 
 def _copy_skeleton(model: Model, scope: Scope, graph: GraphProto, serial: Iterator[int]) -> None:
-    fixed = {name: tensor for name, tensor in scope.initializers.items() if name not in scope.overridable}
+    fixed = {
+        name: tensor for name, tensor in scope.initializers.items() if name not in scope.overridable
+    }
     graph.input.extend(value for value in scope.graph.input if value.name not in fixed)
     for value in graph.input:
         for axis, dim in enumerate(value.type.tensor_type.shape.dim):
             if dim.dim_value <= 0:
-                dim.dim_param = f"inner{next(serial)}" if scope.parent else input_symbol(value.name, axis)
+                dim.dim_param = (
+                    f"inner{next(serial)}" if scope.parent else input_symbol(value.name, axis)
+                )
     graph.initializer.extend(_light(model, tensor) for tensor in fixed.values())
     graph.sparse_initializer.extend(scope.graph.sparse_initializer)
     declared = {value.name: value for value in (*scope.graph.value_info, *scope.graph.output)}
@@ -91,19 +110,31 @@ def _copy_skeleton(model: Model, scope: Scope, graph: GraphProto, serial: Iterat
         graph.output.add(name=name)
 
 
-def _copy_heavy_node(model: Model, node: OnnxNode, copy: onnx.NodeProto, serial: Iterator[int]) -> None:
+def _copy_heavy_node(
+    model: Model, node: OnnxNode, copy: onnx.NodeProto, serial: Iterator[int]
+) -> None:
     copy.MergeFrom(
-        onnx.NodeProto(op_type=node.proto.op_type, domain=node.proto.domain, input=node.inputs, output=node.outputs)
+        onnx.NodeProto(
+            op_type=node.proto.op_type,
+            domain=node.proto.domain,
+            input=node.inputs,
+            output=node.outputs,
+        )
     )
     bodies = iter(node.bodies)
     for attribute in node.proto.attribute:
         if attribute.HasField("t"):
-            copy.attribute.add(name=attribute.name, type=attribute.type, t=_light(model, attribute.t))
+            copy.attribute.add(
+                name=attribute.name, type=attribute.type, t=_light(model, attribute.t)
+            )
         elif attribute.type in (attribute.GRAPH, attribute.GRAPHS):
             target = copy.attribute.add(name=attribute.name, type=attribute.type)
             for _ in subgraphs(attribute):
                 _copy_skeleton(
-                    model, next(bodies), target.g if attribute.type == attribute.GRAPH else target.graphs.add(), serial
+                    model,
+                    next(bodies),
+                    target.g if attribute.type == attribute.GRAPH else target.graphs.add(),
+                    serial,
                 )
         else:
             copy.attribute.append(attribute)
@@ -127,12 +158,21 @@ def _collect_symbolically(root: Scope, scratch: onnx.ModelProto) -> None:
     It takes an argument that it cannot read to be left out, and `x[:16]` to be 16 long though x may be shorter.
     """
     for scope, node, proto in _paired_nodes(root, scratch.graph):
-        if not all(_is_readable(scope, node, node.input(place)) for place in _OPTIONAL_ARGUMENTS.get(node.kind, ())):
+        if not all(
+            _is_readable(scope, node, node.input(place))
+            for place in _OPTIONAL_ARGUMENTS.get(node.kind, ())
+        ):
             proto.op_type = _HIDDEN
-    scratch.graph.input.append(onnx.helper.make_tensor_value_info(_HIDDEN, TensorProto.INT64, [None]))
+    scratch.graph.input.append(
+        onnx.helper.make_tensor_value_info(_HIDDEN, TensorProto.INT64, [None])
+    )
     for _ in range(_MAX_SYMBOLIC_PASSES):
         _collect(root, _infer_symbolically(scratch).graph, {})
-        slices = (proto for scope, node, proto in _paired_nodes(root, scratch.graph) if _is_guessed_slice(scope, node))
+        slices = (
+            proto
+            for scope, node, proto in _paired_nodes(root, scratch.graph)
+            if _is_guessed_slice(scope, node)
+        )
         guessed = [proto for proto in slices if proto.input[1] != _HIDDEN]
         if not guessed:
             return
@@ -143,7 +183,9 @@ def _collect_symbolically(root: Scope, scratch: onnx.ModelProto) -> None:
     _collect(root, scratch.graph, {})
 
 
-def _paired_nodes(scope: Scope, graph: GraphProto) -> Iterator[tuple[Scope, OnnxNode, onnx.NodeProto]]:
+def _paired_nodes(
+    scope: Scope, graph: GraphProto
+) -> Iterator[tuple[Scope, OnnxNode, onnx.NodeProto]]:
     """Each node of the model, with its copy in the skeleton."""
     for node, proto in zip(scope.nodes, graph.node, strict=True):
         yield scope, node, proto
@@ -166,7 +208,10 @@ def _is_guessed_slice(scope: Scope, node: OnnxNode) -> bool:
     if node.kind != "Slice" or len(node.inputs) < 3 or not node.outputs:
         return False
     before, after = (scope.type_of(name).shape or () for name in (node.inputs[0], node.outputs[0]))
-    return any(isinstance(new, int) and not isinstance(old, int) for old, new in zip(before, after, strict=False))
+    return any(
+        isinstance(new, int) and not isinstance(old, int)
+        for old, new in zip(before, after, strict=False)
+    )
 
 
 def _infer_symbolically(scratch: onnx.ModelProto) -> onnx.ModelProto:
@@ -175,17 +220,25 @@ def _infer_symbolically(scratch: onnx.ModelProto) -> onnx.ModelProto:
 
     for name in ("onnx_ir", "onnx_shape_inference"):
         logging.getLogger(name).addHandler(logging.NullHandler())
-    _forget_sizes(scratch.graph, lambda dim: dim.dim_param.startswith("unk__"))  # symbols that onnx made up
+    _forget_sizes(
+        scratch.graph, lambda dim: dim.dim_param.startswith("unk__")
+    )  # symbols that onnx made up
     try:
         lifted = onnx_ir.serde.deserialize_model(scratch)
-        with suppress(ValueError):  # it works in running order, so what it found before a failure holds
+        with suppress(
+            ValueError
+        ):  # it works in running order, so what it found before a failure holds
             infer_symbolic_shapes(lifted, warn_on_missing=False, adopt_declared_symbols=False)
         return onnx_ir.serde.serialize_model(lifted)
-    except Exception:  # it is only asked for extra reach; without it, BatchNorms stay as unknown-shape
+    except (
+        Exception
+    ):  # it is only asked for extra reach; without it, BatchNorms stay as unknown-shape
         return scratch
 
 
-def _forget_sizes(graph: GraphProto, which: Callable[[onnx.TensorShapeProto.Dimension], bool]) -> None:
+def _forget_sizes(
+    graph: GraphProto, which: Callable[[onnx.TensorShapeProto.Dimension], bool]
+) -> None:
     for value in graph.value_info:
         for dim in filter(which, value.type.tensor_type.shape.dim):
             dim.Clear()
@@ -207,7 +260,8 @@ def _collect(scope: Scope, graph: GraphProto, parsed: dict[bytes, TensorType]) -
 def tensor_type(declared: onnx.TypeProto) -> TensorType:
     tensor = declared.tensor_type
     dims: Iterator[Dim] = (
-        dim.dim_value if dim.dim_value > 0 else str(dim.dim_param) or None for dim in tensor.shape.dim
+        dim.dim_value if dim.dim_value > 0 else str(dim.dim_param) or None
+        for dim in tensor.shape.dim
     )
     return TensorType(tensor.elem_type, tuple(dims) if tensor.HasField("shape") else None)
 
@@ -220,11 +274,23 @@ def _fill_from_layers(scope: Scope, opset: int) -> None:
         if known.shape is None and found.shape is not None:
             scope.types[name] = TensorType(known.dtype or found.dtype, found.shape)
 
-    unranked = [n for n in scope.nodes if n.inputs and n.outputs and scope.type_of(n.outputs[0]).shape is None]
+    unranked = [
+        n
+        for n in scope.nodes
+        if n.inputs and n.outputs and scope.type_of(n.outputs[0]).shape is None
+    ]
     for node in unranked:
         dtype, weight = scope.type_of(node.input(1))
-        if node.kind in ("Conv", "ConvTranspose") and weight and len(weight) > 2 and isinstance(weight[1], int):
-            channels = weight[0], weight[1] * node.attributes["group"].i if "group" in node.attributes else weight[1]
+        if (
+            node.kind in ("Conv", "ConvTranspose")
+            and weight
+            and len(weight) > 2
+            and isinstance(weight[1], int)
+        ):
+            channels = (
+                weight[0],
+                weight[1] * node.attributes["group"].i if "group" in node.attributes else weight[1],
+            )
             spatial = (None,) * (len(weight) - 2)
             gives, takes = channels if node.kind == "Conv" else channels[::-1]
             offer(node.outputs[0], TensorType(dtype, (None, gives, *spatial)))
@@ -237,7 +303,10 @@ def _fill_from_layers(scope: Scope, opset: int) -> None:
             typed = scope.type_of(node.input(_RUNTIME_QUANTIZERS[node.kind]))
             offer(node.outputs[0], TensorType(typed.dtype, scope.type_of(node.inputs[0]).shape))
         elif node.kind in _ARITHMETIC:
-            offer(node.outputs[0], _broadcast(scope.type_of(node.inputs[0]), scope.type_of(node.input(1))))
+            offer(
+                node.outputs[0],
+                _broadcast(scope.type_of(node.inputs[0]), scope.type_of(node.input(1))),
+            )
     for node in reversed(unranked):
         if node.kind in _SAME_SHAPE - {"Cast"}:
             offer(node.inputs[0], scope.type_of(node.outputs[0]))
@@ -246,16 +315,33 @@ def _fill_from_layers(scope: Scope, opset: int) -> None:
 def _fill_from_readers(scope: Scope) -> None:
     """Take a reshaped tensor's channel count from the layer that reads it, as after `view(n * t, -1)`."""
     for node in scope.nodes:
-        source = scope.producers.get(node.input(0)) if node.kind in ("BatchNormalization", "Gemm", "MatMul") else None
+        source = (
+            scope.producers.get(node.input(0))
+            if node.kind in ("BatchNormalization", "Gemm", "MatMul")
+            else None
+        )
         if source is None or source.kind not in ("Flatten", "Reshape"):
             continue
         (dtype, shape), weight = scope.type_of(node.inputs[0]), scope.type_of(node.input(1)).shape
-        if not shape or not weight or len(shape) < 2 or len(weight) != (1 if node.kind == "BatchNormalization" else 2):
+        if (
+            not shape
+            or not weight
+            or len(shape) < 2
+            or len(weight) != (1 if node.kind == "BatchNormalization" else 2)
+        ):
             continue
-        flipped = [name in node.attributes and bool(node.attributes[name].i) for name in ("transA", "transB")]
-        axis, size = 1 if len(weight) == 1 else len(shape) - 1 - flipped[0], weight[-1 if flipped[1] else 0]
+        flipped = [
+            name in node.attributes and bool(node.attributes[name].i)
+            for name in ("transA", "transB")
+        ]
+        axis, size = (
+            1 if len(weight) == 1 else len(shape) - 1 - flipped[0],
+            weight[-1 if flipped[1] else 0],
+        )
         if isinstance(size, int) and not isinstance(shape[axis], int):
-            scope.types[node.inputs[0]] = TensorType(dtype, (*shape[:axis], size, *shape[axis + 1 :]))
+            scope.types[node.inputs[0]] = TensorType(
+                dtype, (*shape[:axis], size, *shape[axis + 1 :])
+            )
 
 
 def _broadcast(first: TensorType, second: TensorType) -> TensorType:
@@ -264,5 +350,6 @@ def _broadcast(first: TensorType, second: TensorType) -> TensorType:
     rank = max(len(first.shape), len(second.shape))
     padded = [(1,) * (rank - len(shape)) + shape for shape in (first.shape, second.shape)]
     return TensorType(
-        first.dtype, tuple(b if a == 1 else a if b in (1, a) else None for a, b in zip(*padded, strict=True))
+        first.dtype,
+        tuple(b if a == 1 else a if b in (1, a) else None for a, b in zip(*padded, strict=True)),
     )

@@ -27,7 +27,12 @@ SMALL_BYTES = 1024
 
 _DTYPES = {found: dtype for dtype, found in PRECISIONS.items()}
 _PACKED_BITS = {"INT2": 2, "INT4": 4, "FLOAT4": 4, "FLOAT6": 6}
-_PLAIN_ATTRIBUTES = {AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.STRING}
+_PLAIN_ATTRIBUTES = {
+    AttributeProto.INT,
+    AttributeProto.INTS,
+    AttributeProto.FLOAT,
+    AttributeProto.STRING,
+}
 
 
 class Span(NamedTuple):
@@ -63,7 +68,9 @@ def span_of(tensor: TensorProto) -> Span:
     fields = {entry.key: entry.value for entry in tensor.external_data}
     size = byte_size(tensor.data_type, tensor.dims)
     try:
-        span = Span(fields["location"], int(fields.get("offset", 0)), int(fields.get("length", size)))
+        span = Span(
+            fields["location"], int(fields.get("offset", 0)), int(fields.get("length", size))
+        )
     except (KeyError, ValueError):
         raise invalid(f"the external data entry of '{tensor.name}' is malformed") from None
     if span.offset < 0 or span.length != size or not isinstance(span.path, str):
@@ -92,12 +99,20 @@ def read_span(span: Span) -> Array:
 def read_tensor(tensor: TensorProto) -> Array:
     try:
         if is_external(tensor):
-            return read_span(span_of(tensor)).view(numpy_type(tensor.data_type)).reshape(tensor.dims[:])
+            return (
+                read_span(span_of(tensor))
+                .view(numpy_type(tensor.data_type))
+                .reshape(tensor.dims[:])
+            )
         if tensor.data_type == TensorProto.FLOAT and (raw := tensor.raw_data):
-            return np.frombuffer(raw, "<f4").reshape(tensor.dims[:])  # the usual case, at a third of the cost
+            return np.frombuffer(raw, "<f4").reshape(
+                tensor.dims[:]
+            )  # the usual case, at a third of the cost
         return numpy_helper.to_array(tensor)
     except (ValueError, TypeError, KeyError, OSError) as error:
-        raise invalid(f"the data of '{tensor.name}' does not fit its shape or type ({first_line(error)})") from None
+        raise invalid(
+            f"the data of '{tensor.name}' does not fit its shape or type ({first_line(error)})"
+        ) from None
 
 
 def all_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
@@ -118,13 +133,19 @@ def _in_graph(graph: onnx.GraphProto) -> Iterator[TensorProto]:
 
 
 def _in_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[TensorProto]:
-    return _in_attributes(a for node in nodes for a in node.attribute if a.type not in _PLAIN_ATTRIBUTES)
+    return _in_attributes(
+        a for node in nodes for a in node.attribute if a.type not in _PLAIN_ATTRIBUTES
+    )
 
 
 def _in_attributes(attributes: Iterable[AttributeProto]) -> Iterator[TensorProto]:
     for attribute in attributes:
         yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
-        for sparse in [attribute.sparse_tensor] if attribute.HasField("sparse_tensor") else attribute.sparse_tensors:
+        for sparse in (
+            [attribute.sparse_tensor]
+            if attribute.HasField("sparse_tensor")
+            else attribute.sparse_tensors
+        ):
             yield from (sparse.values, sparse.indices)
         for graph in subgraphs(attribute):
             yield from _in_graph(graph)

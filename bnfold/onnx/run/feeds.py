@@ -51,7 +51,9 @@ class _Input:
 
 
 class Feeds:
-    def __init__(self, root: Scope, options: RunOptions, constants: Constants | None = None) -> None:
+    def __init__(
+        self, root: Scope, options: RunOptions, constants: Constants | None = None
+    ) -> None:
         """`root` needs its types. With `constants`, made-up floats suit the model's own normalisation."""
         declared = [value for value in root.graph.input if value.name not in root.initializers]
         names = [value.name for value in declared]
@@ -71,7 +73,9 @@ class Feeds:
                     f"the shape {list(shape)} names no input of the model. Give NAME:SHAPE, with one of {names}"
                 )
             self._fix(by_name[name or names[0]], tuple(shape))
-        self._given = {name: _converted(array, by_name[name]) for name, array in self._given.items()}
+        self._given = {
+            name: _converted(array, by_name[name]) for name, array in self._given.items()
+        }
         self._batches = list(batches(root, self._given)) if self._given else [{}]
         for name, array in self._batches[0].items():
             self._fix(by_name[name], array.shape)
@@ -84,27 +88,41 @@ class Feeds:
     def _fix(self, item: _Input, shape: tuple[int, ...]) -> None:
         declared = (None,) * len(shape) if item.shape is None else item.shape
         pairs = list(zip(declared, shape, strict=False))
-        if len(declared) != len(shape) or any(isinstance(dim, int) and dim != size for dim, size in pairs):
+        if len(declared) != len(shape) or any(
+            isinstance(dim, int) and dim != size for dim, size in pairs
+        ):
             wanted = ["?" if dim is None else dim for dim in declared]
-            raise InputError(f"the input '{item.name}' takes the shape {wanted}, not {list(shape)}. Give one that fits")
+            raise InputError(
+                f"the input '{item.name}' takes the shape {wanted}, not {list(shape)}. Give one that fits"
+            )
         self._symbols |= {dim: size for dim, size in pairs if isinstance(dim, str)}
         item.shape = shape
 
     def first_guesses(self) -> Iterator[Trial]:
         """Trials to find one that runs, most likely first. Each differs from the earlier ones."""
         sizes = [*_USUAL_SIZES, *(size for size in range(1, 64) if size not in _USUAL_SIZES)]
-        fills = (1, 0) if any(i.dtype.kind in "iu" and i.name not in self._given for i in self._inputs) else (1,)
+        fills = (
+            (1, 0)
+            if any(i.dtype.kind in "iu" and i.name not in self._given for i in self._inputs)
+            else (1,)
+        )
         seen: set[object] = set()
-        for trial in (Trial(batch, size, size, fill) for size in sizes for fill in fills for batch in (2, 1)):
+        for trial in (
+            Trial(batch, size, size, fill) for size in sizes for fill in fills for batch in (2, 1)
+        ):
             shapes = self.shapes(trial)
-            if (shapes, trial.fill) not in seen and (not seen or max(map(math.prod, shapes)) <= _MAX_GUESSED_ELEMENTS):
+            if (shapes, trial.fill) not in seen and (
+                not seen or max(map(math.prod, shapes)) <= _MAX_GUESSED_ELEMENTS
+            ):
                 seen.add((shapes, trial.fill))
                 yield trial
 
     def variations(self, trial: Trial) -> Iterator[Trial]:
         """Trials with other shapes than one that worked, the most different first."""
         wider = trial.last + (32 if trial.last >= 32 else trial.last)
-        odd = (trial.size // 2 if trial.size >= 64 else trial.size + 1) | 1  # padding and strides treat it otherwise
+        odd = (
+            trial.size // 2 if trial.size >= 64 else trial.size + 1
+        ) | 1  # padding and strides treat it otherwise
         seen = {self.shapes(trial)}
         for other in (
             trial._replace(batch=1, last=wider),
@@ -124,7 +142,10 @@ class Feeds:
         def resolve(dim: Dim, guess: int) -> int:
             if isinstance(dim, str):  # exporters write such names as "past_length + 1"
                 terms = map(str.strip, dim.split("+"))
-                return sum(int(term) if term.isdecimal() else symbols.setdefault(term, guess) for term in terms)
+                return sum(
+                    int(term) if term.isdecimal() else symbols.setdefault(term, guess)
+                    for term in terms
+                )
             return guess if dim is None else dim
 
         found = []
@@ -141,7 +162,9 @@ class Feeds:
         for item, shape in zip(self._inputs, self.shapes(trial), strict=True):
             if item.name not in feed:
                 if math.prod(shape) > MAX_INPUT_ELEMENTS:
-                    raise CannotRun(f"its input '{item.name}' would have over {MAX_INPUT_ELEMENTS:,} elements")
+                    raise CannotRun(
+                        f"its input '{item.name}' would have over {MAX_INPUT_ELEMENTS:,} elements"
+                    )
                 feed[item.name] = np.asarray(_values(item, shape, trial, sample, rng), item.dtype)
         return feed
 
@@ -161,13 +184,21 @@ def batches(root: Scope, data: Feed, elements: int | None = None) -> Iterator[Fe
         yield {name: array[start : start + size] for name, array in data.items()}
 
 
-def _values(item: _Input, shape: tuple[int, ...], trial: Trial, sample: int, rng: np.random.Generator) -> Array:
-    if item.dtype.kind == "b" or item.is_mask:  # a lone flag alternates, so that both branches of an If run
+def _values(
+    item: _Input, shape: tuple[int, ...], trial: Trial, sample: int, rng: np.random.Generator
+) -> Array:
+    if (
+        item.dtype.kind == "b" or item.is_mask
+    ):  # a lone flag alternates, so that both branches of an If run
         return np.full(shape, sample % 2 == 0) if math.prod(shape) == 1 else rng.random(shape) < 0.8
     if item.dtype.kind == "O":
         raise CannotRun(f"bnfold cannot make up strings for its input '{item.name}'")
     if item.dtype.kind not in "iu":
-        return rng.uniform(0.05, 1, shape) if trial.positive else _unnormalised(item, rng.standard_normal(shape, "f"))
+        return (
+            rng.uniform(0.05, 1, shape)
+            if trial.positive
+            else _unnormalised(item, rng.standard_normal(shape, "f"))
+        )
     limit = np.iinfo(item.dtype).max + 1
     if item.table_size or item.dtype.itemsize == 1:
         return rng.integers(min(item.table_size or limit, limit), size=shape)
@@ -189,7 +220,9 @@ def _converted(array: Array, item: _Input) -> Array:
     with np.errstate(all="ignore"):
         converted = array.astype(item.dtype) if array.dtype.kind in "biuf" else None
     if converted is None or (item.dtype.kind in "biu" and not np.array_equal(converted, array)):
-        raise InputError(f"the data for '{item.name}' does not fit its type, {item.dtype}. Save it in that type")
+        raise InputError(
+            f"the data for '{item.name}' does not fit its type, {item.dtype}. Save it in that type"
+        )
     return converted
 
 
@@ -202,7 +235,9 @@ def _describe(root: Scope, value: onnx.ValueInfoProto, demanded: dict[Dim, int])
     else:
         # Paddle names every dynamic axis "?", whatever its size.
         named = (None if dim in ("?", "-1", "None") else dim for dim in shape)
-        shape = tuple(demanded.get(input_symbol(value.name, axis), dim) for axis, dim in enumerate(named))
+        shape = tuple(
+            demanded.get(input_symbol(value.name, axis), dim) for axis, dim in enumerate(named)
+        )
     table_size = _PIXEL_VALUES if is_image(root, value.name) else _table_size(root, value.name)
     return _Input(value.name, numpy_type(dtype), shape, table_size)
 
@@ -219,9 +254,14 @@ def _sizes_that_weights_demand(root: Scope) -> dict[Dim, int]:
         if node.kind == "Conv":
             dim, size = data[1], weight[1] * node.get("group", 1)
         elif node.kind == "Gemm":
-            dim, size = data[-2 if node.get("transA") else -1], weight[-1 if node.get("transB") else 0]
+            dim, size = (
+                data[-2 if node.get("transA") else -1],
+                weight[-1 if node.get("transB") else 0],
+            )
         else:
-            dim, size = (data[-1], weight[-2:][0]) if node.kind == "MatMul" else (data[1], weight[0])
+            dim, size = (
+                (data[-1], weight[-2:][0]) if node.kind == "MatMul" else (data[1], weight[0])
+            )
         if isinstance(dim, str) and isinstance(size, int):
             demanded[dim] = size
     return demanded

@@ -39,20 +39,32 @@ def _undone(root: Scope, constants: Constants, node: OnnxNode) -> tuple[Array, A
     if not is_norm and not (node.kind in ("Add", "Sub", "Mul", "Div") and len(node.inputs) == 2):
         return None
     names = node.inputs[3:] if is_norm else node.inputs[1:]
-    if not all(name and constants.has(root, name) and root.type_of(name).dtype in PRECISIONS for name in names):
+    if not all(
+        name and constants.has(root, name) and root.type_of(name).dtype in PRECISIONS
+        for name in names
+    ):
         return None
     first, *rest = (constants.value(root, name).astype(np.float64) for name in names)
     if is_norm:
         axis = min(1 - len(root.type_of(node.inputs[0]).shape or ()), -1)
         return along(first, axis), along(np.sqrt(rest[0] + 1e-5), axis)
-    return {"Add": (-first, ONE), "Sub": (first, ONE), "Mul": (ZERO, 1 / first), "Div": (ZERO, first)}[node.kind]
+    return {
+        "Add": (-first, ONE),
+        "Sub": (first, ONE),
+        "Mul": (ZERO, 1 / first),
+        "Div": (ZERO, first),
+    }[node.kind]
 
 
 def is_mask(root: Scope, constants: Constants, name: str) -> bool:
     """Whether the model computes `(1 - input) * -1e9` or the like. Noise in that input would drown all else."""
 
     def sizes(node: OnnxNode) -> list[float]:
-        single = (each for each in node.inputs if constants.has(root, each) and root.type_of(each).shape in ((), (1,)))
+        single = (
+            each
+            for each in node.inputs
+            if constants.has(root, each) and root.type_of(each).shape in ((), (1,))
+        )
         return [abs(float(constants.value(root, each).item())) for each in single]
 
     pending = [(name, False)]
@@ -71,6 +83,10 @@ def is_mask(root: Scope, constants: Constants, name: str) -> bool:
 def is_image(root: Scope, name: str) -> bool:
     """For an integer input: whether it holds samples that become floats, and not indices, lengths or a mask."""
     rank = len(root.type_of(name).shape or ())
-    while (node := root.only_reader(name)) is not None and node.kind in _NEW_LAYOUT and node.inputs[0] == name:
+    while (
+        (node := root.only_reader(name)) is not None
+        and node.kind in _NEW_LAYOUT
+        and node.inputs[0] == name
+    ):
         name = node.outputs[0]
     return rank > 2 and node is not None and node.kind == "Cast" and node.get("to") in PRECISIONS

@@ -37,15 +37,26 @@ def providers_for(name: str | None) -> list[Any]:
     """The providers to run with: the named one, then the CPU. A short name such as `cuda` is enough."""
     available = ort.get_available_providers()
     wanted = (name or _CPU).lower()
-    found = [known for known in available if wanted in (known.lower(), known.lower().removesuffix("executionprovider"))]
+    found = [
+        known
+        for known in available
+        if wanted in (known.lower(), known.lower().removesuffix("executionprovider"))
+    ]
     if not found:
-        raise InputError(f"ONNX Runtime has no provider '{name}' here. Choose one of: {', '.join(available)}")
+        raise InputError(
+            f"ONNX Runtime has no provider '{name}' here. Choose one of: {', '.join(available)}"
+        )
     return list(dict.fromkeys([found[0], _CPU]))
 
 
 class Session:
     def __init__(
-        self, model: Model, provider: str | None, optimised: bool = False, expose: Sequence[str] = (), threads: int = 0
+        self,
+        model: Model,
+        provider: str | None,
+        optimised: bool = False,
+        expose: Sequence[str] = (),
+        threads: int = 0,
     ) -> None:
         """The inner tensors named in `expose` become outputs too. No `threads` means one for each core."""
         providers = providers_for(provider)
@@ -61,10 +72,16 @@ class Session:
             settings[0]["use_tf32"] = "0"  # TF32 rounds float32 products to ten bits
         # Serialised messages merge when joined, which adds the outputs without a copy of the weights.
         outputs = {value.name for value in model.proto.graph.output}
-        more = onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in expose if name not in outputs])
-        content = serialise(_loadable(model, options)) + onnx.ModelProto(graph=more).SerializeToString()
+        more = onnx.GraphProto(
+            output=[onnx.ValueInfoProto(name=name) for name in expose if name not in outputs]
+        )
+        content = (
+            serialise(_loadable(model, options)) + onnx.ModelProto(graph=more).SerializeToString()
+        )
         try:
-            self._session = ort.InferenceSession(content, options, providers, settings, enable_fallback=False)
+            self._session = ort.InferenceSession(
+                content, options, providers, settings, enable_fallback=False
+            )
         except Exception as error:  # its exceptions share no base class
             raise CannotRun(_plain(error)) from None
         self._names = list(expose) or None
@@ -94,7 +111,9 @@ def seeded(model: Model, root: Scope) -> Model | None:
     copy = Model(model.copy(), model.path, model.data_files)
     for node in unseeded(Scope(copy.proto.graph)):
         if all(attribute.name != "seed" for attribute in node.attribute):
-            node.attribute.append(onnx.helper.make_attribute("seed", 1 if node.op_type == "Dropout" else 1.0))
+            node.attribute.append(
+                onnx.helper.make_attribute("seed", 1 if node.op_type == "Dropout" else 1.0)
+            )
     return copy
 
 
@@ -104,7 +123,10 @@ def _loadable(model: Model, options: ort.SessionOptions) -> onnx.ModelProto:
         return model.proto
     model.check_data_files()
     model.spill()
-    folder, proto = os.path.commonpath([os.path.dirname(path) for path in model.data_files]), model.copy()
+    folder, proto = (
+        os.path.commonpath([os.path.dirname(path) for path in model.data_files]),
+        model.copy(),
+    )
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
     for tensor in filter(tensors.is_external, tensors.all_tensors(proto)):
         span = tensors.span_of(tensor)
@@ -120,7 +142,9 @@ def _as_array(output: Any) -> Array:
     if isinstance(output, Mapping):
         return np.array([output[key] for key in sorted(output)])
     if isinstance(output, list):
-        return np.concatenate([_as_array(item).ravel() for item in output]) if output else np.zeros(0)
+        return (
+            np.concatenate([_as_array(item).ravel() for item in output]) if output else np.zeros(0)
+        )
     return np.zeros(0) if output is None else np.asarray(output)
 
 

@@ -15,8 +15,12 @@ from bnfold.onnx.run.runtime import CannotRun, Feed, Session, seeded
 from bnfold.options import RunOptions
 
 SAMPLES = 3
-LOAD_HINT = "Try another --provider, or fold with --no-verify and check the result in your own runtime"
-INPUT_HINT = "Give the sizes with --input-shape NAME:1,3,224,224 or real data with --inputs data.npz"
+LOAD_HINT = (
+    "Try another --provider, or fold with --no-verify and check the result in your own runtime"
+)
+INPUT_HINT = (
+    "Give the sizes with --input-shape NAME:1,3,224,224 or real data with --inputs data.npz"
+)
 T = TypeVar("T")
 Sample = tuple[Feed, dict[str, Array]]
 
@@ -29,23 +33,35 @@ def typed_scope(model: Model) -> Scope:
 
 def interface_difference(first: Scope, second: Scope) -> str | None:
     inputs = [
-        {value.name: tensor_type(value.type).dtype for value in root.graph.input if value.name not in root.initializers}
+        {
+            value.name: tensor_type(value.type).dtype
+            for value in root.graph.input
+            if value.name not in root.initializers
+        }
         for root in (first, second)
     ]
     for what, mine, theirs in ("inputs", *inputs), ("outputs", first.outputs, second.outputs):
         if set(mine) != set(theirs):
             return f"the models have different {what}: {list(mine)} and {list(theirs)}"
     if first.outputs != second.outputs:
-        return f"the models give their outputs in another order: {first.outputs} and {second.outputs}"
-    outputs = [{name: root.type_of(name).dtype for name in root.outputs} for root in (first, second)]
+        return (
+            f"the models give their outputs in another order: {first.outputs} and {second.outputs}"
+        )
+    outputs = [
+        {name: root.type_of(name).dtype for name in root.outputs} for root in (first, second)
+    ]
     for what, (before, after) in ("input", inputs), ("output", outputs):
         for name, dtype in before.items():
-            if after[name] != dtype and (what == "input" or (dtype and after[name])):  # an output's may be unknown
+            if after[name] != dtype and (
+                what == "input" or (dtype and after[name])
+            ):  # an output's may be unknown
                 return f"the {what} '{name}' has another type in each model"
     return None
 
 
-def reference_samples(model: Model, root: Scope, names: Sequence[str], options: RunOptions) -> list[Sample]:
+def reference_samples(
+    model: Model, root: Scope, names: Sequence[str], options: RunOptions
+) -> list[Sample]:
     """Inputs that the model accepts, each with the named tensors. Raises `CannotRun`, with the flag that helps."""
     random = seeded(model, root)
     session = open_session(random or model, options, expose=names)
@@ -60,7 +76,11 @@ def reference_samples(model: Model, root: Scope, names: Sequence[str], options: 
 
 
 def open_session(
-    model: Model, options: RunOptions, optimised: bool = False, expose: Sequence[str] = (), threads: int = 0
+    model: Model,
+    options: RunOptions,
+    optimised: bool = False,
+    expose: Sequence[str] = (),
+    threads: int = 0,
 ) -> Session:
     try:
         return Session(model, options.provider, optimised, expose, threads)
@@ -68,7 +88,9 @@ def open_session(
         raise CannotRun(f"ONNX Runtime cannot load the model: {error}. {LOAD_HINT}") from None
 
 
-def first_that_runs(feeds: Feeds, trials: Iterator[Trial], run: Callable[[Feed], T]) -> tuple[Trial, Feed, T]:
+def first_that_runs(
+    feeds: Feeds, trials: Iterator[Trial], run: Callable[[Feed], T]
+) -> tuple[Trial, Feed, T]:
     errors = []
     for trial in trials:
         feed = feeds.make(trial, 0)
@@ -98,10 +120,14 @@ def _samples(feeds: Feeds, session: Session) -> Iterator[Sample]:
             result = session.tensors(feed := feeds.make(other, made))
         except CannotRun:
             continue  # that axis is not as free as it is declared
-        if other == trial or not _has_nan(result):  # a size that is too small can leave a mean of nothing
+        if other == trial or not _has_nan(
+            result
+        ):  # a size that is too small can leave a mean of nothing
             yield feed, result
             made += 1
 
 
 def _has_nan(tensors: Mapping[str, Array]) -> bool:
-    return any(array.dtype.kind == "f" and np.isnan(array.max(initial=0)) for array in tensors.values())
+    return any(
+        array.dtype.kind == "f" and np.isnan(array.max(initial=0)) for array in tensors.values()
+    )

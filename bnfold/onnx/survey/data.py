@@ -13,29 +13,48 @@ from bnfold.onnx.run.runtime import CannotRun, Session
 from bnfold.options import RunOptions
 from bnfold.verification.data import read_arrays
 
-_BATCH_ELEMENTS = 1 << 19  # input elements per batch; the inner tensors are about a hundred times larger
+_BATCH_ELEMENTS = (
+    1 << 19
+)  # input elements per batch; the inner tensors are about a hundred times larger
 
 
 def measure(work: Workspace, norms: Sequence[Norm], running: RunOptions) -> None:
     """Fills in `measured` for the BatchNormalizations of the main graph."""
     root = work.root
-    sources = {node.name: node.inputs[0] for node in root.nodes if node.kind == "BatchNormalization"}
-    wanted = [(sources[norm.name], norm.stored) for norm in norms if norm.stored and norm.name in sources]
+    sources = {
+        node.name: node.inputs[0] for node in root.nodes if node.kind == "BatchNormalization"
+    }
+    wanted = [
+        (sources[norm.name], norm.stored) for norm in norms if norm.stored and norm.name in sources
+    ]
     names = [name for name in root.inputs if name not in root.initializers]
     data = read_arrays(running.inputs, names)
     if missing := [name for name in names if name not in data]:
-        raise InputError(f"the data lacks the input '{missing[0]}'. Save every input: numpy.savez(path, NAME=array)")
+        raise InputError(
+            f"the data lacks the input '{missing[0]}'. Save every input: numpy.savez(path, NAME=array)"
+        )
     if not wanted:
         return
     try:
-        session = Session(work.model, running.provider, expose=list(dict.fromkeys(name for name, _ in wanted)))
+        session = Session(
+            work.model, running.provider, expose=list(dict.fromkeys(name for name, _ in wanted))
+        )
         for batch in batches(root, data, _BATCH_ELEMENTS):
             seen = session.tensors(Feeds(root, replace(running, inputs=batch)).make(Trial(), 0))
             for name, stored in wanted:
-                values = seen[name].reshape(len(seen[name]), stored.mean.size, -1) if seen[name].size else None
+                values = (
+                    seen[name].reshape(len(seen[name]), stored.mean.size, -1)
+                    if seen[name].size
+                    else None
+                )
                 if values is not None:
                     with np.errstate(all="ignore"):
-                        mean, variance = values.mean((0, 2), np.float64), values.var((0, 2), np.float64)
+                        mean, variance = (
+                            values.mean((0, 2), np.float64),
+                            values.var((0, 2), np.float64),
+                        )
                     stored.measured.add(len(values), values.size // mean.size, mean, variance)
     except CannotRun as error:
-        raise InputError(f"ONNX Runtime cannot run the model on the data: {error}. Inspect without --inputs") from None
+        raise InputError(
+            f"ONNX Runtime cannot run the model on the data: {error}. Inspect without --inputs"
+        ) from None

@@ -57,14 +57,25 @@ class _Watched(Workspace):
 
     def find_norms(self) -> list[Norm]:
         from_pytorch = self.model.proto.producer_name == "pytorch"
-        norms = [n for c in self.contexts for n in find_norms(read_steps(c), partial(read_operator, c, from_pytorch))]
+        norms = [
+            n
+            for c in self.contexts
+            for n in find_norms(read_steps(c), partial(read_operator, c, from_pytorch))
+        ]
         claimed = {name for norm in norms for name in norm.aliases}
-        return norms + [_chain(c, [n]) for c, n in self.nodes() if n.name not in claimed and _has_nan(c, n)]
+        return norms + [
+            _chain(c, [n]) for c, n in self.nodes() if n.name not in claimed and _has_nan(c, n)
+        ]
 
     def all_norms(self, plan: Plan) -> list[Norm]:
         """All norms in running order, including the runs of Mul and Add that the fold took for BatchNorms."""
-        chains = dict.fromkeys(self._chains[run[0].name] for run in _batch_norms(plan) if run[0].name in self._chains)
-        return sorted([*(self._norms or ()), *chains], key=lambda norm: self._places.get(norm.name, len(self._places)))
+        chains = dict.fromkeys(
+            self._chains[run[0].name] for run in _batch_norms(plan) if run[0].name in self._chains
+        )
+        return sorted(
+            [*(self._norms or ()), *chains],
+            key=lambda norm: self._places.get(norm.name, len(self._places)),
+        )
 
 
 def survey(given: Any, options: FoldOptions, running: RunOptions, _calls: GivenCalls) -> Survey:
@@ -79,7 +90,14 @@ def survey(given: Any, options: FoldOptions, running: RunOptions, _calls: GivenC
         work.refresh()
     outcome = fold_all(work)
     report = summarise("onnx", outcome.plan, 0, Count(before=0, after=0), outcome.rewritten)
-    result = Survey(work.all_norms(outcome.plan), "onnx", report, list(work.ranges.values()), findings, protected)
+    result = Survey(
+        work.all_norms(outcome.plan),
+        "onnx",
+        report,
+        list(work.ranges.values()),
+        findings,
+        protected,
+    )
     if running.inputs is not None:
         from bnfold.onnx.survey.data import measure  # ONNX Runtime is slow to import
 
@@ -120,6 +138,14 @@ def _chain(context: Context, nodes: list[OnnxNode]) -> Norm:
     source = next(name for name in nodes[0].inputs if not context.is_constant(name))
     rank = len(context.shape(source) or ())
     axes = batch_axes(rank, varying_axes(vectors[0])[0]) if vectors else None
-    norm = Norm(nodes[0].name, "BatchNorm", WRITTEN_OUT, axes, frozen=True, is_arithmetic=True, source=source)
+    norm = Norm(
+        nodes[0].name,
+        "BatchNorm",
+        WRITTEN_OUT,
+        axes,
+        frozen=True,
+        is_arithmetic=True,
+        source=source,
+    )
     norm.parameters, norm.stored_numbers = vectors, sum(array.size for array in vectors)
     return norm

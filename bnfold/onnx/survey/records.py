@@ -24,36 +24,54 @@ def read_operator(context: Context, from_pytorch: bool, step: Step) -> Norm | No
 
 def _size(context: Context, name: str) -> int:
     shape = context.shape(name) if name else None
-    return math.prod(size if isinstance(size, int) else 0 for size in shape) if shape is not None else 0
+    return (
+        math.prod(size if isinstance(size, int) else 0 for size in shape)
+        if shape is not None
+        else 0
+    )
 
 
 def _norm(context: Context, node: OnnxNode, from_pytorch: bool) -> Norm:
     kind, positions = NORMS[node.kind]
     if not node.inputs or (kind == "BatchNorm" and (len(node.inputs) != 5 or not all(node.inputs))):
         raise Malformed("it has the wrong number of inputs")
-    shape = context.shape(node.inputs[0]) if "Embed" not in node.kind else context.shape(node.outputs[0])
+    shape = (
+        context.shape(node.inputs[0])
+        if "Embed" not in node.kind
+        else context.shape(node.outputs[0])
+    )
     rank = None if shape is None else len(shape)
-    norm = Norm(node.name, kind, node.kind.rpartition(":")[2], None, frozen=False, source=node.inputs[0])
+    norm = Norm(
+        node.name, kind, node.kind.rpartition(":")[2], None, frozen=False, source=node.inputs[0]
+    )
     names = [node.input(position) for position in positions]
     arrays = [context.optional(name) for name in names]
     norm.parameters = [array.astype(np.float64) for array in arrays if array is not None]
-    norm.trainable = sum(_size(context, n) if a is None else a.size for n, a in zip(names, arrays, strict=True))
+    norm.trainable = sum(
+        _size(context, n) if a is None else a.size for n, a in zip(names, arrays, strict=True)
+    )
     if kind == "BatchNorm":
         norm.axes = batch_axes(rank) if node.get("spatial", 1) else (0,)
         norm.is_training = in_training_mode(context, node)
         norm.stored = _stored(context, node, from_pytorch)
         if not _comes_from(context, node.inputs[3], node.inputs[0]):
             norm.frozen = not norm.is_training
-            norm.stored_numbers = 2 * (norm.stored.mean.size if norm.stored else _size(context, node.inputs[3]))
+            norm.stored_numbers = 2 * (
+                norm.stored.mean.size if norm.stored else _size(context, node.inputs[3])
+            )
     else:
-        norm.axes = axes_from({"InstanceNorm": 2, "GroupNorm": 1}.get(kind) or node.get("axis", -1), rank)
+        norm.axes = axes_from(
+            {"InstanceNorm": 2, "GroupNorm": 1}.get(kind) or node.get("axis", -1), rank
+        )
         norm.groups = node.get("num_groups") or node.get("groups")
     return norm
 
 
 def _comes_from(context: Context, name: str, source: str) -> bool:
     """Whether `name` is computed from `source`, as the mean is when PyTorch has no running statistics."""
-    while name != source and (node := context.scope.producers.get(name)) is not None and node.inputs:
+    while (
+        name != source and (node := context.scope.producers.get(name)) is not None and node.inputs
+    ):
         name = node.inputs[0]
     return name == source
 

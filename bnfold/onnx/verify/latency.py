@@ -10,7 +10,13 @@ from bnfold.onnx.model.owned import Model
 from bnfold.onnx.model.scope import Scope
 from bnfold.onnx.run.feeds import Feeds, Trial
 from bnfold.onnx.run.runtime import CannotRun
-from bnfold.onnx.run.samples import INPUT_HINT, first_that_runs, interface_difference, open_session, typed_scope
+from bnfold.onnx.run.samples import (
+    INPUT_HINT,
+    first_that_runs,
+    interface_difference,
+    open_session,
+    typed_scope,
+)
 from bnfold.options import RunOptions
 from bnfold.report.types import Timing
 from bnfold.verification import timing
@@ -31,7 +37,9 @@ def time_models(first: Model, second: Model, options: RunOptions) -> list[Timing
         raise InputError(str(error)) from None
 
 
-def _time(first: Model, second: Model, feeds: Feeds, options: RunOptions, optimised: bool) -> Timing:
+def _time(
+    first: Model, second: Model, feeds: Feeds, options: RunOptions, optimised: bool
+) -> Timing:
     # Two thread pools on a busy machine settle unevenly, which reads as a firm change where there is none.
     # So small models get one thread, and only those that would take too long get all.
     threads = 1 if _size(first) <= _ONE_THREAD_BYTES else 0
@@ -40,7 +48,8 @@ def _time(first: Model, second: Model, feeds: Feeds, options: RunOptions, optimi
     # One sample of a usual size, as a model is served.
     usual = (Trial(batch=1, size=size, last=size) for size in (224, 64))
     guesses = chain(
-        (t for t in usual if all(math.prod(s) <= _MAX_TIMED_ELEMENTS for s in feeds.shapes(t))), feeds.first_guesses()
+        (t for t in usual if all(math.prod(s) <= _MAX_TIMED_ELEMENTS for s in feeds.shapes(t))),
+        feeds.first_guesses(),
     )
     try:
         _, feed, _ = first_that_runs(feeds, guesses, session.call)
@@ -59,4 +68,7 @@ def _time(first: Model, second: Model, feeds: Feeds, options: RunOptions, optimi
 
 
 def _size(model: Model) -> int:
-    return sum(tensors.byte_size(tensor.data_type, tensor.dims) for tensor in tensors.all_tensors(model.proto))
+    return sum(
+        tensors.byte_size(tensor.data_type, tensor.dims)
+        for tensor in tensors.all_tensors(model.proto)
+    )

@@ -11,10 +11,32 @@ from bnfold.verification.compare import Probe
 
 QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")
 # Steps that jump: a difference in the last bit of their input can change their result altogether.
-_DECISIONS = {"ArgMax", "ArgMin", "Ceil", "Equal", "Floor", "Greater", "GreaterOrEqual", "Hardmax", "Less"}
+_DECISIONS = {
+    "ArgMax",
+    "ArgMin",
+    "Ceil",
+    "Equal",
+    "Floor",
+    "Greater",
+    "GreaterOrEqual",
+    "Hardmax",
+    "Less",
+}
 _DECISIONS |= {"LessOrEqual", "NonMaxSuppression", "Round", "Sign", "TopK", *QUANTIZERS}
-_READABLE = {TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BOOL, TensorProto.INT64}
-_READABLE |= {TensorProto.INT32, TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16}
+_READABLE = {
+    TensorProto.FLOAT,
+    TensorProto.DOUBLE,
+    TensorProto.FLOAT16,
+    TensorProto.BOOL,
+    TensorProto.INT64,
+}
+_READABLE |= {
+    TensorProto.INT32,
+    TensorProto.INT8,
+    TensorProto.UINT8,
+    TensorProto.INT16,
+    TensorProto.UINT16,
+}
 _READABLE |= {TensorProto.UNDEFINED}
 
 
@@ -26,18 +48,23 @@ def choose_probes(first: Scope, second: Scope, edges: Mapping[str, str] | None) 
 
     def shared(name: str) -> bool:
         return all(
-            (name in scope.producers or name in scope.initializers) and scope.type_of(name).dtype in _READABLE
+            (name in scope.producers or name in scope.initializers)
+            and scope.type_of(name).dtype in _READABLE
             for scope in (first, second)
         )
 
     outputs = dict.fromkeys(first.outputs)
     inner = first.producers if edges is None else edges
-    wanted = {name for name in inner if shared(name) and (edges or _is_float_in_both(first, second, name))}
+    wanted = {
+        name for name in inner if shared(name) and (edges or _is_float_in_both(first, second, name))
+    }
     wanted.update(outputs)
     decisions: set[str] = set()
     for node in first.nodes:
         if _is_decision(first, second, node):
-            ports = [name for name in (*node.inputs, *node.outputs) if name and name not in first.inputs]
+            ports = [
+                name for name in (*node.inputs, *node.outputs) if name and name not in first.inputs
+            ]
             if all(map(shared, ports)):
                 wanted.update(ports)
                 decisions.update(node.outputs)
@@ -62,17 +89,26 @@ def choose_probes(first: Scope, second: Scope, edges: Mapping[str, str] | None) 
 
 
 def _is_float_in_both(first: Scope, second: Scope, name: str) -> bool:
-    return all(scope.type_of(name).dtype in (*PRECISIONS, TensorProto.UNDEFINED) for scope in (first, second))
+    return all(
+        scope.type_of(name).dtype in (*PRECISIONS, TensorProto.UNDEFINED)
+        for scope in (first, second)
+    )
 
 
 def _is_decision(first: Scope, second: Scope, node: OnnxNode) -> bool:
     """Whether a node's result can flip at a tie. Only one that is the same in both models counts."""
     if node.kind not in _DECISIONS and node.kind != "Cast":
         return False
-    if first.type_of(node.input(0)).dtype not in PRECISIONS or (node.kind == "Cast" and node.get("to") in PRECISIONS):
+    if first.type_of(node.input(0)).dtype not in PRECISIONS or (
+        node.kind == "Cast" and node.get("to") in PRECISIONS
+    ):
         return False
     twin = second.producers.get(next(iter(node.outputs), ""))
-    return twin is not None and (twin.kind, twin.inputs, twin.attributes) == (node.kind, node.inputs, node.attributes)
+    return twin is not None and (twin.kind, twin.inputs, twin.attributes) == (
+        node.kind,
+        node.inputs,
+        node.attributes,
+    )
 
 
 def _decisions_upstream(scope: Scope, decisions: set[str]) -> dict[str, frozenset[str]]:
@@ -98,14 +134,26 @@ def _precisions(scope: Scope) -> dict[str, Precision]:
     """The coarsest type that each tensor was computed through, which limits how exact it can be."""
     found: dict[str, Precision] = {}
     for node in scope.nodes:
-        dtypes = {scope.type_of(name).dtype or TensorProto.FLOAT for name in (*node.inputs[:1], *node.outputs)}
-        dtypes.update(kind.dtype for body in node.bodies for inner in body.walk() for kind in inner.types.values())
+        dtypes = {
+            scope.type_of(name).dtype or TensorProto.FLOAT
+            for name in (*node.inputs[:1], *node.outputs)
+        }
+        dtypes.update(
+            kind.dtype
+            for body in node.bodies
+            for inner in body.walk()
+            for kind in inner.types.values()
+        )
         reads = [
-            name for name in node.reads() if name in found or (name in scope.inputs and name not in scope.initializers)
+            name
+            for name in node.reads()
+            if name in found or (name in scope.inputs and name not in scope.initializers)
         ]
         if reads:  # what comes from weights alone is exact, whatever type they are stored in
             own = (PRECISIONS[dtype] for dtype in dtypes if dtype in PRECISIONS)
-            found |= dict.fromkeys(node.outputs, coarsest(*own, *(found.get(name, FLOAT64) for name in reads)))
+            found |= dict.fromkeys(
+                node.outputs, coarsest(*own, *(found.get(name, FLOAT64) for name in reads))
+            )
     for name in scope.producers.keys() - found.keys():
         found[name] = PRECISIONS.get(scope.type_of(name).dtype or TensorProto.FLOAT, FLOAT64)
     return found

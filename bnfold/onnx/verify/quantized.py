@@ -19,8 +19,27 @@ _USUAL_DRIFT = 0.25
 # The operators that a shift crosses. None magnifies a difference. The first kind keeps each value in its channel.
 _IN_PLACE = {"Add", "Cast", "CastLike", "Clip", "Dropout", "Identity", "Mean", "Relu", "Sub", "Sum"}
 _IN_PLACE |= {"AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool"}
-_MOVING = {"Concat", "Flatten", "ReduceMean", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
-_MOVING |= {"DepthToSpace", "Gather", "Pad", "ReduceMax", "ReduceMin", "Resize", "SpaceToDepth", "Upsample"}
+_MOVING = {
+    "Concat",
+    "Flatten",
+    "ReduceMean",
+    "Reshape",
+    "Slice",
+    "Split",
+    "Squeeze",
+    "Transpose",
+    "Unsqueeze",
+}
+_MOVING |= {
+    "DepthToSpace",
+    "Gather",
+    "Pad",
+    "ReduceMax",
+    "ReduceMin",
+    "Resize",
+    "SpaceToDepth",
+    "Upsample",
+}
 
 
 def bias_roundings(first: Scope, second: Scope, model: Model) -> dict[str, Array]:
@@ -61,7 +80,9 @@ def without_rounding(
         array, most = actual[name], roundings[name]
         if array.dtype.kind == "f" and array.shape == expected[name].shape:
             with np.errstate(invalid="ignore"):
-                moved[name] = (array - np.nan_to_num(np.clip(array - expected[name], -most, most))).astype(array.dtype)
+                moved[name] = (
+                    array - np.nan_to_num(np.clip(array - expected[name], -most, most))
+                ).astype(array.dtype)
     return moved
 
 
@@ -70,13 +91,22 @@ def drift_notes(models: tuple[Model, Model], root: Scope, options: RunOptions) -
     gaps, sizes = dict.fromkeys(root.outputs, 0.0), dict.fromkeys(root.outputs, 0.0)
     same_class = rows = 0
     with suppress(CannotRun), np.errstate(invalid="ignore"):
-        sessions = [Session(model, options.provider, optimised=True, expose=root.outputs) for model in models]
+        sessions = [
+            Session(model, options.provider, optimised=True, expose=root.outputs)
+            for model in models
+        ]
         for feed in _feeds(Feeds(root, options, Constants(models[0], root)), sessions[0]):
             expected, actual = (session.tensors(feed) for session in sessions)
-            floats = [n for n in root.outputs if expected[n].dtype.kind == "f" and expected[n].shape == actual[n].shape]
+            floats = [
+                n
+                for n in root.outputs
+                if expected[n].dtype.kind == "f" and expected[n].shape == actual[n].shape
+            ]
             for name in floats:
                 is_finite = np.isfinite(before := expected[name].astype(np.float64))
-                gaps[name] = np.maximum(gaps[name], np.abs(before - actual[name]).max(initial=0, where=is_finite))
+                gaps[name] = np.maximum(
+                    gaps[name], np.abs(before - actual[name]).max(initial=0, where=is_finite)
+                )
                 sizes[name] = max(sizes[name], np.abs(before).max(initial=0, where=is_finite))
             if scores := next((name for name in floats if _may_be_scores(expected[name])), None):
                 same_class += int((expected[scores].argmax(1) == actual[scores].argmax(1)).sum())
@@ -96,7 +126,9 @@ def _movement(output: str, share: float) -> str:
     moved = f"the output '{output}' moves by up to {100 * share:.3g}% of its largest value."
     if share <= _USUAL_DRIFT:
         return f"{moved} A last bit can tip an activation quantizer, and integer kernels round in their own way."
-    return f"{moved} Warning: rounding seldom explains that much. Check the accuracy in your runtime."
+    return (
+        f"{moved} Warning: rounding seldom explains that much. Check the accuracy in your runtime."
+    )
 
 
 def _may_be_scores(array: Array) -> bool:

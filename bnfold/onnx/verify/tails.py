@@ -35,21 +35,34 @@ class Tails:
             if names in seen:
                 continue
             seen.add(names)
-            if mine == theirs and ((mine in first.inputs and mine not in first.initializers) or follows_input(mine)):
+            if mine == theirs and (
+                (mine in first.inputs and mine not in first.initializers) or follows_input(mine)
+            ):
                 continue
             node, twin = first.producers.get(mine), second.producers.get(theirs)
             if node is None or twin is None:
                 return False
-            reads = {pair: self._have_equal_weights(*pair) for pair in zip(node.reads(), twin.reads(), strict=False)}
-            is_same = self._is_same_step(node, twin) and node.outputs.index(mine) == twin.outputs.index(theirs)
+            reads = {
+                pair: self._have_equal_weights(*pair)
+                for pair in zip(node.reads(), twin.reads(), strict=False)
+            }
+            is_same = self._is_same_step(node, twin) and node.outputs.index(
+                mine
+            ) == twin.outputs.index(theirs)
             is_compared = mine == theirs and mine in expected
-            if is_compared and np.array_equal(expected[mine], actual[mine]) and self._ignore_inputs(mine):
+            if (
+                is_compared
+                and np.array_equal(expected[mine], actual[mine])
+                and self._ignore_inputs(mine)
+            ):
                 continue
             if is_same and False not in reads.values():
                 pending += [pair for pair, is_equal in reads.items() if not is_equal]
                 continue
             given = (expected.get(each.input(0)) for each in (node, twin))
-            if not (is_compared and agrees(mine)) or any(array is not None and not array.any() for array in given):
+            if not (is_compared and agrees(mine)) or any(
+                array is not None and not array.any() for array in given
+            ):
                 return False
         return True
 
@@ -71,7 +84,11 @@ class Tails:
                     if current not in root.initializers:
                         return False
                     continue
-                weight = _stored(root, node.input(1)) if node.kind in (*LAYERS, "BatchNormalization") else None
+                weight = (
+                    _stored(root, node.input(1))
+                    if node.kind in (*LAYERS, "BatchNormalization")
+                    else None
+                )
                 is_zero = weight is not None and not model.read(weight).any()
                 pending |= set(node.inputs[1:] if is_zero else node.reads()) - seen
         return True
@@ -82,7 +99,10 @@ class Tails:
             return False
         if "::" in node.kind and first.proto.functions != second.proto.functions:
             return False
-        forms = [(n.kind, n.attributes, [*map(bool, n.inputs)], len(n.reads()), len(n.outputs)) for n in (node, twin)]
+        forms = [
+            (n.kind, n.attributes, [*map(bool, n.inputs)], len(n.reads()), len(n.outputs))
+            for n in (node, twin)
+        ]
         return forms[0] == forms[1]
 
 

@@ -11,8 +11,30 @@ from bnfold.onnx.run.runtime import Feed
 from bnfold.onnx.run.samples import typed_scope
 
 # The widest type in which ONNX Runtime's CPU provider runs each operator that a fold can cross.
-_DOUBLE = {"Add", "BatchNormalization", "Concat", "Div", "Flatten", "Gemm", "Identity", "MatMul", "Mul", "Neg"}
-_DOUBLE |= {"Pad", "ReduceMean", "Relu", "Reshape", "Slice", "Squeeze", "Sub", "Sum", "Transpose", "Unsqueeze"}
+_DOUBLE = {
+    "Add",
+    "BatchNormalization",
+    "Concat",
+    "Div",
+    "Flatten",
+    "Gemm",
+    "Identity",
+    "MatMul",
+    "Mul",
+    "Neg",
+}
+_DOUBLE |= {
+    "Pad",
+    "ReduceMean",
+    "Relu",
+    "Reshape",
+    "Slice",
+    "Squeeze",
+    "Sub",
+    "Sum",
+    "Transpose",
+    "Unsqueeze",
+}
 _SINGLE = ("AveragePool", "Conv", "ConvTranspose", "GlobalAveragePool", "GlobalMaxPool", "MaxPool")
 _WIDEST = dict.fromkeys(_DOUBLE, TensorProto.DOUBLE) | dict.fromkeys(_SINGLE, TensorProto.FLOAT)
 _NARROW = PRECISIONS.keys() - {TensorProto.DOUBLE}
@@ -24,7 +46,9 @@ def nudged(feed: Feed) -> Feed:
     Whole numbers stay: they may be a mask, which the model multiplies by -1e9.
     """
     return {
-        name: np.where(x == np.round(x), x, np.nextafter(x, np.float32(0))) if x.dtype == np.float32 else x
+        name: np.where(x == np.round(x), x, np.nextafter(x, np.float32(0)))
+        if x.dtype == np.float32
+        else x
         for name, x in feed.items()
     }
 
@@ -45,7 +69,9 @@ def widened(model: Model) -> Model:
         if name in unrounded:
             return add("Cast", unrounded[name], to=dtype)
         own = root.type_of(name).dtype if name else dtype
-        return add("Cast", name, to=dtype) if own != dtype and own in PRECISIONS else name  # a Cast copies a weight
+        return (
+            add("Cast", name, to=dtype) if own != dtype and own in PRECISIONS else name
+        )  # a Cast copies a weight
 
     def is_widenable(node: OnnxNode) -> bool:
         known = all(root.type_of(name).dtype for name in node.reads())
@@ -59,17 +85,24 @@ def widened(model: Model) -> Model:
             continue
         is_conv = node.kind in ("Conv", "ConvTranspose")
         rank = len(root.type_of(node.input(1)).shape or ()) if is_conv and node.input(2) else 0
-        proto.input[:] = [read(name, _WIDEST[node.kind]) for name in (node.inputs[:2] if rank else node.inputs)]
+        proto.input[:] = [
+            read(name, _WIDEST[node.kind]) for name in (node.inputs[:2] if rank else node.inputs)
+        ]
         proto.output[0] = result = names.fresh("wide")
         nodes.append(proto)
         if rank:  # a convolution has no float64 kernel, but its bias can be added in float64
             shape = add(
-                "Constant", value=helper.make_tensor("", TensorProto.INT64, [rank - 1], [-1] + [1] * (rank - 2))
+                "Constant",
+                value=helper.make_tensor(
+                    "", TensorProto.INT64, [rank - 1], [-1] + [1] * (rank - 2)
+                ),
             )
             bias = add("Reshape", read(node.inputs[2], TensorProto.DOUBLE), shape)
             result = add("Add", add("Cast", result, to=TensorProto.DOUBLE), bias)
         unrounded[node.outputs[0]] = result
-        nodes.append(helper.make_node("Cast", [result], node.outputs, to=root.type_of(node.outputs[0]).dtype))
+        nodes.append(
+            helper.make_node("Cast", [result], node.outputs, to=root.type_of(node.outputs[0]).dtype)
+        )
     del copy.proto.graph.node[:]
     copy.proto.graph.node.extend(nodes)
     return copy

@@ -28,7 +28,9 @@ def needed_copies(trace: Trace, norms: list[list[Call]]) -> dict[Call, str]:
         before, after = (groups.setdefault(memory, [memory]) for memory in memories)
         if call in by_first and (layout := _needed_layout(trace, call.inputs[0], last.outputs[0])):
             copies[call] = layout
-        elif call in by_first and (_clobbers(before, after, last.time) or _clobbers(after, before, last.time)):
+        elif call in by_first and (
+            _clobbers(before, after, last.time) or _clobbers(after, before, last.time)
+        ):
             copies[call] = "preserve_format"
         elif before is not after:
             before += after
@@ -37,8 +39,12 @@ def needed_copies(trace: Trace, norms: list[list[Call]]) -> dict[Call, str]:
 
 
 def _clobbers(written: list[Memory], needed: list[Memory], since: int) -> bool:
-    first = min((time for memory in written for time in memory.writes if time > since), default=None)
-    return first is not None and any(memory.is_external or memory.last_read >= first for memory in needed)
+    first = min(
+        (time for memory in written for time in memory.writes if time > since), default=None
+    )
+    return first is not None and any(
+        memory.is_external or memory.last_read >= first for memory in needed
+    )
 
 
 def _needed_layout(trace: Trace, source: Value, result: Value) -> str | None:
@@ -67,7 +73,12 @@ def round_trip(trace: Trace, norm: list[Call]) -> tuple[Call, Call] | None:
     """Finds the two reshapes in `norm(x.flatten(0, 1)).reshape_as(x)`, which can go when the norm does."""
     before, after = (trace.facts[value] for value in (norm[0].inputs[0], norm[-1].outputs[0]))
     there = before.maker
-    if there is None or there.name not in table.RESHAPES or len(before.readers) != 1 or len(after.readers) != 1:
+    if (
+        there is None
+        or there.name not in table.RESHAPES
+        or len(before.readers) != 1
+        or len(after.readers) != 1
+    ):
         return None
     back, source = after.readers[0], there.inputs[0]
     if back.name not in ("reshape_as", "view_as") or back.inputs != [norm[-1].outputs[0], source]:
@@ -87,7 +98,11 @@ def _layout_matters(trace: Trace, start: Value) -> bool:
         for reader in trace.facts[value].readers:
             if reader.name in table.STRICT_VIEWS or reader.is_hidden or "::" in reader.name:
                 return True
-            if weighted.layer_operands(reader) is None and reader.name not in ("matmul", "bmm", "contiguous"):
+            if weighted.layer_operands(reader) is None and reader.name not in (
+                "matmul",
+                "bmm",
+                "contiguous",
+            ):
                 stack += [output for output in reader.outputs if output not in seen]
                 seen.update(reader.outputs)
     return False

@@ -17,10 +17,17 @@ def module_spec(kept: Kept, form: Leftover, trace: Trace) -> dict[str, Any] | No
     """Describes the module that replaces the norm: a convolution if the channels come second, else Mul and Add."""
     ops = [site.op for site in kept.calls]
     op = ops[0]
-    if not isinstance(op, Affine) or op.channels is None or not all(isinstance(other, Affine) for other in ops):
+    if (
+        not isinstance(op, Affine)
+        or op.channels is None
+        or not all(isinstance(other, Affine) for other in ops)
+    ):
         return None
     first = kept.calls[0].source[0]
-    if not max(abs(op.scale).max(), abs(op.shift).max()) <= torch.finfo(trace.facts[first.inputs[0]].dtype).max:
+    if (
+        not max(abs(op.scale).max(), abs(op.shift).max())
+        <= torch.finfo(trace.facts[first.inputs[0]].dtype).max
+    ):
         return None  # the model's number type cannot hold the scale or the shift
     axis, channels = op.channels
     spatial = -1 - axis
@@ -29,4 +36,11 @@ def module_spec(kept: Kept, form: Leftover, trace: Trace) -> dict[str, Any] | No
         return {"type": "affine", "outputs": channels, "axis": 1 if first.name in NORMS else axis}
     ones = [1] * spatial
     sizes = {"inputs": channels, "outputs": channels, "groups": channels, "bias": True}
-    return {"type": "conv", **sizes, "kernel": ones, "stride": ones, "dilation": ones, "padding": [0] * spatial}
+    return {
+        "type": "conv",
+        **sizes,
+        "kernel": ones,
+        "stride": ones,
+        "dilation": ones,
+        "padding": [0] * spatial,
+    }

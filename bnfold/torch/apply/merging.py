@@ -28,13 +28,20 @@ def calls_of(nodes: list[Node]) -> list[Call]:
 def host_of(merge: Merge) -> Frame:
     first, *others = calls_of(merge.replaced)
     lineages = [set(call.frame.lineage()) for call in others]
-    return next(frame for frame in first.frame.lineage() if all(frame in lineage for lineage in lineages))
+    return next(
+        frame for frame in first.frame.lineage() if all(frame in lineage for lineage in lineages)
+    )
 
 
 def opened_modules(merge: Merge) -> set[str]:
     """The modules whose forward the merge takes apart: the host, and those between it and the branches."""
     host = host_of(merge)
-    frames = {frame for call in calls_of(merge.replaced) for frame in call.frame.lineage() if host in frame.lineage()}
+    frames = {
+        frame
+        for call in calls_of(merge.replaced)
+        for frame in call.frame.lineage()
+        if host in frame.lineage()
+    }
     return {frame.path for frame in frames if frame.path is not None}
 
 
@@ -44,7 +51,9 @@ def merge_actions(merge: Merge, name: str) -> dict[Call, Action]:
     for site in merge.sites:
         actions.update(dict.fromkeys(calls_of(site.replaced), skip))
         # The layer runs where its input was first read, since the input may be overwritten later.
-        first = next(node for node in site.replaced if site.layer.inputs[0] in node.inputs).source[0]
+        first = next(node for node in site.replaced if site.layer.inputs[0] in node.inputs).source[
+            0
+        ]
         last = site.replaced[-1].source[-1]
         actions[first] = partial(_write_layer, site, name)
         actions[last] = partial(_write_remainder, site, actions[last])
@@ -141,5 +150,7 @@ def _recipe(merge: Merge) -> list[object]:
     for call in calls:
         plain = [item for item in call.named.values() if isinstance(item, int | float | str | list)]
         wiring = [made.get(value, value is merge.layer.inputs[0]) for value in call.inputs]
-        found.append((call.name, plain, repr(wiring), [constant.slots for constant in call.constants]))
+        found.append(
+            (call.name, plain, repr(wiring), [constant.slots for constant in call.constants])
+        )
     return found

@@ -24,9 +24,15 @@ def stored_tensor(call: Call) -> Tensor:
 
 def has_idle_dilation(call: Call) -> bool:
     """Whether it is a dilated 1×1 convolution. On small inputs, PyTorch adds their bias one channel at a time."""
-    if call.name not in weighted.CONVOLUTIONS or "transpose" in call.name or call.named.get("transposed"):
+    if (
+        call.name not in weighted.CONVOLUTIONS
+        or "transpose" in call.name
+        or call.named.get("transposed")
+    ):
         return False
-    return set(call.named["weight"].shape[2:]) == {1} and bool(np.any(np.array(call.named["dilation"]) != 1))
+    return set(call.named["weight"].shape[2:]) == {1} and bool(
+        np.any(np.array(call.named["dilation"]) != 1)
+    )
 
 
 def _working_type(dtype: torch.dtype) -> type[np.floating]:
@@ -36,10 +42,14 @@ def _working_type(dtype: torch.dtype) -> type[np.floating]:
 def as_tensor(array: Array, dtype: torch.dtype, template: Tensor) -> Tensor:
     if array.dtype != np.float32:
         array = np.array(array, _working_type(dtype))
-    if array.dtype == np.float32 and has_tiny(array):  # some processors are slow on subnormal numbers
+    if array.dtype == np.float32 and has_tiny(
+        array
+    ):  # some processors are slow on subnormal numbers
         array = np.where(np.abs(array) < np.finfo(np.float32).tiny, np.float32(0), array)
     # Copy into PyTorch's own memory, which is aligned as the fastest kernels want.
-    tensor = torch.from_numpy(array).to(template.device, dtype, copy=True, memory_format=torch.contiguous_format)
+    tensor = torch.from_numpy(array).to(
+        template.device, dtype, copy=True, memory_format=torch.contiguous_format
+    )
     return channels_last(tensor) if is_channels_last(template) else tensor
 
 
@@ -59,7 +69,10 @@ def one_sided_slots(layer: Layer, call: Call, exact: bool) -> dict[str, Tensor]:
     arrays = [*np.split(layer.new_weight(_working_type(where[0])), len(weights))]
     if (bias := layer.new_bias(np.float64)) is not None:
         arrays += np.split(bias, len(biases))
-    return {slot.name: as_tensor(array, *where) for slot, array in zip(weights + biases, arrays, strict=True)}
+    return {
+        slot.name: as_tensor(array, *where)
+        for slot, array in zip(weights + biases, arrays, strict=True)
+    }
 
 
 def norm_parts(op: Affine, call: Call, exact: bool) -> dict[str, Tensor]:
@@ -72,12 +85,17 @@ def norm_parts(op: Affine, call: Call, exact: bool) -> dict[str, Tensor]:
         return {"weight": store("weight", op.scale), "bias": store("bias", op.shift)}
     assert op.channels is not None
     epsilon, count = weighted.epsilon_of(call), op.channels[1]
-    mean, variance = (weighted.numbers(call.named[part]) for part in ("running_mean", "running_var"))
+    mean, variance = (
+        weighted.numbers(call.named[part]) for part in ("running_mean", "running_var")
+    )
     if op.statistics is not None:
         limit = torch.finfo(call.named["running_var"].slot.tensor.dtype)
         mean = np.clip(op.statistics.mean, limit.min, limit.max)
         variance = np.clip(op.statistics.deviation**2 - epsilon, limit.tiny, limit.max)
-    parts = {"running_mean": store("running_mean", mean), "running_var": store("running_var", variance)}
+    parts = {
+        "running_mean": store("running_mean", mean),
+        "running_var": store("running_var", variance),
+    }
     # Compute γ and β from the statistics as they were stored, so that their rounding cancels.
     mean, variance = (to_numpy(parts[part].double()) for part in ("running_mean", "running_var"))
     scale, shift = to_vector(op.scale, count), to_vector(op.shift, count)
@@ -88,7 +106,9 @@ def norm_parts(op: Affine, call: Call, exact: bool) -> dict[str, Tensor]:
 
 def norm_slots(op: Affine, call: Call, exact: bool) -> dict[str, Tensor]:
     """The tensors of `norm_parts`, by the names under which the model stores them."""
-    return {call.named[part].slot.name: tensor for part, tensor in norm_parts(op, call, exact).items()}
+    return {
+        call.named[part].slot.name: tensor for part, tensor in norm_parts(op, call, exact).items()
+    }
 
 
 def added_bias(op: Affine, slot: Slot, exact: bool) -> dict[str, Tensor]:
@@ -108,4 +128,7 @@ def _vector(slot: Slot, array: Array, exact: bool) -> Tensor:
 
 def filled(fills: Mapping[Slot, float], exact: bool) -> dict[str, Tensor]:
     dtype = torch.float64 if exact else None
-    return {slot.name: torch.full_like(slot.tensor.detach(), number, dtype=dtype) for slot, number in fills.items()}
+    return {
+        slot.name: torch.full_like(slot.tensor.detach(), number, dtype=dtype)
+        for slot, number in fills.items()
+    }

@@ -55,7 +55,9 @@ def program_for(recorder: Recorder, host: str, actions: Mapping[Call, Action]) -
 def write_program(recorder: Recorder, host: str, actions: Mapping[Call, Action]) -> Program:
     """The forward of the module at `host`, with `actions` in place of their calls. Raises `NotExpressible`."""
     _check_host(recorder, host)
-    first, *others = (Writer(recorder, frame, actions).write() for frame in recorder.trace.frames[host])
+    first, *others = (
+        Writer(recorder, frame, actions).write() for frame in recorder.trace.frames[host]
+    )
     if any(other != first for other in others):
         raise NotExpressible(CALLS_DIFFER)
     return first
@@ -64,7 +66,9 @@ def write_program(recorder: Recorder, host: str, actions: Mapping[Call, Action])
 def _check_host(recorder: Recorder, host: str) -> None:
     if any(path and is_inside(path, host) for path in recorder.hooked):
         raise NotExpressible("their block has a hook")
-    if not host and any(map(recorder.takes_arguments, recorder.methods)):  # they may use what a new forward drops
+    if not host and any(
+        map(recorder.takes_arguments, recorder.methods)
+    ):  # they may use what a new forward drops
         raise NotExpressible("the model has other methods, which may use the branches")
     if host in recorder.patched:
         raise NotExpressible(KEEPS_CLASS)
@@ -73,7 +77,9 @@ def _check_host(recorder: Recorder, host: str) -> None:
 class Writer:
     def __init__(self, recorder: Recorder, frame: Frame, actions: Mapping[Call, Action]) -> None:
         if not frame.inputs or frame.output is None or frame.path is None:
-            raise NotExpressible("their block does not take tensors by position and return one tensor")
+            raise NotExpressible(
+                "their block does not take tensors by position and return one tensor"
+            )
         if len(set(frame.inputs)) < len(frame.inputs):  # nothing says which argument was read where
             raise NotExpressible("their block was given the same tensor twice")
         self.recorder, self.frame, self.host, self.actions = recorder, frame, frame.path, actions
@@ -84,13 +90,21 @@ class Writer:
         self._size_free = True
 
     def write(self) -> Program:
-        parameters = list(inspect.signature(type(self.recorder.modules[self.host]).forward).parameters.values())[1:]
-        if len(parameters) != self._inputs or any(p.kind > p.POSITIONAL_OR_KEYWORD for p in parameters):
-            raise NotExpressible("their block's forward has optional, starred or keyword-only arguments")
+        parameters = list(
+            inspect.signature(type(self.recorder.modules[self.host]).forward).parameters.values()
+        )[1:]
+        if len(parameters) != self._inputs or any(
+            p.kind > p.POSITIONAL_OR_KEYWORD for p in parameters
+        ):
+            raise NotExpressible(
+                "their block's forward has optional, starred or keyword-only arguments"
+            )
         self._open(self.frame)
         result = self.place(self.frame.output)
         self._check_nothing_leaks()
-        if not self._size_free and any(frame.reads_sizes and not self._is_stock(frame) for frame in self._opened):
+        if not self._size_free and any(
+            frame.reads_sizes and not self._is_stock(frame) for frame in self._opened
+        ):
             raise NotExpressible(READS_SIZES)
         return {"steps": self.steps, "result": result["value"]}
 
@@ -109,7 +123,9 @@ class Writer:
         if frame.path is None or not is_inside(frame.path, self.host):
             raise NotExpressible(_OUTSIDE)
         if frame.is_partial and not self._is_stock(frame):
-            raise NotExpressible("their block has code that may do more on another input, such as a slice or a cast")
+            raise NotExpressible(
+                "their block has code that may do more on another input, such as a slice or a cast"
+            )
         self._opened.append(frame)
         for item in frame.items:
             if isinstance(item, Call):
@@ -119,7 +135,12 @@ class Writer:
             if any(call in self.actions for call in calls):
                 self._size_free = False
                 self._open(item)
-            elif calls or item.inputs != [item.output] or item.reads_sizes or not self._is_stock(item):
+            elif (
+                calls
+                or item.inputs != [item.output]
+                or item.reads_sizes
+                or not self._is_stock(item)
+            ):
                 self._submodule(item)
 
     def _operator(self, call: Call) -> None:
@@ -140,21 +161,36 @@ class Writer:
             raise NotExpressible("their block writes to a stored tensor")
         self._size_free = False
         bias = call.named.get("bias")
-        if any(slot.is_placeholder and part is not bias for part in call.constants for slot in part.slots):
+        if any(
+            slot.is_placeholder and part is not bias
+            for part in call.constants
+            for slot in part.slots
+        ):
             raise NotExpressible("their block reads the bias of a layer that has none")
         kwargs = {key: self._encode(item) for key, item in call.kwargs.items()}
         return {"op": name, "args": self._encode(call.args), "kwargs": kwargs}
 
     def _submodule(self, frame: Frame) -> None:
-        if frame.inputs is None or frame.output is None or frame.path is None or frame.path == self.host:
-            raise NotExpressible(f"their block calls '{frame.path}' with more than tensors in and one tensor out")
+        if (
+            frame.inputs is None
+            or frame.output is None
+            or frame.path is None
+            or frame.path == self.host
+        ):
+            raise NotExpressible(
+                f"their block calls '{frame.path}' with more than tensors in and one tensor out"
+            )
         self._size_free = False
         args = [self.place(value) for value in frame.inputs]
         if self._is_relu_of_copy(frame, args):
             args = self.steps.pop()["args"]
             self.add(frame.output, op="relu", args=args)
         else:
-            self.add(frame.output, call=self.relative(self.recorder.place_in(self.host, frame.path)), args=args)
+            self.add(
+                frame.output,
+                call=self.relative(self.recorder.place_in(self.host, frame.path)),
+                args=args,
+            )
 
     def _is_relu_of_copy(self, frame: Frame, args: list[dict[str, int]]) -> bool:
         """Whether the last step copied a tensor only for an in-place ReLU to overwrite. A plain ReLU does both."""
@@ -171,7 +207,12 @@ class Writer:
             return self.place(item)
         if isinstance(item, Constant) and item.slot is not None and not item.slot.is_volatile:
             return {"tensor": self.relative(item.slot.name)}
-        if isinstance(item, Constant) and item.call is not None and item.is_stable and item.call.frame in self._opened:
+        if (
+            isinstance(item, Constant)
+            and item.call is not None
+            and item.is_stable
+            and item.call.frame in self._opened
+        ):
             computed = Value("constant")
             self.add(computed, **self.step_for(item.call))
             return self.place(computed)
@@ -181,7 +222,9 @@ class Writer:
             return {"format": next(name for name, layout in FORMATS.items() if layout == item)}
         if item is None or isinstance(item, bool | int | float | str):
             return item
-        raise NotExpressible("their block passes an operator something that a merged block cannot store")
+        raise NotExpressible(
+            "their block passes an operator something that a merged block cannot store"
+        )
 
     def relative(self, path: str) -> str:
         if not is_inside(path, self.host):
@@ -189,13 +232,19 @@ class Writer:
         return path.removeprefix(f"{self.host}.") if self.host else path
 
     def _is_stock(self, frame: Frame) -> bool:
-        return type(self.recorder.modules[frame.path or ""]).forward.__module__.startswith("torch.nn.")
+        return type(self.recorder.modules[frame.path or ""]).forward.__module__.startswith(
+            "torch.nn."
+        )
 
     def _check_nothing_leaks(self) -> None:
         """Raises if the old forward may have stored a tensor or passed it out, which a program would not do."""
         facts, inside = self.recorder.trace.facts, set(self.frame.calls())
         for value in self.places:
-            if value is self.frame.output or value in (self.frame.inputs or ()) or value not in facts:
+            if (
+                value is self.frame.output
+                or value in (self.frame.inputs or ())
+                or value not in facts
+            ):
                 is_kept = value.pinned is Reason.ESCAPES and facts[value].memory.is_external
                 may_be_kept = is_kept and not all(map(self._is_stock, self._opened))
                 if may_be_kept or (value.pinned and any(map(self._holds_tensors, self._opened))):
@@ -205,4 +254,6 @@ class Writer:
 
     def _holds_tensors(self, frame: Frame) -> bool:
         attributes = vars(self.recorder.modules[frame.path or ""])
-        return bool(tensors_in([item for name, item in attributes.items() if name not in REGISTRIES]))
+        return bool(
+            tensors_in([item for name, item in attributes.items() if name not in REGISTRIES])
+        )

@@ -8,13 +8,23 @@ from torch import nn
 from bnfold.torch.model.tensors import stored_tensors
 
 # The settings that change a layer's result but show in no tensor's shape.
-_SETTINGS = ("kernel_size", "stride", "padding", "output_padding", "padding_mode", "dilation", "groups", "eps")
+_SETTINGS = (
+    "kernel_size",
+    "stride",
+    "padding",
+    "output_padding",
+    "padding_mode",
+    "dilation",
+    "groups",
+    "eps",
+)
 
 
 def describe(model: nn.Module) -> dict[str, Any]:
     return {
         "modules": {
-            path: {"class": type(module).__name__, **_settings(module)} for path, module in model.named_modules()
+            path: {"class": type(module).__name__, **_settings(module)}
+            for path, module in model.named_modules()
         },
         "shapes": {name: list(tensor.shape) for name, tensor in stored_tensors(model).items()},
     }
@@ -22,7 +32,9 @@ def describe(model: nn.Module) -> dict[str, Any]:
 
 def _settings(module: nn.Module) -> dict[str, Any]:
     found = {name: vars(module)[name] for name in _SETTINGS if name in vars(module)}
-    plain = {name: list(item) if isinstance(item, tuple | list) else item for name, item in found.items()}
+    plain = {
+        name: list(item) if isinstance(item, tuple | list) else item for name, item in found.items()
+    }
     return {name: item for name, item in plain.items() if _is_plain(item)}
 
 
@@ -50,4 +62,7 @@ def first_difference(saved: Mapping[str, Any], model: nn.Module) -> str | None:
             return f"it has no tensor '{name}'"
         if list(tensors[name].shape) != shape:
             return f"'{name}' has the shape {list(tensors[name].shape)}, not {shape}"
-    return next((f"it has an extra tensor '{name}'" for name in tensors if name not in saved["shapes"]), None)
+    return next(
+        (f"it has an extra tensor '{name}'" for name in tensors if name not in saved["shapes"]),
+        None,
+    )

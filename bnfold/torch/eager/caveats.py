@@ -27,22 +27,38 @@ def warnings(recorder: Recorder, kept: Container[str]) -> list[str]:
         found.append(
             f"A tensor's value reached Python in {listed(places)}, where it may have decided a branch. {_OTHERS}"
         )
-    if places := [path or "the model" for path in _reading_training_mode(recorder) if path not in kept]:
-        found.append(f"The fold saw the training-mode branches of {listed(places)}. Call model.eval(), and fold again.")
+    if places := [
+        path or "the model" for path in _reading_training_mode(recorder) if path not in kept
+    ]:
+        found.append(
+            f"The fold saw the training-mode branches of {listed(places)}. Call model.eval(), and fold again."
+        )
     return found
 
 
 def wrapper_warnings(recorder: Recorder, plan: Plan) -> list[str]:
     advice = "If it wraps a network, as a YOLO holds its .model, fold that."
-    if places := [path for path in recorder.restructured if join(path, "running_var") in recorder.trace.slots]:
-        return [f"When it is called, the model removes {listed(places)}, as one that fuses itself does. {advice}"]
-    if plan.is_empty and plan.kept and all(kept.blocker.reason is Reason.NOT_RUN for kept in plan.kept):
+    if places := [
+        path for path in recorder.restructured if join(path, "running_var") in recorder.trace.slots
+    ]:
+        return [
+            f"When it is called, the model removes {listed(places)}, as one that fuses itself does. {advice}"
+        ]
+    if (
+        plan.is_empty
+        and plan.kept
+        and all(kept.blocker.reason is Reason.NOT_RUN for kept in plan.kept)
+    ):
         return [f"The model ran none of its own BatchNorms. {advice}"]
     return []
 
 
 def notes(
-    recorder: Recorder, plan: Plan, rewrite: ModuleRewrite, examples: Sequence[Example], unasked: Sequence[Example]
+    recorder: Recorder,
+    plan: Plan,
+    rewrite: ModuleRewrite,
+    examples: Sequence[Example],
+    unasked: Sequence[Example],
 ) -> list[str]:
     found = []
     if places := _risky_size_branches(recorder, plan, rewrite):
@@ -71,17 +87,31 @@ def _risky_size_branches(recorder: Recorder, plan: Plan, rewrite: ModuleRewrite)
     """The modules with a branch whose other arm could meet a tensor or a module that the fold has changed."""
     altered = {*rewrite.opened} - {*rewrite.recipe.programs}
     altered |= {
-        slot.name.rpartition(".")[0] for node in (*plan.edited, *plan.removed) for slot in slots_of(node.source)
+        slot.name.rpartition(".")[0]
+        for node in (*plan.edited, *plan.removed)
+        for slot in slots_of(node.source)
     }
-    altered |= {path for path, frames in recorder.trace.frames.items() if not plan.changed.isdisjoint(_ends(frames))}
+    altered |= {
+        path
+        for path, frames in recorder.trace.frames.items()
+        if not plan.changed.isdisjoint(_ends(frames))
+    }
 
     def is_risky(branch: SizeBranch) -> bool:
         values = set(branch.values)
         for item in branch.frame.items if branch.steers_later_code else ():
-            values.update(_ends([item]) if isinstance(item, Frame) else (*item.inputs, *item.outputs))
+            values.update(
+                _ends([item]) if isinstance(item, Frame) else (*item.inputs, *item.outputs)
+            )
         return not (plan.changed.isdisjoint(values) and altered.isdisjoint(branch.modules))
 
-    return list({branch.frame.path or "the model": None for branch in recorder.trace.size_branches if is_risky(branch)})
+    return list(
+        {
+            branch.frame.path or "the model": None
+            for branch in recorder.trace.size_branches
+            if is_risky(branch)
+        }
+    )
 
 
 def _ends(frames: Sequence[Frame]) -> list[Value]:
@@ -96,8 +126,12 @@ def _ends(frames: Sequence[Frame]) -> list[Value]:
 
 
 def _reading_training_mode(recorder: Recorder) -> list[str]:
-    ran = ((path, recorder.modules[path]) for path, frames in recorder.trace.frames.items() if frames)
-    return [path for path, module in ran if module.training and "training" in names_in_forward(module)]
+    ran = (
+        (path, recorder.modules[path]) for path, frames in recorder.trace.frames.items() if frames
+    )
+    return [
+        path for path, module in ran if module.training and "training" in names_in_forward(module)
+    ]
 
 
 def _arguments_not_given(recorder: Recorder, examples: Sequence[Example]) -> list[str]:
@@ -106,7 +140,8 @@ def _arguments_not_given(recorder: Recorder, examples: Sequence[Example]) -> lis
     return [
         p.name
         for position, p in enumerate(parameters)
-        if p.default is not p.empty and not any(position < len(c.args) or p.name in c.kwargs for c in calls)
+        if p.default is not p.empty
+        and not any(position < len(c.args) or p.name in c.kwargs for c in calls)
     ]
 
 
@@ -114,9 +149,15 @@ def _changed_blocks(recorder: Recorder, plan: Plan, rewrite: ModuleRewrite) -> l
     """The outermost modules with children that no longer compute what they did."""
     found: list[str] = []
     for path, frames in recorder.trace.frames.items():
-        if not children_of(recorder.modules[path]) or path in rewrite.opened or path in rewrite.recipe.programs:
+        if (
+            not children_of(recorder.modules[path])
+            or path in rewrite.opened
+            or path in rewrite.recipe.programs
+        ):
             continue
-        if not plan.changed.isdisjoint(_ends(frames)) and not any(is_inside(path, other) for other in found):
+        if not plan.changed.isdisjoint(_ends(frames)) and not any(
+            is_inside(path, other) for other in found
+        ):
             found.append(path)
     return found
 
@@ -125,4 +166,6 @@ def _methods_not_run(recorder: Recorder) -> list[str]:
     """The methods that no example ran, and that seem to take data: their first argument is named as forward's."""
     data = {"x", *required_parameters(recorder.model, "forward")[:1]}
     idle = (name for name in recorder.methods if name not in recorder.methods_run)
-    return [name for name in idle if data.intersection(required_parameters(recorder.model, name)[:1])]
+    return [
+        name for name in idle if data.intersection(required_parameters(recorder.model, name)[:1])
+    ]

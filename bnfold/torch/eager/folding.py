@@ -29,8 +29,12 @@ class FoldedModule:
         self._given, self._examples = unwrap(model), [example.fresh() for example in examples]
         check_stored(self._given)
         kept = kept_modules(self._given, options)
-        self._was_forced = options.force_eval and any(getattr(m, "training", False) for m in self._given.modules())
-        self._source, forced = modes.in_eval_form(self._given, kept) if options.force_eval else (self._given, 0)
+        self._was_forced = options.force_eval and any(
+            getattr(m, "training", False) for m in self._given.modules()
+        )
+        self._source, forced = (
+            modes.in_eval_form(self._given, kept) if options.force_eval else (self._given, 0)
+        )
         modes.refuse_training_flags(self._source, kept)
         planned = plan_module(self._source, self._given, self._examples, options, kept)
         self._recorder, self._variants, self.plan = planned.recorder, planned.variants, planned.plan
@@ -47,14 +51,26 @@ class FoldedModule:
         self.differs = is_edited or self._was_forced
         notes = [*mode_and_norm_notes(forced, planned.other_norms, options.norm_affine)]
         if is_edited:
-            notes += caveats.notes(self._recorder, self.plan, self._rewrite, self._examples, self._unasked)
+            notes += caveats.notes(
+                self._recorder, self.plan, self._rewrite, self._examples, self._unasked
+            )
             warnings += caveats.warnings(self._recorder, kept)
-        report = summarise("torch", self.plan, planned.layers, self._operators(), self._rewrite.rewritten)
-        self.report: Report = replace(report, notes=(*notes, *report.notes), warnings=tuple(warnings))
+        report = summarise(
+            "torch", self.plan, planned.layers, self._operators(), self._rewrite.rewritten
+        )
+        self.report: Report = replace(
+            report, notes=(*notes, *report.notes), warnings=tuple(warnings)
+        )
 
     def verify(self, options: RunOptions) -> Verification:
-        variants = variants_of(self._examples[0], options.seed) if self._variants is None else self._variants
-        result = checks.compare(self._pair, self._examples, variants, options, self._exact_pair, self._unasked)
+        variants = (
+            variants_of(self._examples[0], options.seed)
+            if self._variants is None
+            else self._variants
+        )
+        result = checks.compare(
+            self._pair, self._examples, variants, options, self._exact_pair, self._unasked
+        )
         if self._was_forced:
             pair = checks.Pair(copy_model(self._given), copy_model(self._folded))
             return checks.with_forced_eval_note(result, pair, self._examples[0], options.seed)
@@ -68,13 +84,21 @@ class FoldedModule:
         with torch.inference_mode(False):
             before = baked_copy(self._source).double()
             slots = self._recorder.trace.slots
-            constant = (p for name, p in before.named_parameters() if name in slots and not slots[name].is_volatile)
-            after = copy_model(before, {id(parameter): parameter for parameter in constant})  # shared, to save memory
+            constant = (
+                p
+                for name, p in before.named_parameters()
+                if name in slots and not slots[name].is_volatile
+            )
+            after = copy_model(
+                before, {id(parameter): parameter for parameter in constant}
+            )  # shared, to save memory
             follow(after, self._rewrite.recipe, self._rewrite.tensors(exact=True))
         return checks.Pair(before, after, self._inner)
 
     def bench(self, options: RunOptions) -> list[Timing]:
-        return checks.time_models(copy_model(self._source), copy_model(self._folded), self._examples[0], options)
+        return checks.time_models(
+            copy_model(self._source), copy_model(self._folded), self._examples[0], options
+        )
 
     def save(self, path: Path) -> None:
         save_module(self._source, self._folded, self._rewrite.recipe, self._examples[0], path)
@@ -84,16 +108,29 @@ class FoldedModule:
         plan, rewrite = self.plan, self._rewrite
         ends: dict[Value, str] = {}
         for path, frames in self._recorder.trace.frames.items():
-            if not path or rewrite.opened.get(path, path) != path or rewrite.is_replaced_by_operator(path):
+            if (
+                not path
+                or rewrite.opened.get(path, path) != path
+                or rewrite.is_replaced_by_operator(path)
+            ):
                 continue
-            if path in shared:  # the original has one module for all of these, so their calls cannot be told apart
+            if (
+                path in shared
+            ):  # the original has one module for all of these, so their calls cannot be told apart
                 continue
-            if all(frame.output and frame.output not in plan.changed and any(frame.calls()) for frame in frames):
+            if all(
+                frame.output and frame.output not in plan.changed and any(frame.calls())
+                for frame in frames
+            ):
                 ends.update({f.output: path for f in frames if f.output and f.output not in ends})
-        pending = plan.edges | {kept.calls[0].outputs[0]: kept.calls[0].name for kept in rewrite.rewritten}
+        pending = plan.edges | {
+            kept.calls[0].outputs[0]: kept.calls[0].name for kept in rewrite.rewritten
+        }
         inner: dict[str, str] = {}
         for node in graph.nodes:
-            inherited = next((pending[v] for v in node.inputs if v in pending and v not in ends), None)
+            inherited = next(
+                (pending[v] for v in node.inputs if v in pending and v not in ends), None
+            )
             for value in node.outputs:
                 if fold := pending.get(value, inherited):
                     pending[value] = fold

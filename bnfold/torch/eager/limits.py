@@ -25,7 +25,11 @@ from bnfold.torch.trace.record import Recorder
 
 def kept_modules(model: nn.Module, options: FoldOptions) -> set[str]:
     """The paths that `keep` protects: each module that a pattern names, and everything in it."""
-    return {path for path, _ in model.named_modules() if options.keeps(*filter(None, paths_around(path)))}
+    return {
+        path
+        for path, _ in model.named_modules()
+        if options.keeps(*filter(None, paths_around(path)))
+    }
 
 
 def added_slot(call: Call) -> Slot | None:
@@ -78,7 +82,9 @@ class ModuleLimits:
             name = weight.name.removesuffix(".weight")
             return Identity(name, kind if name == path else call.name, weight)
         count = self._counts[call.frame][call.name]
-        is_main = (is_norm or operands is not None or call.name in one_sided.LAYERS) and (count == 1 or len(calls) > 1)
+        is_main = (is_norm or operands is not None or call.name in one_sided.LAYERS) and (
+            count == 1 or len(calls) > 1
+        )
         if path and (is_main or len(call.frame.items) == 1):
             return Identity(path, kind, place)
         number = f"_{self._positions[call]}" if count > 1 else ""
@@ -88,7 +94,9 @@ class ModuleLimits:
         if not self.options.keep:
             return False
         holders = {slot.name.rpartition(".")[0] for slot in slots_of([call])}
-        by_name = call.name in weighted.NORMS and self.options.keeps(self.identify([call], is_norm=True).name)
+        by_name = call.name in weighted.NORMS and self.options.keeps(
+            self.identify([call], is_norm=True).name
+        )
         return by_name or not self.kept.isdisjoint({call.frame.path, *holders})
 
     def layer_access(self, call: Call, operands: Operands) -> BiasSlot | Reason:
@@ -98,7 +106,11 @@ class ModuleLimits:
         calls, wiring = list(weight.reaches), _wiring(call)
         if any(_wiring(other) != wiring for other in calls):
             return Reason.SHARED
-        if not all(slot.serves_only(calls) and slot.name not in self.recorder.tied for slot in (weight, bias) if slot):
+        if not all(
+            slot.serves_only(calls) and slot.name not in self.recorder.tied
+            for slot in (weight, bias)
+            if slot
+        ):
             return Reason.SHARED
         if bias is not None:
             return BiasSlot.FREE
@@ -136,12 +148,16 @@ class ModuleLimits:
         if any(_slots(site) != _slots(calls) for site in sites):
             return Reason.SHARED if all(sites) else Reason.INLINE
         # Try the program with a copy in the norm's place. The copy is a step, so all calls must agree on where.
-        actions = {call: action for site in sites for call, action in replaced(site, op="clone").items()}
+        actions = {
+            call: action for site in sites for call, action in replaced(site, op="clone").items()
+        }
         if program_for(self.recorder, host, actions) is None:
             return Reason.INLINE
         parts = [slot_of(calls[0].named.get(part)) for part in weighted.NORM_PARTS]
         uses = [site[0] for site in sites]
-        is_own = all(slot is not None and slot.serves_only(uses) for slot in parts) and len(set(parts)) == len(parts)
+        is_own = all(slot is not None and slot.serves_only(uses) for slot in parts) and len(
+            set(parts)
+        ) == len(parts)
         return Holds.BOTH if is_own else Holds.NOTHING
 
     def _counterparts(self, calls: list[Call], frame: Frame) -> list[Call]:
@@ -154,7 +170,11 @@ class ModuleLimits:
         """Lets a fold edit the `b` of `x @ w + b`, as it would a layer's own bias."""
         found: dict[Slot, list[Node]] = defaultdict(list)
         for node in graph.nodes:
-            if isinstance(node.op, Affine) and node.op.role is Role.PASSIVE and (slot := added_slot(node.source[0])):
+            if (
+                isinstance(node.op, Affine)
+                and node.op.role is Role.PASSIVE
+                and (slot := added_slot(node.source[0]))
+            ):
                 found[slot].append(node)
         for slot, nodes in found.items():
             if slot.tensor.numel() > 1 and slot.serves_only([node.source[0] for node in nodes]):
@@ -162,7 +182,10 @@ class ModuleLimits:
                     assert isinstance(node.op, Affine)
                     shape = node.source[0].constants[0].shape
                     channels = shape.index(max(shape)) - len(shape), max(shape)
-                    node.op, node.owner = replace(node.op, holds=Holds.SHIFT, channels=channels), slot
+                    node.op, node.owner = (
+                        replace(node.op, holds=Holds.SHIFT, channels=channels),
+                        slot,
+                    )
 
     def open_attention_vectors(self, graph: Graph) -> None:
         """Lets a fold that rescales `x` edit the `a` of `(x * a).sum(-1)`."""
@@ -172,8 +195,16 @@ class ModuleLimits:
             if is_free and (slot := edges.attention_slot(node.source[0], self.trace)):
                 found[slot].append(node)
         for slot, nodes in found.items():
-            if slot.serves_only([node.source[0] for node in nodes]) and slot.name not in self.recorder.tied:
-                op = Affine(weighted.numbers(nodes[0].source[0].constants[0]), ZERO, Role.PASSIVE, Holds.SCALE)
+            if (
+                slot.serves_only([node.source[0] for node in nodes])
+                and slot.name not in self.recorder.tied
+            ):
+                op = Affine(
+                    weighted.numbers(nodes[0].source[0].constants[0]),
+                    ZERO,
+                    Role.PASSIVE,
+                    Holds.SCALE,
+                )
                 for node in nodes:
                     node.op, node.owner = op, slot
 
@@ -182,7 +213,11 @@ class ModuleLimits:
         seen: set[str | None] = set()
         for node in graph.nodes:
             op = node.op
-            if op.is_batch_norm if isinstance(op, Opaque) else isinstance(op, Affine) and op.role is Role.BATCH_NORM:
+            if (
+                op.is_batch_norm
+                if isinstance(op, Opaque)
+                else isinstance(op, Affine) and op.role is Role.BATCH_NORM
+            ):
                 seen.add(node.source[0].frame.path)
                 seen.update(slot.name.rpartition(".")[0] for slot in slots_of(node.source))
         for path, module in self.recorder.held.items():

@@ -8,24 +8,36 @@ from bnfold.errors import InputError, TrainingModeError
 from bnfold.report.types import Finding
 from bnfold.torch.model.copies import copy_model
 from bnfold.torch.model.private import BatchNorm, NormBase
-from bnfold.torch.model.training import CALL_EVAL, flag_findings, operator_effect, operator_finding, training_effect
+from bnfold.torch.model.training import (
+    CALL_EVAL,
+    flag_findings,
+    operator_effect,
+    operator_finding,
+    training_effect,
+)
 from bnfold.torch.trace.record import Recorder
 
 _BEFORE_FOLDING = f"{CALL_EVAL}, or name the layer in keep if that is deliberate"
 
 
 def refuse_training_flags(model: nn.Module, kept: Container[str] = ()) -> None:
-    if findings := [finding for finding in flag_findings(model, _BEFORE_FOLDING) if finding.layer not in kept]:
+    if findings := [
+        finding for finding in flag_findings(model, _BEFORE_FOLDING) if finding.layer not in kept
+    ]:
         raise TrainingModeError(findings)
 
 
-def call_findings(recorder: Recorder, remedy: str = CALL_EVAL, kept: Container[str] = ()) -> list[Finding]:
+def call_findings(
+    recorder: Recorder, remedy: str = CALL_EVAL, kept: Container[str] = ()
+) -> list[Finding]:
     """One finding for each module that ran an operator in its training form."""
     findings = {}
     for call in recorder.trace.calls:
         path = call.frame.path or ""
         if path not in kept and (effect := operator_effect(call.func, call.name, call.named)):
-            findings[path] = operator_finding(path, recorder.modules[path], call.name, effect, remedy)
+            findings[path] = operator_finding(
+                path, recorder.modules[path], call.name, effect, remedy
+            )
     return list(findings.values())
 
 
@@ -41,14 +53,19 @@ def in_eval_form(model: nn.Module, kept: Container[str]) -> tuple[nn.Module, int
     """A copy in eval mode, and how many layers that changed. Kept modules stay in the mode that they have."""
     result = copy_model(model)
     modules = dict(result.named_modules())
-    training = {path: module for path, module in modules.items() if getattr(module, "training", False)}
+    training = {
+        path: module for path, module in modules.items() if getattr(module, "training", False)
+    }
     for path, module in training.items():
         if path not in kept and not _has_real_statistics(module):
             raise InputError(
                 f"force_eval cannot convert '{path or type(module).__name__}': it holds no measured running "
                 "statistics. Load the trained weights, measure them with bnfold.recalibrate, or name it in keep"
             )
-    changed = sum(path not in kept and training_effect(module) is not None for path, module in training.items())
+    changed = sum(
+        path not in kept and training_effect(module) is not None
+        for path, module in training.items()
+    )
     if training:
         result.eval()  # call it, since a model's own `train` may do more than set flags
     for path, module in modules.items():

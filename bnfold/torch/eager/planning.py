@@ -23,14 +23,23 @@ from bnfold.torch.trace.scratch import LAYERS
 
 class Planned:
     def __init__(
-        self, model: nn.Module, original: nn.Module, examples: Sequence[Example], options: FoldOptions, kept: set[str]
+        self,
+        model: nn.Module,
+        original: nn.Module,
+        examples: Sequence[Example],
+        options: FoldOptions,
+        kept: set[str],
     ) -> None:
         self.recorder, self.examples, self.variants = record(model, original, examples)
         self.warnings = modes.refuse_training_calls(self.recorder, kept)
         limits = ModuleLimits(self.recorder, options, kept)
         self.graph = graph = lift(limits)
         self.layers = len(
-            {node.owner for node in graph.nodes if node.source and weighted.layer_operands(node.source[0])}
+            {
+                node.owner
+                for node in graph.nodes
+                if node.source and weighted.layer_operands(node.source[0])
+            }
         )
         self.other_norms = count_norms(limits)
         self.neutral = split_norms(graph, limits) if options.norm_affine else {}
@@ -45,12 +54,18 @@ class Planned:
 
 
 def plan_module(
-    model: nn.Module, original: nn.Module, examples: Sequence[Example], options: FoldOptions, kept: set[str]
+    model: nn.Module,
+    original: nn.Module,
+    examples: Sequence[Example],
+    options: FoldOptions,
+    kept: set[str],
 ) -> Planned:
     """A layer that several modules hold is copied for each only if more norms then go, since copies take memory."""
     first = Planned(model, original, examples, options, kept)
     blockers = (blocked for norm in first.plan.kept for blocked in norm.blockers.values())
-    places = _other_places(model, {blocked.name for blocked in blockers if blocked.reason is Reason.SHARED})
+    places = _other_places(
+        model, {blocked.name for blocked in blockers if blocked.reason is Reason.SHARED}
+    )
     paths = [path for others in places.values() for path in others]
     if not paths or any(options.keeps(*filter(None, paths_around(path))) for path in paths):
         return first
@@ -64,7 +79,11 @@ def plan_module(
 def _other_places(model: nn.Module, names: set[str]) -> dict[str, list[str]]:
     """For each layer with one of these paths, the other places that hold it."""
     modules = dict(model.named_modules())
-    layers = {module: path for path, module in modules.items() if path in names and isinstance(module, LAYERS)}
+    layers = {
+        module: path
+        for path, module in modules.items()
+        if path in names and isinstance(module, LAYERS)
+    }
     found: dict[str, list[str]] = {}
     for path, parent in modules.items():
         for name, child in children_of(parent).items():

@@ -100,8 +100,18 @@ def _build(spec: Mapping[str, Any]) -> nn.Module:
         return ScaleShift(spec["outputs"], spec["axis"], device="meta")
     if spec["type"] == "linear":
         return nn.Linear(spec["inputs"], spec["outputs"], spec["bias"], device="meta")
-    kernel, stride, padding, dilation = (tuple(spec[key]) for key in ("kernel", "stride", "padding", "dilation"))
+    kernel, stride, padding, dilation = (
+        tuple(spec[key]) for key in ("kernel", "stride", "padding", "dilation")
+    )
     module: nn.Module = CONVOLUTIONS[len(kernel)](
-        spec["inputs"], spec["outputs"], kernel, stride, padding, dilation, spec["groups"], spec["bias"], device="meta"
+        spec["inputs"],
+        spec["outputs"],
+        kernel,
+        stride,
+        padding,
+        dilation,
+        spec["groups"],
+        spec["bias"],
+        device="meta",
     )
     return module

@@ -89,5 +89,7 @@ def _records_as_inference(recorder: Recorder, example: Example) -> bool:
 
 def _depends_on_input(trace: Trace) -> bool:
     frames = (frame for frames in (trace.runs, *trace.frames.values()) for frame in frames)
-    has_guesses = any(call.name in table.GUESSED_RESHAPES or call.name == "squeeze" for call in trace.calls)
+    has_guesses = any(
+        call.name in table.GUESSED_RESHAPES or call.name == "squeeze" for call in trace.calls
+    )
     return has_guesses or any(frame.reads_sizes or frame.reads_values for frame in frames)

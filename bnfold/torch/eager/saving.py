@@ -20,10 +20,18 @@ from bnfold.torch.model.copies import check_stored, copy_model, put, rewrap, unw
 from bnfold.torch.model.examples import Example
 from bnfold.torch.model.failures import failing_as, told
 from bnfold.torch.model.private import buffers_of, children_of, parameters_of
-from bnfold.torch.model.tensors import channels_last, is_channels_last, is_plain, join, stored_tensors
+from bnfold.torch.model.tensors import (
+    channels_last,
+    is_channels_last,
+    is_plain,
+    join,
+    stored_tensors,
+)
 
 
-def save_module(source: nn.Module, folded: nn.Module, recipe: Recipe, example: Example, path: Path) -> None:
+def save_module(
+    source: nn.Module, folded: nn.Module, recipe: Recipe, example: Example, path: Path
+) -> None:
     """Writes the folded module in the format that the path's suffix names."""
     suffix = path.suffix.lower()
     if suffix == ".safetensors":
@@ -31,7 +39,9 @@ def save_module(source: nn.Module, folded: nn.Module, recipe: Recipe, example: E
     elif suffix in exporting.WRITERS:
         exporting.WRITERS[suffix](exporting.export(folded, example, path), path)
     else:
-        raise InputError(f"cannot write {path}: a PyTorch model is saved as .safetensors, .pt2 or .onnx. Choose one")
+        raise InputError(
+            f"cannot write {path}: a PyTorch model is saved as .safetensors, .pt2 or .onnx. Choose one"
+        )
 
 
 def _save_checkpoint(source: nn.Module, folded: nn.Module, recipe: Recipe, path: Path) -> None:
@@ -43,11 +53,16 @@ def _save_checkpoint(source: nn.Module, folded: nn.Module, recipe: Recipe, path:
         )
     first_names: dict[int, str] = {}
     tied = {
-        name: first for name, tensor in stored.items() if (first := first_names.setdefault(id(tensor), name)) != name
+        name: first
+        for name, tensor in stored.items()
+        if (first := first_names.setdefault(id(tensor), name)) != name
     }
     # What release c8871d0 does not know stands apart, or is left out if it can be, so that it still reads the file.
     changes = asdict(recipe)
-    optional = {name: changes.pop(name) for name in ("emptied", "undilated", "identities", "outgrows_class", "saved")}
+    optional = {
+        name: changes.pop(name)
+        for name in ("emptied", "undilated", "identities", "outgrows_class", "saved")
+    }
     if not recipe.separated:
         del changes["separated"]
     description = {
@@ -59,7 +74,10 @@ def _save_checkpoint(source: nn.Module, folded: nn.Module, recipe: Recipe, path:
         "training": [name for name, module in folded.named_modules() if module.training],
     }
     layout = torch.contiguous_format
-    tensors = {name: stored[name].detach().to("cpu", memory_format=layout, copy=True) for name in first_names.values()}
+    tensors = {
+        name: stored[name].detach().to("cpu", memory_format=layout, copy=True)
+        for name in first_names.values()
+    }
     write_checkpoint(path, tensors, description)
 
 
@@ -73,7 +91,9 @@ def _unusual_state(model: nn.Module, stored: Mapping[str, Tensor]) -> list[str]:
 def load(path: Path, model: Any) -> nn.Module:
     """A folded copy of `model`, with the file's numbers and dtypes on the model's devices."""
     if not isinstance(model, nn.Module):
-        raise InputError(f"model is a {type(model).__name__}. Give an unfolded instance, as in load(path, MyModel())")
+        raise InputError(
+            f"model is a {type(model).__name__}. Give an unfolded instance, as in load(path, MyModel())"
+        )
     check_stored(model, allow_meta=True)
     with torch.inference_mode(False), torch.no_grad():
         tensors, description = read_checkpoint(path)
@@ -87,26 +107,41 @@ def load(path: Path, model: Any) -> nn.Module:
     return rewrap(model, result, in_eval_mode=True)
 
 
-def _rebuild(model: nn.Module, tensors: dict[str, Tensor], description: Mapping[str, Any]) -> nn.Module:
+def _rebuild(
+    model: nn.Module, tensors: dict[str, Tensor], description: Mapping[str, Any]
+) -> nn.Module:
     recipe = Recipe(**description["recipe"], **description.get("optional", {}))
-    devices = {name: tensor.device for name, tensor in stored_tensors(model).items() if not tensor.is_meta}
+    devices = {
+        name: tensor.device for name, tensor in stored_tensors(model).items() if not tensor.is_meta
+    }
     # A baked module gains its plain weight and bias only as the recipe is followed.
-    _require(_members(model).issuperset(recipe.separated), "it separates what is no part of the model")
-    parts = _members(model) | {join(path, name) for path in recipe.baked for name in ("weight", "bias")}
+    _require(
+        _members(model).issuperset(recipe.separated), "it separates what is no part of the model"
+    )
+    parts = _members(model) | {
+        join(path, name) for path in recipe.baked for name in ("weight", "bias")
+    }
     _require(parts.issuperset(recipe.dropped), "it drops what is no part of the model")
     follow(model.eval(), recipe, {})
     modules, tied = dict(model.named_modules()), description["tied"]
     for name in description["channels_last"]:
         tensors[name] = channels_last(tensors[name])
-    if missing := [name for name in stored_tensors(model) if name not in tensors and name not in tied]:
+    if missing := [
+        name for name in stored_tensors(model) if name not in tensors and name not in tied
+    ]:
         raise ValueError(f"it lacks {listed(missing)}")
     for name in (*tensors, *tied):
         owner, _, attribute = name.rpartition(".")
         module = modules[owner]
-        _require(attribute in parameters_of(module) or attribute in buffers_of(module), f"'{name}' has no place")
+        _require(
+            attribute in parameters_of(module) or attribute in buffers_of(module),
+            f"'{name}' has no place",
+        )
         if name in tied:
             first_owner, _, first = tied[name].rpartition(".")
-            registry = buffers_of(module) if attribute in buffers_of(module) else parameters_of(module)
+            registry = (
+                buffers_of(module) if attribute in buffers_of(module) else parameters_of(module)
+            )
             _require(tied[name] in tensors, f"'{name}' is tied to nothing")
             registry[attribute] = getattr(modules[first_owner], first)
         else:
@@ -122,7 +157,9 @@ def _device_near(name: str, devices: Mapping[str, torch.device]) -> torch.device
     """The device of the tensor of this name or, for a new tensor, of one in the nearest module around it."""
     while name and name not in devices:
         name = name.rpartition(".")[0]
-        if found := next((device for other, device in devices.items() if is_inside(other, name)), None):
+        if found := next(
+            (device for other, device in devices.items() if is_inside(other, name)), None
+        ):
             return found
     return devices.get(name, torch.device("cpu"))
 
@@ -139,7 +176,12 @@ def _members(model: nn.Module) -> set[str]:
 def _check_program(item: object, members: Container[str]) -> None:
     """Checks that a program names only its module's children and tensors, and listed operators. Never a method."""
     if isinstance(item, dict):
-        for key, allowed in ("call", members), ("tensor", members), ("op", OPERATORS), ("format", FORMATS):
+        for key, allowed in (
+            ("call", members),
+            ("tensor", members),
+            ("op", OPERATORS),
+            ("format", FORMATS),
+        ):
             _require(key not in item or item[key] in allowed, f"a program names {item.get(key)!r}")
         item = list(item.values())
     for part in item if isinstance(item, list) else ():

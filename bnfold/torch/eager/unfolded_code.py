@@ -29,7 +29,10 @@ class Unfolded:
         self._norms = {path: self._former(path, entry) for path, entry in identities.items()}
 
     def _former(self, path: str, entry: Mapping[str, Any]) -> former.FormerNorm:
-        module, names = self._modules[path], ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
+        module, names = (
+            self._modules[path],
+            ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"),
+        )
         around = (self._modules[outer] for outer in paths_around(path)[:-1])
         return former.FormerNorm(
             type(module),
@@ -72,11 +75,15 @@ class Unfolded:
             _after_saving(self._model, partial(former.write_marks, _ADVICE))
         # Any part may be loaded alone. It looks at all inside it first, so that a refused load has changed nothing.
         inside = {
-            outer: {} if outer else dict(_ADVICE) for path in (*marks, *self._norms) for outer in paths_around(path)
+            outer: {} if outer else dict(_ADVICE)
+            for path in (*marks, *self._norms)
+            for outer in paths_around(path)
         }
         for path, own in marks.items():
             for outer in paths_around(path):
-                inside[outer] |= {join(path[len(outer) :].lstrip("."), name): shape for name, shape in own.items()}
+                inside[outer] |= {
+                    join(path[len(outer) :].lstrip("."), name): shape for name, shape in own.items()
+                }
         for path, expected in inside.items():
             _before_loading(self._modules[path], partial(former.read_state, expected))
 
@@ -86,8 +93,12 @@ class Unfolded:
         for path in unfit | around:
             module = self._modules[path]
             if hasattr(type(module), "save_pretrained"):
-                fitted = getattr(vars(module).get("save_pretrained"), "fits_class", True)  # after an earlier fold
-                vars(module)["save_pretrained"] = former.SavePretrained(module, fitted and path not in unfit)
+                fitted = getattr(
+                    vars(module).get("save_pretrained"), "fits_class", True
+                )  # after an earlier fold
+                vars(module)["save_pretrained"] = former.SavePretrained(
+                    module, fitted and path not in unfit
+                )
             for name in _fusing_methods(module) if path in around else ():
                 vars(module).setdefault(name, former.WithNorms(module, name))
 
@@ -96,10 +107,14 @@ class Unfolded:
         now, present = _saved_shapes(self._model), set(self._model.modules())
         lost = [name for name in self._shapes if name not in now and name not in shown]
         if outgrows_class and not lost:
-            lost = sorted((name for name in self._shapes if name in now), key=lambda name: len(now[name]))[:1]
+            lost = sorted(
+                (name for name in self._shapes if name in now), key=lambda name: len(now[name])
+            )[:1]
         marks: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)
         for name in lost:
-            owner = next(path for path in paths_around(name)[-2::-1] if self._modules.get(path) in present)
+            owner = next(
+                path for path in paths_around(name)[-2::-1] if self._modules.get(path) in present
+            )
             own, shape = name.removeprefix(f"{owner}." if owner else ""), self._shapes[name]
             if not marks[owner]:
                 marks[owner][own] = (1,) * (len(shape) + 1)
@@ -150,10 +165,16 @@ def _naming_statistics(module: nn.Module) -> list[str]:
 def _fusing_methods(module: nn.Module) -> list[str]:
     def fuses(name: str) -> bool:
         is_named_so = FUSING.search(name) and not name.startswith(("forward", "is_"))
-        return bool(is_named_so and not required_parameters(module, name)) or "running_var" in _names_in(module, name)
+        return bool(
+            is_named_so and not required_parameters(module, name)
+        ) or "running_var" in _names_in(module, name)
 
     methods = sorted(set(own_methods(module)) - _names_from_forward(module))
     found = list(filter(fuses, methods))
     for name in found:  # a caller may read a bias before it calls, so it must see the same model
-        found += [caller for caller in methods if caller not in found and name in _names_in(module, caller)]
+        found += [
+            caller
+            for caller in methods
+            if caller not in found and name in _names_in(module, caller)
+        ]
     return found

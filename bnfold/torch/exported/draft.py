@@ -15,7 +15,12 @@ from torch.export.graph_signature import ExportGraphSignature, InputKind, InputS
 from bnfold.torch.exported.nodes import name_of
 from bnfold.torch.model.copies import copy_model
 from bnfold.torch.model.operators import DROPOUTS
-from bnfold.torch.model.private import detect_fake_mode, enable_python_dispatcher, guards_of, signature_of
+from bnfold.torch.model.private import (
+    detect_fake_mode,
+    enable_python_dispatcher,
+    guards_of,
+    signature_of,
+)
 
 Maker = Callable[[bool], Tensor]
 """Makes a new tensor. Given True, it keeps the numbers in float64, for verification."""
@@ -28,10 +33,16 @@ class Draft:
         self.originals: dict[str, fx.Node] = {}
         """The copies of the source's nodes, by name."""
         for node in source.graph.nodes:
-            self.originals[node.name] = self.graph.node_copy(node, lambda other: self.originals[other.name])
-            self.originals[node.name].name = node.name  # fx would rename `input`, which the signature names
+            self.originals[node.name] = self.graph.node_copy(
+                node, lambda other: self.originals[other.name]
+            )
+            self.originals[
+                node.name
+            ].name = node.name  # fx would rename `input`, which the signature names
         placeholders = self.graph.find_nodes(op="placeholder")
-        self.inputs = dict(zip(placeholders, copy.deepcopy(source.graph_signature.input_specs), strict=True))
+        self.inputs = dict(
+            zip(placeholders, copy.deepcopy(source.graph_signature.input_specs), strict=True)
+        )
         self.outputs = copy.deepcopy(source.graph_signature.output_specs)
         self.makers: dict[str, Maker] = {}
         """What makes each new tensor, by the tensor's final name."""
@@ -48,7 +59,9 @@ class Draft:
     def signature_arguments(self) -> list[Any]:
         """The signature's references to nodes: the outputs, and what `preserve_module_call_signature` recorded."""
         signatures = [entry.signature for entry in self._calls if entry.signature]
-        return [spec.arg for spec in self.outputs] + [arg for s in signatures for arg in (*s.inputs, *s.outputs)]
+        return [spec.arg for spec in self.outputs] + [
+            arg for s in signatures for arg in (*s.inputs, *s.outputs)
+        ]
 
     def current(self, name: str) -> fx.Node:
         """The node that now gives the result of the source's node of this name."""
@@ -66,22 +79,34 @@ class Draft:
         """Adds a tensor, or reuses an equal one of this name. Other readers of the old tensor keep the old one."""
         tensor = make(False)
         for node, (other, _) in self._added.items():
-            if self.inputs[node].target == name and other.dtype is tensor.dtype and torch.equal(other, tensor):
+            if (
+                self.inputs[node].target == name
+                and other.dtype is tensor.dtype
+                and torch.equal(other, tensor)
+            ):
                 return node
         is_buffer = name in self._buffers
         with self.graph.inserting_before(next(iter(self.graph.nodes))):
             node = self.graph.placeholder(("b_" if is_buffer else "p_") + name.replace(".", "_"))
         node.target = node.name
         tensor = tensor if is_buffer else nn.Parameter(tensor, self._trains)
-        node.meta["val"] = self._fake_mode.from_tensor(tensor, static_shapes=True) if self._fake_mode else tensor
+        node.meta["val"] = (
+            self._fake_mode.from_tensor(tensor, static_shapes=True) if self._fake_mode else tensor
+        )
         kind = InputKind.BUFFER if is_buffer else InputKind.PARAMETER
-        self.inputs[node] = InputSpec(kind, TensorArgument(node.name), name, True if is_buffer else None)
+        self.inputs[node] = InputSpec(
+            kind, TensorArgument(node.name), name, True if is_buffer else None
+        )
         self._added[node] = tensor, make
         return node
 
     def overwrite(self, name: str, make: Maker) -> None:
         """Replaces a stored tensor for all of its readers."""
-        old = next(node for node, spec in self.inputs.items() if spec.target == name and node not in self._added)
+        old = next(
+            node
+            for node, spec in self.inputs.items()
+            if spec.target == name and node not in self._added
+        )
         old.replace_all_uses_with(self.store(name, make))
         self._spent.append(old)
 
@@ -96,7 +121,9 @@ class Draft:
             if self._fake_mode:
                 stack.enter_context(self._fake_mode)
                 stack.enter_context(enable_python_dispatcher())
-            if self._fake_mode and self._fake_mode.shape_env:  # shared with the source, so add no guards
+            if (
+                self._fake_mode and self._fake_mode.shape_env
+            ):  # shared with the source, so add no guards
                 stack.enter_context(self._fake_mode.shape_env.suppress_guards())
             node.meta["val"] = func(*values, **options)
         return node
@@ -124,7 +151,10 @@ class Draft:
 
     def discard(self, node: fx.Node) -> None:
         """Marks the node for removal, with whatever only it needs. Its remaining users must be discarded too."""
-        self._spent += [node, *(user for user in node.users if isinstance(node.meta.get("val"), tuple | list))]
+        self._spent += [
+            node,
+            *(user for user in node.users if isinstance(node.meta.get("val"), tuple | list)),
+        ]
         self._discarded.add(node)
 
     def finish(self) -> ExportedProgram:
@@ -139,7 +169,10 @@ class Draft:
         state, constants = vars(copy_model(holder))["tensors"]
         for node, (tensor, make) in self._added.items():
             if node in self.inputs:
-                names = (f"{self.inputs[node].target}{f'_{number}' if number else ''}" for number in count())
+                names = (
+                    f"{self.inputs[node].target}{f'_{number}' if number else ''}"
+                    for number in count()
+                )
                 name = next(name for name in names if name not in state and name not in constants)
                 self.inputs[node] = replace(self.inputs[node], target=name)
                 state[name], self.makers[name] = tensor, make
@@ -154,7 +187,9 @@ class Draft:
             constants,
             verifiers=self.source.verifiers,
         )
-        guards_of(exported)[:] = guards_of(self.source)  # a graph that came from a file cannot derive them again
+        guards_of(exported)[:] = guards_of(
+            self.source
+        )  # a graph that came from a file cannot derive them again
         return exported
 
     def _sweep(self) -> None:
@@ -168,27 +203,43 @@ class Draft:
                     self.graph.erase_node(dead)
                 self.inputs.pop(node, None)
         gone = self._gone()
-        for node in [node for node, spec in self.inputs.items() if spec.target in gone and node not in self._added]:
+        for node in [
+            node
+            for node, spec in self.inputs.items()
+            if spec.target in gone and node not in self._added
+        ]:
             self.graph.erase_node(node)
             del self.inputs[node]
 
     def _may_go(self, node: fx.Node) -> bool:
         if node.op == "placeholder":
             written = {spec.target for spec in self.outputs}
-            return self.inputs[node].kind is not InputKind.USER_INPUT and self.inputs[node].target not in written
+            return (
+                self.inputs[node].kind is not InputKind.USER_INPUT
+                and self.inputs[node].target not in written
+            )
         return node in self._discarded or name_of(node) in DROPOUTS or not node.is_impure()
 
     def _gone(self) -> set[str]:
         """The source's tensors that were swept away, and the batch counts that belonged to them."""
         old = {spec.target: node for node, spec in self.inputs.items() if node not in self._added}
-        gone = {spec.target for spec in self.source.graph_signature.input_specs if spec.target} - set(old)
-        statistics = gone - {self.inputs[node].target for node in self._added if node in self.inputs}
+        gone = {
+            spec.target for spec in self.source.graph_signature.input_specs if spec.target
+        } - set(old)
+        statistics = gone - {
+            self.inputs[node].target for node in self._added if node in self.inputs
+        }
         counts = {name.replace("running_var", "num_batches_tracked") for name in statistics}
         return gone | {name for name in counts if name not in old or not old[name].users}
 
     def _ordered_inputs(self) -> list[InputSpec]:
         """Sorts the inputs as torch.export does, and returns their specs."""
-        rank = {InputKind.TOKEN: 0, InputKind.PARAMETER: 1, InputKind.BUFFER: 2, InputKind.USER_INPUT: 4}
+        rank = {
+            InputKind.TOKEN: 0,
+            InputKind.PARAMETER: 1,
+            InputKind.BUFFER: 2,
+            InputKind.USER_INPUT: 4,
+        }
         nodes = sorted(self.inputs, key=lambda node: rank.get(self.inputs[node].kind, 3))
         first_other = next(node for node in self.graph.nodes if node.op != "placeholder")
         for node in nodes:

@@ -30,9 +30,13 @@ from bnfold.torch.verify import checks
 
 
 class FoldedExported:
-    def __init__(self, exported: ExportedProgram, examples: Sequence[Example], options: FoldOptions) -> None:
+    def __init__(
+        self, exported: ExportedProgram, examples: Sequence[Example], options: FoldOptions
+    ) -> None:
         self._given = exported
-        exported, self._forced = modes.force_eval(exported, options) if options.force_eval else (exported, 0)
+        exported, self._forced = (
+            modes.force_eval(exported, options) if options.force_eval else (exported, 0)
+        )
         modes.refuse_training(exported, options)
         self._source, self._examples = exported, [example.fresh() for example in examples]
         self._trace = trace = trace_exported(exported, self._examples[0])
@@ -42,17 +46,25 @@ class FoldedExported:
         notes = mode_and_norm_notes(self._forced, count_norms(limits), options.norm_affine)
         neutral = limits.split_norms(graph) if options.norm_affine else {}
         if limits.add_unseen_norms(graph):
-            notes += ("Subgraphs are not folded. To be rid of those for no_grad, export inside torch.no_grad().",)
+            notes += (
+                "Subgraphs are not folded. To be rid of those for no_grad, export inside torch.no_grad().",
+            )
         layers = sum(weighted.layer_operands(call) is not None for call in trace.calls)
         self.plan = plan = plan_folds(graph, options.for_planner(limits.can_merge))
         self._draft = Draft(exported)
-        self._rewritten = DraftRewrite(self._draft, trace, plan, options.leftover, neutral).rewritten
+        self._rewritten = DraftRewrite(
+            self._draft, trace, plan, options.leftover, neutral
+        ).rewritten
         self.program = self._draft.finish()
         self.model: ExportedProgram | nn.Module = self.program
 
         self.differs = not plan.is_empty or bool(self._rewritten) or bool(self._forced)
-        before, after = (len(list(operators(each.graph_module))) for each in (self._given, self.program))
-        report = summarise("torch", plan, layers, Count(before=before, after=after), self._rewritten)
+        before, after = (
+            len(list(operators(each.graph_module))) for each in (self._given, self.program)
+        )
+        report = summarise(
+            "torch", plan, layers, Count(before=before, after=after), self._rewritten
+        )
         self.report: Report = replace(report, notes=(*notes, *report.notes))
 
     def verify(self, options: RunOptions) -> Verification:
@@ -67,7 +79,9 @@ class FoldedExported:
 
     def _pair(self, exact: bool) -> checks.Pair:
         """Both models as runnable modules, with a probe on the first unchanged tensor after each fold."""
-        ends = self.plan.edges | {kept.calls[0].outputs[0]: kept.calls[0].name for kept in self._rewritten}
+        ends = self.plan.edges | {
+            kept.calls[0].outputs[0]: kept.calls[0].name for kept in self._rewritten
+        }
         same = {value: fold for value, fold in ends.items() if value not in self.plan.changed}
         folds = {name: fold for value, fold in same.items() if (name := self._node_name(value))}
         present = set(self.program.graph.nodes)
@@ -85,12 +99,23 @@ class FoldedExported:
             return None
         if not isinstance(maker.source.meta["val"], tuple | list):
             return str(maker.source.name)
-        return next((user.name for user in maker.source.users if user.args[1] == maker.outputs.index(value)), None)
+        return next(
+            (
+                user.name
+                for user in maker.source.users
+                if user.args[1] == maker.outputs.index(value)
+            ),
+            None,
+        )
 
     def bench(self, options: RunOptions) -> list[Timing]:
-        return checks.time_models(as_module(self._source), as_module(self.program), self._examples[0], options)
+        return checks.time_models(
+            as_module(self._source), as_module(self.program), self._examples[0], options
+        )
 
     def save(self, path: Path) -> None:
         if (write := exporting.WRITERS.get(path.suffix.lower())) is None:
-            raise InputError(f"cannot write {path}: an exported program is saved as .pt2 or .onnx. Choose one")
+            raise InputError(
+                f"cannot write {path}: an exported program is saved as .pt2 or .onnx. Choose one"
+            )
         write(self.program, path)

@@ -15,7 +15,14 @@ from bnfold.core.reasons import Reason
 from bnfold.errors import InputError
 from bnfold.options import FoldOptions
 from bnfold.torch.apply.merging import calls_of, check_writable
-from bnfold.torch.exported.nodes import arguments, is_kept, module_of, name_of, nodes_read, operators
+from bnfold.torch.exported.nodes import (
+    arguments,
+    is_kept,
+    module_of,
+    name_of,
+    nodes_read,
+    operators,
+)
 from bnfold.torch.lift import one_sided, weighted
 from bnfold.torch.lift.graph import Identity
 from bnfold.torch.lift.norm_affine import Fills, split_norms
@@ -29,7 +36,11 @@ _DECOMPOSED_NORMS = ("native_layer_norm", "native_group_norm")
 def holder(constant: Constant) -> str:
     """The module that holds the largest tensor behind a constant."""
     name = min(constant.slots, key=lambda slot: (-slot.tensor.numel(), slot.name)).name
-    return name.partition(".parametrizations.")[0] if ".parametrizations." in name else name.rpartition(".")[0]
+    return (
+        name.partition(".parametrizations.")[0]
+        if ".parametrizations." in name
+        else name.rpartition(".")[0]
+    )
 
 
 class ExportedLimits:
@@ -52,7 +63,9 @@ class ExportedLimits:
         return is_kept(call.source, self.options, *map(holder, call.constants))
 
     def layer_access(self, call: Call, operands: Operands) -> BiasSlot | Reason:
-        if any(other.name == "embedding" for slot in operands.weight.slots for other in slot.reaches):
+        if any(
+            other.name == "embedding" for slot in operands.weight.slots for other in slot.reaches
+        ):
             return Reason.SHARED  # a copy would double the table
         return BiasSlot.FREE
 
@@ -65,29 +78,53 @@ class ExportedLimits:
         if op.operators is not None:
             return op.holds
         parts = [calls[0].named.get(part) for part in weighted.NORM_PARTS]
-        return Holds.BOTH if all(isinstance(part, Constant) and part.slot for part in parts) else Holds.NOTHING
+        return (
+            Holds.BOTH
+            if all(isinstance(part, Constant) and part.slot for part in parts)
+            else Holds.NOTHING
+        )
 
     def can_merge(self, merge: Merge) -> bool:
         check_writable(merge, self.trace)
         # All branches must read one node: two slices of a dynamic axis can be equal on the example alone.
-        sources = {_behind_copies(node) for node in nodes_read(calls_of(merge.replaced), merge.layer.inputs[0])}
+        sources = {
+            _behind_copies(node)
+            for node in nodes_read(calls_of(merge.replaced), merge.layer.inputs[0])
+        }
         if len(sources) != 1:
             raise NotMerged("they read views that may differ at another size")
         return True
 
     def split_norms(self, graph: Graph) -> dict[Node, Fills]:
-        if any(name_of(node) in _DECOMPOSED_NORMS for node in operators(self.exported.graph_module)):
-            raise InputError("norm_affine cannot read decomposed norms. Fold before run_decompositions()")
+        if any(
+            name_of(node) in _DECOMPOSED_NORMS for node in operators(self.exported.graph_module)
+        ):
+            raise InputError(
+                "norm_affine cannot read decomposed norms. Fold before run_decompositions()"
+            )
         return split_norms(graph, self)
 
     def add_unseen_norms(self, graph: Graph) -> int:
         """Adds a node for each BatchNorm in a subgraph, so that the report says why it stays. Returns the count."""
-        inner = [node for node in operators(self.exported.graph_module) if node.graph is not self.exported.graph]
+        inner = [
+            node
+            for node in operators(self.exported.graph_module)
+            if node.graph is not self.exported.graph
+        ]
         norms = [node for node in inner if _is_batch_norm(node)]
         for node in norms:
             path, kind = module_of(node)
             name = path or node.name
-            graph.add(Node(name, kind or name_of(node), Opaque(Reason.CAPTURED, True), [], [Value(name)], []))
+            graph.add(
+                Node(
+                    name,
+                    kind or name_of(node),
+                    Opaque(Reason.CAPTURED, True),
+                    [],
+                    [Value(name)],
+                    [],
+                )
+            )
         return len(norms)
 
 
@@ -99,4 +136,6 @@ def _behind_copies(node: fx.Node) -> fx.Node:
 
 def _is_batch_norm(node: fx.Node) -> bool:
     name = name_of(node)
-    return name in weighted.NORMS and (name != "instance_norm" or arguments(node)["running_var"] is not None)
+    return name in weighted.NORMS and (
+        name != "instance_norm" or arguments(node)["running_var"] is not None
+    )

@@ -20,12 +20,19 @@ _SWITCHES = {"training": False, "train": False, "use_input_stats": False, "dropo
 
 def _training_nodes(exported: ExportedProgram, options: FoldOptions | None) -> dict[fx.Node, str]:
     effects = {
-        node: operator_effect(node.target, name_of(node), arguments(node)) for node in operators(exported.graph_module)
+        node: operator_effect(node.target, name_of(node), arguments(node))
+        for node in operators(exported.graph_module)
     }
-    return {node: effect for node, effect in effects.items() if effect and not (options and is_kept(node, options))}
+    return {
+        node: effect
+        for node, effect in effects.items()
+        if effect and not (options and is_kept(node, options))
+    }
 
 
-def training_findings(exported: ExportedProgram, options: FoldOptions | None = None) -> list[Finding]:
+def training_findings(
+    exported: ExportedProgram, options: FoldOptions | None = None
+) -> list[Finding]:
     remedy = f"{_EXPORT_AGAIN}, or fold with --force-eval" if options else _EXPORT_AGAIN
     findings = {}
     for node, effect in _training_nodes(exported, options).items():
@@ -61,13 +68,20 @@ def force_eval(exported: ExportedProgram, options: FoldOptions) -> tuple[Exporte
 
 
 def _cannot_convert(node: fx.Node, why: str, remedy: str = _EXPORT_AGAIN) -> InputError:
-    return InputError(f"--force-eval cannot convert '{module_of(node)[0] or node.name}': {why}. {remedy}")
+    return InputError(
+        f"--force-eval cannot convert '{module_of(node)[0] or node.name}': {why}. {remedy}"
+    )
 
 
 def _stop_updates(draft: Draft, node: fx.Node) -> None:
     """Remove the count of batches, and the outputs through which a functional graph writes its buffers."""
-    names = [draft.stored_name(arguments(node)[part].name) or "" for part in ("running_mean", "running_var")]
-    mean, variance = (draft.source.state_dict.get(name, draft.source.constants.get(name)) for name in names)
+    names = [
+        draft.stored_name(arguments(node)[part].name) or ""
+        for part in ("running_mean", "running_var")
+    ]
+    mean, variance = (
+        draft.source.state_dict.get(name, draft.source.constants.get(name)) for name in names
+    )
     if not isinstance(mean, torch.Tensor) or not isinstance(variance, torch.Tensor):
         raise _cannot_convert(node, "its statistics are not stored in the program")
     if not mean.any() and (variance == 1).all():
@@ -78,7 +92,9 @@ def _stop_updates(draft: Draft, node: fx.Node) -> None:
     pairs = list(zip(draft.outputs, output.args[0], strict=True))  # type: ignore[arg-type]
     left = [(spec, result) for spec, result in pairs if spec.target not in (*names, counter)]
     draft.outputs, output.args = [spec for spec, _ in left], (tuple(result for _, result in left),)
-    for stored in [stored for stored in draft.inputs if draft.stored_name(stored.name) == counter != names[1]]:
+    for stored in [
+        stored for stored in draft.inputs if draft.stored_name(stored.name) == counter != names[1]
+    ]:
         while len(stored.users) == 1 and name_of(stored := next(iter(stored.users))) == "add":
             draft.discard(stored)
 
@@ -86,7 +102,10 @@ def _stop_updates(draft: Draft, node: fx.Node) -> None:
 def _replace_functional_norm(draft: Draft, node: fx.Node) -> None:
     """Replaces a norm that returns its new statistics. A later reader of those gets the stored ones instead."""
     named = arguments(node)
-    parts = [named[part] for part in ("input", "weight", "bias", "running_mean", "running_var", "momentum", "eps")]
+    parts = [
+        named[part]
+        for part in ("input", "weight", "bias", "running_mean", "running_var", "momentum", "eps")
+    ]
     norm = draft.add(node, frozen_batch_norm, *parts)
     statistics: dict[object, fx.Node] = {3: named["running_mean"], 4: named["running_var"]}
     for user in list(node.users):

@@ -30,16 +30,24 @@ aten = torch.ops.aten
 
 
 class DraftRewrite:
-    def __init__(self, draft: Draft, trace: Trace, plan: Plan, form: Leftover, neutral: Mapping[Node, Fills]) -> None:
+    def __init__(
+        self, draft: Draft, trace: Trace, plan: Plan, form: Leftover, neutral: Mapping[Node, Fills]
+    ) -> None:
         """`neutral` holds what to store in the γ and β of a norm that stays, once they are folded."""
         self.draft, self.trace = draft, trace
         for merge in plan.merges:
             self._merge(merge)
         self._remove([node for node in plan.removed if node not in neutral])
-        for fills in {node.owner: neutral[node] for node in plan.removed if node in neutral}.values():
+        for fills in {
+            node.owner: neutral[node] for node in plan.removed if node in neutral
+        }.values():
             for slot in fills:
-                draft.overwrite(slot.name, partial(_one_of, partial(numbers.filled, fills), slot.name))
-        self.rewritten = [kept for kept in plan.kept if form != "keep" and self._respell(kept, form)]
+                draft.overwrite(
+                    slot.name, partial(_one_of, partial(numbers.filled, fills), slot.name)
+                )
+        self.rewritten = [
+            kept for kept in plan.kept if form != "keep" and self._respell(kept, form)
+        ]
         respelled = {kept.calls[0] for kept in self.rewritten}
         for node in plan.edited:
             if node not in respelled:
@@ -71,9 +79,17 @@ class DraftRewrite:
         old = arguments(call.source)
         weight, bias = arguments(target)[weight_key], None
         if op.rescaled:
-            make, name = self._maker(node, numbers.layer_weight, op), self.draft.stored_name(old[weight_key].name)
-            if name is None and call.name in ("mm", "addmm"):  # back ends look for a Linear's own weight, permuted
-                stored = self.draft.store(join(owner, "weight"), lambda exact: make(exact).T.contiguous())
+            make, name = (
+                self._maker(node, numbers.layer_weight, op),
+                self.draft.stored_name(old[weight_key].name),
+            )
+            if name is None and call.name in (
+                "mm",
+                "addmm",
+            ):  # back ends look for a Linear's own weight, permuted
+                stored = self.draft.store(
+                    join(owner, "weight"), lambda exact: make(exact).T.contiguous()
+                )
                 weight = self.draft.add(target, aten.permute.default, stored, [1, 0])
             else:
                 weight = self.draft.store(name or join(owner, "weight"), make)
@@ -82,21 +98,35 @@ class DraftRewrite:
             self.draft.set_argument(target, "dilation", [1] * (len(op.weight_shape) - 2))
         if op.has_bias:
             name = self.draft.stored_name(getattr(old.get(bias_key), "name", ""))
-            bias = self.draft.store(name or join(owner, "bias"), self._maker(node, numbers.layer_bias, op))
-        if bias_key and (bias is not None or old[bias_key] is not None):  # an InstanceNorm may have cancelled it
+            bias = self.draft.store(
+                name or join(owner, "bias"), self._maker(node, numbers.layer_bias, op)
+            )
+        if bias_key and (
+            bias is not None or old[bias_key] is not None
+        ):  # an InstanceNorm may have cancelled it
             self.draft.set_argument(target, bias_key, bias)
         elif bias is not None and call.name == "mm":
             source = arguments(target)[source_key]
-            self.draft.substitute(target, self.draft.add(target, aten.addmm.default, bias, source, weight))
+            self.draft.substitute(
+                target, self.draft.add(target, aten.addmm.default, bias, source, weight)
+            )
         elif bias is not None:
-            source, weight = arguments(target)[source_key], self.draft.add(target, aten.permute.default, weight, [1, 0])
-            self.draft.substitute(target, self.draft.add(target, aten.linear.default, source, weight, bias))
+            source, weight = (
+                arguments(target)[source_key],
+                self.draft.add(target, aten.permute.default, weight, [1, 0]),
+            )
+            self.draft.substitute(
+                target, self.draft.add(target, aten.linear.default, source, weight, bias)
+            )
 
     def _edit_norm(self, node: Node) -> None:
         op, call = node.op, node.source[0]
         assert isinstance(op, Affine)
         if op.operators is not None:
-            self._replace(node.source, self._multiply_add(node, op.scale if op.holds is Holds.BOTH else None, op.shift))
+            self._replace(
+                node.source,
+                self._multiply_add(node, op.scale if op.holds is Holds.BOTH else None, op.shift),
+            )
             return
         make = partial(numbers.norm_parts, op, call)
         for part in make(False):
@@ -104,9 +134,14 @@ class DraftRewrite:
             self.draft.set_argument(self._node(call), part, stored)
 
     def _multiply_add(self, node: Node, scale: Array | None, shift: Array) -> fx.Node:
-        result, last = self._operand(node.source, node.source[0].inputs[0]), self._node(node.source[-1])
+        result, last = (
+            self._operand(node.source, node.source[0].inputs[0]),
+            self._node(node.source[-1]),
+        )
         if scale is not None:
-            result = self.draft.add(last, aten.mul.Tensor, result, self._store(node, "scale", scale))
+            result = self.draft.add(
+                last, aten.mul.Tensor, result, self._store(node, "scale", scale)
+            )
         return self.draft.add(last, aten.add.Tensor, result, self._store(node, "shift", shift))
 
     def _store(self, node: Node, name: str, array: Array) -> fx.Node | float:
@@ -123,7 +158,9 @@ class DraftRewrite:
             result = self._operand(node.source, node.source[0].inputs[0])
             if layout := copies.get(node.source[0]):
                 last = self._node(node.source[-1])
-                result = self.draft.add(last, aten.clone.default, result, memory_format=FORMATS[layout])
+                result = self.draft.add(
+                    last, aten.clone.default, result, memory_format=FORMATS[layout]
+                )
             self._replace(node.source, result)
 
     def _replace(self, calls: list[Call], result: fx.Node) -> None:
@@ -132,15 +169,23 @@ class DraftRewrite:
         self.draft.substitute(self._node(calls[-1]), result)
 
     def _merge(self, merge: Merge) -> None:
-        layer, op, calls = merge.layer, merge.layer.op, sorted(calls_of(merge.replaced), key=lambda call: call.time)
+        layer, op, calls = (
+            merge.layer,
+            merge.layer.op,
+            sorted(calls_of(merge.replaced), key=lambda call: call.time),
+        )
         assert isinstance(op, Layer) and op.window is not None
         # The layer runs where its input was first read, since the input may be overwritten later.
         first = self._node(next(call for call in calls if layer.inputs[0] in call.inputs))
         source, last = self._operand(calls, layer.inputs[0]), self._node(calls[-1])
         owner = holder(weighted.layer_operands(layer.source[0]).weight)  # type: ignore[union-attr]
-        weight = self.draft.store(join(owner, "weight"), self._maker(layer, numbers.layer_weight, op))
+        weight = self.draft.store(
+            join(owner, "weight"), self._maker(layer, numbers.layer_weight, op)
+        )
         bias = (
-            self.draft.store(join(owner, "bias"), self._maker(layer, numbers.layer_bias, op)) if op.has_bias else None
+            self.draft.store(join(owner, "bias"), self._maker(layer, numbers.layer_bias, op))
+            if op.has_bias
+            else None
         )
         if op.window.strides:
             result = self._convolve(first, layer_spec(op), source, weight, bias)
@@ -148,22 +193,35 @@ class DraftRewrite:
             result = self.draft.add(first, aten.linear.default, source, weight, bias)
         else:
             operands = source, self.draft.add(first, aten.permute.default, weight, [1, 0])
-            result = self.draft.add(first, *((aten.addmm.default, bias) if bias else (aten.mm.default,)), *operands)
+            result = self.draft.add(
+                first, *((aten.addmm.default, bias) if bias else (aten.mm.default,)), *operands
+            )
         if merge.remainder is not None:
             assert isinstance(merge.remainder.op, Sum)
-            for value, sign in zip(merge.remainder.inputs[1:], merge.remainder.op.weights[1:], strict=True):
+            for value, sign in zip(
+                merge.remainder.inputs[1:], merge.remainder.op.weights[1:], strict=True
+            ):
                 other = self._operand(calls, value)
-                result = self.draft.add(last, aten.add.Tensor if sign > 0 else aten.sub.Tensor, result, other)
+                result = self.draft.add(
+                    last, aten.add.Tensor if sign > 0 else aten.sub.Tensor, result, other
+                )
                 memory = self.trace.facts[value].memory
                 memory.last_read = max(memory.last_read, calls[-1].time)
         self._replace(calls, result)
 
     def _convolve(self, before: fx.Node, spec: Mapping[str, Any], *operands: Any) -> fx.Node:
         """Add a convolution of the input, weight and bias in `operands`, spelled as the rest of the graph is."""
-        args, spatial = [*operands, spec["stride"], spec["padding"], spec["dilation"]], len(spec["kernel"])
+        args, spatial = (
+            [*operands, spec["stride"], spec["padding"], spec["dilation"]],
+            len(spec["kernel"]),
+        )
         if self.draft.source.dialect == "TRAINING":
-            return self.draft.add(before, getattr(aten, f"conv{spatial}d").default, *args, spec["groups"])
-        return self.draft.add(before, aten.convolution.default, *args, False, [0] * spatial, spec["groups"])
+            return self.draft.add(
+                before, getattr(aten, f"conv{spatial}d").default, *args, spec["groups"]
+            )
+        return self.draft.add(
+            before, aten.convolution.default, *args, False, [0] * spatial, spec["groups"]
+        )
 
     def _respell(self, kept: Kept, form: Leftover) -> bool:
         """Write a BatchNorm that stays with other operators, if its dtype allows that."""
@@ -177,7 +235,10 @@ class DraftRewrite:
         if spec["type"] == "affine":
             result = self._multiply_add(node, along(scale, axis), along(shift, axis))
         else:
-            source, last = self._operand(node.source, node.source[0].inputs[0]), self._node(node.source[-1])
+            source, last = (
+                self._operand(node.source, node.source[0].inputs[0]),
+                self._node(node.source[-1]),
+            )
             weight = self._store(node, "scale", scale.reshape(channels, 1, *spec["kernel"]))
             result = self._convolve(last, spec, source, weight, self._store(node, "shift", shift))
         self._replace(node.source, result)

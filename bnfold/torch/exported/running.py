@@ -19,14 +19,18 @@ PROBES = "graph_node"
 """The submodule whose children hand on the inner tensors that verification hooks."""
 
 
-def exported_examples(exported: ExportedProgram, args: Any, kwargs: Any, calls: Sequence[Any]) -> list[Example]:
+def exported_examples(
+    exported: ExportedProgram, args: Any, kwargs: Any, calls: Sequence[Any]
+) -> list[Example]:
     """The given calls, or else the one that the program was exported with."""
     if args is None and kwargs is None:
         args, kwargs = own_example(exported)
     listed = [calls] if isinstance(calls, str | Mapping | Tensor) else calls
     methods = (call.get("method") if isinstance(call, Mapping) else call for call in listed)
     if any(isinstance(method, str) and method != "forward" for method in methods):
-        raise InputError("an exported program has no other method than forward. Leave the name out of calls")
+        raise InputError(
+            "an exported program has no other method than forward. Leave the name out of calls"
+        )
     return read_examples(nn.Identity(), args, kwargs, listed)
 
 
@@ -36,7 +40,9 @@ def runnable(exported: ExportedProgram) -> nn.Module:
 
 
 def as_module(
-    exported: ExportedProgram, probes: Mapping[str, str] | None = None, exact: Mapping[str, Tensor] | None = None
+    exported: ExportedProgram,
+    probes: Mapping[str, str] | None = None,
+    exact: Mapping[str, Tensor] | None = None,
 ) -> nn.Module:
     """A runnable copy. `probes` gives a node's name for each probe. With `exact` tensors, it runs in float64."""
 
@@ -45,13 +51,21 @@ def as_module(
             return item
         dtype = torch.float64 if exact is not None and item.is_floating_point() else item.dtype
         tensor = (exact or {}).get(name, item).detach().to(dtype, copy=True)
-        return nn.Parameter(tensor, requires_grad=False) if isinstance(item, nn.Parameter) else tensor
+        return (
+            nn.Parameter(tensor, requires_grad=False) if isinstance(item, nn.Parameter) else tensor
+        )
 
     with torch.inference_mode(False), quiet():
         twin, tables = copy.copy(exported), (exported.state_dict, exported.constants)
-        set_tensors(twin, *({name: own(name, item) for name, item in table.items()} for table in tables))
+        set_tensors(
+            twin, *({name: own(name, item) for name, item in table.items()} for table in tables)
+        )
         module = twin.module()
-    nodes = {node.meta["from_node"][0].name: node for node in module.graph.nodes if node.meta.get("from_node")}
+    nodes = {
+        node.meta["from_node"][0].name: node
+        for node in module.graph.nodes
+        if node.meta.get("from_node")
+    }
     for probe, name in (probes or {}).items():
         module.add_submodule(f"{PROBES}.{probe}", nn.Identity())
         with module.graph.inserting_after(nodes[name]):

@@ -19,7 +19,12 @@ from bnfold.torch.model.copies import isolated
 from bnfold.torch.model.examples import Example
 from bnfold.torch.model.failures import failing_as
 from bnfold.torch.model.operators import schema_of
-from bnfold.torch.model.private import HigherOrderOperator, OperatorBase, checked_flattener, tree_leaves
+from bnfold.torch.model.private import (
+    HigherOrderOperator,
+    OperatorBase,
+    checked_flattener,
+    tree_leaves,
+)
 from bnfold.torch.model.tensors import is_plain, tensors_in, tied_names
 from bnfold.torch.trace.calls import Call, Constant, Frame, Slot, Trace
 from bnfold.torch.trace.tracker import Tracker
@@ -48,12 +53,18 @@ class _Tracer(fx.Interpreter):
         for spec in exported.graph_signature.input_specs:
             if spec.kind is not InputKind.USER_INPUT and spec.target is not None:
                 item = exported.state_dict.get(spec.target, exported.constants.get(spec.target))
-                item = self._stored[spec.target] = item.detach().clone() if isinstance(item, Tensor) else item
+                item = self._stored[spec.target] = (
+                    item.detach().clone() if isinstance(item, Tensor) else item
+                )
                 if isinstance(item, Tensor) and is_plain(item):
-                    self.trace.slots[spec.target] = Slot(spec.target, item, is_volatile=spec.target in written)
+                    self.trace.slots[spec.target] = Slot(
+                        spec.target, item, is_volatile=spec.target in written
+                    )
         self.trace.tied = tied_names(exported.state_dict)
         signatures = [entry.signature for entry in exported.module_call_graph if entry.signature]
-        self._preserved = {arg.name for signature in signatures for arg in (*signature.inputs, *signature.outputs)}
+        self._preserved = {
+            arg.name for signature in signatures for arg in (*signature.inputs, *signature.outputs)
+        }
         self._frames: dict[object, Frame] = {}
         self._unseen_writes: list[Call] = []
         self._tracker: Tracker
@@ -62,7 +73,9 @@ class _Tracer(fx.Interpreter):
         self._tracker, given = Tracker(self.trace), iter(leaves)
         specs = self.exported.graph_signature.input_specs
         inputs = [
-            next(given) if spec.kind is InputKind.USER_INPUT else self._stored.get(spec.target or "", torch.empty(0))
+            next(given)
+            if spec.kind is InputKind.USER_INPUT
+            else self._stored.get(spec.target or "", torch.empty(0))
             for spec in specs
         ]
         for tensor in tensors_in(leaves):
@@ -78,7 +91,10 @@ class _Tracer(fx.Interpreter):
         if n.op == "placeholder" and isinstance(result, Tensor):
             _take_shape(self._tracker.peek(result), n.meta["val"])
         if n.op == "call_function" and not is_operator and n.target is not operator.getitem:
-            self._tracker.pin([] if name_of(n) in _SIZE_READERS else self.fetch_args_kwargs_from_env(n), Reason.NO_RULE)
+            self._tracker.pin(
+                [] if name_of(n) in _SIZE_READERS else self.fetch_args_kwargs_from_env(n),
+                Reason.NO_RULE,
+            )
         if n.name in self._preserved:
             self._tracker.pin(result, Reason.BOUNDARY)
         return result
@@ -86,13 +102,25 @@ class _Tracer(fx.Interpreter):
     def _operator(self, node: fx.Node) -> Any:
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         tracker, tensors = self._tracker, tensors_in((args, kwargs))
-        is_symbolic = any(isinstance(other.meta.get("val"), _SYMBOLS) for other in node.all_input_nodes)
-        if is_symbolic and tensors and all(isinstance(tracker.peek(tensor), Constant) for tensor in tensors):
-            tracker.pin(tensors, Reason.DYNAMIC_WEIGHTS)  # so nothing that is computed from them counts as fixed
+        is_symbolic = any(
+            isinstance(other.meta.get("val"), _SYMBOLS) for other in node.all_input_nodes
+        )
+        if (
+            is_symbolic
+            and tensors
+            and all(isinstance(tracker.peek(tensor), Constant) for tensor in tensors)
+        ):
+            tracker.pin(
+                tensors, Reason.DYNAMIC_WEIGHTS
+            )  # so nothing that is computed from them counts as fixed
         tracker.frame = self._frame(node, is_symbolic)
-        tracker.saw_value = False  # the graph shows which numbers came from a tensor: they are symbols
+        tracker.saw_value = (
+            False  # the graph shows which numbers came from a tensor: they are symbols
+        )
         is_hidden = is_symbolic and name_of(node) in weighted.CONVOLUTIONS
-        result, call = tracker.run(node.target, args, kwargs, is_hidden, lambda *_: _symbolic_arguments(node))
+        result, call = tracker.run(
+            node.target, args, kwargs, is_hidden, lambda *_: _symbolic_arguments(node)
+        )
         call.source = node
         examples = [leaf for leaf in tree_leaves(node.meta.get("val")) if isinstance(leaf, Tensor)]
         for value, example in zip(call.outputs, examples, strict=False):
@@ -100,7 +128,10 @@ class _Tracer(fx.Interpreter):
         if isinstance(node.target, HigherOrderOperator):
             tracker.pin((args, kwargs), Reason.CAPTURED)
             inner = (
-                other for part in tree_leaves(args) if isinstance(part, fx.GraphModule) for other in operators(part)
+                other
+                for part in tree_leaves(args)
+                if isinstance(part, fx.GraphModule)
+                for other in operators(part)
             )
             if any(schema_of(other.target).written for other in inner):
                 self._unseen_writes.append(call)
@@ -111,7 +142,9 @@ class _Tracer(fx.Interpreter):
         key = node if is_symbolic else tuple(node.meta.get("nn_module_stack") or ())
         if key not in self._frames:
             path = module_of(node)[0]
-            self._frames[key] = Frame(path, self.trace.runs[0], [], reads_sizes=is_symbolic, reads_values=is_symbolic)
+            self._frames[key] = Frame(
+                path, self.trace.runs[0], [], reads_sizes=is_symbolic, reads_values=is_symbolic
+            )
         return self._frames[key]
 
 
@@ -119,10 +152,14 @@ def _symbolic_arguments(node: fx.Node) -> list[str]:
     def is_symbol(leaf: object) -> bool:
         return isinstance(leaf, fx.Node) and isinstance(leaf.meta.get("val"), _SYMBOLS)
 
-    return [name for name, item in arguments(node).items() if any(map(is_symbol, tree_leaves(item)))]
+    return [
+        name for name, item in arguments(node).items() if any(map(is_symbol, tree_leaves(item)))
+    ]
 
 
 def _take_shape(value: object, example: Tensor) -> None:
     if isinstance(value, Value) and value.shape is not None:
         sizes = [size if isinstance(size, int) else size.node.expr for size in example.shape]
-        value.shape = tuple(int(size) if isinstance(size, int) or size.is_Integer else str(size) for size in sizes)
+        value.shape = tuple(
+            int(size) if isinstance(size, int) or size.is_Integer else str(size) for size in sizes
+        )

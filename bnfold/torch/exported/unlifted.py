@@ -22,7 +22,9 @@ def is_unlifted(model: nn.Module) -> bool:
     """Whether it is a graph of operators alone. An export would take apart a submodule, such as an observer."""
     if not isinstance(model, fx.GraphModule) or not hasattr(model, "range_constraints"):
         return False
-    return all(node.target in ADDED_BY_UNLIFTING for node in model.graph.find_nodes(op="call_module"))
+    return all(
+        node.target in ADDED_BY_UNLIFTING for node in model.graph.find_nodes(op="call_module")
+    )
 
 
 def exported_again(model: Any, example: Example) -> ExportedProgram | None:
@@ -38,7 +40,9 @@ def exported_again(model: Any, example: Example) -> ExportedProgram | None:
             return like
         shape = [size.node.hint if isinstance(size, torch.SymInt) else size for size in like.shape]
         tensor = torch.zeros(shape, dtype=like.dtype, device=like.device)
-        sizes[tensor] = {axis: Dim.AUTO for axis, size in enumerate(like.shape) if isinstance(size, torch.SymInt)}
+        sizes[tensor] = {
+            axis: Dim.AUTO for axis, size in enumerate(like.shape) if isinstance(size, torch.SymInt)
+        }
         return tensor
 
     with suppress(InputError), exporting.failing_quietly("torch.export", Path()):
@@ -51,6 +55,8 @@ def exported_again(model: Any, example: Example) -> ExportedProgram | None:
 
 
 class FoldedUnlifted(FoldedExported):
-    def __init__(self, exported: ExportedProgram, examples: Sequence[Example], options: FoldOptions) -> None:
+    def __init__(
+        self, exported: ExportedProgram, examples: Sequence[Example], options: FoldOptions
+    ) -> None:
         super().__init__(exported, examples, options)
         self.model = as_module(self.program)

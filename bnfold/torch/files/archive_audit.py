@@ -27,16 +27,25 @@ _ENTRY = re.compile(
 _TEXT = r"[\w .:+/-]*"
 """Text without quotes, brackets or line ends, which cannot break out of a string literal."""
 _NAME_FIELDS = ("name", "as_name", "forward_arg_names")
-_MAPPING_FIELDS = ("_values", "range_constraints", "as_string_to_argument", "treespec_namedtuple_fields")
+_MAPPING_FIELDS = (
+    "_values",
+    "range_constraints",
+    "as_string_to_argument",
+    "treespec_namedtuple_fields",
+)
 """Fields that hold a dict whose keys the file chooses, so that a key is no field of the schema."""
 _NUMBER_FIELDS = ("as_int", "as_ints", "as_int_lists", "as_bool", "as_bools", "min_val", "max_val")
 """Fields that must hold numbers. The loader checks no types, and sympy would evaluate a string there."""
 _TENSOR_NAME_FIELDS = ("parameter_name", "buffer_name", "tensor_constant_name", "custom_obj_name")
 
-_HIGHER_ORDER = "cond|while_loop|map_impl|scan|associative_scan|wrap_with_set_grad_enabled|wrap_with_autocast"
+_HIGHER_ORDER = (
+    "cond|while_loop|map_impl|scan|associative_scan|wrap_with_set_grad_enabled|wrap_with_autocast"
+)
 _ARITHMETIC = "getitem|add|sub|mul|truediv|floordiv|mod|pow|neg|pos|abs|eq|ne|lt|le|gt|ge|and_|or_|not_|lshift|rshift"
 _SIZE_FUNCTIONS = r"math\.(ceil|floor|trunc|sqrt)|torch\._?sym_(int|float|ite|max|min|not|sqrt|sum)"
-_PLAIN_TARGET = re.compile(rf"torch\.ops\.higher_order\.({_HIGHER_ORDER})|_operator\.({_ARITHMETIC})|{_SIZE_FUNCTIONS}")
+_PLAIN_TARGET = re.compile(
+    rf"torch\.ops\.higher_order\.({_HIGHER_ORDER})|_operator\.({_ARITHMETIC})|{_SIZE_FUNCTIONS}"
+)
 _OPERATOR = re.compile(
     r"torch\.ops\.(aten|prims|quantized_decomposed|torchvision(?=\.(nms|(ps_)?roi_|deform_conv2d)))\.(?!from_file\.)\w+\.\w+"
 )
@@ -60,8 +69,12 @@ def audit(reader: Any) -> None:
             raise RunsCode(f"the entry {name[:80]!r}")
     tensors = set()
     for kind in "weights", "constants":
-        for name, payload in json.loads(reader.read_bytes(f"data/{kind}/model_{kind}_config.json"))["config"].items():
-            if payload["use_pickle"] or not re.fullmatch(r"(weight|tensor)_\d+", payload["path_name"]):
+        for name, payload in json.loads(reader.read_bytes(f"data/{kind}/model_{kind}_config.json"))[
+            "config"
+        ].items():
+            if payload["use_pickle"] or not re.fullmatch(
+                r"(weight|tensor)_\d+", payload["path_name"]
+            ):
                 raise RunsCode(f"a pickle for {name[:80]!r}")
             _check_string("", name)
             tensors.add(name)
@@ -70,7 +83,9 @@ def audit(reader: Any) -> None:
     _check(exported)
     graph_module = exported["graph_module"]
     for spec in graph_module["signature"]["input_specs"]:
-        tensors |= {part[field] for part in spec.values() for field in _TENSOR_NAME_FIELDS if field in part}
+        tensors |= {
+            part[field] for part in spec.values() for field in _TENSOR_NAME_FIELDS if field in part
+        }
     if stray := stray_member(tensors, set(_subgraph_names(graph_module["graph"]))):
         raise RunsCode(f"the name {stray[:80]!r}")
     for entry in graph_module["module_call_graph"]:
@@ -103,7 +118,9 @@ def _check_example(data: bytes) -> None:
         raise RunsCode("example inputs that are pickled objects") from None
     for path, _ in pytree.tree_flatten_with_path(example)[0]:
         _require(
-            re.fullmatch(rf"(\[-?\d+\]|\['{_TEXT}'\])*", pytree.keystr(path)), "the input name", pytree.keystr(path)
+            re.fullmatch(rf"(\[-?\d+\]|\['{_TEXT}'\])*", pytree.keystr(path)),
+            "the input name",
+            pytree.keystr(path),
         )
 
 
@@ -121,7 +138,9 @@ def _check(item: Any, field: str = "", in_node: bool = False) -> None:
             _check(part, field, in_node)
     elif field in ("in_spec", "out_spec"):
         _check_layout(json.loads(item)[1])
-    elif isinstance(item, str) and not (in_node and field in ("as_string", "as_strings")):  # those go through repr
+    elif isinstance(item, str) and not (
+        in_node and field in ("as_string", "as_strings")
+    ):  # those go through repr
         _check_string(field, item)
 
 
@@ -159,7 +178,11 @@ def _check_string(field: str, text: str) -> None:
         _require(_parses_as(_is_guard, text), "the guard", text)
     else:
         pattern = r"\w*" if field in _NAME_FIELDS else _TEXT
-        _require(re.fullmatch(pattern, text) and not re.search(r"(^|\.)__\w+__($|\.)", text), "the name", text)
+        _require(
+            re.fullmatch(pattern, text) and not re.search(r"(^|\.)__\w+__($|\.)", text),
+            "the name",
+            text,
+        )
 
 
 def _require(is_harmless: object, what: str, text: str) -> None:
@@ -180,7 +203,9 @@ def _is_tensor_operator(target: str) -> bool:
 
 def _parses_as(is_allowed: Callable[[ast.expr], bool], text: str) -> bool:
     try:
-        return re.fullmatch(r"[^\"\\#\n\r]*", text) is not None and is_allowed(ast.parse(text, mode="eval").body)
+        return re.fullmatch(r"[^\"\\#\n\r]*", text) is not None and is_allowed(
+            ast.parse(text, mode="eval").body
+        )
     except SyntaxError:
         return False
 
@@ -190,7 +215,11 @@ def _is_size_expression(node: ast.expr) -> bool:
     match node:
         case ast.Call(ast.Name("Symbol" | "Float" as kind), [ast.Constant(str(text))], options):
             plain = all(option.arg and _is_number(option.value) for option in options)
-            return plain and re.fullmatch(r"[a-z]+\d+" if kind == "Symbol" else r"[\d.e+-]+", text) is not None
+            return (
+                plain
+                and re.fullmatch(r"[a-z]+\d+" if kind == "Symbol" else r"[\d.e+-]+", text)
+                is not None
+            )
         case ast.Call(ast.Name(name), args, []):
             return _SYMPY.fullmatch(name) is not None and all(map(_is_size_expression, args))
         case ast.Name("true" | "false" | "oo" | "int_oo"):
@@ -212,7 +241,11 @@ def _is_guard(node: ast.expr) -> bool:
         case ast.Call(ast.Attribute(owner, "size" | "stride" | "storage_offset"), [], []):
             return _is_guard(owner)
         case ast.Call(function, args, []):
-            return _GUARD_FUNCTIONS.fullmatch(ast.unparse(function)) is not None and all(map(_is_guard, args))
+            return _GUARD_FUNCTIONS.fullmatch(ast.unparse(function)) is not None and all(
+                map(_is_guard, args)
+            )
         case ast.BinOp() | ast.UnaryOp() | ast.BoolOp() | ast.Compare() | ast.IfExp():
-            return all(_is_guard(part) for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr))
+            return all(
+                _is_guard(part) for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr)
+            )
     return _is_number(node)

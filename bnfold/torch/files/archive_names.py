@@ -13,7 +13,12 @@ from types import FunctionType, ModuleType
 import torch
 from torch import fx, nn
 
-from bnfold.torch.model.private import ADDED_BY_UNLIFTING, MADE_ON_DEMAND, OperatorBase, OpOverloadPacket
+from bnfold.torch.model.private import (
+    ADDED_BY_UNLIFTING,
+    MADE_ON_DEMAND,
+    OperatorBase,
+    OpOverloadPacket,
+)
 
 _MISSING = object()
 _ROOTS = {"torch.nn": torch.nn, "torch": torch, "_operator": operator, "math": math}
@@ -33,7 +38,11 @@ def is_plain_source(name: str) -> bool:
         owner, found = found, inspect.getattr_static(found, part, _MISSING)
         if found is _MISSING:
             return not _makes_attribute(owner, part)
-        if not isinstance(owner, ModuleType) or owner.__name__.partition(".")[0] not in ("torch", "operator", "math"):
+        if not isinstance(owner, ModuleType) or owner.__name__.partition(".")[0] not in (
+            "torch",
+            "operator",
+            "math",
+        ):
             return False
     return not parts or isinstance(found, type | OperatorBase) or inspect.isroutine(found)
 

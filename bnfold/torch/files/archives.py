@@ -24,12 +24,20 @@ _KNOWN_PACKAGES = re.compile(
 
 
 def is_exported_file(path: Path) -> bool:
-    return path.suffix.lower() == ".pt2" or any(name.endswith("/archive_format") for name in entries(path))
+    return path.suffix.lower() == ".pt2" or any(
+        name.endswith("/archive_format") for name in entries(path)
+    )
 
 
 def read_exported(path: Path, trust_pickle: bool, notes: list[str]) -> ExportedProgram:
-    open_archive, load_pt2 = pt2_loaders()  # torch.export.load would hide the real error, and try an older format
-    with failing_as(lambda error: InputError(_why_unreadable(path, error))), path.open("rb") as file, quiet():
+    open_archive, load_pt2 = (
+        pt2_loaders()
+    )  # torch.export.load would hide the real error, and try an older format
+    with (
+        failing_as(lambda error: InputError(_why_unreadable(path, error))),
+        path.open("rb") as file,
+        quiet(),
+    ):
         check_checksums(path)
         if _OLD_FORMAT in entries(path):
             if not trust_pickle:
@@ -44,9 +52,13 @@ def read_exported(path: Path, trust_pickle: bool, notes: list[str]) -> ExportedP
         contents = load_pt2(file)
     found: list[ExportedProgram] = list(contents.exported_programs.values())
     if len(found) != 1:
-        raise InputError(f"{path} holds {len(found)} exported programs. Give a file that torch.export.save wrote")
+        raise InputError(
+            f"{path} holds {len(found)} exported programs. Give a file that torch.export.save wrote"
+        )
     if contents.extra_files:
-        notes.append(f"The extra files in {path} are not part of the program, and are not written with it.")
+        notes.append(
+            f"The extra files in {path} are not part of the program, and are not written with it."
+        )
     return found[0]
 
 
@@ -72,7 +84,9 @@ def _why_unreadable(path: Path, error: BaseException) -> str:
         )
     if "CUDA" in problem or "NVIDIA" in problem:
         return f"{path} was exported on a GPU, and there is none here. Export it on the CPU, or fold it where one is"
-    return f"{path} is damaged, or was not written by torch.export.save ({problem}). Export it again"
+    return (
+        f"{path} is damaged, or was not written by torch.export.save ({problem}). Export it again"
+    )
 
 
 @contextmanager

@@ -18,19 +18,30 @@ VERSION = 1
 
 
 def listed(names: Sequence[str]) -> str:
-    return ", ".join(f"'{name}'" for name in names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    return ", ".join(f"'{name}'" for name in names[:3]) + (
+        f" and {len(names) - 3} more" if len(names) > 3 else ""
+    )
 
 
-def write_checkpoint(path: Path, tensors: dict[str, Tensor], description: Mapping[str, Any]) -> None:
+def write_checkpoint(
+    path: Path, tensors: dict[str, Tensor], description: Mapping[str, Any]
+) -> None:
     """`tensors` are contiguous, on the CPU, and share no memory."""
     with needs_extra("torch", "a .safetensors file"):
         from safetensors import SafetensorError
         from safetensors.torch import save_file
     text = json.dumps(description, separators=(",", ":"))
-    metadata = {"format": "pt", KEY: text, f"{KEY}_version": str(VERSION), f"{KEY}_crc32": _checksum(text, tensors)}
+    metadata = {
+        "format": "pt",
+        KEY: text,
+        f"{KEY}_version": str(VERSION),
+        f"{KEY}_crc32": _checksum(text, tensors),
+    }
     with replacing(path) as staged:
         staged.touch()
-        permissions = staged.stat().st_mode  # safetensors would leave the file readable by its owner alone
+        permissions = (
+            staged.stat().st_mode
+        )  # safetensors would leave the file readable by its owner alone
         try:
             save_file(tensors, staged, metadata)
         except SafetensorError as error:
@@ -54,9 +65,13 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], Any]:
     tensors, metadata = read_safetensors(path)
     version = metadata.get(f"{KEY}_version")
     if version is None:
-        raise InputError(f"{path} holds plain weights, not a folded model. Load it with safetensors, then fold")
+        raise InputError(
+            f"{path} holds plain weights, not a folded model. Load it with safetensors, then fold"
+        )
     if version != str(VERSION):
-        raise InputError(f"{path} has format version {version[:20]!r}, and this bnfold reads {VERSION}. Upgrade bnfold")
+        raise InputError(
+            f"{path} has format version {version[:20]!r}, and this bnfold reads {VERSION}. Upgrade bnfold"
+        )
     if metadata.get(f"{KEY}_crc32") != _checksum(metadata.get(KEY, ""), tensors):
         raise damaged(path, "its checksum is wrong")
     try:
@@ -79,7 +94,9 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
             # Copies, since the file is mapped into memory and may be overwritten later.
             return {name: file.get_tensor(name).clone() for name in names}, file.metadata() or {}
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or first_line(error)}. Check the path") from None
+        raise InputError(
+            f"cannot read {path}: {error.strerror or first_line(error)}. Check the path"
+        ) from None
     except (SafetensorError, RuntimeError, ValueError) as error:
         raise InputError(
             f"{path} is damaged, or is not a .safetensors file ({first_line(error)}). Save it again"

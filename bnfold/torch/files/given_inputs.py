@@ -24,12 +24,17 @@ Arguments = tuple[tuple[Any, ...] | None, dict[str, Any] | None]
 MAX_ELEMENTS = 1 << 28
 
 
-def module_inputs(model: nn.Module, shapes: Sequence[NamedShape], data: Path | None, seed: int) -> Arguments:
+def module_inputs(
+    model: nn.Module, shapes: Sequence[NamedShape], data: Path | None, seed: int
+) -> Arguments:
     """A module's arguments: unnamed inputs by position, named ones by keyword. Floats take the model's dtype."""
     given = _given(shapes, data)
     if not given:
         return None, None
-    like = next((tensor for tensor in stored_tensors(model).values() if tensor.is_floating_point()), torch.empty(0))
+    like = next(
+        (tensor for tensor in stored_tensors(model).values() if tensor.is_floating_point()),
+        torch.empty(0),
+    )
     generator = _generator(seed)
     tensors = [(name, _tensor(item, like.dtype, like.device, generator)) for name, item in given]
     try:
@@ -38,22 +43,30 @@ def module_inputs(model: nn.Module, shapes: Sequence[NamedShape], data: Path | N
         keywords = []
     if len(tensors) == 1 and tensors[0][0] not in keywords[1:]:
         return (tensors[0][1],), {}
-    return tuple(tensor for name, tensor in tensors if not name), {name: tensor for name, tensor in tensors if name}
+    return tuple(tensor for name, tensor in tensors if not name), {
+        name: tensor for name, tensor in tensors if name
+    }
 
 
-def exported_inputs(exported: ExportedProgram, shapes: Sequence[NamedShape], data: Path | None, seed: int) -> Arguments:
+def exported_inputs(
+    exported: ExportedProgram, shapes: Sequence[NamedShape], data: Path | None, seed: int
+) -> Arguments:
     """The exported program's own example, with the given inputs in place of its tensors."""
     given = _given(shapes, data)
     if not given:
         return None, None
     nodes, generator = user_inputs(exported), _generator(seed)
-    leaves = dict(zip((node.name for node in nodes), tree_leaves(own_example(exported)), strict=True))
+    leaves = dict(
+        zip((node.name for node in nodes), tree_leaves(own_example(exported)), strict=True)
+    )
     names = [name for name, leaf in leaves.items() if isinstance(leaf, Tensor)]
     unnamed = (name for name in names if name not in dict(given))
     for name, item in given:
         name = names[0] if len(given) == len(names) == 1 else name or next(unnamed, "")
         if name not in names:
-            raise InputError(f"the program's inputs are {names}. Give at most one shape or array for each, by name")
+            raise InputError(
+                f"the program's inputs are {names}. Give at most one shape or array for each, by name"
+            )
         old = leaves[name]
         leaves[name] = _tensor(item, old.dtype, old.device, generator).to(old.dtype)
     return cast(Arguments, pytree.tree_unflatten(leaves.values(), exported.call_spec.in_spec))
@@ -75,14 +88,21 @@ def own_example(exported: ExportedProgram) -> Any:
 
 
 def user_inputs(exported: ExportedProgram) -> list[fx.Node]:
-    pairs = zip(exported.graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs, strict=True)
+    pairs = zip(
+        exported.graph.find_nodes(op="placeholder"),
+        exported.graph_signature.input_specs,
+        strict=True,
+    )
     return [node for node, spec in pairs if spec.kind is InputKind.USER_INPUT]
 
 
-def _given(shapes: Sequence[NamedShape], data: Path | None) -> list[tuple[str, tuple[int, ...] | Array]]:
+def _given(
+    shapes: Sequence[NamedShape], data: Path | None
+) -> list[tuple[str, tuple[int, ...] | Array]]:
     arrays = read_arrays(data) if data else {}
     given: list[tuple[str, tuple[int, ...] | Array]] = [
-        ("" if name.removeprefix("arr_").isdecimal() else name, array) for name, array in arrays.items()
+        ("" if name.removeprefix("arr_").isdecimal() else name, array)
+        for name, array in arrays.items()
     ]
     given += shapes
     names = [name for name, _ in given if name]
@@ -96,7 +116,10 @@ def _generator(seed: int) -> torch.Generator:
 
 
 def _tensor(
-    item: tuple[int, ...] | Array, dtype: torch.dtype, device: torch.device, generator: torch.Generator
+    item: tuple[int, ...] | Array,
+    dtype: torch.dtype,
+    device: torch.device,
+    generator: torch.Generator,
 ) -> Tensor:
     if isinstance(item, np.ndarray):
         if item.dtype.kind not in "biuf":
@@ -104,6 +127,10 @@ def _tensor(
         tensor = torch.from_numpy(item.astype(item.dtype.newbyteorder("="), order="C"))
         return tensor.to(device, dtype if tensor.is_floating_point() else None)
     if math.prod(item) > MAX_ELEMENTS:
-        raise InputError(f"the shape {list(item)} has over {MAX_ELEMENTS:,} elements. Give a smaller one")
+        raise InputError(
+            f"the shape {list(item)} has over {MAX_ELEMENTS:,} elements. Give a smaller one"
+        )
     # Ones are valid as indices, lengths and masks alike.
-    return (torch.randn(item, generator=generator) if dtype.is_floating_point else torch.ones(item)).to(device, dtype)
+    return (
+        torch.randn(item, generator=generator) if dtype.is_floating_point else torch.ones(item)
+    ).to(device, dtype)

@@ -39,10 +39,14 @@ def open_model(
 ) -> Source:
     """Opens MODEL. A file's model keeps its saved mode. A factory's is put in eval mode, with a note."""
     path, notes = Path(spec), list[str]()
-    is_factory = not os.path.exists(spec) and all(part.isidentifier() for part in spec.replace(":", ".").split("."))
+    is_factory = not os.path.exists(spec) and all(
+        part.isidentifier() for part in spec.replace(":", ".").split(".")
+    )
     is_factory &= spec.count(":") == 1
     if weights is not None and not is_factory:
-        raise InputError(f"--weights is for a module:factory MODEL, and {spec} is a file. Leave one of them out")
+        raise InputError(
+            f"--weights is for a module:factory MODEL, and {spec} is a file. Leave one of them out"
+        )
     with _user_code():
         if is_factory:
             model = _build(spec, seed)
@@ -52,7 +56,9 @@ def open_model(
             model = _unpickle(path, trust_pickle)
         if weights is not None:
             if isinstance(model, ExportedProgram):
-                raise InputError(f"{spec} gives an exported program, which holds its weights. Leave --weights out")
+                raise InputError(
+                    f"{spec} gives an exported program, which holds its weights. Leave --weights out"
+                )
             notes += load_weights(model, weights, trust_pickle)
     if isinstance(model, ExportedProgram):
         return Source(model, *exported_inputs(model, input_shapes, inputs, seed), notes)
@@ -90,7 +96,9 @@ def _build(spec: str, seed: int) -> nn.Module | ExportedProgram:
                 f"calling {spec} failed: {told(error)}. Name a function that needs no arguments, or wrap it in one"
             ) from error
     if not isinstance(model, nn.Module | ExportedProgram):
-        raise InputError(f"{spec} returned a {type(model).__name__}. Name a function that returns a torch.nn.Module")
+        raise InputError(
+            f"{spec} returned a {type(model).__name__}. Name a function that returns a torch.nn.Module"
+        )
     return model
 
 

@@ -14,8 +14,29 @@ from bnfold.core.graph import Value
 from bnfold.torch.lift import table, weighted
 from bnfold.torch.trace.calls import Call, Trace, rank
 
-_REDUCTIONS = ("mean", "sum", "amax", "amin", "max", "min", "std", "var", "norm", "linalg_vector_norm", "logsumexp")
-_LENGTHS = ("size", "repeats", "dims", "k", "indices", "sections", "upscale_factor", "downscale_factor")
+_REDUCTIONS = (
+    "mean",
+    "sum",
+    "amax",
+    "amin",
+    "max",
+    "min",
+    "std",
+    "var",
+    "norm",
+    "linalg_vector_norm",
+    "logsumexp",
+)
+_LENGTHS = (
+    "size",
+    "repeats",
+    "dims",
+    "k",
+    "indices",
+    "sections",
+    "upscale_factor",
+    "downscale_factor",
+)
 
 
 class ChanceSizes:
@@ -63,10 +84,23 @@ class ChanceSizes:
             return _permuted(inherited, op) if isinstance(op, ops.Permute) else every
         if call.name in table.CONCATS and isinstance(call.named["dim"], int):
             axis = table.axis_of(result, call.named["dim"])
-            return inherited if all(self.holds_channels(part, axis) for part in call.inputs) else inherited | {axis}
-        if call.inputs and all(rank(value.shape) != len(every) for value in call.inputs) and inherited:
+            return (
+                inherited
+                if all(self.holds_channels(part, axis) for part in call.inputs)
+                else inherited | {axis}
+            )
+        if (
+            call.inputs
+            and all(rank(value.shape) != len(every) for value in call.inputs)
+            and inherited
+        ):
             return every
-        if call.name in table.CUTS and call.name != "select" and call.inputs and not call.is_fixed(*table.BOUNDS):
+        if (
+            call.name in table.CUTS
+            and call.name != "select"
+            and call.inputs
+            and not call.is_fixed(*table.BOUNDS)
+        ):
             return inherited | {table.axis_of(result, call.named["dim"])}
         if call.name in table.PADS and not call.is_fixed("pad", "padding"):
             return inherited | set(table.padded_axes(call))
@@ -82,13 +116,17 @@ class ChanceSizes:
         source = call.inputs[0]
         if call.name in table.RESHAPES:
             return self._reshaped(call, source, result)
-        if call.name in table.PERMUTES and isinstance(op := table.RULES[call.name](call), ops.Permute):
+        if call.name in table.PERMUTES and isinstance(
+            op := table.RULES[call.name](call), ops.Permute
+        ):
             return _permuted(self._of(source), op)
         if _is_sized_by_python(call, (*_LENGTHS, "output_size", "pad", "padding")):
             return ones - {_channel_axis(call)}
         if rank(source.shape) > rank(result.shape):
             return ones if self._of(source) else set()
-        inherited = {axis for value in call.inputs for axis in self._of(value) if -axis <= rank(result.shape)}
+        inherited = {
+            axis for value in call.inputs for axis in self._of(value) if -axis <= rank(result.shape)
+        }
         shrunk = {axis for axis in ones if source.size_on(axis) != 1}
         if call.name in _REDUCTIONS and (dims := call.named.get("dim")) is not None:
             return inherited - set(table.axes_of(call, dims))
@@ -106,7 +144,9 @@ class ChanceSizes:
         found = set()
         for axis in self._of(source):
             place = before[axis]
-            touching = [index for index in range(count) if after[index] <= place <= after[index + 1]]
+            touching = [
+                index for index in range(count) if after[index] <= place <= after[index + 1]
+            ]
             alone = [index for index in touching if after[index] == after[index + 1]]
             if call.name == "squeeze":
                 dims = call.named.get("dim")
@@ -124,7 +164,9 @@ class ChanceSizes:
 
 def _is_sized_by_python(call: Call, lengths: tuple[str, ...]) -> bool:
     """Whether one of these arguments, or a tensor that forward builds, may differ on another call."""
-    return not call.loose.isdisjoint(lengths) or any(c.call and not c.is_stable for c in call.constants)
+    return not call.loose.isdisjoint(lengths) or any(
+        c.call and not c.is_stable for c in call.constants
+    )
 
 
 def _permuted(axes: set[int], op: ops.Permute) -> set[int]:

@@ -19,12 +19,18 @@ Reading = tuple[Op, list[Value]]
 def read_edges(trace: Trace) -> dict[Call, Reading]:
     """Pins the weights of the edges, which the graph then does not show as an input."""
     found: dict[Call, Reading] = {}
-    for call in (call for call in trace.calls if not call.is_hidden and "out" not in call.named and call.outputs):
+    for call in (
+        call
+        for call in trace.calls
+        if not call.is_hidden and "out" not in call.named and call.outputs
+    ):
         if call.name == "expand_as" and not trace.facts[call.outputs[0]].dtype.is_floating_point:
             found[call] = ShapeOnly(), call.inputs
         elif _picks_rows(call) and _is_like_result(source := call.named["self"], call, trace):
             found[call] = Pass(mixes=(-rank(source.shape),)), [source]
-        elif _sums_rows(call, trace) and _is_like_result(source := call.named[_SUMMED[call.name]], call, trace):
+        elif _sums_rows(call, trace) and _is_like_result(
+            source := call.named[_SUMMED[call.name]], call, trace
+        ):
             found[call] = Pass(mixes=(-rank(source.shape),), stops_shift=Reason.NO_RULE), [source]
             for step in trace.facts[source].maker, *trace.facts[call.outputs[0]].readers:
                 if step is not None and (reading := _weighting(step, trace)):
@@ -55,7 +61,11 @@ def _sums_rows(call: Call, trace: Trace) -> bool:
 def _is_like_result(source: object, call: Call, trace: Trace) -> bool:
     """Whether it is an activation with the result's float type, and its sizes after the first."""
     result = call.outputs[0]
-    if not isinstance(source, Value) or rank(source.shape) < 2 or precision_of(trace.facts[result].dtype) is None:
+    if (
+        not isinstance(source, Value)
+        or rank(source.shape) < 2
+        or precision_of(trace.facts[result].dtype) is None
+    ):
         return False
     has_sizes = (source.shape or ())[1:] == (result.shape or ())[1:]
     return has_sizes and trace.facts[source].dtype == trace.facts[result].dtype
@@ -63,7 +73,12 @@ def _is_like_result(source: object, call: Call, trace: Trace) -> bool:
 
 def _weighting(call: Call, trace: Trace) -> Reading | None:
     """Reads `weights * messages` and `total / count`."""
-    if call.name not in ("mul", "div") or len(call.inputs) != 2 or call.is_hidden or call.named.get("rounding_mode"):
+    if (
+        call.name not in ("mul", "div")
+        or len(call.inputs) != 2
+        or call.is_hidden
+        or call.named.get("rounding_mode")
+    ):
         return None
     orders = [call.inputs, call.inputs[::-1]] if call.name == "mul" else [call.inputs]
     for rows, weights in orders:
@@ -75,7 +90,12 @@ def _weighting(call: Call, trace: Trace) -> Reading | None:
 
 def attention_slot(call: Call, trace: Trace) -> Slot | None:
     """The stored `a` of `(x * a).sum(-1)`, by which graph attention scores a node."""
-    if call.name != "mul" or call.is_hidden or call.writes or (len(call.inputs), len(call.constants)) != (1, 1):
+    if (
+        call.name != "mul"
+        or call.is_hidden
+        or call.writes
+        or (len(call.inputs), len(call.constants)) != (1, 1)
+    ):
         return None
     source, result, slot = call.inputs[0], call.outputs[0], call.constants[0].slot
     if slot is None or source.shape != result.shape or not _is_like_result(source, call, trace):
@@ -83,5 +103,9 @@ def attention_slot(call: Call, trace: Trace) -> Slot | None:
     readers = trace.facts[result].readers
     is_scored = len(readers) == 1 and readers[0].name == "sum"
     is_scored = is_scored and -1 in table.axes_of(readers[0], readers[0].named.get("dim"))
-    fits = slot.tensor.dtype == trace.facts[source].dtype and slot.tensor.dim() and weighted.has_exact_constants(call)
+    fits = (
+        slot.tensor.dtype == trace.facts[source].dtype
+        and slot.tensor.dim()
+        and weighted.has_exact_constants(call)
+    )
     return slot if is_scored and fits and not slot.is_placeholder else None

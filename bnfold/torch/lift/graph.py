@@ -57,20 +57,30 @@ class _Lifter:
         self.trace, self.limits, self.graph = trace, limits, Graph()
         self.chance, self.quantizers = ChanceSizes(trace), quantized.quantizer_calls(trace)
         self.edges = edges.read_edges(trace)
-        found = ((call, weighted.read_arithmetic(call)) for call in trace.calls if self._is_ordinary(call))
+        found = (
+            (call, weighted.read_arithmetic(call))
+            for call in trace.calls
+            if self._is_ordinary(call)
+        )
         self.arithmetic = {call: pair for call, pair in found if pair is not None}
 
     def run(self) -> Graph:
         # Pin unused results first: whether a module can be rewritten depends on the pins in it.
         for call in self.trace.calls:
             if call.outputs and not _is_split(call) and self._is_unused(call.outputs[0]):
-                call.outputs[0].pinned = Reason.ESCAPES  # code that the trace cannot see may read it
+                call.outputs[
+                    0
+                ].pinned = Reason.ESCAPES  # code that the trace cannot see may read it
             elif call.name in table.SPLITS and call.frame.has_loose_numbers:
                 for part in filter(self._is_unused, call.outputs):
                     part.pinned = Reason.UNKNOWN_SHAPE  # another number may pick this part
         for call in self.trace.calls:
             op, inputs = self._read(call)
-            outputs = call.outputs if isinstance(op, Layer | ops.Split | Opaque | ops.ShapeOnly) else call.outputs[:1]
+            outputs = (
+                call.outputs
+                if isinstance(op, Layer | ops.Split | Opaque | ops.ShapeOnly)
+                else call.outputs[:1]
+            )
             self.graph.add(self._named(Node("", "", op, list(inputs), outputs, [call])))
         self._join_arithmetic()
         quantized.blame_quantization(self.graph)
@@ -78,9 +88,15 @@ class _Lifter:
 
     def _named(self, node: Node) -> Node:
         op = node.op
-        is_norm = op.is_batch_norm if isinstance(op, Opaque) else isinstance(op, Affine) and op.role is not Role.PASSIVE
+        is_norm = (
+            op.is_batch_norm
+            if isinstance(op, Opaque)
+            else isinstance(op, Affine) and op.role is not Role.PASSIVE
+        )
         node.name, node.kind, node.owner = self.limits.identify(node.source, is_norm)
-        if node.source[0].name in one_sided.LAYERS:  # all calls that read one weight get the same edit
+        if (
+            node.source[0].name in one_sided.LAYERS
+        ):  # all calls that read one weight get the same edit
             node.owner = next(iter(one_sided.slots(node.source[0])[0]), None)
         for value in node.outputs:
             value.name = node.name
@@ -93,7 +109,9 @@ class _Lifter:
         sites = Counter(owners)
         for (steps, node), owner in zip(runs, owners, strict=True):
             assert isinstance(node.op, Affine)
-            is_in_every_call = owner is None or sites[owner] == len(self.trace.frames[node.source[0].frame.path])
+            is_in_every_call = owner is None or sites[owner] == len(
+                self.trace.frames[node.source[0].frame.path]
+            )
             if op := self._run(node.source, node.op, is_in_every_call):
                 self.graph.replace(steps, [self._named(replace(node, op=op))])
         self.graph.refresh()
@@ -121,7 +139,11 @@ class _Lifter:
             return False
         values = [*call.inputs, call.outputs[0]]
         dtypes = {self.trace.facts[value].dtype for value in values}
-        if len(dtypes) > 1 or precision_of(dtypes.pop()) is None or any(value.shape is None for value in values):
+        if (
+            len(dtypes) > 1
+            or precision_of(dtypes.pop()) is None
+            or any(value.shape is None for value in values)
+        ):
             return False
         return _is_split(call) or all(map(self._is_unused, call.outputs[1:]))
 
@@ -133,9 +155,15 @@ class _Lifter:
         if call in self.quantizers:
             return Opaque(Reason.QUANTIZED), call.inputs
         if call.name in one_sided.LAYERS and call.inputs and not call.is_hidden:
-            return Opaque(Reason.KEPT) if self.limits.is_kept(call) else one_sided.read(call, self.trace), call.inputs
+            return Opaque(Reason.KEPT) if self.limits.is_kept(call) else one_sided.read(
+                call, self.trace
+            ), call.inputs
         if call in self.edges:
-            return (Opaque(Reason.KEPT), call.inputs) if self.limits.is_kept(call) else self.edges[call]
+            return (
+                (Opaque(Reason.KEPT), call.inputs)
+                if self.limits.is_kept(call)
+                else self.edges[call]
+            )
         if not self._is_ordinary(call):
             return self._unknown(call), call.inputs
         if call in self.arithmetic:
@@ -153,7 +181,9 @@ class _Lifter:
             return self._layer(call, operands), call.inputs
         if call.name in weighted.ARITHMETIC and not weighted.has_exact_constants(call):
             return Opaque(Reason.DYNAMIC_WEIGHTS), call.inputs
-        if call.name in ("add", "sub", "rsub") and (call.named["alpha"] == 1 or call.has_fixed_numbers):
+        if call.name in ("add", "sub", "rsub") and (
+            call.named["alpha"] == 1 or call.has_fixed_numbers
+        ):
             weights = weighted.sum_weights(call.name, call.named["alpha"])
             return ops.Sum(weights), [_as_value(call.named[key]) for key in ("self", "other")]
         if call in self.arithmetic and call.name in ("mul", "div", "neg"):
@@ -201,7 +231,11 @@ class _Lifter:
         return Opaque(Reason.NONLINEAR if is_nonlinear(call, self.trace) else Reason.NO_RULE)
 
     def _layer(self, call: Call, operands: Operands) -> Op:
-        if call.inputs != [operands.source] or not weighted.has_exact_constants(call) or call.loose & {"alpha", "beta"}:
+        if (
+            call.inputs != [operands.source]
+            or not weighted.has_exact_constants(call)
+            or call.loose & {"alpha", "beta"}
+        ):
             return Opaque(Reason.DYNAMIC_WEIGHTS)
         access = self.limits.layer_access(call, operands)
         if isinstance(access, Reason):
@@ -213,7 +247,9 @@ class _Lifter:
         has_statistics = call.named.get("running_var") is not None
         if not has_statistics or uses_batch_statistics(call.name, call.named):
             counts = has_statistics or call.name != "instance_norm"
-            return Opaque(Reason.KEPT if self.limits.is_kept(call) else Reason.BATCH_STATISTICS, counts)
+            return Opaque(
+                Reason.KEPT if self.limits.is_kept(call) else Reason.BATCH_STATISTICS, counts
+            )
         if not self._is_ordinary(call):
             return Opaque(Reason.INLINE, is_batch_norm=True)
         if call.inputs != [call.named["input"]] or not weighted.has_exact_constants(call):
@@ -226,11 +262,17 @@ class _Lifter:
             return self._removable([call], weighted.read_norm(call))
         except ops.BadStatistics as problem:
             name = self.limits.identify([call], is_norm=True).name
-            raise InputError(f"BatchNorm '{name}' {problem}. Repair or retrain it, or protect it with keep") from None
+            raise InputError(
+                f"BatchNorm '{name}' {problem}. Repair or retrain it, or protect it with keep"
+            ) from None
 
     def _removable(self, calls: list[Call], op: Affine) -> Op:
         access = self.limits.affine_access(calls, op)
-        return Opaque(access, is_batch_norm=True) if isinstance(access, Reason) else replace(op, holds=access)
+        return (
+            Opaque(access, is_batch_norm=True)
+            if isinstance(access, Reason)
+            else replace(op, holds=access)
+        )
 
 
 def _may_join(first: Node, second: Node) -> bool:
@@ -240,7 +282,9 @@ def _may_join(first: Node, second: Node) -> bool:
 
 def _has_known_numbers(call: Call) -> bool:
     """Whether the call's numbers are the same for every input. One taken from a size or a value is not."""
-    only_slots = bool(call.constants) and call.named.get("alpha", 1) == call.named.get("value", 1) == 1
+    only_slots = (
+        bool(call.constants) and call.named.get("alpha", 1) == call.named.get("value", 1) == 1
+    )
     return (call.has_fixed_numbers or only_slots) and all(map(_is_fixed, call.constants))
 
 
@@ -248,9 +292,13 @@ def _is_fixed(constant: Constant) -> bool:
     maker = constant.call
     if maker is None:
         return True
-    computes = any(isinstance(maker.named.get(key), int | float) for key in ("other", "exponent", "index"))
+    computes = any(
+        isinstance(maker.named.get(key), int | float) for key in ("other", "exponent", "index")
+    )
     moves = maker.name in ("slice", "narrow")
-    return (maker.has_fixed_numbers or not (computes or moves)) and all(map(_is_fixed, maker.constants))
+    return (maker.has_fixed_numbers or not (computes or moves)) and all(
+        map(_is_fixed, maker.constants)
+    )
 
 
 def _forget_sizes(values: list[Value], axis: int) -> None:
@@ -269,7 +317,11 @@ def _as_value(operand: object) -> Value:
     if isinstance(operand, Value):
         return operand
     if not isinstance(operand, Constant):
-        return Value("a Python number", (), pinned=Reason.INLINE)  # it may come from a size or a value
+        return Value(
+            "a Python number", (), pinned=Reason.INLINE
+        )  # it may come from a size or a value
     # No rule rescales a whole stored tensor, such as a position embedding.
     reason = Reason.NO_RULE if operand.is_stable else Reason.DYNAMIC_WEIGHTS
-    return Value(min((slot.name for slot in operand.slots), default="constant"), operand.shape, pinned=reason)
+    return Value(
+        min((slot.name for slot in operand.slots), default="constant"), operand.shape, pinned=reason
+    )

@@ -17,7 +17,9 @@ _STATISTICS = """
 """
 _NONLINEAR = frozenset(f"{_ACTIVATIONS} {_FUNCTIONS} {_STATISTICS}".split())
 _FAMILIES = ("softmax", "attention", "_norm", "max_pool")
-_PRODUCTS = frozenset({"mul", "addcmul", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "dot", "outer"})
+_PRODUCTS = frozenset(
+    {"mul", "addcmul", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "dot", "outer"}
+)
 _DIVISIONS = frozenset({"div", "true_divide", "floor_divide"})
 
 

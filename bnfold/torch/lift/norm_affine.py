@@ -41,7 +41,11 @@ class _Site:
 def count_norms(limits: Limits) -> int:
     """Counts the norms, other than BatchNorms, that take their statistics from the input."""
     steps = read_steps(limits.trace)
-    norms = (s for s in steps.normalised.values() if s not in steps.spreads or not steps.spreads[s].is_length)
+    norms = (
+        s
+        for s in steps.normalised.values()
+        if s not in steps.spreads or not steps.spreads[s].is_length
+    )
     return len({limits.identify([step.source], is_norm=True).owner or step for step in norms})
 
 
@@ -59,11 +63,20 @@ def split_norms(graph: Graph, limits: Limits) -> dict[Node, Fills]:
         if not is_finite or all(site.is_identity({}) for site in sites):
             continue
         ordered = sorted(slots, key=lambda slot: slot.name)
-        choices = (dict(zip(ordered, numbers, strict=True)) for numbers in product((1.0, 0.0), repeat=len(slots)))
-        if neutral := next((fills for fills in choices if all(site.is_identity(fills) for site in sites)), None):
+        choices = (
+            dict(zip(ordered, numbers, strict=True))
+            for numbers in product((1.0, 0.0), repeat=len(slots))
+        )
+        if neutral := next(
+            (fills for fills in choices if all(site.is_identity(fills) for site in sites)), None
+        ):
             found |= {_split(graph, limits, site): neutral for site in sites}
     for node in graph.nodes:
-        if node.source and (axes := _cancelling_axes(node.source[0])) and isinstance(node.op, Opaque):
+        if (
+            node.source
+            and (axes := _cancelling_axes(node.source[0]))
+            and isinstance(node.op, Opaque)
+        ):
             node.op = node.op if limits.is_kept(node.source[0]) else Normalize(axes)
     graph.refresh()
     return found
@@ -73,7 +86,9 @@ def _sites(graph: Graph, limits: Limits) -> Iterator[_Site]:
     for node in graph.nodes:
         call = node.source[0]
         if isinstance(node.op, Affine) and node.op.role is Role.NORM_AFFINE:
-            node.op = replace(node.op, role=Role.PASSIVE)  # until numbers are found at which it does nothing
+            node.op = replace(
+                node.op, role=Role.PASSIVE
+            )  # until numbers are found at which it does nothing
             yield _Site(node, partial(read_chain, node.source))
         elif is_norm_operator(call) and _is_plain(call, limits.trace) and not limits.is_kept(call):
             yield _Site(node, partial(_read_operator, call))
@@ -85,7 +100,10 @@ def _is_plain(call: Call, trace: Trace) -> bool:
         return False
     if not weighted.has_exact_constants(call):
         return False
-    return len(call.outputs) == 1 and trace.facts[call.inputs[0]].dtype == trace.facts[call.outputs[0]].dtype
+    return (
+        len(call.outputs) == 1
+        and trace.facts[call.inputs[0]].dtype == trace.facts[call.outputs[0]].dtype
+    )
 
 
 def _read_operator(call: Call, fills: Fills) -> tuple[Array, Array]:
@@ -93,7 +111,9 @@ def _read_operator(call: Call, fills: Fills) -> tuple[Array, Array]:
         if not isinstance(constant := call.named.get(name), Constant):
             return default
         numbers = weighted.numbers(constant, fills)
-        return compact(along(numbers, _channel_axis(call)) if call.name in _PER_CHANNEL else numbers)
+        return compact(
+            along(numbers, _channel_axis(call)) if call.name in _PER_CHANNEL else numbers
+        )
 
     return part("weight", ONE), part("bias", ZERO)
 
@@ -133,5 +153,7 @@ def _cancelling_axes(call: Call) -> tuple[int, ...] | None:
     if not is_norm_operator(call) or call.is_hidden or call.inputs != [call.named["input"]]:
         return None
     shape = call.inputs[0].shape or ()
-    is_instance = call.name == "instance_norm" or (len(shape) > 2 and call.named.get("num_groups") == shape[1])
+    is_instance = call.name == "instance_norm" or (
+        len(shape) > 2 and call.named.get("num_groups") == shape[1]
+    )
     return tuple(range(2 - len(shape), 0)) if is_instance and call.is_fixed("num_groups") else None

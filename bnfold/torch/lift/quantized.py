@@ -29,12 +29,20 @@ def _scales_after(frame: Frame, rounding: Call) -> bool:
 
 
 def _is_layer_or_norm(call: Call) -> bool:
-    return call.name in weighted.NORMS or call.name.startswith(("conv", "linear", "addmm", "matmul", "mm"))
+    return call.name in weighted.NORMS or call.name.startswith(
+        ("conv", "linear", "addmm", "matmul", "mm")
+    )
 
 
 def has_quantized_weight(call: Call, trace: Trace, quantizers: set[Call]) -> bool:
     operands = weighted.layer_operands(call)
-    weight = operands.weight if operands else call.named.get("weight") if _is_layer_or_norm(call) else None
+    weight = (
+        operands.weight
+        if operands
+        else call.named.get("weight")
+        if _is_layer_or_norm(call)
+        else None
+    )
     return isinstance(weight, Constant | Value) and _is_quantized(weight, trace, quantizers)
 
 
@@ -76,7 +84,11 @@ def _around_quantizers(graph: Graph) -> list[Node]:
     found = list(filter(_is_marked, graph.nodes))
     seen = set(found)
     for node in found:
-        new = [other for other in neighbours[node] if other not in seen and not isinstance(other.op, Layer)]
+        new = [
+            other
+            for other in neighbours[node]
+            if other not in seen and not isinstance(other.op, Layer)
+        ]
         seen.update(new)
         found += new
     return found

@@ -16,7 +16,9 @@ _PLAIN = {
     **dict.fromkeys(("add", "sub", "rsub"), Does.ADD),
     **dict.fromkeys((*COPIES, "expand", "expand_as"), Does.COPY),
     **dict.fromkeys(table.RESHAPES, Does.RESHAPE),
-    **dict.fromkeys(("clamp", "clamp_min", "clip", "maximum", "relu", "relu6", "hardtanh"), Does.FLOOR),
+    **dict.fromkeys(
+        ("clamp", "clamp_min", "clip", "maximum", "relu", "relu6", "hardtanh"), Does.FLOOR
+    ),
     **dict.fromkeys(table.SHAPE_ONLY, Does.SHAPE_ONLY),
     **dict.fromkeys(("div", "true_divide"), Does.DIVIDE),
     **dict.fromkeys(("matmul", "bmm", "einsum"), Does.MATRIX_PRODUCT),
@@ -38,7 +40,9 @@ NORMS: dict[str, NormKind] = {
 
 def is_norm_operator(call: Call) -> bool:
     """A Layer, Instance, Group or RMS norm with no running statistics."""
-    return NORMS.get(call.name, "BatchNorm") != "BatchNorm" and call.named.get("running_var") is None
+    return (
+        NORMS.get(call.name, "BatchNorm") != "BatchNorm" and call.named.get("running_var") is None
+    )
 
 
 def read_steps(trace: Trace) -> Steps:
@@ -46,8 +50,14 @@ def read_steps(trace: Trace) -> Steps:
     for call in (call for call in trace.calls if call.outputs and call.inputs):
         steps.append(step := _step(call))
         if call.name in ("var_mean", "std_mean"):
-            steps.append(Step(step.name, Does.MEAN, step.inputs, call.outputs[1], axes=step.axes, source=call))
-    steps.append(Step("outputs", Does.OTHER, [value for value in trace.facts if value.pinned], object()))
+            steps.append(
+                Step(
+                    step.name, Does.MEAN, step.inputs, call.outputs[1], axes=step.axes, source=call
+                )
+            )
+    steps.append(
+        Step("outputs", Does.OTHER, [value for value in trace.facts if value.pinned], object())
+    )
     return Steps(steps, _shape_of)
 
 
@@ -56,7 +66,13 @@ def _shape_of(value: Hashable) -> Shape | None:
 
 
 def _step(call: Call) -> Step:
-    step = Step(call.name, _PLAIN.get(call.name, Does.OTHER), call.inputs, call.outputs[0], partial(_constants, call))
+    step = Step(
+        call.name,
+        _PLAIN.get(call.name, Does.OTHER),
+        call.inputs,
+        call.outputs[0],
+        partial(_constants, call),
+    )
     step.source = call
     leads = bool(call.args) and call.args[0] is call.inputs[0]
     if is_norm_operator(call):
@@ -71,8 +87,13 @@ def _step(call: Call) -> Step:
         step.does, step.exponent = Does.POWER, call.named["exponent"]
     elif call.name in _REDUCTIONS or call.name in _SPREADS:
         dims = call.named.get("dim")
-        step.axes = (dims,) if isinstance(dims, int) else tuple(dims or range(rank(call.inputs[0].shape)))
-        step.does, step.exponent = _REDUCTIONS.get(call.name, Does.VARIANCE), _SPREADS.get(call.name, 1)
+        step.axes = (
+            (dims,) if isinstance(dims, int) else tuple(dims or range(rank(call.inputs[0].shape)))
+        )
+        step.does, step.exponent = (
+            _REDUCTIONS.get(call.name, Does.VARIANCE),
+            _SPREADS.get(call.name, 1),
+        )
     elif (operands := weighted.layer_operands(call)) and _is_bias(operands.bias):
         step.does, step.axes = Does.BIASED_LAYER, (1 - len(operands.weight.shape),)
     return step

@@ -17,14 +17,26 @@ Rule = Callable[[Call], Op]
 
 RULES: dict[str, Rule] = {}
 """The rule for each operator. It covers the first tensor alone: any other only gives a shape or a slope."""
-SHAPE_ONLY = frozenset({"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"})
+SHAPE_ONLY = frozenset(
+    {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
+)
 SHAPE_ONLY |= {"_assert_tensor_metadata"}
 STRICT_VIEWS = frozenset({"view", "view_as", "_unsafe_view", "as_strided", "view_as_complex"})
 """Views that fail, or mean something else, when their input has other strides."""
 GUESSED_RESHAPES = ("view", "reshape", "_unsafe_view", "view_as", "reshape_as")
 """These take a whole new shape, so only the sizes say which axis went where."""
 RESHAPES = (*GUESSED_RESHAPES, "flatten", "unflatten", "squeeze", "unsqueeze")
-PERMUTES = ("permute", "transpose", "swapaxes", "swapdims", "t", "mT", "numpy_T", "movedim", "moveaxis")
+PERMUTES = (
+    "permute",
+    "transpose",
+    "swapaxes",
+    "swapdims",
+    "t",
+    "mT",
+    "numpy_T",
+    "movedim",
+    "moveaxis",
+)
 CONCATS = ("cat", "concat", "concatenate")
 SLICES = ("slice", "narrow", "select")
 SPLITS = ("split", "split_with_sizes", "chunk", "unsafe_split", "unsafe_chunk")
@@ -94,9 +106,17 @@ def _clamp(call: Call) -> Op:
 @_rule(*RESHAPES)
 def _reshape(call: Call) -> Op:
     before, after = call.inputs[0].shape or (), call.outputs[0].shape or ()
-    if len(before) == len(after) and before != after and [n for n in before if n != 1] == [n for n in after if n != 1]:
-        return Opaque(Reason.UNKNOWN_SHAPE)  # it looks like a transpose only while that axis has size one
-    if call.name == "squeeze" and any(call.inputs[0].size_on(a) is None for a in axes_of(call, call.named.get("dim"))):
+    if (
+        len(before) == len(after)
+        and before != after
+        and [n for n in before if n != 1] == [n for n in after if n != 1]
+    ):
+        return Opaque(
+            Reason.UNKNOWN_SHAPE
+        )  # it looks like a transpose only while that axis has size one
+    if call.name == "squeeze" and any(
+        call.inputs[0].size_on(a) is None for a in axes_of(call, call.named.get("dim"))
+    ):
         return UNKNOWN_ORDER  # a dynamic axis goes too whenever it has size one
     return ops.Reshape() if call.has_fixed_order else UNKNOWN_ORDER
 
@@ -126,7 +146,10 @@ def _permute(call: Call) -> Op:
 @_rule(*SLICES)
 def _slice(call: Call) -> Op:
     named, axis = call.named, axis_of(call.inputs[0], call.named["dim"])
-    size, then = call.inputs[0].size_on(axis), Pass(drops=(axis,)) if call.name == "select" else ops.IDENTITY
+    size, then = (
+        call.inputs[0].size_on(axis),
+        Pass(drops=(axis,)) if call.name == "select" else ops.IDENTITY,
+    )
     if size is None or not call.is_fixed(*BOUNDS) or len(call.inputs) > 1 or call.constants:
         return Pass(mixes=(axis,), drops=then.drops)
     positions = np.arange(size)
@@ -149,7 +172,11 @@ def _channel_shuffle(call: Call) -> Op:
 @_rule("pixel_shuffle", "pixel_unshuffle")
 def _pixel_shuffle(call: Call) -> Op:
     factor = "upscale_factor" if call.name == "pixel_shuffle" else "downscale_factor"
-    return ops.Shuffle(call.named[factor], call.name == "pixel_shuffle") if call.is_fixed(factor) else UNKNOWN_ORDER
+    return (
+        ops.Shuffle(call.named[factor], call.name == "pixel_shuffle")
+        if call.is_fixed(factor)
+        else UNKNOWN_ORDER
+    )
 
 
 @_rule("flip", "roll")
@@ -168,13 +195,19 @@ PADS = ("pad", "constant_pad_nd", *_in_each_rank("reflection_pad{}", "replicatio
 def padded_axes(call: Call) -> tuple[int, ...]:
     amounts = call.named.get("pad") or call.named.get("padding") or []
     pairs, is_fixed = range(len(amounts) // 2), call.is_fixed("pad", "padding")
-    return tuple(-1 - pair for pair in pairs if not is_fixed or any(amounts[2 * pair : 2 * pair + 2]))
+    return tuple(
+        -1 - pair for pair in pairs if not is_fixed or any(amounts[2 * pair : 2 * pair + 2])
+    )
 
 
 @_rule(*PADS)
 def _pad(call: Call) -> Op:
     axes = padded_axes(call)
-    if call.name != "constant_pad_nd" and call.named.get("mode") != "constant" and call.is_fixed("mode"):
+    if (
+        call.name != "constant_pad_nd"
+        and call.named.get("mode") != "constant"
+        and call.is_fixed("mode")
+    ):
         return Pass(mixes=axes)
     if call.named.get("value") or not call.is_fixed("value"):
         return Opaque()
@@ -191,8 +224,12 @@ def _max_pool(call: Call) -> Op:
 def _average_pool(call: Call) -> Op:
     # A window that overhangs under ceil_mode needs no care: PyTorch divides by the part inside the padded input.
     may_pad = bool(np.any(call.named["padding"])) or not call.is_fixed("padding")
-    counts_zeros = may_pad and (call.named["count_include_pad"] or not call.is_fixed("count_include_pad"))
-    counts_zeros = counts_zeros or call.named.get("divisor_override") or not call.is_fixed("divisor_override")
+    counts_zeros = may_pad and (
+        call.named["count_include_pad"] or not call.is_fixed("count_include_pad")
+    )
+    counts_zeros = (
+        counts_zeros or call.named.get("divisor_override") or not call.is_fixed("divisor_override")
+    )
     return Pass(mixes=window_axes(call), stops_shift=Reason.ZERO_PADDING if counts_zeros else None)
 
 

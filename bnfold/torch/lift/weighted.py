@@ -13,17 +13,33 @@ from bnfold.core.layer import BiasSlot, Layer, Window
 from bnfold.torch.model.tensors import to_numpy
 from bnfold.torch.trace.calls import Call, Constant, Slot, rank
 
-CONVOLUTIONS = frozenset({"convolution", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3))})
-_PRODUCTS = {"matmul": ("self", "other", ""), "mm": ("self", "mat2", ""), "addmm": ("mat1", "mat2", "self")}
+CONVOLUTIONS = frozenset(
+    {"convolution", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3))}
+)
+_PRODUCTS = {
+    "matmul": ("self", "other", ""),
+    "mm": ("self", "mat2", ""),
+    "addmm": ("mat1", "mat2", "self"),
+}
 LAYERS = CONVOLUTIONS | {"linear", *_PRODUCTS}
-NORMS = frozenset({"batch_norm", "instance_norm", "native_batch_norm", "cudnn_batch_norm", "_batch_norm_no_update"})
+NORMS = frozenset(
+    {
+        "batch_norm",
+        "instance_norm",
+        "native_batch_norm",
+        "cudnn_batch_norm",
+        "_batch_norm_no_update",
+    }
+)
 NORMS |= {f"_native_batch_norm_legit{ending}" for ending in ("", "_no_training", "_functional")}
 NORM_PARTS = ("weight", "bias", "running_mean", "running_var")
 ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div", "true_divide", "neg", "addcmul"})
 
 _TRANSPOSES = frozenset({"t", "numpy_T", "mT", "transpose", "permute"})
 """A transpose that changes nothing never shows up here: the tracker keeps its result as the slot itself."""
-_VECTOR_VIEWS = frozenset({"view", "reshape", "unsqueeze", "squeeze", "slice", "flatten", "unflatten"})
+_VECTOR_VIEWS = frozenset(
+    {"view", "reshape", "unsqueeze", "squeeze", "slice", "flatten", "unflatten"}
+)
 
 
 class Operands(NamedTuple):
@@ -72,7 +88,9 @@ def vector_slot(vector: object) -> Slot | None:
     return slot if slot and slot.tensor.numel() == math.prod(vector.shape) else None
 
 
-def read_layer(call: Call, operands: Operands, bias_slot: BiasSlot, may_pad_elsewhere: bool) -> Layer | None:
+def read_layer(
+    call: Call, operands: Operands, bias_slot: BiasSlot, may_pad_elsewhere: bool
+) -> Layer | None:
     """Reads a layer. `may_pad_elsewhere` says that Python read the input's size, and may pad at other sizes."""
     source, weight, bias = operands
     spatial = len(weight.shape) - 2
@@ -82,7 +100,9 @@ def read_layer(call: Call, operands: Operands, bias_slot: BiasSlot, may_pad_else
         weight.shape,
         None,
         source.precision,
-        inputs_first=call.name in _PRODUCTS or "transpose" in call.name or bool(call.named.get("transposed")),
+        inputs_first=call.name in _PRODUCTS
+        or "transpose" in call.name
+        or bool(call.named.get("transposed")),
         groups=call.named.get("groups", 1),
         in_axis=-1 - spatial,
         out_axis=-1 - spatial,
@@ -119,7 +139,9 @@ def _window(call: Call, kernel: tuple[int, ...]) -> Window:
         pads = per_axis(0 if padding == "valid" else padding)
         return Window(strides, dilations, pads, pads)
     totals = [dilation * (size - 1) for dilation, size in zip(dilations, kernel, strict=True)]
-    return Window(strides, dilations, tuple(t // 2 for t in totals), tuple(t - t // 2 for t in totals))
+    return Window(
+        strides, dilations, tuple(t // 2 for t in totals), tuple(t - t // 2 for t in totals)
+    )
 
 
 def read_norm(call: Call) -> ops.Affine:
@@ -130,22 +152,33 @@ def read_norm(call: Call) -> ops.Affine:
     assert mean is not None and variance is not None
     gamma = np.ones_like(mean) if gamma is None else gamma
     beta = np.zeros_like(mean) if beta is None else beta
-    return ops.batch_norm(gamma, beta, mean, variance, epsilon_of(call), 1 - rank(call.inputs[0].shape))
+    return ops.batch_norm(
+        gamma, beta, mean, variance, epsilon_of(call), 1 - rank(call.inputs[0].shape)
+    )
 
 
 def epsilon_of(call: Call) -> float:
     return float(call.named["eps" if "eps" in call.named else "epsilon"])
 
 
-def read_arithmetic(call: Call, fills: Mapping[Slot, float] | None = None) -> tuple[Array, Array] | None:
+def read_arithmetic(
+    call: Call, fills: Mapping[Slot, float] | None = None
+) -> tuple[Array, Array] | None:
     """The scale and shift of a call that combines one activation with numbers that are one per channel."""
     if call.name not in ARITHMETIC or len(call.inputs) != 1 or call.named.get("rounding_mode"):
         return None
-    if call.inputs[0].shape != call.outputs[0].shape or not all(map(_is_per_channel, call.constants)):
+    if call.inputs[0].shape != call.outputs[0].shape or not all(
+        map(_is_per_channel, call.constants)
+    ):
         return None
-    if any(isinstance(argument, complex) for argument in call.named.values()) or not has_exact_constants(call):
+    if any(
+        isinstance(argument, complex) for argument in call.named.values()
+    ) or not has_exact_constants(call):
         return None
-    parts = {key: numbers(item, fills) if isinstance(item, Constant) else item for key, item in call.named.items()}
+    parts = {
+        key: numbers(item, fills) if isinstance(item, Constant) else item
+        for key, item in call.named.items()
+    }
     with np.errstate(all="ignore"):
         found = _scale_and_shift(call.name, parts)
     if found is None or not all(np.isfinite(part).all() for part in found):
@@ -173,7 +206,9 @@ def _scale_and_shift(name: str, parts: dict[str, Any]) -> tuple[Any, Any] | None
     if name == "neg":
         return -ONE, ZERO
     if name == "addcmul":
-        factors = [parts[key] for key in ("tensor1", "tensor2") if not isinstance(parts[key], Value)]
+        factors = [
+            parts[key] for key in ("tensor1", "tensor2") if not isinstance(parts[key], Value)
+        ]
         product = parts["value"] * math.prod(factors)
         return (ONE, product) if leads else (product, first)
     if name == "mul":

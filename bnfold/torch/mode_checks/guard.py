@@ -34,8 +34,12 @@ class Guard(TorchFunctionMode, ContextDecorator):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         # Also catch the `add_` with which a BatchNorm counts the batch, since it runs before the norm itself.
-        is_count = name == "add_" and isinstance(args[0], torch.Tensor) and args[0].dtype is torch.int64
-        effect = _effect(func, name, args, kwargs) if any(word in name for word in WATCHED) else None
+        is_count = (
+            name == "add_" and isinstance(args[0], torch.Tensor) and args[0].dtype is torch.int64
+        )
+        effect = (
+            _effect(func, name, args, kwargs) if any(word in name for word in WATCHED) else None
+        )
         if is_count or effect:
             # Keep torch.compile out of `_refuse`: it walks the stack, which the compiler cannot trace.
             refuse = torch.compiler.disable(_refuse) if is_compiler_loaded() else _refuse  # type: ignore[no-untyped-call]
@@ -54,14 +58,18 @@ def _refuse(name: str, effect: str | None) -> None:
     if module is not None:
         raise TrainingModeError([operator_finding(path, module, name, effect)])
     remedy = "Pass training=False"
-    raise TrainingModeError([Finding(code="training-mode", layer=name, message=f"{name} {effect}", remedy=remedy)])
+    raise TrainingModeError(
+        [Finding(code="training-mode", layer=name, message=f"{name} {effect}", remedy=remedy)]
+    )
 
 
 def _effect(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> str | None:
     if isinstance(func, OpOverload):
         return operator_effect(func, schema_of(func).name, by_name(func, args, kwargs))
     if hasattr(func, "__code__"):  # torch.nn.functional
-        return functional_effect(name, dict(zip(func.__code__.co_varnames, args, strict=False)) | kwargs)
+        return functional_effect(
+            name, dict(zip(func.__code__.co_varnames, args, strict=False)) | kwargs
+        )
     overload = _overload(name, args)
     return None if overload is None else _effect(overload, name, args, kwargs)
 
@@ -89,7 +97,9 @@ def _running_module() -> tuple[str, nn.Module | None]:
     running: list[nn.Module] = []
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        if "self" in frame.f_code.co_varnames[:1] and isinstance(owner := frame.f_locals.get("self"), nn.Module):
+        if "self" in frame.f_code.co_varnames[:1] and isinstance(
+            owner := frame.f_locals.get("self"), nn.Module
+        ):
             running.append(owner)
         frame = frame.f_back
     named = (pair for outer in reversed(running) for pair in outer.named_modules())

@@ -10,7 +10,13 @@ import torch
 from torch import nn
 
 from bnfold.torch.mode_checks.guard import WATCHED, functional_effect
-from bnfold.torch.model.private import Dropout, NormBase, children_of, hide_from_compiler, is_compiled
+from bnfold.torch.model.private import (
+    Dropout,
+    NormBase,
+    children_of,
+    hide_from_compiler,
+    is_compiled,
+)
 from bnfold.torch.model.training import DROPS, effect_in_training
 from bnfold.watch.record import Model, Switch
 
@@ -52,7 +58,9 @@ class Layer:
         count = self.calls[mode] = self.calls[mode] + 1
         if count & (count - 1):
             return False
-        self.is_sealed = is_compiled(module) or (isinstance(module, nn.DataParallel) and len(module.device_ids) > 1)
+        self.is_sealed = is_compiled(module) or (
+            isinstance(module, nn.DataParallel) and len(module.device_ids) > 1
+        )
         return True
 
     def model(self, module: nn.Module) -> Model:
@@ -73,7 +81,9 @@ class Layers:
         layer = self._known.get(id(module))
         if layer is None:
             key, known, kind = id(module), self._known, type(module)
-            is_standard = isinstance(module, _STANDARD) and kind.forward.__module__.startswith("torch.nn.")
+            is_standard = isinstance(module, _STANDARD) and kind.forward.__module__.startswith(
+                "torch.nn."
+            )
             if kind not in self._readers:
                 self._readers[kind] = _reads_mode(kind)
 
@@ -81,18 +91,27 @@ class Layers:
                 known.pop(key, None)
 
             hide_from_compiler(forget, with_callees=True)
-            layer = known[key] = Layer(weakref.ref(module, forget), is_standard, self._readers[kind])
+            layer = known[key] = Layer(
+                weakref.ref(module, forget), is_standard, self._readers[kind]
+            )
         return layer
 
 
 def _reads_mode(kind: type) -> bool:
     def reads(code: CodeType) -> bool:
-        return "training" in code.co_names or any(reads(c) for c in code.co_consts if isinstance(c, CodeType))
+        return "training" in code.co_names or any(
+            reads(c) for c in code.co_consts if isinstance(c, CodeType)
+        )
 
-    members = [member for base in kind.__mro__ if base is not nn.Module for member in vars(base).values()]
+    members = [
+        member for base in kind.__mro__ if base is not nn.Module for member in vars(base).values()
+    ]
     functions = [member for member in members if isinstance(member, type(reads))]
     for function in functions:  # the list grows by what each decorator wraps
-        if isinstance(inner := getattr(function, "__wrapped__", None), type(reads)) and inner not in functions:
+        if (
+            isinstance(inner := getattr(function, "__wrapped__", None), type(reads))
+            and inner not in functions
+        ):
             functions.append(inner)
     return any(reads(function.__code__) for function in functions)
 

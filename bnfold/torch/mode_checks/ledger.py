@@ -13,9 +13,23 @@ from torch import Tensor, nn
 
 from bnfold.torch.mode_checks.layers import Layer
 from bnfold.torch.mode_checks.places import Place, Places, is_new_export
-from bnfold.torch.model.private import COMPILED_MODULE, EXPORTED_MODULE, BatchNorm, next_node_number, node_number
+from bnfold.torch.model.private import (
+    COMPILED_MODULE,
+    EXPORTED_MODULE,
+    BatchNorm,
+    next_node_number,
+    node_number,
+)
 from bnfold.torch.model.training import UPDATES_STATISTICS
-from bnfold.watch.record import Exported, InTrainMode, Model, Record, Seen, Switch, TrainedInEvalMode
+from bnfold.watch.record import (
+    Exported,
+    InTrainMode,
+    Model,
+    Record,
+    Seen,
+    Switch,
+    TrainedInEvalMode,
+)
 
 _PATIENCE = 8
 """For how many backward passes a call waits for its gradient, or for the optimizer that updates its model."""
@@ -57,7 +71,9 @@ class Ledger:
         self._stepped: set[int] = set()
         self._backwards = self._rounds = 0
 
-    def finish(self, call: Call, module: nn.Module, inputs: Iterable[Any], result: Any) -> Seen | None:
+    def finish(
+        self, call: Call, module: nn.Module, inputs: Iterable[Any], result: Any
+    ) -> Seen | None:
         """Books a call that has returned. Gives the entry that it counts towards, if any."""
         if call.place.exporter:
             return self._export(call, module)
@@ -69,18 +85,37 @@ class Ledger:
             if layer.first_use is None:
                 layer.first_use = call
             elif learns and not layer.is_frozen and layer.switch and not layer.switch.training:
-                is_evaluation = not layer.first_use.has_gradient and layer.first_use.place is not call.place
+                is_evaluation = (
+                    not layer.first_use.has_gradient and layer.first_use.place is not call.place
+                )
                 if call.leftover is None and (is_evaluation or not layer.first_use.has_grad):
                     call.leftover = layer, layer.switch, layer.first_use
-        culprits = [(layer, effect) for layer, effect in call.active if not _is_switched_on_by_hand(layer, call)]
-        if not culprits or call.has_gradient or _refreshes_statistics(culprits) or _is_only_losses(result):
+        culprits = [
+            (layer, effect)
+            for layer, effect in call.active
+            if not _is_switched_on_by_hand(layer, call)
+        ]
+        if (
+            not culprits
+            or call.has_gradient
+            or _refreshes_statistics(culprits)
+            or _is_only_losses(result)
+        ):
             return None
         key = (call.place, call.has_grad, call.model.name)
         if key not in self._seen:
             layer, effect = culprits[0]
-            entry = InTrainMode(call.place.stack, call.model, _describe(layer, module, effect), _switch_to_train(layer))
+            entry = InTrainMode(
+                call.place.stack,
+                call.model,
+                _describe(layer, module, effect),
+                _switch_to_train(layer),
+            )
             entry.is_random = any(effect != UPDATES_STATISTICS for _, effect in culprits)
-            entry.builds_graph, entry.was_trained = builds_graph, layer.was_trained or call.model.gradients > 0
+            entry.builds_graph, entry.was_trained = (
+                builds_graph,
+                layer.was_trained or call.model.gradients > 0,
+            )
             entry.began_before_training, entry.first_step = not self._backwards, self.record.steps
             self._add(key, entry)
         seen: InTrainMode = self._seen[key]
@@ -107,7 +142,13 @@ class Ledger:
         if is_asked_for or _is_switched_on_by_hand(layer, call) or not is_new_export():
             return None
         if (call.place,) not in self._seen:
-            entry = Exported(call.place.stack, call.model, _describe(layer, module, effect), switch, exporter=exporter)
+            entry = Exported(
+                call.place.stack,
+                call.model,
+                _describe(layer, module, effect),
+                switch,
+                exporter=exporter,
+            )
             self._add((call.place,), entry)
         seen: Exported = self._seen[call.place,]
         seen.calls += 1
@@ -117,7 +158,11 @@ class Ledger:
         """Compares values, as an update through `.data` leaves no other sign. That waits for a GPU, so it is rare."""
         if seen.weights_move or (seen.bursts > 4 and seen.bursts % 16):
             return
-        weights = [p for p in module.parameters() if type(p) is nn.Parameter and p.device.type in ("cpu", "cuda")]
+        weights = [
+            p
+            for p in module.parameters()
+            if type(p) is nn.Parameter and p.device.type in ("cpu", "cuda")
+        ]
         if weights and not (weights[0].is_cuda and torch.cuda.is_current_stream_capturing()):
             chosen = (weights[index].detach() for index in {0, len(weights) // 2, len(weights) - 1})
             values = [value for weight in chosen for value in weight.flatten()[:64].tolist()]
@@ -130,7 +175,9 @@ class Ledger:
             if seen.bursts == 1 and not seen.builds_graph:
                 seen.next_backward = self._places.here().stack
         self._burst.clear()
-        self.record.steps = self._rounds or self._backwards  # without an optimizer, each backward pass is a step
+        self.record.steps = (
+            self._rounds or self._backwards
+        )  # without an optimizer, each backward pass is a step
         if not self._waiting:
             return
         numbers, waiting, models = _node_numbers(outputs), list(self._waiting), dict[Model, None]()
@@ -143,7 +190,9 @@ class Ledger:
                 self._waiting.append(call)
         for model in models:
             model.gradients += 1
-        players = [model for model in models if model.has_weights]  # a loss module may be made anew in each step
+        players = [
+            model for model in models if model.has_weights
+        ]  # a loss module may be made anew in each step
         if len(players) <= _MAX_PLAYERS:
             for first, second in combinations(players, 2):
                 self._take_turn(first, second)
@@ -165,7 +214,9 @@ class Ledger:
             self._before_step.append(call)
         if isinstance(call.root.module(), torch.jit.ScriptModule | torch.fx.GraphModule):
             # The graph was made to be trained, as for quantization.
-            self.record.seen[:] = [seen for seen in self.record.seen if not isinstance(seen, Exported)]
+            self.record.seen[:] = [
+                seen for seen in self.record.seen if not isinstance(seen, Exported)
+            ]
 
     def _take_turn(self, first: Model, second: Model) -> None:
         """A discriminator runs after its generator, and has backward passes of its own between those they share."""
@@ -183,14 +234,22 @@ class Ledger:
         self._stepped.add(id(optimizer))
         if not self._before_step:
             return None
-        updated = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        updated = {
+            id(parameter) for group in optimizer.param_groups for parameter in group["params"]
+        }
         calls, seen = list(self._before_step), None
         self._before_step.clear()
         for call in calls:
             module = call.root.module()
-            if module is None or call.leftover is None or call.leftover[0].switch is not call.leftover[1]:
+            if (
+                module is None
+                or call.leftover is None
+                or call.leftover[0].switch is not call.leftover[1]
+            ):
                 continue  # the mode was set again before this step, so the gradient was for something else
-            if not call.model.has_weights or any(id(p) in updated and p.requires_grad for p in module.parameters()):
+            if not call.model.has_weights or any(
+                id(p) in updated and p.requires_grad for p in module.parameters()
+            ):
                 seen = self._trained_in_eval_mode(call, module, *call.leftover) or seen
             elif self._is_recent(call):
                 self._before_step.append(call)
@@ -203,7 +262,9 @@ class Ledger:
             return None
         key = (call.place, call.model.name)
         if key not in self._seen:
-            entry = TrainedInEvalMode(call.place.stack, call.model, _describe(layer, module, "was off"), switch)
+            entry = TrainedInEvalMode(
+                call.place.stack, call.model, _describe(layer, module, "was off"), switch
+            )
             entry.first_use = first_use.place.stack
             entry.was_in_training = layer.was_trained and not call.is_in_train_mode
             self._add(key, entry)
@@ -232,7 +293,9 @@ def _switch_to_train(layer: Layer) -> Switch | None:
 
 def _by_exporter(switch: Switch, call: Call) -> bool:
     """Whether the exporter set the mode itself, as `torch.onnx.export(training=...)` does."""
-    inside = [index for index, frame in enumerate(switch.stack) if frame.module.startswith("torch.onnx")]
+    inside = [
+        index for index, frame in enumerate(switch.stack) if frame.module.startswith("torch.onnx")
+    ]
     callers = switch.stack[inside[-1] + 1 :] if inside else ()
     return bool(callers) and call.place.stack[-len(callers) :] == callers
 
@@ -241,23 +304,34 @@ def _is_switched_on_by_hand(layer: Layer, call: Call) -> bool:
     """Whether the layer was singled out for train mode, as for Monte Carlo dropout or test-time adaptation."""
     if layer.switch is None:
         return False
-    return not call.is_in_train_mode or (layer.is_switched_alone and layer.switch.training and layer is call.root)
+    return not call.is_in_train_mode or (
+        layer.is_switched_alone and layer.switch.training and layer is call.root
+    )
 
 
 def _refreshes_statistics(active: list[tuple[Layer, str]]) -> bool:
     """Whether a BatchNorm is set to average over all batches, or to keep only the last one."""
-    return any(isinstance(norm := layer.module(), BatchNorm) and norm.momentum in (None, 1) for layer, _ in active)
+    return any(
+        isinstance(norm := layer.module(), BatchNorm) and norm.momentum in (None, 1)
+        for layer, _ in active
+    )
 
 
 def _is_only_losses(result: Any) -> bool:
     """A detector gives its losses only in train mode, so that is how its validation loss is computed."""
-    return type(result) is dict and bool(result) and all(isinstance(key, str) and "loss" in key for key in result)
+    return (
+        type(result) is dict
+        and bool(result)
+        and all(isinstance(key, str) and "loss" in key for key in result)
+    )
 
 
 def _describe(layer: Layer, root: nn.Module, effect: str) -> str:
     module = layer.module()
     path = next((path for path, inner in root.named_modules() if inner is module), "")
-    path = ".".join(part for part in path.split(".") if part not in (COMPILED_MODULE, EXPORTED_MODULE))
+    path = ".".join(
+        part for part in path.split(".") if part not in (COMPILED_MODULE, EXPORTED_MODULE)
+    )
     if effect == "was off" and module is not None and layer.effect(module) == UPDATES_STATISTICS:
         effect = "kept its old statistics"
     kind = "a layer that is made in each call" if module is None else type(module).__name__

@@ -57,11 +57,17 @@ class Places:
         frames = _program_frames()
         key = tuple([number for frame in frames for number in (id(frame.f_code), frame.f_lasti)])
         if key not in self._known:
-            stack = tuple(self._describe(frame) for frame in frames if _module(frame) not in _UNLISTED)
-            exporters = [name for frame in stack if (name := _EXPORTERS.get((frame.module, frame.function)))]
+            stack = tuple(
+                self._describe(frame) for frame in frames if _module(frame) not in _UNLISTED
+            )
+            exporters = [
+                name for frame in stack if (name := _EXPORTERS.get((frame.module, frame.function)))
+            ]
             exporter = exporters[-1] if exporters else exporter
             ignored = _ANALYSES if exporter else _MACHINERY
-            is_ignored = not stack or any(f"{frame.module}.{frame.function}".startswith(ignored) for frame in stack)
+            is_ignored = not stack or any(
+                f"{frame.module}.{frame.function}".startswith(ignored) for frame in stack
+            )
             codes = [frame.f_code for frame in frames]
             self._known[key] = Place(stack, exporter, is_ignored, codes)
         return self._known[key]
@@ -69,17 +75,25 @@ class Places:
     def _describe(self, frame: FrameType) -> Frame:
         code = frame.f_code
         if (key := (id(code), frame.f_lasti)) not in self._frames:
-            _, end_line, _, end_column = next(islice(code.co_positions(), max(frame.f_lasti, 0) // 2, None))
+            _, end_line, _, end_column = next(
+                islice(code.co_positions(), max(frame.f_lasti, 0) // 2, None)
+            )
             path = os.path.abspath(code.co_filename)
             keep_source(self._folder, path)
             line, end = frame.f_lineno or code.co_firstlineno, (end_line, end_column)
-            self._frames[key] = Frame(path, _module(frame), code.co_qualname, line, end, _is_in_model(frame))
+            self._frames[key] = Frame(
+                path, _module(frame), code.co_qualname, line, end, _is_in_model(frame)
+            )
         return self._frames[key]
 
 
 def is_new_export() -> bool:
     """True once for each call of an exporter, which may run the model several times, and layer by layer."""
-    entries = [frame for frame in _program_frames() if (_module(frame), frame.f_code.co_qualname) in _EXPORTERS]
+    entries = [
+        frame
+        for frame in _program_frames()
+        if (_module(frame), frame.f_code.co_qualname) in _EXPORTERS
+    ]
     if not entries:
         return True
     # Mark the frame by a flag that only debuggers read. A reference to it would keep the exporter's tensors alive.

@@ -21,7 +21,13 @@ from bnfold.torch.model.copies import check_stored, copy_model, isolated, unwrap
 from bnfold.torch.model.examples import Example, is_batched, other_values, read_examples
 from bnfold.torch.model.operators import by_name, schema_of, uses_batch_statistics
 from bnfold.torch.model.private import OperatorMode, parameters_of
-from bnfold.torch.model.tensors import is_plain, named_tensors, precision_of, stored_tensors, to_numpy
+from bnfold.torch.model.tensors import (
+    is_plain,
+    named_tensors,
+    precision_of,
+    stored_tensors,
+    to_numpy,
+)
 from bnfold.torch.model.training import CALL_EVAL, flag_findings, operator_effect, operator_finding
 from bnfold.verification.compare import Comparison, Probe
 
@@ -36,13 +42,19 @@ def check_mode(model: Any, args: Any, kwargs: Any) -> tuple[Finding, ...]:
         check = _Check(as_module(model), example)
         return (*causes, *check.symptoms())
     if not isinstance(model, nn.Module):
-        raise InputError(f"model is a {type(model).__name__}. Give a torch.nn.Module; for ONNX, use bnfold inspect")
+        raise InputError(
+            f"model is a {type(model).__name__}. Give a torch.nn.Module; for ONNX, use bnfold inspect"
+        )
     model = unwrap(model)
     check_stored(model)
     check = _Check(model, read_examples(model, args, kwargs)[0])
     symptoms = list(check.symptoms())
     flagged = {finding.layer: finding for finding in flag_findings(model)}
-    return (*flagged.values(), *(f for f in check.seen.causes.values() if f.layer not in flagged), *symptoms)
+    return (
+        *flagged.values(),
+        *(f for f in check.seen.causes.values() if f.layer not in flagged),
+        *symptoms,
+    )
 
 
 @dataclass
@@ -62,7 +74,9 @@ class _Watcher(OperatorMode):  # type: ignore[no-untyped-call]
         self.seen, self.running = seen, [("", model)]
         for path, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
-                module.register_forward_pre_hook(lambda module, _, path=path: self.running.append((path, module)))
+                module.register_forward_pre_hook(
+                    lambda module, _, path=path: self.running.append((path, module))
+                )
                 module.register_forward_hook(self._leave)
 
     def _leave(self, *_: Any) -> None:
@@ -70,10 +84,18 @@ class _Watcher(OperatorMode):  # type: ignore[no-untyped-call]
 
     def _on_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
-        (path, module), name, named = self.running[-1], schema_of(func).name, by_name(func, args, kwargs)
+        (path, module), name, named = (
+            self.running[-1],
+            schema_of(func).name,
+            by_name(func, args, kwargs),
+        )
         if effect := operator_effect(func, name, named):
             self.seen.causes.setdefault(path, operator_finding(path, module, name, effect))
-        if "batch_norm" in name and uses_batch_statistics(name, named) and not _is_weight(named["input"], module):
+        if (
+            "batch_norm" in name
+            and uses_batch_statistics(name, named)
+            and not _is_weight(named["input"], module)
+        ):
             self.seen.batch_norms[path or type(module).__name__] = None
             if len(named["input"]) == 1:
                 output = result if isinstance(result, Tensor) else result[0]
@@ -86,7 +108,9 @@ class _Watcher(OperatorMode):  # type: ignore[no-untyped-call]
 
 def _is_weight(tensor: Tensor, module: nn.Module) -> bool:
     """Whether batch_norm was given the layer's own weight as a batch of one, as in weight standardisation."""
-    sizes = (own.numel() for own in parameters_of(module).values() if own is not None and own.dim() > 1)
+    sizes = (
+        own.numel() for own in parameters_of(module).values() if own is not None and own.dim() > 1
+    )
     return len(tensor) == 1 and tensor.numel() in sizes
 
 
@@ -118,17 +142,27 @@ class _Check:
             if difference := _difference(first, second):
                 message = f"two calls on the same input disagree: {difference}"
                 remedy = f"{CALL_EVAL}. If it still differs, look for functional dropout, sampling or state"
-                yield self._finding("calls-differ", message, remedy, next(iter(self.seen.causes), ""))
+                yield self._finding(
+                    "calls-differ", message, remedy, next(iter(self.seen.causes), "")
+                )
         yield from self._batch_dependence()
         if self.seen.lone_samples:
             layers = list(self.seen.lone_samples)
             message = f"a batch of one is normalised with its own statistics in {listed(layers)}"
             yield self._finding(
-                "batch-of-one", f"{message}: {self.seen.lone_samples[layers[0]]}", _USE_STORED, layers[0]
+                "batch-of-one",
+                f"{message}: {self.seen.lone_samples[layers[0]]}",
+                _USE_STORED,
+                layers[0],
             )
 
     def _finding(
-        self, code: str, message: str, remedy: str, layer: str, severity: Literal["warning", "note"] = "warning"
+        self,
+        code: str,
+        message: str,
+        remedy: str,
+        layer: str,
+        severity: Literal["warning", "note"] = "warning",
     ) -> Finding:
         layer = layer or type(self.model).__name__
         return Finding(code=code, severity=severity, layer=layer, message=message, remedy=remedy)
@@ -138,7 +172,11 @@ class _Check:
         for name, tensor in stored_tensors(scratch).items():
             old = before.get(name)
             if old is not None and is_plain(old) and old.shape == tensor.shape and old.numel():
-                gap = float(np.nan_to_num(np.abs(to_numpy(tensor).astype(float) - to_numpy(old)), nan=0).max())
+                gap = float(
+                    np.nan_to_num(
+                        np.abs(to_numpy(tensor).astype(float) - to_numpy(old)), nan=0
+                    ).max()
+                )
                 gaps |= {name: gap} if gap else {}
         if not gaps:
             return []
@@ -159,15 +197,23 @@ class _Check:
                     outputs = _outputs(scratch, given)
             except Exception:  # nobody promised that the model takes this input
                 return
-            runs.append({name: tensor[:1] for name, tensor in outputs.items() if is_batched(tensor, size)})
+            runs.append(
+                {name: tensor[:1] for name, tensor in outputs.items() if is_batched(tensor, size)}
+            )
         if difference := _difference(*runs):
             message = f"the first sample's result depends on the others in its batch: when they change, {difference}"
             if self.seen.batch_norms:
-                yield self._finding("batch-dependence", message, _USE_STORED, next(iter(self.seen.batch_norms)))
+                yield self._finding(
+                    "batch-dependence", message, _USE_STORED, next(iter(self.seen.batch_norms))
+                )
             else:
-                is_time = any(getattr(module, "batch_first", None) is False for module in self.model.modules())
+                is_time = any(
+                    getattr(module, "batch_first", None) is False for module in self.model.modules()
+                )
                 remedy = "Look for a mean, softmax or reshape over axis 0. Ignore this if that axis is not the batch"
-                yield self._finding("batch-dependence", message, remedy, "", "note" if is_time else "warning")
+                yield self._finding(
+                    "batch-dependence", message, remedy, "", "note" if is_time else "warning"
+                )
 
 
 def _outputs(model: nn.Module, example: Example) -> Outputs:
@@ -178,7 +224,9 @@ def _outputs(model: nn.Module, example: Example) -> Outputs:
 def _with_other_neighbours(example: Example) -> Example:
     """Keeps the first sample and changes the others. Integers may be indices, so they are at most reordered."""
     size, generator = example.batch_size, torch.Generator().manual_seed(0)
-    has_floats = any(tensor.is_floating_point() and is_batched(tensor, size) for tensor in example.tensors)
+    has_floats = any(
+        tensor.is_floating_point() and is_batched(tensor, size) for tensor in example.tensors
+    )
 
     def change(tensor: Tensor) -> Tensor:
         result = tensor.clone()
@@ -193,9 +241,15 @@ def _with_other_neighbours(example: Example) -> Example:
 
 def _difference(first: Outputs, second: Outputs) -> str | None:
     """Describes how two runs differ. None if rounding explains it."""
-    precision = coarsest(FLOAT32, *filter(None, (precision_of(tensor.dtype) for tensor in first.values())))
-    comparison = Comparison([Probe(name, precision, is_output=True) for name in first if name in second])
-    arrays: list[dict[str, Array]] = [{name: to_numpy(t) for name, t in run.items()} for run in (first, second)]
+    precision = coarsest(
+        FLOAT32, *filter(None, (precision_of(tensor.dtype) for tensor in first.values()))
+    )
+    comparison = Comparison(
+        [Probe(name, precision, is_output=True) for name in first if name in second]
+    )
+    arrays: list[dict[str, Array]] = [
+        {name: to_numpy(t) for name, t in run.items()} for run in (first, second)
+    ]
     comparison.add(*arrays)
     result = comparison.result()
     if result.verdict != "failed" or result.worst is None:

@@ -42,7 +42,12 @@ class _Thread(threading.local):
 
 class Watcher:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._layers, self._places, self._thread = folder, Layers(), Places(folder), _Thread()
+        self._folder, self._layers, self._places, self._thread = (
+            folder,
+            Layers(),
+            Places(folder),
+            _Thread(),
+        )
         self.begin()
 
     def begin(self) -> None:
@@ -64,7 +69,9 @@ class Watcher:
 
     def _note(self, seen: Seen | None) -> None:
         """Saves now and then, so that a process which is killed still leaves its findings."""
-        if seen and (not seen.calls & (seen.calls - 1) or time.monotonic() - self._saved_at > _SAVE_SECONDS):
+        if seen and (
+            not seen.calls & (seen.calls - 1) or time.monotonic() - self._saved_at > _SAVE_SECONDS
+        ):
             self._save()
 
     def safely(self, action: Callable[..., Any], *args: Any) -> Any:
@@ -81,9 +88,13 @@ class Watcher:
                 self._save()
         return None
 
-    def on_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], in_compiled_code: bool) -> Leave | None:
+    def on_call(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], in_compiled_code: bool
+    ) -> Leave | None:
         thread, module = self._thread, args[0]
-        if thread.is_blind or "_modules" not in vars(module):  # the second is a module that was not initialised
+        if thread.is_blind or "_modules" not in vars(
+            module
+        ):  # the second is a module that was not initialised
             return None
         layer, call = self._layers.of(module), thread.call
         is_due = layer.is_due(module)
@@ -94,7 +105,9 @@ class Watcher:
             return self._enter(call, layer, module, is_due, is_sealed)
         if private.is_in_backward():  # a checkpointed part runs again
             return self._look_away()
-        return self._enter_model(self._places.here(), layer, (*args, *kwargs.values()), is_due, is_sealed)
+        return self._enter_model(
+            self._places.here(), layer, (*args, *kwargs.values()), is_due, is_sealed
+        )
 
     def on_export(self, args: tuple[Any, ...], kwargs: dict[str, Any], _: bool) -> Leave | None:
         """A strict export only reads the model's code, so no layer is seen to run."""
@@ -102,13 +115,17 @@ class Watcher:
         if not kwargs.get("strict") or not isinstance(module, nn.Module) or self._thread.call:
             return None
         place = self._places.here("torch.export.export")
-        return self._enter_model(place, self._layers.of(module), (module,), is_due=False, is_sealed=True)
+        return self._enter_model(
+            place, self._layers.of(module), (module,), is_due=False, is_sealed=True
+        )
 
     def _look_away(self) -> Leave:
         self._thread.is_blind = True
         return lambda _: setattr(self._thread, "is_blind", False)
 
-    def _enter_model(self, place: Place, layer: Layer, args: tuple[Any, ...], is_due: bool, is_sealed: bool) -> Leave:
+    def _enter_model(
+        self, place: Place, layer: Layer, args: tuple[Any, ...], is_due: bool, is_sealed: bool
+    ) -> Leave:
         if place.is_ignored:
             return self._look_away()
         module = args[0]
@@ -124,7 +141,9 @@ class Watcher:
 
         return leave
 
-    def _enter(self, call: Call, layer: Layer, module: nn.Module, is_due: bool, is_sealed: bool) -> Leave:
+    def _enter(
+        self, call: Call, layer: Layer, module: nn.Module, is_due: bool, is_sealed: bool
+    ) -> Leave:
         thread, training = self._thread, bool(module.training)
         outer, probe = thread.probe, None
         if is_sealed:
@@ -144,12 +163,19 @@ class Watcher:
             if is_sealed:
                 thread.is_blind = False
                 for inner in module.modules():
-                    learns = all(parameter.requires_grad for parameter in inner.parameters(recurse=False))
+                    learns = all(
+                        parameter.requires_grad for parameter in inner.parameters(recurse=False)
+                    )
                     _ran(call, self._layers.of(inner), inner, learns)
             elif training or not call.has_grad or call.place.exporter:
                 _ran(call, layer, module, learns=False)
             else:
-                _ran(call, layer, module, learns=not isinstance(result, Tensor) or result.requires_grad)
+                _ran(
+                    call,
+                    layer,
+                    module,
+                    learns=not isinstance(result, Tensor) or result.requires_grad,
+                )
 
         return leave
 
@@ -159,8 +185,12 @@ class Watcher:
         if not isinstance(training, bool) or "_modules" not in vars(module):
             return None
         layer, outer = self._layers.of(module), thread.switch
-        is_own = outer is None or outer.training != training  # the second is an `eval()` inside an overridden `train`
-        switch = thread.switch = Switch(self._places.here().stack, training) if outer is None or is_own else outer
+        is_own = (
+            outer is None or outer.training != training
+        )  # the second is an `eval()` inside an overridden `train`
+        switch = thread.switch = (
+            Switch(self._places.here().stack, training) if outer is None or is_own else outer
+        )
         is_alone = is_own and not private.children_of(module)
         if training:
             layer.is_frozen = False
@@ -202,7 +232,9 @@ def _was_frozen_at_setup(layer: Layer, module: nn.Module) -> bool:
     return not any(frame.function.endswith("from_pretrained") for frame in layer.switch.stack)
 
 
-def _wrap(owner: Any, name: str, enter: Callable[..., Leave | None], safely: Callable[..., Any]) -> None:
+def _wrap(
+    owner: Any, name: str, enter: Callable[..., Leave | None], safely: Callable[..., Any]
+) -> None:
     original, compiler_callback = getattr(owner, name), private.compiler_callback
 
     @functools.wraps(original)

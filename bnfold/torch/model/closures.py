@@ -20,20 +20,28 @@ class ApartFrom(TorchFunctionMode):
     """Raises before an operator gets a tensor of these models. Use it while a copy of them runs."""
 
     def __init__(self, *models: nn.Module) -> None:
-        self._names = {id(tensor): name for model in models for name, tensor in stored_tensors(model).items()}
+        self._names = {
+            id(tensor): name for model in models for name, tensor in stored_tensors(model).items()
+        }
 
     def check(self, arguments: Iterable[object]) -> None:
         for argument in arguments:
             if id(argument) in self._names:
-                raise _still_uses(f"the original's '{self._names[id(argument)]}', through a closure or a global")
+                raise _still_uses(
+                    f"the original's '{self._names[id(argument)]}', through a closure or a global"
+                )
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         self.check((*args, *(kwargs or {}).values()))
         return func(*args, **(kwargs or {}))
 
 
 def _still_uses(what: str) -> InputError:
-    return InputError(f"a copy of the model still uses {what}. Read it from self, or from a hook's module argument")
+    return InputError(
+        f"a copy of the model still uses {what}. Read it from self, or from a hook's module argument"
+    )
 
 
 def rebind_functions(model: nn.Module, copies: Mapping[int, Any]) -> None:
@@ -86,9 +94,12 @@ class _Rebinder:
     def _function(self, function: FunctionType) -> FunctionType:
         self._check_globals(function)
         old_cells, old_defaults = function.__closure__ or (), function.__defaults__ or ()
-        filled = {key: cell.cell_contents for key, cell in enumerate(old_cells) if cell != CellType()}
+        filled = {
+            key: cell.cell_contents for key, cell in enumerate(old_cells) if cell != CellType()
+        }
         cells, defaults, keywords = (
-            self._changed(items, self._captured) for items in (filled, old_defaults, function.__kwdefaults__ or {})
+            self._changed(items, self._captured)
+            for items in (filled, old_defaults, function.__kwdefaults__ or {})
         )
         if not (cells or defaults or keywords):
             return function
@@ -96,7 +107,9 @@ class _Rebinder:
             function.__code__,
             function.__globals__,
             argdefs=_with_changes(old_defaults, defaults, in_place=False),
-            closure=tuple(CellType(cells[key]) if key in cells else cell for key, cell in enumerate(old_cells)),
+            closure=tuple(
+                CellType(cells[key]) if key in cells else cell for key, cell in enumerate(old_cells)
+            ),
         )
         rebound.__kwdefaults__ = (function.__kwdefaults__ or {}) | keywords
         update_wrapper(rebound, function)
@@ -112,14 +125,18 @@ class _Rebinder:
             if id(item) in self._copies and (isinstance(item, nn.Module) or tensors_in(item)):
                 steps = dis.get_instructions(function)
                 if any(step.opname == "LOAD_GLOBAL" and step.argval == name for step in steps):
-                    raise _still_uses(f"the original, through the global '{name}' in {function.__name__}")
+                    raise _still_uses(
+                        f"the original, through the global '{name}' in {function.__name__}"
+                    )
 
 
 def _with_changes(items: Any, changes: Mapping[Any, Any], in_place: bool) -> Any:
     if not changes:
         return items
     if isinstance(items, tuple):
-        return getattr(items, "_make", tuple)(changes.get(key, old) for key, old in enumerate(items))
+        return getattr(items, "_make", tuple)(
+            changes.get(key, old) for key, old in enumerate(items)
+        )
     items = items if in_place else items.copy()
     for key, new in changes.items():
         items[key] = new

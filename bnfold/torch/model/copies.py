@@ -35,7 +35,9 @@ from bnfold.torch.model.uncopied import first_uncopyable, shareable
 class _Detaching(TorchFunctionMode):
     """Lets `deepcopy` copy tensors that autograd computed, such as caches and a legacy weight_norm's weight."""
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if func is Tensor.__deepcopy__ and not args[0].is_leaf:
             return args[0].detach().clone()
         return func(*args, **(kwargs or {}))
@@ -45,23 +47,36 @@ def copy_model(model: nn.Module, memo: dict[int, Any] | None = None) -> nn.Modul
     def explain(error: Exception) -> InputError:
         name = first_uncopyable(model)
         what = f"the model's '{name}'" if name else "the model"
-        remedy = "Remove it while you fold" if name else "Remove the attribute that copy.deepcopy fails on"
+        remedy = (
+            "Remove it while you fold"
+            if name
+            else "Remove the attribute that copy.deepcopy fails on"
+        )
         return InputError(f"{what} cannot be copied: {first_line(error)}. {remedy}")
 
     given, memo = memo or {}, dict(memo or {})
     with failing_as(explain):
         with torch.inference_mode(False), _Detaching(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "This model was folded")  # some models call train() as they are copied
+            warnings.filterwarnings(
+                "ignore", "This model was folded"
+            )  # some models call train() as they are copied
             try:
                 result = copy.deepcopy(model, memo)
-            except (TypeError, RuntimeError):  # few models hold a lock, so only now is it worth a search
+            except (
+                TypeError,
+                RuntimeError,
+            ):  # few models hold a lock, so only now is it worth a search
                 memo = shareable(model) | given
                 result = copy.deepcopy(model, memo)
         rebind_functions(result, memo)
     for module in model.modules():
         twin = memo.get(id(module), module)
-        if id(module) not in given and getattr(twin, "training", None) != getattr(module, "training", None):
-            twin.train(module.training)  # torchvision's feature extractor copies itself into training mode
+        if id(module) not in given and getattr(twin, "training", None) != getattr(
+            module, "training", None
+        ):
+            twin.train(
+                module.training
+            )  # torchvision's feature extractor copies itself into training mode
     return result
 
 
@@ -99,10 +114,16 @@ def rewrap(model: nn.Module, inner: nn.Module, in_eval_mode: bool = False) -> nn
 def check_stored(model: nn.Module, allow_meta: bool = False) -> None:
     for name, tensor in stored_tensors(model).items():
         if nn.parameter.is_lazy(tensor):
-            raise InputError(f"'{name}' belongs to a lazy module that has not run yet. Call the model once first")
+            raise InputError(
+                f"'{name}' belongs to a lazy module that has not run yet. Call the model once first"
+            )
         if tensor.is_meta and not allow_meta:
             is_offloaded = any(hasattr(module, "_hf_hook") for module in model.modules())
-            remedy = "Fold before accelerate offloads the model" if is_offloaded else "Load the weights first"
+            remedy = (
+                "Fold before accelerate offloads the model"
+                if is_offloaded
+                else "Load the weights first"
+            )
             raise InputError(f"'{name}' is on the meta device, so it holds no numbers. {remedy}")
 
 
@@ -115,7 +136,10 @@ def isolated(seed: int = 0) -> Iterator[None]:
     gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(gpus, device_type="cuda"))
-        for generator in torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus):
+        for generator in (
+            torch.default_generator,
+            *(torch.cuda.default_generators[gpu] for gpu in gpus),
+        ):
             generator.manual_seed(seed)
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
@@ -137,8 +161,12 @@ def put(module: nn.Module, name: str, tensor: Tensor) -> None:
         return
     peers = [parameters_of(module).get(name), *parameters_of(module).values()]
     trains = next((peer.requires_grad for peer in peers if peer is not None), True)
-    parameters_of(module)[name] = nn.Parameter(tensor, trains and (tensor.is_floating_point() or tensor.is_complex()))
-    if isinstance(module, nn.RNNBase):  # it keeps a second list of its weights, which only an assignment updates
+    parameters_of(module)[name] = nn.Parameter(
+        tensor, trains and (tensor.is_floating_point() or tensor.is_complex())
+    )
+    if isinstance(
+        module, nn.RNNBase
+    ):  # it keeps a second list of its weights, which only an assignment updates
         setattr(module, name, parameters_of(module)[name])
 
 
@@ -152,12 +180,15 @@ def bake(module: nn.Module) -> None:
             nn.utils.remove_spectral_norm(module, hook.name)
         elif isinstance(hook, prune.BasePruningMethod):
             stored = f"{pruned_name(hook)}_orig"
-            put(module, stored, getattr(module, stored).clone())  # removal overwrites it, and it may be tied
+            put(
+                module, stored, getattr(module, stored).clone()
+            )  # removal overwrites it, and it may be tied
             prune.remove(module, pruned_name(hook))  # type: ignore[no-untyped-call]
     if parametrize.is_parametrized(module):
         # Done by hand: remove_parametrizations edits the generated class, which a deep copy shares with its source.
         computed = {
-            name: getattr(module, name).clone() for name in children_of(module.get_submodule("parametrizations"))
+            name: getattr(module, name).clone()
+            for name in children_of(module.get_submodule("parametrizations"))
         }
         module.__class__ = parametrize.type_before_parametrizations(module)
         del module.parametrizations

@@ -28,7 +28,11 @@ class Example:
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Example":
         """A deep copy with each tensor changed."""
         memo: dict[int, Any] = {id(tensor): change(tensor.detach()) for tensor in self.tensors}
-        with failing_as(lambda cause: InputError(f"the example cannot be copied: {told(cause)}. Pass plain data")):
+        with failing_as(
+            lambda cause: InputError(
+                f"the example cannot be copied: {told(cause)}. Pass plain data"
+            )
+        ):
             args, kwargs = copy.deepcopy((self.args, dict(self.kwargs)), memo)
         return replace(self, args=args, kwargs=kwargs)
 
@@ -44,7 +48,10 @@ class Example:
     @property
     def batch_size(self) -> int | None:
         """The first axis of the first tensor."""
-        return next((tensor.shape[0] for tensor in self.tensors if tensor.dim() and not tensor.is_nested), None)
+        return next(
+            (tensor.shape[0] for tensor in self.tensors if tensor.dim() and not tensor.is_nested),
+            None,
+        )
 
     def with_extra_sample(self) -> "Example":
         size = self.batch_size
@@ -53,7 +60,10 @@ class Example:
     def variants(self, seed: int) -> "list[Example]":
         """Two variants with other floats, the first with one more sample. Integers may be indices, so they stay."""
         generator = torch.Generator().manual_seed(seed)
-        return [each.mapped(lambda x: other_values(x, generator)) for each in (self.with_extra_sample(), self)]
+        return [
+            each.mapped(lambda x: other_values(x, generator))
+            for each in (self.with_extra_sample(), self)
+        ]
 
     def larger_images(self, seed: int) -> "list[Example]":
         """A variant with more height and width, if the example holds images."""
@@ -63,13 +73,19 @@ class Example:
         def grown(x: Tensor) -> Tensor:
             if x.dim() < 3 or x.is_nested or x.layout is not torch.strided or x.shape[-2:] != size:
                 return x.clone()
-            rows, columns = (torch.arange(n + min(n, _GROWTH), device=x.device) % n for n in x.shape[-2:])
+            rows, columns = (
+                torch.arange(n + min(n, _GROWTH), device=x.device) % n for n in x.shape[-2:]
+            )
             return other_values(x[..., rows, :][..., columns], generator)
 
         return [self.mapped(grown)] if size else []
 
     def failure(self, error: Exception, is_training: bool = False) -> InputError:
-        advice = "It is in training mode: call model.eval() first. Otherwise give" if is_training else "Give"
+        advice = (
+            "It is in training mode: call model.eval() first. Otherwise give"
+            if is_training
+            else "Give"
+        )
         return InputError(
             f"the model's {self.method} fails on the example: {told(error)}. "
             f"{advice} arguments that it accepts, on its device and in its dtype"
@@ -77,15 +93,30 @@ class Example:
 
 
 def is_batched(tensor: Tensor, size: int | None) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested and tensor.dim() > 0 and tensor.shape[0] == size
+    return (
+        tensor.layout is torch.strided
+        and not tensor.is_nested
+        and tensor.dim() > 0
+        and tensor.shape[0] == size
+    )
 
 
 def _is_image(tensor: Tensor) -> bool:
-    return tensor.dim() == 4 and not tensor.is_nested and tensor.numel() > 0 and min(tensor.shape[-2:]) > 1
+    return (
+        tensor.dim() == 4
+        and not tensor.is_nested
+        and tensor.numel() > 0
+        and min(tensor.shape[-2:]) > 1
+    )
 
 
 def other_values(tensor: Tensor, generator: torch.Generator) -> Tensor:
-    if not tensor.is_floating_point() or tensor.layout is not torch.strided or tensor.is_nested or tensor.numel() < 2:
+    if (
+        not tensor.is_floating_point()
+        or tensor.layout is not torch.strided
+        or tensor.is_nested
+        or tensor.numel() < 2
+    ):
         return tensor.clone()
     flat = tensor.flatten()
     if (flat == flat[0]).all():  # zeros or ones would hide a wrong weight
@@ -95,7 +126,9 @@ def other_values(tensor: Tensor, generator: torch.Generator) -> Tensor:
     return torch.empty_like(tensor).copy_(values)
 
 
-def read_examples(model: nn.Module, args: Any, kwargs: Any, calls: Sequence[Any] = ()) -> list[Example]:
+def read_examples(
+    model: nn.Module, args: Any, kwargs: Any, calls: Sequence[Any] = ()
+) -> list[Example]:
     """The main call, if there is one, and then the others."""
     if isinstance(calls, str | Mapping | Tensor):
         calls = [calls]
@@ -107,7 +140,9 @@ def read_examples(model: nn.Module, args: Any, kwargs: Any, calls: Sequence[Any]
         elif isinstance(call, tuple | Tensor):
             examples.append(_example(call, None))
         elif isinstance(call, Mapping) and call and set(call) <= {"method", "args", "kwargs"}:
-            examples.append(_example(call.get("args"), call.get("kwargs"), call.get("method", "forward")))
+            examples.append(
+                _example(call.get("args"), call.get("kwargs"), call.get("method", "forward"))
+            )
         else:
             raise InputError(
                 "each of calls is a tuple of arguments, a method's name to call with the main example, "
@@ -125,9 +160,13 @@ def read_examples(model: nn.Module, args: Any, kwargs: Any, calls: Sequence[Any]
 
 def _example(args: Any, kwargs: Any, method: str = "forward") -> Example:
     if not isinstance(args, tuple | Tensor | None):
-        raise InputError(f"args is a {type(args).__name__}. Give a tuple of the model's arguments, such as (example,)")
+        raise InputError(
+            f"args is a {type(args).__name__}. Give a tuple of the model's arguments, such as (example,)"
+        )
     if not isinstance(kwargs, Mapping | None):
-        raise InputError(f"kwargs is a {type(kwargs).__name__}. Give a dict of the model's keyword arguments")
+        raise InputError(
+            f"kwargs is a {type(kwargs).__name__}. Give a dict of the model's keyword arguments"
+        )
     return Example((args,) if isinstance(args, Tensor) else args or (), kwargs or {}, method)
 
 
@@ -136,4 +175,6 @@ def _check_method(model: nn.Module, method: str) -> None:
     for part in str(method).split("."):
         found = getattr(found, part, None)
     if not callable(found):
-        raise InputError(f"{type(model).__name__} has no method {method!r}. Name a method or a submodule in calls")
+        raise InputError(
+            f"{type(model).__name__} has no method {method!r}. Name a method or a submodule in calls"
+        )

@@ -49,9 +49,17 @@ MADE_ON_DEMAND = frozenset({*torch._lazy_modules, *torch._deprecated_attrs})  # 
 # Autograd numbers the nodes that a thread makes, in order.
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 node_number: Callable[[Any], int] = methodcaller("_sequence_nr")
-compiler_callback: Callable[[], Any] = torch._C._dynamo.eval_frame.get_eval_frame_callback  # None outside compiled code
-RUN_BACKWARD = (torch.autograd, "_engine_run_backward")  # every backward() and autograd.grad() ends here
-MODULE_CALL_IN_FX = (torch.fx._symbolic_trace, "_orig_module_call")  # the tracer's own copy of Module.__call__
+compiler_callback: Callable[[], Any] = (
+    torch._C._dynamo.eval_frame.get_eval_frame_callback
+)  # None outside compiled code
+RUN_BACKWARD = (
+    torch.autograd,
+    "_engine_run_backward",
+)  # every backward() and autograd.grad() ends here
+MODULE_CALL_IN_FX = (
+    torch.fx._symbolic_trace,
+    "_orig_module_call",
+)  # the tracer's own copy of Module.__call__
 
 
 class OperatorMode(torch.utils._python_dispatch.TorchDispatchMode):  # type: ignore[no-untyped-call]
@@ -70,7 +78,10 @@ class OperatorMode(torch.utils._python_dispatch.TorchDispatchMode):  # type: ign
 
 
 def has_hooks(module: nn.Module) -> bool:
-    everywhere = torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks
+    everywhere = (
+        torch.nn.modules.module._global_forward_hooks
+        or torch.nn.modules.module._global_forward_pre_hooks
+    )
     return bool(everywhere or module._forward_hooks or module._forward_pre_hooks)
 
 
@@ -83,12 +94,16 @@ def hide_from_compiler(function: Any, with_callees: bool) -> None:
     """Makes `torch.compile` run this function as it is, without loading the compiler."""
     frames: Any = torch._C._dynamo.eval_frame
     callees = frames._FrameAction.SKIP if with_callees else frames._FrameAction.DEFAULT
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, callees))
+    frames.set_code_exec_strategy(
+        function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, callees)
+    )
 
 
 def is_compiled(module: nn.Module) -> bool:
     """Whether calling the module runs compiled code: by `torch.compile` on it or its `forward`, or by `compile()`."""
-    return module._compiled_call_impl is not None or hasattr(module.forward, "_torchdynamo_orig_callable")
+    return module._compiled_call_impl is not None or hasattr(
+        module.forward, "_torchdynamo_orig_callable"
+    )
 
 
 def is_in_backward() -> bool:

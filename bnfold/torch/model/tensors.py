@@ -17,7 +17,9 @@ from bnfold.torch.model.private import buffers_of, parameters_of, unsaved_buffer
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-def named_tensors(item: Any, name: str = "", inside: tuple[int, ...] = ()) -> Iterator[tuple[str, Tensor]]:
+def named_tensors(
+    item: Any, name: str = "", inside: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Tensor]]:
     """Every tensor in nested containers and plain objects, with its path."""
     if isinstance(item, Tensor):
         yield name, item
@@ -34,7 +36,10 @@ def _parts(item: Any) -> list[tuple[str, Any]]:
     if isinstance(item, nn.Module | ModuleType) or callable(item):
         return []
     if dataclasses.is_dataclass(item):
-        return [(f".{field.name}", getattr(item, field.name, None)) for field in dataclasses.fields(item)]
+        return [
+            (f".{field.name}", getattr(item, field.name, None))
+            for field in dataclasses.fields(item)
+        ]
     return [(f".{key}", part) for key, part in getattr(item, "__dict__", {}).items()]
 
 
@@ -54,7 +59,9 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 def unsaved_names(modules: Mapping[str, nn.Module]) -> set[str]:
     """The buffers that a state dict leaves out."""
-    return {join(path, name) for path, module in modules.items() for name in unsaved_buffers_of(module)}
+    return {
+        join(path, name) for path, module in modules.items() for name in unsaved_buffers_of(module)
+    }
 
 
 def join(path: str, name: str) -> str:
@@ -69,7 +76,12 @@ def paths_around(path: str) -> list[str]:
 def is_plain(tensor: Tensor) -> bool:
     """Whether it is an ordinary dense tensor, and not a subclass that computes in its own way."""
     ordinary = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return ordinary and tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
+    return (
+        ordinary
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+        and not tensor.is_quantized
+    )
 
 
 def memory_of(tensor: Tensor) -> int:

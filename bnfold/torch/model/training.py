@@ -26,7 +26,10 @@ def effect_in_training(module: nn.Module) -> str | None:
         return UPDATES_STATISTICS
     if isinstance(module, Dropout) and module.p > 0:
         return f"zeroes a random {module.p:.0%} of its input"
-    inner_dropout = isinstance(module, nn.MultiheadAttention | nn.RNNBase) and getattr(module, "num_layers", 2) > 1
+    inner_dropout = (
+        isinstance(module, nn.MultiheadAttention | nn.RNNBase)
+        and getattr(module, "num_layers", 2) > 1
+    )
     return "applies dropout" if inner_dropout and module.dropout else None
 
 
@@ -49,11 +52,15 @@ def flag_findings(model: nn.Module, remedy: str = CALL_EVAL) -> list[Finding]:
     return [in_training(path, module, effect, remedy) for path, module, effect in effects if effect]
 
 
-def operator_finding(path: str, module: nn.Module, name: str, effect: str, remedy: str = CALL_EVAL) -> Finding:
+def operator_finding(
+    path: str, module: nn.Module, name: str, effect: str, remedy: str = CALL_EVAL
+) -> Finding:
     """The finding for a module that ran an operator in its training form, with the remedy that fits the module."""
     kind = type(module).__name__
     code, message = "training-mode", f"{name} in {kind} {effect}"
-    if isinstance(module, torch.fx.GraphModule | torch.jit.ScriptModule):  # a traced graph ignores its flag
+    if isinstance(
+        module, torch.fx.GraphModule | torch.jit.ScriptModule
+    ):  # a traced graph ignores its flag
         remedy = "Call model.eval() before tracing, scripting or exporting it"
     elif module.training:
         return in_training(path, module, effect, remedy)

@@ -14,7 +14,13 @@ from torch import Tensor, nn
 from bnfold.torch.model.private import REGISTRIES
 from bnfold.torch.model.tensors import join
 
-_LOCKS = type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Event, threading.Semaphore
+_LOCKS = (
+    type(threading.Lock()),
+    type(threading.RLock()),
+    threading.Condition,
+    threading.Event,
+    threading.Semaphore,
+)
 _SHARED = (*_LOCKS, SemLock, threading.Thread, Executor, io.TextIOWrapper, ModuleType)
 """These belong to the process, and hold nothing that a model computes with."""
 

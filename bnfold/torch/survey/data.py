@@ -24,16 +24,22 @@ _BATCH_ELEMENTS = 1 << 21
 _BATCH_FORMS = "A batch is a tensor, a tuple or list whose first item is the input, or a dict of keyword arguments"
 
 
-def read_batches(model: nn.Module | ExportedProgram, batches: Any, size: int | None = None) -> Iterator[Example]:
+def read_batches(
+    model: nn.Module | ExportedProgram, batches: Any, size: int | None = None
+) -> Iterator[Example]:
     """Turns each batch into a call on the model's device. A lone tensor is taken as the whole data set."""
     tensors = model.state_dict if isinstance(model, ExportedProgram) else stored_tensors(model)
-    like = next((tensor for tensor in tensors.values() if tensor.is_floating_point()), torch.empty(0))
+    like = next(
+        (tensor for tensor in tensors.values() if tensor.is_floating_point()), torch.empty(0)
+    )
     if isinstance(batches, Tensor | np.ndarray | Mapping):
         yield from in_pieces(_call(batches, like), size)
     elif isinstance(batches, Iterable) and not isinstance(batches, str | bytes):
         yield from (_call(batch, like) for batch in batches)
     else:
-        raise InputError(f"the data is a {type(batches).__name__}. Give an iterable of batches, such as a DataLoader")
+        raise InputError(
+            f"the data is a {type(batches).__name__}. Give an iterable of batches, such as a DataLoader"
+        )
 
 
 def _call(batch: Any, like: Tensor) -> Example:
@@ -42,7 +48,9 @@ def _call(batch: Any, like: Tensor) -> Example:
         return tensor.to(like.dtype) if tensor.is_floating_point() else tensor
 
     given = batch[0] if isinstance(batch, tuple | list) and batch else batch
-    given = tree_map_only(np.ndarray, converted, dict(given) if isinstance(batch, Mapping) else given)
+    given = tree_map_only(
+        np.ndarray, converted, dict(given) if isinstance(batch, Mapping) else given
+    )
     example = Example((), given) if isinstance(batch, Mapping) else Example((given,))
     if not example.tensors:
         raise InputError(f"a batch of type {type(batch).__name__} holds no tensor. {_BATCH_FORMS}")
@@ -52,15 +60,23 @@ def _call(batch: Any, like: Tensor) -> Example:
 def in_pieces(data: Example, size: int | None = None) -> Iterator[Example]:
     """Cut along the first axis, into pieces of exactly `size` or else of a size that fits in memory."""
     length = data.batch_size
-    if not length or not all(is_batched(tensor, length) for tensor in data.tensors) or (size or 0) > length:
+    if (
+        not length
+        or not all(is_batched(tensor, length) for tensor in data.tensors)
+        or (size or 0) > length
+    ):
         yield data
         return
-    step = size or max(2, _BATCH_ELEMENTS * length // max(1, sum(tensor.numel() for tensor in data.tensors)))
+    step = size or max(
+        2, _BATCH_ELEMENTS * length // max(1, sum(tensor.numel() for tensor in data.tensors))
+    )
     for start in range(0, length - step + 1 if size else length, step):
         yield data.mapped(lambda tensor, start=start: tensor[start : start + step])  # type: ignore[misc]
 
 
-def _watch(by_address: Mapping[int, Moments], adopt: bool, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _watch(
+    by_address: Mapping[int, Moments], adopt: bool, func: Any, args: Any, kwargs: dict[str, Any]
+) -> Any:
     name = schema_of(func).name
     named = by_name(func, args, kwargs) if name in NORMS else {}
     stored = named.get("running_mean")
@@ -75,14 +91,24 @@ def _watch(by_address: Mapping[int, Moments], adopt: bool, func: Any, args: Any,
 def _add(moments: Moments, values: Tensor, per_sample: bool) -> None:
     if not values.numel():
         return
-    values = values.to(torch.promote_types(values.dtype, torch.float32)).reshape(*values.shape[:2], -1)
+    values = values.to(torch.promote_types(values.dtype, torch.float32)).reshape(
+        *values.shape[:2], -1
+    )
     variance, mean = torch.var_mean(values, (2,) if per_sample else (0, 2), correction=0)
     if per_sample:  # an InstanceNorm stores the average of each sample's own statistics
         variance, mean = variance.mean(0), mean.mean(0)
-    moments.add(len(values), values.numel() // len(mean), to_numpy(mean), to_numpy(variance), pooled=not per_sample)
+    moments.add(
+        len(values),
+        values.numel() // len(mean),
+        to_numpy(mean),
+        to_numpy(variance),
+        pooled=not per_sample,
+    )
 
 
-def measure(model: nn.Module, calls: Iterable[Example], moments: Mapping[str, Moments], adopt: bool = False) -> int:
+def measure(
+    model: nn.Module, calls: Iterable[Example], moments: Mapping[str, Moments], adopt: bool = False
+) -> int:
     """Fill `moments`, which are keyed by the name of each running mean. Returns the number of batches.
 
     With `adopt`, each norm takes on what has been measured so far, just before it runs. `model` must be a copy.
@@ -96,7 +122,9 @@ def measure(model: nn.Module, calls: Iterable[Example], moments: Mapping[str, Mo
                 with OperatorMode(partial(_watch, by_address, adopt)):
                     given.run(model)
         except Exception as error:
-            raise InputError(f"the model fails on batch {count}: {told(error).rstrip('.')}. {_BATCH_FORMS}") from error
+            raise InputError(
+                f"the model fails on batch {count}: {told(error).rstrip('.')}. {_BATCH_FORMS}"
+            ) from error
     if not count:
         raise InputError(NO_BATCH)
     return count

@@ -22,12 +22,17 @@ from bnfold.torch.survey.traced import add_plan, mark_training, traced_norms
 
 def fixed_batch_size(exported: ExportedProgram) -> int | None:
     examples = (node.meta["val"] for node in user_inputs(exported))
-    size = next((each.shape[0] for each in examples if isinstance(each, Tensor) and each.dim()), None)
+    size = next(
+        (each.shape[0] for each in examples if isinstance(each, Tensor) and each.dim()), None
+    )
     return size if isinstance(size, int) else None
 
 
 def survey_exported(
-    exported: ExportedProgram, options: FoldOptions, example: Example, data: Iterator[Example] | None
+    exported: ExportedProgram,
+    options: FoldOptions,
+    example: Example,
+    data: Iterator[Example] | None,
 ) -> Survey:
     if options.force_eval:
         exported, _ = modes.force_eval(exported, options)
@@ -35,16 +40,26 @@ def survey_exported(
     for name, slot in trace.slots.items():
         if slot.is_volatile:  # tracing a norm in training mode has just updated its statistics
             slot.tensor = exported.state_dict.get(name, slot.tensor)
-    norms = [norm for norm, _ in traced_norms(trace, ExportedLimits(exported, trace, FoldOptions()), means)]
+    norms = [
+        norm
+        for norm, _ in traced_norms(trace, ExportedLimits(exported, trace, FoldOptions()), means)
+    ]
     findings = modes.training_findings(exported, options)
     mark_training(norms, findings)
-    nodes = [node for node in operators(exported.graph_module) if options.keep and is_kept(node, options)]
+    nodes = [
+        node for node in operators(exported.graph_module) if options.keep and is_kept(node, options)
+    ]
     protected = frozenset(name for node in nodes for name in (node.name, module_of(node)[0]))
     result = Survey(norms, "torch", None, (), findings, protected)
-    refused = [*(finding.layer for finding in findings), *(norm.name for norm in norms if is_refused(norm))]
+    refused = [
+        *(finding.layer for finding in findings),
+        *(norm.name for norm in norms if is_refused(norm)),
+    ]
     folded = FoldedExported(exported, [example], sparing(options, refused))
     add_plan(result, folded.report, folded.plan)
     if data is not None:
-        measure(as_module(exported), data, {name: stored.measured for name, stored in means.items()})
+        measure(
+            as_module(exported), data, {name: stored.measured for name, stored in means.items()}
+        )
         result.measured = True
     return result

@@ -45,9 +45,15 @@ def survey(model: Any, options: FoldOptions, running: RunOptions, given: GivenCa
             return survey_exported(model, options, first or own, data)
         source = unwrap(model)
         if isinstance(source, torch.jit.ScriptModule):
-            raise InputError("a TorchScript module cannot be inspected. Give the Python model, or an ONNX export")
+            raise InputError(
+                "a TorchScript module cannot be inspected. Give the Python model, or an ONNX export"
+            )
         check_stored(source)
-        example = None if given.args is None and given.kwargs is None else read_examples(source, *given)[0]
+        example = (
+            None
+            if given.args is None and given.kwargs is None
+            else read_examples(source, *given)[0]
+        )
         return _survey_module(source, options, *_example_and_data(source, running.inputs, example))
 
 
@@ -75,7 +81,14 @@ def _survey_module(
 ) -> Survey:
     declared, means = declared_norms(source), dict[str, Stored]()
     findings = [] if options.force_eval else _training_findings(source, example)
-    result = Survey(list(declared.values()), "torch", None, (), findings, frozenset(kept_modules(source, options)))
+    result = Survey(
+        list(declared.values()),
+        "torch",
+        None,
+        (),
+        findings,
+        frozenset(kept_modules(source, options)),
+    )
     if example is None:
         mark_training(result.norms, findings)
         result.notes.append(_NO_EXAMPLE)
@@ -101,14 +114,18 @@ def _survey_module(
 def _training_findings(model: nn.Module, example: Example | None) -> list[Finding]:
     findings = {finding.layer: finding for finding in flag_findings(model)}
     if example is not None and any(module.training for module in model.modules()):
-        with suppress(InputError):  # in training mode it may want targets or a larger batch; the flags still tell
+        with suppress(
+            InputError
+        ):  # in training mode it may want targets or a larger batch; the flags still tell
             recorder = Recorder(model)
             recorder.record(example)
             findings = {finding.layer: finding for finding in call_findings(recorder)} | findings
     return list(findings.values())
 
 
-def _all_norms(recorder: Recorder, declared: dict[str, Norm], means: dict[str, Stored]) -> list[Norm]:
+def _all_norms(
+    recorder: Recorder, declared: dict[str, Norm], means: dict[str, Stored]
+) -> list[Norm]:
     """Lists the norms that ran, in that order, and then the norm modules that did not."""
     traced = traced_norms(recorder.trace, ModuleLimits(recorder, FoldOptions(), set()), means)
     for norm, path in traced:
@@ -117,4 +134,7 @@ def _all_norms(recorder: Recorder, declared: dict[str, Norm], means: dict[str, S
         if not path and path in declared:
             norm.name, norm.aliases = declared[path].name, [norm.name, *norm.aliases]
     seen = {path for _, path in traced} | {name.rpartition(".")[0] for name in means}
-    return [*(norm for norm, _ in traced), *(norm for path, norm in declared.items() if path not in seen)]
+    return [
+        *(norm for norm, _ in traced),
+        *(norm for path, norm in declared.items() if path not in seen),
+    ]

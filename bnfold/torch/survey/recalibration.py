@@ -29,15 +29,26 @@ def recalibrate(model: Any, batches: Iterable[Any]) -> nn.Module:
         )
     source = unwrap(model)
     check_stored(source)
-    paths = [path for path, m in source.named_modules() if isinstance(m, NormBase) and m.running_mean is not None]
+    paths = [
+        path
+        for path, m in source.named_modules()
+        if isinstance(m, NormBase) and m.running_mean is not None
+    ]
     if not paths:
-        raise InputError("the model has no BatchNorm with running statistics. Recalibrate before you fold or freeze it")
+        raise InputError(
+            "the model has no BatchNorm with running statistics. Recalibrate before you fold or freeze it"
+        )
     moments = {path: Moments() for path in paths}
     # A scratch copy runs, so that whatever the model caches on the way stays out of the result.
     scratch = copy_model(source).eval()
     calls = read_batches(scratch, _with_progress(batches))
     with ApartFrom(source):
-        count = measure(scratch, calls, {join(path, "running_mean"): moments[path] for path in paths}, adopt=True)
+        count = measure(
+            scratch,
+            calls,
+            {join(path, "running_mean"): moments[path] for path in paths},
+            adopt=True,
+        )
     if not any(seen.count for seen in moments.values()):
         raise InputError("no BatchNorm ran on these batches. Give data that reaches them")
     result = copy_model(source).eval()
@@ -50,7 +61,11 @@ def recalibrate(model: Any, batches: Iterable[Any]) -> nn.Module:
 
 def _with_progress(batches: Any) -> Any:
     console = Console(stderr=True)
-    is_stream = isinstance(batches, Iterable) and not hasattr(batches, "shape") and not hasattr(batches, "keys")
+    is_stream = (
+        isinstance(batches, Iterable)
+        and not hasattr(batches, "shape")
+        and not hasattr(batches, "keys")
+    )
     if not is_stream or isinstance(batches, str) or not (console.is_terminal or console.is_jupyter):
         return batches
     return track(batches, "Recalibrating", console=console)
@@ -58,7 +73,9 @@ def _with_progress(batches: Any) -> Any:
 
 def _store(path: str, norm: Any, seen: Moments, batches: int) -> None:
     if seen.count < 2:
-        raise InputError(f"'{path}' saw one value for each channel, which has no variance. Give more data")
+        raise InputError(
+            f"'{path}' saw one value for each channel, which has no variance. Give more data"
+        )
     unbiased = seen.variance * seen.count / (seen.count - 1)
     for name, values in ("running_mean", seen.mean), ("running_var", unbiased):
         tensor = torch.from_numpy(values).to(getattr(norm, name))

@@ -58,7 +58,9 @@ def add_plan(survey: Survey, report: Report, plan: Plan) -> None:
 
 def _known_from_plan(node: Node) -> Norm:
     tensors = {slot.tensor for slot in slots_of(node.source)}
-    norm = Norm(node.name, "BatchNorm", WRITTEN_OUT if node.source else node.kind, None, frozen=True)
+    norm = Norm(
+        node.name, "BatchNorm", WRITTEN_OUT if node.source else node.kind, None, frozen=True
+    )
     norm.is_arithmetic = bool(node.source)
     norm.trainable = sum(tensor.numel() for tensor in tensors if isinstance(tensor, nn.Parameter))
     norm.stored_numbers = sum(tensor.numel() for tensor in tensors) - norm.trainable

@@ -37,18 +37,28 @@ class _Arms(NamedTuple):
 
 def reach_of(caller: FrameType) -> Reach:
     """For the branch whose condition `caller` is working out."""
-    (steps, is_statement, is_last), variables, reach = _arms(caller.f_code, caller.f_lasti), caller.f_locals, Reach()
+    (steps, is_statement, is_last), variables, reach = (
+        _arms(caller.f_code, caller.f_lasti),
+        caller.f_locals,
+        Reach(),
+    )
     reach.steers_later_code = not is_statement
     for position, step in enumerate(steps):
-        names = step.argval if isinstance(step.argval, tuple) else (step.argval,)  # two in one, since Python 3.13
+        names = (
+            step.argval if isinstance(step.argval, tuple) else (step.argval,)
+        )  # two in one, since Python 3.13
         if step.opname.startswith("STORE_"):
             is_harmless = is_last or isinstance(variables.get(names[0]), Tensor)
             reach.steers_later_code |= "FAST" not in step.opname or not is_harmless
         elif step.opname.startswith("RETURN_"):
-            reach.steers_later_code |= "CONST" in step.opname or steps[position - 1].opname in _CONSTANTS
+            reach.steers_later_code |= (
+                "CONST" in step.opname or steps[position - 1].opname in _CONSTANTS
+            )
         for name in names if "LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF" else ():
             if isinstance(item := variables.get(name), nn.Module):
-                reach.modules += _modules_meant(item, steps[position + 1 :] if name == names[-1] else [], name)
+                reach.modules += _modules_meant(
+                    item, steps[position + 1 :] if name == names[-1] else [], name
+                )
             else:
                 reach.tensors += tensors_in(item)
                 reach.modules += [part for part in _items(item) if isinstance(part, nn.Module)]
@@ -56,7 +66,9 @@ def reach_of(caller: FrameType) -> Reach:
 
 
 def _items(item: Any) -> Any:
-    return item.values() if isinstance(item, dict) else item if isinstance(item, list | tuple) else ()
+    return (
+        item.values() if isinstance(item, dict) else item if isinstance(item, list | tuple) else ()
+    )
 
 
 def _modules_meant(module: nn.Module, after: Steps, variable: str) -> list[nn.Module]:
@@ -70,7 +82,9 @@ def _modules_meant(module: nn.Module, after: Steps, variable: str) -> list[nn.Mo
             return [module] if isinstance(getattr(module, step.argval, None), Tensor) else []
         if step.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
             is_called = type(module).forward is not nn.Module.forward and variable != "self"
-            is_indexed = step.opname in (*_CONSTANTS, "GET_ITER") or _is_index(after[after.index(step) :])
+            is_indexed = step.opname in (*_CONSTANTS, "GET_ITER") or _is_index(
+                after[after.index(step) :]
+            )
             return [module] if is_called and not is_indexed else list(module.modules())
         module, variable = children_of(module)[step.argval] or module, step.argval
     return list(module.modules())

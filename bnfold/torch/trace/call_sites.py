@@ -11,7 +11,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType, FrameType
 
-_WRAPPERS = ("bnfold.torch.", "torch.overrides", "torch.nn.functional", "torch.functional", "torch._")
+_WRAPPERS = (
+    "bnfold.torch.",
+    "torch.overrides",
+    "torch.nn.functional",
+    "torch.functional",
+    "torch._",
+)
 _PADDING = ("PRECALL", "KW_NAMES", "EXTENDED_ARG", "PUSH_NULL", "NOP")
 _CALLS = ("CALL", "CALL_KW", "PRECALL")
 _LOOKUPS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL")
@@ -38,9 +44,15 @@ class Site:
             return set(names) - {"dim"}
         if spread := [position for position, name in enumerate(names[:2]) if name in _SPREAD]:
             keys = frozenset(min(key, spread[0]) if isinstance(key, int) else key for key in keys)
-        found = {names[key] if isinstance(key, int) and key < len(names) else str(key) for key in keys}
+        found = {
+            names[key] if isinstance(key, int) and key < len(names) else str(key) for key in keys
+        }
         is_same = self.function.removesuffix("_") == operator and found.issubset(names)
-        return found.union(names[:1] if 0 in self.loose else ()) if is_same or not found else set(names)
+        return (
+            found.union(names[:1] if 0 in self.loose else ())
+            if is_same or not found
+            else set(names)
+        )
 
 
 def current_site(function: str, is_method: bool, modules: Container[int]) -> Site:
@@ -67,13 +79,18 @@ def assigned_names(code: CodeType) -> frozenset[str]:
 
 
 @lru_cache(maxsize=4096)
-def _operands(code: CodeType, offset: int, is_method: bool) -> Mapping[Key, frozenset[str] | None] | None:
+def _operands(
+    code: CodeType, offset: int, is_method: bool
+) -> Mapping[Key, frozenset[str] | None] | None:
     """The variables behind each operand of the instruction at `offset`, or None for an operand that does more."""
     steps = list(dis.get_instructions(code))
     end = max(index for index, step in enumerate(steps) if step.offset <= offset)
     last = steps[end]
     # Since Python 3.12, the call in `f(0 if n else 1)` may be copied into both arms, each with its literal.
-    if last.is_jump_target or sum((step.opname, step.positions) == (last.opname, last.positions) for step in steps) > 1:
+    if (
+        last.is_jump_target
+        or sum((step.opname, step.positions) == (last.opname, last.positions) for step in steps) > 1
+    ):
         return None
     steps = steps[:end]
     keys = _keys(last, steps, code, is_method)
@@ -89,7 +106,9 @@ def _operands(code: CodeType, offset: int, is_method: bool) -> Mapping[Key, froz
     if last.opname.startswith("BINARY"):
         return found
     callee = next((step for step in reversed(steps) if step.opname not in _PADDING), None)
-    return found if callee and callee.opname in _LOOKUPS else None  # a local function may hold numbers of its own
+    return (
+        found if callee and callee.opname in _LOOKUPS else None
+    )  # a local function may hold numbers of its own
 
 
 def _keys(last: dis.Instruction, steps: Steps, code: CodeType, is_method: bool) -> list[Key] | None:
@@ -122,7 +141,10 @@ def _pop_expression(steps: Steps) -> Steps | None:
             first = "STORE_FAST" if step.opname.startswith("STORE") else "LOAD_FAST"
             second = "STORE_FAST" if step.opname.endswith("STORE_FAST") else "LOAD_FAST"
             halves = zip((first, second), step.argval, strict=True)
-            steps += [step._replace(opname=op, opcode=dis.opmap[op], arg=0, argval=name) for op, name in halves]
+            steps += [
+                step._replace(opname=op, opcode=dis.opmap[op], arg=0, argval=name)
+                for op, name in halves
+            ]
             continue
         taken.append(step)
         depth += dis.stack_effect(step.opcode, step.arg)
@@ -136,6 +158,10 @@ def _variables(operand: Steps, assigned: Container[str]) -> frozenset[str] | Non
     for step in operand:
         if step.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
             names.add(step.argval)
-        elif step.argval in assigned if step.opname in _LOOKUPS else not step.opname.startswith(_PURE):
+        elif (
+            step.argval in assigned
+            if step.opname in _LOOKUPS
+            else not step.opname.startswith(_PURE)
+        ):
             return None
     return frozenset(names)

@@ -73,7 +73,9 @@ class Slot:
 
     def serves_only(self, calls: "Collection[Call]") -> bool:
         """Whether new numbers in it would change these calls and nothing else."""
-        makers = {maker for call in calls for constant in call.constants for maker in constant.makers()}
+        makers = {
+            maker for call in calls for constant in call.constants for maker in constant.makers()
+        }
         return not self.is_volatile and makers.union(calls).issuperset([*self.uses, *self.reaches])
 
 
@@ -98,7 +100,9 @@ class Constant:
     @property
     def is_stable(self) -> bool:
         """Whether it holds the same numbers on every call."""
-        return not any(slot.is_volatile for slot in self.slots) and not any(m.may_differ for m in self.makers())
+        return not any(slot.is_volatile for slot in self.slots) and not any(
+            m.may_differ for m in self.makers()
+        )
 
     def makers(self) -> "Iterator[Call]":
         if self.call is not None:
@@ -110,10 +114,20 @@ class Constant:
         """Computed again in float64, as if each slot in `fills` held that one number."""
         if self.call is None:
             (slot,) = self.slots
-            tensor = torch.full_like(slot.tensor, fills[slot]) if fills and slot in fills else slot.tensor.detach()
-            return tensor.to("cpu", torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
-        arguments = tree_map_only(Constant, lambda part: part.exact(fills), (self.call.args, self.call.kwargs))
-        arguments = tree_map_only(torch.dtype, lambda t: torch.float64 if t.is_floating_point else t, arguments)
+            tensor = (
+                torch.full_like(slot.tensor, fills[slot])
+                if fills and slot in fills
+                else slot.tensor.detach()
+            )
+            return tensor.to(
+                "cpu", torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True
+            )
+        arguments = tree_map_only(
+            Constant, lambda part: part.exact(fills), (self.call.args, self.call.kwargs)
+        )
+        arguments = tree_map_only(
+            torch.dtype, lambda t: torch.float64 if t.is_floating_point else t, arguments
+        )
         args, kwargs = tree_map_only(torch.device, lambda _: torch.device("cpu"), arguments)
         result: Tensor = tree_leaves(self.call.func(*args, **kwargs))[self.position]
         return result
@@ -237,7 +251,9 @@ def slot_of(operand: object) -> Slot | None:
 
 
 def slots_of(calls: Iterable[Call]) -> frozenset[Slot]:
-    return frozenset(slot for call in calls for constant in call.constants for slot in constant.slots)
+    return frozenset(
+        slot for call in calls for constant in call.constants for slot in constant.slots
+    )
 
 
 def rank(shape: Shape | None) -> int:

@@ -23,7 +23,13 @@ from bnfold.torch.model.closures import ApartFrom
 from bnfold.torch.model.copies import isolated
 from bnfold.torch.model.examples import Example
 from bnfold.torch.model.failures import failing_as
-from bnfold.torch.model.private import DisableTorchFunction, OperatorMode, buffers_of, has_hooks, parameters_of
+from bnfold.torch.model.private import (
+    DisableTorchFunction,
+    OperatorMode,
+    buffers_of,
+    has_hooks,
+    parameters_of,
+)
 from bnfold.torch.model.tensors import is_plain, memory_of, stored_tensors, tensors_in, tied_names
 from bnfold.torch.trace import scratch
 from bnfold.torch.trace.arms import reach_of
@@ -36,7 +42,9 @@ from bnfold.torch.trace.unrecorded import axes_sliced_whole, has_tensor_bounds, 
 
 _SIZES = frozenset({"shape", "size", "numel", "nelement", "__len__", "stride"})
 _RANKS = frozenset({"dim", "ndim", "ndimension"})
-_EXPORTS = frozenset({"numpy", "tolist", "data_ptr", "storage", "untyped_storage", "__array__", "__dlpack__"})
+_EXPORTS = frozenset(
+    {"numpy", "tolist", "data_ptr", "storage", "untyped_storage", "__array__", "__dlpack__"}
+)
 _EXPORTS |= {"__cuda_array_interface__", "__reduce_ex__", "apply_", "map_"}
 
 
@@ -54,9 +62,18 @@ class Recorder(TorchFunctionMode):
         """Every module, as it was before the model ran."""
         self.trace.tied = tied_names(stored_tensors(source))
         self.tied = scratch.tied_to_embeddings(source)
-        before = {path: set(parameters_of(module)) for path, module in scratch.python_modules(source).items()}
-        self.baked = {path for path, module in self.modules.items() if set(parameters_of(module)) != before[path]}
-        self.methods = [name for name in scratch.own_methods(self.model) if not name.startswith("_")]
+        before = {
+            path: set(parameters_of(module))
+            for path, module in scratch.python_modules(source).items()
+        }
+        self.baked = {
+            path
+            for path, module in self.modules.items()
+            if set(parameters_of(module)) != before[path]
+        }
+        self.methods = [
+            name for name in scratch.own_methods(self.model) if not name.startswith("_")
+        ]
         self.methods_run: set[str] = set()
         self.trace.slots = scratch.add_slots(self.model)
         self._foreign = ApartFrom(source, original or source)
@@ -100,13 +117,17 @@ class Recorder(TorchFunctionMode):
                 tracker.add_input(tensor)
             tracker.strangers.clear()
             method = functools.reduce(getattr, example.method.split("."), self.model)
-            note_arguments(tracker.frame, (given.args, given.kwargs, defaults_of(method)), from_counts=True)
+            note_arguments(
+                tracker.frame, (given.args, given.kwargs, defaults_of(method)), from_counts=True
+            )
             explain = functools.partial(example.failure, is_training=self.model.training)
             with failing_as(explain), self, OperatorMode(self._on_operator):
                 result = given.run(self.model)
             self._pin(result, Reason.BOUNDARY)
             self._pin((given.args, given.kwargs), Reason.BOUNDARY)
-            batches = [None if tensor.is_nested else tensor.shape[:1] for tensor in tensors_in(result)]
+            batches = [
+                None if tensor.is_nested else tensor.shape[:1] for tensor in tensors_in(result)
+            ]
             del result
             if tracker.survivors():
                 gc.collect()
@@ -137,11 +158,15 @@ class Recorder(TorchFunctionMode):
 
     def _values(self, items: tuple[Any, ...]) -> list[Value] | None:
         with self._paused():
-            held = [self._tracker.read(item) if isinstance(item, Tensor) else None for item in items]
+            held = [
+                self._tracker.read(item) if isinstance(item, Tensor) else None for item in items
+            ]
         values = [value for value in held if isinstance(value, Value)]
         return values if len(values) == len(items) else None
 
-    def _framed(self, path: str, module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+    def _framed(
+        self, path: str, module: nn.Module, forward: Callable[..., Any]
+    ) -> Callable[..., Any]:
         @functools.wraps(forward)
         def framed(*args: Any, **kwargs: Any) -> Any:
             tracker = self._tracker
@@ -153,7 +178,9 @@ class Recorder(TorchFunctionMode):
             if path in self.hooked:
                 self._pin((args, kwargs), Reason.HOOK)
             outer = tracker.frame
-            frame = Frame(path, outer, self._values(scratch.by_position(forward, args, kwargs, not path)))
+            frame = Frame(
+                path, outer, self._values(scratch.by_position(forward, args, kwargs, not path))
+            )
             if outer.path is None:
                 note_arguments(frame, (args, kwargs, defaults_of(forward)), from_counts=True)
             elif outer.has_loose_numbers:
@@ -200,12 +227,16 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in ("__get__", "__set__"):
-            name = getattr(func.__self__, "__name__", "") if name == "__get__" else "untyped_storage"
+            name = (
+                getattr(func.__self__, "__name__", "") if name == "__get__" else "untyped_storage"
+            )
         self._foreign.check((*args, *kwargs.values()))
         with self._paused():
             for position, tensor in enumerate(args):
                 if isinstance(tensor, Tensor):
-                    self._note_look(tensor, name if position == 0 or name == "untyped_storage" else "")
+                    self._note_look(
+                        tensor, name if position == 0 or name == "untyped_storage" else ""
+                    )
         before, time = (self._in_python_call, self._site), len(self.trace.calls)
         self._in_python_call, self._site = True, self._find_site(func, name, args, kwargs)
         try:
@@ -228,7 +259,9 @@ class Recorder(TorchFunctionMode):
             with self._paused():
                 dim = kwargs.get("dim", args[-1]) if name == "size" else None
                 axis = dim % args[0].dim() if isinstance(dim, int) else 0
-            return watched(result, functools.partial(self._note_size_branch, held, name in _RANKS), axis)
+            return watched(
+                result, functools.partial(self._note_size_branch, held, name in _RANKS), axis
+            )
         return result
 
     def _find_site(self, func: Any, name: str, args: Any, kwargs: Any) -> Site | None:
@@ -256,7 +289,9 @@ class Recorder(TorchFunctionMode):
             reach = reach_of(caller)
             values = {held for held in map(tracker.peek, reach.tensors) if isinstance(held, Value)}
         paths = {self._paths[id(module)] for module in reach.modules if id(module) in self._paths}
-        self.trace.size_branches.append(SizeBranch(tracker.frame, values, paths, reach.steers_later_code))
+        self.trace.size_branches.append(
+            SizeBranch(tracker.frame, values, paths, reach.steers_later_code)
+        )
 
     def _note_look(self, tensor: Tensor, name: str) -> None:
         tracker = self._tracker
@@ -275,9 +310,13 @@ class Recorder(TorchFunctionMode):
             return func(*args, **kwargs)
         with DisableTorchFunction():
             find_loose = self._site.loose_names if self._site else None
-            result, call = self._tracker.run(func, args, kwargs, not self._in_python_call, find_loose)
+            result, call = self._tracker.run(
+                func, args, kwargs, not self._in_python_call, find_loose
+            )
             if self._in_python_call and isinstance(result, int | float):
-                self._site = Site(call.name, None)  # the function was given a tensor in place of a number
+                self._site = Site(
+                    call.name, None
+                )  # the function was given a tensor in place of a number
             if self._shows_unseen_work(call):
                 self._tracker.pin_survivors()  # any tensor that is still alive may have been read
             return result
@@ -287,7 +326,9 @@ class Recorder(TorchFunctionMode):
         strangers, self._tracker.strangers = self._tracker.strangers, []
         if strangers and call.name != "lift_fresh":  # that one follows torch.tensor and from_numpy
             return not self._attribute_memory.issuperset(map(memory_of, strangers))
-        return call.is_hidden and not call.inputs and not call.constants and call.name != "lift_fresh"
+        return (
+            call.is_hidden and not call.inputs and not call.constants and call.name != "lift_fresh"
+        )
 
     @functools.cached_property
     def _attribute_memory(self) -> set[int]:

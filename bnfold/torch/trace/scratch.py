@@ -44,11 +44,17 @@ def _is_bakeable(module: nn.Module) -> bool:
     if not isinstance(module, (*LAYERS, NormBase)):
         return False
     computing = children_of(module).get("parametrizations")
-    return computing is None or not any(p.training and (buffers_of(p) or hasattr(p, "p")) for p in computing.modules())
+    return computing is None or not any(
+        p.training and (buffers_of(p) or hasattr(p, "p")) for p in computing.modules()
+    )
 
 
 def python_modules(model: nn.Module) -> dict[str, nn.Module]:
-    return {path: module for path, module in model.named_modules() if not isinstance(module, torch.jit.ScriptModule)}
+    return {
+        path: module
+        for path, module in model.named_modules()
+        if not isinstance(module, torch.jit.ScriptModule)
+    }
 
 
 def add_slots(model: nn.Module) -> dict[str, Slot]:
@@ -56,7 +62,11 @@ def add_slots(model: nn.Module) -> dict[str, Slot]:
     modules, placeholders = python_modules(model), set()
     for path, module in modules.items():
         weight = parameters_of(module).get("weight")
-        if isinstance(module, LAYERS) and weight is not None and parameters_of(module).get("bias", ...) is None:
+        if (
+            isinstance(module, LAYERS)
+            and weight is not None
+            and parameters_of(module).get("bias", ...) is None
+        ):
             channels = module.out_features if isinstance(module, nn.Linear) else module.out_channels
             put(module, "bias", torch.zeros(channels, dtype=weight.dtype, device=weight.device))
             placeholders.add(join(path, "bias"))
@@ -73,14 +83,30 @@ def tied_to_embeddings(model: nn.Module) -> set[str]:
     for path, module in python_modules(model).items():
         for name, tensor in parameters_of(module).items():
             holders[id(tensor)].append(join(path, name))
-    tables = (module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag))
-    return {name for table in tables if "weight" in parameters_of(table) for name in holders[id(table.weight)]}
+    tables = (
+        module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)
+    )
+    return {
+        name
+        for table in tables
+        if "weight" in parameters_of(table)
+        for name in holders[id(table.weight)]
+    }
 
 
 def with_fixed_forward(modules: Mapping[str, nn.Module]) -> set[str]:
     """The modules that must keep their class: a patched or generated forward, or a norm whose class is tested."""
-    fixed = {path for path, m in modules.items() if "forward" in vars(m) or isinstance(m, torch.fx.GraphModule)}
-    asked = {inner for module in modules.values() if asks_for_norm_classes(module) for inner in module.modules()}
+    fixed = {
+        path
+        for path, m in modules.items()
+        if "forward" in vars(m) or isinstance(m, torch.fx.GraphModule)
+    }
+    asked = {
+        inner
+        for module in modules.values()
+        if asks_for_norm_classes(module)
+        for inner in module.modules()
+    }
     return fixed | {path for path, m in modules.items() if m in asked and isinstance(m, NormBase)}
 
 
@@ -89,7 +115,10 @@ def own_methods(module: nn.Module) -> list[str]:
     kind = type(module)
     classes = [cls for cls in kind.__mro__ if not cls.__module__.startswith("torch.")]
     names = {
-        name for cls in classes for name in vars(cls) if not name.startswith("__") and not hasattr(nn.Module, name)
+        name
+        for cls in classes
+        for name in vars(cls)
+        if not name.startswith("__") and not hasattr(nn.Module, name)
     }
     return sorted(name for name in names if inspect.isfunction(inspect.getattr_static(kind, name)))
 
@@ -99,7 +128,9 @@ def required_parameters(model: nn.Module, method: str) -> list[str]:
     return [p.name for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
 
 
-def by_position(forward: Callable[..., Any], args: Any, kwargs: dict[str, Any], is_root: bool) -> tuple[Any, ...]:
+def by_position(
+    forward: Callable[..., Any], args: Any, kwargs: dict[str, Any], is_root: bool
+) -> tuple[Any, ...]:
     """The arguments by position, or `(None,)` if a replacement forward would not accept their keywords."""
     if not kwargs:
         return tuple(args)

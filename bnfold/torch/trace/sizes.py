@@ -33,7 +33,9 @@ class _Size(int):
 def watched(sizes: Any, on_branch: Callable[[FrameType], None], axis: int = 0) -> Any:
     """Wraps a size or shape so that it, and any integer computed from it, calls `on_branch` on a branch."""
     if isinstance(sizes, torch.Size):
-        return torch.Size([watched(size, on_branch, position) for position, size in enumerate(sizes)])
+        return torch.Size(
+            [watched(size, on_branch, position) for position, size in enumerate(sizes)]
+        )
     if type(sizes) is not int:
         return sizes
     size = _Size(sizes)
@@ -43,7 +45,9 @@ def watched(sizes: Any, on_branch: Callable[[FrameType], None], axis: int = 0) -
 
 def quotient_axes(arguments: Any) -> tuple[int, ...]:
     """The axes of a shape, counted from the end, that are quotients of spatial sizes or are inferred beside one."""
-    sizes = [size for item in arguments for size in (item if isinstance(item, tuple | list) else [item])]
+    sizes = [
+        size for item in arguments for size in (item if isinstance(item, tuple | list) else [item])
+    ]
     found = [isinstance(size, _Size) and size.is_quotient for size in sizes]
     if not any(found):
         return ()
@@ -59,7 +63,9 @@ def _computing(operator: Any) -> Callable[[_Size, Any], Any]:
         if isinstance(result, _Size):
             sources = [source for source in (size, other) if isinstance(source, _Size)]
             result.is_spatial = any(source.is_spatial for source in sources)
-            result.is_quotient = (divides and result.is_spatial) or any(source.is_quotient for source in sources)
+            result.is_quotient = (divides and result.is_spatial) or any(
+                source.is_quotient for source in sources
+            )
         return result
 
     return compute
@@ -103,5 +109,12 @@ def _is_branch(code: CodeType, offset: int) -> bool:
 
 
 def _only_raises(steps: list[dis.Instruction]) -> bool:
-    last = next((step for step in steps if any(word in step.opname for word in ("JUMP", "RETURN", "RAISE"))), None)
+    last = next(
+        (
+            step
+            for step in steps
+            if any(word in step.opname for word in ("JUMP", "RETURN", "RAISE"))
+        ),
+        None,
+    )
     return last is not None and last.opname == "RAISE_VARARGS"

@@ -14,7 +14,13 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from bnfold.core.graph import Value
 from bnfold.core.precision import FLOAT32
 from bnfold.core.reasons import Reason
-from bnfold.torch.model.operators import COPIES, by_name, is_random, schema_of, uses_batch_statistics
+from bnfold.torch.model.operators import (
+    COPIES,
+    by_name,
+    is_random,
+    schema_of,
+    uses_batch_statistics,
+)
 from bnfold.torch.model.private import tree_leaves
 from bnfold.torch.model.tensors import is_plain, precision_of, tensors_in
 from bnfold.torch.trace.calls import Call, Constant, Facts, Frame, Memory, Slot, Trace, slots_of
@@ -67,8 +73,12 @@ class Tracker:
         if not plain:
             value.pinned = Reason.QUANTIZED if tensor.is_quantized else Reason.NO_RULE
         strides = tensor.stride() if plain else ()
-        facts = Facts(self._place(tensor)[0].memory, tensor.dtype, strides, len(self.trace.calls), maker=maker)
-        facts.from_input = maker is not None and any(self.trace.facts[source].from_input for source in maker.inputs)
+        facts = Facts(
+            self._place(tensor)[0].memory, tensor.dtype, strides, len(self.trace.calls), maker=maker
+        )
+        facts.from_input = maker is not None and any(
+            self.trace.facts[source].from_input for source in maker.inputs
+        )
         self.trace.facts[value] = facts
         self._bind(tensor, value)
         return value
@@ -89,7 +99,9 @@ class Tracker:
             self.strangers.append(tensor)
             return self._new_value(tensor, None)
         # The memory was written through another view, or this view is new. Add a step that no fold may cross.
-        sources = [held, storage.written] if held else [other for other, _ in storage.views.values()]
+        sources = (
+            [held, storage.written] if held else [other for other, _ in storage.views.values()]
+        )
         call = self._call(None, "write through a view", tuple(sources), {})
         self._mark_volatile(call.constants)
         self._append(call, [tensor])
@@ -125,7 +137,10 @@ class Tracker:
             for key, storage in self._storages.items()
             if isinstance(key, StorageWeakRef)
             and not key.expired()  # type: ignore[no-untyped-call]
-            and any(isinstance(held, Value) and self.trace.facts[held].maker for held, _ in storage.views.values())
+            and any(
+                isinstance(held, Value) and self.trace.facts[held].maker
+                for held, _ in storage.views.values()
+            )
         ]
 
     def pin_survivors(self) -> None:
@@ -139,16 +154,25 @@ class Tracker:
 
     def note_decision(self, sources: list[Any]) -> None:
         self.frame.reads_values = True
-        if any(isinstance(source, Value) and self.trace.facts[source].from_input for source in sources):
+        if any(
+            isinstance(source, Value) and self.trace.facts[source].from_input for source in sources
+        ):
             self.saw_value = self.frame.is_given_counts = True
             self.trace.decisions[self.frame.path or "the model"] = None
 
     def run(
-        self, func: Any, args: Any, kwargs: Any, is_hidden: bool = False, find_loose: FindLoose | None = None
+        self,
+        func: Any,
+        args: Any,
+        kwargs: Any,
+        is_hidden: bool = False,
+        find_loose: FindLoose | None = None,
     ) -> tuple[Any, Call]:
         """Run an operator and record it."""
         schema = schema_of(func)
-        call = self._call(func, schema.name, self._resolve(tuple(args)), self._resolve(dict(kwargs)))
+        call = self._call(
+            func, schema.name, self._resolve(tuple(args)), self._resolve(dict(kwargs))
+        )
         call.is_hidden = is_hidden
         if find_loose is not None:
             names = find_loose(call.name, list(call.named))
@@ -163,9 +187,13 @@ class Tracker:
         for constant in call.constants:
             if constant.slot is not None:
                 constant.slot.uses.append(call)
-        if uses_batch_statistics(call.name, call.named):  # these schemas do not declare their writes
+        if uses_batch_statistics(
+            call.name, call.named
+        ):  # these schemas do not declare their writes
             self._mark_volatile([call.named.get("running_mean"), call.named.get("running_var")])
-        targets = [t for name in schema.written for t in tree_leaves(by_name(func, args, kwargs)[name])]
+        targets = [
+            t for name in schema.written for t in tree_leaves(by_name(func, args, kwargs)[name])
+        ]
         targets = [target for target in targets if isinstance(target, Tensor)]
         for target in targets:
             self._write(call, target)
@@ -192,7 +220,9 @@ class Tracker:
         return item
 
     def _call(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        call = Call(func, name, args, kwargs, by_name(func, args, kwargs), self.frame, len(self.trace.calls))
+        call = Call(
+            func, name, args, kwargs, by_name(func, args, kwargs), self.frame, len(self.trace.calls)
+        )
         for argument in (*args, *kwargs.values()):
             for leaf in tree_leaves(argument) if isinstance(argument, list | tuple) else [argument]:
                 if isinstance(leaf, Value):
@@ -206,14 +236,19 @@ class Tracker:
         """Whether the operator returned its input unchanged, and would on every call."""
         idle = call.is_copy or call.is_idle_dropout
         return (
-            idle and not call.is_hidden and isinstance(result, Tensor) and self._place(result) == self._place(args[0])
+            idle
+            and not call.is_hidden
+            and isinstance(result, Tensor)
+            and self._place(result) == self._place(args[0])
         )
 
     def _write(self, call: Call, target: Tensor) -> None:
         storage = self._place(target)[0]
         call.writes = True
         storage.memory.writes.append(call.time)
-        self._mark_volatile([held for held, _ in storage.views.values() if isinstance(held, Constant) and held.slot])
+        self._mark_volatile(
+            [held for held, _ in storage.views.values() if isinstance(held, Constant) and held.slot]
+        )
 
     def _is_constant(self, call: Call) -> bool:
         if call.inputs or not call.constants or "::" in call.name or "empty" in call.name:
@@ -224,16 +259,31 @@ class Tracker:
     def _bind_constants(self, call: Call, made: list[Tensor]) -> None:
         slots = slots_of([call])
         depth = 1 + max(constant.depth for constant in call.constants)
-        is_root = call.name in ("sqrt", "rsqrt") or (call.name == "pow" and call.named["exponent"] in (0.5, -0.5))
+        is_root = call.name in ("sqrt", "rsqrt") or (
+            call.name == "pow" and call.named["exponent"] in (0.5, -0.5)
+        )
         has_root = is_root or any(constant.has_root for constant in call.constants)
         computes = call.name in COPIES or not getattr(call.func, "is_view", False)
-        epsilons = [torch.finfo(tensor.dtype).eps for tensor in made if computes and tensor.is_floating_point()]
+        epsilons = [
+            torch.finfo(tensor.dtype).eps
+            for tensor in made
+            if computes and tensor.is_floating_point()
+        ]
         rounding = max([*epsilons, *(constant.rounding for constant in call.constants)])
         for position, tensor in enumerate(made):
             # A view of a whole slot stays that slot, so that later uses of it are still counted.
-            if call.writes or not isinstance(known := self.peek(tensor), Constant) or known.slot is None:
-                self._bind(tensor, Constant(tuple(tensor.shape), slots, call, position, depth, has_root, rounding))
-            elif call.may_differ:  # on another call it is a part of the slot, or another order of it
+            if (
+                call.writes
+                or not isinstance(known := self.peek(tensor), Constant)
+                or known.slot is None
+            ):
+                self._bind(
+                    tensor,
+                    Constant(tuple(tensor.shape), slots, call, position, depth, has_root, rounding),
+                )
+            elif (
+                call.may_differ
+            ):  # on another call it is a part of the slot, or another order of it
                 self._mark_volatile([known])
 
     def _append(self, call: Call, made: list[Tensor]) -> None:
@@ -248,10 +298,15 @@ class Tracker:
 
     @staticmethod
     def _mark_volatile(constants: list[Any]) -> None:
-        slots: list[Slot] = [slot for held in constants if isinstance(held, Constant) for slot in held.slots]
+        slots: list[Slot] = [
+            slot for held in constants if isinstance(held, Constant) for slot in held.slots
+        ]
         for slot in slots:
             slot.is_volatile = True
 
 
 def _is_plain_data(argument: Any) -> bool:
-    return any(leaf is None or isinstance(leaf, int | float | complex | str) for leaf in tree_leaves(argument))
+    return any(
+        leaf is None or isinstance(leaf, int | float | complex | str)
+        for leaf in tree_leaves(argument)
+    )

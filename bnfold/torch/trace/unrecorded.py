@@ -17,7 +17,9 @@ _CASTS = frozenset({"to", "type", "type_as", "float", "half", "double", "bfloat1
 _CASTS |= {"dtype", "is_floating_point"}
 
 
-def may_do_more(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any, is_input: bool) -> bool:
+def may_do_more(
+    name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any, is_input: bool
+) -> bool:
     """Whether this function, called on an activation, may run more operators on another input."""
     if name == "__getitem__":  # x[..., :16] is no operator while x is shorter
         parts = args[1] if isinstance(args[1], tuple) else (args[1],)
@@ -29,8 +31,14 @@ def may_do_more(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], resul
 
 
 def has_tensor_bounds(index: Any) -> bool:
-    slices = [part for part in (index if isinstance(index, tuple) else (index,)) if isinstance(part, slice)]
-    return any(isinstance(bound, Tensor) for part in slices for bound in (part.start, part.stop, part.step))
+    slices = [
+        part
+        for part in (index if isinstance(index, tuple) else (index,))
+        if isinstance(part, slice)
+    ]
+    return any(
+        isinstance(bound, Tensor) for part in slices for bound in (part.start, part.stop, part.step)
+    )
 
 
 def axes_sliced_whole(shape: Sequence[int], index: Any) -> list[int]:
@@ -73,4 +81,6 @@ def asks_for_norm_classes(module: nn.Module) -> bool:
     """Whether its forward tells its children apart by their class, which a folded norm loses."""
     names = names_in_forward(module)
     asks = not {"isinstance", "type", "__class__"}.isdisjoint(names)
-    return asks and any(word in name for name in names for word in ("BatchNorm", "InstanceNorm", "_NormBase"))
+    return asks and any(
+        word in name for name in names for word in ("BatchNorm", "InstanceNorm", "_NormBase")
+    )

@@ -17,7 +17,14 @@ from bnfold.core.precision import FLOAT64, coarsest
 from bnfold.torch.model.copies import isolated
 from bnfold.torch.model.examples import Example
 from bnfold.torch.model.private import OperatorMode, tree_leaves
-from bnfold.torch.model.tensors import is_plain, memory_of, named_tensors, precision_of, tensors_in, to_numpy
+from bnfold.torch.model.tensors import (
+    is_plain,
+    memory_of,
+    named_tensors,
+    precision_of,
+    tensors_in,
+    to_numpy,
+)
 from bnfold.verification.compare import Probe
 
 _MAX_INNER_ELEMENTS = 1 << 17
@@ -50,7 +57,11 @@ class Capture:
     is_paused = False
 
     def keep(self, name: str, array: Array, **details: Any) -> None:
-        self.probes.append(Probe(name + self.suffix, self.precision, repeats=name if self.suffix else None, **details))
+        self.probes.append(
+            Probe(
+                name + self.suffix, self.precision, repeats=name if self.suffix else None, **details
+            )
+        )
         self.arrays[name + self.suffix] = array
 
     @contextmanager
@@ -75,7 +86,9 @@ class _Watcher(OperatorMode):  # type: ignore[no-untyped-call]
         super().__init__(self._on_operator)
         self.found = found
         self._counts = Counter[str]()
-        self._unread: dict[int, tuple[Tensor, Decision]] = {}  # holding the tensor keeps its address its own
+        self._unread: dict[
+            int, tuple[Tensor, Decision]
+        ] = {}  # holding the tensor keeps its address its own
 
     def mark_read(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors if self._unread else ():
@@ -90,17 +103,29 @@ class _Watcher(OperatorMode):  # type: ignore[no-untyped-call]
         floats = [tensor for tensor in given if tensor.is_floating_point()]
         if floats and not found.is_paused:
             made = tensors_in(result)
-            found.precision = coarsest(found.precision, *filter(None, (precision_of(t.dtype) for t in made)))
-            rounds = func.__name__.startswith(("round", "floor", "ceil", "trunc", "sign", "fake_quantize"))
-            if whole := [t for t in made if rounds or not (t.is_floating_point() or t.is_complex())]:
+            found.precision = coarsest(
+                found.precision, *filter(None, (precision_of(t.dtype) for t in made))
+            )
+            rounds = func.__name__.startswith(
+                ("round", "floor", "ceil", "trunc", "sign", "fake_quantize")
+            )
+            if whole := [
+                t for t in made if rounds or not (t.is_floating_point() or t.is_complex())
+            ]:
                 kind = func.__name__.partition(".")[0]
                 self._counts[kind] += 1
                 name = f"{kind} #{self._counts[kind]}"
                 probe = Probe(f"input of {name}", found.precision, required=False)
                 parts = [thinned(tensor) for tensor in floats]
-                inputs = parts[0] if len(parts) == 1 else np.concatenate([part.ravel() for part in parts])
+                inputs = (
+                    parts[0]
+                    if len(parts) == 1
+                    else np.concatenate([part.ravel() for part in parts])
+                )
                 outputs = [to_numpy(tensor).copy() for tensor in whole]
-                decision = Decision(name, len(found.probes), inputs, outputs, probe, is_read=len(whole) == len(made))
+                decision = Decision(
+                    name, len(found.probes), inputs, outputs, probe, is_read=len(whole) == len(made)
+                )
                 found.decisions.append(decision)
                 if not decision.is_read:
                     self._unread |= {memory_of(tensor): (tensor, decision) for tensor in whole}
@@ -129,7 +154,9 @@ def capture(
 
     with ExitStack() as stack:
         for path in inner:
-            stack.enter_context(model.get_submodule(path).register_forward_hook(partial(keep_inner, path)))
+            stack.enter_context(
+                model.get_submodule(path).register_forward_hook(partial(keep_inner, path))
+            )
         stack.enter_context(isolated(seed))
         stack.enter_context(full_float32())
         given = example.fresh()
@@ -149,7 +176,10 @@ def capture(
 
 def plain_outputs(result: Any, stem: str) -> dict[str, Array]:
     numbers = [leaf for leaf in tree_leaves(result) if isinstance(leaf, int | float | np.ndarray)]
-    return {f"{stem} (plain value {position})": np.asarray(leaf) for position, leaf in enumerate(numbers)}
+    return {
+        f"{stem} (plain value {position})": np.asarray(leaf)
+        for position, leaf in enumerate(numbers)
+    }
 
 
 def output_stem(example: Example) -> str:

@@ -66,7 +66,9 @@ def compare(
     check_options(running)
     notes: list[str] = []
     try:
-        samples = _exact_samples(exact_pair, [*examples, *unasked], running, notes) if exact_pair else []
+        samples = (
+            _exact_samples(exact_pair, [*examples, *unasked], running, notes) if exact_pair else []
+        )
         examples = examples if samples else [*examples, *unasked]
         exact, pair = len(samples), make_pair()
         for example in examples:
@@ -76,16 +78,31 @@ def compare(
         for choices in variants:
             samples += _first_that_runs(pair, choices, "", running)
     except _Crash as crash:
-        advice = ". If the model's code reads a layer that is gone, name that layer in keep" if exact_pair else ""
-        return Verification(verdict="failed", message=f"the second model fails where the first runs: {crash}{advice}")
+        advice = (
+            ". If the model's code reads a layer that is gone, name that layer in keep"
+            if exact_pair
+            else ""
+        )
+        return Verification(
+            verdict="failed",
+            message=f"the second model fails where the first runs: {crash}{advice}",
+        )
     own_type = samples[exact:]
     for sample in own_type:
         before, after = sample.expected.types, sample.actual.types
         for name in (name for name in before if after.get(name, before[name]) != before[name]):
-            return Verification(verdict="failed", message=f"output '{name}' is {after[name]}, not {before[name]}")
-    if any(s.expected.types == s.actual.types and [*s.expected.types] != [*s.actual.types] for s in own_type):
+            return Verification(
+                verdict="failed", message=f"output '{name}' is {after[name]}, not {before[name]}"
+            )
+    if any(
+        s.expected.types == s.actual.types and [*s.expected.types] != [*s.actual.types]
+        for s in own_type
+    ):
         notes.append("The models give their outputs under the same names, but in another order.")
-    probes, judge = _probes(samples, exact or len(examples)), _Judge(pair, samples[:exact], own_type, running)
+    probes, judge = (
+        _probes(samples, exact or len(examples)),
+        _Judge(pair, samples[:exact], own_type, running),
+    )
     result = judge.verdict(probes, notes)
     if result.verdict != "failed" or result.worst is None or result.worst.name.endswith(_EXACT):
         return result
@@ -97,15 +114,15 @@ def compare(
     if exact:
         own = _errors(probes, ((sample.expected.arrays, sample.exact) for sample in own_type))
         allowing = [_allowing(probe, own.get(probe.name, 0)) for probe in probes]
-        note = (
-            f"The models agree in float64. In their own type {result.message}, as the original's own rounding explains."
-        )
+        note = f"The models agree in float64. In their own type {result.message}, as the original's own rounding explains."
     else:
         allowing = probes
         note = f"The original's own rounding explains a miss: {result.message}. It was run in float64 to see that."
     second = judge.verdict(allowing, [*notes, note])
     if second.worst is not None and second.worst.fold and not second and judge.restart_each_fold():
-        steps = probes if exact else [probe.for_one_step() for probe in probes]  # then nothing else checks the plan
+        steps = (
+            probes if exact else [probe.for_one_step() for probe in probes]
+        )  # then nothing else checks the plan
         strict = [step if step.fold else whole for step, whole in zip(steps, allowing, strict=True)]
         note = f"Each fold was checked from the original's tensors. Run as a whole, rounding adds up: {result.message}."
         second = judge.verdict(strict, [*notes, note])
@@ -125,21 +142,29 @@ class _Judge:
 
     def verdict(self, probes: Sequence[Probe], notes: Sequence[str]) -> Verification:
         outputs = [probe.name for probe in probes if probe.is_output]
-        has_floats = any(x.is_floating_point() and x.numel() > 1 for x in self.own_type[0].example.tensors)
+        has_floats = any(
+            x.is_floating_point() and x.numel() > 1 for x in self.own_type[0].example.tensors
+        )
         inputs_vary = has_floats and len(self.own_type) > 1
         comparison = Comparison(probes, self.running.rtol, self.running.atol, outputs, inputs_vary)
         for sample in (*self.in_float64, *self.own_type):
             comparison.add(sample.expected.arrays, sample.actual.arrays, sample.exact)
         for sample in self.own_type if comparison.result().verdict != "failed" else ():
             if unproven := comparison.unproven():
-                for name in self._with_same_tails(sample, comparison.needs_change).intersection(unproven):
+                for name in self._with_same_tails(sample, comparison.needs_change).intersection(
+                    unproven
+                ):
                     comparison.vouch(name)
         return comparison.result(notes)
 
     def _with_same_tails(self, sample: _Sample, needs_change: bool) -> set[str]:
         models, is_fold = (self.pair.before, self.pair.after), bool(self.pair.inner)
-        found = set(outputs_with_same_tails(*models, sample.example, self.running, is_fold, needs_change))
-        if self.pair.inner:  # trust plain outputs: their steps cannot be watched, and a fold leaves that code alone
+        found = set(
+            outputs_with_same_tails(*models, sample.example, self.running, is_fold, needs_change)
+        )
+        if (
+            self.pair.inner
+        ):  # trust plain outputs: their steps cannot be watched, and a fold leaves that code alone
             found |= sample.expected.arrays.keys() - sample.expected.types.keys()
         return found
 
@@ -147,10 +172,16 @@ class _Judge:
         with suppress(Exception):  # nobody promised that the original runs in float64
             self.wide = exact_pair().before if exact_pair else copy_model(self.pair.before).double()
             for sample in self.own_type:
-                found = capture(self.wide, _doubled(sample.example), self.pair.inner, "", self.running.seed)
-                inputs = {f"the input of {decision.name}": decision.inputs for decision in found.decisions}
+                found = capture(
+                    self.wide, _doubled(sample.example), self.pair.inner, "", self.running.seed
+                )
+                inputs = {
+                    f"the input of {decision.name}": decision.inputs for decision in found.decisions
+                }
                 names = {name: name.rpartition(" on input ")[0] for name in sample.expected.arrays}
-                sample.exact = found.arrays | {name: inputs[stem] for name, stem in names.items() if stem in inputs}
+                sample.exact = found.arrays | {
+                    name: inputs[stem] for name, stem in names.items() if stem in inputs
+                }
 
     def restart_each_fold(self) -> bool:
         """Compute the inner tensors again, each fold starting from the original's, so that no rounding adds up."""
@@ -164,7 +195,9 @@ class _Judge:
             return True
         return False
 
-    def _restarted(self, model: nn.Module, example: Example, originals: dict[str, Tensor]) -> dict[str, Array]:
+    def _restarted(
+        self, model: nn.Module, example: Example, originals: dict[str, Tensor]
+    ) -> dict[str, Array]:
         """Keep each inner tensor, then overwrite it with the original's. The original's run fills `originals`."""
 
         def visit(name: str, tensor: Tensor) -> None:
@@ -177,12 +210,18 @@ class _Judge:
         return {probe.name: found.arrays[probe.name] for probe in found.probes if probe.fold}
 
 
-def _errors(probes: Sequence[Probe], runs: Iterable[tuple[dict[str, Array], dict[str, Array]]]) -> dict[str, float]:
+def _errors(
+    probes: Sequence[Probe], runs: Iterable[tuple[dict[str, Array], dict[str, Array]]]
+) -> dict[str, float]:
     """Each tensor's largest difference between the two runs, as a share of its largest value in the first."""
     comparison = Comparison(probes, rtol=1, atol=0)
     for expected, actual in runs:
         comparison.add({name: array for name, array in expected.items() if name in actual}, actual)
-    return {tensor.name: tensor.error for tensor in comparison.result().tensors if tensor.error is not None}
+    return {
+        tensor.name: tensor.error
+        for tensor in comparison.result().tensors
+        if tensor.error is not None
+    }
 
 
 def _allowing(probe: Probe, own_error: float) -> Probe:
@@ -195,11 +234,17 @@ def _doubled(example: Example) -> Example:
     return example.mapped(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor)
 
 
-def with_forced_eval_note(result: Verification, pair: Pair, example: Example, seed: int) -> Verification:
+def with_forced_eval_note(
+    result: Verification, pair: Pair, example: Example, seed: int
+) -> Verification:
     """Add a note on how far the outputs moved when the model was put in eval mode."""
     errors = []
-    with suppress(Exception):  # in training mode a batch of one can fail, and a detector asks for targets
-        expected, actual = (capture(model, example, {}, "", seed) for model in (pair.before, pair.after))
+    with suppress(
+        Exception
+    ):  # in training mode a batch of one can fail, and a detector asks for targets
+        expected, actual = (
+            capture(model, example, {}, "", seed) for model in (pair.before, pair.after)
+        )
         errors = list(_errors(expected.probes, [(expected.arrays, actual.arrays)]).values())
     return replace(result, notes=(*result.notes, forced_eval_note(max(errors, default=None))))
 
@@ -228,13 +273,17 @@ def _exact_samples(
     return samples
 
 
-def _first_that_runs(pair: Pair, choices: Sequence[Example], suffix: str, running: RunOptions) -> list[_Sample]:
+def _first_that_runs(
+    pair: Pair, choices: Sequence[Example], suffix: str, running: RunOptions
+) -> list[_Sample]:
     for example in choices:
         try:
             expected = capture(pair.before, example, pair.inner, suffix, running.seed)
         except Exception:  # nobody promised that the model takes this input
             continue
-        if not any(array.dtype.kind == "f" and np.isnan(array).any() for array in expected.arrays.values()):
+        if not any(
+            array.dtype.kind == "f" and np.isnan(array).any() for array in expected.arrays.values()
+        ):
             return [_Sample(example, expected, _capture_after(pair, example, suffix, running))]
     return []
 
@@ -252,7 +301,9 @@ def _probes(samples: Sequence[_Sample], strict: int) -> list[Probe]:
     for number, sample in enumerate(samples, 1):
         for probe in _with_tipped_decision(sample, number):
             if (known := probes.get(probe.name)) is not None:
-                del probes[probe.name]  # it must come after the decision that it follows in this sample
+                del probes[
+                    probe.name
+                ]  # it must come after the decision that it follows in this sample
                 probe = replace(probe, after=probe.after | known.after, required=known.required)
             elif number > strict:
                 probe = replace(probe, required=False)
@@ -263,7 +314,11 @@ def _probes(samples: Sequence[_Sample], strict: int) -> list[Probe]:
 def _with_tipped_decision(sample: _Sample, number: int) -> list[Probe]:
     """The sample's probes, plus the first decision on which the runs differ, whose input must still agree."""
     expected, actual = sample.expected, sample.actual
-    extra = [replace(probe, required=False) for probe in actual.probes if probe.name not in expected.arrays]
+    extra = [
+        replace(probe, required=False)
+        for probe in actual.probes
+        if probe.name not in expected.arrays
+    ]
     for probe in extra:  # an output that only the second model has is a difference too
         expected.arrays[probe.name] = np.zeros((0, 0, 0))
     probes = expected.probes + extra
@@ -278,12 +333,17 @@ def _with_tipped_decision(sample: _Sample, number: int) -> list[Probe]:
                 replace(first.probe, name=f"the input of {name}"),
                 Probe(name, is_decision=True, reads=(f"the input of {name}",)),
             ]
-            after = [replace(p, after=frozenset([name]), required=not p.is_output) for p in probes[first.position :]]
+            after = [
+                replace(p, after=frozenset([name]), required=not p.is_output)
+                for p in probes[first.position :]
+            ]
             return probes[: first.position] + tipped + after
     return probes
 
 
-def time_models(before: nn.Module, after: nn.Module, example: Example, running: RunOptions) -> list[Timing]:
+def time_models(
+    before: nn.Module, after: nn.Module, example: Example, running: RunOptions
+) -> list[Timing]:
     check_options(running)
     tensors = [*example.tensors, *stored_tensors(before).values()]
     devices = {tensor.device for tensor in tensors if tensor.device.type != "cpu"}

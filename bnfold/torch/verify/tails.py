@@ -21,7 +21,16 @@ from bnfold.torch.verify.capture import full_float32, output_stem, plain_outputs
 from bnfold.verification.measure import Tolerance
 
 _KEPT_ELEMENTS = 1 << 13
-_TO_PYTHON = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__index__", "__int__"}
+_TO_PYTHON = {
+    "item",
+    "tolist",
+    "numpy",
+    "__array__",
+    "__bool__",
+    "__float__",
+    "__index__",
+    "__int__",
+}
 
 
 @dataclass(eq=False)
@@ -55,10 +64,18 @@ class _Steps(OperatorMode):  # type: ignore[no-untyped-call]
     def _on_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
         given = tensors_in((args, kwargs))
-        reads, places = [self.writer(tensor) for tensor in given], [_place(tensor) for tensor in given]
-        operands = [_layout(leaf) if isinstance(leaf, Tensor) else leaf for leaf in tree_leaves((args, kwargs))]
+        reads, places = (
+            [self.writer(tensor) for tensor in given],
+            [_place(tensor) for tensor in given],
+        )
+        operands = [
+            _layout(leaf) if isinstance(leaf, Tensor) else leaf
+            for leaf in tree_leaves((args, kwargs))
+        ]
         name = schema_of(func).name
-        if self._is_fold and self.python.reads:  # both run the same code, on numbers that may differ by rounding
+        if (
+            self._is_fold and self.python.reads
+        ):  # both run the same code, on numbers that may differ by rounding
             operands = [None if isinstance(operand, float) else operand for operand in operands]
             reads.append(self.python)
             if name == "lift_fresh":  # follows torch.tensor
@@ -71,8 +88,16 @@ class _Steps(OperatorMode):  # type: ignore[no-untyped-call]
                 continue  # a view
             self._precision = coarsest(self._precision, precision_of(tensor.dtype) or FLOAT64)
             is_all = is_plain(tensor) and tensor.nbytes == tensor.untyped_storage().nbytes()
-            values = thinned(tensor, _KEPT_ELEMENTS) if is_all and tensor.is_floating_point() else None
-            step = _Step(f"{func} {position} {operands}", reads, values, self._precision, ignores_input=is_zero)
+            values = (
+                thinned(tensor, _KEPT_ELEMENTS) if is_all and tensor.is_floating_point() else None
+            )
+            step = _Step(
+                f"{func} {position} {operands}",
+                reads,
+                values,
+                self._precision,
+                ignores_input=is_zero,
+            )
             self._writers[_place(tensor)] = step
             self.in_order.append(step)
         return result
@@ -84,7 +109,9 @@ class _PythonReads(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") in _TO_PYTHON:
-            self._steps.python = _Step(str(_layout(args[0])), [self._steps.python, self._steps.writer(args[0])])
+            self._steps.python = _Step(
+                str(_layout(args[0])), [self._steps.python, self._steps.writer(args[0])]
+            )
         return func(*args, **(kwargs or {}))
 
 
@@ -94,11 +121,20 @@ def _place(tensor: Tensor) -> object:
 
 
 def _layout(tensor: Tensor) -> object:
-    return (tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()) if is_plain(tensor) else tensor.dtype
+    return (
+        (tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset())
+        if is_plain(tensor)
+        else tensor.dtype
+    )
 
 
 def outputs_with_same_tails(
-    first: nn.Module, second: nn.Module, example: Example, running: RunOptions, is_fold: bool, needs_change: bool
+    first: nn.Module,
+    second: nn.Module,
+    example: Example,
+    running: RunOptions,
+    is_fold: bool,
+    needs_change: bool,
 ) -> list[str]:
     steps, others = _Steps(is_fold), _Steps(is_fold)
     before = _output_steps(first, example, running.seed, steps)
@@ -108,7 +144,11 @@ def outputs_with_same_tails(
             _output_steps(first, example.variants(running.seed)[-1], running.seed, others)
         for step, other in zip(steps.in_order, others.in_order, strict=False):
             step.other_values = other.values if other.operator == step.operator else None
-    return [name for name, step in before.items() if name in after and _are_same(step, after[name], running)]
+    return [
+        name
+        for name, step in before.items()
+        if name in after and _are_same(step, after[name], running)
+    ]
 
 
 def _output_steps(model: nn.Module, example: Example, seed: int, steps: _Steps) -> dict[str, _Step]:
@@ -116,7 +156,8 @@ def _output_steps(model: nn.Module, example: Example, seed: int, steps: _Steps) 
     with isolated(seed), full_float32(), _PythonReads(steps), steps:
         result = given.run(model)
     outputs = {
-        name: _Step(str(_layout(tensor)), [steps.writer(tensor)]) for name, tensor in named_tensors(result, stem)
+        name: _Step(str(_layout(tensor)), [steps.writer(tensor)])
+        for name, tensor in named_tensors(result, stem)
     }
     return outputs | dict.fromkeys(plain_outputs(result, stem), steps.python)
 
@@ -134,16 +175,27 @@ def _are_same(first: _Step, second: _Step, running: RunOptions) -> bool:
         seen.add(steps)
         rtol = mine.precision.rtol if running.rtol is None else running.rtol
         tolerance = Tolerance(mine.precision, rtol, running.atol)
-        if mine.values is not None and tolerance.agrees_in_evidence(mine.values, theirs.values, mine.other_values):
+        if mine.values is not None and tolerance.agrees_in_evidence(
+            mine.values, theirs.values, mine.other_values
+        ):
             continue
         if mine.ignores_input and theirs.ignores_input and mine.values is not None:
             if tolerance.whole(mine.values, theirs.values).problem:
                 return False
         elif _is_same_step(mine, theirs):
-            pending += (pair for pair in zip(mine.reads, theirs.reads, strict=True) if pair[0].given is None)
+            pending += (
+                pair for pair in zip(mine.reads, theirs.reads, strict=True) if pair[0].given is None
+            )
         else:
-            is_dead = any(step.values is not None and not step.values.any() for step in mine.reads + theirs.reads)
-            if is_dead or mine.values is None or not tolerance.agrees_in_evidence(mine.values, theirs.values):
+            is_dead = any(
+                step.values is not None and not step.values.any()
+                for step in mine.reads + theirs.reads
+            )
+            if (
+                is_dead
+                or mine.values is None
+                or not tolerance.agrees_in_evidence(mine.values, theirs.values)
+            ):
                 return False
     return True
 
@@ -153,4 +205,7 @@ def _is_same_step(mine: _Step, theirs: _Step) -> bool:
     if mine.operator != theirs.operator or len(mine.reads) != len(theirs.reads):
         return False
     given = ((a.given, b.given) for a, b in zip(mine.reads, theirs.reads, strict=True))
-    return all(a is b if a is None or b is None else np.array_equal(to_numpy(a), to_numpy(b)) for a, b in given)
+    return all(
+        a is b if a is None or b is None else np.array_equal(to_numpy(a), to_numpy(b))
+        for a, b in given
+    )

@@ -41,7 +41,9 @@ class _AfterTorch:
 
         sys.meta_path[:] = [finder for finder in sys.meta_path if id(finder) != id(self)]
         try:
-            if "bnfold" not in sys.modules:  # take the command's own, whatever the program's path holds
+            if (
+                "bnfold" not in sys.modules
+            ):  # take the command's own, whatever the program's path holds
                 spec = spec_from_file_location("bnfold", os.path.join(self.package, "__init__.py"))
                 assert spec is not None and spec.loader is not None
                 sys.modules["bnfold"] = module_from_spec(spec)
@@ -56,7 +58,9 @@ def _start() -> None:
     here = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != here]
     if "BNFOLD_WATCH_FOLDER" in os.environ and os.environ.get("BNFOLD_WATCH_PREFIX") == sys.prefix:
-        finder = _AfterTorch(os.environ["BNFOLD_WATCH_FOLDER"], os.path.dirname(os.path.dirname(here)))
+        finder = _AfterTorch(
+            os.environ["BNFOLD_WATCH_FOLDER"], os.path.dirname(os.path.dirname(here))
+        )
         sys.meta_path.insert(0, finder)  # type: ignore[arg-type]
     # Hand over to the sitecustomize that this one hides. If there is none, Python expects the ImportError.
     del sys.modules["sitecustomize"]

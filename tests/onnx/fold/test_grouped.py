@@ -10,7 +10,10 @@ from tests.onnx.builder import Builder, assert_same_function, fold, kinds
 def halves(b, first=None, second=None, axis=1, order=1):
     parts = b.Split(b.x, axis=axis, outputs=2)
     takes = 4 if axis == 2 else 2
-    convs = [b.conv(part, takes, 2, **(more or {})) for part, more in zip(parts, (first, second), strict=True)]
+    convs = [
+        b.conv(part, takes, 2, **(more or {}))
+        for part, more in zip(parts, (first, second), strict=True)
+    ]
     return b.Concat(*convs[::order], axis=1), convs
 
 
@@ -67,7 +70,11 @@ def test_external_data(tmp_path):
     b = Builder((1, 64, 4, 4), opset=17)
     y = b.Concat(*(b.conv(part, 32, 32) for part in b.Split(b.x, axis=1, outputs=2)), axis=1)
     model = b.model(b.Mul(y, b.normal(64, 1, 1)))
-    onnx.save(onnx.ModelProto.FromString(model.SerializeToString()), tmp_path / "in.onnx", save_as_external_data=True)
+    onnx.save(
+        onnx.ModelProto.FromString(model.SerializeToString()),
+        tmp_path / "in.onnx",
+        save_as_external_data=True,
+    )
     bnfold.fold(tmp_path / "in.onnx", bench=False).save(tmp_path / "out.onnx")
     folded = onnx.load(tmp_path / "out.onnx")
     assert kinds(folded) == {"Conv": 1}

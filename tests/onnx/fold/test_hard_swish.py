@@ -22,12 +22,20 @@ SPELLINGS = {
     "x divided": lambda b, x: b.Mul(b.Div(x, b.floats([6])), gate(b, x, [3])),
     "times a sixth": lambda b, x: b.Mul(b.floats(1 / 6), b.Mul(gate(b, x), x)),
     "two factors": lambda b, x: b.Div(b.Div(b.Mul(x, gate(b, x)), b.floats(2)), b.floats(3)),
-    "relu and min": lambda b, x: b.Mul(x, b.Div(b.Min(b.floats(6), b.Relu(b.Sub(x, b.floats(-3)))), b.floats(6))),
+    "relu and min": lambda b, x: b.Mul(
+        x, b.Div(b.Min(b.floats(6), b.Relu(b.Sub(x, b.floats(-3)))), b.floats(6))
+    ),
     "unit gate": lambda b, x: b.Mul(x, gate(b, b.Div(x, b.floats(6)), 0.5, top=1)),
-    "clip first": lambda b, x: b.Mul(x, b.Div(b.Add(b.Clip(x, b.floats(-3), b.floats(3)), b.floats(3)), b.floats(6))),
-    "mirrored": lambda b, x: b.Div(b.Mul(x, b.Clip(b.Sub(b.floats(-3), x), b.floats(-6), b.floats(0))), b.floats(-6)),
+    "clip first": lambda b, x: b.Mul(
+        x, b.Div(b.Add(b.Clip(x, b.floats(-3), b.floats(3)), b.floats(3)), b.floats(6))
+    ),
+    "mirrored": lambda b, x: b.Div(
+        b.Mul(x, b.Clip(b.Sub(b.floats(-3), x), b.floats(-6), b.floats(0))), b.floats(-6)
+    ),
     "hard sigmoid": lambda b, x: b.Mul(x, b.HardSigmoid(x, alpha=0.1666667)),
-    "identities": lambda b, x: b.Div(b.Identity(b.Mul(b.Identity(x), b.Identity(gate(b, x)))), b.floats(6)),
+    "identities": lambda b, x: b.Div(
+        b.Identity(b.Mul(b.Identity(x), b.Identity(gate(b, x)))), b.floats(6)
+    ),
 }
 NEAR_MISSES = {
     "top": lambda b, x: usual(b, x, top=4),
@@ -55,8 +63,13 @@ def test_every_spelling_becomes_one_operator(spelling, dtype):
     model = b.model(SPELLINGS[spelling](b, b.x))
     result = fold(model, wide_feed(dtype), 10 * np.finfo(dtype).eps)
     assert kinds(result.model) == {"HardSwish": 1} and not result.model.graph.initializer
-    assert (result.report.operators.before, result.report.operators.after) == (len(model.graph.node), 1)
-    assert f"became HardSwish: {len(model.graph.node) - 1} operator(s) fewer" in result.report.notes[0]
+    assert (result.report.operators.before, result.report.operators.after) == (
+        len(model.graph.node),
+        1,
+    )
+    assert (
+        f"became HardSwish: {len(model.graph.node) - 1} operator(s) fewer" in result.report.notes[0]
+    )
     assert bnfold.fold(model, bench=False).report.verification
 
 
@@ -103,14 +116,19 @@ def test_another_factor_folds_into_the_next_layer(factor):
 
 def test_it_is_found_in_a_subgraph():
     b = Builder()
-    branches = {"then_branch": b.body(lambda: usual(b, b.x)), "else_branch": b.body(lambda: b.Tanh(b.x))}
+    branches = {
+        "then_branch": b.body(lambda: usual(b, b.x)),
+        "else_branch": b.body(lambda: b.Tanh(b.x)),
+    }
     result = fold(b.model(b.If(np.array(True), **branches)), wide_feed())
     assert kinds(result.model) == {"If": 1, "HardSwish": 1, "Tanh": 1}
 
 
 def test_an_old_opset_stays_and_the_note_tells_what_the_flag_gains():
     b = Builder(opset=10)
-    model = b.model(b.Div(b.Mul(b.x, b.Clip(b.Add(b.x, b.floats(3)), min=0.0, max=6.0)), b.floats(6)))
+    model = b.model(
+        b.Div(b.Mul(b.x, b.Clip(b.Add(b.x, b.floats(3)), min=0.0, max=6.0)), b.floats(6))
+    )
     result = bnfold.fold(model)
     assert result.model == model and "--opset 14 saves 3 operator(s)" in result.report.notes[0]
     assert kinds(fold(model, wide_feed(), opset=14).model) == {"HardSwish": 1}

@@ -48,7 +48,9 @@ LAYERS = {
     "matmul": lambda b: b.MatMul(b.x, sprinkled(b, 6, 3)),
     "matmul on the left": lambda b: b.MatMul(sprinkled(b, 3, 6), b.x),
     "gemm": lambda b: b.Gemm(b.Flatten(b.x), sprinkled(b, 3, 144), b.normal(3), transB=1),
-    "constant node": lambda b: b.MatMul(b.x, b.Constant(value=numpy_helper.from_array(sprinkled(b, 6, 3)))),
+    "constant node": lambda b: b.MatMul(
+        b.x, b.Constant(value=numpy_helper.from_array(sprinkled(b, 6, 3)))
+    ),
     "after a norm": lambda b: b.MatMul(layer_norm(b, b.Exp(b.x)), sprinkled(b, 6, 3)),
     "folded": lambda b: b.bn(b.Conv(b.x, sprinkled(b, 4, 4, 1, 1))),
     "drowned by its bias": lambda b: b.Sign(b.Conv(b.x, sprinkled(b, 4, 4, 1, 1), b.normal(4))),
@@ -60,7 +62,9 @@ def test_tiny_weights_become_zero_once(name):
     b = Builder()
     result = bnfold.fold(model := b.model(LAYERS[name](b)))
     assert (tiny_count(model), tiny_count(result.model)) == (3, 0)
-    assert any(note.startswith("3 negligible weight(s) in 1 layer(s)") for note in result.report.notes)
+    assert any(
+        note.startswith("3 negligible weight(s) in 1 layer(s)") for note in result.report.notes
+    )
     assert result.report.verification.verdict == "passed"
     assert_same_function(model, result.model)
     assert bnfold.fold(result.model, verify=False).model == result.model
@@ -68,7 +72,9 @@ def test_tiny_weights_become_zero_once(name):
 
 def test_a_dead_channel_in_a_gate_goes_with_its_bias():
     b = Builder()
-    gate = b.HardSigmoid(b.conv(b.Relu(dead_channel(b, b.GlobalAveragePool(b.x), 1e-40)), bias=False))
+    gate = b.HardSigmoid(
+        b.conv(b.Relu(dead_channel(b, b.GlobalAveragePool(b.x), 1e-40)), bias=False)
+    )
     result = bnfold.fold(model := b.model(b.Mul(b.x, gate)))
     assert (tiny_count(model), tiny_count(result.model)) == (5, 0)
     assert result.report.verification.verdict == "passed"
@@ -81,7 +87,9 @@ def on_first_input(b, x):
 
 
 def no_epsilon(b, x):
-    return b.BatchNormalization(x, *map(b.floats, ([1e7] * 4, [0] * 4, [0] * 4, [1e-36, 1, 1, 1])), epsilon=0.0)
+    return b.BatchNormalization(
+        x, *map(b.floats, ([1e7] * 4, [0] * 4, [0] * 4, [1e-36, 1, 1, 1])), epsilon=0.0
+    )
 
 
 TRAPS = {
@@ -92,9 +100,16 @@ TRAPS = {
         b.Tanh(b.Mul(b.Tanh(dead_channel(b, b.x)), first_channel(b, 1e13))), first_channel(b, 1e12)
     ),
     "factor that a later one undoes": lambda b: b.conv(
-        b.Tanh(b.Mul(b.Tanh(b.Mul(b.Tanh(dead_channel(b, b.x)), first_channel(b, 1e25))), first_channel(b, 1e-25)))
+        b.Tanh(
+            b.Mul(
+                b.Tanh(b.Mul(b.Tanh(dead_channel(b, b.x)), first_channel(b, 1e25))),
+                first_channel(b, 1e-25),
+            )
+        )
     ),
-    "later weight": lambda b: b.Conv(b.Tanh(dead_channel(b, b.x)), b.normal(4, 4, 1, 1, scale=1e25), b.normal(4)),
+    "later weight": lambda b: b.Conv(
+        b.Tanh(dead_channel(b, b.x)), b.normal(4, 4, 1, 1, scale=1e25), b.normal(4)
+    ),
     "slope": lambda b: b.conv(b.PRelu(dead_channel(b, b.x), first_channel(b, 1e25))),
     "batch norm": lambda b: no_epsilon(b, b.Tanh(dead_channel(b, b.x))),
     "division": lambda b: b.conv(b.Div(b.x, dead_channel(b, b.x))),
@@ -102,10 +117,16 @@ TRAPS = {
     "sign": lambda b: b.conv(b.Sign(dead_channel(b, b.x))),
     "unit length": lambda b: b.conv(b.LpNormalization(dead_channel(b, b.x, 1e-21), axis=-1)),
     "comparison": lambda b: b.conv(b.Cast(b.Greater(dead_channel(b, b.x), b.floats(0)), to=1)),
-    "huge gate": lambda b: b.conv(b.Mul(dead_channel(b, b.x), b.Exp(b.Add(b.Tanh(b.x), b.floats(57))))),
+    "huge gate": lambda b: b.conv(
+        b.Mul(dead_channel(b, b.x), b.Exp(b.Add(b.Tanh(b.x), b.floats(57))))
+    ),
     "exp": lambda b: on_first_input(b, b.Exp(b.Mul(b.Tanh(b.x), first_channel(b, 57)))),
-    "huge input channel": lambda b: on_first_input(b, b.Relu(b.Mul(b.Tanh(b.x), first_channel(b, 1e25)))),
-    "earlier weight": lambda b: on_first_input(b, b.Relu(b.Conv(b.x, first_channel(b, 1e25)[..., None], group=4))),
+    "huge input channel": lambda b: on_first_input(
+        b, b.Relu(b.Mul(b.Tanh(b.x), first_channel(b, 1e25)))
+    ),
+    "earlier weight": lambda b: on_first_input(
+        b, b.Relu(b.Conv(b.x, first_channel(b, 1e25)[..., None], group=4))
+    ),
     "factor in a norm": lambda b: on_first_input(b, layer_norm(b, b.x, 1e-25)),
 }
 
@@ -125,7 +146,9 @@ def test_subnormals_that_a_fold_writes_stay_if_they_matter():
     assert tiny_count(result.model) == 16
 
 
-@pytest.mark.parametrize(("dtype", "number"), [(np.float32, 1e-19), (np.float16, 1e-7), (np.float64, 1e-30)])
+@pytest.mark.parametrize(
+    ("dtype", "number"), [(np.float32, 1e-19), (np.float16, 1e-7), (np.float64, 1e-30)]
+)
 def test_a_model_with_none_is_unchanged(dtype, number):
     b = Builder(dtype=dtype)
     weight = b.normal(6, 3)
@@ -170,7 +193,9 @@ def test_external_data(tmp_path, with_norm):
     b = Builder()
     y = b.Conv(b.x, sprinkled(b, 32, 4, 3, 3), b.normal(32))
     model, path = b.model(b.bn(y, 32) if with_norm else y), tmp_path / "model.onnx"
-    onnx.save(onnx.ModelProto.FromString(model.SerializeToString()), path, save_as_external_data=True)
+    onnx.save(
+        onnx.ModelProto.FromString(model.SerializeToString()), path, save_as_external_data=True
+    )
     bnfold.fold(path).save(tmp_path / "folded.onnx")
     folded = onnx.load(tmp_path / "folded.onnx")
     assert tiny_count(folded) == 0
@@ -184,7 +209,9 @@ def test_a_layer_in_a_function():
     assert tiny_count(fold(b.model(b.Dense(b.x, sprinkled(b, 6, 3), domain="local"))).model) == 0
 
 
-@pytest.mark.parametrize("number", [0.0, -0.0, 1e-45, -1e-45, 9e-21, -9e-21, 1e-20, -1, np.inf, np.nan])
+@pytest.mark.parametrize(
+    "number", [0.0, -0.0, 1e-45, -1e-45, 9e-21, -9e-21, 1e-20, -1, np.inf, np.nan]
+)
 def test_the_quick_scan(number):
     array = np.ones(70_000, np.float32)
     array[-1] = number
@@ -192,5 +219,7 @@ def test_the_quick_scan(number):
 
 
 def test_the_check_by_channel_excuses_only_dead_channels():
-    expected, actual = evened(np.float32([[1, 1e-6, 1e-25]] * 2), np.float32([[1, 0, 0]] * 2), negligible=1e-12)
+    expected, actual = evened(
+        np.float32([[1, 1e-6, 1e-25]] * 2), np.float32([[1, 0, 0]] * 2), negligible=1e-12
+    )
     assert np.allclose(expected - actual, [0, 1, 0])

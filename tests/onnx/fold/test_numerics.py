@@ -32,10 +32,16 @@ def test_a_large_mean_is_subtracted_before_a_layer_sums_over_it(centre, mean, op
 def test_a_chain_that_subtracts_a_large_mean_is_not_respelled_as_mul_and_add():
     b = Builder((3, 4))
     model = b.model(b.Tanh(b.bn(subtracted(b, 1e6))))
-    assert kinds(fold(model, centred_on(model, 1e6)).model) == {"Add": 1, "BatchNormalization": 1, "Tanh": 1}
+    assert kinds(fold(model, centred_on(model, 1e6)).model) == {
+        "Add": 1,
+        "BatchNormalization": 1,
+        "Tanh": 1,
+    }
 
 
-@pytest.mark.parametrize(("deviation", "reasons"), [(1, []), (1e5, ["out-of-range"]), (1e-7, ["out-of-range"])])
+@pytest.mark.parametrize(
+    ("deviation", "reasons"), [(1, []), (1e5, ["out-of-range"]), (1e-7, ["out-of-range"])]
+)
 def test_a_cast_to_float16_does_not_get_values_that_it_cannot_hold(deviation, reasons):
     b = Builder((3, 4))
     statistics = map(b.floats, ([deviation**0.5] * 4, [0] * 4, [0] * 4, [deviation**2] * 4))
@@ -48,13 +54,18 @@ def test_a_cast_to_float16_does_not_get_values_that_it_cannot_hold(deviation, re
 
 def test_a_float64_leftover_is_no_conv_since_none_would_run():
     b = Builder(dtype=np.float64)
-    assert kinds(bnfold.fold(b.model(b.bn(b.x)), leftover="conv", bench=False).model) == {"Mul": 1, "Add": 1}
+    assert kinds(bnfold.fold(b.model(b.bn(b.x)), leftover="conv", bench=False).model) == {
+        "Mul": 1,
+        "Add": 1,
+    }
 
 
 def test_a_large_shift_is_not_cancelled_in_a_sum():
     b = Builder()
     stream = b.conv(b.x)
-    norm = b.BatchNormalization(stream, *map(b.floats, ([1e-4, 1, 1, 1], [2, 0, 0, 0], [0] * 4, [1] * 4)))
+    norm = b.BatchNormalization(
+        stream, *map(b.floats, ([1e-4, 1, 1, 1], [2, 0, 0, 0], [0] * 4, [1] * 4))
+    )
     result = fold(b.model(b.Tanh(b.Add(stream, b.conv(b.Relu(norm))))))
     assert len(result.report.kept) == 1
 

@@ -13,7 +13,10 @@ RESPELLED = {
     "softmax over several axes": (11, lambda b, x: b.Softmax(x, axis=1)),
     "squeeze": (11, lambda b, x: b.Squeeze(b.Unsqueeze(x, axes=[0]), axes=[0])),
     "upsample": (9, lambda b, x: b.Upsample(x, b.floats([1, 1, 2, 2]), mode="linear")),
-    "scatter": (9, lambda b, x: b.Scatter(x, np.zeros((1, 1, 1, 1), np.int64), b.floats([[[[2]]]]))),
+    "scatter": (
+        9,
+        lambda b, x: b.Scatter(x, np.zeros((1, 1, 1, 1), np.int64), b.floats([[[[2]]]])),
+    ),
     "pad": (10, lambda b, x: b.Pad(x, pads=[0, 0, 1, 1] * 2, value=1.5)),
     "batch norm": (7, lambda b, x: b.bn(x, spatial=1)),
     "another domain": (11, lambda b, x: b.Gelu(x, domain="com.microsoft")),
@@ -38,8 +41,12 @@ def test_a_converted_model_keeps_its_function_and_its_names(case, is_last):
     nodes = {node.name: node for node in after.graph.node}
     for part in (after, after.graph, *(nodes[node.name] for node in model.graph.node)):
         assert (part.doc_string, part.metadata_props[0].value) == ("told", "hand")
-    assert {node.output[0] for node in model.graph.node} <= {node.output[0] for node in after.graph.node}
-    assert result.report.operators.after == sum(node.op_type != "Constant" for node in after.graph.node)
+    assert {node.output[0] for node in model.graph.node} <= {
+        node.output[0] for node in after.graph.node
+    }
+    assert result.report.operators.after == sum(
+        node.op_type != "Constant" for node in after.graph.node
+    )
     assert result.report.notes == (f"Converted from opset {version} to 15.",)
     assert bnfold.fold(after, opset=15).model == after
     assert bnfold.fold(model, opset=15, bench=False).report.verification
@@ -48,18 +55,29 @@ def test_a_converted_model_keeps_its_function_and_its_names(case, is_last):
 def test_subgraphs_are_converted():
     b = Builder(opset=11)
     x = b.Unsqueeze(b.x, axes=[0])
-    bodies = {name: b.body(lambda: b.Softmax(b.Squeeze(x, axes=[0]))) for name in ("then_branch", "else_branch")}
+    bodies = {
+        name: b.body(lambda: b.Softmax(b.Squeeze(x, axes=[0])))
+        for name in ("then_branch", "else_branch")
+    }
     assert kinds(fold(b.model(b.If(np.array(True), **bodies)), opset=14).model)["Flatten"] == 2
 
 
 def test_a_function_stays_unless_its_nodes_change():
     b = Builder(opset=11)
-    for name, attributes in (("Relu", {}), ("Unsqueeze", {"axes": [0]}), ("Squeeze", {"axes": [0]})):
+    for name, attributes in (
+        ("Relu", {}),
+        ("Unsqueeze", {"axes": [0]}),
+        ("Squeeze", {"axes": [0]}),
+    ):
         nodes = [helper.make_node(name, ["a"], ["b"], **attributes)]
         b.functions.append(
-            helper.make_function("local", f"My{name}", ["a"], ["b"], nodes, [helper.make_opsetid("", 11)])
+            helper.make_function(
+                "local", f"My{name}", ["a"], ["b"], nodes, [helper.make_opsetid("", 11)]
+            )
         )
-    after = fold(b.model(b.MyUnsqueeze(b.MyRelu(b.x, domain="local"), domain="local")), opset=14).model
+    after = fold(
+        b.model(b.MyUnsqueeze(b.MyRelu(b.x, domain="local"), domain="local")), opset=14
+    ).model
     assert [node.op_type for node in after.graph.node] == ["MyRelu", "Constant", "Unsqueeze"]
     assert [function.name for function in after.functions] == ["MyRelu"]
 
@@ -69,8 +87,12 @@ def test_the_weights_of_an_ir_3_file_do_not_become_real_inputs(keep):
     b = Builder(opset=8)
     y = b.Pow(b.conv(b.x), b.floats(2))
     b.inputs += [b.info(tensor.name, tensor.dims) for tensor in b.initializers]
-    result = bnfold.fold(b.model(y, ir_version=3), opset=14, keep_initializer_inputs=keep, bench=False)
-    assert (len(result.model.graph.input), len(result.report.removed_inputs)) == ((4, 0) if keep else (1, 3))
+    result = bnfold.fold(
+        b.model(y, ir_version=3), opset=14, keep_initializer_inputs=keep, bench=False
+    )
+    assert (len(result.model.graph.input), len(result.report.removed_inputs)) == (
+        (4, 0) if keep else (1, 3)
+    )
 
 
 def test_the_converter_never_sees_the_weights(tmp_path, monkeypatch):
@@ -78,7 +100,9 @@ def test_the_converter_never_sees_the_weights(tmp_path, monkeypatch):
     model = b.model(b.Softmax(b.bn(b.conv(b.x, gives=2048), 2048)))
     onnx.save(model, tmp_path / "in.onnx", save_as_external_data=True)
     monkeypatch.setattr(
-        opset.version_converter, "convert_version", lambda m, n: sizes.append(m.ByteSize()) or convert(m, n)
+        opset.version_converter,
+        "convert_version",
+        lambda m, n: sizes.append(m.ByteSize()) or convert(m, n),
     )
     bnfold.fold(tmp_path / "in.onnx", opset=14, bench=False).save(tmp_path / "out.onnx")
     assert max(sizes) < 2048 and (tmp_path / "out.onnx").stat().st_size < 2048
@@ -88,7 +112,12 @@ def test_the_converter_never_sees_the_weights(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("wanted", "message"),
-    [(13, "cannot lower"), (999, "knows no opset 999"), (0, "whole number"), ("14", "whole number")],
+    [
+        (13, "cannot lower"),
+        (999, "knows no opset 999"),
+        (0, "whole number"),
+        ("14", "whole number"),
+    ],
 )
 def test_an_impossible_opset_is_refused(wanted, message):
     with pytest.raises(bnfold.InputError, match=message):
@@ -97,8 +126,15 @@ def test_an_impossible_opset_is_refused(wanted, message):
 
 def test_a_failure_of_the_converter_names_the_fix():
     b = Builder(opset=11)
-    y = b.Resize(b.x, b.floats([]), b.floats([1, 1, 2, 2]), coordinate_transformation_mode="tf_half_pixel_for_nn")
-    with pytest.raises(bnfold.InputError, match=r"cannot convert the model from opset 11 to 14.*without --opset"):
+    y = b.Resize(
+        b.x,
+        b.floats([]),
+        b.floats([1, 1, 2, 2]),
+        coordinate_transformation_mode="tf_half_pixel_for_nn",
+    )
+    with pytest.raises(
+        bnfold.InputError, match=r"cannot convert the model from opset 11 to 14.*without --opset"
+    ):
         bnfold.fold(b.model(y), opset=14)
 
 

@@ -17,7 +17,10 @@ def test_keep_protects_the_norm_or_its_layer(pattern):
 
 
 def test_a_keep_pattern_that_matches_nothing_is_a_warning():
-    assert "'nrom' matches nothing" in bnfold.fold(pair(), keep="nrom", verify=False).report.warnings[0]
+    assert (
+        "'nrom' matches nothing"
+        in bnfold.fold(pair(), keep="nrom", verify=False).report.warnings[0]
+    )
 
 
 def same_size(b, x, *kernel, **attributes):
@@ -25,11 +28,19 @@ def same_size(b, x, *kernel, **attributes):
 
 
 BRANCHES = {
-    "three kinds": lambda b: b.Add(b.Add(b.bn(same_size(b, b.x, 3, 3)), b.bn(b.conv(b.x))), b.bn(b.x)),
-    "asymmetric": lambda b: b.Sum(same_size(b, b.x, 3, 3), same_size(b, b.x, 1, 3), same_size(b, b.x, 3, 1)),
-    "strided": lambda b: b.Sub(same_size(b, b.x, 3, 3, strides=[2, 2]), b.conv(b.x, strides=[2, 2])),
+    "three kinds": lambda b: b.Add(
+        b.Add(b.bn(same_size(b, b.x, 3, 3)), b.bn(b.conv(b.x))), b.bn(b.x)
+    ),
+    "asymmetric": lambda b: b.Sum(
+        same_size(b, b.x, 3, 3), same_size(b, b.x, 1, 3), same_size(b, b.x, 3, 1)
+    ),
+    "strided": lambda b: b.Sub(
+        same_size(b, b.x, 3, 3, strides=[2, 2]), b.conv(b.x, strides=[2, 2])
+    ),
     "mixed groups": lambda b: b.Add(same_size(b, b.x, 3, 3, group=2), b.conv(b.x, group=4)),
-    "scaled residual": lambda b: b.Add(b.x, b.Mul(b.Sub(same_size(b, b.x, 3, 3), b.bn(b.x)), b.normal(4, 1, 1))),
+    "scaled residual": lambda b: b.Add(
+        b.x, b.Mul(b.Sub(same_size(b, b.x, 3, 3), b.bn(b.x)), b.normal(4, 1, 1))
+    ),
 }
 
 
@@ -43,7 +54,9 @@ def test_branches_become_one_conv(build):
 
 def test_linear_branches_become_one():
     b = Builder((3, 4))
-    model = b.model(b.Add(b.Add(b.Gemm(b.x, b.normal(4, 4)), b.bn(b.x)), b.MatMul(b.x, b.normal(4, 4))))
+    model = b.model(
+        b.Add(b.Add(b.Gemm(b.x, b.normal(4, 4)), b.bn(b.x)), b.MatMul(b.x, b.normal(4, 4)))
+    )
     assert fold(model).report.layers.after == 1
 
 
@@ -74,12 +87,19 @@ def test_leftovers_are_rewritten_and_not_counted_as_folded(form, shape, expected
     result = fold(b.model(b.bn(b.x)), leftover=form)
     assert kinds(result.model) == expected
     report = result.report
-    assert (len(report.rewritten), report.folded, report.kept, report.batch_norms.after) == (1, (), (), 0)
+    assert (len(report.rewritten), report.folded, report.kept, report.batch_norms.after) == (
+        1,
+        (),
+        (),
+        0,
+    )
 
 
 def test_simplify_runs_first_and_is_verified():
     b = Builder()
-    model = b.model(b.info(b.Identity(b.bn(b.Conv(b.x, b.Sin(b.normal(4, 4, 1, 1))))), (2, 4, 6, 6)))
+    model = b.model(
+        b.info(b.Identity(b.bn(b.Conv(b.x, b.Sin(b.normal(4, 4, 1, 1))))), (2, 4, 6, 6))
+    )
     assert bnfold.fold(model).report.kept
     result = bnfold.fold(model, simplify=True, bench=False)
     assert result.report.verification
@@ -90,7 +110,9 @@ def test_simplify_takes_a_size_of_minus_one_for_a_dynamic_one():
     b = Builder((-1, 4, 6, 6))
     y = b.bn(b.conv(b.x))
     flat = b.Reshape(y, b.Concat(b.Slice(b.Shape(y), ints(0), ints(1)), ints(-1), axis=0))
-    assert bnfold.fold(b.model(b.info(flat, (-1, 144))), simplify=True, bench=False).report.verification
+    assert bnfold.fold(
+        b.model(b.info(flat, (-1, 144))), simplify=True, bench=False
+    ).report.verification
 
 
 NORMS = {
@@ -124,7 +146,9 @@ def test_a_norm_that_the_residual_reads_keeps_its_scale():
 def test_group_norm():
     b = Builder(opset=21)
     model = b.model(b.conv(b.GroupNormalization(b.x, b.normal(4), b.normal(4), num_groups=2)))
-    assert [layer.category for layer in fold(model, norm_affine=True).report.folded] == ["norm-affine"]
+    assert [layer.category for layer in fold(model, norm_affine=True).report.folded] == [
+        "norm-affine"
+    ]
 
 
 def test_group_norm_as_pytorch_spells_it():
@@ -140,5 +164,7 @@ def test_instance_norm_cancels_the_bias_before_it():
     result = fold(model, norm_affine=True)
     assert len(result.model.graph.node[0].input) == 2
     assert {layer.method for layer in result.report.folded} == {"forward", "cancelled"}
-    scale = next(t for t in result.model.graph.initializer if t.name == result.model.graph.node[1].input[1])
+    scale = next(
+        t for t in result.model.graph.initializer if t.name == result.model.graph.node[1].input[1]
+    )
     assert np.frombuffer(scale.raw_data, np.float32).tolist() == [1] * 4

@@ -19,14 +19,23 @@ def check(seed):
     graph = RandomGraph(seed)
     result = fold(graph.model, graph.feed)
     report = result.report
-    assert kinds(result.model)["BatchNormalization"] == sum(kept.kind == "BatchNormalization" for kept in report.kept)
-    assert (result.model.graph.input, result.model.graph.output) == (graph.model.graph.input, graph.model.graph.output)
+    assert kinds(result.model)["BatchNormalization"] == sum(
+        kept.kind == "BatchNormalization" for kept in report.kept
+    )
+    assert (result.model.graph.input, result.model.graph.output) == (
+        graph.model.graph.input,
+        graph.model.graph.output,
+    )
     assert_names_keep_their_values(graph.model, result.model, graph.feed)
     assert bnfold.fold(result.model, verify=False).model == result.model
     scales = [abs(output).max() for output in run(graph.model, graph.feed)]
-    other_runs = sum(matches_if_it_runs(graph.model, result.model, feed, scales) for feed in graph.other_feeds)
+    other_runs = sum(
+        matches_if_it_runs(graph.model, result.model, feed, scales) for feed in graph.other_feeds
+    )
     norms = report.batch_norms
-    return Counter(graphs=1, batch_norms=norms.before, folded=norms.before - norms.after, other_runs=other_runs)
+    return Counter(
+        graphs=1, batch_norms=norms.before, folded=norms.before - norms.after, other_runs=other_runs
+    )
 
 
 def matches_if_it_runs(before, after, feed, scales):
@@ -36,7 +45,9 @@ def matches_if_it_runs(before, after, feed, scales):
     except Exception:  # the runtime's errors share no base class
         return False
     # An input shorter than a window leaves an empty tensor, whose mean and maximum ONNX does not define.
-    if not all(tensor.size for tensor in tensors) or not all(np.isfinite(output).all() for output in outputs):
+    if not all(tensor.size for tensor in tensors) or not all(
+        np.isfinite(output).all() for output in outputs
+    ):
         return False
     for expected, actual, scale in zip(outputs, run(after, feed), scales, strict=True):
         assert expected.shape == actual.shape
@@ -45,16 +56,22 @@ def matches_if_it_runs(before, after, feed, scales):
 
 
 def inner_names(model):
-    return {name for node in model.graph.node for name in node.output} - {output.name for output in model.graph.output}
+    return {name for node in model.graph.node for name in node.output} - {
+        output.name for output in model.graph.output
+    }
 
 
 def with_outputs(model, names):
-    extra = onnx.ModelProto(graph=onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in sorted(names)]))
+    extra = onnx.ModelProto(
+        graph=onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in sorted(names)])
+    )
     return onnx.ModelProto.FromString(model.SerializeToString() + extra.SerializeToString())
 
 
 def assert_names_keep_their_values(before, after, feed):
-    exposed = [with_outputs(model, inner_names(before) & inner_names(after)) for model in (before, after)]
+    exposed = [
+        with_outputs(model, inner_names(before) & inner_names(after)) for model in (before, after)
+    ]
     for expected, actual in zip(*(run(model, feed) for model in exposed), strict=True):
         assert abs(expected - actual).max() <= 1e-4 * max(abs(expected).max(), 0.1)
 

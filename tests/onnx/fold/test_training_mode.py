@@ -8,10 +8,16 @@ from tests.onnx.builder import Builder, assert_same_function, kinds
 def norm_model(opset, training, statistics=None):
     b = Builder(opset=opset)
     attributes = (
-        {"training_mode": int(training)} if opset >= 14 else {"is_test": int(not training)} if opset < 7 else {}
+        {"training_mode": int(training)}
+        if opset >= 14
+        else {"is_test": int(not training)}
+        if opset < 7
+        else {}
     )
     outputs = 1 if not training else 3 if opset >= 14 else 5
-    x = b.BatchNormalization(b.conv(b.x), *(statistics or b.statistics()), name="norm", outputs=outputs, **attributes)
+    x = b.BatchNormalization(
+        b.conv(b.x), *(statistics or b.statistics()), name="norm", outputs=outputs, **attributes
+    )
     return b.model(b.Relu(x if outputs == 1 else x[0]))
 
 
@@ -32,7 +38,9 @@ def test_a_training_batch_norm_is_a_finding_unless_it_is_kept(opset):
 def test_a_training_dropout_is_a_finding():
     with pytest.raises(bnfold.TrainingModeError) as raised:
         bnfold.fold(dropout_model(True))
-    assert [(finding.code, finding.layer) for finding in raised.value.findings] == [("training-mode", "drop")]
+    assert [(finding.code, finding.layer) for finding in raised.value.findings] == [
+        ("training-mode", "drop")
+    ]
 
 
 def test_a_deliberate_dropout_blocks_the_fold_and_the_rest_still_verifies():
@@ -42,7 +50,9 @@ def test_a_deliberate_dropout_blocks_the_fold_and_the_rest_still_verifies():
     assert (report.batch_norms.after, report.verification.verdict) == (1, "passed")
 
 
-@pytest.mark.parametrize("build", [lambda t: norm_model(9, t), lambda t: norm_model(15, t), dropout_model])
+@pytest.mark.parametrize(
+    "build", [lambda t: norm_model(9, t), lambda t: norm_model(15, t), dropout_model]
+)
 def test_force_eval_gives_the_inference_form_and_says_how_far_that_is(build):
     result = bnfold.fold(build(True), force_eval=True, bench=False)
     assert "BatchNormalization" not in kinds(result.model)

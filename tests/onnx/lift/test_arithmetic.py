@@ -24,17 +24,29 @@ def biased(b, x):
 CASES = {
     "backward": (lambda b: pair(b, b.conv(b.x)), {"Conv": 1}),
     "forward": (lambda b: b.conv(pair(b, b.Tanh(b.x))), {"Tanh": 1, "Conv": 1}),
-    "through a pool": (lambda b: b.conv(b.GlobalMaxPool(pair(b, b.x))), {"GlobalMaxPool": 1, "Conv": 1}),
+    "through a pool": (
+        lambda b: b.conv(b.GlobalMaxPool(pair(b, b.x))),
+        {"GlobalMaxPool": 1, "Conv": 1},
+    ),
     "pixels": (lambda b: b.conv(b.Div(b.x, b.floats(255)), **PADDED), {"Conv": 1}),
-    "scale forward": (lambda b: b.conv(pair(b, b.Tanh(b.x)), group=4, **PADDED), {"Tanh": 1, "Add": 1, "Conv": 1}),
+    "scale forward": (
+        lambda b: b.conv(pair(b, b.Tanh(b.x)), group=4, **PADDED),
+        {"Tanh": 1, "Add": 1, "Conv": 1},
+    ),
     "scale backward": (lambda b: pair(b, b.Relu(b.conv(b.x))), {"Conv": 1, "Relu": 1, "Add": 1}),
     "statistics": (lambda b: b.conv(standardised(b, b.x), **PADDED), {"Add": 1, "Conv": 1}),
     "a hidden bias": (
         lambda b: b.Mul(b.Relu(biased(b, b.x)), b.floats(3)),
         {"MatMul": 1, "Add": 1, "Relu": 1},
     ),
-    "no division by zero": (lambda b: b.conv(pair(b, b.x, scale=0), **PADDED), {"Mul": 1, "Add": 1, "Conv": 1}),
-    "no negative scale": (lambda b: pair(b, b.Relu(b.conv(b.x)), -2), {"Conv": 1, "Relu": 1, "Mul": 1, "Add": 1}),
+    "no division by zero": (
+        lambda b: b.conv(pair(b, b.x, scale=0), **PADDED),
+        {"Mul": 1, "Add": 1, "Conv": 1},
+    ),
+    "no negative scale": (
+        lambda b: pair(b, b.Relu(b.conv(b.x)), -2),
+        {"Conv": 1, "Relu": 1, "Mul": 1, "Add": 1},
+    ),
 }
 
 
@@ -43,7 +55,9 @@ def test_the_operators_that_are_left(name):
     build, expected = CASES[name]
     b = Builder()
     result = fold(b.model(build(b)))
-    assert {kind: count for kind, count in kinds(result.model).items() if kind != "Identity"} == expected
+    assert {
+        kind: count for kind, count in kinds(result.model).items() if kind != "Identity"
+    } == expected
     assert (result.report.batch_norms.before, result.report.kept) == (0, ())
 
 
@@ -56,7 +70,9 @@ def written_out_norm_before_padding():
 def test_a_batch_norm_whose_shift_stays_is_still_reported():
     result = fold(written_out_norm_before_padding())
     assert kinds(result.model) == {"Tanh": 1, "Add": 1, "Conv": 1}
-    assert [(layer.category, layer.method) for layer in result.report.folded] == [("constant", "scale")]
+    assert [(layer.category, layer.method) for layer in result.report.folded] == [
+        ("constant", "scale")
+    ]
     assert [layer.reason for layer in result.report.kept] == ["zero-padding"]
 
 
@@ -98,7 +114,9 @@ def test_computed_pads_are_constants_and_hide_no_shape():
 
 def test_a_size_that_runtimes_round_otherwise_is_no_constant():
     b = Builder((2, 4, 5, 5))
-    pooled = b.MaxPool(b.x, kernel_shape=[2, 2], strides=[2, 2], pads=[1] * 4, ceil_mode=1)  # inferred 4, really 3
+    pooled = b.MaxPool(
+        b.x, kernel_shape=[2, 2], strides=[2, 2], pads=[1] * 4, ceil_mode=1
+    )  # inferred 4, really 3
     odd = b.Mod(b.Gather(b.Shape(pooled), ints(3)), ints(2))
     x = b.Pad(b.bn(b.Tanh(pooled)), b.Concat(ints(0, 0, 0, 0, 0, 0, 0), odd, axis=0))
     assert fold(b.model(b.conv(x))).report.batch_norms.after == 1

@@ -27,7 +27,10 @@ def sound(opset=18):
 
 PLACES = {
     "a rule": (fold, lambda patch: patch.setitem(table.RULES, "Conv", planted)),
-    "the BatchNorm rule": (fold, lambda patch: patch.setitem(table.RULES, "BatchNormalization", planted)),
+    "the BatchNorm rule": (
+        fold,
+        lambda patch: patch.setitem(table.RULES, "BatchNormalization", planted),
+    ),
     "a constant": (fold, lambda patch: patch.setitem(constants._BY_HAND, "Squeeze", planted)),
     "a step": (bnfold.inspect, lambda patch: patch.setattr(steps, "_step", planted)),
     "a record": (bnfold.inspect, lambda patch: patch.setattr(records, "_stored", planted)),
@@ -54,8 +57,14 @@ def branch(b):
         ("If", branch),
         ("Relu", lambda b: b.Relu(b.x, domain="ai.onnx")),
         ("Relu", lambda b: b.Relu(b.Unknown(b.x, domain="custom"))),
-        ("SimplifiedLayerNormalization", lambda b: b.SimplifiedLayerNormalization(b.x, b.normal(6))),
-        ("GroupNormalization", lambda b: b.GroupNormalization(b.x, b.normal(2), b.normal(2), num_groups=2)),
+        (
+            "SimplifiedLayerNormalization",
+            lambda b: b.SimplifiedLayerNormalization(b.x, b.normal(6)),
+        ),
+        (
+            "GroupNormalization",
+            lambda b: b.GroupNormalization(b.x, b.normal(2), b.normal(2), num_groups=2),
+        ),
     ],
 )
 def test_nor_on_a_sound_node_that_onnx_cannot_judge_as_it_stands(monkeypatch, kind, build):
@@ -78,7 +87,9 @@ MALFORMED = {
     "a missing input": lambda b: b.Conv(b.x, name="bad"),
     "a missing attribute": lambda b: b.MaxPool(b.x, name="bad"),
     "an attribute's type": lambda b: b.Concat(b.x, b.x, axis="one", name="bad"),
-    "what only inference sees": lambda b: b.MaxPool(b.x, kernel_shape=[2, 2], strides=[1], name="bad"),
+    "what only inference sees": lambda b: b.MaxPool(
+        b.x, kernel_shape=[2, 2], strides=[1], name="bad"
+    ),
     "statistics": lambda b: b.BatchNormalization(b.x, *b.statistics()[:3], b.normal(3), name="bad"),
     "a constant": lambda b: b.Mul(b.x, b.Reshape(b.normal(4), ints(5), name="bad")),
 }

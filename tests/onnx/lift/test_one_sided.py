@@ -26,12 +26,19 @@ def reasons(model):
     return [kept.reason for kept in result.report.kept]
 
 
-FORMS = [{}, {"bias": False}, {"direction": "reverse"}, {"direction": "bidirectional"}, {"clip": 0.7}]
+FORMS = [
+    {},
+    {"bias": False},
+    {"direction": "reverse"},
+    {"direction": "bidirectional"},
+    {"clip": 0.7},
+]
 FORMS += [{"direction": "bidirectional", "bias": False}]
 
 
 @pytest.mark.parametrize(
-    ("kind", "form"), [*((kind, form) for kind in GATES for form in FORMS), ("GRU", {"linear_before_reset": 1})]
+    ("kind", "form"),
+    [*((kind, form) for kind in GATES for form in FORMS), ("GRU", {"linear_before_reset": 1})],
 )
 @pytest.mark.parametrize("lengths", ["", np.int32([3, 5])], ids=["whole", "cut short"])
 def test_a_norm_folds_into_the_input_side(kind, form, lengths):
@@ -42,7 +49,9 @@ def test_a_norm_folds_into_the_input_side(kind, form, lengths):
 
 def test_a_given_state_and_a_left_out_output():
     b = Builder((2, 4, "time"))
-    _, last = recurrent(b, "LSTM", steps(b), "", b.input("h", (1, 2, 4)), b.input("c", (1, 2, 4)), b.normal(1, 12))
+    _, last = recurrent(
+        b, "LSTM", steps(b), "", b.input("h", (1, 2, 4)), b.input("c", (1, 2, 4)), b.normal(1, 12)
+    )
     b.nodes[-1].output[0] = ""
     result = bnfold.fold(b.model(last), bench=False)
     assert (result.report.batch_norms.after, result.report.verification.verdict) == (0, "passed")
@@ -55,7 +64,9 @@ def test_batch_first(kind):
     model = b.model(recurrent(b, kind, b.Transpose(b.bn(b.x), perm=[0, 2, 1]), layout=1)[0])
     folded = bnfold.fold(model, verify=False).model
     assert "BatchNormalization" not in kinds(folded)
-    np.testing.assert_allclose(*(ReferenceEvaluator(m).run(None, feed_for(model)) for m in (model, folded)), atol=1e-5)
+    np.testing.assert_allclose(
+        *(ReferenceEvaluator(m).run(None, feed_for(model)) for m in (model, folded)), atol=1e-5
+    )
 
 
 def also_the_state(b):
@@ -69,10 +80,15 @@ RECURRENT_TRAPS = {
         lambda b: b.bn(b.Transpose(recurrent(b, "RNN", b.Transpose(b.x))[1], perm=[1, 2, 0])),
     ),
     "also the state": ("no-rule", also_the_state),
-    "along the batch": ("other-axis", lambda b: recurrent(b, "RNN", b.Transpose(b.bn(b.x), perm=[2, 1, 0]))[0]),
+    "along the batch": (
+        "other-axis",
+        lambda b: recurrent(b, "RNN", b.Transpose(b.bn(b.x), perm=[2, 1, 0]))[0],
+    ),
     "given bias": (
         "dynamic-weights",
-        lambda b: b.RNN(steps(b), b.normal(1, 4, 4), b.normal(1, 4, 4), b.input("bias", (1, 8)), hidden_size=4),
+        lambda b: b.RNN(
+            steps(b), b.normal(1, 4, 4), b.normal(1, 4, 4), b.input("bias", (1, 8)), hidden_size=4
+        ),
     ),
 }
 
@@ -101,7 +117,10 @@ def with_head(b, table):
 
 TABLE_TRAPS = {
     "tied to the head": (["shared-layer"] * 2, with_head),
-    "read twice": (["shared-layer"], lambda b, w: b.Mul(b.bn(b.Gather(w, ids(b))), b.Gather(w, b.Neg(ids(b))))),
+    "read twice": (
+        ["shared-layer"],
+        lambda b, w: b.Mul(b.bn(b.Gather(w, ids(b))), b.Gather(w, b.Neg(ids(b)))),
+    ),
     "columns": (["no-rule"], lambda b, w: b.bn(b.Gather(w, ids(b), axis=1))),
     "along the ids": (["other-axis"], lambda b, w: b.bn(b.Transpose(b.Gather(w, ids(b))))),
 }

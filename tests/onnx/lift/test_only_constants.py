@@ -13,16 +13,26 @@ from bnfold.onnx.model.shapes import infer_types
 from tests.onnx.builder import Builder, assert_same_function, feed_for, fold, ints, kinds
 
 SWAP = {
-    "split": ((1, 3), (3, 1), lambda b, y, n: b.conv(b.Concat(*b.Split(y, n, axis=1, outputs=2)[::-1], axis=1))),
+    "split": (
+        (1, 3),
+        (3, 1),
+        lambda b, y, n: b.conv(b.Concat(*b.Split(y, n, axis=1, outputs=2)[::-1], axis=1)),
+    ),
     "reshape": ((2, 4, 36), (4, 4, 18), lambda b, y, n: b.conv(b.Reshape(y, n), kernel=(1,))),
-    "slice": ((0,), (1,), lambda b, y, n: b.conv(b.Slice(y, n, b.Add(n, ints(2)), ints(1)), takes=2)),
+    "slice": (
+        (0,),
+        (1,),
+        lambda b, y, n: b.conv(b.Slice(y, n, b.Add(n, ints(2)), ints(1)), takes=2),
+    ),
 }
 
 
 def list_inputs(model, names=None):
     for tensor in model.graph.initializer:
         if names is None or tensor.name in names:
-            model.graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+            model.graph.input.append(
+                helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+            )
     return model
 
 
@@ -37,7 +47,9 @@ def test_an_input_with_a_default_may_be_fed_another_value(default, other, build,
 
 
 ARGUMENTS = {
-    "split": lambda b, n: b.Split(b.x, b.Concat(n, b.Sub(ints(4), n), axis=0), axis=1, outputs=2)[0],
+    "split": lambda b, n: b.Split(b.x, b.Concat(n, b.Sub(ints(4), n), axis=0), axis=1, outputs=2)[
+        0
+    ],
     "squeeze": lambda b, n: b.Squeeze(b.x, n),
     "axes of a slice": lambda b, n: b.Slice(b.x, ints(0), ints(1), n),
     "steps of a slice": lambda b, n: b.Slice(b.x, ints(0), ints(4), ints(1), n),
@@ -75,7 +87,9 @@ POOLS = {
 def test_a_window_that_may_not_fit_is_crossed_only_where_the_size_is_known(kind, window):
     def pooled(width):
         b = Builder((2, 4, width), opset=19)
-        return b.model(b.bn(getattr(b, kind)(b.conv(b.x, kernel=(1,)), **window), gamma=[0.1, 0.2, 0.1, 0.2]))
+        return b.model(
+            b.bn(getattr(b, kind)(b.conv(b.x, kernel=(1,)), **window), gamma=[0.1, 0.2, 0.1, 0.2])
+        )
 
     assert not fold(pooled(8)).report.kept
     assert fold(pooled("w"), feed_for(pooled("w"), free=2)).report.kept
@@ -85,7 +99,10 @@ COMPUTED = {
     "unsorted axes": (11, lambda b: b.Unsqueeze(b.normal(4), axes=[1, 0])),
     "unsorted axes of a squeeze": (11, lambda b: b.Squeeze(b.normal(1, 4, 1, 1), axes=[2, 0])),
     "no axes": (13, lambda b: b.Squeeze(b.normal(4, 1), ints())),
-    "backward from before the start": (13, lambda b: b.Slice(b.normal(4), ints(-9), ints(-99), ints(0), ints(-1))),
+    "backward from before the start": (
+        13,
+        lambda b: b.Slice(b.normal(4), ints(-9), ints(-99), ints(0), ints(-1)),
+    ),
 }
 
 
@@ -97,16 +114,23 @@ def test_a_constant_is_computed_as_the_runtime_does(opset, build):
 
 def test_a_weight_with_opset_6_broadcasting_is_left_alone():
     b = Builder(opset=6)
-    model = b.model(b.bn(b.Conv(b.x, b.Mul(b.normal(4, 4, 4, 4), b.normal(4), broadcast=1, axis=0)), is_test=1))
+    model = b.model(
+        b.bn(b.Conv(b.x, b.Mul(b.normal(4, 4, 4, 4), b.normal(4), broadcast=1, axis=0)), is_test=1)
+    )
     assert [kept.reason for kept in bnfold.fold(model, verify=False).report.kept] == ["no-rule"]
 
 
 @pytest.mark.skipif(onnx.defs.onnx_opset_version() < 29, reason="this onnx has no opset 29")
 def test_a_gemm_of_unknown_rank_need_not_give_a_matrix():
     b = Builder(("n", 4, 4), opset=29)
-    model = b.model(b.bn(b.Gemm(b.Squeeze(b.x), b.normal(4, 4), b.normal(4))), ir_version=onnx.IR_VERSION)
+    model = b.model(
+        b.bn(b.Gemm(b.Squeeze(b.x), b.normal(4, 4), b.normal(4))), ir_version=onnx.IR_VERSION
+    )
     feed = feed_for(model)
-    before, after = (ReferenceEvaluator(m).run(None, feed)[0] for m in (model, bnfold.fold(model, verify=False).model))
+    before, after = (
+        ReferenceEvaluator(m).run(None, feed)[0]
+        for m in (model, bnfold.fold(model, verify=False).model)
+    )
     np.testing.assert_allclose(after, before, atol=1e-4)
 
 
@@ -133,7 +157,9 @@ def test_a_tensor_with_a_quantization_annotation_keeps_its_value(annotated):
     weight = b.constant(b.normal(4, 4))
     product = b.MatMul(b.x, weight)
     model = b.model(b.bn(b.Add(product, b.normal(4))))
-    note = model.graph.quantization_annotation.add(tensor_name={"weight": weight, "product": product}[annotated])
+    note = model.graph.quantization_annotation.add(
+        tensor_name={"weight": weight, "product": product}[annotated]
+    )
     note.quant_parameter_tensor_names.add(key="SCALE_TENSOR", value=model.graph.initializer[1].name)
     result = fold(model)
     assert [kept.reason for kept in result.report.kept] == ["quantized"]
@@ -148,7 +174,10 @@ def test_sharding_specs_follow_the_folded_tensors():
     for name in (conv.input[1], conv.output[0]):
         setup.sharding_spec.add(tensor_name=name, device=[0, 1])
     [conv] = bnfold.fold(model, verify=False).model.graph.node
-    assert [spec.tensor_name for spec in conv.device_configurations[0].sharding_spec] == [conv.input[1], conv.output[0]]
+    assert [spec.tensor_name for spec in conv.device_configurations[0].sharding_spec] == [
+        conv.input[1],
+        conv.output[0],
+    ]
 
 
 @pytest.mark.parametrize("form", ["conv", "affine"])

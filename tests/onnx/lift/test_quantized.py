@@ -22,7 +22,9 @@ def rounded_on_load(b, clip=None, dtype=np.int8):
     weight = b.floats(b.rng.integers(-40, 40, (4, 4, 3, 3)) / 2) * steps.reshape(4, 1, 1, 1)
     grid = (
         b.constant(steps),
-        b.Cast(np.zeros(4, np.int32), to=TensorProto.INT8 if dtype is np.int8 else TensorProto.INT16),
+        b.Cast(
+            np.zeros(4, np.int32), to=TensorProto.INT8 if dtype is np.int8 else TensorProto.INT16
+        ),
     )
     levels = b.QuantizeLinear(weight, *grid, axis=0)
     return b.DequantizeLinear(b.Clip(levels, *map(dtype, clip)) if clip else levels, *grid, axis=0)
@@ -38,12 +40,16 @@ def fused_for_training(b):
 
 def shared(b):
     weight = b.dequantized(4, 4, 1, 1)
-    return b.Mul(b.bn(b.Conv(b.x, weight)), b.Add(b.Tanh(b.Conv(b.x, weight)), b.bn(b.Conv(b.x, weight))))
+    return b.Mul(
+        b.bn(b.Conv(b.x, weight)), b.Add(b.Tanh(b.Conv(b.x, weight)), b.bn(b.Conv(b.x, weight)))
+    )
 
 
 def in_a_branch(b):
     weight = b.dequantized(4, 4, 1, 1)
-    branches = {name: b.body(lambda: b.bn(b.Conv(b.x, weight))) for name in ("then_branch", "else_branch")}
+    branches = {
+        name: b.body(lambda: b.bn(b.Conv(b.x, weight))) for name in ("then_branch", "else_branch")
+    }
     return b.If(np.array(True), **branches)
 
 
@@ -60,14 +66,26 @@ FOLDS = {
     "rounded on load": lambda b: b.bn(b.Conv(b.x, rounded_on_load(b))),
     "clipped": lambda b: b.bn(b.Conv(b.x, rounded_on_load(b, (-7, 7)))),
     "a silent channel": lambda b: b.bn(conv(b, low=-128), gamma=[0, 1, 1e-40, 2]),
-    "transposed convolution": lambda b: b.bn(b.ConvTranspose(b.x, b.dequantized(4, 4, 2, 2, axis=1))),
-    "depthwise transposed": lambda b: b.bn(b.ConvTranspose(b.x, b.dequantized(4, 1, 2, 2), group=4)),
+    "transposed convolution": lambda b: b.bn(
+        b.ConvTranspose(b.x, b.dequantized(4, 4, 2, 2, axis=1))
+    ),
+    "depthwise transposed": lambda b: b.bn(
+        b.ConvTranspose(b.x, b.dequantized(4, 1, 2, 2), group=4)
+    ),
     "product": lambda b: channels_last(b, b.MatMul(b.x, b.dequantized(6, 4, axis=1))),
-    "behind a Transpose": lambda b: channels_last(b, b.MatMul(b.x, b.Transpose(b.dequantized(4, 6)))),
-    "behind a Cast": lambda b: b.bn(b.Conv(b.x, b.Cast(b.dequantized(4, 4, 1, 1), to=TensorProto.FLOAT))),
-    "Gemm": lambda b: b.bn(b.Gemm(b.Flatten(b.x), b.dequantized(4, 144), b.normal(4), transB=1, alpha=2.0, beta=0.5)),
+    "behind a Transpose": lambda b: channels_last(
+        b, b.MatMul(b.x, b.Transpose(b.dequantized(4, 6)))
+    ),
+    "behind a Cast": lambda b: b.bn(
+        b.Conv(b.x, b.Cast(b.dequantized(4, 4, 1, 1), to=TensorProto.FLOAT))
+    ),
+    "Gemm": lambda b: b.bn(
+        b.Gemm(b.Flatten(b.x), b.dequantized(4, 144), b.normal(4), transB=1, alpha=2.0, beta=0.5)
+    ),
     "across a pool": lambda b: b.bn(b.GlobalAveragePool(conv(b))),
-    "arithmetic, per tensor": lambda b: b.Add(b.Mul(conv(b, axis=None), b.floats(-3)), b.normal(4, 1, 1)),
+    "arithmetic, per tensor": lambda b: b.Add(
+        b.Mul(conv(b, axis=None), b.floats(-3)), b.normal(4, 1, 1)
+    ),
     "arithmetic, along the input": lambda b: b.Mul(conv(b, axis=1), b.floats(-3)),
     "fused for training": fused_for_training,
     "shared": shared,
@@ -83,7 +101,9 @@ def grids(model):
     """The stored operands of each DequantizeLinear."""
     values = stored(model)
     return [
-        [values.get(name) for name in node.input] for node in model.graph.node if node.op_type == "DequantizeLinear"
+        [values.get(name) for name in node.input]
+        for node in model.graph.node
+        if node.op_type == "DequantizeLinear"
     ]
 
 
@@ -96,7 +116,11 @@ def test_folds_and_stays_quantized(name):
     assert kinds(result.model)["DequantizeLinear"] >= kinds(model)["DequantizeLinear"]
     assert kinds(result.model)["Clip"] == kinds(model)["Clip"]
     assert all((steps > 0).all() for _, steps, _ in grids(result.model))
-    assert not [array for array in stored(result.model).values() if array.dtype.kind == "f" and array.size > 4]
+    assert not [
+        array
+        for array in stored(result.model).values()
+        if array.dtype.kind == "f" and array.size > 4
+    ]
     assert bnfold.fold(result.model, verify=False).model == result.model
 
 
@@ -118,12 +142,16 @@ def blocked(b):
 
 
 def eight_bit_float(b):
-    return b.DequantizeLinear(b.Cast(b.normal(4, 4, 1, 1), to=TensorProto.FLOAT8E4M3FN), b.floats(0.1))
+    return b.DequantizeLinear(
+        b.Cast(b.normal(4, 4, 1, 1), to=TensorProto.FLOAT8E4M3FN), b.floats(0.1)
+    )
 
 
 def half_steps(b):
     steps = np.array([0.01, 0.02, 0.03, 0.07], np.float16)
-    return b.Cast(b.DequantizeLinear(np.ones((4, 4, 1, 1), np.int8), steps, axis=0), to=TensorProto.FLOAT)
+    return b.Cast(
+        b.DequantizeLinear(np.ones((4, 4, 1, 1), np.int8), steps, axis=0), to=TensorProto.FLOAT
+    )
 
 
 def runtime_quantizers(b):
@@ -141,13 +169,19 @@ STAYS = {
     "would mirror": lambda b: b.bn(b.Conv(b.x, rounded_on_load(b, (-8, 7)))),
     "per tensor": lambda b: b.bn(conv(b, axis=None)),
     "another axis": lambda b: b.bn(conv(b, axis=1)),
-    "only one factor": lambda b: b.bn(b.ConvTranspose(b.x, b.dequantized(4, 2, 2, 2, axis=1), group=2)),
+    "only one factor": lambda b: b.bn(
+        b.ConvTranspose(b.x, b.dequantized(4, 2, 2, 2, axis=1), group=2)
+    ),
     "blocked scales": lambda b: b.bn(b.Conv(b.x, blocked(b))),
     "type or form": lambda b: b.bn(b.Conv(b.x, eight_bit_float(b))),
     "is a quantizer": lambda b: b.bn(b.rounded(conv(b))),
-    "of its own": lambda b: b.BatchNormalization(b.conv(b.x), b.dequantized(4, axis=None), *b.statistics()[1:]),
+    "of its own": lambda b: b.BatchNormalization(
+        b.conv(b.x), b.dequantized(4, axis=None), *b.statistics()[1:]
+    ),
     "at its input": lambda b: b.Conv(b.bn(b.x), b.dequantized(4, 4, 1, 1)),
-    "int32": lambda b: b.bn(b.Conv(b.rounded(b.x), b.dequantized(4, 4, 3, 3)), gamma=[1, 1e-7, 1, 1]),
+    "int32": lambda b: b.bn(
+        b.Conv(b.rounded(b.x), b.dequantized(4, 4, 3, 3)), gamma=[1, 1e-7, 1, 1]
+    ),
 }
 
 
@@ -164,7 +198,9 @@ def test_stays_and_says_why(words):
 def with_int32_bias(b, step=0.03):
     weight = b.dequantized(4, 4, 3, 3)
     steps = b.floats(step) * numpy_helper.to_array(b.initializers[-2])
-    bias = b.DequantizeLinear(np.array([900, -4000, 20, 0], np.int32), steps, np.zeros(4, np.int32), axis=0)
+    bias = b.DequantizeLinear(
+        np.array([900, -4000, 20, 0], np.int32), steps, np.zeros(4, np.int32), axis=0
+    )
     return b.Conv(b.rounded(b.x, step), weight, bias)
 
 
@@ -180,12 +216,18 @@ def test_an_int32_bias_keeps_the_step_of_input_times_weight():
 def assert_same_in_integers(model):
     """ONNX Runtime's optimiser picks the integer kernels."""
     feed = feed_for(model)
-    (actual,) = ort.InferenceSession(bnfold.fold(model, verify=False).model.SerializeToString()).run(None, feed)
+    (actual,) = ort.InferenceSession(
+        bnfold.fold(model, verify=False).model.SerializeToString()
+    ).run(None, feed)
     assert abs(run(model, feed)[0] - actual).max() < 0.031  # one level
 
 
 def faint_channel(b, x, gamma):
-    return b.model(b.rounded(b.bn(b.Conv(x, b.dequantized(4, 4, 3, 3, low=-63, high=63)), gamma=[1, gamma, 1, 1])))
+    return b.model(
+        b.rounded(
+            b.bn(b.Conv(x, b.dequantized(4, 4, 3, 3, low=-63, high=63)), gamma=[1, gamma, 1, 1])
+        )
+    )
 
 
 @pytest.mark.parametrize("gamma", [1e-3, 1e-5, 1e-7, 1e-9, 1e-14, 1e-30])
@@ -224,9 +266,24 @@ def test_an_int32_bias_whose_step_holds_beta_is_kept_from_the_integer_kernels():
 @pytest.mark.parametrize(
     ("opset", "levels"),
     [
-        (11, lambda b, q: b.Cast(b.Clip(b.floats(q), b.floats(-7), b.floats(7)), to=TensorProto.INT8)),
-        (21, lambda b, q: b.Cast(b.Clip(q.astype(np.int32), np.int32(-7), np.int32(7)), to=TensorProto.INT16)),
-        (21, lambda b, q: b.Cast(b.Clip(q.astype(np.int8), np.int8(-7), np.int8(7)), to=TensorProto.UINT8)),
+        (
+            11,
+            lambda b, q: b.Cast(
+                b.Clip(b.floats(q), b.floats(-7), b.floats(7)), to=TensorProto.INT8
+            ),
+        ),
+        (
+            21,
+            lambda b, q: b.Cast(
+                b.Clip(q.astype(np.int32), np.int32(-7), np.int32(7)), to=TensorProto.INT16
+            ),
+        ),
+        (
+            21,
+            lambda b, q: b.Cast(
+                b.Clip(q.astype(np.int8), np.int8(-7), np.int8(7)), to=TensorProto.UINT8
+            ),
+        ),
     ],
 )
 def test_a_clip_in_another_type_is_not_put_on_the_new_levels(opset, levels):
@@ -237,7 +294,9 @@ def test_a_clip_in_another_type_is_not_put_on_the_new_levels(opset, levels):
 
 def test_a_clip_does_not_move_a_silenced_channel_off_its_zero_point():
     b = Builder()
-    assert not fold(b.model(b.bn(b.Conv(b.x, rounded_on_load(b, (1, 15))), gamma=[1, 0, 1, 1]))).report.kept
+    assert not fold(
+        b.model(b.bn(b.Conv(b.x, rounded_on_load(b, (1, 15))), gamma=[1, 0, 1, 1]))
+    ).report.kept
 
 
 def test_the_float16_step_of_a_bias_never_becomes_zero():

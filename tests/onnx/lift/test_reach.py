@@ -33,13 +33,17 @@ def sized_by_its_input(b):
 def pre_activation(b, gamma=POSITIVE):
     stream = b.conv(b.x)
     for _ in range(3):
-        stream = b.Add(stream, b.conv(b.Relu(b.bn(stream, gamma=gamma)), kernel=(3, 3), pads=[1] * 4))
+        stream = b.Add(
+            stream, b.conv(b.Relu(b.bn(stream, gamma=gamma)), kernel=(3, 3), pads=[1] * 4)
+        )
     return b.conv(b.Relu(b.bn(stream, gamma=POSITIVE)))
 
 
 FOLDED = {
     "concat": lambda b: b.bn(b.Concat(b.conv(b.x, gives=1), b.conv(b.Tanh(b.x), gives=3), axis=1)),
-    "split": lambda b: b.Mul(*(b.bn(x, 2) for x in b.Split(b.conv(b.x), ints(2, 2), axis=1, outputs=2))),
+    "split": lambda b: b.Mul(
+        *(b.bn(x, 2) for x in b.Split(b.conv(b.x), ints(2, 2), axis=1, outputs=2))
+    ),
     "slice": lambda b: b.bn(b.Slice(b.conv(b.x), ints(3), ints(0), ints(1), ints(-1)), 3),
     "gather": lambda b: b.bn(b.Gather(b.conv(b.x), ints(2, 0, 3), axis=1), 3),
     "shuffle": shuffled,
@@ -98,15 +102,30 @@ KEPT = {
     ),
     "max pool": ("negative-scale", lambda b: b.bn(b.MaxPool(b.conv(b.x), **POOL))),
     "relu": ("nonlinear", lambda b: b.bn(b.Relu(b.conv(b.x)), gamma=POSITIVE)),
-    "relu6": ("nonlinear", lambda b: b.conv(b.Clip(b.bn(b.x, gamma=POSITIVE), b.floats(0), b.floats(6)))),
+    "relu6": (
+        "nonlinear",
+        lambda b: b.conv(b.Clip(b.bn(b.x, gamma=POSITIVE), b.floats(0), b.floats(6))),
+    ),
     "gate": ("nonlinear", gated),
-    "relu, where a positive γ stays too": ("nonlinear", lambda b: b.Tanh(b.bn(b.Relu(b.conv(b.x))))),
-    "linear, but with no rule": ("no-rule", lambda b: b.Tanh(b.bn(b.CumSum(b.conv(b.x), np.array(2))))),
+    "relu, where a positive γ stays too": (
+        "nonlinear",
+        lambda b: b.Tanh(b.bn(b.Relu(b.conv(b.x)))),
+    ),
+    "linear, but with no rule": (
+        "no-rule",
+        lambda b: b.Tanh(b.bn(b.CumSum(b.conv(b.x), np.array(2)))),
+    ),
     "skip around it": ("conflicting-paths", added_to_itself),
     "matmul on the last axis": ("other-axis", lambda b: b.bn(b.MatMul(b.x, b.normal(6, 6)))),
-    "channels that become pixels": ("other-axis", lambda b: b.conv(b.DepthToSpace(b.bn(b.x), blocksize=2), takes=1)),
+    "channels that become pixels": (
+        "other-axis",
+        lambda b: b.conv(b.DepthToSpace(b.bn(b.x), blocksize=2), takes=1),
+    ),
     "tiny scale to undo": ("ill-conditioned", lambda b: second_reader(b, [1e-8, 1, 1, 1])),
-    "weight from an input": ("dynamic-weights", lambda b: b.bn(b.Conv(b.x, b.input("k", (4, 4, 1, 1))))),
+    "weight from an input": (
+        "dynamic-weights",
+        lambda b: b.bn(b.Conv(b.x, b.input("k", (4, 4, 1, 1)))),
+    ),
     "quantized weight": ("quantized", quantized),
     "conv output is an output": ("model-boundary", exposed),
 }
@@ -127,7 +146,9 @@ def test_it_stays_with_its_reason_and_the_graph_is_unchanged(reason, build):
 def test_float16_weights_that_would_overflow():
     b = Builder(dtype=np.float16)
     x = b.Conv(b.x, b.floats(np.full((4, 4, 1, 1), 3000)))
-    assert [kept.reason for kept in bnfold.fold(b.model(b.bn(x, gamma=[100] * 4))).report.kept] == ["out-of-range"]
+    assert [kept.reason for kept in bnfold.fold(b.model(b.bn(x, gamma=[100] * 4))).report.kept] == [
+        "out-of-range"
+    ]
 
 
 def test_a_pre_activation_stream_is_split_and_needs_positive_scales():
@@ -141,12 +162,16 @@ def test_a_long_stream_folds_as_a_short_one_does():
     b = Builder()
     stream = b.conv(b.x)
     for _ in range(150):
-        stream = b.Add(stream, b.Conv(b.Relu(b.bn(stream, gamma=POSITIVE)), b.normal(4, 4, 1, 1, scale=0.002)))
+        stream = b.Add(
+            stream, b.Conv(b.Relu(b.bn(stream, gamma=POSITIVE)), b.normal(4, 4, 1, 1, scale=0.002))
+        )
     assert not fold(b.model(b.Tanh(stream))).report.kept
 
 
 UNMERGED = {
-    "multiply more": lambda b: b.Add(b.conv(b.x, kernel=(3, 3), group=4, pads=[1] * 4), b.conv(b.x)),
+    "multiply more": lambda b: b.Add(
+        b.conv(b.x, kernel=(3, 3), group=4, pads=[1] * 4), b.conv(b.x)
+    ),
     "differ in stride": lambda b: b.Add(b.conv(b.x, strides=[6, 6]), b.conv(b.x)),
 }
 
@@ -160,4 +185,6 @@ def test_a_merge_that_is_not_made_is_told_with_its_cause(cause, build):
 
 def test_the_manual_explains_every_reason_and_no_other():
     page = (Path(__file__).parents[3] / "docs/reasons.md").read_text("utf-8")
-    assert set(re.findall(r"^\| `([a-z-]+)` \|", page, re.MULTILINE)) == {reason.code for reason in Reason}
+    assert set(re.findall(r"^\| `([a-z-]+)` \|", page, re.MULTILINE)) == {
+        reason.code for reason in Reason
+    }

@@ -13,7 +13,10 @@ def flattened(b, x):
 
 
 def same_branches(b, x, stride):
-    convs = (b.conv(x, kernel=kernel, strides=[stride] * 2, auto_pad="SAME_UPPER") for kernel in [(3, 3), (1, 1)])
+    convs = (
+        b.conv(x, kernel=kernel, strides=[stride] * 2, auto_pad="SAME_UPPER")
+        for kernel in [(3, 3), (1, 1)]
+    )
     return b.Add(*convs)
 
 
@@ -57,6 +60,8 @@ def test_a_huge_axis_is_sliced_without_listing_its_indices():
 def test_standardised_weights_are_no_training_mode():
     b = Builder()
     ones = b.floats(np.ones(4))
-    standard = b.BatchNormalization(b.normal(1, 4, 36), ones, 0 * ones, 0 * ones, ones, training_mode=1, outputs=3)[0]
+    standard = b.BatchNormalization(
+        b.normal(1, 4, 36), ones, 0 * ones, 0 * ones, ones, training_mode=1, outputs=3
+    )[0]
     model = b.model(b.bn(b.Conv(b.x, b.Reshape(standard, ints(4, 4, 3, 3)))))
     assert kinds(fold(model).model) == {"Conv": 1}

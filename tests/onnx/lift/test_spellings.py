@@ -36,7 +36,9 @@ def test_bfloat16_gives_the_float32_fold_rounded():
     folded = []
     for dtype in ml_dtypes.bfloat16, np.float32:
         b = Builder(dtype=dtype)
-        b.floats = lambda values, dtype=dtype: np.asarray(values).astype(ml_dtypes.bfloat16).astype(dtype)
+        b.floats = lambda values, dtype=dtype: (
+            np.asarray(values).astype(ml_dtypes.bfloat16).astype(dtype)
+        )
         model = bnfold.fold(b.model(b.bn(b.conv(b.x))), verify=False).model
         folded.append([numpy_helper.to_array(tensor) for tensor in model.graph.initializer])
     for narrow, wide in zip(*folded, strict=True):
@@ -46,7 +48,9 @@ def test_bfloat16_gives_the_float32_fold_rounded():
 
 def test_float32_statistics_on_float16_data():
     b = Builder(dtype=np.float16, opset=15)
-    model = b.model(b.BatchNormalization(b.conv(b.x), *(array.astype(np.float32) for array in b.statistics())))
+    model = b.model(
+        b.BatchNormalization(b.conv(b.x), *(array.astype(np.float32) for array in b.statistics()))
+    )
     result = bnfold.fold(model, verify=False)
     assert {tensor.data_type for tensor in result.model.graph.initializer} == {TensorProto.FLOAT16}
     assert kinds(result.model) == {"Conv": 1}
@@ -103,7 +107,9 @@ def attention(b, x):
 
 @pytest.mark.parametrize("pattern", [gelu, hard_swish, layer_norm, attention])
 def test_patterns_that_runtimes_fuse_are_left_alone(pattern):
-    b = Builder((2, 4, 4), opset=13 if pattern is hard_swish else 18)  # from 14 on, it becomes HardSwish
+    b = Builder(
+        (2, 4, 4), opset=13 if pattern is hard_swish else 18
+    )  # from 14 on, it becomes HardSwish
     x = pattern(b, b.Add(b.MatMul(b.x, b.normal(4, 4)), b.normal(4)))
     model = b.model(b.Add(b.MatMul(x, b.normal(4, 4)), b.normal(4)))
     assert bnfold.fold(model).model == model
@@ -111,7 +117,9 @@ def test_patterns_that_runtimes_fuse_are_left_alone(pattern):
 
 def test_statistics_for_each_position_stay():
     b = Builder((2, 4, 3), opset=7)
-    x = b.BatchNormalization(b.conv(b.x, kernel=[1]), *(a.reshape(4, 3) for a in b.statistics(12)), spatial=0)
+    x = b.BatchNormalization(
+        b.conv(b.x, kernel=[1]), *(a.reshape(4, 3) for a in b.statistics(12)), spatial=0
+    )
     assert [kept.reason for kept in fold(b.model(x)).report.kept] == ["other-axis"]
 
 
@@ -145,15 +153,23 @@ def test_a_flatten_that_asks_for_the_batch_size(opset):
     b = Builder(("batch", 4, 2, 2), opset=opset)
     x = b.bn(b.Tanh(b.x))
     shape = b.Concat(b.Gather(b.Shape(x), ints(0)), ints(-1), axis=0)
-    assert fold(b.model(b.MatMul(b.Reshape(x, shape), b.normal(16, 3)))).report.batch_norms.after == 0
+    assert (
+        fold(b.model(b.MatMul(b.Reshape(x, shape), b.normal(16, 3)))).report.batch_norms.after == 0
+    )
 
 
 def test_everything_else_is_as_it_was():
     model = pair(shape=("batch", 4, "height", -1))
-    model.doc_string, model.producer_name, model.graph.node[2].doc_string = "about", "someone", "a note"
+    model.doc_string, model.producer_name, model.graph.node[2].doc_string = (
+        "about",
+        "someone",
+        "a note",
+    )
     helper.set_model_props(model, {"labels": "cat,dog"})
     sparse = helper.make_sparse_tensor(
-        numpy_helper.from_array(np.ones(1, np.float32), "sparse"), numpy_helper.from_array(ints(2)), [4]
+        numpy_helper.from_array(np.ones(1, np.float32), "sparse"),
+        numpy_helper.from_array(ints(2)),
+        [4],
     )
     model.graph.sparse_initializer.append(sparse)
     before = model.SerializeToString()
@@ -168,8 +184,12 @@ def test_everything_else_is_as_it_was():
 
 def test_a_zipmap_output():
     b = Builder((3, 4))
-    labelled = b.ZipMap(b.bn(b.Gemm(b.x, b.normal(4, 4))), classlabels_int64s=range(4), domain="ai.onnx.ml")
-    scores = helper.make_map_type_proto(TensorProto.INT64, helper.make_tensor_type_proto(TensorProto.FLOAT, []))
+    labelled = b.ZipMap(
+        b.bn(b.Gemm(b.x, b.normal(4, 4))), classlabels_int64s=range(4), domain="ai.onnx.ml"
+    )
+    scores = helper.make_map_type_proto(
+        TensorProto.INT64, helper.make_tensor_type_proto(TensorProto.FLOAT, [])
+    )
     model = b.model(helper.make_value_info(labelled, helper.make_sequence_type_proto(scores)))
     result = bnfold.fold(model, bench=False)
     assert result.report.verification
@@ -186,7 +206,9 @@ def test_nodes_out_of_order():
 def test_a_conv_that_gains_a_bias_can_still_be_quantized(tmp_path):
     b = Builder()
     weight = b.Constant(value=onnx.numpy_helper.from_array(b.normal(4, 4, 1, 1)))
-    result = fold(b.model(b.info(b.Relu(b.Add(b.Conv(b.x, weight), b.normal(4, 1, 1))), (2, 4, 6, 6))))
+    result = fold(
+        b.model(b.info(b.Relu(b.Add(b.Conv(b.x, weight), b.normal(4, 1, 1))), (2, 4, 6, 6)))
+    )
     result.save(tmp_path / "folded.onnx")
     quantize_dynamic(tmp_path / "folded.onnx", tmp_path / "int8.onnx", weight_type=QuantType.QUInt8)
     assert kinds(onnx.load(tmp_path / "int8.onnx"))["ConvInteger"] == 1

@@ -38,7 +38,9 @@ def also_read_by(kind, *arguments, **attributes):
 
     def build(b, x):
         result = getattr(b, kind)(x, *arguments, **attributes)
-        b.more_outputs = [b.Cast(result if isinstance(result, str) else result[0], to=onnx.TensorProto.FLOAT)]
+        b.more_outputs = [
+            b.Cast(result if isinstance(result, str) else result[0], to=onnx.TensorProto.FLOAT)
+        ]
         return x
 
     return build
@@ -53,8 +55,13 @@ def feeding(kind):
     """A recurrent layer is a second reader of the value that the fold changes, and undoes the change."""
 
     def build(b, x):
-        steps, weights = b.Transpose(b.ReduceMean(x, ints(3), keepdims=0), perm=[2, 0, 1]), (1, 4 * GATES[kind], 4)
-        b.more_outputs = [getattr(b, kind)(steps, b.normal(*weights), b.normal(*weights), hidden_size=4)]
+        steps, weights = (
+            b.Transpose(b.ReduceMean(x, ints(3), keepdims=0), perm=[2, 0, 1]),
+            (1, 4 * GATES[kind], 4),
+        )
+        b.more_outputs = [
+            getattr(b, kind)(steps, b.normal(*weights), b.normal(*weights), hidden_size=4)
+        ]
         return x
 
     return build
@@ -64,8 +71,16 @@ def feeding(kind):
 ROWS = {
     "BatchNormalization": (LINEAR, lambda b, x: b.bn(b.Tanh(x), name="earlier")),
     "Conv": (LINEAR, lambda b, x: b.conv(b.Tanh(x), kernel=(3, 3), group=2, pads=[1] * 4)),
-    "ConvTranspose": (LINEAR, lambda b, x: b.ConvTranspose(b.Tanh(x), b.normal(4, 2, 2, 2), group=2, strides=[2, 2])),
-    "Gemm": (LINEAR, lambda b, x: b.Gemm(b.Flatten(x), b.normal(4, 144), b.normal(4), transB=1, alpha=0.5, beta=2.0)),
+    "ConvTranspose": (
+        LINEAR,
+        lambda b, x: b.ConvTranspose(b.Tanh(x), b.normal(4, 2, 2, 2), group=2, strides=[2, 2]),
+    ),
+    "Gemm": (
+        LINEAR,
+        lambda b, x: b.Gemm(
+            b.Flatten(x), b.normal(4, 144), b.normal(4), transB=1, alpha=0.5, beta=2.0
+        ),
+    ),
     "MatMul": (LINEAR, lambda b, x: b.MatMul(b.Flatten(x), b.normal(144, 4))),
     **{kind: (LINEAR, by_constant(kind)) for kind in ("Add", "Sub", "Mul", "Div")},
     **{f"{kind} of two": (LINEAR, of_two(kind)) for kind in ("Add", "Sub", "Sum", "Mean")},
@@ -73,7 +88,10 @@ ROWS = {
     "Concat": (LINEAR, lambda b, x: b.Concat(x, other(b), axis=2)),
     "Split": (LINEAR, split),
     **{kind: (LINEAR, unary(kind)) for kind in ("Identity", "Dropout", "GlobalAveragePool")},
-    "Cast": (LINEAR, lambda b, x: b.Cast(b.Cast(x, to=onnx.TensorProto.DOUBLE), to=onnx.TensorProto.FLOAT)),
+    "Cast": (
+        LINEAR,
+        lambda b, x: b.Cast(b.Cast(x, to=onnx.TensorProto.DOUBLE), to=onnx.TensorProto.FLOAT),
+    ),
     "CastLike": (LINEAR, unary("CastLike", np.float32([0]))),
     **{kind: (RECTIFIER, unary(kind)) for kind in ("Relu", "LeakyRelu", "Abs")},
     "PRelu": (RECTIFIER, by_constant("PRelu")),
@@ -100,14 +118,23 @@ ROWS = {
     ),
     **{kind: (LINEAR, feeding(kind)) for kind in GATES},
     **{
-        f"DepthToSpace {mode}": (LINEAR, lambda b, x, m=mode: b.DepthToSpace(b.conv(x, gives=16), blocksize=2, mode=m))
+        f"DepthToSpace {mode}": (
+            LINEAR,
+            lambda b, x, m=mode: b.DepthToSpace(b.conv(x, gives=16), blocksize=2, mode=m),
+        )
         for mode in ("DCR", "CRD")
     },
-    "SpaceToDepth": (LINEAR, lambda b, x: b.DepthToSpace(b.SpaceToDepth(x, blocksize=3), blocksize=3)),
+    "SpaceToDepth": (
+        LINEAR,
+        lambda b, x: b.DepthToSpace(b.SpaceToDepth(x, blocksize=3), blocksize=3),
+    ),
     **{kind: (LINEAR, also_read_by(kind)) for kind in ("Shape", "Size")},
     "QuantizeLinear": (QUANTIZED, also_read_by("QuantizeLinear", np.float32(0.1))),
     "DynamicQuantizeLinear": (QUANTIZED, also_read_by("DynamicQuantizeLinear", outputs=3)),
-    "DequantizeLinear": (QUANTIZED, lambda b, x: b.DequantizeLinear(b.Cast(x, to=3), np.float32(0.1))),
+    "DequantizeLinear": (
+        QUANTIZED,
+        lambda b, x: b.DequantizeLinear(b.Cast(x, to=3), np.float32(0.1)),
+    ),
 }
 
 NONLINEAR = """
@@ -132,14 +159,20 @@ def test_what_folds_back_through_an_operator(case, norm, monkeypatch):
     b = Builder(("n" if kind == "Shape" else 2, 4, 6, 6), opset=9 if kind == "Upsample" else 18)
     b.more_outputs = []
     gamma, beta, mean, variance = b.statistics(gamma=[0.5, 3 * sign, 2, 1.5])
-    result = b.BatchNormalization(build(b, b.conv(b.x)), gamma, shifts * beta, shifts * mean, variance)
+    result = b.BatchNormalization(
+        build(b, b.conv(b.x)), gamma, shifts * beta, shifts * mean, variance
+    )
     model, rule, lifted = b.model(result, *b.more_outputs), RULES[kind], []
-    monkeypatch.setitem(RULES, kind, lambda context, node: lifted.append(node) or rule(context, node))
+    monkeypatch.setitem(
+        RULES, kind, lambda context, node: lifted.append(node) or rule(context, node)
+    )
 
     folded = fold(model)  # which also compares the numbers
     expected = dict(zip(NORMS, reasons, strict=True))[norm]
     assert lifted
-    assert kinds(folded.model)["BatchNormalization"] == (1 if expected or kind == "BatchNormalization" else 0)
+    assert kinds(folded.model)["BatchNormalization"] == (
+        1 if expected or kind == "BatchNormalization" else 0
+    )
     if expected:
         [kept] = folded.report.kept
         assert kept.reason == expected and kept.blocker.startswith(kind)
@@ -153,5 +186,7 @@ def test_a_nonlinear_operator_stops_even_a_positive_scale(kind):
     others = [b.x] * (onnx.defs.get_schema(kind).min_input - 1 if onnx.defs.has(kind) else 0)
     model = b.model(b.conv(getattr(b, kind)(scaled, *others, name="operator")))
     result = bnfold.fold(model, verify=False)
-    assert [(kept.reason, kept.blocker) for kept in result.report.kept] == [("nonlinear", "operator")]
+    assert [(kept.reason, kept.blocker) for kept in result.report.kept] == [
+        ("nonlinear", "operator")
+    ]
     assert result.model == model

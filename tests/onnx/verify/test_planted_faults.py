@@ -22,7 +22,9 @@ def drop_epsilon(patch):
 def scale_the_wrong_axis(patch):
     def new_weight(layer, dtype):
         square = layer.weight_shape[0] == layer.weight_shape[1] and layer.groups == 1
-        return NEW_WEIGHT(dataclasses.replace(layer, inputs_first=layer.inputs_first != square), dtype)
+        return NEW_WEIGHT(
+            dataclasses.replace(layer, inputs_first=layer.inputs_first != square), dtype
+        )
 
     patch.setattr(Layer, "new_weight", new_weight)
 
@@ -57,7 +59,9 @@ def test_verification_names_the_fold_at_fault(plant, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(bnfold.VerificationError) as raised:
         bnfold.fold(victim())
-    assert raised.value.report.verification.worst.fold == ("second" if plant is ignore_padding else "first")
+    assert raised.value.report.verification.worst.fold == (
+        "second" if plant is ignore_padding else "first"
+    )
 
 
 @pytest.mark.parametrize("plant", FAULTS)

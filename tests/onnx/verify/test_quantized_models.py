@@ -50,7 +50,10 @@ def test_a_right_fold_passes_and_says_how_far_the_outputs_move():
 def test_outputs_that_move_far_get_a_warning():
     model = network()
     planted = spoil(bnfold.fold(model, verify=False).model, "_bias", lambda bias: bias + 3)
-    assert "Warning" in drift_notes((Model(model), Model(planted)), Scope(model.graph), RunOptions())[0]
+    assert (
+        "Warning"
+        in drift_notes((Model(model), Model(planted)), Scope(model.graph), RunOptions())[0]
+    )
 
 
 def test_a_wrong_step_behind_a_tipped_quantizer_is_caught(monkeypatch):
@@ -76,7 +79,9 @@ def coarse_bias(tail, after=lambda b, y: b.Relu(y)):
     b = Builder()
     weight = b.dequantized(4, 1, 1, 1, low=-7, high=7)
     steps = np.float32(0.5) * numpy_helper.to_array(b.initializers[-2])
-    bias = b.DequantizeLinear(np.array([9, -40, 2, 0], np.int32), steps, np.zeros(4, np.int32), axis=0)
+    bias = b.DequantizeLinear(
+        np.array([9, -40, 2, 0], np.int32), steps, np.zeros(4, np.int32), axis=0
+    )
     return b.model(after(b, b.bn(tail(b, b.Conv(b.rounded(b.x, 0.5), weight, bias, group=4)))))
 
 
@@ -84,7 +89,9 @@ def coarse_bias(tail, after=lambda b, y: b.Relu(y)):
     "tail",
     [
         lambda b, y: b.Resize(y, "", b.floats([1, 1, 2, 2])),
-        lambda b, y: b.Gather(b.Pad(y, ints(0, 0, 1, 1, 0, 0, 1, 1), mode="edge"), ints(3, 1, 0, 2), axis=1),
+        lambda b, y: b.Gather(
+            b.Pad(y, ints(0, 0, 1, 1, 0, 0, 1, 1), mode="edge"), ints(3, 1, 0, 2), axis=1
+        ),
         lambda b, y: b.Dropout(b.Sum(y, y)),
     ],
 )
@@ -92,7 +99,9 @@ def test_the_rounding_of_a_bias_is_allowed_wherever_its_shift_came_from(tail):
     assert bnfold.fold(coarse_bias(tail), bench=False).report.verification
 
 
-@pytest.mark.parametrize("tail", [lambda b, y: y, lambda b, y: b.AveragePool(y, kernel_shape=[2, 2])])
+@pytest.mark.parametrize(
+    "tail", [lambda b, y: y, lambda b, y: b.AveragePool(y, kernel_shape=[2, 2])]
+)
 def test_an_int32_bias_may_be_off_by_half_a_step_and_no_more(tail):
     model = coarse_bias(tail)
     result = bnfold.fold(model, inputs=feed_for(model), bench=False)
@@ -108,7 +117,10 @@ def test_a_rounded_bias_may_move_what_follows_it_but_hides_no_fault(monkeypatch)
     assert "moves by up to" in result.report.verification.notes[-1]
     assert bnfold.verify(model, result.model)
     last_weight = model.graph.node[-1].input[1]
-    for ending, change in ("_levels", lambda levels: levels + 1), (last_weight, lambda weight: weight * 1.001):
+    for ending, change in (
+        ("_levels", lambda levels: levels + 1),
+        (last_weight, lambda weight: weight * 1.001),
+    ):
         assert bnfold.verify(model, spoil(result.model, ending, change)).verdict == "failed"
 
     right = quantized.step_factors
@@ -120,7 +132,9 @@ def test_a_rounded_bias_may_move_what_follows_it_but_hides_no_fault(monkeypatch)
 @pytest.mark.parametrize(
     "layer",
     [
-        lambda b: b.RNN(b.bn(b.x), b.dequantized(1, 3, 4, axis=1), b.normal(1, 3, 3), hidden_size=3),
+        lambda b: b.RNN(
+            b.bn(b.x), b.dequantized(1, 3, 4, axis=1), b.normal(1, 3, 3), hidden_size=3
+        ),
         lambda b: b.bn(b.Gather(b.dequantized(9, 4, axis=1), b.ArgMax(b.x, axis=1, keepdims=0))),
     ],
     ids=["recurrent", "table"],

@@ -14,7 +14,9 @@ from tests.onnx.builder import Builder, pair
 def spoiled(model, factor, position=0):
     copy = type(model).FromString(model.SerializeToString())
     tensor = copy.graph.initializer[position]
-    tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor) * np.float32(factor), tensor.name))
+    tensor.CopyFrom(
+        numpy_helper.from_array(numpy_helper.to_array(tensor) * np.float32(factor), tensor.name)
+    )
     return copy
 
 
@@ -78,7 +80,9 @@ def test_a_size_that_only_a_later_layer_fixes(feeds):
 def test_indices_stay_inside_their_table(feeds):
     b = Builder((2, 4))
     looked_up = b.Gather(b.normal(3, 4), b.input("ids", ("n",), np.int64))
-    assert bnfold.fold(b.model(b.bn(b.Gemm(looked_up, b.normal(4, 4)))), bench=False).report.verification
+    assert bnfold.fold(
+        b.model(b.bn(b.Gemm(looked_up, b.normal(4, 4)))), bench=False
+    ).report.verification
     assert 0 < max(feed["ids"].max() for feed in feeds) < 3
 
 
@@ -125,7 +129,10 @@ def test_a_custom_operator_cannot_be_checked_and_the_message_names_the_flag():
 
 def test_timing_runs_with_the_optimiser_on_and_off():
     timings = bnfold.fold(pair()).report.timings
-    assert [("optimiser on" in t.setting, "optimiser off" in t.setting) for t in timings] == [(1, 0), (0, 1)]
+    assert [("optimiser on" in t.setting, "optimiser off" in t.setting) for t in timings] == [
+        (1, 0),
+        (0, 1),
+    ]
     assert all(len(t.before_runs_ms) == len(t.after_runs_ms) >= 7 for t in timings)
 
 
@@ -169,7 +176,9 @@ def test_rounding_that_adds_up_is_judged_fold_by_fold():
 
 def test_a_fold_that_is_slightly_wrong_fails_fold_by_fold_too(monkeypatch):
     right = affines.batch_norm
-    monkeypatch.setattr(affines, "batch_norm", lambda gamma, *rest, **named: right(gamma * 1.0003, *rest, **named))
+    monkeypatch.setattr(
+        affines, "batch_norm", lambda gamma, *rest, **named: right(gamma * 1.0003, *rest, **named)
+    )
     with pytest.raises(bnfold.VerificationError, match="'norm' is at fault"):
         bnfold.fold(pair())
 
@@ -181,7 +190,9 @@ def test_a_fault_in_a_quiet_channel_is_not_taken_for_rounding(monkeypatch):
     model = b.model(b.Conv(b.Relu(quiet), b.floats([200, 0, 0, 0]).reshape(1, 4, 1, 1)))
     assert bnfold.fold(model, bench=False).report.verification
     right = affines.batch_norm
-    monkeypatch.setattr(affines, "batch_norm", lambda gamma, *rest: right(gamma * [1.1, 1, 1, 1], *rest))
+    monkeypatch.setattr(
+        affines, "batch_norm", lambda gamma, *rest: right(gamma * [1.1, 1, 1, 1], *rest)
+    )
     with pytest.raises(bnfold.VerificationError):
         bnfold.fold(model)
 
@@ -206,9 +217,13 @@ def verdict_on(tail, factor, dtype=np.float32):
 
 LOUD_NEIGHBOURS = {
     "masked channel": lambda b, x: b.Add(x, b.floats([-6e4, 0, 0, 0]).reshape(4, 1, 1)),
-    "masked triangle": lambda b, x: b.Add(x, b.floats(np.triu(np.full((6, 6), np.finfo(b.dtype).min), 1))),
+    "masked triangle": lambda b, x: b.Add(
+        x, b.floats(np.triu(np.full((6, 6), np.finfo(b.dtype).min), 1))
+    ),
     "boxes": lambda b, x: b.Mul(x, b.floats([5e3, 5e3, 5e3, 1]).reshape(4, 1, 1)),
-    "flat boxes": lambda b, x: b.Flatten(b.Add(b.Tanh(x), b.floats([640, 640, 640, 0]).reshape(4, 1, 1))),
+    "flat boxes": lambda b, x: b.Flatten(
+        b.Add(b.Tanh(x), b.floats([640, 640, 640, 0]).reshape(4, 1, 1))
+    ),
 }
 
 
@@ -225,7 +240,9 @@ def test_a_fault_beside_a_mask_is_not_taken_for_rounding(monkeypatch):
     model = b.model(b.Relu(b.bn(b.conv(b.Add(b.Tanh(b.x), mask)))))
     assert bnfold.fold(model, bench=False).report.verification
     right = affines.batch_norm
-    monkeypatch.setattr(affines, "batch_norm", lambda gamma, beta, *rest: right(gamma, beta + 1, *rest))
+    monkeypatch.setattr(
+        affines, "batch_norm", lambda gamma, beta, *rest: right(gamma, beta + 1, *rest)
+    )
     with pytest.raises(bnfold.VerificationError):
         bnfold.fold(model)
 
@@ -235,7 +252,10 @@ def test_a_slice_that_is_small_by_chance_is_no_part():
     for _ in range(20):
         logits = 10 * rng.standard_normal((2, 1000))
         logits[:, :10] = -1e9
-        assert missed_part(logits, logits + 0.02 * rng.standard_normal(logits.shape), 2e-2, 2e-3) is None
+        assert (
+            missed_part(logits, logits + 0.02 * rng.standard_normal(logits.shape), 2e-2, 2e-3)
+            is None
+        )
 
 
 def test_labels_that_never_agree_do_not_pass():
@@ -281,7 +301,9 @@ def test_an_output_that_follows_from_shapes_alone_may_be_constant():
     def model(is_stored):
         b = Builder()
         x, one = b.conv(b.x), numpy_helper.from_array(b.floats([1]))
-        b.Identity(b.floats(np.ones((2, 4, 6, 6)))) if is_stored else b.ConstantOfShape(b.Shape(x), value=one)
+        b.Identity(b.floats(np.ones((2, 4, 6, 6)))) if is_stored else b.ConstantOfShape(
+            b.Shape(x), value=one
+        )
         b.nodes[-1].output[0] = "ones"
         return b.model(x, "ones")
 
@@ -292,7 +314,10 @@ def test_an_output_that_follows_from_shapes_alone_may_be_constant():
 def test_a_fold_before_a_blind_output_passes(options):
     b = Builder()
     model = b.model(saturated(b, b.conv(b.Relu(b.bn(b.conv(b.x))))))
-    assert "same from there on" in bnfold.fold(model, bench=False, **options).report.verification.notes[0]
+    assert (
+        "same from there on"
+        in bnfold.fold(model, bench=False, **options).report.verification.notes[0]
+    )
 
 
 def test_outputs_in_another_order_or_type_fail():
@@ -305,15 +330,24 @@ def test_outputs_in_another_order_or_type_fail():
         return np.float64
 
     result = bnfold.verify(scaled_then(lambda b, x: b.Identity(x), 1), scaled_then(widen, 1))
-    assert (result.verdict, result.message) == ("failed", "the output 'y' has another type in each model")
+    assert (result.verdict, result.message) == (
+        "failed",
+        "the output 'y' has another type in each model",
+    )
 
 
 @pytest.mark.parametrize("layer", ["Conv", "ConvTranspose", "Gemm", "MatMul"])
 def test_rounding_that_is_the_originals_own_fails_no_fold(layer, monkeypatch):
     b = Builder((2, 4, 6, 6) if "Conv" in layer else (8, 4))
     weight, bias = b.normal(4, 4, *[1, 1] * ("Conv" in layer)), b.floats([1e5] * 4)
-    x = b.Add(b.MatMul(b.x, weight), bias) if layer == "MatMul" else getattr(b, layer)(b.x, weight, bias)
-    model = b.model(b.Tanh(b.BatchNormalization(x, *map(b.floats, ([1] * 4, [0] * 4, [1e5] * 4, [1] * 4)))))
+    x = (
+        b.Add(b.MatMul(b.x, weight), bias)
+        if layer == "MatMul"
+        else getattr(b, layer)(b.x, weight, bias)
+    )
+    model = b.model(
+        b.Tanh(b.BatchNormalization(x, *map(b.floats, ([1] * 4, [0] * 4, [1e5] * 4, [1] * 4))))
+    )
     result = bnfold.fold(model, bench=False)
     assert "own rounding" in result.report.verification.notes[-1]
     assert bnfold.verify(model, result.model)
@@ -329,7 +363,9 @@ def masked(b, x):
 
 @pytest.mark.parametrize("inputs", [None, {"mask": np.triu(np.ones((2, 4, 6, 6)))}])
 def test_a_float_mask_hides_no_fault(inputs):
-    first, right, wrong = (scaled_then(masked, factor, serial=100 * i) for i, factor in enumerate((1, 1 + 1e-6, -1)))
+    first, right, wrong = (
+        scaled_then(masked, factor, serial=100 * i) for i, factor in enumerate((1, 1 + 1e-6, -1))
+    )
     assert bnfold.verify(first, right, inputs=inputs)
     assert bnfold.verify(first, wrong, inputs=inputs).verdict == "failed"
 
@@ -342,7 +378,9 @@ def test_the_originals_own_error_excuses_only_so_much():
 
 
 SHOWS_LITTLE = {
-    "bias behind a dead layer": lambda b, x: b.Add(b.Relu(b.Sub(x, b.floats(100))), b.floats(np.arange(6))),
+    "bias behind a dead layer": lambda b, x: b.Add(
+        b.Relu(b.Sub(x, b.floats(100))), b.floats(np.arange(6))
+    ),
     "offset": lambda b, x: b.Add(x, b.floats(1e7)),
     "near one": lambda b, x: b.Sigmoid(b.Add(b.Tanh(x), b.floats(12))),
     "saturated scores": lambda b, x: b.Concat(b.x, *[saturated(b, x)] * 4, axis=1),

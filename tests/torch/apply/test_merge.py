@@ -57,7 +57,9 @@ MERGED = {
     "other groups": (lambda: two(b=unit(groups=4)), 1),
     "residual": (lambda: Net(lambda m, x: x + m.a(x), a=unit(groups=4)), 1),
     "layer scale": (
-        lambda: Net(lambda m, x: x + m.g * (m.a(x) - m.b(x)), a=unit(groups=4), b=bn(), g=parameter(4, 1, 1)),
+        lambda: Net(
+            lambda m, x: x + m.g * (m.a(x) - m.b(x)), a=unit(groups=4), b=bn(), g=parameter(4, 1, 1)
+        ),
         1,
     ),
     "from zero": (lambda: Net(accumulate, branches=nn.ModuleList([unit(), unit(), bn()])), 1),
@@ -69,7 +71,9 @@ MERGED = {
 
 
 @pytest.mark.parametrize("name", MERGED)
-@pytest.mark.parametrize("calls", [(), [(torch.randn(1, 4, 5, 5),)]], ids=["one example", "two examples"])
+@pytest.mark.parametrize(
+    "calls", [(), [(torch.randn(1, 4, 5, 5),)]], ids=["one example", "two examples"]
+)
 def test_merged(name, calls):
     torch.manual_seed(0)
     make, convolutions = MERGED[name]
@@ -77,11 +81,19 @@ def test_merged(name, calls):
     assert result.report.merged
     assert result.report.batch_norms.after == 0
     assert count("conv", result.model, torch.randn(IMAGE)) == convolutions
-    assert sum(isinstance(module, nn.Conv2d) for module in result.model.modules()) == result.report.layers.after
+    assert (
+        sum(isinstance(module, nn.Conv2d) for module in result.model.modules())
+        == result.report.layers.after
+    )
 
 
 def test_linear_branches():
-    model = Net(lambda m, x: m.b(m.f(x)) + m.g(x) + x, f=nn.Linear(4, 4), g=nn.Linear(4, 4), b=nn.BatchNorm1d(4))
+    model = Net(
+        lambda m, x: m.b(m.f(x)) + m.g(x) + x,
+        f=nn.Linear(4, 4),
+        g=nn.Linear(4, 4),
+        b=nn.BatchNorm1d(4),
+    )
     assert count("linear", fold(randomised(model), (3, 4)).model, torch.randn(3, 4)) == 1
 
 
@@ -142,7 +154,9 @@ NOT_MERGED = {
     "sum written into the input": lambda: Net(sum_into_input, a=unit()),
     "weighted by a size": lambda: two(lambda m, x: torch.add(m.a(x), m.b(x), alpha=x.shape[-1])),
     "weighted by a value": lambda: two(lambda m, x: m.a(x) + m.b(x) * x.max().item()),
-    "weight set by the parent": lambda: Net(set_gain, inner=two(lambda m, x: m.a(x) + m.gain * m.b(x), gain=1 / 8)),
+    "weight set by the parent": lambda: Net(
+        set_gain, inner=two(lambda m, x: m.a(x) + m.gain * m.b(x), gain=1 / 8)
+    ),
     "result is collected": lambda: Sequential(two(collect, sink=deque()), nn.Tanh()),
     "size decides": lambda: two(lambda m, x: m.a(x) + m.b(x) if x.shape[-1] == 8 else m.a(x)),
 }
@@ -151,7 +165,9 @@ NOT_MERGED = {
 @pytest.mark.parametrize("name", NOT_MERGED)
 def test_not_merged(name):
     torch.manual_seed(0)
-    assert not fold(randomised(NOT_MERGED[name]()), others=[(1, 4, 7, 9)], verify=False).report.merged
+    assert not fold(
+        randomised(NOT_MERGED[name]()), others=[(1, 4, 7, 9)], verify=False
+    ).report.merged
 
 
 class Starred(RepBlock):
@@ -171,7 +187,9 @@ CAUSES = {
 
 @pytest.mark.parametrize("cause", CAUSES)
 def test_report_says_why_a_block_is_not_merged(cause):
-    report = fold(randomised(Net(lambda m, x: m.stage(x), stage=CAUSES[cause]())), verify=False).report
+    report = fold(
+        randomised(Net(lambda m, x: m.stage(x), stage=CAUSES[cause]())), verify=False
+    ).report
     (note,) = (note for note in report.notes if "not merged" in note)
     assert "'stage" in note and cause in note
 
@@ -240,4 +258,6 @@ def test_leftover(form, make, shape, fits_a_conv):
 
 
 def test_leftover_leaves_batch_statistics_alone():
-    assert reasons(fold(Sequential(bn(track_running_stats=False)).eval(), leftover="conv")) == ["batch-statistics"]
+    assert reasons(fold(Sequential(bn(track_running_stats=False)).eval(), leftover="conv")) == [
+        "batch-statistics"
+    ]

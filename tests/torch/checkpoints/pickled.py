@@ -21,7 +21,9 @@ class Whole(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.stem = nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Tanh(), nn.Conv2d(2, 2, 1), NormAct(2))
+        self.stem = nn.Sequential(
+            nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Tanh(), nn.Conv2d(2, 2, 1), NormAct(2)
+        )
         self.block = Block()
         self.stuck = nn.Sequential(nn.Tanh(), nn.BatchNorm2d(2), nn.Tanh())
         self.left, self.right = nn.Conv2d(2, 2, 1), nn.Conv2d(2, 2, 3, padding=1)

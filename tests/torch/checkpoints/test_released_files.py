@@ -15,7 +15,11 @@ from tests.torch.fold_support import assert_same
 @pytest.mark.parametrize("form", ["pickle", "checkpoint"])
 def test_a_released_fold_keeps_its_outputs(form):
     stored = torch.load(FOLDER / "folded.pt", weights_only=False)
-    model = stored["model"] if form == "pickle" else bnfold.load(FOLDER / "whole.safetensors", pickled.Whole())
+    model = (
+        stored["model"]
+        if form == "pickle"
+        else bnfold.load(FOLDER / "whole.safetensors", pickled.Whole())
+    )
     classes = {kind for part in (*model.modules(), model.forward) for kind in type(part).__mro__}
     assert classes >= {modules.Folded, modules.Rewritten, modules.ScaleShift}
     assert form != "pickle" or classes >= {modules.Forwarding, modules.RootForward}

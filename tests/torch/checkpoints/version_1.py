@@ -59,7 +59,9 @@ def with_numbers(model):
     """From a formula, since a random generator's numbers may change between releases of PyTorch."""
     for name, tensor in sorted(model.state_dict().items()):
         if tensor.is_floating_point():
-            wave = torch.sin(torch.arange(tensor.numel()) * 1.7 + sum(name.encode())).view(tensor.shape)
+            wave = torch.sin(torch.arange(tensor.numel()) * 1.7 + sum(name.encode())).view(
+                tensor.shape
+            )
             tensor.copy_(wave + 1.5 if name.endswith("running_var") else wave)
     return model.eval()
 
@@ -69,4 +71,6 @@ CASES = {"images": (Images, (2, 1, 6, 6), "conv"), "vectors": (Vectors, (4, 3), 
 if __name__ == "__main__":
     for name, (make, shape, leftover) in CASES.items():
         model = with_numbers(make()).to(memory_format=torch.channels_last)
-        bnfold.fold(model, (torch.randn(shape),), leftover=leftover).save(FOLDER / f"{name}.safetensors")
+        bnfold.fold(model, (torch.randn(shape),), leftover=leftover).save(
+            FOLDER / f"{name}.safetensors"
+        )

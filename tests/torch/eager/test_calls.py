@@ -8,7 +8,17 @@ from torch import nn
 from torch.nn import Sequential
 
 from tests.torch import fold_support
-from tests.torch.fold_support import IMAGE, FrozenNorm, Net, assert_same, bn, conv, pair, randomised, reasons
+from tests.torch.fold_support import (
+    IMAGE,
+    FrozenNorm,
+    Net,
+    assert_same,
+    bn,
+    conv,
+    pair,
+    randomised,
+    reasons,
+)
 
 fold = partial(fold_support.fold, verify=False)
 
@@ -172,7 +182,9 @@ def test_other_forward_methods_stay_right_and_no_other_is_called():
 
 
 def test_fold_across_a_block_is_noted():
-    model = randomised(Net(lambda m, x: m.head(m.body_(x)), body_=Sequential(nn.Tanh(), bn()), head=conv(1)))
+    model = randomised(
+        Net(lambda m, x: m.head(m.body_(x)), body_=Sequential(nn.Tanh(), bn()), head=conv(1))
+    )
     assert any("cross the boundary of 'body_'" in note for note in fold(model).report.notes)
     assert fold(model, calls=["body_"]).report.batch_norms.after == 1
 
@@ -182,4 +194,6 @@ def test_norm_whose_other_method_is_called_stays():
         def gain(self):
             return 2.0
 
-    assert reasons(fold(randomised(pair(lambda m, x: m.b(m.c(x)).tanh() * m.b.gain(), b=Scaled())))) == ["inline-code"]
+    assert reasons(
+        fold(randomised(pair(lambda m, x: m.b(m.c(x)).tanh() * m.b.gain(), b=Scaled())))
+    ) == ["inline-code"]

@@ -94,7 +94,12 @@ UNLOADABLE = {
 def case(request):
     make = (LOADABLE | UNLOADABLE)[request.param]
     model = randomised(make())
-    return make, model, fold(model, leftover="affine", norm_affine=True, verify=False), request.param in LOADABLE
+    return (
+        make,
+        model,
+        fold(model, leftover="affine", norm_affine=True, verify=False),
+        request.param in LOADABLE,
+    )
 
 
 def test_the_unfolded_class_takes_the_weights_rightly_or_not_at_all(case, tmp_path):
@@ -106,11 +111,15 @@ def test_the_unfolded_class_takes_the_weights_rightly_or_not_at_all(case, tmp_pa
         bnfold.load(tmp_path / "m.safetensors", make()),
     ):
         outer, state = Sequential(randomised(make())), Sequential(folded).state_dict()
-        state = safetensors.torch.load(safetensors.torch.save({name: tensor.clone() for name, tensor in state.items()}))
+        state = safetensors.torch.load(
+            safetensors.torch.save({name: tensor.clone() for name, tensor in state.items()})
+        )
         if is_loadable:
             outer.load_state_dict(state, strict=False)
             assert_same(model, outer, X)
-            assert not (extra := state.keys() - outer.state_dict().keys()) or any("bnfold" in key for key in extra)
+            assert not (extra := state.keys() - outer.state_dict().keys()) or any(
+                "bnfold" in key for key in extra
+            )
             continue
         with pytest.raises(RuntimeError, match="size mismatch"):
             outer.load_state_dict(state, strict=False)
@@ -121,13 +130,17 @@ def test_the_unfolded_class_takes_the_weights_rightly_or_not_at_all(case, tmp_pa
 def test_a_loader_that_skips_wrong_shapes_gives_no_numbers():
     blank, state = RepBlock().eval(), fold(randomised(RepBlock())).model.state_dict()
     shapes = {name: tensor.shape for name, tensor in blank.state_dict().items()}
-    blank.load_state_dict({name: item for name, item in state.items() if item.shape == shapes.get(name)}, strict=False)
+    blank.load_state_dict(
+        {name: item for name, item in state.items() if item.shape == shapes.get(name)}, strict=False
+    )
     assert blank(X).isnan().all()
 
 
 def test_a_folded_model_takes_folded_weights_only(case):
     _, model, result, _ = case
-    bare = dict(result.model.named_parameters(remove_duplicate=False)) | dict(result.model.named_buffers())
+    bare = dict(result.model.named_parameters(remove_duplicate=False)) | dict(
+        result.model.named_buffers()
+    )
     for state in result.model.state_dict(), bare:
         twin = copy.deepcopy(result.model)
         for tensor in (*twin.parameters(), *twin.buffers()):
@@ -142,7 +155,9 @@ def test_a_folded_model_takes_folded_weights_only(case):
 
 @pytest.mark.parametrize("keep", [(), ("1", "4")])
 def test_a_model_takes_its_own_weights_after_one_fold_or_two(keep):
-    group_norms = [part for _ in range(2) for part in (nn.Tanh(), nn.GroupNorm(2, 4), conv(1, bias=False))]
+    group_norms = [
+        part for _ in range(2) for part in (nn.Tanh(), nn.GroupNorm(2, 4), conv(1, bias=False))
+    ]
     model = randomised(Sequential(nn.Tanh(), bn(), conv(1), *group_norms))
     folded = fold(fold(model, norm_affine=True, keep=keep).model, norm_affine=True).model
     folded.load_state_dict(folded.state_dict())
@@ -150,7 +165,9 @@ def test_a_model_takes_its_own_weights_after_one_fold_or_two(keep):
 
 
 def test_a_block_loads_as_the_whole_model_does():
-    model, other, blank = (randomised(Sequential(Sequential(plain(), bn()), nn.Tanh())) for _ in range(3))
+    model, other, blank = (
+        randomised(Sequential(Sequential(plain(), bn()), nn.Tanh())) for _ in range(3)
+    )
     blank[0].load_state_dict(fold(model).model[0].state_dict(), strict=False)
     folded = fold(other).model
     folded[0].load_state_dict(blank[0].state_dict(), strict=False)  # the bias is only in the mean
@@ -162,7 +179,9 @@ def test_a_block_loads_as_the_whole_model_does():
 def test_folded_weights_may_have_been_stored_as_float16():
     model = randomised(Sequential(plain(), bn()))
     folded = fold(model).model
-    folded.load_state_dict({name: tensor.half().float() for name, tensor in folded.state_dict().items()})
+    folded.load_state_dict(
+        {name: tensor.half().float() for name, tensor in folded.state_dict().items()}
+    )
     assert_same(model, folded, X, tolerance=2e-3)
 
 
@@ -172,7 +191,11 @@ class Pretrained(Sequential):
 
 
 def test_save_pretrained_writes_the_unfolded_form_or_refuses():
-    model, blank, folder = randomised(Pretrained(plain(), bn())), Pretrained(plain(), bn()).eval(), {}
+    model, blank, folder = (
+        randomised(Pretrained(plain(), bn())),
+        Pretrained(plain(), bn()).eval(),
+        {},
+    )
     fold(model).model.save_pretrained(folder)
     blank.load_state_dict(folder)
     assert_same(model, blank, X)
@@ -200,7 +223,10 @@ class ConvNorm(nn.Module):
 
 def fused_without_bias(layer, norm):
     scale, fused = norm.weight / (norm.running_var + norm.eps).sqrt(), conv()
-    fused.weight.data, fused.bias.data = layer.weight * scale.view(-1, 1, 1, 1), norm.bias - norm.running_mean * scale
+    fused.weight.data, fused.bias.data = (
+        layer.weight * scale.view(-1, 1, 1, 1),
+        norm.bias - norm.running_mean * scale,
+    )
     return fused
 
 
@@ -248,7 +274,9 @@ class NamesStatistics(nn.Module):
 
     def forward(self, x):
         if self.is_functional:
-            return F.batch_norm(x, self.norm.running_mean, self.norm.running_var, self.norm.weight, self.norm.bias)
+            return F.batch_norm(
+                x, self.norm.running_mean, self.norm.running_var, self.norm.weight, self.norm.bias
+            )
         return self.norm(x)
 
 
@@ -280,12 +308,17 @@ class AroundCheap(nn.Module):
 
     def forward(self, x):
         pooled = F.max_pool2d(F.pad(x, (1, 1, 1, 1), value=float("-inf")), 3, 1)
-        return torch.cat([F.avg_pool2d(self.inner(x) + pooled, 2), F.avg_pool2d(x, 2).clamp(max=0.5)], 1).flatten(1)
+        return torch.cat(
+            [F.avg_pool2d(self.inner(x) + pooled, 2), F.avg_pool2d(x, 2).clamp(max=0.5)], 1
+        ).flatten(1)
 
 
 @pytest.mark.parametrize("block", [NamesStatistics, PreActivation, AroundCheap])
 def test_script(block):
-    model = randomised(Sequential(plain(), block(), conv(1) if block is PreActivation else nn.Tanh()), negative=False)
+    model = randomised(
+        Sequential(plain(), block(), conv(1) if block is PreActivation else nn.Tanh()),
+        negative=False,
+    )
     result = fold(model)
     assert not result.report.kept
     assert_same(model, torch.jit.script(result.model), X)
@@ -344,10 +377,14 @@ def test_a_shared_layer_is_copied_only_if_that_removes_a_norm():
 @pytest.mark.parametrize("is_exported", [False, True])
 def test_a_pointwise_layer_loses_its_dilation(is_exported):
     model = randomised(Sequential(conv(1, dilation=2, bias=False), bn(), conv(dilation=2), bn()))
-    folded = bnfold.fold(torch.export.export(model, (X,)).module() if is_exported else model, (X,), bench=False).model
+    folded = bnfold.fold(
+        torch.export.export(model, (X,)).module() if is_exported else model, (X,), bench=False
+    ).model
     assert_same(model, folded, X)
     if is_exported:
-        convolutions = folded.graph.find_nodes(op="call_function", target=torch.ops.aten.conv2d.default)
+        convolutions = folded.graph.find_nodes(
+            op="call_function", target=torch.ops.aten.conv2d.default
+        )
         assert [list(node.args[5]) for node in convolutions] == [[1, 1], [2, 2]]
     else:
         assert (folded[0].dilation, folded[2].dilation) == ((1, 1), (2, 2))
@@ -355,7 +392,9 @@ def test_a_pointwise_layer_loses_its_dilation(is_exported):
 
 def test_the_module_of_an_exported_program_keeps_its_sizes():
     model = randomised(Net(lambda m, x: {"y": m.block(x)}, block=RepBlock()))
-    program = torch.export.export(model, (X,), dynamic_shapes=({0: torch.export.Dim("batch", max=16)},))
+    program = torch.export.export(
+        model, (X,), dynamic_shapes=({0: torch.export.Dim("batch", max=16)},)
+    )
     result = bnfold.fold(program.module(), (X[:1],), bench=False)
     assert isinstance(result.model, torch.fx.GraphModule) and count("conv", result.model, X) == 1
     assert_same(model, result.model, torch.randn(5, *IMAGE[1:]))

@@ -18,7 +18,16 @@ from torch import nn
 from torch.nn import functional as F
 
 import bnfold
-from tests.torch.fold_support import FrozenNorm, Net, NormAct, assert_same, bn, conv, parameter, randomised
+from tests.torch.fold_support import (
+    FrozenNorm,
+    Net,
+    NormAct,
+    assert_same,
+    bn,
+    conv,
+    parameter,
+    randomised,
+)
 
 # Every step maps tensors of shape (N, 4, H, H) to another.
 FUNCTIONS = [
@@ -90,7 +99,9 @@ class Numbered(nn.Module):
     def forward(self, x, n):
         x, n = self.before(x), x.shape[-1] // 40 if self.from_size else n
         if self.function is None:
-            return self.after(F.adaptive_avg_pool2d(F.conv2d(x, self.weight, padding=n), x.shape[2:]))
+            return self.after(
+                F.adaptive_avg_pool2d(F.conv2d(x, self.weight, padding=n), x.shape[2:])
+            )
         return self.after(self.function(x, n))
 
 
@@ -114,7 +125,10 @@ LAYERS = [
     lambda: nn.Sequential(nn.Upsample(scale_factor=2), nn.PixelUnshuffle(2), nn.Conv2d(16, 4, 1)),
     lambda: Net(along_rows, r=nn.LSTM(4, 2, bidirectional=True, batch_first=True)),
     lambda: Net(along_rows, r=nn.GRU(4, 4, bias=False, batch_first=True)),
-    lambda: Net(lambda m, x: m.e(torch.ones_like(x[:, 0]).cumsum(1).long() % 3).movedim(-1, 1), e=nn.Embedding(3, 4)),
+    lambda: Net(
+        lambda m, x: m.e(torch.ones_like(x[:, 0]).cumsum(1).long() % 3).movedim(-1, 1),
+        e=nn.Embedding(3, 4),
+    ),
     lambda: Net(lambda m, x: x + m.v, v=parameter(4, 1, 1)),
     lambda: Net(lambda m, x: x * m.v, v=parameter(4, 1, 1)),
 ]
@@ -169,7 +183,10 @@ class NumberedBlock(Block):
 class Branches(nn.Module):
     def __init__(self, rng):
         super().__init__()
-        units = [nn.Sequential(rng.choice(LAYERS[:4])(), rng.choice(NORMS[:5])()) for _ in range(rng.randint(1, 2))]
+        units = [
+            nn.Sequential(rng.choice(LAYERS[:4])(), rng.choice(NORMS[:5])())
+            for _ in range(rng.randint(1, 2))
+        ]
         self.parts = nn.ModuleList([*units, rng.choice([bn, nn.Identity, nn.Tanh, FrozenNorm])()])
         self.in_place = rng.random() < 0.5
 
@@ -192,7 +209,11 @@ def part(rng, made, depth):
         module = Numbered(rng)
     elif draw < 0.42:  # pre-activation
         module = nn.Sequential(
-            conv(), Net(lambda m, x: x + m.c(m.b(x).relu()), b=bn(), c=conv()), bn(), nn.ReLU(), conv()
+            conv(),
+            Net(lambda m, x: x + m.c(m.b(x).relu()), b=bn(), c=conv()),
+            bn(),
+            nn.ReLU(),
+            conv(),
         )
     elif draw < 0.5:
         module = nn.Sequential(rng.choice(LAYERS)(), rng.choice(NORMS)())
@@ -224,10 +245,18 @@ def check(seed):
     model = randomised(NumberedBlock(rng, [], depth=2), negative=rng.random() < 0.5).double()
     # A norm on the input's own statistics refuses a single position.
     own = (getattr(module, "track_running_stats", True) is False for module in model.modules())
-    smallest = 2 if any(own) or any(isinstance(module, nn.GroupNorm) for module in model.modules()) else 1
+    smallest = (
+        2 if any(own) or any(isinstance(module, nn.GroupNorm) for module in model.modules()) else 1
+    )
     side, n = rng.choice([smallest, 4, 4]), rng.choice([0, 0, 1])
-    examples = [(torch.randn(rng.choice([1, 2, 4]), 4, side, side).double(), n) for _ in range(rng.choice([1, 1, 2]))]
-    options = {"leftover": rng.choice(["keep", "keep", "conv", "affine"]), "norm_affine": rng.random() < 0.5}
+    examples = [
+        (torch.randn(rng.choice([1, 2, 4]), 4, side, side).double(), n)
+        for _ in range(rng.choice([1, 1, 2]))
+    ]
+    options = {
+        "leftover": rng.choice(["keep", "keep", "conv", "affine"]),
+        "norm_affine": rng.random() < 0.5,
+    }
     result = bnfold.fold(model, calls=examples, verify=False, **options)
     for batch, side, n in (2, smallest, 0), (1, 4, 1), (3, 5, 2), (1, 40, 0):
         x = torch.randn(batch, 4, side, side).double()

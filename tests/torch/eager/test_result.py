@@ -14,7 +14,18 @@ from torch import nn
 from torch.nn import Sequential
 
 import bnfold
-from tests.torch.fold_support import IMAGE, Net, NormAct, RepBlock, assert_same, bn, conv, count, fold, randomised
+from tests.torch.fold_support import (
+    IMAGE,
+    Net,
+    NormAct,
+    RepBlock,
+    assert_same,
+    bn,
+    conv,
+    count,
+    fold,
+    randomised,
+)
 
 
 class Residual(Sequential):
@@ -24,7 +35,9 @@ class Residual(Sequential):
 
 def nested():
     merged_whole = Residual(conv(), bn())
-    return randomised(Sequential(conv(bias=False), bn(), conv(), NormAct(), RepBlock(), merged_whole))
+    return randomised(
+        Sequential(conv(bias=False), bn(), conv(), NormAct(), RepBlock(), merged_whole)
+    )
 
 
 def merged_root():
@@ -48,14 +61,18 @@ def test_pickle_and_deepcopy(models):
 
 
 def test_compile(models):
-    assert_same(models[0], torch.compile(models[1], backend="eager", fullgraph=True), torch.randn(IMAGE))
+    assert_same(
+        models[0], torch.compile(models[1], backend="eager", fullgraph=True), torch.randn(IMAGE)
+    )
 
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_export(models, strict):
     model, folded = models
     sizes = {"image" if isinstance(model, RepBlock) else "input": {0: torch.export.Dim.DYNAMIC}}
-    program = torch.export.export(folded, (torch.randn(IMAGE),), dynamic_shapes=sizes, strict=strict)
+    program = torch.export.export(
+        folded, (torch.randn(IMAGE),), dynamic_shapes=sizes, strict=strict
+    )
     assert "batch_norm" not in str(program.graph)
     assert_same(model, program.module(), torch.randn(5, 4, 8, 8))
 
@@ -91,7 +108,9 @@ def test_folding_again_changes_nothing(models):
 
 
 def test_no_memory_is_shared_with_the_source(models):
-    first, second = ({tensor.data_ptr() for tensor in model.state_dict().values()} for model in models)
+    first, second = (
+        {tensor.data_ptr() for tensor in model.state_dict().values()} for model in models
+    )
     assert first.isdisjoint(second)
 
 
@@ -128,7 +147,9 @@ def test_dtype_is_kept(dtype, tolerance):
     model, x = nested().to(dtype), torch.randn(IMAGE, dtype=dtype)
     result = bnfold.fold(model, (x,), bench=False)
     assert result.report.batch_norms.after == 0
-    assert {tensor.dtype for tensor in (*result.model.parameters(), *result.model.buffers())} == {dtype}
+    assert {tensor.dtype for tensor in (*result.model.parameters(), *result.model.buffers())} == {
+        dtype
+    }
     assert_same(model, result.model, x, tolerance=tolerance)
 
 
@@ -148,11 +169,16 @@ def test_memory_format_and_requires_grad_are_kept():
     model = nested().to(memory_format=torch.channels_last).requires_grad_(False)
     folded = fold(model).model
     weights = [tensor for tensor in folded.parameters() if tensor.dim() == 4]
-    assert all(w.is_contiguous(memory_format=torch.channels_last) and not w.is_contiguous() for w in weights)
+    assert all(
+        w.is_contiguous(memory_format=torch.channels_last) and not w.is_contiguous()
+        for w in weights
+    )
     assert not any(tensor.requires_grad for tensor in folded.parameters())
 
 
-@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, partial(torch.autocast, "cpu")])
+@pytest.mark.parametrize(
+    "context", [torch.no_grad, torch.inference_mode, partial(torch.autocast, "cpu")]
+)
 def test_works_in_any_context(context):
     with context():
         model = nested()
@@ -175,7 +201,9 @@ class Structured(nn.Module):
 
     def forward(self, batch, *, gain):
         raw = self.d(batch["views"][1])
-        return Output(self.b(self.c(batch["views"][0])).tanh() * gain, {"raw": [raw], "normed": self.e(raw)})
+        return Output(
+            self.b(self.c(batch["views"][0])).tanh() * gain, {"raw": [raw], "normed": self.e(raw)}
+        )
 
 
 def test_nested_arguments_and_outputs():
@@ -190,7 +218,10 @@ def test_report_counts_and_timing():
     result = bnfold.fold(model, x)
     report = result.report
     assert (report.batch_norms.before, report.layers.before, report.layers.after) == (6, 5, 4)
-    assert (report.operators.before, report.operators.after) == (count("", model, x), count("", result.model, x))
+    assert (report.operators.before, report.operators.after) == (
+        count("", model, x),
+        count("", result.model, x),
+    )
     assert "eager PyTorch" in report.timings[0].setting
 
 
@@ -201,7 +232,10 @@ def test_report_counts_and_timing():
         (lambda model, x: bnfold.fold(model), "needs an example input"),
         (lambda model, x: bnfold.fold(model, [x]), "Give a tuple"),
         (lambda model, x: bnfold.fold(model, (x[:, :3],)), "fails on the example"),
-        (lambda model, x: bnfold.fold(Net(lambda m, x: x.targets if m.training else x), (x,)), "call model.eval"),
+        (
+            lambda model, x: bnfold.fold(Net(lambda m, x: x.targets if m.training else x), (x,)),
+            "call model.eval",
+        ),
         (lambda model, x: bnfold.fold(model, (x,), calls=["nothing"]), "has no method 'nothing'"),
         (lambda model, x: bnfold.fold(model, (x,), simplify=True), "does not apply"),
         (lambda model, x: bnfold.fold(model, (x,), opset=14), "does not apply"),

@@ -45,8 +45,12 @@ def test_another_process_loads_it_without_an_example(result, saved):
         "import sys, bnfold; from tests.torch.stand_ins import Net, data\n"
         "print(bnfold.load(sys.argv[1], Net())(data(3, 3, 9, 9)).tolist())"
     )
-    done = subprocess.run([sys.executable, "-c", code, saved], cwd=ROOT, capture_output=True, text=True, check=True)
-    assert torch.allclose(torch.tensor(json.loads(done.stdout)), result.model(data(3, 3, 9, 9)), atol=1e-6)
+    done = subprocess.run(
+        [sys.executable, "-c", code, saved], cwd=ROOT, capture_output=True, text=True, check=True
+    )
+    assert torch.allclose(
+        torch.tensor(json.loads(done.stdout)), result.model(data(3, 3, 9, 9)), atol=1e-6
+    )
 
 
 def test_version_1_checkpoints_keep_loading():
@@ -75,14 +79,23 @@ def called_twice():
 
 KINDS = {
     "merge in the root": (Branches, {}),
-    "leftover affine": (lambda: nn.Sequential(nn.Tanh(), norm(), nn.Tanh()), {"leftover": "affine"}),
+    "leftover affine": (
+        lambda: nn.Sequential(nn.Tanh(), norm(), nn.Tanh()),
+        {"leftover": "affine"},
+    ),
     "a norm stays": (lambda: nn.Sequential(nn.Tanh(), norm(), norm(), nn.Tanh()), {}),
     "nothing to fold": (conv, {}),
     "tied": (tied, {}),
     "called twice": (called_twice, {}),
     "unsaved buffer": (with_unsaved_buffer, {}),
-    "weight norm": (lambda: nn.Sequential(nn.utils.parametrizations.weight_norm(conv()), norm()), {}),
-    "spectral norm that stays": (lambda: nn.Sequential(conv(), norm(), nn.Tanh(), nn.utils.spectral_norm(conv())), {}),
+    "weight norm": (
+        lambda: nn.Sequential(nn.utils.parametrizations.weight_norm(conv()), norm()),
+        {},
+    ),
+    "spectral norm that stays": (
+        lambda: nn.Sequential(conv(), norm(), nn.Tanh(), nn.utils.spectral_norm(conv())),
+        {},
+    ),
     "new bias": (lambda: Lambda(lambda m, x: m.b(F.conv2d(x, m.w)), w=conv().weight, b=norm()), {}),
     "cancelled bias": (
         lambda: nn.Sequential(conv(), nn.InstanceNorm2d(4, affine=True), conv(1)),
@@ -100,8 +113,12 @@ def test_round_trip(kind, tmp_path):
     blank = make()
     before = repr(blank)
     loaded = bnfold.load(tmp_path / "m.safetensors", blank)
-    assert repr(loaded) == repr(folded.model) and not any(module.training for module in loaded.modules())
-    assert [name for name, _ in loaded.named_parameters()] == [name for name, _ in folded.model.named_parameters()]
+    assert repr(loaded) == repr(folded.model) and not any(
+        module.training for module in loaded.modules()
+    )
+    assert [name for name, _ in loaded.named_parameters()] == [
+        name for name, _ in folded.model.named_parameters()
+    ]
     assert torch.equal(loaded(IMAGE), folded.model(IMAGE))
     assert repr(blank) == before and blank.training
 
@@ -141,7 +158,9 @@ def test_another_architecture(saved, model, words):
     before = repr(model), copy.deepcopy(model.state_dict())
     with pytest.raises(bnfold.InputError, match=words):
         bnfold.load(saved, model)
-    assert repr(model) == before[0] and all(map(torch.equal, model.state_dict().values(), before[1].values()))
+    assert repr(model) == before[0] and all(
+        map(torch.equal, model.state_dict().values(), before[1].values())
+    )
 
 
 def test_other_wrong_arguments(result, saved, tmp_path):
@@ -158,7 +177,10 @@ def test_foreign_and_newer_files(saved, tmp_path):
     other = tmp_path / "other"
     for write, words in (
         (lambda: safetensors.torch.save_file(tensors, other), "plain weights"),
-        (lambda: safetensors.torch.save_file(tensors, other, metadata | {"bnfold_version": "2"}), "Upgrade bnfold"),
+        (
+            lambda: safetensors.torch.save_file(tensors, other, metadata | {"bnfold_version": "2"}),
+            "Upgrade bnfold",
+        ),
         (lambda: torch.save(tensors, other), "not a .safetensors file"),
         (lambda: other.write_bytes(b""), "not a .safetensors file"),
     ):
@@ -244,8 +266,12 @@ def test_what_cannot_be_written(result, tmp_path):
     with pytest.raises(bnfold.InputError, match="does not exist"):
         result.save(tmp_path / "none" / "m.onnx")
     with pytest.raises(bnfold.InputError, match="_extra_state"):
-        fold(nn.Sequential(conv(), norm(), Counting()).eval(), IMAGE).save(tmp_path / "m.safetensors")
-    branching = trained(Lambda(lambda m, x: m.b(m.c(x)) if x.abs().sum() > 0 else x, c=conv(), b=norm()))
+        fold(nn.Sequential(conv(), norm(), Counting()).eval(), IMAGE).save(
+            tmp_path / "m.safetensors"
+        )
+    branching = trained(
+        Lambda(lambda m, x: m.b(m.c(x)) if x.abs().sum() > 0 else x, c=conv(), b=norm())
+    )
     with pytest.raises(bnfold.InputError, match=r"torch\.export fails"):
         fold(branching, IMAGE).save(tmp_path / "m.pt2")
     assert not os.listdir(tmp_path)

@@ -26,7 +26,9 @@ def fold(program, **options):
 
 
 def count(program, word):
-    return sum(word in str(node.target) for node in program.graph.nodes if node.op == "call_function")
+    return sum(
+        word in str(node.target) for node in program.graph.nodes if node.op == "call_function"
+    )
 
 
 class Frozen(nn.Module):
@@ -37,7 +39,9 @@ class Frozen(nn.Module):
 
     def forward(self, x):
         scale = self.weight * (self.running_var + 1e-3).rsqrt()
-        return x * scale.view(1, -1, 1, 1) + (self.bias - self.running_mean * scale).view(1, -1, 1, 1)
+        return x * scale.view(1, -1, 1, 1) + (self.bias - self.running_mean * scale).view(
+            1, -1, 1, 1
+        )
 
 
 def tied():
@@ -63,18 +67,38 @@ def matrix():
 
 
 FOLDS = {
-    "transposed": (lambda: nn.Sequential(nn.ConvTranspose2d(4, 4, 3, groups=2, bias=False), norm()), IMAGE),
-    "linear without bias": (lambda: nn.Sequential(nn.Linear(4, 4, bias=False), nn.BatchNorm1d(4)), (3, 4)),
+    "transposed": (
+        lambda: nn.Sequential(nn.ConvTranspose2d(4, 4, 3, groups=2, bias=False), norm()),
+        IMAGE,
+    ),
+    "linear without bias": (
+        lambda: nn.Sequential(nn.Linear(4, 4, bias=False), nn.BatchNorm1d(4)),
+        (3, 4),
+    ),
     "matmul": (lambda: Lambda(lambda m, x: m.b(x @ m.w), w=matrix(), b=nn.BatchNorm1d(4)), (3, 4)),
-    "forward": (lambda: nn.Sequential(norm(), nn.Dropout(), nn.Flatten(), nn.Linear(144, 2)), IMAGE),
+    "forward": (
+        lambda: nn.Sequential(norm(), nn.Dropout(), nn.Flatten(), nn.Linear(144, 2)),
+        IMAGE,
+    ),
     "frozen": (lambda: nn.Sequential(conv(bias=False), Frozen(), nn.ReLU(inplace=True)), IMAGE),
-    "weight norm": (lambda: nn.Sequential(nn.utils.parametrizations.weight_norm(conv()), norm()), IMAGE),
+    "weight norm": (
+        lambda: nn.Sequential(nn.utils.parametrizations.weight_norm(conv()), norm()),
+        IMAGE,
+    ),
     "tied weights": (tied, IMAGE),
-    "one norm twice": (lambda: Lambda(lambda m, x: (m.b(m.c(x)), m.b(m.d(x))), c=conv(), d=conv(), b=norm()), IMAGE),
+    "one norm twice": (
+        lambda: Lambda(lambda m, x: (m.b(m.c(x)), m.b(m.d(x))), c=conv(), d=conv(), b=norm()),
+        IMAGE,
+    ),
     "written in place": (lambda: Lambda(overwritten, c=conv(), d=conv(1), b=norm()), IMAGE),
     "merge with a rest": (lambda: Lambda(residual, c=conv(), d=conv(1), b=norm(), e=norm()), IMAGE),
     "merge of linears": (
-        lambda: Lambda(lambda m, x: m.b(m.c(x)) + m.d(x), c=nn.Linear(4, 4), d=nn.Linear(4, 4), b=nn.BatchNorm1d(4)),
+        lambda: Lambda(
+            lambda m, x: m.b(m.c(x)) + m.d(x),
+            c=nn.Linear(4, 4),
+            d=nn.Linear(4, 4),
+            b=nn.BatchNorm1d(4),
+        ),
         (3, 4),
     ),
     "tokens": (
@@ -91,7 +115,12 @@ def test_folds_and_keeps_the_dynamic_batch(case, decomposed):
     model = trained(make())
     result = fold(exported(model, data(*shape), decomposed))
     assert isinstance(result.model, ExportedProgram)
-    assert result.report.batch_norms.before > result.report.batch_norms.after == count(result.model, "batch_norm") == 0
+    assert (
+        result.report.batch_norms.before
+        > result.report.batch_norms.after
+        == count(result.model, "batch_norm")
+        == 0
+    )
     assert not any("running" in name or "tracked" in name for name in result.model.state_dict)
     assert bool(result.report.merged) == case.startswith("merge")
     assert_same(model, result.model.module(), data(5, *shape[1:], seed=1))
@@ -126,7 +155,9 @@ def test_a_strict_export():
 
 
 def test_guards_survive_a_round_trip(tmp_path):
-    model = trained(Lambda(lambda m, x: m.b(m.c(x)) if x.shape[0] % 2 == 0 else x, c=conv(), b=norm()))
+    model = trained(
+        Lambda(lambda m, x: m.b(m.c(x)) if x.shape[0] % 2 == 0 else x, c=conv(), b=norm())
+    )
     torch.export.save(exported(model, data(4, 4, 6, 6)), tmp_path / "even.pt2")
     folded = fold(torch.export.load(tmp_path / "even.pt2")).model.module()
     assert_same(model, folded, data(6, 4, 6, 6))
@@ -146,7 +177,9 @@ def test_guards_survive_a_round_trip(tmp_path):
 )
 def test_numbers_that_come_from_a_dynamic_size_are_not_taken_for_constants(body):
     model = trained(Lambda(body, c=conv(1), b=norm()))
-    assert_same(model, fold(exported(model, data(*IMAGE)), verify=False).model.module(), data(5, 4, 6, 6))
+    assert_same(
+        model, fold(exported(model, data(*IMAGE)), verify=False).model.module(), data(5, 4, 6, 6)
+    )
 
 
 def test_slices_that_coincide_on_the_example_are_not_one_input():
@@ -180,7 +213,9 @@ def test_norms_in_subgraphs_are_reported():
 
     model = trained(Lambda(body, c=conv(), d=conv(), b=norm(), e=norm()))
     result = fold(exported(model, data(*IMAGE)))
-    assert [(layer.name, layer.reason) for layer in result.report.kept] == [("b", "subgraph-boundary")]
+    assert [(layer.name, layer.reason) for layer in result.report.kept] == [
+        ("b", "subgraph-boundary")
+    ]
     assert_same(model, result.model.module(), data(3, 4, 6, 6))
     with torch.no_grad():
         assert not fold(exported(model, data(*IMAGE))).report.kept
@@ -188,7 +223,9 @@ def test_norms_in_subgraphs_are_reported():
 
 @pytest.mark.filterwarnings("ignore:Attempted to insert")
 def test_a_preserved_call_signature_is_a_boundary():
-    model = trained(nn.Sequential(nn.Sequential(conv(), norm()), nn.Sequential(nn.Tanh(), norm()), conv(1)))
+    model = trained(
+        nn.Sequential(nn.Sequential(conv(), norm()), nn.Sequential(nn.Tanh(), norm()), conv(1))
+    )
     result = fold(exported(model, data(*IMAGE), preserve_module_call_signature=("0", "1")))
     assert [layer.name for layer in result.report.kept] == ["1.1"]
     assert_same(model, torch.export.unflatten(result.model), data(*IMAGE))
@@ -217,7 +254,10 @@ def test_leftover(form, decomposed):
     model = trained(Net())
     result = fold(exported(model, data(2, 3, 8, 8), decomposed), leftover=form)
     assert [layer.name for layer in result.report.rewritten] == ["stuck.1"]
-    assert (count(result.model, "batch_norm"), count(result.model, "conv")) == (0, 3 if form == "conv" else 2)
+    assert (count(result.model, "batch_norm"), count(result.model, "conv")) == (
+        0,
+        3 if form == "conv" else 2,
+    )
     assert_same(model, result.model.module(), data(3, 3, 8, 8))
 
 
@@ -241,7 +281,10 @@ def test_a_respelled_norm_whose_result_a_fold_changed_is_not_compared():
         y = m.a(x.tanh())
         return m.b(y).sin(), m.c(y).sin()
 
-    result = fold(exported(trained(Lambda(body, a=norm(), b=norm(), c=norm())), data(*IMAGE)), leftover="affine")
+    result = fold(
+        exported(trained(Lambda(body, a=norm(), b=norm(), c=norm())), data(*IMAGE)),
+        leftover="affine",
+    )
     assert result.report.verification and result.report.folded and result.report.rewritten
 
 
@@ -264,7 +307,9 @@ def test_norm_affine_drops_a_cancelled_bias():
 
 @both_forms
 def test_training_mode_is_refused_or_converted(decomposed):
-    model = trained(Lambda(lambda m, x: m.p(m.b(m.c(m.b(m.c(x)).tanh()))), c=conv(), b=norm(), p=nn.Dropout())).train()
+    model = trained(
+        Lambda(lambda m, x: m.p(m.b(m.c(m.b(m.c(x)).tanh()))), c=conv(), b=norm(), p=nn.Dropout())
+    ).train()
     program = exported(model, data(*IMAGE), decomposed)
     with pytest.raises(bnfold.TrainingModeError, match="export again") as caught:
         fold(program)
@@ -297,7 +342,9 @@ def test_verification_names_a_faulty_fold(monkeypatch):
 
 
 def test_dtype_and_memory_format_are_kept():
-    model = trained(nn.Sequential(conv(), norm())).to(torch.bfloat16, memory_format=torch.channels_last)
+    model = trained(nn.Sequential(conv(), norm())).to(
+        torch.bfloat16, memory_format=torch.channels_last
+    )
     weight = fold(exported(model, data(*IMAGE).bfloat16())).model.state_dict["0.weight"]
     assert weight.dtype is torch.bfloat16 and weight.stride() == model[0].weight.stride()
 

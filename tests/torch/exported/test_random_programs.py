@@ -12,8 +12,20 @@ import bnfold
 from tests.torch.stand_ins import conv, data, norm, trained
 
 # Each keeps the shape (N, 4, H, W).
-LAYERS = [norm, norm, norm, lambda: norm(affine=False), conv, lambda: conv(1, bias=False), lambda: conv(groups=2)]
-LAYERS += [nn.Dropout, lambda: nn.Dropout(inplace=True), lambda: nn.ConvTranspose2d(4, 4, 3, padding=1)]
+LAYERS = [
+    norm,
+    norm,
+    norm,
+    lambda: norm(affine=False),
+    conv,
+    lambda: conv(1, bias=False),
+    lambda: conv(groups=2),
+]
+LAYERS += [
+    nn.Dropout,
+    lambda: nn.Dropout(inplace=True),
+    lambda: nn.ConvTranspose2d(4, 4, 3, padding=1),
+]
 FUNCTIONS = [
     lambda x, y: x + y,
     lambda x, y: x + y,
@@ -42,10 +54,22 @@ class RandomModel(nn.Module):
             first, second = (max(0, step - rng.choice([0, 0, 0, 1, 2, 3])) for _ in range(2))
             kind = rng.choices(["new layer", "old layer", "tokens", "function"], [8, 1, 1, 7])[0]
             if kind in ("new layer", "tokens"):
-                self.layers.append(rng.choice(LAYERS)() if kind == "new layer" else nn.Linear(4, 4, rng.random() < 0.5))
-            action = rng.choice(FUNCTIONS) if kind == "function" else 1 if kind == "old layer" else len(self.layers) - 1
+                self.layers.append(
+                    rng.choice(LAYERS)()
+                    if kind == "new layer"
+                    else nn.Linear(4, 4, rng.random() < 0.5)
+                )
+            action = (
+                rng.choice(FUNCTIONS)
+                if kind == "function"
+                else 1
+                if kind == "old layer"
+                else len(self.layers) - 1
+            )
             self.steps.append((action, first, second))
-        self.unread = sorted(set(range(len(self.steps) + 1)) - {first for _, first, _ in self.steps})
+        self.unread = sorted(
+            set(range(len(self.steps) + 1)) - {first for _, first, _ in self.steps}
+        )
 
     def forward(self, x):
         values = [self.layers[0](x)]
@@ -53,7 +77,9 @@ class RandomModel(nn.Module):
             if callable(action):
                 values.append(action(values[first], values[second]))
             elif isinstance(self.layers[action], nn.Linear):
-                values.append(self.layers[action](values[first].permute(0, 2, 3, 1)).permute(0, 3, 1, 2))
+                values.append(
+                    self.layers[action](values[first].permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+                )
             else:
                 values.append(self.layers[action](values[first]))
         return [values[index].sin() for index in self.unread]
@@ -65,11 +91,16 @@ def check(seed):
     with torch.no_grad():
         program = torch.export.export(model, (data(2, 4, 5, 3).double(),), dynamic_shapes=dynamic)
     program = program.run_decompositions() if seed % 3 == 0 else program
-    result = bnfold.fold(program, verify=False, leftover=random.Random(seed).choice(["keep", "conv", "affine"]))
+    result = bnfold.fold(
+        program, verify=False, leftover=random.Random(seed).choice(["keep", "conv", "affine"])
+    )
     x = data(3, 4, 7, 3, seed=1).double()
     with torch.no_grad():
         torch.testing.assert_close(result.model.module()(x), model(x), rtol=1e-9, atol=1e-9)
-    assert sum("batch_norm" in str(node.target) for node in result.model.graph.nodes) == result.report.batch_norms.after
+    assert (
+        sum("batch_norm" in str(node.target) for node in result.model.graph.nodes)
+        == result.report.batch_norms.after
+    )
     return result
 
 

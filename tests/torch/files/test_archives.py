@@ -21,19 +21,28 @@ from tests.torch.stand_ins import Lambda, Net, assert_same, conv, data, norm, tr
 @pytest.fixture(scope="module")
 def program_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("program") / "model.pt2"
-    torch.export.save(torch.export.export(MODEL, (X,), dynamic_shapes=({0: Dim.AUTO, 2: Dim.AUTO},)), path)
+    torch.export.save(
+        torch.export.export(MODEL, (X,), dynamic_shapes=({0: Dim.AUTO, 2: Dim.AUTO},)), path
+    )
     return path
 
 
 def test_fold_verify_and_bench_pt2_files(cli, program_file):  # noqa: F811
-    assert cli(program_file, "-o", "folded.pt2", "--no-bench", "--input-shape", "1,3,11,8").code == 0
+    assert (
+        cli(program_file, "-o", "folded.pt2", "--no-bench", "--input-shape", "1,3,11,8").code == 0
+    )
     assert_same(MODEL, torch.export.load("folded.pt2").module(), data(5, 3, 9, 8))
     assert cli("verify", program_file, "folded.pt2").code == 0
-    assert len(cli("bench", program_file, "folded.pt2", "--output-format", "json").json["timings"]) == 1
+    assert (
+        len(cli("bench", program_file, "folded.pt2", "--output-format", "json").json["timings"])
+        == 1
+    )
     torch.export.save(torch.export.export(trained(Net(), 1), (X,)), "other.pt2")
     assert cli("verify", "folded.pt2", "other.pt2").code == 1
     cli(program_file, "--input-shape", "2,3,8,9").assert_refused("fails on the example")
-    cli(program_file, "--input-shape", "2,3", "--input-shape", "2").assert_refused("inputs are ['x']")
+    cli(program_file, "--input-shape", "2,3", "--input-shape", "2").assert_refused(
+        "inputs are ['x']"
+    )
 
 
 def test_ordinary_programs_need_no_flag(tmp_path):
@@ -47,7 +56,9 @@ def test_ordinary_programs_need_no_flag(tmp_path):
     dynamic = ({0: Dim.AUTO, 2: Dim.AUTO, 3: Dim.AUTO},)
     model, x = trained(Lambda(body, c=conv(stride=2))), data(3, 4, 8, 10)
     torch.export.save(
-        torch.export.export(model, (x,), dynamic_shapes=dynamic), tmp_path / "m.pt2", extra_files={"a": "b"}
+        torch.export.export(model, (x,), dynamic_shapes=dynamic),
+        tmp_path / "m.pt2",
+        extra_files={"a": "b"},
     )
     source = opened(tmp_path / "m.pt2")
     assert_same(model, source.model.module(), x)
@@ -66,7 +77,9 @@ def rewritten(source, target, entry, change):
 def test_pickled_example_inputs_need_the_flag(program_file, tmp_path):
     torch.save(((X,), {"unused": Touches(tmp_path / "ran")}), tmp_path / "inputs")
     entry = "data/sample_inputs/model.pt"
-    path = rewritten(program_file, tmp_path / "m.pt2", entry, lambda _: (tmp_path / "inputs").read_bytes())
+    path = rewritten(
+        program_file, tmp_path / "m.pt2", entry, lambda _: (tmp_path / "inputs").read_bytes()
+    )
     with pytest.raises(bnfold.InputError, match="--trust-pickle"):
         opened(path)
     assert not (tmp_path / "ran").exists()
@@ -86,7 +99,9 @@ def layout_with(context, kind="builtins.dict"):
     def change(content):
         program = json.loads(content)
         signature = program["graph_module"]["module_call_graph"][0]["signature"]
-        signature["out_spec"] = json.dumps([1, {"type": kind, "context": context, "children_spec": []}])
+        signature["out_spec"] = json.dumps(
+            [1, {"type": kind, "context": context, "children_spec": []}]
+        )
         return json.dumps(program)
 
     return change
@@ -102,7 +117,11 @@ def edited(edit):
 
 
 def with_source(name):
-    return edited(lambda module: module["graph"]["nodes"][0]["metadata"].update(source_fn_stack=f"a,relu;b,{name}"))
+    return edited(
+        lambda module: module["graph"]["nodes"][0]["metadata"].update(
+            source_fn_stack=f"a,relu;b,{name}"
+        )
+    )
 
 
 def annotated_keyword(module):
@@ -116,15 +135,27 @@ GRAPH = "models/model.json"
 CODE_IN = {
     "a library": ("data/aotinductor/model/model.so", lambda _: b""),
     "old weights": ("data/weights/model.pt", lambda _: b""),
-    "a pickled weight": ("data/weights/model_weights_config.json", replacing('pickle": false', 'pickle": true')),
-    "a custom object": ("data/weights/model_weights_config.json", replacing('"weight_0"', '"custom_obj_0"')),
+    "a pickled weight": (
+        "data/weights/model_weights_config.json",
+        replacing('pickle": false', 'pickle": true'),
+    ),
+    "a custom object": (
+        "data/weights/model_weights_config.json",
+        replacing('"weight_0"', '"custom_obj_0"'),
+    ),
     "a size": (GRAPH, replacing('"expr_str": "', '"expr_str": "print(1) or ')),
     "a string in a size": (GRAPH, replacing('"expr_str": "', '"expr_str": "Max(\'print(1)\'), ')),
     "a guard": (GRAPH, replacing('"guards_code": [', '"guards_code": ["print(1)"], "old": [')),
     "a function": (GRAPH, replacing("torch.ops.aten.tanh.default", "torch.hub.list")),
     "a builtin": (GRAPH, replacing("torch.ops.aten.tanh.default", "torch.ops.aten.save.default")),
-    "a file reader": (GRAPH, replacing("torch.ops.aten.tanh.default", "torch.ops.aten.from_file.default")),
-    "an argument name": (GRAPH, replacing('"forward_arg_names": ["x"', '"forward_arg_names": ["x=print(1)"')),
+    "a file reader": (
+        GRAPH,
+        replacing("torch.ops.aten.tanh.default", "torch.ops.aten.from_file.default"),
+    ),
+    "an argument name": (
+        GRAPH,
+        replacing('"forward_arg_names": ["x"', '"forward_arg_names": ["x=print(1)"'),
+    ),
     "a parameter name": (GRAPH, replacing('"head.bias"', '"head.a\\"), print(1), (\\"b"')),
     "text for a size": (GRAPH, replacing('"hint": {"as_int": 2}', '"hint": {"as_int": "pi.n"}')),
     "a keyword": (GRAPH, edited(annotated_keyword)),
@@ -161,7 +192,9 @@ def test_each_part_that_could_run_code_needs_the_flag(part, program_file, tmp_pa
         (math, "math"),
     ],
 )
-def test_a_source_stack_is_not_followed_to_other_objects(holder, path, program_file, tmp_path, monkeypatch):
+def test_a_source_stack_is_not_followed_to_other_objects(
+    holder, path, program_file, tmp_path, monkeypatch
+):
     reads = []
     probe = type("Probe", (), {"touched": property(reads.append)})()
     monkeypatch.setattr(holder, "probe", probe, raising=False)
@@ -186,19 +219,30 @@ def test_a_strict_export_keeps_its_source_stacks(tmp_path):
         y = nn.functional.gelu(m.inner(x)).mul(2) + torch.ops.aten.relu.default(x.flatten(1)[:, :1])
         return torch.cond(y.sum() > 0, torch.sin, torch.cos, (torch.einsum("ab->ba", y),))
 
-    torch.export.save(torch.export.export(Lambda(body, inner=MODEL), (X,), strict=True), tmp_path / "m.pt2")
+    torch.export.save(
+        torch.export.export(Lambda(body, inner=MODEL), (X,), strict=True), tmp_path / "m.pt2"
+    )
     nodes = opened(tmp_path / "m.pt2").model.graph.nodes
-    assert torch.einsum in {source for node in nodes for _, source in node.meta.get("source_fn_stack", ())}
+    assert torch.einsum in {
+        source for node in nodes for _, source in node.meta.get("source_fn_stack", ())
+    }
 
 
 @pytest.mark.parametrize("trust", [False, True])
 def test_a_flipped_bit_is_refused(trust, program_file, tmp_path):
     torch.save(STATE, tmp_path / "w.pt")
-    for source, target in (program_file, tmp_path / "m.pt2"), (tmp_path / "w.pt", tmp_path / "w.pt"):
+    for source, target in (
+        (program_file, tmp_path / "m.pt2"),
+        (tmp_path / "w.pt", tmp_path / "w.pt"),
+    ):
         content = bytearray(source.read_bytes())
         content[content.index(STATE["head.weight"].numpy().tobytes()) + 2] ^= 64
         target.write_bytes(content)
-    for spec, weights in (tmp_path / "m.pt2", None), (FACTORY, tmp_path / "w.pt"), (tmp_path / "w.pt", None):
+    for spec, weights in (
+        (tmp_path / "m.pt2", None),
+        (FACTORY, tmp_path / "w.pt"),
+        (tmp_path / "w.pt", None),
+    ):
         with pytest.raises(bnfold.InputError, match="does not match its checksum"):
             opened(spec, weights, trust=trust)
 
@@ -215,25 +259,37 @@ def test_files_saved_without_checksums_open(tmp_path, request):
 
 
 def test_a_rezipped_program_opens_and_a_broken_one_is_refused(program_file, tmp_path):
-    assert opened(rewritten(program_file, tmp_path / "m.pt", GRAPH, bytes)).model.state_dict.keys() == STATE.keys()
+    assert (
+        opened(rewritten(program_file, tmp_path / "m.pt", GRAPH, bytes)).model.state_dict.keys()
+        == STATE.keys()
+    )
     with pytest.raises(bnfold.InputError, match="damaged"):
         opened(rewritten(program_file, tmp_path / "m.pt2", GRAPH, lambda content: content[:-9]))
 
 
-def test_result_classes_of_transformers_are_imported_and_others_named(program_file, tmp_path, monkeypatch):
+def test_result_classes_of_transformers_are_imported_and_others_named(
+    program_file, tmp_path, monkeypatch
+):
     def returning(kind):
         return rewritten(program_file, tmp_path / "m.pt2", GRAPH, layout_with("[]", kind))
 
     imported = []
     monkeypatch.setattr(archives, "import_module", imported.append)
-    for kind in "transformers.modeling_outputs.Absent", "transformers.commands.Absent", "mine.Result":
+    for kind in (
+        "transformers.modeling_outputs.Absent",
+        "transformers.commands.Absent",
+        "mine.Result",
+    ):
         with pytest.raises(bnfold.InputError, match="import that package"):
             opened(returning(kind))
     assert imported == ["transformers.modeling_outputs"]
 
 
 def test_a_program_in_training_mode_exits_1(cli):  # noqa: F811
-    torch.export.save(torch.export.export(trained(nn.Sequential(conv(), norm())).train(), (data(2, 4, 5, 5),)), "m.pt2")
+    torch.export.save(
+        torch.export.export(trained(nn.Sequential(conv(), norm())).train(), (data(2, 4, 5, 5),)),
+        "m.pt2",
+    )
     outcome = cli("m.pt2", "-o", "out.pt2")
     assert outcome.code == 1 and "training mode" in outcome.out and not Path("out.pt2").exists()
     assert cli("m.pt2", "-o", "out.pt2", "--force-eval", "--no-bench").code == 0

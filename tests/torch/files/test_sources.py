@@ -40,15 +40,29 @@ class Touches:
 
 LAYOUTS = {
     "bare": STATE,
-    "state_dict": {"epoch": 3, "state_dict": STATE, "optimizer": {"state": {0: {"step": torch.ones(())}}}},
+    "state_dict": {
+        "epoch": 3,
+        "state_dict": STATE,
+        "optimizer": {"state": {0: {"step": torch.ones(())}}},
+    },
     "model beside its average": {"model_ema": trained(Net(), 1).state_dict(), "model": STATE},
     "another key": {"net_g": STATE},
     "data parallel": {"model_state_dict": prefixed("module.")},
     "compiled": prefixed("_orig_mod.module."),
-    "compiled part": {name.replace("block.", "block._orig_mod."): tensor for name, tensor in STATE.items()},
-    "lightning": {"state_dict": prefixed("net.") | {"loss.weight": torch.ones(3)}, "hyper_parameters": {"lr": 0.1}},
+    "compiled part": {
+        name.replace("block.", "block._orig_mod."): tensor for name, tensor in STATE.items()
+    },
+    "lightning": {
+        "state_dict": prefixed("net.") | {"loss.weight": torch.ones(3)},
+        "hyper_parameters": {"lr": 0.1},
+    },
     "no batch counts": {name: tensor for name, tensor in STATE.items() if "tracked" not in name},
-    "with settings": {"model": STATE, "args": argparse.Namespace(out=Path("x")), "best": np.float64(1), "m": np.eye(2)},
+    "with settings": {
+        "model": STATE,
+        "args": argparse.Namespace(out=Path("x")),
+        "best": np.float64(1),
+        "m": np.eye(2),
+    },
 }
 
 
@@ -94,21 +108,31 @@ def versioned():
         nn.Module.state_dict,
         lambda model: {"epoch": 1, "model": model.state_dict()},
         lambda model: nn.ModuleDict({"module": model}).state_dict(),
-        lambda model: {"state_dict": nn.ModuleDict({"net": nn.ModuleDict({"_orig_mod": model})}).state_dict()},
+        lambda model: {
+            "state_dict": nn.ModuleDict({"net": nn.ModuleDict({"_orig_mod": model})}).state_dict()
+        },
     ],
 )
-def test_modules_learn_which_version_saved_their_weights(stored, version, inner, tmp_path, monkeypatch):
-    monkeypatch.setattr(stand_ins, "build", versioned if inner else lambda: Versioned(2, 2), raising=False)
+def test_modules_learn_which_version_saved_their_weights(
+    stored, version, inner, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(
+        stand_ins, "build", versioned if inner else lambda: Versioned(2, 2), raising=False
+    )
     model = stand_ins.build()
     layer = model[0] if inner else model
     layer._version = version
     torch.save(stored(model), tmp_path / "w.pt")
     source = opened("tests.torch.stand_ins:build", tmp_path / "w.pt")
-    assert torch.equal(next(source.model.parameters()), layer.weight if version == 2 else -layer.weight)
+    assert torch.equal(
+        next(source.model.parameters()), layer.weight if version == 2 else -layer.weight
+    )
     assert not any("versions" in note for note in source.notes)
 
 
-def test_weights_without_versions_are_taken_as_current_where_a_module_insists(tmp_path, monkeypatch):
+def test_weights_without_versions_are_taken_as_current_where_a_module_insists(
+    tmp_path, monkeypatch
+):
     monkeypatch.setattr(stand_ins, "build", versioned, raising=False)
     model = versioned()
     safetensors.torch.save_file(model.state_dict(), tmp_path / "w.safetensors")
@@ -127,17 +151,24 @@ def test_tied_weights_that_safetensors_stored_once(tmp_path, monkeypatch):
     model = trained(tied())
     safetensors.torch.save_model(model, str(tmp_path / "w.safetensors"))
     assert torch.equal(
-        opened("tests.torch.stand_ins:tied", tmp_path / "w.safetensors").model[1].weight, model[1].weight
+        opened("tests.torch.stand_ins:tied", tmp_path / "w.safetensors").model[1].weight,
+        model[1].weight,
     )
 
 
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        ({name: tensor for name, tensor in STATE.items() if name != "head.bias"}, "lacks the model's 'head.bias'"),
+        (
+            {name: tensor for name, tensor in STATE.items() if name != "head.bias"},
+            "lacks the model's 'head.bias'",
+        ),
         (STATE | {"neck.weight": torch.ones(1)}, "no place for 'neck.weight'"),
         (Net(width=9).state_dict(), "size mismatch for head.weight"),
-        (prefixed("teacher.") | prefixed("student."), "several sets of weights that fit: 'teacher', 'student'"),
+        (
+            prefixed("teacher.") | prefixed("student."),
+            "several sets of weights that fit: 'teacher', 'student'",
+        ),
         ({"epoch": 1}, "none of the model's weights"),
         (torch.ones(2), "none of the model's weights"),
     ],
@@ -204,7 +235,15 @@ def project(cli, monkeypatch):  # noqa: F811
 
 
 def test_a_factory_in_the_current_folder(project):
-    arguments = "--weights", "w.pt", "--input-shape", "1,3,8,8", "--no-bench", "--output-format", "json"
+    arguments = (
+        "--weights",
+        "w.pt",
+        "--input-shape",
+        "1,3,8,8",
+        "--no-bench",
+        "--output-format",
+        "json",
+    )
     outcome = project("my_project.nets:build", *arguments, "-o", "folded.safetensors")
     assert outcome.code == 0 and outcome.json["verification"]["verdict"] == "passed"
     assert any("put in eval mode" in note for note in outcome.json["notes"])
@@ -218,7 +257,10 @@ def test_verify_and_bench_open_a_folded_checkpoint(project):
     assert project("verify", factory, folded, *given).code == 0
     assert project("verify", folded, factory, *given).code == 0
     assert project("verify", factory, folded, *shape).code == 1
-    assert len(project("bench", factory, folded, *given, "--output-format", "json").json["timings"]) == 1
+    assert (
+        len(project("bench", factory, folded, *given, "--output-format", "json").json["timings"])
+        == 1
+    )
     torch.save(MODEL, "whole.pt")
     assert project("verify", "whole.pt", folded, *shape, "--trust-pickle").code == 0
     project("verify", factory, folded).assert_refused("needs an example")
@@ -235,14 +277,19 @@ def test_factories_that_fail(project):
     project("my_project.nets:sized").assert_refused("needs no arguments")
     project("my_project.nets:nothing").assert_refused("returned a NoneType")
     project("my_project.nets:Net").assert_refused("needs an example")
-    project("my_project.nets:Net", "--input-shape", "99999,99999").assert_refused("Give a smaller one")
+    project("my_project.nets:Net", "--input-shape", "99999,99999").assert_refused(
+        "Give a smaller one"
+    )
 
 
 def test_inputs_by_position_and_by_name(tmp_path):
     def shapes(source):
         return [x.shape for x in source.args], {name: x.shape for name, x in source.kwargs.items()}
 
-    assert shapes(opened(FACTORY, shapes=[("", (1, 2)), ("mask", (3,))])) == ([(1, 2)], {"mask": (3,)})
+    assert shapes(opened(FACTORY, shapes=[("", (1, 2)), ("mask", (3,))])) == (
+        [(1, 2)],
+        {"mask": (3,)},
+    )
     assert shapes(opened(FACTORY, shapes=[("image", (1, 2))])) == ([(1, 2)], {})
     np.savez(tmp_path / "in.npz", X.double().numpy(), ids=np.arange(3))
     source = opened(FACTORY, inputs=tmp_path / "in.npz")

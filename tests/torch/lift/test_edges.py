@@ -9,7 +9,9 @@ from tests.torch.fold_support import assert_same, parameter, randomised, reasons
 
 
 def scattered(messages, edges, start):
-    return start.scatter_add_(0, edges[1].view(-1, *[1] * (messages.dim() - 1)).expand_as(messages), messages)
+    return start.scatter_add_(
+        0, edges[1].view(-1, *[1] * (messages.dim() - 1)).expand_as(messages), messages
+    )
 
 
 def convolution(m, x, edges):
@@ -56,7 +58,11 @@ class Graph(nn.Module):
     def __init__(self, body, has_bias=True):
         super().__init__()
         self.body, self.lin, self.norm = body, nn.Linear(4, 4), nn.BatchNorm1d(4)
-        self.bias, self.score, self.narrow = parameter(4) if has_bias else None, parameter(1, 2, 2), parameter(2)
+        self.bias, self.score, self.narrow = (
+            parameter(4) if has_bias else None,
+            parameter(1, 2, 2),
+            parameter(2),
+        )
 
     def forward(self, x, edges):
         total = self.body(self, x, edges)
@@ -80,7 +86,14 @@ def test_the_norm_goes(body):
 
 
 @pytest.mark.parametrize(
-    "body", [one_score_for_all_heads, weights_from_the_messages, onto_the_input, onto_changed_zeros, across_channels]
+    "body",
+    [
+        one_score_for_all_heads,
+        weights_from_the_messages,
+        onto_the_input,
+        onto_changed_zeros,
+        across_channels,
+    ],
 )
 def test_the_norm_stays(body):
     assert folded(Graph(body)).report.kept

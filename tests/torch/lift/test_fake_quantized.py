@@ -10,7 +10,9 @@ from tests.torch.fold_support import IMAGE, Net, bn, conv, randomised
 
 
 def prepared(fused):
-    model = randomised(nn.Sequential(quantization.QuantStub(), conv(), bn(), nn.ReLU(), conv(), bn())).train()
+    model = randomised(
+        nn.Sequential(quantization.QuantStub(), conv(), bn(), nn.ReLU(), conv(), bn())
+    ).train()
     model = quantization.fuse_modules_qat(model, [["1", "2", "3"], ["4", "5"]]) if fused else model
     model.qconfig = quantization.get_default_qat_qconfig("fbgemm", version=0)
     model = quantization.prepare_qat(model)
@@ -33,7 +35,12 @@ class Rounding(nn.Module):
 
 def written_out():
     def layer():
-        return Net(lambda m, x: nn.functional.conv2d(m.a(x), m.w(m.c.weight)), a=Rounding(), w=Rounding(), c=conv(1))
+        return Net(
+            lambda m, x: nn.functional.conv2d(m.a(x), m.w(m.c.weight)),
+            a=Rounding(),
+            w=Rounding(),
+            c=conv(1),
+        )
 
     return randomised(nn.Sequential(layer(), bn(), nn.ReLU(), layer(), bn()))
 
@@ -50,4 +57,7 @@ def test_the_float_part_of_a_model_still_folds_and_keeps_its_own_reasons():
     model = randomised(nn.Sequential(Rounding(), conv(), bn(), nn.Tanh(), conv(), bn()))
     model[5].register_forward_hook(lambda *_: None)
     report = bnfold.fold(model, (torch.randn(IMAGE),), verify=False).report
-    assert ([layer.name for layer in report.folded], [kept.reason for kept in report.kept]) == (["2"], ["hook"])
+    assert ([layer.name for layer in report.folded], [kept.reason for kept in report.kept]) == (
+        ["2"],
+        ["hook"],
+    )

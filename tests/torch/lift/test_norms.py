@@ -7,7 +7,17 @@ from torch.nn import Sequential
 from torch.nn import functional as F
 
 import bnfold
-from tests.torch.fold_support import IMAGE, Net, assert_same, bn, conv, fold, parameter, randomised, reasons
+from tests.torch.fold_support import (
+    IMAGE,
+    Net,
+    assert_same,
+    bn,
+    conv,
+    fold,
+    parameter,
+    randomised,
+    reasons,
+)
 
 TOKENS = (2, 5, 4)
 
@@ -22,7 +32,10 @@ def rms(x):
 
 def channels_first(m, x):
     x = x - x.mean(1, keepdim=True)
-    return m.w[:, None, None] * (x / torch.sqrt(x.pow(2).mean(1, keepdim=True) + 1e-6)) + m.b[:, None, None]
+    return (
+        m.w[:, None, None] * (x / torch.sqrt(x.pow(2).mean(1, keepdim=True) + 1e-6))
+        + m.b[:, None, None]
+    )
 
 
 def written(body, *names):
@@ -41,16 +54,34 @@ def attention(m, x):
 FOLDED = {
     "LayerNorm": (lambda: Sequential(nn.LayerNorm(4), linear(bias=False)), TOKENS),
     "LayerNorm without shift": (lambda: Sequential(nn.LayerNorm(4, bias=False), linear()), TOKENS),
-    "LayerNorm over two axes": (lambda: Sequential(nn.LayerNorm((5, 4)), nn.Flatten(), nn.Linear(20, 2)), TOKENS),
+    "LayerNorm over two axes": (
+        lambda: Sequential(nn.LayerNorm((5, 4)), nn.Flatten(), nn.Linear(20, 2)),
+        TOKENS,
+    ),
     "RMSNorm": (lambda: Sequential(nn.RMSNorm(4), linear(bias=False)), TOKENS),
     "GroupNorm": (lambda: Sequential(nn.GroupNorm(2, 4), conv(1)), IMAGE),
     "InstanceNorm": (lambda: Sequential(nn.InstanceNorm2d(4, affine=True), conv(padding=0)), IMAGE),
-    "three readers": (lambda: Net(attention, n=nn.LayerNorm(4), q=linear(), k=linear(), v=linear()), TOKENS),
-    "addmm": (lambda: Sequential(nn.LayerNorm(4), Net(addmm, w=parameter(4, 12), b=parameter(12))), TOKENS),
-    "written RMS": (lambda: Sequential(written(lambda m, x: m.w * rms(x.float()).to(x.dtype), "w"), linear()), TOKENS),
-    "one plus weight": (lambda: Sequential(written(lambda m, x: rms(x) * (1 + m.w), "w"), linear()), TOKENS),
+    "three readers": (
+        lambda: Net(attention, n=nn.LayerNorm(4), q=linear(), k=linear(), v=linear()),
+        TOKENS,
+    ),
+    "addmm": (
+        lambda: Sequential(nn.LayerNorm(4), Net(addmm, w=parameter(4, 12), b=parameter(12))),
+        TOKENS,
+    ),
+    "written RMS": (
+        lambda: Sequential(written(lambda m, x: m.w * rms(x.float()).to(x.dtype), "w"), linear()),
+        TOKENS,
+    ),
+    "one plus weight": (
+        lambda: Sequential(written(lambda m, x: rms(x) * (1 + m.w), "w"), linear()),
+        TOKENS,
+    ),
     "written LayerNorm": (lambda: Sequential(written(channels_first, "w", "b"), conv(1)), IMAGE),
-    "called twice": (lambda: Net(lambda m, x: m.f(m.n(m.f(m.n(x)))), n=nn.LayerNorm(4), f=linear()), TOKENS),
+    "called twice": (
+        lambda: Net(lambda m, x: m.f(m.n(m.f(m.n(x)))), n=nn.LayerNorm(4), f=linear()),
+        TOKENS,
+    ),
     "transformer layer": (
         lambda: Sequential(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True, norm_first=True)),
         TOKENS,
@@ -78,7 +109,9 @@ def test_scale_and_shift_fold_on_request(name):
 
 KEPT = {
     "residual reads it": (
-        lambda: Net(lambda m, x: (y := m.n(x)) + m.f(y).tanh(), n=nn.LayerNorm(8), f=nn.Linear(8, 8)),
+        lambda: Net(
+            lambda m, x: (y := m.n(x)) + m.f(y).tanh(), n=nn.LayerNorm(8), f=nn.Linear(8, 8)
+        ),
         "model-boundary",
     ),
     "zero padding": (lambda: Sequential(nn.GroupNorm(2, 4), conv()), "zero-padding"),
@@ -109,7 +142,8 @@ def test_batch_norm_folds_into_the_norm_before_it():
 
 
 @pytest.mark.parametrize(
-    ("norm", "cancels"), [(nn.InstanceNorm2d(4), True), (nn.GroupNorm(4, 4), True), (nn.GroupNorm(2, 4), False)]
+    ("norm", "cancels"),
+    [(nn.InstanceNorm2d(4), True), (nn.GroupNorm(4, 4), True), (nn.GroupNorm(2, 4), False)],
 )
 def test_cancelled_bias_is_dropped(norm, cancels):
     model = randomised(Sequential(conv(), norm))
@@ -127,7 +161,10 @@ def test_force_eval_folds_the_inference_form():
     assert not any(module.training for module in result.model.modules())
     assert result.report.batch_norms.after == 0
     assert "2 layer(s) in training mode" in result.report.notes[0]
-    assert "moved the outputs by" in (note := result.report.verification.notes[-1]) and " 0.0%" not in note
+    assert (
+        "moved the outputs by" in (note := result.report.verification.notes[-1])
+        and " 0.0%" not in note
+    )
     assert_same(model.eval(), result.model, x)
 
 

@@ -13,7 +13,9 @@ from bnfold.torch.model.tensors import stored_tensors
 from tests.torch.fold_support import Net, assert_same, count, parameter, randomised, reasons
 
 SHAPE = (3, 4, 5)
-pytestmark = pytest.mark.filterwarnings("ignore:The tensor attributes", "ignore:LSTM with projections")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:The tensor attributes", "ignore:LSTM with projections"
+)
 
 
 def net(body, **parts):
@@ -33,7 +35,9 @@ def looked_up(m, x):
 
 
 def with_head():
-    model = net(lambda m, x: m.f(m.c(looked_up(m, x).tanh()).mT), e=nn.Embedding(4, 4), f=nn.Linear(4, 4))
+    model = net(
+        lambda m, x: m.f(m.c(looked_up(m, x).tanh()).mT), e=nn.Embedding(4, 4), f=nn.Linear(4, 4)
+    )
     model.c, model.f.weight = nn.BatchNorm1d(4), model.e.weight
     return model
 
@@ -47,7 +51,9 @@ def with_idle_head():
 # Named after the operator that they run.
 FOLDED = {
     "lstm": partial(sequence, nn.LSTM),
-    "lstm deep": partial(sequence, nn.LSTM, num_layers=3, bidirectional=True, batch_first=True, dropout=0.5),
+    "lstm deep": partial(
+        sequence, nn.LSTM, num_layers=3, bidirectional=True, batch_first=True, dropout=0.5
+    ),
     "lstm projected": partial(sequence, nn.LSTM, num_layers=2, bidirectional=True, proj_size=2),
     "lstm last state": lambda: net(lambda m, x: m.r(m.b(x).mT)[1][0], r=nn.LSTM(4, 6)),
     "gru": partial(sequence, nn.GRU, bidirectional=True),
@@ -60,13 +66,21 @@ FOLDED = {
     "rnn_relu_cell": partial(cell, nn.RNNCell, nonlinearity="relu"),
     "embedding": lambda: net(looked_up, e=nn.Embedding(4, 4)),
     "embedding padded": lambda: net(looked_up, e=nn.Embedding(4, 4, padding_idx=0)),
-    "embedding functional": lambda: net(lambda m, x: m.b(F.embedding(x.argmax(1), m.w).mT), w=parameter(4, 4)),
+    "embedding functional": lambda: net(
+        lambda m, x: m.b(F.embedding(x.argmax(1), m.w).mT), w=parameter(4, 4)
+    ),
 }
 KEPT = {
     "no bias": (partial(sequence, nn.LSTM, bias=False), ["no-gain"]),
     "after the layer": (lambda: net(lambda m, x: m.b(m.r(x)[0].mT), r=nn.GRU(5, 4)), ["nonlinear"]),
-    "on the state": (lambda: net(lambda m, x: m.r(y := m.b(x.tanh()).mean(2), y), r=nn.GRUCell(4, 4)), ["nonlinear"]),
-    "another input": (lambda: net(lambda m, x: (m.r(m.b(x).mT), m.r(x.mT)), r=nn.GRU(4, 6)), ["shared-layer"]),
+    "on the state": (
+        lambda: net(lambda m, x: m.r(y := m.b(x.tanh()).mean(2), y), r=nn.GRUCell(4, 4)),
+        ["nonlinear"],
+    ),
+    "another input": (
+        lambda: net(lambda m, x: (m.r(m.b(x).mT), m.r(x.mT)), r=nn.GRU(4, 6)),
+        ["shared-layer"],
+    ),
     "max_norm": (lambda: net(looked_up, e=nn.Embedding(4, 4, max_norm=0.5)), ["dynamic-weights"]),
     "tied": (with_head, ["shared-layer"] * 2),
     "tied to a layer that does not run": (with_idle_head, ["shared-layer"]),
@@ -78,7 +92,9 @@ def fold(make, road):
     model, x = randomised(make()), torch.randn(SHAPE)
     source = model if road == "module" else torch.export.export(model, (x,))
     result = bnfold.fold(source, (x,), bench=False)
-    assert_same(model, result.model if road == "module" else result.model.module(), torch.randn(SHAPE))
+    assert_same(
+        model, result.model if road == "module" else result.model.module(), torch.randn(SHAPE)
+    )
     return model, result
 
 
@@ -108,7 +124,9 @@ def test_the_norm_stays_with_its_reason(name, road):
 def test_a_checkpoint_loads_and_runs_at_other_sizes(name, tmp_path):
     model, result = fold(FOLDED[name], "module")
     result.save(tmp_path / "m.safetensors")
-    assert_same(model, bnfold.load(tmp_path / "m.safetensors", FOLDED[name]()), torch.randn(1, 4, 9))
+    assert_same(
+        model, bnfold.load(tmp_path / "m.safetensors", FOLDED[name]()), torch.randn(1, 4, 9)
+    )
 
 
 class Recurrent(nn.Module):

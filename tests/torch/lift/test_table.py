@@ -36,7 +36,10 @@ BETWEEN = {
     "to": lambda x: x.to(memory_format=torch.channels_last),
     "_to_copy": aten._to_copy,
     "type_as": lambda x: x.type_as(x),
-    **{name: lambda x, name=name: getattr(aten, name)(x, 0.5, False) for name in table.DROPOUTS - {"native_dropout"}},
+    **{
+        name: lambda x, name=name: getattr(aten, name)(x, 0.5, False)
+        for name in table.DROPOUTS - {"native_dropout"}
+    },
     "native_dropout": lambda x: aten.native_dropout(x, 0.5, False)[0],
     "relu": torch.relu,
     "leaky_relu": F.leaky_relu,
@@ -77,7 +80,10 @@ BETWEEN = {
     "chunk": rejoined(lambda x: x.chunk(2, 1)),
     "unsafe_split": rejoined(lambda x: x.unsafe_split(2, 1)),
     "unsafe_chunk": rejoined(lambda x: x.unsafe_chunk(2, 1)),
-    **{name: lambda x, name=name: getattr(torch, name)(x.chunk(2, 1)[::-1], 1) for name in table.CONCATS},
+    **{
+        name: lambda x, name=name: getattr(torch, name)(x.chunk(2, 1)[::-1], 1)
+        for name in table.CONCATS
+    },
     "pad": lambda x: F.pad(x, (1, 2, 0, 1), "circular"),
     "constant_pad_nd": lambda x: aten.constant_pad_nd(x, [1, 2]),
     "upsample_linear1d": lambda x: aten.upsample_linear1d(x, [9], False),
@@ -92,20 +98,32 @@ for n in 1, 2, 3:
     for name, sizes in {
         "reflection_pad{}d": [1, 2] * n,
         "replication_pad{}d": [1, 2] * n,
-        **dict.fromkeys(("max_pool{}d", "max_pool{}d_with_indices", "adaptive_max_pool{}d", "avg_pool{}d"), [2] * n),
-        **dict.fromkeys(("adaptive_avg_pool{}d", "upsample_nearest{}d", "_upsample_nearest_exact{}d"), [4] * n),
+        **dict.fromkeys(
+            ("max_pool{}d", "max_pool{}d_with_indices", "adaptive_max_pool{}d", "avg_pool{}d"),
+            [2] * n,
+        ),
+        **dict.fromkeys(
+            ("adaptive_avg_pool{}d", "upsample_nearest{}d", "_upsample_nearest_exact{}d"), [4] * n
+        ),
         **({"_adaptive_avg_pool{}d": [4] * n} if n > 1 else {}),
     }.items():
         BETWEEN[name.format(n)] = partial(with_sizes, getattr(aten, name.format(n)), sizes)
 
 # These take the model too, for its tensors. Each is followed by a BatchNorm.
 WEIGHTED = {
-    **{f"conv{n}d": lambda m, x, n=n: getattr(F, f"conv{n}d")(x, m.kernel, m.bias) for n in (1, 2, 3)},
     **{
-        f"conv_transpose{n}d": lambda m, x, n=n: getattr(F, f"conv_transpose{n}d")(x, m.kernel, m.bias, 2)
+        f"conv{n}d": lambda m, x, n=n: getattr(F, f"conv{n}d")(x, m.kernel, m.bias)
         for n in (1, 2, 3)
     },
-    "convolution": lambda m, x: aten.convolution(x, m.kernel, m.bias, [1, 1], [1, 1], [1, 1], True, [0, 0], 1),
+    **{
+        f"conv_transpose{n}d": lambda m, x, n=n: getattr(F, f"conv_transpose{n}d")(
+            x, m.kernel, m.bias, 2
+        )
+        for n in (1, 2, 3)
+    },
+    "convolution": lambda m, x: aten.convolution(
+        x, m.kernel, m.bias, [1, 1], [1, 1], [1, 1], True, [0, 0], 1
+    ),
     "linear": lambda m, x: F.linear(x.mean((2, 3)), m.matrix, m.bias),
     "matmul": lambda m, x: x.mean((2, 3)) @ m.matrix + m.bias,
     "mm": lambda m, x: torch.mm(x.mean((2, 3)), m.matrix) + m.bias,
@@ -131,8 +149,12 @@ NORMS = {
     "instance_norm": lambda x, *parts: aten.instance_norm(x, *parts, False, 0.1, 1e-3, False),
     "native_batch_norm": lambda x, *parts: aten.native_batch_norm(x, *parts, False, 0.1, 1e-3),
     "_batch_norm_no_update": lambda x, *parts: aten._batch_norm_no_update(x, *parts, 0.1, 1e-3),
-    "_native_batch_norm_legit": lambda x, *parts: aten._native_batch_norm_legit(x, *parts, False, 0.1, 1e-3),
-    "_native_batch_norm_legit_no_training": lambda x, *p: aten._native_batch_norm_legit_no_training(x, *p, 0.1, 1e-3),
+    "_native_batch_norm_legit": lambda x, *parts: aten._native_batch_norm_legit(
+        x, *parts, False, 0.1, 1e-3
+    ),
+    "_native_batch_norm_legit_no_training": lambda x, *p: aten._native_batch_norm_legit_no_training(
+        x, *p, 0.1, 1e-3
+    ),
     "_native_batch_norm_legit_functional": lambda x, *p: aten._native_batch_norm_legit_functional(
         x, *p, False, 0.1, 1e-3
     ),
@@ -144,11 +166,23 @@ LOOKS_AT_SHAPE = {
     "new_zeros": lambda x: x.new_zeros(2),
     "new_ones": lambda x: x.new_ones(2),
     "new_full": lambda x: x.new_full((2,), 2),
-    "_assert_tensor_metadata": lambda x: aten._assert_tensor_metadata(x, dtype=torch.float32) or torch.ones(1),
+    "_assert_tensor_metadata": lambda x: (
+        aten._assert_tensor_metadata(x, dtype=torch.float32) or torch.ones(1)
+    ),
 }
 CHANNELS_LEFT = {"slice": 2, "narrow": 2, "pixel_shuffle": 1}
 NEEDS_A_GPU = {"cudnn_batch_norm"}
-ONLY_SCALES_PASS = {"relu", "leaky_relu", "prelu", "abs", "clamp", "clamp_min", "clip", "constant_pad_nd", "sum"}
+ONLY_SCALES_PASS = {
+    "relu",
+    "leaky_relu",
+    "prelu",
+    "abs",
+    "clamp",
+    "clamp_min",
+    "clip",
+    "constant_pad_nd",
+    "sum",
+}
 
 
 class Names(Census):
@@ -165,7 +199,11 @@ class AnyRankNorm(nn.BatchNorm2d):
 def assert_folds(name, body, channels=4, kept=(), **parts):
     spatial = next((n for n in (1, 3) if f"{n}d" in name), 2)
     tensors = {"kernel": parameter(4, 4, *[3] * spatial), "matrix": parameter(4, 4)}
-    tensors |= {"bias": parameter(4), "slope": parameter(4), "layer": getattr(nn, f"Conv{spatial}d")(4, 4, 3)}
+    tensors |= {
+        "bias": parameter(4),
+        "slope": parameter(4),
+        "layer": getattr(nn, f"Conv{spatial}d")(4, 4, 3),
+    }
     model = randomised(Net(body, norm=AnyRankNorm(channels), **tensors, **parts), negative=False)
     if name in ONLY_SCALES_PASS:
         model.norm.bias.data.zero_()
@@ -180,7 +218,14 @@ def assert_folds(name, body, channels=4, kept=(), **parts):
 
 
 def test_every_row_has_a_case():
-    rows = {*table.RULES, *table.CONCATS, *table.SHAPE_ONLY, *weighted.LAYERS, *weighted.NORMS, *weighted.ARITHMETIC}
+    rows = {
+        *table.RULES,
+        *table.CONCATS,
+        *table.SHAPE_ONLY,
+        *weighted.LAYERS,
+        *weighted.NORMS,
+        *weighted.ARITHMETIC,
+    }
     assert rows == {*BETWEEN, *WEIGHTED, *ARITHMETIC, *NORMS, *LOOKS_AT_SHAPE, *NEEDS_A_GPU}
 
 
@@ -203,7 +248,11 @@ def test_constant_arithmetic_folds_with_the_norm(name):
 @pytest.mark.parametrize("name", NORMS)
 def test_each_spelling_of_a_batch_norm_folds(name):
     def body(m, x):
-        return first(NORMS[name](m.layer(x), m.norm.weight, m.norm.bias, m.norm.running_mean, m.norm.running_var))
+        return first(
+            NORMS[name](
+                m.layer(x), m.norm.weight, m.norm.bias, m.norm.running_mean, m.norm.running_var
+            )
+        )
 
     # This one's schema says that it writes to the statistics, so it is recognised and stays.
     assert_folds(name, body, kept=["inline-code"] if name == "_native_batch_norm_legit" else [])

@@ -31,7 +31,9 @@ def editing(module):
 
 class Standardised(nn.Conv2d):
     def forward(self, x):
-        weight = F.batch_norm(self.weight.reshape(1, 4, -1), None, None, training=True).reshape_as(self.weight)
+        weight = F.batch_norm(self.weight.reshape(1, 4, -1), None, None, training=True).reshape_as(
+            self.weight
+        )
         return F.conv2d(x, weight, self.bias)
 
 
@@ -82,7 +84,12 @@ def listed_weight():
 
 
 def tied_to_embedding():
-    model = Net(lambda m, x: m.f(m.b(x.tanh())), b=nn.BatchNorm1d(4), f=nn.Linear(4, 9), table=nn.Embedding(9, 4))
+    model = Net(
+        lambda m, x: m.f(m.b(x.tanh())),
+        b=nn.BatchNorm1d(4),
+        f=nn.Linear(4, 9),
+        table=nn.Embedding(9, 4),
+    )
     model.f.weight = model.table.weight
     return model
 
@@ -109,23 +116,38 @@ KEPT = {
     "product with its input": (lambda: pair(lambda m, x: m.b(y := m.c(x)) * y), "nonlinear"),
     "input is returned": (lambda: pair(lambda m, x: (m.b(y := m.c(x)), y)), "model-boundary"),
     "input is stored": (lambda: pair(store), "escapes"),
-    "read by numpy": (lambda: pair(lambda m, x: m.b(y := m.c(x)).tanh() + float(y.detach().numpy().max())), "escapes"),
-    "read by a Function": (lambda: pair(lambda m, x: m.b(y := m.c(x)) + Through.apply(y)), "escapes"),
+    "read by numpy": (
+        lambda: pair(lambda m, x: m.b(y := m.c(x)).tanh() + float(y.detach().numpy().max())),
+        "escapes",
+    ),
+    "read by a Function": (
+        lambda: pair(lambda m, x: m.b(y := m.c(x)) + Through.apply(y)),
+        "escapes",
+    ),
     "read by a thread": (lambda: pair(other_thread), "escapes"),
     "conv on two threads": (lambda: pair(conv_on_both_threads), "dynamic-weights"),
     "zero padding": (lambda: Sequential(nn.Tanh(), bn(), conv()), "zero-padding"),
     "padded pool": (lambda: Sequential(conv(), nn.AvgPool2d(3, 1, 1), bn()), "zero-padding"),
-    "into a transposed conv": (lambda: Sequential(nn.Tanh(), bn(), nn.ConvTranspose2d(4, 4, 3)), "zero-padding"),
+    "into a transposed conv": (
+        lambda: Sequential(nn.Tanh(), bn(), nn.ConvTranspose2d(4, 4, 3)),
+        "zero-padding",
+    ),
     "negative through max": (lambda: Sequential(conv(), nn.MaxPool2d(2), bn()), "negative-scale"),
     "linear on the width": (lambda: Sequential(nn.Linear(8, 8), bn()), "other-axis"),
     "conv twice": (lambda: pair(lambda m, x: (m.b(m.c(x)), m.c(-x))), "shared-layer"),
-    "two norms on one conv": (lambda: pair(lambda m, x: (m.b(m.c(x)), m.a(m.c(-x))), a=bn()), "shared-layer"),
+    "two norms on one conv": (
+        lambda: pair(lambda m, x: (m.b(m.c(x)), m.a(m.c(-x))), a=bn()),
+        "shared-layer",
+    ),
     "norm twice": (lambda: pair(lambda m, x: m.b(m.b(m.c(x)).tanh())), "nonlinear"),
     "weight used again": (
         lambda: pair(lambda m, x: F.conv_transpose2d(m.b(m.c(x)).tanh(), m.c.weight)),
         "shared-layer",
     ),
-    "bias used again": (lambda: pair(lambda m, x: m.b(m.c(x)).tanh() * m.c.bias.sum()), "shared-layer"),
+    "bias used again": (
+        lambda: pair(lambda m, x: m.b(m.c(x)).tanh() * m.c.bias.sum()),
+        "shared-layer",
+    ),
     "weight read as a number": (
         lambda: pair(lambda m, x: m.b(m.c(x)).tanh() * m.c.weight.max().item()),
         "shared-layer",
@@ -133,13 +155,21 @@ KEPT = {
     "weight is returned": (lambda: pair(lambda m, x: (m.b(m.c(x)), m.c.weight)), "dynamic-weights"),
     "weight is written": (lambda: pair(update_weight), "dynamic-weights"),
     "weight held in a list": (listed_weight, "dynamic-weights"),
-    "weight from the input": (lambda: pair(lambda m, x: m.b(F.conv2d(x, m.c.weight * x.mean()))), "dynamic-weights"),
-    "standardised weight": (lambda: Sequential(Standardised(4, 4, 3), bn()), "dynamic-weights"),
-    "added bias used again": (
-        lambda: Net(lambda m, x: m.b(m.c(x) + m.v).tanh() * m.v, c=conv(), b=bn(), v=parameter(4, 1, 1)),
+    "weight from the input": (
+        lambda: pair(lambda m, x: m.b(F.conv2d(x, m.c.weight * x.mean()))),
         "dynamic-weights",
     ),
-    "no statistics": (lambda: Sequential(conv(), bn(track_running_stats=False)), "batch-statistics"),
+    "standardised weight": (lambda: Sequential(Standardised(4, 4, 3), bn()), "dynamic-weights"),
+    "added bias used again": (
+        lambda: Net(
+            lambda m, x: m.b(m.c(x) + m.v).tanh() * m.v, c=conv(), b=bn(), v=parameter(4, 1, 1)
+        ),
+        "dynamic-weights",
+    ),
+    "no statistics": (
+        lambda: Sequential(conv(), bn(track_running_stats=False)),
+        "batch-statistics",
+    ),
     "hook after the conv": (lambda: Sequential(hooked(conv()), bn()), "hook"),
     "hook that edits": (lambda: Sequential(editing(conv()), bn()), "nonlinear"),
     "hook on the norm": (lambda: Sequential(conv(), hooked(bn())), "hook"),
@@ -152,7 +182,10 @@ KEPT = {
     "other type between": (lambda: pair(lambda m, x: m.b(m.c(x).half().float())), "no-rule"),
     "scripted conv": (lambda: Sequential(scripted(conv()), bn()), "inline-code"),
     "scripted norm": (lambda: Sequential(conv(), scripted(bn())), "inline-code"),
-    "scripted reader": (lambda: pair(lambda m, x: m.b(y := m.c(x)) + m.s(y), s=scripted(conv(1))), "inline-code"),
+    "scripted reader": (
+        lambda: pair(lambda m, x: m.b(y := m.c(x)) + m.s(y), s=scripted(conv(1))),
+        "inline-code",
+    ),
     "never run": (lambda: pair(lambda m, x: m.c(x)), "not-run"),
 }
 
@@ -174,16 +207,24 @@ def test_weight_tied_to_an_embedding_stays_tied():
 
 
 def test_linear_over_tokens_with_norm_on_the_other_axis():
-    assert reasons(fold(randomised(Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))), (2, 4, 4))) == ["other-axis"]
+    assert reasons(fold(randomised(Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))), (2, 4, 4))) == [
+        "other-axis"
+    ]
 
 
 def test_position_embedding_is_named_as_the_blocker():
-    model = randomised(pair(lambda m, x: m.b(m.c(x) + m.positions), positions=parameter(1, 4, 8, 8)))
-    assert [(kept.reason, kept.blocker) for kept in fold(model).report.kept] == [("no-rule", "positions")]
+    model = randomised(
+        pair(lambda m, x: m.b(m.c(x) + m.positions), positions=parameter(1, 4, 8, 8))
+    )
+    assert [(kept.reason, kept.blocker) for kept in fold(model).report.kept] == [
+        ("no-rule", "positions")
+    ]
 
 
 def test_global_hook():
-    with nn.modules.module.register_module_forward_hook(lambda _module, _args, output: output.tanh()):
+    with nn.modules.module.register_module_forward_hook(
+        lambda _module, _args, output: output.tanh()
+    ):
         assert reasons(fold(randomised(Sequential(conv(), bn())))) == ["hook"]
 
 
@@ -197,7 +238,9 @@ def test_patched_forward():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 def test_quantized_layer():
     model = randomised(Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
-    assert reasons(fold(torch.ao.quantization.quantize_dynamic(model), (3, 4), verify=True)) == ["quantized"]
+    assert reasons(fold(torch.ao.quantization.quantize_dynamic(model), (3, 4), verify=True)) == [
+        "quantized"
+    ]
 
 
 def overwrite_input(m, x):
@@ -236,19 +279,27 @@ RIGHT_EITHER_WAY = {
     "source overwritten": lambda: pair(overwrite_source),
     "argument would be overwritten": lambda: pair(overwrite_argument, d=conv(1), e=conv(1)),
     "view of a slice": lambda: pair(lambda m, x: m.b(m.c(x)[..., 1:]).view(len(x), -1)),
-    "view of an expansion": lambda: pair(lambda m, x: m.b(m.c(x)[..., :1].expand(-1, -1, -1, 3)).relu_().view(-1)),
+    "view of an expansion": lambda: pair(
+        lambda m, x: m.b(m.c(x)[..., :1].expand(-1, -1, -1, 3)).relu_().view(-1)
+    ),
     "scale from a size": lambda: pair(scale_by_size, d=conv(1)),
     "scale from the batch size": lambda: pair(lambda m, x: m.b(m.c(x) + len(x))),
     "sum over pixels": lambda: pair(lambda m, x: m.b(m.c(x).sum((2, 3), keepdim=True))),
     "pads odd sizes": lambda: Sequential(nn.Tanh(), bn(), PadsOddSizes(4, 4, 2, 2)),
     "pads odd sizes before a 1x1": lambda: pair(pad_odd, d=conv(1)),
     "batch decides": lambda: pair(lambda m, x: m.b(m.c(x)) if len(x) == 2 else m.c(x)),
-    "norm weight used again": lambda: pair(lambda m, x: m.b(m.c(x)).tanh() * m.b.weight.view(-1, 1, 1)),
-    "batch and channels swapped": lambda: pair(lambda m, x: m.b(m.c(x).reshape(4, len(x), 8, -1).transpose(0, 1))),
+    "norm weight used again": lambda: pair(
+        lambda m, x: m.b(m.c(x)).tanh() * m.b.weight.view(-1, 1, 1)
+    ),
+    "batch and channels swapped": lambda: pair(
+        lambda m, x: m.b(m.c(x).reshape(4, len(x), 8, -1).transpose(0, 1))
+    ),
     "channels flipped": lambda: pair(lambda m, x: m.b(m.c(x).flip(1))),
     "channels shuffled": lambda: Sequential(conv(), nn.ChannelShuffle(2), bn()),
     "channels indexed": lambda: pair(lambda m, x: m.b(m.c(x)[:, [1, 1, 3, 0]])),
-    "broadcast over channels": lambda: pair(lambda m, x: m.b(m.c(x) + m.d(x)), d=nn.Conv2d(4, 1, 1)),
+    "broadcast over channels": lambda: pair(
+        lambda m, x: m.b(m.c(x) + m.d(x)), d=nn.Conv2d(4, 1, 1)
+    ),
     "clamp at zero": lambda: Sequential(nn.Tanh(), bn(), nn.Hardtanh(0, 1), conv(1)),
 }
 
@@ -263,7 +314,12 @@ def test_is_right_at_other_sizes(name):
 def test_closure_over_the_original_does_not_train_it():
     model = randomised(pair(lambda _copy, x: model.b(model.c(x)))).train()
     mean = model.b.running_mean.clone()
-    assert bnfold.fold(model, (torch.randn(2, 4, 8, 8),), force_eval=True, bench=False).report.batch_norms.after == 0
+    assert (
+        bnfold.fold(
+            model, (torch.randn(2, 4, 8, 8),), force_eval=True, bench=False
+        ).report.batch_norms.after
+        == 0
+    )
     assert torch.equal(model.b.running_mean, mean)
 
 

@@ -19,7 +19,11 @@ def findings(model, x=X):
 
 
 def test_a_model_in_eval_mode_has_no_findings():
-    assert findings(trained(Net()), data(3, 3, 8, 8)) == findings(trained(Net()), data(1, 3, 8, 8)) == []
+    assert (
+        findings(trained(Net()), data(3, 3, 8, 8))
+        == findings(trained(Net()), data(1, 3, 8, 8))
+        == []
+    )
 
 
 def test_training_batch_norm():
@@ -34,7 +38,10 @@ def test_training_batch_norm():
 
 
 def test_training_dropout_is_no_batch_dependence():
-    assert findings(nn.Sequential(conv(), nn.Dropout())) == [("training-mode", "1"), ("calls-differ", "1")]
+    assert findings(nn.Sequential(conv(), nn.Dropout())) == [
+        ("training-mode", "1"),
+        ("calls-differ", "1"),
+    ]
 
 
 def test_functional_dropout_that_ignores_the_mode():
@@ -49,15 +56,21 @@ def test_stochastic_depth_is_found_by_what_it_runs():
 
 
 def test_batch_statistics_in_eval_mode():
-    assert findings(nn.Sequential(conv(), norm(track_running_stats=False)).eval()) == [("batch-dependence", "1")]
+    assert findings(nn.Sequential(conv(), norm(track_running_stats=False)).eval()) == [
+        ("batch-dependence", "1")
+    ]
     assert findings(Lambda(lambda m, x: x - x.mean(0)).eval()) == [("batch-dependence", "Lambda")]
     assert findings(nn.Sequential(nn.InstanceNorm2d(4), nn.GroupNorm(2, 4))) == []
 
 
 def test_batch_dependence_with_constant_or_integer_examples():
-    assert ("batch-dependence", "Lambda") in findings(Lambda(lambda m, x: x.softmax(0)), torch.zeros(2, 3))
+    assert ("batch-dependence", "Lambda") in findings(
+        Lambda(lambda m, x: x.softmax(0)), torch.zeros(2, 3)
+    )
     model = nn.Sequential(nn.Embedding(9, 4), nn.BatchNorm1d(3, track_running_stats=False))
-    assert findings(trained(model), torch.tensor([[1, 2, 3], [4, 5, 6]])) == [("batch-dependence", "1")]
+    assert findings(trained(model), torch.tensor([[1, 2, 3], [4, 5, 6]])) == [
+        ("batch-dependence", "1")
+    ]
 
 
 def test_time_on_the_first_axis_is_only_a_note():
@@ -69,7 +82,9 @@ def test_time_on_the_first_axis_is_only_a_note():
         def forward(self, x):
             return self.rnn(x)[0]
 
-    assert [f.severity for f in bnfold.check_mode(trained(Reversed()), (data(5, 2, 4),))] == ["note"]
+    assert [f.severity for f in bnfold.check_mode(trained(Reversed()), (data(5, 2, 4),))] == [
+        "note"
+    ]
 
 
 def test_batch_of_one():
@@ -100,21 +115,33 @@ def test_nothing_changes():
         return m.b(F.dropout(x.add_(random.random() + np.random.rand())))
 
     model, x = trained(Lambda(body, b=norm())).train(), X.clone()
-    state, generators = copy.deepcopy(model.state_dict()), (torch.get_rng_state(), random.getstate())
+    state, generators = (
+        copy.deepcopy(model.state_dict()),
+        (torch.get_rng_state(), random.getstate()),
+    )
     expected = copy.deepcopy(np.random.get_state())
     assert len(findings(model, x)) >= 4
     assert model.training and model.b.training and not model.b._forward_hooks and torch.equal(x, X)
     assert all(torch.equal(state[name], tensor) for name, tensor in model.state_dict().items())
     assert torch.equal(torch.get_rng_state(), generators[0]) and random.getstate() == generators[1]
-    assert np.array_equal(np.random.get_state()[1], expected[1]) and np.random.get_state()[2] == expected[2]
+    assert (
+        np.array_equal(np.random.get_state()[1], expected[1])
+        and np.random.get_state()[2] == expected[2]
+    )
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
+)
 def test_torchscript_and_exported_programs():
     model = trained(nn.Sequential(conv(), norm())).train()
     traced = torch.jit.trace(copy.deepcopy(model), X, check_trace=False).eval()
     for frozen in torch.jit.script(model), traced, torch.export.export(model, (X,)):
-        assert list(dict(findings(frozen))) == ["training-mode", "statistics-move", "batch-dependence"]
+        assert list(dict(findings(frozen))) == [
+            "training-mode",
+            "statistics-move",
+            "batch-dependence",
+        ]
     assert bnfold.check_mode(torch.export.export(model.eval(), (X,))) == ()
 
 
@@ -146,8 +173,12 @@ LAYERS = {
     "functional": lambda: Lambda(lambda m, x: F.dropout(x, 0.2, m.training)),
     "builtin": lambda: Lambda(lambda m, x: torch.dropout(x, 0.2, m.training)),
     "attention": lambda: Lambda(attention),
-    "stochastic depth": lambda: Lambda(lambda m, x: x * torch.empty(1).bernoulli_(0.9) if m.training else x),
-    "transformer": lambda: Lambda(lambda m, x: m.inner(x[0]), inner=nn.TransformerEncoderLayer(6, 2, 8)),
+    "stochastic depth": lambda: Lambda(
+        lambda m, x: x * torch.empty(1).bernoulli_(0.9) if m.training else x
+    ),
+    "transformer": lambda: Lambda(
+        lambda m, x: m.inner(x[0]), inner=nn.TransformerEncoderLayer(6, 2, 8)
+    ),
     "lstm": lambda: Lambda(lambda m, x: m.rnn(x[0]), rnn=nn.LSTM(6, 2, 2, dropout=0.1)),
     "packed gru": lambda: Lambda(packed, rnn=nn.GRU(6, 2, 2, dropout=0.1)),
 }
@@ -166,10 +197,15 @@ def test_require_eval_raises_before_anything_moves(layer):
 
 
 def test_require_eval_allows_what_the_mode_does_not_change():
-    model = nn.Sequential(conv(), nn.Dropout(0), nn.InstanceNorm2d(4), norm(track_running_stats=False))
+    model = nn.Sequential(
+        conv(), nn.Dropout(0), nn.InstanceNorm2d(4), norm(track_running_stats=False)
+    )
     with bnfold.require_eval():
         assert model(X).shape == X.shape
-        assert nn.LSTM(6, 2)(X[0])[0].shape == (4, 6, 2) and nn.GRUCell(6, 2)(X[0, 0]).shape == (6, 2)
+        assert nn.LSTM(6, 2)(X[0])[0].shape == (4, 6, 2) and nn.GRUCell(6, 2)(X[0, 0]).shape == (
+            6,
+            2,
+        )
         assert torch.bernoulli(torch.ones(1)).long().add_(1) == 2
 
 

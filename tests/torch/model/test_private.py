@@ -27,7 +27,10 @@ def is_private(name):
 def imports(tree):
     for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
-            yield from (".".join(filter(None, (getattr(node, "module", ""), alias.name))) for alias in node.names)
+            yield from (
+                ".".join(filter(None, (getattr(node, "module", ""), alias.name)))
+                for alias in node.names
+            )
 
 
 def private_names(path):
@@ -37,7 +40,10 @@ def private_names(path):
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute):
             name = ast.unparse(node)
-            if is_private(name if re.fullmatch(r"torch[\w.]+", name) else node.attr) and name != f"self.{node.attr}":
+            if (
+                is_private(name if re.fullmatch(r"torch[\w.]+", name) else node.attr)
+                and name != f"self.{node.attr}"
+            ):
                 found.add(name)
     return found - PYTHONS_OWN
 
@@ -45,8 +51,14 @@ def private_names(path):
 def private_attributes():
     """Those that private.py reads from an object or overrides, as an attribute, a string or a method."""
     tree = ast.parse(PRIVATE.read_text(encoding="utf-8"))
-    found = {name.rpartition(".")[2] for name in private_names(PRIVATE) if not name.startswith("torch.")}
-    found |= {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+    found = {
+        name.rpartition(".")[2] for name in private_names(PRIVATE) if not name.startswith("torch.")
+    }
+    found |= {
+        node.value
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+    }
     found |= {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
     return {name for name in found if name.isidentifier() and is_private(name)}
 
@@ -59,16 +71,22 @@ def exported():
 def root_as_exported():
     """The outermost module that torch.export calls."""
     called = []
-    with nn.modules.module.register_module_forward_pre_hook(lambda module, _: called.append(module)):
+    with nn.modules.module.register_module_forward_pre_hook(
+        lambda module, _: called.append(module)
+    ):
         torch.export.export(nn.Linear(2, 2), (torch.ones(1, 2),))
     return called[0]
 
 
 OWNERS = {
-    **dict.fromkeys(("_parameters", "_buffers", "_modules", "_load_state_dict_pre_hooks"), nn.Module),
+    **dict.fromkeys(
+        ("_parameters", "_buffers", "_modules", "_load_state_dict_pre_hooks"), nn.Module
+    ),
     "_non_persistent_buffers_set": nn.Module,
     **dict.fromkeys(("_forward_hooks", "_forward_pre_hooks"), nn.Module),
-    **dict.fromkeys(("_state_dict", "_constants", "_guards_code", "_get_flat_args_with_check"), exported),
+    **dict.fromkeys(
+        ("_state_dict", "_constants", "_guards_code", "_get_flat_args_with_check"), exported
+    ),
     **dict.fromkeys(("_in_spec", "_out_spec", "_guards_fn"), lambda: exported().module()),
     "_tensor_name": lambda: prune.Identity.apply(nn.Linear(2, 2), "weight"),
     "_schema": lambda: torch.ops.aten.relu.default,
@@ -83,7 +101,9 @@ OWNERS = {
     "_export_root": root_as_exported,
     "_should_skip_dynamo": lambda: torch.utils._python_dispatch.TorchDispatchMode,
 }
-DOTTED = {name for path in (PRIVATE, PICKLED) for name in private_names(path) if name.startswith("torch.")}
+DOTTED = {
+    name for path in (PRIVATE, PICKLED) for name in private_names(path) if name.startswith("torch.")
+}
 
 
 def moved(name):
@@ -108,7 +128,11 @@ def test_its_objects_still_have_the_attribute(name):
 def test_no_other_file_reaches_for_a_private_name():
     others = set(ADAPTER.parent.rglob("*.py")) - {PRIVATE, PICKLED}
     found = {(path, name) for path in others for name in private_names(path)}
-    strays = [f"{path.name}: {name}" for path, name in found if ADAPTER in path.parents or name.startswith("torch.")]
+    strays = [
+        f"{path.name}: {name}"
+        for path, name in found
+        if ADAPTER in path.parents or name.startswith("torch.")
+    ]
     assert not strays, f"move these to {PRIVATE.name}"
 
 

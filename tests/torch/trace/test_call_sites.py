@@ -18,7 +18,9 @@ AS_PYTORCH = {"__name__": "torch._spy", "current_site": current_site, "modules":
 class Spy:
     """Stands in for a tensor. Its methods run under PyTorch's name, so that their caller counts as the model."""
 
-    narrow = __getitem__ = eval("lambda *_, **__: current_site('narrow', True, modules).loose", AS_PYTORCH)
+    narrow = __getitem__ = eval(
+        "lambda *_, **__: current_site('narrow', True, modules).loose", AS_PYTORCH
+    )
 
 
 # The positions and keywords that may change. None: any of them.

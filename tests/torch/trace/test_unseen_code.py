@@ -10,14 +10,27 @@ import torch.nn.functional as F
 from torch import nn
 
 import bnfold
-from tests.torch.fold_support import IMAGE, Net, NormAct, assert_same, bn, conv, fold, pair, randomised, reasons
+from tests.torch.fold_support import (
+    IMAGE,
+    Net,
+    NormAct,
+    assert_same,
+    bn,
+    conv,
+    fold,
+    pair,
+    randomised,
+    reasons,
+)
 
 
 class Extractor(nn.Module):
     def __init__(self):
         super().__init__()
         self.body, self.features = nn.Sequential(conv(), bn(), nn.ReLU(), conv()), {}
-        self.body[2].register_forward_hook(lambda _module, _args, output: self.features.update(inner=output))
+        self.body[2].register_forward_hook(
+            lambda _module, _args, output: self.features.update(inner=output)
+        )
 
     def forward(self, x):
         self.body(x)
@@ -42,7 +55,9 @@ HOLDERS = {
     "wrapped method": lambda model: [torch.no_grad()(model.other.forward)],
     "list of layers": lambda model: [(lambda layers: lambda x: layers[0](x))([model.other])],
     "named tuple": lambda model: namedtuple("Steps", "first")(lambda x: model.other(x)),
-    "attribute named as a global": lambda model: [eval("lambda m: lambda x: m.other(x)", {"other": model})(model)],
+    "attribute named as a global": lambda model: [
+        eval("lambda m: lambda x: m.other(x)", {"other": model})(model)
+    ],
 }
 
 
@@ -70,7 +85,9 @@ def test_a_method_that_reaches_the_original_is_refused():
 
 def test_a_hook_that_reads_the_model_from_a_global_is_refused():
     model = randomised(nn.Sequential(conv(), bn()))
-    model.register_forward_hook(eval("lambda _module, _args, out: out * len(model)", {"model": model}))
+    model.register_forward_hook(
+        eval("lambda _module, _args, out: out * len(model)", {"model": model})
+    )
     with pytest.raises(bnfold.InputError, match="the global 'model'"):
         fold(model)
 
@@ -100,12 +117,18 @@ IDLE = {
         torch.randn(2, 4, 8, 9),
     ),
     "cast": (lambda m, x: branches(m, x.float()), torch.ones(IMAGE, dtype=torch.uint8)),
-    "dtype": (lambda m, x: branches(m, x / 255 if x.dtype == torch.uint8 else x), torch.ones(IMAGE, dtype=torch.uint8)),
+    "dtype": (
+        lambda m, x: branches(m, x / 255 if x.dtype == torch.uint8 else x),
+        torch.ones(IMAGE, dtype=torch.uint8),
+    ),
     "contiguous": (
         lambda m, x: branches(m, x).contiguous().view(-1, 8),
         torch.randn(IMAGE).contiguous(memory_format=torch.channels_last),
     ),
-    "rank": (lambda m, x: branches(m, x.mean(1) if x.dim() == 5 else x), torch.randn(2, 3, 4, 8, 8)),
+    "rank": (
+        lambda m, x: branches(m, x.mean(1) if x.dim() == 5 else x),
+        torch.randn(2, 3, 4, 8, 8),
+    ),
 }
 
 
@@ -132,7 +155,9 @@ def test_the_report_states_the_guarantee_and_names_unset_arguments():
         def forward(self, x, scale=1, features=False):
             return super().forward(x) * scale
 
-    report = bnfold.fold(randomised(Optional(conv(), bn())), (torch.randn(IMAGE), 2), verify=False).report
+    report = bnfold.fold(
+        randomised(Optional(conv(), bn())), (torch.randn(IMAGE), 2), verify=False
+    ).report
     assert report.notes[-1].endswith("take the same Python branches. No example set 'features'.")
 
 
@@ -171,7 +196,9 @@ def test_a_model_that_copies_itself_into_training_mode():
             super().__setstate__(state)
             self.train()
 
-    assert not any(module.training for module in fold(randomised(Forgetful(conv(), bn()))).model.modules())
+    assert not any(
+        module.training for module in fold(randomised(Forgetful(conv(), bn()))).model.modules()
+    )
 
 
 def test_a_graph_module_keeps_its_forward():
@@ -190,7 +217,9 @@ def test_a_norm_that_holds_an_activation_can_be_scripted():
 def test_loading_into_lazy_modules_names_the_fix(tmp_path):
     fold(randomised(nn.Sequential(conv(), bn()))).save(tmp_path / "folded.safetensors")
     with pytest.raises(bnfold.InputError, match="Call the model once first"):
-        bnfold.load(tmp_path / "folded.safetensors", nn.Sequential(nn.LazyConv2d(4, 3, padding=1), bn()))
+        bnfold.load(
+            tmp_path / "folded.safetensors", nn.Sequential(nn.LazyConv2d(4, 3, padding=1), bn())
+        )
 
 
 class Wiggle(nn.Module):
@@ -208,7 +237,9 @@ def test_rounding_is_allowed_as_far_as_the_original_rounds_too():
     torch.manual_seed(0)
     model = randomised(nn.Sequential(conv(), bn(), Wiggle(500)))
     verification = fold_only(model).report.verification
-    assert "agree in float64" in verification.notes[-1] and verification.message.startswith("1 output(s)")
+    assert "agree in float64" in verification.notes[-1] and verification.message.startswith(
+        "1 output(s)"
+    )
     with pytest.raises(bnfold.VerificationError):
         fold_only(model, rtol=1e-4)
     model[2].gain = 1e5

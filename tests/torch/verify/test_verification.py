@@ -96,7 +96,9 @@ def scaled(layer, factor):
 )
 def test_a_quiet_part_is_judged_against_its_own_scale(given, tail):
     layer, x = conv(), torch.randn(IMAGE)
-    first, right, wrong = (given(with_tail(tail, scaled(layer, factor)), x) for factor in (1, 1 + 1e-6, 1.2))
+    first, right, wrong = (
+        given(with_tail(tail, scaled(layer, factor)), x) for factor in (1, 1 + 1e-6, 1.2)
+    )
     assert bnfold.verify(first, right, (x,))
     assert bnfold.verify(first, wrong, (x,)).verdict == "failed"
 
@@ -138,7 +140,10 @@ def test_a_fold_passes_with_outputs_that_show_nothing(tail):
 def test_outputs_in_another_order_or_type_are_remarked():
     layer, x = conv(), torch.randn(IMAGE)
     first = with_tail(lambda y: {"a": y, "b": -y}, layer)
-    assert "another order" in bnfold.verify(first, with_tail(lambda y: {"b": -y, "a": y}, layer), (x,)).notes[0]
+    assert (
+        "another order"
+        in bnfold.verify(first, with_tail(lambda y: {"b": -y, "a": y}, layer), (x,)).notes[0]
+    )
     wider = bnfold.verify(first, with_tail(lambda y: {"a": y.double(), "b": -y}, layer), (x,))
     assert wider.verdict == "failed" and "torch.float64" in wider.message
 
@@ -146,7 +151,9 @@ def test_outputs_in_another_order_or_type_are_remarked():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize("largest", [nn.AdaptiveMaxPool1d(1), lambda y: y.max(-1, keepdim=True)[0]])
 def test_an_index_that_nobody_reads_may_move(given, largest, dtype):
-    model = pair(lambda self, x: self.b(largest(self.c(x))), c=nn.Conv1d(3, 64, 1), b=nn.BatchNorm1d(64))
+    model = pair(
+        lambda self, x: self.b(largest(self.c(x))), c=nn.Conv1d(3, 64, 1), b=nn.BatchNorm1d(64)
+    )
     model, x = randomised(model, negative=False).to(dtype), torch.randn(16, 3, 1024, dtype=dtype)
     model.b.weight.data[0] = 0
     assert bnfold.fold(given(model, x), (x,), bench=False).report.verification
@@ -165,10 +172,16 @@ def test_rounding_that_is_the_originals_own_fails_no_fold(given, dtype, bias):
 
 def magnifying():
     """The first fold's rounded weights are magnified inside. The output hardly depends on that."""
-    first, second = (Sequential(nn.Conv2d(4, 4, 1, bias=False), nn.BatchNorm2d(4)) for _ in range(2))
+    first, second = (
+        Sequential(nn.Conv2d(4, 4, 1, bias=False), nn.BatchNorm2d(4)) for _ in range(2)
+    )
     first[0].weight.data = torch.eye(4).view(4, 4, 1, 1)
     first[1].running_var.fill_(0.9)
-    model = Net(lambda self, x: x + self.second((80 * self.first(x)).sin()) / 100, first=first, second=second)
+    model = Net(
+        lambda self, x: x + self.second((80 * self.first(x)).sin()) / 100,
+        first=first,
+        second=second,
+    )
     return model.eval().bfloat16()
 
 
@@ -200,7 +213,10 @@ def test_an_output_that_does_not_show_the_input_is_no_evidence(tail):
 
 def test_a_wrong_table_behind_a_tipped_tie_does_not_pass():
     def model(factor, last):
-        factors, table = torch.tensor([factor, 1, 1, 0.3]).half().view(4, 1, 1), torch.tensor([0, 1, 2, last])
+        factors, table = (
+            torch.tensor([factor, 1, 1, 0.3]).half().view(4, 1, 1),
+            torch.tensor([0, 1, 2, last]),
+        )
         return with_tail(lambda y: table[(y * factors).argmax(1)], nn.Identity())
 
     torch.manual_seed(0)
@@ -209,12 +225,19 @@ def test_a_wrong_table_behind_a_tipped_tie_does_not_pass():
     assert "near tie" in bnfold.verify(model(1, 3), model(1.01, 9), (x,)).message
 
 
-@pytest.mark.parametrize("tail", [torch.round, torch.Tensor.long, lambda y: y > 50], ids=["round", "long", "greater"])
+@pytest.mark.parametrize(
+    "tail", [torch.round, torch.Tensor.long, lambda y: y > 50], ids=["round", "long", "greater"]
+)
 def test_a_decisions_input_has_the_float64_reference_too(tail):
     torch.manual_seed(0)
-    layers, x = Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)), torch.randn(2, 3, 32, 32).bfloat16()
+    layers, x = (
+        Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)),
+        torch.randn(2, 3, 32, 32).bfloat16(),
+    )
     layers[1].running_mean.normal_()
-    assert bnfold.fold(with_tail(lambda y: tail(100 * y), layers).bfloat16(), (x,), bench=False).report.verification
+    assert bnfold.fold(
+        with_tail(lambda y: tail(100 * y), layers).bfloat16(), (x,), bench=False
+    ).report.verification
 
 
 def test_a_fold_into_a_head_of_zeros_passes(given):

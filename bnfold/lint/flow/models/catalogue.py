@@ -28,7 +28,9 @@ def only_runs_layers(project: Project, user: str, method: str) -> bool:
     texts = [text for text in project.texts_around(user).values() if start in text]
     bodies = [match[2] for text in texts for match in definition.finditer(text)]
     is_of_models = bool(bodies) and all("def forward" in text for text in texts)
-    return is_of_models and all(_CALLS_A_PART.search(body) and not switches_modes(body) for body in bodies)
+    return is_of_models and all(
+        _CALLS_A_PART.search(body) and not switches_modes(body) for body in bodies
+    )
 
 
 def typical_layer(project: Project, user: str) -> tuple[str, Site] | None:
@@ -46,7 +48,11 @@ def typical_layer(project: Project, user: str) -> tuple[str, Site] | None:
         return None
     for path, match in found:
         source = project.try_read(path)
-        nodes = [node for node in walk(source.tree) if isinstance(node, ast.Attribute)] if source else []
+        nodes = (
+            [node for node in walk(source.tree) if isinstance(node, ast.Attribute)]
+            if source
+            else []
+        )
         named = [node for node in nodes if last_name(node) == match[1]]
         if source and named:
             return match[1], Site(source, min(named, key=lambda node: node.lineno))

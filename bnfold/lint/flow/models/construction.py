@@ -21,8 +21,14 @@ from bnfold.lint.source import Site, Source
 
 def construct(machine: Machine, cls: Class, call: Call) -> Thing:
     instance = allocate(machine, cls, call.site)
-    instance.foreign = instance.is_module and (instance.risk is Risk.UNKNOWN or bool(effects.models_in(call.values)))
-    if machine.outline and instance.is_module and (machine.module_being_built or _is_imported(machine, cls)):
+    instance.foreign = instance.is_module and (
+        instance.risk is Risk.UNKNOWN or bool(effects.models_in(call.values))
+    )
+    if (
+        machine.outline
+        and instance.is_module
+        and (machine.module_being_built or _is_imported(machine, cls))
+    ):
         machine.trace.is_outline, instance.risk = True, Risk.UNKNOWN
         initialize_foreign_base(machine, instance, call)
         return instance
@@ -34,7 +40,9 @@ def construct(machine: Machine, cls: Class, call: Call) -> Thing:
     else:
         initialize_foreign_base(machine, instance, call)
     machine.building.pop()
-    if instance.is_module and any(_sets_own_mode(known.node, known.scope.source) for known in cls.lineage):
+    if instance.is_module and any(
+        _sets_own_mode(known.node, known.scope.source) for known in cls.lineage
+    ):
         instance.risk, instance.parts = Risk.NONE, ()
     elif instance.is_module:
         survey(machine, instance, cls)
@@ -43,9 +51,17 @@ def construct(machine: Machine, cls: Class, call: Call) -> Thing:
 
 def _is_bookkeeping(machine: Machine, instance: Thing, cls: Class, call: Call) -> bool:
     """Whether this is a meter, a timer or the like: imported, made in a loop, and with no model in or near it."""
-    if instance.is_module or not machine.loops or machine.building or not _is_imported(machine, cls):
+    if (
+        instance.is_module
+        or not machine.loops
+        or machine.building
+        or not _is_imported(machine, cls)
+    ):
         return False
-    if any(thing.cls or thing.tags or effects.may_be_model(thing) for thing in things_in(call.values, depth=0)):
+    if any(
+        thing.cls or thing.tags or effects.may_be_model(thing)
+        for thing in things_in(call.values, depth=0)
+    ):
         return False
     return not effects.models_in(call.values) and not any(
         speaks_of_models(known.node, known.scope.source) for known in cls.lineage
@@ -58,7 +74,9 @@ def _is_imported(machine: Machine, cls: Class) -> bool:
 
 def allocate(machine: Machine, cls: Class, site: Site) -> Thing:
     if is_module_class(machine, cls):
-        is_architecture = any(base.startswith(("torchvision.", "timm.")) for base in cls.foreign_bases)
+        is_architecture = any(
+            base.startswith(("torchvision.", "timm.")) for base in cls.foreign_bases
+        )
         layer = f"the BatchNorm of `{cls.node.name}`" if is_architecture else f"`{cls.node.name}`"
         instance = effects.new_module(machine, site, _own_risk(machine, cls), [], layer)
     else:
@@ -87,19 +105,35 @@ def call_inherited(machine: Machine, instance: Thing, name: str, call: Call) -> 
         initialize_foreign_base(machine, instance, call)
         return NONE
     if name == "__call__":
-        return call_thing(machine, instance, call) if instance.is_module else call_unseen(machine, name, call)
+        return (
+            call_thing(machine, instance, call)
+            if instance.is_module
+            else call_unseen(machine, name, call)
+        )
     return call_method(machine, instance, name, call)
 
 
 def _own_risk(machine: Machine, cls: Class) -> Risk:
     plain = ("torch.nn.", "torch.jit.", "builtins.", "abc.", "typing.")
-    bases = [base for base in cls.foreign_bases if not base.endswith(("Module", "Mixin", "PreTrainedModel"))]
+    bases = [
+        base
+        for base in cls.foreign_bases
+        if not base.endswith(("Module", "Mixin", "PreTrainedModel"))
+    ]
     if any("BatchNorm" in base or "Dropout" in base for base in bases):
         return Risk.NONE if "Frozen" in cls.node.name else Risk.KNOWN
-    if any(base.startswith(("torchvision.", "timm.")) and is_batch_norm_family(base) for base in bases):
+    if any(
+        base.startswith(("torchvision.", "timm.")) and is_batch_norm_family(base) for base in bases
+    ):
         return Risk.KNOWN
-    is_abstract = not find_method(machine, cls, "forward") and not any(_makes_layers(known) for known in cls.lineage)
-    return Risk.NONE if all(base.startswith(plain) for base in bases) and not is_abstract else Risk.UNKNOWN
+    is_abstract = not find_method(machine, cls, "forward") and not any(
+        _makes_layers(known) for known in cls.lineage
+    )
+    return (
+        Risk.NONE
+        if all(base.startswith(plain) for base in bases) and not is_abstract
+        else Risk.UNKNOWN
+    )
 
 
 def _makes_layers(cls: Class) -> bool:
@@ -108,5 +142,10 @@ def _makes_layers(cls: Class) -> bool:
 
 @lru_cache(maxsize=1024)
 def _sets_own_mode(node: ast.ClassDef, source: Source) -> bool:
-    forwards = [item for item in node.body if isinstance(item, ast.FunctionDef) and item.name == "forward"]
-    return any(re.search(r"^[^#\n]*\.eval\(\)", source.text_of(forward), re.MULTILINE) for forward in forwards)
+    forwards = [
+        item for item in node.body if isinstance(item, ast.FunctionDef) and item.name == "forward"
+    ]
+    return any(
+        re.search(r"^[^#\n]*\.eval\(\)", source.text_of(forward), re.MULTILINE)
+        for forward in forwards
+    )

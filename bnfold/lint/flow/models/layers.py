@@ -14,28 +14,40 @@ _NOT_LAYERS = ("Parameter", "Buffer", "Uninitialized")
 # Architectures that have no BatchNorm, and whose dropout rates all default to zero.
 _PLAIN_TORCHVISION = ("vit_",)
 _PLAIN_TIMM = tuple(
-    vocabulary("vit_tiny vit_small vit_base vit_large vit_huge deit beit convnext mixer_ resmlp_ gmlp_ cait_ eva02_")
+    vocabulary(
+        "vit_tiny vit_small vit_base vit_large vit_huge deit beit convnext mixer_ resmlp_ gmlp_ cait_ eva02_"
+    )
 )
 _BATCH_NORM_FAMILIES = vocabulary(
     "resnet resnext resnest res2net densenet mobilenet efficientnet ghostnet inception xception deeplab regnet hrnet "
     "shufflenet mnasnet repvgg darknet"
 )
 _OTHER_TORCHVISION = tuple(
-    vocabulary("alexnet vgg squeezenet googlenet convnext swin maxvit vit_ mvit r3d mc3 r2plus1d s3d raft ssd")
+    vocabulary(
+        "alexnet vgg squeezenet googlenet convnext swin maxvit vit_ mvit r3d mc3 r2plus1d s3d raft ssd"
+    )
 )
 # Those of the transformers library whose default configuration has dropout.
 _DROPOUT_FAMILIES = re.compile(
     r"(?i)(?<!al)(?<!modern)bert|gpt-?2|t5|bart|electra|xlnet|xlm|marian|pegasus|wav2vec|mpnet"
 )
 # Tasks that those families serve, for when any checkpoint may be asked for.
-_ENCODER_TASKS = ("SequenceClassification", "QuestionAnswering", "MaskedLM", "Seq2SeqLM", "MultipleChoice")
+_ENCODER_TASKS = (
+    "SequenceClassification",
+    "QuestionAnswering",
+    "MaskedLM",
+    "Seq2SeqLM",
+    "MultipleChoice",
+)
 
 _PLAIN_LAYER = vocabulary(
     "linear dense embedding embeddings pool pooling rearrange reduce reshape flatten identity activation act relu "
     "gelu swish mish softmax loss error exception warning parameter config logger path dict list tensor variable "
     "upsample pad padding normal categorical spectrogram crf"
 )
-_BACKBONE = MODEL | vocabulary("res vgg dense mobile efficient inception unet norm bn block layer head")
+_BACKBONE = MODEL | vocabulary(
+    "res vgg dense mobile efficient inception unet norm bn block layer head"
+)
 
 
 def is_layer_name(name: str) -> bool:
@@ -48,14 +60,23 @@ def torch_layer_risk(name: str, call: Call) -> Risk:
     if "BatchNorm" in name:
         # With momentum 1 the statistics are those of the last batch alone, so they are not meant for use.
         keeps_last_batch = getattr(call.get(2, "momentum"), "value", None) == 1
-        return min(Risk.POSSIBLE if keeps_last_batch else Risk.KNOWN, _unless_off(call.get(4, "track_running_stats")))
+        return min(
+            Risk.POSSIBLE if keeps_last_batch else Risk.KNOWN,
+            _unless_off(call.get(4, "track_running_stats")),
+        )
     if "InstanceNorm" in name:
         return _if_on(call.get(4, "track_running_stats"))
     if name in ("RNN", "LSTM", "GRU"):
         layers = call.get(2, "num_layers")
-        single = (layers is None and not call.is_open) or (isinstance(layers, Constant) and layers.value == 1)
+        single = (layers is None and not call.is_open) or (
+            isinstance(layers, Constant) and layers.value == 1
+        )
         most = Risk.POSSIBLE if isinstance(layers, Usual) and layers.value == 1 else Risk.KNOWN
-        return Risk.NONE if single else min(most, _if_on(call.get(6 if name == "RNN" else 5, "dropout")))
+        return (
+            Risk.NONE
+            if single
+            else min(most, _if_on(call.get(6 if name == "RNN" else 5, "dropout")))
+        )
     if name == "MultiheadAttention":
         return _if_on(call.get(2, "dropout"))
     if name.startswith("Transformer") and name not in _TRANSFORMER_STACKS:
@@ -82,9 +103,17 @@ def timm_risk(name: str, call: Call) -> Risk:
 
 def transformer_risk(class_name: str, checkpoint: str) -> Risk:
     """For a model of the transformers library, whose configuration sets the dropout rates."""
-    family = class_name.partition("For")[0] if not class_name.startswith("Auto") else checkpoint.rpartition("/")[2]
+    family = (
+        class_name.partition("For")[0]
+        if not class_name.startswith("Auto")
+        else checkpoint.rpartition("/")[2]
+    )
     is_any_encoder = not family and class_name.endswith(_ENCODER_TASKS)
-    if _DROPOUT_FAMILIES.search(family) or is_any_encoder or class_name.endswith("ForTokenClassification"):
+    if (
+        _DROPOUT_FAMILIES.search(family)
+        or is_any_encoder
+        or class_name.endswith("ForTokenClassification")
+    ):
         return Risk.KNOWN
     return Risk.UNKNOWN
 
@@ -103,12 +132,22 @@ def has_plain_features(family: str) -> bool:
 def unseen_layer_risk(name: str, call: Call) -> Risk:
     """For a callable that is not on disk, used while a module is being built."""
     found = words(name)
-    if found & {"dropout", "bn", "abn", "batchnorm"} or {"batch", "norm"} <= found or {"drop", "path"} <= found:
+    if (
+        found & {"dropout", "bn", "abn", "batchnorm"}
+        or {"batch", "norm"} <= found
+        or {"drop", "path"} <= found
+    ):
         return Risk.NONE if "frozen" in found else _unless_off(call.get(0, "p", "drop_prob"))
     if risk := _asks_for_dropout(call):
         return risk
-    is_plain_norm = "norm" in found and found & {"layer", "group", "rms", "instance"} and name[:1].isupper()
-    if is_plain_norm or (found & _PLAIN_LAYER and not found & MODEL) or name.endswith(("Conv", "Conv1d", "Conv2d")):
+    is_plain_norm = (
+        "norm" in found and found & {"layer", "group", "rms", "instance"} and name[:1].isupper()
+    )
+    if (
+        is_plain_norm
+        or (found & _PLAIN_LAYER and not found & MODEL)
+        or name.endswith(("Conv", "Conv1d", "Conv2d"))
+    ):
         return Risk.NONE
     builds = name[:1].isupper() or found & _BACKBONE or (found & BUILDING and "get" not in found)
     return Risk.UNKNOWN if builds or not name else Risk.NONE

@@ -17,7 +17,9 @@ from bnfold.lint.vocabulary import last_name, words
 Conditions = tuple[tuple[ast.expr, bool], ...]
 
 _ANY_PART = "*"
-_LISTS_PARTS = frozenset({"children", "named_children", "modules", "named_modules", "_modules", "__getattr__"})
+_LISTS_PARTS = frozenset(
+    {"children", "named_children", "modules", "named_modules", "_modules", "__getattr__"}
+)
 _RANDOM = re.compile(r"rand|bernoulli|normal|uniform|sample|[dD]rop|noise|batch_norm|running_mean")
 _UNKNOWN = Thing()
 
@@ -34,17 +36,25 @@ class _Use:
 def survey(machine: Machine, model: Thing, cls: Class) -> None:
     """Limit the risk of the parts that `forward` leaves out, and raise the model's own if it reads the mode."""
     methods = [method for known in lineage(machine, cls) for method in known.methods.values()]
-    is_plain = all(base.endswith(("Module", "PreTrainedModel", "Mixin", "ABC", "object")) for base in cls.foreign_bases)
+    is_plain = all(
+        base.endswith(("Module", "PreTrainedModel", "Mixin", "ABC", "object"))
+        for base in cls.foreign_bases
+    )
     entries = {method.name for method in methods} - {"__init__", "train", "eval"}
     if is_plain and "forward" in entries:
-        entries = {"forward", "__call__"}  # Any other base class may call whichever method it likes.
+        entries = {
+            "forward",
+            "__call__",
+        }  # Any other base class may call whichever method it likes.
     else:
         entries.add(_ANY_PART)
     reached = dict.fromkeys(entries, Risk.KNOWN)
     pending = sorted(entries)
     while pending:
         name = pending.pop()
-        for method in [method for method in methods if method.name == name] + _stored_methods(model, name):
+        for method in [method for method in methods if method.name == name] + _stored_methods(
+            model, name
+        ):
             for use in _uses(method.node):
                 chance = min(reached[name], _chance(model, use.conditions))
                 if use.name == "training":
@@ -102,7 +112,9 @@ def _note_mode_read(model: Thing, method: Function, use: _Use, chance: Risk) -> 
         call = next((node for node in reversed(use.around) if isinstance(node, ast.Call)), None)
         is_named = call is not None and re.search("drop|norm|rrelu", last_name(call))
         model.risk, model.layer_at = chance, Site(source, read)
-        model.layer = f"`{last_name(call)}`" if call and is_named else "the code under `self.training`"
+        model.layer = (
+            f"`{last_name(call)}`" if call and is_named else "the code under `self.training`"
+        )
 
 
 def _effect(model: Thing, around: tuple[ast.AST, ...]) -> Risk:
@@ -110,12 +122,28 @@ def _effect(model: Thing, around: tuple[ast.AST, ...]) -> Risk:
     for node in reversed(around):
         if isinstance(node, ast.BoolOp):
             on, off = _value(model, node, True), _value(model, node, False)
-            if isinstance(on, Constant | Usual) and isinstance(off, Constant | Usual) and on.value == off.value:
-                return Risk.NONE if isinstance(on, Constant) and isinstance(off, Constant) else Risk.POSSIBLE
-        elif isinstance(node, ast.IfExp) and isinstance(node.orelse, ast.Constant) and not node.orelse.value:
+            if (
+                isinstance(on, Constant | Usual)
+                and isinstance(off, Constant | Usual)
+                and on.value == off.value
+            ):
+                return (
+                    Risk.NONE
+                    if isinstance(on, Constant) and isinstance(off, Constant)
+                    else Risk.POSSIBLE
+                )
+        elif (
+            isinstance(node, ast.IfExp)
+            and isinstance(node.orelse, ast.Constant)
+            and not node.orelse.value
+        ):
             return _chance(model, ((node.body, True),))
         elif isinstance(node, ast.Call) and "drop" in last_name(node):
-            rates = [k.value for k in node.keywords if k.arg == "p" or words(k.arg or "") & {"prob", "rate"}]
+            rates = [
+                k.value
+                for k in node.keywords
+                if k.arg == "p" or words(k.arg or "") & {"prob", "rate"}
+            ]
             return _chance(model, tuple((rate, True) for rate in rates or node.args[1:2]))
     return Risk.KNOWN
 
@@ -133,11 +161,17 @@ def _value(model: Thing, node: ast.expr, training: bool | None) -> Value:
     """The value of a test that reads only the module's settings."""
     if isinstance(node, ast.Constant):
         return Constant(node.value)
-    if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id == "self":
+    if (
+        isinstance(node, ast.Attribute)
+        and isinstance(node.value, ast.Name)
+        and node.value.id == "self"
+    ):
         if node.attr == "training":
             return _UNKNOWN if training is None else Constant(training)
         return model.attributes.get(node.attr, _UNKNOWN)
-    if isinstance(node, ast.Attribute) and isinstance(owner := _value(model, node.value, training), Thing):
+    if isinstance(node, ast.Attribute) and isinstance(
+        owner := _value(model, node.value, training), Thing
+    ):
         return owner.attributes.get(node.attr, _UNKNOWN)
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
         value = _value(model, node.operand, training)
@@ -151,7 +185,9 @@ def _value(model: Thing, node: ast.expr, training: bool | None) -> Value:
         known = [value for value in values if isinstance(value, Constant | Usual)]
         decisive = [value for value in known if bool(value.value) is deciding]
         if decisive or len(known) == len(values):
-            is_certain = (any if decisive else all)(isinstance(value, Constant) for value in decisive or known)
+            is_certain = (any if decisive else all)(
+                isinstance(value, Constant) for value in decisive or known
+            )
             return (Constant if is_certain else Usual)(deciding if decisive else not deciding)
     return _UNKNOWN
 

@@ -27,7 +27,11 @@ def _calls_on_tested_types(source: Source) -> set[ast.AST]:
     found: set[ast.AST] = set()
     for branch in walk(source.tree):
         if isinstance(branch, ast.If) and (tested := _subject_of_type_test(branch.test)):
-            calls = (node for node in walk(*branch.body) if isinstance(node, ast.Call) and len(node.args) == 1)
+            calls = (
+                node
+                for node in walk(*branch.body)
+                if isinstance(node, ast.Call) and len(node.args) == 1
+            )
             found.update(call for call in calls if ast.dump(call.args[0]) == ast.dump(tested))
     return found
 
@@ -35,6 +39,10 @@ def _calls_on_tested_types(source: Source) -> set[ast.AST]:
 def _subject_of_type_test(test: ast.expr) -> ast.expr | None:
     if isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Eq | ast.Is | ast.In):
         test = test.left
-    if isinstance(test, ast.Call) and getattr(test.func, "id", "") in ("isinstance", "type") and test.args:
+    if (
+        isinstance(test, ast.Call)
+        and getattr(test.func, "id", "") in ("isinstance", "type")
+        and test.args
+    ):
         return test.args[0]
     return None

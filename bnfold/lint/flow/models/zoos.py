@@ -15,11 +15,17 @@ from bnfold.lint.vocabulary import vocabulary
 # Libraries whose `from_pretrained` does not call `eval()`.
 _STAY_IN_TRAIN_MODE = ("efficientnet_pytorch.", "pytorch_pretrained_bert.")
 _ZOOS = ("pretrainedmodels.", "timm.models.")
-_SEGMENTERS = vocabulary("Unet UnetPlusPlus MAnet Linknet FPN PSPNet DeepLabV3 DeepLabV3Plus PAN UPerNet")
+_SEGMENTERS = vocabulary(
+    "Unet UnetPlusPlus MAnet Linknet FPN PSPNet DeepLabV3 DeepLabV3Plus PAN UPerNet"
+)
 
 
 def from_zoo(machine: Machine, path: str, name: str, call: Call) -> Thing | None:
-    if path.startswith("torchvision.models.") and "Weights" not in path and not name.startswith(("list_", "get_w")):
+    if (
+        path.startswith("torchvision.models.")
+        and "Weights" not in path
+        and not name.startswith(("list_", "get_w"))
+    ):
         if name in ("get_model", "create_feature_extractor", "IntermediateLayerGetter"):
             if parts := effects.models_in(call.positional[:1]):
                 return effects.new_module(machine, call.site, Risk.NONE, parts)
@@ -31,25 +37,36 @@ def from_zoo(machine: Machine, path: str, name: str, call: Call) -> Thing | None
         pretrained = is_pretrained(call) or truth(call.get(0)) is True
     elif path.startswith("timm.") and name == "create_model":
         name = text_in(call.get(0, "model_name"))
-        risk, pretrained = layers.timm_risk(name, call), is_pretrained(call) or truth(call.get(1)) is True
+        risk, pretrained = (
+            layers.timm_risk(name, call),
+            is_pretrained(call) or truth(call.get(1)) is True,
+        )
         if not name and layers.is_batch_norm_family(usual := usual_text(call.get(0, "model_name"))):
             name, risk = usual, Risk.KNOWN
         elif not name and not usual:
             risk = Risk.KNOWN  # Any architecture may be asked for.
-    elif path == "torch.hub.load" and text_in(call.get(0, "repo_or_dir")).startswith("pytorch/vision"):
+    elif path == "torch.hub.load" and text_in(call.get(0, "repo_or_dir")).startswith(
+        "pytorch/vision"
+    ):
         name = text_in(call.get(1, "model"))
         risk, pretrained = layers.torchvision_risk(name, call), is_pretrained(call)
     elif path == "torch.hub.load" and layers.is_batch_norm_family(text_in(call.get(1, "model"))):
         risk, pretrained = Risk.KNOWN, truth(call.named.get("pretrained")) is not False
     elif name == "from_pretrained" and path.startswith(_STAY_IN_TRAIN_MODE):
         risk, pretrained, name = Risk.KNOWN, True, path.split(".")[-2]
-    elif path.startswith("transformers.") and name == "from_pretrained" and _is_model_class(path.split(".")[-2]):
+    elif (
+        path.startswith("transformers.")
+        and name == "from_pretrained"
+        and _is_model_class(path.split(".")[-2])
+    ):
         return from_pretrained(machine, path.split(".")[-2], [], call)
     elif path.startswith("transformers.") and _is_model_class(name):
         risk, pretrained = layers.transformer_risk(name, ""), False
     elif path.startswith("segmentation_models_pytorch.") and name in _SEGMENTERS:
         risk, pretrained = Risk.KNOWN, False
-    elif layers.is_batch_norm_family(name) and (path.startswith(_ZOOS) or "pretrained" in call.named):
+    elif layers.is_batch_norm_family(name) and (
+        path.startswith(_ZOOS) or "pretrained" in call.named
+    ):
         risk, pretrained = Risk.KNOWN, is_pretrained(call)
     else:
         return None
@@ -62,7 +79,9 @@ def from_zoo(machine: Machine, path: str, name: str, call: Call) -> Thing | None
 
 def from_pretrained(machine: Machine, class_name: str, parts: list[Thing], call: Call) -> Thing:
     """Unlike the others, this gives a model in eval mode."""
-    risk = layers.transformer_risk(class_name, usual_text(call.get(0))) if class_name else Risk.UNKNOWN
+    risk = (
+        layers.transformer_risk(class_name, usual_text(call.get(0))) if class_name else Risk.UNKNOWN
+    )
     model = effects.new_module(machine, call.site, risk, parts, f"the dropout of `{class_name}`")
     model.loaded = call.site
     machine.set_mode(model, Mode.EVAL, call.site).by_default = True
@@ -70,7 +89,9 @@ def from_pretrained(machine: Machine, class_name: str, parts: list[Thing], call:
 
 
 def _is_model_class(name: str) -> bool:
-    return re.fullmatch(r"[A-Z]\w*(?:Model|For[A-Z]\w+)", name) is not None and not name.startswith(("TF", "DataColl"))
+    return re.fullmatch(r"[A-Z]\w*(?:Model|For[A-Z]\w+)", name) is not None and not name.startswith(
+        ("TF", "DataColl")
+    )
 
 
 def _layers_of(name: str) -> str:
@@ -80,7 +101,9 @@ def _layers_of(name: str) -> str:
 
 
 def usual_text(value: Value | None) -> str:
-    return value.value if isinstance(value, Usual) and isinstance(value.value, str) else text_in(value)
+    return (
+        value.value if isinstance(value, Usual) and isinstance(value.value, str) else text_in(value)
+    )
 
 
 def text_in(value: Value | None) -> str:
