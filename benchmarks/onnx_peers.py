@@ -20,7 +20,6 @@ from onnx_tools import Cost, print_table, run_tool
 from bnfold.verification.timing import time_pair
 
 TOOLS = ["bnfold", "onnxsim", "onnxslim", "onnxscript", "ONNX Runtime"]
-SECONDS = 2
 
 
 class Result(NamedTuple):
@@ -56,7 +55,7 @@ def measure(source: Path, tools: list[str]) -> dict[str, Result]:
             [partial(session(path, True).run, None, feed) for path in (source, out)]
             for _ in range(3)
         )
-        speedup = median(time_pair(*runs, tool, SECONDS / 3).speedup for runs in pairs)
+        speedup = median(time_pair(*runs, tool, on_one_thread=True).speedup for runs in pairs)
         results[tool] = Result(batch_norms(out), error, speedup, cost)
     return results
 

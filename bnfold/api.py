@@ -46,6 +46,7 @@ def fold(
     rtol: float | None = None,
     atol: float | None = None,
     provider: str | None = None,
+    threads: int = 1,
 ) -> FoldResult[Model]:
     """Fold every BatchNorm that can go exactly. `model` is never changed.
 
@@ -66,9 +67,8 @@ def fold(
         keep_initializer_inputs=keep_initializer_inputs,
         opset=opset,
     )
-    running = RunOptions(
-        inputs, {} if input_shapes is None else input_shapes, seed, rtol, atol, provider
-    )
+    shapes = {} if input_shapes is None else input_shapes
+    running = RunOptions(inputs, shapes, seed, rtol, atol, provider, threads=threads)
     given = GivenCalls(args, kwargs, calls)
     folded = adapter_for(given, model).fold(model, options, given)
     return check(folded, options, running, verify, bench, read=files_read(model, inputs))
@@ -105,11 +105,11 @@ def bench(
     input_shapes: Shapes | None = None,
     seed: int = 0,
     provider: str | None = None,
+    threads: int = 1,
 ) -> tuple[Timing, ...]:
     """Time `second` against `first`: one result for each setting of the runtime."""
-    running = RunOptions(
-        inputs, {} if input_shapes is None else input_shapes, seed, None, None, provider
-    )
+    shapes = {} if input_shapes is None else input_shapes
+    running = RunOptions(inputs, shapes, seed, provider=provider, threads=threads)
     given = GivenCalls(args, kwargs)
     return tuple(adapter_for(given, first, second).bench(first, second, running, given))
 

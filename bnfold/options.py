@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 from bnfold.errors import InputError
 
+MAX_THREADS = 1024
+
 Leftover = Literal["keep", "conv", "affine"]
 Progress = Callable[[str], None]
 
@@ -80,11 +82,17 @@ class RunOptions:
     atol: float | None = None
     provider: str | None = None
     progress: Progress = lambda _step: None
+    threads: int = 1
+    """How many threads each model is timed on."""
 
     def __post_init__(self) -> None:
         for name, number in ("seed", self.seed), ("rtol", self.rtol), ("atol", self.atol):
             if number is not None and not 0 <= number < math.inf:
                 raise InputError(f"{name} is {number}. Give a finite number that is not negative")
+        if type(self.threads) is not int or not 1 <= self.threads <= MAX_THREADS:
+            raise InputError(
+                f"threads is {self.threads!r}. Give a whole number from 1 to {MAX_THREADS}"
+            )
         if not isinstance(self.input_shapes, Mapping):
             raise InputError('input_shapes holds shapes by name. Write {"NAME": (1, 3, 224, 224)}')
         if not isinstance(self.provider, str | None):

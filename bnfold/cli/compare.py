@@ -48,6 +48,7 @@ def verify(first: str, second: str, output_format: str, verbose: bool, **given: 
 
 @click.command()
 @flags.two_models
+@flags.threads
 @flags.pytorch
 @flags.output_format
 def bench(first: str, second: str, output_format: str, **given: Any) -> int:

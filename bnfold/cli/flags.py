@@ -36,9 +36,8 @@ def output_file(
 
 
 def run_settings(given: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: value for name, value in given.items() if name in ("seed", "rtol", "atol", "provider")
-    }
+    names = ("seed", "rtol", "atol", "provider", "threads")
+    return {name: given[name] for name in names if name in given}
 
 
 def _together(*options: Callable[[F], F]) -> Callable[[F], F]:
@@ -71,6 +70,9 @@ tolerances: Callable[[Any], Any] = _together(
         "--rtol", type=float, help="Allowed error, as a share of a tensor's largest value."
     ),
     click.option("--atol", type=float, help="Allowed error on top of that."),
+)
+threads = click.option(
+    "--threads", type=int, default=1, metavar="N", help="Time on this many threads.  [default: 1]"
 )
 trust_pickle = click.option(
     "--trust-pickle", is_flag=True, help="Allow a file that runs code as it loads."

@@ -71,6 +71,7 @@ _FOLD_FLAGS = (
 )
 @click.option("--no-verify", is_flag=True, help="Run nothing: no verification and no timing.")
 @click.option("--no-bench", is_flag=True, help="Skip the timing.")
+@flags.threads
 @flags.running
 @flags.tolerances
 @flags.pytorch

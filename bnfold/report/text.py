@@ -149,6 +149,8 @@ def print_timings(console: Console, timings: Sequence[Timing]) -> None:
         low, high = timing.interval
         change = f"{timing.before_ms:.3g} -> {timing.after_ms:.3g} ms, {timing.speedup:.2f}x [{low:.2f}, {high:.2f}]"
         say(console, timing.setting, "", f"{change}, {timing.verdict}")
+        if timing.reason:
+            detail(console, f"No verdict, since {timing.reason}.", style="dim")
 
 
 def grouped_findings(findings: Sequence[Finding]) -> dict[tuple[str, str, str], list[Finding]]:

@@ -102,7 +102,9 @@ class Timing(_Record):
     speedup: float
     interval: tuple[float, float]
     """The 95% confidence interval of the speedup."""
-    verdict: Literal["faster", "slower", "no measurable change"]
+    verdict: Literal["faster", "slower", "no measurable change", "inconclusive"]
+    reason: str | None = None
+    """Why the verdict is "inconclusive", and what to do about it."""
     before_runs_ms: tuple[float, ...]
     after_runs_ms: tuple[float, ...]
 
