@@ -28,6 +28,7 @@ class RandomGraph:
         )
         self.b = Builder(shape, opset=self.pick(13, 17, 18, 21), seed=seed)
         self.shapes, self.weights, self.batch = {"x": shape}, {}, shape[0]
+        self.shared_inputs = {}
         self.is_quantized = seed % 5 == 4
         current = "x"
         for _ in range(rng.integers(3, 13)):
@@ -48,6 +49,7 @@ class RandomGraph:
             if dynamic
         ]
         """At sizes that the graph was not built for. Not every graph runs at them."""
+        self._feed_shared_inputs()
         indices = [
             tensor for tensor in self.b.initializers if tensor.data_type == TensorProto.INT64
         ]
@@ -57,6 +59,15 @@ class RandomGraph:
     def _feed_at(self, shape, dynamic, sizes):
         shape = [self.pick(*sizes) if axis in dynamic else size for axis, size in enumerate(shape)]
         return {"x": self.rng.standard_normal(shape).astype(np.float32)}
+
+    def _feed_shared_inputs(self):
+        """Feed each at full size, and once more with one row, which then broadcasts."""
+        shapes = self.shared_inputs.items()
+        full = {name: self.b.normal(*shape) for name, shape in shapes}
+        for feed in (self.feed, *self.other_feeds):
+            feed.update(full)
+        if full:
+            self.other_feeds.append(self.feed | {name: rows[:1] for name, rows in full.items()})
 
     def _make_overridable(self, tensor):
         self.model.graph.input.append(self.b.info(tensor.name, tensor.dims, np.int64))
@@ -310,6 +321,24 @@ def add(g, x, shape):
     ):  # ONNX Runtime's Mean mishandles some broadcasts
         kind = "Sum"
     return g.made(getattr(g.b, kind)(*g.pick((x, other), (other, x))), shape)
+
+
+@step()
+def unlike_broadcast(g, x, shape):
+    """Two dynamic sizes broadcast, and the result is reshaped by the one that may be 1."""
+    if len(shape) < 3:
+        return None
+    b = g.b
+    shared = b.input(b.fresh("shared"), (b.fresh("rows"), *shape[1:]))
+    g.shared_inputs[shared] = shape
+    if g.chance(0.25):
+        y = b.Expand(b.Tanh(shared), b.Shape(x))
+    else:
+        y = g.pick(b.Add, b.Mul, b.Max, b.Sum)(*g.pick((shared, x), (shared, x), (x, shared)))
+    sizes = b.Concat(b.Gather(b.Shape(shared), ints(0)), ints(shape[1], -1), axis=0)
+    y = b.Reshape(b.bn(y, shape[1]), sizes)
+    y = b.Conv(y, g.weight(4, shape[1], 1))
+    return g.made(y, (shape[0], 4, math.prod(shape[2:])))
 
 
 @step(3)

@@ -7,11 +7,6 @@ import bnfold
 from tests.onnx.builder import Builder, assert_same_function, feed_for, fold, ints, kinds
 
 
-def flattened(b, x):
-    """`x.view(x.size(0), -1)`, which onnx's own inference cannot follow."""
-    return b.Reshape(x, b.Concat(b.Slice(b.Shape(x), ints(0), ints(1)), ints(-1), axis=0))
-
-
 def same_branches(b, x, stride):
     convs = (
         b.conv(x, kernel=kernel, strides=[stride] * 2, auto_pad="SAME_UPPER")
@@ -20,22 +15,73 @@ def same_branches(b, x, stride):
     return b.Add(*convs)
 
 
+def reshaped_by(b, y, shared):
+    """A BatchNorm and a Conv, with a Reshape between them to the batch size of `shared`.
+
+    The channels stay in place, so that the BatchNorm can fold, only if `y` has that batch size too.
+    """
+    sizes = b.Concat(b.Gather(b.Shape(shared), ints(0)), ints(4, -1), axis=0)
+    return b.Conv(b.Reshape(b.bn(b.Tanh(y)), sizes), b.normal(2, 4, 1))
+
+
+def loop(b, first, step):
+    carried = [b.info("turn", (), np.int64), b.info("go", (), bool), b.info("carried")]
+    body = b.body(lambda: [b.info(b.Identity("go"), (), bool), step("carried")], carried)
+    return b.Loop(np.int64(2), np.array(True), first, body=body)
+
+
+JOINS = {
+    "Add": lambda b, shared: b.Add(shared, b.x),
+    "Sum": lambda b, shared: b.Sum(shared, shared, b.x),
+    "Pow": lambda b, shared: b.Pow(b.Abs(shared), b.Abs(b.x)),
+    "Where": lambda b, shared: b.Where(b.Less(shared, b.x), shared, shared),
+    "Expand": lambda b, shared: b.Expand(shared, b.Shape(b.x)),
+    "MatMul": lambda b, shared: b.MatMul(shared, b.x),
+    "Einsum": lambda b, shared: b.Einsum(shared, b.x, equation="...cd,...cd->...cd"),
+    "Loop": lambda b, shared: loop(b, shared, lambda y: b.Add(y, b.x)),
+}
+
+
+@pytest.mark.parametrize("name", JOINS)
+def test_two_dynamic_sizes_that_broadcast_may_differ(name):
+    b = Builder(("n", 4, 3, 3))
+    shared = b.input("shared", ("m", 4, 3, 3))
+    model = b.model(reshaped_by(b, JOINS[name](b, shared), shared))
+    fold(model, {"shared": b.normal(1, 4, 3, 3), "x": b.normal(3, 4, 3, 3)})
+
+
+def test_a_dynamic_size_that_meets_itself_stays_known():
+    b = Builder(("n", 4, 3, 3))
+    gated = b.Mul(b.x, b.Sigmoid(b.GlobalAveragePool(b.x)))
+    assert not fold(b.model(reshaped_by(b, gated, b.x))).report.kept
+
+
+def test_a_slice_may_be_shorter_than_a_dynamic_bound():
+    b = Builder(("n", 4, 3, 3))
+    other = b.input("other", ("m", 4, 3, 3))
+    cropped = b.Slice(b.x, ints(0), b.Gather(b.Shape(other), ints(0)), ints(0))
+    model = b.model(reshaped_by(b, cropped, other))
+    fold(model, {"other": b.normal(3, 4, 3, 3), "x": b.normal(1, 4, 3, 3)})
+
+
 def test_a_slice_of_a_dynamic_axis_may_be_shorter_than_its_bound():
     b = Builder(("n", 4, "h", "w"), opset=13)
     cropped = b.Slice(b.x, ints(0, 0), ints(16, 16), ints(2, 3))
-    head = b.Gemm(flattened(b, b.bn(b.GlobalMaxPool(b.Tanh(b.x)))), b.normal(4, 2))
+    # This BatchNorm folds only through the symbolic pass, which would take the crop to be 16 wide.
+    head = reshaped_by(b, b.x, b.x)
     model = b.model(same_branches(b, cropped, 2), head)
-    folded = bnfold.fold(model, verify=False).model
+    result = bnfold.fold(model, verify=False)
+    assert result.report.batch_norms.after == 0
     for size in 7, 8, 20:
-        assert_same_function(model, folded, feed_for(model, free=size))
+        assert_same_function(model, result.model, feed_for(model, free=size))
 
 
 @pytest.mark.parametrize("size", [5, 6, 7, 8, 9])
-@pytest.mark.parametrize("stride", [2, 3, 4, 5])
-def test_same_padding_with_a_stride(size, stride):
+@pytest.mark.parametrize(("stride", "convs"), [(2, 1), (3, 2), (5, 2)])
+def test_same_padding_merges_only_where_runtimes_agree_on_it(size, stride, convs):
     b = Builder((1, 4, size, size))
     result = fold(b.model(same_branches(b, b.x, stride)))
-    assert stride > 2 or kinds(result.model) == {"Conv": 1}
+    assert kinds(result.model)["Conv"] == convs
 
 
 @pytest.mark.parametrize("size", [5, 7, 9])
