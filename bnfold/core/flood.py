@@ -126,8 +126,8 @@ class Flood:
 
 
 def _check_changeable(value: Value, change: Array) -> None:
-    if value.pinned or value.producer is None:
-        raise Blocked(value.pinned or Reason.BOUNDARY, value.name, "tensor")
+    if value.pinned or value.fixed or value.producer is None:
+        raise Blocked(value.pinned or value.fixed or Reason.BOUNDARY, value.name, "tensor")
     for axis in varying_axes(change):
         if value.size_on(axis) not in (None, change.shape[axis]):
             raise Blocked(Reason.OTHER_AXIS, value.name, "tensor")
