@@ -24,6 +24,7 @@ _SAME_SHAPE = {"BatchNormalization", "Cast", "Dropout", "Identity", "LeakyRelu",
 _ARITHMETIC = {"Add", "Div", "Mul", "Sub"}
 _RUNTIME_QUANTIZERS = {"com.microsoft::DequantizeLinear": 1, "com.microsoft::QuantizeLinear": 2}
 """ONNX Runtime's own quantizers, each with the input that has its result's type."""
+_UNKNOWN_OPERATOR = "Unknown"
 _INFERENCE_ERRORS = (
     onnx.shape_inference.InferenceError,
     onnx.checker.ValidationError,
@@ -53,7 +54,7 @@ def infer_types(
                 value = from_array(computed[node])
                 proto.CopyFrom(helper.make_node("Constant", [], node.outputs, value=value))
     try:
-        light = onnx.shape_inference.infer_shapes(light, data_prop=True)
+        light = _with_inferred_shapes(light)
     except _INFERENCE_ERRORS:
         symbolic = True  # a plain pair folds with no shapes at all, so failing here is not final
     if symbolic:
@@ -159,6 +160,30 @@ def _light_tensor(model: Model, tensor: TensorProto) -> TensorProto:
     return light
 
 
+def _with_inferred_shapes(light: onnx.ModelProto) -> onnx.ModelProto:
+    """onnx's own inference. It gives an Einsum the symbols of its first operand, which may be 1."""
+    inferred = onnx.shape_inference.infer_shapes(light, data_prop=True)
+    if _hide_einsums(light.graph, inferred.graph):
+        return onnx.shape_inference.infer_shapes(light, data_prop=True)
+    return inferred
+
+
+def _hide_einsums(graph: GraphProto, inferred: GraphProto) -> int:
+    """Declare each Einsum's result without its symbols, and hide the node. Returns their number."""
+    results = set()
+    inner = 0
+    for node, twin in zip(graph.node, inferred.node, strict=True):
+        if node.op_type == "Einsum":
+            node.op_type = _UNKNOWN_OPERATOR
+            results.update(node.output)
+        elif node.op_type in ("If", "Loop", "Scan"):
+            inner += sum(map(_hide_einsums, bodies_of(node), bodies_of(twin)))
+    if results:
+        graph.value_info.extend(value for value in inferred.value_info if value.name in results)
+        _forget_sizes(graph, lambda dim: dim.dim_value <= 0)
+    return len(results) + inner
+
+
 def _with_symbolic_shapes(root: Scope, light: onnx.ModelProto) -> onnx.ModelProto:
     from bnfold.onnx.model.symbolic import infer_symbolically  # slow to import
 
@@ -166,7 +191,7 @@ def _with_symbolic_shapes(root: Scope, light: onnx.ModelProto) -> onnx.ModelProt
     for scope, node, proto in _paired_nodes(root, light.graph):
         arguments = map(node.input, _OPTIONAL_ARGUMENTS.get(node.kind, ()))
         if not all(_is_readable(scope, node, argument) for argument in arguments):
-            proto.op_type = "Unknown"
+            proto.op_type = _UNKNOWN_OPERATOR
     _forget_sizes(light.graph, lambda dim: dim.dim_param.startswith("unk__"))  # onnx's own symbols
     return infer_symbolically(light)
 

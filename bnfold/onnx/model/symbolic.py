@@ -26,7 +26,7 @@ _BROADCASTING = {
     "Mul", "Or", "Pow", "Sub", "Sum", "Where", "Xor",
 }
 _WITHOUT_RULE = {
-    "DynamicQuantizeMatMul", "Einsum", "FusedMatMul", "If", "Loop", "MatMulInteger",
+    "DynamicQuantizeMatMul", "FusedMatMul", "If", "Loop", "MatMulInteger",
     "MatMulIntegerToFloat", "QLinearAdd", "QLinearMatMul", "QLinearMul", "QLinearWhere",
 }
 # fmt: on

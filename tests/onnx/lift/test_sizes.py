@@ -56,6 +56,12 @@ def test_a_dynamic_size_that_meets_itself_stays_known():
     assert not fold(b.model(reshaped_by(b, gated, b.x))).report.kept
 
 
+def test_the_fixed_sizes_after_an_einsum_stay_known():
+    b = Builder(("n", 4, 3, 3))
+    product = b.Einsum(b.x, b.x, equation="...ij,...jk->...ik")
+    assert not fold(b.model(b.Gemm(b.Flatten(b.bn(product)), b.normal(36, 2)))).report.kept
+
+
 def test_a_slice_may_be_shorter_than_a_dynamic_bound():
     b = Builder(("n", 4, 3, 3))
     other = b.input("other", ("m", 4, 3, 3))
