@@ -69,6 +69,9 @@ CASES = {
     "unknown-shape": in_onnx(
         lambda b: b.Gemm(b.Flatten(b.bn(b.x)), b.normal(144, 3)), {"shape": None}
     ),
+    "unlike-ranges": in_onnx(
+        lambda b: b.conv(b.Mul(b.x, b.floats([[[1]], [[2]], [[3]], [[900]]])))
+    ),
     "subgraph-boundary": in_onnx(in_a_branch),
     "region-too-large": in_onnx(long_stream),
     "no-gain": in_core((without_room_for_a_bias(), None), (norm(), None)),

@@ -92,7 +92,7 @@ def check_range(node: Node, new: Layer | Affine, folded: Affine | None = None) -
         _check_fits(node, node.outputs[0].precision, new.scale, new.scale * deviation, new.shift)
         return
     if new.grid:
-        quantized.check(node, new)
+        quantized.check(node, new, folded)
     precision = new.precision
     narrow = precision.largest < 1e30
     if not narrow and max(np.abs(vector).max() for vector in new.edit) <= _SAFE_FACTOR:

@@ -22,6 +22,7 @@ from bnfold.core.graph import Graph, Node, Value
 from bnfold.core.layer import BiasSlot, Layer
 from bnfold.core.ops import IDENTITY, Affine, Holds, Normalize, Opaque, Role, ShapeOnly, Sum
 from bnfold.core.plan import Fold, Kept, Merge, NotMerged, Plan
+from bnfold.core.raw_inputs import pin_normalised_inputs
 from bnfold.core.reasons import Blocked, Reason
 
 MergeFilter = Callable[[Merge], bool]
@@ -49,6 +50,7 @@ _DIVIDING_ROUTES = (SCALE_FORWARD, BACKWARD, FORWARD, SHIFT_FORWARD)
 
 def plan_folds(graph: Graph, options: PlanOptions = PlanOptions()) -> Plan:
     with np.errstate(over="ignore", under="ignore"):  # the range checks judge the results
+        pin_normalised_inputs(graph)
         return _Planner(graph, options).run()
 
 
@@ -115,6 +117,9 @@ class _Planner:
                 and op.role in self.routes
             ):
                 self.plan.kept.append(Kept(sites, op.role, self._true_blockers(sites, op)))
+            elif isinstance(op, Affine) and node.outputs[0].pinned is Reason.UNLIKE_RANGES:
+                blocked = Blocked(Reason.UNLIKE_RANGES, node.outputs[0].name, "tensor")
+                self.plan.kept.append(Kept(sites, op.role, {"forward": blocked}))
         for site in (site for merge in self.plan.merges for site in merge.sites):
             self.plan.edited.pop(site.layer, None)
         return self.plan

@@ -1,7 +1,10 @@
 """Fold into a layer whose weight is `step * (level - zero)`, without touching what was trained.
 
-A factor `a` on a channel's output makes its step `|a| * step`. If `a` is negative, the levels are mirrored too.
-A channel that `a` silences keeps its step, and all its levels become the zero point.
+A factor `a` on a channel's output makes its step `|a| * step`. If `a` is negative, the levels are
+mirrored too. A channel whose `a` is all but zero is silenced: it keeps its step, and all its levels
+become the zero point.
+
+The new bias is rounded to int32, by bnfold or by the runtime. That is the one inexact part.
 """
 
 from dataclasses import replace
@@ -10,89 +13,130 @@ import numpy as np
 
 from bnfold.core.arrays import Array, to_vector
 from bnfold.core.graph import Node
-from bnfold.core.layer import Layer
+from bnfold.core.layer import Grid, Layer
+from bnfold.core.ops import Affine
 from bnfold.core.precision import FLOAT32
 from bnfold.core.reasons import Reason
 
-# Factors that differ by this many roundings are one factor, as when a Div undoes a BatchNorm's own scale.
+MAX_BIAS_ROUNDING = 0.01
+"""The most that rounding a bias may move a channel, as a share of the channel's deviation."""
+
+# Factors that differ by this many roundings are one, as when a Div undoes a BatchNorm's own scale.
 _ROUNDINGS = 4
 _LARGEST_BIAS = 2**30  # in steps: half of int32, since the products are added to it
+_DEVIATIONS_IN_RANGE = 16  # assumed of a quantized input: 16 levels of the 256 that 8 bits have
 
 
 def step_factors(layer: Layer) -> Array:
     """The factor for each step: exactly 1 where it stays, and 0 where the channel is silenced."""
-    grid = layer.grid
-    assert grid is not None
+    grid = _grid(layer)
     factors = np.ones(len(grid.steps))
-    factors[grid.step_of] = to_vector(layer.edit.out_scale, layer.out_channels)
+    factors[grid.step_of] = _channel_factors(layer)
     factors[np.abs(factors - 1) <= _ROUNDINGS * layer.precision.eps] = 1
-    is_heard = np.abs(factors) * grid.steps >= FLOAT32.smallest / FLOAT32.eps
-    if (drowned := _bias_overflows(layer, factors)).any():
-        needed = ~(drowned & _bias_alone_counts(layer))
-        is_heard &= np.bincount(grid.step_of, needed, len(factors)) > 0
-    return np.where(is_heard, factors, 0)
-
-
-def check(node: Node, layer: Layer) -> None:
-    """Raises `Blocked` unless the steps can take the layer's edit exactly."""
-    grid = layer.grid
-    assert grid is not None
-    wanted = to_vector(layer.edit.out_scale, layer.out_channels)
-    shared = np.ones(len(grid.steps))
-    shared[grid.step_of] = wanted
-    if not np.allclose(wanted, shared[grid.step_of], rtol=_ROUNDINGS * layer.precision.eps, atol=0):
-        raise node.blocked(Reason.SHARED_STEP)
-    factors = step_factors(layer)
-    if (factors < 0).any() and not grid.can_mirror()[factors < 0].all():
-        raise node.blocked(Reason.UNMIRRORED)
-    steps = (np.abs(factors) * grid.steps)[(factors != 0) & (factors != 1)]
-    if (
-        (steps < grid.precision.smallest / grid.precision.eps) | (steps > grid.precision.largest)
-    ).any():
-        raise node.blocked(Reason.OUT_OF_RANGE)
-    if (
-        of_bias := bias_steps(layer, factors)
-    ) is not None and of_bias.min() < grid.precision.smallest:
-        raise node.blocked(Reason.OUT_OF_RANGE)
-    if _bias_overflows(layer, factors).any():
-        raise node.blocked(Reason.BIAS_TOO_LARGE)
+    is_needed = np.abs(factors) * grid.steps >= FLOAT32.smallest / FLOAT32.eps
+    overflows = _bias_overflows(layer, factors)
+    if overflows.any():
+        channel_is_needed = ~(overflows & _bias_alone_counts(layer))
+        is_needed &= np.bincount(grid.step_of, channel_is_needed, len(factors)) > 0
+    return np.where(is_needed, factors, 0)
 
 
 def bias_steps(layer: Layer, factors: Array) -> Array | None:
-    """The step of each channel's int32 bias after the edit, if the layer has one or a runtime will make one."""
-    grid = layer.grid
-    assert grid is not None
-    return (
-        None
-        if grid.bias_steps is None
-        else grid.bias_steps * np.where(factors, np.abs(factors), 1)[grid.step_of]
-    )
+    """The new step of each channel's int32 bias, if the layer has one or a runtime makes one."""
+    grid = _grid(layer)
+    if grid.bias_steps is None:
+        return None
+    return np.asarray(grid.bias_steps * np.where(factors, np.abs(factors), 1)[grid.step_of])
+
+
+def check(node: Node, layer: Layer, folded: Affine | None = None) -> None:
+    """Raise `Blocked` unless the layer can take its edit, which comes from `folded`."""
+    grid = _grid(layer)
+    wanted = _channel_factors(layer)
+    by_step = np.ones(len(grid.steps))
+    by_step[grid.step_of] = wanted
+    rtol = _ROUNDINGS * layer.precision.eps
+    if not np.allclose(wanted, by_step[grid.step_of], rtol=rtol, atol=0):
+        raise node.blocked(Reason.SHARED_STEP)
+
+    factors = step_factors(layer)
+    is_mirrored = factors < 0
+    if is_mirrored.any() and not grid.can_mirror()[is_mirrored].all():
+        raise node.blocked(Reason.UNMIRRORED)
+    new_steps = (np.abs(factors) * grid.steps)[(factors != 0) & (factors != 1)]
+    smallest_normal = grid.precision.smallest / grid.precision.eps
+    if (new_steps < smallest_normal).any() or (new_steps > grid.precision.largest).any():
+        raise node.blocked(Reason.OUT_OF_RANGE)
+
+    steps = bias_steps(layer, factors)
+    if steps is None:
+        return
+    if steps.min() < grid.precision.smallest:
+        raise node.blocked(Reason.OUT_OF_RANGE)
+    if _bias_overflows(layer, factors).any():
+        raise node.blocked(Reason.BIAS_TOO_LARGE)
+    if _rounding_shows(layer, factors, steps, folded):
+        raise node.blocked(Reason.BIAS_TOO_COARSE)
+
+
+def _grid(layer: Layer) -> Grid:
+    assert layer.grid is not None
+    return layer.grid
+
+
+def _channel_factors(layer: Layer) -> Array:
+    return to_vector(layer.edit.out_scale, layer.out_channels)
+
+
+def _bias_by_channel(layer: Layer) -> Array:
+    """The new bias, with a row for each channel."""
+    bias = layer.new_bias(np.float64)
+    if bias is None:
+        return np.zeros((layer.out_channels, 1))
+    return np.moveaxis(bias, layer.out_axis, 0).reshape(layer.out_channels, -1)
 
 
 def _bias_sizes(layer: Layer) -> Array:
-    bias = layer.new_bias(np.float64)
-    if bias is None:
-        return np.zeros(layer.out_channels)
-    return np.asarray(
-        np.abs(np.moveaxis(bias, layer.out_axis, 0)).reshape(layer.out_channels, -1).max(1)
-    )
+    return np.asarray(np.abs(_bias_by_channel(layer)).max(1))
 
 
 def _bias_overflows(layer: Layer, factors: Array) -> Array:
-    """For each channel, whether its bias is too large for int32. A runtime would clip it without a word."""
+    """For each channel, whether its bias is too large for int32. A runtime would clip it."""
     steps = bias_steps(layer, factors)
-    return (
-        np.zeros(layer.out_channels, bool)
-        if steps is None
-        else _bias_sizes(layer) > _LARGEST_BIAS * steps
-    )
+    if steps is None:
+        return np.zeros(layer.out_channels, bool)
+    return np.asarray(_bias_sizes(layer) > _LARGEST_BIAS * steps)
 
 
 def _bias_alone_counts(layer: Layer) -> Array:
     """For each channel, whether the largest sum of products would be lost in rounding its bias."""
-    assert layer.grid is not None
     unsigned = replace(layer, read_weight=lambda: np.abs(layer.read_weight()))
-    largest = abs(layer.gain) * unsigned.response_to(np.ones(())) * layer.grid.largest_input
-    scale = np.abs(to_vector(layer.edit.out_scale, layer.out_channels))
+    largest = abs(layer.gain) * unsigned.response_to(np.ones(())) * _grid(layer).largest_input
     with np.errstate(invalid="ignore"):  # an input that is not quantized has no bound
-        return np.asarray(largest * scale <= FLOAT32.eps * _bias_sizes(layer))
+        largest = largest * np.abs(_channel_factors(layer))
+        return np.asarray(largest <= FLOAT32.eps * _bias_sizes(layer))
+
+
+def _rounding_shows(layer: Layer, factors: Array, steps: Array, folded: Affine | None) -> bool:
+    """Whether rounding the new bias to `steps` moves some channel by more than is allowed."""
+    levels = _bias_by_channel(layer) / steps[:, None]
+    moved = np.abs(levels - np.rint(levels)).max(1) * steps
+    deviations = _output_deviations(layer, folded)
+    # A faint channel is judged against the average one, and a silenced one against its bias.
+    sizes = np.maximum(deviations, deviations.mean())
+    is_silenced = factors[_grid(layer).step_of] == 0
+    sizes = np.maximum(sizes, is_silenced * _bias_sizes(layer))
+    return bool((moved > MAX_BIAS_ROUNDING * sizes).any())
+
+
+def _output_deviations(layer: Layer, folded: Affine | None) -> Array:
+    """How far each output channel varies: as a BatchNorm measured it, or else by the weights."""
+    if folded is not None and folded.statistics is not None:
+        measured = np.abs(folded.scale * folded.statistics.deviation).ravel()
+        is_same_layout = measured.size == layer.out_channels
+        return measured if is_same_layout else np.full(layer.out_channels, measured.mean())
+    largest_input = _grid(layer).largest_input
+    input_deviation = largest_input / _DEVIATIONS_IN_RANGE if np.isfinite(largest_input) else 1
+    squared = replace(layer, read_weight=lambda: np.square(layer.read_weight()))
+    gains = abs(layer.gain) * np.sqrt(squared.response_to(np.ones(())))
+    return np.asarray(gains * np.abs(_channel_factors(layer)) * input_deviation)

@@ -46,6 +46,16 @@ class Reason(Enum):
         "would get a bias too large for int32, in a channel whose scale is near zero",
         "Prune channels whose scale is near zero, or use --leftover.",
     )
+    BIAS_TOO_COARSE = (
+        "quantized",
+        "would get an int32 bias whose rounding moves its output by over 1%",
+        "Quantize with finer steps, or use --leftover.",
+    )
+    BETWEEN_QUANTIZERS = (
+        "quantized",
+        "has a float weight between two quantizers, which a runtime would round after the fold",
+        "Quantize this layer's weight too, or fold the float model before you quantize it.",
+    )
     QUANTIZED_FORM = (
         "quantized",
         "is quantized in a type or form that bnfold does not handle",
@@ -105,6 +115,11 @@ class Reason(Enum):
         "ill-conditioned",
         "would lose too much precision, from a scale near zero or a very large shift",
         "Prune channels whose scale is near zero, or fold in a wider number type.",
+    )
+    UNLIKE_RANGES = (
+        "unlike-ranges",
+        "holds raw inputs of unlike ranges, brought to one range, as an int8 quantizer needs",
+        "Leave this step in the model, or use --leftover if the target cannot run a BatchNorm.",
     )
     UNKNOWN_SHAPE = (
         "unknown-shape",

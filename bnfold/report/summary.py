@@ -76,8 +76,10 @@ def forced_eval_note(movement: float | None) -> str:
     )
 
 
-def _category(role: Role) -> Literal["batch-norm", "norm-affine"]:
-    return "batch-norm" if role is Role.BATCH_NORM else "norm-affine"
+def _category(role: Role) -> Literal["batch-norm", "norm-affine", "constant"]:
+    if role is Role.BATCH_NORM:
+        return "batch-norm"
+    return "norm-affine" if role is Role.NORM_AFFINE else "constant"
 
 
 def _folded(fold: Fold) -> FoldedLayer:
@@ -85,9 +87,7 @@ def _folded(fold: Fold) -> FoldedLayer:
     return FoldedLayer(
         name=node.name,
         kind=node.kind,
-        category=_category(fold.role)
-        if fold.role in (Role.BATCH_NORM, Role.NORM_AFFINE)
-        else "constant",
+        category=_category(fold.role),
         method=fold.method,
         into=tuple(dict.fromkeys(layer.name for layer in fold.into)),
     )

@@ -19,6 +19,11 @@ def some(names: Sequence[str], most: int | None = NAMES_SHOWN) -> str:
     )
 
 
+def counted(count: int, noun: str, plural: str = "") -> str:
+    """A number with its noun: "1 layer" or "2 layers". Give `plural` unless it just adds an s."""
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class _Record:
     def to_dict(self) -> dict[str, Any]:
@@ -48,7 +53,7 @@ class FoldedLayer(_Record):
 class KeptLayer(_Record):
     name: str
     kind: str
-    category: Literal["batch-norm", "norm-affine"]
+    category: Literal["batch-norm", "norm-affine", "constant"]
     reason: str
     blocker: str
     detail: str

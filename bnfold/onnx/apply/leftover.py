@@ -8,12 +8,14 @@ from bnfold.core.precision import FLOAT64
 from bnfold.core.reasons import Blocked
 from bnfold.onnx.apply import emit
 from bnfold.onnx.apply.editor import GraphEditor
+from bnfold.onnx.model.quantizers import between_quantizers
 from bnfold.options import Leftover
 
 
 def rewrite_leftovers(editor: GraphEditor, plan: Plan, form: Leftover) -> list[Kept]:
     """Rewrite the kept BatchNorms in `form`, and return those rewritten. Call it before applying the plan."""
     done = []
+    between = between_quantizers(editor.scope, editor.owner.constants) if form == "conv" else ()
     for kept in plan.kept if form != "keep" and editor.owner.model.opset >= 7 else ():
         node = kept.calls[0]
         op, shape = node.op, node.inputs[0].shape or ()
@@ -28,6 +30,8 @@ def rewrite_leftovers(editor: GraphEditor, plan: Plan, form: Leftover) -> list[K
         spatial = len(shape) - 2
         # Conv needs its channels second and an axis after them, and has no float64 kernel. The rest become Mul and Add.
         as_conv = form == "conv" and spatial > 0 and node.inputs[0].precision is not FLOAT64
+        # A runtime would round the weight of a Conv between two quantizers.
+        as_conv = as_conv and node.source[0] not in between
         if as_conv and isinstance(channels, int) and _is_per_channel(op, -1 - spatial, channels):
             new = [emit.depthwise_conv(editor, node, op, channels, spatial)]
         elif op.operators is None:

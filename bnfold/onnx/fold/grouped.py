@@ -48,7 +48,10 @@ def find_groups(context: Context, given: Container[str]) -> Iterator[Groups]:
             [name for conv in convs for name in conv.inputs[1:] if name],
         )
         is_free = not any(
-            context.is_kept(node) or node.proto.device_configurations for node in found.nodes
+            context.is_kept(node)
+            or node.proto.device_configurations
+            or node in context.between_quantizers
+            for node in found.nodes
         )
         is_stored = all(map(context.is_constant, [*weights, *filter(None, split.inputs[1:])]))
         if (

@@ -1,91 +1,88 @@
-"""Set the negligible weights of every layer to zero. `core/negligible.py` has the rule."""
+"""Set the float32 weights that are too small to matter to zero, by a fixed rule.
 
-import math
+- A subnormal number goes from the parameters of every layer and norm.
+- A number under 1e-30 goes from a layer that has another layer before it. A first layer keeps it,
+  since raw inputs can have any size: 2e-23 is a fair weight for a count of molecules.
+
+A tensor that is tiny throughout is a scale or an epsilon, not a few dead channels. So it loses only
+its subnormals in a layer, and nothing in a Mul or an Add.
+"""
+
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial, reduce
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 import numpy as np
 from onnx import TensorProto
 
 from bnfold.core.arrays import Array
-from bnfold.core.graph import Node, Value
-from bnfold.core.negligible import INPUT_SIZE, Analysis, Negligible, has_tiny
-from bnfold.core.reasons import Reason
+from bnfold.core.negligible import SUBNORMAL, TINY, has_tiny, is_under
 from bnfold.errors import InputError
 from bnfold.onnx.apply.editor import GraphEditor
 from bnfold.onnx.fold.workspace import Workspace
 from bnfold.onnx.lift.context import Context
-from bnfold.onnx.lift.curves import behaviour, largest_of, standardised
-from bnfold.onnx.lift.graph import lift
+from bnfold.onnx.lift.steps import NORMS
 from bnfold.onnx.model import tensors
 from bnfold.onnx.model.owned import Model
-from bnfold.onnx.model.scope import OnnxNode, Scope
+from bnfold.onnx.model.scope import LAYERS, RECURRENT, OnnxNode, Scope
+from bnfold.report.types import counted
 
 _SCAN_BYTES = 1 << 20
+_ORDINARY = 1e-20
+"""A tensor with no number over this is tiny throughout."""
+
+_Place = tuple[OnnxNode, int]
+"""A node, and the position of one of its inputs."""
 
 
 @dataclass
 class Zeroed:
+    """How many weights became zero, and the nodes that read them."""
+
     weights: int = 0
-    layers: set[Node] = field(default_factory=set)
+    layers: set[OnnxNode] = field(default_factory=set)
 
     def edges(self, given: Container[str]) -> dict[str, str]:
-        """The layers' outputs that are among the `given` tensors. Any other is checked further on."""
-        return {
-            node.outputs[0].name: node.name for node in self.layers if node.outputs[0].name in given
-        }
+        """The layers' outputs that are among the `given` tensors, each with its layer's name."""
+        return {node.outputs[0]: node.name for node in self.layers if node.outputs[0] in given}
 
     @property
     def notes(self) -> tuple[str, ...]:
-        note = f"{self.weights:,} negligible weight(s) in {len(self.layers)} layer(s) became zero."
-        return (f"{note} Some processors are slow on such tiny numbers.",) if self.weights else ()
-
-
-class _Use(NamedTuple):
-    """One layer's use of a tensor as its weight or bias."""
-
-    layer: Node
-    reader: OnnxNode
-    position: int
-    mask: Callable[[Array], Array]
+        if not self.weights:
+            return ()
+        weights = counted(self.weights, "negligible weight")
+        layers = counted(len(self.layers), "layer")
+        return (f"{weights} in {layers} became zero. Some processors are slow on tiny numbers.",)
 
 
 def zero_negligible(work: Workspace) -> Zeroed:
-    """Call it after the last editor has finished."""
+    """Apply the rule to the workspace's model. Call it after the last editor has finished."""
     zeroed = Zeroed()
     if work.model.proto.training_info or not _holds_tiny(work.model):
         return zeroed
     work.refresh()
     editor = work.editor()
-    sizes: dict[tuple[Scope, str], float] = {}
+    raw: set[tuple[Scope, str]] = set()
     for context in work.contexts:
-        uses: dict[str, list[_Use]] = defaultdict(list)
-        for node, negligible in _analyse(context, sizes).negligible():
-            for use in (
-                ()
-                if negligible.layer.grid or any(map(context.is_kept, node.source))
-                else _uses(node, negligible)
-            ):
-                uses[use.reader.inputs[use.position]].append(use)
-        for name, shared in uses.items():
-            if count := _zero(editor.graphs[context.scope], context, name, shared):
-                zeroed.weights += count
-                zeroed.layers |= {use.layer for use in shared}
-    if zeroed.weights:
-        for (
-            context
-        ) in work.contexts:  # the rule relied on the constants before and after each layer
-            editor.rely_on(context.scope, context.scope.nodes)
-        editor.finish()
+        _add_raw_tensors(context, raw)
+        for name, places in _parameters(context).items():
+            readers = [node for node, _ in places]
+            array = context.constant(name)
+            if not has_tiny(array):
+                continue
+            limit = min(_limit(context, node, array, raw) for node in readers)
+            count = np.count_nonzero(is_under(array, limit))
+            if count:
+                _replace(editor.graphs[context.scope], context, name, places, limit)
+                zeroed.weights += int(count)
+                zeroed.layers.update(readers)
+    editor.finish()
     return zeroed
 
 
 def _holds_tiny(model: Model) -> bool:
-    """A quick look at the stored tensors, which spares most models the analysis."""
+    """A quick look at the stored tensors, which spares most models the rest."""
     for tensor in tensors.all_tensors(model.proto):
         if tensor.data_type == TensorProto.FLOAT:
             with suppress(InputError):  # a faulty tensor is reported where it is needed
@@ -95,67 +92,78 @@ def _holds_tiny(model: Model) -> bool:
 
 
 def _pieces(model: Model, tensor: TensorProto) -> Iterator[Array]:
+    """A tensor's numbers. Those of an external tensor come a little at a time."""
     if not tensors.is_external(tensor) or tensor.name in model.pending:
         yield model.read(tensor)
         return
-    path, offset, length = tensors.span_of(tensor)
-    for start in range(0, length, _SCAN_BYTES):
-        yield tensors.read_span(
-            tensors.Span(path, offset + start, min(_SCAN_BYTES, length - start))
-        ).view("<f4")
+    for piece in tensors.span_of(tensor).pieces(_SCAN_BYTES):
+        yield tensors.read_span(piece).view("<f4")
 
 
-def _given_size(context: Context, sizes: dict[tuple[Scope, str], float], value: Value) -> float:
-    home = context.scope.home_of(value.name)
-    if context.is_constant(value.name):
-        return largest_of(context.constant(value.name))
-    if home.parent is None and value.name in home.inputs and value.name not in home.initializers:
-        return INPUT_SIZE
-    return sizes.get((home, value.name), math.inf)
+def _add_raw_tensors(context: Context, raw: set[tuple[Scope, str]]) -> None:
+    """Add the tensors of one graph that an input reaches without passing a layer."""
+    scope = context.scope
+    raw.update((scope, name) for name in scope.inputs if not context.is_constant(name))
+    for node in scope.nodes:
+        is_layer = node.kind in (*LAYERS, *RECURRENT) and any(map(context.is_fixed, node.inputs))
+        if not is_layer and node.kind not in ("Shape", "Size") and _reads_raw(scope, node, raw):
+            raw.update((scope, name) for name in node.outputs)
 
 
-def _analyse(context: Context, sizes: dict[tuple[Scope, str], float]) -> Analysis:
-    """`sizes` holds those of the enclosing graphs' tensors, and gets this graph's."""
-    scope, graph = (
-        context.scope,
-        lift(replace(context, is_kept=lambda _node: False, norm_affine=False)),
-    )
-    for value in (
-        value for node in graph.nodes for value in node.outputs if value.name in scope.captured
-    ):
-        value.pinned = Reason.CAPTURED  # even if it is an output too
-    analysis = Analysis(
-        graph,
-        partial(behaviour, context, standardised(context)),
-        partial(_given_size, context, sizes),
-    )
-    sizes |= {(scope, value.name): float(size.max()) for value, size in analysis.sizes.items()}
-    return analysis
+def _reads_raw(scope: Scope, node: OnnxNode, raw: Container[tuple[Scope, str]]) -> bool:
+    return any((scope.home_of(name), name) in raw for name in node.reads())
 
 
-def _uses(node: Node, negligible: Negligible) -> Iterator[_Use]:
-    main, last = node.source[0], node.source[-1]
-    yield _Use(node, main, int(main.inputs[0] == node.inputs[0].name), negligible.in_weight)
-    if (in_bias := negligible.in_bias()).any():
-        position = 2 if last is main else int(last.inputs[0] == node.source[-2].outputs[0])
-        yield _Use(node, last, position, lambda bias: in_bias.reshape(bias.shape))
+def _parameters(context: Context) -> dict[str, list[_Place]]:
+    """The float32 constants that may lose numbers, each with the places where it is read."""
+    found = defaultdict(list)
+    for node in context.scope.nodes:
+        if not node.outputs or context.is_fixed(node.outputs[0]) or context.is_kept(node):
+            continue
+        for position in _parameter_positions(node):
+            name = node.input(position)
+            is_float32 = name and context.scope.type_of(name).dtype == TensorProto.FLOAT
+            if is_float32 and context.is_constant(name) and not context.is_tied(name):
+                found[name].append((node, position))
+    return found
 
 
-def _zero(editor: GraphEditor, context: Context, name: str, uses: list[_Use]) -> int:
-    """Give the layers a copy of the tensor without what all of them can lose. Returns how many numbers that is."""
+def _parameter_positions(node: OnnxNode) -> tuple[int, ...]:
+    """Which inputs are learnt numbers. A divisor or a bound is none: there zero is not small."""
+    if node.kind in (*LAYERS, *RECURRENT, "Add", "Mul", "PRelu"):
+        return tuple(range(len(node.inputs)))
+    if node.kind == "BatchNormalization":
+        epsilon = node.attributes.get("epsilon")
+        hides_variance = epsilon is None or epsilon.f >= _ORDINARY
+        return (1, 2, 3, 4) if hides_variance else ()
+    if node.kind in NORMS:
+        return NORMS[node.kind][1]
+    return (0,) if node.kind == "Gather" else ()
 
-    def mask(array: Array) -> Array:
-        return reduce(np.logical_and, (use.mask(array) for use in uses))
+
+def _limit(
+    context: Context, node: OnnxNode, array: Array, raw: Container[tuple[Scope, str]]
+) -> float:
+    """The size under which the numbers of one of the node's parameters become zero."""
+    is_ordinary = max(array.max(), -array.min()) >= _ORDINARY
+    if node.kind in ("Add", "Mul", "Gather") and not is_ordinary:
+        return 0
+    if node.kind in LAYERS and is_ordinary and not _reads_raw(context.scope, node, raw):
+        return TINY
+    return SUBNORMAL
+
+
+def _replace(
+    editor: GraphEditor, context: Context, name: str, places: list[_Place], limit: float
+) -> None:
+    """Give the readers a copy of a constant, with zeros for its numbers under `limit`."""
 
     def compute(_dtype: object) -> Array:
         array = context.constant(name)
-        return np.where(mask(array), np.float32(0), array)
+        return np.where(is_under(array, limit), np.float32(0), array)
 
-    stored = context.constant(name)
-    count, shape = int(np.count_nonzero(mask(stored))) if has_tiny(stored) else 0, stored.shape
-    del stored
-    if count:
-        new = editor.constant(f"{name}_zeroed", TensorProto.FLOAT, shape, compute)
-        for use in uses:
-            editor.set_input(use.reader, use.position, new)
-    return count
+    shape = context.constant(name).shape
+    new = editor.constant(f"{name}_zeroed", TensorProto.FLOAT, shape, compute)
+    for node, position in places:
+        editor.owner.rely_on(context.scope, [node])
+        editor.set_input(node, position, new)

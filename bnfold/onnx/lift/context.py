@@ -12,6 +12,7 @@ from bnfold.core.ops import Op
 from bnfold.core.reasons import Reason
 from bnfold.onnx.model.blame import Malformed, reading_node
 from bnfold.onnx.model.constants import Constants
+from bnfold.onnx.model.quantizers import between_quantizers
 from bnfold.onnx.model.scope import OnnxNode, Scope
 
 
@@ -46,6 +47,11 @@ class Context:
         """Whether sizes can be trusted. Not in a subgraph, nor with `ceil_mode` before opset 22: runtimes differ."""
         rounds_up = self.opset < 22 and any(node.get("ceil_mode") for node in self.scope.nodes)
         return self.scope.parent is None and not rounds_up
+
+    @cached_property
+    def between_quantizers(self) -> set[OnnxNode]:
+        """The nodes on a linear run between two quantizers. None may become a float layer."""
+        return between_quantizers(self.scope, self.constants)
 
     def is_constant(self, name: str) -> bool:
         return self.constants.has(self.scope, name)

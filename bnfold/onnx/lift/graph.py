@@ -9,7 +9,7 @@ from bnfold.onnx.lift.context import Context, Lifted, Unliftable
 from bnfold.onnx.lift.norm_affine import NORM_OPERATORS, split_norm
 from bnfold.onnx.lift.steps import read_steps
 from bnfold.onnx.lift.table import LEGACY_RULES, RULES
-from bnfold.onnx.model.scope import OnnxNode
+from bnfold.onnx.model.scope import LAYERS, OnnxNode
 from bnfold.onnx.model.tensors import PRECISIONS
 
 
@@ -88,6 +88,8 @@ def _lift_node(context: Context, node: OnnxNode) -> list[Lifted]:
     try:
         if context.is_kept(node):
             raise Unliftable(Reason.KEPT)
+        if node.kind in LAYERS and node in context.between_quantizers:
+            raise Unliftable(Reason.BETWEEN_QUANTIZERS)
         if context.norm_affine and node.kind in NORM_OPERATORS:
             return split_norm(context, node)
         if rule is None:

@@ -13,23 +13,10 @@ from bnfold.core.precision import Precision
 from bnfold.core.reasons import Reason
 from bnfold.onnx.lift.context import Context, Unliftable
 from bnfold.onnx.model.dequantized import Dequantized, dequantized
+from bnfold.onnx.model.quantizers import KEEPS_LEVELS
 from bnfold.onnx.model.tensors import PRECISIONS
 
 WEIGHT_TYPES = ("int8", "uint8", "int16", "uint16")
-# These keep a tensor on its grid. A runtime moves a DequantizeLinear past them, or drops them.
-_ON_GRID = {
-    "Cast",
-    "Dropout",
-    "Expand",
-    "Flatten",
-    "Identity",
-    "MaxPool",
-    "Pad",
-    "Reshape",
-    "Slice",
-    "Squeeze",
-}
-_ON_GRID |= {"Transpose", "Unsqueeze"}
 
 
 def read_quantized(context: Context, name: str, types: tuple[str, ...]) -> Dequantized | None:
@@ -127,7 +114,7 @@ def _step_of_channel(layer: Layer, weight: Dequantized) -> Array | None:
 def _input_grid(context: Context, source: str) -> tuple[float | None, float]:
     """The step of a quantized input, and the largest value that it can hold."""
     node = context.scope.producers.get(source)
-    while node is not None and node.kind in _ON_GRID:
+    while node is not None and node.kind in KEEPS_LEVELS:
         node = context.scope.producers.get(node.input(0))
     step = context.optional(node.input(1)) if node and node.kind == "DequantizeLinear" else None
     if node is None or step is None or step.size != 1:

@@ -40,6 +40,11 @@ class Span(NamedTuple):
     offset: int
     length: int
 
+    def pieces(self, size: int) -> Iterator["Span"]:
+        """The same bytes, at most `size` at a time."""
+        for start in range(0, self.length, size):
+            yield Span(self.path, self.offset + start, min(size, self.length - start))
+
 
 def numpy_type(dtype: int) -> np.dtype[Any]:
     try:

@@ -75,14 +75,14 @@ def test_the_top_class_is_compared_on_all_the_data(batch):
 
 
 def coarse_bias(tail, after=lambda b, y: b.Relu(y)):
-    """Half of the bias's step is hundreds of tolerances."""
+    """Half of the bias's step is many tolerances, and under 1% of the output."""
     b = Builder()
     weight = b.dequantized(4, 1, 1, 1, low=-7, high=7)
-    steps = np.float32(0.5) * numpy_helper.to_array(b.initializers[-2])
+    steps = np.float32(0.04) * numpy_helper.to_array(b.initializers[-2])
     bias = b.DequantizeLinear(
         np.array([9, -40, 2, 0], np.int32), steps, np.zeros(4, np.int32), axis=0
     )
-    return b.model(after(b, b.bn(tail(b, b.Conv(b.rounded(b.x, 0.5), weight, bias, group=4)))))
+    return b.model(after(b, b.bn(tail(b, b.Conv(b.rounded(b.x, 0.04), weight, bias, group=4)))))
 
 
 @pytest.mark.parametrize(

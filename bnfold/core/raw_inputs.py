@@ -1,0 +1,55 @@
+"""Keep the step that brings raw inputs of unlike ranges to one range.
+
+    x → (x - mean) / deviation → Linear         with deviations from 0.05 to 50
+
+Folding it is exact in floats. But the layer then reads the raw features, and an int8 quantizer must
+cover them all with one scale, so that the narrow ones round to zero. An image's channels have like
+ranges, and their means and deviations fold.
+"""
+
+import numpy as np
+
+from bnfold.core.graph import Graph, Node, Value
+from bnfold.core.layer import Layer
+from bnfold.core.ops import Affine, Normalize, Opaque, Role, ShapeOnly
+from bnfold.core.reasons import Reason
+
+MAX_NOISE_GROWTH = 6
+"""The most by which a fold may multiply the rounding noise of a quantized input."""
+
+_NORMALISING = (Role.BATCH_NORM, Role.SCALE_AND_SHIFT, Role.CONSTANT)
+
+
+def pin_normalised_inputs(graph: Graph) -> None:
+    """Pin the result of each such step, so that no fold or merge changes it."""
+    raw: set[Value] = set()
+    for node in graph.nodes:
+        given = [value for value in node.inputs if value.producer is None]
+        raw.update(value for value in given if value.pinned is Reason.BOUNDARY)
+        reads_raw = not raw.isdisjoint(node.inputs)
+        reads_other = any(value.producer and value not in raw for value in node.inputs)
+        if not reads_raw or reads_other or not _keeps_raw(node):
+            continue
+        op = node.op
+        if isinstance(op, Affine) and op.role in _NORMALISING and _has_unlike_ranges(op):
+            result = node.outputs[0]
+            result.pinned = result.pinned or Reason.UNLIKE_RANGES
+        else:
+            raw.update(node.outputs)
+
+
+def _keeps_raw(node: Node) -> bool:
+    """Whether the node only moves, clips or rescales features. An unknown one may be a layer."""
+    if isinstance(node.op, Opaque):
+        return node.op.reason is Reason.NONLINEAR
+    return not isinstance(node.op, Layer | Normalize | ShapeOnly)
+
+
+def _has_unlike_ranges(op: Affine) -> bool:
+    """One scale must span the widest feature, so each feature's noise grows by widest / its own."""
+    scales = 1 / op.statistics.deviation if op.statistics else np.abs(op.scale)
+    scales = scales[scales > 0]
+    if not scales.size:
+        return False
+    growth = scales / scales.min()
+    return bool(np.sqrt(np.mean(np.square(growth))) > MAX_NOISE_GROWTH)

@@ -1,0 +1,75 @@
+"""Find the float layers that a fold or merge could leave directly between two quantizers.
+
+    DequantizeLinear → BatchNormalization → Gemm → QuantizeLinear
+
+Once the BatchNorm is gone, ONNX Runtime's optimiser takes the Gemm for a quantized layer, and rounds
+its float weight with one scale for all channels. The fold is exact, yet the served output can move
+by half. So the layers on a linear run from one quantizer to another take no fold and no merge.
+"""
+
+from bnfold.onnx.model.constants import Constants
+from bnfold.onnx.model.scope import LAYERS, OnnxNode, Scope
+
+# fmt: off
+KEEPS_LEVELS = {
+    "Cast", "Dropout", "Expand", "Flatten", "Identity", "MaxPool", "Pad", "Reshape", "Slice",
+    "Squeeze", "Transpose", "Unsqueeze",
+}
+"""The operators that a runtime moves a quantizer past, or drops."""
+_LINEAR = KEEPS_LEVELS | {
+    *LAYERS, "Add", "AveragePool", "BatchNormalization", "Concat", "DepthToSpace", "Div", "Gather",
+    "Mean", "Mul", "Neg", "Resize", "SpaceToDepth", "Split", "Sub", "Sum", "Upsample",
+}
+# fmt: on
+_JOINS_QUANTIZER = KEEPS_LEVELS | {"Clip", "Relu"}
+
+
+def between_quantizers(scope: Scope, constants: Constants) -> set[OnnxNode]:
+    """The nodes on the linear runs of one graph from a DequantizeLinear to a QuantizeLinear."""
+    if not any(_is(node, "QuantizeLinear") for node in scope.nodes):
+        return set()
+    linear = _linear_in_one_dequantized_tensor(scope, constants)
+    found = set()
+    leads_to_quantizer: set[str] = set()
+    for node in reversed(scope.nodes):
+        is_read_by_quantizer = not leads_to_quantizer.isdisjoint(node.outputs)
+        if is_read_by_quantizer and node in linear:
+            found.add(node)
+            leads_to_quantizer.update(node.inputs)
+        elif _is(node, "QuantizeLinear") or (
+            is_read_by_quantizer and node.kind in _JOINS_QUANTIZER
+        ):
+            leads_to_quantizer.add(node.input(0))
+    return found
+
+
+def _linear_in_one_dequantized_tensor(scope: Scope, constants: Constants) -> set[OnnxNode]:
+    """Only such nodes can become one layer. A sum with another tensor stays a sum."""
+    found = set()
+    origins: dict[str, str] = {}
+    for node in scope.nodes:
+        if not node.outputs or constants.is_fixed(scope, node.outputs[0]):
+            continue
+        if _is(node, "DequantizeLinear"):
+            origins[node.outputs[0]] = node.input(0)
+        elif _is_linear(node):
+            operands = node.inputs[:1] if node.kind in KEEPS_LEVELS else node.inputs
+            # A quantized weight counts as a variable of no origin, so its layer ends the run.
+            variables = [name for name in operands if name and not constants.has(scope, name)]
+            sources = {origins.get(name) for name in variables}
+            origin = sources.pop() if len(sources) == 1 else None
+            if origin is not None:
+                origins.update(dict.fromkeys(node.outputs, origin))
+                found.add(node)
+    return found
+
+
+def _is_linear(node: OnnxNode) -> bool:
+    if node.kind == "LeakyRelu":
+        return "alpha" in node.attributes and node.attributes["alpha"].f == 1
+    return node.kind in _LINEAR
+
+
+def _is(node: OnnxNode, operator: str) -> bool:
+    """ONNX Runtime has quantizers of the same names in a domain of its own."""
+    return node.kind in (operator, f"com.microsoft::{operator}")
