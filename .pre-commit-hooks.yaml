@@ -4,8 +4,8 @@
   language: python
   # Without -I, a file of the checked repository named like a standard module would be imported, and so run.
   entry: python -I -m bnfold.lint
-  # The linter needs only the standard library, so pip is told to skip the package's dependencies.
-  additional_dependencies: [--no-deps]
+  # The linter needs only pathspec, so pip is told to skip the package's other dependencies.
+  additional_dependencies: [--no-deps, pathspec>=0.12.1]
   types_or: [python, jupyter]
   # One process sees all the files, so a mistake in a shared helper is reported once.
   require_serial: true

@@ -1,54 +1,60 @@
-"""Run the rules on files, and turn their mistakes into findings."""
+"""Check files, and turn their mistakes into findings by applying settings and suppressions."""
 
 from __future__ import annotations
 
 import os
 
+from bnfold.lint.config import Configs
 from bnfold.lint.findings import Finding, LintError
 from bnfold.lint.review import Review
 from bnfold.lint.rules.mistake import Mistake
 from bnfold.lint.source import Site, Source, too_deep
+from bnfold.lint.suppression import is_suppressed
 
 
-def check_files(
-    codes_by_path: dict[str, frozenset[str]],
-    errors: list[LintError],
-    strict: frozenset[str] = frozenset(),
-) -> list[Finding]:
-    """`strict` has the paths in which a guess is reported too."""
+def check_files(paths: list[str], configs: Configs, errors: list[LintError]) -> list[Finding]:
+    """Return the sorted findings in these files. Files that cannot be used go into `errors`."""
+    codes_by_path = {path: configs.codes(path) for path in paths}
+    wants_guesses = any(configs.is_strict(path) for path in paths)
     review = Review()
     findings: dict[object, Finding] = {}
     for path in codes_by_path:
         try:
             source = review.project.read(path)
             errors += source.errors
-            for mistake in review.mistakes(source, bool(strict)):
-                finding = _finding(mistake, codes_by_path)
-                if finding is None or (finding.guess and finding.path not in strict):
-                    continue
-                if findings.setdefault(finding.key, finding).guess and not finding.guess:
-                    findings[finding.key] = finding
+            mistakes = list(review.mistakes(source, wants_guesses))
         except LintError as error:
             errors.append(error)
+            continue
         except RecursionError:
             errors.append(too_deep(path))
+            continue
+        for mistake in mistakes:
+            finding = _finding(mistake, codes_by_path)
+            if finding is None or (finding.guess and not configs.is_strict(finding.path)):
+                continue
+            # Several files may lead to one call in a helper. A certain finding beats a guess.
+            earlier = findings.get(finding.key)
+            if earlier is None or (earlier.guess and not finding.guess):
+                findings[finding.key] = finding
     return sorted(findings.values(), key=lambda finding: finding.key)
 
 
 def _finding(mistake: Mistake, codes_by_path: dict[str, frozenset[str]]) -> Finding | None:
-    """Turn a mistake into a finding. One in an unchecked file is reported at the checked call that leads to it."""
-    from bnfold.lint.suppression import is_suppressed
+    """The finding for a mistake, or None if it is switched off.
 
-    sites = [mistake.site, *reversed(mistake.callers)]
-    site = next((site for site in sites if site.source.path in codes_by_path), None)
+    A mistake in a file that is not being checked is reported at the checked call that leads to it.
+    """
+    stack = [mistake.site, *reversed(mistake.callers)]
+    site = next((site for site in stack if site.source.path in codes_by_path), None)
     if site is None or mistake.code not in codes_by_path[site.source.path]:
         return None
-    if any(is_suppressed(place, mistake.code) for place in sites):
+    if any(is_suppressed(place, mistake.code) for place in stack):
         return None
-    text = mistake.text if site is mistake.site else ["at ", mistake.site, ", ", *mistake.text]
-    message = "".join(
-        part if isinstance(part, str) else _describe(part, site.source) for part in text
-    )
+    text = mistake.text
+    if site is not mistake.site:
+        text = ["at ", mistake.site, ", ", *text]
+    message = "".join(_spell(part, site.source) for part in text)
     cell, line = site.source.position(site.node.lineno)
     finding = Finding(site.source.path, cell, line, site.column, mistake.code, message)
     if mistake.guess:
@@ -56,8 +62,11 @@ def _finding(mistake: Mistake, codes_by_path: dict[str, frozenset[str]]) -> Find
     return finding
 
 
-def _describe(site: Site, reported_in: Source) -> str:
-    place = site.source.describe(site.node.lineno)
-    if site.source.path == reported_in.path:
-        return place
-    return f"{place} of {os.path.relpath(site.source.path, os.path.dirname(reported_in.path))}"
+def _spell(part: str | Site, reported_in: Source) -> str:
+    """A piece of a message. A site becomes "line 4", or "nets.py:4" if it is in another file."""
+    if isinstance(part, str):
+        return part
+    if part.source.path == reported_in.path:
+        return part.source.describe(part.node.lineno)
+    path = os.path.relpath(part.source.path, os.path.dirname(reported_in.path))
+    return f"{path}:{part.node.lineno}"

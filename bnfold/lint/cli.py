@@ -1,4 +1,4 @@
-"""The `bnfold lint` command."""
+"""The `bnfold lint` command: parse the arguments, list the files, check them and print."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from contextlib import contextmanager
 
 from bnfold.lint.checker import check_files
 from bnfold.lint.config import Configs, parse_codes
-from bnfold.lint.discovery import files_in
-from bnfold.lint.findings import Finding, LintError
+from bnfold.lint.discovery import files_in, is_code_file
+from bnfold.lint.findings import Finding, LintError, ParseError
 from bnfold.lint.output import FORMATS, Report, printable
 
 # The analysis recurses through nested code, and through the calls that it follows.
@@ -24,30 +24,54 @@ COLLECTOR_THRESHOLD = 1_000_000
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Check files and folders. Return 0 if they are clean, 1 for findings, 2 if something could not be checked."""
+    """Check files and folders, and print the findings.
+
+    Args:
+        argv: The arguments after `bnfold lint`, such as `["--strict", "src"]`. The default is
+            `sys.argv[1:]`.
+
+    Returns:
+        0 if the code is clean, 1 if there are findings, 2 if something could not be checked.
+    """
+    if argv is None:
+        argv = sys.argv[1:]
     try:
-        options = _parser().parse_args(argv)
+        options = _parser().parse_args([_protect_file_name(argument) for argument in argv])
     except SystemExit as stop:
         return 2 if stop.code else 0
+
     errors: list[LintError] = []
     configs = Configs(options.select, options.ignore, options.strict)
     try:
         findings = _lint(options.paths or ["."], configs, errors)
-    except LintError as error:
-        findings, errors = [], [error]
-    for failure in errors:
-        failure.path = _shown(failure.path, options.paths)
-        print(printable(f"error: {failure.path}: {failure.message}"), file=sys.stderr)
+    except LintError as bad_settings:
+        findings = []
+        errors = [bad_settings]
+
+    for error in errors:
+        error.path = _display_path(error.path, options.paths)
+        print(printable(f"{error.level}: {error.path}: {error.message}"), file=sys.stderr)
     for finding in findings:
-        finding.path = _shown(finding.path, options.paths)
-    written = _write(FORMATS[options.output_format](Report("lint", findings, errors)))
-    return 2 if errors or not written else int(bool(findings))
+        finding.path = _display_path(finding.path, options.paths)
+    report = Report("lint", findings, errors)
+    was_written = _write(FORMATS[options.output_format](report))
+    if report.failed or not was_written:
+        return 2
+    return 1 if findings else 0
+
+
+def _protect_file_name(argument: str) -> str:
+    """Turn a file named `-x.py` into `./-x.py`. pre-commit puts no `--` before file names."""
+    if argument.startswith("-") and is_code_file(argument) and os.path.isfile(argument):
+        return os.path.join(os.curdir, argument)
+    return argument
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="bnfold lint",
-        description="Find train/eval mistakes in PyTorch code, such as a forgotten model.eval(), without running it.",
+        description="Find train/eval mistakes in PyTorch code, such as a forgotten model.eval(), "
+        "without running it.",
         epilog="Exit status: 0 clean, 1 findings, 2 something could not be checked.",
         allow_abbrev=False,
     )
@@ -64,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def add_report_options(parser: argparse.ArgumentParser) -> None:
-    """The options that `bnfold watch` shares."""
+    """Add the options that `bnfold watch` shares."""
     parser.add_argument("--output-format", choices=FORMATS, default="text", help="default: text")
     parser.add_argument(
         "--select", type=_codes, metavar="CODES", help="report only these, as in BNF001,BNF003"
@@ -79,23 +103,29 @@ def _codes(text: str) -> frozenset[str]:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _lint(paths: list[str], configs: Configs, errors: list[LintError]) -> list[Finding]:
+def _lint(arguments: list[str], configs: Configs, errors: list[LintError]) -> list[Finding]:
+    named = [os.path.abspath(argument) for argument in arguments]
     files: list[str] = []
-    for path in map(os.path.abspath, paths):
+    for path in named:
         if os.path.isdir(path):
             files += files_in(path, configs.excludes, errors)
         elif not configs.excludes(path, False):
             files.append(path)
-    with _room_for_user_code():
-        strict = frozenset(filter(configs.is_strict, files))
-        return check_files({path: configs.codes(path) for path in files}, errors, strict)
+    with _analysis_settings():
+        findings = check_files(files, configs, errors)
+    # Many repositories hold a Python 2 script or a half-written cell that nobody asked about.
+    for error in errors:
+        if isinstance(error, ParseError) and error.path not in named:
+            error.level = "warning"
+    return findings
 
 
 @contextmanager
-def _room_for_user_code() -> Iterator[None]:
+def _analysis_settings() -> Iterator[None]:
+    """Set Python up for deep recursion and many objects, and restore it afterwards."""
     limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
     thresholds = gc.get_threshold()
+    sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
     gc.set_threshold(COLLECTOR_THRESHOLD, 10, 10)
     try:
         # The parser warns about the user's escape sequences and literals.
@@ -106,17 +136,16 @@ def _room_for_user_code() -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
-def _shown(path: str, arguments: list[str]) -> str:
+def _display_path(path: str, arguments: list[str]) -> str:
     """The path to print: relative, unless the user gave it as absolute."""
-    if any(
-        os.path.isabs(argument) and path.startswith(os.path.normpath(argument))
-        for argument in arguments
-    ):
-        return path
+    for argument in arguments:
+        if os.path.isabs(argument) and path.startswith(os.path.normpath(argument)):
+            return path
     return os.path.relpath(path)
 
 
 def _write(report: str) -> bool:
+    """Print the report. Return whether that worked, or nobody wanted it, as with `| head`."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -125,9 +154,7 @@ def _write(report: str) -> bool:
         # Python flushes again as it exits, and would complain about the same stream.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if not isinstance(error, BrokenPipeError):
-            print(
-                f"error: cannot write the report: {error.strerror}; send it somewhere else",
-                file=sys.stderr,
-            )
+            message = f"error: cannot write the report: {error.strerror}; send it somewhere else"
+            print(message, file=sys.stderr)
             return False
     return True

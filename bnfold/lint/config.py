@@ -5,29 +5,36 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 
+from bnfold.lint.discovery import Patterns
 from bnfold.lint.findings import RULES, LintError
-from bnfold.lint.patterns import Patterns
 from bnfold.lint.source import MAX_CODE_MB, read_bytes
 
 _KEYS = ("select", "ignore", "exclude", "strict")
 
 
 class Config:
-    def __init__(
-        self,
-        select: frozenset[str],
-        ignore: frozenset[str],
-        exclude: Patterns,
-        strict: bool = False,
-    ) -> None:
-        self.select = select
-        self.ignore = ignore
-        self.exclude = exclude
-        self.strict = strict
+    """The settings of one table. `folder` holds its pyproject.toml."""
+
+    def __init__(self, folder: str, table: dict[str, object]) -> None:
+        for key in table:
+            if key not in _KEYS:
+                keys = ", ".join(_KEYS)
+                raise ValueError(f"unknown key {key!r} in [tool.bnfold.lint]; the keys are {keys}")
+        self.select = parse_codes(_strings(table, "select", list(RULES)))
+        self.ignore = parse_codes(_strings(table, "ignore", []))
+        self.exclude = Patterns(folder, _strings(table, "exclude", []))
+        if self.exclude.invalid:
+            pattern = self.exclude.invalid[0]
+            raise ValueError(f"cannot exclude {pattern!r}; write it as in .gitignore, with slashes")
+        self.strict = table.get("strict", False)
+        if not isinstance(self.strict, bool):
+            raise ValueError(
+                "strict in [tool.bnfold.lint] must be true or false; write it without quotes"
+            )
 
 
 class Configs:
-    """Finds the settings for each folder. A command-line option replaces the setting of the same name."""
+    """Finds the settings for each file. A command-line option replaces the setting of its name."""
 
     def __init__(
         self,
@@ -41,69 +48,62 @@ class Configs:
         self._by_folder: dict[str, Config] = {}
 
     def codes(self, path: str) -> frozenset[str]:
+        """The rules that are switched on for a file."""
         config = self._for_folder(os.path.dirname(path))
         select = config.select if self._select is None else self._select
-        return select - (config.ignore if self._ignore is None else self._ignore)
+        ignore = config.ignore if self._ignore is None else self._ignore
+        return select - ignore
 
     def is_strict(self, path: str) -> bool:
-        return (
-            self._for_folder(os.path.dirname(path)).strict if self._strict is None else self._strict
-        )
+        if self._strict is not None:
+            return self._strict
+        return bool(self._for_folder(os.path.dirname(path)).strict)
 
     def excludes(self, path: str, is_folder: bool) -> bool:
-        return self._for_folder(os.path.dirname(path)).exclude.covers(path, is_folder)
+        return bool(self._for_folder(os.path.dirname(path)).exclude.ignores(path, is_folder))
 
     def _for_folder(self, folder: str) -> Config:
         if folder not in self._by_folder:
-            config, parent = _read(folder), os.path.dirname(folder)
+            config = _read_config(folder)
+            parent = os.path.dirname(folder)
             if config is None and parent != folder:
                 config = self._for_folder(parent)
-            self._by_folder[folder] = config or Config(
-                frozenset(RULES), frozenset(), Patterns(folder, [])
-            )
+            self._by_folder[folder] = config or Config(folder, {})
         return self._by_folder[folder]
 
 
 def parse_codes(names: Iterable[str]) -> frozenset[str]:
+    """Normalize rule codes. Raises ValueError for one that does not exist."""
     codes = frozenset(name.strip().upper() for name in names) - {""}
-    if unknown := sorted(codes - RULES.keys()):
-        raise ValueError(f"unknown rule code {unknown[0]!r}; the codes are {', '.join(RULES)}")
+    unknown = codes - RULES.keys()
+    if unknown:
+        raise ValueError(f"unknown rule code {min(unknown)!r}; the codes are {', '.join(RULES)}")
     return codes
 
 
-def _read(folder: str) -> Config | None:
+def _strings(table: dict[str, object], key: str, default: list[str]) -> list[str]:
+    value = table.get(key, default)
+    if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+        raise ValueError(
+            f'{key} in [tool.bnfold.lint] must be a list of strings, as in {key} = ["..."]'
+        )
+    return value
+
+
+def _read_config(folder: str) -> Config | None:
     path = os.path.join(folder, "pyproject.toml")
-    table = _table(path) if os.path.isfile(path) else None
+    if not os.path.isfile(path):
+        return None
+    table = _read_table(path)
     if table is None:
         return None
-    settings: dict[str, list[str]] = {}
-    strict = table.pop("strict", False)
-    if not isinstance(strict, bool):
-        raise LintError(
-            path, "strict in [tool.bnfold.lint] must be true or false; write it without quotes"
-        )
-    for key, value in table.items():
-        if key not in _KEYS:
-            raise LintError(
-                path, f"unknown key {key!r} in [tool.bnfold.lint]; the keys are {', '.join(_KEYS)}"
-            )
-        if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
-            raise LintError(
-                path,
-                f'{key} in [tool.bnfold.lint] must be a list of strings, as in {key} = ["..."]',
-            )
-        settings[key] = value
     try:
-        select, ignore = (
-            parse_codes(settings.get("select", RULES)),
-            parse_codes(settings.get("ignore", [])),
-        )
+        return Config(folder, table)
     except ValueError as error:
         raise LintError(path, str(error)) from None
-    return Config(select, ignore, Patterns(folder, settings.get("exclude", [])), strict)
 
 
-def _table(path: str) -> dict[str, object] | None:
+def _read_table(path: str) -> dict[str, object] | None:
     try:
         text = read_bytes(path, MAX_CODE_MB).decode("utf-8-sig")
         if "bnfold" not in text:
@@ -113,12 +113,9 @@ def _table(path: str) -> dict[str, object] | None:
         table = tomllib.loads(text).get("tool", {}).get("bnfold", {}).get("lint")
         return None if table is None else dict(table.items())
     except UnicodeError:
-        raise LintError(
-            path, "is not UTF-8, the encoding that TOML requires; save it as UTF-8"
-        ) from None
+        problem = "is not UTF-8, the encoding that TOML requires; save it as UTF-8"
     except (ValueError, RecursionError) as error:
-        raise LintError(path, f"is not valid TOML: {error}; fix it there") from None
+        problem = f"is not valid TOML: {error}; fix it there"
     except AttributeError:
-        raise LintError(
-            path, "tool.bnfold.lint must be a table; start it with the line [tool.bnfold.lint]"
-        ) from None
+        problem = "tool.bnfold.lint must be a table; start it with the line [tool.bnfold.lint]"
+    raise LintError(path, problem)

@@ -1,4 +1,4 @@
-"""The rule codes, and what the linter reports."""
+"""The rule codes, and the two things that the linter reports: findings and unusable files."""
 
 from __future__ import annotations
 
@@ -11,11 +11,14 @@ RULES = {
     "BNF006": "Functional dropout ignores the mode",
     "BNF007": "Dropout built in forward",
     "BNF008": "Attention dropout ignores the mode",
+    "BNF009": "Statistics updated twice",  # Only `bnfold watch` reports this one.
 }
 
 
 class LintError(Exception):
     """A file or setting that cannot be used. The message names the cause and the fix."""
+
+    level = "error"  # Or "warning", which does not change the exit status.
 
     def __init__(self, path: str, message: str) -> None:
         super().__init__(f"{path}: {message}")
@@ -23,8 +26,15 @@ class LintError(Exception):
         self.message = message
 
 
+class ParseError(LintError):
+    """A script, notebook or cell that was read, but is not code that this Python can parse."""
+
+
 class Finding:
-    """One mistake. Lines and columns count from 1; in a notebook the line counts within `cell`."""
+    """One reported mistake. Its attributes are the fields of the JSON output.
+
+    Lines and columns count from 1. In a notebook the line counts within `cell`.
+    """
 
     guess = False  # Set, and so written as JSON, only on what `--strict` adds.
 
@@ -40,4 +50,5 @@ class Finding:
 
     @property
     def key(self) -> tuple[str, int, int, int, str]:
+        """What findings are sorted by. Two with the same key are the same finding."""
         return self.path, self.cell or 0, self.line, self.column, self.code

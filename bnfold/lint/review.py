@@ -112,12 +112,9 @@ class Review:
         return mistake
 
     def _with_typical_layer(self, mistake: Mistake, path: str) -> Mistake:
-        if not mistake.doubt and (layer := self._typical_layer(path)):
+        if not mistake.doubt and self._typical_layer(path):
             mistake = copy(mistake)
-            mistake.layer = [
-                f"most of the models that it may be, as with `{layer[0]}` at ",
-                layer[1],
-            ]
+            mistake.layer = ["most models of this project"]
             mistake.layer_doubt = ""
         return mistake
 

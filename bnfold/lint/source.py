@@ -1,4 +1,4 @@
-"""Read a script or a notebook into a syntax tree, within the stated limits."""
+"""Read a script or a notebook into one syntax tree, within the stated limits."""
 
 from __future__ import annotations
 
@@ -10,16 +10,19 @@ from collections.abc import Iterator
 from functools import cached_property
 from importlib.util import decode_source
 
-from bnfold.lint.findings import LintError
+from bnfold.lint.findings import LintError, ParseError
 
 MAX_CODE_MB = 2
 MAX_NOTEBOOK_MB = 100  # Outputs count, and they hold images.
 
-_LEAVES = (ast.expr_context, ast.operator, ast.cmpop, ast.boolop, ast.unaryop)
+_OPERATORS_AND_CONTEXTS = (ast.expr_context, ast.operator, ast.cmpop, ast.boolop, ast.unaryop)
 
 
 class Source:
-    """The Python text of a file. For a notebook, `origins` gives the (cell, line) of each line of that text."""
+    """The Python text of a file, and its syntax tree.
+
+    A notebook's text is its cells joined, and `origins` gives the cell and line of each text line.
+    """
 
     def __init__(self, path: str, text: str, origins: list[tuple[int, int]] | None = None) -> None:
         self.path = path
@@ -34,19 +37,22 @@ class Source:
         return self.text.split("\n")
 
     def mentions(self, pattern: str) -> bool:
-        """Whether the text matches a pattern. Cached, since a rule asks again for each call in the file."""
+        """Whether the text matches a pattern. Cached, since a rule asks again for each call."""
         if pattern not in self._mentions:
             self._mentions[pattern] = re.search(pattern, self.text) is not None
         return self._mentions[pattern]
 
     def position(self, line: int) -> tuple[int | None, int]:
+        """The cell, if there is one, and the line within it, for a line of the text."""
         if not self.origins:
             return None, line
         return self.origins[min(line, len(self.origins)) - 1]
 
     def describe(self, line: int) -> str:
         cell, line = self.position(line)
-        return f"line {line}" if cell is None else f"cell {cell}, line {line}"
+        if cell is None:
+            return f"line {line}"
+        return f"cell {cell}, line {line}"
 
     def text_of(self, node: ast.stmt | ast.Lambda) -> str:
         return "\n".join(self.lines[node.lineno - 1 : node.end_lineno])
@@ -55,17 +61,17 @@ class Source:
         try:
             return ast.parse(self.text)
         except SyntaxError as error:
-            where = f" at {self.describe(error.lineno)}" if error.lineno else ""
+            problem = "syntax error"
+            if error.lineno:
+                problem += f" at {self.describe(error.lineno)}"
             advice = "fix it, or exclude the file if it is not Python 3 that this interpreter reads"
-            raise LintError(self.path, f"syntax error{where}: {error.msg}; {advice}") from None
-        except ValueError as error:
-            raise LintError(self.path, f"is not Python text: {error}; remove them") from None
+            raise ParseError(self.path, f"{problem}: {error.msg}; {advice}") from None
         except (RecursionError, MemoryError):
             raise too_deep(self.path) from None
 
 
 class Site:
-    """A place in a file."""
+    """A place in a file: one expression or statement."""
 
     __slots__ = ("node", "source")
 
@@ -75,23 +81,28 @@ class Site:
 
     @property
     def column(self) -> int:
-        # The syntax tree counts UTF-8 bytes; editors count characters.
+        """The column as editors count it, in characters. The syntax tree counts UTF-8 bytes."""
         before = self.source.lines[self.node.lineno - 1].encode()[: self.node.col_offset]
         return len(before.decode(errors="ignore")) + 1
 
 
 def read_source(path: str) -> Source:
+    """Read and parse a script or a notebook. Raises LintError if it cannot be used."""
     if path.lower().endswith(".ipynb"):
         return _read_notebook(path)
-    text = _decode(path, read_bytes(path, MAX_CODE_MB))
+    try:
+        text = decode_source(read_bytes(path, MAX_CODE_MB))
+    except (SyntaxError, UnicodeError, LookupError) as error:
+        problem = f"has the wrong encoding ({error}); save it as UTF-8 or fix its coding line"
+        raise ParseError(path, problem) from None
     if "\0" in text:
-        raise LintError(path, "holds null bytes, so it is UTF-16 or binary; save it as UTF-8")
+        raise ParseError(path, "holds null bytes, so it is UTF-16 or binary; save it as UTF-8")
     return Source(path, text)
 
 
 def _read_notebook(path: str) -> Source:
-    """A cell that does not parse cannot have run, so the others are checked without it."""
-    from bnfold.lint.notebook import python_cells
+    """Join the cells. One that does not parse cannot have run, so it is left out."""
+    from bnfold.lint.notebook import python_cells  # Imported late: most runs see no notebook.
 
     lines: list[str] = []
     origins: list[tuple[int, int]] = []
@@ -111,29 +122,19 @@ def _read_notebook(path: str) -> Source:
 
 
 def read_bytes(path: str, limit_mb: int) -> bytes:
+    """Read a regular file of at most `limit_mb`. Raises LintError for anything else."""
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
-            raise LintError(path, "is not a regular file; name a .py file, a notebook or a folder")
-        if status.st_size > limit_mb * 1_000_000:
-            raise LintError(
-                path, f"is larger than the limit of {limit_mb} MB; split it or exclude it"
-            )
-        with open(path, "rb") as file:
-            return file.read()
+            problem = "is not a regular file; name a .py file, a notebook or a folder"
+        elif status.st_size > limit_mb * 1_000_000:
+            problem = f"is larger than the limit of {limit_mb} MB; split it or exclude it"
+        else:
+            with open(path, "rb") as file:
+                return file.read()
     except OSError as error:
-        raise LintError(
-            path, f"cannot be read: {error.strerror}; check the path and its permissions"
-        ) from None
-
-
-def _decode(path: str, data: bytes) -> str:
-    try:
-        return decode_source(data)
-    except (SyntaxError, UnicodeError, LookupError) as error:
-        raise LintError(
-            path, f"has the wrong encoding ({error}); save it as UTF-8 or fix its coding line"
-        ) from None
+        problem = f"cannot be read: {error.strerror}; check the path and its permissions"
+    raise LintError(path, problem)
 
 
 def too_deep(path: str) -> LintError:
@@ -141,18 +142,19 @@ def too_deep(path: str) -> LintError:
 
 
 def children(node: ast.AST) -> list[ast.AST]:
-    """`ast.iter_child_nodes` without operators and contexts, and faster for it."""
+    """`ast.iter_child_nodes` without operators and contexts, which makes it faster."""
     found: list[ast.AST] = []
     for name in node._fields:
         value = getattr(node, name, None)
         if type(value) is list:
             found += [item for item in value if isinstance(item, ast.AST)]
-        elif isinstance(value, ast.AST) and not isinstance(value, _LEAVES):
+        elif isinstance(value, ast.AST) and not isinstance(value, _OPERATORS_AND_CONTEXTS):
             found.append(value)
     return found
 
 
 def walk(*roots: ast.AST) -> Iterator[ast.AST]:
+    """`ast.walk` over `children`."""
     pending = list(roots)
     while pending:
         node = pending.pop()

@@ -1,4 +1,8 @@
-"""`# bnfold: ignore` and `# bnfold: ignore[CODE, ...]` comments."""
+"""Comments that switch a rule off on one line.
+
+The forms are `# noqa: BNF001`, `# bnfold: ignore[BNF001]`, and `# bnfold: ignore` for every rule.
+A bare `# noqa` does not count, since it was most likely written for another linter.
+"""
 
 from __future__ import annotations
 
@@ -8,33 +12,37 @@ import tokenize
 from contextlib import suppress
 from functools import lru_cache
 
+from bnfold.lint.findings import RULES
 from bnfold.lint.source import Site, Source
+
+_IGNORE = r"#\s*bnfold:\s*ignore(?![\w-])\s*(?:\[([^\]]*))?"
+_NOQA = r"(?i)#\s*noqa\s*:((?:[\s,]*[a-z]+\d+)+)"
 
 
 def is_suppressed(site: Site, code: str) -> bool:
     """Whether a comment on any line of the expression at `site` switches the rule off."""
-    first, last = site.node.lineno, site.node.end_lineno or site.node.lineno
-    comments = _comments(site.source)
-    return any(
-        codes is None or code in codes
-        for line in range(first, last + 1)
-        for codes in comments.get(line, ())
-    )
+    by_line = _suppressed_codes(site.source)
+    last = site.node.end_lineno or site.node.lineno
+    return any(code in by_line.get(line, ()) for line in range(site.node.lineno, last + 1))
 
 
 @lru_cache(maxsize=8)
-def _comments(source: Source) -> dict[int, list[set[str] | None]]:
-    found: dict[int, list[set[str] | None]] = {}
-    if "bnfold" not in source.text:
-        return found
-    # The parser accepted this text, but `tokenize` is stricter about stray backslashes and indentation.
+def _suppressed_codes(source: Source) -> dict[int, set[str]]:
+    by_line: dict[int, set[str]] = {}
+    if "bnf" not in source.text.lower():
+        return by_line
+    # The parser accepted this text, but `tokenize` is stricter about backslashes and indentation.
     with suppress(tokenize.TokenError, SyntaxError):
         for token in tokenize.generate_tokens(io.StringIO(source.text).readline):
-            if token.type != tokenize.COMMENT:
-                continue
-            for match in re.finditer(
-                r"#\s*bnfold:\s*ignore(?![\w-])\s*(?:\[([^\]]*))?", token.string
-            ):
-                codes = None if match[1] is None else set(re.findall(r"\w+", match[1].upper()))
-                found.setdefault(token.start[0], []).append(codes)
-    return found
+            if token.type == tokenize.COMMENT:
+                by_line[token.start[0]] = _codes_in(token.string)
+    return by_line
+
+
+def _codes_in(comment: str) -> set[str]:
+    codes: set[str] = set()
+    for match in (*re.finditer(_IGNORE, comment), *re.finditer(_NOQA, comment)):
+        if match[1] is None:
+            return set(RULES)
+        codes.update(re.findall(r"\w+", match[1].upper()))
+    return codes

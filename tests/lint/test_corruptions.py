@@ -84,7 +84,8 @@ def test_a_corruption_ends_in_a_result_or_a_clear_error(here, seed):
     finally:
         faulthandler.cancel_dump_traceback_later()
     report = json.loads(out)
-    assert status == (2 if report["errors"] else int(bool(report["findings"])))
+    failed = any(error["level"] == "error" for error in report["errors"])
+    assert status == (2 if failed else int(bool(report["findings"])))
     assert len(err.splitlines()) == len(report["errors"])
     assert all("; " in error["message"] for error in report["errors"])  # The fix follows the cause.
     assert all(found["path"] in files and found["line"] > 0 for found in report["findings"])

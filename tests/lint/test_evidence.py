@@ -36,4 +36,6 @@ def test_a_recurrent_layer_counts_for_a_model_picked_by_name_if_it_has_dropout(
         "a.py",
         "import importlib, torch\nnet = importlib.import_module(name).Model()\n" + USE,
     )
-    assert ["`LSTM`" in found["message"] for found in findings(tmp_path)] == [True] * count
+    assert ["most models of this project" in found["message"] for found in findings(tmp_path)] == [
+        True
+    ] * count

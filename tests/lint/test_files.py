@@ -36,6 +36,7 @@ def test_folders_skip_environments_hidden_folders_and_other_files(here):
         ("a.py", ["x/b.py"]),
         ("/a.py", ["x/a.py", "x/b.py"]),
         ("x/", ["a.py"]),
+        ("data\\\n!\n[z-a]\nx/", ["a.py"]),
         ("a.py/", ["a.py", "x/a.py", "x/b.py"]),
         ("*.py\n!b.py", ["x/b.py"]),
         ("x/**\n!x/b.py", ["a.py", "x/b.py"]),
@@ -155,7 +156,7 @@ def test_a_name_that_a_magic_assigns_is_no_longer_the_model(here):
 def test_a_broken_cell_is_reported_and_the_others_are_checked(here):
     write(here, "a.ipynb", notebook("x = 1", "y = 2\nthis is no Python", BUG))
     status, out, err = run()
-    assert status == 2
+    assert status == 1
     assert "syntax error at cell 3, line 2" in err
     assert out.startswith("a.ipynb:cell 4:3:7: BNF001")
 
@@ -204,7 +205,7 @@ def test_a_cell_in_another_language_is_skipped(here):
 )
 def test_past_a_limit_there_is_one_clear_error(here, name, data, cause):
     write(here, name, data)
-    status, _, err = run()
+    status, _, err = run(name)
     assert (status, err.count("\n")) == (2, 1)
     assert cause in err
 
@@ -275,3 +276,11 @@ def test_the_project_is_not_searched_again_for_each_finding(here):
         return sum(call.callcount for call in calls if re.search("search|findall", str(call.code)))
 
     assert 0 < searches(4) == searches(40)
+
+
+def test_macos_metadata_and_empty_notebooks_are_passed_over(here):
+    write(here, "._a.py", b"\0\5\26\7\0\2\0\0Mac OS X")
+    write(here, "._a.ipynb", b"\0\5\26\7\0\2\0\0Mac OS X")
+    write(here, "new.ipynb", "")
+    write(here, "blank.ipynb", "\n")
+    assert run() == (0, "", "")

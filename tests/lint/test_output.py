@@ -12,8 +12,8 @@ from bnfold.lint.findings import RULES
 from tests.lint.support import BUG, notebook, run, write
 
 MESSAGE = (
-    "`net` runs inference in train mode (built at line 2, and modules start in train mode), "
-    "which affects the BatchNorm of `resnet18` at line 2; call `net.eval()` before this"
+    "`net` runs inference in train mode (built at line 2), "
+    "which affects the BatchNorm of `resnet18`; call `net.eval()` first"
 )
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -32,9 +32,9 @@ def test_a_file_that_does_not_parse_is_reported_and_the_rest_are_checked(here):
     write(here, "a.py", "print 'old'\n")
     write(here, "b.py", BUG)
     status, out, err = run()
-    assert status == 2
+    assert status == 1
     assert out.startswith("b.py:3:7: BNF001")
-    assert err.startswith("error: a.py: syntax error at line 1")
+    assert err.startswith("warning: a.py: syntax error at line 1")
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_a_file_name_cannot_add_lines_commands_or_colours(here, output_format, c
 def test_sarif(here):
     write(here, "my tests/a.py", BUG)
     write(here, "broken.py", "(")
-    report = json.loads(run("--output-format", "sarif")[1])
+    report = json.loads(run("--output-format", "sarif", ".", "broken.py")[1])
     (only,) = report["runs"]
     place = {
         "artifactLocation": {"uri": "my%20tests/a.py"},
@@ -134,3 +134,41 @@ def test_the_hook_imports_nothing_from_the_repository(here):
         [sys.executable, *arguments, "a.py"], env={"PYTHONPATH": "."}, capture_output=True
     )
     assert b"BNF001" in done.stdout and not (here / "ran").exists()
+
+
+@pytest.mark.parametrize("name", ["第\u30001章.py", "a\u00a0b.py", "می\u200cشود.py"])
+def test_a_file_name_stays_whole_in_an_annotation(here, name):
+    write(here, name, BUG)
+    assert run("--output-format", "github")[1].startswith(f"::error file={name},line=3,")
+
+
+def test_a_file_name_may_start_with_a_dash(here):
+    write(here, "-x.py", BUG)
+    assert run("--strict", "-x.py") == (1, f"-x.py:3:7: BNF001 {MESSAGE}\n", "")
+
+
+def test_code_that_does_not_parse_fails_the_run_only_if_its_file_is_named(here):
+    write(here, "old.py", "print 'old'\n")
+    assert run()[0] == 0
+    assert run("--output-format", "github")[1].startswith("::warning file=old.py::syntax error")
+    status, _, err = run(".", "old.py")
+    assert status == 2
+    assert err.startswith("error: old.py: syntax error at line 1")
+
+
+def test_the_advice_names_the_model_and_not_the_call_that_moves_it(here):
+    write(here, "a.py", BUG.replace("net(batch)", "net.cpu().float()(batch)"))
+    assert run()[1].endswith("; call `net.eval()` first\n")
+
+
+@pytest.mark.parametrize(
+    ("step", "advice"),
+    [
+        ("pass", "call `net.eval()` first"),
+        ("optimizer.step()", "call `net.eval()` first and `train()` afterwards"),
+    ],
+)
+def test_train_mode_is_advised_only_if_the_script_trains(here, step, advice):
+    loop = f"for x in data:\n    net(x).sum().backward()\n    {step}\n"
+    write(here, "a.py", BUG.replace("print(net(batch)", loop + "    print(net(val_x)"))
+    assert run()[1].endswith(f"; {advice}\n")

@@ -18,6 +18,10 @@ def codes(*arguments):
         ("#bnfold:ignore[bnf001]", []),
         ("# noqa # bnfold: ignore[BNF003, BNF001] on purpose", []),
         ("# bnfold: ignore[BNF003]", ["BNF001"]),
+        ("# noqa: BNF001", []),
+        ("# NOQA:E501,bnf001 on purpose", []),
+        ("# noqa: E501 unlike BNF001", ["BNF001"]),
+        ("# noqa", ["BNF001"]),
         ("# bnfold: ignored", ["BNF001"]),
         ("; note = '# bnfold: ignore'", ["BNF001"]),
         ("\n# bnfold: ignore", ["BNF001"]),
@@ -77,6 +81,7 @@ def test_the_nearest_table_wins(here):
         ("[tool.bnfold.lint]\nselct = []", "unknown key 'selct'"),
         ('[tool.bnfold.lint]\nselect = "BNF001"', "must be a list of strings"),
         ('[tool.bnfold.lint]\nignore = ["E501"]', "unknown rule code 'E501'"),
+        ("[tool.bnfold.lint]\nexclude = ['old\\']", "cannot exclude"),
         ("[tool.bnfold.lint", "is not valid TOML"),
         ("[tool.bnfold]\nlint = 1", "must be a table"),
         ("[tool.bnfold.lint]".encode("utf-16"), "save it as UTF-8"),
@@ -107,7 +112,7 @@ def test_a_guess_is_reported_only_on_request_and_says_so(here, table, options, r
     write(here, "a.py", GUESS)
     write(here, "pyproject.toml", f"[tool.bnfold.lint]\n{table}\n")
     ends = [
-        (found["guess"], found["message"].rpartition("this ")[2]) for found in findings(*options)
+        (found["guess"], found["message"].rpartition("first ")[2]) for found in findings(*options)
     ]
     assert ends == [(True, "[a guess: the layers of `net` are not in view]")] * reported
 

@@ -64,7 +64,7 @@ def _attribute_of_thing(machine: Machine, thing: Thing, name: str, site: Site) -
         return bound(method, thing)
     if thing.cls and (setting := class_setting(thing.cls.lineage, name)):
         return setting
-    if name in ("module", "_orig_mod") and (thing.cls is None or thing.is_module):
+    if name in ("module", "_orig_mod", "_modules") and (thing.cls is None or thing.is_module):
         return thing
     if thing.tags and name in ("shape", "dtype", "device", "ndim"):
         return effects.read_shape(thing.tags)
@@ -135,6 +135,10 @@ def item(owner: Value, index: Value) -> Value:
         return External(f"{owner.name}.*")
     if isinstance(owner, Thing) and owner.sequence and isinstance(index, Constant):
         return pick(Items(owner.sequence), index)
+    if isinstance(owner, Thing) and owner.unpickled and not owner.is_module:
+        entry = Thing()  # Nameless, so that it takes the name of its variable.
+        entry.belong_to(owner)
+        return entry
     return element(owner)
 
 
@@ -205,6 +209,7 @@ def set_attribute(machine: Machine, owner: Thing, name: str, value: Value) -> No
             _replace_part(machine, owner, name)
         for part in effects.models_in([value]):
             effects.adopt(machine, owner, part)
+            part.may_be_unused = owner.cls is not None and old is None
         if isinstance(value, Thing) and value.origin and not (value.cls or value.is_module):
             value.belong_to(owner)  # It may yet turn out to be a layer.
     # Attributes are not split at branches, so a write that may be skipped adds to what was there.
@@ -238,6 +243,8 @@ def _set_item(machine: Machine, owner: Value, key: Value, value: Value) -> None:
             owner.attributes["[]"] = either([owner.attributes.get("[]", part), part])
             if owner.is_module:
                 effects.adopt(machine, owner, part)
+            elif owner.root.family:
+                effects.adopt(machine, owner.root, part)
 
 
 def _write_flag(machine: Machine, model: Thing, target: ast.Attribute, value: Value) -> None:

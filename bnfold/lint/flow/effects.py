@@ -62,7 +62,7 @@ def adopt(machine: Machine, owner: Thing, part: Thing) -> None:
     before = machine.modes.of(part)
     owner.adopt(part)
     if machine.modes.of(part) != before:
-        machine.modes = machine.modes.assign(part, before)
+        machine.modes = machine.modes.keep(part, before)
 
 
 def run_forward(machine: Machine, model: Thing, call: Call, subject: ast.expr) -> Thing:
@@ -77,6 +77,12 @@ def run_forward(machine: Machine, model: Thing, call: Call, subject: ast.expr) -
     event.hazard = machine.modes.risk(
         model, skip_eval_parts=Mode.EVAL not in machine.modes.kinds(model)
     )
+    if machine.modes.kinds(model) == {Mode.EVAL}:
+        for part in machine.modes.fresh_parts(model):
+            hazard = machine.modes.risk(part, skip_eval_parts=True)
+            is_hidden = machine.trace.is_outline and hazard.risk is Risk.UNKNOWN
+            if not part.may_be_unused and (hazard.risk is Risk.KNOWN or is_hidden):
+                event.modes, event.hazard, event.late_part = machine.modes.of(part), hazard, part
     event.loops, event.grad_off = machine.loops, machine.grad_off
     event.made_up_input = bool(call.values) and MADE_UP in call.values[0].tags
     event.discarded = machine.discarded is call.site.node
@@ -224,6 +230,8 @@ def switch_mode(machine: Machine, model: Thing, mode: Mode, site: Site) -> None:
     machine.set_mode(model, mode, site)
     if mode is Mode.TRAIN:
         _note_return_to_training(machine, model, site)
+    elif mode is Mode.EVAL:
+        _note_statistics_kept(machine, model)
     for write in machine.trace.flag_writes:
         if model in write.model.with_owners() and write.value == (mode is Mode.TRAIN):
             write.made_good = True
@@ -248,6 +256,12 @@ def _note_return_to_training(machine: Machine, model: Thing, switch: Site) -> No
             and model in event.model.with_owners()
         ):
             event.train_follows = True
+
+
+def _note_statistics_kept(machine: Machine, model: Thing) -> None:
+    for event in machine.trace.forwards[-_MAX_CALLS_BEFORE_TRAIN:]:
+        if event.model.root is model.root:
+            event.statistics_kept = True
 
 
 def lose_track(machine: Machine, models: list[Thing]) -> None:
@@ -299,6 +313,9 @@ def record_export(machine: Machine, exporter: str, call: Call) -> Thing:
 
 
 def record_save(machine: Machine, call: Call) -> None:
+    saved = [tag.model for tag in tags_of(call.values) if isinstance(tag, Weights)]
+    for model in saved + models_in(call.values):
+        _note_statistics_kept(machine, model)
     node = call.site.node
     for model in models_in(call.positional[:1]) if isinstance(node, ast.Call) and node.args else ():
         assert isinstance(node, ast.Call)

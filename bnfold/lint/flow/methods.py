@@ -27,7 +27,7 @@ from bnfold.lint.flow.values import (
 )
 from bnfold.lint.vocabulary import LOADING, MODE_CHANGING, OPTIMIZER, last_name, vocabulary, words
 
-_RETURN_SELF = vocabulary(
+RETURN_SELF = vocabulary(
     "to cuda cpu half float double bfloat16 type requires_grad_ share_memory xpu npu to_empty"
 )
 _PART_LISTS = vocabulary("modules children named_modules named_children")
@@ -42,7 +42,7 @@ _RUNS_LAYERS = vocabulary(
 def call_method(machine: Machine, thing: Thing, name: str, call: Call) -> Value:
     if isinstance(thing, Usual) and name in ("item", "tolist"):
         return thing
-    if name in _RETURN_SELF:
+    if name in RETURN_SELF:
         thing.moved = True
         return thing
     if not thing.is_module and any(

@@ -105,6 +105,16 @@ class Modes:
                         table[part] = possible
         return Modes(table)
 
+    def keep(self, part: Thing, possible: Possible) -> Modes:
+        return Modes({**self._table, part: possible})
+
+    def fresh_parts(self, model: Thing) -> list[Thing]:
+        return [
+            part
+            for part, possible in self._table.items()
+            if FRESH in possible and len(possible) == 1 and model in part.with_owners()
+        ]
+
     def unset(self, model: Thing) -> Modes:
         """Leave the mode to a caller that is not in view. Parts that are already switched off stay so."""
         kept = {

@@ -87,6 +87,8 @@ class Forward(Event):
     optimizer_known = False
     passes_before = 0  # Backward passes up to this call.
     train_follows = False  # Its function goes on to call `train()`, with no training in between.
+    statistics_kept = False
+    late_part: Thing | None = None
     rewrites = 0  # Of its model, up to this call.
     fed: Value | None = None
     compared_with: Forward | None = (

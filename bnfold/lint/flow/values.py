@@ -205,6 +205,7 @@ class Thing(Value):
     unpickled = False
     file = ""  # The name of the file that it was unpickled from, if that is a constant.
     is_copy = False
+    may_be_unused = False
     moved = False
     displayed = False  # Given to a viewer of graphs.
     learns = False

@@ -25,6 +25,8 @@ def is_deliberate(event: Forward, trace: Trace, purpose: Words, evaluates: bool)
         return True  # Monte Carlo dropout.
     if switches and not evaluates and (event.discarded or not event.used):
         return True  # Refreshing BatchNorm statistics.
+    if event.statistics_kept and event.loops and not (event.used or evaluates or event.timed):
+        return True
     if any(switch not in trace.trained_in for switch in switches) and _passes_over_training_data(
         event
     ):

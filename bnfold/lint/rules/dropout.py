@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
+from bnfold.lint.rules.defaults import is_off_by_default
 from bnfold.lint.rules.mistake import Mistake
 from bnfold.lint.source import Site, Source, children, walk
 from bnfold.lint.vocabulary import ALWAYS_ON_DROPOUT, last_name, words, words_in
@@ -129,7 +130,7 @@ class _Method:
 
     def _built_layer(self, call: ast.Call, name: str) -> Iterator[Mistake]:
         if self._is_fixed(_argument(call, 0, "p")) and self._runs_here(call):
-            text = f"`{name}` built here starts in train mode on every call, so `eval()` never reaches it"
+            text = f"`{name}` is built anew on every call, so `eval()` never reaches it"
             yield self._mistake("BNF007", call, f"{text}; build it in `__init__`")
 
     def _attention(self, call: ast.Call, name: str) -> Iterator[Mistake]:
@@ -141,7 +142,10 @@ class _Method:
 
     def _mistake(self, code: str, call: ast.Call, text: str) -> Mistake:
         claim, _, fix = text.rpartition("; ")
-        return Mistake(code, Site(self.source, call), claim, fix)
+        mistake = Mistake(code, Site(self.source, call), claim, fix)
+        if is_off_by_default(self.source, self.cls, self.node, call):
+            mistake.layer_doubt = "a setting that is off by default guards this call"
+        return mistake
 
     def _dotted(self, node: ast.expr) -> str:
         if isinstance(node, ast.Attribute):

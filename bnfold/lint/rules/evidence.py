@@ -48,11 +48,11 @@ def callers_doubt(event: Event) -> str:
 
 def layer_of(event: Event) -> Text:
     part = event.hazard.part
-    return (
-        [f"{part.layer} at ", part.layer_at]
-        if event.risk >= Risk.POSSIBLE and part.layer_at
-        else []
-    )
+    if event.risk < Risk.POSSIBLE or not part.layer_at:
+        return []
+    if part.layer_at is part.origin and part.family:
+        return [part.layer]
+    return [f"{part.layer} at ", part.layer_at]
 
 
 def pickle_of(model: Thing) -> Thing | None:
@@ -71,24 +71,23 @@ def settle_pickle(mistake: Mistake, pickle: Thing, saves: list[Save]) -> bool:
         and all(save.risk is Risk.KNOWN for save in saves)
         and (in_train_mode or not mistake.rests_on_pickle)
     ):
-        mistake.layer, mistake.layer_doubt = layer_of(saves[0]), ""
-        if mistake.rests_on_pickle:
+        is_this_model = len({save.model.root for save in saves}) == 1
+        mistake.layer = layer_of(saves[0]) if is_this_model else ["each model that is saved"]
+        mistake.layer_doubt = ""
+        if mistake.rests_on_pickle and is_this_model:
             mistake.why = [*mistake.why, " at ", saves[0].site]
     return True
 
 
 def why_train_mode(event: Event) -> Text:
+    if isinstance(event, Forward) and event.late_part and event.late_part.origin:
+        return ["a part built at ", event.late_part.origin, " was added in train mode"]
     for setting in event.modes:
         if setting.mode is Mode.TRAIN and setting.site:
             return ["set at ", setting.site]
     pickle = pickle_of(event.model)
-    if pickle and pickle.origin and modes_of(event) == {Mode.UNSET}:
-        return ["`torch.load` at ", pickle.origin, " keeps the mode that it was saved in"]
-    origin, loaded = event.model.root.origin, event.model.weights_from
-    if origin and loaded and origin.node is not loaded.node:
-        return ["built at ", origin, "; loading weights at ", loaded, " does not change the mode"]
-    if origin:
-        return ["built at ", origin, ", and modules start in train mode"]
-    if loaded:
-        return ["loading weights at ", loaded, " does not change the mode"]
-    return ["nothing sets its mode, and modules start in train mode"]
+    if pickle and modes_of(event) == {Mode.UNSET}:
+        return ["as it was saved"]
+    if event.model.root.origin:
+        return ["built at ", event.model.root.origin]
+    return ["nothing sets its mode"]

@@ -23,14 +23,14 @@ def check(trace: Trace) -> Iterator[Mistake]:
             and not in_unit_test(event)
         ):
             name = spelled(event)
-            claim = f"`{event.exporter}` fixes `{name}` in train mode for good"
+            claim = f"`{event.exporter}` records `{name}` in train mode"
             doubt = (
                 "the graph may be only for display"
                 if event.result and event.result.displayed
                 else ""
             )
             doubt = doubt or callers_doubt(event)
-            fix = f"call `{name}.eval()` before this"
+            fix = f"call `{name}.eval()` first"
             mistake = with_evidence("BNF003", event, claim, why_train_mode(event), fix, doubt)
             if modes_of(event) == {Mode.UNSET}:
                 mistake.unless_callers_of = event.model.root.argument_of

@@ -21,6 +21,7 @@ _DATA = names.vocabulary(
     "loader dataloader iterator iter batches dataset loaders dataloaders dl bar pbar tqdm"
 )
 _READS_GRADIENTS = r"\.grad\b|backward_hook\(|register_hook\("
+_ADVERSARY = r"(?i:discrim|critic|adversar|\bdisc?[_(]|(?<!or)gan\b|net_?d\b)|\bD[_(]"
 _UPDATES_WEIGHTS = r"(?im)^[^#\n]*(?:optim|\.step\(|lr\b|learning_?rate|\btrain\w*\()"
 
 
@@ -71,6 +72,12 @@ def _explains_a_prediction(event: Forward, trace: Trace) -> bool:
     )
 
 
+def _speaks_of_adversary(trace: Trace, model: Thing) -> bool:
+    steps = [step for step in trace.forwards_by_root[model] if step.backpropagated]
+    sites = [site for step in steps for site in (step.site, *step.callers)]
+    return any(site.source.mentions(_ADVERSARY) for site in sites)
+
+
 class _Case:
     """The evidence about one forward call that is in train mode, or in a mode that nothing has set."""
 
@@ -85,7 +92,10 @@ class _Case:
         self.unset = modes_of(event) == {Mode.UNSET}
         self.label = words(names.last_name(event.subject)) | words(self.root.name)
         self.in_training = backpropagated_elsewhere or self.root.learns
-        self.is_generator = is_generator or bool(self.label & names.GENERATOR)
+        self.is_generator = is_generator or (
+            bool(self.label & names.GENERATOR)
+            and not (backpropagated_elsewhere and not _speaks_of_adversary(trace, self.root))
+        )
         self.has_adversary = is_generator
         self.inside_training_loop = any(loop.trains for loop in event.loops)
         self.pickled = any(thing.unpickled for thing in event.model.with_owners())
@@ -443,9 +453,9 @@ class _Case:
     def mistake(self) -> Mistake:
         name = spelled(self.event)
         verb = "may run" if self.unset else "runs"
-        fix = f"call `{name}.eval()` before this"
-        if self.inside_training_loop and self.in_training:
-            fix += f", and `{name}.train()` before training goes on"
+        fix = f"call `{name}.eval()` first"
+        if self.inside_training_loop and self.root.learns:
+            fix += " and `train()` afterwards"
         claim = f"`{name}` {verb} inference in train mode"
         mistake = with_evidence(
             "BNF001", self.event, claim, why_train_mode(self.event), fix, self._doubt()

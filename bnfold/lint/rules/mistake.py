@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 
+from bnfold.lint.flow.methods import RETURN_SELF
 from bnfold.lint.flow.modes import Mode
 from bnfold.lint.flow.trace import Event
 from bnfold.lint.flow.values import Thing
@@ -62,7 +63,7 @@ def spelled(event: Event) -> str:
     while (
         isinstance(subject, ast.Call)
         and isinstance(subject.func, ast.Attribute)
-        and subject.func.attr == "train"
+        and subject.func.attr in RETURN_SELF | {"train"}
     ):
         subject = subject.func.value
     if subject.end_lineno != subject.lineno:

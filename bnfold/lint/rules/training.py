@@ -56,10 +56,10 @@ def _leftover_eval(
 
 def _mistake(event: Forward, set_at: Site, later_pass: bool) -> Mistake:
     name = spelled(event)
-    when, where = (" on later passes of the loop", ", inside the loop") if later_pass else ("", "")
+    when, where = (" on later passes", "inside the loop") if later_pass else ("", "first")
     claim, fix = (
         f"`{name}` is trained in eval mode{when}",
-        f"call `{name}.train()` before this{where}",
+        f"call `{name}.train()` {where}",
     )
     return with_evidence("BNF002", event, claim, ["set at ", set_at], fix)
 

@@ -56,7 +56,7 @@ def survey(machine: Machine, model: Thing, cls: Class) -> None:
             model, name
         ):
             for use in _uses(method.node):
-                chance = min(reached[name], _chance(model, use.conditions))
+                chance = min(reached[name], chance_of(model, use.conditions))
                 if use.name == "training":
                     _note_mode_read(model, method, use, chance)
                 elif chance > reached.get(use.name, Risk.NONE) and use.name != "__init__":
@@ -137,18 +137,18 @@ def _effect(model: Thing, around: tuple[ast.AST, ...]) -> Risk:
             and isinstance(node.orelse, ast.Constant)
             and not node.orelse.value
         ):
-            return _chance(model, ((node.body, True),))
+            return chance_of(model, ((node.body, True),))
         elif isinstance(node, ast.Call) and "drop" in last_name(node):
             rates = [
                 k.value
                 for k in node.keywords
                 if k.arg == "p" or words(k.arg or "") & {"prob", "rate"}
             ]
-            return _chance(model, tuple((rate, True) for rate in rates or node.args[1:2]))
+            return chance_of(model, tuple((rate, True) for rate in rates or node.args[1:2]))
     return Risk.KNOWN
 
 
-def _chance(model: Thing, conditions: Conditions) -> Risk:
+def chance_of(model: Thing, conditions: Conditions) -> Risk:
     chance = Risk.KNOWN
     for test, wanted in conditions:
         value = _value(model, test, None)

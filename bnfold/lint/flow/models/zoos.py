@@ -60,8 +60,21 @@ def from_zoo(machine: Machine, path: str, name: str, call: Call) -> Thing | None
         and _is_model_class(path.split(".")[-2])
     ):
         return from_pretrained(machine, path.split(".")[-2], [], call)
-    elif path.startswith("transformers.") and _is_model_class(name):
-        risk, pretrained = layers.transformer_risk(name, ""), False
+    elif path.startswith("transformers.") and "Config" in path:
+        config = Thing()
+        config.family = usual_text(call.get(0)) or path.partition("Config")[0].rpartition(".")[2]
+        config.attributes.update(call.named)
+        return config
+    elif path.startswith("transformers.") and (
+        _is_model_class(name)
+        or (name.endswith("from_config") and _is_model_class(path.split(".")[-2]))
+    ):
+        name = name if _is_model_class(name) else path.split(".")[-2]
+        config = call.get(0, "config")
+        risk, pretrained = layers.transformer_risk(name, getattr(config, "family", "")), False
+        rates = [v for k, v in getattr(config, "attributes", {}).items() if "drop" in k]
+        if rates and not any(getattr(rate, "value", True) for rate in rates):
+            risk = min(risk, Risk.POSSIBLE)
     elif path.startswith("segmentation_models_pytorch.") and name in _SEGMENTERS:
         risk, pretrained = Risk.KNOWN, False
     elif layers.is_batch_norm_family(name) and (
@@ -71,6 +84,8 @@ def from_zoo(machine: Machine, path: str, name: str, call: Call) -> Thing | None
     else:
         return None
     model = effects.new_module(machine, call.site, risk, [], _layers_of(name))
+    if path.startswith("transformers."):
+        model.layer = f"the dropout of `{name}`"
     model.family = f"detection.{name}" if ".detection." in path else name
     if pretrained:
         effects.load_weights(machine, model, call.site)
