@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, get_args
 import click
 
 from bnfold.cli import flags
-from bnfold.cli.earlier import is_another_model
 from bnfold.cli.models import open_model
 from bnfold.cli.output import Output, print_error
 from bnfold.cli.page import Page
@@ -122,19 +121,10 @@ def fold(model: str, out: Path | None, output: Path | None, **given: Any) -> int
                 code = 1
     written = target if not code else None
     with transaction() as files:  # it ends after the result is printed, since that can fail too
-        # Back up another model found at OUT: a bare OUT may come from a wildcard, and a factory may have read it.
-        if (
-            report
-            and written
-            and (out or not os.path.exists(model))
-            and not is_same_file(written, Path(model))
-        ):
-            reshaped = any(
-                count.before != count.after for count in (report.batch_norms, report.operators)
-            )
-            files.worth_keeping = lambda path, new: (
-                path == written and is_another_model(path, new, reshaped)
-            )
+        # A bare OUT may come from a wildcard, and a factory may have read the file that is there.
+        may_be_precious = out is not None or not os.path.exists(model)
+        if written and may_be_precious and not is_same_file(written, Path(model)):
+            files.protected.add(written)
         with screen.working("Writing"):
             if written:
                 result.save(written)
@@ -160,8 +150,8 @@ def fold(model: str, out: Path | None, output: Path | None, **given: Any) -> int
 
 
 def _file_warnings(files: Transaction, written: Path) -> Iterator[str]:
-    for path, kept in files.kept.items():
-        yield f"{path} held another model, which is kept as {kept}."
+    for path, kept in files.backups.items():
+        yield f"{path} held other contents, so it is kept as {kept}."
     usual = next(numbered(written, "data"))
     for data in files.data_files:
         if data != usual:
@@ -169,15 +159,13 @@ def _file_warnings(files: Transaction, written: Path) -> Iterator[str]:
 
 
 def _strict_findings(report: Report) -> tuple[Finding, ...]:
-    remedy = (
-        "--strict allows none. --leftover conv or --leftover affine spells it with other operators."
-    )
+    advice = "--leftover conv or --leftover affine spells it with other operators."
     return tuple(
         Finding(
             code="batch-norm-remains",
             layer=layer.name,
             message=f"stays ({layer.reason})",
-            remedy=remedy,
+            remedy=f"--strict allows none. {advice if layer.rewritable else layer.hint}",
         )
         for layer in report.kept
         if layer.category == "batch-norm"

@@ -16,6 +16,11 @@ class Reason(Enum):
         "normalises with the statistics of its input",
         "Only frozen statistics fold. Train with running statistics, and run or export in eval mode.",
     )
+    LAYER_NORM = (
+        "batch-statistics",
+        "is a LayerNorm as tf2onnx spells it, with the statistics of each position",
+        "No LayerNorm folds. If the target lacks this operator, write the norm out in arithmetic.",
+    )
     NOT_RUN = (
         "not-run",
         "did not run on the example inputs",

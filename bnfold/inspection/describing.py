@@ -33,7 +33,7 @@ def _complete(steps: Steps, norm: Norm, step: Step) -> None:
     value = step.output
     while (after := steps.only_reader(value)) is not None:
         if after.does is Does.RESHAPE:
-            if not _ungroup(steps, norm, after):
+            if not norm.is_flattened and not _ungroup(steps, norm, after):
                 break
         elif after.does is not Does.COPY:
             added = _parameters(steps, after, value)

@@ -73,6 +73,8 @@ class Norm:
     is_training: bool = False
     is_arithmetic: bool = False
     """Whether it is a frozen BatchNorm that runs as Mul and Add, so that its input cannot be measured."""
+    is_flattened: bool = False
+    """Whether it runs on a flattened tensor, so that its γ and β follow the reshape back."""
     source: Hashable = None
     """The value that it normalises."""
     aliases: Sequence[str] = ()

@@ -113,7 +113,7 @@ class Survey:
                     f"{_INPUT_STATISTICS}; its scale and shift go into {into}",
                 )
             return "fold", None, f"{entry.method} into {into}"
-        if entry is not None:
+        if entry is not None and not (norm.is_flattened and entry.category == "batch-norm"):
             lead = (
                 f"{_INPUT_STATISTICS}, and so do its scale and shift: "
                 if entry.category == "norm-affine"

@@ -11,6 +11,7 @@ import onnx
 from bnfold.errors import InputError, TrainingModeError
 from bnfold.onnx.files import writing
 from bnfold.onnx.files.reading import Source
+from bnfold.onnx.fold.fixed_shapes import fixed_shape_notes
 from bnfold.onnx.fold.force_eval import in_eval_form
 from bnfold.onnx.fold.rounds import fold_all
 from bnfold.onnx.fold.simplify import simplified
@@ -88,6 +89,7 @@ def fold(model: Any, options: FoldOptions, _calls: GivenCalls) -> FoldedOnnx:
     elif training:
         work = Workspace(open_reference(), options)
     remaining = work.census() if options.simplify else before
+    advice = [] if options.simplify else fixed_shape_notes(work)
     outcome = fold_all(work)
     left = {value.name for value in work.model.proto.graph.input}
     removed = tuple(name for name in inputs if name not in left)
@@ -112,7 +114,9 @@ def fold(model: Any, options: FoldOptions, _calls: GivenCalls) -> FoldedOnnx:
     )  # all but its Split, Concat and one Conv
     layers = replace(report.layers, after=report.layers.after - absorbed)
     report = replace(report, layers=layers, merged=(*report.merged, *outcome.grouped))
-    report = replace(report, removed_inputs=removed, notes=(*notes, *outcome.notes, *report.notes))
+    report = replace(
+        report, removed_inputs=removed, notes=(*notes, *outcome.notes, *report.notes, *advice)
+    )
     inner = len(outcome.inner_folds)
     caveat = f"{inner} fold(s) inside If, Loop or Scan were checked only on the branches that these inputs took."
     caveats, forced = [caveat] if inner else [], bool(training)

@@ -5,8 +5,10 @@ from collections.abc import Container
 from typing import Literal
 
 from bnfold.core.layer import Layer
-from bnfold.core.ops import Role
+from bnfold.core.numerics import check_range
+from bnfold.core.ops import Affine, Role
 from bnfold.core.plan import Fold, Kept, Plan
+from bnfold.core.reasons import Blocked
 from bnfold.report.types import Count, FoldedLayer, KeptLayer, MergedLayer, Report, some
 
 
@@ -93,6 +95,20 @@ def _folded(fold: Fold) -> FoldedLayer:
     )
 
 
+def _is_rewritable(kept: Kept) -> bool:
+    """Only a BatchNorm whose scale and shift are known, and fit its number type."""
+    if kept.role is not Role.BATCH_NORM:
+        return False
+    for node in kept.calls:
+        if not isinstance(node.op, Affine):
+            return False
+        try:
+            check_range(node, node.op)
+        except Blocked:
+            return False
+    return True
+
+
 def _kept(kept: Kept) -> KeptLayer:
     node, blocker = kept.calls[0], kept.blocker
     sides = (
@@ -107,4 +123,5 @@ def _kept(kept: Kept) -> KeptLayer:
         blocker=blocker.name,
         detail="; ".join(sides),
         hint=blocker.reason.hint,
+        rewritable=_is_rewritable(kept),
     )

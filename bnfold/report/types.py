@@ -58,6 +58,8 @@ class KeptLayer(_Record):
     blocker: str
     detail: str
     hint: str
+    rewritable: bool = False
+    """Whether `leftover` would spell this BatchNorm with other operators."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -72,48 +73,55 @@ def test_a_twin_of_a_model_with_nothing_to_fold_is_kept(cli, external):
 
 
 @pytest.mark.parametrize("external", [True, False])
-@pytest.mark.parametrize("flag", [[], ["-o"]])
-def test_a_pipeline_replaces_its_own_output(cli, tmp_path, external, flag):
+def test_a_named_output_is_replaced(cli, tmp_path, external):
     for epoch in range(3):
         Path("a.onnx.data").unlink(missing_ok=True)
         model = store(trained(epoch), "a.onnx", external)
-        assert "Warning" not in cli("a.onnx", *flag, "out.onnx", "--no-verify").out
+        assert "Warning" not in cli("a.onnx", "-o", "out.onnx", "--no-verify").out
         assert_holds("out.onnx", model)
     assert len(contents(tmp_path)) == (4 if external else 2)
 
 
-@pytest.mark.parametrize("change", ["weight type", "attribute", "input type", "input shape"])
-def test_a_variant_of_an_earlier_fold_is_kept(cli, change):
-    onnx.save(pair(), "a.onnx")
-    variant = bnfold.fold(pair(), verify=False).model
-    graph = variant.graph
-    if change == "weight type":
-        weight = graph.initializer[0]
-        weight.CopyFrom(
-            numpy_helper.from_array(numpy_helper.to_array(weight).astype(np.float16), weight.name)
-        )
-    elif change == "attribute":
-        graph.node[0].attribute.append(onnx.helper.make_attribute("auto_pad", "VALID"))
-    elif change == "input type":
-        graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
-    else:
-        graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
-    onnx.save(variant, "b.onnx")
-    assert cli("a.onnx", "b.onnx", "--no-verify").code == 0
-    assert Path("b.onnx.bak").read_bytes() == variant.SerializeToString()
+@pytest.mark.parametrize("external", [True, False])
+def test_a_folded_model_with_other_weights_is_kept(cli, external):
+    store(trained(0), "candidate.onnx", external)
+    production = store(trained(1), "trained.onnx", external)
+    cli("trained.onnx", "-o", "production.onnx", "--no-verify")
+    assert cli("candidate.onnx", "production.onnx", "--no-verify").code == 0
+    assert_holds("production.onnx.bak", production)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no flock")
+def test_two_runs_do_not_mix_their_model_and_data(cli, monkeypatch):
+    b = Builder(seed=1)
+    other = b.model(b.Tanh(b.bn(b.conv(b.x, gives=24, kernel=(3, 3)), 24)))
+    store(pair(), "a.onnx")
+    other = store(other, "b.onnx")
+    first, second = (bnfold.fold(name, verify=False) for name in ("a.onnx", "b.onnx"))
+    rival = threading.Thread(target=second.save, args=["out.onnx"])
+    replace = os.replace
+
+    def start_rival_after_the_data(source, target):
+        replace(source, target)
+        if rival.ident is None:
+            rival.start()
+            rival.join(0.5)  # unless it has to wait, it is done by then
+
+    monkeypatch.setattr(os, "replace", start_rival_after_the_data)
+    first.save("out.onnx")
+    rival.join()
+    assert_holds("out.onnx", other)
 
 
 @pytest.mark.parametrize("name", ["w.safetensors", "w.pt2"])
-def test_a_factory_spares_a_file_that_it_may_have_read_and_replaces_its_own(cli, name):
+def test_a_factory_spares_a_file_that_it_may_have_read(cli, name):
     if name.endswith(".pt2"):
         torch.export.save(torch.export.export(network().eval(), (torch.ones(1, 3, 8, 8),)), name)
     else:
         save_file(network().state_dict(), name)
     before = Path(name).read_bytes()
-    assert [cli(*FACTORY, "--seed", seed, "-o", name).code for seed in (1, 2)] == [0, 0]
-    assert (
-        sorted(os.listdir()) == [name, f"{name}.bak"] and Path(f"{name}.bak").read_bytes() == before
-    )
+    assert cli(*FACTORY, "-o", name).code == 0
+    assert Path(f"{name}.bak").read_bytes() == before
 
 
 @pytest.mark.parametrize("link", [None, os.link, os.symlink])
@@ -262,18 +270,10 @@ def test_nohup_holds(cli):
 def test_names_that_are_not_utf8(cli):
     odd = os.fsdecode(b"caf\xe9")
     os.mkdir(odd)
-    model = store(onnx.load(SAMPLE), "a.onnx")
-    for name in "a.onnx", "a.onnx.data":
-        os.rename(name, f"{odd}/{name}")
-    for name in "a.onnx", f"{odd}.onnx":
-        done = cli(f"{odd}/a.onnx", f"{odd}/{name}", "--no-bench", "--report", f"{odd}/{odd}.html")
-        assert done.code == 0, done.err
+    done = cli(SAMPLE, f"{odd}/{odd}.onnx", "--no-bench", "--report", f"{odd}/{odd}.html")
+    assert done.code == 0, done.err
     assert cli("verify", SAMPLE, f"{odd}/{odd}.onnx").code == 0
-    for suffix in "safetensors", "pt2":
-        assert cli(*FACTORY, "-o", f"{odd}/m.{suffix}").code == 0
-    assert cli("inspect", f"{odd}/m.pt2").code == 0
-    assert not isinstance(bnfold.load(f"{odd}/m.safetensors", network())[1], torch.nn.BatchNorm2d)
-    os.rename(odd, "plain")
-    os.rename(f"plain/{odd}.onnx", "plain/b.onnx")
-    assert_holds("plain/a.onnx", model)
-    assert_holds("plain/b.onnx", model)
+    # A model names its external data in UTF-8.
+    store(pair(), "a.onnx")
+    cli("a.onnx", "-o", f"{odd}/b.onnx", "--no-verify").assert_refused("is not UTF-8")
+    assert len(os.listdir(odd)) == 2

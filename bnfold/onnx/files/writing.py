@@ -1,9 +1,13 @@
-"""Write a model, and its external data, so that the output is a whole model at every moment."""
+"""Write a model, and its external data, so that the output is a whole model at every moment.
 
-import filecmp
+A model with external data is two files, OUT and OUT.data. The data never replaces a file that
+another model reads: it then goes to OUT.1.data, and so on.
+"""
+
 import os
 import shutil
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
@@ -16,6 +20,7 @@ from bnfold.files import (
     Transaction,
     check_unused,
     copy_permissions,
+    has_same_bytes,
     is_same_file,
     numbered,
     replacing,
@@ -28,52 +33,64 @@ from bnfold.onnx.model.owned import Model, fingerprint, serialise
 
 
 def save(model: Model, path: Path) -> None:
+    """Write the model in the format that the path's suffix names. Raises `InputError`."""
     if path.suffix.lower() in TORCH_SUFFIXES:
         raise InputError(
             f"the model is ONNX, and {path} is named as a PyTorch file. End its name in .onnx"
         )
-    if not model.data_files:
+    if model.data_files:
+        _save_with_data(model, path)
+    else:
         _write_proto(model.proto, path)
-        return
+
+
+def _save_with_data(model: Model, path: Path) -> None:
     check_unused(path, map(Path, model.data_files))
     model.check_data_files()
     proto = model.copy()
     external = list(filter(tensors.is_external, tensors.all_tensors(proto)))
     with writing(path) as files:
-        earlier_data = data_files_of(path)
-        data, staged = files.stage(path), files.stage(path)
+        data = files.stage(path)
         with open(data, "wb") as file:
             spans = [model.append_data(tensor, file, data.name) for tensor in external]
 
-        def point_at(location: str) -> onnx.ModelProto:
+        def pointing_at(location: str) -> onnx.ModelProto:
             for tensor, span in zip(external, spans, strict=True):
                 tensors.set_span(tensor, span._replace(path=location))
             return proto
 
-        staged.write_bytes(_encode(point_at(data.name), path))
-        files.keep_if_worth_it(path, staged)  # first, since a model that is kept keeps its data too
-        own = set() if path in files.kept else earlier_data
-        data_path = next(
-            name for name in numbered(path, "data") if _may_hold(name, data, own, model, path)
-        )
-        staged.write_bytes(_encode(point_at(data_path.name), path))
-        copy_permissions(min(filter(Path.exists, earlier_data), default=path), data)
+        def is_there_already(old: Path) -> bool:
+            same_graph = path.read_bytes() == _encode(pointing_at(old.name), path)
+            return same_graph and has_same_bytes(old, data)
+
+        files.lock_folder(path)
+        old_data = data_files_of(path)
+        if path in files.protected and any(map(is_there_already, old_data)):
+            files.protected.remove(path)
+        files.back_up(path)
+        replaceable = set() if path in files.backups else old_data  # a backup keeps its data
+        data_path = next(_free_data_names(model, path, data, replaceable))
+        real_name = utf8_name(Path(os.path.realpath(data_path)))
+
+        staged = files.stage(path)
+        staged.write_bytes(_encode(pointing_at(data_path.name), path))
+        copy_permissions(min(filter(Path.exists, old_data), default=path), data)
         if path.exists() and data_path.exists():
             # Two files cannot be swapped at once, and the old model must never meet the new data.
             # So first write a temporary model that reads a copy of the new data.
-            bridge = _copy(data, files)
-            _write_proto(point_at(bridge.name), path)
+            _write_proto(pointing_at(_scratch_copy(data, files).name), path)
         files.move(data, data_path)
         files.move(staged, path)
         files.data_files.append(data_path)
-        name = utf8_name(Path(os.path.realpath(data_path)))
-    # The files that the model was read from may be gone now.
-    model.proto, model.path, model.pending = point_at(name), path.absolute(), {}
-    model.data_files = {name: fingerprint(name)}
+    # The files that the model was read from may be gone now, so it reads the new ones.
+    model.proto = pointing_at(real_name)
+    model.path = path.absolute()
+    model.pending = {}
+    model.data_files = {real_name: fingerprint(real_name)}
 
 
-def _copy(data: Path, files: Transaction) -> Path:
-    """Copy the data to a scratch file. A hard link will not do: onnx refuses a file that has two names."""
+def _scratch_copy(data: Path, files: Transaction) -> Path:
+    """A hard link will not do: onnx refuses a data file that has two names."""
     copy = files.unused_name(data, ".data")
     copy.touch(0o600, exist_ok=False)
     shutil.copyfile(data, copy)
@@ -81,38 +98,43 @@ def _copy(data: Path, files: Transaction) -> Path:
     return copy
 
 
-def _may_hold(name: Path, data: Path, own: set[Path], model: Model, path: Path) -> bool:
-    """Whether writing the data to `name` would harm no other model. `own` is the data of the model at `path`."""
-    if not os.path.lexists(name):
+def _free_data_names(
+    model: Model, path: Path, data: Path, replaceable: set[Path]
+) -> Iterator[Path]:
+    """The names beside `path` that the file `data` can take without harm to any other file."""
+    for name in numbered(path, "data"):
+        if not os.path.lexists(name):
+            yield name
+        elif name.is_file():
+            is_ours = Path(os.path.realpath(name)) in replaceable or has_same_bytes(name, data)
+            if is_ours and not _is_read_by_another_model(name, model, path):
+                yield name
+
+
+def _is_read_by_another_model(data: Path, model: Model, path: Path) -> bool:
+    """Whether the source, or a model in the folder, will read `data` after `path` is replaced."""
+    source_stays = model.path is not None and not _is_replaced_with(model.path, path)
+    if source_stays and any(is_same_file(data, Path(read)) for read in model.data_files):
         return True
-    real = Path(os.path.realpath(name))
-    if not name.is_file() or not (real in own or filecmp.cmp(name, data, shallow=False)):
-        return False
-    source_lives_on = model.path is not None and not _goes_with(model.path, path)
-    if source_lives_on and any(is_same_file(name, Path(read)) for read in model.data_files):
-        return False
-    others = (
-        other
+    real = Path(os.path.realpath(data))
+    return any(
+        real in data_files_of(other)
         for other in path.parent.iterdir()
-        if _could_be_a_model(other) and not _goes_with(other, path)
+        if _could_be_a_model(other) and not _is_replaced_with(other, path)
     )
-    return not any(real in data_files_of(other) for other in others)
 
 
-def _goes_with(other: Path, path: Path) -> bool:
-    """Whether replacing `path` also replaces `other`. Not so for a hard link, or for a symlink's target."""
+def _is_replaced_with(other: Path, path: Path) -> bool:
+    """Whether replacing `path` also replaces `other`. Not so for a hard link or a link's target."""
     entry = Path(os.path.realpath(path.parent), path.name)
-    return entry in (
-        Path(os.path.realpath(other.parent), other.name),
-        Path(os.path.realpath(other)),
-    )
+    other_entry = Path(os.path.realpath(other.parent), other.name)
+    return entry in (other_entry, Path(os.path.realpath(other)))
 
 
 def _could_be_a_model(path: Path) -> bool:
-    """A quick test, since a folder can hold many files. A binary model starts with its IR version's tag."""
-    if path.name.startswith(SCRATCH_PREFIX) or not (
-        os.path.isfile(path) and os.access(path, os.R_OK)
-    ):
+    """A quick test, for large folders. A binary model starts with the tag of its IR version."""
+    is_readable = os.path.isfile(path) and os.access(path, os.R_OK)
+    if path.name.startswith(SCRATCH_PREFIX) or not is_readable:
         return False
     with open(path, "rb") as file:
         return format_of(path) != "protobuf" or file.read(1) == b"\x08"
@@ -126,5 +148,5 @@ def _write_proto(proto: onnx.ModelProto, path: Path) -> None:
 def _encode(proto: onnx.ModelProto, path: Path) -> bytes:
     if format_of(path) == "protobuf":
         return serialise(proto)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"):  # onnx calls its text syntax experimental
         return bytes(serialization.registry.get(format_of(path)).serialize_proto(proto))

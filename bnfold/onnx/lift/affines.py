@@ -11,7 +11,7 @@ from bnfold.core.reasons import Reason
 from bnfold.core.reshape import MAX_ELEMENTS
 from bnfold.errors import InputError
 from bnfold.onnx.lift.context import Context, Lifted, Unliftable
-from bnfold.onnx.lift.modes import has_training_flag
+from bnfold.onnx.lift.modes import has_training_flag, is_flattened_layer_norm, uses_own_statistics
 from bnfold.onnx.model.blame import Malformed
 from bnfold.onnx.model.scope import OnnxNode
 from bnfold.onnx.model.tensors import PRECISIONS
@@ -24,7 +24,9 @@ _BATCH_NORM_NAME = re.compile(r"(?<![a-z])bn(?![a-z])|batch_?norm", re.IGNORECAS
 def lift_batch_norm(context: Context, node: OnnxNode) -> Lifted:
     if len(node.inputs) != 5 or not all(node.inputs):
         raise Malformed("it needs five inputs")
-    if has_training_flag(context, node):
+    if is_flattened_layer_norm(context, node):
+        raise Unliftable(Reason.LAYER_NORM)
+    if has_training_flag(context, node) or uses_own_statistics(context, node):
         raise Unliftable(Reason.BATCH_STATISTICS)
     if any(context.is_fixed(name) and not context.is_constant(name) for name in node.inputs[1:]):
         raise Unliftable(Reason.QUANTIZED_NORM)

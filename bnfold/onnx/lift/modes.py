@@ -32,6 +32,29 @@ def has_training_flag(context: Context, node: OnnxNode) -> bool:
     return flag is not None and bool(flag.any()) and not is_inactive_dropout(context, node)
 
 
+def uses_own_statistics(context: Context, node: OnnxNode) -> bool:
+    """Whether a BatchNormalization's mean is computed from its input, and so is not frozen."""
+    name = node.input(3)
+    producers = context.scope.producers
+    while name != node.input(0) and name in producers and not context.is_constant(name):
+        name = producers[name].input(0)
+    return bool(name) and name == node.input(0)
+
+
+def is_flattened_layer_norm(context: Context, node: OnnxNode) -> bool:
+    """Whether a BatchNormalization is Keras's LayerNorm, as tf2onnx writes it.
+
+    Its input is reshaped to [1, positions, features, 1]. Each position is then a channel of its
+    own, so no statistic mixes samples.
+    """
+    if node.kind != "BatchNormalization" or not uses_own_statistics(context, node):
+        return False
+    source = context.scope.producers.get(node.inputs[0])
+    shape = context.shape(node.inputs[0]) or ()
+    is_flat = len(shape) == 4 and shape[0] == shape[3] == 1
+    return is_flat and source is not None and source.kind == "Reshape"
+
+
 def is_inactive_dropout(context: Context, node: OnnxNode) -> bool:
     """Whether a Dropout certainly passes its input through. False if an input decides that at run time."""
     ratio, flag = (context.optional(node.input(position)) for position in (1, 2))

@@ -4,6 +4,7 @@ from functools import partial
 
 from bnfold.core.steps import Does, Step, Steps
 from bnfold.onnx.lift.context import Context, Unliftable
+from bnfold.onnx.lift.modes import is_flattened_layer_norm
 from bnfold.onnx.model.scope import OnnxNode
 from bnfold.report.types import NormKind
 
@@ -64,7 +65,7 @@ def _step(context: Context, node: OnnxNode, inputs: list[str]) -> Step:
     step = Step(
         node.name, _PLAIN.get(kind, Does.OTHER), inputs, node.outputs[0], constants, source=node
     )
-    if kind in NORMS and kind != "BatchNormalization":
+    if kind in NORMS and (kind != "BatchNormalization" or is_flattened_layer_norm(context, node)):
         step.does = Does.NORM
     elif not node.inputs or (
         node.inputs[0] not in inputs and kind not in ("Add", "Sub", "Mul", "Div", "Max")

@@ -3,7 +3,7 @@
 onnx.inliner cannot serve: it does not say which nodes came from which call.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import onnx
@@ -17,60 +17,126 @@ MAX_DEPTH = 32
 MAX_NODES = 1_000_000
 
 _Key = tuple[str, str, str]
+"""A function's domain, name and overload."""
 
 
 @dataclass
 class _Expansion:
+    """One call, and the nodes that took its place."""
+
     graph: GraphProto
     call: NodeProto
     nodes: list[NodeProto]
     contents: list[bytes]
+    """The nodes as they were before any fold."""
+
+    def is_untouched(self, present: Container[int]) -> bool:
+        """`present` holds the `id` of each node that the graph has now."""
+        if not self.nodes or not all(id(node) in present for node in self.nodes):
+            return False
+        return [node.SerializeToString() for node in self.nodes] == self.contents
 
 
 class Inlining:
-    """Expands a model's function calls. The nodes of a call `block` are named `block/NAME`, for `keep` to match."""
+    """Expands a model's calls in place. The nodes of a call `block` are named `block/NAME`."""
 
     def __init__(self, model: onnx.ModelProto, root: Scope) -> None:
-        self._model, self._names = model, Names(root)
+        self._model = model
+        self._names = Names(root)
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._expansions: list[_Expansion] = []
         self._sizes: dict[_Key, int] = {}
         self._own_opsets = len(model.opset_import)
-        self._was_called = set(self._reachable(model.graph.node))
+        self._was_called = self._reachable(model.graph.node)
         self.callers: dict[str, tuple[str, ...]] = {}
         """For each new node's name, the calls that it lies in."""
-        if self._size(model.graph.node, ()) > MAX_NODES:
+        if self._expanded_size(model.graph.node, ()) > MAX_NODES:
             raise InputError(
                 f"the model's functions expand to over {MAX_NODES:,} nodes, which is bnfold's limit"
             )
         self._expand_in(model.graph, ())
 
+    def drop_unfit_for(self, opset: int) -> None:
+        """Prepare for a new opset. Only expanded nodes are converted, so some functions must go.
+
+        A call is put back only if its nodes did not change, which shows that its function suits
+        the opset. That misses a function that nothing calls, and an attribute that a call left out.
+        """
+        self._keep_only(self._was_called)
+        unfit = {
+            key
+            for key, function in self._functions.items()
+            if any(_has_unknown_attribute(node, opset) for node in _walk(function.node))
+        }
+        self._expansions = [
+            expansion
+            for expansion in self._expansions
+            if unfit.isdisjoint(self._reachable([expansion.call]))
+        ]
+
+    def restore(self) -> None:
+        """Put back the untouched calls, and drop the functions that only the others called."""
+        graphs = {id(expansion.graph): expansion.graph for expansion in self._expansions}
+        for graph in graphs.values():
+            self._restore_calls(graph)
+        never_called = self._functions.keys() - self._was_called
+        needed = never_called | self._reachable(self._model.graph.node)
+        for key in never_called:
+            needed |= self._reachable(self._functions[key].node)
+        self._keep_only(needed)
+
+        # The opsets that were imported for expanded nodes stay only if such nodes do.
+        domains = {node.domain for node in _walk(self._model.graph.node)}
+        opsets = self._model.opset_import
+        imported = [entry for entry in opsets[self._own_opsets :] if entry.domain in domains]
+        arrange(opsets, [*opsets[: self._own_opsets], *imported])
+
+    def _restore_calls(self, graph: GraphProto) -> None:
+        order = {id(node): node for node in graph.node}
+        for expansion in self._expansions:
+            if expansion.graph is graph and expansion.is_untouched(order):
+                *others, last = expansion.nodes
+                graph.node.append(expansion.call)
+                order[id(last)] = graph.node[-1]
+                for node in others:
+                    del order[id(node)]
+        arrange(graph.node, list(order.values()))
+
+    def _keep_only(self, keys: Container[_Key]) -> None:
+        self._functions = {key: each for key, each in self._functions.items() if key in keys}
+        arrange(self._model.functions, list(self._functions.values()))
+
     def _called(self, node: NodeProto) -> _Key | None:
         key = node.domain, node.op_type, node.overload
         return key if key in self._functions else None
 
-    def _reachable(self, nodes: Iterable[NodeProto]) -> Iterator[_Key]:
-        seen, stack = set(), [nodes]
+    def _reachable(self, nodes: Iterable[NodeProto]) -> set[_Key]:
+        """The functions that the nodes call, directly or not."""
+        found = set()
+        stack = [nodes]
         while stack:
-            for node in _walk(stack.pop()):
-                if (key := self._called(node)) and key not in seen:
-                    seen.add(key)
+            for key in map(self._called, _walk(stack.pop())):
+                if key and key not in found:
+                    found.add(key)
                     stack.append(self._functions[key].node)
-                    yield key
+        return found
 
-    def _size(self, nodes: Iterable[NodeProto], path: tuple[_Key, ...]) -> int:
+    def _expanded_size(self, nodes: Iterable[NodeProto], callers: tuple[_Key, ...]) -> int:
         total = 0
         for node in _walk(nodes):
+            total += 1
             key = self._called(node)
-            if key in path:
+            if key is None:
+                continue
+            if key in callers:
                 raise invalid(f"the function '{node.op_type}' calls itself")
-            if key and len(path) >= MAX_DEPTH:
+            if len(callers) >= MAX_DEPTH:
                 raise InputError(
                     f"the model's functions nest over {MAX_DEPTH} deep, which is bnfold's limit"
                 )
-            if key and key not in self._sizes:
-                self._sizes[key] = self._size(self._functions[key].node, (*path, key))
-            total += 1 + (self._sizes[key] if key else 0)
+            if key not in self._sizes:
+                self._sizes[key] = self._expanded_size(self._functions[key].node, (*callers, key))
+            total += self._sizes[key]
         return total
 
     def _expand_in(self, graph: GraphProto, callers: tuple[str, ...]) -> None:
@@ -78,43 +144,43 @@ class Inlining:
         for node in list(graph.node):
             expanded = self._expand(graph, node, callers)
             if self._called(node) and not callers:
-                self._expansions.append(
-                    _Expansion(graph, node, expanded, [n.SerializeToString() for n in expanded])
-                )
+                contents = [each.SerializeToString() for each in expanded]
+                self._expansions.append(_Expansion(graph, node, expanded, contents))
             order += expanded
         arrange(graph.node, order)
 
     def _expand(
         self, graph: GraphProto, call: NodeProto, callers: tuple[str, ...]
     ) -> list[NodeProto]:
-        key = self._called(call)
+        """The nodes that take the place of `call`: itself, if it calls no function."""
         if callers:
             self.callers[call.name] = callers
+        key = self._called(call)
         if key is None:
             for body in bodies_of(call):
                 self._expand_in(body, callers)
             return [call]
-        function, prefix = self._functions[key], call.name or self._names.fresh(call.op_type)
+        function = self._functions[key]
+        prefix = call.name or self._names.fresh(call.op_type)
         self._import_opsets(function)
-        names = dict.fromkeys(["", *function.input], "") | dict(
-            zip(function.input, call.input, strict=False)
-        )
-        handed_on = []
+
+        names = dict.fromkeys(["", *function.input], "")  # an input that is left out stays empty
+        names.update(zip(function.input, call.input, strict=False))
+        identities = []
         for formal, actual in zip(function.output, call.output, strict=False):
-            if actual and formal in names:
-                handed_on.append(helper.make_node("Identity", [names[formal]], [actual]))
+            if actual and formal in names:  # the function returns an input, or one value twice
+                identities.append(helper.make_node("Identity", [names[formal]], [actual]))
             elif actual:
                 names[formal] = actual
-        arguments = {
-            attribute.name: attribute for attribute in (*function.attribute_proto, *call.attribute)
-        }
+        arguments = {each.name: each for each in (*function.attribute_proto, *call.attribute)}
+
         expanded = []
         for template in function.node:
             node = graph.node.add()
             node.CopyFrom(template)
             self._bind(node, prefix, names, arguments)
             expanded += self._expand(graph, node, (*callers, prefix))
-        for identity in handed_on:
+        for identity in identities:
             graph.node.append(identity)
             expanded.append(graph.node[-1])
         return expanded
@@ -126,15 +192,19 @@ class Inlining:
         names: dict[str, str],
         arguments: Mapping[str, AttributeProto],
     ) -> None:
+        """Give a copy of a function's node the tensor names and the attributes of one call."""
+
         def local(name: str) -> str:
             if name not in names:
                 names[name] = self._names.fresh(f"{prefix}/{name}")
             return names[name]
 
         node.name = self._names.fresh(f"{prefix}/{node.name or node.op_type}")
-        inputs, outputs = node.input[:], node.output[:]
-        node.input[:], node.output[:] = list(map(local, inputs)), list(map(local, outputs))
-        rename_shardings(node, inputs, outputs)
+        old_inputs = node.input[:]
+        old_outputs = node.output[:]
+        node.input[:] = list(map(local, old_inputs))
+        node.output[:] = list(map(local, old_outputs))
+        rename_shardings(node, old_inputs, old_outputs)
         for attribute in list(node.attribute):
             if attribute.ref_attr_name in arguments:
                 name = attribute.name
@@ -158,64 +228,32 @@ class Inlining:
             if entry.domain not in versions:
                 self._model.opset_import.append(entry)
             elif entry.version != versions[entry.domain]:
-                for node in _walk(function.node):
-                    meanings = {
-                        _revision(node, version)
-                        for version in (entry.version, versions[entry.domain])
-                    }
-                    if node.domain == entry.domain and len(meanings) > 1:
-                        raise invalid(
-                            f"the function '{function.name}' and the model disagree on {node.op_type}'s opset"
-                        )
-
-    def drop_uncalled(self) -> None:
-        """Remove the functions that the model never called."""
-        self._functions = {
-            key: function for key, function in self._functions.items() if key in self._was_called
-        }
-        arrange(self._model.functions, list(self._functions.values()))
-
-    def restore(self) -> None:
-        """Put back the untouched calls, and drop the functions that only the others called."""
-        graphs = {id(expansion.graph): expansion.graph for expansion in self._expansions}
-        for graph in graphs.values():
-            order = {id(node): node for node in graph.node}
-            for expansion in (
-                expansion for expansion in self._expansions if expansion.graph is graph
-            ):
-                nodes = expansion.nodes
-                if (
-                    nodes
-                    and all(id(n) in order for n in nodes)
-                    and [n.SerializeToString() for n in nodes] == expansion.contents
-                ):
-                    graph.node.append(expansion.call)
-                    order[id(nodes[-1])] = graph.node[-1]
-                    for node in nodes[:-1]:
-                        del order[id(node)]
-            arrange(graph.node, list(order.values()))
-        unused = self._was_called.difference(self._reachable(self._model.graph.node))
-        spare = (
-            function.node
-            for key, function in self._functions.items()
-            if key not in self._was_called
-        )
-        unused.difference_update(key for nodes in spare for key in self._reachable(nodes))
-        arrange(
-            self._model.functions,
-            [function for key, function in self._functions.items() if key not in unused],
-        )
-        domains = {node.domain for node in _walk(self._model.graph.node)}
-        opsets = enumerate(self._model.opset_import)
-        arrange(
-            self._model.opset_import,
-            [e for i, e in opsets if i < self._own_opsets or e.domain in domains],
-        )
+                _check_same_operators(function, entry, versions[entry.domain])
 
 
-def _revision(node: NodeProto, version: int) -> int | None:
+def _check_same_operators(
+    function: FunctionProto, entry: onnx.OperatorSetIdProto, model_version: int
+) -> None:
+    """A function may import another opset than the model only if its operators are the same."""
+    for node in _walk(function.node):
+        schemas = (_schema(node, version) for version in (entry.version, model_version))
+        revisions = {schema and schema.since_version for schema in schemas}
+        if node.domain == entry.domain and len(revisions) > 1:
+            raise invalid(
+                f"the function '{function.name}' and the model disagree on {node.op_type}'s opset"
+            )
+
+
+def _has_unknown_attribute(node: NodeProto, opset: int) -> bool:
+    schema = None if node.domain else _schema(node, opset)
+    if schema is None:
+        return False
+    return any(attribute.name not in schema.attributes for attribute in node.attribute)
+
+
+def _schema(node: NodeProto, version: int) -> onnx.defs.OpSchema | None:
     try:
-        return int(onnx.defs.get_schema(node.op_type, version, node.domain).since_version)
+        return onnx.defs.get_schema(node.op_type, version, node.domain)
     except (onnx.defs.SchemaError, TypeError):
         return None
 

@@ -1,6 +1,7 @@
 """Read a norm operator into a record."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from bnfold.core.steps import Step
 from bnfold.inspection.norms import Norm, Stored, axes_from, batch_axes
 from bnfold.onnx.lift.affines import DEFAULT_EPSILON
 from bnfold.onnx.lift.context import Context
-from bnfold.onnx.lift.modes import in_training_mode
+from bnfold.onnx.lift.modes import in_training_mode, is_flattened_layer_norm, uses_own_statistics
 from bnfold.onnx.lift.steps import NORMS
 from bnfold.onnx.model.blame import Malformed
 from bnfold.onnx.model.scope import OnnxNode
@@ -44,6 +45,8 @@ def _norm(context: Context, node: OnnxNode, from_pytorch: bool) -> Norm:
     norm = Norm(
         node.name, kind, node.kind.rpartition(":")[2], None, frozen=False, source=node.inputs[0]
     )
+    if is_flattened_layer_norm(context, node):  # its own γ and β are ones and zeros
+        return replace(norm, kind="LayerNorm", axes=(2,), is_flattened=True)
     names = [node.input(position) for position in positions]
     arrays = [context.optional(name) for name in names]
     norm.parameters = [array.astype(np.float64) for array in arrays if array is not None]
@@ -54,7 +57,7 @@ def _norm(context: Context, node: OnnxNode, from_pytorch: bool) -> Norm:
         norm.axes = batch_axes(rank) if node.get("spatial", 1) else (0,)
         norm.is_training = in_training_mode(context, node)
         norm.stored = _stored(context, node, from_pytorch)
-        if not _comes_from(context, node.inputs[3], node.inputs[0]):
+        if not uses_own_statistics(context, node):
             norm.frozen = not norm.is_training
             norm.stored_numbers = 2 * (
                 norm.stored.mean.size if norm.stored else _size(context, node.inputs[3])
@@ -65,15 +68,6 @@ def _norm(context: Context, node: OnnxNode, from_pytorch: bool) -> Norm:
         )
         norm.groups = node.get("num_groups") or node.get("groups")
     return norm
-
-
-def _comes_from(context: Context, name: str, source: str) -> bool:
-    """Whether `name` is computed from `source`, as the mean is when PyTorch has no running statistics."""
-    while (
-        name != source and (node := context.scope.producers.get(name)) is not None and node.inputs
-    ):
-        name = node.inputs[0]
-    return name == source
 
 
 def _stored(context: Context, node: OnnxNode, from_pytorch: bool) -> Stored | None:

@@ -52,6 +52,44 @@ def test_a_converted_model_keeps_its_function_and_its_names(case, is_last):
     assert bnfold.fold(model, opset=15, bench=False).report.verification
 
 
+@pytest.mark.parametrize("is_computed", [False, True])
+@pytest.mark.parametrize(
+    ("scales", "resizes"), [([0.7, 0.4], 1), ([1.7, 1], 1), ([0.7, 1.6], 2), ([0.5, 2], 2)]
+)
+def test_a_nearest_resize_picks_the_same_pixels(scales, resizes, is_computed):
+    b = Builder((1, 2, 11, 13), opset=10)
+    scales = b.floats([1, 1, *scales])
+    model = b.model(b.Resize(b.x, b.input("scales", [4]) if is_computed else scales))
+    feed = {"x": b.normal(1, 2, 11, 13)} | ({"scales": scales} if is_computed else {})
+    result = fold(model, feed, tolerance=0, opset=14)
+    assert kinds(result.model)["Resize"] == (2 if is_computed else resizes)
+
+
+def test_a_clip_and_a_pad_get_inputs_of_their_own_type():
+    b = Builder(opset=10, dtype=np.float16)
+    fold(b.model(b.Pad(b.Clip(b.x, max=0.5), pads=[0, 0, 1, 1] * 2, value=1.5)), opset=14)
+
+
+def test_a_node_that_would_be_converted_wrongly_is_named():
+    b = Builder(opset=18)
+    model = b.model(b.GroupNormalization(b.x, b.normal(2), b.normal(2), num_groups=2, name="gn"))
+    with pytest.raises(bnfold.InputError, match="'gn' wrongly"):
+        bnfold.fold(model, opset=21, verify=False)
+
+
+def test_a_function_with_an_attribute_that_is_gone_is_expanded():
+    b = Builder(opset=13)
+    inner = helper.make_node("ReduceMean", ["a"], ["b"])
+    inner.attribute.add(name="axes", type=onnx.AttributeProto.INTS, ref_attr_name="along")
+    outer = helper.make_node("Inner", ["a"], ["b"], domain="local")
+    opsets = [helper.make_opsetid("", 13), helper.make_opsetid("local", 1)]
+    b.functions += [
+        helper.make_function("local", name, ["a"], ["b"], [node], opsets, ["along"])
+        for name, node in (("Inner", inner), ("Outer", outer))
+    ]
+    assert kinds(fold(b.model(b.Outer(b.x, domain="local")), opset=18).model) == {"ReduceMean": 1}
+
+
 def test_subgraphs_are_converted():
     b = Builder(opset=11)
     x = b.Unsqueeze(b.x, axes=[0])
