@@ -7,7 +7,7 @@ from bnfold.options import FoldOptions, GivenCalls, RunOptions
 from bnfold.report.types import Report, Timing, Verification
 
 if TYPE_CHECKING:
-    from bnfold.inspection.survey import Survey
+    from bnfold.inspection.inspected import Inspected
 
 
 class Folded(Protocol):
@@ -46,6 +46,6 @@ class Adapter(Protocol):
         self, first: Any, second: Any, running: RunOptions, given: GivenCalls, /
     ) -> list[Timing]: ...
 
-    def survey(
+    def inspect(
         self, model: Any, options: FoldOptions, running: RunOptions, given: GivenCalls, /
-    ) -> "Survey": ...
+    ) -> "Inspected": ...

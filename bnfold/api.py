@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, get_args
 from bnfold.errors import InputError, needs_extra
 from bnfold.options import FoldOptions, GivenCalls, Leftover, RunOptions
 from bnfold.pipeline import FoldResult as FoldResult
-from bnfold.pipeline import adapter_for, check, files_read, survey
+from bnfold.pipeline import adapter_for, check, files_read, inspect_model
 from bnfold.report.types import Finding, Inspection, Timing, Verification
 
 if TYPE_CHECKING:
@@ -150,7 +150,7 @@ def inspect(
     `inputs` is real data to compare the statistics with. `model` is never changed.
     """
     options = FoldOptions(keep=(keep,) if isinstance(keep, str) else tuple(keep))
-    return survey(model, options, RunOptions(inputs), GivenCalls(args, kwargs)).inspection()
+    return inspect_model(model, options, RunOptions(inputs), GivenCalls(args, kwargs)).inspection()
 
 
 def recalibrate(model: Any, batches: Iterable[Any]) -> Any:

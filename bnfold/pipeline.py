@@ -16,7 +16,7 @@ from bnfold.report.types import Report
 if TYPE_CHECKING:
     import typing_extensions
 
-    from bnfold.inspection.survey import Survey
+    from bnfold.inspection.inspected import Inspected
 
     # The default keeps a bare `FoldResult` a valid annotation. Python itself takes a default only from 3.13 on.
     Result = typing_extensions.TypeVar("Result", covariant=True, default=Any)
@@ -52,8 +52,10 @@ def files_read(model: Any, inputs: Any = None) -> list[Path]:
     return [Path(os.path.realpath(path)) for path in found]
 
 
-def survey(model: Any, options: FoldOptions, running: RunOptions, given: GivenCalls) -> "Survey":
-    found = adapter_for(given, model).survey(model, options, running, given)
+def inspect_model(
+    model: Any, options: FoldOptions, running: RunOptions, given: GivenCalls
+) -> "Inspected":
+    found = adapter_for(given, model).inspect(model, options, running, given)
     found.notes += options.unmatched_notes
     return found
 

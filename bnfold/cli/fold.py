@@ -103,7 +103,7 @@ def fold(model: str, out: Path | None, output: Path | None, **given: Any) -> int
         opened = open_model(model, given)
         opened.require_example()
         if page:
-            page.survey(opened, options)  # now, since the output may replace the model
+            page.inspect(opened, options)  # now, since the output may replace the model
         try:
             running = RunOptions(**opened.data, **flags.run_settings(given), progress=progress)
             folded = pipeline.adapter_for(opened.calls, opened.model).fold(

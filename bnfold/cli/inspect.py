@@ -68,9 +68,9 @@ def _inspect(model: str, report: Path | None, given: dict[str, Any]) -> int:
         # For PyTorch the data has become the example call.
         inputs = opened.data.get("inputs", THE_EXAMPLE if given["inputs"] else None)
         running = RunOptions(inputs, progress=progress)
-        survey = pipeline.survey(opened.model, options, running, opened.calls)
-        survey.notes[:0] = opened.notes
-        inspection = survey.inspection()
+        inspected = pipeline.inspect_model(opened.model, options, running, opened.calls)
+        inspected.notes[:0] = opened.notes
+        inspection = inspected.inspection()
 
     def as_text(console: "Console") -> None:
         (print_warnings if given["quiet"] else print_inspection)(
@@ -82,6 +82,6 @@ def _inspect(model: str, report: Path | None, given: dict[str, Any]) -> int:
     with transaction():
         if page:
             with screen.working("Writing the report"):
-                page.write_inspection(survey)
+                page.write_inspection(inspected)
         screen.result({"model": model, **inspection.to_dict()}, as_text)
     return 1 if inspection.warnings else 0

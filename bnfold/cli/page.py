@@ -12,7 +12,7 @@ from bnfold.options import FoldOptions, RunOptions
 from bnfold.report.types import Finding, Report
 
 if TYPE_CHECKING:
-    from bnfold.inspection.survey import Survey
+    from bnfold.inspection.inspected import Inspected
 
 
 class Page:
@@ -29,22 +29,24 @@ class Page:
             from bnfold.report import html
         self._path, self._model, self._html = path, os.path.basename(model), html
 
-    def write_inspection(self, survey: "Survey") -> None:
-        self._write(self._html.inspection_page(self._model, survey.inspection(), survey.ranges))
+    def write_inspection(self, inspected: "Inspected") -> None:
+        self._write(
+            self._html.inspection_page(self._model, inspected.inspection(), inspected.ranges)
+        )
 
-    def survey(self, opened: Opened, options: FoldOptions) -> None:
+    def inspect(self, opened: Opened, options: FoldOptions) -> None:
         """Look at a model that is about to be folded."""
         from bnfold import pipeline
 
-        self._survey = pipeline.survey(opened.model, options, RunOptions(), opened.calls)
+        self._inspected = pipeline.inspect_model(opened.model, options, RunOptions(), opened.calls)
 
     def write_fold(
         self, report: Report | None, refusals: Sequence[Finding], written: Path | None
     ) -> None:
-        survey, output = self._survey, written.name if written else None
+        inspected, output = self._inspected, written.name if written else None
         self._write(
             self._html.fold_page(
-                self._model, survey.inspection(), survey.ranges, report, refusals, output
+                self._model, inspected.inspection(), inspected.ranges, report, refusals, output
             )
         )
 

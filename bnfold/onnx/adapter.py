@@ -16,12 +16,12 @@ from bnfold.onnx.fold.force_eval import in_eval_form
 from bnfold.onnx.fold.rounds import fold_all
 from bnfold.onnx.fold.simplify import simplified
 from bnfold.onnx.fold.workspace import Workspace
+from bnfold.onnx.inspect.norms import inspect as inspect
 from bnfold.onnx.lift.modes import training_finding
 from bnfold.onnx.lift.norm_affine import NORM_OPERATORS
 from bnfold.onnx.model.mxnet import mend_spatial_flags
 from bnfold.onnx.model.owned import Model
 from bnfold.onnx.model.scope import LAYERS
-from bnfold.onnx.survey.norms import survey as survey
 from bnfold.options import FoldOptions, GivenCalls, RunOptions
 from bnfold.report.summary import forced_eval_note, mode_and_norm_notes, summarise
 from bnfold.report.types import Count, Report, Timing, Verification

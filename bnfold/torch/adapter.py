@@ -17,7 +17,7 @@ from bnfold.torch.exported.running import exported_examples, runnable
 from bnfold.torch.exported.unlifted import FoldedUnlifted, exported_again, is_unlifted
 from bnfold.torch.model.copies import check_stored, copy_model, unwrap
 from bnfold.torch.model.examples import Example, read_examples
-from bnfold.torch.survey.norms import survey as survey
+from bnfold.torch.survey.norms import inspect as inspect
 from bnfold.torch.verify import checks
 
 _ONNX_ONLY = ("simplify", "keep_initializer_inputs", "opset")

@@ -1,12 +1,12 @@
-"""Survey an exported program's norms."""
+"""Inspect an exported program's norms."""
 
 from collections.abc import Iterator
 
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from bnfold.inspection.inspected import Inspected, also_keeping, is_refused
 from bnfold.inspection.norms import Stored
-from bnfold.inspection.survey import Survey, is_refused, sparing
 from bnfold.options import FoldOptions
 from bnfold.torch.exported import modes
 from bnfold.torch.exported.folding import FoldedExported
@@ -33,7 +33,7 @@ def survey_exported(
     options: FoldOptions,
     example: Example,
     data: Iterator[Example] | None,
-) -> Survey:
+) -> Inspected:
     if options.force_eval:
         exported, _ = modes.force_eval(exported, options)
     trace, means = trace_exported(exported, example), dict[str, Stored]()
@@ -50,12 +50,12 @@ def survey_exported(
         node for node in operators(exported.graph_module) if options.keep and is_kept(node, options)
     ]
     protected = frozenset(name for node in nodes for name in (node.name, module_of(node)[0]))
-    result = Survey(norms, "torch", None, (), findings, protected)
+    result = Inspected(norms, "torch", None, (), findings, protected)
     refused = [
         *(finding.layer for finding in findings),
         *(norm.name for norm in norms if is_refused(norm)),
     ]
-    folded = FoldedExported(exported, [example], sparing(options, refused))
+    folded = FoldedExported(exported, [example], also_keeping(options, refused))
     add_plan(result, folded.report, folded.plan)
     if data is not None:
         measure(

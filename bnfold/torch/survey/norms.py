@@ -1,4 +1,4 @@
-"""Survey a PyTorch model's norms: what they are, and what a fold would do with them."""
+"""Inspect a PyTorch model's norms: what they are, and what a fold would do with them."""
 
 import itertools
 import os
@@ -13,8 +13,8 @@ from torch.export import ExportedProgram
 
 from bnfold.errors import InputError
 from bnfold.inspection import THE_EXAMPLE
+from bnfold.inspection.inspected import Inspected, also_keeping, is_refused
 from bnfold.inspection.norms import Norm, Stored
-from bnfold.inspection.survey import Survey, is_refused, sparing
 from bnfold.options import FoldOptions, GivenCalls, RunOptions
 from bnfold.report.types import Finding
 from bnfold.torch.eager.folding import FoldedModule
@@ -37,7 +37,7 @@ _NO_EXAMPLE = (
 )
 
 
-def survey(model: Any, options: FoldOptions, running: RunOptions, given: GivenCalls) -> Survey:
+def inspect(model: Any, options: FoldOptions, running: RunOptions, given: GivenCalls) -> Inspected:
     with torch.inference_mode(False), torch.no_grad():
         if isinstance(model, ExportedProgram):
             own = exported_examples(model, *given)[0]
@@ -78,10 +78,10 @@ def _example_and_data(
 
 def _survey_module(
     source: nn.Module, options: FoldOptions, example: Example | None, data: Iterator[Example] | None
-) -> Survey:
+) -> Inspected:
     declared, means = declared_norms(source), dict[str, Stored]()
     findings = [] if options.force_eval else _training_findings(source, example)
-    result = Survey(
+    result = Inspected(
         list(declared.values()),
         "torch",
         None,
@@ -103,7 +103,7 @@ def _survey_module(
     # Spare the modules that stay in training mode even after eval(), so that the rest can be planned.
     refused = [finding.layer for finding in flag_findings(evaluating) + call_findings(recorder)]
     refused += [norm.name for norm in result.norms if is_refused(norm)]
-    folded = FoldedModule(evaluating, [example], sparing(options, refused))
+    folded = FoldedModule(evaluating, [example], also_keeping(options, refused))
     add_plan(result, folded.report, folded.plan)
     if data is not None:
         measure(evaluating, data, {name: stored.measured for name, stored in means.items()})

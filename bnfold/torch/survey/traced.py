@@ -10,9 +10,9 @@ from bnfold.core.graph import Node
 from bnfold.core.ops import Role
 from bnfold.core.plan import Fold, Kept, Plan
 from bnfold.inspection.describing import WRITTEN_OUT, find_norms
+from bnfold.inspection.inspected import Inspected
 from bnfold.inspection.norms import Norm, Stored, batch_axes
 from bnfold.inspection.ranges import weight_ranges
-from bnfold.inspection.survey import Survey
 from bnfold.report.types import Finding, Report
 from bnfold.torch.lift.graph import Limits
 from bnfold.torch.lift.steps import read_steps
@@ -43,7 +43,7 @@ def mark_training(norms: Sequence[Norm], findings: Sequence[Finding]) -> None:
             norm.is_training, norm.frozen = True, False
 
 
-def add_plan(survey: Survey, report: Report, plan: Plan) -> None:
+def add_plan(survey: Inspected, report: Report, plan: Plan) -> None:
     """Adds the plan, and the BatchNorms that only the planner found: written-out arithmetic, and subgraphs."""
     survey.report, survey.ranges = report, weight_ranges(plan)
     listed = {name: norm for norm in survey.norms for name in (norm.name, *norm.aliases)}

@@ -5,9 +5,9 @@ import pytest
 
 import bnfold
 from bnfold.cli import main
+from bnfold.onnx.inspect import operators
 from bnfold.onnx.lift import steps, table
 from bnfold.onnx.model import constants
-from bnfold.onnx.survey import records
 from tests.cli.support import SAMPLE
 from tests.onnx.builder import Builder, ints
 
@@ -33,7 +33,7 @@ PLACES = {
     ),
     "a constant": (fold, lambda patch: patch.setitem(constants._BY_HAND, "Squeeze", planted)),
     "a step": (bnfold.inspect, lambda patch: patch.setattr(steps, "_step", planted)),
-    "a record": (bnfold.inspect, lambda patch: patch.setattr(records, "_stored", planted)),
+    "a record": (bnfold.inspect, lambda patch: patch.setattr(operators, "_stored", planted)),
 }
 
 

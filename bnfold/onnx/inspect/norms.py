@@ -1,4 +1,4 @@
-"""Survey an ONNX model's norms: what they are, and what a fold would do with them."""
+"""Inspect an ONNX model's norms: what they are, and what a fold would do with them."""
 
 from dataclasses import replace
 from functools import partial
@@ -11,21 +11,21 @@ from bnfold.core.graph import Graph
 from bnfold.core.ops import Role
 from bnfold.core.plan import Fold, Kept, Plan
 from bnfold.inspection.describing import WRITTEN_OUT, find_norms
+from bnfold.inspection.inspected import Inspected, also_keeping, is_refused
 from bnfold.inspection.norms import Norm, batch_axes
 from bnfold.inspection.ranges import weight_ranges
-from bnfold.inspection.survey import Survey, is_refused, sparing
 from bnfold.onnx.files.reading import Source
 from bnfold.onnx.fold.force_eval import in_eval_form
 from bnfold.onnx.fold.rounds import fold_all
 from bnfold.onnx.fold.simplify import simplified
 from bnfold.onnx.fold.workspace import Workspace
+from bnfold.onnx.inspect.operators import read_operator
 from bnfold.onnx.lift.context import Context
 from bnfold.onnx.lift.modes import training_finding
 from bnfold.onnx.lift.steps import read_steps
 from bnfold.onnx.model.names import Names
 from bnfold.onnx.model.owned import Model
 from bnfold.onnx.model.scope import OnnxNode, Scope
-from bnfold.onnx.survey.records import read_operator
 from bnfold.options import FoldOptions, GivenCalls, RunOptions
 from bnfold.report.summary import summarise
 from bnfold.report.types import Count
@@ -78,7 +78,7 @@ class _Watched(Workspace):
         )
 
 
-def survey(given: Any, options: FoldOptions, running: RunOptions, _calls: GivenCalls) -> Survey:
+def inspect(given: Any, options: FoldOptions, running: RunOptions, _calls: GivenCalls) -> Inspected:
     source = Source(given)
     model = in_eval_form(source, options) if options.force_eval else source.open()
     model = simplified(model, options.keep_initializer_inputs) if options.simplify else model
@@ -86,11 +86,11 @@ def survey(given: Any, options: FoldOptions, running: RunOptions, _calls: GivenC
     protected = frozenset(node.name for context, node in work.nodes() if context.is_kept(node))
     findings = [training_finding(node) for _, node in work.training_nodes()]
     if refused := [norm.name for norm in work.find_norms() if is_refused(norm)]:
-        work.options = sparing(options, refused)
+        work.options = also_keeping(options, refused)
         work.refresh()
     outcome = fold_all(work)
     report = summarise("onnx", outcome.plan, 0, Count(before=0, after=0), outcome.rewritten)
-    result = Survey(
+    result = Inspected(
         work.all_norms(outcome.plan),
         "onnx",
         report,
@@ -99,7 +99,7 @@ def survey(given: Any, options: FoldOptions, running: RunOptions, _calls: GivenC
         protected,
     )
     if running.inputs is not None:
-        from bnfold.onnx.survey.data import measure  # ONNX Runtime is slow to import
+        from bnfold.onnx.inspect.data import measure  # ONNX Runtime is slow to import
 
         running.progress("Measuring")
         measure(Workspace(_named(source.open()), FoldOptions()), result.norms, running)

@@ -22,7 +22,7 @@ from bnfold.report.weights import WeightRange
 _INPUT_STATISTICS = "its statistics come from its input, so the layer stays"
 
 
-def sparing(options: FoldOptions, names: Sequence[str]) -> FoldOptions:
+def also_keeping(options: FoldOptions, names: Sequence[str]) -> FoldOptions:
     """Also keep the named layers, for which `fold` would refuse the model, so that the rest can be planned."""
     keep = options.keep or [
         glob.escape(name) for name in names[:1]
@@ -38,7 +38,7 @@ def is_refused(norm: Norm) -> bool:
 
 
 @dataclass
-class Survey:
+class Inspected:
     norms: Sequence[Norm]
     framework: Literal["onnx", "torch"]
     report: Report | None = None

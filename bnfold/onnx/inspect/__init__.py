@@ -1,0 +1,1 @@
+"""Inspect an ONNX model: list its norms, and judge their statistics."""

@@ -1,1 +1,0 @@
-"""Inspect a model: list its norms, and judge their statistics."""
