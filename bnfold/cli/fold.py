@@ -47,7 +47,7 @@ _FOLD_FLAGS = (
 @click.option(
     "--keep", multiple=True, metavar="GLOB", help="Leave the layers with such names alone."
 )
-@click.option("--no-merge", is_flag=True, help="Do not merge parallel branches.")
+@click.option("--no-merge", is_flag=True, help="Do not merge linear layers.")
 @click.option(
     "--leftover",
     type=click.Choice(get_args(Leftover)),

@@ -53,8 +53,10 @@ class Node:
 class Graph:
     """Nodes in the order they run."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_exact_sizes: bool = False) -> None:
         self.nodes: list[Node] = []
+        self.has_exact_sizes = has_exact_sizes
+        """Whether each number in a shape holds on every run, and is not just an example's."""
 
     def add(self, node: Node) -> Node:
         node.order = len(self.nodes)
@@ -64,13 +66,15 @@ class Graph:
 
     def replace(self, old: Sequence[Node], new: Sequence[Node]) -> None:
         """Put `new` in place of `old`, where the last of `old` ran. Call `refresh` afterwards to update `nodes`."""
+        gone = set(old)
+        for value in {value for node in old for value in node.inputs}:
+            value.readers = [reader for reader in value.readers if reader not in gone]
         for node in old:
-            for value in set(node.inputs):
-                value.readers.remove(node)
             for value in node.outputs:
                 value.producer = None
+        order = max(node.order for node in old)
         for node in new:
-            node.order = max(member.order for member in old)
+            node.order = order
             _link(node)
         self.nodes += new
 

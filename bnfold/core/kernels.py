@@ -1,182 +1,392 @@
-"""Add the kernels of parallel branches into one.
+"""The algebra of convolution kernels: two in series make one, and so do several side by side.
 
-Along each spatial axis a convolution reads the input at `stride * output + tap`, where its taps are
-`dilation * index - pad_begin`, and zeros outside. Branches with equal strides and output sizes therefore add
-tap by tap. A branch without a layer is a depthwise kernel with the single tap 0.
+Along each spatial axis a convolution reads its input at `stride * output + tap`, and zeros outside
+the input. Its taps are `dilation * index - pad_begin`. A Linear is a kernel with no spatial axes.
+
+    side by side:  kernels with equal strides and output sizes add tap by tap
+    in series:     tap = inner_stride * outer_tap + inner_tap, and the weights multiply
+
+A transposed convolution writes its output at `stride * input + tap`, so the same formulas hold
+with inner and outer exchanged.
+
+Weights are computed only when they are read, so a kernel costs nothing to build and discard.
 """
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bnfold.core.arrays import Array, along, is_vector, to_vector
-from bnfold.core.graph import Value
+from bnfold.core.arrays import Array, along, to_vector
 from bnfold.core.layer import Layer, Window
-from bnfold.core.plan import NotMerged
 
-# How many times the branches' multiplications a merged layer may do. Over 1, as it saves additions and memory traffic.
-MAX_GROWTH = 1.05
-
-
-class Branch(NamedTuple):
-    """`scale * layer(x) + shift`, or `scale * x + shift`."""
-
-    layer: Layer | None
-    scale: Array
-    shift: Array
+Sizes = Sequence[int | None]
+"""The input's size on each spatial axis, or None where it may vary."""
 
 
-def choose_branches(branches: Sequence[Branch], source: Value) -> list[int]:
-    """The positions of the branches worth merging, with the largest layer first. Raises `NotMerged` if none are."""
-    cause = "they differ in stride, padding, channels or type"
-    layers = {
-        index: branch.layer for index, branch in enumerate(branches) if branch.layer is not None
-    }
-    for lead in sorted(layers, key=lambda index: -math.prod(layers[index].weight_shape)):
-        fitting = [i for i, branch in enumerate(branches) if _fits(branch, layers[lead], source)]
-        if lead not in fitting:
-            continue
-        fitting.sort(key=lambda index: index != lead)
-        free = [
-            i for i in fitting if _cost([branches[lead], branches[i]]) == _cost([branches[lead]])
-        ]
-        for chosen in (fitting, free):
-            group = [branches[index] for index in chosen]
-            separate = sum(math.prod(branch.layer.weight_shape) for branch in group if branch.layer)
-            if len(group) < 2 or min(_frame(group)[1].pads_end, default=0) < 0:
-                continue
-            if _cost(group) <= MAX_GROWTH * separate:
-                return chosen
-            cause = "one layer would multiply more than they do"
-    raise NotMerged(cause)
+@dataclass(frozen=True, slots=True)
+class Kernel:
+    """A convolution without its bias. Its pads may be negative, which crops the input."""
+
+    outputs: int
+    inputs: int
+    groups: int
+    shape: tuple[int, ...]
+    """The number of taps on each spatial axis."""
+    window: Window
+    read: Callable[[], Array]
+    """Gives the weight in float64, as (outputs, inputs / groups, *shape), transposed or not."""
+    transposed: bool = False
+
+    @property
+    def rank(self) -> int:
+        """The number of spatial axes."""
+        return len(self.shape)
+
+    @property
+    def channel_axis(self) -> int:
+        return -1 - self.rank
+
+    @property
+    def weight_count(self) -> int:
+        return self.outputs * self.inputs // self.groups * math.prod(self.shape)
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether it maps each pixel to the same pixel, as a 1×1 Conv or a Linear does."""
+        pads = self.window.pads_begin + self.window.pads_end
+        return math.prod(self.shape + self.window.strides) == 1 and not any(pads)
+
+    @property
+    def reads_zeros(self) -> bool:
+        """Whether some outputs read padding, or the gaps of a transposed convolution."""
+        if self.transposed:
+            return not self.is_pointwise
+        return any(pad > 0 for pad in self.window.pads_begin + self.window.pads_end)
+
+    def taps(self, axis: int) -> range:
+        first = -self.window.pads_begin[axis]
+        step = self.window.dilations[axis]
+        return range(first, first + step * self.shape[axis], step)
+
+    def overhang(self, axis: int) -> int:
+        """The end padding less the last tap. With the stride, it decides the output's size."""
+        return self.window.pads_end[axis] - self.taps(axis)[-1]
+
+    def output_size(self, axis: int, size: int) -> int:
+        stride = self.window.strides[axis]
+        if self.transposed:
+            return stride * (size - 1) + 1 - self.overhang(axis)
+        return (size - 1 + self.overhang(axis)) // stride + 1
+
+    def response(self, constant: Array) -> Array:
+        """The output for an input that is one number per channel. Wrong where `reads_zeros`."""
+        weight = self.read().reshape(self.groups, self.outputs // self.groups, -1, self._tap_count)
+        by_group = to_vector(constant, self.inputs).reshape(self.groups, -1)
+        return np.asarray(np.einsum("goik,gi->go", weight, by_group)).ravel()
+
+    @property
+    def _tap_count(self) -> int:
+        return math.prod(self.shape)
 
 
-def _window(layer: Layer) -> Window:
+def _pointwise_window(rank: int) -> Window:
+    return Window((1,) * rank, (1,) * rank, (0,) * rank, (0,) * rank)
+
+
+def of_layer(layer: Layer) -> Kernel:
+    """The kernel of a layer that has a window, with the folds made so far."""
     assert layer.window is not None
-    return layer.window
+    shape = layer.weight_shape[2:]
+
+    def read() -> Array:
+        weight = layer.gain * layer.new_weight(np.float64)
+        return exchange_channels(weight, layer.groups) if layer.inputs_first else weight
+
+    kernel = Kernel(layer.out_channels, layer.in_channels, layer.groups, shape, layer.window, read)
+    return replace(kernel, transposed=layer.inputs_first and not kernel.is_pointwise)
 
 
-def _taps(layer: Layer | None, axis: int) -> range:
-    if layer is None:
-        return range(1)
-    first, step = -_window(layer).pads_begin[axis], _window(layer).dilations[axis]
-    return range(first, first + step * layer.weight_shape[2 + axis], step)
+def exchange_channels(weight: Array, groups: int) -> Array:
+    """Turn (a, b / groups, *shape) into (b, a / groups, *shape)."""
+    rows, columns, *shape = weight.shape
+    by_group = weight.reshape(groups, rows // groups, columns, *shape)
+    return by_group.swapaxes(1, 2).reshape(groups * columns, rows // groups, *shape)
 
 
-def _overhang(layer: Layer | None, axis: int) -> int:
-    """The end padding less the last tap, such that the output has `(size - 1 + overhang) // stride + 1` positions."""
-    return 0 if layer is None else _window(layer).pads_end[axis] - _taps(layer, axis)[-1]
-
-
-def _fits(branch: Branch, lead: Layer, source: Value) -> bool:
-    layer, strides = branch.layer, _window(lead).strides
-    if not all(
-        is_vector(array, lead.out_axis, lead.out_channels) for array in (branch.scale, branch.shift)
-    ):
-        return False
-    if layer is None:
-        if (
-            lead.in_channels != lead.out_channels
-            or lead.in_axis != lead.out_axis
-            or any(s != 1 for s in strides)
-        ):
-            return False
-    elif _signature(layer) != _signature(lead) or not _has_plain_bias(layer):
-        return False
-    for axis, stride in enumerate(strides):
-        size, overhangs = (
-            source.size_on(axis - len(strides)),
-            {_overhang(layer, axis), _overhang(lead, axis)},
-        )
-        if len(overhangs) > 1 and (
-            size is None or len({(size - 1 + over) // stride for over in overhangs}) > 1
-        ):
-            return False
-    return True
-
-
-def _has_plain_bias(layer: Layer) -> bool:
-    return layer.bias is None or is_vector(layer.bias, layer.out_axis, layer.out_channels)
-
-
-def _signature(layer: Layer) -> tuple[object, ...]:
-    channels = layer.in_channels, layer.out_channels, layer.in_axis, layer.out_axis
-    return *channels, _window(layer).strides, layer.precision
-
-
-def _lead(branches: Sequence[Branch]) -> Layer:
-    assert branches[0].layer is not None
-    return branches[0].layer
-
-
-def _frame(branches: Sequence[Branch]) -> tuple[tuple[int, ...], Window, int]:
-    """The weight shape, window and groups of the smallest convolution that holds every branch."""
-    lead = _lead(branches)
-    groups = math.gcd(*(branch.layer.groups for branch in branches if branch.layer))
-    kernel, dilations, begins, ends = [], [], [], []
-    for axis in range(len(_window(lead).strides)):
-        taps = sorted({tap for branch in branches for tap in _taps(branch.layer, axis)})
-        step = math.gcd(*(tap - taps[0] for tap in taps)) or 1
-        kernel.append((taps[-1] - taps[0]) // step + 1)
-        dilations.append(step)
-        begins.append(-taps[0])
-        ends.append(_overhang(lead, axis) + taps[-1])
-    window = Window(_window(lead).strides, tuple(dilations), tuple(begins), tuple(ends))
-    return (lead.out_channels, lead.in_channels // groups, *kernel), window, groups
-
-
-def _cost(branches: Sequence[Branch]) -> int:
-    return math.prod(_frame(branches)[0])
-
-
-def merged_layer(branches: Sequence[Branch]) -> Layer:
-    """Build one layer from the branches that `choose_branches` chose. Its weight is (out, in/groups, *kernel)."""
-    lead = _lead(branches)
-    shape, window, groups = _frame(branches)
-    bias = along(np.zeros(lead.out_channels), lead.out_axis)
-    for layer, scale, shift in branches:
-        own = layer.new_bias(np.float64) if layer else None
-        bias = bias + shift + (0 if own is None else scale * own)
-    return Layer(
-        lambda: _summed_weight(branches, shape, window),
-        shape,
-        bias if bias.any() else None,
-        lead.precision,
-        groups=groups,
-        in_axis=lead.in_axis,
-        out_axis=lead.out_axis,
-        sees_zeros=any(window.pads_begin + window.pads_end),
-        bias_slot=lead.bias_slot,
-        window=window,
+def diagonal(scale: Array, channels: int, rank: int) -> Kernel:
+    """The kernel that multiplies each channel by its scale."""
+    weight = along(to_vector(scale, channels), -2 - rank)
+    return Kernel(
+        channels, channels, channels, (1,) * rank, _pointwise_window(rank), lambda: weight
     )
 
 
-def _summed_weight(branches: Sequence[Branch], shape: tuple[int, ...], window: Window) -> Array:
-    outputs, spatial = shape[0], len(shape) - 2
-    total = np.zeros(shape)
+def uniform(channels: int, shape: tuple[int, ...], window: Window, rank: int) -> Kernel:
+    """The mean of each channel over a window on the last axes. With one tap, a pad or a slice."""
+    missing = rank - len(shape)
+    shape = (1,) * missing + shape
+    parts = zip(_pointwise_window(missing), window, strict=True)
+    window = Window(*(leading + own for leading, own in parts))
+
+    def read() -> Array:
+        return np.full((channels, 1, *shape), 1 / math.prod(shape))
+
+    return Kernel(channels, channels, channels, shape, window, read)
+
+
+def selection(indices: Array, channels: int, rank: int) -> Kernel:
+    """The kernel that picks these channels, in this order."""
+
+    def read() -> Array:
+        weight = np.zeros((len(indices), channels, *(1,) * rank))
+        weight[np.arange(len(indices)), indices] = 1
+        return weight
+
+    return Kernel(len(indices), channels, 1, (1,) * rank, _pointwise_window(rank), read)
+
+
+def space_to_depth(channels: int, block: int, adjacent: bool) -> Kernel:
+    """The kernel that moves each square of pixels into channels, as `ops.Shuffle` describes."""
+    outputs = channels * block**2
+
+    def read() -> Array:
+        if adjacent:
+            return np.eye(outputs).reshape(outputs, channels, block, block)
+        return np.eye(outputs).reshape(outputs, block, block, channels).transpose(0, 3, 1, 2)
+
+    window = _pointwise_window(2)._replace(strides=(block, block))
+    return Kernel(outputs, channels, 1, (block, block), window, read)
+
+
+def scaled(kernel: Kernel, scale: Array) -> Kernel:
+    """The kernel followed by a scale for each output channel."""
+    factors = along(to_vector(scale, kernel.outputs), -2 - kernel.rank)
+    return replace(kernel, read=lambda: factors * kernel.read())
+
+
+def columns(kernel: Kernel, start: int, count: int) -> Kernel:
+    """The part of an ungrouped kernel that reads these input channels."""
+    return replace(kernel, inputs=count, read=lambda: kernel.read()[:, start : start + count])
+
+
+def with_rank(kernel: Kernel, rank: int) -> Kernel:
+    """A pointwise kernel for a tensor with another number of spatial axes."""
+    shape = (1,) * rank
+
+    def read() -> Array:
+        return kernel.read().reshape(kernel.outputs, -1, *shape)
+
+    return replace(kernel, shape=shape, window=_pointwise_window(rank), read=read)
+
+
+def without_zero_taps(kernel: Kernel, stored: Array) -> Kernel:
+    """Drop the taps at which the `stored` weight is all zeros: a stuffed kernel becomes dilated."""
+    is_used = stored.any(axis=(0, 1))
+    if is_used.all() or not is_used.any() or kernel.transposed:
+        return kernel
+    kept = []
+    for axis in range(kernel.rank):
+        taps = kernel.taps(axis)
+        used = [taps[index] for index in np.unique(np.nonzero(is_used)[axis])]
+        # No layer takes negative padding, so an end of the kernel stays if it would leave that.
+        if used[0] > 0:
+            used.insert(0, taps[0])
+        if kernel.overhang(axis) + used[-1] < 0:
+            used.append(taps[-1])
+        kept.append(_covering([range(tap, tap + 1) for tap in used]))
+    place = [_place(taps, kernel.taps(axis)) for axis, taps in enumerate(kept)]
+    return replace(_with_taps(kernel, kept), read=lambda: kernel.read()[:, :, *place])
+
+
+def _covering(ranges: Sequence[range]) -> range:
+    """The shortest evenly spaced run of taps that holds all of these."""
+    first = min(taps[0] for taps in ranges)
+    last = max(taps[-1] for taps in ranges)
+    step = math.gcd(*(tap - first for taps in ranges for tap in taps[:2]))
+    return range(first, last + 1, step or 1)
+
+
+def _place(taps: range, within: range) -> slice:
+    step = max(taps.step // within.step, 1)
+    return slice(within.index(taps[0]), within.index(taps[-1]) + 1, step)
+
+
+def _with_taps(kernel: Kernel, taps: Sequence[range]) -> Kernel:
+    """A kernel with other taps, and the same strides and output size. Its `read` must be set."""
+    window = Window(
+        kernel.window.strides,
+        tuple(run.step for run in taps),
+        tuple(-run[0] for run in taps),
+        tuple(kernel.overhang(axis) + run[-1] for axis, run in enumerate(taps)),
+    )
+    return replace(kernel, shape=tuple(map(len, taps)), window=window)
+
+
+def _regrouped(weight: Array, groups: int, fewer: int) -> Array:
+    """The same weight for `fewer` groups, with zeros between the old groups."""
+    if groups == fewer:
+        return weight
+    outputs, width, *shape = weight.shape
+    wide = np.zeros((outputs, width * groups // fewer, *shape))
     rows = np.arange(outputs)[:, None]
-    for layer, scale, _ in branches:
-        if layer is None:
-            weight, groups = np.ones((outputs, 1) + (1,) * spatial), outputs
-        else:
-            weight, groups = layer.gain * layer.new_weight(np.float64), layer.groups
-            weight = weight.T if layer.inputs_first else weight
-        # A branch with more groups fills a block of the columns that the merged layer gives each output.
-        first_input = rows // (outputs // groups) * weight.shape[1]
-        columns = (first_input + np.arange(weight.shape[1])) % shape[1]
-        place = []
-        for axis, (begin, step) in enumerate(zip(window.pads_begin, window.dilations, strict=True)):
-            taps = _taps(layer, axis)
-            place.append(
-                slice(
-                    (taps[0] + begin) // step,
-                    (taps[-1] + begin) // step + 1,
-                    max(taps.step // step, 1),
-                )
-            )
-        total[(slice(None), slice(None), *place)][rows, columns] += weight * along(
-            to_vector(scale, outputs), -len(shape)
-        )
-    return total
+    first_input = rows // (outputs // groups) * width
+    wide[rows, (first_input + np.arange(width)) % wide.shape[1]] = weight
+    return wide
+
+
+def side_by_side(kernels: Sequence[Kernel]) -> Kernel:
+    """The sum of kernels that read one input, and agree in strides and output size."""
+    first = kernels[0]
+    if len(kernels) == 1:
+        return first
+    groups = math.gcd(*(kernel.groups for kernel in kernels))
+    taps = [_covering([kernel.taps(axis) for kernel in kernels]) for axis in range(first.rank)]
+
+    def read() -> Array:
+        total = np.zeros((first.outputs, first.inputs // groups, *map(len, taps)))
+        for kernel in kernels:
+            place = [_place(kernel.taps(axis), run) for axis, run in enumerate(taps)]
+            total[:, :, *place] += _regrouped(kernel.read(), kernel.groups, groups)
+        return total
+
+    return replace(_with_taps(first, taps), groups=groups, read=read)
+
+
+def _as_transposed(kernel: Kernel) -> Kernel | None:
+    """A convolution of stride 1 is a transposed one with its taps reversed."""
+    if kernel.transposed:
+        return kernel
+    if math.prod(kernel.window.strides) > 1:
+        return None
+    axes = range(kernel.rank)
+    window = kernel.window._replace(
+        pads_begin=tuple(kernel.taps(axis)[-1] for axis in axes),
+        pads_end=tuple(-kernel.overhang(axis) - kernel.taps(axis)[0] for axis in axes),
+    )
+    spatial = tuple(range(2, 2 + kernel.rank))
+    return replace(
+        kernel, window=window, read=lambda: np.flip(kernel.read(), spatial), transposed=True
+    )
+
+
+def in_series(inner: Kernel, outer: Kernel, sizes: Sizes) -> tuple[Kernel, bool] | None:
+    """One kernel for `outer(inner(x))`, and whether it is also right at the borders.
+
+    There is none for a transposed and a strided convolution.
+    """
+    # `coarse` is the kernel whose taps are spread apart by the stride of `fine`.
+    coarse, fine = outer, inner
+    if inner.transposed or outer.transposed:
+        first = _as_transposed(inner)
+        second = _as_transposed(outer)
+        if first is None or second is None:
+            return None
+        inner, outer = first, second
+        coarse, fine = inner, outer
+        sizes = [None] * inner.rank
+    frame = _frame_in_series(coarse, fine)
+    groups = math.gcd(inner.groups, outer.groups)
+
+    def read() -> Array:
+        total = np.zeros((outer.outputs, inner.inputs // groups, *frame.shape))
+        coarse_weight = coarse.read()
+        fine_weight = fine.read()
+        for index in np.ndindex(coarse.shape):
+            place = []
+            for axis, position in enumerate(index):
+                offset = fine.window.strides[axis] * coarse.taps(axis)[position]
+                taps = fine.taps(axis)
+                moved = range(taps.start + offset, taps.stop + offset, taps.step)
+                place.append(_place(moved, frame.taps(axis)))
+            tap = coarse_weight[:, :, *index].reshape(coarse.outputs, -1, *(1,) * inner.rank)
+            if frame.transposed:
+                total[:, :, *place] += _product(fine_weight, outer.groups, tap, inner.groups)
+            else:
+                total[:, :, *place] += _product(tap, outer.groups, fine_weight, inner.groups)
+        return total
+
+    kernel = replace(frame, outputs=outer.outputs, inputs=inner.inputs, groups=groups, read=read)
+    is_exact = all(_keeps_border(coarse, fine, axis, size) for axis, size in enumerate(sizes))
+    return kernel, is_exact
+
+
+def _frame_in_series(coarse: Kernel, fine: Kernel) -> Kernel:
+    """The taps, strides and pads of two kernels in series."""
+    shape, strides, dilations, begins, ends = [], [], [], [], []
+    for axis, stride in enumerate(fine.window.strides):
+        spread = stride * coarse.window.dilations[axis] * (coarse.shape[axis] - 1)
+        reach = fine.window.dilations[axis] * (fine.shape[axis] - 1)
+        steps = [stride * coarse.window.dilations[axis]] if spread else []
+        steps += [fine.window.dilations[axis]] if reach else []
+        dilation = math.gcd(*steps) or 1
+        shape.append((spread + reach) // dilation + 1)
+        strides.append(stride * coarse.window.strides[axis])
+        dilations.append(dilation)
+        begins.append(stride * coarse.window.pads_begin[axis] + fine.window.pads_begin[axis])
+        ends.append(stride * coarse.window.pads_end[axis] + fine.window.pads_end[axis])
+    window = Window(tuple(strides), tuple(dilations), tuple(begins), tuple(ends))
+    return replace(coarse, shape=tuple(shape), window=window)
+
+
+def _keeps_border(coarse: Kernel, fine: Kernel, axis: int, size: int | None) -> bool:
+    """Whether `fine`, run on past the ends of its output, gives the zeros that `coarse` pads with.
+
+    It does if it would read nothing but its own padding there.
+    """
+    taps = fine.taps(axis)
+    stride = fine.window.strides[axis]
+    if coarse.window.pads_begin[axis] > 0 and taps[-1] >= stride:
+        return False
+    if coarse.window.pads_end[axis] <= 0:
+        return True
+    if size is None:
+        return fine.overhang(axis) + taps[0] >= 0
+    return stride * fine.output_size(axis, size) + taps[0] >= size
+
+
+def _product(outer: Array, outer_groups: int, inner: Array, inner_groups: int) -> Array:
+    """Multiply two weights over the channels between them. One of the two has a single tap."""
+    if outer.shape[:2] == (outer_groups, 1):  # depthwise, so it only scales the other
+        return np.asarray(outer * inner)
+    if inner.shape[:2] == (inner_groups, 1):
+        by_group = outer.reshape(outer_groups, -1, *outer.shape[1:])
+        product = by_group * inner.reshape(outer_groups, 1, -1, *inner.shape[2:])
+        return np.asarray(product.reshape(len(outer), *product.shape[2:]))
+    groups = math.gcd(outer_groups, inner_groups)
+    outer = _regrouped(outer, outer_groups, groups)
+    inner = _regrouped(inner, inner_groups, groups)
+    shape = np.broadcast_shapes(outer.shape[2:], inner.shape[2:])
+    middle = outer.shape[1]
+    # Rows are (output, outer tap) and columns are (input, inner tap), so this is one matmul.
+    rows = np.moveaxis(outer, 1, -1).reshape(groups, -1, middle)
+    product = rows @ inner.reshape(groups, middle, -1)
+    product = product.reshape(len(outer), math.prod(outer.shape[2:]), inner.shape[1], -1)
+    return np.asarray(product.swapaxes(1, 2).reshape(len(outer), inner.shape[1], *shape))
+
+
+def as_layer_pads(kernel: Kernel, sizes: Sizes, alike: Sequence[Kernel]) -> Kernel | None:
+    """The kernel with pads that a layer accepts, even ones if possible. None if there are none.
+
+    Any end padding that gives the same output size gives the same output. `alike` are kernels that
+    are known to give that size.
+    """
+    window = kernel.window
+    if min(window.pads_begin, default=0) < 0:
+        return None
+    if kernel.transposed:  # a negative end is output padding, which must be under the stride
+        pairs = zip(window.pads_end, window.strides, strict=True)
+        return kernel if all(-end < stride for end, stride in pairs) else None
+    ends = []
+    for axis, size in enumerate(sizes):
+        last = kernel.taps(axis)[-1]
+        allowed = [other.overhang(axis) + last for other in alike]
+        if size is not None:
+            least = window.strides[axis] * (kernel.output_size(axis, size) - 1) + last + 1 - size
+            allowed += range(least, least + window.strides[axis])
+        allowed = [end for end in allowed if end >= 0]
+        if not allowed:
+            return None
+        ends.append(window.pads_begin[axis] if window.pads_begin[axis] in allowed else allowed[0])
+    return replace(kernel, window=window._replace(pads_end=tuple(ends)))

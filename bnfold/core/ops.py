@@ -1,7 +1,7 @@
 """What a node does, as far as a fold needs to know. Axes count from the end."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bnfold.core.arrays import Array, along, to_vector
-from bnfold.core.layer import Layer
+from bnfold.core.layer import Layer, Window
 from bnfold.core.reasons import Reason
 
 
@@ -124,6 +124,59 @@ def batch_norm_parameters(
     ]
 
 
+class Filter(NamedTuple):
+    """An operator as the mean of each channel over a sliding window, with zeros outside the input.
+
+    That describes an average pool and, with a window of one pixel, a pad or a strided slice. It
+    covers the last `len(shape)` axes. Negative pads crop.
+    """
+
+    shape: tuple[int, ...]
+    window: Window
+    flaw: str | None = None
+    """How the operator differs from this at the borders. It completes "not merged, since ..."."""
+    runs_on_less: bool = False
+    """Whether it gives a result for an input smaller than its window, where a layer would fail."""
+
+
+def pad_or_slice(begins: Sequence[int], ends: Sequence[int], strides: Sequence[int]) -> Filter:
+    """The filter that pads the last axes with zeros, and then takes every `stride`-th position."""
+    ones = (1,) * len(strides)
+    return Filter(ones, Window(tuple(strides), ones, tuple(begins), tuple(ends)))
+
+
+TO_THE_END = 2**31 - 1
+"""A slice that ends here or later takes all that there is. Exporters write the largest integer."""
+
+
+def slice_filter(bounds: Mapping[int, tuple[int, int, int]]) -> Filter | None:
+    """The filter for `x[start:end:step]` on these axes, if it crops the same at every size."""
+    begins, ends, strides = [], [], []
+    for axis in range(min(bounds, default=0), 0):
+        start, end, step = bounds.get(axis, (0, TO_THE_END, 1))
+        if start < 0 or step < 1 or 0 <= end < TO_THE_END:
+            return None
+        begins.append(-start)
+        ends.append(min(end, 0))
+        strides.append(step)
+    return pad_or_slice(begins, ends, strides)
+
+
+NOT_ZERO_PADDING = "one of them pads with something other than zeros"
+UNCOUNTED_PADDING = "their average pool divides by fewer pixels at the borders"
+
+
+class Resampling(NamedTuple):
+    """Marks a resize or an average pool: it is linear, and treats all channels alike."""
+
+    growth: float | None = None
+    """Output pixels for each input pixel, if its arguments tell."""
+
+
+GLOBAL_POOLING = Resampling(1 / 49)
+"""Where the size is dynamic, the pool is taken to read a typical last map of 7×7."""
+
+
 @dataclass(frozen=True, slots=True)
 class Pass:
     """An operator that a scale or shift passes through unchanged, such as a pool, within the limits below."""
@@ -136,6 +189,9 @@ class Pass:
     """Input axes that the output lacks."""
     adds: tuple[int, ...] = ()
     """Output axes that the input lacks."""
+    filter: Filter | None = None
+    """The same operator as a kernel, which can merge with a layer's."""
+    resamples: Resampling | None = None
 
 
 IDENTITY = Pass()

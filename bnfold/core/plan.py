@@ -1,9 +1,11 @@
 """What the planner decided, for an adapter to apply and a report to tell."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from bnfold.core.graph import Node, Value
-from bnfold.core.ops import Role
+from bnfold.core.layer import Layer
+from bnfold.core.ops import Role, Sum
 from bnfold.core.reasons import Blocked
 
 
@@ -32,16 +34,35 @@ class Kept:
         return min(self.blockers.values(), key=lambda blocked: blocked.reason.rank)
 
 
+MERGED = "merged"
+"""The kind of the nodes that a merge creates."""
+
+
+class MovedStep(NamedTuple):
+    """The `source` of a new node that repeats a resize, pool, transpose or reshape."""
+
+    original: Node
+    axis: int
+    """The channel axis of its output."""
+    channels: int
+    """How many channels it has now."""
+
+
 @dataclass(slots=True)
 class Merge:
-    """Parallel branches that became one layer."""
+    """Linear operators, in series or side by side, and the cheaper ones that take their place."""
 
     replaced: list[Node]
     """Every node that goes, in running order. The last one gave the result."""
-    layer: Node
-    """The new layer, with the `source` of the largest branch. Later folds may have edited its op."""
-    remainder: Node | None
-    """Where other operands were summed too: a new `Sum` of the layer's output and those."""
+    added: list[Node]
+    """The new nodes, in running order: layers, moved steps and perhaps a last `Sum`.
+
+    A new layer has the `source` of an old one. Later folds may edit its op.
+    """
+    bypassed: list[Node]
+    """Steps without weights that the new layers take in, and that stay for other readers."""
+    shape_sources: dict[Node, Value]
+    """For each node that reads the shape of a value that goes, a value that has the same symbols."""
     repeats: "list[Merge]" = field(default_factory=list)
     """The same merge in the other calls of the same modules. One layer serves them all."""
 
@@ -49,9 +70,29 @@ class Merge:
     def sites(self) -> "list[Merge]":
         return [self, *self.repeats]
 
+    @property
+    def layers(self) -> list[Node]:
+        """The new layers, the largest first."""
+        return [node for node in self.added if isinstance(node.op, Layer)]
+
+    @property
+    def layer(self) -> Node:
+        return self.layers[0]
+
+    @property
+    def remainder(self) -> Node | None:
+        """The new `Sum`, if there are several layers, or other operands were summed too."""
+        return self.added[-1] if isinstance(self.added[-1].op, Sum) else None
+
+    @property
+    def is_one_layer(self) -> bool:
+        """Whether one new layer, and at most a `remainder`, does all that `replaced` did."""
+        has_one = len(self.added) == 1 + (self.remainder is not None)
+        return has_one and not self.bypassed and not self.shape_sources
+
 
 class NotMerged(Exception):
-    """Parallel branches were found, and cannot become one layer. The message finishes "not merged, since ..."."""
+    """A merge was found and cannot be made. The message completes "not merged, since ..."."""
 
 
 @dataclass(slots=True)
@@ -64,7 +105,9 @@ class Plan:
     """Layers and affines whose `op` holds new numbers."""
     merges: list[Merge] = field(default_factory=list)
     unmerged: dict[Node, str] = field(default_factory=dict)
-    """The sums whose branches were found and not merged, each with the cause."""
+    """The nodes at which a merge was found and not made, each with the cause."""
+    multiplications: tuple[int, int] | None = None
+    """Before and after, as `cost.count_multiplications` counts them."""
     changed: set[Value] = field(default_factory=set)
     """Values that hold other numbers after the folds. All others are the same as before."""
     folds: list[Fold] = field(default_factory=list)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bnfold.core.arrays import ZERO
-from bnfold.core.branches import MERGED, find_merge
+from bnfold.core.cost import count_multiplications
 from bnfold.core.folding import (
     BACKWARD,
     FORWARD,
@@ -20,8 +20,9 @@ from bnfold.core.folding import (
 )
 from bnfold.core.graph import Graph, Node, Value
 from bnfold.core.layer import BiasSlot, Layer
-from bnfold.core.ops import IDENTITY, Affine, Holds, Normalize, Opaque, Role, ShapeOnly, Sum
-from bnfold.core.plan import Fold, Kept, Merge, NotMerged, Plan
+from bnfold.core.merging import Merger
+from bnfold.core.ops import IDENTITY, Affine, Holds, Normalize, Opaque, Role, ShapeOnly
+from bnfold.core.plan import MERGED, Fold, Kept, Merge, NotMerged, Plan
 from bnfold.core.raw_inputs import pin_normalised_inputs
 from bnfold.core.reasons import Blocked, Reason
 
@@ -90,13 +91,15 @@ class _Planner:
             if node.owner is not None:
                 self.calls[node.owner].append(node)
         self.folder = Folder(self.calls)
+        self.merger = Merger(graph.has_exact_sizes)
         self.blockers: dict[Node, dict[str, Blocked]] = defaultdict(dict)
 
     def run(self) -> Plan:
+        before = count_multiplications(self.graph)
         # Folds that never divide go first, and again whenever another step has opened the way.
         while (
             self._sweep(may_divide=False)
-            or self._merge_branches()
+            or self._merge_layers()
             or self._sweep(may_divide=True)
             or self._fold_scales_alone()
         ):
@@ -121,7 +124,11 @@ class _Planner:
                 blocked = Blocked(Reason.UNLIKE_RANGES, node.outputs[0].name, "tensor")
                 self.plan.kept.append(Kept(sites, op.role, {"forward": blocked}))
         for site in (site for merge in self.plan.merges for site in merge.sites):
-            self.plan.edited.pop(site.layer, None)
+            for layer in site.layers:
+                self.plan.edited.pop(layer, None)
+        after = count_multiplications(self.graph)
+        if before and after:
+            self.plan.multiplications = before, after
         return self.plan
 
     def _true_blockers(self, sites: list[Node], op: Affine) -> dict[str, Blocked]:
@@ -217,14 +224,15 @@ class _Planner:
             Fold(sites, role, method, [node for node in proposal.edits if node not in sites])
         )
 
-    def _merge_branches(self) -> bool:
+    def _merge_layers(self) -> bool:
         if self.can_merge is None:
             return False
         before, refused = len(self.plan.merges), {}
-        # Go from the last node to the first, so that a whole tree of sums is seen before its parts.
+        self.merger.start_sweep()
+        # Go from the last node to the first, so that a whole run is seen before its parts.
         for node in self.graph.nodes[::-1]:
             if (
-                isinstance(node.op, Sum)
+                self.merger.may_end_merge(node)
                 and node.outputs[0].producer is node
                 and self._sites(node)[0] is node
             ):
@@ -235,7 +243,7 @@ class _Planner:
                         self._commit_merge(merge)
                 except NotMerged as cause:
                     refused[node] = str(cause)
-        # A tree of sums is reported once, at its last sum.
+        # A run is reported once, at its last node.
         self.plan.unmerged = {
             node: cause
             for node, cause in refused.items()
@@ -252,7 +260,7 @@ class _Planner:
         def may_replace(node: Node) -> bool:
             return node.kind != MERGED and len(self._sites(node)) == len(roots)
 
-        found = [merge for site in roots if (merge := find_merge(site, may_replace))]
+        found = [merge for site in roots if (merge := self.merger.find(site, may_replace))]
         if not found:
             return None
         first, *first.repeats = found
@@ -270,20 +278,24 @@ class _Planner:
         plan = self.plan
         for node in merge.replaced:
             if isinstance(node.op, Affine) and node.op.role is not Role.PASSIVE:
-                plan.folds.append(Fold(self._sites(node), node.op.role, "merge", [merge.layer]))
+                plan.folds.append(Fold(self._sites(node), node.op.role, "merge", merge.layers))
         for site in merge.sites:
             for node in site.replaced:
                 plan.removed.pop(node, None)
                 plan.edited.pop(node, None)
             *inner, last = site.replaced
             plan.changed.update(node.outputs[0] for node in inner)
-            if site.remainder is not None:
-                plan.changed.add(site.layer.outputs[0])
+            plan.changed.update(node.outputs[0] for node in site.added[:-1])
             plan.blame[last.outputs[0]] = site.layer.name
-            self.graph.replace(site.replaced, [site.layer, *filter(None, [site.remainder])])
+            self.graph.replace(site.replaced, site.added)
+            for reader, value in site.shape_sources.items():
+                reader.kind = MERGED  # so that no later merge moves it again
+                reader.inputs = [value]
+                value.readers.append(reader)
             if merge.repeats:
-                site.layer.owner = merge.layer
-                self.calls[merge.layer].append(site.layer)
+                for layer, first in zip(site.layers, merge.layers, strict=True):
+                    layer.owner = first
+                    self.calls[first].append(layer)
         plan.merges.append(merge)
 
     def _drop_cancelled_biases(self) -> None:

@@ -47,6 +47,20 @@ def reshape_change(change: Array, source: Shape | None, target: Shape | None) ->
     return compact(np.broadcast_to(change.reshape(current), spread).reshape(result))
 
 
+def matching_axis(shape: Shape | None, axis: int, other: Shape | None) -> int | None:
+    """The axis of `other` that a reshape turns into `axis` of `shape`, whole and by itself."""
+    if shape is None or other is None or len(shape) < -axis or not isinstance(shape[axis], int):
+        return None
+    for candidate in range(-len(other), 0):
+        if other[candidate] != shape[axis]:
+            continue
+        same_before = _same_product(shape[:axis], other[:candidate])
+        same_after = _same_product(shape[axis:], other[candidate:])
+        if same_before or same_after:
+            return candidate
+    return None
+
+
 def _cuts(source: Shape, target: Shape) -> list[tuple[int, int]]:
     cuts = [(0, 0)]
     for i in range(len(source) + 1):

@@ -26,13 +26,18 @@ def summarise(
     left = sum(norm.category == "batch-norm" for norm in kept)
     gone = sum(norm.category == "batch-norm" for norm in folded) + len(respelled)
     absorbed = sum(
-        sum(isinstance(node.op, Layer) for node in merge.replaced) - 1 for merge in plan.merges
+        sum(isinstance(node.op, Layer) for node in merge.replaced) - len(merge.layers)
+        for merge in plan.merges
     )
+    multiplications = None
+    if plan.multiplications:
+        multiplications = Count(before=plan.multiplications[0], after=plan.multiplications[1])
     return Report(
         framework=framework,
         batch_norms=Count(before=left + gone, after=left),
         layers=Count(before=layers, after=layers - absorbed),
         operators=operators,
+        multiplications=multiplications,
         folded=folded,
         kept=kept,
         rewritten=respelled,
@@ -49,7 +54,7 @@ def _unmerged_notes(plan: Plan) -> tuple[str, ...]:
     for node, cause in reversed(plan.unmerged.items()):
         sums[cause].append(f"'{node.name}'")
     return tuple(
-        f"The parallel branches at {some(names)} were not merged, since {cause}."
+        f"The layers that end at {some(names)} were not merged, since {cause}."
         for cause, names in sums.items()
     )
 

@@ -55,17 +55,20 @@ def table(label: str, *numbers: str) -> Table:
 
 
 def counts_of(report: Report) -> dict[str, Count]:
-    return {
+    counts = {
         "BatchNorm": report.batch_norms,
         "Conv and Linear": report.layers,
         "Operators": report.operators,
     }
+    if report.multiplications:
+        counts["Multiplications"] = report.multiplications
+    return counts
 
 
 def print_report(console: Console, report: Report, verbose: bool = False) -> None:
     counts = table("", "before", "after")
     for label, count in counts_of(report).items():
-        counts.add_row(label, str(count.before), str(count.after))
+        counts.add_row(label, f"{count.before:,}", f"{count.after:,}")
     console.print(counts, "")
     _print_changes(console, report, verbose)
     _print_kept(console, "Kept", report.kept, verbose)
@@ -101,11 +104,12 @@ def _print_changes(console: Console, report: Report, verbose: bool) -> None:
             f"{fold.name}: {fold.method} into {', '.join(fold.into) or 'nothing (it was the identity)'}",
         )
     if report.merged:
+        places = "1 place" if len(report.merged) == 1 else f"{len(report.merged)} places"
         say(
             console,
             "Merged",
             "green",
-            f"{len(report.merged)} set(s) of parallel branches, each into one layer",
+            f"linear layers in {places}",
         )
     for merge in report.merged if verbose else ():
         detail(console, f"{merge.name}: replaces {', '.join(merge.replaced)}")

@@ -123,6 +123,8 @@ class Report(_Record):
     layers: Count
     """Convolutions and linear layers."""
     operators: Count
+    multiplications: Count | None = None
+    """In the layers with stored weights. None if they depend on a dynamic size or a subgraph."""
     folded: tuple[FoldedLayer, ...] = ()
     kept: tuple[KeptLayer, ...] = ()
     rewritten: tuple[KeptLayer, ...] = ()

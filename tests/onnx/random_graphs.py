@@ -6,8 +6,9 @@ import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from tests.onnx.builder import GATES, Builder, ints
+from tests.onnx.random_series import linear_run
 
-STEPS = []
+STEPS = [linear_run] * 12
 
 
 def step(weight=1):

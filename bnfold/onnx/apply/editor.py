@@ -87,6 +87,7 @@ class GraphEditor:
         self._uses = scope.count_uses()
         self._released: list[str] = []
         self._replacements: dict[OnnxNode, list[NodeProto]] = {}
+        self._if_used: dict[OnnxNode, Callable[[], list[NodeProto]]] = {}
         self._leading: list[NodeProto] = []
         self._after: dict[OnnxNode, list[NodeProto]] = defaultdict(list)
         self._before: dict[OnnxNode, list[NodeProto]] = defaultdict(list)
@@ -156,6 +157,10 @@ class GraphEditor:
             )
         self._replacements[nodes[-1]] = list(new)
 
+    def replace_if_used(self, node: OnnxNode, make: Callable[[], list[NodeProto]]) -> None:
+        """Replace a node with those that `make` gives, unless the edits leave its result unused."""
+        self._if_used[node] = make
+
     def insert_after(self, node: OnnxNode, new: NodeProto) -> None:
         self._after[node].append(new)
 
@@ -212,20 +217,35 @@ class GraphEditor:
                 editor._released.append(name)
 
     def drop_unused(self) -> None:
+        """Remove the constants and the shape arithmetic that the edits left without a reader."""
+        self._drop_released()
+        for node, make in self._if_used.items():
+            if node not in self._replacements:
+                self.replace([node], make())
+        self._drop_released()
+
+    def _drop_released(self) -> None:
         scope = self.scope
         while self._released:
             name = self._released.pop()
-            if self._uses[name] > 0 or not self.owner.constants.is_fixed(scope, name):
+            if self._uses[name] > 0:
                 continue
             node = scope.producers.get(name)
-            if name in scope.initializers:
+            is_fixed = self.owner.constants.is_fixed(scope, name)
+            if name in scope.initializers and is_fixed:
                 self.dropped.add(name)
-            elif (
-                node
-                and node not in self._replacements
-                and not any(self._uses[output] > 0 for output in node.outputs)
-            ):
-                self.replace([node])
+            elif node and node not in self._replacements:
+                is_unused = not any(self._uses[output] > 0 for output in node.outputs)
+                if is_unused and (is_fixed or self._only_gave_a_shape(node)):
+                    self.replace([node])
+
+    def _only_gave_a_shape(self, node: OnnxNode) -> bool:
+        """Whether the node computes sizes, or spreads a constant over them."""
+        if node.kind == "Expand":
+            return self.owner.constants.has(self.scope, node.inputs[0])
+        is_standard = "::" not in node.kind and not node.bodies
+        dtype = self.scope.type_of(node.outputs[0]).dtype
+        return is_standard and dtype in (TensorProto.INT64, TensorProto.BOOL)
 
     def commit(self) -> None:
         if any(

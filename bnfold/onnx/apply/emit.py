@@ -3,16 +3,13 @@
 No new name ends in `_scale` or `_zero_point`: ONNX Runtime's quantizers make such names, and do not check them.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 from onnx import NodeProto, helper
 
 from bnfold.core.arrays import Array, to_vector
 from bnfold.core.graph import Node
 from bnfold.core.layer import Form, Layer
-from bnfold.core.ops import Affine, Holds, Sum, batch_norm_parameters
-from bnfold.core.plan import Merge
+from bnfold.core.ops import Affine, Holds, batch_norm_parameters
 from bnfold.onnx.apply import quantized
 from bnfold.onnx.apply.editor import GraphEditor
 from bnfold.onnx.lift import norm_affine
@@ -26,7 +23,7 @@ def array_constant(editor: GraphEditor, name: str, dtype: int, array: Array) -> 
     return editor.constant(name, dtype, array.shape, lambda numpy_dtype: array.astype(numpy_dtype))
 
 
-def _bias(editor: GraphEditor, name: str, layer: Layer, flat: bool) -> str:
+def bias_constant(editor: GraphEditor, name: str, layer: Layer, flat: bool) -> str:
     if not layer.has_bias:
         return ""
     shape = (layer.out_channels,) + (1,) * (-layer.out_axis - 1)
@@ -47,7 +44,7 @@ def _set_bias(
             editor, reader, layer, stored
         )
     else:
-        name = _bias(
+        name = bias_constant(
             editor, f"{old}_folded" if old else new_name, layer, flat=reader.kind.startswith("Conv")
         )
     editor.set_input(reader, position, name)
@@ -80,7 +77,10 @@ def edit_layer(editor: GraphEditor, node: Node, layer: Layer) -> None:
         _set_bias(editor, add, int(add.inputs[0] == node.source[-2].outputs[0]), layer)
     elif layer.has_bias:
         main.proto.output[0] = editor.fresh(f"{main.outputs[0]}_product")
-        operands = [main.proto.output[0], _bias(editor, f"{weight}_bias", layer, flat=False)]
+        operands = [
+            main.proto.output[0],
+            bias_constant(editor, f"{weight}_bias", layer, flat=False),
+        ]
         editor.insert_after(
             main,
             editor.new_node("Add", operands, main.outputs[0], editor.fresh(f"{node.name}_bias")),
@@ -176,57 +176,3 @@ def depthwise_conv(
         group=channels,
         kernel_shape=[1] * spatial,
     )
-
-
-def merge_branches(editor: GraphEditor, merge: Merge) -> None:
-    node, layer = merge.layer, merge.layer.op
-    assert isinstance(layer, Layer) and layer.window is not None
-    main: OnnxNode = node.source[0]
-    source, result, dtype = node.inputs[0].name, node.outputs[0].name, onnx_type(layer.precision)
-    bias = list(filter(None, [_bias(editor, f"{main.inputs[1]}_merged_bias", layer, flat=True)]))
-    name = f"{main.inputs[1]}_merged"
-    if main.kind == "MatMul":
-        weight = editor.constant(
-            name, dtype, layer.weight_shape[::-1], lambda d: layer.new_weight(d).T
-        )
-        product = editor.fresh(f"{result}_product") if bias else result
-        new = [editor.new_node("MatMul", [source, weight], product, main.proto.name)]
-        if bias:
-            new.append(
-                editor.new_node("Add", [product, *bias], result, editor.fresh(f"{node.name}_bias"))
-            )
-    else:
-        if main.kind == "Gemm" and not bias and editor.owner.model.opset < 11:
-            bias = [array_constant(editor, f"{name}_bias", dtype, np.zeros(layer.out_channels))]
-        strides, dilations, begins, ends = layer.window
-        geometry = {
-            "kernel_shape": layer.weight_shape[2:],
-            "strides": strides,
-            "dilations": dilations,
-            "pads": begins + ends,
-        }
-        attributes = {"transB": 1} if main.kind == "Gemm" else {"group": layer.groups, **geometry}
-        operands = [
-            source,
-            editor.constant(name, dtype, layer.weight_shape, layer.new_weight),
-            *bias,
-        ]
-        new = [editor.new_node(main.kind, operands, result, main.proto.name, **attributes)]
-    if merge.remainder is not None:
-        new += _running_sum(editor, merge.remainder)
-    editor.replace([member for replaced in merge.replaced for member in replaced.source], new)
-
-
-def _running_sum(editor: GraphEditor, node: Node) -> Sequence[NodeProto]:
-    assert isinstance(node.op, Sum)
-    total, result, nodes = node.inputs[0].name, node.outputs[0].name, []
-    for position in range(1, len(node.inputs)):
-        output = result if position == len(node.inputs) - 1 else editor.fresh(f"{result}_partial")
-        kind = "Add" if node.op.weights[position] > 0 else "Sub"
-        nodes.append(
-            editor.new_node(
-                kind, [total, node.inputs[position].name], output, editor.fresh(f"{node.name}_rest")
-            )
-        )
-        total = output
-    return nodes

@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 
-from bnfold.core.branches import MERGED
 from bnfold.core.graph import Graph, Node, Value
 from bnfold.core.layer import Layer
 from bnfold.core.ops import Affine
-from bnfold.core.plan import Plan
+from bnfold.core.plan import MERGED, Plan
 from bnfold.onnx.apply import emit
 from bnfold.onnx.apply.editor import GraphEditor
+from bnfold.onnx.apply.merges import write_merge
 from bnfold.onnx.lift.norm_affine import NORM_OPERATORS
 
 
@@ -17,9 +17,11 @@ def apply(editor: GraphEditor, graph: Graph, plan: Plan) -> dict[str, str]:
     touched = [
         *plan.removed,
         *plan.edited,
-        *(node for merge in plan.merges for node in merge.replaced),
+        *(node for merge in plan.merges for node in merge.replaced + merge.bypassed),
     ]
-    touched += [value.producer for value in plan.blame if value.producer]
+    blamed = [value.producer for value in plan.blame if value.producer]
+    blamed = [node for node in blamed if node.kind != MERGED]
+    touched += blamed
     editor.owner.rely_on(editor.scope, (member for node in touched for member in node.source))
     for node in plan.edited:
         if isinstance(node.op, Layer):
@@ -27,13 +29,11 @@ def apply(editor: GraphEditor, graph: Graph, plan: Plan) -> dict[str, str]:
         else:
             assert isinstance(node.op, Affine)
             emit.edit_affine(editor, node, node.op)
-    for node in (
-        value.producer for value in plan.blame if value.producer and value.producer.kind != MERGED
-    ):
+    for node in blamed:
         for inner in node.source[:-1]:  # the steps within a chain, or a MatMul before its bias
             editor.rename({inner.outputs[0]: editor.fresh(f"{inner.outputs[0]}_folded")})
     for merge in plan.merges:
-        emit.merge_branches(editor, merge)
+        write_merge(editor, merge)
     renames = _remove(editor, graph, plan)
     editor.rename(renames)
     return {renames.get(value.name, value.name): fold for value, fold in plan.edges.items()}

@@ -58,10 +58,12 @@ def fold_all(work: Workspace) -> Outcome:
         each for c in work.contexts if c.opset < FIRST_OPSET for each in find_hard_swishes(c)
     ]
     roundings: dict[str, float] = {}
+    counts = []
     while True:
         hard_swishes += _write_hard_swishes(work, outcome)
         plans, editor = work.plan(), work.editor()
         is_last = not any(_may_lift_differently(graph, plan) for graph, plan in plans.values())
+        counts.append(plans[work.root][1].multiplications)
         edges: dict[Scope, dict[str, str]] = {}
         for scope, (graph, plan) in plans.items():
             if is_last:
@@ -84,6 +86,10 @@ def fold_all(work: Workspace) -> Outcome:
         if is_last:
             break
         work.refresh()
+    if (
+        counts[0] and counts[-1] and len(work.contexts) == 1
+    ):  # a subgraph may run any number of times
+        outcome.plan.multiplications = counts[0][0], counts[-1][1]
     if work.options.merge and outcome.plan.folds:
         _merge_groups(work, outcome, names)
     outcome.zeroed = zero_negligible(work)
@@ -157,15 +163,16 @@ def _merge_groups(work: Workspace, outcome: Outcome, given: set[str]) -> None:
 
 
 def _may_lift_differently(graph: Graph, plan: Plan) -> bool:
-    """Whether another round may find more: edits can join runs, change their roles, or expose parallel branches."""
+    """Whether another round may find more: edits can join runs, or free a tensor of its readers."""
+    if plan.merges or not plan.folds:
+        return bool(plan.merges)
+    has_chains = any(isinstance(node.op, Affine) and node.op.operators for node in graph.nodes)
+    spreads_constants = any(node.kind == "Expand" for node in graph.nodes)
     joins_forks = any(
         len(node.inputs[0].readers) > 1 and len(node.outputs[0].readers) > 1
         for node in plan.removed
     )
-    has_chains = any(isinstance(node.op, Affine) and node.op.operators for node in graph.nodes)
-    return (
-        bool(plan.merges) or joins_forks or (bool(plan.folds) and (has_chains or bool(plan.kept)))
-    )
+    return has_chains or spreads_constants or joins_forks or bool(plan.kept)
 
 
 def _root_edges(

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 
 from bnfold.core.arrays import Array
 from bnfold.core.graph import Graph
@@ -9,6 +10,7 @@ from bnfold.core.plan import Plan
 from bnfold.core.planner import plan_folds
 from bnfold.core.reasons import Reason
 from bnfold.onnx.apply.editor import ModelEditor
+from bnfold.onnx.apply.merges import can_write
 from bnfold.onnx.lift.context import Context
 from bnfold.onnx.lift.graph import lift
 from bnfold.onnx.lift.modes import in_training_mode
@@ -116,6 +118,6 @@ class Workspace:
         return plans
 
     def _plan(self) -> dict[Scope, tuple[Graph, Plan]]:
-        options = self.options.for_planner(can_merge=lambda _merge: True)
+        options = self.options.for_planner(partial(can_write, opset=self.model.opset))
         graphs = {context.scope: lift(context) for context in self.contexts}
         return {scope: (graph, plan_folds(graph, options)) for scope, graph in graphs.items()}

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from bnfold.core.arrays import ONE, ZERO, Array, varying_axes
+from bnfold.core.arrays import ONE, ZERO, Array, compact, varying_axes
 from bnfold.core.ops import Affine, BadStatistics, Holds, Role, batch_norm
 from bnfold.core.reasons import Reason
 from bnfold.core.reshape import MAX_ELEMENTS
@@ -18,6 +18,7 @@ from bnfold.onnx.model.tensors import PRECISIONS
 
 ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 DEFAULT_EPSILON = float(np.float32(1e-5))
+_LOOK_BACK = 4
 _BATCH_NORM_NAME = re.compile(r"(?<![a-z])bn(?![a-z])|batch_?norm", re.IGNORECASE)
 
 
@@ -56,10 +57,39 @@ def lift_batch_norm(context: Context, node: OnnxNode) -> Lifted:
 
 
 def lift_step(context: Context, node: OnnxNode) -> Lifted:
-    """A Mul, Add, Sub or Div with one constant operand. The core joins such steps and decides what they are."""
+    """A Mul, Add, Sub or Div with one constant operand. The core joins such steps into runs."""
     position = int(context.is_constant(node.inputs[0]))
-    source, constant = node.inputs[position], node.inputs[1 - position]
-    scale, shift = _step(context, node, source)
+    return _lift_step(context, node, node.inputs[position], node.inputs[1 - position])
+
+
+def lift_spread_step(context: Context, node: OnnxNode) -> Lifted | None:
+    """The same, for a constant that is first expanded to the other operand's dynamic shape."""
+    producers = context.scope.producers
+    for source, other in (node.inputs, node.inputs[::-1]):
+        expand = producers.get(other)
+        if not expand or expand.kind != "Expand" or not context.is_constant(expand.input(0)):
+            continue
+        shape = producers.get(expand.input(1))
+        if not shape or shape.kind != "Shape" or shape.attributes:
+            continue
+        if _broadcasts_to(context, shape.input(0), source):
+            return _lift_step(context, node, source, expand.input(0))
+    return None
+
+
+def _broadcasts_to(context: Context, earlier: str, later: str) -> bool:
+    """Whether `later` is `earlier`, or comes from it by a few steps of arithmetic."""
+    names = {later}
+    for _ in range(_LOOK_BACK):
+        if earlier in names:
+            return True
+        makers = filter(None, map(context.scope.producers.get, names))
+        names = {name for node in makers if node.kind in ARITHMETIC for name in node.inputs}
+    return False
+
+
+def _lift_step(context: Context, node: OnnxNode, source: str, constant: str) -> Lifted:
+    scale, shift = _step(context, node, source, constant)
     is_named = max(scale.size, shift.size) > 1 and _BATCH_NORM_NAME.search(
         f"{node.name} {constant}"
     )
@@ -72,10 +102,9 @@ def lift_step(context: Context, node: OnnxNode) -> Lifted:
     return Lifted(op, [source], node.outputs, [node])
 
 
-def _step(context: Context, node: OnnxNode, source: str) -> tuple[Array, Array]:
+def _step(context: Context, node: OnnxNode, source: str, name: str) -> tuple[Array, Array]:
     """The scale and shift that one node applies to `source`."""
     constant_first = node.inputs[1] == source
-    name = node.inputs[not constant_first]
     if node.kind == "Div" and constant_first:
         raise Unliftable(Reason.NONLINEAR)
     dtype, shape = context.scope.type_of(name)
@@ -92,6 +121,8 @@ def _step(context: Context, node: OnnxNode, source: str) -> tuple[Array, Array]:
     ):
         raise Unliftable
     _check_no_broadcast(context, source, number)
+    if len(varying_axes(number)) > 1:  # it may be a vector that an Expand has spread
+        number = compact(number)
     number = (
         number.reshape(())
         if number.size == 1

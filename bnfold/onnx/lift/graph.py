@@ -15,7 +15,8 @@ from bnfold.onnx.model.tensors import PRECISIONS
 
 def lift(context: Context) -> Graph:
     """Build the core's graph. Each node's `source` is the list of ONNX nodes that it stands for."""
-    scope, graph = context.scope, Graph()
+    scope = context.scope
+    graph = Graph(context.has_exact_sizes)
     values: dict[str, Value] = {}
     pins = _pins(context)
 

@@ -49,7 +49,10 @@ def lift_conv(context: Context, node: OnnxNode) -> Lifted:
     if len(shape) < 3 or groups < 1 or shape[0] % groups:
         raise Malformed(f"a weight of shape {list(shape)} does not suit {groups} group(s)")
     axis, transposed = 1 - len(shape), node.kind == "ConvTranspose"
-    window = None if transposed else _window(context, node, shape[2:])
+    kernel = shape[2:]
+    window = (
+        _transposed_window(node, kernel) if transposed else sliding_window(context, node, kernel)
+    )
     layer = Layer(
         **weight,
         bias=None if bias is None else along(bias, axis),
@@ -74,8 +77,25 @@ def _leaves_gaps(node: OnnxNode, kernel: tuple[int, ...]) -> bool:
     return sized_by_hand or any(size != 1 for size in (*kernel, *node.get("strides", ())))
 
 
-def _window(context: Context, node: OnnxNode, kernel: tuple[int, ...]) -> Window | None:
-    """How a Conv slides and pads. None if the padding is negative or depends on an unknown size."""
+def _transposed_window(node: OnnxNode, kernel: tuple[int, ...]) -> Window | None:
+    """How a ConvTranspose slides and crops. None if the runtime works that out from sizes."""
+    rank = len(kernel)
+    if "output_shape" in node.attributes or node.get("auto_pad", "NOTSET") not in ("NOTSET", ""):
+        return None
+    strides = tuple(node.get("strides") or (1,) * rank)
+    dilations = tuple(node.get("dilations") or (1,) * rank)
+    pads = node.get("pads") or [0] * 2 * rank
+    extra = node.get("output_padding") or [0] * rank
+    if (len(strides), len(dilations), len(pads), len(extra)) != (rank, rank, 2 * rank, rank):
+        return None
+    if min(*strides, *dilations) < 1 or min(*pads, *extra) < 0:
+        return None
+    ends = tuple(end - more for end, more in zip(pads[rank:], extra, strict=True))
+    return Window(strides, dilations, tuple(pads[:rank]), ends)
+
+
+def sliding_window(context: Context, node: OnnxNode, kernel: tuple[int, ...]) -> Window | None:
+    """How a Conv or pool slides and pads. None if the padding is negative or depends on an unknown size."""
     rank, mode = len(kernel), node.get("auto_pad", "NOTSET")
     strides, dilations = (tuple(node.get(name) or (1,) * rank) for name in ("strides", "dilations"))
     pads = (node.get("pads") if mode in ("NOTSET", "") else None) or [0] * 2 * rank

@@ -1,5 +1,6 @@
 """The table from ONNX operators to neutral ops. An operator that is not here is opaque, as `no-rule`."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -34,6 +35,8 @@ def _arithmetic(context: Context, node: OnnxNode) -> Lifted:
     first, second = node.inputs
     if context.is_constant(first) or context.is_constant(second):
         return affines.lift_step(context, node)
+    if lifted := affines.lift_spread_step(context, node):
+        return lifted
     if node.kind in ("Mul", "Div"):
         reasons = (context.constants.obstacle(context.scope, [name]) for name in node.inputs)
         raise Unliftable(Reason.OVERRIDABLE if Reason.OVERRIDABLE in reasons else Reason.NONLINEAR)
@@ -145,13 +148,40 @@ def _average_pool(context: Context, node: OnnxNode) -> Op:
     sees_zeros = (overhangs and node.get("count_include_pad", 0)) or any(
         axis.may_miss_input for axis in axes
     )
-    return Pass(_spatial_axes(len(axes)), stops_shift=Reason.ZERO_PADDING if sees_zeros else None)
+    return Pass(
+        _spatial_axes(len(axes)),
+        stops_shift=Reason.ZERO_PADDING if sees_zeros else None,
+        filter=_pool_filter(context, node, axes),
+        resamples=ops.Resampling(1 / math.prod(axis.stride for axis in axes)),
+    )
+
+
+def _pool_filter(context: Context, node: OnnxNode, axes: list[_PoolAxis]) -> ops.Filter | None:
+    kernel = tuple(node.get("kernel_shape"))
+    is_dilated = any(axis.dilation > 1 for axis in axes)
+    if node.get("ceil_mode", 0) or (is_dilated and node.get("auto_pad", "").startswith("SAME")):
+        return None
+    window = layers.sliding_window(context, node, kernel)
+    if window is None:
+        return None
+    pads = [begin + end for begin, end in zip(window.pads_begin, window.pads_end, strict=True)]
+    flaw = ops.UNCOUNTED_PADDING if any(pads) and not node.get("count_include_pad", 0) else None
+    runs_on_less = any(
+        axis.stride > 1 and axis.size + pad < axis.reach
+        for axis, pad in zip(axes, pads, strict=True)
+    )
+    return ops.Filter(kernel, window, flaw, runs_on_less)
 
 
 def _global_pool(context: Context, node: OnnxNode) -> Op:
-    return Pass(
-        _spatial_axes(context.rank(node.inputs[0]) - 2), positive_only=node.kind == "GlobalMaxPool"
-    )
+    axes = _spatial_axes(context.rank(node.inputs[0]) - 2)
+    if node.kind == "GlobalMaxPool":
+        return Pass(axes, positive_only=True)
+    return Pass(axes, resamples=ops.GLOBAL_POOLING)
+
+
+def _leaky_relu(_context: Context, node: OnnxNode) -> Op:
+    return IDENTITY if node.get("alpha") == 1 else RECTIFIER
 
 
 def _reduce(context: Context, node: OnnxNode) -> Op:
@@ -177,38 +207,45 @@ def _pad(context: Context, node: OnnxNode) -> Op:
     padded = tuple(
         axis for axis, *ends in zip(axes, pads[:half], pads[half:], strict=True) if any(ends)
     )
-    if node.get("mode", "constant") != "constant" or max(pads, default=0) <= 0:
-        return Pass(padded)
+    begins = [0] * -min(padded, default=0)
+    ends = list(begins)
+    for axis, begin, end in zip(axes, pads[:half], pads[half:], strict=True):
+        if axis in padded:
+            begins[axis] = begin
+            ends[axis] = end
+    as_filter = ops.pad_or_slice(begins, ends, [1] * len(begins))
+    if max(pads, default=0) <= 0:
+        return Pass(padded, filter=as_filter)
+    if node.get("mode", "constant") != "constant":
+        return Pass(padded, filter=as_filter._replace(flaw=ops.NOT_ZERO_PADDING))
     fill = context.constant(node.inputs[2]) if node.input(2) else np.array(node.get("value", 0.0))
     if fill.any():
         raise Unliftable
-    return Pass(padded, stops_shift=Reason.ZERO_PADDING)
+    return Pass(padded, stops_shift=Reason.ZERO_PADDING, filter=as_filter)
 
 
 def _resize(context: Context, node: OnnxNode) -> Op:
     if node.get("coordinate_transformation_mode") in ("tf_crop_and_resize", "tf_half_pixel_for_nn"):
         raise Unliftable  # these move values even along an axis that keeps its size
-    source, position = node.inputs[0], 1 if node.kind == "Upsample" or context.opset < 11 else 2
+    source = node.inputs[0]
+    position = 1 if node.kind == "Upsample" or context.opset < 11 else 2
     scales = node.get("scales") or context.optional(node.input(position))
     named = [context.from_end(axis, source) for axis in node.get("axes", ())]
     if scales is not None and len(scales):
         axes = named or range(-len(scales), 0)
-        return Pass(tuple(axis for axis, scale in zip(axes, scales, strict=True) if scale != 1))
-    before, after = context.shape(source), context.shape(node.outputs[0])
-    if (
-        not node.input(3)
-        or node.get("keep_aspect_ratio_policy", "stretch") != "stretch"
-        or not before
-        or not after
-    ):
+        resized = tuple(axis for axis, scale in zip(axes, scales, strict=True) if scale != 1)
+        growth = math.prod(map(float, scales))
+        return Pass(resized, resamples=ops.Resampling(growth) if growth > 0 else None)
+    before = context.shape(source)
+    after = context.shape(node.outputs[0])
+    is_stretched = node.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+    if not (node.input(3) and is_stretched and before and after):
         return Pass(tuple(named) or None)
     axes = named or range(-len(before), 0)
     resized = tuple(axis for axis in axes if before[axis] is None or before[axis] != after[axis])
-    return Pass(
-        None
-        if any(isinstance(before[a], int) and not isinstance(after[a], int) for a in resized[:2])
-        else resized
-    )
+    if any(isinstance(before[a], int) and not isinstance(after[a], int) for a in resized[:2]):
+        return Pass(None)
+    return Pass(resized, resamples=ops.Resampling())
 
 
 def _transpose(context: Context, node: OnnxNode) -> Op:
@@ -250,19 +287,23 @@ def _slice(context: Context, node: OnnxNode) -> Op:
     except Unliftable:
         return Pass(tuple(axes))
     cuts: dict[int, range | None] = {}
+    bounds: dict[int, tuple[int, int, int]] = {}
     for axis, start, end, step in sorted(zip(axes, starts, ends, steps, strict=True)):
         size = (context.shape(source) or (None,) * -axis)[axis]
-        picked = (
-            range(size)[python_slice(start, end, step, size)] if isinstance(size, int) else None
-        )
-        if picked is None or picked != range(size if isinstance(size, int) else 0):
+        if not isinstance(size, int):
+            cuts[axis] = None
+            bounds[axis] = start, end, step
+        elif (picked := range(size)[python_slice(start, end, step, size)]) != range(size):
             cuts[axis] = picked
-    for axis, picked in cuts.items():
-        if picked and len(picked) <= MAX_ELEMENTS:
-            return ops.Take(
-                axis, np.array(picked), Pass(tuple(other for other in cuts if other != axis))
-            )
-    return Pass(tuple(cuts))
+            bounds[axis] = start, end, step
+            if context.has_exact_sizes:
+                bounds[axis] = picked.start, picked.stop - size or ops.TO_THE_END, step
+    as_filter = ops.slice_filter(bounds)
+    for axis, cut in cuts.items():
+        if cut and len(cut) <= MAX_ELEMENTS:
+            others = tuple(other for other in cuts if other != axis)
+            return ops.Take(axis, np.array(cut), Pass(others, filter=as_filter))
+    return Pass(tuple(cuts), filter=as_filter)
 
 
 def _gather(context: Context, node: OnnxNode) -> Lifted:
@@ -318,7 +359,8 @@ RULES: dict[str, Rule] = {
     "Identity": _unary(IDENTITY),
     "Dropout": _unary(_dropout),
     **dict.fromkeys(("Cast", "CastLike"), _unary(_cast)),
-    **dict.fromkeys(("Relu", "LeakyRelu", "PRelu", "Abs"), _unary(RECTIFIER)),
+    "LeakyRelu": _unary(_leaky_relu),
+    **dict.fromkeys(("Relu", "PRelu", "Abs"), _unary(RECTIFIER)),
     "Clip": _unary(_clip),
     "MaxPool": _unary(_max_pool),
     "AveragePool": _unary(_average_pool),

@@ -128,6 +128,8 @@ class MergeFilter:
 
 def check_writable(merge: Merge, trace: Trace) -> None:
     """Raises `NotMerged` unless one PyTorch layer can stand for the branches, in a module or a graph."""
+    if not merge.is_one_layer:
+        raise NotMerged("they would need more than one new layer")
     layer, facts, calls = merge.layer.op, trace.facts, calls_of(merge.replaced)
     assert isinstance(layer, Layer) and layer.window is not None
     if layer.window.pads_begin != layer.window.pads_end or min((0, *layer.window.pads_end)) < 0:

@@ -136,7 +136,7 @@ def test_it_stays_with_its_reason_and_the_graph_is_unchanged(reason, build):
     b = Builder()
     outputs = build(b)
     model = b.model(*(outputs if isinstance(outputs, tuple) else [outputs]))
-    result = bnfold.fold(model)
+    result = bnfold.fold(model, merge=False)
     [kept] = result.report.kept
     assert kept.reason == reason
     assert kept.blocker in kept.detail

@@ -1,0 +1,186 @@
+"""Write a merge as ONNX nodes: its new layers, the steps that moved, and the sum of the parts."""
+
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto, TensorProto
+
+from bnfold.core.graph import Node, Value
+from bnfold.core.layer import Layer
+from bnfold.core.ops import Reshape, Sum
+from bnfold.core.plan import Merge, MovedStep, NotMerged
+from bnfold.onnx.apply.editor import GraphEditor
+from bnfold.onnx.apply.emit import array_constant, bias_constant
+from bnfold.onnx.model.scope import OnnxNode
+from bnfold.onnx.model.tensors import onnx_type
+
+_FIRST_OPSET_WITH_INTEGER_CONSTANTS = 9
+
+
+def can_write(merge: Merge, opset: int) -> bool:
+    """The planner's merge filter. Raises `NotMerged` with the cause."""
+    reshapes = [node for node in merge.added if isinstance(node.op, Reshape)]
+    if any(reader.source[0].kind != "Shape" for reader in merge.shape_sources):
+        raise NotMerged("other operators read the size or type of a tensor between them")
+    if (reshapes or merge.shape_sources) and opset < _FIRST_OPSET_WITH_INTEGER_CONSTANTS:
+        raise NotMerged(f"new shapes need opset {_FIRST_OPSET_WITH_INTEGER_CONSTANTS}")
+    if any(_target_shape(node).count(-1) > 1 for node in reshapes):
+        raise NotMerged("a reshape between them has several dynamic sizes")
+    return True
+
+
+def write_merge(editor: GraphEditor, merge: Merge) -> None:
+    """Put the merge's new nodes where the last of the old ones was."""
+    old = [member for node in merge.replaced for member in node.source]
+    for node in merge.added[:-1]:
+        node.outputs[0].name = editor.fresh(f"{node.outputs[0].name}_merged")
+    writer = _Writer(editor, old)
+    for node in merge.added:
+        if isinstance(node.op, Layer):
+            writer.layer(node, node.op)
+        elif isinstance(node.op, Sum):
+            writer.sum(node, node.op)
+        else:
+            writer.moved_step(node, node.source)
+    editor.replace(old, writer.nodes)
+    for reader, value in merge.shape_sources.items():
+        _reroute_shape(editor, reader.source[0], value)
+
+
+class _Writer:
+    """Collects the new nodes of one merge."""
+
+    def __init__(self, editor: GraphEditor, old: list[OnnxNode]) -> None:
+        self.nodes: list[NodeProto] = []
+        self._editor = editor
+        self._unused_names = set(old)
+
+    def add(self, kind: str, inputs: list[str], output: str, name: str, **attributes: Any) -> str:
+        self.nodes.append(self._editor.new_node(kind, inputs, output, name, **attributes))
+        return output
+
+    def _name_after(self, old: OnnxNode) -> str:
+        """The name of an old node, if it goes and no new node has taken that name yet."""
+        if old in self._unused_names:
+            self._unused_names.remove(old)
+            return str(old.proto.name)
+        return self._editor.fresh(f"{old.name}_merged")
+
+    def layer(self, node: Node, layer: Layer) -> None:
+        editor = self._editor
+        old: OnnxNode = node.source[0]
+        name = self._name_after(old)
+        source = node.inputs[0].name
+        result = node.outputs[0].name
+        dtype = onnx_type(layer.precision)
+        stem = f"{old.inputs[1]}_merged"
+        bias = bias_constant(editor, f"{stem}_bias", layer, flat=True)
+        if old.kind == "MatMul":
+            shape = layer.weight_shape[::-1]
+            weight = editor.constant(stem, dtype, shape, lambda dtype: layer.new_weight(dtype).T)
+            product = editor.fresh(f"{result}_product") if bias else result
+            self.add("MatMul", [source, weight], product, name)
+            if bias:
+                self.add("Add", [product, bias], result, editor.fresh(f"{node.name}_bias"))
+            return
+        if old.kind == "Gemm" and not bias and editor.owner.model.opset < 11:  # it was required
+            bias = array_constant(editor, f"{stem}_bias", dtype, np.zeros(layer.out_channels))
+        inputs = [source, editor.constant(stem, dtype, layer.weight_shape, layer.new_weight)]
+        inputs += [bias] if bias else []
+        if old.kind == "Gemm":
+            self.add("Gemm", inputs, result, name, transB=1)
+        else:
+            kind = "ConvTranspose" if layer.inputs_first else "Conv"
+            self.add(kind, inputs, result, name, **_convolution_attributes(layer))
+
+    def sum(self, node: Node, op: Sum) -> None:
+        fresh = self._editor.fresh
+        total = node.inputs[0].name
+        result = node.outputs[0].name
+        for position in range(1, len(node.inputs)):
+            is_last = position == len(node.inputs) - 1
+            output = result if is_last else fresh(f"{result}_partial")
+            kind = "Add" if op.weights[position] > 0 else "Sub"
+            operands = [total, node.inputs[position].name]
+            total = self.add(kind, operands, output, fresh(f"{node.name}_rest"))
+
+    def moved_step(self, node: Node, step: MovedStep) -> None:
+        old: OnnxNode = step.original.source[0]
+        name = self._name_after(old)
+        source = node.inputs[0].name
+        result = node.outputs[0].name
+        if isinstance(node.op, Reshape):
+            target = _integers(self._editor, f"{result}_shape", _target_shape(node))
+            self.add("Reshape", [source, target], result, name)
+            return
+        inputs = [source, *old.inputs[1:]]
+        if old.kind == "Resize" and old.input(3):
+            inputs[3] = self._new_sizes(old, step)
+        self.add(old.kind, inputs, result, name)
+        self.nodes[-1].attribute.extend(old.proto.attribute)
+
+    def _new_sizes(self, resize: OnnxNode, step: MovedStep) -> str:
+        """The `sizes` of a Resize, with the new number of channels."""
+        editor = self._editor
+        sizes = resize.inputs[3]
+        rank = len(step.original.outputs[0].shape or ())
+        axes = resize.get("axes") or range(rank)
+        is_channel = np.array([axis in (step.axis, step.axis + rank) for axis in axes])
+        if not is_channel.any():
+            return sizes
+        if (stored := editor.owner.constants.optional(editor.scope, sizes)) is not None:
+            return _integers(editor, f"{sizes}_merged", np.where(is_channel, step.channels, stored))
+        mask = _integers(editor, f"{sizes}_mask", ~is_channel)
+        channels = _integers(editor, f"{sizes}_channels", is_channel * step.channels)
+        masked = self.add("Mul", [sizes, mask], editor.fresh(f"{sizes}_masked"), "")
+        return self.add("Add", [masked, channels], editor.fresh(f"{sizes}_merged"), "")
+
+
+def _convolution_attributes(layer: Layer) -> dict[str, Any]:
+    assert layer.window is not None
+    strides, dilations, begins, ends = layer.window
+    attributes = {
+        "group": layer.groups,
+        "kernel_shape": layer.weight_shape[2:],
+        "strides": strides,
+        "dilations": dilations,
+        "pads": [*begins, *(max(end, 0) for end in ends)],
+    }
+    if min(ends) < 0:
+        attributes["output_padding"] = [max(-end, 0) for end in ends]
+    return attributes
+
+
+def _target_shape(reshape: Node) -> list[int]:
+    return [size if isinstance(size, int) else -1 for size in reshape.outputs[0].shape or ()]
+
+
+def _integers(editor: GraphEditor, name: str, numbers: Any) -> str:
+    return array_constant(editor, name, TensorProto.INT64, np.asarray(numbers))
+
+
+def _reroute_shape(editor: GraphEditor, node: OnnxNode, value: Value) -> None:
+    """Make a Shape of a tensor that is gone give the same sizes, taken from `value`."""
+    wanted = (editor.scope.type_of(node.inputs[0]).shape or ())[node.get("start") : node.get("end")]
+    known = value.shape or ()
+    result = node.outputs[0]
+
+    def make() -> list[NodeProto]:
+        writer = _Writer(editor, [])
+        numbers = [size if isinstance(size, int) else 0 for size in wanted]
+        fixed = _integers(editor, f"{result}_fixed", numbers)
+        if all(isinstance(size, int) for size in wanted):
+            writer.add("Identity", [fixed], result, node.proto.name)
+            return writer.nodes
+        # List the fixed sizes and then the value's, and pick each size from one or the other.
+        places = [
+            axis if isinstance(size, int) else len(wanted) + known.index(size)
+            for axis, size in enumerate(wanted)
+        ]
+        sizes = writer.add("Shape", [value.name], editor.fresh(f"{result}_source"), "")
+        both = writer.add("Concat", [fixed, sizes], editor.fresh(f"{result}_sizes"), "", axis=0)
+        picks = _integers(editor, f"{result}_places", places)
+        writer.add("Gather", [both, picks], result, node.proto.name)
+        return writer.nodes
+
+    editor.replace_if_used(node, make)
