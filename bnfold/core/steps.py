@@ -1,7 +1,13 @@
 """Recognise norms that are written out in plain operators, by following what each value means.
 
-Each adapter translates its operators to the kinds in `Does`. Exporters and authors order the same arithmetic in many
-ways, so no fixed pattern is matched. A norm is wherever x, or x less its mean, is divided by a spread of that same x.
+Exporters and authors order the same arithmetic in many ways, so no fixed pattern is matched. Each
+adapter translates its operators to the kinds in `Does`, and each value then gets a `Meaning`:
+
+    m = mean(x)          the mean of x
+    d = x - m            x, centred
+    v = mean(d ** 2)     a spread of x, to the power 2
+    s = sqrt(v + ε)      a spread of x, to the power 1
+    y = d / s            x divided by its own spread: a norm
 """
 
 from collections import defaultdict
@@ -15,6 +21,8 @@ from bnfold.core.graph import Shape
 
 
 class Does(Enum):
+    """What a step does, in the same words for every framework."""
+
     MEAN = auto()
     SUM = auto()
     VARIANCE = auto()
@@ -43,10 +51,13 @@ class Does(Enum):
 
 
 _KEEP_NORMALISED = (Does.COPY, Does.RESHAPE, Does.MULTIPLY)
+_KEEP_STATISTIC = (Does.RESHAPE, Does.FLOOR, Does.ADD, Does.DIVIDE)  # such as adding ε
 
 
 @dataclass(eq=False)
 class Step:
+    """One operator of a model."""
+
     name: str
     does: Does
     inputs: Sequence[Hashable]
@@ -60,10 +71,13 @@ class Step:
     """Whatever the adapter needs to find the operator again."""
 
     def vectors(self) -> tuple[Array, ...]:
+        """Its constants of more than one number, which may be a γ or a β."""
         return tuple(array for array in self.constants() if array.size > 1)
 
 
 class Is(Enum):
+    """What a value is of its source. A spread is a deviation or a variance."""
+
     DATA = auto()
     MEAN = auto()
     SPREAD = auto()
@@ -71,7 +85,7 @@ class Is(Enum):
 
 @dataclass(frozen=True)
 class Meaning:
-    """What a value holds: `source`, its mean or its spread, to the power `degree`. A variance has degree 2."""
+    """What a value holds: `source`, its mean or its spread, to the power `degree`."""
 
     what: Is
     source: Hashable
@@ -80,32 +94,32 @@ class Meaning:
     axes: tuple[int, ...] = ()
     parameters: tuple[Array, ...] = ()
     is_length: bool = False
-    """Whether the spread sums squares instead of averaging them. Dividing by it makes unit vectors."""
+    """Whether the spread is a sum of squares, not a mean. Dividing by it makes unit vectors."""
 
 
 class Steps:
     """One graph's steps, in running order."""
 
     def __init__(self, steps: Sequence[Step], shape_of: Callable[[Hashable], Shape | None]) -> None:
-        self.all, self.shape_of = steps, shape_of
+        self.all = steps
+        self.shape_of = shape_of
         self.producers = {step.output: step for step in steps}
         self.readers: dict[Hashable, list[Step]] = defaultdict(list)
         for step in steps:
-            for value in dict.fromkeys(step.inputs) if step.does is not Does.SHAPE_ONLY else ():
-                self.readers[value].append(step)
+            if step.does is not Does.SHAPE_ONLY:
+                for value in dict.fromkeys(step.inputs):
+                    self.readers[value].append(step)
         self._meanings: dict[Hashable, Meaning] = {}
-        self.spreads = {step: spread for step in steps if (spread := self._read(step))}
+        self.spreads: dict[Step, Meaning] = {}
         """The steps that finish a written-out norm, each with the spread that it divides by."""
         self.normalised: dict[Hashable, Step] = {}
-        """The values that a norm's γ or β would be applied to, each with the step that normalised it."""
+        """The values that a norm's γ or β would apply to, each with the step that normalised it."""
         for step in steps:
+            self._read(step)
+            passes_on = step.does in _KEEP_NORMALISED and len(step.inputs) == 1
             if step in self.spreads or step.does is Does.NORM:
                 self.normalised[step.output] = step
-            elif (
-                step.does in _KEEP_NORMALISED
-                and len(step.inputs) == 1
-                and step.inputs[0] in self.normalised
-            ):
+            elif passes_on and step.inputs[0] in self.normalised:
                 self.normalised[step.output] = self.normalised[step.inputs[0]]
 
     def only_reader(self, value: Hashable) -> Step | None:
@@ -119,85 +133,75 @@ class Steps:
     def meaning(self, value: Hashable) -> Meaning:
         return self._meanings.get(value) or Meaning(Is.DATA, value)
 
-    def _read(self, step: Step) -> Meaning | None:
-        """Record what the step's output means. If the step finishes a norm, return the spread that it divides by."""
-        operands, found = [self.meaning(value) for value in step.inputs], None
+    def _read(self, step: Step) -> None:
+        """Record what the step's output means, or that the step finishes a norm."""
+        operands = [self.meaning(value) for value in step.inputs]
+        found = None
         if step.does is Does.STANDARDISE:
-            return Meaning(Is.SPREAD, operands[0].source, centred=True, axes=step.axes)
-        if len(operands) == 1:
+            source = operands[0].source
+            self.spreads[step] = Meaning(Is.SPREAD, source, centred=True, axes=step.axes)
+        elif len(operands) == 1:
             found = _unary(step, operands[0])
-        elif len(operands) == 2:
-            first, second = operands
-            if step.does is Does.DIVIDE:
-                second = replace(second, degree=-second.degree)
-            if first.source != second.source:
-                return None
-            data, other = sorted((first, second), key=lambda meaning: meaning.what.value)
-            scales = step.does in (Does.MULTIPLY, Does.DIVIDE)
-            if scales and (data.what, data.degree, other.what, other.degree) == (
-                Is.DATA,
-                1,
-                Is.SPREAD,
-                -1,
-            ):
-                centred = data.centred or self._takes_offset(step, other)
-                return replace(
-                    other, centred=centred, parameters=(*data.parameters, *other.parameters)
-                )
-            found = (
-                _product(data, other)
-                if scales
-                else _sum(data, other)
-                if step.does is Does.ADD
-                else None
-            )
+        elif len(operands) == 2 and operands[0].source == operands[1].source:
+            found = self._binary(step, *operands)
         if found is not None:
             self._meanings[step.output] = found
+
+    def _binary(self, step: Step, first: Meaning, second: Meaning) -> Meaning | None:
+        if step.does is Does.DIVIDE:
+            second = replace(second, degree=-second.degree)
+        # In the order data, mean, spread.
+        first, second = sorted((first, second), key=lambda meaning: meaning.what.value)
+        if step.does is Does.ADD:
+            return _sum(first, second)
+        if step.does not in (Does.MULTIPLY, Does.DIVIDE):
+            return None
+        is_divisor = second.what is Is.SPREAD and second.degree == -1
+        if (first.what, first.degree) == (Is.DATA, 1) and is_divisor:
+            centred = first.centred or self._mean_is_subtracted_later(step, second)
+            parameters = (*first.parameters, *second.parameters)
+            self.spreads[step] = replace(second, centred=centred, parameters=parameters)
+        elif (first.what, first.centred) == (second.what, second.centred):
+            return replace(first, degree=first.degree + second.degree)
         return None
 
-    def _takes_offset(self, step: Step, spread: Meaning) -> bool:
+    def _mean_is_subtracted_later(self, step: Step, spread: Meaning) -> bool:
+        """Keras writes x * scale + (β - mean * scale)."""
         after = self.only_reader(step.output)
-        return (
-            spread.centred
-            and after is not None
-            and after.does is Does.ADD
-            and len(after.inputs) == 2
-        )
+        is_sum = after is not None and after.does is Does.ADD and len(after.inputs) == 2
+        return spread.centred and is_sum
 
 
 def _unary(step: Step, operand: Meaning) -> Meaning | None:
-    does, is_statistic = step.does, operand.what is not Is.DATA
-    if does is Does.COPY or (
-        is_statistic and does in (Does.RESHAPE, Does.FLOOR, Does.ADD, Does.DIVIDE)
-    ):
+    """What a step with one activation makes of it. None if the result is simply new data."""
+    does = step.does
+    if does is Does.COPY:
         return operand
     if does is Does.POWER:
         return replace(operand, degree=operand.degree * step.exponent)
-    if does is Does.MULTIPLY and operand.what is Is.SPREAD:  # γ, or Bessel's correction
+    # A constant factor on a spread, or on x - mean, is γ or Bessel's correction.
+    takes_gamma = operand.what is Is.SPREAD or (operand.centred and operand.degree == 1)
+    if does is Does.MULTIPLY and takes_gamma:
         return replace(operand, parameters=(*operand.parameters, *step.vectors()))
-    if (
-        does is Does.MULTIPLY and operand.centred and operand.degree == 1
-    ):  # γ * (x - mean) / deviation
-        return replace(operand, parameters=(*operand.parameters, *step.vectors()))
-    if not is_statistic and does is Does.MEAN and operand.degree in (1, 2):
-        return replace(operand, what=Is.MEAN if operand.degree == 1 else Is.SPREAD, axes=step.axes)
-    if not is_statistic and (does, operand.degree) in ((Does.SUM, 2), (Does.LENGTH, 1)):
-        return replace(operand, what=Is.SPREAD, axes=step.axes, is_length=True)
-    if not is_statistic and does is Does.VARIANCE and operand.degree == 1:
-        return replace(operand, what=Is.SPREAD, degree=step.exponent, centred=True, axes=step.axes)
-    return None
-
-
-def _product(first: Meaning, second: Meaning) -> Meaning | None:
-    if (first.what, first.centred) == (second.what, second.centred):
-        return replace(first, degree=first.degree + second.degree)
+    if operand.what is not Is.DATA:
+        return operand if does in _KEEP_STATISTIC else None
+    match does, operand.degree:
+        case Does.MEAN, 1:
+            return replace(operand, what=Is.MEAN, axes=step.axes)
+        case Does.MEAN, 2:
+            return replace(operand, what=Is.SPREAD, axes=step.axes)
+        case (Does.SUM, 2) | (Does.LENGTH, 1):
+            return replace(operand, what=Is.SPREAD, axes=step.axes, is_length=True)
+        case Does.VARIANCE, 1:
+            spread = replace(operand, what=Is.SPREAD, centred=True, axes=step.axes)
+            return replace(spread, degree=step.exponent)
     return None
 
 
 def _sum(first: Meaning, second: Meaning) -> Meaning | None:
     kinds = first.what, first.degree, second.what, second.degree
-    if kinds == (Is.DATA, 1, Is.MEAN, 1):
+    if kinds == (Is.DATA, 1, Is.MEAN, 1):  # x - E[x]
         return replace(first, centred=True)
-    return (
-        replace(second, centred=True) if kinds == (Is.MEAN, 2, Is.SPREAD, 2) else None
-    )  # E[x²] - E[x]²
+    if kinds == (Is.MEAN, 2, Is.SPREAD, 2):  # E[x²] - E[x]²
+        return replace(second, centred=True)
+    return None

@@ -1,4 +1,4 @@
-"""Join what an adapter found with what the planner decided."""
+"""Make the result of `inspect`: the norms that an adapter found, and what a fold does to each."""
 
 import glob
 from collections.abc import Sequence
@@ -16,29 +16,33 @@ from bnfold.report.types import (
     KeptLayer,
     NormLayer,
     Report,
+    counted,
 )
 from bnfold.report.weights import WeightRange
 
 _INPUT_STATISTICS = "its statistics come from its input, so the layer stays"
+_REFUSED = "fold refuses this model as it is. It would treat the other layers as listed."
+
+_Entry = FoldedLayer | KeptLayer
 
 
 def also_keeping(options: FoldOptions, names: Sequence[str]) -> FoldOptions:
-    """Also keep the named layers, for which `fold` would refuse the model, so that the rest can be planned."""
-    keep = options.keep or [
-        glob.escape(name) for name in names[:1]
-    ]  # adapters skip the search without a pattern
+    """Also keep the layers for which `fold` would refuse the model, so that the rest is planned."""
+    # Adapters look for layers to keep only if there is some pattern.
+    keep = options.keep or [glob.escape(name) for name in names[:1]]
     return replace(options, keep=keep, spared=frozenset(names))
 
 
 def is_refused(norm: Norm) -> bool:
     """Whether `fold` gives up on a model with this layer."""
-    return norm.is_training or (
-        norm.stored is not None and not norm.is_arithmetic and bool(invalid_channels(norm))
-    )
+    has_statistics = norm.stored is not None and not norm.is_arithmetic
+    return norm.is_training or (has_statistics and bool(invalid_channels(norm)))
 
 
 @dataclass
 class Inspected:
+    """What an adapter found out about a model. `inspection` turns it into the public result."""
+
     norms: Sequence[Norm]
     framework: Literal["onnx", "torch"]
     report: Report | None = None
@@ -51,32 +55,36 @@ class Inspected:
     notes: list[str] = field(default_factory=list)
 
     def inspection(self) -> Inspection:
-        findings = [
-            *self.mode_findings,
-            *(finding for norm in self.norms for finding in diagnose(norm)),
-        ]
+        findings = list(self.mode_findings)
+        findings += [finding for norm in self.norms for finding in diagnose(norm)]
         findings += [finding for weights in self.ranges for finding in diagnose_range(weights)]
-        findings = sorted(
-            (f for f in findings if f.layer not in self.protected),
-            key=lambda f: f.severity != "warning",
-        )
-        entries: list[FoldedLayer | KeptLayer] = []
-        entries += (
-            [*self.report.folded, *self.report.kept, *self.report.rewritten] if self.report else []
-        )
-        fates = {e.name: e for e in entries if e.category != "constant"}
-        rewritten = {entry.name for entry in self.report.rewritten} if self.report else set()
-        layers = tuple(self._layer(norm, fates, rewritten) for norm in self.norms)
-        notes = (*self.notes, *self._notes(layers, findings))
+        findings = [finding for finding in findings if finding.layer not in self.protected]
+        findings.sort(key=lambda finding: finding.severity != "warning")
+
+        entries: dict[str, _Entry] = {}
+        rewritten = set()
+        if self.report:
+            listed: list[_Entry] = [*self.report.folded, *self.report.kept, *self.report.rewritten]
+            entries = {entry.name: entry for entry in listed if entry.category != "constant"}
+            rewritten = {entry.name for entry in self.report.rewritten}
+        layers = tuple(self._layer(norm, entries, rewritten) for norm in self.norms)
+
+        notes = list(self.notes)
+        in_training = any(finding.code == "training-mode" for finding in findings)
+        if in_training or any(layer.action == "refuse" for layer in layers):
+            notes.append(_REFUSED)
+        if self.measured:
+            notes += self._unmeasured_notes()
         return Inspection(
-            framework=self.framework, layers=layers, findings=tuple(findings), notes=notes
+            framework=self.framework, layers=layers, findings=tuple(findings), notes=tuple(notes)
         )
 
-    def _layer(
-        self, norm: Norm, fates: dict[str, FoldedLayer | KeptLayer], rewritten: set[str]
-    ) -> NormLayer:
-        entry = next((fates[name] for name in (norm.name, *norm.aliases) if name in fates), None)
-        action, reason, detail = self._fate(norm, entry)
+    def _layer(self, norm: Norm, entries: dict[str, _Entry], rewritten: set[str]) -> NormLayer:
+        names = (norm.name, *norm.aliases)
+        entry = next((entries[name] for name in names if name in entries), None)
+        if norm.is_flattened and entry and entry.category == "batch-norm":
+            entry = None  # a fold goes by the operator, and this is a LayerNorm
+        action, reason, detail = self._action(norm, entry)
         return NormLayer(
             name=norm.name,
             kind=norm.kind,
@@ -91,41 +99,29 @@ class Inspected:
             detail=detail,
         )
 
-    def _fate(
-        self, norm: Norm, entry: FoldedLayer | KeptLayer | None
-    ) -> tuple[Action, str | None, str]:
+    def _action(self, norm: Norm, entry: _Entry | None) -> tuple[Action, str | None, str]:
+        """What a fold would do with the norm, the code of its reason, and a sentence."""
+        problem = invalid_channels(norm)
         if is_refused(norm) and norm.name not in self.protected:
             if norm.is_training:
                 return "refuse", "training-mode", "it is in training mode"
-            return "refuse", "invalid-statistics", f"it has {invalid_channels(norm)}"
-        if (
-            norm.is_arithmetic
-            and not isinstance(entry, FoldedLayer)
-            and (problem := invalid_channels(norm))
-        ):
-            return "keep", "invalid-statistics", f"it has {problem}"
+            return "refuse", "invalid-statistics", f"it has {problem}"
         if isinstance(entry, FoldedLayer):
             into = ", ".join(entry.into) or "nothing (it is the identity)"
             if entry.category == "norm-affine":
-                return (
-                    "fold-affine",
-                    None,
-                    f"{_INPUT_STATISTICS}; its scale and shift go into {into}",
-                )
+                detail = f"{_INPUT_STATISTICS}; its scale and shift go into {into}"
+                return "fold-affine", None, detail
             return "fold", None, f"{entry.method} into {into}"
-        if entry is not None and not (norm.is_flattened and entry.category == "batch-norm"):
-            lead = (
-                f"{_INPUT_STATISTICS}, and so do its scale and shift: "
-                if entry.category == "norm-affine"
-                else ""
-            )
-            return "keep", entry.reason, f"{lead}{entry.detail}. {entry.hint}"
+        if norm.is_arithmetic and problem:
+            return "keep", "invalid-statistics", f"it has {problem}"
+        if entry is not None:
+            detail = f"{entry.detail}. {entry.hint}"
+            if entry.category == "norm-affine":
+                detail = f"{_INPUT_STATISTICS}, and so do its scale and shift: {detail}"
+            return "keep", entry.reason, detail
         if not norm.frozen:
-            return (
-                "keep",
-                "batch-statistics" if norm.kind == "BatchNorm" else "input-statistics",
-                _INPUT_STATISTICS,
-            )
+            reason = "batch-statistics" if norm.kind == "BatchNorm" else "input-statistics"
+            return "keep", reason, _INPUT_STATISTICS
         if self.report is None:
             return (
                 "unknown",
@@ -134,32 +130,21 @@ class Inspected:
             )
         return "keep", "not-recognised", "fold does not take these operators for a BatchNorm"
 
-    def _notes(self, layers: Sequence[NormLayer], findings: Sequence[Finding]) -> list[str]:
-        notes = []
-        if any(layer.action == "refuse" for layer in layers) or any(
-            f.code == "training-mode" for f in findings
-        ):
-            notes.append(
-                "fold refuses this model as it is. It would treat the other layers as listed."
-            )
-        if not self.measured:
-            return notes
+    def _unmeasured_notes(self) -> list[str]:
+        """A note for each cause why statistics were not compared with the user's data."""
         seen = [
             norm.stored.measured
             for norm in self.norms
             if norm.stored is not None and not norm.is_arithmetic
         ]
-        if few := sum(moments.count < FEWEST_VALUES for moments in seen):
-            notes.append(
-                f"{few} layer(s) were not compared with the data: they did not run, lie in a subgraph, "
-                f"or saw fewer than {FEWEST_VALUES} values for each channel."
-            )
-        if broken := sum(not moments.is_finite for moments in seen):
-            notes.append(
-                f"{broken} layer(s) were not compared with the data, which reaches them as NaN or infinity."
-            )
-        if merged := sum(norm.is_arithmetic for norm in self.norms):
-            notes.append(
-                f"{merged} BatchNorm(s) run as plain arithmetic, and were not compared with the data."
-            )
-        return notes
+        too_few = f"did not run, lay in a subgraph, or saw under {FEWEST_VALUES} values a channel"
+        counts = {
+            too_few: sum(moments.count < FEWEST_VALUES for moments in seen),
+            "got NaN or infinity": sum(not moments.is_finite for moments in seen),
+            "ran as plain arithmetic": sum(norm.is_arithmetic for norm in self.norms),
+        }
+        return [
+            f"{counted(count, 'layer')} {cause}, and could not be compared with the data."
+            for cause, count in counts.items()
+            if count
+        ]

@@ -25,13 +25,14 @@ class Moments:
     def add(
         self, samples: int, count: int, mean: Array, variance: Array, pooled: bool = True
     ) -> None:
-        """One batch of `count` values for each channel. `variance` has no Bessel's correction.
+        """Add a batch with `count` values for each channel. `variance` has no Bessel's correction.
 
-        Without `pooled`, the variances are only averaged: the distance between the batches' means is left out.
+        Without `pooled`, the variances are only averaged, and the gap between the means is ignored.
         """
         if not count:
             return
-        share, gap = count / (self.count + count), mean.astype(np.float64) - self.mean
+        share = count / (self.count + count)
+        gap = mean.astype(np.float64) - self.mean
         with np.errstate(all="ignore"):
             earlier = self.variance + pooled * share * gap**2
             self.variance = (1 - share) * earlier + share * variance.astype(np.float64)
@@ -57,6 +58,8 @@ class Stored:
 
 @dataclass(eq=False)
 class Norm:
+    """One normalisation layer. `axes` are those that it averages over."""
+
     name: str
     kind: NormKind
     spelling: str
@@ -72,7 +75,7 @@ class Norm:
     stored: Stored | None = None
     is_training: bool = False
     is_arithmetic: bool = False
-    """Whether it is a frozen BatchNorm that runs as Mul and Add, so that its input cannot be measured."""
+    """Whether it is a frozen BatchNorm that runs as Mul and Add. Its input is not measured."""
     is_flattened: bool = False
     """Whether it runs on a flattened tensor, so that its γ and β follow the reshape back."""
     source: Hashable = None
@@ -84,11 +87,14 @@ class Norm:
 
 
 def batch_axes(rank: int | None, channel_axis: int = 1) -> tuple[int, ...] | None:
-    return tuple(axis for axis in range(rank) if axis != channel_axis % rank) if rank else None
+    """The axes that a BatchNorm averages over. None if the rank is unknown."""
+    if not rank:
+        return None
+    return tuple(axis for axis in range(rank) if axis != channel_axis % rank)
 
 
 def axes_from(first: int, rank: int | None) -> tuple[int, ...] | None:
-    """The axes from `first` on. None if the rank is unknown and `first` does not count from the end."""
+    """The axes from `first` on. None if that needs the rank, and the rank is unknown."""
     if not rank:
         return tuple(range(first, 0)) if first < 0 else None
     return tuple(range(first % rank, rank))

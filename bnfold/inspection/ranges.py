@@ -9,7 +9,7 @@ from bnfold.report.weights import ChannelRanges, WeightRange
 
 
 def weight_ranges(plan: Plan) -> list[WeightRange]:
-    """For each layer whose weights the plan rescales, in running order. Call it before the plan is applied."""
+    """For each layer that the plan rescales, in running order. Call it before applying the plan."""
     pairs = [
         (node, node) for node in plan.edited if isinstance(node.op, Layer) and node.op.rescaled
     ]
@@ -22,16 +22,15 @@ def weight_ranges(plan: Plan) -> list[WeightRange]:
     found: dict[str, WeightRange] = {}
     for old, new in sorted(pairs, key=lambda pair: pair[1].order):
         if isinstance(old.op, Layer) and isinstance(new.op, Layer) and new.name not in found:
-            before, after = (
-                _ranges(old.op, old.op.read_weight()),
-                _ranges(new.op, new.op.new_weight(np.float64)),
-            )
+            before = _ranges(old.op, old.op.read_weight())
+            after = _ranges(new.op, new.op.new_weight(np.float64))
             if before and after:
                 found[new.name] = WeightRange(new.name, before, after)
     return list(found.values())
 
 
 def _ranges(layer: Layer, weight: Array) -> ChannelRanges | None:
+    """The smallest, the median and the largest of the output channels' largest weights."""
     rows, columns = layer.weight_shape[:2]
     sizes = np.abs(weight).reshape(layer.groups, rows // layer.groups, columns, -1)
     peaks = sizes.max(axis=(1, 3) if layer.inputs_first else (2, 3)).astype(np.float64)

@@ -1,12 +1,15 @@
-"""BNFOLD_CORRUPTIONS=2000 pytest tests/cli/test_corruptions.py runs the long version."""
+"""A damaged model gives a right result or one clear error.
+
+BNFOLD_CORRUPTIONS=2000 pytest -s tests/cli/test_corruptions.py runs the long version.
+"""
 
 import os
 import random
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import onnx
-import pytest
 
 from tests.cli.support import SAMPLE
 from tests.onnx.builder import Builder, feed_for, run
@@ -20,9 +23,8 @@ ODD_NUMBERS = [0, 1, -1, 2, 3, 7, -9, 16, 255, 2**31 - 1]
 def damage_bytes(model, rng):
     content = bytearray(model.SerializeToString())
     for _ in range(rng.randint(1, 3)):
-        place = rng.randrange(
-            min(len(content), rng.choice([3000, len(content)]))
-        )  # the nodes come first
+        end = min(len(content), rng.choice([3000, len(content)]))  # the nodes come first
+        place = rng.randrange(end)
         content[place : place + rng.choice([1, 1, 1, 0, 4])] = rng.randbytes(1)
     return content
 
@@ -57,35 +59,56 @@ def damage_a_field(model, rng):
     return model.SerializeToString()
 
 
-@pytest.mark.parametrize("seed", range(COUNT))
-def test_a_damaged_model_gives_a_right_result_or_a_clear_error(cli, seed):
+def damaged_file(seed):
     rng = random.Random(seed)
     sources = [
         lambda: onnx.load(SAMPLE),
         lambda: RandomGraph(seed).model,
         lambda: with_functions(Builder()),
     ]
-    model = rng.choices(sources, [3, 3, 1])[0]()
-    Path("in.onnx").write_bytes(rng.choices([damage_bytes, damage_a_field], [1, 2])[0](model, rng))
-    done = cli("in.onnx", "out.onnx", "--no-bench")
+    (source,) = rng.choices(sources, [3, 3, 1])
+    (damage,) = rng.choices([damage_bytes, damage_a_field], [1, 2])
+    return damage(source(), rng)
+
+
+def check(cli):
+    """Fold in.onnx, and say which way it went."""
+    Path("out.onnx").unlink(missing_ok=True)
+    done = cli("in.onnx", "-o", "out.onnx", "--no-bench", "--output-format", "json")
     assert Path("out.onnx").exists() == (done.code == 0)
     if done.code == 2:
         done.assert_refused("")
-    elif done.code == 1:
-        assert "FAILED" in done.out or "training-mode" in done.out
-    elif "Verification passed" in done.out:
-        assert_still_the_same(onnx.load("in.onnx"), onnx.load("out.onnx"))
-    else:
-        assert len(onnx.load("in.onnx").graph.node) == len(onnx.load("out.onnx").graph.node)
-
-
-def assert_still_the_same(damaged, folded):
+        return "refused"
+    if done.code == 1:
+        # The damage is in both models alike, so it is no excuse for a fold that fails its check.
+        assert [finding["code"] for finding in done.json["findings"]][:1] == ["training-mode"]
+        return "in training mode"
+    damaged, folded = (onnx.load(name) for name in ("in.onnx", "out.onnx"))
+    if done.json["verification"] is None:
+        assert sorted(map(str, folded.graph.node)) == sorted(map(str, damaged.graph.node))
+        assert folded.graph.initializer == damaged.graph.initializer
+        return "unchanged"
     try:
         feed = feed_for(damaged, free=8)
         expected = run(damaged, feed)
-    except Exception:  # the damage calls for sizes that only bnfold's search finds
-        return
+    except Exception:  # the runtime's errors share no base class
+        return "folded, but does not run"
     for before, after in zip(expected, run(folded, feed), strict=True):
-        np.testing.assert_allclose(
-            after, before, atol=1e-3 * max(np.abs(before).max(initial=0), 1), rtol=0
-        )
+        largest = np.abs(before[np.isfinite(before)]).max(initial=1)
+        np.testing.assert_allclose(after, before, atol=1e-3 * largest, rtol=0)
+    return "compared"
+
+
+def test_a_damaged_model_gives_a_right_result_or_a_clear_error(cli):
+    tally = Counter()
+    for seed in range(COUNT):
+        Path("in.onnx").write_bytes(damaged_file(seed))
+        try:
+            tally[check(cli)] += 1
+        except AssertionError as error:
+            error.add_note(f"seed {seed}")
+            raise
+    print(dict(tally))
+    # Neither refusing everything nor skipping every comparison may pass.
+    assert tally["compared"] > COUNT / 8
+    assert tally["refused"] > COUNT / 8

@@ -1,4 +1,4 @@
-"""Whatever stops a write, the output is the earlier model or the new one, and the input is whole."""
+"""Whatever stops a write, the output is the old model or the new one, and the input is whole."""
 
 import itertools
 import os

@@ -72,7 +72,7 @@ def _trained(norm):
 
 
 def zoo():
-    """For an input of (N, C, C, C): the model, and each layer's kind, axes, groups and trainable numbers."""
+    """A model for inputs of (N, C, C, C), and each layer's kind, axes, groups and parameters."""
     torch.manual_seed(0)
     image = (C, 1, 1)
     layers = {

@@ -17,7 +17,7 @@ def check(seed):
         fold=report.batch_norms.before - report.batch_norms.after, keep=report.batch_norms.after
     )
     assert Counter(layer.reason for layer in batch_norms if layer.reason) == Counter(
-        k.reason for k in report.kept
+        kept.reason for kept in report.kept if kept.category == "batch-norm"
     )
 
 

@@ -97,7 +97,7 @@ def test_two_batches_at_momentum_03_are_not_yet_warm(inspect):
     (finding,) = inspect(model.eval(), batch).findings
     assert finding.code == "not-warm"
     assert (
-        "not yet warm: after 2 batch(es) at momentum 0.3, 49% of the starting value"
+        "not yet warm: after 2 batches at momentum 0.3, 49% of the starting value"
         in finding.message
     )
 
@@ -222,7 +222,7 @@ def test_drift_needs_data(inspect, shift, factor):
 def test_too_little_data_is_said_and_not_judged(inspect):
     x = 100 * torch.ones(2, 3, 3, 3)
     found = inspect(healthy(), x, data=x)
-    assert found.findings == () and "were not compared with the data" in found.notes[0]
+    assert found.findings == () and "could not be compared with the data" in found.notes[0]
 
 
 def test_data_is_cut_to_a_fixed_batch_size():

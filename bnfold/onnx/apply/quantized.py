@@ -1,4 +1,7 @@
-"""Write a quantized layer's new weight and bias, in the form that they had."""
+"""Write a quantized layer's new weight and bias, in the form that they had.
+
+`core/quantized.py` has the algebra. Each gets a new DequantizeLinear, since the old may be shared.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,77 +20,79 @@ from bnfold.onnx.model.scope import OnnxNode
 def new_weight(
     editor: GraphEditor, reader: OnnxNode, layer: Layer, stored: Dequantized
 ) -> str | None:
-    """The name of the edited weight, or None if it stays as it is. It is stored as integers, whatever it was."""
+    """The name of the edited weight, or None if it is unchanged. It is stored as integers."""
     factors = np.broadcast_to(step_factors(layer), stored.steps.size)
     if (factors == 1).all():
         return None
+    # Each level becomes sign * level + offset: mirrored, or the zero point, or the same.
     zeros = stored.zeros.astype(np.int64).ravel()
     signs = np.sign(factors).astype(np.int64)
-    # Each level becomes sign * level + offset.
     offsets = np.select([signs < 0, signs == 0], [stored.mirror_sum, zeros], 0)
 
-    def levels(dtype: Any) -> Array:
-        return np.asarray(
-            stored.laid_out(signs) * stored.levels() + stored.laid_out(offsets)
-        ).astype(dtype)
+    def new_levels(dtype: Any) -> Array:
+        levels = stored.laid_out(signs) * stored.levels() + stored.laid_out(offsets)
+        return np.asarray(levels).astype(dtype)
 
+    writer = _Writer(editor, reader, stored)
+    levels = stored.node.inputs[0]
+    if not (signs > 0).all() or levels not in editor.scope.initializers:
+        levels = writer.levels(new_levels)
+    if stored.keeps_clip:
+        levels = writer.clip(levels)
     steps = stored.steps.astype(np.float64).ravel() * np.where(factors, np.abs(factors), 1)
-    is_reused = (signs > 0).all() and stored.node.inputs[0] in editor.scope.initializers
-    return _dequantize(
-        editor, reader, stored, None if is_reused else levels, steps, signs * zeros + offsets
-    )
+    return writer.dequantize(levels, steps, signs * zeros + offsets)
 
 
 def new_bias(
     editor: GraphEditor, reader: OnnxNode, layer: Layer, stored: Dequantized
 ) -> tuple[str, float]:
     """The name of the edited int32 bias, and the most that rounding it moves a channel."""
-    steps, bias = bias_steps(layer, step_factors(layer)), layer.new_bias(np.float64)
+    steps = bias_steps(layer, step_factors(layer))
+    bias = layer.new_bias(np.float64)
     assert steps is not None and bias is not None
-    steps, bias = steps.astype(stored.steps.dtype).astype(np.float64), bias.ravel()
-    levels = np.rint(bias / steps)
-    name = _dequantize(
-        editor, reader, stored, levels.astype, steps[: stored.steps.size], stored.zeros, clip=False
-    )
-    return name, float(np.abs(levels * steps - bias).max())
+    steps = steps.astype(stored.steps.dtype).astype(np.float64)  # as they will be stored
+    levels = np.rint(bias.ravel() / steps)
+    writer = _Writer(editor, reader, stored)
+    name = writer.dequantize(writer.levels(levels.astype), steps[: stored.steps.size], stored.zeros)
+    return name, float(np.abs(levels * steps - bias.ravel()).max())
 
 
-def _dequantize(
-    editor: GraphEditor,
-    reader: OnnxNode,
-    stored: Dequantized,
-    levels: Callable[[Any], Array] | None,
-    steps: Array,
-    zeros: Array,
-    clip: bool = True,
-) -> str:
-    """Add a copy of `stored`'s nodes before `reader`, with new numbers. Without `levels`, the old ones serve."""
-    stem, dtype = stored.node.outputs[0], helper.np_dtype_to_tensor_dtype(stored.dtype)
+class _Writer:
+    """Adds copies of the nodes of `stored` before `reader`. Each method returns a tensor's name."""
 
-    def small(name: str, array: Array, like: Array) -> str:
-        kind = helper.np_dtype_to_tensor_dtype(like.dtype)
-        return editor.constant(f"{stem}_{name}", kind, like.shape, array.astype)
+    def __init__(self, editor: GraphEditor, reader: OnnxNode, stored: Dequantized) -> None:
+        self._editor = editor
+        self._reader = reader
+        self._stored = stored
+        self._stem = stored.node.outputs[0]
 
-    def node(kind: str, inputs: list[str], like: OnnxNode | None = None) -> str:
-        result = editor.fresh(f"{stem}_folded")
-        editor.insert_weight_node(reader, kind, inputs, result).attribute.extend(
-            like.proto.attribute if like else ()
-        )
+    def levels(self, compute: Callable[[Any], Array]) -> str:
+        dtype = helper.np_dtype_to_tensor_dtype(self._stored.dtype)
+        return self._editor.constant(f"{self._stem}_levels", dtype, self._stored.shape, compute)
+
+    def clip(self, levels: str) -> str:
+        scalar = np.zeros((), self._stored.dtype)
+        bounds = [self._constant("bound", np.array(each), scalar) for each in self._stored.range]
+        return self._node("Clip", [levels, *bounds])
+
+    def dequantize(self, levels: str, steps: Array, zeros: Array) -> str:
+        stored = self._stored
+        operands = [levels, self._constant("step", steps, stored.steps)]
+        if stored.node.input(2):
+            operands.append(self._constant("zero", zeros, stored.zeros))
+        name = self._node("DequantizeLinear", operands, stored.node)
+        for node in stored.after:
+            if node.kind != "Identity":
+                name = self._node(node.kind, [name], node)
+        return name
+
+    def _constant(self, suffix: str, array: Array, like: Array) -> str:
+        dtype = helper.np_dtype_to_tensor_dtype(like.dtype)
+        return self._editor.constant(f"{self._stem}_{suffix}", dtype, like.shape, array.astype)
+
+    def _node(self, kind: str, inputs: list[str], like: OnnxNode | None = None) -> str:
+        result = self._editor.fresh(f"{self._stem}_folded")
+        node = self._editor.insert_weight_node(self._reader, kind, inputs, result)
+        if like:
+            node.attribute.extend(like.proto.attribute)
         return result
-
-    name = (
-        editor.constant(f"{stem}_levels", dtype, stored.shape, levels)
-        if levels
-        else stored.node.inputs[0]
-    )
-    if clip and stored.keeps_clip:
-        scalar = np.zeros((), stored.dtype)
-        name = node(
-            "Clip", [name, *(small("bound", np.array(bound), scalar) for bound in stored.range)]
-        )
-    operands = [name, small("step", steps, stored.steps)]
-    operands += [small("zero", zeros, stored.zeros)] if stored.node.input(2) else []
-    name = node("DequantizeLinear", operands, stored.node)
-    for step in (step for step in stored.after if step.kind != "Identity"):
-        name = node(step.kind, [name], step)
-    return name

@@ -30,6 +30,7 @@ _PARSE_ERRORS = (
 
 
 def format_of(path: Path) -> str:
+    """onnx's name for the format that a path's suffix stands for."""
     return serialization.registry.get_format_from_file_extension(path.suffix.lower()) or "protobuf"
 
 
@@ -45,18 +46,21 @@ class Source:
         elif self._proto is None:
             raise InputError(
                 f"cannot work on a {type(given).__name__}. "
-                "Give the path of an ONNX file, an onnx.ModelProto, a torch.nn.Module or an ExportedProgram"
+                "Give the path of an ONNX file, an onnx.ModelProto, a torch.nn.Module "
+                "or an ExportedProgram"
             )
 
     def open(self) -> Model:
+        """Raises `InputError` for what is no whole model, or lacks its external data."""
         if self._path is None:
             assert self._proto is not None
-            model, size = Model(Model(self._proto).copy()), MAX_FILE_BYTES
+            model = Model(Model(self._proto).copy())
+            size = MAX_FILE_BYTES
         else:
-            model, size = Model(parse(self._content, self._path), self._path), len(self._content)
-        if not (
-            model.proto.HasField("graph") and model.proto.ir_version and model.proto.opset_import
-        ):
+            model = Model(parse(self._content, self._path), self._path)
+            size = len(self._content)
+        proto = model.proto
+        if not (proto.HasField("graph") and proto.ir_version and proto.opset_import):
             raise _not_onnx(self._path or "the ModelProto")
         for tensor in tensors.all_tensors(model.proto):
             dims = tensor.dims[:]
@@ -72,7 +76,7 @@ class Source:
 
 
 def data_files_of(path: Path) -> set[Path]:
-    """The real paths of the external data that a model names. There are none for a file that is no model."""
+    """The real paths of the external data that a model names. Empty for any other file."""
     try:
         if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
             return set()
@@ -106,14 +110,14 @@ def _read(path: Path) -> bytes:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(
-                f"{path} is over the 2 GB that an ONNX file can hold. Give the .onnx file, not its data"
+                f"{path} is over the 2 GB that an ONNX file can hold. "
+                "Give the .onnx file, not its data"
             )
         with open(path, "rb") as file:
             content = file.read() if path.is_file() else file.read(MAX_FILE_BYTES)
     except (OSError, ValueError) as error:
-        raise InputError(
-            f"cannot read {path}: {getattr(error, 'strerror', error)}. Give the path of a model file"
-        ) from None
+        cause = getattr(error, "strerror", error)
+        raise InputError(f"cannot read {path}: {cause}. Give the path of a model file") from None
     if not content:
         raise InputError(f"{path} is empty. Export or download it again")
     _refuse_pointer(content, path)
@@ -126,16 +130,16 @@ def _refuse_pointer(start: bytes, path: Path) -> None:
 
 
 def parse(content: bytes, path: Path) -> onnx.ModelProto:
+    """Parse a model in the format that `path` names. Raises `InputError`."""
     file_format = format_of(path)
     try:
-        with warnings.catch_warnings(
-            action="ignore"
-        ):  # onnx calls its own text syntax experimental
+        with warnings.catch_warnings(action="ignore"):  # onnx calls its text syntax experimental
             text = content if file_format == "protobuf" else content.decode("utf-8-sig")
             return onnx.load_model_from_string(text, file_format)
     except UnicodeDecodeError:
         raise InputError(
-            f"{path} is named as a text format, but is not UTF-8. Save it as UTF-8, or name it .onnx"
+            f"{path} is named as a text format, but is not UTF-8. "
+            "Save it as UTF-8, or name it .onnx"
         ) from None
     except _PARSE_ERRORS as error:
         if "MaxDepth" in str(error):
@@ -149,16 +153,19 @@ def _locate(tensor: onnx.TensorProto, model: Model) -> None:
     """Check an external tensor's file, and point the tensor at it by its real path."""
     if model.path is None:
         raise InputError(
-            f"the data of '{tensor.name}' is in a file that was not loaded. Give the model's path instead"
+            f"the data of '{tensor.name}' is in a file that was not loaded. "
+            "Give the model's path instead"
         )
     span = tensors.span_of(tensor)
     if "\0" in span.path:
         raise invalid(f"the external data entry of '{tensor.name}' is malformed")
-    folders, named = _folders(model.path), _place(span.path, model.path)
+    folders = _folders(model.path)
+    named = _place(span.path, model.path)
     real = Path(os.path.realpath(named))
     if os.path.isabs(span.path) or not any(real.is_relative_to(folder) for folder in folders):
         raise InputError(
-            f"the external data '{span.path}' lies outside the model's folder. Move it next to the model"
+            f"the external data '{span.path}' lies outside the model's folder. "
+            "Move it next to the model"
         )
     if not os.path.isfile(real):
         raise InputError(f"the external data file {named} is missing. Copy it along with the model")
@@ -167,7 +174,8 @@ def _locate(tensor: onnx.TensorProto, model: Model) -> None:
     if real.stat().st_size < span.offset + span.length:
         _refuse_pointer(tensors.read_span(tensors.Span(str(real), 0, 64)).tobytes(), named)
         raise InputError(
-            f"the external data file {named} is too short for '{tensor.name}'. Copy or download it again"
+            f"the external data file {named} is too short for '{tensor.name}'. "
+            "Copy or download it again"
         )
     name = utf8_name(real)
     tensors.set_span(tensor, span._replace(path=name))
@@ -175,7 +183,7 @@ def _locate(tensor: onnx.TensorProto, model: Model) -> None:
 
 
 def _folders(model: Path) -> list[Path]:
-    """The folders where external data may lie: beside the model, and beside its target if it is a link."""
+    """Where external data may lie: beside the model, and beside its target if it is a link."""
     return [Path(os.path.realpath(model.parent)), Path(os.path.realpath(model)).parent]
 
 

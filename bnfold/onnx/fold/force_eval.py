@@ -10,6 +10,7 @@ from bnfold.options import FoldOptions
 
 
 def in_eval_form(source: Source, options: FoldOptions) -> Model:
+    """A copy of the source with no node in training mode. Raises `InputError` if none exists."""
     work = Workspace(source.open(), options)
     editor = work.editor()
     for context, node in work.training_nodes():
@@ -29,18 +30,16 @@ def in_eval_form(source: Source, options: FoldOptions) -> Model:
 
 
 def _check_convertible(context: Context, node: OnnxNode) -> None:
+    failure = f"--force-eval cannot convert '{node.name}'"
     mean, variance = (context.optional(node.input(position)) for position in (3, 4))
     if mean is None or variance is None or (not mean.any() and (variance == 1).all()):
         raise InputError(
-            f"--force-eval cannot convert '{node.name}': the file holds no running statistics for it. "
+            f"{failure}: the file holds no running statistics for it. "
             "Measure them in PyTorch with bnfold.recalibrate, and export again"
         )
-    if used := [
-        name
-        for name in node.outputs[1:]
-        if name and (name in context.scope.outputs or context.scope.readers.get(name))
-    ]:
-        raise InputError(
-            f"--force-eval cannot convert '{node.name}': the model uses its updated statistics '{used[0]}'. "
-            "Call model.eval() and export again"
-        )
+    for name in filter(None, node.outputs[1:]):
+        if name in context.scope.outputs or context.scope.readers.get(name):
+            raise InputError(
+                f"{failure}: the model uses its updated statistics '{name}'. "
+                "Call model.eval() and export again"
+            )

@@ -1,19 +1,23 @@
 """Merge Split → equal Convs → Concat, as in MixNet, into one grouped Conv.
 
-OpenVINO makes this merge itself, but only for Convs with no bias. A fold gives them one, and would slow the model.
+OpenVINO makes this merge itself, but only for Convs with no bias. A fold gives them one, and would
+slow the model down there.
 """
 
 from collections.abc import Container, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from bnfold.core.arrays import Array
 from bnfold.onnx.apply.editor import GraphEditor
 from bnfold.onnx.lift.context import Context
-from bnfold.onnx.model.scope import OnnxNode
+from bnfold.onnx.model.scope import OnnxNode, Scope
 
 
 class Groups(NamedTuple):
+    """A Split, a Conv on each of its parts, and the Concat of their results."""
+
     split: OnnxNode
     convs: list[OnnxNode]
     concat: OnnxNode
@@ -24,85 +28,74 @@ class Groups(NamedTuple):
 
 
 def find_groups(context: Context, given: Container[str]) -> Iterator[Groups]:
-    """Only where a fold wrote a weight or a bias. `given` has the names that the model came with."""
-    scope = context.scope
-    for split in (node for node in scope.nodes if node.kind == "Split" and len(node.outputs) > 1):
-        convs = [
-            node
-            for node in map(scope.only_reader, split.outputs)
-            if node is not None and node.kind == "Conv"
-        ]
-        if [conv.input(0) for conv in convs] != split.outputs:
+    """Those in which a fold wrote a weight or bias. `given` has the names in the source model."""
+    for node in context.scope.nodes:
+        found = _match(context.scope, node)
+        if found is None or not all(_may_change(context, part) for part in found.nodes):
             continue
-        readers = {scope.only_reader(conv.outputs[0]) for conv in convs}
-        concat = readers.pop()
-        if (
-            readers
-            or concat is None
-            or concat.kind != "Concat"
-            or concat.inputs != [c.outputs[0] for c in convs]
-        ):
-            continue
-        found, weights = (
-            Groups(split, convs, concat),
-            [name for conv in convs for name in conv.inputs[1:] if name],
-        )
-        is_free = not any(
-            context.is_kept(node)
-            or node.proto.device_configurations
-            or node in context.between_quantizers
-            for node in found.nodes
-        )
-        is_stored = all(map(context.is_constant, [*weights, *filter(None, split.inputs[1:])]))
-        if (
-            is_free
-            and is_stored
-            and any(name not in given for name in weights)
-            and _are_alike(context, found)
-        ):
+        weights = [name for conv in found.convs for name in conv.inputs[1:] if name]
+        sizes = [name for name in found.split.inputs[1:] if name]
+        is_stored = all(map(context.is_constant, weights + sizes))
+        was_folded = any(name not in given for name in weights)
+        if is_stored and was_folded and _are_alike(context, found):
             yield found
 
 
 def write_grouped(editor: GraphEditor, context: Context, found: Groups) -> None:
-    first, count = found.convs[0], len(found.convs)
-    dtype, (channels, *rest) = (
-        context.scope.type_of(first.inputs[1]).dtype,
-        context.constant(first.inputs[1]).shape,
-    )
+    """Replace the nodes with one Conv."""
+    first = found.convs[0]
+    count = len(found.convs)
+    dtype = context.scope.type_of(first.inputs[1]).dtype
+    channels, *other_sizes = context.constant(first.inputs[1]).shape
 
     def joined(position: int, shape: list[int]) -> str:
         names = [conv.input(position) for conv in found.convs]
-        return editor.constant(
-            f"{next(filter(None, names))}_grouped",
-            dtype,
-            shape,
-            lambda dtype: np.concatenate(
-                [context.constant(n) if n else np.zeros(channels, dtype) for n in names]
-            ),
-        )
 
-    inputs = [found.split.inputs[0], joined(1, [count * channels, *rest])]
-    inputs += [joined(2, [count * channels])] if any(conv.input(2) for conv in found.convs) else []
+        def compute(numpy_type: Any) -> Array:
+            no_bias = np.zeros(channels, numpy_type)
+            return np.concatenate([context.constant(name) if name else no_bias for name in names])
+
+        return editor.constant(f"{next(filter(None, names))}_grouped", dtype, shape, compute)
+
+    inputs = [found.split.inputs[0], joined(1, [count * channels, *other_sizes])]
+    if any(conv.input(2) for conv in found.convs):
+        inputs.append(joined(2, [count * channels]))
     editor.owner.rely_on(editor.scope, found.nodes)
     groups = count * first.get("group", 1)
-    grouped = editor.new_node(
-        "Conv", inputs, found.concat.outputs[0], first.proto.name, group=groups
-    )
-    grouped.attribute.extend(
-        attribute for name, attribute in first.attributes.items() if name != "group"
-    )
+    result = found.concat.outputs[0]
+    grouped = editor.new_node("Conv", inputs, result, first.proto.name, group=groups)
+    grouped.attribute.extend(each for each in first.attributes.values() if each.name != "group")
     editor.replace(found.nodes, [grouped])
 
 
+def _match(scope: Scope, split: OnnxNode) -> Groups | None:
+    if split.kind != "Split" or len(split.outputs) < 2:
+        return None
+    convs = []
+    for part in split.outputs:
+        conv = scope.only_reader(part)
+        if conv is None or conv.kind != "Conv" or conv.input(0) != part:
+            return None
+        convs.append(conv)
+    results = [conv.outputs[0] for conv in convs]
+    concat = scope.only_reader(results[0])
+    if concat is None or concat.kind != "Concat" or concat.inputs != results:
+        return None
+    return Groups(split, convs, concat) if all(map(scope.only_reader, results)) else None
+
+
+def _may_change(context: Context, node: OnnxNode) -> bool:
+    is_sharded = bool(node.proto.device_configurations)
+    return not (context.is_kept(node) or is_sharded or node in context.between_quantizers)
+
+
 def _are_alike(context: Context, found: Groups) -> bool:
-    first = found.convs[0]
     shapes = {context.constant(conv.inputs[1]).shape for conv in found.convs}
-    channel_axes = (1, 1 - len(next(iter(shapes))))
-    along_channels = (
-        found.split.get("axis", 0) in channel_axes and found.concat.get("axis", 1) in channel_axes
-    )
+    if len(shapes) > 1:
+        return False
+    channel_axes = (1, 1 - len(shapes.pop()))
     return (
-        along_channels
-        and len(shapes) == 1
-        and all(conv.attributes == first.attributes for conv in found.convs)
+        found.split.get("axis", 0) in channel_axes
+        and found.concat.get("axis", 1) in channel_axes
+        and all(conv.attributes == found.convs[0].attributes for conv in found.convs)
     )

@@ -2,8 +2,9 @@
 
     HardSwish(x) = x · clip(x/6 + 1/2, 0, 1)
 
-Scalar arithmetic and clipping, in any order, compose to one `clip(a·x + b, low, high)`. So the spelling does not
-matter: a product of two such ramps over one `x` is a hard-swish if one is a multiple of `x` and the other of the gate.
+Scalar arithmetic and clipping, in any order, compose to one ramp, `clip(a·x + b, low, high)`. So
+the spelling does not matter. A product of two ramps over one `x` is a hard-swish if one of them is
+a multiple of `x`, and the other a multiple of the gate `clip(x/6 + 1/2, 0, 1)`.
 """
 
 import math
@@ -16,9 +17,10 @@ from onnx import TensorProto
 from bnfold.onnx.apply.editor import GraphEditor
 from bnfold.onnx.lift.context import Context
 from bnfold.onnx.model.scope import OnnxNode
+from bnfold.report.types import counted
 
 FIRST_OPSET = 14
-# The types that ONNX Runtime runs HardSwish in, and by what share a number may be off: what storing 1/6 costs.
+# The types that ONNX Runtime runs HardSwish in, each with the share by which a stored 1/6 is off.
 _ROUNDING: dict[int, float] = {TensorProto.FLOAT: 5e-7, TensorProto.FLOAT16: 5e-4}
 _WITH_OPERAND = ("Add", "Sub", "Mul", "Div", "Min", "Max")
 
@@ -32,6 +34,7 @@ class _Ramp(NamedTuple):
     high: float = math.inf
 
     def then(self, other: "_Ramp") -> "_Ramp":
+        """This ramp, followed by the other."""
         ends = (other.scale * end + other.shift for end in (self.low, self.high))
         low, high = sorted(min(max(end, other.low), other.high) for end in ends)
         return _Ramp(self.scale * other.scale, self.shift * other.scale + other.shift, low, high)
@@ -42,6 +45,8 @@ class _Ramp(NamedTuple):
 
 
 class _Step(NamedTuple):
+    """A node that applies a ramp to the tensor `source`."""
+
     node: OnnxNode
     source: str
     ramp: _Ramp
@@ -61,24 +66,24 @@ class HardSwish(NamedTuple):
 
 
 def find_hard_swishes(context: Context) -> Iterator[HardSwish]:
+    """Each written-out hard-swish of one graph. No two share a node."""
     taken: set[OnnxNode] = set()
     for node in context.scope.nodes:
-        is_product = (
-            node.kind == "Mul"
-            and len(node.inputs) == 2
-            and not any(map(context.is_constant, node.inputs))
-        )
-        if is_product and len(node.outputs) == 1 and not context.is_kept(node):
-            found = _match(context, node, *node.inputs) or _match(context, node, *node.inputs[::-1])
-            if found and taken.isdisjoint(found.nodes):
-                taken.update(found.nodes)
-                yield found
+        if node.kind != "Mul" or len(node.inputs) != 2 or len(node.outputs) != 1:
+            continue
+        if any(map(context.is_constant, node.inputs)) or context.is_kept(node):
+            continue
+        found = _match(context, node, *node.inputs) or _match(context, node, *node.inputs[::-1])
+        if found and taken.isdisjoint(found.nodes):
+            taken.update(found.nodes)
+            yield found
 
 
 def write_hard_swish(editor: GraphEditor, found: HardSwish) -> dict[str, str]:
     """Returns the tensor where the rewrite ends, with the name to blame."""
     last = found.nodes[-1]
-    result, name = last.outputs[0], last.proto.name
+    result = last.outputs[0]
+    name = last.proto.name
     editor.owner.rely_on(editor.scope, found.nodes)
     if found.factor == 1:
         new = [editor.new_node("HardSwish", [found.source], result, name)]
@@ -87,10 +92,9 @@ def write_hard_swish(editor: GraphEditor, found: HardSwish) -> dict[str, str]:
         factor = editor.constant(
             f"{result}_scale", found.dtype, (), lambda dtype: np.array(found.factor, dtype)
         )
+        first_name = editor.fresh(f"{name}_HardSwish") if name else ""
         new = [
-            editor.new_node(
-                "HardSwish", [found.source], plain, name and editor.fresh(f"{name}_HardSwish")
-            ),
+            editor.new_node("HardSwish", [found.source], plain, first_name),
             editor.new_node("Mul", [plain, factor], result, name),
         ]
     editor.replace(found.nodes, new)
@@ -98,26 +102,23 @@ def write_hard_swish(editor: GraphEditor, found: HardSwish) -> dict[str, str]:
 
 
 def hard_swish_notes(found: list[HardSwish], opset: int) -> list[str]:
+    """What the report says about those that were found, in a model with this opset."""
     if not found:
         return []
-    count, saved = (
-        f"{len(found)} written-out hard-swish(es)",
-        sum(each.saved_operators for each in found),
-    )
+    count = counted(len(found), "written-out hard-swish", "written-out hard-swishes")
+    saved = counted(sum(each.saved_operators for each in found), "operator")
     if opset >= FIRST_OPSET:
-        return [f"{count} became HardSwish: {saved} operator(s) fewer."]
-    return [
-        f"{count} stay, since opset {opset} has no HardSwish. --opset {FIRST_OPSET} saves {saved} operator(s)."
-    ]
+        return [f"{count} became HardSwish: {saved} fewer."]
+    return [f"Opset {opset} has no HardSwish for {count}. --opset {FIRST_OPSET} saves {saved}."]
 
 
 def _match(context: Context, product: OnnxNode, line_end: str, gate_end: str) -> HardSwish | None:
-    gates = dict(_ways_to(context, gate_end))
+    """Try one operand of a Mul as the multiple of x, and the other as the gate."""
+    gates = dict(_paths_to(context, gate_end))
     if len(gates) == 1:
         return None
-    source, line = next(
-        ((name, way) for name, way in _ways_to(context, line_end) if name in gates), ("", [])
-    )
+    shared = ((name, path) for name, path in _paths_to(context, line_end) if name in gates)
+    source, line = next(shared, ("", []))
     if not source or not _joined(line).only_scales:
         return None
     nodes = [*(step.node for step in (*line, *gates[source])), product]
@@ -134,11 +135,12 @@ def _match(context: Context, product: OnnxNode, line_end: str, gate_end: str) ->
         return None
     factor = _joined(line).scale * top
     # Take in the scales that follow, until they make up for the gate's height.
-    while not close(factor, 1) and (ways := list(_scales_after(context, nodes[-1].outputs[0]))):
-        if all(_is_private(context, step) for step in ways[0]):
-            nodes += [step.node for step in ways[0]]
-            factor *= _joined(ways[0]).scale
-        elif any(close(factor * _joined(way).scale, 1) for way in ways):
+    while not close(factor, 1):
+        paths = list(_scales_after(context, nodes[-1].outputs[0]))
+        if paths and all(_is_private(context, step) for step in paths[0]):
+            nodes += [step.node for step in paths[0]]
+            factor *= _joined(paths[0]).scale
+        elif any(close(factor * _joined(path).scale, 1) for path in paths):
             return None  # the hard-swish ends there, and something else needs its product
         else:
             break
@@ -159,55 +161,60 @@ def _is_private(context: Context, step: _Step) -> bool:
     return context.scope.only_reader(step.source) is step.node and not context.is_kept(step.node)
 
 
-def _ways_to(context: Context, name: str) -> Iterator[tuple[str, list[_Step]]]:
-    """Each tensor that `name` is a ramp of, nearest first, with the steps from it. Nothing else needs those steps."""
-    way: list[_Step] = []
+def _paths_to(context: Context, name: str) -> Iterator[tuple[str, list[_Step]]]:
+    """Each tensor that `name` is a ramp of, nearest first, with the steps from it to `name`."""
+    path: list[_Step] = []
     while True:
-        yield name, way
-        node = context.scope.producers.get(name) if context.scope.only_reader(name) else None
-        if node is None or context.is_kept(node) or (step := _step(context, node)) is None:
+        yield name, path
+        node = context.scope.producers.get(name)
+        if node is None or context.is_kept(node) or not context.scope.only_reader(name):
             return
-        name, way = step.source, [step, *way]
+        step = _step(context, node)
+        if step is None:
+            return
+        name = step.source
+        path = [step, *path]
 
 
 def _scales_after(context: Context, name: str) -> Iterator[list[_Step]]:
-    """Each way from a tensor, past any Identity nodes, to a scale by one number."""
+    """Each path from a tensor, past any Identity nodes, to a scale by one number."""
     stack: list[tuple[str, list[_Step]]] = [(name, [])]
     while stack:
-        name, way = stack.pop()
-        for step in filter(
-            None, (_step(context, node) for node in context.scope.readers.get(name, ()))
-        ):
-            if step.node.kind == "Identity":
-                stack.append((step.node.outputs[0], [*way, step]))
-            elif step.ramp.only_scales:
-                yield [*way, step]
+        name, path = stack.pop()
+        for node in context.scope.readers.get(name, ()):
+            step = _step(context, node)
+            if step and node.kind == "Identity":
+                stack.append((node.outputs[0], [*path, step]))
+            elif step and step.ramp.only_scales:
+                yield [*path, step]
 
 
 def _step(context: Context, node: OnnxNode) -> _Step | None:
     """A node as a ramp over its one input that is not constant, if it is one."""
     has_operand = node.kind in _WITH_OPERAND and len(node.inputs) == 2
-    if len(node.outputs) != 1 or not (
-        has_operand or node.kind in ("Identity", "Relu", "Clip", "HardSigmoid")
-    ):
+    is_unary = node.kind in ("Identity", "Relu", "Clip", "HardSigmoid")
+    if len(node.outputs) != 1 or not (has_operand or is_unary):
         return None
     position = int(has_operand and context.is_constant(node.inputs[0]))
     source = node.input(position)
     numbers = {
-        i: _number(context, name, source, has_operand)
-        for i, name in enumerate(node.inputs)
-        if i != position and name
+        place: _number(context, name, source, has_operand)
+        for place, name in enumerate(node.inputs)
+        if place != position and name
     }
     if not source or not all(map(math.isfinite, numbers.values())) or (has_operand and not numbers):
         return None
     with context.reading(node):
         ramp = _ramp(node, numbers)
-    return _Step(node, source, ramp) if ramp and ramp.scale and ramp.low < ramp.high else None
+    if ramp is None or not ramp.scale or not ramp.low < ramp.high:
+        return None
+    return _Step(node, source, ramp)
 
 
 def _ramp(node: OnnxNode, numbers: dict[int, float]) -> _Ramp | None:
     """`numbers` holds the node's constant inputs, by position."""
-    number, comes_first = next(iter(numbers.values()), 0), 0 in numbers
+    number = next(iter(numbers.values()), 0)
+    comes_first = 0 in numbers
     match node.kind:
         case "Identity":
             return _Ramp()
@@ -216,10 +223,8 @@ def _ramp(node: OnnxNode, numbers: dict[int, float]) -> _Ramp | None:
         case "HardSigmoid":
             return _Ramp(float(node.get("alpha", 0.2)), float(node.get("beta", 0.5)), 0, 1)
         case "Clip":
-            low, high = (
-                numbers.get(1, node.get("min", -math.inf)),
-                numbers.get(2, node.get("max", math.inf)),
-            )
+            low = numbers.get(1, node.get("min", -math.inf))
+            high = numbers.get(2, node.get("max", math.inf))
             return _Ramp(low=float(low), high=float(high))
         case "Max":
             return _Ramp(low=number)
@@ -237,14 +242,11 @@ def _ramp(node: OnnxNode, numbers: dict[int, float]) -> _Ramp | None:
 
 def _number(context: Context, name: str, source: str, broadcasts: bool) -> float:
     """A constant's one number. NaN if it is anything else, or may add axes to `source`."""
-    if not context.is_constant(name) or any(
-        isinstance(size, int) and size > 1 for size in context.shape(name) or ()
-    ):
+    is_large = any(isinstance(size, int) and size > 1 for size in context.shape(name) or ())
+    if is_large or not context.is_constant(name):
         return math.nan
     value = context.constant(name)
     adds_axes = broadcasts and value.ndim > len(context.shape(source) or ())
-    return (
-        float(value.item())
-        if value.size == 1 and value.dtype.kind == "f" and not adds_axes
-        else math.nan
-    )
+    if value.size != 1 or value.dtype.kind != "f" or adds_axes:
+        return math.nan
+    return float(value.item())

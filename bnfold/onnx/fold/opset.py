@@ -59,10 +59,10 @@ def convert(work: Workspace, opset: int) -> dict[str, str]:
 
 
 def _set_versions(proto: onnx.ModelProto, root: Scope, opset: int) -> None:
-    for owner in (proto, *proto.functions):
-        for entry in owner.opset_import:
-            if entry.domain in _ONNX_DOMAINS:
-                entry.version = opset
+    of_functions = (entry for function in proto.functions for entry in function.opset_import)
+    for entry in (*proto.opset_import, *of_functions):
+        if entry.domain in _ONNX_DOMAINS:
+            entry.version = opset
     needed = min(row[1] for row in helper.VERSION_TABLE if row[2] >= opset)
     if proto.ir_version < 4 <= needed:
         # IR 3 must list every weight as an input. In later versions, that lets callers feed it.

@@ -9,13 +9,13 @@ def simplified(model: Model, keep_initializer_inputs: bool) -> Model:
     with needs_extra("simplify", "--simplify"):
         import onnxsim
     whole = model.in_memory()
-    # Paddle writes a dynamic size as -1. onnxsim would take that for the size, and compute wrong shapes from it.
+    # Paddle writes a dynamic size as -1, which onnxsim would take for the size.
     for value in *whole.graph.input, *whole.graph.output, *whole.graph.value_info:
         for size in value.type.tensor_type.shape.dim:
             if size.dim_value < 0:
                 size.ClearField("dim_value")
     try:
-        # Its own BatchNorm fold is left out, so that each BatchNorm is folded, or explained, by one set of rules.
+        # Its own BatchNorm fold is off, so that one set of rules folds or explains each BatchNorm.
         proto, _ = onnxsim.simplify(
             whole, skip_fuse_bn=True, mutable_initializer=keep_initializer_inputs
         )

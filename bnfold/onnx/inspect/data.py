@@ -5,17 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
+from bnfold.core.arrays import Array
 from bnfold.errors import InputError
-from bnfold.inspection.norms import Norm
+from bnfold.inspection.norms import Norm, Stored
 from bnfold.onnx.fold.workspace import Workspace
 from bnfold.onnx.run.feeds import Feeds, Trial, batches
 from bnfold.onnx.run.runtime import CannotRun, Session
 from bnfold.options import RunOptions
 from bnfold.verification.data import read_arrays
 
-_BATCH_ELEMENTS = (
-    1 << 19
-)  # input elements per batch; the inner tensors are about a hundred times larger
+# Input elements in one batch. The inner tensors are about a hundred times larger.
+_BATCH_ELEMENTS = 1 << 19
 
 
 def measure(work: Workspace, norms: Sequence[Norm], running: RunOptions) -> None:
@@ -29,9 +29,11 @@ def measure(work: Workspace, norms: Sequence[Norm], running: RunOptions) -> None
     ]
     names = [name for name in root.inputs if name not in root.initializers]
     data = read_arrays(running.inputs, names)
-    if missing := [name for name in names if name not in data]:
+    missing = [name for name in names if name not in data]
+    if missing:
         raise InputError(
-            f"the data lacks the input '{missing[0]}'. Save every input: numpy.savez(path, NAME=array)"
+            f"the data lacks the input '{missing[0]}'. "
+            "Save every input: numpy.savez(path, NAME=array)"
         )
     if not wanted:
         return
@@ -42,19 +44,18 @@ def measure(work: Workspace, norms: Sequence[Norm], running: RunOptions) -> None
         for batch in batches(root, data, _BATCH_ELEMENTS):
             seen = session.tensors(Feeds(root, replace(running, inputs=batch)).make(Trial(), 0))
             for name, stored in wanted:
-                values = (
-                    seen[name].reshape(len(seen[name]), stored.mean.size, -1)
-                    if seen[name].size
-                    else None
-                )
-                if values is not None:
-                    with np.errstate(all="ignore"):
-                        mean, variance = (
-                            values.mean((0, 2), np.float64),
-                            values.var((0, 2), np.float64),
-                        )
-                    stored.measured.add(len(values), values.size // mean.size, mean, variance)
+                _add_batch(stored, seen[name])
     except CannotRun as error:
         raise InputError(
             f"ONNX Runtime cannot run the model on the data: {error}. Inspect without --inputs"
         ) from None
+
+
+def _add_batch(stored: Stored, batch: Array) -> None:
+    if not batch.size:
+        return
+    values = batch.reshape(len(batch), stored.mean.size, -1)
+    with np.errstate(all="ignore"):
+        mean = values.mean((0, 2), np.float64)
+        variance = values.var((0, 2), np.float64)
+    stored.measured.add(len(values), values.size // mean.size, mean, variance)

@@ -1,4 +1,7 @@
-"""Inspect an ONNX model's norms: what they are, and what a fold would do with them."""
+"""Inspect an ONNX model's norms: what they are, and what a fold would do with them.
+
+It runs a real fold on a copy of the model, and records what each round plans.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -32,14 +35,14 @@ from bnfold.report.types import Count
 from bnfold.report.weights import WeightRange
 
 
-class _Watched(Workspace):
+class _RecordingWorkspace(Workspace):
     """A workspace that records norms and weight ranges after each plan, before it is applied."""
 
     def __init__(self, model: Model, options: FoldOptions) -> None:
         super().__init__(model, options)
-        self._places = {node.name: place for place, node in enumerate(n for _, n in self.nodes())}
+        self._places = {node.name: place for place, (_, node) in enumerate(self.nodes())}
         self._norms: list[Norm] | None = None
-        self._chains: dict[str, Norm] = {}
+        self._arithmetic: dict[str, Norm] = {}
         self.ranges: dict[str, WeightRange] = {}
 
     def plan(self) -> dict[Scope, tuple[Graph, Plan]]:
@@ -49,55 +52,49 @@ class _Watched(Workspace):
         for context in self.contexts:
             plan = plans[context.scope][1]
             for run in _batch_norms(plan):
-                if run[0].kind != "BatchNormalization" and run[0].name not in self._chains:
-                    self._chains[run[0].name] = _chain(context, run)
+                if run[0].kind != "BatchNormalization" and run[0].name not in self._arithmetic:
+                    self._arithmetic[run[0].name] = _arithmetic_norm(context, run)
             for new in weight_ranges(plan):
-                self.ranges[new.layer] = replace(new, before=self.ranges.get(new.layer, new).before)
+                first = self.ranges.get(new.layer, new)  # an earlier round may have changed it
+                self.ranges[new.layer] = replace(new, before=first.before)
         return plans
 
     def find_norms(self) -> list[Norm]:
         from_pytorch = self.model.proto.producer_name == "pytorch"
-        norms = [
-            n
-            for c in self.contexts
-            for n in find_norms(read_steps(c), partial(read_operator, c, from_pytorch))
-        ]
+        norms = []
+        for context in self.contexts:
+            norms += find_norms(read_steps(context), partial(read_operator, context, from_pytorch))
         claimed = {name for norm in norms for name in norm.aliases}
-        return norms + [
-            _chain(c, [n]) for c, n in self.nodes() if n.name not in claimed and _has_nan(c, n)
-        ]
+        for context, node in self.nodes():
+            if node.name not in claimed and _has_nan(context, node):
+                norms.append(_arithmetic_norm(context, [node]))
+        return norms
 
     def all_norms(self, plan: Plan) -> list[Norm]:
-        """All norms in running order, including the runs of Mul and Add that the fold took for BatchNorms."""
-        chains = dict.fromkeys(
-            self._chains[run[0].name] for run in _batch_norms(plan) if run[0].name in self._chains
-        )
-        return sorted(
-            [*(self._norms or ()), *chains],
-            key=lambda norm: self._places.get(norm.name, len(self._places)),
-        )
+        """All norms in running order, with the arithmetic that the fold took for BatchNorms."""
+        names = dict.fromkeys(run[0].name for run in _batch_norms(plan))
+        arithmetic = [self._arithmetic[name] for name in names if name in self._arithmetic]
+        norms = [*(self._norms or ()), *arithmetic]
+        return sorted(norms, key=lambda norm: self._places.get(norm.name, len(self._places)))
 
 
 def inspect(given: Any, options: FoldOptions, running: RunOptions, _calls: GivenCalls) -> Inspected:
+    """Inspect a path or a `ModelProto`, and compare its statistics with `running.inputs`."""
     source = Source(given)
     model = in_eval_form(source, options) if options.force_eval else source.open()
-    model = simplified(model, options.keep_initializer_inputs) if options.simplify else model
-    work = _Watched(_named(model), options)
+    if options.simplify:
+        model = simplified(model, options.keep_initializer_inputs)
+    work = _RecordingWorkspace(_named(model), options)
     protected = frozenset(node.name for context, node in work.nodes() if context.is_kept(node))
     findings = [training_finding(node) for _, node in work.training_nodes()]
-    if refused := [norm.name for norm in work.find_norms() if is_refused(norm)]:
+    refused = [norm.name for norm in work.find_norms() if is_refused(norm)]
+    if refused:
         work.options = also_keeping(options, refused)
         work.refresh()
     outcome = fold_all(work)
     report = summarise("onnx", outcome.plan, 0, Count(before=0, after=0), outcome.rewritten)
-    result = Inspected(
-        work.all_norms(outcome.plan),
-        "onnx",
-        report,
-        list(work.ranges.values()),
-        findings,
-        protected,
-    )
+    norms = work.all_norms(outcome.plan)
+    result = Inspected(norms, "onnx", report, list(work.ranges.values()), findings, protected)
     if running.inputs is not None:
         from bnfold.onnx.inspect.data import measure  # ONNX Runtime is slow to import
 
@@ -108,9 +105,10 @@ def inspect(given: Any, options: FoldOptions, running: RunOptions, _calls: Given
 
 
 def _named(model: Model) -> Model:
-    """Give every node a unique name. An unnamed node goes by its output's name, which a fold may change."""
+    """Give every node a unique name. An unnamed one goes by its output, which a fold may rename."""
     root = Scope(model.proto.graph)
-    names, taken = Names(root), set()
+    names = Names(root)
+    taken = set()
     for node in (node for scope in root.walk() for node in scope.nodes):
         node.proto.name = names.fresh(node.name) if node.name in taken else node.name
         taken.add(node.name)
@@ -118,12 +116,13 @@ def _named(model: Model) -> Model:
 
 
 def _batch_norms(plan: Plan) -> list[list[OnnxNode]]:
+    """The ONNX nodes of each BatchNorm that the plan folds or keeps."""
     entries: list[Fold | Kept] = [*plan.folds, *plan.kept]
     return [entry.calls[0].source for entry in entries if entry.role is Role.BATCH_NORM]
 
 
 def _has_nan(context: Context, node: OnnxNode) -> bool:
-    """Whether a Mul or Div has NaN in a per-channel constant: a frozen BatchNorm with a negative variance."""
+    """Whether a Mul or Div has a NaN for some channel, as a negative variance leaves behind."""
     if node.kind not in ("Mul", "Div") or not node.outputs:
         return False
     operands = [name for name in node.inputs if context.is_constant(name)]
@@ -133,7 +132,8 @@ def _has_nan(context: Context, node: OnnxNode) -> bool:
     return scale.dtype.kind == "f" and len(varying_axes(scale)) == 1 and bool(np.isnan(scale).any())
 
 
-def _chain(context: Context, nodes: list[OnnxNode]) -> Norm:
+def _arithmetic_norm(context: Context, nodes: list[OnnxNode]) -> Norm:
+    """Describe a frozen BatchNorm that is written as Mul and Add."""
     vectors = [array for node in nodes for array in context.constant_inputs(node) if array.size > 1]
     source = next(name for name in nodes[0].inputs if not context.is_constant(name))
     rank = len(context.shape(source) or ())

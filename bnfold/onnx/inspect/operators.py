@@ -1,4 +1,4 @@
-"""Read a norm operator into a record."""
+"""Read an ONNX norm operator's kind, axes, parameters and statistics."""
 
 import math
 from dataclasses import replace
@@ -16,6 +16,7 @@ from bnfold.onnx.model.scope import OnnxNode
 
 
 def read_operator(context: Context, from_pytorch: bool, step: Step) -> Norm | None:
+    """None unless the step is a norm operator. `from_pytorch` says what exported the model."""
     node = step.source
     if not node or node.kind not in NORMS:
         return None
@@ -24,49 +25,47 @@ def read_operator(context: Context, from_pytorch: bool, step: Step) -> Norm | No
 
 
 def _size(context: Context, name: str) -> int:
+    """A tensor's number of elements, or 0 if that is not known."""
     shape = context.shape(name) if name else None
-    return (
-        math.prod(size if isinstance(size, int) else 0 for size in shape)
-        if shape is not None
-        else 0
-    )
+    if shape is None:
+        return 0
+    return math.prod(size if isinstance(size, int) else 0 for size in shape)
 
 
 def _norm(context: Context, node: OnnxNode, from_pytorch: bool) -> Norm:
     kind, positions = NORMS[node.kind]
     if not node.inputs or (kind == "BatchNorm" and (len(node.inputs) != 5 or not all(node.inputs))):
         raise Malformed("it has the wrong number of inputs")
-    shape = (
-        context.shape(node.inputs[0])
-        if "Embed" not in node.kind
-        else context.shape(node.outputs[0])
-    )
-    rank = None if shape is None else len(shape)
-    norm = Norm(
-        node.name, kind, node.kind.rpartition(":")[2], None, frozen=False, source=node.inputs[0]
-    )
+    operator = node.kind.rpartition(":")[2]
+    norm = Norm(node.name, kind, operator, None, frozen=False, source=node.inputs[0])
     if is_flattened_layer_norm(context, node):  # its own γ and β are ones and zeros
         return replace(norm, kind="LayerNorm", axes=(2,), is_flattened=True)
-    names = [node.input(position) for position in positions]
-    arrays = [context.optional(name) for name in names]
-    norm.parameters = [array.astype(np.float64) for array in arrays if array is not None]
-    norm.trainable = sum(
-        _size(context, n) if a is None else a.size for n, a in zip(names, arrays, strict=True)
-    )
-    if kind == "BatchNorm":
-        norm.axes = batch_axes(rank) if node.get("spatial", 1) else (0,)
-        norm.is_training = in_training_mode(context, node)
-        norm.stored = _stored(context, node, from_pytorch)
-        if not uses_own_statistics(context, node):
-            norm.frozen = not norm.is_training
-            norm.stored_numbers = 2 * (
-                norm.stored.mean.size if norm.stored else _size(context, node.inputs[3])
-            )
-    else:
-        norm.axes = axes_from(
-            {"InstanceNorm": 2, "GroupNorm": 1}.get(kind) or node.get("axis", -1), rank
-        )
+
+    parameters = []
+    for name in map(node.input, positions):
+        array = context.optional(name)
+        if array is None:
+            norm.trainable += _size(context, name)
+        else:
+            norm.trainable += array.size
+            parameters.append(array.astype(np.float64))
+    norm.parameters = parameters
+
+    # An EmbedLayerNormalization's input holds token numbers.
+    shape = context.shape(node.outputs[0] if "Embed" in node.kind else node.inputs[0])
+    rank = None if shape is None else len(shape)
+    if kind != "BatchNorm":
+        first_axis = {"InstanceNorm": 2, "GroupNorm": 1}.get(kind) or node.get("axis", -1)
+        norm.axes = axes_from(first_axis, rank)
         norm.groups = node.get("num_groups") or node.get("groups")
+        return norm
+    norm.axes = batch_axes(rank) if node.get("spatial", 1) else (0,)
+    norm.is_training = in_training_mode(context, node)
+    norm.stored = _stored(context, node, from_pytorch)
+    if not uses_own_statistics(context, node):
+        norm.frozen = not norm.is_training
+        channels = norm.stored.mean.size if norm.stored else _size(context, node.inputs[3])
+        norm.stored_numbers = 2 * channels
     return norm
 
 
@@ -76,7 +75,8 @@ def _stored(context: Context, node: OnnxNode, from_pytorch: bool) -> Stored | No
         return None
     if mean.shape != variance.shape or not mean.size:
         raise Malformed("its mean and variance differ in shape")
-    # ONNX's momentum weighs the old value, PyTorch's the new. A stored 0.1 is likely PyTorch's default, unconverted.
+    # ONNX's momentum weighs the old value, and PyTorch's the new one. A stored 0.1 is most likely
+    # PyTorch's default, which the exporter did not convert.
     kept_share = float(node.get("momentum", 0.9))
     return Stored(
         mean.astype(np.float64).ravel(),

@@ -1,4 +1,4 @@
-"""Tell the core how a layer's weight and bias are quantized."""
+"""Tell the core how a layer's weight and bias are quantized, or why it can take no fold."""
 
 import math
 from dataclasses import replace
@@ -20,21 +20,17 @@ WEIGHT_TYPES = ("int8", "uint8", "int16", "uint16")
 
 
 def read_quantized(context: Context, name: str, types: tuple[str, ...]) -> Dequantized | None:
-    """None if the tensor is not quantized. Raises `Unliftable` for a form that no fold can write back."""
+    """None if the tensor is not quantized. Raises `Unliftable` if no fold can write it back."""
     stored = dequantized(context.constants, context.scope, name)
     if stored is None:
         return None
     if stored.node.get("block_size"):
         raise Unliftable(Reason.BLOCKED_STEPS)
-    if (
-        stored.dtype.name not in types
-        or helper.np_dtype_to_tensor_dtype(stored.steps.dtype) not in PRECISIONS
-    ):
+    if stored.dtype.name not in types or _step_type(stored) not in PRECISIONS:
         raise Unliftable(Reason.QUANTIZED_FORM)
     steps = stored.steps.astype(np.float64)
-    if not (
-        steps.size and math.prod(stored.shape) and np.isfinite(steps).all() and (steps > 0).all()
-    ):
+    is_empty = not steps.size or not math.prod(stored.shape)
+    if is_empty or not np.isfinite(steps).all() or not (steps > 0).all():
         raise Unliftable(Reason.QUANTIZED_FORM)
     if any(map(context.is_kept, (stored.node, *stored.after))):
         raise Unliftable(Reason.KEPT)
@@ -45,54 +41,56 @@ def with_grid(
     context: Context, layer: Layer, source: str, weight_name: str, bias_name: str
 ) -> Layer:
     """The layer with its `grid`, if its weight is quantized. `source` is the layer's input."""
-    weight, bias = (
-        read_quantized(context, weight_name, WEIGHT_TYPES),
-        read_quantized(context, bias_name, ("int32",)),
-    )
+    weight = read_quantized(context, weight_name, WEIGHT_TYPES)
+    bias = read_quantized(context, bias_name, ("int32",))
     if weight is None:
         if bias is not None:
             raise Unliftable(Reason.QUANTIZED_FORM)
         return layer
-    if any(
-        found.eps > layer.precision.eps
-        for stored in (weight, bias)
-        if stored
-        for found in _precisions(stored)
-    ):
-        raise Unliftable(Reason.COARSE_STEPS)
-    steps, step_of = weight.steps.astype(np.float64).ravel(), _step_of_channel(layer, weight)
+    for stored in filter(None, (weight, bias)):
+        if any(precision.eps > layer.precision.eps for precision in _precisions(stored)):
+            raise Unliftable(Reason.COARSE_STEPS)
+
+    steps = weight.steps.astype(np.float64).ravel()
+    step_of = _step_of_channel(layer, weight)
     can_mirror = cache(weight.can_mirror)
     input_step, largest_input = _input_grid(context, source)
     bias_steps = None
-    if step_of is None:  # the steps differ along another axis, so they can only all change alike
-        if (
-            input_step
-        ):  # next to its output quantizer, ONNX Runtime would take them for the outputs' steps
+    if step_of is None:
+        # The steps differ along another axis, so they can only all change alike. Next to
+        # quantizers, ONNX Runtime would even take them for the output channels' steps.
+        if input_step:
             raise Unliftable(Reason.SHARED_STEP)
-        steps, step_of = steps.min(keepdims=True), np.zeros(layer.out_channels, int)
+        steps = steps.min(keepdims=True)
+        step_of = np.zeros(layer.out_channels, int)
         can_mirror = cache(lambda: np.array([weight.can_mirror().all()]))
     elif input_step:
-        bias_steps = input_step * steps[step_of]
+        bias_steps = input_step * steps[step_of]  # what a runtime rounds a float bias to
     if bias is not None:
-        has_fewer_steps = bias.steps.size == 1 and len(steps) > 1
-        assert layer.bias is not None
-        is_by_channel = bias.shape == (layer.out_channels,) and is_vector(
-            layer.bias, layer.out_axis, bias.shape[0]
-        )
-        if not is_by_channel or bias.zeros.any() or has_fewer_steps:
-            raise Unliftable(Reason.QUANTIZED_FORM)
-        bias_steps = np.broadcast_to(bias.steps.astype(np.float64).ravel(), layer.out_channels)
-    precision = PRECISIONS[helper.np_dtype_to_tensor_dtype(weight.steps.dtype)]
-    return replace(
-        layer,
-        grid=Grid(steps, step_of, precision, can_mirror, bias_steps, largest_input),
-        window=None,
-    )
+        bias_steps = _stored_bias_steps(layer, bias, len(steps))
+    precision = PRECISIONS[_step_type(weight)]
+    grid = Grid(steps, step_of, precision, can_mirror, bias_steps, largest_input)
+    return replace(layer, grid=grid, window=None)
+
+
+def _stored_bias_steps(layer: Layer, bias: Dequantized, weight_steps: int) -> Array:
+    """Each channel's step. The bias must be able to follow each of the weight's steps."""
+    assert layer.bias is not None
+    channels = layer.out_channels
+    is_by_channel = bias.shape == (channels,) and is_vector(layer.bias, layer.out_axis, channels)
+    has_fewer_steps = bias.steps.size == 1 and weight_steps > 1
+    if not is_by_channel or bias.zeros.any() or has_fewer_steps:
+        raise Unliftable(Reason.QUANTIZED_FORM)
+    return np.broadcast_to(bias.steps.astype(np.float64).ravel(), channels)
+
+
+def _step_type(stored: Dequantized) -> int:
+    return int(helper.np_dtype_to_tensor_dtype(stored.steps.dtype))
 
 
 def _precisions(stored: Dequantized) -> list[Precision]:
     """Of the steps, and of each type that the floats pass through."""
-    dtypes = [helper.np_dtype_to_tensor_dtype(stored.steps.dtype), stored.node.get("output_dtype")]
+    dtypes = [_step_type(stored), stored.node.get("output_dtype")]
     dtypes += [node.get("to") for node in stored.after]
     return [PRECISIONS[dtype] for dtype in dtypes if dtype in PRECISIONS]
 
@@ -104,9 +102,8 @@ def _step_of_channel(layer: Layer, weight: Dequantized) -> Array | None:
         return np.zeros_like(channels)
     axis = weight.order.index(weight.axis)
     if axis == int(layer.inputs_first):
-        return (
-            channels % layer.weight_shape[axis]
-        )  # the groups of a ConvTranspose share their columns
+        # The groups of a ConvTranspose share their columns.
+        return channels % layer.weight_shape[axis]
     is_depthwise = layer.inputs_first and axis == 0 and layer.groups == layer.in_channels
     return channels // layer.weight_shape[1] if is_depthwise else None
 
@@ -116,9 +113,12 @@ def _input_grid(context: Context, source: str) -> tuple[float | None, float]:
     node = context.scope.producers.get(source)
     while node is not None and node.kind in KEEPS_LEVELS:
         node = context.scope.producers.get(node.input(0))
-    step = context.optional(node.input(1)) if node and node.kind == "DequantizeLinear" else None
-    if node is None or step is None or step.size != 1:
+    if node is None or node.kind != "DequantizeLinear":
         return None, math.inf
+    steps = context.optional(node.input(1))
+    if steps is None or steps.size != 1:
+        return None, math.inf
+    step = abs(float(steps.item()))
     dtype = context.scope.type_of(node.inputs[0]).dtype
     bits = 8 * helper.tensor_dtype_to_np_dtype(dtype).itemsize if dtype else 32
-    return abs(float(step.item())), abs(float(step.item())) * 2**bits
+    return step, step * 2**bits

@@ -14,7 +14,7 @@ from bnfold.onnx.lift import affines, layers
 from bnfold.onnx.lift.context import Context, Lifted, Unliftable
 from bnfold.onnx.lift.modes import is_inactive_dropout
 from bnfold.onnx.model.blame import Malformed
-from bnfold.onnx.model.constants import python_slice
+from bnfold.onnx.model.evaluation import python_slice
 from bnfold.onnx.model.scope import RECURRENT, OnnxNode
 from bnfold.onnx.model.tensors import PRECISIONS
 

@@ -19,51 +19,54 @@ class Malformed(Exception):
 
 @contextmanager
 def reading_node(scope: Scope, node: OnnxNode, opset: int, values: Values) -> Iterator[None]:
-    """Report an error as the model's if it is `Malformed` or onnx refuses the node too. Any other is bnfold's bug."""
+    """Report an error as the model's if it is `Malformed`, or if onnx refuses the node too."""
     try:
         yield
     except (BnfoldError, MemoryError):
         raise
     except Exception as error:
-        if (
-            problem := str(error)
-            if isinstance(error, Malformed)
-            else _refusal(scope, node, opset, values)
-        ):
-            raise invalid(f"the {node.kind} node '{node.name}' is malformed ({problem})") from None
-        raise
+        if isinstance(error, Malformed):
+            problem: str | None = str(error)
+        else:
+            problem = _refusal(scope, node, opset, values)
+        if not problem:
+            raise  # a bug of bnfold's
+        raise invalid(f"the {node.kind} node '{node.name}' is malformed ({problem})") from None
 
 
 def infer_outputs(
     scope: Scope, node: OnnxNode, opset: int, values: Values
 ) -> dict[str, onnx.TypeProto]:
     """Run onnx's shape inference on one node. It raises if the node does not suit its inputs."""
-    types, small = {}, dict[str, onnx.TensorProto]()
+    types = {}
+    small_constants = {}
     for name in filter(None, node.inputs):
         dtype, shape = scope.type_of(name)
-        if (array := values(name)) is not None:
-            dtype, shape = onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape
-            small |= {name: onnx.numpy_helper.from_array(array)} if array.size <= 64 else {}
+        array = values(name)
+        if array is not None:
+            dtype = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+            shape = array.shape
+            if array.size <= 64:
+                small_constants[name] = onnx.numpy_helper.from_array(array)
         types[name] = onnx.helper.make_tensor_type_proto(dtype, shape)
     schema = onnx.defs.get_schema(node.kind, opset)
-    return onnx.shape_inference.infer_node_outputs(schema, node.standalone(), types, small)
+    proto = node.standalone()
+    return onnx.shape_inference.infer_node_outputs(schema, proto, types, small_constants)
 
 
 def _refusal(scope: Scope, node: OnnxNode, opset: int, values: Values) -> str | None:
-    """What onnx finds wrong with a node. It cannot judge a subgraph alone, or an operator that it does not define."""
-    if (
-        node.bodies
-        or not onnx.defs.has(node.kind, opset)
-        or onnx.defs.get_schema(node.kind, opset).deprecated
-    ):
+    """What onnx finds wrong with a node. It cannot judge a subgraph or an unknown operator."""
+    if node.bodies or not onnx.defs.has(node.kind, opset):
         return None
-    checking = onnx.checker.C.CheckerContext()
-    checking.ir_version, checking.opset_imports = onnx.IR_VERSION, {"": opset}
+    if onnx.defs.get_schema(node.kind, opset).deprecated:
+        return None
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version = onnx.IR_VERSION
+    context.opset_imports = {"": opset}
     try:
-        onnx.checker.check_node(node.standalone(), checking)
-        if all(
-            scope.type_of(name).dtype or values(name) is not None for name in node.inputs if name
-        ):
+        onnx.checker.check_node(node.standalone(), context)
+        inputs = filter(None, node.inputs)
+        if all(scope.type_of(name).dtype or values(name) is not None for name in inputs):
             infer_outputs(scope, node, opset, values)
     except (
         onnx.checker.ValidationError,

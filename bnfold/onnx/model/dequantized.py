@@ -14,6 +14,8 @@ from bnfold.onnx.model.scope import OnnxNode, Scope
 
 @dataclass
 class Dequantized:
+    """A DequantizeLinear of constants. ONNX calls a step a scale, and a level an integer."""
+
     constants: Constants
     scope: Scope
     """The graph that holds `node`."""
@@ -25,7 +27,7 @@ class Dequantized:
         return self.constants.value(self.scope, self.node.inputs[position])
 
     def levels(self) -> Array:
-        """Floats that are rounded on load come back rounded. Not cached: one weight at a time is in memory."""
+        """The integers, also of floats that are rounded on load. Not cached, to save memory."""
         return self._input(0)
 
     @cached_property
@@ -47,7 +49,9 @@ class Dequantized:
 
     @cached_property
     def zeros(self) -> Array:
-        zeros = self._input(2) if self.node.input(2) else np.zeros(self.steps.shape, self.dtype)
+        if not self.node.input(2):
+            return np.zeros(self.steps.shape, self.dtype)
+        zeros = self._input(2)
         if zeros.size != self.steps.size:
             raise Malformed(f"the scale and the zero point of '{self.node.name}' differ in size")
         return zeros
@@ -57,7 +61,8 @@ class Dequantized:
         """The axis along which the steps differ. None for one step."""
         if self.steps.size == 1:
             return None
-        axis, rank = int(self.node.get("axis", 1)), len(self.shape)
+        axis = int(self.node.get("axis", 1))
+        rank = len(self.shape)
         if not -rank <= axis < rank or self.steps.shape != (self.shape[axis],):
             raise Malformed(f"the scale of '{self.node.name}' does not suit its tensor")
         return axis % rank
@@ -76,36 +81,38 @@ class Dequantized:
     @cached_property
     def _clip(self) -> tuple[Scope, OnnxNode] | None:
         """A Clip on the levels, by which Brevitas states a narrow range or fewer bits."""
-        scope, name = self.scope, self.node.inputs[0]
-        while (
-            node := (scope := scope.home_of(name)).producers.get(name)
-        ) and node.kind in AFTER_DEQUANTIZING:
+        scope = self.scope
+        name = self.node.inputs[0]
+        while True:
+            scope = scope.home_of(name)
+            node = scope.producers.get(name)
+            if node is None or node.kind not in AFTER_DEQUANTIZING:
+                return (scope, node) if node and node.kind == "Clip" else None
             name = node.inputs[0]
-        return (scope, node) if node and node.kind == "Clip" else None
 
     @cached_property
     def range(self) -> tuple[int, int]:
+        """The lowest and the highest level."""
         whole = np.iinfo(self.dtype.name)
-        if self._clip is None:
-            return whole.min, whole.max
-        scope, node = self._clip
-        bounds = [self.constants.optional(scope, node.input(n)) for n in (1, 2)]
-        low, high = (
-            default if bound is None else int(np.clip(bound.item(), whole.min, whole.max))
-            for bound, default in zip(bounds, (whole.min, whole.max), strict=True)
-        )
-        return low, high
+        bounds = [whole.min, whole.max]
+        if self._clip:
+            scope, node = self._clip
+            for end in (0, 1):
+                bound = self.constants.optional(scope, node.input(1 + end))
+                if bound is not None:
+                    bounds[end] = int(np.clip(bound.item(), whole.min, whole.max))
+        return bounds[0], bounds[1]
 
     @property
     def keeps_clip(self) -> bool:
-        """Whether new levels get the Clip too. It must work on their own type, and let the zero points through."""
+        """Whether new levels get the Clip too. It must have their type and spare zero points."""
         if self._clip is None:
             return False
-        (scope, node), (low, high) = self._clip, self.range
-        is_on_levels = scope.type_of(node.outputs[0]).dtype == helper.np_dtype_to_tensor_dtype(
-            self.dtype
-        )
-        return is_on_levels and bool(low <= self.zeros.min() and self.zeros.max() <= high)
+        scope, node = self._clip
+        if scope.type_of(node.outputs[0]).dtype != helper.np_dtype_to_tensor_dtype(self.dtype):
+            return False
+        low, high = self.range
+        return bool(low <= self.zeros.min() and self.zeros.max() <= high)
 
     def laid_out(self, per_step: Array) -> Array:
         """One number for each step, or one for all, shaped to broadcast to the levels."""
@@ -114,32 +121,27 @@ class Dequantized:
     def floats(self) -> Array:
         """The tensor as its reader sees it, in float64."""
         centred = self.levels().astype(np.float64) - self.laid_out(self.zeros)
-        return np.asarray(centred * self.laid_out(self.steps.astype(np.float64))).transpose(
-            self.order
-        )
+        floats = np.asarray(centred * self.laid_out(self.steps.astype(np.float64)))
+        return floats.transpose(self.order)
 
     @cached_property
     def mirror_sum(self) -> int:
         """Mirroring turns each level and zero point q into this less q.
 
-        One zero point for all channels stays: runtimes need that. Zero points that differ move with the whole range.
+        One zero point for all channels stays where it is, as runtimes need. Zero points that differ
+        move with the whole range.
         """
-        return (
-            2 * int(self.zeros.flat[0])
-            if (self.zeros == self.zeros.flat[0]).all()
-            else sum(self.range)
-        )
+        first = int(self.zeros.flat[0])
+        return 2 * first if (self.zeros == first).all() else sum(self.range)
 
     def can_mirror(self) -> Array:
         """For each step, whether its levels and its zero point stay in range."""
-        levels, (low, high) = self.levels(), self.range
+        levels = self.levels()
         others = tuple(axis for axis in range(levels.ndim) if axis != self.axis)
-        ends = np.array(
-            [levels.min(others).ravel(), levels.max(others).ravel(), self.zeros.ravel()], np.int64
-        )
-        return np.asarray(
-            ((self.mirror_sum - ends >= low) & (self.mirror_sum - ends <= high)).all(0)
-        )
+        ends = [levels.min(others).ravel(), levels.max(others).ravel(), self.zeros.ravel()]
+        mirrored = self.mirror_sum - np.array(ends, np.int64)
+        low, high = self.range
+        return np.asarray(((low <= mirrored) & (mirrored <= high)).all(0))
 
 
 def dequantized(constants: Constants, scope: Scope, name: str) -> Dequantized | None:
@@ -147,6 +149,10 @@ def dequantized(constants: Constants, scope: Scope, name: str) -> Dequantized | 
     if not name or constants.has(scope, name) or not constants.is_fixed(scope, name):
         return None
     after: list[OnnxNode] = []
-    while (node := (scope := scope.home_of(name)).producers[name]).kind != "DequantizeLinear":
-        after, name = [node, *after], node.inputs[0]
-    return Dequantized(constants, scope, node, after)
+    while True:
+        scope = scope.home_of(name)
+        node = scope.producers[name]
+        if node.kind == "DequantizeLinear":
+            return Dequantized(constants, scope, node, after)
+        after.insert(0, node)
+        name = node.inputs[0]

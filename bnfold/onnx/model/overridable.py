@@ -6,56 +6,47 @@ from onnx import TensorProto
 
 from bnfold.onnx.model.scope import LAYERS, RECURRENT, OnnxNode, Scope, added_after
 
-_WEIGHTED = (
-    *LAYERS,
-    *RECURRENT,
-    "PRelu",
-    "ConvInteger",
-    "MatMulInteger",
-    "QLinearConv",
-    "QLinearMatMul",
-)
+_WEIGHTED = (*LAYERS, "PRelu", "ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul")
 _RESIZERS = ("Resize", "Upsample")
 _INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64)
 
 
 def overridable_inputs(root: Scope, ir_version: int, keep_all: bool) -> set[str]:
-    """The initializers that must stay inputs. No fold relies on their values, or on sizes that follow from them.
+    """The initializers that must stay inputs. No fold relies on their values.
 
-    An exporter lists all initializers, and IR 3 demands it. Where few of the layers' weights are listed, somebody chose
-    those inputs on purpose.
+    An exporter lists all initializers, and IR 3 demands it. Where few of the layers' weights are
+    listed, somebody chose those inputs on purpose.
     """
     listed = root.initializers.keys() & root.inputs
-    layers = (
-        node
-        for scope in root.walk()
-        for node in scope.nodes
-        if node.kind in (*LAYERS, "BatchNormalization")
-    )
-    weights = {
-        name for node in layers for name in node.inputs if name in root.initializers
-    } or root.initializers.keys()
+    nodes = (node for scope in root.walk() for node in scope.nodes)
+    layers = (node for node in nodes if node.kind in (*LAYERS, "BatchNormalization"))
+    weights = {name for node in layers for name in node.inputs if name in root.initializers}
+    weights = weights or set(root.initializers)
     by_exporter = ir_version < 4 or 2 * len(listed & weights) > len(weights)
     return set() if by_exporter and not keep_all else listed
 
 
 def weights_of(scope: Scope) -> Iterable[str]:
-    """The names that layers read as their weights, with the bias after a MatMul and an embedding's table."""
+    """The names that layers read as their weights, with biases and embedding tables."""
     for node in scope.nodes:
-        if node.kind in _WEIGHTED or node.kind.endswith("Normalization"):
-            yield from (
-                node.inputs[:4] if node.kind in RECURRENT else node.inputs
-            )  # not the first state
-        elif node.kind in ("Gather", "DequantizeLinear") and node.input(0) not in scope.producers:
-            yield from node.inputs[:1] if node.kind == "Gather" else node.inputs
-        if node.kind == "MatMul" and (add := added_after(scope, node)):
-            yield from add[-1].inputs
+        reads_stored = node.input(0) not in scope.producers
+        if node.kind in RECURRENT:
+            yield from node.inputs[:4]  # not the first state
+        elif node.kind in _WEIGHTED or node.kind.endswith("Normalization"):
+            yield from node.inputs
+        elif node.kind == "Gather" and reads_stored:
+            yield from node.inputs[:1]
+        elif node.kind == "DequantizeLinear" and reads_stored:
+            yield from node.inputs
+        if node.kind == "MatMul":
+            for add in added_after(scope, node)[-1:]:
+                yield from add.inputs
 
 
 def size_arguments(
     scope: Scope, nodes: Iterable[OnnxNode], seen: set[OnnxNode]
 ) -> Iterable[tuple[Scope, str]]:
-    """The tensors that the shapes at `nodes` may depend on. Skips the nodes in `seen`, and adds the others."""
+    """The tensors that the shapes at `nodes` may depend on. Skips, and adds to, `seen`."""
     stack = [(scope, node) for node in nodes]
     while stack:
         scope, node = stack.pop()

@@ -1,4 +1,4 @@
-"""A `ModelProto` that bnfold owns, with weights that may still lie on disk or wait to be computed."""
+"""bnfold's own copy of a model, whose weights may still lie on disk or wait to be computed."""
 
 import os
 import tempfile
@@ -25,6 +25,7 @@ Fingerprint = tuple[int, int, int]
 
 
 def fingerprint(path: str) -> Fingerprint | None:
+    """What changes when a file is replaced or written to. None if it is gone."""
     try:
         status = os.stat(path)
     except OSError:
@@ -33,6 +34,7 @@ def fingerprint(path: str) -> Fingerprint | None:
 
 
 def serialise(proto: onnx.ModelProto) -> bytes:
+    """Raises `InputError` past the size that protobuf can write."""
     try:
         return bytes(proto.SerializeToString())
     except (EncodeError, ValueError):
@@ -43,6 +45,8 @@ def serialise(proto: onnx.ModelProto) -> bytes:
 
 @dataclass(eq=False)
 class Model:
+    """A `ModelProto` that may be edited, and what it needs to find its external tensors."""
+
     proto: onnx.ModelProto
     path: Path | None = None
     data_files: dict[str, Fingerprint | None] = field(default_factory=dict)
@@ -53,10 +57,9 @@ class Model:
 
     @property
     def opset(self) -> int:
-        return max(
-            (entry.version for entry in self.proto.opset_import if entry.domain in ("", "ai.onnx")),
-            default=0,
-        )
+        """The version of ONNX's own operators, or 0 if the model imports none."""
+        entries = (entry for entry in self.proto.opset_import if entry.domain in ("", "ai.onnx"))
+        return max((entry.version for entry in entries), default=0)
 
     def copy(self) -> onnx.ModelProto:
         proto = onnx.ModelProto()
@@ -64,10 +67,10 @@ class Model:
         return proto
 
     def read(self, tensor: onnx.TensorProto) -> Array:
-        compute = (
-            self.pending.get(tensor.name) if self.pending and tensors.is_external(tensor) else None
-        )
-        return compute() if compute else tensors.read_tensor(tensor)
+        """A stored tensor's value, wherever it lies."""
+        if self.pending and tensor.name in self.pending and tensors.is_external(tensor):
+            return self.pending[tensor.name]()
+        return tensors.read_tensor(tensor)
 
     def in_memory(self) -> onnx.ModelProto:
         """A copy that needs no other file."""
@@ -75,13 +78,12 @@ class Model:
         proto = self.copy()
         for tensor in filter(tensors.is_external, tensors.all_tensors(proto)):
             compute = self.pending.get(tensor.name)
-            tensors.set_bytes(
-                tensor,
-                (compute() if compute else tensors.read_span(tensors.span_of(tensor))).tobytes(),
-            )
+            data = compute() if compute else tensors.read_span(tensors.span_of(tensor))
+            tensors.set_bytes(tensor, data.tobytes())
         return proto
 
     def check_data_files(self) -> None:
+        """Raise `InputError` if external data has changed since the model was read."""
         for path, seen in self.data_files.items():
             if fingerprint(path) != seen:
                 raise InputError(f"{path} has changed since the model was read. Fold it again")
@@ -92,20 +94,16 @@ class Model:
         if length >= _ALIGN_FROM:
             file.write(bytes(-file.tell() % _ALIGNMENT))
         written = Span(location, file.tell(), length)
-        if compute := self.pending.get(tensor.name):
+        compute = self.pending.get(tensor.name)
+        if compute:
             file.write(np.ascontiguousarray(compute()).reshape(-1).view(np.uint8).data)
         else:
-            path, offset, _ = tensors.span_of(tensor)
-            for start in range(0, length, _COPY_CHUNK):
-                file.write(
-                    tensors.read_span(
-                        Span(path, offset + start, min(_COPY_CHUNK, length - start))
-                    ).data
-                )
+            for piece in tensors.span_of(tensor).pieces(_COPY_CHUNK):
+                file.write(tensors.read_span(piece).data)
         return written
 
     def spill(self) -> None:
-        """Write the pending tensors to a temporary file for a runtime to load. It is removed with this object."""
+        """Write the pending tensors to a temporary file for a runtime. It goes with this object."""
         if not self.pending:
             return
         try:

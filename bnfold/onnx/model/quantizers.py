@@ -2,9 +2,9 @@
 
     DequantizeLinear → BatchNormalization → Gemm → QuantizeLinear
 
-Once the BatchNorm is gone, ONNX Runtime's optimiser takes the Gemm for a quantized layer, and rounds
-its float weight with one scale for all channels. The fold is exact, yet the served output can move
-by half. So the layers on a linear run from one quantizer to another take no fold and no merge.
+Once the BatchNorm is gone, ONNX Runtime's optimiser takes the Gemm for a quantized layer, and
+rounds its float weight with one scale for all channels. The fold is exact, yet the served output
+can move by half. So the layers on a linear run between two quantizers take no fold and no merge.
 """
 
 from bnfold.onnx.model.constants import Constants

@@ -1,4 +1,4 @@
-"""An index over one ONNX graph: who makes and who reads each name, and the subgraphs under it."""
+"""An index over one ONNX graph: which node makes and which read each name, and its subgraphs."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -18,6 +18,8 @@ _GRAPH_TYPES = (AttributeProto.GRAPH, AttributeProto.GRAPHS)
 
 
 class TensorType(NamedTuple):
+    """What is known of a tensor. The shape is None if even its rank is not."""
+
     dtype: int = onnx.TensorProto.UNDEFINED
     shape: Shape | None = None
 
@@ -26,6 +28,7 @@ UNKNOWN_TYPE = TensorType()
 
 
 def invalid(problem: str) -> InputError:
+    """The error for a model that breaks the ONNX specification."""
     return InputError(f"the model is not valid ONNX: {problem}. Export it again")
 
 
@@ -38,7 +41,7 @@ def bodies_of(node: onnx.NodeProto) -> list[onnx.GraphProto]:
 
 
 def arrange(field: Any, items: Sequence[Any]) -> None:
-    """Make a repeated field hold exactly `items`, which are its own members, without copying any."""
+    """Make a repeated field hold exactly `items`, which are its members, without copying any."""
     position = {id(item): index for index, item in enumerate(items)}
     field.sort(key=lambda item: position.get(id(item), len(items)))
     del field[len(items) :]
@@ -48,19 +51,19 @@ def rename_shardings(
     node: onnx.NodeProto, old_inputs: Sequence[str], old_outputs: Sequence[str]
 ) -> None:
     """Point a node's sharding specs at the tensors that now stand where the named ones did."""
-    new = dict(zip(old_inputs, node.input, strict=False)) | dict(
-        zip(old_outputs, node.output, strict=False)
-    )
+    new = dict(zip(old_inputs, node.input, strict=False))
+    new.update(zip(old_outputs, node.output, strict=False))
     for setup in node.device_configurations:
-        arrange(
-            setup.sharding_spec, [spec for spec in setup.sharding_spec if new.get(spec.tensor_name)]
-        )
+        specs = setup.sharding_spec
+        arrange(specs, [spec for spec in specs if new.get(spec.tensor_name)])
         for spec in setup.sharding_spec:
             spec.tensor_name = new[spec.tensor_name]
 
 
 @dataclass(eq=False, slots=True)
 class OnnxNode:
+    """A node as it was when its graph was indexed, in Python objects, which are faster to read."""
+
     proto: onnx.NodeProto
     kind: str
     """The operator, with its domain in front unless that is ONNX's own."""
@@ -78,6 +81,7 @@ class OnnxNode:
         return self.inputs[index] if index < len(self.inputs) else ""
 
     def get(self, attribute: str, default: Any = None) -> Any:
+        """An attribute's value, with strings decoded."""
         found = self.attributes.get(attribute)
         if found is None:
             return default
@@ -85,7 +89,7 @@ class OnnxNode:
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
     def standalone(self) -> onnx.NodeProto:
-        """A copy without name or domain, for onnx's own tools, which do not know the spelling "ai.onnx"."""
+        """A copy without name or domain, for onnx's tools, which reject the spelling "ai.onnx"."""
         return onnx.NodeProto(
             op_type=self.kind,
             input=self.inputs,
@@ -95,14 +99,16 @@ class OnnxNode:
 
     def reads(self) -> list[str]:
         """Its inputs, and what its subgraphs take from outside."""
-        return [name for name in self.inputs if name] + [
-            name for body in self.bodies for name in body.free
-        ]
+        captured = [name for body in self.bodies for name in body.free]
+        return [name for name in self.inputs if name] + captured
 
 
 class Scope:
+    """One graph. Indexing checks its names, and sorts its nodes into running order."""
+
     def __init__(self, graph: onnx.GraphProto, parent: "Scope | None" = None) -> None:
-        self.graph, self.parent = graph, parent
+        self.graph = graph
+        self.parent = parent
         self.initializers = {tensor.name: tensor for tensor in graph.initializer}
         self.inputs = [value.name for value in graph.input]
         self.outputs = [value.name for value in graph.output]
@@ -113,22 +119,23 @@ class Scope:
         }
         """The names that no node of this graph makes."""
         self.overridable = self.initializers.keys() & self.inputs if parent else set()
-        """The initializers that are only defaults. The workspace decides those of the main graph."""
+        """The initializers that are only defaults. The workspace sets those of the main graph."""
         self.annotated = {note.tensor_name for note in graph.quantization_annotation}
-        """The tensors that have quantization parameters. Their values must not change, or those would be wrong."""
+        """The tensors with quantization parameters, which a change of value would make wrong."""
         self.nodes = [self._index(proto) for proto in graph.node]
         self.producers: dict[str, OnnxNode] = {}
         self.readers: dict[str, list[OnnxNode]] = defaultdict(list)
         self.free: dict[str, None] = {}
         """The names that it takes from enclosing graphs."""
         self.captured = {name for node in self.nodes for body in node.bodies for name in body.free}
+        """The names that its subgraphs read."""
         self.types: dict[str, TensorType] = {}
         self._link()
 
     def _index(self, proto: onnx.NodeProto) -> OnnxNode:
-        kind = (
-            proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}::{proto.op_type}"
-        )
+        kind = proto.op_type
+        if proto.domain not in ("", "ai.onnx"):
+            kind = f"{proto.domain}::{kind}"
         if type(kind) is not str:
             raise invalid("an operator's name is not UTF-8")
         node = OnnxNode(proto, kind, proto.input[:], proto.output[:], {})
@@ -148,15 +155,11 @@ class Scope:
                 if name in self.producers or name in self.given:
                     raise invalid(f"the tensor '{name}' is defined twice")
                 self.producers[name] = node
-        self.free.update(
-            (name, None)
-            for name in self.outputs
-            if name not in self.producers and name not in self.given
-        )
+        for name in self.outputs:
+            if name not in self.producers and name not in self.given:
+                self.free[name] = None
         # Protobuf hands out bytes for a string that is not UTF-8.
-        if not all(
-            type(name) is str for names in (self.producers, self.given, self.free) for name in names
-        ):
+        if not all(type(name) is str for name in (*self.producers, *self.given, *self.free)):
             raise invalid("a tensor's name is not UTF-8")
         if any(name in self.producers for name in self.free):
             self._sort()
@@ -164,7 +167,7 @@ class Scope:
             raise invalid(f"nothing defines the tensor '{next(iter(self.free))}'")
 
     def _sort(self) -> None:
-        """Put the nodes in running order. Graph editors leave them unsorted, and ONNX Runtime accepts that."""
+        """Graph editors leave nodes unsorted, and ONNX Runtime accepts that."""
         needs = {
             node: [self.producers[n] for n in node.reads() if n in self.producers]
             for node in self.nodes
@@ -184,6 +187,7 @@ class Scope:
                 yield from body.walk()
 
     def home_of(self, name: str) -> "Scope":
+        """The graph that defines a name: this one, or one that encloses it."""
         scope = self
         while scope.parent is not None and name not in scope.producers and name not in scope.given:
             scope = scope.parent
@@ -191,7 +195,8 @@ class Scope:
 
     def type_of(self, name: str) -> TensorType:
         home = self.home_of(name)
-        if (tensor := home.initializers.get(name)) is not None and name not in home.overridable:
+        tensor = home.initializers.get(name)
+        if tensor is not None and name not in home.overridable:
             return TensorType(tensor.data_type, tuple(tensor.dims))
         return home.types.get(name, UNKNOWN_TYPE)
 
@@ -206,9 +211,8 @@ class Scope:
         uses = Counter(name for node in self.nodes for name in node.inputs)
         uses.update(self.outputs)
         for note in self.graph.quantization_annotation:
-            uses.update(
-                [note.tensor_name, *(entry.value for entry in note.quant_parameter_tensor_names)]
-            )
+            uses[note.tensor_name] += 1
+            uses.update(entry.value for entry in note.quant_parameter_tensor_names)
         for body in (body for node in self.nodes for body in node.bodies):
             inner = body.count_uses()
             uses.update({name: inner[name] for name in body.free})
@@ -216,10 +220,12 @@ class Scope:
 
 
 def added_after(scope: Scope, node: OnnxNode) -> list[OnnxNode]:
-    """The Add that alone reads a node's result, after any Identity nodes on the way. Empty if there is none."""
-    path = [node]
-    while (reader := scope.only_reader(path[-1].outputs[0])) and reader.kind == "Identity":
+    """The Identity nodes and then the Add that alone read a node's result. Empty without an Add."""
+    path = []
+    reader = scope.only_reader(node.outputs[0])
+    while reader and reader.kind == "Identity":
         path.append(reader)
-    return (
-        [*path[1:], reader] if reader and reader.kind == "Add" and len(reader.inputs) == 2 else []
-    )
+        reader = scope.only_reader(reader.outputs[0])
+    if reader and reader.kind == "Add" and len(reader.inputs) == 2:
+        return [*path, reader]
+    return []

@@ -170,7 +170,7 @@ def _with_inferred_shapes(light: onnx.ModelProto) -> onnx.ModelProto:
 
 def _hide_einsums(graph: GraphProto, inferred: GraphProto) -> int:
     """Declare each Einsum's result without its symbols, and hide the node. Returns their number."""
-    results = set()
+    results: set[str] = set()
     inner = 0
     for node, twin in zip(graph.node, inferred.node, strict=True):
         if node.op_type == "Einsum":

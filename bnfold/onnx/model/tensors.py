@@ -36,6 +36,8 @@ _PLAIN_ATTRIBUTES = {
 
 
 class Span(NamedTuple):
+    """Where the bytes of an external tensor lie."""
+
     path: str
     offset: int
     length: int
@@ -58,11 +60,12 @@ def onnx_type(number_type: precision.Precision) -> int:
 
 
 def byte_size(dtype: int, dims: Iterable[int]) -> int:
+    """The size of a tensor's data. Types of under 8 bits are packed."""
     bits = 8 * numpy_type(dtype).itemsize
     if bits == 8:
         name = TensorProto.DataType.Name(dtype)
         bits = next((packed for part, packed in _PACKED_BITS.items() if part in name), 8)
-    return -(-math.prod(dims) * bits // 8)
+    return (math.prod(dims) * bits + 7) // 8
 
 
 def is_external(tensor: TensorProto) -> bool:
@@ -73,9 +76,9 @@ def span_of(tensor: TensorProto) -> Span:
     fields = {entry.key: entry.value for entry in tensor.external_data}
     size = byte_size(tensor.data_type, tensor.dims)
     try:
-        span = Span(
-            fields["location"], int(fields.get("offset", 0)), int(fields.get("length", size))
-        )
+        offset = int(fields.get("offset", 0))
+        length = int(fields.get("length", size))
+        span = Span(fields["location"], offset, length)
     except (KeyError, ValueError):
         raise invalid(f"the external data entry of '{tensor.name}' is malformed") from None
     if span.offset < 0 or span.length != size or not isinstance(span.path, str):
@@ -104,15 +107,12 @@ def read_span(span: Span) -> Array:
 def read_tensor(tensor: TensorProto) -> Array:
     try:
         if is_external(tensor):
-            return (
-                read_span(span_of(tensor))
-                .view(numpy_type(tensor.data_type))
-                .reshape(tensor.dims[:])
-            )
-        if tensor.data_type == TensorProto.FLOAT and (raw := tensor.raw_data):
-            return np.frombuffer(raw, "<f4").reshape(
-                tensor.dims[:]
-            )  # the usual case, at a third of the cost
+            data = read_span(span_of(tensor))
+            return data.view(numpy_type(tensor.data_type)).reshape(tensor.dims[:])
+        if tensor.data_type == TensorProto.FLOAT:
+            raw = tensor.raw_data
+            if raw:  # the usual case, at a third of the cost
+                return np.frombuffer(raw, "<f4").reshape(tensor.dims[:])
         return numpy_helper.to_array(tensor)
     except (ValueError, TypeError, KeyError, OSError) as error:
         raise invalid(
@@ -121,6 +121,7 @@ def read_tensor(tensor: TensorProto) -> Array:
 
 
 def all_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
+    """Every stored tensor: in graphs, attributes, functions and training information."""
     yield from _in_graph(model.graph)
     for function in model.functions:
         yield from _in_nodes(function.node)
@@ -145,12 +146,12 @@ def _in_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[TensorProto]:
 
 def _in_attributes(attributes: Iterable[AttributeProto]) -> Iterator[TensorProto]:
     for attribute in attributes:
-        yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
-        for sparse in (
-            [attribute.sparse_tensor]
-            if attribute.HasField("sparse_tensor")
-            else attribute.sparse_tensors
-        ):
+        if attribute.HasField("t"):
+            yield attribute.t
+        yield from attribute.tensors
+        if attribute.HasField("sparse_tensor"):
+            yield from (attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
+        for sparse in attribute.sparse_tensors:
             yield from (sparse.values, sparse.indices)
         for graph in subgraphs(attribute):
             yield from _in_graph(graph)

@@ -67,9 +67,7 @@ def test_every_spelling_becomes_one_operator(spelling, dtype):
         len(model.graph.node),
         1,
     )
-    assert (
-        f"became HardSwish: {len(model.graph.node) - 1} operator(s) fewer" in result.report.notes[0]
-    )
+    assert f"became HardSwish: {len(model.graph.node) - 1} operator" in result.report.notes[0]
     assert bnfold.fold(model, bench=False).report.verification
 
 
@@ -130,7 +128,7 @@ def test_an_old_opset_stays_and_the_note_tells_what_the_flag_gains():
         b.Div(b.Mul(b.x, b.Clip(b.Add(b.x, b.floats(3)), min=0.0, max=6.0)), b.floats(6))
     )
     result = bnfold.fold(model)
-    assert result.model == model and "--opset 14 saves 3 operator(s)" in result.report.notes[0]
+    assert result.model == model and "--opset 14 saves 3 operators" in result.report.notes[0]
     assert kinds(fold(model, wide_feed(), opset=14).model) == {"HardSwish": 1}
 
 

@@ -7,7 +7,7 @@ import bnfold
 from bnfold.cli import main
 from bnfold.onnx.inspect import operators
 from bnfold.onnx.lift import steps, table
-from bnfold.onnx.model import constants
+from bnfold.onnx.model import evaluation
 from tests.cli.support import SAMPLE
 from tests.onnx.builder import Builder, ints
 
@@ -31,7 +31,7 @@ PLACES = {
         fold,
         lambda patch: patch.setitem(table.RULES, "BatchNormalization", planted),
     ),
-    "a constant": (fold, lambda patch: patch.setitem(constants._BY_HAND, "Squeeze", planted)),
+    "a constant": (fold, lambda patch: patch.setitem(evaluation.BY_HAND, "Squeeze", planted)),
     "a step": (bnfold.inspect, lambda patch: patch.setattr(steps, "_step", planted)),
     "a record": (bnfold.inspect, lambda patch: patch.setattr(operators, "_stored", planted)),
 }

@@ -31,7 +31,7 @@ def rounded_on_load(b, clip=None, dtype=np.int8):
 
 
 def fused_for_training(b):
-    """PyTorch's fused modules scale the weight by γ/σ before they round it, and divide that out again."""
+    """PyTorch's fused modules scale the weight by γ/σ before rounding, and undo that after."""
     gamma, beta, mean, variance = b.statistics()
     factor = gamma / np.sqrt(variance + np.float32(1e-5))
     y = b.Add(b.Div(conv(b, axis=None, low=-128), factor.reshape(4, 1, 1)), b.normal(4, 1, 1))
