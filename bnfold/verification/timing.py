@@ -104,7 +104,7 @@ def summarise_runs(
         verdict = "faster"
     elif high < 1 / (1 + margin):
         verdict = "slower"
-    elif high / low <= 1 + 2 * margin:
+    elif max(high, 1 / low) <= 1 + 2 * margin:
         verdict = "no measurable change"
     else:
         reason = (
