@@ -38,9 +38,6 @@ class FoldedOnnx:
     _suspects: list[str]
     """What to say of the other tools that changed the model, if verification fails."""
     _folded: Model
-    _edges: dict[str, str]
-    _caveats: list[str]
-    _was_zeroed: bool
 
     @property
     def model(self) -> onnx.ModelProto:
@@ -49,18 +46,13 @@ class FoldedOnnx:
         return self._folded.proto
 
     def verify(self, options: RunOptions) -> Verification:
-        from bnfold.onnx.verify import (
-            checks,
-        )  # ONNX Runtime is slow to import, and --no-verify runs nothing
+        # ONNX Runtime is slow to import, and --no-verify runs nothing.
+        from bnfold.onnx.verify import checks
 
-        notes = list(self._caveats)
+        result = checks.compare(self._open_reference(), self._folded, options)
         if self._was_forced:
-            notes.append(
-                forced_eval_note(checks.output_movement(self._source.open(), self._folded, options))
-            )
-        result = checks.compare(
-            self._open_reference(), self._folded, options, self._edges, notes, self._was_zeroed
-        )
+            movement = checks.output_movement(self._source.open(), self._folded, options)
+            result = replace(result, notes=(forced_eval_note(movement), *result.notes))
         if result.verdict == "failed":
             return replace(result, message=". ".join([result.message, *self._suspects]))
         return result
@@ -117,28 +109,13 @@ def fold(model: Any, options: FoldOptions, _calls: GivenCalls) -> FoldedOnnx:
     report = replace(
         report, removed_inputs=removed, notes=(*notes, *outcome.notes, *report.notes, *advice)
     )
-    inner = len(outcome.inner_folds)
-    caveat = f"{inner} fold(s) inside If, Loop or Scan were checked only on the branches that these inputs took."
-    caveats, forced = [caveat] if inner else [], bool(training)
     suspects = ["onnxsim may be the cause: run without --simplify"] if options.simplify else []
     suspects += (
         ["The opset conversion may be the cause: run without --opset"]
         if outcome.was_converted
         else []
     )
-    zeroed = bool(outcome.zeroed.weights)
-    return FoldedOnnx(
-        report,
-        differs,
-        source,
-        open_reference,
-        forced,
-        suspects,
-        folded,
-        outcome.edges,
-        caveats,
-        zeroed,
-    )
+    return FoldedOnnx(report, differs, source, open_reference, bool(training), suspects, folded)
 
 
 def verify(first: Any, second: Any, options: RunOptions, _calls: GivenCalls) -> Verification:

@@ -111,7 +111,8 @@ def distance(first: Array, second: Array) -> Array:
     wide = np.result_type(first, second, np.float32)
     with np.errstate(over="ignore", invalid="ignore"):
         gaps = np.asarray(np.subtract(first, second, dtype=wide))
-    return np.abs(gaps, out=gaps)
+    np.abs(gaps, out=gaps)
+    return gaps
 
 
 def _compare_exactly(expected: Array, actual: Array, rounding: Array | None) -> Difference:

@@ -68,6 +68,10 @@ def conclude(
     agreed = [tensor for tensor in compared if not tensor.difference.problem]
     drifted = [tensor for tensor in whole.outputs if tensor.difference.problem]
 
+    # An output that ends a region too is listed once: by the whole run, unless the region failed.
+    listed = {tensor.name: tensor for tensor in compared}
+    listed.update((tensor.name, tensor) for tensor in reversed(failed))
+
     verdict: Verdict
     worst = None
     if failed:
@@ -89,7 +93,7 @@ def conclude(
         message=message,
         worst=worst,
         samples=whole.samples,
-        tensors=tuple(map(_record, compared)),
+        tensors=tuple(map(_record, listed.values())),
         notes=tuple(notes),
     )
 
@@ -140,9 +144,8 @@ def _success_message(regions: Sequence[Compared], whole: WholeRun) -> str:
 
 
 def _drift_note(output: Compared, own_drift: float | None) -> str:
-    if output.difference.error is None:
-        drift = output.difference.problem
-    else:
+    drift = output.difference.problem
+    if output.difference.error is not None:
         drift = f"drifts by {output.difference.error:.1e}"
     note = f"Run as a whole, the output '{output.name}' {drift}."
     if own_drift is not None:

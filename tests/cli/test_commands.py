@@ -68,9 +68,9 @@ def test_a_failed_verification_is_exit_1_and_nothing_is_written(cli):
     assert "stem_norm/BatchNormalization' is at fault" in done.out
 
 
-def test_a_model_that_cannot_run_is_exit_2_and_nothing_is_written(cli):
-    b = Builder()
-    onnx.save(b.model(b.Mystery(b.bn(b.conv(b.x)), domain="custom")), "in.onnx")
+def test_a_change_that_cannot_run_is_exit_2_and_nothing_is_written(cli):
+    b = Builder(opset=6)  # ONNX Runtime has no BatchNormalization that old
+    onnx.save(b.model(b.bn(b.conv(b.x), is_test=1)), "in.onnx")
     cli("in.onnx", "out.onnx").assert_refused("--no-verify")
     assert not Path("out.onnx").exists()
 

@@ -23,15 +23,15 @@ from bnfold.verification.data import read_arrays
 MAX_INPUT_ELEMENTS = 1 << 28
 _MAX_GUESSED_ELEMENTS = 1 << 23
 _PIXEL_VALUES = 256
-_USUAL_SIZES = (64, 32, 48, 224, 128, 96, 256, 16, 8, 28, 320, 384, 512, 640, 299)
+USUAL_SIZES = (64, 32, 48, 224, 128, 96, 256, 16, 8, 28, 320, 384, 512, 640, 299)
 
 
 class Trial(NamedTuple):
     """One guess at what the model accepts."""
 
     batch: int = 2
-    size: int = _USUAL_SIZES[0]
-    last: int = _USUAL_SIZES[0]
+    size: int = USUAL_SIZES[0]
+    last: int = USUAL_SIZES[0]
     """The size of a dynamic last axis: a width or a length is often free where the height is not."""
     fill: int = 1
     """The value for integer inputs of unknown meaning, such as masks and lengths."""
@@ -100,7 +100,7 @@ class Feeds:
 
     def first_guesses(self) -> Iterator[Trial]:
         """Trials to find one that runs, most likely first. Each differs from the earlier ones."""
-        sizes = [*_USUAL_SIZES, *(size for size in range(1, 64) if size not in _USUAL_SIZES)]
+        sizes = [*USUAL_SIZES, *(size for size in range(1, 64) if size not in USUAL_SIZES)]
         fills = (
             (1, 0)
             if any(i.dtype.kind in "iu" and i.name not in self._given for i in self._inputs)
@@ -118,23 +118,25 @@ class Feeds:
                 yield trial
 
     def variations(self, trial: Trial) -> Iterator[Trial]:
-        """Trials with other shapes than one that worked, the most different first."""
-        wider = trial.last + (32 if trial.last >= 32 else trial.last)
-        odd = (
-            trial.size // 2 if trial.size >= 64 else trial.size + 1
-        ) | 1  # padding and strides treat it otherwise
+        """Trials with other sizes than one that worked, the most different first.
+
+        Another batch size alone does not count.
+        """
+        # Padding and strides treat odd sizes in another way than even ones.
+        odd = trial.size // 2 + 1 if trial.size >= 64 else trial.size + 1
+        odd |= 1
+        wider = trial.last + min(trial.last, 32)
         seen = {self.shapes(trial)}
-        for other in (
-            trial._replace(batch=1, last=wider),
-            trial._replace(batch=3, size=odd, last=odd),
-            trial._replace(batch=3),
-            trial._replace(last=wider),
-            trial._replace(size=2 * trial.size, last=2 * trial.last),
-            trial._replace(batch=1),
+        for size, last in (
+            (odd, odd + 2),
+            (odd, odd),
+            (trial.size, wider),
+            (2 * trial.size, 2 * trial.last),
         ):
+            other = trial._replace(size=size, last=last)
             if self.shapes(other) not in seen:
                 seen.add(self.shapes(other))
-                yield other
+                yield other._replace(batch=1)
 
     def shapes(self, trial: Trial) -> tuple[tuple[int, ...], ...]:
         symbols = dict(self._symbols)

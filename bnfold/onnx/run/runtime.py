@@ -1,7 +1,8 @@
-"""Run a model in ONNX Runtime."""
+"""Run a model in ONNX Runtime, without its log messages and with plain errors."""
 
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,21 +10,32 @@ import onnx
 import onnxruntime as ort
 
 from bnfold.core.arrays import Array
-from bnfold.errors import InputError, first_line
+from bnfold.errors import InputError
 from bnfold.onnx.model import tensors
 from bnfold.onnx.model.owned import Model, serialise
-from bnfold.onnx.model.scope import Scope
+from bnfold.onnx.model.scope import bodies_of
 
 _CPU = "CPUExecutionProvider"
-_FATAL_ONLY = 4
+_LOG_WARNINGS = 2
+_LOG_FATAL_ONLY = 4
 _RANDOM = {
     "Bernoulli",
-    "Dropout",
     "Multinomial",
     "RandomNormal",
     "RandomNormalLike",
     "RandomUniform",
     "RandomUniformLike",
+}
+_MAX_MESSAGE_LENGTH = 400
+# What ONNX Runtime's errors hold for its own developers, each with its replacement.
+_CLUTTER = {
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Exception during initialization: |Fatal error: ": "",
+    r"Non-zero status code returned while running (\S+) node\. Name:('.*?') Status Message:": (
+        r"\1 \2:"
+    ),
+    r" ''(?=:)": "",
+    r"\S+\.(?:h|cc|cpp|cu):\d+ (?:[^(]*::[^(]*\(.*?\)(?: const)?(?: \[with .*?\])?|\w+) ": "",
+    r"(?:^|(?<=: ))[^:]*(?:::[^:]*)* was false\. ": "",
 }
 
 Feed = dict[str, Array]
@@ -33,23 +45,29 @@ class CannotRun(Exception):
     """ONNX Runtime refused the model or its inputs."""
 
 
-def providers_for(name: str | None) -> list[Any]:
-    """The providers to run with: the named one, then the CPU. A short name such as `cuda` is enough."""
+def providers_for(name: str | None) -> list[str]:
+    """The providers to run with: the named one, then the CPU. A short name such as `cuda` does."""
     available = ort.get_available_providers()
-    wanted = (name or _CPU).lower()
-    found = [
-        known
-        for known in available
-        if wanted in (known.lower(), known.lower().removesuffix("executionprovider"))
-    ]
-    if not found:
-        raise InputError(
-            f"ONNX Runtime has no provider '{name}' here. Choose one of: {', '.join(available)}"
-        )
-    return list(dict.fromkeys([found[0], _CPU]))
+    wanted = (name or _CPU).lower().removesuffix("executionprovider")
+    for provider in available:
+        if provider.lower().removesuffix("executionprovider") == wanted:
+            return list(dict.fromkeys([provider, _CPU]))
+    raise InputError(
+        f"ONNX Runtime has no provider '{name}' here. Choose one of: {', '.join(available)}"
+    )
 
 
 class Session:
+    """A loaded model. Loading and running it raise `CannotRun` if ONNX Runtime refuses.
+
+    Args:
+        model: The model.
+        provider: The execution provider, or None for the CPU.
+        optimised: Whether ONNX Runtime's optimiser is on. It folds BatchNorms too.
+        expose: The tensors that `tensors` returns. They may be inner ones.
+        threads: How many threads it runs on. Zero means one for each core.
+    """
+
     def __init__(
         self,
         model: Model,
@@ -58,76 +76,88 @@ class Session:
         expose: Sequence[str] = (),
         threads: int = 0,
     ) -> None:
-        """The inner tensors named in `expose` become outputs too. No `threads` means one for each core."""
         providers = providers_for(provider)
         options = ort.SessionOptions()
-        options.log_severity_level = _FATAL_ONLY
+        options.log_severity_level = _LOG_FATAL_ONLY
         options.intra_op_num_threads = threads
-        if not optimised:  # the optimiser would fold the reference too
+        if not optimised:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        # Idle threads of one session would otherwise spin on the cores while the other is being timed.
+        # Idle threads would otherwise spin on the cores while another session runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         settings: list[dict[str, str]] = [{} for _ in providers]
-        if expose and providers[0] == "CUDAExecutionProvider":
-            settings[0]["use_tf32"] = "0"  # TF32 rounds float32 products to ten bits
-        # Serialised messages merge when joined, which adds the outputs without a copy of the weights.
+        if expose:  # the session is for its values, not for timing
+            options.enable_cpu_mem_arena = False  # an arena keeps its memory between runs
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+            if providers[0] == "CUDAExecutionProvider":
+                settings[0]["use_tf32"] = "0"  # TF32 rounds float32 products to ten bits
+
+        # Serialised messages merge when they are joined, which adds outputs to a model in place.
         outputs = {value.name for value in model.proto.graph.output}
-        more = onnx.GraphProto(
-            output=[onnx.ValueInfoProto(name=name) for name in expose if name not in outputs]
-        )
-        content = (
-            serialise(_loadable(model, options)) + onnx.ModelProto(graph=more).SerializeToString()
-        )
+        more = onnx.ModelProto()
+        for name in expose:
+            if name not in outputs:
+                more.graph.output.add(name=name)
+        content = serialise(_loadable(model, options)) + more.SerializeToString()
+        ort.set_default_logger_severity(_LOG_FATAL_ONLY)  # loading also writes to the global log
         try:
             self._session = ort.InferenceSession(
                 content, options, providers, settings, enable_fallback=False
             )
         except Exception as error:  # its exceptions share no base class
             raise CannotRun(_plain(error)) from None
-        self._names = list(expose) or None
+        finally:
+            ort.set_default_logger_severity(_LOG_WARNINGS)
+        self._names = list(expose)
         self._run_options = ort.RunOptions()
-        self._run_options.log_severity_level = _FATAL_ONLY
+        self._run_options.log_severity_level = _LOG_FATAL_ONLY
 
     def call(self, feed: Feed) -> Any:
+        """Run the model, and return what ONNX Runtime does."""
         try:
             return self._session.run(self._names, feed, self._run_options)
         except Exception as error:
             raise CannotRun(_plain(error)) from None
 
     def tensors(self, feed: Feed) -> dict[str, Array]:
-        return dict(zip(self._names or (), map(_as_array, self.call(feed)), strict=True))
+        """Run the model, and return the exposed tensors by name."""
+        return dict(zip(self._names, map(_as_array, self.call(feed)), strict=True))
 
 
-def seeded(model: Model, root: Scope) -> Model | None:
-    """A copy whose random operators draw the same numbers in every new session, if it has any."""
+def is_random(node: onnx.NodeProto) -> bool:
+    """Whether a node draws random numbers. A Dropout does only if it has a `training_mode`."""
+    return node.op_type in _RANDOM or (node.op_type == "Dropout" and any(node.input[2:]))
 
-    def unseeded(scope: Scope) -> list[onnx.NodeProto]:
-        nodes = (node for inner in scope.walk() for node in inner.nodes if node.kind in _RANDOM)
-        return [node.proto for node in nodes if node.kind != "Dropout" or node.input(2)]
 
-    if not unseeded(root):
-        return None
+def seeded(model: Model) -> Model:
+    """The model, or a copy whose random operators draw the same numbers in every new session."""
+    if not any(map(is_random, _all_nodes(model.proto))):
+        return model
     model.spill()
     copy = Model(model.copy(), model.path, model.data_files)
-    for node in unseeded(Scope(copy.proto.graph)):
+    for node in filter(is_random, _all_nodes(copy.proto)):
         if all(attribute.name != "seed" for attribute in node.attribute):
-            node.attribute.append(
-                onnx.helper.make_attribute("seed", 1 if node.op_type == "Dropout" else 1.0)
-            )
+            seed = 1 if node.op_type == "Dropout" else 1.0
+            node.attribute.append(onnx.helper.make_attribute("seed", seed))
     return copy
 
 
+def _all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    groups = [model.graph.node, *(function.node for function in model.functions)]
+    while groups:
+        for node in groups.pop():
+            yield node
+            groups += (body.node for body in bodies_of(node))
+
+
 def _loadable(model: Model, options: ort.SessionOptions) -> onnx.ModelProto:
-    """Prepare a model for ONNX Runtime, which needs all external data under one folder, by relative paths."""
+    """ONNX Runtime needs all external data under one folder, and by relative paths."""
     if not model.data_files:
         return model.proto
     model.check_data_files()
     model.spill()
-    folder, proto = (
-        os.path.commonpath([os.path.dirname(path) for path in model.data_files]),
-        model.copy(),
-    )
+    folder = os.path.commonpath([os.path.dirname(path) for path in model.data_files])
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    proto = model.copy()
     for tensor in filter(tensors.is_external, tensors.all_tensors(proto)):
         span = tensors.span_of(tensor)
         if span.length < tensors.SMALL_BYTES:  # its shape inference reads no external data
@@ -138,15 +168,19 @@ def _loadable(model: Model, options: ort.SessionOptions) -> onnx.ModelProto:
 
 
 def _as_array(output: Any) -> Array:
-    """Flatten a sequence or map, such as ZipMap's output, to an array that can be compared."""
+    """Flatten a sequence or a map, such as ZipMap's output, to an array that can be compared."""
+    if isinstance(output, np.ndarray):
+        return output
     if isinstance(output, Mapping):
         return np.array([output[key] for key in sorted(output)])
-    if isinstance(output, list):
-        return (
-            np.concatenate([_as_array(item).ravel() for item in output]) if output else np.zeros(0)
-        )
-    return np.zeros(0) if output is None else np.asarray(output)
+    if isinstance(output, list) and output:
+        return np.concatenate([_as_array(item).ravel() for item in output])
+    return np.zeros(0)  # an empty sequence, or an optional without a value
 
 
 def _plain(error: Exception) -> str:
-    return first_line(error).split(" : ", 3)[-1].rstrip(". ")
+    """ONNX Runtime's message on one line, without status codes, source paths and C++ signatures."""
+    message = " ".join(str(error).split())
+    for pattern, replacement in _CLUTTER.items():
+        message = re.sub(pattern, replacement, message)
+    return message[:_MAX_MESSAGE_LENGTH].rstrip(". ")

@@ -1,28 +1,19 @@
 """Find inputs that a model runs on, and record what it computes from them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-import numpy as np
-
-from bnfold.core.arrays import Array
-from bnfold.onnx.model.constants import Constants
 from bnfold.onnx.model.owned import Model
 from bnfold.onnx.model.scope import Scope
 from bnfold.onnx.model.shapes import infer_types, tensor_type
 from bnfold.onnx.run.feeds import Feeds, Trial
-from bnfold.onnx.run.runtime import CannotRun, Feed, Session, seeded
+from bnfold.onnx.run.runtime import CannotRun, Feed, Session
 from bnfold.options import RunOptions
 
-SAMPLES = 3
-LOAD_HINT = (
-    "Try another --provider, or fold with --no-verify and check the result in your own runtime"
-)
 INPUT_HINT = (
     "Give the sizes with --input-shape NAME:1,3,224,224 or real data with --inputs data.npz"
 )
 T = TypeVar("T")
-Sample = tuple[Feed, dict[str, Array]]
 
 
 def typed_scope(model: Model) -> Scope:
@@ -59,22 +50,6 @@ def interface_difference(first: Scope, second: Scope) -> str | None:
     return None
 
 
-def reference_samples(
-    model: Model, root: Scope, names: Sequence[str], options: RunOptions
-) -> list[Sample]:
-    """Inputs that the model accepts, each with the named tensors. Raises `CannotRun`, with the flag that helps."""
-    random = seeded(model, root)
-    session = open_session(random or model, options, expose=names)
-    try:
-        samples = list(_samples(Feeds(root, options, Constants(model, root)), session))
-    except CannotRun as error:
-        raise CannotRun(f"found no inputs that the model runs on: {error}. {INPUT_HINT}") from None
-    if random:  # the guesses that failed drew random numbers too
-        session = open_session(random, options, expose=names)
-        samples = [(feed, session.tensors(feed)) for feed, _ in samples]
-    return samples
-
-
 def open_session(
     model: Model,
     options: RunOptions,
@@ -85,7 +60,7 @@ def open_session(
     try:
         return Session(model, options.provider, optimised, expose, threads)
     except CannotRun as error:
-        raise CannotRun(f"ONNX Runtime cannot load the model: {error}. {LOAD_HINT}") from None
+        raise CannotRun(f"ONNX Runtime cannot load the model: {error}") from None
 
 
 def first_that_runs(
@@ -99,35 +74,3 @@ def first_that_runs(
         except CannotRun as error:
             errors.append(error)
     raise errors[0]
-
-
-def _samples(feeds: Feeds, session: Session) -> Iterator[Sample]:
-    trial, feed, result = first_that_runs(feeds, feeds.first_guesses(), session.tensors)
-    if feeds.given_batches:
-        yield feed, result
-        for sample in range(1, min(SAMPLES, feeds.given_batches)):
-            yield (feed := feeds.make(trial, sample)), session.tensors(feed)
-        return
-    if _has_nan(result):
-        trial = trial._replace(positive=True)  # a logarithm or a root of the input, most likely
-        result = session.tensors(feed := feeds.make(trial, 0))
-    yield feed, result
-    made = 1
-    for other in (*feeds.variations(trial), *[trial] * (SAMPLES - 1)):
-        if made == SAMPLES:
-            return
-        try:
-            result = session.tensors(feed := feeds.make(other, made))
-        except CannotRun:
-            continue  # that axis is not as free as it is declared
-        if other == trial or not _has_nan(
-            result
-        ):  # a size that is too small can leave a mean of nothing
-            yield feed, result
-            made += 1
-
-
-def _has_nan(tensors: Mapping[str, Array]) -> bool:
-    return any(
-        array.dtype.kind == "f" and np.isnan(array.max(initial=0)) for array in tensors.values()
-    )

@@ -1,18 +1,11 @@
 """One last bit can tip a quantizer. That must neither fail a right fold nor hide a wrong one."""
 
-import re
-
 import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
 
 import bnfold
-from bnfold.onnx.apply import quantized
-from bnfold.onnx.model.owned import Model
-from bnfold.onnx.model.scope import Scope
-from bnfold.onnx.verify.quantized import drift_notes
-from bnfold.options import RunOptions
 from tests.onnx.builder import Builder, feed_for, ints
 
 DEPTH = 6
@@ -42,36 +35,28 @@ def test_a_right_fold_passes_and_says_how_far_the_outputs_move():
     model = network()
     result = bnfold.fold(model, bench=False)
     for verification in result.report.verification, bnfold.verify(model, result.model):
-        steps, drift = verification.notes
-        assert verification and "original's own tensors" in steps
-        assert 0 < float(re.search(r"up to ([\d.e-]+)%", drift)[1]) < 5 and "--inputs" in drift
+        assert verification and 0 < verification.tensors[-1].error < 0.05
+        assert "--inputs" in verification.notes[0]
 
 
 def test_outputs_that_move_far_get_a_warning():
     model = network()
     planted = spoil(bnfold.fold(model, verify=False).model, "_bias", lambda bias: bias + 3)
-    assert (
-        "Warning"
-        in drift_notes((Model(model), Model(planted)), Scope(model.graph), RunOptions())[0]
-    )
+    assert "Warning" in bnfold.verify(model, planted).notes[0]
 
 
-def test_a_wrong_step_behind_a_tipped_quantizer_is_caught(monkeypatch):
-    model, wrong = network(), np.array([1, 1, 1.001, 1])
-    planted = spoil(bnfold.fold(model, verify=False).model, "_step", lambda steps: steps * wrong)
-    assert bnfold.verify(model, planted).verdict == "failed"
-
-    right, factors = quantized.step_factors, iter([1] * (DEPTH - 1) + [wrong])
-    monkeypatch.setattr(quantized, "step_factors", lambda layer: right(layer) * next(factors))
-    with pytest.raises(bnfold.VerificationError, match=f"fold of 'norm{DEPTH - 1}' is at fault"):
-        bnfold.fold(model, bench=False)
+def test_a_wrong_step_behind_a_tipped_quantizer_is_caught():
+    model = network()
+    folded = bnfold.fold(model, verify=False).model
+    planted = spoil(folded, "_step", lambda steps: steps * [1, 1, 1.0001, 1])
+    assert bnfold.verify(model, planted).worst.fold == f"norm{DEPTH - 1}"
 
 
 @pytest.mark.parametrize("batch", [1, "batch"])
 def test_the_top_class_is_compared_on_all_the_data(batch):
     data = np.random.default_rng(0).standard_normal((7, 4, 24, 24))
     report = bnfold.fold(network(batch), inputs=data, bench=False).report
-    assert "The top class agrees on 7 of 7" in report.verification.notes[-1]
+    assert "The top class agrees on 7 of 7" in report.verification.notes[0]
 
 
 def coarse_bias(tail, after=lambda b, y: b.Relu(y)):
@@ -111,10 +96,10 @@ def test_an_int32_bias_may_be_off_by_half_a_step_and_no_more(tail):
     assert bnfold.verify(model, planted).verdict == "failed"
 
 
-def test_a_rounded_bias_may_move_what_follows_it_but_hides_no_fault(monkeypatch):
+def test_a_rounded_bias_may_move_what_follows_it_but_hides_no_fault():
     model = coarse_bias(lambda b, y: y, after=lambda b, y: b.conv(b.Mul(y, b.Sigmoid(y))))
     result = bnfold.fold(model, bench=False)
-    assert "moves by up to" in result.report.verification.notes[-1]
+    assert "drifts by" in result.report.verification.notes[-1]
     assert bnfold.verify(model, result.model)
     last_weight = model.graph.node[-1].input[1]
     for ending, change in (
@@ -122,11 +107,6 @@ def test_a_rounded_bias_may_move_what_follows_it_but_hides_no_fault(monkeypatch)
         (last_weight, lambda weight: weight * 1.001),
     ):
         assert bnfold.verify(model, spoil(result.model, ending, change)).verdict == "failed"
-
-    right = quantized.step_factors
-    monkeypatch.setattr(quantized, "step_factors", lambda layer: right(layer) * 1.05)
-    with pytest.raises(bnfold.VerificationError, match="is at fault"):
-        bnfold.fold(model, bench=False)
 
 
 @pytest.mark.parametrize(

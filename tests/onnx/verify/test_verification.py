@@ -1,409 +1,406 @@
-"""Verification must be able to fail, and must need no flags on ordinary models."""
+"""A right fold passes with no flags, and a slightly wrong one fails, wherever it stands."""
 
+import ml_dtypes
 import numpy as np
+import onnx
 import pytest
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 import bnfold
-from bnfold.onnx.lift import affines
-from bnfold.onnx.run.runtime import Session
-from bnfold.verification.parts import missed_part
-from tests.onnx.builder import Builder, pair
+from tests.onnx.builder import Builder, ints, pair
+
+SHAPE = (2, 4, 6, 6)
+
+
+def copy_of(model):
+    return onnx.ModelProto.FromString(model.SerializeToString())
 
 
 def spoiled(model, factor, position=0):
-    copy = type(model).FromString(model.SerializeToString())
+    """A copy in which one initializer is scaled."""
+    copy = copy_of(model)
     tensor = copy.graph.initializer[position]
-    tensor.CopyFrom(
-        numpy_helper.from_array(numpy_helper.to_array(tensor) * np.float32(factor), tensor.name)
-    )
+    array = numpy_helper.to_array(tensor) * np.float32(factor)
+    tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
     return copy
 
 
-@pytest.fixture
-def feeds(monkeypatch):
-    """The inputs that ran."""
-    seen, call = [], Session.call
-
-    def spy(session, feed):
-        result = call(session, feed)
-        seen.append(feed)
-        return result
-
-    monkeypatch.setattr(Session, "call", spy)
-    return seen
+def graphs_in(graph):
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from graphs_in(attribute.g)
 
 
-def test_a_tenth_of_a_percent_fails_unless_the_tolerance_allows_it():
+def with_wrong_channel(folded, share, position=1):
+    """A copy in which one channel of a folded layer's weight, or of its bias, is too large."""
+    copy = copy_of(folded)
+    graphs = list(graphs_in(copy.graph))
+    stored = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
+    layers = [
+        node
+        for graph in graphs
+        for node in graph.node
+        if node.op_type in ("Conv", "Gemm") and "folded" in node.input[1]
+    ]
+    tensor = stored[layers[-1].input[position]]
+    array = numpy_helper.to_array(tensor).copy()
+    array[1] = array[1].astype(float) * (1 + share)
+    tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
+    return copy
+
+
+def block(b, x):
+    return b.bn(b.conv(x, kernel=(3, 3), pads=[1] * 4), name="norm")
+
+
+def plain(b):
+    return b.model(b.Relu(block(b, b.x)))
+
+
+def dead_relu_after(b):
+    return b.model(b.Relu(b.Sub(b.Tanh(block(b, b.x)), b.floats(2))))
+
+
+def dead_relu_before(b):
+    return b.model(block(b, b.Relu(b.Sub(b.Tanh(b.x), b.floats(2)))))
+
+
+def before_another_fold(b):
+    return b.model(b.Tanh(block(b, b.Tanh(b.bn(b.conv(b.x))))))
+
+
+def beside_a_mask(b):
+    mask = b.floats(np.triu(np.full((6, 6), -6e4), 1))
+    return b.model(b.Softmax(b.Add(b.Tanh(block(b, b.x)), mask)))
+
+
+def quiet_channel(b):
+    statistics = map(b.floats, ([1, 0.005, 1, 1], [0] * 4, [0] * 4, [1] * 4))
+    return b.model(b.BatchNormalization(b.conv(b.x), *statistics, name="norm"))
+
+
+def one_value_per_channel(b):
+    x = b.Flatten(b.Tanh(b.ReduceMax(b.x, ints(0, 2, 3))))
+    return b.model(b.bn(b.Gemm(x, b.normal(4, 4), b.normal(4), transB=1), name="norm"))
+
+
+def branch_not_taken(b):
+    never = b.Greater(b.ReduceMean(b.x, keepdims=0), b.floats(200))
+    branches = {
+        "then_branch": b.body(lambda: block(b, b.x)),
+        "else_branch": b.body(lambda: b.Neg(b.x)),
+    }
+    return b.model(b.If(never, **branches))
+
+
+def loop_not_entered(b):
+    ports = [b.info("step", (), np.int64), b.info("go", (), bool), b.info("state")]
+    body = b.body(lambda: [b.info(b.Identity("go"), (), bool), block(b, "state")], ports)
+    return b.model(b.Loop(np.array(0), np.array(True), b.x, body=body))
+
+
+def in_a_scan(b):
+    body = b.body(lambda: block(b, "row"), [b.info("row")])
+    return b.model(b.Scan(b.Unsqueeze(b.x, ints(0)), body=body, num_scan_inputs=1))
+
+
+def in_unnamed_function_calls(b):
+    opsets = [helper.make_opsetid("", b.opset)]
+    formal = ["x", "w", "scale", "shift", "mean", "variance", "y"]
+    nodes = [
+        helper.make_node("Conv", formal[:2], ["t"]),
+        helper.make_node("BatchNormalization", ["t", *formal[2:6]], ["u"]),
+        helper.make_node("Tanh", ["u"], ["y"]),
+    ]
+    b.functions.append(helper.make_function("local", "Block", formal[:6], ["y"], nodes, opsets))
+    x = b.Block(b.x, b.normal(4, 4, 1, 1), *b.statistics(), domain="local")
+    x = b.Block(x, b.input("fed", (4, 4, 1, 1)), *b.statistics(), domain="local")
+    for node in b.nodes:
+        node.name = ""
+    return b.model(x)
+
+
+def before_a_plugin(b):
+    return b.model(b.Plugin(block(b, b.x), domain="vendor"))
+
+
+def after_a_plugin(b):
+    return b.model(block(b, b.Plugin(b.x, domain="vendor")))
+
+
+def linear_after_a_plugin(b):
+    x = b.Plugin(b.x, domain="vendor")
+    return b.model(b.bn(b.Gemm(x, b.normal(4, 7), b.normal(4), transB=1), name="norm"))
+
+
+def two_sizes_after_a_plugin(b):
+    large = b.Tanh(b.conv(b.Plugin(b.x, domain="vendor")))
+    small = b.Tanh(b.conv(large, strides=[2, 2]))
+    return b.model(b.bn(b.Add(b.conv(large, strides=[2, 2]), b.conv(small)), name="norm"))
+
+
+def string_input(b):
+    b.inputs = [helper.make_tensor_value_info("words", TensorProto.STRING, SHAPE)]
+    return b.model(block(b, b.Cast("words", to=b.info("").type.tensor_type.elem_type)))
+
+
+def sequence_input(b):
+    dtype = b.info("").type.tensor_type.elem_type
+    b.inputs = [helper.make_tensor_sequence_value_info("images", dtype, None)]
+    return b.model(block(b, b.SequenceAt("images", np.array(0))))
+
+
+def nan_on_noise(b):
+    return b.model(block(b, b.Sqrt(b.Sub(b.x, b.floats(500)))))
+
+
+def after_random_numbers(b):
+    return b.model(block(b, b.Add(b.x, b.RandomNormalLike(b.x))))
+
+
+PLACES = [
+    plain,
+    dead_relu_after,
+    dead_relu_before,
+    before_another_fold,
+    beside_a_mask,
+    quiet_channel,
+    one_value_per_channel,
+    branch_not_taken,
+    loop_not_entered,
+    in_a_scan,
+    in_unnamed_function_calls,
+    before_a_plugin,
+    after_a_plugin,
+    linear_after_a_plugin,
+    two_sizes_after_a_plugin,
+    string_input,
+    sequence_input,
+    nan_on_noise,
+    after_random_numbers,
+]
+
+
+def check_both_ways(model, share, position=1):
+    result = bnfold.fold(model, bench=False)
+    assert result.report.verification and result.report.folded
+    wrong = bnfold.verify(model, with_wrong_channel(result.model, share, position))
+    assert wrong.verdict == "failed"
+    assert wrong.worst.fold in [fold.name for fold in result.report.folded]
+
+
+@pytest.mark.parametrize(("dtype", "share"), [(np.float32, 5e-5), (np.float16, 5e-3)])
+@pytest.mark.parametrize("place", PLACES)
+def test_one_wrong_channel_is_caught(place, dtype, share):
+    check_both_ways(place(Builder(dtype=dtype)), share)
+
+
+@pytest.mark.parametrize(("dtype", "share"), [(ml_dtypes.bfloat16, 5e-2), (np.float64, 5e-5)])
+def test_a_convolution_that_onnx_runtime_has_no_kernel_for(dtype, share):
+    check_both_ways(plain(Builder(dtype=dtype, opset=22)), share)
+
+
+def test_float64_is_checked_in_float64():
+    check_both_ways(one_value_per_channel(Builder(dtype=np.float64)), 1e-9)
+
+
+def test_a_wrong_bias_is_caught_beside_large_weights():
+    b = Builder()
+    statistics = map(b.floats, ([1] * 4, [1] * 4, [0] * 4, [1e-4] * 4))
+    model = b.model(b.BatchNormalization(b.conv(b.x, bias=False), *statistics))
+    check_both_ways(model, 1e-2, position=2)
+
+
+def test_an_error_at_odd_sizes_only_is_caught():
+    def model(**padding):
+        b = Builder(("n", 4, "h", "w"))
+        return b.model(b.Tanh(b.conv(b.Tanh(b.x), kernel=(3, 3), strides=[2, 2], **padding)))
+
+    assert bnfold.verify(model(auto_pad="SAME_UPPER"), model(pads=[0, 0, 1, 1])).verdict == "failed"
+
+
+@pytest.mark.parametrize("layer", ["Conv", "Gemm", "MatMul"])
+def test_the_originals_own_rounding_fails_no_fold_and_hides_no_fault(layer):
+    b = Builder(SHAPE if layer == "Conv" else (8, 4))
+    weight = b.normal(4, 4, 1, 1) if layer == "Conv" else b.normal(4, 4)
+    bias = b.floats([1e5] * 4)
+    x = b.Add(b.MatMul(b.x, weight), bias) if layer == "MatMul" else None
+    x = x or getattr(b, layer)(b.x, weight, bias)
+    statistics = map(b.floats, ([2] * 4, [0] * 4, [1e5] * 4, [1] * 4))
+    model = b.model(b.Tanh(b.BatchNormalization(x, *statistics)))
+    folded = bnfold.fold(model, bench=False).model
+    position = [len(tensor.dims) > 1 for tensor in folded.graph.initializer].index(True)
+    assert bnfold.verify(model, spoiled(folded, 1.001, position)).verdict == "failed"
+
+
+def test_the_second_models_loss_of_digits_fails():
+    def model(offset):
+        b = Builder()
+        y = b.Sub(b.Add(b.conv(b.x), b.floats(offset)), b.floats(offset))
+        b.nodes[1].output[0] = b.nodes[2].input[0] = f"plus_{offset}"
+        return b.model(y)
+
+    assert bnfold.verify(model(0), model(10))
+    assert bnfold.verify(model(0), model(1e5)).verdict == "failed"
+
+
+def test_an_overflow_in_float16_fails():
+    def model(factor):
+        b = Builder(dtype=np.float16)
+        b.serial = factor
+        # ONNX Runtime computes in float32, but stores float16 between two Transposes.
+        large = b.Transpose(b.Transpose(b.Mul(b.x, b.floats(factor))))
+        b.Div(large, b.floats(factor))
+        b.nodes[-1].output[0] = "y"
+        return b.model("y")
+
+    assert bnfold.verify(model(2), model(64))
+    assert "infinite" in bnfold.verify(model(2), model(60000)).message
+
+
+def test_drift_is_reported_beside_the_originals_own():
+    b = Builder((2, 16, 4, 4))
+    x = b.x
+    for _ in range(30):
+        rotation = np.linalg.qr(b.rng.standard_normal((16, 16)))[0].reshape(16, 16, 1, 1)
+        statistics = map(b.floats, ([3] * 16, [0.1] * 16, [0.1] * 16, [1] * 16))
+        x = b.Sin(b.BatchNormalization(b.Conv(x, b.floats(rotation)), *statistics))
+    verification = bnfold.fold(b.model(x), bench=False).report.verification
+    assert verification and verification.tensors[-1].error > 1e-3
+    assert f"differ by at most {verification.tensors[-1].error:.1e}" in verification.message
+    assert "drifts by" in verification.notes[0] and "original's own" in verification.notes[0]
+    with pytest.raises(bnfold.VerificationError):
+        bnfold.fold(b.model(x), rtol=1e-3)
+
+
+def test_the_users_tolerance_decides():
     model = pair()
-    assert bnfold.verify(model, model).verdict == "passed"
     assert bnfold.verify(model, spoiled(model, 1.001)).verdict == "failed"
     assert bnfold.verify(model, spoiled(model, 1.001), rtol=0.01)
     assert bnfold.verify(model, spoiled(model, 1.001), atol=1)
+    assert bnfold.verify(model, spoiled(model, 1.1), rtol=0.01).verdict == "failed"
 
 
-def test_inner_tensors_show_what_a_blind_output_hides():
-    b = Builder()
-    inner = b.conv(b.x)
-    model = b.model(b.Sigmoid(b.Sub(inner, b.floats(100))))
-    result = bnfold.verify(model, spoiled(model, 1.01))
-    assert (result.verdict, result.worst.name) == ("failed", inner)
+def test_a_model_equals_itself_even_if_it_cannot_run():
+    model = before_a_plugin(Builder())
+    result = bnfold.verify(model, model)
+    assert result and "same operators and weights" in result.message
+    assert result.notes == (
+        "The whole model was not run: vendor:Plugin(-1) is not a registered function/op.",
+    )
+
+
+def test_a_changed_custom_operator_cannot_be_checked():
+    def model(**attributes):
+        b = Builder()
+        return b.model(b.Plugin(b.x, domain="vendor", **attributes))
+
+    result = bnfold.verify(model(size=1), model(size=2))
+    assert result.verdict == "could-not-check" and "Plugin" in result.message
 
 
 def test_nan_never_passes():
     model = pair()
     broken = spoiled(model, np.nan)
     assert bnfold.verify(model, broken).verdict == "failed"
-    assert bnfold.verify(broken, broken).verdict == "could-not-check"
+    assert bnfold.verify(broken, spoiled(broken, 2, position=1)).verdict == "could-not-check"
 
 
-def test_different_interfaces_fail():
+def test_a_change_outside_any_fold_is_caught():
+    def model(**attributes):
+        b = Builder()
+        return b.model(b.LeakyRelu(block(b, b.x), name="activation", **attributes))
+
+    folded = bnfold.fold(model(alpha=0.2), verify=False).model
+    assert bnfold.verify(model(alpha=0.1), folded).worst.fold == "activation"
+
+
+def test_swapped_branches_are_caught():
+    model = branch_not_taken(Builder())
+    swapped = copy_of(model)
+    first, second = swapped.graph.node[-1].attribute
+    first.name, second.name = second.name, first.name
+    assert bnfold.verify(model, swapped).verdict == "failed"
+
+
+def test_an_operator_whose_meaning_changed_with_the_opset():
+    def model(opset):
+        b = Builder(opset=opset)
+        return b.model(b.Softmax(b.Relu(b.x), axis=1))
+
+    assert bnfold.verify(model(13), model(18))
+    assert bnfold.verify(model(12), model(13)).verdict == "failed"
+
+
+def test_a_resize_that_differs_only_as_it_shrinks():
+    def model(opset, *roi, **attributes):
+        b = Builder((1, 1, "h", "w"), opset=opset)
+        scales = b.Div(b.floats([1, 1, 2240, 2240]), b.Cast(b.Shape(b.x), to=TensorProto.FLOAT))
+        scales = b.Min(b.Floor(scales), b.floats([1, 1, 2.5, 2.5]))
+        b.Resize(b.x, *roi, scales, **attributes)
+        b.nodes[-1].output[0] = "y"
+        return b.model("y")
+
+    floor = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    assert bnfold.verify(model(10), model(13, "", **floor)).verdict == "failed"
+
+
+def test_another_tools_fold_that_keeps_the_name_of_the_conv():
+    model = plain(Builder())
+    folded = bnfold.fold(model, verify=False).model
+    conv, relu = folded.graph.node
+    conv.output[0] = relu.input[0] = model.graph.node[0].output[0]
+    assert bnfold.verify(model, folded)
+    assert bnfold.verify(model, with_wrong_channel(folded, 1e-3)).verdict == "failed"
+
+
+def without_shared_names(tail, factor):
+    """A layer's result times a factor, and then `tail`. Another factor than 1 has other names."""
     b = Builder()
-    assert "different outputs" in bnfold.verify(pair(), b.model(b.Relu(b.x))).message
-
-
-def test_dynamic_sizes_are_found_and_varied(feeds):
-    assert bnfold.fold(pair(shape=("n", "c", "h", -1)), bench=False).report.verification
-    shapes = {feed["x"].shape for feed in feeds}
-    assert {shape[1] for shape in shapes} == {4}
-    assert len({shape[0] for shape in shapes}) > 1 and len({shape[3] for shape in shapes}) > 1
-
-
-def test_a_size_that_only_a_later_layer_fixes(feeds):
-    b = Builder(("n", 4, "h", "w"))
-    assert bnfold.fold(
-        b.model(b.Gemm(b.Flatten(b.bn(b.conv(b.x))), b.normal(4 * 28 * 28, 2))), bench=False
-    ).report.verification
-    assert {feed["x"].shape[2:] for feed in feeds} == {(28, 28)}
-
-
-def test_indices_stay_inside_their_table(feeds):
-    b = Builder((2, 4))
-    looked_up = b.Gather(b.normal(3, 4), b.input("ids", ("n",), np.int64))
-    assert bnfold.fold(
-        b.model(b.bn(b.Gemm(looked_up, b.normal(4, 4)))), bench=False
-    ).report.verification
-    assert 0 < max(feed["ids"].max() for feed in feeds) < 3
-
-
-def test_a_model_that_needs_positive_inputs():
-    b = Builder()
-    assert bnfold.fold(b.model(b.bn(b.conv(b.Log(b.x)))), bench=False).report.verification
-
-
-def test_given_shapes_data_and_seeds_are_used(feeds):
-    model, data = pair(shape=("n", 4, "h", "w")), np.random.default_rng(0).random((1, 4, 3, 9))
-    bnfold.verify(model, model, input_shapes={"x": (5, 4, 7, 7)})
-    assert {feed["x"].shape for feed in feeds} == {(5, 4, 7, 7)}
-    last = feeds[-1]["x"]
-    bnfold.verify(model, model, input_shapes={"x": (5, 4, 7, 7)}, seed=1)
-    assert not np.array_equal(last, feeds[-1]["x"])
-    bnfold.verify(model, model, inputs=data)
-    assert np.array_equal(feeds[-1]["x"], data.astype(np.float32))
-
-
-@pytest.mark.parametrize(
-    ("options", "words"),
-    [
-        ({"input_shapes": {"y": (1, 4, 6, 6)}}, "names no input"),
-        ({"input_shapes": {"x": (1, 3)}}, "takes the shape"),
-        ({"inputs": {"a": 1, "b": 2}}, "the model takes"),
-        ({"provider": "abacus"}, "CPUExecutionProvider"),
-        ({"provider": ["cpu"]}, "one name"),
-        ({"input_shapes": (1, 4, 6, 6)}, "by name"),
-        ({"rtol": float("nan")}, "finite"),
-    ],
-)
-def test_bad_options(options, words):
-    with pytest.raises(bnfold.InputError, match=words):
-        bnfold.fold(pair(), **options)
-
-
-def test_a_custom_operator_cannot_be_checked_and_the_message_names_the_flag():
-    b = Builder()
-    model = b.model(b.Mystery(b.bn(b.conv(b.x)), domain="custom"))
-    with pytest.raises(bnfold.CannotVerifyError, match=r"Mystery.*--no-verify"):
-        bnfold.fold(model)
-    assert bnfold.fold(model, verify=False).report.batch_norms.after == 0
-
-
-def test_timing_runs_with_the_optimiser_on_and_off():
-    timings = bnfold.fold(pair()).report.timings
-    assert [("optimiser on" in t.setting, "optimiser off" in t.setting) for t in timings] == [
-        (1, 0),
-        (0, 1),
-    ]
-    assert all(len(t.before_runs_ms) == len(t.after_runs_ms) >= 7 for t in timings)
-
-
-def test_floats_follow_the_models_own_input_normalisation(feeds):
-    b = Builder()
-    standard = b.Div(b.Sub(b.x, b.floats(1000)), b.floats(50))
-    assert bnfold.fold(b.model(b.bn(b.conv(b.Tanh(standard)))), bench=False).report.verification
-    assert (feeds[0]["x"].mean(), feeds[0]["x"].std()) == pytest.approx((1000, 50), rel=0.2)
-
-
-def test_an_integer_image_gets_pixels(feeds):
-    b = Builder()
-    pixels = b.Cast(b.input("image", (2, 4, 6, 6), np.int32), to=1)
-    assert bnfold.fold(b.model(b.bn(b.conv(pixels))), bench=False).report.verification
-    assert 200 < feeds[0]["image"].max() < 256
-
-
-def test_a_volume_is_timed_at_a_size_that_fits(feeds):
-    b = Builder(("n", 4, "d", "h", "w"))
-    assert bnfold.fold(b.model(b.bn(b.conv(b.x, kernel=(1, 1, 1))))).report.timings
-    assert max(feed["x"].size for feed in feeds) < 224**3
-
-
-def deep_stack(depth):
-    b = Builder((2, 16, 4, 4), dtype=np.float16)
-    x = b.x
-    for _ in range(depth):
-        rotation = np.linalg.qr(b.rng.standard_normal((16, 16)))[0].reshape(16, 16, 1, 1)
-        statistics = map(b.floats, ([1.9] * 16, [0.1] * 16, [0.1] * 16, [1] * 16))
-        x = b.Sin(b.BatchNormalization(b.Conv(x, b.floats(rotation)), *statistics))
-    return b.model(x)
-
-
-def test_rounding_that_adds_up_is_judged_fold_by_fold():
-    model = deep_stack(14)
-    verification = bnfold.fold(model, bench=False).report.verification
-    assert verification and "rounding adds up" in verification.notes[-1]
-    with pytest.raises(bnfold.VerificationError):
-        bnfold.fold(model, rtol=2e-2)
-
-
-def test_a_fold_that_is_slightly_wrong_fails_fold_by_fold_too(monkeypatch):
-    right = affines.batch_norm
-    monkeypatch.setattr(
-        affines, "batch_norm", lambda gamma, *rest, **named: right(gamma * 1.0003, *rest, **named)
-    )
-    with pytest.raises(bnfold.VerificationError, match="'norm' is at fault"):
-        bnfold.fold(pair())
-
-
-def test_a_fault_in_a_quiet_channel_is_not_taken_for_rounding(monkeypatch):
-    b = Builder(dtype=np.float16)
-    statistics = map(b.floats, ([0.005, 1, 1, 1], [0] * 4, [0] * 4, [1] * 4))
-    quiet = b.BatchNormalization(b.conv(b.x), *statistics)
-    model = b.model(b.Conv(b.Relu(quiet), b.floats([200, 0, 0, 0]).reshape(1, 4, 1, 1)))
-    assert bnfold.fold(model, bench=False).report.verification
-    right = affines.batch_norm
-    monkeypatch.setattr(
-        affines, "batch_norm", lambda gamma, *rest: right(gamma * [1.1, 1, 1, 1], *rest)
-    )
-    with pytest.raises(bnfold.VerificationError):
-        bnfold.fold(model)
-
-
-def test_a_model_that_drifts_far_fails_whatever_the_cause():
-    with pytest.raises(bnfold.VerificationError):
-        bnfold.fold(deep_stack(60))
-
-
-def scaled_then(tail, factor, dtype=np.float32, serial=0):
-    """Logits times a factor, and then `tail`. Models with another `serial` share no inner name."""
-    b = Builder(dtype=dtype)
-    b.serial = serial
-    kind = tail(b, b.Mul(b.conv(b.x), b.floats(factor).reshape(-1, 1, 1)))
+    b.serial = 0 if np.all(factor == 1) else 100
+    dtype = tail(b, b.Mul(b.conv(b.x), b.floats(factor).reshape(-1, 1, 1)))
     b.nodes[-1].output[0] = "y"
-    return b.model(b.info("y", dtype=kind if isinstance(kind, type) else None))
+    return b.model(b.info("y", dtype=dtype if isinstance(dtype, type) else None))
 
 
-def verdict_on(tail, factor, dtype=np.float32):
-    return bnfold.verify(scaled_then(tail, 1, dtype), scaled_then(tail, factor, dtype, serial=100))
+def labels(b, x):
+    b.ArgMax(x, axis=1)
+    return np.int64
 
 
-LOUD_NEIGHBOURS = {
-    "masked channel": lambda b, x: b.Add(x, b.floats([-6e4, 0, 0, 0]).reshape(4, 1, 1)),
-    "masked triangle": lambda b, x: b.Add(
-        x, b.floats(np.triu(np.full((6, 6), np.finfo(b.dtype).min), 1))
-    ),
+def float_mask(b, x):
+    return b.Add(x, b.Mul(b.Sub(b.floats(1), b.input("mask", SHAPE)), b.floats(-1e9)))
+
+
+TAILS = {
+    "masked channel": lambda b, x: b.Add(x, b.floats([-1e9, 0, 0, 0]).reshape(4, 1, 1)),
+    "masked triangle": lambda b, x: b.Add(x, b.floats(np.triu(np.full((6, 6), -1e9), 1))),
+    "float mask": float_mask,
     "boxes": lambda b, x: b.Mul(x, b.floats([5e3, 5e3, 5e3, 1]).reshape(4, 1, 1)),
-    "flat boxes": lambda b, x: b.Flatten(
-        b.Add(b.Tanh(x), b.floats([640, 640, 640, 0]).reshape(4, 1, 1))
-    ),
+    "dead": lambda b, x: b.Relu(b.Sub(x, b.floats(100))),
+    "saturated": lambda b, x: b.Sigmoid(b.Sub(x, b.floats(100))),
+    "softmax": lambda b, x: b.Softmax(x, axis=1),
+    "labels": labels,
+    "quantizer": lambda b, x: b.rounded(x),
 }
 
 
-@pytest.mark.parametrize(("dtype", "error"), [(np.float32, 2e-3), (np.float16, 0.3)])
-@pytest.mark.parametrize("tail", LOUD_NEIGHBOURS.values(), ids=LOUD_NEIGHBOURS)
-def test_a_quiet_part_is_judged_against_its_own_scale(tail, dtype, error):
-    assert verdict_on(tail, 1 + 2 * np.finfo(dtype).eps, dtype)
-    assert verdict_on(tail, [1, 1, 1, 1 + error], dtype).verdict == "failed"
+@pytest.mark.parametrize("tail", TAILS.values(), ids=TAILS)
+def test_models_that_share_no_inner_name(tail):
+    first = without_shared_names(tail, 1)
+    assert bnfold.verify(first, without_shared_names(tail, 1 + 2**-22))
+    wrong = without_shared_names(tail, np.array([1, 1, 1, 1.3]))
+    assert bnfold.verify(first, wrong).verdict == "failed"
 
 
-def test_a_fault_beside_a_mask_is_not_taken_for_rounding(monkeypatch):
-    b = Builder()
-    mask = b.floats(np.triu(np.full((6, 6), -1e9), 1))
-    model = b.model(b.Relu(b.bn(b.conv(b.Add(b.Tanh(b.x), mask)))))
-    assert bnfold.fold(model, bench=False).report.verification
-    right = affines.batch_norm
-    monkeypatch.setattr(
-        affines, "batch_norm", lambda gamma, beta, *rest: right(gamma, beta + 1, *rest)
-    )
-    with pytest.raises(bnfold.VerificationError):
-        bnfold.fold(model)
+def test_an_output_that_shows_nothing_is_no_evidence():
+    def tail(b, x):
+        return b.Relu(b.Sub(b.Tanh(x), b.floats(2)))
 
-
-def test_a_slice_that_is_small_by_chance_is_no_part():
-    rng = np.random.default_rng(0)
-    for _ in range(20):
-        logits = 10 * rng.standard_normal((2, 1000))
-        logits[:, :10] = -1e9
-        assert (
-            missed_part(logits, logits + 0.02 * rng.standard_normal(logits.shape), 2e-2, 2e-3)
-            is None
-        )
-
-
-def test_labels_that_never_agree_do_not_pass():
-    def model(sign):
-        b = Builder()
-        b.serial = 100 + 50 * sign
-        LOUD_NEIGHBOURS["masked channel"](b, b.Mul(b.conv(b.x), b.floats(sign * 1e-3)))
-        b.nodes[-1].output[0], b.serial = "logits", 500
-        return b.model(b.info(b.ArgMax("logits", axis=1), dtype=np.int64))
-
-    assert bnfold.verify(model(1), model(1))
-    assert bnfold.verify(model(1), model(-1)).verdict == "failed"
-
-
-def saturated(b, x, shift=100):
-    return b.Sigmoid(b.Sub(x, b.floats(shift)))
-
-
-def nothing_found(b, x, threshold=100):
-    b.Greater(x, b.floats(threshold))
-    return np.bool_
-
-
-@pytest.mark.parametrize("tail", [saturated, nothing_found])
-def test_a_blind_output_needs_the_same_tail_from_a_tensor_that_agrees(tail):
-    model = scaled_then(tail, 1)
-    assert "same from there on" in bnfold.verify(model, model).notes[0]
-    assert bnfold.verify(model, scaled_then(lambda b, x: tail(b, x, 200), 1)).verdict != "passed"
-    assert verdict_on(tail, -1).verdict == "could-not-check"
-
-
-def test_one_output_is_no_evidence_for_another():
-    def model(squash):
-        b = Builder()
-        x = b.conv(b.x)
-        return b.model(x, getattr(b, squash)(b.Sub(x, b.floats(200))))
-
-    assert bnfold.verify(model("Sigmoid"), model("Sigmoid"))
-    assert bnfold.verify(model("Sigmoid"), model("Relu")).verdict == "could-not-check"
-
-
-def test_an_output_that_follows_from_shapes_alone_may_be_constant():
-    def model(is_stored):
-        b = Builder()
-        x, one = b.conv(b.x), numpy_helper.from_array(b.floats([1]))
-        b.Identity(b.floats(np.ones((2, 4, 6, 6)))) if is_stored else b.ConstantOfShape(
-            b.Shape(x), value=one
-        )
-        b.nodes[-1].output[0] = "ones"
-        return b.model(x, "ones")
-
-    assert bnfold.verify(model(False), model(True))
-
-
-@pytest.mark.parametrize("options", [{}, {"rtol": 1e-3}])
-def test_a_fold_before_a_blind_output_passes(options):
-    b = Builder()
-    model = b.model(saturated(b, b.conv(b.Relu(b.bn(b.conv(b.x))))))
-    assert (
-        "same from there on"
-        in bnfold.fold(model, bench=False, **options).report.verification.notes[0]
-    )
-
-
-def test_outputs_in_another_order_or_type_fail():
-    b = Builder()
-    x, y = b.conv(b.x), b.conv(b.x)
-    assert "another order" in bnfold.verify(b.model(x, y), b.model(y, x)).message
-
-    def widen(b, x):
-        b.Cast(x, to=TensorProto.DOUBLE)
-        return np.float64
-
-    result = bnfold.verify(scaled_then(lambda b, x: b.Identity(x), 1), scaled_then(widen, 1))
-    assert (result.verdict, result.message) == (
-        "failed",
-        "the output 'y' has another type in each model",
-    )
-
-
-@pytest.mark.parametrize("layer", ["Conv", "ConvTranspose", "Gemm", "MatMul"])
-def test_rounding_that_is_the_originals_own_fails_no_fold(layer, monkeypatch):
-    b = Builder((2, 4, 6, 6) if "Conv" in layer else (8, 4))
-    weight, bias = b.normal(4, 4, *[1, 1] * ("Conv" in layer)), b.floats([1e5] * 4)
-    x = (
-        b.Add(b.MatMul(b.x, weight), bias)
-        if layer == "MatMul"
-        else getattr(b, layer)(b.x, weight, bias)
-    )
-    model = b.model(
-        b.Tanh(b.BatchNormalization(x, *map(b.floats, ([1] * 4, [0] * 4, [1e5] * 4, [1] * 4))))
-    )
-    result = bnfold.fold(model, bench=False)
-    assert "own rounding" in result.report.verification.notes[-1]
-    assert bnfold.verify(model, result.model)
-    right = affines.batch_norm
-    monkeypatch.setattr(affines, "batch_norm", lambda gamma, *rest: right(gamma * 1.0003, *rest))
-    with pytest.raises(bnfold.VerificationError):
-        bnfold.fold(model)
-
-
-def masked(b, x):
-    return b.Add(x, b.Mul(b.Sub(b.floats(1), b.input("mask", (2, 4, 6, 6))), b.floats(-1e9)))
-
-
-@pytest.mark.parametrize("inputs", [None, {"mask": np.triu(np.ones((2, 4, 6, 6)))}])
-def test_a_float_mask_hides_no_fault(inputs):
-    first, right, wrong = (
-        scaled_then(masked, factor, serial=100 * i) for i, factor in enumerate((1, 1 + 1e-6, -1))
-    )
-    assert bnfold.verify(first, right, inputs=inputs)
-    assert bnfold.verify(first, wrong, inputs=inputs).verdict == "failed"
-
-
-def test_the_originals_own_error_excuses_only_so_much():
-    logits = np.random.default_rng(0).standard_normal(100)
-    logits[:10] = -1e9
-    assert missed_part(logits, logits + 0.1, 1e-4, 1e-7, exact=logits - 0.01) is None
-    assert missed_part(logits, logits + 1, 1e-4, 1e-7, exact=logits - 60)
-
-
-SHOWS_LITTLE = {
-    "bias behind a dead layer": lambda b, x: b.Add(
-        b.Relu(b.Sub(x, b.floats(100))), b.floats(np.arange(6))
-    ),
-    "offset": lambda b, x: b.Add(x, b.floats(1e7)),
-    "near one": lambda b, x: b.Sigmoid(b.Add(b.Tanh(x), b.floats(12))),
-    "saturated scores": lambda b, x: b.Concat(b.x, *[saturated(b, x)] * 4, axis=1),
-}
-
-
-@pytest.mark.parametrize("tail", SHOWS_LITTLE.values(), ids=SHOWS_LITTLE)
-def test_an_output_that_varies_without_showing_the_input_is_no_evidence(tail):
-    assert verdict_on(tail, -1).verdict == "could-not-check"
-    b = Builder()
-    model = b.model(tail(b, b.bn(b.conv(b.x))))
-    assert bnfold.verify(model, bnfold.fold(model, bench=False).model)
-
-
-def test_a_wrong_table_behind_a_tipped_tie_does_not_pass():
-    def model(factor, table):
-        b = Builder((2, 4, 64, 64), dtype=np.float16)
-        scores = b.Mul(b.x, b.floats([factor, 1, 1, 0.01]).reshape(4, 1, 1))
-        return b.model(b.info(b.Gather(np.array(table), b.ArgMax(scores, axis=1)), dtype=np.int64))
-
-    right = bnfold.verify(model(1, [0, 1, 2, 3]), model(1.01, [0, 1, 2, 3]))
-    assert right and "tipped" in right.notes[0]
-    assert "near tie" in bnfold.verify(model(1, [0, 1, 2, 3]), model(1.01, [0, 1, 2, 9])).message
+    result = bnfold.verify(without_shared_names(tail, 1), without_shared_names(tail, -1))
+    assert result.verdict == "could-not-check"
 
 
 def test_a_fold_into_a_head_of_zeros_passes():
@@ -411,3 +408,47 @@ def test_a_fold_into_a_head_of_zeros_passes():
     model = b.model(b.Conv(b.bn(b.Relu(b.x)), b.floats(np.zeros((4, 4, 1, 1)))))
     report = bnfold.fold(model, bench=False).report
     assert report.verification and report.batch_norms.after == 0
+
+
+def test_a_shape_that_became_a_constant():
+    def model(shape, stored):
+        b = Builder(shape)
+        b.Identity(ints(*SHAPE)) if stored else b.Shape(b.x)
+        b.nodes[-1].output[0] = "sizes"
+        b.Expand(b.floats(1), "sizes")
+        b.nodes[-1].output[0] = "ones"
+        return b.model("ones")
+
+    assert bnfold.verify(model(SHAPE, stored=False), model(SHAPE, stored=True))
+    free = (2, 4, "h", "w")
+    assert bnfold.verify(model(free, stored=False), model(free, stored=True)).verdict == "failed"
+
+
+def test_different_interfaces_fail():
+    b = Builder()
+    x = b.conv(b.x)
+    y = b.conv(b.x)
+    assert "different outputs" in bnfold.verify(b.model(x), b.model(y)).message
+    assert "another order" in bnfold.verify(b.model(x, y), b.model(y, x)).message
+
+    def widen(b, x):
+        b.Cast(x, to=TensorProto.DOUBLE)
+        return np.float64
+
+    first = without_shared_names(lambda b, x: b.Identity(x), 1)
+    result = bnfold.verify(first, without_shared_names(widen, 1))
+    assert result.verdict == "failed"
+    assert result.message == "the output 'y' has another type in each model"
+
+
+def test_onnx_runtimes_own_messages_stay_out(capfd):
+    b = Builder(("n", 4, "h", "w"))
+    reshaped = b.model(b.Reshape(b.x, ints(7, 11), name="flat"))
+    (note,) = bnfold.verify(reshaped, reshaped).notes
+    assert "Reshape 'flat': The input tensor cannot be reshaped" in note
+    assert "::" not in note and "onnxruntime_src" not in note
+
+    b = Builder(opset=6)
+    old = b.model(b.Relu(b.x))
+    assert bnfold.verify(old, old)
+    assert capfd.readouterr() == ("", "")

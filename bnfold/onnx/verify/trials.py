@@ -1,0 +1,156 @@
+"""Choose the values that a region is run on, and run the first model's piece on them.
+
+Most regions are affine, and two affine maps that agree on random inputs are equal. The noise is
+quiet once, so that the biases decide the result, and loud once, so that the weights do. Loud noise
+also passes a ReLU that is dead on ordinary values.
+
+Any other region gets noise of ordinary size in place of the quiet one. A region that starts at the
+model's inputs, and may be the whole model, gets the inputs of the whole run.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bnfold.core.arrays import Array
+from bnfold.core.precision import FLOAT32
+from bnfold.onnx.model.scope import LAYERS
+from bnfold.onnx.run.runtime import CannotRun
+from bnfold.onnx.verify.cutouts import Change, Cutout, Values
+from bnfold.onnx.verify.examples import Examples, Noise
+from bnfold.onnx.verify.graph import Kind
+from bnfold.onnx.verify.regions import Region
+
+_QUIET = 1 / 16
+_LOUD = 1024.0
+_VALUES_PER_CHANNEL = 4
+_VALUES_PER_HALF_CHANNEL = 32  # there, rounding is not far below the tolerance
+_MAX_REPEATED_WEIGHTS = 1 << 24
+# Operators that take any values, and have no scale of their own as a Sigmoid has.
+_PIECEWISE_LINEAR = {
+    *LAYERS,
+    *("Add", "BatchNormalization", "Div", "Mean", "Mul", "Neg", "Sub", "Sum"),
+    *("LeakyRelu", "PRelu", "Relu"),
+    *("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool", "ReduceMean", "Resize"),
+    *("Cast", "Concat", "Dropout", "Flatten", "Gather", "Identity", "Pad", "Reshape", "Slice"),
+    *("Split", "Squeeze", "Transpose", "Unsqueeze"),
+}
+
+
+@dataclass
+class Trial:
+    feeds: list[Values]
+    """Several of one size, where one gives each channel too few values."""
+    expected: list[Array]
+    """The first model's outputs."""
+    is_loud: bool
+
+
+def run_all(cutout: Cutout, feeds: Sequence[Values], change: Change | None = None) -> list[Array]:
+    """Each output for all these feeds, joined along its first axis."""
+    results = [cutout.run(feed, change) for feed in feeds]
+    if len(results) == 1:
+        return results[0]
+    joined = []
+    for arrays in zip(*results, strict=True):
+        if len({array.shape for array in arrays}) == 1:
+            joined.append(np.concatenate([np.atleast_2d(array) for array in arrays]))
+        else:
+            joined.append(np.concatenate([array.ravel() for array in arrays]))
+    return joined
+
+
+def is_piecewise_linear(region: Region) -> bool:
+    return all(
+        tensor.node is None or tensor.kind is not Kind.DATA or tensor.node.kind in _PIECEWISE_LINEAR
+        for tensor in (*region.first.computed, *region.second.computed)
+    )
+
+
+class Trials:
+    def __init__(self, examples: Examples, noise: Noise, ordinary_only: bool) -> None:
+        """`ordinary_only` is for a tolerance that the user gave, with ordinary values in mind."""
+        self._examples = examples
+        self._noise = noise
+        self._ordinary_only = ordinary_only
+
+    def of(self, region: Region, first: Cutout) -> Iterator[Trial]:
+        """The trials at the best sizes that `first` runs on. Raises `CannotRun` if none does."""
+        scales = self._scales(region)
+        errors = []
+        for examples in self._examples.candidates(region, real_values=scales == [None]):
+            has_run = False
+            for example in _with_shrinking(region, examples):
+                for scale in scales[:1] if has_run else scales:
+                    try:
+                        trial = self._trial(region, first, example, scale)
+                    except CannotRun as error:
+                        errors.append(error)
+                        break
+                    has_run = True
+                    yield trial
+            if has_run:
+                return
+        raise errors[0]
+
+    def _scales(self, region: Region) -> list[float | None]:
+        """The deviations of the noise. None stands for the example's own values.
+
+        All are tried on the first example, and the first on the others, which differ in size.
+        """
+        is_linear = is_piecewise_linear(region)
+        if self._ordinary_only:
+            return [1.0] if is_linear else [None]
+        if all(map(self._examples.is_model_input, region.inputs)):
+            return [None, _QUIET, _LOUD] if is_linear else [None, _LOUD]
+        return [_QUIET, _LOUD] if is_linear else [1.0, _LOUD]
+
+    def _trial(self, region: Region, first: Cutout, example: Values, scale: float | None) -> Trial:
+        if scale is None:
+            return Trial([example], first.run(example), is_loud=False)
+        feeds = [self._with_noise(region, example, scale)]
+        expected = first.run(feeds[0])
+        repeats = _repeats(region, expected) if scale == _LOUD else 1
+        if repeats > 1:
+            feeds += [self._with_noise(region, example, scale) for _ in range(repeats - 1)]
+            expected = run_all(first, feeds)
+        return Trial(feeds, expected, is_loud=scale == _LOUD)
+
+    def _with_noise(self, region: Region, example: Values, scale: float) -> Values:
+        feed = dict(example)
+        for name, array in example.items():
+            if array.dtype.kind == "f" and name not in region.arguments:
+                feed[name] = self._noise.draw(array.shape, scale)
+        return feed
+
+
+def _with_shrinking(region: Region, examples: Sequence[Values]) -> list[Values]:
+    """The examples, and one with a Resize's scales inverted: it rounds otherwise as it shrinks."""
+    inverted = {}
+    for node in region.first.nodes:
+        for name in node.inputs[1:] if node.kind == "Resize" else ():
+            scales = examples[0].get(name)
+            if scales is not None and scales.dtype.kind == "f" and scales.all():
+                inverted[name] = 1 / scales
+    if inverted:
+        return [*examples, {**examples[0], **inverted}]
+    return list(examples)
+
+
+def _repeats(region: Region, outputs: Sequence[Array]) -> int:
+    """How often to run, so that no channel is small by chance. Large layers run less often."""
+    wanted = _VALUES_PER_CHANNEL
+    if region.precision.eps > FLOAT32.eps:
+        wanted = _VALUES_PER_HALF_CHANNEL
+    fewest = wanted
+    for array in outputs:
+        if array.dtype.kind == "f" and array.size:
+            channels = max(array.shape[1:2] + array.shape[-1:], default=1)
+            fewest = min(fewest, array.size // channels)
+    if fewest == wanted:
+        return 1
+    shapes = (tensor.shape or () for tensor in region.first.constants)
+    weights = sum(math.prod(size for size in shape if isinstance(size, int)) for shape in shapes)
+    return min(math.ceil(wanted / fewest), _MAX_REPEATED_WEIGHTS // (weights + 1))
