@@ -1,8 +1,9 @@
 """Spread a scale or shift from value to value, in both directions, until layers absorb it. That is a flood."""
 
 from collections import deque
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 
 from bnfold.core import rules
 from bnfold.core.arrays import Array, same, varying_axes
@@ -33,7 +34,8 @@ class Flood:
         self.absorbed: list[tuple[Node, Value]] = []
         self.crossed: dict[Node, None] = {}
         self._sources, self._dead_ends = sources, dead_ends
-        self._queue: deque[tuple[Node, Value]] = deque()
+        self._queue: deque[tuple[Value, Iterator[Node]]] = deque()
+        """Each changed value, with its neighbours that have not been visited yet."""
         self._waiting: list[Node] = []
         self._choices: list[_Choice] = []
 
@@ -60,18 +62,21 @@ class Flood:
     def _spread(self, option: Option) -> None:
         self._assign(option)
         while self._queue or self._waiting:
-            if self._queue:
-                self._visit(*self._queue.popleft())
-            else:
+            if not self._queue:
                 self._cross(self._next_waiting())
+                continue
+            value, neighbours = self._queue.popleft()
+            for node in neighbours:
+                if node not in self._sources:
+                    self._visit(node, value)
 
     def _visit(self, node: Node, value: Value) -> None:
+        if node in self._dead_ends and node not in self.crossed:
+            raise self._dead_ends[node].with_traceback(None)
         if rules.absorbs(node, self.changes):
             rules.check_absorber(node, value, self.changes)
             self.absorbed.append((node, value))
         elif node not in self.crossed:
-            if node in self._dead_ends:
-                raise self._dead_ends[node].with_traceback(None)
             self.crossed[node] = None
             if rules.has_choice(node, self.changes):
                 self._waiting.append(node)
@@ -120,9 +125,7 @@ class Flood:
                 _check_changeable(value, change)
                 known[value] = change
                 assert value.producer is not None
-                self._queue.extend(
-                    (n, value) for n in (value.producer, *value.readers) if n not in self._sources
-                )
+                self._queue.append((value, chain([value.producer], value.readers)))
 
 
 def _check_changeable(value: Value, change: Array) -> None:

@@ -150,19 +150,27 @@ class Folder:
             blocker = blocked
             raise
         finally:
-            if len(flood.crossed) > _LONG_FLOOD * len(sites):
-                self._charge(flood, blocker)
+            if len(flood.crossed) + len(flood.absorbed) > _LONG_FLOOD * len(sites):
+                self._charge(flood, blocker, len(sites))
         return flood
 
-    def _charge(self, flood: Flood, blocker: Blocked | None) -> None:
+    def _charge(self, flood: Flood, blocker: Blocked | None, calls: int) -> None:
         is_scale = flood.changes.is_scale
         if (
             blocker and blocker.reason is Reason.NEGATIVE_SCALE
         ):  # not remembered: another γ may be positive
             blocker = None
-        for node in flood.crossed:
+        # Only the nodes that make a flood long are closed: those where many paths meet or part.
+        is_long = len(flood.crossed) > _LONG_FLOOD * calls
+        joins = [node for node in flood.crossed if is_long and len(node.inputs) > 1]
+        forks = [
+            value.producer
+            for value in flood.changed_values()
+            if value.producer and len(value.readers) > _LONG_FLOOD
+        ]
+        for node in {*joins, *forks}:
             self._long_floods[node, is_scale] += 1
-            if self._long_floods[node, is_scale] >= _LONG_FLOODS_PER_NODE and len(node.inputs) > 1:
+            if self._long_floods[node, is_scale] >= _LONG_FLOODS_PER_NODE:
                 self._dead_ends[is_scale][node] = blocker or node.blocked(Reason.TOO_LARGE)
 
 

@@ -98,6 +98,10 @@ class Merger:
         self._expander = Expander(has_exact_sizes)
         self._searched: set[Node] = set()
 
+    @property
+    def lacked_sizes(self) -> bool:
+        return self._expander.lacked_sizes
+
     def start_sweep(self) -> None:
         """Call this before each pass over the graph, which must go from its last node back."""
         self._searched.clear()
@@ -375,9 +379,12 @@ def _build(root: Node, rewrite: _Rewrite) -> Merge:
     is_summed = len(rewrite.layers) + len(rewrite.operands) > 1
     added: list[Node] = []
     parts: list[Value] = []
+    twins: dict[Value, Node] = {}
     for layer in rewrite.layers:
-        added += _chain(layer, shift if layer is carrier else ZERO)
-        parts.append(added[-1].outputs[0])
+        chain = _chain(layer, shift if layer is carrier else ZERO)
+        twins |= _twins(chain)
+        added += chain
+        parts.append(chain[-1].outputs[0])
     if is_summed:
         weights = [1.0] * len(parts) + [float(_sign(term)) for term in rewrite.operands]
         parts += [term.source for term in rewrite.operands]
@@ -385,7 +392,7 @@ def _build(root: Node, rewrite: _Rewrite) -> Merge:
     added[-1].outputs = [result]
     dead = set(rewrite.dead)
     bypassed = [expansion.node for expansion in rewrite.expansions if expansion.node not in dead]
-    return Merge(rewrite.dead, added, bypassed, _new_shape_sources(rewrite.dead))
+    return Merge(rewrite.dead, added, bypassed, _new_shape_sources(rewrite.dead, twins))
 
 
 def _bias_carrier(layers: list[_NewLayer], shift: Array) -> _NewLayer | None:
@@ -416,6 +423,17 @@ def _chain(new: _NewLayer, shift: Array) -> list[Node]:
     for step in term.steps[new.position :]:
         nodes.append(_moved_step(step, nodes[-1].outputs[0], kernel.outputs))
     return nodes
+
+
+def _twins(chain: list[Node]) -> dict[Value, Node]:
+    """For the old values beside each moved step, the new node whose result has the same pixels."""
+    twins = {}
+    for position, node in enumerate(chain):
+        if isinstance(node.source, MovedStep):
+            twins[node.source.original.outputs[0]] = node
+            if position == 1 and isinstance(chain[0].op, Layer):
+                twins[node.source.original.inputs[0]] = chain[0]
+    return twins
 
 
 def _moved_step(step: Step, source: Value, channels: int) -> Node:
@@ -462,17 +480,20 @@ def _check_range(kernel: Kernel, shift: Array, model: Layer) -> None:
         raise NotMerged(f"the merged weights would not fit {precision.name}")
 
 
-def _new_shape_sources(dead: list[Node]) -> dict[Node, Value]:
-    """For each node that reads the shape of a value that goes, an earlier value that stays."""
+def _new_shape_sources(dead: list[Node], twins: dict[Value, Node]) -> dict[Node, Value]:
+    """For each node that reads the shape of a value that goes, a value to take the sizes from."""
     gone = set(dead)
     earlier: dict[Value, Value] = {}
     found = {}
     for node in dead[:-1]:
         result = node.outputs[0]
         earlier[result] = earlier.get(node.inputs[0], node.inputs[0])
+        options = [earlier[result], *(twins[result].outputs if result in twins else ())]
         for reader in result.readers:
-            if reader not in gone:
-                if not shape_follows(result, earlier[result]):
-                    raise NotMerged(SIZE_IS_READ)
-                found[reader] = earlier[result]
+            if reader in gone:
+                continue
+            fitting = [value for value in options if shape_follows(result, value)]
+            if not fitting:
+                raise NotMerged(SIZE_IS_READ)
+            found[reader] = fitting[0]
     return found

@@ -106,6 +106,8 @@ class Plan:
     merges: list[Merge] = field(default_factory=list)
     unmerged: dict[Node, str] = field(default_factory=dict)
     """The nodes at which a merge was found and not made, each with the cause."""
+    lacked_sizes: bool = False
+    """Whether more might merge if the adapter worked out more shapes."""
     multiplications: tuple[int, int] | None = None
     """Before and after, as `cost.count_multiplications` counts them."""
     changed: set[Value] = field(default_factory=set)

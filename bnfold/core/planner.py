@@ -47,6 +47,7 @@ _PLAIN_ROUTES = {
 }
 # SCALE_FORWARD comes first: on a residual stream it edits two biases, where the others rescale the whole stream.
 _DIVIDING_ROUTES = (SCALE_FORWARD, BACKWARD, FORWARD, SHIFT_FORWARD)
+_MANY_READERS = 100
 
 
 def plan_folds(graph: Graph, options: PlanOptions = PlanOptions()) -> Plan:
@@ -126,6 +127,7 @@ class _Planner:
         for site in (site for merge in self.plan.merges for site in merge.sites):
             for layer in site.layers:
                 self.plan.edited.pop(layer, None)
+        self.plan.lacked_sizes = self.merger.lacked_sizes
         after = count_multiplications(self.graph)
         if before and after:
             self.plan.multiplications = before, after
@@ -175,7 +177,10 @@ class _Planner:
             assert isinstance(unfoldable[0].op, Opaque)
             self.blockers[sites[0]] = {"itself": unfoldable[0].blocked(unfoldable[0].op.reason)}
             return
+        has_many_readers = len(sites[0].inputs[0].readers) > _MANY_READERS
         for route in routes:
+            if route == BACKWARD and has_many_readers and not may_divide:
+                continue  # they would all have to divide, and finding that out takes long
             try:
                 proposal = self.folder.propose(sites, route)
             except Blocked as blocked:

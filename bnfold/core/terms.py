@@ -129,6 +129,8 @@ class Expander:
     def __init__(self, has_exact_sizes: bool) -> None:
         self._has_exact_sizes = has_exact_sizes
         self._kernels: dict[Node, tuple[Layer, Kernel]] = {}
+        self.lacked_sizes = False
+        """Whether a layer could not be followed through a Concat or resize of unknown channels."""
 
     def tree(self, root: Node, may_replace: Callable[[Node], bool]) -> list[Term]:
         """All terms for the root's result. The first is the result, and parents come first."""
@@ -149,8 +151,8 @@ class Expander:
             children = [child for expansion in term.expansions for child in expansion.terms]
             forks[node] += len(children) > 1
             terms += children
-            if node is not root and not self._can_tell_shape(node):
-                for expansion in term.expansions:
+            for expansion in term.expansions:
+                if node is not root and not self._can_tell_shape(term, expansion):
                     expansion.flaw = expansion.flaw or SIZE_IS_READ
         return terms
 
@@ -160,13 +162,19 @@ class Expander:
             return [None] * rank
         return [value.size_on(axis) for axis in range(-rank, 0)]
 
-    def _can_tell_shape(self, node: Node) -> bool:
-        """Whether readers of the result's shape, if any, could work it out from the first input."""
-        result = node.outputs[0]
-        readers = list(islice(result.readers, MAX_DEPTH))
+    def _can_tell_shape(self, term: Term, expansion: Expansion) -> bool:
+        """Whether readers of the source's shape, if any, could work it out from another value."""
+        value = term.source
+        readers = islice(value.readers, MAX_DEPTH)
         if not any(isinstance(reader.op, ops.ShapeOnly) for reader in readers):
             return True
-        return self._has_exact_sizes and shape_follows(result, node.inputs[0])
+        if not self._has_exact_sizes or value.shape is None or None in value.shape:
+            return False
+        # On either side of a moved step, there will be a value with the same pixels.
+        steps = expansion.terms[0].steps
+        if any(value in (*step.node.inputs, *step.node.outputs) for step in steps):
+            return True
+        return shape_follows(value, expansion.node.inputs[0])
 
     def _expand(self, term: Term, node: Node) -> Iterator[Expansion]:
         op = node.op
@@ -187,7 +195,7 @@ class Expander:
         elif isinstance(op, ops.Shuffle):
             yield from self._space_to_depth(term, node, op)
         elif isinstance(op, ops.Concat):
-            yield from _concat(term, node, op)
+            yield from self._concat(term, node, op)
         elif isinstance(op, ops.Permute | ops.Reshape):
             yield from self._relayout(term, node, op)
 
@@ -335,7 +343,10 @@ class Expander:
         if op.resamples is None or (kernel := _kernel_for_fixed_step(term)) is None:
             return
         axis = kernel.channel_axis
-        if not kernel.is_pointwise or op.mixes is None or axis in op.mixes:
+        if not kernel.is_pointwise:
+            return
+        if op.mixes is None or axis in op.mixes:
+            self.lacked_sizes |= bool(term.weights) and term.source.size_on(axis) is None
             return
         if term.kernel is None:
             term = _with_first_kernel(term, kernel)
@@ -345,8 +356,12 @@ class Expander:
         if ratio is None and op.resamples.growth is not None:
             ratio = 1 / op.resamples.growth
         expansion = _across(term, node, axis, ratio)
-        if ratio is None:  # either side may be the smaller, so only joining a layer is sure to pay
+        if ratio is None:
+            # Either side may be the smaller one. Then it is only sure to pay if the kernel joins a
+            # layer that is there anyway, and does not widen it.
             expansion.terms[0].layer = None
+            if kernel.outputs > kernel.inputs:
+                return
         yield expansion
 
     def _relayout(
@@ -365,26 +380,26 @@ class Expander:
             expansion.terms[0].layer = None  # only a layer that is there knows this layout
             yield expansion
 
-
-def _concat(term: Term, node: Node, op: ops.Concat) -> Iterator[Expansion]:
-    kernel = term.kernel
-    if kernel is None or not term.weights or term.steps:
-        return
-    if kernel.groups > 1 or op.axis != kernel.channel_axis:
-        return
-    counts = [value.size_on(op.axis) or 0 for value in node.inputs]
-    if not all(counts) or sum(counts) != kernel.inputs:
-        return
-    parts = []
-    start = 0
-    for value, count in zip(node.inputs, counts, strict=True):
-        share = count / kernel.inputs
-        part = _moved(term, value, size=share * term.size, weights=share * term.weights)
-        part.kernel = kernels.columns(kernel, start, count)
-        part.concat = term.concat or node
-        parts.append(part)
-        start += count
-    yield Expansion(node, parts, cost.of_cheap_step(term.size))
+    def _concat(self, term: Term, node: Node, op: ops.Concat) -> Iterator[Expansion]:
+        kernel = term.kernel
+        if kernel is None or not term.weights or term.steps:
+            return
+        if kernel.groups > 1 or op.axis != kernel.channel_axis:
+            return
+        counts = [value.size_on(op.axis) or 0 for value in node.inputs]
+        self.lacked_sizes |= not all(counts) and kernel.is_pointwise
+        if not all(counts) or sum(counts) != kernel.inputs:
+            return
+        parts = []
+        start = 0
+        for value, count in zip(node.inputs, counts, strict=True):
+            share = count / kernel.inputs
+            part = _moved(term, value, size=share * term.size, weights=share * term.weights)
+            part.kernel = kernels.columns(kernel, start, count)
+            part.concat = term.concat or node
+            parts.append(part)
+            start += count
+        yield Expansion(node, parts, cost.of_cheap_step(term.size))
 
 
 def _across(term: Term, node: Node, axis: int, ratio: float | None) -> Expansion:

@@ -177,7 +177,11 @@ def linear_over_tokens(g, x, shape):
     tokens = b.Transpose(b.Reshape(x, ints(0, 0, -1)), perm=[0, 2, 1])
     y = b.MatMul(tokens, _weight(g, shape[1], gives))
     y = b.Transpose(b.Add(y, b.normal(gives)) if g.chance(0.5) else y, perm=[0, 2, 1])
-    return g.made(b.Reshape(y, ints(0, gives, *shape[2:])), (shape[0], gives, *shape[2:]))
+    target = ints(0, gives, *shape[2:])
+    if g.chance(0.5):
+        sizes = b.Gather(b.Shape(x), ints(*range(2, len(shape))))
+        target = b.Concat(ints(0, g.pick(gives, 0, -1)), sizes, axis=0)
+    return g.made(b.Reshape(y, target), (shape[0], gives, *shape[2:]))
 
 
 def elementwise(g, x, shape):

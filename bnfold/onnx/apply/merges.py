@@ -1,5 +1,6 @@
 """Write a merge as ONNX nodes: its new layers, the steps that moved, and the sum of the parts."""
 
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -24,27 +25,53 @@ def can_write(merge: Merge, opset: int) -> bool:
         raise NotMerged("other operators read the size or type of a tensor between them")
     if (reshapes or merge.shape_sources) and opset < _FIRST_OPSET_WITH_INTEGER_CONSTANTS:
         raise NotMerged(f"new shapes need opset {_FIRST_OPSET_WITH_INTEGER_CONSTANTS}")
-    if any(_target_shape(node).count(-1) > 1 for node in reshapes):
-        raise NotMerged("a reshape between them has several dynamic sizes")
+    for node in reshapes:
+        if _target_shape(node).count(-1) > 1 and node.source.original.kind != "Reshape":
+            raise NotMerged("a reshape between them has several dynamic sizes")
     return True
 
 
 def write_merge(editor: GraphEditor, merge: Merge) -> None:
-    """Put the merge's new nodes where the last of the old ones was."""
+    """Put the merge's new nodes in the place of the old ones."""
     old = [member for node in merge.replaced for member in node.source]
     for node in merge.added[:-1]:
         node.outputs[0].name = editor.fresh(f"{node.outputs[0].name}_merged")
+    editor.replace(old)
     writer = _Writer(editor, old)
-    for node in merge.added:
+    for node, place in zip(merge.added, _places(merge), strict=True):
         if isinstance(node.op, Layer):
             writer.layer(node, node.op)
         elif isinstance(node.op, Sum):
             writer.sum(node, node.op)
         else:
             writer.moved_step(node, node.source)
-    editor.replace(old, writer.nodes)
+        for proto in writer.nodes:
+            editor.insert_after(place.source[-1], proto)
+        writer.nodes.clear()
     for reader, value in merge.shape_sources.items():
         _reroute_shape(editor, reader.source[0], value)
+
+
+def _places(merge: Merge) -> list[Node]:
+    """For each new node, the old one after which it goes.
+
+    A moved step and its input stay where they were, since later sizes may be computed from theirs.
+    """
+    places = []
+    for node, following in zip_longest(merge.added, merge.added[1:]):
+        if isinstance(node.source, MovedStep):
+            places.append(node.source.original)
+        elif (
+            following
+            and isinstance(following.source, MovedStep)
+            and node.outputs == following.inputs
+        ):
+            step = following.source.original
+            before = [old for old in merge.replaced if old.outputs == step.inputs]
+            places.append(before[0] if before else step)
+        else:
+            places.append(merge.replaced[-1])
+    return places
 
 
 class _Writer:
@@ -110,30 +137,38 @@ class _Writer:
         source = node.inputs[0].name
         result = node.outputs[0].name
         if isinstance(node.op, Reshape):
-            target = _integers(self._editor, f"{result}_shape", _target_shape(node))
+            target = self._new_target(old, _target_shape(node))
             self.add("Reshape", [source, target], result, name)
             return
         inputs = [source, *old.inputs[1:]]
         if old.kind == "Resize" and old.input(3):
-            inputs[3] = self._new_sizes(old, step)
+            rank = len(node.outputs[0].shape or ())
+            axes = old.get("axes") or range(rank)
+            sizes = [
+                step.channels if axis in (step.axis, step.axis + rank) else -1 for axis in axes
+            ]
+            inputs[3] = self._overwritten(old.inputs[3], sizes)
         self.add(old.kind, inputs, result, name)
         self.nodes[-1].attribute.extend(old.proto.attribute)
 
-    def _new_sizes(self, resize: OnnxNode, step: MovedStep) -> str:
-        """The `sizes` of a Resize, with the new number of channels."""
+    def _new_target(self, reshape: OnnxNode, sizes: list[int]) -> str:
+        if sizes.count(-1) > 1:
+            return self._overwritten(reshape.inputs[1], sizes)
+        return _integers(self._editor, f"{reshape.outputs[0]}_shape", sizes)
+
+    def _overwritten(self, old: str, sizes: list[int]) -> str:
+        """A tensor of these sizes, in which each -1 stands for the entry of the tensor `old`."""
         editor = self._editor
-        sizes = resize.inputs[3]
-        rank = len(step.original.outputs[0].shape or ())
-        axes = resize.get("axes") or range(rank)
-        is_channel = np.array([axis in (step.axis, step.axis + rank) for axis in axes])
-        if not is_channel.any():
-            return sizes
-        if (stored := editor.owner.constants.optional(editor.scope, sizes)) is not None:
-            return _integers(editor, f"{sizes}_merged", np.where(is_channel, step.channels, stored))
-        mask = _integers(editor, f"{sizes}_mask", ~is_channel)
-        channels = _integers(editor, f"{sizes}_channels", is_channel * step.channels)
-        masked = self.add("Mul", [sizes, mask], editor.fresh(f"{sizes}_masked"), "")
-        return self.add("Add", [masked, channels], editor.fresh(f"{sizes}_merged"), "")
+        stays = np.equal(sizes, -1)
+        if stays.all():
+            return old
+        stored = editor.owner.constants.optional(editor.scope, old)
+        if stored is not None:
+            return _integers(editor, f"{old}_merged", np.where(stays, stored, sizes))
+        mask = _integers(editor, f"{old}_mask", stays)
+        fixed = _integers(editor, f"{old}_fixed", np.where(stays, 0, sizes))
+        masked = self.add("Mul", [old, mask], editor.fresh(f"{old}_masked"), "")
+        return self.add("Add", [masked, fixed], editor.fresh(f"{old}_merged"), "")
 
 
 def _convolution_attributes(layer: Layer) -> dict[str, Any]:

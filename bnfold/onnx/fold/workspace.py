@@ -110,8 +110,10 @@ class Workspace:
         blockers = (
             b for _, plan in plans.values() for kept in plan.kept for b in kept.blockers.values()
         )
-        if any(c.unshaped for c in self.contexts) or any(
-            b.reason is Reason.UNKNOWN_SHAPE for b in blockers
+        if (
+            any(c.unshaped for c in self.contexts)
+            or any(plan.lacked_sizes for _, plan in plans.values())
+            or any(b.reason is Reason.UNKNOWN_SHAPE for b in blockers)
         ):
             self._analyse(symbolic=True)
             plans = self._plan()

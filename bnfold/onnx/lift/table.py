@@ -241,10 +241,12 @@ def _resize(context: Context, node: OnnxNode) -> Op:
     is_stretched = node.get("keep_aspect_ratio_policy", "stretch") == "stretch"
     if not (node.input(3) and is_stretched and before and after):
         return Pass(tuple(named) or None)
+    if before == after and context.has_exact_sizes and all(isinstance(n, int) for n in before):
+        return IDENTITY
     axes = named or range(-len(before), 0)
     resized = tuple(axis for axis in axes if before[axis] is None or before[axis] != after[axis])
     if any(isinstance(before[a], int) and not isinstance(after[a], int) for a in resized[:2]):
-        return Pass(None)
+        return Pass(None, resamples=ops.Resampling())
     return Pass(resized, resamples=ops.Resampling())
 
 

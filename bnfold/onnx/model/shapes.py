@@ -87,6 +87,8 @@ def tensor_type(declared: onnx.TypeProto) -> TensorType:
 def _size(dim: onnx.TensorShapeProto.Dimension) -> Dim:
     if dim.dim_value > 0:
         return int(dim.dim_value)
+    if dim.dim_param.isdecimal():  # the symbolic pass writes a size that it worked out as text
+        return int(dim.dim_param) or None
     return str(dim.dim_param) or None
 
 
