@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         recalibrate,
         require_eval,
         verify,
+        watch,
     )
     from bnfold.errors import (
         BnfoldError,
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
         VerificationError,
     )
     from bnfold.report.types import Finding, Inspection, Report, Timing, Verification
+    from bnfold.watching.reporting import ModeFinding
 
 __version__ = "0.1.0"
 
@@ -34,6 +36,7 @@ __all__ = [
     "FoldResult",
     "InputError",
     "Inspection",
+    "ModeFinding",
     "Report",
     "Timing",
     "TrainingModeError",
@@ -47,6 +50,7 @@ __all__ = [
     "recalibrate",
     "require_eval",
     "verify",
+    "watch",
 ]
 
 if not TYPE_CHECKING:
@@ -55,7 +59,7 @@ if not TYPE_CHECKING:
         from importlib import import_module
 
         if name in __all__:
-            for module in ("errors", "report.types", "api"):
+            for module in ("errors", "report.types", "api", "watching.reporting"):
                 if (found := getattr(import_module(f"bnfold.{module}"), name, None)) is not None:
                     return found
         raise AttributeError(f"module 'bnfold' has no attribute {name!r}")

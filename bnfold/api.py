@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
@@ -13,8 +12,12 @@ from bnfold.pipeline import adapter_for, check, files_read, inspect_model
 from bnfold.report.types import Finding, Inspection, Timing, Verification
 
 if TYPE_CHECKING:
+    from contextlib import _GeneratorContextManager
+
     import onnx
     import typing_extensions
+
+    from bnfold.mode_checks.sessions import Watch
 
     # A path names no type, so the default applies.
     Model = typing_extensions.TypeVar("Model", default=onnx.ModelProto)
@@ -121,20 +124,68 @@ def load(path: str | os.PathLike[str], model: Any) -> Any:
     return saving.load(Path(path), model)
 
 
+def watch() -> "Watch":
+    """Watch a block of code, and report each line where a PyTorch model runs in the wrong mode.
+
+    Each finding is written to standard error as soon as it is certain. The block computes what it
+    would compute unwatched, on every thread.
+
+    Returns:
+        A context manager. Its `findings` are `ModeFinding`s, and its `summary` says what was watched.
+
+    Raises:
+        InputError: torch is not installed, or the settings in pyproject.toml are not valid.
+
+    Example:
+        with bnfold.watch() as watched:
+            accuracy = evaluate(model, loader)
+        assert not watched.findings
+    """
+    with needs_extra("torch", "bnfold.watch"):
+        from bnfold.mode_checks import sessions
+    return sessions.Watch()
+
+
 def check_mode(
     model: Any, args: Any = None, kwargs: Mapping[str, Any] | None = None
 ) -> tuple[Finding, ...]:
-    """Run a copy of a PyTorch model on an example, and tell what shows that it is not in inference mode."""
+    """Tell what shows that a PyTorch model is not doing inference, and how large the harm is.
+
+    Args:
+        model: a module, a TorchScript module or an `ExportedProgram`. Only copies of it run.
+        args, kwargs: the arguments of an example call.
+
+    Returns:
+        The causes first, and then their symptoms. It is empty if all is well.
+
+    Raises:
+        InputError: the model cannot be copied, or fails on the example.
+
+    Example:
+        for finding in bnfold.check_mode(model, (images,)):
+            print(finding.layer, finding.message)
+    """
     with needs_extra("torch", "bnfold.check_mode"):
-        from bnfold.torch.mode_checks import symptoms
+        from bnfold.mode_checks import symptoms
     return symptoms.check_mode(model, args, kwargs)
 
 
-def require_eval() -> AbstractContextManager[None]:
-    """Inside the block, a BatchNorm or Dropout that runs in training mode raises `TrainingModeError`."""
+def require_eval() -> "_GeneratorContextManager[None]":
+    """Guard a block or a function, in this thread, against layers that run in training mode.
+
+    Returns:
+        A context manager, which is also a decorator.
+
+    Raises:
+        TrainingModeError: inside the block, when such a layer runs. No statistic has moved by then.
+
+    Example:
+        with bnfold.require_eval():
+            scores = model(images)
+    """
     with needs_extra("torch", "bnfold.require_eval"):
-        from bnfold.torch.mode_checks import guard
-    return guard.Guard()
+        from bnfold.mode_checks import guard
+    return guard.require_eval()
 
 
 def inspect(

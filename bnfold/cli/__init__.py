@@ -13,10 +13,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         with guarded(annotates=True):
             return lint.main(arguments[1:])
-    if arguments[:1] == [
-        "watch"
-    ]:  # the program's own arguments and signals must not pass through click
-        from bnfold.watch import cli as watch
+    if arguments[:1] == ["watch"]:  # the program's arguments and signals must bypass click
+        from bnfold.watching import cli as watch
 
         return watch.main(arguments[1:])
     from bnfold.cli.commands import run

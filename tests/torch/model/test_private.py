@@ -17,6 +17,7 @@ from torch.nn.utils import prune
 ADAPTER = Path(__file__).parents[3] / "bnfold" / "torch"
 PRIVATE = ADAPTER / "model" / "private.py"
 PICKLED = ADAPTER / "modules.py"  # pickles name it, so it imports little from bnfold
+WATCHERS = ADAPTER.parent / "mode_checks" / "private.py"
 PYTHONS_OWN = {"sys._getframe", "step._replace"}
 
 
@@ -126,7 +127,7 @@ def test_its_objects_still_have_the_attribute(name):
 
 
 def test_no_other_file_reaches_for_a_private_name():
-    others = set(ADAPTER.parent.rglob("*.py")) - {PRIVATE, PICKLED}
+    others = set(ADAPTER.parent.rglob("*.py")) - {PRIVATE, PICKLED, WATCHERS}
     found = {(path, name) for path in others for name in private_names(path)}
     strays = [
         f"{path.name}: {name}"

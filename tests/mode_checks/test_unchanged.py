@@ -1,6 +1,8 @@
 """A watched program computes, prints and stores exactly what it would unwatched."""
 
-from tests.watch.support import python, watch, write
+import re
+
+from tests.mode_checks.support import python, watch, write
 
 PROGRAM = """
     import copy, gc, hashlib, logging, pickle, random, traceback, weakref
@@ -59,7 +61,8 @@ PROGRAM = """
     print(dict(torch._dynamo.utils.counters["stats"]))
 
     model.eval()
-    print(torch.jit.script(model).code, torch.jit.trace(model, x).code, torch.fx.symbolic_trace(model).code)
+    print(torch.jit.script(model).code, torch.jit.trace(model, x).code)
+    print(torch.fx.symbolic_trace(model).code)
     for strict in False, True:
         print(torch.export.export(model, (x,), strict=strict))
     with torch.no_grad():
@@ -90,6 +93,9 @@ def test_results_output_and_failures_are_unchanged(tmp_path):
     assert plain.stderr.endswith("ValueError: expected 2D or 3D input (got 1D input)\n"), (
         plain.stderr
     )
-    assert watched.stderr == plain.stderr
+    assert (
+        re.sub(r"\n(main.py:\d+:\d+: BNF.*\n|bnfold watch: .*\n)+", "", watched.stderr)
+        == plain.stderr
+    )
     assert watched.stdout == plain.stdout
     assert watched.returncode == plain.returncode

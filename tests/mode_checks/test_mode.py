@@ -32,6 +32,7 @@ def test_training_batch_norm():
         ("training-mode", "1"),
         ("statistics-move", "1"),
         ("batch-dependence", "1"),
+        ("differs-from-eval", "Sequential"),
     ]
     assert "'1.running_mean'" in found[1].message and "moved by up to" in found[1].message
     assert "times its largest value" in found[2].message
@@ -41,7 +42,18 @@ def test_training_dropout_is_no_batch_dependence():
     assert findings(nn.Sequential(conv(), nn.Dropout())) == [
         ("training-mode", "1"),
         ("calls-differ", "1"),
+        ("differs-from-eval", "Sequential"),
     ]
+
+
+def test_the_harm_is_measured_against_eval_mode():
+    model = nn.BatchNorm1d(2, eps=1e-12)
+    x = torch.tensor([[4.0, 1.0], [2.0, 0.0]])  # eval mode keeps it; train mode gives 1 and -1
+    model.bias.data[1] = 0.5
+    assert bnfold.check_mode(model, (x,))[-1].message == (
+        "the result is not that of eval mode: 'output' moves by 0.75 times its largest value, "
+        "and the top score changes place in 2 of 2 rows"
+    )
 
 
 def test_functional_dropout_that_ignores_the_mode():
@@ -52,7 +64,7 @@ def test_functional_dropout_that_ignores_the_mode():
 
 def test_stochastic_depth_is_found_by_what_it_runs():
     model = Lambda(lambda m, x: x * x.new_empty(x.shape).bernoulli_(0.5) if m.training else x)
-    assert findings(model) == [("training-mode", "Lambda"), ("calls-differ", "Lambda")]
+    assert findings(model)[:2] == [("training-mode", "Lambda"), ("calls-differ", "Lambda")]
 
 
 def test_batch_statistics_in_eval_mode():
@@ -137,7 +149,7 @@ def test_torchscript_and_exported_programs():
     model = trained(nn.Sequential(conv(), norm())).train()
     traced = torch.jit.trace(copy.deepcopy(model), X, check_trace=False).eval()
     for frozen in torch.jit.script(model), traced, torch.export.export(model, (X,)):
-        assert list(dict(findings(frozen))) == [
+        assert list(dict(findings(frozen)))[:3] == [
             "training-mode",
             "statistics-move",
             "batch-dependence",
@@ -162,6 +174,15 @@ def packed(m, x):
     return m.rnn(nn.utils.rnn.pack_sequence(list(x[0])))
 
 
+class Noisy(nn.Module):
+    def __init__(self, draw):
+        super().__init__()
+        self.draw = draw
+
+    def forward(self, x):
+        return x * self.draw() if self.training else x
+
+
 LAYERS = {
     "batch norm": norm,
     "sync": lambda: nn.SyncBatchNorm(4),
@@ -176,6 +197,8 @@ LAYERS = {
     "stochastic depth": lambda: Lambda(
         lambda m, x: x * torch.empty(1).bernoulli_(0.9) if m.training else x
     ),
+    "depth by rand": lambda: Noisy(lambda: torch.rand(1)),
+    "depth by Python's random": lambda: Noisy(random.random),
     "transformer": lambda: Lambda(
         lambda m, x: m.inner(x[0]), inner=nn.TransformerEncoderLayer(6, 2, 8)
     ),

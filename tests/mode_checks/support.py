@@ -11,6 +11,7 @@ ENVIRONMENT = os.environ | {
     "OMP_NUM_THREADS": "1",
 }
 WATCH = [sys.executable, "-m", "bnfold", "watch"]
+NOTHING_WATCHED = "\nbnfold watch: saw no call of a PyTorch model, so nothing was checked.\n"
 
 
 def write(folder, name, text):

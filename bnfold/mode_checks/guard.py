@@ -1,0 +1,125 @@
+"""`require_eval`: raise when a layer runs in training mode.
+
+A torch function mode sees norms and dropout before they run, also in compiled and exported models.
+It belongs to one thread and nests by itself. Other layers that depend on the mode, such as
+stochastic depth, are known by the random numbers that they have drawn when they return.
+"""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from bnfold.errors import TrainingModeError
+from bnfold.mode_checks import effects, hooks
+from bnfold.report.types import Finding
+from bnfold.torch.model.operators import by_name, schema_of
+from bnfold.torch.model.private import OpOverload, is_compiler_loaded
+from bnfold.torch.model.training import (
+    in_training,
+    operator_effect,
+    operator_finding,
+    training_effect,
+)
+
+
+@contextmanager
+def require_eval() -> Iterator[None]:
+    thread = threading.get_ident()
+
+    def on_call(args: tuple[Any, ...], *_: Any) -> hooks.After | None:
+        module = args[0]
+        module_class: Any = type(module)
+        is_guarded = threading.get_ident() == thread and module.training
+        if not is_guarded or not effects.reads_mode(module_class):
+            return None
+        states = effects.generator_states()
+
+        def after(result: Any) -> None:
+            if result is not hooks.FAILED and effects.generator_states() != states:
+                path = _path_of(module, _running_modules())
+                raise TrainingModeError([in_training(path, module, effects.DRAWS)])
+
+        return after
+
+    with hooks.MODULE_CALL.observed_by(on_call), _FunctionGuard():
+        yield
+
+
+class _FunctionGuard(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
+        effect = None
+        if any(word in name for word in effects.MODE_FUNCTIONS):
+            effect = _effect(func, name, args, kwargs)
+        # A BatchNorm counts the batch with `add_` before it normalises, and nothing may move.
+        is_count = name == "add_" and getattr(args[0], "dtype", None) is torch.int64
+        if effect or is_count:
+            refuse = _refuse
+            if is_compiler_loaded():  # the compiler cannot trace a walk up the stack
+                refuse = torch.compiler.disable(_refuse)  # type: ignore[no-untyped-call]
+            refuse(name, effect)
+        return func(*args, **kwargs)
+
+
+def _effect(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> str | None:
+    if hasattr(func, "__code__"):  # a function of torch.nn.functional
+        arguments = dict(zip(func.__code__.co_varnames, args, strict=False))
+        return effects.functional_effect(name, arguments | kwargs)
+    if not isinstance(func, OpOverload):  # a built-in, which has an aten operator of its name
+        overloads = getattr(torch.ops.aten, name, None)
+        if overloads is None:
+            return None
+        overload = overloads.overloads()[0]
+        if name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+            is_packed = len(args) > 3 and isinstance(args[3], list | tuple)
+            overload = "data" if is_packed else "input"
+        func = getattr(overloads, overload)
+    return operator_effect(func, schema_of(func).name, by_name(func, args, kwargs))
+
+
+def _refuse(name: str, effect: str | None) -> None:
+    """Raises, unless the running module shows that the call has nothing to do with training."""
+    running = _running_modules()
+    module = running[0] if running else None
+    if module is not None:
+        module_effect = training_effect(module)
+        if module_effect:
+            raise TrainingModeError([in_training(_path_of(module, running), module, module_effect)])
+    # Outside a module in training mode, bernoulli is deliberate sampling.
+    if effect is None or ("bernoulli" in name and (module is None or not module.training)):
+        return
+    if module is not None:
+        raise TrainingModeError([operator_finding(_path_of(module, running), module, name, effect)])
+    message = f"{name} {effect}"
+    finding = Finding(
+        code="training-mode", layer=name, message=message, remedy="Pass training=False"
+    )
+    raise TrainingModeError([finding])
+
+
+def _running_modules() -> list[nn.Module]:
+    """The modules whose methods are on Python's stack, the innermost first."""
+    modules = []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",):
+            modules.append(frame.f_locals.get("self"))
+        frame = frame.f_back
+    return [module for module in modules if isinstance(module, nn.Module)]
+
+
+def _path_of(module: nn.Module, running: list[nn.Module]) -> str:
+    """The module's path in the outermost running module that holds it."""
+    for outer in reversed(running):
+        for path, inner in outer.named_modules():
+            if inner is module:
+                return str(path)
+    return ""

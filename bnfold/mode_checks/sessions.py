@@ -1,0 +1,88 @@
+"""The two ways to run the watcher: around a block of code, and for a whole process."""
+
+import atexit
+import multiprocessing.util
+import os
+import sys
+import time
+import weakref
+from pathlib import Path
+
+from bnfold.errors import InputError
+from bnfold.lint.config import Configs
+from bnfold.lint.findings import LintError
+from bnfold.mode_checks.watcher import Watcher
+from bnfold.watching.reporting import ModeFinding, Reporter, Snapshot
+
+_WATCHERS: weakref.WeakSet[Watcher] = weakref.WeakSet()
+
+
+class Watch:
+    """The context manager that `bnfold.watch()` returns."""
+
+    def __init__(self) -> None:
+        self._reporter = Reporter(Configs(None, None))
+
+    @property
+    def findings(self) -> tuple[ModeFinding, ...]:
+        """All findings after the block. Inside it, those that are already certain."""
+        return tuple(self._reporter.findings)
+
+    @property
+    def summary(self) -> str:
+        """One line that says what was watched, and what could not be."""
+        return self._reporter.summary
+
+    def __enter__(self) -> "Watch":
+        configs = Configs(None, None)
+        try:
+            configs.codes(os.path.abspath("__main__.py"))  # refuse bad settings before the block
+        except LintError as error:
+            raise InputError(str(error)) from None
+        self._reporter = Reporter(configs)
+        self._process = os.getpid()
+        self._watcher = Watcher(self._publish, is_block=True)
+        _WATCHERS.add(self._watcher)
+        self._watcher.start()
+        return self
+
+    def _publish(self, snapshot: Snapshot) -> None:
+        if os.getpid() == self._process:  # and not a forked worker of a data loader
+            self._reporter.update([snapshot], has_ended=False)
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self._watcher.stop(has_failed=error_type is not None)
+        self._reporter.update([self._watcher.snapshot], has_ended=True)
+        self._reporter.write_last_lines()
+
+
+def watch_process(folder: str) -> None:
+    """Watches this process and its forks until they end, with a snapshot of each in `folder`."""
+    paths: dict[int, Path] = {}
+
+    def publish(snapshot: Snapshot) -> None:
+        process = os.getpid()
+        if process not in paths:
+            paths[process] = Path(folder, f"{time.time_ns()}-{process}.json")
+        snapshot.save(paths[process])
+
+    def stop() -> None:
+        watcher.stop(has_failed=hasattr(sys, "last_value"))
+
+    def stop_with_worker(_: object) -> None:  # a worker of multiprocessing skips atexit
+        multiprocessing.util.Finalize(None, stop, exitpriority=0)
+
+    watcher = Watcher(publish, is_block=False)
+    _WATCHERS.add(watcher)
+    watcher.start()
+    atexit.register(stop)
+    multiprocessing.util.register_after_fork(watcher, stop_with_worker)
+
+
+def _reset_after_fork() -> None:
+    for watcher in _WATCHERS:
+        watcher.reset()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_reset_after_fork)

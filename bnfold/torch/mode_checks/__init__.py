@@ -1,1 +1,0 @@
-"""Catch train/eval mistakes while a model runs."""

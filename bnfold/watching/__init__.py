@@ -1,0 +1,1 @@
+"""The part of `bnfold watch` that needs no PyTorch: run a program, judge its facts, and report."""

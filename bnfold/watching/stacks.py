@@ -1,0 +1,188 @@
+"""Find out where the watched program is: its call stack, and the source code behind each frame.
+
+No frame's locals are read, because before Python 3.13 that keeps the program's old tensors alive.
+"""
+
+import ast
+import linecache
+import os
+import sys
+import sysconfig
+import warnings
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from types import CodeType, FrameType
+
+from bnfold.lint.findings import LintError
+from bnfold.lint.source import Source
+
+_STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+_WATCHER = tuple(f"bnfold.mode_checks.{name}" for name in ("hooks", "watcher", "ledger"))
+# These modules only pass a call on, so their frames are left out of a stack.
+_PASS_THROUGH = {
+    "torch._dynamo.eval_frame",
+    "torch.nn.modules.module",
+    "torch.utils._contextlib",
+    *_WATCHER,
+}
+_EXPORTERS = {
+    "torch.export.export",
+    "torch.jit._trace.trace",
+    "torch.jit._trace.trace_module",
+    "torch.onnx.export",
+}
+# These run a model to draw or check it, also through an exporter.
+_VIEWERS = ("bnfold.", "tensorboardX.", "torch.utils.tensorboard.")
+# These run a model to compile it, or take its gradient without a backward pass that we can see.
+_TRANSFORMS = (
+    "torch._dynamo.convert_frame.",
+    "torch._functorch.",
+    "torch.autograd.functional.",
+    "torch.distributed.pipelining.",
+    "torch.fx._symbolic_trace.",
+)
+
+
+class File:
+    """A source file or notebook cell. It is read at once, as people edit a script while it runs."""
+
+    def __init__(self, name: str) -> None:
+        linecache.checkcache(name)
+        self.text = "".join(linecache.getlines(name))
+        self.cell = _cell_number(name)
+        self.path = os.path.abspath(name)
+        if self.cell is not None:
+            self.path = "<notebook>"
+        elif name.startswith("<"):
+            self.path = name
+
+    @cached_property
+    def source(self) -> Source | None:
+        """The parsed text, or None if it does not parse."""
+        try:
+            with warnings.catch_warnings(action="ignore"):  # such as for bad escape sequences
+                return Source(self.path, self.text)
+        except LintError:
+            return None
+
+
+def _cell_number(name: str) -> int | None:
+    """The 3 of `In[3]`, if IPython compiled a cell under this file name."""
+    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    shell = get_ipython and get_ipython()
+    label = shell and shell.compile.format_code_name(name)
+    return int(label[1].removeprefix("In[").removesuffix("]")) if label else None
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A call in progress."""
+
+    file: File
+    module: str
+    function: str
+    line: int
+    end: tuple[int | None, int | None]
+    """The line and column where the call ends, which tell it from other calls on its line."""
+    in_model: bool
+    """Whether the function is a method of an `nn.Module`."""
+
+    @cached_property
+    def is_own(self) -> bool:
+        """Whether this is the user's code, and not that of Python or an installed package."""
+        path = self.file.path
+        if path.startswith("<"):
+            return self.module == "__main__"
+        is_installed = not _PACKAGE_FOLDERS.isdisjoint(Path(path).parts)
+        return not is_installed and not path.startswith(_STANDARD_LIBRARY)
+
+    @cached_property
+    def call(self) -> ast.Call | None:
+        """The call in the source, or None if there is no source or no written call."""
+        if self.file.source is not None:
+            for node in ast.walk(self.file.source.tree):
+                if (
+                    isinstance(node, ast.Call)
+                    and (node.end_lineno, node.end_col_offset) == self.end
+                ):
+                    return node
+        return None
+
+    def is_method(self, *names: str) -> bool:
+        return self.in_model and self.function.rpartition(".")[2] in names
+
+    def in_function_of(self, other: "Frame") -> bool:
+        return self.file is other.file and self.function == other.function
+
+
+@dataclass(eq=False)
+class Stack:
+    """The calls in progress, the innermost first. Equal stacks are one object."""
+
+    frames: tuple[Frame, ...]
+    exporter: str | None = None
+    """The outermost export function that is running."""
+    own: list[Frame] = field(init=False)
+    is_ignored: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        names = [f"{frame.module}.{frame.function}" for frame in self.frames]
+        for name in names:
+            if name in _EXPORTERS:
+                self.exporter = name.replace("._trace", "")
+        ignored = _VIEWERS if self.exporter else _VIEWERS + _TRANSFORMS
+        self.is_ignored = not names or any(name.startswith(ignored) for name in names)
+        self.own = [frame for frame in self.frames if frame.is_own]
+
+    def is_inside(self, *modules: str) -> bool:
+        """Whether code of a module with one of these prefixes is running."""
+        return any(frame.module.startswith(modules) for frame in self.frames)
+
+
+class Stacks:
+    """Describes the current stack. A training loop repeats a few stacks, so they are cached."""
+
+    def __init__(self, model_class: type) -> None:
+        self._model_class = model_class
+        self._files: dict[str, File] = {}
+        self._by_frames: dict[tuple[Frame, ...], Stack] = {}
+        self._by_address: dict[tuple[tuple[int, int], ...], Stack] = {}
+        self._codes: list[CodeType] = []  # kept alive, so that their addresses are not reused
+
+    def current(self, exporter: str | None = None) -> Stack:
+        """`exporter` names an export function that is about to start."""
+        live = []
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            if frame.f_globals.get("__name__") not in _PASS_THROUGH:
+                live.append(frame)
+            frame = frame.f_back
+        address = tuple([(id(frame.f_code), frame.f_lasti) for frame in live])
+        if address not in self._by_address:
+            self._codes += [frame.f_code for frame in live]
+            frames = tuple(map(self._describe, live))
+            self._by_address[address] = self._by_frames.setdefault(frames, Stack(frames, exporter))
+        return self._by_address[address]
+
+    def _describe(self, frame: FrameType) -> Frame:
+        code = frame.f_code
+        if code.co_filename not in self._files:
+            self._files[code.co_filename] = File(code.co_filename)
+        instruction = max(frame.f_lasti, 0) // 2
+        _, end_line, _, end_column = next(islice(code.co_positions(), instruction, None))
+        owner = frame.f_globals.get(code.co_qualname.partition(".")[0])
+        if isinstance(owner, type):
+            in_model = issubclass(owner, self._model_class)
+        else:  # a class that is defined inside a function cannot be looked up
+            in_model = code.co_qualname.endswith(".forward")
+        return Frame(
+            file=self._files[code.co_filename],
+            module=str(frame.f_globals.get("__name__")),
+            function=code.co_qualname,
+            line=frame.f_lineno or code.co_firstlineno,
+            end=(end_line, end_column),
+            in_model=in_model,
+        )
