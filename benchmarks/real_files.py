@@ -2,6 +2,7 @@
 
 python benchmarks/real_files.py CACHE_DIR [NAME ...]           trained files that others exported
 python benchmarks/real_files.py CACHE_DIR --zoo [NAME ...]     the zoo's networks
+python benchmarks/real_files.py CACHE_DIR --series [NAME ...]  networks with layers in series
 """
 
 import argparse
@@ -11,6 +12,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -278,19 +280,19 @@ def main() -> None:
     )
     parser.add_argument("cache", type=Path)
     parser.add_argument("names", nargs="*", help="default: all")
-    parser.add_argument("--zoo", action="store_true")
+    for flag, module in ("--zoo", "zoo"), ("--series", "series_networks"):
+        parser.add_argument(flag, dest="networks", action="store_const", const=module)
     parser.add_argument(
         "--seconds", type=float, default=3, help="least time to measure one model in one runtime"
     )
     given = parser.parse_intermixed_args()
-    if given.zoo:
-        import zoo
-    known = zoo.NETWORKS if given.zoo else list(FILES)
+    zoo = import_module(given.networks) if given.networks else None
+    known = zoo.NETWORKS if zoo else list(FILES)
     if unknown := set(given.names) - set(known):
         parser.error(f"unknown: {', '.join(sorted(unknown))}. Choose from {', '.join(known)}")
     given.cache.mkdir(parents=True, exist_ok=True)
     sources = {
-        name: zoo.exported(name, given.cache) if given.zoo else FILES[name].download(given.cache)
+        name: zoo.exported(name, given.cache) if zoo else FILES[name].download(given.cache)
         for name in given.names or known
     }
 
@@ -298,11 +300,11 @@ def main() -> None:
     for name, source in sources.items():
         model = onnx.load(source)
         feed, counts = (
-            feed_for(model, None if given.zoo else FILES[name].inputs),
+            feed_for(model, None if zoo else FILES[name].inputs),
             affine_counts(model),
         )
-        facts.append([name, "zoo" if given.zoo else FILES[name].task, opset_of(model), *counts])
-        if any(counts) and not given.zoo:
+        facts.append([name, "zoo" if zoo else FILES[name].task, opset_of(model), *counts])
+        if any(counts) and not zoo:
             with_arithmetic.append(name)
         with TemporaryDirectory(dir=given.cache) as folder:
             paths, faults = make_variants(source, opset_of(model) < OPSET, Path(folder))

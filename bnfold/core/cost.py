@@ -1,7 +1,8 @@
 """The cost rule, which decides every merge.
 
-An operator's time is estimated as its multiplications, plus a fixed number of multiplications for
-each number that it reads or writes. `benchmarks/merge_costs.py` checks the rule against the clock.
+Time is estimated in units of one multiplication in a large layer. To the multiplications it adds a
+price for each number that an operator reads or writes. The constants are fitted to ONNX Runtime and
+OpenVINO on a CPU, and `benchmarks/merge_costs.py` checks them against the clock.
 """
 
 import math
@@ -12,32 +13,30 @@ from bnfold.core.graph import Graph, Shape
 from bnfold.core.kernels import Kernel
 from bnfold.core.layer import Form, Layer
 
-_PER_NUMBER = 8
-"""Reading or writing one number takes about as long as this many multiplications in a layer."""
-_NEARLY_FREE = 0.01
-"""The share of its traffic that counts for an operator that runtimes often fuse or do in place."""
-_MAX_MULTIPLICATIONS = 1.05
-"""Over 1, since a merge also saves additions. It keeps low-rank and separable pairs apart."""
+# The time for each number that an operator reads or writes.
+_IN_LAYER_OR_SUM = 8
+_IN_STEP = 32  # a resize, pool, slice or transpose
+_IN_CHEAP_STEP = 0.1  # a Pad, Concat or Reshape, which runtimes often fuse or do in place
+_SCATTERED = 80  # each tap's product in a transposed convolution
+
+_CHANNEL_BLOCK = 16  # a wide convolution is padded to a multiple of this many input channels
+_LOSS_PER_TAP = 0.002  # a large kernel is a little slower for each multiplication
+_OPERATOR_START = 2e4
+_ASSUMED_SIZE = 64  # for a dynamic size other than the batch
+
+# What a merge may need, as a multiple of what it replaces.
+_MAX_MULTIPLICATIONS = 1.05  # this keeps low-rank and separable pairs apart
 _MAX_WEIGHTS = 2
-_MAX_TIME_WITH_MORE_OPERATORS = 0.9
-_CALL = 2e4
-"""Starting an operator takes about as long as this many multiplications."""
-_ASSUMED_SIZE = 64
-"""Stands in for a dynamic size, other than the batch."""
+_MAX_TIME_WITH_MORE_OPERATORS = 0.9  # they give a runtime less to fuse, so the gain must be clear
 
 
 class Cost(NamedTuple):
     """What some operators take to run."""
 
+    time: float = 0
     multiplications: float = 0
-    traffic: float = 0
-    """The numbers that are read and written, weights included."""
     weights: int = 0
     operators: int = 0
-
-    @property
-    def time(self) -> float:
-        return self.multiplications + _PER_NUMBER * self.traffic
 
 
 def total(costs: Iterable[Cost]) -> Cost:
@@ -51,8 +50,8 @@ def pays(old: Cost, new: Cost) -> bool:
     if new.weights > _MAX_WEIGHTS * old.weights:
         return False
     added = new.operators - old.operators
-    if added > 0:  # the gain must be clear, since more operators give a runtime less to fuse
-        return new.time + added * _CALL <= _MAX_TIME_WITH_MORE_OPERATORS * old.time
+    if added > 0:
+        return new.time + added * _OPERATOR_START <= _MAX_TIME_WITH_MORE_OPERATORS * old.time
     return is_less(new.time, old.time)
 
 
@@ -62,23 +61,31 @@ def is_less(first: float, second: float) -> bool:
 
 
 def of_layer(kernel: Kernel, in_pixels: float, out_pixels: float) -> Cost:
-    pixels = in_pixels if kernel.transposed else out_pixels
-    traffic = in_pixels * kernel.inputs + out_pixels * kernel.outputs + kernel.weight_count
-    return Cost(pixels * kernel.weight_count, traffic, kernel.weight_count, 1)
+    taps = math.prod(kernel.shape)
+    multiplications = kernel.weight_count * (in_pixels if kernel.transposed else out_pixels)
+    time = multiplications * (1 + _LOSS_PER_TAP * taps)
+    if kernel.rank and kernel.groups == 1 and kernel.inputs > _CHANNEL_BLOCK:
+        time *= math.ceil(kernel.inputs / _CHANNEL_BLOCK) * _CHANNEL_BLOCK / kernel.inputs
+    numbers = in_pixels * kernel.inputs + out_pixels * kernel.outputs + kernel.weight_count
+    time += _IN_LAYER_OR_SUM * numbers
+    if kernel.transposed:
+        time += _SCATTERED * in_pixels * kernel.outputs * taps
+    return Cost(time, multiplications, kernel.weight_count, operators=1)
 
 
 def of_step(read: float, written: float, taps: int = 0) -> Cost:
     """An operator without weights. A pool counts a multiplication for each of its `taps`."""
-    return Cost(written * taps, read + written, 0, 1)
+    multiplications = written * taps
+    return Cost(multiplications + _IN_STEP * (read + written), multiplications, operators=1)
 
 
 def of_cheap_step(size: float) -> Cost:
-    """A Pad, Concat or Reshape. Removing one is worth only as much as to break a tie."""
-    return Cost(0, _NEARLY_FREE * size, 0, 1)
+    return Cost(_IN_CHEAP_STEP * size, operators=1)
 
 
 def of_sum(size: float, operands: int) -> Cost:
-    return Cost(0, 3 * size * (operands - 1), 0, operands - 1)
+    additions = operands - 1
+    return Cost(_IN_LAYER_OR_SUM * 3 * size * additions, operators=additions)
 
 
 def assumed_size(shape: Shape | None) -> float:

@@ -36,8 +36,8 @@ from bnfold.core.terms import (
     with_channels,
 )
 
-_MAX_HOSTS = 8
-"""The most layers over one source that other terms are fitted into."""
+_FEW = 8
+"""How many readers of one value, or layers over it, are looked at one by one."""
 _LARGE_TREE = 256
 """The sums inside a tree of more terms are not searched again, which keeps the time linear."""
 
@@ -265,7 +265,7 @@ class _Search:
         return expansions, leaves
 
     def _count_readers(self, value: Value) -> int:
-        if len(value.readers) > _MAX_HOSTS:
+        if len(value.readers) > _FEW:
             return len(value.readers)
         return sum(not reads_only_shape(reader, self._may_replace) for reader in value.readers)
 
@@ -301,9 +301,7 @@ class _Search:
             return None
         layers.sort(key=lambda layer: -layer.kernel.weight_count)
         operands = [term for term in remaining if term.kernel is None]
-        costs = {expansion.node: expansion.cost for expansion in expansions}
-        dead = self._dead_nodes(list(costs), {term.source for term in leaves})
-        old = cost.total(costs[node] for node in dead)
+        dead, old = self._savings(expansions, {term.source for term in leaves})
         additions = cost.of_sum(self._terms[0].size, len(layers) + len(operands))
         new = cost.total([additions, *(layer.cost for layer in layers)])
         flaws = [expansion.flaw for expansion in expansions if expansion.flaw]
@@ -313,18 +311,45 @@ class _Search:
         flaw = flaws[0] if flaws else None
         return _Rewrite(expansions, layers, operands, dead, old, new, flaw, len(leaves))
 
-    def _dead_nodes(self, expanded: list[Node], needed: set[Value]) -> list[Node]:
-        root, *inner = expanded
-        dead = {root}
-        # In a tie of orders, as after an earlier merge, a reader is expanded before its producer.
-        for node in sorted(inner, key=lambda node: -node.order):
+    def _savings(self, expansions: list[Expansion], needed: set[Value]) -> tuple[list[Node], Cost]:
+        """The nodes that nothing would need any more, in running order, and what they cost."""
+        costs = {expansion.node: expansion.cost for expansion in expansions}
+        root, *inner = costs
+        inner.sort(key=lambda node: -node.order)
+        dead = self._unread(inner, {root}, needed)
+        saved = cost.total(costs[node] for node in costs if node in dead)
+        # Equal layers over one input are merged in turn, and only the last frees the steps before
+        # them. Each gets its share of that, or the first might not pay.
+        equals = self._equal_layers(root)
+        if len(equals) > 1:
+            later = self._unread(inner, equals, needed) - dead
+            share = sum(costs[node].time for node in inner if node in later) / len(equals)
+            saved = saved._replace(time=saved.time + share)
+        return sorted(dead, key=lambda node: node.order), saved
+
+    def _unread(self, nodes: list[Node], gone: set[Node], needed: set[Value]) -> set[Node]:
+        """`gone`, and those of the nodes that only they read. Readers must come first."""
+        gone = set(gone)
+        for node in nodes:
             result = node.outputs[0]
             if result not in needed and all(
-                reader in dead or reads_only_shape(reader, self._may_replace)
+                reader in gone or reads_only_shape(reader, self._may_replace)
                 for reader in result.readers
             ):
-                dead.add(node)
-        return sorted(dead, key=lambda node: node.order)
+                gone.add(node)
+        return gone
+
+    def _equal_layers(self, node: Node) -> set[Node]:
+        """The layers of the same form as this node that read its input."""
+        layer = node.op
+        return {
+            reader
+            for reader in node.inputs[0].readers[:_FEW]
+            if isinstance(layer, Layer)
+            and isinstance(reader.op, Layer)
+            and (reader.op.weight_shape, reader.op.window) == (layer.weight_shape, layer.window)
+            and self._may_replace(reader)
+        }
 
 
 def _sign(term: Term) -> int:
@@ -335,7 +360,7 @@ def _sign(term: Term) -> int:
 
 def _around_hosts(members: list[_Member]) -> Iterator[list[_Member]]:
     """Gather the terms that fit into a layer which is no larger than the layers it stands for."""
-    for _ in range(_MAX_HOSTS):
+    for _ in range(_FEW):
         hosts = [each for each in members if each.kernel.weight_count <= each.term.weights]
         if not hosts:
             return
