@@ -26,7 +26,7 @@ _ASSUMED_SIZE = 64  # for a dynamic size other than the batch
 
 # What a merge may need, as a multiple of what it replaces.
 _MAX_MULTIPLICATIONS = 1.05  # this keeps low-rank and separable pairs apart
-_MAX_WEIGHTS = 2
+MAX_WEIGHTS = 2
 _MAX_TIME_WITH_MORE_OPERATORS = 0.9  # they give a runtime less to fuse, so the gain must be clear
 
 
@@ -47,7 +47,7 @@ def pays(old: Cost, new: Cost) -> bool:
     """Whether operators that cost `new` should take the place of ones that cost `old`."""
     if new.multiplications > _MAX_MULTIPLICATIONS * old.multiplications:
         return False
-    if new.weights > _MAX_WEIGHTS * old.weights:
+    if new.weights > MAX_WEIGHTS * old.weights:
         return False
     added = new.operators - old.operators
     if added > 0:

@@ -278,6 +278,8 @@ class _Search:
         layer = self._alone[term]
         if layer is None or (layer.flaw and not allow_flaws):
             return math.inf
+        if layer.cost.weights > cost.MAX_WEIGHTS * term.weights:  # let a lesser merge win instead
+            return math.inf
         return self._addition.time + layer.cost.time
 
     def _evaluate(

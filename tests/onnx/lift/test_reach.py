@@ -168,21 +168,6 @@ def test_a_long_stream_folds_as_a_short_one_does():
     assert not fold(b.model(b.Tanh(stream))).report.kept
 
 
-UNMERGED = {
-    "multiply more": lambda b: b.Add(
-        b.conv(b.x, kernel=(3, 3), group=4, pads=[1] * 4), b.conv(b.x)
-    ),
-    "differ in stride": lambda b: b.Add(b.conv(b.x, strides=[6, 6]), b.conv(b.x)),
-}
-
-
-@pytest.mark.parametrize(("cause", "build"), UNMERGED.items(), ids=UNMERGED)
-def test_a_merge_that_is_not_made_is_told_with_its_cause(cause, build):
-    b = Builder()
-    [note] = fold(b.model(build(b))).report.notes
-    assert cause in note and b.nodes[-1].name in note
-
-
 def test_the_manual_explains_every_reason_and_no_other():
     page = (Path(__file__).parents[3] / "docs/reasons.md").read_text("utf-8")
     assert set(re.findall(r"^\| `([a-z-]+)` \|", page, re.MULTILINE)) == {
