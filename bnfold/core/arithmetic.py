@@ -38,7 +38,9 @@ def find_runs(
     may_join: Callable[[Node, Node], bool],
 ) -> list[Run]:
     """Join the graph's steps into runs. `around` is the same graph as `Steps`; `key` gives a value's name there."""
-    policy, runs, taken = _Policy(around, key), [], set[Node]()
+    policy = _Policy(around, key)
+    runs = []
+    taken = set[Node]()
     for node in graph.nodes:
         if is_step(node) and node not in taken and not policy.is_fused(node):
             steps = policy.run_from(node, may_join)
@@ -86,7 +88,8 @@ def _user(node: Node) -> Node | None:
 
 class _Policy:
     def __init__(self, around: Steps, key: Callable[[Value], Hashable]) -> None:
-        self._around, self._key = around, key
+        self._around = around
+        self._key = key
 
     def _does(self, node: Node | None, does: Does, operands: int) -> bool:
         step = (
@@ -113,7 +116,9 @@ class _Policy:
 
     def run_from(self, first: Node, may_join: Callable[[Node, Node], bool]) -> list[Node]:
         """The longest run from `first`: steps along one axis, each the only reader of the one before."""
-        steps, axes, length = [first], _axes(_affine(first)), 1
+        steps = [first]
+        axes = _axes(_affine(first))
+        length = 1
         while (node := _only_reader(steps[-1])) and may_join(steps[-1], node):
             if node.op is not IDENTITY:
                 if not is_step(node) or self.is_fused(node):
@@ -121,27 +126,31 @@ class _Policy:
                 own = _axes(_affine(node))
                 if len(axes | own) > 1 or (not own and self._follows_norm(first)):
                     break
-                axes, length = axes | own, len(steps) + 1
+                axes = axes | own
+                length = len(steps) + 1
             steps.append(node)
         return steps[:length]
 
     def node_for(self, steps: list[Node]) -> Node:
-        first, arithmetic = steps[0], [node for node in steps if node.op is not IDENTITY]
-        ops, scale, shift = [_affine(node) for node in arithmetic], ONE, ZERO
+        first = steps[0]
+        arithmetic = [node for node in steps if node.op is not IDENTITY]
+        ops = [_affine(node) for node in arithmetic]
+        scale = ONE
+        shift = ZERO
         for op in ops:
-            scale, shift = scale * op.scale, shift * op.scale + op.shift
+            scale = scale * op.scale
+            shift = shift * op.scale + op.shift
         # New numbers are written as Mul and Add, or as Add alone. That must take no more operators than the run has.
         holds = Holds.BOTH if len(ops) > 1 else Holds.SHIFT if (scale == 1).all() else Holds.NOTHING
         joined = Affine(scale, shift, Role.PASSIVE, holds, operators=len(ops))
         joined = replace(joined, role=self._role(arithmetic, joined))
-        kind, source = (
-            "+".join(node.kind for node in arithmetic),
-            [part for node in steps for part in node.source],
-        )
+        kind = "+".join(node.kind for node in arithmetic)
+        source = [part for node in steps for part in node.source]
         return Node(first.name, kind, joined, first.inputs, steps[-1].outputs, source)
 
     def _role(self, steps: list[Node], op: Affine) -> Role:
-        first, from_statistics = steps[0], [_affine(node).from_statistics for node in steps]
+        first = steps[0]
+        from_statistics = [_affine(node).from_statistics for node in steps]
         maker = _maker(first.inputs[0])
         before = maker.op if maker else None
         scales_and_shifts = bool((np.abs(op.scale) != 1).any() and op.shift.any())

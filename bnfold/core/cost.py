@@ -106,7 +106,8 @@ def size_ratio(first: Shape | None, second: Shape | None) -> float | None:
     if not first or not second:
         return None
     if not isinstance(first[0], int) and not isinstance(second[0], int):
-        first, second = first[1:], second[1:]
+        first = first[1:]
+        second = second[1:]
     symbols = [[size for size in shape if not isinstance(size, int)] for shape in (first, second)]
     if symbols[0] != symbols[1] or None in symbols[0]:
         return None
@@ -127,9 +128,11 @@ def count_multiplications(graph: Graph) -> int | None:
         if not isinstance(layer, Layer) or layer.form is not Form.PRODUCT:
             continue
         if layer.inputs_first and len(layer.weight_shape) > 2:  # a transposed convolution
-            shape, axis = node.inputs[0].shape, layer.in_axis
+            shape = node.inputs[0].shape
+            axis = layer.in_axis
         else:
-            shape, axis = node.outputs[0].shape, layer.out_axis
+            shape = node.outputs[0].shape
+            axis = layer.out_axis
         if shape is None or len(shape) < -axis:
             return None
         pixels = list(shape)

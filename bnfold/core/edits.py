@@ -24,7 +24,8 @@ def divides(flood: Flood) -> bool:
 def record(flood: Flood, edits: Edits) -> None:
     changes = flood.changes
     for node, value in flood.absorbed:
-        change, is_output = changes.of[value], value.producer is node
+        change = changes.of[value]
+        is_output = value.producer is node
         op = edits.get(node, node.op)
         assert isinstance(op, Layer | Affine)
         if changes.is_scale:
@@ -34,7 +35,8 @@ def record(flood: Flood, edits: Edits) -> None:
             edits[node] = _shift_output(op, change) if is_output else _shift_input(op, -change)
     if changes.is_scale:
         for node in _carried_shifts(flood):
-            op, change = edits.get(node, node.op), changes.of[node.outputs[0]]
+            op = edits.get(node, node.op)
+            change = changes.of[node.outputs[0]]
             assert isinstance(op, Affine)
             edits[node] = replace(
                 op, shift=op.shift / change if changes.inverse else op.shift * change
@@ -48,7 +50,8 @@ def hand_on_statistics(sites: list[Node], edits: Edits) -> None:
     """
     for site in sites:
         for reader in site.outputs[0].readers:
-            gone, op = site.op, edits.get(reader)
+            gone = site.op
+            op = edits.get(reader)
             if (
                 isinstance(gone, Affine)
                 and isinstance(op, Affine)

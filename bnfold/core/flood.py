@@ -33,7 +33,8 @@ class Flood:
         self.changes = changes
         self.absorbed: list[tuple[Node, Value]] = []
         self.crossed: dict[Node, None] = {}
-        self._sources, self._dead_ends = sources, dead_ends
+        self._sources = sources
+        self._dead_ends = dead_ends
         self._queue: deque[tuple[Value, Iterator[Node]]] = deque()
         """Each changed value, with its neighbours that have not been visited yet."""
         self._waiting: list[Node] = []
@@ -114,7 +115,8 @@ class Flood:
         return choice.options.pop(0)
 
     def _assign(self, option: Option) -> None:
-        known, neutral = self.changes.of, self.changes.neutral
+        known = self.changes.of
+        neutral = self.changes.neutral
         for value, change in option:
             if value in known:
                 if not same(known[value], change):

@@ -43,8 +43,10 @@ class Route(NamedTuple):
         )
 
 
-BACKWARD, FORWARD = Route(False, False), Route(True, True)
-SCALE_FORWARD, SHIFT_FORWARD = Route(True, False), Route(False, True)
+BACKWARD = Route(False, False)
+FORWARD = Route(True, True)
+SCALE_FORWARD = Route(True, False)
+SHIFT_FORWARD = Route(False, True)
 
 
 @dataclass(slots=True)
@@ -66,7 +68,8 @@ class Folder:
 
     def propose(self, sites: list[Node], route: Route) -> Proposal:
         """Work out the edits that remove an affine by one route, or raise `Blocked`. `sites` are all its calls."""
-        node, op = sites[0], sites[0].op
+        node = sites[0]
+        op = sites[0].op
         assert isinstance(op, Affine)
         if route == SCALE_FORWARD:
             numerics.check_division(node, op, node.inputs[0].precision)
@@ -110,7 +113,8 @@ class Folder:
 
     def propose_scale(self, node: Node, forward: bool) -> Proposal:
         """Send only the scale away. The node stays, as `x + c` or `x + c / a`. Raises `Blocked`."""
-        op, precision = node.op, node.inputs[0].precision
+        op = node.op
+        precision = node.inputs[0].precision
         assert isinstance(op, Affine) and op.operators
         if forward:
             numerics.check_division(node, op, precision)
@@ -143,7 +147,8 @@ class Folder:
         )
 
     def _flood(self, changes: Changes, sites: list[Node], seeds: Option) -> Flood:
-        flood, blocker = Flood(changes, sites, self._dead_ends[changes.is_scale]), None
+        flood = Flood(changes, sites, self._dead_ends[changes.is_scale])
+        blocker = None
         try:
             flood.run(seeds)
         except Blocked as blocked:

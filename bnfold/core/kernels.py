@@ -277,14 +277,17 @@ def in_series(inner: Kernel, outer: Kernel, sizes: Sizes) -> tuple[Kernel, bool]
     There is none for a transposed and a strided convolution.
     """
     # `coarse` is the kernel whose taps are spread apart by the stride of `fine`.
-    coarse, fine = outer, inner
+    coarse = outer
+    fine = inner
     if inner.transposed or outer.transposed:
         first = _as_transposed(inner)
         second = _as_transposed(outer)
         if first is None or second is None:
             return None
-        inner, outer = first, second
-        coarse, fine = inner, outer
+        inner = first
+        outer = second
+        coarse = inner
+        fine = outer
         sizes = [None] * inner.rank
     frame = _frame_in_series(coarse, fine)
     groups = math.gcd(inner.groups, outer.groups)
@@ -314,7 +317,11 @@ def in_series(inner: Kernel, outer: Kernel, sizes: Sizes) -> tuple[Kernel, bool]
 
 def _frame_in_series(coarse: Kernel, fine: Kernel) -> Kernel:
     """The taps, strides and pads of two kernels in series."""
-    shape, strides, dilations, begins, ends = [], [], [], [], []
+    shape = []
+    strides = []
+    dilations = []
+    begins = []
+    ends = []
     for axis, stride in enumerate(fine.window.strides):
         spread = stride * coarse.window.dilations[axis] * (coarse.shape[axis] - 1)
         reach = fine.window.dilations[axis] * (fine.shape[axis] - 1)

@@ -253,7 +253,8 @@ class _Search:
                 if cost.is_less(expanded, price[term] + saved):
                     price[term] = expanded - saved
                     choice[term] = expansion
-        expansions, leaves = [], []
+        expansions = []
+        leaves = []
         waiting = [self._terms[0]]
         while waiting:
             term = waiting.pop()
@@ -367,7 +368,8 @@ def _around_hosts(members: list[_Member]) -> Iterator[list[_Member]]:
         if not hosts:
             return
         host = max(hosts, key=lambda member: member.kernel.weight_count).kernel
-        fitting, others = [], []
+        fitting = []
+        others = []
         for member in members:
             if kernels.side_by_side([host, member.kernel]).weight_count == host.weight_count:
                 fitting.append(member)
@@ -435,7 +437,8 @@ def _bias_carrier(layers: list[_NewLayer], shift: Array) -> _NewLayer | None:
 
 def _chain(new: _NewLayer, shift: Array) -> list[Node]:
     """The nodes for one new layer and its steps, in running order."""
-    term, kernel = new.term, new.kernel
+    term = new.term
+    kernel = new.kernel
     assert term.layer is not None
     nodes: list[Node] = []
     value = term.source

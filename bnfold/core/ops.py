@@ -151,7 +151,9 @@ TO_THE_END = 2**31 - 1
 
 def slice_filter(bounds: Mapping[int, tuple[int, int, int]]) -> Filter | None:
     """The filter for `x[start:end:step]` on these axes, if it crops the same at every size."""
-    begins, ends, strides = [], [], []
+    begins = []
+    ends = []
+    strides = []
     for axis in range(min(bounds, default=0), 0):
         start, end, step = bounds.get(axis, (0, TO_THE_END, 1))
         if start < 0 or step < 1 or 0 <= end < TO_THE_END:

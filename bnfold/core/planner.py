@@ -78,7 +78,9 @@ def _turn(op: Affine) -> int:
 
 class _Planner:
     def __init__(self, graph: Graph, options: PlanOptions) -> None:
-        self.graph, self.can_merge, self.plan = graph, options.can_merge, Plan()
+        self.graph = graph
+        self.can_merge = options.can_merge
+        self.plan = Plan()
         self.routes = _PLAIN_ROUTES | (
             {Role.NORM_AFFINE: (FORWARD,)} if options.norm_affine else {}
         )
@@ -108,7 +110,8 @@ class _Planner:
         if Role.NORM_AFFINE in self.routes:
             self._drop_cancelled_biases()
         for node in self.graph.nodes:
-            sites, op = self._sites(node), node.op
+            sites = self._sites(node)
+            op = node.op
             if sites[0] is not node:
                 continue
             if isinstance(op, Opaque) and op.is_batch_norm:
@@ -138,7 +141,8 @@ class _Planner:
         found = self.blockers[sites[0]]
         if all(blocked.reason is not Reason.NEGATIVE_SCALE for blocked in found.values()):
             return found
-        real, others = [site.op for site in sites], {}
+        real = [site.op for site in sites]
+        others = {}
         for site in sites:
             assert isinstance(site.op, Affine)
             site.op = site.op.with_positive_scale()
@@ -198,7 +202,8 @@ class _Planner:
         """Where the shift of a run cannot go, as before zero padding, the scale still may. One Add then stays."""
         before = len(self.plan.folds)
         for node in self.graph.nodes:
-            op, sites = node.op, self._sites(node)
+            op = node.op
+            sites = self._sites(node)
             is_run = (
                 isinstance(op, Affine)
                 and op.operators
@@ -232,7 +237,8 @@ class _Planner:
     def _merge_layers(self) -> bool:
         if self.can_merge is None:
             return False
-        before, refused = len(self.plan.merges), {}
+        before = len(self.plan.merges)
+        refused = {}
         self.merger.start_sweep()
         # Go from the last node to the first, so that a whole run is seen before its parts.
         for node in self.graph.nodes[::-1]:

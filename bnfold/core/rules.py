@@ -56,7 +56,9 @@ def absorbs(node: Node, changes: Changes) -> bool:
 
 
 def check_absorber(node: Node, value: Value, changes: Changes) -> None:
-    op, change, is_input = node.op, changes.of[value], value.producer is not node
+    op = node.op
+    change = changes.of[value]
+    is_input = value.producer is not node
     if isinstance(op, Layer):
         is_state = not is_input or value in node.inputs[1:]
         if (op.form is Form.RECURRENT and is_state) or (op.form is Form.TABLE and is_input):
@@ -103,7 +105,8 @@ def _across(
     forward: Callable[[Array], Array],
     backward: Callable[[Array], Array],
 ) -> list[Option]:
-    source, result = node.inputs[0], node.outputs[0]
+    source = node.inputs[0]
+    result = node.outputs[0]
     if source in changes.of:
         return [[(result, forward(changes.of[source]))]]
     return [[(source, backward(changes.of[result]))]]
@@ -181,7 +184,8 @@ def _reshape(node: Node, _op: ops.Reshape, changes: Changes) -> list[Option]:
             raise node.blocked(Reason.UNKNOWN_SHAPE)
         return result
 
-    before, after = node.inputs[0], node.outputs[0]
+    before = node.inputs[0]
+    after = node.outputs[0]
     return _across(
         node, changes, lambda c: reshaped(c, before, after), lambda c: reshaped(c, after, before)
     )
@@ -198,7 +202,8 @@ def _shuffle(node: Node, op: ops.Shuffle, changes: Changes) -> list[Option]:
         return change.repeat(count, -3) if op.adjacent else np.concatenate([change] * count, -3)
 
     def to_space(change: Array) -> Array:
-        size, picked = size_on(change, -3), change
+        size = size_on(change, -3)
+        picked = change
         if size > 1:
             picked = compact(
                 change.take(range(0, size, count) if op.adjacent else range(size // count), -3)
@@ -266,7 +271,8 @@ def _spread(node: Node, arrays: Sequence[Array], axis: int) -> list[int]:
 
 
 def _concatenate(node: Node, pieces: Sequence[Array], sizes: Sequence[int], axis: int) -> Array:
-    shape, full = _spread(node, pieces, axis), []
+    shape = _spread(node, pieces, axis)
+    full = []
     for piece, size in zip(pieces, sizes, strict=True):
         shape[axis] = size
         full.append(np.broadcast_to(piece, shape))
@@ -274,7 +280,8 @@ def _concatenate(node: Node, pieces: Sequence[Array], sizes: Sequence[int], axis
 
 
 def _take(node: Node, op: ops.Take, changes: Changes) -> list[Option]:
-    source, result = node.inputs[0], node.outputs[0]
+    source = node.inputs[0]
+    result = node.outputs[0]
     if source in changes.of:
         change = changes.of[source]
         if size_on(change, op.axis) > 1:

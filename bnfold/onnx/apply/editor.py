@@ -22,7 +22,9 @@ class ModelEditor:
     """Collects edits to a model. The scopes still describe the old model, which new weights are computed from."""
 
     def __init__(self, model: Model, root: Scope, constants: Constants, names: Names) -> None:
-        self.model, self.constants, self.names = model, constants, names
+        self.model = model
+        self.constants = constants
+        self.names = names
         self.graphs = {scope: GraphEditor(self, scope) for scope in root.walk()}
         self.added_operators = 0
         """New nodes less removed ones, leaving out those that compute constants."""
@@ -82,7 +84,9 @@ class ModelEditor:
 
 class GraphEditor:
     def __init__(self, owner: ModelEditor, scope: Scope) -> None:
-        self.owner, self.scope, self.fresh = owner, scope, owner.names.fresh
+        self.owner = owner
+        self.scope = scope
+        self.fresh = owner.names.fresh
         self.dropped: set[str] = set()
         self._uses = scope.count_uses()
         self._released: list[str] = []
@@ -97,7 +101,8 @@ class GraphEditor:
         self, name: str, dtype: int, shape: Sequence[int], compute: Callable[[Any], Array | None]
     ) -> str:
         """Add a tensor named after `name`. `compute` takes the numpy type, and may be called only when saving."""
-        model, name = self.owner.model, self.fresh(name)
+        model = self.owner.model
+        name = self.fresh(name)
 
         def checked() -> Array:
             try:
@@ -109,9 +114,11 @@ class GraphEditor:
                 ) from None
 
         tensor = self._new_tensor(name)
-        tensor.data_type, tensor.dims[:] = dtype, shape
+        tensor.data_type = dtype
+        tensor.dims[:] = shape
         if model.data_files and tensors.byte_size(dtype, shape) >= tensors.SMALL_BYTES:
-            tensor.data_location, model.pending[name] = TensorProto.EXTERNAL, checked
+            tensor.data_location = TensorProto.EXTERNAL
+            model.pending[name] = checked
         else:
             tensor.raw_data = checked().tobytes()
         return name
@@ -195,7 +202,7 @@ class GraphEditor:
     def rename(self, names: Mapping[str, str]) -> None:
         """Applies to all nodes of this graph, new ones too, when the edits are committed."""
         self._renames.update(names)
-        self._use(name for name in names.values() if self.owner.constants.has(self.scope, name))
+        self._use(names.values())
 
     def _enclosing(self, name: str) -> Iterable["GraphEditor"]:
         """The editors whose count of uses includes this graph's reads of `name`."""
@@ -242,7 +249,8 @@ class GraphEditor:
     def _only_gave_a_shape(self, node: OnnxNode) -> bool:
         """Whether the node computes sizes, or spreads a constant over them."""
         if node.kind == "Expand":
-            return self.owner.constants.has(self.scope, node.inputs[0])
+            is_renamed = node.outputs[0] in self._renames  # its readers use another name then
+            return not is_renamed and self.owner.constants.has(self.scope, node.inputs[0])
         is_standard = "::" not in node.kind and not node.bodies
         dtype = self.scope.type_of(node.outputs[0]).dtype
         return is_standard and dtype in (TensorProto.INT64, TensorProto.BOOL)

@@ -88,10 +88,8 @@ def edit_layer(editor: GraphEditor, node: Node, layer: Layer) -> None:
 
 
 def _edit_recurrent(editor: GraphEditor, node: OnnxNode, layer: Layer) -> None:
-    dtype, directions = (
-        onnx_type(layer.precision),
-        2 if node.get("direction") == "bidirectional" else 1,
-    )
+    dtype = onnx_type(layer.precision)
+    directions = 2 if node.get("direction") == "bidirectional" else 1
     rows = layer.out_channels // directions
     if layer.rescaled:
         shape = directions, rows, layer.in_channels
@@ -144,11 +142,9 @@ def set_norm_parameters(editor: GraphEditor, node: OnnxNode, op: Affine | None) 
 def multiply_add(
     editor: GraphEditor, node: Node, op: Affine, scaled: bool = True
 ) -> list[NodeProto]:
-    source, result, dtype = (
-        node.inputs[0].name,
-        node.outputs[0].name,
-        onnx_type(node.outputs[0].precision),
-    )
+    source = node.inputs[0].name
+    result = node.outputs[0].name
+    dtype = onnx_type(node.outputs[0].precision)
     nodes = []
     if scaled:
         operands = [source, array_constant(editor, f"{result}_factor", dtype, op.scale)]
@@ -161,7 +157,8 @@ def multiply_add(
 def depthwise_conv(
     editor: GraphEditor, node: Node, op: Affine, channels: int, spatial: int
 ) -> NodeProto:
-    result, dtype = node.outputs[0].name, onnx_type(node.outputs[0].precision)
+    result = node.outputs[0].name
+    dtype = onnx_type(node.outputs[0].precision)
     weight = to_vector(op.scale, channels).reshape(channels, 1, *[1] * spatial)
     operands = [
         node.inputs[0].name,

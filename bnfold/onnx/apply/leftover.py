@@ -18,7 +18,8 @@ def rewrite_leftovers(editor: GraphEditor, plan: Plan, form: Leftover) -> list[K
     between = between_quantizers(editor.scope, editor.owner.constants) if form == "conv" else ()
     for kept in plan.kept if form != "keep" and editor.owner.model.opset >= 7 else ():
         node = kept.calls[0]
-        op, shape = node.op, node.inputs[0].shape or ()
+        op = node.op
+        shape = node.inputs[0].shape or ()
         if kept.role is not Role.BATCH_NORM or not isinstance(op, Affine):
             continue
         try:

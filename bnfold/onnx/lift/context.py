@@ -81,7 +81,8 @@ class Context:
 
     def _path(self, name: str) -> list[tuple[Scope, str]]:
         """The way from a constant back to where it is stored, through enclosing graphs and first inputs."""
-        scope, path = self.scope, []
+        scope = self.scope
+        path = []
         while True:
             path.append((scope, name))
             if scope.parent and name in scope.free:

@@ -44,11 +44,14 @@ def _bias(context: Context, name: str) -> Array | None:
 
 
 def lift_conv(context: Context, node: OnnxNode) -> Lifted:
-    weight, bias = _weight(context, node.inputs[1]), _bias(context, node.input(2))
-    shape, groups = weight["weight_shape"], node.get("group", 1)
+    weight = _weight(context, node.inputs[1])
+    bias = _bias(context, node.input(2))
+    shape = weight["weight_shape"]
+    groups = node.get("group", 1)
     if len(shape) < 3 or groups < 1 or shape[0] % groups:
         raise Malformed(f"a weight of shape {list(shape)} does not suit {groups} group(s)")
-    axis, transposed = 1 - len(shape), node.kind == "ConvTranspose"
+    axis = 1 - len(shape)
+    transposed = node.kind == "ConvTranspose"
     kernel = shape[2:]
     window = (
         _transposed_window(node, kernel) if transposed else sliding_window(context, node, kernel)
@@ -96,7 +99,8 @@ def _transposed_window(node: OnnxNode, kernel: tuple[int, ...]) -> Window | None
 
 def sliding_window(context: Context, node: OnnxNode, kernel: tuple[int, ...]) -> Window | None:
     """How a Conv or pool slides and pads. None if the padding is negative or depends on an unknown size."""
-    rank, mode = len(kernel), node.get("auto_pad", "NOTSET")
+    rank = len(kernel)
+    mode = node.get("auto_pad", "NOTSET")
     strides, dilations = (tuple(node.get(name) or (1,) * rank) for name in ("strides", "dilations"))
     pads = (node.get("pads") if mode in ("NOTSET", "") else None) or [0] * 2 * rank
     if (len(strides), len(dilations), len(pads)) != (rank, rank, 2 * rank) or min(
@@ -132,13 +136,15 @@ def _weight_side(context: Context, node: OnnxNode) -> int:
 
 def lift_gemm(context: Context, node: OnnxNode) -> Lifted:
     side = _weight_side(context, node)
-    weight, bias = _weight(context, node.inputs[side]), _bias(context, node.input(2))
+    weight = _weight(context, node.inputs[side])
+    bias = _bias(context, node.input(2))
     transposed = [bool(node.get(name, 0)) for name in ("transA", "transB")]
     if len(weight["weight_shape"]) != 2 or (
         transposed[0] and context.opset >= 29 and context.rank(node.inputs[0]) < 2
     ):
         raise Unliftable
-    beta, out_axis = node.get("beta", 1.0), -1 if side else -2
+    beta = node.get("beta", 1.0)
+    out_axis = -1 if side else -2
     if beta != 1 and bias is not None and not context.is_constant(node.inputs[2]):
         raise Unliftable(
             Reason.QUANTIZED_FORM
@@ -161,11 +167,9 @@ def lift_gemm(context: Context, node: OnnxNode) -> Lifted:
 def lift_matmul(context: Context, node: OnnxNode) -> Lifted:
     """Lift a MatMul, together with the Add after it if that is a bias."""
     side = _weight_side(context, node)
-    weight, source, axis = (
-        _weight(context, node.inputs[side]),
-        node.inputs[1 - side],
-        -1 if side else -2,
-    )
+    weight = _weight(context, node.inputs[side])
+    source = node.inputs[1 - side]
+    axis = -1 if side else -2
     if len(weight["weight_shape"]) != 2 or (not side and context.rank(source) < 2):
         raise Unliftable
     layer = Layer(
@@ -203,7 +207,8 @@ def lift_matmul(context: Context, node: OnnxNode) -> Lifted:
 def lift_recurrent(context: Context, node: OnnxNode) -> Lifted:
     """Every gate starts from `X @ W.T + Wb`, whatever the attributes say. B holds Wb, and then the state's bias."""
     context.require_constants(node.inputs[1], node.input(3))
-    weight, bias = _weight(context, node.inputs[1]), _bias(context, node.input(3))
+    weight = _weight(context, node.inputs[1])
+    bias = _bias(context, node.input(3))
     shape = weight["weight_shape"]
     if len(shape) != 3 or shape[0] != 1 + (node.get("direction") == "bidirectional"):
         raise Malformed(f"a weight of shape {list(shape)} does not suit its direction")

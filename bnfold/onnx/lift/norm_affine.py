@@ -15,7 +15,8 @@ NORM_OPERATORS = (*PER_CHANNEL, *WITHOUT_SHIFT, "LayerNormalization")
 
 
 def split_norm(context: Context, node: OnnxNode) -> list[Lifted]:
-    source, result = node.inputs[0], node.outputs[0]
+    source = node.inputs[0]
+    result = node.outputs[0]
     if node.kind == "GroupNormalization" and context.opset < 21:
         raise Unliftable  # there γ and β are one for each group
     normalise: Op = Opaque(Reason.NONLINEAR)
@@ -30,7 +31,8 @@ def split_norm(context: Context, node: OnnxNode) -> list[Lifted]:
     channels = None
     if node.kind in PER_CHANNEL:
         channels = 1 - context.rank(source), scale.size
-        scale, shift = along(scale, channels[0]), along(shift, channels[0])
+        scale = along(scale, channels[0])
+        shift = along(shift, channels[0])
     elif varying_axes(scale) == [-1] and varying_axes(shift) in ([], [-1]):
         channels = -1, scale.size
     holds = Holds.BOTH if channels and node.kind not in WITHOUT_SHIFT else Holds.NOTHING

@@ -41,7 +41,8 @@ NORMS: dict[str, tuple[NormKind, tuple[int, ...]]] = {
 
 
 def read_steps(context: Context) -> Steps:
-    steps, sizes = [], set[str]()
+    steps = []
+    sizes = set[str]()
     for node in context.scope.nodes:
         if not node.outputs or (context.is_constant(node.outputs[0]) and node.kind not in NORMS):
             continue
@@ -74,22 +75,27 @@ def _step(context: Context, node: OnnxNode, inputs: list[str]) -> Step:
     elif step.does in (Does.COPY, Does.RESHAPE):
         step.inputs = inputs[:1]
     elif kind == "Div" and node.inputs[0] not in inputs:
-        step.does, step.exponent = Does.POWER, -1
+        step.does = Does.POWER
+        step.exponent = -1
     elif kind in _EXPONENTS:
-        step.does, step.exponent = Does.POWER, _EXPONENTS[kind]
+        step.does = Does.POWER
+        step.exponent = _EXPONENTS[kind]
     elif (
         kind == "Pow"
         and context.is_constant(node.inputs[1])
         and context.constant(node.inputs[1]).size == 1
     ):
-        step.does, step.exponent = Does.POWER, float(context.constant(node.inputs[1]).item())
+        step.does = Does.POWER
+        step.exponent = float(context.constant(node.inputs[1]).item())
     elif kind == "MeanVarianceNormalization":
-        step.does, step.axes = Does.STANDARDISE, tuple(node.get("axes", (0, 2, 3)))
+        step.does = Does.STANDARDISE
+        step.axes = tuple(node.get("axes", (0, 2, 3)))
     elif kind in _REDUCTIONS:
         step.axes = _reduced_axes(context, node)
         step.does = _REDUCTIONS[kind] if step.axes else Does.OTHER
     elif kind in ("Conv", "ConvTranspose", "Gemm") and _is_bias(context, node.input(2)):
-        step.does, step.axes = Does.BIASED_LAYER, (-1 if kind == "Gemm" else 1,)
+        step.does = Does.BIASED_LAYER
+        step.axes = (-1 if kind == "Gemm" else 1,)
     return step
 
 
@@ -119,4 +125,6 @@ def _join_biases(context: Context, steps: Steps) -> None:
         if context.is_constant(product.input(1)) and any(
             bias.ndim == 1 and bias.any() for bias in step.constants()
         ):
-            step.name, step.does, step.axes = product.name, Does.BIASED_LAYER, (-1,)
+            step.name = product.name
+            step.does = Does.BIASED_LAYER
+            step.axes = (-1,)

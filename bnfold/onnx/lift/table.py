@@ -115,7 +115,8 @@ class _PoolAxis(NamedTuple):
 
 def _pool_axes(context: Context, node: OnnxNode) -> list[_PoolAxis]:
     kernel = node.get("kernel_shape")
-    rank, is_same = len(kernel), node.get("auto_pad", "").startswith("SAME")
+    rank = len(kernel)
+    is_same = node.get("auto_pad", "").startswith("SAME")
     strides, dilations = (node.get(name) or [1] * rank for name in ("strides", "dilations"))
     pads = node.get("pads") or [0] * 2 * rank
     sizes = ((context.has_exact_sizes and context.shape(node.inputs[0])) or (None,) * rank)[-rank:]
@@ -185,7 +186,8 @@ def _leaky_relu(_context: Context, node: OnnxNode) -> Op:
 
 
 def _reduce(context: Context, node: OnnxNode) -> Op:
-    source, axes = node.inputs[0], context.integers(node, "axes", 1)
+    source = node.inputs[0]
+    axes = context.integers(node, "axes", 1)
     if not axes and node.get("noop_with_empty_axes", 0):
         return Pass()
     reduced = tuple(
@@ -200,7 +202,8 @@ def _reduce(context: Context, node: OnnxNode) -> Op:
 
 
 def _pad(context: Context, node: OnnxNode) -> Op:
-    pads, source = context.integers(node, "pads", 1) or [], node.inputs[0]
+    pads = context.integers(node, "pads", 1) or []
+    source = node.inputs[0]
     half = len(pads) // 2
     named = context.integers(node, "axes", 3)
     axes = [context.from_end(axis, source) for axis in named] if named else range(-half, 0)
@@ -281,10 +284,8 @@ def _slice(context: Context, node: OnnxNode) -> Op:
     )
     axes = [context.from_end(axis, source) for axis in named]
     try:
-        starts, ends = (
-            context.integers(node, "starts", 1) or [],
-            context.integers(node, "ends", 2) or [],
-        )
+        starts = context.integers(node, "starts", 1) or []
+        ends = context.integers(node, "ends", 2) or []
         steps = context.integers(node, "steps", 4) or [1] * len(axes)
     except Unliftable:
         return Pass(tuple(axes))
@@ -316,7 +317,8 @@ def _gather(context: Context, node: OnnxNode) -> Lifted:
 
 def _pick(context: Context, node: OnnxNode) -> Op:
     source = node.inputs[0]
-    axis, rank = context.from_end(node.get("axis", 0), source), context.rank(node.inputs[1])
+    axis = context.from_end(node.get("axis", 0), source)
+    rank = context.rank(node.inputs[1])
     size = (context.shape(source) or (None,) * -axis)[axis]
     if (
         rank <= 1

@@ -232,6 +232,13 @@ def test_weights_whose_product_float16_cannot_hold_stay_apart(scale):
     assert "would not fit float16" in report.notes[0]
 
 
+def test_a_spread_constant_that_a_layer_reads_stays():
+    b = Builder(DYNAMIC)
+    spread = b.Expand(b.normal(1, 16, 1, 1), b.Shape(b.x))
+    result = fold(b.model(conv(b, b.Mul(spread, b.floats(3)))))
+    assert operators(result.model) == "Shape Expand Conv"
+
+
 def test_a_kept_layer_is_not_merged():
     b = Builder(FIXED)
     model = b.model(conv(b, conv(b, b.x, name="first")))
