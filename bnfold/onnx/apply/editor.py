@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -237,23 +238,27 @@ class GraphEditor:
             name = self._released.pop()
             if self._uses[name] > 0:
                 continue
+            if self.owner.constants.is_fixed(scope, name):
+                if name in scope.initializers:
+                    self.dropped.add(name)
+            elif name in self._renames or name not in self._from_sizes:
+                continue  # the readers of a renamed tensor are counted under another name
             node = scope.producers.get(name)
-            is_fixed = self.owner.constants.is_fixed(scope, name)
-            if name in scope.initializers and is_fixed:
-                self.dropped.add(name)
-            elif node and node not in self._replacements:
-                is_unused = not any(self._uses[output] > 0 for output in node.outputs)
-                if is_unused and (is_fixed or self._only_gave_a_shape(node)):
-                    self.replace([node])
+            if node is None or node in self._replacements:
+                continue
+            if not any(self._uses[output] > 0 for output in node.outputs):
+                self.replace([node])
 
-    def _only_gave_a_shape(self, node: OnnxNode) -> bool:
-        """Whether the node computes sizes, or spreads a constant over them."""
-        if node.kind == "Expand":
-            is_renamed = node.outputs[0] in self._renames  # its readers use another name then
-            return not is_renamed and self.owner.constants.has(self.scope, node.inputs[0])
-        is_standard = "::" not in node.kind and not node.bodies
-        dtype = self.scope.type_of(node.outputs[0]).dtype
-        return is_standard and dtype in (TensorProto.INT64, TensorProto.BOOL)
+    @cached_property
+    def _from_sizes(self) -> set[str]:
+        """The tensors that are computed from shapes and constants alone."""
+        found: set[str] = set()
+        for node in self.scope.nodes:
+            unknown = (name for name in node.reads() if name not in found)
+            is_derived = all(self.owner.constants.has(self.scope, name) for name in unknown)
+            if node.kind == "Shape" or (is_derived and "::" not in node.kind):
+                found.update(node.outputs)
+        return found
 
     def commit(self) -> None:
         if any(
