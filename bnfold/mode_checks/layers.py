@@ -1,15 +1,17 @@
-"""What the watcher knows about each module: whether its mode matters, and who set that mode."""
+"""What the watcher knows about each module and call: whether the mode matters, and who set it."""
 
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 
 from bnfold.mode_checks import private
 from bnfold.mode_checks.effects import DRAWS, Probe, reads_mode
 from bnfold.torch.model.training import effect_in_training
-from bnfold.watching.facts import Model, Switch
+from bnfold.watching.facts import InTrainMode, Model, Switch
+from bnfold.watching.stacks import Stack
 
 _STANDARD = (private.NormBase, private.Dropout, nn.MultiheadAttention, nn.RNNBase)
 
@@ -28,7 +30,7 @@ class Layer:
     probes: dict[bool, Probe] = field(default_factory=dict)
     """The last probe in each mode. Like `calls`, it is indexed by `module.training`."""
     switch: Switch | None = None
-    last_call_in_training: Any = None
+    last_call_in_training: "Call | None" = None
     is_loaded: bool = False
     was_trained: bool = False
     is_frozen: bool = False
@@ -94,6 +96,29 @@ class Layer:
         path = ".".join(part for part in parts if part not in private.WRAPPED_MODULES)
         name = type(module).__name__
         return f"{name} '{path}' {effect}" if path else f"{name} {effect}"
+
+
+@dataclass(eq=False)
+class Call:
+    """A call of a module from outside any other module's call."""
+
+    stack: Stack
+    root: Layer
+    model: Model
+    training: bool
+    has_grad: bool = field(default_factory=torch.is_grad_enabled)
+    first_node: int = field(default_factory=private.next_node_number)
+    end_node: int = 0
+    in_train_mode: dict[Layer, str] = field(default_factory=dict)
+    """The layers that ran in train mode, each with its effect."""
+    in_eval_mode: dict[Layer, bool] = field(default_factory=dict)
+    """The layers that ran in eval mode, and whether a gradient can pass through each."""
+    switches: set[Switch] = field(default_factory=set)
+    entry: InTrainMode | None = None
+    step: int = 0
+    backward_passes: int = 0
+    has_gradient: bool = False
+    was_recomputed: bool = False
 
 
 def is_one_layer(module: nn.Module) -> bool:

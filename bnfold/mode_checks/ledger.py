@@ -7,15 +7,14 @@ the call if it reaches a node in that range. No tensor is kept, so memory is fre
 from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from bnfold.mode_checks import private
-from bnfold.mode_checks.layers import Layer
+from bnfold.mode_checks import intent, private
+from bnfold.mode_checks.layers import Call, Layer
 from bnfold.torch.model.training import UPDATES_STATISTICS
 from bnfold.watching import facts
 from bnfold.watching.facts import InTrainMode, Model, Switch
@@ -30,29 +29,6 @@ _MAX_ADVERSARIES = 12
 EntryType = TypeVar("EntryType", bound=facts.Entry)
 
 
-@dataclass(eq=False)
-class Call:
-    """A call of a module from outside any other module's call."""
-
-    stack: Stack
-    root: Layer
-    model: Model
-    training: bool
-    has_grad: bool = field(default_factory=torch.is_grad_enabled)
-    first_node: int = field(default_factory=private.next_node_number)
-    end_node: int = 0
-    in_train_mode: dict[Layer, str] = field(default_factory=dict)
-    """The layers that ran in train mode, each with its effect."""
-    in_eval_mode: dict[Layer, bool] = field(default_factory=dict)
-    """The layers that ran in eval mode, and whether a gradient can pass through each."""
-    switches: set[Switch] = field(default_factory=set)
-    entry: InTrainMode | None = None
-    step: int = 0
-    backward_passes: int = 0
-    has_gradient: bool = False
-    was_recomputed: bool = False
-
-
 class Ledger:
     def __init__(self, run: facts.Run) -> None:
         self.run = run
@@ -61,8 +37,6 @@ class Ledger:
         self._awaiting_step: deque[tuple[Call, Layer, Switch | None]] = deque(maxlen=_MAX_WAITING)
         self._in_burst: set[InTrainMode] = set()
         self._weights: dict[InTrainMode, tuple[Layer, list[float]]] = {}
-        self._deliberate_stacks: set[Stack] = set()
-        self._training_switches: set[Stack] = set()
         self._turns: dict[tuple[Model, Model], tuple[int, int]] = defaultdict(lambda: (0, 0))
         self._stepped: set[int] = set()
         self._backward_passes = 0
@@ -76,10 +50,9 @@ class Ledger:
             if switch and switch.training == (kind is facts.TrainedInEvalMode):
                 switch = None  # the flag was assigned since, as Lightning does after a validation
             description = layer.describe(call.root.module(), effect)
-            self._entries[key] = kind(
-                call.stack, call.model, description, switch, layer.was_trained
-            )
-            self.run.entries.append(self._entries[key])
+            new = kind(call.stack, call.model, description, switch, layer.was_trained)
+            self._entries[key] = new
+            self.run.entries.append(new)
         entry: EntryType = self._entries[key]
         entry.calls += 1
         return entry
@@ -92,7 +65,8 @@ class Ledger:
         layers = call.root, *call.in_train_mode, *call.in_eval_mode
         call.switches = {layer.switch for layer in layers if layer.switch}
         for switch in call.switches:
-            first = switch.first_call = switch.first_call or call
+            first = switch.first_call or call
+            switch.first_call = first
             switch.is_kept |= first.stack is call.stack and first.step < call.step
         layer = self._first_layer_left_in_train_mode(call)
         if call.stack.exporter:
@@ -107,14 +81,14 @@ class Ledger:
         builds_graph = call.has_grad and call.end_node > call.first_node
         if builds_graph:
             self._awaiting_gradient.append(call)
-        if layer is None or call.has_gradient or _needs_train_mode(call, result):
+        if layer is None or call.has_gradient or intent.needs_train_mode(call, result):
             return None
 
         entry = call.entry = self._count(InTrainMode, call, layer, call.in_train_mode[layer])
         if entry.calls == 1:
             entry.builds_graph = builds_graph
             entry.is_loaded = layer.is_loaded
-            entry.began_on_purpose = call.stack in self._deliberate_stacks
+            entry.began_on_purpose = call.stack.was_deliberate
             entry.first_step = self.run.steps
         entry.saw_redundant_train |= bool(layer.switch and layer.switch.is_redundant)
         entry.open_burst += 1
@@ -130,28 +104,11 @@ class Ledger:
         found = None
         for layer in call.in_train_mode:
             layer.last_call_in_training = call
-            if found is None and not self._is_deliberate(layer, call):
+            if found is None and not intent.chose_train_mode(layer, call):
                 found = layer
         if call.in_train_mode and found is None:
-            self._deliberate_stacks.add(call.stack)
+            call.stack.was_deliberate = True
         return found
-
-    def _is_deliberate(self, layer: Layer, call: Call) -> bool:
-        switch = layer.switch
-        if switch is None or not switch.training or switch.caller is None:
-            return False
-        if _is_singled_out(layer, call) and (not call.training or layer is call.root):
-            return True  # as for Monte Carlo dropout, or test-time adaptation
-        if switch.stack.exporter:  # as for `torch.onnx.export(training=TRAINING)`
-            return switch.stack.own == call.stack.own
-        if switch.led_to_training:
-            return False
-        if switch.first_call.step < call.step and call.stack not in self._deliberate_stacks:
-            return False  # it was meant for another use, as for a teacher's targets
-        is_running = any(frame.in_function_of(switch.caller) for frame in call.stack.frames)
-        if switch.restores:  # the `train()` at the end of an evaluation is for the next epoch
-            return is_running and switch.stack not in self._training_switches
-        return switch.is_own or (is_running and not call.stack.frames[0].is_own)
 
     def _compare_weights(self, entry: InTrainMode, root: Layer) -> None:
         """Compares values, because an update through `.data` leaves no other sign."""
@@ -168,10 +125,9 @@ class Ledger:
         self._mark_as_trained(call)  # its first run may have built no graph
         for layer, effect in call.in_train_mode.items():
             first = layer.last_call_in_training
-            is_updated = (
-                effect == UPDATES_STATISTICS and getattr(layer.module(), "momentum", 1) != 0
-            )
-            if is_updated and first and not first.was_recomputed:
+            if effect != UPDATES_STATISTICS or getattr(layer.module(), "momentum", 1) == 0:
+                continue
+            if first and not first.was_recomputed:
                 first.was_recomputed = True
                 effect = "updates its running statistics twice in each step"
                 return self._count(facts.Recomputed, first, layer, effect)
@@ -212,9 +168,8 @@ class Ledger:
     def _mark_as_trained(self, call: Call) -> None:
         for layer in call.in_train_mode:
             layer.was_trained = True
-            if layer.switch and not layer.switch.led_to_training:
-                layer.switch.led_to_training = True
-                self._training_switches.add(layer.switch.stack)
+            if layer.switch:
+                layer.switch.led_to_training = layer.switch.stack.led_to_training = True
 
     def _on_training(self, call: Call) -> None:
         self._mark_as_trained(call)
@@ -223,7 +178,7 @@ class Ledger:
                 switch.led_to_training = True
         left_in_eval_mode = None
         for layer, passes_gradient in call.in_eval_mode.items():
-            layer.is_frozen |= _chose_eval_mode(layer, call)
+            layer.is_frozen |= intent.chose_eval_mode(layer, call)
             if passes_gradient and not layer.is_frozen:
                 left_in_eval_mode = left_in_eval_mode or layer
         if left_in_eval_mode:
@@ -284,42 +239,8 @@ class Ledger:
     def on_end(self) -> None:
         for entry, (root, _) in list(self._weights.items()):
             self._compare_weights(entry, root)
-        entries = (entry for entry in self.run.entries if isinstance(entry, InTrainMode))
-        if not self.run.optimizer_steps and any(
-            e.with_gradient and e.weights_change for e in entries
-        ):
-            self.run.unwatched.add("training in eval mode, since no torch.optim optimizer was used")
-
-
-def _is_singled_out(layer: Layer, call: Call) -> bool:
-    """Whether the mode was set on this layer alone, although it is part of a larger model."""
-    is_part = layer is not call.root or call.stack.frames[0].in_model
-    return is_part and layer.switch is not None and layer.switch.is_on_one_layer
-
-
-def _chose_eval_mode(layer: Layer, call: Call) -> bool:
-    """Whether the program means to train in eval mode: training was the first thing done in it."""
-    if layer.switch is None:  # it was copied or unpickled so, or switched before we watched
-        return call.training or call.model.is_one_layer
-    if _is_singled_out(layer, call):
-        return True
-    if not layer.switch.led_to_training:
-        return False
-    # A library's `eval()` in an earlier call, such as `from_pretrained`, is not the user's choice.
-    own = layer.switch.stack.own
-    return layer.switch.is_own or not own or own[0] in call.stack.frames
-
-
-def _needs_train_mode(call: Call, result: Any) -> bool:
-    """Whether the call does what only train mode can, without training the model."""
-    for layer in call.in_train_mode:
-        norm = layer.module()
-        if isinstance(norm, private.NormBase) and norm.momentum in (None, 1):
-            return True  # its statistics are measured anew, as by `update_bn`
-    if type(result) is not dict or not result:
-        return False
-    # A detector returns its losses only in train mode, so it needs that for its validation loss.
-    return all(isinstance(value, Tensor) and value.dim() == 0 for value in result.values())
+            if entry.with_gradient and entry.weights_change and not self.run.optimizer_steps:
+                self.run.unwatched.add("training in eval mode without a torch.optim optimizer")
 
 
 def _is_updated(layer: Layer, updated: set[int]) -> bool:

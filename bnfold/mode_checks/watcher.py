@@ -21,8 +21,8 @@ from bnfold.lint.config import Configs
 from bnfold.mode_checks import hooks, private
 from bnfold.mode_checks.effects import Probe
 from bnfold.mode_checks.hooks import After
-from bnfold.mode_checks.layers import Layer, Layers, is_one_layer
-from bnfold.mode_checks.ledger import Call, Ledger
+from bnfold.mode_checks.layers import Call, Layer, Layers, is_one_layer
+from bnfold.mode_checks.ledger import Ledger
 from bnfold.watching.facts import Entry, Run, Switch
 from bnfold.watching.findings import take_snapshot
 from bnfold.watching.reporting import Snapshot

@@ -87,6 +87,7 @@ class _Function:
         self._sinks = sinks
         self._callee = callee
         self._dependent: set[str] = set()
+        self._is_chosen_by_result = False  # as in `if loss > limit: hard.append(sample)`
         self.changed: set[str] = set()
         """The variables whose objects now hold the result, as after `buffer.append(result)`."""
         self.returns_result = False
@@ -107,7 +108,7 @@ class _Function:
             ):
                 self.uses |= Use.DISCARDED
             case ast.Expr(ast.Call(ast.Attribute(receiver)) as call):
-                if self._depends(call):
+                if self._depends(call) or self._is_chosen_by_result:
                     self._store_in(_variable_of(receiver))
             case ast.Assign(targets, value):
                 depends = self._depends(value)
@@ -119,13 +120,17 @@ class _Function:
             case ast.Return(ast.expr() as value) | ast.Expr(ast.Yield(ast.expr() as value)):
                 self.returns_result |= self._depends(value)
             case ast.If(test, body, orelse):
-                self._run_one(test)
+                was_chosen = self._is_chosen_by_result
+                if self._depends(test):
+                    self.uses |= Use.VALUES
+                    self._is_chosen_by_result = True
                 before = set(self._dependent)
                 self._run(body)
                 after_body = self._dependent
                 self._dependent = before
                 self._run(orelse)
                 self._dependent |= after_body
+                self._is_chosen_by_result = was_chosen
             case ast.For(target, items, body) | ast.While(items as target, body):
                 for _ in range(2):  # the second round sees what the first one left behind
                     self._assign(target, self._depends(items))

@@ -69,6 +69,7 @@ def _reported_frame(entry: Entry, configs: Configs) -> Frame | None:
         if not frame.is_method("forward")
         and not configs.excludes(os.path.abspath(frame.file.path), False)
     ]
+    frames = [frame for frame in frames if frame.file.text] or frames  # `%%time` keeps no source
     # In `model.encode(x)` the use is the caller's, unless a library stands between the two.
     is_in_method = entry.model.is_one_layer and len(frames) > 1 and frames[0].in_model
     if is_in_method and stack[stack.index(frames[0]) + 1] == frames[1]:

@@ -80,6 +80,7 @@ class Reporter:
     def __init__(self, configs: Configs, format_name: str = "text") -> None:
         self._configs = configs
         self._format_name = format_name
+        self._folder = os.path.join(os.getcwd(), "")
         self._told: set[tuple[object, ...]] = set()
         self.findings: list[ModeFinding] = []
         self.errors: dict[str, str] = {}
@@ -90,9 +91,12 @@ class Reporter:
         for snapshot in snapshots:
             self.errors |= snapshot.errors
             for finding in snapshot.certain + (snapshot.likely if has_ended else []):
-                if finding.code not in self._configs.codes(os.path.abspath(finding.path)):
+                if finding.code not in self._configs.codes(
+                    os.path.join(self._folder, finding.path)
+                ):
                     continue
-                finding = replace(finding, path=_shorten(finding.path))
+                # GitHub and editors want a path that is relative to the current folder.
+                finding = replace(finding, path=finding.path.removeprefix(self._folder))
                 place = finding.path, finding.cell or 0, finding.line, finding.column, finding.code
                 first = by_place.get(place, replace(finding, count=0))
                 by_place[place] = replace(first, count=first.count + finding.count)
@@ -110,11 +114,6 @@ class Reporter:
     def write_last_lines(self) -> None:
         lines = [f"error: {path}: {message}" for path, message in self.errors.items()]
         write_to_stderr("".join(f"{printable(line)}\n" for line in [*lines, self.summary]))
-
-
-def _shorten(path: str) -> str:
-    """Makes a path inside the current folder relative, which is how GitHub and editors want it."""
-    return path.removeprefix(os.path.join(os.getcwd(), ""))
 
 
 def _summarise(snapshots: Sequence[Snapshot], findings: int) -> str:

@@ -85,8 +85,8 @@ class Frame:
     module: str
     function: str
     line: int
+    column: int
     end: tuple[int | None, int | None]
-    """The line and column where the call ends, which tell it from other calls on its line."""
     in_model: bool
     """Whether the function is a method of an `nn.Module`."""
 
@@ -102,13 +102,10 @@ class Frame:
     @cached_property
     def call(self) -> ast.Call | None:
         """The call in the source, or None if there is no source or no written call."""
-        if self.file.source is not None:
-            for node in ast.walk(self.file.source.tree):
-                if (
-                    isinstance(node, ast.Call)
-                    and (node.end_lineno, node.end_col_offset) == self.end
-                ):
-                    return node
+        for node in ast.walk(self.file.source.tree) if self.file.source else ():
+            if isinstance(node, ast.Call) and (node.end_lineno, node.end_col_offset) == self.end:
+                # A `for` that is resuming a generator may also end where a call in its body ends.
+                return node if (node.lineno, node.col_offset) <= (self.line, self.column) else None
         return None
 
     def is_method(self, *names: str) -> bool:
@@ -125,6 +122,10 @@ class Stack:
     frames: tuple[Frame, ...]
     exporter: str | None = None
     """The outermost export function that is running."""
+    was_deliberate: bool = False
+    """Whether a model's call from here has directly followed a `train()`."""
+    led_to_training: bool = False
+    """Whether a `train()` from here has been followed by training."""
     own: list[Frame] = field(init=False)
     is_ignored: bool = field(init=False)
 
@@ -140,6 +141,9 @@ class Stack:
     def is_inside(self, *modules: str) -> bool:
         """Whether code of a module with one of these prefixes is running."""
         return any(frame.module.startswith(modules) for frame in self.frames)
+
+    def is_in_function_of(self, other: Frame) -> bool:
+        return any(frame.in_function_of(other) for frame in self.frames)
 
 
 class Stacks:
@@ -172,7 +176,7 @@ class Stacks:
         if code.co_filename not in self._files:
             self._files[code.co_filename] = File(code.co_filename)
         instruction = max(frame.f_lasti, 0) // 2
-        _, end_line, _, end_column = next(islice(code.co_positions(), instruction, None))
+        _, end_line, column, end_column = next(islice(code.co_positions(), instruction, None))
         owner = frame.f_globals.get(code.co_qualname.partition(".")[0])
         if isinstance(owner, type):
             in_model = issubclass(owner, self._model_class)
@@ -183,6 +187,7 @@ class Stacks:
             module=str(frame.f_globals.get("__name__")),
             function=code.co_qualname,
             line=frame.f_lineno or code.co_firstlineno,
+            column=column or 0,
             end=(end_line, end_column),
             in_model=in_model,
         )

@@ -107,6 +107,8 @@ CELLS = [
     "def predict(x):\n    return model(x).argmax(1)",
     "%time pass\nwith bnfold.watch() as watched:\n    print(predict(torch.randn(8, 4)))",
     "with bnfold.watch() as quiet:\n    print(predict(torch.randn(8, 4)))  # bnfold: ignore",
+    "%%time\nwith bnfold.watch() as timed:\n    print(model(torch.randn(8, 4)))",
+    "assert [f.cell for f in timed.findings] == [5]",
     "assert [(f.cell, f.line) for f in watched.findings + quiet.findings] == [(2, 2)]",
 ]
 
