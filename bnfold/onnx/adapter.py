@@ -1,5 +1,10 @@
-"""Fold, verify and time ONNX models."""
+"""Fold, verify, time and inspect ONNX models. `bnfold/adapter.py` describes this interface.
 
+ONNX Runtime is slow to import, and --no-verify runs nothing. So the modules that need it are
+imported where they are used.
+"""
+
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +18,7 @@ from bnfold.onnx.files import writing
 from bnfold.onnx.files.reading import Source
 from bnfold.onnx.fold.fixed_shapes import fixed_shape_notes
 from bnfold.onnx.fold.force_eval import in_eval_form
-from bnfold.onnx.fold.rounds import fold_all
+from bnfold.onnx.fold.rounds import Outcome, fold_all
 from bnfold.onnx.fold.simplify import simplified
 from bnfold.onnx.fold.workspace import Workspace
 from bnfold.onnx.inspect.norms import inspect as inspect
@@ -29,6 +34,8 @@ from bnfold.report.types import Count, Report, Timing, Verification
 
 @dataclass
 class FoldedOnnx:
+    """A folded model, beside the source that it came from."""
+
     report: Report
     differs: bool
     _source: Source
@@ -46,7 +53,6 @@ class FoldedOnnx:
         return self._folded.proto
 
     def verify(self, options: RunOptions) -> Verification:
-        # ONNX Runtime is slow to import, and --no-verify runs nothing.
         from bnfold.onnx.verify import checks
 
         result = checks.compare(self._open_reference(), self._folded, options)
@@ -67,64 +73,77 @@ class FoldedOnnx:
 
 
 def fold(model: Any, options: FoldOptions, _calls: GivenCalls) -> FoldedOnnx:
+    """Fold a path or a `ModelProto`. Raises `InputError` or `TrainingModeError`."""
     source = Source(model)
     work = Workspace(source.open(), options)
     training = work.training_nodes()
     if training and not options.force_eval:
         raise TrainingModeError([training_finding(node) for _, node in training])
-    before, inputs = work.census(), work.root.inputs
-    open_reference = (
-        partial(in_eval_form, source, options) if training else partial(_runnable, source)
-    )
+    source_inputs = work.root.inputs
+    source_operators = work.count_operators()
+    operators = source_operators.total()
+
+    open_reference = partial(_runnable, source)
+    if training:
+        open_reference = partial(in_eval_form, source, options)
     if options.simplify:
         work = Workspace(simplified(open_reference(), options.keep_initializer_inputs), options)
+        operators = work.count_operators().total()
     elif training:
         work = Workspace(open_reference(), options)
-    remaining = work.census() if options.simplify else before
     advice = [] if options.simplify else fixed_shape_notes(work)
     outcome = fold_all(work)
-    left = {value.name for value in work.model.proto.graph.input}
-    removed = tuple(name for name in inputs if name not in left)
-    differs = options.simplify or bool(training) or outcome.changed_anything or bool(removed)
-    if differs and work.model.proto.training_info:
-        raise InputError(
-            "the model carries training_info, which a fold would break. Export it for inference only"
-        )
-    if differs and work.inlining:
-        work.inlining.restore()
-    folded = work.model if differs else source.open()
 
-    operators = Count(before=before.total(), after=remaining.total() + outcome.added_operators)
-    report = summarise(
-        "onnx", outcome.plan, sum(before[kind] for kind in LAYERS), operators, outcome.rewritten
-    )
-    notes = mode_and_norm_notes(
-        len(training), sum(before[kind] for kind in NORM_OPERATORS), options.norm_affine
-    )
-    absorbed = sum(
-        len(merged.replaced) - 3 for merged in outcome.grouped
-    )  # all but its Split, Concat and one Conv
-    layers = replace(report.layers, after=report.layers.after - absorbed)
-    report = replace(report, layers=layers, merged=(*report.merged, *outcome.grouped))
-    report = replace(
-        report, removed_inputs=removed, notes=(*notes, *outcome.notes, *report.notes, *advice)
-    )
-    suspects = ["onnxsim may be the cause: run without --simplify"] if options.simplify else []
-    suspects += (
-        ["The opset conversion may be the cause: run without --opset"]
-        if outcome.was_converted
-        else []
-    )
+    inputs = {value.name for value in work.model.proto.graph.input}
+    removed_inputs = tuple(name for name in source_inputs if name not in inputs)
+    differs = bool(outcome.changed_anything or removed_inputs or training or options.simplify)
+    folded = _finished(work) if differs else source.open()
+
+    report = _report(outcome, source_operators, operators + outcome.added_operators)
+    other_norms = sum(source_operators[kind] for kind in NORM_OPERATORS)
+    notes = mode_and_norm_notes(len(training), other_norms, options.norm_affine)
+    notes += (*outcome.notes, *report.notes, *advice)
+    report = replace(report, removed_inputs=removed_inputs, notes=notes)
+
+    suspects = []
+    if options.simplify:
+        suspects.append("onnxsim may be the cause: run without --simplify")
+    if outcome.was_converted:
+        suspects.append("The opset conversion may be the cause: run without --opset")
     return FoldedOnnx(report, differs, source, open_reference, bool(training), suspects, folded)
 
 
+def _finished(work: Workspace) -> Model:
+    """The edited model, with its untouched function calls put back."""
+    if work.model.proto.training_info:
+        raise InputError(
+            "the model carries training_info, which a fold would break. "
+            "Export it for inference only"
+        )
+    if work.inlining:
+        work.inlining.restore()
+    return work.model
+
+
+def _report(outcome: Outcome, source_operators: Counter[str], operators_left: int) -> Report:
+    source_layers = sum(source_operators[kind] for kind in LAYERS)
+    operators = Count(before=source_operators.total(), after=operators_left)
+    report = summarise("onnx", outcome.plan, source_layers, operators, outcome.rewritten)
+    # A grouped Conv replaces a Split, a Concat and some Convs, and is one layer itself.
+    absorbed = sum(len(merged.replaced) - 3 for merged in outcome.grouped)
+    layers = replace(report.layers, after=report.layers.after - absorbed)
+    return replace(report, layers=layers, merged=(*report.merged, *outcome.grouped))
+
+
 def verify(first: Any, second: Any, options: RunOptions, _calls: GivenCalls) -> Verification:
+    """Compare two models, each a path or a `ModelProto`."""
     from bnfold.onnx.verify import checks
 
     return checks.compare(_checked(first), _checked(second), options)
 
 
 def bench(first: Any, second: Any, options: RunOptions, _calls: GivenCalls) -> list[Timing]:
+    """Time the second model against the first."""
     from bnfold.onnx.verify import latency
 
     return latency.time_models(_checked(first), _checked(second), options)

@@ -79,8 +79,8 @@ def find_hard_swishes(context: Context) -> Iterator[HardSwish]:
             yield found
 
 
-def write_hard_swish(editor: GraphEditor, found: HardSwish) -> dict[str, str]:
-    """Returns the tensor where the rewrite ends, with the name to blame."""
+def write_hard_swish(editor: GraphEditor, found: HardSwish) -> None:
+    """Replace the nodes with a HardSwish, and a Mul if there is a factor."""
     last = found.nodes[-1]
     result = last.outputs[0]
     name = last.proto.name
@@ -98,7 +98,6 @@ def write_hard_swish(editor: GraphEditor, found: HardSwish) -> dict[str, str]:
             editor.new_node("Mul", [plain, factor], result, name),
         ]
     editor.replace(found.nodes, new)
-    return {result: last.name}
 
 
 def hard_swish_notes(found: list[HardSwish], opset: int) -> list[str]:

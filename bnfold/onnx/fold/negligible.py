@@ -43,10 +43,6 @@ class Zeroed:
     weights: int = 0
     layers: set[OnnxNode] = field(default_factory=set)
 
-    def edges(self, given: Container[str]) -> dict[str, str]:
-        """The layers' outputs that are among the `given` tensors, each with its layer's name."""
-        return {node.outputs[0]: node.name for node in self.layers if node.outputs[0] in given}
-
     @property
     def notes(self) -> tuple[str, ...]:
         if not self.weights:

@@ -15,7 +15,6 @@ from bnfold.onnx.fold.opset_repairs import check_convertible, repair_opset_10
 from bnfold.onnx.fold.workspace import Workspace
 from bnfold.onnx.model.scope import OnnxNode, Scope, arrange, bodies_of, subgraphs
 from bnfold.onnx.model.shapes import skeleton
-from bnfold.onnx.model.tensors import PRECISIONS
 
 _ONNX_DOMAINS = ("", "ai.onnx")
 _SUCCESSORS = {"Upsample": "Resize", "Scatter": "ScatterElements"}
@@ -37,25 +36,14 @@ def needs_conversion(own: int, wanted: int) -> bool:
     return own > 0
 
 
-def convert(work: Workspace, opset: int) -> dict[str, str]:
-    """Convert the workspace's model. Returns the float tensors of changed nodes, with those."""
-    root = work.root
-    check_convertible(root, work.model.opset, opset)
-    copier = _NodeCopier(work)
-    copier.copy_graph(root, _converted(work, opset), {})
-    edges = {
-        name: node.name
-        for node in root.nodes
-        for name in node.outputs
-        if node in copier.changed
-        and root.type_of(name).dtype in PRECISIONS
-        and not work.constants.has(root, name)
-    }
+def convert(work: Workspace, opset: int) -> None:
+    """Convert the workspace's model in place. Raises `InputError` if that cannot be done."""
+    check_convertible(work.root, work.model.opset, opset)
+    _NodeCopier(work).copy_graph(work.root, _converted(work, opset), {})
     if work.inlining:
         work.inlining.drop_unfit_for(opset)
-    _set_versions(work.model.proto, root, opset)
+    _set_versions(work.model.proto, work.root, opset)
     work.refresh()
-    return edges
 
 
 def _set_versions(proto: onnx.ModelProto, root: Scope, opset: int) -> None:
@@ -123,7 +111,6 @@ class _NodeCopier:
     def __init__(self, work: Workspace) -> None:
         self._work = work
         self._names = work.editor().names
-        self.changed: set[OnnxNode] = set()
 
     def copy_graph(self, scope: Scope, converted: GraphProto, outer: Mapping[str, str]) -> None:
         """`outer` renames the new tensors of the enclosing graphs."""
@@ -163,11 +150,9 @@ class _NodeCopier:
         bodies = [body for name in holders for body in subgraphs(attributes[name])]
         for scope, body in zip(old.bodies, bodies, strict=True):
             self.copy_graph(scope, body, renames)
-        if (proto.op_type, old.inputs, old.outputs) != (new.op_type, new.input[:], new.output[:]):
-            proto.op_type = new.op_type
-            proto.input[:] = new.input
-            proto.output[:] = new.output
-            self.changed.add(old)
+        proto.op_type = new.op_type
+        proto.input[:] = new.input
+        proto.output[:] = new.output
         if old.kind == "Constant" or "::" in old.kind:
             return  # the skeleton lacks a Constant's data, and custom operators are not converted
         same = {
@@ -175,10 +160,8 @@ class _NodeCopier:
             for name, attribute in old.attributes.items()
             if name in attributes and _is_same(attribute, attributes[name])
         }
-        if not len(same) == len(attributes) == len(old.attributes):
-            arrange(proto.attribute, [each for each in proto.attribute if each.name in same])
-            proto.attribute.extend(each for each in new.attribute if each.name not in same)
-            self.changed.add(old)
+        arrange(proto.attribute, [each for each in proto.attribute if each.name in same])
+        proto.attribute.extend(each for each in new.attribute if each.name not in same)
 
 
 def _is_same(old: AttributeProto, new: AttributeProto) -> bool:

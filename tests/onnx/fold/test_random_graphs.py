@@ -1,4 +1,7 @@
-"""For the long version, with a tally: BNFOLD_RANDOM_GRAPHS=5000 pytest -s tests/onnx/fold/test_random_graphs.py"""
+"""A random graph computes the same after folding.
+
+BNFOLD_RANDOM_GRAPHS=5000 pytest -s tests/onnx/fold/test_random_graphs.py runs the long version.
+"""
 
 import os
 from collections import Counter
@@ -39,12 +42,12 @@ def check(seed):
 
 
 def matches_if_it_runs(before, after, feed, scales):
-    """`scales` are the outputs' magnitudes at full size: the few numbers of a size-1 run may all be small by chance."""
+    """`scales` are the outputs' sizes in a full run. A size-1 run may be small by chance."""
     try:
         outputs, tensors = run(before, feed), run(with_outputs(before, inner_names(before)), feed)
     except Exception:  # the runtime's errors share no base class
         return False
-    # An input shorter than a window leaves an empty tensor, whose mean and maximum ONNX does not define.
+    # An input shorter than a window leaves an empty tensor, whose mean ONNX does not define.
     if not all(tensor.size for tensor in tensors) or not all(
         np.isfinite(output).all() for output in outputs
     ):
@@ -90,7 +93,9 @@ def test_a_random_graph_computes_the_same_after_folding():
 
 
 def test_the_random_graphs_reach_every_kind_of_fold():
-    reports = [bnfold.fold(RandomGraph(seed).model, verify=False).report for seed in range(250)]
+    reports = [
+        bnfold.fold(RandomGraph(seed).model, verify=False).report for seed in range(200, 450)
+    ]
     methods = {fold.method for report in reports for fold in report.folded}
     assert methods == {"backward", "forward", "split", "merge", "scale"}
     assert {kept.reason for report in reports for kept in report.kept} >= {

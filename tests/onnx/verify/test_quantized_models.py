@@ -90,7 +90,7 @@ def test_the_rounding_of_a_bias_is_allowed_wherever_its_shift_came_from(tail):
 def test_an_int32_bias_may_be_off_by_half_a_step_and_no_more(tail):
     model = coarse_bias(tail)
     result = bnfold.fold(model, inputs=feed_for(model), bench=False)
-    assert "int32 bias(es) were rounded" in result.report.notes[0]
+    assert "Rounded 1 int32 bias to" in result.report.notes[0]
     assert bnfold.verify(model, result.model)
     planted = spoil(result.model, "_levels", lambda levels: levels + np.array([0, 1, 0, 0]))
     assert bnfold.verify(model, planted).verdict == "failed"
