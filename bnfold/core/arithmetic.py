@@ -1,7 +1,10 @@
 """Join steps of constant arithmetic into runs, and decide what each run is.
 
-An adapter lifts each Mul, Add, Sub or Div by a constant as a passive `Affine` of one operator. Which of them are a
-BatchNorm, which are plain arithmetic, and which must stay for a runtime to fuse, is decided here for every framework.
+    Sub(mean) → Div(deviation) → Mul(γ) → Add(β)    becomes one `Affine` of four operators
+
+An adapter lifts each Mul, Add, Sub or Div by a constant as a passive `Affine` of one operator. This
+module decides, for every framework, which of them are a BatchNorm, which are plain arithmetic, and
+which must stay for a runtime to fuse.
 """
 
 from collections.abc import Callable, Hashable
@@ -37,7 +40,14 @@ def find_runs(
     key: Callable[[Value], Hashable],
     may_join: Callable[[Node, Node], bool],
 ) -> list[Run]:
-    """Join the graph's steps into runs. `around` is the same graph as `Steps`; `key` gives a value's name there."""
+    """Join the graph's steps into runs.
+
+    Args:
+        graph: The lifted graph. It is not changed.
+        around: The same graph as `Steps`, which show the patterns around the arithmetic.
+        key: Gives a value's name in `around`.
+        may_join: Whether the adapter lets two neighbouring steps be in one run.
+    """
     policy = _Policy(around, key)
     runs = []
     taken = set[Node]()
@@ -92,18 +102,16 @@ class _Policy:
         self._key = key
 
     def _does(self, node: Node | None, does: Does, operands: int) -> bool:
-        step = (
-            self._around.producers.get(self._key(node.outputs[0]))
-            if node and node.outputs
-            else None
-        )
+        if node is None or not node.outputs:
+            return False
+        step = self._around.producers.get(self._key(node.outputs[0]))
         return step is not None and step.does is does and len(step.inputs) == operands
 
     def _follows_norm(self, node: Node) -> bool:
         return self._key(node.inputs[0]) in self._around.normalised
 
     def is_fused(self, node: Node) -> bool:
-        """Whether a scalar step is part of a GELU, attention or norm. Folding it would stop runtimes fusing those."""
+        """Whether a scalar step is part of a GELU, attention or norm, which runtimes fuse."""
         op = _affine(node)
         if _axes(op):
             return False
@@ -115,38 +123,44 @@ class _Policy:
         return bool(ends_activation or scales_attention or self._follows_norm(node))
 
     def run_from(self, first: Node, may_join: Callable[[Node, Node], bool]) -> list[Node]:
-        """The longest run from `first`: steps along one axis, each the only reader of the one before."""
+        """The longest run from `first`: steps along one axis, each the only reader of the last."""
         steps = [first]
         axes = _axes(_affine(first))
-        length = 1
-        while (node := _only_reader(steps[-1])) and may_join(steps[-1], node):
+        length = 1  # leaves out any identities at the end
+        node = _only_reader(first)
+        while node and may_join(steps[-1], node):
             if node.op is not IDENTITY:
                 if not is_step(node) or self.is_fused(node):
                     break
                 own = _axes(_affine(node))
-                if len(axes | own) > 1 or (not own and self._follows_norm(first)):
-                    break
                 axes = axes | own
+                if len(axes) > 1 or (not own and self._follows_norm(first)):
+                    break
                 length = len(steps) + 1
             steps.append(node)
+            node = _only_reader(node)
         return steps[:length]
 
     def node_for(self, steps: list[Node]) -> Node:
-        first = steps[0]
         arithmetic = [node for node in steps if node.op is not IDENTITY]
-        ops = [_affine(node) for node in arithmetic]
         scale = ONE
         shift = ZERO
-        for op in ops:
+        for op in map(_affine, arithmetic):
             scale = scale * op.scale
             shift = shift * op.scale + op.shift
-        # New numbers are written as Mul and Add, or as Add alone. That must take no more operators than the run has.
-        holds = Holds.BOTH if len(ops) > 1 else Holds.SHIFT if (scale == 1).all() else Holds.NOTHING
-        joined = Affine(scale, shift, Role.PASSIVE, holds, operators=len(ops))
+        # New numbers are written as Mul and Add, or as Add alone. That must take no more operators
+        # than the run has.
+        if len(arithmetic) > 1:
+            holds = Holds.BOTH
+        elif (scale == 1).all():
+            holds = Holds.SHIFT
+        else:
+            holds = Holds.NOTHING
+        joined = Affine(scale, shift, Role.PASSIVE, holds, operators=len(arithmetic))
         joined = replace(joined, role=self._role(arithmetic, joined))
         kind = "+".join(node.kind for node in arithmetic)
         source = [part for node in steps for part in node.source]
-        return Node(first.name, kind, joined, first.inputs, steps[-1].outputs, source)
+        return Node(steps[0].name, kind, joined, steps[0].inputs, steps[-1].outputs, source)
 
     def _role(self, steps: list[Node], op: Affine) -> Role:
         first = steps[0]
@@ -156,27 +170,24 @@ class _Policy:
         scales_and_shifts = bool((np.abs(op.scale) != 1).any() and op.shift.any())
         # Caffe writes one BatchNorm as the operator, and then a Mul and an Add.
         completes_norm = _has_statistics(maker)
-        if (
-            any(from_statistics)
-            and (scales_and_shifts or op.holds is Holds.BOTH)
-            and not completes_norm
-        ):
+        is_whole = scales_and_shifts or op.holds is Holds.BOTH
+        if any(from_statistics) and is_whole and not completes_norm:
             return Role.BATCH_NORM
         if self._follows_norm(first):
             return Role.NORM_AFFINE if len(_axes(op)) == 1 else Role.PASSIVE
         if not scales_and_shifts or completes_norm:
             return Role.CONSTANT
-        # Guess: it is a BatchNorm with precomputed numbers if it follows a layer or ends with a shift. Input scaling
-        # and a flow's `(x - m) * s` do neither. It is none if a quantizer rounds the result, or if a real BatchNorm
-        # reads it, as in PyTorch's fused training modules.
-        ends_with_shift = maker is not None and _affine(steps[-1]).shift.any()
-        follows_layer = isinstance(before, Layer) and before.form is not Form.RECURRENT
+        if None not in from_statistics or not _axes(op):
+            return Role.SCALE_AND_SHIFT
+        # An exporter may have precomputed a BatchNorm's numbers. It is none if a quantizer rounds
+        # the result, or if a real BatchNorm reads it, as in PyTorch's fused training modules.
         user = _user(steps[-1])
-        is_like_one = (follows_layer or ends_with_shift) and not (
-            self._does(user, Does.ROUND, 1) or _has_statistics(user)
-        )
-        return (
-            Role.BATCH_NORM
-            if None in from_statistics and _axes(op) and is_like_one
-            else Role.SCALE_AND_SHIFT
-        )
+        if self._does(user, Does.ROUND, 1) or _has_statistics(user):
+            return Role.SCALE_AND_SHIFT
+        # It counts as one if it follows a layer or ends with a shift. The scaling of an input, and
+        # a flow's `(x - m) * s`, do neither.
+        follows_layer = isinstance(before, Layer) and before.form is not Form.RECURRENT
+        ends_with_shift = maker is not None and _affine(steps[-1]).shift.any()
+        if follows_layer or ends_with_shift:
+            return Role.BATCH_NORM
+        return Role.SCALE_AND_SHIFT

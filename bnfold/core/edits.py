@@ -1,7 +1,12 @@
-"""Turn what a flood found into new ops for the nodes that absorb it."""
+"""Turn what a flood found into new ops for the nodes that absorb it.
+
+A node absorbs a change of its output by making it, and a change of its input by undoing it.
+"""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
+
+import numpy as np
 
 from bnfold.core.arrays import ONE, ZERO, Array, same
 from bnfold.core.flood import Flood
@@ -14,50 +19,54 @@ Edits = dict[Node, Layer | Affine]
 
 
 def divides(flood: Flood) -> bool:
-    """Whether some node must divide its numbers by the flood's scale, which is unsafe for a scale near zero."""
+    """Whether some node must divide by the flood's scale, which is unsafe for a scale near zero."""
     inverse = flood.changes.inverse
-    return any((value.producer is node) == inverse for node, value in flood.absorbed) or (
-        inverse and bool(_carried_shifts(flood))
-    )
+    if inverse and _carried_shifts(flood):
+        return True
+    return any((value.producer is node) == inverse for node, value in flood.absorbed)
 
 
 def record(flood: Flood, edits: Edits) -> None:
+    """Add the flood's changes to `edits`, on top of those that are there."""
     changes = flood.changes
     for node, value in flood.absorbed:
-        change = changes.of[value]
-        is_output = value.producer is node
         op = edits.get(node, node.op)
         assert isinstance(op, Layer | Affine)
-        if changes.is_scale:
-            scale = 1 / change if is_output == changes.inverse else change
-            edits[node] = _scale_output(op, scale) if is_output else _scale_input(op, scale)
+        change = changes.of[value]
+        is_output = value.producer is node
+        if changes.is_scale and is_output == changes.inverse:
+            change = 1 / change
+        if changes.is_scale and is_output:
+            edits[node] = _scale_output(op, change)
+        elif changes.is_scale:
+            edits[node] = _scale_input(op, change)
+        elif is_output:
+            edits[node] = _shift_output(op, change)
         else:
-            edits[node] = _shift_output(op, change) if is_output else _shift_input(op, -change)
-    if changes.is_scale:
-        for node in _carried_shifts(flood):
-            op = edits.get(node, node.op)
-            change = changes.of[node.outputs[0]]
-            assert isinstance(op, Affine)
-            edits[node] = replace(
-                op, shift=op.shift / change if changes.inverse else op.shift * change
-            )
+            edits[node] = _shift_input(op, -change)
+    if not changes.is_scale:
+        return
+    for node in _carried_shifts(flood):
+        op = edits.get(node, node.op)
+        assert isinstance(op, Affine)
+        change = changes.of[node.outputs[0]]
+        shift = op.shift / change if changes.inverse else op.shift * change
+        edits[node] = replace(op, shift=shift)
 
 
 def hand_on_statistics(sites: list[Node], edits: Edits) -> None:
     """After a BatchNorm folds forward into another, give the second the statistics of the first.
 
-    It now reads the first one's input. Its own statistics, divided by a tiny scale, would overstate that input.
+    It now reads the first one's input. Its own statistics, divided by a tiny scale, would overstate
+    that input.
     """
     for site in sites:
+        gone = site.op
+        if not isinstance(gone, Affine) or not gone.statistics:
+            continue
         for reader in site.outputs[0].readers:
-            gone = site.op
             op = edits.get(reader)
-            if (
-                isinstance(gone, Affine)
-                and isinstance(op, Affine)
-                and gone.statistics
-                and op.channels == gone.channels
-            ):
+            if isinstance(op, Affine) and op.channels == gone.channels:
                 edits[reader] = replace(op, statistics=gone.statistics)
 
 
@@ -75,8 +84,12 @@ def _with(layer: Layer, **vectors: Array) -> Layer:
 
 
 def _times(first: Array, second: Array) -> Array:
-    # Return the ONE and ZERO objects themselves: `is` tests on them find the parts of a layer that are unchanged.
-    return ZERO if first is ZERO else second if first is ONE else first * second
+    # Keep the ONE and ZERO objects themselves, which mark the parts of a layer that are unchanged.
+    if first is ZERO:
+        return ZERO
+    if first is ONE:
+        return second
+    return np.asarray(first * second)
 
 
 def _scale_output(op: Layer | Affine, scale: Array) -> Layer | Affine:
@@ -96,18 +109,18 @@ def _shift_output(op: Layer | Affine, shift: Array) -> Layer | Affine:
 
 
 def _scale_input(op: Layer | Affine, scale: Array) -> Layer | Affine:
-    """Edit an op to give the same result from a new input, where `old input = scale * new input`."""
+    """The op that gives the same result from a new input, where `old = scale * new`."""
     if isinstance(op, Layer):
         return _with(op, in_scale=_times(op.edit.in_scale, scale))
     seen = op.statistics
-    moved = (
-        Statistics(seen.mean / scale, seen.deviation / abs(scale)) if seen and scale.all() else None
-    )
+    moved = None
+    if seen and scale.all():
+        moved = Statistics(seen.mean / scale, seen.deviation / abs(scale))
     return replace(op, scale=op.scale * scale, statistics=moved)
 
 
 def _shift_input(op: Layer | Affine, shift: Array) -> Layer | Affine:
-    """Edit an op to give the same result from a new input, where `old input = new input + shift`."""
+    """The op that gives the same result from a new input, where `old = new + shift`."""
     if isinstance(op, Layer):
         return _with(op, in_shift=op.edit.in_shift + op.edit.in_scale * shift)
     seen = op.statistics
@@ -119,9 +132,9 @@ def check_shared(edits: Edits, calls: Mapping[Hashable, list[Node]]) -> None:
     """Refuse edits that differ between calls of one module, since the calls share their weights."""
     for node, op in edits.items():
         for other in calls.get(node.owner, ()):
-            if other not in edits or not all(
-                map(_same_vector, _numbers(op), _numbers(edits[other]))
-            ):
+            if other not in edits:
+                raise node.blocked(Reason.SHARED)
+            if not all(map(_same_vector, _numbers(op), _numbers(edits[other]))):
                 raise node.blocked(Reason.SHARED)
 
 

@@ -1,4 +1,8 @@
-"""Spread a scale or shift from value to value, in both directions, until layers absorb it. That is a flood."""
+"""Spread a scale or shift from value to value, in both directions, until layers absorb it.
+
+This is a flood fill. Each node that it reaches absorbs the change, passes it on by its rule in
+`rules.py`, or blocks it. A value that is reached twice must get the same change both times.
+"""
 
 from collections import deque
 from collections.abc import Container, Iterable, Iterator, Mapping
@@ -16,7 +20,7 @@ MAX_RETRIES = 32
 
 @dataclass(slots=True)
 class _Choice:
-    """A point to backtrack to: the untried options at one node, and the flood's state when it got there."""
+    """A point to backtrack to: the untried options at one node, and the flood's state there."""
 
     options: list[Option]
     values: int
@@ -41,7 +45,7 @@ class Flood:
         self._choices: list[_Choice] = []
 
     def run(self, seeds: Option) -> None:
-        """Spread the seeds, backtracking when blocked. If every choice fails, raises the first `Blocked` met."""
+        """Spread the seeds, with backtracking. If every choice fails, raise the first `Blocked`."""
         first: Blocked | None = None
         option = seeds
         for _ in range(MAX_RETRIES):
@@ -85,12 +89,14 @@ class Flood:
                 self._cross(node)
 
     def _next_waiting(self) -> Node:
-        # Pick the node with the most neighbours settled: the last when going backward, the first when going forward.
         known = self.changes.of
-        node = min(
-            self._waiting,
-            key=lambda node: -node.order - 1 if node.outputs[0] in known else node.order,
-        )
+
+        # Take the node with the most neighbours settled: the last when going backward, and the
+        # first when going forward.
+        def turn(node: Node) -> int:
+            return -node.order - 1 if node.outputs[0] in known else node.order
+
+        node = min(self._waiting, key=turn)
         self._waiting.remove(node)
         return node
 

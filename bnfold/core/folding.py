@@ -22,25 +22,25 @@ from bnfold.core.precision import coarsest
 from bnfold.core.reasons import Blocked, Reason
 from bnfold.core.rules import Changes, Option
 
-# Limit how many long floods may cross a node. Otherwise each BatchNorm on a residual stream floods all of it.
+# A node is closed once a few long floods have crossed it. Otherwise each BatchNorm on a residual
+# stream would flood all of it, and the time would grow with the square of the depth.
 _LONG_FLOOD = 100
 _LONG_FLOODS_PER_NODE = 4
 _OF_OTHER_NORMS = (Role.NORM_AFFINE, Role.PASSIVE)
 
 
 class Route(NamedTuple):
+    """Which way an affine's scale and its shift each go."""
+
     scale_forward: bool
     shift_forward: bool
 
     @property
     def method(self) -> str:
-        return (
-            "split"
-            if self.scale_forward != self.shift_forward
-            else "forward"
-            if self.scale_forward
-            else "backward"
-        )
+        """The route's name in reports."""
+        if self.scale_forward != self.shift_forward:
+            return "split"
+        return "forward" if self.scale_forward else "backward"
 
 
 BACKWARD = Route(False, False)
@@ -60,44 +60,45 @@ class Proposal:
 
 
 class Folder:
+    """Works out folds in one graph. `calls` lists the nodes of each module, by its owner."""
+
     def __init__(self, calls: Mapping[Hashable, list[Node]]) -> None:
         self._calls = calls
-        # Counted separately for scales and shifts: only a scale has to flood a whole residual stream.
+        # These are kept apart for scales and shifts, since only a scale floods a whole stream.
         self._long_floods: Counter[tuple[Node, bool]] = Counter()
         self._dead_ends: dict[bool, dict[Node, Blocked]] = {True: {}, False: {}}
 
     def propose(self, sites: list[Node], route: Route) -> Proposal:
-        """Work out the edits that remove an affine by one route, or raise `Blocked`. `sites` are all its calls."""
+        """Work out the edits that remove an affine by one route, or raise `Blocked`.
+
+        `sites` are all the calls of the affine.
+        """
         node = sites[0]
-        op = sites[0].op
+        op = node.op
         assert isinstance(op, Affine)
-        if route == SCALE_FORWARD:
+        if route == SCALE_FORWARD:  # its shift is divided by the scale before the flood starts
             numerics.check_division(node, op, node.inputs[0].precision)
-        scale = self._flood(
-            Changes(True, route.scale_forward), sites, _seeds(sites, route, is_scale=True)
-        )
-        shift = self._flood(Changes(False), sites, _seeds(sites, route, is_scale=False))
+        scale = self._flood(Changes(is_scale=True, inverse=route.scale_forward), sites, route)
+        shift = self._flood(Changes(is_scale=False), sites, route)
 
         changed = [*scale.changed_values(), *shift.changed_values()]
-        precision = coarsest(node.inputs[0].precision, *(value.precision for value in changed))
+        precisions = [node.inputs[0].precision, *(value.precision for value in changed)]
+        precision = coarsest(*precisions)
         divides = edits.divides(scale) or route == SCALE_FORWARD
-        compensates = not route.shift_forward and _is_taken_out_again(shift)
         if divides:
             numerics.check_division(node, op, precision)
+        compensates = not route.shift_forward and _is_taken_out_again(shift)
         if compensates:
             numerics.check_compensation(node, op, precision)
-        narrowest = min(
-            (value.precision for value in changed),
-            key=lambda found: found.largest,
-            default=precision,
-        )
+        narrowest = min(precisions, key=lambda each: each.largest)
         if narrowest.largest < node.inputs[0].precision.largest:
             for holds_input in set(route):
                 numerics.check_narrowing(node, op, narrowest, holds_input)
 
+        # `_seeds` assumes this order: a backward scale before the shift, a forward scale after it.
+        floods = (shift, scale) if route.scale_forward else (scale, shift)
         found: edits.Edits = {}
-        # Record in the order that `_seeds` assumes: a backward scale before the shift, a forward scale after it.
-        for flood in (shift, scale) if route.scale_forward else (scale, shift):
+        for flood in floods:
             edits.record(flood, found)
         if route == FORWARD:
             edits.hand_on_statistics(sites, found)
@@ -105,101 +106,99 @@ class Folder:
         _check_gain(op, found)
         if route.shift_forward:
             numerics.check_centring(node, op, precision, found.values())
-        for absorber, new in found.items():
-            numerics.check_respelling(absorber)
-            numerics.check_range(absorber, new, op)
-        crossed = [n for n in scale.crossed | shift.crossed if not isinstance(n.op, ShapeOnly)]
-        return Proposal(found, changed, crossed, divides or compensates)
+        _check_new_numbers(op, found)
+        return Proposal(found, changed, _crossed(scale, shift), divides or compensates)
 
-    def propose_scale(self, node: Node, forward: bool) -> Proposal:
-        """Send only the scale away. The node stays, as `x + c` or `x + c / a`. Raises `Blocked`."""
+    def propose_scale(self, node: Node, route: Route) -> Proposal:
+        """Send only the scale away, or raise `Blocked`. The node stays, as `x + c` or `x + c / a`."""
         op = node.op
-        precision = node.inputs[0].precision
         assert isinstance(op, Affine) and op.operators
-        if forward:
+        precision = node.inputs[0].precision
+        if route.scale_forward:
             numerics.check_division(node, op, precision)
+            shift = op.shift / op.scale
         else:
             numerics.check_respelling(node)
-        route = FORWARD if forward else BACKWARD
-        scale = self._flood(Changes(True, forward), [node], _seeds([node], route, is_scale=True))
+            shift = op.shift
+        scale = self._flood(Changes(is_scale=True, inverse=route.scale_forward), [node], route)
         changed = list(scale.changed_values())
-        if (
-            edits.divides(scale)
-            or not changed
-            or any(value.precision is not precision for value in changed)
-        ):
+        crosses_cast = any(value.precision is not precision for value in changed)
+        if edits.divides(scale) or not changed or crosses_cast:
             raise node.blocked(Reason.NO_GAIN)
         found: edits.Edits = {}
         edits.record(scale, found)
         edits.check_shared(found, self._calls)
         _check_gain(replace(op, operators=op.operators - 1), found)
-        for absorber, new in found.items():
-            numerics.check_respelling(absorber)
-            numerics.check_range(absorber, new, op)
-        shift = op.shift / op.scale if forward else op.shift
+        _check_new_numbers(op, found)
         found[node] = replace(op, scale=ONE, shift=shift, holds=Holds.SHIFT, operators=1)
         numerics.check_range(node, found[node])
-        return Proposal(
-            found,
-            changed,
-            [n for n in scale.crossed if not isinstance(n.op, ShapeOnly)],
-            divides=False,
-        )
+        return Proposal(found, changed, _crossed(scale), divides=False)
 
-    def _flood(self, changes: Changes, sites: list[Node], seeds: Option) -> Flood:
+    def _flood(self, changes: Changes, sites: list[Node], route: Route) -> Flood:
         flood = Flood(changes, sites, self._dead_ends[changes.is_scale])
-        blocker = None
         try:
-            flood.run(seeds)
+            flood.run(_seeds(sites, route, changes))
         except Blocked as blocked:
-            blocker = blocked
+            self._count_if_long(flood, len(sites), blocked)
             raise
-        finally:
-            if len(flood.crossed) + len(flood.absorbed) > _LONG_FLOOD * len(sites):
-                self._charge(flood, blocker, len(sites))
+        self._count_if_long(flood, len(sites), None)
         return flood
 
-    def _charge(self, flood: Flood, blocker: Blocked | None, calls: int) -> None:
+    def _count_if_long(self, flood: Flood, calls: int, blocker: Blocked | None) -> None:
+        """Count the flood against the nodes that made it long: where many paths meet or part."""
+        nodes = set()
+        if len(flood.crossed) > _LONG_FLOOD * calls:
+            nodes.update(node for node in flood.crossed if len(node.inputs) > 1)
+        if len(flood.crossed) + len(flood.absorbed) > _LONG_FLOOD * calls:
+            forks = (value for value in flood.changed_values() if len(value.readers) > _LONG_FLOOD)
+            nodes.update(value.producer for value in forks if value.producer)
+        if blocker and blocker.reason is Reason.NEGATIVE_SCALE:
+            blocker = None  # this is no reason for the next norm, whose γ may be positive
         is_scale = flood.changes.is_scale
-        if (
-            blocker and blocker.reason is Reason.NEGATIVE_SCALE
-        ):  # not remembered: another γ may be positive
-            blocker = None
-        # Only the nodes that make a flood long are closed: those where many paths meet or part.
-        is_long = len(flood.crossed) > _LONG_FLOOD * calls
-        joins = [node for node in flood.crossed if is_long and len(node.inputs) > 1]
-        forks = [
-            value.producer
-            for value in flood.changed_values()
-            if value.producer and len(value.readers) > _LONG_FLOOD
-        ]
-        for node in {*joins, *forks}:
+        for node in nodes:
             self._long_floods[node, is_scale] += 1
             if self._long_floods[node, is_scale] >= _LONG_FLOODS_PER_NODE:
                 self._dead_ends[is_scale][node] = blocker or node.blocked(Reason.TOO_LARGE)
 
 
-def _seeds(sites: list[Node], route: Route, is_scale: bool) -> Option:
-    """Where a flood starts: the change on one side of each site, and no change allowed on the other side."""
+def _seeds(sites: list[Node], route: Route, changes: Changes) -> Option:
+    """Where a flood starts: the change on one side of each site, and none on the other side."""
     seeds: Option = []
-    forward = route.scale_forward if is_scale else route.shift_forward
+    forward = route.scale_forward if changes.is_scale else route.shift_forward
     for site in sites:
         op = site.op
         assert isinstance(op, Affine)
-        shift = -op.shift if forward else op.shift
-        change = op.scale if is_scale else shift / op.scale if route == SCALE_FORWARD else shift
-        moved, fixed = (
-            (site.outputs[0], site.inputs[0]) if forward else (site.inputs[0], site.outputs[0])
-        )
-        seeds += [(moved, compact(change)), (fixed, Changes(is_scale).neutral)]
+        if changes.is_scale:
+            change = op.scale
+        elif forward:
+            change = -op.shift
+        elif route == SCALE_FORWARD:
+            change = op.shift / op.scale
+        else:
+            change = op.shift
+        if forward:
+            seeds += [(site.outputs[0], compact(change)), (site.inputs[0], changes.neutral)]
+        else:
+            seeds += [(site.inputs[0], compact(change)), (site.outputs[0], changes.neutral)]
     return seeds
 
 
+def _crossed(*floods: Flood) -> list[Node]:
+    nodes = dict.fromkeys(node for flood in floods for node in flood.crossed)
+    return [node for node in nodes if not isinstance(node.op, ShapeOnly)]
+
+
 def _is_taken_out_again(shift: Flood) -> bool:
-    """Whether a backward shift is subtracted again, by another reader or in a sum. That can cancel digits."""
+    """Whether another reader, or a sum, subtracts a backward shift. That can cancel digits."""
     sums = (node for node in shift.crossed if isinstance(node.op, Sum))
     cancels = any(shift.changes.of[node.outputs[0]] is shift.changes.neutral for node in sums)
     return cancels or any(value.producer is not node for node, value in shift.absorbed)
+
+
+def _check_new_numbers(op: Affine, found: edits.Edits) -> None:
+    for absorber, new in found.items():
+        numerics.check_respelling(absorber)
+        numerics.check_range(absorber, new, op)
 
 
 def _check_gain(op: Affine, found: edits.Edits) -> None:
@@ -211,13 +210,7 @@ def _check_gain(op: Affine, found: edits.Edits) -> None:
         old = node.op
         if isinstance(old, Layer) and isinstance(new, Layer):
             added += old.bias_slot is BiasSlot.OPERATOR and new.has_bias and not old.has_bias
-        elif (
-            isinstance(old, Affine)
-            and op.role is not Role.BATCH_NORM
-            and old.role in _OF_OTHER_NORMS
-        ):
-            added = (
-                op.operators
-            )  # new numbers there could hide the norm from a runtime that fuses it
-        if added >= op.operators:
+        # New numbers in another norm could hide it from a runtime that fuses it.
+        edits_other_norm = isinstance(old, Affine) and old.role in _OF_OTHER_NORMS
+        if added >= op.operators or (edits_other_norm and op.role is not Role.BATCH_NORM):
             raise node.blocked(Reason.NO_GAIN)

@@ -1,4 +1,4 @@
-"""The neutral graph that an adapter lifts. It holds activations only; constants live inside the ops."""
+"""The neutral graph that an adapter lifts. Its values are activations; ops hold the constants."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -26,6 +26,7 @@ class Value:
     """Why no fold may change the value. Unlike a pinned value, it may go in a merge."""
 
     def size_on(self, axis: int) -> int | None:
+        """The size if it is a known number. As in broadcasting, a missing axis has size 1."""
         if self.shape is None:
             return None
         size = self.shape[axis] if -axis <= len(self.shape) else 1
@@ -65,7 +66,7 @@ class Graph:
         return node
 
     def replace(self, old: Sequence[Node], new: Sequence[Node]) -> None:
-        """Put `new` in place of `old`, where the last of `old` ran. Call `refresh` afterwards to update `nodes`."""
+        """Put `new` where the last of `old` ran. `nodes` is out of date until `refresh`."""
         gone = set(old)
         for value in {value for node in old for value in node.inputs}:
             value.readers = [reader for reader in value.readers if reader not in gone]
@@ -79,6 +80,7 @@ class Graph:
         self.nodes += new
 
     def refresh(self) -> None:
+        """Drop the replaced nodes from `nodes`, and put the rest in running order."""
         linked = [
             node for node in self.nodes if all(value.producer is node for value in node.outputs)
         ]

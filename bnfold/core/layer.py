@@ -45,13 +45,16 @@ class Form(Enum):
     PRODUCT = auto()
     """A Conv or Linear. Its input and its output can both change."""
     RECURRENT = auto()
-    """The product that starts an LSTM, GRU or RNN, with its directions stacked. Only its first input can change."""
+    """The first product of an LSTM, GRU or RNN, all directions stacked. Only its input changes."""
     TABLE = auto()
-    """An embedding, stored as (rows, out). Only its output can change, and a shift goes into every row."""
+    """An embedding, stored as (rows, out). Only its output changes: a shift goes into every row."""
 
 
 class Window(NamedTuple):
-    """How a zero-padded convolution slides, per spatial axis."""
+    """How a zero-padded convolution slides, per spatial axis.
+
+    In a transposed one the pads crop the output, and its output padding is taken off `pads_end`.
+    """
 
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
@@ -60,7 +63,7 @@ class Window(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """How a weight is quantized. Such a layer absorbs only at its output, as `quantized.py` describes."""
+    """How a weight is quantized. Such a layer absorbs only at its output: see `quantized.py`."""
 
     steps: Array
     step_of: Array
@@ -70,12 +73,14 @@ class Grid(NamedTuple):
     can_mirror: Callable[[], Array]
     """For each step, whether its levels stay in range when they change sign."""
     bias_steps: Array | None
-    """For each output channel, the step of an int32 bias: the stored one, or the one that a runtime will use."""
+    """For each output channel, the step of an int32 bias, as stored or as a runtime will make it."""
     largest_input: float
 
 
 @dataclass(slots=True)
 class Layer:
+    """A stored weight and a bias, with the folds that are planned into them."""
+
     read_weight: Callable[[], Array]
     weight_shape: tuple[int, ...]
     """(out, in/groups, *kernel), or (in, out/groups, *kernel) when `inputs_first`."""
@@ -89,10 +94,10 @@ class Layer:
     gain: float = 1.0
     """A factor on the product that is stored apart from the weight."""
     sees_zeros: bool = False
-    """Whether some outputs read padding or a transposed convolution's gaps. If so, no input shift can fold in."""
+    """Whether some outputs read padding or gaps. If so, no shift of the input can fold in."""
     bias_slot: BiasSlot = BiasSlot.FREE
     window: Window | None = None
-    """Empty tuples for a Linear. None keeps the layer out of branch merges."""
+    """Empty tuples for a Linear. None keeps the layer out of merges."""
     form: Form = Form.PRODUCT
     grid: Grid | None = None
     edit: Edit = Edit()  # noqa: RUF009 (immutable)
@@ -123,11 +128,10 @@ class Layer:
         """The edited weight, in the stored layout."""
         rows, columns = self.weight_shape[:2]
         edit = self.edit
-        by_row, by_column = (
-            (edit.in_scale, edit.out_scale)
-            if self.inputs_first
-            else (edit.out_scale, edit.in_scale)
-        )
+        by_row = edit.out_scale
+        by_column = edit.in_scale
+        if self.inputs_first:
+            by_row, by_column = by_column, by_row
         row_scale = to_vector(by_row, rows).reshape(rows, 1, 1)
         weight = self.read_weight().reshape(rows, columns, -1)
         result = np.empty(weight.shape, dtype)
@@ -137,14 +141,12 @@ class Layer:
             scale = row_scale[chunk]
             if by_column is not ONE:
                 group_of_row = np.arange(rows)[chunk] // (rows // self.groups)
-                scale = (
-                    scale
-                    * to_vector(by_column, columns * self.groups).reshape(-1, columns, 1)[
-                        group_of_row
-                    ]
-                )
+                by_group = to_vector(by_column, columns * self.groups).reshape(-1, columns, 1)
+                scale = scale * by_group[group_of_row]
             scaled = weight[chunk] * scale
-            result[chunk] = scaled + edit.out_shift.reshape(-1, 1) if self._shifts_rows else scaled
+            if self._shifts_rows:
+                scaled += edit.out_shift.reshape(-1, 1)
+            result[chunk] = scaled
         return result.reshape(self.weight_shape)
 
     def new_bias(self, dtype: DTypeLike) -> Array | None:
@@ -159,10 +161,10 @@ class Layer:
         return np.array(self.edit.out_scale * bias + self.edit.out_shift, dtype)
 
     def response_to(self, shift: Array) -> Array:
+        """What the stored weight makes of an input that is one number for each channel."""
         rows, columns = self.weight_shape[:2]
         weight = self.read_weight().reshape(self.groups, rows // self.groups, columns, -1)
         by_group = to_vector(shift, self.in_channels).reshape(self.groups, -1)
         formula = "giok,gi->go" if self.inputs_first else "goik,gi->go"
-        return np.asarray(
-            np.einsum(formula, weight, by_group, dtype=np.float64, casting="unsafe")
-        ).ravel()
+        response = np.einsum(formula, weight, by_group, dtype=np.float64, casting="unsafe")
+        return np.asarray(response).ravel()

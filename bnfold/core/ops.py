@@ -1,4 +1,7 @@
-"""What a node does, as far as a fold needs to know. Axes count from the end."""
+"""The neutral ops: what a node does, as far as folds and merges need to know.
+
+Each adapter lifts its framework's operators to these. Axes count from the end.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -19,9 +22,9 @@ class Role(Enum):
     BATCH_NORM = auto()
     """Try every exact route, and report a reason if it stays."""
     NORM_AFFINE = auto()
-    """The γ and β of a LayerNorm or the like. Folded on request and only forward, with a reason if they stay."""
+    """The γ and β of a LayerNorm or the like. They fold on request, and only forward."""
     SCALE_AND_SHIFT = auto()
-    """An `a * x + c` not known to be a BatchNorm. Try every exact route, and report nothing if it stays."""
+    """An `a * x + c` not known to be a BatchNorm. Like one, but with no report if it stays."""
     CONSTANT = auto()
     """A scale or a shift alone. Folded only by routes that need no division."""
     PASSIVE = auto()
@@ -57,9 +60,9 @@ class Affine:
     """(axis, count), where the numbers must stay one per channel."""
     statistics: Statistics | None = None
     operators: int | None = None
-    """How many Mul, Add, Sub and Div operators it stands for: a fold must add fewer. None for a norm operator."""
+    """How many Mul, Add, Sub and Div it stands for; a fold must add fewer. None for a norm."""
     from_statistics: bool | None = None
-    """Whether a step's constant came from a BatchNorm's variance. None where an exporter may have hidden that."""
+    """Whether its constant came from a variance. None where an exporter may have hidden that."""
 
     def with_positive_scale(self) -> "Affine":
         """The same norm with |γ| in place of γ."""
@@ -78,15 +81,15 @@ class BadStatistics(Exception):
 def batch_norm(
     gamma: Array, beta: Array, mean: Array, variance: Array, epsilon: float, axis: int
 ) -> Affine:
+    """The affine of a BatchNorm on `axis`. Raises `BadStatistics`."""
     stacked = np.array([gamma, beta, mean, variance], np.float64)
     if not (np.isfinite(stacked).all() and math.isfinite(epsilon)):
         raise BadStatistics("has NaN or infinite statistics")
-    if not stacked[3].min() + epsilon > 0:  # rounding can leave a sound variance a hair below zero
-        raise BadStatistics(
-            "has a negative variance"
-            if min(stacked[3]) < 0
-            else "has a zero variance and no epsilon"
-        )
+    least_variance = stacked[3].min()
+    if least_variance + epsilon <= 0:  # rounding can leave a sound variance just below zero
+        if least_variance < 0:
+            raise BadStatistics("has a negative variance")
+        raise BadStatistics("has a zero variance and no epsilon")
     gamma, beta, mean, variance = (along(row, axis) for row in stacked)
     deviation = np.sqrt(variance + epsilon)
     scale = gamma / deviation
@@ -99,20 +102,18 @@ def batch_norm(
 def batch_norm_parameters(
     op: Affine, epsilon: float, store: Callable[[Array], Array]
 ) -> list[Array]:
-    """γ, β, mean and variance for an edited BatchNorm. `store` rounds to the type that holds the statistics.
+    """γ, β, mean and variance for an edited BatchNorm. `store` rounds to the statistics' type.
 
-    The statistics are updated to match the new input. Otherwise β would have to cancel a large, outdated mean.
+    The statistics match the new input. Otherwise β would have to cancel a large, outdated mean.
     """
     assert op.channels is not None
     count = op.channels[1]
-    mean, deviation = (
-        to_vector(array, count) for array in op.statistics or (np.zeros(()), np.ones(()))
-    )
+    statistics = op.statistics or Statistics(np.zeros(()), np.ones(()))
+    mean = to_vector(statistics.mean, count)
+    deviation = to_vector(statistics.deviation, count)
     with np.errstate(over="ignore"):
-        mean, variance = (
-            store(array).astype(np.float64)
-            for array in (mean, np.maximum(deviation**2 - epsilon, 0))
-        )
+        mean = store(mean).astype(np.float64)
+        variance = store(np.maximum(deviation**2 - epsilon, 0)).astype(np.float64)
     mean = np.where(np.isfinite(mean), mean, 0)
     variance = np.where(np.isfinite(variance) & (variance + epsilon > 0), variance, 1)
     scale = to_vector(op.scale, count)
@@ -181,10 +182,10 @@ GLOBAL_POOLING = Resampling(1 / 49)
 
 @dataclass(frozen=True, slots=True)
 class Pass:
-    """An operator that a scale or shift passes through unchanged, such as a pool, within the limits below."""
+    """An operator, such as a pool, that a scale or shift passes through within the limits below."""
 
     mixes: tuple[int, ...] | None = ()
-    """Input axes along which values move or combine. A change must be constant along them. None means all axes."""
+    """Input axes along which values move or combine, so a change must not vary. None means all."""
     positive_only: bool = False
     stops_shift: Reason | None = None
     drops: tuple[int, ...] = ()
@@ -203,7 +204,7 @@ RECTIFIER = Pass(positive_only=True, stops_shift=Reason.NONLINEAR)
 
 @dataclass(frozen=True, slots=True)
 class Take:
-    """Picks known positions along one axis, as a slice does. `then` describes what happens to the other axes."""
+    """Picks known positions along one axis, as a slice does. `then` describes the other axes."""
 
     axis: int
     indices: Array
@@ -223,12 +224,12 @@ class Reshape:
 
 @dataclass(frozen=True, slots=True)
 class Shuffle:
-    """Pixel shuffle or unshuffle: trades `block`² channels (axis -3) for a square of pixels in one channel."""
+    """Pixel shuffle or unshuffle: trades `block`² channels (axis -3) for a square of pixels."""
 
     block: int
     to_space: bool
     adjacent: bool = True
-    """Whether the channels of one square are neighbours. Otherwise they are spread evenly over the axis."""
+    """Whether the channels of one square are neighbours, and not spread over the whole axis."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -249,7 +250,7 @@ class Sum:
 
 @dataclass(frozen=True, slots=True)
 class Normalize:
-    """Subtracts the input's own mean over `axes`, which cancels a bias that is the same along them."""
+    """Subtracts the input's own mean over `axes`, which cancels a bias that is constant there."""
 
     axes: tuple[int, ...]
 

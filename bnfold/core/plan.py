@@ -16,7 +16,7 @@ class Fold:
     calls: list[Node]
     role: Role
     method: str
-    """backward, forward, split or merge; scale, if an Add stays; cancelled, for the bias of the layer in `calls`."""
+    """backward, forward, split or merge; scale, if an Add stays; cancelled, for a layer's bias."""
     into: list[Node]
 
 
@@ -62,7 +62,7 @@ class Merge:
     bypassed: list[Node]
     """Steps without weights that the new layers take in, and that stay for other readers."""
     shape_sources: dict[Node, Value]
-    """For each node that reads the shape of a value that goes, a value that has the same symbols."""
+    """For each node that reads the shape of a value that goes, a value with the same sizes."""
     repeats: "list[Merge]" = field(default_factory=list)
     """The same merge in the other calls of the same modules. One layer serves them all."""
 
@@ -97,7 +97,7 @@ class NotMerged(Exception):
 
 @dataclass(slots=True)
 class Plan:
-    """Every change to make to one graph. Nodes that a merge replaces or creates are listed only in `merges`."""
+    """Every change to make to one graph. The old and new nodes of a merge are only in `merges`."""
 
     removed: dict[Node, None] = field(default_factory=dict)
     """Affines to remove: their readers get their input instead."""
@@ -119,7 +119,7 @@ class Plan:
 
     @property
     def edges(self) -> dict[Value, str]:
-        """The values just after each fold, which must be unchanged, each with the fold to blame if it is not."""
+        """The values just after each fold, which must be unchanged, each with its fold's name."""
         return {value: name for value, name in self.blame.items() if value not in self.changed}
 
     @property

@@ -1,8 +1,16 @@
-"""Decide every fold of a graph. The planner rewrites the lifted graph as it goes; the model is not touched."""
+"""Decide every fold and merge of a graph.
+
+The planner rewrites the lifted graph as it goes, and records each change in a `Plan`. The model
+itself is not touched. It repeats these steps, and starts over whenever one changes something:
+
+1. folds that need no division by a scale;
+2. merges of linear layers;
+3. folds that do divide;
+4. the scale alone, where a shift cannot go.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,7 +26,7 @@ from bnfold.core.folding import (
     Proposal,
     Route,
 )
-from bnfold.core.graph import Graph, Node, Value
+from bnfold.core.graph import Graph, Node
 from bnfold.core.layer import BiasSlot, Layer
 from bnfold.core.merging import Merger
 from bnfold.core.ops import IDENTITY, Affine, Holds, Normalize, Opaque, Role, ShapeOnly
@@ -27,68 +35,66 @@ from bnfold.core.raw_inputs import pin_normalised_inputs
 from bnfold.core.reasons import Blocked, Reason
 
 MergeFilter = Callable[[Merge], bool]
-"""Says whether the adapter can write a merge. To give the user the cause, it raises `NotMerged` instead."""
+"""Says whether the adapter can write a merge. To give the user the cause, it raises `NotMerged`."""
 
 
 @dataclass(frozen=True, slots=True)
 class PlanOptions:
     can_merge: MergeFilter | None = None
-    """Asked before each merge changes the graph. An accepted merge is always made. None turns merging off."""
+    """Asked before each merge. An accepted merge is always made. None turns merging off."""
     norm_affine: bool = False
-    """Also fold the γ and β of norms without frozen statistics, and drop the biases that such norms cancel."""
+    """Also fold the γ and β of norms without frozen statistics, and drop biases that they cancel."""
     whole_norms: bool = False
     """Leave its scale to a written-out BatchNorm that stays, since the adapter will respell it."""
 
 
-_PLAIN_ROUTES = {
+_PLAIN_ROUTES: dict[Role, Sequence[Route]] = {
     Role.BATCH_NORM: (BACKWARD, FORWARD),
     Role.SCALE_AND_SHIFT: (BACKWARD, FORWARD),
     Role.CONSTANT: (BACKWARD, FORWARD),
 }
-# SCALE_FORWARD comes first: on a residual stream it edits two biases, where the others rescale the whole stream.
-_DIVIDING_ROUTES = (SCALE_FORWARD, BACKWARD, FORWARD, SHIFT_FORWARD)
+# SCALE_FORWARD comes first: on a residual stream it edits two biases, where the others rescale the
+# whole stream.
+_ALL_ROUTES = (SCALE_FORWARD, BACKWARD, FORWARD, SHIFT_FORWARD)
+_DIVIDING_ROUTES: dict[Role, Sequence[Route]] = {
+    Role.BATCH_NORM: _ALL_ROUTES,
+    Role.SCALE_AND_SHIFT: _ALL_ROUTES,
+}
 _MANY_READERS = 100
 
 
 def plan_folds(graph: Graph, options: PlanOptions = PlanOptions()) -> Plan:
+    """Plan all folds and merges.
+
+    Args:
+        graph: A lifted graph. It is changed, to describe the folded model.
+        options: What to try, and which merges the adapter can write.
+
+    Returns:
+        The changes for the adapter to apply, and the reason for each norm that stays.
+    """
     with np.errstate(over="ignore", under="ignore"):  # the range checks judge the results
         pin_normalised_inputs(graph)
         return _Planner(graph, options).run()
 
 
-def _results(norm: Node) -> list[Value]:
-    """A norm's outputs, before and after its γ and β."""
-    return [
-        *norm.outputs,
-        *(
-            value
-            for output in norm.outputs
-            for reader in output.readers
-            for value in reader.outputs
-        ),
-    ]
-
-
-def _turn(op: Affine) -> int:
-    """The sort key for folding. Mul and Add runs go before BatchNorms, which would otherwise just fold into them."""
+def _fold_order(op: Affine) -> int:
+    """Runs of Mul and Add go before BatchNorms, which would otherwise just fold into them."""
     if op.operators is not None and op.holds is Holds.BOTH and op.role is not Role.NORM_AFFINE:
         return 0
-    return 1 if op.role is Role.BATCH_NORM else 2
+    if op.role is Role.BATCH_NORM:
+        return 1
+    return 2
 
 
 class _Planner:
     def __init__(self, graph: Graph, options: PlanOptions) -> None:
         self.graph = graph
-        self.can_merge = options.can_merge
+        self.options = options
         self.plan = Plan()
-        self.routes = _PLAIN_ROUTES | (
-            {Role.NORM_AFFINE: (FORWARD,)} if options.norm_affine else {}
-        )
-        self.divisible = (
-            {Role.SCALE_AND_SHIFT}
-            if options.whole_norms
-            else {Role.SCALE_AND_SHIFT, Role.BATCH_NORM}
-        )
+        self.routes = dict(_PLAIN_ROUTES)
+        if options.norm_affine:
+            self.routes[Role.NORM_AFFINE] = (FORWARD,)
         self.calls: dict[Hashable, list[Node]] = defaultdict(list)
         for node in graph.nodes:
             if node.owner is not None:
@@ -99,88 +105,51 @@ class _Planner:
 
     def run(self) -> Plan:
         before = count_multiplications(self.graph)
-        # Folds that never divide go first, and again whenever another step has opened the way.
         while (
-            self._sweep(may_divide=False)
-            or self._merge_layers()
-            or self._sweep(may_divide=True)
+            self._fold_all(self.routes, may_divide=False)
+            or self._merge_all()
+            or self._fold_all(_DIVIDING_ROUTES, may_divide=True)
             or self._fold_scales_alone()
         ):
             pass
-        if Role.NORM_AFFINE in self.routes:
+        if self.options.norm_affine:
             self._drop_cancelled_biases()
-        for node in self.graph.nodes:
-            sites = self._sites(node)
-            op = node.op
-            if sites[0] is not node:
-                continue
-            if isinstance(op, Opaque) and op.is_batch_norm:
-                self.plan.kept.append(
-                    Kept(sites, Role.BATCH_NORM, {"itself": node.blocked(op.reason)})
-                )
-            elif (
-                isinstance(op, Affine)
-                and op.role in (Role.BATCH_NORM, Role.NORM_AFFINE)
-                and op.role in self.routes
-            ):
-                self.plan.kept.append(Kept(sites, op.role, self._true_blockers(sites, op)))
-            elif isinstance(op, Affine) and node.outputs[0].pinned is Reason.UNLIKE_RANGES:
-                blocked = Blocked(Reason.UNLIKE_RANGES, node.outputs[0].name, "tensor")
-                self.plan.kept.append(Kept(sites, op.role, {"forward": blocked}))
-        for site in (site for merge in self.plan.merges for site in merge.sites):
-            for layer in site.layers:
-                self.plan.edited.pop(layer, None)
+        self._record_kept()
+        for merge in self.plan.merges:  # a new layer is written whole, with any later folds
+            for site in merge.sites:
+                for layer in site.layers:
+                    self.plan.edited.pop(layer, None)
         self.plan.lacked_sizes = self.merger.lacked_sizes
         after = count_multiplications(self.graph)
         if before and after:
             self.plan.multiplications = before, after
         return self.plan
 
-    def _true_blockers(self, sites: list[Node], op: Affine) -> dict[str, Blocked]:
-        """The reasons to report for a kept norm. A negative γ is named only if a positive one would fold."""
-        found = self.blockers[sites[0]]
-        if all(blocked.reason is not Reason.NEGATIVE_SCALE for blocked in found.values()):
-            return found
-        real = [site.op for site in sites]
-        others = {}
-        for site in sites:
-            assert isinstance(site.op, Affine)
-            site.op = site.op.with_positive_scale()
-        try:
-            for route in _DIVIDING_ROUTES if op.role is Role.BATCH_NORM else self.routes[op.role]:
-                try:
-                    self.folder.propose(sites, route)
-                    return found
-                except Blocked as blocked:
-                    others[route.method] = blocked.with_traceback(None)
-        finally:
-            for site, own in zip(sites, real, strict=True):
-                site.op = own
-        return {side: others[side] for side in found}
-
     def _sites(self, node: Node) -> list[Node]:
-        return [node] if node.owner is None else self.calls[node.owner]
+        """All the calls of the node's module. They share weights, so they are treated as one."""
+        if node.owner is None:
+            return [node]
+        return self.calls[node.owner]
 
-    def _sweep(self, may_divide: bool) -> bool:
+    def _first_calls(self) -> list[Node]:
+        return [node for node in self.graph.nodes if self._sites(node)[0] is node]
+
+    def _fold_all(self, routes: Mapping[Role, Sequence[Route]], may_divide: bool) -> bool:
+        """Try each affine once. Returns whether any folded."""
         before = len(self.plan.folds)
-        routes = (
-            dict.fromkeys((Role.BATCH_NORM, Role.SCALE_AND_SHIFT), _DIVIDING_ROUTES)
-            if may_divide
-            else self.routes
-        )
-        affines = [(node, node.op) for node in self.graph.nodes if isinstance(node.op, Affine)]
-        for node, op in sorted(affines, key=lambda pair: _turn(pair[1])):
-            if op.role in routes and self._sites(node)[0] is node:
+        affines = [(node, node.op) for node in self._first_calls() if isinstance(node.op, Affine)]
+        for node, op in sorted(affines, key=lambda pair: _fold_order(pair[1])):
+            if op.role in routes:
                 self._fold(self._sites(node), op.role, routes[op.role], may_divide)
         return len(self.plan.folds) > before
 
     def _fold(
         self, sites: list[Node], role: Role, routes: Sequence[Route], may_divide: bool
     ) -> None:
-        if unfoldable := [site for site in sites if isinstance(site.op, Opaque)]:
-            assert isinstance(unfoldable[0].op, Opaque)
-            self.blockers[sites[0]] = {"itself": unfoldable[0].blocked(unfoldable[0].op.reason)}
-            return
+        for site in sites:
+            if isinstance(site.op, Opaque):
+                self.blockers[sites[0]] = {"itself": site.blocked(site.op.reason)}
+                return
         has_many_readers = len(sites[0].inputs[0].readers) > _MANY_READERS
         for route in routes:
             if route == BACKWARD and has_many_readers and not may_divide:
@@ -193,67 +162,70 @@ class _Planner:
                 continue
             if proposal.divides and not may_divide and role is not Role.NORM_AFFINE:
                 continue
-            if not proposal.edits and role is Role.CONSTANT:
-                return  # a constant that does nothing, such as an empty attention mask, may be part of a fused pattern
-            self._commit(sites, role, route.method, proposal)
+            # A constant that does nothing, such as an empty attention mask, stays. It may be part
+            # of a pattern that a runtime fuses.
+            if proposal.edits or role is not Role.CONSTANT:
+                self._commit_fold(sites, role, route.method, proposal)
             return
 
     def _fold_scales_alone(self) -> bool:
-        """Where the shift of a run cannot go, as before zero padding, the scale still may. One Add then stays."""
+        """Where the shift of a run of arithmetic cannot go, its scale still may. One Add stays."""
         before = len(self.plan.folds)
+        roles = {Role.SCALE_AND_SHIFT}
+        if not self.options.whole_norms:
+            roles.add(Role.BATCH_NORM)
         for node in self.graph.nodes:
             op = node.op
-            sites = self._sites(node)
-            is_run = (
-                isinstance(op, Affine)
-                and op.operators
-                and op.holds is Holds.BOTH
-                and op.role in self.divisible
-            )
-            for forward in (False, True) if is_run and len(sites) == 1 else ():
-                with suppress(Blocked):
-                    self._commit(
-                        sites, Role.CONSTANT, "scale", self.folder.propose_scale(node, forward)
-                    )
-                    break
+            if not isinstance(op, Affine) or not op.operators or op.holds is not Holds.BOTH:
+                continue
+            if op.role not in roles or len(self._sites(node)) > 1:
+                continue
+            for route in BACKWARD, FORWARD:
+                try:
+                    proposal = self.folder.propose_scale(node, route)
+                except Blocked:
+                    continue
+                self._commit_fold([node], Role.CONSTANT, "scale", proposal)
+                break
         return len(self.plan.folds) > before
 
-    def _commit(self, sites: list[Node], role: Role, method: str, proposal: Proposal) -> None:
+    def _commit_fold(self, sites: list[Node], role: Role, method: str, proposal: Proposal) -> None:
         plan = self.plan
         for node, op in proposal.edits.items():
             node.op = op
             plan.edited[node] = None
-        for site in (site for site in sites if site not in proposal.edits):
-            site.op = IDENTITY
-            plan.removed[site] = None
-            plan.edited.pop(site, None)
+        for site in sites:
+            if site not in proposal.edits:
+                site.op = IDENTITY
+                plan.removed[site] = None
+                plan.edited.pop(site, None)
         plan.changed.update(proposal.changed)
         for node in (*proposal.edits, *proposal.crossed, *sites):
             plan.blame.update(dict.fromkeys(node.outputs, sites[0].name))
-        plan.folds.append(
-            Fold(sites, role, method, [node for node in proposal.edits if node not in sites])
-        )
+        absorbers = [node for node in proposal.edits if node not in sites]
+        plan.folds.append(Fold(sites, role, method, absorbers))
 
-    def _merge_layers(self) -> bool:
-        if self.can_merge is None:
+    def _merge_all(self) -> bool:
+        """Try a merge that ends at each node. Returns whether any was made."""
+        can_merge = self.options.can_merge
+        if can_merge is None:
             return False
         before = len(self.plan.merges)
         refused = {}
         self.merger.start_sweep()
         # Go from the last node to the first, so that a whole run is seen before its parts.
-        for node in self.graph.nodes[::-1]:
-            if (
-                self.merger.may_end_merge(node)
-                and node.outputs[0].producer is node
-                and self._sites(node)[0] is node
-            ):
-                try:
-                    if merge := self._merge_at_every_call(node):
-                        if not self.can_merge(merge):
-                            raise NotMerged("the code around them cannot be rewritten")
-                        self._commit_merge(merge)
-                except NotMerged as cause:
-                    refused[node] = str(cause)
+        for node in reversed(self._first_calls()):
+            if not self.merger.may_end_merge(node) or node.outputs[0].producer is not node:
+                continue
+            try:
+                merge = self._merge_at_every_call(node)
+                if merge and not can_merge(merge):
+                    raise NotMerged("the code around them cannot be rewritten")
+            except NotMerged as cause:
+                refused[node] = str(cause)
+                continue
+            if merge:
+                self._commit_merge(merge)
         # A run is reported once, at its last node.
         self.plan.unmerged = {
             node: cause
@@ -271,19 +243,17 @@ class _Planner:
         def may_replace(node: Node) -> bool:
             return node.kind != MERGED and len(self._sites(node)) == len(roots)
 
-        found = [merge for site in roots if (merge := self.merger.find(site, may_replace))]
+        searches = (self.merger.find(site, may_replace) for site in roots)
+        found = [merge for merge in searches if merge]
         if not found:
             return None
-        first, *first.repeats = found
-        owners = [[node.owner for node in merge.replaced] for merge in found]
+        owners = {tuple(node.owner for node in merge.replaced) for merge in found}
         replaced = [node for merge in found for node in merge.replaced]
-        if (
-            len(found) < len(roots)
-            or any(other != owners[0] for other in owners)
-            or len(set(replaced)) < len(replaced)
-        ):
+        overlap = len(set(replaced)) < len(replaced)
+        if len(found) < len(roots) or len(owners) > 1 or overlap:
             raise NotMerged("their module is called in several places that differ")
-        return first
+        found[0].repeats = found[1:]
+        return found[0]
 
     def _commit_merge(self, merge: Merge) -> None:
         plan = self.plan
@@ -294,10 +264,8 @@ class _Planner:
             for node in site.replaced:
                 plan.removed.pop(node, None)
                 plan.edited.pop(node, None)
-            *inner, last = site.replaced
-            plan.changed.update(node.outputs[0] for node in inner)
-            plan.changed.update(node.outputs[0] for node in site.added[:-1])
-            plan.blame[last.outputs[0]] = site.layer.name
+            plan.changed.update(node.outputs[0] for node in site.replaced[:-1] + site.added[:-1])
+            plan.blame[site.replaced[-1].outputs[0]] = site.layer.name
             self.graph.replace(site.replaced, site.added)
             for reader, value in site.shape_sources.items():
                 reader.kind = MERGED  # so that no later merge moves it again
@@ -310,38 +278,76 @@ class _Planner:
         plan.merges.append(merge)
 
     def _drop_cancelled_biases(self) -> None:
-        for node in self.graph.nodes:
+        for node in self._first_calls():
             sites = self._sites(node)
-            if sites[0] is node and all(map(self._bias_is_cancelled, sites)):
-                for site in sites:
-                    assert isinstance(site.op, Layer)
-                    site.op = replace(
-                        site.op,
-                        bias=None,
-                        edit=site.op.edit._replace(in_shift=ZERO, out_shift=ZERO),
-                    )
-                    self.plan.edited[site] = None
-                    self.plan.changed.add(site.outputs[0])
-                    for reader in site.outputs[0].readers:
-                        self.plan.blame.update(dict.fromkeys(_results(reader), node.name))
-                self.plan.folds.append(
-                    Fold(sites, Role.CONSTANT, "cancelled", sites[0].outputs[0].readers[:1])
-                )
+            if not all(map(_bias_is_cancelled, sites)):
+                continue
+            for site in sites:
+                assert isinstance(site.op, Layer)
+                edit = site.op.edit._replace(in_shift=ZERO, out_shift=ZERO)
+                site.op = replace(site.op, bias=None, edit=edit)
+                self.plan.edited[site] = None
+                self.plan.changed.add(site.outputs[0])
+                # A norm may be two nodes, the second for its γ and β.
+                norms = site.outputs[0].readers
+                after = [each for norm in norms for value in norm.outputs for each in value.readers]
+                for reader in norms + after:
+                    self.plan.blame.update(dict.fromkeys(reader.outputs, node.name))
+            norm = node.outputs[0].readers[:1]
+            self.plan.folds.append(Fold(sites, Role.CONSTANT, "cancelled", norm))
 
-    def _bias_is_cancelled(self, node: Node) -> bool:
-        op = node.op
-        if (
-            not isinstance(op, Layer)
-            or not op.has_bias
-            or op.out_axis == -1
-            or op.bias_slot is not BiasSlot.FREE
-        ):
-            return False
-        readers = [
-            reader.op for reader in node.outputs[0].readers if not isinstance(reader.op, ShapeOnly)
-        ]
-        one_per_channel = op.bias is None or op.bias.size == op.bias.shape[0] == op.out_channels
-        cancelled = all(
-            isinstance(reader, Normalize) and op.out_axis not in reader.axes for reader in readers
-        )
-        return bool(readers) and cancelled and one_per_channel and not node.outputs[0].pinned
+    def _record_kept(self) -> None:
+        for node in self._first_calls():
+            sites = self._sites(node)
+            op = node.op
+            if isinstance(op, Opaque) and op.is_batch_norm:
+                blockers = {"itself": node.blocked(op.reason)}
+                self.plan.kept.append(Kept(sites, Role.BATCH_NORM, blockers))
+            if not isinstance(op, Affine):
+                continue
+            if op.role in (Role.BATCH_NORM, Role.NORM_AFFINE) and op.role in self.routes:
+                self.plan.kept.append(Kept(sites, op.role, self._true_blockers(sites, op)))
+            elif node.outputs[0].pinned is Reason.UNLIKE_RANGES:
+                blocked = Blocked(Reason.UNLIKE_RANGES, node.outputs[0].name, "tensor")
+                self.plan.kept.append(Kept(sites, op.role, {"forward": blocked}))
+
+    def _true_blockers(self, sites: list[Node], op: Affine) -> dict[str, Blocked]:
+        """Why a norm stays. A negative γ is named only if a positive one would fold."""
+        found = self.blockers[sites[0]]
+        if all(blocked.reason is not Reason.NEGATIVE_SCALE for blocked in found.values()):
+            return found
+        real_ops = [site.op for site in sites]
+        for site in sites:
+            assert isinstance(site.op, Affine)
+            site.op = site.op.with_positive_scale()
+        others = {}
+        try:
+            for route in _DIVIDING_ROUTES.get(op.role) or self.routes[op.role]:
+                try:
+                    self.folder.propose(sites, route)
+                    return found
+                except Blocked as blocked:
+                    others[route.method] = blocked.with_traceback(None)
+        finally:
+            for site, real in zip(sites, real_ops, strict=True):
+                site.op = real
+        return {side: others[side] for side in found}
+
+
+def _bias_is_cancelled(node: Node) -> bool:
+    """Whether the node is a layer whose bias every reader subtracts again, as an InstanceNorm does."""
+    layer = node.op
+    if not isinstance(layer, Layer) or not layer.has_bias:
+        return False
+    result = node.outputs[0]
+    if layer.out_axis == -1 or layer.bias_slot is not BiasSlot.FREE:
+        return False
+    if result.pinned or result.fixed:
+        return False
+    bias = layer.bias
+    if bias is not None and not bias.size == bias.shape[0] == layer.out_channels:
+        return False
+    readers = [reader.op for reader in result.readers if not isinstance(reader.op, ShapeOnly)]
+    return bool(readers) and all(
+        isinstance(reader, Normalize) and layer.out_axis not in reader.axes for reader in readers
+    )

@@ -1,8 +1,8 @@
 """Carry a change across a reshape whose shapes may be partly symbolic.
 
 Both shapes are cut wherever the sizes before the cut, or after it, provably have the same product.
-Between two cuts the axes only trade elements among themselves, so each such group is reshaped alone,
-and only a group along which the change varies needs known sizes.
+Between two cuts the axes only trade elements among themselves. So each such group is reshaped
+alone, and only a group along which the change varies needs known sizes.
 """
 
 import math
@@ -17,7 +17,7 @@ MAX_ELEMENTS = 1 << 24
 
 
 def reshape_change(change: Array, source: Shape | None, target: Shape | None) -> Array | None:
-    """Reshape a scale or shift to fit the reshaped tensor. None if the known sizes are not enough."""
+    """Reshape a scale or shift to fit the reshaped tensor. None if too few sizes are known."""
     if change.size == 1:
         return change.reshape(())
     if source is None or target is None:
@@ -33,12 +33,11 @@ def reshape_change(change: Array, source: Shape | None, target: Shape | None) ->
             spread += sizes
             result += [1] * (target_end - target_start)
             continue
-        solved = _solve(
-            _joined(source[source_start:source_end], sizes), target[target_start:target_end]
-        )
-        if solved is None or any(
-            size not in (1, full) for size, full in zip(sizes, solved[0], strict=True)
-        ):
+        group = _joined(source[source_start:source_end], sizes)
+        solved = _solve(group, target[target_start:target_end])
+        if solved is None:
+            return None
+        if any(size not in (1, full) for size, full in zip(sizes, solved[0], strict=True)):
             return None
         spread += solved[0]
         result += solved[1]
@@ -65,9 +64,9 @@ def _cuts(source: Shape, target: Shape) -> list[tuple[int, int]]:
     cuts = [(0, 0)]
     for i in range(len(source) + 1):
         for j in range(len(target) + 1):
-            if j >= cuts[-1][1] and (
-                _same_product(source[:i], target[:j]) or _same_product(source[i:], target[j:])
-            ):
+            if j < cuts[-1][1]:
+                continue
+            if _same_product(source[:i], target[:j]) or _same_product(source[i:], target[j:]):
                 cuts.append((i, j))
     return cuts
 
@@ -84,7 +83,7 @@ def _known_product(shape: Shape) -> int:
 
 
 def _joined(shape: Shape, varying: tuple[int, ...]) -> Shape:
-    """Treat neighbouring unknown axes as one, such as height and width, if the change is constant along them."""
+    """Treat neighbouring unknown axes as one, if the change is constant along them."""
     blank = [
         not isinstance(size, int) and count == 1 for size, count in zip(shape, varying, strict=True)
     ]
@@ -94,15 +93,17 @@ def _joined(shape: Shape, varying: tuple[int, ...]) -> Shape:
 
 
 def _solve(source: Shape, target: Shape) -> tuple[list[int], list[int]] | None:
-    """Fill in the sizes of two groups of axes that have the same product. At most one size may be unknown."""
+    """Fill in two groups of axes that have the same product. At most one size may be unknown."""
     if sum(not isinstance(size, int) for size in source + target) > 1:
         return None
     total = max(_known_product(source), _known_product(target))
-    filled = [
-        [
-            size if isinstance(size, int) else total // max(_known_product(shape), 1)
-            for size in shape
-        ]
-        for shape in (source, target)
-    ]
-    return (filled[0], filled[1]) if math.prod(filled[0]) == math.prod(filled[1]) > 0 else None
+    before = _filled(source, total)
+    after = _filled(target, total)
+    if math.prod(before) == math.prod(after) > 0:
+        return before, after
+    return None
+
+
+def _filled(shape: Shape, total: int) -> list[int]:
+    missing = total // max(_known_product(shape), 1)
+    return [size if isinstance(size, int) else missing for size in shape]

@@ -37,7 +37,7 @@ class Changes:
 
     is_scale: bool
     inverse: bool = False
-    """If true, a scale means `old = change * new`. Forward folds use this, so that readers need not divide."""
+    """If true, a scale means `old = change * new`, so that a forward fold need not divide."""
     of: dict[Value, Array] = field(default_factory=dict)
 
     @property
@@ -48,54 +48,65 @@ class Changes:
 def absorbs(node: Node, changes: Changes) -> bool:
     """Whether the node can take the change into its own weights, so that the flood stops there."""
     op = node.op
-    if isinstance(op, ops.Affine):
-        return op.holds in (ops.Holds.BOTH, ops.Holds.SCALE) or (
-            op.holds is ops.Holds.SHIFT and not changes.is_scale
-        )
-    return isinstance(op, Layer)
+    if not isinstance(op, ops.Affine):
+        return isinstance(op, Layer)
+    if op.holds is ops.Holds.SHIFT:
+        return not changes.is_scale
+    return op.holds is not ops.Holds.NOTHING
 
 
 def check_absorber(node: Node, value: Value, changes: Changes) -> None:
-    op = node.op
+    """Raise `Blocked` unless a node that absorbs changes can take this one, on this value."""
+    if isinstance(node.op, Layer):
+        _check_layer(node, node.op, value, changes)
+    elif isinstance(node.op, ops.Affine):
+        _check_affine(node, node.op, value, changes)
+
+
+def _check_layer(node: Node, layer: Layer, value: Value, changes: Changes) -> None:
     change = changes.of[value]
     is_input = value.producer is not node
-    if isinstance(op, Layer):
-        is_state = not is_input or value in node.inputs[1:]
-        if (op.form is Form.RECURRENT and is_state) or (op.form is Form.TABLE and is_input):
-            raise node.blocked(Reason.NONLINEAR)
-        channels = (op.in_axis, op.in_channels) if is_input else (op.out_axis, op.out_channels)
-        if is_input and op.grid:
-            raise node.blocked(Reason.QUANTIZED_INPUT)
-        if not is_vector(change, *channels):
-            raise node.blocked(Reason.OTHER_AXIS)
-        if not changes.is_scale and is_input and op.sees_zeros:
-            raise node.blocked(Reason.ZERO_PADDING)
-        if not changes.is_scale and op.bias_slot is BiasSlot.NONE:
+    is_state = not is_input or value in node.inputs[1:]
+    if (layer.form is Form.RECURRENT and is_state) or (layer.form is Form.TABLE and is_input):
+        raise node.blocked(Reason.NONLINEAR)
+    if is_input and layer.grid:
+        raise node.blocked(Reason.QUANTIZED_INPUT)
+    if is_input and not is_vector(change, layer.in_axis, layer.in_channels):
+        raise node.blocked(Reason.OTHER_AXIS)
+    if not is_input and not is_vector(change, layer.out_axis, layer.out_channels):
+        raise node.blocked(Reason.OTHER_AXIS)
+    if changes.is_scale:
+        return
+    if is_input and layer.sees_zeros:
+        raise node.blocked(Reason.ZERO_PADDING)
+    if layer.bias_slot is BiasSlot.NONE:
+        raise node.blocked(Reason.NO_GAIN)
+
+
+def _check_affine(node: Node, op: ops.Affine, value: Value, changes: Changes) -> None:
+    change = changes.of[value]
+    axes = varying_axes(change)
+    if op.holds is ops.Holds.SCALE:
+        if not changes.is_scale:
             raise node.blocked(Reason.NO_GAIN)
-    elif isinstance(op, ops.Affine):
-        if op.holds is ops.Holds.SCALE and not changes.is_scale:
-            raise node.blocked(Reason.NO_GAIN)
-        if op.holds is ops.Holds.SCALE and any(
-            size_on(op.scale, axis) == 1 for axis in varying_axes(change)
-        ):
+        if any(size_on(op.scale, axis) == 1 for axis in axes):
             raise node.blocked(Reason.OTHER_AXIS)
-        if op.channels is not None and not is_vector(change, *op.channels):
-            raise node.blocked(Reason.OTHER_AXIS)
-        if op.channels is None and any(
-            value.size_on(axis) is None for axis in varying_axes(change)
-        ):
-            raise node.blocked(Reason.UNKNOWN_SHAPE)
+    if op.channels is not None and not is_vector(change, *op.channels):
+        raise node.blocked(Reason.OTHER_AXIS)
+    if op.channels is None and any(value.size_on(axis) is None for axis in axes):
+        raise node.blocked(Reason.UNKNOWN_SHAPE)
 
 
 def has_choice(node: Node, changes: Changes) -> bool:
-    """Whether the node's rule may have several options. The flood visits such nodes last, when more is known."""
+    """Whether the rule may have several options. Such nodes are visited last, when more is known."""
     op = node.op
-    return isinstance(op, ops.Concat | ops.Split | ops.Take) or (
-        isinstance(op, ops.Sum) and not changes.is_scale
-    )
+    if isinstance(op, ops.Sum):
+        return not changes.is_scale
+    return isinstance(op, ops.Concat | ops.Split | ops.Take)
 
 
 def options(node: Node, changes: Changes) -> list[Option]:
+    """The ways to carry the changes across a node, best first. Raises `Blocked` if there is none."""
     return _RULES[type(node.op)](node, node.op, changes)
 
 
@@ -142,17 +153,13 @@ def _affine(node: Node, op: ops.Affine, changes: Changes) -> list[Option]:
         if op.holds is ops.Holds.NOTHING and op.shift.any():
             raise node.blocked(Reason.DYNAMIC_WEIGHTS)
         scale = _first_change([*node.inputs, *node.outputs], changes)
-        if (
-            op.holds is ops.Holds.SHIFT
-            and op.channels is not None
-            and not is_vector(scale, *op.channels)
-        ):
+        must_stay_vector = op.holds is ops.Holds.SHIFT
+        if must_stay_vector and op.channels and not is_vector(scale, *op.channels):
             raise node.blocked(Reason.OTHER_AXIS)
         return _pass(node, ops.IDENTITY, changes)
-    if (
-        node.inputs[0] not in changes.of
-        and np.abs(op.scale).min() * node.inputs[0].precision.max_divisor < 1
-    ):
+    source = node.inputs[0]
+    goes_backward = source not in changes.of
+    if goes_backward and np.abs(op.scale).min() * source.precision.max_divisor < 1:
         raise node.blocked(Reason.ILL_CONDITIONED)
     return _across(
         node,
@@ -199,63 +206,67 @@ def _shuffle(node: Node, op: ops.Shuffle, changes: Changes) -> list[Option]:
             raise node.blocked(Reason.OTHER_AXIS)
         if size_on(change, -3) == 1:
             return change
-        return change.repeat(count, -3) if op.adjacent else np.concatenate([change] * count, -3)
+        if op.adjacent:
+            return change.repeat(count, -3)
+        return np.concatenate([change] * count, -3)
 
     def to_space(change: Array) -> Array:
         size = size_on(change, -3)
         picked = change
         if size > 1:
-            picked = compact(
-                change.take(range(0, size, count) if op.adjacent else range(size // count), -3)
-            )
-        if not same(
-            to_depth(picked), change
-        ):  # the pixels of one square would need different changes
+            firsts = range(0, size, count) if op.adjacent else range(size // count)
+            picked = compact(change.take(firsts, -3))
+        # All the pixels of one square must need the same change.
+        if not same(to_depth(picked), change):
             raise node.blocked(Reason.OTHER_AXIS)
         return picked
 
-    return _across(node, changes, *((to_space, to_depth) if op.to_space else (to_depth, to_space)))
+    if op.to_space:
+        return _across(node, changes, to_space, to_depth)
+    return _across(node, changes, to_depth, to_space)
 
 
-def _join(node: Node, op: ops.Concat | ops.Split, changes: Changes) -> list[Option]:
-    parts, whole = (
-        (node.inputs, node.outputs[0])
-        if isinstance(op, ops.Concat)
-        else (node.outputs, node.inputs[0])
-    )
-    lead = changes.of[whole] if whole in changes.of else _first_change(parts, changes)
-    found: list[Option] = []
-    if size_on(lead, op.axis) == 1:
-        found.append([(value, lead) for value in (whole, *parts)])
+def _concat(node: Node, op: ops.Concat, changes: Changes) -> list[Option]:
+    return _parts_and_whole(node, node.inputs, node.outputs[0], op.axis, changes)
+
+
+def _split(node: Node, op: ops.Split, changes: Changes) -> list[Option]:
+    return _parts_and_whole(node, node.outputs, node.inputs[0], op.axis, changes)
+
+
+def _parts_and_whole(
+    node: Node, parts: list[Value], whole: Value, axis: int, changes: Changes
+) -> list[Option]:
+    """Either everything gets the same change, or each part gets its own piece of the whole's."""
+    known = changes.of[whole] if whole in changes.of else _first_change(parts, changes)
+    uniform: list[Option] = []
+    if size_on(known, axis) == 1:
+        uniform.append([(value, known) for value in (whole, *parts)])
         if whole in changes.of:
-            return found
-    sizes = [size for part in parts if (size := part.size_on(op.axis)) is not None]
+            return uniform
+    maybe_sizes = [part.size_on(axis) for part in parts]
+    sizes = [size for size in maybe_sizes if size is not None]
     if len(sizes) < len(parts):
-        if not found:
+        if not uniform:
             raise node.blocked(Reason.UNKNOWN_SHAPE)
-        return found
+        return uniform
     if whole in changes.of:
-        if size_on(lead, op.axis) != sum(sizes):
+        if size_on(known, axis) != sum(sizes):
             raise node.blocked(Reason.OTHER_AXIS)
-        pieces = np.split(lead, np.cumsum(sizes[:-1]), op.axis)
-        return [
-            [
-                (part, compact(piece) if piece.size else changes.neutral)
-                for part, piece in zip(parts, pieces, strict=True)
-            ]
-        ]
+        pieces = np.split(known, np.cumsum(sizes[:-1]), axis)
+        pieces = [compact(piece) if piece.size else changes.neutral for piece in pieces]
+        return [list(zip(parts, pieces, strict=True))]
     pieces = [changes.of.get(part, changes.neutral) for part in parts]
-    joined = _concatenate(node, pieces, sizes, op.axis)
+    joined = _concatenate(node, pieces, sizes, axis)
     piecewise = [*zip(parts, pieces, strict=True), (whole, joined)]
-    return [piecewise, *found] if lead.size == 1 else [*found, piecewise]
+    if known.size == 1:
+        return [piecewise, *uniform]
+    return [*uniform, piecewise]
 
 
 def _first_change(values: Sequence[Value], changes: Changes) -> Array:
-    return next(
-        change
-        for value in values
-        if (change := changes.of.get(value, changes.neutral)) is not changes.neutral
-    )
+    found = (changes.of.get(value, changes.neutral) for value in values)
+    return next(change for change in found if change is not changes.neutral)
 
 
 def _spread(node: Node, arrays: Sequence[Array], axis: int) -> list[int]:
@@ -287,32 +298,28 @@ def _take(node: Node, op: ops.Take, changes: Changes) -> list[Option]:
         if size_on(change, op.axis) > 1:
             change = compact(change.take(op.indices, op.axis))
         return [[(result, _through(node, op.then, changes, change, True))]]
-    # Going backward, combine the changes of all known slices of the source, since slices often meet again.
-    taken = [
-        (
-            other.op.indices,
-            _through(other, other.op.then, changes, changes.of[other.outputs[0]], False),
-        )
-        for other in (node, *source.readers)
-        if isinstance(other.op, ops.Take)
-        and other.op.axis == op.axis
-        and other.outputs[0] in changes.of
-    ]
+    # Going backward, combine the changes of all known slices, since slices often meet again.
+    taken = []
+    for other in (node, *source.readers):
+        take = other.op
+        if isinstance(take, ops.Take) and take.axis == op.axis and other.outputs[0] in changes.of:
+            change = _through(other, take.then, changes, changes.of[other.outputs[0]], False)
+            taken.append((take.indices, change))
     own = taken[0][1]
-    found: list[Option] = [[(source, own)]] if size_on(own, op.axis) == 1 else []
+    found: list[Option] = []
+    if size_on(own, op.axis) == 1:
+        found.append([(source, own)])
     length = source.size_on(op.axis)
     if length is not None:
         shape = _spread(node, [change for _, change in taken], op.axis)
         shape[op.axis] = length
         filled = np.full(shape, changes.neutral)
         for indices, change in taken:
-            filled.swapaxes(op.axis, -1)[..., indices] = with_rank(change, filled.ndim).swapaxes(
-                op.axis, -1
-            )
-        # A repeated index may have got two different changes. Reading the result back exposes that conflict.
-        read_back = _through(
-            node, op.then, changes, compact(filled.take(op.indices, op.axis)), True
-        )
+            piece = with_rank(change, filled.ndim).swapaxes(op.axis, -1)
+            filled.swapaxes(op.axis, -1)[..., indices] = piece
+        # A repeated index may have got two different changes. Reading it back exposes that.
+        picked = compact(filled.take(op.indices, op.axis))
+        read_back = _through(node, op.then, changes, picked, True)
         found.append([(source, compact(filled)), (result, read_back)])
     if not found:
         raise node.blocked(Reason.UNKNOWN_SHAPE)
@@ -336,26 +343,32 @@ def _sum(node: Node, op: ops.Sum, changes: Changes) -> list[Option]:
     takers = [value for value in free if weights[value]]
     if not takers:
         raise node.blocked(Reason.CONFLICT)
-    takers.sort(
-        key=lambda value: 1 if value.producer is node else 0 if _leads_to_bias(value) else 2
-    )
-    return [
-        [(value, -excess / weights[taker] if value is taker else ZERO) for value in free]
-        for taker in takers
-    ]
+
+    def preference(value: Value) -> int:
+        if value.producer is node:
+            return 1
+        return 0 if _leads_to_bias(value) else 2
+
+    # One of the free values takes all that is left over.
+    found = []
+    for taker in sorted(takers, key=preference):
+        option = dict.fromkeys(free, ZERO)
+        option[taker] = -excess / weights[taker]
+        found.append(list(option.items()))
+    return found
 
 
 def _leads_to_bias(value: Value) -> bool:
-    """Whether a shift sent backward from here would soon reach a bias, with no other reader on the way."""
+    """Whether a shift sent backward would soon reach a bias, with no other reader on the way."""
     for _ in range(_LOOK_BACK):
         node = value.producer
         if node is None or value.pinned or len(value.readers) > 1:
             return False
         if isinstance(node.op, Layer | ops.Affine):
             return True
-        if not isinstance(node.op, ops.Pass | ops.Permute | ops.Reshape) or getattr(
-            node.op, "stops_shift", None
-        ):
+        if not isinstance(node.op, ops.Pass | ops.Permute | ops.Reshape):
+            return False
+        if isinstance(node.op, ops.Pass) and node.op.stops_shift:
             return False
         value = node.inputs[0]
     return False
@@ -371,7 +384,7 @@ def _opaque(node: Node, op: ops.Opaque | ops.Normalize, _changes: Changes) -> li
 
 _RULES: dict[type, Callable[[Node, Any, Changes], list[Option]]] = {
     ops.Affine: _affine,
-    ops.Concat: _join,
+    ops.Concat: _concat,
     ops.Normalize: _opaque,
     ops.Opaque: _opaque,
     ops.Pass: _pass,
@@ -379,7 +392,7 @@ _RULES: dict[type, Callable[[Node, Any, Changes], list[Option]]] = {
     ops.Reshape: _reshape,
     ops.ShapeOnly: _shape_only,
     ops.Shuffle: _shuffle,
-    ops.Split: _join,
+    ops.Split: _split,
     ops.Sum: _sum,
     ops.Take: _take,
 }
