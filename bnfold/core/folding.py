@@ -110,7 +110,7 @@ class Folder:
         return Proposal(found, changed, _crossed(scale, shift), divides or compensates)
 
     def propose_scale(self, node: Node, route: Route) -> Proposal:
-        """Send only the scale away, or raise `Blocked`. The node stays, as `x + c` or `x + c / a`."""
+        """Send only the scale away, or raise `Blocked`. `x + c` or `x + c / a` stays."""
         op = node.op
         assert isinstance(op, Affine) and op.operators
         precision = node.inputs[0].precision
@@ -146,7 +146,7 @@ class Folder:
 
     def _count_if_long(self, flood: Flood, calls: int, blocker: Blocked | None) -> None:
         """Count the flood against the nodes that made it long: where many paths meet or part."""
-        nodes = set()
+        nodes: set[Node] = set()
         if len(flood.crossed) > _LONG_FLOOD * calls:
             nodes.update(node for node in flood.crossed if len(node.inputs) > 1)
         if len(flood.crossed) + len(flood.absorbed) > _LONG_FLOOD * calls:

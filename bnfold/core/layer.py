@@ -73,7 +73,7 @@ class Grid(NamedTuple):
     can_mirror: Callable[[], Array]
     """For each step, whether its levels stay in range when they change sign."""
     bias_steps: Array | None
-    """For each output channel, the step of an int32 bias, as stored or as a runtime will make it."""
+    """For each output, the step of an int32 bias, as stored or as a runtime will make it."""
     largest_input: float
 
 

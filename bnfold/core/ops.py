@@ -4,7 +4,7 @@ Each adapter lifts its framework's operators to these. Axes count from the end.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
@@ -140,10 +140,13 @@ class Filter(NamedTuple):
     """Whether it gives a result for an input smaller than its window, where a layer would fail."""
 
 
-def pad_or_slice(begins: Sequence[int], ends: Sequence[int], strides: Sequence[int]) -> Filter:
-    """The filter that pads the last axes with zeros, and then takes every `stride`-th position."""
-    ones = (1,) * len(strides)
-    return Filter(ones, Window(tuple(strides), ones, tuple(begins), tuple(ends)))
+def pad_filter(amounts: Mapping[int, tuple[int, int]]) -> Filter:
+    """The filter that pads these axes with so many zeros before and after."""
+    axes = range(min(amounts, default=0), 0)
+    ones = (1,) * len(axes)
+    begins = tuple(amounts.get(axis, (0, 0))[0] for axis in axes)
+    ends = tuple(amounts.get(axis, (0, 0))[1] for axis in axes)
+    return Filter(ones, Window(ones, ones, begins, ends))
 
 
 TO_THE_END = 2**31 - 1
@@ -152,17 +155,16 @@ TO_THE_END = 2**31 - 1
 
 def slice_filter(bounds: Mapping[int, tuple[int, int, int]]) -> Filter | None:
     """The filter for `x[start:end:step]` on these axes, if it crops the same at every size."""
-    begins = []
-    ends = []
+    crops = {}
     strides = []
     for axis in range(min(bounds, default=0), 0):
         start, end, step = bounds.get(axis, (0, TO_THE_END, 1))
         if start < 0 or step < 1 or 0 <= end < TO_THE_END:
             return None
-        begins.append(-start)
-        ends.append(min(end, 0))
+        crops[axis] = -start, min(end, 0)
         strides.append(step)
-    return pad_or_slice(begins, ends, strides)
+    cropping = pad_filter(crops)
+    return cropping._replace(window=cropping.window._replace(strides=tuple(strides)))
 
 
 NOT_ZERO_PADDING = "one of them pads with something other than zeros"
@@ -267,6 +269,8 @@ class Opaque:
     reason: Reason = Reason.NO_RULE
     is_batch_norm: bool = False
     """A BatchNorm that the adapter already knows must stay, for `reason`."""
+    filter: Filter | None = None
+    """A flawed one, for a pad with other numbers than zero. It only explains a missed merge."""
 
 
 Op = (

@@ -43,7 +43,7 @@ class PlanOptions:
     can_merge: MergeFilter | None = None
     """Asked before each merge. An accepted merge is always made. None turns merging off."""
     norm_affine: bool = False
-    """Also fold the γ and β of norms without frozen statistics, and drop biases that they cancel."""
+    """Also fold the γ and β of a LayerNorm or the like, and drop the biases that it cancels."""
     whole_norms: bool = False
     """Leave its scale to a written-out BatchNorm that stays, since the adapter will respell it."""
 
@@ -335,7 +335,7 @@ class _Planner:
 
 
 def _bias_is_cancelled(node: Node) -> bool:
-    """Whether the node is a layer whose bias every reader subtracts again, as an InstanceNorm does."""
+    """Whether the node is a layer whose bias each reader cancels, as an InstanceNorm does."""
     layer = node.op
     if not isinstance(layer, Layer) or not layer.has_bias:
         return False

@@ -11,7 +11,7 @@ class Precision:
     smallest: float
     """The smallest subnormal."""
     max_cancellation: float
-    """The largest shift, as a multiple of a tensor's size, that may be added and later taken out."""
+    """The largest shift, as a multiple of a tensor's size, that may be added and taken out."""
     max_divisor: float
     """The largest factor by which a tensor may be scaled up or down and later scaled back."""
     rtol: float

@@ -98,7 +98,7 @@ def _check_affine(node: Node, op: ops.Affine, value: Value, changes: Changes) ->
 
 
 def has_choice(node: Node, changes: Changes) -> bool:
-    """Whether the rule may have several options. Such nodes are visited last, when more is known."""
+    """Whether the rule may have several options. Such nodes wait until more is known."""
     op = node.op
     if isinstance(op, ops.Sum):
         return not changes.is_scale
@@ -106,7 +106,7 @@ def has_choice(node: Node, changes: Changes) -> bool:
 
 
 def options(node: Node, changes: Changes) -> list[Option]:
-    """The ways to carry the changes across a node, best first. Raises `Blocked` if there is none."""
+    """The ways to carry the changes across a node, best first. Raises `Blocked` if none."""
     return _RULES[type(node.op)](node, node.op, changes)
 
 

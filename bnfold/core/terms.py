@@ -189,6 +189,8 @@ class Expander:
         elif isinstance(op, ops.Pass):
             yield from self._filter(term, node, op.filter)
             yield from self._resample(term, node, op)
+        elif isinstance(op, ops.Opaque):
+            yield from self._filter(term, node, op.filter)
         elif isinstance(op, ops.Take):
             yield from self._filter(term, node, op.then.filter)
             yield from self._pick(term, node, op)

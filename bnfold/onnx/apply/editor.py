@@ -20,7 +20,7 @@ from bnfold.onnx.model.scope import OnnxNode, Scope, arrange, rename_shardings
 
 
 class ModelEditor:
-    """Collects edits to a model. The scopes still describe the old model, which new weights are computed from."""
+    """Collects edits to a model. The scopes go on describing the old model until `finish`."""
 
     def __init__(self, model: Model, root: Scope, constants: Constants, names: Names) -> None:
         self.model = model
@@ -30,14 +30,14 @@ class ModelEditor:
         self.added_operators = 0
         """New nodes less removed ones, leaving out those that compute constants."""
         self.bias_roundings: dict[str, float] = {}
-        """For each layer with an int32 bias, the most that rounding the new bias moves its output."""
+        """For each layer with an int32 bias, the most that rounding it moves the output."""
         self._root = root
         self._baked: set[str] = set()
         self._walked: set[OnnxNode] = set()
         self._has_listed_constants = any(constants.has(root, name) for name in root.inputs)
 
     def rely_on(self, scope: Scope, nodes: Iterable[OnnxNode]) -> None:
-        """Stop callers overriding what a fold relied on: these nodes' constants, and those that set their sizes."""
+        """Stop callers from overriding these nodes' constants, and those that set their sizes."""
         if self._has_listed_constants:
             nodes = list(nodes)
             self._baked |= self.constants.sources(
@@ -47,10 +47,11 @@ class ModelEditor:
                 self._baked |= self.constants.sources(home, [name])
 
     def settle_weights(self) -> None:
-        """Take every layer's weights out of the inputs: a runtime optimises nothing around what a caller may feed."""
-        if (
-            self._has_listed_constants and self.model.proto.ir_version >= 4
-        ):  # in IR 3 runtimes take them as constants
+        """Take every layer's weights out of the inputs.
+
+        A runtime optimises nothing around what a caller may feed, except in IR 3.
+        """
+        if self._has_listed_constants and self.model.proto.ir_version >= 4:
             for scope in self.graphs:
                 self._baked |= self.constants.sources(scope, weights_of(scope))
 
@@ -59,9 +60,8 @@ class ModelEditor:
         for editor in reversed(self.graphs.values()):
             editor.drop_unused()
         root = self.graphs[self._root]
-        if (
-            self.model.proto.ir_version < 4 and self.model.opset < 9
-        ):  # there a Constant node holds floats only
+        if self.model.proto.ir_version < 4 and self.model.opset < 9:
+            # There a Constant node holds floats only.
             self._baked = {
                 name for name in self._baked if self._root.type_of(name).dtype in tensors.PRECISIONS
             }
@@ -71,19 +71,15 @@ class ModelEditor:
                 root.move_to_node(name)
         if gone:
             inputs = self._root.graph.input
-            arrange(
-                inputs,
-                [
-                    value
-                    for value in inputs
-                    if value.name not in self._baked and value.name not in root.dropped
-                ],
-            )
+            removed = self._baked | root.dropped
+            arrange(inputs, [value for value in inputs if value.name not in removed])
         for editor in self.graphs.values():
             editor.commit()
 
 
 class GraphEditor:
+    """Collects edits to one graph, and counts the readers of each name as they change."""
+
     def __init__(self, owner: ModelEditor, scope: Scope) -> None:
         self.owner = owner
         self.scope = scope
@@ -101,7 +97,10 @@ class GraphEditor:
     def constant(
         self, name: str, dtype: int, shape: Sequence[int], compute: Callable[[Any], Array | None]
     ) -> str:
-        """Add a tensor named after `name`. `compute` takes the numpy type, and may be called only when saving."""
+        """Add a tensor named after `name`, and return its name.
+
+        `compute` takes the numpy type. For a large tensor it is called only when saving.
+        """
         model = self.owner.model
         name = self.fresh(name)
 
@@ -176,9 +175,8 @@ class GraphEditor:
         self, reader: OnnxNode, kind: str, inputs: Sequence[str], output: str
     ) -> NodeProto:
         """Add a node that prepares a weight for `reader`. It does not count as an operator."""
-        self._before[reader].append(
-            node := self.new_node(kind, inputs, output, self.fresh(f"{output}_{kind}"))
-        )
+        node = self.new_node(kind, inputs, output, self.fresh(f"{output}_{kind}"))
+        self._before[reader].append(node)
         self.owner.added_operators -= 1
         return node
 
@@ -261,16 +259,8 @@ class GraphEditor:
         return found
 
     def commit(self) -> None:
-        if any(
-            (
-                self._replacements,
-                self._before,
-                self._after,
-                self._renames,
-                self.dropped,
-                self._leading,
-            )
-        ):
+        changes = self._replacements or self._before or self._after or self._leading
+        if changes or self._renames or self.dropped:
             self._rearrange()
         for node in self.scope.nodes:
             if node not in self._replacements and node.proto.device_configurations:
@@ -291,8 +281,8 @@ class GraphEditor:
         renames = self._renames
         for proto in order:
             for names in (proto.input, proto.output):
-                if not renames.keys().isdisjoint(listed := names[:]):
-                    names[:] = [renames.get(name, name) for name in listed]
+                if not renames.keys().isdisjoint(names):
+                    names[:] = [renames.get(name, name) for name in names]
         self._update_value_info(order)
 
     def _update_value_info(self, nodes: Sequence[NodeProto]) -> None:

@@ -1,6 +1,7 @@
 """Spell the planner's layers and affines as ONNX nodes.
 
-No new name ends in `_scale` or `_zero_point`: ONNX Runtime's quantizers make such names, and do not check them.
+No new name ends in `_scale` or `_zero_point`. ONNX Runtime's quantizers make such names, and do not
+check whether they are taken.
 """
 
 import numpy as np
@@ -24,14 +25,15 @@ def array_constant(editor: GraphEditor, name: str, dtype: int, array: Array) -> 
 
 
 def bias_constant(editor: GraphEditor, name: str, layer: Layer, flat: bool) -> str:
+    """Store a layer's bias, as a vector if `flat`. Returns its name, or "" if there is none."""
     if not layer.has_bias:
         return ""
-    shape = (layer.out_channels,) + (1,) * (-layer.out_axis - 1)
+    shape: tuple[int, ...] = (layer.out_channels,)
+    if not flat:
+        shape += (1,) * (-layer.out_axis - 1)
     if not flat and layer.bias is not None:
         shape = np.broadcast_shapes(shape, layer.bias.shape)
-    return editor.constant(
-        name, onnx_type(layer.precision), shape[:1] if flat else shape, layer.new_bias
-    )
+    return editor.constant(name, onnx_type(layer.precision), shape, layer.new_bias)
 
 
 def _set_bias(
@@ -39,18 +41,18 @@ def _set_bias(
 ) -> None:
     """`new_name` is for a layer that had no bias."""
     old = reader.input(position)
-    if layer.has_bias and (stored := dequantized(editor.owner.constants, editor.scope, old)):
-        name, editor.owner.bias_roundings[reader.name] = quantized.new_bias(
-            editor, reader, layer, stored
-        )
+    stored = dequantized(editor.owner.constants, editor.scope, old)
+    if layer.has_bias and stored:
+        name, rounding = quantized.new_bias(editor, reader, layer, stored)
+        editor.owner.bias_roundings[reader.name] = rounding
     else:
-        name = bias_constant(
-            editor, f"{old}_folded" if old else new_name, layer, flat=reader.kind.startswith("Conv")
-        )
+        stem = f"{old}_folded" if old else new_name
+        name = bias_constant(editor, stem, layer, flat=reader.kind.startswith("Conv"))
     editor.set_input(reader, position, name)
 
 
 def edit_layer(editor: GraphEditor, node: Node, layer: Layer) -> None:
+    """Give a layer the weight and bias that the plan holds for it."""
     main: OnnxNode = node.source[0]
     if layer.form is Form.RECURRENT:
         _edit_recurrent(editor, main, layer)
@@ -59,7 +61,8 @@ def edit_layer(editor: GraphEditor, node: Node, layer: Layer) -> None:
     weight = main.inputs[side]
     # ONNX Runtime's quantizer fails on a Conv with a bias unless its weight is an initializer.
     gains_bias = main.kind == "Conv" and layer.has_bias and not main.input(2)
-    if stored := dequantized(editor.owner.constants, editor.scope, weight):
+    stored = dequantized(editor.owner.constants, editor.scope, weight)
+    if stored:
         editor.set_input(main, side, quantized.new_weight(editor, main, layer, stored) or weight)
     elif layer.rescaled or (gains_bias and weight in editor.scope.producers):
         new = editor.constant(
@@ -76,15 +79,11 @@ def edit_layer(editor: GraphEditor, node: Node, layer: Layer) -> None:
         add: OnnxNode = node.source[-1]
         _set_bias(editor, add, int(add.inputs[0] == node.source[-2].outputs[0]), layer)
     elif layer.has_bias:
-        main.proto.output[0] = editor.fresh(f"{main.outputs[0]}_product")
-        operands = [
-            main.proto.output[0],
-            bias_constant(editor, f"{weight}_bias", layer, flat=False),
-        ]
-        editor.insert_after(
-            main,
-            editor.new_node("Add", operands, main.outputs[0], editor.fresh(f"{node.name}_bias")),
-        )
+        product = editor.fresh(f"{main.outputs[0]}_product")
+        main.proto.output[0] = product
+        bias = bias_constant(editor, f"{weight}_bias", layer, flat=False)
+        name = editor.fresh(f"{node.name}_bias")
+        editor.insert_after(main, editor.new_node("Add", [product, bias], main.outputs[0], name))
 
 
 def _edit_recurrent(editor: GraphEditor, node: OnnxNode, layer: Layer) -> None:
@@ -93,10 +92,10 @@ def _edit_recurrent(editor: GraphEditor, node: OnnxNode, layer: Layer) -> None:
     rows = layer.out_channels // directions
     if layer.rescaled:
         shape = directions, rows, layer.in_channels
-        editor.set_input(
-            node, 1, editor.constant(f"{node.inputs[1]}_folded", dtype, shape, layer.new_weight)
-        )
-    if (new := layer.new_bias(np.float64)) is not None:
+        weight = editor.constant(f"{node.inputs[1]}_folded", dtype, shape, layer.new_weight)
+        editor.set_input(node, 1, weight)
+    new = layer.new_bias(np.float64)
+    if new is not None:
         old = editor.owner.constants.optional(editor.scope, node.input(3))
         of_state = np.zeros((directions, rows)) if old is None else old[:, rows:].astype(np.float64)
         bias = np.concatenate([new.reshape(directions, rows), of_state], 1)
@@ -104,6 +103,7 @@ def _edit_recurrent(editor: GraphEditor, node: OnnxNode, layer: Layer) -> None:
 
 
 def edit_affine(editor: GraphEditor, node: Node, op: Affine) -> None:
+    """Write new numbers into a norm, or into a run of arithmetic that stays."""
     first: OnnxNode = node.source[0]
     if first.kind in norm_affine.NORM_OPERATORS:
         set_norm_parameters(editor, first, op)
@@ -119,11 +119,8 @@ def edit_affine(editor: GraphEditor, node: Node, op: Affine) -> None:
         op, first.get("epsilon", DEFAULT_EPSILON), lambda a: a.astype(numpy_type(dtypes[2]))
     )
     for position, (dtype, array) in enumerate(zip(dtypes, arrays, strict=True), 1):
-        editor.set_input(
-            first,
-            position,
-            array_constant(editor, f"{first.inputs[position]}_folded", dtype, array),
-        )
+        stored = array_constant(editor, f"{first.inputs[position]}_folded", dtype, array)
+        editor.set_input(first, position, stored)
 
 
 def set_norm_parameters(editor: GraphEditor, node: OnnxNode, op: Affine | None) -> None:
@@ -132,16 +129,16 @@ def set_norm_parameters(editor: GraphEditor, node: OnnxNode, op: Affine | None) 
     dtype = helper.np_dtype_to_tensor_dtype(old.dtype)
     scale, shift = norm_affine.parameters(node, old.shape, op)
     editor.set_input(node, 1, array_constant(editor, f"{node.inputs[1]}_folded", dtype, scale))
-    editor.set_input(
-        node,
-        2,
-        "" if shift is None else array_constant(editor, f"{node.inputs[1]}_shift", dtype, shift),
-    )
+    if shift is None:
+        editor.set_input(node, 2, "")
+    else:
+        editor.set_input(node, 2, array_constant(editor, f"{node.inputs[1]}_shift", dtype, shift))
 
 
 def multiply_add(
     editor: GraphEditor, node: Node, op: Affine, scaled: bool = True
 ) -> list[NodeProto]:
+    """An affine as a Mul and an Add, or as an Add alone."""
     source = node.inputs[0].name
     result = node.outputs[0].name
     dtype = onnx_type(node.outputs[0].precision)

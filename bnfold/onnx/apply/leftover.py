@@ -1,6 +1,7 @@
 """Spell the BatchNorms that stay with operators that every accelerator has."""
 
 from bnfold.core.arrays import is_vector
+from bnfold.core.graph import Node
 from bnfold.core.numerics import check_range
 from bnfold.core.ops import Affine, Role
 from bnfold.core.plan import Kept, Plan
@@ -13,13 +14,14 @@ from bnfold.options import Leftover
 
 
 def rewrite_leftovers(editor: GraphEditor, plan: Plan, form: Leftover) -> list[Kept]:
-    """Rewrite the kept BatchNorms in `form`, and return those rewritten. Call it before applying the plan."""
+    """Rewrite the kept BatchNorms in `form`, and return them. Call it before applying the plan."""
+    if form == "keep" or editor.owner.model.opset < 7:
+        return []
+    between = between_quantizers(editor.scope, editor.owner.constants)
     done = []
-    between = between_quantizers(editor.scope, editor.owner.constants) if form == "conv" else ()
-    for kept in plan.kept if form != "keep" and editor.owner.model.opset >= 7 else ():
+    for kept in plan.kept:
         node = kept.calls[0]
         op = node.op
-        shape = node.inputs[0].shape or ()
         if kept.role is not Role.BATCH_NORM or not isinstance(op, Affine):
             continue
         try:
@@ -27,18 +29,15 @@ def rewrite_leftovers(editor: GraphEditor, plan: Plan, form: Leftover) -> list[K
         except Blocked:
             continue
         done.append(kept)
-        channels = op.channels[1] if op.channels else shape[1] if len(shape) > 2 else None
-        spatial = len(shape) - 2
-        # Conv needs its channels second and an axis after them, and has no float64 kernel. The rest become Mul and Add.
-        as_conv = form == "conv" and spatial > 0 and node.inputs[0].precision is not FLOAT64
+        channels = _channels_as_conv(node, op)
         # A runtime would round the weight of a Conv between two quantizers.
-        as_conv = as_conv and node.source[0] not in between
-        if as_conv and isinstance(channels, int) and _is_per_channel(op, -1 - spatial, channels):
+        if form == "conv" and channels and node.source[0] not in between:
+            spatial = len(node.inputs[0].shape or ()) - 2
             new = [emit.depthwise_conv(editor, node, op, channels, spatial)]
         elif op.operators is None:
             new = emit.multiply_add(editor, node, op)
         else:
-            continue
+            continue  # it is a Mul and an Add already
         editor.owner.rely_on(editor.scope, node.source)
         editor.replace(node.source, new)
         plan.edited.pop(node, None)
@@ -46,5 +45,16 @@ def rewrite_leftovers(editor: GraphEditor, plan: Plan, form: Leftover) -> list[K
     return done
 
 
-def _is_per_channel(op: Affine, axis: int, channels: int) -> bool:
-    return is_vector(op.scale, axis, channels) and is_vector(op.shift, axis, channels)
+def _channels_as_conv(node: Node, op: Affine) -> int | None:
+    """The number of channels, if a depthwise Conv can compute the affine.
+
+    A Conv needs its channels second and an axis after them. ONNX Runtime has none for float64.
+    """
+    source = node.inputs[0]
+    rank = len(source.shape or ())
+    if rank < 3 or source.precision is FLOAT64:
+        return None
+    channels = op.channels[1] if op.channels else source.size_on(1 - rank)
+    if channels and all(is_vector(part, 1 - rank, channels) for part in (op.scale, op.shift)):
+        return channels
+    return None

@@ -12,16 +12,12 @@ from bnfold.onnx.apply.merges import write_merge
 from bnfold.onnx.lift.norm_affine import NORM_OPERATORS
 
 
-def apply(editor: GraphEditor, graph: Graph, plan: Plan) -> dict[str, str]:
-    """Returns the names of the tensors where the folds end, each with its fold."""
-    touched = [
-        *plan.removed,
-        *plan.edited,
-        *(node for merge in plan.merges for node in merge.replaced + merge.bypassed),
-    ]
-    blamed = [value.producer for value in plan.blame if value.producer]
-    blamed = [node for node in blamed if node.kind != MERGED]
-    touched += blamed
+def apply(editor: GraphEditor, graph: Graph, plan: Plan) -> None:
+    """Make the plan's edits. They reach the protobuf when the model's editor finishes."""
+    producers = (value.producer for value in plan.blame)
+    blamed = [node for node in producers if node and node.kind != MERGED]
+    merged = [node for merge in plan.merges for node in merge.replaced + merge.bypassed]
+    touched = [*plan.removed, *plan.edited, *merged, *blamed]
     editor.owner.rely_on(editor.scope, (member for node in touched for member in node.source))
     for node in plan.edited:
         if isinstance(node.op, Layer):
@@ -34,13 +30,15 @@ def apply(editor: GraphEditor, graph: Graph, plan: Plan) -> dict[str, str]:
             editor.rename({inner.outputs[0]: editor.fresh(f"{inner.outputs[0]}_folded")})
     for merge in plan.merges:
         write_merge(editor, merge)
-    renames = _remove(editor, graph, plan)
-    editor.rename(renames)
-    return {renames.get(value.name, value.name): fold for value, fold in plan.edges.items()}
+    editor.rename(_remove(editor, graph, plan))
 
 
 def _remove(editor: GraphEditor, graph: Graph, plan: Plan) -> dict[str, str]:
-    """Take out the removed nodes. The values on both sides of one become one tensor, which needs a name."""
+    """Take out the removed nodes, and return the new names of tensors.
+
+    The values on both sides of a removed node become one tensor. That keeps the name of a value
+    which is unchanged, if there is one. Every changed value gets a new name.
+    """
     first: dict[Value, Value] = {}
     joined: dict[Value, list[Node]] = defaultdict(list)
     for node in sorted(plan.removed, key=lambda node: node.order):
@@ -58,16 +56,14 @@ def _remove(editor: GraphEditor, graph: Graph, plan: Plan) -> dict[str, str]:
         fixed = [value for value in members if value.pinned or value.producer is None]
         unchanged = fixed or [value for value in reversed(members) if value not in plan.changed]
         name = unchanged[0].name if unchanged else editor.fresh(f"{start.name}_folded")
-        renames |= {
-            value.name: name for value in members if value.name != name and value not in fixed
-        }
+        for value in members:
+            if value.name != name and value not in fixed:
+                renames[value.name] = name
         for node in nodes:
             result = node.outputs[0]
+            new = []
             if result in fixed[1:]:  # both ends have names that must stay
-                editor.replace(
-                    node.source,
-                    [editor.new_node("Identity", [name], result.name, node.source[0].proto.name)],
-                )
-            else:
-                editor.replace(node.source)
+                old_name = node.source[0].proto.name
+                new.append(editor.new_node("Identity", [name], result.name, old_name))
+            editor.replace(node.source, new)
     return renames

@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 
 import numpy as np
 
@@ -37,19 +38,16 @@ def lift_batch_norm(context: Context, node: OnnxNode) -> Lifted:
         raise Malformed("its scale, bias, mean and variance differ in shape")
     gamma, beta, mean, variance = (array.ravel() for array in parameters)
     rank = len(context.shape(node.inputs[0]) or ())
+    epsilon = node.get("epsilon", DEFAULT_EPSILON)
     try:
-        op = batch_norm(
-            gamma, beta, mean, variance, node.get("epsilon", DEFAULT_EPSILON), min(1 - rank, -1)
-        )
+        op = batch_norm(gamma, beta, mean, variance, epsilon, axis=min(1 - rank, -1))
     except BadStatistics as error:
         raise InputError(
             f"BatchNormalization '{node.name}' {error}. Export the model from a sound checkpoint"
         ) from None
     if not rank:
         raise Unliftable(Reason.UNKNOWN_SHAPE)
-    if (
-        len(shape) > 1 and node.get("spatial", 1) == 0
-    ):  # statistics for each position, up to opset 8
+    if len(shape) > 1 and node.get("spatial", 1) == 0:  # statistics for each position
         op = Affine(
             op.scale.reshape(shape), op.shift.reshape(shape), Role.BATCH_NORM, Holds.NOTHING
         )
@@ -90,51 +88,51 @@ def _broadcasts_to(context: Context, earlier: str, later: str) -> bool:
 
 def _lift_step(context: Context, node: OnnxNode, source: str, constant: str) -> Lifted:
     scale, shift = _step(context, node, source, constant)
-    is_named = max(scale.size, shift.size) > 1 and _BATCH_NORM_NAME.search(
-        f"{node.name} {constant}"
-    )
-    from_statistics = (
-        True if is_named or context.constants.has_root(context.scope, constant) else None
-    )
-    op = Affine(
-        scale, shift, Role.PASSIVE, Holds.NOTHING, operators=1, from_statistics=from_statistics
-    )
+    op = Affine(scale, shift, Role.PASSIVE, Holds.NOTHING, operators=1)
+    is_vector = max(scale.size, shift.size) > 1
+    is_named = is_vector and _BATCH_NORM_NAME.search(f"{node.name} {constant}")
+    if is_named or context.constants.has_root(context.scope, constant):
+        op = replace(op, from_statistics=True)
     return Lifted(op, [source], node.outputs, [node])
 
 
 def _step(context: Context, node: OnnxNode, source: str, name: str) -> tuple[Array, Array]:
-    """The scale and shift that one node applies to `source`."""
+    """The scale and shift that one node applies to `source`, with the constant `name`."""
     constant_first = node.inputs[1] == source
     if node.kind == "Div" and constant_first:
         raise Unliftable(Reason.NONLINEAR)
-    dtype, shape = context.scope.type_of(name)
-    if (
-        dtype not in PRECISIONS
-        or math.prod(size for size in shape or () if isinstance(size, int)) > MAX_ELEMENTS
-    ):
-        raise Unliftable
-    number = context.constant(name).astype(np.float64)
-    if (
-        not number.size
-        or not np.isfinite(number).all()
-        or (node.kind == "Div" and not number.all())
-    ):
+    number = _operand(context, name)
+    if node.kind == "Div" and not number.all():
         raise Unliftable
     _check_no_broadcast(context, source, number)
     if len(varying_axes(number)) > 1:  # it may be a vector that an Expand has spread
         number = compact(number)
-    number = (
-        number.reshape(())
-        if number.size == 1
-        else number.reshape(number.shape[varying_axes(number)[0] :])
-    )
-    if node.kind in ("Mul", "Div"):
-        return (number if node.kind == "Mul" else 1 / number), ZERO
-    return (
-        (-ONE, number)
-        if node.kind == "Sub" and constant_first
-        else (ONE, -number if node.kind == "Sub" else number)
-    )
+    if number.size == 1:
+        number = number.reshape(())
+    else:
+        number = number.reshape(number.shape[varying_axes(number)[0] :])
+    match node.kind:
+        case "Mul":
+            return number, ZERO
+        case "Div":
+            return 1 / number, ZERO
+        case "Sub" if constant_first:
+            return -ONE, number
+        case "Sub":
+            return ONE, -number
+    return ONE, number
+
+
+def _operand(context: Context, name: str) -> Array:
+    """A constant of finite floats, and of a size that is worth reading."""
+    dtype, shape = context.scope.type_of(name)
+    size = math.prod(size for size in shape or () if isinstance(size, int))
+    if dtype not in PRECISIONS or size > MAX_ELEMENTS:
+        raise Unliftable
+    number = context.constant(name).astype(np.float64)
+    if not number.size or not np.isfinite(number).all():
+        raise Unliftable
+    return number
 
 
 def _check_no_broadcast(context: Context, source: str, number: Array) -> None:
@@ -144,9 +142,10 @@ def _check_no_broadcast(context: Context, source: str, number: Array) -> None:
         return
     if shape is not None and number.ndim > len(shape):
         raise Unliftable
-    sizes = [shape[axis] if shape else None for axis in varying_axes(number)]
-    if shape is None or not all(isinstance(size, int) for size in sizes):
-        context.unshaped.update([source] if len(sizes) <= 1 else [])
+    sizes = [context.size(source, axis) for axis in varying_axes(number)]
+    if shape is None or None in sizes:
+        if len(sizes) <= 1:
+            context.unshaped.add(source)
         raise Unliftable(Reason.UNKNOWN_SHAPE)
     if sizes != [size for size in number.shape if size > 1]:
         raise Unliftable

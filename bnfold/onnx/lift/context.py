@@ -44,7 +44,10 @@ class Context:
 
     @cached_property
     def has_exact_sizes(self) -> bool:
-        """Whether sizes can be trusted. Not in a subgraph, nor with `ceil_mode` before opset 22: runtimes differ."""
+        """Whether inferred sizes can be trusted.
+
+        They cannot in a subgraph, nor with `ceil_mode` before opset 22, where runtimes differ.
+        """
         rounds_up = self.opset < 22 and any(node.get("ceil_mode") for node in self.scope.nodes)
         return self.scope.parent is None and not rounds_up
 
@@ -80,7 +83,7 @@ class Context:
         }
 
     def _path(self, name: str) -> list[tuple[Scope, str]]:
-        """The way from a constant back to where it is stored, through enclosing graphs and first inputs."""
+        """The way from a constant back to where it is stored, through outer graphs too."""
         scope = self.scope
         path = []
         while True:
@@ -99,7 +102,8 @@ class Context:
         return reading_node(self.scope, node, self.opset, self.optional)
 
     def require_constants(self, *names: str) -> None:
-        if reason := self.constants.obstacle(self.scope, names):
+        reason = self.constants.obstacle(self.scope, names)
+        if reason:
             raise Unliftable(reason)
 
     def constant(self, name: str) -> Array:
@@ -122,8 +126,21 @@ class Context:
     def shape(self, name: str) -> Shape | None:
         return self.scope.type_of(name).shape
 
+    def size(self, name: str, axis: int) -> int | None:
+        """The size of one axis, if it is a known number."""
+        shape = self.shape(name)
+        size = shape[axis] if shape else None
+        return size if isinstance(size, int) else None
+
+    def exact_sizes(self, name: str, count: int) -> list[int | None]:
+        """The sizes of the last `count` axes, where they are known and can be trusted."""
+        if not self.has_exact_sizes:
+            return [None] * count
+        return [self.size(name, axis) for axis in range(-count, 0)]
+
     def rank(self, name: str) -> int:
-        if (shape := self.shape(name)) is None:
+        shape = self.shape(name)
+        if shape is None:
             raise Unliftable(Reason.UNKNOWN_SHAPE)
         return len(shape)
 

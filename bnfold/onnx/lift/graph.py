@@ -30,9 +30,8 @@ def lift(context: Context) -> Graph:
 
     def add(lifted: Lifted) -> None:
         first = lifted.nodes[0]
-        inputs, outputs = (
-            [value(name) for name in names] for names in (lifted.inputs, lifted.outputs)
-        )
+        inputs = [value(name) for name in lifted.inputs]
+        outputs = [value(name) for name in lifted.outputs]
         graph.add(Node(first.name, first.kind, lifted.op, inputs, outputs, lifted.nodes))
 
     covered: set[OnnxNode] = set()
@@ -41,7 +40,8 @@ def lift(context: Context) -> Graph:
             continue
         if node.outputs and context.is_constant(node.outputs[0]):
             # It may still read an activation's shape or type, which must then stay in the graph.
-            if watched := [name for name in node.inputs if name and not context.is_constant(name)]:
+            watched = _activations(context, node)
+            if watched:
                 add(Lifted(ShapeOnly(), watched, [], [node]))
             continue
         with context.reading(node):
@@ -50,7 +50,7 @@ def lift(context: Context) -> Graph:
         for part in parts:
             add(part)
         # Whatever else the node reads, such as a PRelu's slope, must not change either.
-        others = [name for name in node.inputs if name and not context.is_constant(name)]
+        others = _activations(context, node)
         for name in parts[0].inputs:
             if name in others:
                 others.remove(name)
@@ -61,16 +61,18 @@ def lift(context: Context) -> Graph:
     return graph
 
 
+def _activations(context: Context, node: OnnxNode) -> list[str]:
+    return [name for name in node.inputs if name and not context.is_constant(name)]
+
+
 def _join_arithmetic(context: Context, graph: Graph) -> None:
     around = read_steps(context)
-    for run in find_runs(
-        graph, around, lambda value: value.name, may_join=lambda _first, _second: True
-    ):
+    runs = find_runs(graph, around, key=lambda value: value.name, may_join=lambda *_: True)
+    for run in runs:
         graph.replace(run.steps, [run.node])
     graph.refresh()
-    if (
-        not context.norm_affine
-    ):  # a norm's γ and β would stay anyway, so their shapes are not worth a slow search
+    # A norm's γ and β would stay anyway, so their shapes are not worth a slow search.
+    if not context.norm_affine:
         context.unshaped -= around.normalised.keys()
 
 

@@ -1,4 +1,4 @@
-"""Whether a BatchNormalization or Dropout runs in training mode. The spelling depends on the opset."""
+"""Whether a BatchNormalization or Dropout runs in training mode, in each opset's spelling."""
 
 from bnfold.onnx.lift.context import Context
 from bnfold.onnx.model.scope import OnnxNode
@@ -6,19 +6,22 @@ from bnfold.report.types import Finding
 
 _REMEDY = (
     "Call model.eval() and export again, without training=TrainingMode.TRAINING. "
-    "Folding with --force-eval converts this file instead; naming the node in --keep says that it is deliberate."
+    "Folding with --force-eval converts this file instead; "
+    "naming the node in --keep says that it is deliberate."
 )
 _EFFECTS = {
-    "BatchNormalization": "it normalises with each batch's statistics, so an answer depends on the other samples",
+    "BatchNormalization": (
+        "it normalises with each batch's statistics, so an answer depends on the other samples"
+    ),
     "Dropout": "it zeroes values at random, so two runs differ",
 }
 
 
 def in_training_mode(context: Context, node: OnnxNode) -> bool:
-    """Whether a node is in training mode. A BatchNormalization of a constant is not: it standardises a weight."""
-    return has_training_flag(context, node) and (
-        node.kind == "Dropout" or not context.is_constant(node.input(0))
-    )
+    """Whether a node is in training mode. A norm of a constant is not: it standardises a weight."""
+    if not has_training_flag(context, node):
+        return False
+    return node.kind == "Dropout" or not context.is_constant(node.input(0))
 
 
 def has_training_flag(context: Context, node: OnnxNode) -> bool:
@@ -56,7 +59,7 @@ def is_flattened_layer_norm(context: Context, node: OnnxNode) -> bool:
 
 
 def is_inactive_dropout(context: Context, node: OnnxNode) -> bool:
-    """Whether a Dropout certainly passes its input through. False if an input decides that at run time."""
+    """Whether a Dropout certainly does nothing. False if an input decides that at run time."""
     ratio, flag = (context.optional(node.input(position)) for position in (1, 2))
     return not node.input(2) or any(
         value is not None and not value.any() for value in (ratio, flag)

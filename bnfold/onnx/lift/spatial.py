@@ -1,0 +1,214 @@
+"""Lift the operators that move or combine pixels: pools, reductions, pads, resizes and slices.
+
+Each becomes a `Pass` or a `Take`, which tells a fold what may cross it. Where the operator is also
+a fixed kernel or a resampling, the op says so too, and a merge can take it in.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from bnfold.core import ops
+from bnfold.core.ops import IDENTITY, Op, Opaque, Pass
+from bnfold.core.reasons import Reason
+from bnfold.core.reshape import MAX_ELEMENTS
+from bnfold.onnx.lift.context import Context, Unliftable
+from bnfold.onnx.lift.windows import sliding_window
+from bnfold.onnx.model.evaluation import python_slice
+from bnfold.onnx.model.scope import OnnxNode
+
+
+def _last_axes(count: int) -> tuple[int, ...]:
+    return tuple(range(-count, 0))
+
+
+class _PoolAxis(NamedTuple):
+    """A pool along one spatial axis."""
+
+    size: int
+    """The smallest that the input can have."""
+    reach: int
+    stride: int
+    dilation: int
+    padding: int
+
+    @property
+    def may_miss_input(self) -> bool:
+        """Whether a window can hold padding alone."""
+        return self.padding >= self.reach or (self.padding > 0 and self.size < self.dilation)
+
+    def runs_on_less(self, padding: int) -> bool:
+        """ONNX Runtime runs a strided pool even on an input that is smaller than its window."""
+        return self.stride > 1 and self.size + padding < self.reach
+
+    @property
+    def may_overhang(self) -> bool:
+        """Whether a window can reach past the input."""
+        return self.padding > 0 or self.runs_on_less(0)
+
+
+def _pool_axes(context: Context, node: OnnxNode) -> list[_PoolAxis]:
+    kernel = node.get("kernel_shape")
+    rank = len(kernel)
+    strides = node.get("strides") or [1] * rank
+    dilations = node.get("dilations") or [1] * rank
+    pads = node.get("pads") or [0] * 2 * rank
+    axes = []
+    for axis, size in enumerate(context.exact_sizes(node.inputs[0], rank)):
+        reach = (kernel[axis] - 1) * dilations[axis] + 1
+        padding = max(pads[axis], pads[axis + rank])
+        if node.get("auto_pad", "").startswith("SAME"):
+            padding = reach - 1
+        axes.append(_PoolAxis(size or 1, reach, strides[axis], dilations[axis], padding))
+    return axes
+
+
+def max_pool(context: Context, node: OnnxNode) -> Op:
+    if any(node.outputs[1:]):  # a scale of zero would move the indices
+        raise Unliftable(Reason.NONLINEAR)
+    axes = _pool_axes(context, node)
+    # A window of padding alone gives the type's lowest number, whatever the input.
+    if any(axis.may_miss_input for axis in axes):
+        raise Unliftable(Reason.NONLINEAR)
+    return Pass(_last_axes(len(axes)), positive_only=True)
+
+
+def average_pool(context: Context, node: OnnxNode) -> Op:
+    axes = _pool_axes(context, node)
+    overhangs = node.get("ceil_mode", 0) or any(axis.may_overhang for axis in axes)
+    counts_zeros = overhangs and node.get("count_include_pad", 0)
+    sees_zeros = counts_zeros or any(axis.may_miss_input for axis in axes)
+    return Pass(
+        _last_axes(len(axes)),
+        stops_shift=Reason.ZERO_PADDING if sees_zeros else None,
+        filter=_pool_filter(context, node, axes),
+        resamples=ops.Resampling(1 / math.prod(axis.stride for axis in axes)),
+    )
+
+
+def _pool_filter(context: Context, node: OnnxNode, axes: list[_PoolAxis]) -> ops.Filter | None:
+    kernel = tuple(node.get("kernel_shape"))
+    is_dilated = any(axis.dilation > 1 for axis in axes)
+    if node.get("ceil_mode", 0) or (is_dilated and node.get("auto_pad", "").startswith("SAME")):
+        return None
+    window = sliding_window(context, node, kernel)
+    if window is None:
+        return None
+    pads = [begin + end for begin, end in zip(window.pads_begin, window.pads_end, strict=True)]
+    flaw = None
+    if any(pads) and not node.get("count_include_pad", 0):
+        flaw = ops.UNCOUNTED_PADDING
+    runs_on_less = any(axis.runs_on_less(pad) for axis, pad in zip(axes, pads, strict=True))
+    return ops.Filter(kernel, window, flaw, runs_on_less)
+
+
+def global_pool(context: Context, node: OnnxNode) -> Op:
+    axes = _last_axes(context.rank(node.inputs[0]) - 2)
+    if node.kind == "GlobalMaxPool":
+        return Pass(axes, positive_only=True)
+    return Pass(axes, resamples=ops.GLOBAL_POOLING)
+
+
+def reduce(context: Context, node: OnnxNode) -> Op:
+    source = node.inputs[0]
+    axes = context.integers(node, "axes", 1)
+    if not axes and node.get("noop_with_empty_axes", 0):
+        return Pass()
+    named = axes or range(context.rank(source))
+    reduced = tuple({context.from_end(axis, source) for axis in named})
+    keeps_axes = node.get("keepdims", 1)
+    if node.kind == "ReduceMean" and keeps_axes:
+        return Pass(reduced, resamples=ops.GLOBAL_POOLING)
+    return Pass(
+        reduced,
+        positive_only=node.kind in ("ReduceMax", "ReduceMin"),
+        stops_shift=Reason.NO_RULE if node.kind == "ReduceSum" else None,
+        drops=() if keeps_axes else reduced,
+    )
+
+
+def pad(context: Context, node: OnnxNode) -> Op:
+    pads = context.integers(node, "pads", 1) or []
+    half = len(pads) // 2
+    named = context.integers(node, "axes", 3) or ()
+    axes = [context.from_end(axis, node.inputs[0]) for axis in named] or range(-half, 0)
+    amounts = {
+        axis: (begin, end)
+        for axis, begin, end in zip(axes, pads[:half], pads[half:], strict=True)
+        if begin or end
+    }
+    with_zeros = ops.pad_filter(amounts)
+    if max(pads, default=0) <= 0:  # it only crops
+        return Pass(tuple(amounts), filter=with_zeros)
+    with_others = with_zeros._replace(flaw=ops.NOT_ZERO_PADDING)
+    if node.get("mode", "constant") != "constant":
+        return Pass(tuple(amounts), filter=with_others)
+    fill = context.constant(node.inputs[2]) if node.input(2) else node.get("value", 0.0)
+    if np.any(fill):
+        return Opaque(filter=with_others)
+    return Pass(tuple(amounts), stops_shift=Reason.ZERO_PADDING, filter=with_zeros)
+
+
+def resize(context: Context, node: OnnxNode) -> Op:
+    if node.get("coordinate_transformation_mode") in ("tf_crop_and_resize", "tf_half_pixel_for_nn"):
+        raise Unliftable  # these move values even along an axis that keeps its size
+    position = 1 if node.kind == "Upsample" or context.opset < 11 else 2
+    scales = node.get("scales") or context.optional(node.input(position))
+    named = [context.from_end(axis, node.inputs[0]) for axis in node.get("axes", ())]
+    if scales is None or not len(scales):
+        return _resize_to_sizes(context, node, named)
+    axes = named or range(-len(scales), 0)
+    resized = tuple(axis for axis, scale in zip(axes, scales, strict=True) if scale != 1)
+    growth = math.prod(map(float, scales))
+    return Pass(resized, resamples=ops.Resampling(growth) if growth > 0 else None)
+
+
+def _resize_to_sizes(context: Context, node: OnnxNode, named: list[int]) -> Op:
+    before = context.shape(node.inputs[0])
+    after = context.shape(node.outputs[0])
+    is_stretched = node.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+    if not (node.input(3) and is_stretched and before and after):
+        return Pass(tuple(named) or None)
+    if before == after and None not in context.exact_sizes(node.inputs[0], len(before)):
+        return IDENTITY
+    axes = named or range(-len(before), 0)
+    resized = tuple(axis for axis in axes if before[axis] is None or before[axis] != after[axis])
+    if any(isinstance(before[a], int) and not isinstance(after[a], int) for a in resized[:2]):
+        return Pass(None, resamples=ops.Resampling())  # inference may have lost the channel count
+    return Pass(resized, resamples=ops.Resampling())
+
+
+def slice_(context: Context, node: OnnxNode) -> Op:
+    source = node.inputs[0]
+    named = context.integers(node, "axes", 3)
+    if not named:
+        named = list(range(len(context.integers(node, "starts", 1) or ())))
+    axes = [context.from_end(axis, source) for axis in named]
+    try:
+        starts = context.integers(node, "starts", 1) or []
+        ends = context.integers(node, "ends", 2) or []
+        steps = context.integers(node, "steps", 4) or [1] * len(axes)
+    except Unliftable:
+        return Pass(tuple(axes))
+    bounds: dict[int, tuple[int, int, int]] = {}
+    positions: dict[int, range] = {}
+    for axis, start, end, step in sorted(zip(axes, starts, ends, steps, strict=True)):
+        size = context.size(source, axis)
+        if size is None:
+            bounds[axis] = start, end, step
+            continue
+        picked = range(size)[python_slice(start, end, step, size)]
+        if picked == range(size):
+            continue
+        positions[axis] = picked
+        if context.has_exact_sizes:  # then any bounds can be counted from the two ends
+            start = picked.start
+            end = picked.stop - size or ops.TO_THE_END
+        bounds[axis] = start, end, step
+    as_filter = ops.slice_filter(bounds)
+    for axis, picked in positions.items():
+        if 0 < len(picked) <= MAX_ELEMENTS:
+            others = tuple(other for other in bounds if other != axis)
+            return ops.Take(axis, np.array(picked), Pass(others, filter=as_filter))
+    return Pass(tuple(bounds), filter=as_filter)
