@@ -80,15 +80,15 @@ class _Rewrite:
     new: Cost
     flaw: str | None
     terms: int
+    """How many terms the cut has, before any share a layer."""
 
     @property
     def gain(self) -> float:
         return self.old.time - self.new.time
 
     @property
-    def is_worth_a_note(self) -> bool:
-        """Whether it does more than absorb a cheap step, such as a Pad, into one layer."""
-        return self.terms > 1 or self.new.multiplications < self.old.multiplications
+    def is_minor(self) -> bool:
+        return self.terms == 1 and self.new.multiplications >= self.old.multiplications
 
 
 class Merger:
@@ -119,16 +119,18 @@ class Merger:
         if not terms[0].expansions or not any(term.layer for term in terms):
             return None
         if len(terms) > _LARGE_TREE:
-            inner = (term for term in terms if term.kernel is None for _ in term.expansions)
-            producers = (term.source.producer for term in inner)
-            self._searched.update(node for node in producers if node and isinstance(node.op, Sum))
+            plain = (term for term in terms if term.kernel is None)
+            nodes = (expansion.node for term in plain for expansion in term.expansions)
+            self._searched.update(node for node in nodes if isinstance(node.op, Sum))
         search = _Search(terms, self._expander, may_replace)
-        if rewrite := search.best(allow_flaws=False):
+        rewrite = search.best(allow_flaws=False)
+        if rewrite:
             return _build(root, rewrite)
         missed = search.best(allow_flaws=True)
-        if missed and missed.flaw and missed.is_worth_a_note:
+        if missed and missed.flaw and not missed.is_minor:
             raise NotMerged(missed.flaw)
-        if cause := search.why_branches_stay():
+        cause = search.why_branches_stay()
+        if cause:
             raise NotMerged(cause)
         return None
 
@@ -196,7 +198,8 @@ class _Search:
         for term in self._terms:
             if term.steps or term.source not in ranks:
                 continue
-            if kernel := term.kernel or scale_as_kernel(term, ranks[term.source]):
+            kernel = term.kernel or scale_as_kernel(term, ranks[term.source])
+            if kernel:
                 form = kernel.outputs, kernel.inputs, kernel.window.strides, kernel.transposed
                 key = term.source, form, self._output_sizes(term, kernel)
                 sets[key].append(_Member(term, kernel))
@@ -291,13 +294,15 @@ class _Search:
         layers = []
         for members in partition:
             chosen = [member for member in members if member.term in remaining]
-            if len(chosen) > 1 and (layer := self._new_layer(chosen)):
+            layer = self._new_layer(chosen) if len(chosen) > 1 else None
+            if layer:
                 layers.append(layer)
                 for member in chosen:
                     del remaining[member.term]
         for term in remaining:
             if term.kernel is not None:
-                if (layer := self._alone[term]) is None:
+                layer = self._alone[term]
+                if layer is None:
                     return None
                 layers.append(layer)
         if not layers:
@@ -421,7 +426,8 @@ def _build(root: Node, rewrite: _Rewrite) -> Merge:
     added[-1].outputs = [result]
     dead = set(rewrite.dead)
     bypassed = [expansion.node for expansion in rewrite.expansions if expansion.node not in dead]
-    return Merge(rewrite.dead, added, bypassed, _new_shape_sources(rewrite.dead, twins))
+    shape_sources = _new_shape_sources(rewrite.dead, twins)
+    return Merge(rewrite.dead, added, bypassed, shape_sources, rewrite.is_minor)
 
 
 def _bias_carrier(layers: list[_NewLayer], shift: Array) -> _NewLayer | None:

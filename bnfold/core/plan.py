@@ -63,6 +63,8 @@ class Merge:
     """Steps without weights that the new layers take in, and that stay for other readers."""
     shape_sources: dict[Node, Value]
     """For each node that reads the shape of a value that goes, a value with the same sizes."""
+    is_minor: bool
+    """Whether it only takes a cheap step, such as a Pad, into one layer. No note tells of that."""
     repeats: "list[Merge]" = field(default_factory=list)
     """The same merge in the other calls of the same modules. One layer serves them all."""
 

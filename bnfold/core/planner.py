@@ -217,12 +217,14 @@ class _Planner:
         for node in reversed(self._first_calls()):
             if not self.merger.may_end_merge(node) or node.outputs[0].producer is not node:
                 continue
+            merge = None
             try:
                 merge = self._merge_at_every_call(node)
                 if merge and not can_merge(merge):
                     raise NotMerged("the code around them cannot be rewritten")
             except NotMerged as cause:
-                refused[node] = str(cause)
+                if not (merge and merge.is_minor):
+                    refused[node] = str(cause)
                 continue
             if merge:
                 self._commit_merge(merge)

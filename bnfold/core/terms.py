@@ -17,7 +17,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -272,9 +272,10 @@ class Expander:
         return self._kernels[node][1]
 
     def _filter(self, term: Term, node: Node, op: ops.Filter | None) -> Iterator[Expansion]:
-        if op is None or (outer := _kernel_for_fixed_step(term)) is None:
+        if op is None:
             return
-        if len(op.shape) > outer.rank:  # it works on the channel axis too
+        outer = _kernel_for_fixed_step(term)
+        if outer is None or len(op.shape) > outer.rank:  # then it works on the channel axis too
             return
         inner = kernels.uniform(outer.inputs, op.shape, op.window, outer.rank)
         for expansion in self._compose(term, node, inner, ZERO):
@@ -342,11 +343,12 @@ class Expander:
         yield expansion
 
     def _resample(self, term: Term, node: Node, op: ops.Pass) -> Iterator[Expansion]:
-        if op.resamples is None or (kernel := _kernel_for_fixed_step(term)) is None:
+        if op.resamples is None:
+            return
+        kernel = _kernel_for_fixed_step(term)
+        if kernel is None or not kernel.is_pointwise:
             return
         axis = kernel.channel_axis
-        if not kernel.is_pointwise:
-            return
         if op.mixes is None or axis in op.mixes:
             self.lacked_sizes |= bool(term.weights) and term.source.size_on(axis) is None
             return
@@ -422,10 +424,10 @@ def _across(term: Term, node: Node, axis: int, ratio: float | None) -> Expansion
     return Expansion(node, [moved], step.cost(term.kernel.inputs))
 
 
-def _moved(term: Term, source: Value, **changes: object) -> Term:
+def _moved(term: Term, source: Value, **changes: Any) -> Term:
     """A child of the term, which reads `source`."""
     depth = term.depth + (term.kernel is not None)
-    return replace(term, source=source, depth=depth, expansions=[], **changes)  # type: ignore[arg-type]
+    return replace(term, source=source, depth=depth, expansions=[], **changes)
 
 
 def _with_first_kernel(term: Term, kernel: Kernel) -> Term:
