@@ -55,7 +55,7 @@ class FoldedOnnx:
     def verify(self, options: RunOptions) -> Verification:
         from bnfold.onnx.verify import checks
 
-        result = checks.compare(self._open_reference(), self._folded, options)
+        result = checks.compare(self._open_reference(), self._folded, options, is_fold=True)
         if self._was_forced:
             movement = checks.output_movement(self._source.open(), self._folded, options)
             result = replace(result, notes=(forced_eval_note(movement), *result.notes))

@@ -12,11 +12,20 @@ from bnfold.errors import InputError, first_line
 
 
 def read_arrays(inputs: Any, names: Sequence[str] | None = None) -> dict[str, Array]:
-    """`inputs` is a .npy or .npz path, one array, or a mapping. With `names`, the result is keyed by some of those."""
+    """Read data that the user gave.
+
+    Args:
+        inputs: The path of a .npy or .npz file, one array, or arrays by name.
+        names: The model's inputs. The result is then keyed by some of these.
+
+    Raises:
+        InputError: If the file cannot be read, or its arrays have other names.
+    """
     if isinstance(inputs, str | os.PathLike):
         inputs = _load(inputs)
-    given = inputs if isinstance(inputs, Mapping) else {"arr_0": inputs}
-    arrays = {name: np.asarray(array) for name, array in given.items()}
+    if not isinstance(inputs, Mapping):
+        inputs = {"arr_0": inputs}
+    arrays = {name: np.asarray(array) for name, array in inputs.items()}
     if not arrays:
         raise InputError("the inputs hold no array. Save them with numpy.savez(path, NAME=array)")
     if names is None or all(name in names for name in arrays):

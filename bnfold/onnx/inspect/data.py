@@ -9,7 +9,7 @@ from bnfold.core.arrays import Array
 from bnfold.errors import InputError
 from bnfold.inspection.norms import Norm, Stored
 from bnfold.onnx.fold.workspace import Workspace
-from bnfold.onnx.run.feeds import Feeds, Trial, batches
+from bnfold.onnx.run.feeds import Feeds, Guess, batches
 from bnfold.onnx.run.runtime import CannotRun, Session
 from bnfold.options import RunOptions
 from bnfold.verification.data import read_arrays
@@ -42,7 +42,7 @@ def measure(work: Workspace, norms: Sequence[Norm], running: RunOptions) -> None
             work.model, running.provider, expose=list(dict.fromkeys(name for name, _ in wanted))
         )
         for batch in batches(root, data, _BATCH_ELEMENTS):
-            seen = session.tensors(Feeds(root, replace(running, inputs=batch)).make(Trial(), 0))
+            seen = session.tensors(Feeds(root, replace(running, inputs=batch)).make(Guess(), 0))
             for name, stored in wanted:
                 _add_batch(stored, seen[name])
     except CannotRun as error:

@@ -8,10 +8,11 @@ the model need not be one that ONNX Runtime can run. `whole` runs the whole mode
 from dataclasses import replace
 
 from bnfold.onnx.model.owned import Model
-from bnfold.onnx.run.samples import interface_difference
+from bnfold.onnx.run.feeds import INPUT_HINT
 from bnfold.onnx.verify.cutouts import Runner
 from bnfold.onnx.verify.examples import Examples, Noise
 from bnfold.onnx.verify.graph import Graph, graphs_of
+from bnfold.onnx.verify.interface import interface_difference
 from bnfold.onnx.verify.judge import RegionCheck, Unchecked
 from bnfold.onnx.verify.regions import find_regions
 from bnfold.onnx.verify.trials import Trials
@@ -26,17 +27,28 @@ _ADVICE = (
 )
 
 
-def compare(first: Model, second: Model, options: RunOptions) -> Verification:
-    """Check that `second` computes what `first` does. Bad options raise `InputError`."""
+def compare(
+    first: Model, second: Model, options: RunOptions, is_fold: bool = False
+) -> Verification:
+    """Check that `second` computes what `first` does.
+
+    A fold must run wherever its source does. Another model may need other sizes or another
+    provider, so for it that is no failure.
+
+    Raises:
+        InputError: If the options do not fit the models.
+    """
     graphs = graphs_of(first, second)
     problem = interface_difference(graphs[0].root, graphs[1].root)
     if problem:
         return Verification(verdict="failed", message=problem)
     whole = run_whole(graphs, (first, second), options)
     regions, unchecked = _check_regions(graphs, whole, options)
+    if whole.second_fails and not is_fold:
+        unchecked.append(f"the second model does not run: {whole.second_fails}. {INPUT_HINT}")
     result = conclude(regions, whole.run, unchecked, whole.notes)
     if result and whole.second_fails:
-        message = f"the first model runs and the second does not: {whole.second_fails}"
+        message = f"the original runs and the folded model does not: {whole.second_fails}"
         return replace(result, verdict="failed", message=message, worst=None)
     if result and whole.overflows:
         # The regions ran in float32, so only the whole run can see float16 overflow.

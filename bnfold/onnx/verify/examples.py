@@ -51,7 +51,7 @@ class Noise:
         return numbers.reshape(shape)
 
 
-class _Guess(NamedTuple):
+class _ShapeGuess(NamedTuple):
     batch: int
     channels: int
     size: int
@@ -95,8 +95,9 @@ class Examples:
         """
         if not real_values or all(map(self.is_model_input, region.inputs)):
             inferred = [self._inferred(region, sample) for sample in self._samples]
-            if None not in inferred:
-                yield list(filter(None, inferred)) or [{}]
+            complete = [values for values in inferred if values is not None]
+            if len(complete) == len(inferred):
+                yield complete
         if region.scope not in self._computed:
             self._computed[region.scope] = self._run_upstream(self._wanted[region.scope])
         names = [tensor.name for tensor in region.inputs]
@@ -109,26 +110,22 @@ class Examples:
         return tensor.scope.parent is None and tensor.name in self._samples[0]
 
     def _inferred(self, region: Region, sample: Feed) -> Values | None:
-        symbols: dict[Dim, int] = {}
+        """An example with the inferred shapes, if those follow from the sample's."""
+        sizes: dict[Dim, int] = {}
         for name, array in sample.items():
-            symbols |= {input_symbol(name, axis): size for axis, size in enumerate(array.shape)}
+            sizes |= {input_symbol(name, axis): size for axis, size in enumerate(array.shape)}
         values = {}
         for tensor in region.inputs:
             if self.is_model_input(tensor):
                 values[tensor.name] = sample[tensor.name]
                 continue
-            if (
-                tensor.name in region.arguments
-                or tensor.dtype not in PRECISIONS
-                or not tensor.shape
-            ):
+            if tensor.name in region.arguments or tensor.dtype not in PRECISIONS:
                 return None
-            shape = [
-                size if isinstance(size, int) else symbols.get(size, 0) for size in tensor.shape
-            ]
-            if not 0 < math.prod(shape) <= MAX_INPUT_ELEMENTS:
+            shape = [sizes.get(dim, dim) for dim in tensor.shape or [None]]
+            known = [size for size in shape if isinstance(size, int)]
+            if known != shape or math.prod(known) > MAX_INPUT_ELEMENTS:
                 return None
-            values[tensor.name] = np.broadcast_to(np.float32(1), shape)
+            values[tensor.name] = np.broadcast_to(np.float32(1), known)  # noise will replace it
         return values
 
     def _run_upstream(self, wanted: Iterable[Tensor]) -> list[Values]:
@@ -166,7 +163,7 @@ class Examples:
             for batch, channels, rank, channels_last in product(
                 (2, size), [*channel_counts, size], _RANKS, (False, True)
             ):
-                guess = _Guess(batch, channels, size, rank, channels_last)
+                guess = _ShapeGuess(batch, channels, size, rank, channels_last)
                 even = tuple(map(guess.shape_of, inputs))
                 is_large = any(math.prod(shape) > _LARGEST_GUESS for shape in even)
                 if even in seen or (seen and is_large):

@@ -14,10 +14,10 @@ from bnfold.core.precision import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Precision
 from bnfold.onnx.model.scope import LAYERS
 from bnfold.onnx.run.runtime import CannotRun
 from bnfold.onnx.verify.cutouts import Cutout, Runner
-from bnfold.onnx.verify.graph import Kind
+from bnfold.onnx.verify.graph import Kind, Tensor
 from bnfold.onnx.verify.regions import Region
 from bnfold.onnx.verify.rounding import Nudges
-from bnfold.onnx.verify.trials import Trial, Trials, is_piecewise_linear, run_all
+from bnfold.onnx.verify.trials import Trial, Trials, run_all
 from bnfold.options import RunOptions
 from bnfold.verification.difference import Difference, compare, distance
 
@@ -36,7 +36,7 @@ class Unchecked(Exception):
 
 
 class _Unstable(Exception):
-    """Rounding alone changes the shape of the first model's outputs on this trial."""
+    """This trial says nothing: it overflows, or rounding alone changes the shape of an output."""
 
 
 class RegionCheck:
@@ -60,7 +60,7 @@ class RegionCheck:
     def _run(self, first: Cutout, trials: Trials) -> list[Difference]:
         outputs = self._region.first.outputs
         found: list[list[Difference]] = [[] for _ in outputs]
-        seen: list[list[float]] = [[] for _ in outputs]
+        values: list[list[Array]] = [[] for _ in outputs]
         second = None
         for trial in trials.of(self._region, first):
             try:
@@ -75,11 +75,23 @@ class RegionCheck:
             for index, difference in enumerate(differences):
                 found[index].append(difference)
                 if difference.tolerance < _LOOSEST or self._options.rtol or self._options.atol:
-                    seen[index] += self._ends(trial.expected[index])
-        for tensor, values in zip(outputs, seen, strict=True):
-            if not values or (tensor.kind is Kind.DATA and self._may_hide_a_fault(values)):
+                    values[index].append(trial.expected[index])
+        for tensor, arrays in zip(outputs, values, strict=True):
+            if not self._would_show_a_fault(tensor, arrays):
                 raise Unchecked(f"'{tensor.name}' is constant, NaN or erratic on the inputs tried")
         return [max(each, key=lambda difference: difference.error or 0) for each in found]
+
+    def _would_show_a_fault(self, tensor: Tensor, arrays: Sequence[Array]) -> bool:
+        """Whether an output had numbers, and varied if a Sigmoid or the like may hide a layer."""
+        has_layer = any(node.kind in LAYERS for node in self._region.first.nodes)
+        if self._region.is_piecewise_linear or not has_layer or tensor.kind is not Kind.DATA:
+            return any(not array.size or _finite_mask(array).any() for array in arrays)
+        if not arrays:
+            return False
+        seen = np.concatenate([array[_finite_mask(array)] for array in arrays])
+        if seen.dtype.kind != "f" or not seen.size:
+            return bool((seen != seen[:1]).any())
+        return bool(np.ptp(seen) > _RTOL[self._region.precision] * np.abs(seen).max())
 
     def _does_not_run(self, error: CannotRun) -> list[Difference]:
         """The second piece fails the check, unless it has an operator that is not ONNX's own."""
@@ -97,67 +109,51 @@ class RegionCheck:
     def _compare(self, first: Cutout, second: Cutout, trial: Trial) -> list[Difference]:
         actual = run_all(second, trial.feeds)
         computed = coarsest(first.precision, second.precision)
-        precision = coarsest(computed, self._region.precision)
-        rtol = self._rtol(precision)
-        atol = _NEGLIGIBLE if self._options.atol is None else self._options.atol
-
-        def differences(roundings: Sequence[Array | None]) -> list[Difference]:
-            return [
-                compare(expected, result, rtol, atol, _CHANNEL_AXES, rounding)
-                for expected, result, rounding in zip(
-                    trial.expected, actual, roundings, strict=True
-                )
-            ]
-
-        found = differences([None] * len(actual))
-        if not any(difference.problem for difference in found) or self._options.rtol is not None:
+        stored = coarsest(computed, self._region.precision)
+        found = self._differences(trial.expected, actual, stored, [None] * len(actual))
+        misses = [difference for difference in found if difference.problem]
+        if not misses or self._options.rtol is not None:
             return found
-        if trial.is_loud and not all(map(_is_finite, [*trial.expected, *actual])):
-            raise _Unstable  # loud noise may overflow, and in other places in each model
 
+        if trial.is_loud and not all(_finite_mask(a).all() for a in (*trial.expected, *actual)):
+            raise _Unstable  # loud noise may overflow, and in other places in each model
         nudges = Nudges(self._region, self._runners[1], self._options.seed)
-        most_forgiven = _LOOSEST if nudges.bias_steps else _MOST_FORGIVEN * rtol
+        pairs = nudges.pairs(computed, stored)
+        if any(miss.error is None for miss in misses):
+            # Another shape is excused only if rounding changes the first model's shape too.
+            for nudge_first, _ in islice(pairs, _FIRST_NUDGES):
+                _movements(trial.expected, run_all(first, trial.feeds, nudge_first))
+            return found
+
+        most_forgiven = _LOOSEST if nudges.bias_steps else _MOST_FORGIVEN * _RTOL[stored]
         limits = [most_forgiven * _largest(array) for array in trial.expected]
         roundings = [np.zeros(array.shape, np.float32) for array in trial.expected]
-        pairs = islice(nudges.pairs(computed, precision), _MAX_NUDGES)
-        for count, (nudge_first, nudge_second) in enumerate(pairs, 1):
+        for count, (nudge_first, nudge_second) in enumerate(islice(pairs, _MAX_NUDGES), 1):
             own = _movements(trial.expected, run_all(first, trial.feeds, nudge_first))
-            if any(difference.error is None and difference.problem for difference in found):
-                if count == _FIRST_NUDGES:
-                    break
-                continue  # only an unstable first model excuses a NaN or another shape
             other = _movements(actual, run_all(second, trial.feeds, nudge_second))
             for index, limit in enumerate(limits):
                 movement = own[index] + np.minimum(other[index], limit)
                 roundings[index] = np.fmax(roundings[index], movement)
-            found = differences(roundings)
+            found = self._differences(trial.expected, actual, stored, roundings)
             misses = [difference for difference in found if difference.problem]
-            if not misses:
-                break
-            if count >= _FIRST_NUDGES and not nudges.bias_steps and any(map(_is_hopeless, misses)):
+            gives_up = count >= _FIRST_NUDGES and any(map(_is_hopeless, misses))
+            if not misses or (gives_up and not nudges.bias_steps):
                 break
         return found
 
-    def _ends(self, array: Array) -> list[float]:
-        """The smallest and the largest finite value. Other than floats must only exist."""
-        if not self._has_hidden_layer():
-            is_usable = array.dtype.kind != "f" or not array.size or np.isfinite(array).any()
-            return [0.0] if is_usable else []
-        if array.dtype.kind == "O":
-            return [float(index) for index in range(len(set(array.flat)))]
-        finite = array[np.isfinite(array)]
-        return [float(finite.min()), float(finite.max())] if finite.size else []
-
-    def _has_hidden_layer(self) -> bool:
-        has_layer = any(node.kind in LAYERS for node in self._region.first.nodes)
-        return has_layer and not is_piecewise_linear(self._region)
-
-    def _may_hide_a_fault(self, values: Sequence[float]) -> bool:
-        """Whether a layer's result went through a step that gave one value, such as a Sigmoid."""
-        spread = max(values) - min(values)
-        return self._has_hidden_layer() and spread <= _RTOL[self._region.precision] * max(
-            map(abs, values)
-        )
+    def _differences(
+        self,
+        expected: Sequence[Array],
+        actual: Sequence[Array],
+        precision: Precision,
+        roundings: Sequence[Array | None],
+    ) -> list[Difference]:
+        rtol = self._rtol(precision)
+        atol = _NEGLIGIBLE if self._options.atol is None else self._options.atol
+        return [
+            compare(before, after, rtol, atol, _CHANNEL_AXES, rounding)
+            for before, after, rounding in zip(expected, actual, roundings, strict=True)
+        ]
 
 
 def _movements(before: Sequence[Array], after: Sequence[Array]) -> list[Array]:
@@ -173,8 +169,10 @@ def _is_hopeless(miss: Difference) -> bool:
     return miss.error is None or miss.error > _HOPELESS * miss.tolerance
 
 
-def _is_finite(array: Array) -> bool:
-    return array.dtype.kind != "f" or bool(np.isfinite(array).all())
+def _finite_mask(array: Array) -> Array:
+    if array.dtype.kind != "f":
+        return np.ones(array.shape, bool)
+    return np.asarray(np.isfinite(array))
 
 
 def _largest(array: Array) -> float:

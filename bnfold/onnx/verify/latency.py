@@ -8,15 +8,10 @@ from bnfold.errors import InputError
 from bnfold.onnx.model import tensors
 from bnfold.onnx.model.owned import Model
 from bnfold.onnx.model.scope import Scope
-from bnfold.onnx.run.feeds import Feeds, Trial
+from bnfold.onnx.model.shapes import infer_types
+from bnfold.onnx.run.feeds import INPUT_HINT, Feeds, Guess
 from bnfold.onnx.run.runtime import CannotRun, Feed, Session, providers_for
-from bnfold.onnx.run.samples import (
-    INPUT_HINT,
-    first_that_runs,
-    interface_difference,
-    open_session,
-    typed_scope,
-)
+from bnfold.onnx.verify.interface import interface_difference
 from bnfold.options import RunOptions
 from bnfold.report.types import Timing
 from bnfold.verification import timing
@@ -27,7 +22,8 @@ _SIDE_BY_SIDE_BYTES = 1 << 30
 
 def time_models(first: Model, second: Model, options: RunOptions) -> list[Timing]:
     """Measure how much faster `second` runs. Raises `InputError` if either cannot be run."""
-    root = typed_scope(first)
+    root = Scope(first.proto.graph)
+    infer_types(first, root)
     problem = interface_difference(root, Scope(second.proto.graph))
     if problem:
         raise InputError(f"{problem}. Give two models with the same inputs and outputs")
@@ -35,7 +31,7 @@ def time_models(first: Model, second: Model, options: RunOptions) -> list[Timing
         feeds = Feeds(root, options)
         return [_time(first, second, feeds, options, optimised) for optimised in (True, False)]
     except CannotRun as error:
-        raise InputError(str(error)) from None
+        raise InputError(f"ONNX Runtime cannot run the model: {error}") from None
 
 
 def _time(
@@ -45,7 +41,7 @@ def _time(
     on_one_thread = options.threads == 1 and provider == "CPUExecutionProvider"
     threads = timing.threads_label(options.threads)
     setting = f"ONNX Runtime, optimiser {'on' if optimised else 'off'}, {threads}"
-    load = partial(open_session, options=options, optimised=optimised, threads=options.threads)
+    load = partial(Session, provider=options.provider, optimised=optimised, threads=options.threads)
 
     session = load(first)
     feed = _serving_inputs(session, feeds)
@@ -61,17 +57,17 @@ def _time(
 
 def _serving_inputs(session: Session, feeds: Feeds) -> Feed:
     """Inputs that the model runs on: if it can, one sample of a usual size, as it is served."""
-    usual = [Trial(batch=1, size=size, last=size) for size in (224, 64)]
+    usual = [Guess(batch=1, size=size, last=size) for size in (224, 64)]
     small_enough = (
-        trial
-        for trial in usual
-        if all(math.prod(shape) <= _MAX_TIMED_ELEMENTS for shape in feeds.shapes(trial))
+        guess
+        for guess in usual
+        if all(math.prod(shape) <= _MAX_TIMED_ELEMENTS for shape in feeds.shapes(guess))
     )
     guesses = chain(small_enough, feeds.first_guesses())
     try:
-        _, feed, _ = first_that_runs(feeds, guesses, session.call)
+        _, feed, _ = feeds.first_that_runs(guesses, session.call)
     except CannotRun as error:
-        raise CannotRun(f"found no inputs that the model runs on: {error}. {INPUT_HINT}") from None
+        raise CannotRun(f"{error}. {INPUT_HINT}") from None
     return feed
 
 

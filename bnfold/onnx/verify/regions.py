@@ -18,7 +18,15 @@ from bnfold.onnx.model.tensors import PRECISIONS
 from bnfold.onnx.verify.graph import READS_ONLY_SIZES, Graph, Kind, Tensor, bodies_by_attribute
 from bnfold.onnx.verify.identities import Identities
 
-_MAX_EXTENSIONS = 16
+LINEAR = {
+    *LAYERS,
+    *("Add", "BatchNormalization", "Div", "LeakyRelu", "Mean", "Mul", "Neg", "Sub", "Sum"),
+    *("AveragePool", "GlobalAveragePool", "ReduceMean", "Resize", "Upsample"),
+    *("Cast", "Concat", "DepthToSpace", "Dropout", "Expand", "Flatten", "Gather", "Identity"),
+    *("Pad", "Reshape", "Slice", "SpaceToDepth", "Split", "Squeeze", "Transpose", "Unsqueeze"),
+}
+"""The operators that are affine, at least with some arguments, and so hide no error."""
+_MAX_EXTENSIONS = 32
 
 
 @dataclass
@@ -100,8 +108,10 @@ class Region:
 
     @cached_property
     def arguments(self) -> set[str]:
-        """The names of the tensors that are no data, and must keep their values: sizes, a Resize's
-        scales, an exponent, and what those are computed from."""
+        """The names of the tensors that are not data, and so must keep their values.
+
+        They are sizes, a Resize's scales, an exponent, and what those are computed from.
+        """
         found = {tensor for tensor in self.inputs if tensor.kind is Kind.SIZE}
         for tensor in reversed([*self.first.computed, *self.second.computed]):
             assert tensor.node is not None
@@ -112,6 +122,13 @@ class Region:
             elif tensor.node.kind in ("Pow", "Resize", "Upsample"):
                 found.update(tensor.reads[1:])
         return {tensor.name for tensor in found}
+
+    @cached_property
+    def is_piecewise_linear(self) -> bool:
+        """Whether it takes any values, and has no scale of its own as a Sigmoid has."""
+        computed = (*self.first.computed, *self.second.computed)
+        kinds = {each.node.kind for each in computed if each.node and each.kind is Kind.DATA}
+        return kinds <= LINEAR | {"GlobalMaxPool", "MaxPool", "PRelu", "Relu"}
 
     @property
     def name(self) -> str:
@@ -231,20 +248,25 @@ class _Finder:
         return Region(scope, first, second, inputs, unchanged)
 
     def _pieces(self, outputs: list[Tensor]) -> tuple[Piece, Piece]:
-        """Both models' pieces, extended until they start from the same tensors.
+        """Both models' pieces, extended back until they start from the same, independent tensors.
 
         One model may read a shared tensor that the other one bypasses, as when a Pad has gone into
         one Conv and stays for another reader. That tensor must be computed, not made up.
         """
         computed = set(outputs)
-        smallest = pieces = self._trace_both(outputs, computed)
+        smallest = self._trace_both(outputs, computed)
+        pieces = smallest
         for _ in range(_MAX_EXTENSIONS):
             mine = pieces[0].value_inputs()
             theirs = {self._twins.get(tensor, tensor) for tensor in pieces[1].value_inputs()}
+            dependent = _linear_steps_between(mine | theirs, pieces[0].computed)
             one_sided = [tensor for tensor in mine ^ theirs if tensor.node]
-            if not one_sided:
+            if dependent:
+                computed.update(dependent)
+            elif one_sided:
+                computed.add(max(one_sided, key=lambda tensor: tensor.position))
+            else:
                 return pieces
-            computed.add(max(one_sided, key=lambda tensor: tensor.position))
             pieces = self._trace_both(outputs, computed)
         return smallest
 
@@ -259,6 +281,24 @@ class _Finder:
 
         twins = [self._twins[tensor] for tensor in outputs]
         return trace_back(outputs, is_input), trace_back(twins, is_input)
+
+
+def _linear_steps_between(inputs: set[Tensor], inner: list[Tensor]) -> set[Tensor]:
+    """The tensors by which some inputs of a piece follow linearly from its other tensors."""
+    if len(inputs) < 2:
+        return set()
+    earliest = min(tensor.position for tensor in inputs)
+
+    def ends_search(tensor: Tensor) -> bool:
+        assert tensor.node is not None
+        return tensor.position <= earliest or tensor.node.kind not in LINEAR
+
+    in_piece = inputs.union(inner)
+    found: set[Tensor] = set()
+    for tensor in trace_back(inputs, ends_search).computed:
+        if any(read in in_piece or read in found for read in tensor.reads):
+            found.add(tensor)
+    return found.difference(inner)
 
 
 def _matching_scopes(first: Scope, second: Scope) -> Iterator[tuple[Scope, Scope]]:

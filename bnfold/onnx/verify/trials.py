@@ -16,11 +16,9 @@ import numpy as np
 
 from bnfold.core.arrays import Array
 from bnfold.core.precision import FLOAT32
-from bnfold.onnx.model.scope import LAYERS
 from bnfold.onnx.run.runtime import CannotRun
 from bnfold.onnx.verify.cutouts import Change, Cutout, Values
 from bnfold.onnx.verify.examples import Examples, Noise
-from bnfold.onnx.verify.graph import Kind
 from bnfold.onnx.verify.regions import Region
 
 _QUIET = 1 / 16
@@ -28,15 +26,6 @@ _LOUD = 1024.0
 _VALUES_PER_CHANNEL = 4
 _VALUES_PER_HALF_CHANNEL = 32  # there, rounding is not far below the tolerance
 _MAX_REPEATED_WEIGHTS = 1 << 24
-# Operators that take any values, and have no scale of their own as a Sigmoid has.
-_PIECEWISE_LINEAR = {
-    *LAYERS,
-    *("Add", "BatchNormalization", "Div", "Mean", "Mul", "Neg", "Sub", "Sum"),
-    *("LeakyRelu", "PRelu", "Relu"),
-    *("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool", "ReduceMean", "Resize"),
-    *("Cast", "Concat", "Dropout", "Flatten", "Gather", "Identity", "Pad", "Reshape", "Slice"),
-    *("Split", "Squeeze", "Transpose", "Unsqueeze"),
-}
 
 
 @dataclass
@@ -60,13 +49,6 @@ def run_all(cutout: Cutout, feeds: Sequence[Values], change: Change | None = Non
         else:
             joined.append(np.concatenate([array.ravel() for array in arrays]))
     return joined
-
-
-def is_piecewise_linear(region: Region) -> bool:
-    return all(
-        tensor.node is None or tensor.kind is not Kind.DATA or tensor.node.kind in _PIECEWISE_LINEAR
-        for tensor in (*region.first.computed, *region.second.computed)
-    )
 
 
 class Trials:
@@ -100,7 +82,7 @@ class Trials:
 
         All are tried on the first example, and the first on the others, which differ in size.
         """
-        is_linear = is_piecewise_linear(region)
+        is_linear = region.is_piecewise_linear
         if self._ordinary_only:
             return [1.0] if is_linear else [None]
         if all(map(self._examples.is_model_input, region.inputs)):
@@ -112,9 +94,10 @@ class Trials:
             return Trial([example], first.run(example), is_loud=False)
         feeds = [self._with_noise(region, example, scale)]
         expected = first.run(feeds[0])
-        repeats = _repeats(region, expected) if scale == _LOUD else 1
-        if repeats > 1:
-            feeds += [self._with_noise(region, example, scale) for _ in range(repeats - 1)]
+        if scale == _LOUD:
+            for _ in range(_repeats(region, expected) - 1):
+                feeds.append(self._with_noise(region, example, scale))
+        if len(feeds) > 1:
             expected = run_all(first, feeds)
         return Trial(feeds, expected, is_loud=scale == _LOUD)
 
@@ -122,18 +105,20 @@ class Trials:
         feed = dict(example)
         for name, array in example.items():
             if array.dtype.kind == "f" and name not in region.arguments:
-                feed[name] = self._noise.draw(array.shape, scale)
+                # An empty tensor, such as the boxes that a detector finds in noise, shows nothing.
+                shape = [size or 2 for size in array.shape]
+                feed[name] = self._noise.draw(shape, scale)
         return feed
 
 
 def _with_shrinking(region: Region, examples: Sequence[Values]) -> list[Values]:
     """The examples, and one with a Resize's scales inverted: it rounds otherwise as it shrinks."""
+    resizes = [node for node in region.first.nodes if node.kind == "Resize"]
     inverted = {}
-    for node in region.first.nodes:
-        for name in node.inputs[1:] if node.kind == "Resize" else ():
-            scales = examples[0].get(name)
-            if scales is not None and scales.dtype.kind == "f" and scales.all():
-                inverted[name] = 1 / scales
+    for name in (name for node in resizes for name in node.inputs[1:]):
+        scales = examples[0].get(name)
+        if scales is not None and scales.dtype.kind == "f" and scales.all():
+            inverted[name] = 1 / scales
     if inverted:
         return [*examples, {**examples[0], **inverted}]
     return list(examples)

@@ -12,9 +12,8 @@ from bnfold.core.precision import FLOAT32, Precision, coarsest
 from bnfold.onnx.model.constants import Constants
 from bnfold.onnx.model.owned import Model
 from bnfold.onnx.model.tensors import PRECISIONS
-from bnfold.onnx.run.feeds import Feeds, Trial
+from bnfold.onnx.run.feeds import INPUT_HINT, Feeds, Guess
 from bnfold.onnx.run.runtime import CannotRun, Feed, Session, seeded
-from bnfold.onnx.run.samples import INPUT_HINT, first_that_runs
 from bnfold.onnx.verify.graph import Graph, Kind
 from bnfold.options import RunOptions
 from bnfold.verification.difference import Difference, compare
@@ -103,16 +102,16 @@ def _not_run(error: CannotRun) -> str:
 
 def _samples(feeds: Feeds, session: Session, limit: int | None) -> Iterator[tuple[Feed, Outputs]]:
     """The user's batches, or else one made-up input and, if one runs, a second of another size."""
-    trial, feed, outputs = first_that_runs(feeds, feeds.first_guesses(), session.tensors)
+    guess, feed, outputs = feeds.first_that_runs(feeds.first_guesses(), session.tensors)
     if _has_nan(outputs) and not feeds.given_batches:
-        trial = trial._replace(positive=True)  # a logarithm or a root of the input, most likely
-        feed = feeds.make(trial, 0)
+        guess = guess._replace(positive=True)  # a logarithm or a root of the input, most likely
+        feed = feeds.make(guess, 0)
         outputs = session.tensors(feed)
     yield feed, outputs
     for number in islice(range(feeds.given_batches), 1, limit):
-        feed = feeds.make(trial, number)
+        feed = feeds.make(guess, number)
         yield feed, session.tensors(feed)
-    for other in feeds.variations(trial):
+    for other in feeds.variations(guess):
         feed = feeds.make(other, 1)
         try:
             outputs = session.tensors(feed)
@@ -126,8 +125,8 @@ def _samples(feeds: Feeds, session: Session, limit: int | None) -> Iterator[tupl
 def _untried_samples(feeds: Feeds) -> list[Feed]:
     """Inputs of likely sizes, for the parts that do run of a model that does not."""
     try:
-        trials = [Trial(), *islice(feeds.variations(Trial()), 1)]
-        return [feeds.make(trial, number) for number, trial in enumerate(trials)]
+        guesses = [Guess(), *islice(feeds.variations(Guess()), 1)]
+        return [feeds.make(guess, number) for number, guess in enumerate(guesses)]
     except CannotRun:
         return []
 

@@ -1,4 +1,4 @@
-"""Break a fold rule on purpose. The suite's own oracle and the built-in verification must each notice."""
+"""Break a fold rule on purpose. The random-graph test and verification must each notice."""
 
 import dataclasses
 

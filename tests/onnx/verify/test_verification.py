@@ -156,6 +156,11 @@ def nan_on_noise(b):
     return b.model(block(b, b.Sqrt(b.Sub(b.x, b.floats(500)))))
 
 
+def on_an_empty_selection(b):
+    found = b.Greater(b.ReduceMean(b.x, ints(1, 2, 3), keepdims=0), b.floats(200))
+    return b.model(block(b, b.Compress(b.x, found, axis=0)))
+
+
 def after_random_numbers(b):
     return b.model(block(b, b.Add(b.x, b.RandomNormalLike(b.x))))
 
@@ -179,6 +184,7 @@ PLACES = [
     string_input,
     sequence_input,
     nan_on_noise,
+    on_an_empty_selection,
     after_random_numbers,
 ]
 
@@ -306,6 +312,27 @@ def test_nan_never_passes():
     broken = spoiled(model, np.nan)
     assert bnfold.verify(model, broken).verdict == "failed"
     assert bnfold.verify(broken, spoiled(broken, 2, position=1)).verdict == "could-not-check"
+
+
+def test_a_second_model_that_needs_other_sizes():
+    free = pair(shape=("n", 4, 6, 6))
+    fixed = pair(shape=(1, 4, 6, 6))
+    assert bnfold.verify(free, fixed).verdict == "could-not-check"
+    assert bnfold.verify(free, fixed, input_shapes={"x": (1, 4, 6, 6)})
+
+
+def test_an_input_that_follows_from_another_is_computed():
+    def model(factor):
+        """Both give `5 * x` for the factor 2, but split it in other ways between x and `double`."""
+        b = Builder()
+        double = b.Mul(b.x, b.floats(2))
+        b.serial += 10 * factor
+        b.Add(b.Mul(double, b.floats(factor)), b.Mul(b.x, b.floats(1 if factor != 1 else 3)))
+        b.nodes[-1].output[0] = "y"
+        return b.model("y")
+
+    assert bnfold.verify(model(1), model(2))
+    assert bnfold.verify(model(1), model(3)).verdict == "failed"
 
 
 def test_a_change_outside_any_fold_is_caught():
