@@ -27,7 +27,7 @@ _CHANNEL_AXES = (1, -1)
 _MAX_NUDGES = 32
 _FIRST_NUDGES = 8
 _HOPELESS = 10  # an error of this many tolerances after the first nudges gets no more of them
-_MOST_FORGIVEN = 50  # tolerances, of the whole tensor
+_MOST_FORGIVEN = 150  # tolerances, of the whole tensor
 _LOOSEST = 0.25  # a tolerance above this share of a tensor's largest value shows nothing
 
 

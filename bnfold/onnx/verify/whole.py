@@ -20,6 +20,7 @@ from bnfold.verification.difference import Difference, compare
 from bnfold.verification.verdict import Compared, WholeRun
 
 _GIVEN_BATCHES = 3
+_FAINT = 1e-3
 _USUAL_QUANTIZED_DRIFT = 0.25
 
 Outputs = dict[str, Array]
@@ -86,6 +87,7 @@ def run_whole(
             again = list(map(load(models[0], optimised=not is_quantized).tensors, nudged))
             own_drift = largest_error(_compare(expected, again, FLOAT32, options))
     whole.run = WholeRun(outputs, len(samples), own_drift, must_agree=options.rtol is not None)
+    whole.notes += _faint_notes(outputs, expected)
     if is_quantized:
         whole.notes += _quantized_notes(outputs, expected, actual, options)
     return whole
@@ -182,6 +184,16 @@ def _nudged(feed: Feed) -> Feed:
             nearest = np.nextafter(array, np.zeros_like(array))
             moved[name] = np.where(array == np.round(array), array, nearest)
     return moved
+
+
+def _faint_notes(outputs: Sequence[Compared], expected: Sequence[Outputs]) -> Iterator[str]:
+    """Explain a large relative error in an output that is all but zero, as a detector's on noise."""
+    for output in outputs:
+        arrays = [batch[output.name] for batch in expected]
+        if output.difference.problem and arrays[0].dtype.kind == "f":
+            largest = max(float(np.abs(array).max(initial=0)) for array in arrays)
+            if largest < _FAINT:
+                yield f"The output '{output.name}' is at most {largest:.1e} on these inputs."
 
 
 def _quantized_notes(
