@@ -91,7 +91,7 @@ class Verification(_Record):
     verdict: Verdict
     message: str
     worst: TensorError | None = None
-    """The first tensor that failed, or else the one nearest its tolerance."""
+    """The first tensor that failed, or else the one with the largest error that passed."""
     samples: int = 0
     tensors: tuple[TensorError, ...] = ()
     """In the order they are computed."""
