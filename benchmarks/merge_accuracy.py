@@ -2,8 +2,8 @@
 
 python benchmarks/merge_accuracy.py CACHE_DIR
 
-Two small networks are trained on scikit-learn's digits, and judged by their right answers. Published
-files are judged on photographs, by how far their int8 output lies from their float output.
+Two small networks are trained on scikit-learn's digits, and judged by their right answers.
+Published files are judged on photographs, by how far their int8 output lies from the float one.
 """
 
 import logging

@@ -30,7 +30,7 @@ class DiverseBranchBlock(nn.Module):
 
 
 def vanilla_block(takes: int, gives: int, stride: int = 1) -> nn.Module:
-    """Two layers around a LeakyReLU whose slope has reached 1, as at the end of VanillaNet's run."""
+    """Two layers around a LeakyReLU whose slope has reached 1, as in a trained VanillaNet."""
     first = _conv_norm(takes, gives, 3, stride, padding=1)
     return nn.Sequential(first, nn.LeakyReLU(1.0), _conv_norm(gives, gives, 1), nn.ReLU())
 

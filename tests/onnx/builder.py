@@ -65,7 +65,7 @@ class Builder:
         )
 
     def dequantized(self, *shape, axis=0, low=-127, high=127, zero=0, dtype=np.int8):
-        """A quantized weight in which every step has the level `low`. With `axis=None` it has one step."""
+        """A quantized weight with the level `low` under each step. `axis=None` gives one step."""
         levels = self.rng.integers(low, high + 1, shape)
         np.moveaxis(levels, axis or 0, 0)[(slice(None),) + (0,) * (len(shape) - 1)] = low
         size = () if axis is None else (shape[axis],)

@@ -1,4 +1,4 @@
-"""Random graphs of every operator that has a rule, with shared values, equal-sized axes and awkward γ."""
+"""Random graphs of every operator with a rule, with shared values, equal axes and awkward γ."""
 
 import math
 
@@ -213,7 +213,7 @@ def linear(g, x, shape, same_size=False):
 
 @step(2)
 def dead_weights(g, x, shape):
-    """A layer with tiny weights here and there, and one dead channel that a later factor may revive."""
+    """A layer with some tiny weights, and one dead channel that a later factor may revive."""
     size = shape[-1]
     weight, bias, factor = g.b.normal(size, size), g.b.normal(size), np.ones(size)
     weight[g.rng.random(weight.shape) < 0.3] *= np.float32(g.pick(1e-22, 1e-30, 1e-40))
@@ -247,7 +247,7 @@ def arithmetic(g, x, shape):
 
 @step()
 def normalised_input(g, x, shape):
-    """A scale and a shift between a curve and a layer. Where that pads with zeros, only the scale can go."""
+    """A scale and a shift before a layer. Where that pads with zeros, only the scale can go."""
     y = g.b.Div(g.b.Sub(g.b.Tanh(x), g.b.floats(0.4)), g.b.floats(g.pick(0.2, -3)))
     return conv(g, y, shape, same_size=True) or g.made(y, shape)
 
@@ -531,7 +531,7 @@ def recurrent(g, x, shape):
 
 @step()
 def embedding(g, _x, _shape):
-    """The indices come from the input, where no rounding can move them. The table may be a layer's weight too."""
+    """The indices come from the input, where no rounding moves them. The table may be shared."""
     *shape, rows = g.shapes["x"]
     y = g.b.Gather(
         g.weight(max(rows, 8) if g.chance(0.7) else rows, 4), g.b.ArgMax("x", axis=-1, keepdims=0)

@@ -99,7 +99,7 @@ def test_all_weights_stop_being_inputs_though_nothing_folds():
 
 
 def padded_to_even(b, x):
-    """As exporters write "same" padding: the amounts follow from the size, and pass through a Transpose."""
+    """As exporters write "same" padding: amounts that follow from the size, and a Transpose."""
     odd = b.Mod(b.Gather(b.Shape(x), ints(3)), ints(2))
     amounts = b.Reshape(b.Concat(ints(0, 0, 0, 0, 0, 1, 1), odd, axis=0), ints(4, 2))
     return b.Pad(x, b.Reshape(b.Transpose(amounts), ints(-1)), mode="edge")

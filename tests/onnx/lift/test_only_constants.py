@@ -1,4 +1,4 @@
-"""A fold relies on a value only if it is the same on every run, and computes it as a runtime does."""
+"""A fold relies only on values that are the same on every run, computed as a runtime does."""
 
 import numpy as np
 import onnx

@@ -47,7 +47,7 @@ def test_two_dynamic_sizes_that_broadcast_may_differ(name):
     b = Builder(("n", 4, 3, 3))
     shared = b.input("shared", ("m", 4, 3, 3))
     model = b.model(reshaped_by(b, JOINS[name](b, shared), shared))
-    fold(model, {"shared": b.normal(1, 4, 3, 3), "x": b.normal(3, 4, 3, 3)})
+    assert fold(model, {"shared": b.normal(1, 4, 3, 3), "x": b.normal(3, 4, 3, 3)}).report.kept
 
 
 def test_a_dynamic_size_that_meets_itself_stays_known():
@@ -67,7 +67,7 @@ def test_a_slice_may_be_shorter_than_a_dynamic_bound():
     other = b.input("other", ("m", 4, 3, 3))
     cropped = b.Slice(b.x, ints(0), b.Gather(b.Shape(other), ints(0)), ints(0))
     model = b.model(reshaped_by(b, cropped, other))
-    fold(model, {"other": b.normal(3, 4, 3, 3), "x": b.normal(1, 4, 3, 3)})
+    assert fold(model, {"other": b.normal(3, 4, 3, 3), "x": b.normal(1, 4, 3, 3)}).report.kept
 
 
 def test_a_slice_of_a_dynamic_axis_may_be_shorter_than_its_bound():

@@ -52,7 +52,7 @@ def split(b, x):
 
 
 def feeding(kind):
-    """A recurrent layer is a second reader of the value that the fold changes, and undoes the change."""
+    """A recurrent layer also reads the value that the fold changes, and undoes the change."""
 
     def build(b, x):
         steps, weights = (
@@ -138,12 +138,13 @@ ROWS = {
 }
 
 NONLINEAR = """
-    Acos Acosh ArgMax ArgMin Asin Asinh Atan Atanh Attention Ceil Celu Cos Cosh Elu Equal Erf Exp Expm1 Floor Gelu
-    GlobalLpPool Greater GreaterOrEqual GroupNormalization HardSigmoid HardSwish Hardmax InstanceNormalization LRN
-    LayerNormalization Less LessOrEqual Log Log1p LogSoftmax LpNormalization LpPool Max MeanVarianceNormalization Min
-    Mish Mod NonMaxSuppression NonZero Pow RMSNormalization Reciprocal ReduceL1 ReduceL2 ReduceLogSum
-    ReduceLogSumExp ReduceProd ReduceSumSquare Round Selu Shrink Sigmoid Sign Sin Sinh Softmax Softplus Softsign Sqrt
-    Swish Tan Tanh ThresholdedRelu TopK
+    Acos Acosh ArgMax ArgMin Asin Asinh Atan Atanh Attention Ceil Celu Cos Cosh Elu Equal Erf Exp
+    Expm1 Floor Gelu GlobalLpPool Greater GreaterOrEqual GroupNormalization HardSigmoid HardSwish
+    Hardmax InstanceNormalization LRN LayerNormalization Less LessOrEqual Log Log1p LogSoftmax
+    LpNormalization LpPool Max MeanVarianceNormalization Min Mish Mod NonMaxSuppression NonZero Pow
+    RMSNormalization Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceProd
+    ReduceSumSquare Round Selu Shrink Sigmoid Sign Sin Sinh Softmax Softplus Softsign Sqrt Swish Tan
+    Tanh ThresholdedRelu TopK
 """.split()  # noqa: SIM905
 
 
@@ -180,7 +181,7 @@ def test_what_folds_back_through_an_operator(case, norm, monkeypatch):
 
 @pytest.mark.parametrize("kind", NONLINEAR)
 def test_a_nonlinear_operator_stops_even_a_positive_scale(kind):
-    """The rule reads no attribute and no other input, so the node gets only as many inputs as it must have."""
+    """The rule reads no attribute and no other input, so the node gets the fewest inputs."""
     b = Builder(opset=onnx.defs.onnx_opset_version())
     scaled = b.BatchNormalization(b.x, *map(b.floats, ([2] * 4, [0] * 4, [0] * 4, [1] * 4)))
     others = [b.x] * (onnx.defs.get_schema(kind).min_input - 1 if onnx.defs.has(kind) else 0)
