@@ -3,12 +3,14 @@
     python benchmarks/lint_accuracy.py precision REPOSITORY... [--labels FILE]
     python benchmarks/lint_accuracy.py recall REPOSITORY... [--labels FILE] [--each 4]
 
-`precision` lists every finding. `recall` draws `--each` calls to `.eval()` from each repository by a fixed hash,
-outside unit tests, and deletes one at a time in a copy. A deletion is caught if it brings a new finding when the
-changed file, and the scripts that import it, are checked inside their repository.
+`precision` lists every finding. `recall` draws `--each` calls to `.eval()` from each repository by
+a fixed hash, outside unit tests, and deletes one at a time in a copy. A deletion is caught if it
+brings a new finding when the changed file, and the scripts that import it, are checked inside their
+repository.
 
-Only reading the code says whether a finding is real, or a deleted call was needed. `--labels` names a file of such
-verdicts, in lines of `PLACE<tab>LABEL<tab>REASON`, with the places that this script prints. Totals are given by label.
+Only reading the code says whether a finding is real, or a deleted call was needed. `--labels` names
+a file of such verdicts, in lines of `PLACE<tab>LABEL<tab>REASON`, with the places that this script
+prints. Totals are given by label.
 """
 
 import argparse
@@ -34,9 +36,8 @@ CALL = re.compile(r"^[^#>\n]*?[\w\])](\.eval\(\))", re.MULTILINE)
 UNIT_TEST = re.compile(r"(?m)^\s*(?:import|from) (?:pytest|unittest)|def test_\w+\(self")
 MAX_IMPORTERS = 10
 
-Row = tuple[
-    str, str, str
-]  # A place, the level that reports it ("default", "strict" or "missed"), and a message.
+# A place, the level that reports it ("default", "strict" or "missed"), and a message.
+Row = tuple[str, str, str]
 
 
 def findings(project: Path, paths: list[Path]) -> list[Row]:
@@ -47,10 +48,8 @@ def findings(project: Path, paths: list[Path]) -> list[Row]:
         main(["--output-format", "json", "--strict", *map(str, paths)])
     rows = []
     for found in json.loads(report.getvalue())["findings"]:
-        path, cell = (
-            os.path.relpath(found["path"], project.parent),
-            f"cell {found['cell']}:" if found["cell"] else "",
-        )
+        path = os.path.relpath(found["path"], project.parent)
+        cell = f"cell {found['cell']}:" if found["cell"] else ""
         level = "strict" if found.get("guess") else "default"
         rows.append((f"{path}:{cell}{found['line']}:{found['code']}", level, found["message"]))
     return rows
@@ -72,7 +71,7 @@ def calls_in(project: Path, texts: dict[Path, str]) -> Iterator[tuple[str, Path,
 
 
 def is_code(path: Path, span: tuple[int, int], text: str) -> bool:
-    """Whether the call is in Python that parses, rather than in a string, in Markdown or in Python 2."""
+    """Whether the call is in Python that parses, and not in a string, Markdown or Python 2."""
     path.write_text(text[: span[0]] + ".being_deleted" + text[span[1] :], encoding="utf-8")
     try:
         return any(
@@ -152,6 +151,5 @@ if __name__ == "__main__":
             print(place, label, level, text, sep="\t", flush=True)
     for label, count in sorted(counts.items()):
         reported = count["default"] + count["strict"]
-        print(
-            f"{label}: {count.total()} in all, {count['default']} reported by default, {reported} with --strict"
-        )
+        default = count["default"]
+        print(f"{label}: {count.total()} in all, {default} by default, {reported} with --strict")

@@ -2,9 +2,10 @@
 
     python benchmarks/lint_speed.py [FOLDER...]
 
-One file is set against a bare Python start, and each folder against a process that only runs `ast.parse` on its
-scripts and notebook cells. Both sides run in a new virtual environment that holds nothing but the linter, as the
-hook's does. They take turns, and the figure is the ratio of their median CPU times, so other load matters little.
+One file is set against a bare Python start, and each folder against a process that only runs
+`ast.parse` on its scripts and notebook cells. Both sides run in a new virtual environment that
+holds nothing but the linter, as the hook's does. They take turns, and the figure is the ratio of
+their median CPU times, so other load matters little.
 """
 
 import argparse
@@ -19,6 +20,8 @@ import sysconfig
 import tempfile
 import venv
 from pathlib import Path
+
+import pathspec
 
 import bnfold
 
@@ -64,9 +67,9 @@ for path in pathlib.Path(sys.argv[1]).rglob("*.ipynb"):
 def hook_environment(folder: Path) -> Path:
     venv.create(folder, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
-    compileall.compile_dir(
-        shutil.copytree(Path(bnfold.__file__).parent, packages / "bnfold"), quiet=1
-    )
+    for package in (bnfold, pathspec):
+        copy = shutil.copytree(package.__path__[0], packages / package.__name__)
+        compileall.compile_dir(copy, quiet=1)
     return folder / "bin" / "python"
 
 

@@ -69,4 +69,6 @@ def _spell(part: str | Site, reported_in: Source) -> str:
     if part.source.path == reported_in.path:
         return part.source.describe(part.node.lineno)
     path = os.path.relpath(part.source.path, os.path.dirname(reported_in.path))
+    if part.source.origins:
+        return f"{part.source.describe(part.node.lineno)} of {path}"
     return f"{path}:{part.node.lineno}"

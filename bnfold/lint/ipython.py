@@ -1,6 +1,14 @@
-"""Turn a cell in IPython's syntax into Python, keeping each line and column where it was."""
+"""Turn a cell in IPython's syntax into Python, keeping each line and column where it was.
 
-from __future__ import annotations
+The cell on the left becomes the one on the right:
+
+    !pip install timm         pass
+    files = !ls               files = ...
+    %time y = net(x)          pass; y = net(x)
+
+IPython's own transformer is of no use here: it hides timed code in a string, and the hook would
+have to install it.
+"""
 
 import ast
 import re
@@ -9,6 +17,7 @@ import textwrap
 _PYTHON_CELL_MAGICS = {"time", "timeit", "capture", "prun", "debug"}
 _CELL_MAGIC = re.compile(r"\s*%%(\S+).*")
 _PROMPT = re.compile(r"^ *(?:>>>|\.\.\.(?= |$)|In \[\d+\]:|\.{3,}:) ?", re.MULTILINE)
+# Comments, strings, `= !command`, a trailing `?`, brackets and line ends.
 _TOKEN = re.compile(
     r"""\#.*
       | '''(?:\\[\s\S]|[^\\])*?(?:'''|\\?\Z) | \"\"\"(?:\\[\s\S]|[^\\])*?(?:\"\"\"|\\?\Z)
@@ -19,19 +28,22 @@ _TOKEN = re.compile(
     re.VERBOSE | re.MULTILINE,
 )
 _ESCAPED = re.compile(r"[ \t]*(?=[!%?,;/])")
+# IPython accepts `pip install x` without the `%`. `run if a else b` and `time -= 1` are Python.
 _MAGIC_WITHOUT_PERCENT = re.compile(
-    r"[ \t]*(?=(?:pip3?|uv|conda|(?:micro)?mamba|cd|ls|ll|mkdir|rm|rmdir|mv|cp|cat|less|more|man|(?:set_)?env|run|load"
-    r"|(?:re|un)?load_ext|autoreload|matplotlib|pylab|config|time|timeit|prun|whos?|history|reset|store|tensorboard)"
+    r"[ \t]*(?=(?:pip3?|uv|conda|(?:micro)?mamba|cd|ls|ll|mkdir|rm|rmdir|mv|cp|cat|less|more|man"
+    r"|(?:set_)?env|run|load|(?:re|un)?load_ext|autoreload|matplotlib|pylab|config|time|timeit"
+    r"|prun|whos?|history|reset|store|tensorboard)"
     r"""[ \t]+(?!(?:if|in|is|and|or|not)\b)(?:[\w~"'$]|[./-]\S)(?<![/-]=))"""
 )
 _REST_OF_LINE = re.compile(r"(?:\\\n|.)*")
+# A magic that times the code after it, with its options.
 _TIMING = re.compile(
     r"%?(time|timeit|prun)[ \t]+(?:-[qoc]*[nrpslTDv][ \t]*[\w.]+[ \t]+|--?[a-z][\w-]*[ \t]+)*"
 )
 
 
 def as_python(text: str) -> list[str]:
-    """The cell's lines as plain Python. Empty for a cell in another language."""
+    """The cell's lines as plain Python. Empty for a cell in another language, as under `%%bash`."""
     text = re.sub(r"\r\n?", "\n", text)
     if _parses(text):
         return text.split("\n")
@@ -43,25 +55,28 @@ def as_python(text: str) -> list[str]:
             return []
         start = magic.end()
     text = "\n" * text.count("\n", 0, start) + text[start:]
-    # IPython takes off the indent that all lines share or, in its older versions, that of the first.
+    # IPython takes off the indent that all lines share or, in older versions, that of the first.
     python = _without_magics(textwrap.dedent(text))
-    if not _parses(python) and (indent := re.match(r"(?:[ \t]*\n)*([ \t]+)", text)):
-        python = _without_magics(re.sub(f"(?m)^{indent[1]}", "", text))
+    first_indent = re.match(r"(?:[ \t]*\n)*([ \t]+)", text)
+    if first_indent and not _parses(python):
+        python = _without_magics(re.sub(f"(?m)^{first_indent[1]}", "", text))
     return python.split("\n")
 
 
 def _without_magics(text: str) -> str:
-    parts, start = [], 0
+    statements = []
+    start = 0
     while start < len(text):
         python, start = _statement(text, start)
-        parts.append(python)
-    return "".join(parts)
+        statements.append(python)
+    return "".join(statements)
 
 
 def _statement(text: str, start: int) -> tuple[str, int]:
-    """One logical line, and where it ends. Nothing inside brackets or strings is a magic."""
-    if escape := _ESCAPED.match(text, start) or _MAGIC_WITHOUT_PERCENT.match(text, start):
-        return _magic(text, start, escape.end(), "pass")
+    """One logical line as Python, and its end. Nothing inside brackets or strings is a magic."""
+    escape = _ESCAPED.match(text, start) or _MAGIC_WITHOUT_PERCENT.match(text, start)
+    if escape:
+        return _replace_magic(text, start, escape.end(), is_assigned=False)
     depth = 0
     for token in _TOKEN.finditer(text, start):
         if token[0] in "([{":
@@ -71,35 +86,36 @@ def _statement(text: str, start: int) -> tuple[str, int]:
         elif depth > 0:
             continue
         elif token["assigned"]:
-            return _magic(text, start, token.end(), "...")
+            return _replace_magic(text, start, token.end(), is_assigned=True)
         elif token["help"]:
             line = text[start : token.end()]
-            return line[: len(line) - len(line.lstrip())] + "pass" + "\n" * line.count(
-                "\n"
-            ), token.end()
+            indent = line.removesuffix(line.lstrip())
+            return indent + "pass" + "\n" * line.count("\n"), token.end()
         elif token[0] == "\n":
             return text[start : token.end()], token.end()
     return text[start:], len(text)
 
 
-def _magic(text: str, start: int, at: int, stand_in: str) -> tuple[str, int]:
-    """The magic or shell command at `at` becomes `stand_in`. Code that it times stays."""
+def _replace_magic(text: str, start: int, at: int, is_assigned: bool) -> tuple[str, int]:
+    """Replace the magic or shell command at `at` with a placeholder. Code that it times stays."""
     rest = _REST_OF_LINE.match(text, at)
     assert rest
-    before, magic = text[start:at], rest[0]
-    if timing := _TIMING.match(magic):
-        width, code = timing.end(), magic[timing.end() :]
-        if stand_in == "..." and timing[1] == "time":  # the only one that returns the code's value
+    magic = rest[0]
+    placeholder = "..." if is_assigned else "pass"
+    timing = _TIMING.match(magic)
+    if timing:
+        width = timing.end()
+        code = magic[width:]
+        keyword = re.match(r"(?:for|with|while|if)\b", code)
+        if is_assigned and timing[1] == "time":  # Only `%time` returns the code's value.
             python = " " * width + code
-        elif keyword := re.match(
-            r"(?:for|with|while|if)\b", code
-        ):  # these cannot follow a semicolon
+        elif keyword:  # These statements cannot follow a semicolon.
             python = keyword[0] + " " * width + code[keyword.end() :]
         else:
-            python = f"{stand_in};".ljust(width) + code
-        if _parses(f"_ = {python}" if stand_in == "..." else python):
-            return before + python, rest.end()
-    return before + stand_in + "\n" * magic.count("\n"), rest.end()
+            python = f"{placeholder};".ljust(width) + code
+        if _parses(f"_ = {python}" if is_assigned else python):
+            return text[start:at] + python, rest.end()
+    return text[start:at] + placeholder + "\n" * magic.count("\n"), rest.end()
 
 
 def _parses(text: str) -> bool:

@@ -31,6 +31,7 @@ class Source:
         self.errors: list[LintError] = []  # Why some cells were left out.
         self.tree = self._parse()
         self._mentions: dict[str, bool] = {}
+        self._texts: dict[ast.AST, str] = {}
 
     @cached_property
     def lines(self) -> list[str]:
@@ -55,7 +56,16 @@ class Source:
         return f"cell {cell}, line {line}"
 
     def text_of(self, node: ast.stmt | ast.Lambda) -> str:
-        return "\n".join(self.lines[node.lineno - 1 : node.end_lineno])
+        """The whole lines that a node stands on."""
+        if node not in self._texts:
+            self._texts[node] = "\n".join(self.lines[node.lineno - 1 : node.end_lineno])
+        return self._texts[node]
+
+    def segment(self, node: ast.expr) -> str:
+        """An expression's own text. `ast.get_source_segment` would split the file each time."""
+        lines = [line.encode() for line in self.lines[node.lineno - 1 : node.end_lineno]]
+        lines[-1] = lines[-1][: node.end_col_offset]
+        return b"\n".join(lines)[node.col_offset :].decode(errors="ignore")
 
     def _parse(self) -> ast.Module:
         try:

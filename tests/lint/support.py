@@ -21,7 +21,10 @@ class Net(nn.Module):
     def forward(self, x):
         return self.head(self.body(x))
 """
-BUG = "import torch, torchvision\nnet = torchvision.models.resnet18(weights='DEFAULT')\nprint(net(batch).argmax())\n"
+BUG = """import torch, torchvision
+net = torchvision.models.resnet18(weights='DEFAULT')
+print(net(batch).argmax())
+"""
 
 
 def run(*arguments):
@@ -56,7 +59,7 @@ def notebook(*cells):
 
 
 def load_cases():
-    """Each case is `=== name`, then main.py, then any `--- other.py` files. Every file starts with PRELUDE."""
+    """The files of each case: after `=== name` comes main.py, then any `--- other.py` files."""
     cases = {}
     for listing in sorted(CASES.glob("*.txt")):
         for section in listing.read_text().split("=== ")[1:]:

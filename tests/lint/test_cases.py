@@ -1,6 +1,7 @@
-"""The scripts in cases/. A line that ends in `# BNF00x` must get that finding, and no other line may get any.
+"""Check the scripts in cases/.
 
-A `?` after the code says that the finding is a guess, which only `--strict` reports.
+A line that ends in `# BNF00x` must get that finding, and no other line may get any. A `?` after
+the code says that the finding is a guess, which only `--strict` reports.
 """
 
 import re
@@ -19,14 +20,12 @@ FIX = re.compile(r"^( *)#\+ ", re.MULTILINE)
 def check(folder, files, level="--strict"):
     for name, text in files.items():
         write(folder, name, MARK.sub("", text))
-    return [
-        (
-            Path(found["path"]).relative_to(folder).as_posix(),
-            found["line"],
-            found["code"] + "?" * ("guess" in found),
-        )
-        for found in findings(level, folder)
-    ]
+    marks = []
+    for found in findings(level, folder):
+        path = Path(found["path"]).relative_to(folder).as_posix()
+        mark = found["code"] + "?" if "guess" in found else found["code"]
+        marks.append((path, found["line"], mark))
+    return marks
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -38,9 +37,8 @@ def test_findings_are_exactly_the_marked_lines(name, tmp_path):
         if (mark := MARK.search(line))
     ]
     assert check(tmp_path, CASES[name]) == expected
-    assert check(tmp_path, CASES[name], "--no-strict") == [
-        mark for mark in expected if "?" not in mark[2]
-    ]
+    certain = [mark for mark in expected if "?" not in mark[2]]
+    assert check(tmp_path, CASES[name], "--no-strict") == certain
 
 
 @pytest.mark.parametrize(
@@ -57,6 +55,6 @@ def test_every_rule_has_a_case_and_a_docs_entry():
         for text in files.values()
         for code in MARK.findall(text)
     }
-    page = (Path(__file__).parents[2] / "docs" / "lint-rules.md").read_text()
-    assert marked == RULES.keys() - {"BNF009"}
-    assert dict(re.findall(r"^## (BNF\d+): (.*)$", page, re.MULTILINE)) == RULES
+    page = (Path(__file__).parents[2] / "docs" / "lint.md").read_text()
+    assert marked == RULES.keys() - {"BNF009"}  # That one is only `bnfold watch`'s.
+    assert dict(re.findall(r"^### (BNF\d+): (.*)$", page, re.MULTILINE)) == RULES

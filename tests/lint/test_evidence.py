@@ -1,8 +1,8 @@
-"""Evidence that cases/ cannot show, because there every file has a BatchNorm and messages are not read."""
+"""Evidence that cases/ cannot show, where every file has a BatchNorm and no message is read."""
 
 import pytest
 
-from tests.lint.support import PRELUDE, findings, write
+from tests.lint.support import PRELUDE, findings, notebook, write
 
 USE = "net.load_state_dict(torch.load('a.pt'))\nprint(net(x).argmax())\n"
 
@@ -18,8 +18,8 @@ def test_an_empty_package_gives_way_to_an_installed_one_of_the_same_name(tmp_pat
 
 
 def test_a_subclass_of_an_architecture_is_reported_for_its_batchnorm(tmp_path):
-    subclass = "import torch, torchvision\nclass Mine(torchvision.models.ResNet):\n    pass\nnet = Mine()\n"
-    write(tmp_path, "a.py", subclass + USE)
+    subclass = "import torchvision\nclass Mine(torchvision.models.ResNet):\n    pass\n"
+    write(tmp_path, "a.py", subclass + "net = Mine()\n" + USE)
     assert "affects the BatchNorm of `Mine`" in findings(tmp_path)[0]["message"]
 
 
@@ -39,3 +39,18 @@ def test_a_recurrent_layer_counts_for_a_model_picked_by_name_if_it_has_dropout(
     assert ["most models of this project" in found["message"] for found in findings(tmp_path)] == [
         True
     ] * count
+
+
+def test_a_pickle_that_may_be_one_of_several_models_cites_no_layer(tmp_path):
+    saves = "torch.save(Net(), first)\ntorch.save(nn.Sequential(nn.Dropout()), second)\n"
+    write(tmp_path, "a.py", PRELUDE + saves + "net = torch.load(path)\nprint(net(x).argmax())\n")
+    (found,) = findings(tmp_path)
+    assert "which affects each model that is saved;" in found["message"]
+
+
+def test_a_place_in_a_notebook_is_named_by_its_cell(tmp_path):
+    write(tmp_path, "tools.py", "def label(net, x):\n    return net(x).argmax().item()\n")
+    script = "import tools\nnet = Net()\nnet.load_state_dict(weights)\ntools.label(net, x)"
+    write(tmp_path, "a.ipynb", notebook(PRELUDE, script))
+    (found,) = findings(tmp_path)
+    assert "(built at cell 3, line 2 of a.ipynb)" in found["message"]

@@ -3,12 +3,9 @@
 import cProfile
 import json
 import os
-import re
 
 import pytest
 
-from bnfold.lint.flow import project
-from bnfold.lint.source import MAX_CODE_MB
 from tests.lint.support import BUG, findings, notebook, run, write
 
 
@@ -192,7 +189,7 @@ def test_a_cell_in_another_language_is_skipped(here):
 @pytest.mark.parametrize(
     ("name", "data", "cause"),
     [
-        ("a.py", "#" * (MAX_CODE_MB * 1_000_000 + 1), "larger than the limit of 2 MB"),
+        ("a.py", "#" * 2_000_001, "larger than the limit of 2 MB"),
         ("a.py", BUG + "x = " + "(" * 201 + ")" * 201, "too many nested parentheses"),
         ("a.py", BUG + "x = " + "a + " * 100_000 + "a", "nests too deeply"),
         ("a.py", BUG + "x = net" + ".a()" * 5000, "nests too deeply"),
@@ -241,41 +238,27 @@ def test_code_that_multiplies_paths_still_ends(here, text):
     assert places()[0] == (None, 3, 7)
 
 
+BUILD = "def f{0}():\n    net = resnet18(weights='DEFAULT')\n"
+
+
 @pytest.mark.parametrize(
     "body",
     [
-        "def f{0}():\n    net = resnet18(weights='DEFAULT')\n    print(net(x).argmax())  # bnfold: ignore[BNF002]\n",
-        "def f{0}():\n    net = resnet18(weights='DEFAULT')\n    torch.jit.trace(net, x)\n",
-        "class N{0}(torch.nn.Module):\n    def forward(self, x):\n        return F.dropout(x, 0.5, True)\n",
+        BUILD + "    print(net(x).argmax())  # bnfold: ignore[BNF002]\n",
+        BUILD + "    torch.jit.trace(net, x)\n",
+        "class N{0}(nn.Module):\n    def forward(self, x):\n        return F.dropout(x, 0.5)\n",
     ],
 )
 def test_the_work_grows_in_proportion_to_the_findings(here, body):
-    def calls(count):
+    def function_calls(count):
         head = "import torch\nfrom torchvision.models import resnet18\n"
         write(here, "a.py", head + "".join(map(body.format, range(count))))
+        write(here, "b.py", "import a\n" + "".join(map("a.f{}()\n".format, range(count))))
         with cProfile.Profile() as profile:
             assert len(findings()) == count
         return sum(entry.callcount for entry in profile.getstats())
 
-    assert calls(400) < 11 * calls(40)
-
-
-def test_the_project_is_not_searched_again_for_each_finding(here):
-    def searches(count):
-        body = "def f{}():\n    net = resnet18(weights='DEFAULT')\n    print(net(x).argmax())\n"
-        write(
-            here,
-            "a.py",
-            "from torchvision.models import resnet18\n" + "".join(map(body.format, range(count))),
-        )
-        write(here, "b.py", "import a\n" + "".join(map("a.f{}()\n".format, range(count))))
-        with cProfile.Profile() as profile:
-            assert len(findings()) == count
-        callers = [entry for entry in profile.getstats() if project.__file__ in str(entry.code)]
-        calls = [call for entry in callers for call in entry.calls or ()]
-        return sum(call.callcount for call in calls if re.search("search|findall", str(call.code)))
-
-    assert 0 < searches(4) == searches(40)
+    assert function_calls(200) < 11 * function_calls(20)
 
 
 def test_macos_metadata_and_empty_notebooks_are_passed_over(here):
@@ -284,3 +267,9 @@ def test_macos_metadata_and_empty_notebooks_are_passed_over(here):
     write(here, "new.ipynb", "")
     write(here, "blank.ipynb", "\n")
     assert run() == (0, "", "")
+
+
+def test_an_ignored_folder_is_checked_if_it_is_named(here):
+    write(here, ".gitignore", "scratch/")
+    write(here, "scratch/a.py", BUG)
+    assert (paths(), paths("scratch")) == ([], ["scratch/a.py"])

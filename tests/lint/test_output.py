@@ -172,3 +172,9 @@ def test_train_mode_is_advised_only_if_the_script_trains(here, step, advice):
     loop = f"for x in data:\n    net(x).sum().backward()\n    {step}\n"
     write(here, "a.py", BUG.replace("print(net(batch)", loop + "    print(net(val_x)"))
     assert run()[1].endswith(f"; {advice}\n")
+
+
+def test_the_manual_shows_the_real_output(monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[2])
+    shown = re.search(r"\$ bnfold lint (.*)\n(.*\n)", Path("docs/lint.md").read_text())
+    assert run(shown[1]) == (1, shown[2], "")

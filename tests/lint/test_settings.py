@@ -96,7 +96,11 @@ def test_bad_settings_are_one_clear_error(here, text, cause):
     assert cause in err
 
 
-GUESS = "import torch, zoo\nnet = zoo.Net()\nnet.load_state_dict(torch.load('n.pt'))\nprint(net(batch).argmax())\n"
+GUESS = """import torch, zoo
+net = zoo.Net()
+net.load_state_dict(torch.load('n.pt'))
+print(net(batch).argmax())
+"""
 
 
 @pytest.mark.parametrize(

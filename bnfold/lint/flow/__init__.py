@@ -1,1 +1,1 @@
-"""An abstract interpreter that follows models and their modes through a file, and records a `Trace` for the rules."""
+"""The abstract interpreter: it follows models and their modes, and records a trace of events."""

@@ -1,343 +1,310 @@
-"""Calls to the user's own functions and classes."""
+"""Call a value, and follow calls into the project's own functions.
 
-from __future__ import annotations
+Following a call costs time, so there are three shortcuts. A function that has nothing to do with
+models is skipped. An imported metric or logger runs once, and a summary then stands for it. A call
+past the budget is opaque.
+"""
 
 import ast
 from collections.abc import Callable, Hashable
-from functools import lru_cache
+from functools import reduce
 
-from bnfold.lint.flow import effects
-from bnfold.lint.flow.library import call_external, call_unseen
-from bnfold.lint.flow.machine import (
-    MAX_CALL_DEPTH,
-    MAX_HURRIED_STATEMENTS,
-    MAX_IMPORTED_DEPTH,
-    MAX_IMPORTED_STATEMENTS,
-    MAX_UNHURRIED_STATEMENTS,
-    Frame,
-    Machine,
-)
-from bnfold.lint.flow.methods import call_thing
+from bnfold.lint import prefilter
+from bnfold.lint.flow import effects, results
+from bnfold.lint.flow.classes import find_method
+from bnfold.lint.flow.interpreter import Frame, Interpreter
+from bnfold.lint.flow.library import call_external
+from bnfold.lint.flow.methods import call_object
 from bnfold.lint.flow.models.construction import construct
-from bnfold.lint.flow.modes import Modes
-from bnfold.lint.flow.names import find_method
-from bnfold.lint.flow.operations import christen, derive, either, named, options, soften, things_in
-from bnfold.lint.flow.relevance import runs_models, speaks_of_models, switches_modes
-from bnfold.lint.flow.trace import forwards_in, graphs_in
+from bnfold.lint.flow.modes import ModeTable
+from bnfold.lint.flow.opaque import call_opaque
+from bnfold.lint.flow.operations import (
+    alternatives,
+    as_default,
+    derive,
+    join,
+    models_in,
+    name_if_unnamed,
+    named_object,
+    objects_in,
+)
 from bnfold.lint.flow.values import (
-    MADE_UP,
     NONE,
-    Call,
-    Choice,
+    SYNTHETIC,
+    CallSite,
     Class,
     Constant,
+    Container,
     External,
     Function,
-    Items,
+    Object,
+    OneOf,
     Partial,
     Risk,
     Scope,
     Tags,
-    Thing,
     Value,
     tags_of,
 )
-from bnfold.lint.source import Site, Source
-from bnfold.lint.vocabulary import LOADING, words
+from bnfold.lint.naming import LOADING, words
+from bnfold.lint.source import Site
+
+_MAX_CALL_DEPTH = 12
+# These hold for each call from the checked file into another. Constructors of layers go deeper.
+_MAX_IMPORTED_DEPTH = 3
+_MAX_IMPORTED_STATEMENTS = 600
+# In a quick pass, and late in a file, a function that neither trains nor evaluates gets fewer.
+_MAX_MINOR_STATEMENTS = 40
+_LATE_IN_A_FILE = 1_500  # In statements.
+_COPIES_WEIGHTS = ("state_dict", "copy_(", ".data", "torch.load")
 
 
-class Context(Value):
-    """What a `@contextmanager` function gives: a value for `as`, and the modes in force after its `yield`."""
+class ContextManager(Value):
+    """The result of a `@contextmanager` function, with the modes at its `yield` and at its end."""
 
-    def __init__(self, value: Value, inside: Modes, after: Modes) -> None:
-        self.value = value
+    def __init__(self, yielded: Value, inside: ModeTable, after: ModeTable) -> None:
+        self.yielded = yielded
         self.inside = inside
         self.after = after
 
 
-def call_value(machine: Machine, callee: Value, call: Call) -> Value:
-    if isinstance(callee, External):
-        return call_external(machine, callee.name, call)
-    if isinstance(callee, Function):
-        return call_function(machine, callee, call)
-    if isinstance(callee, Partial):
-        return call_value(machine, callee.callee, call.after(callee.positional, callee.named))
-    if isinstance(callee, Class):
-        return construct(machine, callee, call)
-    if isinstance(callee, Choice):
-        return either([call_value(machine, option, call) for option in callee.options])
-    if isinstance(callee, Thing):
-        method = find_method(machine, callee.cls, "__call__") if callee.cls else None
-        return (
-            call_function(machine, method, call.after([callee]))
-            if method
-            else call_thing(machine, callee, call)
-        )
-    return Thing(tags_of(call.values))
+def call_value(interp: Interpreter, callee: Value, call: CallSite) -> Value:
+    match callee:
+        case External():
+            return call_external(interp, callee.name, call)
+        case Function():
+            return _call_function(interp, callee, call)
+        case Partial():
+            args = callee.args + call.args
+            whole = CallSite(call.site, args, callee.kwargs | call.kwargs, call.has_star)
+            return call_value(interp, callee.callee, whole)
+        case Class():
+            return construct(interp, callee, call)
+        case OneOf():
+            return join([call_value(interp, value, call) for value in callee.values])
+        case Object():
+            method = callee.cls and find_method(interp, callee.cls, "__call__")
+            if method:
+                return _call_function(interp, method, call.with_first(callee))
+            return call_object(interp, callee, call)
+    return Object(tags_of(call.values))
 
 
-def bound(method: Function, instance: Value) -> Value:
-    if "staticmethod" in method.decorators:
-        return method
-    if "classmethod" in method.decorators:
-        return Partial(method, [getattr(instance, "cls", None) or instance])
-    return method if isinstance(instance, Class) else Partial(method, [instance])
-
-
-def call_function(machine: Machine, function: Function, call: Call) -> Value:
+def _call_function(interp: Interpreter, function: Function, call: CallSite) -> Value:
     first = call.get(0)
-    if (
-        function.name == "forward"
-        and function.owner
-        and isinstance(first, Thing)
-        and first.is_module
-    ):
-        return call_thing(machine, first, Call(call.site, call.positional[1:], call.named))
-    if any(frame.function and frame.function.node is function.node for frame in machine.frames):
-        return Thing(tags_of(call.values))
-    if (
-        words(function.name) & LOADING
-        and not machine.module_being_built
-        and _copies_weights(function)
-    ):
-        for model in effects.models_in(call.values):
-            model.loaded = model.loaded or call.site
-    is_plain = not (machine.building or _carries_models(call))
-    if is_plain and (function.node in machine.inert or _is_unrelated_import(machine, function)):
+    if function.name == "forward" and isinstance(first, Object) and first.is_module:
+        return call_object(interp, first, call.without_first())
+    if any(frame.function and frame.function.node is function.node for frame in interp.frames):
+        return Object(tags_of(call.values))  # Recursion.
+    if words(function.name) & LOADING and any(sign in function.text for sign in _COPIES_WEIGHTS):
+        for model in models_in(call.values):
+            model.loaded_at = model.loaded_at or call.site
+
+    is_imported = function.scope.source is not interp.source
+    gets_no_model = not interp.constructing and not _may_pass_a_model(call)
+    if gets_no_model and function.node in interp.irrelevant:
         return derive(call.values)
-    kind = _kind_of(machine, function, call)
-    if kind in machine.summaries:
-        return machine.summaries[kind](tags_of(call.values))
-    if machine.tired or len(machine.frames) > MAX_CALL_DEPTH:
-        return _give_up(machine, call)
-    if _is_too_far(machine, function, call):
-        return _skim(machine, function, call)
-    before = machine.activity
-    result = enter(machine, function, _arguments(machine, function, call), call.site)
-    if machine.activity == before and _is_plain_data(result):
-        if is_plain:
-            machine.inert.add(function.node)
-        elif kind and not isinstance(result, Constant):
-            machine.summaries[kind] = _summary(tags_of(call.values), result)
+    if gets_no_model and is_imported and not prefilter.may_make_a_model(function.text):
+        return derive(call.values)
+    key = _summary_key(interp, function, call) if is_imported else None
+    if key in interp.summaries:
+        return interp.summaries[key](tags_of(call.values))
+    if interp.over_budget or len(interp.frames) > _MAX_CALL_DEPTH:
+        return _give_up(interp, call)
+    if is_imported and _exceeds_import_budget(interp, function, call):
+        return _skip(interp, function, call)
+
+    before = _activity(interp)
+    result = run_function(interp, function, _bind_arguments(interp, function, call), call.site)
+    if _activity(interp) == before and _is_plain_data(result):
+        if gets_no_model:
+            interp.irrelevant.add(function.node)
+        elif key and not isinstance(result, Constant):
+            interp.summaries[key] = _summarize(tags_of(call.values), result)
     return result
 
 
-def _kind_of(machine: Machine, function: Function, call: Call) -> Hashable | None:
-    """What two calls to an imported function must share for the first to stand for the second."""
-    if function.scope.source is machine.frames[0].scope.source or function.name == "__init__":
-        return None
-    if machine.module_being_built or any(
-        isinstance(value, Function | Partial | Class) for value in call.values
-    ):
+def _activity(interp: Interpreter) -> tuple[object, ...]:
+    """A value that changes whenever anything happens that a rule could care about."""
+    events = len(interp.trace.forwards) + len(interp.trace.exports)
+    return interp.table, events, interp.trace.backward_passes, interp.side_effects
+
+
+def _passes_code(call: CallSite) -> bool:
+    return any(isinstance(value, (Function, Partial, Class)) for value in call.values)
+
+
+def _may_pass_a_model(call: CallSite) -> bool:
+    """Whether an argument may be a model or its result, hold one, or make one."""
+    objects = objects_in(call.values)
+    if any(obj.tags - {SYNTHETIC} or obj.cls or obj.may_be_model for obj in objects):
+        return True
+    return _passes_code(call)
+
+
+def _is_plain_data(result: Value) -> bool:
+    if not all(isinstance(value, (Object, Container, Constant)) for value in alternatives(result)):
+        return False
+    return not any(obj.cls or obj.unpickled or obj.may_be_model for obj in objects_in([result]))
+
+
+def _summary_key(interp: Interpreter, function: Function, call: CallSite) -> Hashable | None:
+    """What two calls must share for the first to stand for the second, or None if it cannot."""
+    if function.name == "__init__" or interp.module_being_built or _passes_code(call):
         return None
     flags = [value.value is True for value in call.values if isinstance(value, Constant)]
-    tags = frozenset(map(type, tags_of(call.values)))
-    return function.node, tags, len(effects.models_in(call.values)), *call.named, *flags
+    kinds_of_tags = frozenset(map(type, tags_of(call.values)))
+    return function.node, kinds_of_tags, len(models_in(call.values)), *call.kwargs, *flags
 
 
-def _summary(given: Tags, result: Value) -> Callable[[Tags], Value]:
-    """What a function that did nothing to a model, such as a metric or a logger, does to the results it is given."""
-    if any(graphs_in(result.tags)):
-        return effects.compute
-    if all(event.read_out for event in forwards_in(given)):
-        return effects.read_out
-    return effects.store
+def _summarize(given: Tags, result: Value) -> Callable[[Tags], Value]:
+    """What a function that left all models alone did with the results that it was given."""
+    if results.forwards_with_gradient(result.tags):
+        return results.use
+    if all(event.read_out for event in results.forwards_in(given)):
+        return results.read_out
+    return results.consume
 
 
-def _copies_weights(function: Function) -> bool:
-    text = (
-        ""
-        if isinstance(function.node, ast.Lambda)
-        else function.scope.source.text_of(function.node)
-    )
-    return any(sign in text for sign in ("state_dict", "copy_(", ".data", "torch.load"))
-
-
-def _carries_models(call: Call) -> bool:
-    if any(isinstance(value, Function | Partial | Class) for value in call.values):
+def _exceeds_import_budget(interp: Interpreter, function: Function, call: CallSite) -> bool:
+    depth = sum(frame.scope.source is not interp.source for frame in interp.frames)
+    if not depth and call.site is not interp.call_into_import:
+        interp.call_into_import = call.site
+        interp.statements_before_import = interp.statements
+    spent = interp.statements - interp.statements_before_import
+    if spent > _MAX_IMPORTED_STATEMENTS:
         return True
-    things = things_in(call.values)
-    return any(
-        thing.tags - {MADE_UP} or thing.cls or effects.may_be_model(thing) for thing in things
-    )
 
-
-def _is_plain_data(value: Value) -> bool:
-    if any(not isinstance(option, Thing | Items | Constant) for option in options(value)):
-        return False
-    return not any(
-        thing.cls or thing.unpickled or effects.may_be_model(thing) for thing in things_in([value])
-    )
-
-
-def _is_unrelated_import(machine: Machine, function: Function) -> bool:
-    """A function in another file that is given no model, and does not speak of one."""
-    source = function.scope.source
-    if source is machine.frames[0].scope.source or isinstance(function.node, ast.Lambda):
-        return False
-    return not speaks_of_models(function.node, source)
-
-
-def _is_too_far(machine: Machine, function: Function, call: Call) -> bool:
-    if function.scope.source is machine.frames[0].scope.source:
-        return False
-    depth = machine.imported_depth
-    if not depth and call.site is not machine.left_file_by:
-        machine.left_file_at, machine.left_file_by = machine.steps, call.site
-    spent = machine.steps - machine.left_file_at
-    if spent > MAX_IMPORTED_STATEMENTS:
+    is_economical = interp.is_quick or interp.statements > _LATE_IN_A_FILE
+    is_long = spent + function.text.count("\n") > _MAX_MINOR_STATEMENTS
+    if is_economical and is_long and not prefilter.trains_or_evaluates(function.text):
+        interp.trace.is_partial = interp.is_quick
+        instances = [obj for obj in objects_in(call.values) if obj.cls]
+        held = [value for obj in instances for value in obj.attributes.values()]
+        for model in models_in(call.values + held):
+            effects.note_skipped_use(interp, model)
         return True
-    node = function.node
-    lines = (node.end_lineno or node.lineno) - node.lineno
-    hurried = machine.outline or machine.steps > MAX_UNHURRIED_STATEMENTS
-    if (
-        hurried
-        and spent + lines > MAX_HURRIED_STATEMENTS
-        and not runs_models(node, function.scope.source)
-    ):
-        machine.trace.is_outline = machine.outline
-        held = [
-            value
-            for thing in things_in(call.values)
-            if thing.cls
-            for value in thing.attributes.values()
-        ]
-        for model in effects.models_in([*call.values, *held]):
-            effects.note_unfollowed(machine, model)
-        return True
-    if not machine.module_being_built:
-        return depth >= MAX_IMPORTED_DEPTH
-    # Once one layer of a part is known to depend on the mode, the insides of its others change nothing.
-    nested = [thing for thing in machine.building if thing.is_module][1:]
-    return (
-        bool(depth >= 2 and nested)
-        and machine.modes.risk(nested[0], skip_eval_parts=True).risk is Risk.KNOWN
-    )
+
+    if not interp.module_being_built:
+        return depth >= _MAX_IMPORTED_DEPTH
+    # Once one layer of a child is known to depend on the mode, its other layers change nothing.
+    modules = [obj for obj in interp.constructing if obj.is_module]
+    if depth < 2 or len(modules) < 2:
+        return False
+    risk, _ = interp.table.riskiest(modules[1], skip_eval=True)
+    return risk is Risk.KNOWN
 
 
-def _skim(machine: Machine, function: Function, call: Call) -> Value:
-    """A function that is not followed counts as unseen code, unless its text shows that it switches modes."""
-    if isinstance(function.node, ast.Lambda) or _switches_modes(
-        function.node, function.scope.source
-    ):
-        return _give_up(machine, call)
-    if owner := machine.module_being_built:
-        owner.risk = max(owner.risk, Risk.UNKNOWN)
-    return NONE if function.name == "__init__" else call_unseen(machine, function.name, call)
+def _skip(interp: Interpreter, function: Function, call: CallSite) -> Value:
+    """Treat a function as opaque. Its text still shows whether it switches modes."""
+    if prefilter.switches_modes(function.text):
+        return _give_up(interp, call)
+    _note_opaque_layers(interp)
+    if function.name == "__init__":
+        return NONE
+    return call_opaque(interp, function.name, call)
 
 
-@lru_cache(maxsize=4096)
-def _switches_modes(node: ast.stmt, source: Source) -> bool:
-    return switches_modes(source.text_of(node))
-
-
-def _give_up(machine: Machine, call: Call) -> Value:
-    effects.lose_track(
-        machine,
-        [thing for thing in things_in(call.values) if thing.cls or effects.may_be_model(thing)],
-    )
-    effects.let_out(tags_of(call.values))
-    if owner := machine.module_being_built:
-        owner.risk = max(owner.risk, Risk.UNKNOWN)
-    result = Thing(tags_of(call.values))
-    result.untraceable = True
+def _give_up(interp: Interpreter, call: CallSite) -> Value:
+    """Assume that a call may have done anything."""
+    tags = tags_of(call.values)
+    objects = objects_in(call.values)
+    effects.forget_modes(interp, [obj for obj in objects if obj.cls or obj.may_be_model])
+    results.escape(tags)
+    _note_opaque_layers(interp)
+    result = Object(tags)
+    result.mode_unknown = True
     return result
 
 
-def enter(
-    machine: Machine, function: Function, names: dict[str, Value], caller: Site | None
+def _note_opaque_layers(interp: Interpreter) -> None:
+    module = interp.module_being_built
+    if module:
+        module.risk = max(module.risk, Risk.UNKNOWN)
+
+
+def run_function(
+    interp: Interpreter, function: Function, arguments: dict[str, Value], caller: Site | None
 ) -> Value:
-    scope = Scope(function.scope.source, function.scope)
-    scope.names = names
-    frame = Frame(scope, function, caller)
-    grad_off, guards, before = machine.grad_off, machine.guards, machine.modes
-    decorators = function.decorators
-    turns_grad_off = not decorators.isdisjoint({"no_grad", "inference_mode"})
-    machine.grad_off = (grad_off or turns_grad_off) and "enable_grad" not in decorators
-    if any(words(name) & {"eval", "evaluating", "evaluation"} for name in decorators):
-        effects.lose_track(machine, things_in(names.values()))
-    machine.visited.add(function.node)
-    machine.frames.append(frame)
-    _run_body(machine, function, frame)
-    machine.frames.pop()
-    machine.frames[-1].defined += frame.defined
-    inside_grad_off, machine.grad_off, machine.guards, machine.alive = (
-        machine.grad_off,
-        grad_off,
-        guards,
-        True,
-    )
-    machine.modes = frame.exits[0] if frame.exits else before
-    for modes in frame.exits[1:]:
-        machine.modes = machine.modes.join(modes)
-    if frame.modes_at_yield and "contextmanager" in decorators:
-        machine.grad_off = inside_grad_off
-        return Context(either(frame.yielded), frame.modes_at_yield, machine.modes)
-    return Items(frame.yielded, exact=False) if frame.yielded else _result(frame.results)
+    """Run a function's body in a new frame, and join the paths that leave it."""
+    frame = Frame(Scope(function.scope.source, function.scope), function, caller)
+    frame.scope.names = arguments
+    outer_no_grad = interp.no_grad
+    outer_table = interp.table
+    if function.decorators & {"no_grad", "inference_mode", "enable_grad"}:
+        interp.no_grad = "enable_grad" not in function.decorators
+    if any(words(name) & {"eval", "evaluating", "evaluation"} for name in function.decorators):
+        effects.forget_modes(interp, objects_in(arguments.values()))
 
-
-def _run_body(machine: Machine, function: Function, frame: Frame) -> None:
+    interp.visited.add(function.node)
+    interp.frames.append(frame)
     if isinstance(function.node, ast.Lambda):
-        frame.results.append(machine.evaluate(function.node.body))
+        frame.returned.append(interp.evaluate(function.node.body))
     else:
-        machine.run(function.node.body)
-    if machine.alive:
-        frame.exits.append(machine.modes)
+        interp.run(function.node.body)
+    if interp.reachable:
+        frame.tables_at_return.append(interp.table)
+    interp.frames.pop()
+
+    interp.frames[-1].defined += frame.defined
+    interp.reachable = True
+    interp.table = reduce(ModeTable.join, frame.tables_at_return or [outer_table])
+    if frame.table_at_yield and "contextmanager" in function.decorators:
+        return ContextManager(join(frame.yielded), frame.table_at_yield, interp.table)
+    interp.no_grad = outer_no_grad
+    if frame.yielded:
+        return Container(frame.yielded, exact=False)
+    return _join_returned(frame.returned)
 
 
-def _result(results: list[Value]) -> Value:
+def _join_returned(returned: list[Value]) -> Value:
     """Tuples of one length are joined item by item, so that they can still be unpacked."""
-    tuples = [
-        result.values
-        for result in results
-        if isinstance(result, Items) and result.exact and not result.keys
-    ]
-    if len(tuples) == len(results) > 1 and len({len(values) for values in tuples}) == 1:
-        return Items([either(column) for column in zip(*tuples, strict=True)])
-    return either(results)
+    containers = [value for value in returned if isinstance(value, Container)]
+    tuples = [items.values for items in containers if items.exact and not items.keys]
+    if len(tuples) == len(returned) > 1 and len(set(map(len, tuples))) == 1:
+        return Container([join(column) for column in zip(*tuples, strict=True)])
+    return join(returned)
 
 
-def _arguments(machine: Machine, function: Function, call: Call) -> dict[str, Value]:
+def parameters_of(function: Function) -> list[ast.arg]:
     spec = function.node.args
-    positional = [*spec.posonlyargs, *spec.args]
-    names = {
-        parameter.arg: value for parameter, value in zip(positional, call.positional, strict=False)
-    }
-    extra = dict(call.named)
-    defaults = [None] * (len(positional) - len(spec.defaults)) + [*spec.defaults, *spec.kw_defaults]
-    for parameter, default in zip([*positional, *spec.kwonlyargs], defaults, strict=True):
+    return [*spec.posonlyargs, *spec.args, *spec.kwonlyargs]
+
+
+def _bind_arguments(interp: Interpreter, function: Function, call: CallSite) -> dict[str, Value]:
+    spec = function.node.args
+    count = len(spec.posonlyargs) + len(spec.args)
+    defaults = [None] * (count - len(spec.defaults)) + [*spec.defaults, *spec.kw_defaults]
+    kwargs = dict(call.kwargs)
+    bound: dict[str, Value] = {}
+    for index, parameter in enumerate(parameters_of(function)):
         name = parameter.arg
-        if name in extra:
-            names[name] = extra.pop(name)
-        elif name not in names:
-            names[name] = named(name) if default is None else _default(machine, function, default)
-            if call.is_open:
-                names[name] = (
-                    soften(names[name])
-                    if isinstance(default, ast.Constant)
-                    else _open(names[name], name)
-                )
-        christen(names[name], name)
+        if name in kwargs:
+            bound[name] = kwargs.pop(name)
+        elif index < min(count, len(call.args)):
+            bound[name] = call.args[index]
+        else:
+            bound[name] = _default(interp, function, defaults[index], call) or named_object(name)
+        name_if_unnamed(bound[name], name)
+    exact = not call.has_star
     if spec.vararg:
-        names[spec.vararg.arg] = Items(call.positional[len(positional) :], exact=not call.is_open)
+        bound[spec.vararg.arg] = Container(call.args[count:], exact=exact)
     if spec.kwarg:
-        names[spec.kwarg.arg] = Items(
-            [*extra.values()], [Constant(key) for key in extra], exact=not call.is_open
-        )
-    return names
+        keys: list[Value] = [Constant(key) for key in kwargs]
+        bound[spec.kwarg.arg] = Container(list(kwargs.values()), keys, exact)
+    return bound
 
 
-def _open(default: Value, name: str) -> Value:
-    """A default that `**kwargs` may replace. A class, as in `norm_layer=nn.BatchNorm2d`, seldom is."""
-    return default if isinstance(default, Class | External) else named(name)
-
-
-def _default(machine: Machine, function: Function, node: ast.expr) -> Value:
+def _default(
+    interp: Interpreter, function: Function, node: ast.expr | None, call: CallSite
+) -> Value | None:
+    """The value of a parameter that the call leaves out, or None if it is unknown."""
     if isinstance(node, ast.Constant):
-        return Constant(node.value)
-    if not isinstance(node, ast.Name | ast.Attribute):
-        return Thing()
-    machine.frames.append(Frame(function.scope))
-    value = machine.evaluate(node)
-    machine.frames.pop()
+        return as_default(Constant(node.value)) if call.has_star else Constant(node.value)
+    if not isinstance(node, (ast.Name, ast.Attribute)):
+        return None
+    value = interp.evaluate_in(function.scope, node)
+    # `**kwargs` may replace a default, but seldom a class such as `norm_layer=nn.BatchNorm2d`.
+    if call.has_star and not isinstance(value, (Class, External)):
+        return None
     return value

@@ -1,335 +1,283 @@
-"""What happens to models and their results, as the trace records it."""
+"""What a program does to a model: build, switch, run, train, load, save and export it.
 
-from __future__ import annotations
+Each function updates the mode table, the model's object or the trace.
+"""
 
 import ast
-from itertools import islice
 
-from bnfold.lint.flow.machine import Machine
-from bnfold.lint.flow.modes import LOST, Mode, Possible
-from bnfold.lint.flow.operations import things_in
-from bnfold.lint.flow.trace import Export, Forward, Graph, Save, forwards_in, graphs_in
+from bnfold.lint.flow import results
+from bnfold.lint.flow.interpreter import Interpreter
+from bnfold.lint.flow.modes import TRAIN_MODES, UNKNOWN, Mode, Switches
+from bnfold.lint.flow.operations import models_in, objects_in, string_in
+from bnfold.lint.flow.trace import Export, Forward, Gradient, Save
 from bnfold.lint.flow.values import (
-    HELD_BACK,
-    MADE_UP,
-    Call,
-    Constant,
+    ANY_ITEM,
+    HELD_OUT_BATCH,
+    SYNTHETIC,
+    CallSite,
+    Object,
     Risk,
     Tags,
-    Thing,
-    Usual,
     Value,
     Weights,
     tags_of,
 )
+from bnfold.lint.naming import ADVERSARY, last_name, words
 from bnfold.lint.source import Site
-from bnfold.lint.vocabulary import ADVERSARY, SCORING, is_model_name, last_name, words
 
-_MAX_CALLS_BEFORE_TRAIN = 32
-READ_OUTS = frozenset(
-    {"item", "numpy", "tolist", "argmax", "argmin", "argsort", "topk", "eq", "detach", "data"}
-)
-
-
-def may_be_model(thing: Thing) -> bool:
-    if thing.is_module or thing.cls or thing.tags:
-        return thing.is_module
-    return is_model_name(thing.name) or (
-        thing.constructed and thing.moved and words(thing.name).isdisjoint(SCORING)
-    )
-
-
-def models_in(values: list[Value]) -> list[Thing]:
-    return [thing for thing in things_in(values) if may_be_model(thing)]
+_RECENT_FORWARDS = 32  # How far a switch or a save looks back, which keeps the work linear.
 
 
 def new_module(
-    machine: Machine, site: Site, risk: Risk, parts: list[Thing], layer: str = ""
-) -> Thing:
-    model = Thing()
+    interp: Interpreter, site: Site, risk: Risk, children: list[Object], layer: str = ""
+) -> Object:
+    """Make a module. `layer` is what a message calls the part that depends on the mode."""
+    model = Object()
     model.is_module = model.constructed = True
-    model.origin, model.risk, model.layer, model.layer_at = site, risk, layer, site
-    for part in parts:
-        adopt(machine, model, part)
-    machine.born.append(model)
-    if owner := machine.module_being_built:
-        owner.adopt(model)
+    model.origin = model.layer_site = site
+    model.risk = risk
+    model.layer = layer
+    for child in children:
+        add_child(interp, model, child)
+    interp.allocated.append(model)
+    if interp.module_being_built:
+        interp.module_being_built.add_child(model)
     return model
 
 
-def adopt(machine: Machine, owner: Thing, part: Thing) -> None:
-    """Make `part` a part of `owner`. The part keeps the mode that it had."""
-    before = machine.modes.of(part)
-    owner.adopt(part)
-    if machine.modes.of(part) != before:
-        machine.modes = machine.modes.keep(part, before)
+def opaque_module() -> Object:
+    """A module in an unknown mode, such as one from `torch.jit.load`."""
+    model = Object()
+    model.is_module = model.mode_unknown = True
+    return model
 
 
-def run_forward(machine: Machine, model: Thing, call: Call, subject: ast.expr) -> Thing:
-    inputs = tags_of(call.values)
-    use(inputs)
+def add_child(interp: Interpreter, parent: Object, child: Object) -> None:
+    """Add a child. As in PyTorch it keeps its mode, and does not take its parent's."""
+    switches = interp.table.switches(child)
+    parent.add_child(child)
+    if interp.table.switches(child) != switches:
+        interp.table = interp.table.updated({child: switches})
+
+
+def run_forward(interp: Interpreter, model: Object, call: CallSite, subject: ast.expr) -> Object:
+    """Record a forward call, and return its tagged result."""
+    tags = tags_of(call.values)
+    results.use(tags)
     if words(last_name(subject)) & ADVERSARY:
-        for earlier in forwards_in(inputs):
-            earlier.judged_by_adversary = True
-    if machine.module_being_built:
-        return Thing()  # A probe for the size of the next layer.
-    event = Forward(call.site, model, subject, machine.stack, _likely_modes(machine, model))
-    event.hazard = machine.modes.risk(
-        model, skip_eval_parts=Mode.EVAL not in machine.modes.kinds(model)
-    )
-    if machine.modes.kinds(model) == {Mode.EVAL}:
-        for part in machine.modes.fresh_parts(model):
-            hazard = machine.modes.risk(part, skip_eval_parts=True)
-            is_hidden = machine.trace.is_outline and hazard.risk is Risk.UNKNOWN
-            if not part.may_be_unused and (hazard.risk is Risk.KNOWN or is_hidden):
-                event.modes, event.hazard, event.late_part = machine.modes.of(part), hazard, part
-    event.loops, event.grad_off = machine.loops, machine.grad_off
-    event.made_up_input = bool(call.values) and MADE_UP in call.values[0].tags
-    event.discarded = machine.discarded is call.site.node
-    event.fed, event.rewrites = call.get(0), model.root.rewrites
-    event.held_out, event.passes_before = HELD_BACK in inputs, machine.trace.backward_passes
-    for setting in event.modes:
-        setting.served_inference |= machine.grad_off
-    for frame in machine.frames:
-        if frame.since_clock is not None:
-            frame.since_clock.append(event)
-    machine.trace.forwards.append(event)
-    kept = inputs if event.made_up_input else inputs - {MADE_UP}
-    return Thing(
-        without_graph(kept | {event}) if machine.grad_off else kept | {event, Graph(event)}
-    )
+        for earlier in results.forwards_in(tags):
+            earlier.fed_to_adversary = True
+    if interp.module_being_built:
+        return Object()  # A probe for the size of the next layer.
+
+    added_child = _child_added_after_eval(interp, model)
+    judged = added_child or model
+    event = Forward(call.site, model, subject, interp.stack, _likely_switches(interp, judged))
+    skip_eval = Mode.EVAL not in interp.table.modes(judged)
+    event.risk, event.risky_module = interp.table.riskiest(judged, skip_eval)
+    event.added_child = added_child
+    event.loops = interp.loops
+    event.no_grad = interp.no_grad
+    event.input = call.get(0)
+    event.synthetic_input = SYNTHETIC in tags_of(call.values[:1])
+    event.held_out = HELD_OUT_BATCH in tags
+    event.discarded = interp.discarded is call.site.node
+    event.earlier_edits = model.root.edits
+    event.earlier_backward_passes = interp.trace.backward_passes
+    interp.trace.forwards.append(event)
+    for switch in event.switches:
+        switch.ran_inference |= interp.no_grad
+    for frame in interp.frames:
+        if frame.forwards_since_clock is not None:
+            frame.forwards_since_clock.append(event)
+
+    if not event.synthetic_input:
+        tags -= {SYNTHETIC}
+    if interp.no_grad:
+        return Object(results.detach(tags) | {event})
+    return Object(tags | {event, Gradient(event)})
 
 
-def _likely_modes(machine: Machine, model: Thing) -> Possible:
-    """After a loop, what only its every nth pass does has seldom been done last."""
-    possible = machine.modes.of(model)
-    running = {None, *(loop.node for loop in machine.loops)}
-    likely = {
-        setting: guards
-        for setting, guards in possible.items()
-        if setting.now_and_then_in in running
-    }
-    return likely if likely and {setting.mode for setting in likely} == {Mode.TRAIN} else possible
+def _child_added_after_eval(interp: Interpreter, model: Object) -> Object | None:
+    """A child with a mode-dependent layer that is in train mode, in a model in eval mode."""
+    if interp.table.modes(model) != {Mode.EVAL}:
+        return None
+    for child in interp.table.children_never_switched(model):
+        risk, _ = interp.table.riskiest(child, skip_eval=True)
+        needs_full_pass = risk is Risk.UNKNOWN and interp.trace.is_partial
+        if (risk is Risk.KNOWN or needs_full_pass) and not child.may_be_unused:
+            return child
+    return None
 
 
-def without_graph(tags: Tags) -> Tags:
-    return frozenset(tag for tag in tags if not isinstance(tag, Graph | Weights))
+def _likely_switches(interp: Interpreter, model: Object) -> Switches:
+    """After a loop, an `eval()` on only every nth pass has seldom been the last switch."""
+    switches = interp.table.switches(model)
+    running = {None, *(loop.node for loop in interp.loops)}
+    likely = {one: guards for one, guards in switches.items() if one.periodic_in in running}
+    if {switch.mode for switch in likely} == {Mode.TRAIN}:
+        return likely
+    return switches
 
 
-def use(tags: Tags) -> None:
-    for event in forwards_in(tags):
-        event.used = True
-
-
-def compute(tags: Tags) -> Thing:
-    use(tags)
-    return Thing(tags)
-
-
-def store(tags: Tags) -> Thing:
-    use(tags)
-    return Thing()
-
-
-def read_out(tags: Tags) -> Thing:
-    for event in forwards_in(tags):
-        event.used = event.read_out = True
-    return Thing(without_graph(tags))
-
-
-def read_shape(tags: Tags) -> Thing:
-    for event in forwards_in(tags):
-        event.shape_read = True
-    return Thing()
-
-
-def note_comparison(sides: list[Value]) -> None:
-    """Pair up two calls on one input whose results are set against each other."""
-    if len(sides) < 2 or not (sides[0].tags and sides[1].tags):
-        return
-    for left in forwards_in(sides[0].tags - sides[1].tags):
-        for right in forwards_in(sides[1].tags - sides[0].tags):
-            if left.fed is right.fed:
-                left.compared_with, right.compared_with = right, left
-
-
-def hand_over(tags: Tags) -> None:
-    use(tags)
-    for event in graphs_in(tags):
-        event.handed_over = True
-
-
-def let_out(tags: Tags) -> None:
-    use(tags)
-    for event in graphs_in(tags):
-        event.outlives_entry = True
-
-
-def backward(machine: Machine, tags: Tags) -> None:
-    machine.trace.backward_passes += 1
-    for loop in machine.loops:
+def backward(interp: Interpreter, tags: Tags) -> None:
+    interp.trace.backward_passes += 1
+    for loop in interp.loops:
         loop.trains = True
-    for event in forwards_in(tags):
+    for event in results.forwards_in(tags):
         event.feeds_loss = True
-    for event in graphs_in(tags):
+    for event in results.forwards_with_gradient(tags):
         event.backpropagated = event.used = True
-        machine.awaiting_step.append(event)
+        interp.awaiting_step.append(event)
 
 
-def make_optimizer(machine: Machine, call: Call) -> Thing:
-    machine.trace.optimizers += 1
-    weights = {tag for tag in tags_of(call.values) if isinstance(tag, Weights)}
-    weights |= {Weights(model) for model in models_in(call.positional)}
-    optimizer = Thing(frozenset(weights))
+def make_optimizer(interp: Interpreter, call: CallSite) -> Object:
+    interp.trace.optimizers += 1
+    models = results.models_of_weights(tags_of(call.values)) + models_in(call.args)
+    for model in models:
+        model.root.learns = True
+    if not models:
+        for tensor in objects_in(call.args[:1]):  # Such as the image in style transfer.
+            tensor.learns = True
+    optimizer = Object(frozenset(map(Weights, models)))
     optimizer.is_optimizer = True
-    for tag in weights:
-        tag.model.root.learns = True
-    for thing in things_in(call.positional[:1]) if not weights else ():
-        thing.learns = True
     return optimizer
 
 
-def optimizer_step(machine: Machine, optimizers: list[Thing]) -> None:
-    machine.trace.other_effects += 1
-    updated = [tag.model for tag in tags_of(optimizers) if isinstance(tag, Weights)]
+def optimizer_step(interp: Interpreter, optimizers: list[Object]) -> None:
+    interp.side_effects += 1
+    updated = results.models_of_weights(tags_of(optimizers))
     if not updated and any(optimizer.is_optimizer for optimizer in optimizers):
         return  # It updates something else, such as an adversarial input.
-    waiting, machine.awaiting_step = machine.awaiting_step, []
+    roots = {model.root for model in updated}
+    waiting = interp.awaiting_step
+    interp.awaiting_step = []
     for event in waiting:
-        if updated and not any(model.root is event.model.root for model in updated):
-            machine.awaiting_step.append(event)
+        if updated and event.model.root not in roots:
+            interp.awaiting_step.append(event)
             continue
         event.model.root.learns = True
-        event.stepped_in = frozenset(event.modes.keys() & machine.modes.of(event.model).keys())
-        event.optimizer_known = any(model in event.model.with_owners() for model in updated)
-
-
-def read_clock(machine: Machine) -> None:
-    machine.trace.other_effects += 1
-    frame = machine.frames[-1]
-    for event in frame.since_clock or ():
-        event.timed = True
-    frame.since_clock = []
-
-
-def switch_mode(machine: Machine, model: Thing, mode: Mode, site: Site) -> None:
-    owner = model.parent
-    if (
-        mode is not Mode.TRAIN
-        and owner
-        and may_be_model(owner)
-        and model not in owner.parts
-        and not model.origin
-    ):
-        # Some part that is not in view, as in `for m in net.modules(): m.eval()`.
-        if Mode.EVAL not in machine.modes.kinds(owner):
-            lose_track(machine, [owner])
-        if model.name == "[]" and owner.is_module:
-            return
-    model.is_module = model.is_module or model.cls is None
-    machine.set_mode(model, mode, site)
-    if mode is Mode.TRAIN:
-        _note_return_to_training(machine, model, site)
-    elif mode is Mode.EVAL:
-        _note_statistics_kept(machine, model)
-    for write in machine.trace.flag_writes:
-        if model in write.model.with_owners() and write.value == (mode is Mode.TRAIN):
-            write.made_good = True
-
-
-def _note_return_to_training(machine: Machine, model: Thing, switch: Site) -> None:
-    """A `train()` after some calls shows that they were meant to run in eval mode."""
-    function = machine.frames[-1].function
-    for event in islice(reversed(machine.trace.forwards), _MAX_CALLS_BEFORE_TRAIN):
-        if event.passes_before < machine.trace.backward_passes:
-            return
-        is_here = function is not None and event.functions[-1:] == [function]
-        is_beside = (
-            event.site.source is switch.source
-            and bool(machine.loops)
-            and event.loops[:1] == machine.loops[:1]
+        event.stepped_in = frozenset(event.switches).intersection(
+            interp.table.switches(event.model)
         )
-        is_earlier = event.site.node.lineno < switch.node.lineno
-        if (
-            (is_here or (is_beside and not event.functions))
-            and is_earlier
-            and model in event.model.with_owners()
-        ):
+        event.has_own_optimizer = any(model in event.model.ancestry() for model in updated)
+
+
+def read_clock(interp: Interpreter) -> None:
+    """The forward calls between two readings in one function are timed."""
+    interp.side_effects += 1
+    frame = interp.frames[-1]
+    for event in frame.forwards_since_clock or ():
+        event.timed = True
+    frame.forwards_since_clock = []
+
+
+def switch_mode(interp: Interpreter, model: Object, mode: Mode, site: Site) -> None:
+    """`model.train()` or `model.eval()`."""
+    parent = model.parent
+    is_opaque_child = parent and not model.origin and model not in parent.children
+    if parent and is_opaque_child and parent.may_be_model and mode is not Mode.TRAIN:
+        # As in `for m in net.modules(): m.eval()`, which may reach all the layers that matter.
+        if Mode.EVAL not in interp.table.modes(parent):
+            forget_modes(interp, [parent])
+        if model.name == ANY_ITEM and parent.is_module:
+            return
+    if model.cls is None:
+        model.is_module = True
+    interp.set_mode(model, mode, site)
+    if mode is Mode.TRAIN:
+        _note_return_to_training(interp, model, site)
+        return
+    _note_statistics_kept(interp, model)
+    for write in interp.trace.flag_writes:
+        if model in write.model.ancestry():
+            write.eval_follows = True
+
+
+def _note_return_to_training(interp: Interpreter, model: Object, site: Site) -> None:
+    """A `train()` below some forward calls shows that they were meant to run in eval mode."""
+    function = interp.frames[-1].function
+    for event in reversed(interp.trace.forwards[-_RECENT_FORWARDS:]):
+        if event.earlier_backward_passes < interp.trace.backward_passes:
+            return
+        if event.functions:
+            is_nearby = event.functions[-1] is function
+        else:
+            is_same_loop = bool(interp.loops) and event.loops[:1] == interp.loops[:1]
+            is_nearby = is_same_loop and event.site.source is site.source
+        is_above = event.site.node.lineno < site.node.lineno
+        if is_nearby and is_above and model in event.model.ancestry():
             event.train_follows = True
 
 
-def _note_statistics_kept(machine: Machine, model: Thing) -> None:
-    for event in machine.trace.forwards[-_MAX_CALLS_BEFORE_TRAIN:]:
-        if event.model.root is model.root:
+def _note_statistics_kept(interp: Interpreter, model: Object) -> None:
+    root = model.root
+    for event in interp.trace.forwards[-_RECENT_FORWARDS:]:
+        if not event.used and event.model.root is root:
             event.statistics_kept = True
 
 
-def lose_track(machine: Machine, models: list[Thing]) -> None:
+def forget_modes(interp: Interpreter, models: list[Object]) -> None:
+    """Opaque code may have switched these models, so nothing more is reported about them."""
     for model in models:
-        note_unfollowed(machine, model)
-        machine.modes = machine.modes.switch(model, LOST)
+        note_skipped_use(interp, model)
+        interp.table = interp.table.switch(model, UNKNOWN)
 
 
-def note_unfollowed(machine: Machine, model: Thing) -> None:
-    if machine.trace.is_outline and machine.modes.kinds(model) <= {Mode.TRAIN, Mode.FRESH}:
-        machine.trace.lost_train_mode |= bool(model.weights_from or model.root.learns)
+def note_skipped_use(interp: Interpreter, model: Object) -> None:
+    """Ask for a full pass if the quick one skips code that has a trained model in train mode."""
+    if interp.trace.is_partial and interp.table.modes(model) <= TRAIN_MODES:
+        interp.trace.lost_train_mode |= bool(model.weights_from or model.root.learns)
 
 
-def load_weights(machine: Machine, model: Thing, site: Site) -> None:
-    machine.trace.other_effects += 1
-    for thing in model.with_owners():
-        if thing is model or thing.is_module:
-            thing.loaded = site
-    # Loading a checkpoint is what a run does when it skips training, so that run's mode is the one that counts.
-    possible = machine.modes.of(model)
-    certain = {setting: guards for setting, guards in possible.items() if not setting.optional}
-    if certain and len(certain) < len(possible):
-        machine.modes = machine.modes.assign(model, certain)
+def load_weights(interp: Interpreter, model: Object, site: Site) -> None:
+    interp.side_effects += 1
+    model.loaded_at = site
+    for obj in model.ancestry():
+        if obj.is_module:
+            obj.loaded_at = site
+    # A run that skips training loads a checkpoint, so that run's mode is the one that counts.
+    switches = interp.table.switches(model)
+    certain = {switch: guards for switch, guards in switches.items() if not switch.skippable}
+    if certain and len(certain) < len(switches):
+        interp.table = interp.table.assign(model, certain)
 
 
-def untraceable_module() -> Thing:
-    model = Thing()
-    model.is_module = model.untraceable = True
-    return model
-
-
-def record_export(machine: Machine, exporter: str, call: Call) -> Thing:
-    result = untraceable_module()
-    node = call.site.node
-    spelled = (
-        [*node.args, *(keyword.value for keyword in node.keywords)]
-        if isinstance(node, ast.Call)
-        else []
-    )
-    model = call.get(0, "model", "mod", "func", "f")
-    for thing in (
-        things_in([model], depth=1) if model and spelled and not machine.module_being_built else ()
-    ):
-        event = Export(call.site, thing, spelled[0], machine.stack, machine.modes.of(thing))
-        event.hazard = machine.modes.risk(thing, skip_eval_parts=True)
-        event.exporter, event.result = exporter, result
-        machine.trace.exports.append(event)
+def record_export(interp: Interpreter, exporter: str, call: CallSite) -> Object:
+    result = opaque_module()
+    exported = call.get(0, "model", "mod", "func", "f")
+    if exported is None or interp.module_being_built:
+        return result
+    for model in objects_in([exported], depth=1):
+        switches = interp.table.switches(model)
+        event = Export(call.site, model, first_argument(call), interp.stack, switches)
+        event.risk, event.risky_module = interp.table.riskiest(model, skip_eval=True)
+        event.exporter = exporter
+        event.result = result
+        interp.trace.exports.append(event)
     return result
 
 
-def record_save(machine: Machine, call: Call) -> None:
-    saved = [tag.model for tag in tags_of(call.values) if isinstance(tag, Weights)]
-    for model in saved + models_in(call.values):
-        _note_statistics_kept(machine, model)
-    node = call.site.node
-    for model in models_in(call.positional[:1]) if isinstance(node, ast.Call) and node.args else ():
-        assert isinstance(node, ast.Call)
-        event = Save(call.site, model, node.args[0], machine.stack, machine.modes.of(model))
-        event.hazard, event.file = (
-            machine.modes.risk(model, skip_eval_parts=False),
-            file_name(call.get(1, "f")),
-        )
-        machine.trace.saves.append(event)
+def record_save(interp: Interpreter, call: CallSite) -> None:
+    pickled = models_in(call.args[:1])
+    for model in pickled + results.models_of_weights(tags_of(call.values)):
+        _note_statistics_kept(interp, model)
+    for model in pickled:
+        switches = interp.table.switches(model)
+        event = Save(call.site, model, first_argument(call), interp.stack, switches)
+        event.risk, event.risky_module = interp.table.riskiest(model, skip_eval=False)
+        event.file = file_name(call.get(1, "f"))
+        interp.trace.saves.append(event)
+
+
+def first_argument(call: CallSite) -> ast.expr:
+    """The syntax of a call's first argument, or of the call if it has none, as with a partial."""
+    match call.site.node:
+        case ast.Call(args=[first, *_]) | ast.Call(keywords=[ast.keyword(value=first), *_]):
+            return first
+    assert isinstance(call.site.node, ast.expr)
+    return call.site.node
 
 
 def file_name(path: Value | None) -> str:
-    return (
-        path.value.rpartition("/")[2]
-        if isinstance(path, Constant | Usual) and isinstance(path.value, str)
-        else ""
-    )
+    return string_in(path).rpartition("/")[2]

@@ -1,254 +1,196 @@
-"""Methods of objects whose class is not on disk: modules, tensors, optimizers and containers."""
-
-from __future__ import annotations
+"""Calls to objects, and to the methods of modules, tensors and optimizers that are not on disk."""
 
 import ast
 
-from bnfold.lint.flow import effects
-from bnfold.lint.flow.library import LIGHTNING_TRAINER, call_unseen, note_purpose
-from bnfold.lint.flow.machine import Machine
-from bnfold.lint.flow.models import layers
-from bnfold.lint.flow.models.catalogue import only_runs_layers
+from bnfold.lint.flow import effects, results
+from bnfold.lint.flow.interpreter import Interpreter
+from bnfold.lint.flow.library import LIGHTNING_TRAINER
+from bnfold.lint.flow.models.layers import has_plain_features
 from bnfold.lint.flow.modes import Mode
-from bnfold.lint.flow.operations import derive, either, soften, things_in, truth
-from bnfold.lint.flow.trace import Forward
+from bnfold.lint.flow.opaque import call_opaque
+from bnfold.lint.flow.operations import derive, models_in, objects_in, truth
 from bnfold.lint.flow.values import (
-    MADE_UP,
+    ANY_ITEM,
     NONE,
-    Call,
-    Constant,
-    Items,
+    SYNTHETIC,
+    CallSite,
+    Container,
+    Default,
+    Object,
     Risk,
-    Thing,
-    Usual,
     Value,
     Weights,
     tags_of,
 )
-from bnfold.lint.vocabulary import LOADING, MODE_CHANGING, OPTIMIZER, last_name, vocabulary, words
+from bnfold.lint.naming import LOADING, MODE_CHANGING, OPTIMIZER, last_name, word_set, words
 
-RETURN_SELF = vocabulary(
+MOVES = word_set(
     "to cuda cpu half float double bfloat16 type requires_grad_ share_memory xpu npu to_empty"
 )
-_PART_LISTS = vocabulary("modules children named_modules named_children")
-_ADD_PART = vocabulary("append extend insert add_module register_module update")
-_SHAPE_READS = vocabulary("size dim numel")
-# On a class that is not in view, `predict` may call `eval()` itself. These names run layers and nothing else.
-_RUNS_LAYERS = vocabulary(
+_LISTS_CHILDREN = word_set("modules children named_modules named_children")
+_ADDS_CHILD = word_set("append extend insert add_module register_module update")
+# An opaque `predict` may call `eval()` itself. Methods with these words only run layers.
+_RUNS_LAYERS = word_set(
     "forward encode decode encoder decoder features backbone extract generate embed sample act"
 )
+_RUNS_NO_LAYERS = LOADING | {"set", "get", "hook", "init"}
 
 
-def call_method(machine: Machine, thing: Thing, name: str, call: Call) -> Value:
-    if isinstance(thing, Usual) and name in ("item", "tolist"):
-        return thing
-    if name in RETURN_SELF:
-        thing.moved = True
-        return thing
-    if not thing.is_module and any(
-        isinstance(tag, Forward) or tag is MADE_UP for tag in thing.tags
-    ):
-        return _tensor_method(machine, thing, name, call)
-    if (result := _module_method(machine, thing, name, call)) is not None:
+def call_object(interp: Interpreter, obj: Object, call: CallSite) -> Value:
+    """`obj(...)`, which is a forward call if the object may be a model."""
+    if not isinstance(call.site.node, ast.Call):
+        return derive(call.values)  # A property named `forward`.
+    subject = call.site.node.func
+    if isinstance(subject, ast.Attribute) and subject.attr == "forward":
+        subject = subject.value
+    if obj.is_layer and obj.risk is Risk.NONE:
+        results.use(tags_of(call.values))
+        return derive(call.values)
+    if obj.is_module:
+        return effects.run_forward(interp, obj, call, subject)
+
+    name = last_name(subject)
+    if interp.module_being_built:
+        is_named = isinstance(subject, (ast.Name, ast.Attribute))
+        return call_opaque(interp, name if is_named else "", call)
+    is_class = name[:1].isupper() and len(name) > 1 and not obj.moved
+    is_candidate = obj.may_be_model or obj.moved or obj.unpickled or obj.root.is_module
+    if is_candidate and call.values and not is_class:
+        results.pass_to_opaque_code(tags_of(call.values))  # It may be a loss after all.
+        return effects.run_forward(interp, obj, call, subject)
+    return call_opaque(interp, name, call)
+
+
+def call_method(interp: Interpreter, obj: Object, name: str, call: CallSite) -> Value:
+    """`obj.name(...)`, where no class of the project defines that method."""
+    if isinstance(obj, Default) and name in ("item", "tolist"):
+        return obj
+    if name in MOVES:
+        obj.moved = True
+        return obj
+    if not obj.is_module and (SYNTHETIC in obj.tags or results.forwards_in(obj.tags)):
+        return _call_tensor_method(interp, obj, name, call)
+    result = _call_module_method(interp, obj, name, call)
+    if result:
         return result
-    if thing.name == "[]" and machine.discarded is call.site.node:
-        thing.root.rewrites += 1  # As in `for layer in net.modules(): layer.fuse()`.
-    if thing.family == LIGHTNING_TRAINER:
-        for model in effects.models_in(call.values):  # Its loops put back the mode that they found.
+    if obj.name == ANY_ITEM and interp.discarded is call.site.node:
+        obj.root.edits += 1  # As in `for layer in net.modules(): layer.fuse()`.
+
+    if obj.architecture == LIGHTNING_TRAINER:
+        for model in models_in(call.values):  # Its loops put back the mode that they found.
             model.root.learns |= name == "fit"
     elif name == "backward":
-        effects.backward(machine, tags_of([thing, *call.values]))
-    elif name == "step" and (thing.is_optimizer or words(thing.name) & OPTIMIZER):
-        effects.optimizer_step(machine, [thing, *things_in(call.values)])
+        effects.backward(interp, tags_of([obj, *call.values]))
+    elif name == "step" and (obj.is_optimizer or words(obj.name) & OPTIMIZER):
+        effects.optimizer_step(interp, [obj, *objects_in(call.values)])
+    elif name == "record":  # A CUDA event.
+        effects.read_clock(interp)
     elif name == "module" and not call.values:
-        return effects.untraceable_module()  # An exported program's, which refuses `eval()`.
-    elif name == "record":
-        effects.read_clock(machine)
+        return effects.opaque_module()  # An exported program's, which refuses `eval()`.
     elif name in ("values", "items") and not call.values:
-        return _view(name, Thing(), thing.member("[]"))
-    elif effects.may_be_model(thing) or thing.cls:
-        return _unknown_model_method(machine, thing, name, call)
-    elif thing.tags:
-        return derive([thing, *call.values])
+        return _iterate_over(obj, with_keys=name == "items")
+    elif obj.may_be_model or obj.cls:
+        return _call_opaque_model_method(interp, obj, name, call)
+    elif obj.tags:
+        return derive([obj, *call.values])
     else:
-        return _made_by(thing, call_unseen(machine, name, call), call)
-    return Thing()
+        return _call_opaque_method(interp, obj, name, call)
+    return Object()
 
 
-def _tensor_method(machine: Machine, thing: Thing, name: str, call: Call) -> Value:
+def _call_tensor_method(interp: Interpreter, tensor: Object, name: str, call: CallSite) -> Value:
     if name == "backward":
-        effects.backward(machine, thing.tags)
+        effects.backward(interp, tensor.tags)
         return NONE
-    if name in _SHAPE_READS:
-        return effects.read_shape(thing.tags)
+    if name in ("size", "dim", "numel"):
+        return results.read_shape(tensor.tags)
     if name == "copy_":
-        thing.tags = tags_of(call.values)
+        tensor.tags = tags_of(call.values)
     elif name in ("update", "append", "extend", "add_"):
-        thing.tags |= tags_of(call.values)  # A model's result may be a dict or a list.
-    result = derive([thing, *call.values])
-    if name in effects.READ_OUTS:
-        return effects.read_out(result.tags)
-    note_purpose(name, [result])
-    effects.use(result.tags)
-    return result
+        tensor.tags |= tags_of(call.values)  # A model's result may be a dict or a list.
+    tags = derive([tensor, *call.values]).tags
+    if name in results.READ_OUTS:
+        return results.read_out(tags)
+    return results.use(tags, name)
 
 
-def _module_method(machine: Machine, model: Thing, name: str, call: Call) -> Value | None:
+def _call_module_method(
+    interp: Interpreter, model: Object, name: str, call: CallSite
+) -> Value | None:
+    """The result of a method of `nn.Module`, or None if this is not one."""
     if name == "eval" and not call.values:
-        effects.switch_mode(machine, model, Mode.EVAL, call.site)
-    elif name == "train" and len(call.values) <= 1 and call.named.keys() <= {"mode"}:
+        effects.switch_mode(interp, model, Mode.EVAL, call.site)
+    elif name == "train" and len(call.values) <= 1 and call.kwargs.keys() <= {"mode"}:
         wanted = truth(call.values[0]) if call.values else True
-        effects.switch_mode(
-            machine, model, {True: Mode.TRAIN, False: Mode.EVAL, None: Mode.LOST}[wanted], call.site
-        )
+        mode = {True: Mode.TRAIN, False: Mode.EVAL, None: Mode.UNKNOWN}[wanted]
+        effects.switch_mode(interp, model, mode, call.site)
     elif name == "load_state_dict":
-        model.is_module = model.is_module or model.cls is None
-        sources = {tag.model.root for tag in tags_of(call.values[:1]) if isinstance(tag, Weights)}
+        model.is_module |= model.cls is None
+        sources = {source.root for source in results.models_of_weights(tags_of(call.values))}
         if sources and model.root not in sources and not model.root.learns:
-            model.is_copy = True
-        effects.load_weights(machine, model, call.site)
+            model.is_copy = True  # Such as a target network.
+        effects.load_weights(interp, model, call.site)
     elif name in ("parameters", "named_parameters", "state_dict"):
-        model.is_module = model.is_module or (model.cls is None and name != "state_dict")
-        return Thing(frozenset({Weights(model)}))
-    elif name in _PART_LISTS and not call.values:
+        model.is_module |= model.cls is None and name != "state_dict"
+        return Object(frozenset({Weights(model)}))
+    elif name in _LISTS_CHILDREN and not call.values:
         model.is_module = True
-        if "children" in name and layers.has_plain_features(model.family):
-            model.risk = min(
-                model.risk, Risk.POSSIBLE
-            )  # It is taken apart, mostly to leave the classifier behind.
-        parts = Items([model.member("[]")], exact=False)
-        return _view("items", Thing(), parts.values[0]) if name.startswith("named") else parts
-    elif name == "apply" and len(call.positional) == 1 and effects.may_be_model(model):
-        machine.call(call.positional[0], Call(call.site, [model.member("[]")], {}))
-    elif name in _ADD_PART and model.is_module:
-        for part in things_in(call.values[-1:]):
-            effects.adopt(machine, model, part)
-        model.is_layer, model.sequence = False, None
+        if "children" in name and has_plain_features(model):
+            model.risk = min(model.risk, Risk.POSSIBLE)  # Mostly done to drop the classifier.
+        return _iterate_over(model, with_keys=name.startswith("named"))
+    elif name == "apply" and len(call.args) == 1 and model.may_be_model:
+        interp.call(call.args[0], CallSite(call.site, [model.member(ANY_ITEM)], {}))
+    elif name in _ADDS_CHILD and model.is_module:
+        for child in objects_in(call.values[-1:]):
+            effects.add_child(interp, model, child)
+        model.is_layer = False
+        model.sequence = None
     else:
         return None
     return model
 
 
-def _unknown_model_method(machine: Machine, model: Thing, name: str, call: Call) -> Value:
-    found, node = words(name), call.site.node
-    runs_layers = bool(found & _RUNS_LAYERS) and not found & (
-        LOADING | {"set", "get", "hook", "init"}
-    )
-    runs_layers = runs_layers or (name == "classifier" and layers.has_plain_features(model.family))
-    if (
-        not runs_layers
-        and model.cls is None
-        and not model.is_foreign
-        and machine.grad_off
-        and call.values
-    ):
-        is_for_its_result = machine.discarded is not node and not found & LOADING
-        runs_layers = is_for_its_result and only_runs_layers(
-            machine.project, machine.scope.source.path, name
-        )
-    if (
-        model.foreign
-        and model.constructed
-        and not (model.is_module or model.moved)
-        and name != "forward"
-    ):
-        runs_layers = (
-            False  # Only its name says that it is a model, and tokenizers encode and decode too.
-        )
-    if (
-        runs_layers
-        and call.values
-        and isinstance(node, ast.Call)
-        and isinstance(node.func, ast.Attribute)
-    ):
-        is_plain = name == "features" and layers.has_plain_features(model.family)
+def _iterate_over(obj: Object, with_keys: bool) -> Container:
+    item = obj.member(ANY_ITEM)
+    if with_keys:
+        item = Container([Object(), item])
+    return Container([item], exact=False)
+
+
+def _call_opaque_model_method(
+    interp: Interpreter, model: Object, name: str, call: CallSite
+) -> Value:
+    function = getattr(call.site.node, "func", None)
+    if isinstance(function, ast.Attribute) and _runs_layers(interp, model, name, call):
+        is_plain = name == "features" and has_plain_features(model)
         if not is_plain and (model.cls is None or name == "forward"):
-            return effects.run_forward(machine, model, call, node.func.value)
-    elif found & MODE_CHANGING or name == "unfreeze":
-        effects.lose_track(machine, [model])
-    elif found & LOADING and model.cls is None:
-        model.is_module = model.is_module or (model.constructed and name.lower() != "load")
-        effects.load_weights(machine, model, call.site)
-    return _made_by(model, call_unseen(machine, name, call), call)
+            return effects.run_forward(interp, model, call, function.value)
+    elif words(name) & MODE_CHANGING:
+        effects.forget_modes(interp, [model])
+    elif words(name) & LOADING and model.cls is None:
+        model.is_module |= model.constructed and name.lower() != "load"
+        effects.load_weights(interp, model, call.site)
+    return _call_opaque_method(interp, model, name, call)
 
 
-def _made_by(maker: Thing, result: Value, call: Call) -> Value:
-    if isinstance(result, Thing) and result.origin is call.site:
-        result.foreign = maker.is_foreign
+def _runs_layers(interp: Interpreter, model: Object, name: str, call: CallSite) -> bool:
+    """Whether an opaque method, such as `model.encode(x)`, amounts to a forward call."""
+    if not call.values:
+        return False
+    if model.third_party and model.constructed and not (model.is_module or model.moved):
+        return name == "forward"  # Only its name says that it is a model. Tokenizers encode too.
+    if words(name) & _RUNS_LAYERS and not words(name) & _RUNS_NO_LAYERS:
+        return True
+    if name == "classifier" and has_plain_features(model):
+        return True
+    if model.cls or model.has_third_party_code:
+        return False
+    is_inference = interp.no_grad and interp.discarded is not call.site.node
+    return is_inference and interp.project.method_only_runs_layers(interp.scope.source.path, name)
+
+
+def _call_opaque_method(interp: Interpreter, obj: Object, name: str, call: CallSite) -> Value:
+    result = call_opaque(interp, name, call)
+    if isinstance(result, Object) and result.origin is call.site:
+        result.third_party = obj.has_third_party_code
     return result
-
-
-def call_thing(machine: Machine, thing: Thing, call: Call) -> Value:
-    node = call.site.node
-    subject = node.func if isinstance(node, ast.Call) else None
-    if subject is None:
-        return derive(call.values)
-    if isinstance(subject, ast.Attribute) and subject.attr == "forward":
-        subject = subject.value
-    name = last_name(subject)
-    if thing.is_module and thing.is_layer and thing.risk is Risk.NONE:
-        effects.use(tags_of(call.values))
-        return derive(call.values)
-    is_factory = name[:1].isupper() and len(name) > 1 and not thing.moved
-    is_candidate = (
-        effects.may_be_model(thing) or thing.moved or thing.unpickled or thing.root.is_module
-    )
-    if machine.module_being_built and not thing.is_module:
-        return call_unseen(
-            machine, name if isinstance(subject, ast.Name | ast.Attribute) else "", call
-        )
-    if thing.is_module or (is_candidate and not is_factory and (call.values or call.is_open)):
-        result = effects.run_forward(machine, thing, call, subject)
-        if not thing.is_module:
-            effects.hand_over(tags_of(call.values))
-        return result
-    return call_unseen(machine, name, call)
-
-
-def call_items_method(items: Items, name: str, call: Call) -> Value:
-    if name in ("append", "add", "insert") and call.positional:
-        items.add(call.positional[-1])
-    elif name in ("extend", "update"):
-        for value in call.values:
-            for item in value.values if isinstance(value, Items) else [value]:
-                items.add(item)
-    elif name == "items" and items.keys is not None:
-        return Items(
-            [Items(pair) for pair in zip(items.keys, items.values, strict=True)], exact=items.exact
-        )
-    elif name == "values":
-        return Items(items.values, exact=items.exact)
-    elif name in ("get", "pop"):
-        return pick(items, call.get(0) or Thing())
-    else:
-        items.exact = items.exact and name in ("keys", "index", "count")
-        return derive([items])
-    return NONE
-
-
-def pick(items: Items, index: Value) -> Value:
-    if isinstance(index, Constant):
-        for key, value in zip(reversed(items.keys or []), reversed(items.values), strict=False):
-            if isinstance(key, Constant) and key.value == index.value:
-                return soften(value)
-        count = len(items.values)
-        if (
-            items.keys is None
-            and items.exact
-            and isinstance(index.value, int)
-            and -count <= index.value < count
-        ):
-            return items.values[index.value]
-    return any_of(items)
-
-
-def any_of(items: Items) -> Value:
-    # A lone constant is seldom all that a container ever holds.
-    found = [value for value in items.values if not isinstance(value, Constant)]
-    if not found and items.exact and items.values and not any(map(truth, items.values)):
-        return soften(items.values[0])
-    return either(found) if found else Thing(items.tags)
-
-
-def _view(name: str, key: Value, value: Value) -> Items:
-    return Items([Items([key, value]) if name == "items" else value], exact=False)

@@ -1,103 +1,89 @@
-"""What the interpreter saw. The rules read this and nothing else."""
+"""The trace: the events that the interpreter records, and that the rules read."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections import defaultdict
 from functools import cached_property, lru_cache
 
-from bnfold.lint.flow.modes import Hazard, Mode, Possible, Setting
-from bnfold.lint.flow.values import Function, Risk, Tags, Thing, Value
+from bnfold.lint.flow.modes import Mode, Switch, Switches
+from bnfold.lint.flow.values import Function, Object, Risk, Value
 from bnfold.lint.source import Site, walk
+
+Stack = list[tuple[Function, Site | None]]  # The running functions, and where each was called.
 
 
 class Loop:
-    """One run of a loop or comprehension."""
+    """One run of a loop or comprehension. `over` is its iterable, or the test of a `while`."""
+
+    trains = False  # There is a backward pass somewhere inside.
 
     def __init__(self, node: ast.AST, over: ast.expr) -> None:
         self.node = node
         self.over = over
-        self.trains = False  # There is a backward pass somewhere inside.
-
-    @property
-    def assigned(self) -> set[str]:
-        return _assigned_in(self.node)
 
 
 @lru_cache(maxsize=256)
-def _assigned_in(loop: ast.AST) -> set[str]:
-    return {
-        node.id
-        for node in walk(loop)
-        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
-    }
+def variables_assigned_in(loop: ast.AST) -> set[str]:
+    names = [node for node in walk(loop) if isinstance(node, ast.Name)]
+    return {name.id for name in names if isinstance(name.ctx, ast.Store)}
 
 
 class Event:
-    """Something done to a model, and the circumstances."""
+    """Something that was done to a model, and the circumstances."""
 
-    withdrawn = False  # Its function was run again, from a better starting state.
+    risk = Risk.UNKNOWN
+    superseded = False  # Its entry point was run again, after a function that sets the model up.
 
     def __init__(
-        self,
-        site: Site,
-        model: Thing,
-        subject: ast.expr,
-        stack: list[tuple[Function, Site | None]],
-        modes: Possible,
+        self, site: Site, model: Object, subject: ast.expr, stack: Stack, switches: Switches
     ) -> None:
         self.site = site
         self.model = model
         self.subject = subject  # The model, as the code spells it.
-        self.functions = [function for function, _ in stack]
+        self.functions = [function for function, _ in stack]  # Outermost first.
         self.callers = [caller for _, caller in stack if caller]
-        self.modes = modes
-        self.hazard = Hazard(Risk.UNKNOWN, model)
-
-    @property
-    def risk(self) -> Risk:
-        return self.hazard.risk
+        self.switches = switches
+        self.modes = {switch.mode for switch in switches}
+        self.risky_module = model  # The module in the model that `risk` comes from.
 
 
 class Forward(Event):
-    """A forward call. It is also the tag on its result, and learns here what became of that result."""
+    """A forward call. It is also the tag on its result, and so learns what became of that."""
 
+    # The call.
     loops: tuple[Loop, ...] = ()
-    grad_off = False
-    made_up_input = False
-    discarded = False
-    held_out = False
+    no_grad = False
+    input: Value | None = None
+    synthetic_input = False
+    held_out = False  # On validation or test data.
+    earlier_backward_passes = 0
+    earlier_edits = 0  # Of its model.
+    added_child: Object | None = None  # Added after `eval()`. The event has this child's mode.
 
+    # Its result.
+    discarded = False  # The call is a statement of its own.
     used = False
     shape_read = False
     read_out = False  # Turned into numbers, labels or an array.
-    spread_taken = False
-    drawn = False
-    timed = False
+    drawn = False  # Shown or saved as a picture.
     feeds_loss = False  # Perhaps only as a target.
     backpropagated = False
-    handed_over = False  # Given, with its graph, to code that is not in view.
-    outlives_entry = (
-        False  # Returned or stored, with its graph, where a caller that is not in view can get it.
-    )
-    judged_by_adversary = False
-    stepped_in: frozenset[Setting] = (
-        frozenset()
-    )  # Its settings that still held when an optimizer took a step.
-    optimizer_known = False
-    passes_before = 0  # Backward passes up to this call.
-    train_follows = False  # Its function goes on to call `train()`, with no training in between.
-    statistics_kept = False
-    late_part: Thing | None = None
-    rewrites = 0  # Of its model, up to this call.
-    fed: Value | None = None
-    compared_with: Forward | None = (
-        None  # Another call on the same input, whose result this one is set against.
-    )
+    passed_to_opaque_code = False  # With its gradient.
+    escapes = False  # Returned or stored, with its gradient, where an unknown caller can get it.
+    fed_to_adversary = False
+    compared_with: Forward | None = None  # Another call on the same input.
+
+    # What followed.
+    timed = False
+    train_follows = False  # The code goes on to call `train()`, with no training in between.
+    statistics_kept = False  # The model is then saved, or put in eval mode.
+    stepped_in: frozenset[Switch] = frozenset()  # Its switches that held at the optimizer's step.
+    has_own_optimizer = False  # That optimizer was given this model's parameters.
 
 
-class Graph:
-    """The tag on a result that gradients can still flow back from."""
+class Gradient:
+    """The tag on a result from which gradients can still flow back to a forward call."""
 
     def __init__(self, forward: Forward) -> None:
         self.forward = forward
@@ -105,14 +91,13 @@ class Graph:
 
 class Export(Event):
     exporter = ""
-    result: Thing | None = None
+    result: Object
 
 
 class FlagWrite(Event):
-    """`model.training = False`, or True."""
+    """`model.training = False`."""
 
-    value = False
-    made_good = False  # A real `eval()` or `train()` goes with it.
+    eval_follows = False
 
 
 class Save(Event):
@@ -123,40 +108,35 @@ class Save(Event):
 
 class Trace:
     def __init__(self) -> None:
-        self.saves: list[Save] = []
         self.forwards: list[Forward] = []
         self.exports: list[Export] = []
-        self.uncalled: list[Event] = []
+        self.saves: list[Save] = []
         self.flag_writes: list[FlagWrite] = []
-        self.is_outline = False  # The insides of some module were left out.
-        self.lost_train_mode = False  # Code that was not followed got a model in train mode.
+        self.uncalled: list[Event] = []  # `model.eval` without parentheses.
         self.backward_passes = 0
         self.optimizers = 0
-        self.other_effects = 0  # Loads, stores of a model, optimizer steps and clock readings.
+        self.is_partial = False  # A quick pass left something out.
+        self.lost_train_mode = False  # What it left out was given a trained model in train mode.
 
     # These are for the rules, which read a finished trace.
 
     @cached_property
-    def forwards_by_root(self) -> dict[Thing | None, list[Forward]]:
-        found: dict[Thing | None, list[Forward]] = {}
+    def forwards_by_root(self) -> defaultdict[Object, list[Forward]]:
+        found = defaultdict(list)
         for event in self.forwards:
-            found.setdefault(event.model.root, []).append(event)
+            found[event.model.root].append(event)
         return found
+
+    def training_steps(self, model: Object) -> list[Forward]:
+        """The calls to a model, or to any part of it, that reached `backward()`."""
+        return [event for event in self.forwards_by_root[model.root] if event.backpropagated]
 
     @cached_property
     def saved_in_eval(self) -> bool:
-        return any(setting.mode is Mode.EVAL for save in self.saves for setting in save.modes)
+        return any(Mode.EVAL in save.modes for save in self.saves)
 
     @cached_property
-    def trained_in(self) -> set[Setting]:
-        return {
-            setting for event in self.forwards if event.backpropagated for setting in event.modes
-        }
-
-
-def forwards_in(tags: Tags) -> Iterator[Forward]:
-    return (tag for tag in tags if isinstance(tag, Forward))
-
-
-def graphs_in(tags: Tags) -> Iterator[Forward]:
-    return (tag.forward for tag in tags if isinstance(tag, Graph))
+    def training_switches(self) -> set[Switch]:
+        """The switches that were in force during some training step."""
+        steps = [event for event in self.forwards if event.backpropagated]
+        return {switch for step in steps for switch in step.switches}

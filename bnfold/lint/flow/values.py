@@ -1,4 +1,8 @@
-"""What an expression can stand for."""
+"""The abstract values: what the interpreter knows about an expression.
+
+Constants, functions, classes and containers are known more or less exactly. Everything else is an
+`Object`. Each value has tags, which pass to whatever is computed from it, as in taint tracking.
+"""
 
 from __future__ import annotations
 
@@ -8,25 +12,27 @@ from enum import IntEnum
 from functools import cached_property
 from types import MappingProxyType
 
+from bnfold.lint.naming import LOSS_OR_TRANSFORM, is_model_name, last_name, words
 from bnfold.lint.source import Site, Source
-from bnfold.lint.vocabulary import last_name
 
-MAX_OPTIONS = 8
 MAX_ITEMS = 64
+ANY_ITEM = "[]"  # The name of the one object that stands for all the items or children of another.
 
-# Tags ride along with data: the forward calls it came from, whose weights it holds, whether it is made up.
+# A tag is a `Forward` or `Gradient` (see trace.py), a `Weights`, or one of these two strings.
 Tags = frozenset[object]
 NO_TAGS: Tags = frozenset()
-MADE_UP = "made up"
-HELD_BACK = "from a validation or test set"
+SYNTHETIC = "made by torch.rand or the like"
+HELD_OUT_BATCH = "from a validation or test set"
+
+Definition = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 class Risk(IntEnum):
-    """Whether a model has layers that depend on the mode."""
+    """How surely a model has a layer that depends on the mode."""
 
     NONE = 0
-    UNKNOWN = 1
-    POSSIBLE = 2  # Such a layer is in view, but a default switches it off.
+    UNKNOWN = 1  # Its layers are opaque.
+    POSSIBLE = 2  # It has such a layer, but a default switches that off.
     KNOWN = 3
 
 
@@ -40,14 +46,14 @@ class Constant(Value):
 
 
 class External(Value):
-    """A name from a library, or from an import that is not on disk."""
+    """A dotted name from a library. One that starts with "local." is the project's, but opaque."""
 
     def __init__(self, name: str) -> None:
         self.name = name
 
 
-class Imported(Value):
-    """An import that has not been looked up yet. Most never are, which keeps other files unread."""
+class LazyImport(Value):
+    """An import that has not been looked up yet. Most never are, which keeps their files unread."""
 
     def __init__(self, importer: Source, level: int, module: str, name: str | None) -> None:
         self.importer = importer
@@ -56,38 +62,41 @@ class Imported(Value):
         self.name = name
 
 
-class LocalModule(Value):
+class LocalFile(Value):
+    """A Python module or package of the project."""
+
     def __init__(self, path: str) -> None:
         self.path = path
 
 
 class Scope:
-    """Variables. An imported file is not run: `unread` holds the statements behind each name until it is needed."""
+    """The variables of a file, or of one call to a function."""
 
     def __init__(self, source: Source, parent: Scope | None = None) -> None:
         self.source = source
         self.parent = parent
+        self.top: Scope = parent.top if parent else self
         self.names: dict[str, Value] = {}
-        self.outer: dict[str, Scope] = {}
-        self.unread: dict[str, list[ast.stmt]] = {}
-        self.stars: list[Imported] = []
-
-    @property
-    def top(self) -> Scope:
-        return self.parent.top if self.parent else self
-
-
-Definition = ast.FunctionDef | ast.AsyncFunctionDef
+        self.declared: dict[str, Scope] = {}  # The homes of `global` and `nonlocal` names.
+        self.star_imports: list[LazyImport] = []
+        # In an imported file, the statements behind each name wait here until it is needed.
+        self.pending: dict[str, list[ast.stmt]] = {}
 
 
 class Function(Value):
+    """A function of the project, or a method of the class `owner`."""
+
     def __init__(
         self, node: Definition | ast.Lambda, scope: Scope, owner: Class | None = None
     ) -> None:
         self.node = node
         self.scope = scope
         self.owner = owner
-        self.name = getattr(node, "name", "lambda")
+        self.name: str = getattr(node, "name", "lambda")
+
+    @property
+    def text(self) -> str:
+        return self.scope.source.text_of(self.node)
 
     @cached_property
     def decorators(self) -> set[str]:
@@ -95,54 +104,54 @@ class Function(Value):
 
 
 class Partial(Value):
-    """A callable with some arguments already given: a bound method, or the result of `functools.partial`."""
+    """A bound method, or the result of `functools.partial`."""
 
-    def __init__(
-        self, callee: Value, positional: list[Value], named: dict[str, Value] | None = None
-    ) -> None:
+    def __init__(self, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> None:
         self.callee = callee
-        self.positional = positional
-        self.named = named or {}
+        self.args = args
+        self.kwargs = kwargs
 
 
 class Class(Value):
+    """A class of the project. `classes.linearize` fills in `mro` and `external_bases`."""
+
     def __init__(self, node: ast.ClassDef, scope: Scope) -> None:
         self.node = node
         self.scope = scope
-        self.methods = {
-            item.name: Function(item, scope, self)
-            for item in node.body
-            if isinstance(item, Definition)
-        }
-        self.lineage: list[Class] = []  # Filled on first use, like `foreign_bases`.
-        self.foreign_bases: list[str] = []
+        self.name = node.name
+        self.mro: list[Class] = []
+        self.external_bases: list[str] = []
+        self.methods: dict[str, Function] = {}
+        self.constants: dict[str, object] = {}
+        for item in node.body:
+            if isinstance(item, Definition):
+                self.methods[item.name] = Function(item, scope, self)
+            elif isinstance(item, ast.Assign) and isinstance(item.value, ast.Constant):
+                self.constants[last_name(item.targets[0])] = item.value.value
+            elif isinstance(item, ast.AnnAssign) and isinstance(item.value, ast.Constant):
+                self.constants[last_name(item.target)] = item.value.value
 
-    @cached_property
-    def settings(self) -> dict[str, object]:
-        """The constants that the body assigns."""
-        return {
-            last_name(
-                item.targets[0] if isinstance(item, ast.Assign) else item.target
-            ): item.value.value
-            for item in self.node.body
-            if isinstance(item, ast.Assign | ast.AnnAssign) and isinstance(item.value, ast.Constant)
-        }
+    @property
+    def text(self) -> str:
+        return self.scope.source.text_of(self.node)
 
 
 class Super(Value):
-    def __init__(self, instance: Thing, after: Class) -> None:
+    """`super()` in a method of the class `after`."""
+
+    def __init__(self, instance: Object, after: Class) -> None:
         self.instance = instance
         self.after = after
 
 
-class Items(Value):
-    """A list, tuple or dict. `exact` says that `values` is all of it, in order."""
+class Container(Value):
+    """A list or tuple, or with `keys` a dict. `exact` says that `values` is all of it, in order."""
 
     def __init__(
         self, values: Sequence[Value], keys: list[Value] | None = None, exact: bool = True
     ) -> None:
         self.values = list(values[:MAX_ITEMS])
-        self.keys = keys if keys is None else keys[:MAX_ITEMS]
+        self.keys = None if keys is None else keys[:MAX_ITEMS]
         self.exact = exact and len(values) <= MAX_ITEMS
         self.tags = tags_of(values)
 
@@ -152,113 +161,125 @@ class Items(Value):
         if len(self.values) < MAX_ITEMS:
             self.values.append(value)
             if self.keys is not None:
-                self.keys.append(key or Thing())
+                self.keys.append(key or Object())
 
 
-class Choice(Value):
+class OneOf(Value):
     """One of several values, depending on the path taken."""
 
-    def __init__(self, options: list[Value], tags: Tags) -> None:
-        self.options = options
+    def __init__(self, values: list[Value], tags: Tags) -> None:
+        self.values = values
         self.tags = tags
 
 
-class Thing(Value):
-    """Any other object. It starts out unknown, and what the code does with it may show that it is a model."""
+class Object(Value):
+    """Any other value. It starts out unknown, and what the code does with it shows what it is."""
 
+    # Where it came from.
     cls: Class | None = None
-    name = ""  # The variable, attribute or callee that it was first seen as.
-    parent: Thing | None = None  # The object that it is a part or an attribute of.
-    is_chosen_by_type = (
-        False  # One of the layers of its parent that passed a test such as `isinstance`.
-    )
-    origin: Site | None = None
-    argument_of: str | None = (
-        None  # Passed in by a caller that is not in view, to this function or class.
-    )
-    returned_by: str | None = (
-        None  # Taken to go from this function to another, through a caller that is not in view.
-    )
-
-    is_module = False
-    is_layer = False
-    risk = Risk.UNKNOWN  # Of its own code; its parts have theirs.
-    layer = ""  # What in its own code depends on the mode, as a message names it.
-    layer_at: Site | None = None
-    parts: Sequence[Thing] = ()
-    limits: Mapping[Thing, Risk] = MappingProxyType(
-        {}
-    )  # The most that a part adds, if `forward` may leave it out.
-    sequence: list[Value] | None = (
-        None  # The items of a `Sequential` or `ModuleList`, if all of them are known.
-    )
-    rewrites = 0  # How often a part was replaced after it was built.
-    family = ""  # The library's name for the architecture.
-    constructed = (
-        False  # Made by what looks like a constructor, so nothing can have set its mode yet.
-    )
-
-    foreign = False  # Made by an installed package, or from one's class or model.
-    untraceable = False  # Made by code that may have set its mode, and was not followed.
-
-    loaded: Site | None = None
+    name = ""  # The variable or attribute that it was first seen as.
+    parent: Object | None = None  # The object that it is a child or an attribute of.
+    origin: Site | None = None  # The call that made it.
+    argument_of: str | None = None  # The entry point that was given it.
+    returned_by: str | None = None  # The entry point that is taken to pass it to another.
+    constructed = False  # Made by what looks like a constructor, so nothing has set its mode yet.
+    third_party = False  # Made by an installed package, or from such a package's class or model.
+    mode_unknown = False  # Made by opaque code that may have set its mode.
     unpickled = False
     file = ""  # The name of the file that it was unpickled from, if that is a constant.
     is_copy = False
-    may_be_unused = False
-    moved = False
-    displayed = False  # Given to a viewer of graphs.
-    learns = False
+
+    # What it is made of.
+    is_module = False
+    is_layer = False  # A module of `torch.nn` without children.
     is_optimizer = False
+    architecture = ""  # The library's name for it, such as "resnet18".
+    children: Sequence[Object] = ()
+    sequence: list[Value] | None = None  # The children of a `Sequential`, if all are known.
+    risk = Risk.UNKNOWN  # Of its own code. Its children have theirs.
+    risk_limits: Mapping[Object, Risk] = MappingProxyType({})  # For children that may not run.
+    layer = ""  # What in its own code depends on the mode, in the words of a message.
+    layer_site: Site | None = None
+    may_be_unused = False  # Stored on a module under a name that the constructor did not set.
+
+    # What was done with it.
+    loaded_at: Site | None = None
+    moved = False  # By `to()`, `cuda()` or the like.
+    displayed = False  # By TensorBoard's `add_graph`.
+    learns = False  # An optimizer updates it.
+    edits = 0  # How often a child was replaced after construction.
 
     def __init__(self, tags: Tags = NO_TAGS) -> None:
         self.tags = tags
         self.attributes: dict[str, Value] = {}
 
     def member(self, name: str) -> Value:
-        """The value of an attribute. An unknown one gets a new object, which is reused from then on."""
+        """The value of an attribute. An unknown one gets a new object, which is then reused."""
         if name not in self.attributes:
-            child = self.attributes[name] = Thing(self.tags)
-            child.name, child.parent, child.argument_of = name, self, self.argument_of
+            member = self.attributes[name] = Object(self.tags)
+            member.name = name
+            member.parent = self
+            member.argument_of = self.argument_of
         return self.attributes[name]
 
-    def adopt(self, part: Thing) -> None:
-        if part in self.parts or part in self.with_owners():
-            return
-        self.parts = [*self.parts, part]
-        self.loaded = self.loaded or part.weights_from
-        part.belong_to(self)
+    def add_child(self, child: Object) -> None:
+        if child not in self.children and child not in self.ancestry():
+            self.children = [*self.children, child]
+            self.loaded_at = self.loaded_at or child.weights_from
+            child.set_parent(self)
 
-    def belong_to(self, owner: Thing) -> None:
-        """Set the owner, unless there is one already or that would make a cycle."""
-        if self.parent is None and self not in owner.with_owners():
-            self.parent = owner
+    def set_parent(self, parent: Object) -> None:
+        """Set the parent, unless there is one already or that would make a cycle."""
+        if self.parent is None and self not in parent.ancestry():
+            self.parent = parent
 
-    def with_owners(self) -> list[Thing]:
-        chain, owner = [self], self.parent
-        while owner:
-            chain.append(owner)
-            owner = owner.parent
+    def ancestry(self) -> list[Object]:
+        """The object itself, its parent, that one's parent, and so on."""
+        chain = [self]
+        parent = self.parent
+        while parent:
+            chain.append(parent)
+            parent = parent.parent
         return chain
 
     @property
-    def root(self) -> Thing:
+    def root(self) -> Object:
         """The whole model that this is a part of."""
-        return next((thing for thing in reversed(self.with_owners()) if thing.is_module), self)
+        for obj in reversed(self.ancestry()):
+            if obj.is_module:
+                return obj
+        return self
 
     @property
-    def is_foreign(self) -> bool:
-        return any(thing.foreign for thing in [*self.with_owners(), *self.parts])
+    def may_be_model(self) -> bool:
+        if self.is_module or self.cls or self.tags:
+            return self.is_module
+        if is_model_name(self.name):
+            return True
+        return self.constructed and self.moved and not words(self.name) & LOSS_OR_TRANSFORM
+
+    @property
+    def has_third_party_code(self) -> bool:
+        return any(obj.third_party for obj in (*self.ancestry(), *self.children))
 
     @property
     def weights_from(self) -> Site | None:
-        return next((thing.loaded for thing in self.with_owners() if thing.loaded), None)
+        """Where its weights, or those of a model around it, were loaded."""
+        for obj in self.ancestry():
+            if obj.loaded_at:
+                return obj.loaded_at
+        return None
+
+    @property
+    def pickle(self) -> Object | None:
+        """The result of `torch.load` that this is, or is a part of."""
+        return next((obj for obj in self.ancestry() if obj.unpickled), None)
 
 
-class Usual(Thing):
-    """A setting that has this value unless someone changes it: an option's default, or a constant in a config."""
+class Default(Object):
+    """A constant that a user may change: an option's default, or a field of a config."""
 
-    is_fixed = False  # No command line can change it.
+    is_fixed = False  # No command line can change it after all.
 
     def __init__(self, value: object) -> None:
         super().__init__()
@@ -268,10 +289,11 @@ class Usual(Thing):
 class Weights:
     """The tag on a model's parameters, and so on an optimizer that was given them."""
 
-    def __init__(self, model: Thing) -> None:
+    def __init__(self, model: Object) -> None:
         self.model = model
 
 
+Known = Constant | Default  # The values that have a `.value`.
 NONE = Constant(None)
 
 
@@ -283,24 +305,29 @@ def tags_of(values: Iterable[Value]) -> Tags:
     return tags
 
 
-class Call:
-    """A call with its arguments evaluated."""
+class CallSite:
+    """A call whose arguments have been evaluated. `has_star` says that there may be more."""
 
     def __init__(
-        self, site: Site, positional: list[Value], named: dict[str, Value], is_open: bool = False
+        self, site: Site, args: list[Value], kwargs: dict[str, Value], has_star: bool = False
     ) -> None:
         self.site = site
-        self.positional = positional
-        self.named = named
-        self.is_open = is_open  # `*args` or `**kwargs` may hold more.
-        self.values = [*positional, *named.values()] if named else positional
+        self.args = args
+        self.kwargs = kwargs
+        self.has_star = has_star
+        self.values = [*args, *kwargs.values()] if kwargs else args
 
     def get(self, index: int | None, *names: str) -> Value | None:
-        if index is not None and index < len(self.positional):
-            return self.positional[index]
-        return next((self.named[name] for name in names if name in self.named), None)
+        """The argument at a position, or else under one of these keywords."""
+        if index is not None and index < len(self.args):
+            return self.args[index]
+        for name in names:
+            if name in self.kwargs:
+                return self.kwargs[name]
+        return None
 
-    def after(self, first: list[Value], defaults: dict[str, Value] | None = None) -> Call:
-        return Call(
-            self.site, first + self.positional, {**(defaults or {}), **self.named}, self.is_open
-        )
+    def with_first(self, first: Value) -> CallSite:
+        return CallSite(self.site, [first, *self.args], self.kwargs, self.has_star)
+
+    def without_first(self) -> CallSite:
+        return CallSite(self.site, self.args[1:], self.kwargs)

@@ -1,1 +1,1 @@
-"""The rules. Each module turns a `Trace`, or a file's syntax tree, into mistakes."""
+"""The rules. Each `check` turns a trace, or the syntax of a file, into mistakes."""

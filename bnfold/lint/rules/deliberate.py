@@ -1,125 +1,75 @@
-"""Uses of train mode that are meant, though nothing is trained."""
-
-from __future__ import annotations
+"""Uses of train mode that are meant, though nothing is trained. BNF001 passes over them."""
 
 import ast
-from collections.abc import Callable
 from functools import lru_cache
 
-from bnfold.lint.flow.modes import Mode, Setting
-from bnfold.lint.flow.relevance import is_test_file
-from bnfold.lint.flow.trace import Event, Forward, Trace
+from bnfold.lint.flow.modes import Switch
+from bnfold.lint.flow.trace import Forward, variables_assigned_in
+from bnfold.lint.naming import DELIBERATE, last_name, words, words_in
+from bnfold.lint.rules.context import Context
+from bnfold.lint.rules.evidence import in_unit_test
 from bnfold.lint.source import Site, walk
-from bnfold.lint.vocabulary import DELIBERATE, Words, last_name, words, words_in
 
 
-def is_deliberate(event: Forward, trace: Trace, purpose: Words, evaluates: bool) -> bool:
-    switches = [setting for setting in event.modes if setting.mode is Mode.TRAIN]
-    if purpose & DELIBERATE and not (
-        switches and evaluates and _is_also_the_training_step(event, trace)
-    ):
+def is_deliberate(context: Context) -> bool:
+    event = context.event
+    # The name of a function such as `adapt` says nothing if training goes through it too.
+    is_also_a_step = any(step.site.node is event.site.node for step in context.training_steps)
+    if context.purpose & DELIBERATE and not (context.is_evaluation and is_also_a_step):
         return True
-    if in_unit_test(event) and (event.made_up_input or not switches):
+    if in_unit_test(event) and (event.synthetic_input or not context.train_calls):
         return True
-    if _repeats_one_input(event) and not event.timed and (switches or event.spread_taken):
+    if context.train_calls and repeats_one_input(event) and not event.timed:
         return True  # Monte Carlo dropout.
-    if switches and not evaluates and (event.discarded or not event.used):
-        return True  # Refreshing BatchNorm statistics.
-    if event.statistics_kept and event.loops and not (event.used or evaluates or event.timed):
+    if _refreshes_statistics(context) or _asks_a_detector_for_losses(event):
         return True
-    if any(switch not in trace.trained_in for switch in switches) and _passes_over_training_data(
-        event
-    ):
-        return True  # The same, with a result that is kept.
-    return any(_is_explained(switch, trace) for switch in switches) or _asks_a_detector_for_losses(
-        event
-    )
+    return any(_has_explaining_comment(site) for site in _train_calls_without_training(context))
 
 
-def in_unit_test(event: Event) -> bool:
-    """Whether the call is in a unit test, where fresh models are run only to check shapes."""
-    entry = event.functions[0] if event.functions else None
-    if entry is None or not entry.name.startswith("test"):
+def _train_calls_without_training(context: Context) -> list[Site]:
+    """The `train()` calls in force that no training step uses, so they must serve this call."""
+    used: set[Switch] = context.trace.training_switches
+    return [switch.site for switch in context.train_calls if switch.site and switch not in used]
+
+
+def _refreshes_statistics(context: Context) -> bool:
+    """Whether the call is there only to update BatchNorm's running statistics."""
+    event = context.event
+    if not event.used and not context.is_evaluation:
+        is_kept = event.statistics_kept and event.loops and not event.timed
+        if context.train_calls or is_kept:
+            return True
+    over_training_data = bool(event.loops) and "train" in words_in(event.loops[-1].over)
+    is_silent = event.no_grad and not event.read_out
+    return over_training_data and is_silent and bool(_train_calls_without_training(context))
+
+
+def _has_explaining_comment(site: Site) -> bool:
+    """Whether a comment such as "keep dropout on" stands on this line or the one above."""
+    lines = site.source.lines[max(site.node.lineno - 2, 0) : site.node.lineno]
+    return any(words(line.partition("#")[2]) & DELIBERATE for line in lines)
+
+
+def _asks_a_detector_for_losses(event: Forward) -> bool:
+    """`model(images, targets)`: torchvision's detectors return their losses only in train mode."""
+    match event.site.node:
+        case ast.Call(args=[_, second]):
+            return "targets" in words_in(second) and event.model.root.cls is None
+    return False
+
+
+def repeats_one_input(event: Forward) -> bool:
+    """Whether the call is in a loop such as `for _ in range(n)` that never changes its input."""
+    if not event.loops:
         return False
-    if entry.owner and "Test" in entry.owner.node.name and "Tester" not in entry.owner.node.name:
-        return True
-    return (
-        entry.scope.source.mentions("assert")
-        and (not event.callers or event.callers[0].node.col_offset > 0)
-        and (entry.name.startswith("test_") and not entry.scope.source.mentions("__main__"))
-    )
-
-
-def in_test_code(event: Event) -> bool:
-    return in_unit_test(event) or is_test_file(
-        (event.callers[0] if event.callers else event.site).source
-    )
-
-
-def samples_one_input(event: Forward) -> bool:
-    """Whether a loop right around the call feeds it the same variables on every pass."""
-    node = event.site.node
-    if not (_repeats_one_input(event) and isinstance(node, ast.Call) and node.args):
+    loop = event.loops[-1]
+    if loop.trains or last_name(loop.over) not in ("range", "trange"):
         return False
-    return all(isinstance(argument, ast.Name) for argument in node.args) and node in _nodes_in(
-        event.loops[-1].node
-    )
-
-
-def is_asked_for(event: Forward, trace: Trace) -> bool:
-    """Whether code that could have chosen eval mode chose train mode, and nothing is trained in it."""
-    switches = [
-        setting
-        for setting in event.modes
-        if setting.mode is Mode.TRAIN and setting not in trace.trained_in
-    ]
-    return any(switch.site and _is_one_of_two_choices(switch.site) for switch in switches)
-
-
-def _is_one_of_two_choices(switch: Site) -> bool:
-    call = switch.node
-    if isinstance(call, ast.Call) and any(isinstance(argument, ast.Name) for argument in call.args):
-        return True
-    around = [node for node in walk(switch.source.tree) if isinstance(node, ast.If)]
-    tests = [node for node in around if _calls_directly(node, lambda other: other is call)]
-    # The other choice is the other side of that `if`, or another `if` on the same variable.
-    same = [
-        node for node in around for test in tests if _variable(node.test) == _variable(test.test)
-    ]
-    return any(_calls_directly(node, lambda other: last_name(other) == "eval") for node in same)
-
-
-def _variable(test: ast.expr) -> str:
-    subject = test.left if isinstance(test, ast.Compare) else getattr(test, "operand", test)
-    return ast.unparse(subject)
-
-
-def _calls_directly(branch: ast.If, is_wanted: Callable[[ast.expr], bool]) -> bool:
-    sides = branch.body + branch.orelse
-    return any(
-        isinstance(statement, ast.Expr | ast.Assign) and is_wanted(statement.value)
-        for statement in sides
-    )
-
-
-def _repeats_one_input(event: Forward) -> bool:
-    loop = event.loops[-1] if event.loops else None
-    if loop is None or loop.trains or last_name(loop.over) not in ("range", "trange"):
-        return False
-    # The loop may be in a caller, and then that caller's arguments are what changes.
-    calls = {
-        event.site.node,
-        *(site.node for site in event.callers if site.node in _nodes_in(loop.node)),
-    }
-    fillers = _fillers_in(loop.node)
-    for part in walk(*calls):
-        if isinstance(part, ast.Name) and (
-            part.id in loop.assigned or not fillers.get(part.id, calls) <= calls
-        ):
-            return False
-        if isinstance(part, ast.Call) and last_name(part) == "next":
-            return False
-    return True
+    # The loop may be in a caller, and then that caller's arguments are what would change.
+    calls = {event.site.node} | {site.node for site in event.callers} & _nodes_in(loop.node)
+    changed = variables_assigned_in(loop.node) | {"next"}
+    changed |= {name for call, name in _in_place_calls(loop.node) if call not in calls}
+    return not any(isinstance(node, ast.Name) and node.id in changed for node in walk(*calls))
 
 
 @lru_cache(maxsize=64)
@@ -128,46 +78,33 @@ def _nodes_in(loop: ast.AST) -> set[ast.AST]:
 
 
 @lru_cache(maxsize=64)
-def _fillers_in(loop: ast.AST) -> dict[str, set[ast.expr | ast.stmt]]:
-    """For each variable, the calls in a loop that may refill it, as `x.copy_(batch)` and `load(x, batch)` do."""
-    fillers: dict[str, set[ast.expr | ast.stmt]] = {}
+def _in_place_calls(loop: ast.AST) -> list[tuple[ast.AST, str]]:
+    """The calls that may refill a variable, as `x.copy_(batch)` and `load(x, batch)` do."""
+    found: list[tuple[ast.AST, str]] = []
     for node in _nodes_in(loop):
-        if isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call):
-            if isinstance(call.func, ast.Attribute) and call.func.attr == "copy_":
-                fillers.setdefault(last_name(call.func.value), set()).add(call)
-            elif len(call.args) > 1 and isinstance(call.args[0], ast.Name):
-                fillers.setdefault(call.args[0].id, set()).add(call)
-    return fillers
+        match node:
+            case ast.Expr(ast.Call(func=ast.Attribute(tensor, "copy_")) as call):
+                found.append((call, last_name(tensor)))
+            case ast.Expr(ast.Call(args=[ast.Name(id=name), _, *_]) as call):
+                found.append((call, name))
+    return found
 
 
-def _is_also_the_training_step(event: Forward, trace: Trace) -> bool:
-    """Whether training goes through the same call. Then its function's name says nothing about evaluation."""
-    steps = trace.forwards_by_root[event.model.root]
-    return any(step.backpropagated and step.site.node is event.site.node for step in steps)
-
-
-def _passes_over_training_data(event: Forward) -> bool:
-    return (
-        bool(event.loops)
-        and "train" in words_in(event.loops[-1].over)
-        and event.grad_off
-        and not event.read_out
-    )
-
-
-def _is_explained(switch: Setting, trace: Trace) -> bool:
-    """A `train()` that no training uses, with a comment such as "keep dropout on"."""
-    if switch.site is None or switch in trace.trained_in:
-        return False
-    line = switch.site.node.lineno
-    lines = switch.site.source.lines[max(line - 2, 0) : line]
-    return any(words(text.partition("#")[2]) & DELIBERATE for text in lines)
-
-
-def _asks_a_detector_for_losses(event: Forward) -> bool:
-    """Whether the call asks a detector for its losses, which it returns only in train mode."""
-    node, root = event.site.node, event.model.root
-    takes_targets = (
-        isinstance(node, ast.Call) and len(node.args) == 2 and "targets" in words_in(node.args[1])
-    )
-    return takes_targets and (root.cls is None or "detection" in root.family)
+def train_mode_is_an_option(context: Context) -> bool:
+    """Whether the code chose train mode where an argument could have made it choose eval mode."""
+    for site in _train_calls_without_training(context):
+        if any(isinstance(argument, ast.Name) for argument in getattr(site.node, "args", ())):
+            return True  # `model.train(flag)`
+        tested: dict[ast.AST, str] = {}  # For each call right under an `if`, the tested variable.
+        for branch in walk(site.source.tree):
+            if isinstance(branch, ast.If):
+                variable = getattr(
+                    branch.test, "left", getattr(branch.test, "operand", branch.test)
+                )
+                for statement in branch.body + branch.orelse:
+                    if isinstance(statement, (ast.Expr, ast.Assign)):
+                        tested[statement.value] = site.source.segment(variable)
+        calls_to_eval = [call for call in tested if last_name(call) == "eval"]
+        if any(tested[call] == tested.get(site.node) for call in calls_to_eval):
+            return True
+    return False

@@ -1,75 +1,55 @@
-"""BNF006, BNF007 and BNF008: dropout in a module that `eval()` cannot switch off."""
+"""BNF006, BNF007 and BNF008: dropout in a module's method that `eval()` cannot switch off.
 
-from __future__ import annotations
+    F.dropout(x, 0.5)                                       # BNF006: `training` defaults to True.
+    nn.Dropout(0.5)(x)                                      # BNF007: a new layer is in train mode.
+    F.scaled_dot_product_attention(q, k, v, dropout_p=0.1)  # BNF008: it knows no mode.
+
+These rules read only the syntax. A call is fine if it, or its rate, depends on the mode.
+"""
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-from bnfold.lint.rules.defaults import is_off_by_default
+from bnfold.lint.flow.models.forward import Conditions, chance_of
+from bnfold.lint.flow.values import Default, Object, Risk
+from bnfold.lint.naming import MONTE_CARLO, last_name, word_set, words, words_in
 from bnfold.lint.rules.mistake import Mistake
 from bnfold.lint.source import Site, Source, children, walk
-from bnfold.lint.vocabulary import ALWAYS_ON_DROPOUT, last_name, words, words_in
 
-_ON_BY_DEFAULT = {"dropout", "dropout1d", "dropout2d", "dropout3d"}
-_OFF_BY_DEFAULT = {"alpha_dropout", "feature_alpha_dropout"}
-_LAYERS = {"Dropout", "Dropout1d", "Dropout2d", "Dropout3d", "AlphaDropout", "FeatureAlphaDropout"}
-# The position and name of the dropout rate.
-_ATTENTION = {
+_ON_BY_DEFAULT = word_set("dropout dropout1d dropout2d dropout3d")
+_OFF_BY_DEFAULT = word_set("alpha_dropout feature_alpha_dropout")
+_LAYERS = word_set("Dropout Dropout1d Dropout2d Dropout3d AlphaDropout FeatureAlphaDropout")
+_ATTENTION = {  # The position and name of the dropout rate.
     "scaled_dot_product_attention": (4, "dropout_p"),
     "flash_attn_func": (3, "dropout_p"),
     "memory_efficient_attention": (4, "p"),
 }
-_MODE_WORDS = {"training", "train", "eval", "test", "inference", "deterministic", "mode", "phase"}
-_WATCHED = _ON_BY_DEFAULT | _OFF_BY_DEFAULT | _LAYERS | _ATTENTION.keys()
 _MENTION = r"(?:ropout(?:\dd)?|_attention|_attn_func)\s*\("
+_MODE_WORDS = word_set("training train eval test inference deterministic mode phase")
+# Methods that need dropout at inference, such as the prenet of Tacotron.
+_ALWAYS_ON = MONTE_CARLO | word_set("prenet always permanent")
 
 
 def check(source: Source) -> Iterator[Mistake]:
-    if not re.search(_MENTION, source.text):
+    if not source.mentions(_MENTION):
         return
-    statements = list(_statements(source.tree.body))
+    statements = list(_statements_in(source.tree))
     imports = _imports(statements)
     for cls in statements:
-        if isinstance(cls, ast.ClassDef) and _is_ordinary_module(cls):
-            for method in cls.body:
-                if isinstance(method, ast.FunctionDef) and re.search(
-                    _MENTION, source.text_of(method)
-                ):
+        if not isinstance(cls, ast.ClassDef) or words(cls.name) & _ALWAYS_ON:
+            continue
+        bases = {last_name(base) for base in cls.bases} - {"object", "ABC", "Dataset"}
+        if bases and "Function" not in bases:
+            for method in _methods(cls):
+                if re.search(_MENTION, source.text_of(method)):
                     yield from _Method(source, imports, cls, method).mistakes()
 
 
-def _statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
-    for statement in body:
-        yield statement
-        yield from _statements(getattr(statement, "body", []) + getattr(statement, "orelse", []))
-
-
-def _imports(statements: list[ast.stmt]) -> dict[str, str]:
-    names = {"F": "torch.nn.functional", "nn": "torch.nn", "torch": "torch"}
-    for statement in statements:
-        if isinstance(statement, ast.Import):
-            names |= {alias.asname: alias.name for alias in statement.names if alias.asname}
-        elif isinstance(statement, ast.ImportFrom):
-            names |= {
-                alias.asname or alias.name: f"{statement.module}.{alias.name}"
-                for alias in statement.names
-            }
-    return names
-
-
-def _is_ordinary_module(cls: ast.ClassDef) -> bool:
-    bases = {last_name(base) for base in cls.bases} - {"object", "ABC", "Dataset"}
-    return bool(bases) and "Function" not in bases and not words(cls.name) & ALWAYS_ON_DROPOUT
-
-
-@lru_cache(maxsize=1)
-def _speaks_of_lasting_dropout(source: Source) -> bool:
-    return bool(words(source.text) & (ALWAYS_ON_DROPOUT | {"tacotron", "noise", "generator"}))
-
-
 class _Method:
+    """One method of a class that may be a module."""
+
     def __init__(
         self, source: Source, imports: dict[str, str], cls: ast.ClassDef, node: ast.FunctionDef
     ) -> None:
@@ -79,171 +59,220 @@ class _Method:
         self.node = node
 
     def mistakes(self) -> Iterator[Mistake]:
-        if self.node.name == "__init__" or words(self.node.name) & (
-            ALWAYS_ON_DROPOUT | {"training", "train"}
-        ):
+        name = self.node.name
+        if name == "__init__" or words(name) & (_ALWAYS_ON | {"training", "train"}):
             return
         if self._is_only_called_under_a_mode_test():
             return
-        for call in self._unguarded_calls(self.node.body, _WATCHED):
-            package, _, name = self._dotted(call.func).rpartition(".")
-            if name in _ATTENTION and package not in ("", "self"):
-                yield from self._attention(call, name)
-            elif package == "torch.nn.functional" and name in _ON_BY_DEFAULT | _OFF_BY_DEFAULT:
-                yield from self._functional(call, name)
-            elif package.startswith("torch.nn") and name in _LAYERS:
-                yield from self._built_layer(call, name)
+        for call, conditions in self._calls_in_any_mode(self.node.body, ()):
+            mistake = self._check_call(call)
+            if not mistake:
+                continue
+            if chance_of(_default_instance(self.source, self.cls), conditions) is not Risk.KNOWN:
+                mistake.layer_doubt = "a setting that is off by default guards this call"
+            yield mistake
 
     def _is_only_called_under_a_mode_test(self) -> bool:
         name = self.node.name
         if name == "forward" or f"self.{name}(" not in self.source.text_of(self.cls):
             return False
-        methods = [node for node in self.cls.body if isinstance(node, ast.FunctionDef)]
-        callers = [_Method(self.source, self.imports, self.cls, node) for node in methods]
-        return not any(any(caller._unguarded_calls(caller.node.body, {name})) for caller in callers)
+        for node in _methods(self.cls):
+            calls = _Method(self.source, self.imports, self.cls, node)._calls_in_any_mode(node.body)
+            if any(last_name(call.func) == name for call, _ in calls):
+                return False
+        return True
 
-    def _functional(self, call: ast.Call, name: str) -> Iterator[Mistake]:
-        is_open = any(isinstance(argument, ast.Starred) for argument in call.args) or not all(
-            k.arg for k in call.keywords
-        )
-        rate, flag = _argument(call, 1, "p"), _argument(call, 2, "training")
-        if is_open or not self._is_fixed(rate) or (rate and self._is_callers_choice(rate)):
-            return
-        if flag is None:
-            effect = (
-                "stays on in eval mode" if name in _ON_BY_DEFAULT else "stays off in train mode"
-            )
-            yield self._mistake(
-                "BNF006", call, f"`{name}` {effect} by default; pass `training=self.training`"
-            )
-        elif isinstance(flag, ast.Constant) and flag.value is True and not self._shows_intent(call):
-            yield self._mistake(
-                "BNF006", call, f"`{name}` is forced on in eval mode; pass `training=self.training`"
-            )
+    def _calls_in_any_mode(
+        self, nodes: Sequence[ast.AST], conditions: Conditions = ()
+    ) -> Iterator[tuple[ast.Call, Conditions]]:
+        """The calls that no test of the mode guards, each with the other tests that guard it."""
+        for node in nodes:
+            if not isinstance(node, (ast.If, ast.IfExp)):
+                if isinstance(node, ast.Call):
+                    yield node, conditions
+                yield from self._calls_in_any_mode(children(node), conditions)
+            elif not self._depends_on_mode(node.test):
+                for side, outcome in ((node.body, True), (node.orelse, False)):
+                    block = side if isinstance(side, list) else [side]
+                    yield from self._calls_in_any_mode(block, (*conditions, (node.test, outcome)))
+            elif isinstance(node, ast.If) and isinstance(node.body[-1], (ast.Return, ast.Raise)):
+                return  # The rest of the block runs in one mode only.
 
-    def _shows_intent(self, call: ast.Call) -> bool:
-        """A comment beside the call, or a file that speaks of a method which needs dropout at inference."""
-        has_comment = any(
-            "#" in line for line in self.source.lines[max(call.lineno - 2, 0) : call.end_lineno]
-        )
-        return has_comment or _speaks_of_lasting_dropout(self.source)
+    def _check_call(self, call: ast.Call) -> Mistake | None:
+        package, _, name = self._dotted_name(call.func).rpartition(".")
+        site = Site(self.source, call)
+        if package == "torch.nn.functional" and name in _ON_BY_DEFAULT | _OFF_BY_DEFAULT:
+            problem = self._functional_problem(call, name)
+            if problem:
+                claim = f"`{name}` {problem}"
+                return Mistake("BNF006", site, claim, "pass `training=self.training`")
+        elif package.startswith("torch.nn") and name in _LAYERS:
+            if self._is_always_on(_argument(call, 0, "p")) and self._is_called_here(call):
+                claim = f"`{name}` is built anew on every call, so `eval()` never reaches it"
+                return Mistake("BNF007", site, claim, "build it in `__init__`")
+        elif package not in ("", "self") and name in _ATTENTION:
+            position, keyword = _ATTENTION[name]
+            rate = _argument(call, position, keyword)
+            if rate and self._is_always_on(rate) and not self._is_chosen_by_caller(rate):
+                claim = f"`{name}` applies its dropout in eval mode too"
+                fix = f"pass `{keyword}=rate if self.training else 0.0`"
+                return Mistake("BNF008", site, claim, fix)
+        return None
 
-    def _built_layer(self, call: ast.Call, name: str) -> Iterator[Mistake]:
-        if self._is_fixed(_argument(call, 0, "p")) and self._runs_here(call):
-            text = f"`{name}` is built anew on every call, so `eval()` never reaches it"
-            yield self._mistake("BNF007", call, f"{text}; build it in `__init__`")
+    def _functional_problem(self, call: ast.Call, name: str) -> str:
+        rate = _argument(call, 1, "p")
+        flag = _argument(call, 2, "training")
+        if not self._is_always_on(rate) or self._is_chosen_by_caller(rate):
+            return ""
+        has_star = any(isinstance(argument, ast.Starred) for argument in call.args)
+        if flag is None and not has_star and all(keyword.arg for keyword in call.keywords):
+            if name in _ON_BY_DEFAULT:
+                return "stays on in eval mode by default"
+            return "stays off in train mode by default"
+        if isinstance(flag, ast.Constant) and flag.value is True:
+            lines = self.source.lines[max(call.lineno - 2, 0) : call.end_lineno]
+            has_comment = any("#" in line for line in lines)
+            if not has_comment and not _speaks_of_lasting_dropout(self.source):
+                return "is forced on in eval mode"
+        return ""
 
-    def _attention(self, call: ast.Call, name: str) -> Iterator[Mistake]:
-        position, keyword = _ATTENTION[name]
-        rate = _argument(call, position, keyword)
-        if rate is not None and self._is_fixed(rate) and not self._is_callers_choice(rate):
-            text = f"`{name}` applies its dropout in eval mode too; pass `{keyword}=rate if self.training else 0.0`"
-            yield self._mistake("BNF008", call, text)
-
-    def _mistake(self, code: str, call: ast.Call, text: str) -> Mistake:
-        claim, _, fix = text.rpartition("; ")
-        mistake = Mistake(code, Site(self.source, call), claim, fix)
-        if is_off_by_default(self.source, self.cls, self.node, call):
-            mistake.layer_doubt = "a setting that is off by default guards this call"
-        return mistake
-
-    def _dotted(self, node: ast.expr) -> str:
+    def _dotted_name(self, node: ast.expr) -> str:
         if isinstance(node, ast.Attribute):
-            return f"{self._dotted(node.value)}.{node.attr}"
+            return f"{self._dotted_name(node.value)}.{node.attr}"
         return self.imports.get(node.id, node.id) if isinstance(node, ast.Name) else ""
 
-    def _unguarded_calls(
-        self, nodes: list[ast.stmt] | list[ast.AST], callees: set[str]
-    ) -> Iterator[ast.Call]:
-        for node in nodes:
-            if isinstance(node, ast.If | ast.IfExp) and self._depends_on_mode(node.test):
-                if isinstance(node, ast.If) and isinstance(node.body[-1], ast.Return | ast.Raise):
-                    return
-                continue
-            if isinstance(node, ast.Call) and self._dotted(node.func).rpartition(".")[2] in callees:
-                yield node
-            yield from self._unguarded_calls(children(node), callees)
-
-    def _is_fixed(self, rate: ast.expr | None) -> bool:
-        """Whether the rate is the same in both modes, and not plainly zero."""
+    def _is_always_on(self, rate: ast.expr | None) -> bool:
+        """Whether a rate is the same in both modes, and not plainly zero. None is the default."""
         if rate is None:
             return True
         values = self._values_of(rate) or [rate]
-        return not self._depends_on_mode(rate) and not all(
-            isinstance(v, ast.Constant) and not v.value for v in values
-        )
+        is_zero = all(isinstance(value, ast.Constant) and not value.value for value in values)
+        return not is_zero and not self._depends_on_mode(rate)
 
-    def _is_callers_choice(self, rate: ast.expr) -> bool:
-        spec = self.node.args
-        parameters = [*reversed(spec.args), *spec.kwonlyargs]
-        defaults = [
-            *reversed(spec.defaults),
-            *[None] * (len(spec.args) - len(spec.defaults)),
-            *spec.kw_defaults,
-        ]
-        for parameter, default in zip(parameters, defaults, strict=False):
-            if parameter.arg == getattr(rate, "id", None) and not self._values_of(rate):
-                return not getattr(default, "value", None)
-        return isinstance(rate, ast.Call)
+    def _is_chosen_by_caller(self, rate: ast.expr | None) -> bool:
+        """Whether a rate comes from a call, or from a parameter that has no nonzero default."""
+        if not isinstance(rate, ast.Name) or self._values_of(rate):
+            return isinstance(rate, ast.Call)
+        defaults = _defaults(self.node)
+        return rate.id in defaults and not getattr(defaults[rate.id], "value", None)
 
     def _depends_on_mode(self, node: ast.expr) -> bool:
-        if words_in(node) & _MODE_WORDS:
-            return True
-        variables = [part for part in walk(node) if isinstance(part, ast.Name | ast.Attribute)]
-        return any(
-            words_in(value) & _MODE_WORDS for part in variables for value in self._values_of(part)
-        )
+        values = [value for part in walk(node) for value in self._values_of(part)]
+        return bool(words_in(node, *values) & _MODE_WORDS)
 
-    def _values_of(self, variable: ast.expr) -> list[ast.expr]:
-        """What a local or a `self.x` is assigned, with the tests of any `if` that assigns it, and a property's body."""
-        if isinstance(variable, ast.Name) and variable.id != "self":
-            scope: ast.AST = self.node
-        elif isinstance(variable, ast.Attribute) and last_name(variable.value) == "self":
-            scope = self.cls
-        else:
-            return []
-        name, found = last_name(variable), []
-        for node in _statements([scope] if isinstance(scope, ast.stmt) else []):
-            if _assigns(node, name):
-                found.append(getattr(node, "value", None) or variable)
-            elif isinstance(node, ast.If) and any(
-                _assigns(inner, name) for inner in node.body + node.orelse
-            ):
-                found += [node.test] if words_in(node.test) & _MODE_WORDS else []
-            elif isinstance(node, ast.FunctionDef) and _provides(node, name):
-                found.append(ast.Name("mode" if "train" in self.source.text_of(node) else name))
-        return found
+    def _values_of(self, variable: ast.AST) -> list[ast.AST]:
+        """What decides a local or a `self.x`: assigned values, mode tests and properties."""
+        match variable:
+            case ast.Name(id=name) if name != "self":
+                return _assignments(self.node).get(name, [])
+            case ast.Attribute(value=ast.Name(id="self"), attr=name):
+                return _assignments(self.cls).get(name, [])
+        return []
 
-    def _runs_here(self, layer: ast.Call) -> bool:
-        """Whether the layer is called in this method, rather than returned, stored or given a mode."""
+    def _is_called_here(self, layer: ast.Call) -> bool:
+        """Whether a new layer is called in this method, and not returned, stored or switched."""
         callees = [node.func for node in walk(self.node) if isinstance(node, ast.Call)]
         if layer in callees:
             return True
-        if any(last_name(callee) in ("train", "eval") for callee in callees):
-            return False
-        holders = [
-            node.targets[0]
-            for node in walk(self.node)
-            if isinstance(node, ast.Assign) and node.value is layer
-        ]
-        return any(
-            ast.dump(holder).replace("Store", "Load") == ast.dump(callee)
-            for holder in holders
-            for callee in callees
-        )
+        names = {last_name(callee) for callee in callees}
+        holders = {name for name, values in _assignments(self.node).items() if layer in values}
+        return bool(names & holders) and not names & {"train", "eval"}
 
 
-def _provides(method: ast.FunctionDef, name: str) -> bool:
-    """Whether the method is the property `name`, or a `train` override that assigns it."""
-    return method.name == name or (
-        method.name == "train" and any(_assigns(s, name) for s in _statements(method.body))
-    )
+@lru_cache(maxsize=64)
+def _assignments(scope: ast.AST) -> dict[str, list[ast.AST]]:
+    """For each variable or attribute that a class or method sets, the syntax that decides it."""
+    found: dict[str, list[ast.AST]] = {}
+    for node in _statements_in(scope):
+        decided: list[tuple[str, ast.AST]] = []
+        if isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value:
+            decided = [(name, node.value) for name in _targets([node])]
+        elif isinstance(node, ast.If) and words_in(node.test) & _MODE_WORDS:
+            decided = [(name, node.test) for name in _targets(node.body + node.orelse)]
+        elif isinstance(node, ast.FunctionDef) and node.name == "train":
+            decided = [(name, node) for name in _targets(list(_statements_in(node)))]
+        elif isinstance(node, ast.FunctionDef):
+            decided = [(node.name, node)]  # It may be a property.
+        for name, value in decided:
+            found.setdefault(name, []).append(value)
+    return found
 
 
-def _assigns(statement: ast.stmt, name: str) -> bool:
-    if isinstance(statement, ast.Assign):
-        return any(last_name(target) == name for target in statement.targets)
-    return isinstance(statement, ast.AnnAssign) and last_name(statement.target) == name
+def _targets(statements: list[ast.stmt]) -> Iterator[str]:
+    for node in statements:
+        if isinstance(node, ast.Assign):
+            yield from map(last_name, node.targets)
+        elif isinstance(node, ast.AnnAssign):
+            yield last_name(node.target)
+
+
+@lru_cache(maxsize=64)
+def _default_instance(source: Source, cls: ast.ClassDef) -> Object:
+    """An object with the defaults that `__init__` stores, except those that this file overrides."""
+    instance = Object()
+    initializer = next((node for node in _methods(cls) if node.name == "__init__"), None)
+    if initializer is None:
+        return instance
+    defaults = _defaults(initializer)
+    positional = [parameter.arg for parameter in initializer.args.args[1:]]
+    for call in _calls_by_name(source).get(cls.name, []):
+        given = dict(zip(positional, call.args, strict=False))
+        given |= {keyword.arg or "": keyword.value for keyword in call.keywords}
+        for name, value in given.items():
+            if getattr(value, "value", value) != getattr(defaults.get(name), "value", None):
+                defaults[name] = None
+    for node in initializer.body:
+        if isinstance(node, ast.Assign):  # `self.a = a`, or `self.a, self.b = a, b`
+            targets = getattr(node.targets[0], "elts", node.targets)
+            values = getattr(node.value, "elts", [node.value])
+            for target, value in zip(targets, values, strict=False):
+                default = defaults.get(getattr(value, "id", ""))
+                if isinstance(default, ast.Constant):
+                    instance.attributes[last_name(target)] = Default(default.value)
+    return instance
+
+
+@lru_cache(maxsize=1)
+def _calls_by_name(source: Source) -> dict[str, list[ast.Call]]:
+    found: dict[str, list[ast.Call]] = {}
+    for node in walk(source.tree):
+        if isinstance(node, ast.Call):
+            found.setdefault(last_name(node.func), []).append(node)
+    return found
+
+
+@lru_cache(maxsize=1)
+def _speaks_of_lasting_dropout(source: Source) -> bool:
+    return bool(words(source.text) & (_ALWAYS_ON | {"tacotron", "noise", "generator"}))
+
+
+def _defaults(function: ast.FunctionDef) -> dict[str, ast.expr | None]:
+    """The default of each parameter, or None where it has none."""
+    spec = function.args
+    missing = [None] * (len(spec.posonlyargs) + len(spec.args) - len(spec.defaults))
+    names = [parameter.arg for parameter in (*spec.posonlyargs, *spec.args, *spec.kwonlyargs)]
+    return dict(zip(names, [*missing, *spec.defaults, *spec.kw_defaults], strict=True))
+
+
+def _methods(cls: ast.ClassDef) -> list[ast.FunctionDef]:
+    return [node for node in cls.body if isinstance(node, ast.FunctionDef)]
+
+
+def _statements_in(node: ast.AST) -> Iterator[ast.stmt]:
+    for statement in getattr(node, "body", []) + getattr(node, "orelse", []):
+        yield statement
+        yield from _statements_in(statement)
+
+
+def _imports(statements: list[ast.stmt]) -> dict[str, str]:
+    """The dotted name behind each imported name."""
+    names = {"F": "torch.nn.functional", "nn": "torch.nn"}
+    for node in statements:
+        if isinstance(node, ast.Import):
+            names |= {alias.asname: alias.name for alias in node.names if alias.asname}
+        elif isinstance(node, ast.ImportFrom):
+            names |= {one.asname or one.name: f"{node.module}.{one.name}" for one in node.names}
+    return names
 
 
 def _argument(call: ast.Call, position: int, name: str) -> ast.expr | None:

@@ -1,93 +1,100 @@
-"""What a finding rests on: the layer that depends on the mode, and the place that set the mode."""
+"""What a mistake rests on: the place that set the mode, and the layer that depends on it."""
 
-from __future__ import annotations
+import ast
 
+from bnfold.lint.flow.methods import MOVES
 from bnfold.lint.flow.modes import Mode
-from bnfold.lint.flow.trace import Event, Forward, Save
-from bnfold.lint.flow.values import Risk, Thing
-from bnfold.lint.rules.deliberate import in_test_code
-from bnfold.lint.rules.mistake import Mistake, Text, modes_of, spelled
+from bnfold.lint.flow.trace import Event, Forward
+from bnfold.lint.flow.values import Risk
+from bnfold.lint.prefilter import is_test_file
+from bnfold.lint.rules.mistake import Mistake, Text
+
+_MAX_NAME_LENGTH = 60
 
 
 def with_evidence(
-    code: str, event: Event, claim: str, why: Text, fix: str, doubt: str = ""
+    code: str, event: Event, claim: str, cause: Text, fix: str, doubt: str = ""
 ) -> Mistake:
-    """Make the mistake, and say what about it is only a guess. `doubt` is the rule's own reason to think so."""
+    """Make a mistake that names its layer, or else says why it is a guess.
+
+    `doubt` is the rule's own reason to think that the mode may be right.
+    """
     mistake = Mistake(code, event.site, claim, fix, event.callers)
-    mistake.why, mistake.layer, mistake.doubt, mistake.model = (
-        why,
-        layer_of(event),
-        doubt,
-        event.model,
-    )
-    mistake.rests_on_pickle = modes_of(event) == {Mode.UNSET} and pickle_of(event.model) is not None
-    if len(event.functions) > len(event.callers):
-        first = event.functions[0]
-        mistake.entry = first.owner.node.name if first.owner else first.name
-    if in_test_code(event):
-        mistake.doubt = "a test may mean to use this mode"
+    mistake.cause = cause
+    mistake.layer = layer_of(event)
+    mistake.mode_doubt = doubt
+    mistake.pickle = event.model.pickle
+    mistake.mode_is_from_pickle = event.modes == {Mode.UNSET}
+    if len(event.functions) > len(event.callers):  # Nothing in view calls the outermost function.
+        outermost = event.functions[0]
+        mistake.entry_point = (outermost.owner or outermost).name
+    if in_unit_test(event) or is_test_file([*event.callers, event.site][0].source):
+        mistake.mode_doubt = "a test may mean to use this mode"
+
     if event.risk is Risk.POSSIBLE:
-        mistake.layer_doubt = (
-            "that layer may be off, or make no difference, with the settings in view"
-        )
-    elif event.risk is not Risk.KNOWN:
-        mistake.layer_doubt = f"the layers of `{spelled(event)}` are not in view"
-        part = event.hazard.part
-        # Code that never sets the mode of a caller's model may be written for one that has no use for it.
+        mistake.layer_doubt = "that layer may have no effect with the settings in view"
+    elif event.risk is Risk.UNKNOWN:
+        mistake.layer_doubt = f"the layers of `{model_name(event)}` are not in view"
+        # Code that never sets the mode of a caller's model may be meant for one without dropout.
         minds_mode = not callers_doubt(event) or (
             isinstance(event, Forward) and event.train_follows
         )
-        mistake.any_model = part.is_module and not part.is_foreign and minds_mode
+        module = event.risky_module
+        mistake.is_project_model = (
+            minds_mode and module.is_module and not module.has_third_party_code
+        )
     return mistake
 
 
+def blame_callers(mistake: Mistake, entry_point: str | None) -> None:
+    """Make a mistake depend on the mode in which the callers of an entry point pass the model."""
+    if entry_point:
+        mistake.entry_point = entry_point
+        mistake.callers_may_set_mode = True
+
+
 def callers_doubt(event: Event) -> str:
-    is_given = any(thing.argument_of for thing in (event.model, event.model.root))
-    return "a caller may set the mode" if is_given and modes_of(event) == {Mode.UNSET} else ""
+    is_given = event.model.argument_of or event.model.root.argument_of
+    return "a caller may set the mode" if is_given and event.modes == {Mode.UNSET} else ""
+
+
+def in_unit_test(event: Event) -> bool:
+    """Whether the event is in a unit test, where new models are run only to check shapes."""
+    if not event.functions or not event.functions[0].name.startswith("test_"):
+        return False
+    source = event.functions[0].scope.source
+    is_method = event.functions[0].owner is not None
+    return source.mentions("assert") and (is_method or not source.mentions("__main__"))
 
 
 def layer_of(event: Event) -> Text:
-    part = event.hazard.part
-    if event.risk < Risk.POSSIBLE or not part.layer_at:
+    module = event.risky_module
+    if event.risk < Risk.POSSIBLE or not module.layer_site:
         return []
-    if part.layer_at is part.origin and part.family:
-        return [part.layer]
-    return [f"{part.layer} at ", part.layer_at]
+    if module.architecture:
+        return [module.layer]  # Its name says more than a line number would.
+    return [f"{module.layer} at ", module.layer_site]
 
 
-def pickle_of(model: Thing) -> Thing | None:
-    return next((thing for thing in model.with_owners() if thing.unpickled), None)
-
-
-def settle_pickle(mistake: Mistake, pickle: Thing, saves: list[Save]) -> bool:
-    """Take a pickled model's layers and mode from the code that saves it. False if that shows there is no mistake."""
-    same_file = [save for save in saves if save.file and save.file == pickle.file]
-    saves = same_file or [save for save in saves if not (save.file and pickle.file)]
-    if same_file and all(save.risk is Risk.NONE for save in saves):
-        return False
-    in_train_mode = all(modes_of(save) <= {Mode.TRAIN, Mode.FRESH} for save in saves)
-    if (
-        saves
-        and all(save.risk is Risk.KNOWN for save in saves)
-        and (in_train_mode or not mistake.rests_on_pickle)
-    ):
-        is_this_model = len({save.model.root for save in saves}) == 1
-        mistake.layer = layer_of(saves[0]) if is_this_model else ["each model that is saved"]
-        mistake.layer_doubt = ""
-        if mistake.rests_on_pickle and is_this_model:
-            mistake.why = [*mistake.why, " at ", saves[0].site]
-    return True
-
-
-def why_train_mode(event: Event) -> Text:
-    if isinstance(event, Forward) and event.late_part and event.late_part.origin:
-        return ["a part built at ", event.late_part.origin, " was added in train mode"]
-    for setting in event.modes:
-        if setting.mode is Mode.TRAIN and setting.site:
-            return ["set at ", setting.site]
-    pickle = pickle_of(event.model)
-    if pickle and modes_of(event) == {Mode.UNSET}:
+def cause_of_train_mode(event: Event) -> Text:
+    if isinstance(event, Forward) and event.added_child and event.added_child.origin:
+        return ["a layer from ", event.added_child.origin, " was added after eval mode was set"]
+    for switch in event.switches:
+        if switch.mode is Mode.TRAIN and switch.site:
+            return ["set at ", switch.site]
+    if event.model.pickle and event.modes == {Mode.UNSET}:
         return ["as it was saved"]
     if event.model.root.origin:
         return ["built at ", event.model.root.origin]
     return ["nothing sets its mode"]
+
+
+def model_name(event: Event) -> str:
+    """The model as the code spells it: `net` for `net.cpu()(x)`."""
+    node = event.subject
+    while isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+        if node.func.attr not in MOVES and node.func.attr != "train":
+            break
+        node = node.func.value
+    text = event.site.source.segment(node)
+    return text if len(text) <= _MAX_NAME_LENGTH and "\n" not in text else "model"

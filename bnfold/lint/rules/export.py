@@ -1,68 +1,51 @@
-"""BNF003: tracing or exporting a model in train mode."""
-
-from __future__ import annotations
+"""BNF003: a model is traced or exported in train mode, which no later `eval()` can undo."""
 
 from collections.abc import Iterator
 
-from bnfold.lint.flow.effects import may_be_model
-from bnfold.lint.flow.modes import Mode
+from bnfold.lint.flow.modes import MAYBE_EVAL, Mode
 from bnfold.lint.flow.trace import Export, Trace
-from bnfold.lint.flow.values import Risk, Thing
-from bnfold.lint.rules.deliberate import in_unit_test
-from bnfold.lint.rules.evidence import callers_doubt, why_train_mode, with_evidence
-from bnfold.lint.rules.mistake import Mistake, modes_of, spelled
+from bnfold.lint.flow.values import Object, Risk
+from bnfold.lint.rules import evidence
+from bnfold.lint.rules.mistake import Mistake
 
 
 def check(trace: Trace) -> Iterator[Mistake]:
     for event in trace.exports:
-        if event.withdrawn or event.risk is Risk.NONE or modes_of(event) & {Mode.EVAL, Mode.LOST}:
+        if event.superseded or event.risk is Risk.NONE or not _is_in_train_mode(event, trace):
             continue
-        if (
-            _is_in_train_mode(event, trace)
-            and not _is_for_training(event, trace)
-            and not in_unit_test(event)
-        ):
-            name = spelled(event)
-            claim = f"`{event.exporter}` records `{name}` in train mode"
-            doubt = (
-                "the graph may be only for display"
-                if event.result and event.result.displayed
-                else ""
-            )
-            doubt = doubt or callers_doubt(event)
-            fix = f"call `{name}.eval()` first"
-            mistake = with_evidence("BNF003", event, claim, why_train_mode(event), fix, doubt)
-            if modes_of(event) == {Mode.UNSET}:
-                mistake.unless_callers_of = event.model.root.argument_of
-            yield mistake
+        is_trained_later = event.result.learns or trace.training_steps(event.result)
+        if is_trained_later or evidence.in_unit_test(event):
+            continue
+        name = evidence.model_name(event)
+        claim = f"`{event.exporter}` records `{name}` in train mode"
+        cause = evidence.cause_of_train_mode(event)
+        fix = f"call `{name}.eval()` first"
+        doubt = evidence.callers_doubt(event)
+        if event.result.displayed:
+            doubt = "the graph may be only for display"
+        mistake = evidence.with_evidence("BNF003", event, claim, cause, fix, doubt)
+        if event.modes == {Mode.UNSET}:
+            evidence.blame_callers(mistake, event.model.root.argument_of)
+        yield mistake
 
 
 def _is_in_train_mode(event: Export, trace: Trace) -> bool:
     root = event.model.root
-    if (
-        root.cls
-        and not root.loaded
-        and modes_of(event) == {Mode.FRESH}
-        and not _has_risk_of_its_own(root, set())
-    ):
-        return False  # A wrapper around a caller's model, which keeps the mode that the caller gave it.
-    if modes_of(event) != {Mode.UNSET} or event.model.weights_from:
-        return True
-    if any(thing.unpickled for thing in root.with_owners()):
-        return not trace.saved_in_eval
-    return root.constructed and may_be_model(root) and not root.parts
-
-
-def _has_risk_of_its_own(model: Thing, seen: set[Thing]) -> bool:
-    if model.argument_of or model in seen:
+    if event.modes & MAYBE_EVAL:
         return False
-    seen.add(model)
-    return model.risk is not Risk.NONE or any(
-        _has_risk_of_its_own(part, seen) for part in model.parts
-    )
-
-
-def _is_for_training(event: Export, trace: Trace) -> bool:
-    if event.result and event.result.learns:
+    if event.modes == {Mode.INITIAL} and root.cls and not root.loaded_at:
+        # A new wrapper around a caller's model leaves that model in the caller's mode.
+        return _has_risk_of_its_own(root)
+    if event.modes != {Mode.UNSET} or event.model.weights_from:
         return True
-    return any(forward.backpropagated for forward in trace.forwards_by_root.get(event.result, ()))
+    if root.pickle:
+        return not trace.saved_in_eval
+    return root.constructed and root.may_be_model and not root.children
+
+
+def _has_risk_of_its_own(model: Object) -> bool:
+    """Whether a model has any risk apart from the modules that a caller passed in."""
+    if model.argument_of:
+        return False
+    own = [child for child in model.children if model in child.ancestry()]
+    return model.risk is not Risk.NONE or any(map(_has_risk_of_its_own, own))

@@ -1,466 +1,263 @@
-"""BNF001: a forward call in train mode whose result never reaches `backward()`."""
+"""BNF001: a forward call runs in train mode, and is no part of training.
 
-from __future__ import annotations
+The trace says which calls may be in train mode, and which reach `backward()`. What remains is to
+tell a forgotten `eval()` from the good reasons for such a call. `_is_mistake` asks in order.
+"""
 
 import ast
 from collections.abc import Iterator
-from functools import cached_property
-from itertools import takewhile
 
-from bnfold.lint import vocabulary as names
-from bnfold.lint.flow.effects import may_be_model
-from bnfold.lint.flow.modes import Mode
-from bnfold.lint.flow.trace import Forward, Loop, Trace
-from bnfold.lint.flow.values import Risk, Thing
-from bnfold.lint.rules.deliberate import is_asked_for, is_deliberate, samples_one_input
-from bnfold.lint.rules.evidence import callers_doubt, why_train_mode, with_evidence
-from bnfold.lint.rules.mistake import Mistake, modes_of, spelled
-from bnfold.lint.vocabulary import Words, words, words_in
+from bnfold.lint import naming
+from bnfold.lint.flow.classes import STANDARD_BASES
+from bnfold.lint.flow.modes import MAYBE_EVAL, Mode
+from bnfold.lint.flow.trace import Forward, Trace
+from bnfold.lint.flow.values import ANY_ITEM, Object, Risk
+from bnfold.lint.naming import last_name, word_set, words, words_in
+from bnfold.lint.rules import deliberate, evidence
+from bnfold.lint.rules.context import Context
+from bnfold.lint.rules.mistake import Mistake
+from bnfold.lint.rules.validation import evaluates_a_trained_model
 
-_DATA = names.vocabulary(
-    "loader dataloader iterator iter batches dataset loaders dataloaders dl bar pbar tqdm"
-)
 _READS_GRADIENTS = r"\.grad\b|backward_hook\(|register_hook\("
-_ADVERSARY = r"(?i:discrim|critic|adversar|\bdisc?[_(]|(?<!or)gan\b|net_?d\b)|\bD[_(]"
 _UPDATES_WEIGHTS = r"(?im)^[^#\n]*(?:optim|\.step\(|lr\b|learning_?rate|\btrain\w*\()"
+_MOVING_AVERAGE = word_set("ema momentum target k key")
+_SCORES_A_SPLIT = naming.HELD_OUT | word_set("validate evaluate evaluation accuracy")
 
 
 def check(trace: Trace) -> Iterator[Mistake]:
-    forwards = [event for event in trace.forwards if not event.withdrawn]
-    trained = {event.model.root for event in forwards if event.backpropagated}
-    sampled = {
-        event.model.root for event in forwards if event.judged_by_adversary and event.feeds_loss
-    }
-    found: dict[tuple[object, ...], Mistake] = {}
-    for event in sorted(forwards, key=lambda event: not event.timed and event.discarded):
-        if event.risk is Risk.NONE or modes_of(event) & {Mode.EVAL, Mode.LOST}:
+    found: dict[object, Mistake] = {}
+    # A discarded result is often a warm-up, so the other calls are the better places to report.
+    for event in sorted(trace.forwards, key=lambda event: event.discarded and not event.timed):
+        if event.superseded or event.risk is Risk.NONE or event.modes & MAYBE_EVAL:
             continue
-        if event.backpropagated and (
-            is_part_of_training(event, trace) or not _explains_a_prediction(event, trace)
-        ):
+        if event.backpropagated and not _is_attribution(event, trace):
             continue
-        case = _Case(event, trace, event.model.root in trained, event.model.root in sampled)
-        earlier = found.get(case.identity)
-        if (earlier is None or earlier.guess) and case.is_mistake():
-            mistake = case.mistake()
-            found[case.identity] = earlier if earlier and mistake.guess else mistake
+        context = Context(event, trace)
+        key = _report_key(context)
+        if (key not in found or found[key].guess) and _is_mistake(context):
+            mistake = _mistake(context)
+            if key not in found or not mistake.guess:
+                found[key] = mistake
     yield from found.values()
 
 
 def is_part_of_training(event: Forward, trace: Trace) -> bool:
-    """Whether the call belongs to a training step, whatever its model's layers and weights turn out to be."""
-    if (event.feeds_loss or event.backpropagated) and (
-        event.model.root.learns or Mode.TRAIN in modes_of(event)
-    ):
+    """Whether a call belongs to a training step, whatever its model's layers turn out to be."""
+    if event.feeds_loss and (event.model.root.learns or Mode.TRAIN in event.modes):
         return True
-    optimizes_input = isinstance(event.fed, Thing) and event.fed.learns
-    return event.backpropagated and bool(trace.optimizers) and not optimizes_input
+    optimizes_input = isinstance(event.input, Object) and event.input.learns
+    return event.backpropagated and trace.optimizers > 0 and not optimizes_input
 
 
-def _explains_a_prediction(event: Forward, trace: Trace) -> bool:
-    """A saliency map or an attack: gradients are read off, in code that updates no weights."""
-    if not event.model.weights_from:
+def _is_attribution(event: Forward, trace: Trace) -> bool:
+    """Whether a backward pass serves a saliency map or an attack on a pretrained model."""
+    if is_part_of_training(event, trace) or not event.model.weights_from:
         return False
     if trace.optimizers:
-        return True  # Outside a training step, what they update is the input.
-    source = (event.callers[0] if event.callers else event.site).source
-    reads_gradients = any(text.mentions(_READS_GRADIENTS) for text in (source, event.site.source))
-    return (
-        reads_gradients
-        and not source.mentions(_UPDATES_WEIGHTS)
-        and not event.site.source.mentions(r"\.step\(")
-    )
+        return True  # They update the input.
+    sources = {event.site.source, *(site.source for site in event.callers[:1])}
+    outermost = [*event.callers, event.site][0].source
+    if outermost.mentions(_UPDATES_WEIGHTS) or event.site.source.mentions(r"\.step\("):
+        return False
+    return any(source.mentions(_READS_GRADIENTS) for source in sources)
 
 
-def _speaks_of_adversary(trace: Trace, model: Thing) -> bool:
-    steps = [step for step in trace.forwards_by_root[model] if step.backpropagated]
-    sites = [site for step in steps for site in (step.site, *step.callers)]
-    return any(site.source.mentions(_ADVERSARY) for site in sites)
+def _report_key(context: Context) -> object:
+    """One finding for each `eval()` that is needed: a trained model needs one at each use."""
+    if not context.is_trained:
+        return context.root
+    for function in context.event.functions:
+        if words(function.name) & naming.EVALUATION:
+            return context.root, function.node
+    return context.root, context.in_training_loop
 
 
-class _Case:
-    """The evidence about one forward call that is in train mode, or in a mode that nothing has set."""
+def _is_mistake(context: Context) -> bool:
+    event = context.event
+    if _checks_a_rewrite(context):
+        return True
+    if not _is_model(context) or deliberate.is_deliberate(context) or _is_probe(context):
+        return False
+    if event.backpropagated:
+        return not _is_a_modules_own_method(context)
+    if event.feeds_loss:
+        return _is_frozen_teacher(context)
+    if _train_mode_is_restored(event):
+        return True
+    if _may_be_trained_out_of_view(context) or _is_a_modules_own_method(context):
+        return False
+    if context.is_trained:
+        return evaluates_a_trained_model(context)
+    return _runs_for_its_results(context)
 
-    def __init__(
-        self, event: Forward, trace: Trace, backpropagated_elsewhere: bool, is_generator: bool
-    ) -> None:
-        self.event = event
-        self.trace = trace
-        self.model = event.model
-        self.root = event.model.root
-        self.explicit = Mode.TRAIN in modes_of(event)
-        self.unset = modes_of(event) == {Mode.UNSET}
-        self.label = words(names.last_name(event.subject)) | words(self.root.name)
-        self.in_training = backpropagated_elsewhere or self.root.learns
-        self.is_generator = is_generator or (
-            bool(self.label & names.GENERATOR)
-            and not (backpropagated_elsewhere and not _speaks_of_adversary(trace, self.root))
-        )
-        self.has_adversary = is_generator
-        self.inside_training_loop = any(loop.trains for loop in event.loops)
-        self.pickled = any(thing.unpickled for thing in event.model.with_owners())
 
-    @cached_property
-    def purpose(self) -> Words:
-        """The words in the names of the functions that are running."""
-        found = [words(function.name) for function in self.event.functions]
-        found += [
-            words(function.owner.node.name)
-            for function in self.event.functions[-1:]
-            if function.owner
-        ]
-        return frozenset().union(*found)
+def _checks_a_rewrite(context: Context) -> bool:
+    """Whether the result is compared with that after an edit, or of a model in eval mode."""
+    event = context.event
+    other = event.compared_with
+    if other is None or event.modes != {Mode.INITIAL}:
+        return False
+    if context.is_trained or context.root.is_layer or event.feeds_loss:
+        return False
+    if other.model.root is context.root:
+        return other.earlier_edits != event.earlier_edits
+    return other.modes == {Mode.EVAL}
 
-    @cached_property
-    def data(self) -> Words:
-        """The words in what is fed to the model, and in what the loops around it run over."""
-        calls = [site.node for site in (self.event.site, *self.event.callers[-2:])]
-        arguments = [
-            argument
-            for call in calls
-            if isinstance(call, ast.Call)
-            for argument in (*call.args, *call.keywords)
-        ]
-        return words_in(*arguments, *(loop.over for loop in self.event.loops))
 
-    @cached_property
-    def evaluates(self) -> bool:
-        functions = [words(function.name) for function in self.event.functions]
-        by_name = any(
-            found & names.EVALUATION and not found & names.TRAINING for found in functions
-        )
-        return by_name or self.event.held_out or bool(self.data & names.HELD_OUT)
+def _is_model(context: Context) -> bool:
+    """Whether the callee is a model, and not a loss, a single layer or some other callable."""
+    model = context.event.model
+    root = context.root
+    if root.is_layer:
+        return False
+    if context.event.risk is Risk.UNKNOWN and context.label & naming.LOSS_OR_TRANSFORM:
+        return False
+    holder = root.parent.cls if root.parent else None
+    bases = holder.external_bases if holder else []
+    has_opaque_base = not all(base.startswith(STANDARD_BASES) for base in bases)
+    if has_opaque_base and context.mode_is_unset and root.origin is None:
+        return False  # An opaque base class made it, and may have set its mode too.
+    if model is not root and model not in root.children and not model.is_module:
+        return naming.is_model_name(model.name) or model.name in (ANY_ITEM, "features")
+    if root.is_module:
+        return True
+    if root.moved or root.weights_from:
+        return root.may_be_model or model.pickle is not None
+    return root.may_be_model and bool(model.pickle or context.label & naming.WHOLE_MODEL)
 
-    @property
-    def identity(self) -> tuple[object, ...]:
-        """The key for reporting once: a loaded model needs one `eval()`, one in training needs it at each use."""
-        if not self.in_training:
-            return (self.root,)
-        places = [
-            function.node
-            for function in self.event.functions
-            if words(function.name) & names.EVALUATION
-        ]
-        return self.root, places[0] if places else self.inside_training_loop
 
-    def is_mistake(self) -> bool:
-        if self._checks_a_rewrite():
-            return True
-        if (
-            not self._is_model()
-            or is_deliberate(self.event, self.trace, self.purpose, self.evaluates)
-            or not self._result_matters()
-        ):
-            return False
-        if self.event.feeds_loss:
-            return (
-                not self._is_a_modules_own_method()
-                if self.event.backpropagated
-                else self._is_frozen_teacher()
-            )
-        if self._was_meant_for_eval():
-            return True
-        if self._may_train_out_of_view() or self._is_a_modules_own_method():
-            return False
-        return (
-            self._evaluates_during_training() if self.in_training else self._runs_for_its_results()
-        )
+def _is_probe(context: Context) -> bool:
+    """Whether nobody needs the result: the call only checks a shape, or warms up."""
+    event = context.event
+    if event.used or (event.timed and not context.train_calls):
+        return False
+    return event.shape_read or event.synthetic_input or (event.discarded and context.is_trained)
 
-    def _was_meant_for_eval(self) -> bool:
-        """Whether the code puts train mode back after the call, though nothing had left it."""
-        event = self.event
-        if not event.train_follows or (
-            event.risk < Risk.POSSIBLE and self.label & names.REINFORCEMENT
-        ):
-            return False
-        return event.used and (event.grad_off or event.read_out) and not event.judged_by_adversary
 
-    def _checks_a_rewrite(self) -> bool:
-        """Whether the result is set against that of the same model after a rewrite, or of another in eval mode."""
-        event, other = self.event, self.event.compared_with
-        if (
-            other is None
-            or self.explicit
-            or self.unset
-            or self.in_training
-            or self.root.is_layer
-            or event.feeds_loss
-        ):
-            return False
-        if other.model.root is self.root:
-            return other.rewrites != event.rewrites
-        return modes_of(other) == {Mode.EVAL}
+def _is_a_modules_own_method(context: Context) -> bool:
+    """`self(x)` in a module's method. Its user chooses the mode, unless it trains itself."""
+    root = context.root
+    return bool(root.cls and root.argument_of) and context.mode_is_unset and not root.learns
 
-    def _is_model(self) -> bool:
-        if self.event.risk is Risk.UNKNOWN and self.label & names.SCORING:
-            return False
-        if self.root.is_layer or self._comes_from_an_unseen_base():
-            return False
-        if (
-            self.model is not self.root
-            and self.model not in self.root.parts
-            and not self.model.is_module
-        ):
-            is_part = names.is_model_name(self.model.name) or self.model.name in ("[]", "features")
-            return is_part and self.root.is_module
-        root = self.root
-        if root.is_module or root.moved or root.weights_from:
-            return root.is_module or may_be_model(root) or self.pickled
-        return may_be_model(root) and (self.pickled or bool(self.label & names.WHOLE_MODEL))
 
-    def _comes_from_an_unseen_base(self) -> bool:
-        """Whether an unseen base class made the model, and so may have set its mode too."""
-        owner = self.root.parent
-        if not (self.unset and owner and owner.cls and self.root.origin is None):
-            return False
-        return any(
-            not base.startswith(("builtins.", "abc.", "typing."))
-            for base in owner.cls.foreign_bases
-        )
+def _is_frozen_teacher(context: Context) -> bool:
+    """Whether loaded weights that nothing updates make the targets for another model."""
+    event = context.event
+    root = context.root
+    if not root.loaded_at or root.argument_of or context.train_calls:
+        return False
+    if context.is_trained or root.is_copy or context.label & _MOVING_AVERAGE:
+        return False
+    has_layers = event.risk >= Risk.POSSIBLE or "teacher" in context.label
+    return has_layers and (event.no_grad or event.read_out)
 
-    def _result_matters(self) -> bool:
-        event = self.event
-        if event.timed and not self.explicit:
-            return True
-        if event.used:
-            return True
-        return not (event.shape_read or event.made_up_input) and not (
-            event.discarded and self.in_training
-        )
 
-    def _is_frozen_teacher(self) -> bool:
-        """Trained weights that nothing updates, run without gradients to make targets."""
-        root = self.root
-        is_frozen = (
-            not self.in_training
-            and not root.is_copy
-            and not self.explicit
-            and root.argument_of is None
-        )
-        is_averaged = bool(self.label & {"ema", "momentum", "target", "k", "key"})
-        makes_targets = self.event.grad_off or self.event.read_out
-        matters = self.event.risk >= Risk.POSSIBLE or "teacher" in self.label
-        return is_frozen and makes_targets and matters and bool(root.loaded) and not is_averaged
+def _train_mode_is_restored(event: Forward) -> bool:
+    """Whether `train()` follows an inference, which shows that an `eval()` was meant before it."""
+    is_inference = event.used and (event.no_grad or event.read_out)
+    return event.train_follows and is_inference and not event.fed_to_adversary
 
-    def _may_train_out_of_view(self) -> bool:
-        event = self.event
-        if event.grad_off or self.evaluates:
-            return False
-        trains_something = (
-            self.trace.optimizers or self.trace.backward_passes or self.purpose & names.TRAINING
-        )
-        if event.outlives_entry and event.functions:
-            serves = (
-                self.purpose & names.SERVING
-                or event.read_out
-                or (self._is_wrapped() and not trains_something)
-            )
-            return (
-                self.in_training
-                or not serves
-                or bool(self.explicit and self.purpose & names.TRAINING)
-            )
-        return bool(
-            event.handed_over and trains_something and (self.in_training or not event.read_out)
-        )
 
-    def _is_a_modules_own_method(self) -> bool:
-        """Whether this is a module's own method. Its owner chooses the mode, unless it trains itself."""
-        return bool(self.root.cls and self.unset and self.root.argument_of and not self.root.learns)
+def _may_be_trained_out_of_view(context: Context) -> bool:
+    """Whether the result keeps its gradient and goes where a `backward()` could be hidden."""
+    event = context.event
+    trace = context.trace
+    if event.no_grad or context.is_evaluation:
+        return False
+    has_training = trace.optimizers or trace.backward_passes or context.purpose & naming.TRAINING
+    if not (event.escapes and event.functions):
+        is_kept = context.is_trained or not event.read_out
+        return bool(event.passed_to_opaque_code and has_training and is_kept)
+    if context.is_trained or (context.train_calls and context.purpose & naming.TRAINING):
+        return True
+    if context.purpose & naming.SERVING or event.read_out:
+        return False
+    # A class that builds and loads a model in order to call it is a predictor, unless it is a loss.
+    owner = event.functions[0].owner
+    is_predictor = owner and owner is not context.root.cls and context.root.origin
+    is_loss = context.purpose & naming.LOSS_OR_TRANSFORM
+    return bool(has_training or is_loss or not (is_predictor and context.root.loaded_at))
 
-    def _is_wrapped(self) -> bool:
-        """Built and loaded by a class that is no module, so no caller's `eval()` would reach it."""
-        owner = self.event.functions[0].owner
-        is_own = bool(self.root.loaded and self.root.origin) and self.root.cls is not owner
-        return is_own and owner is not None and not self.purpose & names.SCORING
 
-    def _evaluates_during_training(self) -> bool:
-        event = self.event
-        if self.label & names.REINFORCEMENT and event.risk is Risk.UNKNOWN:
-            return False
-        if event.judged_by_adversary or self.label & names.ADVERSARY:
-            return False
-        if self.is_generator and self._samples_between_epochs():
-            return True
-        if event.made_up_input:
-            return False
-        if (
-            self.is_generator
-            and not (self.has_adversary or event.drawn)
-            and event.read_out
-            and self.evaluates
-        ):
-            return True
-        if self.is_generator or (event.drawn and self.inside_training_loop):
-            goes_through_test_set = bool(
-                event.loops and words_in(event.loops[-1].over) & names.HELD_OUT
-            )
-            if (
-                goes_through_test_set
-                and not event.loops[-1].trains
-                and event.grad_off
-                and event.read_out
-            ):
-                return True
-            return bool(self.purpose & names.EVALUATION) and (
-                goes_through_test_set or not event.drawn
-            )
-        if self.evaluates or self.purpose & names.SERVING - names.EVALUATION:
-            return True
-        if self.label & names.REINFORCEMENT or self.purpose & names.REINFORCEMENT:
-            return False
-        has_own_loop = bool(event.loops) and not event.loops[-1].trains
-        if self.inside_training_loop:
-            return (
-                self._is_a_pass_over_data(event.loops[-1])
-                if has_own_loop
-                else self._scores_an_epoch()
-            )
-        if self.purpose & names.TRAINING:
-            return (
-                (event.grad_off or event.risk >= Risk.POSSIBLE)
-                and event.read_out
-                and self._follows_a_training_loop()
-            )
-        if self.unset and self.root.argument_of and not self.root.learns:
-            return False  # As in an attack, whose gradients go to the input. The caller chooses the mode.
-        # Features that are only stored before any training, as in a memory bank, may be meant to match training's.
-        return event.read_out or (event.grad_off and not self._comes_before_all_training())
+def _runs_for_its_results(context: Context) -> bool:
+    """The verdict for a model that nothing in view trains."""
+    event = context.event
+    root = context.root
+    if not context.is_evaluation and context.in_training_loop:
+        return _is_frozen_teacher(context)
+    if not context.is_evaluation and root.is_copy:
+        return False
+    if event.model.weights_from:
+        return True
+    if event.model.pickle:
+        return not context.trace.saved_in_eval
+    if context.train_calls:
+        is_inference = context.is_evaluation or (event.no_grad and event.read_out)
+        return is_inference and not event.synthetic_input
+    if event.timed and root.constructed and not context.trace.optimizers:
+        return root.is_module or root.moved  # A benchmark.
+    if context.mode_is_unset:
+        return _is_whole_evaluation(context)
+    is_inference = event.no_grad or context.is_evaluation
+    return is_inference and event.risk >= Risk.POSSIBLE and not event.synthetic_input
 
-    def _comes_before_all_training(self) -> bool:
-        steps = [other for other in self.trace.forwards_by_root[self.root] if other.backpropagated]
-        return bool(steps) and not self.event.passes_before
 
-    def _samples_between_epochs(self) -> bool:
-        """Whether each epoch starts with a `train()` that has nothing to undo, unless this call ran in eval mode."""
-        event = self.event
-        epochs = {loop.node for loop in event.loops if loop.trains}
-        is_reset = any(
-            setting.mode is Mode.TRAIN and setting.repeated_in in epochs for setting in event.modes
-        )
-        is_ever_in_eval = any(
-            Mode.EVAL in modes_of(other) for other in self.trace.forwards_by_root[self.root]
-        )
-        return (
-            is_reset
-            and not is_ever_in_eval
-            and event.read_out
-            and self._follows_a_training_loop(len(epochs))
-        )
+def _is_whole_evaluation(context: Context) -> bool:
+    """Whether a function is given a model, and does all of an evaluation except set the mode."""
+    event = context.event
+    if not (event.functions and context.root.argument_of) or context.root.parent:
+        return False
+    name = words(event.functions[0].name)
+    if not name & naming.EVALUATION or name & naming.TRAINING:
+        return False
+    if words_in(*(loop.over for loop in event.loops)) & (naming.DATA | naming.HELD_OUT):
+        return event.no_grad or event.read_out
+    is_whole_job = event.loops or context.trace.backward_passes
+    return bool(is_whole_job and event.no_grad and name & _SCORES_A_SPLIT)
 
-    def _is_a_pass_over_data(self, loop: Loop) -> bool:
-        event = self.event
-        if words_in(loop.over) & _DATA:
-            return event.read_out or event.grad_off
-        counts = isinstance(loop.node, ast.While) or "range" in words_in(
-            loop.over
-        )  # As rollouts do.
-        return event.read_out and event.grad_off and not counts
 
-    def _scores_an_epoch(self) -> bool:
-        event = self.event
-        steps = [other for other in self.trace.forwards_by_root[self.root] if other.backpropagated]
-        if any(step.loops[-1:] == event.loops[-1:] for step in steps):
-            return False  # Each pass of this loop is one training step, and no epoch.
-        return (
-            event.read_out
-            and event.risk >= Risk.POSSIBLE
-            and self._follows_a_training_loop(len(event.loops))
-        )
+def _doubt(context: Context) -> str:
+    """Why this may be no mistake after all, or ""."""
+    event = context.event
+    has_weights = event.model.weights_from or context.is_trained
+    if event.timed and not event.loops and not has_weights and event.modes == {Mode.INITIAL}:
+        return "one timed call may be only a smoke test"
+    if not event.timed and _is_called_on_variables_in_a_loop(event):
+        return "the repeated calls may be Monte Carlo sampling"
+    if context.is_trained and not (event.used or event.timed or context.is_evaluation):
+        return "its result is not used, so it may be a dry run"
+    is_opaque_method = last_name(event.site.node) not in ("forward", last_name(event.subject))
+    if event.discarded and not event.timed and is_opaque_method:
+        return "its result is not used, so that method may run no layers"
+    if deliberate.train_mode_is_an_option(context):
+        return "a caller may ask for train mode on purpose"
+    # Whatever mode a caller sets, it cannot suit both a function's training and its evaluation.
+    steps = [step for step in context.training_steps if step is not event]
+    also_trains = any(step.functions[:1] == event.functions[:1] for step in steps)
+    if also_trains or _train_mode_is_restored(event):
+        return ""
+    return evidence.callers_doubt(event)
 
-    def _follows_a_training_loop(self, deeper_than: int = 0) -> bool:
-        earlier = takewhile(
-            lambda other: other is not self.event, self.trace.forwards_by_root[self.root]
-        )
-        steps = [other for other in earlier if other.backpropagated]
-        return any(len(step.loops) > deeper_than for step in steps)
 
-    def _runs_for_its_results(self) -> bool:
-        event, root = self.event, self.root
-        if self.inside_training_loop and not self.evaluates:
-            return self._is_frozen_teacher()
-        if root.is_copy and not self.evaluates:
-            return False
-        if self.model.weights_from:
-            return True
-        if self.pickled:
-            return not self.trace.saved_in_eval
-        if self.explicit:
-            return not event.made_up_input and (
-                self.evaluates or (event.grad_off and event.read_out)
-            )
-        if event.timed and root.constructed and not self.trace.optimizers:
-            return root.is_module or root.moved
-        if self.unset:
-            return self._is_whole_evaluation_loop()
-        return (
-            not event.made_up_input
-            and event.risk >= Risk.POSSIBLE
-            and (event.grad_off or self.evaluates)
-        )
+def _is_called_on_variables_in_a_loop(event: Forward) -> bool:
+    """`net(x)`, right inside a loop that never changes `x`."""
+    arguments = getattr(event.site.node, "args", [])
+    if not arguments or not all(isinstance(argument, ast.Name) for argument in arguments):
+        return False
+    return deliberate.repeats_one_input(event) and event.site.node in ast.walk(event.loops[-1].node)
 
-    def _is_whole_evaluation_loop(self) -> bool:
-        """A function that is given a model and a loader, and does all of an evaluation except set the mode."""
-        event = self.event
-        if not (event.functions and self.root.argument_of and self.root.parent is None):
-            return False
-        entry = words(event.functions[0].name)
-        runs_over_data = any(words_in(loop.over) & (_DATA | names.HELD_OUT) for loop in event.loops)
-        is_whole_job = event.loops or self.trace.backward_passes
-        runs_over_data |= bool(is_whole_job and event.grad_off and entry & names.SCORING_A_SPLIT)
-        is_evaluation = entry & names.EVALUATION and not entry & names.TRAINING
-        return bool(is_evaluation and runs_over_data and (event.grad_off or event.read_out))
 
-    def _calls_an_unseen_method(self) -> bool:
-        callee = getattr(self.event.site.node, "func", None)
-        return (
-            isinstance(callee, ast.Attribute)
-            and callee.value is self.event.subject
-            and callee.attr != "forward"
-        )
-
-    def _doubt(self) -> str:
-        """Why this may be no inference, though it looks like it."""
-        event = self.event
-        is_trained = (
-            self.model.weights_from
-            or self.pickled
-            or self.in_training
-            or self.explicit
-            or self.unset
-        )
-        if event.timed and not event.loops and not is_trained:
-            return "one timed call may be only a smoke test"
-        if not event.timed and samples_one_input(event):
-            return "the repeated calls may be Monte Carlo sampling"
-        if self.in_training and not (event.used or event.timed or self.evaluates):
-            return "its result is not used, so it may be a dry run"
-        if event.discarded and not event.timed and self._calls_an_unseen_method():
-            return "its result is not used, so that method may run no layers"
-        if is_asked_for(event, self.trace):
-            return "a caller may ask for train mode on purpose"
-        # Whatever mode a caller sets, it cannot suit both a function's training and its evaluation.
-        steps = [
-            other
-            for other in self.trace.forwards_by_root[self.root]
-            if other.backpropagated and other is not event
-        ]
-        is_settled = self._was_meant_for_eval() or any(
-            step.functions[:1] == event.functions[:1] for step in steps
-        )
-        return "" if is_settled else callers_doubt(event)
-
-    def mistake(self) -> Mistake:
-        name = spelled(self.event)
-        verb = "may run" if self.unset else "runs"
-        fix = f"call `{name}.eval()` first"
-        if self.inside_training_loop and self.root.learns:
-            fix += " and `train()` afterwards"
-        claim = f"`{name}` {verb} inference in train mode"
-        mistake = with_evidence(
-            "BNF001", self.event, claim, why_train_mode(self.event), fix, self._doubt()
-        )
-        if self.unset and not self.in_training and not self._was_meant_for_eval():
-            mistake.unless_callers_of = self.root.argument_of
-        mistake.unless_callers_of = self.root.returned_by or mistake.unless_callers_of
-        return mistake
+def _mistake(context: Context) -> Mistake:
+    event = context.event
+    name = evidence.model_name(event)
+    verb = "may run" if context.mode_is_unset else "runs"
+    claim = f"`{name}` {verb} inference in train mode"
+    fix = f"call `{name}.eval()` first"
+    if context.in_training_loop and context.root.learns:
+        fix += " and `train()` afterwards"
+    cause = evidence.cause_of_train_mode(event)
+    mistake = evidence.with_evidence("BNF001", event, claim, cause, fix, _doubt(context))
+    if context.mode_is_unset and not context.is_trained and not _train_mode_is_restored(event):
+        evidence.blame_callers(mistake, context.root.argument_of)
+    evidence.blame_callers(mistake, context.root.returned_by)
+    return mistake

@@ -1,35 +1,27 @@
-"""What a rule reports."""
+"""What a rule reports, and how its message is put together."""
 
-from __future__ import annotations
-
-import ast
 from collections.abc import Sequence
 
-from bnfold.lint.flow.methods import RETURN_SELF
-from bnfold.lint.flow.modes import Mode
-from bnfold.lint.flow.trace import Event
-from bnfold.lint.flow.values import Thing
+from bnfold.lint.flow.values import Object
 from bnfold.lint.source import Site
 
-Text = Sequence[str | Site]
+Text = Sequence[str | Site]  # A site is later written as a line number.
 
 
 class Mistake:
-    """A rule's result, before it becomes a finding. A `Site` in a text is later written as a line number."""
+    """A rule's result. The message reads "CLAIM (CAUSE), which affects LAYER; FIX"."""
 
-    why: Text = ()  # Where the mode came from.
-    layer: Text = ()  # What depends on the mode.
-    doubt = ""  # Why the mode may be right after all.
-    layer_doubt = ""  # Why it may not matter.
-    model: Thing | None = None
-    any_model = False  # The model is the project's own, but a registry or a caller picks which.
-    entry: str | None = (
-        None  # The function or class that the way here starts in, if no caller is in view.
-    )
-    rests_on_pickle = False  # The mode is the one that the model was saved in.
-    unless_callers_of: str | None = (
-        None  # The function or class whose callers could have set the mode.
-    )
+    cause: Text = ()  # Where the mode came from.
+    layer: Text = ()
+    mode_doubt = ""  # Why the mode may be right after all.
+    layer_doubt = ""  # Why the mode may not matter.
+
+    # What review.py needs to look for evidence in other files.
+    pickle: Object | None = None  # The result of `torch.load` that holds the model.
+    mode_is_from_pickle = False
+    is_project_model = False  # The model is the project's own, but it is not known which.
+    entry_point: str | None = None  # The function or class whose callers may know more.
+    callers_may_set_mode = False
 
     def __init__(
         self, code: str, site: Site, claim: str, fix: str, callers: Sequence[Site] = ()
@@ -42,37 +34,17 @@ class Mistake:
 
     @property
     def guess(self) -> str:
-        """What could not be shown. Only `--strict` reports a mistake that has one."""
-        return ", and ".join(filter(None, (self.layer_doubt, self.doubt)))
+        """What could not be shown. Only `--strict` reports a mistake for which this is not ""."""
+        return ", and ".join(filter(None, (self.layer_doubt, self.mode_doubt)))
 
     @property
     def text(self) -> Text:
-        why = [" (", *self.why, ")"] if self.why else []
-        layer = [", which affects ", *self.layer] if self.layer else []
-        return [
-            self.claim,
-            *why,
-            *layer,
-            f"; {self.fix}",
-            f" [a guess: {self.guess}]" if self.guess else "",
-        ]
-
-
-def spelled(event: Event) -> str:
-    subject = event.subject
-    while (
-        isinstance(subject, ast.Call)
-        and isinstance(subject.func, ast.Attribute)
-        and subject.func.attr in RETURN_SELF | {"train"}
-    ):
-        subject = subject.func.value
-    if subject.end_lineno != subject.lineno:
-        return "model"
-    # Not `ast.get_source_segment`, which splits the whole file each time.
-    line = event.site.source.lines[subject.lineno - 1].encode()
-    text = line[subject.col_offset : subject.end_col_offset].decode(errors="ignore")
-    return text if 0 < len(text) <= 60 else "model"
-
-
-def modes_of(event: Event) -> set[Mode]:
-    return {setting.mode for setting in event.modes}
+        text: list[str | Site] = [self.claim]
+        if self.cause:
+            text += [" (", *self.cause, ")"]
+        if self.layer:
+            text += [", which affects ", *self.layer]
+        text.append(f"; {self.fix}")
+        if self.guess:
+            text.append(f" [a guess: {self.guess}]")
+        return text

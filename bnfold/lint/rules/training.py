@@ -1,70 +1,61 @@
-"""BNF002: a training step on a model that an evaluation left in eval mode."""
+"""BNF002: a training step runs on a model that an evaluation left in eval mode.
 
-from __future__ import annotations
+An `eval()` straight before training freezes BatchNorm on purpose. It is a leftover if the same step
+ran in train mode on an earlier pass of the loop, or if that `eval()` first served an evaluation.
+"""
 
 from collections.abc import Iterator
 
-from bnfold.lint.flow.modes import Mode, Setting
+from bnfold.lint.flow.modes import Mode, Switch
 from bnfold.lint.flow.trace import Forward, Trace
 from bnfold.lint.flow.values import Risk
-from bnfold.lint.rules.evidence import with_evidence
-from bnfold.lint.rules.mistake import Mistake, modes_of, spelled
+from bnfold.lint.naming import DELIBERATE, words
+from bnfold.lint.rules.evidence import model_name, with_evidence
+from bnfold.lint.rules.mistake import Mistake
 from bnfold.lint.source import Site
-from bnfold.lint.vocabulary import DELIBERATE, SCORING, last_name, words
 
 
 def check(trace: Trace) -> Iterator[Mistake]:
-    began_outside_eval, reported = set(), set()
-    first_used_to_evaluate: dict[Setting, bool] = {}
+    steps_in_train_mode = set()
+    reported_models = set()
+    first_served_evaluation: dict[Switch, bool] = {}
     for event in trace.forwards:
-        if event.withdrawn:
+        if event.superseded:
             continue
         if not event.backpropagated:
-            if modes_of(event) == {Mode.EVAL} and not event.feeds_loss:
-                for setting in event.modes:
-                    first_used_to_evaluate.setdefault(setting, True)
+            if event.modes == {Mode.EVAL} and not event.feeds_loss:
+                for switch in event.switches:
+                    first_served_evaluation.setdefault(switch, True)
             continue
-        place = (event.model, event.site.node, *(caller.node for caller in event.callers))
-        if Mode.EVAL not in modes_of(event):
-            began_outside_eval.add(place)
+        step = (event.model, event.site.node, *(caller.node for caller in event.callers))
+        if Mode.EVAL not in event.modes:
+            steps_in_train_mode.add(step)
             continue
-        later_pass = place in began_outside_eval and bool(event.loops)
-        for setting in event.modes:
-            first_used_to_evaluate.setdefault(setting, False)
-        site = _leftover_eval(event, later_pass, first_used_to_evaluate)
-        if site and _matters(event) and event.model.root not in reported:
-            reported.add(event.model.root)
-            yield _mistake(event, site, later_pass)
+
+        is_later_pass = step in steps_in_train_mode and bool(event.loops)
+        is_meant_to_learn = event.has_own_optimizer or event.modes != {Mode.EVAL}
+        for switch in event.switches:
+            served_evaluation = first_served_evaluation.setdefault(switch, False)
+            is_leftover = is_later_pass or (served_evaluation and is_meant_to_learn)
+            is_new = event.model.root not in reported_models
+            if is_leftover and is_new and switch.site and _does_harm(event, switch):
+                reported_models.add(event.model.root)
+                yield _mistake(event, switch.site, is_later_pass)
 
 
-def _leftover_eval(
-    event: Forward, later_pass: bool, first_used_to_evaluate: dict[Setting, bool]
-) -> Site | None:
-    """An `eval()` that comes straight before training freezes BatchNorm on purpose. A leftover one does not."""
-    meant_to_train = event.optimizer_known or modes_of(event) != {Mode.EVAL}
-    for setting in event.modes:
-        is_leftover = later_pass or (first_used_to_evaluate[setting] and meant_to_train)
-        if (
-            is_leftover
-            and setting.mode is Mode.EVAL
-            and setting in event.stepped_in
-            and not setting.by_default
-        ):
-            return setting.site
-    return None
-
-
-def _mistake(event: Forward, set_at: Site, later_pass: bool) -> Mistake:
-    name = spelled(event)
-    when, where = (" on later passes", "inside the loop") if later_pass else ("", "first")
-    claim, fix = (
-        f"`{name}` is trained in eval mode{when}",
-        f"call `{name}.train()` {where}",
-    )
-    return with_evidence("BNF002", event, claim, ["set at ", set_at], fix)
-
-
-def _matters(event: Forward) -> bool:
-    if event.risk is Risk.NONE or words(last_name(event.subject)) & SCORING:
+def _does_harm(event: Forward, switch: Switch) -> bool:
+    """Whether this is the user's `eval()`, and it still held when the optimizer took its step."""
+    if switch.mode is not Mode.EVAL or switch.by_library or switch not in event.stepped_in:
         return False
-    return not any(words(function.name) & DELIBERATE for function in event.functions)
+    is_deliberate = any(words(function.name) & DELIBERATE for function in event.functions)
+    return event.risk is not Risk.NONE and not is_deliberate
+
+
+def _mistake(event: Forward, set_at: Site, is_later_pass: bool) -> Mistake:
+    name = model_name(event)
+    claim = f"`{name}` is trained in eval mode"
+    fix = f"call `{name}.train()` first"
+    if is_later_pass:
+        claim += " on later passes"
+        fix = f"call `{name}.train()` inside the loop"
+    return with_evidence("BNF002", event, claim, ["set at ", set_at], fix)

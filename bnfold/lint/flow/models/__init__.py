@@ -1,1 +1,1 @@
-"""What a model is made of: its layers, which of them depend on the mode, and which of them run."""
+"""The risk of a model: which of its layers depend on the mode, and which of those run."""

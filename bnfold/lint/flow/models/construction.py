@@ -1,151 +1,115 @@
-"""Build instances of the user's classes, and judge whether their own code depends on the mode."""
+"""Build an instance of one of the project's classes, by running its `__init__`.
 
-from __future__ import annotations
+Each module that is made while a module's `__init__` runs becomes one of its children.
+"""
 
-import ast
 import re
-from functools import lru_cache
 
+from bnfold.lint import prefilter
 from bnfold.lint.flow import effects
-from bnfold.lint.flow.library import call_unseen
-from bnfold.lint.flow.machine import Machine
-from bnfold.lint.flow.methods import call_method, call_thing
+from bnfold.lint.flow.classes import STANDARD_BASES, find_method, is_module_class
+from bnfold.lint.flow.interpreter import Interpreter
+from bnfold.lint.flow.methods import call_method, call_object
+from bnfold.lint.flow.models.forward import analyze_forward
 from bnfold.lint.flow.models.layers import is_batch_norm_family
-from bnfold.lint.flow.models.reach import survey
-from bnfold.lint.flow.names import find_method, is_module_class
-from bnfold.lint.flow.operations import things_in
-from bnfold.lint.flow.relevance import speaks_of_models
-from bnfold.lint.flow.values import NONE, Call, Class, Risk, Thing, Value
-from bnfold.lint.source import Site, Source
+from bnfold.lint.flow.operations import models_in, objects_in
+from bnfold.lint.flow.values import NONE, CallSite, Class, Object, Risk, Value
+from bnfold.lint.source import Site
+
+_ZOO_PACKAGES = ("torchvision.", "timm.")
+_BASES_WITHOUT_LAYERS = ("Module", "Mixin", "PreTrainedModel")
 
 
-def construct(machine: Machine, cls: Class, call: Call) -> Thing:
-    instance = allocate(machine, cls, call.site)
-    instance.foreign = instance.is_module and (
-        instance.risk is Risk.UNKNOWN or bool(effects.models_in(call.values))
-    )
-    if (
-        machine.outline
-        and instance.is_module
-        and (machine.module_being_built or _is_imported(machine, cls))
-    ):
-        machine.trace.is_outline, instance.risk = True, Risk.UNKNOWN
-        initialize_foreign_base(machine, instance, call)
+def construct(interp: Interpreter, cls: Class, call: CallSite) -> Object:
+    instance = allocate(interp, cls, call.site)
+    is_imported = cls.scope.source is not interp.source
+    if instance.is_module:
+        instance.third_party = instance.risk is Risk.UNKNOWN or bool(models_in(call.values))
+        if interp.is_quick and (is_imported or interp.module_being_built):
+            interp.trace.is_partial = True
+            instance.risk = Risk.UNKNOWN
+            _initialize_external_base(interp, instance, call)
+            return instance
+    elif is_imported and _is_bookkeeping(interp, cls, call):
         return instance
-    if _is_bookkeeping(machine, instance, cls, call):
-        return instance
-    machine.building.append(instance)
-    if initializer := find_method(machine, cls, "__init__"):
-        machine.call(initializer, call.after([instance]))
+
+    interp.constructing.append(instance)
+    initializer = find_method(interp, cls, "__init__")
+    if initializer:
+        interp.call(initializer, call.with_first(instance))
     else:
-        initialize_foreign_base(machine, instance, call)
-    machine.building.pop()
-    if instance.is_module and any(
-        _sets_own_mode(known.node, known.scope.source) for known in cls.lineage
-    ):
-        instance.risk, instance.parts = Risk.NONE, ()
+        _initialize_external_base(interp, instance, call)
+    interp.constructing.pop()
+    if instance.is_module and _forward_calls_eval(cls):
+        instance.risk = Risk.NONE
+        instance.children = ()
     elif instance.is_module:
-        survey(machine, instance, cls)
+        analyze_forward(instance, cls)
     return instance
 
 
-def _is_bookkeeping(machine: Machine, instance: Thing, cls: Class, call: Call) -> bool:
-    """Whether this is a meter, a timer or the like: imported, made in a loop, and with no model in or near it."""
-    if (
-        instance.is_module
-        or not machine.loops
-        or machine.building
-        or not _is_imported(machine, cls)
-    ):
+def _is_bookkeeping(interp: Interpreter, cls: Class, call: CallSite) -> bool:
+    """Whether this is a meter or a timer that is made in a loop, and not worth following."""
+    if not interp.loops or interp.constructing:
         return False
-    if any(
-        thing.cls or thing.tags or effects.may_be_model(thing)
-        for thing in things_in(call.values, depth=0)
-    ):
+    if any(obj.cls or obj.tags or obj.may_be_model for obj in objects_in(call.values)):
         return False
-    return not effects.models_in(call.values) and not any(
-        speaks_of_models(known.node, known.scope.source) for known in cls.lineage
-    )
+    return not any(prefilter.may_make_a_model(known.text) for known in cls.mro)
 
 
-def _is_imported(machine: Machine, cls: Class) -> bool:
-    return cls.scope.source is not machine.frames[0].scope.source
+def _forward_calls_eval(cls: Class) -> bool:
+    texts = [known.methods["forward"].text for known in cls.mro if "forward" in known.methods]
+    return any(re.search(r"(?m)^[^#\n]*\.eval\(\)", text) for text in texts if ".eval(" in text)
 
 
-def allocate(machine: Machine, cls: Class, site: Site) -> Thing:
-    if is_module_class(machine, cls):
-        is_architecture = any(
-            base.startswith(("torchvision.", "timm.")) for base in cls.foreign_bases
-        )
-        layer = f"the BatchNorm of `{cls.node.name}`" if is_architecture else f"`{cls.node.name}`"
-        instance = effects.new_module(machine, site, _own_risk(machine, cls), [], layer)
+def allocate(interp: Interpreter, cls: Class, site: Site) -> Object:
+    """Make an instance, without running `__init__`."""
+    if is_module_class(interp, cls):
+        layer = f"`{cls.name}`"
+        if any(base.startswith(_ZOO_PACKAGES) for base in cls.external_bases):
+            layer = f"the BatchNorm of {layer}"
+        instance = effects.new_module(interp, site, _inherited_risk(interp, cls), [], layer)
     else:
-        instance = Thing()
+        instance = Object()
         instance.origin = site
-        machine.born.append(instance)
+        interp.allocated.append(instance)
     instance.cls = cls
-    machine.instances[cls] = instance
+    interp.instances[cls] = instance
     return instance
 
 
-def initialize_foreign_base(machine: Machine, instance: Thing, call: Call) -> None:
-    """`super().__init__(...)` where the base is not on disk. It may keep the arguments, and may set their modes."""
-    models = effects.models_in(call.values)
+def _inherited_risk(interp: Interpreter, cls: Class) -> Risk:
+    """The risk that a module class gets from those of its bases that are not on disk."""
+    bases = [base for base in cls.external_bases if not base.endswith(_BASES_WITHOUT_LAYERS)]
+    if any("BatchNorm" in base or "Dropout" in base for base in bases):
+        return Risk.NONE if "Frozen" in cls.name else Risk.KNOWN
+    if any(base.startswith(_ZOO_PACKAGES) and is_batch_norm_family(base) for base in bases):
+        return Risk.KNOWN
+    if not all(base.startswith(("torch.nn.", "torch.jit.", *STANDARD_BASES)) for base in bases):
+        return Risk.UNKNOWN
+    if find_method(interp, cls, "forward"):
+        return Risk.NONE
+    makes_layers = any(re.search(r"\bnn\.[A-Z]\w*\(", known.text) for known in cls.mro)
+    return Risk.NONE if makes_layers else Risk.UNKNOWN  # Else a subclass will add the layers.
+
+
+def call_external_base(interp: Interpreter, instance: Object, name: str, call: CallSite) -> Value:
+    """`super().name(...)`, where the base class is not on disk."""
+    if name == "__init__":
+        _initialize_external_base(interp, instance, call)
+        return NONE
+    if name == "__call__" and instance.is_module:
+        return call_object(interp, instance, call)
+    return call_method(interp, instance, name, call)
+
+
+def _initialize_external_base(interp: Interpreter, instance: Object, call: CallSite) -> None:
+    """A module keeps the models that it is given. Any other class may set their modes."""
+    models = models_in(call.values)
     if instance.is_module:
         for model in models:
-            effects.adopt(machine, instance, model)
+            effects.add_child(interp, instance, model)
         return
-    effects.lose_track(machine, models)
-    if instance.cls and not instance.cls.methods.get("__init__"):
-        instance.attributes.update(call.named)  # A dataclass.
-
-
-def call_inherited(machine: Machine, instance: Thing, name: str, call: Call) -> Value:
-    if name == "__init__":
-        initialize_foreign_base(machine, instance, call)
-        return NONE
-    if name == "__call__":
-        return (
-            call_thing(machine, instance, call)
-            if instance.is_module
-            else call_unseen(machine, name, call)
-        )
-    return call_method(machine, instance, name, call)
-
-
-def _own_risk(machine: Machine, cls: Class) -> Risk:
-    plain = ("torch.nn.", "torch.jit.", "builtins.", "abc.", "typing.")
-    bases = [
-        base
-        for base in cls.foreign_bases
-        if not base.endswith(("Module", "Mixin", "PreTrainedModel"))
-    ]
-    if any("BatchNorm" in base or "Dropout" in base for base in bases):
-        return Risk.NONE if "Frozen" in cls.node.name else Risk.KNOWN
-    if any(
-        base.startswith(("torchvision.", "timm.")) and is_batch_norm_family(base) for base in bases
-    ):
-        return Risk.KNOWN
-    is_abstract = not find_method(machine, cls, "forward") and not any(
-        _makes_layers(known) for known in cls.lineage
-    )
-    return (
-        Risk.NONE
-        if all(base.startswith(plain) for base in bases) and not is_abstract
-        else Risk.UNKNOWN
-    )
-
-
-def _makes_layers(cls: Class) -> bool:
-    return bool(re.search(r"\bnn\.[A-Z]\w*\(", cls.scope.source.text_of(cls.node)))
-
-
-@lru_cache(maxsize=1024)
-def _sets_own_mode(node: ast.ClassDef, source: Source) -> bool:
-    forwards = [
-        item for item in node.body if isinstance(item, ast.FunctionDef) and item.name == "forward"
-    ]
-    return any(
-        re.search(r"^[^#\n]*\.eval\(\)", source.text_of(forward), re.MULTILINE)
-        for forward in forwards
-    )
+    effects.forget_modes(interp, models)
+    if instance.cls and "__init__" not in instance.cls.methods:
+        instance.attributes.update(call.kwargs)  # A dataclass.

@@ -1,0 +1,134 @@
+"""Tell from their text which files and functions are worth interpreting.
+
+Most code never touches a model, and a regular expression sees that far faster than the interpreter.
+"""
+
+import ast
+import os
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+
+from bnfold.lint.flow.values import Class, Function
+from bnfold.lint.source import Source
+
+_SIGNS_OF_PYTORCH = r"timm|state_dict|pretrained|checkpoint|\.eval|\.cuda\(|\.backward\("
+_OTHER_FRAMEWORK = (
+    r"(?m)^\s*(?:import|from) "
+    r"(?:paddle|tensorflow|keras|mxnet|mindspore|jittor|chainer|jax|mlx|oneflow)"
+)
+_COMMENT_OR_DOCSTRING = r'(?s)""".*?"""|\#[^\n]*'
+
+# Each pattern starts with a literal, which is found many times faster than an alternation.
+_SWITCHES = (r"\.eval\b(?!_)", r"\.train\b(?!_)", r"\.training = ")
+_MANAGES = (*_SWITCHES, r"load_state_dict\(", r"\.backward\(", r"jit\.trace", r"\.export\(")
+_RUNS = (r"\.train\(", r"\.backward\(", r"no_grad", r"inference_mode\(", r"\b(?:model|net)\(")
+_PRETRAINED = (r"pretrained=[\"'T]", r"weights=[\"'A-Zm]")
+_LOADS = (
+    r"\.load\((?<!json\.load\()(?<!np\.load\()",
+    r"load_\w*(?:model|net|checkpoint|ckpt|weight)\w*\(",
+)
+_CALLS_A_MODEL = (
+    r"models\.\w+\(",
+    r"self(?:\.forward)?\(",
+    r"odel(?:_?[a-zA-Z0-9]{0,4}|\.forward)\(",
+    r"net(?<![a-zA-Z]net)(?:work)?_?[A-Z0-9]*(?:\.forward)?\(",
+)
+_INFERENCE = (r"no_grad", r"inference_mode", r"time\(\)", r"perf_counter")
+_TOUCHES = (*_MANAGES, *_INFERENCE, *_LOADS, *_PRETRAINED, *_CALLS_A_MODEL)
+_MAY_MAKE = (
+    r"(?i:model|net|nn\.|torch\.load|pretrained|backbone|coder|\.eval|time\(|parse_args)"
+    r"|\]\(|return [A-Z]\w+\("
+)
+
+
+def may_use_pytorch(source: Source) -> bool:
+    if "torch" in source.text:
+        return True
+    return source.mentions(_SIGNS_OF_PYTORCH) and not source.mentions(_OTHER_FRAMEWORK)
+
+
+def is_test_file(source: Source) -> bool:
+    """Whether a file holds unit tests. Many a `test_model.py` scores a model instead."""
+    *folders, name = source.path.split(os.sep)
+    if folders[-1] == "tests" and source.mentions(r"(?m)^(?:import|from) (?:pytest|unittest)"):
+        return True
+    if "def test" not in source.text or "test" not in f"{name} {folders[-1]}".lower():
+        return False
+    if source.mentions(r"(?m)^\s*(?:import|from) (?:pytest|unittest)|^class \w*Test|self\.assert"):
+        return True
+    if "tests" in folders[-3:]:
+        return True
+    return source.mentions(r"(?m)^def test_") and not source.mentions("__main__|argparse")
+
+
+def touches_models(text: str) -> bool:
+    """Whether the code may make, load, switch, run, time or export a model."""
+    return _has_any(_TOUCHES, text)
+
+
+def manages_modes(text: str) -> bool:
+    """Whether the code switches a mode, loads weights, trains or exports."""
+    return _has_any(_MANAGES, text)
+
+
+@lru_cache(maxsize=4096)
+def switches_modes(text: str) -> bool:
+    return _has_any(_SWITCHES, text)
+
+
+@lru_cache(maxsize=4096)
+def trains_or_evaluates(function: str) -> bool:
+    return _has_any(_RUNS, function)
+
+
+@lru_cache(maxsize=4096)
+def may_make_a_model(function: str) -> bool:
+    return re.search(_MAY_MAKE, function) is not None
+
+
+@lru_cache(maxsize=4096)
+def identifiers_in(text: str) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", text))
+
+
+def _has_any(patterns: Iterable[str], text: str) -> bool:
+    """Whether a pattern matches outside comments. They are stripped only after a first match."""
+    code = None
+    for pattern in patterns:
+        if re.search(pattern, text):
+            code = code or re.sub(_COMMENT_OR_DOCSTRING, "", text)
+            if re.search(pattern, code):
+                return True
+    return False
+
+
+def worth_running(
+    definitions: list[Function | Class], model_names: set[str]
+) -> list[Function | Class]:
+    """The definitions that touch a model, name one, or name another definition that does."""
+    candidates = [item for item in definitions if not _is_zoo_factory(item.node)]
+    chosen: set[Function | Class] = set()
+    found = [item for item in candidates if touches_models(item.text)]
+    names = set(model_names)
+    while True:
+        chosen.update(found)
+        names.update(item.name for item in found if not _is_untrained_module(item))
+        rest = [item for item in candidates if item not in chosen]
+        found = [item for item in rest if not names.isdisjoint(identifiers_in(item.text))]
+        if not found:
+            return [item for item in definitions if item in chosen]
+
+
+def _is_untrained_module(item: Function | Class) -> bool:
+    """Building such a class is no mistake, and model zoos do it hundreds of times in a file."""
+    is_module = isinstance(item, Class) and "forward" in item.methods
+    return is_module and not _has_any(_PRETRAINED, item.text)
+
+
+def _is_zoo_factory(node: ast.AST) -> bool:
+    """Whether a function only builds a model, like `resnet50(pretrained=False, **kwargs)`."""
+    if not isinstance(node, ast.FunctionDef) or not node.args.kwarg:
+        return False
+    names = {parameter.arg for parameter in (*node.args.args, *node.args.kwonlyargs)}
+    return bool(names & {"pretrained", "weights"}) and isinstance(node.body[-1], ast.Return)
