@@ -156,8 +156,9 @@ def test_code_that_does_not_parse_fails_the_run_only_if_its_file_is_named(here):
     assert err.startswith("error: old.py: syntax error at line 1")
 
 
-def test_the_advice_names_the_model_and_not_the_call_that_moves_it(here):
-    write(here, "a.py", BUG.replace("net(batch)", "net.cpu().float()(batch)"))
+@pytest.mark.parametrize("call", ["net.cpu().float()(batch)", "list(map(net, batches))[0]"])
+def test_the_advice_names_the_model_and_not_the_code_around_it(here, call):
+    write(here, "a.py", BUG.replace("net(batch)", call))
     assert run()[1].endswith("; call `net.eval()` first\n")
 
 

@@ -41,8 +41,10 @@ def call_object(interp: Interpreter, obj: Object, call: CallSite) -> Value:
     if not isinstance(call.site.node, ast.Call):
         return derive(call.values)  # A property named `forward`.
     subject = call.site.node.func
-    if isinstance(subject, ast.Attribute) and subject.attr == "forward":
+    if isinstance(subject, ast.Attribute) and subject.attr in ("forward", "__call__"):
         subject = subject.value
+    elif last_name(subject) == "map":  # `map(model, batches)`
+        subject = effects.first_argument(call)
     if obj.is_layer and obj.risk is Risk.NONE:
         results.use(tags_of(call.values))
         return derive(call.values)

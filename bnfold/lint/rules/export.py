@@ -35,7 +35,7 @@ def _is_in_train_mode(event: Export, trace: Trace) -> bool:
         return False
     if event.modes == {Mode.INITIAL} and root.cls and not root.loaded_at:
         # A new wrapper around a caller's model leaves that model in the caller's mode.
-        return _has_risk_of_its_own(root)
+        return _has_risk_of_its_own(root, set())
     if event.modes != {Mode.UNSET} or event.model.weights_from:
         return True
     if root.pickle:
@@ -43,9 +43,9 @@ def _is_in_train_mode(event: Export, trace: Trace) -> bool:
     return root.constructed and root.may_be_model and not root.children
 
 
-def _has_risk_of_its_own(model: Object) -> bool:
+def _has_risk_of_its_own(model: Object, seen: set[Object]) -> bool:
     """Whether a model has any risk apart from the modules that a caller passed in."""
-    if model.argument_of:
+    if model.argument_of or model in seen:
         return False
-    own = [child for child in model.children if model in child.ancestry()]
-    return model.risk is not Risk.NONE or any(map(_has_risk_of_its_own, own))
+    seen.add(model)
+    return bool(model.risk) or any(_has_risk_of_its_own(child, seen) for child in model.children)

@@ -226,7 +226,8 @@ def _doubt(context: Context) -> str:
         return "the repeated calls may be Monte Carlo sampling"
     if context.is_trained and not (event.used or event.timed or context.is_evaluation):
         return "its result is not used, so it may be a dry run"
-    is_opaque_method = last_name(event.site.node) not in ("forward", last_name(event.subject))
+    plain_calls = ("forward", "__call__", "map", last_name(event.subject))
+    is_opaque_method = last_name(event.site.node) not in plain_calls
     if event.discarded and not event.timed and is_opaque_method:
         return "its result is not used, so that method may run no layers"
     if deliberate.train_mode_is_an_option(context):
