@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-lowest
+.PHONY: demo test lint test-lowest sweep
 
 demo: $(VENV)/base.installed
 	mkdir -p build
@@ -23,6 +23,15 @@ test-lowest:
 	mkdir -p build
 	grep -oE '"[a-z0-9-]+>=[0-9.]+"' pyproject.toml | tr -d '"' | tr '>' '=' > build/lowest.txt
 	$(MAKE) test VENV=build/lowest PINS="--constraint build/lowest.txt"
+
+# Fold models from nine libraries, in an environment of its own. It fails if one comes out wrong.
+sweep: build/sweep/installed
+	build/sweep/bin/python benchmarks/torch_libraries.py
+
+build/sweep/installed: pyproject.toml benchmarks/sweep_requirements.txt
+	$(PYTHON) -m venv build/sweep
+	build/sweep/bin/pip install --quiet --editable ".[torch]" -r benchmarks/sweep_requirements.txt
+	touch $@
 
 $(VENV)/base.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,8 +1,10 @@
-"""Fold models from nine libraries, then take each library's own next steps, and compare with the unfolded model.
+"""Fold models from nine libraries, take each library's next steps, and compare with the original.
 
+    make sweep
     python benchmarks/torch_libraries.py [PATTERN ...]
 
-Prints a Markdown table, and exits 1 if a step gives other numbers or fails without saying what to do.
+Prints a Markdown table. It exits 1 if a step gives other numbers, fails without saying what to do
+or is refused although it should work, or if more BatchNorms or convolutions are left than listed.
 """
 
 import copy
@@ -25,6 +27,35 @@ from torch_sweep import LIMIT, Census, error
 
 import bnfold
 from bnfold.torch.model.tensors import tensors_in
+
+# The most that may be left. Any other model must lose every BatchNorm.
+BATCH_NORMS_LEFT = {
+    "timm/ghostnet_050": 1,
+    "timm/resnetv2_18": 9,
+    "timm/repghostnet_050": 1,
+    "timm/repvit_m0_9": 2,
+    "timm/levit_128s": 2,
+    "timm/efficientvit_m0": 1,
+    "monai/SegResNet": 13,
+    "monai/DenseNet": 9,
+    "smp/DeepLabV3Plus": 5,
+    "speechbrain/Xvector": 5,
+    "speechbrain/ECAPA_TDNN": 31,
+    "pyg/GCN": 2,
+    "pyg/GAT": 2,
+    "pyg/GraphSAGE": 2,
+    "pyg/GIN": 5,
+    "tabnet/TabNet": 21,
+}
+CONVOLUTIONS_LEFT = {
+    "ultralytics/yolov9t": 186,
+    "ultralytics/yolov10n": 107,
+    "timm/mobileone_s0": 43,
+    "timm/repvit_m0_9": 103,
+    "timm/fastvit_t8": 52,
+    "smp/Linknet": 59,
+}
+MAY_BE_REFUSED = ("Save, load", "State dict")
 
 
 @dataclass
@@ -137,7 +168,26 @@ def fx(job: Job, model: nn.Module) -> Any:
     return job.run(torch.fx.symbolic_trace(model))
 
 
+def blocks(job: Job, model: nn.Module) -> Any:
+    """What each block returns, of those that the folded model still runs."""
+    folded = dict(job.result.model.named_modules())
+    results = []
+    for path, module in model.named_modules():
+        layers = [part for part in folded.get(path, nn.Module()).modules() if _is_layer(part)]
+        if len(layers) > 1:
+            module.register_forward_hook(
+                lambda *call: results.extend(each.clone() for each in tensors_in(call[2]))
+            )
+    job.run(model)
+    return [each for each in results if each.numel() and each.any()]
+
+
+def _is_layer(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear | nn.Conv1d | nn.Conv2d | nn.ConvTranspose2d)
+
+
 STEPS = {
+    "Blocks": blocks,
     "Predict": predict,
     "Fuse": fuse,
     "Save, load": own_files,
@@ -178,33 +228,47 @@ def verdict(step: Callable[..., Any], job: Job, model: nn.Module, errors: list[f
     return "same" if errors[-1] <= LIMIT else "WRONG"
 
 
-def row(name: str, folder: Path, errors: list[float]) -> list[str]:
-    model, inputs = build(name), MODELS[name].inputs
+def row(name: str, folder: Path, errors: list[float], tally: Counter[str]) -> list[str]:
+    model = build(name)
+    inputs = MODELS[name].inputs
     job = Job(name, inputs(), folder, bnfold.fold(model, inputs(), bench=False))
-    counts = []
+    convolutions = []
     for version in model, job.result.model:
         with Census() as census:
             job.run(copy.deepcopy(version))
-        counts.append(census.convolutions)
+        convolutions.append(census.convolutions)
     norms = job.result.report.batch_norms
-    cells = [f"{norms.before} → {norms.after}", f"{counts[0]} → {counts[1]}" if counts[0] else ""]
-    return cells + [verdict(step, job, model, errors) for step in STEPS.values()]
+    verdicts = {title: verdict(step, job, model, errors) for title, step in STEPS.items()}
+
+    tally.update(verdicts.values(), norms=norms.before, removed=norms.before - norms.after)
+    faults = [title for title in verdicts if verdicts[title] in ("WRONG", "CRASHED")]
+    refused = [title for title in verdicts if verdicts[title] in ("refused", "NaN")]
+    faults += [title for title in refused if title not in MAY_BE_REFUSED]
+    if norms.after > BATCH_NORMS_LEFT.get(name, 0):
+        faults.append("BatchNorms")
+    if convolutions[1] > CONVOLUTIONS_LEFT.get(name, convolutions[0]):
+        faults.append("Convolutions")
+    if faults:
+        tally["models that fall short"] += 1
+        print(f"{name} falls short: {', '.join(faults)}", file=sys.stderr)
+    counts = [f"{norms.before} → {norms.after}", "{} → {}".format(*convolutions)]
+    return [*counts, *verdicts.values()]
 
 
 @torch.no_grad()
 def main(patterns: list[str]) -> int:
     warnings.simplefilter("ignore")
-    print(
-        f"| Model | BatchNorms | Convolutions | {' | '.join(STEPS)} |\n|{'---|' * (3 + len(STEPS))}"
-    )
-    verdicts, errors = Counter[str](), list[float]()
-    for name in (name for name in MODELS if any(fnmatch(name, pattern) for pattern in patterns)):
-        with tempfile.TemporaryDirectory() as folder:
-            cells = row(name, Path(folder), errors)
-        verdicts.update(cells[2:])
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
-    print(f"\n{dict(verdicts)}. The largest error is {max(errors):.0e}.")
-    return int(bool(verdicts["WRONG"] or verdicts["CRASHED"]))
+    titles = ["Model", "BatchNorms", "Convolutions", *STEPS]
+    print(f"| {' | '.join(titles)} |\n|{'---|' * len(titles)}")
+    tally: Counter[str] = Counter()
+    errors: list[float] = []
+    for name in MODELS:
+        if any(fnmatch(name, pattern) for pattern in patterns):
+            with tempfile.TemporaryDirectory() as folder:
+                cells = row(name, Path(folder), errors, tally)
+            print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    print(f"\n{dict(tally)}. The largest error is {max(errors):.0e}.")
+    return int(bool(tally["models that fall short"]))
 
 
 if __name__ == "__main__":

@@ -210,5 +210,5 @@ def recalibrate(model: Any, batches: Iterable[Any]) -> Any:
     A batch is a tensor, a tuple or list whose first item is the input, or a dict of keyword arguments.
     """
     with needs_extra("torch", "bnfold.recalibrate"):
-        from bnfold.torch.survey import recalibration
+        from bnfold.torch.inspect import recalibration
     return recalibration.recalibrate(model, batches)

@@ -79,7 +79,8 @@ CASES = {
         (linear(), "shared"), (RECTIFIER, None), (linear(), "shared"), (norm(), None)
     ),
 }
-PYTORCH_ONLY = ("escapes", "hook", "inline-code", "not-run", "size-branch")
+PYTORCH_ONLY = ("escapes", "hook", "inline-code", "not-run")
+PYTORCH_ONLY += ("block-boundary", "last-layer", "other-path")
 
 
 def test_every_code_has_a_case():

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import bnfold
+from tests.torch.fold_support import Headed
 
 SHAPE = (2, 4, 6, 6)
 
@@ -128,7 +129,7 @@ def as_onnx(model, x):
 
 ROADS = {
     "onnx": as_onnx,
-    "module": lambda model, x: bnfold.fold(model, (x,), bench=False),
+    "module": lambda model, x: bnfold.fold(Headed(model), (x,), bench=False),
     "program": lambda model, x: bnfold.fold(torch.export.export(model, (x,)), bench=False),
 }
 

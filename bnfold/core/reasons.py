@@ -111,6 +111,36 @@ class Reason(Enum):
         "is used in several places that would need different weights",
         "Give each use its own copy of the layer.",
     )
+    OTHER_PATH = (
+        "other-path",
+        "may be used in another way on a call that the examples did not make",
+        "Fold the exported program, or save to .pt2 or .onnx: these have only one path.",
+    )
+    UNSAVED = (
+        "other-path",
+        "has numbers that no state dict holds, so unfolded weights could be loaded unnoticed",
+        "Fold the exported program, or save to .pt2 or .onnx.",
+    )
+    OWN_CODE = (
+        "inline-code",
+        "is in a module whose code cannot be replaced, since it may do more than the examples show",
+        "Fold the exported program, or save to .pt2 or .onnx. Or make it a plain submodule.",
+    )
+    OTHER_SIZES = (
+        "unknown-shape",
+        "may put the channels in other places at other input sizes",
+        "Fold the exported program, or save to .pt2 or .onnx: these state their sizes.",
+    )
+    BLOCK = (
+        "block-boundary",
+        "enters or leaves a block, which must take and return what it did",
+        "Fold the exported program, or save to .pt2 or .onnx: these fold across blocks.",
+    )
+    LAST_LAYER = (
+        "last-layer",
+        "is the input of a last layer, and must not change in case the head is cut off",
+        "Fold the exported program, or save to .pt2 or .onnx: these fold into the last layer.",
+    )
     OUT_OF_RANGE = (
         "out-of-range",
         "would get weights that its number type cannot hold",
@@ -170,11 +200,6 @@ class Reason(Enum):
         "escapes",
         "is visible outside the traced call, so its value must not change",
         "Do not store or hand out the tensor between the layer and its BatchNorm.",
-    )
-    SIZE_BRANCH = (
-        "size-branch",
-        "has a size that decides a Python branch, so other sizes may treat it otherwise",
-        "Decide the branch on a tensor that is not between the layer and its BatchNorm.",
     )
     NO_RULE = (
         "no-rule",

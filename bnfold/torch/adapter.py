@@ -1,9 +1,9 @@
 """What `pipeline` calls for PyTorch models."""
 
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 from torch.export import ExportedProgram
 
 from bnfold.adapter import Folded
@@ -13,12 +13,14 @@ from bnfold.report.types import Timing, Verification
 from bnfold.torch.eager import modes
 from bnfold.torch.eager.folding import FoldedModule
 from bnfold.torch.exported.folding import FoldedExported
-from bnfold.torch.exported.running import exported_examples, runnable
+from bnfold.torch.exported.modes import refuse_training
+from bnfold.torch.exported.running import as_module, exported_examples
 from bnfold.torch.exported.unlifted import FoldedUnlifted, exported_again, is_unlifted
-from bnfold.torch.model.copies import check_stored, copy_model, unwrap
+from bnfold.torch.inspect.norms import inspect as inspect
+from bnfold.torch.model.copies import check_stored, unwrap
 from bnfold.torch.model.examples import Example, read_examples
-from bnfold.torch.survey.norms import inspect as inspect
-from bnfold.torch.verify import checks
+from bnfold.torch.verify.latency import time_models
+from bnfold.torch.verify.outputs import MakeCopy, copies_of, verify_outputs
 
 _ONNX_ONLY = ("simplify", "keep_initializer_inputs", "opset")
 
@@ -43,14 +45,12 @@ def fold(model: Any, options: FoldOptions, given: GivenCalls) -> Folded:
 def verify(first: Any, second: Any, running: RunOptions, given: GivenCalls) -> Verification:
     """Compares outputs only, since a folded layer keeps its name while its output changes."""
     example = _example(first, second, given)
-    pair = checks.Pair(_runnable(first), _runnable(second))
-    return checks.compare(lambda: pair, [example], [example.variants(running.seed)], running)
+    return verify_outputs(_copies_of(first), _copies_of(second), example, running)
 
 
 def bench(first: Any, second: Any, running: RunOptions, given: GivenCalls) -> list[Timing]:
-    return checks.time_models(
-        _runnable(first), _runnable(second), _example(first, second, given), running
-    )
+    models = _copies_of(first)(False), _copies_of(second)(False)
+    return time_models(*models, _example(first, second, given), running)
 
 
 def _example(first: Any, second: Any, given: GivenCalls) -> Example:
@@ -60,9 +60,10 @@ def _example(first: Any, second: Any, given: GivenCalls) -> Example:
     return read_examples(first, *given)[0]
 
 
-def _runnable(model: Any) -> nn.Module:
+def _copies_of(model: Any) -> MakeCopy:
     if isinstance(model, ExportedProgram):
-        return runnable(model)
+        refuse_training(model)
+        return partial(as_module, model, None)
     check_stored(model)
     modes.refuse_training_flags(model)
-    return copy_model(unwrap(model))
+    return copies_of(unwrap(model))

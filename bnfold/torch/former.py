@@ -1,275 +1,188 @@
-"""Keep a folded model right for code that expects the unfolded one. Pickles name this file, so it must not move.
+"""Open what earlier releases stored. Their pickles name this file, so it must not move.
 
-A removed BatchNorm equals an identity BatchNorm, unless the layer before it got a bias. The unfolded class has no
-place for that bias, and a library's own `fuse()` may not look for one. Both are shown it as the BatchNorm's mean.
+| Release | Stored                                   | Opened by                   |
+|---------|------------------------------------------|-----------------------------|
+| c8871d0 | pickles                                  | `Forwarding`, `RootForward` |
+| both    | checkpoints of format 1                  | `upgrade_description`       |
+| 8676088 | state dicts with identity BatchNorms     | `upgrade_state`             |
+| 8676088 | pickles, with hooks on their state dicts | the rest of this file       |
 """
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any, Literal
+import inspect
+from collections.abc import Collection, Iterable, Mapping
+from types import CodeType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bnfold.errors import InputError
+from bnfold.torch import modules
 
-Form = Literal["folded", "unfolded", "both"]
-"""Which class a state dict is for."""
-Marks = Mapping[str, tuple[int, ...]]
-"""Names of the unfolded class, each with the shape of a negative tensor that takes its place in the state dict.
-
-A wrong shape stops even a load that is not strict. A loader that skips those takes the variance, and gives NaN.
-"""
-_MARK = -1.0
-ADVICE_KEY = "folded_weights_need_result_save_and_bnfold_load"
-"""A key in the state dict, for the error of a strict load to show."""
-_ATTRIBUTE = "_former_norm"
-_FORM = ContextVar[Form]("form", default="both")
+_ADVICE_KEY = "folded_weights_need_result_save_and_bnfold_load"
+_NORM_PARTS = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
 
 
-class FoldedAway(InputError, AttributeError):
-    """Code asked for a part that the fold removed."""
+class Forwarding(modules.Rewritten):
+    """A `Rewritten` that only calls one child."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if type(self) is Forwarding:
+            self.__class__ = modules.running(Forwarding, self.program, ["input"])
 
 
-@dataclass(eq=False)
-class FormerNorm:
-    """What it takes to show a removed BatchNorm as the identity."""
+class RootForward:
+    """An attribute that stands in for the root's forward method."""
 
-    kind: type[nn.Module]
-    channels: int
-    parameters: list[str]
-    buffers: list[str]
-    variance: float
-    """One, less the epsilon."""
-    layer: nn.Module | None
-    """A layer that it went into, whose device and dtype it follows. None if no such norm could undo the fold."""
-    carries_bias: bool
-    """The layer got a bias, and only this norm read its output."""
-    named_in: frozenset[str]
-    """The methods that name statistics, of those that the forward of a module around it may run."""
+    __name__ = "forward"
+    model: nn.Module
 
-    def tensors(self, with_bias: bool) -> dict[str, Tensor]:
-        like = (
-            torch.empty(0) if self.layer is None else next(self.layer.parameters(), torch.empty(0))
-        )
-        fills = {"weight": 1.0, "running_var": self.variance}
-        found = {
-            name: like.new_full([self.channels], fills.get(name, 0))
-            for name in self.parameters + self.buffers
-        }
-        if "num_batches_tracked" in found:
-            found["num_batches_tracked"] = like.new_zeros((), dtype=torch.long)
-        if (
-            with_bias
-            and self.carries_bias
-            and isinstance(bias := getattr(self.layer, "bias", None), Tensor)
-        ):
-            found["running_mean"] = -bias.detach()
-        return found
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.model = state["model"]
+        if "program" in state:
+            base = type(self.model)
+            self.model.__class__ = modules.running(base, state["program"], state["names"])
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(type(self.model).forward.__get__(self.model))
+
+    @property
+    def __code__(self) -> CodeType:
+        """torch.export reads it."""
+        return type(self.model).forward.__code__
+
+    def __call__(self, *args: Tensor, **kwargs: Tensor) -> Any:
+        return type(self.model).forward(self.model, *args, **kwargs)
 
 
-def former_norm(module: nn.Module) -> FormerNorm | None:
-    return vars(module).get(_ATTRIBUTE)
+def upgrade_description(description: dict[str, Any], tensors: Collection[str]) -> None:
+    """Turn the description of a checkpoint of format 1 into that of format 2.
+
+    Format 1 does not list the edited tensors. Its new biases and identities show most of them.
+    """
+    optional = description.pop("optional", {})
+    recipe = description["recipe"]
+    recipe["emptied"] = optional.get("emptied", [])
+    recipe["undilated"] = optional.get("undilated", [])
+    layers = {entry["layer"] for entry in optional.get("identities", {}).values()}
+    for name in set(tensors).difference(description["source"]["shapes"]):
+        if name.endswith(".bias"):
+            layers.add(name.removesuffix(".bias"))
+    layers -= {None, *recipe["added"]}
+    names = (f"{layer}.{part}" for layer in sorted(layers) for part in ("weight", "bias"))
+    recipe["edited"] = [name for name in names if name in tensors]
 
 
-def remember(module: nn.Module, former: FormerNorm) -> None:
-    vars(module)[_ATTRIBUTE] = former
+def upgrade_state(model: nn.Module, state: dict[str, Any], prefix: str) -> bool:
+    """Take out the entries that release 8676088 added to a state dict. True if it has any.
 
-
-def _identities(model: nn.Module, prefix: str = "") -> list[tuple[str, nn.Module, FormerNorm]]:
-    """The removed norms that can be shown as the identity, each with the prefix of its keys."""
-    modules = model.named_modules(remove_duplicate=False)
-    found = (
-        (f"{prefix}{path}." if path else prefix, module, former_norm(module))
-        for path, module in modules
+    It wrote an identity BatchNorm for each removed one, with the layer's new bias as its mean.
+    Where that could not be right, it wrote tensors of -1, or gave a tensor one more axis.
+    """
+    variances = [key for key in state if key.startswith(prefix) and key.endswith("running_var")]
+    identities = [key.removesuffix("running_var") for key in variances if _is_identity(state, key)]
+    has_advice = state.pop(prefix + _ADVICE_KEY, None) is not None
+    if not has_advice and not identities:
+        return False
+    own: dict[str, Tensor] = dict(
+        model.named_parameters(prefix=prefix[:-1], remove_duplicate=False)
     )
-    return [
-        (start, module, former)
-        for start, module, former in found
-        if former and former.layer is not None
-    ]
+    own.update(model.named_buffers(prefix=prefix[:-1], remove_duplicate=False))
+    if not has_advice and all(f"{start}running_var" in own for start in identities):
+        return False
+
+    added = {key for key in state if key.startswith(prefix) and key not in own}
+    biases = [key for key in state if key.endswith("bias") and key[:-4] not in identities]
+    for start in identities:
+        mean = state[f"{start}running_mean"]
+        carriers = [key for key in biases if mean.any() and torch.equal(state[key], -mean)]
+        if f"{start}running_var" in own:  # it stays in this fold, and its mean adds that bias
+            for key in added.intersection(carriers):
+                del state[key]
+        elif not mean.any() or any(key in own for key in carriers):
+            for name in _NORM_PARTS:
+                state.pop(start + name, None)
+    for key in [key for key in state if key.startswith(prefix) and has_advice]:
+        given = state[key]
+        if not isinstance(given, Tensor) or (key in own and own[key].shape == given.shape):
+            continue
+        if (given == -1).all():
+            del state[key]
+        elif key in own and given.shape == (1, *own[key].shape):
+            state[key] = given[0]
+    return True
+
+
+def _is_identity(state: Mapping[str, Any], key: str) -> bool:
+    """Its variance is one less the epsilon. That of a fresh BatchNorm is one."""
+    variance = state[key]
+    start = key.removesuffix("running_var")
+    if variance.is_meta or not variance.numel() or f"{start}running_mean" not in state:
+        return False
+    first = float(variance.flatten()[0])
+    is_below_one = 0.9 < first < 1 or (first == 1 and variance.element_size() == 2)
+    has_no_scale = bool((state.get(f"{start}weight", torch.ones(1)) == 1).all())
+    has_no_shift = not state.get(f"{start}bias", torch.zeros(1)).any()
+    return is_below_one and bool((variance == first).all()) and has_no_scale and has_no_shift
+
+
+class FormerNorm:
+    """Described a removed BatchNorm. It now only shows where one was."""
+
+
+WithNorms = modules.AlreadyFused
+SavePretrained = modules.CannotSavePretrained
+
+
+def hide_bias(*_: Any) -> None:
+    """A state dict hook that has nothing left to do."""
 
 
 def write_identity(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
-    """A state dict hook. With these entries, the unfolded class computes what the folded model does."""
-    if (former := former_norm(module)) and _FORM.get() != "folded":
-        state.update(
-            {prefix + name: tensor for name, tensor in former.tensors(with_bias=True).items()}
-        )
-
-
-def hide_bias(
-    former: FormerNorm, _layer: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any
-) -> None:
-    """A state dict hook, for a layer whose bias an identity carries."""
-    if _FORM.get() == "unfolded" and former.carries_bias:
-        state.pop(f"{prefix}bias", None)
+    """A state dict hook. The wrong shape keeps the weights out of the unfolded class."""
+    write_marks({"running_mean": (1, 1)}, module, state, prefix, None)
 
 
 def write_marks(
-    marks: Marks, _module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any
+    marks: Mapping[str, Any], _module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any
 ) -> None:
-    """A state dict hook, for weights that the unfolded class cannot use."""
-    like = next(
-        (t for t in state.values() if isinstance(t, Tensor) and t.is_floating_point()),
-        torch.empty(0),
-    )
-    for name, shape in marks.items() if _FORM.get() == "both" else ():
-        if prefix + name not in state:
-            state[prefix + name] = torch.full(shape, _MARK, dtype=like.dtype, device=like.device)
-        elif (own := state[prefix + name]).dim() < len(shape) and not isinstance(own, nn.Parameter):
-            state[prefix + name] = own[
-                None
-            ]  # unless an earlier fold did so, or a tracer asks for the parameters
-
-
-@contextmanager
-def state_for(form: Form) -> Iterator[None]:
-    token = _FORM.set(form)
-    try:
-        yield
-    finally:
-        _FORM.reset(token)
-
-
-def read_state(marks: Marks, model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A hook before loading. Takes out what the state dict hooks wrote, and refuses weights that are not folded."""
-    own = (
-        {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
-        if marks
-        else set()
-    )
-    # An earlier fold may have marked a norm that is an identity by now.
-    own |= {
-        start + name
-        for start, _, former in _identities(model)
-        for name in former.parameters + former.buffers
-    }
+    """A state dict hook, as `write_identity`."""
     for name, shape in marks.items():
-        if (given := state.get(prefix + name)) is None:
-            continue
-        if name in own:
-            state[prefix + name] = given[0] if given.dim() == len(shape) else given
-        elif state.pop(prefix + name).shape != shape or not (given.is_meta or (given < 0).all()):
-            raise _not_folded(prefix + name)
-    for start, _module, former in _identities(model, prefix):
-        wanted = former.tensors(with_bias=False)
-        found = {name: state.pop(start + name) for name in wanted if start + name in state}
-        found.pop("num_batches_tracked", None)
-        if former.carries_bias and (mean := found.pop("running_mean", None)) is not None:
-            paths = (
-                path
-                for path, module in model.named_modules(remove_duplicate=False)
-                if module is former.layer
-            )
-            for path in paths:
-                state.setdefault(f"{prefix}{path}.bias", -mean)
-        for name, given in found.items():
-            if not given.is_meta and not _is_rounding_of(wanted[name].cpu(), given.cpu()):
-                raise _not_folded(start + name)
+        if prefix + name not in state:
+            state[prefix + name] = torch.full(shape, -1.0)
+        elif state[prefix + name].dim() < len(shape):
+            state[prefix + name] = state[prefix + name][None]
 
 
-def _is_rounding_of(wanted: Tensor, given: Tensor) -> bool:
-    """Weights that are stored as float16 may have been widened again."""
-    epsilon = max(torch.finfo(given.dtype).eps, torch.finfo(wanted.dtype).eps)
-    return bool((((given - wanted).abs() <= epsilon) | (given == wanted.half())).all())
+def read_state(
+    marks: Iterable[str], model: nn.Module, state: dict[str, Any], prefix: str, *_: Any
+) -> None:
+    """A hook before loading, which takes out what the others wrote and refuses unfolded weights."""
+    state[prefix + _ADVICE_KEY] = torch.empty(0)
+    upgrade_state(model, state, prefix)
+    own = dict(model.named_parameters()) | dict(model.named_buffers())
+    removed = [name for name in marks if name not in own]
+    for path, module in model.named_modules():
+        if "_former_norm" in vars(module):
+            removed += [f"{path}.{name}".lstrip(".") for name in _NORM_PARTS]
+    for name in removed:
+        if prefix + name in state and name not in own:
+            raise not_folded(prefix + name)
 
 
 def require_biases(
     layers: Iterable[str], _model: nn.Module, state: dict[str, Any], prefix: str, *_: Any
 ) -> None:
-    """A hook before loading, where only these layers' new biases tell folded weights from unfolded ones."""
+    """A hook before loading, where only these layers' new biases show that weights are folded."""
     for layer in layers:
         if f"{prefix}{layer}.weight" in state and f"{prefix}{layer}.bias" not in state:
-            raise _not_folded(f"{prefix}{layer}")
+            raise not_folded(f"{prefix}{layer}.weight")
 
 
-def _not_folded(key: str) -> InputError:
+def not_folded(key: str) -> InputError:
     return InputError(
         f"these weights are not folded, as '{key}' shows, but the model is. "
         "Load them into the unfolded model, and fold that"
-    )
-
-
-@dataclass(eq=False)
-class SavePretrained:
-    """Stands in for `save_pretrained`, whose files go to the unfolded class."""
-
-    module: nn.Module
-    fits_class: bool
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.fits_class:
-            raise InputError(
-                "bnfold changed this model's structure, so from_pretrained could not rebuild it. "
-                "Save it with result.save, and open it with bnfold.load"
-            )
-        with state_for("unfolded"):
-            return type(self.module).save_pretrained(self.module, *args, **kwargs)  # type: ignore[attr-defined]
-
-
-@dataclass(eq=False)
-class WithNorms:
-    """Stands in for a method that fuses a module's BatchNorms. They are back, as identities, while it runs."""
-
-    module: nn.Module
-    name: str
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as stack:
-            inside = set(self.module.modules())
-            moved = set[int]()
-            for norm, former in {
-                norm: former for _, norm, former in _identities(self.module)
-            }.items():
-                if former.layer in inside or not former.carries_bias:
-                    moved |= (
-                        {id(getattr(former.layer, "bias", None))} if former.carries_bias else set()
-                    )
-                    stack.enter_context(_revived(self.module, norm, former))
-            # A new bias is in its norm's mean now. Given as an argument too, it would be added twice.
-            args = tuple(None if id(item) in moved else item for item in args)
-            kwargs = {name: None if id(item) in moved else item for name, item in kwargs.items()}
-            return getattr(type(self.module), self.name)(self.module, *args, **kwargs)
-
-
-@contextmanager
-def _revived(owner: nn.Module, norm: nn.Module, former: FormerNorm) -> Iterator[None]:
-    """Makes `norm` a real BatchNorm again. It goes once more, unless the block has changed it or its layer."""
-    assert former.layer is not None
-    layer, stand_in, tensors = former.layer, type(norm), former.tensors(with_bias=True)
-    bias = getattr(layer, "bias", None)
-    for name in (_ATTRIBUTE, *tensors):
-        vars(norm).pop(name, None)
-    norm.__class__ = former.kind
-    for name in former.parameters:
-        norm.register_parameter(name, nn.Parameter(tensors[name].clone()))
-    for name in former.buffers:
-        norm.register_buffer(name, tensors[name].clone())
-    if former.carries_bias:
-        layer.register_parameter("bias", None)
-    try:
-        yield
-    finally:
-        now = dict(norm.named_parameters(recurse=False)) | dict(norm.named_buffers(recurse=False))
-        is_same = now.keys() == tensors.keys() and all(
-            _is_same(now[name], tensors[name]) for name in now
-        )
-        is_paired = {norm, layer} <= set(owner.modules()) and getattr(layer, "bias", ...) is None
-        if is_same and type(norm) is former.kind and (is_paired or not former.carries_bias):
-            for name in tensors:
-                delattr(norm, name)
-            norm.__class__ = stand_in
-            remember(norm, former)
-            if former.carries_bias:
-                layer.register_parameter("bias", bias)
-        else:
-            former.carries_bias = False
-
-
-def _is_same(first: Tensor, second: Tensor) -> bool:
-    return (first.dtype, first.device) == (second.dtype, second.device) and torch.equal(
-        first, second
     )

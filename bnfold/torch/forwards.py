@@ -4,6 +4,8 @@ A program is plain JSON data, so that a checkpoint can hold it.
 
     {"steps": [{"call": "merged", "args": [{"value": 0}]}, {"op": "relu", "args": [{"value": 1}]}], "result": 2}
 
+With `"rank": 2`, it refuses a first input with another number of axes.
+
 Values are numbered: the inputs, then the result of each step. A step calls a submodule or one of `OPERATORS`.
 A checkpoint may come from anyone, so its text enters the source only as a literal or as a checked name.
 """
@@ -16,6 +18,9 @@ from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
+from torch import fx, nn
+
+from bnfold.errors import InputError  # noqa: F401 (the generated source raises it)
 
 Program = dict[str, Any]
 
@@ -54,8 +59,32 @@ def source_of(program: Program, parameters: Sequence[str] | None) -> str:
         header, value = ", ".join(map(_name, parameters)), "_value_{}"
         results = [*parameters, *(_step(step, value) for step in program["steps"])]
         lines = [f"{value.format(number)} = {result}" for number, result in enumerate(results)]
+    lines[:0] = _checks(program, parameters[0] if parameters else "input")
     lines.append(f"return {_operand({'value': program['result']}, value)}")
     return f"def forward(self, {header}):\n" + "".join(f"    {line}\n" for line in lines)
+
+
+def _checks(program: Program, first: str) -> list[str]:
+    """The lines before the steps. `first` is the name of the first parameter."""
+    lines = ["if not torch.jit.is_scripting():", f"    show_buffers_to_fx(self, {first})"]
+    if "rank" in program:
+        rank = int(program["rank"])
+        problem = f"bnfold folded this module for inputs with {rank} axes. Fold again for others"
+        lines.append(f"if isinstance({first}, torch.Tensor) and {first}.dim() != {rank}:")
+        lines.append(f"    raise InputError({problem!r})")
+    return lines
+
+
+def show_buffers_to_fx(module: nn.Module, argument: Any) -> None:
+    """Keep the stand-ins' buffers in a copy by torch.fx, which drops what no node reads.
+
+    They stop weights from crossing to the unfolded class, and a strict load expects them.
+    """
+    if isinstance(argument, fx.Proxy):
+        for part in module.modules():
+            if getattr(part, "is_stand_in", False):
+                for buffer in part.buffers(recurse=False):
+                    argument.tracer.create_arg(buffer)
 
 
 def function_of(source: str) -> Callable[..., Any]:
@@ -66,7 +95,7 @@ def function_of(source: str) -> Callable[..., Any]:
         source.splitlines(keepends=True),
         file,
     )  # for `inspect.getsource`
-    namespace: dict[str, Any] = {"__name__": __name__, "torch": torch}
+    namespace = dict(globals())  # torch.compile looks up the same names in this module
     exec(compile(source, file, "exec"), namespace)
     function: Callable[..., Any] = namespace["forward"]
     return function

@@ -1,63 +1,62 @@
-"""The modules that a folded model contains. Pickles refer to these names, so they must not move."""
+"""The classes that a folded model contains. Pickles name this file, so it must not move."""
 
-import inspect
+import importlib
 import json
-import sys
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
-from types import CodeType
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
+from torch.jit import is_scripting  # type: ignore[attr-defined]
 
-from bnfold.torch.former import FoldedAway, former_norm
-from bnfold.torch.forwards import Program, function_of, source_of
+from bnfold.errors import InputError
+from bnfold.torch.forwards import Program, function_of, show_buffers_to_fx, source_of
+
+_BEFORE_THE_FOLD = "Take this step before the fold, or name the module in keep"
 
 
-class _InferenceOnly(nn.Module):
-    __jit_ignored_attributes__ = ("program", "_former_norm")
+class FoldedAway(InputError, AttributeError):
+    """Code asked for a part that the fold removed."""
+
+
+class StandIn(nn.Module):
+    """What is left of a module that the fold removed or rewrote."""
+
+    __jit_ignored_attributes__ = ("program",)
+    is_stand_in = True
 
     def train(self, mode: bool = True) -> Self:
         if mode:
             warnings.warn(
-                "This model was folded by bnfold and is for inference: its BatchNorm layers are gone. "
-                "Train the original and fold it again.",
+                "This model was folded by bnfold and is for inference: its BatchNorm layers are "
+                "gone. Train the original and fold it again.",
                 stacklevel=1,
             )
         return super().train(mode)
 
     def __getattr__(self, name: str) -> Any:
-        """Gives a removed BatchNorm's tensors as those of the identity, to readers for whom that must be right."""
         try:
             return super().__getattr__(name)
         except AttributeError:
-            former = former_norm(self)
-        if former is not None and name in (*former.parameters, *former.buffers):
-            reader = sys._getframe(1)
-            adds_bias = reader.f_globals.get("__name__") == "torch.nn.utils.fusion"
-            is_forward = reader.f_code.co_name in former.named_in
-            if is_forward or (former.layer is not None and (adds_bias or not former.carries_bias)):
-                return former.tensors(with_bias=False)[name]
-        raise FoldedAway(
-            f"this module has no attribute '{name}': bnfold has folded it. "
-            "Skip this step if it only fuses BatchNorms. Otherwise take it before the fold, or name the module in keep"
-        )
-
-    def __prepare_scriptable__(self) -> Self:
-        """TorchScript compiles branches that never run, and sees only the attributes that are stored."""
-        if (former := former_norm(self)) and former.named_in:
-            vars(self).update(former.tensors(with_bias=False))
-        return self
+            problem = f"this module has no attribute '{name}', since bnfold has folded it"
+            advice = f"Skip this step if it only fuses BatchNorms. {_BEFORE_THE_FOLD}"
+            raise FoldedAway(f"{problem}. {advice}") from None
 
 
-class Folded(_InferenceOnly, nn.Identity):
+class Folded(StandIn, nn.Identity):
     """Stands where a BatchNorm was."""
 
+    def forward(self, input: Tensor) -> Tensor:
+        if not is_scripting():
+            show_buffers_to_fx(self, input)
+        return input
 
-class Rewritten(_InferenceOnly):
-    """Replaces a module that did more than the part that was folded. A subclass runs its program, to do the rest."""
+
+class Rewritten(StandIn):
+    """Replaces a module that did more than what was folded. A subclass runs the other steps."""
 
     program: Program
 
@@ -66,45 +65,15 @@ class Rewritten(_InferenceOnly):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if type(self) in (
-            Rewritten,
-            Forwarding,
-        ):  # release c8871d0 pickled these classes themselves
-            self.__class__ = running(
-                type(self), self.program, ["input"] if type(self) is Forwarding else None
-            )
+        if type(self) is Rewritten:  # the first release pickled this class itself
+            self.__class__ = running(Rewritten, self.program, None)
 
 
-class Emptied(_InferenceOnly):
-    """Holds what is left of a module whose steps became part of a program around it."""
+class Emptied(StandIn):
+    """Stands for a module whose steps became a part of the program around it."""
 
-
-class Forwarding(Rewritten):
-    """In pickles of release c8871d0, a `Rewritten` that only calls one child."""
-
-
-class RootForward:
-    """In pickles of release c8871d0, an attribute that stands in for the root's forward method."""
-
-    __name__ = "forward"
-    model: nn.Module
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.model = state["model"]
-        if "program" in state:
-            self.model.__class__ = running(type(self.model), state["program"], state["names"])
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(type(self.model).forward.__get__(self.model))
-
-    @property
-    def __code__(self) -> CodeType:
-        """torch.export reads it."""
-        return type(self.model).forward.__code__
-
-    def __call__(self, *args: Tensor, **kwargs: Tensor) -> Any:
-        return type(self.model).forward(self.model, *args, **kwargs)
+    def forward(self, input: Tensor) -> Tensor:
+        raise FoldedAway("bnfold has merged this module into another layer. Name it in keep")
 
 
 class ScaleShift(nn.Module):
@@ -121,22 +90,51 @@ class ScaleShift(nn.Module):
         return x * self.weight.view(shape) + self.bias.view(shape)
 
 
+@dataclass(eq=False)
+class AlreadyFused:
+    """Replaces a library's `fuse()`. That would not change what the module computes either."""
+
+    module: nn.Module
+
+    def __call__(self, *_args: Any, **_kwargs: Any) -> nn.Module:
+        return self.module
+
+
+class CannotSavePretrained:
+    """Replaces `save_pretrained`, whose files are for the unfolded class."""
+
+    def __call__(self, *_args: Any, **_kwargs: Any) -> NoReturn:
+        raise InputError(
+            "from_pretrained would build this model unfolded, and its weights no longer fit that. "
+            "Save it with result.save, and open it with bnfold.load"
+        )
+
+
 def running(base: type, program: Program, parameters: Sequence[str] | None) -> type[Any]:
-    """A subclass of the same name whose forward runs the program. torch.fx reads forward from the class alone."""
+    """A subclass of the same name whose forward runs a program.
+
+    An attribute of the instance would not do, since torch.fx reads `forward` from the class.
+    """
     while getattr(base, "_runs_program", False):  # it was folded before
         base = base.__mro__[1]
     return _subclass(base, json.dumps([program, parameters]))
 
 
 @cache
-def _subclass(base: type, description: str) -> type[nn.Module]:
+def _subclass(base: type[nn.Module], description: str) -> type[nn.Module]:
     def reduce(module: nn.Module, _protocol: int) -> tuple[Any, ...]:
-        return new_instance, (base, description), module.__getstate__()  # type: ignore[no-untyped-call]
+        state = module.__getstate__()  # type: ignore[no-untyped-call]
+        return new_instance, (base, description), state
 
-    forward = function_of(source_of(*json.loads(description)))
+    def set_attribute(module: nn.Module, name: str, value: Any) -> None:
+        if isinstance(getattr(module, name, None), Emptied):  # the program would ignore a new one
+            raise FoldedAway(f"bnfold has merged '{name}' into another layer. {_BEFORE_THE_FOLD}")
+        base.__setattr__(module, name, value)
+
     members = {
-        "forward": forward,
+        "forward": function_of(source_of(*json.loads(description))),
         "__reduce_ex__": reduce,
+        "__setattr__": set_attribute,
         "__module__": base.__module__,
         "_runs_program": True,
     }
@@ -144,5 +142,11 @@ def _subclass(base: type, description: str) -> type[nn.Module]:
 
 
 def new_instance(base: type, description: str) -> nn.Module:
-    """Makes an empty module of a class from `running`, for pickle and deepcopy to fill."""
+    """An empty module of a class from `running`, for pickle and deepcopy to fill."""
     return object.__new__(_subclass(base, description))
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("Forwarding", "RootForward"):  # pickles of the first release look for them here
+        return getattr(importlib.import_module("bnfold.torch.former"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -77,6 +77,19 @@ def pair(body, **parts):
     return Net(body, **{"c": conv(), "b": bn(), **parts})
 
 
+class Headed(nn.Module):
+    """Puts a layer after each result of a model, whose own layers are then not the last ones."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+        self.head = nn.Linear(1, 1)
+        self.train(inner.training)
+
+    def forward(self, *args):
+        return [self.head(each.tanh().unsqueeze(-1)) for each in tree_leaves(self.inner(*args))]
+
+
 def parameter(*shape):
     return nn.Parameter(torch.randn(shape) / 2)
 

@@ -39,12 +39,13 @@ def needed_copies(trace: Trace, norms: list[list[Call]]) -> dict[Call, str]:
 
 
 def _clobbers(written: list[Memory], needed: list[Memory], since: int) -> bool:
-    first = min(
-        (time for memory in written for time in memory.writes if time > since), default=None
-    )
-    return first is not None and any(
-        memory.is_external or memory.last_read >= first for memory in needed
-    )
+    """Whether a write after `since` would spoil a tensor that is still needed."""
+    times = [time for memory in written for time in memory.writes if time > since]
+    if any(memory.may_be_written for memory in written):
+        times.append(since + 1)
+    if not times:
+        return False
+    return any(memory.is_external or memory.last_read >= min(times) for memory in needed)
 
 
 def _needed_layout(trace: Trace, source: Value, result: Value) -> str | None:
@@ -69,31 +70,12 @@ def _may_have_gaps(trace: Trace, value: Value) -> bool:
     return False
 
 
-def round_trip(trace: Trace, norm: list[Call]) -> tuple[Call, Call] | None:
-    """Finds the two reshapes in `norm(x.flatten(0, 1)).reshape_as(x)`, which can go when the norm does."""
-    before, after = (trace.facts[value] for value in (norm[0].inputs[0], norm[-1].outputs[0]))
-    there = before.maker
-    if (
-        there is None
-        or there.name not in table.RESHAPES
-        or len(before.readers) != 1
-        or len(after.readers) != 1
-    ):
-        return None
-    back, source = after.readers[0], there.inputs[0]
-    if back.name not in ("reshape_as", "view_as") or back.inputs != [norm[-1].outputs[0], source]:
-        return None
-    is_pinned = there.outputs[0].pinned or norm[-1].outputs[0].pinned
-    same_layout = trace.facts[source].strides == trace.facts[back.outputs[0]].strides
-    return (there, back) if same_layout and not is_pinned and there.frame is back.frame else None
-
-
 def _layout_matters(trace: Trace, start: Value) -> bool:
     """Whether a later reader depends on the value's strides. Most operators hand them on, so look up to a layer."""
     stack, seen = [start], {start}
     while stack:
         value = stack.pop()
-        if value.pinned:
+        if value.pinned or value.fixed:
             return True
         for reader in trace.facts[value].readers:
             if reader.name in table.STRICT_VIEWS or reader.is_hidden or "::" in reader.name:

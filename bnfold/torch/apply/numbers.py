@@ -62,7 +62,7 @@ def layer_bias(layer: Layer, dtype: torch.dtype, template: Tensor) -> Tensor | N
     return None if bias is None else as_tensor(bias.ravel(), dtype, template)
 
 
-def one_sided_slots(layer: Layer, call: Call, exact: bool) -> dict[str, Tensor]:
+def one_sided_slots(layer: Layer, call: Call, exact: bool = False) -> dict[str, Tensor]:
     """The new tensors of an embedding or a recurrent layer, by slot name."""
     weights, biases = one_sided.slots(call)
     where = torch.float64 if exact else weights[0].tensor.dtype, weights[0].tensor
@@ -75,7 +75,7 @@ def one_sided_slots(layer: Layer, call: Call, exact: bool) -> dict[str, Tensor]:
     }
 
 
-def norm_parts(op: Affine, call: Call, exact: bool) -> dict[str, Tensor]:
+def norm_parts(op: Affine, call: Call, exact: bool = False) -> dict[str, Tensor]:
     """γ, β and the statistics of a norm that stays and has absorbed a change, by argument name."""
 
     def store(part: str, array: Array) -> Tensor:
@@ -104,29 +104,23 @@ def norm_parts(op: Affine, call: Call, exact: bool) -> dict[str, Tensor]:
     return parts
 
 
-def norm_slots(op: Affine, call: Call, exact: bool) -> dict[str, Tensor]:
+def norm_slots(op: Affine, call: Call, exact: bool = False) -> dict[str, Tensor]:
     """The tensors of `norm_parts`, by the names under which the model stores them."""
     return {
         call.named[part].slot.name: tensor for part, tensor in norm_parts(op, call, exact).items()
     }
 
 
-def added_bias(op: Affine, slot: Slot, exact: bool) -> dict[str, Tensor]:
+def added_bias(op: Affine, slot: Slot, exact: bool = False) -> dict[str, Tensor]:
     return {slot.name: _vector(slot, op.shift, exact)}
 
 
-def factor(op: Affine, call: Call, exact: bool) -> dict[str, Tensor]:
-    (slot,) = call.constants[0].slots
-    dtype = torch.float64 if exact else slot.tensor.dtype
-    return {slot.name: as_tensor(op.scale.reshape(slot.tensor.shape), dtype, slot.tensor)}
-
-
-def _vector(slot: Slot, array: Array, exact: bool) -> Tensor:
+def _vector(slot: Slot, array: Array, exact: bool = False) -> Tensor:
     shaped = to_vector(array, slot.tensor.numel()).reshape(slot.tensor.shape)
     return as_tensor(shaped, torch.float64 if exact else slot.tensor.dtype, slot.tensor)
 
 
-def filled(fills: Mapping[Slot, float], exact: bool) -> dict[str, Tensor]:
+def filled(fills: Mapping[Slot, float], exact: bool = False) -> dict[str, Tensor]:
     dtype = torch.float64 if exact else None
     return {
         slot.name: torch.full_like(slot.tensor.detach(), number, dtype=dtype)

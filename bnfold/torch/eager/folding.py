@@ -1,145 +1,149 @@
-"""Fold a `torch.nn.Module`: record, lift, plan, and apply to a copy."""
+"""Fold a `torch.nn.Module`: plan the folds, and make them in a copy."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import nn
+from torch.export import ExportedProgram
 
-from bnfold.core.graph import Graph, Value
+from bnfold.core.reasons import Reason
+from bnfold.errors import InputError, TrainingModeError
 from bnfold.options import FoldOptions, RunOptions
 from bnfold.report.summary import mode_and_norm_notes, summarise
-from bnfold.report.types import Count, Report, Timing, Verification
-from bnfold.torch.eager import caveats, modes
+from bnfold.report.types import Count, Report, Timing, Verification, some
+from bnfold.torch.eager import modes
 from bnfold.torch.eager.limits import kept_modules
-from bnfold.torch.eager.planning import plan_module
+from bnfold.torch.eager.planning import Planned, plan_module
 from bnfold.torch.eager.recipe import follow
-from bnfold.torch.eager.recording import variants_of
 from bnfold.torch.eager.rewrite import ModuleRewrite
-from bnfold.torch.eager.saving import save_module
+from bnfold.torch.eager.saving import save_checkpoint
+from bnfold.torch.exported.folding import FoldedExported
+from bnfold.torch.files import exporting
 from bnfold.torch.model.copies import check_stored, copy_model, rewrap, unwrap
 from bnfold.torch.model.examples import Example
-from bnfold.torch.trace.scratch import baked_copy
-from bnfold.torch.verify import checks
+from bnfold.torch.model.tensors import join
+from bnfold.torch.verify.folds import Region, verify_fold, with_forced_eval_note
+from bnfold.torch.verify.latency import time_models
+from bnfold.torch.verify.outputs import check_export, copies_of
 
 
 class FoldedModule:
+    """A folded copy of a module, beside its source.
+
+    Attributes:
+        model: The folded copy, in the wrappers that the user's model has.
+        differs: False if the model was left as it was.
+    """
+
     def __init__(self, model: nn.Module, examples: Sequence[Example], options: FoldOptions) -> None:
-        self._given, self._examples = unwrap(model), [example.fresh() for example in examples]
+        self._examples = [example.fresh() for example in examples]
+        self._options = options
+        self._given = self._source = unwrap(model)
         check_stored(self._given)
         kept = kept_modules(self._given, options)
-        self._was_forced = options.force_eval and any(
-            getattr(m, "training", False) for m in self._given.modules()
-        )
-        self._source, forced = (
-            modes.in_eval_form(self._given, kept) if options.force_eval else (self._given, 0)
-        )
+        is_training = any(getattr(part, "training", False) for part in self._given.modules())
+        self._was_forced = options.force_eval and is_training
+        forced_layers = 0
+        if options.force_eval:
+            self._source, forced_layers = modes.in_eval_form(self._given, kept)
         modes.refuse_training_flags(self._source, kept)
-        planned = plan_module(self._source, self._given, self._examples, options, kept)
-        self._recorder, self._variants, self.plan = planned.recorder, planned.variants, planned.plan
-        self._unasked = planned.examples[len(examples) :]
-        warnings = planned.warnings + caveats.wrapper_warnings(self._recorder, self.plan)
-        self._rewrite = ModuleRewrite(self._recorder, self.plan, options.leftover, planned.neutral)
-        self._rewrite.recipe.separated = planned.separated
-        self._inner = self._inner_modules(planned.graph, [*planned.separated, *planned.copied])
 
+        planned = plan_module(self._source, self._given, self._examples, options, kept)
+        self.plan = planned.plan
+        programs = planned.limits.programs
+        rewrite = ModuleRewrite(programs, self.plan, options.leftover, planned.neutral)
+        self._recipe = replace(rewrite.recipe, separated=planned.separated)
         self._folded = copy_model(self._source)
-        follow(self._folded, self._rewrite.recipe, self._rewrite.tensors())
+        follow(self._folded, self._recipe, rewrite.tensors)
         self.model = rewrap(model, self._folded, in_eval_mode=options.force_eval)
-        is_edited = not self.plan.is_empty or bool(self._rewrite.rewritten)
-        self.differs = is_edited or self._was_forced
-        notes = [*mode_and_norm_notes(forced, planned.other_norms, options.norm_affine)]
-        if is_edited:
-            notes += caveats.notes(
-                self._recorder, self.plan, self._rewrite, self._examples, self._unasked
-            )
-            warnings += caveats.warnings(self._recorder, kept)
-        report = summarise(
-            "torch", self.plan, planned.layers, self._operators(), self._rewrite.rewritten
-        )
-        self.report: Report = replace(
-            report, notes=(*notes, *report.notes), warnings=tuple(warnings)
-        )
+        self.differs = not self.plan.is_empty or bool(rewrite.respelled) or self._was_forced
+        self._separated_source = planned.model
+        self._regions = _regions(planned, rewrite)
+
+        planned.settle_reasons()
+        operators = _count_operators(planned, rewrite)
+        report = summarise("torch", self.plan, planned.layers, operators, rewrite.respelled)
+        notes = mode_and_norm_notes(forced_layers, planned.other_norms, options.norm_affine)
+        warnings = (*planned.warnings, *_wrapper_warnings(planned))
+        self.report: Report = replace(report, notes=(*notes, *report.notes), warnings=warnings)
 
     def verify(self, options: RunOptions) -> Verification:
-        variants = (
-            variants_of(self._examples[0], options.seed)
-            if self._variants is None
-            else self._variants
-        )
-        result = checks.compare(
-            self._pair, self._examples, variants, options, self._exact_pair, self._unasked
-        )
+        models = copies_of(self._separated_source), copies_of(self._folded)
+        result = verify_fold(*models, self._regions, self._examples, options)
         if self._was_forced:
-            pair = checks.Pair(copy_model(self._given), copy_model(self._folded))
-            return checks.with_forced_eval_note(result, pair, self._examples[0], options.seed)
+            copies = copy_model(self._given), copy_model(self._folded)
+            return with_forced_eval_note(result, *copies, self._examples[0])
         return result
 
-    def _pair(self) -> checks.Pair:
-        return checks.Pair(copy_model(self._source), copy_model(self._folded), self._inner)
-
-    def _exact_pair(self) -> checks.Pair:
-        """Both models in float64, where rounding is too small to hide a wrong fold."""
-        with torch.inference_mode(False):
-            before = baked_copy(self._source).double()
-            slots = self._recorder.trace.slots
-            constant = (
-                p
-                for name, p in before.named_parameters()
-                if name in slots and not slots[name].is_volatile
-            )
-            after = copy_model(
-                before, {id(parameter): parameter for parameter in constant}
-            )  # shared, to save memory
-            follow(after, self._rewrite.recipe, self._rewrite.tensors(exact=True))
-        return checks.Pair(before, after, self._inner)
-
     def bench(self, options: RunOptions) -> list[Timing]:
-        return checks.time_models(
-            copy_model(self._source), copy_model(self._folded), self._examples[0], options
-        )
+        models = copy_model(self._source), copy_model(self._folded)
+        return time_models(*models, self._examples[0], options)
 
     def save(self, path: Path) -> None:
-        save_module(self._source, self._folded, self._rewrite.recipe, self._examples[0], path)
+        suffix = path.suffix.lower()
+        if suffix == ".safetensors":
+            save_checkpoint(self._source, self._folded, self._recipe, path)
+        elif suffix in exporting.WRITERS:
+            check = partial(check_export, copies_of(self._source), self._examples[0], path)
+            exporting.write(self._exported(path), path, check)
+        else:
+            problem = "a PyTorch model is saved as .safetensors, .pt2 or .onnx"
+            raise InputError(f"cannot write {path}: {problem}. Choose one")
 
-    def _inner_modules(self, graph: Graph, shared: Container[str]) -> dict[str, str]:
-        """Where verification looks: the first modules after each fold whose output is unchanged, with that fold."""
-        plan, rewrite = self.plan, self._rewrite
-        ends: dict[Value, str] = {}
-        for path, frames in self._recorder.trace.frames.items():
-            if (
-                not path
-                or rewrite.opened.get(path, path) != path
-                or rewrite.is_replaced_by_operator(path)
-            ):
-                continue
-            if (
-                path in shared
-            ):  # the original has one module for all of these, so their calls cannot be told apart
-                continue
-            if all(
-                frame.output and frame.output not in plan.changed and any(frame.calls())
-                for frame in frames
-            ):
-                ends.update({f.output: path for f in frames if f.output and f.output not in ends})
-        pending = plan.edges | {
-            kept.calls[0].outputs[0]: kept.calls[0].name for kept in rewrite.rewritten
-        }
-        inner: dict[str, str] = {}
-        for node in graph.nodes:
-            inherited = next(
-                (pending[v] for v in node.inputs if v in pending and v not in ends), None
-            )
-            for value in node.outputs:
-                if fold := pending.get(value, inherited):
-                    pending[value] = fold
-                    if value in ends:
-                        inner.setdefault(ends[value], fold)
-        return inner
+    def _exported(self, path: Path) -> ExportedProgram:
+        """The folded model as one graph, with the folds that the block rule held back."""
+        program = exporting.export(self._folded, self._examples[0], path)
+        options = replace(self._options, force_eval=False)
+        with suppress(TrainingModeError), torch.inference_mode(False), torch.no_grad():
+            return FoldedExported(program, self._examples[:1], options).program
+        return program  # it drops values in eval mode too, of which the report has warned
 
-    def _operators(self) -> Count:
-        """How many operators the first example call runs, before and after the fold."""
-        calls = set(self._recorder.trace.runs[0].calls())
-        saved = sum(number for call, number in self._rewrite.saved.items() if call in calls)
-        return Count(before=len(calls), after=len(calls) - saved)
+
+def _regions(planned: Planned, rewrite: ModuleRewrite) -> dict[str, Region]:
+    """Where verification looks: each changed block, and the modules in it at which a fold ends."""
+    plan = planned.plan
+    trace = planned.recording.trace
+    names = {}
+    for fold in plan.folds:
+        for node in (*fold.calls, *fold.into):
+            names[node.source[0].frame.path] = fold.calls[0].name
+    edited = (node.source[0].frame.path for node in plan.edited)
+    regions = {}
+    for path in (*rewrite.recipe.programs, *edited):
+        if path is None or not rewrite.is_still_called(path):
+            continue
+        outputs = [value for frame in trace.frames[path] for value in frame.outputs]
+        name = names.get(path, path) or type(planned.model).__name__
+        if outputs and plan.changed.isdisjoint(outputs):
+            regions[path] = Region(name, outputs[0].precision, ends_fold=True)
+        block = planned.rule.block_around(path)
+        if outputs and rewrite.is_still_called(block):
+            regions.setdefault(block, Region(name, outputs[0].precision, ends_fold=False))
+    return regions
+
+
+def _count_operators(planned: Planned, rewrite: ModuleRewrite) -> Count:
+    """How many operators the first example runs, before and after the fold."""
+    calls = set(planned.recording.trace.runs[0].calls())
+    saved = sum(number for call, number in rewrite.saved.items() if call in calls)
+    return Count(before=len(calls), after=len(calls) - saved)
+
+
+def _wrapper_warnings(planned: Planned) -> list[str]:
+    """Warn of a model that does not run the network that it holds."""
+    advice = "If it wraps a network, as a YOLO holds its .model, fold that."
+    slots = planned.recording.trace.slots
+    norms = [path for path in planned.recording.restructured if join(path, "running_var") in slots]
+    if norms:
+        places = some([f"'{path}'" for path in norms])
+        return [
+            f"When it is called, the model removes {places}, as one that fuses itself. {advice}"
+        ]
+    reasons = {kept.blocker.reason for kept in planned.plan.kept}
+    if planned.plan.is_empty and reasons == {Reason.NOT_RUN}:
+        return [f"The model ran none of its own BatchNorms. {advice}"]
+    return []

@@ -1,49 +1,61 @@
 """What can be changed in a recorded module, and what its parts are called."""
 
 from collections import Counter, defaultdict
+from collections.abc import Container
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from torch import nn
 
-from bnfold.core.arrays import ZERO
 from bnfold.core.graph import Graph, Node, Value
 from bnfold.core.layer import BiasSlot
-from bnfold.core.ops import Affine, Holds, Opaque, Role
+from bnfold.core.ops import Affine, Holds, Op, Opaque, Role
 from bnfold.core.reasons import Reason
 from bnfold.options import FoldOptions
-from bnfold.torch.apply.programs import Action, Writer, program_for, skip
-from bnfold.torch.lift import edges, one_sided, weighted
+from bnfold.torch.blocks.rule import BlockRule
+from bnfold.torch.eager.programs import Action, Programs, Writer, skip
+from bnfold.torch.lift import one_sided, weighted
 from bnfold.torch.lift.graph import Identity
 from bnfold.torch.lift.weighted import Operands
 from bnfold.torch.model.private import BatchNorm
-from bnfold.torch.model.tensors import join, paths_around
+from bnfold.torch.model.tensors import join, paths_around, unsaved_names
+from bnfold.torch.modules import StandIn
 from bnfold.torch.trace.calls import Call, Frame, Slot, slot_of, slots_of
-from bnfold.torch.trace.record import Recorder
+from bnfold.torch.trace.record import Recording
 
 
 def kept_modules(model: nn.Module, options: FoldOptions) -> set[str]:
     """The paths that `keep` protects: each module that a pattern names, and everything in it."""
-    return {
-        path
-        for path, _ in model.named_modules()
-        if options.keeps(*filter(None, paths_around(path)))
-    }
+    paths = (path for path, _ in model.named_modules())
+    return {path for path in paths if options.keeps(*filter(None, paths_around(path)))}
 
 
 def added_slot(call: Call) -> Slot | None:
+    """The stored `b` of `x + b`."""
     is_plain_sum = call.name == "add" and call.named["alpha"] == 1 and len(call.constants) == 1
     return weighted.vector_slot(call.constants[0]) if is_plain_sum else None
 
 
+def is_batch_norm(op: Op) -> bool:
+    if isinstance(op, Opaque):
+        return op.is_batch_norm
+    return isinstance(op, Affine) and op.role is Role.BATCH_NORM
+
+
 def replaced(calls: list[Call], module: str = "", **operator: Any) -> dict[Call, Action]:
-    """Actions that run a module or an operator in place of a norm's calls. With neither, they hand its input on."""
+    """The actions that run a module or an operator in place of a norm's calls.
+
+    With neither, they hand the norm's input on.
+    """
 
     def write(writer: Writer) -> None:
-        source, result = writer.place(calls[0].inputs[0]), calls[-1].outputs[0]
-        if step := {"call": writer.relative(module)} if module else operator:
-            writer.add(result, **step, args=[source])
+        source = writer.place(calls[0].inputs[0])
+        result = calls[-1].outputs[0]
+        if module:
+            writer.add(result, call=writer.relative(module), args=[source])
+        elif operator:
+            writer.add(result, **operator, args=[source])
         else:
             writer.places[result] = source["value"]
 
@@ -52,66 +64,94 @@ def replaced(calls: list[Call], module: str = "", **operator: Any) -> dict[Call,
 
 def with_bias(call: Call, path: str, writer: Writer) -> None:
     """Write a layer's operator with the tensor at `path` as its bias."""
-    step, result, bias = writer.step_for(call), call.outputs[0], {"tensor": writer.relative(path)}
+    step = writer.step_for(call)
+    result = call.outputs[0]
+    bias = {"tensor": writer.relative(path)}
     if "bias" in call.named:
-        writer.add(result, **step | {"args": [*step["args"][:2], bias, *step["args"][3:]]})
+        step["args"] = [*step["args"][:2], bias, *step["args"][3:]]
+        writer.add(result, **step)
     else:
         writer.add(result, **step)
         writer.add(result, op="add", args=[writer.place(result), bias])
 
 
 class ModuleLimits:
-    def __init__(self, recorder: Recorder, options: FoldOptions, kept: set[str]) -> None:
-        self.recorder, self.trace, self.options, self.kept = recorder, recorder.trace, options, kept
+    """Answers the questions of `lift` for a module."""
+
+    def __init__(
+        self,
+        recording: Recording,
+        rule: BlockRule,
+        options: FoldOptions,
+        kept: set[str],
+        without_bias: Container[Slot] = (),
+    ) -> None:
+        """`without_bias` holds the weights of the layers that must not get a bias."""
+        self.trace = recording.trace
+        self.programs = Programs(recording, rule.uses)
+        self._recording = recording
+        self._rule = rule
+        self._options = options
+        self._kept = kept
+        self._without_bias = without_bias
+        self._unsaved = unsaved_names(recording.modules)
         self._positions: dict[Call, int] = {}
-        self._counts: dict[Frame, Counter[str]] = {}
-        for call in recorder.trace.calls:
-            counts = self._counts.setdefault(call.frame, Counter())
+        """How many operators of the same name came before each in its frame."""
+        self._counts: dict[Frame, Counter[str]] = defaultdict(Counter)
+        for call in self.trace.calls:
+            counts = self._counts[call.frame]
             self._positions[call] = counts[call.name]
             counts[call.name] += 1
         self._norms: dict[object, Holds | Reason] = {}
         self._biases: dict[Slot, BiasSlot] = {}
 
     def identify(self, calls: list[Call], is_norm: bool) -> Identity:
-        call, path = calls[0], calls[0].frame.path
-        kind = type(self.recorder.modules[path]).__name__ if path else call.name
-        place = None if path is None else (path, call.name, self._positions[call], len(calls))
+        call = calls[0]
+        path = call.frame.path
+        kind = type(self._recording.modules[path]).__name__ if path else call.name
         operands = weighted.layer_operands(call)
         weight = weighted.weight_slot(operands.weight) if operands else None
         if weight is not None:
             name = weight.name.removesuffix(".weight")
             return Identity(name, kind if name == path else call.name, weight)
+
+        place = None if path is None else (path, call.name, self._positions[call], len(calls))
         count = self._counts[call.frame][call.name]
-        is_main = (is_norm or operands is not None or call.name in one_sided.LAYERS) and (
-            count == 1 or len(calls) > 1
-        )
+        has_weights = is_norm or operands is not None or call.name in one_sided.LAYERS
+        is_main = has_weights and (count == 1 or len(calls) > 1)
         if path and (is_main or len(call.frame.items) == 1):
             return Identity(path, kind, place)
         number = f"_{self._positions[call]}" if count > 1 else ""
         return Identity(join(path or "", call.name + number), call.name, place)
 
     def is_kept(self, call: Call) -> bool:
-        if not self.options.keep:
+        if not self._options.keep:
             return False
-        holders = {slot.name.rpartition(".")[0] for slot in slots_of([call])}
-        by_name = call.name in weighted.NORMS and self.options.keeps(
-            self.identify([call], is_norm=True).name
-        )
-        return by_name or not self.kept.isdisjoint({call.frame.path, *holders})
+        if call.name in weighted.NORMS and self._options.keeps(self.identify([call], True).name):
+            return True
+        holders = {slot.owner for slot in slots_of([call])}
+        return not self._kept.isdisjoint({call.frame.path, *holders})
+
+    def refusal(self, call: Call) -> Reason | None:
+        slots = slots_of([call])
+        return None if self._rule.unsteady_slots.isdisjoint(slots) else Reason.OTHER_PATH
 
     def layer_access(self, call: Call, operands: Operands) -> BiasSlot | Reason:
-        weight, bias = weighted.weight_slot(operands.weight), slot_of(operands.bias)
+        weight = weighted.weight_slot(operands.weight)
+        bias = slot_of(operands.bias)
         if weight is None or (bias is None and operands.bias is not None):
             return Reason.DYNAMIC_WEIGHTS
-        calls, wiring = list(weight.reaches), _wiring(call)
+        calls = list(weight.reaches)
+        wiring = _wiring(call)
         if any(_wiring(other) != wiring for other in calls):
             return Reason.SHARED
-        if not all(
-            slot.serves_only(calls) and slot.name not in self.recorder.tied
-            for slot in (weight, bias)
-            if slot
-        ):
-            return Reason.SHARED
+        for slot in filter(None, (weight, bias)):
+            if not slot.serves_only(calls) or slot.name in self._recording.tied_to_embeddings:
+                return Reason.SHARED
+            if slot.name in self._unsaved:
+                return Reason.UNSAVED
+        if weight in self._without_bias:
+            return BiasSlot.NONE
         if bias is not None:
             return BiasSlot.FREE
         if weight not in self._biases:
@@ -119,17 +159,17 @@ class ModuleLimits:
         return self._biases[weight]
 
     def _new_bias(self, calls: list[Call]) -> BiasSlot:
-        """Whether a functional call without a bias can get one. That needs a program for its module."""
+        """Whether a functional call without a bias can get one. Its module needs a program then."""
         host = calls[0].frame.path
         if host is None or any(call.frame.path != host for call in calls):
             return BiasSlot.NONE
         actions = {call: partial(with_bias, call, join(host, "bias")) for call in calls}
-        if program_for(self.recorder, host, actions) is None:
+        if not self.programs.can_write(host, actions):
             return BiasSlot.NONE
         return BiasSlot.FREE if "bias" in calls[0].named else BiasSlot.OPERATOR
 
     def folds_arithmetic(self, calls: list[Call]) -> bool:
-        """Only if the calls are all that their module does: one operator is not worth replacing a block's code."""
+        """Only if it is all that its module does. One operator is not worth a block's class."""
         return bool(calls[0].frame.path) and calls[0].frame.items == calls
 
     def affine_access(self, calls: list[Call], op: Affine) -> Holds | Reason:
@@ -140,25 +180,33 @@ class ModuleLimits:
 
     def _norm_access(self, calls: list[Call]) -> Holds | Reason:
         host = calls[0].frame.path
-        if host is None or calls[0].writes:
+        if calls[0].writes:
             return Reason.INLINE
-        if host and (host in self.recorder.hooked or host in self.recorder.wrapped):
+        if self._rule.is_lifted:
+            return Holds.BOTH
+        if host is None:
+            return Reason.OWN_CODE
+        is_patched = "forward" in vars(self._recording.modules[host])
+        if host and (host in self._recording.hooked or is_patched):
             return Reason.HOOK
         sites = [self._counterparts(calls, frame) for frame in self.trace.frames[host]]
         if any(_slots(site) != _slots(calls) for site in sites):
-            return Reason.SHARED if all(sites) else Reason.INLINE
-        # Try the program with a copy in the norm's place. The copy is a step, so all calls must agree on where.
-        actions = {
-            call: action for site in sites for call, action in replaced(site, op="clone").items()
-        }
-        if program_for(self.recorder, host, actions) is None:
-            return Reason.INLINE
-        parts = [slot_of(calls[0].named.get(part)) for part in weighted.NORM_PARTS]
-        uses = [site[0] for site in sites]
-        is_own = all(slot is not None and slot.serves_only(uses) for slot in parts) and len(
-            set(parts)
-        ) == len(parts)
-        return Holds.BOTH if is_own else Holds.NOTHING
+            return Reason.SHARED if all(sites) else Reason.OWN_CODE
+        # Try the program with a copy in the norm's place, so that all calls must agree on where.
+        actions: dict[Call, Action] = {}
+        for site in sites:
+            actions.update(replaced(site, op="clone"))
+        if not self.programs.can_write(host, actions):
+            return Reason.OWN_CODE
+
+        uses = [call for site in sites for call in site]
+        own = [slot for slot in slots_of(calls) if slot.serves_only(uses)]
+        removed = [slot for slot in own if all(frame.path == host for frame in slot.seen_in)]
+        if all(slot.name in self._unsaved for slot in removed):
+            return Reason.UNSAVED  # one of them must stay, in a wrong shape
+        parts = {slot_of(calls[0].named.get(part)) for part in weighted.NORM_PARTS}
+        holds_all = len(parts.intersection(own)) == len(weighted.NORM_PARTS)
+        return Holds.BOTH if holds_all else Holds.NOTHING
 
     def _counterparts(self, calls: list[Call], frame: Frame) -> list[Call]:
         """The same operators in another call of the same module."""
@@ -167,67 +215,38 @@ class ModuleLimits:
         return [call for call in own if (call.name, self._positions[call]) in wanted]
 
     def open_added_biases(self, graph: Graph) -> None:
-        """Lets a fold edit the `b` of `x @ w + b`, as it would a layer's own bias."""
+        """Let a fold edit the `b` of `x @ w + b`, as it would a layer's own bias."""
         found: dict[Slot, list[Node]] = defaultdict(list)
         for node in graph.nodes:
-            if (
-                isinstance(node.op, Affine)
-                and node.op.role is Role.PASSIVE
-                and (slot := added_slot(node.source[0]))
-            ):
-                found[slot].append(node)
+            if isinstance(node.op, Affine) and node.op.role is Role.PASSIVE:
+                slot = added_slot(node.source[0])
+                if slot is not None and slot.tensor.numel() > 1:
+                    found[slot].append(node)
         for slot, nodes in found.items():
-            if slot.tensor.numel() > 1 and slot.serves_only([node.source[0] for node in nodes]):
-                for node in nodes:
-                    assert isinstance(node.op, Affine)
-                    shape = node.source[0].constants[0].shape
-                    channels = shape.index(max(shape)) - len(shape), max(shape)
-                    node.op, node.owner = (
-                        replace(node.op, holds=Holds.SHIFT, channels=channels),
-                        slot,
-                    )
-
-    def open_attention_vectors(self, graph: Graph) -> None:
-        """Lets a fold that rescales `x` edit the `a` of `(x * a).sum(-1)`."""
-        found: dict[Slot, list[Node]] = defaultdict(list)
-        for node in graph.nodes:
-            is_free = len(node.source) == 1 and not self.is_kept(node.source[0])
-            if is_free and (slot := edges.attention_slot(node.source[0], self.trace)):
-                found[slot].append(node)
-        for slot, nodes in found.items():
-            if (
-                slot.serves_only([node.source[0] for node in nodes])
-                and slot.name not in self.recorder.tied
-            ):
-                op = Affine(
-                    weighted.numbers(nodes[0].source[0].constants[0]),
-                    ZERO,
-                    Role.PASSIVE,
-                    Holds.SCALE,
-                )
-                for node in nodes:
-                    node.op, node.owner = op, slot
+            if slot.name in self._unsaved or not slot.serves_only([n.source[0] for n in nodes]):
+                continue
+            for node in nodes:
+                assert isinstance(node.op, Affine)
+                shape = node.source[0].constants[0].shape
+                channels = shape.index(max(shape)) - len(shape), max(shape)
+                node.op = replace(node.op, holds=Holds.SHIFT, channels=channels)
+                node.owner = slot
 
     def add_unseen_norms(self, graph: Graph) -> None:
-        """Adds a node for each norm module that the trace does not show, so that the report says why it stays."""
+        """Add a node for each norm that the trace does not show, so that the report lists it."""
         seen: set[str | None] = set()
         for node in graph.nodes:
-            op = node.op
-            if (
-                op.is_batch_norm
-                if isinstance(op, Opaque)
-                else isinstance(op, Affine) and op.role is Role.BATCH_NORM
-            ):
+            if is_batch_norm(node.op):
                 seen.add(node.source[0].frame.path)
-                seen.update(slot.name.rpartition(".")[0] for slot in slots_of(node.source))
-        for path, module in self.recorder.held.items():
-            has_statistics = join(path, "running_var") in self.trace.slots
-            if path not in seen and (has_statistics or isinstance(module, BatchNorm)):
+                seen.update(slot.owner for slot in slots_of(node.source))
+        for path, module in self._recording.all_modules.items():
+            is_norm = isinstance(module, BatchNorm) or join(path, "running_var") in self.trace.slots
+            if is_norm and path not in seen and not isinstance(module, StandIn):
                 op = Opaque(self._why_unseen(path, module), is_batch_norm=True)
                 graph.add(Node(path, type(module).__name__, op, [], [Value(path)], []))
 
     def _why_unseen(self, path: str, module: nn.Module) -> Reason:
-        if path in self.kept:
+        if path in self._kept:
             return Reason.KEPT
         if not self.trace.frames.get(path):
             return Reason.NOT_RUN
@@ -235,7 +254,7 @@ class ModuleLimits:
 
 
 def _wiring(call: Call) -> tuple[object, ...] | None:
-    """Which tensors a layer's call reads, and how. Two calls can share an edit only if this is equal."""
+    """Which tensors a layer's call reads, and how. Calls share an edit only if this is equal."""
     operands = weighted.layer_operands(call)
     if operands is None or call.is_hidden or call.inputs != [operands.source]:
         return None

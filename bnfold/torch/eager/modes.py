@@ -6,6 +6,7 @@ from torch import nn
 
 from bnfold.errors import InputError, TrainingModeError
 from bnfold.report.types import Finding
+from bnfold.torch.blocks.methods import names_from
 from bnfold.torch.model.copies import copy_model
 from bnfold.torch.model.private import BatchNorm, NormBase
 from bnfold.torch.model.training import (
@@ -15,7 +16,7 @@ from bnfold.torch.model.training import (
     operator_finding,
     training_effect,
 )
-from bnfold.torch.trace.record import Recorder
+from bnfold.torch.trace.record import Recording
 
 _BEFORE_FOLDING = f"{CALL_EVAL}, or name the layer in keep if that is deliberate"
 
@@ -28,25 +29,31 @@ def refuse_training_flags(model: nn.Module, kept: Container[str] = ()) -> None:
 
 
 def call_findings(
-    recorder: Recorder, remedy: str = CALL_EVAL, kept: Container[str] = ()
+    recording: Recording, remedy: str = CALL_EVAL, kept: Container[str] = ()
 ) -> list[Finding]:
     """One finding for each module that ran an operator in its training form."""
     findings = {}
-    for call in recorder.trace.calls:
+    for call in recording.trace.calls:
         path = call.frame.path or ""
         if path not in kept and (effect := operator_effect(call.func, call.name, call.named)):
             findings[path] = operator_finding(
-                path, recorder.modules[path], call.name, effect, remedy
+                path, recording.modules[path], call.name, effect, remedy
             )
     return list(findings.values())
 
 
-def refuse_training_calls(recorder: Recorder, kept: Container[str]) -> list[str]:
+def refuse_training_calls(recording: Recording, kept: Container[str]) -> list[str]:
     """Raises for what `eval()` would mend, and returns warnings for the rest."""
-    findings = call_findings(recorder, _BEFORE_FOLDING, kept)
+    findings = call_findings(recording, _BEFORE_FOLDING, kept)
     if training := [finding for finding in findings if finding.code == "training-mode"]:
         raise TrainingModeError(training)
-    return [f"In '{finding.layer}', {finding.message}. {finding.remedy}." for finding in findings]
+    warnings = [f"In '{each.layer}', {each.message}. {each.remedy}." for each in findings]
+    for path, module in recording.modules.items():
+        is_training = module.training and path not in kept and recording.trace.frames.get(path)
+        if is_training and "training" in names_from(module, "forward"):
+            place = f"'{path}'" if path else "The model"
+            return [*warnings, f"{place} is in training mode. Call model.eval(), and fold again."]
+    return warnings
 
 
 def in_eval_form(model: nn.Module, kept: Container[str]) -> tuple[nn.Module, int]:

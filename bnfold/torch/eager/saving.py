@@ -9,83 +9,54 @@ import torch
 from torch import Tensor, nn
 
 from bnfold.errors import InputError
-from bnfold.torch.apply.programs import is_inside
 from bnfold.torch.eager import architecture
-from bnfold.torch.eager.recipe import Recipe, follow
-from bnfold.torch.files import exporting
+from bnfold.torch.eager.recipe import Recipe, guard, restructure
 from bnfold.torch.files.checkpoint import damaged, listed, read_checkpoint, write_checkpoint
-from bnfold.torch.former import state_for
 from bnfold.torch.forwards import FORMATS, OPERATORS
-from bnfold.torch.model.copies import check_stored, copy_model, put, rewrap, unwrap
-from bnfold.torch.model.examples import Example
+from bnfold.torch.model.copies import check_stored, copy_model, put, rewrap, separate, unwrap
 from bnfold.torch.model.failures import failing_as, told
 from bnfold.torch.model.private import buffers_of, children_of, parameters_of
 from bnfold.torch.model.tensors import (
     channels_last,
     is_channels_last,
+    is_inside,
     is_plain,
     join,
+    saved_tensors,
     stored_tensors,
 )
 
 
-def save_module(
-    source: nn.Module, folded: nn.Module, recipe: Recipe, example: Example, path: Path
-) -> None:
-    """Writes the folded module in the format that the path's suffix names."""
-    suffix = path.suffix.lower()
-    if suffix == ".safetensors":
-        _save_checkpoint(source, folded, recipe, path)
-    elif suffix in exporting.WRITERS:
-        exporting.WRITERS[suffix](exporting.export(folded, example, path), path)
-    else:
-        raise InputError(
-            f"cannot write {path}: a PyTorch model is saved as .safetensors, .pt2 or .onnx. Choose one"
-        )
-
-
-def _save_checkpoint(source: nn.Module, folded: nn.Module, recipe: Recipe, path: Path) -> None:
+def save_checkpoint(source: nn.Module, folded: nn.Module, recipe: Recipe, path: Path) -> None:
+    """Write a folded module's tensors, and the recipe that rebuilds it from its class."""
     stored = stored_tensors(folded)
-    if unusual := _unusual_state(folded, stored):
+    known = {id(tensor) for tensor in stored.values() if is_plain(tensor)}
+    state = folded.state_dict(keep_vars=True) | stored
+    unusual = [name for name, item in state.items() if id(item) not in known]
+    if unusual:
         raise InputError(
-            f"cannot write {path}: safetensors holds dense parameters and buffers only, unlike {listed(unusual)}. "
-            "Use torch.save(result.model, ...)"
+            f"cannot write {path}: safetensors holds dense parameters and buffers only, unlike "
+            f"{listed(unusual)}. Use torch.save(result.model, ...)"
         )
+
     first_names: dict[int, str] = {}
-    tied = {
-        name: first
-        for name, tensor in stored.items()
-        if (first := first_names.setdefault(id(tensor), name)) != name
-    }
-    # What release c8871d0 does not know stands apart, or is left out if it can be, so that it still reads the file.
-    changes = asdict(recipe)
-    optional = {
-        name: changes.pop(name)
-        for name in ("emptied", "undilated", "identities", "outgrows_class", "saved")
-    }
-    if not recipe.separated:
-        del changes["separated"]
+    tensors = {}
+    tied = {}
+    for name, tensor in stored.items():
+        first = first_names.setdefault(id(tensor), name)
+        if first == name:
+            layout = torch.contiguous_format
+            tensors[name] = tensor.detach().to("cpu", memory_format=layout, copy=True)
+        else:
+            tied[name] = first
     description = {
         "source": architecture.describe(source),
-        "recipe": changes,
-        "optional": optional,
+        "recipe": asdict(recipe),
         "tied": tied,
-        "channels_last": [name for name in first_names.values() if is_channels_last(stored[name])],
+        "channels_last": [name for name in tensors if is_channels_last(stored[name])],
         "training": [name for name, module in folded.named_modules() if module.training],
     }
-    layout = torch.contiguous_format
-    tensors = {
-        name: stored[name].detach().to("cpu", memory_format=layout, copy=True)
-        for name in first_names.values()
-    }
     write_checkpoint(path, tensors, description)
-
-
-def _unusual_state(model: nn.Module, stored: Mapping[str, Tensor]) -> list[str]:
-    known = {id(tensor) for tensor in stored.values() if is_plain(tensor)}
-    with state_for("folded"):
-        state = model.state_dict(keep_vars=True)
-    return [name for name, item in (state | dict(stored)).items() if id(item) not in known]
 
 
 def load(path: Path, model: Any) -> nn.Module:
@@ -110,47 +81,53 @@ def load(path: Path, model: Any) -> nn.Module:
 def _rebuild(
     model: nn.Module, tensors: dict[str, Tensor], description: Mapping[str, Any]
 ) -> nn.Module:
-    recipe = Recipe(**description["recipe"], **description.get("optional", {}))
+    recipe = Recipe(**description["recipe"])
+    tied = description["tied"]
     devices = {
-        name: tensor.device for name, tensor in stored_tensors(model).items() if not tensor.is_meta
+        name: each.device for name, each in stored_tensors(model).items() if not each.is_meta
     }
+    members = _members(model)
+    _require(members.issuperset(recipe.separated), "it separates what is no part of the model")
     # A baked module gains its plain weight and bias only as the recipe is followed.
-    _require(
-        _members(model).issuperset(recipe.separated), "it separates what is no part of the model"
-    )
-    parts = _members(model) | {
-        join(path, name) for path in recipe.baked for name in ("weight", "bias")
-    }
-    _require(parts.issuperset(recipe.dropped), "it drops what is no part of the model")
-    follow(model.eval(), recipe, {})
-    modules, tied = dict(model.named_modules()), description["tied"]
+    members.update(join(path, name) for path in recipe.baked for name in ("weight", "bias"))
+    _require(members.issuperset(recipe.dropped), "it drops what is no part of the model")
+
     for name in description["channels_last"]:
         tensors[name] = channels_last(tensors[name])
-    if missing := [
-        name for name in stored_tensors(model) if name not in tensors and name not in tied
-    ]:
-        raise ValueError(f"it lacks {listed(missing)}")
-    for name in (*tensors, *tied):
-        owner, _, attribute = name.rpartition(".")
-        module = modules[owner]
-        _require(
-            attribute in parameters_of(module) or attribute in buffers_of(module),
-            f"'{name}' has no place",
-        )
-        if name in tied:
-            first_owner, _, first = tied[name].rpartition(".")
-            registry = (
-                buffers_of(module) if attribute in buffers_of(module) else parameters_of(module)
-            )
-            _require(tied[name] in tensors, f"'{name}' is tied to nothing")
-            registry[attribute] = getattr(modules[first_owner], first)
-        else:
-            put(module, attribute, tensors[name].to(_device_near(name, devices)))
+    tensors = {name: tensor.to(_device_near(name, devices)) for name, tensor in tensors.items()}
+    separate(model, recipe.separated)
+    unfolded = saved_tensors(model)
+    restructure(model.eval(), recipe)
+    missing = [name for name in stored_tensors(model) if name not in tensors and name not in tied]
+    _require(not missing, f"it lacks {listed(missing)}")
+    _put_all(model, tensors, tied)
+    guard(model, recipe, unfolded)
+    # What the file has beyond the model's own tensors must be the buffers that `guard` has added.
+    unplaced = sorted({*tensors, *tied} - stored_tensors(model).keys())
+    _require(not unplaced, f"there is no place for {listed(unplaced)}")
+
+    modules = dict(model.named_modules())
     for path, program in recipe.programs.items():
         _check_program(program, _members(modules[path]))
     for path in description["training"]:
         modules[path].training = True
     return model
+
+
+def _put_all(model: nn.Module, tensors: Mapping[str, Tensor], tied: Mapping[str, str]) -> None:
+    """Put in each tensor that the model has a place for."""
+    modules = dict(model.named_modules())
+    places = _members(model) - modules.keys()
+    for name in filter(places.__contains__, tensors):
+        owner, _, attribute = name.rpartition(".")
+        put(modules[owner], attribute, tensors[name])
+    for name in filter(places.__contains__, tied):
+        _require(tied[name] in tensors, f"'{name}' is tied to nothing")
+        owner, _, attribute = name.rpartition(".")
+        first_owner, _, first = tied[name].rpartition(".")
+        is_buffer = attribute in buffers_of(modules[owner])
+        registry = buffers_of(modules[owner]) if is_buffer else parameters_of(modules[owner])
+        registry[attribute] = getattr(modules[first_owner], first)
 
 
 def _device_near(name: str, devices: Mapping[str, torch.device]) -> torch.device:

@@ -26,7 +26,9 @@ from bnfold.torch.lift import weighted
 from bnfold.torch.lift.graph import lift
 from bnfold.torch.lift.norm_affine import count_norms
 from bnfold.torch.model.examples import Example
-from bnfold.torch.verify import checks
+from bnfold.torch.verify.folds import Region, verify_fold, with_forced_eval_note
+from bnfold.torch.verify.latency import time_models
+from bnfold.torch.verify.outputs import check_export
 
 
 class FoldedExported:
@@ -68,30 +70,26 @@ class FoldedExported:
         self.report: Report = replace(report, notes=(*notes, *report.notes))
 
     def verify(self, options: RunOptions) -> Verification:
-        variants = [self._examples[0].variants(options.seed)]
-        result = checks.compare(
-            partial(self._pair, False), self._examples, variants, options, partial(self._pair, True)
-        )
-        if self._forced:
-            pair = checks.Pair(as_module(self._given), as_module(self.program))
-            return checks.with_forced_eval_note(result, pair, self._examples[0], options.seed)
-        return result
-
-    def _pair(self, exact: bool) -> checks.Pair:
-        """Both models as runnable modules, with a probe on the first unchanged tensor after each fold."""
-        ends = self.plan.edges | {
-            kept.calls[0].outputs[0]: kept.calls[0].name for kept in self._rewritten
-        }
-        same = {value: fold for value, fold in ends.items() if value not in self.plan.changed}
-        folds = {name: fold for value, fold in same.items() if (name := self._node_name(value))}
+        """Compare the programs at the first unchanged tensor after each fold."""
+        respelled = {kept.calls[0].outputs[0]: kept.calls[0].name for kept in self._rewritten}
         present = set(self.program.graph.nodes)
-        now = {name: node.name for name in folds if (node := self._draft.current(name)) in present}
-        tensors = {name: make(True) for name, make in self._draft.makers.items()} if exact else None
-        return checks.Pair(
-            as_module(self._source, {name: name for name in now}, {} if exact else None),
-            as_module(self.program, now, tensors),
-            {f"{PROBES}.{name}": folds[name] for name in now},
-        )
+        old_nodes = {}
+        new_nodes = {}
+        regions = {}
+        for value, fold in (self.plan.edges | respelled).items():
+            name = self._node_name(value)
+            if name and value not in self.plan.changed and self._draft.current(name) in present:
+                old_nodes[name] = name
+                new_nodes[name] = self._draft.current(name).name
+                regions[f"{PROBES}.{name}"] = Region(fold, value.precision, ends_fold=True)
+
+        source = partial(as_module, self._source, old_nodes)
+        folded = partial(as_module, self.program, new_nodes)
+        result = verify_fold(source, folded, regions, self._examples, options)
+        if self._forced:
+            models = as_module(self._given), as_module(self.program)
+            return with_forced_eval_note(result, *models, self._examples[0])
+        return result
 
     def _node_name(self, value: Value) -> str | None:
         maker = self._trace.facts[value].maker if value in self._trace.facts else None
@@ -109,13 +107,14 @@ class FoldedExported:
         )
 
     def bench(self, options: RunOptions) -> list[Timing]:
-        return checks.time_models(
+        return time_models(
             as_module(self._source), as_module(self.program), self._examples[0], options
         )
 
     def save(self, path: Path) -> None:
-        if (write := exporting.WRITERS.get(path.suffix.lower())) is None:
-            raise InputError(
-                f"cannot write {path}: an exported program is saved as .pt2 or .onnx. Choose one"
-            )
-        write(self.program, path)
+        if path.suffix.lower() not in exporting.WRITERS:
+            problem = "an exported program is saved as .pt2 or .onnx"
+            raise InputError(f"cannot write {path}: {problem}. Choose one")
+        original = partial(as_module, self._source, None)
+        check = partial(check_export, original, self._examples[0], path)
+        exporting.write(self.program, path, check)

@@ -62,6 +62,9 @@ class ExportedLimits:
             return False
         return is_kept(call.source, self.options, *map(holder, call.constants))
 
+    def refusal(self, call: Call) -> Reason | None:
+        return None
+
     def layer_access(self, call: Call, operands: Operands) -> BiasSlot | Reason:
         if any(
             other.name == "embedding" for slot in operands.weight.slots for other in slot.reaches

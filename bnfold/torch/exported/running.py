@@ -9,11 +9,11 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from bnfold.errors import InputError
-from bnfold.torch.exported.modes import refuse_training
 from bnfold.torch.files.archives import quiet
 from bnfold.torch.files.given_inputs import own_example
 from bnfold.torch.model.examples import Example, read_examples
 from bnfold.torch.model.private import set_tensors
+from bnfold.torch.trace.calls import widened
 
 PROBES = "graph_node"
 """The submodule whose children hand on the inner tensors that verification hooks."""
@@ -34,47 +34,43 @@ def exported_examples(
     return read_examples(nn.Identity(), args, kwargs, listed)
 
 
-def runnable(exported: ExportedProgram) -> nn.Module:
-    refuse_training(exported)
-    return as_module(exported)
-
-
 def as_module(
-    exported: ExportedProgram,
-    probes: Mapping[str, str] | None = None,
-    exact: Mapping[str, Tensor] | None = None,
+    exported: ExportedProgram, probes: Mapping[str, str] | None = None, in_float64: bool = False
 ) -> nn.Module:
-    """A runnable copy. `probes` gives a node's name for each probe. With `exact` tensors, it runs in float64."""
+    """A copy of a program that can be called.
 
-    def own(name: str, item: Any) -> Any:
+    Args:
+        exported: The program.
+        probes: For each probe's name, the node whose result it hands on.
+        in_float64: Whether to widen all tensors, and all casts.
+    """
+
+    def own(item: Any) -> Any:
         if not isinstance(item, Tensor):
             return item
-        dtype = torch.float64 if exact is not None and item.is_floating_point() else item.dtype
-        tensor = (exact or {}).get(name, item).detach().to(dtype, copy=True)
-        return (
-            nn.Parameter(tensor, requires_grad=False) if isinstance(item, nn.Parameter) else tensor
-        )
+        tensor = item.detach().to(widened(item.dtype) if in_float64 else item.dtype, copy=True)
+        if isinstance(item, nn.Parameter):
+            return nn.Parameter(tensor, requires_grad=False)
+        return tensor
 
     with torch.inference_mode(False), quiet():
-        twin, tables = copy.copy(exported), (exported.state_dict, exported.constants)
-        set_tensors(
-            twin, *({name: own(name, item) for name, item in table.items()} for table in tables)
-        )
+        twin = copy.copy(exported)
+        state = {name: own(item) for name, item in exported.state_dict.items()}
+        constants = {name: own(item) for name, item in exported.constants.items()}
+        set_tensors(twin, state, constants)
         module = twin.module()
-    nodes = {
-        node.meta["from_node"][0].name: node
-        for node in module.graph.nodes
-        if node.meta.get("from_node")
-    }
+    copied = (node for node in module.graph.nodes if node.meta.get("from_node"))
+    nodes = {node.meta["from_node"][0].name: node for node in copied}
     for probe, name in (probes or {}).items():
         module.add_submodule(f"{PROBES}.{probe}", nn.Identity())
         with module.graph.inserting_after(nodes[name]):
             module.graph.call_module(f"{PROBES}.{probe}", (nodes[name],))
-    for node in module.graph.nodes if exact is not None else ():
-        node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), _widened)
+    if in_float64:
+        for node in module.graph.nodes:
+            node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), _widened)
     module.recompile()
     return module
 
 
 def _widened(item: Any) -> Any:
-    return torch.float64 if isinstance(item, torch.dtype) and item.is_floating_point else item
+    return widened(item) if isinstance(item, torch.dtype) else item

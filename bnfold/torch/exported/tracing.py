@@ -114,13 +114,8 @@ class _Tracer(fx.Interpreter):
                 tensors, Reason.DYNAMIC_WEIGHTS
             )  # so nothing that is computed from them counts as fixed
         tracker.frame = self._frame(node, is_symbolic)
-        tracker.saw_value = (
-            False  # the graph shows which numbers came from a tensor: they are symbols
-        )
         is_hidden = is_symbolic and name_of(node) in weighted.CONVOLUTIONS
-        result, call = tracker.run(
-            node.target, args, kwargs, is_hidden, lambda *_: _symbolic_arguments(node)
-        )
+        result, call = tracker.run(node.target, args, kwargs, is_hidden, _symbolic_arguments(node))
         call.source = node
         examples = [leaf for leaf in tree_leaves(node.meta.get("val")) if isinstance(leaf, Tensor)]
         for value, example in zip(call.outputs, examples, strict=False):
@@ -142,9 +137,7 @@ class _Tracer(fx.Interpreter):
         key = node if is_symbolic else tuple(node.meta.get("nn_module_stack") or ())
         if key not in self._frames:
             path = module_of(node)[0]
-            self._frames[key] = Frame(
-                path, self.trace.runs[0], [], reads_sizes=is_symbolic, reads_values=is_symbolic
-            )
+            self._frames[key] = Frame(path, self.trace.runs[0])
         return self._frames[key]
 
 

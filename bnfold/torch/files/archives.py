@@ -1,5 +1,6 @@
 """Open a .pt2 file."""
 
+import json
 import logging
 import re
 import warnings
@@ -17,6 +18,7 @@ from bnfold.torch.files.zip_files import check_checksums, entries
 from bnfold.torch.model.failures import failing_as
 from bnfold.torch.model.private import pt2_loaders
 
+_MAX_SYMBOL_LENGTH = 8
 _OLD_FORMAT = "serialized_exported_program.json"
 _KNOWN_PACKAGES = re.compile(
     r"(?<=torch\.ops\.)torchvision(?=\.)|(?<=\\\")transformers\.(?:modeling_outputs|models\.\w+\.modeling_\w+)(?=\.)"
@@ -45,7 +47,9 @@ def read_exported(path: Path, trust_pickle: bool, notes: list[str]) -> ExportedP
             return torch.export.load(file)
         reader = open_archive(file)
         for name in (name for name in reader.get_file_names() if name.startswith("models/")):
-            _import_known_packages(reader.read_string(name))
+            graph = reader.read_string(name)
+            _check_symbols(graph)
+            _import_known_packages(graph)
         if not trust_pickle:
             audit(reader)
         file.seek(0)
@@ -60,6 +64,13 @@ def read_exported(path: Path, trust_pickle: bool, notes: list[str]) -> ExportedP
             f"The extra files in {path} are not part of the program, and are not written with it."
         )
     return found[0]
+
+
+def _check_symbols(graph: str) -> None:
+    """PyTorch's loader counts up to the number in a symbol such as `u12`, one by one."""
+    for name in json.loads(graph).get("range_constraints", ()):
+        if name.startswith(("u", "zuf")) and len(name) > _MAX_SYMBOL_LENGTH:
+            raise ValueError(f"the symbol {name[:80]!r} has an absurd number")
 
 
 def _import_known_packages(graph: str) -> None:

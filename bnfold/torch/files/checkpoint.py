@@ -1,4 +1,19 @@
-"""The folded checkpoint: a safetensors file with a JSON description in its metadata."""
+"""The folded checkpoint: a safetensors file with a JSON description in its metadata.
+
+The tensors are the folded model's parameters and buffers, also those that are not persistent. The
+metadata has `bnfold_version`, `bnfold` (the description) and `bnfold_crc32`, which covers the
+description and then each tensor's name, dtype, shape and bytes, in order of name.
+
+| Description     | Holds                                                            |
+|-----------------|------------------------------------------------------------------|
+| `source`        | the unfolded architecture (`eager/architecture.py`)              |
+| `recipe`        | the changes to its structure (`eager/recipe.py`, `forwards.py`)  |
+| `tied`          | the names that share the tensor of another name                  |
+| `channels_last` | the tensors in that memory format                                |
+| `training`      | the modules that `keep` left in training mode                    |
+
+This is format 2. `former.py` upgrades format 1.
+"""
 
 import json
 import os
@@ -12,9 +27,10 @@ from torch import Tensor
 
 from bnfold.errors import InputError, first_line, needs_extra
 from bnfold.files import replacing, utf8_name
+from bnfold.torch.former import upgrade_description
 
 KEY = "bnfold"
-VERSION = 1
+VERSION = 2
 
 
 def listed(names: Sequence[str]) -> str:
@@ -68,16 +84,19 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], Any]:
         raise InputError(
             f"{path} holds plain weights, not a folded model. Load it with safetensors, then fold"
         )
-    if version != str(VERSION):
+    if version not in ("1", str(VERSION)):
         raise InputError(
             f"{path} has format version {version[:20]!r}, and this bnfold reads {VERSION}. Upgrade bnfold"
         )
     if metadata.get(f"{KEY}_crc32") != _checksum(metadata.get(KEY, ""), tensors):
         raise damaged(path, "its checksum is wrong")
     try:
-        return tensors, json.loads(metadata[KEY])
-    except (KeyError, ValueError, RecursionError):
-        raise damaged(path, "its description is not JSON") from None
+        description = json.loads(metadata[KEY])
+        if version == "1":
+            upgrade_description(description, tensors)
+    except (KeyError, ValueError, TypeError, AttributeError, RecursionError):
+        raise damaged(path, "its description cannot be read") from None
+    return tensors, description
 
 
 def damaged(path: Path, problem: str) -> InputError:

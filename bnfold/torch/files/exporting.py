@@ -1,14 +1,19 @@
-"""Write a folded model through PyTorch's exporters, as .pt2 or .onnx."""
+"""Write a folded model through PyTorch's exporters, as .pt2 or .onnx.
 
+A file holds neither the user's example nor their source code, and is run before it is written.
+"""
+
+import copy
 import io
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from bnfold.errors import InputError, needs_extra
@@ -21,84 +26,153 @@ from bnfold.files import (
     writing,
 )
 from bnfold.torch.files.archives import quiet
+from bnfold.torch.files.given_inputs import made_up_like
 from bnfold.torch.model.copies import copy_model
 from bnfold.torch.model.examples import Example
 from bnfold.torch.model.failures import failing_as, told
+from bnfold.torch.model.private import pytree, tree_map_only
 
 MAX_INLINE_BYTES = 1536 << 20
 """Larger weights go in a data file of their own, since protobuf stops at 2 GiB."""
 
+Check = Callable[[nn.Module], None]
+"""Runs what a file will hold, and raises if that is wrong."""
+
 
 def export(model: nn.Module, example: Example, path: Path) -> ExportedProgram:
-    """Exports a copy of the model, with the example's shapes fixed."""
+    """Export a copy of the model, with the example's shapes fixed."""
     check_writable(path)
     if example.method != "forward":
-        raise InputError(
-            f"cannot write {path}: exporting needs an example call of forward. Give one as args"
-        )
+        problem = "exporting needs an example call of forward"
+        raise InputError(f"cannot write {path}: {problem}. Give one as args")
     given = example.fresh()
     with failing_quietly("torch.export", path), torch.no_grad():
         return torch.export.export(copy_model(model), given.args, dict(given.kwargs))
 
 
-def write_pt2(exported: ExportedProgram, path: Path) -> None:
+def write(exported: ExportedProgram, path: Path, check: Check) -> None:
+    """Write a program in the format that the path's suffix names, whole or not at all."""
+    check_writable(path)
+    WRITERS[path.suffix.lower()](exported, path, check)
+
+
+def _write_pt2(exported: ExportedProgram, path: Path, check: Check) -> None:
+    public = copy.copy(exported)
+    if exported.example_inputs:  # other tools read their shapes, so some must be there
+        public.example_inputs = tree_map_only(Tensor, made_up_like, exported.example_inputs)
     # Write to memory first: torch's zip writer ends the whole process when the disk is full.
     buffer = io.BytesIO()
-    with failing_quietly("torch.export.save", path):
-        torch.export.save(exported, buffer)
+    with failing_quietly("torch.export.save", path), _without_source_lines(exported):
+        torch.export.save(public, buffer)
+        buffer.seek(0)
+        written = torch.export.load(buffer).module()
+    check(written)
     with replacing(path) as staged:
         staged.write_bytes(buffer.getbuffer())
 
 
-def write_onnx(exported: ExportedProgram, path: Path) -> None:
-    check_writable(path)
+@contextmanager
+def _without_source_lines(exported: ExportedProgram) -> Iterator[None]:
+    graphs = [part for part in exported.graph_module.modules() if isinstance(part, fx.GraphModule)]
+    nodes = [node for part in graphs for node in part.graph.nodes if "stack_trace" in node.meta]
+    traces = [node.meta.pop("stack_trace") for node in nodes]
+    try:
+        yield
+    finally:
+        for node, trace in zip(nodes, traces, strict=True):
+            node.meta["stack_trace"] = trace
+
+
+def _write_onnx(exported: ExportedProgram, path: Path, check: Check) -> None:
     with needs_extra("torch", "exporting to ONNX"):
-        import onnx_ir
         import onnxscript  # noqa: F401 (torch.onnx.export would ask for it less clearly)
+        from onnx_ir.passes.common import ClearMetadataAndDocStringPass
     with failing_quietly("torch.onnx.export", path):
         converted = torch.onnx.export(exported, verbose=False)
     assert converted is not None
-    weights = (value.const_value for value in converted.model.graph.initializers.values())
+    ClearMetadataAndDocStringPass()(converted.model)
+    check(_OnnxRunner(converted, exported))
+    _save_onnx(converted.model, path)
+
+
+class _OnnxRunner(nn.Module):
+    """Runs an ONNX model, and returns its outputs in the structure that the program gives them."""
+
+    def __init__(self, converted: torch.onnx.ONNXProgram, exported: ExportedProgram) -> None:
+        super().__init__()
+        self._converted = converted
+        self._call_spec = exported.call_spec
+        names = set(exported.graph_signature.user_outputs)
+        results = exported.graph.output_node().all_input_nodes
+        self._examples = {node.name: node.meta["val"] for node in results if node.name in names}
+        self._outputs = exported.graph_signature.user_outputs
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        in_order = {name: kwargs[name] for name in self._call_spec.in_spec.child(1).context}
+        tensors = [leaf for leaf in pytree.tree_leaves((args, in_order)) if torch.is_tensor(leaf)]
+        try:
+            arrays = self._converted(*tensors)
+        except Exception:  # ONNX Runtime has no kernel for some types, such as a float64 Conv
+            arrays = self._converted.call_reference(*tensors)
+        wanted = [name for name in self._outputs if name is not None]
+        results = iter(arrays[len(arrays) - len(wanted) :])  # updated buffers come first
+        leaves = [None if name is None else self._as(name, next(results)) for name in self._outputs]
+        return pytree.tree_unflatten(leaves, self._call_spec.out_spec)
+
+    def _as(self, name: Any, result: Tensor) -> Any:
+        """ONNX has neither Python's numbers nor complex ones."""
+        example = self._examples.get(name)
+        if not isinstance(example, Tensor):
+            return result.item()
+        return torch.view_as_complex(result) if example.is_complex() else result
+
+
+def _save_onnx(model: Any, path: Path) -> None:
+    import onnx_ir
+
+    weights = [value.const_value for value in model.graph.initializers.values()]
     is_large = sum(weight.nbytes for weight in weights if weight is not None) > MAX_INLINE_BYTES
-    # Give the data file an unused name, so that an earlier model at this path never reads the new data.
-    data = (
-        next(name for name in numbered(path, "data") if not os.path.lexists(name))
-        if is_large
-        else None
-    )
-    with (
-        writing(path) as files,
-        TemporaryDirectory(".partial", SCRATCH_PREFIX, path.parent) as folder,
-    ):
-        onnx_ir.save(
-            converted.model,
-            Path(folder, "model"),
-            format="protobuf",
-            external_data=data and data.name,
-        )
-        for name, target in ([(data.name, data)] if data else []) + [("model", path)]:
+    scratch = TemporaryDirectory(".partial", SCRATCH_PREFIX, path.parent)
+    with writing(path) as files, scratch as folder:
+        targets = {"model": path}
+        data_name = None
+        if is_large:
+            # The data file gets an unused name, so that an earlier model here never reads it.
+            files.lock_folder(path)
+            data = next(name for name in numbered(path, "data") if not os.path.lexists(name))
+            data_name = data.name
+            targets = {data_name: data} | targets
+            files.data_files.append(data)
+        onnx_ir.save(model, Path(folder, "model"), format="protobuf", external_data=data_name)
+        for name, target in targets.items():
             staged = files.unused_name(path)
             copy_permissions(path, Path(folder, name))
             os.replace(Path(folder, name), staged)
             files.move(staged, target)
-        files.data_files += [data] if data else []
 
 
-WRITERS: dict[str, Callable[[ExportedProgram, Path], None]] = {
-    ".pt2": write_pt2,
-    ".onnx": write_onnx,
-}
+WRITERS = {".pt2": _write_pt2, ".onnx": _write_onnx}
+
+
+def cannot_write(path: Path, problem: str) -> InputError:
+    return InputError(f"cannot write {path}: {problem}. Choose another format")
 
 
 @contextmanager
 def failing_quietly(tool: str, path: Path) -> Iterator[None]:
+    """Silence one of PyTorch's exporters, and turn its errors into an `InputError`."""
+
     def explain(error: Exception) -> InputError:
         cause = told(error.__cause__ or error)[:200]
-        return InputError(
-            f"cannot write {path}: {tool} fails on this model ({cause}). Choose another format"
-        )
+        return cannot_write(path, f"{tool} fails on this model ({cause})")
 
     chatter = io.StringIO()  # a failed export prints the graph so far
-    with failing_as(explain), quiet(), redirect_stdout(chatter), redirect_stderr(chatter):  # noqa: SIM117
-        with torch.inference_mode(False), torch.random.fork_rng([]):
-            yield
+    with (
+        failing_as(explain),
+        quiet(),
+        redirect_stdout(chatter),
+        redirect_stderr(chatter),
+        torch.inference_mode(False),
+        torch.random.fork_rng([]),
+    ):
+        yield

@@ -87,6 +87,12 @@ def own_example(exported: ExportedProgram) -> Any:
     return pytree.tree_unflatten(leaves, exported.call_spec.in_spec)
 
 
+def made_up_like(tensor: Tensor) -> Tensor:
+    """A tensor of the same shape, type and layout, with none of its values."""
+    values = _tensor(tuple(tensor.shape), tensor.dtype, tensor.device, _generator(0))
+    return torch.empty_like(tensor).copy_(values)
+
+
 def user_inputs(exported: ExportedProgram) -> list[fx.Node]:
     pairs = zip(
         exported.graph.find_nodes(op="placeholder"),

@@ -6,9 +6,8 @@ A scale per channel passes all of that. A shift does not, since nodes differ in 
 from bnfold.core.graph import Value
 from bnfold.core.ops import Op, Pass, ShapeOnly
 from bnfold.core.reasons import Reason
-from bnfold.torch.lift import table, weighted
 from bnfold.torch.model.tensors import precision_of
-from bnfold.torch.trace.calls import Call, Slot, Trace, rank
+from bnfold.torch.trace.calls import Call, Trace, rank
 
 _SUMMED = {"scatter_add": "src", "index_add": "source"}
 _ZEROS = ("zeros", "zeros_like", "new_zeros")
@@ -39,9 +38,7 @@ def read_edges(trace: Trace) -> dict[Call, Reading]:
 
 
 def _is_along_rows(call: Call) -> bool:
-    """Libraries hand the axis from function to function. It can differ only if the model's caller gives numbers."""
-    is_fixed = call.is_fixed("dim") or not (call.frame.is_given_counts or call.frame.keeps_numbers)
-    return is_fixed and call.named["dim"] in (0, -rank(call.outputs[0].shape))
+    return call.is_fixed("dim") and call.named["dim"] in (0, -rank(call.outputs[0].shape))
 
 
 def _picks_rows(call: Call) -> bool:
@@ -86,26 +83,3 @@ def _weighting(call: Call, trace: Trace) -> Reading | None:
             weights.pinned = weights.pinned or Reason.NONLINEAR
             return Pass(stops_shift=Reason.NO_RULE), [rows]
     return None
-
-
-def attention_slot(call: Call, trace: Trace) -> Slot | None:
-    """The stored `a` of `(x * a).sum(-1)`, by which graph attention scores a node."""
-    if (
-        call.name != "mul"
-        or call.is_hidden
-        or call.writes
-        or (len(call.inputs), len(call.constants)) != (1, 1)
-    ):
-        return None
-    source, result, slot = call.inputs[0], call.outputs[0], call.constants[0].slot
-    if slot is None or source.shape != result.shape or not _is_like_result(source, call, trace):
-        return None
-    readers = trace.facts[result].readers
-    is_scored = len(readers) == 1 and readers[0].name == "sum"
-    is_scored = is_scored and -1 in table.axes_of(readers[0], readers[0].named.get("dim"))
-    fits = (
-        slot.tensor.dtype == trace.facts[source].dtype
-        and slot.tensor.dim()
-        and weighted.has_exact_constants(call)
-    )
-    return slot if is_scored and fits and not slot.is_placeholder else None

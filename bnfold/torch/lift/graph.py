@@ -14,7 +14,7 @@ from bnfold.core.ops import Affine, Holds, Op, Opaque, Role
 from bnfold.core.reasons import Reason
 from bnfold.errors import InputError
 from bnfold.torch.lift import edges, one_sided, quantized, table, weighted
-from bnfold.torch.lift.chance_sizes import ChanceSizes
+from bnfold.torch.lift.fixed_axes import FixedAxes
 from bnfold.torch.lift.nonlinear import is_nonlinear
 from bnfold.torch.lift.steps import read_steps
 from bnfold.torch.lift.weighted import Operands
@@ -38,6 +38,9 @@ class Limits(Protocol):
 
     def is_kept(self, call: Call) -> bool: ...
 
+    def refusal(self, call: Call) -> Reason | None:
+        """Why the call's stored tensors cannot be relied on, if so."""
+
     def layer_access(self, call: Call, operands: Operands) -> BiasSlot | Reason: ...
 
     def folds_arithmetic(self, calls: list[Call]) -> bool:
@@ -55,7 +58,7 @@ def lift(limits: Limits) -> Graph:
 class _Lifter:
     def __init__(self, trace: Trace, limits: Limits) -> None:
         self.trace, self.limits, self.graph = trace, limits, Graph()
-        self.chance, self.quantizers = ChanceSizes(trace), quantized.quantizer_calls(trace)
+        self.fixed_axes, self.quantizers = FixedAxes(trace), quantized.quantizer_calls(trace)
         self.edges = edges.read_edges(trace)
         found = (
             (call, weighted.read_arithmetic(call))
@@ -71,7 +74,7 @@ class _Lifter:
                 call.outputs[
                     0
                 ].pinned = Reason.ESCAPES  # code that the trace cannot see may read it
-            elif call.name in table.SPLITS and call.frame.has_loose_numbers:
+            elif call.name in table.SPLITS and call.symbolic:
                 for part in filter(self._is_unused, call.outputs):
                     part.pinned = Reason.UNKNOWN_SHAPE  # another number may pick this part
         for call in self.trace.calls:
@@ -148,6 +151,11 @@ class _Lifter:
         return _is_split(call) or all(map(self._is_unused, call.outputs[1:]))
 
     def _read(self, call: Call) -> tuple[Op, list[Value]]:
+        refusal = self.limits.refusal(call)
+        if refusal and not self.limits.is_kept(call) and not self._is_quantized(call):
+            has_root = any(constant.has_root for constant in call.constants)
+            is_norm = call.named.get("running_var") is not None or (has_root and call.name == "mul")
+            return Opaque(refusal, is_norm), call.inputs
         if call.name in weighted.NORMS:
             return self._norm(call), call.inputs
         if call.name in table.SHAPE_ONLY and not call.is_hidden:
@@ -181,9 +189,7 @@ class _Lifter:
             return self._layer(call, operands), call.inputs
         if call.name in weighted.ARITHMETIC and not weighted.has_exact_constants(call):
             return Opaque(Reason.DYNAMIC_WEIGHTS), call.inputs
-        if call.name in ("add", "sub", "rsub") and (
-            call.named["alpha"] == 1 or call.has_fixed_numbers
-        ):
+        if call.name in ("add", "sub", "rsub") and (call.named["alpha"] == 1 or not call.symbolic):
             weights = weighted.sum_weights(call.name, call.named["alpha"])
             return ops.Sum(weights), [_as_value(call.named[key]) for key in ("self", "other")]
         if call in self.arithmetic and call.name in ("mul", "div", "neg"):
@@ -195,7 +201,10 @@ class _Lifter:
             if all(rank(part.shape) == rank(call.outputs[0].shape) for part in parts):
                 axis = table.axis_of(call.outputs[0], call.named["dim"])
                 # One part of varying length can be worked out from the total. With two or more, none is known.
-                if len(moving := [part for part in parts if self.chance.moves(part, axis)]) > 1:
+                if (
+                    len(moving := [part for part in parts if not self.fixed_axes.has(part, axis)])
+                    > 1
+                ):
                     _forget_sizes(moving, axis)
                 return ops.Concat(axis), parts
         if call.name in table.RULES and call.args[0] is call.inputs[0]:
@@ -206,23 +215,23 @@ class _Lifter:
             return op if isinstance(op, Opaque) else Opaque(), call.inputs
         return self._unknown(call), call.inputs
 
+    def _is_quantized(self, call: Call) -> bool:
+        has_levels = quantized.has_quantized_weight(call, self.trace, self.quantizers)
+        return has_levels or call in self.quantizers
+
     def _by_table(self, call: Call) -> Op:
         """The table's rule for the call, weakened wherever it relies on sizes that only the example has."""
         op, source = table.read(call), call.inputs[0]
-        if call in self.chance.unclear and isinstance(op, ops.Reshape):
+        if call in self.fixed_axes.unclear and isinstance(op, ops.Reshape):
             return table.UNKNOWN_ORDER
-        for axis in call.quotient_axes:
-            _forget_sizes(call.outputs, axis)
         if call.name not in table.CUTS or not call.is_fixed("dim"):
             return op
         axis = table.axis_of(source, call.named["dim"])
-        if call.is_fixed(*table.BOUNDS) and not self.chance.moves(source, axis):
+        if call.is_fixed(*table.BOUNDS) and self.fixed_axes.has(source, axis):
             return op
         if isinstance(op, ops.Split):
             _forget_sizes(call.outputs, axis)
             return op
-        if self.chance.holds_channels(source, axis):
-            return table.UNKNOWN_ORDER
         return ops.Pass(mixes=(axis,), drops=(axis,) if call.name == "select" else ())
 
     def _unknown(self, call: Call) -> Op:
@@ -234,14 +243,13 @@ class _Lifter:
         if (
             call.inputs != [operands.source]
             or not weighted.has_exact_constants(call)
-            or call.loose & {"alpha", "beta"}
+            or not call.is_fixed("alpha", "beta")
         ):
             return Opaque(Reason.DYNAMIC_WEIGHTS)
         access = self.limits.layer_access(call, operands)
         if isinstance(access, Reason):
             return Opaque(access)
-        may_pad = self.trace.facts[operands.source].size_was_read or call.frame.reads_sizes
-        return weighted.read_layer(call, operands, access, may_pad) or Opaque()
+        return weighted.read_layer(call, operands, access) or Opaque()
 
     def _norm(self, call: Call) -> Op:
         has_statistics = call.named.get("running_var") is not None
@@ -256,7 +264,7 @@ class _Lifter:
             return Opaque(Reason.DYNAMIC_WEIGHTS, is_batch_norm=True)
         if self.limits.is_kept(call):
             return Opaque(Reason.KEPT, is_batch_norm=True)
-        if "eps" in call.loose:
+        if not call.is_fixed("eps"):
             return Opaque(Reason.DYNAMIC_WEIGHTS, is_batch_norm=True)
         try:
             return self._removable([call], weighted.read_norm(call))
@@ -282,23 +290,8 @@ def _may_join(first: Node, second: Node) -> bool:
 
 def _has_known_numbers(call: Call) -> bool:
     """Whether the call's numbers are the same for every input. One taken from a size or a value is not."""
-    only_slots = (
-        bool(call.constants) and call.named.get("alpha", 1) == call.named.get("value", 1) == 1
-    )
-    return (call.has_fixed_numbers or only_slots) and all(map(_is_fixed, call.constants))
-
-
-def _is_fixed(constant: Constant) -> bool:
-    maker = constant.call
-    if maker is None:
-        return True
-    computes = any(
-        isinstance(maker.named.get(key), int | float) for key in ("other", "exponent", "index")
-    )
-    moves = maker.name in ("slice", "narrow")
-    return (maker.has_fixed_numbers or not (computes or moves)) and all(
-        map(_is_fixed, maker.constants)
-    )
+    only_slots = call.constants and call.named.get("alpha", 1) == call.named.get("value", 1) == 1
+    return bool(only_slots) or not call.symbolic
 
 
 def _forget_sizes(values: list[Value], axis: int) -> None:

@@ -11,7 +11,7 @@ from bnfold.torch.trace.calls import Call, Constant, Frame, Trace
 
 _SCALINGS = ("mul", "div")
 # How a quantization library's own wiring shows in a trace.
-_SYMPTOMS = (Reason.HOOK, Reason.INLINE, Reason.DYNAMIC_WEIGHTS)
+_SYMPTOMS = (Reason.HOOK, Reason.INLINE, Reason.OWN_CODE, Reason.OTHER_PATH, Reason.DYNAMIC_WEIGHTS)
 
 
 def quantizer_calls(trace: Trace) -> set[Call]:

@@ -99,7 +99,7 @@ def _rectifier(call: Call) -> Op:
 
 @_rule("clamp", "clamp_min", "clip")
 def _clamp(call: Call) -> Op:
-    is_relu = call.named["min"] == 0 and call.named.get("max") is None and call.has_fixed_numbers
+    is_relu = call.named["min"] == 0 and call.named.get("max") is None and not call.symbolic
     return ops.RECTIFIER if is_relu else Opaque(Reason.NONLINEAR)
 
 
@@ -118,7 +118,7 @@ def _reshape(call: Call) -> Op:
         call.inputs[0].size_on(a) is None for a in axes_of(call, call.named.get("dim"))
     ):
         return UNKNOWN_ORDER  # a dynamic axis goes too whenever it has size one
-    return ops.Reshape() if call.has_fixed_order else UNKNOWN_ORDER
+    return ops.Reshape() if call.is_fixed("dim", "start_dim", "end_dim") else UNKNOWN_ORDER
 
 
 @_rule("expand", "expand_as")

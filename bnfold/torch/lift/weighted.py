@@ -88,10 +88,8 @@ def vector_slot(vector: object) -> Slot | None:
     return slot if slot and slot.tensor.numel() == math.prod(vector.shape) else None
 
 
-def read_layer(
-    call: Call, operands: Operands, bias_slot: BiasSlot, may_pad_elsewhere: bool
-) -> Layer | None:
-    """Reads a layer. `may_pad_elsewhere` says that Python read the input's size, and may pad at other sizes."""
+def read_layer(call: Call, operands: Operands, bias_slot: BiasSlot) -> Layer | None:
+    """Read a layer. None if its bias is not one number for each channel."""
     source, weight, bias = operands
     spatial = len(weight.shape) - 2
     stored = weight.slot
@@ -117,13 +115,11 @@ def read_layer(
         window = _window(call, weight.shape[2:])
         is_pointwise = math.prod(weight.shape[2:]) == 1
         if not call.is_fixed("padding", "stride", "dilation", "output_padding"):
-            keeps_clear = not (layer.inputs_first or any(window.pads_end) or may_pad_elsewhere)
+            keeps_clear = not (layer.inputs_first or any(window.pads_end))
             layer.sees_zeros, layer.window = not (keeps_clear and call.is_fixed("padding")), None
         elif layer.inputs_first:
             has_gaps = max(window.strides) > 1 or bool(np.any(call.named["output_padding"]))
             layer.sees_zeros, layer.window = has_gaps or not is_pointwise, None
-        elif may_pad_elsewhere and not is_pointwise:
-            layer.sees_zeros, layer.window = True, window
         else:
             layer.sees_zeros, layer.window = any(window.pads_begin + window.pads_end), window
     return layer

@@ -3,7 +3,6 @@
 `deepcopy` shares functions, so a hook or a lambda that closes over `self` would go on using the original.
 """
 
-import dis
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial, update_wrapper
 from types import CellType, FunctionType, MethodType
@@ -13,7 +12,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from bnfold.errors import InputError
-from bnfold.torch.model.tensors import stored_tensors, tensors_in
+from bnfold.torch.model.private import forward_hooks_of
+from bnfold.torch.model.tensors import stored_tensors
 
 
 class ApartFrom(TorchFunctionMode):
@@ -46,18 +46,26 @@ def _still_uses(what: str) -> InputError:
 
 def rebind_functions(model: nn.Module, copies: Mapping[int, Any]) -> None:
     """Points the functions that `model` holds at its own parts. `copies` is the memo of the deep copy."""
-    rebinder = _Rebinder(copies)
+    members = {name for module in model.modules() for name, _ in module.named_children()}
+    rebinder = _Rebinder(copies, members)
     for module in model.modules():
         rebinder.within(vars(module))
+        for hooks in forward_hooks_of(module):  # such a hook may be a part of the model
+            hooks.update(
+                {key: copies[id(hook)] for key, hook in hooks.items() if id(hook) in copies}
+            )
 
 
 class _Rebinder:
-    def __init__(self, copies: Mapping[int, Any]) -> None:
+    def __init__(self, copies: Mapping[int, Any], members: set[str]) -> None:
+        self._members = members
         self._copies = copies
         self._seen: dict[int, tuple[Any, Any]] = {}
 
     def within(self, item: Any) -> Any:
         """Rebinds the functions in something that the copy holds. Its lists and dicts are changed in place."""
+        if isinstance(item, MethodType):
+            return self._captured(item)
         if not isinstance(item, dict | list | tuple | partial | FunctionType) or not item:
             return item
         if id(item) not in self._seen:
@@ -69,8 +77,11 @@ class _Rebinder:
         if isinstance(item, FunctionType):
             return self._function(item)
         if isinstance(item, partial):
-            function = self.within(item.func)
-            return item if function is item.func else partial(function, *item.args, **item.keywords)
+            parts = [item.func, *item.args, *item.keywords.values()]
+            if all(self._captured(part) is part for part in parts):
+                return item
+            keywords = {name: self._captured(part) for name, part in item.keywords.items()}
+            return partial(self._captured(item.func), *map(self._captured, item.args), **keywords)
         return _with_changes(item, self._changed(item, self.within), in_place=True)
 
     def _captured(self, item: Any) -> Any:
@@ -90,6 +101,14 @@ class _Rebinder:
     def _changed(items: Any, change: Callable[[Any], Any]) -> dict[Any, Any]:
         pairs = items.items() if isinstance(items, dict) else enumerate(items)
         return {key: new for key, old in pairs if (new := change(old)) is not old}
+
+    def _check_globals(self, function: FunctionType) -> None:
+        """Refuse a function that reaches the original through a global, which cannot be changed."""
+        for name in set(function.__code__.co_names) - self._members:  # those are attributes
+            item = function.__globals__.get(name)
+            if isinstance(item, nn.Module) and id(item) in self._copies:
+                where = f"the global '{name}' in {function.__name__}"
+                raise _still_uses(f"the original, through {where}")
 
     def _function(self, function: FunctionType) -> FunctionType:
         self._check_globals(function)
@@ -117,17 +136,6 @@ class _Rebinder:
         if "__wrapped__" in vars(function):
             vars(rebound)["__wrapped__"] = self._captured(vars(function)["__wrapped__"])
         return rebound
-
-    def _check_globals(self, function: FunctionType) -> None:
-        """Raises if the function reaches the original through a global, which cannot be pointed at the copy."""
-        for name in function.__code__.co_names:
-            item = function.__globals__.get(name)
-            if id(item) in self._copies and (isinstance(item, nn.Module) or tensors_in(item)):
-                steps = dis.get_instructions(function)
-                if any(step.opname == "LOAD_GLOBAL" and step.argval == name for step in steps):
-                    raise _still_uses(
-                        f"the original, through the global '{name}' in {function.__name__}"
-                    )
 
 
 def _with_changes(items: Any, changes: Mapping[Any, Any], in_place: bool) -> Any:

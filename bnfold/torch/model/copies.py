@@ -3,8 +3,9 @@
 import copy
 import random
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import wraps
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from bnfold.torch.model.private import (
     COMPILED_MODULE,
     buffers_of,
     children_of,
+    forward_hooks_of,
     is_compiler_loaded,
     load_hooks_of,
     parameters_of,
@@ -44,6 +46,8 @@ class _Detaching(TorchFunctionMode):
 
 
 def copy_model(model: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:
+    """A deep copy. `memo` gives what to use in place of some objects, by their ids."""
+
     def explain(error: Exception) -> InputError:
         name = first_uncopyable(model)
         what = f"the model's '{name}'" if name else "the model"
@@ -54,7 +58,11 @@ def copy_model(model: nn.Module, memo: dict[int, Any] | None = None) -> nn.Modul
         )
         return InputError(f"{what} cannot be copied: {first_line(error)}. {remedy}")
 
-    given, memo = memo or {}, dict(memo or {})
+    # Hooks are not copied, so that each goes on writing to the user's own recorder.
+    given = dict(memo or {})
+    for module in model.modules():
+        given.update((id(hooks), copy.copy(hooks)) for hooks in forward_hooks_of(module) if hooks)
+    memo = dict(given)
     with failing_as(explain):
         with torch.inference_mode(False), _Detaching(), warnings.catch_warnings():
             warnings.filterwarnings(
@@ -152,6 +160,32 @@ def isolated(seed: int = 0) -> Iterator[None]:
             stack.enter_context(torch.autocast(device, enabled=False))
         stack.enter_context(torch.inference_mode())
         yield
+
+
+@contextmanager
+def wrapping_forwards(
+    modules: Mapping[str, nn.Module], call: Callable[[str, Any, Any, Any], Any]
+) -> Iterator[None]:
+    """Inside the block, each module runs `call(path, forward, args, kwargs)` for its forward.
+
+    Unlike a hook, this also sees `module.forward(x)`.
+    """
+
+    def wrapped(path: str, forward: Callable[..., Any]) -> Callable[..., Any]:
+        return wraps(forward)(lambda *args, **kwargs: call(path, forward, args, kwargs))
+
+    patched = {path: vars(module).get("forward") for path, module in modules.items()}
+    wrappers = {path: wrapped(path, module.forward) for path, module in modules.items()}
+    for path, module in modules.items():
+        vars(module)["forward"] = wrappers[path]
+    try:
+        yield
+    finally:
+        for path, module in modules.items():
+            if vars(module).get("forward") is wrappers[path]:  # the model may have set its own
+                del vars(module)["forward"]
+                if patched[path] is not None:
+                    vars(module)["forward"] = patched[path]
 
 
 def put(module: nn.Module, name: str, tensor: Tensor) -> None:

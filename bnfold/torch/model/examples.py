@@ -10,9 +10,7 @@ from torch import Tensor, nn
 
 from bnfold.errors import InputError
 from bnfold.torch.model.failures import failing_as, told
-from bnfold.torch.model.tensors import tensors_in
-
-_GROWTH = 32  # the stride of most networks
+from bnfold.torch.model.tensors import is_plain, tensors_in
 
 
 @dataclass(frozen=True)
@@ -65,20 +63,18 @@ class Example:
             for each in (self.with_extra_sample(), self)
         ]
 
-    def larger_images(self, seed: int) -> "list[Example]":
-        """A variant with more height and width, if the example holds images."""
-        size = next((tensor.shape[-2:] for tensor in self.tensors if _is_image(tensor)), None)
+    def without_constants(self, seed: int) -> "Example | None":
+        """A copy with noise in place of its floats. None unless all of them are constant."""
+        floats = [
+            x for x in self.tensors if x.is_floating_point() and is_plain(x) and x.numel() > 1
+        ]
+        if not floats or any((x != x.flatten()[0]).any() for x in floats):
+            return None
         generator = torch.Generator().manual_seed(seed)
+        return self.mapped(lambda x: other_values(x, generator))
 
-        def grown(x: Tensor) -> Tensor:
-            if x.dim() < 3 or x.is_nested or x.layout is not torch.strided or x.shape[-2:] != size:
-                return x.clone()
-            rows, columns = (
-                torch.arange(n + min(n, _GROWTH), device=x.device) % n for n in x.shape[-2:]
-            )
-            return other_values(x[..., rows, :][..., columns], generator)
-
-        return [self.mapped(grown)] if size else []
+    def in_float64(self) -> "Example":
+        return self.mapped(lambda x: x.double() if x.is_floating_point() else x)
 
     def failure(self, error: Exception, is_training: bool = False) -> InputError:
         advice = (
@@ -98,15 +94,6 @@ def is_batched(tensor: Tensor, size: int | None) -> bool:
         and not tensor.is_nested
         and tensor.dim() > 0
         and tensor.shape[0] == size
-    )
-
-
-def _is_image(tensor: Tensor) -> bool:
-    return (
-        tensor.dim() == 4
-        and not tensor.is_nested
-        and tensor.numel() > 0
-        and min(tensor.shape[-2:]) > 1
     )
 
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from operator import attrgetter, methodcaller
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ OperatorBase, OpOverloadPacket = torch._ops.OperatorBase, torch._ops.OpOverloadP
 OpOverload = torch._ops.OpOverload
 HigherOrderOperator = torch._ops.HigherOrderOperator
 DisableTorchFunction = torch._C.DisableTorchFunction
+assert_in_script = torch._assert
 has_kernel = torch._C._dispatch_has_kernel
 detect_fake_mode = torch._guards.detect_fake_mode
 enable_python_dispatcher = python_dispatch.enable_python_dispatcher
@@ -31,6 +32,9 @@ parameters_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 buffers_of: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_buffers")
 children_of: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter("_modules")
 pre_hooks_of: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_pre_hooks")
+forward_hooks_of: Callable[[nn.Module], tuple[dict[int, Any], ...]] = attrgetter(
+    "_forward_pre_hooks", "_forward_hooks"
+)
 load_hooks_of: Callable[[nn.Module], dict[int, Any]] = attrgetter("_load_state_dict_pre_hooks")
 unsaved_buffers_of: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
 REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -41,25 +45,9 @@ guards_of: Callable[[Any], list[str]] = attrgetter("_guards_code")
 input_layout_of: Callable[[Any], Any] = attrgetter("_in_spec")
 checked_flattener: Callable[[Any], Any] = attrgetter("_get_flat_args_with_check")
 COMPILED_MODULE = "_orig_mod"  # the child of torch.compile's wrapper
-EXPORTED_MODULE = "_export_root"  # the child of the wrapper that torch.export runs
 VERSIONS = "_metadata"  # the attribute of a state dict that holds its modules' versions
 ADDED_BY_UNLIFTING = ("_in_spec", "_out_spec", "_guards_fn", "range_constraints", "validate_inputs")
 MADE_ON_DEMAND = frozenset({*torch._lazy_modules, *torch._deprecated_attrs})  # type: ignore[attr-defined]
-
-# Autograd numbers the nodes that a thread makes, in order.
-next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
-node_number: Callable[[Any], int] = methodcaller("_sequence_nr")
-compiler_callback: Callable[[], Any] = (
-    torch._C._dynamo.eval_frame.get_eval_frame_callback
-)  # None outside compiled code
-RUN_BACKWARD = (
-    torch.autograd,
-    "_engine_run_backward",
-)  # every backward() and autograd.grad() ends here
-MODULE_CALL_IN_FX = (
-    torch.fx._symbolic_trace,
-    "_orig_module_call",
-)  # the tracer's own copy of Module.__call__
 
 
 class OperatorMode(torch.utils._python_dispatch.TorchDispatchMode):  # type: ignore[no-untyped-call]
@@ -88,26 +76,6 @@ def has_hooks(module: nn.Module) -> bool:
 def is_compiler_loaded() -> bool:
     """If not, nothing is compiled. Ask before using `torch.compiler`, whose import takes seconds."""
     return "torch._dynamo" in sys.modules
-
-
-def hide_from_compiler(function: Any, with_callees: bool) -> None:
-    """Makes `torch.compile` run this function as it is, without loading the compiler."""
-    frames: Any = torch._C._dynamo.eval_frame
-    callees = frames._FrameAction.SKIP if with_callees else frames._FrameAction.DEFAULT
-    frames.set_code_exec_strategy(
-        function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, callees)
-    )
-
-
-def is_compiled(module: nn.Module) -> bool:
-    """Whether calling the module runs compiled code: by `torch.compile` on it or its `forward`, or by `compile()`."""
-    return module._compiled_call_impl is not None or hasattr(
-        module.forward, "_torchdynamo_orig_callable"
-    )
-
-
-def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
 
 
 def set_tensors(exported: Any, state: dict[str, Any], constants: dict[str, Any]) -> None:

@@ -47,6 +47,12 @@ def tensors_in(item: Any) -> list[Tensor]:
     return [tensor for _, tensor in named_tensors(item)]
 
 
+def own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The parameters and buffers that a module holds itself."""
+    parameters = module.named_parameters(recurse=False, remove_duplicate=False)
+    return dict(parameters) | dict(module.named_buffers(recurse=False, remove_duplicate=False))
+
+
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Parameters and buffers. A tied tensor appears once for each module that holds it."""
     return {
@@ -55,6 +61,12 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
         for name, tensor in (*parameters_of(module).items(), *buffers_of(module).items())
         if tensor is not None
     }
+
+
+def saved_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters and buffers that a state dict holds."""
+    unsaved = unsaved_names(dict(model.named_modules()))
+    return {name: tensor for name, tensor in stored_tensors(model).items() if name not in unsaved}
 
 
 def unsaved_names(modules: Mapping[str, nn.Module]) -> set[str]:
@@ -71,6 +83,11 @@ def join(path: str, name: str) -> str:
 def paths_around(path: str) -> list[str]:
     """The root's path, those of the modules around this one, and its own."""
     return ["", *accumulate(path.split("."), join)]
+
+
+def is_inside(path: str, ancestor: str) -> bool:
+    """Whether a path is another one, or starts with it."""
+    return not ancestor or path == ancestor or path.startswith(f"{ancestor}.")
 
 
 def is_plain(tensor: Tensor) -> bool:

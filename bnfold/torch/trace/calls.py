@@ -1,4 +1,8 @@
-"""What a model did on its example calls: aten operators over activations and constants, inside module calls."""
+"""What a model did on its examples: aten operators on activations and constants, in module calls.
+
+An activation is one of the core's `Value`s. A `Constant` is a stored tensor, or a tensor that is
+computed from stored ones alone, as a frozen BatchNorm's scale is.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -20,38 +24,35 @@ class Frame:
     path: str | None
     """The module's path. None for the outermost frame, which is the example call itself."""
     parent: "Frame | None" = None
-    inputs: list[Value] | None = None
-    """None unless every argument is a tensor given by position."""
-    output: Value | None = None
-    """None unless the result is one tensor."""
     items: "list[Call | Frame]" = field(default_factory=list)
-    reads_sizes: bool = False
+    arguments: dict[int | str, Any] = field(default_factory=dict)
+    """By position or keyword. The class `Tensor` stands for each tensor."""
+    inputs: list[Value] = field(default_factory=list)
+    """The activations among the arguments."""
+    outputs: list[Value] = field(default_factory=list)
+    """The activations in the result."""
+    returns_tensor: bool = False
+    """Whether the result is one tensor."""
     reads_values: bool = False
-    """A tensor's value reached Python."""
-    is_given_numbers: bool = False
-    """Its arguments, or a child's result, hold plain Python data that may be different on another call."""
-    is_given_counts: bool = False
-    """Among them are integers that the model's caller chose, or that came from the input's values."""
-    is_given_dtype: bool = False
-    """The model's caller passed a dtype. Set on the outermost frame only."""
-    keeps_numbers: bool = False
-    """A plain attribute of its module was set during the call."""
-    is_partial: bool = False
-    """The trace may be incomplete: on another input, the same code may run more operators."""
+    """Whether a tensor's value reached Python, as with `item()`."""
 
-    @property
-    def has_loose_numbers(self) -> bool:
-        return self.reads_sizes or self.reads_values or self.is_given_numbers
+    def count_tensor_arguments(self) -> int:
+        return sum(argument is Tensor for argument in self.arguments.values())
 
     def lineage(self) -> Iterator["Frame"]:
+        """This frame, and then those around it."""
         frame: Frame | None = self
         while frame is not None:
             yield frame
             frame = frame.parent
 
     def calls(self) -> Iterator["Call"]:
+        """The operators of this call, with those of the submodules."""
         for item in self.items:
-            yield from item.calls() if isinstance(item, Frame) else [item]
+            if isinstance(item, Frame):
+                yield from item.calls()
+            else:
+                yield item
 
 
 @dataclass(eq=False)
@@ -61,22 +62,28 @@ class Slot:
     name: str
     tensor: Tensor
     is_placeholder: bool = False
-    """It holds zeros in place of a missing bias, so that the trace shows where a new bias would go."""
+    """It holds zeros in place of a missing bias, so that the trace shows where a new one goes."""
     is_volatile: bool = False
-    """Written during a call, or read by code that cannot be seen."""
+    """It is written during a call, or read by code that cannot be seen."""
     uses: "list[Call]" = field(default_factory=list)
     """The operators that were given it as it is."""
     reaches: "dict[Call, None]" = field(default_factory=dict)
-    """The operators that take it, or anything computed from it, to an activation or a Python number."""
+    """The operators that take it, or anything computed from it, to an activation or a number."""
     seen_in: set[Frame] = field(default_factory=set)
     """The module calls in which Python touched it, if only for its dtype."""
 
+    @property
+    def owner(self) -> str:
+        """The path of the module that holds it."""
+        return self.name.rpartition(".")[0]
+
     def serves_only(self, calls: "Collection[Call]") -> bool:
         """Whether new numbers in it would change these calls and nothing else."""
-        makers = {
-            maker for call in calls for constant in call.constants for maker in constant.makers()
-        }
-        return not self.is_volatile and makers.union(calls).issuperset([*self.uses, *self.reaches])
+        allowed = set(calls)
+        for call in calls:
+            for constant in call.constants:
+                allowed.update(constant.makers())
+        return not self.is_volatile and allowed.issuperset([*self.uses, *self.reaches])
 
 
 @dataclass(eq=False)
@@ -87,47 +94,41 @@ class Constant:
     slots: frozenset[Slot]
     call: "Call | None" = None
     position: int = 0
+    """Which of the call's results it is."""
     depth: int = 0
     has_root: bool = False
     """A square root went into it, as into a frozen BatchNorm's scale."""
     rounding: float = 0.0
-    """The epsilon of the coarsest type that it was computed in. `exact` leaves that rounding out."""
+    """The epsilon of the coarsest type that it was computed in. `exact` leaves out that rounding."""
 
     @property
     def slot(self) -> Slot | None:
+        """The slot that it is, unless it is computed."""
         return None if self.call else next(iter(self.slots))
 
     @property
     def is_stable(self) -> bool:
         """Whether it holds the same numbers on every call."""
-        return not any(slot.is_volatile for slot in self.slots) and not any(
-            m.may_differ for m in self.makers()
-        )
+        return not any(slot.is_volatile for slot in self.slots)
 
     def makers(self) -> "Iterator[Call]":
+        """The calls that compute it."""
         if self.call is not None:
             yield self.call
             for constant in self.call.constants:
                 yield from constant.makers()
 
     def exact(self, fills: Mapping[Slot, float] | None = None) -> Tensor:
-        """Computed again in float64, as if each slot in `fills` held that one number."""
+        """Compute it again in float64, as if each slot in `fills` held that one number."""
         if self.call is None:
             (slot,) = self.slots
-            tensor = (
-                torch.full_like(slot.tensor, fills[slot])
-                if fills and slot in fills
-                else slot.tensor.detach()
-            )
-            return tensor.to(
-                "cpu", torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True
-            )
-        arguments = tree_map_only(
-            Constant, lambda part: part.exact(fills), (self.call.args, self.call.kwargs)
-        )
-        arguments = tree_map_only(
-            torch.dtype, lambda t: torch.float64 if t.is_floating_point else t, arguments
-        )
+            tensor = slot.tensor.detach()
+            if fills and slot in fills:
+                tensor = torch.full_like(tensor, fills[slot])
+            return tensor.to("cpu", widened(tensor.dtype), copy=True)
+        arguments = self.call.args, self.call.kwargs
+        arguments = tree_map_only(Constant, lambda part: part.exact(fills), arguments)
+        arguments = tree_map_only(torch.dtype, widened, arguments)
         args, kwargs = tree_map_only(torch.device, lambda _: torch.device("cpu"), arguments)
         result: Tensor = tree_leaves(self.call.func(*args, **kwargs))[self.position]
         return result
@@ -151,46 +152,26 @@ class Call:
     outputs: list[Value] = field(default_factory=list)
     writes: bool = False
     is_hidden: bool = False
-    """Called from TorchScript or C++, where other things may go on unseen."""
-    is_settled: bool = True
-    """Its plain numbers cannot have come from a tensor's size or value."""
-    loose: frozenset[str] = frozenset()
-    """The plain arguments that may be different on another call."""
-    quotient_axes: tuple[int, ...] = ()
-    """For a reshape: the result's axes whose sizes Python computed by dividing a spatial size."""
+    """It is called from TorchScript or C++, where other things may go on unseen."""
+    symbolic: frozenset[str] = frozenset()
+    """In an exported program, the arguments that are computed from dynamic sizes or values."""
     source: Any = None
+    """In an exported program, the node."""
 
     def is_fixed(self, *names: str) -> bool:
         """Whether these arguments, as far as the operator has them, are the same on every call."""
-        return self.loose.isdisjoint(names) and not self.frame.keeps_numbers
-
-    @property
-    def has_fixed_numbers(self) -> bool:
-        return self.is_settled and not self.frame.reads_sizes and not self.loose
-
-    @property
-    def has_fixed_order(self) -> bool:
-        """Whether a reshape groups its elements alike on every call. Sizes keep that; a caller's counts may not."""
-        is_chosen = self.frame.is_given_counts and not self.is_fixed("size", "shape", "sizes")
-        return not is_chosen and self.is_fixed("dim", "start_dim", "end_dim")
-
-    @property
-    def may_differ(self) -> bool:
-        """Whether another call may get other numbers from the same tensors."""
-        if self.name in ("view", "reshape", "expand", "unflatten"):
-            return not self.has_fixed_order
-        return not self.is_copy and (bool(self.loose) or self.frame.keeps_numbers)
+        return self.symbolic.isdisjoint(names)
 
     @property
     def is_copy(self) -> bool:
-        """Whether it is a copy, or a cast to a type that the model's caller cannot choose."""
-        return self.name in COPIES and ("dtype" not in self.loose or self.named["dtype"] is None)
+        """Whether it is a copy or a cast."""
+        return self.name in COPIES
 
     @property
     def is_idle_dropout(self) -> bool:
-        """Whether it is a dropout that is switched off, by an argument that no other call could change."""
-        switches = (name for name in ("train", "p") if self.named.get(name) == 0)
-        return self.name in DROPOUTS and not self.loose.issuperset(switches)
+        """Whether it is a dropout that is switched off."""
+        switches = [name for name in ("train", "p") if self.named.get(name) == 0]
+        return self.name in DROPOUTS and not self.symbolic.issuperset(switches)
 
 
 @dataclass(eq=False)
@@ -198,9 +179,12 @@ class Memory:
     """One storage, which all views of it share."""
 
     writes: list[int] = field(default_factory=list)
+    """The times of the calls that wrote to it in place."""
     last_read: int = -1
     is_external: bool = False
-    """Code outside the traced call can see this memory."""
+    """Code outside the traced call can see it."""
+    may_be_written: bool = False
+    """Code that the examples did not run can get at it."""
 
 
 @dataclass(eq=False)
@@ -212,19 +196,10 @@ class Facts:
     strides: tuple[int, ...]
     time: int
     from_input: bool = False
-    size_was_read: bool = False
+    is_unsteady: bool = False
+    """Another call of the model may make it or use it in another way."""
     maker: Call | None = None
     readers: list[Call] = field(default_factory=list)
-
-
-@dataclass(eq=False)
-class SizeBranch:
-    """A Python branch on an activation's size, with what its arms can reach."""
-
-    frame: Frame
-    values: set[Value]
-    modules: set[str]
-    steers_later_code: bool
 
 
 @dataclass(eq=False)
@@ -237,9 +212,6 @@ class Trace:
     """The outermost frame of each example."""
     frames: dict[str, list[Frame]] = field(default_factory=lambda: defaultdict(list))
     """The calls of each module, by its path."""
-    decisions: dict[str, None] = field(default_factory=dict)
-    """Modules in which a value computed from the input reached Python."""
-    size_branches: list[SizeBranch] = field(default_factory=list)
     tied: set[str] = field(default_factory=set)
     """The slots whose memory the model also holds under another name."""
     states_sizes: bool = False
@@ -251,10 +223,14 @@ def slot_of(operand: object) -> Slot | None:
 
 
 def slots_of(calls: Iterable[Call]) -> frozenset[Slot]:
-    return frozenset(
-        slot for call in calls for constant in call.constants for slot in constant.slots
-    )
+    constants = [constant for call in calls for constant in call.constants]
+    return frozenset(slot for constant in constants for slot in constant.slots)
 
 
 def rank(shape: Shape | None) -> int:
     return len(shape or ())
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """float64 for any floating-point type. Others stay."""
+    return torch.float64 if dtype.is_floating_point else dtype

@@ -1,9 +1,7 @@
 """The copy of a model that is recorded: each module holds its weights as plain tensors of its own."""
 
 import copy
-import inspect
 from collections import defaultdict
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +11,6 @@ from bnfold.torch.model.copies import bake, copy_model, put
 from bnfold.torch.model.private import Convolution, NormBase, buffers_of, children_of, parameters_of
 from bnfold.torch.model.tensors import is_plain, join, stored_tensors
 from bnfold.torch.trace.calls import Slot
-from bnfold.torch.trace.unrecorded import asks_for_norm_classes
 
 LAYERS = (nn.Linear, Convolution)
 
@@ -92,49 +89,3 @@ def tied_to_embeddings(model: nn.Module) -> set[str]:
         if "weight" in parameters_of(table)
         for name in holders[id(table.weight)]
     }
-
-
-def with_fixed_forward(modules: Mapping[str, nn.Module]) -> set[str]:
-    """The modules that must keep their class: a patched or generated forward, or a norm whose class is tested."""
-    fixed = {
-        path
-        for path, m in modules.items()
-        if "forward" in vars(m) or isinstance(m, torch.fx.GraphModule)
-    }
-    asked = {
-        inner
-        for module in modules.values()
-        if asks_for_norm_classes(module)
-        for inner in module.modules()
-    }
-    return fixed | {path for path, m in modules.items() if m in asked and isinstance(m, NormBase)}
-
-
-def own_methods(module: nn.Module) -> list[str]:
-    """The names of the methods that the module's class defines outside PyTorch, besides forward."""
-    kind = type(module)
-    classes = [cls for cls in kind.__mro__ if not cls.__module__.startswith("torch.")]
-    names = {
-        name
-        for cls in classes
-        for name in vars(cls)
-        if not name.startswith("__") and not hasattr(nn.Module, name)
-    }
-    return sorted(name for name in names if inspect.isfunction(inspect.getattr_static(kind, name)))
-
-
-def required_parameters(model: nn.Module, method: str) -> list[str]:
-    parameters = list(inspect.signature(getattr(type(model), method)).parameters.values())[1:]
-    return [p.name for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
-
-
-def by_position(
-    forward: Callable[..., Any], args: Any, kwargs: dict[str, Any], is_root: bool
-) -> tuple[Any, ...]:
-    """The arguments by position, or `(None,)` if a replacement forward would not accept their keywords."""
-    if not kwargs:
-        return tuple(args)
-    if is_root or (not args and list(kwargs) == ["input"]):
-        bound = inspect.signature(forward).bind(*args, **kwargs)
-        return (None,) if bound.kwargs else bound.args
-    return (None,)

@@ -3,7 +3,7 @@
 A tensor is known by its storage and its place in it, not by its Python object, so `.data` and `.detach()` hide nothing.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,9 +27,6 @@ from bnfold.torch.trace.calls import Call, Constant, Facts, Frame, Memory, Slot,
 
 _MAX_CONSTANT_DEPTH = 24
 
-FindLoose = Callable[[str, list[str]], Collection[str]]
-"""Given an operator's name and its argument names, returns those that may differ on another call."""
-
 
 @dataclass(eq=False)
 class _Storage:
@@ -45,8 +42,7 @@ class Tracker:
 
     def __init__(self, trace: Trace) -> None:
         self.trace, self.frame = trace, Frame(None)
-        self.saw_value = False
-        self.strangers: list[Tensor] = []
+        self.unexplained: list[Tensor] = []
         """Tensors that no recorded operator made."""
         trace.runs.append(self.frame)
         self._storages: dict[Any, _Storage] = {}
@@ -96,7 +92,7 @@ class Tracker:
             return held
         if not storage.views:
             storage.memory.is_external = True
-            self.strangers.append(tensor)
+            self.unexplained.append(tensor)
             return self._new_value(tensor, None)
         # The memory was written through another view, or this view is new. Add a step that no fold may cross.
         sources = (
@@ -127,7 +123,8 @@ class Tracker:
 
     def expose(self, tensor: Tensor) -> None:
         """Pins everything in the tensor's memory, which is being handed to code that cannot be followed."""
-        self.note_decision([self.read(tensor)])
+        self.read(tensor)
+        self.frame.reads_values = True
         self._pin_storage(self._place(tensor)[0])
 
     def survivors(self) -> list[_Storage]:
@@ -152,21 +149,13 @@ class Tracker:
         for held, _ in storage.views.values():
             self._pin_held(held, Reason.BOUNDARY if storage.is_input else Reason.ESCAPES)
 
-    def note_decision(self, sources: list[Any]) -> None:
-        self.frame.reads_values = True
-        if any(
-            isinstance(source, Value) and self.trace.facts[source].from_input for source in sources
-        ):
-            self.saw_value = self.frame.is_given_counts = True
-            self.trace.decisions[self.frame.path or "the model"] = None
-
     def run(
         self,
         func: Any,
         args: Any,
         kwargs: Any,
         is_hidden: bool = False,
-        find_loose: FindLoose | None = None,
+        symbolic: Collection[str] = (),
     ) -> tuple[Any, Call]:
         """Run an operator and record it."""
         schema = schema_of(func)
@@ -174,11 +163,7 @@ class Tracker:
             func, schema.name, self._resolve(tuple(args)), self._resolve(dict(kwargs))
         )
         call.is_hidden = is_hidden
-        if find_loose is not None:
-            names = find_loose(call.name, list(call.named))
-            call.loose = frozenset(name for name in names if _is_plain_data(call.named[name]))
-            if "dtype" in names and any(frame.is_given_dtype for frame in self.frame.lineage()):
-                call.loose |= {"dtype"}
+        call.symbolic = frozenset(symbolic)
         result = func(*args, **kwargs)
         leaves = [result] if isinstance(result, Tensor) else tree_leaves(result)
         made = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
@@ -199,7 +184,7 @@ class Tracker:
             self._write(call, target)
         made += [target for target in targets if not any(target is tensor for tensor in made)]
         if any(isinstance(leaf, bool | int | float | complex) for leaf in leaves):
-            self.note_decision(call.inputs)
+            self.frame.reads_values = True
             for slot in slots_of([call]):
                 slot.reaches[call] = None
         if self._is_constant(call):
@@ -229,7 +214,6 @@ class Tracker:
                     call.inputs.append(leaf)
                 elif isinstance(leaf, Constant):
                     call.constants.append(leaf)
-        call.is_settled = not self.saw_value and self.frame.inputs is not None
         return call
 
     def _hands_on(self, call: Call, args: Any, result: Any) -> bool:
@@ -281,10 +265,6 @@ class Tracker:
                     tensor,
                     Constant(tuple(tensor.shape), slots, call, position, depth, has_root, rounding),
                 )
-            elif (
-                call.may_differ
-            ):  # on another call it is a part of the slot, or another order of it
-                self._mark_volatile([known])
 
     def _append(self, call: Call, made: list[Tensor]) -> None:
         call.outputs = [self._new_value(tensor, call) for tensor in made]
@@ -303,10 +283,3 @@ class Tracker:
         ]
         for slot in slots:
             slot.is_volatile = True
-
-
-def _is_plain_data(argument: Any) -> bool:
-    return any(
-        leaf is None or isinstance(leaf, int | float | complex | str)
-        for leaf in tree_leaves(argument)
-    )

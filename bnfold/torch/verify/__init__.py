@@ -1,1 +1,1 @@
-"""Compare two models, and time them."""
+"""Compare and time PyTorch models."""

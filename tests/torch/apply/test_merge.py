@@ -65,8 +65,7 @@ MERGED = {
     "from zero": (lambda: Net(accumulate, branches=nn.ModuleList([unit(), unit(), bn()])), 1),
     "frozen": (lambda: two(b=FrozenNorm()), 1),
     "other operand": (lambda: two(lambda m, x: m.a(x) + x.tanh() + m.b(x)), 1),
-    "norm after the sum": (lambda: Sequential(two(), bn()), 1),
-    "norm before the branches": (lambda: Sequential(nn.Tanh(), bn(), two(a=unit(1))), 1),
+    "norm after the sum": (lambda: two(lambda m, x: m.n(m.a(x) + m.b(x)), n=bn()), 1),
 }
 
 
@@ -177,9 +176,10 @@ class Starred(RepBlock):
 
 CAUSES = {
     "starred": Starred,
-    "has a hook": lambda: watched(Net(lambda m, x: m.a(x) + m.b(x), a=conv(), b=conv(1))),
-    "looks at a tensor's size": lambda: two(lambda m, x: (m.a(x) + m.b(x)).view(len(x), -1)),
-    "sets an attribute": NOT_MERGED["result is stored"],
+    "has a hook": lambda: watched(two()),
+    "in another way": lambda: two(lambda m, x: (m.a(x) + m.b(x)).view(len(x), -1)),
+    "something else on another input": lambda: two(lambda m, x: m.a(y := x.float()) + m.b(y)),
+    "where a BatchNorm goes": lambda: two(a=conv(), b=conv(1)),
     "overwritten": NOT_MERGED["operand overwritten"],
     "multiply more": NOT_MERGED["more arithmetic"],
 }

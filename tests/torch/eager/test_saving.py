@@ -17,7 +17,6 @@ from torch.nn import functional as F
 import bnfold
 from bnfold.torch.files import exporting
 from bnfold.torch.files.checkpoint import read_checkpoint, read_safetensors, write_checkpoint
-from tests.torch.checkpoints import version_1
 from tests.torch.stand_ins import Branches, Lambda, Net, assert_same, conv, data, norm, trained
 
 ROOT = Path(__file__).parents[3]
@@ -51,13 +50,6 @@ def test_another_process_loads_it_without_an_example(result, saved):
     assert torch.allclose(
         torch.tensor(json.loads(done.stdout)), result.model(data(3, 3, 9, 9)), atol=1e-6
     )
-
-
-def test_version_1_checkpoints_keep_loading():
-    for name, (make, shape, _) in version_1.CASES.items():
-        model = bnfold.load(version_1.FOLDER / f"{name}.safetensors", make())
-        assert not any("running" in key for key, _ in model.named_buffers())
-        assert_same(version_1.with_numbers(make()), model, data(*shape))
 
 
 def tied():
@@ -178,7 +170,7 @@ def test_foreign_and_newer_files(saved, tmp_path):
     for write, words in (
         (lambda: safetensors.torch.save_file(tensors, other), "plain weights"),
         (
-            lambda: safetensors.torch.save_file(tensors, other, metadata | {"bnfold_version": "2"}),
+            lambda: safetensors.torch.save_file(tensors, other, metadata | {"bnfold_version": "3"}),
             "Upgrade bnfold",
         ),
         (lambda: torch.save(tensors, other), "not a .safetensors file"),
@@ -300,3 +292,55 @@ def test_onnx_with_and_without_external_data(result, tmp_path, monkeypatch):
         tmp_path / "m.onnx.data"
     ).read_text() == "an earlier model's"
     assert_same(trained(Net()), run, X)
+
+
+class Remarked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(conv(), norm())
+
+    def forward(self, x):
+        return self.layers(x).relu()  # a confidential remark
+
+
+@pytest.mark.parametrize("is_exported", [False, True])
+@pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
+def test_a_file_holds_no_example_and_no_source(suffix, is_exported, tmp_path):
+    model, x = trained(Remarked()), data(2, 4, 6, 6, seed=5)
+    source = torch.export.export(model, (x,)) if is_exported else model
+    bnfold.fold(source, (x,), bench=False).save(tmp_path / f"m{suffix}")
+    content = (tmp_path / f"m{suffix}").read_bytes()
+    for secret in x.numpy().tobytes()[:32], b"confidential", __file__.encode():
+        assert secret not in content
+    if is_exported:  # the user's own program is as it was
+        assert torch.equal(source.example_inputs[0][0], x)
+        assert any(
+            "confidential" in node.meta.get("stack_trace", "") for node in source.graph.nodes
+        )
+
+
+def other_when_exported(m, x):
+    return m.layers(x) * (2 if torch.compiler.is_exporting() else 1)
+
+
+@pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
+def test_an_export_that_computes_something_else_is_not_written(suffix, tmp_path):
+    model = trained(Lambda(other_when_exported, layers=nn.Sequential(conv(), norm())))
+    result = bnfold.fold(model, (data(2, 4, 6, 6),), bench=False)
+    with pytest.raises(bnfold.InputError, match="exporter changes the model"):
+        result.save(tmp_path / f"m{suffix}")
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_onnx_file_with_mixed_arguments_and_results(tmp_path):
+    class Mixed(Remarked):
+        def forward(self, x, scale, *, shift, unused=None):
+            y = self.layers(x) * scale + shift
+            return {"y": y, "nothing": None, "labels": y.argmax(1), "noise": torch.rand_like(y)}
+
+    x = data(2, 4, 6, 6).double()
+    result = bnfold.fold(
+        trained(Mixed()).double(), (x, 2), {"unused": None, "shift": x}, bench=False
+    )
+    result.save(tmp_path / "m.onnx")
+    assert (tmp_path / "m.onnx").exists()

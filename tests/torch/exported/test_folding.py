@@ -337,7 +337,7 @@ def test_verification_names_a_faulty_fold(monkeypatch):
     right = numbers.layer_bias
     monkeypatch.setattr(numbers, "layer_bias", lambda *args: right(*args) * 1.001)
     blind = trained(Lambda(lambda m, x: m.b(m.c(x)).tanh() * 0, c=conv(), b=norm()))
-    with pytest.raises(bnfold.VerificationError, match="the fold of 'b' is at fault"):
+    with pytest.raises(bnfold.VerificationError, match="the change at 'b' is at fault"):
         fold(exported(blind, data(*IMAGE)))
 
 

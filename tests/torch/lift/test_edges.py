@@ -9,9 +9,7 @@ from tests.torch.fold_support import assert_same, parameter, randomised, reasons
 
 
 def scattered(messages, edges, start):
-    return start.scatter_add_(
-        0, edges[1].view(-1, *[1] * (messages.dim() - 1)).expand_as(messages), messages
-    )
+    return start.scatter_add_(0, edges[1].view(-1, 1).expand_as(messages), messages)
 
 
 def convolution(m, x, edges):
@@ -22,17 +20,6 @@ def convolution(m, x, edges):
 def mean(m, x, edges):
     total = torch.zeros_like(x).index_add(0, edges[1], m.lin(x)[edges[0]])
     return total / x.new_ones(len(x)).index_add(0, edges[1], x.new_ones(edges.shape[1])).view(-1, 1)
-
-
-def attention(m, x, edges, name="score"):
-    heads = m.lin(x).view(-1, 2, 2)
-    weights = (heads * getattr(m, name)).sum(-1).index_select(0, edges[0]).sigmoid()
-    messages = weights.unsqueeze(-1) * heads.index_select(0, edges[0])
-    return scattered(messages, edges, messages.new_zeros(len(x), 2, 2)).view(-1, 4)
-
-
-def one_score_for_all_heads(m, x, edges):
-    return attention(m, x, edges, "narrow")
 
 
 def weights_from_the_messages(m, x, edges):
@@ -58,11 +45,7 @@ class Graph(nn.Module):
     def __init__(self, body, has_bias=True):
         super().__init__()
         self.body, self.lin, self.norm = body, nn.Linear(4, 4), nn.BatchNorm1d(4)
-        self.bias, self.score, self.narrow = (
-            parameter(4) if has_bias else None,
-            parameter(1, 2, 2),
-            parameter(2),
-        )
+        self.bias = parameter(4) if has_bias else None
 
     def forward(self, x, edges):
         total = self.body(self, x, edges)
@@ -79,7 +62,7 @@ def folded(model):
     return result
 
 
-@pytest.mark.parametrize("body", [convolution, mean, attention])
+@pytest.mark.parametrize("body", [convolution, mean])
 def test_the_norm_goes(body):
     assert not folded(Graph(body)).report.kept
     assert reasons(folded(Graph(body, has_bias=False))) == ["no-rule"]
@@ -88,7 +71,6 @@ def test_the_norm_goes(body):
 @pytest.mark.parametrize(
     "body",
     [
-        one_score_for_all_heads,
         weights_from_the_messages,
         onto_the_input,
         onto_changed_zeros,

@@ -11,6 +11,7 @@ import bnfold
 from tests.torch.fold_support import (
     IMAGE,
     FrozenNorm,
+    Headed,
     Net,
     NormAct,
     assert_same,
@@ -92,10 +93,6 @@ CASES = {
     ),
     "flatten": (
         lambda: Sequential(nn.Tanh(), bn(), nn.AvgPool2d(2), nn.Flatten(), nn.Linear(64, 2)),
-        IMAGE,
-    ),
-    "view": (
-        lambda: Net(lambda m, x: m.f(m.b(x).view(x.size(0), -1)), b=bn(), f=nn.Linear(256, 2)),
         IMAGE,
     ),
     "mean": (
@@ -221,7 +218,7 @@ CASES = {
 def test_every_batch_norm_goes(name):
     torch.manual_seed(0)
     make, shape = CASES[name]
-    result = fold(randomised(make()), shape)
+    result = fold(Headed(randomised(make())), shape)
     assert result.report.kept == ()
     assert result.report.batch_norms.before > result.report.batch_norms.after == 0
     assert result.report.verification.verdict == "passed"
@@ -230,12 +227,6 @@ def test_every_batch_norm_goes(name):
         key.endswith(("running_var", "num_batches_tracked"))
         for key, _ in result.model.named_buffers()
     )
-
-
-def test_wrapper_that_only_reshaped_for_its_norm_is_left_with_its_layer():
-    model = randomised(Sequential(CASES["flattened tokens"][0](), nn.Tanh()))
-    result = fold(model, (1, 5, 4))
-    assert count("", result.model, torch.randn(TOKENS)) == result.report.operators.after == 2
 
 
 def test_worked_example():
@@ -269,11 +260,15 @@ def test_pruned_weights_stay_zero():
 
 
 def preactivation():
-    def block():
-        return Net(lambda m, x: x + m.c(m.b(x)), b=NormAct(), c=conv(bias=False))
+    def forward(m, x):
+        x = m.stem(x)
+        x = x + m.first(m.first_norm(x))
+        x = x + m.second(m.second_norm(x))
+        return m.head(m.last_norm(x))
 
-    head = [bn(), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 2)]
-    return randomised(Sequential(conv(), block(), block(), *head), negative=False)
+    layers = {"stem": conv(), "first": conv(bias=False), "second": conv(bias=False)}
+    norms = {f"{name}_norm": NormAct() for name in ("first", "second", "last")}
+    return randomised(Headed(Net(forward, head=conv(1), **layers, **norms)), negative=False)
 
 
 def test_preactivation_stream_is_split():
@@ -281,7 +276,7 @@ def test_preactivation_stream_is_split():
     result = fold(model)
     assert "split" in {layer.method for layer in result.report.folded}
     assert result.report.batch_norms.after == 0
-    model[1].b.weight.data[0] *= -1
+    model.inner.first_norm.weight.data[0] *= -1
     assert {kept.reason for kept in fold(model).report.kept} == {"negative-scale"}
 
 
@@ -293,3 +288,12 @@ def test_compiled_wrapper_is_kept():
     assert result.report.batch_norms.after == 0
     assert result.model._orig_mod is not model._orig_mod
     assert_same(model, result.model, x)
+
+
+@pytest.mark.parametrize(("has_bias", "expected"), [(True, []), (False, ["no-gain"])])
+def test_a_functional_layer_in_code_that_cannot_be_rewritten(has_bias, expected):
+    def body(m, x):
+        return torch.sin(m.b(F.linear(x, m.weight, m.bias if has_bias else None)))
+
+    model = Net(body, weight=parameter(4, 4), bias=parameter(4), b=nn.BatchNorm1d(4))
+    assert [kept.reason for kept in fold(randomised(model), ROWS).report.kept] == expected

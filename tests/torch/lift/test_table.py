@@ -7,9 +7,10 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+import bnfold
 from bnfold.torch.lift import table, weighted
 from bnfold.torch.model.operators import schema_of
-from tests.torch.fold_support import Census, Net, fold, parameter, randomised, reasons
+from tests.torch.fold_support import Census, Net, assert_same, fold, parameter, randomised, reasons
 
 aten = torch.ops.aten
 
@@ -196,7 +197,12 @@ class AnyRankNorm(nn.BatchNorm2d):
         pass
 
 
-def assert_folds(name, body, channels=4, kept=(), **parts):
+# A module may get other sizes and types, so only a program folds through these.
+ONLY_IN_PROGRAMS = {"view", "reshape", "_unsafe_view", "view_as", "reshape_as", "expand_as"}
+ONLY_IN_PROGRAMS |= {"squeeze", "type_as", "addcmul", "_assert_tensor_metadata"}
+
+
+def assert_folds(name, body, channels=4, kept=(), is_exported=False, **parts):
     spatial = next((n for n in (1, 3) if f"{n}d" in name), 2)
     tensors = {"kernel": parameter(4, 4, *[3] * spatial), "matrix": parameter(4, 4)}
     tensors |= {
@@ -212,7 +218,11 @@ def assert_folds(name, body, channels=4, kept=(), **parts):
     with torch.inference_mode(), Names() as ran:
         model(x.clone())
     assert name in ran.names
-    result = fold(model, x.shape)
+    if is_exported or name in ONLY_IN_PROGRAMS:
+        result = bnfold.fold(torch.export.export(model, (x,)), bench=False)
+        assert_same(model, result.model.module(), torch.randn(x.shape))
+    else:
+        result = fold(model, x.shape)
     assert result.report.batch_norms.before >= 1
     assert (reasons(result), result.report.batch_norms.after) == (list(kept), len(kept))
 
@@ -242,7 +252,9 @@ def test_a_fold_reaches_or_crosses_stored_weights(name):
 @pytest.mark.parametrize("name", ARITHMETIC)
 def test_constant_arithmetic_folds_with_the_norm(name):
     step = Net(ARITHMETIC[name], a=parameter(4, 1, 1), b=parameter(4, 1, 1))
-    assert_folds(name, lambda m, x: m.norm(m.step(m.layer(x))), step=step)
+    assert_folds(
+        name, lambda m, x: m.norm(m.step(m.layer(x))), is_exported=name == "rsub", step=step
+    )
 
 
 @pytest.mark.parametrize("name", NORMS)
@@ -255,7 +267,8 @@ def test_each_spelling_of_a_batch_norm_folds(name):
         )
 
     # This one's schema says that it writes to the statistics, so it is recognised and stays.
-    assert_folds(name, body, kept=["inline-code"] if name == "_native_batch_norm_legit" else [])
+    kept = ["dynamic-weights"] if name == "_native_batch_norm_legit" else []
+    assert_folds(name, body, kept=kept, is_exported=name.startswith(("_", "native")))
 
 
 @pytest.mark.parametrize("name", LOOKS_AT_SHAPE)

@@ -101,11 +101,6 @@ def test_a_copy_never_trains_the_original(call):
     assert not model.b.running_mean.any() and not model.b.num_batches_tracked
 
 
-def test_a_larger_image_that_spills_into_the_batch_does_not_count():
-    model = randomised(pair(lambda m, x: m.fc(m.b(x.relu()).view(-1, 256)), fc=nn.Linear(256, 2)))
-    assert not fold(model).report.kept
-
-
 def branches(m, x):
     return m.b(m.c(x)) + m.other(x)
 
@@ -147,18 +142,7 @@ def test_a_path_that_only_larger_images_take_is_found():
             y = F.max_pool2d(y, 2)
         return m.b(y)
 
-    assert reasons(fold(randomised(pair(body)), others=[(2, 4, 20, 20)])) == ["negative-scale"]
-
-
-def test_the_report_states_the_guarantee_and_names_unset_arguments():
-    class Optional(nn.Sequential):
-        def forward(self, x, scale=1, features=False):
-            return super().forward(x) * scale
-
-    report = bnfold.fold(
-        randomised(Optional(conv(), bn())), (torch.randn(IMAGE), 2), verify=False
-    ).report
-    assert report.notes[-1].endswith("take the same Python branches. No example set 'features'.")
+    assert reasons(fold(randomised(pair(body)), others=[(2, 4, 20, 20)])) == ["other-path"]
 
 
 def test_a_parent_in_training_mode_is_named():
@@ -169,7 +153,7 @@ def test_a_parent_in_training_mode_is_named():
     model = randomised(Parent(conv(), bn()))
     assert not fold(model).report.warnings
     model.training = True
-    assert "training-mode branches of 'the model'" in fold(model).report.warnings[0]
+    assert "The model is in training mode" in fold(model).report.warnings[0]
 
 
 def test_a_norm_keeps_its_class_if_its_parent_asks_for_it():
@@ -185,7 +169,7 @@ def test_a_norm_keeps_its_class_if_its_parent_asks_for_it():
 def test_a_parent_that_reads_a_merged_layer_is_told_to_keep_it():
     block = pair(branches, other=conv(1))
     model = randomised(Net(lambda m, x: m.block(x) * m.block.c.out_channels, block=block))
-    with pytest.raises(bnfold.VerificationError, match="name that layer in keep"):
+    with pytest.raises(bnfold.VerificationError, match="name the module in keep"):
         fold(model)
     fold(model, keep="block.c")
 
@@ -220,32 +204,3 @@ def test_loading_into_lazy_modules_names_the_fix(tmp_path):
         bnfold.load(
             tmp_path / "folded.safetensors", nn.Sequential(nn.LazyConv2d(4, 3, padding=1), bn())
         )
-
-
-class Wiggle(nn.Module):
-    """Magnifies the rounding errors in its input."""
-
-    def __init__(self, gain):
-        super().__init__()
-        self.gain = gain
-
-    def forward(self, x):
-        return (self.gain * x).sin()
-
-
-def test_rounding_is_allowed_as_far_as_the_original_rounds_too():
-    torch.manual_seed(0)
-    model = randomised(nn.Sequential(conv(), bn(), Wiggle(500)))
-    verification = fold_only(model).report.verification
-    assert "agree in float64" in verification.notes[-1] and verification.message.startswith(
-        "1 output(s)"
-    )
-    with pytest.raises(bnfold.VerificationError):
-        fold_only(model, rtol=1e-4)
-    model[2].gain = 1e5
-    with pytest.raises(bnfold.VerificationError, match="rounding is the likely cause"):
-        fold_only(model)
-
-
-def fold_only(model, **options):
-    return bnfold.fold(model, (torch.randn(IMAGE),), bench=False, **options)

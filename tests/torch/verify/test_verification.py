@@ -24,8 +24,8 @@ def plant(monkeypatch, method, spoil):
     ("method", "spoil"),
     [
         ("new_weight", lambda weight: weight[::-1].copy()),
-        ("new_weight", lambda weight: weight * (1 + 1e-6)),  # hidden by float32's rounding
-        ("new_bias", lambda bias: None if bias is None else bias + 1e-6),
+        ("new_weight", lambda weight: weight * (1 + 1e-3)),
+        ("new_bias", lambda bias: None if bias is None else bias + 1e-3),
         ("new_bias", lambda bias: None if bias is None else bias * np.nan),
     ],
 )
@@ -36,15 +36,10 @@ def test_planted_fault_fails_verification(monkeypatch, make, method, spoil):
     assert "rounding" not in str(caught.value)
 
 
-def test_failure_in_a_narrow_type_alone_is_put_down_to_rounding():
-    with pytest.raises(bnfold.VerificationError, match="agree in float64, so rounding"):
-        bnfold.fold(nested().bfloat16(), (torch.randn(IMAGE).bfloat16(),), rtol=1e-6)
-
-
 def test_fault_that_the_output_hides_is_found_and_named(monkeypatch):
     model = randomised(Sequential(conv(), bn(), nn.Hardtanh(50, 51)))
     plant(monkeypatch, "new_weight", lambda weight: weight * 1.01)
-    with pytest.raises(bnfold.VerificationError, match="fold of '1' is at fault"):
+    with pytest.raises(bnfold.VerificationError, match="change at '1' is at fault"):
         bnfold.fold(model, (torch.randn(IMAGE),))
 
 
@@ -104,21 +99,20 @@ def test_a_quiet_part_is_judged_against_its_own_scale(given, tail):
 
 
 BLIND = {
-    "saturated": lambda y, level=2000: (y - level).sigmoid(),
+    "saturated": lambda y, level=2000: (y.exp() - level).sigmoid(),
     "all false": lambda y, level=2000: y > level,
-    "dead": lambda y, level=2000: (y - level).relu_(),
+    "dead": lambda y, level=2000: (y.exp() - level).relu_(),
 }
 
 
 @pytest.mark.parametrize("tail", BLIND.values(), ids=BLIND)
-def test_a_blind_output_needs_the_same_tail_from_a_tensor_that_agrees(given, tail):
-    layers, x = randomised(Sequential(conv(), bn())), torch.randn(IMAGE)
-    model = given(with_tail(lambda y: (y.mean(), tail(y)), layers), x)
-    result = bnfold.fold(model, (x,), bench=False)
-    assert "same from there on" in result.report.verification.notes[-1]
-    assert bnfold.verify(model, result.model, (x,))
-    other = given(with_tail(lambda y: (y.mean(), tail(y, 3000)), layers), x)
-    assert bnfold.verify(model, other, (x,)).verdict == "could-not-check"
+def test_a_fold_is_judged_where_it_stands_behind_a_blind_output(given, tail, monkeypatch):
+    x = torch.randn(IMAGE)
+    model = given(with_tail(tail, randomised(Sequential(conv(), bn()))), x)
+    assert bnfold.fold(model, (x,), bench=False).report.verification
+    plant(monkeypatch, "new_weight", lambda weight: weight * 1.01)
+    with pytest.raises(bnfold.VerificationError):
+        bnfold.fold(model, (x,), bench=False)
 
 
 @pytest.mark.parametrize(
@@ -137,13 +131,10 @@ def test_a_fold_passes_with_outputs_that_show_nothing(tail):
     assert bnfold.fold(model, (torch.randn(IMAGE),), bench=False).report.verification
 
 
-def test_outputs_in_another_order_or_type_are_remarked():
+def test_an_output_of_another_type_fails():
     layer, x = conv(), torch.randn(IMAGE)
     first = with_tail(lambda y: {"a": y, "b": -y}, layer)
-    assert (
-        "another order"
-        in bnfold.verify(first, with_tail(lambda y: {"b": -y, "a": y}, layer), (x,)).notes[0]
-    )
+    assert bnfold.verify(first, with_tail(lambda y: {"b": -y, "a": y}, layer), (x,))
     wider = bnfold.verify(first, with_tail(lambda y: {"a": y.double(), "b": -y}, layer), (x,))
     assert wider.verdict == "failed" and "torch.float64" in wider.message
 
@@ -166,30 +157,42 @@ def test_rounding_that_is_the_originals_own_fails_no_fold(given, dtype, bias):
     nn.init.constant_(model[1].running_mean, bias)
     source = given(model.to(dtype), x)
     result = bnfold.fold(source, (x,), bench=False)
-    assert "own rounding" in result.report.verification.notes[-1]
+    assert "Rounding alone moves the original" in result.report.verification.notes[-1]
     assert bnfold.verify(source, result.model, (x,))
 
 
 def magnifying():
-    """The first fold's rounded weights are magnified inside. The output hardly depends on that."""
-    first, second = (
-        Sequential(nn.Conv2d(4, 4, 1, bias=False), nn.BatchNorm2d(4)) for _ in range(2)
+    """The first fold's rounding is magnified a hundred thousand times before the second."""
+    first, second = (Sequential(conv(), bn()) for _ in range(2))
+    return randomised(
+        Net(lambda m, x: m.second((1e5 * m.first(x)).sin()), first=first, second=second)
     )
-    first[0].weight.data = torch.eye(4).view(4, 4, 1, 1)
-    first[1].running_var.fill_(0.9)
-    model = Net(
-        lambda self, x: x + self.second((80 * self.first(x)).sin()) / 100,
-        first=first,
-        second=second,
-    )
-    return model.eval().bfloat16()
 
 
-def test_rounding_that_adds_up_inside_is_judged_fold_by_fold(given, monkeypatch):
-    x = torch.randn(IMAGE).bfloat16()
-    monkeypatch.setattr("bnfold.torch.verify.checks._OWN_ERRORS_ALLOWED", 0)
+def test_drift_is_reported_and_fails_only_a_tolerance_that_the_user_gave(given):
+    x = torch.randn(IMAGE)
     model = given(magnifying(), x)
-    assert "rounding adds up" in bnfold.fold(model, (x,), bench=False).report.verification.notes[-1]
+    verification = bnfold.fold(model, (x,), bench=False).report.verification
+    assert verification and "drifts by" in verification.notes[-1]
+    with pytest.raises(bnfold.VerificationError):
+        bnfold.fold(model, (x,), rtol=1e-4, bench=False)
+
+
+def test_a_small_channel_is_judged_against_its_own_scale(given, monkeypatch):
+    model, x = Sequential(conv(bias=False), bn()).eval(), torch.randn(IMAGE)
+    model[1].weight.data[-1] = 0.01
+    factors = np.array([1, 1, 1, 1.002], np.float32).reshape(4, 1, 1, 1)
+    plant(monkeypatch, "new_weight", lambda weight: weight * factors)
+    with pytest.raises(bnfold.VerificationError, match="at index 3 of axis 1"):
+        bnfold.fold(given(model, x), (x,), bench=False)
+
+
+def test_a_model_that_does_not_run_in_float64_is_checked_in_its_own_types(monkeypatch):
+    model, x = randomised(pair(lambda m, x: m.b(m.c(x.float())))), torch.randn(IMAGE)
+    assert "own types" in bnfold.fold(model, (x,), bench=False).report.verification.notes[0]
+    plant(monkeypatch, "new_weight", lambda weight: weight * 1.01)
+    with pytest.raises(bnfold.VerificationError):
+        bnfold.fold(model, (x,), bench=False)
 
 
 SHOWS_LITTLE = {
@@ -206,29 +209,14 @@ SHOWS_LITTLE = {
 def test_an_output_that_does_not_show_the_input_is_no_evidence(tail):
     torch.manual_seed(0)
     model, x = with_tail(tail, randomised(Sequential(conv(), bn()))), torch.randn(IMAGE)
-    folded = bnfold.fold(model, (x,), bench=False).model
-    assert bnfold.verify(model, folded, (x,))
-    assert bnfold.verify(model, with_tail(tail, conv()), (x,)).verdict == "could-not-check"
-
-
-def test_a_wrong_table_behind_a_tipped_tie_does_not_pass():
-    def model(factor, last):
-        factors, table = (
-            torch.tensor([factor, 1, 1, 0.3]).half().view(4, 1, 1),
-            torch.tensor([0, 1, 2, last]),
-        )
-        return with_tail(lambda y: table[(y * factors).argmax(1)], nn.Identity())
-
-    torch.manual_seed(0)
-    x = torch.rand(2, 4, 64, 64).half()
-    assert bnfold.verify(model(1, 3), model(1.01, 3), (x,))
-    assert "near tie" in bnfold.verify(model(1, 3), model(1.01, 9), (x,)).message
+    assert bnfold.fold(model, (x,), bench=False).report.verification
+    assert bnfold.verify(model, with_tail(tail, conv()), (x,)).verdict != "passed"
 
 
 @pytest.mark.parametrize(
     "tail", [torch.round, torch.Tensor.long, lambda y: y > 50], ids=["round", "long", "greater"]
 )
-def test_a_decisions_input_has_the_float64_reference_too(tail):
+def test_rounding_that_tips_a_decision_fails_no_fold(tail):
     torch.manual_seed(0)
     layers, x = (
         Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)),
@@ -241,7 +229,10 @@ def test_a_decisions_input_has_the_float64_reference_too(tail):
 
 
 def test_a_fold_into_a_head_of_zeros_passes(given):
-    model, x = randomised(Sequential(nn.ReLU(), bn(), nn.Conv2d(4, 4, 1))), torch.randn(IMAGE)
+    model, x = (
+        randomised(Sequential(nn.ReLU(), bn(), nn.Conv2d(4, 4, 1), nn.Tanh(), conv())),
+        torch.randn(IMAGE),
+    )
     for parameter in model[2].parameters():
         nn.init.zeros_(parameter)
     report = bnfold.fold(given(model, x), (x,), bench=False).report

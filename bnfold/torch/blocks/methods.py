@@ -1,0 +1,156 @@
+"""List a module's methods, and the submodules that each can get at by the names in its code.
+
+This only chooses what to follow, and what to protect where a method cannot be followed. It errs
+towards too many.
+"""
+
+import inspect
+import re
+from collections.abc import Container, Iterator, Mapping
+from contextlib import suppress
+from functools import cache
+from types import CodeType
+from typing import Any
+
+from torch import nn
+
+from bnfold.torch.model.private import children_of
+from bnfold.torch.model.tensors import own_tensors
+
+CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+_FUSES = re.compile(r"_?(fuse(_\w+)?|re_?parameteri[sz]e|(switch|convert)_to_deploy)")
+"""The names that libraries give to a method that folds its module's BatchNorms."""
+LISTS_CHILDREN = frozenset({"children", "named_children", "_modules"})
+
+
+@cache
+def _methods_of(kind: type) -> Mapping[str, Any]:
+    """The methods that a class defines outside PyTorch, besides those of every module."""
+    members: dict[str, Any] = {}
+    for base in reversed(kind.__mro__):
+        if not base.__module__.startswith("torch."):
+            members.update(vars(base))
+    own = (name for name in members if not name.startswith("__") and not hasattr(nn.Module, name))
+    return {name: members[name] for name in own if inspect.isfunction(members[name])}
+
+
+def entry_methods(module: nn.Module) -> list[str]:
+    """The methods besides forward that users call.
+
+    A private helper need only be right for the methods that call it. A method that fuses
+    BatchNorms does nothing in a folded model, and so its helpers are not run either.
+    """
+    kind: type = type(module)
+    fusing = fusing_methods(module)
+    return [name for name in _entry_methods(kind) if name not in fusing]
+
+
+def fusing_methods(module: nn.Module) -> list[str]:
+    """The methods that are named for folding the module's BatchNorms, and need no argument."""
+    kind: type = type(module)
+    found = []
+    for name in _methods_of(kind):
+        if _FUSES.fullmatch(name):
+            with suppress(TypeError):
+                inspect.signature(getattr(module, name)).bind()
+                found.append(name)
+    return found
+
+
+@cache
+def _entry_methods(kind: type) -> list[str]:
+    methods = _methods_of(kind)
+    names = {name: _names_in_class(kind, name) for name in ("forward", "__init__", *methods)}
+    helpers = set()
+    for caller, mentioned in names.items():
+        for name in mentioned.intersection(methods) - {caller}:
+            takes_data = len(inspect.signature(methods[name]).parameters) > 1
+            if name.startswith("_") or (_FUSES.fullmatch(caller) and not takes_data):
+                helpers.add(name)
+    return [name for name in methods if name not in helpers]
+
+
+def names_from(module: nn.Module, method: str) -> frozenset[str]:
+    """All that a method mentions, itself or through its helpers."""
+    kind: type = type(module)
+    names = _names_in_class(kind, method)
+    if method == "forward":  # it may be patched, or call a function that the instance holds
+        for member in vars(module).values():
+            if inspect.isfunction(member) or inspect.ismethod(member):
+                names |= names_in_function(member)
+    return names
+
+
+@cache
+def _names_in_class(kind: type, method: str) -> frozenset[str]:
+    names: set[str] = set()
+    bases = [base for base in kind.__mro__ if base is not nn.Module]
+    pending = [method]
+    for name in pending:
+        for base in bases:  # a method may call the one that it overrides
+            member = vars(base).get(name)
+            new = names_in_function(getattr(member, "fget", member)) - names
+            names |= new
+            pending += [other for other in new if other.startswith("_") and other[1:2] != "_"]
+    return frozenset(names)
+
+
+def names_in_function(function: Any) -> frozenset[str]:
+    """All that a function mentions, itself or in the global functions that it names."""
+    function = inspect.unwrap(getattr(function, "__func__", function))
+    if not inspect.isfunction(function):
+        return frozenset()
+    names = names_in(function.__code__)
+    helpers = (function.__globals__.get(name) for name in names)
+    return names.union(*(names_in(each.__code__) for each in helpers if inspect.isfunction(each)))
+
+
+@cache
+def names_in(code: CodeType) -> frozenset[str]:
+    """The attributes, globals and strings in code and its inner functions."""
+    names = set(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            names |= names_in(constant)
+        elif isinstance(constant, str):
+            names.update(constant.split(".") if "get_submodule" in code.co_names else [constant])
+        elif isinstance(constant, tuple):
+            names.update(item for item in constant if isinstance(item, str))
+    return frozenset(names)
+
+
+def mentions(names: frozenset[str], member: str) -> bool:
+    """Whether code with these names can get at a member, also as `getattr(self, f"norm{n}")`."""
+    return member in names or ("getattr" in names and member.rstrip("0123456789") in names)
+
+
+def mentions_tensors(names: frozenset[str], module: nn.Module) -> bool:
+    return any(mentions(names, name) for name in own_tensors(module))
+
+
+def may_configure(names: frozenset[str], module: nn.Module) -> bool:
+    """Whether code with these names can set an attribute that a module's forward reads."""
+    kind: type = type(module)
+    settings = names.intersection(vars(module), names_from(module, "forward")) - {"training"}
+    return bool(settings) or not names.isdisjoint(_methods_of(kind))
+
+
+def reachable(
+    module: nn.Module,
+    names: frozenset[str],
+    all_children: bool = False,
+    called_whole: Container[nn.Module] = (),
+) -> Iterator[nn.Module]:
+    """The submodules that code with these names can get at.
+
+    Args:
+        module: Where the code starts.
+        names: All that it mentions.
+        all_children: Whether it goes through the children of `module`, whatever their names.
+        called_whole: The containers that it was seen to call. The items of any other need no name.
+    """
+    all_children |= isinstance(module, CONTAINERS) and module not in called_whole
+    for name, child in children_of(module).items():
+        if child is not None and (all_children or mentions(names, name)):
+            yield child
+            yield from reachable(child, names, False, called_whole)

@@ -1,0 +1,209 @@
+"""The block rule. A *block* is a module that holds two or more layers or norms.
+
+1. Every block takes and returns what it did, for any arguments and sizes, through any of its
+   methods, or it raises. So the tensors that enter or leave a block are fixed, and so are those
+   that other paths through its code may use otherwise (`uses.py`).
+2. The last layers take no fold from before them, because people cut heads off.
+3. A layer that took a fold returns what layer and norm did together, and the norm does nothing.
+4. Weights never cross silently between a folded and an unfolded model (`state_dicts.py`).
+
+This file marks the recorded tensors, so that the planner finds only folds that keep 1 and 2.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+
+from torch import nn
+
+from bnfold.core.graph import Value
+from bnfold.core.reasons import Reason
+from bnfold.torch.blocks import methods
+from bnfold.torch.blocks.ports import Side
+from bnfold.torch.blocks.uses import Uses
+from bnfold.torch.lift import one_sided, weighted
+from bnfold.torch.model.private import NormBase
+from bnfold.torch.model.tensors import own_tensors, paths_around
+from bnfold.torch.trace.calls import Call, Frame, Slot
+from bnfold.torch.trace.record import Recording
+from bnfold.torch.trace.scratch import LAYERS
+
+_OTHER_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+REASONS = (Reason.OTHER_PATH, Reason.UNSAVED, Reason.OWN_CODE, Reason.BLOCK, Reason.LAST_LAYER)
+"""The reasons that hold for a module alone, and not for its exported program."""
+
+
+class BlockRule:
+    """Applies the rule to a recording."""
+
+    def __init__(self, recording: Recording, with_other_norms: bool) -> None:
+        """`with_other_norms` says whether the γ and β of a LayerNorm or the like may fold."""
+        self._trace = recording.trace
+        self._modules = recording.all_modules
+        self._weighted = [path for path, module in self._modules.items() if _is_weighted(module)]
+        self.blocks = _find_blocks(self._modules, set(self._weighted))
+        self.uses = Uses(recording, self._where_folds_can_be(with_other_norms), self.blocks)
+        self.is_lifted = False
+        self.unsteady_slots: set[Slot] = set()
+        """The stored tensors that other paths may use otherwise."""
+
+        _fix(self._inputs_of_last_layers(), Reason.LAST_LAYER)
+        for path in self.blocks - {""}:
+            for frame in self._trace.frames.get(path, ()):
+                _fix([*frame.inputs, *frame.outputs], Reason.BLOCK)
+        for path in self.uses.not_followed:
+            for frame in self._trace.frames.get(path, ()):
+                _fix(_own_values(frame), Reason.OTHER_PATH)
+        self._mark_unsteady_ports()
+        self._mark_beside_idle_layers()
+
+    def block_around(self, path: str) -> str:
+        """The smallest block that is or holds this module, or else the model itself."""
+        around = [outer for outer in paths_around(path) if outer in self.blocks]
+        return around[-1] if around else ""
+
+    def lift_marks(self) -> None:
+        """Undo the rule, to see what an exported program would fold."""
+        for value in self._trace.facts:
+            value.fixed = None
+        for slot in self.unsteady_slots:
+            slot.is_volatile = False
+        self.unsteady_slots = set()
+        self._trace.states_sizes = True
+        self.is_lifted = True
+
+    def _where_folds_can_be(self, with_other_norms: bool) -> set[str]:
+        """The blocks with a norm of their own, and their parts that are no blocks themselves."""
+        if with_other_norms:
+            return set(self._modules)
+        norms = {path for path in self._weighted if _is_norm(self._modules[path])}
+        norms = {path for path in norms if not isinstance(self._modules[path], _OTHER_NORMS)}
+        for call in self._trace.calls:  # a BatchNorm may be a function, or written out
+            has_root = any(constant.has_root for constant in call.constants)
+            if has_root or call.named.get("running_var") is not None:
+                norms.add(call.frame.path or "")
+        blocks = set(map(self.block_around, norms))
+        return {path for path in self._modules if self.block_around(path) in blocks}
+
+    def _inputs_of_last_layers(self) -> Iterator[Value]:
+        """A layer is a last one if no other lies between it and a result of the model."""
+        facts = self._trace.facts
+        pending = [value for value in facts if value.pinned is Reason.BOUNDARY]
+        seen = set(pending)
+        for value in pending:
+            call = facts[value].maker
+            if call is None:
+                continue
+            if weighted.layer_operands(call) or call.name in one_sided.LAYERS:
+                yield from self._inputs_of_layer(call)
+            else:
+                pending += [source for source in call.inputs if source not in seen]
+                seen.update(call.inputs)
+
+    def _inputs_of_layer(self, call: Call) -> Iterator[Value]:
+        yield from call.inputs
+        for frame in call.frame.lineage():  # people replace a wrapper around it just as well
+            if not frame.path or frame.path in self.blocks:
+                break
+            yield from frame.inputs
+
+    def _mark_unsteady_ports(self) -> None:
+        for side, name in self.uses.unsteady:
+            slot = self._trace.slots.get(name)
+            if side is Side.STORED and slot is not None and not slot.is_volatile:
+                slot.is_volatile = True
+                self.unsteady_slots.add(slot)
+            for frame in self._trace.frames.get(name, ()):
+                self._mark_unsteady(frame.inputs if side is Side.INPUT else frame.outputs)
+        for frames in self._trace.frames.values():
+            for frame in frames:
+                # Symbols follow neither the tensors in a list, nor a tensor that is used as a number.
+                is_nested = len(frame.inputs) > frame.count_tensor_arguments()
+                if is_nested:
+                    self._mark_unsteady(frame.inputs)
+                if frame.reads_values:
+                    calls = (item for item in frame.items if isinstance(item, Call))
+                    self._mark_unsteady(
+                        value for call in calls for value in (*call.inputs, *call.outputs)
+                    )
+
+    def _mark_beside_idle_layers(self) -> None:
+        """A layer that no path calls, such as a second adapter, may be switched in for its like."""
+        frames = self._trace.frames
+        used = {slot.owner for slot in self._trace.slots.values() if slot.reaches}
+        widths: dict[str, set[int]] = defaultdict(set)
+        named = cache(self._named_in_forward)
+        for path in self._weighted:
+            running = [outer for outer in paths_around(path) if frames.get(outer)]
+            is_idle = path not in used and path not in self.uses.called
+            if is_idle and running and self._modules[path] in named(running[-1]):
+                widths[running[-1]].add(_width(self._modules[path]))
+        for path, idle_widths in widths.items():
+            items = [item for frame in frames[path] for item in frame.items]
+            for item in items:
+                if isinstance(item, Frame) and item.path not in self.blocks:
+                    alike = [value for value in item.outputs if idle_widths & _ends(value)]
+                    self._mark_unsteady(alike)
+
+    def _named_in_forward(self, path: str) -> set[nn.Module]:
+        """The submodules that a module's forward names, with all that is in them."""
+        module = self._modules[path]
+        named = methods.reachable(module, methods.names_from(module, "forward"))
+        return {part for child in named for part in child.modules()}
+
+    def _mark_unsteady(self, values: Iterable[Value]) -> None:
+        for value in values:
+            value.fixed = value.fixed or Reason.OTHER_PATH
+            self._trace.facts[value].is_unsteady = True
+            self._trace.facts[value].memory.may_be_written = True
+
+
+def _fix(values: Iterable[Value], reason: Reason) -> None:
+    for value in values:
+        value.fixed = value.fixed or reason
+
+
+def _own_values(frame: Frame) -> list[Value]:
+    """The values that a module's own code handles."""
+    values = [value for item in frame.items for value in (*item.inputs, *item.outputs)]
+    return [*frame.inputs, *values, *frame.outputs]
+
+
+def _ends(value: Value) -> set[int | None]:
+    """The lengths of the two axes on which channels usually lie."""
+    rank = len(value.shape or ())
+    return {value.size_on(1 - rank), value.size_on(-1)} if rank > 1 else set()
+
+
+def _width(module: nn.Module) -> int:
+    """The number of output channels of a layer or a norm."""
+    lengths = [len(tensor) for tensor in own_tensors(module).values() if tensor.dim()]
+    return int(getattr(module, "out_channels", lengths[0] if lengths else 0))
+
+
+def _is_norm(module: nn.Module) -> bool:
+    """Whether it has statistics, or a scale for each channel."""
+    if isinstance(module, (*LAYERS, nn.PReLU)):
+        return False
+    tensors = own_tensors(module)
+    has_scale = "weight" in tensors and tensors["weight"].squeeze().dim() == 1
+    return has_scale or "running_var" in tensors or isinstance(module, (NormBase, *_OTHER_NORMS))
+
+
+def _is_weighted(module: nn.Module) -> bool:
+    """Whether it is a layer or a norm."""
+    if isinstance(module, (*LAYERS, nn.RNNBase, nn.RNNCellBase)) or _is_norm(module):
+        return True
+    return "weight" in own_tensors(module) and not isinstance(module, nn.PReLU)
+
+
+def _find_blocks(modules: Mapping[str, nn.Module], weighted_paths: set[str]) -> set[str]:
+    """A layer that several modules hold counts in each of them."""
+    is_counted = {modules[path] for path in weighted_paths}
+    counts: Counter[str] = Counter()
+    for path, module in modules.items():
+        for part in module.modules():
+            counts[path] += part in is_counted
+            if counts[path] > 1:
+                break
+    return {path for path, count in counts.items() if count > 1}

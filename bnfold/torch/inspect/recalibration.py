@@ -1,0 +1,89 @@
+"""Measure a PyTorch model's running statistics again.
+
+torch's `update_bn` cannot serve: it switches Dropout on, which inflates every variance after it, and it gives a short
+last batch the weight of a full one. Here the model stays in eval mode, and each norm works with the statistics of all
+the data so far, so the result depends little on the size of the batches.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from torch import nn
+
+from bnfold.errors import InputError
+from bnfold.inspection.norms import Moments
+from bnfold.torch.inspect.data import measure, read_batches
+from bnfold.torch.model.closures import ApartFrom
+from bnfold.torch.model.copies import check_stored, copy_model, put, rewrap, unwrap
+from bnfold.torch.model.private import NormBase
+from bnfold.torch.model.tensors import join
+
+
+def recalibrate(model: Any, batches: Iterable[Any]) -> nn.Module:
+    if not isinstance(model, nn.Module) or isinstance(unwrap(model), torch.jit.ScriptModule):
+        raise InputError(
+            f"cannot recalibrate a {type(model).__name__}. Give the torch.nn.Module, and export or script it afterwards"
+        )
+    source = unwrap(model)
+    check_stored(source)
+    paths = [
+        path
+        for path, m in source.named_modules()
+        if isinstance(m, NormBase) and m.running_mean is not None
+    ]
+    if not paths:
+        raise InputError(
+            "the model has no BatchNorm with running statistics. Recalibrate before you fold or freeze it"
+        )
+    moments = {path: Moments() for path in paths}
+    # A scratch copy runs, so that whatever the model caches on the way stays out of the result.
+    scratch = copy_model(source).eval()
+    calls = read_batches(scratch, _with_progress(batches))
+    with ApartFrom(source):
+        count = measure(
+            scratch,
+            calls,
+            {join(path, "running_mean"): moments[path] for path in paths},
+            adopt=True,
+        )
+    if not any(seen.count for seen in moments.values()):
+        raise InputError("no BatchNorm ran on these batches. Give data that reaches them")
+    result = copy_model(source).eval()
+    with torch.inference_mode(False):
+        for path, seen in moments.items():
+            if seen.count:
+                _store(path, result.get_submodule(path), seen, count)
+    return rewrap(model, result).eval()
+
+
+def _with_progress(batches: Any) -> Any:
+    console = Console(stderr=True)
+    is_stream = (
+        isinstance(batches, Iterable)
+        and not hasattr(batches, "shape")
+        and not hasattr(batches, "keys")
+    )
+    if not is_stream or isinstance(batches, str) or not (console.is_terminal or console.is_jupyter):
+        return batches
+    return track(batches, "Recalibrating", console=console)
+
+
+def _store(path: str, norm: Any, seen: Moments, batches: int) -> None:
+    if seen.count < 2:
+        raise InputError(
+            f"'{path}' saw one value for each channel, which has no variance. Give more data"
+        )
+    unbiased = seen.variance * seen.count / (seen.count - 1)
+    for name, values in ("running_mean", seen.mean), ("running_var", unbiased):
+        tensor = torch.from_numpy(values).to(getattr(norm, name))
+        if not tensor.isfinite().all():
+            raise InputError(
+                f"the statistics of '{path}' came out NaN or infinite. Check the data, and the weights before it"
+            )
+        put(norm, name, tensor)
+    if norm.num_batches_tracked is not None:
+        # Only a cumulative average needs the count. With momentum, a small count would look like too little training.
+        norm.num_batches_tracked.fill_(batches if norm.momentum is None else 0)

@@ -1,0 +1,353 @@
+"""Every block takes and returns what it did, on calls that no example made, or it raises."""
+
+import os
+from enum import Enum
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import Sequential
+from torch.nn import functional as F
+
+import bnfold
+from tests.torch.fold_support import (
+    IMAGE,
+    Headed,
+    Net,
+    RepBlock,
+    assert_same,
+    bn,
+    conv,
+    count,
+    randomised,
+    reasons,
+)
+
+X = torch.randn(IMAGE, generator=torch.Generator().manual_seed(0))
+
+
+class Mode(Enum):
+    PLAIN = 1
+    RAW = 2
+
+
+def block(forward, **methods):
+    """A module with this forward and these methods, and with parts to use in them."""
+    model = type("Block", (nn.Module,), {"forward": forward, **methods})()
+    model.c, model.b = conv(), bn()
+    model.norms = nn.ModuleList([bn(), bn()])
+    model.table = nn.ModuleDict({"a": bn(), "b": bn()})
+    model.steps = Sequential(conv(), bn(), nn.Tanh())
+    model.norm0, model.norm1 = bn(), bn()
+    model.calls = 0
+    return randomised(model)
+
+
+def fold(model, *args, **options):
+    return bnfold.fold(model, args, bench=False, **options)
+
+
+def optional(self, x, skip=None):
+    y = self.c(x)
+    return self.b(y if skip is None else y + skip)
+
+
+def repeated(self, x, times):
+    for _ in range(times):
+        x = self.c(x)
+    return self.b(x)
+
+
+def tapped(self, x, taps=()):
+    found = []
+    for index, step in enumerate(self.steps):
+        x = step(x)
+        if index in taps:
+            found.append(x)
+    return [x, *found]
+
+
+def by_keywords(self, x, **options):
+    y = self.c(x)
+    return y if options.get("raw") else self.b(y)
+
+
+def by_state(self, x):
+    self.calls += 1
+    y = self.c(x)
+    return y if self.calls > 1 else self.b(y)
+
+
+def by_many_flags(self, x, flags):
+    y = self.c(x)
+    return y if sum(bool(flags[index]) for index in range(12)) == 7 else self.b(y)
+
+
+def by_a_helper(self, x, raw=False):
+    def finish(module, y):
+        return y if raw else module.b(y)
+
+    return finish(self, self.c(x))
+
+
+def by_numpy(self, x, limit):
+    y = self.c(x)
+    return y if np.clip(limit, 0, 9) > 5 else self.b(y)
+
+
+def by_lookup(self, x, extras):
+    y = self.c(x)
+    return self.b(y) if extras.get("skip") is None else y
+
+
+def either(test):
+    return lambda self, x, arg=None: self.c(x) if test(x, arg) else self.b(self.c(x))
+
+
+# name: (forward, the example's further arguments, other arguments)
+BRANCHES = {
+    "size": (either(lambda x, _: x.shape[0] == 1), (), (X[:1],)),
+    "int of a size": (
+        either(lambda x, _: int(x.shape[-1]) // 100 > 0),
+        (),
+        (X.repeat(1, 1, 1, 13),),
+    ),
+    "length": (either(lambda x, _: len(x) == 1), (), (X[:1],)),
+    "value": (either(lambda x, _: x.mean() > 5), (), (X + 9,)),
+    "item": (either(lambda x, _: x.max().item() > 9), (), (X + 9,)),
+    "is True": (either(lambda _, arg: arg is True), (False,), (X, True)),
+    "enum": (either(lambda _, arg: arg is Mode.RAW), (Mode.PLAIN,), (X, Mode.RAW)),
+    "string": (either(lambda _, arg: arg in {"raw"}), ("plain",), (X, "raw")),
+    "class": (either(lambda _, arg: isinstance(arg, list)), (1,), (X, [])),
+    "optional": (optional, (), (X, X)),
+    "loop": (repeated, (1,), (X, 3)),
+    "taps": (tapped, (), (X, [0])),
+    "list": (lambda self, x, n: self.norms[n](self.c(x)), (0,), (X, 1)),
+    "dict": (lambda self, x, key: self.table[key](self.c(x)), ("a",), (X, "b")),
+    "getattr": (lambda self, x, n=0: getattr(self, f"norm{n}")(self.c(x)), (), (X, 1)),
+    "slice": (lambda self, x, n=3: self.steps[:n](x), (), (X, 1)),
+    "starred": (lambda self, x, *more: self.b(sum(more, self.c(x))), (), (X, X)),
+    "many flags": (by_many_flags, ([0] * 12,), (X, [1] * 7 + [0] * 5)),
+    "helper": (by_a_helper, (), (X, True)),
+    "numpy": (by_numpy, (1,), (X, 7)),
+    "lookup": (by_lookup, ({},), (X, {"skip": 1})),
+}
+
+
+@pytest.mark.parametrize("is_inner", [False, True])
+@pytest.mark.parametrize("name", BRANCHES)
+@torch.no_grad()
+def test_a_path_that_the_example_did_not_take(name, is_inner):
+    forward, example, other = BRANCHES[name]
+    model = block(forward)
+    result = fold(Headed(model) if is_inner else model, X, *example)
+    folded = result.model.inner if is_inner else result.model
+    torch.testing.assert_close(folded(*other), model(*other))
+    kept = [each for each in result.report.kept if each.reason != "not-run"]
+    assert [(each.reason, ".pt2" in each.hint) for each in kept] == [("other-path", True)]
+
+
+def test_keywords_and_state():
+    model = block(by_keywords)
+    assert_same(partial(model, raw=True), partial(fold(model, X).model, raw=True), X)
+    model = block(by_state)
+    folded = fold(model, X).model
+    for _ in range(2):
+        assert_same(model, folded, X)
+
+
+def padded(self, x, scale=None):
+    if int(x.shape[-1]) % 2:
+        x = F.pad(x, (0, 1))
+    y = self.b(self.c(x))
+    return y if scale is None or len(y) == 1 else y * scale
+
+
+def checked(self, x):
+    _, channels, height, _ = x.shape
+    assert channels == 4
+    if height < 2:
+        raise ValueError(f"{height} is too small")
+    return self.b(self.c(x))
+
+
+HARMLESS = {
+    "padding and scale": padded,
+    "checks": checked,
+    "numpy before": lambda self, x: self.b(self.c(torch.from_numpy(np.abs(x.numpy())))),
+    "loop over the pair": lambda self, x, n=1: [self.b(self.c(x + i)) for i in range(n)],
+    "whole block or none": lambda self, x: self.steps(x) if len(x) > 1 else x,
+    "decorated": torch.no_grad()(lambda self, x: self.b(self.c(x))),
+    "size of the result": lambda self, x: self.b(y := self.c(x)) / y.shape[-1],
+}
+
+
+@pytest.mark.parametrize("name", HARMLESS)
+def test_code_that_a_fold_does_not_depend_on(name):
+    model = block(HARMLESS[name])
+    result = fold(model, X)
+    assert count("batch_norm", result.model, X) == 0
+    assert_same(model, result.model, torch.randn(1, 4, 7, 7))
+
+
+def pair_forward(self, x):
+    return self.b(self.c(x))
+
+
+METHODS = {
+    "layer": lambda self, x: self.c(x).mean(),
+    "norm": lambda self, x: self.b(x),
+    "weight": lambda self, x: F.conv_transpose2d(x, self.c.weight),
+    "children": lambda self, x: next(self.children())(x),
+    "not followed": lambda self, x: {x.shape[0]: self.c(x)}[2],
+}
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_another_method_at_any_depth(name):
+    model = Sequential(Sequential(block(pair_forward, embed=METHODS[name]))).eval()
+    assert_same(model[0][0].embed, fold(model, X).model[0][0].embed, X)
+
+
+def test_a_method_that_reaches_into_a_block():
+    class Outer(Headed):
+        def probe(self, x):
+            return self.inner.c(x)
+
+    model = Outer(block(pair_forward))
+    assert_same(model.probe, fold(model, X).model.probe, X)
+
+
+def test_methods_that_keep_a_pair_together_or_are_meant_for_fusing_block_nothing():
+    methods = {
+        "embed": lambda self, x: self.b(self.c(x)).mean(),
+        "forward_fuse": lambda self, x: self.c(x),
+        "reset": lambda self: nn.init.zeros_(self.c.weight),
+    }
+    assert count("batch_norm", fold(block(pair_forward, **methods), X).model, X) == 0
+
+
+def test_no_method_is_run_for_real(tmp_path, capsys):
+    calls = []
+
+    def save(self, name):
+        calls.append(name)
+        print("saving")
+        torch.save(self.c.state_dict(), tmp_path / "weights.pt")
+        with open(tmp_path / "log.txt", "w") as file:
+            file.write(str(self.c(torch.ones(IMAGE))))
+        os.mkdir(tmp_path / "folder")
+
+    fold(block(pair_forward, save=save), X)
+    assert (calls, list(tmp_path.iterdir()), capsys.readouterr().out) == ([], [], "")
+
+
+def across_blocks():
+    return Sequential(Sequential(conv(), nn.Tanh(), conv()), bn(), nn.Tanh())
+
+
+def into_the_head():
+    return Sequential(conv(), nn.Tanh(), bn(), conv(1))
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"), [(across_blocks, "block-boundary"), (into_the_head, "last-layer")]
+)
+def test_what_the_rule_holds_back_is_folded_in_a_saved_program(make, reason, tmp_path):
+    model = randomised(make())
+    result = fold(model, X)
+    assert reasons(result) == [reason]
+    assert_same(model[:-1], result.model[:-1], X)
+    result.save(tmp_path / "m.pt2")
+    saved = torch.export.load(tmp_path / "m.pt2").module()
+    assert count("batch_norm", saved, X) == 0
+    assert_same(model, saved, X)
+
+
+def test_the_rule_is_not_blamed_for_a_norm_that_a_program_keeps_too():
+    model = randomised(Sequential(Sequential(conv(), conv(), nn.Tanh()), bn(), nn.Tanh()))
+    assert reasons(fold(model, X)) == ["nonlinear"]
+
+
+def test_a_layer_that_no_example_ran_may_be_switched_in():
+    layers = nn.ModuleDict({"a": conv(), "b": conv()})
+    model = randomised(
+        Net(lambda m, x: m.b(m.layers[m.active](x)), layers=layers, b=bn(), active="a")
+    )
+    folded = fold(model, X).model
+    model.active = folded.active = "b"
+    assert_same(model, folded, X)
+
+
+def test_a_part_that_did_not_run_may_share_a_layer():
+    shared = conv()
+    model = Net(lambda m, x: m.actor(x), actor=Sequential(shared, bn()))
+    model.critic = Sequential(shared, nn.Tanh(), conv())
+    assert_same(randomised(model).critic, fold(model, X).model.critic, X)
+
+
+def test_a_norm_for_two_or_three_axes_refuses_the_other_number():
+    folded = fold(randomised(Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))), X[0, :, 0, :4]).model
+    with pytest.raises(bnfold.InputError, match="with 2 axes"):
+        folded(torch.randn(2, 4, 4))
+
+
+def test_a_merged_branch_cannot_be_called_or_replaced():
+    folded = fold(randomised(RepBlock()), X).model
+    with pytest.raises(bnfold.InputError, match="merged"):
+        folded.dense(X)
+    with pytest.raises(bnfold.InputError, match="merged"):
+        folded.dense = nn.Identity()
+
+
+def test_calls_add_examples():
+    model = block(pair_forward, decode=lambda self, z: self.steps(z))
+    assert reasons(fold(model, X)).count("not-run") == 7
+    result = fold(model, X, calls=["decode"])
+    assert count("batch_norm", result.model.decode, X) == 0
+    assert_same(model.decode, result.model.decode, X)
+
+
+class Recorder:
+    def __init__(self):
+        self.seen = []
+
+    def __call__(self, _module, _args, output):
+        self.seen.append(output)
+
+    def keep(self, module, args, output):
+        self(module, args, output)
+
+
+HOOKS = {
+    "object": lambda recorder: recorder,
+    "bound method": lambda recorder: recorder.keep,
+    "partial": lambda recorder: partial(Recorder.keep, recorder),
+    "partial of a list": lambda recorder: partial(
+        lambda to, *args: to.append(args[2]), recorder.seen
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HOOKS)
+def test_a_hook_writes_to_the_users_own_recorder(name):
+    recorder = Recorder()
+    model = randomised(Sequential(Sequential(conv(), bn()), nn.Tanh()))
+    model[0].register_forward_hook(HOOKS[name](recorder))
+    folded = fold(model, X).model
+    recorder.seen.clear()
+    model(X), folded(X)
+    assert count("batch_norm", folded, X) == 0
+    torch.testing.assert_close(*recorder.seen[:2])
+
+
+def test_a_recorder_that_the_model_holds_is_copied_with_it():
+    model = randomised(
+        Net(lambda m, x: m.steps(x), steps=Sequential(conv(), bn()), kept=Recorder())
+    )
+    model.steps.register_forward_hook(model.kept.keep)
+    folded = fold(model, X).model
+    folded(X)
+    assert (len(model.kept.seen), len(folded.kept.seen)) == (0, 1)
