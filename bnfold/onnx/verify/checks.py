@@ -21,6 +21,7 @@ from bnfold.options import RunOptions
 from bnfold.report.types import Verification
 from bnfold.verification.verdict import Compared, conclude
 
+_LARGE_REGION = 12
 _ADVICE = (
     "Give real data with --inputs or try another --provider. "
     "Or fold with --no-verify, and check the result in your own runtime"
@@ -79,6 +80,12 @@ def _check_regions(
         for tensor, difference in zip(region.first.outputs, differences, strict=True):
             compared.append(Compared(tensor.name, difference, name, tensor in model_outputs))
         if any(difference.problem for difference in differences):
+            size = len(region.first.nodes)
+            if size > _LARGE_REGION:
+                whole.notes.append(
+                    f"The fault may be in any of {size:,} nodes around '{name}', "
+                    "since the models share no tensor name between them."
+                )
             break
     return compared, unchecked
 

@@ -134,11 +134,12 @@ class Region:
     def name(self) -> str:
         """The name of its first node that the second model lacks: a BatchNorm, if there is one."""
         nodes = self.first.nodes
+        if not nodes:
+            return self.first.outputs[0].name
         kept = {node.name for node in self.second.nodes}
         gone = [node for node in nodes if node.name not in kept]
         norms = [node for node in gone if node.kind == "BatchNormalization"]
-        candidates = norms or gone or nodes[-1:]
-        return candidates[0].name if candidates else self.first.outputs[0].name
+        return (norms or gone or nodes[-1:])[0].name
 
 
 def find_regions(first: Graph, second: Graph) -> list[Region]:

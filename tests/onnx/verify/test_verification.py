@@ -422,6 +422,15 @@ def test_models_that_share_no_inner_name(tail):
     assert bnfold.verify(first, wrong).verdict == "failed"
 
 
+def test_a_failure_in_a_large_region_blames_no_single_node():
+    def tail(b, x):
+        for _ in range(20):
+            x = b.Neg(x)
+
+    result = bnfold.verify(without_shared_names(tail, 1), without_shared_names(tail, 2))
+    assert result.verdict == "failed" and "any of 22 nodes" in result.notes[0]
+
+
 def test_an_output_that_shows_nothing_is_no_evidence():
     def tail(b, x):
         return b.Relu(b.Sub(b.Tanh(x), b.floats(2)))
