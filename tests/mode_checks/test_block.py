@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+import runpy
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from jupyter_client import KernelManager
 from torch import nn
 
 import bnfold
-from tests.mode_checks.support import ENVIRONMENT
+from tests.mode_checks.support import ENVIRONMENT, ROOT
 
 X = torch.randn(8, 4)
 
@@ -89,6 +90,15 @@ def test_in_a_fixture(watched):
     with torch.no_grad():
         assert all(model(X).sum().isfinite() for _ in range(3))
     assert [finding.code for finding in watched.findings] == ["BNF001"]
+
+
+def test_the_manual_shows_what_is_printed(monkeypatch, capsys):
+    monkeypatch.chdir(ROOT)
+    with bnfold.watch():
+        runpy.run_path("samples/forgotten_eval.py")
+    printed = capsys.readouterr().err.replace("\n\n", "\n")
+    shown = f"$ bnfold watch samples/forgotten_eval.py{printed}```"
+    assert shown in (ROOT / "docs/mode-checks.md").read_text("utf-8")
 
 
 def test_bad_settings_are_refused_before_the_block(tmp_path, monkeypatch):

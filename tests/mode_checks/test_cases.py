@@ -27,9 +27,10 @@ LIBRARY = """
 """
 # Each case is a forked process with facts of its own, so that torch is imported only once.
 DRIVER = """
-    import multiprocessing, pathlib, runpy, sys
+    import gc, multiprocessing, pathlib, runpy, sys
     import torch._dynamo, kit
 
+    gc.freeze()
     sys.path.append("site-packages")
     for path in sorted(pathlib.Path().glob("case_*.py")):
         arguments = str(path), None, "__main__"
@@ -72,6 +73,10 @@ def test_cases(tmp_path):
     write(tmp_path, "kit.py", KIT)
     write(tmp_path, "site-packages/library.py", LIBRARY)
     write(tmp_path, "driver.py", DRIVER)
+    for folder in "legacy", "quiet":
+        write(tmp_path, f"{folder}/script.py", "from kit import *\nprint(Net()(x).sum())")
+    write(tmp_path, "pyproject.toml", "[tool.bnfold.lint]\nexclude = ['legacy/']")
+    write(tmp_path, "quiet/pyproject.toml", "[tool.bnfold.lint]\nignore = ['BNF001']")
     expected = set()
     for name, text in CASES.items():
         write(tmp_path, file_of(name), f"from kit import *\n{text}")

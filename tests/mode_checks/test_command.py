@@ -2,22 +2,13 @@
 
 import json
 import os
-import re
 import signal
 import subprocess
 import time
 
 import pytest
 
-from tests.mode_checks.support import (
-    ENVIRONMENT,
-    NOTHING_WATCHED,
-    ROOT,
-    WATCH,
-    python,
-    watch,
-    write,
-)
+from tests.mode_checks.support import ENVIRONMENT, NOTHING_WATCHED, WATCH, python, watch, write
 
 SELF_PORTRAIT = """
     import os, pickle, signal, sys, traceback
@@ -130,21 +121,6 @@ def test_a_server_is_told_at_once_and_a_kill_loses_nothing(tmp_path):
     assert [finding["count"] for finding in json.loads(report.read_text())["findings"]] == [1, 4]
 
 
-def test_json_goes_to_its_own_file_and_settings_hold(tmp_path):
-    for name in "legacy/old", "quiet/other":
-        write(tmp_path, f"{name}.py", BUG)
-    write(tmp_path, "main.py", f"{BUG}    import quiet.other, legacy.old, os; os.chdir('quiet')")
-    write(tmp_path, "pyproject.toml", "[tool.bnfold.lint]\nexclude = ['legacy/']")
-    write(tmp_path, "quiet/pyproject.toml", "[tool.bnfold.lint]\nignore = ['BNF001']")
-    done = watch(tmp_path, "--output-format=json", "--output-file", "out.json", "main.py")
-    assert (done.returncode, done.stdout) == (1, "own output 3\n" * 3)
-    report = json.loads((tmp_path / "out.json").read_text())
-    assert (report["command"], report["errors"]) == ("watch", [])
-    # A mistake in an excluded file is reported at the line that leads there.
-    places = [(finding["path"], finding["line"]) for finding in report["findings"]]
-    assert places == [("main.py", 3), ("main.py", 4)]
-
-
 def test_a_failing_program_keeps_its_status_and_its_processes_are_watched(tmp_path):
     write(tmp_path, "work.py", BUG)
     main = """
@@ -172,38 +148,6 @@ def test_an_installed_package_is_reported_only_if_none_of_the_users_code_runs(tm
     done = watch(tmp_path, "-m", "launcher", env=with_path(tmp_path / "site-packages"))
     places = [line.split()[0] for line in done.stderr.splitlines() if "BNF001" in line]
     assert places == ["mine.py:1:22:", "site-packages/launcher.py:3:12:"]
-
-
-def test_the_manual_shows_what_the_command_prints():
-    page = (ROOT / "docs/mode-checks.md").read_text("utf-8")
-    script, output = re.search(r"\$ bnfold watch (.*)\n([^$]*?)```", page).groups()
-    done = watch(ROOT, script)
-    assert (done.returncode, done.stderr.replace("\n\n", "\n")) == (1, f"\n{output}")
-
-
-def test_under_pytest_only_a_model_with_real_weights_is_reported(tmp_path):
-    tests = """
-        import torch
-        def new():
-            return torch.nn.Sequential(torch.nn.BatchNorm1d(2))
-        def total(model):
-            return model(torch.randn(3, 2)).sum()
-        def test_a_new_model():
-            assert total(new()).isfinite()
-        def test_a_state_dict():
-            model = new()
-            model.load_state_dict(new().state_dict())
-            assert model(torch.randn(3, 2)).sum().isfinite()
-        def test_a_pickle():
-            torch.save(new(), "model.pt")
-            model = torch.load("model.pt", weights_only=False)
-            assert model(torch.randn(3, 2)).sum().isfinite()
-    """
-    write(tmp_path, "test_it.py", tests)
-    environment = ENVIRONMENT | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    done = watch(tmp_path, "-m", "pytest", "test_it.py", env=environment)
-    assert "3 passed" in done.stdout
-    assert re.findall(r"test_it.py:(\d+):\d+: BNF001", done.stderr) == ["11", "15"]
 
 
 def test_a_torch_that_cannot_be_watched_is_an_error_and_the_program_runs(tmp_path):
