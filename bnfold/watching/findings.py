@@ -38,7 +38,10 @@ def take_snapshot(run: Run, configs: Configs) -> Snapshot:
                 continue
             counted.add(callers)
         finding = _finding(entry, frame, run)
-        (snapshot.certain if entry.is_certain else snapshot.likely).append(finding)
+        if entry.is_certain:
+            snapshot.certain.append(finding)
+        else:
+            snapshot.likely.append(finding)
     return snapshot
 
 
@@ -49,9 +52,13 @@ def _count(entry: Entry) -> int:
 
 
 def _site(frame: Frame) -> Site | None:
-    if frame.call is None or frame.file.source is None:
+    """The frame's call, or else the first expression on its line, as for `for x in outputs:`."""
+    source = frame.file.source
+    if source is None:
         return None
-    return Site(frame.file.source, frame.call)
+    expressions = (node for node in ast.walk(source.tree) if isinstance(node, ast.expr))
+    node = frame.call or next((node for node in expressions if node.lineno == frame.line), None)
+    return Site(source, node) if node else None
 
 
 def _is_suppressed(entry: Entry) -> bool:
