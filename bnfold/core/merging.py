@@ -116,7 +116,7 @@ class Merger:
         Raises `NotMerged` if one would pay and cannot be made, or if parallel branches stay.
         """
         terms = self._expander.tree(root, may_replace)
-        if not terms[0].expansions or not any(term.layer for term in terms):
+        if not any(term.layer for term in terms) or _is_lone_layer(terms):
             return None
         if len(terms) > _LARGE_TREE:
             plain = (term for term in terms if term.kernel is None)
@@ -358,6 +358,12 @@ class _Search:
             and (reader.op.weight_shape, reader.op.window) == (layer.weight_shape, layer.window)
             and self._may_replace(reader)
         }
+
+
+def _is_lone_layer(terms: list[Term]) -> bool:
+    """Whether the tree holds one layer as it stands. Most do, so this saves the search."""
+    kernel = terms[-1].kernel
+    return len(terms) == 2 and kernel is not None and kernel.weight_count == terms[-1].weights
 
 
 def _sign(term: Term) -> int:

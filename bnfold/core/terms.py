@@ -16,7 +16,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +50,8 @@ class Step(NamedTuple):
     in_pixels: float
     out_pixels: float
     has_known_ratio: bool
+    layer: Node | None
+    """A layer that suits the layout of its output, if there is one."""
 
     @property
     def resamples(self) -> bool:
@@ -59,6 +61,15 @@ class Step(NamedTuple):
     @property
     def keeps_constants(self) -> bool:
         return not (isinstance(self.node.op, ops.Pass) and self.node.op.stops_shift)
+
+    @property
+    def keeps_pixel_order(self) -> bool:
+        """Whether it is a reshape, or a transpose that moves only the channel axis."""
+        op = self.node.op
+        if not isinstance(op, ops.Permute):
+            return isinstance(op, ops.Reshape)
+        others = [axis for axis in op.order if axis != self.in_axis + len(op.order)]
+        return others == sorted(others)
 
     def cost(self, channels: int) -> Cost:
         op = self.node.op
@@ -165,8 +176,7 @@ class Expander:
     def _can_tell_shape(self, term: Term, expansion: Expansion) -> bool:
         """Whether readers of the source's shape, if any, could work it out from another value."""
         value = term.source
-        readers = islice(value.readers, MAX_DEPTH)
-        if not any(isinstance(reader.op, ops.ShapeOnly) for reader in readers):
+        if not _has_shape_readers(value):
             return True
         if not self._has_exact_sizes or value.shape is None or None in value.shape:
             return False
@@ -382,6 +392,8 @@ class Expander:
         if axis is not None:
             expansion = _across(term, node, axis, 1)
             expansion.terms[0].layer = None  # only a layer that is there knows this layout
+            if self._has_exact_sizes:
+                _cancel_round_trip(expansion.terms[0])
             yield expansion
 
     def _concat(self, term: Term, node: Node, op: ops.Concat) -> Iterator[Expansion]:
@@ -411,7 +423,8 @@ def _across(term: Term, node: Node, axis: int, ratio: float | None) -> Expansion
     assert term.kernel is not None
     source = node.inputs[0]
     pixels = term.pixels * (ratio or 1)
-    step = Step(node, axis, term.kernel.channel_axis, pixels, term.pixels, ratio is not None)
+    out_axis = term.kernel.channel_axis
+    step = Step(node, axis, out_axis, pixels, term.pixels, ratio is not None, term.layer)
     moved = _moved(
         term,
         source,
@@ -422,6 +435,23 @@ def _across(term: Term, node: Node, axis: int, ratio: float | None) -> Expansion
         steps=(step, *term.steps),
     )
     return Expansion(node, [moved], step.cost(term.kernel.inputs))
+
+
+def _cancel_round_trip(term: Term) -> None:
+    """Drop the first steps if they end in the layout that they start from, as around a Linear."""
+    axis = term.steps[0].in_axis
+    start = with_channels(term.source.shape, axis, 1)
+    if start is None or None in start:
+        return
+    for count, step in enumerate(takewhile(lambda step: step.keeps_pixel_order, term.steps), 1):
+        result = step.node.outputs[0]
+        if _has_shape_readers(result) and not shape_follows(result, term.source):
+            return
+        end = with_channels(result.shape, step.out_axis, 1)
+        if step.layer and (step.out_axis, end) == (axis, start):
+            term.layer = step.layer
+            term.steps = term.steps[count:]
+            return
 
 
 def _moved(term: Term, source: Value, **changes: Any) -> Term:
@@ -471,6 +501,12 @@ def _may_look_past(node: Node, may_replace: Callable[[Node], bool]) -> bool:
     readers = (reader for reader in result.readers if not reads_only_shape(reader, may_replace))
     first_two = list(islice(readers, 2))
     return len(first_two) == 1
+
+
+def _has_shape_readers(value: Value) -> bool:
+    """Only the first few are looked at. A value with more readers hardly ever goes."""
+    readers = islice(value.readers, MAX_DEPTH)
+    return any(isinstance(reader.op, ops.ShapeOnly) for reader in readers)
 
 
 def reads_only_shape(node: Node, may_replace: Callable[[Node], bool]) -> bool:

@@ -140,9 +140,11 @@ def test_a_layer_passes_resizes_and_reshapes_into_the_layers_before_them(shape):
     b = Builder(shape)
     model = b.model(projections(b))
     result = fold(model, image(*FIXED))
-    assert (kinds(result.model)["Conv"], kinds(result.model)["MatMul"]) == (0, 2)
+    assert kinds(result.model)["Conv"] + kinds(result.model)["MatMul"] == 2
     if shape == DYNAMIC:
         assert_same_function(model, result.model, image(2, 16, 7, 10))
+    else:
+        assert not kinds(result.model)["Transpose"]
 
 
 def test_a_stuffed_kernel_becomes_dilated_and_the_report_counts_the_multiplications():
