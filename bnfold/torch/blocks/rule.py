@@ -51,6 +51,7 @@ class BlockRule:
         for path in self.blocks - {""}:
             for frame in self._trace.frames.get(path, ()):
                 _fix([*frame.inputs, *frame.outputs], Reason.BLOCK)
+                self._end_merges_at(frame.inputs)
         for path in self.uses.not_followed:
             for frame in self._trace.frames.get(path, ()):
                 _fix(_own_values(frame), Reason.OTHER_PATH)
@@ -66,11 +67,19 @@ class BlockRule:
         """Undo the rule, to see what an exported program would fold."""
         for value in self._trace.facts:
             value.fixed = None
+            if value.pinned is Reason.BLOCK:
+                value.pinned = None
         for slot in self.unsteady_slots:
             slot.is_volatile = False
         self.unsteady_slots = set()
         self._trace.states_sizes = True
         self.is_lifted = True
+
+    def _end_merges_at(self, inputs: Iterable[Value]) -> None:
+        """A merge of a block's branches starts at their input, and takes in nothing before it."""
+        for value in inputs:
+            if len(self._trace.facts[value].readers) > 1:
+                value.pinned = value.pinned or Reason.BLOCK
 
     def _where_folds_can_be(self, with_other_norms: bool) -> set[str]:
         """The blocks with a norm of their own, and their parts that are no blocks themselves."""

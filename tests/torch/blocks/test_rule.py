@@ -302,6 +302,13 @@ def test_a_merged_branch_cannot_be_called_or_replaced():
         folded.dense = nn.Identity()
 
 
+def test_branches_merge_in_their_own_block_behind_a_linear_one():
+    model = randomised(Sequential(Sequential(conv(), bn()), RepBlock()))
+    result = fold(model, X)
+    assert (count("conv", result.model, X), reasons(result)) == (2, [])
+    assert_same(model[0], result.model[0], X)
+
+
 def test_calls_add_examples():
     model = block(pair_forward, decode=lambda self, z: self.steps(z))
     assert reasons(fold(model, X)).count("not-run") == 7
