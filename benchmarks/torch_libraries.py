@@ -89,7 +89,7 @@ class Refused(Exception):
 
 
 def predict(job: Job, model: nn.Module) -> Any:
-    """ultralytics' predict, up to the choice of boxes, which ties would tip. For timm, forward_intermediates."""
+    """ultralytics' predict up to its choice of boxes, or timm's forward_intermediates."""
     if job.library == "ultralytics":
         wrapper = job.yolo(model)
         wrapper.predict(job.inputs[0], verbose=False)
@@ -218,7 +218,7 @@ def verdict(step: Callable[..., Any], job: Job, model: nn.Module, errors: list[f
     try:
         actual = outputs(step, job, job.result.model)
         if step is state_dict and all(tensor.isnan().all() for tensor in actual):
-            return "NaN"  # the class's own loader skips what does not fit, so it cannot be made to refuse
+            return "NaN"  # the class's own loader skips wrong shapes
         errors.append(error(expected, actual))
     except (bnfold.BnfoldError, Refused):
         return "refused"

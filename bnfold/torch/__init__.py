@@ -1,1 +1,1 @@
-"""The PyTorch adapter: record example calls, lift them, and apply the plan to a copy of the model."""
+"""The PyTorch adapter: it folds modules and exported programs."""

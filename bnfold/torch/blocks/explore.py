@@ -92,7 +92,7 @@ def explore(
 
 
 def _is_caused_by_symbols(error: BaseException) -> bool:
-    """Whether real values would not have raised this. Python's own errors name the type at fault."""
+    """Whether only the symbols caused an error. Python's own errors name the type at fault."""
     if isinstance(error, CannotFollow | RecursionError):
         return True
     is_pythons = isinstance(error, TypeError | AttributeError | KeyError)

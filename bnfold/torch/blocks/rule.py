@@ -126,7 +126,7 @@ class BlockRule:
                 self._mark_unsteady(frame.inputs if side is Side.INPUT else frame.outputs)
         for frames in self._trace.frames.values():
             for frame in frames:
-                # Symbols follow neither the tensors in a list, nor a tensor that is used as a number.
+                # Symbols follow neither the tensors in a list, nor a tensor used as a number.
                 is_nested = len(frame.inputs) > frame.count_tensor_arguments()
                 if is_nested:
                     self._mark_unsteady(frame.inputs)

@@ -81,7 +81,7 @@ class Uses:
         self._compare_fingerprints()
 
     def is_straight(self, path: str) -> bool:
-        """Whether a module's forward runs the same operators on any input, and does nothing else."""
+        """Whether a forward runs the same operators on any input, and does nothing else."""
         if _is_stock(self._modules[path]):
             return True
         paths = self._explore(path, "forward")

@@ -1,4 +1,4 @@
-"""Fit a merge into the smallest module that holds all that it replaces. That module is its *host*."""
+"""Fit a merge into its *host*: the smallest module that holds all that it replaces."""
 
 from functools import partial
 

@@ -112,7 +112,7 @@ class Writer:
         self._open(self._frame)
         program = {"steps": self._steps, "result": self.place(self._frame.outputs[0])["value"]}
 
-        # BatchNorm1d takes two or three axes. A Linear beside it works on its channels with only one.
+        # BatchNorm1d takes two or three axes. A Linear has the same channels only with two.
         norms = [call for call in self._frame.calls() if call in self._actions and call.constants]
         norms = [call for call in norms if not weighted.layer_operands(call)]
         if any(rank(call.outputs[0].shape) < 4 for call in norms):

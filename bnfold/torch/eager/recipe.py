@@ -1,6 +1,6 @@
 """The changes that turn a model into its folded form, as plain data.
 
-Both `bnfold.fold` and `bnfold.load` follow a recipe on a copy of the model, which so keeps its class.
+Both `bnfold.fold` and `bnfold.load` follow a recipe on a copy, which so keeps its class.
 """
 
 import inspect

@@ -39,7 +39,7 @@ class ModuleRewrite:
     def __init__(
         self, programs: Programs, plan: Plan, form: Leftover, neutral: Mapping[Node, Fills]
     ) -> None:
-        """`neutral` holds what to store in the γ and β of a norm that stays, once they are folded."""
+        """`neutral` holds what to store in the γ and β of a norm that stays, once folded."""
         self.recipe = Recipe()
         self.tensors: dict[str, Tensor] = {}
         self.respelled: list[Kept] = []

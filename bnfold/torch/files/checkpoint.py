@@ -86,7 +86,8 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], Any]:
         )
     if version not in ("1", str(VERSION)):
         raise InputError(
-            f"{path} has format version {version[:20]!r}, and this bnfold reads {VERSION}. Upgrade bnfold"
+            f"{path} has format version {version[:20]!r}, and this bnfold reads up to {VERSION}. "
+            "Upgrade bnfold"
         )
     if metadata.get(f"{KEY}_crc32") != _checksum(metadata.get(KEY, ""), tensors):
         raise damaged(path, "its checksum is wrong")

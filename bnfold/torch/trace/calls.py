@@ -99,7 +99,7 @@ class Constant:
     has_root: bool = False
     """A square root went into it, as into a frozen BatchNorm's scale."""
     rounding: float = 0.0
-    """The epsilon of the coarsest type that it was computed in. `exact` leaves out that rounding."""
+    """The epsilon of the coarsest type that it was computed in. `exact` does not round so."""
 
     @property
     def slot(self) -> Slot | None:

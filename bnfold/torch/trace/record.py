@@ -207,7 +207,7 @@ class Recording(TorchFunctionMode):
             self._tracker.expose(tensor)
 
     def _pin_for_idle_slice(self, tensor: Tensor, index: Any, calls: list[Call]) -> None:
-        """PyTorch runs no operator for `x[:, :16]` while x is that short, but will at other sizes."""
+        """PyTorch runs no operator for `x[:, :16]` while x is that short, only at other sizes."""
         parts = index if isinstance(index, tuple) else (index,)
         slices = [part for part in parts if isinstance(part, slice)]
         bounded = sum(any(n is not None for n in (s.start, s.stop, s.step)) for s in slices)

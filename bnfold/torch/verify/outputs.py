@@ -30,7 +30,7 @@ _OWN_ERRORS = 4  # one for each model, and as much again because a few elements 
 _ENOUGH_VALUES = 16  # fewer can all be near zero by chance
 
 MakeCopy = Callable[[bool], nn.Module]
-"""Makes a new copy of a model: in float64 if it is given True, and else in the model's own types."""
+"""Makes a new copy of a model: in float64 if it is given True, and else in its own types."""
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""A fold holds for numbers and sizes that the example did not have. Verification is off: it sees only the example."""
+"""A fold holds for numbers and sizes that the example did not have, with verification off."""
 
 from types import SimpleNamespace
 

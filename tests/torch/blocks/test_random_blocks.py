@@ -17,7 +17,8 @@ from torch.nn import functional as F
 import bnfold
 from tests.torch.fold_support import FrozenNorm, NormAct, RepBlock, bn, conv, randomised
 
-# Each step keeps the shape (N, 4, H, H) of `y`. {c} is a layer, {b} a norm, and {k} and {r} are blocks.
+# Each step keeps the shape (N, 4, H, H) of `y`.
+# {c} is a layer, {b} a norm, and {k} and {r} are blocks.
 TOGETHER = [
     "y = self.{b}(self.{c}(y))",
     "y = self.{b}(self.{c}(y)).relu()",

@@ -1,9 +1,9 @@
-"""Any module at all folds to one that computes the same, at other sizes and with other number arguments too.
+"""Any module at all folds to one that computes the same, for other sizes and numbers too.
 
-The modules nest, share layers, write in place, take views and keep tensors. They run in float64, with bnfold's own
-verification off. For a long run with a tally:
+The modules nest, share layers, write in place, take views and keep tensors. They run in float64,
+with bnfold's own verification off. For a long run with a tally:
 
-    BNFOLD_RANDOM_MODULES=5000 pytest -s tests/torch/blocks/test_random_modules.py -k computes_the_same
+    BNFOLD_RANDOM_MODULES=5000 pytest -s tests/torch/blocks/test_random_modules.py
 """
 
 import gc
@@ -233,7 +233,7 @@ def with_stored(model, n):
 
 @pytest.fixture(autouse=True)
 def small_heap():
-    """Recording a model that stores a tensor collects garbage, which would walk all of PyTorch for each model."""
+    """A model that stores a tensor starts the garbage collector, which would walk all of PyTorch."""
     gc.freeze()
     yield
     gc.unfreeze()
@@ -274,7 +274,8 @@ def test_folded_module_computes_the_same():
             tally["wrong" if isinstance(error, AssertionError) else "failed"] += 1
             failures[seed] = repr(error)[:200]
     print(
-        f"\n{count} modules: {tally['right']} right, {tally['wrong']} wrong, {tally['failed']} failed. "
+        f"\n{count} modules: {tally['right']} right, {tally['wrong']} wrong, "
+        f"{tally['failed']} failed. "
         f"{tally['folded']} of {tally['norms']} BatchNorms folded"
     )
     assert not failures, f"by seed: {failures}"

@@ -1,7 +1,7 @@
 """The model behind folded.pt and whole.safetensors, which every later release must still load.
 
-Change neither these classes nor the files. With release c8871d0 of bnfold on the path, they were written by
-`python -c "from tests.torch.checkpoints import pickled; pickled.write()"`.
+Change neither these classes nor the files. With release c8871d0 of bnfold on the path,
+they were written by `python -c "from tests.torch.checkpoints import pickled; pickled.write()"`.
 """
 
 import torch

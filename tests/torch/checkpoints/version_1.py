@@ -1,6 +1,7 @@
 """The models behind the checkpoints in this folder, which every later release must still load.
 
-Change neither these classes nor the files. They were written by `python -m tests.torch.checkpoints.version_1`.
+Change neither these classes nor the files. They were written by
+`python -m tests.torch.checkpoints.version_1`.
 """
 
 from pathlib import Path
@@ -41,7 +42,7 @@ class Images(nn.Module):
 
 
 class Vectors(nn.Module):
-    """A program in the root, with a new bias and merged linear layers, and a leftover scale and shift."""
+    """A program in the root, with a new bias, merged linear layers and a leftover norm."""
 
     def __init__(self):
         super().__init__()

@@ -1,4 +1,4 @@
-"""What model libraries do with a folded module: it gives the same numbers, or an error that says what to do."""
+"""What model libraries do with a folded module: the same numbers, or a clear error."""
 
 import pickle
 import threading

@@ -1,4 +1,4 @@
-"""Random programs with views, in-place writes and dynamic sizes, folded unverified and run at other sizes."""
+"""Random programs with views, in-place writes and dynamic sizes, run at other sizes."""
 
 import random
 
