@@ -73,6 +73,12 @@ class Merge:
         return [self, *self.repeats]
 
     @property
+    def inputs(self) -> list[Value]:
+        """The old values that the new nodes read."""
+        made = {node.outputs[0] for node in self.added}
+        return [value for node in self.added for value in node.inputs if value not in made]
+
+    @property
     def layers(self) -> list[Node]:
         """The new layers, the largest first."""
         return [node for node in self.added if isinstance(node.op, Layer)]

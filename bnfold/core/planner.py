@@ -211,7 +211,7 @@ class _Planner:
         if can_merge is None:
             return False
         before = len(self.plan.merges)
-        refused = {}
+        refused = dict(self.plan.unmerged)  # a later search does not see through the new layers
         self.merger.start_sweep()
         # Go from the last node to the first, so that a whole run is seen before its parts.
         for node in reversed(self._first_calls()):
@@ -232,7 +232,8 @@ class _Planner:
         self.plan.unmerged = {
             node: cause
             for node, cause in refused.items()
-            if refused.keys().isdisjoint(node.outputs[0].readers)
+            if node.outputs[0].producer is node
+            and refused.keys().isdisjoint(node.outputs[0].readers)
         }
         if len(self.plan.merges) == before:
             return False

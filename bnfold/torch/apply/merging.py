@@ -12,30 +12,36 @@ def calls_of(nodes: list[Node]) -> list[Call]:
     return [call for node in nodes for call in node.source]
 
 
-def check_writable(merge: Merge, trace: Trace) -> None:
-    """Raise `NotMerged` unless the merged layer can be written in PyTorch."""
-    if not merge.is_one_layer:
-        raise NotMerged("they would need more than one new layer")
-    layer = merge.layer.op
-    assert isinstance(layer, Layer) and layer.window is not None
+def check_padding(layer: Layer) -> None:
+    """Raise `NotMerged` unless a PyTorch layer can pad as this one does."""
     window = layer.window
-    if layer.inputs_first:
-        extras = [
-            begin - end for begin, end in zip(window.pads_begin, window.pads_end, strict=True)
-        ]
-        is_even = all(
-            0 <= extra < stride for extra, stride in zip(extras, window.strides, strict=True)
-        )
-    else:
-        is_even = window.pads_begin == window.pads_end
-    if not is_even or min((0, *window.pads_begin)) < 0:
-        raise NotMerged("one layer would need uneven padding")
+    assert window is not None
+    extras = [begin - end for begin, end in zip(window.pads_begin, window.pads_end, strict=True)]
+    for extra, stride in zip(extras, window.strides, strict=True):
+        is_output_padding = layer.inputs_first and 0 < extra < stride
+        if extra and not is_output_padding:
+            raise NotMerged("one layer would need uneven padding")
 
+
+def check_own_writes(merge: Merge, trace: Trace) -> None:
+    """Raise `NotMerged` if an operator that goes writes to memory that outlives the merge."""
     facts = trace.facts
     calls = calls_of(merge.replaced)
     own = {facts[call.outputs[0]].memory for call in calls if not call.writes}
+    own -= {facts[value].memory for value in merge.inputs if value in facts}  # a slice is a view
     if any(call.writes and facts[call.outputs[0]].memory not in own for call in calls):
         raise NotMerged("they write in place to a tensor that is not their own")
+
+
+def check_writable(merge: Merge, trace: Trace) -> None:
+    """Raise `NotMerged` unless one layer of a module can take the place of the merged operators."""
+    if not merge.is_one_layer:
+        raise NotMerged("they would need more than one new layer")
+    assert isinstance(merge.layer.op, Layer)
+    check_padding(merge.layer.op)
+    check_own_writes(merge, trace)
+    facts = trace.facts
+    calls = calls_of(merge.replaced)
     for value in merge.remainder.inputs[1:] if merge.remainder else []:
         if value not in facts:
             raise NotMerged("a constant is added with them")

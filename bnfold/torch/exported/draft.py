@@ -1,8 +1,8 @@
 """An exported program's graph, signature and tensors, edited together. The source is only read."""
 
 import copy
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -22,8 +22,6 @@ from bnfold.torch.model.private import (
     signature_of,
 )
 
-Maker = Callable[[bool], Tensor]
-"""Makes a new tensor. Given True, it keeps the numbers in float64, for verification."""
 _ORIGIN = ("nn_module_stack", "stack_trace", "source_fn_stack", "custom")
 
 
@@ -44,10 +42,8 @@ class Draft:
             zip(placeholders, copy.deepcopy(source.graph_signature.input_specs), strict=True)
         )
         self.outputs = copy.deepcopy(source.graph_signature.output_specs)
-        self.makers: dict[str, Maker] = {}
-        """What makes each new tensor, by the tensor's final name."""
         self._calls = copy.deepcopy(source.module_call_graph)
-        self._added: dict[fx.Node, tuple[Tensor, Maker]] = {}
+        self._added: dict[fx.Node, Tensor] = {}
         self._successors: dict[fx.Node, fx.Node] = {}
         self._spent: list[fx.Node] = []
         self._discarded: set[fx.Node] = set()
@@ -75,10 +71,9 @@ class Draft:
         node = self.originals.get(name)
         return self.inputs[node].target if node in self.inputs else None
 
-    def store(self, name: str, make: Maker) -> fx.Node:
+    def store(self, name: str, tensor: Tensor) -> fx.Node:
         """Adds a tensor, or reuses an equal one of this name. Other readers of the old tensor keep the old one."""
-        tensor = make(False)
-        for node, (other, _) in self._added.items():
+        for node, other in self._added.items():
             if (
                 self.inputs[node].target == name
                 and other.dtype is tensor.dtype
@@ -97,17 +92,17 @@ class Draft:
         self.inputs[node] = InputSpec(
             kind, TensorArgument(node.name), name, True if is_buffer else None
         )
-        self._added[node] = tensor, make
+        self._added[node] = tensor
         return node
 
-    def overwrite(self, name: str, make: Maker) -> None:
+    def overwrite(self, name: str, tensor: Tensor) -> None:
         """Replaces a stored tensor for all of its readers."""
         old = next(
             node
             for node, spec in self.inputs.items()
             if spec.target == name and node not in self._added
         )
-        old.replace_all_uses_with(self.store(name, make))
+        old.replace_all_uses_with(self.store(name, tensor))
         self._spent.append(old)
 
     def add(self, before: fx.Node, func: Any, *args: Any, **kwargs: Any) -> fx.Node:
@@ -117,16 +112,32 @@ class Draft:
         node.meta = {key: before.meta[key] for key in _ORIGIN if key in before.meta}
         node.meta["torch_fn"] = node.name, f"OpOverload.{func.__name__}"
         values, options = fx.node.map_arg((args, kwargs), lambda other: other.meta["val"])
+        with self._on_fake_tensors():
+            node.meta["val"] = func(*values, **options)
+        return node
+
+    @contextmanager
+    def _on_fake_tensors(self) -> Iterator[None]:
         with ExitStack() as stack:
             if self._fake_mode:
                 stack.enter_context(self._fake_mode)
                 stack.enter_context(enable_python_dispatcher())
-            if (
-                self._fake_mode and self._fake_mode.shape_env
-            ):  # shared with the source, so add no guards
+            if self._fake_mode and self._fake_mode.shape_env:
+                # It is shared with the source, so no guard may be added.
                 stack.enter_context(self._fake_mode.shape_env.suppress_guards())
-            node.meta["val"] = func(*values, **options)
-        return node
+            yield
+
+    def in_layout_of(self, old: fx.Node, new: fx.Node) -> fx.Node:
+        """`new`, or a copy of it in the memory format of `old`, which a later view may rely on."""
+        for layout in torch.contiguous_format, torch.channels_last, torch.channels_last_3d:
+            with self._on_fake_tensors():
+                had_it = old.meta["val"].is_contiguous(memory_format=layout)
+                has_it = new.meta["val"].is_contiguous(memory_format=layout)
+            if had_it and has_it:
+                break
+            if had_it:
+                return self.add(old, torch.ops.aten.clone.default, new, memory_format=layout)
+        return new
 
     def set_argument(self, node: fx.Node, name: str, item: Any) -> None:
         self._spent += node.all_input_nodes
@@ -167,7 +178,7 @@ class Draft:
         holder = nn.Module()
         vars(holder)["tensors"] = state, constants
         state, constants = vars(copy_model(holder))["tensors"]
-        for node, (tensor, make) in self._added.items():
+        for node, tensor in self._added.items():
             if node in self.inputs:
                 names = (
                     f"{self.inputs[node].target}{f'_{number}' if number else ''}"
@@ -175,7 +186,7 @@ class Draft:
                 )
                 name = next(name for name in names if name not in state and name not in constants)
                 self.inputs[node] = replace(self.inputs[node], target=name)
-                state[name], self.makers[name] = tensor, make
+                state[name] = tensor
         exported = ExportedProgram(
             self.source.graph_module,
             self.graph,

@@ -10,37 +10,26 @@ from torch.export import ExportedProgram
 from bnfold.core.graph import Graph, Node, Value
 from bnfold.core.layer import BiasSlot
 from bnfold.core.ops import Affine, Holds, Opaque
-from bnfold.core.plan import Merge, NotMerged
+from bnfold.core.plan import Merge
 from bnfold.core.reasons import Reason
 from bnfold.errors import InputError
 from bnfold.options import FoldOptions
-from bnfold.torch.apply.merging import calls_of, check_writable
+from bnfold.torch.exported.merges import check_merge
 from bnfold.torch.exported.nodes import (
     arguments,
+    holder,
     is_kept,
     module_of,
     name_of,
-    nodes_read,
     operators,
 )
 from bnfold.torch.lift import one_sided, weighted
 from bnfold.torch.lift.graph import Identity
 from bnfold.torch.lift.norm_affine import Fills, split_norms
 from bnfold.torch.lift.weighted import Operands
-from bnfold.torch.model.operators import COPIES, DROPOUTS
 from bnfold.torch.trace.calls import Call, Constant, Trace
 
 _DECOMPOSED_NORMS = ("native_layer_norm", "native_group_norm")
-
-
-def holder(constant: Constant) -> str:
-    """The module that holds the largest tensor behind a constant."""
-    name = min(constant.slots, key=lambda slot: (-slot.tensor.numel(), slot.name)).name
-    return (
-        name.partition(".parametrizations.")[0]
-        if ".parametrizations." in name
-        else name.rpartition(".")[0]
-    )
 
 
 class ExportedLimits:
@@ -88,14 +77,7 @@ class ExportedLimits:
         )
 
     def can_merge(self, merge: Merge) -> bool:
-        check_writable(merge, self.trace)
-        # All branches must read one node: two slices of a dynamic axis can be equal on the example alone.
-        sources = {
-            _behind_copies(node)
-            for node in nodes_read(calls_of(merge.replaced), merge.layer.inputs[0])
-        }
-        if len(sources) != 1:
-            raise NotMerged("they read views that may differ at another size")
+        check_merge(merge, self.trace)
         return True
 
     def split_norms(self, graph: Graph) -> dict[Node, Fills]:
@@ -129,12 +111,6 @@ class ExportedLimits:
                 )
             )
         return len(norms)
-
-
-def _behind_copies(node: fx.Node) -> fx.Node:
-    while name_of(node) in COPIES | DROPOUTS:
-        node = node.all_input_nodes[0]
-    return node
 
 
 def _is_batch_norm(node: fx.Node) -> bool:

@@ -10,7 +10,7 @@ from bnfold.options import FoldOptions
 from bnfold.torch.model.operators import by_name, schema_of
 from bnfold.torch.model.private import OpOverload, tree_leaves
 from bnfold.torch.model.tensors import paths_around
-from bnfold.torch.trace.calls import Call
+from bnfold.torch.trace.calls import Call, Constant
 
 
 def operators(module: fx.GraphModule) -> Iterator[fx.Node]:
@@ -34,6 +34,16 @@ def nodes_read(calls: list[Call], value: Value) -> Iterator[fx.Node]:
         given = tree_leaves((call.source.args, dict(call.source.kwargs)))
         pairs = zip(tree_leaves((call.args, call.kwargs)), given, strict=True)
         yield from (node for item, node in pairs if item is value)
+
+
+def holder(constant: Constant) -> str:
+    """The module that holds the largest tensor behind a constant."""
+    name = min(constant.slots, key=lambda slot: (-slot.tensor.numel(), slot.name)).name
+    return (
+        name.partition(".parametrizations.")[0]
+        if ".parametrizations." in name
+        else name.rpartition(".")[0]
+    )
 
 
 def module_of(node: fx.Node) -> tuple[str, str]:

@@ -30,6 +30,7 @@ from bnfold.torch.trace.calls import Call, Constant, Frame, Slot, Trace
 from bnfold.torch.trace.tracker import Tracker
 
 _SIZE_READERS = ("sym_size", "sym_numel", "sym_stride", "sym_storage_offset")
+_EXPANDS = ("expand", "expand_as")
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -101,6 +102,8 @@ class _Tracer(fx.Interpreter):
 
     def _operator(self, node: fx.Node) -> Any:
         args, kwargs = self.fetch_args_kwargs_from_env(node)
+        if _only_broadcasts(node) and isinstance(self._tracker.peek(args[0]), Constant):
+            return args[0]  # so that its readers are seen as arithmetic with a constant
         tracker, tensors = self._tracker, tensors_in((args, kwargs))
         is_symbolic = any(
             isinstance(other.meta.get("val"), _SYMBOLS) for other in node.all_input_nodes
@@ -139,6 +142,22 @@ class _Tracer(fx.Interpreter):
             path = module_of(node)[0]
             self._frames[key] = Frame(path, self.trace.runs[0])
         return self._frames[key]
+
+
+def _only_broadcasts(node: fx.Node) -> bool:
+    """Whether the node expands a tensor as each of its readers would by itself."""
+
+    def is_full_size(other: object) -> bool:
+        if not isinstance(other, fx.Node) or name_of(other) in _EXPANDS:
+            return False
+        return str(getattr(other.meta["val"], "shape", None)) == str(node.meta["val"].shape)
+
+    return name_of(node) in _EXPANDS and all(
+        name_of(user) in ("add", "sub", "mul", "div")
+        and not schema_of(user.target).written
+        and any(map(is_full_size, user.args[:2]))
+        for user in node.users
+    )
 
 
 def _symbolic_arguments(node: fx.Node) -> list[str]:

@@ -57,7 +57,7 @@ def lift(limits: Limits) -> Graph:
 
 class _Lifter:
     def __init__(self, trace: Trace, limits: Limits) -> None:
-        self.trace, self.limits, self.graph = trace, limits, Graph()
+        self.trace, self.limits, self.graph = trace, limits, Graph(trace.states_sizes)
         self.fixed_axes, self.quantizers = FixedAxes(trace), quantized.quantizer_calls(trace)
         self.edges = edges.read_edges(trace)
         found = (
@@ -232,7 +232,7 @@ class _Lifter:
         if isinstance(op, ops.Split):
             _forget_sizes(call.outputs, axis)
             return op
-        return ops.Pass(mixes=(axis,), drops=(axis,) if call.name == "select" else ())
+        return table.cut_of_any_length(call, axis)
 
     def _unknown(self, call: Call) -> Op:
         if call.is_hidden:

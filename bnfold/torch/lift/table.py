@@ -10,8 +10,9 @@ from bnfold.core import ops
 from bnfold.core.graph import Value
 from bnfold.core.ops import Op, Opaque, Pass
 from bnfold.core.reasons import Reason
+from bnfold.torch.lift import spatial
 from bnfold.torch.model.operators import COPIES, DROPOUTS
-from bnfold.torch.trace.calls import Call, rank
+from bnfold.torch.trace.calls import Call, Constant, rank
 
 Rule = Callable[[Call], Op]
 
@@ -94,6 +95,8 @@ def _copy(call: Call) -> Op:
 
 @_rule("relu", "leaky_relu", "prelu", "abs")
 def _rectifier(call: Call) -> Op:
+    if call.named.get("negative_slope") == 1 and call.is_fixed("negative_slope"):
+        return ops.IDENTITY
     return ops.RECTIFIER if len(call.inputs) == 1 else Opaque(Reason.NONLINEAR)
 
 
@@ -143,21 +146,46 @@ def _permute(call: Call) -> Op:
     return ops.Permute(tuple(order))
 
 
+def cut_of_any_length(call: Call, axis: int) -> Pass:
+    """A slice, narrow or select, where the positions that it takes are not known."""
+    if call.name == "select":
+        return Pass(mixes=(axis,), drops=(axis,))
+    return Pass(mixes=(axis,), filter=spatial.slice_filter(call, axis))
+
+
 @_rule(*SLICES)
 def _slice(call: Call) -> Op:
-    named, axis = call.named, axis_of(call.inputs[0], call.named["dim"])
-    size, then = (
-        call.inputs[0].size_on(axis),
-        Pass(drops=(axis,)) if call.name == "select" else ops.IDENTITY,
-    )
+    named = call.named
+    axis = axis_of(call.inputs[0], named["dim"])
+    size = call.inputs[0].size_on(axis)
     if size is None or not call.is_fixed(*BOUNDS) or len(call.inputs) > 1 or call.constants:
-        return Pass(mixes=(axis,), drops=then.drops)
+        return cut_of_any_length(call, axis)
     positions = np.arange(size)
     if call.name == "select":
-        return ops.Take(axis, positions[[named["index"]]], then)
+        return ops.Take(axis, positions[[named["index"]]], Pass(drops=(axis,)))
     if call.name == "narrow":
         return ops.Take(axis, positions[named["start"] :][: named["length"]])
-    return ops.Take(axis, positions[named["start"] : named["end"] : named["step"]])
+    picked = positions[named["start"] : named["end"] : named["step"]]
+    return ops.Take(axis, picked, Pass(filter=spatial.slice_filter(call, axis)))
+
+
+@_rule("index", "index_select")
+def _pick_channels(call: Call) -> Op:
+    """`x[:, order]` with a stored order, as from BGR to RGB."""
+    if call.name == "index":
+        *skipped, order = call.named["indices"]
+        is_on_channels = skipped == [None]
+    else:
+        order = call.named["index"]
+        is_on_channels = call.named["dim"] == 1
+    if not is_on_channels or not isinstance(order, Constant) or not order.is_stable:
+        return Opaque()
+    axis = axis_of(call.inputs[0], 1)
+    size = call.inputs[0].size_on(axis)
+    indices = order.exact().numpy()
+    if size is None or indices.ndim != 1 or indices.dtype.kind != "i" or not indices.size:
+        return Opaque()
+    return ops.Take(axis, np.arange(size)[indices])
 
 
 @_rule("channel_shuffle")
@@ -181,7 +209,12 @@ def _pixel_shuffle(call: Call) -> Op:
 
 @_rule("flip", "roll")
 def _reorder(call: Call) -> Op:
-    return Pass(mixes=axes_of(call, call.named["dims"]))
+    source = call.inputs[0]
+    axes = axes_of(call, call.named["dims"])
+    size = source.size_on(axes[0]) if axes else None
+    if call.name == "flip" and axes == (axis_of(source, 1),) and size:
+        return ops.Take(axes[0], np.arange(size)[::-1])
+    return Pass(mixes=axes)
 
 
 @_rule(*SPLITS)
@@ -208,11 +241,11 @@ def _pad(call: Call) -> Op:
         and call.named.get("mode") != "constant"
         and call.is_fixed("mode")
     ):
-        return Pass(mixes=axes)
+        return Pass(mixes=axes, filter=spatial.pad_filter(call, ops.NOT_ZERO_PADDING))
     if call.named.get("value") or not call.is_fixed("value"):
-        return Opaque()
+        return Opaque(filter=spatial.pad_filter(call, ops.NOT_ZERO_PADDING))
     # Zero padding stops a shift even if it is empty here: at another input size it may not be.
-    return Pass(mixes=axes, stops_shift=Reason.ZERO_PADDING)
+    return Pass(mixes=axes, stops_shift=Reason.ZERO_PADDING, filter=spatial.pad_filter(call))
 
 
 @_rule(*_in_each_rank("max_pool{}", "max_pool{}_with_indices", "adaptive_max_pool{}"))
@@ -230,14 +263,21 @@ def _average_pool(call: Call) -> Op:
     counts_zeros = (
         counts_zeros or call.named.get("divisor_override") or not call.is_fixed("divisor_override")
     )
-    return Pass(mixes=window_axes(call), stops_shift=Reason.ZERO_PADDING if counts_zeros else None)
+    axes = window_axes(call)
+    return Pass(
+        mixes=axes,
+        stops_shift=Reason.ZERO_PADDING if counts_zeros else None,
+        filter=spatial.pool_filter(call, len(axes)),
+        resamples=spatial.resampling(call, len(axes)),
+    )
 
 
 @_rule(*_in_each_rank("adaptive_avg_pool{}", "upsample_nearest{}", "_upsample_nearest_exact{}"))
 @_rule("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
 @_rule("upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d")
 def _resample(call: Call) -> Op:
-    return Pass(mixes=window_axes(call))
+    axes = window_axes(call)
+    return Pass(mixes=axes, resamples=spatial.resampling(call, len(axes)))
 
 
 @_rule("mean", "sum", "amax", "amin", "max", "min")
@@ -245,6 +285,8 @@ def _reduce(call: Call) -> Op:
     if "other" in call.named:
         return Opaque(Reason.NONLINEAR)
     axes = axes_of(call, call.named.get("dim"))
+    if call.name == "mean" and call.named.get("keepdim"):
+        return Pass(mixes=axes, resamples=ops.GLOBAL_POOLING)
     return Pass(
         mixes=axes,
         positive_only=call.name not in ("mean", "sum"),

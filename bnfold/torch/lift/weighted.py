@@ -118,8 +118,9 @@ def read_layer(call: Call, operands: Operands, bias_slot: BiasSlot) -> Layer | N
             keeps_clear = not (layer.inputs_first or any(window.pads_end))
             layer.sees_zeros, layer.window = not (keeps_clear and call.is_fixed("padding")), None
         elif layer.inputs_first:
-            has_gaps = max(window.strides) > 1 or bool(np.any(call.named["output_padding"]))
-            layer.sees_zeros, layer.window = has_gaps or not is_pointwise, None
+            extras = np.broadcast_to(call.named["output_padding"], spatial)
+            layer.sees_zeros = max(window.strides) > 1 or bool(extras.any()) or not is_pointwise
+            layer.window = window._replace(pads_end=tuple((window.pads_end - extras).tolist()))
         else:
             layer.sees_zeros, layer.window = any(window.pads_begin + window.pads_end), window
     return layer

@@ -43,6 +43,11 @@ FUNCTIONS = [
     lambda x, y: F.max_pool2d(x, 3, 1, 1),
     lambda x, y: x + y.mean((2, 3), keepdim=True),
     lambda x, y: x.double(),
+    lambda x, y: F.avg_pool2d(x, 3, 1, 1),
+    lambda x, y: F.pad(x, [1, 0, 0, 1])[:, :, 1:, :-1],
+    lambda x, y: F.avg_pool2d(F.interpolate(x, scale_factor=2.0), 2),
+    lambda x, y: F.leaky_relu_(x, 1.0),
+    lambda x, y: x.flip(1),
 ]
 
 

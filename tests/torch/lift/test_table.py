@@ -122,6 +122,8 @@ WEIGHTED = {
         )
         for n in (1, 2, 3)
     },
+    "index": lambda m, x: m.layer(x)[:, m.order],
+    "index_select": lambda m, x: m.layer(x).index_select(1, m.order),
     "convolution": lambda m, x: aten.convolution(
         x, m.kernel, m.bias, [1, 1], [1, 1], [1, 1], True, [0, 0], 1
     ),
@@ -208,6 +210,7 @@ def assert_folds(name, body, channels=4, kept=(), is_exported=False, **parts):
     tensors |= {
         "bias": parameter(4),
         "slope": parameter(4),
+        "order": nn.Parameter(torch.tensor([2, 0, 3, 1]), requires_grad=False),
         "layer": getattr(nn, f"Conv{spatial}d")(4, 4, 3),
     }
     model = randomised(Net(body, norm=AnyRankNorm(channels), **tensors, **parts), negative=False)
