@@ -1,6 +1,11 @@
 """Fold BatchNorm out of ONNX and PyTorch models, verify the result, and catch train/eval mistakes.
 
-The names in `__all__` are the whole public API. They load on first use, so that `import bnfold` stays cheap.
+    result = bnfold.fold("model.onnx")  # or bnfold.fold(module.eval(), (example,))
+    print(result.report.batch_norms)
+    result.save("folded.onnx")
+
+Start with `help(bnfold.fold)`. The names in `__all__` are the whole public API. They load on first
+use, so that `import bnfold` stays cheap for the pre-commit hook.
 """
 
 TYPE_CHECKING = False  # importing typing would slow the pre-commit hook's start
@@ -27,7 +32,7 @@ if TYPE_CHECKING:
     from bnfold.report.types import Finding, Inspection, Report, Timing, Verification
     from bnfold.watching.reporting import ModeFinding
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BnfoldError",
@@ -59,9 +64,10 @@ if not TYPE_CHECKING:
         from importlib import import_module
 
         if name in __all__:
-            for module in ("errors", "report.types", "api", "watching.reporting"):
-                if (found := getattr(import_module(f"bnfold.{module}"), name, None)) is not None:
-                    return found
+            for path in "errors", "report.types", "api", "watching.reporting":
+                module = import_module(f"bnfold.{path}")
+                if hasattr(module, name):
+                    return getattr(module, name)
         raise AttributeError(f"module 'bnfold' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""What `pipeline` needs from a framework's adapter."""
+"""What `pipeline` needs from a framework. `onnx/adapter.py` and `torch/adapter.py` provide it."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -22,12 +22,14 @@ class Folded(Protocol):
         """False when the model was left as it was, so that there is nothing to verify or time."""
 
     @property
-    def model(self) -> Any: ...
+    def model(self) -> Any:
+        """The folded model, of the source's type."""
 
     def verify(self, options: RunOptions) -> Verification:
-        """A model that cannot be run gives "could-not-check". Bad options raise `InputError`."""
+        """Compare with the source. A model that cannot be run gives "could-not-check"."""
 
-    def bench(self, options: RunOptions) -> list[Timing]: ...
+    def bench(self, options: RunOptions) -> list[Timing]:
+        """Time against the source. Raises `InputError` if the models cannot be run."""
 
     def save(self, path: Path) -> None:
         """Write the model, whole or not at all. Raises `InputError`."""
@@ -36,16 +38,20 @@ class Folded(Protocol):
 class Adapter(Protocol):
     """Each framework's `adapter` module is one. No method changes a model that it is given."""
 
-    def fold(self, model: Any, options: FoldOptions, given: GivenCalls, /) -> Folded: ...
+    def fold(self, model: Any, options: FoldOptions, given: GivenCalls, /) -> Folded:
+        """Fold a copy, without verifying it. Raises `InputError` or `TrainingModeError`."""
 
     def verify(
         self, first: Any, second: Any, running: RunOptions, given: GivenCalls, /
-    ) -> Verification: ...
+    ) -> Verification:
+        """Compare any two models."""
 
     def bench(
         self, first: Any, second: Any, running: RunOptions, given: GivenCalls, /
-    ) -> list[Timing]: ...
+    ) -> list[Timing]:
+        """Time the second model against the first."""
 
     def inspect(
         self, model: Any, options: FoldOptions, running: RunOptions, given: GivenCalls, /
-    ) -> "Inspected": ...
+    ) -> "Inspected":
+        """Find the norms, plan a fold, and measure statistics on `running.inputs`."""

@@ -7,7 +7,14 @@ from bnfold.report.types import Finding, Report, some
 
 
 class BnfoldError(Exception):
-    """The base of every error below."""
+    """The base of every error that bnfold raises on purpose.
+
+    Example:
+        try:
+            bnfold.fold("model.onnx").save("folded.onnx")
+        except bnfold.BnfoldError as error:
+            print(error)
+    """
 
 
 class InputError(BnfoldError):
@@ -15,14 +22,18 @@ class InputError(BnfoldError):
 
 
 class TrainingModeError(BnfoldError):
-    """A BatchNorm or Dropout is in training mode."""
+    """A BatchNorm or Dropout is in training mode.
+
+    Attributes:
+        findings: A `Finding` for each such layer.
+    """
 
     def __init__(self, findings: Sequence[Finding]) -> None:
         super().__init__(findings)
         self.findings = tuple(findings)
 
     def __str__(self) -> str:
-        names = some([f"'{finding.layer}'" for finding in self.findings], 5)
+        names = some([f"'{finding.layer}'" for finding in self.findings], most=5)
         return f"in training mode: {names}. {self.findings[0].remedy}"
 
 
@@ -37,22 +48,30 @@ class _CheckError(BnfoldError):
 
 
 class VerificationError(_CheckError):
-    """The folded model does not match its source. `report` says where."""
+    """The folded model does not match its source, so `fold` does not return it.
+
+    Attributes:
+        report: The fold's `Report`. Its `verification` names the change at fault.
+    """
 
 
 class CannotVerifyError(_CheckError):
-    """The models could not be compared. `report` says why."""
+    """The folded model could not be compared with its source. `verify=False` folds it anyway.
+
+    Attributes:
+        report: The fold's `Report`. Its `verification` says why.
+    """
 
 
 @contextmanager
 def needs_extra(extra: str, purpose: str) -> Iterator[None]:
-    """Around the import of an optional dependency."""
+    """Turn a failed import in the block into an `InputError` that names the extra to install."""
     try:
         yield
     except ModuleNotFoundError as error:
         raise InputError(
-            f"{purpose} needs {error.name}, which is not installed. "
-            f"Install bnfold with its '{extra}' extra: in its checkout, pip install \".[{extra}]\""
+            f"{purpose} needs {error.name}, which is not installed. Install bnfold with its "
+            f"'{extra}' extra: in its checkout, pip install \".[{extra}]\""
         ) from None
 
 

@@ -1,15 +1,15 @@
-"""The settings that `api` hands to an adapter."""
+"""The settings that `pipeline` hands to an adapter. `bnfold.fold` describes each of them."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
+
+from bnfold.errors import InputError
 
 if TYPE_CHECKING:
     from bnfold.core.planner import MergeFilter, PlanOptions
-
-from bnfold.errors import InputError
 
 MAX_THREADS = 1024
 
@@ -24,9 +24,16 @@ class GivenCalls(NamedTuple):
     kwargs: Any = None
     calls: Sequence[Any] = ()
 
+    @property
+    def is_empty(self) -> bool:
+        # Not by truth value: an argument may be an array.
+        return all(part is None or (isinstance(part, tuple) and not part) for part in self)
+
 
 @dataclass(frozen=True)
 class FoldOptions:
+    """What to fold, and how."""
+
     keep: Sequence[str] = ()
     merge: bool = True
     leftover: Leftover = "keep"
@@ -40,6 +47,8 @@ class FoldOptions:
     _matched: set[str] = field(default_factory=set, repr=False, compare=False)
 
     def __post_init__(self) -> None:
+        if self.leftover not in get_args(Leftover):
+            raise InputError(f"leftover is {self.leftover!r}. Choose one of {get_args(Leftover)}")
         if self.opset is not None and (type(self.opset) is not int or self.opset < 1):
             raise InputError(f"opset is {self.opset!r}. Give a whole number such as 14")
 
@@ -48,12 +57,13 @@ class FoldOptions:
         hits = [
             pattern
             for pattern in self.keep
-            if any(n == pattern or fnmatchcase(n, pattern) for n in names)
+            if any(name == pattern or fnmatchcase(name, pattern) for name in names)
         ]
         self._matched.update(hits)
         return bool(hits) or not self.spared.isdisjoint(names)
 
     def for_planner(self, can_merge: "MergeFilter") -> "PlanOptions":
+        """The planner's options. `can_merge` says which merges the adapter can write."""
         from bnfold.core.planner import PlanOptions  # numpy would slow the start of every command
 
         return PlanOptions(
@@ -62,6 +72,7 @@ class FoldOptions:
 
     @property
     def unmatched_notes(self) -> list[str]:
+        """A sentence for each `keep` pattern that `keeps` has not seen match."""
         return [
             f"The keep pattern '{each}' matches nothing."
             for each in self.keep

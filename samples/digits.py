@@ -1,4 +1,4 @@
-"""A small network for scikit-learn's 8×8 digits. Running this file trains it and writes both sample files.
+"""A small network for scikit-learn's 8×8 digits. Run this file to train it and write the samples.
 
     python samples/digits.py        needs torch, safetensors and scikit-learn
 
@@ -16,7 +16,7 @@ EPOCHS = 30
 
 
 class Branches(nn.Module):
-    """Three parallel branches, which are one convolution in disguise. Other tools leave `skip_norm`."""
+    """Three parallel branches that one convolution can replace. Other tools leave `skip_norm`."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -57,15 +57,14 @@ def load_data() -> tuple[Tensor, Tensor, Tensor, Tensor]:
     from sklearn.datasets import load_digits
 
     digits = load_digits()
-    images, labels = (
-        torch.tensor(digits.images / 16, dtype=torch.float32)[:, None],
-        torch.tensor(digits.target),
-    )
+    images = torch.tensor(digits.images / 16, dtype=torch.float32)[:, None]
+    labels = torch.tensor(digits.target)
     held_out = torch.arange(len(labels)) % 5 == 0
     return images[~held_out], labels[~held_out], images[held_out], labels[held_out]
 
 
 def trained() -> DigitsNet:
+    """The network with its stored weights, in eval mode."""
     model = DigitsNet()
     model.load_state_dict(load_file(WEIGHTS))
     return model.eval()

@@ -17,14 +17,14 @@ def main() -> None:
         with torch.no_grad():
             accuracy = (model(test_images).argmax(1) == test_labels).float().mean()
         warnings = bnfold.inspect(model, inputs=train_images).warnings
-        print(f"{label}: accuracy {accuracy:.1%}, {len(warnings)} warning(s)")
+        print(f"{label}: accuracy {accuracy:.1%}, {len(warnings)} warnings")
         for finding in warnings:
             print(f"  {finding.code}: {finding.layer}: {finding.message}")
 
     model = trained()
     show("trained", model)
 
-    # A common accident: a run in training mode, on images that were not scaled from 0..16 to 0..1.
+    # A common accident: a run in training mode, on images that were not scaled down to 0..1.
     # No weight changes, since nothing is optimised, but the statistics follow the images.
     model.train()
     with torch.no_grad():

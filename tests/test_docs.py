@@ -55,7 +55,7 @@ def test_links(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_paths(page):
-    """A path starts at the repository or at the package. The pages about the linter may start at its folder."""
+    """A path starts at the repository, at the package or, on its own pages, at the linter."""
     text = page.read_text("utf-8")
     starts = [ROOT, ROOT / "bnfold", *([ROOT / "bnfold/lint"] if "lint" in page.name else [])]
     sources = re.findall(r"(?<![\w./-])(?:\w+/)+[\w*]+\.py\b", text)

@@ -1,4 +1,8 @@
-"""The `bnfold` command: a thin layer over `api`."""
+"""The `bnfold` command: a thin layer over `api` and `pipeline`.
+
+Slow libraries are imported inside the functions that need them, so that `--help` and the
+pre-commit hook start at once.
+"""
 
 import sys
 from collections.abc import Sequence
@@ -7,8 +11,9 @@ from bnfold.cli.streams import guarded
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command with these arguments, or those of the process. Returns its exit status."""
     arguments = list(sys.argv[1:] if argv is None else argv)
-    if arguments[:1] == ["lint"]:  # it needs only the standard library, and must start fast
+    if arguments[:1] == ["lint"]:  # it has its own parser, which loads faster than click
         from bnfold import lint
 
         with guarded(annotates=True):

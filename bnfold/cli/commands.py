@@ -1,4 +1,4 @@
-"""The command group, and the one place where errors become exit codes."""
+"""The list of commands, and the one place where errors become exit statuses."""
 
 import gc
 import os
@@ -12,11 +12,9 @@ from bnfold import __version__
 from bnfold.cli.compare import bench, verify
 from bnfold.cli.fold import fold
 from bnfold.cli.inspect import inspect
-from bnfold.cli.output import print_error
-from bnfold.errors import BnfoldError, first_line
+from bnfold.cli.output import CANNOT_DO, print_error
+from bnfold.errors import BnfoldError, InputError, first_line
 from bnfold.files import STOP_SIGNALS
-
-CANNOT_DO = 2
 
 
 @click.group(
@@ -31,46 +29,40 @@ def bnfold() -> None:
       bnfold model.onnx -o folded.onnx
       bnfold fold --help        all options of the line above
 
-    Exit status: 0 done, 1 mismatch or findings, 2 could not do the job.
+    Exit status: 0 done, 1 mismatch or findings, 2 could not do the job, 130 interrupted.
+
+    Results go to standard output, and errors to standard error. So that no name can command a CI
+    runner, one character of its command marks is printed as \\u0023 or \\u003a. A JSON parser gives
+    the name back unchanged.
     """
 
 
-@bnfold.command()
-def lint() -> None:
-    """Find train/eval mistakes in Python files and notebooks."""
-    # Only for the list of commands: `main` hands its arguments to bnfold.lint before click is loaded.
-
-
-@bnfold.command()
-def watch() -> None:
-    """Run a Python program, and report its train/eval mistakes."""
-    # Only for the list of commands, like `lint`.
+# These two are here only for the list of commands. `main` runs them before click is loaded.
+bnfold.add_command(
+    click.Command("lint", help="Find train/eval mistakes in Python files and notebooks.")
+)
+bnfold.add_command(
+    click.Command("watch", help="Run a Python program, and report its train/eval mistakes.")
+)
 
 
 def run(arguments: Sequence[str]) -> int:
-    if not arguments:
-        arguments = ["--help"]
-    elif arguments[0] not in (*bnfold.commands, "-h", "--help", "--version"):
-        meant = get_close_matches(arguments[0], bnfold.commands, 1, 0.7)
-        if meant and arguments[0].isalpha() and not os.path.exists(arguments[0]):
-            print_error(
-                f"there is no command or file '{arguments[0]}'. Did you mean: bnfold {meant[0]}"
-            )
-            return CANNOT_DO
-        arguments = ["fold", *arguments]
-    # Treat SIGTERM and SIGHUP like Ctrl-C, so that temporary files are removed. Ignored signals (nohup) stay so.
+    """Run a command, and return its exit status. Any error becomes one line on standard error."""
+    # Treat SIGTERM and SIGHUP like Ctrl-C, so that temporary files are removed. A signal that is
+    # ignored, as under nohup, stays so.
     for number in STOP_SIGNALS:
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
-    gc.set_threshold(
-        100_000
-    )  # collect garbage rarely: by default it takes an eighth of a deep model's time
+    # Collect garbage rarely. By default that takes an eighth of a deep model's time.
+    gc.set_threshold(100_000)
     try:
+        arguments = _with_command(arguments)
         return int(bnfold.main(arguments, "bnfold", standalone_mode=False))
     except click.ClickException as error:
         message = error.format_message()
-        stop = "" if message.endswith((".", "?", "?)")) else "."
-        print_error(f"{message}{stop} See: bnfold {arguments[0]} --help")
+        if not message.endswith((".", "?", "?)")):
+            message += "."
+        print_error(f"{message} See: bnfold {arguments[0]} --help")
     except BnfoldError as error:
         print_error(error)
     except (click.Abort, KeyboardInterrupt):
@@ -86,3 +78,16 @@ def run(arguments: Sequence[str]) -> int:
             f"a fault in bnfold ({problem}). Please report it; BNFOLD_TRACEBACK=1 shows where"
         )
     return CANNOT_DO
+
+
+def _with_command(arguments: Sequence[str]) -> Sequence[str]:
+    """Put the default command, `fold`, in front of arguments that name none."""
+    if not arguments:
+        return ["--help"]
+    first = arguments[0]
+    if first in (*bnfold.commands, "-h", "--help", "--version"):
+        return arguments
+    meant = get_close_matches(first, bnfold.commands, n=1, cutoff=0.7)
+    if meant and first.isalpha() and not os.path.exists(first):
+        raise InputError(f"there is no command or file '{first}'. Did you mean: bnfold {meant[0]}")
+    return ["fold", *arguments]

@@ -1,29 +1,15 @@
-"""`bnfold verify` and `bnfold bench`."""
+"""`bnfold verify` and `bnfold bench`, the commands that take two models."""
 
+from functools import partial
 from typing import Any
 
 import click
 
 from bnfold.cli import flags
 from bnfold.cli.models import open_pair
-from bnfold.cli.output import Output
+from bnfold.cli.output import CANNOT_DO, DONE, FOUND_PROBLEM, Output
 
-_EXIT_CODES = {"passed": 0, "failed": 1, "could-not-check": 2}
-
-
-def _arguments(first: str, second: str, given: dict[str, Any]) -> dict[str, Any]:
-    one, other = open_pair((first, second), given)
-    if not other.has_example:
-        one.require_example()
-    settings = flags.run_settings(given)
-    return {
-        "first": one.model,
-        "second": other.model,
-        "args": one.args,
-        "kwargs": one.kwargs,
-        **one.data,
-        **settings,
-    }
+_EXIT_STATUSES = {"passed": DONE, "failed": FOUND_PROBLEM, "could-not-check": CANNOT_DO}
 
 
 @click.command()
@@ -31,19 +17,21 @@ def _arguments(first: str, second: str, given: dict[str, Any]) -> dict[str, Any]
 @flags.tolerances
 @flags.pytorch
 @flags.output
-def verify(first: str, second: str, output_format: str, verbose: bool, **given: Any) -> int:
-    """Check that two models compute the same outputs and inner tensors."""
-    from bnfold import api
-    from bnfold.report import text
+def verify(first: str, second: str, **given: Any) -> int:
+    """Check that two models compute the same.
 
-    screen = Output("verify", output_format)
-    with screen.working("Verifying"):
+    Exit status: 0 they agree, 1 they differ, 2 they could not be compared. The JSON output has the
+    field "verification"; see help(bnfold.Verification).
+    """
+    from bnfold import api
+    from bnfold.report.text import print_verification
+
+    output = Output("verify", given["output_format"])
+    with output.working("Verifying"):
         result = api.verify(**_arguments(first, second, given))
-    screen.result(
-        {"verification": result.to_dict()},
-        lambda console: text.print_verification(console, result, verbose),
-    )
-    return _EXIT_CODES[result.verdict]
+    print_text = partial(print_verification, verification=result, verbose=given["verbose"])
+    output.result({"verification": result.to_dict()}, print_text)
+    return _EXIT_STATUSES[result.verdict]
 
 
 @click.command()
@@ -51,16 +39,32 @@ def verify(first: str, second: str, output_format: str, verbose: bool, **given: 
 @flags.threads
 @flags.pytorch
 @flags.output_format
-def bench(first: str, second: str, output_format: str, **given: Any) -> int:
-    """Measure how much faster B runs than A."""
-    from bnfold import api
-    from bnfold.report import text
+def bench(first: str, second: str, **given: Any) -> int:
+    """Measure how much faster B runs than A.
 
-    screen = Output("bench", output_format)
-    with screen.working("Timing"):
+    The JSON output has the field "timings"; see help(bnfold.Timing).
+    """
+    from bnfold import api
+    from bnfold.report.text import print_timings
+
+    output = Output("bench", given["output_format"])
+    with output.working("Timing"):
         timings = api.bench(**_arguments(first, second, given))
-    screen.result(
-        {"timings": [t.to_dict() for t in timings]},
-        lambda console: text.print_timings(console, timings),
-    )
-    return 0
+    fields = {"timings": [timing.to_dict() for timing in timings]}
+    output.result(fields, partial(print_timings, timings=timings))
+    return DONE
+
+
+def _arguments(first: str, second: str, given: flags.Flags) -> dict[str, Any]:
+    """Open both models, and return the keywords for `api.verify` or `api.bench`."""
+    one, other = open_pair(first, second, given)
+    if not other.has_example:
+        one.require_example()
+    return {
+        "first": one.model,
+        "second": other.model,
+        "args": one.args,
+        "kwargs": one.kwargs,
+        **one.data,
+        **flags.run_settings(given),
+    }

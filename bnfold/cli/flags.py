@@ -1,49 +1,59 @@
-"""Flags that several commands share."""
+"""The flags that several commands share. Each public name below is a decorator for a command."""
 
 import os
 import re
-from collections.abc import Callable
-from functools import reduce
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
-F = TypeVar("F", bound=Callable[..., Any])
-NamedShape = tuple[str, tuple[int, ...]]
+Flags = Mapping[str, Any]
+"""The values of a command's flags, by click's names for them."""
+Decorator = Callable[[Any], Any]
 
 PATH = click.Path(path_type=Path, readable=False)
 
 
-def parse_shape(text: str) -> NamedShape:
-    """Parse [NAME:]SHAPE. The name ends at the last colon, since names can hold colons."""
-    name, _, sizes = text.rpartition(":")
-    parts = re.split(r"\s*[,xX×]\s*|\s+", sizes.strip().strip("[]()").strip().removesuffix(","))
-    if not all(part.isdecimal() and len(part) < 10 and int(part) > 0 for part in parts):
-        raise click.BadParameter(
-            f"{text!r} is not a shape. Write positive sizes, as in NAME:1,3,224,224"
-        )
-    return name, tuple(map(int, parts))
-
-
-def output_file(
-    _context: click.Context, _parameter: click.Parameter, text: str | None
-) -> Path | None:
-    """Refuse a name that means a folder. Checked on the text, since `Path` drops a trailing slash."""
-    if text is not None and (text == "-" or not os.path.basename(text)):
-        raise click.BadParameter(f"{text!r} is not the name of a file. Give one, as in folded.onnx")
-    return None if text is None else Path(text)
-
-
-def run_settings(given: dict[str, Any]) -> dict[str, Any]:
+def run_settings(given: Flags) -> dict[str, Any]:
+    """Those of a command's flags that `RunOptions` takes under the same name."""
     names = ("seed", "rtol", "atol", "provider", "threads")
     return {name: given[name] for name in names if name in given}
 
 
-def _together(*options: Callable[[F], F]) -> Callable[[F], F]:
-    return lambda command: reduce(
-        lambda decorated, option: option(decorated), reversed(options), command
-    )
+def parse_output(_context: click.Context, _flag: click.Parameter, text: str | None) -> Path | None:
+    """Refuse a name that means a folder. `Path` would drop its trailing slash."""
+    if text is None:
+        return None
+    if text == "-" or not os.path.basename(text):
+        raise click.BadParameter(f"{text!r} is not the name of a file. Give one, as in folded.onnx")
+    return Path(text)
+
+
+def _parse_shapes(
+    _context: click.Context, _flag: click.Parameter, texts: Sequence[str]
+) -> list[tuple[str, tuple[int, ...]]]:
+    """Parse each [NAME:]SHAPE. The name ends at the last colon, since names can hold colons."""
+    shapes = []
+    for text in texts:
+        name, _, shape = text.rpartition(":")
+        shape = shape.strip().strip("[]()").strip().removesuffix(",")
+        sizes = re.split(r"\s*[,xX×]\s*|\s+", shape)
+        if not all(size.isdecimal() and len(size) < 10 and int(size) > 0 for size in sizes):
+            raise click.BadParameter(
+                f"{text!r} is not a shape. Write positive sizes, as in NAME:1,3,224,224"
+            )
+        shapes.append((name, tuple(map(int, sizes))))
+    return shapes
+
+
+def _together(*decorators: Decorator) -> Decorator:
+    def decorate(command: Any) -> Any:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
 
 
 input_shapes = click.option(
@@ -51,46 +61,62 @@ input_shapes = click.option(
     "input_shapes",
     multiple=True,
     metavar="[NAME:]SHAPE",
-    callback=lambda _context, _parameter, texts: [parse_shape(text) for text in texts],
-    help="Sizes of an input, as in x:1,3,224,224. Repeat for each input.",
+    callback=_parse_shapes,
+    help="Sizes of an input, as in x:1,3,224,224 or 1x3x224x224. Repeat for each input. "
+    "The name is optional if there is only one.",
 )
-running: Callable[[Any], Any] = _together(
+running = _together(
     input_shapes,
-    click.option("--inputs", type=PATH, metavar="FILE", help="Real data, in a .npz or .npy file."),
-    click.option("--seed", type=int, default=0, help="Seed of the made-up inputs."),
+    click.option(
+        "--inputs",
+        type=PATH,
+        metavar="FILE",
+        help="Real data: a .npz keyed by input name, or one array in a .npy or .npz. It is "
+        "converted to the input's type. Inputs that it leaves out are made up.",
+    ),
+    click.option("--seed", type=int, default=0, metavar="N", help="Seed of the made-up inputs."),
     click.option(
         "--provider", metavar="NAME", help="ONNX Runtime execution provider, such as cuda."
     ),
 )
-two_models: Callable[[Any], Any] = _together(
+two_models = _together(
     click.argument("first", metavar="A"), click.argument("second", metavar="B"), running
 )
-tolerances: Callable[[Any], Any] = _together(
+tolerances = _together(
     click.option(
-        "--rtol", type=float, help="Allowed error, as a share of a tensor's largest value."
+        "--rtol",
+        type=float,
+        metavar="X",
+        help="Allowed error, as a share of a tensor's largest value.",
     ),
-    click.option("--atol", type=float, help="Allowed error on top of that."),
+    click.option("--atol", type=float, metavar="X", help="Allowed error on top of that."),
 )
 threads = click.option(
-    "--threads", type=int, default=1, metavar="N", help="Time on this many threads.  [default: 1]"
-)
-trust_pickle = click.option(
-    "--trust-pickle", is_flag=True, help="Allow a file that runs code as it loads."
+    "--threads",
+    type=int,
+    default=1,
+    metavar="N",
+    help="Time on N threads. The default, one, is the most reliable beside other work.",
 )
 report = click.option(
     "--report",
     type=PATH,
     metavar="FILE",
-    help="Write a web page about the result, as in report.html.",
+    help="Also write a web page about the result. Its name must end in .html or .htm.",
 )
-output_format = click.option("--output-format", type=click.Choice(["text", "json"]), default="text")
-pytorch: Callable[[Any], Any] = _together(
+pytorch = _together(
     click.option(
         "--weights", type=PATH, metavar="FILE", help="Checkpoint for a module:factory MODEL."
     ),
-    trust_pickle,
+    click.option("--trust-pickle", is_flag=True, help="Allow a file that runs code as it loads."),
 )
-output: Callable[[Any], Any] = _together(
+output_format = click.option(
+    "--output-format",
+    type=click.Choice(["text", "json"]),
+    default="text",
+    help="JSON is one line for each model.",
+)
+output = _together(
     output_format,
     click.option("-v", "--verbose", is_flag=True, help="List every layer and tensor."),
 )

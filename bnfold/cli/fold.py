@@ -1,16 +1,17 @@
-"""`bnfold fold`."""
+"""`bnfold fold`: check the paths, fold, verify and time, and then write and print together."""
 
 import os
-from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
 import click
 
+from bnfold import pipeline
 from bnfold.cli import flags
-from bnfold.cli.models import open_model
-from bnfold.cli.output import Output, print_error
+from bnfold.cli.models import Opened, open_model
+from bnfold.cli.output import CANNOT_DO, DONE, FOUND_PROBLEM, Output, print_error
 from bnfold.cli.page import Page
 from bnfold.errors import CannotVerifyError, TrainingModeError, VerificationError
 from bnfold.files import (
@@ -21,47 +22,71 @@ from bnfold.files import (
     numbered,
     transaction,
 )
-from bnfold.options import FoldOptions, Leftover, RunOptions
+from bnfold.options import FoldOptions, Leftover, Progress, RunOptions
 from bnfold.report.types import Finding, Report
 
-if TYPE_CHECKING:
-    from rich.console import Console
+_EPILOG = """
+Exit status: 0 done, even if nothing could be folded; 1 the models differ, a layer is in training
+mode, or --strict found a BatchNorm; 2 a bad file or flag, or a model that cannot be run. OUT is
+written only with status 0. It may be MODEL itself, but no other file that the run reads.
 
-_FOLD_FLAGS = (
-    "keep",
-    "leftover",
-    "norm_affine",
-    "force_eval",
-    "simplify",
-    "keep_initializer_inputs",
-    "opset",
-)
+The JSON output has "model", "output" (the path written, or null), "findings" ("training-mode", or
+"batch-norm-remains" for --strict), and the fields in help(bnfold.Report) unless training mode
+stopped the fold. A bad file gives "error" instead.
+"""
 
 
-@click.command()
+@dataclass
+class _Outcome:
+    """How a fold ended. Only one whose status is `DONE` has a `result` to save."""
+
+    status: int
+    report: Report | None = None
+    refusals: tuple[Finding, ...] = ()
+    result: pipeline.FoldResult | None = None
+    error: CannotVerifyError | None = None
+
+
+@click.command(epilog=_EPILOG)
 @click.argument("model")
-@click.argument("out", callback=flags.output_file, required=False)
+@click.argument("out", callback=flags.parse_output, required=False)
 @click.option(
-    "-o", "--output", callback=flags.output_file, metavar="OUT", help="The file to write, if any."
+    "-o",
+    "--output",
+    callback=flags.parse_output,
+    metavar="OUT",
+    help="The file to write. Without it, bnfold only reports.",
 )
 @click.option(
-    "--keep", multiple=True, metavar="GLOB", help="Leave the layers with such names alone."
+    "--keep",
+    multiple=True,
+    metavar="GLOB",
+    help="Leave alone the layers whose name, first output or enclosing function call matches, "
+    "also if they are in training mode. Repeatable.",
 )
 @click.option("--no-merge", is_flag=True, help="Do not merge linear layers.")
 @click.option(
     "--leftover",
     type=click.Choice(get_args(Leftover)),
     default="keep",
-    help="How to write what stays.",
+    help="Write each BatchNorm that stays as a depthwise Conv, or as Mul and Add.",
 )
-@click.option("--strict", is_flag=True, help="Exit 1, and write nothing, if a BatchNorm remains.")
+@click.option(
+    "--strict",
+    is_flag=True,
+    help="Exit 1, and write nothing, if a BatchNorm stays. A Mul and Add does not count.",
+)
 @click.option(
     "--norm-affine", is_flag=True, help="Fold the scale and shift of the other norms too."
 )
 @click.option(
     "--force-eval", is_flag=True, help="Turn training-mode layers into their inference form."
 )
-@click.option("--simplify", is_flag=True, help="Run onnxsim first.")
+@click.option(
+    "--simplify",
+    is_flag=True,
+    help="Run onnxsim first, with its own BatchNorm fold off. It loads the whole model.",
+)
 @click.option(
     "--opset", type=int, metavar="N", help="Convert an ONNX model to this newer opset first."
 )
@@ -76,121 +101,135 @@ _FOLD_FLAGS = (
 @flags.pytorch
 @flags.report
 @flags.output
-def fold(model: str, out: Path | None, output: Path | None, **given: Any) -> int:
+def fold(model: str, out: Path | None, **given: Any) -> int:
     """Fold BatchNorm, verify and time the result (the default).
 
-    MODEL is an ONNX file, a .pt2 file, or package.module:factory.
+    MODEL is an ONNX file, binary or in one of onnx's text formats; a .pt2 file; or
+    package.module:factory.
     """
-    from bnfold import pipeline
+    from bnfold.report.text import print_fold
 
-    if out and output:
+    if out and given["output"]:
         raise click.UsageError("OUT and -o both name the output. Give one")
-    target, screen = out or output, Output("fold", given["output_format"])
-    findings: tuple[Finding, ...] = ()
-    report, code = None, 0
-    with screen.working("Folding") as progress:
+    target = out or given["output"]
+    output = Output("fold", given["output_format"])
+    with output.working("Folding") as progress:
         if target:
             check_writable(target)
             check_unused(target, (*pipeline.files_read(model), given["weights"], given["inputs"]))
-        page = (
-            Page(given["report"], model, target, given["weights"], given["inputs"])
-            if given["report"]
-            else None
-        )
-        options = FoldOptions(
-            merge=not given["no_merge"], **{name: given[name] for name in _FOLD_FLAGS}
-        )
+        page = None
+        if given["report"]:
+            page = Page(given["report"], model, target, given["weights"], given["inputs"])
+        options = _fold_options(given)
         opened = open_model(model, given)
         opened.require_example()
         if page:
             page.inspect(opened, options)  # now, since the output may replace the model
-        try:
-            running = RunOptions(**opened.data, **flags.run_settings(given), progress=progress)
-            folded = pipeline.adapter_for(opened.calls, opened.model).fold(
-                opened.model, options, opened.calls
-            )
-            verify, bench = not given["no_verify"], not given["no_bench"]
-            result = pipeline.check(folded, options, running, verify, bench, opened.notes)
-        except TrainingModeError as error:
-            findings, code = error.findings, 1
-        except (VerificationError, CannotVerifyError) as error:
-            report, code = error.report, 1 if isinstance(error, VerificationError) else 2
-        else:
-            report = result.report
-            if given["strict"] and (findings := _strict_findings(report)):
-                code = 1
-    written = target if not code else None
+        outcome = _fold(opened, options, given, progress)
+
+    written = target if outcome.result else None
+    report = outcome.report
     with transaction() as files:  # it ends after the result is printed, since that can fail too
-        # A bare OUT may come from a wildcard, and a factory may have read the file that is there.
-        may_be_precious = out is not None or not os.path.exists(model)
-        if written and may_be_precious and not is_same_file(written, Path(model)):
-            files.protected.add(written)
-        with screen.working("Writing"):
-            if written:
-                result.save(written)
+        with output.working("Writing"):
+            if written and outcome.result:
+                # A bare OUT may come from a wildcard, and a factory may have read the file there.
+                may_be_precious = out is not None or not os.path.exists(model)
+                if may_be_precious and not is_same_file(written, Path(model)):
+                    files.protected.add(written)
+                outcome.result.save(written)
             if page:
-                page.write_fold(report, findings, written)
+                page.write_fold(report, outcome.refusals, written)
         if report and written:
             report = replace(report, warnings=(*report.warnings, *_file_warnings(files, written)))
-        fields = {
-            "model": model,
-            "output": written and str(written),
-            "findings": [f.to_dict() for f in findings],
-        }
-        screen.result(
-            fields | (report.to_dict() if report else {}),
-            lambda console: _print(
-                console, report, findings, written, bool(target or code), given["verbose"]
-            ),
+        print_text = partial(
+            print_fold,
+            report=report,
+            refusals=outcome.refusals,
+            written=[str(path) for path in (written, *files.data_files, given["report"]) if path],
+            saves_model=target is not None,
+            verbose=given["verbose"],
         )
-    if code == 2:
-        assert report is not None and report.verification is not None
-        print_error(report.verification.message)
-    return code
+        output.result(_json_fields(model, written, outcome.refusals, report), print_text)
+    if outcome.error:
+        print_error(outcome.error)
+    return outcome.status
 
 
-def _file_warnings(files: Transaction, written: Path) -> Iterator[str]:
-    for path, kept in files.backups.items():
-        yield f"{path} held other contents, so it is kept as {kept}."
-    usual = next(numbered(written, "data"))
-    for data in files.data_files:
-        if data != usual:
-            yield f"The weights are in {data}, since {usual} may belong to another model."
-
-
-def _strict_findings(report: Report) -> tuple[Finding, ...]:
-    advice = "--leftover conv or --leftover affine spells it with other operators."
-    return tuple(
-        Finding(
-            code="batch-norm-remains",
-            layer=layer.name,
-            message=f"stays ({layer.reason})",
-            remedy=f"--strict allows none. {advice if layer.rewritable else layer.hint}",
-        )
-        for layer in report.kept
-        if layer.category == "batch-norm"
-        and "+" not in layer.kind  # every target can run "Mul+Add"
+def _fold_options(given: flags.Flags) -> FoldOptions:
+    return FoldOptions(
+        keep=given["keep"],
+        merge=not given["no_merge"],
+        leftover=given["leftover"],
+        norm_affine=given["norm_affine"],
+        force_eval=given["force_eval"],
+        simplify=given["simplify"],
+        keep_initializer_inputs=given["keep_initializer_inputs"],
+        opset=given["opset"],
     )
 
 
-def _print(
-    console: "Console",
-    report: Report | None,
-    findings: tuple[Finding, ...],
-    written: Path | None,
-    wanted: bool,
-    verbose: bool,
-) -> None:
-    from bnfold.report import text
-
-    if report:
-        text.print_report(console, report, verbose)
-    text.print_findings(console, findings, verbose)
-    if written:
-        text.say(console, "Wrote", "green", written)
-    else:
-        console.print(
-            "Nothing was written."
-            if wanted
-            else "Nothing was written: give -o OUT to save the result."
+def _fold(opened: Opened, options: FoldOptions, given: flags.Flags, progress: Progress) -> _Outcome:
+    running = RunOptions(**opened.data, **flags.run_settings(given), progress=progress)
+    try:
+        result = pipeline.fold_model(
+            opened.model,
+            options,
+            running,
+            opened.calls,
+            verify=not given["no_verify"],
+            bench=not given["no_bench"],
+            notes=opened.notes,
         )
+    except TrainingModeError as error:
+        return _Outcome(FOUND_PROBLEM, refusals=error.findings)
+    except VerificationError as error:
+        return _Outcome(FOUND_PROBLEM, error.report)
+    except CannotVerifyError as error:
+        return _Outcome(CANNOT_DO, error.report, error=error)
+    refusals = _remaining_batch_norms(result.report) if given["strict"] else ()
+    if refusals:
+        return _Outcome(FOUND_PROBLEM, result.report, refusals)
+    return _Outcome(DONE, result.report, result=result)
+
+
+def _remaining_batch_norms(report: Report) -> tuple[Finding, ...]:
+    """A finding for each BatchNorm that --strict does not allow."""
+    findings = []
+    for layer in report.kept:
+        if layer.category != "batch-norm" or "+" in layer.kind:  # every target can run "Mul+Add"
+            continue
+        remedy = layer.hint
+        if layer.rewritable:
+            remedy = "--leftover conv or --leftover affine writes what stays as other operators."
+        message = f"stays ({layer.reason})"
+        findings.append(
+            Finding(code="batch-norm-remains", layer=layer.name, message=message, remedy=remedy)
+        )
+    return tuple(findings)
+
+
+def _file_warnings(files: Transaction, written: Path) -> list[str]:
+    warnings = [
+        f"{path} held other contents, so it is kept as {backup}."
+        for path, backup in files.backups.items()
+    ]
+    usual = next(numbered(written, "data"))
+    for data in files.data_files:
+        if data != usual:
+            warnings.append(
+                f"The weights are in {data}, since {usual} may belong to another model."
+            )
+    return warnings
+
+
+def _json_fields(
+    model: str, written: Path | None, refusals: tuple[Finding, ...], report: Report | None
+) -> dict[str, Any]:
+    fields = {
+        "model": model,
+        "output": str(written) if written else None,
+        "findings": [finding.to_dict() for finding in refusals],
+    }
+    if report is None:
+        return fields
+    return fields | report.to_dict()

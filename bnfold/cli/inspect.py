@@ -1,21 +1,19 @@
-"""`bnfold inspect`."""
+"""`bnfold inspect`, for one model or, as the pre-commit hook runs it, for several."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import click
 
+from bnfold import pipeline
 from bnfold.cli import flags
 from bnfold.cli.models import open_model
-from bnfold.cli.output import Output, print_error
+from bnfold.cli.output import CANNOT_DO, DONE, FOUND_PROBLEM, Output, print_error
 from bnfold.cli.page import Page
 from bnfold.errors import InputError
 from bnfold.files import transaction
 from bnfold.inspection import THE_EXAMPLE
 from bnfold.options import FoldOptions, RunOptions
-
-if TYPE_CHECKING:
-    from rich.console import Console
 
 
 @click.command()
@@ -30,58 +28,62 @@ if TYPE_CHECKING:
     "--inputs",
     type=flags.PATH,
     metavar="FILE",
-    help="Real data to check the statistics with, .npz or .npy.",
+    help="Real data to check the statistics with, in a .npz or .npy file. It is cut into batches "
+    "along its first axis.",
 )
 @flags.input_shapes
 @flags.pytorch
 @flags.report
 @click.option("-q", "--quiet", is_flag=True, help="Print only the warnings.")
 @flags.output
-def inspect(models: tuple[str, ...], report: Path | None, **given: Any) -> int:
+def inspect(models: tuple[str, ...], **given: Any) -> int:
     """List the normalisation layers and check their statistics.
 
-    MODEL is an ONNX file, a .pt2 file, or package.module:factory. Exits 1 if there is a warning.
+    MODEL is an ONNX file, a .pt2 file, or package.module:factory.
+
+    Exit status: 0 no warning, 1 some warning, 2 a model could not be read. The JSON output has
+    "model" and the fields in help(bnfold.Inspection).
     """
-    if report and len(models) > 1:
-        raise click.UsageError("--report describes one model. Give one")
     if len(models) == 1:
-        return _inspect(models[0], report, given)
-    worst = 0
-    for model in models:  # one damaged file must not hide the findings of the others
+        return _inspect(models[0], given)
+    if given["report"]:
+        raise click.UsageError("--report describes one model. Give one")
+    statuses = []
+    for model in models:
         try:
-            worst = max(worst, _inspect(model, None, given))
-        except InputError as error:
+            statuses.append(_inspect(model, given))
+        except InputError as error:  # one damaged file must not hide the findings of the others
             print_error(error if model in str(error) else f"{model}: {error}")
-            worst = 2
-    return worst
+            statuses.append(CANNOT_DO)
+    return max(statuses)
 
 
-def _inspect(model: str, report: Path | None, given: dict[str, Any]) -> int:
-    from bnfold import pipeline
+def _inspect(model: str, given: flags.Flags) -> int:
     from bnfold.report.inspection import print_inspection, print_warnings
-    from bnfold.report.text import say
 
-    screen, options = Output("inspect", given["output_format"]), FoldOptions(keep=given["keep"])
-    with screen.working("Inspecting") as progress:
-        page = Page(report, model, given["weights"], given["inputs"]) if report else None
+    output = Output("inspect", given["output_format"])
+    with output.working("Inspecting") as progress:
+        page = None
+        if given["report"]:
+            page = Page(given["report"], model, given["weights"], given["inputs"])
         opened = open_model(model, {**given, "seed": 0})
-        # For PyTorch the data has become the example call.
-        inputs = opened.data.get("inputs", THE_EXAMPLE if given["inputs"] else None)
+        inputs = opened.data.get("inputs")
+        if given["inputs"] and not inputs:
+            inputs = THE_EXAMPLE  # for PyTorch, the data has become the example call
+        options = FoldOptions(keep=given["keep"])
         running = RunOptions(inputs, progress=progress)
         inspected = pipeline.inspect_model(opened.model, options, running, opened.calls)
-        inspected.notes[:0] = opened.notes
+        inspected.notes = [*opened.notes, *inspected.notes]
         inspection = inspected.inspection()
 
-    def as_text(console: "Console") -> None:
-        (print_warnings if given["quiet"] else print_inspection)(
-            console, model, inspection, given["verbose"]
-        )
-        if report:
-            say(console, "Wrote", "green", report)
-
-    with transaction():
+    shown = {"model": model, "inspection": inspection, "verbose": given["verbose"]}
+    if given["quiet"]:
+        print_text = partial(print_warnings, **shown)
+    else:
+        print_text = partial(print_inspection, **shown, written=given["report"])
+    with transaction():  # if the result cannot be printed, the page is taken back
         if page:
-            with screen.working("Writing the report"):
+            with output.working("Writing the report"):
                 page.write_inspection(inspected)
-        screen.result({"model": model, **inspection.to_dict()}, as_text)
-    return 1 if inspection.warnings else 0
+        output.result({"model": model, **inspection.to_dict()}, print_text)
+    return FOUND_PROBLEM if inspection.warnings else DONE

@@ -1,12 +1,17 @@
-"""Turn a MODEL argument into something that `api` takes."""
+"""Turn a MODEL argument into something that `api` takes.
+
+An ONNX file stays a path. A PyTorch file or a `package.module:factory` is loaded here, and the
+flags `--inputs` and `--input-shape` become its example arguments.
+"""
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from bnfold.cli.flags import Flags
 from bnfold.errors import InputError, needs_extra
 from bnfold.files import TORCH_SUFFIXES
 from bnfold.options import GivenCalls
@@ -16,6 +21,8 @@ _FACTORY = re.compile(r"[\w.]+:[\w.]+")
 
 @dataclass
 class Opened:
+    """A model, its example arguments if it is a PyTorch one, and notes on how it was opened."""
+
     model: Any
     args: Any = None
     kwargs: Any = None
@@ -30,9 +37,8 @@ class Opened:
     @property
     def has_example(self) -> bool:
         """Whether there is an example input, or none is needed. Only a PyTorch module needs one."""
-        return (
-            self.args is not None or self.kwargs is not None or not hasattr(self.model, "forward")
-        )
+        is_module = hasattr(self.model, "forward")
+        return not is_module or self.args is not None or self.kwargs is not None
 
     def require_example(self) -> None:
         if not self.has_example:
@@ -42,9 +48,11 @@ class Opened:
             )
 
 
-def open_model(spec: str, given: Mapping[str, Any]) -> Opened:
-    """`given` holds the values of the command's flags."""
-    weights, input_shapes, inputs = given["weights"], given["input_shapes"], given["inputs"]
+def open_model(spec: str, given: Flags) -> Opened:
+    """Open the model that `spec` names. Raises `InputError`."""
+    weights = given["weights"]
+    input_shapes = given["input_shapes"]
+    inputs = given["inputs"]
     if _is_factory(spec) or spec.lower().endswith(TORCH_SUFFIXES):
         with needs_extra("torch", "a PyTorch model"):
             from bnfold.torch.files import sources
@@ -63,42 +71,41 @@ def open_model(spec: str, given: Mapping[str, Any]) -> Opened:
     return Opened(spec, data={"inputs": inputs, "input_shapes": dict(input_shapes)})
 
 
-def open_pair(specs: tuple[str, str], given: Mapping[str, Any]) -> tuple[Opened, Opened]:
-    """`weights` go to each factory. A folded checkpoint holds no code, so it is rebuilt on the other model."""
-    if given["weights"] is not None and not any(map(_is_factory, specs)):
+def open_pair(first: str, second: str, given: Flags) -> tuple[Opened, Opened]:
+    """Open two models. A folded checkpoint holds no code, so it is rebuilt on the other model."""
+    if given["weights"] is not None and not (_is_factory(first) or _is_factory(second)):
         raise InputError(
             "--weights is for a module:factory, and both models are files. Leave it out"
         )
-
-    def opened(spec: str) -> Opened:
-        return open_model(spec, given if _is_factory(spec) else {**given, "weights": None})
-
-    first, second = specs
     if _is_checkpoint(second):
-        source = None if _is_checkpoint(first) else opened(first)
-        return _with_checkpoint(source, second)
+        return _open_with_checkpoint(first, second, given)
     if _is_checkpoint(first):
-        return _with_checkpoint(opened(second), first)[::-1]
-    return opened(first), opened(second)
+        source, folded = _open_with_checkpoint(second, first, given)
+        return folded, source
+    return _open_one_of_two(first, given), _open_one_of_two(second, given)
 
 
-def _with_checkpoint(source: Opened | None, path: str) -> tuple[Opened, Opened]:
+def _open_one_of_two(spec: str, given: Flags) -> Opened:
+    if not _is_factory(spec):
+        given = {**given, "weights": None}  # they are for the other model
+    return open_model(spec, given)
+
+
+def _open_with_checkpoint(spec: str, checkpoint: str, given: Flags) -> tuple[Opened, Opened]:
     from bnfold import api
 
+    source = None if _is_checkpoint(spec) else _open_one_of_two(spec, given)
     if source is None or not hasattr(source.model, "forward"):
         raise InputError(
-            f"{path} is a folded checkpoint, which needs the code of the model that it came from. "
-            "Give that package.module:factory as the other model"
+            f"{checkpoint} is a folded checkpoint, which needs the code of the model that it came "
+            "from. Give that package.module:factory as the other model"
         )
-    return source, Opened(api.load(path, source.model), source.args, source.kwargs)
+    return source, Opened(api.load(checkpoint, source.model), source.args, source.kwargs)
 
 
 def _is_factory(spec: str) -> bool:
-    return (
-        bool(_FACTORY.fullmatch(spec))
-        and not os.path.exists(spec)
-        and not spec.lower().endswith(".onnx")
-    )
+    is_file = os.path.exists(spec) or spec.lower().endswith(".onnx")
+    return not is_file and bool(_FACTORY.fullmatch(spec))
 
 
 def _is_checkpoint(spec: str) -> bool:

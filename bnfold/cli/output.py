@@ -1,10 +1,10 @@
-"""Where a command's words go: results to standard output, progress and errors to standard error."""
+"""Send a command's result to standard output, and its progress and errors to standard error."""
 
 import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 from bnfold.errors import BnfoldError, InputError
 from bnfold.options import Progress
@@ -13,35 +13,34 @@ from bnfold.report.types import SCHEMA_VERSION
 if TYPE_CHECKING:
     from rich.console import Console
 
-
-def console(stderr: bool = False) -> "Console":
-    from rich.console import Console
-
-    return Console(
-        file=sys.stderr if stderr else sys.stdout, markup=False, emoji=False, highlight=False
-    )
+# The exit statuses.
+DONE = 0
+FOUND_PROBLEM = 1
+CANNOT_DO = 2
 
 
 def print_error(message: object) -> None:
-    from bnfold.report.text import say
+    """Print "error: message" on standard error."""
+    from bnfold.report.terminal import say
 
-    say(console(stderr=True), "error", "red", message)
+    say(_console(sys.stderr), "error", "red", message)
 
 
 class Output:
-    def __init__(self, command: str, output_format: str) -> None:
-        self._command, self._as_json = command, output_format == "json"
+    """Prints one command's result, as text or as one line of JSON."""
 
-    def result(self, fields: dict[str, Any], as_text: Callable[["Console"], None]) -> None:
+    def __init__(self, command: str, output_format: str) -> None:
+        self._command = command
+        self._as_json = output_format == "json"
+
+    def result(self, fields: dict[str, Any], print_text: Callable[["Console"], None]) -> None:
+        """Print the `fields` as JSON, or call `print_text`."""
         try:
             if self._as_json:
-                print(
-                    json.dumps(
-                        {"schema_version": SCHEMA_VERSION, "command": self._command, **fields}
-                    )
-                )
+                header = {"schema_version": SCHEMA_VERSION, "command": self._command}
+                print(json.dumps(header | fields))
             else:
-                as_text(console())
+                print_text(_console(sys.stdout))
         except OSError as error:
             raise InputError(
                 f"cannot print the result: {error.strerror}. Send it somewhere else"
@@ -49,36 +48,21 @@ class Output:
 
     @contextmanager
     def working(self, first_step: str) -> Iterator[Progress]:
-        """Shows progress on a terminal. What the user's code or a library prints is kept out of the result."""
+        """Show a spinner on a terminal, and yield the function that names its next step.
+
+        What the user's code or a library prints meanwhile goes to standard error, so that it cannot
+        spoil the result. An error in the block is a result too, for a program that reads JSON.
+        """
+        spinner = _console(sys.stderr).status(first_step, spinner="line")
         try:
-            with redirect_stdout(sys.stderr):
-                if sys.stderr.isatty():
-                    with console(stderr=True).status(first_step, spinner="line") as status:
-                        yield status.update
-                else:
-                    yield from _slow_steps_logged(first_step)
+            with redirect_stdout(sys.stderr), spinner:
+                yield spinner.update
         except BnfoldError as error:
             self.result({"error": str(error)}, lambda _console: None)
             raise
 
 
-_QUIET_SECONDS = 10
+def _console(stream: TextIO) -> "Console":
+    from rich.console import Console
 
-
-def _slow_steps_logged(first_step: str) -> Iterator[Progress]:
-    """Progress for a log file: print a step's name only once it has run for `_QUIET_SECONDS`."""
-    from threading import Timer
-
-    timers: list[Timer] = []
-
-    def start(step: str) -> None:
-        if timers:
-            timers.pop().cancel()
-        timers.append(Timer(_QUIET_SECONDS, print, [f"{step}..."], {"file": sys.stderr}))
-        timers[0].start()
-
-    start(first_step)
-    try:
-        yield start
-    finally:
-        timers[0].cancel()
+    return Console(file=stream, markup=False, emoji=False, highlight=False)

@@ -4,7 +4,11 @@ from enum import Enum
 
 
 class Reason(Enum):
-    """A code, a description and a hint. Listed most useful first: of two blockers, the report shows the earlier."""
+    """A code, a description of the blocker, and a hint.
+
+    The most useful come first: of two blockers, the report shows the earlier. No hint names
+    --leftover, because the report adds that only where it would work.
+    """
 
     KEPT = (
         "kept",
@@ -14,7 +18,7 @@ class Reason(Enum):
     BATCH_STATISTICS = (
         "batch-statistics",
         "normalises with the statistics of its input",
-        "Only frozen statistics fold. Train with running statistics, and run or export in eval mode.",
+        "Train with running statistics, and run or export in eval mode.",
     )
     LAYER_NORM = (
         "batch-statistics",
@@ -29,32 +33,33 @@ class Reason(Enum):
     UNMIRRORED = (
         "quantized",
         "has a quantized level, such as -128, that a negative scale would mirror out of range",
-        "Train with a narrow range, such as -127 to 127, or use --leftover.",
+        "Train with a narrow range, such as -127 to 127.",
     )
     SHARED_STEP = (
         "quantized",
-        "is quantized per tensor, or along another axis than its outputs, so it takes only one factor for all",
-        "Quantize weights per output channel, or fuse each BatchNorm with its layer before training.",
+        "is quantized per tensor, or along another axis than its outputs, so it takes only one "
+        "factor for all",
+        "Quantize weights per output channel, or fuse layer and BatchNorm before training.",
     )
     BLOCKED_STEPS = (
         "quantized",
         "has a weight with blocked scales",
-        "Quantize this layer per output channel, or use --leftover.",
+        "Quantize this layer per output channel.",
     )
     COARSE_STEPS = (
         "quantized",
-        "has a weight or bias that is dequantized in a narrower type than its own, which would round the fold",
-        "Export the scales in the layer's own type, or use --leftover.",
+        "has a weight or bias that is dequantized in a narrower type, which would round the fold",
+        "Export the scales in the layer's own type.",
     )
     BIAS_TOO_LARGE = (
         "quantized",
         "would get a bias too large for int32, in a channel whose scale is near zero",
-        "Prune channels whose scale is near zero, or use --leftover.",
+        "Prune channels whose scale is near zero.",
     )
     BIAS_TOO_COARSE = (
         "quantized",
         "would get an int32 bias whose rounding moves its output by over 1%",
-        "Quantize with finer steps, or use --leftover.",
+        "Quantize with finer steps.",
     )
     BETWEEN_QUANTIZERS = (
         "quantized",
@@ -79,17 +84,18 @@ class Reason(Enum):
     QUANTIZER = (
         "quantized",
         "is a quantizer, and no fold may cross or change one",
-        "Train with no quantizer between a layer and its BatchNorm, or use --leftover.",
+        "Train with no quantizer between a layer and its BatchNorm.",
     )
     QUANTIZED_INPUT = (
         "quantized",
         "has a quantized weight, which absorbs nothing at its input",
-        "Fold the float model before you quantize it, or use --leftover.",
+        "Fold the float model before you quantize it.",
     )
     HOOK = (
         "hook",
         "is seen by a hook",
-        "Remove the hook or patched forward (accelerate: remove_hook_from_submodules), fold, and add it again.",
+        "Remove the hook or patched forward (accelerate: remove_hook_from_submodules), fold, "
+        "and add it again.",
     )
     OVERRIDABLE = (
         "initializer-input",
@@ -154,7 +160,7 @@ class Reason(Enum):
     UNLIKE_RANGES = (
         "unlike-ranges",
         "holds raw inputs of unlike ranges, brought to one range, as an int8 quantizer needs",
-        "Leave this step in the model, or use --leftover if the target cannot run a BatchNorm.",
+        "Leave this step in the model.",
     )
     UNKNOWN_SHAPE = (
         "unknown-shape",
@@ -164,22 +170,22 @@ class Reason(Enum):
     NEGATIVE_SCALE = (
         "negative-scale",
         "lets only a positive scale through, and some channels are negative",
-        "Put the BatchNorm right after its layer when you next train, or use --leftover.",
+        "Put the BatchNorm right after its layer when you next train.",
     )
     ZERO_PADDING = (
         "zero-padding",
         "mixes in zeros, so a shift would be wrong at the borders",
-        "Pad by reflection or put the BatchNorm after the layer when you next train, or use --leftover.",
+        "Pad by reflection or put the BatchNorm after the layer when you next train.",
     )
     OTHER_AXIS = (
         "other-axis",
         "works along another axis than the BatchNorm's channels",
-        "Check that the BatchNorm is on the axis you meant. If it is, use --leftover.",
+        "Check that the BatchNorm is on the axis you meant.",
     )
     CONFLICT = (
         "conflicting-paths",
         "is reached by two paths that need different changes",
-        "Use --leftover if the target cannot run a BatchNorm.",
+        "Put the BatchNorm right after its layer when you next train.",
     )
     NO_GAIN = (
         "no-gain",
@@ -189,7 +195,7 @@ class Reason(Enum):
     TOO_LARGE = (
         "region-too-large",
         "is part of a region too large to rescale",
-        "Use --leftover if the target cannot run a BatchNorm.",
+        "Put the BatchNorm right after its layer when you next train.",
     )
     CAPTURED = (
         "subgraph-boundary",
@@ -204,21 +210,23 @@ class Reason(Enum):
     NO_RULE = (
         "no-rule",
         "is an operator, or a use of one, that bnfold has no rule for",
-        "If it is linear, ask for a rule. Until then, use --leftover.",
+        "If it is linear, ask for a rule.",
     )
     NONLINEAR = (
         "nonlinear",
         "is not linear",
-        "Put the BatchNorm right after a Conv or Linear when you next train, or use --leftover.",
+        "Put the BatchNorm right after a Conv or Linear when you next train.",
     )
     BOUNDARY = (
         "model-boundary",
         "is an input or output of the model, so its value must not change",
-        "Remove that output if nobody reads it, or use --leftover.",
+        "Remove that output if nobody reads it.",
     )
 
     def __init__(self, code: str, predicate: str, hint: str) -> None:
-        self.code, self.predicate, self.hint = code, predicate, hint
+        self.code = code
+        self.predicate = predicate
+        self.hint = hint
 
     @property
     def rank(self) -> int:
@@ -229,7 +237,9 @@ class Blocked(Exception):
     """A change met something that can neither absorb it nor let it through."""
 
     def __init__(self, reason: Reason, name: str, kind: str) -> None:
-        self.reason, self.name, self.kind = reason, name, kind
+        self.reason = reason
+        self.name = name
+        self.kind = kind
 
     def __str__(self) -> str:
         return f"{self.kind} '{self.name}' {self.reason.predicate}"

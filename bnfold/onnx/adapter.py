@@ -14,6 +14,7 @@ from typing import Any
 import onnx
 
 from bnfold.errors import InputError, TrainingModeError
+from bnfold.onnx.apply import leftover
 from bnfold.onnx.files import writing
 from bnfold.onnx.files.reading import Source
 from bnfold.onnx.fold.fixed_shapes import fixed_shape_notes
@@ -29,7 +30,7 @@ from bnfold.onnx.model.owned import Model
 from bnfold.onnx.model.scope import LAYERS
 from bnfold.options import FoldOptions, GivenCalls, RunOptions
 from bnfold.report.summary import forced_eval_note, mode_and_norm_notes, summarise
-from bnfold.report.types import Count, Report, Timing, Verification
+from bnfold.report.types import Count, Report, Timing, Verification, counted
 
 
 @dataclass
@@ -99,11 +100,24 @@ def fold(model: Any, options: FoldOptions, _calls: GivenCalls) -> FoldedOnnx:
     differs = bool(outcome.changed_anything or removed_inputs or training or options.simplify)
     folded = _finished(work) if differs else source.open()
 
-    report = _report(outcome, source_operators, operators + outcome.added_operators)
+    can_rewrite = work.model.opset >= leftover.FIRST_OPSET
+    report = _report(outcome, source_operators, operators + outcome.added_operators, can_rewrite)
+    if report.batch_norms.after and not can_rewrite:
+        advice.append(
+            f"At opset {work.model.opset}, a BatchNorm that stays cannot be written as other "
+            f"operators. --opset {leftover.FIRST_OPSET} or newer allows it."
+        )
     other_norms = sum(source_operators[kind] for kind in NORM_OPERATORS)
     notes = mode_and_norm_notes(len(training), other_norms, options.norm_affine)
     notes += (*outcome.notes, *report.notes, *advice)
-    report = replace(report, removed_inputs=removed_inputs, notes=notes)
+    changes = list(outcome.other_changes)
+    if training:
+        changes.append(f"took {counted(len(training), 'layer')} out of training mode")
+    if options.simplify:
+        changes.append("ran onnxsim")
+    report = replace(
+        report, other_changes=tuple(changes), removed_inputs=removed_inputs, notes=notes
+    )
 
     suspects = []
     if options.simplify:
@@ -125,10 +139,14 @@ def _finished(work: Workspace) -> Model:
     return work.model
 
 
-def _report(outcome: Outcome, source_operators: Counter[str], operators_left: int) -> Report:
+def _report(
+    outcome: Outcome, source_operators: Counter[str], operators_left: int, can_rewrite: bool
+) -> Report:
     source_layers = sum(source_operators[kind] for kind in LAYERS)
     operators = Count(before=source_operators.total(), after=operators_left)
-    report = summarise("onnx", outcome.plan, source_layers, operators, outcome.rewritten)
+    report = summarise(
+        "onnx", outcome.plan, source_layers, operators, outcome.rewritten, can_rewrite
+    )
     # A grouped Conv replaces a Split, a Concat and some Convs, and is one layer itself.
     absorbed = sum(len(merged.replaced) - 3 for merged in outcome.grouped)
     layers = replace(report.layers, after=report.layers.after - absorbed)

@@ -3,6 +3,7 @@
 import base64
 import io
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import ParamSpec
@@ -13,11 +14,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from bnfold.report.text import plain
+from bnfold.report.terminal import plain
 from bnfold.report.types import TensorError, Timing
 from bnfold.report.weights import WeightRange
 
-_BEFORE, _AFTER, _BAD, _INK = "#8c959f", "#0969da", "#cf222e", "#1f2328"
+_BEFORE = "#8c959f"
+_AFTER = "#0969da"
+_BAD = "#cf222e"
+_DRIFT = "#bf8700"
+_INK = "#1f2328"
 _NAMED_TICKS = 12
 _LABEL_LENGTH = 22
 _STYLE = {
@@ -38,19 +43,18 @@ P = ParamSpec("P")
 
 
 def _chart(draw: Callable[P, Axes]) -> Callable[P, str]:
+    """Turn a function that draws on new axes into one that returns an image's address."""
+
     @wraps(draw)
     def as_address(*args: P.args, **kwargs: P.kwargs) -> str:
         image = io.BytesIO()
         with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", "Glyph"
-            )  # the browser sets the text, with its own fonts
+            warnings.filterwarnings("ignore", "Glyph")  # the browser has its own fonts
             axes = draw(*args, **kwargs)
             axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=5, borderaxespad=0.2)
             assert isinstance(axes.figure, Figure)
-            axes.figure.savefig(
-                image, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
-            )
+            no_metadata = dict.fromkeys(("Date", "Creator", "Format", "Type"))
+            axes.figure.savefig(image, format="svg", metadata=no_metadata)
         return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"
 
     return as_address
@@ -83,58 +87,67 @@ def _along_depth(names: Sequence[str], what: str, measure: str) -> Axes:
 
 def _label(name: str) -> str:
     # XML allows fewer characters than a terminal does.
-    shown = "".join(letter if letter.isprintable() else "?" for letter in plain(name).plain)
-    return shown if len(shown) <= _LABEL_LENGTH else f"…{shown[1 - _LABEL_LENGTH :]}"
+    shown = "".join(letter if letter.isprintable() else "?" for letter in plain(name))
+    if len(shown) <= _LABEL_LENGTH:
+        return shown
+    return f"…{shown[1 - _LABEL_LENGTH :]}"
 
 
 def _whole_decades(axes: Axes, values: Sequence[float]) -> tuple[float, float]:
-    exponents = np.clip(np.log10([value for value in values if value > 0] or [1e-7]), -60, 60)
-    low, high = 10.0 ** np.floor(exponents.min() - 0.1), 10.0 ** np.ceil(exponents.max() + 0.1)
+    """Set the vertical limits to the powers of ten around the values, and return them."""
+    positive = [value for value in values if value > 0] or [1e-7]
+    exponents = np.clip(np.log10(positive), -60, 60)
+    low = 10.0 ** np.floor(exponents.min() - 0.1)
+    high = 10.0 ** np.ceil(exponents.max() + 0.1)
     axes.set_ylim(low, high)
     return low, high
 
 
 @_chart
-def errors(tensors: Sequence[TensorError]) -> Axes:
-    axes = _along_depth(
-        [tensor.name for tensor in tensors], "compared tensor", "error / largest value"
-    )
+def errors(tensors: Sequence[TensorError], passed: bool = False) -> Axes:
+    """Draw each tensor's error under its tolerance. If the models `passed`, no mark is red."""
+    names = [tensor.name for tensor in tensors]
+    axes = _along_depth(names, "compared tensor", "error / largest value")
     axes.yaxis.set_major_formatter("{x:.0e}")
-    low, high = _whole_decades(
-        axes, [number or 0 for t in tensors for number in (t.error, t.tolerance)]
-    )
+    tolerances = [tensor.tolerance for tensor in tensors]
+    numbers = [*tolerances, *(tensor.error or 0 for tensor in tensors)]
+    floor = np.median(tolerances) * 1e-6  # a dead channel would stretch the axis far below that
+    low, high = _whole_decades(axes, [number for number in numbers if number >= floor])
     edges = np.arange(len(tensors) + 1) + 0.5
-    tolerances = np.clip([tensor.tolerance for tensor in tensors], low, high)
-    axes.stairs(tolerances, edges, baseline=None, color=_INK, linestyle="--", label="tolerance")
-    marks: dict[tuple[str, str, str], list[tuple[int, float]]] = {}
-    for place, tensor in enumerate(tensors, 1):
-        if tensor.error is None:
-            mark, height = ("NaN, or another shape", _BAD, "x"), high
-        elif tensor.error > tensor.tolerance:
-            mark, height = ("over the tolerance", _BAD, "D"), min(tensor.error, high)
-        elif tensor.error == 0:
-            mark, height = ("exactly equal", _AFTER, "v"), low
-        else:
-            mark, height = ("error", _AFTER, "o"), max(tensor.error, low)
-        marks.setdefault(mark, []).append((place, height))
-    for (label, colour, marker), points in marks.items():
-        size = 6 if len(tensors) < 60 else 3
-        axes.plot(
-            *zip(*points, strict=True),
-            marker,
-            color=colour,
-            label=label,
-            markersize=size,
-            clip_on=False,
-        )
+    steps = np.clip(tolerances, low, high)
+    axes.stairs(steps, edges, baseline=None, color=_INK, linestyle="--", label="tolerance")
+
+    places_by_mark = defaultdict(list)
+    for place, tensor in enumerate(tensors):
+        places_by_mark[_mark(tensor, passed)].append(place)
+    heights = [high if tensor.error is None else tensor.error for tensor in tensors]
+    size = 6 if len(tensors) < 60 else 3
+    for (label, colour, marker), places in places_by_mark.items():
+        x = np.add(places, 1)
+        y = np.clip(np.take(heights, places), low, high)
+        axes.plot(x, y, marker, color=colour, label=label, markersize=size, clip_on=False)
     return axes
+
+
+def _mark(tensor: TensorError, passed: bool) -> tuple[str, str, str]:
+    """The label, colour and marker of a tensor's error."""
+    if tensor.error is None:
+        return "NaN, or another shape", _DRIFT if passed else _BAD, "x"
+    if tensor.error > tensor.tolerance and passed:
+        return "drift of the whole run", _DRIFT, "D"
+    if tensor.error > tensor.tolerance:
+        return "over the tolerance", _BAD, "D"
+    if tensor.error == 0:
+        return "exactly equal", _AFTER, "v"
+    return "error", _AFTER, "o"
 
 
 @_chart
 def latencies(timing: Timing) -> Axes:
+    """Draw a histogram of each model's run times."""
     axes = _axes(2.2)
     runs = np.array([*timing.before_runs_ms, *timing.after_runs_ms])
-    # A few runs that the system interrupted would squeeze all others into one bar, so they share the last.
+    # A few interrupted runs would squeeze all others into one bar, so they share the last.
     slowest = min(runs.max(), 1.6 * max(timing.before_ms, timing.after_ms))
     bins = np.linspace(0.98 * runs.min(), 1.02 * slowest + 1e-9, 61)
     for label, colour, times, median in (
@@ -142,14 +155,8 @@ def latencies(timing: Timing) -> Axes:
         ("after", _AFTER, timing.after_runs_ms, timing.after_ms),
     ):
         counts, _ = np.histogram(np.minimum(times, bins[-1]), bins)
-        axes.stairs(
-            counts,
-            bins,
-            fill=True,
-            color=colour,
-            alpha=0.6,
-            label=f"{label}, median {median:.3g} ms",
-        )
+        legend = f"{label}, median {median:.3g} ms"
+        axes.stairs(counts, bins, fill=True, color=colour, alpha=0.6, label=legend)
         axes.axvline(median, color=colour)
     beyond = " (the last bar holds all slower runs)" if runs.max() > bins[-1] else ""
     axes.set(xlabel=f"milliseconds{beyond}", ylabel="runs")
@@ -159,17 +166,16 @@ def latencies(timing: Timing) -> Axes:
 
 @_chart
 def weights(ranges: Sequence[WeightRange]) -> Axes:
-    axes = _along_depth(
-        [each.layer for each in ranges], "rescaled layer", "a channel's largest |weight|"
-    )
+    """Draw a bar from each layer's narrowest channel to its widest, with a dot at the median."""
+    names = [each.layer for each in ranges]
+    axes = _along_depth(names, "rescaled layer", "a channel's largest |weight|")
     sides = (
         ("before", _BEFORE, [each.before for each in ranges]),
         ("after", _AFTER, [each.after for each in ranges]),
     )
     spans = [span for _, _, side in sides for span in side]
-    floor = (
-        min(span.median for span in spans) / 100
-    )  # dead channels would stretch the axis over twenty decades
+    # Dead channels would stretch the axis over twenty decades.
+    floor = min(span.median for span in spans) / 100
     _whole_decades(axes, [max(number, floor) for span in spans for number in span])
     width = float(np.clip(130 / len(ranges), 0.5, 5))
     for offset, (label, colour, side) in zip((-0.18, 0.18), sides, strict=True):

@@ -1,37 +1,49 @@
-"""One self-contained page for a fold or an inspection. It holds no script and loads nothing."""
+"""Make one self-contained web page for a fold or an inspection. It holds no script."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jinja2
 
-from bnfold.report import charts
-from bnfold.report.inspection import axes_text, census, tally
-from bnfold.report.text import counts_of, grouped_findings, plain
-from bnfold.report.types import Count, Finding, Inspection, Report
+from bnfold.report import charts, wording
+from bnfold.report.terminal import plain
+from bnfold.report.types import Count, Finding, Inspection, Report, counted
 from bnfold.report.weights import WeightRange
 
 
 class _Verdict(NamedTuple):
+    """The box at the top of the page. `tone` is a class of the page's style sheet."""
+
     tone: str
     title: str
-    detail: str
+    lines: list[str]
 
 
 def inspection_page(model: str, inspection: Inspection, ranges: Sequence[WeightRange]) -> str:
-    tone, title = ("warn", "Needs attention") if inspection.warnings else ("good", "No warnings")
-    verdict = _Verdict(tone, title, f"{census(inspection)}; {tally(inspection)}")
+    """The page for `bnfold inspect`."""
+    norms = wording.norm_counts(inspection)
+    lines = [f"The model has {norms}. Found {wording.finding_counts(inspection)}."]
+    if inspection.warnings:
+        verdict = _Verdict("warn", "Needs attention", lines)
+    else:
+        verdict = _Verdict("good", "No warnings", lines)
+
+    counts = {}
     actions = [layer.action for layer in inspection.layers if layer.kind == "BatchNorm"]
-    left = Count(before=len(actions), after=len(actions) - actions.count("fold"))
-    counts = {} if "unknown" in actions or "refuse" in actions else {"BatchNorm, if folded": left}
-    fields = {
-        "command": "inspect",
-        "model": model,
-        "verdict": verdict,
-        "counts": counts,
-        "ranges": ranges,
-    }
-    return _render(inspection, inspection.findings, None, notes=inspection.notes, **fields)
+    if "unknown" not in actions and "refuse" not in actions:
+        left = len(actions) - actions.count("fold")
+        counts["BatchNorms, if folded"] = Count(before=len(actions), after=left)
+    return _render(
+        command="inspect",
+        model=model,
+        verdict=verdict,
+        notes=inspection.notes,
+        counts=counts,
+        findings=wording.grouped_findings(inspection.findings),
+        layers=inspection.layers,
+        report=None,
+        ranges=ranges,
+    )
 
 
 def fold_page(
@@ -42,55 +54,76 @@ def fold_page(
     refusals: Sequence[Finding],
     written: str | None,
 ) -> str:
-    """`report` is None where the model was refused. `refusals` say why it was, or why nothing was written."""
-    counts, notes = {}, list(inspection.notes)
-    if report:
-        counts = counts_of(report)
-        notes = [
-            *(report.verification.notes if report.verification is not None else ()),
-            *report.notes,
-        ]
-    verdict = _fold_verdict(report, refusals)
-    outcome = f"Written to {written}." if written else "No model was written."
-    verdict = verdict._replace(detail=f"{verdict.detail}. {outcome}")
-    findings = list(dict.fromkeys([*refusals, *inspection.findings]))
-    fields = {
-        "command": "fold",
-        "model": model,
-        "verdict": verdict,
-        "counts": counts,
-        "notes": notes,
-    }
-    return _render(inspection, findings, report, ranges=ranges if report else (), **fields)
+    """The page for `bnfold fold`.
 
-
-def _fold_verdict(report: Report | None, refusals: Sequence[Finding]) -> _Verdict:
+    Args:
+        model: The source's name.
+        inspection: What `inspect` says about the source.
+        ranges: The weight ranges of the layers that the fold changes.
+        report: The fold's report, or None if training mode stopped the fold.
+        refusals: The layers in training mode, or the BatchNorms that --strict does not allow.
+        written: The output's name, if it was written.
+    """
     if report is None:
-        return _Verdict("bad", "Refused", f"{len(refusals)} layer(s) are in training mode")
-    check = report.verification
-    if check is not None and check.verdict == "failed":
-        return _Verdict("bad", "Verification failed", check.message)
-    if check is not None and check.verdict == "could-not-check":
-        return _Verdict("warn", "Could not verify", check.message)
-    if refusals:
-        return _Verdict(
-            "bad", "BatchNorm remains", f"{len(refusals)} layer(s) stay, and --strict allows none"
-        )
-    if check is not None:
-        return _Verdict("good", "Verification passed", check.message)
-    if report.folded or report.merged or report.rewritten:
-        return _Verdict("warn", "Not verified", "The folded model was not compared with its source")
-    stays = f"{report.batch_norms.after} BatchNorm(s) stay"
-    return _Verdict(
-        "plain",
-        "Nothing was folded",
-        stays if report.batch_norms.after else "The model has no BatchNorm",
+        layers = counted(len(refusals), "layer is", "layers are")
+        verdict = _Verdict("bad", "Refused", [f"{layers} in training mode."])
+        notes = list(inspection.notes)
+        counts = {}
+        ranges = ()
+    else:
+        verdict = _fold_verdict(report, refusals)
+        notes = _fold_notes(report)
+        counts = wording.counts_of(report)
+    verdict.lines.append(f"Written to {written}." if written else "No model was written.")
+    findings = list(dict.fromkeys([*refusals, *inspection.findings]))
+    return _render(
+        command="fold",
+        model=model,
+        verdict=verdict,
+        notes=notes,
+        counts=counts,
+        findings=wording.grouped_findings(findings),
+        layers=inspection.layers,
+        report=report,
+        ranges=ranges,
     )
 
 
-def _render(
-    inspection: Inspection, findings: Sequence[Finding], report: Report | None, **fields: object
-) -> str:
+def _fold_verdict(report: Report, refusals: Sequence[Finding]) -> _Verdict:
+    check = report.verification
+    if report.changed:
+        lines = [wording.sentence(wording.changes(report))]
+    else:
+        lines = [wording.sentence(wording.why_unchanged(report))]
+    if check is not None:
+        lines.append(wording.sentence(check.message))
+    for timing in report.timings:
+        lines.append(wording.sentence(f"{wording.speed(timing)} in {timing.setting}"))
+
+    if check is not None and check.verdict == "failed":
+        return _Verdict("bad", "Verification failed", lines)
+    if check is not None and check.verdict == "could-not-check":
+        return _Verdict("warn", "Could not verify", lines)
+    if refusals:
+        left = counted(len(refusals), "BatchNorm stays", "BatchNorms stay")
+        return _Verdict("bad", "BatchNorm remains", [*lines, f"{left}, and --strict allows none."])
+    if not report.changed:
+        return _Verdict("plain", "Unchanged", [*lines, wording.next_step(report)])
+    if check is None:
+        return _Verdict("warn", "Not verified", lines)
+    return _Verdict("good", "Verification passed", lines)
+
+
+def _fold_notes(report: Report) -> list[str]:
+    notes: list[str] = []
+    if report.verification is not None:
+        notes += report.verification.notes
+    if report.removed_inputs:
+        notes.append(wording.REMOVED_INPUTS)
+    return [*notes, *report.notes]
+
+
+def _render(**fields: object) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("bnfold.report", ""),
         autoescape=True,
@@ -99,16 +132,12 @@ def _render(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(charts=charts, axes_text=axes_text)
-    return environment.get_template("page.html.jinja").render(
-        fields,
-        layers=inspection.layers,
-        findings=grouped_findings(findings),
-        report=report,
-        tensors=report.verification.tensors if report and report.verification is not None else (),
-    )
+    template = environment.get_template("page.html.jinja")
+    return template.render(fields, charts=charts, wording=wording, counted=counted)
 
 
 def _visible(value: Any) -> Any:
     """Spell out control characters. HTML escaping keeps them, and they can reorder or hide text."""
-    return plain(value).plain if type(value) is str and not value.isprintable() else value
+    if type(value) is str and not value.isprintable():
+        return plain(value)
+    return value

@@ -1,4 +1,4 @@
-"""Turn a plan into a report."""
+"""Turn a plan into a report, and word the notes that both frameworks share."""
 
 from collections import defaultdict
 from collections.abc import Container
@@ -9,7 +9,18 @@ from bnfold.core.numerics import check_range
 from bnfold.core.ops import Affine, Role
 from bnfold.core.plan import Fold, Kept, Plan
 from bnfold.core.reasons import Blocked
-from bnfold.report.types import Count, FoldedLayer, KeptLayer, MergedLayer, Report, some
+from bnfold.report.types import (
+    Category,
+    Count,
+    FoldedLayer,
+    KeptLayer,
+    MergedLayer,
+    Report,
+    counted,
+    some,
+)
+
+_LEFTOVER_HINT = "If the target cannot run a BatchNorm, use --leftover."
 
 
 def summarise(
@@ -18,75 +29,94 @@ def summarise(
     layers: int,
     operators: Count,
     rewritten: Container[Kept] = (),
+    can_rewrite: bool = True,
 ) -> Report:
-    """`layers` counts the source's convolutions and linear layers; `rewritten` is a part of `plan.kept`."""
+    """Build the report of a plan, without verification or timings.
+
+    Args:
+        framework: The model's framework.
+        plan: The plan that was applied.
+        layers: How many convolutions and linear layers the source has.
+        operators: How many operators there are before and after.
+        rewritten: Those of `plan.kept` that `leftover` wrote as other operators.
+        can_rewrite: Whether `leftover` works on this model at all.
+    """
     folded = tuple(map(_folded, plan.folds))
-    kept = tuple(_kept(norm) for norm in plan.kept if norm not in rewritten)
-    respelled = tuple(_kept(norm) for norm in plan.kept if norm in rewritten)
+    kept = []
+    respelled = []
+    for norm in plan.kept:
+        if norm in rewritten:
+            respelled.append(_kept(norm, rewritable=True, is_rewritten=True))
+        else:
+            kept.append(_kept(norm, can_rewrite and _is_rewritable(norm), is_rewritten=False))
     left = sum(norm.category == "batch-norm" for norm in kept)
     gone = sum(norm.category == "batch-norm" for norm in folded) + len(respelled)
-    absorbed = sum(
-        sum(isinstance(node.op, Layer) for node in merge.replaced) - len(merge.layers)
-        for merge in plan.merges
-    )
+
+    merged = []
+    layers_left = layers
+    for merge in plan.merges:
+        replaced = tuple(node.name for node in merge.replaced)
+        merged.append(MergedLayer(name=merge.layer.name, replaced=replaced))
+        layers_left -= sum(isinstance(node.op, Layer) for node in merge.replaced)
+        layers_left += len(merge.layers)
+
     multiplications = None
     if plan.multiplications:
         multiplications = Count(before=plan.multiplications[0], after=plan.multiplications[1])
     return Report(
         framework=framework,
         batch_norms=Count(before=left + gone, after=left),
-        layers=Count(before=layers, after=layers - absorbed),
+        layers=Count(before=layers, after=layers_left),
         operators=operators,
         multiplications=multiplications,
         folded=folded,
-        kept=kept,
-        rewritten=respelled,
-        merged=tuple(
-            MergedLayer(name=m.layer.name, replaced=tuple(n.name for n in m.replaced))
-            for m in plan.merges
-        ),
+        kept=tuple(kept),
+        rewritten=tuple(respelled),
+        merged=tuple(merged),
         notes=_unmerged_notes(plan),
     )
 
 
-def _unmerged_notes(plan: Plan) -> tuple[str, ...]:
-    sums: dict[str, list[str]] = defaultdict(list)
-    for node, cause in reversed(plan.unmerged.items()):
-        sums[cause].append(f"'{node.name}'")
-    return tuple(
-        f"The layers that end at {some(names)} were not merged, since {cause}."
-        for cause, names in sums.items()
-    )
-
-
 def mode_and_norm_notes(forced: int, other_norms: int, norm_affine: bool) -> tuple[str, ...]:
-    """`forced` counts the layers taken out of training mode; `other_norms`, those with no frozen statistics."""
+    """The notes on the layers that were `forced` out of training mode, and on the other norms."""
     notes = []
     if forced:
-        notes.append(f"{forced} layer(s) in training mode were turned into their inference form.")
+        notes.append(f"{counted(forced, 'layer')} in training mode took the inference form.")
     if other_norms:
-        offer = "" if norm_affine else " --norm-affine folds their scale and shift."
-        notes.append(
-            f"{other_norms} Layer, Instance, Group or RMS norm(s) stay: their statistics depend on the input.{offer}"
-        )
+        norms = counted(other_norms, "other norm stays", "other norms stay")
+        note = f"{norms}: in a Layer, Instance, Group or RMS norm, statistics depend on the input."
+        if not norm_affine:
+            note += " --norm-affine folds their scale and shift."
+        notes.append(note)
     return tuple(notes)
 
 
 def forced_eval_note(movement: float | None) -> str:
-    amount = (
-        "an amount that could not be measured"
-        if movement is None
-        else f"{movement:.1%} of their largest value"
-    )
+    """The note on how far `force_eval` moved the outputs, as a share of their largest value."""
+    amount = "an amount that could not be measured"
+    if movement is not None:
+        amount = f"{movement:.1%} of their largest value"
     return (
         f"Checked against the inference form. Leaving training mode moved the outputs by {amount}."
     )
 
 
-def _category(role: Role) -> Literal["batch-norm", "norm-affine", "constant"]:
+def _unmerged_notes(plan: Plan) -> tuple[str, ...]:
+    names_by_cause = defaultdict(list)
+    for node, cause in reversed(plan.unmerged.items()):
+        names_by_cause[cause].append(f"'{node.name}'")
+    return tuple(
+        f"The layers that end at {some(names)} were not merged, since {cause}."
+        for cause, names in names_by_cause.items()
+    )
+
+
+def _category(role: Role) -> Category:
     if role is Role.BATCH_NORM:
         return "batch-norm"
-    return "norm-affine" if role is Role.NORM_AFFINE else "constant"
+    if role is Role.NORM_AFFINE:
+        return "norm-affine"
+    return "constant"
 
 
 def _folded(fold: Fold) -> FoldedLayer:
@@ -114,19 +144,24 @@ def _is_rewritable(kept: Kept) -> bool:
     return True
 
 
-def _kept(kept: Kept) -> KeptLayer:
-    node, blocker = kept.calls[0], kept.blocker
-    sides = (
-        str(blocked) if side == "itself" else f"{side}: {blocked}"
-        for side, blocked in kept.blockers.items()
-    )
+def _kept(kept: Kept, rewritable: bool, is_rewritten: bool) -> KeptLayer:
+    node = kept.calls[0]
+    sides = []
+    for side, blocked in kept.blockers.items():
+        words = str(blocked)
+        if (blocked.kind, blocked.name) == (node.kind, node.name):
+            words = f"it {blocked.reason.predicate}"
+        sides.append(words if side == "itself" else f"{side}: {words}")
+    hint = kept.blocker.reason.hint
+    if rewritable and not is_rewritten:
+        hint += f" {_LEFTOVER_HINT}"
     return KeptLayer(
         name=node.name,
         kind=node.kind,
         category=_category(kept.role),
-        reason=blocker.reason.code,
-        blocker=blocker.name,
+        reason=kept.blocker.reason.code,
+        blocker=kept.blocker.name,
         detail="; ".join(sides),
-        hint=blocker.reason.hint,
-        rewritable=_is_rewritable(kept),
+        hint=hint,
+        rewritable=rewritable,
     )

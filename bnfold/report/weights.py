@@ -1,11 +1,11 @@
-"""The weight ranges that the page draws."""
+"""The weight ranges that `inspect` judges and the web page draws."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 
 class ChannelRanges(NamedTuple):
-    """The range of the output channels' largest absolute weights. Channels of all zeros do not count."""
+    """The range of the output channels' largest absolute weights, without all-zero channels."""
 
     smallest: float
     median: float
@@ -13,12 +13,14 @@ class ChannelRanges(NamedTuple):
 
     @property
     def spread(self) -> float:
-        """With one quantization scale for the tensor, the median channel uses this many times fewer levels."""
+        """How many times fewer levels the median channel gets under one quantization scale."""
         return self.largest / self.median
 
 
 @dataclass(frozen=True)
 class WeightRange:
+    """One layer's ranges before and after a fold."""
+
     layer: str
     before: ChannelRanges
     after: ChannelRanges

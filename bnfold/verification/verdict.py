@@ -127,6 +127,8 @@ def _success_message(regions: Sequence[Compared], whole: WholeRun) -> str:
     count = len({tensor.region for tensor in regions})
     if count == 1:
         parts.append("the changed region agrees in every channel")
+    elif count == 2:
+        parts.append("both changed regions agree in every channel")
     elif count:
         parts.append(f"all {count:,} changed regions agree in every channel")
     elif not whole.must_agree:

@@ -58,3 +58,12 @@ def test_arithmetic_on_fixed_shapes_points_to_simplify(shape, is_fixed):
         x = b.Reshape(x, b.Concat(*sizes, axis=0))
     notes = bnfold.fold(b.model(x), verify=False).report.notes
     assert any("--simplify" in note for note in notes) == is_fixed
+
+
+def test_below_opset_7_strict_advises_a_newer_opset_first(cli):
+    b = Builder(opset=6)
+    onnx.save(b.model(b.Tanh(b.bn(b.Tanh(b.x), is_test=1))), "m.onnx")
+    command = "m.onnx", "--strict", "--no-verify", "--leftover", "affine"
+    done = cli(*command)
+    assert done.code == 1 and "--leftover" not in done.out and "--opset 7" in done.out
+    assert cli(*command, "--opset", "7").code == 0

@@ -22,8 +22,8 @@ def test_the_sample_shows_each_kind_and_without_an_output_nothing_is_written(cli
         "backward into",
         "forward into",
         "merge into",
-        "Kept (zero-padding)",
-        "passed",
+        "Kept 1 BatchNorm (zero-padding)",
+        "Verified:",
         "optimiser on",
     ):
         assert words in done.out
@@ -120,7 +120,10 @@ def test_names_stay_text_even_in_an_ascii_terminal(tmp_path):
     ],
 )
 def test_only_what_is_needed_is_imported(arguments, unwanted):
-    tell = "import atexit, json; atexit.register(lambda: print(json.dumps(list(sys.modules)), file=sys.stderr))"
+    tell = (
+        "import atexit, json\n"
+        "atexit.register(lambda: print(json.dumps(list(sys.modules)), file=sys.stderr))"
+    )
     done = in_new_process(*arguments, before=tell)
     assert done.code == 0
     assert not unwanted.intersection(json.loads(done.err))

@@ -111,5 +111,5 @@ def test_data_files(cli):
     np.save("fortran.npy", np.asfortranarray(data))
     files = "named.npz", "unnamed.npz", "wide.npy", "fortran.npy"
     first, *others = (cli(SAMPLE, "--no-bench", "--inputs", file) for file in files)
-    assert first.code == 0 and "passed" in first.out
+    assert first.code == 0 and "Verified:" in first.out
     assert others == [first] * 3

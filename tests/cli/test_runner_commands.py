@@ -9,7 +9,10 @@ import pytest
 from tests.cli.support import SAMPLE
 from tests.lint.support import BUG
 
-NAME = "::error title=x::a ::stop-commands::b ###[error]c ##vso[task.complete]d ##teamcity[buildStop] onnx::Conv_7"
+NAME = (
+    "::error title=x::a ::stop-commands::b ###[error]c ##vso[task.complete]d "
+    "##teamcity[buildStop] onnx::Conv_7"
+)
 COMMAND = re.compile(r"(?m)^\s*::|##\w*\[")
 
 
@@ -27,6 +30,7 @@ def model(cli):
 @pytest.mark.parametrize("width", [21, 34, 47, 80])
 def test_text_at_any_width(cli, model, monkeypatch, width):
     monkeypatch.setenv("COLUMNS", str(width))
+    monkeypatch.setenv("FORCE_COLOR", "1")  # as on a terminal, where lines are wrapped
     for arguments in (
         [model, "--no-bench"],
         ["inspect", model],
@@ -34,7 +38,8 @@ def test_text_at_any_width(cli, model, monkeypatch, width):
         [f"\n{NAME}.onnx"],
     ):
         done = cli(*arguments, "-v")
-        assert "u0023" in done.out + done.err and not COMMAND.search(f"{done.out}\n{done.err}")
+        shown = re.sub(r"\x1b\[[\d;?]*\w", "", f"{done.out}\n{done.err}")
+        assert "u0023" in shown and not COMMAND.search(shown)
 
 
 def test_an_ordinary_name_can_still_be_searched_for(cli, model):

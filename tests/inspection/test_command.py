@@ -98,7 +98,7 @@ def test_data_from_a_file(model, monkeypatch, capsys):
 
 def test_made_up_inputs_are_not_taken_for_data(monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "samples")
-    assert main(["inspect", "digits:trained", "--input-shape", "64,1,8,8"]) == 0
+    assert main(["inspect", "digits:trained", "--input-shape", "64,1,8,8", "-v"]) == 0
     assert "backward into stem" in capsys.readouterr().out
 
 

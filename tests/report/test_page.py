@@ -82,7 +82,7 @@ def test_the_page_of_a_pytorch_fold(monkeypatch):
         == 0
     )
     page = Page()
-    assert "6 → 1" in page.text and {"stem", "head"} <= set(words_in(page.addresses[-1]))
+    assert "6 → 2" in page.text and {"stem", "branches.wide"} <= set(words_in(page.addresses[-1]))
 
 
 @pytest.mark.parametrize(

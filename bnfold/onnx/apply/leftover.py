@@ -12,10 +12,13 @@ from bnfold.onnx.apply.editor import GraphEditor
 from bnfold.onnx.model.quantizers import between_quantizers
 from bnfold.options import Leftover
 
+FIRST_OPSET = 7
+"""Before it, Mul and Add do not broadcast as they do today."""
+
 
 def rewrite_leftovers(editor: GraphEditor, plan: Plan, form: Leftover) -> list[Kept]:
     """Rewrite the kept BatchNorms in `form`, and return them. Call it before applying the plan."""
-    if form == "keep" or editor.owner.model.opset < 7:
+    if form == "keep" or editor.owner.model.opset < FIRST_OPSET:
         return []
     between = between_quantizers(editor.scope, editor.owner.constants)
     done = []

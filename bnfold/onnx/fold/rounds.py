@@ -40,6 +40,8 @@ class Outcome:
     added_operators: int = 0
     was_converted: bool = False
     changed_anything: bool = False
+    other_changes: list[str] = field(default_factory=list)
+    """A phrase for each kind of change that is no fold or merge, for the report's first line."""
     notes: list[str] = field(default_factory=list)
 
 
@@ -58,6 +60,11 @@ def fold_all(work: Workspace) -> Outcome:
     zeroed = zero_negligible(work)
     outcome.changed_anything |= bool(zeroed.weights)
 
+    if outcome.hard_swishes and work.model.opset >= hard_swish.FIRST_OPSET:
+        hard_swishes = counted(len(outcome.hard_swishes), "hard-swish", "hard-swishes")
+        outcome.other_changes.append(f"rewrote {hard_swishes}")
+    if zeroed.weights:
+        outcome.other_changes.append(f"zeroed {counted(zeroed.weights, 'negligible weight')}")
     outcome.notes += hard_swish.hard_swish_notes(outcome.hard_swishes, work.model.opset)
     outcome.notes += zeroed.notes
     outcome.notes += _rounding_notes(outcome.bias_roundings)
@@ -74,6 +81,7 @@ def _raise_opset(work: Workspace, outcome: Outcome) -> None:
     outcome.added_operators += work.count_operators().total() - before
     outcome.was_converted = True
     outcome.changed_anything = True
+    outcome.other_changes.append(f"converted to opset {wanted}")
     outcome.notes.append(f"Converted from opset {own} to {wanted}.")
 
 

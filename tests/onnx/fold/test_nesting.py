@@ -21,7 +21,7 @@ def test_both_branches_of_an_if(flag):
     result = fold(model, {"x": b.normal(*SHAPE), "flag": np.array(flag)})
     assert kinds(result.model) == {"If": 1, "Conv": 2}
     assert not result.model.graph.initializer
-    assert "all 2 changed regions" in bnfold.fold(model, bench=False).report.verification.message
+    assert "both changed regions" in bnfold.fold(model, bench=False).report.verification.message
 
 
 def test_a_loop_body():

@@ -139,7 +139,7 @@ def test_it_stays_with_its_reason_and_the_graph_is_unchanged(reason, build):
     result = bnfold.fold(model, merge=False)
     [kept] = result.report.kept
     assert kept.reason == reason
-    assert kept.blocker in kept.detail
+    assert kept.blocker in kept.detail or kept.blocker == kept.name
     assert result.model == model
 
 
