@@ -130,7 +130,7 @@ def main(folder: Path, parts: list[str]) -> None:
         ]
     if "large" in parts:
         rows += compare(large(3, folder), [BASELINE, "bnfold", "onnxscript", "bnfold verified"], 1)
-    print_table(["Model", "Tool", "Time, s", "Against load and save", "Peak memory, MB"], rows)
+    print_table(["Model", "Tool", "CPU time, s", "Against load and save", "Peak memory, MB"], rows)
 
 
 if __name__ == "__main__":

@@ -105,7 +105,7 @@ def main() -> None:
     by_tool = [[row[tool] for row in results.values()] for tool in TOOLS]
     summary = [
         ["Worst error", *(f"{max(r.error for r in runs):.0e}" for runs in by_tool)],
-        ["Median time, s", *(f"{median(r.cost.seconds for r in runs):.2f}" for runs in by_tool)],
+        ["Median CPU time, s", *(f"{median(r.cost.seconds for r in runs):.2f}" for runs in by_tool)],
         [
             "Median peak memory, MB",
             *(f"{median(r.cost.megabytes for r in runs):.0f}" for runs in by_tool),

@@ -1,9 +1,8 @@
-"""Run each ONNX tool as its own process, and measure its wall time and peak memory."""
+"""Run each ONNX tool as its own process, and measure its CPU time and peak memory."""
 
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,7 +50,6 @@ def print_table(header: list[str], rows: list[list[object]]) -> None:
 
 
 if __name__ == "__main__":
-    start = time.perf_counter()
     _, status, usage = os.wait4(subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL).pid, 0)
-    print(time.perf_counter() - start, usage.ru_maxrss / 1024)
+    print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
     sys.exit(os.waitstatus_to_exitcode(status))

@@ -33,11 +33,18 @@ def test_examples(page, tmp_path):
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     }
+    printed = []
     for command in "python example.py", *commands(page):
         done = subprocess.run(
             command, shell=True, cwd=tmp_path, env=environment, capture_output=True, text=True
         )
         assert done.returncode == 0, f"{command}\n{done.stdout}{done.stderr}"
+        printed += done.stdout.split()
+
+    # The output that the page shows is the real one, apart from lines with measured numbers.
+    for line in "".join(blocks(page, "text")).splitlines():
+        if re.match(r"(Changed|Wrote|Inspected|Found|Fold):|(Kept|Rewrote|BatchNorms?) ", line):
+            assert " ".join(line.split()) in " ".join(printed)
 
 
 def anchors(page):

@@ -1,4 +1,4 @@
-"""Why a BatchNorm stays. The codes are public; docs/reasons.md has an entry for each."""
+"""Why a BatchNorm stays. The codes are public; docs/folding.md has an entry for each."""
 
 from enum import Enum
 

@@ -204,7 +204,7 @@ class Report(_Record):
         framework: "onnx" or "torch".
         changed: False if the model was left as it was.
         batch_norms: How many BatchNorms there are, `before` and `after`.
-        layers: The same for convolutions and linear layers.
+        layers: The same for convolutions and linear layers, without those that `leftover` wrote.
         operators: The same for all operators.
         multiplications: The same for the multiplications in layers with stored weights, with a
             dynamic batch taken as 1. None if they depend on another dynamic size or a subgraph.

@@ -169,7 +169,8 @@ def test_a_long_stream_folds_as_a_short_one_does():
 
 
 def test_the_manual_explains_every_reason_and_no_other():
-    page = (Path(__file__).parents[3] / "docs/reasons.md").read_text("utf-8")
-    assert set(re.findall(r"^\| `([a-z-]+)` \|", page, re.MULTILINE)) == {
+    page = (Path(__file__).parents[3] / "docs/folding.md").read_text("utf-8")
+    table = page.partition("### Why a BatchNorm stays")[2].partition("\n#")[0]
+    assert set(re.findall(r"^\| `([a-z-]+)` \|", table, re.MULTILINE)) == {
         reason.code for reason in Reason
     }
