@@ -187,7 +187,7 @@ def _nudged(feed: Feed) -> Feed:
 
 
 def _faint_notes(outputs: Sequence[Compared], expected: Sequence[Outputs]) -> Iterator[str]:
-    """Explain a large relative error in an output that is all but zero, as a detector's on noise."""
+    """Explain a large relative error in an output that is nearly zero, as a mask on noise is."""
     for output in outputs:
         arrays = [batch[output.name] for batch in expected]
         if output.difference.problem and arrays[0].dtype.kind == "f":
