@@ -14,21 +14,19 @@ _MAX_SPATIAL = 3
 
 
 def module_spec(kept: Kept, form: Leftover, trace: Trace) -> dict[str, Any] | None:
-    """Describes the module that replaces the norm: a convolution if the channels come second, else Mul and Add."""
-    ops = [site.op for site in kept.calls]
-    op = ops[0]
-    if (
-        not isinstance(op, Affine)
-        or op.channels is None
-        or not all(isinstance(other, Affine) for other in ops)
-    ):
+    """Describe what replaces the norm: a convolution if its channels come second, or Mul and Add.
+
+    Returns None if the norm must stay as it is.
+    """
+    op = kept.calls[0].op
+    if not isinstance(op, Affine) or op.channels is None:
+        return None
+    if not all(isinstance(site.op, Affine) for site in kept.calls):
         return None
     first = kept.calls[0].source[0]
-    if (
-        not max(abs(op.scale).max(), abs(op.shift).max())
-        <= torch.finfo(trace.facts[first.inputs[0]].dtype).max
-    ):
-        return None  # the model's number type cannot hold the scale or the shift
+    largest = torch.finfo(trace.facts[first.inputs[0]].dtype).max
+    if not max(abs(op.scale).max(), abs(op.shift).max()) <= largest:
+        return None
     axis, channels = op.channels
     spatial = -1 - axis
     ranks = {rank(site.inputs[0].shape) for site in kept.calls}

@@ -1,4 +1,4 @@
-"""The tensors that a plan's ops stand for. With `exact`, they stay in float64 for verification."""
+"""Turn the numbers in a plan's ops into tensors, of the type and layout that the model has."""
 
 from collections.abc import Mapping
 
@@ -23,16 +23,12 @@ def stored_tensor(call: Call) -> Tensor:
 
 
 def has_idle_dilation(call: Call) -> bool:
-    """Whether it is a dilated 1×1 convolution. On small inputs, PyTorch adds their bias one channel at a time."""
-    if (
-        call.name not in weighted.CONVOLUTIONS
-        or "transpose" in call.name
-        or call.named.get("transposed")
-    ):
+    """Whether it is a dilated 1×1 convolution, to which PyTorch may add a bias very slowly."""
+    is_transposed = "transpose" in call.name or call.named.get("transposed")
+    if call.name not in weighted.CONVOLUTIONS or is_transposed:
         return False
-    return set(call.named["weight"].shape[2:]) == {1} and bool(
-        np.any(np.array(call.named["dilation"]) != 1)
-    )
+    is_pointwise = set(call.named["weight"].shape[2:]) == {1}
+    return is_pointwise and bool(np.any(np.array(call.named["dilation"]) != 1))
 
 
 def _working_type(dtype: torch.dtype) -> type[np.floating]:
@@ -42,9 +38,8 @@ def _working_type(dtype: torch.dtype) -> type[np.floating]:
 def as_tensor(array: Array, dtype: torch.dtype, template: Tensor) -> Tensor:
     if array.dtype != np.float32:
         array = np.array(array, _working_type(dtype))
-    if array.dtype == np.float32 and has_tiny(
-        array
-    ):  # some processors are slow on subnormal numbers
+    # Some processors are slow on subnormal numbers.
+    if array.dtype == np.float32 and has_tiny(array):
         array = np.where(np.abs(array) < np.finfo(np.float32).tiny, np.float32(0), array)
     # Copy into PyTorch's own memory, which is aligned as the fastest kernels want.
     tensor = torch.from_numpy(array).to(
@@ -62,29 +57,31 @@ def layer_bias(layer: Layer, dtype: torch.dtype, template: Tensor) -> Tensor | N
     return None if bias is None else as_tensor(bias.ravel(), dtype, template)
 
 
-def one_sided_slots(layer: Layer, call: Call, exact: bool = False) -> dict[str, Tensor]:
+def one_sided_slots(layer: Layer, call: Call) -> dict[str, Tensor]:
     """The new tensors of an embedding or a recurrent layer, by slot name."""
     weights, biases = one_sided.slots(call)
-    where = torch.float64 if exact else weights[0].tensor.dtype, weights[0].tensor
-    arrays = [*np.split(layer.new_weight(_working_type(where[0])), len(weights))]
-    if (bias := layer.new_bias(np.float64)) is not None:
+    template = weights[0].tensor
+    arrays = [*np.split(layer.new_weight(_working_type(template.dtype)), len(weights))]
+    bias = layer.new_bias(np.float64)
+    if bias is not None:
         arrays += np.split(bias, len(biases))
     return {
-        slot.name: as_tensor(array, *where)
+        slot.name: as_tensor(array, template.dtype, template)
         for slot, array in zip(weights + biases, arrays, strict=True)
     }
 
 
-def norm_parts(op: Affine, call: Call, exact: bool = False) -> dict[str, Tensor]:
+def norm_parts(op: Affine, call: Call) -> dict[str, Tensor]:
     """γ, β and the statistics of a norm that stays and has absorbed a change, by argument name."""
 
     def store(part: str, array: Array) -> Tensor:
-        return _vector(call.named[part].slot, array, exact)
+        return _vector(call.named[part].slot, array)
 
     if op.role is not Role.BATCH_NORM:
         return {"weight": store("weight", op.scale), "bias": store("bias", op.shift)}
     assert op.channels is not None
-    epsilon, count = weighted.epsilon_of(call), op.channels[1]
+    epsilon = weighted.epsilon_of(call)
+    count = op.channels[1]
     mean, variance = (
         weighted.numbers(call.named[part]) for part in ("running_mean", "running_var")
     )
@@ -98,31 +95,28 @@ def norm_parts(op: Affine, call: Call, exact: bool = False) -> dict[str, Tensor]
     }
     # Compute γ and β from the statistics as they were stored, so that their rounding cancels.
     mean, variance = (to_numpy(parts[part].double()) for part in ("running_mean", "running_var"))
-    scale, shift = to_vector(op.scale, count), to_vector(op.shift, count)
+    scale = to_vector(op.scale, count)
+    shift = to_vector(op.shift, count)
     parts["weight"] = store("weight", scale * np.sqrt(variance + epsilon))
     parts["bias"] = store("bias", shift + scale * mean)
     return parts
 
 
-def norm_slots(op: Affine, call: Call, exact: bool = False) -> dict[str, Tensor]:
+def norm_slots(op: Affine, call: Call) -> dict[str, Tensor]:
     """The tensors of `norm_parts`, by the names under which the model stores them."""
-    return {
-        call.named[part].slot.name: tensor for part, tensor in norm_parts(op, call, exact).items()
-    }
+    return {call.named[part].slot.name: tensor for part, tensor in norm_parts(op, call).items()}
 
 
-def added_bias(op: Affine, slot: Slot, exact: bool = False) -> dict[str, Tensor]:
-    return {slot.name: _vector(slot, op.shift, exact)}
+def added_bias(op: Affine, slot: Slot) -> dict[str, Tensor]:
+    return {slot.name: _vector(slot, op.shift)}
 
 
-def _vector(slot: Slot, array: Array, exact: bool = False) -> Tensor:
+def _vector(slot: Slot, array: Array) -> Tensor:
     shaped = to_vector(array, slot.tensor.numel()).reshape(slot.tensor.shape)
-    return as_tensor(shaped, torch.float64 if exact else slot.tensor.dtype, slot.tensor)
+    return as_tensor(shaped, slot.tensor.dtype, slot.tensor)
 
 
-def filled(fills: Mapping[Slot, float], exact: bool = False) -> dict[str, Tensor]:
-    dtype = torch.float64 if exact else None
+def filled(fills: Mapping[Slot, float]) -> dict[str, Tensor]:
     return {
-        slot.name: torch.full_like(slot.tensor.detach(), number, dtype=dtype)
-        for slot, number in fills.items()
+        slot.name: torch.full_like(slot.tensor.detach(), number) for slot, number in fills.items()
     }

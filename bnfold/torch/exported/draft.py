@@ -1,6 +1,7 @@
 """An exported program's graph, signature and tensors, edited together. The source is only read."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -26,17 +27,17 @@ _ORIGIN = ("nn_module_stack", "stack_trace", "source_fn_stack", "custom")
 
 
 class Draft:
+    """A copy of a program's graph to edit. `finish` makes a new program of it."""
+
     def __init__(self, source: ExportedProgram) -> None:
-        self.source, self.graph = source, fx.Graph()
+        self.source = source
+        self.graph = fx.Graph()
         self.originals: dict[str, fx.Node] = {}
         """The copies of the source's nodes, by name."""
         for node in source.graph.nodes:
-            self.originals[node.name] = self.graph.node_copy(
-                node, lambda other: self.originals[other.name]
-            )
-            self.originals[
-                node.name
-            ].name = node.name  # fx would rename `input`, which the signature names
+            twin = self.graph.node_copy(node, lambda other: self.originals[other.name])
+            twin.name = node.name  # fx would rename `input`, which the signature names
+            self.originals[node.name] = twin
         placeholders = self.graph.find_nodes(op="placeholder")
         self.inputs = dict(
             zip(placeholders, copy.deepcopy(source.graph_signature.input_specs), strict=True)
@@ -44,6 +45,7 @@ class Draft:
         self.outputs = copy.deepcopy(source.graph_signature.output_specs)
         self._calls = copy.deepcopy(source.module_call_graph)
         self._added: dict[fx.Node, Tensor] = {}
+        self._added_by_name: dict[str, list[fx.Node]] = defaultdict(list)
         self._successors: dict[fx.Node, fx.Node] = {}
         self._spent: list[fx.Node] = []
         self._discarded: set[fx.Node] = set()
@@ -53,7 +55,7 @@ class Draft:
 
     @property
     def signature_arguments(self) -> list[Any]:
-        """The signature's references to nodes: the outputs, and what `preserve_module_call_signature` recorded."""
+        """The signature's references to nodes: the outputs, and those of preserved module calls."""
         signatures = [entry.signature for entry in self._calls if entry.signature]
         return [spec.arg for spec in self.outputs] + [
             arg for s in signatures for arg in (*s.inputs, *s.outputs)
@@ -67,32 +69,31 @@ class Draft:
         return node
 
     def stored_name(self, name: str) -> str | None:
-        """The name of the tensor, if the source's node of this name is a parameter, buffer or constant."""
+        """The tensor's name, if the source's node is a parameter, buffer or constant."""
         node = self.originals.get(name)
         return self.inputs[node].target if node in self.inputs else None
 
     def store(self, name: str, tensor: Tensor) -> fx.Node:
-        """Adds a tensor, or reuses an equal one of this name. Other readers of the old tensor keep the old one."""
-        for node, other in self._added.items():
-            if (
-                self.inputs[node].target == name
-                and other.dtype is tensor.dtype
-                and torch.equal(other, tensor)
-            ):
+        """Add a tensor, or reuse an equal one of this name. An old one keeps its other readers."""
+        for node in self._added_by_name[name]:
+            other = self._added[node]
+            if other.dtype is tensor.dtype and torch.equal(other, tensor):
                 return node
         is_buffer = name in self._buffers
         with self.graph.inserting_before(next(iter(self.graph.nodes))):
             node = self.graph.placeholder(("b_" if is_buffer else "p_") + name.replace(".", "_"))
         node.target = node.name
-        tensor = tensor if is_buffer else nn.Parameter(tensor, self._trains)
-        node.meta["val"] = (
-            self._fake_mode.from_tensor(tensor, static_shapes=True) if self._fake_mode else tensor
-        )
-        kind = InputKind.BUFFER if is_buffer else InputKind.PARAMETER
-        self.inputs[node] = InputSpec(
-            kind, TensorArgument(node.name), name, True if is_buffer else None
-        )
+        argument = TensorArgument(node.name)
+        if is_buffer:
+            self.inputs[node] = InputSpec(InputKind.BUFFER, argument, name, persistent=True)
+        else:
+            tensor = nn.Parameter(tensor, self._trains)
+            self.inputs[node] = InputSpec(InputKind.PARAMETER, argument, name)
+        node.meta["val"] = tensor
+        if self._fake_mode:
+            node.meta["val"] = self._fake_mode.from_tensor(tensor, static_shapes=True)
         self._added[node] = tensor
+        self._added_by_name[name].append(node)
         return node
 
     def overwrite(self, name: str, tensor: Tensor) -> None:
@@ -161,7 +162,7 @@ class Draft:
         self.discard(old)
 
     def discard(self, node: fx.Node) -> None:
-        """Marks the node for removal, with whatever only it needs. Its remaining users must be discarded too."""
+        """Mark the node for removal, with whatever only it needs. Its users must go too."""
         self._spent += [
             node,
             *(user for user in node.users if isinstance(node.meta.get("val"), tuple | list)),
@@ -198,14 +199,14 @@ class Draft:
             constants,
             verifiers=self.source.verifiers,
         )
-        guards_of(exported)[:] = guards_of(
-            self.source
-        )  # a graph that came from a file cannot derive them again
+        # A graph that came from a file cannot derive its guards again.
+        guards_of(exported)[:] = guards_of(self.source)
         return exported
 
     def _sweep(self) -> None:
-        """Removes the nodes that the edits left unused. Dead code that the source had already stays."""
-        spent, named = set(self._spent), {argument.name for argument in self.signature_arguments}
+        """Remove the nodes that the edits left unused. The source's own dead code stays."""
+        spent = set(self._spent)
+        named = {argument.name for argument in self.signature_arguments}
         for node in list(self.graph.nodes)[::-1]:
             only_checked = all(name_of(user) == "_assert_tensor_metadata" for user in node.users)
             if node in spent and only_checked and node.name not in named and self._may_go(node):

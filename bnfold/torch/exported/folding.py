@@ -36,11 +36,12 @@ class FoldedExported:
         self, exported: ExportedProgram, examples: Sequence[Example], options: FoldOptions
     ) -> None:
         self._given = exported
-        exported, self._forced = (
-            modes.force_eval(exported, options) if options.force_eval else (exported, 0)
-        )
+        self._forced = 0
+        if options.force_eval:
+            exported, self._forced = modes.force_eval(exported, options)
         modes.refuse_training(exported, options)
-        self._source, self._examples = exported, [example.fresh() for example in examples]
+        self._source = exported
+        self._examples = [example.fresh() for example in examples]
         self._trace = trace = trace_exported(exported, self._examples[0])
 
         limits = ExportedLimits(exported, trace, options)
@@ -49,21 +50,20 @@ class FoldedExported:
         neutral = limits.split_norms(graph) if options.norm_affine else {}
         if limits.add_unseen_norms(graph):
             notes += (
-                "Subgraphs are not folded. To be rid of those for no_grad, export inside torch.no_grad().",
+                "Subgraphs are not folded. "
+                "To be rid of those for no_grad, export inside torch.no_grad().",
             )
         layers = sum(weighted.layer_operands(call) is not None for call in trace.calls)
         self.plan = plan = plan_folds(graph, options.for_planner(limits.can_merge))
         self._draft = Draft(exported)
-        self._rewritten = DraftRewrite(
-            self._draft, trace, plan, options.leftover, neutral
-        ).rewritten
+        rewrite = DraftRewrite(self._draft, trace, plan, options.leftover, neutral)
+        self._rewritten = rewrite.rewritten
         self.program = self._draft.finish()
         self.model: ExportedProgram | nn.Module = self.program
 
         self.differs = not plan.is_empty or bool(self._rewritten) or bool(self._forced)
-        before, after = (
-            len(list(operators(each.graph_module))) for each in (self._given, self.program)
-        )
+        before = len(list(operators(self._given.graph_module)))
+        after = len(list(operators(self.program.graph_module)))
         report = summarise(
             "torch", plan, layers, Count(before=before, after=after), self._rewritten
         )

@@ -1,7 +1,7 @@
 """What can be changed in an exported graph, and what its parts are called.
 
-Each node can get tensors of its own, so a shared layer, which blocks a fold in a module, is no obstacle here.
-The exceptions are embedding tables, which are not copied, and recurrent layers.
+Each node can get tensors of its own. So a shared layer, which blocks a fold in a module, is no
+obstacle here. The exceptions are embedding tables, which are not copied, and recurrent layers.
 """
 
 from torch import fx
@@ -34,7 +34,9 @@ _DECOMPOSED_NORMS = ("native_layer_norm", "native_group_norm")
 
 class ExportedLimits:
     def __init__(self, exported: ExportedProgram, trace: Trace, options: FoldOptions) -> None:
-        self.exported, self.trace, self.options = exported, trace, options
+        self.exported = exported
+        self.trace = trace
+        self.options = options
 
     def identify(self, calls: list[Call], is_norm: bool) -> Identity:
         call = calls[0]
@@ -90,7 +92,7 @@ class ExportedLimits:
         return split_norms(graph, self)
 
     def add_unseen_norms(self, graph: Graph) -> int:
-        """Adds a node for each BatchNorm in a subgraph, so that the report says why it stays. Returns the count."""
+        """Add a node for each BatchNorm in a subgraph, for the report. Returns their number."""
         inner = [
             node
             for node in operators(self.exported.graph_module)

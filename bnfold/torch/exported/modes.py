@@ -43,7 +43,8 @@ def training_findings(
 
 
 def refuse_training(exported: ExportedProgram, options: FoldOptions | None = None) -> None:
-    if findings := training_findings(exported, options):
+    findings = training_findings(exported, options)
+    if findings:
         raise TrainingModeError(findings)
 
 
@@ -74,7 +75,7 @@ def _cannot_convert(node: fx.Node, why: str, remedy: str = _EXPORT_AGAIN) -> Inp
 
 
 def _stop_updates(draft: Draft, node: fx.Node) -> None:
-    """Remove the count of batches, and the outputs through which a functional graph writes its buffers."""
+    """Remove the count of batches, and the outputs by which a functional graph writes buffers."""
     names = [
         draft.stored_name(arguments(node)[part].name) or ""
         for part in ("running_mean", "running_var")
@@ -91,16 +92,20 @@ def _stop_updates(draft: Draft, node: fx.Node) -> None:
     output = draft.graph.output_node()
     pairs = list(zip(draft.outputs, output.args[0], strict=True))  # type: ignore[arg-type]
     left = [(spec, result) for spec, result in pairs if spec.target not in (*names, counter)]
-    draft.outputs, output.args = [spec for spec, _ in left], (tuple(result for _, result in left),)
-    for stored in [
-        stored for stored in draft.inputs if draft.stored_name(stored.name) == counter != names[1]
-    ]:
-        while len(stored.users) == 1 and name_of(stored := next(iter(stored.users))) == "add":
-            draft.discard(stored)
+    draft.outputs = [spec for spec, _ in left]
+    output.args = (tuple(result for _, result in left),)
+    if counter == names[1]:  # the buffers have other names, so the counter cannot be found
+        return
+    for reader in [each for each in draft.inputs if draft.stored_name(each.name) == counter]:
+        while len(reader.users) == 1:
+            [reader] = reader.users
+            if name_of(reader) != "add":
+                break
+            draft.discard(reader)
 
 
 def _replace_functional_norm(draft: Draft, node: fx.Node) -> None:
-    """Replaces a norm that returns its new statistics. A later reader of those gets the stored ones instead."""
+    """Replace a norm that returns its new statistics. Their readers get the stored ones."""
     named = arguments(node)
     parts = [
         named[part]

@@ -53,6 +53,6 @@ def module_of(node: fx.Node) -> tuple[str, str]:
 
 
 def is_kept(node: fx.Node, options: FoldOptions, *paths: str) -> bool:
-    """Whether a `keep` pattern names the node, its module, one of `paths`, or a module around those."""
+    """Whether a `keep` pattern names the node, its module, one of `paths`, or a parent module."""
     around = (outer for path in (module_of(node)[0], *paths) for outer in paths_around(path))
     return options.keeps(node.name, *filter(None, around))

@@ -1,6 +1,7 @@
-"""Run an exported graph node by node through the tracker, which gives the same trace as a recorded module.
+"""Run an exported graph node by node through the tracker, which gives a trace as of a module.
 
-The example shows which tensors share memory. The sizes come from the graph, so a dynamic one stays a symbol.
+The example shows which tensors share memory. The sizes come from the graph, so a dynamic one stays
+a symbol.
 """
 
 import operator
@@ -48,7 +49,8 @@ class _Tracer(fx.Interpreter):
     def __init__(self, exported: ExportedProgram) -> None:
         super().__init__(exported.graph_module)
         self.extra_traceback = False
-        self.exported, self.trace = exported, Trace(states_sizes=True)
+        self.exported = exported
+        self.trace = Trace(states_sizes=True)
         self._stored: dict[str, Any] = {}
         written = {spec.target for spec in exported.graph_signature.output_specs}
         for spec in exported.graph_signature.input_specs:
@@ -71,7 +73,8 @@ class _Tracer(fx.Interpreter):
         self._tracker: Tracker
 
     def follow(self, leaves: tuple[Any, ...]) -> None:
-        self._tracker, given = Tracker(self.trace), iter(leaves)
+        self._tracker = Tracker(self.trace)
+        given = iter(leaves)
         specs = self.exported.graph_signature.input_specs
         inputs = [
             next(given)
@@ -104,18 +107,14 @@ class _Tracer(fx.Interpreter):
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         if _only_broadcasts(node) and isinstance(self._tracker.peek(args[0]), Constant):
             return args[0]  # so that its readers are seen as arithmetic with a constant
-        tracker, tensors = self._tracker, tensors_in((args, kwargs))
+        tracker = self._tracker
+        tensors = tensors_in((args, kwargs))
         is_symbolic = any(
             isinstance(other.meta.get("val"), _SYMBOLS) for other in node.all_input_nodes
         )
-        if (
-            is_symbolic
-            and tensors
-            and all(isinstance(tracker.peek(tensor), Constant) for tensor in tensors)
-        ):
-            tracker.pin(
-                tensors, Reason.DYNAMIC_WEIGHTS
-            )  # so nothing that is computed from them counts as fixed
+        if is_symbolic and all(isinstance(tracker.peek(tensor), Constant) for tensor in tensors):
+            # Nothing that is computed from them and a dynamic size may count as fixed.
+            tracker.pin(tensors, Reason.DYNAMIC_WEIGHTS)
         tracker.frame = self._frame(node, is_symbolic)
         is_hidden = is_symbolic and name_of(node) in weighted.CONVOLUTIONS
         result, call = tracker.run(node.target, args, kwargs, is_hidden, _symbolic_arguments(node))
@@ -136,7 +135,7 @@ class _Tracer(fx.Interpreter):
         return result
 
     def _frame(self, node: fx.Node, is_symbolic: bool) -> Frame:
-        """The frame of the module call that made the node. An operator with symbolic arguments gets its own."""
+        """The frame of the module call that made the node. A symbolic operator gets its own."""
         key = node if is_symbolic else tuple(node.meta.get("nn_module_stack") or ())
         if key not in self._frames:
             path = module_of(node)[0]

@@ -19,7 +19,7 @@ from bnfold.torch.model.private import ADDED_BY_UNLIFTING, input_layout_of, pytr
 
 
 def is_unlifted(model: nn.Module) -> bool:
-    """Whether it is a graph of operators alone. An export would take apart a submodule, such as an observer."""
+    """Whether it is a graph of operators alone. An export would take apart any submodule."""
     if not isinstance(model, fx.GraphModule) or not hasattr(model, "range_constraints"):
         return False
     return all(
@@ -35,7 +35,7 @@ def exported_again(model: Any, example: Example) -> ExportedProgram | None:
     sizes: Any = ShapesCollection()  # type: ignore[no-untyped-call]
 
     def stand_in(like: Any) -> Any:
-        """A tensor of the first export's sizes. A size of one in the user's example would become fixed."""
+        """A tensor of the first export's sizes. A size of 1 in the example would become fixed."""
         if not isinstance(like, Tensor):
             return like
         shape = [size.node.hint if isinstance(size, torch.SymInt) else size for size in like.shape]

@@ -1,6 +1,7 @@
-"""Read the sums over a graph's edges: rows are picked by index, weighted, and added up in rows of zeros.
+"""Read the sums over a graph's edges, as in a graph neural network.
 
-A scale per channel passes all of that. A shift does not, since nodes differ in how many edges they have.
+Rows are picked by index, weighted, and added up in rows of zeros. A scale for each channel passes
+all of that. A shift does not, since nodes differ in how many edges they have.
 """
 
 from bnfold.core.graph import Value
@@ -18,21 +19,23 @@ Reading = tuple[Op, list[Value]]
 def read_edges(trace: Trace) -> dict[Call, Reading]:
     """Pins the weights of the edges, which the graph then does not show as an input."""
     found: dict[Call, Reading] = {}
-    for call in (
-        call
-        for call in trace.calls
-        if not call.is_hidden and "out" not in call.named and call.outputs
-    ):
+    for call in trace.calls:
+        if call.is_hidden or "out" in call.named or not call.outputs:
+            continue
         if call.name == "expand_as" and not trace.facts[call.outputs[0]].dtype.is_floating_point:
             found[call] = ShapeOnly(), call.inputs
-        elif _picks_rows(call) and _is_like_result(source := call.named["self"], call, trace):
+        elif _picks_rows(call) and _is_like_result(call.named["self"], call, trace):
+            source = call.named["self"]
             found[call] = Pass(mixes=(-rank(source.shape),)), [source]
-        elif _sums_rows(call, trace) and _is_like_result(
-            source := call.named[_SUMMED[call.name]], call, trace
-        ):
+        elif _sums_rows(call, trace):
+            source = call.named[_SUMMED[call.name]]
+            if not _is_like_result(source, call, trace):
+                continue
             found[call] = Pass(mixes=(-rank(source.shape),), stops_shift=Reason.NO_RULE), [source]
-            for step in trace.facts[source].maker, *trace.facts[call.outputs[0]].readers:
-                if step is not None and (reading := _weighting(step, trace)):
+            neighbours = trace.facts[source].maker, *trace.facts[call.outputs[0]].readers
+            for step in filter(None, neighbours):
+                reading = _weighting(step, trace)
+                if reading:
                     found[step] = reading
     return found
 
@@ -49,7 +52,8 @@ def _picks_rows(call: Call) -> bool:
 
 
 def _sums_rows(call: Call, trace: Trace) -> bool:
-    if call.name not in _SUMMED or not isinstance(start := call.named["self"], Value):
+    start = call.named.get("self")
+    if call.name not in _SUMMED or not isinstance(start, Value):
         return False
     maker = trace.facts[start].maker
     return maker is not None and maker.name in _ZEROS and not start.pinned and _is_along_rows(call)

@@ -2,7 +2,7 @@
 
 A trace has only the example's sizes. A fold may rely on those that a layer or a norm sets, which
 are the channels, and on the output size of an adaptive pool. Along any other axis, a position says
-nothing about which channel lies there. An exported program states its sizes, and needs none of this.
+nothing about which channel lies there. An exported program states its sizes itself.
 """
 
 from bnfold.core import ops

@@ -1,4 +1,8 @@
-"""Turn a trace into the core's graph."""
+"""Turn a trace into the core's graph.
+
+Each recorded call becomes one node. Layers, norms and arithmetic are read by `weighted.py`, and the
+other operators by `table.py`. Whatever is not understood becomes `Opaque`, which no fold crosses.
+"""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -47,18 +51,21 @@ class Limits(Protocol):
         """Whether a run of constant arithmetic that is no BatchNorm is worth removing."""
 
     def affine_access(self, calls: list[Call], op: Affine) -> Holds | Reason:
-        """Why these calls cannot be removed or, if they can, which of their numbers can also be rewritten."""
+        """Why these calls cannot be removed, or else which of their numbers can be rewritten."""
 
 
 def lift(limits: Limits) -> Graph:
-    """Builds the core's graph from the trace. Each node's `source` is the list of calls that it stands for."""
+    """Build the core's graph. Each node's `source` is the list of calls that it stands for."""
     return _Lifter(limits.trace, limits).run()
 
 
 class _Lifter:
     def __init__(self, trace: Trace, limits: Limits) -> None:
-        self.trace, self.limits, self.graph = trace, limits, Graph(trace.states_sizes)
-        self.fixed_axes, self.quantizers = FixedAxes(trace), quantized.quantizer_calls(trace)
+        self.trace = trace
+        self.limits = limits
+        self.graph = Graph(trace.states_sizes)
+        self.fixed_axes = FixedAxes(trace)
+        self.quantizers = quantized.quantizer_calls(trace)
         self.edges = edges.read_edges(trace)
         found = (
             (call, weighted.read_arithmetic(call))
@@ -71,19 +78,15 @@ class _Lifter:
         # Pin unused results first: whether a module can be rewritten depends on the pins in it.
         for call in self.trace.calls:
             if call.outputs and not _is_split(call) and self._is_unused(call.outputs[0]):
-                call.outputs[
-                    0
-                ].pinned = Reason.ESCAPES  # code that the trace cannot see may read it
+                call.outputs[0].pinned = Reason.ESCAPES  # code that is not traced may read it
             elif call.name in table.SPLITS and call.symbolic:
                 for part in filter(self._is_unused, call.outputs):
                     part.pinned = Reason.UNKNOWN_SHAPE  # another number may pick this part
         for call in self.trace.calls:
             op, inputs = self._read(call)
-            outputs = (
-                call.outputs
-                if isinstance(op, Layer | ops.Split | Opaque | ops.ShapeOnly)
-                else call.outputs[:1]
-            )
+            outputs = call.outputs
+            if not isinstance(op, Layer | ops.Split | Opaque | ops.ShapeOnly):
+                outputs = outputs[:1]
             self.graph.add(self._named(Node("", "", op, list(inputs), outputs, [call])))
         self._join_arithmetic()
         quantized.blame_quantization(self.graph)
@@ -91,22 +94,18 @@ class _Lifter:
 
     def _named(self, node: Node) -> Node:
         op = node.op
-        is_norm = (
-            op.is_batch_norm
-            if isinstance(op, Opaque)
-            else isinstance(op, Affine) and op.role is not Role.PASSIVE
-        )
+        is_norm = isinstance(op, Affine) and op.role is not Role.PASSIVE
+        is_norm |= isinstance(op, Opaque) and op.is_batch_norm
         node.name, node.kind, node.owner = self.limits.identify(node.source, is_norm)
-        if (
-            node.source[0].name in one_sided.LAYERS
-        ):  # all calls that read one weight get the same edit
+        # All calls that read one weight get the same edit.
+        if node.source[0].name in one_sided.LAYERS:
             node.owner = next(iter(one_sided.slots(node.source[0])[0]), None)
         for value in node.outputs:
             value.name = node.name
         return node
 
     def _join_arithmetic(self) -> None:
-        """Joins each run of constant arithmetic into one node, where the limits allow. The rest stay single steps."""
+        """Join each run of constant arithmetic into one node, where the limits allow it."""
         runs = find_runs(self.graph, read_steps(self.trace), lambda value: value, _may_join)
         owners = [self.limits.identify(run.node.source, is_norm=True).owner for run in runs]
         sites = Counter(owners)
@@ -115,7 +114,8 @@ class _Lifter:
             is_in_every_call = owner is None or sites[owner] == len(
                 self.trace.frames[node.source[0].frame.path]
             )
-            if op := self._run(node.source, node.op, is_in_every_call):
+            op = self._run(node.source, node.op, is_in_every_call)
+            if op:
                 self.graph.replace(steps, [self._named(replace(node, op=op))])
         self.graph.refresh()
 
@@ -127,8 +127,10 @@ class _Lifter:
             return replace(op, holds=Holds.NOTHING)
         if not is_batch_norm and not self.limits.folds_arithmetic(calls):
             return None
-        axes = varying_axes(both := op.scale + op.shift)
-        found = self._removable(calls, replace(op, channels=(axes[0], both.size) if axes else None))
+        both = op.scale + op.shift
+        axes = varying_axes(both)
+        channels = (axes[0], both.size) if axes else None
+        found = self._removable(calls, replace(op, channels=channels))
         if isinstance(found, Affine) and not is_in_every_call:
             found = Opaque(Reason.SHARED, is_batch_norm=True)
         return found if is_batch_norm or isinstance(found, Affine) else None
@@ -137,7 +139,7 @@ class _Lifter:
         return not value.pinned and not self.trace.facts[value].readers
 
     def _is_ordinary(self, call: Call) -> bool:
-        """Whether the call takes and gives dense floats of one type, and nobody reads any further output."""
+        """Whether the call takes and gives dense floats of one type, with no other used output."""
         if call.is_hidden or not call.inputs or not call.outputs or "out" in call.named:
             return False
         values = [*call.inputs, call.outputs[0]]
@@ -162,16 +164,13 @@ class _Lifter:
             return ops.ShapeOnly(), call.inputs
         if call in self.quantizers:
             return Opaque(Reason.QUANTIZED), call.inputs
-        if call.name in one_sided.LAYERS and call.inputs and not call.is_hidden:
-            return Opaque(Reason.KEPT) if self.limits.is_kept(call) else one_sided.read(
-                call, self.trace
-            ), call.inputs
+        is_one_sided = call.name in one_sided.LAYERS and call.inputs and not call.is_hidden
+        if (is_one_sided or call in self.edges) and self.limits.is_kept(call):
+            return Opaque(Reason.KEPT), call.inputs
+        if is_one_sided:
+            return one_sided.read(call, self.trace), call.inputs
         if call in self.edges:
-            return (
-                (Opaque(Reason.KEPT), call.inputs)
-                if self.limits.is_kept(call)
-                else self.edges[call]
-            )
+            return self.edges[call]
         if not self._is_ordinary(call):
             return self._unknown(call), call.inputs
         if call in self.arithmetic:
@@ -185,7 +184,8 @@ class _Lifter:
             return Opaque(Reason.KEPT), call.inputs
         if quantized.has_quantized_weight(call, self.trace, self.quantizers):
             return Opaque(Reason.QUANTIZED), call.inputs
-        if operands := weighted.layer_operands(call):
+        operands = weighted.layer_operands(call)
+        if operands:
             return self._layer(call, operands), call.inputs
         if call.name in weighted.ARITHMETIC and not weighted.has_exact_constants(call):
             return Opaque(Reason.DYNAMIC_WEIGHTS), call.inputs
@@ -195,35 +195,41 @@ class _Lifter:
         if call in self.arithmetic and call.name in ("mul", "div", "neg"):
             return ops.Pass(stops_shift=Reason.DYNAMIC_WEIGHTS), call.inputs
         if call.name in table.CONCATS:
-            if not call.is_fixed("dim"):
-                return Opaque(Reason.UNKNOWN_SHAPE), call.inputs
-            parts = [_as_value(part) for part in call.named["tensors"]]
-            if all(rank(part.shape) == rank(call.outputs[0].shape) for part in parts):
-                axis = table.axis_of(call.outputs[0], call.named["dim"])
-                # One part of varying length can be worked out from the total. With two or more, none is known.
-                if (
-                    len(moving := [part for part in parts if not self.fixed_axes.has(part, axis)])
-                    > 1
-                ):
-                    _forget_sizes(moving, axis)
-                return ops.Concat(axis), parts
+            return self._concat(call)
         if call.name in table.RULES and call.args[0] is call.inputs[0]:
             op = self._by_table(call)
-            only_shapes = call.name.endswith("_as")
-            if not isinstance(op, Opaque) and (only_shapes or len(call.inputs) == 1):
+            if isinstance(op, Opaque):
+                return op, call.inputs
+            if len(call.inputs) == 1 or call.name.endswith("_as"):  # the others give only a shape
                 return op, call.inputs[:1]
-            return op if isinstance(op, Opaque) else Opaque(), call.inputs
+            return Opaque(), call.inputs
         return self._unknown(call), call.inputs
+
+    def _concat(self, call: Call) -> tuple[Op, list[Value]]:
+        if not call.is_fixed("dim"):
+            return Opaque(Reason.UNKNOWN_SHAPE), call.inputs
+        parts = [_as_value(part) for part in call.named["tensors"]]
+        if any(rank(part.shape) != rank(call.outputs[0].shape) for part in parts):
+            return self._unknown(call), call.inputs
+        axis = table.axis_of(call.outputs[0], call.named["dim"])
+        # One part of varying length can be worked out from the total. With more, none is known.
+        varying = [part for part in parts if not self.fixed_axes.has(part, axis)]
+        if len(varying) > 1:
+            _forget_sizes(varying, axis)
+        return ops.Concat(axis), parts
 
     def _is_quantized(self, call: Call) -> bool:
         has_levels = quantized.has_quantized_weight(call, self.trace, self.quantizers)
         return has_levels or call in self.quantizers
 
     def _by_table(self, call: Call) -> Op:
-        """The table's rule for the call, weakened wherever it relies on sizes that only the example has."""
-        op, source = table.read(call), call.inputs[0]
+        """The table's rule, weakened wherever it relies on sizes that only the example has."""
+        op = table.read(call)
+        source = call.inputs[0]
         if call in self.fixed_axes.unclear and isinstance(op, ops.Reshape):
             return table.UNKNOWN_ORDER
+        if call.name in table.CHANNEL_PICKS and isinstance(op, ops.Take):
+            return op if self.fixed_axes.has(source, op.axis) else ops.Pass(mixes=(op.axis,))
         if call.name not in table.CUTS or not call.is_fixed("dim"):
             return op
         axis = table.axis_of(source, call.named["dim"])
@@ -276,20 +282,18 @@ class _Lifter:
 
     def _removable(self, calls: list[Call], op: Affine) -> Op:
         access = self.limits.affine_access(calls, op)
-        return (
-            Opaque(access, is_batch_norm=True)
-            if isinstance(access, Reason)
-            else replace(op, holds=access)
-        )
+        if isinstance(access, Reason):
+            return Opaque(access, is_batch_norm=True)
+        return replace(op, holds=access)
 
 
 def _may_join(first: Node, second: Node) -> bool:
-    """Whether two steps may be in one run: in the same module, and not across a copy, which may guard a write."""
+    """A run stays within one module, and does not cross a copy, which may guard a write."""
     return first.source[0].frame is second.source[0].frame and second.op is not ops.IDENTITY
 
 
 def _has_known_numbers(call: Call) -> bool:
-    """Whether the call's numbers are the same for every input. One taken from a size or a value is not."""
+    """Whether the call's numbers are the same for every input, and not taken from a size."""
     only_slots = call.constants and call.named.get("alpha", 1) == call.named.get("value", 1) == 1
     return bool(only_slots) or not call.symbolic
 
@@ -309,10 +313,8 @@ def _as_value(operand: object) -> Value:
     """A constant operand, as a value that nothing can change."""
     if isinstance(operand, Value):
         return operand
-    if not isinstance(operand, Constant):
-        return Value(
-            "a Python number", (), pinned=Reason.INLINE
-        )  # it may come from a size or a value
+    if not isinstance(operand, Constant):  # it may come from a size or a value
+        return Value("a Python number", (), pinned=Reason.INLINE)
     # No rule rescales a whole stored tensor, such as a position embedding.
     reason = Reason.NO_RULE if operand.is_stable else Reason.DYNAMIC_WEIGHTS
     return Value(

@@ -1,19 +1,19 @@
-"""Tell the operators that are known not to be linear from those that bnfold merely has no rule for."""
+"""Tell the operators that are known not to be linear from those that merely have no rule."""
 
 from bnfold.torch.trace.calls import Call, Trace
 
 _ACTIVATIONS = """
-    relu relu6 leaky_relu prelu rrelu rrelu_with_noise elu selu celu gelu glu silu mish sigmoid log_sigmoid tanh
-    hardtanh hardsigmoid hardswish hardshrink softshrink softplus threshold
+    relu relu6 leaky_relu prelu rrelu rrelu_with_noise elu selu celu gelu glu silu mish sigmoid
+    log_sigmoid tanh hardtanh hardsigmoid hardswish hardshrink softshrink softplus threshold
 """
 _FUNCTIONS = """
-    abs sign sgn round floor ceil trunc frac remainder fmod clamp clamp_min clamp_max clip pow square sqrt rsqrt
-    reciprocal exp exp2 expm1 log log2 log10 log1p logit erf erfc sin cos tan sinh cosh asin acos atan atan2 hypot
-    maximum minimum eq ne lt le gt ge
+    abs sign sgn round floor ceil trunc frac remainder fmod clamp clamp_min clamp_max clip pow
+    square sqrt rsqrt reciprocal exp exp2 expm1 log log2 log10 log1p logit erf erfc sin cos tan sinh
+    cosh asin acos atan atan2 hypot maximum minimum eq ne lt le gt ge
 """
 _STATISTICS = """
-    max min amax amin argmax argmin median sort argsort topk cummax cummin prod cumprod std var std_mean var_mean
-    logsumexp cdist cosine_similarity
+    max min amax amin argmax argmin median sort argsort topk cummax cummin prod cumprod std var
+    std_mean var_mean logsumexp cdist cosine_similarity
 """
 _NONLINEAR = frozenset(f"{_ACTIVATIONS} {_FUNCTIONS} {_STATISTICS}".split())
 _FAMILIES = ("softmax", "attention", "_norm", "max_pool")
@@ -24,7 +24,7 @@ _DIVISIONS = frozenset({"div", "true_divide", "floor_divide"})
 
 
 def is_nonlinear(call: Call, trace: Trace) -> bool:
-    """Whether the call is known to be nonlinear in those of its operands that depend on the model's input."""
+    """Whether the call is known to be nonlinear in the operands that follow from the input."""
     if "::" in call.name:
         return False
     varying = [value for value in call.inputs if trace.facts[value].from_input]

@@ -1,7 +1,7 @@
-"""Split a norm without frozen statistics into its normalising part, which stays, and its γ and β, which can fold.
+"""Split a LayerNorm or the like into its normalising part, which stays, and its γ and β.
 
-The module's code is left as it is. Its γ and β get the numbers at which they do nothing: usually ones and zeros, but
-zeros for a scale that is written as `1 + weight`.
+Those can fold. The module's code is left as it is, and its γ and β get the numbers at which they do
+nothing: usually ones and zeros, but zeros for a scale that is written as `1 + weight`.
 """
 
 from collections import defaultdict
@@ -50,7 +50,7 @@ def count_norms(limits: Limits) -> int:
 
 
 def split_norms(graph: Graph, limits: Limits) -> dict[Node, Fills]:
-    """Gives each norm's γ and β a node of their own. Returns what to store in them once that node is folded."""
+    """Give each norm's γ and β a node. Returns what to store in them once that node is folded."""
     by_slots: dict[frozenset[Slot], list[_Site]] = defaultdict(list)
     for site in _sites(graph, limits):
         by_slots[slots_of(site.node.source)].append(site)
@@ -67,17 +67,16 @@ def split_norms(graph: Graph, limits: Limits) -> dict[Node, Fills]:
             dict(zip(ordered, numbers, strict=True))
             for numbers in product((1.0, 0.0), repeat=len(slots))
         )
-        if neutral := next(
-            (fills for fills in choices if all(site.is_identity(fills) for site in sites)), None
-        ):
-            found |= {_split(graph, limits, site): neutral for site in sites}
+        for fills in choices:
+            if all(site.is_identity(fills) for site in sites):
+                found |= {_split(graph, limits, site): fills for site in sites}
+                break
     for node in graph.nodes:
-        if (
-            node.source
-            and (axes := _cancelling_axes(node.source[0]))
-            and isinstance(node.op, Opaque)
-        ):
-            node.op = node.op if limits.is_kept(node.source[0]) else Normalize(axes)
+        if not node.source or not isinstance(node.op, Opaque):
+            continue
+        axes = _cancelling_axes(node.source[0])
+        if axes and not limits.is_kept(node.source[0]):
+            node.op = Normalize(axes)
     graph.refresh()
     return found
 
@@ -86,16 +85,15 @@ def _sites(graph: Graph, limits: Limits) -> Iterator[_Site]:
     for node in graph.nodes:
         call = node.source[0]
         if isinstance(node.op, Affine) and node.op.role is Role.NORM_AFFINE:
-            node.op = replace(
-                node.op, role=Role.PASSIVE
-            )  # until numbers are found at which it does nothing
+            # It is passive until numbers are found at which it does nothing.
+            node.op = replace(node.op, role=Role.PASSIVE)
             yield _Site(node, partial(read_chain, node.source))
         elif is_norm_operator(call) and _is_plain(call, limits.trace) and not limits.is_kept(call):
             yield _Site(node, partial(_read_operator, call))
 
 
 def _is_plain(call: Call, trace: Trace) -> bool:
-    """Whether the norm has exact constants, one dense activation in, and one out in the same type."""
+    """Whether the norm has exact constants, and one dense input and output of the same type."""
     if call.is_hidden or call.inputs != [call.named["input"]] or call.inputs[0].shape is None:
         return False
     if not weighted.has_exact_constants(call):
@@ -108,7 +106,8 @@ def _is_plain(call: Call, trace: Trace) -> bool:
 
 def _read_operator(call: Call, fills: Fills) -> tuple[Array, Array]:
     def part(name: str, default: Array) -> Array:
-        if not isinstance(constant := call.named.get(name), Constant):
+        constant = call.named.get(name)
+        if not isinstance(constant, Constant):
             return default
         numbers = weighted.numbers(constant, fills)
         return compact(
@@ -123,18 +122,24 @@ def _channel_axis(call: Call) -> int:
 
 
 def read_chain(calls: list[Call], fills: Fills) -> tuple[Array, Array]:
-    scale, shift = ONE, ZERO
+    scale = ONE
+    shift = ZERO
     for call in calls:
         factor, offset = weighted.read_arithmetic(call, fills) or (np.array(np.nan), ZERO)
-        scale, shift = scale * factor, shift * factor + offset
+        scale = scale * factor
+        shift = shift * factor + offset
     return compact(scale), compact(shift)
 
 
 def _split(graph: Graph, limits: Limits, site: _Site) -> Node:
-    first, calls, result = site.node, list(site.node.source), site.node.outputs[0]
-    call, slots = calls[0], slots_of(calls)
+    first = site.node
+    calls = list(site.node.source)
+    result = site.node.outputs[0]
+    call = calls[0]
+    slots = slots_of(calls)
     op = Affine(*site.read({}), Role.NORM_AFFINE, Holds.NOTHING)
-    new, source = [], first.inputs[0]
+    new = []
+    source = first.inputs[0]
     if is_norm_operator(call):
         source = Value(result.name, result.shape, result.precision)
         new.append(replace(first, outputs=[source]))
@@ -149,7 +154,7 @@ def _split(graph: Graph, limits: Limits, site: _Site) -> Node:
 
 
 def _cancelling_axes(call: Call) -> tuple[int, ...] | None:
-    """The axes over which an InstanceNorm subtracts its mean, cancelling a shift of its input. Otherwise None."""
+    """The axes over which an InstanceNorm subtracts its mean. None for any other call."""
     if not is_norm_operator(call) or call.is_hidden or call.inputs != [call.named["input"]]:
         return None
     shape = call.inputs[0].shape or ()

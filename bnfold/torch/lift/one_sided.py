@@ -1,4 +1,4 @@
-"""Read the layers that absorb on one side only: an embedding's output, and a recurrent layer's input."""
+"""Read the layers that absorb on one side: an embedding's output, a recurrent layer's input."""
 
 import numpy as np
 
@@ -15,33 +15,29 @@ LAYERS = RECURRENT | {"embedding"}
 
 
 def slots(call: Call) -> tuple[list[Slot], list[Slot]]:
-    """The weights and the biases that a fold edits, one for each direction. Both are empty unless all are stored."""
+    """The weights and biases that a fold edits, one for each direction, if all are stored."""
     named = call.named
-    if (
-        "params" in named
-    ):  # each layer and direction has w_ih and w_hh, then perhaps b_ih, b_hh and a projection
-        directions = 1 + named["bidirectional"]
+    if "params" in named:
+        # Each layer and direction has w_ih and w_hh, then perhaps b_ih, b_hh and a projection.
         first_layer = named["params"][: len(named["params"]) // named["num_layers"]]
-        weights, biases = (first_layer[start :: len(first_layer) // directions] for start in (0, 2))
-        biases = biases if named["has_biases"] else []
+        per_direction = len(first_layer) // (1 + named["bidirectional"])
+        weights = first_layer[::per_direction]
+        biases = first_layer[2::per_direction] if named["has_biases"] else []
     else:
-        weights, biases = (
-            [named.get("w_ih") or named["weight"]],
-            list(filter(None, [named.get("b_ih")])),
-        )
+        weights = [named.get("w_ih") or named["weight"]]
+        biases = list(filter(None, [named.get("b_ih")]))
     found = [slot for slot in map(slot_of, weights + biases) if slot and not slot.is_volatile]
-    return (
-        (found[: len(weights)], found[len(weights) :])
-        if len(found) == len(weights + biases)
-        else ([], [])
-    )
+    if len(found) < len(weights + biases):
+        return [], []
+    return found[: len(weights)], found[len(weights) :]
 
 
 def read(call: Call, trace: Trace) -> Layer | Opaque:
     weights, biases = slots(call)
     if not weights:  # as with `max_norm`, which rewrites the table on every call
         return Opaque(Reason.DYNAMIC_WEIGHTS)
-    first, is_table = weights[0].tensor, call.name == "embedding"
+    first = weights[0].tensor
+    is_table = call.name == "embedding"
     precision = precision_of(first.dtype)
     if (
         precision is None
@@ -69,13 +65,15 @@ def read(call: Call, trace: Trace) -> Layer | Opaque:
             inputs_first=True,
             form=Form.TABLE,
         )
-    return Layer(
+    layer = Layer(
         lambda: np.concatenate([to_numpy(slot.tensor) for slot in weights]),
         (len(weights) * len(first), first.shape[1]),
-        np.concatenate([to_numpy(slot.tensor) for slot in biases], dtype=np.float64)
-        if biases
-        else None,
+        None,
         precision,
-        bias_slot=BiasSlot.FREE if biases else BiasSlot.NONE,
+        bias_slot=BiasSlot.NONE,
         form=Form.RECURRENT,
     )
+    if biases:
+        layer.bias = np.concatenate([to_numpy(slot.tensor) for slot in biases], dtype=np.float64)
+        layer.bias_slot = BiasSlot.FREE
+    return layer

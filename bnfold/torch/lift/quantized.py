@@ -1,4 +1,4 @@
-"""Recognise fake quantization, so that it is neither taken for a BatchNorm nor reported as something else."""
+"""Recognise fake quantization, so that it is not taken for a BatchNorm or for another obstacle."""
 
 from collections import defaultdict
 
@@ -15,7 +15,7 @@ _SYMPTOMS = (Reason.HOOK, Reason.INLINE, Reason.OWN_CODE, Reason.OTHER_PATH, Rea
 
 
 def quantizer_calls(trace: Trace) -> set[Call]:
-    """The operators that are quantizers, and all those of a module that only rounds and then scales back."""
+    """The quantizers, and all operators of a module that only rounds and then scales back."""
     found = {call for call in trace.calls if "quant" in call.name and "quantile" not in call.name}
     for call in (call for call in trace.calls if call.name == "round"):
         frame = next((frame for frame in call.frame.lineage() if _scales_after(frame, call)), None)
@@ -36,31 +36,28 @@ def _is_layer_or_norm(call: Call) -> bool:
 
 def has_quantized_weight(call: Call, trace: Trace, quantizers: set[Call]) -> bool:
     operands = weighted.layer_operands(call)
-    weight = (
-        operands.weight
-        if operands
-        else call.named.get("weight")
-        if _is_layer_or_norm(call)
-        else None
-    )
+    if not operands and not _is_layer_or_norm(call):
+        return False
+    weight = operands.weight if operands else call.named.get("weight")
     return isinstance(weight, Constant | Value) and _is_quantized(weight, trace, quantizers)
 
 
 def _is_quantized(weight: Constant | Value, trace: Trace, quantizers: set[Call]) -> bool:
-    """Whether the model rounds these weights or computes them from integers. Plain floats must not replace them."""
+    """Whether the model rounds these weights, or computes them from integers."""
     if isinstance(weight, Value):
         maker = trace.facts[weight].maker
         while maker is not None and maker not in quantizers and len(maker.inputs) == 1:
             maker = trace.facts[maker.inputs[0]].maker
         return maker in quantizers
-    if (maker := weight.call) is None:
+    maker = weight.call
+    if maker is None:
         return not next(iter(weight.slots)).tensor.is_floating_point()
     rounds = maker in quantizers or "quant" in maker.name or maker.name in ("round", "sign")
     return rounds or any(_is_quantized(constant, trace, quantizers) for constant in maker.constants)
 
 
 def blame_quantization(graph: Graph) -> None:
-    """Between quantized layers, hooks and computed weights are the quantization's doing. Name that as the reason."""
+    """Between quantized layers, give quantization as the reason for hooks and computed weights."""
     for node in _around_quantizers(graph):
         if _undoes_fused_scale(node):
             node.op = Opaque(Reason.QUANTIZED)
@@ -95,7 +92,7 @@ def _around_quantizers(graph: Graph) -> list[Node]:
 
 
 def _undoes_fused_scale(node: Node) -> bool:
-    """PyTorch's fused modules scale a weight by γ/σ before they round it, and divide that out before the BatchNorm."""
+    """PyTorch's fused modules scale a weight by γ/σ to round it, and then divide that out."""
     if node.source[0].name != "div" or not node.inputs or not _is_marked(node.inputs[0].producer):
         return False
     readers = node.outputs[0].readers

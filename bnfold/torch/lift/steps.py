@@ -48,16 +48,13 @@ def is_norm_operator(call: Call) -> bool:
 def read_steps(trace: Trace) -> Steps:
     steps = []
     for call in (call for call in trace.calls if call.outputs and call.inputs):
-        steps.append(step := _step(call))
+        step = _step(call)
+        steps.append(step)
         if call.name in ("var_mean", "std_mean"):
-            steps.append(
-                Step(
-                    step.name, Does.MEAN, step.inputs, call.outputs[1], axes=step.axes, source=call
-                )
-            )
-    steps.append(
-        Step("outputs", Does.OTHER, [value for value in trace.facts if value.pinned], object())
-    )
+            mean = call.outputs[1]
+            steps.append(Step(step.name, Does.MEAN, step.inputs, mean, axes=step.axes, source=call))
+    pinned = [value for value in trace.facts if value.pinned]
+    steps.append(Step("outputs", Does.OTHER, pinned, object()))
     return Steps(steps, _shape_of)
 
 
@@ -75,27 +72,32 @@ def _step(call: Call) -> Step:
     )
     step.source = call
     leads = bool(call.args) and call.args[0] is call.inputs[0]
+    operands = weighted.layer_operands(call)
     if is_norm_operator(call):
         step.does = Does.NORM
     elif step.does in (Does.COPY, Does.RESHAPE):
-        step.does, step.inputs = step.does if leads else Does.SHAPE_ONLY, call.inputs[:1]
+        step.inputs = call.inputs[:1]
+        if not leads:
+            step.does = Does.SHAPE_ONLY
     elif step.does is Does.DIVIDE and not leads:
-        step.does, step.exponent = Does.POWER, -1
+        step.does = Does.POWER
+        step.exponent = -1
     elif call.name in _EXPONENTS:
-        step.does, step.exponent = Does.POWER, _EXPONENTS[call.name]
+        step.does = Does.POWER
+        step.exponent = _EXPONENTS[call.name]
     elif call.name == "pow" and isinstance(call.named["exponent"], int | float):
-        step.does, step.exponent = Does.POWER, call.named["exponent"]
+        step.does = Does.POWER
+        step.exponent = call.named["exponent"]
     elif call.name in _REDUCTIONS or call.name in _SPREADS:
         dims = call.named.get("dim")
         step.axes = (
             (dims,) if isinstance(dims, int) else tuple(dims or range(rank(call.inputs[0].shape)))
         )
-        step.does, step.exponent = (
-            _REDUCTIONS.get(call.name, Does.VARIANCE),
-            _SPREADS.get(call.name, 1),
-        )
-    elif (operands := weighted.layer_operands(call)) and _is_bias(operands.bias):
-        step.does, step.axes = Does.BIASED_LAYER, (1 - len(operands.weight.shape),)
+        step.does = _REDUCTIONS.get(call.name, Does.VARIANCE)
+        step.exponent = _SPREADS.get(call.name, 1)
+    elif operands and _is_bias(operands.bias):
+        step.does = Does.BIASED_LAYER
+        step.axes = (1 - len(operands.weight.shape),)
     return step
 
 

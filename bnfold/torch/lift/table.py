@@ -1,4 +1,4 @@
-"""What each aten operator without weights means to a fold. An operator that is not listed is opaque."""
+"""What each aten operator without weights means to a fold. One that is not listed is opaque."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,7 +17,7 @@ from bnfold.torch.trace.calls import Call, Constant, rank
 Rule = Callable[[Call], Op]
 
 RULES: dict[str, Rule] = {}
-"""The rule for each operator. It covers the first tensor alone: any other only gives a shape or a slope."""
+"""The rule for each operator. It covers the first tensor: any other gives a shape or a slope."""
 SHAPE_ONLY = frozenset(
     {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 )
@@ -42,6 +42,7 @@ CONCATS = ("cat", "concat", "concatenate")
 SLICES = ("slice", "narrow", "select")
 SPLITS = ("split", "split_with_sizes", "chunk", "unsafe_split", "unsafe_chunk")
 CUTS = (*SLICES, *SPLITS)
+CHANNEL_PICKS = ("flip", "index", "index_select")
 BOUNDS = ("start", "end", "step", "length", "index", "chunks", "split_size", "split_sizes")
 """The arguments that say where a slice or a split cuts."""
 _AXES = ("dim", "dims", "dim0", "dim1", "axis0", "axis1", "source", "destination", "keepdim")
@@ -62,7 +63,7 @@ def _in_each_rank(*patterns: str) -> list[str]:
 
 
 def read(call: Call) -> Op:
-    """Applies the rule of an operator in `RULES`, and weakens it if the axes may differ on another call."""
+    """Apply an operator's rule, and weaken it if the axes may differ on another call."""
     op = RULES[call.name](call)
     if call.is_fixed(*_AXES) or not any(name in call.named for name in _AXES):
         return op
@@ -108,7 +109,8 @@ def _clamp(call: Call) -> Op:
 
 @_rule(*RESHAPES)
 def _reshape(call: Call) -> Op:
-    before, after = call.inputs[0].shape or (), call.outputs[0].shape or ()
+    before = call.inputs[0].shape or ()
+    after = call.outputs[0].shape or ()
     if (
         len(before) == len(after)
         and before != after
@@ -227,7 +229,8 @@ PADS = ("pad", "constant_pad_nd", *_in_each_rank("reflection_pad{}", "replicatio
 
 def padded_axes(call: Call) -> tuple[int, ...]:
     amounts = call.named.get("pad") or call.named.get("padding") or []
-    pairs, is_fixed = range(len(amounts) // 2), call.is_fixed("pad", "padding")
+    pairs = range(len(amounts) // 2)
+    is_fixed = call.is_fixed("pad", "padding")
     return tuple(
         -1 - pair for pair in pairs if not is_fixed or any(amounts[2 * pair : 2 * pair + 2])
     )
@@ -255,7 +258,7 @@ def _max_pool(call: Call) -> Op:
 
 @_rule(*_in_each_rank("avg_pool{}"))
 def _average_pool(call: Call) -> Op:
-    # A window that overhangs under ceil_mode needs no care: PyTorch divides by the part inside the padded input.
+    # Under ceil_mode PyTorch divides by the part of the window inside the padded input.
     may_pad = bool(np.any(call.named["padding"])) or not call.is_fixed("padding")
     counts_zeros = may_pad and (
         call.named["count_include_pad"] or not call.is_fixed("count_include_pad")

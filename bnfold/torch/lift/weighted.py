@@ -36,7 +36,7 @@ NORM_PARTS = ("weight", "bias", "running_mean", "running_var")
 ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div", "true_divide", "neg", "addcmul"})
 
 _TRANSPOSES = frozenset({"t", "numpy_T", "mT", "transpose", "permute"})
-"""A transpose that changes nothing never shows up here: the tracker keeps its result as the slot itself."""
+"""A transpose that changes nothing never shows up: the tracker takes it for the slot itself."""
 _VECTOR_VIEWS = frozenset(
     {"view", "reshape", "unsqueeze", "squeeze", "slice", "flatten", "unflatten"}
 )
@@ -53,7 +53,7 @@ def operand_names(call: Call) -> tuple[str, str, str]:
 
 
 def layer_operands(call: Call) -> Operands | None:
-    """The operands of a convolution or of a product with a constant matrix. None for any other call."""
+    """The operands of a convolution, or of a product with a constant matrix. Otherwise None."""
     if call.name not in LAYERS:
         return None
     operands = Operands(*(call.named.get(name) for name in operand_names(call)))
@@ -116,13 +116,15 @@ def read_layer(call: Call, operands: Operands, bias_slot: BiasSlot) -> Layer | N
         is_pointwise = math.prod(weight.shape[2:]) == 1
         if not call.is_fixed("padding", "stride", "dilation", "output_padding"):
             keeps_clear = not (layer.inputs_first or any(window.pads_end))
-            layer.sees_zeros, layer.window = not (keeps_clear and call.is_fixed("padding")), None
+            layer.sees_zeros = not (keeps_clear and call.is_fixed("padding"))
+            layer.window = None
         elif layer.inputs_first:
             extras = np.broadcast_to(call.named["output_padding"], spatial)
             layer.sees_zeros = max(window.strides) > 1 or bool(extras.any()) or not is_pointwise
             layer.window = window._replace(pads_end=tuple((window.pads_end - extras).tolist()))
         else:
-            layer.sees_zeros, layer.window = any(window.pads_begin + window.pads_end), window
+            layer.sees_zeros = any(window.pads_begin + window.pads_end)
+            layer.window = window
     return layer
 
 
@@ -130,7 +132,8 @@ def _window(call: Call, kernel: tuple[int, ...]) -> Window:
     def per_axis(given: Any) -> tuple[int, ...]:
         return tuple(np.broadcast_to(given, len(kernel)).tolist())
 
-    strides, dilations = per_axis(call.named["stride"]), per_axis(call.named["dilation"])
+    strides = per_axis(call.named["stride"])
+    dilations = per_axis(call.named["dilation"])
     padding = call.named["padding"]
     if padding != "same":
         pads = per_axis(0 if padding == "valid" else padding)
@@ -161,7 +164,7 @@ def epsilon_of(call: Call) -> float:
 def read_arithmetic(
     call: Call, fills: Mapping[Slot, float] | None = None
 ) -> tuple[Array, Array] | None:
-    """The scale and shift of a call that combines one activation with numbers that are one per channel."""
+    """The scale and shift of a call that combines one activation with a number for each channel."""
     if call.name not in ARITHMETIC or len(call.inputs) != 1 or call.named.get("rounding_mode"):
         return None
     if call.inputs[0].shape != call.outputs[0].shape or not all(
@@ -186,7 +189,7 @@ def read_arithmetic(
 def has_exact_constants(call: Call) -> bool:
     """Whether `numbers` gives what the call gets on every run, to the precision of its input.
 
-    A cast through a coarser type rounds on purpose, and numbers that are computed again would lack that.
+    A cast through a coarser type rounds on purpose, and recomputed numbers would lack that.
     """
     epsilon = call.inputs[0].precision.eps
     return all(constant.is_stable and constant.rounding <= epsilon for constant in call.constants)
@@ -198,7 +201,8 @@ def _is_per_channel(constant: Constant) -> bool:
 
 
 def _scale_and_shift(name: str, parts: dict[str, Any]) -> tuple[Any, Any] | None:
-    first, second = parts["self"], parts.get("other", ZERO)
+    first = parts["self"]
+    second = parts.get("other", ZERO)
     leads = isinstance(first, Value)
     if name == "neg":
         return -ONE, ZERO
