@@ -37,7 +37,7 @@ def check_compensation(node: Node, op: Affine, precision: Precision) -> None:
     if op.statistics:
         typical_input = np.abs(op.statistics.mean) + op.statistics.deviation
     else:
-        typical_input = 1 / max(size.max(), 1)
+        typical_input = np.asarray(1 / max(size.max(), 1))
     if (np.abs(op.shift) > precision.max_cancellation * size * typical_input).any():
         raise node.blocked(Reason.ILL_CONDITIONED)
 
