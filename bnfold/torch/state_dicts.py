@@ -43,7 +43,7 @@ def mark_removed(module: nn.Module, removed: Mapping[str, Tensor], spoils: bool)
     """
     name = min(removed, key=lambda name: not name.endswith("running_mean"))
     old = removed[name]
-    _add_buffer(module, name, old.new_zeros([1] * max(old.dim() + 1, 2)))
+    _add_buffer(module, name, old.new_full([1] * max(old.dim() + 1, 2), -1))
     variance = name.replace("running_mean", "running_var")
     if spoils and variance != name and variance in removed:
         _add_buffer(module, variance, torch.full_like(removed[variance], -1))
@@ -103,13 +103,25 @@ def refuse_unfolded(model: nn.Module, state: dict[str, Any], prefix: str, *_: An
             if start + name in state and not _is_mark(state[start + name], buffers.get(name)):
                 raise former.not_folded(start + name)
         if is_from_release and _PROOF in buffers:
-            state.setdefault(start + _PROOF, buffers[_PROOF])
+            state.setdefault(start + _PROOF, buffers[_PROOF].clone())
         for name in sorted(changes.edited):
-            if start + name in state and start + changes.proof not in state:
+            if start + name in state and not _has_proof(module, name, changes.proof, state, start):
                 raise former.not_folded(start + name)
+
+
+def _has_proof(module: Any, name: str, proof: str, state: Mapping[str, Any], start: str) -> bool:
+    """The model's own proof does not count for another tensor, as after `state.update(others)`."""
+    if start + proof not in state:
+        return False
+    is_own_proof = _is_same_memory(state[start + proof], getattr(module, proof))
+    return not is_own_proof or _is_same_memory(state[start + name], getattr(module, name))
+
+
+def _is_same_memory(first: Tensor, second: Tensor) -> bool:
+    return first.device == second.device and first.data_ptr() == second.data_ptr()
 
 
 def _is_mark(given: Tensor, mark: Tensor | None) -> bool:
     if mark is None or given.shape != mark.shape:
         return False
-    return given.is_meta or bool((given <= 0).all())
+    return given.is_meta or bool((given == -1).all())

@@ -5,6 +5,7 @@ symbol nothing. Each answer to each question is tried. Their combinations are tr
 """
 
 import inspect
+import sys
 from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from bnfold.torch.blocks.methods import names_in
+from bnfold.torch.blocks.ports import called_modules
 from bnfold.torch.blocks.sandbox import Effects, ModelIndex, Sandbox
 from bnfold.torch.blocks.symbols import CannotFollow, Kind, Operation, Run
 from bnfold.torch.model.private import children_of
@@ -58,6 +60,7 @@ def explore(
     tried: set[tuple[Hashable, int]] = set()
     new_answers: deque[list[int]] = deque([[]])
     combinations: deque[list[int]] = deque()
+    raising: list[list[Operation]] = []
     runs = 0
     while (new_answers or (combinations and runs < budget)) and not paths.unfinished:
         runs += 1
@@ -65,16 +68,15 @@ def explore(
         run = Run(given, usual_answers, longest, _MAX_OPERATIONS + 10 * sum(sizes))
         sandbox = Sandbox(index, run)
         sandbox.effects = paths.effects
-        try:
-            args, kwargs = _arguments(sandbox, function, parameters, seen)
-            sandbox.finish(sandbox.view(function)(*args, **kwargs))
-        except (CannotFollow, Exception) as error:
-            if _is_caused_by_symbols(error):
-                paths.unfinished.append(run.operations)
-        else:
+        error = _run_once(sandbox, function, parameters, seen)
+        if run.failures or _is_caused_by_symbols(error):
+            paths.unfinished.append(run.operations)
+        elif error is None:
             paths.returning.append(run.operations)
             for choice in run.choices:
                 usual_answers.setdefault(choice.question, choice.answer)
+        else:
+            raising.append(run.operations)
         if runs > _MAX_RUNS:
             paths.unfinished.append(run.operations)
 
@@ -88,12 +90,30 @@ def explore(
                 elif answer != choice.answer and answer < choice.combined:
                     combinations.append([*answers[:position], answer])
     paths.has_every_combination = not combinations
+    if not paths.returning:  # a method that runs layers and never returns was misunderstood
+        paths.unfinished += [run for run in raising if called_modules(run)]
     return paths
 
 
-def _is_caused_by_symbols(error: BaseException) -> bool:
+def _run_once(
+    sandbox: Sandbox, function: Any, parameters: Sequence[inspect.Parameter], seen: Sequence[Frame]
+) -> BaseException | None:
+    """Run a method on symbols, and return what it raises."""
+    tracer = sys.gettrace()
+    try:
+        args, kwargs = _arguments(sandbox, function, parameters, seen)
+        sandbox.finish(sandbox.view(function)(*args, **kwargs))
+    except (CannotFollow, Exception) as error:
+        return error
+    finally:
+        if sys.gettrace() is not tracer:  # an endless loop was stopped
+            sys.settrace(tracer)
+    return None
+
+
+def _is_caused_by_symbols(error: BaseException | None) -> bool:
     """Whether only the symbols caused an error. Python's own errors name the type at fault."""
-    if isinstance(error, CannotFollow | RecursionError):
+    if isinstance(error, CannotFollow | RecursionError | NameError):
         return True
     is_pythons = isinstance(error, TypeError | AttributeError | KeyError)
     return is_pythons and ("Symbol" in str(error) or "View" in str(error))

@@ -7,7 +7,6 @@ towards too many.
 import inspect
 import re
 from collections.abc import Container, Iterator, Mapping
-from contextlib import suppress
 from functools import cache
 from types import CodeType
 from typing import Any
@@ -18,9 +17,12 @@ from bnfold.torch.model.private import children_of
 from bnfold.torch.model.tensors import own_tensors
 
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
-_FUSES = re.compile(r"_?(fuse(_\w+)?|re_?parameteri[sz]e|(switch|convert)_to_deploy)")
+_FUSES = re.compile(
+    r"_?(fuse(_(model|modules|convs?|\w*(bn|norm|rep)\w*))?"
+    r"|re_?parameteri[sz]e|(switch|convert)_to_deploy)"
+)
 """The names that libraries give to a method that folds its module's BatchNorms."""
-LISTS_CHILDREN = frozenset({"children", "named_children", "_modules"})
+LISTS_CHILDREN = frozenset({"children", "named_children", "_modules", "modules", "named_modules"})
 
 
 @cache
@@ -49,12 +51,18 @@ def fusing_methods(module: nn.Module) -> list[str]:
     """The methods that are named for folding the module's BatchNorms, and need no argument."""
     kind: type = type(module)
     found = []
-    for name in _methods_of(kind):
-        if _FUSES.fullmatch(name):
-            with suppress(TypeError):
-                inspect.signature(getattr(module, name)).bind()
-                found.append(name)
+    for name in _named_for_fusing(kind):
+        parameters = inspect.signature(getattr(module, name)).parameters.values()
+        required = [each for each in parameters if each.default is each.empty]
+        takes_data = any(each.kind is not each.VAR_KEYWORD for each in required)
+        if not takes_data and name not in names_from(module, "forward"):
+            found.append(name)
     return found
+
+
+@cache
+def _named_for_fusing(kind: type) -> list[str]:
+    return [name for name in _methods_of(kind) if _FUSES.fullmatch(name)]
 
 
 @cache
@@ -67,7 +75,8 @@ def _entry_methods(kind: type) -> list[str]:
             takes_data = len(inspect.signature(methods[name]).parameters) > 1
             if name.startswith("_") or (_FUSES.fullmatch(caller) and not takes_data):
                 helpers.add(name)
-    return [name for name in methods if name not in helpers]
+    found = [name for name in methods if name not in helpers]
+    return found if kind.__call__ is nn.Module.__call__ else [*found, "__call__"]
 
 
 def names_from(module: nn.Module, method: str) -> frozenset[str]:
@@ -121,7 +130,9 @@ def names_in(code: CodeType) -> frozenset[str]:
 
 def mentions(names: frozenset[str], member: str) -> bool:
     """Whether code with these names can get at a member, also as `getattr(self, f"norm{n}")`."""
-    return member in names or ("getattr" in names and member.rstrip("0123456789") in names)
+    if "getattr" in names or "get_submodule" in names:
+        return member in names or member.rstrip("0123456789") in names
+    return member in names and member.isidentifier()
 
 
 def mentions_tensors(names: frozenset[str], module: nn.Module) -> bool:
@@ -129,7 +140,7 @@ def mentions_tensors(names: frozenset[str], module: nn.Module) -> bool:
 
 
 def may_configure(names: frozenset[str], module: nn.Module) -> bool:
-    """Whether code with these names can set an attribute that a module's forward reads."""
+    """Whether code with these names can call a module's methods, or set what it reads."""
     kind: type = type(module)
     settings = names.intersection(vars(module), names_from(module, "forward")) - {"training"}
     return bool(settings) or not names.isdisjoint(_methods_of(kind))

@@ -153,14 +153,17 @@ def called_modules(run: Sequence[Operation]) -> set[str]:
 def computes(run: Sequence[Operation]) -> bool:
     """Whether a path runs a layer. Those that set up, convert or save weights do not."""
     sources: dict[Operation, set[Kind]] = {}
+    mixed: set[Operation] = set()
     for operation in run:
         if operation.kind is Kind.CALL:
             return True
-        sources[operation] = {operation.kind}.union(*map(sources.__getitem__, operation.operands))
-    if not run or run[-1].kind is not Kind.RETURN:
-        return False
-    kinds = sources[run[-1]]
-    return Kind.ARGUMENT in kinds and not kinds.isdisjoint([Kind.STORED, Kind.MODULE])
+        kinds = {operation.kind}.union(*(sources[operand] for operand in operation.operands))
+        sources[operation] = kinds
+        has_weights = Kind.STORED in kinds or Kind.MODULE in kinds
+        mixes = has_weights and Kind.ARGUMENT in kinds and operation.kind is not Kind.RETURN
+        if mixes or not mixed.isdisjoint(operation.operands):
+            mixed.add(operation)
+    return bool(run) and run[-1].kind is Kind.RETURN and run[-1] in mixed
 
 
 def is_part_of(runs: Sequence[Sequence[Operation]], others: Sequence[Sequence[Operation]]) -> bool:

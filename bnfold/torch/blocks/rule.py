@@ -10,15 +10,13 @@
 This file marks the recorded tensors, so that the planner finds only folds that keep 1 and 2.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cache
 
 from torch import nn
 
 from bnfold.core.graph import Value
 from bnfold.core.reasons import Reason
-from bnfold.torch.blocks import methods
 from bnfold.torch.blocks.ports import Side
 from bnfold.torch.blocks.uses import Uses
 from bnfold.torch.lift import one_sided, weighted
@@ -56,7 +54,6 @@ class BlockRule:
             for frame in self._trace.frames.get(path, ()):
                 _fix(_own_values(frame), Reason.OTHER_PATH)
         self._mark_unsteady_ports()
-        self._mark_beside_idle_layers()
 
     def block_around(self, path: str) -> str:
         """The smallest block that is or holds this module, or else the model itself."""
@@ -136,30 +133,6 @@ class BlockRule:
                         value for call in calls for value in (*call.inputs, *call.outputs)
                     )
 
-    def _mark_beside_idle_layers(self) -> None:
-        """A layer that no path calls, such as a second adapter, may be switched in for its like."""
-        frames = self._trace.frames
-        used = {slot.owner for slot in self._trace.slots.values() if slot.reaches}
-        widths: dict[str, set[int]] = defaultdict(set)
-        named = cache(self._named_in_forward)
-        for path in self._weighted:
-            running = [outer for outer in paths_around(path) if frames.get(outer)]
-            is_idle = path not in used and path not in self.uses.called
-            if is_idle and running and self._modules[path] in named(running[-1]):
-                widths[running[-1]].add(_width(self._modules[path]))
-        for path, idle_widths in widths.items():
-            items = [item for frame in frames[path] for item in frame.items]
-            for item in items:
-                if isinstance(item, Frame) and item.path not in self.blocks:
-                    alike = [value for value in item.outputs if idle_widths & _ends(value)]
-                    self._mark_unsteady(alike)
-
-    def _named_in_forward(self, path: str) -> set[nn.Module]:
-        """The submodules that a module's forward names, with all that is in them."""
-        module = self._modules[path]
-        named = methods.reachable(module, methods.names_from(module, "forward"))
-        return {part for child in named for part in child.modules()}
-
     def _mark_unsteady(self, values: Iterable[Value]) -> None:
         for value in values:
             value.fixed = value.fixed or Reason.OTHER_PATH
@@ -176,18 +149,6 @@ def _own_values(frame: Frame) -> list[Value]:
     """The values that a module's own code handles."""
     values = [value for item in frame.items for value in (*item.inputs, *item.outputs)]
     return [*frame.inputs, *values, *frame.outputs]
-
-
-def _ends(value: Value) -> set[int | None]:
-    """The lengths of the two axes on which channels usually lie."""
-    rank = len(value.shape or ())
-    return {value.size_on(1 - rank), value.size_on(-1)} if rank > 1 else set()
-
-
-def _width(module: nn.Module) -> int:
-    """The number of output channels of a layer or a norm."""
-    lengths = [len(tensor) for tensor in own_tensors(module).values() if tensor.dim()]
-    return int(getattr(module, "out_channels", lengths[0] if lengths else 0))
 
 
 def _is_norm(module: nn.Module) -> bool:

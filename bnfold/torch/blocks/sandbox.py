@@ -10,12 +10,14 @@ tensor reads as a symbol. A call of a view is one of three things:
 """
 
 import builtins
+import inspect
+import operator
 import sys
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Collection, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from functools import partial
+from functools import cached_property, partial
 from numbers import Number
 from types import CellType, FunctionType, MethodType
 from typing import Any
@@ -30,7 +32,7 @@ from bnfold.torch.blocks.methods import (
     names_in_function,
     reachable,
 )
-from bnfold.torch.blocks.symbols import CannotFollow, Kind, Run, Symbol, operands_in
+from bnfold.torch.blocks.symbols import SANDBOXED, CannotFollow, Kind, Run, Symbol
 from bnfold.torch.model.private import assert_in_script
 
 _PLAIN = (Number, str, bytes, Enum, range, slice, torch.dtype, torch.device, torch.memory_format)
@@ -42,6 +44,8 @@ _PURE_BUILTINS = frozenset(
 )
 """These only work on what they are given, so they can run for real."""
 _NUMERIC_BUILTINS: frozenset[Any] = frozenset({int, float, min, max, divmod, len})
+_USUAL_TYPES = (Tensor, list, tuple, dict, int, float, str, bool)
+_HARMLESS_METHODS = frozenset({"eval", "to", "cpu", "cuda", "float", "half", "requires_grad_"})
 _READING_METHODS = frozenset(
     {"children", "named_children", "modules", "named_modules", "get_submodule", "parameters"}
     | {"named_parameters", "buffers", "named_buffers", "items", "keys", "values", "get"}
@@ -105,7 +109,7 @@ class View:
 
     def __iter__(self) -> Iterator[Any]:
         if not isinstance(self.bnfold_real, (Collection, *CONTAINERS)):
-            raise CannotFollow  # it may be a data loader
+            self._sandbox.run.give_up()  # it may be a data loader
         items: list[Any] = self._sandbox.view(list(self.bnfold_real))
         return iter(items)
 
@@ -134,6 +138,15 @@ class View:
         return self._sandbox.as_operand(self.bnfold_real)
 
 
+class _Items(list[Any]):
+    """What `parameters()` and the like give. Unlike an iterator, it can be written down."""
+
+    def __next__(self) -> Any:
+        if not self:
+            raise StopIteration
+        return self.pop(0)
+
+
 class Sandbox:
     """The views of one run."""
 
@@ -143,7 +156,9 @@ class Sandbox:
         self._index = index
         self._views: dict[int, tuple[Any, Any]] = {}
         self._assigned: dict[tuple[int, str], Any] = {}
-        self._containers: list[tuple[Any, int]] = []
+        self._containers: list[tuple[Any, list[Any]]] = []
+        """The copies of lists, dicts and the like, each with the items that it had at first."""
+        self._container_attributes: set[tuple[int, str]] = set()
 
     def view(self, real: Any) -> Any:
         """What the code gets in place of a real object. The same object gives the same view."""
@@ -161,7 +176,7 @@ class Sandbox:
             return self.run.add(Kind.METADATA, "tensor", is_tensor=True)
         if isinstance(real, type) and issubclass(real, BaseException):
             return real
-        if type(real) not in (tuple, torch.Size, list, set, dict, OrderedDict):
+        if type(real) not in (tuple, torch.Size, list, set, deque, dict, OrderedDict):
             return View(self, real)
         if len(real) > _MAX_ITEMS and not any(isinstance(item, nn.Module) for item in real):
             return View(self, real)
@@ -171,21 +186,20 @@ class Sandbox:
             copy: Any = {key: self.view(item) for key, item in real.items()}
         else:
             copy = type(real)(map(self.view, real))
-        self._containers.append((copy, len(self.run.operations)))
+        self._containers.append((copy, _items_of(copy)))
         return copy
 
     def finish(self, result: Any) -> None:
         """Write down the result, and whatever the run left in the model's lists and dicts."""
-        position = {operation: number for number, operation in enumerate(self.run.operations)}
-        for container, start in self._containers:
-            items = container.values() if isinstance(container, dict) else container
-            new = [item for item in items if type(item) is Symbol]
-            new = [item for item in new if item.operation.kind is not Kind.STORED]
-            if any(position[item.operation] >= start or item.operation.is_tensor for item in new):
-                self.run.add(Kind.OPAQUE, "store", new)
+        for container, before in self._containers:
+            after = _items_of(container)
+            if len(after) != len(before) or any(map(operator.is_not, after, before)):
+                self.run.add(Kind.OPAQUE, "store", after)
+                self.effects.assigned |= self._container_attributes
         if isinstance(result, Iterator):
             result = list(result)
         self.run.add(Kind.RETURN, "return", result)
+        self.run.check_texts()
 
     def as_operand(self, real: Any) -> Any:
         if id(real) in self._index.module_paths:
@@ -193,7 +207,7 @@ class Sandbox:
         if isinstance(real, nn.Module):  # a slice of a Sequential
             return [self.as_operand(child) for child in real.children()]
         if isinstance(real, MethodType) and isinstance(real.__self__, nn.Module):
-            raise CannotFollow  # other code would run it, and it may call any submodule
+            self.run.give_up()  # other code would run it, and it may call any submodule
         return getattr(real, "__name__", type(real).__name__)
 
     def attribute(self, real: Any, name: str) -> Any:
@@ -201,14 +215,23 @@ class Sandbox:
             return self._assigned[id(real), name]
         if (id(real), name) in self._index.changing:
             return self.run.opaque(f".{name}")
-        if not isinstance(real, nn.Module):
-            return self.view(getattr(real, name))
-        member = getattr(type(real), name, None)
-        if isinstance(member, property):
-            names = names_in_function(member.fget)
-            if mentions_tensors(names, real) or list(reachable(real, names)):
-                return self.call(member.fget, (self.view(real),), {})
-        return self.view(getattr(real, name))
+        member = inspect.getattr_static(type(real), name, None)
+        is_computed = name not in getattr(real, "__dict__", ()) and not isinstance(real, type)
+        if is_computed and isinstance(member, property | cached_property):
+            getter = member.fget if isinstance(member, property) else member.func
+            return self._read_property(real, getter)
+        value = getattr(real, name)
+        is_container = type(value) in (list, set, deque, dict, OrderedDict)
+        if is_container and not any(isinstance(item, nn.Module) for item in _items_of(value)):
+            self._container_attributes.add((id(real), name))
+        return self.view(value)
+
+    def _read_property(self, real: Any, getter: Any) -> Any:
+        names = names_in_function(getter)
+        is_module = isinstance(real, nn.Module)
+        if is_module and (mentions_tensors(names, real) or list(reachable(real, names))):
+            return self.follow(getter, (self.view(real),), {})
+        return self._follow_without_choices(getter, (self.view(real),), {}, operands=())
 
     def assign(self, real: Any, name: str, value: Any) -> None:
         self._assigned[id(real), name] = value
@@ -230,7 +253,7 @@ class Sandbox:
         if origin in _PURE_MODULES:
             return real(*args, **kwargs)
         if real is assert_in_script:
-            return None
+            return self.run.add(Kind.METADATA, "assert", str(args[1:]))
         if origin == "torch.utils.checkpoint" and name == "checkpoint":
             return args[0](*args[1:])
         if origin.partition(".")[0] == "torch" and not isinstance(real, type):
@@ -261,22 +284,24 @@ class Sandbox:
             result = real(*args, **kwargs)
             if isinstance(result, nn.Module):
                 return self.view(result)
-            items = [self.view(item) for item in result]
-            return iter(items) if isinstance(result, Iterator) else items
+            return _Items(map(self.view, result))
         if name in ("__call__", "_wrapped_call_impl"):
             return self._call_module(module, args, kwargs)
-        # Such as eval(), to() or register_forward_hook(), which may hand out what the module sees.
-        self.run.add(Kind.OPAQUE, name, self.view(module))
+        if name.startswith("register_") and name.endswith("hook"):
+            self.run.give_up()  # it would run when the module is called
+        self.run.add(Kind.OPAQUE, name, () if name in _HARMLESS_METHODS else self.view(module))
         return self.view(module)
 
     def _call_builtin(self, real: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if real is isinstance:
             return self._is_instance(*args)
-        if real is type and type(args[0]) is View:
-            self._note_class_test(args[0].bnfold_real)
-            return self.view(type(args[0].bnfold_real))
-        if real is type and type(args[0]) is not Symbol:
-            return self.view(type(args[0]))
+        if real is type:
+            return self._type_of(args[0])
+        if real is getattr and type(args[0]) is View and type(args[1]) is Symbol:
+            names = [name for name, _ in args[0].named_children()]
+            return getattr(args[0], names[self.run.number(args[1], "name", len(names))])
+        if real in (str, repr) and args and type(args[0]) is Symbol:
+            return self.run.add(Kind.OPAQUE, "str", args)
         if real is callable and type(args[0]) is View:
             return callable(args[0].bnfold_real)
         if real is hasattr and type(args[0]) is Symbol:
@@ -287,10 +312,20 @@ class Sandbox:
             return self.run.apply("len", *args) if type(args[0]) is Symbol else len(args[0])
         if real in _NUMERIC_BUILTINS or real.__module__ == "math":
             args = tuple(list(item) if isinstance(item, Iterator) else item for item in args)
-            if not operands_in(args):
+            operands: list[Any] = []
+            self.run.describe(args, operands)
+            if not operands:
                 return real(*args, **kwargs)
             return self.run.add(Kind.OPAQUE, real.__name__, args)
         return self.run.opaque(real.__name__, args, kwargs)
+
+    def _type_of(self, item: Any) -> Any:
+        if type(item) is View:
+            self._note_class_test(item.bnfold_real)
+            return self.view(type(item.bnfold_real))
+        if type(item) is not Symbol:
+            return self.view(type(item))
+        return self.view(_USUAL_TYPES[self.run.choose("type", len(_USUAL_TYPES), combined=1)])
 
     def _is_instance(self, item: Any, classes: Any) -> bool:
         classes = _real_classes(classes)
@@ -315,15 +350,22 @@ class Sandbox:
         given = [*args, *kwargs.values(), *self._captured(real)]
         if any(map(self._reaches_model, given)):
             return self.follow(real, args, kwargs)
-        may_choose = self.run.may_choose
-        self.run.may_choose = False
+        return self._follow_without_choices(real, args, kwargs, operands=(args, kwargs))
+
+    def _follow_without_choices(self, real: Any, args: Any, kwargs: Any, operands: Any) -> Any:
+        run = self.run
+        may_choose = run.may_choose
+        failures = run.failures
+        run.may_choose = False
         try:
-            return self.follow(real, args, kwargs)
+            result = self.follow(real, args, kwargs)
+            if run.failures == failures:
+                return result
         except (CannotFollow, Exception):
-            pass
+            run.failures = failures
         finally:
-            self.run.may_choose = may_choose
-        return self.run.opaque(real.__name__, args, kwargs)
+            run.may_choose = may_choose
+        return run.opaque(getattr(real, "__name__", "property"), operands)
 
     def _captured(self, function: FunctionType) -> list[Any]:
         cells = [cell for cell in function.__closure__ or () if cell != CellType()]
@@ -346,9 +388,9 @@ class Sandbox:
             self.run.add(Kind.OPAQUE, "decorator")
             function = function.__wrapped__
         if not isinstance(function, FunctionType):
-            raise CannotFollow
+            self.run.give_up()
         code = function.__code__
-        namespace = {"__builtins__": {"__import__": self._import}}
+        namespace: dict[str, Any] = {"__builtins__": {"__import__": self._import}, SANDBOXED: True}
         for name in names_in(code):
             if name in function.__globals__:
                 namespace[name] = self.view(function.__globals__[name])
@@ -360,7 +402,7 @@ class Sandbox:
             closure.append(cell if cell == CellType() else CellType(self.view(cell.cell_contents)))
             if name == "__class__":
                 owner = closure[-1].cell_contents
-        namespace["super"] = partial(self._super, owner, args[:1])  # type: ignore[assignment]
+        namespace["super"] = partial(self._super, owner, args[:1])
         defaults = self.view(function.__defaults__)
         copy = FunctionType(code, namespace, function.__name__, defaults, tuple(closure))
         copy.__kwdefaults__ = self.view(function.__kwdefaults__)
@@ -375,6 +417,10 @@ class Sandbox:
         if level == 0 and loaded in sys.modules:
             return self.view(sys.modules[loaded])
         return self.run.add(Kind.OPAQUE, f"import {name}")
+
+
+def _items_of(container: Any) -> list[Any]:
+    return list(container.values() if isinstance(container, dict) else container)
 
 
 def _real_classes(classes: Any) -> tuple[type, ...]:

@@ -5,18 +5,24 @@ and gives a new symbol. Where Python needs a real answer, as in `if x.shape[0] >
 choice. `explore.py` repeats the run with the other answers.
 """
 
+import inspect
+import sys
+import traceback
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache, partial
-from typing import Any, NamedTuple
+from types import FrameType
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from bnfold.torch.model.private import signature_of
 
+SANDBOXED = "__bnfold_sandbox__"
+"""A key in the globals of the code that runs on symbols."""
 _MAX_CHOICES = 500
 _METADATA = frozenset(
     {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "stride", "len"}
@@ -82,6 +88,9 @@ class Run:
     operations: list[Operation] = field(default_factory=list)
     choices: list[Choice] = field(default_factory=list)
     may_choose: bool = True
+    failures: int = 0
+    """How often it could not be followed. A bare `except` may hide that."""
+    _texts: list[str] = field(default_factory=list)
     _truths: dict[Operation, bool] = field(default_factory=dict)
     _asked: Counter[Hashable] = field(default_factory=Counter)
     _last_call: str = ""
@@ -89,18 +98,53 @@ class Run:
     def add(self, kind: Kind, name: str, arguments: Any = (), is_tensor: bool = False) -> "Symbol":
         """Write down an operation. `arguments` may hold symbols at any depth."""
         if len(self.operations) > self.max_operations:
-            raise CannotFollow
+            self.give_up()
         operands: list[Operation] = []
-        literals = _describe(arguments, operands)
+        literals = self.describe(arguments, operands)
         if kind is Kind.CALL:
             self._last_call = name
         self.operations.append(Operation(kind, name, operands, literals, is_tensor))
         return Symbol(self, self.operations[-1])
 
+    def describe(self, item: Any, operands: list[Operation]) -> str:
+        """The text of an argument. Its symbols are left out, and appended to `operands`."""
+        kind = type(item)
+        if kind is Symbol:
+            operands.append(item.operation)
+            return "_"
+        if hasattr(kind, "as_operand"):
+            return self.describe(item.as_operand(), operands)
+        if kind is slice:
+            return "slice" + self.describe((item.start, item.stop, item.step), operands)
+        if isinstance(item, dict):
+            return "dict" + self.describe(list(item.items()), operands)
+        if isinstance(item, tuple | list | set):
+            return f"({', '.join(self.describe(part, operands) for part in item)})"
+        if callable(item) or isinstance(item, Iterator):
+            self.give_up()  # other code would run it, and it may call any submodule
+        return repr(item)
+
+    def give_up(self) -> NoReturn:
+        self.failures += 1
+        if self.failures > _MAX_CHOICES:
+            _break_out_of_loop()
+        raise CannotFollow
+
+    def text(self) -> str:
+        """What a symbol gives in a string. Each is different, so that it can be found again."""
+        self._texts.append(f"<Symbol {len(self._texts)}>")
+        return self._texts[-1]
+
+    def check_texts(self) -> None:
+        """Such a string may go into a message. Compared or looked up, it would hide a branch."""
+        passed_on = " ".join(operation.literals for operation in self.operations)
+        if not all(text in passed_on for text in self._texts):
+            self.give_up()
+
     def choose(self, about: Hashable, answers: int, combined: int | None = None) -> int:
         """Pick one of `range(answers)`."""
         if not self.may_choose or len(self.choices) > _MAX_CHOICES:
-            raise CannotFollow
+            self.give_up()
         place = about, self._last_call
         self._asked[place] += 1
         question = place, min(self._asked[place], 3)  # or a while loop would ask new ones forever
@@ -219,13 +263,13 @@ class Symbol:
         return None
 
     def __repr__(self) -> str:
-        return "Symbol"
+        return self.run.text()
 
     def __format__(self, _specification: str) -> str:
-        return "Symbol"
+        return self.run.text()
 
     def _cannot_follow(self) -> Any:
-        raise CannotFollow
+        self.run.give_up()
 
     __hash__ = __int__ = __float__ = _cannot_follow
 
@@ -257,27 +301,15 @@ def _gives_tensor(name: str) -> bool:
     return any("Tensor" in str(result.type) for each in signatures for result in each.returns)
 
 
-def _describe(item: Any, operands: list[Operation]) -> str:
-    """The text of an argument. Its symbols are left out, and appended to `operands`."""
-    kind = type(item)
-    if kind is Symbol:
-        operands.append(item.operation)
-        return "_"
-    if hasattr(kind, "as_operand"):
-        return _describe(item.as_operand(), operands)
-    if kind is slice:
-        return "slice" + _describe((item.start, item.stop, item.step), operands)
-    if isinstance(item, dict):
-        return "dict" + _describe(list(item.items()), operands)
-    if isinstance(item, tuple | list | set):
-        return f"({', '.join(_describe(part, operands) for part in item)})"
-    if callable(item) or isinstance(item, Iterator):
-        raise CannotFollow  # other code would run it, and it may call any submodule
-    return repr(item)
+def _break_out_of_loop() -> None:
+    """End a loop that catches everything, by raising at the next line of its `except` clause."""
 
+    def stop(_frame: FrameType, event: str, _argument: Any) -> Any:
+        if event == "line":
+            raise CannotFollow
+        return stop
 
-def operands_in(arguments: Any) -> list[Operation]:
-    """The operations behind the symbols in nested arguments."""
-    operands: list[Operation] = []
-    _describe(arguments, operands)
-    return operands
+    sys.settrace(lambda *_: None)
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if SANDBOXED in frame.f_globals:
+            frame.f_trace = stop

@@ -28,7 +28,6 @@ class Uses:
     Attributes:
         unsteady: The ports whose tensors no fold may change.
         not_followed: The modules whose forward gets at nothing that can fold.
-        called: The modules that an example or a followed path calls.
     """
 
     def __init__(
@@ -39,7 +38,6 @@ class Uses:
         self._foldable = foldable
         self._blocks = blocks
         self.not_followed: set[str] = set()
-        self.called: set[str] = set()
         self._recording = recording
         self._modules = recording.modules
         self._frames = frames = recording.trace.frames
@@ -67,18 +65,46 @@ class Uses:
         """The layers and norms that a fold can change, and the wrappers around them."""
         self._class_names = {type(module).__name__ for module in self._modules.values()}
         for path, module in self._modules.items():
-            if _is_stock(module):
-                continue
-            if path in foldable:
-                self._follow_forward(path, _RUNS_FOR_A_FOLD)
-            elif self._may_reach_a_fold(path, "forward"):
-                self._follow_forward(path, _RUNS_OTHERWISE)
-            else:
-                self.not_followed.add(path)
-            for method in self._other_methods(path):
-                if self._may_reach_a_fold(path, method):
-                    self._follow_method(path, method)
+            if not _is_stock(module):
+                self._follow_module(path)
         self._compare_fingerprints()
+
+    def _follow_module(self, path: str) -> None:
+        # Other methods come first, since they may set what forward reads.
+        holds_fold = path in self._foldable
+        for method in self._other_methods(path):
+            if holds_fold or self._may_reach_a_fold(path, method):
+                self._follow_method(path, method)
+        if holds_fold:
+            self._open_settings_of_idle_layers(path)
+            self._follow_forward(path)
+        elif self._may_reach_a_fold(path, "forward"):
+            self._follow_forward(path)
+        else:
+            self.not_followed.add(path)
+
+    def _open_settings_of_idle_layers(self, path: str) -> None:
+        """A layer that no path calls, such as a second adapter, may be one setting away."""
+        module = self._modules[path]
+        names = methods.names_from(module, "forward")
+        runs = self._explore(path, "forward").returning
+        called = self._recorded_children(path).union(*map(ports.called_modules, runs))
+        running = {self._recording.all_modules[other] for other in called}
+        in_use = {part for child in running for part in child.modules()}
+        parts = methods.reachable(module, names, called_whole=running)
+        if any(part not in in_use and own_tensors(part) for part in parts):
+            attributes = vars(module)
+            settings = names.intersection(attributes) - vars(nn.Module()).keys()
+            plain = [name for name in settings if not callable(attributes[name])]
+            self._add_changing({(id(module), name) for name in plain})
+
+    def _add_changing(self, attributes: set[tuple[int, str]]) -> bool:
+        """Read these attributes as symbols from now on. Returns whether any is new."""
+        new = attributes - self._index.changing
+        self._index.changing |= new
+        for owner, _ in new:
+            self._explored.pop((self._index.module_paths.get(owner, ""), "forward"), None)
+        return bool(new)
 
     def is_straight(self, path: str) -> bool:
         """Whether a forward runs the same operators on any input, and does nothing else."""
@@ -106,40 +132,39 @@ class Uses:
     def _may_reach_a_fold(self, path: str, method: str) -> bool:
         module = self._modules[path]
         names = methods.names_from(module, method)
-        if path in self._foldable and methods.mentions_tensors(names, module):
-            return True
         if method == "forward" and "isinstance" in names and names & self._class_names:
             return True  # a merge may replace a module of that class
+        if not names.isdisjoint({"modules", "named_modules", "get_submodule"}):
+            return True
         lists_children = not names.isdisjoint(methods.LISTS_CHILDREN)
         reached = list(methods.reachable(module, names, lists_children))
         if method == "forward":
-            reached += [
-                self._recording.all_modules[child] for child in self._recorded_children(path)
-            ]
-            inner = (part for part in reached if self._path_of(part) in self._foldable)
-            if any(methods.may_configure(names, part) for part in inner):
-                return True
+            reached += [self._recording.all_modules[each] for each in self._recorded_children(path)]
+        inner = (part for part in reached if self._path_of(part) in self._foldable)
+        if any(methods.may_configure(names, part) for part in inner):
+            return True
         return not self._targets.isdisjoint(reached)
 
     def _path_of(self, module: nn.Module) -> str | None:
         return self._index.module_paths.get(id(module))
 
-    def _explore(self, path: str, method: str, budget: int = _RUNS_OTHERWISE) -> Paths:
+    def _explore(self, path: str, method: str) -> Paths:
         if (path, method) not in self._explored:
             module = self._modules[path]
-            frames = self._frames.get(path, []) if method == "forward" else []
+            is_forward = method == "forward"
+            frames = self._frames.get(path, []) if is_forward else []
+            budget = _RUNS_FOR_A_FOLD if is_forward and path in self._foldable else _RUNS_OTHERWISE
             paths = explore(self._index, module, method, frames, budget)
-            if method == "forward" and not paths.effects.assigned <= self._index.changing:
-                self._index.changing |= paths.effects.assigned  # the next call may read these
-                paths = explore(self._index, module, method, frames, budget)
-            if method == "forward" or any(map(ports.computes, paths.returning)):
+            if is_forward or any(map(ports.computes, paths.returning)):
+                if self._add_changing(paths.effects.assigned):  # the next call may read these
+                    paths = explore(self._index, module, method, frames, budget)
                 self._tested_classes |= paths.effects.class_tests
             self._explored[path, method] = paths
         return self._explored[path, method]
 
-    def _follow_forward(self, path: str, budget: int) -> None:
+    def _follow_forward(self, path: str) -> None:
         module = self._modules[path]
-        paths = self._explore(path, "forward", budget)
+        paths = self._explore(path, "forward")
         self._runs += [(path, "forward", run) for run in paths.returning]
         if "running_var" in methods.names_from(module, "forward"):
             # TorchScript also compiles branches that never run, and needs the tensors they name.
@@ -173,7 +198,8 @@ class Uses:
 
     def _computing_runs(self, path: str, method: str) -> list[list[Operation]]:
         runs = list(filter(ports.computes, self._explore(path, method).returning))
-        if "fuse" in method and ports.is_part_of(runs, self._explore(path, "forward").returning):
+        is_named_so = "fuse" in method and "forward" in method
+        if is_named_so and ports.is_part_of(runs, self._explore(path, "forward").returning):
             return []  # as ultralytics' forward_fuse, which is meant to leave the norm out
         return runs
 
@@ -196,7 +222,8 @@ class Uses:
         if method == "forward":
             called |= self._recorded_children(path)
         whole = {self._recording.all_modules[other] for other in called}
-        lists_children = method == "forward" and not names.isdisjoint(methods.LISTS_CHILDREN)
+        runs_layers = method == "forward" or bool(called)
+        lists_children = runs_layers and not names.isdisjoint({*methods.LISTS_CHILDREN, "getattr"})
         self._add_tensors(path, names.intersection(own_tensors(module)))
         for part in methods.reachable(module, names, lists_children, whole):
             other = self._path_of(part)
@@ -212,8 +239,7 @@ class Uses:
         self.unsteady |= {(Side.STORED, join(path, name)) for name in names}
 
     def _compare_fingerprints(self) -> None:
-        called = self.called
-        called.update(path for path, frames in self._frames.items() if frames)
+        called = {path for path, frames in self._frames.items() if frames}
         called.update(*(ports.called_modules(run) for _, _, run in self._runs))
         # A wrapper that nothing calls only holds its layer, as a Sequential that serves as a list.
         in_use = called | self._blocks

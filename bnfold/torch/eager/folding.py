@@ -99,7 +99,7 @@ class FoldedModule:
         program = exporting.export(self._folded, self._examples[0], path)
         options = replace(self._options, force_eval=False)
         with suppress(TrainingModeError), torch.inference_mode(False), torch.no_grad():
-            return FoldedExported(program, self._examples[:1], options).program
+            return FoldedExported(program, [Example(*program.example_inputs)], options).program
         return program  # it drops values in eval mode too, of which the report has warned
 
 

@@ -87,17 +87,26 @@ class Planned:
         once more, on the same values, so call it when the plan has been applied.
         """
         reasons = (*block_rule.REASONS, Reason.UNKNOWN_SHAPE)
-        doubtful = [kept for kept in self.plan.kept if kept.blocker.reason in reasons]
+        doubtful = [
+            kept
+            for kept in self.plan.kept
+            if any(blocked.reason in reasons for blocked in kept.blockers.values())
+        ]
         if not doubtful:
             return
         self.rule.lift_marks()
         limits = ModuleLimits(self.recording, self.rule, self._options, self._kept)
         plan = self._plan(self._lift(limits), _accept)
         blockers = {kept.calls[0].name: kept.blockers for kept in plan.kept}
+        directions = {fold.calls[0].name: fold.method for fold in plan.folds}
         for kept in doubtful:
-            if kept.calls[0].name in blockers:
-                kept.blockers = blockers[kept.calls[0].name]
-            elif kept.blocker.reason is Reason.UNKNOWN_SHAPE:
+            name = kept.calls[0].name
+            if name in blockers:
+                kept.blockers = blockers[name]
+                continue
+            if directions.get(name) in kept.blockers:
+                kept.blockers = {directions[name]: kept.blockers[directions[name]]}
+            if kept.blocker.reason is Reason.UNKNOWN_SHAPE:
                 kept.blocker.reason = Reason.OTHER_SIZES
 
 

@@ -45,9 +45,11 @@ def export(model: nn.Module, example: Example, path: Path) -> ExportedProgram:
     if example.method != "forward":
         problem = "exporting needs an example call of forward"
         raise InputError(f"cannot write {path}: {problem}. Give one as args")
+    # Each argument gets its own tensor. torch.export would take the two of `(x, x)` for one.
     given = example.fresh()
+    args, kwargs = tree_map_only(Tensor, Tensor.clone, (given.args, dict(given.kwargs)))
     with failing_quietly("torch.export", path), torch.no_grad():
-        return torch.export.export(copy_model(model), given.args, dict(given.kwargs))
+        return torch.export.export(copy_model(model), args, kwargs)
 
 
 def write(exported: ExportedProgram, path: Path, check: Check) -> None:

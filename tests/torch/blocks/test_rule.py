@@ -42,6 +42,9 @@ def block(forward, **methods):
     model.steps = Sequential(conv(), bn(), nn.Tanh())
     model.norm0, model.norm1 = bn(), bn()
     model.calls = 0
+    model.history = []
+    model.is_raw = False
+    model.order = ["c", "b"]
     return randomised(model)
 
 
@@ -121,6 +124,9 @@ BRANCHES = {
     "enum": (either(lambda _, arg: arg is Mode.RAW), (Mode.PLAIN,), (X, Mode.RAW)),
     "string": (either(lambda _, arg: arg in {"raw"}), ("plain",), (X, "raw")),
     "class": (either(lambda _, arg: isinstance(arg, list)), (1,), (X, [])),
+    "type": (either(lambda _, arg: type(arg) is list), (1,), (X, [])),
+    "str": (either(lambda _, arg: str(arg) == "7"), (1,), (X, 7)),
+    "f-string": (either(lambda _, arg: f"task{arg}" == "task7"), (1,), (X, 7)),
     "optional": (optional, (), (X, X)),
     "loop": (repeated, (1,), (X, 3)),
     "taps": (tapped, (), (X, [0])),
@@ -149,12 +155,22 @@ def test_a_path_that_the_example_did_not_take(name, is_inner):
     assert [(each.reason, ".pt2" in each.hint) for each in kept] == [("other-path", True)]
 
 
-def test_keywords_and_state():
+def test_keywords():
     model = block(by_keywords)
     assert_same(partial(model, raw=True), partial(fold(model, X).model, raw=True), X)
-    model = block(by_state)
+
+
+def by_history(self, x):
+    self.history.append(len(x))
+    y = self.c(x)
+    return y if len(self.history) > 3 else self.b(y)
+
+
+@pytest.mark.parametrize("forward", [by_state, by_history])
+def test_state_that_one_call_leaves_for_the_next(forward):
+    model = block(forward)
     folded = fold(model, X).model
-    for _ in range(2):
+    for _ in range(5):
         assert_same(model, folded, X)
 
 
@@ -193,10 +209,32 @@ def test_code_that_a_fold_does_not_depend_on(name):
 
 
 def pair_forward(self, x):
-    return self.b(self.c(x))
+    return self.c(x) if self.is_raw else self.b(self.c(x))
+
+
+def stage_by_stage(self, x):
+    return [x := getattr(self, name)(x) for name in self.order]
+
+
+def with_a_hook(self, x):
+    seen = []
+    with self.c.register_forward_hook(lambda *call: seen.append(call[2])):
+        self(x)
+    return seen[0]
+
+
+def with_a_flag(self, x):
+    self.is_raw = True
+    result = self(x)
+    self.is_raw = False
+    return result
 
 
 METHODS = {
+    "names in a list": stage_by_stage,
+    "modules": lambda self, x: list(self.modules())[1](x),
+    "hook": with_a_hook,
+    "flag": with_a_flag,
     "layer": lambda self, x: self.c(x).mean(),
     "norm": lambda self, x: self.b(x),
     "weight": lambda self, x: F.conv_transpose2d(x, self.c.weight),
@@ -220,10 +258,46 @@ def test_a_method_that_reaches_into_a_block():
     assert_same(model.probe, fold(model, X).model.probe, X)
 
 
+def test_a_private_method_that_the_parent_calls():
+    class Outer(Headed):
+        def low(self, x):
+            return self.inner._stem(x)
+
+    inner = block(lambda self, x: self.b(self._stem(x)), _stem=lambda self, x: self.c(x))
+    model = Outer(inner)
+    assert_same(model.low, fold(model, X).model.low, X)
+
+
+def test_a_call_method_of_its_own():
+    def call(self, x, raw=False):
+        return self.c(x) if raw else nn.Module.__call__(self, x)
+
+    model = block(pair_forward, __call__=call)
+    assert_same(partial(model, raw=True), partial(fold(model, X).model, raw=True), X)
+
+
+def test_a_method_that_fuses_something_else_is_left_alone():
+    methods = {"fuse_lora": lambda self, scale=1: scale, "fuse": lambda self, *parts: sum(parts)}
+    folded = fold(block(pair_forward, **methods), X).model
+    assert (count("batch_norm", folded, X), folded.fuse_lora(), folded.fuse(1, 2)) == (0, 1, 3)
+
+
+def test_a_loop_that_catches_everything_ends():
+    def serve(self, queue):
+        while True:
+            try:  # noqa: SIM105
+                queue.put(self.c(queue.get()))
+            except:  # noqa: E722
+                pass
+
+    assert "other-path" in reasons(fold(block(pair_forward, serve=serve), X))
+
+
 def test_methods_that_keep_a_pair_together_or_are_meant_for_fusing_block_nothing():
     methods = {
         "embed": lambda self, x: self.b(self.c(x)).mean(),
         "forward_fuse": lambda self, x: self.c(x),
+        "groups": lambda self, rate: [{"params": self.c.parameters(), "lr": rate}],
         "reset": lambda self: nn.init.zeros_(self.c.weight),
     }
     assert count("batch_norm", fold(block(pair_forward, **methods), X).model, X) == 0
@@ -238,9 +312,10 @@ def test_no_method_is_run_for_real(tmp_path, capsys):
         torch.save(self.c.state_dict(), tmp_path / "weights.pt")
         with open(tmp_path / "log.txt", "w") as file:
             file.write(str(self.c(torch.ones(IMAGE))))
-        os.mkdir(tmp_path / "folder")
+        return self.folder
 
-    fold(block(pair_forward, save=save), X)
+    folder = property(lambda _: os.mkdir(tmp_path / "folder"))
+    fold(block(pair_forward, save=save, folder=folder), X)
     assert (calls, list(tmp_path.iterdir()), capsys.readouterr().out) == ([], [], "")
 
 
@@ -279,6 +354,23 @@ def test_a_layer_that_no_example_ran_may_be_switched_in():
     folded = fold(model, X).model
     model.active = folded.active = "b"
     assert_same(model, folded, X)
+
+
+def test_a_layer_that_is_switched_off_elsewhere_blocks_nothing():
+    def body(m, x):
+        y = m.b(m.c(x))
+        return y + m.shortcut(x) if m.has_shortcut else y
+
+    model = Net(body, c=conv(), b=bn(), shortcut=conv(), has_shortcut=False)
+    assert reasons(fold(randomised(model), X)) == []
+
+
+def test_the_reason_is_that_of_the_direction_in_which_a_program_folds():
+    def body(m, x):
+        return m.head(m.b(m.c(x).view(-1, 4, 8, 8)).relu())
+
+    model = randomised(Net(body, c=conv(), b=bn(), head=conv(1)), negative=False)
+    assert reasons(fold(model, X)) == ["unknown-shape"]
 
 
 def test_a_part_that_did_not_run_may_share_a_layer():
@@ -358,3 +450,10 @@ def test_a_recorder_that_the_model_holds_is_copied_with_it():
     folded = fold(model, X).model
     folded(X)
     assert (len(model.kept.seen), len(folded.kept.seen)) == (0, 1)
+
+
+@torch.no_grad()
+def test_a_saved_program_tells_apart_two_arguments_that_the_example_shares(tmp_path):
+    model = block(lambda self, x, y: self.b(self.c(x)) - y)
+    fold(model, X, X).save(tmp_path / "m.pt2")
+    assert_same(model, torch.export.load(tmp_path / "m.pt2").module(), X, X + 1)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from contextlib import suppress
 
 import pytest
 import safetensors.torch
@@ -110,6 +111,17 @@ def test_no_part_of_the_unfolded_weights_spoils_a_folded_model(case):
             refusals += 1
         assert_same(model, twin, X)  # a refused load has changed nothing
     assert refusals >= 3
+
+
+def test_unfolded_weights_do_not_get_in_beside_the_models_own(case):
+    _, model, result = case
+    twin = copy.deepcopy(result.model)
+    state = twin.state_dict()
+    fitting = {key: item for key, item in model.state_dict().items() if key in state}
+    state.update({key: item for key, item in fitting.items() if item.shape == state[key].shape})
+    with suppress(bnfold.InputError):
+        twin.load_state_dict(state)
+    assert_same(model, twin, X)
 
 
 def test_the_state_dict_names_the_models_own_tensors(case):
