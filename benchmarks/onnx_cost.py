@@ -1,6 +1,8 @@
 """The tools' own time and peak memory on an ordinary, a very deep and a very large model.
 
-python benchmarks/onnx_cost.py SCRATCH_DIR [resnet deep stream large]        "large" needs 10 GB of disk
+python benchmarks/onnx_cost.py SCRATCH_DIR [resnet deep stream large]
+
+"large" needs 10 GB of disk.
 """
 
 import sys

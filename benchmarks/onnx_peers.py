@@ -50,7 +50,7 @@ def measure(source: Path, tools: list[str]) -> dict[str, Result]:
         error = (
             np.abs(session(out, False).run(None, feed)[0] - expected).max() / np.abs(expected).max()
         )
-        # Where a session's memory happens to lie moves its speed by a few percent, so each pair is loaded three times.
+        # Load each pair three times, since its place in memory moves its speed by a few percent.
         pairs = (
             [partial(session(path, True).run, None, feed) for path in (source, out)]
             for _ in range(3)
@@ -105,7 +105,7 @@ def main() -> None:
     by_tool = [[row[tool] for row in results.values()] for tool in TOOLS]
     summary = [
         ["Worst error", *(f"{max(r.error for r in runs):.0e}" for runs in by_tool)],
-        ["Median CPU time, s", *(f"{median(r.cost.seconds for r in runs):.2f}" for runs in by_tool)],
+        ["Median CPU s", *(f"{median(r.cost.seconds for r in runs):.2f}" for runs in by_tool)],
         [
             "Median peak memory, MB",
             *(f"{median(r.cost.megabytes for r in runs):.0f}" for runs in by_tool),

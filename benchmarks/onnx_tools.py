@@ -6,12 +6,29 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-_SAVE = "ir.save(m, out, external_data=Path(out).name + '.data' if Path(source + '.data').exists() else None)"
+_LOAD = """
+import onnx_ir as ir
+model = ir.load(source)
+"""
+_OPTIMISE = """
+import onnxscript.optimizer
+onnxscript.optimizer.optimize(model)
+"""
+_SAVE = """
+data = Path(out).name + ".data" if Path(source + ".data").exists() else None
+ir.save(model, out, external_data=data)
+"""
+_RUNTIME = """
+import onnxruntime
+options = onnxruntime.SessionOptions()
+options.optimized_model_filepath = out
+options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+onnxruntime.InferenceSession(source, options)
+"""
 _SCRIPTS = {
-    "onnx-ir load and save": f"import onnx_ir as ir; m = ir.load(source); {_SAVE}",
-    "onnxscript": f"import onnx_ir as ir, onnxscript.optimizer as o; m = ir.load(source); o.optimize(m); {_SAVE}",
-    "ONNX Runtime": "import onnxruntime as r; o = r.SessionOptions(); o.optimized_model_filepath = out; "
-    "o.graph_optimization_level = r.GraphOptimizationLevel.ORT_ENABLE_BASIC; r.InferenceSession(source, o)",
+    "onnx-ir load and save": _LOAD + _SAVE,
+    "onnxscript": _LOAD + _OPTIMISE + _SAVE,
+    "ONNX Runtime": _RUNTIME,
 }
 _COMMANDS = {
     "bnfold": ["bnfold", "--no-verify"],
@@ -29,14 +46,14 @@ class Cost(NamedTuple):
 
 def run_tool(tool: str, source: Path, out: Path, *more_flags: str) -> Cost:
     if tool in _SCRIPTS:
-        preamble = "import sys; from pathlib import Path; source, out = sys.argv[1:]; "
+        preamble = "import sys; from pathlib import Path; source, out = sys.argv[1:]"
         command = [sys.executable, "-c", preamble + _SCRIPTS[tool], source, out]
     else:
         program, *flags = _COMMANDS[tool]
         command = [Path(sys.executable).with_name(program), source, out, *flags, *more_flags]
     for earlier in out.parent.glob(f"{out.name}*"):
         earlier.unlink()
-    # A child's peak memory starts at its parent's, so a small process stands between this one and the tool.
+    # A child's peak memory starts at its parent's, so a small process starts the tool.
     measured = subprocess.run(
         [sys.executable, __file__, *command], capture_output=True, text=True, check=True
     )

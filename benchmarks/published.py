@@ -69,7 +69,7 @@ def hugging_face(repository: str, commit: str, name: str) -> Download:
 
 
 def _page() -> np.ndarray:
-    """Lines of dark specks on white. On noise a text detector returns about 1e-7, which is all rounding."""
+    """Lines of dark specks on white. On noise a text detector returns only rounding errors."""
     page = np.ones((1, 3, 320, 320), np.float32)
     specks = np.where(np.random.default_rng(0).random((56, 140)) < 0.4, -1, 1)
     page[..., np.arange(320) % 40 >= 26, 20:300] = specks.repeat(2, 0).repeat(2, 1)

@@ -1,4 +1,4 @@
-"""Fold models from quantization-aware training: speed beside other tools, and accuracy before and after.
+"""Fold models from quantization-aware training, and compare speed and accuracy with other tools.
 
 python benchmarks/quantized.py speed SCRATCH_DIR
 python benchmarks/quantized.py accuracy SCRATCH_DIR
@@ -34,7 +34,7 @@ TUNING_EPOCHS = 5
 
 
 def add_fake_quantizers(model: nn.Module) -> nn.Module:
-    """Round each convolution's input to uint8, and its weight to int8 with a scale for each output channel."""
+    """Round each convolution's input to uint8, and its weight to int8 by output channel."""
     for layer in [module for module in model.modules() if isinstance(module, nn.Conv2d)]:
         weights = ao.FakeQuantize(
             ao.MovingAveragePerChannelMinMaxObserver,

@@ -1,4 +1,4 @@
-"""Load ONNX files in ONNX Runtime and OpenVINO on one thread, and time several of them side by side."""
+"""Load ONNX files in ONNX Runtime and OpenVINO on one thread, and time them side by side."""
 
 import sys
 import time
@@ -14,7 +14,7 @@ Run = Callable[[], list[np.ndarray]]
 Load = Callable[[Path, Feed], Run]
 
 LOADS = 3
-"""Where a model's memory happens to lie moves its speed by a few percent, so each is loaded several times."""
+"""Each model is loaded several times: its place in memory moves its speed by a few percent."""
 _FEWEST_ROUNDS = 3
 _SHORTEST_SAMPLE = 2e-3
 
@@ -27,7 +27,7 @@ def onnx_runtime(path: Path, feed: Feed) -> Run:
 
 
 def openvino(path: Path, feed: Feed) -> Run:
-    # Importing OpenVINO sends a usage event. Where this module cannot be imported, it uses a stub that does nothing.
+    # Importing OpenVINO sends a usage event, unless its telemetry module cannot be imported.
     sys.modules["openvino_telemetry"] = None
     from openvino import Core
 
@@ -47,7 +47,7 @@ RUNTIMES: dict[str, Load] = {"ONNX Runtime": onnx_runtime, "OpenVINO": openvino}
 
 
 def take_turns(runs: list[Run], seconds: float, rng: np.random.Generator) -> np.ndarray:
-    """CPU seconds for one call: a row for each round, and a column for each run. Each round has a new order."""
+    """CPU seconds for one call: a row for each shuffled round, and a column for each run."""
     warm_up = [_cpu_seconds(run, 1) for run in runs]
     repeats = max(1, round(_SHORTEST_SAMPLE / min(warm_up)))
     rounds, deadline = [], time.process_time() + seconds

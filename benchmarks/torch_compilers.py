@@ -2,7 +2,8 @@
 
     python benchmarks/torch_compilers.py [--only TOOL] [--seconds S] [NAME ...]
 
-Prints Markdown, and exits 1 if an output differs. Inductor needs a C++ compiler, and a minute or two for each network.
+Prints Markdown, and exits 1 if an output differs. Inductor needs a C++ compiler, and a minute or
+two for each network.
 """
 
 import argparse
@@ -68,9 +69,7 @@ def main() -> int:
         "bnfold",
         *(title for tool in tools for title in (tool, f"bnfold, then {tool}")),
     ]
-    print(
-        "Speed-up over the unfolded model in eager mode. In brackets, over the same optimiser alone.\n"
-    )
+    print("Speed-up over the unfolded eager model. In brackets, over the same optimiser alone.\n")
     print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")
     errors = []
     for name in options.names:

@@ -1,4 +1,4 @@
-"""Small models from nine libraries, built from their configurations. Nothing is downloaded or reported."""
+"""Small models from nine libraries, built from their configurations without the network."""
 
 import os
 import tempfile
@@ -172,7 +172,7 @@ MODELS = {
 
 @torch.no_grad()
 def build(name: str, seed: int = 0) -> nn.Module:
-    """Each BatchNorm has a random γ (one in twenty negative) and β, and statistics measured on noise."""
+    """Build a model with random γ and β, and statistics measured on noise. Some γ are negative."""
     torch.manual_seed(seed)
     model = MODELS[name].make().eval()
     for module in model.modules():
@@ -195,7 +195,7 @@ def build(name: str, seed: int = 0) -> nn.Module:
 
 
 def _measure(norm: nn.Module, args: tuple[torch.Tensor, ...]) -> None:
-    """Works for frozen norms too. The floor keeps a pooled map's two samples from giving a tiny variance."""
+    """Works for frozen norms too. The variance has a floor, since a pooled map has two samples."""
     values = args[0].transpose(0, 1).flatten(1)
     norm.running_mean.copy_(values.mean(1))
     norm.running_var.copy_(values.var(1) + 0.1 * values.square().mean())

@@ -1,8 +1,8 @@
-"""Eager CPU speed-up of bnfold, torch.fx's fuser and timm's reparameterize_model, and bnfold's own time.
+"""Compare the eager CPU speed-up of bnfold, torch.fx's fuser and timm's reparameterize_model.
 
     python benchmarks/torch_speed.py [--seconds S] [--positive] [NAME ...]
 
-Prints Markdown. All versions of a model run in turn, on one thread, in an order that is shuffled each round.
+Prints Markdown. All versions of a model run in turn, on one thread, in a shuffled order.
 """
 
 import argparse
@@ -84,7 +84,8 @@ def own_time(seconds: float) -> str:
     }
     ours, theirs, unchecked = map(statistics.median, interleaved(jobs, seconds).values())
     return (
-        f"Folding resnet50 with verify=False takes {ours:.2f} s. torch.jit.trace and freeze take {theirs:.2f} s, "
+        f"Folding resnet50 with verify=False takes {ours:.2f} s. "
+        f"torch.jit.trace and freeze take {theirs:.2f} s, "
         f"or {unchecked:.2f} s with check_trace=False."
     )
 
@@ -102,7 +103,8 @@ def main() -> None:
     torch.set_num_threads(1)
     print("Each tool's cell: speed-up, BatchNorms left, error.\n")
     print(
-        f"| Network | Unfolded ms | BatchNorms | {' | '.join(TOOLS)} |\n| --- | ---: | ---: |{' --- |' * len(TOOLS)}"
+        f"| Network | Unfolded ms | BatchNorms | {' | '.join(TOOLS)} |\n"
+        f"| --- | ---: | ---: |{' --- |' * len(TOOLS)}"
     )
     for name in options.names:
         print(

@@ -1,4 +1,4 @@
-"""Fold one small model from each timm and torchvision family that has BatchNorm, and judge the result from outside.
+"""Fold one small model from each timm and torchvision family, and check it on unseen input.
 
     python benchmarks/torch_sweep.py [NAME ...]
 
@@ -22,19 +22,21 @@ from torch.utils._pytree import tree_leaves
 import bnfold
 
 TORCHVISION = """
-densenet121 efficientnet_b0 efficientnet_v2_s googlenet mnasnet0_5 mobilenet_v2 mobilenet_v3_small regnet_y_400mf
-resnet18 resnext50_32x4d shufflenet_v2_x0_5 deeplabv3_mobilenet_v3_large fcn_resnet50 lraspp_mobilenet_v3_large
-r2plus1d_18
+densenet121 efficientnet_b0 efficientnet_v2_s googlenet mnasnet0_5 mobilenet_v2 mobilenet_v3_small
+regnet_y_400mf resnet18 resnext50_32x4d shufflenet_v2_x0_5 deeplabv3_mobilenet_v3_large fcn_resnet50
+lraspp_mobilenet_v3_large r2plus1d_18
 """.split()  # noqa: SIM905
 TIMM = """
-botnet26t_256 coatnet_nano_rw_224 convmixer_1024_20_ks9_p14 cs3darknet_s cspresnet50 dla46_c dpn48b eca_halonext26ts
-ecaresnet26t efficientformer_l1 efficientformerv2_s0 efficientvit_b0 efficientvit_m0 ese_vovnet19b_slim_dw fasternet_t0
-fastvit_t8 fbnetv3_b gernet_s ghostnet_050 ghostnetv2_100 hardcorenas_a hgnetv2_b0 hrnet_w18_small inception_next_atto
-inception_v3 inception_v4 lambda_resnet26t lcnet_035 legacy_seresnet18 legacy_xception levit_128s maxvit_pico_rw_256
-mixnet_s mobilenetv4_conv_small_050 mobileone_s0 mobilevit_xxs mobilevitv2_050 nextvit_small regnetv_040 regnetz_005
-repghostnet_050 repvgg_a0 repvit_m0_9 res2net50_48w_2s resnest14d resnetblur18 resnetv2_18 rexnet_100 selecsls42
-shvit_s1 skresnet18 spnasnet_100 starnet_s050 swiftformer_xs tf_efficientnet_lite0 tiny_vit_5m_224 tresnet_m vgg11_bn
-visformer_tiny xception41p xcit_nano_12_p16_224
+botnet26t_256 coatnet_nano_rw_224 convmixer_1024_20_ks9_p14 cs3darknet_s cspresnet50 dla46_c dpn48b
+eca_halonext26ts ecaresnet26t efficientformer_l1 efficientformerv2_s0 efficientvit_b0
+efficientvit_m0 ese_vovnet19b_slim_dw fasternet_t0 fastvit_t8 fbnetv3_b gernet_s ghostnet_050
+ghostnetv2_100 hardcorenas_a hgnetv2_b0 hrnet_w18_small inception_next_atto inception_v3
+inception_v4 lambda_resnet26t lcnet_035 legacy_seresnet18 legacy_xception levit_128s
+maxvit_pico_rw_256 mixnet_s mobilenetv4_conv_small_050 mobileone_s0 mobilevit_xxs mobilevitv2_050
+nextvit_small regnetv_040 regnetz_005 repghostnet_050 repvgg_a0 repvit_m0_9 res2net50_48w_2s
+resnest14d resnetblur18 resnetv2_18 rexnet_100 selecsls42 shvit_s1 skresnet18 spnasnet_100
+starnet_s050 swiftformer_xs tf_efficientnet_lite0 tiny_vit_5m_224 tresnet_m vgg11_bn visformer_tiny
+xception41p xcit_nano_12_p16_224
 """.split()  # noqa: SIM905
 NAMES = [f"torchvision/{name}" for name in TORCHVISION] + [f"timm/{name}" for name in TIMM]
 LIMIT = 2e-4
@@ -56,7 +58,7 @@ def _create(name: str) -> tuple[nn.Module, tuple[int, ...]]:
 
 
 def build(name: str) -> tuple[nn.Module, tuple[int, ...]]:
-    """Each BatchNorm has a random γ (one in twenty negative) and β, and statistics measured on noise."""
+    """Build a model with random γ and β, and statistics measured on noise. Some γ are negative."""
     torch.manual_seed(0)
     model, shape = _create(name)
     for module in model.modules():
@@ -64,9 +66,8 @@ def build(name: str) -> tuple[nn.Module, tuple[int, ...]]:
             module.weight.uniform_(0.3, 0.8)[torch.rand(module.num_features) < 0.05] *= -1
             module.bias.normal_(0.3, 0.3)
         for parameter in module.parameters(recurse=False):
-            if (
-                parameter.abs().max() < 1e-4
-            ):  # zero heads and tiny layer scales would hide what comes before them
+            # Zero heads and tiny layer scales would hide what comes before them.
+            if parameter.abs().max() < 1e-4:
                 parameter.normal_(0, 0.1)
     torch.optim.swa_utils.update_bn([torch.randn(4, *shape)], model)
     return model.eval(), shape
@@ -98,7 +99,7 @@ def error(expected: list[torch.Tensor], actual: list[torch.Tensor]) -> float:
 
 
 def spoiled(model: nn.Module) -> nn.Module:
-    """With the first convolution 1% off, to show that the comparison would notice a fault that early."""
+    """Make the first convolution 1% off, to show that the comparison notices such a fault."""
     next(parameter for parameter in model.parameters() if parameter.dim() > 2).mul_(1.01)
     return model
 
@@ -129,7 +130,8 @@ def main(names: list[str]) -> int:
     warnings.simplefilter("ignore")
     row = partial(print, "|", sep=" ", flush=True)
     row(
-        "Model | BatchNorm calls | Convolutions | Error | With a planted fault | Kept, by reason | Verdict |"
+        "Model | BatchNorm calls | Convolutions | Error | With a planted fault |",
+        "Kept, by reason | Verdict |",
     )
     row("--- | ---: | ---: | ---: | ---: | --- | --- |")
     verdicts: Counter[str] = Counter()
@@ -138,7 +140,8 @@ def main(names: list[str]) -> int:
         verdicts[verdict] += 1
         row(" | ".join([name, *cells, verdict]), "|")
     print(
-        f"\n{verdicts['ok']} ok, {verdicts['wrong']} wrong and {verdicts['crashed']} crashed, of {len(names)}."
+        f"\nOf {len(names)} models, {verdicts['ok']} are right, {verdicts['wrong']} wrong "
+        f"and {verdicts['crashed']} crashed."
     )
     return int(verdicts["ok"] < len(names))
 

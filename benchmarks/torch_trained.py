@@ -1,4 +1,4 @@
-"""Fold trained models from the Hugging Face hub, and a Faster R-CNN, and judge the results on unseen input.
+"""Fold trained models from Hugging Face, and a Faster R-CNN, and check them on unseen input.
 
     python benchmarks/torch_trained.py [NAME ...]
 

@@ -1,4 +1,4 @@
-"""The networks that the benchmarks share: public architectures with seeded weights, so nothing is downloaded."""
+"""The networks that the benchmarks share: public architectures with seeded weights."""
 
 import warnings
 from itertools import pairwise
@@ -37,7 +37,7 @@ def _tdnn() -> nn.Module:
 
 @torch.no_grad()
 def build(name: str, negative_share: float = 0.05) -> tuple[nn.Module, torch.Tensor]:
-    """The model in eval mode, and an input. Each BatchNorm has a random γ and β, and statistics measured on noise."""
+    """The model in eval mode, and an input. BatchNorms have random γ, β and measured statistics."""
     torch.manual_seed(0)
     if name in _TORCHVISION:
         model = torchvision.models.get_model(name)

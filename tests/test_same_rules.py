@@ -1,4 +1,4 @@
-"""The same small models through ONNX, a module and an exported program. Each intended difference is listed."""
+"""The same small models as ONNX, a module and an exported program, and where they differ."""
 
 import io
 import warnings

@@ -16,7 +16,9 @@ import bnfold
 
 class Net(torch.nn.Module): ...
 
-def use(net: Net, exported: torch.export.ExportedProgram, proto: onnx.ModelProto) -> bnfold.FoldResult:
+def use(
+    net: Net, exported: torch.export.ExportedProgram, proto: onnx.ModelProto
+) -> bnfold.FoldResult:
     assert_type(bnfold.fold(net, (torch.ones(1),)).model, Net)
     assert_type(bnfold.fold(exported).model, torch.export.ExportedProgram)
     assert_type(bnfold.fold(proto).model, onnx.ModelProto)

@@ -233,7 +233,7 @@ def with_stored(model, n):
 
 @pytest.fixture(autouse=True)
 def small_heap():
-    """A model that stores a tensor starts the garbage collector, which would walk all of PyTorch."""
+    """A stored tensor starts the garbage collector, which would walk all of PyTorch."""
     gc.freeze()
     yield
     gc.unfreeze()
