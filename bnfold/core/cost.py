@@ -27,7 +27,7 @@ _ASSUMED_SIZE = 64  # for a dynamic size other than the batch
 # What a merge may need, as a multiple of what it replaces.
 _MAX_MULTIPLICATIONS = 1.05  # this keeps low-rank and separable pairs apart
 MAX_WEIGHTS = 2
-_MAX_TIME_WITH_MORE_OPERATORS = 0.9  # they give a runtime less to fuse, so the gain must be clear
+_MAX_TIME = 0.9  # unless operators go too: moved ones may give a runtime less to fuse
 
 
 class Cost(NamedTuple):
@@ -50,8 +50,8 @@ def pays(old: Cost, new: Cost) -> bool:
     if new.weights > MAX_WEIGHTS * old.weights:
         return False
     added = new.operators - old.operators
-    if added > 0:
-        return new.time + added * _OPERATOR_START <= _MAX_TIME_WITH_MORE_OPERATORS * old.time
+    if added >= 0:
+        return new.time + added * _OPERATOR_START <= _MAX_TIME * old.time
     return is_less(new.time, old.time)
 
 

@@ -299,6 +299,8 @@ class Expander:
                 expansion.cost = cost.of_step(composed.size, term.size, taps)
             elif math.prod(op.window.strides) == 1:
                 expansion.cost = cost.of_cheap_step(term.size)
+            else:  # a strided slice reads only what it writes
+                expansion.cost = cost.of_step(term.size, term.size)
             yield expansion
 
     def _pick(self, term: Term, node: Node, op: ops.Take) -> Iterator[Expansion]:
