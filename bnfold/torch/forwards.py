@@ -1,13 +1,22 @@
-"""Turn a program into a Python function, which TorchScript, torch.fx and torch.compile read like any other.
+"""Generate the `forward` method of a module that a fold has rewritten.
 
-A program is plain JSON data, so that a checkpoint can hold it.
+The method is described by a "program". That is plain JSON data, so a checkpoint can hold it:
 
-    {"steps": [{"call": "merged", "args": [{"value": 0}]}, {"op": "relu", "args": [{"value": 1}]}], "result": 2}
+    {"steps": [{"call": "merged", "args": [{"value": 0}]},
+               {"op": "relu", "args": [{"value": 1}]}],
+     "result": 2}
 
-With `"rank": 2`, it refuses a first input with another number of axes.
+Values are numbered: first the inputs, then the result of each step. A step calls a submodule or
+one of `OPERATORS`. With `"rank": 2`, the method refuses a first input with another number of axes.
+The program becomes Python source, which TorchScript, torch.fx and torch.compile can all read:
 
-Values are numbered: the inputs, then the result of each step. A step calls a submodule or one of `OPERATORS`.
-A checkpoint may come from anyone, so its text enters the source only as a literal or as a checked name.
+    def forward(self, x):
+        _value_0 = x
+        _value_1 = getattr(self, 'merged')(_value_0)
+        _value_2 = torch.ops.aten.relu(_value_1)
+        return _value_2
+
+A checkpoint may come from anyone, so its text enters the source only as a literal or checked name.
 """
 
 import hashlib
@@ -24,44 +33,44 @@ from bnfold.errors import InputError  # noqa: F401 (the generated source raises 
 
 Program = dict[str, Any]
 
-_ACTIVATIONS = (
-    "relu relu6 leaky_relu gelu silu mish elu selu celu hardtanh hardswish hardsigmoid sigmoid tanh"
+_WITH_IN_PLACE_FORM = """
+    relu relu6 leaky_relu gelu silu mish elu selu celu hardtanh hardswish hardsigmoid sigmoid tanh
+    add sub mul div neg abs clamp clamp_min squeeze unsqueeze transpose t
+"""
+_OTHERS = """
+    rsub prelu softplus softmax log_softmax mean cat clone contiguous permute flatten unflatten
+    view reshape view_as reshape_as pad linear matmul mm numpy_T mT
+    conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
+    batch_norm instance_norm layer_norm group_norm max_pool1d max_pool2d max_pool3d
+    avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d
+"""
+OPERATORS = frozenset(
+    [name + ending for name in _WITH_IN_PLACE_FORM.split() for ending in ("", "_")]
+    + _OTHERS.split()
 )
-_ARITHMETIC = "add sub mul div neg abs clamp clamp_min squeeze unsqueeze transpose t"
-_OTHERS = (
-    "rsub prelu softplus softmax log_softmax mean cat clone contiguous permute flatten unflatten view reshape view_as "
-    "reshape_as pad linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d batch_norm "
-    "instance_norm layer_norm group_norm max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d "
-    "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d matmul mm numpy_T mT"
-)
-_IN_PLACE_TOO = [
-    name + ending for name in f"{_ACTIVATIONS} {_ARITHMETIC}".split() for ending in ("", "_")
-]
-OPERATORS = frozenset({*_IN_PLACE_TOO, *_OTHERS.split()})
 FORMATS = {
-    str(layout).removeprefix("torch."): layout
-    for layout in (
-        torch.contiguous_format,
-        torch.channels_last,
-        torch.channels_last_3d,
-        torch.preserve_format,
-    )
+    "contiguous_format": torch.contiguous_format,
+    "channels_last": torch.channels_last,
+    "channels_last_3d": torch.channels_last_3d,
+    "preserve_format": torch.preserve_format,
 }
 
 
 def source_of(program: Program, parameters: Sequence[str] | None) -> str:
-    """The source of a forward method with these parameters. With None, it takes any number of tensors."""
+    """The source of a `forward` with these parameters. With None, it takes any number of inputs."""
     if parameters is None:
-        header, value = "input, *others", "_values[{}]"
+        header = "input, *others"
+        variable = "_values[{}]"
         lines = ["_values = [input, *others]"]
-        lines += [f"_values.append({_step(step, value)})" for step in program["steps"]]
+        lines += [f"_values.append({_step(step, variable)})" for step in program["steps"]]
     else:
-        header, value = ", ".join(map(_name, parameters)), "_value_{}"
-        results = [*parameters, *(_step(step, value) for step in program["steps"])]
-        lines = [f"{value.format(number)} = {result}" for number, result in enumerate(results)]
-    lines[:0] = _checks(program, parameters[0] if parameters else "input")
-    lines.append(f"return {_operand({'value': program['result']}, value)}")
-    return f"def forward(self, {header}):\n" + "".join(f"    {line}\n" for line in lines)
+        header = ", ".join(map(_name, parameters))
+        variable = "_value_{}"
+        results = [*parameters, *(_step(step, variable) for step in program["steps"])]
+        lines = [f"{variable.format(number)} = {result}" for number, result in enumerate(results)]
+    checks = _checks(program, parameters[0] if parameters else "input")
+    body = [*checks, *lines, f"return {variable.format(int(program['result']))}"]
+    return f"def forward(self, {header}):\n" + "".join(f"    {line}\n" for line in body)
 
 
 def _checks(program: Program, first: str) -> list[str]:
@@ -88,49 +97,47 @@ def show_buffers_to_fx(module: nn.Module, argument: Any) -> None:
 
 
 def function_of(source: str) -> Callable[..., Any]:
+    """Compile the result of `source_of`."""
     file = f"<bnfold program {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
-    linecache.cache[file] = (
-        len(source),
-        None,
-        source.splitlines(keepends=True),
-        file,
-    )  # for `inspect.getsource`
+    # TorchScript reads the source with `inspect.getsource`, which looks here.
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
     namespace = dict(globals())  # torch.compile looks up the same names in this module
     exec(compile(source, file, "exec"), namespace)
     function: Callable[..., Any] = namespace["forward"]
     return function
 
 
-def _step(step: dict[str, Any], value: str) -> str:
-    callee = (
-        _member(step["call"])
-        if "call" in step
-        else f"torch.ops.aten.{_listed(step['op'], OPERATORS)}"
-    )
-    args = [_operand(item, value) for item in step["args"]]
-    kwargs = [
-        f"{_name(key)}={_operand(item, value)}" for key, item in step.get("kwargs", {}).items()
-    ]
-    return f"{callee}({', '.join(args + kwargs)})"
+def _step(step: dict[str, Any], variable: str) -> str:
+    """The source of one call. `variable` is the format of a value's name, such as `_value_{}`."""
+    if "call" in step:
+        callee = _member(step["call"])
+    else:
+        callee = f"torch.ops.aten.{_listed(step['op'], OPERATORS)}"
+    arguments = [_operand(item, variable) for item in step["args"]]
+    for key, item in step.get("kwargs", {}).items():
+        arguments.append(f"{_name(key)}={_operand(item, variable)}")
+    return f"{callee}({', '.join(arguments)})"
 
 
-def _operand(item: Any, value: str) -> str:
-    if isinstance(item, list):
-        parts = ", ".join(_operand(part, value) for part in item)
-        return f"[{parts}]" if item else "()"  # TorchScript takes [] for a list of tensors
-    if isinstance(item, dict):
-        if "value" in item:
-            return value.format(int(item["value"]))
-        return (
-            _member(item["tensor"])
-            if "tensor" in item
-            else f"torch.{_listed(item['format'], FORMATS)}"
-        )
-    if isinstance(item, float):
-        return repr(float(item)) if math.isfinite(item) else f"float('{float(item)}')"
-    if item is None or isinstance(item, bool):
-        return repr(item)
-    return ascii(str(item)) if isinstance(item, str) else repr(int(item))
+def _operand(item: Any, variable: str) -> str:
+    match item:
+        case []:
+            return "()"  # TorchScript takes [] for a list of tensors
+        case list():
+            return f"[{', '.join(_operand(part, variable) for part in item)}]"
+        case {"value": number}:
+            return variable.format(int(number))
+        case {"tensor": path}:
+            return _member(path)
+        case {"format": name}:
+            return f"torch.{_listed(name, FORMATS)}"
+        case float():
+            return repr(float(item)) if math.isfinite(item) else f"float('{float(item)}')"
+        case None | bool():
+            return repr(item)
+        case str():
+            return ascii(str(item))
+    return repr(int(item))
 
 
 def _member(path: str) -> str:

@@ -1,7 +1,13 @@
 """Decide where a removed norm must leave a copy behind.
 
-A BatchNorm returns a new, dense tensor. Handing its input on instead is wrong if either is later written in
-place while the other is still needed, and it breaks a `.view` that relied on the dense layout.
+A BatchNorm returns a new, dense tensor. Once it is folded, `z` and `y` here would be one tensor:
+
+    y = conv(x)
+    z = norm(y)
+    z.relu_()     # this must not change y, if y is read again
+    z.view(-1)    # this needs a dense layout, which a slice of y would not have
+
+In either case the norm becomes a `clone`.
 """
 
 import torch
@@ -14,27 +20,40 @@ from bnfold.torch.trace.calls import Call, Memory, Trace
 _MAY_ALIAS = frozenset({"reshape", "reshape_as", "flatten", "contiguous", "to", "type_as"})
 """Operators that copy at some sizes and return a view at others."""
 
+_ANY_LAYOUT = frozenset({"matmul", "bmm", "contiguous"})
+"""Like a layer, these take any strides and do not hand them on."""
+
 
 def needed_copies(trace: Trace, norms: list[list[Call]]) -> dict[Call, str]:
-    """The norms that must be replaced by a copy, by their first call, each with the copy's memory format."""
-    by_first = {calls[0]: calls for calls in norms}
-    groups: dict[Memory, list[Memory]] = {}
-    copies: dict[Call, str] = {}
+    """Find the norms that must leave a copy.
+
+    Args:
+        trace: The recorded model.
+        norms: The calls that make up each removed norm.
+
+    Returns:
+        The memory format of each copy, by the first call of its norm.
+    """
+    last_calls = {calls[0]: calls[-1] for calls in norms}
+    aliases: dict[Memory, list[Memory]] = {}  # the storages that may be one after the fold
+    copies = {}
     for call in trace.calls:
-        if call not in by_first and not (call.name in _MAY_ALIAS and call.inputs):
+        is_norm = call in last_calls
+        if not is_norm and not (call.name in _MAY_ALIAS and call.inputs):
             continue
-        last = by_first.get(call, [call])[-1]
-        memories = (trace.facts[value].memory for value in (call.inputs[0], last.outputs[0]))
-        before, after = (groups.setdefault(memory, [memory]) for memory in memories)
-        if call in by_first and (layout := _needed_layout(trace, call.inputs[0], last.outputs[0])):
-            copies[call] = layout
-        elif call in by_first and (
-            _clobbers(before, after, last.time) or _clobbers(after, before, last.time)
-        ):
-            copies[call] = "preserve_format"
-        elif before is not after:
+        last = last_calls.get(call, call)
+        source = trace.facts[call.inputs[0]].memory
+        result = trace.facts[last.outputs[0]].memory
+        before = aliases.setdefault(source, [source])
+        after = aliases.setdefault(result, [result])
+        if is_norm:
+            layout = _needed_layout(trace, call.inputs[0], last.outputs[0])
+            if layout or _clobbers(before, after, last.time) or _clobbers(after, before, last.time):
+                copies[call] = layout or "preserve_format"
+                continue
+        if before is not after:
             before += after
-            groups.update(dict.fromkeys(after, before))
+            aliases.update(dict.fromkeys(after, before))
     return copies
 
 
@@ -49,6 +68,7 @@ def _clobbers(written: list[Memory], needed: list[Memory], since: int) -> bool:
 
 
 def _needed_layout(trace: Trace, source: Value, result: Value) -> str | None:
+    """The memory format of a norm's result, if a reader needs it and the norm's input lacks it."""
     strides = trace.facts[result].strides
     is_dense = trace.facts[source].strides == strides and not _may_have_gaps(trace, source)
     if is_dense or not _layout_matters(trace, result):
@@ -60,19 +80,22 @@ def _needed_layout(trace: Trace, source: Value, result: Value) -> str | None:
 
 
 def _may_have_gaps(trace: Trace, value: Value) -> bool:
-    """Whether the value is a view that may not be dense. A slice can look dense by chance, as in a batch of one."""
-    while (maker := trace.facts[value].maker) is not None and maker.inputs:
-        if trace.facts[maker.inputs[0]].memory is not trace.facts[value].memory:
+    """Whether it is a view such as a slice, which in a batch of one can look dense by chance."""
+    maker = trace.facts[value].maker
+    while maker is not None and maker.inputs:
+        source = trace.facts[maker.inputs[0]]
+        if source.memory is not trace.facts[value].memory:
             return False
         if not maker.writes and maker.name not in table.RESHAPES:
             return True
-        value = maker.inputs[0]
+        maker = source.maker
     return False
 
 
 def _layout_matters(trace: Trace, start: Value) -> bool:
-    """Whether a later reader depends on the value's strides. Most operators hand them on, so look up to a layer."""
-    stack, seen = [start], {start}
+    """Whether a later reader depends on the value's strides, which most operators hand on."""
+    stack = [start]
+    seen = {start}
     while stack:
         value = stack.pop()
         if value.pinned or value.fixed:
@@ -80,11 +103,7 @@ def _layout_matters(trace: Trace, start: Value) -> bool:
         for reader in trace.facts[value].readers:
             if reader.name in table.STRICT_VIEWS or reader.is_hidden or "::" in reader.name:
                 return True
-            if weighted.layer_operands(reader) is None and reader.name not in (
-                "matmul",
-                "bmm",
-                "contiguous",
-            ):
+            if weighted.layer_operands(reader) is None and reader.name not in _ANY_LAYOUT:
                 stack += [output for output in reader.outputs if output not in seen]
                 seen.update(reader.outputs)
     return False

@@ -22,67 +22,70 @@ _BEFORE_FOLDING = f"{CALL_EVAL}, or name the layer in keep if that is deliberate
 
 
 def refuse_training_flags(model: nn.Module, kept: Container[str] = ()) -> None:
-    if findings := [
-        finding for finding in flag_findings(model, _BEFORE_FOLDING) if finding.layer not in kept
-    ]:
+    """Raise `TrainingModeError` for the layers in training mode, other than the `kept` paths."""
+    findings = [each for each in flag_findings(model, _BEFORE_FOLDING) if each.layer not in kept]
+    if findings:
         raise TrainingModeError(findings)
 
 
 def call_findings(
     recording: Recording, remedy: str = CALL_EVAL, kept: Container[str] = ()
 ) -> list[Finding]:
-    """One finding for each module that ran an operator in its training form."""
+    """One finding for each module that ran an operator as in training."""
     findings = {}
     for call in recording.trace.calls:
         path = call.frame.path or ""
-        if path not in kept and (effect := operator_effect(call.func, call.name, call.named)):
-            findings[path] = operator_finding(
-                path, recording.modules[path], call.name, effect, remedy
-            )
+        effect = operator_effect(call.func, call.name, call.named)
+        if effect and path not in kept:
+            module = recording.modules[path]
+            findings[path] = operator_finding(path, module, call.name, effect, remedy)
     return list(findings.values())
 
 
 def refuse_training_calls(recording: Recording, kept: Container[str]) -> list[str]:
-    """Raises for what `eval()` would mend, and returns warnings for the rest."""
+    """Raise for the operators that `eval()` would switch off, and return warnings for the rest."""
     findings = call_findings(recording, _BEFORE_FOLDING, kept)
-    if training := [finding for finding in findings if finding.code == "training-mode"]:
-        raise TrainingModeError(training)
+    errors = [finding for finding in findings if finding.code == "training-mode"]
+    if errors:
+        raise TrainingModeError(errors)
     warnings = [f"In '{each.layer}', {each.message}. {each.remedy}." for each in findings]
     for path, module in recording.modules.items():
-        is_training = module.training and path not in kept and recording.trace.frames.get(path)
-        if is_training and "training" in names_from(module, "forward"):
+        ran_in_training = module.training and path not in kept and recording.trace.frames.get(path)
+        if ran_in_training and "training" in names_from(module, "forward"):
             place = f"'{path}'" if path else "The model"
             return [*warnings, f"{place} is in training mode. Call model.eval(), and fold again."]
     return warnings
 
 
 def in_eval_form(model: nn.Module, kept: Container[str]) -> tuple[nn.Module, int]:
-    """A copy in eval mode, and how many layers that changed. Kept modules stay in the mode that they have."""
+    """A copy in eval mode, and how many layers that changed. `kept` modules keep their mode."""
     result = copy_model(model)
     modules = dict(result.named_modules())
-    training = {
-        path: module for path, module in modules.items() if getattr(module, "training", False)
-    }
-    for path, module in training.items():
-        if path not in kept and not _has_real_statistics(module):
+    training = [path for path, module in modules.items() if getattr(module, "training", False)]
+    changed = 0
+    for path in training:
+        module = modules[path]
+        if path in kept:
+            continue
+        if _lacks_statistics(module):
             raise InputError(
-                f"force_eval cannot convert '{path or type(module).__name__}': it holds no measured running "
-                "statistics. Load the trained weights, measure them with bnfold.recalibrate, or name it in keep"
+                f"force_eval cannot convert '{path or type(module).__name__}': it holds no "
+                "measured running statistics. Load the trained weights, measure them with "
+                "bnfold.recalibrate, or name it in keep"
             )
-    changed = sum(
-        path not in kept and training_effect(module) is not None
-        for path, module in training.items()
-    )
+        if training_effect(module):
+            changed += 1
     if training:
-        result.eval()  # call it, since a model's own `train` may do more than set flags
+        result.eval()  # a model's own `train` method may do more than set flags
     for path, module in modules.items():
-        module.training = path in training and path in kept
+        module.training = path in kept and path in training
     return result, changed
 
 
-def _has_real_statistics(module: nn.Module) -> bool:
+def _lacks_statistics(module: nn.Module) -> bool:
+    """Whether it is a norm whose running statistics are missing, or still 0 and 1."""
     if not isinstance(module, NormBase):
-        return True
+        return False
     if module.running_mean is None or module.running_var is None:
-        return not isinstance(module, BatchNorm)
-    return bool(module.running_mean.any() or (module.running_var != 1).any())
+        return isinstance(module, BatchNorm)  # an InstanceNorm needs none
+    return not module.running_mean.any() and bool((module.running_var == 1).all())

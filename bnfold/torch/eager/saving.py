@@ -1,4 +1,8 @@
-"""Save a folded module, and rebuild it from its checkpoint."""
+"""Save a folded module, and rebuild it from its checkpoint and an unfolded instance.
+
+The checkpoint holds no code. It holds the tensors, and the `Recipe` that changes the unfolded
+model's structure. `files/checkpoint.py` describes the format.
+"""
 
 from collections.abc import Container, Mapping
 from dataclasses import asdict
@@ -12,7 +16,6 @@ from bnfold.errors import InputError
 from bnfold.torch.eager import architecture
 from bnfold.torch.eager.recipe import Recipe, guard, restructure
 from bnfold.torch.files.checkpoint import damaged, listed, read_checkpoint, write_checkpoint
-from bnfold.torch.forwards import FORMATS, OPERATORS
 from bnfold.torch.model.copies import check_stored, copy_model, put, rewrap, separate, unwrap
 from bnfold.torch.model.failures import failing_as, told
 from bnfold.torch.model.private import buffers_of, children_of, parameters_of
@@ -22,6 +25,7 @@ from bnfold.torch.model.tensors import (
     is_inside,
     is_plain,
     join,
+    paths_around,
     saved_tensors,
     stored_tensors,
 )
@@ -62,30 +66,28 @@ def save_checkpoint(source: nn.Module, folded: nn.Module, recipe: Recipe, path: 
 def load(path: Path, model: Any) -> nn.Module:
     """A folded copy of `model`, with the file's numbers and dtypes on the model's devices."""
     if not isinstance(model, nn.Module):
-        raise InputError(
-            f"model is a {type(model).__name__}. Give an unfolded instance, as in load(path, MyModel())"
-        )
+        advice = "Give an unfolded instance, as in load(path, MyModel())"
+        raise InputError(f"model is a {type(model).__name__}. {advice}")
     check_stored(model, allow_meta=True)
+    source = unwrap(model)
     with torch.inference_mode(False), torch.no_grad():
         tensors, description = read_checkpoint(path)
         with failing_as(lambda error: damaged(path, told(error))):
-            if difference := architecture.first_difference(description["source"], unwrap(model)):
+            difference = next(architecture.differences(description["source"], source), None)
+            if difference:
                 raise InputError(
                     f"{path} was saved from another architecture than this model: {difference}. "
                     "Build the model as it was before folding"
                 )
-            result = _rebuild(copy_model(unwrap(model)), tensors, description)
+            result = copy_model(source)
+            _rebuild(result, tensors, description)
     return rewrap(model, result, in_eval_mode=True)
 
 
-def _rebuild(
-    model: nn.Module, tensors: dict[str, Tensor], description: Mapping[str, Any]
-) -> nn.Module:
+def _rebuild(model: nn.Module, tensors: dict[str, Tensor], description: Mapping[str, Any]) -> None:
+    """Fold `model` in place as the file says. Raise if the file does not fit it."""
     recipe = Recipe(**description["recipe"])
     tied = description["tied"]
-    devices = {
-        name: each.device for name, each in stored_tensors(model).items() if not each.is_meta
-    }
     members = _members(model)
     _require(members.issuperset(recipe.separated), "it separates what is no part of the model")
     # A baked module gains its plain weight and bias only as the recipe is followed.
@@ -94,7 +96,9 @@ def _rebuild(
 
     for name in description["channels_last"]:
         tensors[name] = channels_last(tensors[name])
+    devices = {name: x.device for name, x in stored_tensors(model).items() if not x.is_meta}
     tensors = {name: tensor.to(_device_near(name, devices)) for name, tensor in tensors.items()}
+
     separate(model, recipe.separated)
     unfolded = saved_tensors(model)
     restructure(model.eval(), recipe)
@@ -111,7 +115,6 @@ def _rebuild(
         _check_program(program, _members(modules[path]))
     for path in description["training"]:
         modules[path].training = True
-    return model
 
 
 def _put_all(model: nn.Module, tensors: Mapping[str, Tensor], tied: Mapping[str, str]) -> None:
@@ -131,38 +134,37 @@ def _put_all(model: nn.Module, tensors: Mapping[str, Tensor], tied: Mapping[str,
 
 
 def _device_near(name: str, devices: Mapping[str, torch.device]) -> torch.device:
-    """The device of the tensor of this name or, for a new tensor, of one in the nearest module around it."""
-    while name and name not in devices:
-        name = name.rpartition(".")[0]
-        if found := next(
-            (device for other, device in devices.items() if is_inside(other, name)), None
-        ):
-            return found
-    return devices.get(name, torch.device("cpu"))
+    """The device of the tensor of this name or, for a new tensor, of its nearest neighbour."""
+    if name in devices:
+        return devices[name]
+    for ancestor in reversed(paths_around(name)[:-1]):
+        for other, device in devices.items():
+            if is_inside(other, ancestor):
+                return device
+    return torch.device("cpu")
 
 
 def _members(model: nn.Module) -> set[str]:
-    modules = model.named_modules(remove_duplicate=False)
+    """The paths of all submodules, parameters and buffers, also of those that are None."""
     return {
         join(path, name)
-        for path, owner in modules
+        for path, owner in model.named_modules(remove_duplicate=False)
         for name in (*children_of(owner), *parameters_of(owner), *buffers_of(owner))
     }
 
 
 def _check_program(item: object, members: Container[str]) -> None:
-    """Checks that a program names only its module's children and tensors, and listed operators. Never a method."""
+    """Refuse a program that names anything but its module's children and tensors, as a method.
+
+    `forwards.py` checks the operators, as it generates the source.
+    """
     if isinstance(item, dict):
-        for key, allowed in (
-            ("call", members),
-            ("tensor", members),
-            ("op", OPERATORS),
-            ("format", FORMATS),
-        ):
-            _require(key not in item or item[key] in allowed, f"a program names {item.get(key)!r}")
+        for key in item.keys() & {"call", "tensor"}:
+            _require(item[key] in members, f"a program names {item[key]!r}")
         item = list(item.values())
-    for part in item if isinstance(item, list) else ():
-        _check_program(part, members)
+    if isinstance(item, list):
+        for part in item:
+            _check_program(part, members)
 
 
 def _require(condition: bool, problem: str) -> None:

@@ -1,9 +1,12 @@
 """Decide whether a .pt2 file is plain data, before PyTorch opens it.
 
-Opening one can unpickle weights, constants and example inputs, load compiled libraries, `eval` size expressions and
-import the modules that an argument layout names. It follows dotted names from attribute to attribute. Running it
-pastes its names and guards into Python source, and calls whatever its nodes name. So each part must have a form that
-is known to be harmless.
+Opening such a file can run code in several ways. PyTorch unpickles weights, constants and example
+inputs, loads compiled libraries, calls `eval` on size expressions, imports the modules that a
+pytree spec names, and follows dotted names from attribute to attribute. To run the program, it
+pastes names and guards into Python source, and calls whatever the nodes name.
+
+So every part of the file must have a form that is known to be harmless. Anything else raises
+`RunsCode`, and the user must pass --trust-pickle.
 """
 
 import ast
@@ -16,42 +19,54 @@ from typing import Any
 
 import torch
 
-from bnfold.torch.files.archive_names import is_plain_source, stray_member
+from bnfold.torch.files.archive_names import find_reserved_name, is_plain_source
 from bnfold.torch.model.private import OpOverload, has_kernel, pytree, tree_leaves
 
 _ENTRY = re.compile(
-    r"archive_format|archive_version|byteorder|\.data/(version|serialization_id)|extra/.*|models/model\.json"
-    r"|data/sample_inputs/model\.pt|data/weights/(weight_\d+|model_weights_config\.json)"
+    r"archive_format|archive_version|byteorder|\.data/(version|serialization_id)|extra/.*"
+    r"|models/model\.json|data/sample_inputs/model\.pt"
+    r"|data/weights/(weight_\d+|model_weights_config\.json)"
     r"|data/constants/(tensor_\d+|model_constants_config\.json)"
 )
+# Text without quotes, brackets or line ends, which cannot break out of a string literal.
 _TEXT = r"[\w .:+/-]*"
-"""Text without quotes, brackets or line ends, which cannot break out of a string literal."""
+
+# The fields of model.json that need a check of their own. These must be identifiers:
 _NAME_FIELDS = ("name", "as_name", "forward_arg_names")
+# These hold a dict whose keys the file chooses, so a key in them is no field of the schema:
 _MAPPING_FIELDS = (
     "_values",
     "range_constraints",
     "as_string_to_argument",
     "treespec_namedtuple_fields",
 )
-"""Fields that hold a dict whose keys the file chooses, so that a key is no field of the schema."""
+# These must be numbers. The loader checks no types, and sympy would evaluate a string:
 _NUMBER_FIELDS = ("as_int", "as_ints", "as_int_lists", "as_bool", "as_bools", "min_val", "max_val")
-"""Fields that must hold numbers. The loader checks no types, and sympy would evaluate a string there."""
+# These are paths that the loader follows from the root module:
 _TENSOR_NAME_FIELDS = ("parameter_name", "buffer_name", "tensor_constant_name", "custom_obj_name")
 
+# What a node may call.
 _HIGHER_ORDER = (
     "cond|while_loop|map_impl|scan|associative_scan|wrap_with_set_grad_enabled|wrap_with_autocast"
 )
-_ARITHMETIC = "getitem|add|sub|mul|truediv|floordiv|mod|pow|neg|pos|abs|eq|ne|lt|le|gt|ge|and_|or_|not_|lshift|rshift"
+_ARITHMETIC = (
+    "getitem|add|sub|mul|truediv|floordiv|mod|pow|neg|pos|abs"
+    "|eq|ne|lt|le|gt|ge|and_|or_|not_|lshift|rshift"
+)
 _SIZE_FUNCTIONS = r"math\.(ceil|floor|trunc|sqrt)|torch\._?sym_(int|float|ite|max|min|not|sqrt|sum)"
 _PLAIN_TARGET = re.compile(
     rf"torch\.ops\.higher_order\.({_HIGHER_ORDER})|_operator\.({_ARITHMETIC})|{_SIZE_FUNCTIONS}"
 )
 _OPERATOR = re.compile(
-    r"torch\.ops\.(aten|prims|quantized_decomposed|torchvision(?=\.(nms|(ps_)?roi_|deform_conv2d)))\.(?!from_file\.)\w+\.\w+"
+    r"torch\.ops\.(aten|prims|quantized_decomposed|torchvision(?=\.(nms|(ps_)?roi_|deform_conv2d)))"
+    r"\.(?!from_file\.)\w+\.\w+"
 )
+
+# What a size expression and a guard may call.
 _SYMPY = re.compile(
-    r"Integer|Rational|Add|Mul|Pow|Max|Min|Abs|floor|ceiling|Piecewise|ExprCondPair|And|Or|Not|Equality|Unequality"
-    r"|(Strict)?(Less|Greater)Than|(Floor|Clean|Ceil|FloatTrue|IntTrue)Div|(Python)?Mod|ModularIndexing|Where|[LR]Shift"
+    r"Integer|Rational|Add|Mul|Pow|Max|Min|Abs|floor|ceiling|Piecewise|ExprCondPair|And|Or|Not"
+    r"|Equality|Unequality|(Strict)?(Less|Greater)Than|(Floor|Clean|Ceil|FloatTrue|IntTrue)Div"
+    r"|(Python)?Mod|ModularIndexing|Where|[LR]Shift"
     r"|(Ceil|Floor|Trunc|Round)ToInt|(Trunc)?ToFloat|RoundDecimal|PowByNatural|FloatPow|Identity"
     r"|IsNonOverlappingAndDenseIndicator|OpaqueUnaryFn_sqrt"
 )
@@ -63,31 +78,32 @@ class RunsCode(Exception):
 
 
 def audit(reader: Any) -> None:
-    """Raises `RunsCode` unless the archive is plain data. `reader` is PyTorch's, so both see the same bytes."""
+    """Raise `RunsCode` unless the archive is plain data.
+
+    `reader` is PyTorch's own, so that the audit sees the same bytes as the loader will.
+    """
     for name in reader.get_file_names():
-        if not _ENTRY.fullmatch(name):
-            raise RunsCode(f"the entry {name[:80]!r}")
+        _require(_ENTRY.fullmatch(name), "the entry", name)
     tensors = set()
     for kind in "weights", "constants":
-        for name, payload in json.loads(reader.read_bytes(f"data/{kind}/model_{kind}_config.json"))[
-            "config"
-        ].items():
-            if payload["use_pickle"] or not re.fullmatch(
-                r"(weight|tensor)_\d+", payload["path_name"]
-            ):
-                raise RunsCode(f"a pickle for {name[:80]!r}")
+        config = json.loads(reader.read_bytes(f"data/{kind}/model_{kind}_config.json"))["config"]
+        for name, payload in config.items():
+            _require(not payload["use_pickle"], "a pickle for", name)
+            is_tensor = re.fullmatch(r"(weight|tensor)_\d+", payload["path_name"])
+            _require(is_tensor, "a pickle for", name)
             _check_string("", name)
             tensors.add(name)
     _check_example(reader.read_bytes("data/sample_inputs/model.pt"))
+
     exported = json.loads(reader.read_string("models/model.json"))
-    _check(exported)
+    _check_json(exported)
     graph_module = exported["graph_module"]
     for spec in graph_module["signature"]["input_specs"]:
-        tensors |= {
-            part[field] for part in spec.values() for field in _TENSOR_NAME_FIELDS if field in part
-        }
-    if stray := stray_member(tensors, set(_subgraph_names(graph_module["graph"]))):
-        raise RunsCode(f"the name {stray[:80]!r}")
+        for part in spec.values():
+            tensors.update(part[field] for field in _TENSOR_NAME_FIELDS if field in part)
+    name = find_reserved_name(tensors, set(_subgraph_names(graph_module["graph"])))
+    if name:
+        raise RunsCode(f"the name {name[:80]!r}")
     for entry in graph_module["module_call_graph"]:
         _check_keywords(entry.get("signature"))
 
@@ -97,12 +113,13 @@ def _subgraph_names(item: Any) -> Iterator[str]:
         if "graph" in item and isinstance(item.get("name"), str):
             yield item["name"]
         item = list(item.values())
-    for part in item if isinstance(item, list) else ():
-        yield from _subgraph_names(part)
+    if isinstance(item, list):
+        for part in item:
+            yield from _subgraph_names(part)
 
 
 def _check_keywords(signature: dict[str, Any] | None) -> None:
-    """Checks the keyword names, which PyTorch pastes into `def forward(...)` if the signature has no names."""
+    """Check the keywords, which PyTorch pastes into `def forward(...)` if it has no other names."""
     if signature and not signature.get("forward_arg_names"):
         for keywords in json.loads(signature["in_spec"])[1]["children_spec"][1:2]:
             if keywords["type"] == "builtins.dict":
@@ -111,56 +128,55 @@ def _check_keywords(signature: dict[str, Any] | None) -> None:
 
 
 def _check_example(data: bytes) -> None:
-    """Checks that the example loads safely. Where that fails in any way, PyTorch would unpickle it in full."""
+    """Check that the example loads with `weights_only`, or else PyTorch unpickles it in full."""
     try:
         example = torch.load(io.BytesIO(data), weights_only=True) if data else ()
     except pickle.UnpicklingError:
         raise RunsCode("example inputs that are pickled objects") from None
     for path, _ in pytree.tree_flatten_with_path(example)[0]:
-        _require(
-            re.fullmatch(rf"(\[-?\d+\]|\['{_TEXT}'\])*", pytree.keystr(path)),
-            "the input name",
-            pytree.keystr(path),
-        )
+        name = pytree.keystr(path)
+        _require(re.fullmatch(rf"(\[-?\d+\]|\['{_TEXT}'\])*", name), "the input name", name)
 
 
-def _check(item: Any, field: str = "", in_node: bool = False) -> None:
+def _check_json(item: Any, field: str = "", in_node: bool = False) -> None:
+    """Check every string in a part of model.json, by the `field` that it stands in."""
     if isinstance(item, dict) and field.endswith(_MAPPING_FIELDS):
-        _check(list(item.values()), "", in_node)
+        _check_json(list(item.values()), "", in_node)
     elif isinstance(item, dict):
         for key, part in item.items():
             if key == "metadata":
                 _check_sources(part.get("source_fn_stack"))
             elif key != "torch_version":
-                _check(part, key, key == "nodes" or (in_node and key != "graph"))
+                _check_json(part, key, key == "nodes" or (in_node and key != "graph"))
     elif isinstance(item, list):
         for part in item:
-            _check(part, field, in_node)
+            _check_json(part, field, in_node)
     elif field in ("in_spec", "out_spec"):
-        _check_layout(json.loads(item)[1])
-    elif isinstance(item, str) and not (
-        in_node and field in ("as_string", "as_strings")
-    ):  # those go through repr
+        _check_tree_spec(json.loads(item)[1])
+    elif in_node and field in ("as_string", "as_strings"):
+        pass  # an operator's string argument enters the source through repr
+    elif isinstance(item, str):
         _check_string(field, item)
 
 
 def _check_sources(stack: str | None) -> None:
-    """Checks a node's `source_fn_stack`, the only metadata whose names the loader looks up."""
-    for entry in stack.split(";") if stack else ():
-        name = entry.partition(",")[2]
-        _require(is_plain_source(name), "a source_fn_stack that leads to", name)
+    """Check a node's `source_fn_stack`, the only metadata whose names the loader looks up."""
+    if stack:
+        for entry in stack.split(";"):
+            name = entry.partition(",")[2]
+            _require(is_plain_source(name), "a source_fn_stack that leads to", name)
 
 
-def _check_layout(layout: dict[str, Any]) -> None:
-    """Checks the description of how arguments or results nest. A dict's context is its keys, as a JSON list."""
-    context = layout["context"]
-    if not isinstance(context, str | None):  # a defaultdict's
+def _check_tree_spec(spec: dict[str, Any]) -> None:
+    """Check how the arguments or results nest. A dict's context is its keys, as a JSON list."""
+    context = spec["context"]
+    if not isinstance(context, str | None):  # a defaultdict's context names a module
         _refuse_object(context)
-    if layout["type"] != "collections.namedtuple" and context is not None:
+    if spec["type"] != "collections.namedtuple" and context is not None:
         for leaf in tree_leaves(json.loads(context, object_hook=_refuse_object)):
             _check_string("", str(leaf))
-    for child in layout["children_spec"]:
-        _check_layout(child)
+    for child in spec["children_spec"]:
+        _check_tree_spec(child)
 
 
 def _refuse_object(_item: object) -> None:
@@ -178,11 +194,8 @@ def _check_string(field: str, text: str) -> None:
         _require(_parses_as(_is_guard, text), "the guard", text)
     else:
         pattern = r"\w*" if field in _NAME_FIELDS else _TEXT
-        _require(
-            re.fullmatch(pattern, text) and not re.search(r"(^|\.)__\w+__($|\.)", text),
-            "the name",
-            text,
-        )
+        has_dunder = re.search(r"(^|\.)__\w+__($|\.)", text)
+        _require(re.fullmatch(pattern, text) and not has_dunder, "the name", text)
 
 
 def _require(is_harmless: object, what: str, text: str) -> None:
@@ -191,7 +204,7 @@ def _require(is_harmless: object, what: str, text: str) -> None:
 
 
 def _is_tensor_operator(target: str) -> bool:
-    """Whether the target is a dispatcher operator. TorchScript's builtins, such as aten.save, look alike."""
+    """Whether it is a dispatcher operator, and no TorchScript builtin such as aten.save."""
     if not _OPERATOR.fullmatch(target):
         return False
     namespace, name, overload = target.split(".")[2:]
@@ -202,24 +215,22 @@ def _is_tensor_operator(target: str) -> bool:
 
 
 def _parses_as(is_allowed: Callable[[ast.expr], bool], text: str) -> bool:
+    """Whether the text is an allowed expression, and safe to paste between double quotes."""
+    if re.search(r"[\"\\#\n\r]", text):
+        return False
     try:
-        return re.fullmatch(r"[^\"\\#\n\r]*", text) is not None and is_allowed(
-            ast.parse(text, mode="eval").body
-        )
+        return is_allowed(ast.parse(text, mode="eval").body)
     except SyntaxError:
         return False
 
 
 def _is_size_expression(node: ast.expr) -> bool:
-    """Whether it is plain size arithmetic. Only Symbol and Float may take a string: others would evaluate it."""
+    """Whether it is sympy arithmetic. Only Symbol and Float get a string: others evaluate one."""
     match node:
         case ast.Call(ast.Name("Symbol" | "Float" as kind), [ast.Constant(str(text))], options):
-            plain = all(option.arg and _is_number(option.value) for option in options)
-            return (
-                plain
-                and re.fullmatch(r"[a-z]+\d+" if kind == "Symbol" else r"[\d.e+-]+", text)
-                is not None
-            )
+            pattern = r"[a-z]+\d+" if kind == "Symbol" else r"[\d.e+-]+"
+            has_plain_options = all(option.arg and _is_number(option.value) for option in options)
+            return has_plain_options and re.fullmatch(pattern, text) is not None
         case ast.Call(ast.Name(name), args, []):
             return _SYMPY.fullmatch(name) is not None and all(map(_is_size_expression, args))
         case ast.Name("true" | "false" | "oo" | "int_oo"):
@@ -228,11 +239,13 @@ def _is_size_expression(node: ast.expr) -> bool:
 
 
 def _is_number(node: ast.expr) -> bool:
-    node = node.operand if isinstance(node, ast.UnaryOp) else node
+    if isinstance(node, ast.UnaryOp):
+        node = node.operand
     return isinstance(node, ast.Constant) and isinstance(node.value, int | float)
 
 
 def _is_guard(node: ast.expr) -> bool:
+    """Whether it is arithmetic on the sizes of inputs, such as `L['x'].size()[2] % 2 == 0`."""
     match node:
         case ast.Name("L" | "inf"):
             return True
@@ -241,11 +254,9 @@ def _is_guard(node: ast.expr) -> bool:
         case ast.Call(ast.Attribute(owner, "size" | "stride" | "storage_offset"), [], []):
             return _is_guard(owner)
         case ast.Call(function, args, []):
-            return _GUARD_FUNCTIONS.fullmatch(ast.unparse(function)) is not None and all(
-                map(_is_guard, args)
-            )
+            is_listed = _GUARD_FUNCTIONS.fullmatch(ast.unparse(function)) is not None
+            return is_listed and all(map(_is_guard, args))
         case ast.BinOp() | ast.UnaryOp() | ast.BoolOp() | ast.Compare() | ast.IfExp():
-            return all(
-                _is_guard(part) for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr)
-            )
+            operands = [part for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr)]
+            return all(map(_is_guard, operands))
     return _is_number(node)

@@ -1,7 +1,8 @@
 """Decide which dotted names in a .pt2 file are safe for PyTorch to look up.
 
-Each attribute that it reads on the way can be a property or a lazy import. What it finds, a control-flow operator
-can call.
+Each attribute on the way could be a property or a lazy import, and a control-flow operator could
+call what is found at the end. So names are followed here with `inspect.getattr_static`, which runs
+no code.
 """
 
 import inspect
@@ -22,10 +23,11 @@ from bnfold.torch.model.private import (
 
 _MISSING = object()
 _ROOTS = {"torch.nn": torch.nn, "torch": torch, "_operator": operator, "math": math}
+_PACKAGES = ("torch", "operator", "math")
 
 
 def is_plain_source(name: str) -> bool:
-    """Whether an entry of `source_fn_stack` leads through PyTorch's modules to a class or function, or nowhere."""
+    """Whether a name in `source_fn_stack` leads to a class or function of PyTorch, or nowhere."""
     # The loader goes by how the name starts, so it looks for torchvision.ops.x at torch.ops.x.
     root = next((root for root in _ROOTS if name.startswith(root)), None)
     if root is None:
@@ -35,24 +37,22 @@ def is_plain_source(name: str) -> bool:
     for index, part in enumerate(parts):
         if found is torch.ops:
             return _is_operator_name(parts[index:])
-        owner, found = found, inspect.getattr_static(found, part, _MISSING)
+        owner = found
+        found = inspect.getattr_static(owner, part, _MISSING)
         if found is _MISSING:
             return not _makes_attribute(owner, part)
-        if not isinstance(owner, ModuleType) or owner.__name__.partition(".")[0] not in (
-            "torch",
-            "operator",
-            "math",
-        ):
+        if not isinstance(owner, ModuleType) or owner.__name__.partition(".")[0] not in _PACKAGES:
             return False
     return not parts or isinstance(found, type | OperatorBase) or inspect.isroutine(found)
 
 
 def _is_operator_name(parts: list[str]) -> bool:
-    """Whether the parts name an operator of `torch.ops`, or nothing. Looking up a missing one is harmless."""
+    """Whether the parts name an operator of `torch.ops`, or nothing."""
     found: object = torch.ops
     for part in parts:
-        owner, found = found, inspect.getattr_static(found, part, _MISSING)
-        if found is _MISSING:
+        owner = found
+        found = inspect.getattr_static(owner, part, _MISSING)
+        if found is _MISSING:  # torch.ops makes its attributes on demand, which is harmless
             found = getattr(owner, part, _MISSING)
         if found is _MISSING:
             return True
@@ -70,14 +70,15 @@ def _makes_attribute(owner: object, name: str) -> bool:
     return type(owner) not in (ModuleType, FunctionType) or "__getattr__" in vars(owner)
 
 
-def stray_member(tensors: Collection[str], subgraphs: Collection[str]) -> str | None:
-    """Finds a name that would lead to a built-in attribute of a module or tensor, not to the file's own data."""
-    of_module = set(dir(nn.Module()))
-    of_root = {*dir(fx.GraphModule(nn.Module(), fx.Graph())), *ADDED_BY_UNLIFTING}
-    ends = {*tensors, *subgraphs}
+def find_reserved_name(tensors: Collection[str], subgraphs: Collection[str]) -> str | None:
+    """Find a path that leads to an attribute of a module or a tensor, not to the file's data."""
+    module_attributes = set(dir(nn.Module()))
+    root_attributes = {*dir(fx.GraphModule(nn.Module(), fx.Graph())), *ADDED_BY_UNLIFTING}
+    leaves = {*tensors, *subgraphs}
     for name in tensors:
         owners = name.split(".")[:-1]
         for depth, owner in enumerate(owners):
-            if owner in (of_module if depth else of_root) or ".".join(owners[: depth + 1]) in ends:
+            reserved = module_attributes if depth else root_attributes
+            if owner in reserved or ".".join(owners[: depth + 1]) in leaves:
                 return name
-    return next((name for name in subgraphs if name in of_root), None)
+    return next((name for name in subgraphs if name in root_attributes), None)

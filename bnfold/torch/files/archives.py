@@ -1,4 +1,4 @@
-"""Open a .pt2 file."""
+"""Open a .pt2 file, which `torch.export.save` writes, without letting it run code."""
 
 import json
 import logging
@@ -21,60 +21,59 @@ from bnfold.torch.model.private import pt2_loaders
 _MAX_SYMBOL_LENGTH = 8
 _OLD_FORMAT = "serialized_exported_program.json"
 _KNOWN_PACKAGES = re.compile(
-    r"(?<=torch\.ops\.)torchvision(?=\.)|(?<=\\\")transformers\.(?:modeling_outputs|models\.\w+\.modeling_\w+)(?=\.)"
+    r"(?<=torch\.ops\.)torchvision(?=\.)"
+    r"|(?<=\\\")transformers\.(?:modeling_outputs|models\.\w+\.modeling_\w+)(?=\.)"
 )
 
 
 def is_exported_file(path: Path) -> bool:
-    return path.suffix.lower() == ".pt2" or any(
-        name.endswith("/archive_format") for name in entries(path)
-    )
+    if path.suffix.lower() == ".pt2":
+        return True
+    return any(name.endswith("/archive_format") for name in entries(path))
 
 
 def read_exported(path: Path, trust_pickle: bool, notes: list[str]) -> ExportedProgram:
-    open_archive, load_pt2 = (
-        pt2_loaders()
-    )  # torch.export.load would hide the real error, and try an older format
-    with (
-        failing_as(lambda error: InputError(_why_unreadable(path, error))),
-        path.open("rb") as file,
-        quiet(),
-    ):
+    """Read the file's one program, and add to `notes` what the report should say of the file."""
+    # torch.export.load would hide the real error, and try the older, pickled format.
+    open_archive, load_pt2 = pt2_loaders()
+    explained = failing_as(lambda error: InputError(_why_unreadable(path, error)))
+    with explained, path.open("rb") as file, quiet():
         check_checksums(path)
         if _OLD_FORMAT in entries(path):
             if not trust_pickle:
                 raise RunsCode("the pickled weights of PyTorch 2.7 and older")
             return torch.export.load(file)
         reader = open_archive(file)
-        for name in (name for name in reader.get_file_names() if name.startswith("models/")):
-            graph = reader.read_string(name)
-            _check_symbols(graph)
-            _import_known_packages(graph)
+        for name in reader.get_file_names():
+            if name.startswith("models/"):
+                graph = reader.read_string(name)
+                _check_symbols(graph)
+                _import_known_packages(graph)
         if not trust_pickle:
             audit(reader)
         file.seek(0)
         contents = load_pt2(file)
-    found: list[ExportedProgram] = list(contents.exported_programs.values())
-    if len(found) != 1:
-        raise InputError(
-            f"{path} holds {len(found)} exported programs. Give a file that torch.export.save wrote"
-        )
+
+    programs: list[ExportedProgram] = list(contents.exported_programs.values())
+    if len(programs) != 1:
+        advice = "Give a file that torch.export.save wrote"
+        raise InputError(f"{path} holds {len(programs)} exported programs. {advice}")
     if contents.extra_files:
         notes.append(
             f"The extra files in {path} are not part of the program, and are not written with it."
         )
-    return found[0]
+    return programs[0]
 
 
 def _check_symbols(graph: str) -> None:
-    """PyTorch's loader counts up to the number in a symbol such as `u12`, one by one."""
+    """Refuse a symbol such as `u99999999999`, since PyTorch's loader counts up to its number."""
     for name in json.loads(graph).get("range_constraints", ()):
         if name.startswith(("u", "zuf")) and len(name) > _MAX_SYMBOL_LENGTH:
             raise ValueError(f"the symbol {name[:80]!r} has an absurd number")
 
 
 def _import_known_packages(graph: str) -> None:
-    """Imports the torchvision and transformers modules that the graph names, which registers their types."""
+    """Import what the graph names of torchvision and transformers, which registers their types."""
     for name in set(_KNOWN_PACKAGES.findall(graph)):
         with suppress(ImportError):  # the loader will name what is missing
             import_module(name)
@@ -94,7 +93,8 @@ def _why_unreadable(path: Path, error: BaseException) -> str:
             "In Python, import that package and call bnfold.fold(torch.export.load(path))"
         )
     if "CUDA" in problem or "NVIDIA" in problem:
-        return f"{path} was exported on a GPU, and there is none here. Export it on the CPU, or fold it where one is"
+        advice = "Export it on the CPU, or fold it where one is"
+        return f"{path} was exported on a GPU, and there is none here. {advice}"
     return (
         f"{path} is damaged, or was not written by torch.export.save ({problem}). Export it again"
     )
@@ -102,7 +102,7 @@ def _why_unreadable(path: Path, error: BaseException) -> str:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Silences logs and warnings. PyTorch's exporters log whole tracebacks, and warn about their own internals."""
+    """Silence logs and warnings, since PyTorch's exporters log tracebacks and their own trouble."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

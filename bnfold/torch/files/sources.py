@@ -1,10 +1,13 @@
-"""Open what the command line names as a PyTorch MODEL: a factory, an exported program, or a pickled model."""
+"""Open the PyTorch MODEL that the command line names.
+
+It is one of three things: a factory (`package.module:function`), a .pt2 file, or a pickled module.
+"""
 
 import os
 import pkgutil
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,9 +25,10 @@ from bnfold.torch.model.failures import told
 
 @dataclass
 class Source:
+    """A model with its example. `args` and `kwargs` are None if the user gave no input."""
+
     model: nn.Module | ExportedProgram
     args: tuple[Any, ...] | None
-    """None, like `kwargs`, when no input was given. An exported program may still hold its own."""
     kwargs: dict[str, Any] | None
     notes: Sequence[str]
 
@@ -37,17 +41,22 @@ def open_model(
     trust_pickle: bool,
     seed: int,
 ) -> Source:
-    """Opens MODEL. A file's model keeps its saved mode. A factory's is put in eval mode, with a note."""
-    path, notes = Path(spec), list[str]()
-    is_factory = not os.path.exists(spec) and all(
-        part.isidentifier() for part in spec.replace(":", ".").split(".")
-    )
-    is_factory &= spec.count(":") == 1
+    """Open MODEL. A file's model keeps its saved mode, and a factory's is put in eval mode.
+
+    `spec` is MODEL as typed. The other arguments are the command line's options of those names.
+    """
+    path = Path(spec)
+    notes: list[str] = []
+    is_factory = _is_factory(spec)
     if weights is not None and not is_factory:
         raise InputError(
             f"--weights is for a module:factory MODEL, and {spec} is a file. Leave one of them out"
         )
-    with _user_code():
+
+    # The user's code may import from the current folder, even as late as in its forward method.
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    with redirect_stdout(sys.stderr):  # what it prints must not end up in a JSON report
         if is_factory:
             model = _build(spec, seed)
         elif is_exported_file(path):
@@ -56,10 +65,10 @@ def open_model(
             model = _unpickle(path, trust_pickle)
         if weights is not None:
             if isinstance(model, ExportedProgram):
-                raise InputError(
-                    f"{spec} gives an exported program, which holds its weights. Leave --weights out"
-                )
+                problem = f"{spec} gives an exported program, which holds its weights"
+                raise InputError(f"{problem}. Leave --weights out")
             notes += load_weights(model, weights, trust_pickle)
+
     if isinstance(model, ExportedProgram):
         return Source(model, *exported_inputs(model, input_shapes, inputs, seed), notes)
     if is_factory and any(module.training for module in model.modules()):
@@ -70,35 +79,31 @@ def open_model(
     return Source(model, *module_inputs(model, input_shapes, inputs, seed), notes)
 
 
-@contextmanager
-def _user_code() -> Iterator[None]:
-    """Lets user code import from the current folder, and keeps its prints out of a JSON report on stdout."""
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())  # it stays, since a forward method may import too
-    with redirect_stdout(sys.stderr):
-        yield
+def _is_factory(spec: str) -> bool:
+    if spec.count(":") != 1 or os.path.exists(spec):
+        return False
+    return all(part.isidentifier() for part in spec.replace(":", ".").split("."))
 
 
 def _build(spec: str, seed: int) -> nn.Module | ExportedProgram:
+    """Import the factory and call it. The name of a ready model will do as well."""
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed % 2**64)
         try:
             found = pkgutil.resolve_name(spec)
         except (Exception, SystemExit) as error:
             raise InputError(
-                f"cannot import {spec}: {told(error)}. "
-                "Write package.module:factory, for a module that is installed or in the current folder"
+                f"cannot import {spec}: {told(error)}. Write package.module:factory, "
+                "for a module that is installed or in the current folder"
             ) from error
         try:
             model = found if isinstance(found, nn.Module | ExportedProgram) else found()
         except (Exception, SystemExit) as error:
-            raise InputError(
-                f"calling {spec} failed: {told(error)}. Name a function that needs no arguments, or wrap it in one"
-            ) from error
+            advice = "Name a function that needs no arguments, or wrap it in one"
+            raise InputError(f"calling {spec} failed: {told(error)}. {advice}") from error
     if not isinstance(model, nn.Module | ExportedProgram):
-        raise InputError(
-            f"{spec} returned a {type(model).__name__}. Name a function that returns a torch.nn.Module"
-        )
+        advice = "Name a function that returns a torch.nn.Module"
+        raise InputError(f"{spec} returned a {type(model).__name__}. {advice}")
     return model
 
 

@@ -1,4 +1,4 @@
-"""The zip archives that torch.save and torch.export.save write."""
+"""List and check the zip archives that `torch.save` and `torch.export.save` write."""
 
 import zipfile
 import zlib
@@ -17,7 +17,7 @@ def entries(path: Path) -> list[str]:
 
 
 def check_checksums(path: Path) -> None:
-    """Raises if an entry fails its checksum. PyTorch's reader checks none, and would load a damaged weight."""
+    """Raise if an entry fails its checksum. PyTorch checks none, and would load damaged weights."""
     if not entries(path):
         return
     with zipfile.ZipFile(path) as archive:
@@ -29,6 +29,5 @@ def check_checksums(path: Path) -> None:
                     while content.read(1 << 20):
                         pass
             except (zipfile.BadZipFile, zlib.error, EOFError):
-                raise InputError(
-                    f"{path} is damaged: {entry.filename[:80]!r} does not match its checksum. Copy or save it again"
-                ) from None
+                problem = f"{entry.filename[:80]!r} does not match its checksum"
+                raise InputError(f"{path} is damaged: {problem}. Copy or save it again") from None

@@ -1,7 +1,7 @@
-"""Run a PyTorch model over the user's data, and watch what reaches each norm that has running statistics."""
+"""Run a model over the user's data, and measure the input of each norm with running statistics."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -17,109 +17,97 @@ from bnfold.torch.model.examples import Example, is_batched
 from bnfold.torch.model.failures import told
 from bnfold.torch.model.operators import by_name, schema_of
 from bnfold.torch.model.private import OperatorMode, tree_map_only
-from bnfold.torch.model.tensors import stored_tensors, to_numpy
+from bnfold.torch.model.tensors import first_float_tensor, stored_tensors, to_numpy
 
 NO_BATCH = "the data holds no batch. Give a DataLoader, a list, or an iterator that is not used up"
 _BATCH_ELEMENTS = 1 << 21
-_BATCH_FORMS = "A batch is a tensor, a tuple or list whose first item is the input, or a dict of keyword arguments"
+_BATCH_FORMS = (
+    "A batch is a tensor, a tuple or list whose first item is the input, "
+    "or a dict of keyword arguments"
+)
 
 
 def read_batches(
     model: nn.Module | ExportedProgram, batches: Any, size: int | None = None
 ) -> Iterator[Example]:
-    """Turns each batch into a call on the model's device. A lone tensor is taken as the whole data set."""
+    """Turn each batch into a call on the model's device. A lone tensor is the whole data set."""
     tensors = model.state_dict if isinstance(model, ExportedProgram) else stored_tensors(model)
-    like = next(
-        (tensor for tensor in tensors.values() if tensor.is_floating_point()), torch.empty(0)
-    )
+    like = first_float_tensor(tensors)
     if isinstance(batches, Tensor | np.ndarray | Mapping):
-        yield from in_pieces(_call(batches, like), size)
+        yield from split_batches(_as_call(batches, like), size)
     elif isinstance(batches, Iterable) and not isinstance(batches, str | bytes):
-        yield from (_call(batch, like) for batch in batches)
+        yield from (_as_call(batch, like) for batch in batches)
     else:
-        raise InputError(
-            f"the data is a {type(batches).__name__}. Give an iterable of batches, such as a DataLoader"
-        )
+        advice = "Give an iterable of batches, such as a DataLoader"
+        raise InputError(f"the data is a {type(batches).__name__}. {advice}")
 
 
-def _call(batch: Any, like: Tensor) -> Example:
-    def converted(array: Any) -> Tensor:
+def _as_call(batch: Any, like: Tensor) -> Example:
+    def to_tensor(array: Any) -> Tensor:
         tensor = torch.tensor(np.ascontiguousarray(array))
         return tensor.to(like.dtype) if tensor.is_floating_point() else tensor
 
-    given = batch[0] if isinstance(batch, tuple | list) and batch else batch
-    given = tree_map_only(
-        np.ndarray, converted, dict(given) if isinstance(batch, Mapping) else given
-    )
-    example = Example((), given) if isinstance(batch, Mapping) else Example((given,))
+    arguments: Any
+    if isinstance(batch, Mapping):
+        arguments = (), dict(batch)
+    elif isinstance(batch, tuple | list):
+        arguments = tuple(batch[:1]), {}  # the rest are labels
+    else:
+        arguments = (batch,), {}
+    example = Example(*tree_map_only(np.ndarray, to_tensor, arguments))
     if not example.tensors:
         raise InputError(f"a batch of type {type(batch).__name__} holds no tensor. {_BATCH_FORMS}")
     return example.mapped(lambda tensor: tensor.to(like.device))
 
 
-def in_pieces(data: Example, size: int | None = None) -> Iterator[Example]:
-    """Cut along the first axis, into pieces of exactly `size` or else of a size that fits in memory."""
+def split_batches(data: Example, size: int | None = None) -> Iterator[Example]:
+    """Cut a data set into batches of exactly `size`, or else of a size that fits in memory."""
     length = data.batch_size
-    if (
-        not length
-        or not all(is_batched(tensor, length) for tensor in data.tensors)
-        or (size or 0) > length
-    ):
+    is_splittable = all(is_batched(tensor, length) for tensor in data.tensors)
+    if not length or not is_splittable or (size and size > length):
         yield data
         return
-    step = size or max(
-        2, _BATCH_ELEMENTS * length // max(1, sum(tensor.numel() for tensor in data.tensors))
-    )
-    for start in range(0, length - step + 1 if size else length, step):
-        yield data.mapped(lambda tensor, start=start: tensor[start : start + step])  # type: ignore[misc]
-
-
-def _watch(
-    by_address: Mapping[int, Moments], adopt: bool, func: Any, args: Any, kwargs: dict[str, Any]
-) -> Any:
-    name = schema_of(func).name
-    named = by_name(func, args, kwargs) if name in NORMS else {}
-    stored = named.get("running_mean")
-    if stored is not None and (moments := by_address.get(stored.data_ptr())) is not None:
-        _add(moments, named["input"], per_sample=name == "instance_norm")
-        if adopt and moments.count:
-            stored.copy_(torch.from_numpy(moments.mean))
-            named["running_var"].copy_(torch.from_numpy(moments.variance))
-    return func(*args, **kwargs)
-
-
-def _add(moments: Moments, values: Tensor, per_sample: bool) -> None:
-    if not values.numel():
-        return
-    values = values.to(torch.promote_types(values.dtype, torch.float32)).reshape(
-        *values.shape[:2], -1
-    )
-    variance, mean = torch.var_mean(values, (2,) if per_sample else (0, 2), correction=0)
-    if per_sample:  # an InstanceNorm stores the average of each sample's own statistics
-        variance, mean = variance.mean(0), mean.mean(0)
-    moments.add(
-        len(values),
-        values.numel() // len(mean),
-        to_numpy(mean),
-        to_numpy(variance),
-        pooled=not per_sample,
-    )
+    if size:
+        length -= length % size
+    else:
+        elements = sum(tensor.numel() for tensor in data.tensors)
+        size = max(2, _BATCH_ELEMENTS * length // max(1, elements))
+    for start in range(0, length, size):
+        yield data.mapped(itemgetter(slice(start, start + size)))
 
 
 def measure(
     model: nn.Module, calls: Iterable[Example], moments: Mapping[str, Moments], adopt: bool = False
 ) -> int:
-    """Fill `moments`, which are keyed by the name of each running mean. Returns the number of batches.
+    """Measure the input of each norm, and return the number of batches.
 
-    With `adopt`, each norm takes on what has been measured so far, just before it runs. `model` must be a copy.
+    Args:
+        model: A copy, which may change as it runs.
+        calls: The batches.
+        moments: Where to add the measurements, by the path of each norm's running mean.
+        adopt: Just before a norm runs, give it the statistics that were measured so far.
     """
-    stored, count = stored_tensors(model), 0
+    stored = stored_tensors(model)
     by_address = {stored[name].data_ptr(): each for name, each in moments.items() if name in stored}
+
+    def run_operator(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = schema_of(func).name
+        named = by_name(func, args, kwargs) if name in NORMS else {}
+        mean = named.get("running_mean")
+        if mean is not None and mean.data_ptr() in by_address:
+            seen = by_address[mean.data_ptr()]
+            _add(seen, named["input"], per_sample=name == "instance_norm")
+            if adopt and seen.count:
+                mean.copy_(torch.from_numpy(seen.mean))
+                named["running_var"].copy_(torch.from_numpy(seen.variance))
+        return func(*args, **kwargs)
+
+    count = 0
     for count, call in enumerate(calls, 1):
         try:
             with isolated(count):
                 given = call.fresh()
-                with OperatorMode(partial(_watch, by_address, adopt)):
+                with OperatorMode(run_operator):
                     given.run(model)
         except Exception as error:
             raise InputError(
@@ -128,3 +116,17 @@ def measure(
     if not count:
         raise InputError(NO_BATCH)
     return count
+
+
+def _add(moments: Moments, values: Tensor, per_sample: bool) -> None:
+    if not values.numel():
+        return
+    samples, channels = values.shape[:2]
+    values = values.to(torch.promote_types(values.dtype, torch.float32))
+    values = values.reshape(samples, channels, -1)
+    if per_sample:  # an InstanceNorm stores the average of each sample's own statistics
+        variance, mean = (each.mean(0) for each in torch.var_mean(values, 2, correction=0))
+    else:
+        variance, mean = torch.var_mean(values, (0, 2), correction=0)
+    count = values.numel() // channels
+    moments.add(samples, count, to_numpy(mean), to_numpy(variance), pooled=not per_sample)

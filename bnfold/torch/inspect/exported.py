@@ -1,4 +1,4 @@
-"""Inspect an exported program's norms."""
+"""Inspect an exported program: list its norms, and plan what a fold would do with them."""
 
 from collections.abc import Iterator
 
@@ -21,14 +21,15 @@ from bnfold.torch.model.examples import Example
 
 
 def fixed_batch_size(exported: ExportedProgram) -> int | None:
-    examples = (node.meta["val"] for node in user_inputs(exported))
-    size = next(
-        (each.shape[0] for each in examples if isinstance(each, Tensor) and each.dim()), None
-    )
-    return size if isinstance(size, int) else None
+    """The only batch size that the program takes, or None if that size is dynamic."""
+    for node in user_inputs(exported):
+        example = node.meta["val"]
+        if isinstance(example, Tensor) and example.dim():
+            return example.shape[0] if isinstance(example.shape[0], int) else None
+    return None
 
 
-def survey_exported(
+def inspect_exported(
     exported: ExportedProgram,
     options: FoldOptions,
     example: Example,
@@ -36,30 +37,28 @@ def survey_exported(
 ) -> Inspected:
     if options.force_eval:
         exported, _ = modes.force_eval(exported, options)
-    trace, means = trace_exported(exported, example), dict[str, Stored]()
+    trace = trace_exported(exported, example)
     for name, slot in trace.slots.items():
         if slot.is_volatile:  # tracing a norm in training mode has just updated its statistics
             slot.tensor = exported.state_dict.get(name, slot.tensor)
-    norms = [
-        norm
-        for norm, _ in traced_norms(trace, ExportedLimits(exported, trace, FoldOptions()), means)
-    ]
+    statistics: dict[str, Stored] = {}
+    limits = ExportedLimits(exported, trace, FoldOptions())
+    norms = [norm for norm, _ in traced_norms(trace, limits, statistics)]
     findings = modes.training_findings(exported, options)
     mark_training(norms, findings)
-    nodes = [
-        node for node in operators(exported.graph_module) if options.keep and is_kept(node, options)
-    ]
-    protected = frozenset(name for node in nodes for name in (node.name, module_of(node)[0]))
-    result = Inspected(norms, "torch", None, (), findings, protected)
-    refused = [
-        *(finding.layer for finding in findings),
-        *(norm.name for norm in norms if is_refused(norm)),
-    ]
+
+    kept = set()
+    for node in operators(exported.graph_module):
+        if options.keep and is_kept(node, options):
+            kept |= {node.name, module_of(node)[0]}
+    result = Inspected(norms, "torch", mode_findings=findings, protected=frozenset(kept))
+
+    refused = [finding.layer for finding in findings]
+    refused += [norm.name for norm in norms if is_refused(norm)]
     folded = FoldedExported(exported, [example], also_keeping(options, refused))
     add_plan(result, folded.report, folded.plan)
     if data is not None:
-        measure(
-            as_module(exported), data, {name: stored.measured for name, stored in means.items()}
-        )
+        moments = {name: stored.measured for name, stored in statistics.items()}
+        measure(as_module(exported), data, moments)
         result.measured = True
     return result

@@ -1,8 +1,8 @@
 """Measure a PyTorch model's running statistics again.
 
-torch's `update_bn` cannot serve: it switches Dropout on, which inflates every variance after it, and it gives a short
-last batch the weight of a full one. Here the model stays in eval mode, and each norm works with the statistics of all
-the data so far, so the result depends little on the size of the batches.
+`torch.optim.swa_utils.update_bn` switches Dropout on, which inflates every variance after it, and
+it gives a short last batch the weight of a full one. Here the model stays in eval mode, and each
+norm uses the statistics of all the data so far, so the result depends little on the batch size.
 """
 
 from collections.abc import Iterable
@@ -23,34 +23,30 @@ from bnfold.torch.model.tensors import join
 
 
 def recalibrate(model: Any, batches: Iterable[Any]) -> nn.Module:
+    """Do `bnfold.recalibrate`: return a copy in eval mode with the statistics of `batches`."""
     if not isinstance(model, nn.Module) or isinstance(unwrap(model), torch.jit.ScriptModule):
-        raise InputError(
-            f"cannot recalibrate a {type(model).__name__}. Give the torch.nn.Module, and export or script it afterwards"
-        )
+        advice = "Give the torch.nn.Module, and export or script it afterwards"
+        raise InputError(f"cannot recalibrate a {type(model).__name__}. {advice}")
     source = unwrap(model)
     check_stored(source)
-    paths = [
-        path
-        for path, m in source.named_modules()
-        if isinstance(m, NormBase) and m.running_mean is not None
-    ]
-    if not paths:
-        raise InputError(
-            "the model has no BatchNorm with running statistics. Recalibrate before you fold or freeze it"
-        )
-    moments = {path: Moments() for path in paths}
+    moments = {
+        path: Moments()
+        for path, module in source.named_modules()
+        if isinstance(module, NormBase) and module.running_mean is not None
+    }
+    if not moments:
+        advice = "Recalibrate before you fold or freeze it"
+        raise InputError(f"the model has no BatchNorm with running statistics. {advice}")
+
     # A scratch copy runs, so that whatever the model caches on the way stays out of the result.
     scratch = copy_model(source).eval()
     calls = read_batches(scratch, _with_progress(batches))
+    by_mean = {join(path, "running_mean"): seen for path, seen in moments.items()}
     with ApartFrom(source):
-        count = measure(
-            scratch,
-            calls,
-            {join(path, "running_mean"): moments[path] for path in paths},
-            adopt=True,
-        )
+        count = measure(scratch, calls, by_mean, adopt=True)
     if not any(seen.count for seen in moments.values()):
         raise InputError("no BatchNorm ran on these batches. Give data that reaches them")
+
     result = copy_model(source).eval()
     with torch.inference_mode(False):
         for path, seen in moments.items():
@@ -60,15 +56,14 @@ def recalibrate(model: Any, batches: Iterable[Any]) -> nn.Module:
 
 
 def _with_progress(batches: Any) -> Any:
-    console = Console(stderr=True)
-    is_stream = (
-        isinstance(batches, Iterable)
-        and not hasattr(batches, "shape")
-        and not hasattr(batches, "keys")
-    )
-    if not is_stream or isinstance(batches, str) or not (console.is_terminal or console.is_jupyter):
+    """Show a progress bar in a terminal or a notebook, if there are batches to count."""
+    is_one_item = isinstance(batches, str) or hasattr(batches, "shape") or hasattr(batches, "keys")
+    if is_one_item or not isinstance(batches, Iterable):
         return batches
-    return track(batches, "Recalibrating", console=console)
+    console = Console(stderr=True)
+    if console.is_terminal or console.is_jupyter:
+        return track(batches, "Recalibrating", console=console)
+    return batches
 
 
 def _store(path: str, norm: Any, seen: Moments, batches: int) -> None:
@@ -80,10 +75,10 @@ def _store(path: str, norm: Any, seen: Moments, batches: int) -> None:
     for name, values in ("running_mean", seen.mean), ("running_var", unbiased):
         tensor = torch.from_numpy(values).to(getattr(norm, name))
         if not tensor.isfinite().all():
-            raise InputError(
-                f"the statistics of '{path}' came out NaN or infinite. Check the data, and the weights before it"
-            )
+            advice = "Check the data, and the weights before it"
+            raise InputError(f"the statistics of '{path}' came out NaN or infinite. {advice}")
         put(norm, name, tensor)
     if norm.num_batches_tracked is not None:
-        # Only a cumulative average needs the count. With momentum, a small count would look like too little training.
+        # Only a cumulative average needs the count. With momentum, `inspect` would take a small
+        # count for too little training.
         norm.num_batches_tracked.fill_(batches if norm.momentum is None else 0)

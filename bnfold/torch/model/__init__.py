@@ -1,1 +1,1 @@
-"""PyTorch's own objects: tensors, operators, copies of a model, example calls and training flags."""
+"""Helpers for PyTorch's own objects: tensors, operators, modules and their example inputs."""

@@ -8,7 +8,7 @@ from bnfold.errors import BnfoldError, first_line
 
 @contextmanager
 def failing_as(explain: Callable[[Exception], Exception]) -> Iterator[None]:
-    """Raises `explain(error)` for an error in the block. bnfold's own errors and a lack of memory pass unchanged."""
+    """Raise `explain(error)` for an error in the block, unless it is bnfold's or a MemoryError."""
     try:
         yield
     except (BnfoldError, MemoryError):
@@ -18,4 +18,5 @@ def failing_as(explain: Callable[[Exception], Exception]) -> Iterator[None]:
 
 
 def told(error: BaseException) -> str:
+    """The error in one line, with its class."""
     return f"{type(error).__name__}: {first_line(error)}"

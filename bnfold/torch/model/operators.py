@@ -1,4 +1,4 @@
-"""What a single aten operator call says about itself."""
+"""Read an aten operator's schema, and tell from its arguments what a call of it does."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -16,6 +16,14 @@ COPIES = frozenset(
 
 
 class Schema(NamedTuple):
+    """An operator's signature.
+
+    Attributes:
+        name: `add` for both aten::add and aten::add_. Any other namespace stays in the name.
+        defaults: The default of each argument, in order.
+        written: The arguments whose numbers it overwrites.
+    """
+
     name: str
     defaults: dict[str, Any]
     written: tuple[str, ...]
@@ -25,39 +33,33 @@ class Schema(NamedTuple):
 def schema_of(func: Any) -> Schema:
     if not isinstance(func, OpOverload):
         return Schema(f"::{getattr(func, '__name__', 'operator')}", {}, ())
-    arguments = signature_of(func).arguments
-    written = tuple(
-        argument.name
-        for argument in arguments
-        if argument.alias_info and argument.alias_info.is_write
-    )
     name = signature_of(func).name.removeprefix("aten::")
-    defaults = {argument.name: argument.default_value for argument in arguments}
-    only_moves = torch.Tag.inplace_view in func.tags and name not in (
-        "set_",
-        "resize_",
-        "resize_as_",
-    )
-    return Schema(
-        name.removesuffix("_") if written else name, defaults, () if only_moves else written
-    )
+    arguments = signature_of(func).arguments
+    defaults = {each.name: each.default_value for each in arguments}
+    written = tuple(each.name for each in arguments if each.alias_info and each.alias_info.is_write)
+    if not written:
+        return Schema(name, defaults, ())
+    if torch.Tag.inplace_view in func.tags and name not in ("set_", "resize_", "resize_as_"):
+        written = ()  # as with squeeze_, only the shape changes
+    return Schema(name.removesuffix("_"), defaults, written)
 
 
 def by_name(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Every argument of a call by its name in the schema, with the defaults filled in."""
     defaults = schema_of(func).defaults
     return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
 
 
 def is_random(func: Any, named: dict[str, Any]) -> bool:
+    """Whether the call draws random numbers. A dropout that is switched off does not."""
     if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
         return False
-    switches = (
-        named[name] for name in ("train", "training", "dropout_p", "dropout") if name in named
-    )
-    return all(switch is None or switch for switch in switches) and named.get("p") != 0
+    switches = ("train", "training", "dropout_p", "dropout", "p")
+    return all(named.get(name) != 0 for name in switches)
 
 
 def uses_batch_statistics(name: str, named: dict[str, Any]) -> bool:
-    return ("batch_norm" in name and bool(named.get("training"))) or bool(
-        named.get("use_input_stats")
-    )
+    """Whether it is a BatchNorm or an InstanceNorm that measures its input."""
+    if "batch_norm" in name:
+        return bool(named.get("training"))
+    return bool(named.get("use_input_stats"))

@@ -1,4 +1,4 @@
-"""The private names of PyTorch that bnfold uses. A release may move any of them, so only this file spells them out."""
+"""The private names of PyTorch that bnfold uses, in one place, since a release may move them."""
 
 import sys
 from collections.abc import Callable
@@ -15,7 +15,8 @@ NormBase = torch.nn.modules.batchnorm._NormBase
 Convolution = torch.nn.modules.conv._ConvNd
 Dropout = torch.nn.modules.dropout._DropoutNd
 
-OperatorBase, OpOverloadPacket = torch._ops.OperatorBase, torch._ops.OpOverloadPacket
+OperatorBase = torch._ops.OperatorBase
+OpOverloadPacket = torch._ops.OpOverloadPacket
 OpOverload = torch._ops.OpOverload
 HigherOrderOperator = torch._ops.HigherOrderOperator
 DisableTorchFunction = torch._C.DisableTorchFunction
@@ -25,9 +26,10 @@ detect_fake_mode = torch._guards.detect_fake_mode
 enable_python_dispatcher = python_dispatch.enable_python_dispatcher
 frozen_batch_norm = torch.ops.aten._native_batch_norm_legit_no_training.default
 pytree = torch.utils._pytree
-tree_leaves, tree_map_only = torch.utils._pytree.tree_leaves, torch.utils._pytree.tree_map_only
+tree_leaves = pytree.tree_leaves
+tree_map_only = pytree.tree_map_only
 
-# A module's own tables, which can be written to. Unlike `named_parameters`, they list None and repeated entries.
+# A module's own dicts. They can be written to, and they list None and repeated entries too.
 parameters_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 buffers_of: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_buffers")
 children_of: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter("_modules")
@@ -66,24 +68,24 @@ class OperatorMode(torch.utils._python_dispatch.TorchDispatchMode):  # type: ign
 
 
 def has_hooks(module: nn.Module) -> bool:
-    everywhere = (
-        torch.nn.modules.module._global_forward_hooks
-        or torch.nn.modules.module._global_forward_pre_hooks
-    )
-    return bool(everywhere or module._forward_hooks or module._forward_pre_hooks)
+    """Whether a forward hook runs with the module: one of its own, or a global one."""
+    registry = torch.nn.modules.module
+    global_hooks = registry._global_forward_pre_hooks, registry._global_forward_hooks
+    return any(global_hooks) or any(forward_hooks_of(module))
 
 
 def is_compiler_loaded() -> bool:
-    """If not, nothing is compiled. Ask before using `torch.compiler`, whose import takes seconds."""
+    """If not, nothing is compiled. Ask before using `torch.compiler`, which is slow to import."""
     return "torch._dynamo" in sys.modules
 
 
 def set_tensors(exported: Any, state: dict[str, Any], constants: dict[str, Any]) -> None:
-    exported._state_dict, exported._constants = state, constants
+    exported._state_dict = state
+    exported._constants = constants
 
 
 def pt2_loaders() -> tuple[Any, Any]:
-    """The reader class and the load function behind `torch.export.load`. Their import takes a second."""
+    """The reader class and the function behind `torch.export.load`, which are slow to import."""
     from torch.export.pt2_archive._package import PT2ArchiveReader, load_pt2
 
     return PT2ArchiveReader, load_pt2

@@ -1,4 +1,4 @@
-"""Find tensors in nested arguments, and move numbers between torch and numpy."""
+"""Find the tensors in modules and in nested arguments, name them by path, and convert them."""
 
 import dataclasses
 from collections import Counter
@@ -18,14 +18,14 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def named_tensors(
-    item: Any, name: str = "", inside: tuple[int, ...] = ()
+    item: Any, name: str = "", ancestors: tuple[int, ...] = ()
 ) -> Iterator[tuple[str, Tensor]]:
-    """Every tensor in nested containers and plain objects, with its path."""
+    """Every tensor in nested containers and plain objects, with a path such as `[0].logits`."""
     if isinstance(item, Tensor):
         yield name, item
-    elif id(item) not in inside:
+    elif id(item) not in ancestors:
         for key, part in _parts(item):
-            yield from named_tensors(part, f"{name}{key}", (*inside, id(item)))
+            yield from named_tensors(part, f"{name}{key}", (*ancestors, id(item)))
 
 
 def _parts(item: Any) -> list[tuple[str, Any]]:
@@ -33,14 +33,12 @@ def _parts(item: Any) -> list[tuple[str, Any]]:
         return [(f"[{key!r}]", part) for key, part in item.items()]
     if isinstance(item, list | tuple):
         return [(f"[{index}]", part) for index, part in enumerate(item)]
-    if isinstance(item, nn.Module | ModuleType) or callable(item):
+    if isinstance(item, ModuleType) or callable(item):
         return []
     if dataclasses.is_dataclass(item):
-        return [
-            (f".{field.name}", getattr(item, field.name, None))
-            for field in dataclasses.fields(item)
-        ]
-    return [(f".{key}", part) for key, part in getattr(item, "__dict__", {}).items()]
+        names = [field.name for field in dataclasses.fields(item)]
+        return [(f".{name}", getattr(item, name, None)) for name in names]
+    return [(f".{name}", part) for name, part in getattr(item, "__dict__", {}).items()]
 
 
 def tensors_in(item: Any) -> list[Tensor]:
@@ -63,6 +61,11 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
+def first_float_tensor(tensors: Mapping[str, Tensor]) -> Tensor:
+    """The weight whose dtype and device a model's inputs should have, or else a CPU float."""
+    return next((each for each in tensors.values() if each.is_floating_point()), torch.empty(0))
+
+
 def saved_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The parameters and buffers that a state dict holds."""
     unsaved = unsaved_names(dict(model.named_modules()))
@@ -77,11 +80,12 @@ def unsaved_names(modules: Mapping[str, nn.Module]) -> set[str]:
 
 
 def join(path: str, name: str) -> str:
+    """Join two dotted paths. The root's path is the empty string."""
     return f"{path}.{name}" if path and name else path or name
 
 
 def paths_around(path: str) -> list[str]:
-    """The root's path, those of the modules around this one, and its own."""
+    """The path with its ancestors, outermost first: "a.b" gives ["", "a", "a.b"]."""
     return ["", *accumulate(path.split("."), join)]
 
 
@@ -91,21 +95,19 @@ def is_inside(path: str, ancestor: str) -> bool:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether it is an ordinary dense tensor, and not a subclass that computes in its own way."""
-    ordinary = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return (
-        ordinary
-        and tensor.layout is torch.strided
-        and not tensor.is_nested
-        and not tensor.is_quantized
-    )
+    """Whether it is an ordinary dense tensor, and no subclass that computes in its own way."""
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return False
+    return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
 
 
 def memory_of(tensor: Tensor) -> int:
+    """A number that is the same for tensors that share their storage."""
     return tensor.untyped_storage().data_ptr() if is_plain(tensor) else id(tensor)
 
 
 def tied_names(tensors: Mapping[str, Tensor]) -> set[str]:
+    """The tensors that share their storage with another one."""
     holders = Counter(map(memory_of, tensors.values()))
     return {name for name, tensor in tensors.items() if holders[memory_of(tensor)] > 1}
 
@@ -115,7 +117,7 @@ def precision_of(dtype: torch.dtype) -> Precision | None:
 
 
 def to_numpy(tensor: Tensor) -> Array:
-    """Converts without loss. The array may share the tensor's memory."""
+    """Convert without loss. The array may share the tensor's memory."""
     tensor = tensor.detach()
     if tensor.is_quantized:
         tensor = tensor.dequantize()
@@ -130,7 +132,7 @@ def to_numpy(tensor: Tensor) -> Array:
 
 
 def is_channels_last(tensor: Tensor) -> bool:
-    """Compares the strides themselves, since `is_contiguous` says yes to both formats for a 1×1 kernel."""
+    """Compare the strides, since `is_contiguous` accepts a 1×1 kernel for both formats."""
     if tensor.dim() not in _CHANNELS_LAST:
         return False
     plain = torch.empty(tensor.shape, device="meta")

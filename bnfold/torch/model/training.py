@@ -1,4 +1,7 @@
-"""What counts as training mode, for a module's flag and for an operator's arguments."""
+"""Tell whether a module or an operator behaves as in training, and word the finding.
+
+An "effect" is the end of a sentence: "Dropout is in training mode, so it <effect>".
+"""
 
 from typing import Any
 
@@ -26,19 +29,19 @@ def effect_in_training(module: nn.Module) -> str | None:
         return UPDATES_STATISTICS
     if isinstance(module, Dropout) and module.p > 0:
         return f"zeroes a random {module.p:.0%} of its input"
-    inner_dropout = (
-        isinstance(module, nn.MultiheadAttention | nn.RNNBase)
-        and getattr(module, "num_layers", 2) > 1
-    )
-    return "applies dropout" if inner_dropout and module.dropout else None
+    if isinstance(module, nn.RNNBase) and module.num_layers == 1:
+        return None  # an RNN has dropout only between its layers
+    if isinstance(module, nn.MultiheadAttention | nn.RNNBase) and module.dropout:
+        return "applies dropout"
+    return None
 
 
 def operator_effect(func: Any, name: str, named: dict[str, Any]) -> str | None:
     """What an aten operator does, with these arguments, that inference should not."""
     if uses_batch_statistics(name, named) and named.get("running_var") is not None:
         return UPDATES_STATISTICS
-    is_mask = any(word in name for word in RANDOM_LAYERS) and named.get("num_layers") != 1
-    return DROPS if is_mask and is_random(func, named) else None
+    can_drop = any(word in name for word in RANDOM_LAYERS) and named.get("num_layers") != 1
+    return DROPS if can_drop and is_random(func, named) else None
 
 
 def in_training(path: str, module: nn.Module, effect: str, remedy: str = CALL_EVAL) -> Finding:
@@ -48,6 +51,7 @@ def in_training(path: str, module: nn.Module, effect: str, remedy: str = CALL_EV
 
 
 def flag_findings(model: nn.Module, remedy: str = CALL_EVAL) -> list[Finding]:
+    """A finding for each module whose `training` flag is set and has an effect."""
     effects = ((path, module, training_effect(module)) for path, module in model.named_modules())
     return [in_training(path, module, effect, remedy) for path, module, effect in effects if effect]
 
@@ -55,16 +59,17 @@ def flag_findings(model: nn.Module, remedy: str = CALL_EVAL) -> list[Finding]:
 def operator_finding(
     path: str, module: nn.Module, name: str, effect: str, remedy: str = CALL_EVAL
 ) -> Finding:
-    """The finding for a module that ran an operator in its training form, with the remedy that fits the module."""
+    """The finding for a module that ran the operator `name` as in training."""
     kind = type(module).__name__
-    code, message = "training-mode", f"{name} in {kind} {effect}"
-    if isinstance(
-        module, torch.fx.GraphModule | torch.jit.ScriptModule
-    ):  # a traced graph ignores its flag
+    code = "training-mode"
+    message = f"{name} in {kind} {effect}"
+    if isinstance(module, torch.fx.GraphModule | torch.jit.ScriptModule):
+        # A traced graph ignores its flag.
         remedy = "Call model.eval() before tracing, scripting or exporting it"
     elif module.training:
         return in_training(path, module, effect, remedy)
     else:
-        code, message = "ignores-mode", f"{message}, although the module is in eval mode"
+        code = "ignores-mode"
+        message += ", although the module is in eval mode"
         remedy = "Pass training=self.training to the functional call"
     return Finding(code=code, layer=path or kind, message=message, remedy=remedy)

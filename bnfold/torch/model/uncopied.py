@@ -1,4 +1,8 @@
-"""Find what `deepcopy` cannot copy in a model: what a copy may share with its original, and what it may not."""
+"""Find the attributes of a model that `copy.deepcopy` fails on.
+
+Locks, threads and open files hold nothing that a model computes with, so the copy shares them.
+Any other such attribute is named in the error.
+"""
 
 import copy
 import io
@@ -14,15 +18,9 @@ from torch import Tensor, nn
 from bnfold.torch.model.private import REGISTRIES
 from bnfold.torch.model.tensors import join
 
-_LOCKS = (
-    type(threading.Lock()),
-    type(threading.RLock()),
-    threading.Condition,
-    threading.Event,
-    threading.Semaphore,
-)
-_SHARED = (*_LOCKS, SemLock, threading.Thread, Executor, io.TextIOWrapper, ModuleType)
-"""These belong to the process, and hold nothing that a model computes with."""
+_LOCKS = (type(threading.Lock()), type(threading.RLock()), SemLock)
+_THREADING = (threading.Condition, threading.Event, threading.Semaphore, threading.Thread, Executor)
+_SHARED = (*_LOCKS, *_THREADING, io.TextIOWrapper, ModuleType)
 
 
 def shareable(model: nn.Module) -> dict[int, Any]:
@@ -59,7 +57,7 @@ def _parts(item: Any, path: str) -> list[tuple[str, Any]]:
     if isinstance(item, list | tuple | set):
         return [(f"{path}[{index}]", part) for index, part in enumerate(item)]
     members = dict(getattr(item, "__dict__", {}))
-    for registry in REGISTRIES if isinstance(item, nn.Module) else ():
-        table = members.pop(registry, {})
-        members |= dict(table.items())
+    if isinstance(item, nn.Module):  # write `conv`, as the user does, and not `_modules['conv']`
+        for registry in REGISTRIES:
+            members.update(members.pop(registry, {}).items())
     return [(join(path, name), part) for name, part in members.items()]

@@ -1,7 +1,10 @@
-"""The copy of a model that is recorded: each module holds its weights as plain tensors of its own."""
+"""Prepare the copy of a model that is recorded.
+
+A fold edits one module at a time, so each module of this copy holds plain tensors of its own:
+tied weights are untied, and parametrized or pruned weights are computed once and stored.
+"""
 
 import copy
-from collections import defaultdict
 from typing import Any
 
 import torch
@@ -16,7 +19,7 @@ LAYERS = (nn.Linear, Convolution)
 
 
 def baked_copy(model: nn.Module) -> nn.Module:
-    """A copy with computed weights stored and tied tensors untied, since a fold edits one module at a time."""
+    """Copy a model, with its tied tensors untied and its computed weights stored."""
     memo: dict[int, Any] = {}
     with torch.inference_mode(False):
         for module in python_modules(model).values():
@@ -27,43 +30,43 @@ def baked_copy(model: nn.Module) -> nn.Module:
         if _is_bakeable(module):
             bake(module)
         elif isinstance(module, nn.RNNBase):
-            module.to()  # lists its new weights now, or the first call would do so while it is recorded
+            module.to()  # it relists its weights now, and not during the recorded call
     return result
 
 
 def _own_copy(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    is_computed = tensor is not None and not isinstance(tensor, nn.Parameter) and is_plain(tensor)
-    return tensor.detach().clone() if tensor is not None and is_computed else copy.deepcopy(tensor)
+    if tensor is None or isinstance(tensor, nn.Parameter) or not is_plain(tensor):
+        return copy.deepcopy(tensor)
+    return tensor.detach().clone()  # deepcopy refuses a buffer that autograd computed
 
 
 def _is_bakeable(module: nn.Module) -> bool:
-    """Whether it is a layer or norm with constant weights. spectral_norm, for one, is so in eval mode only."""
+    """Whether it is a layer or a norm whose weights are the same on every call."""
     if not isinstance(module, (*LAYERS, NormBase)):
         return False
-    computing = children_of(module).get("parametrizations")
-    return computing is None or not any(
-        p.training and (buffers_of(p) or hasattr(p, "p")) for p in computing.modules()
-    )
+    parametrizations = children_of(module).get("parametrizations")
+    if parametrizations is None:
+        return True
+    # In training mode, spectral_norm updates its buffers, and a dropout (which has `p`) is random.
+    training = [part for part in parametrizations.modules() if part.training]
+    return not any(buffers_of(part) or hasattr(part, "p") for part in training)
 
 
 def python_modules(model: nn.Module) -> dict[str, nn.Module]:
-    return {
-        path: module
-        for path, module in model.named_modules()
-        if not isinstance(module, torch.jit.ScriptModule)
-    }
+    """The modules that are not TorchScript, by path."""
+    modules = model.named_modules()
+    return {path: each for path, each in modules if not isinstance(each, torch.jit.ScriptModule)}
 
 
 def add_slots(model: nn.Module) -> dict[str, Slot]:
-    """Makes a slot for each stored tensor. A layer without a bias gets a placeholder of zeros."""
-    modules, placeholders = python_modules(model), set()
+    """Make a slot for each stored tensor. A layer without a bias gets a placeholder of zeros."""
+    modules = python_modules(model)
+    placeholders = set()
     for path, module in modules.items():
-        weight = parameters_of(module).get("weight")
-        if (
-            isinstance(module, LAYERS)
-            and weight is not None
-            and parameters_of(module).get("bias", ...) is None
-        ):
+        parameters = parameters_of(module)
+        weight = parameters.get("weight")
+        lacks_bias = "bias" in parameters and parameters["bias"] is None
+        if isinstance(module, LAYERS) and weight is not None and lacks_bias:
             channels = module.out_features if isinstance(module, nn.Linear) else module.out_channels
             put(module, "bias", torch.zeros(channels, dtype=weight.dtype, device=weight.device))
             placeholders.add(join(path, "bias"))
@@ -75,17 +78,10 @@ def add_slots(model: nn.Module) -> dict[str, Slot]:
 
 
 def tied_to_embeddings(model: nn.Module) -> set[str]:
-    """The weights that are tied to an embedding. Untying would double that table, and libraries tie it again."""
-    holders: dict[int, list[str]] = defaultdict(list)
-    for path, module in python_modules(model).items():
-        for name, tensor in parameters_of(module).items():
-            holders[id(tensor)].append(join(path, name))
-    tables = (
-        module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)
-    )
-    return {
-        name
-        for table in tables
-        if "weight" in parameters_of(table)
-        for name in holders[id(table.weight)]
+    """The weights tied to an embedding. Untying would double it, and libraries tie it again."""
+    tables = {
+        id(parameters_of(module)["weight"])
+        for module in model.modules()
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and "weight" in parameters_of(module)
     }
+    return {name for name, tensor in stored_tensors(model).items() if id(tensor) in tables}
