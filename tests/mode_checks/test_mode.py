@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import bnfold
-from tests.torch.stand_ins import Lambda, Net, conv, data, norm, trained
+from tests.torch.fold_support import Classifier, Net, bn, conv, data, trained
 
 X = data(3, 4, 6, 6)
 
@@ -20,14 +20,14 @@ def findings(model, x=X):
 
 def test_a_model_in_eval_mode_has_no_findings():
     assert (
-        findings(trained(Net()), data(3, 3, 8, 8))
-        == findings(trained(Net()), data(1, 3, 8, 8))
+        findings(trained(Classifier()), data(3, 3, 8, 8))
+        == findings(trained(Classifier()), data(1, 3, 8, 8))
         == []
     )
 
 
 def test_training_batch_norm():
-    found = bnfold.check_mode(trained(nn.Sequential(conv(), norm())).train(), (X,))
+    found = bnfold.check_mode(trained(nn.Sequential(conv(), bn())).train(), (X,))
     assert [(f.code, f.layer) for f in found] == [
         ("training-mode", "1"),
         ("statistics-move", "1"),
@@ -57,27 +57,27 @@ def test_the_harm_is_measured_against_eval_mode():
 
 
 def test_functional_dropout_that_ignores_the_mode():
-    model = nn.Sequential(conv(), Lambda(lambda m, x: F.dropout(x, 0.5))).eval()
+    model = nn.Sequential(conv(), Net(lambda m, x: F.dropout(x, 0.5))).eval()
     assert findings(model) == [("ignores-mode", "1"), ("calls-differ", "1")]
-    assert findings(Lambda(lambda m, x: F.dropout(x, 0.5, m.training)).eval()) == []
+    assert findings(Net(lambda m, x: F.dropout(x, 0.5, m.training)).eval()) == []
 
 
 def test_stochastic_depth_is_found_by_what_it_runs():
-    model = Lambda(lambda m, x: x * x.new_empty(x.shape).bernoulli_(0.5) if m.training else x)
-    assert findings(model)[:2] == [("training-mode", "Lambda"), ("calls-differ", "Lambda")]
+    model = Net(lambda m, x: x * x.new_empty(x.shape).bernoulli_(0.5) if m.training else x)
+    assert findings(model)[:2] == [("training-mode", "Net"), ("calls-differ", "Net")]
 
 
 def test_batch_statistics_in_eval_mode():
-    assert findings(nn.Sequential(conv(), norm(track_running_stats=False)).eval()) == [
+    assert findings(nn.Sequential(conv(), bn(track_running_stats=False)).eval()) == [
         ("batch-dependence", "1")
     ]
-    assert findings(Lambda(lambda m, x: x - x.mean(0)).eval()) == [("batch-dependence", "Lambda")]
+    assert findings(Net(lambda m, x: x - x.mean(0)).eval()) == [("batch-dependence", "Net")]
     assert findings(nn.Sequential(nn.InstanceNorm2d(4), nn.GroupNorm(2, 4))) == []
 
 
 def test_batch_dependence_with_constant_or_integer_examples():
-    assert ("batch-dependence", "Lambda") in findings(
-        Lambda(lambda m, x: x.softmax(0)), torch.zeros(2, 3)
+    assert ("batch-dependence", "Net") in findings(
+        Net(lambda m, x: x.softmax(0)), torch.zeros(2, 3)
     )
     model = nn.Sequential(nn.Embedding(9, 4), nn.BatchNorm1d(3, track_running_stats=False))
     assert findings(trained(model), torch.tensor([[1, 2, 3], [4, 5, 6]])) == [
@@ -100,7 +100,7 @@ def test_time_on_the_first_axis_is_only_a_note():
 
 
 def test_batch_of_one():
-    pooled = trained(nn.Sequential(conv(), norm(), nn.AdaptiveAvgPool2d(1))).train()
+    pooled = trained(nn.Sequential(conv(), bn(), nn.AdaptiveAvgPool2d(1))).train()
     assert torch.allclose(copy.deepcopy(pooled)(X[:1]).flatten(), pooled[1].bias, atol=1e-5)
     (finding,) = (f for f in bnfold.check_mode(pooled, (X[:1],)) if f.code == "batch-of-one")
     assert finding.layer == "1" and "β" in finding.message
@@ -126,7 +126,7 @@ def test_nothing_changes():
     def body(m, x):
         return m.b(F.dropout(x.add_(random.random() + np.random.rand())))
 
-    model, x = trained(Lambda(body, b=norm())).train(), X.clone()
+    model, x = trained(Net(body, b=bn())).train(), X.clone()
     state, generators = (
         copy.deepcopy(model.state_dict()),
         (torch.get_rng_state(), random.getstate()),
@@ -146,7 +146,7 @@ def test_nothing_changes():
     "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
 )
 def test_torchscript_and_exported_programs():
-    model = trained(nn.Sequential(conv(), norm())).train()
+    model = trained(nn.Sequential(conv(), bn())).train()
     traced = torch.jit.trace(copy.deepcopy(model), X, check_trace=False).eval()
     for frozen in torch.jit.script(model), traced, torch.export.export(model, (X,)):
         assert list(dict(findings(frozen)))[:3] == [
@@ -159,9 +159,9 @@ def test_torchscript_and_exported_programs():
 
 def test_check_mode_errors():
     with pytest.raises(bnfold.InputError, match="example"):
-        bnfold.check_mode(Net())
+        bnfold.check_mode(Classifier())
     with pytest.raises(bnfold.InputError, match="fails on the example"):
-        bnfold.check_mode(Net(), (X,))
+        bnfold.check_mode(Classifier(), (X,))
     with pytest.raises(bnfold.InputError, match="Module"):
         bnfold.check_mode("model.onnx")
 
@@ -184,26 +184,26 @@ class Noisy(nn.Module):
 
 
 LAYERS = {
-    "batch norm": norm,
+    "batch norm": bn,
     "sync": lambda: nn.SyncBatchNorm(4),
     "instance norm": lambda: nn.InstanceNorm2d(4, track_running_stats=True),
     "dropout": nn.Dropout,
     "channel dropout": lambda: nn.Dropout2d(inplace=True),
     "alpha dropout": nn.AlphaDropout,
     "rrelu": nn.RReLU,
-    "functional": lambda: Lambda(lambda m, x: F.dropout(x, 0.2, m.training)),
-    "builtin": lambda: Lambda(lambda m, x: torch.dropout(x, 0.2, m.training)),
-    "attention": lambda: Lambda(attention),
-    "stochastic depth": lambda: Lambda(
+    "functional": lambda: Net(lambda m, x: F.dropout(x, 0.2, m.training)),
+    "builtin": lambda: Net(lambda m, x: torch.dropout(x, 0.2, m.training)),
+    "attention": lambda: Net(attention),
+    "stochastic depth": lambda: Net(
         lambda m, x: x * torch.empty(1).bernoulli_(0.9) if m.training else x
     ),
     "depth by rand": lambda: Noisy(lambda: torch.rand(1)),
     "depth by Python's random": lambda: Noisy(random.random),
-    "transformer": lambda: Lambda(
+    "transformer": lambda: Net(
         lambda m, x: m.inner(x[0]), inner=nn.TransformerEncoderLayer(6, 2, 8)
     ),
-    "lstm": lambda: Lambda(lambda m, x: m.rnn(x[0]), rnn=nn.LSTM(6, 2, 2, dropout=0.1)),
-    "packed gru": lambda: Lambda(packed, rnn=nn.GRU(6, 2, 2, dropout=0.1)),
+    "lstm": lambda: Net(lambda m, x: m.rnn(x[0]), rnn=nn.LSTM(6, 2, 2, dropout=0.1)),
+    "packed gru": lambda: Net(packed, rnn=nn.GRU(6, 2, 2, dropout=0.1)),
 }
 
 
@@ -221,7 +221,7 @@ def test_require_eval_raises_before_anything_moves(layer):
 
 def test_require_eval_allows_what_the_mode_does_not_change():
     model = nn.Sequential(
-        conv(), nn.Dropout(0), nn.InstanceNorm2d(4), norm(track_running_stats=False)
+        conv(), nn.Dropout(0), nn.InstanceNorm2d(4), bn(track_running_stats=False)
     )
     with bnfold.require_eval():
         assert model(X).shape == X.shape
@@ -235,7 +235,7 @@ def test_require_eval_allows_what_the_mode_does_not_change():
 def test_require_eval_and_functional_dropout():
     with bnfold.require_eval():
         with pytest.raises(bnfold.TrainingModeError, match=r"training=self\.training") as caught:
-            Lambda(lambda m, x: F.dropout(x)).eval()(X)
+            Net(lambda m, x: F.dropout(x)).eval()(X)
         with pytest.raises(bnfold.TrainingModeError, match="training=False"):
             F.dropout(X)
     assert caught.value.findings[0].code == "ignores-mode"
@@ -247,25 +247,25 @@ def test_require_eval_nests_and_decorates():
         return model(X)
 
     with bnfold.require_eval():
-        serve(norm().eval())
+        serve(bn().eval())
         with pytest.raises(bnfold.TrainingModeError):
-            norm()(X)
+            bn()(X)
     with pytest.raises(bnfold.TrainingModeError):
-        serve(norm())
-    assert norm()(X).shape == X.shape
+        serve(bn())
+    assert bn()(X).shape == X.shape
 
 
 def test_require_eval_leaves_other_threads_alone():
     results = []
     with bnfold.require_eval():
-        thread = threading.Thread(target=lambda: results.append(norm()(X)))
+        thread = threading.Thread(target=lambda: results.append(bn()(X)))
         thread.start()
         thread.join()
     assert len(results) == 1
 
 
 def test_require_eval_sees_exported_and_compiled_models():
-    model = nn.Sequential(conv(), norm())
+    model = nn.Sequential(conv(), bn())
     for wrapped in torch.export.export(model, (X,)).module(), torch.compile(model, backend="eager"):
         wrapped(X)
         with pytest.raises(bnfold.TrainingModeError), bnfold.require_eval():
@@ -276,5 +276,5 @@ def test_require_eval_sees_exported_and_compiled_models():
 
 def test_folding_works_inside_require_eval():
     with bnfold.require_eval():
-        result = bnfold.fold(trained(nn.Sequential(conv(), norm())), (X,), bench=False)
+        result = bnfold.fold(trained(nn.Sequential(conv(), bn())), (X,), bench=False)
     assert result.report.batch_norms.after == 0

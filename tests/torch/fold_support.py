@@ -1,4 +1,4 @@
-"""Small models with random statistics, and a judge of folds that does not rely on bnfold's own verification."""
+"""Small models for the PyTorch tests, and checks that do not rely on bnfold's own verification."""
 
 import copy
 
@@ -26,6 +26,8 @@ class Net(nn.Module):
 
 
 class FrozenNorm(nn.Module):
+    """A BatchNorm in plain arithmetic, as detection models have it."""
+
     def __init__(self, channels=4):
         super().__init__()
         for name in ("weight", "bias", "running_mean", "running_var"):
@@ -33,15 +35,17 @@ class FrozenNorm(nn.Module):
 
     def forward(self, x):
         scale = self.weight * (self.running_var + 1e-3).rsqrt()
-        return x * scale.view(1, -1, 1, 1) + (self.bias - self.running_mean * scale).view(
-            1, -1, 1, 1
-        )
+        scaled = x * scale.view(1, -1, 1, 1)
+        return scaled + (self.bias - self.running_mean * scale).view(1, -1, 1, 1)
 
 
 class NormAct(nn.BatchNorm2d):
+    """A BatchNorm that holds its activation, as timm's does."""
+
     def __init__(self, channels=4):
         super().__init__(channels)
-        self.drop, self.act = nn.Identity(), nn.ReLU(inplace=True)
+        self.drop = nn.Identity()
+        self.act = nn.ReLU(inplace=True)
 
     def forward(self, x):
         x = nn.functional.batch_norm(
@@ -51,18 +55,33 @@ class NormAct(nn.BatchNorm2d):
 
 
 class RepBlock(nn.Module):
+    """Three branches that merge into one convolution, as in RepVGG."""
+
     def __init__(self):
         super().__init__()
-        self.dense, self.point = (
-            nn.Sequential(conv(bias=False), bn()),
-            nn.Sequential(conv(1, bias=False), bn()),
-        )
-        self.identity, self.act = bn(), nn.ReLU(inplace=True)
+        self.dense = nn.Sequential(conv(bias=False), bn())
+        self.point = nn.Sequential(conv(1, bias=False), bn())
+        self.identity = bn()
+        self.act = nn.ReLU(inplace=True)
 
     def forward(self, image):
         total = self.dense(image)
         total += self.point(image)
         return self.act(total + self.identity(image))
+
+
+class Classifier(nn.Module):
+    """One BatchNorm folds, three merge with their branches, and one must stay."""
+
+    def __init__(self, width=3, stride=1, activation=nn.Tanh):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 4, 3, stride, bias=False), bn(), activation())
+        self.block = RepBlock()
+        self.stuck = nn.Sequential(nn.Tanh(), bn(), nn.Tanh())
+        self.head = nn.Linear(4, width)
+
+    def forward(self, x):
+        return self.head(self.stuck(self.block(self.stem(x))).mean((2, 3)))
 
 
 def conv(kernel=3, **options):
@@ -74,11 +93,16 @@ def bn(**options):
 
 
 def pair(body, **parts):
+    """A `Net` that has a convolution `c` and a BatchNorm `b`."""
     return Net(body, **{"c": conv(), "b": bn(), **parts})
 
 
 class Headed(nn.Module):
-    """Puts a layer after each result of a model, whose own layers are then not the last ones."""
+    """Puts a layer after each result of a model.
+
+    No BatchNorm folds forward into a module's last layer. A test of such a fold, or of why it must
+    not be made, needs this wrapper, or it passes whatever the code does.
+    """
 
     def __init__(self, inner):
         super().__init__()
@@ -94,16 +118,21 @@ def parameter(*shape):
     return nn.Parameter(torch.randn(shape) / 2)
 
 
+def data(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def tensors_of(module, recurse=True):
+    return dict(module.named_parameters("", recurse)) | dict(module.named_buffers("", recurse))
+
+
 @torch.no_grad()
 def randomised(model, negative=True):
-    """In eval mode. A fresh norm is the identity, and would hide every fault."""
+    """In eval mode, with random norms. A fresh norm is the identity, and would hide every fault."""
     norms = nn.modules.batchnorm._NormBase | nn.LayerNorm | nn.GroupNorm | nn.RMSNorm
     for module in model.modules():
         if isinstance(module, norms):
-            for name, tensor in (
-                *module.named_parameters(recurse=False),
-                *module.named_buffers(recurse=False),
-            ):
+            for name, tensor in tensors_of(module, recurse=False).items():
                 if name in ("weight", "running_var"):
                     tensor.uniform_(0.5, 1.5)
                 elif tensor.is_floating_point():
@@ -113,14 +142,29 @@ def randomised(model, negative=True):
     return model.eval()
 
 
+@torch.no_grad()
+def trained(model, seed=0):
+    """In eval mode, with every weight drawn from the seed, so that a second call gives the same."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, tensor in model.state_dict().items():
+        if name.endswith("running_var"):
+            tensor.copy_(torch.rand(tensor.shape, generator=generator) + 0.3)
+        elif tensor.is_floating_point():
+            spread = 0.8 if tensor.dim() == 1 else 0.3
+            tensor.copy_(torch.randn(tensor.shape, generator=generator) * spread)
+    return model.eval()
+
+
 class Census(TorchDispatchMode):
+    """Lists the operators that run."""
+
     def __init__(self):
         super().__init__()
         self.names = []
 
     @classmethod
     def _should_skip_dynamo(cls):
-        return False
+        return False  # the default imports the compiler, which takes seconds
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.names.append(func.__name__)
@@ -137,24 +181,26 @@ def count(word, model, *args):
 
 @torch.no_grad()
 def assert_same(first, second, *args, tolerance=2e-5):
-    given = [[arg.clone() for arg in args] for _ in range(2)]
-    expected, actual = tree_leaves(first(*given[0])), tree_leaves(second(*given[1]))
-    for wanted, got in zip(expected + given[0], actual + given[1], strict=True):
-        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
-        assert (got - wanted).abs().max() <= tolerance * wanted.abs().max()
+    """Check that two models give the same results, and write the same into their arguments."""
+
+    def run(model):
+        given = [arg.clone() for arg in args]
+        return tree_leaves(model(*given)) + given
+
+    for expected, actual in zip(run(first), run(second), strict=True):
+        assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+        assert (actual - expected).abs().max() <= tolerance * expected.abs().max()
 
 
 def fold(model, shape=IMAGE, others=(), **options):
-    """Fold, and check on unseen inputs that the result is right and the source untouched."""
-    state = copy.deepcopy(dict(model.named_parameters()) | dict(model.named_buffers()))
+    """Fold, and check that the source is untouched and the result right, also at `others` sizes."""
+    before = copy.deepcopy(tensors_of(model))
     result = bnfold.fold(model, (torch.randn(shape),), bench=False, **options)
-    torch.testing.assert_close(
-        dict(model.named_parameters()) | dict(model.named_buffers()), state, rtol=0, atol=0
-    )
-    assert type(result.model) is type(model) or (
-        "_folded" in result.model._modules and isinstance(result.model, type(model))
-    )
-    for other in (shape[0] + 3, *shape[1:]), *others:
+    torch.testing.assert_close(tensors_of(model), before, rtol=0, atol=0)
+    assert isinstance(result.model, type(model))
+    assert type(result.model).__name__ == type(model).__name__
+    larger_batch = (shape[0] + 3, *shape[1:])
+    for other in larger_batch, *others:
         assert_same(model, result.model, torch.randn(other))
     return result
 

@@ -80,10 +80,8 @@ def test_merged(name, calls):
     assert result.report.merged
     assert result.report.batch_norms.after == 0
     assert count("conv", result.model, torch.randn(IMAGE)) == convolutions
-    assert (
-        sum(isinstance(module, nn.Conv2d) for module in result.model.modules())
-        == result.report.layers.after
-    )
+    layers = [module for module in result.model.modules() if isinstance(module, nn.Conv2d)]
+    assert len(layers) == result.report.layers.after
 
 
 def test_linear_branches():
@@ -164,9 +162,8 @@ NOT_MERGED = {
 @pytest.mark.parametrize("name", NOT_MERGED)
 def test_not_merged(name):
     torch.manual_seed(0)
-    assert not fold(
-        randomised(NOT_MERGED[name]()), others=[(1, 4, 7, 9)], verify=False
-    ).report.merged
+    model = randomised(NOT_MERGED[name]())
+    assert not fold(model, others=[(1, 4, 7, 9)], verify=False).report.merged
 
 
 class Starred(RepBlock):
@@ -187,9 +184,8 @@ CAUSES = {
 
 @pytest.mark.parametrize("cause", CAUSES)
 def test_report_says_why_a_block_is_not_merged(cause):
-    report = fold(
-        randomised(Net(lambda m, x: m.stage(x), stage=CAUSES[cause]())), verify=False
-    ).report
+    model = randomised(Net(lambda m, x: m.stage(x), stage=CAUSES[cause]()))
+    report = fold(model, verify=False).report
     (note,) = (note for note in report.notes if "not merged" in note)
     assert "'stage" in note and cause in note
 
@@ -258,6 +254,5 @@ def test_leftover(form, make, shape, fits_a_conv):
 
 
 def test_leftover_leaves_batch_statistics_alone():
-    assert reasons(fold(Sequential(bn(track_running_stats=False)).eval(), leftover="conv")) == [
-        "batch-statistics"
-    ]
+    model = Sequential(bn(track_running_stats=False)).eval()
+    assert reasons(fold(model, leftover="conv")) == ["batch-statistics"]

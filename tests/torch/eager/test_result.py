@@ -61,9 +61,8 @@ def test_pickle_and_deepcopy(models):
 
 
 def test_compile(models):
-    assert_same(
-        models[0], torch.compile(models[1], backend="eager", fullgraph=True), torch.randn(IMAGE)
-    )
+    model, folded = models
+    assert_same(model, torch.compile(folded, backend="eager", fullgraph=True), torch.randn(IMAGE))
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -108,9 +107,7 @@ def test_folding_again_changes_nothing(models):
 
 
 def test_no_memory_is_shared_with_the_source(models):
-    first, second = (
-        {tensor.data_ptr() for tensor in model.state_dict().values()} for model in models
-    )
+    first, second = ({x.data_ptr() for x in model.state_dict().values()} for model in models)
     assert first.isdisjoint(second)
 
 
@@ -147,9 +144,7 @@ def test_dtype_is_kept(dtype, tolerance):
     model, x = nested().to(dtype), torch.randn(IMAGE, dtype=dtype)
     result = bnfold.fold(model, (x,), bench=False)
     assert result.report.batch_norms.after == 0
-    assert {tensor.dtype for tensor in (*result.model.parameters(), *result.model.buffers())} == {
-        dtype
-    }
+    assert {tensor.dtype for tensor in result.model.state_dict().values()} == {dtype}
     assert_same(model, result.model, x, tolerance=tolerance)
 
 
@@ -169,10 +164,8 @@ def test_memory_format_and_requires_grad_are_kept():
     model = nested().to(memory_format=torch.channels_last).requires_grad_(False)
     folded = fold(model).model
     weights = [tensor for tensor in folded.parameters() if tensor.dim() == 4]
-    assert all(
-        w.is_contiguous(memory_format=torch.channels_last) and not w.is_contiguous()
-        for w in weights
-    )
+    assert all(weight.is_contiguous(memory_format=torch.channels_last) for weight in weights)
+    assert weights and not any(weight.is_contiguous() for weight in weights)
     assert not any(tensor.requires_grad for tensor in folded.parameters())
 
 
@@ -218,10 +211,8 @@ def test_report_counts_and_timing():
     result = bnfold.fold(model, x)
     report = result.report
     assert (report.batch_norms.before, report.layers.before, report.layers.after) == (6, 5, 4)
-    assert (report.operators.before, report.operators.after) == (
-        count("", model, x),
-        count("", result.model, x),
-    )
+    assert report.operators.before == count("", model, x)
+    assert report.operators.after == count("", result.model, x)
     assert "eager PyTorch" in report.timings[0].setting
 
 

@@ -1,3 +1,5 @@
+"""`result.save` and `bnfold.load`, for modules."""
+
 import copy
 import json
 import os
@@ -6,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import onnx
 import onnxruntime
 import pytest
 import safetensors.torch
@@ -17,7 +20,7 @@ from torch.nn import functional as F
 import bnfold
 from bnfold.torch.files import exporting
 from bnfold.torch.files.checkpoint import read_checkpoint, read_safetensors, write_checkpoint
-from tests.torch.stand_ins import Branches, Lambda, Net, assert_same, conv, data, norm, trained
+from tests.torch.fold_support import Classifier, Net, RepBlock, assert_same, bn, conv, data, trained
 
 ROOT = Path(__file__).parents[3]
 X = data(2, 3, 8, 8)
@@ -30,7 +33,7 @@ def fold(model, x, **options):
 
 @pytest.fixture(scope="module")
 def result():
-    return fold(trained(Net()), X, leftover="conv")
+    return fold(trained(Classifier()), X, leftover="conv")
 
 
 @pytest.fixture
@@ -41,86 +44,84 @@ def saved(result, tmp_path):
 
 def test_another_process_loads_it_without_an_example(result, saved):
     code = (
-        "import sys, bnfold; from tests.torch.stand_ins import Net, data\n"
-        "print(bnfold.load(sys.argv[1], Net())(data(3, 3, 9, 9)).tolist())"
+        "import sys, bnfold; from tests.torch.fold_support import Classifier, data\n"
+        "print(bnfold.load(sys.argv[1], Classifier())(data(3, 3, 9, 9)).tolist())"
     )
     done = subprocess.run(
         [sys.executable, "-c", code, saved], cwd=ROOT, capture_output=True, text=True, check=True
     )
-    assert torch.allclose(
-        torch.tensor(json.loads(done.stdout)), result.model(data(3, 3, 9, 9)), atol=1e-6
-    )
+    printed = torch.tensor(json.loads(done.stdout))
+    assert torch.allclose(printed, result.model(data(3, 3, 9, 9)), atol=1e-6)
 
 
 def tied():
-    model = nn.Sequential(conv(), norm(), nn.Tanh(), conv(), nn.Tanh(), conv())
+    model = nn.Sequential(conv(), bn(), nn.Tanh(), conv(), nn.Tanh(), conv())
     model[5].weight = model[3].weight
     return model
 
 
 def with_unsaved_buffer():
-    model = Lambda(lambda m, x: m.b(m.c(x)).tanh() * m.mask, c=conv(), b=norm())
+    model = Net(lambda m, x: m.b(m.c(x)).tanh() * m.mask, c=conv(), b=bn())
     model.register_buffer("mask", torch.rand(6), persistent=False)
     return model
 
 
 def called_twice():
-    pair = nn.Sequential(conv(), norm(), nn.Tanh())
+    pair = nn.Sequential(conv(), bn(), nn.Tanh())
     return nn.Sequential(pair, pair)
 
 
 KINDS = {
-    "merge in the root": (Branches, {}),
+    "merge in the root": (RepBlock, {}),
     "leftover affine": (
-        lambda: nn.Sequential(nn.Tanh(), norm(), nn.Tanh()),
+        lambda: nn.Sequential(nn.Tanh(), bn(), nn.Tanh()),
         {"leftover": "affine"},
     ),
-    "a norm stays": (lambda: nn.Sequential(nn.Tanh(), norm(), norm(), nn.Tanh()), {}),
+    "a norm stays": (lambda: nn.Sequential(nn.Tanh(), bn(), bn(), nn.Tanh()), {}),
     "nothing to fold": (conv, {}),
     "tied": (tied, {}),
     "called twice": (called_twice, {}),
     "unsaved buffer": (with_unsaved_buffer, {}),
     "weight norm": (
-        lambda: nn.Sequential(nn.utils.parametrizations.weight_norm(conv()), norm()),
+        lambda: nn.Sequential(nn.utils.parametrizations.weight_norm(conv()), bn()),
         {},
     ),
     "spectral norm that stays": (
-        lambda: nn.Sequential(conv(), norm(), nn.Tanh(), nn.utils.spectral_norm(conv())),
+        lambda: nn.Sequential(conv(), bn(), nn.Tanh(), nn.utils.spectral_norm(conv())),
         {},
     ),
-    "new bias": (lambda: Lambda(lambda m, x: m.b(F.conv2d(x, m.w)), w=conv().weight, b=norm()), {}),
+    "new bias": (lambda: Net(lambda m, x: m.b(F.conv2d(x, m.w)), w=conv().weight, b=bn()), {}),
     "cancelled bias": (
-        lambda: nn.Sequential(conv(), nn.InstanceNorm2d(4, affine=True), conv(1)),
+        lambda: nn.Sequential(
+            conv(), nn.InstanceNorm2d(4, affine=True), conv(1), nn.Tanh(), conv()
+        ),
         {"norm_affine": True},
     ),
-    "data parallel": (lambda: nn.DataParallel(nn.Sequential(conv(), norm())), {}),
+    "data parallel": (lambda: nn.DataParallel(nn.Sequential(conv(), bn())), {}),
 }
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_round_trip(kind, tmp_path):
     make, options = KINDS[kind]
-    folded = fold(trained(make()), IMAGE, **options)
+    folded = fold(trained(make()), IMAGE, verify=False, **options)
     folded.save(tmp_path / "m.safetensors")
     blank = make()
     before = repr(blank)
     loaded = bnfold.load(tmp_path / "m.safetensors", blank)
-    assert repr(loaded) == repr(folded.model) and not any(
-        module.training for module in loaded.modules()
-    )
-    assert [name for name, _ in loaded.named_parameters()] == [
-        name for name, _ in folded.model.named_parameters()
-    ]
+    assert repr(loaded) == repr(folded.model)
+    assert not any(module.training for module in loaded.modules())
+    assert list(dict(loaded.named_parameters())) == list(dict(folded.model.named_parameters()))
     assert torch.equal(loaded(IMAGE), folded.model(IMAGE))
     assert repr(blank) == before and blank.training
 
 
 def test_dtype_and_memory_format_come_from_the_file(tmp_path):
-    model = trained(Net()).to(torch.bfloat16, memory_format=torch.channels_last)
+    model = trained(Classifier()).to(torch.bfloat16, memory_format=torch.channels_last)
     folded = fold(model, X.bfloat16(), verify=False)
     folded.save(tmp_path / "m.SAFETENSORS")
     with torch.device("meta"):
-        blank = Net()
+        blank = Classifier()
     with torch.inference_mode():
         loaded = bnfold.load(tmp_path / "m.SAFETENSORS", blank)
     loaded = dict(loaded.named_parameters())
@@ -130,38 +131,47 @@ def test_dtype_and_memory_format_come_from_the_file(tmp_path):
 
 
 def test_a_layer_kept_in_training_mode_stays_so(tmp_path):
-    model = trained(nn.Sequential(conv(), norm(), nn.Dropout()))
+    model = trained(nn.Sequential(conv(), bn(), nn.Dropout()))
     model[2].train()
     fold(model, IMAGE, keep="2").save(tmp_path / "m.safetensors")
-    loaded = bnfold.load(tmp_path / "m.safetensors", nn.Sequential(conv(), norm(), nn.Dropout()))
+    loaded = bnfold.load(tmp_path / "m.safetensors", nn.Sequential(conv(), bn(), nn.Dropout()))
     assert [module.training for module in loaded] == [False, False, True]
+
+
+def changed(change):
+    model = Classifier()
+    change(model)
+    return model
 
 
 @pytest.mark.parametrize(
     ("model", "words"),
     [
-        (Net(width=5), "'head.weight' has the shape"),
-        (Net(stride=2), "'stem.0' has stride"),
-        (Net(activation=nn.ReLU), "is a ReLU, not a Tanh"),
-        (Branches(), "is a Branches, not a Net"),
+        (Classifier(width=5), "'head.weight' has the shape"),
+        (Classifier(stride=2), "'stem.0' has stride"),
+        (Classifier(activation=nn.ReLU), "is a ReLU, not a Tanh"),
+        (RepBlock(), "is a RepBlock, not a Classifier"),
+        (changed(lambda m: m.stuck.pop(2)), "it has no module 'stuck.2'"),
+        (changed(lambda m: m.stuck.append(nn.Tanh())), "an extra module 'stuck.3'"),
+        (changed(lambda m: setattr(m.head, "bias", None)), "it has no tensor 'head.bias'"),
+        (changed(lambda m: m.register_buffer("gain", torch.ones(1))), "an extra tensor 'gain'"),
     ],
 )
 def test_another_architecture(saved, model, words):
     before = repr(model), copy.deepcopy(model.state_dict())
     with pytest.raises(bnfold.InputError, match=words):
         bnfold.load(saved, model)
-    assert repr(model) == before[0] and all(
-        map(torch.equal, model.state_dict().values(), before[1].values())
-    )
+    assert repr(model) == before[0]
+    assert all(map(torch.equal, model.state_dict().values(), before[1].values()))
 
 
 def test_other_wrong_arguments(result, saved, tmp_path):
     with pytest.raises(bnfold.InputError, match="as it was before folding"):
         bnfold.load(saved, result.model)
     with pytest.raises(bnfold.InputError, match="unfolded instance"):
-        bnfold.load(saved, Net)
+        bnfold.load(saved, Classifier)
     with pytest.raises(bnfold.InputError, match="No such file"):
-        bnfold.load(tmp_path / "none.safetensors", Net())
+        bnfold.load(tmp_path / "none.safetensors", Classifier())
 
 
 def test_foreign_and_newer_files(saved, tmp_path):
@@ -178,11 +188,14 @@ def test_foreign_and_newer_files(saved, tmp_path):
     ):
         write()
         with pytest.raises(bnfold.InputError, match=words):
-            bnfold.load(other, Net())
+            bnfold.load(other, Classifier())
 
 
 def test_a_corrupt_file_is_refused_or_right(result, saved):
-    whole, rng, blank, refused = saved.read_bytes(), random.Random(0), Net(), 0
+    whole = saved.read_bytes()
+    rng = random.Random(0)
+    blank = Classifier()
+    refused = 0
     for trial in range(150):
         content, place = bytearray(whole), rng.randrange(len(whole))
         content[place] ^= 1 << rng.randrange(8)
@@ -201,6 +214,7 @@ def test_a_corrupt_file_is_refused_or_right(result, saved):
         {"call": "merged.forward.__globals__", "args": []},
         {"call": ["merged"], "args": []},
         {"op": "from_file", "args": ["x"]},
+        {"op": "clone", "args": [{"value": 0}], "kwargs": {"memory_format": {"format": "hub"}}},
         {"op": "relu", "args": [[{"tensor": "__class__"}]]},
         {"op": "relu", "args": [], "kwargs": {"self": {"tensor": "merged.weight.data"}}},
     ],
@@ -210,7 +224,7 @@ def test_a_program_reaches_only_children_tensors_and_listed_operators(saved, ste
     description["recipe"]["programs"]["block"]["steps"].append(step)
     write_checkpoint(saved, tensors, description)
     with pytest.raises(bnfold.InputError, match="damaged"):
-        bnfold.load(saved, Net())
+        bnfold.load(saved, Classifier())
 
 
 @pytest.mark.parametrize(
@@ -228,7 +242,7 @@ def test_a_description_that_does_not_fit(saved, spoil):
     spoil(tensors, description)
     write_checkpoint(saved, tensors, description)
     with pytest.raises(bnfold.InputError, match="damaged"):
-        bnfold.load(saved, Net())
+        bnfold.load(saved, Classifier())
 
 
 def test_a_failed_write_leaves_the_earlier_file(result, saved, monkeypatch):
@@ -258,12 +272,8 @@ def test_what_cannot_be_written(result, tmp_path):
     with pytest.raises(bnfold.InputError, match="does not exist"):
         result.save(tmp_path / "none" / "m.onnx")
     with pytest.raises(bnfold.InputError, match="_extra_state"):
-        fold(nn.Sequential(conv(), norm(), Counting()).eval(), IMAGE).save(
-            tmp_path / "m.safetensors"
-        )
-    branching = trained(
-        Lambda(lambda m, x: m.b(m.c(x)) if x.abs().sum() > 0 else x, c=conv(), b=norm())
-    )
+        fold(nn.Sequential(conv(), bn(), Counting()).eval(), IMAGE).save(tmp_path / "m.safetensors")
+    branching = trained(Net(lambda m, x: m.b(m.c(x)) if x.abs().sum() > 0 else x, c=conv(), b=bn()))
     with pytest.raises(bnfold.InputError, match=r"torch\.export fails"):
         fold(branching, IMAGE).save(tmp_path / "m.pt2")
     assert not os.listdir(tmp_path)
@@ -273,7 +283,7 @@ def test_pt2(result, tmp_path):
     result.save(tmp_path / "m.pt2")
     program = torch.export.load(tmp_path / "m.pt2")
     assert "batch_norm" not in str(program.graph)
-    assert_same(trained(Net()), program.module(), data(2, 3, 8, 8, seed=1))
+    assert_same(trained(Classifier()), program.module(), data(2, 3, 8, 8, seed=1))
 
 
 def test_onnx_with_and_without_external_data(result, tmp_path, monkeypatch):
@@ -283,21 +293,20 @@ def test_onnx_with_and_without_external_data(result, tmp_path, monkeypatch):
 
     result.save(tmp_path / "m.onnx")
     assert os.listdir(tmp_path) == ["m.onnx"]
-    assert_same(trained(Net()), run, X)
+    assert_same(trained(Classifier()), run, X)
     monkeypatch.setattr(exporting, "MAX_INLINE_BYTES", 0)
     (tmp_path / "m.onnx.data").write_text("an earlier model's")
     result.save(tmp_path / "m.onnx")
     assert sorted(os.listdir(tmp_path)) == ["m.onnx", "m.onnx.1.data", "m.onnx.data"]
-    assert (tmp_path / "m.onnx.1.data").stat().st_size and (
-        tmp_path / "m.onnx.data"
-    ).read_text() == "an earlier model's"
-    assert_same(trained(Net()), run, X)
+    assert (tmp_path / "m.onnx.1.data").stat().st_size
+    assert (tmp_path / "m.onnx.data").read_text() == "an earlier model's"
+    assert_same(trained(Classifier()), run, X)
 
 
 class Remarked(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layers = nn.Sequential(conv(), norm())
+        self.layers = nn.Sequential(conv(), bn())
 
     def forward(self, x):
         return self.layers(x).relu()  # a confidential remark
@@ -325,7 +334,7 @@ def other_when_exported(m, x):
 
 @pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
 def test_an_export_that_computes_something_else_is_not_written(suffix, tmp_path):
-    model = trained(Lambda(other_when_exported, layers=nn.Sequential(conv(), norm())))
+    model = trained(Net(other_when_exported, layers=nn.Sequential(conv(), bn())))
     result = bnfold.fold(model, (data(2, 4, 6, 6),), bench=False)
     with pytest.raises(bnfold.InputError, match="exporter changes the model"):
         result.save(tmp_path / f"m{suffix}")
@@ -339,8 +348,8 @@ def test_an_onnx_file_with_mixed_arguments_and_results(tmp_path):
             return {"y": y, "nothing": None, "labels": y.argmax(1), "noise": torch.rand_like(y)}
 
     x = data(2, 4, 6, 6).double()
-    result = bnfold.fold(
-        trained(Mixed()).double(), (x, 2), {"unused": None, "shift": x}, bench=False
-    )
-    result.save(tmp_path / "m.onnx")
-    assert (tmp_path / "m.onnx").exists()
+    model = trained(Mixed()).double()
+    bnfold.fold(model, (x, 2), {"unused": None, "shift": x}, bench=False).save(tmp_path / "m.onnx")
+    graph = onnx.load(tmp_path / "m.onnx").graph
+    assert [each.name for each in graph.input] == ["x", "shift"]
+    assert len(graph.output) == 3

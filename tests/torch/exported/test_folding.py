@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 import bnfold
 from bnfold.torch.apply import numbers
-from tests.torch.stand_ins import Lambda, Net, assert_same, conv, data, norm, trained
+from tests.torch.fold_support import Classifier, Net, assert_same, bn, conv, data, trained
 
 IMAGE = (2, 4, 6, 6)
 BATCH = ({0: Dim.AUTO},)
@@ -47,7 +47,7 @@ class Frozen(nn.Module):
 def tied():
     first, second = conv(), conv()
     second.weight = first.weight
-    return nn.Sequential(first, norm(), nn.Tanh(), second)
+    return nn.Sequential(first, bn(), nn.Tanh(), second)
 
 
 def overwritten(m, x):
@@ -68,32 +68,32 @@ def matrix():
 
 FOLDS = {
     "transposed": (
-        lambda: nn.Sequential(nn.ConvTranspose2d(4, 4, 3, groups=2, bias=False), norm()),
+        lambda: nn.Sequential(nn.ConvTranspose2d(4, 4, 3, groups=2, bias=False), bn()),
         IMAGE,
     ),
     "linear without bias": (
         lambda: nn.Sequential(nn.Linear(4, 4, bias=False), nn.BatchNorm1d(4)),
         (3, 4),
     ),
-    "matmul": (lambda: Lambda(lambda m, x: m.b(x @ m.w), w=matrix(), b=nn.BatchNorm1d(4)), (3, 4)),
+    "matmul": (lambda: Net(lambda m, x: m.b(x @ m.w), w=matrix(), b=nn.BatchNorm1d(4)), (3, 4)),
     "forward": (
-        lambda: nn.Sequential(norm(), nn.Dropout(), nn.Flatten(), nn.Linear(144, 2)),
+        lambda: nn.Sequential(bn(), nn.Dropout(), nn.Flatten(), nn.Linear(144, 2)),
         IMAGE,
     ),
     "frozen": (lambda: nn.Sequential(conv(bias=False), Frozen(), nn.ReLU(inplace=True)), IMAGE),
     "weight norm": (
-        lambda: nn.Sequential(nn.utils.parametrizations.weight_norm(conv()), norm()),
+        lambda: nn.Sequential(nn.utils.parametrizations.weight_norm(conv()), bn()),
         IMAGE,
     ),
     "tied weights": (tied, IMAGE),
     "one norm twice": (
-        lambda: Lambda(lambda m, x: (m.b(m.c(x)), m.b(m.d(x))), c=conv(), d=conv(), b=norm()),
+        lambda: Net(lambda m, x: (m.b(m.c(x)), m.b(m.d(x))), c=conv(), d=conv(), b=bn()),
         IMAGE,
     ),
-    "written in place": (lambda: Lambda(overwritten, c=conv(), d=conv(1), b=norm()), IMAGE),
-    "merge with a rest": (lambda: Lambda(residual, c=conv(), d=conv(1), b=norm(), e=norm()), IMAGE),
+    "written in place": (lambda: Net(overwritten, c=conv(), d=conv(1), b=bn()), IMAGE),
+    "merge with a rest": (lambda: Net(residual, c=conv(), d=conv(1), b=bn(), e=bn()), IMAGE),
     "merge of linears": (
-        lambda: Lambda(
+        lambda: Net(
             lambda m, x: m.b(m.c(x)) + m.d(x),
             c=nn.Linear(4, 4),
             d=nn.Linear(4, 4),
@@ -102,7 +102,7 @@ FOLDS = {
         (3, 4),
     ),
     "tokens": (
-        lambda: Lambda(lambda m, x: m.b(m.c(x).mT).mT, c=nn.Linear(4, 4), b=nn.BatchNorm1d(4)),
+        lambda: Net(lambda m, x: m.b(m.c(x).mT).mT, c=nn.Linear(4, 4), b=nn.BatchNorm1d(4)),
         (2, 5, 4),
     ),
 }
@@ -128,7 +128,7 @@ def test_folds_and_keeps_the_dynamic_batch(case, decomposed):
 
 @both_forms
 def test_source_is_unchanged_and_result_survives_saving(decomposed, tmp_path):
-    model = trained(Net())
+    model = trained(Classifier())
     program = exported(model, data(2, 3, 9, 10), decomposed, BATCH_AND_SIZE)
     text, state, generator = str(program), copy.deepcopy(program.state_dict), torch.get_rng_state()
     result = fold(program)
@@ -148,16 +148,14 @@ def test_source_is_unchanged_and_result_survives_saving(decomposed, tmp_path):
 
 
 def test_a_strict_export():
-    model = trained(nn.Sequential(conv(), norm()))
+    model = trained(nn.Sequential(conv(), bn()))
     folded = fold(exported(model, data(*IMAGE), strict=True)).model
     assert sorted(folded.state_dict) == ["0.bias", "0.weight"]
     assert_same(model, folded.module(), data(3, 4, 6, 6))
 
 
 def test_guards_survive_a_round_trip(tmp_path):
-    model = trained(
-        Lambda(lambda m, x: m.b(m.c(x)) if x.shape[0] % 2 == 0 else x, c=conv(), b=norm())
-    )
+    model = trained(Net(lambda m, x: m.b(m.c(x)) if x.shape[0] % 2 == 0 else x, c=conv(), b=bn()))
     torch.export.save(exported(model, data(4, 4, 6, 6)), tmp_path / "even.pt2")
     folded = fold(torch.export.load(tmp_path / "even.pt2")).model.module()
     assert_same(model, folded, data(6, 4, 6, 6))
@@ -176,7 +174,7 @@ def test_guards_survive_a_round_trip(tmp_path):
     ],
 )
 def test_numbers_that_come_from_a_dynamic_size_are_not_taken_for_constants(body):
-    model = trained(Lambda(body, c=conv(1), b=norm()))
+    model = trained(Net(body, c=conv(1), b=bn()))
     assert_same(
         model, fold(exported(model, data(*IMAGE)), verify=False).model.module(), data(5, 4, 6, 6)
     )
@@ -187,7 +185,7 @@ def test_slices_that_coincide_on_the_example_are_not_one_input():
         start, end = x[:2], x[-2:]
         return m.b(m.c(start)) + m.d(end)
 
-    model = trained(Lambda(body, c=conv(), d=conv(), b=norm()))
+    model = trained(Net(body, c=conv(), d=conv(), b=bn()))
     program = exported(model, data(3, 4, 6, 6), dynamic=({0: Dim("batch", min=2)},))
     assert_same(model, fold(program, args=(data(*IMAGE),)).model.module(), data(5, 4, 6, 6))
 
@@ -197,7 +195,7 @@ def test_a_buffer_that_the_program_writes_is_not_folded():
         m.b.running_mean.add_(1)
         return m.b(m.c(x))
 
-    model = trained(Lambda(body, c=conv(), b=norm()))
+    model = trained(Net(body, c=conv(), b=bn()))
     for decomposed in False, True:
         program = exported(model, data(*IMAGE), decomposed)
         before = program.state_dict["b.running_mean"].clone()
@@ -211,7 +209,7 @@ def test_norms_in_subgraphs_are_reported():
             y = m.b(m.c(x))
         return m.e(m.d(y))
 
-    model = trained(Lambda(body, c=conv(), d=conv(), b=norm(), e=norm()))
+    model = trained(Net(body, c=conv(), d=conv(), b=bn(), e=bn()))
     result = fold(exported(model, data(*IMAGE)))
     assert [(layer.name, layer.reason) for layer in result.report.kept] == [
         ("b", "subgraph-boundary")
@@ -224,7 +222,7 @@ def test_norms_in_subgraphs_are_reported():
 @pytest.mark.filterwarnings("ignore:Attempted to insert")
 def test_a_preserved_call_signature_is_a_boundary():
     model = trained(
-        nn.Sequential(nn.Sequential(conv(), norm()), nn.Sequential(nn.Tanh(), norm()), conv(1))
+        nn.Sequential(nn.Sequential(conv(), bn()), nn.Sequential(nn.Tanh(), bn()), conv(1))
     )
     result = fold(exported(model, data(*IMAGE), preserve_module_call_signature=("0", "1")))
     assert [layer.name for layer in result.report.kept] == ["1.1"]
@@ -235,7 +233,7 @@ def test_keywords_nested_results_and_no_stored_example():
     class Pair(nn.Module):
         def __init__(self):
             super().__init__()
-            self.body = nn.Sequential(conv(), norm())
+            self.body = nn.Sequential(conv(), bn())
 
         def forward(self, x, *, other, times):
             return {"sum": self.body(x) + other * times, "plain": [other]}
@@ -251,7 +249,7 @@ def test_keywords_nested_results_and_no_stored_example():
 @both_forms
 @pytest.mark.parametrize("form", ["conv", "affine"])
 def test_leftover(form, decomposed):
-    model = trained(Net())
+    model = trained(Classifier())
     result = fold(exported(model, data(2, 3, 8, 8), decomposed), leftover=form)
     assert [layer.name for layer in result.report.rewritten] == ["stuck.1"]
     assert (count(result.model, "batch_norm"), count(result.model, "conv")) == (
@@ -262,7 +260,7 @@ def test_leftover(form, decomposed):
 
 
 def test_keep_and_no_merge():
-    program = exported(trained(Net()), data(2, 3, 8, 8))
+    program = exported(trained(Classifier()), data(2, 3, 8, 8))
     result = fold(program, keep=["stem", "nothing"], merge=False)
     assert ("stem.1", "kept") in [(layer.name, layer.reason) for layer in result.report.kept]
     assert not result.report.merged and count(result.model, "conv") == 3
@@ -270,7 +268,7 @@ def test_keep_and_no_merge():
 
 
 def test_a_norm_that_stays_can_absorb_another():
-    model = trained(nn.Sequential(nn.Tanh(), norm(), norm(), nn.Tanh()))
+    model = trained(nn.Sequential(nn.Tanh(), bn(), bn(), nn.Tanh()))
     result = fold(exported(model, data(*IMAGE)))
     assert count(result.model, "batch_norm") == 1
     assert_same(model, result.model.module(), data(3, 4, 6, 6))
@@ -282,7 +280,7 @@ def test_a_respelled_norm_whose_result_a_fold_changed_is_not_compared():
         return m.b(y).sin(), m.c(y).sin()
 
     result = fold(
-        exported(trained(Lambda(body, a=norm(), b=norm(), c=norm())), data(*IMAGE)),
+        exported(trained(Net(body, a=bn(), b=bn(), c=bn())), data(*IMAGE)),
         leftover="affine",
     )
     assert result.report.verification and result.report.folded and result.report.rewritten
@@ -308,7 +306,7 @@ def test_norm_affine_drops_a_cancelled_bias():
 @both_forms
 def test_training_mode_is_refused_or_converted(decomposed):
     model = trained(
-        Lambda(lambda m, x: m.p(m.b(m.c(m.b(m.c(x)).tanh()))), c=conv(), b=norm(), p=nn.Dropout())
+        Net(lambda m, x: m.p(m.b(m.c(m.b(m.c(x)).tanh()))), c=conv(), b=bn(), p=nn.Dropout())
     ).train()
     program = exported(model, data(*IMAGE), decomposed)
     with pytest.raises(bnfold.TrainingModeError, match="export again") as caught:
@@ -323,11 +321,11 @@ def test_training_mode_is_refused_or_converted(decomposed):
 
 def test_force_eval_needs_measured_statistics():
     with pytest.raises(bnfold.InputError, match="no running statistics"):
-        fold(exported(nn.Sequential(conv(), norm()), data(*IMAGE)), force_eval=True)
+        fold(exported(nn.Sequential(conv(), bn()), data(*IMAGE)), force_eval=True)
 
 
 def test_dropout_named_in_keep_stays_on():
-    model = trained(nn.Sequential(conv(), norm(), nn.Dropout()))
+    model = trained(nn.Sequential(conv(), bn(), nn.Dropout()))
     model[2].train()
     folded = fold(exported(model, data(*IMAGE)), keep="2").model
     assert count(folded, "batch_norm") == 0 and (folded.module()(data(*IMAGE)) == 0).any()
@@ -336,13 +334,13 @@ def test_dropout_named_in_keep_stays_on():
 def test_verification_names_a_faulty_fold(monkeypatch):
     right = numbers.layer_bias
     monkeypatch.setattr(numbers, "layer_bias", lambda *args: right(*args) * 1.001)
-    blind = trained(Lambda(lambda m, x: m.b(m.c(x)).tanh() * 0, c=conv(), b=norm()))
+    blind = trained(Net(lambda m, x: m.b(m.c(x)).tanh() * 0, c=conv(), b=bn()))
     with pytest.raises(bnfold.VerificationError, match="the change at 'b' is at fault"):
         fold(exported(blind, data(*IMAGE)))
 
 
 def test_dtype_and_memory_format_are_kept():
-    model = trained(nn.Sequential(conv(), norm())).to(
+    model = trained(nn.Sequential(conv(), bn())).to(
         torch.bfloat16, memory_format=torch.channels_last
     )
     weight = fold(exported(model, data(*IMAGE).bfloat16())).model.state_dict["0.weight"]
@@ -350,7 +348,7 @@ def test_dtype_and_memory_format_are_kept():
 
 
 def test_bad_requests(tmp_path):
-    program = exported(trained(nn.Sequential(conv(), norm())), data(*IMAGE))
+    program = exported(trained(nn.Sequential(conv(), bn())), data(*IMAGE))
     with pytest.raises(bnfold.InputError, match="fails on the example"):
         bnfold.fold(program, (data(2, 4, 7, 7),))
     with pytest.raises(bnfold.InputError, match="no other method"):

@@ -9,14 +9,14 @@ from torch.export import Dim
 from torch.nn import functional as F
 
 import bnfold
-from tests.torch.stand_ins import conv, data, norm, trained
+from tests.torch.fold_support import bn, conv, data, trained
 
 # Each keeps the shape (N, 4, H, W).
 LAYERS = [
-    norm,
-    norm,
-    norm,
-    lambda: norm(affine=False),
+    bn,
+    bn,
+    bn,
+    lambda: bn(affine=False),
     conv,
     lambda: conv(1, bias=False),
     lambda: conv(groups=2),
@@ -54,7 +54,7 @@ FUNCTIONS = [
 class RandomModel(nn.Module):
     def __init__(self, seed):
         super().__init__()
-        rng, self.layers, self.steps = random.Random(seed), nn.ModuleList([conv(), norm()]), []
+        rng, self.layers, self.steps = random.Random(seed), nn.ModuleList([conv(), bn()]), []
         for step in range(rng.randint(3, 12)):
             first, second = (max(0, step - rng.choice([0, 0, 0, 1, 2, 3])) for _ in range(2))
             kind = rng.choices(["new layer", "old layer", "tokens", "function"], [8, 1, 1, 7])[0]

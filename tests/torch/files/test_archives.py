@@ -3,6 +3,7 @@
 import json
 import math
 import operator
+import sys
 import zipfile
 from pathlib import Path
 
@@ -12,37 +13,32 @@ from torch import nn
 from torch.export import Dim
 
 import bnfold
-from bnfold.torch.files import archives
-from tests.cli.conftest import cli  # noqa: F401
 from tests.torch.files.test_sources import FACTORY, MODEL, STATE, Touches, X, opened
-from tests.torch.stand_ins import Lambda, Net, assert_same, conv, data, norm, trained
+from tests.torch.fold_support import Classifier, Net, assert_same, bn, conv, data, trained
+
+
+def export_to(path, model, x=X, **options):
+    torch.export.save(torch.export.export(model, (x,), **options), path)
+    return path
 
 
 @pytest.fixture(scope="module")
 def program_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("program") / "model.pt2"
-    torch.export.save(
-        torch.export.export(MODEL, (X,), dynamic_shapes=({0: Dim.AUTO, 2: Dim.AUTO},)), path
-    )
-    return path
+    return export_to(path, MODEL, dynamic_shapes=({0: Dim.AUTO, 2: Dim.AUTO},))
 
 
-def test_fold_verify_and_bench_pt2_files(cli, program_file):  # noqa: F811
-    assert (
-        cli(program_file, "-o", "folded.pt2", "--no-bench", "--input-shape", "1,3,11,8").code == 0
-    )
+def test_fold_verify_and_bench_pt2_files(cli, program_file):
+    outcome = cli(program_file, "-o", "folded.pt2", "--no-bench", "--input-shape", "1,3,11,8")
+    assert outcome.code == 0
     assert_same(MODEL, torch.export.load("folded.pt2").module(), data(5, 3, 9, 8))
     assert cli("verify", program_file, "folded.pt2").code == 0
-    assert (
-        len(cli("bench", program_file, "folded.pt2", "--output-format", "json").json["timings"])
-        == 1
-    )
-    torch.export.save(torch.export.export(trained(Net(), 1), (X,)), "other.pt2")
-    assert cli("verify", "folded.pt2", "other.pt2").code == 1
+    timed = cli("bench", program_file, "folded.pt2", "--output-format", "json")
+    assert len(timed.json["timings"]) == 1
+    assert cli("verify", "folded.pt2", export_to("other.pt2", trained(Classifier(), 1))).code == 1
     cli(program_file, "--input-shape", "2,3,8,9").assert_refused("fails on the example")
-    cli(program_file, "--input-shape", "2,3", "--input-shape", "2").assert_refused(
-        "inputs are ['x']"
-    )
+    two_shapes = "--input-shape", "2,3", "--input-shape", "2"
+    cli(program_file, *two_shapes).assert_refused("inputs are ['x']")
 
 
 def test_ordinary_programs_need_no_flag(tmp_path):
@@ -54,7 +50,7 @@ def test_ordinary_programs_need_no_flag(tmp_path):
         return {"boxes/all": y, "rest": [x[:, :, : x.shape[2] // 2] if x.shape[2] % 2 == 0 else x]}
 
     dynamic = ({0: Dim.AUTO, 2: Dim.AUTO, 3: Dim.AUTO},)
-    model, x = trained(Lambda(body, c=conv(stride=2))), data(3, 4, 8, 10)
+    model, x = trained(Net(body, c=conv(stride=2))), data(3, 4, 8, 10)
     torch.export.save(
         torch.export.export(model, (x,), dynamic_shapes=dynamic),
         tmp_path / "m.pt2",
@@ -146,6 +142,8 @@ CODE_IN = {
     "a size": (GRAPH, replacing('"expr_str": "', '"expr_str": "print(1) or ')),
     "a string in a size": (GRAPH, replacing('"expr_str": "', '"expr_str": "Max(\'print(1)\'), ')),
     "a guard": (GRAPH, replacing('"guards_code": [', '"guards_code": ["print(1)"], "old": [')),
+    "a line end in a size": (GRAPH, replacing('"expr_str": "', '"expr_str": "\\n')),
+    "a size that is no expression": (GRAPH, replacing('"expr_str": "', '"expr_str": "import ')),
     "a function": (GRAPH, replacing("torch.ops.aten.tanh.default", "torch.hub.list")),
     "a builtin": (GRAPH, replacing("torch.ops.aten.tanh.default", "torch.ops.aten.save.default")),
     "a file reader": (
@@ -207,8 +205,8 @@ def test_a_source_stack_is_not_followed_to_other_objects(
 
 
 def test_a_subgraph_named_like_a_method_needs_the_flag(tmp_path):
-    model = Lambda(lambda m, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)))
-    torch.export.save(torch.export.export(model, (X,)), tmp_path / "plain.pt2")
+    model = Net(lambda m, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)))
+    export_to(tmp_path / "plain.pt2", model)
     change = replacing('"name": "true_graph_0"', '"name": "to_folder"')
     with pytest.raises(bnfold.InputError, match=r"'to_folder'.*--trust-pickle"):
         opened(rewritten(tmp_path / "plain.pt2", tmp_path / "m.pt2", GRAPH, change))
@@ -219,13 +217,9 @@ def test_a_strict_export_keeps_its_source_stacks(tmp_path):
         y = nn.functional.gelu(m.inner(x)).mul(2) + torch.ops.aten.relu.default(x.flatten(1)[:, :1])
         return torch.cond(y.sum() > 0, torch.sin, torch.cos, (torch.einsum("ab->ba", y),))
 
-    torch.export.save(
-        torch.export.export(Lambda(body, inner=MODEL), (X,), strict=True), tmp_path / "m.pt2"
-    )
-    nodes = opened(tmp_path / "m.pt2").model.graph.nodes
-    assert torch.einsum in {
-        source for node in nodes for _, source in node.meta.get("source_fn_stack", ())
-    }
+    path = export_to(tmp_path / "m.pt2", Net(body, inner=nn.Linear(8, 8)), X[0, 0], strict=True)
+    stacks = [node.meta.get("source_fn_stack", ()) for node in opened(path).model.graph.nodes]
+    assert torch.einsum in {source for stack in stacks for _, source in stack}
 
 
 @pytest.mark.parametrize("trust", [False, True])
@@ -251,7 +245,7 @@ def test_files_saved_without_checksums_open(tmp_path, request):
     torch.serialization.set_crc32_options(False)
     request.addfinalizer(lambda: torch.serialization.set_crc32_options(True))
     torch.save(STATE, tmp_path / "w.pt")
-    torch.export.save(torch.export.export(MODEL, (X,)), tmp_path / "m.pt2")
+    export_to(tmp_path / "m.pt2", MODEL)
     with zipfile.ZipFile(tmp_path / "w.pt") as archive:
         assert archive.testzip()
     assert torch.equal(opened(FACTORY, tmp_path / "w.pt").model(X), MODEL(X))
@@ -259,37 +253,42 @@ def test_files_saved_without_checksums_open(tmp_path, request):
 
 
 def test_a_rezipped_program_opens_and_a_broken_one_is_refused(program_file, tmp_path):
-    assert (
-        opened(rewritten(program_file, tmp_path / "m.pt", GRAPH, bytes)).model.state_dict.keys()
-        == STATE.keys()
-    )
+    rezipped = rewritten(program_file, tmp_path / "m.pt", GRAPH, bytes)
+    assert opened(rezipped).model.state_dict.keys() == STATE.keys()
     with pytest.raises(bnfold.InputError, match="damaged"):
         opened(rewritten(program_file, tmp_path / "m.pt2", GRAPH, lambda content: content[:-9]))
 
 
-def test_result_classes_of_transformers_are_imported_and_others_named(
+def test_of_the_modules_that_a_file_names_only_transformers_outputs_are_imported(
     program_file, tmp_path, monkeypatch
 ):
-    def returning(kind):
-        return rewritten(program_file, tmp_path / "m.pt2", GRAPH, layout_with("[]", kind))
-
-    imported = []
-    monkeypatch.setattr(archives, "import_module", imported.append)
-    for kind in (
-        "transformers.modeling_outputs.Absent",
-        "transformers.commands.Absent",
-        "mine.Result",
-    ):
+    (tmp_path / "transformers").mkdir()
+    (tmp_path / "transformers" / "__init__.py").touch()
+    modules = ["transformers.modeling_outputs", "transformers.commands", "mine"]
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in "transformers", *modules:  # restored after the test, present or not
+        monkeypatch.setitem(sys.modules, name, None)
+        del sys.modules[name]
+    for name in modules:
+        (tmp_path / f"{name.replace('.', '/')}.py").touch()
+    for name in modules:
+        change = layout_with("[]", f"{name}.Absent")
         with pytest.raises(bnfold.InputError, match="import that package"):
-            opened(returning(kind))
-    assert imported == ["transformers.modeling_outputs"]
+            opened(rewritten(program_file, tmp_path / "m.pt2", GRAPH, change))
+    assert [name for name in modules if name in sys.modules] == ["transformers.modeling_outputs"]
 
 
-def test_a_program_in_training_mode_exits_1(cli):  # noqa: F811
-    torch.export.save(
-        torch.export.export(trained(nn.Sequential(conv(), norm())).train(), (data(2, 4, 5, 5),)),
-        "m.pt2",
-    )
+def test_a_program_without_an_example_gets_one_of_its_sizes(tmp_path):
+    model = trained(nn.Sequential(conv(), bn()))
+    program = torch.export.export(model, (data(2, 4, 5, 5),), dynamic_shapes=({0: Dim.AUTO},))
+    program.example_inputs = None
+    result = bnfold.fold(program, bench=False)
+    assert result.report.verification.verdict == "passed"
+    assert_same(model, result.model.module(), data(3, 4, 5, 5))
+
+
+def test_a_program_in_training_mode_exits_1(cli):
+    export_to("m.pt2", trained(nn.Sequential(conv(), bn())).train(), data(2, 4, 5, 5))
     outcome = cli("m.pt2", "-o", "out.pt2")
     assert outcome.code == 1 and "training mode" in outcome.out and not Path("out.pt2").exists()
     assert cli("m.pt2", "-o", "out.pt2", "--force-eval", "--no-bench").code == 0

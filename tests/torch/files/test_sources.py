@@ -1,3 +1,5 @@
+"""What the command line opens as a PyTorch MODEL, and the checkpoints that --weights reads."""
+
 import argparse
 import sys
 from pathlib import Path
@@ -10,12 +12,10 @@ from torch import nn
 
 import bnfold
 from bnfold.torch.files.sources import open_model
-from tests.cli.conftest import cli  # noqa: F401
-from tests.torch import stand_ins
-from tests.torch.stand_ins import Net, assert_same, conv, data, trained
+from tests.torch.fold_support import Classifier, assert_same, conv, data, trained
 
-FACTORY = "tests.torch.stand_ins:Net"
-MODEL = trained(Net())
+FACTORY = "tests.torch.fold_support:Classifier"
+MODEL = trained(Classifier())
 STATE = MODEL.state_dict()
 X = data(2, 3, 8, 8)
 
@@ -45,7 +45,10 @@ LAYOUTS = {
         "state_dict": STATE,
         "optimizer": {"state": {0: {"step": torch.ones(())}}},
     },
-    "model beside its average": {"model_ema": trained(Net(), 1).state_dict(), "model": STATE},
+    "model beside its average": {
+        "model_ema": trained(Classifier(), 1).state_dict(),
+        "model": STATE,
+    },
     "another key": {"net_g": STATE},
     "data parallel": {"model_state_dict": prefixed("module.")},
     "compiled": prefixed("_orig_mod.module."),
@@ -100,43 +103,46 @@ def versioned():
     return nn.Sequential(Versioned(2, 2))
 
 
-@pytest.mark.parametrize("inner", [False, True])
+def versioned_layer():
+    return Versioned(2, 2)
+
+
+def factory(function):
+    return f"{__name__}:{function.__name__}"
+
+
+def wrapped(model, *names):
+    for name in reversed(names):
+        model = nn.ModuleDict({name: model})
+    return model
+
+
+@pytest.mark.parametrize("build", [versioned, versioned_layer])
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize(
     "stored",
     [
         nn.Module.state_dict,
         lambda model: {"epoch": 1, "model": model.state_dict()},
-        lambda model: nn.ModuleDict({"module": model}).state_dict(),
-        lambda model: {
-            "state_dict": nn.ModuleDict({"net": nn.ModuleDict({"_orig_mod": model})}).state_dict()
-        },
+        lambda model: wrapped(model, "module").state_dict(),
+        lambda model: {"state_dict": wrapped(model, "net", "_orig_mod").state_dict()},
     ],
 )
-def test_modules_learn_which_version_saved_their_weights(
-    stored, version, inner, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(
-        stand_ins, "build", versioned if inner else lambda: Versioned(2, 2), raising=False
-    )
-    model = stand_ins.build()
-    layer = model[0] if inner else model
+def test_modules_learn_which_version_saved_their_weights(stored, version, build, tmp_path):
+    model = build()
+    *_, layer = model.modules()
     layer._version = version
     torch.save(stored(model), tmp_path / "w.pt")
-    source = opened("tests.torch.stand_ins:build", tmp_path / "w.pt")
-    assert torch.equal(
-        next(source.model.parameters()), layer.weight if version == 2 else -layer.weight
-    )
+    source = opened(factory(build), tmp_path / "w.pt")
+    expected = layer.weight if version == 2 else -layer.weight
+    assert torch.equal(next(source.model.parameters()), expected)
     assert not any("versions" in note for note in source.notes)
 
 
-def test_weights_without_versions_are_taken_as_current_where_a_module_insists(
-    tmp_path, monkeypatch
-):
-    monkeypatch.setattr(stand_ins, "build", versioned, raising=False)
+def test_weights_without_versions_are_taken_as_current_where_a_module_insists(tmp_path):
     model = versioned()
     safetensors.torch.save_file(model.state_dict(), tmp_path / "w.safetensors")
-    source = opened("tests.torch.stand_ins:build", tmp_path / "w.safetensors")
+    source = opened(factory(versioned), tmp_path / "w.safetensors")
     assert torch.equal(source.model[0].weight, model[0].weight) and "versions" in source.notes[0]
 
 
@@ -146,14 +152,11 @@ def tied():
     return model
 
 
-def test_tied_weights_that_safetensors_stored_once(tmp_path, monkeypatch):
-    monkeypatch.setattr("tests.torch.stand_ins.tied", tied, raising=False)
+def test_tied_weights_that_safetensors_stored_once(tmp_path):
     model = trained(tied())
     safetensors.torch.save_model(model, str(tmp_path / "w.safetensors"))
-    assert torch.equal(
-        opened("tests.torch.stand_ins:tied", tmp_path / "w.safetensors").model[1].weight,
-        model[1].weight,
-    )
+    source = opened(factory(tied), tmp_path / "w.safetensors")
+    assert torch.equal(source.model[1].weight, model[1].weight)
 
 
 @pytest.mark.parametrize(
@@ -164,7 +167,7 @@ def test_tied_weights_that_safetensors_stored_once(tmp_path, monkeypatch):
             "lacks the model's 'head.bias'",
         ),
         (STATE | {"neck.weight": torch.ones(1)}, "no place for 'neck.weight'"),
-        (Net(width=9).state_dict(), "size mismatch for head.weight"),
+        (Classifier(width=9).state_dict(), "size mismatch for head.weight"),
         (
             prefixed("teacher.") | prefixed("student."),
             "several sets of weights that fit: 'teacher', 'student'",
@@ -190,13 +193,13 @@ def test_nothing_is_unpickled_without_the_flag(tmp_path):
 
 
 def test_a_pickled_model_keeps_its_mode(tmp_path):
-    torch.save(Net(), tmp_path / "whole.pt")
+    torch.save(Classifier(), tmp_path / "whole.pt")
     source = opened(tmp_path / "whole.pt", trust=True)
     assert source.model.training and source.args is None and source.kwargs is None
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_files_that_are_no_model(cli):  # noqa: F811
+def test_files_that_are_no_model(cli):
     torch.save({"state_dict": STATE}, "w.pth")
     safetensors.torch.save_file(STATE, "w.safetensors")
     torch.jit.save(torch.jit.script(conv()), "script.pt")
@@ -218,13 +221,13 @@ def test_files_that_are_no_model(cli):  # noqa: F811
 
 
 @pytest.fixture
-def project(cli, monkeypatch):  # noqa: F811
+def project(cli, monkeypatch):
     monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
     Path("my_project").mkdir()
     Path("my_project/nets.py").write_text(
-        "from tests.torch.stand_ins import Net\n"
-        "def build():\n    print('building')\n    return Net()\n"
-        "def sized(width):\n    return Net(width)\n"
+        "from tests.torch.fold_support import Classifier\n"
+        "def build():\n    print('building')\n    return Classifier()\n"
+        "def sized(width):\n    return Classifier(width)\n"
         "def nothing():\n    pass\n"
     )
     Path("my_project/script.py").write_text("raise SystemExit(3)")
@@ -235,35 +238,27 @@ def project(cli, monkeypatch):  # noqa: F811
 
 
 def test_a_factory_in_the_current_folder(project):
-    arguments = (
-        "--weights",
-        "w.pt",
-        "--input-shape",
-        "1,3,8,8",
-        "--no-bench",
-        "--output-format",
-        "json",
-    )
-    outcome = project("my_project.nets:build", *arguments, "-o", "folded.safetensors")
+    inputs = "--weights", "w.pt", "--input-shape", "1,3,8,8"
+    outputs = "--output-format", "json", "-o", "folded.safetensors"
+    outcome = project("my_project.nets:build", *inputs, *outputs, "--no-bench")
     assert outcome.code == 0 and outcome.json["verification"]["verdict"] == "passed"
     assert any("put in eval mode" in note for note in outcome.json["notes"])
-    assert_same(MODEL, bnfold.load("folded.safetensors", Net()), X)
+    assert_same(MODEL, bnfold.load("folded.safetensors", Classifier()), X)
 
 
 def test_verify_and_bench_open_a_folded_checkpoint(project):
-    factory, shape, folded = FACTORY, ("--input-shape", "2,3,8,8"), "folded.safetensors"
+    shape = "--input-shape", "2,3,8,8"
+    folded = "folded.safetensors"
     given = "--weights", "w.pt", *shape
-    assert project(factory, *given, "--no-verify", "-o", folded).code == 0
-    assert project("verify", factory, folded, *given).code == 0
-    assert project("verify", folded, factory, *given).code == 0
-    assert project("verify", factory, folded, *shape).code == 1
-    assert (
-        len(project("bench", factory, folded, *given, "--output-format", "json").json["timings"])
-        == 1
-    )
+    assert project(FACTORY, *given, "--no-verify", "-o", folded).code == 0
+    assert project("verify", FACTORY, folded, *given).code == 0
+    assert project("verify", folded, FACTORY, *given).code == 0
+    assert project("verify", FACTORY, folded, *shape).code == 1
+    timed = project("bench", FACTORY, folded, *given, "--output-format", "json")
+    assert len(timed.json["timings"]) == 1
     torch.save(MODEL, "whole.pt")
     assert project("verify", "whole.pt", folded, *shape, "--trust-pickle").code == 0
-    project("verify", factory, folded).assert_refused("needs an example")
+    project("verify", FACTORY, folded).assert_refused("needs an example")
     project("verify", "torch.nn:ReLU", folded, *shape).assert_refused("another architecture")
     for other in folded, "model.onnx":
         project("verify", other, folded, *shape).assert_refused("needs the code of the model")
@@ -276,8 +271,8 @@ def test_factories_that_fail(project):
     project("my_project.script:build").assert_refused("SystemExit")
     project("my_project.nets:sized").assert_refused("needs no arguments")
     project("my_project.nets:nothing").assert_refused("returned a NoneType")
-    project("my_project.nets:Net").assert_refused("needs an example")
-    project("my_project.nets:Net", "--input-shape", "99999,99999").assert_refused(
+    project("my_project.nets:Classifier").assert_refused("needs an example")
+    project("my_project.nets:Classifier", "--input-shape", "99999,99999").assert_refused(
         "Give a smaller one"
     )
 
@@ -286,10 +281,8 @@ def test_inputs_by_position_and_by_name(tmp_path):
     def shapes(source):
         return [x.shape for x in source.args], {name: x.shape for name, x in source.kwargs.items()}
 
-    assert shapes(opened(FACTORY, shapes=[("", (1, 2)), ("mask", (3,))])) == (
-        [(1, 2)],
-        {"mask": (3,)},
-    )
+    source = opened(FACTORY, shapes=[("", (1, 2)), ("mask", (3,))])
+    assert shapes(source) == ([(1, 2)], {"mask": (3,)})
     assert shapes(opened(FACTORY, shapes=[("image", (1, 2))])) == ([(1, 2)], {})
     np.savez(tmp_path / "in.npz", X.double().numpy(), ids=np.arange(3))
     source = opened(FACTORY, inputs=tmp_path / "in.npz")

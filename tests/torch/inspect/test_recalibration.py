@@ -1,3 +1,5 @@
+"""`bnfold.recalibrate`."""
+
 import copy
 import re
 import runpy
@@ -54,9 +56,8 @@ def test_the_source_and_the_weights_stay_as_they_were():
     model = network(momentum=0.2).train()
     before, random = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     repaired = bnfold.recalibrate(model, DATA.split(64))
-    assert model.training and all(
-        torch.equal(before[key], tensor) for key, tensor in model.state_dict().items()
-    )
+    assert model.training
+    assert all(torch.equal(before[key], tensor) for key, tensor in model.state_dict().items())
     assert all(torch.equal(before[key], tensor) for key, tensor in repaired.named_parameters())
     assert torch.equal(random, torch.get_rng_state())
     assert not repaired.training and repaired[1].momentum == 0.2
@@ -128,13 +129,10 @@ def test_progress_is_shown_on_a_terminal_only(capsys, monkeypatch):
 def test_the_spoiled_sample_is_noticed_repaired_and_folded(capsys, monkeypatch):
     monkeypatch.syspath_prepend(SAMPLES)
     runpy.run_path(str(SAMPLES / "spoiled_statistics.py"), run_name="__main__")
-    lines = re.findall(
-        r"^(\w+): accuracy ([\d.]+)%, (\d+) warning", capsys.readouterr().out, re.MULTILINE
-    )
-    accuracy, warnings = ({line[0]: float(line[column]) for line in lines} for column in (1, 2))
-    assert (
-        warnings["spoiled"] > 0
-        and warnings["trained"] == warnings["recalibrated"] == warnings["folded"] == 0
-    )
+    lines = re.findall(r"(?m)^(\w+): accuracy ([\d.]+)%, (\d+) warning", capsys.readouterr().out)
+    accuracy = {stage: float(percent) for stage, percent, _ in lines}
+    warnings = {stage: int(number) for stage, _, number in lines}
+    assert warnings["spoiled"] > 0
+    assert warnings["trained"] == warnings["recalibrated"] == warnings["folded"] == 0
     assert accuracy["spoiled"] < accuracy["trained"] - 30
     assert accuracy["folded"] == accuracy["recalibrated"] >= accuracy["trained"] - 0.6

@@ -1,4 +1,4 @@
-"""Sums over a graph's edges: a scale goes back through them, and a shift stops at the bias after them."""
+"""Sums over a graph's edges. A scale passes back through them, and a shift needs a later bias."""
 
 import pytest
 import torch
@@ -44,7 +44,9 @@ def across_channels(m, x, edges):
 class Graph(nn.Module):
     def __init__(self, body, has_bias=True):
         super().__init__()
-        self.body, self.lin, self.norm = body, nn.Linear(4, 4), nn.BatchNorm1d(4)
+        self.body = body
+        self.lin = nn.Linear(4, 4)
+        self.norm = nn.BatchNorm1d(4)
         self.bias = parameter(4) if has_bias else None
 
     def forward(self, x, edges):
@@ -69,13 +71,7 @@ def test_the_norm_goes(body):
 
 
 @pytest.mark.parametrize(
-    "body",
-    [
-        weights_from_the_messages,
-        onto_the_input,
-        onto_changed_zeros,
-        across_channels,
-    ],
+    "body", [weights_from_the_messages, onto_the_input, onto_changed_zeros, across_channels]
 )
 def test_the_norm_stays(body):
     assert folded(Graph(body)).report.kept
@@ -86,6 +82,8 @@ def test_an_axis_that_the_caller_gives_may_change():
         def forward(self, x, order, axis):
             return self.norm(self.lin(x).index_select(axis, order)).tanh()
 
-    model, x, order = randomised(Chosen(None)), torch.randn(4, 4), torch.tensor([2, 0, 3, 1])
+    model = randomised(Chosen(None))
+    x = torch.randn(4, 4)
+    order = torch.tensor([2, 0, 3, 1])
     result = bnfold.fold(model, (x, order, 0), bench=False)
     assert_same(lambda x: model(x, order, 1), lambda x: result.model(x, order, 1), x)

@@ -1,4 +1,4 @@
-"""A fake-quantized model keeps its BatchNorms, counted once each, with the advice to fold its ONNX export."""
+"""A fake-quantized model keeps its BatchNorms, with the advice to fold its ONNX export."""
 
 import pytest
 import torch
@@ -21,7 +21,7 @@ def prepared(fused):
 
 
 class Rounding(nn.Module):
-    """Written out over several modules, as libraries do. Its step comes from a power, which is no square root."""
+    """A quantizer spread over modules. Its step is a power, which must not pass for a root."""
 
     def __init__(self):
         super().__init__()
@@ -57,7 +57,5 @@ def test_the_float_part_of_a_model_still_folds_and_keeps_its_own_reasons():
     model = randomised(nn.Sequential(Rounding(), conv(), bn(), nn.Tanh(), conv(), bn()))
     model[5].register_forward_hook(lambda *_: None)
     report = bnfold.fold(model, (torch.randn(IMAGE),), verify=False).report
-    assert ([layer.name for layer in report.folded], [kept.reason for kept in report.kept]) == (
-        ["2"],
-        ["hook"],
-    )
+    assert [layer.name for layer in report.folded] == ["2"]
+    assert [kept.reason for kept in report.kept] == ["hook"]

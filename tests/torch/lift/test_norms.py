@@ -1,4 +1,4 @@
-"""norm_affine and force_eval."""
+"""The options norm_affine and force_eval, on modules."""
 
 import pytest
 import torch
@@ -33,10 +33,8 @@ def rms(x):
 
 def channels_first(m, x):
     x = x - x.mean(1, keepdim=True)
-    return (
-        m.w[:, None, None] * (x / torch.sqrt(x.pow(2).mean(1, keepdim=True) + 1e-6))
-        + m.b[:, None, None]
-    )
+    x = x / torch.sqrt(x.pow(2).mean(1, keepdim=True) + 1e-6)
+    return m.w[:, None, None] * x + m.b[:, None, None]
 
 
 def written(body, *names):
@@ -125,12 +123,13 @@ def test_scale_and_shift_stay_with_a_reason(name):
 
 def test_scale_that_is_used_elsewhere_stays():
     model = Net(lambda m, x: m.f(m.n(x)).tanh() * m.n.weight, n=nn.LayerNorm(4), f=linear())
-    assert not fold(randomised(model), TOKENS, norm_affine=True, verify=False).report.folded
+    result = fold(Headed(randomised(model)), TOKENS, norm_affine=True, verify=False)
+    assert not result.report.folded
 
 
 def test_kept_norm_stays():
-    model = randomised(Sequential(nn.LayerNorm(4), linear()))
-    assert not fold(model, TOKENS, norm_affine=True, keep="0").report.folded
+    model = Headed(randomised(Sequential(nn.LayerNorm(4), linear())))
+    assert not fold(model, TOKENS, norm_affine=True, keep="inner.0").report.folded
 
 
 def test_batch_norm_folds_into_the_norm_before_it():
@@ -158,10 +157,8 @@ def test_force_eval_folds_the_inference_form():
     assert not any(module.training for module in result.model.modules())
     assert result.report.batch_norms.after == 0
     assert "in training mode" in result.report.notes[0]
-    assert (
-        "moved the outputs by" in (note := result.report.verification.notes[-1])
-        and " 0.0%" not in note
-    )
+    note = result.report.verification.notes[-1]
+    assert "moved the outputs by" in note and " 0.0%" not in note
     assert_same(model.eval(), result.model, x)
 
 

@@ -87,14 +87,13 @@ KEPT = {
 }
 
 
-def fold(make, road):
+def fold(make, form):
     torch.manual_seed(0)
     model, x = Headed(randomised(make())), torch.randn(SHAPE)
-    source = model if road == "module" else torch.export.export(model, (x,))
+    source = model if form == "module" else torch.export.export(model, (x,))
     result = bnfold.fold(source, (x,), bench=False)
-    assert_same(
-        model, result.model if road == "module" else result.model.module(), torch.randn(SHAPE)
-    )
+    folded = result.model if form == "module" else result.model.module()
+    assert_same(model, folded, torch.randn(SHAPE))
     return model, result
 
 
@@ -102,30 +101,29 @@ def test_every_row_has_a_case():
     assert {name.split()[0] for name in FOLDED} == one_sided.LAYERS
 
 
-@pytest.mark.parametrize("road", ["module", "program"])
+@pytest.mark.parametrize("form", ["module", "program"])
 @pytest.mark.parametrize("name", FOLDED)
-def test_the_norm_goes(name, road):
-    model, result = fold(FOLDED[name], road)
+def test_the_norm_goes(name, form):
+    model, result = fold(FOLDED[name], form)
     assert count(f"{name.split()[0]}.", model, torch.randn(SHAPE))
     assert (reasons(result), result.report.verification.verdict) == ([], "passed")
-    names = result.model.state_dict() if road == "module" else result.model.state_dict
+    names = result.model.state_dict() if form == "module" else result.model.state_dict
     assert "inner.b.running_var" not in names
 
 
-@pytest.mark.parametrize("road", ["module", "program"])
+@pytest.mark.parametrize("form", ["module", "program"])
 @pytest.mark.parametrize("name", KEPT)
-def test_the_norm_stays_with_its_reason(name, road):
+def test_the_norm_stays_with_its_reason(name, form):
     make, expected = KEPT[name]
-    assert reasons(fold(make, road)[1]) == expected
+    assert reasons(fold(make, form)[1]) == expected
 
 
 @pytest.mark.parametrize("name", ["lstm projected", "gru_cell", "embedding padded"])
 def test_a_checkpoint_loads_and_runs_at_other_sizes(name, tmp_path):
     model, result = fold(FOLDED[name], "module")
     result.save(tmp_path / "m.safetensors")
-    assert_same(
-        model, bnfold.load(tmp_path / "m.safetensors", Headed(FOLDED[name]())), torch.randn(1, 4, 9)
-    )
+    loaded = bnfold.load(tmp_path / "m.safetensors", Headed(FOLDED[name]()))
+    assert_same(model, loaded, torch.randn(1, 4, 9))
 
 
 class Recurrent(nn.Module):
@@ -139,7 +137,7 @@ class Recurrent(nn.Module):
 
 @pytest.mark.filterwarnings("ignore:`torch.jit")
 def test_torchscript_sees_the_new_weights():
-    """A scripted LSTM reads its list of weights, without the check that an eager call makes first."""
+    """A scripted LSTM reads its list of weights, and does not refresh it as an eager one does."""
     model = randomised(Sequential(Recurrent(), nn.Linear(6, 2)))
     folded = bnfold.fold(model, (torch.randn(SHAPE),), verify=False).model
     assert isinstance(folded[0].norm, nn.Identity)
@@ -148,7 +146,8 @@ def test_torchscript_sees_the_new_weights():
 
 def test_a_scale_alone_needs_no_bias():
     model = Headed(randomised(sequence(nn.LSTM, bias=False, bidirectional=True, proj_size=2)))
-    model.inner.b.bias.data.zero_(), model.inner.b.running_mean.zero_()
+    model.inner.b.bias.data.zero_()
+    model.inner.b.running_mean.zero_()
     result = bnfold.fold(model, (torch.randn(SHAPE),), bench=False)
     assert reasons(result) == []
     assert_same(model, result.model, torch.randn(SHAPE))

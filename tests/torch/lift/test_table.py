@@ -1,4 +1,4 @@
-"""Every row of the operator tables has a case that runs that operator, folds across it, and compares numbers."""
+"""Each row of the operator tables has a case that runs the operator and folds across it."""
 
 from functools import partial
 
@@ -27,7 +27,7 @@ def rejoined(operator):
     return lambda x: torch.cat(operator(x)[::-1], 1)
 
 
-# Each takes a layer's output of shape (batch, 4, 6, ...), with two spatial axes unless its name says otherwise.
+# Each takes a layer's output of shape (batch, 4, 6, 6), unless its name says 1d or 3d.
 BETWEEN = {
     "alias": aten.alias,
     "clone": torch.clone,

@@ -1,4 +1,4 @@
-"""Modules where the obvious fold is wrong. Verification is off, so that only the planning stands in the way."""
+"""Modules where the obvious fold is wrong. Verification is off, so only planning can stop it."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -11,7 +11,17 @@ from torch.nn import functional as F
 
 import bnfold
 from tests.torch import fold_support
-from tests.torch.fold_support import FrozenNorm, Net, bn, conv, pair, parameter, randomised, reasons
+from tests.torch.fold_support import (
+    FrozenNorm,
+    Headed,
+    Net,
+    bn,
+    conv,
+    pair,
+    parameter,
+    randomised,
+    reasons,
+)
 
 fold = partial(fold_support.fold, verify=False)
 
@@ -31,10 +41,8 @@ def editing(module):
 
 class Standardised(nn.Conv2d):
     def forward(self, x):
-        weight = F.batch_norm(self.weight.reshape(1, 4, -1), None, None, training=True).reshape_as(
-            self.weight
-        )
-        return F.conv2d(x, weight, self.bias)
+        weight = F.batch_norm(self.weight.reshape(1, 4, -1), None, None, training=True)
+        return F.conv2d(x, weight.reshape_as(self.weight), self.bias)
 
 
 class PadsOddSizes(nn.Conv2d):
@@ -207,24 +215,21 @@ def test_weight_tied_to_an_embedding_stays_tied():
 
 
 def test_linear_over_tokens_with_norm_on_the_other_axis():
-    assert reasons(fold(randomised(Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))), (2, 4, 4))) == [
-        "other-axis"
-    ]
+    model = randomised(Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+    assert reasons(fold(model, (2, 4, 4))) == ["other-axis"]
 
 
 def test_position_embedding_is_named_as_the_blocker():
-    model = randomised(
-        pair(lambda m, x: m.b(m.c(x) + m.positions), positions=parameter(1, 4, 8, 8))
-    )
-    assert [(kept.reason, kept.blocker) for kept in fold(model).report.kept] == [
-        ("no-rule", "positions")
-    ]
+    model = pair(lambda m, x: m.b(m.c(x) + m.positions), positions=parameter(1, 4, 8, 8))
+    (kept,) = fold(randomised(model)).report.kept
+    assert (kept.reason, kept.blocker) == ("no-rule", "positions")
 
 
 def test_global_hook():
-    with nn.modules.module.register_module_forward_hook(
-        lambda _module, _args, output: output.tanh()
-    ):
+    def hook(_module, _args, output):
+        return output.tanh()
+
+    with nn.modules.module.register_module_forward_hook(hook):
         assert reasons(fold(randomised(Sequential(conv(), bn())))) == ["hook"]
 
 
@@ -238,9 +243,8 @@ def test_patched_forward():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 def test_quantized_layer():
     model = randomised(Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
-    assert reasons(fold(torch.ao.quantization.quantize_dynamic(model), (3, 4), verify=True)) == [
-        "quantized"
-    ]
+    quantized = torch.ao.quantization.quantize_dynamic(model)
+    assert reasons(fold(quantized, (3, 4), verify=True)) == ["quantized"]
 
 
 def overwrite_input(m, x):
@@ -274,14 +278,20 @@ def pad_odd(m, x):
     return m.d(y)
 
 
-RIGHT_EITHER_WAY = {
+# The norm can go, but only with care: a copy must stay, or the channels come in another order.
+FOLDED_WITH_CARE = {
     "result overwritten": lambda: pair(overwrite_input, d=conv(1)),
-    "source overwritten": lambda: pair(overwrite_source),
     "argument would be overwritten": lambda: pair(overwrite_argument, d=conv(1), e=conv(1)),
     "view of a slice": lambda: pair(lambda m, x: m.b(m.c(x)[..., 1:]).view(len(x), -1)),
     "view of an expansion": lambda: pair(
         lambda m, x: m.b(m.c(x)[..., :1].expand(-1, -1, -1, 3)).relu_().view(-1)
     ),
+    "channels flipped": lambda: pair(lambda m, x: m.b(m.c(x).flip(1))),
+    "channels shuffled": lambda: Sequential(conv(), nn.ChannelShuffle(2), bn()),
+}
+# The norm stays today. A fold that is right at every size would be welcome too.
+RIGHT_EITHER_WAY = {
+    "source overwritten": lambda: pair(overwrite_source),
     "scale from a size": lambda: pair(scale_by_size, d=conv(1)),
     "scale from the batch size": lambda: pair(lambda m, x: m.b(m.c(x) + len(x))),
     "sum over pixels": lambda: pair(lambda m, x: m.b(m.c(x).sum((2, 3), keepdim=True))),
@@ -294,8 +304,6 @@ RIGHT_EITHER_WAY = {
     "batch and channels swapped": lambda: pair(
         lambda m, x: m.b(m.c(x).reshape(4, len(x), 8, -1).transpose(0, 1))
     ),
-    "channels flipped": lambda: pair(lambda m, x: m.b(m.c(x).flip(1))),
-    "channels shuffled": lambda: Sequential(conv(), nn.ChannelShuffle(2), bn()),
     "channels indexed": lambda: pair(lambda m, x: m.b(m.c(x)[:, [1, 1, 3, 0]])),
     "broadcast over channels": lambda: pair(
         lambda m, x: m.b(m.c(x) + m.d(x)), d=nn.Conv2d(4, 1, 1)
@@ -304,22 +312,26 @@ RIGHT_EITHER_WAY = {
 }
 
 
+def fold_and_run_at_other_sizes(make):
+    torch.manual_seed(0)
+    return fold(Headed(randomised(make())), others=[(1, 4, 8, 9), (3, 4, 8, 20)])
+
+
+@pytest.mark.parametrize("name", FOLDED_WITH_CARE)
+def test_goes_and_is_right_at_other_sizes(name):
+    assert fold_and_run_at_other_sizes(FOLDED_WITH_CARE[name]).report.batch_norms.after == 0
+
+
 @pytest.mark.parametrize("name", RIGHT_EITHER_WAY)
 def test_is_right_at_other_sizes(name):
-    torch.manual_seed(0)
-    others = [(1, 4, 8, 9), (3, 4, 8, 20)]
-    fold(randomised(RIGHT_EITHER_WAY[name]()), others=others)
+    assert "last-layer" not in reasons(fold_and_run_at_other_sizes(RIGHT_EITHER_WAY[name]))
 
 
 def test_closure_over_the_original_does_not_train_it():
     model = randomised(pair(lambda _copy, x: model.b(model.c(x)))).train()
     mean = model.b.running_mean.clone()
-    assert (
-        bnfold.fold(
-            model, (torch.randn(2, 4, 8, 8),), force_eval=True, bench=False
-        ).report.batch_norms.after
-        == 0
-    )
+    result = bnfold.fold(model, (torch.randn(2, 4, 8, 8),), force_eval=True, bench=False)
+    assert result.report.batch_norms.after == 0
     assert torch.equal(model.b.running_mean, mean)
 
 

@@ -27,7 +27,8 @@ from tests.torch.fold_support import (
 class Extractor(nn.Module):
     def __init__(self):
         super().__init__()
-        self.body, self.features = nn.Sequential(conv(), bn(), nn.ReLU(), conv()), {}
+        self.body = nn.Sequential(conv(), bn(), nn.ReLU(), conv())
+        self.features = {}
         self.body[2].register_forward_hook(
             lambda _module, _args, output: self.features.update(inner=output)
         )
@@ -180,9 +181,8 @@ def test_a_model_that_copies_itself_into_training_mode():
             super().__setstate__(state)
             self.train()
 
-    assert not any(
-        module.training for module in fold(randomised(Forgetful(conv(), bn()))).model.modules()
-    )
+    folded = fold(randomised(Forgetful(conv(), bn()))).model
+    assert not any(module.training for module in folded.modules())
 
 
 def test_a_graph_module_keeps_its_forward():
@@ -201,6 +201,4 @@ def test_a_norm_that_holds_an_activation_can_be_scripted():
 def test_loading_into_lazy_modules_names_the_fix(tmp_path):
     fold(randomised(nn.Sequential(conv(), bn()))).save(tmp_path / "folded.safetensors")
     with pytest.raises(bnfold.InputError, match="Call the model once first"):
-        bnfold.load(
-            tmp_path / "folded.safetensors", nn.Sequential(nn.LazyConv2d(4, 3, padding=1), bn())
-        )
+        bnfold.load(tmp_path / "folded.safetensors", nn.Sequential(nn.LazyConv2d(4, 3), bn()))
