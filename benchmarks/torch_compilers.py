@@ -17,7 +17,7 @@ import torch._inductor.config
 import zoo
 from torch import nn
 from torch_speed import interleaved, speedup
-from torch_sweep import LIMIT, error
+from torch_sweep import LIMIT, error, print_header, print_row
 
 import bnfold
 
@@ -64,18 +64,14 @@ def main() -> int:
     torch.set_num_threads(1)
     torch._inductor.config.freezing = True
     tools = [options.only] if options.only else list(TOOLS)
-    header = [
-        "Network",
-        "bnfold",
-        *(title for tool in tools for title in (tool, f"bnfold, then {tool}")),
-    ]
-    print("Speed-up over the unfolded eager model. In brackets, over the same optimiser alone.\n")
-    print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")
+    print("Speed-up over the unfolded model in eager mode. In brackets, over the tool alone.\n")
+    titles = [title for tool in tools for title in (tool, f"bnfold, then {tool}")]
+    print_header("Network", "bnfold", *titles)
     errors = []
     for name in options.names:
         cells, worst = row(name, tools, options.seconds)
         errors.append(worst)
-        print(f"| {' | '.join(cells)} |", flush=True)
+        print_row(*cells)
     print(f"\nThe worst error is {max(errors):.0e}.")
     return int(not all(worst <= LIMIT for worst in errors))
 

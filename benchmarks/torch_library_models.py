@@ -1,4 +1,4 @@
-"""Small models from nine libraries, built from their configurations without the network."""
+"""Small models from nine libraries, built from their configurations without a download."""
 
 import os
 import tempfile
@@ -15,8 +15,10 @@ os.environ |= {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "DO_NOT_TRACK": "1",
     "ORT_DISABLE_TELEMETRY": "1",
+    "YOLO_OFFLINE": "1",
+    "YOLO_AUTOINSTALL": "0",
+    "YOLO_VERBOSE": "0",
 }
-os.environ |= {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "0", "YOLO_VERBOSE": "0"}
 _SETTINGS = tempfile.TemporaryDirectory()
 os.environ["YOLO_CONFIG_DIR"] = _SETTINGS.name
 
@@ -108,84 +110,74 @@ def _tabnet() -> nn.Module:
     )
 
 
-_PHOTO, _LARGE, _SCAN = noise(2, 3, 64, 64), noise(2, 3, 224, 224), noise(2, 1, 64, 64)
-_YOLOS = ("yolov5n", "yolov8n", "yolov8n-seg", "yolov9t", "yolov10n", "yolo11n")
-_TIMM = (
-    "ghostnet_050",
-    "resnetv2_18",
-    "efficientnet_b0",
-    "mobileone_s0",
-    "repghostnet_050",
-    "repvit_m0_9",
-)
-_TRANSFORMERS = {
+_PHOTO = noise(2, 3, 64, 64)
+MODELS: dict[str, Entry] = {}
+
+
+def _add(library: str, make: Callable[..., nn.Module], name: str, inputs=_PHOTO, **settings):
+    MODELS[f"{library}/{name}"] = Entry(partial(make, name, **settings), inputs)
+
+
+for _name in "yolov5n", "yolov8n", "yolov8n-seg", "yolov9t", "yolov10n", "yolo11n":
+    _add("ultralytics", _ultralytics, _name)
+
+for _name, _settings in {
     "ResNetForImageClassification": _small_resnet,
     "RegNetForImageClassification": lambda _: {**_small_resnet(), "groups_width": 16},
     "MobileNetV2ForImageClassification": lambda _: {"depth_multiplier": 0.35},
     "MobileViTForImageClassification": lambda _: {},
     "DetrForObjectDetection": _small_detr,
-}
-_MONAI = {
-    "UNet": {"channels": (8, 16, 32), "strides": (2, 2), "num_res_units": 2, "norm": "batch"},
-    "SegResNet": {"norm": "batch"},
-    "AttentionUnet": {"channels": (8, 16, 32), "strides": (2, 2)},
-    "DenseNet": {"block_config": (2, 2, 2)},
-}
-_SMP = {
-    "Unet": "resnet18",
-    "DeepLabV3Plus": "mobilenet_v2",
-    "FPN": "resnet18",
-    "Linknet": "mobileone_s0",
-}
-_TORCHVISION = {
-    "resnet18": {},
-    "quantized_mobilenet_v2": {},
-    "lraspp_mobilenet_v3_large": {"weights_backbone": None},
-}
-_PYG = {"GCN": {}, "GAT": {"heads": 4}, "GraphSAGE": {}, "GIN": {}}
+}.items():
+    _add("transformers", _transformers, _name, settings=_settings)
 
-MODELS = {
-    **{f"ultralytics/{name}": Entry(partial(_ultralytics, name), _PHOTO) for name in _YOLOS},
-    **{
-        f"transformers/{k}": Entry(partial(_transformers, k, v), _PHOTO)
-        for k, v in _TRANSFORMERS.items()
-    },
-    **{f"timm/{name}": Entry(partial(_timm, name), _PHOTO) for name in (*_TIMM, "fastvit_t8")},
-    **{
-        f"timm/{name}": Entry(partial(_timm, name), _LARGE)
-        for name in ("levit_128s", "efficientvit_m0")
-    },
-    **{
-        f"torchvision/{k}": Entry(partial(_torchvision, k, **v), _PHOTO)
-        for k, v in _TORCHVISION.items()
-    },
-    **{f"monai/{k}": Entry(partial(_monai, k, **v), _SCAN) for k, v in _MONAI.items()},
-    **{f"smp/{k}": Entry(partial(_smp, k, v), _PHOTO) for k, v in _SMP.items()},
-    **{
-        f"speechbrain/{k}": Entry(partial(_speechbrain, k), noise(4, 60, 24))
-        for k in ("Xvector", "ECAPA_TDNN")
-    },
-    **{f"pyg/{k}": Entry(partial(_pyg, k, **v), graph) for k, v in _PYG.items()},
-    "tabnet/TabNet": Entry(_tabnet, noise(32, 12)),
-}
+for _name in "ghostnet_050", "resnetv2_18", "efficientnet_b0":
+    _add("timm", _timm, _name)
+for _name in "mobileone_s0", "repghostnet_050", "repvit_m0_9", "fastvit_t8":
+    _add("timm", _timm, _name)
+for _name in "levit_128s", "efficientvit_m0":
+    _add("timm", _timm, _name, noise(2, 3, 224, 224))
+
+_add("torchvision", _torchvision, "resnet18")
+_add("torchvision", _torchvision, "quantized_mobilenet_v2")
+_add("torchvision", _torchvision, "lraspp_mobilenet_v3_large", weights_backbone=None)
+
+_SCAN = noise(2, 1, 64, 64)
+_LEVELS = {"channels": (8, 16, 32), "strides": (2, 2)}
+_add("monai", _monai, "UNet", _SCAN, **_LEVELS, num_res_units=2, norm="batch")
+_add("monai", _monai, "SegResNet", _SCAN, norm="batch")
+_add("monai", _monai, "AttentionUnet", _SCAN, **_LEVELS)
+_add("monai", _monai, "DenseNet", _SCAN, block_config=(2, 2, 2))
+
+_add("smp", _smp, "Unet", encoder="resnet18")
+_add("smp", _smp, "DeepLabV3Plus", encoder="mobilenet_v2")
+_add("smp", _smp, "FPN", encoder="resnet18")
+_add("smp", _smp, "Linknet", encoder="mobileone_s0")
+
+for _name in "Xvector", "ECAPA_TDNN":
+    _add("speechbrain", _speechbrain, _name, noise(4, 60, 24))
+
+_add("pyg", _pyg, "GCN", graph)
+_add("pyg", _pyg, "GAT", graph, heads=4)
+_add("pyg", _pyg, "GraphSAGE", graph)
+_add("pyg", _pyg, "GIN", graph)
+
+MODELS["tabnet/TabNet"] = Entry(_tabnet, noise(32, 12))
 
 
 @torch.no_grad()
 def build(name: str, seed: int = 0) -> nn.Module:
-    """Build a model with random γ and β, and statistics measured on noise. Some γ are negative."""
+    """The model in eval mode. Its BatchNorms have random γ and β, and have measured noise."""
     torch.manual_seed(seed)
     model = MODELS[name].make().eval()
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
-            if (
-                parameter.abs().max() < 1e-4
-            ):  # zero heads and tiny layer scales would hide what comes before them
+            # Zero heads and tiny layer scales would hide what comes before them.
+            if parameter.abs().max() < 1e-4:
                 parameter.normal_(0, 0.1)
-    norms = [
-        module for module in model.modules() if getattr(module, "running_var", None) is not None
-    ]
+    norms = [each for each in model.modules() if getattr(each, "running_var", None) is not None]
     for norm in norms:
-        norm.weight.uniform_(0.3, 0.8)[torch.rand(len(norm.weight)) < 0.05] *= -1
+        norm.weight.uniform_(0.3, 0.8)
+        norm.weight[torch.rand(len(norm.weight)) < 0.05] *= -1
         norm.bias.normal_(0.3, 0.3)
     hooks = [norm.register_forward_pre_hook(_measure) for norm in norms]
     model(*MODELS[name].inputs())
@@ -195,7 +187,8 @@ def build(name: str, seed: int = 0) -> nn.Module:
 
 
 def _measure(norm: nn.Module, args: tuple[torch.Tensor, ...]) -> None:
-    """Works for frozen norms too. The variance has a floor, since a pooled map has two samples."""
+    """Set a norm's statistics from its input. Unlike training mode, this works if it is frozen."""
     values = args[0].transpose(0, 1).flatten(1)
     norm.running_mean.copy_(values.mean(1))
+    # The second term keeps the two values of a pooled map from giving a tiny variance.
     norm.running_var.copy_(values.var(1) + 0.1 * values.square().mean())

@@ -1,8 +1,9 @@
-"""Compare the eager CPU speed-up of bnfold, torch.fx's fuser and timm's reparameterize_model.
+"""Time eager PyTorch on the CPU after bnfold, torch.fx's fuser and timm's reparameterize_model.
 
     python benchmarks/torch_speed.py [--seconds S] [--positive] [NAME ...]
 
-Prints Markdown. All versions of a model run in turn, on one thread, in a shuffled order.
+Prints Markdown, and how long the fold itself takes. All versions of a model run in turn, on one
+thread, in an order that is shuffled each round.
 """
 
 import argparse
@@ -19,7 +20,7 @@ import zoo
 from timm.utils import reparameterize_model
 from torch import nn
 from torch.fx.experimental.optimization import fuse
-from torch_sweep import error, run
+from torch_sweep import error, print_header, print_row, run
 
 import bnfold
 
@@ -32,11 +33,13 @@ TOOLS = {
 
 
 def interleaved(jobs: dict[str, Callable[[], object]], seconds: float) -> dict[str, list[float]]:
-    """The process's own CPU time for each call, which other work on the machine disturbs least."""
+    """The CPU time of each call of each job. Other work on the machine disturbs that least."""
     for job in [*jobs.values()] * 2:
         job()
     times: dict[str, list[float]] = {name: [] for name in jobs}
-    order, shuffler, deadline = list(jobs), random.Random(0), time.perf_counter() + seconds
+    order = list(jobs)
+    shuffler = random.Random(0)
+    deadline = time.perf_counter() + seconds
     while len(times[order[0]]) < MIN_ROUNDS or time.perf_counter() < deadline:
         shuffler.shuffle(order)
         for name in order:
@@ -67,9 +70,8 @@ def row(name: str, seconds: float, negative_share: float) -> list[str]:
         if tool in versions:
             actual, census = run(versions[tool], unseen)
             gap = error(expected[:1], actual[:1])
-            cells.append(
-                f"{speedup(times['source'], times[tool]):.2f}×, {census.norms} left, {gap:.0e}"
-            )
+            gain = speedup(times["source"], times[tool])
+            cells.append(f"{gain:.2f}×, {census.norms} left, {gap:.0e}")
         else:
             cells.append("fails")
     return cells
@@ -84,9 +86,8 @@ def own_time(seconds: float) -> str:
     }
     ours, theirs, unchecked = map(statistics.median, interleaved(jobs, seconds).values())
     return (
-        f"Folding resnet50 with verify=False takes {ours:.2f} s. "
-        f"torch.jit.trace and freeze take {theirs:.2f} s, "
-        f"or {unchecked:.2f} s with check_trace=False."
+        f"Folding resnet50 with verify=False takes {ours:.2f} s. torch.jit.trace and freeze "
+        f"take {theirs:.2f} s, or {unchecked:.2f} s with check_trace=False."
     )
 
 
@@ -102,15 +103,9 @@ def main() -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     print("Each tool's cell: speed-up, BatchNorms left, error.\n")
-    print(
-        f"| Network | Unfolded ms | BatchNorms | {' | '.join(TOOLS)} |\n"
-        f"| --- | ---: | ---: |{' --- |' * len(TOOLS)}"
-    )
+    print_header("Network", "Unfolded ms", "BatchNorms", *TOOLS)
     for name in options.names:
-        print(
-            f"| {' | '.join(row(name, options.seconds, 0 if options.positive else 0.05))} |",
-            flush=True,
-        )
+        print_row(*row(name, options.seconds, 0 if options.positive else 0.05))
     if "resnet50" in options.names:
         print(f"\n{own_time(options.seconds)}")
 

@@ -1,8 +1,9 @@
-"""Fold one small model from each timm and torchvision family, and check it on unseen input.
+"""Fold one small model of each timm and torchvision family with BatchNorm, and check the result.
 
     python benchmarks/torch_sweep.py [NAME ...]
 
-Prints a Markdown table, and exits 1 if any model is wrong or crashes.
+The check does not rely on bnfold's own verification. Prints a Markdown table, and exits 1 if any
+model is wrong or crashes.
 """
 
 import copy
@@ -10,7 +11,6 @@ import re
 import sys
 import warnings
 from collections import Counter
-from functools import partial
 
 import timm
 import torch
@@ -23,8 +23,8 @@ import bnfold
 
 TORCHVISION = """
 densenet121 efficientnet_b0 efficientnet_v2_s googlenet mnasnet0_5 mobilenet_v2 mobilenet_v3_small
-regnet_y_400mf resnet18 resnext50_32x4d shufflenet_v2_x0_5 deeplabv3_mobilenet_v3_large fcn_resnet50
-lraspp_mobilenet_v3_large r2plus1d_18
+regnet_y_400mf resnet18 resnext50_32x4d shufflenet_v2_x0_5 deeplabv3_mobilenet_v3_large
+fcn_resnet50 lraspp_mobilenet_v3_large r2plus1d_18
 """.split()  # noqa: SIM905
 TIMM = """
 botnet26t_256 coatnet_nano_rw_224 convmixer_1024_20_ks9_p14 cs3darknet_s cspresnet50 dla46_c dpn48b
@@ -39,31 +39,33 @@ starnet_s050 swiftformer_xs tf_efficientnet_lite0 tiny_vit_5m_224 tresnet_m vgg1
 xception41p xcit_nano_12_p16_224
 """.split()  # noqa: SIM905
 NAMES = [f"torchvision/{name}" for name in TORCHVISION] + [f"timm/{name}" for name in TIMM]
-LIMIT = 2e-4
+LIMIT = 2e-4  # the largest `error` of a model that counts as right
 
 
 def _create(name: str) -> tuple[nn.Module, tuple[int, ...]]:
     library, _, architecture = name.partition("/")
+    shape: tuple[int, ...] = (3, 128, 128)
     if library == "timm":
         model = timm.create_model(architecture)
-        small = not model.default_cfg.get("fixed_input_size") and not re.search(
-            "former|vit|halo|lambda", name
-        )
-        return model, (3, 128, 128) if small else model.default_cfg["input_size"]
-    is_segmenter = architecture in torchvision.models.list_models(torchvision.models.segmentation)
-    model = torchvision.models.get_model(
-        architecture, **({"weights_backbone": None} if is_segmenter else {})
-    )
-    return model, (3, 4, 64, 64) if architecture.startswith("r2plus1d") else (3, 128, 128)
+        if model.default_cfg.get("fixed_input_size") or re.search("former|vit|halo|lambda", name):
+            shape = model.default_cfg["input_size"]
+        return model, shape
+    settings = {}
+    if architecture in torchvision.models.list_models(torchvision.models.segmentation):
+        settings["weights_backbone"] = None  # the default is a download
+    if architecture.startswith("r2plus1d"):
+        shape = (3, 4, 64, 64)
+    return torchvision.models.get_model(architecture, **settings), shape
 
 
 def build(name: str) -> tuple[nn.Module, tuple[int, ...]]:
-    """Build a model with random γ and β, and statistics measured on noise. Some γ are negative."""
+    """The model and one sample's shape. Its BatchNorms have random γ and β, and measured noise."""
     torch.manual_seed(0)
     model, shape = _create(name)
     for module in model.modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.affine:
-            module.weight.uniform_(0.3, 0.8)[torch.rand(module.num_features) < 0.05] *= -1
+            module.weight.uniform_(0.3, 0.8)
+            module.weight[torch.rand(module.num_features) < 0.05] *= -1
             module.bias.normal_(0.3, 0.3)
         for parameter in module.parameters(recurse=False):
             # Zero heads and tiny layer scales would hide what comes before them.
@@ -74,6 +76,8 @@ def build(name: str) -> tuple[nn.Module, tuple[int, ...]]:
 
 
 class Census(TorchDispatchMode):
+    """Counts the BatchNorms and convolutions that run."""
+
     def __init__(self) -> None:
         super().__init__()
         self.norms = self.convolutions = 0
@@ -85,28 +89,34 @@ class Census(TorchDispatchMode):
 
 
 def run(model: nn.Module, x: torch.Tensor) -> tuple[list[torch.Tensor], Census]:
-    """The outputs, and those of forward_features where the model has it."""
+    """The outputs, followed by those of forward_features, and what forward ran."""
     with Census() as census:
         outputs = tree_leaves(model(x))
-    return outputs + (
-        tree_leaves(model.forward_features(x)) if hasattr(model, "forward_features") else []
-    ), census
+    if hasattr(model, "forward_features"):
+        outputs += tree_leaves(model.forward_features(x))
+    return outputs, census
 
 
 def error(expected: list[torch.Tensor], actual: list[torch.Tensor]) -> float:
+    """The largest difference in any output, relative to that output's largest value."""
     gaps = [(e - a).abs().max() / e.abs().max() for e, a in zip(expected, actual, strict=True)]
     return float(torch.stack(gaps).max())
 
 
-def spoiled(model: nn.Module) -> nn.Module:
-    """Make the first convolution 1% off, to show that the comparison notices such a fault."""
-    next(parameter for parameter in model.parameters() if parameter.dim() > 2).mul_(1.01)
-    return model
+def print_row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def print_header(*titles: str) -> None:
+    print_row(*titles)
+    print_row(*["---"] * len(titles))
 
 
 def judge(name: str) -> tuple[str, list[str]]:
+    """The verdict on one model, and the other cells of its row."""
     model, shape = build(name)
-    state, unseen = copy.deepcopy(model.state_dict()), torch.randn(3, *shape)
+    state = copy.deepcopy(model.state_dict())
+    unseen = torch.randn(3, *shape)
     expected, before = run(model, unseen)
     try:
         result = bnfold.fold(model, (torch.randn(1, *shape),), bench=False)
@@ -114,36 +124,36 @@ def judge(name: str) -> tuple[str, list[str]]:
     except Exception as failure:
         return "crashed", ["", "", "", "", f"{failure!r:.300}"]
     gap = error(expected, actual)
-    untouched = all(map(torch.equal, state.values(), model.state_dict().values()))
+    is_untouched = all(map(torch.equal, state.values(), model.state_dict().values()))
+    is_right = gap <= LIMIT and is_untouched and type(result.model) is type(model)
+
+    # Put the first convolution 1% off, to show that the comparison would notice so early a fault.
+    next(weight for weight in result.model.parameters() if weight.dim() > 2).mul_(1.01)
+    faulty, _ = run(result.model, unseen)
     reasons = Counter(kept.reason for kept in result.report.kept)
-    return "ok" if gap <= LIMIT and untouched and type(result.model) is type(model) else "wrong", [
+    cells = [
         f"{before.norms} → {after.norms}",
         f"{before.convolutions} → {after.convolutions}",
         f"{gap:.0e}",
-        f"{error(expected, run(spoiled(result.model), unseen)[0]):.0e}",
+        f"{error(expected, faulty):.0e}",
         ", ".join(f"{count} {reason}" for reason, count in reasons.most_common()),
     ]
+    return "ok" if is_right else "wrong", cells
 
 
 @torch.no_grad()
 def main(names: list[str]) -> int:
     warnings.simplefilter("ignore")
-    row = partial(print, "|", sep=" ", flush=True)
-    row(
-        "Model | BatchNorm calls | Convolutions | Error | With a planted fault |",
-        "Kept, by reason | Verdict |",
-    )
-    row("--- | ---: | ---: | ---: | ---: | --- | --- |")
+    errors = "Error", "With a planted fault"
+    print_header("Model", "BatchNorm calls", "Convolutions", *errors, "Kept, by reason", "Verdict")
     verdicts: Counter[str] = Counter()
     for name in names:
         verdict, cells = judge(name)
         verdicts[verdict] += 1
-        row(" | ".join([name, *cells, verdict]), "|")
-    print(
-        f"\nOf {len(names)} models, {verdicts['ok']} are right, {verdicts['wrong']} wrong "
-        f"and {verdicts['crashed']} crashed."
-    )
-    return int(verdicts["ok"] < len(names))
+        print_row(name, *cells, verdict)
+    ok, wrong, crashed = (verdicts[verdict] for verdict in ("ok", "wrong", "crashed"))
+    print(f"\n{ok} ok, {wrong} wrong and {crashed} crashed, of {len(names)}.")
+    return int(ok < len(names))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Fold trained models from Hugging Face, and a Faster R-CNN, and check them on unseen input.
+"""Fold trained models from the Hugging Face hub and a Faster R-CNN, and check them on new input.
 
     python benchmarks/torch_trained.py [NAME ...]
 
@@ -17,7 +17,7 @@ import transformers
 from sklearn.datasets import load_sample_images
 from torch import nn
 from torch.utils._pytree import tree_leaves
-from torch_sweep import LIMIT, error
+from torch_sweep import LIMIT, error, print_header, print_row
 
 import bnfold
 
@@ -32,9 +32,8 @@ def normalised_photo(number: int) -> torch.Tensor:
 
 
 def tokens(number: int) -> torch.Tensor:
-    return torch.randint(
-        50_000, (1 + number, 16 + number), generator=torch.Generator().manual_seed(number)
-    )
+    generator = torch.Generator().manual_seed(number)
+    return torch.randint(50_000, (1 + number, 16 + number), generator=generator)
 
 
 def faster_rcnn(_name: str) -> nn.Module:
@@ -49,38 +48,28 @@ def faster_rcnn(_name: str) -> nn.Module:
     return detection.FasterRCNN(backbone, num_classes=5, min_size=224, rpn_post_nms_top_n_test=50)
 
 
+def timm_model(name: str) -> nn.Module:
+    return timm.create_model(f"hf_hub:{name}", pretrained=True)
+
+
+classifier = transformers.AutoModelForImageClassification.from_pretrained
+detector = transformers.AutoModelForObjectDetection.from_pretrained
+
 # name: (how to build it, its inputs by number, norm_affine)
 MODELS = {
-    "timm/resnet50.a1_in1k": (
-        lambda name: timm.create_model(f"hf_hub:{name}", pretrained=True),
-        normalised_photo,
-        False,
-    ),
-    "microsoft/resnet-50": (
-        transformers.AutoModelForImageClassification.from_pretrained,
-        normalised_photo,
-        False,
-    ),
-    "facebook/detr-resnet-50": (
-        transformers.AutoModelForObjectDetection.from_pretrained,
-        normalised_photo,
-        False,
-    ),
+    "timm/resnet50.a1_in1k": (timm_model, normalised_photo, False),
+    "microsoft/resnet-50": (classifier, normalised_photo, False),
+    "facebook/detr-resnet-50": (detector, normalised_photo, False),
     "torchvision/faster-rcnn": (faster_rcnn, lambda number: list(photo(number)), False),
     "openai-community/gpt2": (transformers.AutoModelForCausalLM.from_pretrained, tokens, True),
-    "google/vit-base-patch16-224": (
-        transformers.AutoModelForImageClassification.from_pretrained,
-        normalised_photo,
-        True,
-    ),
+    "google/vit-base-patch16-224": (classifier, normalised_photo, True),
 }
 
 
 def outputs(model: nn.Module, given: object) -> list[torch.Tensor]:
-    results = (
-        model(given),
-        model.forward_features(given) if hasattr(model, "forward_features") else None,
-    )
+    results = [model(given)]
+    if hasattr(model, "forward_features"):
+        results.append(model.forward_features(given))
     return [leaf for leaf in tree_leaves(results) if isinstance(leaf, torch.Tensor)]
 
 
@@ -89,7 +78,8 @@ def judge(name: str) -> tuple[bool, list[str]]:
     torch.manual_seed(0)
     model = build(name).eval()
     result = bnfold.fold(model, (example(0),), norm_affine=norm_affine, bench=False)
-    report, category = result.report, "norm-affine" if norm_affine else "batch-norm"
+    report = result.report
+    category = "norm-affine" if norm_affine else "batch-norm"
     folded = sum(layer.category == category for layer in report.folded)
     reasons = Counter(layer.reason for layer in report.kept if layer.category == category)
     gap = error(outputs(model, example(1)), outputs(result.model, example(1)))
@@ -105,13 +95,12 @@ def judge(name: str) -> tuple[bool, list[str]]:
 @torch.no_grad()
 def main(names: list[str]) -> int:
     warnings.simplefilter("ignore")
-    print("| Model | What | Folded | Kept, by reason | Verification | Error |")
-    print("| --- | --- | ---: | --- | --- | ---: |")
+    print_header("Model", "What", "Folded", "Kept, by reason", "Verification", "Error")
     wrong = 0
     for name in names:
         is_right, cells = judge(name)
         wrong += not is_right
-        print(f"| {' | '.join([name, *cells])} |", flush=True)
+        print_row(name, *cells)
     return int(wrong > 0)
 
 
