@@ -9,5 +9,3 @@ from tests.cli.conftest import cli  # noqa: F401 (a fixture)
 def quick_collections():
     """Hide PyTorch's many objects from gc.collect(), which some folds call."""
     gc.freeze()
-    yield
-    gc.unfreeze()
