@@ -64,6 +64,8 @@ def compare(
     if expected.shape != actual.shape:
         problem = f"has shape {list(actual.shape)}, not {list(expected.shape)}"
         return Difference(None, rtol, problem)
+    if (expected.dtype.kind == "f") != (actual.dtype.kind == "f"):
+        rounding = None  # a float's last bits always move, which would excuse any integer
     if expected.dtype.kind != "f" or actual.dtype.kind != "f":
         return _compare_exactly(expected, actual, rounding)
 

@@ -11,7 +11,6 @@ import numpy as np
 
 from bnfold.core.arrays import Array
 from bnfold.core.precision import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Precision, coarsest
-from bnfold.onnx.model.scope import LAYERS
 from bnfold.onnx.run.runtime import CannotRun
 from bnfold.onnx.verify.cutouts import Cutout, Runner
 from bnfold.onnx.verify.graph import Kind, Tensor
@@ -49,7 +48,7 @@ class RegionCheck:
         """The worst difference in each of the region's outputs.
 
         Raises:
-            Unchecked: If the first model's piece does not run, or its outputs show nothing.
+            Unchecked: If the first model's piece does not run, or the runs show too little.
         """
         try:
             first = Cutout(self._runners[0], self._region.first)
@@ -79,12 +78,18 @@ class RegionCheck:
         for tensor, arrays in zip(outputs, values, strict=True):
             if not self._would_show_a_fault(tensor, arrays):
                 raise Unchecked(f"'{tensor.name}' is constant, NaN or erratic on the inputs tried")
+        if self._region.unpaired_ifs:
+            name = self._region.unpaired_ifs[0].name
+            raise Unchecked(
+                f"the arms of the If '{name}' give other names in each model, "
+                "so the arm that was not taken has nothing to be compared with"
+            )
         return [max(each, key=lambda difference: difference.error or 0) for each in found]
 
     def _would_show_a_fault(self, tensor: Tensor, arrays: Sequence[Array]) -> bool:
         """Whether an output had numbers, and varied if a Sigmoid or the like may hide a layer."""
-        has_layer = any(node.kind in LAYERS for node in self._region.first.nodes)
-        if self._region.is_piecewise_linear or not has_layer or tensor.kind is not Kind.DATA:
+        region = self._region
+        if region.is_piecewise_linear or not region.has_layer or tensor.kind is not Kind.DATA:
             return any(not array.size or _finite_mask(array).any() for array in arrays)
         if not arrays:
             return False

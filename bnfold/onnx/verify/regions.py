@@ -95,6 +95,12 @@ class Region:
     """The inputs of both pieces. A shared one is listed once, as the first model's tensor."""
     unchanged_constants: set[Tensor]
     """The constants of either piece that the other one has too."""
+    unpaired_ifs: list[OnnxNode]
+    """The changed Ifs whose arms are no regions of their own. A run takes only one of the arms."""
+
+    @cached_property
+    def has_layer(self) -> bool:
+        return any(node.kind in LAYERS for node in self.first.nodes)
 
     @cached_property
     def precision(self) -> Precision:
@@ -246,7 +252,27 @@ class _Finder:
         in_both &= {self._numbers[tensor] for tensor in second.constants}
         constants = [*first.constants, *second.constants]
         unchanged = {tensor for tensor in constants if self._numbers[tensor] in in_both}
-        return Region(scope, first, second, inputs, unchanged)
+        unpaired_ifs = list(self._unpaired_ifs(first, second))
+        return Region(scope, first, second, inputs, unchanged, unpaired_ifs)
+
+    def _unpaired_ifs(self, first: Piece, second: Piece) -> Iterator[OnnxNode]:
+        """The Ifs in the first piece, at any depth, whose data picks an arm that has no twin."""
+        in_second = {self._numbers[tensor] for tensor in second.computed}
+        stack = [tensor for tensor in first.computed if self._numbers[tensor] not in in_second]
+        seen: set[OnnxNode] = set()
+        while stack:
+            tensor = stack.pop()
+            node = tensor.node
+            if node is None or node in seen:
+                continue
+            seen.add(node)
+            unpaired = [body for body in node.bodies if body not in self._scopes]
+            if unpaired and node.kind == "If":
+                condition = self._first.find(tensor.scope, node.inputs[0])
+                if condition.kind is Kind.DATA:
+                    yield node
+            for body in unpaired:
+                stack += self._first.tensors[body].values()
 
     def _pieces(self, outputs: list[Tensor]) -> tuple[Piece, Piece]:
         """Both models' pieces, extended back until they start from the same, independent tensors.

@@ -6,6 +6,9 @@ also passes a ReLU that is dead on ordinary values.
 
 Any other region gets noise of ordinary size in place of the quiet one. A region that starts at the
 model's inputs, and may be the whole model, gets the inputs of the whole run.
+
+A region without a layer may differ only on a few values, as when a threshold has moved. It is cheap
+to run, so it gets many.
 """
 
 import math
@@ -26,6 +29,7 @@ _LOUD = 1024.0
 _VALUES_PER_CHANNEL = 4
 _VALUES_PER_HALF_CHANNEL = 32  # there, rounding is not far below the tolerance
 _MAX_REPEATED_WEIGHTS = 1 << 24
+_VALUES_WITHOUT_A_LAYER = 256
 
 
 @dataclass
@@ -94,9 +98,11 @@ class Trials:
             return Trial([example], first.run(example), is_loud=False)
         feeds = [self._with_noise(region, example, scale)]
         expected = first.run(feeds[0])
-        if scale == _LOUD:
-            for _ in range(_repeats(region, expected) - 1):
-                feeds.append(self._with_noise(region, example, scale))
+        repeats = _repeats(region, expected) if scale == _LOUD else 1
+        if not region.has_layer and not region.is_piecewise_linear:
+            values = max((array.size for array in feeds[0].values()), default=0)
+            repeats = max(repeats, _VALUES_WITHOUT_A_LAYER // values if values else 1)
+        feeds += [self._with_noise(region, example, scale) for _ in range(repeats - 1)]
         if len(feeds) > 1:
             expected = run_all(first, feeds)
         return Trial(feeds, expected, is_loud=scale == _LOUD)
@@ -108,6 +114,17 @@ class Trials:
                 # An empty tensor, such as the boxes that a detector finds in noise, shows nothing.
                 shape = [size or 2 for size in array.shape]
                 feed[name] = self._noise.draw(shape, scale)
+        if region.has_layer:
+            return feed
+        for tensor in region.inputs:
+            array = feed[tensor.name]
+            if tensor.name in region.arguments:
+                continue
+            if array.dtype == bool:
+                feed[tensor.name] = np.asarray(self._noise.draw(array.shape) > 0)
+            elif tensor.node and tensor.node.kind == "Relu":
+                # Optimisers rely on its sign, as when they move a zero Pad into a MaxPool.
+                feed[tensor.name] = np.asarray(np.abs(array))
         return feed
 
 

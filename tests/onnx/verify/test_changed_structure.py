@@ -1,0 +1,71 @@
+"""Verify two models that differ in an operator or an attribute, and in no weight."""
+
+import onnx.parser
+import pytest
+
+import bnfold
+
+HEADER = '<ir_version: 8, opset_import: ["": 17]> test '
+VECTOR = "(float[1, 4] x) => (float[1, 4] y)"
+RARE_ARM = """{
+    limit = Constant<value_float = 1e9>()
+    total = ReduceSum<keepdims = 0>(x)
+    is_large = Greater(total, limit)
+    y = If(is_large)<then_branch = rare () => (float[1, 4] a) { a = Relu(x) },
+        else_branch = usual () => (float[1, 4] b) { b = Neg(x) }>
+}"""
+
+
+def verdict(text, old, new, seed=0):
+    assert old in text
+    first = onnx.parser.parse_model(HEADER + text)
+    second = onnx.parser.parse_model(HEADER + text.replace(old, new))
+    return bnfold.verify(first, second, seed=seed).verdict
+
+
+def test_a_tensor_that_became_an_integer_fails():
+    text = VECTOR + "{ a = Tanh(x) b = Cast<to = 1>(a) y = Cast<to = 1>(b) }"
+    assert verdict(text, "b = Cast<to = 1>", "b = Cast<to = 6>") == "failed"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_moved_threshold_on_a_small_tensor_fails(seed):
+    text = f"""{VECTOR} {{
+        limit = Constant<value_float = 0.5>()
+        score = Sigmoid(x)
+        is_over = Greater(score, limit)
+        y = Cast<to = 1>(is_over)
+    }}"""
+    assert verdict(text, "0.5", "0.6", seed) == "failed"
+
+
+def test_other_logic_on_boolean_inputs_fails():
+    text = "(bool a, bool b) => (bool y) { y = And(a, b) }"
+    assert verdict(text, "And", "Or") == "failed"
+
+
+@pytest.mark.parametrize(
+    ("condition", "result", "operator", "expected"),
+    [
+        ("is_large", "a", "Abs", "failed"),
+        ("is_large", "c", "Abs", "failed"),
+        ("is_huge", "c", "Abs", "could-not-check"),
+        ("is_huge", "c", "Relu", "passed"),
+    ],
+)
+def test_a_changed_arm_that_is_not_taken_never_passes(condition, result, operator, expected):
+    text = VECTOR + RARE_ARM
+    renamed = text.replace("is_large", condition)
+    changed = renamed.replace("a) { a = Relu", f"{result}) {{ {result} = {operator}")
+    assert verdict(text, text, changed) == expected
+
+
+@pytest.mark.parametrize(("before", "expected"), [("Relu", "passed"), ("Tanh", "failed")])
+def test_a_zero_pad_may_go_into_a_max_pool_only_after_a_relu(before, expected):
+    apart = "padded = Pad(a, pads) y = MaxPool<kernel_shape = [3]>(padded)"
+    text = f"""(float[1, 8, 6] x) => (float[1, 8, 6] y) {{
+        pads = Constant<value_ints = [0, 0, 1, 0, 0, 1]>()
+        a = {before}(x)
+        {apart}
+    }}"""
+    assert verdict(text, apart, "y = MaxPool<kernel_shape = [3], pads = [1, 1]>(a)") == expected
