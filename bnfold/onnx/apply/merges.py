@@ -141,7 +141,9 @@ class _Writer:
             self.add("Reshape", [source, target], result, name)
             return
         inputs = [source, *old.inputs[1:]]
-        if old.kind == "Resize" and old.input(3):
+        # A Resize that goes by its scales may still list an empty tensor of sizes.
+        scales = self._editor.owner.constants.optional(self._editor.scope, old.input(2))
+        if old.kind == "Resize" and old.input(3) and (scales is None or not scales.size):
             rank = len(node.outputs[0].shape or ())
             axes = old.get("axes") or range(rank)
             sizes = [

@@ -241,6 +241,13 @@ def test_a_spread_constant_that_a_layer_reads_stays():
     assert operators(result.model) == "Shape Expand Conv"
 
 
+@pytest.mark.parametrize(("scales", "sizes"), [(TWICE, []), ([], [1, 16, 24, 24])])
+def test_a_resize_may_list_an_empty_tensor_for_the_argument_that_it_lacks(scales, sizes):
+    b = Builder(FIXED, opset=11)
+    large = b.Resize(b.x, b.floats([]), b.floats(scales), ints(*sizes))
+    assert operators(fold(b.model(conv(b, large, gives=4))).model) == "Conv Resize"
+
+
 def test_a_kept_layer_is_not_merged():
     b = Builder(FIXED)
     model = b.model(conv(b, conv(b, b.x, name="first")))
