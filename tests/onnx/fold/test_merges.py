@@ -241,11 +241,18 @@ def test_a_spread_constant_that_a_layer_reads_stays():
     assert operators(result.model) == "Shape Expand Conv"
 
 
-@pytest.mark.parametrize(("scales", "sizes"), [(TWICE, []), ([], [1, 16, 24, 24])])
-def test_a_resize_may_list_an_empty_tensor_for_the_argument_that_it_lacks(scales, sizes):
+def test_a_resize_may_list_an_empty_tensor_of_scales():
     b = Builder(FIXED, opset=11)
-    large = b.Resize(b.x, b.floats([]), b.floats(scales), ints(*sizes))
+    large = b.Resize(b.x, b.floats([]), b.floats([]), ints(1, 16, 24, 24))
     assert operators(fold(b.model(conv(b, large, gives=4))).model) == "Conv Resize"
+
+
+def test_an_empty_tensor_of_sizes_stays_as_it_is():
+    """ONNX Runtime loads such a Resize and will not run it, so only the graph is checked."""
+    b = Builder(FIXED, opset=11)
+    large = b.Resize(b.x, b.floats([]), TWICE, ints())
+    _, resize = bnfold.fold(b.model(conv(b, large, gives=4)), verify=False).model.graph.node
+    assert resize.input[1:] == b.nodes[0].input[1:]
 
 
 def test_a_kept_layer_is_not_merged():
