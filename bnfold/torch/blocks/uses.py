@@ -20,6 +20,7 @@ from bnfold.torch.trace.record import Recording
 _RUNS_FOR_A_FOLD = 256
 """A forward in which a fold stands must have no more paths than this."""
 _RUNS_OTHERWISE = 16
+_LISTS_ALL_MODULES = frozenset({"modules", "named_modules", "get_submodule"})
 
 
 class Uses:
@@ -73,7 +74,9 @@ class Uses:
         # Other methods come first, since they may set what forward reads.
         holds_fold = path in self._foldable
         for method in self._other_methods(path):
-            if holds_fold or self._may_reach_a_fold(path, method):
+            names = methods.names_from(self._modules[path], method)
+            may_run_block = holds_fold and not _saves_or_loads(method, names)
+            if may_run_block or self._may_reach_a_fold(path, method):
                 self._follow_method(path, method)
         if holds_fold:
             self._open_settings_of_idle_layers(path)
@@ -134,7 +137,9 @@ class Uses:
         names = methods.names_from(module, method)
         if method == "forward" and "isinstance" in names and names & self._class_names:
             return True  # a merge may replace a module of that class
-        if not names.isdisjoint({"modules", "named_modules", "get_submodule"}):
+        if _saves_or_loads(method, names):  # it lists modules only for their weights
+            names -= methods.LISTS_CHILDREN | _LISTS_ALL_MODULES
+        if not names.isdisjoint(_LISTS_ALL_MODULES):
             return True
         lists_children = not names.isdisjoint(methods.LISTS_CHILDREN)
         reached = list(methods.reachable(module, names, lists_children))
@@ -210,8 +215,9 @@ class Uses:
         if any(map(ports.computes, paths.returning + paths.unfinished)):
             return True
         module = self._modules[path]
-        handles_weights = methods.names_from(module, method) & {"state_dict", "load_state_dict"}
-        return bool(inspect.signature(getattr(module, method)).parameters) and not handles_weights
+        if _saves_or_loads(method, methods.names_from(module, method)):
+            return False
+        return bool(inspect.signature(getattr(module, method)).parameters)
 
     def _protect_all_named(self, path: str, method: str) -> None:
         """A method that cannot be followed may do anything with what it names."""
@@ -270,6 +276,11 @@ def _is_stock(module: nn.Module) -> bool:
     origin = type(module).__module__
     is_pytorchs = origin.startswith("torch.nn.") or origin == "bnfold.torch.modules"
     return is_pytorchs and not children_of(module) and "forward" not in vars(module)
+
+
+def _saves_or_loads(method: str, names: frozenset[str]) -> bool:
+    """Whether a method with these names in its code handles weights, as `save_pretrained` does."""
+    return method != "forward" and not names.isdisjoint({"state_dict", "load_state_dict"})
 
 
 def _called_in(frame: Frame) -> set[str]:
