@@ -1,1 +1,1 @@
-"""What modules and exported programs share in applying a plan: new tensors, merges and replacement forwards."""
+"""The steps of applying a plan that modules and exported programs share."""
