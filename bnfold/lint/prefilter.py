@@ -19,11 +19,12 @@ _OTHER_FRAMEWORK = (
 )
 _COMMENT_OR_DOCSTRING = r'(?s)""".*?"""|\#[^\n]*'
 
-# Each pattern starts with a literal, which is found many times faster than an alternation.
+# The patterns are searched one by one, since a leading literal is found many times faster than an
+# alternation. That is why `odel` stands for `model` and `Model`, and look-behinds come second.
 _SWITCHES = (r"\.eval\b(?!_)", r"\.train\b(?!_)", r"\.training = ")
 _MANAGES = (*_SWITCHES, r"load_state_dict\(", r"\.backward\(", r"jit\.trace", r"\.export\(")
 _RUNS = (r"\.train\(", r"\.backward\(", r"no_grad", r"inference_mode\(", r"\b(?:model|net)\(")
-_PRETRAINED = (r"pretrained=[\"'T]", r"weights=[\"'A-Zm]")
+_PRETRAINED = (r"pretrained=[\"'T]", r"weights=[\"'A-Zm]")  # `True` and `models.X_Weights` too.
 _LOADS = (
     r"\.load\((?<!json\.load\()(?<!np\.load\()",
     r"load_\w*(?:model|net|checkpoint|ckpt|weight)\w*\(",
@@ -43,6 +44,7 @@ _MAY_MAKE = (
 
 
 def may_use_pytorch(source: Source) -> bool:
+    """Whether a file names torch, or shows signs of it and imports no other framework."""
     if "torch" in source.text:
         return True
     return source.mentions(_SIGNS_OF_PYTORCH) and not source.mentions(_OTHER_FRAMEWORK)
@@ -74,16 +76,19 @@ def manages_modes(text: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def switches_modes(text: str) -> bool:
+    """Whether the code mentions `.train` or `.eval`, or assigns `.training`."""
     return _has_any(_SWITCHES, text)
 
 
 @lru_cache(maxsize=4096)
 def trains_or_evaluates(function: str) -> bool:
+    """Whether a function's text trains, turns gradients off, or calls a `model` or `net`."""
     return _has_any(_RUNS, function)
 
 
 @lru_cache(maxsize=4096)
 def may_make_a_model(function: str) -> bool:
+    """Whether a function's text has a telling word, calls `table[key]()` or returns `Class()`."""
     return re.search(_MAY_MAKE, function) is not None
 
 
@@ -106,7 +111,10 @@ def _has_any(patterns: Iterable[str], text: str) -> bool:
 def worth_running(
     definitions: list[Function | Class], model_names: set[str]
 ) -> list[Function | Class]:
-    """The definitions that touch a model, name one, or name another definition that does."""
+    """The definitions that touch a model, name one, or name another definition that does.
+
+    `model_names` are the variables and attributes around them that hold a model.
+    """
     candidates = [item for item in definitions if not _is_zoo_factory(item.node)]
     chosen: set[Function | Class] = set()
     found = [item for item in candidates if touches_models(item.text)]
@@ -121,7 +129,10 @@ def worth_running(
 
 
 def _is_untrained_module(item: Function | Class) -> bool:
-    """Building such a class is no mistake, and model zoos do it hundreds of times in a file."""
+    """Whether it is a class that has a `forward` and asks for no pretrained weights.
+
+    Building such a class is no mistake, and model zoos do it hundreds of times in a file.
+    """
     is_module = isinstance(item, Class) and "forward" in item.methods
     return is_module and not _has_any(_PRETRAINED, item.text)
 

@@ -2,6 +2,14 @@
 
 The trace says which calls may be in train mode, and which reach `backward()`. What remains is to
 tell a forgotten `eval()` from the good reasons for such a call. `_is_mistake` asks in order.
+
+An `event` is one forward call, with what became of its result: it is `read_out` if it was turned
+into numbers, and `escapes` if it was returned or stored with its gradient. Its `risk` is how surely
+a layer that depends on the mode runs. `root` is the whole model of which the callee is a part. It
+`learns` if an optimizer updates it, and is the `argument_of` a function that nothing in view calls.
+`context.label` holds the words in the model's names, and `context.purpose` those in the names of
+the running functions. `Mode.INITIAL` is the train mode of a module that was just built, whereas
+`mode_is_unset` says that the model came from elsewhere and nothing in view has set its mode.
 """
 
 import ast
@@ -20,11 +28,12 @@ from bnfold.lint.rules.validation import evaluates_a_trained_model
 
 _READS_GRADIENTS = r"\.grad\b|backward_hook\(|register_hook\("
 _UPDATES_WEIGHTS = r"(?im)^[^#\n]*(?:optim|\.step\(|lr\b|learning_?rate|\btrain\w*\()"
-_MOVING_AVERAGE = word_set("ema momentum target k key")
+_MOVING_AVERAGE = word_set("ema momentum target k key")  # As in MoCo's `encoder_k`.
 _SCORES_A_SPLIT = naming.HELD_OUT | word_set("validate evaluate evaluation accuracy")
 
 
 def check(trace: Trace) -> Iterator[Mistake]:
+    """Yield one mistake for each missing `eval()`, and prefer a certain one to a guess."""
     found: dict[object, Mistake] = {}
     # A discarded result is often a warm-up, so the other calls are the better places to report.
     for event in sorted(trace.forwards, key=lambda event: event.discarded and not event.timed):
@@ -92,7 +101,10 @@ def _is_mistake(context: Context) -> bool:
 
 
 def _checks_a_rewrite(context: Context) -> bool:
-    """Whether the result is compared with that after an edit, or of a model in eval mode."""
+    """Whether the call tests a rewrite of the model, such as a fusion, which needs eval mode.
+
+    Its result is then compared with that after a child was replaced, or of a model in eval mode.
+    """
     event = context.event
     other = event.compared_with
     if other is None or event.modes != {Mode.INITIAL}:
@@ -118,10 +130,11 @@ def _is_model(context: Context) -> bool:
     if has_opaque_base and context.mode_is_unset and root.origin is None:
         return False  # An opaque base class made it, and may have set its mode too.
     if model is not root and model not in root.children and not model.is_module:
+        # It is some attribute or item of a model, so only its name can tell.
         return naming.is_model_name(model.name) or model.name in (ANY_ITEM, "features")
     if root.is_module:
         return True
-    if root.moved or root.weights_from:
+    if root.moved or root.weights_from:  # It got a `to()` or `cuda()`, or a checkpoint.
         return root.may_be_model or model.pickle is not None
     return root.may_be_model and bool(model.pickle or context.label & naming.WHOLE_MODEL)
 

@@ -1,4 +1,9 @@
-"""Read an ONNX graph as the steps that norms and activations are written in."""
+"""Read an ONNX graph as the steps that norms and activation functions are written in.
+
+A `Step` says in neutral words what one node does, such as a mean or a power. The core searches the
+steps for norms that are written out in plain operators. Here an *activation* is a value that is
+neither a constant nor computed from sizes alone.
+"""
 
 from functools import partial
 
@@ -41,8 +46,9 @@ NORMS: dict[str, tuple[NormKind, tuple[int, ...]]] = {
 
 
 def read_steps(context: Context) -> Steps:
+    """One step for each norm, and for each other node that reads an activation."""
     steps = []
-    sizes = set[str]()
+    sizes = set[str]()  # the values that are computed from shapes and constants alone
     for node in context.scope.nodes:
         if not node.outputs or (context.is_constant(node.outputs[0]) and node.kind not in NORMS):
             continue
@@ -54,6 +60,7 @@ def read_steps(context: Context) -> Steps:
             continue
         with context.reading(node):
             steps.append(_step(context, node, inputs))
+    # A last step reads the outputs, so that none of them looks like a value with no other reader.
     steps.append(Step("outputs", Does.OTHER, context.scope.outputs, object()))
     found = Steps(steps, lambda value: context.shape(str(value)))
     _join_biases(context, found)
@@ -61,6 +68,7 @@ def read_steps(context: Context) -> Steps:
 
 
 def _step(context: Context, node: OnnxNode, inputs: list[str]) -> Step:
+    """The step for a node. `inputs` are those of its inputs that are activations."""
     kind = node.kind
     constants = partial(context.constant_inputs, node)
     step = Step(
@@ -71,10 +79,11 @@ def _step(context: Context, node: OnnxNode, inputs: list[str]) -> Step:
     elif not node.inputs or (
         node.inputs[0] not in inputs and kind not in ("Add", "Sub", "Mul", "Div", "Max")
     ):
+        # Only arithmetic may have its data elsewhere than first. CastLike then reads just a type.
         step.does = Does.SHAPE_ONLY if kind == "CastLike" else Does.OTHER
     elif step.does in (Does.COPY, Does.RESHAPE):
         step.inputs = inputs[:1]
-    elif kind == "Div" and node.inputs[0] not in inputs:
+    elif kind == "Div" and node.inputs[0] not in inputs:  # c / x
         step.does = Does.POWER
         step.exponent = -1
     elif kind in _EXPONENTS:
@@ -100,6 +109,7 @@ def _step(context: Context, node: OnnxNode, inputs: list[str]) -> Step:
 
 
 def _reduced_axes(context: Context, node: OnnxNode) -> tuple[int, ...]:
+    """The axes that a reduction runs over, or () if they are not known."""
     try:
         if node.kind == "GlobalAveragePool":
             return tuple(range(2, context.rank(node.inputs[0])))

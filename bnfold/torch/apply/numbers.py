@@ -1,4 +1,8 @@
-"""Turn the numbers in a plan's ops into tensors, of the type and layout that the model has."""
+"""Turn the numbers in a plan's ops into tensors, of the type and layout that the model has.
+
+A `Call` is one recorded operator, with its arguments in `named`. A `Slot` is a parameter or buffer
+of the model, and a `Constant` is an argument that is a slot or is computed from slots alone.
+"""
 
 from collections.abc import Mapping
 
@@ -36,6 +40,7 @@ def _working_type(dtype: torch.dtype) -> type[np.floating]:
 
 
 def as_tensor(array: Array, dtype: torch.dtype, template: Tensor) -> Tensor:
+    """A copy of `array` in `dtype`, with the device and memory format of `template`."""
     if array.dtype != np.float32:
         array = np.array(array, _working_type(dtype))
     # Some processors are slow on subnormal numbers.
@@ -58,7 +63,11 @@ def layer_bias(layer: Layer, dtype: torch.dtype, template: Tensor) -> Tensor | N
 
 
 def one_sided_slots(layer: Layer, call: Call) -> dict[str, Tensor]:
-    """The new tensors of an embedding or a recurrent layer, by slot name."""
+    """The new tensors of an embedding or a recurrent layer, by slot name.
+
+    These absorb a change on one side only. The `Layer` stacks the weights of a recurrent layer's
+    directions, so they are split again here.
+    """
     weights, biases = one_sided.slots(call)
     template = weights[0].tensor
     arrays = [*np.split(layer.new_weight(_working_type(template.dtype)), len(weights))]
@@ -78,6 +87,7 @@ def norm_parts(op: Affine, call: Call) -> dict[str, Tensor]:
         return _vector(call.named[part].slot, array)
 
     if op.role is not Role.BATCH_NORM:
+        # This is the γ and β of a LayerNorm or the like, which stores no statistics.
         return {"weight": store("weight", op.scale), "bias": store("bias", op.shift)}
     assert op.channels is not None
     epsilon = weighted.epsilon_of(call)
@@ -85,7 +95,7 @@ def norm_parts(op: Affine, call: Call) -> dict[str, Tensor]:
     mean, variance = (
         weighted.numbers(call.named[part]) for part in ("running_mean", "running_var")
     )
-    if op.statistics is not None:
+    if op.statistics is not None:  # They describe the input as it is after the fold.
         limit = torch.finfo(call.named["running_var"].slot.tensor.dtype)
         mean = np.clip(op.statistics.mean, limit.min, limit.max)
         variance = np.clip(op.statistics.deviation**2 - epsilon, limit.tiny, limit.max)
@@ -108,15 +118,18 @@ def norm_slots(op: Affine, call: Call) -> dict[str, Tensor]:
 
 
 def added_bias(op: Affine, slot: Slot) -> dict[str, Tensor]:
+    """The new `b` of an `x + b` that has absorbed a shift, by slot name."""
     return {slot.name: _vector(slot, op.shift)}
 
 
 def _vector(slot: Slot, array: Array) -> Tensor:
+    """A number for each channel, or one for all, as a tensor that can replace the slot's."""
     shaped = to_vector(array, slot.tensor.numel()).reshape(slot.tensor.shape)
     return as_tensor(shaped, slot.tensor.dtype, slot.tensor)
 
 
 def filled(fills: Mapping[Slot, float]) -> dict[str, Tensor]:
+    """For each slot, by name, a tensor like its own that holds one number throughout."""
     return {
         slot.name: torch.full_like(slot.tensor.detach(), number) for slot, number in fills.items()
     }
