@@ -22,6 +22,7 @@ class Watch:
 
     def __init__(self) -> None:
         self._reporter = Reporter(Configs(None, None))
+        self._is_open = False
 
     @property
     def findings(self) -> tuple[ModeFinding, ...]:
@@ -34,6 +35,8 @@ class Watch:
         return self._reporter.summary
 
     def __enter__(self) -> "Watch":
+        if self._is_open:
+            raise InputError("this block is already open; call bnfold.watch() for each inner block")
         configs = Configs(None, None)
         try:
             configs.codes(os.path.abspath("__main__.py"))  # refuse bad settings before the block
@@ -44,6 +47,7 @@ class Watch:
         self._watcher = Watcher(self._publish, is_block=True)
         _WATCHERS.add(self._watcher)
         self._watcher.start()
+        self._is_open = True
         return self
 
     def _publish(self, snapshot: Snapshot) -> None:
@@ -51,7 +55,8 @@ class Watch:
             self._reporter.update([snapshot], has_ended=False)
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        self._watcher.stop(has_failed=error_type is not None)
+        self._is_open = False
+        self._watcher.stop(has_failed=error_type not in (None, SystemExit))
         self._reporter.update([self._watcher.snapshot], has_ended=True)
         self._reporter.write_last_lines()
 

@@ -8,6 +8,7 @@ import argparse
 import os
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from bnfold.lint.cli import add_report_options
@@ -64,7 +65,10 @@ class _OutputFile:
         self._name = name
         self._path = Path(name).resolve()
         self._text: str | None = None
-        self._is_stream = os.path.exists(name) and not os.path.isfile(name)  # as is /dev/stdout
+        # /dev/stdout may be redirected to a log file, and the program's output there must stay.
+        self._descriptor = _standard_stream_at(name)
+        is_device = os.path.exists(name) and not os.path.isfile(name)
+        self._is_stream = is_device or self._descriptor is not None
         if name.lower().endswith((".py", ".ipynb")) or self._path == Path(script).resolve():
             raise LintError(name, "is source code; give --output-file another name")
         if os.path.isdir(name) or not (self._is_stream or os.access(self._path.parent, os.W_OK)):
@@ -76,13 +80,24 @@ class _OutputFile:
         text = reporter.report(format_name)
         try:
             if self._is_stream and has_ended:
-                Path(self._name).write_text(text, "utf-8", "backslashreplace")
+                target = os.dup(self._descriptor) if self._descriptor else self._name
+                with open(target, "wb") as stream:
+                    stream.write(text.encode("utf-8", "backslashreplace"))
             elif not self._is_stream and (has_ended or text != self._text):
                 replace_file(self._path, text)
                 self._text = text
         except OSError as error:
             if has_ended:
                 reporter.errors[self._name] = f"cannot be written: {error.strerror}"
+
+
+def _standard_stream_at(name: str) -> int | None:
+    """1 or 2, if standard output or standard error goes to this file."""
+    for descriptor in 1, 2:
+        with suppress(OSError):
+            if os.path.samefile(name, descriptor):
+                return descriptor
+    return None
 
 
 def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:

@@ -124,5 +124,8 @@ class Run:
     def uses_of_result(self, stack: Stack) -> Use:
         key = stack, len(self.backward_frames)
         if key not in self._uses:
-            self._uses[key] = uses_of_result(stack, self.backward_frames)
+            try:
+                self._uses[key] = uses_of_result(stack, self.backward_frames)
+            except RecursionError:  # an expression is too deep to follow, so anything may happen
+                self._uses[key] = Use.VALUES | Use.TRAINING
         return self._uses[key]

@@ -69,7 +69,7 @@ def render(format_name: str, findings: Sequence[Any], errors: Sequence[LintError
 
 def write_to_stderr(text: str) -> None:
     if text and sys.stderr is not None:
-        with suppress(OSError):
+        with suppress(OSError, ValueError):  # the program may have closed the stream
             # Start with a line break, since a progress bar may have left its line open.
             print(f"\n{text}", end="", file=sys.stderr, flush=True)
 

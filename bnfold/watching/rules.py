@@ -34,14 +34,17 @@ def judge(entry: Entry, run: Run) -> Verdict:
 
 
 def _judge_train_mode(entry: InTrainMode, run: Run) -> Verdict:
-    if _is_new_model_under_test(entry, run):
+    if _is_new_model_under_test(entry, run) or _is_transform_in_loader_worker(entry):
         return Verdict.FINE
     if entry.with_gradient:
         is_idle = _never_learns(entry) and not entry.began_on_purpose
         is_mistake = is_idle or _also_validates(entry)
         return Verdict.LIKELY if is_mistake and run.has_ended else Verdict.FINE
     if entry.builds_graph and run.has_optimizer and not entry.bursts and not run.has_ended:
-        return Verdict.FINE  # its backward pass may be about to start
+        # Its backward pass may be about to start, unless this loop is apart from the training.
+        is_loop_after_training = run.steps > 0 and entry.calls >= _SHORTEST_LOOP
+        if not is_loop_after_training or Use.TRAINING in run.uses_of_result(entry.stack):
+            return Verdict.FINE
 
     uses = run.uses_of_result(entry.stack)
     if _is_dry_run(entry, uses, run):
@@ -59,6 +62,11 @@ def _is_new_model_under_test(entry: InTrainMode, run: Run) -> bool:
     if run.is_block or entry.is_loaded or entry.was_trained:
         return False
     return entry.stack.is_inside("_pytest.", "unittest.")
+
+
+def _is_transform_in_loader_worker(entry: InTrainMode) -> bool:
+    """A data loader's worker augments samples for training that happens in another process."""
+    return not entry.model.has_weights and entry.stack.is_inside("torch.utils.data._utils.worker")
 
 
 def _never_learns(entry: InTrainMode) -> bool:

@@ -1,8 +1,11 @@
 """`with bnfold.watch():` in a script, a pytest fixture and a Jupyter kernel."""
 
 import inspect
+import io
 import pkgutil
 import runpy
+import sys
+from contextlib import redirect_stderr
 
 import pytest
 import torch
@@ -57,6 +60,60 @@ def test_an_exception_passes_and_the_step_that_it_cut_short_is_no_finding():
     with pytest.raises(RuntimeError, match="size"), bnfold.watch() as watched:
         print(model(X) + torch.ones(3))
     assert watched.findings == ()
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+def test_an_exception_does_not_hide_an_evaluation_with_gradients_on(error):
+    model = net()
+    with pytest.raises(error), bnfold.watch() as watched:
+        model(X).sum().backward()
+        print([model(X).sum().item() for _ in range(4)])
+        raise error
+    assert [(finding.code, finding.count) for finding in watched.findings] == [("BNF001", 4)]
+
+
+def test_a_rollout_that_is_cut_short_before_its_backward_pass_is_no_finding():
+    model = net()
+    with pytest.raises(KeyboardInterrupt), bnfold.watch() as watched:
+        model(X).sum().backward()
+        loss = sum([model(X).sum() for _ in range(4)])
+        if loss.isfinite():
+            raise KeyboardInterrupt
+        loss.backward()
+    assert watched.findings == ()
+
+
+def test_a_very_long_expression_hides_no_finding(tmp_path):
+    (tmp_path / "long.py").write_text(f"print(model(X){' + 1' * 500})")
+    with bnfold.watch() as watched:
+        runpy.run_path(str(tmp_path / "long.py"), {"model": net(), "X": X})
+    assert [finding.code for finding in watched.findings] == ["BNF001"]
+
+
+def test_sys_exit_is_an_ordinary_end():
+    with pytest.raises(SystemExit), bnfold.watch() as watched:
+        print(net()(X))
+        sys.exit()
+    assert [finding.code for finding in watched.findings] == ["BNF001"]
+
+
+def test_a_closed_standard_error_does_not_stop_the_program():
+    closed = io.StringIO()
+    closed.close()
+    with redirect_stderr(closed), bnfold.watch() as watched:
+        print(net()(X))
+    assert [finding.code for finding in watched.findings] == ["BNF001"]
+
+
+def test_one_object_serves_blocks_in_turn_but_not_nested():
+    before = dict(vars(nn.Module))
+    watched = bnfold.watch()
+    with pytest.raises(bnfold.InputError, match="already open"), watched, watched:
+        pytest.fail("the block ran")
+    with watched:
+        print(net()(X))
+    assert len(watched.findings) == 1
+    assert dict(vars(nn.Module)) == before
 
 
 def test_eval_mode_from_before_the_block():

@@ -51,6 +51,17 @@ def test_a_failure_is_the_programs_own(tmp_path, text):
     assert outcome(watch(tmp_path, "main.py")) == outcome(plain)
 
 
+@pytest.mark.parametrize("stream", ["stdout", "stderr"])
+def test_a_report_to_a_redirected_stream_follows_the_programs_output(tmp_path, stream):
+    write(tmp_path, "main.py", "print('own output')")
+    command = [*WATCH, "--output-format=json", f"--output-file=/dev/{stream}", "main.py"]
+    with (tmp_path / "log").open("w") as log:
+        subprocess.run(command, cwd=tmp_path, env=ENVIRONMENT, stdout=log, stderr=log, check=True)
+    first, rest = (tmp_path / "log").read_text().split("\n", 1)
+    assert first == "own output"
+    assert json.loads(rest.removesuffix(NOTHING_WATCHED))["findings"] == []
+
+
 def with_path(folder):
     return ENVIRONMENT | {"PYTHONPATH": os.pathsep.join([str(folder), ENVIRONMENT["PYTHONPATH"]])}
 
