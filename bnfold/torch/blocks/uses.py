@@ -113,6 +113,7 @@ class Uses:
         """Whether a forward runs the same operators on any input, and does nothing else."""
         if _is_stock(self._modules[path]):
             return True
+        self._open_settings_of_idle_layers(path)
         paths = self._explore(path, "forward")
         is_whole = paths.has_every_combination and self._is_complete(path, paths)
         return is_whole and ports.is_straight(paths.returning)

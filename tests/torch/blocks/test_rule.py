@@ -356,6 +356,25 @@ def test_a_layer_that_no_example_ran_may_be_switched_in():
     assert_same(model, folded, X)
 
 
+class Adapted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.base = conv()
+        self.adapters = nn.ModuleDict({"a": conv(), "b": conv()})
+        self.active = "a"
+
+    def forward(self, x):
+        return self.base(x) + self.adapters[self.active](x)
+
+
+def test_a_block_with_a_second_adapter_is_not_merged_with_the_norm_after_it():
+    residual = Net(lambda m, x: m.b(m.adapted(x)) + x, adapted=Adapted(), b=bn())
+    model = randomised(Sequential(residual, nn.Tanh(), conv()))
+    folded = fold(model, X).model
+    model[0].adapted.active = folded[0].adapted.active = "b"
+    assert_same(model, folded, X)
+
+
 def test_a_layer_that_is_switched_off_elsewhere_blocks_nothing():
     def body(m, x):
         y = m.b(m.c(x))
