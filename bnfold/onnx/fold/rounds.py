@@ -135,7 +135,8 @@ def _may_allow_more(graph: Graph, plan: Plan) -> bool:
         len(node.inputs[0].readers) > 1 and len(node.outputs[0].readers) > 1
         for node in plan.removed
     )
-    return has_arithmetic or spreads_constants or joins_forks or bool(plan.kept)
+    leaves_work = bool(plan.kept or plan.unmerged)
+    return has_arithmetic or spreads_constants or joins_forks or leaves_work
 
 
 def _write_hard_swishes(work: Workspace, outcome: Outcome) -> None:

@@ -25,6 +25,7 @@ from bnfold.onnx.verify.regions import Piece, trace_constant
 
 _CACHED_SESSIONS = 32
 _ONE_THREAD_ELEMENTS = 1 << 17  # under this, starting threads takes longer than the run
+_MAX_RANK = 8
 _HALF_TYPES = frozenset([TensorProto.FLOAT16, TensorProto.BFLOAT16])
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 
@@ -135,7 +136,7 @@ class Cutout:
             session = self._runner.session(self._model(values, replaced), threads, is_reusable)
             if is_reusable:
                 self._sessions[replaced] = session
-        feed = {self._names[tensor]: array for tensor, array in values.items() if _is_plain(array)}
+        feed = {self._names[each]: array for each, array in values.items() if _is_fed(each, array)}
         found = session.tensors(feed)
         return [found[self._names[tensor]] for tensor in self._piece.outputs]
 
@@ -150,7 +151,7 @@ class Cutout:
         )
         graph = model.graph
         for tensor, array in values.items():
-            if _is_plain(array):
+            if _is_fed(tensor, array):
                 declared = graph.input.add(name=self._name(tensor))
                 declared.type.tensor_type.elem_type = _onnx_type(array)
             else:
@@ -205,6 +206,9 @@ def _onnx_type(array: Array) -> int:
     return helper.np_dtype_to_tensor_dtype(array.dtype)
 
 
-def _is_plain(array: Array) -> bool:
-    """Whether ONNX Runtime takes the array as an input. It takes no bfloat16, float8 or int4."""
-    return array.dtype.isbuiltin != 2
+def _is_fed(tensor: Tensor, array: Array) -> bool:
+    """Whether a value is an input of the small model. Otherwise it is an initializer."""
+    # Shape inference rejects a Resize whose input has a known rank, and whose sizes are unknown.
+    if tensor.kind is Kind.CONSTANT and array.dtype == np.int64 and array.size <= _MAX_RANK:
+        return False
+    return array.dtype.isbuiltin != 2  # ONNX Runtime takes no bfloat16, float8 or int4 as an input

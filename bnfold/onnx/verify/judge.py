@@ -89,7 +89,8 @@ class RegionCheck:
     def _would_show_a_fault(self, tensor: Tensor, arrays: Sequence[Array]) -> bool:
         """Whether an output had numbers, and varied if a Sigmoid or the like may hide a layer."""
         region = self._region
-        if region.is_piecewise_linear or not region.has_layer or tensor.kind is not Kind.DATA:
+        is_plain = region.is_piecewise_linear or not region.may_saturate(tensor)
+        if is_plain or not region.has_layer or tensor.kind is not Kind.DATA:
             return any(not array.size or _finite_mask(array).any() for array in arrays)
         if not arrays:
             return False

@@ -132,9 +132,13 @@ class Region:
     @cached_property
     def is_piecewise_linear(self) -> bool:
         """Whether it takes any values, and has no scale of its own as a Sigmoid has."""
-        computed = (*self.first.computed, *self.second.computed)
-        kinds = {each.node.kind for each in computed if each.node and each.kind is Kind.DATA}
-        return kinds <= LINEAR | {"GlobalMaxPool", "MaxPool", "PRelu", "Relu"}
+        return _is_piecewise_linear([*self.first.computed, *self.second.computed])
+
+    def may_saturate(self, output: Tensor) -> bool:
+        """Whether an operator such as a Sigmoid leads to this output, in either model."""
+        twin = self.second.outputs[self.first.outputs.index(output)]
+        inputs = {*self.first.inputs, *self.second.inputs}
+        return not _is_piecewise_linear(trace_back([output, twin], inputs.__contains__).computed)
 
     @property
     def name(self) -> str:
@@ -146,6 +150,11 @@ class Region:
         gone = [node for node in nodes if node.name not in kept]
         norms = [node for node in gone if node.kind == "BatchNormalization"]
         return (norms or gone or nodes[-1:])[0].name
+
+
+def _is_piecewise_linear(computed: Iterable[Tensor]) -> bool:
+    kinds = {each.node.kind for each in computed if each.node and each.kind is Kind.DATA}
+    return kinds <= LINEAR | {"Abs", "GlobalMaxPool", "MaxPool", "PRelu", "Relu"}
 
 
 def find_regions(first: Graph, second: Graph) -> list[Region]:

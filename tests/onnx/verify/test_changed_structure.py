@@ -69,3 +69,20 @@ def test_a_zero_pad_may_go_into_a_max_pool_only_after_a_relu(before, expected):
         {apart}
     }}"""
     assert verdict(text, apart, "y = MaxPool<kernel_shape = [3], pads = [1, 1]>(a)") == expected
+
+
+def test_a_resize_to_given_sizes_may_move_behind_a_layer():
+    header = """(float[1, 2] x) => (float[2, 2] y)
+        <float[2, 2] w = {1, 2, 3, 4}, int64[2] sizes = {2, 2}>"""
+    old = 'a = Resize(x, "", "", sizes) y = Gemm(a, w)'
+    new = 'b = Gemm(x, w) y = Resize(b, "", "", sizes)'
+    assert verdict(f"{header} {{ {old} }}", old, new) == "passed"
+
+
+def test_a_constant_result_beside_a_sigmoid_is_checked():
+    text = """(float[1, 2] x) => (float[1, 2] y, float[1, 2] z) <float[2, 2] w = {1, 2, 3, 4}> {
+        a = MatMul(x, w) y = Sub(a, a) z = Sigmoid(a)
+    }"""
+    old = "a = MatMul(x, w) y = Sub(a, a) z = Sigmoid(a)"
+    assert verdict(text, old, "b = Gemm(x, w) y = Sub(b, b) z = Sigmoid(b)") == "passed"
+    assert verdict(text, old, "b = Gemm(x, w) y = Add(b, b) z = Sigmoid(b)") == "failed"
