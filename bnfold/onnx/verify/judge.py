@@ -73,7 +73,7 @@ class RegionCheck:
                 return differences
             for index, difference in enumerate(differences):
                 found[index].append(difference)
-                if difference.tolerance < _LOOSEST or self._options.rtol or self._options.atol:
+                if self._is_evidence(difference, trial.expected[index]):
                     values[index].append(trial.expected[index])
         for tensor, arrays in zip(outputs, values, strict=True):
             if not self._would_show_a_fault(tensor, arrays):
@@ -85,6 +85,12 @@ class RegionCheck:
                 "so the arm that was not taken has nothing to be compared with"
             )
         return [max(each, key=lambda difference: difference.error or 0) for each in found]
+
+    def _is_evidence(self, difference: Difference, expected: Array) -> bool:
+        """Whether a pass means something. It does not if rounding alone made the tolerance wide."""
+        if difference.tolerance < _LOOSEST or self._options.rtol or self._options.atol:
+            return True
+        return _largest(expected) * _LOOSEST <= _NEGLIGIBLE  # as behind a pruned layer
 
     def _would_show_a_fault(self, tensor: Tensor, arrays: Sequence[Array]) -> bool:
         """Whether an output had numbers, and varied if a Sigmoid or the like may hide a layer."""

@@ -86,3 +86,11 @@ def test_a_constant_result_beside_a_sigmoid_is_checked():
     old = "a = MatMul(x, w) y = Sub(a, a) z = Sigmoid(a)"
     assert verdict(text, old, "b = Gemm(x, w) y = Sub(b, b) z = Sigmoid(b)") == "passed"
     assert verdict(text, old, "b = Gemm(x, w) y = Add(b, b) z = Sigmoid(b)") == "failed"
+
+
+def test_a_layer_that_gives_next_to_nothing_is_checked():
+    text = """(float[1, 2] x) => (float[1, 2] y) <float[2, 2] w = {1e-29, 0, 0, 1e-29}> {
+        y = MatMul(x, w)
+    }"""
+    assert verdict(text, "MatMul(x, w)", "Gemm(x, w)") == "passed"
+    assert verdict(text, "MatMul(x, w)", "Gemm<alpha = 1e20>(x, w)") == "failed"
