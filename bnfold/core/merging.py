@@ -309,6 +309,9 @@ class _Search:
             return None
         layers.sort(key=lambda layer: -layer.kernel.weight_count)
         operands = [term for term in remaining if term.kernel is None]
+        added = {term.source for term in operands if _sign(term) > 0}
+        if any(term.source in added for term in operands if _sign(term) < 0):
+            return None  # (a + b) - b loses digits that a + (b - b) keeps
         dead, old = self._savings(expansions, {term.source for term in leaves})
         additions = cost.of_sum(self._terms[0].size, len(layers) + len(operands))
         new = cost.total([additions, *(layer.cost for layer in layers)])

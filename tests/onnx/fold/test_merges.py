@@ -268,3 +268,11 @@ def test_hundreds_of_branches_in_a_chain_of_sums_are_one_merge():
         total = b.Add(total, b.bn(b.conv(b.x)))
     result = fold(b.model(total))
     assert (operators(result.model), len(result.report.merged)) == ("Conv", 1)
+
+
+def test_a_merge_does_not_add_a_large_tensor_that_cancelled_before():
+    b = Builder()
+    large = b.Conv(b.x, b.normal(4, 4, 1, 1, scale=1e6))
+    total = b.Add(b.bn(b.x), large)
+    result = b.Sub(b.Sub(total, total), b.bn(b.conv(b.x)))
+    fold(b.model(result, large))
