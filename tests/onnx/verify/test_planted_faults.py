@@ -8,7 +8,7 @@ import bnfold
 from bnfold.core import ops
 from bnfold.core.arrays import ONE
 from bnfold.core.layer import Layer
-from bnfold.onnx.lift import affines, layers
+from bnfold.onnx.lift import affines
 from tests.onnx.builder import Builder, fold
 from tests.onnx.fold.test_random_graphs import check
 
@@ -16,7 +16,10 @@ NEW_WEIGHT, NEW_BIAS = Layer.new_weight, Layer.new_bias
 
 
 def drop_epsilon(patch):
-    patch.setattr(affines, "batch_norm", lambda *given: ops.batch_norm(*given[:4], 1e-12, given[5]))
+    def batch_norm(gamma, beta, mean, variance, epsilon, axis):
+        return ops.batch_norm(gamma, beta, mean, variance, 1e-12, axis)
+
+    patch.setattr(affines, "batch_norm", batch_norm)
 
 
 def scale_the_wrong_axis(patch):
@@ -37,7 +40,8 @@ def leave_the_bias_unscaled(patch):
 
 
 def ignore_padding(patch):
-    patch.setattr(layers, "Layer", lambda **fields: Layer(**fields | {"sees_zeros": False}))
+    always_false = property(lambda layer: False, lambda layer, value: None)
+    patch.setattr(Layer, "sees_zeros", always_false)
 
 
 FAULTS = [drop_epsilon, scale_the_wrong_axis, leave_the_bias_unscaled, ignore_padding]
