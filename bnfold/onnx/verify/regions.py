@@ -26,6 +26,7 @@ LINEAR = {
     *("Pad", "Reshape", "Slice", "SpaceToDepth", "Split", "Squeeze", "Transpose", "Unsqueeze"),
 }
 """The operators that are affine, at least with some arguments, and so hide no error."""
+_PIECEWISE_LINEAR = {"Abs", "GlobalMaxPool", "MaxPool", "PRelu", "ReduceMax", "ReduceMin", "Relu"}
 _MAX_EXTENSIONS = 32
 
 
@@ -154,7 +155,7 @@ class Region:
 
 def _is_piecewise_linear(computed: Iterable[Tensor]) -> bool:
     kinds = {each.node.kind for each in computed if each.node and each.kind is Kind.DATA}
-    return kinds <= LINEAR | {"Abs", "GlobalMaxPool", "MaxPool", "PRelu", "Relu"}
+    return kinds <= LINEAR | _PIECEWISE_LINEAR
 
 
 def find_regions(first: Graph, second: Graph) -> list[Region]:
