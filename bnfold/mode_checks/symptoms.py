@@ -17,10 +17,11 @@ from bnfold.errors import BnfoldError, InputError
 from bnfold.report.types import Finding, some
 from bnfold.torch.exported.modes import training_findings
 from bnfold.torch.exported.running import as_module, exported_examples
-from bnfold.torch.model.copies import check_stored, copy_model, isolated, unwrap
+from bnfold.torch.model.copies import check_stored, copy_model, unwrap
 from bnfold.torch.model.examples import Example, is_batched, other_values, read_examples
 from bnfold.torch.model.operators import by_name, schema_of, uses_batch_statistics
 from bnfold.torch.model.private import OperatorMode
+from bnfold.torch.model.running import isolated
 from bnfold.torch.model.tensors import is_plain, named_tensors, stored_tensors, to_numpy
 from bnfold.torch.model.training import CALL_EVAL, flag_findings, operator_effect, operator_finding
 

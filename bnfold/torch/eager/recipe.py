@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from bnfold.torch import state_dicts
 from bnfold.torch.blocks.methods import fusing_methods
 from bnfold.torch.forwards import Program
-from bnfold.torch.model.copies import bake, put, separate
+from bnfold.torch.model.copies import separate
+from bnfold.torch.model.editing import bake, replace_tensor
 from bnfold.torch.model.private import Convolution, children_of, load_hooks_of
 from bnfold.torch.model.tensors import join, paths_around, saved_tensors
 from bnfold.torch.modules import (
@@ -67,7 +68,7 @@ def follow(model: nn.Module, recipe: Recipe, tensors: Mapping[str, Tensor]) -> N
     modules = dict(model.named_modules())
     for path, tensor in tensors.items():
         owner, _, name = path.rpartition(".")
-        put(modules[owner], name, tensor)
+        replace_tensor(modules[owner], name, tensor)
     guard(model, recipe, unfolded)
 
 

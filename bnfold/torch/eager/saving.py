@@ -16,8 +16,9 @@ from bnfold.errors import InputError
 from bnfold.torch.eager import architecture
 from bnfold.torch.eager.recipe import Recipe, guard, restructure
 from bnfold.torch.files.checkpoint import damaged, listed, read_checkpoint, write_checkpoint
-from bnfold.torch.model.copies import check_stored, copy_model, put, rewrap, separate, unwrap
-from bnfold.torch.model.failures import failing_as, told
+from bnfold.torch.model.copies import check_stored, copy_model, rewrap, separate, unwrap
+from bnfold.torch.model.editing import replace_tensor
+from bnfold.torch.model.failures import described, failing_as
 from bnfold.torch.model.private import buffers_of, children_of, parameters_of
 from bnfold.torch.model.tensors import (
     channels_last,
@@ -72,7 +73,7 @@ def load(path: Path, model: Any) -> nn.Module:
     source = unwrap(model)
     with torch.inference_mode(False), torch.no_grad():
         tensors, description = read_checkpoint(path)
-        with failing_as(lambda error: damaged(path, told(error))):
+        with failing_as(lambda error: damaged(path, described(error))):
             difference = next(architecture.differences(description["source"], source), None)
             if difference:
                 raise InputError(
@@ -123,7 +124,7 @@ def _put_all(model: nn.Module, tensors: Mapping[str, Tensor], tied: Mapping[str,
     places = _members(model) - modules.keys()
     for name in filter(places.__contains__, tensors):
         owner, _, attribute = name.rpartition(".")
-        put(modules[owner], attribute, tensors[name])
+        replace_tensor(modules[owner], attribute, tensors[name])
     for name in filter(places.__contains__, tied):
         _require(tied[name] in tensors, f"'{name}' is tied to nothing")
         owner, _, attribute = name.rpartition(".")

@@ -9,10 +9,10 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from bnfold.errors import InputError
-from bnfold.torch.files.archives import quiet
 from bnfold.torch.files.given_inputs import own_example
 from bnfold.torch.model.examples import Example, read_examples
 from bnfold.torch.model.private import set_tensors
+from bnfold.torch.model.running import quiet
 from bnfold.torch.trace.calls import widened
 
 PROBES = "graph_node"

@@ -16,7 +16,6 @@ from bnfold.core.graph import Value
 from bnfold.core.reasons import Reason
 from bnfold.torch.exported.nodes import arguments, module_of, name_of, operators
 from bnfold.torch.lift import weighted
-from bnfold.torch.model.copies import isolated
 from bnfold.torch.model.examples import Example
 from bnfold.torch.model.failures import failing_as
 from bnfold.torch.model.operators import schema_of
@@ -26,6 +25,7 @@ from bnfold.torch.model.private import (
     checked_flattener,
     tree_leaves,
 )
+from bnfold.torch.model.running import isolated
 from bnfold.torch.model.tensors import is_plain, tensors_in, tied_names
 from bnfold.torch.trace.calls import Call, Constant, Frame, Slot, Trace
 from bnfold.torch.trace.tracker import Tracker

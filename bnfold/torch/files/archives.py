@@ -1,11 +1,8 @@
 """Open a .pt2 file, which `torch.export.save` writes, without letting it run code."""
 
 import json
-import logging
 import re
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
@@ -17,6 +14,7 @@ from bnfold.torch.files.archive_audit import RunsCode, audit
 from bnfold.torch.files.zip_files import check_checksums, entries
 from bnfold.torch.model.failures import failing_as
 from bnfold.torch.model.private import pt2_loaders
+from bnfold.torch.model.running import quiet
 
 _MAX_SYMBOL_LENGTH = 8
 _OLD_FORMAT = "serialized_exported_program.json"
@@ -98,15 +96,3 @@ def _why_unreadable(path: Path, error: BaseException) -> str:
     return (
         f"{path} is damaged, or was not written by torch.export.save ({problem}). Export it again"
     )
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    """Silence logs and warnings, since PyTorch's exporters log tracebacks and their own trouble."""
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(before)

@@ -25,12 +25,12 @@ from bnfold.files import (
     replacing,
     writing,
 )
-from bnfold.torch.files.archives import quiet
 from bnfold.torch.files.given_inputs import made_up_like
 from bnfold.torch.model.copies import copy_model
 from bnfold.torch.model.examples import Example
-from bnfold.torch.model.failures import failing_as, told
+from bnfold.torch.model.failures import described, failing_as
 from bnfold.torch.model.private import pytree, tree_map_only
+from bnfold.torch.model.running import quiet
 
 MAX_INLINE_BYTES = 1536 << 20
 """Larger weights go in a data file of their own, since protobuf stops at 2 GiB."""
@@ -165,7 +165,7 @@ def failing_quietly(tool: str, path: Path) -> Iterator[None]:
     """Silence one of PyTorch's exporters, and turn its errors into an `InputError`."""
 
     def explain(error: Exception) -> InputError:
-        cause = told(error.__cause__ or error)[:200]
+        cause = described(error.__cause__ or error)[:200]
         return cannot_write(path, f"{tool} fails on this model ({cause})")
 
     chatter = io.StringIO()  # a failed export prints the graph so far

@@ -20,7 +20,7 @@ from bnfold.errors import InputError
 from bnfold.torch.files.archives import is_exported_file, read_exported
 from bnfold.torch.files.given_inputs import NamedShape, exported_inputs, module_inputs
 from bnfold.torch.files.weights import load_weights, read_weights
-from bnfold.torch.model.failures import told
+from bnfold.torch.model.failures import described
 
 
 @dataclass
@@ -93,14 +93,14 @@ def _build(spec: str, seed: int) -> nn.Module | ExportedProgram:
             found = pkgutil.resolve_name(spec)
         except (Exception, SystemExit) as error:
             raise InputError(
-                f"cannot import {spec}: {told(error)}. Write package.module:factory, "
+                f"cannot import {spec}: {described(error)}. Write package.module:factory, "
                 "for a module that is installed or in the current folder"
             ) from error
         try:
             model = found if isinstance(found, nn.Module | ExportedProgram) else found()
         except (Exception, SystemExit) as error:
             advice = "Name a function that needs no arguments, or wrap it in one"
-            raise InputError(f"calling {spec} failed: {told(error)}. {advice}") from error
+            raise InputError(f"calling {spec} failed: {described(error)}. {advice}") from error
     if not isinstance(model, nn.Module | ExportedProgram):
         advice = "Name a function that returns a torch.nn.Module"
         raise InputError(f"{spec} returned a {type(model).__name__}. {advice}")

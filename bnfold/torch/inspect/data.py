@@ -12,11 +12,11 @@ from torch.export import ExportedProgram
 from bnfold.errors import InputError
 from bnfold.inspection.norms import Moments
 from bnfold.torch.lift.weighted import NORMS
-from bnfold.torch.model.copies import isolated
 from bnfold.torch.model.examples import Example, is_batched
-from bnfold.torch.model.failures import told
+from bnfold.torch.model.failures import described
 from bnfold.torch.model.operators import by_name, schema_of
 from bnfold.torch.model.private import OperatorMode, tree_map_only
+from bnfold.torch.model.running import isolated
 from bnfold.torch.model.tensors import first_float_tensor, stored_tensors, to_numpy
 
 NO_BATCH = "the data holds no batch. Give a DataLoader, a list, or an iterator that is not used up"
@@ -111,7 +111,7 @@ def measure(
                     given.run(model)
         except Exception as error:
             raise InputError(
-                f"the model fails on batch {count}: {told(error).rstrip('.')}. {_BATCH_FORMS}"
+                f"the model fails on batch {count}: {described(error).rstrip('.')}. {_BATCH_FORMS}"
             ) from error
     if not count:
         raise InputError(NO_BATCH)

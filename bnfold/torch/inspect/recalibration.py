@@ -16,8 +16,9 @@ from torch import nn
 from bnfold.errors import InputError
 from bnfold.inspection.norms import Moments
 from bnfold.torch.inspect.data import measure, read_batches
-from bnfold.torch.model.closures import ApartFrom
-from bnfold.torch.model.copies import check_stored, copy_model, put, rewrap, unwrap
+from bnfold.torch.model.closures import ForbidTensorsOf
+from bnfold.torch.model.copies import check_stored, copy_model, rewrap, unwrap
+from bnfold.torch.model.editing import replace_tensor
 from bnfold.torch.model.private import NormBase
 from bnfold.torch.model.tensors import join
 
@@ -42,7 +43,7 @@ def recalibrate(model: Any, batches: Iterable[Any]) -> nn.Module:
     scratch = copy_model(source).eval()
     calls = read_batches(scratch, _with_progress(batches))
     by_mean = {join(path, "running_mean"): seen for path, seen in moments.items()}
-    with ApartFrom(source):
+    with ForbidTensorsOf(source):
         count = measure(scratch, calls, by_mean, adopt=True)
     if not any(seen.count for seen in moments.values()):
         raise InputError("no BatchNorm ran on these batches. Give data that reaches them")
@@ -77,7 +78,7 @@ def _store(path: str, norm: Any, seen: Moments, batches: int) -> None:
         if not tensor.isfinite().all():
             advice = "Check the data, and the weights before it"
             raise InputError(f"the statistics of '{path}' came out NaN or infinite. {advice}")
-        put(norm, name, tensor)
+        replace_tensor(norm, name, tensor)
     if norm.num_batches_tracked is not None:
         # Only a cumulative average needs the count. With momentum, `inspect` would take a small
         # count for too little training.

@@ -22,7 +22,7 @@ from bnfold.torch.model.private import forward_hooks_of
 from bnfold.torch.model.tensors import stored_tensors
 
 
-class ApartFrom(TorchFunctionMode):
+class ForbidTensorsOf(TorchFunctionMode):
     """Raises before an operator gets a tensor of these models. Use it while a copy of them runs."""
 
     def __init__(self, *models: nn.Module) -> None:

@@ -5,19 +5,12 @@ real models hold: computed tensors, locks, hooks and closures.
 """
 
 import copy
-import random
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from functools import wraps
+from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize, prune
-from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.nn.utils.weight_norm import WeightNorm
 from torch.overrides import TorchFunctionMode
 
 from bnfold.errors import InputError, first_line
@@ -25,14 +18,8 @@ from bnfold.torch.model.closures import rebind_functions
 from bnfold.torch.model.failures import failing_as
 from bnfold.torch.model.private import (
     COMPILED_MODULE,
-    buffers_of,
     children_of,
     forward_hooks_of,
-    is_compiler_loaded,
-    load_hooks_of,
-    parameters_of,
-    pre_hooks_of,
-    pruned_name,
 )
 from bnfold.torch.model.tensors import stored_tensors
 from bnfold.torch.model.uncopied import first_uncopyable, shareable
@@ -127,98 +114,3 @@ def check_stored(model: nn.Module, allow_meta: bool = False) -> None:
             if any(hasattr(module, "_hf_hook") for module in model.modules()):
                 advice = "Fold before accelerate offloads the model"
             raise InputError(f"'{name}' is on the meta device, so it holds no numbers. {advice}")
-
-
-@contextmanager
-def isolated(seed: int = 0) -> Iterator[None]:
-    """Run the block in inference mode, with no compiler or autocast, and with seeded randomness.
-
-    The random generators get their state back afterwards. Inference mode is needed because only
-    there does a dispatch mode see `linear` and `batch_norm` whole, as torch.export does.
-    """
-    gpus: list[int] = []
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        gpus = list(range(torch.cuda.device_count()))
-    with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(gpus, device_type="cuda"))
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        torch.default_generator.manual_seed(seed)
-        for gpu in gpus:
-            torch.cuda.default_generators[gpu].manual_seed(seed)
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
-
-        if is_compiler_loaded():
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
-        stack.enter_context(torch.autocast("cpu", enabled=False))
-        if gpus:
-            stack.enter_context(torch.autocast("cuda", enabled=False))
-        stack.enter_context(torch.inference_mode())
-        yield
-
-
-@contextmanager
-def wrapping_forwards(
-    modules: Mapping[str, nn.Module], call: Callable[[str, Any, Any, Any], Any]
-) -> Iterator[None]:
-    """Inside the block, each module runs `call(path, forward, args, kwargs)` for its forward.
-
-    Unlike a hook, this also sees `module.forward(x)`.
-    """
-
-    def wrapped(path: str, forward: Callable[..., Any]) -> Callable[..., Any]:
-        return wraps(forward)(lambda *args, **kwargs: call(path, forward, args, kwargs))
-
-    originals = {path: vars(module).get("forward") for path, module in modules.items()}
-    wrappers = {path: wrapped(path, module.forward) for path, module in modules.items()}
-    for path, module in modules.items():
-        vars(module)["forward"] = wrappers[path]
-    try:
-        yield
-    finally:
-        for path, module in modules.items():
-            if vars(module).get("forward") is wrappers[path]:  # the model may have set its own
-                del vars(module)["forward"]
-                if originals[path] is not None:
-                    vars(module)["forward"] = originals[path]
-
-
-def put(module: nn.Module, name: str, tensor: Tensor) -> None:
-    """Replace a parameter or buffer. The old tensor is not overwritten, since it may be tied."""
-    if name in buffers_of(module):
-        buffers_of(module)[name] = tensor
-        return
-    parameters = parameters_of(module)
-    # It is frozen if the old one was. A new bias follows the layer's weight.
-    peers = [parameters.get(name), *parameters.values()]
-    trains = next((peer.requires_grad for peer in peers if peer is not None), True)
-    can_train = tensor.is_floating_point() or tensor.is_complex()
-    parameters[name] = nn.Parameter(tensor, trains and can_train)
-    if isinstance(module, nn.RNNBase):
-        setattr(module, name, parameters[name])  # this updates its second list of the weights
-
-
-@torch.no_grad()
-def bake(module: nn.Module) -> None:
-    """Store the weights that a parametrization, weight_norm, spectral_norm or pruning computes."""
-    for hook in list(pre_hooks_of(module).values()):
-        if isinstance(hook, WeightNorm):
-            nn.utils.remove_weight_norm(module, hook.name)
-        elif isinstance(hook, SpectralNorm):
-            nn.utils.remove_spectral_norm(module, hook.name)
-        elif isinstance(hook, prune.BasePruningMethod):
-            # prune.remove overwrites the unpruned tensor, which may be tied.
-            unpruned = f"{pruned_name(hook)}_orig"
-            put(module, unpruned, getattr(module, unpruned).clone())
-            prune.remove(module, pruned_name(hook))  # type: ignore[no-untyped-call]
-    if parametrize.is_parametrized(module):
-        # remove_parametrizations would edit the generated class, which the original model shares.
-        names = children_of(module.get_submodule("parametrizations"))
-        computed = {name: getattr(module, name).clone() for name in names}
-        module.__class__ = parametrize.type_before_parametrizations(module)
-        del module.parametrizations
-        load_hooks_of(module).clear()  # weight_norm's hook renames keys that no longer exist
-        for name, tensor in computed.items():
-            put(module, name, tensor)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from bnfold.errors import InputError
-from bnfold.torch.model.failures import failing_as, told
+from bnfold.torch.model.failures import described, failing_as
 from bnfold.torch.model.tensors import is_plain, tensors_in
 
 
@@ -29,8 +29,8 @@ class Example:
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Example":
         """A deep copy with `change` applied to each tensor."""
         memo: dict[int, Any] = {id(tensor): change(tensor.detach()) for tensor in self.tensors}
-        problem = "the example cannot be copied"
-        with failing_as(lambda error: InputError(f"{problem}: {told(error)}. Pass plain data")):
+        problem = "cannot copy the example"
+        with failing_as(lambda error: InputError(f"{problem}: {described(error)}. Pass tensors")):
             args, kwargs = copy.deepcopy((self.args, dict(self.kwargs)), memo)
         return replace(self, args=args, kwargs=kwargs)
 
@@ -78,7 +78,7 @@ class Example:
         if is_training:
             advice = "It is in training mode: call model.eval() first. Otherwise give"
         return InputError(
-            f"the model's {self.method} fails on the example: {told(error)}. "
+            f"the model's {self.method} fails on the example: {described(error)}. "
             f"{advice} arguments that it accepts, on its device and in its dtype"
         )
 

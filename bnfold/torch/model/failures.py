@@ -17,6 +17,6 @@ def failing_as(explain: Callable[[Exception], Exception]) -> Iterator[None]:
         raise explain(error) from error
 
 
-def told(error: BaseException) -> str:
+def described(error: BaseException) -> str:
     """The error in one line, with its class."""
     return f"{type(error).__name__}: {first_line(error)}"

@@ -19,8 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from bnfold.core.graph import Value
 from bnfold.core.reasons import Reason
-from bnfold.torch.model.closures import ApartFrom
-from bnfold.torch.model.copies import isolated, wrapping_forwards
+from bnfold.torch.model.closures import ForbidTensorsOf
 from bnfold.torch.model.examples import Example
 from bnfold.torch.model.failures import failing_as
 from bnfold.torch.model.private import (
@@ -30,6 +29,7 @@ from bnfold.torch.model.private import (
     has_hooks,
     parameters_of,
 )
+from bnfold.torch.model.running import isolated, wrapping_forwards
 from bnfold.torch.model.tensors import memory_of, stored_tensors, tensors_in, tied_names
 from bnfold.torch.trace import scratch
 from bnfold.torch.trace.calls import Call, Constant, Frame, Trace
@@ -67,7 +67,7 @@ class Recording(TorchFunctionMode):
         """The methods that the examples name, by their module's path."""
         self.trace = Trace(scratch.add_slots(self.model), tied=tied_names(stored_tensors(source)))
 
-        self._foreign = ApartFrom(source, original or source)
+        self._foreign = ForbidTensorsOf(source, original or source)
         self._thread = threading.get_ident()
         self._local = threading.local()
         self._is_in_python_call = False

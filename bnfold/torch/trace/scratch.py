@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from bnfold.torch.model.copies import bake, copy_model, put
+from bnfold.torch.model.copies import copy_model
+from bnfold.torch.model.editing import bake, replace_tensor
 from bnfold.torch.model.private import Convolution, NormBase, buffers_of, children_of, parameters_of
 from bnfold.torch.model.tensors import is_plain, join, stored_tensors
 from bnfold.torch.trace.calls import Slot
@@ -68,7 +69,9 @@ def add_slots(model: nn.Module) -> dict[str, Slot]:
         lacks_bias = "bias" in parameters and parameters["bias"] is None
         if isinstance(module, LAYERS) and weight is not None and lacks_bias:
             channels = module.out_features if isinstance(module, nn.Linear) else module.out_channels
-            put(module, "bias", torch.zeros(channels, dtype=weight.dtype, device=weight.device))
+            replace_tensor(
+                module, "bias", torch.zeros(channels, dtype=weight.dtype, device=weight.device)
+            )
             placeholders.add(join(path, "bias"))
     return {
         name: Slot(name, tensor, is_placeholder=name in placeholders)

@@ -20,8 +20,8 @@ from bnfold.core.precision import FLOAT64, Precision
 from bnfold.options import RunOptions
 from bnfold.report.summary import forced_eval_note
 from bnfold.report.types import Verification
-from bnfold.torch.model.copies import wrapping_forwards
 from bnfold.torch.model.examples import Example
+from bnfold.torch.model.running import wrapping_forwards
 from bnfold.torch.model.tensors import is_plain, named_tensors, to_numpy
 from bnfold.torch.verify import outputs
 from bnfold.torch.verify.outputs import MakeCopy, Outputs

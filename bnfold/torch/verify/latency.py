@@ -7,9 +7,9 @@ from torch import nn
 
 from bnfold.options import RunOptions
 from bnfold.report.types import Timing
-from bnfold.torch.model.copies import isolated
 from bnfold.torch.model.examples import Example
 from bnfold.torch.model.failures import failing_as
+from bnfold.torch.model.running import isolated
 from bnfold.torch.model.tensors import stored_tensors
 from bnfold.torch.verify.outputs import check_options
 from bnfold.verification.timing import threads_label, time_pair

@@ -17,10 +17,11 @@ from bnfold.errors import InputError
 from bnfold.options import RunOptions
 from bnfold.report.types import Verification
 from bnfold.torch.files.exporting import cannot_write
-from bnfold.torch.model.copies import copy_model, isolated
+from bnfold.torch.model.copies import copy_model
 from bnfold.torch.model.examples import Example
-from bnfold.torch.model.failures import failing_as, told
+from bnfold.torch.model.failures import described, failing_as
 from bnfold.torch.model.private import tree_leaves
+from bnfold.torch.model.running import isolated
 from bnfold.torch.model.tensors import named_tensors, precision_of, stored_tensors, to_numpy
 from bnfold.verification.difference import Difference, compare, distance
 from bnfold.verification.verdict import Compared, WholeRun, conclude
@@ -185,7 +186,7 @@ def _severity(compared: Compared) -> tuple[bool, float]:
 
 
 def crashed(error: Exception) -> Verification:
-    message = f"the second model fails where the first runs: {told(error)}"
+    message = f"the second model fails where the first runs: {described(error)}"
     return Verification(verdict="failed", message=message)
 
 
@@ -232,7 +233,7 @@ def verify_outputs(
 def check_export(original: MakeCopy, given: Example, path: Path, written: nn.Module) -> None:
     """Raise `InputError` unless a file that is about to be written computes what the model does."""
     example, expected = run_on_varied_values(original, given, seed=0)
-    with failing_as(lambda error: cannot_write(path, f"the export does not run ({told(error)})")):
+    with failing_as(lambda error: cannot_write(path, f"the export fails ({described(error)})")):
         actual = run(written, example, seed=0)
     compared = _compare_beyond_rounding(original, example, expected, actual, RunOptions())
     misses = [each for each in compared if each.difference.problem]
