@@ -1,7 +1,13 @@
-"""Make the result of `inspect`: the norms that an adapter found, and what a fold does to each."""
+"""Make the result of `bnfold inspect`, from what an adapter has found out about a model.
+
+An adapter lists the model's norms, and makes a trial fold that is never verified or kept. This
+module matches each norm with its entry in that fold's report, to say what a fold would do with it,
+and adds the findings about its statistics. A layer for which `fold` would refuse the whole model
+is kept out of the trial, so that the other layers still get an answer.
+"""
 
 import glob
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -22,20 +28,24 @@ from bnfold.report.weights import WeightRange
 
 _INPUT_STATISTICS = "its statistics come from its input, so the layer stays"
 _REFUSED = "fold refuses this model as it is. It would treat the other layers as listed."
+_NOT_RUN = "it takes an example input to see what the layer is connected to"
 
-_Entry = FoldedLayer | KeptLayer
+_ReportEntry = FoldedLayer | KeptLayer
 
 
-def also_keeping(options: FoldOptions, names: Sequence[str]) -> FoldOptions:
-    """Also keep the layers for which `fold` would refuse the model, so that the rest is planned."""
+def trial_options(
+    options: FoldOptions, norms: Iterable[Norm], in_training: Iterable[Finding] = ()
+) -> FoldOptions:
+    """The options for the trial fold: they also keep the layers that `fold` would refuse."""
+    names = [finding.layer for finding in in_training]
+    names += [norm.name for norm in norms if _is_refused(norm)]
     # Adapters look for layers to keep only if there is some pattern.
     keep = options.keep or [glob.escape(name) for name in names[:1]]
     return replace(options, keep=keep, spared=frozenset(names))
 
 
-def is_refused(norm: Norm) -> bool:
-    """Whether `fold` gives up on a model with this layer."""
-    has_statistics = norm.stored is not None and not norm.is_arithmetic
+def _is_refused(norm: Norm) -> bool:
+    has_statistics = norm.statistics is not None and not norm.is_arithmetic
     return norm.is_training or (has_statistics and bool(invalid_channels(norm)))
 
 
@@ -43,15 +53,17 @@ def is_refused(norm: Norm) -> bool:
 class Inspected:
     """What an adapter found out about a model. `inspection` turns it into the public result."""
 
-    norms: Sequence[Norm]
     framework: Literal["onnx", "torch"]
+    norms: list[Norm]
+    mode_findings: list[Finding]
+    """The findings about layers in training mode."""
+    protected: set[str]
+    """The layers that the user named in `keep`. They get no finding."""
     report: Report | None = None
-    """The report of a planned, unverified fold. None if the model could not be run."""
+    """The report of the trial fold. None if the model could not be run."""
     ranges: Sequence[WeightRange] = ()
-    mode_findings: Sequence[Finding] = ()
-    protected: frozenset[str] = frozenset()
-    """The layers that the user named in `keep`."""
-    measured: bool = False
+    was_measured: bool = False
+    """Whether the model was run on the user's data."""
     notes: list[str] = field(default_factory=list)
 
     def inspection(self) -> Inspection:
@@ -61,25 +73,26 @@ class Inspected:
         findings = [finding for finding in findings if finding.layer not in self.protected]
         findings.sort(key=lambda finding: finding.severity != "warning")
 
-        entries: dict[str, _Entry] = {}
-        rewritten = set()
+        listed: list[_ReportEntry] = []
         if self.report:
-            listed: list[_Entry] = [*self.report.folded, *self.report.kept, *self.report.rewritten]
-            entries = {entry.name: entry for entry in listed if entry.category != "constant"}
-            rewritten = {entry.name for entry in self.report.rewritten}
+            listed = [*self.report.folded, *self.report.kept, *self.report.rewritten]
+        entries = {entry.name: entry for entry in listed if entry.category != "constant"}
+        rewritten = {entry.name for entry in self.report.rewritten} if self.report else set()
         layers = tuple(self._layer(norm, entries, rewritten) for norm in self.norms)
 
         notes = list(self.notes)
         in_training = any(finding.code == "training-mode" for finding in findings)
         if in_training or any(layer.action == "refuse" for layer in layers):
             notes.append(_REFUSED)
-        if self.measured:
+        if self.was_measured:
             notes += self._unmeasured_notes()
         return Inspection(
             framework=self.framework, layers=layers, findings=tuple(findings), notes=tuple(notes)
         )
 
-    def _layer(self, norm: Norm, entries: dict[str, _Entry], rewritten: set[str]) -> NormLayer:
+    def _layer(
+        self, norm: Norm, entries: dict[str, _ReportEntry], rewritten: set[str]
+    ) -> NormLayer:
         names = (norm.name, *norm.aliases)
         entry = next((entries[name] for name in names if name in entries), None)
         if norm.is_flattened and entry and entry.category == "batch-norm":
@@ -93,19 +106,19 @@ class Inspected:
             groups=norm.groups,
             statistics="frozen" if norm.frozen else "input",
             trainable=norm.trainable,
-            stored=norm.stored_numbers,
+            stored=norm.stored,
             action="rewrite" if norm.name in rewritten else action,
             reason=reason,
             detail=detail,
         )
 
-    def _action(self, norm: Norm, entry: _Entry | None) -> tuple[Action, str | None, str]:
+    def _action(self, norm: Norm, entry: _ReportEntry | None) -> tuple[Action, str | None, str]:
         """What a fold would do with the norm, the code of its reason, and a sentence."""
         problem = invalid_channels(norm)
-        if is_refused(norm) and norm.name not in self.protected:
-            if norm.is_training:
-                return "refuse", "training-mode", "it is in training mode"
-            return "refuse", "invalid-statistics", f"it has {problem}"
+        if _is_refused(norm) and norm.name not in self.protected:
+            if problem and not norm.is_training:
+                return "refuse", "invalid-statistics", problem
+            return "refuse", "training-mode", "it is in training mode"
         if isinstance(entry, FoldedLayer):
             into = ", ".join(entry.into) or "nothing (it is the identity)"
             if entry.category == "norm-affine":
@@ -113,7 +126,7 @@ class Inspected:
                 return "fold-affine", None, detail
             return "fold", None, f"{entry.method} into {into}"
         if norm.is_arithmetic and problem:
-            return "keep", "invalid-statistics", f"it has {problem}"
+            return "keep", "invalid-statistics", problem
         if entry is not None:
             detail = f"{entry.detail}. {entry.hint}"
             if entry.category == "norm-affine":
@@ -123,25 +136,18 @@ class Inspected:
             reason = "batch-statistics" if norm.kind == "BatchNorm" else "input-statistics"
             return "keep", reason, _INPUT_STATISTICS
         if self.report is None:
-            return (
-                "unknown",
-                None,
-                "it takes an example input to see what the layer is connected to",
-            )
+            return "unknown", None, _NOT_RUN
         return "keep", "not-recognised", "fold does not take these operators for a BatchNorm"
 
     def _unmeasured_notes(self) -> list[str]:
         """A note for each cause why statistics were not compared with the user's data."""
-        seen = [
-            norm.stored.measured
-            for norm in self.norms
-            if norm.stored is not None and not norm.is_arithmetic
-        ]
+        operators = [norm for norm in self.norms if not norm.is_arithmetic]
+        seen = [norm.statistics.measured for norm in operators if norm.statistics]
         too_few = f"did not run, lay in a subgraph, or saw under {FEWEST_VALUES} values a channel"
         counts = {
             too_few: sum(moments.count < FEWEST_VALUES for moments in seen),
             "got NaN or infinity": sum(not moments.is_finite for moments in seen),
-            "ran as plain arithmetic": sum(norm.is_arithmetic for norm in self.norms),
+            "ran as plain arithmetic": len(self.norms) - len(operators),
         }
         return [
             f"{counted(count, 'layer')} {cause}, and could not be compared with the data."

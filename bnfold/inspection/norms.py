@@ -1,12 +1,20 @@
-"""What an adapter finds out about one normalisation layer."""
+"""The description of one normalisation layer, which `bnfold inspect` lists and judges.
 
-from collections.abc import Hashable, Sequence
+Every norm computes γ · (x − μ) / √(σ² + ε) + β. The kinds differ in the axes over which μ and σ²
+are averaged, and in whether they are stored or measured on each input. The ONNX and PyTorch
+adapters fill in these types, so the code that judges them needs no framework.
+"""
+
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from bnfold.core.arrays import Array
 from bnfold.report.types import NormKind
+
+WRITTEN_OUT = "written out"
+"""The `spelling` of a norm that is made of plain operators, such as a mean and a division."""
 
 
 @dataclass
@@ -15,6 +23,7 @@ class Moments:
 
     samples: int = 0
     count: int = 0
+    """How many values each channel has had."""
     mean: Array = field(default_factory=lambda: np.zeros(()))
     variance: Array = field(default_factory=lambda: np.zeros(()))
 
@@ -29,8 +38,6 @@ class Moments:
 
         Without `pooled`, the variances are only averaged, and the gap between the means is ignored.
         """
-        if not count:
-            return
         share = count / (self.count + count)
         gap = mean.astype(np.float64) - self.mean
         with np.errstate(all="ignore"):
@@ -42,8 +49,8 @@ class Moments:
 
 
 @dataclass
-class Stored:
-    """A BatchNorm's running statistics: one float64 for each channel."""
+class RunningStatistics:
+    """What a BatchNorm has stored: a float64 mean and variance for each channel."""
 
     mean: Array
     variance: Array
@@ -51,50 +58,58 @@ class Stored:
     momentum: float | None = None
     """The weight of each new batch, as PyTorch counts it."""
     set_in_pytorch: bool = False
+    """Whether a person chose the momentum in PyTorch, and so may have meant Keras's."""
     batches: int | None = None
     """How many batches updated them, where that is recorded."""
+    mean_path: str = ""
+    """In PyTorch, the name of the buffer that holds the mean."""
     measured: Moments = field(default_factory=Moments)
+    """What the user's data gives instead."""
 
 
 @dataclass(eq=False)
 class Norm:
-    """One normalisation layer. `axes` are those that it averages over."""
+    """One normalisation layer."""
 
     name: str
     kind: NormKind
-    spelling: str
-    """The operator or class, or the operators that it is written out in."""
-    axes: tuple[int, ...] | None
-    frozen: bool
-    """Whether it normalises with stored numbers, and not with those of its input."""
-    trainable: int = 0
-    stored_numbers: int = 0
+    spelling: str = WRITTEN_OUT
+    """Otherwise its operator or class."""
+    axes: tuple[int, ...] | None = None
+    """The axes that it averages over, if they are known."""
     groups: int | None = None
-    parameters: Sequence[Array] = ()
+    frozen: bool = False
+    """Whether it normalises with stored numbers, and not with those of its input."""
+    parameters: list[Array] = field(default_factory=list)
     """γ and then β, as far as it has them and they are constant."""
-    stored: Stored | None = None
+    statistics: RunningStatistics | None = None
+    trainable: int = 0
+    stored: int = 0
+    """This and `trainable` count its numbers: those in buffers, and those in parameters."""
     is_training: bool = False
     is_arithmetic: bool = False
     """Whether it is a frozen BatchNorm that runs as Mul and Add. Its input is not measured."""
     is_flattened: bool = False
     """Whether it runs on a flattened tensor, so that its γ and β follow the reshape back."""
-    source: Hashable = None
-    """The value that it normalises."""
-    aliases: Sequence[str] = ()
+    input: Hashable = None
+    """The tensor that it normalises, as the adapter identifies it."""
+    aliases: list[str] = field(default_factory=list)
     """Other names that a fold's report may use for it."""
     redundant_bias: str | None = None
     """The layer before it, if the norm cancels that layer's bias."""
 
 
-def batch_axes(rank: int | None, channel_axis: int = 1) -> tuple[int, ...] | None:
-    """The axes that a BatchNorm averages over. None if the rank is unknown."""
-    if not rank:
-        return None
-    return tuple(axis for axis in range(rank) if axis != channel_axis % rank)
+def averaged_axes(kind: NormKind, rank: int | None, axis: int = 1) -> tuple[int, ...] | None:
+    """The axes that a norm averages over. None if that needs the input's rank, which is unknown.
 
-
-def axes_from(first: int, rank: int | None) -> tuple[int, ...] | None:
-    """The axes from `first` on. None if that needs the rank, and the rank is unknown."""
+    `axis` is a BatchNorm's channel axis, or else the first axis that is averaged.
+    """
+    if kind == "InstanceNorm":
+        axis = 2
+    if kind == "GroupNorm":
+        axis = 1
     if not rank:
-        return tuple(range(first, 0)) if first < 0 else None
-    return tuple(range(first % rank, rank))
+        return tuple(range(axis, 0)) if axis < 0 and kind != "BatchNorm" else None
+    if kind == "BatchNorm":
+        return tuple(other for other in range(rank) if other != axis % rank)
+    return tuple(range(axis % rank, rank))

@@ -1,4 +1,9 @@
-"""How far apart the weights of a layer's output channels lie, before and after a fold."""
+"""Measure how far apart the weights of a layer's output channels lie, before and after a fold.
+
+A fold multiplies each channel's weights by another γ/σ. Per-tensor quantization gives all channels
+one step size, so the narrow ones lose precision. A `Plan` lists the layers that a fold will edit
+or merge, and each `Layer` can read its old weight and compute its new one.
+"""
 
 import numpy as np
 

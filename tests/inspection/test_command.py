@@ -110,4 +110,4 @@ def test_data_of_the_wrong_shape(capsys):
 
 def test_every_code_is_documented():
     page = (ROOT / "docs/inspect.md").read_text()
-    assert [code for code in diagnosis._REMEDIES if f"| `{code}` |" not in page] == []
+    assert [code for code in diagnosis.REMEDIES if f"| `{code}` |" not in page] == []

@@ -1,4 +1,8 @@
-"""Measure what an ONNX model's BatchNorms see on the user's data."""
+"""Run an ONNX model on the user's data, for `bnfold inspect --inputs`.
+
+ONNX Runtime also returns the input of each BatchNormalization. Its mean and variance, over all
+batches, are stored beside that norm's running statistics, with which they are compared later.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,7 +11,7 @@ import numpy as np
 
 from bnfold.core.arrays import Array
 from bnfold.errors import InputError
-from bnfold.inspection.norms import Norm, Stored
+from bnfold.inspection.norms import Norm, RunningStatistics
 from bnfold.onnx.fold.workspace import Workspace
 from bnfold.onnx.run.feeds import Feeds, Guess, batches
 from bnfold.onnx.run.runtime import CannotRun, Session
@@ -19,14 +23,12 @@ _BATCH_ELEMENTS = 1 << 19
 
 
 def measure(work: Workspace, norms: Sequence[Norm], running: RunOptions) -> None:
-    """Fills in `measured` for the BatchNormalizations of the main graph."""
+    """Measure the norms of the main graph. `work` holds the model as it was before any fold."""
     root = work.root
     sources = {
         node.name: node.inputs[0] for node in root.nodes if node.kind == "BatchNormalization"
     }
-    wanted = [
-        (sources[norm.name], norm.stored) for norm in norms if norm.stored and norm.name in sources
-    ]
+    wanted = [norm for norm in norms if norm.statistics and norm.name in sources]
     names = [name for name in root.inputs if name not in root.initializers]
     data = read_arrays(running.inputs, names)
     missing = [name for name in names if name not in data]
@@ -38,21 +40,20 @@ def measure(work: Workspace, norms: Sequence[Norm], running: RunOptions) -> None
     if not wanted:
         return
     try:
-        session = Session(
-            work.model, running.provider, expose=list(dict.fromkeys(name for name, _ in wanted))
-        )
+        exposed = list(dict.fromkeys(sources[norm.name] for norm in wanted))
+        session = Session(work.model, running.provider, expose=exposed)
         for batch in batches(root, data, _BATCH_ELEMENTS):
             seen = session.tensors(Feeds(root, replace(running, inputs=batch)).make(Guess(), 0))
-            for name, stored in wanted:
-                _add_batch(stored, seen[name])
+            for norm in wanted:
+                _add_batch(norm.statistics, seen[sources[norm.name]])
     except CannotRun as error:
         raise InputError(
             f"ONNX Runtime cannot run the model on the data: {error}. Inspect without --inputs"
         ) from None
 
 
-def _add_batch(stored: Stored, batch: Array) -> None:
-    if not batch.size:
+def _add_batch(stored: RunningStatistics | None, batch: Array) -> None:
+    if stored is None or not batch.size:
         return
     values = batch.reshape(len(batch), stored.mean.size, -1)
     with np.errstate(all="ignore"):

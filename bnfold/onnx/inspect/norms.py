@@ -1,29 +1,27 @@
-"""Inspect an ONNX model's norms: what they are, and what a fold would do with them.
+"""Do `bnfold inspect` for an ONNX model: list its norms, and learn what a fold would do with them.
 
-It runs a real fold on a copy of the model, and records what each round plans.
+It makes a trial fold of a copy. A fold works on a `Workspace`, the model with its shapes and
+constants, and goes in rounds: each round plans some edits and then applies them. Those edits
+destroy the norms and the old weights, so both are noted between planning and applying.
 """
 
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from bnfold.core.arrays import varying_axes
 from bnfold.core.graph import Graph
 from bnfold.core.ops import Role
 from bnfold.core.plan import Fold, Kept, Plan
-from bnfold.inspection.describing import WRITTEN_OUT, find_norms
-from bnfold.inspection.inspected import Inspected, also_keeping, is_refused
-from bnfold.inspection.norms import Norm, batch_axes
+from bnfold.inspection.inspected import Inspected, trial_options
+from bnfold.inspection.norms import Norm
 from bnfold.inspection.ranges import weight_ranges
+from bnfold.inspection.recognition import find_norms
 from bnfold.onnx.files.reading import Source
 from bnfold.onnx.fold.force_eval import in_eval_form
 from bnfold.onnx.fold.rounds import fold_all
 from bnfold.onnx.fold.simplify import simplified
 from bnfold.onnx.fold.workspace import Workspace
-from bnfold.onnx.inspect.operators import read_operator
-from bnfold.onnx.lift.context import Context
+from bnfold.onnx.inspect.operators import read_arithmetic, read_operator, scales_by_nan
 from bnfold.onnx.lift.modes import training_finding
 from bnfold.onnx.lift.steps import read_steps
 from bnfold.onnx.model.names import Names
@@ -53,7 +51,7 @@ class _RecordingWorkspace(Workspace):
             plan = plans[context.scope][1]
             for run in _batch_norms(plan):
                 if run[0].kind != "BatchNormalization" and run[0].name not in self._arithmetic:
-                    self._arithmetic[run[0].name] = _arithmetic_norm(context, run)
+                    self._arithmetic[run[0].name] = read_arithmetic(context, run)
             for new in weight_ranges(plan):
                 first = self.ranges.get(new.layer, new)  # an earlier round may have changed it
                 self.ranges[new.layer] = replace(new, before=first.before)
@@ -66,8 +64,8 @@ class _RecordingWorkspace(Workspace):
             norms += find_norms(read_steps(context), partial(read_operator, context, from_pytorch))
         claimed = {name for norm in norms for name in norm.aliases}
         for context, node in self.nodes():
-            if node.name not in claimed and _has_nan(context, node):
-                norms.append(_arithmetic_norm(context, [node]))
+            if node.name not in claimed and scales_by_nan(context, node):
+                norms.append(read_arithmetic(context, [node]))
         return norms
 
     def all_norms(self, plan: Plan) -> list[Norm]:
@@ -85,22 +83,21 @@ def inspect(given: Any, options: FoldOptions, running: RunOptions, _calls: Given
     if options.simplify:
         model = simplified(model, options.keep_initializer_inputs)
     work = _RecordingWorkspace(_named(model), options)
-    protected = frozenset(node.name for context, node in work.nodes() if context.is_kept(node))
+    protected = {node.name for context, node in work.nodes() if context.is_kept(node)}
     findings = [training_finding(node) for _, node in work.training_nodes()]
-    refused = [norm.name for norm in work.find_norms() if is_refused(norm)]
-    if refused:
-        work.options = also_keeping(options, refused)
+    work.options = trial_options(options, work.find_norms())
+    if work.options.spared:
         work.refresh()
     outcome = fold_all(work)
     report = summarise("onnx", outcome.plan, 0, Count(before=0, after=0), outcome.rewritten)
     norms = work.all_norms(outcome.plan)
-    result = Inspected(norms, "onnx", report, list(work.ranges.values()), findings, protected)
+    result = Inspected("onnx", norms, findings, protected, report, list(work.ranges.values()))
     if running.inputs is not None:
         from bnfold.onnx.inspect.data import measure  # ONNX Runtime is slow to import
 
         running.progress("Measuring")
         measure(Workspace(_named(source.open()), FoldOptions()), result.norms, running)
-        result.measured = True
+        result.was_measured = True
     return result
 
 
@@ -119,33 +116,3 @@ def _batch_norms(plan: Plan) -> list[list[OnnxNode]]:
     """The ONNX nodes of each BatchNorm that the plan folds or keeps."""
     entries: list[Fold | Kept] = [*plan.folds, *plan.kept]
     return [entry.calls[0].source for entry in entries if entry.role is Role.BATCH_NORM]
-
-
-def _has_nan(context: Context, node: OnnxNode) -> bool:
-    """Whether a Mul or Div has a NaN for some channel, as a negative variance leaves behind."""
-    if node.kind not in ("Mul", "Div") or not node.outputs:
-        return False
-    operands = [name for name in node.inputs if context.is_constant(name)]
-    if len(operands) != 1 or len(node.inputs) != 2 or context.is_constant(node.outputs[0]):
-        return False
-    scale = context.constant(operands[0])
-    return scale.dtype.kind == "f" and len(varying_axes(scale)) == 1 and bool(np.isnan(scale).any())
-
-
-def _arithmetic_norm(context: Context, nodes: list[OnnxNode]) -> Norm:
-    """Describe a frozen BatchNorm that is written as Mul and Add."""
-    vectors = [array for node in nodes for array in context.constant_inputs(node) if array.size > 1]
-    source = next(name for name in nodes[0].inputs if not context.is_constant(name))
-    rank = len(context.shape(source) or ())
-    axes = batch_axes(rank, varying_axes(vectors[0])[0]) if vectors else None
-    norm = Norm(
-        nodes[0].name,
-        "BatchNorm",
-        WRITTEN_OUT,
-        axes,
-        frozen=True,
-        is_arithmetic=True,
-        source=source,
-    )
-    norm.parameters, norm.stored_numbers = vectors, sum(array.size for array in vectors)
-    return norm

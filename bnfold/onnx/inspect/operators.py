@@ -1,12 +1,17 @@
-"""Read an ONNX norm operator's kind, axes, parameters and statistics."""
+"""Describe ONNX nodes as a `Norm`, the framework-neutral record that `bnfold inspect` judges.
+
+A norm is either one operator, such as BatchNormalization, or a frozen BatchNorm that an exporter
+has reduced to a Mul and an Add. A `Context` gives the constants and shapes of the node's graph.
+"""
 
 import math
 from dataclasses import replace
 
 import numpy as np
 
+from bnfold.core.arrays import varying_axes
 from bnfold.core.steps import Step
-from bnfold.inspection.norms import Norm, Stored, axes_from, batch_axes
+from bnfold.inspection.norms import Norm, RunningStatistics, averaged_axes
 from bnfold.onnx.lift.affines import DEFAULT_EPSILON
 from bnfold.onnx.lift.context import Context
 from bnfold.onnx.lift.modes import in_training_mode, is_flattened_layer_norm, uses_own_statistics
@@ -24,52 +29,45 @@ def read_operator(context: Context, from_pytorch: bool, step: Step) -> Norm | No
         return _norm(context, node, from_pytorch)
 
 
-def _size(context: Context, name: str) -> int:
-    """A tensor's number of elements, or 0 if that is not known."""
-    shape = context.shape(name) if name else None
-    if shape is None:
-        return 0
-    return math.prod(size if isinstance(size, int) else 0 for size in shape)
-
-
 def _norm(context: Context, node: OnnxNode, from_pytorch: bool) -> Norm:
     kind, positions = NORMS[node.kind]
     if not node.inputs or (kind == "BatchNorm" and (len(node.inputs) != 5 or not all(node.inputs))):
         raise Malformed("it has the wrong number of inputs")
-    operator = node.kind.rpartition(":")[2]
-    norm = Norm(node.name, kind, operator, None, frozen=False, source=node.inputs[0])
+    norm = Norm(node.name, kind, spelling=node.kind.rpartition(":")[2], input=node.inputs[0])
     if is_flattened_layer_norm(context, node):  # its own γ and β are ones and zeros
         return replace(norm, kind="LayerNorm", axes=(2,), is_flattened=True)
 
-    parameters = []
     for name in map(node.input, positions):
+        norm.trainable += _size(context, name)
         array = context.optional(name)
-        if array is None:
-            norm.trainable += _size(context, name)
-        else:
-            norm.trainable += array.size
-            parameters.append(array.astype(np.float64))
-    norm.parameters = parameters
+        if array is not None:
+            norm.parameters.append(array.astype(np.float64))
 
     # An EmbedLayerNormalization's input holds token numbers.
-    shape = context.shape(node.outputs[0] if "Embed" in node.kind else node.inputs[0])
-    rank = None if shape is None else len(shape)
+    rank = len(context.shape(node.outputs[0] if "Embed" in node.kind else node.inputs[0]) or ())
     if kind != "BatchNorm":
-        first_axis = {"InstanceNorm": 2, "GroupNorm": 1}.get(kind) or node.get("axis", -1)
-        norm.axes = axes_from(first_axis, rank)
+        norm.axes = averaged_axes(kind, rank, node.get("axis", -1))
         norm.groups = node.get("num_groups") or node.get("groups")
         return norm
-    norm.axes = batch_axes(rank) if node.get("spatial", 1) else (0,)
+    norm.axes = averaged_axes(kind, rank) if node.get("spatial", 1) else (0,)
     norm.is_training = in_training_mode(context, node)
-    norm.stored = _stored(context, node, from_pytorch)
+    norm.statistics = _stored(context, node, from_pytorch)
     if not uses_own_statistics(context, node):
         norm.frozen = not norm.is_training
-        channels = norm.stored.mean.size if norm.stored else _size(context, node.inputs[3])
-        norm.stored_numbers = 2 * channels
+        norm.stored = 2 * _size(context, node.inputs[3])
     return norm
 
 
-def _stored(context: Context, node: OnnxNode, from_pytorch: bool) -> Stored | None:
+def _size(context: Context, name: str) -> int:
+    """A tensor's number of elements, or 0 if that is not known."""
+    array = context.optional(name)
+    if array is not None:
+        return array.size
+    shape = context.shape(name) if name else None
+    return math.prod(size if isinstance(size, int) else 0 for size in shape or [0])
+
+
+def _stored(context: Context, node: OnnxNode, from_pytorch: bool) -> RunningStatistics | None:
     mean, variance = (context.optional(name) for name in node.inputs[3:])
     if mean is None or variance is None:
         return None
@@ -78,10 +76,33 @@ def _stored(context: Context, node: OnnxNode, from_pytorch: bool) -> Stored | No
     # ONNX's momentum weighs the old value, and PyTorch's the new one. A stored 0.1 is most likely
     # PyTorch's default, which the exporter did not convert.
     kept_share = float(node.get("momentum", 0.9))
-    return Stored(
+    return RunningStatistics(
         mean.astype(np.float64).ravel(),
         variance.astype(np.float64).ravel(),
         float(node.get("epsilon", DEFAULT_EPSILON)),
         momentum=1 - kept_share,
         set_in_pytorch=from_pytorch and not math.isclose(kept_share, 0.1, rel_tol=1e-6),
     )
+
+
+def read_arithmetic(context: Context, nodes: list[OnnxNode]) -> Norm:
+    """Describe a frozen BatchNorm that is written as a run of Mul, Div, Add and Sub."""
+    vectors = [array for node in nodes for array in context.constant_inputs(node) if array.size > 1]
+    norm = Norm(nodes[0].name, "BatchNorm", frozen=True, parameters=vectors, is_arithmetic=True)
+    norm.stored = sum(array.size for array in vectors)
+    if vectors:
+        source = next(name for name in nodes[0].inputs if not context.is_constant(name))
+        rank = len(context.shape(source) or ())
+        norm.axes = averaged_axes(norm.kind, rank, varying_axes(vectors[0])[0])
+    return norm
+
+
+def scales_by_nan(context: Context, node: OnnxNode) -> bool:
+    """Whether a Mul or Div has a NaN for some channel, as a negative variance leaves behind."""
+    if node.kind not in ("Mul", "Div") or not node.outputs:
+        return False
+    operands = [name for name in node.inputs if context.is_constant(name)]
+    if len(operands) != 1 or len(node.inputs) != 2 or context.is_constant(node.outputs[0]):
+        return False
+    scale = context.constant(operands[0])
+    return scale.dtype.kind == "f" and len(varying_axes(scale)) == 1 and bool(np.isnan(scale).any())

@@ -1,4 +1,9 @@
-"""Run a model over the user's data, and measure the input of each norm with running statistics."""
+"""Run a PyTorch model over the user's data, and measure the input of each BatchNorm.
+
+`inspect` compares the measurements with the running statistics, and `recalibrate` stores them. The
+data is first turned into `Example`s, each the arguments of one call. A dispatch mode then sees each
+norm operator, so functional calls, subclasses and exported programs are all measured alike.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from operator import itemgetter

@@ -1,4 +1,14 @@
-"""Inspect a PyTorch model's norms: what they are, and what a fold would do with them."""
+"""Do `bnfold inspect` for a PyTorch module or an exported program.
+
+Both take the same steps, and the user's model is never changed:
+
+1. Trace one example call, and list the norms that ran and the layers in training mode.
+2. Make a trial fold, whose report and plan say what would become of each norm.
+3. If there is data, run it and measure the input of each BatchNorm.
+
+A module without an example cannot be traced, so only its norm modules are listed. An `Example` is
+the arguments of one call, and `Inspected` collects the results.
+"""
 
 import itertools
 import os
@@ -8,25 +18,29 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from bnfold.errors import InputError
 from bnfold.inspection import THE_EXAMPLE
-from bnfold.inspection.inspected import Inspected, also_keeping, is_refused
-from bnfold.inspection.norms import Norm, Stored
+from bnfold.inspection.inspected import Inspected, trial_options
+from bnfold.inspection.norms import Moments, Norm
+from bnfold.inspection.ranges import weight_ranges
 from bnfold.options import FoldOptions, GivenCalls, RunOptions
 from bnfold.report.types import Finding
 from bnfold.torch.blocks.rule import BlockRule
 from bnfold.torch.eager.folding import FoldedModule
 from bnfold.torch.eager.limits import ModuleLimits, kept_modules
 from bnfold.torch.eager.modes import call_findings
-from bnfold.torch.exported.running import exported_examples
-from bnfold.torch.files.given_inputs import exported_inputs, module_inputs
+from bnfold.torch.exported import modes
+from bnfold.torch.exported.folding import FoldedExported
+from bnfold.torch.exported.limits import ExportedLimits
+from bnfold.torch.exported.nodes import is_kept, module_of, operators
+from bnfold.torch.exported.running import as_module, exported_examples
+from bnfold.torch.exported.tracing import trace_exported
+from bnfold.torch.files.given_inputs import exported_inputs, module_inputs, user_inputs
 from bnfold.torch.inspect.data import NO_BATCH, measure, read_batches, split_batches
-from bnfold.torch.inspect.exported import fixed_batch_size, inspect_exported
-from bnfold.torch.inspect.traced import add_plan, mark_training, traced_norms
-from bnfold.torch.inspect.untraced import declared_norms
+from bnfold.torch.inspect.layers import add_planned_norms, declared_norms, traced_norms
 from bnfold.torch.model.copies import check_stored, copy_model, unwrap
 from bnfold.torch.model.examples import Example, read_examples
 from bnfold.torch.model.training import flag_findings
@@ -36,15 +50,16 @@ _NO_EXAMPLE = (
     "Without an example input the model was not run: functional and hand-written norms are not "
     "listed, and what fold would do is not known."
 )
+_Data = Iterator[Example] | None
 
 
 def inspect(model: Any, options: FoldOptions, running: RunOptions, given: GivenCalls) -> Inspected:
-    """Do `bnfold.inspect` for a module or an exported program."""
+    """Inspect a model on the `given` example, and compare its statistics with `running.inputs`."""
     with torch.inference_mode(False), torch.no_grad():
         if isinstance(model, ExportedProgram):
             own = exported_examples(model, *given)[0]
-            first, data = _example_and_data(model, running.inputs, own, fixed_batch_size(model))
-            return inspect_exported(model, options, first or own, data)
+            example, data = _example_and_data(model, running.inputs, own)
+            return _inspect_exported(model, options, example or own, data)
         source = unwrap(model)
         if isinstance(source, torch.jit.ScriptModule):
             raise InputError(
@@ -58,15 +73,16 @@ def inspect(model: Any, options: FoldOptions, running: RunOptions, given: GivenC
 
 
 def _example_and_data(
-    model: Any, inputs: Any, example: Example | None, batch_size: int | None = None
-) -> tuple[Example | None, Iterator[Example] | None]:
+    model: Any, inputs: Any, example: Example | None
+) -> tuple[Example | None, _Data]:
     """The example, and the batches to measure. Without an example, the first batch is one."""
     if inputs is None:
         return example, None
+    is_exported = isinstance(model, ExportedProgram)
+    batch_size = _fixed_batch_size(model) if is_exported else None
     if isinstance(inputs, str | os.PathLike):
-        read: Any = exported_inputs if isinstance(model, ExportedProgram) else module_inputs
-        args, kwargs = read(model, (), Path(inputs), 0)
-        data = split_batches(Example(args, kwargs), batch_size)
+        read: Any = exported_inputs if is_exported else module_inputs
+        data = split_batches(Example(*read(model, (), Path(inputs), 0)), batch_size)
     elif inputs is THE_EXAMPLE and example is not None:
         data = split_batches(example, batch_size)
         example = None  # it may be too large to record whole
@@ -78,37 +94,61 @@ def _example_and_data(
     return example or first, itertools.chain([first], data)
 
 
-def _inspect_module(
-    source: nn.Module, options: FoldOptions, example: Example | None, data: Iterator[Example] | None
+def _fixed_batch_size(exported: ExportedProgram) -> int | None:
+    """The only batch size that the program takes, or None if that size is dynamic."""
+    for node in user_inputs(exported):
+        example = node.meta["val"]
+        if isinstance(example, Tensor) and example.dim():
+            return example.shape[0] if isinstance(example.shape[0], int) else None
+    return None
+
+
+def _inspect_exported(
+    exported: ExportedProgram, options: FoldOptions, example: Example, data: _Data
 ) -> Inspected:
-    declared = declared_norms(source)
+    if options.force_eval:
+        exported, _ = modes.force_eval(exported, options)
+    trace = trace_exported(exported, example)
+    for name, slot in trace.slots.items():
+        if slot.is_volatile:  # tracing a norm in training mode has just updated its statistics
+            slot.tensor = exported.state_dict.get(name, slot.tensor)
+    norms = list(traced_norms(trace, ExportedLimits(exported, trace, FoldOptions())))
+    findings = modes.training_findings(exported, options)
+    kept = set()
+    for node in operators(exported.graph_module):
+        if options.keep and is_kept(node, options):
+            kept |= {node.name, module_of(node)[0]}
+
+    result = _new_result(norms, findings, kept)
+    _add_fold(result, FoldedExported(exported, [example], trial_options(options, norms, findings)))
+    if data is not None:
+        _add_measurements(result, as_module(exported), data)
+    return result
+
+
+def _inspect_module(
+    source: nn.Module, options: FoldOptions, example: Example | None, data: _Data
+) -> Inspected:
     findings = [] if options.force_eval else _training_findings(source, example)
-    kept = frozenset(kept_modules(source, options))
+    kept = set(kept_modules(source, options))
     if example is None:
-        norms = list(declared.values())
-        mark_training(norms, findings)
-        return Inspected(
-            norms, "torch", mode_findings=findings, protected=kept, notes=[_NO_EXAMPLE]
-        )
+        result = _new_result(list(declared_norms(source).values()), findings, kept)
+        result.notes.append(_NO_EXAMPLE)
+        return result
 
     model = copy_model(source).eval()
     recording = Recording(model, source)
     recording.record(example)
-    statistics: dict[str, Stored] = {}
-    norms = _all_norms(recording, declared, statistics)
+    norms = _module_norms(recording, declared_norms(source))
+    still_training = call_findings(recording)  # these train even after eval()
     flagged = {finding.layer for finding in findings}
-    findings += [finding for finding in call_findings(recording) if finding.layer not in flagged]
-    mark_training(norms, findings)
-    result = Inspected(norms, "torch", mode_findings=findings, protected=kept)
+    findings += [finding for finding in still_training if finding.layer not in flagged]
 
-    # Keep the modules that are in training mode even after eval(), so that the rest is planned.
-    refused = [finding.layer for finding in flag_findings(model) + call_findings(recording)]
-    refused += [norm.name for norm in norms if is_refused(norm)]
-    folded = FoldedModule(model, [example], also_keeping(options, refused))
-    add_plan(result, folded.report, folded.plan)
+    result = _new_result(norms, findings, kept)
+    trial = trial_options(options, norms, flag_findings(model) + still_training)
+    _add_fold(result, FoldedModule(model, [example], trial))
     if data is not None:
-        measure(model, data, {name: stored.measured for name, stored in statistics.items()})
-        result.measured = True
+        _add_measurements(result, model, data)
     return result
 
 
@@ -123,18 +163,40 @@ def _training_findings(model: nn.Module, example: Example | None) -> list[Findin
     return list(findings.values())
 
 
-def _all_norms(
-    recording: Recording, declared: dict[str, Norm], statistics: dict[str, Stored]
-) -> list[Norm]:
-    """List the norms that ran, in that order, and then the norm modules that did not."""
+def _module_norms(recording: Recording, declared: dict[str, Norm]) -> list[Norm]:
+    """The norms that ran, in that order, and then those of the norm modules that did not."""
     limits = ModuleLimits(recording, BlockRule(recording, False), FoldOptions(), set())
-    traced = traced_norms(recording.trace, limits, statistics)
-    for norm, path in traced:
+    traced = traced_norms(recording.trace, limits)
+    ran = set(traced.values())
+    for norm, path in traced.items():
         if norm.name == path or path in declared:
             norm.spelling = type(recording.modules[path]).__name__
         if not path and path in declared:  # the whole model is one norm
-            norm.aliases = [norm.name, *norm.aliases]
+            norm.aliases.insert(0, norm.name)
             norm.name = declared[path].name
-    ran = {path for _, path in traced} | {name.rpartition(".")[0] for name in statistics}
-    unused = [norm for path, norm in declared.items() if path not in ran]
-    return [norm for norm, _ in traced] + unused
+        if norm.statistics and norm.statistics.mean_path:  # another module may have used them
+            ran.add(norm.statistics.mean_path.rpartition(".")[0])
+    return [*traced, *(norm for path, norm in declared.items() if path not in ran)]
+
+
+def _new_result(norms: list[Norm], findings: list[Finding], kept: set[str]) -> Inspected:
+    in_training = {finding.layer for finding in findings if finding.code == "training-mode"}
+    for norm in norms:
+        if norm.name in in_training and norm.statistics:
+            norm.is_training = True
+            norm.frozen = False
+    return Inspected("torch", norms, findings, kept)
+
+
+def _add_fold(result: Inspected, folded: FoldedModule | FoldedExported) -> None:
+    result.report = folded.report
+    result.ranges = weight_ranges(folded.plan)
+    add_planned_norms(result.norms, folded.plan)
+
+
+def _add_measurements(result: Inspected, model: nn.Module, data: Iterator[Example]) -> None:
+    moments: dict[str, Moments] = {}
+    for statistics in (norm.statistics for norm in result.norms if norm.statistics):
+        statistics.measured = moments.setdefault(statistics.mean_path, statistics.measured)
+    measure(model, data, moments)
+    result.was_measured = True

@@ -1,31 +1,58 @@
-"""Describe each norm that the core recognises: its kind, its axes, and its γ and β."""
+"""List the norms of a graph for `bnfold inspect`, however each of them is spelled.
+
+The graph comes as `Steps`: its operators in running order, each with a framework-neutral word for
+what it `does`. The core has already found the steps that divide a tensor by its own deviation, or
+*spread*. Such a division, or a norm operator, is only the heart of a norm, and this module adds
+what stands around it:
+
+    reshape -> InstanceNorm -> reshape back -> * γ -> + β       is one GroupNorm
+    (x − mean) / deviation -> * γ -> + β                        is one LayerNorm
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 
 from bnfold.core.arrays import Array, varying_axes
 from bnfold.core.graph import Shape
 from bnfold.core.steps import Does, Is, Step, Steps
-from bnfold.inspection.norms import Norm, axes_from
-from bnfold.report.types import NormKind
-
-WRITTEN_OUT = "written out"
+from bnfold.inspection.norms import WRITTEN_OUT, Norm, averaged_axes
 
 
 def find_norms(steps: Steps, read_operator: Callable[[Step], Norm | None]) -> list[Norm]:
-    """The written-out norms, and the norm operators, which the adapter reads. In running order."""
+    """All norms in running order. `read_operator` describes a step that is a norm operator."""
     norms = []
     for step in steps.all:
-        spread = steps.spreads.get(step)
-        is_written_out = spread is not None and not spread.is_length
-        norm = _written_out(steps, step) if is_written_out else read_operator(step)
+        norm = _written_out(steps, step) or read_operator(step)
         if norm is None:
             continue
         if not norm.frozen and not norm.is_training:
             _add_following_steps(steps, norm, step.output)
-            _settle_by_gamma(norm, steps.rank(norm.source))
+            _tell_kind_by_gamma(norm, steps.rank(norm.input))
         norm.redundant_bias = _redundant_bias(steps, norm)
         norms.append(norm)
     return norms
+
+
+def _written_out(steps: Steps, step: Step) -> Norm | None:
+    """The norm whose division this step is, if any. L2 normalisation does not count."""
+    spread = steps.spreads.get(step)
+    if spread is None or spread.is_length:
+        return None
+    rank = steps.rank(spread.source) or steps.rank(step.output)
+    axes = tuple(sorted(axis % rank if rank else axis for axis in spread.axes))
+    norm = Norm(step.name, "LayerNorm", axes=axes, input=spread.source)
+    if not spread.centred:
+        norm.kind = "RMSNorm"
+    elif 0 in axes and len(axes) != rank:
+        norm.kind = "BatchNorm"
+    elif rank and rank > 3 and axes in (tuple(range(2, rank)), tuple(range(1, rank - 1))):
+        norm.kind = "InstanceNorm"  # the spatial axes, with the channels first or last
+    _add_parameters(norm, spread.parameters)
+    return norm
+
+
+def _add_parameters(norm: Norm, arrays: Sequence[Array]) -> None:
+    norm.parameters += arrays
+    norm.trainable += sum(array.size for array in arrays)
 
 
 def _add_following_steps(steps: Steps, norm: Norm, value: Hashable) -> None:
@@ -35,19 +62,18 @@ def _add_following_steps(steps: Steps, norm: Norm, value: Hashable) -> None:
             if not norm.is_flattened and not _make_group_norm(steps, norm, after):
                 return
         elif after.does is not Does.COPY:
-            added = _parameters(steps, after, value)
+            added = _gamma_or_beta(steps, after, value)
             # γ must be the first parameter, and β the first or the second.
             most_before = 0 if after.does is Does.MULTIPLY else 1
             if not added or len(norm.parameters) > most_before:
                 return
-            norm.parameters = [*norm.parameters, *added]
-            norm.aliases = [*norm.aliases, after.name]
-            norm.trainable += sum(array.size for array in added)
+            _add_parameters(norm, added)
+            norm.aliases.append(after.name)
         value = after.output
 
 
-def _parameters(steps: Steps, step: Step, value: Hashable) -> Sequence[Array]:
-    """The γ or β that a step applies to `value`."""
+def _gamma_or_beta(steps: Steps, step: Step, value: Hashable) -> Sequence[Array]:
+    """The constant vectors that a step multiplies `value` by, or adds to it."""
     if step.does in (Does.MULTIPLY, Does.ADD) and len(step.inputs) == 1:
         return step.vectors()
     if step.does is not Does.ADD or len(step.inputs) != 2:
@@ -63,40 +89,18 @@ def _parameters(steps: Steps, step: Step, value: Hashable) -> Sequence[Array]:
     return ()
 
 
-def _written_out(steps: Steps, step: Step) -> Norm:
-    spread = steps.spreads[step]
-    rank = steps.rank(spread.source) or steps.rank(step.output)
-    axes = tuple(sorted(axis % rank if rank else axis for axis in spread.axes))
-    kind = _kind(axes, rank, spread.centred)
-    norm = Norm(step.name, kind, WRITTEN_OUT, axes, frozen=False, source=spread.source)
-    norm.parameters = spread.parameters
-    norm.trainable = sum(array.size for array in spread.parameters)
-    return norm
-
-
-def _kind(axes: tuple[int, ...], rank: int | None, centred: bool) -> NormKind:
-    if not centred:
-        return "RMSNorm"
-    if 0 in axes and len(axes) != rank:
-        return "BatchNorm"
-    spatial = [tuple(range(2, rank)), tuple(range(1, rank - 1))] if rank and rank > 3 else []
-    return "InstanceNorm" if axes in spatial else "LayerNorm"
-
-
-def _settle_by_gamma(norm: Norm, rank: int | None) -> None:
+def _tell_kind_by_gamma(norm: Norm, rank: int | None) -> None:
     """Tell a LayerNorm from an InstanceNorm: a LayerNorm's γ varies along the averaged axes."""
-    if norm.spelling != WRITTEN_OUT or norm.kind not in ("LayerNorm", "InstanceNorm"):
-        return
-    if not rank or not norm.axes or not norm.parameters:
-        return
-    varying = {axis % rank for axis in varying_axes(norm.parameters[0])}
-    if varying:
-        norm.kind = "InstanceNorm" if varying.isdisjoint(norm.axes) else "LayerNorm"
+    is_in_doubt = norm.spelling == WRITTEN_OUT and norm.kind in ("LayerNorm", "InstanceNorm")
+    if is_in_doubt and rank and norm.axes and norm.parameters:
+        varying = {axis % rank for axis in varying_axes(norm.parameters[0])}
+        if varying:
+            norm.kind = "InstanceNorm" if varying.isdisjoint(norm.axes) else "LayerNorm"
 
 
 def _make_group_norm(steps: Steps, norm: Norm, ungrouping: Step) -> bool:
     """Make it a GroupNorm if a reshape before it groups channels, and `ungrouping` undoes that."""
-    grouping = steps.producers.get(norm.source)
+    grouping = steps.producers.get(norm.input)
     if grouping is None or grouping.does is not Does.RESHAPE:
         return False
     # PyTorch's exporters give the inner InstanceNormalization a unit scale and no shift.
@@ -105,7 +109,7 @@ def _make_group_norm(steps: Steps, norm: Norm, ungrouping: Step) -> bool:
     if norm.kind not in ("InstanceNorm", "LayerNorm") or not is_bare:
         return False
     outer = steps.shape_of(grouping.inputs[0])
-    inner = steps.shape_of(norm.source)
+    inner = steps.shape_of(norm.input)
     rank = len(outer) if outer else steps.rank(ungrouping.output)
     if steps.rank(ungrouping.output) not in (rank, None):
         return False
@@ -121,10 +125,10 @@ def _make_group_norm(steps: Steps, norm: Norm, ungrouping: Step) -> bool:
         norm.groups = norm.parameters[0].size
     norm.kind = "GroupNorm"
     norm.spelling = WRITTEN_OUT
-    norm.axes = axes_from(1, rank)
-    norm.parameters = ()
+    norm.axes = averaged_axes(norm.kind, rank)
+    norm.parameters = []
     norm.trainable = 0
-    norm.source = grouping.inputs[0]
+    norm.input = grouping.inputs[0]
     return True
 
 
@@ -144,12 +148,12 @@ def _group_axis(averaged: Sequence[int], inner: Shape, outer: Shape | None) -> i
 
 def _redundant_bias(steps: Steps, norm: Norm) -> str | None:
     """The layer before the norm, if the norm cancels its bias by subtracting a channel's mean."""
-    layer = steps.producers.get(norm.source)
-    if layer is None or layer.does is not Does.BIASED_LAYER or not steps.only_reader(norm.source):
+    layer = steps.producers.get(norm.input)
+    if layer is None or layer.does is not Does.BIASED_LAYER or not steps.only_reader(norm.input):
         return None
-    if norm.kind not in ("BatchNorm", "InstanceNorm") or (norm.frozen and norm.stored is None):
+    if norm.kind not in ("BatchNorm", "InstanceNorm") or (norm.frozen and not norm.statistics):
         return None
-    rank = steps.rank(norm.source)
+    rank = steps.rank(norm.input)
     if not rank or norm.axes is None or layer.axes[0] % rank in norm.axes:
         return None
     return layer.name
