@@ -56,7 +56,7 @@ def run(arguments: Sequence[str]) -> int:
     # Collect garbage rarely. By default that takes an eighth of a deep model's time.
     gc.set_threshold(100_000)
     try:
-        arguments = _with_command(arguments)
+        arguments = _with_command([_protect_file_name(argument) for argument in arguments])
         return int(bnfold.main(arguments, "bnfold", standalone_mode=False))
     except click.ClickException as error:
         message = error.format_message()
@@ -78,6 +78,13 @@ def run(arguments: Sequence[str]) -> int:
             f"a fault in bnfold ({problem}). Please report it; BNFOLD_TRACEBACK=1 shows where"
         )
     return CANNOT_DO
+
+
+def _protect_file_name(argument: str) -> str:
+    """Turn a file named `-x.onnx` into `./-x.onnx`. pre-commit puts no `--` before file names."""
+    if argument.startswith("-") and argument.lower().endswith(".onnx") and os.path.isfile(argument):
+        return os.path.join(os.curdir, argument)
+    return argument
 
 
 def _with_command(arguments: Sequence[str]) -> Sequence[str]:

@@ -67,12 +67,21 @@ def test_names_stay_text(capsys):
     assert "\x1b" not in shown and "[red]\\x1b[2Jnew" in shown
 
 
-def test_the_hook_reports_each_bad_file_and_is_silent_on_good_ones(capsys):
-    entry = re.search(
-        r"id: check-model\n(?:  .*\n)*?  entry: bnfold (.*)",
-        (ROOT / ".pre-commit-hooks.yaml").read_text(),
-    )
-    hook = shlex.split(entry[1])
+@pytest.fixture
+def hook():
+    hooks = (ROOT / ".pre-commit-hooks.yaml").read_text()
+    return shlex.split(re.search(r"id: check-model\n(?:  .*\n)*?  entry: bnfold (.*)", hooks)[1])
+
+
+@pytest.mark.parametrize("name", ["-x.onnx", "--keep=all.ONNX", "-q.onnx"])
+def test_the_hook_reads_a_file_that_is_named_like_an_option(hook, name, capsys):
+    shutil.copy("new.onnx", name)
+    assert main([*hook, "--keep", "other", name, "good.onnx"]) == 1
+    shown = capsys.readouterr().out
+    assert name in shown and "never-updated" in shown
+
+
+def test_the_hook_reports_each_bad_file_and_is_silent_on_good_ones(hook, capsys):
     assert main([*hook, "good.onnx", "noted.onnx"]) == 0
     assert capsys.readouterr() == ("", "")
     assert main([*hook, "new.onnx", "good.onnx"]) == 1
