@@ -1,13 +1,14 @@
 """`bnfold verify` and `bnfold bench`, the commands that take two models."""
 
-from functools import partial
 from typing import Any
 
 import click
 
+from bnfold import api
 from bnfold.cli import flags
 from bnfold.cli.models import open_pair
 from bnfold.cli.output import CANNOT_DO, DONE, FOUND_PROBLEM, Output
+from bnfold.report import details, headlines
 
 _EXIT_STATUSES = {"passed": DONE, "failed": FOUND_PROBLEM, "could-not-check": CANNOT_DO}
 
@@ -23,14 +24,13 @@ def verify(first: str, second: str, **given: Any) -> int:
     Exit status: 0 they agree, 1 they differ, 2 they could not be compared. The JSON output has the
     field "verification"; see help(bnfold.Verification).
     """
-    from bnfold import api
-    from bnfold.report.text import print_verification
-
     output = Output("verify", given["output_format"])
     with output.working("Verifying"):
         result = api.verify(**_arguments(first, second, given))
-    print_text = partial(print_verification, verification=result, verbose=given["verbose"])
-    output.result({"verification": result.to_dict()}, print_text)
+    with output.result({"verification": result.to_dict()}) as terminal:
+        terminal.headlines(headlines.of_verification(result))
+        if given["verbose"]:
+            details.print_errors(terminal, result.tensors)
     return _EXIT_STATUSES[result.verdict]
 
 
@@ -44,14 +44,12 @@ def bench(first: str, second: str, **given: Any) -> int:
 
     The JSON output has the field "timings"; see help(bnfold.Timing).
     """
-    from bnfold import api
-    from bnfold.report.text import print_timings
-
     output = Output("bench", given["output_format"])
     with output.working("Timing"):
         timings = api.bench(**_arguments(first, second, given))
-    fields = {"timings": [timing.to_dict() for timing in timings]}
-    output.result(fields, partial(print_timings, timings=timings))
+    with output.result({"timings": [timing.to_dict() for timing in timings]}) as terminal:
+        terminal.headlines(headlines.of_timings(timings))
+        details.print_timings(terminal, timings)
     return DONE
 
 

@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
@@ -23,6 +22,7 @@ from bnfold.files import (
     transaction,
 )
 from bnfold.options import FoldOptions, Leftover, Progress, RunOptions
+from bnfold.report import details, headlines
 from bnfold.report.types import Finding, Report
 
 _EPILOG = """
@@ -107,8 +107,6 @@ def fold(model: str, out: Path | None, **given: Any) -> int:
     MODEL is an ONNX file, binary or in one of onnx's text formats; a .pt2 file; or
     package.module:factory.
     """
-    from bnfold.report.text import print_fold
-
     if out and given["output"]:
         raise click.UsageError("OUT and -o both name the output. Give one")
     target = out or given["output"]
@@ -119,16 +117,26 @@ def fold(model: str, out: Path | None, **given: Any) -> int:
             check_unused(target, (*pipeline.files_read(model), given["weights"], given["inputs"]))
         page = None
         if given["report"]:
-            page = Page(given["report"], model, target, given["weights"], given["inputs"])
-        options = _fold_options(given)
+            page = Page("fold", given["report"], model, target, given["weights"], given["inputs"])
+        options = FoldOptions(
+            keep=given["keep"],
+            merge=not given["no_merge"],
+            leftover=given["leftover"],
+            norm_affine=given["norm_affine"],
+            force_eval=given["force_eval"],
+            simplify=given["simplify"],
+            keep_initializer_inputs=given["keep_initializer_inputs"],
+            opset=given["opset"],
+        )
         opened = open_model(model, given)
         opened.require_example()
-        if page:
-            page.inspect(opened, options)  # now, since the output may replace the model
+        if page:  # inspect now, since the output may replace the model
+            source = pipeline.inspect_model(opened.model, options, RunOptions(), opened.calls)
         outcome = _fold(opened, options, given, progress)
 
     written = target if outcome.result else None
     report = outcome.report
+    refusals = outcome.refusals
     with transaction() as files:  # it ends after the result is printed, since that can fail too
         with output.working("Writing"):
             if written and outcome.result:
@@ -137,35 +145,22 @@ def fold(model: str, out: Path | None, **given: Any) -> int:
                 if may_be_precious and not is_same_file(written, Path(model)):
                     files.protected.add(written)
                 outcome.result.save(written)
-            if page:
-                page.write_fold(report, outcome.refusals, written)
+            if page:  # it is made to be shared, so it names no folder
+                names = [written.name] if written else []
+                lines = headlines.of_fold(report, refusals, names, bool(target))
+                page.write(lines, source, report, refusals)
         if report and written:
             report = replace(report, warnings=(*report.warnings, *_file_warnings(files, written)))
-        print_text = partial(
-            print_fold,
-            report=report,
-            refusals=outcome.refusals,
-            written=[str(path) for path in (written, *files.data_files, given["report"]) if path],
-            saves_model=target is not None,
-            verbose=given["verbose"],
-        )
-        output.result(_json_fields(model, written, outcome.refusals, report), print_text)
+        with output.result(_json_fields(model, written, refusals, report)) as terminal:
+            paths = [str(path) for path in (written, *files.data_files, given["report"]) if path]
+            terminal.headlines(headlines.of_fold(report, refusals, paths, bool(target)))
+            if report:
+                details.print_report(terminal, report, given["verbose"])
+            else:
+                details.print_findings(terminal, refusals, given["verbose"])
     if outcome.error:
         print_error(outcome.error)
     return outcome.status
-
-
-def _fold_options(given: flags.Flags) -> FoldOptions:
-    return FoldOptions(
-        keep=given["keep"],
-        merge=not given["no_merge"],
-        leftover=given["leftover"],
-        norm_affine=given["norm_affine"],
-        force_eval=given["force_eval"],
-        simplify=given["simplify"],
-        keep_initializer_inputs=given["keep_initializer_inputs"],
-        opset=given["opset"],
-    )
 
 
 def _fold(opened: Opened, options: FoldOptions, given: flags.Flags, progress: Progress) -> _Outcome:

@@ -1,6 +1,6 @@
 """`bnfold inspect`, for one model or, as the pre-commit hook runs it, for several."""
 
-from functools import partial
+import os
 from typing import Any
 
 import click
@@ -14,6 +14,7 @@ from bnfold.errors import InputError
 from bnfold.files import transaction
 from bnfold.inspection import THE_EXAMPLE
 from bnfold.options import FoldOptions, RunOptions
+from bnfold.report import details, headlines
 
 
 @click.command()
@@ -59,13 +60,11 @@ def inspect(models: tuple[str, ...], **given: Any) -> int:
 
 
 def _inspect(model: str, given: flags.Flags) -> int:
-    from bnfold.report.inspection import print_inspection, print_warnings
-
     output = Output("inspect", given["output_format"])
     with output.working("Inspecting") as progress:
         page = None
         if given["report"]:
-            page = Page(given["report"], model, given["weights"], given["inputs"])
+            page = Page("inspect", given["report"], model, given["weights"], given["inputs"])
         opened = open_model(model, {**given, "seed": 0})
         inputs = opened.data.get("inputs")
         if given["inputs"] and not inputs:
@@ -76,14 +75,16 @@ def _inspect(model: str, given: flags.Flags) -> int:
         inspected.notes = [*opened.notes, *inspected.notes]
         inspection = inspected.inspection()
 
-    shown = {"model": model, "inspection": inspection, "verbose": given["verbose"]}
-    if given["quiet"]:
-        print_text = partial(print_warnings, **shown)
-    else:
-        print_text = partial(print_inspection, **shown, written=given["report"])
     with transaction():  # if the result cannot be printed, the page is taken back
         if page:
             with output.working("Writing the report"):
-                page.write_inspection(inspected)
-        output.result({"model": model, **inspection.to_dict()}, print_text)
+                page.write(headlines.of_inspection(os.path.basename(model), inspection), inspected)
+        with output.result({"model": model, **inspection.to_dict()}) as terminal:
+            if not given["quiet"]:
+                terminal.headlines(headlines.of_inspection(model, inspection, given["report"]))
+                details.print_findings(terminal, inspection.findings, given["verbose"])
+                details.print_norms(terminal, inspection.layers, given["verbose"])
+            elif inspection.warnings:
+                terminal.headlines(headlines.of_findings(model, inspection))
+                details.print_findings(terminal, inspection.warnings, given["verbose"])
     return FOUND_PROBLEM if inspection.warnings else DONE

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -11,7 +11,7 @@ from bnfold.options import Progress
 from bnfold.report.types import SCHEMA_VERSION
 
 if TYPE_CHECKING:
-    from rich.console import Console
+    from bnfold.report.terminal import Terminal
 
 # The exit statuses.
 DONE = 0
@@ -21,9 +21,7 @@ CANNOT_DO = 2
 
 def print_error(message: object) -> None:
     """Print "error: message" on standard error."""
-    from bnfold.report.terminal import say
-
-    say(_console(sys.stderr), "error", "red", message)
+    _terminal(sys.stderr).say("error", "bad", message)
 
 
 class Output:
@@ -33,14 +31,16 @@ class Output:
         self._command = command
         self._as_json = output_format == "json"
 
-    def result(self, fields: dict[str, Any], print_text: Callable[["Console"], None]) -> None:
-        """Print the `fields` as JSON, or call `print_text`."""
+    @contextmanager
+    def result(self, fields: dict[str, Any]) -> Iterator["Terminal"]:
+        """Yield the terminal to print the text to. For JSON, mute that and print the `fields`."""
+        terminal = _terminal(sys.stdout)
+        terminal.quiet = self._as_json
         try:
+            yield terminal
             if self._as_json:
                 header = {"schema_version": SCHEMA_VERSION, "command": self._command}
                 print(json.dumps(header | fields))
-            else:
-                print_text(_console(sys.stdout))
         except OSError as error:
             raise InputError(
                 f"cannot print the result: {error.strerror}. Send it somewhere else"
@@ -53,16 +53,17 @@ class Output:
         What the user's code or a library prints meanwhile goes to standard error, so that it cannot
         spoil the result. An error in the block is a result too, for a program that reads JSON.
         """
-        spinner = _console(sys.stderr).status(first_step, spinner="line")
+        spinner = _terminal(sys.stderr).status(first_step, spinner="line")
         try:
             with redirect_stdout(sys.stderr), spinner:
                 yield spinner.update
         except BnfoldError as error:
-            self.result({"error": str(error)}, lambda _console: None)
+            with self.result({"error": str(error)}):
+                pass  # as text, the error is printed when it ends the command
             raise
 
 
-def _console(stream: TextIO) -> "Console":
-    from rich.console import Console
+def _terminal(stream: TextIO) -> "Terminal":
+    from bnfold.report.terminal import Terminal  # it imports rich, which would slow --help
 
-    return Console(file=stream, markup=False, emoji=False, highlight=False)
+    return Terminal(stream)

@@ -1,15 +1,14 @@
-"""`--report`: check the path before any work is done, and write the web page afterwards."""
+"""`--report`: check the web page's path before any work is done, and write it afterwards."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bnfold import pipeline
-from bnfold.cli.models import Opened
 from bnfold.errors import InputError, needs_extra
 from bnfold.files import check_unused, check_writable, replacing
-from bnfold.options import FoldOptions, RunOptions
+from bnfold.report.headlines import Headline
 from bnfold.report.types import Finding, Report
 
 if TYPE_CHECKING:
@@ -20,12 +19,13 @@ class Page:
     """The web page that a run will write. Raises `InputError` at once if it could not.
 
     Args:
-        path: Where to write it.
+        command: "fold" or "inspect".
+        path: Where to write the page.
         model: The MODEL argument.
         other_files: The other files that the run reads or writes, which it must not replace.
     """
 
-    def __init__(self, path: Path, model: str, *other_files: Path | None) -> None:
+    def __init__(self, command: str, path: Path, model: str, *other_files: Path | None) -> None:
         check_unused(path, (Path(model), *pipeline.files_read(model), *other_files), "the report")
         if path.suffix.lower() not in (".html", ".htm"):
             raise InputError(
@@ -34,28 +34,25 @@ class Page:
         check_writable(path)
         with needs_extra("report", "--report"):
             from bnfold.report import html
-        self._html = html
+        self._render = html.render
+        self._command = command
         self._path = path
         self._title = os.path.basename(model)
 
-    def write_inspection(self, inspected: "Inspected") -> None:
-        """Write the page of an inspection."""
-        inspection = inspected.inspection()
-        self._write(self._html.inspection_page(self._title, inspection, inspected.ranges))
-
-    def inspect(self, opened: Opened, options: FoldOptions) -> None:
-        """Inspect a model that is about to be folded. Call it before `write_fold`."""
-        self._source = pipeline.inspect_model(opened.model, options, RunOptions(), opened.calls)
-
-    def write_fold(
-        self, report: Report | None, refusals: Sequence[Finding], written: Path | None
+    def write(
+        self,
+        headlines: Iterable[Headline],
+        source: "Inspected",
+        report: Report | None = None,
+        refusals: Sequence[Finding] = (),
     ) -> None:
-        """Write the page of a fold. The arguments are those of `html.fold_page`."""
-        inspection = self._source.inspection()
-        ranges = self._source.ranges
-        name = written.name if written else None
-        self._write(self._html.fold_page(self._title, inspection, ranges, report, refusals, name))
-
-    def _write(self, page: str) -> None:
+        """Write the page, from the inspection of the `source` model and its fold, if it had one."""
+        inspection = source.inspection()
+        findings = list(dict.fromkeys([*refusals, *inspection.findings]))
+        was_refused = refusals and report is None
+        ranges = () if was_refused else source.ranges
+        text = self._render(
+            self._command, self._title, headlines, findings, inspection.layers, ranges, report
+        )
         with replacing(self._path) as scratch:
-            scratch.write_text(page, encoding="utf-8")
+            scratch.write_text(text, encoding="utf-8")

@@ -1,4 +1,9 @@
-"""Turn a plan into a report, and word the notes that both frameworks share."""
+"""Turn the core's `Plan` into the public `Report`, and word the notes that both frameworks share.
+
+A plan lists the `folds` that were made, the norms that were `kept` with what blocked them in each
+direction, and the `merges` of layers. Each entry names the graph nodes that it is about: `calls`,
+since one PyTorch module may be called several times. The report holds only names and sentences.
+"""
 
 from collections import defaultdict
 from collections.abc import Container

@@ -29,6 +29,9 @@ class Page(HTMLParser):
 
     def handle_starttag(self, tag, attrs):
         self.tags.add(tag)
+        self.text += " " * (tag == "dd")
+        if tag == "dl":
+            self.colour = dict(attrs)["class"].split()[-1]
         self.addresses += [value for name, value in attrs if name in ("src", "href")]
 
     def handle_data(self, data):
@@ -60,8 +63,8 @@ def test_the_page_of_a_fold_has_every_part_and_needs_no_other_file():
     assert fold("-o", "m.onnx") == 0
     page = Page()
     for words in (
-        "Verification passed",
-        "Written to m.onnx",
+        "Verified all 3 changed regions agree",
+        "Wrote m.onnx",
         "6 → 1",
         "zero-padding",
         "backward into /stem/Conv",
@@ -86,21 +89,29 @@ def test_the_page_of_a_pytorch_fold(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("flags", "code", "verdict"),
+    ("flags", "code", "verdict", "colour"),
     [
-        (["--rtol", "1e-12", "--atol", "0"], 1, "Verification failed"),
-        (["--strict", "--no-bench"], 1, "BatchNorm remains"),
-        (["--no-verify"], 0, "Not verified"),
+        (["--rtol", "1e-12", "--atol", "0"], 1, "FAILED", "bad"),
+        (["--strict", "--no-bench"], 1, "Refused 1 BatchNorm stays", "bad"),
+        (["--no-verify"], 0, "Unchecked", "warn"),
+        (["--no-bench"], 0, "Verified", "good"),
     ],
 )
-def test_the_verdict_is_not_better_than_the_run(flags, code, verdict):
+def test_the_verdict_is_not_better_than_the_run(flags, code, verdict, colour):
     assert fold("-o", "out.onnx", *flags) == code
     page = Page()
-    assert verdict in page.text and "Verification passed" not in page.text
-    assert ("over the tolerance" in words_in(page.addresses[0])) == (
-        verdict == "Verification failed"
+    assert verdict in page.text and page.colour == colour
+    assert ("over the tolerance" in words_in(page.addresses[0])) == (verdict == "FAILED")
+    assert ("Wrote nothing" in page.text) == bool(code) != os.path.exists("out.onnx")
+
+
+def test_the_page_names_no_folder(tmp_path):
+    assert (
+        main([f"{tmp_path}/m.onnx", f"{tmp_path}/o.onnx", "--report", "r.html", "--no-bench"]) == 0
     )
-    assert ("No model was written" in page.text) == bool(code) != os.path.exists("out.onnx")
+    assert tmp_path.name not in Page().text
+    assert main(["inspect", f"{tmp_path}/m.onnx", "--report", f"{tmp_path}/r.html"]) == 0
+    assert tmp_path.name not in Page().text
 
 
 def test_training_mode_is_told_as_refused_and_as_forced():
