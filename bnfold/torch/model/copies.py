@@ -1,12 +1,22 @@
-"""Copy a model, run the copy without side effects, and replace its tensors.
+"""Copy a user's model, since bnfold never runs or edits the model itself.
 
-bnfold never runs or edits the user's own model. `copy_model` is `copy.deepcopy`, extended to what
-real models hold: computed tensors, locks, hooks and closures.
+`copy_model` is `copy.deepcopy`, extended to what real models hold:
+
+- A tensor that autograd computed is copied without its history.
+- Locks, threads and open files are shared, since a model computes nothing with them.
+- Hooks are shared, so that each still writes to the user's own recorder.
+- Functions that close over the model are built again, to refer to the copy.
 """
 
 import copy
+import io
+import re
+import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor
+from multiprocessing.synchronize import SemLock
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -14,15 +24,14 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from bnfold.errors import InputError, first_line
-from bnfold.torch.model.closures import rebind_functions
+from bnfold.torch.model.closures import redirect_functions
 from bnfold.torch.model.failures import failing_as
-from bnfold.torch.model.private import (
-    COMPILED_MODULE,
-    children_of,
-    forward_hooks_of,
-)
-from bnfold.torch.model.tensors import stored_tensors
-from bnfold.torch.model.uncopied import first_uncopyable, shareable
+from bnfold.torch.model.private import COMPILED_MODULE, children_of, forward_hooks_of
+from bnfold.torch.model.tensors import named_parts, stored_tensors
+
+_LOCKS = (type(threading.Lock()), type(threading.RLock()), SemLock)
+_THREADING = (threading.Condition, threading.Event, threading.Semaphore, threading.Thread, Executor)
+_SHARED = (*_LOCKS, *_THREADING, io.TextIOWrapper, ModuleType)
 
 
 class _DetachWhenCopied(TorchFunctionMode):
@@ -43,7 +52,6 @@ def copy_model(model: nn.Module, memo: dict[int, Any] | None = None) -> nn.Modul
     """
     given = dict(memo or {})
     for module in model.modules():
-        # The hooks themselves are shared, so that each still writes to the user's own recorder.
         given.update((id(hooks), copy.copy(hooks)) for hooks in forward_hooks_of(module) if hooks)
 
     memo = dict(given)
@@ -55,9 +63,9 @@ def copy_model(model: nn.Module, memo: dict[int, Any] | None = None) -> nn.Modul
                 result = copy.deepcopy(model, memo)
             except (TypeError, RuntimeError):
                 # Searching for locks and the like is slow, and few models hold one.
-                memo = shareable(model) | given
+                memo = _shared(model) | given
                 result = copy.deepcopy(model, memo)
-        rebind_functions(result, memo)
+        redirect_functions(result, memo)
 
     # torchvision's feature extractor copies itself into training mode.
     for module in model.modules():
@@ -68,11 +76,34 @@ def copy_model(model: nn.Module, memo: dict[int, Any] | None = None) -> nn.Modul
     return result
 
 
+def _shared(model: nn.Module) -> dict[int, Any]:
+    """A memo that makes `deepcopy` share the model's locks and the like."""
+    return {id(item): item for _, item in _walk(model, "", {}) if isinstance(item, _SHARED)}
+
+
+def _walk(item: Any, path: str, seen: dict[int, Any]) -> Iterator[tuple[str, Any]]:
+    """Each object that is not a tensor, once, after its parts, with a path such as `.a[0]`."""
+    if id(item) in seen or isinstance(item, Tensor | str | int | float | type | FunctionType):
+        return
+    seen[id(item)] = item
+    if not isinstance(item, _SHARED):
+        for key, part in named_parts(list(item) if isinstance(item, set) else item):
+            yield from _walk(part, path + key, seen)
+    yield path, item
+
+
 def _cannot_copy(model: nn.Module, error: Exception) -> InputError:
+    """Name the first attribute that cannot be copied, although all of its parts can."""
     problem = f"cannot be copied: {first_line(error)}"
-    name = first_uncopyable(model)
-    if name:
-        return InputError(f"the model's '{name}' {problem}. Remove it while you fold")
+    memo = _shared(model)
+    for path, item in _walk(model, "", {}):
+        parts = {id(part): part for _, part in named_parts(item)}
+        try:
+            copy.deepcopy(item, memo | parts)
+        except Exception:
+            name = re.sub(r"\._modules\['(.*?)'\]", r".\1", path).removeprefix(".")
+            if name:
+                return InputError(f"the model's '{name}' {problem}. Remove it while you fold")
     return InputError(f"the model {problem}. Remove the attribute that copy.deepcopy fails on")
 
 

@@ -39,7 +39,6 @@ forward_hooks_of: Callable[[nn.Module], tuple[dict[int, Any], ...]] = attrgetter
 )
 load_hooks_of: Callable[[nn.Module], dict[int, Any]] = attrgetter("_load_state_dict_pre_hooks")
 unsaved_buffers_of: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
-REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 pruned_name: Callable[[Any], str] = attrgetter("_tensor_name")
 signature_of: Callable[[Any], torch.FunctionSchema] = attrgetter("_schema")

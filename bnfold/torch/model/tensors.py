@@ -21,24 +21,25 @@ def named_tensors(
     item: Any, name: str = "", ancestors: tuple[int, ...] = ()
 ) -> Iterator[tuple[str, Tensor]]:
     """Every tensor in nested containers and plain objects, with a path such as `[0].logits`."""
+    is_container = isinstance(item, Mapping | list | tuple)
+    is_code = callable(item) or isinstance(item, ModuleType)
     if isinstance(item, Tensor):
         yield name, item
-    elif id(item) not in ancestors:
-        for key, part in _parts(item):
+    elif id(item) not in ancestors and (is_container or not is_code):
+        for key, part in named_parts(item):
             yield from named_tensors(part, f"{name}{key}", (*ancestors, id(item)))
 
 
-def _parts(item: Any) -> list[tuple[str, Any]]:
+def named_parts(item: Any) -> list[tuple[str, Any]]:
+    """What a container or an object holds, by keys such as `[0]` and `.logits`."""
     if isinstance(item, Mapping):
         return [(f"[{key!r}]", part) for key, part in item.items()]
     if isinstance(item, list | tuple):
         return [(f"[{index}]", part) for index, part in enumerate(item)]
-    if isinstance(item, ModuleType) or callable(item):
-        return []
-    if dataclasses.is_dataclass(item):
-        names = [field.name for field in dataclasses.fields(item)]
-        return [(f".{name}", getattr(item, name, None)) for name in names]
-    return [(f".{name}", part) for name, part in getattr(item, "__dict__", {}).items()]
+    members = dict(getattr(item, "__dict__", {}))
+    if dataclasses.is_dataclass(item):  # it may have slots
+        members |= {each.name: getattr(item, each.name, None) for each in dataclasses.fields(item)}
+    return [(f".{name}", part) for name, part in members.items()]
 
 
 def tensors_in(item: Any) -> list[Tensor]:
