@@ -1,4 +1,7 @@
-"""The folded checkpoint: a safetensors file with a JSON description in its metadata.
+"""Write and read the folded checkpoint, which `result.save` makes and `bnfold.load` opens.
+
+It is a safetensors file with a JSON description in its metadata. This module handles the container
+and its checksum. `eager/saving.py` fills in the description, and rebuilds a model from it.
 
 The tensors are the folded model's parameters and buffers, also those that are not persistent. The
 metadata has `bnfold_version`, `bnfold` (the description) and `bnfold_crc32`, which covers the
@@ -16,10 +19,10 @@ This is format 2. `former.py` upgrades format 1.
 """
 
 import json
-import os
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -27,25 +30,18 @@ from torch import Tensor
 
 from bnfold.errors import InputError, first_line, needs_extra
 from bnfold.files import replacing, utf8_name
+from bnfold.report.types import some
 from bnfold.torch.former import upgrade_description
 
 KEY = "bnfold"
 VERSION = 2
 
 
-def listed(names: Sequence[str]) -> str:
-    return ", ".join(f"'{name}'" for name in names[:3]) + (
-        f" and {len(names) - 3} more" if len(names) > 3 else ""
-    )
-
-
 def write_checkpoint(
     path: Path, tensors: dict[str, Tensor], description: Mapping[str, Any]
 ) -> None:
-    """`tensors` are contiguous, on the CPU, and share no memory."""
-    with needs_extra("torch", "a .safetensors file"):
-        from safetensors import SafetensorError
-        from safetensors.torch import save_file
+    """Write the file whole or not at all. `tensors` are contiguous, unshared and on the CPU."""
+    safetensors = _import_safetensors()
     text = json.dumps(description, separators=(",", ":"))
     metadata = {
         "format": "pt",
@@ -54,30 +50,26 @@ def write_checkpoint(
         f"{KEY}_crc32": _checksum(text, tensors),
     }
     with replacing(path) as staged:
-        staged.touch()
-        permissions = (
-            staged.stat().st_mode
-        )  # safetensors would leave the file readable by its owner alone
+        mode = staged.stat().st_mode
         try:
-            save_file(tensors, staged, metadata)
-        except SafetensorError as error:
+            safetensors.torch.save_file(tensors, staged, metadata)
+        except safetensors.SafetensorError as error:
             raise OSError(first_line(error)) from error
-        os.chmod(staged, permissions)
+        staged.chmod(mode)  # safetensors leaves the file readable by its owner alone
 
 
 def is_checkpoint(path: Path) -> bool:
     """Whether bnfold wrote this file, by its header alone. False if it cannot be read."""
-    with needs_extra("torch", "a .safetensors file"):
-        from safetensors import SafetensorError, safe_open
+    safetensors = _import_safetensors()
     try:
-        with safe_open(path, "pt") as file:
+        with safetensors.safe_open(path, "pt") as file:
             return KEY in (file.metadata() or {})
-    except (OSError, SafetensorError, RuntimeError, ValueError):
+    except (OSError, safetensors.SafetensorError, RuntimeError, ValueError):
         return False
 
 
 def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], Any]:
-    """The tensors and the description."""
+    """The tensors and the description, in the present format. Raises `InputError`."""
     tensors, metadata = read_safetensors(path)
     version = metadata.get(f"{KEY}_version")
     if version is None:
@@ -105,11 +97,11 @@ def damaged(path: Path, problem: str) -> InputError:
 
 
 def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    with needs_extra("torch", "a .safetensors file"):
-        from safetensors import SafetensorError, safe_open
+    """The tensors and the metadata of any safetensors file. Raises `InputError`."""
+    safetensors = _import_safetensors()
     try:
         path.open("rb").close()  # for Python's error, which is clearer
-        with safe_open(utf8_name(path), "pt") as file:
+        with safetensors.safe_open(utf8_name(path), "pt") as file:
             names = file.keys()
             # Copies, since the file is mapped into memory and may be overwritten later.
             return {name: file.get_tensor(name).clone() for name in names}, file.metadata() or {}
@@ -117,10 +109,21 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         raise InputError(
             f"cannot read {path}: {error.strerror or first_line(error)}. Check the path"
         ) from None
-    except (SafetensorError, RuntimeError, ValueError) as error:
+    except (safetensors.SafetensorError, RuntimeError, ValueError) as error:
         raise InputError(
             f"{path} is damaged, or is not a .safetensors file ({first_line(error)}). Save it again"
         ) from None
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few names in quotes, for an error message."""
+    return some([f"'{name}'" for name in names], most=3)
+
+
+def _import_safetensors() -> ModuleType:
+    with needs_extra("torch", "a .safetensors file"):
+        import safetensors.torch
+    return safetensors
 
 
 def _checksum(text: str, tensors: Mapping[str, Tensor]) -> str:

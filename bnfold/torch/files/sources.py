@@ -17,9 +17,9 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from bnfold.errors import InputError
-from bnfold.torch.files.archives import is_exported_file, read_exported
 from bnfold.torch.files.given_inputs import NamedShape, exported_inputs, module_inputs
-from bnfold.torch.files.weights import load_weights, read_weights
+from bnfold.torch.files.reading import read_file
+from bnfold.torch.files.weights import load_weights
 from bnfold.torch.model.failures import described
 
 
@@ -45,7 +45,6 @@ def open_model(
 
     `spec` is MODEL as typed. The other arguments are the command line's options of those names.
     """
-    path = Path(spec)
     notes: list[str] = []
     is_factory = _is_factory(spec)
     if weights is not None and not is_factory:
@@ -59,15 +58,13 @@ def open_model(
     with redirect_stdout(sys.stderr):  # what it prints must not end up in a JSON report
         if is_factory:
             model = _build(spec, seed)
-        elif is_exported_file(path):
-            model = read_exported(path, trust_pickle, notes)
         else:
-            model = _unpickle(path, trust_pickle)
+            model = _read_model(Path(spec), trust_pickle, notes)
         if weights is not None:
             if isinstance(model, ExportedProgram):
                 problem = f"{spec} gives an exported program, which holds its weights"
                 raise InputError(f"{problem}. Leave --weights out")
-            notes += load_weights(model, weights, trust_pickle)
+            notes += load_weights(model, read_file(weights, trust_pickle, notes), weights)
 
     if isinstance(model, ExportedProgram):
         return Source(model, *exported_inputs(model, input_shapes, inputs, seed), notes)
@@ -107,10 +104,10 @@ def _build(spec: str, seed: int) -> nn.Module | ExportedProgram:
     return model
 
 
-def _unpickle(path: Path, trust_pickle: bool) -> nn.Module:
-    content = read_weights(path, trust_pickle)
+def _read_model(path: Path, trust_pickle: bool, notes: list[str]) -> nn.Module | ExportedProgram:
+    content = read_file(path, trust_pickle, notes)
     model = content.get("model") if isinstance(content, Mapping) else content
-    if not isinstance(model, nn.Module):
+    if not isinstance(model, nn.Module | ExportedProgram):
         raise InputError(
             f"{path} holds weights but no model. Name the code that builds it: "
             f"bnfold package.module:factory --weights {path} --input-shape 1,3,224,224"
