@@ -43,7 +43,7 @@ def test_examples(page, tmp_path):
 
     # The output that the page shows is the real one, apart from lines with measured numbers.
     for line in "".join(blocks(page, "text")).splitlines():
-        if re.match(r"(Changed|Wrote|Inspected|Found|Fold):|(Kept|Rewrote|BatchNorms?) ", line):
+        if re.match(r"(Changed|Wrote|Inspected|Found|Fold|Folded):|Kept |Rewrote |  /", line):
             assert " ".join(line.split()) in " ".join(printed)
 
 
