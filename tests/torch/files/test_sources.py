@@ -11,17 +11,32 @@ import torch
 from torch import nn
 
 import bnfold
-from bnfold.torch.files.sources import open_model
 from tests.torch.fold_support import Classifier, assert_same, conv, data, trained
 
 FACTORY = "tests.torch.fold_support:Classifier"
 MODEL = trained(Classifier())
 STATE = MODEL.state_dict()
 X = data(2, 3, 8, 8)
+SHAPE = "--input-shape", "2,3,8,8"
 
 
-def opened(spec, weights=None, shapes=(), inputs=None, trust=False):
-    return open_model(str(spec), weights, shapes, inputs, trust, 0)
+def fold_to(output, cli, *arguments):
+    """Run the command, and return the report's notes."""
+    quickly = "--no-verify", "--no-bench", "--output-format", "json"
+    outcome = cli(*arguments, "-o", output, *quickly)
+    assert outcome.code == 0, outcome.err
+    return " ".join(outcome.json["notes"])
+
+
+def factory(build):
+    return f"{build.__module__}:{build.__name__}"
+
+
+def with_weights(cli, weights, build=Classifier, shape="2,3,8,8"):
+    """The model that the command folds, given this factory and these weights, and the notes."""
+    options = "--weights", weights, "--input-shape", shape
+    notes = fold_to("out.safetensors", cli, factory(build), *options)
+    return bnfold.load("out.safetensors", build()), notes
 
 
 def prefixed(prefix, state=STATE):
@@ -70,20 +85,20 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_weights_as_people_save_them(layout, tmp_path):
-    torch.save(LAYOUTS[layout], tmp_path / "w.ckpt")
-    assert torch.equal(opened(FACTORY, tmp_path / "w.ckpt").model(X), MODEL(X))
+def test_weights_as_people_save_them(layout, cli):
+    torch.save(LAYOUTS[layout], "w.ckpt")
+    assert_same(MODEL, with_weights(cli, "w.ckpt")[0], X)
 
 
-def test_weights_from_a_gpu_an_old_pytorch_and_safetensors(tmp_path, monkeypatch):
+def test_weights_from_a_gpu_an_old_pytorch_and_safetensors(cli, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(torch.serialization, "location_tag", lambda _storage: "cuda:7")
-        torch.save(STATE, tmp_path / "gpu.pt")
-    assert b"cuda:7" in (tmp_path / "gpu.pt").read_bytes()
-    torch.save(STATE, tmp_path / "old.pth", _use_new_zipfile_serialization=False)
-    safetensors.torch.save_file(prefixed("module."), tmp_path / "w.safetensors")
+        torch.save(STATE, "gpu.pt")
+    assert b"cuda:7" in Path("gpu.pt").read_bytes()
+    torch.save(STATE, "old.pth", _use_new_zipfile_serialization=False)
+    safetensors.torch.save_file(prefixed("module."), "w.safetensors")
     for name in "gpu.pt", "old.pth", "w.safetensors":
-        assert torch.equal(opened(FACTORY, tmp_path / name).model(X), MODEL(X))
+        assert_same(MODEL, with_weights(cli, name)[0], X)
 
 
 class Versioned(nn.Linear):
@@ -107,10 +122,6 @@ def versioned_layer():
     return Versioned(2, 2)
 
 
-def factory(function):
-    return f"{__name__}:{function.__name__}"
-
-
 def wrapped(model, *names):
     for name in reversed(names):
         model = nn.ModuleDict({name: model})
@@ -128,22 +139,22 @@ def wrapped(model, *names):
         lambda model: {"state_dict": wrapped(model, "net", "_orig_mod").state_dict()},
     ],
 )
-def test_modules_learn_which_version_saved_their_weights(stored, version, build, tmp_path):
+def test_modules_learn_which_version_saved_their_weights(stored, version, build, cli):
     model = build()
     *_, layer = model.modules()
     layer._version = version
-    torch.save(stored(model), tmp_path / "w.pt")
-    source = opened(factory(build), tmp_path / "w.pt")
+    torch.save(stored(model), "w.pt")
+    loaded, notes = with_weights(cli, "w.pt", build, "1,2")
     expected = layer.weight if version == 2 else -layer.weight
-    assert torch.equal(next(source.model.parameters()), expected)
-    assert not any("versions" in note for note in source.notes)
+    assert torch.equal(next(loaded.parameters()), expected)
+    assert "versions" not in notes
 
 
-def test_weights_without_versions_are_taken_as_current_where_a_module_insists(tmp_path):
+def test_weights_without_versions_are_taken_as_current_where_a_module_insists(cli):
     model = versioned()
-    safetensors.torch.save_file(model.state_dict(), tmp_path / "w.safetensors")
-    source = opened(factory(versioned), tmp_path / "w.safetensors")
-    assert torch.equal(source.model[0].weight, model[0].weight) and "versions" in source.notes[0]
+    safetensors.torch.save_file(model.state_dict(), "w.safetensors")
+    loaded, notes = with_weights(cli, "w.safetensors", versioned, "1,2")
+    assert torch.equal(loaded[0].weight, model[0].weight) and "versions" in notes
 
 
 def tied():
@@ -152,11 +163,11 @@ def tied():
     return model
 
 
-def test_tied_weights_that_safetensors_stored_once(tmp_path):
+def test_tied_weights_that_safetensors_stored_once(cli):
     model = trained(tied())
-    safetensors.torch.save_model(model, str(tmp_path / "w.safetensors"))
-    source = opened(factory(tied), tmp_path / "w.safetensors")
-    assert torch.equal(source.model[1].weight, model[1].weight)
+    safetensors.torch.save_model(model, "w.safetensors")
+    loaded, _ = with_weights(cli, "w.safetensors", tied, "1,4,3,3")
+    assert torch.equal(loaded[1].weight, model[1].weight)
 
 
 @pytest.mark.parametrize(
@@ -176,26 +187,25 @@ def test_tied_weights_that_safetensors_stored_once(tmp_path):
         (torch.ones(2), "none of the model's weights"),
     ],
 )
-def test_weights_that_do_not_fit(content, words, tmp_path):
-    torch.save(content, tmp_path / "w.pt")
-    with pytest.raises(bnfold.InputError, match=words):
-        opened(FACTORY, tmp_path / "w.pt")
+def test_weights_that_do_not_fit(content, words, cli):
+    torch.save(content, "w.pt")
+    cli(FACTORY, "--weights", "w.pt", *SHAPE).assert_refused(words)
 
 
-def test_nothing_is_unpickled_without_the_flag(tmp_path):
-    torch.save({"model": MODEL, "extra": Touches(tmp_path / "ran")}, tmp_path / "whole.pt")
-    for spec, weights in (tmp_path / "whole.pt", None), (FACTORY, tmp_path / "whole.pt"):
-        with pytest.raises(bnfold.InputError, match="--trust-pickle"):
-            opened(spec, weights)
-        assert not (tmp_path / "ran").exists()
-        assert torch.equal(opened(spec, weights, trust=True).model(X), MODEL(X))
-        (tmp_path / "ran").rmdir()
+@pytest.mark.parametrize("model", [["whole.pt"], [FACTORY, "--weights", "whole.pt"]])
+def test_nothing_is_unpickled_without_the_flag(model, cli):
+    torch.save({"model": MODEL, "extra": Touches(Path("ran"))}, "whole.pt")
+    cli(*model, *SHAPE).assert_refused("--trust-pickle")
+    assert not Path("ran").exists()
+    fold_to("out.safetensors", cli, *model, *SHAPE, "--trust-pickle")
+    assert Path("ran").exists()
+    assert_same(MODEL, bnfold.load("out.safetensors", Classifier()), X)
 
 
-def test_a_pickled_model_keeps_its_mode(tmp_path):
-    torch.save(Classifier(), tmp_path / "whole.pt")
-    source = opened(tmp_path / "whole.pt", trust=True)
-    assert source.model.training and source.args is None and source.kwargs is None
+def test_a_pickled_model_keeps_its_mode(cli):
+    torch.save(Classifier(), "whole.pt")
+    outcome = cli("whole.pt", "--trust-pickle", *SHAPE)
+    assert outcome.code == 1 and "training mode" in outcome.out
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -277,13 +287,24 @@ def test_factories_that_fail(project):
     )
 
 
-def test_inputs_by_position_and_by_name(tmp_path):
-    def shapes(source):
-        return [x.shape for x in source.args], {name: x.shape for name, x in source.kwargs.items()}
+class Listening(nn.Module):
+    calls = []  # noqa: RUF012 (the copies that bnfold runs all write to it)
 
-    source = opened(FACTORY, shapes=[("", (1, 2)), ("mask", (3,))])
-    assert shapes(source) == ([(1, 2)], {"mask": (3,)})
-    assert shapes(opened(FACTORY, shapes=[("image", (1, 2))])) == ([(1, 2)], {})
-    np.savez(tmp_path / "in.npz", X.double().numpy(), ids=np.arange(3))
-    source = opened(FACTORY, inputs=tmp_path / "in.npz")
-    assert torch.equal(source.args[0], X) and source.kwargs["ids"].dtype is torch.int64
+    def forward(self, x, scale=None, mask=None):
+        self.calls.append((x.clone(), scale, mask))
+        return x
+
+
+def test_inputs_by_position_and_by_name(cli):
+    def first_call(*options):
+        Listening.calls.clear()
+        assert cli(factory(Listening), *options, "--no-bench").code == 0
+        return Listening.calls[0]
+
+    x, scale, mask = first_call("--input-shape", "1,2", "--input-shape", "mask:3")
+    assert (x.shape, scale, mask.shape) == ((1, 2), None, (3,))
+    x, scale, mask = first_call("--input-shape", "image:1,2")
+    assert (x.shape, scale, mask) == ((1, 2), None, None)
+    np.savez("in.npz", X.double().numpy(), mask=np.arange(3))
+    x, _, mask = first_call("--inputs", "in.npz")
+    assert torch.equal(x, X) and (x.dtype, mask.dtype) == (torch.float32, torch.int64)

@@ -13,7 +13,7 @@ from torch import nn
 from torch.export import Dim
 
 import bnfold
-from tests.torch.files.test_sources import FACTORY, MODEL, STATE, Touches, X, opened
+from tests.torch.files.test_sources import FACTORY, MODEL, STATE, Touches, X, fold_to, with_weights
 from tests.torch.fold_support import Classifier, Net, assert_same, bn, conv, data, trained
 
 
@@ -41,7 +41,7 @@ def test_fold_verify_and_bench_pt2_files(cli, program_file):
     cli(program_file, *two_shapes).assert_refused("inputs are ['x']")
 
 
-def test_ordinary_programs_need_no_flag(tmp_path):
+def test_ordinary_programs_need_no_flag(cli):
     def body(m, x):
         y = torch.cond(x.sum() > 0, torch.sin, torch.cos, (m.c(x),))
         with torch.no_grad():
@@ -53,15 +53,15 @@ def test_ordinary_programs_need_no_flag(tmp_path):
     model, x = trained(Net(body, c=conv(stride=2))), data(3, 4, 8, 10)
     torch.export.save(
         torch.export.export(model, (x,), dynamic_shapes=dynamic),
-        tmp_path / "m.pt2",
+        "m.pt2",
         extra_files={"a": "b"},
     )
-    source = opened(tmp_path / "m.pt2")
-    assert_same(model, source.model.module(), x)
-    assert "extra files" in source.notes[0]
+    assert "extra files" in fold_to("out.pt2", cli, "m.pt2")
+    assert_same(model, torch.export.load("out.pt2").module(), x)
 
 
-def rewritten(source, target, entry, change):
+def rewritten(source, entry, change, target="edited.pt2"):
+    """A copy of the archive in which `change` has been applied to the bytes of one entry."""
     with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as new:
         contents = {name.partition("/")[2]: old.read(name) for name in old.namelist()}
         contents[entry] = change(contents.get(entry))
@@ -70,17 +70,14 @@ def rewritten(source, target, entry, change):
     return target
 
 
-def test_pickled_example_inputs_need_the_flag(program_file, tmp_path):
-    torch.save(((X,), {"unused": Touches(tmp_path / "ran")}), tmp_path / "inputs")
+def test_pickled_example_inputs_need_the_flag(program_file, cli):
+    torch.save(((X,), {"unused": Touches(Path("ran"))}), "inputs")
     entry = "data/sample_inputs/model.pt"
-    path = rewritten(
-        program_file, tmp_path / "m.pt2", entry, lambda _: (tmp_path / "inputs").read_bytes()
-    )
-    with pytest.raises(bnfold.InputError, match="--trust-pickle"):
-        opened(path)
-    assert not (tmp_path / "ran").exists()
-    opened(path, trust=True)
-    assert (tmp_path / "ran").exists()
+    path = rewritten(program_file, entry, lambda _: Path("inputs").read_bytes())
+    cli(path).assert_refused("--trust-pickle")
+    assert not Path("ran").exists()
+    cli(path, "--trust-pickle")
+    assert Path("ran").exists()
 
 
 def replacing(old, new):
@@ -120,6 +117,10 @@ def with_source(name):
     )
 
 
+def with_guard(guard):
+    return lambda content: json.dumps(json.loads(content) | {"guards_code": [guard]})
+
+
 def annotated_keyword(module):
     signature = module["module_call_graph"][0]["signature"]
     layout = json.loads(signature["in_spec"])
@@ -141,7 +142,11 @@ CODE_IN = {
     ),
     "a size": (GRAPH, replacing('"expr_str": "', '"expr_str": "print(1) or ')),
     "a string in a size": (GRAPH, replacing('"expr_str": "', '"expr_str": "Max(\'print(1)\'), ')),
-    "a guard": (GRAPH, replacing('"guards_code": [', '"guards_code": ["print(1)"], "old": [')),
+    "a guard": (GRAPH, with_guard("print(1)")),
+    "an attribute in a size": (GRAPH, replacing('"expr_str": "', '"expr_str": "oo.n() + ')),
+    "a call of an input": (GRAPH, with_guard("L['x'] (1)")),
+    "a call of a result": (GRAPH, with_guard("(L['x'])()")),
+    "a method of an input": (GRAPH, with_guard("L['x'].zero_()")),
     "a line end in a size": (GRAPH, replacing('"expr_str": "', '"expr_str": "\\n')),
     "a size that is no expression": (GRAPH, replacing('"expr_str": "', '"expr_str": "import ')),
     "a function": (GRAPH, replacing("torch.ops.aten.tanh.default", "torch.hub.list")),
@@ -171,9 +176,8 @@ CODE_IN = {
 
 
 @pytest.mark.parametrize("part", CODE_IN)
-def test_each_part_that_could_run_code_needs_the_flag(part, program_file, tmp_path):
-    with pytest.raises(bnfold.InputError, match="--trust-pickle"):
-        opened(rewritten(program_file, tmp_path / "m.pt2", *CODE_IN[part]))
+def test_each_part_that_could_run_code_needs_the_flag(part, program_file, cli):
+    cli(rewritten(program_file, *CODE_IN[part])).assert_refused("--trust-pickle")
 
 
 @pytest.mark.parametrize(
@@ -191,76 +195,66 @@ def test_each_part_that_could_run_code_needs_the_flag(part, program_file, tmp_pa
     ],
 )
 def test_a_source_stack_is_not_followed_to_other_objects(
-    holder, path, program_file, tmp_path, monkeypatch
+    holder, path, program_file, cli, monkeypatch
 ):
     reads = []
     probe = type("Probe", (), {"touched": property(reads.append)})()
     monkeypatch.setattr(holder, "probe", probe, raising=False)
-    file = rewritten(program_file, tmp_path / "m.pt2", GRAPH, with_source(f"{path}.probe.touched"))
-    with pytest.raises(bnfold.InputError, match=r"source_fn_stack.*--trust-pickle"):
-        opened(file)
+    file = rewritten(program_file, GRAPH, with_source(f"{path}.probe.touched"))
+    cli(file).assert_refused("source_fn_stack")
     assert not reads
-    opened(file, trust=True)
+    torch.export.load(file)  # this shows that PyTorch would have followed the name
     assert reads
 
 
-def test_a_subgraph_named_like_a_method_needs_the_flag(tmp_path):
+def test_a_subgraph_named_like_a_method_needs_the_flag(cli):
     model = Net(lambda m, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)))
-    export_to(tmp_path / "plain.pt2", model)
+    export_to("plain.pt2", model)
     change = replacing('"name": "true_graph_0"', '"name": "to_folder"')
-    with pytest.raises(bnfold.InputError, match=r"'to_folder'.*--trust-pickle"):
-        opened(rewritten(tmp_path / "plain.pt2", tmp_path / "m.pt2", GRAPH, change))
+    cli(rewritten("plain.pt2", GRAPH, change)).assert_refused("'to_folder', which can run code")
 
 
-def test_a_strict_export_keeps_its_source_stacks(tmp_path):
+def test_a_strict_export_keeps_its_source_stacks(cli):
     def body(m, x):
         y = nn.functional.gelu(m.inner(x)).mul(2) + torch.ops.aten.relu.default(x.flatten(1)[:, :1])
         return torch.cond(y.sum() > 0, torch.sin, torch.cos, (torch.einsum("ab->ba", y),))
 
-    path = export_to(tmp_path / "m.pt2", Net(body, inner=nn.Linear(8, 8)), X[0, 0], strict=True)
-    stacks = [node.meta.get("source_fn_stack", ()) for node in opened(path).model.graph.nodes]
+    export_to("m.pt2", Net(body, inner=nn.Linear(8, 8)), X[0, 0], strict=True)
+    fold_to("out.pt2", cli, "m.pt2")
+    nodes = torch.export.load("out.pt2").graph.nodes
+    stacks = [node.meta.get("source_fn_stack", ()) for node in nodes]
     assert torch.einsum in {source for stack in stacks for _, source in stack}
 
 
-@pytest.mark.parametrize("trust", [False, True])
-def test_a_flipped_bit_is_refused(trust, program_file, tmp_path):
-    torch.save(STATE, tmp_path / "w.pt")
-    for source, target in (
-        (program_file, tmp_path / "m.pt2"),
-        (tmp_path / "w.pt", tmp_path / "w.pt"),
-    ):
-        content = bytearray(source.read_bytes())
+@pytest.mark.parametrize("trust", [[], ["--trust-pickle"]])
+def test_a_flipped_bit_is_refused(trust, program_file, cli):
+    torch.save(STATE, "w.pt")
+    for source, target in (program_file, "m.pt2"), ("w.pt", "w.pt"):
+        content = bytearray(Path(source).read_bytes())
         content[content.index(STATE["head.weight"].numpy().tobytes()) + 2] ^= 64
-        target.write_bytes(content)
-    for spec, weights in (
-        (tmp_path / "m.pt2", None),
-        (FACTORY, tmp_path / "w.pt"),
-        (tmp_path / "w.pt", None),
-    ):
-        with pytest.raises(bnfold.InputError, match="does not match its checksum"):
-            opened(spec, weights, trust=trust)
+        Path(target).write_bytes(content)
+    for model in ["m.pt2"], [FACTORY, "--weights", "w.pt"], ["w.pt"]:
+        cli(*model, *trust).assert_refused("does not match its checksum")
 
 
-def test_files_saved_without_checksums_open(tmp_path, request):
+def test_weights_saved_without_checksums_open(cli, request):
     torch.serialization.set_crc32_options(False)
     request.addfinalizer(lambda: torch.serialization.set_crc32_options(True))
-    torch.save(STATE, tmp_path / "w.pt")
-    export_to(tmp_path / "m.pt2", MODEL)
-    with zipfile.ZipFile(tmp_path / "w.pt") as archive:
+    torch.save(STATE, "w.pt")
+    with zipfile.ZipFile("w.pt") as archive:
         assert archive.testzip()
-    assert torch.equal(opened(FACTORY, tmp_path / "w.pt").model(X), MODEL(X))
-    assert_same(MODEL, opened(tmp_path / "m.pt2").model.module(), X)
+    assert_same(MODEL, with_weights(cli, "w.pt")[0], X)
 
 
-def test_a_rezipped_program_opens_and_a_broken_one_is_refused(program_file, tmp_path):
-    rezipped = rewritten(program_file, tmp_path / "m.pt", GRAPH, bytes)
-    assert opened(rezipped).model.state_dict.keys() == STATE.keys()
-    with pytest.raises(bnfold.InputError, match="damaged"):
-        opened(rewritten(program_file, tmp_path / "m.pt2", GRAPH, lambda content: content[:-9]))
+def test_a_rezipped_program_opens_and_a_broken_one_is_refused(program_file, cli):
+    fold_to("out.pt2", cli, rewritten(program_file, GRAPH, bytes, "rezipped.pt"))
+    assert_same(MODEL, torch.export.load("out.pt2").module(), X)
+    for change in (lambda content: content[:-9]), with_guard("L['x'].size()[0] >="):
+        cli(rewritten(program_file, GRAPH, change)).assert_refused("damaged")
 
 
 def test_of_the_modules_that_a_file_names_only_transformers_outputs_are_imported(
-    program_file, tmp_path, monkeypatch
+    program_file, cli, tmp_path, monkeypatch
 ):
     (tmp_path / "transformers").mkdir()
     (tmp_path / "transformers" / "__init__.py").touch()
@@ -273,8 +267,7 @@ def test_of_the_modules_that_a_file_names_only_transformers_outputs_are_imported
         (tmp_path / f"{name.replace('.', '/')}.py").touch()
     for name in modules:
         change = layout_with("[]", f"{name}.Absent")
-        with pytest.raises(bnfold.InputError, match="import that package"):
-            opened(rewritten(program_file, tmp_path / "m.pt2", GRAPH, change))
+        cli(rewritten(program_file, GRAPH, change)).assert_refused("import that package")
     assert [name for name in modules if name in sys.modules] == ["transformers.modeling_outputs"]
 
 
