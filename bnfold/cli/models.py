@@ -53,17 +53,19 @@ def open_model(spec: str, given: Flags) -> Opened:
     weights = given["weights"]
     input_shapes = given["input_shapes"]
     inputs = given["inputs"]
+    if weights is not None and not _is_factory(spec):
+        raise InputError(
+            f"--weights is for a module:factory MODEL, and {spec} is a file. Leave one of them out"
+        )
     if _is_factory(spec) or spec.lower().endswith(TORCH_SUFFIXES):
         with needs_extra("torch", "a PyTorch model"):
-            from bnfold.torch.files import sources
-        source = sources.open_model(
-            spec, weights, input_shapes, inputs, given["trust_pickle"], given["seed"]
-        )
-        return Opened(source.model, source.args, source.kwargs, source.notes)
-    if weights is not None:
-        raise InputError(
-            "--weights is for a module:factory MODEL, and an ONNX file holds its own. Leave it out"
-        )
+            from bnfold.torch.files import given_inputs, sources
+        if _is_factory(spec):
+            model, notes = sources.open_factory(spec, weights, given["trust_pickle"], given["seed"])
+        else:
+            model, notes = sources.open_file(Path(spec), given["trust_pickle"])
+        args, kwargs = given_inputs.arguments_for(model, input_shapes, inputs, given["seed"])
+        return Opened(model, args, kwargs, notes)
     if len(dict(input_shapes)) < len(input_shapes):
         raise InputError(
             "two shapes are given for one input. Name each, as in --input-shape NAME:1,3,224,224"

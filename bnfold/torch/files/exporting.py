@@ -1,6 +1,8 @@
 """Write a folded model through PyTorch's exporters, as .pt2 or .onnx.
 
-A file holds neither the user's example nor their source code, and is run before it is written.
+`export` turns a module into an `ExportedProgram`, on its `Example` (the arguments of one call).
+`write` converts that, runs the result through the caller's check, and only then puts the file in
+place. A file holds neither the values of the user's example nor their source code.
 """
 
 import copy
@@ -75,6 +77,7 @@ def _write_pt2(exported: ExportedProgram, path: Path, check: Check) -> None:
 
 @contextmanager
 def _without_source_lines(exported: ExportedProgram) -> Iterator[None]:
+    """Take out the stack traces, which quote the user's paths and code, and put them back."""
     graphs = [part for part in exported.graph_module.modules() if isinstance(part, fx.GraphModule)]
     nodes = [node for part in graphs for node in part.graph.nodes if "stack_trace" in node.meta]
     traces = [node.meta.pop("stack_trace") for node in nodes]
@@ -118,11 +121,14 @@ class _OnnxRunner(nn.Module):
             arrays = self._converted.call_reference(*tensors)
         wanted = [name for name in self._outputs if name is not None]
         results = iter(arrays[len(arrays) - len(wanted) :])  # updated buffers come first
-        leaves = [None if name is None else self._as(name, next(results)) for name in self._outputs]
+        leaves = [self._next_leaf(name, results) for name in self._outputs]
         return pytree.tree_unflatten(leaves, self._call_spec.out_spec)
 
-    def _as(self, name: Any, result: Tensor) -> Any:
-        """ONNX has neither Python's numbers nor complex ones."""
+    def _next_leaf(self, name: Any, results: Iterator[Tensor]) -> Any:
+        """ONNX has no None, no Python numbers and no complex tensors."""
+        if name is None:
+            return None
+        result = next(results)
         example = self._examples.get(name)
         if not isinstance(example, Tensor):
             return result.item()
@@ -130,6 +136,7 @@ class _OnnxRunner(nn.Module):
 
 
 def _save_onnx(model: Any, path: Path) -> None:
+    """Save an `onnx_ir.Model` in a scratch folder, and move its files into place together."""
     import onnx_ir
 
     weights = [value.const_value for value in model.graph.initializers.values()]

@@ -1,4 +1,10 @@
-"""Turn --input-shape and --inputs into a PyTorch model's example arguments."""
+"""Turn --input-shape and --inputs into a PyTorch model's example arguments.
+
+    --input-shape 1,3,8,8 --input-shape mask:1,8   ->   (randn(1, 3, 8, 8),), {"mask": randn(1, 8)}
+
+A shape is filled with seeded noise. Floats get the device and dtype of the module's weights, or of
+the exported program's own example.
+"""
 
 import inspect
 import math
@@ -15,25 +21,43 @@ from torch.export.graph_signature import InputKind
 from bnfold.core.arrays import Array
 from bnfold.errors import InputError
 from bnfold.torch.model.copies import unwrap
-from bnfold.torch.model.private import pytree, tree_leaves
+from bnfold.torch.model.private import pytree
 from bnfold.torch.model.tensors import first_float_tensor, stored_tensors
 from bnfold.verification.data import read_arrays
 
-NamedShape = tuple[str, tuple[int, ...]]
-Arguments = tuple[tuple[Any, ...] | None, dict[str, Any] | None]
+_Arguments = tuple[tuple[Any, ...] | None, dict[str, Any] | None]
 _ShapeOrArray = tuple[int, ...] | Array
+_Given = list[tuple[str, _ShapeOrArray]]  # in the order given, each with its name or with ""
 _MAX_ELEMENTS = 1 << 28
 
 
-def module_inputs(
-    model: nn.Module, shapes: Sequence[NamedShape], data: Path | None, seed: int
-) -> Arguments:
-    """A module's args and kwargs: unnamed inputs by position, and named ones by keyword."""
-    given = _given(shapes, data)
+def arguments_for(
+    model: nn.Module | ExportedProgram,
+    shapes: Sequence[tuple[str, tuple[int, ...]]],
+    data: Path | None,
+    seed: int,
+) -> _Arguments:
+    """The args and kwargs for these shapes and this .npy or .npz file. Both are None for none."""
+    given: _Given = []
+    if data:
+        for name, array in read_arrays(data).items():
+            is_unnamed = name.removeprefix("arr_").isdecimal()  # as np.savez(file, a, b) has it
+            given.append(("" if is_unnamed else name, array))
+    given += shapes
     if not given:
         return None, None
+    names = [name for name, _ in given if name]
+    if len(set(names)) < len(names):
+        raise InputError("an input is given twice. Give each one shape, or one array")
+    generator = torch.Generator().manual_seed(seed % 2**64)
+    if isinstance(model, ExportedProgram):
+        return _for_program(model, given, generator)
+    return _for_module(model, given, generator)
+
+
+def _for_module(model: nn.Module, given: _Given, generator: torch.Generator) -> _Arguments:
+    """Unnamed inputs go by position, and named ones by keyword."""
     like = first_float_tensor(stored_tensors(model))
-    generator = _generator(seed)
     tensors = [(name, _tensor(item, like, generator)) for name, item in given]
     try:
         parameters = list(inspect.signature(unwrap(model).forward).parameters)
@@ -47,18 +71,12 @@ def module_inputs(
     return args, kwargs
 
 
-def exported_inputs(
-    exported: ExportedProgram, shapes: Sequence[NamedShape], data: Path | None, seed: int
-) -> Arguments:
-    """The exported program's own example, with the given inputs in place of its tensors."""
-    given = _given(shapes, data)
-    if not given:
-        return None, None
-    placeholders = [node.name for node in user_inputs(exported)]
-    leaves = dict(zip(placeholders, tree_leaves(own_example(exported)), strict=True))
+def _for_program(program: ExportedProgram, given: _Given, generator: torch.Generator) -> _Arguments:
+    """The program's own example, with the given inputs in place of its tensors."""
+    placeholders = [node.name for node in user_inputs(program)]
+    leaves = dict(zip(placeholders, pytree.tree_leaves(own_example(program)), strict=True))
     names = [name for name, leaf in leaves.items() if isinstance(leaf, Tensor)]
     unnamed = (name for name in names if name not in dict(given))
-    generator = _generator(seed)
     for name, item in given:
         if len(given) == len(names) == 1:
             name = names[0]
@@ -68,14 +86,14 @@ def exported_inputs(
             advice = "Give at most one shape or array for each, by name"
             raise InputError(f"the program's inputs are {names}. {advice}")
         leaves[name] = _tensor(item, leaves[name], generator).to(leaves[name].dtype)
-    return cast(Arguments, pytree.tree_unflatten(leaves.values(), exported.call_spec.in_spec))
+    return cast(_Arguments, pytree.tree_unflatten(leaves.values(), program.call_spec.in_spec))
 
 
 def own_example(exported: ExportedProgram) -> Any:
     """The (args, kwargs) that it was exported with, or else made-up ones of the same sizes."""
     if exported.example_inputs:
         return exported.example_inputs
-    generator = _generator(0)
+    generator = torch.Generator().manual_seed(0)
 
     def make_up(like: Any) -> Any:
         if isinstance(like, Tensor):
@@ -88,7 +106,8 @@ def own_example(exported: ExportedProgram) -> Any:
 
 def made_up_like(tensor: Tensor) -> Tensor:
     """A tensor of the same shape, type and layout, with none of its values."""
-    return torch.empty_like(tensor).copy_(_tensor(tuple(tensor.shape), tensor, _generator(0)))
+    values = _tensor(tuple(tensor.shape), tensor, torch.Generator().manual_seed(0))
+    return torch.empty_like(tensor).copy_(values)
 
 
 def user_inputs(exported: ExportedProgram) -> list[fx.Node]:
@@ -96,24 +115,6 @@ def user_inputs(exported: ExportedProgram) -> list[fx.Node]:
     placeholders = exported.graph.find_nodes(op="placeholder")
     pairs = zip(placeholders, exported.graph_signature.input_specs, strict=True)
     return [node for node, spec in pairs if spec.kind is InputKind.USER_INPUT]
-
-
-def _given(shapes: Sequence[NamedShape], data: Path | None) -> list[tuple[str, _ShapeOrArray]]:
-    """The inputs in the order given, each with its name or with "" if it has none."""
-    given: list[tuple[str, _ShapeOrArray]] = []
-    if data:
-        for name, array in read_arrays(data).items():
-            is_unnamed = name.removeprefix("arr_").isdecimal()  # as np.savez(file, a, b) has it
-            given.append(("" if is_unnamed else name, array))
-    given += shapes
-    names = [name for name, _ in given if name]
-    if len(set(names)) < len(names):
-        raise InputError("an input is given twice. Give each one shape, or one array")
-    return given
-
-
-def _generator(seed: int) -> torch.Generator:
-    return torch.Generator().manual_seed(seed % 2**64)
 
 
 def _tensor(item: _ShapeOrArray, like: Tensor, generator: torch.Generator) -> Tensor:

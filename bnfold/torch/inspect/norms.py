@@ -38,7 +38,7 @@ from bnfold.torch.exported.limits import ExportedLimits
 from bnfold.torch.exported.nodes import is_kept, module_of, operators
 from bnfold.torch.exported.running import as_module, exported_examples
 from bnfold.torch.exported.tracing import trace_exported
-from bnfold.torch.files.given_inputs import exported_inputs, module_inputs, user_inputs
+from bnfold.torch.files.given_inputs import arguments_for, user_inputs
 from bnfold.torch.inspect.data import NO_BATCH, measure, read_batches, split_batches
 from bnfold.torch.inspect.layers import add_planned_norms, declared_norms, traced_norms
 from bnfold.torch.model.copies import check_stored, copy_model, unwrap
@@ -81,8 +81,8 @@ def _example_and_data(
     is_exported = isinstance(model, ExportedProgram)
     batch_size = _fixed_batch_size(model) if is_exported else None
     if isinstance(inputs, str | os.PathLike):
-        read: Any = exported_inputs if is_exported else module_inputs
-        data = split_batches(Example(*read(model, (), Path(inputs), 0)), batch_size)
+        args, kwargs = arguments_for(model, (), Path(inputs), 0)
+        data = split_batches(Example(args or (), kwargs or {}), batch_size)
     elif inputs is THE_EXAMPLE and example is not None:
         data = split_batches(example, batch_size)
         example = None  # it may be too large to record whole

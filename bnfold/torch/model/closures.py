@@ -90,6 +90,7 @@ def _holds_layers(container: object, parts: Iterable[object]) -> bool:
 def _function_like(
     old: FunctionType, closure: Any, defaults: Any, keywords: Any, attributes: Any
 ) -> FunctionType:
+    """A function with the code and globals of `old`, and these other parts."""
     new = FunctionType(old.__code__, old.__globals__, old.__name__, defaults, closure)
     new.__kwdefaults__ = dict(keywords)
     update_wrapper(new, old)

@@ -1,4 +1,12 @@
-"""The example calls on which a model is recorded, verified and timed."""
+"""The example calls on which a model is recorded, verified and timed.
+
+`read_examples` turns the arguments of `bnfold.fold` into a list of `Example`s:
+
+    fold(model, (x,), calls=["encode"])   ->   [Example((x,)), Example((x,), method="encode")]
+
+An `Example` also makes copies of itself with other values or sizes, so that a check does not
+depend on what the user happened to pass.
+"""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence

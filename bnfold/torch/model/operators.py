@@ -1,4 +1,8 @@
-"""Read an aten operator's schema, and tell from its arguments what a call of it does."""
+"""Read an aten operator's schema, and tell from its arguments what a call of it does.
+
+A dispatch mode and an exported graph both give a call as `func, args, kwargs`. `by_name` makes that
+one dict, so that a rule can ask for "p" or "train" wherever the caller put it.
+"""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -7,6 +11,7 @@ import torch
 
 from bnfold.torch.model.private import OpOverload, signature_of
 
+# The operators that return their input's values: dropouts when switched off, and copies or casts.
 DROPOUTS = frozenset(
     {"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", "native_dropout"}
 )
@@ -31,6 +36,7 @@ class Schema(NamedTuple):
 
 @cache
 def schema_of(func: Any) -> Schema:
+    """Anything but an operator overload, such as `torch.cond`, gets a name that no rule has."""
     if not isinstance(func, OpOverload):
         return Schema(f"::{getattr(func, '__name__', 'operator')}", {}, ())
     name = signature_of(func).name.removeprefix("aten::")

@@ -1,4 +1,8 @@
-"""Run a model without side effects, and watch its calls."""
+"""The contexts in which bnfold runs a model.
+
+`isolated` makes a run repeatable and leaves the user's global state alone. `wrapping_forwards`
+shows a caller each module's calls. `quiet` keeps PyTorch's logs and warnings from the user.
+"""
 
 import logging
 import random
@@ -12,9 +16,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from bnfold.torch.model.private import (
-    is_compiler_loaded,
-)
+from bnfold.torch.model.private import is_compiler_loaded
 
 
 @contextmanager

@@ -1,4 +1,7 @@
-"""Find the tensors in modules and in nested arguments, name them by path, and convert them."""
+"""Find the tensors in modules and in nested arguments, name them by path, and convert them.
+
+A path is a dotted name as in `named_modules` and `state_dict`, such as "layer1.0.conv.weight".
+"""
 
 import dataclasses
 from collections import Counter
@@ -114,6 +117,7 @@ def tied_names(tensors: Mapping[str, Tensor]) -> set[str]:
 
 
 def precision_of(dtype: torch.dtype) -> Precision | None:
+    """The range and rounding of a float type, or None for a type that cannot take a fold."""
     return PRECISIONS.get(str(dtype).removeprefix("torch."))
 
 

@@ -1,6 +1,9 @@
 """Tell whether a module or an operator behaves as in training, and word the finding.
 
 An "effect" is the end of a sentence: "Dropout is in training mode, so it <effect>".
+A `Finding` is one entry of a report: a code, a layer, a message and a remedy. `fold` refuses a
+model with such findings, and the mode checks report them. Modules are judged by their flags, and
+operators by their arguments, which also catches `F.dropout(x)` in a module that is in eval mode.
 """
 
 from typing import Any
@@ -45,6 +48,7 @@ def operator_effect(func: Any, name: str, named: dict[str, Any]) -> str | None:
 
 
 def in_training(path: str, module: nn.Module, effect: str, remedy: str = CALL_EVAL) -> Finding:
+    """The finding for a module whose `training` flag is set."""
     kind = type(module).__name__
     message = f"{kind} is in training mode, so it {effect}"
     return Finding(code="training-mode", layer=path or kind, message=message, remedy=remedy)
