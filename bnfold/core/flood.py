@@ -1,13 +1,17 @@
-"""Spread a scale or shift from value to value, in both directions, until layers absorb it.
+"""Spread a scale or a shift from value to value, in both directions, until layers absorb it.
 
-This is a flood fill. Each node that it reaches absorbs the change, passes it on by its rule in
-`rules.py`, or blocks it. A value that is reached twice must get the same change both times.
+    Conv ─┬─ ReLU ── Conv          Scaling the first Conv's result scales what the ReLU gives.
+          └─ BatchNorm             So that Conv must make the scale, and the second must undo it.
+
+This is a flood fill over the core's graph. `folding.py` starts it beside the BatchNorm that is to
+go. Each node that it reaches absorbs the change, passes it on by its rule in `rules.py`, or blocks
+it. A value that is reached twice must get the same change both times. Where a rule offers several
+options, as a sum does for a shift, the flood takes the first and backtracks if that is blocked.
 """
 
 from collections import deque
-from collections.abc import Container, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from itertools import chain
+from collections.abc import Container, Mapping
+from typing import NamedTuple
 
 from bnfold.core import rules
 from bnfold.core.arrays import Array, same, varying_axes
@@ -18,11 +22,10 @@ from bnfold.core.rules import Changes, Option
 MAX_RETRIES = 32
 
 
-@dataclass(slots=True)
-class _Choice:
-    """A point to backtrack to: the untried options at one node, and the flood's state there."""
+class _Choice(NamedTuple):
+    """A point to backtrack to: an untried option, and how far the flood had come."""
 
-    options: list[Option]
+    option: Option
     values: int
     crossed: int
     absorbed: int
@@ -30,39 +33,39 @@ class _Choice:
 
 
 class Flood:
+    """One search. It fills in `changes`, and edits nothing."""
+
     def __init__(
         self, changes: Changes, sources: Container[Node], dead_ends: Mapping[Node, Blocked]
     ) -> None:
-        """`sources` are the nodes being folded away; the flood stops at `dead_ends`."""
+        """`sources` are the nodes being folded away. Each of `dead_ends` blocks the flood."""
         self.changes = changes
         self.absorbed: list[tuple[Node, Value]] = []
+        """The nodes that take a change into their weights, each with the value that changed."""
         self.crossed: dict[Node, None] = {}
+        """The nodes that pass a change on."""
         self._sources = sources
         self._dead_ends = dead_ends
-        self._queue: deque[tuple[Value, Iterator[Node]]] = deque()
-        """Each changed value, with its neighbours that have not been visited yet."""
-        self._waiting: list[Node] = []
+        self._queue: deque[Value] = deque()
+        self._waiting: list[Node] = []  # nodes with a choice, which wait until more is known
         self._choices: list[_Choice] = []
 
     def run(self, seeds: Option) -> None:
         """Spread the seeds, with backtracking. If every choice fails, raise the first `Blocked`."""
-        first: Blocked | None = None
+        blockers = []
         option = seeds
-        for _ in range(MAX_RETRIES):
+        while True:
             try:
-                self._spread(option)
-                return
+                return self._spread(option)
             except Blocked as blocked:
-                first = first or blocked
-                if not self._choices:
-                    break
-                option = self._back_up()
-        assert first is not None
-        raise first
+                blockers.append(blocked)
+            if not self._choices or len(blockers) == MAX_RETRIES:
+                raise blockers[0]
+            option = self._backtrack()
 
-    def changed_values(self) -> Iterable[Value]:
+    def changed_values(self) -> list[Value]:
         neutral = self.changes.neutral
-        return (value for value, change in self.changes.of.items() if change is not neutral)
+        return [value for value, change in self.changes.of.items() if change is not neutral]
 
     def _spread(self, option: Option) -> None:
         self._assign(option)
@@ -70,55 +73,54 @@ class Flood:
             if not self._queue:
                 self._cross(self._next_waiting())
                 continue
-            value, neighbours = self._queue.popleft()
-            for node in neighbours:
-                if node not in self._sources:
-                    self._visit(node, value)
+            value = self._queue.popleft()
+            assert value.producer is not None
+            self._visit(value.producer, value)
+            for reader in value.readers:
+                self._visit(reader, value)
 
     def _visit(self, node: Node, value: Value) -> None:
-        if node in self._dead_ends and node not in self.crossed:
+        if node in self._sources or node in self.crossed:
+            return
+        if node in self._dead_ends:
             raise self._dead_ends[node].with_traceback(None)
-        if rules.absorbs(node, self.changes):
-            rules.check_absorber(node, value, self.changes)
+        if rules.absorbs(node, value, self.changes):
             self.absorbed.append((node, value))
-        elif node not in self.crossed:
-            self.crossed[node] = None
-            if rules.has_choice(node, self.changes):
-                self._waiting.append(node)
-            else:
-                self._cross(node)
+            return
+        self.crossed[node] = None
+        if rules.has_choice(node, self.changes):
+            self._waiting.append(node)
+        else:
+            self._cross(node)
 
     def _next_waiting(self) -> Node:
-        known = self.changes.of
-
-        # Take the node with the most neighbours settled: the last when going backward, and the
-        # first when going forward.
-        def turn(node: Node) -> int:
-            return -node.order - 1 if node.outputs[0] in known else node.order
-
-        node = min(self._waiting, key=turn)
-        self._waiting.remove(node)
-        return node
+        """The node with the most neighbours settled: the last going backward, or else the first."""
+        backward = [node for node in self._waiting if node.outputs[0] in self.changes.of]
+        if backward:
+            chosen = max(backward, key=lambda node: node.order)
+        else:
+            chosen = min(self._waiting, key=lambda node: node.order)
+        self._waiting.remove(chosen)
+        return chosen
 
     def _cross(self, node: Node) -> None:
         best, *others = rules.options(node, self.changes)
-        if others:
-            sizes = len(self.changes.of), len(self.crossed), len(self.absorbed)
-            self._choices.append(_Choice(others, *sizes, list(self._waiting)))
+        progress = len(self.changes.of), len(self.crossed), len(self.absorbed)
+        for option in reversed(others):
+            self._choices.append(_Choice(option, *progress, list(self._waiting)))
         self._assign(best)
 
-    def _back_up(self) -> Option:
-        choice = self._choices[-1]
+    def _backtrack(self) -> Option:
+        """Undo all that happened since the latest choice, and return its option."""
+        choice = self._choices.pop()
         while len(self.changes.of) > choice.values:
             self.changes.of.popitem()
         while len(self.crossed) > choice.crossed:
             self.crossed.popitem()
         del self.absorbed[choice.absorbed :]
         self._queue.clear()
-        self._waiting = list(choice.waiting)
-        if len(choice.options) == 1:
-            self._choices.pop()
-        return choice.options.pop(0)
+        self._waiting = choice.waiting
+        return choice.option
 
     def _assign(self, option: Option) -> None:
         known = self.changes.of
@@ -127,16 +129,16 @@ class Flood:
             if value in known:
                 if not same(known[value], change):
                     raise Blocked(Reason.CONFLICT, value.name, "tensor")
-            elif change is neutral or (change.size == 1 and change.item() == neutral.item()):
+            elif change.size == 1 and change.item() == neutral.item():
                 known[value] = neutral
             else:
                 _check_changeable(value, change)
                 known[value] = change
-                assert value.producer is not None
-                self._queue.append((value, chain([value.producer], value.readers)))
+                self._queue.append(value)
 
 
 def _check_changeable(value: Value, change: Array) -> None:
+    """Adapters mark values that must not change, such as outputs, as `pinned` or `fixed`."""
     if value.pinned or value.fixed or value.producer is None:
         raise Blocked(value.pinned or value.fixed or Reason.BOUNDARY, value.name, "tensor")
     for axis in varying_axes(change):

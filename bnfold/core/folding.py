@@ -1,19 +1,25 @@
-"""Try to remove one affine `y = a * x + c`, by sending its scale and its shift each to one side.
+"""Work out how to remove one affine `y = a * x + c`, such as a BatchNorm, from the core's graph.
 
-scale     shift
-backward  backward   x becomes a * x + c
-forward   forward    y becomes x
-forward   backward   x becomes x + c / a, and y becomes that
-backward  forward    x becomes a * x, and y becomes that
+Its scale and its shift each go to one side, which makes four routes:
+
+    scale     shift
+    backward  backward   x becomes a * x + c
+    forward   forward    y becomes x
+    forward   backward   x becomes x + c / a, and y becomes that
+    backward  forward    x becomes a * x, and y becomes that
+
+One `Flood` finds the nodes that must absorb the scale, and another those for the shift. A node
+absorbs a change of its output by making it, and a change of its input by undoing it. The result
+is a `Proposal`, which the planner may accept. Where a route cannot work, `Blocked` says why.
 """
 
 from collections import Counter
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
-from bnfold.core import edits, numerics
-from bnfold.core.arrays import ONE, compact
+from bnfold.core import numerics
+from bnfold.core.arrays import ONE, ZERO, compact, same
 from bnfold.core.flood import Flood
 from bnfold.core.graph import Node, Value
 from bnfold.core.layer import BiasSlot, Layer
@@ -26,7 +32,11 @@ from bnfold.core.rules import Changes, Option
 # stream would flood all of it, and the time would grow with the square of the depth.
 _LONG_FLOOD = 100
 _LONG_FLOODS_PER_NODE = 4
-_OF_OTHER_NORMS = (Role.NORM_AFFINE, Role.PASSIVE)
+
+Sites = Mapping[Node, Affine]
+"""The affine to remove, at each call of its module. The calls may differ in rank."""
+Edits = dict[Node, Layer | Affine]
+"""The new op of each node that absorbs something."""
 
 
 class Route(NamedTuple):
@@ -34,85 +44,80 @@ class Route(NamedTuple):
 
     scale_forward: bool
     shift_forward: bool
-
-    @property
-    def method(self) -> str:
-        """The route's name in reports."""
-        if self.scale_forward != self.shift_forward:
-            return "split"
-        return "forward" if self.scale_forward else "backward"
+    method: str
+    """Its name in reports."""
 
 
-BACKWARD = Route(False, False)
-FORWARD = Route(True, True)
-SCALE_FORWARD = Route(True, False)
-SHIFT_FORWARD = Route(False, True)
+BACKWARD = Route(False, False, "backward")
+FORWARD = Route(True, True, "forward")
+SCALE_FORWARD = Route(True, False, "split")
+SHIFT_FORWARD = Route(False, True, "split")
 
 
-@dataclass(slots=True)
-class Proposal:
+class Proposal(NamedTuple):
     """A fold that passed every check. Nothing has been changed yet."""
 
-    edits: edits.Edits
+    edits: Edits
     changed: list[Value]
+    """The values that will hold other numbers."""
     crossed: list[Node]
-    divides: bool
+    """The nodes that those pass through."""
+    undoes: bool
+    """Whether a change is made in one place and undone in another, which costs some precision."""
 
 
 class Folder:
-    """Works out folds in one graph. `calls` lists the nodes of each module, by its owner."""
+    """Works out the folds of one graph."""
 
-    def __init__(self, calls: Mapping[Hashable, list[Node]]) -> None:
-        self._calls = calls
+    def __init__(self) -> None:
         # These are kept apart for scales and shifts, since only a scale floods a whole stream.
         self._long_floods: Counter[tuple[Node, bool]] = Counter()
         self._dead_ends: dict[bool, dict[Node, Blocked]] = {True: {}, False: {}}
 
-    def propose(self, sites: list[Node], route: Route) -> Proposal:
-        """Work out the edits that remove an affine by one route, or raise `Blocked`.
-
-        `sites` are all the calls of the affine.
-        """
-        node = sites[0]
-        op = node.op
-        assert isinstance(op, Affine)
+    def propose(self, sites: Sites, route: Route) -> Proposal:
+        """Work out the edits that remove an affine by one route, or raise `Blocked`."""
+        node, op = next(iter(sites.items()))
+        own_precision = node.inputs[0].precision
         if route == SCALE_FORWARD:  # its shift is divided by the scale before the flood starts
-            numerics.check_division(node, op, node.inputs[0].precision)
+            numerics.check_division(node, op, own_precision)
         scale = self._flood(Changes(is_scale=True, inverse=route.scale_forward), sites, route)
         shift = self._flood(Changes(is_scale=False), sites, route)
 
-        changed = [*scale.changed_values(), *shift.changed_values()]
-        precisions = [node.inputs[0].precision, *(value.precision for value in changed)]
+        changed = scale.changed_values() + shift.changed_values()
+        precisions = [own_precision, *(value.precision for value in changed)]
         precision = coarsest(*precisions)
-        divides = edits.divides(scale) or route == SCALE_FORWARD
+        divides = route == SCALE_FORWARD or _is_divided_out(scale)
         if divides:
             numerics.check_division(node, op, precision)
-        compensates = not route.shift_forward and _is_taken_out_again(shift)
-        if compensates:
-            numerics.check_compensation(node, op, precision)
+        subtracts = not route.shift_forward and _is_subtracted_again(shift)
+        if subtracts:
+            numerics.check_subtraction(node, op, precision)
         narrowest = min(precisions, key=lambda each: each.largest)
-        if narrowest.largest < node.inputs[0].precision.largest:
-            for holds_input in set(route):
+        if narrowest.largest < own_precision.largest:
+            for holds_input in {route.scale_forward, route.shift_forward}:
                 numerics.check_narrowing(node, op, narrowest, holds_input)
 
         # `_seeds` assumes this order: a backward scale before the shift, a forward scale after it.
-        floods = (shift, scale) if route.scale_forward else (scale, shift)
-        found: edits.Edits = {}
-        for flood in floods:
-            edits.record(flood, found)
+        edits: Edits = {}
+        for flood in (shift, scale) if route.scale_forward else (scale, shift):
+            _record(flood, edits)
         if route == FORWARD:
-            edits.hand_on_statistics(sites, found)
-        edits.check_shared(found, self._calls)
-        _check_gain(op, found)
+            _hand_on_statistics(sites, edits)
+        _check_shared(edits)
+        _check_gain(op, edits)
         if route.shift_forward:
-            numerics.check_centring(node, op, precision, found.values())
-        _check_new_numbers(op, found)
-        return Proposal(found, changed, _crossed(scale, shift), divides or compensates)
+            numerics.check_centring(node, op, precision, edits.values())
+        for absorber, new in edits.items():
+            numerics.check_respelling(absorber)
+            numerics.check_range(absorber, new, op)
+        crossed = [
+            each for each in scale.crossed | shift.crossed if not isinstance(each.op, ShapeOnly)
+        ]
+        return Proposal(edits, changed, crossed, undoes=divides or subtracts)
 
-    def propose_scale(self, node: Node, route: Route) -> Proposal:
-        """Send only the scale away, or raise `Blocked`. `x + c` or `x + c / a` stays."""
-        op = node.op
-        assert isinstance(op, Affine) and op.operators
+    def propose_scale(self, node: Node, op: Affine, route: Route) -> Proposal:
+        """Send only the scale of some Mul and Add operators away. `x + c` or `x + c / a` stays."""
+        assert op.operators
         precision = node.inputs[0].precision
         if route.scale_forward:
             numerics.check_division(node, op, precision)
@@ -120,40 +125,34 @@ class Folder:
         else:
             numerics.check_respelling(node)
             shift = op.shift
-        scale = self._flood(Changes(is_scale=True, inverse=route.scale_forward), [node], route)
-        changed = list(scale.changed_values())
-        crosses_cast = any(value.precision is not precision for value in changed)
-        if edits.divides(scale) or not changed or crosses_cast:
+        proposal = self.propose({node: replace(op, shift=ZERO, operators=op.operators - 1)}, route)
+        # The scale must reach some value, and must not cross a cast.
+        if proposal.undoes or {value.precision for value in proposal.changed} != {precision}:
             raise node.blocked(Reason.NO_GAIN)
-        found: edits.Edits = {}
-        edits.record(scale, found)
-        edits.check_shared(found, self._calls)
-        _check_gain(replace(op, operators=op.operators - 1), found)
-        _check_new_numbers(op, found)
-        found[node] = replace(op, scale=ONE, shift=shift, holds=Holds.SHIFT, operators=1)
-        numerics.check_range(node, found[node])
-        return Proposal(found, changed, _crossed(scale), divides=False)
+        proposal.edits[node] = replace(op, scale=ONE, shift=shift, holds=Holds.SHIFT, operators=1)
+        numerics.check_range(node, proposal.edits[node], op)
+        return proposal
 
-    def _flood(self, changes: Changes, sites: list[Node], route: Route) -> Flood:
+    def _flood(self, changes: Changes, sites: Sites, route: Route) -> Flood:
         flood = Flood(changes, sites, self._dead_ends[changes.is_scale])
         try:
             flood.run(_seeds(sites, route, changes))
         except Blocked as blocked:
-            self._count_if_long(flood, len(sites), blocked)
+            # A negative scale is no reason for the next norm, whose γ may be positive.
+            is_general = blocked.reason is not Reason.NEGATIVE_SCALE
+            self._count_if_long(flood, len(sites), blocked if is_general else None)
             raise
         self._count_if_long(flood, len(sites), None)
         return flood
 
     def _count_if_long(self, flood: Flood, calls: int, blocker: Blocked | None) -> None:
         """Count the flood against the nodes that made it long: where many paths meet or part."""
-        nodes: set[Node] = set()
+        if len(flood.crossed) + len(flood.absorbed) <= _LONG_FLOOD * calls:
+            return
+        forks = (value for value in flood.changed_values() if len(value.readers) > _LONG_FLOOD)
+        nodes = {value.producer for value in forks if value.producer}
         if len(flood.crossed) > _LONG_FLOOD * calls:
             nodes.update(node for node in flood.crossed if len(node.inputs) > 1)
-        if len(flood.crossed) + len(flood.absorbed) > _LONG_FLOOD * calls:
-            forks = (value for value in flood.changed_values() if len(value.readers) > _LONG_FLOOD)
-            nodes.update(value.producer for value in forks if value.producer)
-        if blocker and blocker.reason is Reason.NEGATIVE_SCALE:
-            blocker = None  # this is no reason for the next norm, whose γ may be positive
         is_scale = flood.changes.is_scale
         for node in nodes:
             self._long_floods[node, is_scale] += 1
@@ -161,13 +160,11 @@ class Folder:
                 self._dead_ends[is_scale][node] = blocker or node.blocked(Reason.TOO_LARGE)
 
 
-def _seeds(sites: list[Node], route: Route, changes: Changes) -> Option:
+def _seeds(sites: Sites, route: Route, changes: Changes) -> Option:
     """Where a flood starts: the change on one side of each site, and none on the other side."""
     seeds: Option = []
     forward = route.scale_forward if changes.is_scale else route.shift_forward
-    for site in sites:
-        op = site.op
-        assert isinstance(op, Affine)
+    for site, op in sites.items():
         if changes.is_scale:
             change = op.scale
         elif forward:
@@ -183,34 +180,84 @@ def _seeds(sites: list[Node], route: Route, changes: Changes) -> Option:
     return seeds
 
 
-def _crossed(*floods: Flood) -> list[Node]:
-    nodes = dict.fromkeys(node for flood in floods for node in flood.crossed)
-    return [node for node in nodes if not isinstance(node.op, ShapeOnly)]
+def _is_divided_out(scale: Flood) -> bool:
+    """Whether some node must divide by the scale, which is unsafe for a scale near zero."""
+    inverse = scale.changes.inverse
+    if inverse and _constant_adds(scale):
+        return True
+    return any((value.producer is node) == inverse for node, value in scale.absorbed)
 
 
-def _is_taken_out_again(shift: Flood) -> bool:
+def _is_subtracted_again(shift: Flood) -> bool:
     """Whether another reader, or a sum, subtracts a backward shift. That can cancel digits."""
     sums = (node for node in shift.crossed if isinstance(node.op, Sum))
     cancels = any(shift.changes.of[node.outputs[0]] is shift.changes.neutral for node in sums)
     return cancels or any(value.producer is not node for node, value in shift.absorbed)
 
 
-def _check_new_numbers(op: Affine, found: edits.Edits) -> None:
-    for absorber, new in found.items():
-        numerics.check_respelling(absorber)
-        numerics.check_range(absorber, new, op)
+def _constant_adds(scale: Flood) -> list[Node]:
+    """Each `x + c` that a scale passed through. Its constant must be scaled too."""
+    affines = ((node, node.op) for node in scale.crossed if isinstance(node.op, Affine))
+    return [node for node, op in affines if op.holds is Holds.SHIFT]
 
 
-def _check_gain(op: Affine, found: edits.Edits) -> None:
+def _record(flood: Flood, edits: Edits) -> None:
+    """Add the flood's changes to `edits`, on top of those that are there."""
+    changes = flood.changes
+    for node, value in flood.absorbed:
+        op = edits.get(node, node.op)
+        assert isinstance(op, Layer | Affine)
+        change = changes.of[value]
+        is_output = value.producer is node
+        if not changes.is_scale:
+            edits[node] = op.followed_by(ONE, change) if is_output else op.preceded_by(ONE, -change)
+            continue
+        if is_output == changes.inverse:
+            change = 1 / change
+        edits[node] = op.followed_by(change, ZERO) if is_output else op.preceded_by(change, ZERO)
+    for node in _constant_adds(flood):
+        op = edits.get(node, node.op)
+        assert isinstance(op, Affine)
+        change = changes.of[node.outputs[0]]
+        edits[node] = replace(op, shift=op.shift / change if changes.inverse else op.shift * change)
+
+
+def _hand_on_statistics(sites: Sites, edits: Edits) -> None:
+    """After a BatchNorm folds forward into another, give the second the statistics of the first.
+
+    It now reads the first one's input. Its own statistics, divided by a tiny scale, would overstate
+    that input.
+    """
+    for site, gone in sites.items():
+        for reader in site.outputs[0].readers:
+            op = edits.get(reader)
+            if gone.statistics and isinstance(op, Affine) and op.channels == gone.channels:
+                edits[reader] = replace(op, statistics=gone.statistics)
+
+
+def _check_shared(edits: Edits) -> None:
+    """Refuse edits that differ between calls of one module, since the calls share their weights."""
+    for node, op in edits.items():
+        for other in node.calls:
+            if other not in edits or (other is not node and not _is_same_edit(op, edits[other])):
+                raise node.blocked(Reason.SHARED)
+
+
+def _is_same_edit(first: Layer | Affine, second: Layer | Affine) -> bool:
+    vectors = [op.edit if isinstance(op, Layer) else (op.scale, op.shift) for op in (first, second)]
+    return all(same(a.ravel(), b.ravel()) for a, b in zip(*vectors, strict=True))
+
+
+def _check_gain(op: Affine, edits: Edits) -> None:
     """Refuse to fold plain arithmetic unless the model ends up with fewer operators."""
     if op.operators is None or op.role is Role.NORM_AFFINE:
         return
     added = 0
-    for node, new in found.items():
+    for node, new in edits.items():
         old = node.op
         if isinstance(old, Layer) and isinstance(new, Layer):
             added += old.bias_slot is BiasSlot.OPERATOR and new.has_bias and not old.has_bias
         # New numbers in another norm could hide it from a runtime that fuses it.
-        edits_other_norm = isinstance(old, Affine) and old.role in _OF_OTHER_NORMS
+        edits_other_norm = isinstance(old, Affine) and old.role in (Role.NORM_AFFINE, Role.PASSIVE)
         if added >= op.operators or (edits_other_norm and op.role is not Role.BATCH_NORM):
             raise node.blocked(Reason.NO_GAIN)

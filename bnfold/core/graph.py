@@ -1,4 +1,9 @@
-"""The neutral graph that an adapter lifts. Its values are activations; ops hold the constants."""
+"""The neutral graph, on which folds and merges are planned for ONNX and PyTorch alike.
+
+An adapter *lifts* its model to this graph. A `Value` is an activation. A `Node` is one operator or
+a few, and its `op` (see `ops.py`) says what it computes and holds its constants. The planner then
+edits the graph, and the adapter follows each node's `source` back to make the same edits for real.
+"""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -46,8 +51,14 @@ class Node:
     owner: Hashable | None = None
     """Nodes with one owner are calls of one module: all get the same edit, or none does."""
     order: int = 0
+    calls: "list[Node]" = field(init=False, repr=False)
+    """The nodes with the same owner, this one included, once `Graph.link_calls` has run."""
+
+    def __post_init__(self) -> None:
+        self.calls = [self]
 
     def blocked(self, reason: Reason) -> Blocked:
+        """The exception that names this node as what stops a fold."""
         return Blocked(reason, self.name, self.kind)
 
 
@@ -64,6 +75,13 @@ class Graph:
         self.nodes.append(node)
         _link(node)
         return node
+
+    def link_calls(self) -> None:
+        by_owner: dict[Hashable, list[Node]] = {}
+        for node in self.nodes:
+            if node.owner is not None:
+                node.calls = by_owner.setdefault(node.owner, [])
+                node.calls.append(node)
 
     def replace(self, old: Sequence[Node], new: Sequence[Node]) -> None:
         """Put `new` where the last of `old` ran. `nodes` is out of date until `refresh`."""

@@ -1,7 +1,8 @@
 """The algebra of convolution kernels: two in series make one, and so do several side by side.
 
 Along each spatial axis a convolution reads its input at `stride * output + tap`, and zeros outside
-the input. Its taps are `dilation * index - pad_begin`. A Linear is a kernel with no spatial axes.
+the input. Its *taps* are `dilation * index - pad_begin`: -1, 0 and 1 for a padded 3×3 kernel. A
+Linear is a kernel with no spatial axes, and a pad, slice or average pool is one with fixed weights.
 
     side by side:  kernels with equal strides and output sizes add tap by tap
     in series:     tap = inner_stride * outer_tap + inner_tap, and the weights multiply
@@ -9,12 +10,13 @@ the input. Its taps are `dilation * index - pad_begin`. A Linear is a kernel wit
 A transposed convolution writes its output at `stride * input + tap`, so the same formulas hold
 with inner and outer exchanged.
 
-Weights are computed only when they are read, so a kernel costs nothing to build and discard.
+The search for merges builds many kernels and discards most. So a weight is computed only when read.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +27,23 @@ Sizes = Sequence[int | None]
 """The input's size on each spatial axis, or None where it may vary."""
 
 
+class Axis(NamedTuple):
+    """A kernel along one spatial axis. By default it maps each pixel to the same pixel."""
+
+    taps: range = range(1)
+    stride: int = 1
+    overhang: int = 0
+    """The end padding less the last tap. With the stride, it decides the output's size."""
+
+    @property
+    def pad_begin(self) -> int:
+        return -self.taps[0]
+
+    @property
+    def pad_end(self) -> int:
+        return self.overhang + self.taps[-1]
+
+
 @dataclass(frozen=True, slots=True)
 class Kernel:
     """A convolution without its bias. Its pads may be negative, which crops the input."""
@@ -32,83 +51,105 @@ class Kernel:
     outputs: int
     inputs: int
     groups: int
-    shape: tuple[int, ...]
-    """The number of taps on each spatial axis."""
-    window: Window
+    axes: tuple[Axis, ...]
     read: Callable[[], Array]
     """Gives the weight in float64, as (outputs, inputs / groups, *shape), transposed or not."""
     transposed: bool = False
 
     @property
     def rank(self) -> int:
-        """The number of spatial axes."""
-        return len(self.shape)
+        return len(self.axes)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(len(axis.taps) for axis in self.axes)
 
     @property
     def channel_axis(self) -> int:
-        return -1 - self.rank
+        """Counted from the end."""
+        return -1 - len(self.axes)
 
     @property
     def weight_count(self) -> int:
         return self.outputs * self.inputs // self.groups * math.prod(self.shape)
 
     @property
+    def total_stride(self) -> int:
+        return math.prod(axis.stride for axis in self.axes)
+
+    @property
     def is_pointwise(self) -> bool:
         """Whether it maps each pixel to the same pixel, as a 1×1 Conv or a Linear does."""
-        pads = self.window.pads_begin + self.window.pads_end
-        return math.prod(self.shape + self.window.strides) == 1 and not any(pads)
+        return self.axes == (Axis(),) * self.rank
 
     @property
     def reads_zeros(self) -> bool:
         """Whether some outputs read padding, or the gaps of a transposed convolution."""
         if self.transposed:
             return not self.is_pointwise
-        return any(pad > 0 for pad in self.window.pads_begin + self.window.pads_end)
+        return any(axis.pad_begin > 0 or axis.pad_end > 0 for axis in self.axes)
 
-    def taps(self, axis: int) -> range:
-        first = -self.window.pads_begin[axis]
-        step = self.window.dilations[axis]
-        return range(first, first + step * self.shape[axis], step)
-
-    def overhang(self, axis: int) -> int:
-        """The end padding less the last tap. With the stride, it decides the output's size."""
-        return self.window.pads_end[axis] - self.taps(axis)[-1]
-
-    def output_size(self, axis: int, size: int) -> int:
-        stride = self.window.strides[axis]
+    def output_size(self, axis: Axis, size: int) -> int:
         if self.transposed:
-            return stride * (size - 1) + 1 - self.overhang(axis)
-        return (size - 1 + self.overhang(axis)) // stride + 1
+            return axis.stride * (size - 1) + 1 - axis.overhang
+        return (size - 1 + axis.overhang) // axis.stride + 1
 
     def response(self, constant: Array) -> Array:
         """The output for an input that is one number per channel. Wrong where `reads_zeros`."""
-        weight = self.read().reshape(self.groups, self.outputs // self.groups, -1, self._tap_count)
+        shape = self.groups, self.outputs // self.groups, self.inputs // self.groups, -1
         by_group = to_vector(constant, self.inputs).reshape(self.groups, -1)
-        return np.asarray(np.einsum("goik,gi->go", weight, by_group)).ravel()
-
-    @property
-    def _tap_count(self) -> int:
-        return math.prod(self.shape)
+        return np.asarray(np.einsum("goik,gi->go", self.read().reshape(shape), by_group)).ravel()
 
 
-def _pointwise_window(rank: int) -> Window:
-    return Window((1,) * rank, (1,) * rank, (0,) * rank, (0,) * rank)
+def _axes(shape: Sequence[int], window: Window) -> tuple[Axis, ...]:
+    axes = []
+    for size, stride, dilation, begin, end in zip(shape, *window, strict=True):
+        taps = range(-begin, dilation * size - begin, dilation)
+        axes.append(Axis(taps, stride, end - taps[-1]))
+    return tuple(axes)
 
 
 def of_layer(layer: Layer) -> Kernel:
     """The kernel of a layer that has a window, with the folds made so far."""
     assert layer.window is not None
-    shape = layer.weight_shape[2:]
 
     def read() -> Array:
         weight = layer.gain * layer.new_weight(np.float64)
-        return exchange_channels(weight, layer.groups) if layer.inputs_first else weight
+        return _exchange_channels(weight, layer.groups) if layer.inputs_first else weight
 
-    kernel = Kernel(layer.out_channels, layer.in_channels, layer.groups, shape, layer.window, read)
+    axes = _axes(layer.weight_shape[2:], layer.window)
+    kernel = Kernel(layer.out_channels, layer.in_channels, layer.groups, axes, read)
     return replace(kernel, transposed=layer.inputs_first and not kernel.is_pointwise)
 
 
-def exchange_channels(weight: Array, groups: int) -> Array:
+def as_layer(kernel: Kernel, shift: Array, like: Layer) -> Layer:
+    """The layer that computes `kernel(x) + shift`, in the number type of `like`."""
+    window = Window(
+        strides=tuple(axis.stride for axis in kernel.axes),
+        dilations=tuple(axis.taps.step for axis in kernel.axes),
+        pads_begin=tuple(axis.pad_begin for axis in kernel.axes),
+        pads_end=tuple(axis.pad_end for axis in kernel.axes),
+    )
+    layer = Layer(
+        kernel.read,
+        (kernel.outputs, kernel.inputs // kernel.groups, *kernel.shape),
+        along(to_vector(shift, kernel.outputs), kernel.channel_axis) if shift.any() else None,
+        like.precision,
+        groups=kernel.groups,
+        in_axis=kernel.channel_axis,
+        out_axis=kernel.channel_axis,
+        sees_zeros=kernel.reads_zeros,
+        bias_slot=like.bias_slot,
+        window=window,
+    )
+    if kernel.transposed:
+        layer.inputs_first = True
+        layer.read_weight = lambda: _exchange_channels(kernel.read(), kernel.groups)
+        layer.weight_shape = kernel.inputs, kernel.outputs // kernel.groups, *kernel.shape
+    return layer
+
+
+def _exchange_channels(weight: Array, groups: int) -> Array:
     """Turn (a, b / groups, *shape) into (b, a / groups, *shape)."""
     rows, columns, *shape = weight.shape
     by_group = weight.reshape(groups, rows // groups, columns, *shape)
@@ -118,22 +159,17 @@ def exchange_channels(weight: Array, groups: int) -> Array:
 def diagonal(scale: Array, channels: int, rank: int) -> Kernel:
     """The kernel that multiplies each channel by its scale."""
     weight = along(to_vector(scale, channels), -2 - rank)
-    return Kernel(
-        channels, channels, channels, (1,) * rank, _pointwise_window(rank), lambda: weight
-    )
+    return Kernel(channels, channels, channels, (Axis(),) * rank, lambda: weight)
 
 
 def uniform(channels: int, shape: tuple[int, ...], window: Window, rank: int) -> Kernel:
     """The mean of each channel over a window on the last axes. With one tap, a pad or a slice."""
     missing = rank - len(shape)
-    shape = (1,) * missing + shape
-    parts = zip(_pointwise_window(missing), window, strict=True)
-    window = Window(*(leading + own for leading, own in parts))
 
     def read() -> Array:
-        return np.full((channels, 1, *shape), 1 / math.prod(shape))
+        return np.full((channels, 1, *[1] * missing, *shape), 1 / math.prod(shape))
 
-    return Kernel(channels, channels, channels, shape, window, read)
+    return Kernel(channels, channels, channels, (Axis(),) * missing + _axes(shape, window), read)
 
 
 def selection(indices: Array, channels: int, rank: int) -> Kernel:
@@ -144,11 +180,11 @@ def selection(indices: Array, channels: int, rank: int) -> Kernel:
         weight[np.arange(len(indices)), indices] = 1
         return weight
 
-    return Kernel(len(indices), channels, 1, (1,) * rank, _pointwise_window(rank), read)
+    return Kernel(len(indices), channels, 1, (Axis(),) * rank, read)
 
 
 def space_to_depth(channels: int, block: int, adjacent: bool) -> Kernel:
-    """The kernel that moves each square of pixels into channels, as `ops.Shuffle` describes."""
+    """The kernel that moves each square of pixels into channels: `adjacent` ones, or spread out."""
     outputs = channels * block**2
 
     def read() -> Array:
@@ -156,8 +192,7 @@ def space_to_depth(channels: int, block: int, adjacent: bool) -> Kernel:
             return np.eye(outputs).reshape(outputs, channels, block, block)
         return np.eye(outputs).reshape(outputs, block, block, channels).transpose(0, 3, 1, 2)
 
-    window = _pointwise_window(2)._replace(strides=(block, block))
-    return Kernel(outputs, channels, 1, (block, block), window, read)
+    return Kernel(outputs, channels, 1, (Axis(range(block), block, 1 - block),) * 2, read)
 
 
 def scaled(kernel: Kernel, scale: Array) -> Kernel:
@@ -173,31 +208,25 @@ def columns(kernel: Kernel, start: int, count: int) -> Kernel:
 
 def with_rank(kernel: Kernel, rank: int) -> Kernel:
     """A pointwise kernel for a tensor with another number of spatial axes."""
-    shape = (1,) * rank
-
-    def read() -> Array:
-        return kernel.read().reshape(kernel.outputs, -1, *shape)
-
-    return replace(kernel, shape=shape, window=_pointwise_window(rank), read=read)
+    shape = kernel.outputs, -1, *(1,) * rank
+    return replace(kernel, axes=(Axis(),) * rank, read=lambda: kernel.read().reshape(shape))
 
 
-def without_zero_taps(kernel: Kernel, stored: Array) -> Kernel:
-    """Drop the taps at which the `stored` weight is all zeros: a stuffed kernel becomes dilated."""
-    is_used = stored.any(axis=(0, 1))
+def without_zero_taps(kernel: Kernel, is_used: Array) -> Kernel:
+    """Drop the taps that a mask says are all zeros: a kernel stuffed with zeros becomes dilated."""
     if is_used.all() or not is_used.any() or kernel.transposed:
         return kernel
-    kept = []
-    for axis in range(kernel.rank):
-        taps = kernel.taps(axis)
-        used = [taps[index] for index in np.unique(np.nonzero(is_used)[axis])]
+    axes = []
+    for axis, indices in zip(kernel.axes, np.nonzero(is_used), strict=True):
+        used = [axis.taps[index] for index in np.unique(indices)]
         # No layer takes negative padding, so an end of the kernel stays if it would leave that.
         if used[0] > 0:
-            used.insert(0, taps[0])
-        if kernel.overhang(axis) + used[-1] < 0:
-            used.append(taps[-1])
-        kept.append(_covering([range(tap, tap + 1) for tap in used]))
-    place = [_place(taps, kernel.taps(axis)) for axis, taps in enumerate(kept)]
-    return replace(_with_taps(kernel, kept), read=lambda: kernel.read()[:, :, *place])
+            used.insert(0, axis.taps[0])
+        if axis.overhang + used[-1] < 0:
+            used.append(axis.taps[-1])
+        axes.append(axis._replace(taps=_covering([range(tap, tap + 1) for tap in used])))
+    place = _place([axis.taps for axis in axes], kernel.axes)
+    return replace(kernel, axes=tuple(axes), read=lambda: kernel.read()[:, :, *place])
 
 
 def _covering(ranges: Sequence[range]) -> range:
@@ -208,20 +237,13 @@ def _covering(ranges: Sequence[range]) -> range:
     return range(first, last + 1, step or 1)
 
 
-def _place(taps: range, within: range) -> slice:
-    step = max(taps.step // within.step, 1)
-    return slice(within.index(taps[0]), within.index(taps[-1]) + 1, step)
-
-
-def _with_taps(kernel: Kernel, taps: Sequence[range]) -> Kernel:
-    """A kernel with other taps, and the same strides and output size. Its `read` must be set."""
-    window = Window(
-        kernel.window.strides,
-        tuple(run.step for run in taps),
-        tuple(-run[0] for run in taps),
-        tuple(kernel.overhang(axis) + run[-1] for axis, run in enumerate(taps)),
-    )
-    return replace(kernel, shape=tuple(map(len, taps)), window=window)
+def _place(ranges: Sequence[range], axes: Sequence[Axis]) -> list[slice]:
+    """Where some taps, a range for each axis, lie in the weight of a kernel with these axes."""
+    place = []
+    for taps, axis in zip(ranges, axes, strict=True):
+        step = max(taps.step // axis.taps.step, 1)
+        place.append(slice(axis.taps.index(taps[0]), axis.taps.index(taps[-1]) + 1, step))
+    return place
 
 
 def _regrouped(weight: Array, groups: int, fewer: int) -> Array:
@@ -242,33 +264,19 @@ def side_by_side(kernels: Sequence[Kernel]) -> Kernel:
     if len(kernels) == 1:
         return first
     groups = math.gcd(*(kernel.groups for kernel in kernels))
-    taps = [_covering([kernel.taps(axis) for kernel in kernels]) for axis in range(first.rank)]
+    axes = tuple(
+        alike[0]._replace(taps=_covering([axis.taps for axis in alike]))
+        for alike in zip(*(kernel.axes for kernel in kernels), strict=True)
+    )
 
     def read() -> Array:
-        total = np.zeros((first.outputs, first.inputs // groups, *map(len, taps)))
+        total = np.zeros((first.outputs, first.inputs // groups, *(len(a.taps) for a in axes)))
         for kernel in kernels:
-            place = [_place(kernel.taps(axis), run) for axis, run in enumerate(taps)]
+            place = _place([axis.taps for axis in kernel.axes], axes)
             total[:, :, *place] += _regrouped(kernel.read(), kernel.groups, groups)
         return total
 
-    return replace(_with_taps(first, taps), groups=groups, read=read)
-
-
-def _as_transposed(kernel: Kernel) -> Kernel | None:
-    """A convolution of stride 1 is a transposed one with its taps reversed."""
-    if kernel.transposed:
-        return kernel
-    if math.prod(kernel.window.strides) > 1:
-        return None
-    axes = range(kernel.rank)
-    window = kernel.window._replace(
-        pads_begin=tuple(kernel.taps(axis)[-1] for axis in axes),
-        pads_end=tuple(-kernel.overhang(axis) - kernel.taps(axis)[0] for axis in axes),
-    )
-    spatial = tuple(range(2, 2 + kernel.rank))
-    return replace(
-        kernel, window=window, read=lambda: np.flip(kernel.read(), spatial), transposed=True
-    )
+    return replace(first, groups=groups, axes=axes, read=read)
 
 
 def in_series(inner: Kernel, outer: Kernel, sizes: Sizes) -> tuple[Kernel, bool] | None:
@@ -276,81 +284,69 @@ def in_series(inner: Kernel, outer: Kernel, sizes: Sizes) -> tuple[Kernel, bool]
 
     There is none for a transposed and a strided convolution.
     """
-    # `coarse` is the kernel whose taps are spread apart by the stride of `fine`.
-    coarse = outer
-    fine = inner
-    if inner.transposed or outer.transposed:
-        first = _as_transposed(inner)
-        second = _as_transposed(outer)
-        if first is None or second is None:
+    transposed = inner.transposed or outer.transposed
+    if transposed:
+        if any(kernel.total_stride > 1 and not kernel.transposed for kernel in (inner, outer)):
             return None
-        inner = first
-        outer = second
-        coarse = inner
-        fine = outer
+        inner = _as_transposed(inner)
+        outer = _as_transposed(outer)
         sizes = [None] * inner.rank
-    frame = _frame_in_series(coarse, fine)
+    # Each tap of `coarse` puts a copy of `fine` into the result, a stride of `fine` apart.
+    coarse, fine = (inner, outer) if transposed else (outer, inner)
+    pairs = list(zip(coarse.axes, fine.axes, strict=True))
+    axes = tuple(_axis_in_series(*pair) for pair in pairs)
     groups = math.gcd(inner.groups, outer.groups)
 
     def read() -> Array:
-        total = np.zeros((outer.outputs, inner.inputs // groups, *frame.shape))
+        total = np.zeros((outer.outputs, inner.inputs // groups, *(len(a.taps) for a in axes)))
         coarse_weight = coarse.read()
         fine_weight = fine.read()
         for index in np.ndindex(coarse.shape):
-            place = []
-            for axis, position in enumerate(index):
-                offset = fine.window.strides[axis] * coarse.taps(axis)[position]
-                taps = fine.taps(axis)
-                moved = range(taps.start + offset, taps.stop + offset, taps.step)
-                place.append(_place(moved, frame.taps(axis)))
+            copy = [_copy_at(c.taps[i], f) for i, (c, f) in zip(index, pairs, strict=True)]
             tap = coarse_weight[:, :, *index].reshape(coarse.outputs, -1, *(1,) * inner.rank)
-            if frame.transposed:
-                total[:, :, *place] += _product(fine_weight, outer.groups, tap, inner.groups)
-            else:
-                total[:, :, *place] += _product(tap, outer.groups, fine_weight, inner.groups)
+            last, first = (fine_weight, tap) if transposed else (tap, fine_weight)
+            total[:, :, *_place(copy, axes)] += _product(last, outer.groups, first, inner.groups)
         return total
 
-    kernel = replace(frame, outputs=outer.outputs, inputs=inner.inputs, groups=groups, read=read)
-    is_exact = all(_keeps_border(coarse, fine, axis, size) for axis, size in enumerate(sizes))
-    return kernel, is_exact
+    is_exact = all(_keeps_border(*pair, size) for pair, size in zip(pairs, sizes, strict=True))
+    return Kernel(outer.outputs, inner.inputs, groups, axes, read, transposed), is_exact
 
 
-def _frame_in_series(coarse: Kernel, fine: Kernel) -> Kernel:
-    """The taps, strides and pads of two kernels in series."""
-    shape = []
-    strides = []
-    dilations = []
-    begins = []
-    ends = []
-    for axis, stride in enumerate(fine.window.strides):
-        spread = stride * coarse.window.dilations[axis] * (coarse.shape[axis] - 1)
-        reach = fine.window.dilations[axis] * (fine.shape[axis] - 1)
-        steps = [stride * coarse.window.dilations[axis]] if spread else []
-        steps += [fine.window.dilations[axis]] if reach else []
-        dilation = math.gcd(*steps) or 1
-        shape.append((spread + reach) // dilation + 1)
-        strides.append(stride * coarse.window.strides[axis])
-        dilations.append(dilation)
-        begins.append(stride * coarse.window.pads_begin[axis] + fine.window.pads_begin[axis])
-        ends.append(stride * coarse.window.pads_end[axis] + fine.window.pads_end[axis])
-    window = Window(tuple(strides), tuple(dilations), tuple(begins), tuple(ends))
-    return replace(coarse, shape=tuple(shape), window=window)
+def _as_transposed(kernel: Kernel) -> Kernel:
+    """A convolution of stride 1 is a transposed one with its taps reversed."""
+    if kernel.transposed:
+        return kernel
+    axes = tuple(
+        Axis(range(-taps[-1], 1 - taps[0], taps.step), stride, -overhang)
+        for taps, stride, overhang in kernel.axes
+    )
+    spatial = tuple(range(2, 2 + kernel.rank))
+    return replace(kernel, axes=axes, read=lambda: np.flip(kernel.read(), spatial), transposed=True)
 
 
-def _keeps_border(coarse: Kernel, fine: Kernel, axis: int, size: int | None) -> bool:
+def _copy_at(coarse_tap: int, fine: Axis) -> range:
+    offset = fine.stride * coarse_tap
+    return range(fine.taps.start + offset, fine.taps.stop + offset, fine.taps.step)
+
+
+def _axis_in_series(coarse: Axis, fine: Axis) -> Axis:
+    taps = _covering([_copy_at(tap, fine) for tap in coarse.taps])
+    return Axis(taps, fine.stride * coarse.stride, fine.stride * coarse.overhang + fine.overhang)
+
+
+def _keeps_border(coarse: Axis, fine: Axis, size: int | None) -> bool:
     """Whether `fine`, run on past the ends of its output, gives the zeros that `coarse` pads with.
 
     It does if it would read nothing but its own padding there.
     """
-    taps = fine.taps(axis)
-    stride = fine.window.strides[axis]
-    if coarse.window.pads_begin[axis] > 0 and taps[-1] >= stride:
+    if coarse.pad_begin > 0 and fine.taps[-1] >= fine.stride:
         return False
-    if coarse.window.pads_end[axis] <= 0:
+    if coarse.pad_end <= 0:
         return True
     if size is None:
-        return fine.overhang(axis) + taps[0] >= 0
-    return stride * fine.output_size(axis, size) + taps[0] >= size
+        return fine.overhang >= fine.pad_begin
+    outputs = (size - 1 + fine.overhang) // fine.stride + 1
+    return fine.stride * outputs - fine.pad_begin >= size
 
 
 def _product(outer: Array, outer_groups: int, inner: Array, inner_groups: int) -> Array:
@@ -373,27 +369,25 @@ def _product(outer: Array, outer_groups: int, inner: Array, inner_groups: int) -
     return np.asarray(product.swapaxes(1, 2).reshape(len(outer), inner.shape[1], *shape))
 
 
-def as_layer_pads(kernel: Kernel, sizes: Sizes, alike: Sequence[Kernel]) -> Kernel | None:
-    """The kernel with pads that a layer accepts, even ones if possible. None if there are none.
+def for_one_layer(kernels: Sequence[Kernel], sizes: Sizes) -> Kernel | None:
+    """The sum of the kernels, with pads that a layer accepts. None if there are none.
 
-    Any end padding that gives the same output size gives the same output. `alike` are kernels that
-    are known to give that size.
+    Any end padding that gives the same output size gives the same output, and even pads are best.
     """
-    window = kernel.window
-    if min(window.pads_begin, default=0) < 0:
+    total = side_by_side(kernels)
+    if any(axis.pad_begin < 0 for axis in total.axes):
         return None
-    if kernel.transposed:  # a negative end is output padding, which must be under the stride
-        pairs = zip(window.pads_end, window.strides, strict=True)
-        return kernel if all(-end < stride for end, stride in pairs) else None
-    ends = []
-    for axis, size in enumerate(sizes):
-        last = kernel.taps(axis)[-1]
-        allowed = [other.overhang(axis) + last for other in alike]
+    if total.transposed:  # a negative end is output padding, which must be under the stride
+        return total if all(-axis.pad_end < axis.stride for axis in total.axes) else None
+    axes = []
+    for position, (axis, size) in enumerate(zip(total.axes, sizes, strict=True)):
+        overhangs = [kernel.axes[position].overhang for kernel in kernels]
         if size is not None:
-            least = window.strides[axis] * (kernel.output_size(axis, size) - 1) + last + 1 - size
-            allowed += range(least, least + window.strides[axis])
-        allowed = [end for end in allowed if end >= 0]
-        if not allowed:
+            least = axis.stride * (total.output_size(axis, size) - 1) + 1 - size
+            overhangs += range(least, least + axis.stride)
+        options = [axis._replace(overhang=overhang) for overhang in overhangs]
+        options = [option for option in options if option.pad_end >= 0]
+        if not options:
             return None
-        ends.append(window.pads_begin[axis] if window.pads_begin[axis] in allowed else allowed[0])
-    return replace(kernel, window=window._replace(pads_end=tuple(ends)))
+        axes.append(min(options, key=lambda option: option.pad_end != option.pad_begin))
+    return replace(total, axes=tuple(axes))

@@ -6,12 +6,13 @@ With the layer's input written as `old = in_scale * new + in_shift`, and its out
     W' = out_scale * W * in_scale
     b' = out_scale * (b + W @ in_shift) + out_shift
 
-The four vectors compose in float64. Weights are read when the plan is applied, and rounded once.
+Planning only composes these four vectors, in float64. The weights are read when the plan is
+applied, and rounded once. Axes count from the end, so the channels of an image are on axis -3.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -62,8 +63,8 @@ class Window(NamedTuple):
     pads_end: tuple[int, ...]
 
 
-class Grid(NamedTuple):
-    """How a weight is quantized. Such a layer absorbs only at its output: see `quantized.py`."""
+class Quantization(NamedTuple):
+    """A weight that is stored as `step * (integer level - zero point)`. See `quantized.py`."""
 
     steps: Array
     step_of: Array
@@ -75,6 +76,7 @@ class Grid(NamedTuple):
     bias_steps: Array | None
     """For each output, the step of an int32 bias, as stored or as a runtime will make it."""
     largest_input: float
+    """The most that the layer's input can hold if it is quantized too, and otherwise infinity."""
 
 
 @dataclass(slots=True)
@@ -99,7 +101,7 @@ class Layer:
     window: Window | None = None
     """Empty tuples for a Linear. None keeps the layer out of merges."""
     form: Form = Form.PRODUCT
-    grid: Grid | None = None
+    quantization: Quantization | None = None
     edit: Edit = Edit()  # noqa: RUF009 (immutable)
 
     @property
@@ -113,16 +115,29 @@ class Layer:
     @property
     def rescaled(self) -> bool:
         """Whether the weight changes, and not only the bias."""
-        return self.edit.in_scale is not ONE or self.edit.out_scale is not ONE or self._shifts_rows
-
-    @property
-    def _shifts_rows(self) -> bool:
-        return self.form is Form.TABLE and self.edit.out_shift is not ZERO
+        if self.form is Form.TABLE and self.edit.out_shift.any():
+            return True
+        return bool((self.edit.in_scale != 1).any() or (self.edit.out_scale != 1).any())
 
     @property
     def has_bias(self) -> bool:
-        is_shifted = self.edit.in_shift is not ZERO or self.edit.out_shift is not ZERO
-        return self.bias is not None or (is_shifted and not self._shifts_rows)
+        """Whether the edited layer needs a bias."""
+        if self.bias is not None:
+            return True
+        is_shifted = self.edit.in_shift.any() or self.edit.out_shift.any()
+        return bool(is_shifted) and self.form is not Form.TABLE
+
+    def followed_by(self, scale: Array, shift: Array) -> "Layer":
+        """The layer that computes `scale * self(x) + shift`."""
+        out_scale = scale * self.edit.out_scale
+        out_shift = scale * self.edit.out_shift + shift
+        return replace(self, edit=self.edit._replace(out_scale=out_scale, out_shift=out_shift))
+
+    def preceded_by(self, scale: Array, shift: Array) -> "Layer":
+        """The layer that computes `self(scale * x + shift)`."""
+        in_scale = self.edit.in_scale * scale
+        in_shift = self.edit.in_scale * shift + self.edit.in_shift
+        return replace(self, edit=self.edit._replace(in_scale=in_scale, in_shift=in_shift))
 
     def new_weight(self, dtype: DTypeLike) -> Array:
         """The edited weight, in the stored layout."""
@@ -135,16 +150,17 @@ class Layer:
         row_scale = to_vector(by_row, rows).reshape(rows, 1, 1)
         weight = self.read_weight().reshape(rows, columns, -1)
         result = np.empty(weight.shape, dtype)
+        scales_columns = (by_column != 1).any()
         step = max(1, _CHUNK // math.prod(weight.shape[1:]))
         for start in range(0, rows, step):
             chunk = slice(start, start + step)
             scale = row_scale[chunk]
-            if by_column is not ONE:
+            if scales_columns:
                 group_of_row = np.arange(rows)[chunk] // (rows // self.groups)
                 by_group = to_vector(by_column, columns * self.groups).reshape(-1, columns, 1)
                 scale = scale * by_group[group_of_row]
             scaled = weight[chunk] * scale
-            if self._shifts_rows:
+            if self.form is Form.TABLE:
                 scaled += edit.out_shift.reshape(-1, 1)
             result[chunk] = scaled
         return result.reshape(self.weight_shape)
@@ -156,7 +172,7 @@ class Layer:
         bias = along(np.zeros(self.out_channels), self.out_axis)
         if self.bias is not None:
             bias = bias + self.bias
-        if self.edit.in_shift is not ZERO:
+        if self.edit.in_shift.any():
             bias = bias + self.gain * along(self.response_to(self.edit.in_shift), self.out_axis)
         return np.array(self.edit.out_scale * bias + self.edit.out_shift, dtype)
 

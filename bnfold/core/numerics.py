@@ -1,6 +1,9 @@
 """Refuse folds that are exact in algebra and wrong in floating point.
 
-Each check takes the node to blame, and raises `Blocked`. `core/precision.py` has the bounds.
+`folding.py` runs these checks on each fold that it finds. In them, `op` or `folded` is the affine
+`scale * x + shift` that is to go. If it is a BatchNorm, its `statistics` tell how large its input
+is; otherwise its output is taken to be about 1. A `Precision` holds the bounds for a number type.
+Each check takes the node to blame, and raises `Blocked`.
 """
 
 from collections.abc import Iterable
@@ -31,7 +34,7 @@ def check_division(node: Node, op: Affine, precision: Precision) -> None:
         raise node.blocked(Reason.ILL_CONDITIONED)
 
 
-def check_compensation(node: Node, op: Affine, precision: Precision) -> None:
+def check_subtraction(node: Node, op: Affine, precision: Precision) -> None:
     """Refuse a shift so large that adding it, and subtracting it later, loses digits."""
     size = np.abs(op.scale)
     if op.statistics:
@@ -78,15 +81,17 @@ def check_range(node: Node, new: Layer | Affine, folded: Affine | None = None) -
     `new` is the node's op after the fold of `folded`.
     """
     if isinstance(new, Affine):
-        deviation = new.statistics.deviation if new.statistics else 1
-        _check_fits(node, node.outputs[0].precision, new.scale, new.scale * deviation, new.shift)
+        if not affine_fits(node, new):
+            raise node.blocked(Reason.OUT_OF_RANGE)
         return
-    if new.grid:
+    if new.quantization:
+        assert folded is not None
         quantized.check(node, new, folded)
     is_narrow = new.precision.largest < 1e30
     if not is_narrow and max(np.abs(vector).max() for vector in new.edit) <= _SAFE_FACTOR:
         return
-    _check_fits(node, new.precision, new.new_weight(np.float64), new.new_bias(np.float64))
+    if not _fits(new.precision, new.new_weight(np.float64), new.new_bias(np.float64)):
+        raise node.blocked(Reason.OUT_OF_RANGE)
     if is_narrow and folded is not None and new.rescaled and folded.scale.any():
         _check_underflow(node, new, folded)
 
@@ -104,9 +109,14 @@ def _check_underflow(node: Node, new: Layer, folded: Affine) -> None:
         raise node.blocked(Reason.OUT_OF_RANGE)
 
 
-def _check_fits(node: Node, precision: Precision, *arrays: Array | None) -> None:
-    if not all(array is None or np.abs(array).max() <= precision.largest for array in arrays):
-        raise node.blocked(Reason.OUT_OF_RANGE)
+def affine_fits(node: Node, op: Affine) -> bool:
+    """Whether the node's type can hold the scale, the shift and, for a BatchNorm, γ."""
+    deviation = op.statistics.deviation if op.statistics else 1
+    return _fits(node.outputs[0].precision, op.scale, op.scale * deviation, op.shift)
+
+
+def _fits(precision: Precision, *arrays: Array | None) -> bool:
+    return all(array is None or np.abs(array).max() <= precision.largest for array in arrays)
 
 
 def _cancels(offset: Array, precision: Precision) -> bool:

@@ -1,6 +1,9 @@
-"""The neutral ops: what a node does, as far as folds and merges need to know.
+"""The neutral ops: what a node of the core's graph does, as far as folds and merges need to know.
 
-Each adapter lifts its framework's operators to these. Axes count from the end.
+Each adapter translates its framework's operators to these. A fold removes an `Affine`, which is a
+BatchNorm or other constant arithmetic, by sending its scale and shift through the graph. A `Layer`
+or another `Affine` absorbs them, an `Opaque` blocks them, and the other ops pass them on. Axes
+count from the end, so the channels of an image are on axis -3.
 """
 
 import math
@@ -64,14 +67,18 @@ class Affine:
     from_statistics: bool | None = None
     """Whether its constant came from a variance. None where an exporter may have hidden that."""
 
-    def with_positive_scale(self) -> "Affine":
-        """The same norm with |γ| in place of γ."""
-        mean = self.statistics.mean if self.statistics else 0
-        return replace(
-            self,
-            scale=np.abs(self.scale),
-            shift=self.shift + (self.scale - np.abs(self.scale)) * mean,
-        )
+    def followed_by(self, scale: Array, shift: Array) -> "Affine":
+        """The affine that computes `scale * self(x) + shift`."""
+        return replace(self, scale=scale * self.scale, shift=scale * self.shift + shift)
+
+    def preceded_by(self, scale: Array, shift: Array) -> "Affine":
+        """The affine that computes `self(scale * x + shift)`, with the statistics of that x."""
+        statistics = None
+        if self.statistics and scale.all():
+            mean, deviation = self.statistics
+            statistics = Statistics((mean - shift) / scale, deviation / abs(scale))
+        new_shift = self.scale * shift + self.shift
+        return replace(self, scale=self.scale * scale, shift=new_shift, statistics=statistics)
 
 
 class BadStatistics(Exception):
@@ -189,7 +196,9 @@ class Pass:
     mixes: tuple[int, ...] | None = ()
     """Input axes along which values move or combine, so a change must not vary. None means all."""
     positive_only: bool = False
+    """Whether only a scale that is not negative passes, as through a maximum."""
     stops_shift: Reason | None = None
+    """Why no shift passes, if so."""
     drops: tuple[int, ...] = ()
     """Input axes that the output lacks."""
     adds: tuple[int, ...] = ()
@@ -202,6 +211,18 @@ class Pass:
 IDENTITY = Pass()
 RECTIFIER = Pass(positive_only=True, stops_shift=Reason.NONLINEAR)
 """ReLU, LeakyReLU, PReLU, Abs: f(s * x) = s * f(x) for s >= 0."""
+
+
+def reduction(kind: str, axes: tuple[int, ...], keeps_axes: bool) -> Pass:
+    """The op for a "mean", "sum", "max" or "min" over these axes."""
+    if kind == "mean" and keeps_axes:
+        return Pass(axes, resamples=GLOBAL_POOLING)
+    return Pass(
+        axes,
+        positive_only=kind in ("max", "min"),
+        stops_shift=Reason.NO_RULE if kind == "sum" else None,
+        drops=() if keeps_axes else axes,
+    )
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,11 +1,19 @@
-"""What the planner decided, for an adapter to apply and a report to tell."""
+"""What the planner decided, for an adapter to apply and a report to tell.
+
+The planner works on the core's neutral graph of `Node`s and `Value`s, where each node's `op` says
+what it computes and its `source` leads back to the real model. It makes two kinds of change:
+
+- A *fold* removes an affine `a * x + c`, such as a BatchNorm, and edits the nodes that absorb it.
+- A *merge* replaces linear operators, such as parallel Convs, by fewer or cheaper new ones.
+"""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from bnfold.core.graph import Node, Value
 from bnfold.core.layer import Layer
-from bnfold.core.ops import Role, Sum
+from bnfold.core.numerics import affine_fits
+from bnfold.core.ops import Affine, Role, Sum
 from bnfold.core.reasons import Blocked
 
 
@@ -32,6 +40,18 @@ class Kept:
     @property
     def blocker(self) -> Blocked:
         return min(self.blockers.values(), key=lambda blocked: blocked.reason.rank)
+
+    @property
+    def affine(self) -> Affine | None:
+        """A BatchNorm's scale and shift, if `leftover` can write them with other operators."""
+        if self.role is not Role.BATCH_NORM:
+            return None
+        for node in reversed(self.calls):
+            op = node.op
+            if not isinstance(op, Affine) or not affine_fits(node, op):
+                return None
+        assert isinstance(op, Affine)
+        return op
 
 
 MERGED = "merged"

@@ -1,4 +1,7 @@
-"""The floating-point types that bnfold folds, and how much rounding each can bear."""
+"""The floating-point types that bnfold folds, and how much rounding each can bear.
+
+`numerics.py` refuses a fold that passes these bounds, and verification takes its tolerance here.
+"""
 
 from dataclasses import dataclass
 

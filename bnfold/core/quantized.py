@@ -1,8 +1,10 @@
-"""Fold into a layer whose weight is `step * (level - zero)`, without touching what was trained.
+"""Fold into a layer whose weight is quantized, without touching what was trained.
 
-A factor `a` on a channel's output makes its step `|a| * step`. If `a` is negative, the levels are
-mirrored too. A channel whose `a` is all but zero is silenced: it keeps its step, and all its levels
-become the zero point.
+Such a weight is `step * (level - zero)`: ONNX calls the step a scale, and a level is an integer.
+`layer.quantization` holds the steps, and `layer.edit.out_scale` the factor `a` that folds put on
+each output channel. That factor makes the channel's step `|a| * step`. If `a` is negative, the
+levels are *mirrored* around the zero point too. A channel whose `a` is all but zero is *silenced*:
+it keeps its step, and all its levels become the zero point.
 
 The new bias is rounded to int32, by bnfold or by the runtime. That is the one inexact part.
 """
@@ -13,7 +15,7 @@ import numpy as np
 
 from bnfold.core.arrays import Array, to_vector
 from bnfold.core.graph import Node
-from bnfold.core.layer import Grid, Layer
+from bnfold.core.layer import Layer, Quantization
 from bnfold.core.ops import Affine
 from bnfold.core.precision import FLOAT32
 from bnfold.core.reasons import Reason
@@ -29,49 +31,49 @@ _DEVIATIONS_IN_RANGE = 16  # assumed of a quantized input: 16 levels of the 256 
 
 def step_factors(layer: Layer) -> Array:
     """The factor for each step: exactly 1 where it stays, and 0 where the channel is silenced."""
-    grid = _grid(layer)
-    factors = np.ones(len(grid.steps))
-    factors[grid.step_of] = _channel_factors(layer)
+    stored = _quantization(layer)
+    factors = np.ones(len(stored.steps))
+    factors[stored.step_of] = _channel_factors(layer)
     factors[np.abs(factors - 1) <= _ROUNDINGS * layer.precision.eps] = 1
-    is_needed = np.abs(factors) * grid.steps >= FLOAT32.smallest / FLOAT32.eps
+    is_needed = np.abs(factors) * stored.steps >= FLOAT32.smallest / FLOAT32.eps
     overflows = _bias_overflows(layer, factors)
     if overflows.any():
         channel_is_needed = ~(overflows & _bias_alone_counts(layer))
-        is_needed &= np.bincount(grid.step_of, channel_is_needed, len(factors)) > 0
+        is_needed &= np.bincount(stored.step_of, channel_is_needed, len(factors)) > 0
     return np.where(is_needed, factors, 0)
 
 
 def bias_steps(layer: Layer, factors: Array) -> Array | None:
     """The new step of each channel's int32 bias, if the layer has one or a runtime makes one."""
-    grid = _grid(layer)
-    if grid.bias_steps is None:
+    stored = _quantization(layer)
+    if stored.bias_steps is None:
         return None
-    return np.asarray(grid.bias_steps * np.where(factors, np.abs(factors), 1)[grid.step_of])
+    return np.asarray(stored.bias_steps * np.where(factors, np.abs(factors), 1)[stored.step_of])
 
 
-def check(node: Node, layer: Layer, folded: Affine | None = None) -> None:
+def check(node: Node, layer: Layer, folded: Affine) -> None:
     """Raise `Blocked` unless the layer can take its edit, which comes from `folded`."""
-    grid = _grid(layer)
+    stored = _quantization(layer)
     wanted = _channel_factors(layer)
-    by_step = np.ones(len(grid.steps))
-    by_step[grid.step_of] = wanted
+    by_step = np.ones(len(stored.steps))
+    by_step[stored.step_of] = wanted
     rtol = _ROUNDINGS * layer.precision.eps
-    if not np.allclose(wanted, by_step[grid.step_of], rtol=rtol, atol=0):
+    if not np.allclose(wanted, by_step[stored.step_of], rtol=rtol, atol=0):
         raise node.blocked(Reason.SHARED_STEP)
 
     factors = step_factors(layer)
     is_mirrored = factors < 0
-    if is_mirrored.any() and not grid.can_mirror()[is_mirrored].all():
+    if is_mirrored.any() and not stored.can_mirror()[is_mirrored].all():
         raise node.blocked(Reason.UNMIRRORED)
-    new_steps = (np.abs(factors) * grid.steps)[(factors != 0) & (factors != 1)]
-    smallest_normal = grid.precision.smallest / grid.precision.eps
-    if (new_steps < smallest_normal).any() or (new_steps > grid.precision.largest).any():
+    new_steps = (np.abs(factors) * stored.steps)[(factors != 0) & (factors != 1)]
+    smallest_normal = stored.precision.smallest / stored.precision.eps
+    if (new_steps < smallest_normal).any() or (new_steps > stored.precision.largest).any():
         raise node.blocked(Reason.OUT_OF_RANGE)
 
     steps = bias_steps(layer, factors)
     if steps is None:
         return
-    if steps.min() < grid.precision.smallest:
+    if steps.min() < stored.precision.smallest:
         raise node.blocked(Reason.OUT_OF_RANGE)
     if _bias_overflows(layer, factors).any():
         raise node.blocked(Reason.BIAS_TOO_LARGE)
@@ -79,9 +81,9 @@ def check(node: Node, layer: Layer, folded: Affine | None = None) -> None:
         raise node.blocked(Reason.BIAS_TOO_COARSE)
 
 
-def _grid(layer: Layer) -> Grid:
-    assert layer.grid is not None
-    return layer.grid
+def _quantization(layer: Layer) -> Quantization:
+    assert layer.quantization is not None
+    return layer.quantization
 
 
 def _channel_factors(layer: Layer) -> Array:
@@ -111,31 +113,33 @@ def _bias_overflows(layer: Layer, factors: Array) -> Array:
 def _bias_alone_counts(layer: Layer) -> Array:
     """For each channel, whether the largest sum of products would be lost in rounding its bias."""
     unsigned = replace(layer, read_weight=lambda: np.abs(layer.read_weight()))
-    largest = abs(layer.gain) * unsigned.response_to(np.ones(())) * _grid(layer).largest_input
+    largest = (
+        abs(layer.gain) * unsigned.response_to(np.ones(())) * _quantization(layer).largest_input
+    )
     with np.errstate(invalid="ignore"):  # an input that is not quantized has no bound
         largest = largest * np.abs(_channel_factors(layer))
         return np.asarray(largest <= FLOAT32.eps * _bias_sizes(layer))
 
 
-def _rounding_shows(layer: Layer, factors: Array, steps: Array, folded: Affine | None) -> bool:
+def _rounding_shows(layer: Layer, factors: Array, steps: Array, folded: Affine) -> bool:
     """Whether rounding the new bias to `steps` moves some channel by more than is allowed."""
     levels = _bias_by_channel(layer) / steps[:, None]
     moved = np.abs(levels - np.rint(levels)).max(1) * steps
     deviations = _output_deviations(layer, folded)
     # A faint channel is judged against the average one, and a silenced one against its bias.
     sizes = np.maximum(deviations, deviations.mean())
-    is_silenced = factors[_grid(layer).step_of] == 0
+    is_silenced = factors[_quantization(layer).step_of] == 0
     sizes = np.maximum(sizes, is_silenced * _bias_sizes(layer))
     return bool((moved > MAX_BIAS_ROUNDING * sizes).any())
 
 
-def _output_deviations(layer: Layer, folded: Affine | None) -> Array:
+def _output_deviations(layer: Layer, folded: Affine) -> Array:
     """How far each output channel varies: as a BatchNorm measured it, or else by the weights."""
-    if folded is not None and folded.statistics is not None:
+    if folded.statistics is not None:
         measured = np.abs(folded.scale * folded.statistics.deviation).ravel()
         is_same_layout = measured.size == layer.out_channels
         return measured if is_same_layout else np.full(layer.out_channels, measured.mean())
-    largest_input = _grid(layer).largest_input
+    largest_input = _quantization(layer).largest_input
     input_deviation = largest_input / _DEVIATIONS_IN_RANGE if np.isfinite(largest_input) else 1
     squared = replace(layer, read_weight=lambda: np.square(layer.read_weight()))
     gains = abs(layer.gain) * np.sqrt(squared.response_to(np.ones(())))

@@ -1,10 +1,13 @@
-"""Keep the step that brings raw inputs of unlike ranges to one range.
+"""Keep the step that brings a model's raw inputs of unlike ranges to one range.
 
     x → (x - mean) / deviation → Linear         with deviations from 0.05 to 50
 
 Folding it is exact in floats. But the layer then reads the raw features, and an int8 quantizer must
 cover them all with one scale, so that the narrow ones round to zero. An image's channels have like
 ranges, and their means and deviations fold.
+
+The planner runs this first. Such a step is an `Affine` op, `scale * x + shift`, and it is kept by
+*pinning* its result: no fold or merge changes a pinned value. Inputs are pinned as `BOUNDARY`.
 """
 
 import numpy as np

@@ -1,4 +1,8 @@
-"""Why a BatchNorm stays. The codes are public; docs/folding.md has an entry for each."""
+"""Why a BatchNorm stays. The codes are public; docs/folding.md has an entry for each.
+
+Where a fold meets a node or tensor that it cannot get past, it raises `Blocked` with a `Reason`.
+The report then prints "Conv 'conv1' mixes in zeros, ...", followed by the reason's hint.
+"""
 
 from enum import Enum
 

@@ -1,8 +1,12 @@
-"""Carry a change across a reshape whose shapes may be partly symbolic.
+"""Carry a scale or shift across a reshape whose shapes may be partly symbolic.
 
-Both shapes are cut wherever the sizes before the cut, or after it, provably have the same product.
-Between two cuts the axes only trade elements among themselves. So each such group is reshaped
-alone, and only a group along which the change varies needs known sizes.
+    (n, 8, 2, 2) → (n, 32)      a scale of shape (8, 1, 1) becomes one of shape (32,)
+    (n, 8, h, w) → (n, 8, ?)    it becomes one of shape (8, 1), although h * w is unknown
+
+A size is a number, a symbol that means the same wherever it appears, or None. Both shapes are cut
+wherever the sizes before the cut, or after it, provably have the same product. Between two cuts the
+axes only trade elements among themselves. So each such group is reshaped alone, and only a group
+along which the scale or shift varies needs known sizes.
 """
 
 import math
@@ -14,6 +18,7 @@ from bnfold.core.arrays import Array, compact, with_rank
 from bnfold.core.graph import Shape
 
 MAX_ELEMENTS = 1 << 24
+"""The largest scale, shift or list of indices that is ever built."""
 
 
 def reshape_change(change: Array, source: Shape | None, target: Shape | None) -> Array | None:
@@ -23,12 +28,10 @@ def reshape_change(change: Array, source: Shape | None, target: Shape | None) ->
     if source is None or target is None:
         return None
     change = with_rank(change, len(source))
-    current: list[int] = []
-    spread: list[int] = []
+    spread: list[int] = []  # the change's shape, at full size in each group along which it varies
     result: list[int] = []
     for (source_start, target_start), (source_end, target_end) in pairwise(_cuts(source, target)):
         sizes = change.shape[source_start:source_end]
-        current += sizes
         if math.prod(sizes) == 1:
             spread += sizes
             result += [1] * (target_end - target_start)
@@ -41,9 +44,9 @@ def reshape_change(change: Array, source: Shape | None, target: Shape | None) ->
             return None
         spread += solved[0]
         result += solved[1]
-    if math.prod(spread) > MAX_ELEMENTS or math.prod(current) != change.size:
+    if math.prod(spread) > MAX_ELEMENTS or change.ndim != len(spread):
         return None
-    return compact(np.broadcast_to(change.reshape(current), spread).reshape(result))
+    return compact(np.broadcast_to(change, spread).reshape(result))
 
 
 def matching_axis(shape: Shape | None, axis: int, other: Shape | None) -> int | None:
@@ -61,6 +64,7 @@ def matching_axis(shape: Shape | None, axis: int, other: Shape | None) -> int | 
 
 
 def _cuts(source: Shape, target: Shape) -> list[tuple[int, int]]:
+    """The pairs of positions, one in each shape, across which no elements move."""
     cuts = [(0, 0)]
     for i in range(len(source) + 1):
         for j in range(len(target) + 1):

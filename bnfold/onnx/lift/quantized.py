@@ -8,7 +8,7 @@ import numpy as np
 from onnx import helper
 
 from bnfold.core.arrays import Array, is_vector
-from bnfold.core.layer import Grid, Layer
+from bnfold.core.layer import Layer, Quantization
 from bnfold.core.precision import Precision
 from bnfold.core.reasons import Reason
 from bnfold.onnx.lift.context import Context, Unliftable
@@ -69,8 +69,8 @@ def with_grid(
     if bias is not None:
         bias_steps = _stored_bias_steps(layer, bias, len(steps))
     precision = PRECISIONS[_step_type(weight)]
-    grid = Grid(steps, step_of, precision, can_mirror, bias_steps, largest_input)
-    return replace(layer, grid=grid, window=None)
+    quantization = Quantization(steps, step_of, precision, can_mirror, bias_steps, largest_input)
+    return replace(layer, quantization=quantization, window=None)
 
 
 def _stored_bias_steps(layer: Layer, bias: Dequantized, weight_steps: int) -> Array:

@@ -1,0 +1,311 @@
+"""Choose the cheapest way to compute a value, among those that its tree of terms holds.
+
+This is the second stage of a merge. In the tree from `terms.py`, a `Term` is a kernel applied to
+some value, and an `Expansion` writes it as a sum of terms one operator further back:
+
+    y ── A(x) + B(u) ─┬─ A(x)                  A *cut* keeps some terms and expands the others:
+                      └─ B(u) ── (B ∘ C)(x)    y = A(x) + B(u), or y = A(x) + (B ∘ C)(x)
+
+Each term of a cut becomes a new layer, or is added as it is. Terms that read the same value may
+share one layer, as (A + B ∘ C)(x). A cut is taken only if `cost.pays`. An expansion or a layer with
+a *flaw* would be wrong; a cut through one is only sought to tell the user why nothing merged.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
+
+from bnfold.core import cost, kernels
+from bnfold.core.arrays import compact
+from bnfold.core.cost import Cost
+from bnfold.core.graph import Node, Value
+from bnfold.core.kernels import Kernel, Sizes
+from bnfold.core.layer import Layer
+from bnfold.core.terms import Expansion, Term, may_replace, reads_only_shape
+
+_FEW = 8
+"""How many readers of one value, or layers over it, are looked at one by one."""
+
+Group = dict[Term, Kernel]
+"""Terms that can share a layer, each with its kernel."""
+
+
+class NewLayer(NamedTuple):
+    """One layer for some terms, with the steps (resizes and the like) around it."""
+
+    term: Term
+    """The term whose layer the new one is spelled like."""
+    kernel: Kernel
+    position: int
+    """How many of the term's steps run before the layer."""
+    cost: Cost
+    flaw: str | None
+
+
+class Cut(NamedTuple):
+    """One way to compute the value: the sum of `layers` and `operands`."""
+
+    expansions: list[Expansion]
+    layers: list[NewLayer]
+    operands: list[Term]
+    """The terms that are added or subtracted as they are."""
+    dead: list[Node]
+    """The nodes that nothing would need any more, in running order."""
+    old_cost: Cost
+    new_cost: Cost
+    flaw: str | None
+    is_minor: bool
+    """Whether it only takes a cheap step, such as a Pad, into one layer."""
+
+    @property
+    def gain(self) -> float:
+        return self.old_cost.time - self.new_cost.time
+
+
+class CutSearch:
+    """Searches the tree of one node, the root. `sizes` gives a value's last sizes, if known."""
+
+    def __init__(self, root: Node, terms: list[Term], sizes: Callable[[Value, int], Sizes]) -> None:
+        self._root = root
+        self._terms = terms
+        self._sizes = sizes
+        self._addition = cost.of_sum(terms[0].size, 2).time
+        self._alone = {term: self._new_layer({term: term.kernel}) for term in terms if term.kernel}
+        self._groups = self._addable_terms()
+
+    def best(self, allow_flaws: bool) -> Cut | None:
+        """The cut that gains most, if any pays.
+
+        A shared layer's cost depends on which terms are chosen, and that on the cost. So three
+        guesses are tried: no sharing, sharing within layers that exist anyway, and all sharing.
+        """
+        guesses: list[list[Group]] = [[]]
+        if self._groups:
+            guesses.append([part for group in self._groups for part in _within_layers(group)])
+            guesses.append(self._groups)
+        found = None
+        for groups in guesses:
+            cut = self._evaluate(groups, *self._cheapest(groups, allow_flaws))
+            if cut is None or (cut.flaw and not allow_flaws):
+                continue
+            is_better = found is None or cost.is_less(found.gain, cut.gain)
+            if is_better and cost.pays(cut.old_cost, cut.new_cost):
+                found = cut
+        return found
+
+    def why_branches_stay(self) -> str | None:
+        """The cause, if a sum has a layer and another branch over the same source."""
+        branches: dict[Value, list[Term]] = defaultdict(list)
+        for term in self._terms:
+            is_one_layer = term.layer is not None and term.depth == 1
+            if is_one_layer or term.kernel is None:
+                branches[term.source].append(term)
+        for terms in branches.values():
+            if len(terms) < 2 or not any(term.layer for term in terms):
+                continue
+            if any(len(group.keys() & terms) > 1 for group in self._groups):
+                return "one layer would multiply more than they do"
+            return "they differ in stride, padding, channels or type"
+        return None
+
+    def _addable_terms(self) -> list[Group]:
+        """Group the terms that agree in their source, channels, strides and output size."""
+        terms = [term for term in self._terms if not term.steps]
+        ranks = {term.source: term.kernel.rank for term in terms if term.kernel and term.layer}
+        groups: dict[Hashable, Group] = defaultdict(dict)
+        for term in terms:
+            kernel = term.as_kernel(ranks[term.source]) if term.source in ranks else None
+            if kernel:
+                strides = tuple(axis.stride for axis in kernel.axes)
+                form = kernel.outputs, kernel.inputs, strides, kernel.transposed
+                groups[term.source, form, self._output_sizes(term, kernel)][term] = kernel
+        return [group for group in groups.values() if len(group) > 1]
+
+    def _output_sizes(self, term: Term, kernel: Kernel) -> Hashable:
+        """Something that is equal only for terms whose results have the same size on every run."""
+        sizes = self._sizes(term.source, kernel.rank)
+        if term.concat and None in sizes and kernel.total_stride > 1:
+            return term.concat
+        return tuple(
+            axis.overhang if size is None else kernel.output_size(axis, size)
+            for axis, size in zip(kernel.axes, sizes, strict=True)
+        )
+
+    def _new_layer(self, group: Group) -> NewLayer | None:
+        """One layer for these terms, or None if no layer can do it."""
+        with_layers = [term for term in group if term.layer]
+        if not with_layers:
+            return None
+        term = max(with_layers, key=lambda term: group[term].weight_count)
+        sizes = self._sizes(term.source, group[term].rank)
+        kernel = kernels.for_one_layer(list(group.values()), sizes)
+        if kernel is None:
+            return None
+        flaw = None
+        if any(term.runs_on_less for term in group):
+            dynamic = (axis for axis, size in zip(kernel.axes, sizes, strict=True) if size is None)
+            if any(kernel.output_size(axis, 1) < 1 for axis in dynamic):
+                flaw = "their pool runs on inputs that would be too small for one layer"
+        options = (NewLayer(term, kernel, *place, flaw) for place in _places(term, kernel))
+        return min(options, key=lambda option: option.cost.time)
+
+    def _cheapest(
+        self, groups: list[Group], allow_flaws: bool
+    ) -> tuple[list[Expansion], list[Term]]:
+        """The cheapest expansions and the terms that they leave, if shared layers were free."""
+        shared = {term for group in groups for term in group}
+        price: dict[Term, float] = {}
+        choice: dict[Term, Expansion] = {}
+        for term in reversed(self._terms):  # children first
+            price[term] = 0 if term in shared else self._price_alone(term, allow_flaws)
+            for expansion in term.expansions:
+                if expansion.flaw and not allow_flaws:
+                    continue
+                # A step with several readers goes only if they all look past it, so each of them
+                # gets a share of the saving.
+                saved = expansion.cost.time / self._count_readers(expansion.node)
+                expanded = sum(price[child] for child in expansion.terms)
+                if cost.is_less(expanded, price[term] + saved):
+                    price[term] = expanded - saved
+                    choice[term] = expansion
+        expansions = []
+        leaves = []
+        waiting = [self._terms[0]]
+        while waiting:
+            term = waiting.pop()
+            if term in choice:
+                expansions.append(choice[term])
+                waiting += reversed(choice[term].terms)
+            else:
+                leaves.append(term)
+        return expansions, leaves
+
+    def _count_readers(self, node: Node) -> int:
+        readers = node.outputs[0].readers
+        if node is self._root:
+            return 1
+        if len(readers) > _FEW:
+            return len(readers)
+        return sum(not reads_only_shape(reader, self._root) for reader in readers)
+
+    def _price_alone(self, term: Term, allow_flaws: bool) -> float:
+        """The time to compute a term by itself and add it to the others."""
+        if term is self._terms[0]:
+            return math.inf
+        if term.kernel is None:
+            return self._addition if allow_flaws or sign_of(term) else math.inf
+        layer = self._alone[term]
+        if layer is None or (layer.flaw and not allow_flaws):
+            return math.inf
+        if layer.cost.weights > cost.MAX_WEIGHTS * term.weights:  # let a lesser merge win instead
+            return math.inf
+        return self._addition + layer.cost.time
+
+    def _evaluate(
+        self, groups: list[Group], expansions: list[Expansion], leaves: list[Term]
+    ) -> Cut | None:
+        """What a cut really costs and saves. None if it cannot be built."""
+        remaining = dict.fromkeys(leaves)
+        layers = []
+        for group in groups:
+            chosen = {term: kernel for term, kernel in group.items() if term in remaining}
+            layer = self._new_layer(chosen) if len(chosen) > 1 else None
+            if layer:
+                layers.append(layer)
+                for term in chosen:
+                    del remaining[term]
+        alone = [self._alone[term] for term in remaining if term.kernel]
+        layers += filter(None, alone)
+        if not layers or None in alone:
+            return None
+        layers.sort(key=lambda layer: -layer.kernel.weight_count)
+        operands = [term for term in remaining if term.kernel is None]
+        added = {term.source for term in operands if sign_of(term) > 0}
+        if any(term.source in added for term in operands if sign_of(term) < 0):
+            return None  # (a + b) - b loses digits that a + (b - b) keeps
+
+        dead, old = self._savings(expansions, {term.source for term in leaves})
+        additions = cost.of_sum(self._terms[0].size, len(layers) + len(operands))
+        new = cost.total([additions, *(layer.cost for layer in layers)])
+        flaws = [expansion.flaw for expansion in expansions] + [layer.flaw for layer in layers]
+        if not all(map(sign_of, operands)):
+            flaws.append("they are scaled together with other operands")
+        is_minor = len(leaves) == 1 and new.multiplications >= old.multiplications
+        flaw = next(filter(None, flaws), None)
+        return Cut(expansions, layers, operands, dead, old, new, flaw, is_minor)
+
+    def _savings(self, expansions: list[Expansion], needed: set[Value]) -> tuple[list[Node], Cost]:
+        """The nodes that nothing would need any more, in running order, and what they cost."""
+        costs = {expansion.node: expansion.cost for expansion in expansions}
+        inner = sorted(list(costs)[1:], key=lambda node: -node.order)
+        dead = self._unread(inner, {self._root}, needed)
+        saved = cost.total(costs[node] for node in costs if node in dead)
+        # Equal layers over one input are merged in turn, and only the last frees the steps before
+        # them. Each gets its share of that, or the first might not pay.
+        equals = _equal_layers(self._root)
+        if len(equals) > 1:
+            later = self._unread(inner, equals, needed) - dead
+            share = sum(costs[node].time for node in inner if node in later) / len(equals)
+            saved = saved._replace(time=saved.time + share)
+        return sorted(dead, key=lambda node: node.order), saved
+
+    def _unread(self, nodes: list[Node], gone: set[Node], needed: set[Value]) -> set[Node]:
+        """`gone`, and those of the nodes that only they read. Readers must come first."""
+        gone = set(gone)
+        for node in nodes:
+            result = node.outputs[0]
+            readers = (each for each in result.readers if not reads_only_shape(each, self._root))
+            if result not in needed and gone.issuperset(readers):
+                gone.add(node)
+        return gone
+
+
+def sign_of(term: Term) -> int:
+    """1 or -1 if a term without a kernel can be added or subtracted as it is, and otherwise 0."""
+    scale = compact(term.scale)
+    return int(scale.item()) if scale.size == 1 and abs(scale.item()) == 1 else 0
+
+
+def _equal_layers(root: Node) -> set[Node]:
+    """The layers of the same form as the root that read its input."""
+    layer = root.op
+    return {
+        reader
+        for reader in root.inputs[0].readers[:_FEW]
+        if isinstance(layer, Layer)
+        and isinstance(reader.op, Layer)
+        and (reader.op.weight_shape, reader.op.window) == (layer.weight_shape, layer.window)
+        and may_replace(reader, root)
+    }
+
+
+def _within_layers(group: Group) -> Iterator[Group]:
+    """Split a group into parts that each fit a kernel no larger than the layers it stands for."""
+    for _ in range(_FEW):
+        hosts = [kernel for term, kernel in group.items() if kernel.weight_count <= term.weights]
+        if not hosts:
+            return
+        host = max(hosts, key=lambda kernel: kernel.weight_count)
+        fitting = {
+            term: kernel
+            for term, kernel in group.items()
+            if kernels.side_by_side([host, kernel]).weight_count == host.weight_count
+        }
+        if len(fitting) > 1:
+            yield fitting
+        group = {term: kernel for term, kernel in group.items() if term not in fitting}
+
+
+def _places(term: Term, kernel: Kernel) -> Iterator[tuple[int, Cost]]:
+    """Where among its steps a layer can run, with the cost. A 1×1 may follow a resize or pool."""
+    before: list[Cost] = []
+    after = [step.cost(kernel.outputs) for step in term.steps]
+    layer = cost.of_layer(kernel, term.size / kernel.inputs, term.pixels)
+    yield 0, cost.total([layer, *after])
+    for position, step in enumerate(term.steps, 1):
+        if not kernel.is_pointwise or not step.is_known_resampling:
+            return
+        before.append(step.cost(kernel.inputs))
+        layer = cost.of_layer(kernel, step.out_pixels, step.out_pixels)
+        yield position, cost.total([layer, *before, *after[position:]])
