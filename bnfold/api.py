@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import onnx
     import typing_extensions
 
-    from bnfold.mode_checks.sessions import Watch
+    from bnfold.watching.sessions import Watch
 
     # A path names no type, so the default applies.
     Model = typing_extensions.TypeVar("Model", default=onnx.ModelProto)
@@ -224,7 +224,7 @@ def watch() -> "Watch":
         assert not watched.findings
     """
     with needs_extra("torch", "bnfold.watch"):
-        from bnfold.mode_checks import sessions
+        from bnfold.watching import sessions
     return sessions.Watch()
 
 
@@ -248,8 +248,8 @@ def check_mode(
             print(finding.layer, finding.message)
     """
     with needs_extra("torch", "bnfold.check_mode"):
-        from bnfold.mode_checks import symptoms
-    return symptoms.check_mode(model, args, kwargs)
+        from bnfold.mode_checks.check_mode import check_mode
+    return check_mode(model, args, kwargs)
 
 
 def require_eval() -> "_GeneratorContextManager[None]":
@@ -266,8 +266,8 @@ def require_eval() -> "_GeneratorContextManager[None]":
             scores = model(images)
     """
     with needs_extra("torch", "bnfold.require_eval"):
-        from bnfold.mode_checks import guard
-    return guard.require_eval()
+        from bnfold.mode_checks.require_eval import require_eval
+    return require_eval()
 
 
 def inspect(

@@ -1,1 +1,1 @@
-"""Catch train/eval mistakes in a running PyTorch program: `watch`, `check_mode`, `require_eval`."""
+"""`check_mode` and `require_eval`, and the ways to observe PyTorch that `watch` also uses."""

@@ -1,7 +1,8 @@
 """Find out whether the mode matters to a module that is not one of PyTorch's own layers.
 
 It matters if the module reads `self.training` and then draws random numbers, as stochastic depth
-does, or calls a function such as `F.dropout(x, training=self.training)`.
+does, or calls a function such as `F.dropout(x, training=self.training)`. `watch` and `require_eval`
+both ask this. The answer is an *effect*, a phrase for their messages such as "drops random values".
 """
 
 import ctypes
@@ -64,7 +65,7 @@ def functional_effect(name: str, arguments: dict[str, Any]) -> str | None:
 
 
 class Probe:
-    """Looks at the code of one module during one call, without that of its children.
+    """Finds the effect of one call of a module, without that of the module's children.
 
     It is a profile function. A torch function mode would see the same calls, but it changes
     tracebacks, the lines that warnings name, and which attention kernel runs.
@@ -73,16 +74,10 @@ class Probe:
     def __init__(self, training: bool) -> None:
         self._training = training
         self._states: list[object] = []
-        self.effect: str | None = None
-        """What a functional call does, or would do, in train mode."""
+        self.effect: str | None = None  # what a functional call does, or would do, in train mode
         self.draws = False
 
-    def resume(self) -> None:
-        self._states = generator_states()
-
-    def pause(self) -> None:
-        self.draws |= generator_states() != self._states
-
+    @private.hide_from_compiler
     def __call__(self, frame: FrameType, event: str, _argument: Any) -> None:
         name = frame.f_code.co_name
         if event != "call" or self.effect:
@@ -95,5 +90,16 @@ class Probe:
                 arguments["training"] = True
             self.effect = functional_effect(name, arguments)
 
-
-private.hide_from_compiler(Probe.__call__)
+    @staticmethod
+    def hand_over(old: "Probe | None", new: "Probe | None") -> None:
+        """Pause one probe and start the other, as a call enters or leaves a child module."""
+        is_ours = sys.getprofile() is old  # the program may be running a profiler of its own
+        if is_ours:
+            sys.setprofile(None)
+        states = generator_states()
+        if old:
+            old.draws |= states != old._states
+        if new:
+            new._states = states
+        if is_ours:
+            sys.setprofile(new)

@@ -1,13 +1,23 @@
-"""Observe a few of PyTorch's functions, by wrapping them for as long as someone is looking.
+"""Observe PyTorch's functions, such as `Module.__call__`, without changing what a program does.
 
-Global module hooks would be simpler. But `torch.compile` warns about them and compiles other code,
-and they turn off fast paths, so a watched program would no longer compute what it did.
+A function is wrapped for as long as someone observes it. Global module hooks would be simpler. But
+`torch.compile` warns about them and compiles other code, and they turn off fast paths.
+
+An observer is called first. If it is a generator, the function runs at its `yield`:
+
+    def observer(args, kwargs, in_compiled_code):
+        print("before", args)
+        result = yield  # FAILED if the function raised
+        print("after", result)
+
+    with MODULE_CALL.observed_by(observer):
+        model(x)
 """
 
 import functools
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -17,13 +27,13 @@ from torch.compiler import is_dynamo_compiling
 from bnfold.mode_checks import private
 
 FAILED = object()
-After = Callable[[Any], None]
-"""Is called after the function, with its result or with `FAILED`."""
-Observer = Callable[[tuple[Any, ...], dict[str, Any], bool], After | None]
-"""Is called before the function, with its arguments and whether compiled code is calling it."""
+Observing = Generator[None, Any, Any]
+Observer = Callable[[tuple[Any, ...], dict[str, Any], bool], Observing | None]
 
 
 class Hook:
+    """One function, by its class or module and its name. Its observers may leave in any order."""
+
     def __init__(self, owner: Any, name: str) -> None:
         self._owner = owner
         self._name = name
@@ -54,12 +64,10 @@ def _wrap(original: Callable[..., Any], observers: list[Observer]) -> Callable[.
     def watched(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return original(*args, **kwargs)
-        afters: list[After] = []
+        waiting: list[Observing] = []
         result = FAILED
         try:
-            _call_observers(
-                observers, afters, args, kwargs, private.compiler_callback() is not None
-            )
+            _start(observers, waiting, args, kwargs, private.compiler_callback() is not None)
             result = original(*args, **kwargs)
             return result
         except BaseException as error:
@@ -67,30 +75,31 @@ def _wrap(original: Callable[..., Any], observers: list[Observer]) -> Callable[.
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
             raise
         finally:
-            if afters:
-                _call_afters(afters, result)
+            if waiting:
+                _finish(waiting, result)
 
     private.hide_from_compiler(watched, with_callees=False)
     return watched
 
 
-def _call_observers(observers: list[Observer], afters: list[After], *arguments: Any) -> None:
+@private.hide_from_compiler
+def _start(observers: list[Observer], waiting: list[Observing], *arguments: Any) -> None:
     for observer in observers.copy():  # another thread may change the list
-        after = observer(*arguments)
-        if after is not None:
-            afters.append(after)
+        observing = observer(*arguments)
+        if observing is not None and next(observing, "has returned") is None:
+            waiting.append(observing)
 
 
-def _call_afters(afters: list[After], result: Any) -> None:
+@private.hide_from_compiler
+def _finish(waiting: list[Observing], result: Any) -> None:
+    """Resume every observer, the last one first, even if one of them raises."""
     try:
-        afters.pop()(result)
+        with suppress(StopIteration):
+            waiting.pop().send(result)
     finally:
-        if afters:
-            _call_afters(afters, result)
+        if waiting:
+            _finish(waiting, result)
 
-
-private.hide_from_compiler(_call_observers)
-private.hide_from_compiler(_call_afters)
 
 MODULE_CALL = Hook(nn.Module, "__call__")
 MODULE_CALL_IN_FX = Hook(*private.MODULE_CALL_IN_FX)

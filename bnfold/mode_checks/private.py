@@ -1,4 +1,4 @@
-"""The private names of PyTorch that the watcher uses. A release may move any of them."""
+"""The private names of PyTorch that `watch` and `require_eval` use. A release may move them."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-NormBase = torch.nn.modules.batchnorm._NormBase
-Dropout = torch.nn.modules.dropout._DropoutNd
 # The children of the wrappers that torch.compile and torch.export put around a model.
 WRAPPED_MODULES = ("_orig_mod", "_export_root")
 # Every `backward()` and `autograd.grad()` ends here.
@@ -45,16 +43,17 @@ def compiled_graphs() -> int:
     return int(counters.get("stats", {}).get("unique_graphs", 0))
 
 
-def hide_from_compiler(function: Any, with_callees: bool = True) -> None:
-    """Makes `torch.compile` run this function as it is, without importing the compiler."""
+def hide_from_compiler(function: Any, with_callees: bool = True) -> Any:
+    """Make `torch.compile` run this function as it is, without importing the compiler."""
     frames: Any = torch._C._dynamo.eval_frame
     callees = frames._FrameAction.SKIP if with_callees else frames._FrameAction.DEFAULT
     strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, callees)
     frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
 
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """Hides the block's operators from the program's own function modes and dispatch modes."""
+    """Hide the block's operators from the program's own function modes and dispatch modes."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield

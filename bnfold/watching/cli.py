@@ -22,7 +22,7 @@ _ERROR_STATUS = 2
 
 
 def main(argv: Sequence[str]) -> int:
-    """Returns the program's status if it fails, else 1 for findings, 2 for an error, or 0."""
+    """Return the program's status if it fails, else 1 for findings, 2 for an error, or 0."""
     try:
         options, arguments = _parse(list(argv))
     except SystemExit as stop:
@@ -72,9 +72,7 @@ class _OutputFile:
         if name.lower().endswith((".py", ".ipynb")) or self._path == Path(script).resolve():
             raise LintError(name, "is source code; give --output-file another name")
         if os.path.isdir(name) or not (self._is_stream or os.access(self._path.parent, os.W_OK)):
-            raise LintError(
-                name, "cannot be written; give --output-file a file in a writable folder"
-            )
+            raise LintError(name, "cannot be written; give --output-file a writable place")
 
     def write(self, reporter: Reporter, format_name: str, has_ended: bool) -> None:
         text = reporter.report(format_name)
@@ -101,7 +99,7 @@ def _standard_stream_at(name: str) -> int | None:
 
 
 def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
-    """Splits the command line into our options and the arguments for `python`."""
+    """Split the command line into our options and the arguments for `python`."""
     parser = argparse.ArgumentParser(
         prog="bnfold watch",
         usage="%(prog)s [OPTIONS] SCRIPT [ARGS...]\n       %(prog)s [OPTIONS] -m MODULE [ARGS...]",

@@ -8,11 +8,15 @@ At run time these two calls look alike: each is made under `no_grad`, just befor
 The source tells them apart. Each function on the stack is read from top to bottom, while a set
 holds the variables that depend on the result. A result that is returned, or stored in an object,
 is followed into the caller. Tracking the tensor itself would change which kernels PyTorch runs.
+
+A `Stack` is the `Frame`s of a model's call, innermost first. Each knows its `call` in the source.
 """
 
 import ast
 from collections.abc import Iterable
 from enum import Flag, auto
+from functools import lru_cache
+from itertools import dropwhile
 
 from bnfold.watching.stacks import Frame, Stack
 
@@ -23,23 +27,28 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 class Use(Flag):
     DISCARDED = auto()
-    SHAPE = auto()
-    VALUES = auto()
-    TRAINING = auto()
-    """The result may reach a backward pass."""
+    SHAPE = auto()  # its shape, type or length is read
+    VALUES = auto()  # its numbers are used or stored
+    TRAINING = auto()  # it may reach a backward pass
 
 
-def uses_of_result(stack: Stack, backward_frames: set[Frame]) -> Use:
+@lru_cache(maxsize=4096)
+def uses_of_result(stack: Stack, backward_frames: frozenset[Frame]) -> Use:
     """What becomes of the result of the innermost call.
 
     `backward_frames` are the calls under which a backward pass has run, such as `step(loss)`.
     """
+    try:
+        return _follow(stack, backward_frames)
+    except RecursionError:  # an expression is too deep to follow, so anything may happen
+        return Use.VALUES | Use.TRAINING
+
+
+def _follow(stack: Stack, backward_frames: frozenset[Frame]) -> Use:
     uses = Use(0)
     inner = None
     in_comprehension = False
-    for frame in stack.frames:
-        if inner is None and (frame.is_method("forward") or frame.module.startswith("torch.")):
-            continue  # the model is still computing its result
+    for frame in dropwhile(lambda frame: frame.is_part_of_call, stack.frames):
         was_in_comprehension = in_comprehension
         in_comprehension = frame.function.endswith(_COMPREHENSIONS)
         if was_in_comprehension:
@@ -74,7 +83,11 @@ def _variable_of(node: ast.AST) -> set[str]:
 
 
 class _Function:
-    """Follows the result of `call` through one function. `callee` is the function that it calls."""
+    """Follows the result of `call` through one function.
+
+    `sinks` are the calls that run a backward pass. `callee` is the function that `call` called, as
+    already followed, or None if that is the model itself.
+    """
 
     def __init__(
         self,

@@ -1,54 +1,52 @@
-"""Turn the facts of a run into findings: one for each code and line of the user's own code."""
+"""Turn the watcher's candidates into findings: choose the line to report, and word the message.
+
+A `Candidate` is the calls of a model from one call stack that may be a mistake, and it gives its
+own verdict. The finding goes to the innermost `Frame` of that stack that is the user's own code.
+The linter's settings and `# bnfold: ignore` comments apply. For example:
+
+    train.py:17:27: BNF001 `model` ran in train mode (set at line 11) and no gradient followed:
+    Dropout '1' zeroes a random 20% of its input; call `model.eval()` before this
+"""
 
 import ast
 import builtins
 import os
+from collections.abc import Iterable
 
 from bnfold.lint.config import Configs
 from bnfold.lint.findings import LintError
 from bnfold.lint.source import Site
 from bnfold.lint.suppression import is_suppressed
-from bnfold.watching.facts import Entry, Exported, InTrainMode, Run, Switch, TrainedInEvalMode
+from bnfold.watching.candidates import Candidate, Exported, InTrainMode, TrainedInEvalMode, Verdict
+from bnfold.watching.modes import ModeChange
 from bnfold.watching.reporting import ModeFinding, Snapshot
-from bnfold.watching.rules import Verdict, judge
 from bnfold.watching.stacks import Frame
 
 
-def take_snapshot(run: Run, configs: Configs) -> Snapshot:
-    """The findings that the run would have if it stopped now."""
-    snapshot = Snapshot(run.calls, run.optimizer_steps, sorted(run.unwatched))
+def add_findings(snapshot: Snapshot, candidates: Iterable[Candidate], configs: Configs) -> None:
+    """Add the findings that the program would have if it stopped now."""
     counted = set()
-    for entry in run.entries:
-        verdict = Verdict.CERTAIN if entry.is_certain else judge(entry, run)
-        if verdict is Verdict.FINE or _is_suppressed(entry):
+    for candidate in candidates:
+        verdict = Verdict.CERTAIN if candidate.is_certain else candidate.verdict()
+        if verdict is Verdict.FINE or _is_suppressed(candidate):
             continue
-        entry.is_certain = verdict is Verdict.CERTAIN
+        candidate.is_certain = verdict is Verdict.CERTAIN
         try:
-            frame = _reported_frame(entry, configs)
-        except LintError as error:
+            frame = _reported_frame(candidate, configs)
+        except LintError as error:  # the settings for that file are not valid
             snapshot.errors[error.path] = error.message
             continue
         if frame is None:
             continue
-        frames = entry.stack.frames
-        if entry.stack.exporter or (frames[0].in_model and frames[0] != frame):
-            # An exporter, or `model.forward(x)`, makes many entries though the line ran only once.
-            callers = entry.code, frames[frames.index(frame) :]
+        frames = candidate.stack.frames
+        if candidate.stack.exporter or (frames[0].in_model and frames[0] != frame):
+            # An exporter, or `model.forward(x)`, makes many candidates though the line ran once.
+            callers = candidate.code, frames[frames.index(frame) :]
             if callers in counted:
                 continue
             counted.add(callers)
-        finding = _finding(entry, frame, run)
-        if entry.is_certain:
-            snapshot.certain.append(finding)
-        else:
-            snapshot.likely.append(finding)
-    return snapshot
-
-
-def _count(entry: Entry) -> int:
-    if isinstance(entry, InTrainMode) and entry.with_gradient < entry.calls:
-        return entry.calls - entry.with_gradient
-    return entry.calls
+        findings = snapshot.certain if candidate.is_certain else snapshot.likely
+        findings.append(_finding(candidate, frame))
 
 
 def _site(frame: Frame) -> Site | None:
@@ -61,82 +59,84 @@ def _site(frame: Frame) -> Site | None:
     return Site(source, node) if node else None
 
 
-def _is_suppressed(entry: Entry) -> bool:
-    sites = filter(None, map(_site, entry.stack.own))
-    return any(is_suppressed(site, entry.code) for site in sites)
+def _is_suppressed(candidate: Candidate) -> bool:
+    sites = filter(None, map(_site, candidate.stack.own))
+    return any(is_suppressed(site, candidate.code) for site in sites)
 
 
-def _reported_frame(entry: Entry, configs: Configs) -> Frame | None:
+def _reported_frame(candidate: Candidate, configs: Configs) -> Frame | None:
     """The innermost line that uses the model, in the user's code if any of that is running."""
-    stack = entry.stack.frames
-    frames = entry.stack.own or [frame for frame in stack if not frame.module.startswith("torch.")]
+    stack = candidate.stack.frames
     frames = [
         frame
-        for frame in frames
-        if not frame.is_method("forward")
+        for frame in candidate.stack.own or stack
+        if not frame.is_part_of_call
         and not configs.excludes(os.path.abspath(frame.file.path), False)
     ]
     frames = [frame for frame in frames if frame.file.text] or frames  # `%%time` keeps no source
     # In `model.encode(x)` the use is the caller's, unless a library stands between the two.
-    is_in_method = entry.model.is_one_layer and len(frames) > 1 and frames[0].in_model
+    is_in_method = candidate.model.is_one_layer and len(frames) > 1 and frames[0].in_model
     if is_in_method and stack[stack.index(frames[0]) + 1] == frames[1]:
         return frames[1]
     return frames[0] if frames else None
 
 
-def _finding(entry: Entry, frame: Frame, run: Run) -> ModeFinding:
+def _finding(candidate: Candidate, frame: Frame) -> ModeFinding:
     site = _site(frame)
     return ModeFinding(
         path=frame.file.path,
         cell=frame.file.cell,
         line=site.node.lineno if site else frame.line,
         column=site.column if site else 1,
-        code=entry.code,
-        message=_message(entry, frame, run),
-        count=_count(entry),
+        code=candidate.code,
+        message=_message(candidate, frame),
+        count=candidate.count,
     )
 
 
-def _message(entry: Entry, frame: Frame, run: Run) -> str:
-    inner = entry.stack.frames[: entry.stack.frames.index(frame)]
+def _message(candidate: Candidate, frame: Frame) -> str:
+    inner = candidate.stack.frames[: candidate.stack.frames.index(frame)]
     inner = tuple(other for other in inner if not other.function.endswith(".__call__"))
     variable = None if inner else _called_variable(frame)
-    subject = "the model" if entry.model.is_one_layer else entry.model.name
+    subject = "the model" if candidate.model.is_one_layer else candidate.model.name
     prefix = ""
-    if variable and not isinstance(entry, Exported):
+    if variable and not isinstance(candidate, Exported):
         subject = f"`{variable}`"
         prefix = f"{variable}."
 
-    library = None if entry.stack.exporter else _library_frame(inner)
+    # The line that calls the model, if a library other than PyTorch does, as inside a `fit()`.
+    libraries = [other for other in inner if not other.is_own and not other.is_part_of_call]
+    library = libraries[0] if libraries and not candidate.stack.exporter else None
     where = f" inside {_describe(library, frame)}" if library else ""
-    where += _origin_of_mode(entry.switch, frame)
+    where += _origin_of_mode(candidate.change, frame)
 
-    if isinstance(entry, InTrainMode):
+    if isinstance(candidate, InTrainMode):
         why = "no gradient followed"
-        if entry.with_gradient == entry.calls:
+        if candidate.with_gradient == candidate.calls:
             why = "nothing updates its weights"
         advice = f"call `{prefix}eval()` before this"
-        if library and frame in run.backward_frames:
+        if library and frame in candidate.progress.backward_frames:
             advice = "this call also trains, so switch to eval mode there and back afterwards"
-        return f"{subject} ran in train mode{where} and {why}: {entry.layer}; {advice}"
-    if isinstance(entry, TrainedInEvalMode):
+        return f"{subject} ran in train mode{where} and {why}: {candidate.layer}; {advice}"
+    if isinstance(candidate, TrainedInEvalMode):
         advice = f"call `{prefix}train()` before this"
-        if library and entry.switch and frame in entry.switch.stack.frames:
+        if library and candidate.change and frame in candidate.change.stack.frames:
             advice = "call `train()` after that evaluation"
-        return f"{subject} was trained in eval mode{where}: {entry.layer}; {advice}"
-    if isinstance(entry, Exported):
-        fact = f"`{entry.stack.exporter}` fixed the model in train mode{where}"
-        return f"{fact}: {entry.layer}; call `eval()` before this"
+        return f"{subject} was trained in eval mode{where}: {candidate.layer}; {advice}"
+    if isinstance(candidate, Exported):
+        fact = f"`{candidate.stack.exporter}` fixed the model in train mode{where}"
+        return f"{fact}: {candidate.layer}; call `eval()` before this"
     fact = f"checkpointing runs part of {subject} again in the backward pass"
-    return f"{fact}: {entry.layer}; keep the norm out of the checkpointed part"
+    return f"{fact}: {candidate.layer}; keep the norm out of the checkpointed part"
 
 
-def _origin_of_mode(switch: Switch | None, reported: Frame) -> str:
-    if switch is None or switch.caller is None:
+def _origin_of_mode(change: ModeChange | None, reported: Frame) -> str:
+    """Where the `train()` or `eval()` was, or the user's call that made a library do it."""
+    if change is None or change.caller is None:
         return ""
-    own = switch.stack.own[0] if switch.stack.own else reported
-    if switch.is_own or own == reported or own.call is None:
-        return f" (set at {_describe(switch.caller, reported)})"
+    own = change.stack.own[0] if change.stack.own else reported
+    if change.is_own or own == reported or own.call is None:
+        return f" (set at {_describe(change.caller, reported)})"
     function = ast.unparse(own.call.func).rpartition(".")[2]
     return f" (set by `{function}` at {_describe(own, reported)})"
 
@@ -148,14 +148,6 @@ def _called_variable(frame: Frame) -> str | None:
         return None
     name = ast.unparse(function)
     return None if hasattr(builtins, name) else name  # as in `list(map(model, batches))`
-
-
-def _library_frame(frames: tuple[Frame, ...]) -> Frame | None:
-    """The library's line that calls the model, if a library other than PyTorch does."""
-    for frame in frames:
-        if not (frame.is_own or frame.is_method("forward") or frame.module.startswith("torch.")):
-            return frame
-    return None
 
 
 def _describe(frame: Frame, reported: Frame) -> str:

@@ -1,4 +1,8 @@
-"""Run the user's program in a `python` of its own, and pass signals on to it."""
+"""Run the program of `bnfold watch` in a `python` of its own, and pass signals on to it.
+
+The folder `startup` goes first on PYTHONPATH, so its `sitecustomize` starts the watcher in the
+program, and in every Python process that the program starts.
+"""
 
 import os
 import signal
@@ -28,7 +32,7 @@ os.kill(program, signal.SIGKILL)
 
 
 def run(arguments: Sequence[str], folder: str, poll: Callable[[], None]) -> int:
-    """Runs `python ARGUMENTS`, calling `poll` meanwhile. A signal gives a negative status.
+    """Run `python ARGUMENTS`, calling `poll` meanwhile. A signal gives a negative status.
 
     The watcher in each of the program's processes saves its snapshots in `folder`.
     """
@@ -78,7 +82,7 @@ def _relaying_signals(program: int, arguments: Sequence[str]) -> Iterator[None]:
 
 
 def die_of(number: int) -> int:
-    """Ends as the program did, so that a shell or a parent process sees the same signal."""
+    """End as the program did, so that a shell or a parent process sees the same signal."""
     import resource
 
     # A core dump of this process would replace the program's.

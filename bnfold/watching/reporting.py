@@ -1,4 +1,9 @@
-"""Tell each finding once, as soon as it is certain, and end with a line on what was watched."""
+"""Tell each finding of `watch` once, and end with a line on what was watched.
+
+Each watched process keeps publishing a `Snapshot` of all its findings. A *certain* finding is told
+at once. A *likely* one could still be excused by the rest of the run, so it waits for the end. The
+output formats and the settings, `Configs`, are the linter's.
+"""
 
 import json
 import os
@@ -57,7 +62,7 @@ class Snapshot:
 
 
 def replace_file(path: Path, text: str) -> None:
-    """Writes the file so that a reader never sees half of it."""
+    """Write the file so that a reader never sees half of it."""
     partial = path.with_name(f".{path.name}.partial")
     partial.write_text(text, "utf-8", "backslashreplace")
     partial.replace(path)
@@ -91,9 +96,8 @@ class Reporter:
         for snapshot in snapshots:
             self.errors |= snapshot.errors
             for finding in snapshot.certain + (snapshot.likely if has_ended else []):
-                if finding.code not in self._configs.codes(
-                    os.path.join(self._folder, finding.path)
-                ):
+                path = os.path.join(self._folder, finding.path)
+                if finding.code not in self._configs.codes(path):
                     continue
                 # GitHub and editors want a path that is relative to the current folder.
                 finding = replace(finding, path=finding.path.removeprefix(self._folder))

@@ -1,4 +1,8 @@
-"""Find out where the watched program is: its call stack, and the source code behind each frame.
+"""Describe the watched program's call stack, with the source code behind each frame.
+
+The watcher takes a `Stack` at each model call, `train()`, `eval()` and backward pass. The stack
+identifies the place: calls with equal stacks are counted together. It also says whose code is
+running, and whether an exporter is. The linter's `Source` is a file's text and syntax tree.
 
 No frame's locals are read, because before Python 3.13 that keeps the program's old tensors alive.
 """
@@ -9,24 +13,26 @@ import os
 import sys
 import sysconfig
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from types import CodeType, FrameType
+
+from torch import nn
 
 from bnfold.lint.findings import LintError
 from bnfold.lint.source import Source
 
 _STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
-_WATCHER = tuple(f"bnfold.mode_checks.{name}" for name in ("hooks", "watcher", "ledger"))
 # These modules only pass a call on, so their frames are left out of a stack.
 _PASS_THROUGH = {
     "torch._dynamo.eval_frame",
     "torch.nn.modules.module",
     "torch.utils._contextlib",
-    *_WATCHER,
+    "bnfold.mode_checks.hooks",
+    "bnfold.watching.watcher",
 }
 _EXPORTERS = {
     "torch.export.export",
@@ -86,9 +92,8 @@ class Frame:
     function: str
     line: int
     column: int
-    end: tuple[int | None, int | None]
-    in_model: bool
-    """Whether the function is a method of an `nn.Module`."""
+    end: tuple[int | None, int | None]  # the line and column at which the call ends
+    in_model: bool  # whether the function is a method of an `nn.Module`
 
     @cached_property
     def is_own(self) -> bool:
@@ -108,35 +113,33 @@ class Frame:
                 return node if (node.lineno, node.col_offset) <= (self.line, self.column) else None
         return None
 
+    @property
+    def is_part_of_call(self) -> bool:
+        """Whether this is a `forward` or PyTorch's own code, and so not the user of a model."""
+        return self.is_method("forward") or self.module.startswith("torch.")
+
     def is_method(self, *names: str) -> bool:
+        """Whether the function is a method of an `nn.Module`, with one of these names."""
         return self.in_model and self.function.rpartition(".")[2] in names
 
     def in_function_of(self, other: "Frame") -> bool:
         return self.file is other.file and self.function == other.function
 
 
-@dataclass(eq=False)
 class Stack:
     """The calls in progress, the innermost first. Equal stacks are one object."""
 
-    frames: tuple[Frame, ...]
-    exporter: str | None = None
-    """The outermost export function that is running."""
-    was_deliberate: bool = False
-    """Whether a model's call from here has directly followed a `train()`."""
-    led_to_training: bool = False
-    """Whether a `train()` from here has been followed by training."""
-    own: list[Frame] = field(init=False)
-    is_ignored: bool = field(init=False)
-
-    def __post_init__(self) -> None:
-        names = [f"{frame.module}.{frame.function}" for frame in self.frames]
-        for name in names:
-            if name in _EXPORTERS:
-                self.exporter = name.replace("._trace", "")
+    def __init__(self, frames: tuple[Frame, ...], exporter: str | None) -> None:
+        self.frames = frames
+        self.own = [frame for frame in frames if frame.is_own]
+        names = [f"{frame.module}.{frame.function}" for frame in frames]
+        exporters = [name.replace("._trace", "") for name in names if name in _EXPORTERS]
+        self.exporter = exporters[-1] if exporters else exporter  # the outermost one
         ignored = _VIEWERS if self.exporter else _VIEWERS + _TRANSFORMS
         self.is_ignored = not names or any(name.startswith(ignored) for name in names)
-        self.own = [frame for frame in self.frames if frame.is_own]
+        # What has happened here so far, as the watcher notes it:
+        self.was_deliberate = False  # a model's call from here directly followed a `train()`
+        self.led_to_training = False  # a `train()` from here was followed by training
 
     def is_inside(self, *modules: str) -> bool:
         """Whether code of a module with one of these prefixes is running."""
@@ -149,8 +152,7 @@ class Stack:
 class Stacks:
     """Describes the current stack. A training loop repeats a few stacks, so they are cached."""
 
-    def __init__(self, model_class: type) -> None:
-        self._model_class = model_class
+    def __init__(self) -> None:
         self._files: dict[str, File] = {}
         self._by_frames: dict[tuple[Frame, ...], Stack] = {}
         self._by_address: dict[tuple[tuple[int, int], ...], Stack] = {}
@@ -179,7 +181,7 @@ class Stacks:
         _, end_line, column, end_column = next(islice(code.co_positions(), instruction, None))
         owner = frame.f_globals.get(code.co_qualname.partition(".")[0])
         if isinstance(owner, type):
-            in_model = issubclass(owner, self._model_class)
+            in_model = issubclass(owner, nn.Module)
         else:  # a class that is defined inside a function cannot be looked up
             in_model = code.co_qualname.endswith(".forward")
         return Frame(

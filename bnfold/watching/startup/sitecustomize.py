@@ -50,7 +50,7 @@ def _watch() -> None:
             import_module("bnfold")
         finally:
             sys.path.remove(root)
-        import_module("bnfold.mode_checks.sessions").watch_process(_FOLDER)
+        import_module("bnfold.watching.sessions").watch_process(_FOLDER)
     except Exception as error:
         if os.path.isdir(_FOLDER):
             problem = f"cannot be watched ({error!r}); check that bnfold supports this version"

@@ -1,20 +1,21 @@
-"""The two ways to run the watcher: around a block of code, and for a whole process."""
+"""The two ways to start the watcher: around a block of code, and for a whole process.
+
+A `Watcher` observes PyTorch, and now and then publishes a `Snapshot` of its findings. For a block,
+a `Reporter` prints them at once. A process under `bnfold watch` saves them for the command to read.
+"""
 
 import atexit
 import multiprocessing.util
 import os
 import sys
 import time
-import weakref
 from pathlib import Path
 
 from bnfold.errors import InputError
 from bnfold.lint.config import Configs
 from bnfold.lint.findings import LintError
-from bnfold.mode_checks.watcher import Watcher
 from bnfold.watching.reporting import ModeFinding, Reporter, Snapshot
-
-_WATCHERS: weakref.WeakSet[Watcher] = weakref.WeakSet()
+from bnfold.watching.watcher import Watcher
 
 
 class Watch:
@@ -45,8 +46,6 @@ class Watch:
         self._reporter = Reporter(configs)
         self._process = os.getpid()
         self._watcher = Watcher(self._publish, is_block=True)
-        _WATCHERS.add(self._watcher)
-        self._watcher.start()
         self._is_open = True
         return self
 
@@ -62,7 +61,7 @@ class Watch:
 
 
 def watch_process(folder: str) -> None:
-    """Watches this process and its forks until they end, with a snapshot of each in `folder`."""
+    """Watch this process and its forks until they end, with a snapshot of each in `folder`."""
     paths: dict[int, Path] = {}
 
     def publish(snapshot: Snapshot) -> None:
@@ -78,16 +77,5 @@ def watch_process(folder: str) -> None:
         multiprocessing.util.Finalize(None, stop, exitpriority=0)
 
     watcher = Watcher(publish, is_block=False)
-    _WATCHERS.add(watcher)
-    watcher.start()
     atexit.register(stop)
     multiprocessing.util.register_after_fork(watcher, stop_with_worker)
-
-
-def _reset_after_fork() -> None:
-    for watcher in _WATCHERS:
-        watcher.reset()
-
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_reset_after_fork)

@@ -2,10 +2,12 @@
 
 Two calls on one copy show moving statistics and randomness. Two more, with other samples in the
 batch, show whether the samples affect each other. A last one, in eval mode, measures the harm.
+An `Example` is the arguments of a call, and `isolated` runs it with seeded randomness.
 """
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from bnfold.errors import BnfoldError, InputError
 from bnfold.report.types import Finding, some
 from bnfold.torch.exported.modes import training_findings
 from bnfold.torch.exported.running import as_module, exported_examples
+from bnfold.torch.model.closures import ForbidTensorsOf
 from bnfold.torch.model.copies import check_stored, copy_model, unwrap
 from bnfold.torch.model.examples import Example, is_batched, other_values, read_examples
 from bnfold.torch.model.operators import by_name, schema_of, uses_batch_statistics
@@ -33,7 +36,7 @@ _USE_STORED = f"{CALL_EVAL}. A BatchNorm with track_running_stats=False does thi
 
 
 def check_mode(model: Any, args: Any, kwargs: Any) -> tuple[Finding, ...]:
-    """Returns the causes first, and then their symptoms."""
+    """Return the causes first, and then their symptoms."""
     if isinstance(model, ExportedProgram):
         example = exported_examples(model, args, kwargs, ())[0]
         return (*training_findings(model), *_Check(as_module(model), example).symptoms())
@@ -50,19 +53,21 @@ def check_mode(model: Any, args: Any, kwargs: Any) -> tuple[Finding, ...]:
     return (*causes.values(), *symptoms)
 
 
+def _finding(code: str, layer: str, message: str, remedy: str) -> Finding:
+    return Finding(code=code, layer=layer, message=message, remedy=remedy)
+
+
 class _Check:
     def __init__(self, model: nn.Module, example: Example) -> None:
         self._model = model
         self._example = example
         self._name = type(model).__name__
-        self._originals = {id(tensor): name for name, tensor in stored_tensors(model).items()}
-        self._running: list[tuple[str, nn.Module]] = []
+        self._original = ForbidTensorsOf(model)
+        # What the first call shows:
+        self._running: list[tuple[str, nn.Module]] = []  # the modules in progress, with their paths
         self._outputs: Outputs = {}
-        self._batch_norms: list[str] = []
-        """The BatchNorms that used the statistics of their input."""
-        self._lone_samples: list[str] = []
-        """Those of them that got a batch of one."""
-        self.causes: list[Finding] = []
+        self._batch_sizes: list[tuple[str, int]] = []  # of each norm that used batch statistics
+        self.causes: list[Finding] = []  # the operators that ran as in training
 
     def symptoms(self) -> Iterator[Finding]:
         try:
@@ -73,16 +78,15 @@ class _Check:
             if "Expected more than 1 value per channel" not in str(error):
                 raise self._example.failure(error) from error
             # PyTorch refuses a batch of one that has no other axis to average over.
-            self._batch_norms.append(self._running[-1][0] or self._name)
-            self._lone_samples.append(self._batch_norms[-1])
+            self._batch_sizes.append((self._running[-1][0] or self._name, 1))
         yield from self._batch_dependence()
-        if self._lone_samples:
+        lone = [layer for layer, size in self._batch_sizes if size == 1]
+        if lone:
             message = (
-                f"a batch of one is normalised with its own statistics in "
-                f"{_quoted(self._lone_samples)}: each channel's mean is β, whatever the input was"
+                f"a batch of one is normalised with its own statistics in {_quoted(lone)}: "
+                "each channel's mean is β, whatever the input was"
             )
-            layer = self._lone_samples[0]
-            yield Finding(code="batch-of-one", layer=layer, message=message, remedy=_USE_STORED)
+            yield _finding("batch-of-one", lone[0], message, _USE_STORED)
 
     def _call_twice(self) -> Iterator[Finding]:
         copy = copy_model(self._model)
@@ -95,12 +99,10 @@ class _Check:
             difference = _difference(self._outputs, _run(copy, self._example.fresh()))
         yield from moved
         if difference:
-            yield Finding(
-                code="calls-differ",
-                layer=self.causes[0].layer if self.causes else self._name,
-                message=f"two calls on the same input disagree: {difference}",
-                remedy=f"{CALL_EVAL}. If they still do, look for functional dropout or sampling",
-            )
+            layer = self.causes[0].layer if self.causes else self._name
+            message = f"two calls on the same input disagree: {difference}"
+            remedy = f"{CALL_EVAL}. If they still do, look for functional dropout or sampling"
+            yield _finding("calls-differ", layer, message, remedy)
 
     def _track_running_module(self, model: nn.Module) -> None:
         def leave(*_: Any) -> None:
@@ -114,12 +116,9 @@ class _Check:
                 module.register_forward_hook(leave)
 
     def _on_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Sees every operator of the first call, also inside TorchScript."""
+        """Note what each aten operator of the first call does, also inside TorchScript."""
         arguments = by_name(func, args, kwargs)
-        for argument in arguments.values():
-            if id(argument) in self._originals:
-                fact = f"a copy still uses the original's '{self._originals[id(argument)]}'"
-                raise InputError(f"{fact}, through a closure or a global. Read it from self")
+        self._original.check(arguments.values())
         path, module = self._running[-1]
         name = schema_of(func).name
         effect = operator_effect(func, name, arguments)
@@ -130,9 +129,7 @@ class _Check:
             # Weight standardisation gives batch_norm the layer's own weight, as a batch of one.
             weights = [w.numel() for w in module.parameters(recurse=False) if w.dim() > 1]
             if len(batch) > 1 or batch.numel() not in weights:
-                self._batch_norms.append(path or self._name)
-                if len(batch) == 1:
-                    self._lone_samples.append(path or self._name)
+                self._batch_sizes.append((path or self._name, len(batch)))
         return func(*args, **kwargs)
 
     def _moved_statistics(self, copy: nn.Module) -> Iterator[Finding]:
@@ -145,13 +142,11 @@ class _Check:
         moved = [name for name, move in moves.items() if move]
         if moved:
             worst = max(moved, key=lambda name: (before[name].is_floating_point(), moves[name]))
-            yield Finding(
-                code="statistics-move",
-                layer=worst.rpartition(".")[0] or self._name,
-                message=f"one call without gradients changed {_quoted(moved)}; "
-                f"'{worst}' moved by up to {moves[worst]:.2g}",
-                remedy=f"{CALL_EVAL}: no_grad does not stop this. Reload the weights if it has run",
-            )
+            layer = worst.rpartition(".")[0] or self._name
+            message = f"one call without gradients changed {_quoted(moved)}"
+            message += f"; '{worst}' moved by up to {moves[worst]:.2g}"
+            remedy = f"{CALL_EVAL}: no_grad does not stop this. Reload the weights if it has run"
+            yield _finding("statistics-move", layer, message, remedy)
 
     def _batch_dependence(self) -> Iterator[Finding]:
         example = self._example
@@ -160,30 +155,20 @@ class _Check:
         size = example.batch_size
         if not size:
             return
-        first_samples = []
+        firsts = []
         for given in example.fresh(), _with_other_neighbours(example):
             outputs = _try_to_run(copy_model(self._model), given)
-            first_samples.append(
-                {name: x[:1] for name, x in outputs.items() if is_batched(x, size)}
-            )
-        difference = _difference(*first_samples)
-        if not difference:
-            return
-        code = "batch-dependence"
+            firsts.append({name: x[:1] for name, x in outputs.items() if is_batched(x, size)})
+        difference = _difference(*firsts)
         message = f"the first sample's result changes with the others in its batch: {difference}"
-        if self._batch_norms:
-            yield Finding(
-                code=code, layer=self._batch_norms[0], message=message, remedy=_USE_STORED
-            )
-            return
-        settings = [getattr(module, "batch_first", None) for module in self._model.modules()]
-        yield Finding(
-            code=code,
-            severity="note" if False in settings else "warning",  # axis 0 may be time
-            layer=self._name,
-            message=message,
-            remedy="Look for a mean, softmax or reshape over axis 0, if that axis is the batch",
-        )
+        if difference and self._batch_sizes:
+            yield _finding("batch-dependence", self._batch_sizes[0][0], message, _USE_STORED)
+        elif difference:
+            remedy = "Look for a mean, softmax or reshape over axis 0, if that axis is the batch"
+            finding = _finding("batch-dependence", self._name, message, remedy)
+            settings = [getattr(module, "batch_first", None) for module in self._model.modules()]
+            may_be_time = False in settings
+            yield replace(finding, severity="note") if may_be_time else finding
 
     def distance_from_eval_mode(self) -> Iterator[Finding]:
         if not any(getattr(module, "training", False) for module in self._model.modules()):
@@ -200,7 +185,7 @@ class _Check:
         if is_plain(right) and right.dim() == 2 and right.shape == wrong.shape and right.numel():
             changed = np.sum(to_numpy(right).argmax(1) != to_numpy(wrong).argmax(1))
             message += f", and the top score changes place in {changed} of {len(right)} rows"
-        yield Finding(code="differs-from-eval", layer=self._name, message=message, remedy=CALL_EVAL)
+        yield _finding("differs-from-eval", self._name, message, CALL_EVAL)
 
 
 def _run(model: nn.Module, example: Example) -> Outputs:
@@ -209,14 +194,14 @@ def _run(model: nn.Module, example: Example) -> Outputs:
 
 
 def _try_to_run(model: nn.Module, example: Example) -> Outputs:
-    """Gives no outputs if the model fails: nobody promised that it takes this input or mode."""
+    """Give no outputs if the model fails: nobody promised that it takes this input or mode."""
     with suppress(Exception), isolated():
         return _run(model, example)
     return {}
 
 
 def _with_other_neighbours(example: Example) -> Example:
-    """Keeps the first sample and changes the others. Integers may be indices, so they only move."""
+    """Keep the first sample and change the others. Integers may be indices, so they only move."""
     size = example.batch_size
     generator = torch.Generator().manual_seed(0)
     has_floats = any(x.is_floating_point() and is_batched(x, size) for x in example.tensors)
@@ -233,7 +218,7 @@ def _with_other_neighbours(example: Example) -> Example:
 
 
 def _difference(first: Outputs, second: Outputs) -> str | None:
-    """Describes the first output that differs by more than rounding, if there is one."""
+    """Describe the first output that differs by more than rounding, if there is one."""
     # By position, because train mode may add outputs, as Inception's does.
     for (name, tensor), other in zip(first.items(), second.values(), strict=False):
         values = to_numpy(tensor).astype(float)

@@ -3,13 +3,15 @@
 A torch function mode sees norms and dropout before they run, also in compiled and exported models.
 It belongs to one thread and nests by itself. Other layers that depend on the mode, such as
 stochastic depth, are known by the random numbers that they have drawn when they return.
+
+An *effect* is what a layer does only in training, as a phrase such as "drops random values".
 """
 
 import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FrameType
 from typing import Any
 
 import torch
@@ -33,22 +35,17 @@ from bnfold.torch.model.training import (
 def require_eval() -> Iterator[None]:
     thread = threading.get_ident()
 
-    def on_call(args: tuple[Any, ...], *_: Any) -> hooks.After | None:
+    def refuse_random_draws(args: tuple[Any, ...], *_: Any) -> hooks.Observing:
         module = args[0]
         module_class: Any = type(module)
-        is_guarded = threading.get_ident() == thread and module.training
-        if not is_guarded or not effects.reads_mode(module_class):
-            return None
-        states = effects.generator_states()
-
-        def after(result: Any) -> None:
+        if threading.get_ident() == thread and module.training and effects.reads_mode(module_class):
+            states = effects.generator_states()
+            result = yield  # the module runs here
             if result is not hooks.FAILED and effects.generator_states() != states:
                 path = _path_of(module, _running_modules())
                 raise TrainingModeError([in_training(path, module, effects.DRAWS)])
 
-        return after
-
-    with hooks.MODULE_CALL.observed_by(on_call), _FunctionGuard():
+    with hooks.MODULE_CALL.observed_by(refuse_random_draws), _FunctionGuard():
         yield
 
 
@@ -70,6 +67,7 @@ class _FunctionGuard(TorchFunctionMode):
 
 
 def _effect(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> str | None:
+    """The effect of one call of a norm, dropout, attention or RNN function, by its arguments."""
     if hasattr(func, "__code__"):  # a function of torch.nn.functional
         arguments = dict(zip(func.__code__.co_varnames, args, strict=False))
         return effects.functional_effect(name, arguments | kwargs)
@@ -86,7 +84,7 @@ def _effect(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> str | No
 
 
 def _refuse(name: str, effect: str | None) -> None:
-    """Raises, unless the running module shows that the call has nothing to do with training."""
+    """Raise, unless the running module shows that the call has nothing to do with training."""
     running = _running_modules()
     module = running[0] if running else None
     if module is not None:
@@ -107,12 +105,9 @@ def _refuse(name: str, effect: str | None) -> None:
 
 def _running_modules() -> list[nn.Module]:
     """The modules whose methods are on Python's stack, the innermost first."""
-    modules = []
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_varnames[:1] == ("self",):
-            modules.append(frame.f_locals.get("self"))
-        frame = frame.f_back
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    methods = (frame for frame in frames if frame.f_code.co_varnames[:1] == ("self",))
+    modules = (frame.f_locals.get("self") for frame in methods)
     return [module for module in modules if isinstance(module, nn.Module)]
 
 

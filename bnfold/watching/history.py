@@ -1,0 +1,274 @@
+"""Follow each call of a model to the backward pass and the optimizer step that it leads to.
+
+The watcher reports three events: a `ModelCall` has returned, with the layers that ran in each mode;
+a backward pass starts; an optimizer has stepped. A call that may be a mistake is added to the
+`Candidate` for its call stack, which later gives the verdict.
+
+Autograd numbers its nodes in order, so a call owns a range of numbers, and a backward pass reaches
+the call if it reaches a node in that range. No tensor is kept, so memory is freed as usual.
+"""
+
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Iterable
+from itertools import combinations
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from bnfold.mode_checks import private
+from bnfold.torch.model.private import NormBase
+from bnfold.torch.model.training import UPDATES_STATISTICS
+from bnfold.watching.candidates import (
+    Candidate,
+    Exported,
+    InTrainMode,
+    Progress,
+    Recomputed,
+    TrainedInEvalMode,
+)
+from bnfold.watching.modes import ModeChange, ModelCall, ModuleRecord
+from bnfold.watching.stacks import Stack
+
+# A call waits this many backward passes for its gradient, or for the step that updates its model.
+_PATIENCE = 8
+_MAX_WAITING = 10_000
+# More modules than this in one backward pass are the layers of one model, and no adversaries.
+_MAX_ADVERSARIES = 12
+
+_Kind = TypeVar("_Kind", bound=Candidate)
+
+
+class History:
+    """What one process has done. Each event returns the candidate that it added to, if any."""
+
+    def __init__(self, is_block: bool) -> None:
+        self.progress = Progress(is_block)
+        self.candidates: dict[tuple[object, ...], Any] = {}
+        self.calls = 0
+        self.optimizer_steps = 0
+        self.unwatched: set[str] = set()  # the kinds of code that ran out of the watcher's sight
+        self._backward_passes = 0
+        self._rounds = 0  # in one round, each optimizer steps at most once
+        self._stepped_in_round: set[int] = set()
+        self._awaiting_gradient: deque[tuple[ModelCall, InTrainMode | None]]
+        self._awaiting_gradient = deque(maxlen=_MAX_WAITING)
+        self._awaiting_step: deque[tuple[ModelCall, ModuleRecord, ModeChange | None]]
+        self._awaiting_step = deque(maxlen=_MAX_WAITING)
+        self._turns: dict[tuple[ModuleRecord, ModuleRecord], tuple[int, int]] = {}
+
+    def _add(self, kind: type[_Kind], call: ModelCall, layer: ModuleRecord, effect: str) -> _Kind:
+        """Count the call in the candidate of its stack, which is made at the first call."""
+        key = kind, call.stack, call.has_grad, call.root.name
+        if key not in self.candidates:
+            change = layer.change
+            if change and change.training == (kind is TrainedInEvalMode):
+                change = None  # the flag was assigned since, as Lightning does after a validation
+            description = f"{_describe(layer, call.root)} {effect}"
+            self.candidates[key] = kind(
+                self.progress, call.stack, call.root, description, change, layer.was_trained
+            )
+        candidate: _Kind = self.candidates[key]
+        candidate.calls += 1
+        return candidate
+
+    def _in_train_mode(self) -> list[InTrainMode]:
+        return [each for each in self.candidates.values() if isinstance(each, InTrainMode)]
+
+    def _weights_unchanged(self) -> list[InTrainMode]:
+        sampled = [each for each in self._in_train_mode() if each.first_weights]
+        return [each for each in sampled if not each.weights_change]
+
+    def on_return(self, call: ModelCall, result: Any) -> Candidate | None:
+        self.calls += 1
+        call.step = self.optimizer_steps
+        call.backward_passes = self._backward_passes
+        call.end_node = private.next_node_number() if call.has_grad else call.first_node
+        # The root counts too: in eval mode, a fused kernel may run in place of its layers.
+        layers = call.root, *call.in_train_mode, *call.in_eval_mode
+        call.changes = {layer.change for layer in layers if layer.change}
+        for change in call.changes:
+            first = change.first_call or call
+            change.first_call = first
+            change.is_kept |= first.stack is call.stack and first.step < call.step
+        for layer in call.in_train_mode:
+            layer.last_call_in_train_mode = call
+        left = next((each for each in call.in_train_mode if not call.means_train_mode(each)), None)
+        if call.in_train_mode and left is None:
+            call.stack.was_deliberate = True
+
+        if call.stack.exporter:
+            exported = left and self._add(Exported, call, left, call.in_train_mode[left])
+            if exported:
+                exported.calls = 1  # an exporter may run the model several times
+            return exported
+        candidate = None
+        if left and not call.has_gradient and not _needs_train_mode(call, result):
+            candidate = self._add(InTrainMode, call, left, call.in_train_mode[left])
+            candidate.add_call(call, left)
+        if call.end_node > call.first_node:
+            self._awaiting_gradient.append((call, candidate))
+        return candidate
+
+    def on_recomputation(self, call: ModelCall) -> Candidate | None:
+        """A call inside a backward pass. It is reported where its first run was."""
+        _mark_as_trained(call)  # its first run may have built no graph
+        for layer, effect in call.in_train_mode.items():
+            first = layer.last_call_in_train_mode
+            updates = effect == UPDATES_STATISTICS and getattr(layer.module(), "momentum", 1) != 0
+            if updates and first and not first.was_recomputed:
+                first.was_recomputed = True
+                effect = "updates its running statistics twice in each step"
+                return self._add(Recomputed, first, layer, effect)
+        return None
+
+    def on_backward(self, outputs: Iterable[Any], stack: Stack, reaches_weights: bool) -> None:
+        """`reaches_weights` is False for `autograd.grad`, which only returns its gradients."""
+        for each in self._in_train_mode():
+            each.end_streak()
+        self._backward_passes += 1
+        self.progress.steps = self._rounds or self._backward_passes
+        if not self.progress.backward_frames.issuperset(stack.frames):
+            self.progress.backward_frames |= set(stack.frames)
+
+        numbers = _node_numbers(outputs) if self._awaiting_gradient else []
+        models: dict[ModuleRecord, None] = {}
+        for _ in range(len(self._awaiting_gradient)):
+            call, candidate = self._awaiting_gradient.popleft()
+            if bisect_left(numbers, call.first_node) < bisect_left(numbers, call.end_node):
+                models[call.root] = None
+                if candidate and not call.has_gradient:
+                    candidate.with_gradient += 1
+                call.has_gradient = True
+                if reaches_weights:
+                    self._on_training(call)
+                    continue
+            if self._is_recent(call):
+                self._awaiting_gradient.append((call, candidate))
+        for model in models:
+            model.gradients += 1
+        self._count_turns([model for model in models if model.has_weights])
+
+    def _is_recent(self, call: ModelCall) -> bool:
+        return self._backward_passes - call.backward_passes < _PATIENCE
+
+    def _on_training(self, call: ModelCall) -> None:
+        """The call's weights get gradients. If it ran in eval mode, wait for a step to use them."""
+        _mark_as_trained(call)
+        for change in call.changes:
+            change.led_to_training |= not change.training and change.first_call is call
+        left = None
+        for layer, passes_gradient in call.in_eval_mode.items():
+            layer.is_frozen |= call.means_eval_mode(layer)
+            if passes_gradient and not layer.is_frozen:
+                left = left or layer
+        if left:
+            self._awaiting_step.append((call, left, left.change))
+        if isinstance(call.root.module(), torch.jit.ScriptModule | torch.fx.GraphModule):
+            # The graph was exported in order to be trained, as for quantization.
+            for key in [key for key in self.candidates if key[0] is Exported]:
+                del self.candidates[key]
+
+    def _count_turns(self, models: list[ModuleRecord]) -> None:
+        """A discriminator runs after its generator, and also has backward passes of its own."""
+        if len(models) > _MAX_ADVERSARIES:
+            return
+        for first, second in combinations(models, 2):
+            lead = second.gradients - first.gradients
+            last_lead, turns = self._turns.get((first, second), (0, 0))
+            if lead > last_lead:
+                turns += 1
+            self._turns[first, second] = lead, turns
+            if turns > 1:
+                first.is_adversarial = second.is_adversarial = True
+
+    def on_step(self, optimizer: torch.optim.Optimizer) -> Candidate | None:
+        self.progress.has_optimizer = True
+        self.optimizer_steps += 1
+        if not self._stepped_in_round or id(optimizer) in self._stepped_in_round:
+            self._stepped_in_round.clear()
+            self._rounds += 1
+            self.progress.steps = self._rounds
+        self._stepped_in_round.add(id(optimizer))
+
+        unchanged = [each for each in self._weights_unchanged() if each.model.gradients]
+        if not unchanged and not self._awaiting_step:
+            return None
+        groups = optimizer.param_groups
+        updated = {id(p) for group in groups for p in group["params"] if p.requires_grad}
+        for each in unchanged:
+            each.weights_change = _holds_any(each.model, updated)
+        found = None
+        for _ in range(len(self._awaiting_step)):
+            call, layer, change = self._awaiting_step.popleft()
+            if layer.change is not change or layer.is_frozen:
+                continue  # the mode was set again before this step, as after an adversarial attack
+            if _holds_any(change.target if change else call.root, updated):
+                effect = "was off" if layer.is_standard else "drew no random numbers"
+                if isinstance(layer.module(), NormBase):
+                    effect = "kept its old statistics"
+                found = self._add(TrainedInEvalMode, call, layer, effect)
+                found.is_repeated |= layer.change is not found.change
+            elif self._is_recent(call):
+                self._awaiting_step.append((call, layer, change))
+        return found
+
+    def on_end(self, has_failed: bool) -> None:
+        self.progress.has_ended = not has_failed
+        if has_failed and self.progress.is_block:
+            self.progress.has_optimizer = True  # one may have been made before the block
+        for each in self._weights_unchanged():
+            each.compare_weights(each.model.module())
+        learns = any(each.with_gradient and each.weights_change for each in self._in_train_mode())
+        if learns and not self.optimizer_steps:
+            self.unwatched.add("training in eval mode without a torch.optim optimizer")
+
+
+def _needs_train_mode(call: ModelCall, result: Any) -> bool:
+    """Whether the call does what only train mode can, without training the model."""
+    for layer in call.in_train_mode:
+        norm = layer.module()
+        if isinstance(norm, NormBase) and norm.momentum in (None, 1):
+            return True  # its statistics are measured anew, as by `update_bn`
+    if type(result) is not dict or not result:
+        return False
+    # A detector returns its losses only in train mode, so it needs that for its validation loss.
+    return all(isinstance(value, Tensor) and value.dim() == 0 for value in result.values())
+
+
+def _mark_as_trained(call: ModelCall) -> None:
+    for layer in call.in_train_mode:
+        layer.was_trained = True
+        if layer.change:
+            layer.change.led_to_training = layer.change.stack.led_to_training = True
+
+
+def _holds_any(record: ModuleRecord, weight_ids: set[int]) -> bool:
+    module = record.module()
+    return module is not None and not weight_ids.isdisjoint(map(id, module.parameters()))
+
+
+def _describe(layer: ModuleRecord, root: ModuleRecord) -> str:
+    """The layer's class and its path in the model, as in "BatchNorm2d 'stem.1'"."""
+    module = layer.module()
+    model = root.module()
+    if module is None or model is None:
+        return "a layer that is made in each call"
+    path = next((path for path, inner in model.named_modules() if inner is module), "")
+    path = ".".join(part for part in path.split(".") if part not in private.WRAPPED_MODULES)
+    name = type(module).__name__
+    return f"{name} '{path}'" if path else name
+
+
+def _node_numbers(outputs: Iterable[Any]) -> list[int]:
+    """The sorted numbers of the autograd nodes that lead to these tensors or gradient edges."""
+    starts = (output.grad_fn if isinstance(output, Tensor) else output.node for output in outputs)
+    pending = [node for node in starts if node is not None]
+    found = set(pending)
+    while pending:
+        for node, _ in pending.pop().next_functions:
+            if node is not None and node not in found:
+                found.add(node)
+                pending.append(node)
+    return sorted(map(private.node_number, found))
