@@ -60,6 +60,7 @@ def redirect_functions(model: nn.Module, memo: Mapping[int, Any]) -> None:
 
 def _take_apart(item: Any) -> tuple[Sequence[Any], Callable[..., Any]]:
     """The parts through which an object can reach a model, and what builds it from such parts."""
+    parts: Sequence[Any]
     match item:
         case FunctionType():
             keywords = tuple((item.__kwdefaults__ or {}).items())
