@@ -12,13 +12,15 @@ In either case the norm becomes a `clone`.
 
 import torch
 
-from bnfold.core.graph import Value
 from bnfold.torch.forwards import FORMATS
-from bnfold.torch.lift import table, weighted
-from bnfold.torch.trace.calls import Call, Memory, Trace
+from bnfold.torch.lift import layers, table
+from bnfold.torch.trace.calls import Activation, Call, Memory, Trace
 
 _MAY_ALIAS = frozenset({"reshape", "reshape_as", "flatten", "contiguous", "to", "type_as"})
 """Operators that copy at some sizes and return a view at others."""
+
+_STRICT_VIEWS = frozenset({"view", "view_as", "_unsafe_view", "as_strided", "view_as_complex"})
+"""Views that fail, or mean something else, when their input has other strides."""
 
 _ANY_LAYOUT = frozenset({"matmul", "bmm", "contiguous"})
 """Like a layer, these take any strides and do not hand them on."""
@@ -42,12 +44,12 @@ def needed_copies(trace: Trace, norms: list[list[Call]]) -> dict[Call, str]:
         if not is_norm and not (call.name in _MAY_ALIAS and call.inputs):
             continue
         last = last_calls.get(call, call)
-        source = trace.facts[call.inputs[0]].memory
-        result = trace.facts[last.outputs[0]].memory
+        source = call.inputs[0].memory
+        result = last.outputs[0].memory
         before = aliases.setdefault(source, [source])
         after = aliases.setdefault(result, [result])
         if is_norm:
-            layout = _needed_layout(trace, call.inputs[0], last.outputs[0])
+            layout = _needed_layout(call.inputs[0], last.outputs[0])
             if layout or _clobbers(before, after, last.time) or _clobbers(after, before, last.time):
                 copies[call] = layout or "preserve_format"
                 continue
@@ -67,11 +69,11 @@ def _clobbers(written: list[Memory], needed: list[Memory], since: int) -> bool:
     return any(memory.is_external or memory.last_read >= min(times) for memory in needed)
 
 
-def _needed_layout(trace: Trace, source: Value, result: Value) -> str | None:
+def _needed_layout(source: Activation, result: Activation) -> str | None:
     """The memory format of a norm's result, if a reader needs it and the norm's input lacks it."""
-    strides = trace.facts[result].strides
-    is_dense = trace.facts[source].strides == strides and not _may_have_gaps(trace, source)
-    if is_dense or not _layout_matters(trace, result):
+    strides = result.strides
+    is_dense = source.strides == strides and not _may_have_gaps(source)
+    if is_dense or not _layout_matters(result):
         return None
     shape = [size if isinstance(size, int) else 2 for size in result.shape or ()]
     sample = torch.empty_strided(shape, strides, device="meta")
@@ -79,12 +81,12 @@ def _needed_layout(trace: Trace, source: Value, result: Value) -> str | None:
     return next(dense, "preserve_format")
 
 
-def _may_have_gaps(trace: Trace, value: Value) -> bool:
+def _may_have_gaps(value: Activation) -> bool:
     """Whether it is a view such as a slice, which in a batch of one can look dense by chance."""
-    maker = trace.facts[value].maker
+    maker = value.maker
     while maker is not None and maker.inputs:
-        source = trace.facts[maker.inputs[0]]
-        if source.memory is not trace.facts[value].memory:
+        source = maker.inputs[0]
+        if source.memory is not value.memory:
             return False
         if not maker.writes and maker.name not in table.RESHAPES:
             return True
@@ -92,7 +94,7 @@ def _may_have_gaps(trace: Trace, value: Value) -> bool:
     return False
 
 
-def _layout_matters(trace: Trace, start: Value) -> bool:
+def _layout_matters(start: Activation) -> bool:
     """Whether a later reader depends on the value's strides, which most operators hand on."""
     stack = [start]
     seen = {start}
@@ -100,10 +102,10 @@ def _layout_matters(trace: Trace, start: Value) -> bool:
         value = stack.pop()
         if value.pinned or value.fixed:
             return True
-        for reader in trace.facts[value].readers:
-            if reader.name in table.STRICT_VIEWS or reader.is_hidden or "::" in reader.name:
+        for reader in value.users:
+            if reader.name in _STRICT_VIEWS or reader.is_hidden or "::" in reader.name:
                 return True
-            if weighted.layer_operands(reader) is None and reader.name not in _ANY_LAYOUT:
+            if layers.layer_operands(reader) is None and reader.name not in _ANY_LAYOUT:
                 stack += [output for output in reader.outputs if output not in seen]
                 seen.update(reader.outputs)
     return False

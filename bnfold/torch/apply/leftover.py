@@ -7,13 +7,13 @@ import torch
 from bnfold.core.ops import Affine
 from bnfold.core.plan import Kept
 from bnfold.options import Leftover
-from bnfold.torch.lift.weighted import NORMS
-from bnfold.torch.trace.calls import Trace, rank
+from bnfold.torch.lift.affines import NORMS
+from bnfold.torch.trace.calls import rank
 
 _MAX_SPATIAL = 3
 
 
-def module_spec(kept: Kept, form: Leftover, trace: Trace) -> dict[str, Any] | None:
+def module_spec(kept: Kept, form: Leftover) -> dict[str, Any] | None:
     """Describe what replaces the norm: a convolution if its channels come second, or Mul and Add.
 
     `form` is the user's choice, "conv" or "affine". The result gives the type and sizes of the new
@@ -27,7 +27,7 @@ def module_spec(kept: Kept, form: Leftover, trace: Trace) -> dict[str, Any] | No
         return None
     first_call = nodes[0].source[0]  # A node's source lists the recorded operators behind it.
     # The scale and shift are stored in the input's type, so they must fit in it.
-    largest = torch.finfo(trace.facts[first_call.inputs[0]].dtype).max
+    largest = torch.finfo(first_call.inputs[0].dtype).max
     if not max(abs(op.scale).max(), abs(op.shift).max()) <= largest:
         return None
     axis, channels = op.channels

@@ -5,7 +5,7 @@ from typing import Any
 from bnfold.core.graph import Node
 from bnfold.core.layer import Layer
 from bnfold.core.plan import Merge, NotMerged
-from bnfold.torch.trace.calls import Call, Trace
+from bnfold.torch.trace.calls import Activation, Call
 
 
 def calls_of(nodes: list[Node]) -> list[Call]:
@@ -23,29 +23,28 @@ def check_padding(layer: Layer) -> None:
             raise NotMerged("one layer would need uneven padding")
 
 
-def check_own_writes(merge: Merge, trace: Trace) -> None:
+def check_own_writes(merge: Merge) -> None:
     """Raise `NotMerged` if an operator that goes writes to memory that outlives the merge."""
-    facts = trace.facts
     calls = calls_of(merge.replaced)
-    own = {facts[call.outputs[0]].memory for call in calls if not call.writes}
-    own -= {facts[value].memory for value in merge.inputs if value in facts}  # a slice is a view
-    if any(call.writes and facts[call.outputs[0]].memory not in own for call in calls):
+    own = {call.outputs[0].memory for call in calls if not call.writes}
+    # A slice is a view of its input.
+    own -= {value.memory for value in merge.inputs if isinstance(value, Activation)}
+    if any(call.writes and call.outputs[0].memory not in own for call in calls):
         raise NotMerged("they write in place to a tensor that is not their own")
 
 
-def check_writable(merge: Merge, trace: Trace) -> None:
+def check_writable(merge: Merge) -> None:
     """Raise `NotMerged` unless one layer of a module can take the place of the merged operators."""
     if not merge.is_one_layer:
         raise NotMerged("they would need more than one new layer")
     assert isinstance(merge.layer.op, Layer)
     check_padding(merge.layer.op)
-    check_own_writes(merge, trace)
-    facts = trace.facts
+    check_own_writes(merge)
     calls = calls_of(merge.replaced)
     for value in merge.remainder.inputs[1:] if merge.remainder else []:
-        if value not in facts:
+        if not isinstance(value, Activation):
             raise NotMerged("a constant is added with them")
-        if any(facts[value].time < time <= calls[-1].time for time in facts[value].memory.writes):
+        if any(value.time < time <= calls[-1].time for time in value.memory.writes):
             raise NotMerged("another operand of their sum is overwritten before the sum ends")
 
 

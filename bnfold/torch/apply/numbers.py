@@ -14,14 +14,14 @@ from bnfold.core.arrays import Array, to_vector
 from bnfold.core.layer import Layer
 from bnfold.core.negligible import has_tiny
 from bnfold.core.ops import Affine, Role
-from bnfold.torch.lift import one_sided, weighted
+from bnfold.torch.lift import affines, layers, one_sided
 from bnfold.torch.model.tensors import channels_last, is_channels_last, to_numpy
 from bnfold.torch.trace.calls import Call, Constant, Slot
 
 
 def stored_tensor(call: Call) -> Tensor:
     """The call's largest stored tensor. New tensors take their device and memory format from it."""
-    operands = weighted.layer_operands(call)
+    operands = layers.layer_operands(call)
     constant: Constant = operands.weight if operands else call.constants[0]
     return min(constant.slots, key=lambda slot: (-slot.tensor.numel(), slot.name)).tensor
 
@@ -29,7 +29,7 @@ def stored_tensor(call: Call) -> Tensor:
 def has_idle_dilation(call: Call) -> bool:
     """Whether it is a dilated 1×1 convolution, to which PyTorch may add a bias very slowly."""
     is_transposed = "transpose" in call.name or call.named.get("transposed")
-    if call.name not in weighted.CONVOLUTIONS or is_transposed:
+    if call.name not in layers.CONVOLUTIONS or is_transposed:
         return False
     is_pointwise = set(call.named["weight"].shape[2:]) == {1}
     return is_pointwise and bool(np.any(np.array(call.named["dilation"]) != 1))
@@ -90,11 +90,9 @@ def norm_parts(op: Affine, call: Call) -> dict[str, Tensor]:
         # This is the γ and β of a LayerNorm or the like, which stores no statistics.
         return {"weight": store("weight", op.scale), "bias": store("bias", op.shift)}
     assert op.channels is not None
-    epsilon = weighted.epsilon_of(call)
+    epsilon = affines.epsilon_of(call)
     count = op.channels[1]
-    mean, variance = (
-        weighted.numbers(call.named[part]) for part in ("running_mean", "running_var")
-    )
+    mean, variance = (call.named[part].numbers() for part in ("running_mean", "running_var"))
     if op.statistics is not None:  # They describe the input as it is after the fold.
         limit = torch.finfo(call.named["running_var"].slot.tensor.dtype)
         mean = np.clip(op.statistics.mean, limit.min, limit.max)

@@ -15,14 +15,13 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from torch import nn
 
-from bnfold.core.graph import Value
 from bnfold.core.reasons import Reason
 from bnfold.torch.blocks.ports import Side
 from bnfold.torch.blocks.uses import Uses
-from bnfold.torch.lift import one_sided, weighted
+from bnfold.torch.lift import layers, one_sided
 from bnfold.torch.model.private import NormBase
 from bnfold.torch.model.tensors import own_tensors, paths_around
-from bnfold.torch.trace.calls import Call, Frame, Slot
+from bnfold.torch.trace.calls import Activation, Call, Frame, Slot
 from bnfold.torch.trace.record import Recording
 from bnfold.torch.trace.scratch import LAYERS
 
@@ -62,7 +61,7 @@ class BlockRule:
 
     def lift_marks(self) -> None:
         """Undo the rule, to see what an exported program would fold."""
-        for value in self._trace.facts:
+        for value in self._trace.activations:
             value.fixed = None
             if value.pinned is Reason.BLOCK:
                 value.pinned = None
@@ -72,10 +71,10 @@ class BlockRule:
         self._trace.states_sizes = True
         self.is_lifted = True
 
-    def _end_merges_at(self, inputs: Iterable[Value]) -> None:
+    def _end_merges_at(self, inputs: Iterable[Activation]) -> None:
         """A merge of a block's branches starts at their input, and takes in nothing before it."""
         for value in inputs:
-            if len(self._trace.facts[value].readers) > 1:
+            if len(value.users) > 1:
                 value.pinned = value.pinned or Reason.BLOCK
 
     def _where_folds_can_be(self, with_other_norms: bool) -> set[str]:
@@ -91,22 +90,21 @@ class BlockRule:
         blocks = set(map(self.block_around, norms))
         return {path for path in self._modules if self.block_around(path) in blocks}
 
-    def _inputs_of_last_layers(self) -> Iterator[Value]:
+    def _inputs_of_last_layers(self) -> Iterator[Activation]:
         """A layer is a last one if no other lies between it and a result of the model."""
-        facts = self._trace.facts
-        pending = [value for value in facts if value.pinned is Reason.BOUNDARY]
+        pending = [value for value in self._trace.activations if value.pinned is Reason.BOUNDARY]
         seen = set(pending)
         for value in pending:
-            call = facts[value].maker
+            call = value.maker
             if call is None:
                 continue
-            if weighted.layer_operands(call) or call.name in one_sided.LAYERS:
+            if layers.layer_operands(call) or call.name in one_sided.LAYERS:
                 yield from self._inputs_of_layer(call)
             else:
                 pending += [source for source in call.inputs if source not in seen]
                 seen.update(call.inputs)
 
-    def _inputs_of_layer(self, call: Call) -> Iterator[Value]:
+    def _inputs_of_layer(self, call: Call) -> Iterator[Activation]:
         yield from call.inputs
         for frame in call.frame.lineage():  # people replace a wrapper around it just as well
             if not frame.path or frame.path in self.blocks:
@@ -133,19 +131,19 @@ class BlockRule:
                         value for call in calls for value in (*call.inputs, *call.outputs)
                     )
 
-    def _mark_unsteady(self, values: Iterable[Value]) -> None:
+    def _mark_unsteady(self, values: Iterable[Activation]) -> None:
         for value in values:
             value.fixed = value.fixed or Reason.OTHER_PATH
-            self._trace.facts[value].is_unsteady = True
-            self._trace.facts[value].memory.may_be_written = True
+            value.is_unsteady = True
+            value.memory.may_be_written = True
 
 
-def _fix(values: Iterable[Value], reason: Reason) -> None:
+def _fix(values: Iterable[Activation], reason: Reason) -> None:
     for value in values:
         value.fixed = value.fixed or reason
 
 
-def _own_values(frame: Frame) -> list[Value]:
+def _own_values(frame: Frame) -> list[Activation]:
     """The values that a module's own code handles."""
     values = [value for item in frame.items for value in (*item.inputs, *item.outputs)]
     return [*frame.inputs, *values, *frame.outputs]

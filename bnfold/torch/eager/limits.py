@@ -15,9 +15,9 @@ from bnfold.core.reasons import Reason
 from bnfold.options import FoldOptions
 from bnfold.torch.blocks.rule import BlockRule
 from bnfold.torch.eager.programs import Action, Programs, Writer, skip
-from bnfold.torch.lift import one_sided, weighted
+from bnfold.torch.lift import affines, layers, one_sided
 from bnfold.torch.lift.graph import Identity
-from bnfold.torch.lift.weighted import Operands
+from bnfold.torch.lift.layers import Operands
 from bnfold.torch.model.private import BatchNorm
 from bnfold.torch.model.tensors import join, paths_around, unsaved_names
 from bnfold.torch.modules import StandIn
@@ -34,7 +34,7 @@ def kept_modules(model: nn.Module, options: FoldOptions) -> set[str]:
 def added_slot(call: Call) -> Slot | None:
     """The stored `b` of `x + b`."""
     is_plain_sum = call.name == "add" and call.named["alpha"] == 1 and len(call.constants) == 1
-    return weighted.vector_slot(call.constants[0]) if is_plain_sum else None
+    return affines.vector_slot(call.constants[0]) if is_plain_sum else None
 
 
 def is_batch_norm(op: Op) -> bool:
@@ -109,8 +109,8 @@ class ModuleLimits:
         call = calls[0]
         path = call.frame.path
         kind = type(self._recording.modules[path]).__name__ if path else call.name
-        operands = weighted.layer_operands(call)
-        weight = weighted.weight_slot(operands.weight) if operands else None
+        operands = layers.layer_operands(call)
+        weight = layers.weight_slot(operands.weight) if operands else None
         if weight is not None:
             name = weight.name.removesuffix(".weight")
             return Identity(name, kind if name == path else call.name, weight)
@@ -127,7 +127,7 @@ class ModuleLimits:
     def is_kept(self, call: Call) -> bool:
         if not self._options.keep:
             return False
-        if call.name in weighted.NORMS and self._options.keeps(self.identify([call], True).name):
+        if call.name in affines.NORMS and self._options.keeps(self.identify([call], True).name):
             return True
         holders = {slot.owner for slot in slots_of([call])}
         return not self._kept.isdisjoint({call.frame.path, *holders})
@@ -137,7 +137,7 @@ class ModuleLimits:
         return None if self._rule.unsteady_slots.isdisjoint(slots) else Reason.OTHER_PATH
 
     def layer_access(self, call: Call, operands: Operands) -> BiasSlot | Reason:
-        weight = weighted.weight_slot(operands.weight)
+        weight = layers.weight_slot(operands.weight)
         bias = slot_of(operands.bias)
         if weight is None or (bias is None and operands.bias is not None):
             return Reason.DYNAMIC_WEIGHTS
@@ -168,11 +168,10 @@ class ModuleLimits:
             return BiasSlot.NONE
         return BiasSlot.FREE if "bias" in calls[0].named else BiasSlot.OPERATOR
 
-    def folds_arithmetic(self, calls: list[Call]) -> bool:
-        """Only if it is all that its module does. One operator is not worth a block's class."""
-        return bool(calls[0].frame.path) and calls[0].frame.items == calls
-
     def affine_access(self, calls: list[Call], op: Affine) -> Holds | Reason:
+        is_whole_module = calls[0].frame.path and calls[0].frame.items == calls
+        if op.role is not Role.BATCH_NORM and not is_whole_module:
+            return Reason.OWN_CODE  # one operator of plain arithmetic is not worth a block's class
         owner = self.identify(calls, is_norm=True).owner
         if owner not in self._norms:
             self._norms[owner] = self._norm_access(calls)
@@ -204,8 +203,8 @@ class ModuleLimits:
         removed = [slot for slot in own if all(frame.path == host for frame in slot.seen_in)]
         if all(slot.name in self._unsaved for slot in removed):
             return Reason.UNSAVED  # one of them must stay, in a wrong shape
-        parts = {slot_of(calls[0].named.get(part)) for part in weighted.NORM_PARTS}
-        holds_all = len(parts.intersection(own)) == len(weighted.NORM_PARTS)
+        parts = {slot_of(calls[0].named.get(part)) for part in affines.NORM_PARTS}
+        holds_all = len(parts.intersection(own)) == len(affines.NORM_PARTS)
         return Holds.BOTH if holds_all else Holds.NOTHING
 
     def _counterparts(self, calls: list[Call], frame: Frame) -> list[Call]:
@@ -255,11 +254,11 @@ class ModuleLimits:
 
 def _wiring(call: Call) -> tuple[object, ...] | None:
     """Which tensors a layer's call reads, and how. Calls share an edit only if this is equal."""
-    operands = weighted.layer_operands(call)
+    operands = layers.layer_operands(call)
     if operands is None or call.is_hidden or call.inputs != [operands.source]:
         return None
     layout = call.name, call.named.get("groups"), call.named.get("transposed")
-    weight = weighted.weight_slot(operands.weight), slot_of(operands.weight)
+    weight = layers.weight_slot(operands.weight), slot_of(operands.weight)
     return *layout, *weight, slot_of(operands.bias), operands.bias is None
 
 

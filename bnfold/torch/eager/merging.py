@@ -7,7 +7,7 @@ from bnfold.core.plan import Merge, NotMerged
 from bnfold.core.reasons import Reason
 from bnfold.torch.apply.merging import calls_of, check_writable
 from bnfold.torch.eager.programs import CALLS_DIFFER, Action, NotExpressible, Programs, Writer, skip
-from bnfold.torch.trace.calls import Call, Frame
+from bnfold.torch.trace.calls import Activation, Call, Frame
 
 
 def host_of(merge: Merge) -> Frame:
@@ -67,7 +67,7 @@ class MergeFilter:
         """Raises `NotMerged`, with the cause, where the module cannot be rewritten."""
         self._check_block_rule(merge)
         for site in merge.sites:
-            check_writable(site, self._trace)
+            check_writable(site)
         host = host_of(merge).path
         if host is None:
             raise NotMerged("they run outside any module's forward")
@@ -94,7 +94,7 @@ class MergeFilter:
             raise NotMerged(f"one layer cannot do all that they do. {way_on}")
         has_branches = any(isinstance(node.op, Sum) for node in merge.replaced)
         inner = [node.outputs[0] for node in merge.replaced[:-1]]
-        if any(self._trace.facts[value].is_unsteady for value in inner):
+        if any(isinstance(value, Activation) and value.is_unsteady for value in inner):
             raise NotMerged(f"other calls may use their results in another way. {way_on}")
         if not has_branches and any(value.fixed is Reason.LAST_LAYER for value in inner):
             raise NotMerged(f"they end in a last layer, which may be cut off. {way_on}")

@@ -16,7 +16,7 @@ from bnfold.torch.blocks import rule as block_rule
 from bnfold.torch.eager import modes
 from bnfold.torch.eager.limits import ModuleLimits, is_batch_norm
 from bnfold.torch.eager.merging import MergeFilter
-from bnfold.torch.lift import weighted
+from bnfold.torch.lift import layers
 from bnfold.torch.lift.graph import lift
 from bnfold.torch.lift.norm_affine import Fills, count_norms, split_norms
 from bnfold.torch.model.copies import copy_model, separate
@@ -67,7 +67,7 @@ class Planned:
         self.other_norms = count_norms(self.limits)
 
     def _lift(self, limits: ModuleLimits) -> Graph:
-        for value in limits.trace.facts:  # an earlier plan has linked them
+        for value in limits.trace.activations:  # an earlier plan has linked them
             value.producer = None
             value.readers = []
         graph = lift(limits)
@@ -115,7 +115,7 @@ def _accept(_merge: Merge) -> bool:
 
 
 def _is_layer(node: Node) -> bool:
-    return bool(node.source) and weighted.layer_operands(node.source[0]) is not None
+    return bool(node.source) and layers.layer_operands(node.source[0]) is not None
 
 
 def _unsafe_biases(plan: Plan) -> set[Slot]:
@@ -130,7 +130,7 @@ def _unsafe_biases(plan: Plan) -> set[Slot]:
     read_by_norms = {value for kept in norms for node in kept.calls for value in node.inputs}
     found = set()
     for node in filter(_is_layer, plan.edited):
-        operands = weighted.layer_operands(node.source[0])
+        operands = layers.layer_operands(node.source[0])
         assert operands is not None and isinstance(node.op, Layer)
         bias = slot_of(operands.bias)
         is_new = node.op.has_bias and (bias is None or bias.is_placeholder)

@@ -14,7 +14,7 @@ from torch import Tensor
 from bnfold.core.graph import Value
 from bnfold.torch.blocks.uses import Uses
 from bnfold.torch.forwards import FORMATS, OPERATORS, Program
-from bnfold.torch.lift import weighted
+from bnfold.torch.lift import layers
 from bnfold.torch.model.private import OpOverload
 from bnfold.torch.model.tensors import is_inside, paths_around
 from bnfold.torch.trace.calls import Call, Constant, Frame, rank
@@ -98,7 +98,7 @@ class Writer:
         self._actions = actions
         self._steps: list[dict[str, Any]] = []
         self._opened: list[Frame] = []
-        self.places = {value: place for place, value in enumerate(frame.inputs)}
+        self.places: dict[Value, int] = {value: n for n, value in enumerate(frame.inputs)}
         """The number by which the program knows each value."""
 
     def write(self) -> Program:
@@ -114,7 +114,7 @@ class Writer:
 
         # BatchNorm1d takes two or three axes. A Linear has the same channels only with two.
         norms = [call for call in self._frame.calls() if call in self._actions and call.constants]
-        norms = [call for call in norms if not weighted.layer_operands(call)]
+        norms = [call for call in norms if not layers.layer_operands(call)]
         if any(rank(call.outputs[0].shape) < 4 for call in norms):
             program["rank"] = rank(self._frame.inputs[0].shape)
         return program

@@ -20,10 +20,10 @@ from bnfold.torch.eager import merging
 from bnfold.torch.eager.limits import added_slot, replaced, with_bias
 from bnfold.torch.eager.programs import Action, Programs, adds_nothing
 from bnfold.torch.eager.recipe import CONVOLUTIONS, Recipe
-from bnfold.torch.lift import weighted
+from bnfold.torch.lift import layers
 from bnfold.torch.lift.norm_affine import Fills
 from bnfold.torch.model.tensors import join, paths_around
-from bnfold.torch.trace.calls import Call, slot_of, slots_of
+from bnfold.torch.trace.calls import Activation, Call, slot_of, slots_of
 
 
 class ModuleRewrite:
@@ -93,9 +93,9 @@ class ModuleRewrite:
             self.tensors.update(numbers.norm_slots(op, call))
 
     def _edit_layer(self, node: Node, op: Layer, call: Call) -> None:
-        operands = weighted.layer_operands(call)
+        operands = layers.layer_operands(call)
         assert operands is not None
-        weight = weighted.weight_slot(operands.weight)
+        weight = layers.weight_slot(operands.weight)
         assert weight is not None
         bias = slot_of(operands.bias)
         host = call.frame.path or ""
@@ -120,7 +120,7 @@ class ModuleRewrite:
 
     def _store_layer(self, node: Node, weight_name: str | None, bias_name: str | None) -> None:
         assert isinstance(node.op, Layer)
-        dtype = self._trace.facts[node.inputs[0]].dtype
+        dtype = node.source[0].inputs[0].dtype
         template = numbers.stored_tensor(node.source[0])
         if weight_name:
             self.tensors[weight_name] = numbers.layer_weight(node.op, dtype, template)
@@ -148,7 +148,8 @@ class ModuleRewrite:
             others = site.remainder.inputs[1:] if site.remainder else []
             self.saved[site.layer.source[0]] -= 1 + len(others)
             for value in others:  # it is now read where the sum ends
-                memory = self._trace.facts[value].memory
+                assert isinstance(value, Activation)
+                memory = value.memory
                 memory.last_read = max(memory.last_read, site.replaced[-1].source[-1].time)
 
     def _remove(self, norms: list[Node]) -> None:
@@ -170,7 +171,7 @@ class ModuleRewrite:
             self.saved[node.source[0]] -= 1
 
     def _respell(self, kept: Kept, form: Leftover) -> None:
-        spec = leftover.module_spec(kept, form, self._trace)
+        spec = leftover.module_spec(kept, form)
         if spec is None:
             return
         node = kept.calls[0]
@@ -186,7 +187,7 @@ class ModuleRewrite:
         scale = to_vector(node.op.scale, channels)
         if is_convolution:
             scale = scale.reshape(channels, 1, *spec["kernel"])
-        dtype = self._trace.facts[node.inputs[0]].dtype
+        dtype = node.source[0].inputs[0].dtype
         template = numbers.stored_tensor(next(call for call in node.source if call.constants))
         self.tensors[f"{path}.weight"] = numbers.as_tensor(scale, dtype, template)
         shift = to_vector(node.op.shift, channels)

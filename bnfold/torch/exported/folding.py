@@ -1,4 +1,12 @@
-"""Fold an exported program: trace, lift, plan, and apply to a draft."""
+"""Fold an exported program, then verify, time or save the result.
+
+The steps of a fold:
+
+1. Refuse what was exported in training mode, or convert it (`modes.py`).
+2. Copy the graph, and run the copy on an example to record a trace (`tracing.py`).
+3. Lift the trace to the planner's graph, and plan the folds and merges.
+4. Make those edits in the copy (`rewrite.py`).
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,30 +16,47 @@ from pathlib import Path
 from torch import nn
 from torch.export import ExportedProgram
 
-from bnfold.core.graph import Value
+from bnfold.core.graph import Graph, Node, Value
+from bnfold.core.ops import Opaque
 from bnfold.core.planner import plan_folds
+from bnfold.core.reasons import Reason
 from bnfold.errors import InputError
 from bnfold.options import FoldOptions, RunOptions
 from bnfold.report.summary import mode_and_norm_notes, summarise
 from bnfold.report.types import Count, Report, Timing, Verification
 from bnfold.torch.exported import modes
-from bnfold.torch.exported.draft import Draft
-from bnfold.torch.exported.limits import ExportedLimits
-from bnfold.torch.exported.nodes import operators
-from bnfold.torch.exported.rewrite import DraftRewrite
+from bnfold.torch.exported.editor import ProgramEditor
+from bnfold.torch.exported.limits import ExportedLimits, can_merge
+from bnfold.torch.exported.nodes import arguments, module_of, name_of, operators
+from bnfold.torch.exported.rewrite import apply_plan
 from bnfold.torch.exported.running import PROBES, as_module
 from bnfold.torch.exported.tracing import trace_exported
 from bnfold.torch.files import exporting
-from bnfold.torch.lift import weighted
+from bnfold.torch.lift import affines, layers
 from bnfold.torch.lift.graph import lift
-from bnfold.torch.lift.norm_affine import count_norms
+from bnfold.torch.lift.norm_affine import count_norms, split_norms
 from bnfold.torch.model.examples import Example
+from bnfold.torch.trace.calls import Activation
 from bnfold.torch.verify.folds import Region, verify_fold, with_forced_eval_note
 from bnfold.torch.verify.latency import time_models
 from bnfold.torch.verify.outputs import check_export
 
+_DECOMPOSED_NORMS = ("native_layer_norm", "native_group_norm")
+_NO_DECOMPOSED_NORMS = "norm_affine cannot read decomposed norms. Fold before run_decompositions()"
+_SUBGRAPHS = (
+    "Subgraphs are not folded. To be rid of those for no_grad, export inside torch.no_grad()."
+)
+
 
 class FoldedExported:
+    """A folded copy of a program, beside its source.
+
+    Attributes:
+        program: The folded copy.
+        model: What the user gets, which as a rule is `program`.
+        differs: False if the program was left as it was.
+    """
+
     def __init__(
         self, exported: ExportedProgram, examples: Sequence[Example], options: FoldOptions
     ) -> None:
@@ -42,74 +67,54 @@ class FoldedExported:
         modes.refuse_training(exported, options)
         self._source = exported
         self._examples = [example.fresh() for example in examples]
-        self._trace = trace = trace_exported(exported, self._examples[0])
+        self._editor = editor = ProgramEditor(exported)
+        trace = trace_exported(exported, self._examples[0], editor.graph)
+        if options.norm_affine and any(call.name in _DECOMPOSED_NORMS for call in trace.calls):
+            raise InputError(_NO_DECOMPOSED_NORMS)
 
-        limits = ExportedLimits(exported, trace, options)
+        limits = ExportedLimits(trace, options)
         graph = lift(limits)
         notes = mode_and_norm_notes(self._forced, count_norms(limits), options.norm_affine)
-        neutral = limits.split_norms(graph) if options.norm_affine else {}
-        if limits.add_unseen_norms(graph):
-            notes += (
-                "Subgraphs are not folded. "
-                "To be rid of those for no_grad, export inside torch.no_grad().",
-            )
-        layers = sum(weighted.layer_operands(call) is not None for call in trace.calls)
-        self.plan = plan = plan_folds(graph, options.for_planner(limits.can_merge))
-        self._draft = Draft(exported)
-        rewrite = DraftRewrite(self._draft, trace, plan, options.leftover, neutral)
-        self._rewritten = rewrite.rewritten
-        self.program = self._draft.finish()
+        fills = split_norms(graph, limits) if options.norm_affine else {}
+        if _add_norms_in_subgraphs(exported, graph):
+            notes += (_SUBGRAPHS,)
+        self.plan = plan = plan_folds(graph, options.for_planner(can_merge))
+        self._respelled = apply_plan(editor, trace, plan, options.leftover, fills)
+        self.program = editor.finish()
         self.model: ExportedProgram | nn.Module = self.program
+        self.differs = not plan.is_empty or bool(self._respelled) or bool(self._forced)
 
-        self.differs = not plan.is_empty or bool(self._rewritten) or bool(self._forced)
-        before = len(list(operators(self._given.graph_module)))
-        after = len(list(operators(self.program.graph_module)))
-        report = summarise(
-            "torch", plan, layers, Count(before=before, after=after), self._rewritten
-        )
+        layer_count = sum(layers.layer_operands(call) is not None for call in trace.calls)
+        counts = Count(before=len(operators(self._given)), after=len(operators(self.program)))
+        report = summarise("torch", plan, layer_count, counts, self._respelled)
         self.report: Report = replace(report, notes=(*notes, *report.notes))
 
     def verify(self, options: RunOptions) -> Verification:
         """Compare the programs at the first unchanged tensor after each fold."""
-        respelled = {kept.calls[0].outputs[0]: kept.calls[0].name for kept in self._rewritten}
+        respelled = {kept.calls[0].outputs[0]: kept.calls[0].name for kept in self._respelled}
         present = set(self.program.graph.nodes)
-        old_nodes = {}
-        new_nodes = {}
+        new_names = {}
         regions = {}
         for value, fold in (self.plan.edges | respelled).items():
-            name = self._node_name(value)
-            if name and value not in self.plan.changed and self._draft.current(name) in present:
-                old_nodes[name] = name
-                new_nodes[name] = self._draft.current(name).name
-                regions[f"{PROBES}.{name}"] = Region(fold, value.precision, ends_fold=True)
+            if not isinstance(value, Activation) or not value.maker or value in self.plan.changed:
+                continue
+            node = self._editor.current(value.source)
+            if node in present:
+                new_names[value.source.name] = node.name
+                path = f"{PROBES}.{value.source.name}"
+                regions[path] = Region(fold, value.precision, ends_fold=True)
 
-        source = partial(as_module, self._source, old_nodes)
-        folded = partial(as_module, self.program, new_nodes)
+        source = partial(as_module, self._source, {name: name for name in new_names})
+        folded = partial(as_module, self.program, new_names)
         result = verify_fold(source, folded, regions, self._examples, options)
         if self._forced:
             models = as_module(self._given), as_module(self.program)
             return with_forced_eval_note(result, *models, self._examples[0])
         return result
 
-    def _node_name(self, value: Value) -> str | None:
-        maker = self._trace.facts[value].maker if value in self._trace.facts else None
-        if maker is None or maker.source is None:
-            return None
-        if not isinstance(maker.source.meta["val"], tuple | list):
-            return str(maker.source.name)
-        return next(
-            (
-                user.name
-                for user in maker.source.users
-                if user.args[1] == maker.outputs.index(value)
-            ),
-            None,
-        )
-
     def bench(self, options: RunOptions) -> list[Timing]:
-        return time_models(
-            as_module(self._source), as_module(self.program), self._examples[0], options
-        )
+        models = as_module(self._source), as_module(self.program)
+        return time_models(*models, self._examples[0], options)
 
     def save(self, path: Path) -> None:
         if path.suffix.lower() not in exporting.WRITERS:
@@ -118,3 +123,17 @@ class FoldedExported:
         original = partial(as_module, self._source, None)
         check = partial(check_export, original, self._examples[0], path)
         exporting.write(self.program, path, check)
+
+
+def _add_norms_in_subgraphs(exported: ExportedProgram, graph: Graph) -> bool:
+    """Add a node for each BatchNorm in a subgraph, so that the report lists it. True if any."""
+    count = len(graph.nodes)
+    for node in operators(exported):
+        if node.graph is exported.graph or name_of(node) not in affines.NORMS:
+            continue
+        if name_of(node) != "instance_norm" or arguments(node)["running_var"] is not None:
+            path, kind = module_of(node)
+            name = path or node.name
+            op = Opaque(Reason.CAPTURED, is_batch_norm=True)
+            graph.add(Node(name, kind or name_of(node), op, [], [Value(name)], []))
+    return len(graph.nodes) > count

@@ -1,122 +1,114 @@
-"""What can be changed in an exported graph, and what its parts are called.
+"""What can be changed in an exported program, and what the report calls its parts.
 
-Each node can get tensors of its own. So a shared layer, which blocks a fold in a module, is no
-obstacle here. The exceptions are embedding tables, which are not copied, and recurrent layers.
+Lifting asks `ExportedLimits` about each recorded `Call`, whose `source` is its fx node. Nearly all
+is allowed, since each node can get tensors of its own: a shared layer, which blocks a fold in a
+module, is no obstacle here. The planner asks `can_merge` before it replaces several linear
+operators by new ones.
 """
 
+from collections import defaultdict
+from dataclasses import dataclass
+from operator import getitem
+
 from torch import fx
-from torch.export import ExportedProgram
 
-from bnfold.core.graph import Graph, Node, Value
-from bnfold.core.layer import BiasSlot
-from bnfold.core.ops import Affine, Holds, Opaque
-from bnfold.core.plan import Merge
+from bnfold.core.graph import Value
+from bnfold.core.layer import BiasSlot, Layer
+from bnfold.core.ops import Affine, Holds, Reshape
+from bnfold.core.plan import Merge, NotMerged
 from bnfold.core.reasons import Reason
-from bnfold.errors import InputError
 from bnfold.options import FoldOptions
-from bnfold.torch.exported.merges import check_merge
-from bnfold.torch.exported.nodes import (
-    arguments,
-    holder,
-    is_kept,
-    module_of,
-    name_of,
-    operators,
-)
-from bnfold.torch.lift import one_sided, weighted
+from bnfold.torch.apply.merging import calls_of, check_own_writes, check_padding
+from bnfold.torch.exported import nodes
+from bnfold.torch.lift import affines, layers, one_sided
 from bnfold.torch.lift.graph import Identity
-from bnfold.torch.lift.norm_affine import Fills, split_norms
-from bnfold.torch.lift.weighted import Operands
-from bnfold.torch.trace.calls import Call, Constant, Trace
+from bnfold.torch.model.operators import COPIES, DROPOUTS
+from bnfold.torch.trace.calls import Activation, Call, Trace, slot_of
 
-_DECOMPOSED_NORMS = ("native_layer_norm", "native_group_norm")
+_MOVABLE_RESHAPES = (*nodes.RESHAPES_WITH_SIZES, "flatten", "unsqueeze")
 
 
+@dataclass
 class ExportedLimits:
-    def __init__(self, exported: ExportedProgram, trace: Trace, options: FoldOptions) -> None:
-        self.exported = exported
-        self.trace = trace
-        self.options = options
+    trace: Trace
+    options: FoldOptions
 
     def identify(self, calls: list[Call], is_norm: bool) -> Identity:
+        """A norm, a layer or a module's only operator has the module's name, others the node's."""
         call = calls[0]
         if call.source is None:  # a write through a view
             return Identity(call.name, call.name, None)
-        path, kind = module_of(call.source)
-        is_layer = weighted.layer_operands(call) or call.name in one_sided.LAYERS
-        if path and (is_norm or call.frame.items == calls or is_layer):
+        path, kind = nodes.module_of(call.source)
+        is_layer = layers.layer_operands(call) or call.name in one_sided.LAYERS
+        if path and (is_norm or is_layer or call.frame.items == calls):
             return Identity(path, kind, None)
         return Identity(call.source.name, call.name, None)
 
     def is_kept(self, call: Call) -> bool:
         if not self.options.keep or call.source is None:
             return False
-        return is_kept(call.source, self.options, *map(holder, call.constants))
+        return nodes.is_kept(call.source, self.options, *map(nodes.holder, call.constants))
 
     def refusal(self, call: Call) -> Reason | None:
         return None
 
-    def layer_access(self, call: Call, operands: Operands) -> BiasSlot | Reason:
-        if any(
-            other.name == "embedding" for slot in operands.weight.slots for other in slot.reaches
-        ):
+    def layer_access(self, call: Call, operands: layers.Operands) -> BiasSlot | Reason:
+        readers = (other for slot in operands.weight.slots for other in slot.reaches)
+        if any(other.name == "embedding" for other in readers):
             return Reason.SHARED  # a copy would double the table
         return BiasSlot.FREE
-
-    def folds_arithmetic(self, calls: list[Call]) -> bool:
-        return True
 
     def affine_access(self, calls: list[Call], op: Affine) -> Holds | Reason:
         if calls[0].writes:
             return Reason.INLINE
-        if op.operators is not None:
+        if op.operators is not None:  # plain arithmetic is written anew
             return op.holds
-        parts = [calls[0].named.get(part) for part in weighted.NORM_PARTS]
-        return (
-            Holds.BOTH
-            if all(isinstance(part, Constant) and part.slot for part in parts)
-            else Holds.NOTHING
-        )
-
-    def can_merge(self, merge: Merge) -> bool:
-        check_merge(merge, self.trace)
-        return True
-
-    def split_norms(self, graph: Graph) -> dict[Node, Fills]:
-        if any(
-            name_of(node) in _DECOMPOSED_NORMS for node in operators(self.exported.graph_module)
-        ):
-            raise InputError(
-                "norm_affine cannot read decomposed norms. Fold before run_decompositions()"
-            )
-        return split_norms(graph, self)
-
-    def add_unseen_norms(self, graph: Graph) -> int:
-        """Add a node for each BatchNorm in a subgraph, for the report. Returns their number."""
-        inner = [
-            node
-            for node in operators(self.exported.graph_module)
-            if node.graph is not self.exported.graph
-        ]
-        norms = [node for node in inner if _is_batch_norm(node)]
-        for node in norms:
-            path, kind = module_of(node)
-            name = path or node.name
-            graph.add(
-                Node(
-                    name,
-                    kind or name_of(node),
-                    Opaque(Reason.CAPTURED, True),
-                    [],
-                    [Value(name)],
-                    [],
-                )
-            )
-        return len(norms)
+        stores_all = all(slot_of(calls[0].named[part]) for part in affines.NORM_PARTS)
+        return Holds.BOTH if stores_all else Holds.NOTHING
 
 
-def _is_batch_norm(node: fx.Node) -> bool:
-    name = name_of(node)
-    return name in weighted.NORMS and (
-        name != "instance_norm" or arguments(node)["running_var"] is not None
-    )
+def can_merge(merge: Merge) -> bool:
+    """Return True if the merge can be written into the graph, or else raise `NotMerged`."""
+    for node in merge.added:
+        if isinstance(node.op, Layer):
+            check_padding(node.op)
+        elif isinstance(node.op, Reshape):
+            name = node.source.original.source[0].name
+            if name not in _MOVABLE_RESHAPES:
+                raise NotMerged(f"they would have to pass a {name}")
+    check_own_writes(merge)
+
+    # The new nodes run where the last old one did, so their inputs must last until then.
+    end = max(call.time for call in calls_of(merge.replaced))
+    for value in merge.inputs:
+        if not isinstance(value, Activation):
+            raise NotMerged("a constant is added with them")
+        if any(value.time < time <= end for time in value.memory.writes):
+            raise NotMerged("one of their inputs is overwritten before they end")
+
+    _check_views(calls_of(merge.replaced + merge.bypassed))
+    size_readers = [reader.source[0].name for reader in merge.shape_sources]
+    for call in calls_of(merge.replaced[:-1]):
+        size_readers += nodes.SIZE_READERS.intersection(map(nodes.name_of, call.source.users))
+    if any(name != nodes.METADATA_CHECK for name in size_readers):
+        raise NotMerged("other operators read the size of a tensor between them")
+    return True
+
+
+def _check_views(calls: list[Call]) -> None:
+    """The trace takes `x[:2]` and `x[-2:]` for one tensor if the example's x has length 2."""
+    origins: dict[Value, set[fx.Node]] = defaultdict(set)
+    for call in calls:
+        origins[call.outputs[0]].add(_behind_copies(call.source))
+        for value in call.inputs:
+            origins[value].update(map(_behind_copies, nodes.nodes_read([call], value)))
+    if any(len(found) > 1 for found in origins.values()):
+        raise NotMerged("they read views that may differ at another size")
+
+
+def _behind_copies(node: fx.Node) -> fx.Node:
+    while nodes.name_of(node) in COPIES | DROPOUTS:
+        node = node.all_input_nodes[0]
+    if node.target is getitem and nodes.name_of(node.all_input_nodes[0]) in affines.NORMS:
+        return node.all_input_nodes[0]  # a decomposed norm returns several tensors
+    return node

@@ -1,9 +1,10 @@
-"""Read the nodes of an exported graph."""
+"""Read the fx nodes of an exported program: their operators, arguments and modules."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from torch import fx
+from torch.export import ExportedProgram
 
 from bnfold.core.graph import Value
 from bnfold.options import FoldOptions
@@ -12,38 +13,41 @@ from bnfold.torch.model.private import OpOverload, tree_leaves
 from bnfold.torch.model.tensors import paths_around
 from bnfold.torch.trace.calls import Call, Constant
 
+METADATA_CHECK = "_assert_tensor_metadata"
+"""torch.export puts this beside each cast. It can go with the tensor that it checks."""
+SIZE_READERS = frozenset({"sym_size", "sym_numel", "sym_stride", "sym_storage_offset"})
+RESHAPES_WITH_SIZES = ("view", "reshape", "_unsafe_view")
 
-def operators(module: fx.GraphModule) -> Iterator[fx.Node]:
+
+def operators(exported: ExportedProgram) -> list[fx.Node]:
     """Every operator node, including those in subgraphs."""
-    for part in module.modules():
-        if isinstance(part, fx.GraphModule):
-            yield from (node for node in part.graph.nodes if isinstance(node.target, OpOverload))
+    parts = (part for part in exported.graph_module.modules() if isinstance(part, fx.GraphModule))
+    nodes = (node for part in parts for node in part.graph.nodes)
+    return [node for node in nodes if isinstance(node.target, OpOverload)]
 
 
 def name_of(node: fx.Node) -> str:
+    """`add` for both aten.add.Tensor and aten.add_.Scalar."""
     return schema_of(node.target).name
 
 
 def arguments(node: fx.Node) -> dict[str, Any]:
+    """Every argument by its name, in the order of the operator's schema."""
     return by_name(node.target, node.args, node.kwargs)
 
 
 def nodes_read(calls: list[Call], value: Value) -> Iterator[fx.Node]:
-    """The source's nodes from which these calls read the value."""
+    """The nodes from which these recorded calls read the value. A call's `source` is its node."""
     for call in calls:
         given = tree_leaves((call.source.args, dict(call.source.kwargs)))
-        pairs = zip(tree_leaves((call.args, call.kwargs)), given, strict=True)
+        pairs = zip(tree_leaves((call.args, dict(call.kwargs))), given, strict=True)
         yield from (node for item, node in pairs if item is value)
 
 
 def holder(constant: Constant) -> str:
-    """The module that holds the largest tensor behind a constant."""
-    name = min(constant.slots, key=lambda slot: (-slot.tensor.numel(), slot.name)).name
-    return (
-        name.partition(".parametrizations.")[0]
-        if ".parametrizations." in name
-        else name.rpartition(".")[0]
-    )
+    """The path of the module that holds the largest of the stored tensors behind a constant."""
+    largest = min(constant.slots, key=lambda slot: (-slot.tensor.numel(), slot.name))
+    return largest.owner.partition(".parametrizations.")[0]
 
 
 def module_of(node: fx.Node) -> tuple[str, str]:

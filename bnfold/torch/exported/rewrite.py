@@ -1,190 +1,246 @@
-"""Apply a plan to a draft of the exported program."""
+"""Apply a plan to a copy of an exported program.
+
+The `Plan` speaks of `Node`s in the planner's graph. Each has the recorded `Call`s that it stands
+for as its `source`, and each call has its fx node as `source`. This file makes four kinds of edit:
+
+    merged       new layers, moved steps and their sum take the place of several operators
+    removed      the readers of a folded norm read its input, or a copy of that
+    respelled    a BatchNorm that stays becomes a convolution, or a Mul and an Add
+    edited       a layer or norm that absorbed a fold gets new tensors
+
+Each fx node gets tensors of its own, so the calls of one module may end up with different weights.
+"""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from bnfold.core.arrays import Array, along, to_vector
-from bnfold.core.graph import Node
+from bnfold.core.graph import Node, Value
 from bnfold.core.layer import Form, Layer
-from bnfold.core.ops import Affine, Holds, Role
-from bnfold.core.plan import Kept, Plan
+from bnfold.core.ops import Affine, Holds, Role, Sum
+from bnfold.core.plan import Kept, Merge, MovedStep, Plan
 from bnfold.options import Leftover
 from bnfold.torch.apply import leftover, numbers
 from bnfold.torch.apply.aliasing import needed_copies
-from bnfold.torch.exported.draft import Draft
-from bnfold.torch.exported.merges import convolve, write_merge
-from bnfold.torch.exported.nodes import arguments, holder, nodes_read
+from bnfold.torch.apply.merging import calls_of, layer_spec
+from bnfold.torch.exported.editor import ProgramEditor
+from bnfold.torch.exported.nodes import RESHAPES_WITH_SIZES, arguments, holder, nodes_read
 from bnfold.torch.forwards import FORMATS
-from bnfold.torch.lift import weighted
+from bnfold.torch.lift import layers
 from bnfold.torch.lift.norm_affine import Fills
 from bnfold.torch.model.tensors import join
-from bnfold.torch.trace.calls import Call, Trace
+from bnfold.torch.trace.calls import Activation, Call, Trace
 
 aten = torch.ops.aten
 
 
-class DraftRewrite:
-    """Makes the plan's edits when it is created. `rewritten` then lists the respelled BatchNorms.
+def apply_plan(
+    editor: ProgramEditor, trace: Trace, plan: Plan, form: Leftover, fills: Mapping[Node, Fills]
+) -> list[Kept]:
+    """Make the plan's edits, and return the BatchNorms that were respelled.
 
     Args:
-        draft: The copy of the program to edit.
-        trace: The program's run, from which the plan's graph was lifted.
+        editor: The copy of the program.
+        trace: The run of that copy, from which the plan was made.
         plan: The changes to make.
         form: How to write the BatchNorms that stay.
-        neutral: What to store in the γ and β of a norm that stays, once they are folded.
+        fills: For the γ and β of a LayerNorm or the like, what to store once they are folded.
     """
+    for merge in plan.merges:
+        _write_merge(editor, merge)
+    _remove(editor, trace, [node.source for node in plan.removed if node not in fills])
+    for node in plan.removed:
+        _overwrite(editor, numbers.filled(fills.get(node, {})))
 
-    def __init__(
-        self, draft: Draft, trace: Trace, plan: Plan, form: Leftover, neutral: Mapping[Node, Fills]
-    ) -> None:
-        self.draft = draft
-        self.trace = trace
-        for merge in plan.merges:
-            write_merge(draft, trace, merge)
-        self._remove([node for node in plan.removed if node not in neutral])
-        by_owner = {node.owner: neutral[node] for node in plan.removed if node in neutral}
-        for fills in by_owner.values():
-            self._overwrite(numbers.filled(fills))
-        self.rewritten: list[Kept] = []
-        if form != "keep":
-            self.rewritten = [kept for kept in plan.kept if self._respell(kept, form)]
-        respelled = {kept.calls[0] for kept in self.rewritten}
-        for node in plan.edited:
-            if isinstance(node.op, Layer):
-                self._edit_layer(node, node.op)
-            elif isinstance(node.op, Affine) and node not in respelled:
-                self._edit_affine(node, node.op)
+    respelled = {}
+    for kept in plan.kept:
+        if form != "keep" and kept.role is Role.BATCH_NORM:
+            spec = leftover.module_spec(kept, form)
+            if spec is not None:
+                _respell(editor, kept.calls[0], spec)
+                respelled[kept.calls[0]] = kept
 
-    def _node(self, call: Call) -> fx.Node:
-        return self.draft.originals[call.source.name]
+    for node in plan.edited:
+        if isinstance(node.op, Layer):
+            _edit_layer(editor, node.source[0], node.op)
+        elif isinstance(node.op, Affine) and node not in respelled:
+            _edit_affine(editor, node, node.op)
+    return list(respelled.values())
 
-    def _input(self, node: Node) -> fx.Node:
-        """The node from which the first of a node's calls now reads its input."""
-        read = next(nodes_read(node.source, node.source[0].inputs[0]))
-        return self.draft.current(read.name)
 
-    def _like(self, node: Node) -> tuple[torch.dtype, Tensor]:
-        """The type of a node's new tensors, and a tensor with their device and memory format."""
-        dtype = self.trace.facts[node.inputs[0]].dtype
-        for call in node.source:
-            if call.constants:
-                return dtype, numbers.stored_tensor(call)
-        return dtype, node.source[0].source.meta["val"]
+def _input(calls: list[Call]) -> fx.Node:
+    """The node from which the first of these calls now reads its input."""
+    return next(nodes_read(calls, calls[0].inputs[0]))
 
-    def _overwrite(self, tensors: Mapping[str, Tensor]) -> None:
-        for name, tensor in tensors.items():
-            self.draft.overwrite(name, tensor)
 
-    def _edit_layer(self, node: Node, layer: Layer) -> None:
-        call = node.source[0]
-        if layer.form is not Form.PRODUCT:
-            self._overwrite(numbers.one_sided_slots(layer, call))
-            return
-        if layer.rescaled:
-            self._set_weight(call, numbers.layer_weight(layer, *self._like(node)))
-        if numbers.has_idle_dilation(call):
-            ones = [1] * (len(layer.weight_shape) - 2)
-            self.draft.set_argument(self._node(call), "dilation", ones)
-        self._set_bias(call, numbers.layer_bias(layer, *self._like(node)))
+def _replace(editor: ProgramEditor, calls: list[Call], result: fx.Node) -> None:
+    for call in calls[:-1]:
+        editor.discard(call.source)
+    editor.replace(calls[-1].source, result)
 
-    def _set_weight(self, call: Call, tensor: Tensor) -> None:
-        draft = self.draft
-        _, key, _ = weighted.operand_names(call)
-        target = self._node(call)
-        old_name = draft.stored_name(arguments(call.source)[key].name)
-        new_name = join(holder(call.named[key]), "weight")
-        if old_name is None and call.name in ("mm", "addmm"):
-            # Back ends look for a Linear's own weight, permuted.
-            stored = draft.store(new_name, tensor.T.contiguous())
-            weight = draft.add(target, aten.permute.default, stored, [1, 0])
+
+def _overwrite(editor: ProgramEditor, tensors: Mapping[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        editor.overwrite(name, tensor)
+
+
+def _remove(editor: ProgramEditor, trace: Trace, norms: list[list[Call]]) -> None:
+    copies = needed_copies(trace, norms)
+    for calls in norms:
+        result = _input(calls)
+        if calls[0] in copies:  # a later view or in-place write needs a tensor of its own
+            layout = FORMATS[copies[calls[0]]]
+            result = editor.add(calls[-1].source, aten.clone.default, result, memory_format=layout)
+        _replace(editor, calls, result)
+
+
+def _edit_layer(editor: ProgramEditor, call: Call, layer: Layer) -> None:
+    node = call.source
+    if layer.form is not Form.PRODUCT:  # an embedding or a recurrent layer
+        _overwrite(editor, numbers.one_sided_slots(layer, call))
+        return
+    if call.name in layers.PRODUCTS:  # `x @ w` has no place for a bias
+        editor.replace(node, _add_layer(editor, node, call, layer, _input([call])))
+        return
+    like = call.inputs[0].dtype, numbers.stored_tensor(call)
+    tensors = {"weight": numbers.layer_weight(layer, *like)} if layer.rescaled else {}
+    bias = numbers.layer_bias(layer, *like)
+    if bias is not None:
+        tensors["bias"] = bias
+    elif call.named["bias"] is not None:  # an InstanceNorm has cancelled it
+        editor.set_argument(node, "bias", None)
+    for part, tensor in tensors.items():
+        name = editor.stored_name(arguments(node)[part]) or join(holder(call.named["weight"]), part)
+        editor.set_argument(node, part, editor.store(name, tensor))
+    if numbers.has_idle_dilation(call):
+        editor.set_argument(node, "dilation", [1] * (len(layer.weight_shape) - 2))
+
+
+def _edit_affine(editor: ProgramEditor, node: Node, op: Affine) -> None:
+    if op.operators is not None:  # it is plain arithmetic
+        _write_arithmetic(editor, node, op.scale if op.holds is Holds.BOTH else None, op.shift)
+        return
+    call = node.source[0]
+    for part, tensor in numbers.norm_parts(op, call).items():
+        editor.set_argument(call.source, part, editor.store(call.named[part].slot.name, tensor))
+
+
+def _respell(editor: ProgramEditor, node: Node, spec: dict[str, Any]) -> None:
+    op = node.op
+    assert isinstance(op, Affine) and op.channels is not None
+    axis, channels = op.channels
+    scale = to_vector(op.scale, channels)
+    shift = to_vector(op.shift, channels)
+    if spec["type"] == "affine":
+        _write_arithmetic(editor, node, along(scale, axis), along(shift, axis))
+        return
+    weight = _store(editor, node, "scale", scale.reshape(channels, 1, *spec["kernel"]))
+    operands = _input(node.source), weight, _store(editor, node, "shift", shift)
+    _replace(editor, node.source, _add_convolution(editor, node.source[-1].source, spec, *operands))
+
+
+def _write_arithmetic(editor: ProgramEditor, node: Node, scale: Array | None, shift: Array) -> None:
+    """Replace a node's calls with `x * scale + shift`."""
+    result = _input(node.source)
+    last = node.source[-1].source
+    if scale is not None:
+        result = editor.add(last, aten.mul.Tensor, result, _store(editor, node, "scale", scale))
+    result = editor.add(last, aten.add.Tensor, result, _store(editor, node, "shift", shift))
+    _replace(editor, node.source, result)
+
+
+def _store(editor: ProgramEditor, node: Node, name: str, array: Array) -> fx.Node | float:
+    """Store a new scale or shift, in the module that holds the node's old constants."""
+    first = node.source[0]
+    call = next((call for call in node.source if call.constants), None)
+    if call is None and not array.ndim:
+        return float(array)
+    owner = holder(call.constants[0]) if call else node.name
+    template = numbers.stored_tensor(call) if call else first.source.meta["val"]
+    return editor.store(
+        join(owner, name), numbers.as_tensor(array, first.inputs[0].dtype, template)
+    )
+
+
+def _write_merge(editor: ProgramEditor, merge: Merge) -> None:
+    """Put the merge's new operators where the last of the old ones was."""
+    calls = sorted(calls_of(merge.replaced), key=lambda call: call.time)
+    last = calls[-1].source
+    written: dict[Value, fx.Node] = {}
+    for value in merge.inputs:
+        assert isinstance(value, Activation)
+        written[value] = next(nodes_read(calls + calls_of(merge.bypassed), value))
+        value.memory.last_read = max(value.memory.last_read, calls[-1].time)
+    for node in merge.added:
+        result, *others = (written[value] for value in node.inputs)
+        if isinstance(node.op, Layer):
+            result = _add_layer(editor, last, node.source[0], node.op, result)
+        elif isinstance(node.op, Sum):
+            for other, sign in zip(others, node.op.weights[1:], strict=True):
+                operator = aten.add.Tensor if sign > 0 else aten.sub.Tensor
+                result = editor.add(last, operator, result, other)
         else:
-            weight = draft.store(old_name or new_name, tensor)
-        draft.set_argument(target, key, weight)
+            result = _add_moved_step(editor, last, node.source, result)
+        written[node.outputs[0]] = result
+    _replace(editor, calls, editor.in_layout_of(last, result))
 
-    def _set_bias(self, call: Call, tensor: Tensor | None) -> None:
-        draft = self.draft
-        source_key, weight_key, key = weighted.operand_names(call)
-        target = self._node(call)
-        old = arguments(call.source).get(key)
-        if tensor is None:
-            if old is not None:  # an InstanceNorm has cancelled it
-                draft.set_argument(target, key, None)
-            return
-        old_name = old and draft.stored_name(old.name)
-        bias = draft.store(old_name or join(holder(call.named[weight_key]), "bias"), tensor)
-        if key:
-            draft.set_argument(target, key, bias)
-            return
-        # A plain product takes no bias, so it becomes another operator.
-        source = arguments(target)[source_key]
-        weight = arguments(target)[weight_key]
-        if call.name == "mm":
-            new = draft.add(target, aten.addmm.default, bias, source, weight)
-        else:
-            transposed = draft.add(target, aten.permute.default, weight, [1, 0])
-            new = draft.add(target, aten.linear.default, source, transposed, bias)
-        draft.substitute(target, new)
 
-    def _edit_affine(self, node: Node, op: Affine) -> None:
-        if op.operators is not None:
-            scale = op.scale if op.holds is Holds.BOTH else None
-            self._replace(node.source, self._multiply_add(node, scale, op.shift))
-            return
-        call = node.source[0]
-        for part, tensor in numbers.norm_parts(op, call).items():
-            stored = self.draft.store(call.named[part].slot.name, tensor)
-            self.draft.set_argument(self._node(call), part, stored)
+def _add_layer(
+    editor: ProgramEditor, before: fx.Node, old: Call, layer: Layer, source: fx.Node
+) -> fx.Node:
+    """Add a convolution or a Linear, whose tensors go to the module of the `old` layer."""
+    operands = layers.layer_operands(old)
+    assert operands is not None
+    owner = holder(operands.weight)
+    like = source.meta["val"].dtype, numbers.stored_tensor(old)
+    is_convolution = len(layer.weight_shape) > 2
+    tensor = numbers.layer_weight(layer, *like)
+    if layer.inputs_first and not is_convolution:
+        tensor = tensor.T.contiguous()
+    weight = editor.store(join(owner, "weight"), tensor)
+    new_bias = numbers.layer_bias(layer, *like)
+    bias = None if new_bias is None else editor.store(join(owner, "bias"), new_bias)
+    if is_convolution:
+        return _add_convolution(editor, before, layer_spec(layer), source, weight, bias)
+    if old.name in ("linear", "matmul"):
+        return editor.add(before, aten.linear.default, source, weight, bias)
+    # In a decomposed graph, back ends look for a Linear's own weight, permuted.
+    transposed = editor.add(before, aten.permute.default, weight, [1, 0])
+    if bias is None:
+        return editor.add(before, aten.mm.default, source, transposed)
+    return editor.add(before, aten.addmm.default, bias, source, transposed)
 
-    def _multiply_add(self, node: Node, scale: Array | None, shift: Array) -> fx.Node:
-        result = self._input(node)
-        last = self._node(node.source[-1])
-        if scale is not None:
-            factor = self._store(node, "scale", scale)
-            result = self.draft.add(last, aten.mul.Tensor, result, factor)
-        return self.draft.add(last, aten.add.Tensor, result, self._store(node, "shift", shift))
 
-    def _store(self, node: Node, name: str, array: Array) -> fx.Node | float:
-        """Store a new scale or shift, in the module that holds the node's old constants."""
-        constants = [constant for call in node.source for constant in call.constants]
-        if not constants and not array.ndim:
-            return float(array)
-        owner = holder(constants[0]) if constants else node.name
-        return self.draft.store(join(owner, name), numbers.as_tensor(array, *self._like(node)))
+def _add_convolution(
+    editor: ProgramEditor, before: fx.Node, spec: dict[str, Any], *operands: Any
+) -> fx.Node:
+    """Add a convolution of an input, a weight and a bias, spelled as the rest of the graph is."""
+    rank = len(spec["kernel"])
+    is_transposed = "output_padding" in spec
+    extra = spec.get("output_padding", [0] * rank)
+    start = [*operands, spec["stride"], spec["padding"]]
+    if editor.source.dialect != "TRAINING":  # it is decomposed
+        rest = [spec["dilation"], is_transposed, extra, spec["groups"]]
+        return editor.add(before, aten.convolution.default, *start, *rest)
+    if is_transposed:
+        overloads = getattr(aten, f"conv_transpose{rank}d")
+        operator = overloads.default if rank == 1 else overloads.input
+        return editor.add(before, operator, *start, extra, spec["groups"], spec["dilation"])
+    operator = getattr(aten, f"conv{rank}d").default
+    return editor.add(before, operator, *start, spec["dilation"], spec["groups"])
 
-    def _remove(self, norms: list[Node]) -> None:
-        copies = needed_copies(self.trace, [node.source for node in norms])
-        for node in norms:
-            result = self._input(node)
-            if node.source[0] in copies:
-                layout = FORMATS[copies[node.source[0]]]
-                last = self._node(node.source[-1])
-                result = self.draft.add(last, aten.clone.default, result, memory_format=layout)
-            self._replace(node.source, result)
 
-    def _replace(self, calls: list[Call], result: fx.Node) -> None:
-        for call in calls[:-1]:
-            self.draft.discard(self._node(call))
-        self.draft.substitute(self._node(calls[-1]), result)
-
-    def _respell(self, kept: Kept, form: Leftover) -> bool:
-        """Write a BatchNorm that stays with other operators, if its dtype allows that."""
-        node = kept.calls[0]
-        spec = leftover.module_spec(kept, form, self.trace)
-        if spec is None or kept.role is not Role.BATCH_NORM:
-            return False
-        op = node.op
-        assert isinstance(op, Affine) and op.channels is not None
-        axis, channels = op.channels
-        scale = to_vector(op.scale, channels)
-        shift = to_vector(op.shift, channels)
-        if spec["type"] == "affine":
-            result = self._multiply_add(node, along(scale, axis), along(shift, axis))
-        else:
-            weight = self._store(node, "scale", scale.reshape(channels, 1, *spec["kernel"]))
-            bias = self._store(node, "shift", shift)
-            last = self._node(node.source[-1])
-            result = convolve(self.draft, last, spec, self._input(node), weight, bias)
-        self._replace(node.source, result)
-        return True
+def _add_moved_step(
+    editor: ProgramEditor, before: fx.Node, step: MovedStep, source: fx.Node
+) -> fx.Node:
+    """Repeat a resize, pool, transpose or reshape on a tensor with another number of channels."""
+    call = step.original.source[0]
+    old = call.source
+    if call.name not in RESHAPES_WITH_SIZES:
+        return editor.add(before, old.target, source, *old.args[1:], **old.kwargs)
+    sizes = list(old.args[1])
+    sizes[step.axis] = step.channels
+    return editor.add(before, aten.reshape.default, source, sizes)

@@ -1,4 +1,8 @@
-"""Make an exported program into a module that can be run, compared and timed."""
+"""Make an exported program into a module that can be run, compared and timed.
+
+Verification reads inner tensors by wrapping submodules, and a program's module has none. So each
+node of interest gets a *probe*: an `nn.Identity` that is called on the node's result.
+"""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -16,7 +20,7 @@ from bnfold.torch.model.running import quiet
 from bnfold.torch.trace.calls import widened
 
 PROBES = "graph_node"
-"""The submodule whose children hand on the inner tensors that verification hooks."""
+"""The name of the submodule that holds the probes."""
 
 
 def exported_examples(
@@ -41,7 +45,7 @@ def as_module(
 
     Args:
         exported: The program.
-        probes: For each probe's name, the node whose result it hands on.
+        probes: For each probe's name, the node whose result it gets.
         in_float64: Whether to widen all tensors, and all casts.
     """
 

@@ -1,7 +1,9 @@
-"""Run an exported graph node by node through the tracker, which gives a trace as of a module.
+"""Run an exported program on an example, and record it in the same `Trace` as a module.
 
-The example shows which tensors share memory. The sizes come from the graph, so a dynamic one stays
-a symbol.
+An fx interpreter hands each operator to the `Tracker`, which writes a `Call` for it. The example
+shows which tensors share memory, and which are constants: weights, or computed from weights alone.
+The sizes come from the graph, so a dynamic one stays a symbol. A tensor that must not change, such
+as an output or what a subgraph reads, is *pinned* with the reason to report.
 """
 
 import operator
@@ -12,10 +14,8 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
-from bnfold.core.graph import Value
 from bnfold.core.reasons import Reason
-from bnfold.torch.exported.nodes import arguments, module_of, name_of, operators
-from bnfold.torch.lift import weighted
+from bnfold.torch.exported.nodes import SIZE_READERS, arguments, module_of, name_of
 from bnfold.torch.model.examples import Example
 from bnfold.torch.model.failures import failing_as
 from bnfold.torch.model.operators import schema_of
@@ -27,120 +27,98 @@ from bnfold.torch.model.private import (
 )
 from bnfold.torch.model.running import isolated
 from bnfold.torch.model.tensors import is_plain, tensors_in, tied_names
-from bnfold.torch.trace.calls import Call, Constant, Frame, Slot, Trace
+from bnfold.torch.trace.calls import Activation, Constant, Frame, Slot, Trace
 from bnfold.torch.trace.tracker import Tracker
 
-_SIZE_READERS = ("sym_size", "sym_numel", "sym_stride", "sym_storage_offset")
 _EXPANDS = ("expand", "expand_as")
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def trace_exported(exported: ExportedProgram, example: Example) -> Trace:
-    """Runs the graph on the example and records it. Each call's `source` is its node."""
-    tracer = _Tracer(exported)
+def trace_exported(
+    exported: ExportedProgram, example: Example, graph: fx.Graph | None = None
+) -> Trace:
+    """Record the program's graph, or a copy of it. Each call's `source` is its node there."""
+    trace = Trace(states_sizes=True, tied=tied_names(exported.state_dict))
+    stored = _copy_stored(exported, trace)
     with isolated(), failing_as(example.failure):
         given = example.fresh()
         # This checks the example against the graph's shapes, and puts its keywords in order.
-        tracer.follow(checked_flattener(exported)(given.args, dict(given.kwargs))[0])
-    return tracer.trace
-
-
-class _Tracer(fx.Interpreter):
-    def __init__(self, exported: ExportedProgram) -> None:
-        super().__init__(exported.graph_module)
-        self.extra_traceback = False
-        self.exported = exported
-        self.trace = Trace(states_sizes=True)
-        self._stored: dict[str, Any] = {}
-        written = {spec.target for spec in exported.graph_signature.output_specs}
-        for spec in exported.graph_signature.input_specs:
-            if spec.kind is not InputKind.USER_INPUT and spec.target is not None:
-                item = exported.state_dict.get(spec.target, exported.constants.get(spec.target))
-                item = self._stored[spec.target] = (
-                    item.detach().clone() if isinstance(item, Tensor) else item
-                )
-                if isinstance(item, Tensor) and is_plain(item):
-                    self.trace.slots[spec.target] = Slot(
-                        spec.target, item, is_volatile=spec.target in written
-                    )
-        self.trace.tied = tied_names(exported.state_dict)
-        signatures = [entry.signature for entry in exported.module_call_graph if entry.signature]
-        self._preserved = {
-            arg.name for signature in signatures for arg in (*signature.inputs, *signature.outputs)
-        }
-        self._frames: dict[object, Frame] = {}
-        self._unseen_writes: list[Call] = []
-        self._tracker: Tracker
-
-    def follow(self, leaves: tuple[Any, ...]) -> None:
-        self._tracker = Tracker(self.trace)
-        given = iter(leaves)
-        specs = self.exported.graph_signature.input_specs
-        inputs = [
-            next(given)
-            if spec.kind is InputKind.USER_INPUT
-            else self._stored.get(spec.target or "", torch.empty(0))
-            for spec in specs
-        ]
-        for tensor in tensors_in(leaves):
-            self._tracker.add_input(tensor)
-        self._tracker.pin(self.run(*inputs), Reason.BOUNDARY)
-        for call in self._unseen_writes:
+        leaves, _ = checked_flattener(exported)(given.args, dict(given.kwargs))
+        tracker = Tracker(trace, tensors_in(leaves))
+        outputs = _Interpreter(exported, graph, tracker).run(*stored, *leaves)
+        tracker.pin(outputs, Reason.BOUNDARY)
+    for call in trace.calls:
+        if isinstance(call.func, HigherOrderOperator):  # a subgraph may write to what it reads
             for value in call.inputs:
-                self.trace.facts[value].memory.writes.append(call.time)
+                value.memory.writes.append(call.time)
+    return trace
+
+
+def _copy_stored(exported: ExportedProgram, trace: Trace) -> list[Any]:
+    """The graph's inputs that come before the user's. Each tensor gets a `Slot` in the trace."""
+    stored = exported.constants | exported.state_dict
+    written = {spec.target for spec in exported.graph_signature.output_specs}
+    inputs = []
+    for spec in exported.graph_signature.input_specs:
+        if spec.kind is InputKind.USER_INPUT:
+            break
+        item = stored[spec.target] if spec.target else torch.empty(0)  # or else an effect token
+        if spec.target and isinstance(item, Tensor):
+            item = item.detach().clone()
+            if is_plain(item):
+                trace.slots[spec.target] = Slot(spec.target, item)
+                trace.slots[spec.target].is_volatile = spec.target in written
+        inputs.append(item)
+    return inputs
+
+
+class _Interpreter(fx.Interpreter):
+    def __init__(self, exported: ExportedProgram, graph: fx.Graph | None, tracker: Tracker) -> None:
+        super().__init__(exported.graph_module, graph=graph)
+        self.extra_traceback = False
+        self._tracker = tracker
+        self._frames: dict[object, Frame] = {}
+        signatures = [entry.signature for entry in exported.module_call_graph if entry.signature]
+        self._preserved = {arg.name for each in signatures for arg in (*each.inputs, *each.outputs)}
 
     def run_node(self, n: fx.Node) -> Any:
-        is_operator = isinstance(n.target, OperatorBase) and name_of(n) not in _SIZE_READERS
-        result = self._operator(n) if is_operator else super().run_node(n)
-        if n.op == "placeholder" and isinstance(result, Tensor):
-            _take_shape(self._tracker.peek(result), n.meta["val"])
-        if n.op == "call_function" and not is_operator and n.target is not operator.getitem:
-            self._tracker.pin(
-                [] if name_of(n) in _SIZE_READERS else self.fetch_args_kwargs_from_env(n),
-                Reason.NO_RULE,
-            )
+        if n.target is operator.getitem or n.op != "call_function" or name_of(n) in SIZE_READERS:
+            result = super().run_node(n)
+        elif isinstance(n.target, OperatorBase):
+            result = self._run_operator(n)
+        else:  # a Python function
+            result = super().run_node(n)
+            self._tracker.pin(self.fetch_args_kwargs_from_env(n), Reason.NO_RULE)
+        held = self._tracker.peek(result) if isinstance(result, Tensor) else None
+        if isinstance(held, Activation) and held.source is None:
+            held.source = n
+            _take_shape(held, n.meta["val"])
         if n.name in self._preserved:
             self._tracker.pin(result, Reason.BOUNDARY)
         return result
 
-    def _operator(self, node: fx.Node) -> Any:
-        args, kwargs = self.fetch_args_kwargs_from_env(node)
-        if _only_broadcasts(node) and isinstance(self._tracker.peek(args[0]), Constant):
-            return args[0]  # so that its readers are seen as arithmetic with a constant
+    def _run_operator(self, node: fx.Node) -> Any:
         tracker = self._tracker
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        if _only_broadcasts(node) and isinstance(tracker.peek(args[0]), Constant):
+            return args[0]  # so that its readers are seen as arithmetic with a constant
+        symbolic = frozenset(name for name, item in arguments(node).items() if _has_symbol(item))
         tensors = tensors_in((args, kwargs))
-        is_symbolic = any(
-            isinstance(other.meta.get("val"), _SYMBOLS) for other in node.all_input_nodes
-        )
-        if is_symbolic and all(isinstance(tracker.peek(tensor), Constant) for tensor in tensors):
+        if symbolic and all(isinstance(tracker.peek(tensor), Constant) for tensor in tensors):
             # Nothing that is computed from them and a dynamic size may count as fixed.
             tracker.pin(tensors, Reason.DYNAMIC_WEIGHTS)
-        tracker.frame = self._frame(node, is_symbolic)
-        is_hidden = is_symbolic and name_of(node) in weighted.CONVOLUTIONS
-        result, call = tracker.run(node.target, args, kwargs, is_hidden, _symbolic_arguments(node))
-        call.source = node
+
+        # A frame holds the operators of one module call.
+        module_call = tuple(node.meta.get("nn_module_stack") or ())
+        frame = Frame(module_of(node)[0], tracker.trace.runs[0])
+        tracker.frame = self._frames.setdefault(module_call, frame)
+        result, call = tracker.run(node.target, args, kwargs, symbolic=symbolic, source=node)
         examples = [leaf for leaf in tree_leaves(node.meta.get("val")) if isinstance(leaf, Tensor)]
         for value, example in zip(call.outputs, examples, strict=False):
             _take_shape(value, example)
         if isinstance(node.target, HigherOrderOperator):
-            tracker.pin((args, kwargs), Reason.CAPTURED)
-            inner = (
-                other
-                for part in tree_leaves(args)
-                if isinstance(part, fx.GraphModule)
-                for other in operators(part)
-            )
-            if any(schema_of(other.target).written for other in inner):
-                self._unseen_writes.append(call)
+            tracker.pin(tensors, Reason.CAPTURED)
         return result
-
-    def _frame(self, node: fx.Node, is_symbolic: bool) -> Frame:
-        """The frame of the module call that made the node. A symbolic operator gets its own."""
-        key = node if is_symbolic else tuple(node.meta.get("nn_module_stack") or ())
-        if key not in self._frames:
-            path = module_of(node)[0]
-            self._frames[key] = Frame(path, self.trace.runs[0])
-        return self._frames[key]
 
 
 def _only_broadcasts(node: fx.Node) -> bool:
@@ -159,18 +137,13 @@ def _only_broadcasts(node: fx.Node) -> bool:
     )
 
 
-def _symbolic_arguments(node: fx.Node) -> list[str]:
-    def is_symbol(leaf: object) -> bool:
-        return isinstance(leaf, fx.Node) and isinstance(leaf.meta.get("val"), _SYMBOLS)
-
-    return [
-        name for name, item in arguments(node).items() if any(map(is_symbol, tree_leaves(item)))
-    ]
+def _has_symbol(argument: Any) -> bool:
+    nodes = (leaf for leaf in tree_leaves(argument) if isinstance(leaf, fx.Node))
+    return any(isinstance(node.meta.get("val"), _SYMBOLS) for node in nodes)
 
 
-def _take_shape(value: object, example: Tensor) -> None:
-    if isinstance(value, Value) and value.shape is not None:
-        sizes = [size if isinstance(size, int) else size.node.expr for size in example.shape]
-        value.shape = tuple(
-            int(size) if isinstance(size, int) or size.is_Integer else str(size) for size in sizes
-        )
+def _take_shape(value: Activation, fake: Tensor) -> None:
+    """Give the value the graph's sizes, with the text of its formula for each dynamic one."""
+    if value.shape is not None:
+        sizes = map(str, fake.shape)
+        value.shape = tuple(int(size) if size.isdigit() else size for size in sizes)

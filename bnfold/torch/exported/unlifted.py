@@ -1,4 +1,8 @@
-"""Fold what `ExportedProgram.module()` returns, by way of the program that it stands for."""
+"""Fold what `ExportedProgram.module()` returns, which PyTorch calls an unlifted module.
+
+Such a module is one graph of operators, with no layers to edit. So it is exported again, folded as
+a program, and handed back as that program's module.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -55,6 +59,8 @@ def exported_again(model: Any, example: Example) -> ExportedProgram | None:
 
 
 class FoldedUnlifted(FoldedExported):
+    """A folded program whose `model` is a module again."""
+
     def __init__(
         self, exported: ExportedProgram, examples: Sequence[Example], options: FoldOptions
     ) -> None:

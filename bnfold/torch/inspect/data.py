@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 
 from bnfold.errors import InputError
 from bnfold.inspection.norms import Moments
-from bnfold.torch.lift.weighted import NORMS
+from bnfold.torch.lift.affines import NORMS
 from bnfold.torch.model.examples import Example, is_batched
 from bnfold.torch.model.failures import described
 from bnfold.torch.model.operators import by_name, schema_of

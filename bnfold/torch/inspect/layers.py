@@ -25,7 +25,7 @@ from bnfold.core.steps import Step
 from bnfold.inspection.norms import Norm, RunningStatistics, averaged_axes
 from bnfold.inspection.recognition import find_norms
 from bnfold.report.types import NormKind
-from bnfold.torch.lift import weighted
+from bnfold.torch.lift import affines
 from bnfold.torch.lift.graph import Limits
 from bnfold.torch.lift.steps import NORMS, read_steps
 from bnfold.torch.model.operators import uses_batch_statistics
@@ -83,7 +83,7 @@ def _read_operator(trace: Trace, step: Step) -> Norm | None:
     norm.groups = named.get("num_groups", named.get("group"))
 
     # Decomposed, an InstanceNorm is a BatchNorm on a view with all channels in one sample.
-    maker = trace.facts[source].maker
+    maker = source.maker
     is_one_sample = rank(source.shape) > 2 and source.shape[0] == 1
     is_per_sample = norm.kind == "BatchNorm" and not has_statistics and is_one_sample
     if is_per_sample and maker is not None and maker.name == "view":
@@ -92,20 +92,20 @@ def _read_operator(trace: Trace, step: Step) -> Norm | None:
     norm.axes = _axes(norm.kind, rank(source.shape), named.get("normalized_shape"))
 
     affine = _constants(call, "weight", "bias")
-    norm.parameters = [weighted.numbers(constant) for constant in affine]
+    norm.parameters = [constant.numbers() for constant in affine]
     slots = {slot for constant in affine for slot in constant.slots}
     norm.trainable = sum(slot.tensor.numel() for slot in slots if not slot.is_placeholder)
 
     running = _constants(call, "running_mean", "running_var")
     if len(running) == 2:
-        mean, variance = map(weighted.numbers, running)
+        mean, variance = map(Constant.numbers, running)
         path = running[0].slot.name if running[0].slot else ""
         counter = trace.slots.get(path.removesuffix("running_mean") + "num_batches_tracked")
         norm.stored = mean.size + variance.size
         norm.statistics = RunningStatistics(
             mean,
             variance,
-            weighted.epsilon_of(call),
+            affines.epsilon_of(call),
             named.get("momentum"),
             set_in_pytorch=True,
             batches=int(counter.tensor) if path and counter else None,

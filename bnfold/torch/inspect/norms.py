@@ -112,10 +112,10 @@ def _inspect_exported(
     for name, slot in trace.slots.items():
         if slot.is_volatile:  # tracing a norm in training mode has just updated its statistics
             slot.tensor = exported.state_dict.get(name, slot.tensor)
-    norms = list(traced_norms(trace, ExportedLimits(exported, trace, FoldOptions())))
+    norms = list(traced_norms(trace, ExportedLimits(trace, FoldOptions())))
     findings = modes.training_findings(exported, options)
     kept = set()
-    for node in operators(exported.graph_module):
+    for node in operators(exported):
         if options.keep and is_kept(node, options):
             kept |= {node.name, module_of(node)[0]}
 

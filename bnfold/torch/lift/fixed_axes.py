@@ -1,104 +1,137 @@
 """Find the axes of a module's activations whose length is the same on every call.
 
-A trace has only the example's sizes. A fold may rely on those that a layer or a norm sets, which
-are the channels, and on the output size of an adaptive pool. Along any other axis, a position says
-nothing about which channel lies there. An exported program states its sizes itself.
+The trace of a module has only the example's sizes. A fold may rely on those that a layer or a norm
+sets, which are the channels, and on the output size of an adaptive pool. Along any other axis, a
+position says nothing about which channel lies there. So `y[:, :16]` picks known channels of a
+convolution's result, while `y.view(-1, 400)` may put them anywhere.
+
+This file follows the fixed axes through the recorded calls. Axes count from the end. An exported
+program needs none of this, since it has a symbol for each size that can change.
 """
+
+from collections.abc import Sequence
 
 from bnfold.core import ops
 from bnfold.core.graph import Value
 from bnfold.core.reasons import Reason
-from bnfold.torch.lift import table, weighted
-from bnfold.torch.trace.calls import Call, Trace, rank
+from bnfold.torch.lift import affines, layers, table
+from bnfold.torch.trace.calls import Activation, Call, Trace, rank
 
 
-class FixedAxes:
-    """Follows such axes through a trace. Axes count from the end."""
-
-    def __init__(self, trace: Trace) -> None:
-        self._states_sizes = trace.states_sizes
-        self._facts = trace.facts
-        self._axes: dict[Value, set[int]] = {}
-        self.unclear: set[Call] = set()
-        """The reshapes that may put a channel in other places at other sizes."""
-        if not trace.states_sizes:
-            for call in trace.calls:
-                for value in call.outputs:
-                    self._axes[value] = self._after(call, value)
-
-    def has(self, value: Value, axis: int) -> bool:
-        return self._states_sizes or axis in self._of(value)
-
-    def _of(self, value: Value) -> set[int]:
-        facts = self._facts.get(value)
-        if facts is None or facts.is_unsteady or value.pinned is Reason.UNKNOWN_SHAPE:
-            return set()  # on another call, its readers may get a part of it, or another tensor
-        return self._axes.get(value, set())
-
-    def _after(self, call: Call, result: Value) -> set[int]:
-        if not call.inputs or any(value.shape is None for value in (*call.inputs, result)):
-            return set()
-        source = call.inputs[0]
-        operands = weighted.layer_operands(call)
-        if operands:
-            return {1 - rank(operands.weight.shape)}
-        if call.name in weighted.NORMS:
-            return self._of(source) | {1 - rank(source.shape)}
-        if call.name in table.RESHAPES:
-            return self._after_reshape(call, source, result)
-        if call.name in table.CONCATS:
-            axis = table.axis_of(result, call.named["dim"])
-            known = [self._of(part) for part in call.inputs]
-            return set().union(*known) - {axis} | set.intersection(*known)
-
-        op = table.read(call) if call.name in table.RULES else None
-        if isinstance(op, ops.Permute):
-            count = len(op.order)
-            places = enumerate(op.order, -count)
-            return {new for new, old in places if old - count in self._of(source)}
-        if isinstance(op, ops.Take):
-            op = op.then
-        if isinstance(op, ops.Pass) and op.drops:
-            kept = self._of(source).difference(op.drops)
-            return {axis + sum(dropped > axis for dropped in op.drops) for axis in kept}
-        if "adaptive" in call.name and isinstance(op, ops.Pass):
-            return self._of(source).union(op.mixes or ())
-        if op is not None:
-            return set(self._of(source))
-        same_rank = [value for value in call.inputs if rank(value.shape) == rank(result.shape)]
-        return {
-            axis
-            for value in same_rank
-            for axis in self._of(value)
-            if value.size_on(axis) == result.size_on(axis) != 1
-        }
-
-    def _after_reshape(self, call: Call, source: Value, result: Value) -> set[int]:
-        """Only a reshape that names its axes says where each goes. `view(-1, 400)` does not."""
-        count = rank(source.shape)
-        is_fixed = [axis in self._of(source) for axis in range(-count, 0)]
-        named = call.named
-        if call.name == "flatten" and count:
-            start = named["start_dim"] % count
-            end = named["end_dim"] % count + 1
-            merged = is_fixed[start:end]
-            if any(merged) and not merged[0] and not merged[-1]:
-                self.unclear.add(call)  # the two outer lengths could trade off
-            is_fixed[start:end] = [all(merged)]
-        elif call.name == "unflatten":
-            axis = named["dim"] % count
-            is_fixed[axis : axis + 1] = [is_fixed[axis] or size != -1 for size in named["sizes"]]
-        elif call.name == "unsqueeze":
-            is_fixed.insert(named["dim"] % (count + 1), True)
-        elif call.name == "squeeze" and self._squeezes_fixed_axes(call):
-            axes = table.axes_of(call, named["dim"])
-            gone = [axis + count for axis in axes if source.size_on(axis) == 1]
-            is_fixed = [fixed for axis, fixed in enumerate(is_fixed) if axis not in gone]
+def mark_fixed_axes(trace: Trace) -> None:
+    """Set `fixed_axes` on every activation."""
+    for value in trace.activations:
+        if trace.states_sizes:
+            value.fixed_axes = None
+        elif value.maker is None or value.is_unsteady or value.pinned is Reason.UNKNOWN_SHAPE:
+            value.fixed_axes = set()  # another call may have a part of it, or another tensor
         else:
-            self.unclear.add(call)
-            return set()
+            value.fixed_axes = _axes_after(value.maker, value)
+
+
+def without_example_sizes(call: Call, op: ops.Op, inputs: Sequence[Value]) -> ops.Op:
+    """Keep the op of a reshape, split or concatenation from relying on the example's sizes."""
+    source = call.inputs[0]
+    if source.fixed_axes is None:
+        return op
+    if isinstance(op, ops.Reshape) and not _keeps_channels_in_place(call):
+        return table.UNKNOWN_ORDER
+    if isinstance(op, ops.Split) and op.axis not in source.fixed_axes:
+        _forget_sizes(call.outputs, op.axis)
+    if isinstance(op, ops.Concat):
+        # One part of varying length can be worked out from the total. With more, none is known.
+        varying = [part for part in inputs if op.axis not in _axes_of(part)]
+        if len(varying) > 1:
+            _forget_sizes(varying, op.axis)
+    return op
+
+
+def _axes_of(value: Value) -> set[int]:
+    if isinstance(value, Activation) and value.fixed_axes:
+        return value.fixed_axes
+    return set()
+
+
+def _forget_sizes(values: Sequence[Value], axis: int) -> None:
+    for value in values:
+        sizes = list(value.shape or ())
+        sizes[axis] = None
+        value.shape = tuple(sizes)
+
+
+def _axes_after(call: Call, result: Activation) -> set[int]:
+    if not call.inputs or any(value.shape is None for value in (*call.inputs, result)):
+        return set()
+    before = _axes_of(call.inputs[0])
+    operands = layers.layer_operands(call)
+    if operands:
+        return {1 - rank(operands.weight.shape)}
+    if call.name in affines.NORMS:
+        return before | {1 - rank(result.shape)}
+    if call.name in table.RESHAPES:
+        is_fixed = _after_reshape(call) or []
         return {axis for axis, fixed in enumerate(is_fixed, -len(is_fixed)) if fixed}
 
-    def _squeezes_fixed_axes(self, call: Call) -> bool:
-        dims = call.named.get("dim")
-        return dims is not None and self._of(call.inputs[0]).issuperset(table.axes_of(call, dims))
+    op = table.RULES[call.name](call) if call.name in table.RULES else None
+    if op is None or isinstance(op, ops.Sum):  # take it to work element by element
+        return {
+            axis
+            for value in call.inputs
+            for axis in _axes_of(value)
+            if rank(value.shape) == rank(result.shape)
+            and value.size_on(axis) == result.size_on(axis) != 1
+        }
+    if call.name in table.CONCATS:
+        of_parts = [_axes_of(part) for part in call.inputs]
+        in_any = set().union(*of_parts) - {op.axis} if isinstance(op, ops.Concat) else set()
+        return in_any | set.intersection(*of_parts)
+    if isinstance(op, ops.Permute):
+        count = len(op.order)
+        return {new for new, old in enumerate(op.order, -count) if old - count in before}
+    if isinstance(op, ops.Take):
+        op = op.then
+    if not isinstance(op, ops.Pass):
+        return before
+    if "adaptive" in call.name:
+        return before.union(op.mixes or ())
+    if call.name in table.PICKS:  # the index may have any length
+        return before.difference(op.mixes or ())
+    left = before.difference(op.drops)
+    return {axis + sum(dropped > axis for dropped in op.drops) for axis in left}
+
+
+def _keeps_channels_in_place(reshape: Call) -> bool:
+    if reshape.name == "flatten":
+        # If a fixed axis lies between two others, their lengths could trade off.
+        merged = _flags(reshape.inputs[0])[_flattened(reshape)]
+        return not any(merged) or merged[0] or merged[-1]
+    return _after_reshape(reshape) is not None
+
+
+def _after_reshape(call: Call) -> list[bool] | None:
+    """Which axes of the result are fixed. None unless the reshape says where each axis goes."""
+    source = call.inputs[0]
+    is_fixed = _flags(source)
+    dim = call.named.get("dim", ())
+    if call.name == "flatten":
+        is_fixed[_flattened(call)] = [all(is_fixed[_flattened(call)])]
+    elif call.name == "unflatten":
+        axis = dim % len(is_fixed)
+        is_fixed[axis : axis + 1] = [is_fixed[axis] or size != -1 for size in call.named["sizes"]]
+    elif call.name == "unsqueeze":
+        is_fixed.insert(dim % (len(is_fixed) + 1), True)
+    elif call.name == "squeeze" and _axes_of(source).issuperset(table.axes_of(call, dim)):
+        gone = [axis for axis in table.axes_of(call, dim) if source.size_on(axis) == 1]
+        return [fixed for axis, fixed in enumerate(is_fixed, -len(is_fixed)) if axis not in gone]
+    else:
+        return None
+    return is_fixed
+
+
+def _flags(value: Activation) -> list[bool]:
+    return [axis in _axes_of(value) for axis in range(-rank(value.shape), 0)]
+
+
+def _flattened(call: Call) -> slice:
+    count = max(rank(call.inputs[0].shape), 1)
+    return slice(call.named["start_dim"] % count, call.named["end_dim"] % count + 1)

@@ -1,7 +1,14 @@
-"""Turn a trace into the core's graph.
+"""Lift a trace of aten operators to the framework-neutral graph that the planner folds.
 
-Each recorded call becomes one node. Layers, norms and arithmetic are read by `weighted.py`, and the
-other operators by `table.py`. Whatever is not understood becomes `Opaque`, which no fold crosses.
+Each recorded `Call` becomes one `Node`, whose `op` says what the call means to a fold:
+
+    conv2d, linear, lstm ...     `Layer`, which can absorb a scale and a shift
+    batch_norm, x * constant     `Affine`, which is `scale * x + shift`
+    relu, permute, cat ...       what `table.py` says
+    all else                     `Opaque`, which no fold crosses, with the reason to report
+
+Then each run of constant arithmetic, such as a frozen BatchNorm, is joined into one `Affine`.
+Modules and exported programs differ in what can be rewritten, so each supplies its own `Limits`.
 """
 
 from collections import Counter
@@ -17,17 +24,16 @@ from bnfold.core.layer import BiasSlot, Layer
 from bnfold.core.ops import Affine, Holds, Op, Opaque, Role
 from bnfold.core.reasons import Reason
 from bnfold.errors import InputError
-from bnfold.torch.lift import edges, one_sided, quantized, table, weighted
-from bnfold.torch.lift.fixed_axes import FixedAxes
-from bnfold.torch.lift.nonlinear import is_nonlinear
+from bnfold.torch.lift import affines, edges, fixed_axes, layers, one_sided, quantized, table
 from bnfold.torch.lift.steps import read_steps
-from bnfold.torch.lift.weighted import Operands
 from bnfold.torch.model.operators import uses_batch_statistics
 from bnfold.torch.model.tensors import precision_of
-from bnfold.torch.trace.calls import Call, Constant, Trace, rank
+from bnfold.torch.trace.calls import Activation, Call, Constant, Trace
 
 
 class Identity(NamedTuple):
+    """What the report calls a node. Nodes with the same `owner` must all get the same edit."""
+
     name: str
     kind: str
     owner: Hashable | None
@@ -40,240 +46,134 @@ class Limits(Protocol):
 
     def identify(self, calls: list[Call], is_norm: bool) -> Identity: ...
 
-    def is_kept(self, call: Call) -> bool: ...
+    def is_kept(self, call: Call) -> bool:
+        """Whether the `keep` option protects the call."""
 
     def refusal(self, call: Call) -> Reason | None:
         """Why the call's stored tensors cannot be relied on, if so."""
 
-    def layer_access(self, call: Call, operands: Operands) -> BiasSlot | Reason: ...
-
-    def folds_arithmetic(self, calls: list[Call]) -> bool:
-        """Whether a run of constant arithmetic that is no BatchNorm is worth removing."""
+    def layer_access(self, call: Call, operands: layers.Operands) -> BiasSlot | Reason:
+        """Why the layer cannot be edited, or else whether it can get a bias."""
 
     def affine_access(self, calls: list[Call], op: Affine) -> Holds | Reason:
         """Why these calls cannot be removed, or else which of their numbers can be rewritten."""
 
 
 def lift(limits: Limits) -> Graph:
-    """Build the core's graph. Each node's `source` is the list of calls that it stands for."""
-    return _Lifter(limits.trace, limits).run()
+    """Build the graph. Each node's `source` is the list of calls that it stands for."""
+    return _Lifter(limits).run()
 
 
 class _Lifter:
-    def __init__(self, trace: Trace, limits: Limits) -> None:
-        self.trace = trace
+    def __init__(self, limits: Limits) -> None:
+        self.trace = trace = limits.trace
         self.limits = limits
         self.graph = Graph(trace.states_sizes)
-        self.fixed_axes = FixedAxes(trace)
-        self.quantizers = quantized.quantizer_calls(trace)
+        fixed_axes.mark_fixed_axes(trace)
+        self.quantized = quantized.quantized_calls(trace)
         self.edges = edges.read_edges(trace)
-        found = (
-            (call, weighted.read_arithmetic(call))
-            for call in trace.calls
-            if self._is_ordinary(call)
-        )
-        self.arithmetic = {call: pair for call, pair in found if pair is not None}
+        ordinary = filter(_is_ordinary, trace.calls)
+        self.arithmetic = {call: affines.read_arithmetic(call) for call in ordinary}
 
     def run(self) -> Graph:
         # Pin unused results first: whether a module can be rewritten depends on the pins in it.
         for call in self.trace.calls:
-            if call.outputs and not _is_split(call) and self._is_unused(call.outputs[0]):
+            if call.outputs and not _is_split(call) and _is_unused(call.outputs[0]):
                 call.outputs[0].pinned = Reason.ESCAPES  # code that is not traced may read it
-            elif call.name in table.SPLITS and call.symbolic:
-                for part in filter(self._is_unused, call.outputs):
-                    part.pinned = Reason.UNKNOWN_SHAPE  # another number may pick this part
         for call in self.trace.calls:
-            op, inputs = self._read(call)
-            outputs = call.outputs
-            if not isinstance(op, Layer | ops.Split | Opaque | ops.ShapeOnly):
-                outputs = outputs[:1]
-            self.graph.add(self._named(Node("", "", op, list(inputs), outputs, [call])))
+            self.graph.add(self._named(self._node(call)))
         self._join_arithmetic()
         quantized.blame_quantization(self.graph)
         return self.graph
+
+    def _node(self, call: Call) -> Node:
+        op = self._read(call)
+        inputs: list[Value] = list(call.inputs)
+        outputs: list[Value] = list(call.outputs)
+        if not isinstance(op, Layer | Opaque | ops.ShapeOnly):
+            inputs = list(self.edges[call][1]) if call in self.edges else _operands(call, op)
+            op = fixed_axes.without_example_sizes(call, op, inputs)
+            if not isinstance(op, ops.Split):
+                del outputs[1:]  # such as a pool's indices, which nothing reads
+        return Node("", "", op, inputs, outputs, [call])
 
     def _named(self, node: Node) -> Node:
         op = node.op
         is_norm = isinstance(op, Affine) and op.role is not Role.PASSIVE
         is_norm |= isinstance(op, Opaque) and op.is_batch_norm
         node.name, node.kind, node.owner = self.limits.identify(node.source, is_norm)
-        # All calls that read one weight get the same edit.
-        if node.source[0].name in one_sided.LAYERS:
+        if node.source[0].name in one_sided.LAYERS:  # all calls of one weight get the same edit
             node.owner = next(iter(one_sided.slots(node.source[0])[0]), None)
         for value in node.outputs:
             value.name = node.name
         return node
 
-    def _join_arithmetic(self) -> None:
-        """Join each run of constant arithmetic into one node, where the limits allow it."""
-        runs = find_runs(self.graph, read_steps(self.trace), lambda value: value, _may_join)
-        owners = [self.limits.identify(run.node.source, is_norm=True).owner for run in runs]
-        sites = Counter(owners)
-        for (steps, node), owner in zip(runs, owners, strict=True):
-            assert isinstance(node.op, Affine)
-            is_in_every_call = owner is None or sites[owner] == len(
-                self.trace.frames[node.source[0].frame.path]
-            )
-            op = self._run(node.source, node.op, is_in_every_call)
-            if op:
-                self.graph.replace(steps, [self._named(replace(node, op=op))])
-        self.graph.refresh()
-
-    def _run(self, calls: list[Call], op: Affine, is_in_every_call: bool) -> Op | None:
-        is_batch_norm = op.role is Role.BATCH_NORM
-        if any(map(self.limits.is_kept, calls)):
-            return Opaque(Reason.KEPT, is_batch_norm)
-        if op.role in (Role.NORM_AFFINE, Role.PASSIVE):
-            return replace(op, holds=Holds.NOTHING)
-        if not is_batch_norm and not self.limits.folds_arithmetic(calls):
-            return None
-        both = op.scale + op.shift
-        axes = varying_axes(both)
-        channels = (axes[0], both.size) if axes else None
-        found = self._removable(calls, replace(op, channels=channels))
-        if isinstance(found, Affine) and not is_in_every_call:
-            found = Opaque(Reason.SHARED, is_batch_norm=True)
-        return found if is_batch_norm or isinstance(found, Affine) else None
-
-    def _is_unused(self, value: Value) -> bool:
-        return not value.pinned and not self.trace.facts[value].readers
-
-    def _is_ordinary(self, call: Call) -> bool:
-        """Whether the call takes and gives dense floats of one type, with no other used output."""
-        if call.is_hidden or not call.inputs or not call.outputs or "out" in call.named:
-            return False
-        values = [*call.inputs, call.outputs[0]]
-        dtypes = {self.trace.facts[value].dtype for value in values}
-        if (
-            len(dtypes) > 1
-            or precision_of(dtypes.pop()) is None
-            or any(value.shape is None for value in values)
-        ):
-            return False
-        return _is_split(call) or all(map(self._is_unused, call.outputs[1:]))
-
-    def _read(self, call: Call) -> tuple[Op, list[Value]]:
+    def _read(self, call: Call) -> Op:
+        is_kept = self.limits.is_kept(call)
+        is_scaled_by_root = any(constant.has_root for constant in call.constants)
         refusal = self.limits.refusal(call)
-        if refusal and not self.limits.is_kept(call) and not self._is_quantized(call):
-            has_root = any(constant.has_root for constant in call.constants)
-            is_norm = call.named.get("running_var") is not None or (has_root and call.name == "mul")
-            return Opaque(refusal, is_norm), call.inputs
-        if call.name in weighted.NORMS:
-            return self._norm(call), call.inputs
         if call.name in table.SHAPE_ONLY and not call.is_hidden:
-            return ops.ShapeOnly(), call.inputs
-        if call in self.quantizers:
-            return Opaque(Reason.QUANTIZED), call.inputs
-        is_one_sided = call.name in one_sided.LAYERS and call.inputs and not call.is_hidden
-        if (is_one_sided or call in self.edges) and self.limits.is_kept(call):
-            return Opaque(Reason.KEPT), call.inputs
-        if is_one_sided:
-            return one_sided.read(call, self.trace), call.inputs
-        if call in self.edges:
-            return self.edges[call]
-        if not self._is_ordinary(call):
-            return self._unknown(call), call.inputs
-        if call in self.arithmetic:
-            has_root = any(constant.has_root for constant in call.constants)
-            if _has_known_numbers(call):
-                step = Affine(*self.arithmetic[call], Role.PASSIVE, Holds.NOTHING, operators=1)
-                return replace(step, from_statistics=has_root), call.inputs
-            if has_root and call.name in ("mul", "div"):
-                return Opaque(Reason.DYNAMIC_WEIGHTS, is_batch_norm=True), call.inputs
-        if self.limits.is_kept(call):
-            return Opaque(Reason.KEPT), call.inputs
-        if quantized.has_quantized_weight(call, self.trace, self.quantizers):
-            return Opaque(Reason.QUANTIZED), call.inputs
-        operands = weighted.layer_operands(call)
-        if operands:
-            return self._layer(call, operands), call.inputs
-        if call.name in weighted.ARITHMETIC and not weighted.has_exact_constants(call):
-            return Opaque(Reason.DYNAMIC_WEIGHTS), call.inputs
-        if call.name in ("add", "sub", "rsub") and (call.named["alpha"] == 1 or not call.symbolic):
-            weights = weighted.sum_weights(call.name, call.named["alpha"])
-            return ops.Sum(weights), [_as_value(call.named[key]) for key in ("self", "other")]
-        if call in self.arithmetic and call.name in ("mul", "div", "neg"):
-            return ops.Pass(stops_shift=Reason.DYNAMIC_WEIGHTS), call.inputs
-        if call.name in table.CONCATS:
-            return self._concat(call)
-        if call.name in table.RULES and call.args[0] is call.inputs[0]:
-            op = self._by_table(call)
-            if isinstance(op, Opaque):
-                return op, call.inputs
-            if len(call.inputs) == 1 or call.name.endswith("_as"):  # the others give only a shape
-                return op, call.inputs[:1]
-            return Opaque(), call.inputs
-        return self._unknown(call), call.inputs
-
-    def _concat(self, call: Call) -> tuple[Op, list[Value]]:
-        if not call.is_fixed("dim"):
-            return Opaque(Reason.UNKNOWN_SHAPE), call.inputs
-        parts = [_as_value(part) for part in call.named["tensors"]]
-        if any(rank(part.shape) != rank(call.outputs[0].shape) for part in parts):
-            return self._unknown(call), call.inputs
-        axis = table.axis_of(call.outputs[0], call.named["dim"])
-        # One part of varying length can be worked out from the total. With more, none is known.
-        varying = [part for part in parts if not self.fixed_axes.has(part, axis)]
-        if len(varying) > 1:
-            _forget_sizes(varying, axis)
-        return ops.Concat(axis), parts
-
-    def _is_quantized(self, call: Call) -> bool:
-        has_levels = quantized.has_quantized_weight(call, self.trace, self.quantizers)
-        return has_levels or call in self.quantizers
-
-    def _by_table(self, call: Call) -> Op:
-        """The table's rule, weakened wherever it relies on sizes that only the example has."""
-        op = table.read(call)
-        source = call.inputs[0]
-        if call in self.fixed_axes.unclear and isinstance(op, ops.Reshape):
-            return table.UNKNOWN_ORDER
-        if call.name in table.CHANNEL_PICKS and isinstance(op, ops.Take):
-            return op if self.fixed_axes.has(source, op.axis) else ops.Pass(mixes=(op.axis,))
-        if call.name not in table.CUTS or not call.is_fixed("dim"):
-            return op
-        axis = table.axis_of(source, call.named["dim"])
-        if call.is_fixed(*table.BOUNDS) and self.fixed_axes.has(source, axis):
-            return op
-        if isinstance(op, ops.Split):
-            _forget_sizes(call.outputs, axis)
-            return op
-        return table.cut_of_any_length(call, axis)
-
-    def _unknown(self, call: Call) -> Op:
+            return ops.ShapeOnly()
+        if call in self.quantized:
+            return Opaque(Reason.QUANTIZED)
+        if refusal and not is_kept:
+            is_frozen_norm = is_scaled_by_root and call.name == "mul"
+            return Opaque(refusal, is_frozen_norm or call.named.get("running_var") is not None)
+        if call.name in affines.NORMS:
+            return self._norm(call)
+        numbers = self.arithmetic.get(call)
+        if numbers and not call.symbolic:  # `keep` is applied once the run is joined
+            step = Affine(*numbers, Role.PASSIVE, Holds.NOTHING, operators=1)
+            return replace(step, from_statistics=is_scaled_by_root)
+        if is_kept:
+            return Opaque(Reason.KEPT)
         if call.is_hidden:
             return Opaque(Reason.INLINE)
-        return Opaque(Reason.NONLINEAR if is_nonlinear(call, self.trace) else Reason.NO_RULE)
+        if call.name in one_sided.LAYERS and call.inputs:
+            return one_sided.read(call, self.trace)
+        if call in self.edges:
+            return self.edges[call][0]
+        op = self._ordinary(call) if _is_ordinary(call) else None
+        return op or Opaque(Reason.NONLINEAR if table.is_nonlinear(call) else Reason.NO_RULE)
 
-    def _layer(self, call: Call, operands: Operands) -> Op:
-        if (
-            call.inputs != [operands.source]
-            or not weighted.has_exact_constants(call)
-            or not call.is_fixed("alpha", "beta")
-        ):
+    def _ordinary(self, call: Call) -> Op | None:
+        """Read a layer, or an operator in the table. None if there is no rule for the call."""
+        operands = layers.layer_operands(call)
+        if operands:
+            if call.symbolic:  # as a padding that is computed from a dynamic size
+                return Opaque(Reason.UNKNOWN_SHAPE)
+            if call.inputs != [operands.source] or not call.has_exact_constants:
+                return Opaque(Reason.DYNAMIC_WEIGHTS)
+            access = self.limits.layer_access(call, operands)
+            if isinstance(access, Reason):
+                return Opaque(access)
+            return layers.read_layer(call, operands, access)
+        if call.name in affines.ARITHMETIC and not call.has_exact_constants:
             return Opaque(Reason.DYNAMIC_WEIGHTS)
-        access = self.limits.layer_access(call, operands)
-        if isinstance(access, Reason):
-            return Opaque(access)
-        return weighted.read_layer(call, operands, access) or Opaque()
+        if call.name in ("mul", "div") and self.arithmetic.get(call):  # by a dynamic size
+            return ops.Pass(stops_shift=Reason.DYNAMIC_WEIGHTS)
+        if call.name not in table.RULES:
+            return None
+        op = table.RULES[call.name](call)
+        if isinstance(op, ops.Sum | ops.Concat | Opaque):
+            return op
+        # Any other op covers the first operand. A further one may give only a shape or an index.
+        has_one = len(call.inputs) == 1 or call.name.endswith("_as") or call.name in table.PICKS
+        return op if has_one and call.args[0] is call.inputs[0] else None
 
     def _norm(self, call: Call) -> Op:
         has_statistics = call.named.get("running_var") is not None
-        if not has_statistics or uses_batch_statistics(call.name, call.named):
-            counts = has_statistics or call.name != "instance_norm"
-            return Opaque(
-                Reason.KEPT if self.limits.is_kept(call) else Reason.BATCH_STATISTICS, counts
-            )
-        if not self._is_ordinary(call):
-            return Opaque(Reason.INLINE, is_batch_norm=True)
-        if call.inputs != [call.named["input"]] or not weighted.has_exact_constants(call):
-            return Opaque(Reason.DYNAMIC_WEIGHTS, is_batch_norm=True)
+        is_batch_norm = has_statistics or call.name != "instance_norm"
         if self.limits.is_kept(call):
-            return Opaque(Reason.KEPT, is_batch_norm=True)
-        if not call.is_fixed("eps"):
-            return Opaque(Reason.DYNAMIC_WEIGHTS, is_batch_norm=True)
+            return Opaque(Reason.KEPT, is_batch_norm)
+        if not has_statistics or uses_batch_statistics(call.name, call.named):
+            return Opaque(Reason.BATCH_STATISTICS, is_batch_norm)
+        if not _is_ordinary(call):
+            return Opaque(Reason.INLINE, is_batch_norm)
+        if call.inputs != [call.named["input"]] or not call.has_exact_constants:
+            return Opaque(Reason.DYNAMIC_WEIGHTS, is_batch_norm)
         try:
-            return self._removable([call], weighted.read_norm(call))
+            return self._removable([call], affines.read_norm(call))
         except ops.BadStatistics as problem:
             name = self.limits.identify([call], is_norm=True).name
             raise InputError(
@@ -286,37 +186,76 @@ class _Lifter:
             return Opaque(access, is_batch_norm=True)
         return replace(op, holds=access)
 
+    def _join_arithmetic(self) -> None:
+        """Join each run of constant arithmetic into one node, where the limits allow it."""
+        runs = find_runs(self.graph, read_steps(self.trace), lambda value: value, _may_join)
+        owners = [self.limits.identify(run.node.source, is_norm=True).owner for run in runs]
+        counts = Counter(owners)
+        for (steps, node), owner in zip(runs, owners, strict=True):
+            module_calls = self.trace.frames.get(node.source[0].frame.path, ())
+            op = self._joined(node, owner is None or counts[owner] == len(module_calls))
+            if op:
+                self.graph.replace(steps, [self._named(replace(node, op=op))])
+        self.graph.refresh()
+
+    def _joined(self, run: Node, is_in_every_call: bool) -> Op | None:
+        """The op for a whole run. None leaves its steps apart, which folds can then only pass."""
+        op = run.op
+        assert isinstance(op, Affine)
+        is_batch_norm = op.role is Role.BATCH_NORM
+        if any(map(self.limits.is_kept, run.source)):
+            return Opaque(Reason.KEPT, is_batch_norm)
+        if op.role in (Role.NORM_AFFINE, Role.PASSIVE):
+            return replace(op, holds=Holds.NOTHING)
+        both = op.scale + op.shift
+        axes = varying_axes(both)
+        channels = (axes[0], both.size) if axes else None
+        found = self._removable(run.source, replace(op, channels=channels))
+        if isinstance(found, Affine) and not is_in_every_call:
+            found = Opaque(Reason.SHARED, is_batch_norm=True)
+        return found if is_batch_norm or isinstance(found, Affine) else None
+
 
 def _may_join(first: Node, second: Node) -> bool:
     """A run stays within one module, and does not cross a copy, which may guard a write."""
     return first.source[0].frame is second.source[0].frame and second.op is not ops.IDENTITY
 
 
-def _has_known_numbers(call: Call) -> bool:
-    """Whether the call's numbers are the same for every input, and not taken from a size."""
-    only_slots = call.constants and call.named.get("alpha", 1) == call.named.get("value", 1) == 1
-    return bool(only_slots) or not call.symbolic
-
-
-def _forget_sizes(values: list[Value], axis: int) -> None:
-    for value in values:
-        sizes = list(value.shape or ())
-        sizes[axis] = None
-        value.shape = tuple(sizes)
-
-
 def _is_split(call: Call) -> bool:
     return "split" in call.name or "chunk" in call.name
 
 
+def _is_unused(value: Activation) -> bool:
+    return not value.pinned and not value.users
+
+
+def _is_ordinary(call: Call) -> bool:
+    """Whether the call takes and gives dense floats of one type, with no other used output."""
+    if call.is_hidden or not call.inputs or not call.outputs or "out" in call.named:
+        return False
+    result, *others = call.outputs
+    inputs = call.inputs[:1] if call.name in table.PICKS else call.inputs
+    if any(value.shape is None or value.dtype != result.dtype for value in (*inputs, result)):
+        return False
+    has_one_result = _is_split(call) or all(map(_is_unused, others))
+    return has_one_result and precision_of(result.dtype) is not None
+
+
+def _operands(call: Call, op: Op) -> list[Value]:
+    """The values that an op without weights applies to, in its own order."""
+    if isinstance(op, ops.Sum):
+        return [_as_value(call.named["self"]), _as_value(call.named["other"])]
+    if isinstance(op, ops.Concat):
+        return [_as_value(part) for part in call.named["tensors"]]
+    return [call.inputs[0]]
+
+
 def _as_value(operand: object) -> Value:
-    """A constant operand, as a value that nothing can change."""
-    if isinstance(operand, Value):
+    """An operand as a value of the graph. A constant is pinned, so that no fold changes it."""
+    if isinstance(operand, Activation):
         return operand
-    if not isinstance(operand, Constant):  # it may come from a size or a value
+    if not isinstance(operand, Constant):  # it comes from a dynamic size
         return Value("a Python number", (), pinned=Reason.INLINE)
     # No rule rescales a whole stored tensor, such as a position embedding.
     reason = Reason.NO_RULE if operand.is_stable else Reason.DYNAMIC_WEIGHTS
-    return Value(
-        min((slot.name for slot in operand.slots), default="constant"), operand.shape, pinned=reason
-    )
+    return Value(min(slot.name for slot in operand.slots), operand.shape, pinned=reason)

@@ -1,17 +1,21 @@
-"""Read the layers that absorb on one side: an embedding's output, a recurrent layer's input."""
+"""Read the layers that absorb a fold on one side only, as a `Layer` for the planner.
+
+An embedding takes a scale and a shift of its output, into every row of its table. A recurrent layer
+takes them at its input, into the first layer's `w_ih` and `b_ih`. These tensors are edited where
+they are stored, so each must be a plain parameter or buffer (a `Slot`) that serves nothing else.
+"""
 
 import numpy as np
 
+from bnfold.core.arrays import Array
 from bnfold.core.layer import BiasSlot, Form, Layer
 from bnfold.core.ops import Opaque
 from bnfold.core.reasons import Reason
 from bnfold.torch.model.tensors import precision_of, to_numpy
 from bnfold.torch.trace.calls import Call, Slot, Trace, slot_of
 
-RECURRENT = frozenset(
-    f"{kind}{cell}" for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu") for cell in ("", "_cell")
-)
-LAYERS = RECURRENT | {"embedding"}
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+LAYERS = frozenset({"embedding", *_RECURRENT, *(f"{kind}_cell" for kind in _RECURRENT)})
 
 
 def slots(call: Call) -> tuple[list[Slot], list[Slot]]:
@@ -33,47 +37,39 @@ def slots(call: Call) -> tuple[list[Slot], list[Slot]]:
 
 
 def read(call: Call, trace: Trace) -> Layer | Opaque:
+    """The layer, with its directions stacked, or an `Opaque` op that says why it cannot change."""
     weights, biases = slots(call)
     if not weights:  # as with `max_norm`, which rewrites the table on every call
         return Opaque(Reason.DYNAMIC_WEIGHTS)
     first = weights[0].tensor
     is_table = call.name == "embedding"
+    source = call.named["indices"] if is_table else call.args[0]
     precision = precision_of(first.dtype)
-    if (
-        precision is None
-        or first.dim() != 2
-        or not first.numel()
-        or call.inputs[0] is not call.args[is_table]
-    ):
+    if precision is None or first.dim() != 2 or not first.numel() or source is not call.inputs[0]:
         return Opaque()
+
     calls = list(weights[0].reaches)
-    is_own = all(
-        other.name == call.name and not other.is_hidden and slots(other) == slots(call)
+    are_alike = all(
+        other.name == call.name and not other.is_hidden and slots(other) == (weights, biases)
         for other in calls
     )
-    is_own &= all(
+    is_own = all(
         slot.serves_only(calls) and slot.uses.count(call) == 1 for slot in weights + biases
     )
-    if not is_own or (is_table and weights[0].name in trace.tied):
+    if not are_alike or not is_own or (is_table and weights[0].name in trace.tied):
         return Opaque(Reason.SHARED)
-    if is_table:
-        return Layer(
-            lambda: to_numpy(first),
-            tuple(first.shape),
-            None,
-            precision,
-            inputs_first=True,
-            form=Form.TABLE,
-        )
-    layer = Layer(
-        lambda: np.concatenate([to_numpy(slot.tensor) for slot in weights]),
-        (len(weights) * len(first), first.shape[1]),
-        None,
-        precision,
-        bias_slot=BiasSlot.NONE,
-        form=Form.RECURRENT,
-    )
+
+    shape = len(weights) * len(first), first.shape[1]
+    layer = Layer(lambda: _stacked(weights), shape, None, precision, inputs_first=is_table)
+    layer.form = Form.TABLE if is_table else Form.RECURRENT
     if biases:
-        layer.bias = np.concatenate([to_numpy(slot.tensor) for slot in biases], dtype=np.float64)
-        layer.bias_slot = BiasSlot.FREE
+        layer.bias = _stacked(biases).astype(np.float64)
+    elif not is_table:
+        layer.bias_slot = BiasSlot.NONE
     return layer
+
+
+def _stacked(parts: list[Slot]) -> Array:
+    if len(parts) == 1:  # a table is large, so do not copy it
+        return to_numpy(parts[0].tensor)
+    return np.concatenate([to_numpy(slot.tensor) for slot in parts])

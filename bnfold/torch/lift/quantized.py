@@ -1,94 +1,85 @@
-"""Recognise fake quantization, so that it is not taken for a BatchNorm or for another obstacle."""
+"""Recognise fake quantization in a trace, so that the report names it as the obstacle.
 
-from collections import defaultdict
+bnfold folds no fake-quantized PyTorch model. Such a model divides, rounds and scales back, which
+could pass for a frozen BatchNorm, and its library adds hooks and computed weights, which would be
+reported as the reason. The useful advice is to export the model to ONNX and fold that.
 
-from bnfold.core.graph import Graph, Node, Value
+A `Call` is a recorded aten operator. Each `Node` of the lifted graph has its calls as `source`, and
+an `Opaque` op if no fold may cross it.
+"""
+
+from bnfold.core.graph import Graph, Node
 from bnfold.core.layer import Layer
 from bnfold.core.ops import Opaque
 from bnfold.core.reasons import Reason
-from bnfold.torch.lift import weighted
-from bnfold.torch.trace.calls import Call, Constant, Frame, Trace
+from bnfold.torch.lift import affines, layers
+from bnfold.torch.trace.calls import Activation, Call, Constant, Trace
 
-_SCALINGS = ("mul", "div")
-# How a quantization library's own wiring shows in a trace.
 _SYMPTOMS = (Reason.HOOK, Reason.INLINE, Reason.OWN_CODE, Reason.OTHER_PATH, Reason.DYNAMIC_WEIGHTS)
+"""How a quantization library's own wiring shows in a trace."""
 
 
-def quantizer_calls(trace: Trace) -> set[Call]:
-    """The quantizers, and all operators of a module that only rounds and then scales back."""
-    found = {call for call in trace.calls if "quant" in call.name and "quantile" not in call.name}
-    for call in (call for call in trace.calls if call.name == "round"):
-        frame = next((frame for frame in call.frame.lineage() if _scales_after(frame, call)), None)
-        if frame and frame.path and not any(map(_is_layer_or_norm, frame.calls())):
-            found.update(frame.calls())
-    return found
+def quantized_calls(trace: Trace) -> set[Call]:
+    """The calls of the quantizers, and the layers that have quantized weights."""
+    quantizers = {call for call in trace.calls if _is_quantizer(call)}
+    for call in trace.calls:
+        if call.name == "round":
+            quantizers.update(_quantizer_around(call))
+    operands = {call: layers.layer_operands(call) for call in trace.calls}
+    weights = {call: each.weight for call, each in operands.items() if each}
+    return quantizers | {call for call in weights if _is_rounded(weights[call], quantizers)}
 
 
-def _scales_after(frame: Frame, rounding: Call) -> bool:
-    return any(call.name in _SCALINGS and call.time > rounding.time for call in frame.calls())
+def _is_quantizer(call: Call) -> bool:
+    return "quant" in call.name and "quantile" not in call.name
 
 
-def _is_layer_or_norm(call: Call) -> bool:
-    return call.name in weighted.NORMS or call.name.startswith(
-        ("conv", "linear", "addmm", "matmul", "mm")
-    )
+def _quantizer_around(rounding: Call) -> list[Call]:
+    """The calls of the smallest module that scales back after rounding, if it does no more."""
+    for frame in rounding.frame.lineage():
+        calls = list(frame.calls())
+        if any(call.name in ("mul", "div") and call.time > rounding.time for call in calls):
+            has_weights = any(call.name in layers.LAYERS | affines.NORMS for call in calls)
+            return calls if frame.path and not has_weights else []
+    return []
 
 
-def has_quantized_weight(call: Call, trace: Trace, quantizers: set[Call]) -> bool:
-    operands = weighted.layer_operands(call)
-    if not operands and not _is_layer_or_norm(call):
-        return False
-    weight = operands.weight if operands else call.named.get("weight")
-    return isinstance(weight, Constant | Value) and _is_quantized(weight, trace, quantizers)
-
-
-def _is_quantized(weight: Constant | Value, trace: Trace, quantizers: set[Call]) -> bool:
+def _is_rounded(weight: Constant | Activation, quantizers: set[Call]) -> bool:
     """Whether the model rounds these weights, or computes them from integers."""
-    if isinstance(weight, Value):
-        maker = trace.facts[weight].maker
-        while maker is not None and maker not in quantizers and len(maker.inputs) == 1:
-            maker = trace.facts[maker.inputs[0]].maker
-        return maker in quantizers
-    maker = weight.call
-    if maker is None:
-        return not next(iter(weight.slots)).tensor.is_floating_point()
-    rounds = maker in quantizers or "quant" in maker.name or maker.name in ("round", "sign")
-    return rounds or any(_is_quantized(constant, trace, quantizers) for constant in maker.constants)
+    if isinstance(weight, Constant):
+        rounds = any(
+            _is_quantizer(call) or call.name in ("round", "sign") for call in weight.makers
+        )
+        return rounds or not all(slot.tensor.is_floating_point() for slot in weight.slots)
+    maker = weight.maker
+    while maker is not None and maker not in quantizers and len(maker.inputs) == 1:
+        maker = maker.inputs[0].maker
+    return maker in quantizers
 
 
 def blame_quantization(graph: Graph) -> None:
-    """Between quantized layers, give quantization as the reason for hooks and computed weights."""
-    for node in _around_quantizers(graph):
+    """Give quantization as the reason wherever no float layer parts a node from a quantizer."""
+    pending = list(filter(_is_marked, graph.nodes))
+    seen = set(pending)
+    for node in pending:
+        neighbours = [value.producer for value in node.inputs if value.producer]
+        neighbours += [reader for value in node.outputs for reader in value.readers]
+        for other in neighbours:
+            if other not in seen and not isinstance(other.op, Layer):
+                seen.add(other)
+                pending.append(other)
+
         if _undoes_fused_scale(node):
             node.op = Opaque(Reason.QUANTIZED)
         elif isinstance(node.op, Opaque) and node.op.is_batch_norm and node.op.reason in _SYMPTOMS:
             node.op = Opaque(Reason.QUANTIZED, is_batch_norm=True)
-        for value in (value for value in node.outputs if value.pinned is Reason.HOOK):
-            value.pinned = Reason.QUANTIZED
+        for value in node.outputs:
+            if value.pinned is Reason.HOOK:
+                value.pinned = Reason.QUANTIZED
 
 
 def _is_marked(node: Node | None) -> bool:
     return node is not None and isinstance(node.op, Opaque) and node.op.reason is Reason.QUANTIZED
-
-
-def _around_quantizers(graph: Graph) -> list[Node]:
-    """The quantized nodes, and those that no float layer parts from one."""
-    neighbours: dict[Node, list[Node]] = defaultdict(list)
-    for node in graph.nodes:
-        for producer in (value.producer for value in node.inputs if value.producer):
-            neighbours[node].append(producer)
-            neighbours[producer].append(node)
-    found = list(filter(_is_marked, graph.nodes))
-    seen = set(found)
-    for node in found:
-        new = [
-            other
-            for other in neighbours[node]
-            if other not in seen and not isinstance(other.op, Layer)
-        ]
-        seen.update(new)
-        found += new
-    return found
 
 
 def _undoes_fused_scale(node: Node) -> bool:
@@ -96,6 +87,6 @@ def _undoes_fused_scale(node: Node) -> bool:
     if node.source[0].name != "div" or not node.inputs or not _is_marked(node.inputs[0].producer):
         return False
     readers = node.outputs[0].readers
-    if len(readers) == 1 and readers[0].source[0].name == "add":
+    if len(readers) == 1 and readers[0].source[0].name == "add":  # the layer's bias
         readers = readers[0].outputs[0].readers
-    return any(reader.source[0].name in weighted.NORMS for reader in readers)
+    return any(reader.source[0].name in affines.NORMS for reader in readers)

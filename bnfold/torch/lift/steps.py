@@ -1,36 +1,39 @@
-"""Read a trace as the steps that norms and activations are written in."""
+"""Describe each call of a trace as a `Step`: a mean, a power, a product and so on.
+
+`core/steps.py` finds hand-written norms and activations in such steps, for both frameworks. Folds
+use that to leave those patterns whole, and `bnfold inspect` uses it to list the norms.
+"""
 
 from collections.abc import Hashable
-from functools import partial
-from typing import Any
 
-from bnfold.core.arrays import Array
-from bnfold.core.graph import Shape, Value
+from bnfold.core.graph import Shape
 from bnfold.core.steps import Does, Step, Steps
 from bnfold.report.types import NormKind
-from bnfold.torch.lift import table, weighted
+from bnfold.torch.lift import affines, layers, table
 from bnfold.torch.model.operators import COPIES
-from bnfold.torch.trace.calls import Call, Constant, Trace, rank
+from bnfold.torch.trace.calls import Activation, Call, Constant, Trace, rank
 
-_PLAIN = {
-    **dict.fromkeys(("add", "sub", "rsub"), Does.ADD),
-    **dict.fromkeys((*COPIES, "expand", "expand_as"), Does.COPY),
-    **dict.fromkeys(table.RESHAPES, Does.RESHAPE),
-    **dict.fromkeys(
-        ("clamp", "clamp_min", "clip", "maximum", "relu", "relu6", "hardtanh"), Does.FLOOR
-    ),
-    **dict.fromkeys(table.SHAPE_ONLY, Does.SHAPE_ONLY),
-    **dict.fromkeys(("div", "true_divide"), Does.DIVIDE),
-    **dict.fromkeys(("matmul", "bmm", "einsum"), Does.MATRIX_PRODUCT),
-    "mul": Does.MULTIPLY,
-    "round": Does.ROUND,
-}
-_REDUCTIONS = {"mean": Does.MEAN, "sum": Does.SUM}
-_REDUCTIONS |= dict.fromkeys(("norm", "linalg_norm", "linalg_vector_norm"), Does.LENGTH)
 _EXPONENTS = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1.0, "square": 2.0}
-_SPREADS = {"var": 2.0, "var_mean": 2.0, "std": 1.0, "std_mean": 1.0}
+_EXPONENTS |= {"var": 2.0, "var_mean": 2.0}  # of the deviation
+_NAMES = {
+    Does.ADD: ("add", "sub", "rsub"),
+    Does.MULTIPLY: ("mul",),
+    Does.DIVIDE: ("div", "true_divide"),
+    Does.MATRIX_PRODUCT: ("matmul", "bmm", "einsum"),
+    Does.POWER: ("sqrt", "rsqrt", "reciprocal", "square"),
+    Does.FLOOR: ("clamp", "clamp_min", "clip", "maximum", "relu", "relu6", "hardtanh"),
+    Does.ROUND: ("round",),
+    Does.MEAN: ("mean",),
+    Does.SUM: ("sum",),
+    Does.LENGTH: ("norm", "linalg_norm", "linalg_vector_norm"),
+    Does.VARIANCE: ("var", "var_mean", "std", "std_mean"),
+    Does.COPY: (*COPIES, "expand", "expand_as"),
+    Does.RESHAPE: table.RESHAPES,
+    Does.SHAPE_ONLY: table.SHAPE_ONLY,
+}
+_DOES = {name: does for does, names in _NAMES.items() for name in names}
 NORMS: dict[str, NormKind] = {
-    **dict.fromkeys(weighted.NORMS, "BatchNorm"),
+    **dict.fromkeys(affines.NORMS, "BatchNorm"),
     **dict.fromkeys(("layer_norm", "native_layer_norm"), "LayerNorm"),
     **dict.fromkeys(("group_norm", "native_group_norm"), "GroupNorm"),
     **dict.fromkeys(("rms_norm", "_fused_rms_norm"), "RMSNorm"),
@@ -39,13 +42,13 @@ NORMS: dict[str, NormKind] = {
 
 
 def is_norm_operator(call: Call) -> bool:
-    """A Layer, Instance, Group or RMS norm with no running statistics."""
-    return (
-        NORMS.get(call.name, "BatchNorm") != "BatchNorm" and call.named.get("running_var") is None
-    )
+    """Whether it is a Layer, Instance, Group or RMS norm with no running statistics."""
+    is_listed = NORMS.get(call.name, "BatchNorm") != "BatchNorm"
+    return is_listed and call.named.get("running_var") is None
 
 
 def read_steps(trace: Trace) -> Steps:
+    """Each step has its call as `source`."""
     steps = []
     for call in (call for call in trace.calls if call.outputs and call.inputs):
         step = _step(call)
@@ -53,57 +56,42 @@ def read_steps(trace: Trace) -> Steps:
         if call.name in ("var_mean", "std_mean"):
             mean = call.outputs[1]
             steps.append(Step(step.name, Does.MEAN, step.inputs, mean, axes=step.axes, source=call))
-    pinned = [value for value in trace.facts if value.pinned]
-    steps.append(Step("outputs", Does.OTHER, pinned, object()))
+    read_outside = [value for value in trace.activations if value.pinned]
+    steps.append(Step("outputs", Does.OTHER, read_outside, object()))
     return Steps(steps, _shape_of)
 
 
 def _shape_of(value: Hashable) -> Shape | None:
-    return value.shape if isinstance(value, Value) else None
+    return value.shape if isinstance(value, Activation) else None
 
 
 def _step(call: Call) -> Step:
-    step = Step(
-        call.name,
-        _PLAIN.get(call.name, Does.OTHER),
-        call.inputs,
-        call.outputs[0],
-        partial(_constants, call),
-    )
+    step = Step(call.name, _DOES.get(call.name, Does.OTHER), call.inputs, call.outputs[0])
     step.source = call
-    leads = bool(call.args) and call.args[0] is call.inputs[0]
-    operands = weighted.layer_operands(call)
+    step.constants = lambda: [constant.numbers() for constant in call.constants]
+    step.exponent = _EXPONENTS.get(call.name, 1)
+    x_is_first = bool(call.args) and call.args[0] is call.inputs[0]
+    operands = layers.layer_operands(call)
     if is_norm_operator(call):
         step.does = Does.NORM
     elif step.does in (Does.COPY, Does.RESHAPE):
         step.inputs = call.inputs[:1]
-        if not leads:
+        if not x_is_first:  # as in weight.type_as(x)
             step.does = Does.SHAPE_ONLY
-    elif step.does is Does.DIVIDE and not leads:
+    elif step.does is Does.DIVIDE and not x_is_first:
         step.does = Does.POWER
         step.exponent = -1
-    elif call.name in _EXPONENTS:
-        step.does = Does.POWER
-        step.exponent = _EXPONENTS[call.name]
     elif call.name == "pow" and isinstance(call.named["exponent"], int | float):
         step.does = Does.POWER
         step.exponent = call.named["exponent"]
-    elif call.name in _REDUCTIONS or call.name in _SPREADS:
-        dims = call.named.get("dim")
-        step.axes = (
-            (dims,) if isinstance(dims, int) else tuple(dims or range(rank(call.inputs[0].shape)))
-        )
-        step.does = _REDUCTIONS.get(call.name, Does.VARIANCE)
-        step.exponent = _SPREADS.get(call.name, 1)
+    elif step.does in (Does.MEAN, Does.SUM, Does.LENGTH, Does.VARIANCE):
+        step.axes = table.axes_of(call, call.named.get("dim"))
     elif operands and _is_bias(operands.bias):
         step.does = Does.BIASED_LAYER
-        step.axes = (1 - len(operands.weight.shape),)
+        step.axes = (1 - rank(operands.weight.shape),)
     return step
 
 
-def _is_bias(operand: Any) -> bool:
+def _is_bias(operand: object) -> bool:
+    """A placeholder is the zeros that the trace has in place of a missing bias."""
     return isinstance(operand, Constant) and not any(slot.is_placeholder for slot in operand.slots)
-
-
-def _constants(call: Call) -> list[Array]:
-    return [weighted.numbers(constant) for constant in call.constants]

@@ -1,291 +1,265 @@
-"""What each aten operator without weights means to a fold. One that is not listed is opaque."""
+"""What each aten operator without weights means to a fold. To support an operator, add it here.
 
+A rule takes a recorded `Call`, whose arguments are in `call.named`, and returns one of the ops in
+`core/ops.py`. The most common is a `Pass`: a scale and a shift for each channel pass through it,
+unless they vary along an axis that it `mixes`. A `Take` picks known positions along one axis.
+No fold crosses an `Opaque` op, which is also what an operator without a rule becomes.
+
+The `filter` or `resamples` of a `Pass` describes it as a fixed kernel or as a resize, so that it
+can merge with a layer. Axes count from the end.
+"""
+
+import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from bnfold.core import ops
-from bnfold.core.graph import Value
+from bnfold.core.layer import Window
 from bnfold.core.ops import Op, Opaque, Pass
 from bnfold.core.reasons import Reason
-from bnfold.torch.lift import spatial
+from bnfold.torch.lift.affines import sum_weights
 from bnfold.torch.model.operators import COPIES, DROPOUTS
 from bnfold.torch.trace.calls import Call, Constant, rank
 
 Rule = Callable[[Call], Op]
 
 RULES: dict[str, Rule] = {}
-"""The rule for each operator. It covers the first tensor: any other gives a shape or a slope."""
-SHAPE_ONLY = frozenset(
-    {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
-)
+SHAPE_ONLY = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 SHAPE_ONLY |= {"_assert_tensor_metadata"}
-STRICT_VIEWS = frozenset({"view", "view_as", "_unsafe_view", "as_strided", "view_as_complex"})
-"""Views that fail, or mean something else, when their input has other strides."""
-GUESSED_RESHAPES = ("view", "reshape", "_unsafe_view", "view_as", "reshape_as")
-"""These take a whole new shape, so only the sizes say which axis went where."""
-RESHAPES = (*GUESSED_RESHAPES, "flatten", "unflatten", "squeeze", "unsqueeze")
-PERMUTES = (
-    "permute",
-    "transpose",
-    "swapaxes",
-    "swapdims",
-    "t",
-    "mT",
-    "numpy_T",
-    "movedim",
-    "moveaxis",
-)
 CONCATS = ("cat", "concat", "concatenate")
-SLICES = ("slice", "narrow", "select")
-SPLITS = ("split", "split_with_sizes", "chunk", "unsafe_split", "unsafe_chunk")
-CUTS = (*SLICES, *SPLITS)
-CHANNEL_PICKS = ("flip", "index", "index_select")
-BOUNDS = ("start", "end", "step", "length", "index", "chunks", "split_size", "split_sizes")
-"""The arguments that say where a slice or a split cuts."""
-_AXES = ("dim", "dims", "dim0", "dim1", "axis0", "axis1", "source", "destination", "keepdim")
+PICKS = ("index", "index_select")
+RESHAPES = {"view", "reshape", "_unsafe_view", "view_as", "reshape_as"}
+RESHAPES |= {"flatten", "unflatten", "squeeze", "unsqueeze"}
 UNKNOWN_ORDER = Pass(mixes=None)
 """For an operator that moves values to places that are not known."""
 
 
-def _rule(*names: str) -> Callable[[Rule], Rule]:
+def _rule(*names: str, dynamic: tuple[str, ...] = ()) -> Callable[[Rule], Rule]:
+    """Register a rule for these operators. `{n}` in a name stands for 1, 2 and 3.
+
+    In an exported program, a number among the arguments may be computed from a dynamic size. Such
+    a call is opaque, unless `dynamic` names the argument. The rule must then not rely on the
+    example's number if the name is in `call.symbolic`.
+    """
+
     def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names, rule))
+        def guarded(call: Call) -> Op:
+            return rule(call) if call.symbolic.issubset(dynamic) else Opaque(Reason.UNKNOWN_SHAPE)
+
+        RULES.update({name.format(n=n): guarded for name in names for n in (1, 2, 3)})
         return rule
 
     return register
 
 
-def _in_each_rank(*patterns: str) -> list[str]:
-    return [pattern.format(f"{count}d") for pattern in patterns for count in (1, 2, 3)]
-
-
-def read(call: Call) -> Op:
-    """Apply an operator's rule, and weaken it if the axes may differ on another call."""
-    op = RULES[call.name](call)
-    if call.is_fixed(*_AXES) or not any(name in call.named for name in _AXES):
-        return op
-    if isinstance(op, Pass):
-        return replace(op, mixes=None, drops=())
-    if isinstance(op, Opaque):
-        return op
-    return Opaque(Reason.UNKNOWN_SHAPE) if isinstance(op, ops.Split) else UNKNOWN_ORDER
-
-
-def axis_of(value: Value, dim: int) -> int:
-    return dim - rank(value.shape) if dim >= 0 else dim
-
-
 def axes_of(call: Call, dims: Any) -> tuple[int, ...]:
-    source = call.inputs[0]
-    dims = [dims] if isinstance(dims, int) else dims or range(rank(source.shape))
-    return tuple(axis_of(source, dim) for dim in dims)
-
-
-def window_axes(call: Call) -> tuple[int, ...]:
-    count = next(int(letter) for letter in call.name if letter.isdigit())
-    return tuple(range(-count, 0))
+    """A `dim` or `dims` argument as axes of the first input, counted from the end. None is all."""
+    count = rank(call.inputs[0].shape)
+    dims = [dims] if isinstance(dims, int) else dims or range(count)
+    return tuple(dim - count if dim >= 0 else dim for dim in dims)
 
 
 @_rule(*COPIES, *DROPOUTS)
 def _copy(call: Call) -> Op:
-    return ops.IDENTITY if call.is_copy or call.is_idle_dropout else Opaque()
+    return ops.IDENTITY if call.is_copy else Opaque()
 
 
 @_rule("relu", "leaky_relu", "prelu", "abs")
 def _rectifier(call: Call) -> Op:
-    if call.named.get("negative_slope") == 1 and call.is_fixed("negative_slope"):
-        return ops.IDENTITY
-    return ops.RECTIFIER if len(call.inputs) == 1 else Opaque(Reason.NONLINEAR)
+    return ops.IDENTITY if call.named.get("negative_slope") == 1 else ops.RECTIFIER
 
 
 @_rule("clamp", "clamp_min", "clip")
 def _clamp(call: Call) -> Op:
-    is_relu = call.named["min"] == 0 and call.named.get("max") is None and not call.symbolic
+    is_relu = call.named["min"] == 0 and call.named.get("max") is None
     return ops.RECTIFIER if is_relu else Opaque(Reason.NONLINEAR)
 
 
-@_rule(*RESHAPES)
+@_rule("add", "sub", "rsub", dynamic=("self", "other"))
+def _sum(call: Call) -> Op:
+    return ops.Sum(sum_weights(call.name, call.named["alpha"]))
+
+
+@_rule(*CONCATS)
+def _concat(call: Call) -> Op:
+    if any(rank(part.shape) != rank(call.outputs[0].shape) for part in call.named["tensors"]):
+        return Opaque()  # PyTorch skips a part of shape (0,)
+    return ops.Concat(*axes_of(call, call.named["dim"]))
+
+
+@_rule("split", "unsafe_split", "split_with_sizes", dynamic=("split_size", "split_sizes"))
+@_rule("chunk", "unsafe_chunk")
+def _split(call: Call) -> Op:
+    return ops.Split(*axes_of(call, call.named["dim"]))
+
+
+@_rule(*RESHAPES, dynamic=("size", "sizes", "shape"))
 def _reshape(call: Call) -> Op:
-    before = call.inputs[0].shape or ()
-    after = call.outputs[0].shape or ()
-    if (
-        len(before) == len(after)
-        and before != after
-        and [n for n in before if n != 1] == [n for n in after if n != 1]
-    ):
-        return Opaque(
-            Reason.UNKNOWN_SHAPE
-        )  # it looks like a transpose only while that axis has size one
-    if call.name == "squeeze" and any(
-        call.inputs[0].size_on(a) is None for a in axes_of(call, call.named.get("dim"))
-    ):
+    source = call.inputs[0]
+    before, after = (value.shape or () for value in (source, call.outputs[0]))
+    only_moves_ones = [n for n in before if n != 1] == [n for n in after if n != 1]
+    if only_moves_ones and len(before) == len(after) and before != after:
+        return Opaque(Reason.UNKNOWN_SHAPE)  # it is a transpose only while that axis has size one
+    if call.name == "squeeze" and None in map(source.size_on, axes_of(call, call.named.get("dim"))):
         return UNKNOWN_ORDER  # a dynamic axis goes too whenever it has size one
-    return ops.Reshape() if call.is_fixed("dim", "start_dim", "end_dim") else UNKNOWN_ORDER
+    return ops.Reshape()
 
 
-@_rule("expand", "expand_as")
+@_rule("expand", "expand_as", dynamic=("size",))
 def _expand(_call: Call) -> Op:
     return Pass()
 
 
-@_rule(*PERMUTES)
+@_rule("permute", "transpose", "swapaxes", "swapdims", "t", "mT", "numpy_T", "movedim", "moveaxis")
 def _permute(call: Call) -> Op:
-    count = rank(call.inputs[0].shape)
-    order = list(range(count))
-    if call.name == "permute":
-        order = [dim % count for dim in call.named["dims"]]
-    elif call.name in ("t", "numpy_T"):
-        order.reverse()
-    elif call.name in ("movedim", "moveaxis"):
-        moved = np.moveaxis(np.empty(order), call.named["source"], call.named["destination"])
-        order = list(moved.shape)
-    elif count:
-        first, second = (-2, -1) if call.name == "mT" else list(call.named.values())[1:]
-        order[first], order[second] = order[second], order[first]
-    return ops.Permute(tuple(order))
+    # Run it on an empty tensor of shape (0, 1, 2, ...), whose sizes number its axes.
+    numbered = torch.empty(tuple(range(rank(call.inputs[0].shape))))
+    return ops.Permute(tuple(call.func(numbered, *call.args[1:], **call.kwargs).shape))
 
 
-def cut_of_any_length(call: Call, axis: int) -> Pass:
-    """A slice, narrow or select, where the positions that it takes are not known."""
-    if call.name == "select":
-        return Pass(mixes=(axis,), drops=(axis,))
-    return Pass(mixes=(axis,), filter=spatial.slice_filter(call, axis))
-
-
-@_rule(*SLICES)
+@_rule("slice", "narrow", "select", dynamic=("start", "end", "step", "length", "index"))
 def _slice(call: Call) -> Op:
     named = call.named
-    axis = axis_of(call.inputs[0], named["dim"])
-    size = call.inputs[0].size_on(axis)
-    if size is None or not call.is_fixed(*BOUNDS) or len(call.inputs) > 1 or call.constants:
-        return cut_of_any_length(call, axis)
+    (axis,) = axes_of(call, named["dim"])
+    drops = (axis,) if call.name == "select" else ()
+    if call.symbolic or call.constants:
+        return Pass(mixes=(axis,), drops=drops)
+
+    crop = None
+    if call.name == "slice":
+        end = ops.TO_THE_END if named["end"] is None else min(named["end"], ops.TO_THE_END)
+        bounds = named["start"] or 0, end, named["step"]
+        crop = ops.slice_filter({} if bounds == (0, ops.TO_THE_END, 1) else {axis: bounds})
+    size = call.inputs[0].fixed_size(axis)
+    if size is None:
+        return Pass(mixes=(axis,), drops=drops, filter=crop)
     positions = np.arange(size)
     if call.name == "select":
-        return ops.Take(axis, positions[[named["index"]]], Pass(drops=(axis,)))
+        return ops.Take(axis, positions[[named["index"]]], Pass(drops=drops))
     if call.name == "narrow":
         return ops.Take(axis, positions[named["start"] :][: named["length"]])
     picked = positions[named["start"] : named["end"] : named["step"]]
-    return ops.Take(axis, picked, Pass(filter=spatial.slice_filter(call, axis)))
+    return ops.Take(axis, picked, Pass(filter=crop))
 
 
-@_rule("index", "index_select")
-def _pick_channels(call: Call) -> Op:
-    """`x[:, order]` with a stored order, as from BGR to RGB."""
+@_rule(*PICKS)
+def _pick(call: Call) -> Op:
+    """`x[:, order]` along any one axis, as from BGR to RGB, or from nodes to their edges."""
     if call.name == "index":
         *skipped, order = call.named["indices"]
-        is_on_channels = skipped == [None]
+        if any(skipped):
+            return Opaque()
+        (axis,) = axes_of(call, len(skipped))
     else:
         order = call.named["index"]
-        is_on_channels = call.named["dim"] == 1
-    if not is_on_channels or not isinstance(order, Constant) or not order.is_stable:
+        (axis,) = axes_of(call, call.named["dim"])
+    if order is None or rank(order.shape) != 1:
         return Opaque()
-    axis = axis_of(call.inputs[0], 1)
-    size = call.inputs[0].size_on(axis)
-    indices = order.exact().numpy()
-    if size is None or indices.ndim != 1 or indices.dtype.kind != "i" or not indices.size:
-        return Opaque()
-    return ops.Take(axis, np.arange(size)[indices])
+    size = call.inputs[0].fixed_size(axis)
+    if size and isinstance(order, Constant) and order.is_stable:
+        indices = order.numbers()
+        if indices.dtype.kind == "i" and indices.size:
+            return ops.Take(axis, np.arange(size)[indices])
+    return Pass(mixes=(axis,))
 
 
 @_rule("channel_shuffle")
 def _channel_shuffle(call: Call) -> Op:
-    axis = axis_of(call.inputs[0], 1)
+    (axis,) = axes_of(call, 1)
     size = call.inputs[0].size_on(axis)
-    if size is None or not call.is_fixed("groups"):
+    if size is None:
         return UNKNOWN_ORDER
     return ops.Take(axis, np.arange(size).reshape(call.named["groups"], -1).T.ravel())
 
 
 @_rule("pixel_shuffle", "pixel_unshuffle")
 def _pixel_shuffle(call: Call) -> Op:
-    factor = "upscale_factor" if call.name == "pixel_shuffle" else "downscale_factor"
-    return (
-        ops.Shuffle(call.named[factor], call.name == "pixel_shuffle")
-        if call.is_fixed(factor)
-        else UNKNOWN_ORDER
-    )
+    to_space = call.name == "pixel_shuffle"
+    return ops.Shuffle(call.named["upscale_factor" if to_space else "downscale_factor"], to_space)
 
 
-@_rule("flip", "roll")
+@_rule("flip", "roll", dynamic=("shifts",))
 def _reorder(call: Call) -> Op:
-    source = call.inputs[0]
     axes = axes_of(call, call.named["dims"])
-    size = source.size_on(axes[0]) if axes else None
-    if call.name == "flip" and axes == (axis_of(source, 1),) and size:
-        return ops.Take(axes[0], np.arange(size)[::-1])
+    if call.name == "flip" and call.named["dims"] and axes == axes_of(call, 1):
+        size = call.inputs[0].fixed_size(*axes)
+        if size:
+            return ops.Take(axes[0], np.arange(size)[::-1])
     return Pass(mixes=axes)
 
 
-@_rule(*SPLITS)
-def _split(call: Call) -> Op:
-    return ops.Split(axis_of(call.inputs[0], call.named["dim"]))
-
-
-PADS = ("pad", "constant_pad_nd", *_in_each_rank("reflection_pad{}", "replication_pad{}"))
-
-
-def padded_axes(call: Call) -> tuple[int, ...]:
-    amounts = call.named.get("pad") or call.named.get("padding") or []
-    pairs = range(len(amounts) // 2)
-    is_fixed = call.is_fixed("pad", "padding")
-    return tuple(
-        -1 - pair for pair in pairs if not is_fixed or any(amounts[2 * pair : 2 * pair + 2])
-    )
-
-
-@_rule(*PADS)
+@_rule("pad", "constant_pad_nd", dynamic=("pad",))
+@_rule("reflection_pad{n}d", "replication_pad{n}d", dynamic=("padding",))
 def _pad(call: Call) -> Op:
-    axes = padded_axes(call)
-    if (
-        call.name != "constant_pad_nd"
-        and call.named.get("mode") != "constant"
-        and call.is_fixed("mode")
-    ):
-        return Pass(mixes=axes, filter=spatial.pad_filter(call, ops.NOT_ZERO_PADDING))
-    if call.named.get("value") or not call.is_fixed("value"):
-        return Opaque(filter=spatial.pad_filter(call, ops.NOT_ZERO_PADDING))
-    # Zero padding stops a shift even if it is empty here: at another input size it may not be.
-    return Pass(mixes=axes, stops_shift=Reason.ZERO_PADDING, filter=spatial.pad_filter(call))
+    listed = call.named.get("pad") or call.named.get("padding") or []  # from the last axis back
+    pairs = enumerate(zip(listed[::2], listed[1::2], strict=True))
+    amounts = {-1 - position: pair for position, pair in pairs if call.symbolic or any(pair)}
+    is_constant = call.name == "constant_pad_nd" or call.named.get("mode") == "constant"
+    adds_zeros = is_constant and not call.named["value"]
+    padding = None
+    if not call.symbolic:
+        flaw = None if adds_zeros else ops.NOT_ZERO_PADDING
+        padding = ops.pad_filter(amounts)._replace(flaw=flaw)
+    if adds_zeros:  # this stops a shift even if it is empty: at another input size it may not be
+        return Pass(mixes=tuple(amounts), stops_shift=Reason.ZERO_PADDING, filter=padding)
+    if is_constant:
+        return Opaque(filter=padding)
+    return Pass(mixes=tuple(amounts), filter=padding)
 
 
-@_rule(*_in_each_rank("max_pool{}", "max_pool{}_with_indices", "adaptive_max_pool{}"))
+def _window_axes(call: Call) -> tuple[int, ...]:
+    """The last one, two or three axes, as the operator's name says."""
+    count = next(int(letter) for letter in call.name if letter.isdigit())
+    return tuple(range(-count, 0))
+
+
+@_rule("max_pool{n}d", "max_pool{n}d_with_indices", "adaptive_max_pool{n}d")
 def _max_pool(call: Call) -> Op:
-    return Pass(mixes=window_axes(call), positive_only=True)
+    return Pass(mixes=_window_axes(call), positive_only=True)
 
 
-@_rule(*_in_each_rank("avg_pool{}"))
+@_rule("avg_pool{n}d")
 def _average_pool(call: Call) -> Op:
-    # Under ceil_mode PyTorch divides by the part of the window inside the padded input.
-    may_pad = bool(np.any(call.named["padding"])) or not call.is_fixed("padding")
-    counts_zeros = may_pad and (
-        call.named["count_include_pad"] or not call.is_fixed("count_include_pad")
-    )
-    counts_zeros = (
-        counts_zeros or call.named.get("divisor_override") or not call.is_fixed("divisor_override")
-    )
-    axes = window_axes(call)
+    named = call.named
+    axes = _window_axes(call)
+    given = named["kernel_size"], named["stride"] or named["kernel_size"], named["padding"]
+    kernel, strides, pads = (tuple(np.broadcast_to(each, len(axes)).tolist()) for each in given)
+    has_divisor = bool(named.get("divisor_override"))
+    # ceil_mode counts no zeros: PyTorch divides by the part of the window inside the padded input.
+    counts_zeros = has_divisor or (any(pads) and named["count_include_pad"])
+    as_kernel = None
+    if not named["ceil_mode"] and not has_divisor:
+        flaw = ops.UNCOUNTED_PADDING if any(pads) and not counts_zeros else None
+        as_kernel = ops.Filter(kernel, Window(strides, (1,) * len(axes), pads, pads), flaw)
     return Pass(
         mixes=axes,
         stops_shift=Reason.ZERO_PADDING if counts_zeros else None,
-        filter=spatial.pool_filter(call, len(axes)),
-        resamples=spatial.resampling(call, len(axes)),
+        filter=as_kernel,
+        resamples=ops.Resampling(1 / math.prod(strides)),
     )
 
 
-@_rule(*_in_each_rank("adaptive_avg_pool{}", "upsample_nearest{}", "_upsample_nearest_exact{}"))
-@_rule("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
-@_rule("upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d")
+_RESIZES = {"adaptive_avg_pool{n}d", "_adaptive_avg_pool2d", "_adaptive_avg_pool3d"}
+_RESIZES |= {"upsample_nearest{n}d", "_upsample_nearest_exact{n}d", "upsample_linear1d"}
+_RESIZES |= {"upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d"}
+
+
+@_rule(*_RESIZES, dynamic=("output_size",))
 def _resample(call: Call) -> Op:
-    axes = window_axes(call)
-    return Pass(mixes=axes, resamples=spatial.resampling(call, len(axes)))
+    resampling = ops.Resampling()
+    if call.named.get("scale_factors"):
+        resampling = ops.Resampling(math.prod(call.named["scale_factors"]))
+    elif not call.symbolic and np.all(np.equal(call.named["output_size"], 1)):
+        resampling = ops.GLOBAL_POOLING
+    return Pass(mixes=_window_axes(call), resamples=resampling)
 
 
 @_rule("mean", "sum", "amax", "amin", "max", "min")
 def _reduce(call: Call) -> Op:
-    if "other" in call.named:
+    if "other" in call.named:  # the larger or smaller of two tensors
         return Opaque(Reason.NONLINEAR)
     axes = axes_of(call, call.named.get("dim"))
     if call.name == "mean" and call.named.get("keepdim"):
@@ -296,3 +270,32 @@ def _reduce(call: Call) -> Op:
         stops_shift=Reason.NO_RULE if call.name == "sum" else None,
         drops=() if call.named.get("keepdim") else axes,
     )
+
+
+_NONLINEAR = """
+    relu relu6 leaky_relu prelu rrelu rrelu_with_noise elu selu celu gelu glu silu mish sigmoid
+    log_sigmoid tanh hardtanh hardsigmoid hardswish hardshrink softshrink softplus threshold
+
+    abs sign sgn round floor ceil trunc frac remainder fmod clamp clamp_min clamp_max clip pow
+    square sqrt rsqrt reciprocal exp exp2 expm1 log log2 log10 log1p logit erf erfc sin cos tan sinh
+    cosh asin acos atan atan2 hypot maximum minimum eq ne lt le gt ge floor_divide
+
+    max min amax amin argmax argmin median sort argsort topk cummax cummin prod cumprod std var
+    std_mean var_mean logsumexp cdist cosine_similarity
+"""
+_NONLINEAR_NAMES = frozenset(_NONLINEAR.split())
+_NONLINEAR_FAMILIES = ("softmax", "attention", "_norm", "max_pool")
+_PRODUCTS = ("mul", "addcmul", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "dot", "outer")
+
+
+def is_nonlinear(call: Call) -> bool:
+    """Whether a call is known to be nonlinear. The report tells that from having no rule."""
+    if "::" in call.name:  # a custom operator
+        return False
+    varying = [value for value in call.inputs if value.from_input]
+    if call.name in _PRODUCTS:
+        return len(varying) > 1
+    if call.name in ("div", "true_divide"):
+        return bool(call.named.get("rounding_mode")) or call.named["other"] in varying
+    is_in_family = any(word in f"_{call.name}" for word in _NONLINEAR_FAMILIES)
+    return is_in_family or call.name in _NONLINEAR_NAMES

@@ -1,7 +1,13 @@
-"""What a model did on its examples: aten operators on activations and constants, in module calls.
+"""The trace: a record of the aten operators that a model ran on its examples.
 
-An activation is one of the core's `Value`s. A `Constant` is a stored tensor, or a tensor that is
-computed from stored ones alone, as a frozen BatchNorm's scale is.
+A module and an exported program are recorded in this one form, which `lift/` then turns into the
+graph that the planner folds. For `y = norm(conv(x))`:
+
+    Frame "conv"    Call conv2d(Activation x, Constant conv.weight, ...)  → Activation
+    Frame "norm"    Call batch_norm(Activation, Constant norm.weight, ...) → Activation y
+
+A `Slot` is a parameter or buffer. A `Constant` is a slot, or a tensor that is computed from slots
+alone, as a frozen BatchNorm's scale is. Every other tensor is an `Activation`.
 """
 
 from collections import defaultdict
@@ -12,9 +18,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bnfold.core.arrays import Array
 from bnfold.core.graph import Shape, Value
 from bnfold.torch.model.operators import COPIES, DROPOUTS
 from bnfold.torch.model.private import tree_leaves, tree_map_only
+from bnfold.torch.model.tensors import to_numpy
 
 
 @dataclass(eq=False)
@@ -27,12 +35,10 @@ class Frame:
     items: "list[Call | Frame]" = field(default_factory=list)
     arguments: dict[int | str, Any] = field(default_factory=dict)
     """By position or keyword. The class `Tensor` stands for each tensor."""
-    inputs: list[Value] = field(default_factory=list)
-    """The activations among the arguments."""
-    outputs: list[Value] = field(default_factory=list)
-    """The activations in the result."""
+    inputs: "list[Activation]" = field(default_factory=list)
+    outputs: "list[Activation]" = field(default_factory=list)
     returns_tensor: bool = False
-    """Whether the result is one tensor."""
+    """Whether the result is one tensor, and not a tuple or the like."""
     reads_values: bool = False
     """Whether a tensor's value reached Python, as with `item()`."""
 
@@ -41,10 +47,9 @@ class Frame:
 
     def lineage(self) -> Iterator["Frame"]:
         """This frame, and then those around it."""
-        frame: Frame | None = self
-        while frame is not None:
-            yield frame
-            frame = frame.parent
+        yield self
+        if self.parent is not None:
+            yield from self.parent.lineage()
 
     def calls(self) -> Iterator["Call"]:
         """The operators of this call, with those of the submodules."""
@@ -79,10 +84,7 @@ class Slot:
 
     def serves_only(self, calls: "Collection[Call]") -> bool:
         """Whether new numbers in it would change these calls and nothing else."""
-        allowed = set(calls)
-        for call in calls:
-            for constant in call.constants:
-                allowed.update(constant.makers())
+        allowed = set(calls).union(*(each.makers for call in calls for each in call.constants))
         return not self.is_volatile and allowed.issuperset([*self.uses, *self.reaches])
 
 
@@ -95,11 +97,12 @@ class Constant:
     call: "Call | None" = None
     position: int = 0
     """Which of the call's results it is."""
+    makers: "frozenset[Call]" = frozenset()
+    """All the calls that lead from the slots to it."""
     depth: int = 0
-    has_root: bool = False
-    """A square root went into it, as into a frozen BatchNorm's scale."""
+    """The longest chain among those calls."""
     rounding: float = 0.0
-    """The epsilon of the coarsest type that it was computed in. `exact` does not round so."""
+    """The epsilon of the coarsest type that it was computed in. `numbers` does not round so."""
 
     @property
     def slot(self) -> Slot | None:
@@ -111,23 +114,27 @@ class Constant:
         """Whether it holds the same numbers on every call."""
         return not any(slot.is_volatile for slot in self.slots)
 
-    def makers(self) -> "Iterator[Call]":
-        """The calls that compute it."""
-        if self.call is not None:
-            yield self.call
-            for constant in self.call.constants:
-                yield from constant.makers()
+    @property
+    def has_root(self) -> bool:
+        """Whether a square root went into it, as into a frozen BatchNorm's scale."""
+        return any(
+            call.name in ("sqrt", "rsqrt") or call.named.get("exponent") in (0.5, -0.5)
+            for call in self.makers
+        )
 
-    def exact(self, fills: Mapping[Slot, float] | None = None) -> Tensor:
+    def numbers(self, fills: Mapping[Slot, float] | None = None) -> Array:
         """Compute it again in float64, as if each slot in `fills` held that one number."""
+        return to_numpy(self._compute(fills or {}))
+
+    def _compute(self, fills: Mapping[Slot, float]) -> Tensor:
         if self.call is None:
             (slot,) = self.slots
             tensor = slot.tensor.detach()
-            if fills and slot in fills:
+            if slot in fills:
                 tensor = torch.full_like(tensor, fills[slot])
             return tensor.to("cpu", widened(tensor.dtype), copy=True)
         arguments = self.call.args, self.call.kwargs
-        arguments = tree_map_only(Constant, lambda part: part.exact(fills), arguments)
+        arguments = tree_map_only(Constant, lambda part: part._compute(fills), arguments)
         arguments = tree_map_only(torch.dtype, widened, arguments)
         args, kwargs = tree_map_only(torch.device, lambda _: torch.device("cpu"), arguments)
         result: Tensor = tree_leaves(self.call.func(*args, **kwargs))[self.position]
@@ -135,48 +142,8 @@ class Constant:
 
 
 @dataclass(eq=False)
-class Call:
-    """One operator. Its arguments hold a `Value` or a `Constant` wherever a tensor was."""
-
-    func: Any
-    name: str
-    """`add` for both aten.add.Tensor and aten.add_.Scalar. Other namespaces keep their prefix."""
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    named: dict[str, Any]
-    """Every argument by its name in the schema, with defaults filled in."""
-    frame: Frame
-    time: int
-    inputs: list[Value] = field(default_factory=list)
-    constants: list[Constant] = field(default_factory=list)
-    outputs: list[Value] = field(default_factory=list)
-    writes: bool = False
-    is_hidden: bool = False
-    """It is called from TorchScript or C++, where other things may go on unseen."""
-    symbolic: frozenset[str] = frozenset()
-    """In an exported program, the arguments that are computed from dynamic sizes or values."""
-    source: Any = None
-    """In an exported program, the node."""
-
-    def is_fixed(self, *names: str) -> bool:
-        """Whether these arguments, as far as the operator has them, are the same on every call."""
-        return self.symbolic.isdisjoint(names)
-
-    @property
-    def is_copy(self) -> bool:
-        """Whether it is a copy or a cast."""
-        return self.name in COPIES
-
-    @property
-    def is_idle_dropout(self) -> bool:
-        """Whether it is a dropout that is switched off."""
-        switches = [name for name in ("train", "p") if self.named.get(name) == 0]
-        return self.name in DROPOUTS and not self.symbolic.issuperset(switches)
-
-
-@dataclass(eq=False)
 class Memory:
-    """One storage, which all views of it share."""
+    """One storage, which all views of it share. A time is a position in `Trace.calls`."""
 
     writes: list[int] = field(default_factory=list)
     """The times of the calls that wrote to it in place."""
@@ -187,19 +154,74 @@ class Memory:
     """Code that the examples did not run can get at it."""
 
 
-@dataclass(eq=False)
-class Facts:
-    """What the adapter knows about a value, beyond what the core needs."""
+@dataclass(eq=False, kw_only=True, repr=False)
+class Activation(Value):
+    """A tensor between two operators. An in-place write makes a new one, in the same memory.
+
+    As a `Value` of the planner's graph it has a `shape`, and is `pinned` if no fold may change it.
+    """
 
     memory: Memory
     dtype: torch.dtype
-    strides: tuple[int, ...]
     time: int
+    maker: "Call | None"
+    """None for an input of the model."""
+    users: "list[Call]" = field(default_factory=list)
+    strides: tuple[int, ...] = ()
     from_input: bool = False
+    """Whether it depends on an input of the model, unlike the result of `torch.ones`."""
     is_unsteady: bool = False
     """Another call of the model may make it or use it in another way."""
-    maker: Call | None = None
-    readers: list[Call] = field(default_factory=list)
+    fixed_axes: set[int] | None = None
+    """The axes whose length in `shape` holds on every call, or None if all do."""
+    source: Any = None
+    """In an exported program, the node that gives it."""
+
+    def fixed_size(self, axis: int) -> int | None:
+        """The length of an axis, counted from the end, if that is the same on every call."""
+        return self.size_on(axis) if self.fixed_axes is None or axis in self.fixed_axes else None
+
+
+@dataclass(eq=False)
+class Call:
+    """One operator. Its arguments hold an `Activation` or a `Constant` wherever a tensor was."""
+
+    func: Any
+    name: str
+    """`add` for both aten.add.Tensor and aten.add_.Scalar. Other namespaces keep their prefix."""
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    named: dict[str, Any]
+    """Every argument by its name in the schema, with defaults filled in."""
+    frame: Frame
+    time: int
+    inputs: list[Activation]
+    constants: list[Constant]
+    outputs: list[Activation] = field(default_factory=list)
+    writes: bool = False
+    """Whether it works in place."""
+    is_hidden: bool = False
+    """It is called from TorchScript or C++, where other things may go on unseen."""
+    symbolic: frozenset[str] = frozenset()
+    """In an exported program, the arguments that are computed from dynamic sizes or values."""
+    source: Any = None
+    """In an exported program, the node."""
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether it is a copy, a cast, or a dropout that is switched off."""
+        if self.name in DROPOUTS:
+            return not self.symbolic and 0 in (self.named["train"], self.named["p"])
+        return self.name in COPIES
+
+    @property
+    def has_exact_constants(self) -> bool:
+        """Whether `numbers` gives what the call gets on every run, to the precision of its input.
+
+        A cast through a coarser type rounds on purpose, and recomputed numbers would lack that.
+        """
+        epsilon = self.inputs[0].precision.eps
+        return all(each.is_stable and each.rounding <= epsilon for each in self.constants)
 
 
 @dataclass(eq=False)
@@ -207,7 +229,7 @@ class Trace:
     slots: dict[str, Slot] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
     """The calls that read or make activations, in order, over all examples."""
-    facts: dict[Value, Facts] = field(default_factory=dict)
+    activations: list[Activation] = field(default_factory=list)
     runs: list[Frame] = field(default_factory=list)
     """The outermost frame of each example."""
     frames: dict[str, list[Frame]] = field(default_factory=lambda: defaultdict(list))
@@ -223,8 +245,7 @@ def slot_of(operand: object) -> Slot | None:
 
 
 def slots_of(calls: Iterable[Call]) -> frozenset[Slot]:
-    constants = [constant for call in calls for constant in call.constants]
-    return frozenset(slot for constant in constants for slot in constant.slots)
+    return frozenset().union(*(constant.slots for call in calls for constant in call.constants))
 
 
 def rank(shape: Shape | None) -> int:

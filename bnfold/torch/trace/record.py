@@ -1,15 +1,22 @@
-"""Run a scratch copy of a model on its examples, and record what it computes.
+"""Run a copy of a module on its examples, and record what it computes.
 
-A dispatch mode sees every aten operator. A function mode sees what never becomes one, such as
-`.numpy()`, and tells the operators that Python called from those in TorchScript or an extension.
+This is the first step of folding a module. The result is a `Trace`: each aten operator that ran,
+within the module call (`Frame`) that ran it. The `Tracker` writes it. This file feeds the tracker:
+
+- A dispatch mode hands it every aten operator.
+- Wrappers around each `forward` open and close the frames.
+- A function mode sees what never becomes an operator, such as `.numpy()`. It also tells the
+  operators that Python called from those in TorchScript or an extension.
+
+A tensor that code may read outside the trace is *pinned*, so that no fold changes it: a result of
+the model, what a hook sees, what goes to NumPy or another thread, and what outlives the call.
 """
 
 import functools
 import gc
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from enum import Enum
 from typing import Any
 
@@ -17,7 +24,6 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from bnfold.core.graph import Value
 from bnfold.core.reasons import Reason
 from bnfold.torch.model.closures import ForbidTensorsOf
 from bnfold.torch.model.examples import Example
@@ -32,7 +38,7 @@ from bnfold.torch.model.private import (
 from bnfold.torch.model.running import isolated, wrapping_forwards
 from bnfold.torch.model.tensors import memory_of, stored_tensors, tensors_in, tied_names
 from bnfold.torch.trace import scratch
-from bnfold.torch.trace.calls import Call, Constant, Frame, Trace
+from bnfold.torch.trace.calls import Activation, Call, Frame, Trace, slot_of
 from bnfold.torch.trace.tracker import Tracker
 
 _EXPOSING = frozenset(
@@ -69,7 +75,6 @@ class Recording(TorchFunctionMode):
 
         self._foreign = ForbidTensorsOf(source, original or source)
         self._thread = threading.get_ident()
-        self._local = threading.local()
         self._is_in_python_call = False
         self._tracker: Tracker
         for path in self.hooked:
@@ -101,41 +106,27 @@ class Recording(TorchFunctionMode):
 
     def _run(self, example: Example) -> None:
         given = example.fresh()
-        tracker = self._tracker = Tracker(self.trace)
-        for tensor in given.tensors:
-            tracker.add_input(tensor)
-        tracker.unexplained.clear()
+        tracker = self._tracker = Tracker(self.trace, given.tensors)
         explain = functools.partial(example.failure, is_training=self.model.training)
         with failing_as(explain), self, OperatorMode(self._on_operator):
             result = given.run(self.model)
         self._pin((result, given.args, given.kwargs), Reason.BOUNDARY)
         del result
-        if tracker.survivors():
+        if tracker.survivors():  # the model has stored a tensor, or only a reference cycle has
             gc.collect()
             tracker.pin_survivors()
 
-    @contextmanager
-    def _paused(self) -> Iterator[None]:
-        """Stop recording, so that this class's own use of tensors is not taken for the model's."""
-        was_paused = getattr(self._local, "is_paused", False)
-        self._local.is_paused = True
-        try:
-            with DisableTorchFunction():
-                yield
-        finally:
-            self._local.is_paused = was_paused
-
     def _pin(self, items: Any, reason: Reason) -> None:
-        with self._paused():
+        with DisableTorchFunction():  # so that this use of the tensors is not taken for the model's
             self._tracker.pin(items, reason)
 
     def _pin_for_hook(self, _module: nn.Module, args: Any, kwargs: Any) -> None:
         self._pin((args, kwargs), Reason.HOOK)
 
-    def _values(self, tensors: list[Tensor]) -> list[Value]:
-        with self._paused():
-            held = [self._tracker.read(tensor) for tensor in tensors]
-        return [value for value in held if isinstance(value, Value)]
+    def _activations_in(self, items: Any) -> list[Activation]:
+        with DisableTorchFunction():
+            held = [self._tracker.read(tensor) for tensor in tensors_in(items)]
+        return [value for value in held if isinstance(value, Activation)]
 
     def _call_forward(self, path: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if threading.get_ident() != self._thread:  # nothing is recorded in another thread
@@ -147,7 +138,7 @@ class Recording(TorchFunctionMode):
         frame = self._open_frame(path, dict(enumerate(args)) | kwargs)
         try:
             result = forward(*args, **kwargs)
-            frame.outputs = self._values(tensors_in(result))
+            frame.outputs = self._activations_in(result)
             frame.returns_tensor = isinstance(result, Tensor)
         except Exception:
             if not frame.items:  # as when a caller tries a keyword, and catches the TypeError
@@ -165,7 +156,7 @@ class Recording(TorchFunctionMode):
         if path in self.hooked:
             self._pin(arguments, Reason.HOOK)
         outer = self._tracker.frame
-        frame = Frame(path, outer, inputs=self._values(tensors_in(arguments)))
+        frame = Frame(path, outer, inputs=self._activations_in(arguments))
         for key, argument in arguments.items():
             if isinstance(argument, Tensor):
                 frame.arguments[key] = Tensor
@@ -179,10 +170,10 @@ class Recording(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        if name == "__get__":
+        if name == "__get__":  # a property, such as `__cuda_array_interface__`
             name = getattr(func.__self__, "__name__", "")
         self._foreign.check((*args, *kwargs.values()))
-        with self._paused():
+        with DisableTorchFunction():
             for position, tensor in enumerate(args):
                 if isinstance(tensor, Tensor):
                     is_exposed = name == "__set__" or (position == 0 and name in _EXPOSING)
@@ -200,9 +191,9 @@ class Recording(TorchFunctionMode):
         return result
 
     def _note_access(self, tensor: Tensor, is_exposed: bool) -> None:
-        held = self._tracker.peek(tensor)
-        if isinstance(held, Constant) and held.slot is not None:
-            held.slot.seen_in.add(self._tracker.frame)
+        slot = slot_of(self._tracker.peek(tensor))
+        if slot is not None:
+            slot.seen_in.add(self._tracker.frame)
         if is_exposed:
             self._tracker.expose(tensor)
 
@@ -212,14 +203,13 @@ class Recording(TorchFunctionMode):
         slices = [part for part in parts if isinstance(part, slice)]
         bounded = sum(any(n is not None for n in (s.start, s.stop, s.step)) for s in slices)
         if bounded > sum(call.name == "slice" for call in calls):
-            for value in self._values([tensor]):
+            for value in self._activations_in(tensor):
                 value.pinned = value.pinned or Reason.UNKNOWN_SHAPE
 
     def _on_operator(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if getattr(self._local, "is_paused", False):
-            return func(*args, **kwargs)
+        is_hidden = not self._is_in_python_call
         with DisableTorchFunction():
-            result, call = self._tracker.run(func, args, kwargs, not self._is_in_python_call)
+            result, call = self._tracker.run(func, args, kwargs, is_hidden=is_hidden)
             if self._shows_unseen_work(call):
                 self._tracker.pin_survivors()  # any tensor that is still alive may have been read
             return result

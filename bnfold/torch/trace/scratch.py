@@ -2,6 +2,7 @@
 
 A fold edits one module at a time, so each module of this copy holds plain tensors of its own:
 tied weights are untied, and parametrized or pruned weights are computed once and stored.
+The trace knows each of these tensors as a `Slot`.
 """
 
 import copy

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import bnfold
-from bnfold.torch.lift import table, weighted
+from bnfold.torch.lift import affines, layers, table
 from bnfold.torch.model.operators import schema_of
 from tests.torch.fold_support import Census, Net, assert_same, fold, parameter, randomised, reasons
 
@@ -233,11 +233,10 @@ def assert_folds(name, body, channels=4, kept=(), is_exported=False, **parts):
 def test_every_row_has_a_case():
     rows = {
         *table.RULES,
-        *table.CONCATS,
         *table.SHAPE_ONLY,
-        *weighted.LAYERS,
-        *weighted.NORMS,
-        *weighted.ARITHMETIC,
+        *layers.LAYERS,
+        *affines.NORMS,
+        *affines.ARITHMETIC,
     }
     assert rows == {*BETWEEN, *WEIGHTED, *ARITHMETIC, *NORMS, *LOOKS_AT_SHAPE, *NEEDS_A_GPU}
 

@@ -1,0 +1,110 @@
+"""Read a convolution or a matrix product as a `Layer`, into which the planner can fold.
+
+A `Call` is a recorded aten operator, with its arguments in `named`. Among those, a `Slot` is a
+parameter or buffer, and a `Constant` is a slot or is computed from slots alone, as `weight.T` is.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bnfold.core.arrays import along
+from bnfold.core.layer import BiasSlot, Layer, Window
+from bnfold.torch.model.tensors import to_numpy
+from bnfold.torch.trace.calls import Call, Constant, Slot, rank
+
+CONVOLUTIONS = frozenset(
+    {"convolution", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3))}
+)
+PRODUCTS = {
+    "matmul": ("self", "other", ""),
+    "mm": ("self", "mat2", ""),
+    "addmm": ("mat1", "mat2", "self"),
+}
+"""These compute `x @ weight + bias`. Each has its own names for the three operands."""
+LAYERS = CONVOLUTIONS | {"linear", *PRODUCTS}
+
+_TRANSPOSES = frozenset({"t", "numpy_T", "mT", "transpose", "permute"})
+"""A transpose that changes nothing never shows up: it is recorded as the slot itself."""
+
+
+class Operands(NamedTuple):
+    source: Any
+    weight: Any
+    bias: Any
+
+
+def layer_operands(call: Call) -> Operands | None:
+    """The operands of a convolution, or of a product with a constant matrix. Otherwise None."""
+    if call.name not in LAYERS:
+        return None
+    operands = Operands(*map(call.named.get, PRODUCTS.get(call.name, ("input", "weight", "bias"))))
+    if call.name in PRODUCTS and not isinstance(operands.weight, Constant):
+        return None
+    if call.name not in CONVOLUTIONS and rank(operands.weight.shape) != 2:
+        return None
+    return operands if call.named.get("alpha", 1) == call.named.get("beta", 1) == 1 else None
+
+
+def weight_slot(weight: object) -> Slot | None:
+    """The slot that a layer's weight is, as it stands or transposed."""
+    if not isinstance(weight, Constant):
+        return None
+    if weight.call is None:
+        return weight.slot
+    is_transposed = weight.call.name in _TRANSPOSES and len(weight.shape) == 2
+    return weight.call.constants[0].slot if is_transposed else None
+
+
+def read_layer(call: Call, operands: Operands, bias_slot: BiasSlot) -> Layer | None:
+    """Read a layer whose weight and bias are constants. `bias_slot` says if it can get a bias.
+
+    Returns None if its bias is not one number for each channel.
+    """
+    source, weight, bias = operands
+    kernel = weight.shape[2:]
+    channel_axis = -1 - len(kernel)
+    is_transposed = "transpose" in call.name or bool(call.named.get("transposed"))
+    stored = weight.slot
+    layer = Layer(
+        lambda: to_numpy(stored.tensor) if stored else weight.numbers(),
+        weight.shape,
+        None,
+        source.precision,
+        inputs_first=is_transposed or call.name in PRODUCTS,
+        groups=call.named.get("groups", 1),
+        in_axis=channel_axis,
+        out_axis=channel_axis,
+        bias_slot=bias_slot,
+    )
+    if bias is not None and bias.shape != (layer.out_channels,):
+        return None
+    if bias is not None and not (bias.slot and bias.slot.is_placeholder):
+        layer.bias = along(bias.numbers(), channel_axis)
+
+    # A shift of the input cannot fold in if some outputs read padding, or the gaps of a stride.
+    window = _window(call, kernel)
+    layer.sees_zeros = any(window.pads_begin + window.pads_end)
+    if is_transposed:
+        extras = np.broadcast_to(call.named["output_padding"], len(kernel))
+        layer.sees_zeros = math.prod(window.strides + kernel) > 1 or bool(extras.any())
+        window = window._replace(pads_end=tuple((window.pads_end - extras).tolist()))
+    layer.window = window
+    return layer
+
+
+def _window(call: Call, kernel: tuple[int, ...]) -> Window:
+    """How the kernel slides. A matrix product has no kernel, and gets empty tuples."""
+
+    def per_axis(given: Any) -> tuple[int, ...]:
+        return tuple(np.broadcast_to(given, len(kernel)).tolist())
+
+    strides = per_axis(call.named.get("stride"))
+    dilations = per_axis(call.named.get("dilation"))
+    padding = call.named.get("padding")
+    if padding != "same":
+        pads = per_axis(0 if padding == "valid" else padding)
+        return Window(strides, dilations, pads, pads)
+    totals = np.multiply(dilations, np.subtract(kernel, 1))
+    return Window(strides, dilations, per_axis(totals // 2), per_axis(totals - totals // 2))
