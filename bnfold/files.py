@@ -1,5 +1,13 @@
 """Write files so that they appear whole or not at all, together, and never in place of an input.
 
+Every output of bnfold goes through here: models, their external data and the HTML report.
+
+    with transaction():                    # optional: both files are written, or neither
+        with replacing(model_path) as staged:
+            staged.write_bytes(model)
+        with replacing(report_path) as staged:
+            staged.write_text(report)
+
 Each file is first written under a hidden scratch name, and then renamed. A `Transaction` keeps a
 second name for whatever it replaces, so that it can put everything back if a later step fails.
 """

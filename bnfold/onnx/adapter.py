@@ -1,4 +1,8 @@
-"""Fold, verify, time and inspect ONNX models. `bnfold/adapter.py` describes this interface.
+"""Fold, verify, time and inspect ONNX models, for the command and the public functions.
+
+`bnfold/adapter.py` describes this interface, which the PyTorch adapter has too. A `Source` opens
+fresh copies of the user's model, each a `Model`: a `ModelProto` whose weights may lie on disk.
+`fold_all` edits one in a `Workspace`, and this module turns its `Outcome` into the `Report`.
 
 ONNX Runtime is slow to import, and --no-verify runs nothing. So the modules that need it are
 imported where they are used.
@@ -17,15 +21,13 @@ from bnfold.errors import InputError, TrainingModeError
 from bnfold.onnx.apply import leftover
 from bnfold.onnx.files import writing
 from bnfold.onnx.files.reading import Source
-from bnfold.onnx.fold.fixed_shapes import fixed_shape_notes
 from bnfold.onnx.fold.force_eval import in_eval_form
 from bnfold.onnx.fold.rounds import Outcome, fold_all
-from bnfold.onnx.fold.simplify import simplified
+from bnfold.onnx.fold.simplify import simplified, simplify_advice
 from bnfold.onnx.fold.workspace import Workspace
 from bnfold.onnx.inspect.norms import inspect as inspect
 from bnfold.onnx.lift.modes import training_finding
 from bnfold.onnx.lift.norm_affine import NORM_OPERATORS
-from bnfold.onnx.model.mxnet import mend_spatial_flags
 from bnfold.onnx.model.owned import Model
 from bnfold.onnx.model.scope import LAYERS
 from bnfold.options import FoldOptions, GivenCalls, RunOptions
@@ -80,77 +82,66 @@ def fold(model: Any, options: FoldOptions, _calls: GivenCalls) -> FoldedOnnx:
     training = work.training_nodes()
     if training and not options.force_eval:
         raise TrainingModeError([training_finding(node) for _, node in training])
+    source_opset = work.model.opset
     source_inputs = work.root.inputs
     source_operators = work.count_operators()
-    operators = source_operators.total()
 
-    open_reference = partial(_runnable, source)
-    if training:
-        open_reference = partial(in_eval_form, source, options)
+    open_reference = partial(in_eval_form, source, options) if training else source.open
     if options.simplify:
         work = Workspace(simplified(open_reference(), options.keep_initializer_inputs), options)
-        operators = work.count_operators().total()
     elif training:
         work = Workspace(open_reference(), options)
-    advice = [] if options.simplify else fixed_shape_notes(work)
+    advice = [] if options.simplify else simplify_advice(work)
     outcome = fold_all(work)
 
-    inputs = {value.name for value in work.model.proto.graph.input}
-    removed_inputs = tuple(name for name in source_inputs if name not in inputs)
-    differs = bool(outcome.changed_anything or removed_inputs or training or options.simplify)
-    folded = _finished(work) if differs else source.open()
+    suspects = []
+    if training:
+        outcome.other_changes.append(f"took {counted(len(training), 'layer')} out of training mode")
+    if options.simplify:
+        outcome.other_changes.append("ran onnxsim")
+        suspects.append("onnxsim may be the cause: run without --simplify")
+    if work.model.opset != source_opset:
+        suspects.append("The opset conversion may be the cause: run without --opset")
 
-    can_rewrite = work.model.opset >= leftover.FIRST_OPSET
-    report = _report(outcome, source_operators, operators + outcome.added_operators, can_rewrite)
-    if report.batch_norms.after and not can_rewrite:
-        advice.append(
-            f"At opset {work.model.opset}, a BatchNorm that stays cannot be written as other "
-            f"operators. --opset {leftover.FIRST_OPSET} or newer allows it."
-        )
+    report = _report(work, outcome, source_operators)
     other_norms = sum(source_operators[kind] for kind in NORM_OPERATORS)
     notes = mode_and_norm_notes(len(training), other_norms, options.norm_affine)
-    notes += (*outcome.notes, *report.notes, *advice)
-    changes = list(outcome.other_changes)
-    if training:
-        changes.append(f"took {counted(len(training), 'layer')} out of training mode")
-    if options.simplify:
-        changes.append("ran onnxsim")
-    report = replace(
-        report, other_changes=tuple(changes), removed_inputs=removed_inputs, notes=notes
-    )
+    inputs = set(work.root.inputs)
+    removed_inputs = tuple(name for name in source_inputs if name not in inputs)
+    report = replace(report, removed_inputs=removed_inputs, notes=(*notes, *report.notes, *advice))
 
-    suspects = []
-    if options.simplify:
-        suspects.append("onnxsim may be the cause: run without --simplify")
-    if outcome.was_converted:
-        suspects.append("The opset conversion may be the cause: run without --opset")
-    return FoldedOnnx(report, differs, source, open_reference, bool(training), suspects, folded)
-
-
-def _finished(work: Workspace) -> Model:
-    """The edited model, with its untouched function calls put back."""
-    if work.model.proto.training_info:
+    differs = outcome.changed_anything or bool(removed_inputs)
+    if differs and work.model.proto.training_info:
         raise InputError(
             "the model carries training_info, which a fold would break. "
             "Export it for inference only"
         )
-    if work.inlining:
-        work.inlining.restore()
-    return work.model
+    folded = work.finished() if differs else source.open_unchanged()
+    return FoldedOnnx(report, differs, source, open_reference, bool(training), suspects, folded)
 
 
-def _report(
-    outcome: Outcome, source_operators: Counter[str], operators_left: int, can_rewrite: bool
-) -> Report:
+def _report(work: Workspace, outcome: Outcome, source_operators: Counter[str]) -> Report:
     source_layers = sum(source_operators[kind] for kind in LAYERS)
-    operators = Count(before=source_operators.total(), after=operators_left)
+    operators = Count(before=source_operators.total(), after=work.count_operators().total())
+    can_rewrite = work.model.opset >= leftover.FIRST_OPSET
     report = summarise(
         "onnx", outcome.plan, source_layers, operators, outcome.rewritten, can_rewrite
     )
+    notes = [*outcome.notes, *report.notes]
+    if report.batch_norms.after and not can_rewrite:
+        notes.append(
+            f"At opset {work.model.opset}, a BatchNorm that stays cannot be written as other "
+            f"operators. --opset {leftover.FIRST_OPSET} or newer allows it."
+        )
     # A grouped Conv replaces a Split, a Concat and some Convs, and is one layer itself.
     absorbed = sum(len(merged.replaced) - 3 for merged in outcome.grouped)
-    layers = replace(report.layers, after=report.layers.after - absorbed)
-    return replace(report, layers=layers, merged=(*report.merged, *outcome.grouped))
+    return replace(
+        report,
+        layers=replace(report.layers, after=report.layers.after - absorbed),
+        merged=(*report.merged, *outcome.grouped),
+        other_changes=tuple(outcome.other_changes),
+        notes=tuple(notes),
+    )
 
 
 def verify(first: Any, second: Any, options: RunOptions, _calls: GivenCalls) -> Verification:
@@ -171,8 +162,4 @@ def _checked(given: Any) -> Model:
     """Open a model to run it, after checking that it is within bnfold's limits."""
     source = Source(given)
     Workspace(source.open(), FoldOptions())
-    return _runnable(source)
-
-
-def _runnable(source: Source) -> Model:
-    return mend_spatial_flags(source.open())
+    return source.open()

@@ -13,10 +13,9 @@ from bnfold.core.arrays import Array
 from bnfold.errors import InputError
 from bnfold.onnx.model import tensors
 from bnfold.onnx.model.constants import Constants
-from bnfold.onnx.model.names import Names
 from bnfold.onnx.model.overridable import size_arguments, weights_of
 from bnfold.onnx.model.owned import Model
-from bnfold.onnx.model.scope import OnnxNode, Scope, arrange, rename_shardings
+from bnfold.onnx.model.scope import Names, OnnxNode, Scope, arrange, rename_shardings
 
 
 class ModelEditor:

@@ -1,4 +1,10 @@
-"""Open an ONNX model, or say in one line why not."""
+"""Open an ONNX model from a path or a `ModelProto`, or say in one line why not.
+
+Every command starts here. The result is a `Model`: a `ModelProto` that bnfold may edit, with the
+data files that it reads. External data is not loaded. Its files are checked, must lie in the
+model's folder, and are from then on named by their real paths. A `Span` is the path, offset and
+length of one tensor's bytes, and a fingerprint tells later whether its file has changed.
+"""
 
 import math
 import mmap
@@ -16,7 +22,7 @@ from bnfold.errors import InputError
 from bnfold.files import utf8_name
 from bnfold.onnx.model import tensors
 from bnfold.onnx.model.owned import Model, fingerprint
-from bnfold.onnx.model.scope import invalid
+from bnfold.onnx.model.scope import Scope, invalid
 
 MAX_FILE_BYTES = 2**31
 _PARSE_ERRORS = (
@@ -51,7 +57,14 @@ class Source:
             )
 
     def open(self) -> Model:
-        """Raises `InputError` for what is no whole model, or lacks its external data."""
+        """A copy that can be run. Raises `InputError` for what is no whole model."""
+        model = self.open_unchanged()
+        if model.opset < 9:
+            _mend_spatial_flags(Scope(model.proto.graph))
+        return model
+
+    def open_unchanged(self) -> Model:
+        """An exact copy. Raises `InputError` for what is no whole model."""
         if self._path is None:
             assert self._proto is not None
             model = Model(Model(self._proto).copy())
@@ -73,6 +86,19 @@ class Source:
                     f"the tensor '{tensor.name}' is declared larger than the file that holds it"
                 )
         return model
+
+
+def _mend_spatial_flags(root: Scope) -> None:
+    """MXNet sets `spatial=0` on ordinary BatchNorms, which ONNX Runtime then cannot run."""
+    for scope in root.walk():
+        for node in scope.nodes:
+            if node.kind != "BatchNormalization" or node.get("spatial") != 0:
+                continue
+            home = scope.home_of(node.input(1))
+            producer = home.producers.get(node.input(1))
+            scale = producer.get("value") if producer else home.initializers.get(node.input(1))
+            if isinstance(scale, onnx.TensorProto) and len(scale.dims) == 1:
+                node.attributes["spatial"].i = 1
 
 
 def data_files_of(path: Path) -> set[Path]:

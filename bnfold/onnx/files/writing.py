@@ -1,7 +1,15 @@
-"""Write a model, and its external data, so that the output is a whole model at every moment.
+"""Write an ONNX model and its external data, so that the output is a whole model at every moment.
 
-A model with external data is two files, OUT and OUT.data. The data never replaces a file that
-another model reads: it then goes to OUT.1.data, and so on.
+A model with external data is two files, OUT and OUT.data, which cannot be replaced at once:
+
+1. The new data goes to a hidden scratch file, one tensor at a time.
+2. It is given a name that harms no other model: OUT.data, or else OUT.1.data, and so on.
+3. If the old OUT reads a file of that name, OUT first becomes a model that reads a hidden copy of
+   the new data. So the old graph never meets the new weights, even if the process is killed.
+4. The data and then the model take their places.
+
+A `Model` is a `ModelProto` with the data files that it reads. A `Transaction` stages scratch files,
+moves them into place, keeps a backup of each *protected* path, and undoes it all after a failure.
 """
 
 import os
@@ -66,7 +74,7 @@ def _save_with_data(model: Model, path: Path) -> None:
         files.lock_folder(path)
         old_data = data_files_of(path)
         if path in files.protected and any(map(is_there_already, old_data)):
-            files.protected.remove(path)
+            files.protected.remove(path)  # nothing is lost, so it needs no backup
         files.back_up(path)
         replaceable = set() if path in files.backups else old_data  # a backup keeps its data
         data_path = next(_free_data_names(model, path, data, replaceable))
@@ -76,8 +84,6 @@ def _save_with_data(model: Model, path: Path) -> None:
         staged.write_bytes(_encode(pointing_at(data_path.name), path))
         copy_permissions(min(filter(Path.exists, old_data), default=path), data)
         if path.exists() and data_path.exists():
-            # Two files cannot be swapped at once, and the old model must never meet the new data.
-            # So first write a temporary model that reads a copy of the new data.
             _write_proto(pointing_at(_scratch_copy(data, files).name), path)
         files.move(data, data_path)
         files.move(staged, path)

@@ -1,4 +1,9 @@
-"""Turn training-mode BatchNormalization and Dropout into their inference form."""
+"""Turn training-mode BatchNormalization and Dropout into their inference form: `--force-eval`.
+
+This changes what the model computes. So it comes before the fold, and the fold is verified against
+its result. A `Source` opens fresh copies of the user's model, and a `Workspace` edits one. A
+`Context` gives the constants of one graph, and an `OnnxNode` wraps a `NodeProto`.
+"""
 
 from bnfold.errors import InputError
 from bnfold.onnx.files.reading import Source
@@ -12,21 +17,18 @@ from bnfold.options import FoldOptions
 def in_eval_form(source: Source, options: FoldOptions) -> Model:
     """A copy of the source with no node in training mode. Raises `InputError` if none exists."""
     work = Workspace(source.open(), options)
-    editor = work.editor()
-    for context, node in work.training_nodes():
-        graph = editor.graphs[context.scope]
-        if node.kind == "BatchNormalization":
-            _check_convertible(context, node)
-            del node.proto.output[1:]
-            graph.set_attributes(node, training_mode=None)
-        elif node.input(2):
-            graph.set_input(node, 2, "")
-        if context.opset < 7:
-            graph.set_attributes(node, is_test=1)
-    editor.finish()
-    if work.inlining:
-        work.inlining.restore()
-    return work.model
+    with work.editing() as editor:
+        for context, node in work.training_nodes():
+            graph = editor.graphs[context.scope]
+            if node.kind == "BatchNormalization":
+                _check_convertible(context, node)
+                del node.proto.output[1:]
+                graph.set_attributes(node, training_mode=None)
+            elif node.input(2):  # a Dropout's training_mode
+                graph.set_input(node, 2, "")
+            if context.opset < 7:
+                graph.set_attributes(node, is_test=1)
+    return work.finished()
 
 
 def _check_convertible(context: Context, node: OnnxNode) -> None:

@@ -1,21 +1,26 @@
 """Merge Split → equal Convs → Concat, as in MixNet, into one grouped Conv.
 
 OpenVINO makes this merge itself, but only for Convs with no bias. A fold gives them one, and would
-slow the model down there.
+slow the model down there. So the merge is made after the folds, where they changed such a Conv.
+
+A `Workspace` is the model being edited. A `Context` gives the constants of one of its graphs, whose
+`Scope` says which node reads which name. An `OnnxNode` wraps a `NodeProto`.
 """
 
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bnfold.core.arrays import Array
 from bnfold.onnx.apply.editor import GraphEditor
+from bnfold.onnx.fold.workspace import Workspace
 from bnfold.onnx.lift.context import Context
 from bnfold.onnx.model.scope import OnnxNode, Scope
+from bnfold.report.types import MergedLayer
 
 
-class Groups(NamedTuple):
+class _Groups(NamedTuple):
     """A Split, a Conv on each of its parts, and the Concat of their results."""
 
     split: OnnxNode
@@ -27,21 +32,24 @@ class Groups(NamedTuple):
         return [self.split, *self.convs, self.concat]
 
 
-def find_groups(context: Context, given: Container[str]) -> Iterator[Groups]:
-    """Those in which a fold wrote a weight or bias. `given` has the names in the source model."""
-    for node in context.scope.nodes:
-        found = _match(context.scope, node)
-        if found is None or not all(_may_change(context, part) for part in found.nodes):
-            continue
-        weights = [name for conv in found.convs for name in conv.inputs[1:] if name]
-        sizes = [name for name in found.split.inputs[1:] if name]
-        is_stored = all(map(context.is_constant, weights + sizes))
-        was_folded = any(name not in given for name in weights)
-        if is_stored and was_folded and _are_alike(context, found):
-            yield found
+def join_groups(work: Workspace, source_names: Container[str]) -> list[MergedLayer]:
+    """Make every such merge. A weight that a fold wrote is one whose name the source lacks."""
+    found = []
+    for context, node in work.nodes():
+        groups = _match(context.scope, node)
+        if groups and _can_join(context, groups, source_names):
+            found.append((context, groups))
+    if found:
+        with work.editing() as editor:
+            for context, groups in found:
+                _write(editor.graphs[context.scope], context, groups)
+    return [
+        MergedLayer(name=groups.convs[0].name, replaced=tuple(node.name for node in groups.nodes))
+        for _, groups in found
+    ]
 
 
-def write_grouped(editor: GraphEditor, context: Context, found: Groups) -> None:
+def _write(editor: GraphEditor, context: Context, found: _Groups) -> None:
     """Replace the nodes with one Conv."""
     first = found.convs[0]
     count = len(found.convs)
@@ -68,7 +76,7 @@ def write_grouped(editor: GraphEditor, context: Context, found: Groups) -> None:
     editor.replace(found.nodes, [grouped])
 
 
-def _match(scope: Scope, split: OnnxNode) -> Groups | None:
+def _match(scope: Scope, split: OnnxNode) -> _Groups | None:
     if split.kind != "Split" or len(split.outputs) < 2:
         return None
     convs = []
@@ -81,21 +89,24 @@ def _match(scope: Scope, split: OnnxNode) -> Groups | None:
     concat = scope.only_reader(results[0])
     if concat is None or concat.kind != "Concat" or concat.inputs != results:
         return None
-    return Groups(split, convs, concat) if all(map(scope.only_reader, results)) else None
+    return _Groups(split, convs, concat) if all(map(scope.only_reader, results)) else None
 
 
-def _may_change(context: Context, node: OnnxNode) -> bool:
-    is_sharded = bool(node.proto.device_configurations)
-    return not (context.is_kept(node) or is_sharded or node in context.between_quantizers)
-
-
-def _are_alike(context: Context, found: Groups) -> bool:
-    shapes = {context.constant(conv.inputs[1]).shape for conv in found.convs}
-    if len(shapes) > 1:
+def _can_join(context: Context, found: _Groups, source_names: Container[str]) -> bool:
+    for node in found.nodes:
+        is_sharded = bool(node.proto.device_configurations)
+        if context.is_kept(node) or is_sharded or node in context.between_quantizers:
+            return False
+    weights = [name for conv in found.convs for name in conv.inputs[1:] if name]
+    was_folded = any(name not in source_names for name in weights)
+    sizes = filter(None, found.split.inputs[1:])
+    if not was_folded or not all(map(context.is_constant, (*weights, *sizes))):
         return False
-    channel_axes = (1, 1 - len(shapes.pop()))
+    shapes = {context.constant(conv.inputs[1]).shape for conv in found.convs}
+    channel_axes = (1, 1 - len(min(shapes)))
     return (
-        found.split.get("axis", 0) in channel_axes
+        len(shapes) == 1
+        and found.split.get("axis", 0) in channel_axes
         and found.concat.get("axis", 1) in channel_axes
         and all(conv.attributes == found.convs[0].attributes for conv in found.convs)
     )

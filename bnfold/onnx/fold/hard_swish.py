@@ -1,28 +1,32 @@
-"""Turn a written-out hard-swish into one HardSwish.
+"""Turn a written-out hard-swish into one HardSwish, before each round of folds.
 
     HardSwish(x) = x · clip(x/6 + 1/2, 0, 1)
 
-Scalar arithmetic and clipping, in any order, compose to one ramp, `clip(a·x + b, low, high)`. So
+Scalar arithmetic and clipping, in any order, compose to one *ramp*, `clip(a·x + b, low, high)`. So
 the spelling does not matter. A product of two ramps over one `x` is a hard-swish if one of them is
 a multiple of `x`, and the other a multiple of the gate `clip(x/6 + 1/2, 0, 1)`.
+
+A `Workspace` is the model being edited. A `Context` gives the shapes and constants of one of its
+graphs, and says which nodes `--keep` protects. An `OnnxNode` wraps a `NodeProto`.
 """
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from onnx import TensorProto
 
 from bnfold.onnx.apply.editor import GraphEditor
+from bnfold.onnx.fold.workspace import Workspace
 from bnfold.onnx.lift.context import Context
-from bnfold.onnx.model.scope import OnnxNode
+from bnfold.onnx.model.scope import OnnxNode, Scope
 from bnfold.report.types import counted
 
 FIRST_OPSET = 14
 # The types that ONNX Runtime runs HardSwish in, each with the share by which a stored 1/6 is off.
 _ROUNDING: dict[int, float] = {TensorProto.FLOAT: 5e-7, TensorProto.FLOAT16: 5e-4}
-_WITH_OPERAND = ("Add", "Sub", "Mul", "Div", "Min", "Max")
+_BINARY = ("Add", "Sub", "Mul", "Div", "Min", "Max")
+_UNARY = ("Identity", "Relu", "Clip", "HardSigmoid")
 
 
 class _Ramp(NamedTuple):
@@ -44,46 +48,63 @@ class _Ramp(NamedTuple):
         return self == _Ramp(self.scale)
 
 
-class _Step(NamedTuple):
-    """A node that applies a ramp to the tensor `source`."""
+class _Chain(NamedTuple):
+    """Nodes in a row, which together apply a ramp to the tensor `source`."""
 
-    node: OnnxNode
     source: str
+    nodes: list[OnnxNode]
     ramp: _Ramp
 
 
 class HardSwish(NamedTuple):
     """Nodes that compute `factor · HardSwish(source)`. The last of them gives the result."""
 
+    scope: Scope
     nodes: list[OnnxNode]
     source: str
     factor: float
     dtype: int
 
-    @property
-    def saved_operators(self) -> int:
-        return len(self.nodes) - 1 - (self.factor != 1)
 
-
-def find_hard_swishes(context: Context) -> Iterator[HardSwish]:
-    """Each written-out hard-swish of one graph. No two share a node."""
+def find_all(work: Workspace) -> list[HardSwish]:
+    """Each written-out hard-swish of a model. No two share a node."""
+    found = []
     taken: set[OnnxNode] = set()
-    for node in context.scope.nodes:
-        if node.kind != "Mul" or len(node.inputs) != 2 or len(node.outputs) != 1:
+    for context, node in work.nodes():
+        is_product = node.kind == "Mul" and len(node.inputs) == 2 and len(node.outputs) == 1
+        if not is_product or any(map(context.is_constant, node.inputs)) or context.is_kept(node):
             continue
-        if any(map(context.is_constant, node.inputs)) or context.is_kept(node):
-            continue
-        found = _match(context, node, *node.inputs) or _match(context, node, *node.inputs[::-1])
-        if found and taken.isdisjoint(found.nodes):
-            taken.update(found.nodes)
-            yield found
+        first, second = (_chain_to(context, name) for name in node.inputs)
+        match = _match(context, node, first, second) or _match(context, node, second, first)
+        if match and taken.isdisjoint(match.nodes):
+            taken.update(match.nodes)
+            found.append(match)
+    return found
 
 
-def write_hard_swish(editor: GraphEditor, found: HardSwish) -> None:
+def rewrite_all(work: Workspace) -> list[HardSwish]:
+    """Replace each written-out hard-swish, and return them."""
+    found = find_all(work)
+    if found:
+        with work.editing() as editor:
+            for each in found:
+                _write(editor.graphs[each.scope], each)
+    return found
+
+
+def note(found: list[HardSwish], opset: int) -> str:
+    """What the report says about those that were found, in a model with this opset."""
+    count = counted(len(found), "written-out hard-swish", "written-out hard-swishes")
+    saved = counted(sum(len(each.nodes) - 1 - (each.factor != 1) for each in found), "operator")
+    if opset >= FIRST_OPSET:
+        return f"{count} became HardSwish: {saved} fewer."
+    return f"Opset {opset} has no HardSwish for {count}. --opset {FIRST_OPSET} saves {saved}."
+
+
+def _write(editor: GraphEditor, found: HardSwish) -> None:
     """Replace the nodes with a HardSwish, and a Mul if there is a factor."""
-    last = found.nodes[-1]
-    result = last.outputs[0]
-    name = last.proto.name
+    result = found.nodes[-1].outputs[0]
+    name = found.nodes[-1].proto.name
     editor.owner.rely_on(editor.scope, found.nodes)
     if found.factor == 1:
         new = [editor.new_node("HardSwish", [found.source], result, name)]
@@ -100,114 +121,73 @@ def write_hard_swish(editor: GraphEditor, found: HardSwish) -> None:
     editor.replace(found.nodes, new)
 
 
-def hard_swish_notes(found: list[HardSwish], opset: int) -> list[str]:
-    """What the report says about those that were found, in a model with this opset."""
-    if not found:
-        return []
-    count = counted(len(found), "written-out hard-swish", "written-out hard-swishes")
-    saved = counted(sum(each.saved_operators for each in found), "operator")
-    if opset >= FIRST_OPSET:
-        return [f"{count} became HardSwish: {saved} fewer."]
-    return [f"Opset {opset} has no HardSwish for {count}. --opset {FIRST_OPSET} saves {saved}."]
-
-
-def _match(context: Context, product: OnnxNode, line_end: str, gate_end: str) -> HardSwish | None:
+def _match(context: Context, product: OnnxNode, line: _Chain, gate: _Chain) -> HardSwish | None:
     """Try one operand of a Mul as the multiple of x, and the other as the gate."""
-    gates = dict(_paths_to(context, gate_end))
-    if len(gates) == 1:
-        return None
-    shared = ((name, path) for name, path in _paths_to(context, line_end) if name in gates)
-    source, line = next(shared, ("", []))
-    if not source or not _joined(line).only_scales:
-        return None
-    nodes = [*(step.node for step in (*line, *gates[source])), product]
-    dtype = max(context.scope.type_of(name).dtype for node in nodes for name in node.inputs if name)
-    if dtype not in _ROUNDING:
+    scope = context.scope
+    nodes = [*line.nodes, *gate.nodes, product]
+    dtype = max(scope.type_of(name).dtype for node in nodes for name in node.inputs)
+    if line.source != gate.source or not line.ramp.only_scales or dtype not in _ROUNDING:
         return None
 
     def close(number: float, wanted: float) -> bool:
         return math.isclose(number, wanted, rel_tol=_ROUNDING[dtype])
 
-    gate = _joined(gates[source])
-    foot, top = sorted((gate.low, gate.high), key=abs)
-    if foot or not top or not (close(gate.scale / top, 1 / 6) and close(gate.shift / top, 1 / 2)):
+    foot, top = sorted((gate.ramp.low, gate.ramp.high), key=abs)
+    if foot or not top:
         return None
-    factor = _joined(line).scale * top
+    if not close(gate.ramp.scale / top, 1 / 6) or not close(gate.ramp.shift / top, 1 / 2):
+        return None
     # Take in the scales that follow, until they make up for the gate's height.
+    factor = line.ramp.scale * top
     while not close(factor, 1):
-        paths = list(_scales_after(context, nodes[-1].outputs[0]))
-        if paths and all(_is_private(context, step) for step in paths[0]):
-            nodes += [step.node for step in paths[0]]
-            factor *= _joined(paths[0]).scale
-        elif any(close(factor * _joined(path).scale, 1) for path in paths):
-            return None  # the hard-swish ends there, and something else needs its product
+        result = nodes[-1].outputs[0]
+        steps = (_step(context, reader) for reader in scope.readers.get(result, ()))
+        scales = [step for step in steps if step and step.ramp.only_scales]
+        if scales and scope.only_reader(result) and not context.is_kept(scales[0].nodes[0]):
+            nodes += scales[0].nodes
+            factor *= scales[0].ramp.scale
+        elif any(step.ramp.scale == 1 or close(factor * step.ramp.scale, 1) for step in scales):
+            return None  # the hard-swish goes on, and something else needs this part of it
         else:
             break
     limits = np.finfo(np.float16 if dtype == TensorProto.FLOAT16 else np.float32)
     if not float(limits.tiny) <= abs(factor) <= float(limits.max):
         return None
-    return HardSwish(nodes, source, 1 if close(factor, 1) else factor, dtype)
+    return HardSwish(scope, nodes, line.source, 1 if close(factor, 1) else factor, dtype)
 
 
-def _joined(steps: list[_Step]) -> _Ramp:
-    ramp = _Ramp()
-    for step in steps:
-        ramp = ramp.then(step.ramp)
-    return ramp
-
-
-def _is_private(context: Context, step: _Step) -> bool:
-    return context.scope.only_reader(step.source) is step.node and not context.is_kept(step.node)
-
-
-def _paths_to(context: Context, name: str) -> Iterator[tuple[str, list[_Step]]]:
-    """Each tensor that `name` is a ramp of, nearest first, with the steps from it to `name`."""
-    path: list[_Step] = []
-    while True:
-        yield name, path
-        node = context.scope.producers.get(name)
-        if node is None or context.is_kept(node) or not context.scope.only_reader(name):
-            return
-        step = _step(context, node)
+def _chain_to(context: Context, name: str) -> _Chain:
+    """The longest chain that ends in a tensor, such that nothing else reads its results."""
+    chain = _Chain(name, [], _Ramp())
+    while context.scope.only_reader(chain.source):
+        node = context.scope.producers.get(chain.source)
+        step = _step(context, node) if node and not context.is_kept(node) else None
         if step is None:
-            return
-        name = step.source
-        path = [step, *path]
+            break
+        chain = _Chain(step.source, step.nodes + chain.nodes, step.ramp.then(chain.ramp))
+    return chain
 
 
-def _scales_after(context: Context, name: str) -> Iterator[list[_Step]]:
-    """Each path from a tensor, past any Identity nodes, to a scale by one number."""
-    stack: list[tuple[str, list[_Step]]] = [(name, [])]
-    while stack:
-        name, path = stack.pop()
-        for node in context.scope.readers.get(name, ()):
-            step = _step(context, node)
-            if step and node.kind == "Identity":
-                stack.append((node.outputs[0], [*path, step]))
-            elif step and step.ramp.only_scales:
-                yield [*path, step]
-
-
-def _step(context: Context, node: OnnxNode) -> _Step | None:
-    """A node as a ramp over its one input that is not constant, if it is one."""
-    has_operand = node.kind in _WITH_OPERAND and len(node.inputs) == 2
-    is_unary = node.kind in ("Identity", "Relu", "Clip", "HardSigmoid")
-    if len(node.outputs) != 1 or not (has_operand or is_unary):
+def _step(context: Context, node: OnnxNode) -> _Chain | None:
+    """One node as a ramp over its only input that is not constant, if it is one."""
+    is_binary = node.kind in _BINARY and len(node.inputs) == 2 and all(node.inputs)
+    if len(node.outputs) != 1 or not (is_binary or node.kind in _UNARY):
         return None
-    position = int(has_operand and context.is_constant(node.inputs[0]))
+    position = int(is_binary and context.is_constant(node.inputs[0]))
     source = node.input(position)
+    rank = len(context.shape(source) or ()) if is_binary else 1
     numbers = {
-        place: _number(context, name, source, has_operand)
+        place: _number(context, name, rank)
         for place, name in enumerate(node.inputs)
         if place != position and name
     }
-    if not source or not all(map(math.isfinite, numbers.values())) or (has_operand and not numbers):
+    if not source or not all(map(math.isfinite, numbers.values())):
         return None
     with context.reading(node):
         ramp = _ramp(node, numbers)
     if ramp is None or not ramp.scale or not ramp.low < ramp.high:
         return None
-    return _Step(node, source, ramp)
+    return _Chain(source, [node], ramp)
 
 
 def _ramp(node: OnnxNode, numbers: dict[int, float]) -> _Ramp | None:
@@ -239,13 +219,9 @@ def _ramp(node: OnnxNode, numbers: dict[int, float]) -> _Ramp | None:
             return _Ramp(1 / number) if number and not comes_first else None
 
 
-def _number(context: Context, name: str, source: str, broadcasts: bool) -> float:
-    """A constant's one number. NaN if it is anything else, or may add axes to `source`."""
-    is_large = any(isinstance(size, int) and size > 1 for size in context.shape(name) or ())
-    if is_large or not context.is_constant(name):
+def _number(context: Context, name: str, rank: int) -> float:
+    """A constant's one number. NaN if it is anything else, or would add axes to `rank`."""
+    shape = context.shape(name)
+    if shape is None or len(shape) > rank or set(shape) - {1} or not context.is_constant(name):
         return math.nan
-    value = context.constant(name)
-    adds_axes = broadcasts and value.ndim > len(context.shape(source) or ())
-    if value.size != 1 or value.dtype.kind != "f" or adds_axes:
-        return math.nan
-    return float(value.item())
+    return float(context.constant(name).item())

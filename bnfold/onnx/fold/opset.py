@@ -1,171 +1,217 @@
-"""Raise a model's opset with onnx's version converter.
+"""Raise a model's opset with onnx's version converter. `--opset` does this before the fold.
 
 The converter drops what it does not know, such as functions and metadata, and copies every weight.
-So it gets a skeleton in which each node is named after its place, and only what it did to the nodes
-is copied back into the model.
+So it gets a graph in which each node stands alone, with typed inputs of its own. The nodes that it
+makes of one node then take that node's place in the model:
+
+    y = Squeeze(x, axes=[0])    →    axes = Constant([0]);  y = Squeeze(x, axes)
+
+Three of its faults are known. The first two are repaired, and the third is refused:
+
+- Opset 10's nearest Resize rounds a position up where it shrinks an axis, and down where it
+  enlarges one. Later opsets have one rounding for all axes, and the converter always picks "floor".
+- Clip's bounds and Pad's value become float32 inputs, whatever the type of the data.
+- A GroupNormalization's scale for each group is not spread rightly over its channels.
+
+A `Workspace` is the model being edited. A `Context` gives the types and constants of one of its
+graphs, and an `OnnxNode` wraps a `NodeProto`.
 """
 
-from collections.abc import Mapping
+from collections import defaultdict
 
+import numpy as np
 import onnx
-from onnx import AttributeProto, GraphProto, NodeProto, helper, version_converter
+from onnx import NodeProto, TensorProto, helper, numpy_helper, version_converter
 
 from bnfold.errors import InputError, first_line
-from bnfold.onnx.fold.opset_repairs import check_convertible, repair_opset_10
 from bnfold.onnx.fold.workspace import Workspace
-from bnfold.onnx.model.scope import OnnxNode, Scope, arrange, bodies_of, subgraphs
-from bnfold.onnx.model.shapes import skeleton
+from bnfold.onnx.lift.context import Context
+from bnfold.onnx.model.scope import Names, OnnxNode, arrange
 
-_ONNX_DOMAINS = ("", "ai.onnx")
 _SUCCESSORS = {"Upsample": "Resize", "Scatter": "ScatterElements"}
+_NEW_DATA_INPUTS = {"Clip": (1, 2), "Pad": (2,)}
 
 
-def needs_conversion(own: int, wanted: int) -> bool:
-    """Raises `InputError` for an opset out of reach. `own` is 0 if no operator is ONNX's own."""
-    if wanted == own:
-        return False
-    newest = onnx.defs.onnx_opset_version()
-    if wanted > newest:
-        raise InputError(
-            f"onnx {onnx.__version__} knows no opset {wanted}. Give --opset {newest} or less"
-        )
-    if wanted < own:
-        raise InputError(
-            f"the model has opset {own}, and --opset cannot lower that to {wanted}. Leave it out"
-        )
-    return own > 0
-
-
-def convert(work: Workspace, opset: int) -> None:
-    """Convert the workspace's model in place. Raises `InputError` if that cannot be done."""
-    check_convertible(work.root, work.model.opset, opset)
-    _NodeCopier(work).copy_graph(work.root, _converted(work, opset), {})
+def raise_opset(work: Workspace, opset: int) -> None:
+    """Convert the model in place. Raises `InputError` if that cannot be done."""
+    _check_convertible(work, opset)
+    converted = _convert_separately(work, opset)
+    for context in work.contexts:
+        order = []
+        for node in context.scope.nodes:
+            if node in converted:
+                order += _take_over(context, node, converted[node], work.names)
+            else:
+                order.append(node.proto)
+        arrange(context.scope.graph.node, order)
     if work.inlining:
         work.inlining.drop_unfit_for(opset)
-    _set_versions(work.model.proto, work.root, opset)
+    _set_versions(work, opset)
     work.refresh()
 
 
-def _set_versions(proto: onnx.ModelProto, root: Scope, opset: int) -> None:
-    of_functions = (entry for function in proto.functions for entry in function.opset_import)
-    for entry in (*proto.opset_import, *of_functions):
-        if entry.domain in _ONNX_DOMAINS:
-            entry.version = opset
-    needed = min(row[1] for row in helper.VERSION_TABLE if row[2] >= opset)
-    if proto.ir_version < 4 <= needed:
-        # IR 3 must list every weight as an input. In later versions, that lets callers feed it.
-        fixed = root.initializers.keys() - root.overridable
-        inputs = proto.graph.input
-        arrange(inputs, [value for value in inputs if value.name not in fixed])
-    proto.ir_version = max(proto.ir_version, needed)
+def _check_convertible(work: Workspace, opset: int) -> None:
+    own = work.model.opset
+    newest = onnx.defs.onnx_opset_version()
+    if opset > newest:
+        raise InputError(
+            f"onnx {onnx.__version__} knows no opset {opset}. Give --opset {newest} or less"
+        )
+    if opset < own:
+        raise InputError(
+            f"the model has opset {own}, and --opset cannot lower that to {opset}. Leave it out"
+        )
+    for _, node in work.nodes():
+        changed_in = {"GroupNormalization": 21, "Scan": 9}.get(node.kind, 0)
+        if own < changed_in <= opset:
+            raise InputError(
+                f"onnx converts the {node.kind} '{node.name}' wrongly to opset {opset}. "
+                f"Give --opset {changed_in - 1} or less"
+            )
 
 
-def _converted(work: Workspace, opset: int) -> GraphProto:
-    light = skeleton(work.model, work.root)
-    light.graph.output.extend(onnx.ValueInfoProto(name=name) for name in work.root.outputs)
-    for entry in light.opset_import:
-        if entry.domain in _ONNX_DOMAINS:
-            entry.domain = ""
-    _number_nodes(light.graph)
+def _convert_separately(work: Workspace, opset: int) -> dict[OnnxNode, list[NodeProto]]:
+    """For each node, those that do its work in the new opset, with the model's tensor names."""
+    graph = onnx.GraphProto()
+    real_names = {"": ""}
+    results = []
+    for place, (context, node) in enumerate(work.nodes()):
+        if "::" in node.kind or node.kind == "Constant" or node.bodies or not any(node.outputs):
+            continue  # these mean the same in every opset
+        alone = node.standalone()
+        alone.input[:] = [name and f"{place}/{name}" for name in node.inputs]
+        alone.output[:] = [name and f"{place}/{name}" for name in node.outputs]
+        graph.node.append(alone)
+        for name in dict.fromkeys(filter(None, node.inputs)):
+            real_names[f"{place}/{name}"] = name
+            dtype, shape = context.scope.type_of(name)
+            graph.input.append(helper.make_tensor_value_info(f"{place}/{name}", dtype, shape))
+        for name in filter(None, node.outputs):
+            graph.output.add(name=f"{place}/{name}")
+            results.append((node, name))
+    graph = _run_converter(graph, work.model.opset, opset)
+
+    # Each new node belongs to the old one whose results it leads to.
+    owners = {}
+    for output, (node, name) in zip(graph.output, results, strict=True):
+        owners[output.name] = node
+        real_names[output.name] = name
+    stored = [
+        helper.make_node("Constant", [], [each.name], value=each) for each in graph.initializer
+    ]
+    converted = defaultdict(list)
+    for new in reversed([*stored, *graph.node]):
+        owner = next(owners[name] for name in new.output if name and name in owners)
+        owners.update(dict.fromkeys(new.input, owner))
+        converted[owner].insert(0, new)
+        for name in new.input:
+            if name not in real_names:
+                real_names[name] = work.names.fresh(name)
+        new.input[:] = [real_names[name] for name in new.input]
+        new.output[:] = [real_names.get(name, "") for name in new.output]
+    return converted
+
+
+def _run_converter(graph: onnx.GraphProto, own: int, opset: int) -> onnx.GraphProto:
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", own)])
     try:
-        return version_converter.convert_version(light, opset).graph
+        return version_converter.convert_version(model, opset).graph
     except Exception as error:  # its C++ core raises several types, which share no base class
         cause = first_line(error).rpartition("failed: ")[2].rstrip(". ")
         raise InputError(
-            f"onnx cannot convert the model from opset {work.model.opset} to {opset}: {cause}. "
+            f"onnx cannot convert the model from opset {own} to {opset}: {cause}. "
             f"Export it with opset {opset}, or run without --opset"
         ) from None
 
 
-def _number_nodes(graph: GraphProto) -> None:
-    """Name each node after its place, to know it again. The converter's own nodes have no name."""
-    for place, node in enumerate(graph.node):
-        node.name = str(place)
-        if node.domain in _ONNX_DOMAINS:
-            node.domain = ""
-        for body in bodies_of(node):
-            _number_nodes(body)
+def _take_over(
+    context: Context, old: OnnxNode, new: list[NodeProto], names: Names
+) -> list[NodeProto]:
+    """Add the new nodes to the graph. The old one lives on as the chief one, with its metadata."""
+    chief = next(node for node in new if node.op_type in (old.kind, _SUCCESSORS.get(old.kind)))
+    if context.opset <= 10:
+        if old.kind == "Resize" and old.get("mode", "nearest") == "nearest":
+            new[-1:-1] = _round_as_before(context, old, chief, names)
+        elif old.kind in _NEW_DATA_INPUTS:
+            new[-1:-1] = _cast_new_inputs(context, old, chief, names)
+    proto = old.proto
+    proto.op_type = chief.op_type
+    proto.input[:] = chief.input
+    proto.output[:] = chief.output
+    if _attribute_values(chief) != _attribute_values(proto):
+        del proto.attribute[:]
+        proto.attribute.extend(chief.attribute)
+    graph = context.scope.graph
+    added = []
+    for node in new:
+        if node is not chief:
+            graph.node.append(node)
+        added.append(proto if node is chief else graph.node[-1])
+    return added
 
 
-def _number_successors(scope: Scope, converted: GraphProto) -> dict[str, str]:
-    """Number the nodes that replace retired operators. Returns their outputs' old names."""
-    numbers = {node.name for node in converted.node}
-    retired = [
-        place
-        for place, node in enumerate(scope.nodes)
-        if node.kind in _SUCCESSORS and str(place) not in numbers
+def _attribute_values(node: NodeProto) -> dict[str, object]:
+    return {each.name: helper.get_attribute_value(each) for each in node.attribute}
+
+
+def _round_as_before(
+    context: Context, old: OnnxNode, resize: NodeProto, names: Names
+) -> list[NodeProto]:
+    """Make a nearest Resize pick the pixels that it did. Returns the nodes to put before it."""
+    scales = context.optional(old.input(1))
+    if scales is not None and (scales >= 1).all():
+        return []
+    if scales is not None and (scales <= 1).all():
+        _round_up(resize)
+        return []
+    # Each axis may go either way. So one Resize shrinks, and then this one enlarges.
+    data, roi, factors = resize.input[:3]
+    one, at_most_one, at_least_one, shrunk = (
+        names.fresh(f"{resize.output[0]}_{part}") for part in ("one", "down", "up", "shrunk")
+    )
+    shrink = helper.make_node("Resize", [data, roi, at_most_one], [shrunk])
+    shrink.attribute.extend(resize.attribute)
+    _round_up(shrink)
+    resize.input[:] = [shrunk, roi, at_least_one]
+    return [
+        helper.make_node("Constant", [], [one], value=numpy_helper.from_array(np.ones(1, "f4"))),
+        helper.make_node("Min", [factors, one], [at_most_one]),
+        helper.make_node("Max", [factors, one], [at_least_one]),
+        shrink,
     ]
-    successors = [
-        node for node in converted.node if not node.name and node.op_type in _SUCCESSORS.values()
-    ]
-    old_names = {}
-    for place, node in zip(retired, successors, strict=False):
-        node.name = str(place)
-        old_names[node.output[0]] = scope.nodes[place].outputs[0]
-    return old_names
 
 
-class _NodeCopier:
-    """Makes the model's nodes those of the converted skeleton, and keeps all else about them."""
-
-    def __init__(self, work: Workspace) -> None:
-        self._work = work
-        self._names = work.editor().names
-
-    def copy_graph(self, scope: Scope, converted: GraphProto, outer: Mapping[str, str]) -> None:
-        """`outer` renames the new tensors of the enclosing graphs."""
-        old_names = _number_successors(scope, converted)
-        if self._work.model.opset <= 10:
-            repair_opset_10(scope, converted, self._work.constants, self._names)
-        defined = [tensor.name for tensor in converted.initializer]
-        defined += [name for node in converted.node for name in node.output if name]
-        # The converter's names are unique only within one graph.
-        new_names = {
-            name: old_names.get(name) or self._names.fresh(name)
-            for name in defined
-            if name not in scope.producers and name not in scope.given
-        }
-        for tensor in converted.initializer:
-            if tensor.name in new_names:
-                tensor.name = new_names[tensor.name]
-                scope.graph.initializer.append(tensor)
-        renames = {**outer, **new_names}
-        order = []
-        for node in converted.node:
-            for names in (node.input, node.output):
-                names[:] = [renames.get(name, name) for name in names]
-            if node.name.isdecimal():
-                old = scope.nodes[int(node.name)]
-                self._copy_node(old, node, renames)
-                order.append(old.proto)
-            else:
-                scope.graph.node.append(node)
-                order.append(scope.graph.node[-1])
-        arrange(scope.graph.node, order)
-
-    def _copy_node(self, old: OnnxNode, new: NodeProto, renames: Mapping[str, str]) -> None:
-        proto = old.proto
-        attributes = {attribute.name: attribute for attribute in new.attribute}
-        holders = [attribute.name for attribute in proto.attribute if subgraphs(attribute)]
-        bodies = [body for name in holders for body in subgraphs(attributes[name])]
-        for scope, body in zip(old.bodies, bodies, strict=True):
-            self.copy_graph(scope, body, renames)
-        proto.op_type = new.op_type
-        proto.input[:] = new.input
-        proto.output[:] = new.output
-        if old.kind == "Constant" or "::" in old.kind:
-            return  # the skeleton lacks a Constant's data, and custom operators are not converted
-        same = {
-            name
-            for name, attribute in old.attributes.items()
-            if name in attributes and _is_same(attribute, attributes[name])
-        }
-        arrange(proto.attribute, [each for each in proto.attribute if each.name in same])
-        proto.attribute.extend(each for each in new.attribute if each.name not in same)
+def _round_up(resize: NodeProto) -> None:
+    others = [attribute for attribute in resize.attribute if attribute.name != "nearest_mode"]
+    arrange(resize.attribute, others)
+    resize.attribute.append(helper.make_attribute("nearest_mode", "ceil"))
 
 
-def _is_same(old: AttributeProto, new: AttributeProto) -> bool:
-    """Subgraphs count as the same, since they are copied node by node."""
-    if subgraphs(old):
-        return True
-    return bool(helper.get_attribute_value(old) == helper.get_attribute_value(new))
+def _cast_new_inputs(
+    context: Context, old: OnnxNode, node: NodeProto, names: Names
+) -> list[NodeProto]:
+    """Give a Clip's or Pad's new inputs the data's type. Returns the Casts to put before it."""
+    dtype = context.scope.type_of(old.input(0)).dtype
+    if dtype in (TensorProto.UNDEFINED, TensorProto.FLOAT):
+        return []
+    casts = []
+    for position, name in enumerate(node.input):
+        if name and position in _NEW_DATA_INPUTS[old.kind]:
+            node.input[position] = names.fresh(f"{name}_cast")
+            casts.append(helper.make_node("Cast", [name], [node.input[position]], to=dtype))
+    return casts
+
+
+def _set_versions(work: Workspace, opset: int) -> None:
+    proto = work.model.proto
+    of_functions = (entry for function in proto.functions for entry in function.opset_import)
+    for entry in (*proto.opset_import, *of_functions):
+        if entry.domain in ("", "ai.onnx"):
+            entry.version = opset
+    needed = min(row[1] for row in helper.VERSION_TABLE if row[2] >= opset)
+    if proto.ir_version < 4 <= needed:
+        # IR 3 must list every weight as an input. In later versions, that lets callers feed it.
+        fixed = work.root.initializers.keys() - work.root.overridable
+        inputs = proto.graph.input
+        arrange(inputs, [value for value in inputs if value.name not in fixed])
+    proto.ir_version = max(proto.ir_version, needed)

@@ -1,26 +1,31 @@
 """Make every change to an ONNX model, in this order:
 
 1. Convert it to a newer opset, if asked.
-2. Fold in rounds. A round writes hard-swishes, lifts each graph, plans its folds and merges, and
-   applies them. Rounds go on while an edit may allow another, so folding twice equals folding once.
-3. Merge the Convs between a Split and a Concat, which needs their folded weights.
+2. Write hard-swishes as HardSwish, apply the folds and merges that the core plans, and join the
+   Convs between a Split and a Concat. One edit can allow another, so this repeats until a round
+   finds nothing. Folding twice therefore equals folding once.
+3. Write the BatchNorms that stay as other operators, if asked.
 4. Set negligible weights to zero.
+
+A `Workspace` is the model being edited. For each of its graphs (a `Scope`), the core plans on a
+framework-neutral `Graph`. Its `Plan` lists the folds, the merges and the norms that stay (`Kept`).
 """
 
 from dataclasses import dataclass, field
 
 from bnfold.core.graph import Graph
-from bnfold.core.ops import Affine
 from bnfold.core.plan import Kept, Plan
-from bnfold.onnx.apply.editor import ModelEditor
 from bnfold.onnx.apply.leftover import rewrite_leftovers
 from bnfold.onnx.apply.rewrite import apply
 from bnfold.onnx.fold import hard_swish
-from bnfold.onnx.fold.grouped import find_groups, write_grouped
+from bnfold.onnx.fold.grouped import join_groups
 from bnfold.onnx.fold.negligible import zero_negligible
-from bnfold.onnx.fold.opset import convert, needs_conversion
+from bnfold.onnx.fold.opset import raise_opset
 from bnfold.onnx.fold.workspace import Workspace
+from bnfold.onnx.model.scope import Scope
 from bnfold.report.types import MergedLayer, counted
+
+_Plans = dict[Scope, tuple[Graph, Plan]]
 
 
 @dataclass
@@ -30,158 +35,109 @@ class Outcome:
     plan: Plan = field(default_factory=Plan)
     """The folds and merges of all rounds and graphs, and the norms that stay."""
     rewritten: set[Kept] = field(default_factory=set)
-    """Those of `plan.kept` that `leftover` spelled with other operators."""
+    """Those of `plan.kept` that are now spelled with other operators."""
     grouped: list[MergedLayer] = field(default_factory=list)
     """Each Split, Convs and Concat that became one grouped Conv."""
-    hard_swishes: list[hard_swish.HardSwish] = field(default_factory=list)
-    """The written-out ones. They became HardSwish if the opset has that."""
-    bias_roundings: dict[str, float] = field(default_factory=dict)
-    """For each layer with a new int32 bias, the most that rounding it moves the output."""
-    added_operators: int = 0
-    was_converted: bool = False
-    changed_anything: bool = False
     other_changes: list[str] = field(default_factory=list)
     """A phrase for each kind of change that is no fold or merge, for the report's first line."""
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def changed_anything(self) -> bool:
+        return bool(self.plan.folds or self.plan.merges or self.rewritten or self.other_changes)
 
 
 def fold_all(work: Workspace) -> Outcome:
     """Edit the workspace's model in place."""
     outcome = Outcome()
-    _raise_opset(work, outcome)
-    source_names = {name for scope in work.root.walk() for name in (*scope.given, *scope.producers)}
-    if work.model.opset < hard_swish.FIRST_OPSET:  # they stay, and a note says what would help
-        for context in work.contexts:
-            outcome.hard_swishes += hard_swish.find_hard_swishes(context)
+    own_opset = work.model.opset  # 0 if no operator is ONNX's own
+    opset = work.options.opset
+    if opset and own_opset and opset != own_opset:
+        raise_opset(work, opset)
+        outcome.other_changes.append(f"converted to opset {opset}")
+        outcome.notes.append(f"Converted from opset {own_opset} to {opset}.")
 
-    _fold_in_rounds(work, outcome)
-    if work.options.merge and outcome.plan.folds:
-        _merge_groups(work, outcome, source_names)
-    zeroed = zero_negligible(work)
-    outcome.changed_anything |= bool(zeroed.weights)
+    last_plans = _fold_in_rounds(work, outcome)
+    _settle_what_stays(work, last_plans, outcome)
 
-    if outcome.hard_swishes and work.model.opset >= hard_swish.FIRST_OPSET:
-        hard_swishes = counted(len(outcome.hard_swishes), "hard-swish", "hard-swishes")
-        outcome.other_changes.append(f"rewrote {hard_swishes}")
-    if zeroed.weights:
-        outcome.other_changes.append(f"zeroed {counted(zeroed.weights, 'negligible weight')}")
-    outcome.notes += hard_swish.hard_swish_notes(outcome.hard_swishes, work.model.opset)
-    outcome.notes += zeroed.notes
-    outcome.notes += _rounding_notes(outcome.bias_roundings)
+    weights, layers = zero_negligible(work)
+    if weights:
+        zeroed = counted(weights, "negligible weight")
+        outcome.other_changes.append(f"zeroed {zeroed}")
+        outcome.notes.append(
+            f"{zeroed} in {counted(layers, 'layer')} became zero. "
+            "Some processors are slow on tiny numbers."
+        )
     return outcome
 
 
-def _raise_opset(work: Workspace, outcome: Outcome) -> None:
-    own = work.model.opset
-    wanted = work.options.opset
-    if not wanted or not needs_conversion(own, wanted):
-        return
-    before = work.count_operators().total()
-    convert(work, wanted)
-    outcome.added_operators += work.count_operators().total() - before
-    outcome.was_converted = True
-    outcome.changed_anything = True
-    outcome.other_changes.append(f"converted to opset {wanted}")
-    outcome.notes.append(f"Converted from opset {own} to {wanted}.")
-
-
-def _fold_in_rounds(work: Workspace, outcome: Outcome) -> None:
+def _fold_in_rounds(work: Workspace, outcome: Outcome) -> _Plans:
+    """Returns the last round's plans, which change nothing and say what stays."""
+    source_names = {name for scope in work.root.walk() for name in (*scope.given, *scope.producers)}
+    has_hard_swish = work.model.opset >= hard_swish.FIRST_OPSET
+    hard_swishes = [] if has_hard_swish else hard_swish.find_all(work)
+    bias_roundings: dict[str, float] = {}
     multiplications = []
     while True:
-        _write_hard_swishes(work, outcome)  # first, so that the scalars around them fold
+        if has_hard_swish:  # first, so that the scalars around them fold
+            hard_swishes += hard_swish.rewrite_all(work)
         plans = work.plan()
         multiplications.append(plans[work.root][1].multiplications)
-        is_last = not any(_may_allow_more(graph, plan) for graph, plan in plans.values())
-        editor = work.editor()
-        for scope, (graph, plan) in plans.items():
-            _record(plan, is_last, outcome)
-            if is_last:
-                rewritten = rewrite_leftovers(editor.graphs[scope], plan, work.options.leftover)
-                outcome.rewritten.update(rewritten)
-                outcome.changed_anything |= bool(rewritten)
-            apply(editor.graphs[scope], graph, plan)
-        editor.settle_weights()
-        _finish(editor, outcome)
-        if is_last:
+        if not all(plan.is_empty for _, plan in plans.values()):
+            bias_roundings |= _apply(work, plans, outcome.plan)
+            continue
+        may_join = work.options.merge and outcome.plan.folds
+        grouped = join_groups(work, source_names) if may_join else []
+        outcome.grouped += grouped
+        if not grouped:
             break
-        work.refresh()
+
     first = multiplications[0]
     last = multiplications[-1]
     if first and last and len(work.contexts) == 1:  # a subgraph may run any number of times
         outcome.plan.multiplications = (first[0], last[1])
+    if hard_swishes:
+        outcome.notes.append(hard_swish.note(hard_swishes, work.model.opset))
+    if hard_swishes and has_hard_swish:
+        count = counted(len(hard_swishes), "hard-swish", "hard-swishes")
+        outcome.other_changes.append(f"rewrote {count}")
+    if bias_roundings:
+        outcome.notes.append(_rounding_note(bias_roundings))
+    return plans
 
 
-def _record(plan: Plan, is_last: bool, outcome: Outcome) -> None:
-    """Add one graph's plan to the outcome. Only the last round knows what stays."""
-    outcome.changed_anything |= not plan.is_empty
-    outcome.plan.folds += plan.folds
-    outcome.plan.merges += plan.merges
-    if is_last:
+def _apply(work: Workspace, plans: _Plans, total: Plan) -> dict[str, float]:
+    """Apply one round, and add it to `total`. Returns how far each new int32 bias was rounded."""
+    with work.editing() as editor:
+        for scope, (graph, plan) in plans.items():
+            total.folds += plan.folds
+            total.merges += plan.merges
+            # Of a BatchNorm whose scale alone was folded, the next round sees only an Add.
+            scale_folded = {fold.calls[0] for fold in plan.folds if fold.method == "scale"}
+            total.kept += [kept for kept in plan.kept if kept.calls[0] in scale_folded]
+            apply(editor.graphs[scope], graph, plan)
+    return editor.bias_roundings
+
+
+def _settle_what_stays(work: Workspace, plans: _Plans, outcome: Outcome) -> None:
+    """Record and perhaps respell the norms that stay, and take the weights out of the inputs."""
+    for _, plan in plans.values():
         outcome.plan.kept += plan.kept
         outcome.plan.unmerged |= plan.unmerged
-    else:
-        # Of a BatchNorm whose scale alone was folded, the next round sees only an Add.
-        scale_folded = {fold.calls[0] for fold in plan.folds if fold.method == "scale"}
-        outcome.plan.kept += [kept for kept in plan.kept if kept.calls[0] in scale_folded]
-
-
-def _may_allow_more(graph: Graph, plan: Plan) -> bool:
-    """Whether another round may find more: edits can join runs, or free a tensor of its readers."""
-    if plan.merges or not plan.folds:
-        return bool(plan.merges)
-    has_arithmetic = any(isinstance(node.op, Affine) and node.op.operators for node in graph.nodes)
-    spreads_constants = any(node.kind == "Expand" for node in graph.nodes)
-    joins_forks = any(
-        len(node.inputs[0].readers) > 1 and len(node.outputs[0].readers) > 1
-        for node in plan.removed
-    )
-    leaves_work = bool(plan.kept or plan.unmerged)
-    return has_arithmetic or spreads_constants or joins_forks or leaves_work
-
-
-def _write_hard_swishes(work: Workspace, outcome: Outcome) -> None:
-    if work.model.opset < hard_swish.FIRST_OPSET:
+    lists_weights = not work.root.initializers.keys().isdisjoint(work.root.inputs)
+    if work.options.leftover == "keep" and not lists_weights:
         return
-    found = [
-        (context.scope, each)
-        for context in work.contexts
-        for each in hard_swish.find_hard_swishes(context)
-    ]
-    if not found:
-        return
-    editor = work.editor()
-    for scope, each in found:
-        hard_swish.write_hard_swish(editor.graphs[scope], each)
-        outcome.hard_swishes.append(each)
-    outcome.changed_anything = True
-    _finish(editor, outcome)
-    work.refresh()
+    with work.editing() as editor:
+        for scope, (graph, plan) in plans.items():
+            rewritten = rewrite_leftovers(editor.graphs[scope], plan, work.options.leftover)
+            outcome.rewritten.update(rewritten)
+            apply(editor.graphs[scope], graph, plan)
+        editor.settle_weights()
 
 
-def _merge_groups(work: Workspace, outcome: Outcome, source_names: set[str]) -> None:
-    if not any(node.kind == "Split" for _, node in work.nodes()):
-        return
-    work.refresh()
-    editor = work.editor()
-    for context in work.contexts:
-        for found in find_groups(context, source_names):
-            write_grouped(editor.graphs[context.scope], context, found)
-            replaced = tuple(node.name for node in found.nodes)
-            outcome.grouped.append(MergedLayer(name=found.convs[0].name, replaced=replaced))
-    _finish(editor, outcome)
-
-
-def _finish(editor: ModelEditor, outcome: Outcome) -> None:
-    editor.finish()
-    outcome.added_operators += editor.added_operators
-    outcome.bias_roundings |= editor.bias_roundings
-
-
-def _rounding_notes(roundings: dict[str, float]) -> list[str]:
-    if not roundings:
-        return []
+def _rounding_note(roundings: dict[str, float]) -> str:
     worst = max(roundings, key=roundings.__getitem__)
-    return [
+    return (
         f"Rounded {counted(len(roundings), 'int32 bias', 'int32 biases')} to a new step. That "
         f"moves a layer's output by at most half of the step: {roundings[worst]:.1e}, in '{worst}'."
-    ]
+    )

@@ -1,7 +1,15 @@
-"""Run onnxsim before folding."""
+"""Run onnxsim before folding (`--simplify`), and advise that where it would help.
+
+bnfold itself does no general constant folding. A `Model` is a `ModelProto` whose weights may lie on
+disk, and a `Workspace` is a model with its shapes and constants worked out.
+"""
 
 from bnfold.errors import InputError, first_line, needs_extra
+from bnfold.onnx.fold.workspace import Workspace
 from bnfold.onnx.model.owned import Model
+
+_LARGE_SHARE = 0.2
+_FEWEST_NODES = 10
 
 
 def simplified(model: Model, keep_initializer_inputs: bool) -> Model:
@@ -22,3 +30,27 @@ def simplified(model: Model, keep_initializer_inputs: bool) -> Model:
     except Exception as error:  # it passes on whatever its C++ core or ONNX Runtime raises
         raise InputError(f"onnxsim failed: {first_line(error)}. Run without --simplify") from None
     return Model(proto, model.path)
+
+
+def simplify_advice(work: Workspace) -> list[str]:
+    """A note for the report, if much of the model is arithmetic on shapes that never change."""
+    shapes = [work.root.type_of(name).shape for name in work.root.inputs]
+    # With fixed inputs every shape counts, also one that inference could not work out.
+    all_fixed = all(
+        shape is not None and all(isinstance(size, int) for size in shape) for shape in shapes
+    )
+    count = 0
+    sizes: set[str] = set()
+    for context, node in work.nodes():
+        variables = (name for name in node.reads() if not context.is_constant(name))
+        reads_sizes = not sizes.isdisjoint(node.inputs) and sizes.issuperset(variables)
+        if node.outputs and (node.kind == "Shape" or reads_sizes):
+            sizes.update(node.outputs)
+            count += all_fixed or context.is_constant(node.outputs[0])
+    total = sum(node.kind != "Constant" for _, node in work.nodes())
+    if count < max(_FEWEST_NODES, _LARGE_SHARE * total):
+        return []
+    return [
+        f"{count:,} of the {total:,} nodes only compute with fixed shapes. "
+        "--simplify removes them, which can make the model faster."
+    ]

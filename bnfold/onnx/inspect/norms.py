@@ -24,9 +24,8 @@ from bnfold.onnx.fold.workspace import Workspace
 from bnfold.onnx.inspect.operators import read_arithmetic, read_operator, scales_by_nan
 from bnfold.onnx.lift.modes import training_finding
 from bnfold.onnx.lift.steps import read_steps
-from bnfold.onnx.model.names import Names
 from bnfold.onnx.model.owned import Model
-from bnfold.onnx.model.scope import OnnxNode, Scope
+from bnfold.onnx.model.scope import Names, OnnxNode, Scope
 from bnfold.options import FoldOptions, GivenCalls, RunOptions
 from bnfold.report.summary import summarise
 from bnfold.report.types import Count

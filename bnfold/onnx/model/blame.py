@@ -1,4 +1,12 @@
-"""Decide whether a failure to read a node is the model's fault or bnfold's."""
+"""Decide whether a failure to read a node is the model's fault or bnfold's.
+
+Code that reads a node does not check every input and attribute first. It runs inside
+`reading_node`, and if it raises, onnx's checker is asked about that node. If onnx refuses it too,
+the user is told that the node is malformed. Otherwise the error goes on, as a bug of bnfold's.
+
+A `Scope` is the index of the node's graph, with its tensors' types. An `OnnxNode` wraps a
+`NodeProto`, and its `kind` is the operator.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -34,10 +42,8 @@ def reading_node(scope: Scope, node: OnnxNode, opset: int, values: Values) -> It
         raise invalid(f"the {node.kind} node '{node.name}' is malformed ({problem})") from None
 
 
-def infer_outputs(
-    scope: Scope, node: OnnxNode, opset: int, values: Values
-) -> dict[str, onnx.TypeProto]:
-    """Run onnx's shape inference on one node. It raises if the node does not suit its inputs."""
+def _check_against_inputs(scope: Scope, node: OnnxNode, opset: int, values: Values) -> None:
+    """Run onnx's strict inference on one node. It raises if the node does not suit its inputs."""
     types = {}
     small_constants = {}
     for name in filter(None, node.inputs):
@@ -48,10 +54,11 @@ def infer_outputs(
             shape = array.shape
             if array.size <= 64:
                 small_constants[name] = onnx.numpy_helper.from_array(array)
+        if not dtype:
+            return  # onnx would blame the node for what is not known
         types[name] = onnx.helper.make_tensor_type_proto(dtype, shape)
     schema = onnx.defs.get_schema(node.kind, opset)
-    proto = node.standalone()
-    return onnx.shape_inference.infer_node_outputs(schema, proto, types, small_constants)
+    onnx.shape_inference.infer_node_outputs(schema, node.standalone(), types, small_constants)
 
 
 def _refusal(scope: Scope, node: OnnxNode, opset: int, values: Values) -> str | None:
@@ -65,9 +72,7 @@ def _refusal(scope: Scope, node: OnnxNode, opset: int, values: Values) -> str | 
     context.opset_imports = {"": opset}
     try:
         onnx.checker.check_node(node.standalone(), context)
-        inputs = filter(None, node.inputs)
-        if all(scope.type_of(name).dtype or values(name) is not None for name in inputs):
-            infer_outputs(scope, node, opset, values)
+        _check_against_inputs(scope, node, opset, values)
     except (
         onnx.checker.ValidationError,
         onnx.shape_inference.InferenceError,

@@ -1,11 +1,18 @@
-"""Which names hold the same value on every run, and what that value is.
+"""Which tensors hold the same value on every run, and what that value is.
 
-A constant is an initializer that no caller can override, a Constant node, a shape that is fully
-known, or the result of plain arithmetic on those. Values are computed only when they are asked for.
+A constant is an initializer that no caller can override, a Constant node, a size that is known, or
+the result of plain arithmetic on those. Values are computed only when they are asked for, so that
+a large model never has to fit in memory.
+
+A dequantized constant is not a constant, since a fold would then store it as floats. Both kinds
+are called *fixed*. For any other tensor there is an *obstacle*: the `Reason` that the report gives
+for a BatchNorm that it blocks.
+
+Shape inference (`shapes.py`) adds each graph and node in running order. A tensor is named by its
+`Scope`, the index of the graph that reads it, and its name. An `OnnxNode` wraps a `NodeProto`.
 """
 
-import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import onnx
@@ -15,7 +22,7 @@ from bnfold.core.arrays import Array
 from bnfold.core.reasons import Reason
 from bnfold.errors import InputError
 from bnfold.onnx.model import tensors
-from bnfold.onnx.model.blame import infer_outputs, reading_node
+from bnfold.onnx.model.blame import reading_node
 from bnfold.onnx.model.evaluation import evaluate
 from bnfold.onnx.model.owned import Model
 from bnfold.onnx.model.scope import OnnxNode, Scope
@@ -54,33 +61,23 @@ _QUANTIZED_TYPES = _LEVEL_TYPES | {
     dtype for dtype in TensorProto.DataType.values() if dtype > TensorProto.BFLOAT16
 }
 _CACHED_ELEMENTS = 1 << 14
-_UNKNOWN_SIZE = -1
 
 _Key = tuple[Scope, str]
 """A name, with the graph that defines it."""
 
 
 class Constants:
-    """The constants of a model and all its subgraphs. The scopes' types must be filled in."""
+    """The constants of a model and all its subgraphs."""
 
-    def __init__(self, model: Model, root: Scope) -> None:
+    def __init__(self, model: Model) -> None:
         self._model = model
         self._opset = model.opset
         self._constant: dict[Scope, set[str]] = {}
         self._dequantized: set[_Key] = set()
         self._from_square_root: set[_Key] = set()
         self._obstacles: dict[_Key, Reason] = {}
-        self._cache: dict[_Key, Array] = {}
-        self._growth_by_node: dict[OnnxNode, int] = {}
-        self._growth = 0
-        nodes = (node for scope in root.walk() for node in scope.nodes)
-        self._knows_sizes = self._opset >= 22 or not any(map(_may_drop_window, nodes))
-        for scope in root.walk():
-            self._constant[scope] = scope.initializers.keys() - scope.overridable - scope.annotated
-            self._block(scope, scope.overridable, Reason.OVERRIDABLE)
-            self._block(scope, scope.annotated, Reason.QUANTIZED_FORM)
-            for node in scope.nodes:
-                self._classify(scope, node)
+        self._values: dict[_Key, Array] = {}
+        self._computed_bytes = 0
 
     def has(self, scope: Scope, name: str) -> bool:
         """Whether a name is constant."""
@@ -118,8 +115,8 @@ class Constants:
             if current in home.initializers:
                 found[key] = self._model.read(home.initializers[current])
                 continue
-            if key in self._cache:
-                found[key] = self._cache[key]
+            if key in self._values:
+                found[key] = self._values[key]
                 continue
             node = home.producers[current]
             needs = {operand: _key(home, operand) for operand in _operands(node)}
@@ -132,8 +129,17 @@ class Constants:
             for output, result in zip(node.outputs, results, strict=False):
                 found[home, output] = result
                 if result.size <= _CACHED_ELEMENTS:
-                    self._cache[home, output] = result
+                    self._values[home, output] = result
         return found[wanted]
+
+    def pieces(self, scope: Scope, name: str) -> Iterator[Array]:
+        """A constant's numbers. Those in a data file come a little at a time, to save memory."""
+        stored = scope.home_of(name).initializers.get(name)
+        if stored is None or not tensors.is_external(stored) or name in self._model.pending:
+            yield self.value(scope, name)
+            return
+        for piece in tensors.span_of(stored).pieces():
+            yield tensors.read_span(piece).view(tensors.numpy_type(stored.data_type))
 
     def sources(self, scope: Scope, names: Iterable[str]) -> set[str]:
         """The main graph's initializers that the constants among `names` come from."""
@@ -148,23 +154,19 @@ class Constants:
             seen.add(key)
         return {name for home, name in seen if home.parent is None and name in home.initializers}
 
-    def computed_pads(self) -> dict[OnnxNode, Array]:
-        """The nodes that compute a Pad's fixed amounts, as exporters write, with their results."""
-        found = {}
-        for scope in self._constant:
-            for name in (node.input(1) for node in scope.nodes if node.kind == "Pad"):
-                producer = scope.producers.get(name)
-                if producer is None or producer.kind == "Constant" or len(producer.outputs) != 1:
-                    continue
-                if self.has(scope, name):
-                    found[producer] = self.value(scope, name)
-        return found
+    def add_initializers(self, scope: Scope) -> None:
+        """Start on a graph. A tensor with a quantization annotation must keep its value."""
+        self._constant[scope] = scope.initializers.keys() - scope.overridable - scope.annotated
+        self._block(scope, scope.overridable, Reason.OVERRIDABLE)
+        self._block(scope, scope.annotated, Reason.QUANTIZED_FORM)
 
-    def _block(self, scope: Scope, names: Iterable[str], reason: Reason) -> None:
-        """Record why these names are not constant, for the report of a BatchNorm that stays."""
-        self._obstacles.update({(scope, name): reason for name in names})
+    def add_sizes(self, scope: Scope, name: str, sizes: Array) -> None:
+        """Record a constant that follows from known sizes, although its operands may vary."""
+        self._constant[scope].add(name)
+        self._values[scope, name] = sizes
 
-    def _classify(self, scope: Scope, node: OnnxNode) -> None:
+    def add_node(self, scope: Scope, node: OnnxNode) -> None:
+        """Decide what a node's results are. Raises `InputError` past `MAX_COMPUTED_BYTES`."""
         kind = node.kind
         is_foreign_quantizer = "::" in kind and "quant" in kind.lower()
         is_annotated = not scope.annotated.isdisjoint(node.outputs)
@@ -181,32 +183,30 @@ class Constants:
         elif kind == "Constant":
             if node.attributes.keys() & {"value", *_LITERALS}:
                 self._constant[scope].update(node.outputs)
-        elif kind == "Shape":
-            if self._has_known_rank(scope, node) and _UNKNOWN_SIZE not in _sizes(scope, node):
-                self._constant[scope].update(node.outputs)
         elif self._is_computable(scope, node):
             self._classify_arithmetic(scope, node)
+
+    def _block(self, scope: Scope, names: Iterable[str], reason: Reason) -> None:
+        self._obstacles.update({(scope, name): reason for name in names})
 
     def _classify_dequantizer(self, scope: Scope, node: OnnxNode) -> None:
         reason = self.obstacle(scope, node.inputs)
         if reason is None and node.input(0) and node.input(1):
             self._dequantized.update((scope, name) for name in node.outputs)
-        if reason is None or reason not in (Reason.OVERRIDABLE, Reason.BLOCKED_STEPS):
+        if reason not in (Reason.OVERRIDABLE, Reason.BLOCKED_STEPS):
             reason = Reason.QUANTIZED_FORM
         self._block(scope, node.outputs, reason)
 
     def _classify_arithmetic(self, scope: Scope, node: OnnxNode) -> None:
         reason = self.obstacle(scope, _operands(node))
         if reason is None and self._has_legacy_meaning(node.kind):
-            self._block(scope, node.outputs, Reason.NO_RULE)
-        elif reason is None or self._picks_known_sizes(scope, node):
+            reason = Reason.NO_RULE
+        if reason is None and node.kind in _GROWING:
+            reason = self._count_growth(scope, node)
+        if reason is None:
             self._constant[scope].update(node.outputs)
             if node.kind == "Sqrt" or any(self.has_root(scope, name) for name in node.inputs):
                 self._from_square_root.update((scope, name) for name in node.outputs)
-            if node.kind in _GROWING:
-                names = (*node.outputs[:1], *node.inputs)
-                result, *operands = (_bytes(*scope.type_of(name)) for name in names)
-                self._count_growth(node, result - max(operands, default=0))
         elif reason is not Reason.DYNAMIC_WEIGHTS:
             self._block(scope, node.outputs, reason)
 
@@ -228,29 +228,19 @@ class Constants:
             return True
         return bool(onnx.defs.get_schema(kind, 7).since_version > self._opset)
 
-    def _has_known_rank(self, scope: Scope, shape: OnnxNode) -> bool:
-        """Whether inference says anything to be trusted about the input of a Shape node."""
-        return self._knows_sizes and scope.type_of(shape.input(0)).shape is not None
-
-    def _picks_known_sizes(self, scope: Scope, node: OnnxNode) -> bool:
-        """Whether the node picks only known sizes from a shape, as `x.size(1)` often does."""
-        source = scope.producers.get(node.input(0))
-        if node.kind not in ("Gather", "Slice") or source is None or source.kind != "Shape":
-            return False
-        if self.obstacle(scope, node.inputs[1:]) or not self._has_known_rank(scope, source):
-            return False
-        return _UNKNOWN_SIZE not in self.value(scope, node.outputs[0])
-
-    def _count_growth(self, node: OnnxNode, added_bytes: int) -> None:
-        """Refuse a small file that would expand to fill the memory."""
-        growth = max(added_bytes, 0)
-        self._growth += growth - self._growth_by_node.get(node, 0)
-        self._growth_by_node[node] = growth
-        if self._growth > MAX_COMPUTED_BYTES:
+    def _count_growth(self, scope: Scope, node: OnnxNode) -> Reason | None:
+        """Refuse a small file that would fill the memory, and compute nothing of unknown size."""
+        size = _bytes(scope, next(iter(node.outputs), ""))
+        if size is None:
+            return Reason.UNKNOWN_SHAPE
+        largest_operand = max((_bytes(scope, name) or 0 for name in node.inputs), default=0)
+        self._computed_bytes += max(size - largest_operand, 0)
+        if self._computed_bytes > MAX_COMPUTED_BYTES:
             raise InputError(
                 f"the model's constants would expand to over {MAX_COMPUTED_BYTES >> 30} GiB "
                 f"at '{node.name}', which is bnfold's limit. Store them as initializers"
             )
+        return None
 
     def _evaluate(self, scope: Scope, node: OnnxNode, operands: dict[str, Array]) -> list[Array]:
         if node.kind == "Constant":
@@ -258,17 +248,10 @@ class Constants:
                 return [self._model.read(node.attributes["value"].t)]
             name = next(name for name in _LITERALS if name in node.attributes)
             return [np.array(node.get(name), _LITERALS[name])]
-        if node.kind == "Shape":
-            return [_sizes(scope, node)]
         with reading_node(scope, node, self._opset, operands.get):
             if node.kind == "CastLike":
                 dtype = tensors.numpy_type(scope.type_of(node.inputs[1]).dtype)
                 return [operands[node.inputs[0]].astype(dtype)]
-            if node.kind in _GROWING:  # only now, with its operands, may its size be known
-                types = infer_outputs(scope, node, self._opset, operands.get)
-                result = types[node.outputs[0]].tensor_type
-                size = _bytes(result.elem_type, [dim.dim_value for dim in result.shape.dim])
-                self._count_growth(node, size - max(array.nbytes for array in operands.values()))
             return evaluate(node, self._opset, operands)
 
 
@@ -283,34 +266,16 @@ def _dequantizes_by_cast(scope: Scope, node: OnnxNode) -> bool:
     return scope.type_of(node.input(0)).dtype in _QUANTIZED_TYPES
 
 
-def _may_drop_window(node: OnnxNode) -> bool:
-    """Whether a pool's last window may start past its input.
-
-    Runtimes drop such a window. Before opset 22, inference counts it, and its sizes are wrong.
-    """
-    if not node.kind.endswith("Pool") or not node.get("ceil_mode"):
-        return False
-    windows = zip(node.get("strides", ()), node.get("kernel_shape", ()), strict=False)
-    return any(stride > size for stride, size in windows) or any(node.get("pads", ()))
-
-
 def _operands(node: OnnxNode) -> list[str]:
     """The inputs whose values, and not only whose types, a node needs."""
     count = {"Shape": 0, "CastLike": 1}.get(node.kind)
     return [name for name in node.inputs[:count] if name]
 
 
-def _sizes(scope: Scope, node: OnnxNode) -> Array:
-    """The result of a Shape node, with `_UNKNOWN_SIZE` for each dynamic axis."""
-    shape = scope.type_of(node.inputs[0]).shape or ()
-    sizes = [size if isinstance(size, int) else _UNKNOWN_SIZE for size in shape]
-    bounds = {name: attribute.i for name, attribute in node.attributes.items()}
-    return np.array(sizes[bounds.get("start") : bounds.get("end")], np.int64)
-
-
-def _bytes(dtype: int, shape: Iterable[object] | None) -> int:
-    """The size of a tensor, or 0 if it is not known."""
-    if not dtype or shape is None:
-        return 0
-    elements = math.prod(size if isinstance(size, int) else 0 for size in shape)
-    return tensors.numpy_type(dtype).itemsize * elements
+def _bytes(scope: Scope, name: str) -> int | None:
+    """The size of a tensor, if it is known."""
+    dtype, shape = scope.type_of(name)
+    sizes = [size for size in shape or () if isinstance(size, int)]
+    if not dtype or tuple(sizes) != shape:
+        return None
+    return tensors.byte_size(dtype, sizes)

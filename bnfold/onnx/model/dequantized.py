@@ -1,4 +1,14 @@
-"""Read a stored tensor that a DequantizeLinear turns into floats: `step * (level - zero)`."""
+"""Read a stored tensor that a DequantizeLinear turns into floats: `step * (level - zero)`.
+
+    levels → [Clip] → DequantizeLinear(steps, zeros) → [Transpose, Cast] → a layer's weight
+
+A fold into such a weight multiplies the steps and keeps the integers, which are called levels. A
+step must stay positive, so a negative factor *mirrors* its levels about the zero point instead.
+This module tells the code that plans and writes such a fold what is stored, and what can mirror.
+
+`Constants` gives the values of a model's constants, a `Scope` is the index of one graph, and an
+`OnnxNode` wraps a `NodeProto`. `Malformed` says that a node breaks the ONNX specification.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property

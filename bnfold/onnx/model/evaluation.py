@@ -1,4 +1,9 @@
-"""Compute one ONNX node on numpy arrays: by onnx's reference evaluator, or here where that errs."""
+"""Compute one ONNX node on NumPy arrays, for the constants that a model computes.
+
+onnx's reference evaluator does it, except for the few operators in `BY_HAND`, where its results
+are not those of ONNX Runtime. An `OnnxNode` wraps a `NodeProto`, and its `kind` is the operator.
+`Malformed` says that a node breaks the ONNX specification.
+"""
 
 import numpy as np
 import onnx

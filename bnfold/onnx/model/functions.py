@@ -1,6 +1,13 @@
 """Expand calls of local functions, and afterwards put back each call that no fold touched.
 
-onnx.inliner cannot serve: it does not say which nodes came from which call.
+A BatchNorm inside a function needs other numbers at each call, and its layer may lie outside. So a
+fold first replaces every call with a copy of the function's nodes:
+
+    y = local.Block(x, w)  named "b"    →    b/t = Conv(x, w);  y = Relu(b/t)
+
+onnx.inliner cannot serve, since it does not say which nodes came from which call. A `Scope` is the
+index of a graph, and `Names` makes up unused names. `arrange` reorders a protobuf list in place,
+and drops the members that it is not given.
 """
 
 from collections.abc import Container, Iterable, Iterator, Mapping
@@ -10,8 +17,15 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
 
 from bnfold.errors import InputError
-from bnfold.onnx.model.names import Names
-from bnfold.onnx.model.scope import Scope, arrange, bodies_of, invalid, rename_shardings, subgraphs
+from bnfold.onnx.model.scope import (
+    Names,
+    Scope,
+    arrange,
+    bodies_of,
+    invalid,
+    rename_shardings,
+    subgraphs,
+)
 
 MAX_DEPTH = 32
 MAX_NODES = 1_000_000

@@ -1,4 +1,13 @@
-"""Initializers that are also inputs of the model, so that a caller may feed other values."""
+"""Initializers that are also inputs of the model, so that a caller may feed other values.
+
+No fold may rely on a value that a caller can replace. But some exporters list every weight as an
+input, and then nothing would fold. `overridable_inputs` tells the two cases apart. In the
+exporter's case the editor takes some names out of the inputs: the layers' weights (`weights_of`),
+and whatever set the sizes that a fold relied on (`size_arguments`).
+
+A `Scope` is the index of one graph, and `root` that of the main graph. An `OnnxNode` wraps a
+`NodeProto`, and its `kind` is the operator.
+"""
 
 from collections.abc import Iterable
 

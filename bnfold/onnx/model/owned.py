@@ -1,4 +1,9 @@
-"""bnfold's own copy of a model, whose weights may still lie on disk or wait to be computed."""
+"""bnfold's own copy of a model, whose weights may still lie on disk or wait to be computed.
+
+A model with external data may be larger than the memory. So its tensors stay in their files, and
+each new weight of a fold is only a function (`Model.pending`) until it is written. Memory then
+holds one tensor at a time. A `Span` is the path, offset and length of an external tensor's bytes.
+"""
 
 import os
 import tempfile
@@ -17,7 +22,6 @@ from bnfold.files import utf8_name
 from bnfold.onnx.model import tensors
 from bnfold.onnx.model.tensors import Span
 
-_COPY_CHUNK = 1 << 24
 _ALIGNMENT = 4096  # lets a runtime map large tensors straight from the file
 _ALIGN_FROM = 1 << 20
 
@@ -49,6 +53,7 @@ class Model:
 
     proto: onnx.ModelProto
     path: Path | None = None
+    """The file that it was read from, or last saved to."""
     data_files: dict[str, Fingerprint | None] = field(default_factory=dict)
     """The external data files that it reads, as they were when it was opened."""
     pending: dict[str, Callable[[], Array]] = field(default_factory=dict)
@@ -62,6 +67,7 @@ class Model:
         return max((entry.version for entry in entries), default=0)
 
     def copy(self) -> onnx.ModelProto:
+        """A copy of the protobuf, which names the same external data."""
         proto = onnx.ModelProto()
         proto.CopyFrom(self.proto)
         return proto
@@ -98,7 +104,7 @@ class Model:
         if compute:
             file.write(np.ascontiguousarray(compute()).reshape(-1).view(np.uint8).data)
         else:
-            for piece in tensors.span_of(tensor).pieces(_COPY_CHUNK):
+            for piece in tensors.span_of(tensor).pieces():
                 file.write(tensors.read_span(piece).data)
         return written
 

@@ -5,6 +5,9 @@
 Once the BatchNorm is gone, ONNX Runtime's optimiser takes the Gemm for a quantized layer, and
 rounds its float weight with one scale for all channels. The fold is exact, yet the served output
 can move by half. So the layers on a linear run between two quantizers take no fold and no merge.
+
+A `Scope` is the index of one graph, and an `OnnxNode` wraps a `NodeProto`. `Constants` says which
+tensors are constant, or "fixed", which also takes in the dequantized constants.
 """
 
 from bnfold.onnx.model.constants import Constants

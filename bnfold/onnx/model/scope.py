@@ -1,4 +1,12 @@
-"""An index over one ONNX graph: which node makes and which read each name, and its subgraphs."""
+"""An index over one ONNX graph: which node makes and which read each name, and its subgraphs.
+
+Every other ONNX module reads a graph through a `Scope`, since protobuf is slow to walk and has no
+lookup by name. The subgraph of an If, Loop or Scan may read the names of the graphs around it, so
+scopes nest as those of a program do. A scope is a snapshot: after an edit, make a new one.
+
+`invalid` and the helpers for editing protobuf fields are here too. A `Shape` is a tuple of sizes,
+each a number, a symbol or None.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -130,6 +138,7 @@ class Scope:
         self.captured = {name for node in self.nodes for body in node.bodies for name in body.free}
         """The names that its subgraphs read."""
         self.types: dict[str, TensorType] = {}
+        """Filled in by shape inference. Read it through `type_of`."""
         self._link()
 
     def _index(self, proto: onnx.NodeProto) -> OnnxNode:
@@ -217,6 +226,27 @@ class Scope:
             inner = body.count_uses()
             uses.update({name: inner[name] for name in body.free})
         return uses
+
+
+class Names:
+    """Makes up tensor and node names that are unique in a model and its subgraphs."""
+
+    def __init__(self, root: Scope) -> None:
+        self._taken: set[str] = set()
+        self._last: dict[str, int] = {}
+        for scope in root.walk():
+            self._taken.update(scope.given, scope.producers)
+            self._taken.update(node.proto.name for node in scope.nodes)
+            self._taken.update(value.name for value in scope.graph.value_info)
+
+    def fresh(self, wanted: str) -> str:
+        """`wanted` if it is free, or else the first free one of wanted_2, wanted_3 and so on."""
+        name = wanted
+        while name in self._taken:
+            self._last[wanted] = self._last.get(wanted, 1) + 1
+            name = f"{wanted}_{self._last[wanted]}"
+        self._taken.add(name)
+        return name
 
 
 def added_after(scope: Scope, node: OnnxNode) -> list[OnnxNode]:

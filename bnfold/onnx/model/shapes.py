@@ -1,36 +1,62 @@
-"""Fill in each scope's `types`, by inference on a skeleton: a copy of the model without weights.
+"""Find the type and shape of every tensor in a model, and which tensors are constants.
 
-Declared inner shapes are not trusted. They go stale when somebody makes an axis dynamic afterwards.
+One pass visits the nodes in running order, since each answer needs the other: a constant can set a
+shape (a Pad's amounts), and a shape can be a constant (the result of a Shape node). onnx's own
+inference does most of the work, one node at a time, so it never sees the weights. This module adds
+what it misses, and `sizes.py` follows the arithmetic on shapes.
+
+Each size is a number, or a symbol that stands for the same size wherever it appears. A fold relies
+on both, so nothing is guessed. Declared inner shapes are not trusted either: they go stale when
+somebody makes an axis dynamic afterwards.
+
+A `Scope` is the index of one graph, and receives the results in its `types`. An `OnnxNode` wraps a
+`NodeProto`; its `kind` is the operator, as `domain::name` if that is not ONNX's own.
 """
 
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Container, Sequence
+from contextlib import suppress
+from functools import partial
 from itertools import count
 
+import numpy as np
 import onnx
-from onnx import GraphProto, TensorProto, helper
-from onnx.numpy_helper import from_array
+from onnx import TensorProto, helper, numpy_helper
 
 from bnfold.core.arrays import Array
-from bnfold.core.graph import Dim
-from bnfold.onnx.model import tensors
+from bnfold.core.graph import Dim, Shape
+from bnfold.onnx.model import sizes, tensors
+from bnfold.onnx.model.constants import Constants
 from bnfold.onnx.model.owned import Model
-from bnfold.onnx.model.scope import OnnxNode, Scope, TensorType, bodies_of, subgraphs
+from bnfold.onnx.model.scope import LAYERS, UNKNOWN_TYPE, OnnxNode, Scope, TensorType
 
-# In elements. Inference reads no tensor that is longer than a list of split sizes.
-_LARGEST_SHAPE_ARGUMENT = 1024
-_OPTIONAL_ARGUMENTS = {"Slice": (3, 4), "Split": (1,), "Squeeze": (1,)}
-_SAME_SHAPE = {"BatchNormalization", "Cast", "Dropout", "Identity", "LeakyRelu", "Relu"}
-_ARITHMETIC = {"Add", "Div", "Mul", "Sub"}
+_LONGEST_ARGUMENT = 1024  # inference reads no tensor that is longer than a list of split sizes
+_SIZE_TYPES = (TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL)
+_LARGE_PRIME = 1_000_003
+# fmt: off
+_READS_FLOATS = {"OneHot", "Range", "Resize", "Upsample"}
+"""The operators whose result's shape depends on the values of a float input."""
+_SAME_TYPE = {
+    "BatchNormalization", "GroupNormalization", "Identity", "LeakyRelu", "Relu",
+    "SimplifiedLayerNormalization", "com.microsoft::FastGelu", "com.microsoft::Gelu",
+    "com.microsoft::QuickGelu",
+}
+_AXIS_BY_AXIS = {
+    "AveragePool", "Conv", "ConvTranspose", "DepthToSpace", "MaxPool", "Pad", "Resize", "Upsample",
+}
+"""The operators that turn each size d into (a·d + b) // c, whatever the other sizes are."""
+# fmt: on
 _RUNTIME_QUANTIZERS = {"com.microsoft::DequantizeLinear": 1, "com.microsoft::QuantizeLinear": 2}
 """ONNX Runtime's own quantizers, each with the input that has its result's type."""
-_UNKNOWN_OPERATOR = "Unknown"
-_INFERENCE_ERRORS = (
-    onnx.shape_inference.InferenceError,
-    onnx.checker.ValidationError,
-    ValueError,
-    RuntimeError,
-)
+
+_Type = TensorType | bytes
+"""The type of a tensor, or the serialised `TypeProto` of anything else, such as a sequence."""
+
+
+def infer_types(model: Model, root: Scope) -> Constants:
+    """Fill in `types` in the main graph `root` and in its subgraphs, and return the constants."""
+    inference = _Inference(model)
+    inference.visit_graph(root)
+    return inference.constants
 
 
 def input_symbol(name: str, axis: int) -> str:
@@ -38,283 +64,304 @@ def input_symbol(name: str, axis: int) -> str:
     return f"s{name.encode().hex()}_{axis}"
 
 
-def infer_types(
-    model: Model, root: Scope, symbolic: bool = False, computed: Mapping[OnnxNode, Array] = {}
-) -> None:
-    """Fill in `types` in `root` and every scope under it.
-
-    Args:
-        symbolic: Add a slower pass that follows sizes through Shape, Gather and arithmetic.
-        computed: The results of constant nodes. Inference evaluates few operators itself.
-    """
-    light = skeleton(model, root)
-    if computed:
-        for _, node, proto in _paired_nodes(root, light.graph):
-            if node in computed:
-                value = from_array(computed[node])
-                proto.CopyFrom(helper.make_node("Constant", [], node.outputs, value=value))
-    try:
-        light = _with_inferred_shapes(light)
-    except _INFERENCE_ERRORS:
-        symbolic = True  # a plain pair folds with no shapes at all, so failing here is not final
-    if symbolic:
-        light = _with_symbolic_shapes(root, light)
-    _collect(root, light.graph, {})
-    for scope in root.walk():
-        _fill_from_layers(scope, model.opset)
-        _fill_from_readers(scope)
-
-
-def skeleton(model: Model, root: Scope) -> onnx.ModelProto:
-    """A copy of the model without its large tensors, its outputs and its declared inner shapes."""
-    light = onnx.ModelProto(
-        ir_version=max(model.proto.ir_version, 4), opset_import=model.proto.opset_import
-    )
-    if _calls_functions(model, root):
-        light.functions.extend(model.proto.functions)
-    _copy_skeleton(model, root, light.graph, count())
-    return light
-
-
 def tensor_type(declared: onnx.TypeProto) -> TensorType:
     """A declared type, with each size as a number, a symbol or None."""
     tensor = declared.tensor_type
     if not tensor.HasField("shape"):
         return TensorType(tensor.elem_type, None)
-    return TensorType(tensor.elem_type, tuple(map(_size, tensor.shape.dim)))
+    shape = (max(dim.dim_value, 0) or str(dim.dim_param) or None for dim in tensor.shape.dim)
+    return TensorType(tensor.elem_type, tuple(shape))
 
 
-def _size(dim: onnx.TensorShapeProto.Dimension) -> Dim:
-    if dim.dim_value > 0:
-        return int(dim.dim_value)
-    if dim.dim_param.isdecimal():  # the symbolic pass writes a size that it worked out as text
-        return int(dim.dim_param) or None
-    return str(dim.dim_param) or None
+class _Inference:
+    def __init__(self, model: Model) -> None:
+        self.constants = Constants(model)
+        self._opset = model.opset
+        self._imports = {entry.domain: entry.version for entry in model.proto.opset_import}
+        self._symbols = (f"?{number}" for number in count())
+        self._not_tensors: dict[tuple[Scope, str], bytes] = {}
+        self._sizes: dict[tuple[Scope, str], sizes.Sizes] = {}
+        """What is known of the integer vectors that are not constant."""
+        self._answers: dict[object, list[_Type]] = {}
+        """onnx's answers. Most models repeat a few nodes, and asking is the slow part."""
 
+    def visit_graph(self, scope: Scope, given: Sequence[TensorType] = ()) -> None:
+        """`given` has the types of the inputs of the Loop or Scan whose body this is."""
+        self.constants.add_initializers(scope)
+        for value in scope.graph.input:
+            dtype, shape = tensor_type(value.type)
+            if shape is not None:
+                shape = tuple(
+                    size if isinstance(size, int) else self._input_symbol(scope, value.name, axis)
+                    for axis, size in enumerate(shape)
+                )
+            self._set(scope, value.name, TensorType(dtype, shape) if dtype else _parsed(value.type))
+        for name, outer in zip(reversed(scope.inputs), reversed(given), strict=False):
+            if not scope.type_of(name).dtype:  # a body need not declare its inputs' types
+                scope.types[name] = TensorType(outer.dtype)
 
-def _calls_functions(model: Model, root: Scope) -> bool:
-    kinds = {f"{function.domain}::{function.name}" for function in model.proto.functions}
-    return bool(kinds) and any(node.kind in kinds for scope in root.walk() for node in scope.nodes)
+        declared = {value.name: value for value in (*scope.graph.value_info, *scope.graph.output)}
+        for node in scope.nodes:
+            for body in node.bodies:
+                self.visit_graph(body, [scope.type_of(name) for name in node.inputs])
+            with suppress(Exception):  # a malformed node is reported where a fold needs it
+                self._visit_node(scope, node)
+            if "::" in node.kind:  # only the model knows what a custom operator gives
+                for name in node.outputs:
+                    if name in declared and scope.type_of(name).shape is None:
+                        self._set(scope, name, _parsed(declared[name].type))
+            self.constants.add_node(scope, node)
 
+    def _input_symbol(self, scope: Scope, name: str, axis: int) -> str:
+        return next(self._symbols) if scope.parent else input_symbol(name, axis)
 
-def _copy_skeleton(model: Model, scope: Scope, graph: GraphProto, serial: Iterator[int]) -> None:
-    fixed = {
-        name: tensor for name, tensor in scope.initializers.items() if name not in scope.overridable
-    }
-    graph.input.extend(value for value in scope.graph.input if value.name not in fixed)
-    for value in graph.input:
-        for axis, dim in enumerate(value.type.tensor_type.shape.dim):
-            if dim.dim_value > 0:
-                continue
-            if scope.parent:
-                dim.dim_param = f"inner{next(serial)}"
-            else:
-                dim.dim_param = input_symbol(value.name, axis)
-    graph.initializer.extend(_light_tensor(model, tensor) for tensor in fixed.values())
-    graph.sparse_initializer.extend(scope.graph.sparse_initializer)
-    declared = {value.name: value for value in (*scope.graph.value_info, *scope.graph.output)}
-    for node in scope.nodes:
-        if node.bodies or node.kind == "Constant":
-            _copy_without_weights(model, node, graph.node.add(), serial)
+    def _set(self, scope: Scope, name: str, found: _Type) -> None:
+        """Record a type, with a new symbol for each size that is not known."""
+        if isinstance(found, bytes):
+            self._not_tensors[scope, name] = found
+        elif found.shape and None in found.shape:
+            shape = (next(self._symbols) if size is None else size for size in found.shape)
+            scope.types[name] = TensorType(found.dtype, tuple(shape))
         else:
-            graph.node.append(node.proto)
-        if "::" in node.kind:  # only the model knows what a custom operator gives
-            graph.value_info.extend(declared[name] for name in node.outputs if name in declared)
-    _forget_sizes(graph, lambda dim: dim.dim_value <= 0)
-    if scope.parent:
-        graph.output.extend(onnx.ValueInfoProto(name=name) for name in scope.outputs)
+            scope.types[name] = found
 
+    def _visit_node(self, scope: Scope, node: OnnxNode) -> None:
+        for name, found in zip(node.outputs, self._result_types(scope, node), strict=False):
+            if name:
+                self._set(scope, name, found)
+        dtype, shape = scope.type_of(node.outputs[0])
+        if dtype in _SIZE_TYPES and _length(shape) is not None:
+            self._follow_sizes(scope, node)
 
-def _copy_without_weights(
-    model: Model, node: OnnxNode, copy: onnx.NodeProto, serial: Iterator[int]
-) -> None:
-    """Copy a node that holds a tensor or subgraphs."""
-    copy.op_type = node.proto.op_type
-    copy.domain = node.proto.domain
-    copy.input.extend(node.inputs)
-    copy.output.extend(node.outputs)
-    bodies = iter(node.bodies)
-    for attribute in node.proto.attribute:
-        if attribute.HasField("t"):
-            tensor = _light_tensor(model, attribute.t)
-            copy.attribute.add(name=attribute.name, type=attribute.type, t=tensor)
-        elif attribute.type == attribute.GRAPH:
-            target = copy.attribute.add(name=attribute.name, type=attribute.type)
-            _copy_skeleton(model, next(bodies), target.g, serial)
-        elif attribute.type == attribute.GRAPHS:
-            target = copy.attribute.add(name=attribute.name, type=attribute.type)
-            for _ in subgraphs(attribute):
-                _copy_skeleton(model, next(bodies), target.graphs.add(), serial)
-        else:
-            copy.attribute.append(attribute)
-
-
-def _light_tensor(model: Model, tensor: TensorProto) -> TensorProto:
-    """The tensor with its data if inference may read that, and otherwise only with its type."""
-    small = math.prod(tensor.dims) <= _LARGEST_SHAPE_ARGUMENT and tensor.name not in model.pending
-    if small and not tensors.is_external(tensor):
-        return tensor
-    light = TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
-    if small:
-        light.raw_data = tensors.read_span(tensors.span_of(tensor)).tobytes()
-    else:
-        tensors.set_span(light, tensors.Span("", 0, 0))
-    return light
-
-
-def _with_inferred_shapes(light: onnx.ModelProto) -> onnx.ModelProto:
-    """onnx's own inference. It gives an Einsum the symbols of its first operand, which may be 1."""
-    inferred = onnx.shape_inference.infer_shapes(light, data_prop=True)
-    if _hide_einsums(light.graph, inferred.graph):
-        return onnx.shape_inference.infer_shapes(light, data_prop=True)
-    return inferred
-
-
-def _hide_einsums(graph: GraphProto, inferred: GraphProto) -> int:
-    """Declare each Einsum's result without its symbols, and hide the node. Returns their number."""
-    results: set[str] = set()
-    inner = 0
-    for node, twin in zip(graph.node, inferred.node, strict=True):
-        if node.op_type == "Einsum":
-            node.op_type = _UNKNOWN_OPERATOR
-            results.update(node.output)
-        elif node.op_type in ("If", "Loop", "Scan"):
-            inner += sum(map(_hide_einsums, bodies_of(node), bodies_of(twin)))
-    if results:
-        graph.value_info.extend(value for value in inferred.value_info if value.name in results)
-        _forget_sizes(graph, lambda dim: dim.dim_value <= 0)
-    return len(results) + inner
-
-
-def _with_symbolic_shapes(root: Scope, light: onnx.ModelProto) -> onnx.ModelProto:
-    from bnfold.onnx.model.symbolic import infer_symbolically  # slow to import
-
-    # The pass takes an optional argument that it cannot read to be left out. So hide such nodes.
-    for scope, node, proto in _paired_nodes(root, light.graph):
-        arguments = map(node.input, _OPTIONAL_ARGUMENTS.get(node.kind, ()))
-        if not all(_is_readable(scope, node, argument) for argument in arguments):
-            proto.op_type = _UNKNOWN_OPERATOR
-    _forget_sizes(light.graph, lambda dim: dim.dim_param.startswith("unk__"))  # onnx's own symbols
-    return infer_symbolically(light)
-
-
-def _paired_nodes(
-    scope: Scope, graph: GraphProto
-) -> Iterator[tuple[Scope, OnnxNode, onnx.NodeProto]]:
-    """Each node of the model, with its copy in the skeleton."""
-    for node, proto in zip(scope.nodes, graph.node, strict=True):
-        yield scope, node, proto
-        for inner, body in zip(node.bodies, bodies_of(proto), strict=False):
-            yield from _paired_nodes(inner, body)
-
-
-def _is_readable(scope: Scope, node: OnnxNode, argument: str) -> bool:
-    """Whether the symbolic pass can read an argument: it is stored, or a Slice's is unsqueezed."""
-    if not argument:
-        return True
-    home = scope.home_of(argument)
-    source = home.producers.get(argument)
-    if source is None:
-        return argument in home.initializers and argument not in home.overridable
-    if node.kind == "Slice" and source.kind == "Unsqueeze":
-        return _is_readable(home, source, source.input(0))
-    return source.kind == "Constant"
-
-
-def _forget_sizes(
-    graph: GraphProto, which: Callable[[onnx.TensorShapeProto.Dimension], bool]
-) -> None:
-    for value in graph.value_info:
-        for dim in filter(which, value.type.tensor_type.shape.dim):
-            dim.Clear()
-
-
-def _collect(scope: Scope, graph: GraphProto, parsed: dict[bytes, TensorType]) -> None:
-    """Copy the inferred types into the scopes. `parsed` is a cache: most types occur many times."""
-    for value in (*graph.input, *graph.output, *graph.value_info):
-        key = value.type.SerializeToString()
-        if key not in parsed:
-            parsed[key] = tensor_type(value.type)
-        if key:
-            scope.types[value.name] = parsed[key]
-    for position, node in enumerate(scope.nodes):
+    def _result_types(self, scope: Scope, node: OnnxNode) -> Sequence[_Type]:
         if node.bodies:
-            for inner, body in zip(node.bodies, bodies_of(graph.node[position]), strict=True):
-                _collect(inner, body, parsed)
-
-
-def _fill_from_layers(scope: Scope, opset: int) -> None:
-    """Fill in the ranks that inference missed, from the weights of layers."""
-
-    def fill(name: str, found: TensorType) -> None:
-        known = scope.type_of(name)
-        if known.shape is None and found.shape is not None:
-            scope.types[name] = TensorType(known.dtype or found.dtype, found.shape)
-
-    unranked = [
-        node
-        for node in scope.nodes
-        if node.inputs and node.outputs and scope.type_of(node.outputs[0]).shape is None
-    ]
-    for node in unranked:
-        source = node.inputs[0]
-        result = node.outputs[0]
-        dtype, weight = scope.type_of(node.input(1))
-        is_conv = node.kind in ("Conv", "ConvTranspose")
-        if is_conv and weight and len(weight) > 2 and isinstance(weight[1], int):
-            groups = node.attributes["group"].i if "group" in node.attributes else 1
-            channels = (weight[0], weight[1] * groups)
-            out_channels, in_channels = channels if node.kind == "Conv" else channels[::-1]
-            spatial = (None,) * (len(weight) - 2)
-            fill(result, TensorType(dtype, (None, out_channels, *spatial)))
-            fill(source, TensorType(dtype, (None, in_channels, *spatial)))
-        elif node.kind == "Gemm" and opset < 29:  # from there on, its input may have any rank
-            fill(result, TensorType(dtype, (None, None)))
-        elif node.kind in _SAME_SHAPE:
-            fill(result, scope.type_of(source))
-        elif node.kind in _RUNTIME_QUANTIZERS:
+            return _control_flow_types(node, self._opset)
+        if node.kind == "Constant" and "value" in node.attributes:
+            tensor = node.attributes["value"].t
+            return [TensorType(tensor.data_type, tuple(tensor.dims))]
+        types = [self._type_of(scope, name) for name in node.inputs]
+        if node.kind in (*LAYERS, "BatchNormalization"):
+            types[0] = self._layer_input(scope, node)
+        if node.kind in _SAME_TYPE:
+            return types[:1]
+        shape = scope.type_of(node.input(0)).shape
+        if node.kind in _RUNTIME_QUANTIZERS:
             typed = scope.type_of(node.input(_RUNTIME_QUANTIZERS[node.kind]))
-            fill(result, TensorType(typed.dtype, scope.type_of(source).shape))
-        elif node.kind in _ARITHMETIC:
-            fill(result, _broadcast(scope.type_of(source), scope.type_of(node.input(1))))
-    for node in reversed(unranked):
-        if node.kind in _SAME_SHAPE and node.kind != "Cast":
-            fill(node.inputs[0], scope.type_of(node.outputs[0]))
+            return [TensorType(typed.dtype, shape)]
 
+        first, *others = self._ask_onnx(scope, node, types, self._opset)
+        if node.kind.endswith("Pool") and node.get("ceil_mode") and self._opset < 22:
+            # Runtimes drop a last window that starts past the input. Older inference counts it.
+            return [_common(first, self._ask_onnx(scope, node, types, 22)[0])]
+        if isinstance(first, TensorType) and (first.shape is None or None in first.shape):
+            more = sizes.shape_from_sizes(node, shape, partial(self._argument, scope, node))
+            if more is None and node.kind in _AXIS_BY_AXIS:
+                more = self._multiples(scope, node, types)
+            first = TensorType(first.dtype, _completed(first.shape, more))
+        return [first, *others]
 
-def _fill_from_readers(scope: Scope) -> None:
-    """Take a reshaped tensor's channel count from the layer that reads it, as for `view(n, -1)`."""
-    for node in scope.nodes:
-        if node.kind not in ("BatchNormalization", "Gemm", "MatMul"):
-            continue
-        source = scope.producers.get(node.input(0))
-        if source is None or source.kind not in ("Flatten", "Reshape"):
-            continue
+    def _type_of(self, scope: Scope, name: str) -> _Type:
+        if self._not_tensors:
+            return self._not_tensors.get((scope.home_of(name), name)) or scope.type_of(name)
+        return scope.type_of(name)
+
+    def _multiples(self, scope: Scope, node: OnnxNode, types: list[_Type]) -> Shape | None:
+        """Find the dynamic sizes that a node keeps or multiplies, by trying a prime for them."""
         dtype, shape = scope.type_of(node.inputs[0])
-        weight = scope.type_of(node.input(1)).shape
-        is_norm = node.kind == "BatchNormalization"
-        if not shape or len(shape) < 2 or not weight or len(weight) != (1 if is_norm else 2):
-            continue
-        axis = 1 if is_norm else len(shape) - 1 - _is_set(node, "transA")
-        size = weight[-1] if _is_set(node, "transB") else weight[0]
-        if isinstance(size, int) and not isinstance(shape[axis], int):
-            filled = (*shape[:axis], size, *shape[axis + 1 :])
-            scope.types[node.inputs[0]] = TensorType(dtype, filled)
+        if shape is None:
+            return None
+        trial = tuple(_LARGE_PRIME if isinstance(size, str) else size for size in shape)
+        found = self._ask_onnx(scope, node, [TensorType(dtype, trial), *types[1:]], self._opset)[0]
+        if isinstance(found, bytes) or found.shape is None:
+            return None
+        return tuple(
+            sizes.product([size, tried], [_LARGE_PRIME]) if isinstance(size, str) else None
+            for size, tried in zip(shape, found.shape, strict=True)
+        )
+
+    def _ask_onnx(
+        self, scope: Scope, node: OnnxNode, types: list[_Type], opset: int
+    ) -> list[_Type]:
+        """Run onnx's shape inference on a model of this one node."""
+        values = {
+            name: self.constants.value(scope, name)
+            for name in node.inputs
+            if self._may_set_shape(scope, node, name)
+        }
+        question = (
+            (node.kind, opset, len(node.outputs), *types),
+            tuple(attribute.SerializeToString() for attribute in node.attributes.values()),
+            tuple(values[name].tobytes() if name in values else bool(name) for name in node.inputs),
+            tuple(map(bool, node.outputs)),
+        )
+        if question not in self._answers:
+            imports = self._imports | {"": opset}
+            self._answers[question] = _infer_alone(node, types, values, imports)
+        return self._answers[question]
+
+    def _may_set_shape(self, scope: Scope, node: OnnxNode, name: str) -> bool:
+        dtype, shape = scope.type_of(name)
+        is_argument = dtype in _SIZE_TYPES or node.kind in _READS_FLOATS
+        return is_argument and _length(shape) is not None and self.constants.has(scope, name)
+
+    def _argument(
+        self, scope: Scope, node: OnnxNode, attribute: str, position: int
+    ) -> sizes.Sizes | None:
+        """See `sizes.Arguments`."""
+        name = node.input(position)
+        if not name:
+            return list(node.get(attribute, ()))
+        dtype, shape = scope.type_of(name)
+        length = _length(shape)
+        if dtype not in _SIZE_TYPES or length is None:
+            return None
+        if self.constants.has(scope, name):
+            return [int(number) for number in self.constants.value(scope, name).flat]
+        return self._sizes.get((scope.home_of(name), name), [None] * length)
+
+    def _follow_sizes(self, scope: Scope, node: OnnxNode) -> None:
+        """Work out an integer vector. It is a constant if all of it turns out to be numbers."""
+        if node.kind == "Shape":
+            shape = scope.type_of(node.inputs[0]).shape or ()
+            found: sizes.Sizes | None = shape[node.get("start") : node.get("end")]
+        elif all(self.constants.has(scope, name) for name in node.inputs if name):
+            return  # `Constants` computes it
+        else:
+            found = sizes.computed_sizes(node, partial(self._argument, scope, node))
+        result = node.outputs[0]
+        dtype, shape = scope.type_of(result)
+        if found is None or (dtype == TensorProto.BOOL) != (node.kind == "Equal"):
+            return
+        if all(isinstance(size, int) for size in found):
+            array = np.array(found, tensors.numpy_type(dtype)).reshape([-1] * len(shape or ()))
+            self.constants.add_sizes(scope, result, array)
+        else:
+            self._sizes[scope, result] = found
+
+    def _layer_input(self, scope: Scope, node: OnnxNode) -> TensorType:
+        """A layer's weight tells its input's rank, and its channels, as after `view(n, -1)`."""
+        name = node.inputs[0]
+        producer = scope.producers.get(name)
+        found = scope.type_of(name)
+        is_reshaped = producer is not None and producer.kind in ("Flatten", "Reshape")
+        if found.shape is not None and not is_reshaped:
+            return found
+        weight = scope.type_of(node.input(1))
+        shape = _shape_for_weight(node, found.shape, weight.shape, self._opset)
+        found = TensorType(found.dtype or weight.dtype, shape)
+        while shape and scope.home_of(name) is scope:  # a subgraph tells nothing: it may never run
+            self._set(scope, name, found)
+            found = scope.types[name]
+            producer = scope.producers.get(name)
+            if producer is None or producer.kind not in _SAME_TYPE:
+                break
+            name = producer.inputs[0]
+        return found
 
 
-def _is_set(node: OnnxNode, flag: str) -> bool:
-    return flag in node.attributes and bool(node.attributes[flag].i)
+def _shape_for_weight(
+    node: OnnxNode, shape: Shape | None, weight: Shape | None, opset: int
+) -> Shape | None:
+    """The shape of a layer's input, with what follows from the shape of its weight."""
+    if not weight:
+        return shape
+    axis = 1
+    channels = weight[0]
+    if node.kind in ("Conv", "ConvTranspose"):
+        shape = shape or (None,) * len(weight)
+    if node.kind == "Conv":
+        channels = sizes.product([weight[1], node.get("group", 1)])
+    if node.kind == "Gemm" and opset < 29:  # from there on, its input may have any rank
+        shape = shape or (None, None)
+    if node.kind in ("Gemm", "MatMul"):
+        axis = -2 if node.get("transA") else -1
+        channels = weight[-1] if node.get("transB") else weight[-2:][0]
+    if not shape or len(shape) < 2 or not isinstance(channels, int):
+        return shape
+    known = list(shape)
+    if not isinstance(known[axis], int):
+        known[axis] = channels
+    return tuple(known)
 
 
-def _broadcast(first: TensorType, second: TensorType) -> TensorType:
-    if first.shape is None or second.shape is None:
-        return TensorType()
-    rank = max(len(first.shape), len(second.shape))
-    padded = [(1,) * (rank - len(shape)) + shape for shape in (first.shape, second.shape)]
-    return TensorType(first.dtype, tuple(map(_broadcast_size, *padded)))
+def _control_flow_types(node: OnnxNode, opset: int) -> list[TensorType]:
+    """The results of an If, Loop or Scan, whose subgraphs have been visited."""
+    results = [list(map(body.type_of, body.outputs)) for body in node.bodies]
+    if node.kind == "If":
+        return list(map(_common, *results))
+    if node.kind not in ("Loop", "Scan"):
+        return []
+    # The first results are carried from turn to turn, and may change shape. The rest are stacked.
+    carried = len(node.inputs) - node.get("num_scan_inputs", 2)
+    stacks_first = "scan_output_axes" not in node.attributes and opset >= 9
+    found = []
+    for position, (dtype, shape) in enumerate(results[0][-len(node.outputs) :]):
+        if position >= carried and stacks_first and shape is not None:
+            found.append(TensorType(dtype, (None, *shape)))
+        else:
+            found.append(TensorType(dtype))
+    return found
 
 
-def _broadcast_size(first: Dim, second: Dim) -> Dim:
-    if first == 1:
-        return second
-    return first if second in (1, first) else None
+def _infer_alone(
+    node: OnnxNode, types: list[_Type], values: dict[str, Array], imports: dict[str, int]
+) -> list[_Type]:
+    """The types of a node's results, from those of its inputs and the `values` of some."""
+    model = onnx.ModelProto(ir_version=onnx.IR_VERSION)
+    model.opset_import.extend(helper.make_opsetid(*entry) for entry in imports.items())
+    graph = model.graph
+    graph.node.append(node.proto)
+    graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in values.items())
+    symbols: set[Dim] = set()
+    for name, given in zip(node.inputs, types, strict=True):
+        if isinstance(given, bytes):
+            graph.input.add(name=name).type.ParseFromString(given)
+        elif given.dtype and name not in values:
+            graph.input.append(helper.make_tensor_value_info(name, *given))
+            symbols.update(given.shape or ())
+    if node.kind == "Einsum":  # onnx gives it the symbols of its first operand, which may be 1
+        symbols.clear()
+    inferred = onnx.shape_inference.infer_shapes(model).graph.value_info
+    found = {value.name: _parsed(value.type, symbols) for value in inferred}
+    return [found.get(name, UNKNOWN_TYPE) for name in node.outputs]
+
+
+def _parsed(declared: onnx.TypeProto, symbols: Container[Dim] = ()) -> _Type:
+    """A type with only its numbers and the given symbols. Only integer vectors may be empty."""
+    if not declared.HasField("tensor_type"):
+        return bytes(declared.SerializeToString()) or UNKNOWN_TYPE
+    dtype, shape = tensor_type(declared)
+    if shape is None:
+        return TensorType(dtype)
+    if shape == (None,) and dtype in _SIZE_TYPES:
+        (dim,) = declared.tensor_type.shape.dim
+        if dim.HasField("dim_value") and dim.dim_value == 0:
+            return TensorType(dtype, (0,))
+    known = (size if isinstance(size, int) or size in symbols else None for size in shape)
+    return TensorType(dtype, tuple(known))
+
+
+def _common(first: _Type, second: _Type) -> TensorType:
+    """What holds of a tensor that has one of two types."""
+    if isinstance(first, bytes) or isinstance(second, bytes):
+        return UNKNOWN_TYPE
+    if first.shape is None or second.shape is None or len(first.shape) != len(second.shape):
+        return TensorType(first.dtype)
+    pairs = zip(first.shape, second.shape, strict=True)
+    return TensorType(first.dtype, tuple(one if one == other else None for one, other in pairs))
+
+
+def _completed(shape: Shape | None, more: Shape | None) -> Shape | None:
+    """`shape`, with the sizes that only `more` knows."""
+    if more is None:
+        return shape
+    pairs = zip(shape or [None] * len(more), more, strict=True)
+    return tuple(size or other or None for size, other in pairs)
+
+
+def _length(shape: Shape | None) -> int | None:
+    """The number of elements in a scalar or a short vector. None for any other tensor."""
+    if shape is None or len(shape) > 1:
+        return None
+    length = shape[0] if shape else 1
+    return length if isinstance(length, int) and length <= _LONGEST_ARGUMENT else None

@@ -1,6 +1,9 @@
-"""Stored tensors: their types, and where their bytes lie.
+"""Stored tensors (`TensorProto`): their types, where their bytes lie, and how to read them.
 
-Inside bnfold an external tensor's location is an absolute path, checked when the model was read.
+onnx's own helpers load a model's external data whole, and relative to a folder. Inside bnfold an
+external tensor's location is an absolute path, checked when the model was read, and its bytes are
+read only when they are needed. A `Precision` describes a float type's range and rounding, and
+`invalid` makes the error for a model that breaks the ONNX specification.
 """
 
 import math
@@ -25,6 +28,7 @@ PRECISIONS: dict[int, precision.Precision] = {
 SMALL_BYTES = 1024
 """Tensors under this size are better off inside the model than in its data file."""
 
+_PIECE_BYTES = 1 << 22
 _DTYPES = {found: dtype for dtype, found in PRECISIONS.items()}
 _PACKED_BITS = {"INT2": 2, "INT4": 4, "FLOAT4": 4, "FLOAT6": 6}
 _PLAIN_ATTRIBUTES = {
@@ -42,10 +46,10 @@ class Span(NamedTuple):
     offset: int
     length: int
 
-    def pieces(self, size: int) -> Iterator["Span"]:
-        """The same bytes, at most `size` at a time."""
-        for start in range(0, self.length, size):
-            yield Span(self.path, self.offset + start, min(size, self.length - start))
+    def pieces(self) -> Iterator["Span"]:
+        """The same bytes, a few megabytes at a time."""
+        for start in range(0, self.length, _PIECE_BYTES):
+            yield Span(self.path, self.offset + start, min(_PIECE_BYTES, self.length - start))
 
 
 def numpy_type(dtype: int) -> np.dtype[Any]:

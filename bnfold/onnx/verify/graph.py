@@ -12,9 +12,8 @@ from bnfold.core.arrays import Array
 from bnfold.core.graph import Shape
 from bnfold.onnx.model import tensors
 from bnfold.onnx.model.functions import Inlining
-from bnfold.onnx.model.names import Names
 from bnfold.onnx.model.owned import Model
-from bnfold.onnx.model.scope import LAYERS, OnnxNode, Scope, subgraphs
+from bnfold.onnx.model.scope import LAYERS, Names, OnnxNode, Scope, subgraphs
 from bnfold.onnx.model.shapes import infer_types
 from bnfold.onnx.run.runtime import is_random
 

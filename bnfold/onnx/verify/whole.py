@@ -9,8 +9,8 @@ import numpy as np
 
 from bnfold.core.arrays import Array
 from bnfold.core.precision import FLOAT32, Precision, coarsest
-from bnfold.onnx.model.constants import Constants
 from bnfold.onnx.model.owned import Model
+from bnfold.onnx.model.shapes import infer_types
 from bnfold.onnx.model.tensors import PRECISIONS
 from bnfold.onnx.run.feeds import INPUT_HINT, Feeds, Guess
 from bnfold.onnx.run.runtime import CannotRun, Feed, Session, seeded
@@ -50,7 +50,7 @@ def run_whole(
         return Session(seeded(model), options.provider, optimised, expose=root.outputs)
 
     try:
-        feeds = Feeds(root, options, Constants(graphs[0].model, root))
+        feeds = Feeds(root, options, infer_types(graphs[0].model, root))
     except CannotRun as error:
         return Whole(notes=[_not_run(error)])
     try:

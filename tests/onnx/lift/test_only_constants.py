@@ -7,9 +7,6 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 import bnfold
-from bnfold.onnx.model.owned import Model
-from bnfold.onnx.model.scope import Scope
-from bnfold.onnx.model.shapes import infer_types
 from tests.onnx.builder import Builder, assert_same_function, feed_for, fold, ints, kinds
 
 SWAP = {
@@ -44,26 +41,6 @@ def test_an_input_with_a_default_may_be_fed_another_value(default, other, build,
     model = list_inputs(b.model(build(b, b.bn(b.Tanh(b.x)), name)), [name])
     folded = bnfold.fold(model, verify=False, keep_initializer_inputs=keep).model
     assert_same_function(model, folded, {**feed_for(model), name: ints(*other)})
-
-
-ARGUMENTS = {
-    "split": lambda b, n: b.Split(b.x, b.Concat(n, b.Sub(ints(4), n), axis=0), axis=1, outputs=2)[
-        0
-    ],
-    "squeeze": lambda b, n: b.Squeeze(b.x, n),
-    "axes of a slice": lambda b, n: b.Slice(b.x, ints(0), ints(1), n),
-    "steps of a slice": lambda b, n: b.Slice(b.x, ints(0), ints(4), ints(1), n),
-}
-
-
-@pytest.mark.parametrize("build", ARGUMENTS.values(), ids=ARGUMENTS)
-def test_no_size_is_guessed_from_an_argument_that_comes_at_run_time(build):
-    b = Builder((1, 4, 1, 6))
-    result = build(b, b.input("n", (1,), np.int64))
-    model = b.model(b.Relu(result))
-    scope = Scope(model.graph)
-    infer_types(Model(model), scope, symbolic=True)
-    assert not any(isinstance(size, int) for size in scope.type_of(result).shape or ())
 
 
 def test_sizes_upstream_of_a_fold_stop_being_inputs_where_an_exporter_listed_everything():

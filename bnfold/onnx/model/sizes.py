@@ -1,0 +1,167 @@
+"""Follow tensor sizes through the nodes that compute with them, where some sizes are dynamic.
+
+Exporters write `x.reshape(x.size(0), -1, h * w)` as Shape, Gather, Mul, Concat and Reshape. To know
+the result's shape, shape inference (`shapes.py`) needs the values of those small integer tensors.
+
+A `Dim` is a number, a symbol that stands for one dynamic size, or None if nothing is known. A
+product is a symbol too, spelled with its factors in order, so equal products are equal strings:
+
+    Shape([n, 8, h, w]) → Gather → Mul        "h*w"
+    Reshape([n, 8, h, w], [n, -1, "h*w"])     [n, 8, "h*w"]
+
+Nothing is guessed: any other arithmetic on a symbol gives None. An `OnnxNode` wraps a `NodeProto`.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from bnfold.core.graph import Dim, Shape
+from bnfold.onnx.model.evaluation import python_slice
+from bnfold.onnx.model.scope import OnnxNode
+
+Sizes = Sequence[Dim]
+"""The elements of an integer scalar or vector."""
+Arguments = Callable[[str, int], Sizes | None]
+"""Gives a node's argument by its attribute's name (in old opsets) and its input's position.
+
+It is empty if it is left out, and None if it is not an integer vector of known length.
+"""
+
+
+def product(sizes: Sizes, divisors: Sizes = ()) -> Dim:
+    """The product of `sizes` over that of `divisors`, if that is surely a whole number."""
+    if None in sizes or None in divisors:
+        return None
+    number, symbols = _factors(sizes)
+    divisor, divisor_symbols = _factors(divisors)
+    if divisor <= 0 or not divisor_symbols <= symbols:
+        return None
+    if not symbols and number >= 0:
+        return number // divisor
+    if number <= 0 or number % divisor:
+        return None
+    left = sorted((symbols - divisor_symbols).elements())
+    if not left:
+        return number // divisor
+    return "*".join(left if number == divisor else [str(number // divisor), *left])
+
+
+def _factors(sizes: Sizes) -> tuple[int, Counter[str]]:
+    """A product as one number, and how often each plain symbol occurs in it."""
+    parts = [part for size in sizes for part in str(size).split("*")]
+    numbers = [part for part in parts if part.lstrip("-").isdecimal()]
+    return math.prod(map(int, numbers)), Counter(parts) - Counter(numbers)
+
+
+def computed_sizes(node: OnnxNode, argument: Arguments) -> Sizes | None:
+    """The elements of a node's result, which is an integer scalar or vector."""
+    operands = [argument("", position) for position in range(len(node.inputs))]
+    known = [operand for operand in operands if operand is not None]
+    if not known or len(known) < len(operands):
+        return None
+    match node.kind:
+        case "Cast" | "Identity" | "Reshape" | "Squeeze" | "Unsqueeze":
+            return known[0]
+        case "Concat":
+            return [size for operand in known for size in operand]
+        case "Gather":
+            return [known[0][index] if isinstance(index, int) else None for index in known[1]]
+        case "Slice":
+            bounds = [argument("starts", 1), argument("ends", 2), argument("", 4) or [1]]
+            numbers = [each[0] for each in bounds if each and isinstance(each[0], int)]
+            if len(numbers) == len(bounds):
+                start, end, step = numbers
+                return known[0][python_slice(start, end, step, len(known[0]))]
+        case "Add" | "Div" | "Equal" | "Mul" | "Sub" | "Where":
+            length = max(map(len, known))
+            spread = [list(operand) * (length // len(operand)) for operand in known]
+            return [_elementwise(node.kind, *each) for each in zip(*spread, strict=True)]
+    return None
+
+
+def _elementwise(kind: str, first: Dim, second: Dim, third: Dim = None) -> Dim:
+    """One element of a node's result. Equal and Where turn the -1 of `expand(n, -1)` into 1."""
+    match kind, first, second:
+        case "Mul", _, _:
+            return product([first, second])
+        case "Div", _, _:
+            return product([first], [second])
+        case "Add", int(left), int(right):
+            return left + right
+        case "Sub", int(left), int(right):
+            return left - right
+        case "Equal", int(left), int(right):
+            return int(left == right)
+        case "Equal", str(), -1:
+            return 0
+        case "Where", int(condition), _:
+            return second if condition else third
+    return None
+
+
+def shape_from_sizes(node: OnnxNode, shape: Shape | None, argument: Arguments) -> Shape | None:
+    """The result's shape, for the operators that onnx infers only from plain numbers.
+
+    `shape` is that of the node's first input.
+    """
+    if node.kind == "Reshape":
+        return _reshaped(shape, argument("shape", 1), bool(node.get("allowzero")))
+    if node.kind == "ConstantOfShape":
+        return _as_shape(argument("", 0))
+    if node.kind == "Resize" and "axes" not in node.attributes:
+        is_exact = node.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+        return _as_shape(argument("", 3) or None) if is_exact else None
+    if shape is None:
+        return None
+    if node.kind == "Flatten":
+        axis = node.get("axis", 1)
+        return product(shape[:axis]), product(shape[axis:])
+    if node.kind == "Expand":
+        return _broadcast(shape, _as_shape(argument("", 1)))
+    if node.kind == "Tile":
+        repeats = argument("", 1) or [None] * len(shape)
+        return tuple(product(pair) for pair in zip(shape, repeats, strict=True))
+    if node.kind == "Slice":
+        return _unsliced(shape, argument("axes", 3))
+    return None
+
+
+def _as_shape(sizes: Sizes | None) -> Shape | None:
+    return None if sizes is None else tuple(sizes)
+
+
+def _reshaped(shape: Shape | None, target: Sizes | None, allows_zero: bool) -> Shape | None:
+    """A 0 copies the input's size, and one unknown size follows from the others."""
+    if target is None:
+        return None
+    result = [None if size == -1 else size for size in target]
+    for axis, size in enumerate(target):
+        if size == 0 and not allows_zero:
+            result[axis] = shape[axis] if shape else None
+    if shape is not None and result.count(None) == 1:
+        result[result.index(None)] = product(shape, [size for size in result if size is not None])
+    return tuple(result)
+
+
+def _broadcast(first: Shape, second: Shape | None) -> Shape | None:
+    """Where two different symbols meet, either may be 1, so the result is not known."""
+    if second is None:
+        return None
+    rank = max(len(first), len(second))
+    padded = [(1,) * (rank - len(shape)) + shape for shape in (first, second)]
+    result: list[Dim] = []
+    for pair in zip(*padded, strict=True):
+        larger = set(pair) - {1} or {1}
+        numbers = {size for size in larger if isinstance(size, int)}
+        candidates = numbers or larger
+        result.append(candidates.pop() if len(candidates) == 1 else None)
+    return tuple(result)
+
+
+def _unsliced(shape: Shape, axes: Sizes | None) -> Shape | None:
+    """Whatever its bounds, a Slice keeps the sizes of the axes that it does not name."""
+    if not axes or not all(isinstance(axis, int) for axis in axes):
+        return None
+    rank = len(shape)
+    return tuple(None if {axis, axis - rank} & {*axes} else shape[axis] for axis in range(rank))

@@ -1,0 +1,143 @@
+"""Folds rely on inferred sizes, so each must be the size that ONNX Runtime gives.
+
+A wrong size seldom shows in a result, so these tests read the inference itself.
+"""
+
+import math
+
+import numpy as np
+import onnx
+import pytest
+
+from bnfold.onnx.model.owned import Model
+from bnfold.onnx.model.scope import Scope
+from bnfold.onnx.model.shapes import infer_types
+from tests.onnx.builder import Builder, feed_for, ints, run
+from tests.onnx.random_graphs import RandomGraph
+
+
+def checked_shapes(model, *feeds):
+    """The inferred shapes by name, after checking them against a run on each feed."""
+    root = Scope(model.graph)
+    constants = infer_types(Model(model), root)
+    names = list(root.producers)
+    exposed = onnx.ModelProto.FromString(model.SerializeToString())
+    del exposed.graph.output[:]
+    exposed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    for feed in feeds:
+        arrays = feed | dict(zip(names, run(exposed, feed), strict=True))
+        symbols = {}
+        for name, array in arrays.items():
+            dtype, shape = root.type_of(name)
+            if shape is None:
+                continue
+            assert dtype in (0, onnx.helper.np_dtype_to_tensor_dtype(array.dtype)), name
+            for inferred, size in zip(shape, array.shape, strict=True):
+                parts = str(inferred).split("*")
+                factors = [int(p) if p.isdecimal() else symbols.setdefault(p, size) for p in parts]
+                assert math.prod(factors) == size, name
+            if array.dtype == np.int64 and constants.has(root, name):
+                assert np.array_equal(constants.value(root, name), array), name
+    return {name: root.type_of(name).shape for name in (*root.inputs, *names)}
+
+
+def test_the_sizes_of_random_graphs_hold():
+    for seed in range(60):
+        graph = RandomGraph(seed)
+        checked_shapes(graph.model, graph.feed)
+
+
+def size(b, x, axis):
+    return b.Unsqueeze(b.Gather(b.Shape(x), np.int64(axis)), ints(0))
+
+
+def joined(b, *parts):
+    return b.Concat(*parts, axis=0)
+
+
+def heads(b):
+    pixels = b.Mul(size(b, b.x, 2), size(b, b.x, 3))
+    padded = b.conv(b.x, gives=6, kernel=(3, 3), pads=[1] * 4)
+    return b.Reshape(padded, joined(b, size(b, b.x, 0), ints(2, -1), pixels))
+
+
+def class_token(b):
+    target = joined(b, size(b, b.x, 0), ints(-1, -1))
+    return b.Expand(b.normal(1, 1, 5), b.Where(b.Equal(target, ints(-1)), ints(1, 1, 1), target))
+
+
+def branch(b):
+    bodies = {
+        "then_branch": b.body(lambda: b.Relu(b.x)),
+        "else_branch": b.body(lambda: b.conv(b.x, kernel=(2, 1))),
+    }
+    return b.If(np.array(False), **bodies)
+
+
+def stacked(b):
+    ports = [b.info("turn", (), np.int64), b.info("go", (), bool), b.info("carried")]
+    body = b.body(
+        lambda: [b.info(b.Identity("go"), (), bool), b.Neg("carried"), b.Relu(b.x)], ports
+    )
+    return b.Loop(np.int64(2), np.array(True), b.x, body=body, outputs=2)[1]
+
+
+# Over an input of [n, 4, h, w]. "?" is any size that is neither a number nor one of the input's.
+SHAPES = {
+    "heads": (heads, "n 2 3 h*w"),
+    "class token": (class_token, "n 1 5"),
+    "rows": (lambda b: b.Flatten(b.x, axis=2), "4*n h*w"),
+    "halved channels": (
+        lambda b: b.Slice(b.x, ints(0), b.Div(size(b, b.x, 1), ints(2)), ints(1)),
+        "n 2 h w",
+    ),
+    "halved rows": (
+        lambda b: b.Slice(b.x, ints(0), b.Div(size(b, b.x, 2), ints(2)), ints(2)),
+        "n 4 ? w",
+    ),
+    "resized by scales": (lambda b: b.Resize(b.x, "", b.floats([1, 1, 2, 1.5])), "n 4 2*h ?"),
+    "resized to sizes": (lambda b: b.Resize(b.conv(b.x), "", "", b.Shape(b.x)), "n 4 h w"),
+    "strided": (lambda b: b.conv(b.x, strides=[2, 1]), "n 4 ? w"),
+    "tiled": (lambda b: b.Tile(b.normal(1, 3), joined(b, size(b, b.x, 0), ints(2))), "n 6"),
+    "sequence": (lambda b: b.SequenceAt(b.SplitToSequence(b.x, axis=1), np.int64(0)), "? 1 ? ?"),
+    "branch": (branch, "n 4 ? w"),
+    "loop": (stacked, "? n 4 h w"),
+}
+
+
+@pytest.mark.parametrize(("build", "expected"), SHAPES.values(), ids=SHAPES)
+def test_dynamic_sizes_are_followed(build, expected):
+    b = Builder(("n", 4, "h", "w"))
+    result = build(b)
+    model = b.model(result)
+    shapes = checked_shapes(model, {"x": b.normal(2, 4, 5, 7)}, {"x": b.normal(1, 4, 8, 3)})
+    letters = dict(zip(shapes["x"], "n4hw", strict=True))
+    found = [
+        "*".join(part if part.isdecimal() else letters.get(part, "?") for part in parts)
+        for parts in (str(each).split("*") for each in shapes[result])
+    ]
+    assert " ".join(found) == expected
+
+
+@pytest.mark.parametrize("width", range(4, 9))
+def test_a_pool_that_rounds_up_gets_no_size_that_a_runtime_would_not_give(width):
+    b = Builder((1, 4, width))
+    pooled = b.MaxPool(b.x, kernel_shape=[2], strides=[2], pads=[1, 1], ceil_mode=1)
+    model = b.model(b.Shape(pooled))
+    checked_shapes(model, feed_for(model))
+
+
+ARGUMENTS = {
+    "split": lambda b, n: b.Split(b.x, joined(b, n, b.Sub(ints(4), n)), axis=1, outputs=2)[0],
+    "squeeze": lambda b, n: b.Squeeze(b.x, b.Sub(n, ints(1))),
+    "axes of a slice": lambda b, n: b.Slice(b.x, ints(0), ints(1), n),
+    "steps of a slice": lambda b, n: b.Slice(b.x, ints(0), ints(4), ints(1), n),
+    "target of a reshape": lambda b, n: b.Reshape(b.x, joined(b, n, ints(-1, 2))),
+}
+
+
+@pytest.mark.parametrize("build", ARGUMENTS.values(), ids=ARGUMENTS)
+def test_no_size_is_guessed_from_an_argument_that_comes_at_run_time(build):
+    b = Builder((1, 4, 1, 6))
+    model = b.model(b.Relu(build(b, b.input("n", (1,), np.int64))))
+    checked_shapes(model, *({"x": b.normal(1, 4, 1, 6), "n": ints(n)} for n in (1, 3)))
