@@ -25,6 +25,7 @@ from bnfold.torch.exported.nodes import METADATA_CHECK, arguments, name_of
 from bnfold.torch.model.copies import copy_model
 from bnfold.torch.model.operators import DROPOUTS
 from bnfold.torch.model.private import detect_fake_mode, enable_python_dispatcher, guards_of
+from bnfold.torch.model.running import quiet
 
 _ORIGIN = ("nn_module_stack", "stack_trace", "source_fn_stack", "custom")
 _INPUT_ORDER = {InputKind.TOKEN: 0, InputKind.PARAMETER: 1, InputKind.BUFFER: 2}
@@ -50,7 +51,8 @@ class ProgramEditor:
         placeholders = self.graph.find_nodes(op="placeholder")
         self.inputs = dict(zip(placeholders, signature.input_specs, strict=True))
         self._outputs = signature.output_specs
-        self._module_calls = copy.deepcopy(source.module_call_graph)
+        with quiet():  # PyTorch warns that it copies a deprecated class of its own
+            self._module_calls = copy.deepcopy(source.module_call_graph)
         self._added: dict[fx.Node, Tensor] = {}
         self._replacements: dict[fx.Node, fx.Node] = {}
         self._discarded: set[fx.Node] = set()

@@ -34,7 +34,7 @@ def without_example_sizes(call: Call, op: ops.Op, inputs: Sequence[Value]) -> op
     source = call.inputs[0]
     if source.fixed_axes is None:
         return op
-    if isinstance(op, ops.Reshape) and not _keeps_channels_in_place(call):
+    if isinstance(op, ops.Reshape) and _after_reshape(call) is None:
         return table.UNKNOWN_ORDER
     if isinstance(op, ops.Split) and op.axis not in source.fixed_axes:
         _forget_sizes(call.outputs, op.axis)
@@ -90,48 +90,36 @@ def _axes_after(call: Call, result: Activation) -> set[int]:
         return {new for new, old in enumerate(op.order, -count) if old - count in before}
     if isinstance(op, ops.Take):
         op = op.then
+    elif call.name in table.PICKS:  # the index may have any length
+        return before.difference(op.mixes or ()) if isinstance(op, ops.Pass) else set()
     if not isinstance(op, ops.Pass):
         return before
     if "adaptive" in call.name:
         return before.union(op.mixes or ())
-    if call.name in table.PICKS:  # the index may have any length
-        return before.difference(op.mixes or ())
     left = before.difference(op.drops)
     return {axis + sum(dropped > axis for dropped in op.drops) for axis in left}
-
-
-def _keeps_channels_in_place(reshape: Call) -> bool:
-    if reshape.name == "flatten":
-        # If a fixed axis lies between two others, their lengths could trade off.
-        merged = _flags(reshape.inputs[0])[_flattened(reshape)]
-        return not any(merged) or merged[0] or merged[-1]
-    return _after_reshape(reshape) is not None
 
 
 def _after_reshape(call: Call) -> list[bool] | None:
     """Which axes of the result are fixed. None unless the reshape says where each axis goes."""
     source = call.inputs[0]
-    is_fixed = _flags(source)
+    count = rank(source.shape)
+    is_fixed = [axis in _axes_of(source) for axis in range(-count, 0)]
     dim = call.named.get("dim", ())
-    if call.name == "flatten":
-        is_fixed[_flattened(call)] = [all(is_fixed[_flattened(call)])]
+    if call.name == "flatten" and count:
+        span = slice(call.named["start_dim"] % count, call.named["end_dim"] % count + 1)
+        merged = is_fixed[span]
+        if any(merged) and not merged[0] and not merged[-1]:
+            return None  # the lengths before and after the fixed axis could trade off
+        is_fixed[span] = [all(merged)]
     elif call.name == "unflatten":
-        axis = dim % len(is_fixed)
+        axis = dim % count
         is_fixed[axis : axis + 1] = [is_fixed[axis] or size != -1 for size in call.named["sizes"]]
     elif call.name == "unsqueeze":
-        is_fixed.insert(dim % (len(is_fixed) + 1), True)
+        is_fixed.insert(dim % (count + 1), True)
     elif call.name == "squeeze" and _axes_of(source).issuperset(table.axes_of(call, dim)):
         gone = [axis for axis in table.axes_of(call, dim) if source.size_on(axis) == 1]
-        return [fixed for axis, fixed in enumerate(is_fixed, -len(is_fixed)) if axis not in gone]
+        return [fixed for axis, fixed in enumerate(is_fixed, -count) if axis not in gone]
     else:
         return None
     return is_fixed
-
-
-def _flags(value: Activation) -> list[bool]:
-    return [axis in _axes_of(value) for axis in range(-rank(value.shape), 0)]
-
-
-def _flattened(call: Call) -> slice:
-    count = max(rank(call.inputs[0].shape), 1)
-    return slice(call.named["start_dim"] % count, call.named["end_dim"] % count + 1)

@@ -163,7 +163,8 @@ def _pick(call: Call) -> Op:
         indices = order.numbers()
         if indices.dtype.kind == "i" and indices.size:
             return ops.Take(axis, np.arange(size)[indices])
-    return Pass(mixes=(axis,))
+    picks_channels = (axis,) == axes_of(call, 1)  # and no rule covers an unknown order of those
+    return Opaque() if picks_channels else Pass(mixes=(axis,))
 
 
 @_rule("channel_shuffle")
@@ -262,14 +263,7 @@ def _reduce(call: Call) -> Op:
     if "other" in call.named:  # the larger or smaller of two tensors
         return Opaque(Reason.NONLINEAR)
     axes = axes_of(call, call.named.get("dim"))
-    if call.name == "mean" and call.named.get("keepdim"):
-        return Pass(mixes=axes, resamples=ops.GLOBAL_POOLING)
-    return Pass(
-        mixes=axes,
-        positive_only=call.name not in ("mean", "sum"),
-        stops_shift=Reason.NO_RULE if call.name == "sum" else None,
-        drops=() if call.named.get("keepdim") else axes,
-    )
+    return ops.reduction(call.name.removeprefix("a"), axes, bool(call.named.get("keepdim")))
 
 
 _NONLINEAR = """

@@ -1,4 +1,7 @@
+"""Fold exported programs, as torch.export gives them and decomposed."""
+
 import copy
+import warnings
 
 import pytest
 import torch
@@ -8,7 +11,16 @@ from torch.nn import functional as F
 
 import bnfold
 from bnfold.torch.apply import numbers
-from tests.torch.fold_support import Classifier, Net, assert_same, bn, conv, data, trained
+from tests.torch.fold_support import (
+    Classifier,
+    FrozenNorm,
+    Net,
+    assert_same,
+    bn,
+    conv,
+    data,
+    trained,
+)
 
 IMAGE = (2, 4, 6, 6)
 BATCH = ({0: Dim.AUTO},)
@@ -29,19 +41,6 @@ def count(program, word):
     return sum(
         word in str(node.target) for node in program.graph.nodes if node.op == "call_function"
     )
-
-
-class Frozen(nn.Module):
-    def __init__(self):
-        super().__init__()
-        for name in "weight", "bias", "running_mean", "running_var":
-            self.register_buffer(name, torch.ones(4))
-
-    def forward(self, x):
-        scale = self.weight * (self.running_var + 1e-3).rsqrt()
-        return x * scale.view(1, -1, 1, 1) + (self.bias - self.running_mean * scale).view(
-            1, -1, 1, 1
-        )
 
 
 def tied():
@@ -80,7 +79,7 @@ FOLDS = {
         lambda: nn.Sequential(bn(), nn.Dropout(), nn.Flatten(), nn.Linear(144, 2)),
         IMAGE,
     ),
-    "frozen": (lambda: nn.Sequential(conv(bias=False), Frozen(), nn.ReLU(inplace=True)), IMAGE),
+    "frozen": (lambda: nn.Sequential(conv(bias=False), FrozenNorm(), nn.ReLU(inplace=True)), IMAGE),
     "weight norm": (
         lambda: nn.Sequential(nn.utils.parametrizations.weight_norm(conv()), bn()),
         IMAGE,
@@ -147,6 +146,12 @@ def test_source_is_unchanged_and_result_survives_saving(decomposed, tmp_path):
     assert_same(model, loaded.run_decompositions().module(), data(3, 3, 12, 7))
 
 
+def test_pytorchs_own_warnings_do_not_reach_the_user():
+    program = exported(trained(nn.Sequential(conv(), bn())), data(*IMAGE))
+    with warnings.catch_warnings(action="error"):
+        assert fold(program).report.folded
+
+
 def test_a_strict_export():
     model = trained(nn.Sequential(conv(), bn()))
     folded = fold(exported(model, data(*IMAGE), strict=True)).model
@@ -169,6 +174,8 @@ def test_guards_survive_a_round_trip(tmp_path):
         lambda m, x: m.b(m.c(x) + x.shape[0]),
         lambda m, x: m.b(m.c(x) + m.c.bias.view(-1, 1, 1) * x.shape[0]),
         lambda m, x: m.b(F.conv2d(x, m.c.weight * x.shape[0])),
+        lambda m, x: m.b(torch.add(m.c(x), m.c.bias.view(-1, 1, 1), alpha=x.shape[0] - 1)),
+        lambda m, x: m.b(F.leaky_relu(m.c(x), x.shape[0] - 1)),
         lambda m, x: m.b(m.c(x).roll(x.shape[0], 1)),
         lambda m, x: m.c(F.pad(m.b(x), (x.shape[0] - 2, 0))),
     ],
@@ -217,6 +224,20 @@ def test_norms_in_subgraphs_are_reported():
     assert_same(model, result.model.module(), data(3, 4, 6, 6))
     with torch.no_grad():
         assert not fold(exported(model, data(*IMAGE))).report.kept
+
+
+def test_a_subgraph_that_writes_in_place_gets_a_tensor_of_its_own():
+    def body(m, x):
+        y = m.c(x)
+        z = m.b(y)
+        with torch.no_grad():
+            peak = z.relu_().amax()
+        return peak, m.d(y)
+
+    model = trained(Net(body, c=conv(), d=conv(1), b=bn()))
+    result = fold(exported(model, data(*IMAGE)), verify=False)
+    assert count(result.model, "set_grad_enabled") == 1 and not result.report.kept
+    assert_same(model, result.model.module(), data(3, 4, 6, 6))
 
 
 @pytest.mark.filterwarnings("ignore:Attempted to insert")

@@ -104,6 +104,10 @@ CASES = {
         IMAGE,
     ),
     "pixel slices": (lambda: Net(lambda m, x: m.b(m.c(x)[..., 1:, ::2]), c=conv(), b=bn()), IMAGE),
+    "pixels picked": (
+        lambda: Net(lambda m, x: m.b(m.c(x)[:, :, [5, 0, 0]]), c=conv(), b=bn()),
+        IMAGE,
+    ),
     "sum": (
         lambda: Net(lambda m, x: m.b(m.c(x) - m.d(x.tanh())), c=conv(), d=conv(), b=bn()),
         IMAGE,

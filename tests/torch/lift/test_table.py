@@ -9,7 +9,6 @@ from torch.nn import functional as F
 
 import bnfold
 from bnfold.torch.lift import affines, layers, table
-from bnfold.torch.model.operators import schema_of
 from tests.torch.fold_support import Census, Net, assert_same, fold, parameter, randomised, reasons
 
 aten = torch.ops.aten
@@ -27,6 +26,7 @@ def rejoined(operator):
     return lambda x: torch.cat(operator(x)[::-1], 1)
 
 
+# A scale and a shift pass each of these.
 # Each takes a layer's output of shape (batch, 4, 6, 6), unless its name says 1d or 3d.
 BETWEEN = {
     "alias": aten.alias,
@@ -39,15 +39,9 @@ BETWEEN = {
     "type_as": lambda x: x.type_as(x),
     **{
         name: lambda x, name=name: getattr(aten, name)(x, 0.5, False)
-        for name in table.DROPOUTS - {"native_dropout"}
+        for name in ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
     },
     "native_dropout": lambda x: aten.native_dropout(x, 0.5, False)[0],
-    "relu": torch.relu,
-    "leaky_relu": F.leaky_relu,
-    "abs": torch.abs,
-    "clamp": lambda x: x.clamp(min=0),
-    "clamp_min": lambda x: x.clamp_min(0),
-    "clip": lambda x: x.clip(0),
     "view": lambda x: x.view(-1, 4, 36),
     "reshape": lambda x: x.reshape(-1, 4, 4, 9),
     "_unsafe_view": lambda x: aten._unsafe_view(x, [-1, 4, 36]),
@@ -83,15 +77,14 @@ BETWEEN = {
     "unsafe_chunk": rejoined(lambda x: x.unsafe_chunk(2, 1)),
     **{
         name: lambda x, name=name: getattr(torch, name)(x.chunk(2, 1)[::-1], 1)
-        for name in table.CONCATS
+        for name in ("cat", "concat", "concatenate")
     },
     "pad": lambda x: F.pad(x, (1, 2, 0, 1), "circular"),
-    "constant_pad_nd": lambda x: aten.constant_pad_nd(x, [1, 2]),
     "upsample_linear1d": lambda x: aten.upsample_linear1d(x, [9], False),
     "upsample_bilinear2d": lambda x: aten.upsample_bilinear2d(x, [9, 9], False),
     "upsample_bicubic2d": lambda x: aten.upsample_bicubic2d(x, [9, 9], False),
     "upsample_trilinear3d": lambda x: aten.upsample_trilinear3d(x, [9, 9, 9], False),
-    **{name: lambda x, name=name: getattr(x, name)(3) for name in ("mean", "sum", "amax", "amin")},
+    **{name: lambda x, name=name: getattr(x, name)(3) for name in ("mean", "amax", "amin")},
     "max": lambda x: x.max(3)[0],
     "min": lambda x: x.min(3)[0],
 }
@@ -109,6 +102,19 @@ for n in 1, 2, 3:
         **({"_adaptive_avg_pool{}d": [4] * n} if n > 1 else {}),
     }.items():
         BETWEEN[name.format(n)] = partial(with_sizes, getattr(aten, name.format(n)), sizes)
+
+# The same for the operators that let a positive scale pass, and stop a shift.
+ONLY_SCALES_PASS = {
+    "relu": torch.relu,
+    "leaky_relu": F.leaky_relu,
+    "prelu": nn.PReLU(4),
+    "abs": torch.abs,
+    "clamp": lambda x: x.clamp(min=0),
+    "clamp_min": lambda x: x.clamp_min(0),
+    "clip": lambda x: x.clip(0),
+    "constant_pad_nd": lambda x: aten.constant_pad_nd(x, [1, 2]),
+    "sum": lambda x: x.sum(3),
+}
 
 # These take the model too, for its tensors. Each is followed by a BatchNorm.
 WEIGHTED = {
@@ -134,7 +140,6 @@ WEIGHTED = {
     "add": lambda m, x: m.layer(x) + F.conv2d(x, m.kernel).flip(3),
     "sub": lambda m, x: m.layer(x) - F.conv2d(x, m.kernel).flip(3),
     "rsub": lambda m, x: torch.rsub(m.layer(x), F.conv2d(x, m.kernel).flip(3), alpha=2),
-    "prelu": lambda m, x: F.prelu(m.layer(x), m.slope),
 }
 # Each is all that a module of its own does, with the per-channel tensors `a` and `b`.
 ARITHMETIC = {
@@ -175,23 +180,6 @@ LOOKS_AT_SHAPE = {
 }
 CHANNELS_LEFT = {"slice": 2, "narrow": 2, "pixel_shuffle": 1}
 NEEDS_A_GPU = {"cudnn_batch_norm"}
-ONLY_SCALES_PASS = {
-    "relu",
-    "leaky_relu",
-    "prelu",
-    "abs",
-    "clamp",
-    "clamp_min",
-    "clip",
-    "constant_pad_nd",
-    "sum",
-}
-
-
-class Names(Census):
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.names.append(schema_of(func).name)
-        return func(*args, **(kwargs or {}))
 
 
 class AnyRankNorm(nn.BatchNorm2d):
@@ -204,23 +192,22 @@ ONLY_IN_PROGRAMS = {"view", "reshape", "_unsafe_view", "view_as", "reshape_as", 
 ONLY_IN_PROGRAMS |= {"squeeze", "type_as", "addcmul", "_assert_tensor_metadata"}
 
 
-def assert_folds(name, body, channels=4, kept=(), is_exported=False, **parts):
+def assert_folds(name, body, channels=4, kept=(), is_exported=False, shifts=True, **parts):
     spatial = next((n for n in (1, 3) if f"{n}d" in name), 2)
     tensors = {"kernel": parameter(4, 4, *[3] * spatial), "matrix": parameter(4, 4)}
     tensors |= {
         "bias": parameter(4),
-        "slope": parameter(4),
         "order": nn.Parameter(torch.tensor([2, 0, 3, 1]), requires_grad=False),
         "layer": getattr(nn, f"Conv{spatial}d")(4, 4, 3),
     }
     model = randomised(Net(body, norm=AnyRankNorm(channels), **tensors, **parts), negative=False)
-    if name in ONLY_SCALES_PASS:
+    if not shifts:
         model.norm.bias.data.zero_()
         model.norm.running_mean.zero_()
     x = torch.randn(2, 4, *[8] * spatial)
-    with torch.inference_mode(), Names() as ran:
+    with torch.inference_mode(), Census() as ran:
         model(x.clone())
-    assert name in ran.names
+    assert name in [overload.partition(".")[0] for overload in ran.names]
     if is_exported or name in ONLY_IN_PROGRAMS:
         result = bnfold.fold(torch.export.export(model, (x,)), bench=False)
         assert_same(model, result.model.module(), torch.randn(x.shape))
@@ -238,12 +225,24 @@ def test_every_row_has_a_case():
         *affines.NORMS,
         *affines.ARITHMETIC,
     }
-    assert rows == {*BETWEEN, *WEIGHTED, *ARITHMETIC, *NORMS, *LOOKS_AT_SHAPE, *NEEDS_A_GPU}
+    cases = BETWEEN | ONLY_SCALES_PASS | WEIGHTED | ARITHMETIC | NORMS | LOOKS_AT_SHAPE
+    assert rows == {*cases, *NEEDS_A_GPU}
 
 
 @pytest.mark.parametrize("name", sorted(BETWEEN))
 def test_a_fold_crosses(name):
     assert_folds(name, lambda m, x: m.norm(BETWEEN[name](m.layer(x))), CHANNELS_LEFT.get(name, 4))
+
+
+@pytest.mark.parametrize("name", ONLY_SCALES_PASS)
+def test_a_scale_crosses_and_a_shift_does_not(name):
+    def body(m, x):
+        return m.norm(m.step(m.layer(x)))
+
+    step = ONLY_SCALES_PASS[name]
+    assert_folds(name, body, shifts=False, step=step)
+    shifting = Net(body, layer=nn.Conv2d(4, 4, 3), step=step, norm=AnyRankNorm(4))
+    assert fold(randomised(shifting, negative=False)).report.kept
 
 
 @pytest.mark.parametrize("name", WEIGHTED)
