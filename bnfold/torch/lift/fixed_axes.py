@@ -5,8 +5,9 @@ sets, which are the channels, and on the output size of an adaptive pool. Along 
 position says nothing about which channel lies there. So `y[:, :16]` picks known channels of a
 convolution's result, while `y.view(-1, 400)` may put them anywhere.
 
-This file follows the fixed axes through the recorded calls. Axes count from the end. An exported
-program needs none of this, since it has a symbol for each size that can change.
+This file follows the fixed axes through the recorded calls, using the op that `table.py` gives
+each. Axes count from the end. An exported program needs none of this, since it has a symbol for
+each size that can change.
 """
 
 from collections.abc import Sequence
@@ -60,6 +61,7 @@ def _forget_sizes(values: Sequence[Value], axis: int) -> None:
 
 
 def _axes_after(call: Call, result: Activation) -> set[int]:
+    """The fixed axes of one of a call's results, given those of its inputs."""
     if not call.inputs or any(value.shape is None for value in (*call.inputs, result)):
         return set()
     before = _axes_of(call.inputs[0])
@@ -81,7 +83,7 @@ def _axes_after(call: Call, result: Activation) -> set[int]:
             if rank(value.shape) == rank(result.shape)
             and value.size_on(axis) == result.size_on(axis) != 1
         }
-    if call.name in table.CONCATS:
+    if call.name in table.CONCATS:  # the joined axis must be fixed in all parts, others in one
         of_parts = [_axes_of(part) for part in call.inputs]
         in_any = set().union(*of_parts) - {op.axis} if isinstance(op, ops.Concat) else set()
         return in_any | set.intersection(*of_parts)

@@ -125,7 +125,7 @@ def _slice(call: Call) -> Op:
     named = call.named
     (axis,) = axes_of(call, named["dim"])
     drops = (axis,) if call.name == "select" else ()
-    if call.symbolic or call.constants:
+    if call.symbolic or call.constants or len(call.inputs) > 1:  # a bound may be a tensor
         return Pass(mixes=(axis,), drops=drops)
 
     crop = None

@@ -9,7 +9,8 @@ within the module call (`Frame`) that ran it. The `Tracker` writes it. This file
   operators that Python called from those in TorchScript or an extension.
 
 A tensor that code may read outside the trace is *pinned*, so that no fold changes it: a result of
-the model, what a hook sees, what goes to NumPy or another thread, and what outlives the call.
+the model, what a hook sees, what goes to NumPy or another thread, and what outlives the call. A
+parameter or buffer (a `Slot`) is marked *volatile* for the same reasons, or if the model sets it.
 """
 
 import functools
@@ -129,6 +130,7 @@ class Recording(TorchFunctionMode):
         return [value for value in held if isinstance(value, Activation)]
 
     def _call_forward(self, path: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Run a module's forward in a frame of its own."""
         if threading.get_ident() != self._thread:  # nothing is recorded in another thread
             module = self.modules[path]
             self._pin((args, kwargs, parameters_of(module), buffers_of(module)), Reason.ESCAPES)
@@ -191,6 +193,7 @@ class Recording(TorchFunctionMode):
         return result
 
     def _note_access(self, tensor: Tensor, is_exposed: bool) -> None:
+        """Note which module touches a stored tensor, and pin memory that leaves PyTorch."""
         slot = slot_of(self._tracker.peek(tensor))
         if slot is not None:
             slot.seen_in.add(self._tracker.frame)
@@ -226,5 +229,6 @@ class Recording(TorchFunctionMode):
 
     @functools.cached_property
     def _attribute_memory(self) -> set[int]:
+        """The tensors that the modules hold. No operator makes these, and that is no bad sign."""
         attributes = tensors_in([vars(module) for module in self.modules.values()])
         return set(map(memory_of, (*attributes, *stored_tensors(self.model).values())))

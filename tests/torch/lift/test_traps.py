@@ -305,6 +305,7 @@ RIGHT_EITHER_WAY = {
         lambda m, x: m.b(m.c(x).reshape(4, len(x), 8, -1).transpose(0, 1))
     ),
     "channels indexed": lambda: pair(lambda m, x: m.b(m.c(x)[:, [1, 1, 3, 0]])),
+    "bound in a tensor": lambda: pair(lambda m, x: m.b(m.c(x)).narrow(1, torch.tensor(1), 2)),
     "broadcast over channels": lambda: pair(
         lambda m, x: m.b(m.c(x) + m.d(x)), d=nn.Conv2d(4, 1, 1)
     ),
