@@ -2,7 +2,8 @@
 
 The watcher reports three events: a `ModelCall` has returned, with the layers that ran in each mode;
 a backward pass starts; an optimizer has stepped. A call that may be a mistake is added to the
-`Candidate` for its call stack, which later gives the verdict.
+`Candidate` for its call stack, which later gives the verdict. A `ModuleRecord` is what is known of
+one module, and its `change` is the `train()` or `eval()` that set its mode.
 
 Autograd numbers its nodes in order, so a call owns a range of numbers, and a backward pass reaches
 the call if it reaches a node in that range. No tensor is kept, so memory is freed as usual.
@@ -28,7 +29,7 @@ from bnfold.watching.candidates import (
     Recomputed,
     TrainedInEvalMode,
 )
-from bnfold.watching.modes import ModeChange, ModelCall, ModuleRecord
+from bnfold.watching.modes import ModelCall, ModuleRecord
 from bnfold.watching.stacks import Stack
 
 # A call waits this many backward passes for its gradient, or for the step that updates its model.
@@ -52,10 +53,8 @@ class History:
         self._backward_passes = 0
         self._rounds = 0  # in one round, each optimizer steps at most once
         self._stepped_in_round: set[int] = set()
-        self._awaiting_gradient: deque[tuple[ModelCall, InTrainMode | None]]
-        self._awaiting_gradient = deque(maxlen=_MAX_WAITING)
-        self._awaiting_step: deque[tuple[ModelCall, ModuleRecord, ModeChange | None]]
-        self._awaiting_step = deque(maxlen=_MAX_WAITING)
+        self._awaiting_gradient = deque[tuple[ModelCall, InTrainMode | None]](maxlen=_MAX_WAITING)
+        self._awaiting_step = deque[tuple[ModelCall, ModuleRecord, object]](maxlen=_MAX_WAITING)
         self._turns: dict[tuple[ModuleRecord, ModuleRecord], tuple[int, int]] = {}
 
     def _add(self, kind: type[_Kind], call: ModelCall, layer: ModuleRecord, effect: str) -> _Kind:
@@ -84,36 +83,23 @@ class History:
         self.calls += 1
         call.step = self.optimizer_steps
         call.backward_passes = self._backward_passes
-        call.end_node = private.next_node_number() if call.has_grad else call.first_node
-        # The root counts too: in eval mode, a fused kernel may run in place of its layers.
-        layers = call.root, *call.in_train_mode, *call.in_eval_mode
-        call.changes = {layer.change for layer in layers if layer.change}
-        for change in call.changes:
-            first = change.first_call or call
-            change.first_call = first
-            change.is_kept |= first.stack is call.stack and first.step < call.step
-        for layer in call.in_train_mode:
-            layer.last_call_in_train_mode = call
-        left = next((each for each in call.in_train_mode if not call.means_train_mode(each)), None)
-        if call.in_train_mode and left is None:
-            call.stack.was_deliberate = True
-
-        if call.stack.exporter:
-            exported = left and self._add(Exported, call, left, call.in_train_mode[left])
-            if exported:
-                exported.calls = 1  # an exporter may run the model several times
+        call.finish()
+        layer = call.first_layer_left_in_train_mode()
+        if layer and call.stack.exporter:
+            exported = self._add(Exported, call, layer, call.in_train_mode[layer])
+            exported.calls = 1  # an exporter may run the model several times
             return exported
         candidate = None
-        if left and not call.has_gradient and not _needs_train_mode(call, result):
-            candidate = self._add(InTrainMode, call, left, call.in_train_mode[left])
-            candidate.add_call(call, left)
-        if call.end_node > call.first_node:
+        if layer and not call.has_gradient and not _needs_train_mode(call, result):
+            candidate = self._add(InTrainMode, call, layer, call.in_train_mode[layer])
+            candidate.add_call(call, layer)
+        if call.end_node > call.first_node and not call.stack.exporter:
             self._awaiting_gradient.append((call, candidate))
         return candidate
 
     def on_recomputation(self, call: ModelCall) -> Candidate | None:
         """A call inside a backward pass. It is reported where its first run was."""
-        _mark_as_trained(call)  # its first run may have built no graph
+        call.mark_as_trained()  # its first run may have built no graph
         for layer, effect in call.in_train_mode.items():
             first = layer.last_call_in_train_mode
             updates = effect == UPDATES_STATISTICS and getattr(layer.module(), "momentum", 1) != 0
@@ -155,16 +141,10 @@ class History:
 
     def _on_training(self, call: ModelCall) -> None:
         """The call's weights get gradients. If it ran in eval mode, wait for a step to use them."""
-        _mark_as_trained(call)
-        for change in call.changes:
-            change.led_to_training |= not change.training and change.first_call is call
-        left = None
-        for layer, passes_gradient in call.in_eval_mode.items():
-            layer.is_frozen |= call.means_eval_mode(layer)
-            if passes_gradient and not layer.is_frozen:
-                left = left or layer
-        if left:
-            self._awaiting_step.append((call, left, left.change))
+        call.mark_as_trained()
+        layer = call.first_layer_left_in_eval_mode()
+        if layer:
+            self._awaiting_step.append((call, layer, layer.change))
         if isinstance(call.root.module(), torch.jit.ScriptModule | torch.fx.GraphModule):
             # The graph was exported in order to be trained, as for quantization.
             for key in [key for key in self.candidates if key[0] is Exported]:
@@ -235,13 +215,6 @@ def _needs_train_mode(call: ModelCall, result: Any) -> bool:
         return False
     # A detector returns its losses only in train mode, so it needs that for its validation loss.
     return all(isinstance(value, Tensor) and value.dim() == 0 for value in result.values())
-
-
-def _mark_as_trained(call: ModelCall) -> None:
-    for layer in call.in_train_mode:
-        layer.was_trained = True
-        if layer.change:
-            layer.change.led_to_training = layer.change.stack.led_to_training = True
 
 
 def _holds_any(record: ModuleRecord, weight_ids: set[int]) -> bool:

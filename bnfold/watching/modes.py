@@ -159,7 +159,44 @@ class ModelCall:
         elif effect:
             self.in_eval_mode[layer] = passes_gradient
 
-    def means_train_mode(self, layer: ModuleRecord) -> bool:
+    def finish(self) -> None:
+        """Note that the call has returned, and so has used the modes that its layers are in."""
+        self.end_node = private.next_node_number() if self.has_grad else self.first_node
+        # The root counts too: in eval mode, a fused kernel may run in place of its layers.
+        layers = self.root, *self.in_train_mode, *self.in_eval_mode
+        self.changes = {layer.change for layer in layers if layer.change}
+        for change in self.changes:
+            first = change.first_call or self
+            change.first_call = first
+            change.is_kept |= first.stack is self.stack and first.step < self.step
+        for layer in self.in_train_mode:
+            layer.last_call_in_train_mode = self
+
+    def mark_as_trained(self) -> None:
+        """Note that a backward pass has reached the call's weights."""
+        for layer in self.in_train_mode:
+            layer.was_trained = True
+            if layer.change:
+                layer.change.led_to_training = layer.change.stack.led_to_training = True
+        for change in self.changes:
+            change.led_to_training |= not change.training and change.first_call is self
+
+    def first_layer_left_in_train_mode(self) -> ModuleRecord | None:
+        """The first layer in train mode, other than those that were put in it for this call."""
+        for layer in self.in_train_mode:
+            if not self._means_train_mode(layer):
+                return layer
+        self.stack.was_deliberate |= bool(self.in_train_mode)
+        return None
+
+    def first_layer_left_in_eval_mode(self) -> ModuleRecord | None:
+        """The first layer that is trained in eval mode, other than those frozen on purpose."""
+        for layer in self.in_eval_mode:
+            layer.is_frozen |= self._means_eval_mode(layer)
+        trained = (layer for layer, passes_gradient in self.in_eval_mode.items() if passes_gradient)
+        return next((layer for layer in trained if not layer.is_frozen), None)
+
+    def _means_train_mode(self, layer: ModuleRecord) -> bool:
         """Whether `train()` was called for this use of the layer."""
         change = layer.change
         if change is None or not change.training or change.caller is None:
@@ -179,7 +216,7 @@ class ModelCall:
             return is_running and not change.stack.led_to_training
         return change.is_own or (is_running and not self.stack.frames[0].is_own)
 
-    def means_eval_mode(self, layer: ModuleRecord) -> bool:
+    def _means_eval_mode(self, layer: ModuleRecord) -> bool:
         """Whether the program means to train in eval mode: that was the first thing done in it."""
         change = layer.change
         if change is None:  # it was copied or unpickled so, or changed before we watched

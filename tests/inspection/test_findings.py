@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 import bnfold
-from bnfold.inspection.norms import Moments
 from tests.onnx.builder import Builder, run
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -232,14 +231,6 @@ def test_data_is_cut_to_a_fixed_batch_size():
     assert codes(bnfold.inspect(model, inputs=10 * DATA.numpy())) == [
         ("warning", "statistics-drift")
     ]
-
-
-def test_moments_do_not_depend_on_the_batches():
-    values, moments = np.random.default_rng(0).normal(1e4, 2, (100, 3)).cumsum(0), Moments()
-    for part in np.split(values, [1, 8, 60]):
-        moments.add(len(part), len(part), part.mean(0), part.var(0))
-    assert moments.mean == pytest.approx(values.mean(0), rel=1e-12)
-    assert moments.variance == pytest.approx(values.var(0), rel=1e-12)
 
 
 def test_a_redundant_bias_is_a_note(inspect):

@@ -116,6 +116,31 @@ def test_one_object_serves_blocks_in_turn_but_not_nested():
     assert dict(vars(nn.Module)) == before
 
 
+def test_a_fault_in_the_watcher_is_told_and_the_program_goes_on(monkeypatch, capsys):
+    class Secretive(nn.Dropout):
+        def parameters(self):
+            raise KeyError("private")
+
+    monkeypatch.delenv("BNFOLD_TRACEBACK", raising=False)
+    with bnfold.watch():
+        assert Secretive(1)(X).equal(torch.zeros_like(X))
+        assert net()(X).shape == X.shape
+    assert "error: the watcher: stopped early, after KeyError" in capsys.readouterr().err
+
+
+def test_watching_goes_on_after_require_eval_has_raised():
+    class Noisy(nn.Module):
+        def forward(self, x):
+            return x + torch.rand(1) * self.training
+
+    with bnfold.watch() as watched:
+        with pytest.raises(bnfold.TrainingModeError), bnfold.require_eval():
+            Noisy()(X)
+        line = next_line()
+        print(net()(X))
+    assert watched.findings[-1].line == line and "in 2 model calls" in watched.summary
+
+
 def test_eval_mode_from_before_the_block():
     model = net().eval()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

@@ -44,6 +44,12 @@ def test_the_statistics_are_those_of_all_the_data_with_dropout_off(batches):
     assert_describes(bnfold.recalibrate(network(), batches())[1], DATA)
 
 
+def test_uneven_batches_far_from_zero_lose_no_precision():
+    values = (1e4 + DATA.double()).cumsum(0)
+    batches = values.tensor_split([1, 8, 60])
+    assert_describes(bnfold.recalibrate(nn.BatchNorm1d(4).double(), batches), values, 1e-12)
+
+
 @pytest.mark.parametrize("size", [1, 64])
 def test_later_layers_are_measured_behind_the_repaired_ones(size):
     model = network()
