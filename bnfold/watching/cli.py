@@ -1,7 +1,8 @@
 """The `bnfold watch` command.
 
 The program runs in a process of its own. Each of its processes keeps a snapshot of its findings in
-a temporary folder, where the command reads them, so a crash or a kill loses no report.
+a temporary folder, where the command reads them, so a crash or a kill loses no report. A `Reporter`
+joins them and prints what is new. The options, settings and errors are those of the linter.
 """
 
 import argparse
@@ -59,7 +60,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 class _OutputFile:
-    """The report, which is rewritten whenever it changes."""
+    """A file is rewritten whenever the report changes. A stream gets the report at the end."""
 
     def __init__(self, name: str, script: str) -> None:
         self._name = name
@@ -72,7 +73,8 @@ class _OutputFile:
         if name.lower().endswith((".py", ".ipynb")) or self._path == Path(script).resolve():
             raise LintError(name, "is source code; give --output-file another name")
         if os.path.isdir(name) or not (self._is_stream or os.access(self._path.parent, os.W_OK)):
-            raise LintError(name, "cannot be written; give --output-file a writable place")
+            advice = "give --output-file a file in a writable folder"
+            raise LintError(name, f"cannot be written; {advice}")
 
     def write(self, reporter: Reporter, format_name: str, has_ended: bool) -> None:
         text = reporter.report(format_name)

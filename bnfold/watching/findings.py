@@ -95,6 +95,7 @@ def _finding(candidate: Candidate, frame: Frame) -> ModeFinding:
 
 
 def _message(candidate: Candidate, frame: Frame) -> str:
+    # The model goes by its variable only if the reported line calls it directly.
     inner = candidate.stack.frames[: candidate.stack.frames.index(frame)]
     inner = tuple(other for other in inner if not other.function.endswith(".__call__"))
     variable = None if inner else _called_variable(frame)

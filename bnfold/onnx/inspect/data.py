@@ -28,7 +28,8 @@ def measure(work: Workspace, norms: Sequence[Norm], running: RunOptions) -> None
     sources = {
         node.name: node.inputs[0] for node in root.nodes if node.kind == "BatchNormalization"
     }
-    wanted = [norm for norm in norms if norm.statistics and norm.name in sources]
+    in_graph = [norm for norm in norms if norm.name in sources]
+    wanted = [(sources[norm.name], norm.statistics) for norm in in_graph if norm.statistics]
     names = [name for name in root.inputs if name not in root.initializers]
     data = read_arrays(running.inputs, names)
     missing = [name for name in names if name not in data]
@@ -40,20 +41,20 @@ def measure(work: Workspace, norms: Sequence[Norm], running: RunOptions) -> None
     if not wanted:
         return
     try:
-        exposed = list(dict.fromkeys(sources[norm.name] for norm in wanted))
+        exposed = list(dict.fromkeys(name for name, _ in wanted))
         session = Session(work.model, running.provider, expose=exposed)
         for batch in batches(root, data, _BATCH_ELEMENTS):
             seen = session.tensors(Feeds(root, replace(running, inputs=batch)).make(Guess(), 0))
-            for norm in wanted:
-                _add_batch(norm.statistics, seen[sources[norm.name]])
+            for name, stored in wanted:
+                _add_batch(stored, seen[name])
     except CannotRun as error:
         raise InputError(
             f"ONNX Runtime cannot run the model on the data: {error}. Inspect without --inputs"
         ) from None
 
 
-def _add_batch(stored: RunningStatistics | None, batch: Array) -> None:
-    if stored is None or not batch.size:
+def _add_batch(stored: RunningStatistics, batch: Array) -> None:
+    if not batch.size:
         return
     values = batch.reshape(len(batch), stored.mean.size, -1)
     with np.errstate(all="ignore"):

@@ -61,6 +61,7 @@ class _RecordingWorkspace(Workspace):
         norms = []
         for context in self.contexts:
             norms += find_norms(read_steps(context), partial(read_operator, context, from_pytorch))
+        # A fold does not take a scale with a NaN for a BatchNorm, but the user must hear of it.
         claimed = {name for norm in norms for name in norm.aliases}
         for context, node in self.nodes():
             if node.name not in claimed and scales_by_nan(context, node):
