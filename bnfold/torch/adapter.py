@@ -1,4 +1,8 @@
-"""What `pipeline` calls for PyTorch models."""
+"""The entry points for PyTorch models, which `bnfold.pipeline` calls.
+
+Each one tells a module from a `torch.export` program, reads the example calls, and hands over.
+`GivenCalls` holds the user's `args`, `kwargs` and `calls`, and an `Example` is one such call.
+"""
 
 from functools import partial
 from typing import Any

@@ -6,6 +6,9 @@
 | both    | checkpoints of format 1                  | `upgrade_description`       |
 | 8676088 | state dicts with identity BatchNorms     | `upgrade_state`             |
 | 8676088 | pickles, with hooks on their state dicts | the rest of this file       |
+
+A checkpoint's *recipe* lists the changes that a fold made to the model's structure. A "program" is
+the list of steps from which a rewritten module's `forward` is generated.
 """
 
 import inspect
@@ -29,7 +32,7 @@ class Forwarding(modules.Rewritten):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if type(self) is Forwarding:
-            self.__class__ = modules.running(Forwarding, self.program, ["input"])
+            self.__class__ = modules.with_forward(Forwarding, self.program, ["input"])
 
 
 class RootForward:
@@ -42,7 +45,7 @@ class RootForward:
         self.model = state["model"]
         if "program" in state:
             base = type(self.model)
-            self.model.__class__ = modules.running(base, state["program"], state["names"])
+            self.model.__class__ = modules.with_forward(base, state["program"], state["names"])
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -64,6 +67,7 @@ def upgrade_description(description: dict[str, Any], tensors: Collection[str]) -
     """
     optional = description.pop("optional", {})
     recipe = description["recipe"]
+    recipe["forwards"] = recipe.pop("programs")
     recipe["emptied"] = optional.get("emptied", [])
     recipe["undilated"] = optional.get("undilated", [])
     layers = {entry["layer"] for entry in optional.get("identities", {}).values()}
@@ -94,7 +98,8 @@ def upgrade_state(model: nn.Module, state: dict[str, Any], prefix: str) -> bool:
         return False
 
     added = {key for key in state if key.startswith(prefix) and key not in own}
-    biases = [key for key in state if key.endswith("bias") and key[:-4] not in identities]
+    biases = [key for key in state if key.endswith("bias")]
+    biases = [key for key in biases if key.removesuffix("bias") not in identities]
     for start in identities:
         mean = state[f"{start}running_mean"]
         carriers = [key for key in biases if mean.any() and torch.equal(state[key], -mean)]
@@ -104,15 +109,19 @@ def upgrade_state(model: nn.Module, state: dict[str, Any], prefix: str) -> bool:
         elif not mean.any() or any(key in own for key in carriers):
             for name in _NORM_PARTS:
                 state.pop(start + name, None)
-    for key in [key for key in state if key.startswith(prefix) and has_advice]:
-        given = state[key]
-        if not isinstance(given, Tensor) or (key in own and own[key].shape == given.shape):
-            continue
-        if (given == -1).all():
-            del state[key]
-        elif key in own and given.shape == (1, *own[key].shape):
-            state[key] = given[0]
+    if has_advice:
+        _remove_wrong_shapes(state, prefix, own)
     return True
+
+
+def _remove_wrong_shapes(state: dict[str, Any], prefix: str, own: Mapping[str, Tensor]) -> None:
+    for key, given in list(state.items()):
+        shape = own[key].shape if key in own else None
+        if key.startswith(prefix) and isinstance(given, Tensor) and given.shape != shape:
+            if (given == -1).all():
+                del state[key]
+            elif shape is not None and given.shape == (1, *shape):
+                state[key] = given[0]
 
 
 def _is_identity(state: Mapping[str, Any], key: str) -> bool:

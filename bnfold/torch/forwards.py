@@ -1,6 +1,6 @@
 """Generate the `forward` method of a module that a fold has rewritten.
 
-The method is described by a "program". That is plain JSON data, so a checkpoint can hold it:
+The method is described by a `ForwardSpec`. That is plain JSON data, so a checkpoint can hold it:
 
     {"steps": [{"call": "merged", "args": [{"value": 0}]},
                {"op": "relu", "args": [{"value": 1}]}],
@@ -8,7 +8,7 @@ The method is described by a "program". That is plain JSON data, so a checkpoint
 
 Values are numbered: first the inputs, then the result of each step. A step calls a submodule or
 one of `OPERATORS`. With `"rank": 2`, the method refuses a first input with another number of axes.
-The program becomes Python source, which TorchScript, torch.fx and torch.compile can all read:
+The spec becomes Python source, which TorchScript, torch.fx and torch.compile can all read:
 
     def forward(self, x):
         _value_0 = x
@@ -31,7 +31,7 @@ from torch import fx, nn
 
 from bnfold.errors import InputError  # noqa: F401 (the generated source raises it)
 
-Program = dict[str, Any]
+ForwardSpec = dict[str, Any]
 
 _WITH_IN_PLACE_FORM = """
     relu relu6 leaky_relu gelu silu mish elu selu celu hardtanh hardswish hardsigmoid sigmoid tanh
@@ -56,28 +56,28 @@ FORMATS = {
 }
 
 
-def source_of(program: Program, parameters: Sequence[str] | None) -> str:
+def source_of(spec: ForwardSpec, parameters: Sequence[str] | None) -> str:
     """The source of a `forward` with these parameters. With None, it takes any number of inputs."""
     if parameters is None:
         header = "input, *others"
         variable = "_values[{}]"
         lines = ["_values = [input, *others]"]
-        lines += [f"_values.append({_step(step, variable)})" for step in program["steps"]]
+        lines += [f"_values.append({_step(step, variable)})" for step in spec["steps"]]
     else:
         header = ", ".join(map(_name, parameters))
         variable = "_value_{}"
-        results = [*parameters, *(_step(step, variable) for step in program["steps"])]
+        results = [*parameters, *(_step(step, variable) for step in spec["steps"])]
         lines = [f"{variable.format(number)} = {result}" for number, result in enumerate(results)]
-    checks = _checks(program, parameters[0] if parameters else "input")
-    body = [*checks, *lines, f"return {variable.format(int(program['result']))}"]
+    checks = _checks(spec, parameters[0] if parameters else "input")
+    body = [*checks, *lines, f"return {variable.format(int(spec['result']))}"]
     return f"def forward(self, {header}):\n" + "".join(f"    {line}\n" for line in body)
 
 
-def _checks(program: Program, first: str) -> list[str]:
+def _checks(spec: ForwardSpec, first: str) -> list[str]:
     """The lines before the steps. `first` is the name of the first parameter."""
     lines = ["if not torch.jit.is_scripting():", f"    show_buffers_to_fx(self, {first})"]
-    if "rank" in program:
-        rank = int(program["rank"])
+    if "rank" in spec:
+        rank = int(spec["rank"])
         problem = f"bnfold folded this module for inputs with {rank} axes. Fold again for others"
         lines.append(f"if isinstance({first}, torch.Tensor) and {first}.dim() != {rank}:")
         lines.append(f"    raise InputError({problem!r})")
@@ -85,9 +85,9 @@ def _checks(program: Program, first: str) -> list[str]:
 
 
 def show_buffers_to_fx(module: nn.Module, argument: Any) -> None:
-    """Keep the stand-ins' buffers in a copy by torch.fx, which drops what no node reads.
+    """Keep the buffers of removed modules in a copy by torch.fx, which drops what no node reads.
 
-    They stop weights from crossing to the unfolded class, and a strict load expects them.
+    They stop folded weights from loading into the unfolded class, and a strict load expects them.
     """
     if isinstance(argument, fx.Proxy):
         for part in module.modules():
@@ -98,7 +98,7 @@ def show_buffers_to_fx(module: nn.Module, argument: Any) -> None:
 
 def function_of(source: str) -> Callable[..., Any]:
     """Compile the result of `source_of`."""
-    file = f"<bnfold program {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    file = f"<bnfold forward {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     # TorchScript reads the source with `inspect.getsource`, which looks here.
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
     namespace = dict(globals())  # torch.compile looks up the same names in this module
@@ -149,11 +149,11 @@ def _member(path: str) -> str:
 
 def _listed(name: str, allowed: Container[str]) -> str:
     if name not in allowed:
-        raise ValueError(f"a program names {name!r}")
+        raise ValueError(f"a forward names {name!r}")
     return name
 
 
 def _name(name: str) -> str:
     if not name.isidentifier() or keyword.iskeyword(name):
-        raise ValueError(f"a program names {name!r}")
+        raise ValueError(f"a forward names {name!r}")
     return name

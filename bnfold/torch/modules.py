@@ -1,4 +1,15 @@
-"""The classes that a folded model contains. Pickles name this file, so it must not move."""
+"""The classes that a folded model contains. Pickles name this file, so it must not move.
+
+A fold changes the class of a module in place, so paths and references to it stay valid:
+
+| Before                                      | After                                   |
+|---------------------------------------------|-----------------------------------------|
+| a BatchNorm                                 | `Folded`, an `nn.Identity`              |
+| a norm with an activation, or a whole block | `Rewritten`, with a generated `forward` |
+| a branch that was merged into one layer     | `Emptied`, which raises if it is called |
+
+A `ForwardSpec` is the list of steps from which `forwards.py` generates such a method.
+"""
 
 import importlib
 import json
@@ -13,7 +24,7 @@ from torch import Tensor, nn
 from torch.jit import is_scripting  # type: ignore[attr-defined]
 
 from bnfold.errors import InputError
-from bnfold.torch.forwards import Program, function_of, show_buffers_to_fx, source_of
+from bnfold.torch.forwards import ForwardSpec, function_of, show_buffers_to_fx, source_of
 
 _BEFORE_THE_FOLD = "Take this step before the fold, or name the module in keep"
 
@@ -58,7 +69,7 @@ class Folded(StandIn, nn.Identity):
 class Rewritten(StandIn):
     """Replaces a module that did more than what was folded. A subclass runs the other steps."""
 
-    program: Program
+    program: ForwardSpec  # pickles know it by this name
 
     def extra_repr(self) -> str:
         return " -> ".join(step.get("call") or step["op"] for step in self.program["steps"])
@@ -66,11 +77,11 @@ class Rewritten(StandIn):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         if type(self) is Rewritten:  # the first release pickled this class itself
-            self.__class__ = running(Rewritten, self.program, None)
+            self.__class__ = with_forward(Rewritten, self.program, None)
 
 
 class Emptied(StandIn):
-    """Stands for a module whose steps became a part of the program around it."""
+    """Stands for a module whose steps became a part of the generated forward around it."""
 
     def forward(self, input: Tensor) -> Tensor:
         raise FoldedAway("bnfold has merged this module into another layer. Name it in keep")
@@ -110,14 +121,14 @@ class CannotSavePretrained:
         )
 
 
-def running(base: type, program: Program, parameters: Sequence[str] | None) -> type[Any]:
-    """A subclass of the same name whose forward runs a program.
+def with_forward(base: type, spec: ForwardSpec, parameters: Sequence[str] | None) -> type[Any]:
+    """A subclass of the same name whose forward has these steps and parameters.
 
     An attribute of the instance would not do, since torch.fx reads `forward` from the class.
     """
-    while getattr(base, "_runs_program", False):  # it was folded before
+    while getattr(base, "_is_generated", False):  # it was folded before
         base = base.__mro__[1]
-    return _subclass(base, json.dumps([program, parameters]))
+    return _subclass(base, json.dumps([spec, parameters]))
 
 
 @cache
@@ -127,7 +138,7 @@ def _subclass(base: type[nn.Module], description: str) -> type[nn.Module]:
         return new_instance, (base, description), state
 
     def set_attribute(module: nn.Module, name: str, value: Any) -> None:
-        if isinstance(getattr(module, name, None), Emptied):  # the program would ignore a new one
+        if isinstance(getattr(module, name, None), Emptied):  # forward would ignore a new one
             raise FoldedAway(f"bnfold has merged '{name}' into another layer. {_BEFORE_THE_FOLD}")
         base.__setattr__(module, name, value)
 
@@ -136,13 +147,13 @@ def _subclass(base: type[nn.Module], description: str) -> type[nn.Module]:
         "__reduce_ex__": reduce,
         "__setattr__": set_attribute,
         "__module__": base.__module__,
-        "_runs_program": True,
+        "_is_generated": True,
     }
     return type(base.__name__, (base,), members)
 
 
 def new_instance(base: type, description: str) -> nn.Module:
-    """An empty module of a class from `running`, for pickle and deepcopy to fill."""
+    """An empty module of a class from `with_forward`, for pickle and deepcopy to fill."""
     return object.__new__(_subclass(base, description))
 
 

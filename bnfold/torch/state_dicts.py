@@ -1,15 +1,19 @@
 """Keep weights from crossing silently between a folded and an unfolded model.
 
-Pickles name this file, so it must not move.
+Pickles name this file, so it must not move. For `Sequential(Conv2d(bias=False), BatchNorm2d)`:
 
-Into the unfolded class: each removed norm keeps one real buffer, under an old name and in a wrong
-shape. PyTorch refuses that even in a load that is not strict.
+    unfolded:  0.weight          1.weight  1.bias  1.running_mean  1.running_var
+    folded:    0.weight  0.bias                    1.running_mean, with the shape (1, 1)
+
+Into the unfolded class: each removed norm keeps one real buffer, its *mark*, under an old name and
+in a wrong shape. PyTorch refuses that even in a load that is not strict.
 
 Into the folded model: a hook refuses any tensor that the fold removed, and a changed tensor that
 comes without its layer's *proof*. That is the layer's new bias, or else a buffer named `folded`.
 """
 
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Container, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from bnfold.torch import former
+from bnfold.torch.model.tensors import first_float_tensor, join, paths_around, saved_tensors
 from bnfold.torch.modules import Emptied
 
 _ATTRIBUTE = "_bnfold_changes"
@@ -32,39 +37,49 @@ class Changes:
     proof: str = _PROOF
 
 
-def mark_removed(module: nn.Module, removed: Mapping[str, Tensor], spoils: bool) -> None:
-    """Leave a wrong-shaped buffer for the tensors that a module lost.
+def guard(
+    model: nn.Module,
+    unfolded: Mapping[str, Tensor],
+    rewritten: Container[str],
+    edited: Set[str],
+) -> None:
+    """Give a model that has just been folded its marks, proofs and hooks.
 
     Args:
-        module: The removed norm, or the block whose branches were merged.
-        removed: Its former tensors.
-        spoils: Also leave a negative variance. A class with a `load_state_dict` of its own may skip
-            wrong shapes, and then gives NaN instead of wrong numbers.
+        model: The folded model.
+        unfolded: The tensors that its state dict had before.
+        rewritten: The paths of the removed norms, and of the blocks whose branches were merged.
+        edited: The paths of the tensors that got new numbers.
     """
-    name = min(removed, key=lambda name: not name.endswith("running_mean"))
-    old = removed[name]
-    _add_buffer(module, name, old.new_full([1] * max(old.dim() + 1, 2), -1))
-    variance = name.replace("running_mean", "running_var")
-    if spoils and variance != name and variance in removed:
-        _add_buffer(module, variance, torch.full_like(removed[variance], -1))
-    _changes_of(module).removed.update(removed)
+    modules = dict(model.named_modules())
+    folded = saved_tensors(model)
+    like = first_float_tensor(folded)
+    removed: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for name, tensor in unfolded.items():
+        owners = [path for path in paths_around(name) if path in rewritten]
+        if name not in folded and owners:
+            removed[owners[-1]][name.removeprefix(owners[-1]).lstrip(".")] = tensor
+    # A class with a loader of its own may skip wrong shapes. A negative variance then gives NaN.
+    loaders = {type(module).load_state_dict for module in modules.values()}
+    for path, tensors in removed.items():
+        name = min(tensors, key=lambda name: not name.endswith("running_mean"))
+        shape = [1] * max(tensors[name].dim() + 1, 2)
+        _add_mark(modules[path], name, shape, like)
+        variance = name.replace("running_mean", "running_var")
+        if loaders != {nn.Module.load_state_dict} and variance != name and variance in tensors:
+            _add_mark(modules[path], variance, tensors[variance].shape, like)
+        _changes_of(modules[path]).removed.update(tensors)
 
-
-def mark_edited(module: nn.Module, edited: Collection[str], has_new_bias: bool) -> None:
-    """Give a layer whose tensors changed its proof."""
-    is_first_fold = not is_guarded(module)
-    changes = _changes_of(module)
-    changes.edited.update(edited)
-    if has_new_bias and is_first_fold:
-        changes.proof = "bias"
-    elif changes.proof == _PROOF and not hasattr(module, _PROOF):
-        like = getattr(module, min(edited))
-        module.register_buffer(_PROOF, like.new_zeros(1))
-
-
-def guard(model: nn.Module) -> None:
-    """Let the model check all its parts before it loads any, so that a refusal changes nothing."""
-    _changes_of(model)
+    for name in sorted(edited):
+        path, _, attribute = name.rpartition(".")
+        layer = modules[path]
+        bias = join(path, "bias")
+        if not is_guarded(layer) and bias in edited and bias not in unfolded:
+            _changes_of(layer).proof = "bias"
+        elif _changes_of(layer).proof == _PROOF and not hasattr(layer, _PROOF):
+            layer.register_buffer(_PROOF, getattr(layer, attribute).new_zeros(1))
+        _changes_of(layer).edited.add(attribute)
+    _changes_of(model)  # its hook checks all parts before any loads, so a refusal changes nothing
 
 
 def is_guarded(module: nn.Module) -> bool:
@@ -72,6 +87,7 @@ def is_guarded(module: nn.Module) -> bool:
 
 
 def _changes_of(module: Any) -> Changes:
+    """The first call for a module also registers its hook."""
     if not is_guarded(module):
         vars(module)[_ATTRIBUTE] = Changes()
         module.register_load_state_dict_pre_hook(refuse_unfolded)
@@ -79,18 +95,18 @@ def _changes_of(module: Any) -> Changes:
     return changes
 
 
-def _add_buffer(module: nn.Module, path: str, tensor: Tensor) -> None:
+def _add_mark(module: nn.Module, path: str, shape: Sequence[int], like: Tensor) -> None:
     *owners, name = path.split(".")
     for owner in owners:
         if not hasattr(module, owner):
             module.add_module(owner, Emptied().eval())
         module = getattr(module, owner)
-    module.register_buffer(name, tensor)
+    module.register_buffer(name, torch.full(shape, -1, dtype=like.dtype, device=like.device))
 
 
 def refuse_unfolded(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """A hook before loading. Raises `InputError`."""
-    is_from_release = former.upgrade_state(model, state, prefix)
+    lacks_proofs = former.upgrade_state(model, state, prefix)  # an earlier release wrote it
     for path, module in model.named_modules(prefix=prefix[:-1], remove_duplicate=False):
         changes = vars(module).get(_ATTRIBUTE)
         if changes is None or not (changes.removed or changes.edited):
@@ -102,7 +118,7 @@ def refuse_unfolded(model: nn.Module, state: dict[str, Any], prefix: str, *_: An
                 state.setdefault(start + name, buffers[name])
             if start + name in state and not _is_mark(state[start + name], buffers.get(name)):
                 raise former.not_folded(start + name)
-        if is_from_release and _PROOF in buffers:
+        if lacks_proofs and _PROOF in buffers:
             state.setdefault(start + _PROOF, buffers[_PROOF].clone())
         for name in sorted(changes.edited):
             if start + name in state and not _has_proof(module, name, changes.proof, state, start):

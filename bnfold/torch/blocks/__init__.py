@@ -1,1 +1,1 @@
-"""The block rule: which tensors of a module a fold may change. Start with `rule.py`."""
+"""Find where a module can be folded without changing any call that its examples did not make."""

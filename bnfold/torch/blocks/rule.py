@@ -112,7 +112,7 @@ class BlockRule:
             yield from frame.inputs
 
     def _mark_unsteady_ports(self) -> None:
-        for side, name in self.uses.unsteady:
+        for side, name in self.uses.varying:
             slot = self._trace.slots.get(name)
             if side is Side.STORED and slot is not None and not slot.is_volatile:
                 slot.is_volatile = True

@@ -1,8 +1,9 @@
 """Run a module's Python code on symbols, so that nothing real is computed, written or sent.
 
-The code is given a `View` in place of each real object: `self`, its attributes and the globals.
-Plain data such as `self.stride` reads as it is, because a model is folded as it is configured. A
-tensor reads as a symbol. A call of a view is one of three things:
+A `Symbol` stands for any value, and the `Run` writes down what is done with it (`symbols.py`). The
+code gets a `ReadOnly` in place of each real object: `self`, its attributes and the globals. Plain
+data such as `self.stride` reads as it is, because a model is folded as it is configured. A tensor
+reads as a symbol. A call of a `ReadOnly` is one of three things:
 
 - followed, for the model's own methods and helper functions: their code runs in this way too;
 - written down, for a submodule or a PyTorch operator;
@@ -15,7 +16,7 @@ import operator
 import sys
 from collections import OrderedDict, deque
 from collections.abc import Collection, Container, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property, partial
 from numbers import Number
@@ -25,17 +26,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bnfold.torch.blocks.methods import (
-    CONTAINERS,
-    mentions_tensors,
-    names_in,
-    names_in_function,
-    reachable,
-)
-from bnfold.torch.blocks.symbols import SANDBOXED, CannotFollow, Kind, Run, Symbol
+from bnfold.torch.blocks.names import CONTAINERS, names_in, names_in_function, names_parts_of
+from bnfold.torch.blocks.symbols import SANDBOXED, Kind, Run, Stop, Symbol
 from bnfold.torch.model.private import assert_in_script
 
+Attribute = tuple[int, str]
+"""An object's id, and the name of one of its attributes."""
+
 _PLAIN = (Number, str, bytes, Enum, range, slice, torch.dtype, torch.device, torch.memory_format)
+_MUTABLE = (list, set, deque, dict, OrderedDict)
 _MAX_ITEMS = 2000
 _PURE_MODULES = frozenset({"functools", "_functools", "itertools", "_operator", "collections"})
 _PURE_BUILTINS = frozenset(
@@ -43,12 +42,12 @@ _PURE_BUILTINS = frozenset(
     | {bool, getattr, hasattr, setattr, delattr, set, slice, sorted, str, sum, tuple, zip, id}
 )
 """These only work on what they are given, so they can run for real."""
-_NUMERIC_BUILTINS: frozenset[Any] = frozenset({int, float, min, max, divmod, len})
+_NUMERIC_BUILTINS: frozenset[Any] = frozenset({int, float, min, max, divmod})
 _USUAL_TYPES = (Tensor, list, tuple, dict, int, float, str, bool)
-_HARMLESS_METHODS = frozenset({"eval", "to", "cpu", "cuda", "float", "half", "requires_grad_"})
-_READING_METHODS = frozenset(
-    {"children", "named_children", "modules", "named_modules", "get_submodule", "parameters"}
-    | {"named_parameters", "buffers", "named_buffers", "items", "keys", "values", "get"}
+_CONVERTING = ("eval", "train", "to", "cpu", "cuda", "double", "float", "half", "requires_grad_")
+_LISTING_METHODS = frozenset(
+    {"children", "named_children", "modules", "named_modules", "parameters", "named_parameters"}
+    | {"buffers", "named_buffers", "items", "keys", "values"}
 )
 
 
@@ -56,26 +55,15 @@ _READING_METHODS = frozenset(
 class ModelIndex:
     """What all runs need to know about the model."""
 
-    module_paths: Mapping[int, str]
-    """By the module's id."""
-    tensor_paths: Mapping[int, str]
+    paths: Mapping[int, str]
+    """The path of each module, parameter and buffer, by its id."""
     returning_more: Container[str]
     """The modules that were seen to return something other than one tensor."""
-    changing: set[tuple[int, str]]
-    """The attributes that a call of the model sets, each with its object's id."""
+    changing: set[Attribute]
+    """The attributes that may differ from call to call. They read as symbols."""
 
 
-@dataclass
-class Effects:
-    """What a run did besides its operations. Modules are given by their paths."""
-
-    class_tests: set[str] = field(default_factory=set)
-    """The modules whose class the code depends on."""
-    assigned: set[tuple[int, str]] = field(default_factory=set)
-    """As `ModelIndex.changing`."""
-
-
-class View:
+class ReadOnly:
     """Stands for a real object, which the code can read but not change or call."""
 
     __slots__ = "_sandbox", "bnfold_real"
@@ -89,11 +77,11 @@ class View:
     def __getattr__(self, name: str) -> Any:
         return self._sandbox.attribute(self.bnfold_real, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        self._sandbox.assign(self.bnfold_real, name, value)
+    def __setattr__(self, name: str, value: Any = None) -> None:
+        self._sandbox.assigned[id(self.bnfold_real), name] = value
+        self._sandbox.run.add(Kind.OPAQUE, "setattr", value)
 
-    def __delattr__(self, name: str) -> None:
-        self._sandbox.assign(self.bnfold_real, name, None)
+    __delattr__ = __setattr__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._sandbox.call(self.bnfold_real, args, kwargs)
@@ -104,25 +92,21 @@ class View:
     def __len__(self) -> int:
         return len(self.bnfold_real)
 
-    def __contains__(self, item: Any) -> bool:
-        return any(item == member for member in self)
-
     def __iter__(self) -> Iterator[Any]:
         if not isinstance(self.bnfold_real, (Collection, *CONTAINERS)):
-            self._sandbox.run.give_up()  # it may be a data loader
-        items: list[Any] = self._sandbox.view(list(self.bnfold_real))
-        return iter(items)
+            self._sandbox.run.stop()  # it may be a data loader
+        return map(self._sandbox.wrap, list(self.bnfold_real))
 
     def __getitem__(self, index: Any) -> Any:
-        if type(index) is Symbol and isinstance(self.bnfold_real, nn.ModuleDict | nn.ParameterDict):
-            keys = list(self.bnfold_real)
-            index = keys[self._sandbox.run.number(index, "key", len(keys))]
-        if type(index) is Symbol and isinstance(self.bnfold_real, CONTAINERS):
-            index = index.__index__()
-        if not isinstance(self.bnfold_real, (Collection, *CONTAINERS)):
-            return self._sandbox.run.opaque("getitem", self, index)
-        container: Any = self.bnfold_real
-        return self._sandbox.view(container[index])
+        real = self.bnfold_real
+        run = self._sandbox.run
+        if type(index) is Symbol and isinstance(real, nn.ModuleDict | nn.ParameterDict):
+            index = list(real)[run.number(index, "key", len(real))]
+        elif type(index) is Symbol and isinstance(real, CONTAINERS):
+            index = operator.index(index)
+        elif not isinstance(real, (Collection, *CONTAINERS)):
+            return run.opaque("getitem", self, index)
+        return self._sandbox.wrap(real[index])
 
     def __enter__(self) -> Any:
         return self._sandbox.run.opaque("with", self)
@@ -134,116 +118,105 @@ class View:
         return self, other  # as in isinstance(x, list | tuple)
 
     def as_operand(self) -> Any:
-        """What to write down where this view is passed to other code."""
+        """What the run writes down where this is passed to other code."""
         return self._sandbox.as_operand(self.bnfold_real)
 
 
-class _Items(list[Any]):
-    """What `parameters()` and the like give. Unlike an iterator, it can be written down."""
-
-    def __next__(self) -> Any:
-        if not self:
-            raise StopIteration
-        return self.pop(0)
-
-
 class Sandbox:
-    """The views of one run."""
+    """Stands between the code of one run and all real objects.
+
+    Attributes:
+        assigned: The attributes that the code has set, with their new values.
+        tested_classes: The paths of the modules whose class the code has asked for.
+    """
 
     def __init__(self, index: ModelIndex, run: Run) -> None:
         self.run = run
-        self.effects = Effects()
+        self.assigned: dict[Attribute, Any] = {}
+        self.tested_classes: set[str] = set()
         self._index = index
-        self._views: dict[int, tuple[Any, Any]] = {}
-        self._assigned: dict[tuple[int, str], Any] = {}
+        self._wrapped: dict[int, tuple[Any, Any]] = {}
         self._containers: list[tuple[Any, list[Any]]] = []
         """The copies of lists, dicts and the like, each with the items that it had at first."""
-        self._container_attributes: set[tuple[int, str]] = set()
+        self._container_attributes: set[Attribute] = set()
 
-    def view(self, real: Any) -> Any:
-        """What the code gets in place of a real object. The same object gives the same view."""
+    def wrap(self, real: Any) -> Any:
+        """What the code gets in place of a real object. It gets the same each time."""
+        if id(real) not in self._wrapped:
+            self._wrapped[id(real)] = real, ReadOnly(self, real)  # for a list that holds itself
+            self._wrapped[id(real)] = real, self._stand_in_for(real)
+        return self._wrapped[id(real)][1]
+
+    def _stand_in_for(self, real: Any) -> Any:
         if real is None or real is ... or isinstance(real, _PLAIN):
             return real
-        if id(real) not in self._views:
-            self._views[id(real)] = real, View(self, real)  # for a list that holds itself
-            self._views[id(real)] = real, self._new_view(real)
-        return self._views[id(real)][1]
-
-    def _new_view(self, real: Any) -> Any:
         if isinstance(real, Tensor):
-            if id(real) in self._index.tensor_paths:
-                return self.run.add(Kind.STORED, self._index.tensor_paths[id(real)], (), True)
-            return self.run.add(Kind.METADATA, "tensor", is_tensor=True)
+            kind = Kind.STORED if id(real) in self._index.paths else Kind.METADATA
+            return self.run.add(kind, self._index.paths.get(id(real), "tensor"), is_tensor=True)
         if isinstance(real, type) and issubclass(real, BaseException):
             return real
-        if type(real) not in (tuple, torch.Size, list, set, deque, dict, OrderedDict):
-            return View(self, real)
-        if len(real) > _MAX_ITEMS and not any(isinstance(item, nn.Module) for item in real):
-            return View(self, real)
+        is_container = type(real) in (tuple, torch.Size, *_MUTABLE)
+        if not is_container or (len(real) > _MAX_ITEMS and not _holds_modules(real)):
+            return ReadOnly(self, real)
         if isinstance(real, tuple):
-            return tuple(map(self.view, real))
+            return tuple(map(self.wrap, real))
         if isinstance(real, dict):
-            copy: Any = {key: self.view(item) for key, item in real.items()}
+            copy: Any = {key: self.wrap(item) for key, item in real.items()}
         else:
-            copy = type(real)(map(self.view, real))
+            copy = type(real)(map(self.wrap, real))
         self._containers.append((copy, _items_of(copy)))
         return copy
 
     def finish(self, result: Any) -> None:
         """Write down the result, and whatever the run left in the model's lists and dicts."""
+        if isinstance(result, Iterator):
+            result = list(result)
         for container, before in self._containers:
             after = _items_of(container)
             if len(after) != len(before) or any(map(operator.is_not, after, before)):
                 self.run.add(Kind.OPAQUE, "store", after)
-                self.effects.assigned |= self._container_attributes
-        if isinstance(result, Iterator):
-            result = list(result)
+                self.assigned.update(dict.fromkeys(self._container_attributes))
         self.run.add(Kind.RETURN, "return", result)
-        self.run.check_texts()
+        # A symbol's text may go into a message. Compared or looked up, it would hide a branch.
+        passed_on = " ".join(operation.literals for operation in self.run.operations)
+        self.run.gaps += sum(text not in passed_on for text in self.run.texts)
 
     def as_operand(self, real: Any) -> Any:
-        if id(real) in self._index.module_paths:
-            return self.run.add(Kind.MODULE, self._index.module_paths[id(real)])
-        if isinstance(real, nn.Module):  # a slice of a Sequential
-            return [self.as_operand(child) for child in real.children()]
+        """Symbols for the modules that other code may call if it gets this object, or a name."""
+        if isinstance(real, nn.Module):
+            path = self._index.paths.get(id(real))
+            found = [] if path is None else [self.run.add(Kind.MODULE, path)]
+            if path is None or isinstance(real, CONTAINERS):
+                found += map(self.as_operand, real.children())
+            return found
         if isinstance(real, MethodType) and isinstance(real.__self__, nn.Module):
-            self.run.give_up()  # other code would run it, and it may call any submodule
+            self.run.add_gap()  # other code would run it, and it may call any submodule
         return getattr(real, "__name__", type(real).__name__)
 
     def attribute(self, real: Any, name: str) -> Any:
-        if (id(real), name) in self._assigned:
-            return self._assigned[id(real), name]
-        if (id(real), name) in self._index.changing:
+        key = id(real), name
+        if key in self.assigned:
+            return self.assigned[key]
+        if key in self._index.changing:
             return self.run.opaque(f".{name}")
         member = inspect.getattr_static(type(real), name, None)
         is_computed = name not in getattr(real, "__dict__", ()) and not isinstance(real, type)
         if is_computed and isinstance(member, property | cached_property):
             getter = member.fget if isinstance(member, property) else member.func
-            return self._read_property(real, getter)
+            if isinstance(real, nn.Module) and names_parts_of(real, names_in_function(getter)):
+                return self._follow(getter, (self.wrap(real),), {})
+            return self._follow_without_choices(getter, (self.wrap(real),), {}, operands=())
         value = getattr(real, name)
-        is_container = type(value) in (list, set, deque, dict, OrderedDict)
-        if is_container and not any(isinstance(item, nn.Module) for item in _items_of(value)):
-            self._container_attributes.add((id(real), name))
-        return self.view(value)
-
-    def _read_property(self, real: Any, getter: Any) -> Any:
-        names = names_in_function(getter)
-        is_module = isinstance(real, nn.Module)
-        if is_module and (mentions_tensors(names, real) or list(reachable(real, names))):
-            return self.follow(getter, (self.view(real),), {})
-        return self._follow_without_choices(getter, (self.view(real),), {}, operands=())
-
-    def assign(self, real: Any, name: str, value: Any) -> None:
-        self._assigned[id(real), name] = value
-        self.run.add(Kind.OPAQUE, "setattr", value)
-        self.effects.assigned.add((id(real), name))
+        if type(value) in _MUTABLE and not _holds_modules(value):
+            self._container_attributes.add(key)
+        return self.wrap(value)
 
     def call(self, real: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if isinstance(real, nn.Module):
             return self._call_module(real, args, kwargs)
         if isinstance(real, partial):
-            given = self.view(real.args) + args
-            return self.call(real.func, given, self.view(real.keywords) | kwargs)
+            given = self.wrap(real.args) + args
+            return self.call(real.func, given, self.wrap(real.keywords) | kwargs)
         if isinstance(real, MethodType) and isinstance(real.__self__, nn.Module):
             return self._call_method(real, args, kwargs)
         name = getattr(real, "__name__", type(real).__name__)
@@ -256,19 +229,25 @@ class Sandbox:
             return self.run.add(Kind.METADATA, "assert", str(args[1:]))
         if origin == "torch.utils.checkpoint" and name == "checkpoint":
             return args[0](*args[1:])
-        if origin.partition(".")[0] == "torch" and not isinstance(real, type):
+        package = origin.partition(".")[0]
+        if package == "torch" and not isinstance(real, type):
             is_method = isinstance(real, FunctionType) and "." in real.__qualname__
-            if is_method and args and type(args[0]) is View:  # as in nn.Conv2d.forward(self, x)
-                return self.follow(real, args, kwargs)
-            return self.run.apply(name, *args, **kwargs)
-        if isinstance(real, FunctionType):
-            return self._call_helper(real, args, kwargs)
-        return self.run.opaque(name, args, kwargs)
+            if is_method and args and type(args[0]) is ReadOnly:  # nn.Conv2d.forward(self, x)
+                return self._follow(real, args, kwargs)
+            return self.run.call_torch(name, *args, **kwargs)
+        if not isinstance(real, FunctionType):
+            return self.run.opaque(name, args, kwargs)
+        captured = [self.wrap(cell.cell_contents) for cell in _cells_of(real).values()]
+        if _reaches_model([args, kwargs, captured]):
+            return self._follow(real, args, kwargs)
+        if package in sys.stdlib_module_names and package != "typing":
+            return self.run.opaque(name, args, kwargs)
+        return self._follow_without_choices(real, args, kwargs, operands=(args, kwargs))
 
     def _call_module(self, real: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        path = self._index.module_paths.get(id(real))
+        path = self._index.paths.get(id(real))
         if path is None:  # a slice of a Sequential, or a module that the model does not hold
-            return self.follow(type(real).forward, (self.view(real), *args), kwargs)
+            return self._follow(type(real).forward, (self.wrap(real), *args), kwargs)
         if args and args[0] is None:
             raise TypeError(f"{path} needs a tensor")
         is_tensor = path not in self._index.returning_more
@@ -279,156 +258,146 @@ class Sandbox:
         name = getattr(real, "__name__", "")
         is_pytorchs = any(real.__func__ is getattr(base, name, None) for base in CONTAINERS)
         if name == "forward" or not is_pytorchs:
-            return self.follow(real.__func__, (self.view(module), *args), kwargs)
-        if name in _READING_METHODS:
-            result = real(*args, **kwargs)
-            if isinstance(result, nn.Module):
-                return self.view(result)
-            return _Items(map(self.view, result))
+            return self._follow(real.__func__, (self.wrap(module), *args), kwargs)
+        if name in _LISTING_METHODS:
+            return map(self.wrap, real(*args, **kwargs))
+        if name in ("get", "get_submodule"):
+            return self.wrap(real(*args, **kwargs))
         if name in ("__call__", "_wrapped_call_impl"):
             return self._call_module(module, args, kwargs)
         if name.startswith("register_") and name.endswith("hook"):
-            self.run.give_up()  # it would run when the module is called
-        self.run.add(Kind.OPAQUE, name, () if name in _HARMLESS_METHODS else self.view(module))
-        return self.view(module)
+            self.run.add_gap()  # it would run when the module is called
+        result = self.run.add(Kind.OPAQUE, name, () if name in _CONVERTING else self.wrap(module))
+        return self.wrap(module) if name in (*_CONVERTING, "apply") else result
 
     def _call_builtin(self, real: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_about_symbol = bool(args) and type(args[0]) is Symbol
         if real is isinstance:
             return self._is_instance(*args)
+        if real is type and is_about_symbol:
+            return self.wrap(_USUAL_TYPES[self.run.choose("type", len(_USUAL_TYPES), combined=1)])
         if real is type:
-            return self._type_of(args[0])
-        if real is getattr and type(args[0]) is View and type(args[1]) is Symbol:
-            names = [name for name, _ in args[0].named_children()]
-            return getattr(args[0], names[self.run.number(args[1], "name", len(names))])
-        if real in (str, repr) and args and type(args[0]) is Symbol:
-            return self.run.add(Kind.OPAQUE, "str", args)
-        if real is callable and type(args[0]) is View:
+            self._note_class_test(args[0])
+            return self.wrap(type(_unwrapped(args[0])))
+        if real is callable and type(args[0]) is ReadOnly:
             return callable(args[0].bnfold_real)
-        if real is hasattr and type(args[0]) is Symbol:
+        if real is hasattr and is_about_symbol:
             return self.run.truth(self.run.add(Kind.METADATA, f"hasattr {args[1]}"))
-        if real in _PURE_BUILTINS:
+        if real in (len, str) and is_about_symbol:
+            return self.run.call_torch(real.__name__, *args)
+        if real is len or real in _PURE_BUILTINS:
             return real(*args, **kwargs)
-        if real is len:
-            return self.run.apply("len", *args) if type(args[0]) is Symbol else len(args[0])
         if real in _NUMERIC_BUILTINS or real.__module__ == "math":
             args = tuple(list(item) if isinstance(item, Iterator) else item for item in args)
-            operands: list[Any] = []
-            self.run.describe(args, operands)
-            if not operands:
-                return real(*args, **kwargs)
-            return self.run.add(Kind.OPAQUE, real.__name__, args)
+            symbols: list[Any] = []
+            self.run.describe(args, symbols)
+            if symbols:
+                return self.run.add(Kind.OPAQUE, real.__name__, args)
+            return real(*args, **kwargs)
         return self.run.opaque(real.__name__, args, kwargs)
-
-    def _type_of(self, item: Any) -> Any:
-        if type(item) is View:
-            self._note_class_test(item.bnfold_real)
-            return self.view(type(item.bnfold_real))
-        if type(item) is not Symbol:
-            return self.view(type(item))
-        return self.view(_USUAL_TYPES[self.run.choose("type", len(_USUAL_TYPES), combined=1)])
 
     def _is_instance(self, item: Any, classes: Any) -> bool:
         classes = _real_classes(classes)
-        if type(item) is View:
-            is_about_modules = any(issubclass(kind, nn.Module) for kind in classes)
-            may_change = isinstance(item.bnfold_real, classes) or nn.Identity in classes
-            if is_about_modules and may_change and nn.Module not in classes:
-                self._note_class_test(item.bnfold_real)
-            return isinstance(item.bnfold_real, classes)
         if type(item) is not Symbol:
-            return isinstance(item, classes)
+            answer = isinstance(_unwrapped(item), classes)
+            # A module that a fold replaces is still a Module, and perhaps an Identity.
+            if (answer or nn.Identity in classes) and nn.Module not in classes:
+                self._note_class_test(item)
+            return answer
         if item.operation.is_tensor and item.operation.kind is not Kind.ARGUMENT:
             return issubclass(Tensor, classes)
         return self.run.truth(self.run.add(Kind.METADATA, f"isinstance {classes}"))
 
-    def _note_class_test(self, real: Any) -> None:
-        if id(real) in self._index.module_paths:
-            self.effects.class_tests.add(self._index.module_paths[id(real)])
-
-    def _call_helper(self, real: FunctionType, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Follow a function. One that can reach no part of the model is opaque if it branches."""
-        given = [*args, *kwargs.values(), *self._captured(real)]
-        if any(map(self._reaches_model, given)):
-            return self.follow(real, args, kwargs)
-        return self._follow_without_choices(real, args, kwargs, operands=(args, kwargs))
+    def _note_class_test(self, item: Any) -> None:
+        path = self._index.paths.get(id(_unwrapped(item)))
+        if path is not None:
+            self.tested_classes.add(path)
 
     def _follow_without_choices(self, real: Any, args: Any, kwargs: Any, operands: Any) -> Any:
+        """Follow code that can reach no part of the model. It is opaque if it branches or fails."""
         run = self.run
         may_choose = run.may_choose
-        failures = run.failures
+        gaps = run.gaps
         run.may_choose = False
         try:
-            result = self.follow(real, args, kwargs)
-            if run.failures == failures:
+            result = self._follow(real, args, kwargs)
+            if run.gaps == gaps:  # a bare `except` may have hidden one
                 return result
-        except (CannotFollow, Exception):
-            run.failures = failures
+        except (Stop, Exception):
+            pass
         finally:
             run.may_choose = may_choose
+        run.gaps = gaps
         return run.opaque(getattr(real, "__name__", "property"), operands)
 
-    def _captured(self, function: FunctionType) -> list[Any]:
-        cells = [cell for cell in function.__closure__ or () if cell != CellType()]
-        return [self.view(cell.cell_contents) for cell in cells]
-
-    def _reaches_model(self, item: Any) -> bool:
-        if type(item) is Symbol:
-            return item.operation.kind is Kind.STORED
-        if type(item) is View:
-            return isinstance(item.bnfold_real, nn.Module | MethodType | FunctionType)
-        if isinstance(item, dict):
-            item = list(item.values())
-        if isinstance(item, list | tuple):
-            return any(map(self._reaches_model, item))
-        return callable(item)
-
-    def follow(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Run a function's own code, with views for its globals, its closure and its defaults."""
+    def _follow(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run a copy of a function whose globals, closure and defaults are wrapped."""
         while _is_pytorchs(function) and hasattr(function, "__wrapped__"):  # as under no_grad()
             self.run.add(Kind.OPAQUE, "decorator")
             function = function.__wrapped__
         if not isinstance(function, FunctionType):
-            self.run.give_up()
+            self.run.stop()
         code = function.__code__
         namespace: dict[str, Any] = {"__builtins__": {"__import__": self._import}, SANDBOXED: True}
         for name in names_in(code):
             if name in function.__globals__:
-                namespace[name] = self.view(function.__globals__[name])
+                namespace[name] = self.wrap(function.__globals__[name])
             elif hasattr(builtins, name):
-                namespace[name] = self.view(getattr(builtins, name))
-        closure = []
-        owner = None
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            closure.append(cell if cell == CellType() else CellType(self.view(cell.cell_contents)))
-            if name == "__class__":
-                owner = closure[-1].cell_contents
-        namespace["super"] = partial(self._super, owner, args[:1])
-        defaults = self.view(function.__defaults__)
+                namespace[name] = self.wrap(getattr(builtins, name))
+        cells = _cells_of(function)
+        captured = {name: self.wrap(cell.cell_contents) for name, cell in cells.items()}
+        namespace["super"] = partial(self._super, (captured.get("__class__"), *args[:1]))
+        closure = [CellType(captured[n]) if n in cells else CellType() for n in code.co_freevars]
+        defaults = self.wrap(function.__defaults__)
         copy = FunctionType(code, namespace, function.__name__, defaults, tuple(closure))
-        copy.__kwdefaults__ = self.view(function.__kwdefaults__)
+        copy.__kwdefaults__ = self.wrap(function.__kwdefaults__)
         return copy(*args, **kwargs)
 
-    def _super(self, owner: Any, first: tuple[Any, ...], *given: Any) -> Any:
-        kind, instance = given or (owner, *first)
-        return View(self, super(kind.bnfold_real, instance.bnfold_real))
+    def _super(self, implicit: tuple[Any, ...], *given: Any) -> ReadOnly:
+        return ReadOnly(self, super(*map(_unwrapped, given or implicit)))
 
     def _import(self, name: str, _globals: Any, _locals: Any, members: Any, level: int) -> Any:
+        """Only what is loaded can be imported, since an import runs code."""
         loaded = name if members else name.partition(".")[0]
         if level == 0 and loaded in sys.modules:
-            return self.view(sys.modules[loaded])
+            return self.wrap(sys.modules[loaded])
         return self.run.add(Kind.OPAQUE, f"import {name}")
+
+
+def _unwrapped(item: Any) -> Any:
+    return item.bnfold_real if type(item) is ReadOnly else item
 
 
 def _items_of(container: Any) -> list[Any]:
     return list(container.values() if isinstance(container, dict) else container)
 
 
+def _holds_modules(container: Any) -> bool:
+    return any(isinstance(item, nn.Module) for item in _items_of(container))
+
+
+def _cells_of(function: FunctionType) -> dict[str, CellType]:
+    """The variables of its closure that have a value, by name."""
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: cell for name, cell in cells if cell != CellType()}
+
+
+def _reaches_model(item: Any) -> bool:
+    """Whether an argument is or holds a stored tensor, a module, or code that may call one."""
+    if type(item) is Symbol:
+        return item.operation.kind is Kind.STORED
+    if type(item) is ReadOnly:
+        return isinstance(item.bnfold_real, nn.Module | MethodType | FunctionType)
+    if isinstance(item, list | tuple | dict):
+        return any(map(_reaches_model, _items_of(item)))
+    return callable(item)
+
+
 def _real_classes(classes: Any) -> tuple[type, ...]:
-    if type(classes) is View:
-        return getattr(classes.bnfold_real, "__args__", None) or (classes.bnfold_real,)
+    """The classes in the second argument of `isinstance`."""
     if isinstance(classes, tuple):
         return tuple(kind for part in classes for kind in _real_classes(part))
-    return (classes,)
+    return getattr(_unwrapped(classes), "__args__", None) or (_unwrapped(classes),)
 
 
 def _is_pytorchs(function: Any) -> bool:

@@ -1,11 +1,17 @@
-"""Symbols, which stand for any value, and the record of what one run of a method did with them.
+"""Symbols, which stand for any value, and the record of one run of a method on them.
 
-As with the proxies of `torch.fx`, an operation on a `Symbol` computes nothing. It is written down,
-and gives a new symbol. Where Python needs a real answer, as in `if x.shape[0] > 1`, the run makes a
-choice. `explore.py` repeats the run with the other answers.
+A fold must also hold for calls that no example made. To see those, the model's methods are run on
+symbols. As with the proxies of `torch.fx`, an operation on a `Symbol` computes nothing. It is
+written down in the `Run`, and gives a new symbol:
+
+    y = self.conv(x)        CALL "conv" of the ARGUMENT "x"
+    if y.shape[0] > 1:      METADATA, and then a choice between True and False
+        y = y.relu()        OPERATOR "relu"
+
+Where Python needs a real answer, the run makes a *choice*. Its caller then repeats the run with
+the other answers. Where a choice cannot cover what might happen, the run has a *gap*.
 """
 
-import inspect
 import sys
 import traceback
 from collections import Counter
@@ -24,6 +30,7 @@ from bnfold.torch.model.private import signature_of
 SANDBOXED = "__bnfold_sandbox__"
 """A key in the globals of the code that runs on symbols."""
 _MAX_CHOICES = 500
+_MAX_GAPS = 20
 _METADATA = frozenset(
     {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "stride", "len"}
     | {"dtype", "device", "is_cuda", "is_floating_point", "is_contiguous", "requires_grad"}
@@ -35,24 +42,18 @@ _TENSOR_ALIASES = frozenset({"T", "data", "float", "double", "half", "bfloat16",
 """These give a tensor, but no aten operator has their name."""
 
 
-class CannotFollow(BaseException):
-    """The code needs a symbol's real value. This is no `Exception`, which that code might catch."""
+class Stop(BaseException):
+    """Ends a run early. It is no `Exception`, which the model's code might catch."""
 
 
 class Kind(Enum):
     ARGUMENT = auto()
-    STORED = auto()
-    """A parameter or buffer. The name is its path."""
-    MODULE = auto()
-    """A submodule that is passed to other code. The name is its path."""
-    CALL = auto()
-    """A call of a submodule. The name is its path."""
-    OPERATOR = auto()
-    """A PyTorch operator or an arithmetic one, with a tensor for its result."""
-    METADATA = auto()
-    """A size, a dtype or the like, or a number that is computed without any tensor's values."""
-    OPAQUE = auto()
-    """Code that is not followed. It may do anything with its operands."""
+    STORED = auto()  # a parameter or buffer, named by its path
+    MODULE = auto()  # a submodule that is passed to other code, named by its path
+    CALL = auto()  # a call of a submodule, named by its path
+    OPERATOR = auto()  # a PyTorch operator or an arithmetic one, with a tensor for its result
+    METADATA = auto()  # a size, a dtype, or whatever else depends on no tensor's values
+    OPAQUE = auto()  # code that is not followed, and may do anything with its operands
     RETURN = auto()
 
 
@@ -60,10 +61,17 @@ class Kind(Enum):
 class Operation:
     kind: Kind
     name: str
-    operands: list["Operation"] = field(default_factory=list)
-    literals: str = ""
+    operands: list["Operation"]
+    literals: str
     """The text of all arguments, with `_` in place of each operand."""
-    is_tensor: bool = False
+    is_tensor: bool
+    origins: set[Kind]
+    """The kinds of this operation and of all that it is computed from."""
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether it is a stored tensor, or is computed from those and from sizes alone."""
+        return self.origins - {Kind.OPERATOR, Kind.METADATA} == {Kind.STORED}
 
 
 class Choice(NamedTuple):
@@ -77,75 +85,74 @@ class Choice(NamedTuple):
 
 @dataclass(eq=False)
 class Run:
-    """One path through a method."""
+    """One path through a method of the module at `path`."""
 
+    path: str
+    method: str
     given_answers: Sequence[int]
-    """For the first choices. Later ones get their `usual_answers`, or else the first."""
+    """For the first choices. Later ones get their `usual_answers`, or else the answer 0."""
     usual_answers: Mapping[Hashable, int]
     longest: int
     """The largest length or index to try."""
     max_operations: int
     operations: list[Operation] = field(default_factory=list)
     choices: list[Choice] = field(default_factory=list)
+    called: list[str] = field(default_factory=list)
+    """The paths of the submodules that it has called."""
     may_choose: bool = True
-    failures: int = 0
-    """How often it could not be followed. A bare `except` may hide that."""
-    _texts: list[str] = field(default_factory=list)
+    gaps: int = 0
+    texts: list[str] = field(default_factory=list)
+    """The strings that were made of symbols."""
     _truths: dict[Operation, bool] = field(default_factory=dict)
     _asked: Counter[Hashable] = field(default_factory=Counter)
-    _last_call: str = ""
 
     def add(self, kind: Kind, name: str, arguments: Any = (), is_tensor: bool = False) -> "Symbol":
         """Write down an operation. `arguments` may hold symbols at any depth."""
         if len(self.operations) > self.max_operations:
-            self.give_up()
+            self.stop()
         operands: list[Operation] = []
         literals = self.describe(arguments, operands)
+        origins = {kind}.union(*(operand.origins for operand in operands))
+        self.operations.append(Operation(kind, name, operands, literals, is_tensor, origins))
         if kind is Kind.CALL:
-            self._last_call = name
-        self.operations.append(Operation(kind, name, operands, literals, is_tensor))
+            self.called.append(name)
         return Symbol(self, self.operations[-1])
 
     def describe(self, item: Any, operands: list[Operation]) -> str:
         """The text of an argument. Its symbols are left out, and appended to `operands`."""
-        kind = type(item)
-        if kind is Symbol:
+        if type(item) is Symbol:
             operands.append(item.operation)
             return "_"
-        if hasattr(kind, "as_operand"):
+        if hasattr(type(item), "as_operand"):  # the sandbox's stand-in for a real object
             return self.describe(item.as_operand(), operands)
-        if kind is slice:
+        if type(item) is slice:
             return "slice" + self.describe((item.start, item.stop, item.step), operands)
         if isinstance(item, dict):
             return "dict" + self.describe(list(item.items()), operands)
-        if isinstance(item, tuple | list | set):
+        if isinstance(item, tuple | list | set | map):  # `parameters()` gives a map here
             return f"({', '.join(self.describe(part, operands) for part in item)})"
         if callable(item) or isinstance(item, Iterator):
-            self.give_up()  # other code would run it, and it may call any submodule
+            self.add_gap()  # other code would run it, and it may call any submodule
         return repr(item)
 
-    def give_up(self) -> NoReturn:
-        self.failures += 1
-        if self.failures > _MAX_CHOICES:
+    def add_gap(self) -> None:
+        """Note a gap. The run goes on if it may, to show which submodules it calls later."""
+        if not self.may_choose or self.gaps > _MAX_GAPS:
+            self.stop()
+        self.gaps += 1
+
+    def stop(self) -> NoReturn:
+        """End the run with a gap."""
+        self.gaps += 1
+        if self.gaps > _MAX_CHOICES:
             _break_out_of_loop()
-        raise CannotFollow
-
-    def text(self) -> str:
-        """What a symbol gives in a string. Each is different, so that it can be found again."""
-        self._texts.append(f"<Symbol {len(self._texts)}>")
-        return self._texts[-1]
-
-    def check_texts(self) -> None:
-        """Such a string may go into a message. Compared or looked up, it would hide a branch."""
-        passed_on = " ".join(operation.literals for operation in self.operations)
-        if not all(text in passed_on for text in self._texts):
-            self.give_up()
+        raise Stop
 
     def choose(self, about: Hashable, answers: int, combined: int | None = None) -> int:
-        """Pick one of `range(answers)`."""
+        """Pick one of `range(answers)`. `Choice` explains `combined`."""
         if not self.may_choose or len(self.choices) > _MAX_CHOICES:
-            self.give_up()
-        place = about, self._last_call
+            self.stop()
+        place = about, *self.called[-1:]
         self._asked[place] += 1
         question = place, min(self._asked[place], 3)  # or a while loop would ask new ones forever
         if len(self.choices) < len(self.given_answers):
@@ -155,6 +162,19 @@ class Run:
         self.choices.append(Choice(question, answer, answers, combined or answers))
         return answer
 
+    def number(self, symbol: "Symbol", purpose: str, answers: int) -> int:
+        """Choose a value for a symbol. If that is a tensor, Python has read its values."""
+        asked = symbol.operation
+        if asked.is_tensor:
+            self.add(Kind.OPAQUE, purpose, symbol)
+        return self.choose((purpose, asked.name, asked.literals), answers)
+
+    def truth(self, symbol: "Symbol") -> bool:
+        """Choose whether a symbol is true. The same symbol gets the same answer again."""
+        if symbol.operation not in self._truths:
+            self._truths[symbol.operation] = bool(self.number(symbol, "bool", 2))
+        return self._truths[symbol.operation]
+
     def opaque(self, name: str, *arguments: Any) -> "Symbol | None":
         """The result of code that is not followed. It may be None, which `is None` would hide."""
         result = self.add(Kind.OPAQUE, name, arguments)
@@ -162,7 +182,7 @@ class Run:
             return None
         return result
 
-    def apply(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    def call_torch(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a PyTorch function or a tensor's method."""
         if args and args[0] is None:
             raise TypeError(f"{name} needs a tensor")
@@ -189,19 +209,6 @@ class Run:
         is_number = all(symbol.operation.kind is Kind.METADATA for symbol in symbols)
         return self.add(Kind.METADATA if is_number else Kind.OPAQUE, name, operands)
 
-    def truth(self, symbol: "Symbol") -> bool:
-        asked = symbol.operation
-        if asked not in self._truths:
-            self._truths[asked] = bool(self.number(symbol, "bool", 2))
-        return self._truths[asked]
-
-    def number(self, symbol: "Symbol", purpose: str, answers: int) -> int:
-        """Choose a value for a symbol."""
-        asked = symbol.operation
-        if asked.is_tensor:
-            self.add(Kind.OPAQUE, purpose, symbol)
-        return self.choose((purpose, asked.name, asked.literals), answers)
-
 
 class Symbol:
     """Any value: a tensor, a size, or whatever else an argument may be."""
@@ -220,8 +227,8 @@ class Symbol:
         if not self.operation.is_tensor or not hasattr(Tensor, name):
             return self.run.opaque(f".{name}", self)
         if callable(getattr(Tensor, name)):
-            return partial(self.run.apply, name, self)
-        return self.run.apply(name, self)
+            return partial(self.run.call_torch, name, self)
+        return self.run.call_torch(name, self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.__slots__:
@@ -262,16 +269,21 @@ class Symbol:
     def __exit__(self, *_: object) -> None:
         return None
 
-    def __repr__(self) -> str:
-        return self.run.text()
+    def __format__(self, _specification: str = "") -> str:
+        """Each text is different, so that the sandbox can check where it went."""
+        self.run.texts.append(f"<Symbol {len(self.run.texts)}>")
+        return self.run.texts[-1]
 
-    def __format__(self, _specification: str) -> str:
-        return self.run.text()
+    __repr__ = __format__
 
-    def _cannot_follow(self) -> Any:
-        self.run.give_up()
+    def __hash__(self) -> int:
+        self.run.add_gap()  # a set or dict would answer without a choice
+        return id(self)
 
-    __hash__ = __int__ = __float__ = _cannot_follow
+    def __int__(self) -> NoReturn:
+        self.run.stop()
+
+    __float__ = __int__
 
 
 def _operator(name: str, is_reflected: bool = False) -> Callable[..., Symbol]:
@@ -302,14 +314,14 @@ def _gives_tensor(name: str) -> bool:
 
 
 def _break_out_of_loop() -> None:
-    """End a loop that catches everything, by raising at the next line of its `except` clause."""
+    """End a loop that catches even `Stop`, by raising at the next line of its `except` clause."""
 
     def stop(_frame: FrameType, event: str, _argument: Any) -> Any:
         if event == "line":
-            raise CannotFollow
+            raise Stop
         return stop
 
     sys.settrace(lambda *_: None)
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+    for frame, _ in traceback.walk_stack(None):
         if SANDBOXED in frame.f_globals:
             frame.f_trace = stop

@@ -1,275 +1,246 @@
-"""Follow the methods of a model, and collect the ports that are not steady (see `ports.py`)."""
+"""Follow the methods of a model, and collect what a fold must leave as it is.
+
+The examples show one path through each `forward`. This file has the other paths explored, and
+those of the other methods, by running them on symbols (`paths.py`). It answers two questions:
+
+- Which *ports* vary from path to path? A port is a module's input or output, or a stored tensor
+  (`ports.py`). A method that cannot be followed makes all that it names vary (`names.py`).
+- May a module be replaced with one that repeats its recorded operators?
+
+Modules are given by their paths, and a `Frame` is one recorded call of a module.
+"""
 
 import inspect
-from collections import defaultdict
-from collections.abc import Container, Hashable, Iterable
-from itertools import chain
+from collections.abc import Collection, Iterable
 
 from torch import nn
 
-from bnfold.torch.blocks import methods, ports
-from bnfold.torch.blocks.explore import Paths, explore
+from bnfold.torch.blocks import ports
+from bnfold.torch.blocks.names import (
+    LISTING_ALL,
+    LISTING_CHILDREN,
+    entry_methods,
+    may_configure,
+    names_from,
+    names_parts_of,
+    reachable,
+    saves_or_loads,
+)
+from bnfold.torch.blocks.paths import Paths, explore
 from bnfold.torch.blocks.ports import Port, Side
-from bnfold.torch.blocks.sandbox import ModelIndex
-from bnfold.torch.blocks.symbols import Kind, Operation
+from bnfold.torch.blocks.sandbox import Attribute, ModelIndex
+from bnfold.torch.blocks.symbols import Run
 from bnfold.torch.model.private import children_of
-from bnfold.torch.model.tensors import join, own_tensors
+from bnfold.torch.model.tensors import join, own_tensors, stored_tensors
 from bnfold.torch.trace.calls import Frame
 from bnfold.torch.trace.record import Recording
 
 _RUNS_FOR_A_FOLD = 256
 """A forward in which a fold stands must have no more paths than this."""
 _RUNS_OTHERWISE = 16
-_LISTS_ALL_MODULES = frozenset({"modules", "named_modules", "get_submodule"})
 
 
 class Uses:
-    """What the code of a model allows. Modules are given by their paths.
+    """What the code of a model allows.
 
     Attributes:
-        unsteady: The ports whose tensors no fold may change.
-        not_followed: The modules whose forward gets at nothing that can fold.
+        varying: The ports whose tensors no fold may change.
+        not_followed: The modules whose forward was not explored. Nothing may change in their code.
     """
 
-    def __init__(
-        self, recording: Recording, foldable: Container[str | None], blocks: set[str]
-    ) -> None:
-        """`foldable` holds the modules in whose code, or around whose tensors, a fold can be."""
-        self.unsteady: set[Port] = set()
+    def __init__(self, recording: Recording, foldable: set[str], blocks: set[str]) -> None:
+        """`foldable` are the modules in whose code a fold can be. `blocks` hold several layers."""
+        self.varying: set[Port] = set()
         self._foldable = foldable
         self._blocks = blocks
-        self.not_followed: set[str] = set()
         self._recording = recording
         self._modules = recording.modules
-        self._frames = frames = recording.trace.frames
-        self._index = ModelIndex(
-            {id(module): path for path, module in recording.all_modules.items()},
-            {id(slot.tensor): name for name, slot in recording.trace.slots.items()},
-            {path for path in frames if not all(frame.returns_tensor for frame in frames[path])},
-            {(id(self._modules[path]), name) for path, name in recording.changing_attributes},
-        )
-        for module in self._modules.values():
-            if module.training:  # a later eval() must not lead to a path that was never followed
-                self._index.changing.add((id(module), "training"))
+        self._frames = recording.trace.frames
+        self._index = _index_of(recording)
         self._explored: dict[tuple[str, str], Paths] = {}
         self._tested_classes: set[str] = set()
-        self._runs: list[tuple[str, str, list[Operation]]] = []
-        """Each path that computes something, with its module and its method."""
-
-        self._targets = {
-            module
-            for path, module in self._modules.items()
-            if path in foldable
-            and path not in blocks
-            and next(chain(module.parameters(), module.buffers()), None) is not None
-        }
-        """The layers and norms that a fold can change, and the wrappers around them."""
         self._class_names = {type(module).__name__ for module in self._modules.values()}
-        for path, module in self._modules.items():
-            if not _is_stock(module):
-                self._follow_module(path)
-        self._compare_fingerprints()
 
-    def _follow_module(self, path: str) -> None:
-        # Other methods come first, since they may set what forward reads.
-        holds_fold = path in self._foldable
-        for method in self._other_methods(path):
-            names = methods.names_from(self._modules[path], method)
-            may_run_block = holds_fold and not _saves_or_loads(method, names)
-            if may_run_block or self._may_reach_a_fold(path, method):
-                self._follow_method(path, method)
-        if holds_fold:
-            self._open_settings_of_idle_layers(path)
-            self._follow_forward(path)
-        elif self._may_reach_a_fold(path, "forward"):
-            self._follow_forward(path)
-        else:
-            self.not_followed.add(path)
+        custom = [path for path, module in self._modules.items() if not _is_stock(module)]
+        methods = [(path, name) for path in custom for name in self._methods(path)]
+        methods = [method for method in methods if self._may_reach_a_fold(*method)]
+        self.not_followed = set(custom) - {path for path, name in methods if name == "forward"}
 
-    def _open_settings_of_idle_layers(self, path: str) -> None:
-        """A layer that no path calls, such as a second adapter, may be one setting away."""
-        module = self._modules[path]
-        names = methods.names_from(module, "forward")
-        runs = self._explore(path, "forward").returning
-        called = self._recorded_children(path).union(*map(ports.called_modules, runs))
-        running = {self._recording.all_modules[other] for other in called}
-        in_use = {part for child in running for part in child.modules()}
-        parts = methods.reachable(module, names, called_whole=running)
-        if any(part not in in_use and own_tensors(part) for part in parts):
-            attributes = vars(module)
-            settings = names.intersection(attributes) - vars(nn.Module()).keys()
-            plain = [name for name in settings if not callable(attributes[name])]
-            self._add_changing({(id(module), name) for name in plain})
+        # An attribute that one call sets can send the next one along another path.
+        while True:
+            found = set().union(*(self._open_attributes(*method) for method in methods))
+            if found <= self._index.changing:
+                break
+            self._index.changing |= found
+            self._explored.clear()
 
-    def _add_changing(self, attributes: set[tuple[int, str]]) -> bool:
-        """Read these attributes as symbols from now on. Returns whether any is new."""
-        new = attributes - self._index.changing
-        self._index.changing |= new
-        for owner, _ in new:
-            self._explored.pop((self._index.module_paths.get(owner, ""), "forward"), None)
-        return bool(new)
+        runs = [run for method in methods for run in self._follow(*method)]
+        called = {path for path, frames in self._frames.items() if frames}
+        called.update(*(run.called for run in runs))
+        # A wrapper that nothing calls only holds its layer, as a Sequential that serves as a list.
+        in_use = called | blocks
+        runs = [run for run in runs if run.path in in_use or run.method != "forward"]
+        self.varying = ports.varying_ports(runs, self.varying, called)
 
-    def is_straight(self, path: str) -> bool:
+    def has_one_path(self, path: str) -> bool:
         """Whether a forward runs the same operators on any input, and does nothing else."""
         if _is_stock(self._modules[path]):
             return True
-        self._open_settings_of_idle_layers(path)
+        if not self._open_attributes(path, "forward") <= self._index.changing:
+            return False
         paths = self._explore(path, "forward")
-        is_whole = paths.has_every_combination and self._is_complete(path, paths)
-        return is_whole and ports.is_straight(paths.returning)
+        is_whole = paths.has_every_combination and self._is_complete(path, "forward")
+        return is_whole and ports.run_same_operators(paths.returning)
 
     def needs_class(self, path: str) -> bool:
         """Whether code tests a module's class, or it has other methods that run its parts."""
         module = self._modules[path]
-        for method in self._other_methods(path):
-            names = methods.names_from(module, method)
-            if list(methods.reachable(module, names)) or methods.mentions_tensors(names, module):
-                paths = self._explore(path, method)
-                if self._computing_runs(path, method) or self._may_compute(path, method, paths):
-                    return True
+        for method in self._methods(path)[1:]:
+            if not names_parts_of(module, names_from(module, method)):
+                continue
+            if self._runs_of(path, method) or not self._is_complete(path, method):
+                return True
         return path in self._tested_classes
 
-    def _other_methods(self, path: str) -> list[str]:
-        called = self._recording.methods_called[path] - {"forward"}
-        return sorted(called.union(methods.entry_methods(self._modules[path])))
+    def _methods(self, path: str) -> list[str]:
+        """A module's forward, and then the other methods that users may call."""
+        kind: type = type(self._modules[path])
+        others = {*self._recording.methods_called[path], *entry_methods(kind)} - {"forward"}
+        return ["forward", *sorted(others)]
 
     def _may_reach_a_fold(self, path: str, method: str) -> bool:
+        """Whether a method can do more with a block that holds a norm than call it whole."""
         module = self._modules[path]
-        names = methods.names_from(module, method)
+        names = names_from(module, method)
+        if path in self._foldable or names & LISTING_ALL:
+            return True
         if method == "forward" and "isinstance" in names and names & self._class_names:
             return True  # a merge may replace a module of that class
-        if _saves_or_loads(method, names):  # it lists modules only for their weights
-            names -= methods.LISTS_CHILDREN | _LISTS_ALL_MODULES
-        if not names.isdisjoint(_LISTS_ALL_MODULES):
-            return True
-        lists_children = not names.isdisjoint(methods.LISTS_CHILDREN)
-        reached = list(methods.reachable(module, names, lists_children))
-        if method == "forward":
-            reached += [self._recording.all_modules[each] for each in self._recorded_children(path)]
-        inner = (part for part in reached if self._path_of(part) in self._foldable)
-        if any(methods.may_configure(names, part) for part in inner):
-            return True
-        return not self._targets.isdisjoint(reached)
-
-    def _path_of(self, module: nn.Module) -> str | None:
-        return self._index.module_paths.get(id(module))
+        for part in reachable(module, names, not names.isdisjoint(LISTING_CHILDREN)):
+            other = self._index.paths.get(id(part))
+            is_layer = other not in self._blocks and bool(stored_tensors(part))
+            if other in self._foldable and (is_layer or may_configure(names, part)):
+                return True
+        return False
 
     def _explore(self, path: str, method: str) -> Paths:
         if (path, method) not in self._explored:
-            module = self._modules[path]
             is_forward = method == "forward"
-            frames = self._frames.get(path, []) if is_forward else []
+            seen = [frame.arguments for frame in self._frames.get(path, ()) if is_forward]
             budget = _RUNS_FOR_A_FOLD if is_forward and path in self._foldable else _RUNS_OTHERWISE
-            paths = explore(self._index, module, method, frames, budget)
-            if is_forward or any(map(ports.computes, paths.returning)):
-                if self._add_changing(paths.effects.assigned):  # the next call may read these
-                    paths = explore(self._index, module, method, frames, budget)
-                self._tested_classes |= paths.effects.class_tests
-            self._explored[path, method] = paths
+            module = self._modules[path]
+            self._explored[path, method] = explore(self._index, module, method, seen, budget)
         return self._explored[path, method]
 
-    def _follow_forward(self, path: str) -> None:
+    def _open_attributes(self, path: str, method: str) -> set[Attribute]:
+        """The attributes that, going by this method, may be different on a later call."""
+        paths = self._explore(path, method)
+        if method != "forward":  # a setter does not count: the model is taken as it is configured
+            return paths.assigned if any(map(ports.runs_a_layer, paths.returning)) else set()
+
+        # A layer that no path calls, such as a second adapter, may be one setting away.
         module = self._modules[path]
-        paths = self._explore(path, "forward")
-        self._runs += [(path, "forward", run) for run in paths.returning]
-        if "running_var" in methods.names_from(module, "forward"):
-            # TorchScript also compiles branches that never run, and needs the tensors they name.
-            self._tested_classes.update(join(path, name) for name in children_of(module))
-        is_complete = self._is_complete(path, paths)
-        if not is_complete:
-            self._protect_all_named(path, "forward")
-        if not is_complete or not paths.has_every_combination:
-            called = self._recorded_children(path).union(
-                *map(ports.called_modules, paths.returning)
-            )
-            self._add_ports([path, *called])
-            self._add_tensors(path, own_tensors(module))
+        names = names_from(module, method)
+        called = self._called_by(path, method)
+        in_use = {part for child in called for part in child.modules()}
+        parts = reachable(module, names, called_whole=called)
+        if not any(part not in in_use and own_tensors(part) for part in parts):
+            return paths.assigned
+        attributes = vars(module)
+        settings = names.intersection(attributes) - vars(nn.Module()).keys()
+        plain = [name for name in settings if not callable(attributes[name])]
+        return paths.assigned | {(id(module), name) for name in plain}
 
-    def _is_complete(self, path: str, paths: Paths) -> bool:
-        """Whether all paths ended, and the recorded ones are among them."""
-        possible = [ports.called_modules(run) for run in paths.returning]
-        if paths.unfinished:
-            return False
-        if paths.has_every_combination:
-            return all(_called_in(frame) in possible for frame in self._frames.get(path, []))
-        return self._recorded_children(path) <= set().union(*possible)
+    def _called_by(self, path: str, method: str) -> set[nn.Module]:
+        """The modules that a method calls on any path, recorded or explored."""
+        paths = self._explore(path, method)
+        called = {child for run in paths.returning + paths.unfinished for child in run.called}
+        if method == "forward":
+            called.update(*map(_called_in, self._frames.get(path, ())))
+        return {self._recording.all_modules[child] for child in called}
 
-    def _recorded_children(self, path: str) -> set[str]:
-        return set().union(*map(_called_in, self._frames.get(path, [])))
-
-    def _follow_method(self, path: str, method: str) -> None:
-        self._runs += [(path, method, run) for run in self._computing_runs(path, method)]
-        if self._may_compute(path, method, self._explore(path, method)):
-            self._protect_all_named(path, method)
-
-    def _computing_runs(self, path: str, method: str) -> list[list[Operation]]:
-        runs = list(filter(ports.computes, self._explore(path, method).returning))
-        is_named_so = "fuse" in method and "forward" in method
-        if is_named_so and ports.is_part_of(runs, self._explore(path, "forward").returning):
-            return []  # as ultralytics' forward_fuse, which is meant to leave the norm out
+    def _runs_of(self, path: str, method: str) -> list[Run]:
+        """The paths through a method that a fold must keep right."""
+        runs = self._explore(path, method).returning
+        if method != "forward":
+            runs = list(filter(ports.runs_a_layer, runs))
+        if "fuse" in method and "forward" in method:  # ultralytics' forward_fuse leaves norms out
+            wholes = [set(run.called) for run in self._explore(path, "forward").returning]
+            if all(any(set(run.called) < whole for whole in wholes) for run in runs):
+                return []
         return runs
 
-    def _may_compute(self, path: str, method: str, paths: Paths) -> bool:
-        """Whether a method could not be followed, and may be one that takes data or runs layers."""
-        if not paths.unfinished:
+    def _is_complete(self, path: str, method: str) -> bool:
+        """Whether the explored paths show all that a method does with layers."""
+        paths = self._explore(path, method)
+        if method != "forward":
+            return not paths.unfinished or not self._may_run_layers(path, method)
+        if paths.unfinished:
             return False
-        if any(map(ports.computes, paths.returning + paths.unfinished)):
+        possible = [set(run.called) for run in paths.returning]
+        recorded = [_called_in(frame) for frame in self._frames.get(path, ())]
+        if paths.has_every_combination:
+            return all(called in possible for called in recorded)
+        return set().union(*recorded) <= set().union(*possible)
+
+    def _may_run_layers(self, path: str, method: str) -> bool:
+        """Whether it is seen to do so, or has arguments that are not for saving or loading."""
+        paths = self._explore(path, method)
+        if any(map(ports.runs_a_layer, paths.returning + paths.unfinished)):
             return True
         module = self._modules[path]
-        if _saves_or_loads(method, methods.names_from(module, method)):
-            return False
-        return bool(inspect.signature(getattr(module, method)).parameters)
+        has_arguments = bool(inspect.signature(getattr(module, method)).parameters)
+        return has_arguments and not saves_or_loads(module, method)
 
-    def _protect_all_named(self, path: str, method: str) -> None:
-        """A method that cannot be followed may do anything with what it names."""
+    def _follow(self, path: str, method: str) -> list[Run]:
+        """A method's runs. What they may not show is added to the varying ports."""
         module = self._modules[path]
-        names = methods.names_from(module, method)
+        names = names_from(module, method)
         paths = self._explore(path, method)
-        called = set().union(*map(ports.called_modules, paths.returning + paths.unfinished))
-        if method == "forward":
-            called |= self._recorded_children(path)
-        whole = {self._recording.all_modules[other] for other in called}
-        runs_layers = method == "forward" or bool(called)
-        lists_children = runs_layers and not names.isdisjoint({*methods.LISTS_CHILDREN, "getattr"})
-        self._add_tensors(path, names.intersection(own_tensors(module)))
-        for part in methods.reachable(module, names, lists_children, whole):
-            other = self._path_of(part)
-            if other is not None:
-                self._add_ports([other])
-                self._add_tensors(other, names.intersection(own_tensors(part)))
+        runs = self._runs_of(path, method)
+        is_forward = method == "forward"
+        if is_forward or runs:
+            self._tested_classes |= paths.tested_classes
+        if is_forward and "running_var" in names:
+            # TorchScript also compiles branches that never run, and needs the tensors they name.
+            self._tested_classes.update(join(path, name) for name in children_of(module))
 
-    def _add_ports(self, paths: Iterable[str]) -> None:
-        for path in paths:
-            self.unsteady |= {(Side.INPUT, path), (Side.OUTPUT, path)}
+        is_complete = self._is_complete(path, method)
+        if is_complete and (paths.has_every_combination or not is_forward):
+            return runs
+        called = self._called_by(path, method)
+        self._protect(called)
+        if is_forward:
+            self._protect([module], own_tensors(module))
+        if not is_complete:
+            lists_children = bool(called) and not names.isdisjoint({*LISTING_CHILDREN, "getattr"})
+            self._protect(reachable(module, names, lists_children, called), names)
+            if called and not names.isdisjoint({"modules", "named_modules"}):
+                self._protect(module.modules(), names)
+            own = names.intersection(own_tensors(module))
+            self.varying |= {(Side.STORED, join(path, name)) for name in own}
+        return runs
 
-    def _add_tensors(self, path: str, names: Iterable[str]) -> None:
-        self.unsteady |= {(Side.STORED, join(path, name)) for name in names}
+    def _protect(self, modules: Iterable[nn.Module], tensors: Collection[str] = ()) -> None:
+        """Let no fold change what these modules take and return, or these tensors of theirs."""
+        for module in modules:
+            path = self._index.paths.get(id(module))
+            if path is not None:
+                self.varying |= {(Side.INPUT, path), (Side.OUTPUT, path)}
+                names = [name for name in own_tensors(module) if name in tensors]
+                self.varying |= {(Side.STORED, join(path, name)) for name in names}
 
-    def _compare_fingerprints(self) -> None:
-        called = {path for path, frames in self._frames.items() if frames}
-        called.update(*(ports.called_modules(run) for _, _, run in self._runs))
-        # A wrapper that nothing calls only holds its layer, as a Sequential that serves as a list.
-        in_use = called | self._blocks
-        runs = [each for each in self._runs if each[0] in in_use or each[1] != "forward"]
-        for path, method, run in runs:
-            self.unsteady.update(ports.exposed_ports(path, method, run))
-            for operand in (operand for operation in run for operand in operation.operands):
-                owner = operand.name.rpartition(".")[0]
-                if operand.kind is Kind.MODULE:  # other code may call it, or go through its items
-                    self._add_ports([operand.name, *self._items_of(operand.name)])
-                elif operand.kind is Kind.STORED and owner != path and owner in called:
-                    self.unsteady.add((Side.STORED, operand.name))
 
-        found: dict[tuple[Port, bool], set[Hashable]] = defaultdict(set)
-        for path, method, run in runs:
-            for place, fingerprint in ports.fingerprints(path, method, run, self.unsteady).items():
-                found[place].add(frozenset(fingerprint))
-        self.unsteady.update(port for (port, _), prints in found.items() if len(prints) > 1)
-
-    def _items_of(self, path: str) -> list[str]:
-        module = self._recording.all_modules[path]
-        names = children_of(module) if isinstance(module, methods.CONTAINERS) else ()
-        return [join(path, name) for name in names]
+def _index_of(recording: Recording) -> ModelIndex:
+    modules = recording.modules
+    paths = {id(module): path for path, module in recording.all_modules.items()}
+    paths |= {id(slot.tensor): name for name, slot in recording.trace.slots.items()}
+    frames = recording.trace.frames
+    returning_more = {path for path in frames if not all(f.returns_tensor for f in frames[path])}
+    changing = {(id(modules[path]), name) for path, name in recording.changing_attributes}
+    # A later eval() must not lead to a path that was never followed.
+    changing |= {(id(module), "training") for module in modules.values() if module.training}
+    return ModelIndex(paths, returning_more, changing)
 
 
 def _is_stock(module: nn.Module) -> bool:
@@ -277,11 +248,6 @@ def _is_stock(module: nn.Module) -> bool:
     origin = type(module).__module__
     is_pytorchs = origin.startswith("torch.nn.") or origin == "bnfold.torch.modules"
     return is_pytorchs and not children_of(module) and "forward" not in vars(module)
-
-
-def _saves_or_loads(method: str, names: frozenset[str]) -> bool:
-    """Whether a method with these names in its code handles weights, as `save_pretrained` does."""
-    return method != "forward" and not names.isdisjoint({"state_dict", "load_state_dict"})
 
 
 def _called_in(frame: Frame) -> set[str]:

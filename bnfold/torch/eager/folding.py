@@ -113,7 +113,7 @@ def _regions(planned: Planned, rewrite: ModuleRewrite) -> dict[str, Region]:
             names[node.source[0].frame.path] = fold.calls[0].name
     edited = (node.source[0].frame.path for node in plan.edited)
     regions = {}
-    for path in (*rewrite.recipe.programs, *edited):
+    for path in (*rewrite.recipe.forwards, *edited):
         if path is None or not rewrite.is_still_called(path):
             continue
         outputs = [value for frame in trace.frames[path] for value in frame.outputs]

@@ -6,7 +6,7 @@ from torch import nn
 
 from bnfold.errors import InputError, TrainingModeError
 from bnfold.report.types import Finding
-from bnfold.torch.blocks.methods import names_from
+from bnfold.torch.blocks.names import names_from
 from bnfold.torch.model.copies import copy_model
 from bnfold.torch.model.private import BatchNorm, NormBase
 from bnfold.torch.model.training import (

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from bnfold.core.graph import Value
 from bnfold.torch.blocks.uses import Uses
-from bnfold.torch.forwards import FORMATS, OPERATORS, Program
+from bnfold.torch.forwards import FORMATS, OPERATORS, ForwardSpec
 from bnfold.torch.lift import layers
 from bnfold.torch.model.private import OpOverload
 from bnfold.torch.model.tensors import is_inside, paths_around
@@ -49,7 +49,7 @@ class Programs:
         hooked = recording.hooked - {""}
         self._holding_hooks = {outer for path in hooked for outer in paths_around(path)}
 
-    def write(self, host: str, actions: Mapping[Call, Action]) -> Program:
+    def write(self, host: str, actions: Mapping[Call, Action]) -> ForwardSpec:
         """The forward of the module at `host`, with `actions` in place of their calls.
 
         Raises:
@@ -79,7 +79,7 @@ class Programs:
         is_patched = "forward" in vars(module) or isinstance(module, torch.fx.GraphModule)
         if is_patched or self.uses.needs_class(path):
             raise NotExpressible("their block has other methods, or code tests its class")
-        if not self.uses.is_straight(path):
+        if not self.uses.has_one_path(path):
             raise NotExpressible("their block's code may do something else on another input")
 
 
@@ -101,7 +101,7 @@ class Writer:
         self.places: dict[Value, int] = {value: n for n, value in enumerate(frame.inputs)}
         """The number by which the program knows each value."""
 
-    def write(self) -> Program:
+    def write(self) -> ForwardSpec:
         signature = inspect.signature(type(self._modules[self._host]).forward)
         parameters = list(signature.parameters.values())[1:]
         names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
@@ -181,7 +181,7 @@ class Writer:
             raise NotExpressible(f"their block calls '{path}' with more than tensors")
         module = self._modules[path]
         is_idle = not frame.items and frame.inputs == frame.outputs
-        if is_idle and self._programs.uses.is_straight(path):
+        if is_idle and self._programs.uses.has_one_path(path):
             return  # such as an Identity
         # A module that others hold too has its path from the first of them.
         inside = self._modules[self._host].named_modules(prefix=self._host)

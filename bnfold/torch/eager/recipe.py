@@ -1,10 +1,11 @@
-"""The changes that turn a model into its folded form, as plain data.
+"""The changes that turn a model into its folded form, as plain data, and how to make them.
 
-Both `bnfold.fold` and `bnfold.load` follow a recipe on a copy, which so keeps its class.
+Both `bnfold.fold` and `bnfold.load` follow a recipe on a copy, which so keeps its class. For
+`Sequential(Conv2d, BatchNorm2d)` it says: module "1" only returns its input, its tensors are
+dropped, and "0.weight" and "0.bias" are edited. A `ForwardSpec` lists the steps of a new `forward`.
 """
 
 import inspect
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,11 +13,17 @@ from typing import Any
 from torch import Tensor, nn
 
 from bnfold.torch import state_dicts
-from bnfold.torch.blocks.methods import fusing_methods
-from bnfold.torch.forwards import Program
+from bnfold.torch.blocks.names import fusing_methods
+from bnfold.torch.forwards import ForwardSpec
 from bnfold.torch.model.copies import separate
 from bnfold.torch.model.editing import bake, replace_tensor
-from bnfold.torch.model.private import Convolution, children_of, load_hooks_of
+from bnfold.torch.model.private import (
+    Convolution,
+    buffers_of,
+    children_of,
+    load_hooks_of,
+    parameters_of,
+)
 from bnfold.torch.model.tensors import join, paths_around, saved_tensors
 from bnfold.torch.modules import (
     AlreadyFused,
@@ -25,11 +32,13 @@ from bnfold.torch.modules import (
     Folded,
     Rewritten,
     ScaleShift,
-    running,
+    with_forward,
 )
 
-CONVOLUTIONS: dict[int, Any] = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
-_TRANSPOSED: dict[int, Any] = {1: nn.ConvTranspose1d, 2: nn.ConvTranspose2d, 3: nn.ConvTranspose3d}
+_CONVOLUTIONS: dict[str, list[Any]] = {
+    "conv": [nn.Conv1d, nn.Conv2d, nn.Conv3d],
+    "conv_transpose": [nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d],
+}
 
 
 @dataclass
@@ -44,35 +53,52 @@ class Recipe:
     """The modules and tensors to delete."""
     added: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The new modules and parameters, each with its type and sizes."""
-    programs: dict[str, Program] = field(default_factory=dict)
-    """What these modules run in place of their forward."""
+    forwards: dict[str, ForwardSpec] = field(default_factory=dict)
+    """The modules that get a new forward."""
     emptied: list[str] = field(default_factory=list)
-    """The modules whose steps a program has taken over, and that still hold some of its parts."""
+    """The modules whose steps a new forward has taken over, and that still hold its parts."""
     undilated: list[str] = field(default_factory=list)
     """The 1×1 convolutions that lose their dilation, which only slows them."""
     edited: list[str] = field(default_factory=list)
     """The tensors of the unfolded model that get new numbers."""
 
 
-def follow(model: nn.Module, recipe: Recipe, tensors: Mapping[str, Tensor]) -> None:
+def follow(model: nn.Module, recipe: Recipe, tensors: Mapping[str, Tensor]) -> list[str]:
     """Change a model in place. Modules keep their identity, so every reference sees the change.
 
     Args:
         model: A copy of the unfolded model.
         recipe: The changes.
-        tensors: The new and the edited tensors, by path.
+        tensors: The new and the edited tensors, by path. One that has no place is left out.
+
+    Returns:
+        The paths of the tensors that keep their numbers.
     """
     separate(model, recipe.separated)
     unfolded = saved_tensors(model)
-    restructure(model, recipe)
+    _restructure(model, recipe)
     modules = dict(model.named_modules())
-    for path, tensor in tensors.items():
-        owner, _, name = path.rpartition(".")
-        replace_tensor(modules[owner], name, tensor)
-    guard(model, recipe, unfolded)
+    unchanged = []
+    for path, module in modules.items():
+        for name, old in (parameters_of(module) | buffers_of(module)).items():
+            if join(path, name) in tensors:
+                replace_tensor(module, name, tensors[join(path, name)])
+            elif old is not None:
+                unchanged.append(join(path, name))
+
+    changed = {*recipe.forwards, *(name.rpartition(".")[0] for name in recipe.edited)}
+    if changed:
+        state_dicts.guard(model, unfolded, recipe.forwards, set(recipe.edited))
+    # These methods of model libraries expect the unfolded model.
+    for module in {modules[outer] for inner in changed for outer in paths_around(inner)}:
+        kind: type = type(module)
+        vars(module).update(dict.fromkeys(fusing_methods(kind), AlreadyFused(module)))
+        if hasattr(kind, "save_pretrained"):
+            vars(module)["save_pretrained"] = CannotSavePretrained()
+    return unchanged
 
 
-def restructure(model: nn.Module, recipe: Recipe) -> None:
+def _restructure(model: nn.Module, recipe: Recipe) -> None:
     """Add, drop and replace modules. New tensors stay empty."""
     modules = dict(model.named_modules())
     trains = any(parameter.requires_grad for parameter in model.parameters())
@@ -81,8 +107,7 @@ def restructure(model: nn.Module, recipe: Recipe) -> None:
     for path in recipe.dropped:
         owner, _, name = path.rpartition(".")
         if name in children_of(modules[owner]):
-            modules[path] = Emptied().eval()
-            modules[owner].add_module(name, modules[path])
+            modules[owner].add_module(name, Emptied().eval())
         elif name == "bias" and isinstance(modules[owner], Convolution):
             modules[owner].register_parameter(name, None)
         else:
@@ -92,78 +117,34 @@ def restructure(model: nn.Module, recipe: Recipe) -> None:
         if spec["type"] == "parameter":
             modules[owner].register_parameter(name, None)
         else:
-            modules[path] = _build(spec).eval().requires_grad_(trains)
-            modules[owner].add_module(name, modules[path])
-    for path in recipe.emptied:
-        _forget_load_hooks(modules[path])
-        modules[path].__class__ = Emptied
+            modules[owner].add_module(name, _build(spec).eval().requires_grad_(trains))
     for path in recipe.undilated:
         settings = vars(modules[path])
         settings["dilation"] = (1,) * len(settings["dilation"])
-    for path, program in recipe.programs.items():
-        _give_program(modules[path], program, is_root=not path)
+    for path in recipe.emptied:
+        _change_class(modules[path], Emptied)
+    for path, forward in recipe.forwards.items():
+        _replace_forward(modules[path], forward, is_root=not path)
 
 
-def _give_program(module: nn.Module, program: Program, is_root: bool) -> None:
+def _replace_forward(module: nn.Module, spec: ForwardSpec, is_root: bool) -> None:
     parameters = list(inspect.signature(type(module).forward).parameters)[1:]
     if is_root:
-        module.__class__ = running(type(module), program, parameters)
+        module.__class__ = with_forward(type(module), spec, parameters)
         module.add_module("_folded", Folded().eval())  # it warns if the model starts to train
-        return
-    _forget_load_hooks(module)
-    if program["steps"] or len(parameters) > 1:
-        module.__class__ = running(Rewritten, program, parameters)
-        vars(module)["program"] = program
-    elif "rank" in program or parameters != ["input"]:
-        module.__class__ = running(Folded, program, parameters)
+    elif spec["steps"] or len(parameters) > 1:
+        _change_class(module, with_forward(Rewritten, spec, parameters))
+        vars(module)["program"] = spec
+    elif "rank" in spec or parameters != ["input"]:
+        _change_class(module, with_forward(Folded, spec, parameters))
     else:
-        module.__class__ = Folded
+        _change_class(module, Folded)
 
 
-def _forget_load_hooks(module: nn.Module) -> None:
-    """They belong to the class that the module is about to lose."""
+def _change_class(module: nn.Module, kind: type[nn.Module]) -> None:
     if not state_dicts.is_guarded(module):
-        load_hooks_of(module).clear()
-
-
-def guard(model: nn.Module, recipe: Recipe, unfolded: Mapping[str, Tensor]) -> None:
-    """Protect a restructured model from weights and methods that are meant for the unfolded one.
-
-    `unfolded` holds the tensors that its state dict had before.
-    """
-    modules = dict(model.named_modules())
-    folded = saved_tensors(model)
-    removed: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for name, tensor in unfolded.items():
-        hosts = [path for path in paths_around(name) if path in recipe.programs]
-        if name not in folded and hosts:
-            removed[hosts[-1]][name.removeprefix(hosts[-1]).lstrip(".")] = tensor
-    has_own_loader = any(
-        type(module).load_state_dict is not nn.Module.load_state_dict for module in modules.values()
-    )
-    for path, tensors in removed.items():
-        state_dicts.mark_removed(modules[path], tensors, spoils=has_own_loader)
-
-    edited: dict[str, list[str]] = defaultdict(list)
-    for path in recipe.edited:
-        owner, _, name = path.rpartition(".")
-        edited[owner].append(name)
-    for path, names in edited.items():
-        has_new_bias = "bias" in names and join(path, "bias") not in unfolded
-        state_dicts.mark_edited(modules[path], names, has_new_bias)
-    changed = {*recipe.programs, *edited}
-    if changed:
-        state_dicts.guard(model)
-    for path in {outer for inner in changed for outer in paths_around(inner)}:
-        _replace_library_methods(modules[path])
-
-
-def _replace_library_methods(module: nn.Module) -> None:
-    """Replace the methods of a module that holds a fold, where they expect the unfolded model."""
-    if hasattr(type(module), "save_pretrained"):
-        vars(module)["save_pretrained"] = CannotSavePretrained()
-    for name in fusing_methods(module):
-        vars(module)[name] = AlreadyFused(module)
+        load_hooks_of(module).clear()  # they belong to the old class
+    module.__class__ = kind
 
 
 def _build(spec: Mapping[str, Any]) -> nn.Module:
@@ -172,12 +153,10 @@ def _build(spec: Mapping[str, Any]) -> nn.Module:
         return ScaleShift(spec["outputs"], spec["axis"], device="meta")
     if spec["type"] == "linear":
         return nn.Linear(spec["inputs"], spec["outputs"], spec["bias"], device="meta")
+    kind = _CONVOLUTIONS[spec["type"]][len(spec["kernel"]) - 1]
     sizes = spec["inputs"], spec["outputs"], tuple(spec["kernel"])
-    window = {key: tuple(spec[key]) for key in ("stride", "padding", "dilation")}
-    kind = CONVOLUTIONS[len(spec["kernel"])]
-    if spec["type"] == "conv_transpose":
-        kind = _TRANSPOSED[len(spec["kernel"])]
-        window["output_padding"] = tuple(spec["output_padding"])
+    keys = spec.keys() & {"stride", "padding", "dilation", "output_padding"}
+    window = {key: tuple(spec[key]) for key in keys}
     module: nn.Module = kind(
         *sizes, **window, groups=spec["groups"], bias=spec["bias"], device="meta"
     )

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import partial
 from itertools import count
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from bnfold.core.arrays import to_vector
 from bnfold.core.graph import Node
@@ -19,7 +19,7 @@ from bnfold.torch.apply.merging import layer_spec
 from bnfold.torch.eager import merging
 from bnfold.torch.eager.limits import added_slot, replaced, with_bias
 from bnfold.torch.eager.programs import Action, Programs, adds_nothing
-from bnfold.torch.eager.recipe import CONVOLUTIONS, Recipe
+from bnfold.torch.eager.recipe import Recipe
 from bnfold.torch.lift import layers
 from bnfold.torch.lift.norm_affine import Fills
 from bnfold.torch.model.tensors import join, paths_around
@@ -107,11 +107,15 @@ class ModuleRewrite:
                 self._actions[host][use] = partial(with_bias, use, bias_name)
                 self.saved[use] -= "bias" not in call.named  # it needs an addition of its own
         elif bias and not bias.is_placeholder and not op.has_bias:  # an InstanceNorm cancels it
-            if type(self._modules[bias.owner]) in CONVOLUTIONS.values():
+            if type(self._modules[bias.owner]) in (nn.Conv1d, nn.Conv2d, nn.Conv3d):
                 self.recipe.dropped.append(bias.name)
             else:  # other code may not expect None
                 self.tensors.update(numbers.filled({bias: 0.0}))
-        if numbers.has_idle_dilation(call) and type(self._modules[host]) in CONVOLUTIONS.values():
+        if numbers.has_idle_dilation(call) and type(self._modules[host]) in (
+            nn.Conv1d,
+            nn.Conv2d,
+            nn.Conv3d,
+        ):
             self.recipe.undilated.append(host)
 
         self._store_layer(node, weight.name if op.rescaled else None, bias_name)
@@ -199,13 +203,13 @@ class ModuleRewrite:
             if path != host and path in self._actions:
                 self._actions[host].update(self._actions.pop(path))
         for host, actions in self._actions.items():
-            self.recipe.programs[host] = self._programs.write(host, actions)
+            self.recipe.forwards[host] = self._programs.write(host, actions)
 
     def _drop_unused(self, gone: set[Call]) -> None:
         """Drop the modules and tensors that only the calls in `gone` used."""
         recipe = self.recipe
         trace = self._trace
-        rewritten = {*self._opened, *recipe.programs}
+        rewritten = {*self._opened, *recipe.forwards}
         remaining = [call for call in trace.calls if call not in gone]
         in_programs = [call for call in remaining if call.frame.path in rewritten]
         self.saved.update(filter(adds_nothing, in_programs))
@@ -215,16 +219,16 @@ class ModuleRewrite:
                 needed.add(slot)
 
         called: set[str] = set()
-        for host, program in recipe.programs.items():
+        for host, program in recipe.forwards.items():
             called.update(join(host, step["call"]) for step in program["steps"] if "call" in step)
         used = {slot.owner for slot in needed} | {call.frame.path or "" for call in remaining}
-        used |= {*recipe.programs, *recipe.added, *called}
+        used |= {*recipe.forwards, *recipe.added, *called}
         used = {outer for path in used for outer in paths_around(path)}
         unused = self._opened.keys() - used
         for path in sorted(unused):
             if unused.isdisjoint(paths_around(path)[:-1]):
                 recipe.dropped.append(path)
-        left = self._opened.keys() - {*unused, *recipe.programs, *called}
+        left = self._opened.keys() - {*unused, *recipe.forwards, *called}
         recipe.emptied = sorted(filter(self._runs_only_in_its_host, left))
 
         spent = {slot.name for slot in slots_of(gone) - needed}

@@ -1,10 +1,17 @@
 """Save a folded module, and rebuild it from its checkpoint and an unfolded instance.
 
-The checkpoint holds no code. It holds the tensors, and the `Recipe` that changes the unfolded
-model's structure. `files/checkpoint.py` describes the format.
+A checkpoint holds no code. Beside the folded model's tensors, it has a description in JSON:
+
+| Key             | Holds                                                                  |
+|-----------------|------------------------------------------------------------------------|
+| `source`        | the unfolded architecture, so that a different instance can be refused |
+| `recipe`        | the `Recipe`: which modules to add, drop or give a new `forward`       |
+| `tied`          | the names that share the tensor of another name                        |
+| `channels_last` | the tensors in that memory format                                      |
+| `training`      | the modules that `keep` left in training mode                          |
 """
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,27 +20,27 @@ import torch
 from torch import Tensor, nn
 
 from bnfold.errors import InputError
-from bnfold.torch.eager import architecture
-from bnfold.torch.eager.recipe import Recipe, guard, restructure
+from bnfold.torch.eager.recipe import Recipe, follow
 from bnfold.torch.files.checkpoint import damaged, listed, read_checkpoint, write_checkpoint
-from bnfold.torch.model.copies import check_stored, copy_model, rewrap, separate, unwrap
-from bnfold.torch.model.editing import replace_tensor
+from bnfold.torch.model.copies import check_stored, copy_model, rewrap, unwrap
 from bnfold.torch.model.failures import described, failing_as
 from bnfold.torch.model.private import buffers_of, children_of, parameters_of
 from bnfold.torch.model.tensors import (
     channels_last,
     is_channels_last,
-    is_inside,
     is_plain,
     join,
     paths_around,
-    saved_tensors,
     stored_tensors,
 )
 
+# The settings that change a layer's result but show in no tensor's shape.
+_PADDING = ("padding", "output_padding", "padding_mode")
+_SETTINGS = ("kernel_size", "stride", *_PADDING, "dilation", "groups", "eps")
+
 
 def save_checkpoint(source: nn.Module, folded: nn.Module, recipe: Recipe, path: Path) -> None:
-    """Write a folded module's tensors, and the recipe that rebuilds it from its class."""
+    """Write a folded module's tensors, and the recipe that rebuilds it from `source`'s class."""
     stored = stored_tensors(folded)
     known = {id(tensor) for tensor in stored.values() if is_plain(tensor)}
     state = folded.state_dict(keep_vars=True) | stored
@@ -55,7 +62,7 @@ def save_checkpoint(source: nn.Module, folded: nn.Module, recipe: Recipe, path: 
         else:
             tied[name] = first
     description = {
-        "source": architecture.describe(source),
+        "source": _architecture(source),
         "recipe": asdict(recipe),
         "tied": tied,
         "channels_last": [name for name in tensors if is_channels_last(stored[name])],
@@ -74,21 +81,55 @@ def load(path: Path, model: Any) -> nn.Module:
     with torch.inference_mode(False), torch.no_grad():
         tensors, description = read_checkpoint(path)
         with failing_as(lambda error: damaged(path, described(error))):
-            difference = next(architecture.differences(description["source"], source), None)
+            difference = next(_differences(description["source"], source), None)
             if difference:
                 raise InputError(
                     f"{path} was saved from another architecture than this model: {difference}. "
                     "Build the model as it was before folding"
                 )
-            result = copy_model(source)
+            result = copy_model(source).eval()
             _rebuild(result, tensors, description)
     return rewrap(model, result, in_eval_mode=True)
+
+
+def _architecture(model: nn.Module) -> dict[str, Any]:
+    """Each module's class and settings, and each tensor's shape."""
+    modules: dict[str, dict[str, Any]] = {}
+    for path, module in model.named_modules():
+        modules[path] = {"class": type(module).__name__}
+        for name in _SETTINGS:
+            setting = vars(module).get(name)
+            if isinstance(setting, tuple | list):
+                if all(type(item) in (int, float, str) for item in setting):
+                    modules[path][name] = list(setting)
+            elif type(setting) in (int, float, str):
+                modules[path][name] = setting
+    shapes = {name: list(tensor.shape) for name, tensor in stored_tensors(model).items()}
+    return {"modules": modules, "shapes": shapes}
+
+
+def _differences(saved: Mapping[str, Any], model: nn.Module) -> Iterator[str]:
+    """How `model` differs from a saved architecture. A subclass counts as the same."""
+    own = _architecture(model)
+    for path, module in model.named_modules():
+        where = f"'{path}'" if path else "the model"
+        entry = saved["modules"].get(path, own["modules"][path])
+        if entry["class"] not in (kind.__name__ for kind in type(module).__mro__):
+            yield f"{where} is a {type(module).__name__}, not a {entry['class']}"
+        for name, setting in own["modules"][path].items():
+            if name != "class" and entry.get(name, setting) != setting:
+                yield f"{where} has {name} {setting}, not {entry[name]}"
+    for key, noun in ("modules", "module"), ("shapes", "tensor"):
+        yield from (f"it has no {noun} '{name}'" for name in saved[key] if name not in own[key])
+        yield from (f"it has an extra {noun} '{n}'" for n in own[key] if n not in saved[key])
+    for name, shape in own["shapes"].items():
+        if shape != saved["shapes"][name]:
+            yield f"'{name}' has the shape {shape}, not {saved['shapes'][name]}"
 
 
 def _rebuild(model: nn.Module, tensors: dict[str, Tensor], description: Mapping[str, Any]) -> None:
     """Fold `model` in place as the file says. Raise if the file does not fit it."""
     recipe = Recipe(**description["recipe"])
-    tied = description["tied"]
     members = _members(model)
     _require(members.issuperset(recipe.separated), "it separates what is no part of the model")
     # A baked module gains its plain weight and bias only as the recipe is followed.
@@ -97,52 +138,38 @@ def _rebuild(model: nn.Module, tensors: dict[str, Tensor], description: Mapping[
 
     for name in description["channels_last"]:
         tensors[name] = channels_last(tensors[name])
-    devices = {name: x.device for name, x in stored_tensors(model).items() if not x.is_meta}
-    tensors = {name: tensor.to(_device_near(name, devices)) for name, tensor in tensors.items()}
-
-    separate(model, recipe.separated)
-    unfolded = saved_tensors(model)
-    restructure(model.eval(), recipe)
-    missing = [name for name in stored_tensors(model) if name not in tensors and name not in tied]
+    tensors = _on_devices_of(model, tensors)
+    tied = description["tied"]
+    tensors |= {name: tensors[first] for name, first in tied.items()}
+    missing = follow(model, recipe, tensors)
     _require(not missing, f"it lacks {listed(missing)}")
-    _put_all(model, tensors, tied)
-    guard(model, recipe, unfolded)
-    # What the file has beyond the model's own tensors must be the buffers that `guard` has added.
-    unplaced = sorted({*tensors, *tied} - stored_tensors(model).keys())
+    stored = stored_tensors(model)
+    unplaced = sorted(tensors.keys() - stored.keys())
     _require(not unplaced, f"there is no place for {listed(unplaced)}")
 
     modules = dict(model.named_modules())
-    for path, program in recipe.programs.items():
-        _check_program(program, _members(modules[path]))
+    for path, first in tied.items():
+        owner, _, name = path.rpartition(".")
+        is_buffer = name in buffers_of(modules[owner])
+        registry = buffers_of(modules[owner]) if is_buffer else parameters_of(modules[owner])
+        registry[name] = stored[first]
+    for path, forward in recipe.forwards.items():
+        _check_forward(forward, _members(modules[path]))
     for path in description["training"]:
         modules[path].training = True
 
 
-def _put_all(model: nn.Module, tensors: Mapping[str, Tensor], tied: Mapping[str, str]) -> None:
-    """Put in each tensor that the model has a place for."""
-    modules = dict(model.named_modules())
-    places = _members(model) - modules.keys()
-    for name in filter(places.__contains__, tensors):
-        owner, _, attribute = name.rpartition(".")
-        replace_tensor(modules[owner], attribute, tensors[name])
-    for name in filter(places.__contains__, tied):
-        _require(tied[name] in tensors, f"'{name}' is tied to nothing")
-        owner, _, attribute = name.rpartition(".")
-        first_owner, _, first = tied[name].rpartition(".")
-        is_buffer = attribute in buffers_of(modules[owner])
-        registry = buffers_of(modules[owner]) if is_buffer else parameters_of(modules[owner])
-        registry[attribute] = getattr(modules[first_owner], first)
-
-
-def _device_near(name: str, devices: Mapping[str, torch.device]) -> torch.device:
-    """The device of the tensor of this name or, for a new tensor, of its nearest neighbour."""
-    if name in devices:
-        return devices[name]
-    for ancestor in reversed(paths_around(name)[:-1]):
-        for other, device in devices.items():
-            if is_inside(other, ancestor):
-                return device
-    return torch.device("cpu")
+def _on_devices_of(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Move each tensor to the device of the model's own or, if it is new, of its neighbour."""
+    devices: dict[str, Any] = {}
+    for name, tensor in stored_tensors(model).items():
+        for path in () if tensor.is_meta else paths_around(name):
+            devices.setdefault(path, tensor.device)
+    moved = {}
+    for name, tensor in tensors.items():
+        nearest = (devices[path] for path in reversed(paths_around(name)) if path in devices)
+        moved[name] = tensor.to(next(nearest, "cpu"))
+    return moved
 
 
 def _members(model: nn.Module) -> set[str]:
@@ -154,18 +181,18 @@ def _members(model: nn.Module) -> set[str]:
     }
 
 
-def _check_program(item: object, members: Container[str]) -> None:
-    """Refuse a program that names anything but its module's children and tensors, as a method.
+def _check_forward(item: object, members: Container[str]) -> None:
+    """Refuse a forward that names anything but its module's children and tensors, as a method.
 
-    `forwards.py` checks the operators, as it generates the source.
+    Its operators are checked as its source is generated.
     """
     if isinstance(item, dict):
         for key in item.keys() & {"call", "tensor"}:
-            _require(item[key] in members, f"a program names {item[key]!r}")
+            _require(item[key] in members, f"a forward names {item[key]!r}")
         item = list(item.values())
     if isinstance(item, list):
         for part in item:
-            _check_program(part, members)
+            _check_forward(part, members)
 
 
 def _require(condition: bool, problem: str) -> None:

@@ -7,14 +7,6 @@ The tensors are the folded model's parameters and buffers, also those that are n
 metadata has `bnfold_version`, `bnfold` (the description) and `bnfold_crc32`, which covers the
 description and then each tensor's name, dtype, shape and bytes, in order of name.
 
-| Description     | Holds                                                            |
-|-----------------|------------------------------------------------------------------|
-| `source`        | the unfolded architecture (`eager/architecture.py`)              |
-| `recipe`        | the changes to its structure (`eager/recipe.py`, `forwards.py`)  |
-| `tied`          | the names that share the tensor of another name                  |
-| `channels_last` | the tensors in that memory format                                |
-| `training`      | the modules that `keep` left in training mode                    |
-
 This is format 2. `former.py` upgrades format 1.
 """
 

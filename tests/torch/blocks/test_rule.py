@@ -230,7 +230,19 @@ def with_a_flag(self, x):
     return result
 
 
+def after_loading(self, x):
+    self.load_state_dict({name: tensor.clone() for name, tensor in self.state_dict().items()})
+    return next(self.children())(x)
+
+
+def after_a_lookup(self, x):
+    scales = {len(x): 2}
+    return next(part(x) for part in self.modules() if isinstance(part, nn.Conv2d) and scales)
+
+
 METHODS = {
+    "after loading weights": after_loading,
+    "after code that is not followed": after_a_lookup,
     "names in a list": stage_by_stage,
     "modules": lambda self, x: list(self.modules())[1](x),
     "hook": with_a_hook,
@@ -247,6 +259,36 @@ METHODS = {
 def test_another_method_at_any_depth(name):
     model = Sequential(Sequential(block(pair_forward, embed=METHODS[name]))).eval()
     assert_same(model[0][0].embed, fold(model, X).model[0][0].embed, X)
+
+
+def loaded_and_run(self, state, batches):
+    _missing, _unexpected = self.load_state_dict(state, strict=False)
+    layers = [part for part in self.modules() if isinstance(part, nn.Conv2d)]
+    return [layers[0](x) for x in batches]
+
+
+def loaded_and_keyed(self, state, batches):
+    self.load_state_dict(state, strict=False)
+    found = {len(batches): batches[0]}
+    for part in self.modules():
+        if isinstance(part, nn.Conv2d):
+            return [part(x) for x in found.values()]
+    return []
+
+
+@pytest.mark.parametrize("method", [loaded_and_run, loaded_and_keyed])
+def test_a_method_that_loads_weights_and_then_runs_layers_that_it_does_not_name(method):
+    model = type("Outer", (Headed,), {"probe": method})(block(pair_forward))
+    result = fold(model, X)
+    torch.testing.assert_close(result.model.probe({}, [X]), model.probe({}, [X]))
+
+
+def test_a_method_that_only_loads_weights_blocks_nothing():
+    def restore(self, state):
+        wanted = {name for name, _ in self.named_modules()} & {next(iter(state))}
+        return self.load_state_dict({name: state[name] for name in wanted}), self.c.weight.device
+
+    assert count("batch_norm", fold(block(pair_forward, restore=restore), X).model, X) == 0
 
 
 def test_a_method_that_reaches_into_a_block():

@@ -221,7 +221,7 @@ def test_a_corrupt_file_is_refused_or_right(result, saved):
 )
 def test_a_program_reaches_only_children_tensors_and_listed_operators(saved, step):
     tensors, description = read_checkpoint(saved)
-    description["recipe"]["programs"]["block"]["steps"].append(step)
+    description["recipe"]["forwards"]["block"]["steps"].append(step)
     write_checkpoint(saved, tensors, description)
     with pytest.raises(bnfold.InputError, match="damaged"):
         bnfold.load(saved, Classifier())

@@ -1,7 +1,14 @@
 """Find the paths through one method, by running it on symbols with every answer to its choices.
 
-The choices are those of `symbols.py`, and one for each argument, since `skip is None` asks the
-symbol nothing. Each answer to each question is tried. Their combinations are tried up to a budget.
+A symbol stands for any value, and a `Run` writes down one path: what the code did with symbols,
+and each *choice*, where Python needed a real answer (`symbols.py`). The sandbox keeps that code
+from touching anything real. This method has four paths:
+
+    def forward(self, x, skip=None):
+        y = self.conv(x) if len(x) > 1 else x     # a choice between True and False
+        return y if skip is None else y + skip    # a choice between a symbol and None for `skip`
+
+Each answer to each question is tried. Their combinations are tried up to a budget.
 """
 
 import inspect
@@ -14,32 +21,38 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from bnfold.torch.blocks.methods import names_in
-from bnfold.torch.blocks.ports import called_modules
-from bnfold.torch.blocks.sandbox import Effects, ModelIndex, Sandbox
-from bnfold.torch.blocks.symbols import CannotFollow, Kind, Operation, Run
+from bnfold.torch.blocks.names import names_in, saves_or_loads
+from bnfold.torch.blocks.sandbox import Attribute, ModelIndex, Sandbox
+from bnfold.torch.blocks.symbols import Kind, Run, Stop
 from bnfold.torch.model.private import children_of
-from bnfold.torch.trace.calls import Frame
+
+Arguments = dict[int | str, Any]
+"""Those of a recorded call, by position or keyword. The class `Tensor` stands for each tensor."""
 
 _MAX_RUNS = 500
 _MAX_RANK = 5  # so that `n, c, d, h, w = x.shape` finds its length
 _MAX_OPERATIONS = 5000
+_SHORT_SEARCH = 1000
+"""How many operations in all to spend on finding the layers that a method runs, if it cannot be
+followed anyway, or is as long as `save_pretrained`."""
 
 
 @dataclass
 class Paths:
-    """What a method can do."""
+    """What a method can do. A path that raises is left out, since it gives no wrong result."""
 
-    returning: list[list[Operation]] = field(default_factory=list)
-    """The operations of each path that returns. A path that raises gives no wrong result."""
-    unfinished: list[list[Operation]] = field(default_factory=list)
-    """The paths that could not be followed to their end."""
+    returning: list[Run] = field(default_factory=list)
+    unfinished: list[Run] = field(default_factory=list)
+    """The runs that may not show all that the real code would do."""
     has_every_combination: bool = True
-    effects: Effects = field(default_factory=Effects)
+    assigned: set[Attribute] = field(default_factory=set)
+    """The attributes that it may set."""
+    tested_classes: set[str] = field(default_factory=set)
+    """The modules whose class it asks for."""
 
 
 def explore(
-    index: ModelIndex, module: nn.Module, method: str, seen: Sequence[Frame], budget: int
+    index: ModelIndex, module: nn.Module, method: str, seen: Sequence[Arguments], budget: int
 ) -> Paths:
     """Follow a method along its paths.
 
@@ -52,33 +65,32 @@ def explore(
     """
     paths = Paths()
     function = getattr(module, method)
+    parameters = list(inspect.signature(function).parameters.values())
     sizes = [len(children_of(part)) for part in (module, *module.children())]
     longest = max(_MAX_RANK, *sizes)
-    parameters = list(inspect.signature(function).parameters.values())
+    max_operations = _MAX_OPERATIONS + 10 * sum(sizes)
 
-    usual_answers: dict[Hashable, int] = {}
+    usual_answers: dict[Hashable, int] = {}  # those that let a run return
     tried: set[tuple[Hashable, int]] = set()
     new_answers: deque[list[int]] = deque([[]])
     combinations: deque[list[int]] = deque()
-    raising: list[list[Operation]] = []
-    runs = 0
-    while (new_answers or (combinations and runs < budget)) and not paths.unfinished:
-        runs += 1
+    raising = []
+    work = 0
+    for count in range(1, _MAX_RUNS + 1):
         given = (new_answers or combinations).popleft()
-        run = Run(given, usual_answers, longest, _MAX_OPERATIONS + 10 * sum(sizes))
+        run = Run(index.paths[id(module)], method, given, usual_answers, longest, max_operations)
         sandbox = Sandbox(index, run)
-        sandbox.effects = paths.effects
         error = _run_once(sandbox, function, parameters, seen)
-        if run.failures or _is_caused_by_symbols(error):
-            paths.unfinished.append(run.operations)
+        paths.assigned.update(sandbox.assigned)
+        paths.tested_classes |= sandbox.tested_classes
+        if run.gaps or _is_caused_by_symbols(error):
+            paths.unfinished.append(run)
         elif error is None:
-            paths.returning.append(run.operations)
+            paths.returning.append(run)
             for choice in run.choices:
                 usual_answers.setdefault(choice.question, choice.answer)
         else:
-            raising.append(run.operations)
-        if runs > _MAX_RUNS:
-            paths.unfinished.append(run.operations)
+            raising.append(run)
 
         answers = [choice.answer for choice in run.choices]
         tried.update((choice.question, choice.answer) for choice in run.choices)
@@ -89,21 +101,31 @@ def explore(
                     new_answers.append([*answers[:position], answer])
                 elif answer != choice.answer and answer < choice.combined:
                     combinations.append([*answers[:position], answer])
+        if not new_answers and not (combinations and count < budget):
+            break
+        work += len(run.operations) + len(run.choices)
+        is_in_vain = paths.unfinished or saves_or_loads(module, method)
+        if count == _MAX_RUNS or (is_in_vain and work > _SHORT_SEARCH):
+            paths.unfinished.append(run)
+            break
     paths.has_every_combination = not combinations
     if not paths.returning:  # a method that runs layers and never returns was misunderstood
-        paths.unfinished += [run for run in raising if called_modules(run)]
+        paths.unfinished += [run for run in raising if run.called]
     return paths
 
 
 def _run_once(
-    sandbox: Sandbox, function: Any, parameters: Sequence[inspect.Parameter], seen: Sequence[Frame]
+    sandbox: Sandbox,
+    function: Any,
+    parameters: Sequence[inspect.Parameter],
+    seen: Sequence[Arguments],
 ) -> BaseException | None:
     """Run a method on symbols, and return what it raises."""
     tracer = sys.gettrace()
     try:
         args, kwargs = _arguments(sandbox, function, parameters, seen)
-        sandbox.finish(sandbox.view(function)(*args, **kwargs))
-    except (CannotFollow, Exception) as error:
+        sandbox.finish(sandbox.wrap(function)(*args, **kwargs))
+    except (Stop, Exception) as error:
         return error
     finally:
         if sys.gettrace() is not tracer:  # an endless loop was stopped
@@ -112,48 +134,47 @@ def _run_once(
 
 
 def _is_caused_by_symbols(error: BaseException | None) -> bool:
-    """Whether only the symbols caused an error. Python's own errors name the type at fault."""
-    if isinstance(error, CannotFollow | RecursionError | NameError):
+    """Whether real values would not raise this error. Python's own errors name the type."""
+    if isinstance(error, Stop | RecursionError | NameError):
         return True
     is_pythons = isinstance(error, TypeError | AttributeError | KeyError)
-    return is_pythons and ("Symbol" in str(error) or "View" in str(error))
+    return is_pythons and ("Symbol" in str(error) or "ReadOnly" in str(error))
 
 
 def _arguments(
-    sandbox: Sandbox, function: Any, parameters: Sequence[inspect.Parameter], seen: Sequence[Frame]
+    sandbox: Sandbox,
+    function: Any,
+    parameters: Sequence[inspect.Parameter],
+    seen: Sequence[Arguments],
 ) -> tuple[list[Any], dict[str, Any]]:
-    """Choose a symbol, None or another special value for each parameter."""
+    """Choose the arguments for one run."""
     run = sandbox.run
     args: list[Any] = []
     kwargs: dict[str, Any] = {}
     for position, parameter in enumerate(parameters):
         name = parameter.name
+        examples = [call.get(key) for call in seen for key in (position, name)]
         if parameter.kind is parameter.VAR_POSITIONAL:
             for extra in range(position, position + run.choose(name, 4)):
-                examples = [frame.arguments.get(extra) for frame in seen]
-                args.append(run.add(Kind.ARGUMENT, name, (), Tensor in examples))
+                is_tensor = any(call.get(extra) is Tensor for call in seen)
+                args.append(run.add(Kind.ARGUMENT, name, (), is_tensor))
         elif parameter.kind is parameter.VAR_KEYWORD:
             keys = [None, *_keywords(function, parameters)]
             key = keys[run.choose(name, len(keys), combined=1)]
             if key is not None:
                 kwargs[key] = run.add(Kind.ARGUMENT, key)
+        elif parameter.kind is parameter.KEYWORD_ONLY:
+            kwargs[name] = _argument(sandbox, parameter, position, examples)
         else:
-            examples = [frame.arguments.get(key) for frame in seen for key in (position, name)]
-            value = _argument(sandbox, parameter, position, examples)
-            if parameter.kind is parameter.KEYWORD_ONLY:
-                kwargs[name] = value
-            else:
-                args.append(value)
+            args.append(_argument(sandbox, parameter, position, examples))
     return args, kwargs
 
 
 def _argument(
     sandbox: Sandbox, parameter: inspect.Parameter, position: int, examples: Sequence[Any]
 ) -> Any:
-    # A test with `is` cannot be seen, so each value that it may be looking for is tried.
-    special: list[Any] = []
-    if position > 0 or parameter.default is None:
-        special.append(None)
+    """Choose a symbol, or one of the values that an `is` may test for, which no symbol notices."""
+    special: list[Any] = [None] if position > 0 else []
     for known in (parameter.default, *examples):
         if isinstance(known, bool):
             special += [True, False]
@@ -165,7 +186,7 @@ def _argument(
 
     answer = sandbox.run.choose(parameter.name, len(special) + 1, combined=2) if special else 0
     if answer:
-        return sandbox.view(special[answer - 1])
+        return sandbox.wrap(special[answer - 1])
     is_tensor = Tensor in examples or (position == 0 and not examples)
     return sandbox.run.add(Kind.ARGUMENT, parameter.name, (), is_tensor)
 

@@ -1,7 +1,11 @@
 """List a module's methods, and the submodules that each can get at by the names in its code.
 
-This only chooses what to follow, and what to protect where a method cannot be followed. It errs
-towards too many.
+The *names* of a method are the attributes, globals and strings that it mentions, itself or through
+private helpers. For `return self.norm(self.stem.conv(x))` they are "norm", "stem" and "conv", so
+it can get at those three submodules and no others.
+
+Names prove nothing about what a method does: for that it is run on symbols. They say which methods
+are worth running, and what to protect from a method that cannot be followed to its end.
 """
 
 import inspect
@@ -17,12 +21,14 @@ from bnfold.torch.model.private import children_of
 from bnfold.torch.model.tensors import own_tensors
 
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+LISTING_ALL = frozenset({"modules", "named_modules", "get_submodule"})
+LISTING_CHILDREN = LISTING_ALL | {"children", "named_children", "_modules"}
+"""Code with one of these names can get at submodules that it does not name."""
 _FUSES = re.compile(
     r"_?(fuse(_(model|modules|convs?|\w*(bn|norm|rep)\w*))?"
     r"|re_?parameteri[sz]e|(switch|convert)_to_deploy)"
 )
 """The names that libraries give to a method that folds its module's BatchNorms."""
-LISTS_CHILDREN = frozenset({"children", "named_children", "_modules", "modules", "named_modules"})
 
 
 @cache
@@ -36,42 +42,33 @@ def _methods_of(kind: type) -> Mapping[str, Any]:
     return {name: members[name] for name in own if inspect.isfunction(members[name])}
 
 
-def entry_methods(module: nn.Module) -> list[str]:
-    """The methods besides forward that users call.
+@cache
+def fusing_methods(kind: type) -> list[str]:
+    """The methods that are named for folding the module's BatchNorms, and need no argument.
 
-    A private helper need only be right for the methods that call it. A method that fuses
-    BatchNorms does nothing in a folded model, and so its helpers are not run either.
+    A fold replaces them with a method that does nothing.
     """
-    kind: type = type(module)
-    fusing = fusing_methods(module)
-    return [name for name in _entry_methods(kind) if name not in fusing]
-
-
-def fusing_methods(module: nn.Module) -> list[str]:
-    """The methods that are named for folding the module's BatchNorms, and need no argument."""
-    kind: type = type(module)
     found = []
-    for name in _named_for_fusing(kind):
-        parameters = inspect.signature(getattr(module, name)).parameters.values()
+    for name in filter(_FUSES.fullmatch, _methods_of(kind)):
+        parameters = list(inspect.signature(_methods_of(kind)[name]).parameters.values())[1:]
         required = [each for each in parameters if each.default is each.empty]
         takes_data = any(each.kind is not each.VAR_KEYWORD for each in required)
-        if not takes_data and name not in names_from(module, "forward"):
+        if not takes_data and name not in _names_in_class(kind, "forward"):
             found.append(name)
     return found
 
 
 @cache
-def _named_for_fusing(kind: type) -> list[str]:
-    return [name for name in _methods_of(kind) if _FUSES.fullmatch(name)]
+def entry_methods(kind: type) -> list[str]:
+    """The methods besides forward that users may call on a folded model.
 
-
-@cache
-def _entry_methods(kind: type) -> list[str]:
+    A private helper need only be right for the methods that call it. The helpers of a method that
+    fuses BatchNorms are not called any more.
+    """
     methods = _methods_of(kind)
-    names = {name: _names_in_class(kind, name) for name in ("forward", "__init__", *methods)}
-    helpers = set()
-    for caller, mentioned in names.items():
-        for name in mentioned.intersection(methods) - {caller}:
+    helpers = set(fusing_methods(kind))
+    for caller in ("forward", "__init__", *methods):
+        for name in _names_in_class(kind, caller).intersection(methods) - {caller}:
             takes_data = len(inspect.signature(methods[name]).parameters) > 1
             if name.startswith("_") or (_FUSES.fullmatch(caller) and not takes_data):
                 helpers.add(name)
@@ -80,7 +77,7 @@ def _entry_methods(kind: type) -> list[str]:
 
 
 def names_from(module: nn.Module, method: str) -> frozenset[str]:
-    """All that a method mentions, itself or through its helpers."""
+    """The names of one of a module's methods."""
     kind: type = type(module)
     names = _names_in_class(kind, method)
     if method == "forward":  # it may be patched, or call a function that the instance holds
@@ -128,19 +125,19 @@ def names_in(code: CodeType) -> frozenset[str]:
     return frozenset(names)
 
 
-def mentions(names: frozenset[str], member: str) -> bool:
-    """Whether code with these names can get at a member, also as `getattr(self, f"norm{n}")`."""
-    if "getattr" in names or "get_submodule" in names:
-        return member in names or member.rstrip("0123456789") in names
-    return member in names and member.isidentifier()
+def names_parts_of(module: nn.Module, names: frozenset[str]) -> bool:
+    """Whether code with these names can get at a tensor or a submodule of this module."""
+    names_tensor = any(_mentions(names, name) for name in own_tensors(module))
+    return names_tensor or next(reachable(module, names), None) is not None
 
 
-def mentions_tensors(names: frozenset[str], module: nn.Module) -> bool:
-    return any(mentions(names, name) for name in own_tensors(module))
+def saves_or_loads(module: nn.Module, method: str) -> bool:
+    names = names_from(module, method)
+    return method != "forward" and not names.isdisjoint({"state_dict", "load_state_dict"})
 
 
 def may_configure(names: frozenset[str], module: nn.Module) -> bool:
-    """Whether code with these names can call a module's methods, or set what it reads."""
+    """Whether code with these names can call a module's methods, or set what its forward reads."""
     kind: type = type(module)
     settings = names.intersection(vars(module), names_from(module, "forward")) - {"training"}
     return bool(settings) or not names.isdisjoint(_methods_of(kind))
@@ -162,6 +159,12 @@ def reachable(
     """
     all_children |= isinstance(module, CONTAINERS) and module not in called_whole
     for name, child in children_of(module).items():
-        if child is not None and (all_children or mentions(names, name)):
+        if child is not None and (all_children or _mentions(names, name)):
             yield child
             yield from reachable(child, names, False, called_whole)
+
+
+def _mentions(names: frozenset[str], member: str) -> bool:
+    if "getattr" in names or "get_submodule" in names:  # as in getattr(self, f"norm{n}")
+        return member in names or member.rstrip("0123456789") in names
+    return member in names and member.isidentifier()
