@@ -1,4 +1,4 @@
-"""Compare a tensor with the original's, as a whole or channel by channel.
+"""Compare a tensor with the original model's, as a whole or channel by channel.
 
 Rounding errors scale with a tensor's largest values, not with each element. So floats agree when
 
@@ -9,7 +9,7 @@ values must be the same in both tensors. Integers, booleans and strings must be 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,52 +22,55 @@ class Difference:
     """How far a tensor is from the original's.
 
     Attributes:
+        name: The tensor's name.
         error: The largest difference, as a share of the largest value. If a channel fails, both
             are that channel's. For integers it is the share of elements that differ. It is None if
             the difference is not a number: a NaN, or another shape.
         tolerance: The largest error that would have passed.
         problem: None if the tensors agree. Otherwise the rest of a sentence about the tensor.
+        region: The changed part of the model that ends in it. None in a run of the whole model.
+        is_output: Whether the model returns it.
     """
 
+    name: str
     error: float | None
     tolerance: float
     problem: str | None = None
+    region: str | None = None
+    is_output: bool = True
+
+    def severity(self) -> tuple[bool, float]:
+        """A key to sort by: first whether it fails, and then its error."""
+        return bool(self.problem), math.inf if self.error is None else self.error
 
 
 def compare(
+    name: str,
     expected: Array,
     actual: Array,
     rtol: float,
     atol: float = 0.0,
-    channel_axes: Sequence[int] = (),
+    channel_axes: Sequence[int] | None = None,
     rounding: Array | None = None,
+    shared_rtol: float = 0.0,
 ) -> Difference:
-    """Compare two arrays. Convert bfloat16 to float32 first.
+    """Compare two values of the tensor `name`. Convert bfloat16 to float32 first.
 
     Args:
         expected: What the original model computed.
         actual: What the other model computed.
         rtol: The difference allowed, as a share of the largest value.
         atol: An absolute difference that is allowed on top of that.
-        channel_axes: Each slice along each of these axes is judged against its own largest value.
-            Axes that the arrays lack are ignored. With none, the arrays are judged as a whole.
+        channel_axes: Each slice along each of these axes is judged against the largest of its own
+            values that differ. With no axis that the tensor has, it counts as one such slice.
         rounding: How far rounding alone moves each element. That much is allowed as well.
-
-    Example:
-        >>> expected = np.array([[100.0, 0.01]])
-        >>> actual = np.array([[100.0, 0.011]])
-        >>> compare(expected, actual, 1e-4).problem is None
-        True
-        >>> compare(expected, actual, 1e-4, channel_axes=[1]).error  # doctest: +ELLIPSIS
-        0.09...
+        shared_rtol: So is this share of the largest value of any channel.
     """
     if expected.shape != actual.shape:
         problem = f"has shape {list(actual.shape)}, not {list(expected.shape)}"
-        return Difference(None, rtol, problem)
-    if (expected.dtype.kind == "f") != (actual.dtype.kind == "f"):
-        rounding = None  # a float's last bits always move, which would excuse any integer
+        return Difference(name, None, rtol, problem)
     if expected.dtype.kind != "f" or actual.dtype.kind != "f":
-        return _compare_exactly(expected, actual, rounding)
+        return _compare_exactly(name, expected, actual, rounding)
 
     gaps = distance(expected, actual)
     sizes = np.abs(expected, dtype=gaps.dtype)
@@ -75,16 +78,16 @@ def compare(
         finite = np.isfinite(expected)
         same_elsewhere = np.array_equal(expected[~finite], actual[~finite], equal_nan=True)
         if not same_elsewhere or not np.isfinite(actual[finite]).all():
-            return Difference(None, rtol, "has other NaN or infinite values than the original")
+            problem = "has other NaN or infinite values than the original"
+            return Difference(name, None, rtol, problem)
         gaps = np.where(finite, gaps, 0)
         sizes = np.where(finite, sizes, 0)
 
-    largest = float(sizes.max(initial=0))
     largest_gap = float(gaps.max(initial=0))
     if largest_gap == 0:
-        return Difference(0.0, rtol)
-    axes = {axis % gaps.ndim for axis in channel_axes if -gaps.ndim <= axis < gaps.ndim}
-    if axes:
+        return Difference(name, 0.0, rtol)
+    largest = float(sizes.max()) or largest_gap
+    if channel_axes is not None:
         # An element that is equal in both, such as a mask's -1e9, must not excuse its neighbours.
         differs = gaps > 0
         sizes *= differs
@@ -92,20 +95,23 @@ def compare(
             rounding = np.where(differs, rounding, 0)
 
     most_allowed = math.inf
+    axes = {axis % gaps.ndim for axis in channel_axes or () if -gaps.ndim <= axis < gaps.ndim}
     slicings: Sequence[int | None] = sorted(axes) or (None,)
     for axis in slicings:
         gap = _maxima(gaps, axis)
         size = _maxima(sizes, axis)
-        allowed = atol + rtol * size
+        allowed = atol + rtol * size + shared_rtol * size.max()
         if rounding is not None:
             allowed += _maxima(rounding, axis)
         worst = int(np.argmax(gap - allowed))
         if gap[worst] > allowed[worst]:
+            error = float(gap[worst] / (size[worst] or gap[worst]))
+            tolerance = float(allowed[worst] / (size[worst] or gap[worst]))
             where = "" if axis is None else f" at index {worst} of axis {axis}"
-            return _failure(gap[worst], allowed[worst], size[worst] or gap[worst], where)
+            problem = f"differs by {error:.1e}{where}, over the tolerance of {tolerance:.1e}"
+            return Difference(name, error, tolerance, problem)
         most_allowed = min(most_allowed, float(allowed.max()))
-    unit = largest or largest_gap
-    return Difference(largest_gap / unit, most_allowed / unit)
+    return Difference(name, largest_gap / largest, most_allowed / largest)
 
 
 def distance(first: Array, second: Array) -> Array:
@@ -117,14 +123,18 @@ def distance(first: Array, second: Array) -> Array:
     return gaps
 
 
-def _compare_exactly(expected: Array, actual: Array, rounding: Array | None) -> Difference:
+def _compare_exactly(
+    name: str, expected: Array, actual: Array, rounding: Array | None
+) -> Difference:
     unequal = np.asarray(expected != actual)
-    if rounding is not None:
-        unequal &= rounding == 0  # a last bit can tip an ArgMax at a near tie
+    # A last bit can tip an ArgMax. But a float's always moves, which would excuse any integer.
+    if rounding is not None and "f" not in (expected.dtype.kind, actual.dtype.kind):
+        unequal &= rounding == 0
     count = int(np.count_nonzero(unequal))
     if count == 0:
-        return Difference(0.0, 0.0)
-    return Difference(count / expected.size, 0.0, f"differs in {count} of {expected.size} elements")
+        return Difference(name, 0.0, 0.0)
+    problem = f"differs in {count} of {expected.size} elements"
+    return Difference(name, count / expected.size, 0.0, problem)
 
 
 def _maxima(array: Array, axis: int | None) -> Array:
@@ -136,8 +146,22 @@ def _maxima(array: Array, axis: int | None) -> Array:
     return np.asarray(blocks.max(axis=0).max(axis=1), np.float64)
 
 
-def _failure(gap: float, allowed: float, size: float, where: str) -> Difference:
-    error = float(gap / size)
-    tolerance = float(allowed / size)
-    problem = f"differs by {error:.1e}{where}, over the tolerance of {tolerance:.1e}"
-    return Difference(error, tolerance, problem)
+def worst_by_name(differences: Iterable[Difference]) -> list[Difference]:
+    """The most severe difference of each tensor, in the order in which the tensors first appear."""
+    worst: dict[str, Difference] = {}
+    for each in differences:
+        worst[each.name] = max(worst.get(each.name, each), each, key=Difference.severity)
+    return list(worst.values())
+
+
+def largest_error(differences: Iterable[Difference]) -> float | None:
+    """The largest of the errors that are numbers."""
+    return max((each.error for each in differences if each.error is not None), default=None)
+
+
+def first_nan(arrays: Mapping[str, Array]) -> str | None:
+    """The name of the first array that holds a NaN."""
+    for name, array in arrays.items():
+        if array.dtype.kind == "f" and np.isnan(array).any():
+            return name
+    return None

@@ -1,7 +1,9 @@
-"""Reach a verdict from the checks of the changed regions, and from one run of the whole models.
+"""Turn the comparisons of two models into the `Verification` that the user sees.
 
-The regions decide. The whole run gives the figure that users expect, but some models magnify a last
-bit until they differ from themselves. So where every region agrees, drift is only reported.
+Both frameworks compare in two ways. Each *region*, a part of the model that was changed, is
+compared on its own, and these decide the verdict. Then the whole models run, for the figure that
+users expect. Some models magnify a last bit until they differ from themselves, so where every
+region agrees, such *drift* is only reported. A `Difference` is one compared tensor.
 """
 
 from collections.abc import Sequence
@@ -11,118 +13,83 @@ from bnfold.report.types import TensorError, Verdict, Verification
 from bnfold.verification.difference import Difference
 
 
-@dataclass(frozen=True)
-class Compared:
-    """A tensor that both models computed.
-
-    Attributes:
-        name: The tensor's name.
-        difference: How far apart the models are in it.
-        region: The name of the changed region or block that ends in it. None for the whole run.
-        is_output: Whether the model returns it.
-    """
-
-    name: str
-    difference: Difference
-    region: str | None = None
-    is_output: bool = False
-
-
-@dataclass(frozen=True)
+@dataclass
 class WholeRun:
     """The result of running both models from their inputs to their outputs.
 
     Attributes:
-        outputs: Each output, with its worst difference. Empty if the models did not run.
+        outputs: The worst difference of each output. Empty if the models did not run.
         samples: How many inputs they ran on.
         own_drift: How far rounding moves the original's outputs, as a share of their largest value.
-            It need only be measured if an output is over its tolerance.
-        must_agree: Whether an output over its tolerance fails the verification. Set it where
-            the regions do not cover every change, or the user gave the tolerance.
+        must_agree: Whether an output over its tolerance fails the verification, as when no region
+            covers the change, or the user gave the tolerance.
+        notes: Sentences for the report.
     """
 
-    outputs: Sequence[Compared] = ()
+    outputs: Sequence[Difference] = ()
     samples: int = 0
     own_drift: float | None = None
     must_agree: bool = False
+    notes: tuple[str, ...] = ()
 
 
 def conclude(
-    regions: Sequence[Compared],
-    whole: WholeRun,
-    unchecked: Sequence[str] = (),
-    notes: Sequence[str] = (),
+    regions: Sequence[Difference], whole: WholeRun, unchecked: str | None = None
 ) -> Verification:
     """Build the verdict and its message.
 
     Args:
-        regions: The tensors in which the changed regions end, in the order they are computed.
+        regions: The tensors in which the regions end, in the order in which they are computed.
         whole: The run of the whole models.
-        unchecked: Why some change could not be checked, with the fix. Any of these gives the
-            verdict "could-not-check", unless something failed.
-        notes: Sentences for the report.
+        unchecked: Why some change could not be checked, with the fix.
     """
     compared = [*regions, *whole.outputs]
     deciding = compared if whole.must_agree else regions
-    failed = [tensor for tensor in deciding if tensor.difference.problem]
-    agreed = [tensor for tensor in compared if not tensor.difference.problem]
-    drifted = [tensor for tensor in whole.outputs if tensor.difference.problem]
-
-    # An output that ends a region too is listed once: by the whole run, unless the region failed.
-    listed = {tensor.name: tensor for tensor in compared}
-    listed.update((tensor.name, tensor) for tensor in reversed(failed))
+    failed = [tensor for tensor in deciding if tensor.problem]
 
     verdict: Verdict
     worst = None
+    notes = whole.notes
     if failed:
         verdict = "failed"
-        message = _failure_message(failed[0])
-        worst = _record(failed[0])
+        worst = failed[0]
+        message = f"{'output' if worst.is_output else 'tensor'} '{worst.name}' {worst.problem}"
+        if worst.region is not None:
+            message = f"the change at '{worst.region}' is at fault: {message}"
     elif unchecked:
         verdict = "could-not-check"
-        message = unchecked[0]
+        message = unchecked
     else:
         verdict = "passed"
         message = _success_message(regions, whole)
-        if agreed:
-            worst = _record(max(agreed, key=_error))
-        if drifted:
-            notes = [*notes, _drift_note(max(drifted, key=_error), whole.own_drift)]
+        agreed = [tensor for tensor in compared if not tensor.problem]
+        worst = max(agreed, key=Difference.severity, default=None)
+        if any(tensor.problem for tensor in whole.outputs):
+            notes += (_drift_note(whole),)
+
+    # An output that ends a region too is listed once: by the whole run, unless the region failed.
+    listed = {tensor.name: tensor for tensor in (*compared, *reversed(failed))}
     return Verification(
         verdict=verdict,
         message=message,
-        worst=worst,
+        worst=_for_report(worst) if worst else None,
         samples=whole.samples,
-        tensors=tuple(map(_record, listed.values())),
-        notes=tuple(notes),
+        tensors=tuple(map(_for_report, listed.values())),
+        notes=notes,
     )
 
 
-def _error(tensor: Compared) -> float:
-    if tensor.difference.error is None:
-        return float("inf")
-    return tensor.difference.error
-
-
-def _record(tensor: Compared) -> TensorError:
+def _for_report(tensor: Difference) -> TensorError:
     return TensorError(
         name=tensor.name,
-        error=tensor.difference.error,
-        tolerance=tensor.difference.tolerance,
+        error=tensor.error,
+        tolerance=tensor.tolerance,
         is_output=tensor.is_output,
         fold=tensor.region,
     )
 
 
-def _failure_message(tensor: Compared) -> str:
-    kind = "output" if tensor.is_output else "tensor"
-    message = f"{kind} '{tensor.name}' {tensor.difference.problem}"
-    if tensor.region is None:
-        return message
-    return f"the change at '{tensor.region}' is at fault: {message}"
-
-
-def _success_message(regions: Sequence[Compared], whole: WholeRun) -> str:
+def _success_message(regions: Sequence[Difference], whole: WholeRun) -> str:
     parts = []
     count = len({tensor.region for tensor in regions})
     if count == 1:
@@ -134,22 +101,22 @@ def _success_message(regions: Sequence[Compared], whole: WholeRun) -> str:
     elif not whole.must_agree:
         parts.append("the models have the same operators and weights")
 
-    if whole.outputs:
-        error = max(map(_error, whole.outputs))
-        if error == 0:
-            parts.append("the outputs are equal")
-        elif error < float("inf"):
+    errors = [tensor.error for tensor in whole.outputs or regions]
+    if errors and None not in errors:
+        error = max(filter(None, errors), default=0.0)
+        if not whole.outputs:
+            parts.append(f"the worst error is {error:.1e}")
+        elif error:
             parts.append(f"the outputs differ by at most {error:.1e} of their largest value")
-    elif regions:
-        parts.append(f"the worst error is {max(map(_error, regions)):.1e}")
+        else:
+            parts.append("the outputs are equal")
     return "; ".join(parts)
 
 
-def _drift_note(output: Compared, own_drift: float | None) -> str:
-    drift = output.difference.problem
-    if output.difference.error is not None:
-        drift = f"drifts by {output.difference.error:.1e}"
+def _drift_note(whole: WholeRun) -> str:
+    output = max(whole.outputs, key=Difference.severity)
+    drift = output.problem if output.error is None else f"drifts by {output.error:.1e}"
     note = f"Run as a whole, the output '{output.name}' {drift}."
-    if own_drift is not None:
-        note += f" Rounding alone moves the original's own outputs by {own_drift:.1e}."
+    if whole.own_drift is not None:
+        note += f" Rounding alone moves the original's own outputs by {whole.own_drift:.1e}."
     return note

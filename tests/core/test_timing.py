@@ -1,10 +1,12 @@
 """The latency verdict, on a simulated machine whose clocks the tests control."""
 
+from itertools import count
+
 import numpy as np
 import pytest
+import torch
 
 import bnfold
-from bnfold.verification.timing import LIMIT_SECONDS, MIN_ROUNDS, time_pair
 from tests.onnx.builder import pair
 
 
@@ -21,16 +23,21 @@ class Machine:
         monkeypatch.setattr("time.perf_counter", lambda: self.wall)
 
     def model(self, seconds):
-        def call():
-            cost = seconds * np.exp(self.jitter * self.rng.standard_normal())
-            self.cpu += cost
-            self.wall += cost * (1 + self.waiting * self.rng.random())
-            self.calls.append(seconds)
+        machine = self
 
-        return call
+        class Model(torch.nn.Module):
+            def forward(self, x):
+                cost = seconds * np.exp(machine.jitter * machine.rng.standard_normal())
+                machine.cpu += cost
+                machine.wall += cost * (1 + machine.waiting * machine.rng.random())
+                machine.calls.append(seconds)
 
-    def time(self, before, after, on_one_thread=True):
-        return time_pair(self.model(before), self.model(after), "setting", on_one_thread)
+        return Model().eval()
+
+    def time(self, before, after, threads=1):
+        models = self.model(before), self.model(after)
+        (timing,) = bnfold.bench(*models, (torch.zeros(1),), threads=threads)
+        return timing
 
 
 @pytest.mark.parametrize("waiting", [0, 3])
@@ -44,19 +51,19 @@ def test_other_work_does_not_change_the_verdict_on_one_thread(monkeypatch, waiti
 
 
 def test_a_noisy_wall_clock_is_inconclusive_and_says_why(monkeypatch):
-    timing = Machine(monkeypatch, waiting=3).time(0.05, 0.048, on_one_thread=False)
+    timing = Machine(monkeypatch, waiting=3).time(0.05, 0.048, threads=2)
     assert timing.verdict == "inconclusive"
     assert "other work" in timing.reason
 
 
 def test_a_large_gain_shows_through_the_noise(monkeypatch):
-    assert Machine(monkeypatch, waiting=3).time(0.05, 0.02, on_one_thread=False).verdict == "faster"
+    assert Machine(monkeypatch, waiting=3).time(0.05, 0.02, threads=2).verdict == "faster"
 
 
 def test_rounds_go_on_until_the_interval_is_tight(monkeypatch):
     steady = Machine(monkeypatch, jitter=0.001).time(0.01, 0.01)
     jumpy = Machine(monkeypatch, jitter=0.03).time(0.01, 0.01)
-    assert len(steady.before_runs_ms) == MIN_ROUNDS < len(jumpy.before_runs_ms)
+    assert len(steady.before_runs_ms) == 7 < len(jumpy.before_runs_ms)
     assert jumpy.interval[1] / jumpy.interval[0] <= 1.02
 
 
@@ -71,7 +78,7 @@ def test_a_slow_model_is_given_up_on_in_time(monkeypatch):
     timing = machine.time(5, 4)
     assert timing.verdict == "inconclusive"
     assert "rounds fit" in timing.reason
-    assert machine.wall < LIMIT_SECONDS + 10
+    assert machine.wall < 40
 
 
 def test_the_two_sides_take_turns_to_go_first(monkeypatch):
@@ -81,7 +88,9 @@ def test_the_two_sides_take_turns_to_go_first(monkeypatch):
 
 
 def test_the_number_of_threads_is_reported(monkeypatch):
-    monkeypatch.setattr("bnfold.verification.timing.BUDGET_SECONDS", 0)
+    ticks = count(step=0.01)  # a steady clock ends the timing after the fewest rounds
+    monkeypatch.setattr("time.thread_time", ticks.__next__)
+    monkeypatch.setattr("time.perf_counter", ticks.__next__)
     assert "one thread" in bnfold.bench(pair(), pair())[0].setting
     assert "2 threads" in bnfold.fold(pair(), threads=2).report.timings[0].setting
 

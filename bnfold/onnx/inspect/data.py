@@ -5,7 +5,6 @@ batches, are stored beside that norm's running statistics, with which they are c
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from bnfold.core.arrays import Array
 from bnfold.errors import InputError
 from bnfold.inspection.norms import Norm, RunningStatistics
 from bnfold.onnx.fold.workspace import Workspace
-from bnfold.onnx.run.feeds import Feeds, Guess, batches
+from bnfold.onnx.run.inputs import given_feeds
 from bnfold.onnx.run.runtime import CannotRun, Session
 from bnfold.options import RunOptions
 from bnfold.verification.data import read_arrays
@@ -43,8 +42,8 @@ def measure(work: Workspace, norms: Sequence[Norm], running: RunOptions) -> None
     try:
         exposed = list(dict.fromkeys(name for name, _ in wanted))
         session = Session(work.model, running.provider, expose=exposed)
-        for batch in batches(root, data, _BATCH_ELEMENTS):
-            seen = session.tensors(Feeds(root, replace(running, inputs=batch)).make(Guess(), 0))
+        for feed in given_feeds(root, data, _BATCH_ELEMENTS):
+            seen = session.tensors(feed)
             for name, stored in wanted:
                 _add_batch(stored, seen[name])
     except CannotRun as error:

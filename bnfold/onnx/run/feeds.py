@@ -1,219 +1,219 @@
-"""Make inputs for a whole model: sizes for its dynamic axes, and values that it accepts."""
+"""Find inputs that a model, or a part of one, runs on: guess the unknown sizes, and try.
+
+An `Input` gives one tensor's type, what is known of its shape and values, and the user's data if
+there is any. A `Guess` fills in the rest. For the shape ["n", 3, "h", "w"] the guesses are
+(2, 3, 64, 64), (1, 3, 64, 64), (2, 3, 32, 32) and so on, until one runs. A *feed* is the arrays for
+one run, by name. Verification and timing both get theirs here.
+"""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import product
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
+import onnx
+from onnx import helper
 
 from bnfold.core.arrays import Array
 from bnfold.core.graph import Dim
-from bnfold.errors import InputError
-from bnfold.onnx.model.constants import Constants
-from bnfold.onnx.model.scope import Scope
-from bnfold.onnx.run.inputs import Input, describe_inputs
-from bnfold.onnx.run.runtime import CannotRun, Feed
-from bnfold.options import RunOptions
-from bnfold.verification.data import read_arrays
+from bnfold.onnx.model.owned import Model
+from bnfold.onnx.model.tensors import is_external
+from bnfold.onnx.run.inputs import Input
+from bnfold.onnx.run.runtime import CannotRun, Feed, Outputs
+from bnfold.verification.difference import first_nan
 
 INPUT_HINT = (
     "Give the sizes with --input-shape NAME:1,3,224,224 or real data with --inputs data.npz"
 )
 MAX_INPUT_ELEMENTS = 1 << 28
-USUAL_SIZES = (64, 32, 48, 224, 128, 96, 256, 16, 8, 28, 320, 384, 512, 640, 299)
 _MAX_GUESSED_ELEMENTS = 1 << 23
-
-Result = TypeVar("Result")
+_LARGEST_SHAPE_ARGUMENT = 64
+_USUAL_SIZES = (64, 32, 48, 224, 128, 96, 256, 16, 8, 28, 320, 384, 512, 640, 299)
 
 
 class Guess(NamedTuple):
-    """One guess at what the model accepts."""
+    """Values for whatever is not known about the inputs."""
 
     batch: int = 2
-    size: int = USUAL_SIZES[0]
-    last: int = USUAL_SIZES[0]
-    """The size of a dynamic last axis. A width is often free where the height is not."""
+    size: int = 64
+    last: int = 64
+    """The size of the last axis. A width is often free where the height is not."""
     fill: int = 1
-    """The value for integer inputs of unknown meaning, such as masks and lengths."""
+    """The value for integers of unknown meaning, such as masks and lengths."""
+    channels: int | None = None
+    rank: int = 4
+    channel_axis: int = 1
     positive: bool = False
     """Whether floats must be positive."""
 
+    def shape(self, rank: int) -> list[int]:
+        sizes = [self.batch, *[self.size] * (rank - 2), self.last][:rank]
+        if self.channels and rank:
+            sizes[self.channel_axis % rank] = self.channels
+        return sizes
+
 
 class Feeds:
-    """Makes inputs for a model, from the user's data and shapes and from guesses.
+    """Makes feeds for these inputs."""
 
-    Args:
-        root: The model's main graph, with its types inferred.
-        options: The user's data, shapes and seed.
-        constants: With these, made-up floats suit the model's own input normalisation.
+    def __init__(self, inputs: Sequence[Input], seed: int) -> None:
+        self._inputs = inputs
+        self._seed = seed
 
-    Raises:
-        InputError: If the user's data or shapes do not fit the model.
-        CannotRun: If an input is no tensor.
-    """
-
-    def __init__(
-        self, root: Scope, options: RunOptions, constants: Constants | None = None
-    ) -> None:
-        self._seed = options.seed
-        self._inputs = {item.name: item for item in describe_inputs(root, constants)}
-        self._named_sizes: dict[str, int] = {}
-        self._fix_shapes(options.input_shapes)
-        self._batches: list[Feed] = [{}]
-        if options.inputs is not None:
-            data = read_arrays(options.inputs, list(self._inputs))
-            data = {name: _converted(array, self._inputs[name]) for name, array in data.items()}
-            self._batches = list(batches(root, data))
-            self._fix_shapes({name: array.shape for name, array in self._batches[0].items()})
-        self._made_up = [
-            self._inputs[name] for name in self._inputs if name not in self._batches[0]
-        ]
-
-    @property
-    def given_batches(self) -> int:
-        """How many batches the user's data makes. Zero if some input is made up."""
-        return 0 if self._made_up else len(self._batches)
-
-    def _fix_shapes(self, shapes: Mapping[str, Sequence[int]]) -> None:
-        names = list(self._inputs)
-        for name, shape in shapes.items():
-            if not name and len(names) == 1:
-                name = names[0]
-            if name not in names:
-                raise InputError(
-                    f"the shape {list(shape)} names no input of the model. "
-                    f"Give NAME:SHAPE, with one of {names}"
-                )
-            self._fix_shape(self._inputs[name], tuple(shape))
-
-    def _fix_shape(self, item: Input, shape: tuple[int, ...]) -> None:
-        declared = item.shape
-        if declared is None:
-            declared = (None,) * len(shape)
-        pairs = list(zip(declared, shape, strict=False))
-        has_other_size = any(isinstance(dim, int) and dim != size for dim, size in pairs)
-        if len(declared) != len(shape) or has_other_size:
-            wanted = ["?" if dim is None else dim for dim in declared]
-            raise InputError(
-                f"the input '{item.name}' takes the shape {wanted}, not {list(shape)}. "
-                "Give one that fits"
-            )
-        self._named_sizes |= {dim: size for dim, size in pairs if isinstance(dim, str)}
-        item.shape = shape
-
-    def first_guesses(self) -> Iterator[Guess]:
-        """Guesses to find one that runs, the most likely first. Each gives other inputs."""
-        sizes = dict.fromkeys([*USUAL_SIZES, *range(1, 64)])
-        has_integers = any(item.dtype.kind in "iu" for item in self._made_up)
-        fills = (1, 0) if has_integers else (1,)
+    def guesses(self, size: int = 64, channel_counts: Sequence[int] = ()) -> Iterator[Guess]:
+        """Guesses that each give another feed, the most likely first, beginning with that size."""
+        sizes = dict.fromkeys([size, *_USUAL_SIZES, *range(1, 64)])
+        has_fill = any(item.dtype.kind in "iu" and not item.choices for item in self._inputs)
+        has_ranks = all(item.shape is not None for item in self._inputs)
         seen: set[object] = set()
-        for size, fill, batch in product(sizes, fills, (2, 1)):
-            guess = Guess(batch, size, size, fill)
-            shapes = self.shapes(guess)
+        for size, fill, batch, *layout in product(
+            sizes,
+            (1, 0) if has_fill else (1,),
+            (2, 1),
+            (*channel_counts, None),
+            (4,) if has_ranks else (4, 3, 2, 5),
+            (1, -1, 0) if channel_counts else (1,),
+        ):
+            guess = Guess(batch, size, size, fill, *layout)
+            shapes = tuple(self.shapes(guess).values())
             is_large = any(math.prod(shape) > _MAX_GUESSED_ELEMENTS for shape in shapes)
-            if (shapes, fill) in seen or (seen and is_large):
-                continue
-            seen.add((shapes, fill))
-            yield guess
+            if (shapes, fill) not in seen and not (seen and is_large):
+                seen.add((shapes, fill))
+                yield guess
 
-    def variations(self, guess: Guess) -> Iterator[Guess]:
-        """Guesses with other sizes than one that worked, the most different first.
+    def without_impossible(self, guesses: Iterator[Guess], model: Model) -> Iterator[Guess]:
+        """The first guess, and the others that shape inference accepts for this whole model.
 
-        Another batch size alone does not count.
+        ONNX Runtime can take long to refuse a size, or crash on it.
         """
+        yield next(guesses)
+        light = _without_weights(model.proto)
+        is_trusted = _has_consistent_shapes(light)
+        for guess in guesses:
+            shapes = self.shapes(guess)
+            for value in light.graph.input:
+                dims = value.type.tensor_type.shape.dim
+                for dim, size in zip(dims, shapes.get(value.name, ()), strict=False):
+                    dim.dim_value = size
+            if not is_trusted or _has_consistent_shapes(light):
+                yield guess
+
+    def shapes(self, guess: Guess) -> dict[str, tuple[int, ...]]:
+        """The shape of each input. Axes with one name get one size."""
+        named_sizes: dict[Dim, int] = {}
+        for item in self._inputs:
+            named_sizes.update(zip(item.shape or (), item.given_shape or (), strict=False))
+
+        def size_of(dim: Dim, guessed: int) -> int:
+            if dim is None:
+                return guessed
+            total = 0
+            for term in map(str.strip, str(dim).split("+")):  # exporters write "past_length + 1"
+                total += int(term) if term.isdecimal() else named_sizes.setdefault(term, guessed)
+            return total
+
+        shapes = {}
+        for item in self._inputs:
+            dims = item.shape if item.given_shape is None else item.given_shape
+            if dims is None:
+                dims = (None,) * guess.rank
+            shapes[item.name] = tuple(map(size_of, dims, guess.shape(len(dims))))
+        return shapes
+
+    def _make(self, guess: Guess, number: int = 0) -> Feed:
+        """The feed for one run. Another `number` gives other values, or the user's next batch."""
+        rng = np.random.default_rng([self._seed, number])
+        shapes = self.shapes(guess)
+        feed = {}
+        for item in self._inputs:
+            if item.batches:
+                feed[item.name] = item.batches[number % len(item.batches)]
+            else:
+                values = _made_up_values(item, shapes[item.name], guess, rng)
+                feed[item.name] = np.asarray(values, item.dtype)
+        return feed
+
+    def samples(
+        self, guesses: Iterable[Guess], run: Callable[[Feed], Outputs]
+    ) -> Iterator[tuple[Feed, Outputs]]:
+        """Feeds with their outputs: one for each batch of real data, and one of another size.
+
+        Raises:
+            CannotRun: The first guess's error, if none runs.
+        """
+        errors = []
+        for guess in guesses:
+            feed = self._make(guess)
+            try:
+                outputs = run(feed)
+                break
+            except CannotRun as error:
+                errors.append(error)
+        else:
+            raise errors[0]
+        if not all(item.batches for item in self._inputs) and first_nan(outputs):
+            guess = guess._replace(positive=True)  # a logarithm or a root of the input, most likely
+            feed = self._make(guess)
+            outputs = run(feed)
+        yield feed, outputs
+        for number in range(1, max((len(item.batches) for item in self._inputs), default=0)):
+            with suppress(CannotRun):
+                feed = self._make(guess, number)
+                yield feed, run(feed)
+        for other in self._other_sizes(guess):
+            with suppress(CannotRun):  # an axis may not be as free as it is declared
+                feed = self._make(other, 1)
+                outputs = run(feed)
+                if not first_nan(outputs):  # a size that is too small can leave a mean of nothing
+                    yield feed, outputs
+                    return
+
+    def _other_sizes(self, guess: Guess) -> Iterator[Guess]:
+        """Guesses that differ from this one in more than the batch, the most different first."""
         # Padding and strides treat odd sizes in another way than even ones.
         odd = (guess.size + 1) | 1
         if guess.size >= 64:
             odd = (guess.size // 2) | 1
         wider = guess.last + min(guess.last, 32)
         sizes = [(odd, odd + 2), (odd, odd), (guess.size, wider), (2 * guess.size, 2 * guess.last)]
-        seen = {self.shapes(guess)}
+        seen = [self.shapes(guess)]
         for size, last in sizes:
             other = guess._replace(size=size, last=last)
             if self.shapes(other) not in seen:
-                seen.add(self.shapes(other))
+                seen.append(self.shapes(other))
                 yield other._replace(batch=1)
 
-    def shapes(self, guess: Guess) -> tuple[tuple[int, ...], ...]:
-        """The shape of each input. Axes with one name get one size."""
-        named_sizes = dict(self._named_sizes)
 
-        def size_of(dim: Dim, guessed: int) -> int:
-            if dim is None:
-                return guessed
-            if isinstance(dim, int):
-                return dim
-            total = 0
-            for term in map(str.strip, dim.split("+")):  # exporters write "past_length + 1"
-                total += int(term) if term.isdecimal() else named_sizes.setdefault(term, guessed)
-            return total
-
-        found = []
-        for item in self._inputs.values():
-            if item.shape is None:
-                raise CannotRun(f"the model does not state the rank of its input '{item.name}'")
-            guessed = [guess.batch, *[guess.size] * (len(item.shape) - 2), guess.last]
-            found.append(tuple(map(size_of, item.shape, guessed)))
-        return tuple(found)
-
-    def make(self, guess: Guess, number: int) -> Feed:
-        """The inputs for one run. Another `number` gives other values, or the user's next batch."""
-        rng = np.random.default_rng([self._seed, number])
-        feed = dict(self._batches[number % len(self._batches)])
-        for item, shape in zip(self._inputs.values(), self.shapes(guess), strict=True):
-            if item.name in feed:
-                continue
-            if math.prod(shape) > MAX_INPUT_ELEMENTS:
-                raise CannotRun(
-                    f"its input '{item.name}' would have over {MAX_INPUT_ELEMENTS:,} elements"
-                )
-            feed[item.name] = np.asarray(_values(item, shape, guess, rng), item.dtype)
-        return feed
-
-    def first_that_runs(
-        self, guesses: Iterable[Guess], run: Callable[[Feed], Result]
-    ) -> tuple[Guess, Feed, Result]:
-        """The first guess on which `run` succeeds, with its inputs and the result.
-
-        Raises:
-            CannotRun: The error of the first guess, if none runs.
-        """
-        errors = []
-        for guess in guesses:
-            feed = self.make(guess, 0)
-            try:
-                return guess, feed, run(feed)
-            except CannotRun as error:
-                errors.append(error)
-        raise errors[0]
+def _without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy that takes its large initializers as inputs, and declares no inner shapes."""
+    light = onnx.ModelProto(ir_version=onnx.IR_VERSION, opset_import=model.opset_import)
+    light.graph.node.extend(model.graph.node)
+    stored = {tensor.name for tensor in model.graph.initializer}
+    light.graph.input.extend(value for value in model.graph.input if value.name not in stored)
+    for tensor in model.graph.initializer:
+        if is_external(tensor) or math.prod(tensor.dims) > _LARGEST_SHAPE_ARGUMENT:
+            declared = helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+            light.graph.input.append(declared)
+        else:
+            light.graph.initializer.append(tensor)
+    return light
 
 
-def batches(root: Scope, data: Feed, elements: int | None = None) -> Iterator[Feed]:
-    """Cut data into batches of the size that the model demands, or of about that many `elements`.
-
-    Data whose arrays differ in length is not cut.
-    """
-    lengths = {len(array) if array.ndim else 0 for array in data.values()}
-    length = min(lengths)
-    first_axes = {(root.type_of(name).shape or (None,))[0] for name in data}
-    demanded = {size for size in first_axes if isinstance(size, int)}
-    if len(lengths) > 1 or len(demanded) > 1 or length < max(demanded, default=1):
-        yield data
-        return
-    if demanded:
-        size = max(1, *demanded)
-        length -= length % size
-    elif elements:
-        total = sum(array.size for array in data.values())
-        size = max(1, elements * length // max(1, total))
-    else:
-        size = length
-    for start in range(0, length, size):
-        yield {name: array[start : start + size] for name, array in data.items()}
+def _has_consistent_shapes(model: onnx.ModelProto) -> bool:
+    try:
+        onnx.shape_inference.infer_shapes(model, strict_mode=True, data_prop=True)
+    except Exception:  # only onnx's code runs here, and it raises errors of many types
+        return False
+    return True
 
 
-def _values(item: Input, shape: tuple[int, ...], guess: Guess, rng: np.random.Generator) -> Array:
+def _made_up_values(
+    item: Input, shape: tuple[int, ...], guess: Guess, rng: np.random.Generator
+) -> Array:
+    if math.prod(shape) > MAX_INPUT_ELEMENTS:
+        raise CannotRun(f"its input '{item.name}' would have over {MAX_INPUT_ELEMENTS:,} elements")
     if item.dtype.kind == "O":
         raise CannotRun(f"bnfold cannot make up strings for its input '{item.name}'")
     if item.dtype.kind == "b" or item.is_mask:
@@ -227,29 +227,11 @@ def _values(item: Input, shape: tuple[int, ...], guess: Guess, rng: np.random.Ge
         return np.full(shape, guess.fill)
     if guess.positive:
         return rng.uniform(0.05, 1, shape)
-    return _with_statistics(item, rng.standard_normal(shape, np.float32))
 
-
-def _with_statistics(item: Input, noise: Array) -> Array:
-    """Standard normal noise, moved to the mean and deviation that the model expects."""
-    try:
-        mean = np.broadcast_to(item.mean, noise.shape)
-        deviation = np.broadcast_to(item.deviation, noise.shape)
-    except ValueError:  # the normalisation enlarges the input
-        return noise
+    # Undo the model's normalisation, so that its first layer sees standard normal noise.
+    values = rng.standard_normal(shape, np.float32)
+    with suppress(ValueError), np.errstate(over="ignore"):  # a step may enlarge the input
+        for mean, deviation in reversed(item.normalisation):
+            values = np.broadcast_to(mean + deviation * values, shape)
     largest = 6e4 if item.dtype == np.float16 else 1e30
-    return np.asarray(np.clip(mean + deviation * noise, -largest, largest))
-
-
-def _converted(array: Array, item: Input) -> Array:
-    """The user's data in the input's type. Only floats may be rounded."""
-    if item.dtype.kind == "O":
-        return array.astype(object)
-    if array.dtype.kind in "biuf":
-        with np.errstate(all="ignore"):
-            converted = array.astype(item.dtype)
-        if item.dtype.kind not in "biu" or np.array_equal(converted, array):
-            return converted
-    raise InputError(
-        f"the data for '{item.name}' does not fit its type, {item.dtype}. Save it in that type"
-    )
+    return np.asarray(np.clip(values, -largest, largest))

@@ -1,11 +1,15 @@
-"""Work out what a model's inputs hold, from the first nodes that read them.
+"""Describe a model's inputs, so that feeds.py can make up values that suit the model.
 
-Plain noise is a poor input for many models. An index must lie inside its table, a mask must be
-zeros and ones, and a model that computes `(x - 128) / 64` expects values around 128.
+An `Input` holds the declared type and shape, the user's own data or shape, and what the first nodes
+show about the values. Plain noise is a poor input for many models: an index must lie inside its
+table, a mask is zeros and ones, and a model that computes `(x - 128) / 64` expects values near 128.
+
+`root` is the index of the main graph, with its types inferred. `constants` gives the value of each
+tensor that is the same on every run. A shape holds numbers, names of dynamic axes, and None.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,13 +17,16 @@ import onnx
 
 from bnfold.core.arrays import ONE, ZERO, Array, along
 from bnfold.core.graph import Dim, Shape
+from bnfold.errors import InputError
 from bnfold.onnx.model.constants import Constants
 from bnfold.onnx.model.scope import OnnxNode, Scope
 from bnfold.onnx.model.shapes import input_symbol, tensor_type
 from bnfold.onnx.model.tensors import PRECISIONS, numpy_type
-from bnfold.onnx.run.runtime import CannotRun
+from bnfold.onnx.run.runtime import CannotRun, Feed
+from bnfold.options import RunOptions
+from bnfold.verification.data import read_arrays
 
-_NEW_LAYOUT = {"Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+_NEW_LAYOUT = {"Expand", "Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 _SAME_VALUES = {"Cast", "Identity", *_NEW_LAYOUT}
 _UNNAMED = ("?", "-1", "None")  # Paddle gives every dynamic axis such a name, whatever its size
 _PIXEL_VALUES = 256
@@ -28,43 +35,73 @@ _SMALLEST_MASK_FACTOR = 1e4
 
 @dataclass
 class Input:
+    """A tensor that a run must be fed."""
+
     name: str
     dtype: np.dtype[Any]
     shape: Shape | None
+    given_shape: tuple[int, ...] | None = None
+    batches: Sequence[Array] = ()
+    """Real data, one array for each run. With none, the values are made up."""
     choices: int | None = None
     """For indices and pixels: how many values there are."""
     is_mask: bool = False
-    mean: Array = field(default_factory=lambda: ZERO)
-    deviation: Array = field(default_factory=lambda: ONE)
+    normalisation: Sequence[tuple[Array, Array]] = ()
+    """The mean and deviation of each step `(x - mean) / deviation` that the model starts with."""
 
 
-def describe_inputs(root: Scope, constants: Constants | None) -> Iterator[Input]:
-    """The inputs that a caller must feed. Without `constants`, floats are taken as plain noise."""
+def describe_inputs(root: Scope, options: RunOptions, constants: Constants) -> list[Input]:
+    """The inputs that a caller must feed, with the data and shapes from the user's `options`.
+
+    Raises:
+        InputError: If those do not fit the model.
+        CannotRun: If an input is no tensor.
+    """
+    inputs = _declared_inputs(root)
+    for name, shape in options.input_shapes.items():
+        if not name and len(inputs) == 1:
+            (name,) = inputs
+        if name not in inputs:
+            raise InputError(
+                f"the shape {list(shape)} names no input of the model. "
+                f"Give NAME:SHAPE, with one of {list(inputs)}"
+            )
+        _give_shape(inputs[name], tuple(shape))
+    if options.inputs is not None:
+        _give_data(inputs, options.inputs)
+    for item in inputs.values():
+        is_mask = _is_mask(root, constants, item.name)
+        if item.dtype.kind == "f":
+            item.is_mask = is_mask
+            item.normalisation = list(_normalisation(root, constants, item.name))
+        elif not is_mask:
+            item.choices = _count_choices(root, item)
+    return list(inputs.values())
+
+
+def given_feeds(root: Scope, data: Any, elements: int) -> list[Feed]:
+    """The user's data, in batches of about that many elements. Raises as `describe_inputs` does."""
+    return _give_data(_declared_inputs(root), data, elements)
+
+
+def _declared_inputs(root: Scope) -> dict[str, Input]:
     demanded = dict(_sizes_that_weights_demand(root))
+    inputs = {}
     for value in root.graph.input:
-        if value.name in root.initializers:
-            continue
-        dtype = tensor_type(value.type).dtype
-        if not dtype:
-            raise CannotRun(f"its input '{value.name}' is not a plain tensor")
-        item = Input(value.name, numpy_type(dtype), _shape(root, value, demanded))
-        item.choices = _PIXEL_VALUES if _is_image(root, item.name) else _table_size(root, item.name)
-        if constants is not None:
-            item.mean, item.deviation = _statistics(root, constants, item.name)
-            item.is_mask = item.dtype.kind == "f" and _is_mask(root, constants, item.name)
-        yield item
+        if value.name not in root.initializers:
+            dtype = tensor_type(value.type).dtype
+            if not dtype:
+                raise CannotRun(f"its input '{value.name}' is not a plain tensor")
+            inputs[value.name] = Input(value.name, numpy_type(dtype), _shape(root, value, demanded))
+    return inputs
 
 
 def _shape(root: Scope, value: onnx.ValueInfoProto, demanded: dict[Dim, int]) -> Shape | None:
     declared = tensor_type(value.type).shape
     if declared is None:
         return root.type_of(value.name).shape
-    shape = []
-    for axis, dim in enumerate(declared):
-        if dim in _UNNAMED:
-            dim = None
-        shape.append(demanded.get(input_symbol(value.name, axis), dim))
-    return tuple(shape)
+    dims = [None if dim in _UNNAMED else dim for dim in declared]
+    return tuple(demanded.get(input_symbol(value.name, axis), dim) for axis, dim in enumerate(dims))
 
 
 def _sizes_that_weights_demand(root: Scope) -> Iterator[tuple[Dim, int]]:
@@ -82,104 +119,139 @@ def _sizes_that_weights_demand(root: Scope) -> Iterator[tuple[Dim, int]]:
             if len(weight) < 2 or not isinstance(weight[1], int):
                 continue
             size = weight[1] * node.get("group", 1)
-        elif node.kind == "Gemm":
+        elif node.kind in ("Gemm", "MatMul"):
             dim = data[-2 if node.get("transA") else -1]
-            size = weight[-1 if node.get("transB") else 0]
-        elif node.kind == "MatMul":
-            dim = data[-1]
-            size = weight[-2:][0]
+            size = weight[-1] if node.get("transB") else weight[-2:][0]
         if isinstance(dim, str) and isinstance(size, int):
             yield dim, size
 
 
-def _table_size(root: Scope, name: str) -> int | None:
-    """The length of the shortest table that a Gather picks from with this input."""
-    sizes = []
-    stack = [name]
-    while stack:
-        current = stack.pop()
-        for node in root.readers.get(current, ()):
-            if node.kind in _SAME_VALUES and node.inputs[0] == current:
-                stack += node.outputs
-            elif node.kind == "Gather" and node.input(1) == current:
-                table = root.type_of(node.inputs[0]).shape or ()
-                picked = table[node.get("axis", 0) :][:1]
-                sizes += [size for size in picked if isinstance(size, int)]
-    return min(sizes, default=None)
+def _give_shape(item: Input, shape: tuple[int, ...]) -> None:
+    declared = item.given_shape or item.shape
+    if declared is not None:
+        pairs = zip(declared, shape, strict=False)
+        has_other_size = any(isinstance(dim, int) and dim != size for dim, size in pairs)
+        if len(declared) != len(shape) or has_other_size:
+            wanted = ["?" if dim is None else dim for dim in declared]
+            raise InputError(
+                f"the input '{item.name}' takes the shape {wanted}, not {list(shape)}. "
+                "Give one that fits"
+            )
+    item.given_shape = shape
 
 
-def _first_steps(root: Scope, name: str) -> Iterator[OnnxNode]:
-    """The chain of nodes from a tensor on, as long as each is the only reader of the one before."""
-    node = root.only_reader(name)
-    while node is not None and node.inputs[0] == name and node.outputs:
-        yield node
-        name = node.outputs[0]
-        node = root.only_reader(name)
+def _give_data(inputs: dict[str, Input], given: Any, elements: int | None = None) -> list[Feed]:
+    """Read the user's data, and hand each input its batches."""
+    data = read_arrays(given, list(inputs))
+    data = {name: _converted(array, inputs[name]) for name, array in data.items()}
+    feeds = list(_batches(data, inputs, elements))
+    for name, array in feeds[0].items():
+        _give_shape(inputs[name], array.shape)
+        inputs[name].batches = [feed[name] for feed in feeds]
+    return feeds
 
 
-def _is_image(root: Scope, name: str) -> bool:
-    """Whether an integer input holds pixels, which become floats, and not indices or a mask."""
-    if len(root.type_of(name).shape or ()) <= 2:
-        return False
-    for node in _first_steps(root, name):
-        if node.kind not in _NEW_LAYOUT:
-            return node.kind == "Cast" and node.get("to") in PRECISIONS
-    return False
+def _converted(array: Array, item: Input) -> Array:
+    """The user's data in the input's type. Only floats may be rounded."""
+    if item.dtype.kind == "O":
+        return array.astype(object)
+    if array.dtype.kind in "biuf":
+        with np.errstate(all="ignore"):
+            converted = array.astype(item.dtype, copy=False)
+        if item.dtype.kind not in "biu" or np.array_equal(converted, array):
+            return converted
+    raise InputError(
+        f"the data for '{item.name}' does not fit its type, {item.dtype}. Save it in that type"
+    )
+
+
+def _batches(data: Feed, inputs: dict[str, Input], elements: int | None) -> Iterator[Feed]:
+    """Cut data into batches of the size that the model demands, or of about that many elements."""
+    lengths = {len(array) if array.ndim else 0 for array in data.values()}
+    length = min(lengths)
+    first_axes = {(inputs[name].shape or (None,))[0] for name in data}
+    demanded = {size for size in first_axes if isinstance(size, int)}
+    if len(lengths) > 1 or len(demanded) > 1 or length < max(demanded, default=1):
+        yield data  # the first axis is no batch
+        return
+    size = length
+    if demanded:
+        size = max(1, *demanded)
+        length -= length % size
+    elif elements:
+        total = sum(array.size for array in data.values())
+        size = max(1, elements * length // max(1, total))
+    for start in range(0, length, size):
+        yield {name: array[start : start + size] for name, array in data.items()}
+
+
+def _readers(root: Scope, name: str) -> Iterator[tuple[OnnxNode, str]]:
+    """Each node that reads a tensor, or a cast or rearranged copy of it, and the name it reads."""
+    names = [name]
+    while names:
+        name = names.pop()
+        for node in dict.fromkeys(root.readers.get(name, ())):
+            yield node, name
+            if node.kind in _SAME_VALUES and node.input(0) == name:
+                names += node.outputs
+
+
+def _count_choices(root: Scope, item: Input) -> int | None:
+    """How many values an integer input has: the length of a table that it indexes, or a pixel's."""
+    counts = []
+    is_image = len(item.shape or ()) > 2
+    for node, name in _readers(root, item.name):
+        if node.kind == "Gather" and node.input(1) == name:
+            table = root.type_of(node.inputs[0]).shape or ()
+            counts += [size for size in table[node.get("axis", 0) :][:1] if isinstance(size, int)]
+        elif is_image and node.kind == "Cast" and node.get("to") in PRECISIONS:
+            counts.append(_PIXEL_VALUES)
+    return min(counts, default=None)
 
 
 def _is_mask(root: Scope, constants: Constants, name: str) -> bool:
     """Whether the model computes `(1 - input) * -1e9`. Noise in that input would drown all else."""
 
-    def scalars(node: OnnxNode) -> Iterator[float]:
+    def scalar_of(node: OnnxNode) -> float:
         for operand in node.inputs:
             if constants.has(root, operand) and root.type_of(operand).shape in ((), (1,)):
-                yield abs(float(constants.value(root, operand).item()))
+                return abs(float(constants.value(root, operand).item()))
+        return 0.0
 
-    stack = [(name, False)]
-    while stack:
-        name, is_inverted = stack.pop()
-        for node in root.readers.get(name, ()):
-            if node.kind == "Mul" and is_inverted:
-                if max(scalars(node), default=0) >= _SMALLEST_MASK_FACTOR:
+    for node, _ in _readers(root, name):
+        if node.kind == "Sub" and scalar_of(node) == 1:
+            for product, _ in _readers(root, node.outputs[0]):
+                if product.kind == "Mul" and scalar_of(product) >= _SMALLEST_MASK_FACTOR:
                     return True
-            elif node.kind in (*_SAME_VALUES, "Expand") and node.inputs[0] == name:
-                stack += [(output, is_inverted) for output in node.outputs]
-            elif node.kind == "Sub" and list(scalars(node)) == [1]:
-                stack += [(output, True) for output in node.outputs]
     return False
 
 
-def _statistics(root: Scope, constants: Constants, name: str) -> tuple[Array, Array]:
-    """The mean and deviation that an input should have, judging by how the model normalises it."""
-    mean = ZERO
-    deviation = ONE
+def _normalisation(root: Scope, constants: Constants, name: str) -> Iterator[tuple[Array, Array]]:
+    """The means and deviations of the nodes that shift and scale an input before all else."""
     has_new_layout = False
-    for node in _first_steps(root, name):
+    while True:
+        node = root.only_reader(name)
+        if node is None or node.input(0) != name or not node.outputs:
+            return
+        name = node.outputs[0]
         has_new_layout |= node.kind in _NEW_LAYOUT
         if node.kind in _SAME_VALUES:
             continue
         with np.errstate(all="ignore"):
-            inverse = _inverse(root, constants, node)
-            if inverse is None or not all(
-                np.isfinite(part).all() and part.size for part in inverse
-            ):
-                break
-            offset, factor = inverse
-            if has_new_layout:  # the channels are no longer where they were in the input
-                offset = np.median(offset)
-                factor = np.median(factor)
-            try:
-                mean = mean + deviation * offset
-                deviation = deviation * factor
-            except ValueError:  # the runtime will say what is wrong with these shapes
-                break
+            step = _mean_and_deviation(root, constants, node)
+        if step is None or not all(part.size and np.isfinite(part).all() for part in step):
+            return
+        if has_new_layout:  # the channels are no longer where they were in the input
+            step = np.median(step[0]), np.median(step[1])
+        yield step
         if node.kind == "BatchNormalization":
-            break
-    return mean, np.abs(deviation)
+            return
 
 
-def _inverse(root: Scope, constants: Constants, node: OnnxNode) -> tuple[Array, Array] | None:
-    """The offset and factor that undo a normalising node: `input = offset + factor * output`."""
+def _mean_and_deviation(
+    root: Scope, constants: Constants, node: OnnxNode
+) -> tuple[Array, Array] | None:
+    """What a node subtracts from its first input and divides it by, if that is all it does."""
     if node.kind == "BatchNormalization" and len(node.inputs) == 5:
         names = node.inputs[3:]
     elif node.kind in ("Add", "Sub", "Mul", "Div") and len(node.inputs) == 2:
@@ -195,10 +267,10 @@ def _inverse(root: Scope, constants: Constants, node: OnnxNode) -> tuple[Array, 
         channel_axis = min(1 - len(root.type_of(node.inputs[0]).shape or ()), -1)
         return along(mean, channel_axis), along(np.sqrt(variance + 1e-5), channel_axis)
     (operand,) = values
-    inverses = {
+    by_operator = {
         "Add": (-operand, ONE),
         "Sub": (operand, ONE),
         "Mul": (ZERO, 1 / operand),
         "Div": (ZERO, operand),
     }
-    return inverses[node.kind]
+    return by_operator[node.kind]

@@ -1,4 +1,8 @@
-"""Run a model in ONNX Runtime, without its log messages and with plain errors."""
+"""Run a model in ONNX Runtime, without its log messages and with plain errors.
+
+A `Model` is a `ModelProto` together with the files that hold its external weights. New weights of
+a fold may still wait to be computed, and `Model.spill` writes them to a temporary file.
+"""
 
 import os
 import re
@@ -39,6 +43,7 @@ _CLUTTER = {
 }
 
 Feed = dict[str, Array]
+Outputs = dict[str, Array]
 
 
 class CannotRun(Exception):
@@ -64,7 +69,7 @@ class Session:
         model: The model.
         provider: The execution provider, or None for the CPU.
         optimised: Whether ONNX Runtime's optimiser is on. It folds BatchNorms too.
-        expose: The tensors that `tensors` returns. They may be inner ones.
+        expose: The tensors to return, which may be inner ones. By default, the outputs.
         threads: How many threads it runs on. Zero means one for each core.
     """
 
@@ -107,7 +112,7 @@ class Session:
             raise CannotRun(_plain(error)) from None
         finally:
             ort.set_default_logger_severity(_LOG_WARNINGS)
-        self._names = list(expose)
+        self._names = list(expose or outputs)
         self._run_options = ort.RunOptions()
         self._run_options.log_severity_level = _LOG_FATAL_ONLY
 
@@ -118,7 +123,7 @@ class Session:
         except Exception as error:
             raise CannotRun(_plain(error)) from None
 
-    def tensors(self, feed: Feed) -> dict[str, Array]:
+    def tensors(self, feed: Feed) -> Outputs:
         """Run the model, and return the exposed tensors by name."""
         return dict(zip(self._names, map(_as_array, self.call(feed)), strict=True))
 

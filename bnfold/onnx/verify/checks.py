@@ -1,25 +1,33 @@
-"""Verify one ONNX model against another, change by change.
+"""Verify one ONNX model against another, change by change. This is where verification starts.
 
-`regions` finds where the two graphs differ, and `judge` checks each region on its own. So no error
-adds up with depth, or hides behind a dead ReLU or in a branch that is not taken, and the rest of
-the model need not be one that ONNX Runtime can run. `whole` runs the whole models once.
+1. The models must have the same inputs and outputs.
+2. `run_whole` runs both from end to end, for the figure in the report and for realistic inputs.
+3. `Matching` compares the graphs, and `find_regions` cuts out the parts in which they differ.
+4. `RegionCheck` runs each such region of both models on the same noise, and compares the channels.
+5. `conclude` gives the verdict.
+
+So no error adds up with depth, or hides behind a dead ReLU or in a branch that is not taken, and
+the rest of the model need not be one that ONNX Runtime can run.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from bnfold.onnx.model.owned import Model
+from bnfold.onnx.model.scope import Scope
+from bnfold.onnx.model.shapes import tensor_type
 from bnfold.onnx.run.feeds import INPUT_HINT
-from bnfold.onnx.verify.cutouts import Runner
-from bnfold.onnx.verify.examples import Examples, Noise
+from bnfold.onnx.run.runtime import CannotRun
 from bnfold.onnx.verify.graph import Graph, graphs_of
-from bnfold.onnx.verify.interface import interface_difference
-from bnfold.onnx.verify.judge import RegionCheck, Unchecked
-from bnfold.onnx.verify.regions import find_regions
-from bnfold.onnx.verify.trials import Trials
-from bnfold.onnx.verify.whole import Whole, largest_error, run_whole
+from bnfold.onnx.verify.region_check import RegionCheck, Unchecked
+from bnfold.onnx.verify.region_inputs import RegionInputs
+from bnfold.onnx.verify.regions import Matching, find_regions
+from bnfold.onnx.verify.submodel import Runner
+from bnfold.onnx.verify.whole import OnnxRun, run_whole
 from bnfold.options import RunOptions
 from bnfold.report.types import Verification
-from bnfold.verification.verdict import Compared, conclude
+from bnfold.verification.difference import Difference, largest_error
+from bnfold.verification.verdict import conclude
 
 _LARGE_REGION = 12
 _ADVICE = (
@@ -31,13 +39,10 @@ _ADVICE = (
 def compare(
     first: Model, second: Model, options: RunOptions, is_fold: bool = False
 ) -> Verification:
-    """Check that `second` computes what `first` does.
+    """Check that `second` computes what `first` does. Raises `InputError` for unfit options.
 
     A fold must run wherever its source does. Another model may need other sizes or another
     provider, so for it that is no failure.
-
-    Raises:
-        InputError: If the options do not fit the models.
     """
     graphs = graphs_of(first, second)
     problem = interface_difference(graphs[0].root, graphs[1].root)
@@ -45,52 +50,82 @@ def compare(
         return Verification(verdict="failed", message=problem)
     whole = run_whole(graphs, (first, second), options)
     regions, unchecked = _check_regions(graphs, whole, options)
-    if whole.second_fails and not is_fold:
-        unchecked.append(f"the second model does not run: {whole.second_fails}. {INPUT_HINT}")
-    result = conclude(regions, whole.run, unchecked, whole.notes)
+    if whole.second_fails and not is_fold and not unchecked:
+        unchecked = f"the second model does not run: {whole.second_fails}. {INPUT_HINT}"
+    result = conclude(regions, whole, unchecked)
     if result and whole.second_fails:
         message = f"the original runs and the folded model does not: {whole.second_fails}"
         return replace(result, verdict="failed", message=message, worst=None)
-    if result and whole.overflows:
-        # The regions ran in float32, so only the whole run can see float16 overflow.
-        return conclude(regions, replace(whole.run, outputs=whole.overflows, must_agree=True))
     return result
-
-
-def _check_regions(
-    graphs: tuple[Graph, Graph], whole: Whole, options: RunOptions
-) -> tuple[list[Compared], list[str]]:
-    """The regions' outputs up to the first that fails, and why any region was not checked."""
-    regions = find_regions(*graphs)
-    runners = [Runner(graph, options.provider) for graph in graphs]
-    noise = Noise(options.seed)
-    examples = Examples(runners[0], regions, whole.samples, noise)
-    has_own_tolerance = options.rtol is not None or options.atol is not None
-    trials = Trials(examples, noise, ordinary_only=has_own_tolerance)
-    model_outputs = {graphs[0].find(graphs[0].root, name) for name in graphs[0].root.outputs}
-    compared: list[Compared] = []
-    unchecked = []
-    for region in regions:
-        name = region.name
-        try:
-            differences = RegionCheck(region, runners, options).run(trials)
-        except Unchecked as why:
-            unchecked.append(f"the change at '{name}' could not be checked: {why}. {_ADVICE}")
-            continue
-        for tensor, difference in zip(region.first.outputs, differences, strict=True):
-            compared.append(Compared(tensor.name, difference, name, tensor in model_outputs))
-        if any(difference.problem for difference in differences):
-            size = len(region.first.nodes)
-            if size > _LARGE_REGION:
-                whole.notes.append(
-                    f"The fault may be in any of {size:,} nodes around '{name}', "
-                    "since the models share no tensor name between them."
-                )
-            break
-    return compared, unchecked
 
 
 def output_movement(first: Model, second: Model, options: RunOptions) -> float | None:
     """The largest difference between two models' outputs, as a share of their largest value."""
-    whole = run_whole(graphs_of(first, second), (first, second), options)
-    return largest_error(whole.run.outputs)
+    return largest_error(run_whole(graphs_of(first, second), (first, second), options).outputs)
+
+
+def interface_difference(first: Scope, second: Scope) -> str | None:
+    """The first difference in the names, order or types of two main graphs' inputs and outputs."""
+    first_inputs = _input_types(first)
+    second_inputs = _input_types(second)
+    if first_inputs.keys() != second_inputs.keys():
+        return f"the models have different inputs: {list(first_inputs)} and {list(second_inputs)}"
+    both_outputs = f"{first.outputs} and {second.outputs}"
+    if set(first.outputs) != set(second.outputs):
+        return f"the models have different outputs: {both_outputs}"
+    if first.outputs != second.outputs:
+        return f"the models give their outputs in another order: {both_outputs}"
+    for name, dtype in first_inputs.items():
+        if dtype != second_inputs[name]:
+            return f"the input '{name}' has another type in each model"
+    for name in first.outputs:
+        types = {first.type_of(name).dtype, second.type_of(name).dtype}
+        if len(types) > 1 and all(types):  # zero stands for a type that is not known
+            return f"the output '{name}' has another type in each model"
+    return None
+
+
+def _input_types(root: Scope) -> dict[str, int]:
+    fed = [value for value in root.graph.input if value.name not in root.initializers]
+    return {value.name: tensor_type(value.type).dtype for value in fed}
+
+
+def _check_regions(
+    graphs: Sequence[Graph], whole: OnnxRun, options: RunOptions
+) -> tuple[list[Difference], str | None]:
+    """The regions' outputs up to the first that fails, and why some change was not checked."""
+    matching = Matching(*graphs)
+    regions = find_regions(matching)
+    runners = [Runner(graph, options.provider) for graph in graphs]
+    inputs = RegionInputs(runners[0], regions, whole.feeds, options)
+    model_outputs = set(graphs[0].root.outputs)
+    found = []
+    unchecked = {}
+    for region in regions:
+        try:
+            differences = RegionCheck(region, runners, options).run(inputs)
+        except CannotRun as error:
+            unchecked[region.name] = f"ONNX Runtime cannot run it ({error})"
+            continue
+        except Unchecked as why:
+            unchecked[region.name] = str(why)
+            continue
+        for each in differences:
+            found.append(replace(each, region=region.name, is_output=each.name in model_outputs))
+        if any(each.problem for each in differences):
+            size = len(region.first.nodes)
+            if size > _LARGE_REGION:
+                whole.notes += (
+                    f"The fault may be in any of {size:,} nodes around '{region.name}', "
+                    "since the models share no tensor name between them.",
+                )
+            break
+    for node in matching.unpaired_ifs():
+        unchecked[node.name] = (
+            "the arms of this If give other names in each model, "
+            "so the arm that was not taken has nothing to be compared with"
+        )
+    if not unchecked:
+        return found, None
+    name = next(iter(unchecked))
+    return found, f"the change at '{name}' could not be checked: {unchecked[name]}. {_ADVICE}"

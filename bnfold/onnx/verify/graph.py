@@ -1,19 +1,24 @@
-"""A model as verification sees it: its tensors, and what each one is computed from."""
+"""A model as verification sees it: its tensors, and what each one is computed from.
+
+A `Graph` turns the names of a model into linked `Tensor` objects, also inside the subgraphs of If,
+Loop and Scan nodes. A `Scope` is the index of one such graph. `trace_back` cuts out a `Piece`: all
+that lies between some tensors and those that they are computed from.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 
 import numpy as np
-from onnx import TensorProto
+from onnx import GraphProto, TensorProto, helper
 
 from bnfold.core.arrays import Array
 from bnfold.core.graph import Shape
 from bnfold.onnx.model import tensors
 from bnfold.onnx.model.functions import Inlining
 from bnfold.onnx.model.owned import Model
-from bnfold.onnx.model.scope import LAYERS, Names, OnnxNode, Scope, subgraphs
+from bnfold.onnx.model.scope import LAYERS, Names, OnnxNode, Scope
 from bnfold.onnx.model.shapes import infer_types
 from bnfold.onnx.run.runtime import is_random
 
@@ -47,35 +52,40 @@ class Tensor:
     reads: list["Tensor"] = field(default_factory=list)
     """That node's inputs, and what its subgraphs take from outside."""
 
+    @property
+    def operator(self) -> str:
+        """That node's operator. A custom one is written `domain::name`."""
+        return self.node.kind if self.node else ""
+
 
 class Graph:
-    """The tensors of a model, with those inside its If, Loop and Scan nodes."""
+    """The tensors of a model."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
         self.root = Scope(model.proto.graph)
-        self.tensors: dict[Scope, dict[str, Tensor]] = {}
+        self.tensors: dict[tuple[Scope, str], Tensor] = {}
         """By scope and name, in the order of computation."""
-        self._count = 0
-        infer_types(model, self.root)
+        self.constants = infer_types(model, self.root)
         self._add_scope(self.root)
 
     def find(self, scope: Scope, name: str) -> Tensor:
         """The tensor that a name stands for in this scope."""
-        return self.tensors[scope.home_of(name)][name]
-
-    def all_tensors(self) -> Iterator[Tensor]:
-        for in_scope in self.tensors.values():
-            yield from in_scope.values()
+        return self.tensors[scope.home_of(name), name]
 
     def _add_scope(self, scope: Scope) -> None:
-        self.tensors[scope] = {}
         for name, stored in scope.initializers.items():
             if name not in scope.overridable:
                 self._add(scope, name, Kind.CONSTANT).stored = stored
-        for name in sorted(scope.given - self.tensors[scope].keys()):
-            self._add(scope, name, Kind.DATA)
-        for node in scope.nodes:
+        for name in scope.inputs:
+            if (scope, name) not in self.tensors:
+                self._add(scope, name, Kind.DATA)
+        # ONNX Runtime can expand a sparse initializer, if it is given as a Constant node.
+        sparse = [
+            helper.make_node("Constant", [], [each.values.name], sparse_value=each)
+            for each in scope.graph.sparse_initializer
+        ]
+        for node in (*Scope(GraphProto(node=sparse)).nodes, *scope.nodes):
             for body in node.bodies:
                 self._add_scope(body)
             self._add_node(scope, node)
@@ -98,9 +108,8 @@ class Graph:
                 tensor.reads = reads
 
     def _add(self, scope: Scope, name: str, kind: Kind) -> Tensor:
-        self._count += 1
-        tensor = Tensor(name, scope, kind, self._count, *scope.type_of(name))
-        self.tensors[scope][name] = tensor
+        tensor = Tensor(name, scope, kind, len(self.tensors), *scope.type_of(name))
+        self.tensors[scope, name] = tensor
         return tensor
 
 
@@ -113,30 +122,61 @@ def _take_type_from_weights(reads: list[Tensor]) -> None:
                 tensor.dtype = weights[0].dtype
 
 
-def bodies_by_attribute(node: OnnxNode) -> dict[tuple[str, int], Scope]:
-    """A node's subgraphs, by their attribute's name and their index in it."""
-    if not node.bodies:
-        return {}
-    places = [
-        (attribute.name, index)
-        for attribute in node.proto.attribute
-        for index in range(len(subgraphs(attribute)))
-    ]
-    return dict(zip(places, node.bodies, strict=True))
+@dataclass
+class Piece:
+    """A part of one model. `computed` holds the results of its nodes, in their order."""
+
+    outputs: list[Tensor]
+    inputs: list[Tensor]
+    constants: list[Tensor]
+    computed: list[Tensor]
+
+    @property
+    def nodes(self) -> list[OnnxNode]:
+        return list(dict.fromkeys(tensor.node for tensor in self.computed if tensor.node))
+
+
+def trace_back(
+    outputs: Iterable[Tensor],
+    is_input: Callable[[Tensor], bool] = lambda _: False,
+    is_constant: Callable[[Tensor], bool] = lambda tensor: tensor.kind is Kind.CONSTANT,
+) -> Piece:
+    """The piece that computes these tensors. It reaches back to inputs and constants."""
+    piece = Piece(list(outputs), [], [], [])
+    seen = set(piece.outputs)
+    stack = list(seen)
+    while stack:
+        tensor = stack.pop()
+        if is_constant(tensor):
+            piece.constants.append(tensor)
+        elif tensor.node is None or is_input(tensor):
+            piece.inputs.append(tensor)
+        else:
+            piece.computed.append(tensor)
+            stack += set(tensor.reads) - seen
+            seen.update(tensor.reads)
+    for found in (piece.inputs, piece.constants, piece.computed):
+        found.sort(key=lambda tensor: tensor.position)
+    return piece
+
+
+def trace_constant(constant: Tensor) -> Piece:
+    """The piece that computes a constant from stored tensors."""
+    return trace_back([constant], is_constant=lambda tensor: tensor.stored is not None)
 
 
 def read_stored(stored: TensorProto) -> Array:
     """A stored tensor's value. A large one in a data file is mapped, which saves a copy."""
     if tensors.is_external(stored):
-        path, offset, length = tensors.span_of(stored)
+        span = tensors.span_of(stored)
         dtype = tensors.numpy_type(stored.data_type)
         shape = tuple(stored.dims)
-        is_packed = length != dtype.itemsize * math.prod(shape)
+        is_packed = span.length != dtype.itemsize * math.prod(shape)
         if is_packed:
-            data = tensors.read_span(tensors.span_of(stored)).tobytes()
+            data = tensors.read_span(span).tobytes()
             stored = TensorProto(data_type=stored.data_type, dims=shape, raw_data=data)
-        elif length >= _MAPPED_BYTES and offset % dtype.itemsize == 0:
-            return np.asarray(np.memmap(path, dtype, "r", offset, shape))
+        elif span.length >= _MAPPED_BYTES and span.offset % dtype.itemsize == 0:
+            return np.asarray(np.memmap(span.path, dtype, "r", span.offset, shape))
     return tensors.read_tensor(stored)
 
 
@@ -151,7 +191,7 @@ def graphs_of(first: Model, second: Model) -> tuple[Graph, Graph]:
 
 
 def _expanded(model: Model, call_names: dict[tuple[str, ...], str]) -> Model:
-    model.spill()  # compute each new weight of a fold only once
+    model.spill()  # write a fold's new weights to a temporary file, to compute each only once
     if not model.proto.functions:
         return model
     proto = model.copy()
@@ -163,6 +203,6 @@ def _expanded(model: Model, call_names: dict[tuple[str, ...], str]) -> Model:
             if (node.proto.domain, node.proto.op_type) in functions and not node.proto.name:
                 fresh = names.fresh(node.proto.op_type)
                 node.proto.name = call_names.setdefault(tuple(node.outputs), fresh)
-    Inlining(proto, root)
+    Inlining(proto, root)  # expands the calls in place
     del proto.functions[:]
     return Model(proto, model.path, model.data_files)

@@ -1,4 +1,7 @@
-"""Time one ONNX model against another in ONNX Runtime, with its optimiser on and off."""
+"""Time one ONNX model against another in ONNX Runtime, with its optimiser on and off.
+
+`Feeds` makes up inputs from a `Guess` at the dynamic sizes, and `timing` does the measuring.
+"""
 
 import math
 from functools import partial
@@ -10,8 +13,9 @@ from bnfold.onnx.model.owned import Model
 from bnfold.onnx.model.scope import Scope
 from bnfold.onnx.model.shapes import infer_types
 from bnfold.onnx.run.feeds import INPUT_HINT, Feeds, Guess
+from bnfold.onnx.run.inputs import describe_inputs
 from bnfold.onnx.run.runtime import CannotRun, Feed, Session, providers_for
-from bnfold.onnx.verify.interface import interface_difference
+from bnfold.onnx.verify.checks import interface_difference
 from bnfold.options import RunOptions
 from bnfold.report.types import Timing
 from bnfold.verification import timing
@@ -23,12 +27,12 @@ _SIDE_BY_SIDE_BYTES = 1 << 30
 def time_models(first: Model, second: Model, options: RunOptions) -> list[Timing]:
     """Measure how much faster `second` runs. Raises `InputError` if either cannot be run."""
     root = Scope(first.proto.graph)
-    infer_types(first, root)
+    constants = infer_types(first, root)
     problem = interface_difference(root, Scope(second.proto.graph))
     if problem:
         raise InputError(f"{problem}. Give two models with the same inputs and outputs")
     try:
-        feeds = Feeds(root, options)
+        feeds = Feeds(describe_inputs(root, options, constants), options.seed)
         return [_time(first, second, feeds, options, optimised) for optimised in (True, False)]
     except CannotRun as error:
         raise InputError(f"ONNX Runtime cannot run the model: {error}") from None
@@ -44,7 +48,7 @@ def _time(
     load = partial(Session, provider=options.provider, optimised=optimised, threads=options.threads)
 
     session = load(first)
-    feed = _serving_inputs(session, feeds)
+    feed = _serving_inputs(first, session, feeds)
     if _size(first) <= _SIDE_BY_SIDE_BYTES:
         run_first = partial(session.call, feed)
         run_second = partial(load(second).call, feed)
@@ -55,17 +59,17 @@ def _time(
     return timing.summarise_runs(before, after, f"{setting}, one model at a time")
 
 
-def _serving_inputs(session: Session, feeds: Feeds) -> Feed:
+def _serving_inputs(model: Model, session: Session, feeds: Feeds) -> Feed:
     """Inputs that the model runs on: if it can, one sample of a usual size, as it is served."""
     usual = [Guess(batch=1, size=size, last=size) for size in (224, 64)]
     small_enough = (
         guess
         for guess in usual
-        if all(math.prod(shape) <= _MAX_TIMED_ELEMENTS for shape in feeds.shapes(guess))
+        if all(math.prod(shape) <= _MAX_TIMED_ELEMENTS for shape in feeds.shapes(guess).values())
     )
-    guesses = chain(small_enough, feeds.first_guesses())
+    guesses = feeds.without_impossible(chain(small_enough, feeds.guesses()), model)
     try:
-        _, feed, _ = feeds.first_that_runs(guesses, session.call)
+        feed, _ = next(feeds.samples(guesses, session.tensors))
     except CannotRun as error:
         raise CannotRun(f"{error}. {INPUT_HINT}") from None
     return feed

@@ -1,147 +1,250 @@
-"""Find the regions in which two models differ.
+"""Find the regions in which two ONNX models differ, so that each can be checked on its own.
 
-A tensor that has the same name in both models is *shared*, and should have the same value. Where
-the models compute a shared tensor in different ways, a region ends. It reaches back to the shared
-tensors that it is computed from. Everything outside the regions is the same in both models, so if
-each region computes the same function, the models do.
+Two tensors with the same name in both models are *twins*, and should have the same value. Where the
+models compute twins in different ways, a region ends. It reaches back to the twins that they are
+computed from. Here the one region goes from x to y:
 
-Only the graphs are compared. Nothing here knows how one model was made from the other.
+    first:   y = BatchNormalization(Conv(x, w), ...)     z = Relu(y)
+    second:  y = Conv(x, w2, b2)                         z = Relu(y)
+
+Everything outside the regions is the same in both models, so if each region computes the same
+function, the models do. Nothing here knows how one model was made from the other.
+
+A `Graph` holds a model's tensors, each with its node and the tensors that this `reads`. A `Scope`
+is its main graph or a subgraph. A `Piece` is a part of it, which `trace_back` cuts out.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from functools import cached_property
 
-from bnfold.core.precision import FLOAT32, Precision, coarsest
-from bnfold.onnx.model.scope import LAYERS, OnnxNode, Scope
-from bnfold.onnx.model.tensors import PRECISIONS
-from bnfold.onnx.verify.graph import READS_ONLY_SIZES, Graph, Kind, Tensor, bodies_by_attribute
-from bnfold.onnx.verify.identities import Identities
+import numpy as np
+from onnx import TensorProto
 
-LINEAR = {
+from bnfold.core.precision import FLOAT32, Precision, coarsest
+from bnfold.onnx.model.scope import LAYERS, OnnxNode, Scope, subgraphs
+from bnfold.onnx.model.tensors import PRECISIONS, is_external
+from bnfold.onnx.verify.graph import (
+    READS_ONLY_SIZES,
+    Graph,
+    Kind,
+    Piece,
+    Tensor,
+    read_stored,
+    trace_back,
+)
+
+# The operators that are affine, at least with some arguments, and so hide no error.
+_LINEAR = {
     *LAYERS,
     *("Add", "BatchNormalization", "Div", "LeakyRelu", "Mean", "Mul", "Neg", "Sub", "Sum"),
     *("AveragePool", "GlobalAveragePool", "ReduceMean", "Resize", "Upsample"),
     *("Cast", "Concat", "DepthToSpace", "Dropout", "Expand", "Flatten", "Gather", "Identity"),
     *("Pad", "Reshape", "Slice", "SpaceToDepth", "Split", "Squeeze", "Transpose", "Unsqueeze"),
 }
-"""The operators that are affine, at least with some arguments, and so hide no error."""
 _PIECEWISE_LINEAR = {"Abs", "GlobalMaxPool", "MaxPool", "PRelu", "ReduceMax", "ReduceMin", "Relu"}
 _MAX_EXTENSIONS = 32
+_SAMPLED_ELEMENTS = 256
+# The opsets in which an operator's meaning changed although a node may be spelled as before.
+_REDEFINED_IN = {
+    "DFT": 20,
+    "GroupNormalization": 21,
+    "Hardmax": 13,
+    "LogSoftmax": 13,
+    "Resize": 11,
+    "RoiAlign": 16,
+    "Softmax": 13,
+}
+
+Twins = Mapping[Tensor, Tensor]
 
 
-@dataclass
-class Piece:
-    """A part of one model. Each list is in the order of computation."""
+class Matching:
+    """The twins of two models, and a number for each tensor that says how it is computed.
 
-    outputs: list[Tensor]
-    inputs: list[Tensor]
-    constants: list[Tensor]
-    computed: list[Tensor]
+    This is a compiler's value numbering. A stored tensor is numbered by its content, and a node's
+    result by the operator, the attributes and the numbers of the inputs. An input that has a twin
+    counts by its name alone, so a change does not spread: the two z above get one number.
+    """
 
-    @property
-    def nodes(self) -> list[OnnxNode]:
-        return list(dict.fromkeys(tensor.node for tensor in self.computed if tensor.node))
+    def __init__(self, first: Graph, second: Graph) -> None:
+        self._first = first
+        self._second = second
+        self._scopes = dict(_paired_scopes(first.root, second.root))
+        self._numbers_by_key: dict[Hashable, int] = {}
+        self._similar: dict[Hashable, list[TensorProto]] = defaultdict(list)
+        self.numbers: dict[Tensor, int] = {}
+        self.twins: dict[Tensor, Tensor] = {}
+        """In both directions. Weights have none, since a fold may keep a changed weight's name."""
 
-    def value_inputs(self) -> set[Tensor]:
-        """The inputs whose values, and not only whose sizes, reach the outputs."""
-        needed = set(self.outputs)
-        for tensor in reversed(self.computed):
-            assert tensor.node is not None
-            if tensor in needed and tensor.node.kind not in READS_ONLY_SIZES:
-                needed.update(tensor.reads)
-        return needed.intersection(self.inputs)
+        for (scope, name), tensor in first.tensors.items():
+            twin = second.tensors.get((self._scopes.get(scope, scope), name))
+            if twin and (max(tensor.kind, twin.kind) > Kind.CONSTANT or name in scope.outputs):
+                self.twins[tensor] = twin
+                self.twins[twin] = tensor
+        self._number_all()
+        reused = self._reused_names()
+        if reused:
+            for tensor in reused:
+                del self.twins[self.twins.pop(tensor)]
+            self._number_all()
+
+    def changed(self) -> list[Tensor]:
+        """The tensors of the first model whose twins are computed in another way."""
+        shared = (tensor for tensor in self._first.tensors.values() if tensor in self.twins)
+        return [each for each in shared if self.numbers[each] != self.numbers[self.twins[each]]]
+
+    def unpaired_ifs(self) -> Iterator[OnnxNode]:
+        """The changed Ifs whose data picks an arm, and whose arms the other model does not have."""
+        paired = {*self._scopes, *self._scopes.values()}
+        for graph, other in (self._first, self._second), (self._second, self._first):
+            in_other = {self.numbers[tensor] for tensor in other.tensors.values()}
+            for tensor in graph.tensors.values():
+                if not tensor.node or tensor.operator != "If" or self.numbers[tensor] in in_other:
+                    continue
+                if tensor.reads[0].kind is Kind.DATA and not paired.issuperset(tensor.node.bodies):
+                    yield tensor.node
+
+    def _reused_names(self) -> list[Tensor]:
+        """The changed results of layers that no node reads in the same way in both models.
+
+        Other tools fold a BatchNorm into a Conv and leave the Conv's result its old name. Such a
+        name promises nothing, so it makes no twins.
+        """
+        in_second = {self.numbers[tensor] for tensor in self._second.tensors.values()}
+        read_alike = set()
+        for tensor in self._first.tensors.values():
+            if tensor.kind is Kind.DATA and self.numbers[tensor] in in_second:
+                read_alike.update(tensor.reads)
+        unread = (tensor for tensor in self.changed() if tensor not in read_alike)
+        return [
+            each
+            for each in unread
+            if each.operator in LAYERS and each.name not in each.scope.outputs
+        ]
+
+    def _number_all(self) -> None:
+        for graph in self._first, self._second:
+            for tensor in graph.tensors.values():
+                if tensor.node:
+                    self.numbers[tensor] = self._number(
+                        self._result_key(graph, tensor, tensor.node)
+                    )
+                elif tensor.stored is None:
+                    self.numbers[tensor] = self._number(_input_key(tensor))
+                elif tensor not in self.numbers:
+                    self.numbers[tensor] = self._number(self._content_key(tensor.stored))
+
+    def _number(self, key: Hashable) -> int:
+        return self._numbers_by_key.setdefault(key, len(self._numbers_by_key))
+
+    def _result_key(self, graph: Graph, result: Tensor, node: OnnxNode) -> Hashable:
+        """All that decides the value of one of a node's results."""
+
+        def operand(scope: Scope, name: str) -> int:
+            tensor = graph.find(scope, name)
+            if tensor in self.twins:
+                return self._number(frozenset((tensor, self.twins[tensor])))
+            return self.numbers[tensor]
+
+        inputs = tuple(name and operand(result.scope, name) for name in node.inputs)
+        plain = (each for each in node.attributes.values() if not subgraphs(each))
+        attributes = frozenset(attribute.SerializeToString() for attribute in plain)
+        bodies = frozenset(
+            (place, tuple(operand(body, name) for name in body.outputs))
+            for place, body in _bodies_by_attribute(node).items()
+        )
+        operator = node.kind, graph.model.opset >= _REDEFINED_IN.get(node.kind, 0)
+        which_result = node.outputs.index(result.name), len(node.outputs)
+        return operator, inputs, attributes, bodies, which_result
+
+    def _content_key(self, stored: TensorProto) -> Hashable:
+        """A key that is equal for equal tensors. Large ones are compared, which beats hashing."""
+        header = stored.data_type, tuple(stored.dims)
+        if stored.data_type == TensorProto.STRING:
+            return header, tuple(stored.string_data)
+        values = read_stored(stored).ravel()
+        step = math.ceil(values.size / _SAMPLED_ELEMENTS)
+        if step <= 1:
+            return header, values.tobytes()
+        sample = header, values[::step].tobytes()
+        similar = self._similar[sample]
+        for index, other in enumerate(similar):
+            if is_external(stored) and stored.external_data == other.external_data:
+                return sample, index
+            if np.array_equal(values.view(np.uint8), read_stored(other).ravel().view(np.uint8)):
+                return sample, index
+        similar.append(stored)
+        return sample, len(similar) - 1
 
 
-def trace_back(outputs: Iterable[Tensor], is_input: Callable[[Tensor], bool]) -> Piece:
-    """The piece that computes these tensors from constants, and from those that `is_input`."""
-    return _trace(list(outputs), is_input, lambda tensor: tensor.kind is Kind.CONSTANT)
+def _input_key(tensor: Tensor) -> Hashable:
+    """The model's inputs are fed by name. A subgraph's are passed by position."""
+    scope = tensor.scope
+    depth = 0
+    while scope.parent:
+        scope = scope.parent
+        depth += 1
+    if depth == 0:
+        return tensor.name
+    return "subgraph input", depth, tensor.scope.inputs.index(tensor.name)
 
 
-def trace_constant(constant: Tensor) -> Piece:
-    """The piece that computes a constant from stored tensors."""
-    return _trace([constant], lambda _: False, lambda tensor: tensor.stored is not None)
+def _bodies_by_attribute(node: OnnxNode) -> dict[tuple[str, int], Scope]:
+    """A node's subgraphs, by their attribute's name and their index in it."""
+    if not node.bodies:
+        return {}
+    attributes = node.proto.attribute
+    places = [(each.name, index) for each in attributes for index in range(len(subgraphs(each)))]
+    return dict(zip(places, node.bodies, strict=True))
 
 
-def _trace(
-    outputs: list[Tensor], is_input: Callable[[Tensor], bool], is_constant: Callable[[Tensor], bool]
-) -> Piece:
-    piece = Piece(outputs, [], [], [])
-    seen = set(outputs)
-    stack = list(seen)
-    while stack:
-        tensor = stack.pop()
-        if is_constant(tensor):
-            piece.constants.append(tensor)
-        elif tensor.node is None or is_input(tensor):
-            piece.inputs.append(tensor)
-        else:
-            piece.computed.append(tensor)
-            stack += set(tensor.reads) - seen
-            seen.update(tensor.reads)
-    for found in (piece.inputs, piece.constants, piece.computed):
-        found.sort(key=lambda tensor: tensor.position)
-    return piece
+def _paired_scopes(first: Scope, second: Scope) -> Iterator[tuple[Scope, Scope]]:
+    """These two graphs, and the pairs of subgraphs that take and give the same names."""
+    yield first, second
+    for node in first.nodes:
+        twin = second.producers.get(node.outputs[0]) if node.bodies and node.outputs else None
+        if twin is None or twin.kind != node.kind:
+            continue
+        theirs = _bodies_by_attribute(twin)
+        for place, body in _bodies_by_attribute(node).items():
+            other = theirs.get(place)
+            if other and other.inputs == body.inputs and other.outputs == body.outputs:
+                yield from _paired_scopes(body, other)
 
 
-@dataclass
 class Region:
     """Two pieces, one of each model, that should compute the same outputs from the same inputs."""
 
-    scope: Scope
-    """The graph of the first model that holds the outputs."""
-    first: Piece
-    second: Piece
-    inputs: list[Tensor]
-    """The inputs of both pieces. A shared one is listed once, as the first model's tensor."""
-    unchanged_constants: set[Tensor]
-    """The constants of either piece that the other one has too."""
-    unpaired_ifs: list[OnnxNode]
-    """The changed Ifs whose arms are no regions of their own. A run takes only one of the arms."""
+    def __init__(self, outputs: list[Tensor], matching: Matching) -> None:
+        twins = matching.twins
+        self.first, self.second = _pieces(outputs, twins)
+        theirs = (twins.get(tensor, tensor) for tensor in self.second.inputs)
+        self.inputs = list(dict.fromkeys([*self.first.inputs, *theirs]))
+        """The inputs of both pieces, as the first model's tensors."""
+        self.computed = [*self.first.computed, *self.second.computed]
+        self.has_layer = any(tensor.operator in LAYERS for tensor in self.first.computed)
+        self.is_piecewise_linear = _is_piecewise_linear(self.computed)
+        self._matching = matching
 
-    @cached_property
-    def has_layer(self) -> bool:
-        return any(node.kind in LAYERS for node in self.first.nodes)
+    def unchanged_constants(self) -> set[Tensor]:
+        """The constants of either piece that the other one has too."""
+        numbers = self._matching.numbers
+        in_both = {numbers[tensor] for tensor in self.first.constants}
+        in_both &= {numbers[tensor] for tensor in self.second.constants}
+        constants = (*self.first.constants, *self.second.constants)
+        return {tensor for tensor in constants if numbers[tensor] in in_both}
 
-    @cached_property
-    def precision(self) -> Precision:
-        """The coarsest type of its data or, if that is not known, of its weights."""
-        data = [*self.inputs, *self.first.computed, *self.second.computed]
-        for tensors in (data, [*self.first.constants, *self.second.constants]):
-            types = {tensor.dtype for tensor in tensors} & PRECISIONS.keys()
-            if types:
-                return coarsest(*(PRECISIONS[dtype] for dtype in types))
-        return FLOAT32
-
-    @cached_property
-    def arguments(self) -> set[str]:
-        """The names of the tensors that are not data, and so must keep their values.
-
-        They are sizes, a Resize's scales, an exponent, and what those are computed from.
-        """
-        found = {tensor for tensor in self.inputs if tensor.kind is Kind.SIZE}
-        for tensor in reversed([*self.first.computed, *self.second.computed]):
-            assert tensor.node is not None
-            if tensor.node.kind in READS_ONLY_SIZES:
-                continue
-            if tensor in found or tensor.kind is Kind.SIZE or tensor.node.kind == "Range":
-                found.update(tensor.reads)
-            elif tensor.node.kind in ("Pow", "Resize", "Upsample"):
-                found.update(tensor.reads[1:])
-        return {tensor.name for tensor in found}
-
-    @cached_property
-    def is_piecewise_linear(self) -> bool:
-        """Whether it takes any values, and has no scale of its own as a Sigmoid has."""
-        return _is_piecewise_linear([*self.first.computed, *self.second.computed])
-
-    def may_saturate(self, output: Tensor) -> bool:
+    def may_hide_a_layer(self, output: Tensor) -> bool:
         """Whether an operator such as a Sigmoid leads to this output, in either model."""
-        twin = self.second.outputs[self.first.outputs.index(output)]
+        if not self.has_layer or self.is_piecewise_linear or output.kind is not Kind.DATA:
+            return False
         inputs = {*self.first.inputs, *self.second.inputs}
-        return not _is_piecewise_linear(trace_back([output, twin], inputs.__contains__).computed)
+        upstream = trace_back([output, self._matching.twins[output]], inputs.__contains__)
+        return not _is_piecewise_linear(upstream.computed)
 
-    @property
+    @cached_property
     def name(self) -> str:
         """The name of its first node that the second model lacks: a BatchNorm, if there is one."""
         nodes = self.first.nodes
@@ -152,172 +255,118 @@ class Region:
         norms = [node for node in gone if node.kind == "BatchNormalization"]
         return (norms or gone or nodes[-1:])[0].name
 
+    @cached_property
+    def precision(self) -> Precision:
+        """The coarsest float type of its data or, if that is not known, of its weights."""
+        weights = [*self.first.constants, *self.second.constants]
+        for tensors in ([*self.inputs, *self.computed], weights):
+            types = {tensor.dtype for tensor in tensors} & PRECISIONS.keys()
+            if types:
+                return coarsest(*(PRECISIONS[dtype] for dtype in types))
+        return FLOAT32
+
+    @cached_property
+    def arguments(self) -> set[str]:
+        """The names of the tensors that are not data, so that noise must not replace them.
+
+        They are sizes, a Resize's scales, an exponent, and what those are computed from.
+        """
+        found = {tensor for tensor in self.inputs if tensor.kind is Kind.SIZE}
+        for tensor in reversed(self.computed):
+            if tensor.operator in READS_ONLY_SIZES:
+                continue
+            if tensor in found or tensor.kind is Kind.SIZE or tensor.operator == "Range":
+                found.update(tensor.reads)
+            elif tensor.operator in ("Pow", "Resize", "Upsample"):
+                found.update(tensor.reads[1:])
+        return {tensor.name for tensor in found}
+
 
 def _is_piecewise_linear(computed: Iterable[Tensor]) -> bool:
-    kinds = {each.node.kind for each in computed if each.node and each.kind is Kind.DATA}
-    return kinds <= LINEAR | _PIECEWISE_LINEAR
+    """Whether these tensors' nodes take any values, and have no scale of their own as Tanh has."""
+    operators = {tensor.operator for tensor in computed if tensor.kind is Kind.DATA}
+    return operators <= _LINEAR | _PIECEWISE_LINEAR
 
 
-def find_regions(first: Graph, second: Graph) -> list[Region]:
+def find_regions(matching: Matching) -> list[Region]:
     """The regions of two models with the same inputs and outputs, in the order of computation."""
-    return _Finder(first, second).regions()
+    changed: dict[Scope, list[Tensor]] = defaultdict(list)  # a subgraph has regions of its own
+    for tensor in matching.changed():
+        changed[tensor.scope].append(tensor)
+    groups = [group for each in changed.values() for group in _groups(each, matching.twins)]
+    groups.sort(key=lambda outputs: outputs[0].position)
+    return [Region(outputs, matching) for outputs in groups]
 
 
-class _Finder:
-    def __init__(self, first: Graph, second: Graph) -> None:
-        self._first = first
-        self._second = second
-        self._scopes = dict(_matching_scopes(first.root, second.root))
-        self._twins: dict[Tensor, Tensor] = {}
-        """Maps each shared tensor to the other model's, in both directions."""
-        for mine, theirs in self._scopes.items():
-            self._share_names(mine, theirs)
-        identities = Identities(first, second)
-        self._numbers = identities.of
-        identities.assign(self._twins)
-        reused = self._reused_names()
-        if reused:
-            for tensor in reused:
-                del self._twins[self._twins.pop(tensor)]
-            identities.assign(self._twins)
+def _groups(changed: list[Tensor], twins: Twins) -> Iterable[list[Tensor]]:
+    """Join the tensors that are computed from the same tensor without a twin, by union-find."""
+    parents: dict[Tensor, Tensor] = {}
 
-    def _share_names(self, mine: Scope, theirs: Scope) -> None:
-        for name, tensor in self._first.tensors[mine].items():
-            twin = self._second.tensors[theirs].get(name)
-            if twin is None:
-                continue
-            is_weight = tensor.kind is Kind.CONSTANT and twin.kind is Kind.CONSTANT
-            if not is_weight or name in mine.outputs:
-                self._twins[tensor] = twin
-                self._twins[twin] = tensor
+    def root_of(tensor: Tensor) -> Tensor:
+        while parents[tensor] is not tensor:
+            parents[tensor] = parents[parents[tensor]]
+            tensor = parents[tensor]
+        return tensor
 
-    def _changed(self, scope: Scope) -> list[Tensor]:
-        """The shared tensors of one of the first model's graphs that the second computes anew."""
-        return [
-            tensor
-            for tensor in self._first.tensors[scope].values()
-            if tensor in self._twins and self._numbers[tensor] != self._numbers[self._twins[tensor]]
-        ]
-
-    def _reused_names(self) -> list[Tensor]:
-        """The changed results of layers that no node reads in the same way in both models.
-
-        Other tools fold a BatchNorm into a Conv and leave the Conv's result its old name. Such a
-        name promises nothing, so the region goes on to the next shared tensor.
-        """
-        in_second = {self._numbers[tensor] for tensor in self._second.all_tensors()}
-        read_alike = set()
-        for tensor in self._first.all_tensors():
-            if tensor.kind is Kind.DATA and self._numbers[tensor] in in_second:
-                read_alike.update(tensor.reads)
-        return [
-            tensor
-            for scope in self._scopes
-            for tensor in self._changed(scope)
-            if tensor.node
-            and tensor.node.kind in LAYERS
-            and tensor not in read_alike
-            and tensor.name not in scope.outputs
-        ]
-
-    def regions(self) -> list[Region]:
-        found = []
-        for scope in self._scopes:
-            found += [self._region(scope, outputs) for outputs in self._groups(scope)]
-        return sorted(found, key=lambda region: region.first.outputs[0].position)
-
-    def _groups(self, scope: Scope) -> list[list[Tensor]]:
-        """The changed tensors, with those together that are computed from one unshared tensor."""
-        leaders: dict[Tensor, Tensor] = {}
-
-        def leader_of(tensor: Tensor) -> Tensor:
-            while leaders[tensor] is not tensor:
-                leaders[tensor] = leaders[leaders[tensor]]
-                tensor = leaders[tensor]
-            return tensor
-
-        changed = self._changed(scope)
-        for output in changed:
-            leaders[output] = output
-            stack = [*output.reads, *self._twins[output].reads]
-            while stack:
-                tensor = stack.pop()
-                if tensor.kind is Kind.CONSTANT or tensor in self._twins:
-                    continue
-                if tensor in leaders:
-                    leaders[leader_of(tensor)] = output
-                else:
-                    leaders[tensor] = output
-                    stack += tensor.reads
-        groups: dict[Tensor, list[Tensor]] = {}
-        for output in changed:
-            groups.setdefault(leader_of(output), []).append(output)
-        return list(groups.values())
-
-    def _region(self, scope: Scope, outputs: list[Tensor]) -> Region:
-        first, second = self._pieces(outputs)
-        theirs = (self._twins.get(tensor, tensor) for tensor in second.inputs)
-        inputs = list(dict.fromkeys([*first.inputs, *theirs]))
-        in_both = {self._numbers[tensor] for tensor in first.constants}
-        in_both &= {self._numbers[tensor] for tensor in second.constants}
-        constants = [*first.constants, *second.constants]
-        unchanged = {tensor for tensor in constants if self._numbers[tensor] in in_both}
-        unpaired_ifs = list(self._unpaired_ifs(first, second))
-        return Region(scope, first, second, inputs, unchanged, unpaired_ifs)
-
-    def _unpaired_ifs(self, first: Piece, second: Piece) -> Iterator[OnnxNode]:
-        """The Ifs in the first piece, at any depth, whose data picks an arm that has no twin."""
-        in_second = {self._numbers[tensor] for tensor in second.computed}
-        stack = [tensor for tensor in first.computed if self._numbers[tensor] not in in_second]
-        seen: set[OnnxNode] = set()
+    for output in changed:
+        parents[output] = output
+        stack = [*output.reads, *twins[output].reads]
         while stack:
             tensor = stack.pop()
-            node = tensor.node
-            if node is None or node in seen:
+            if tensor.kind is Kind.CONSTANT or tensor in twins:
                 continue
-            seen.add(node)
-            unpaired = [body for body in node.bodies if body not in self._scopes]
-            if unpaired and node.kind == "If":
-                condition = self._first.find(tensor.scope, node.inputs[0])
-                if condition.kind is Kind.DATA:
-                    yield node
-            for body in unpaired:
-                stack += self._first.tensors[body].values()
-
-    def _pieces(self, outputs: list[Tensor]) -> tuple[Piece, Piece]:
-        """Both models' pieces, extended back until they start from the same, independent tensors.
-
-        One model may read a shared tensor that the other one bypasses, as when a Pad has gone into
-        one Conv and stays for another reader. That tensor must be computed, not made up.
-        """
-        computed = set(outputs)
-        smallest = self._trace_both(outputs, computed)
-        pieces = smallest
-        for _ in range(_MAX_EXTENSIONS):
-            mine = pieces[0].value_inputs()
-            theirs = {self._twins.get(tensor, tensor) for tensor in pieces[1].value_inputs()}
-            dependent = _linear_steps_between(mine | theirs, pieces[0].computed)
-            one_sided = [tensor for tensor in mine ^ theirs if tensor.node]
-            if dependent:
-                computed.update(dependent)
-            elif one_sided:
-                computed.add(max(one_sided, key=lambda tensor: tensor.position))
+            if tensor in parents:
+                parents[root_of(tensor)] = output
             else:
-                return pieces
-            pieces = self._trace_both(outputs, computed)
-        return smallest
+                parents[tensor] = output
+                stack += tensor.reads
+    groups = defaultdict(list)
+    for output in changed:
+        groups[root_of(output)].append(output)
+    return groups.values()
 
-    def _trace_both(self, outputs: list[Tensor], computed: set[Tensor]) -> tuple[Piece, Piece]:
-        def is_input(tensor: Tensor) -> bool:
-            twin = self._twins.get(tensor)
-            if twin is None or tensor in computed or twin in computed:
-                return False
-            # Sizes must fit the data, so they are computed from it.
-            kind = min(tensor.kind, twin.kind)
-            return kind is Kind.DATA or (kind is Kind.SIZE and tensor.dtype in PRECISIONS)
 
-        twins = [self._twins[tensor] for tensor in outputs]
-        return trace_back(outputs, is_input), trace_back(twins, is_input)
+def _pieces(outputs: list[Tensor], twins: Twins) -> tuple[Piece, Piece]:
+    """Both models' pieces, extended back until they start from the same, independent tensors.
+
+    One model may read a tensor that the other one bypasses, as when a Pad has gone into one Conv
+    and stays for another reader. That tensor must be computed, since noise would not fit the rest.
+    """
+    computed = set(outputs)
+
+    def is_input(tensor: Tensor) -> bool:
+        twin = twins.get(tensor)
+        if twin is None or tensor in computed or twin in computed:
+            return False
+        # Sizes must fit the data, so they are computed from it.
+        kind = min(tensor.kind, twin.kind)
+        return kind is Kind.DATA or (kind is Kind.SIZE and tensor.dtype in PRECISIONS)
+
+    tried = []
+    for _ in range(_MAX_EXTENSIONS):
+        first = trace_back(outputs, is_input)
+        second = trace_back((twins[tensor] for tensor in outputs), is_input)
+        tried.append((first, second))
+        mine = _value_inputs(first)
+        theirs = {twins.get(tensor, tensor) for tensor in _value_inputs(second)}
+        dependent = _linear_steps_between(mine | theirs, first.computed)
+        one_sided = [tensor for tensor in mine ^ theirs if tensor.node]
+        if dependent:
+            computed.update(dependent)
+        elif one_sided:
+            computed.add(max(one_sided, key=lambda tensor: tensor.position))
+        else:
+            return first, second
+    return tried[0]
+
+
+def _value_inputs(piece: Piece) -> set[Tensor]:
+    """The inputs whose values, and not only whose sizes, reach the outputs."""
+    needed = set(piece.outputs)
+    for tensor in reversed(piece.computed):
+        if tensor in needed and tensor.operator not in READS_ONLY_SIZES:
+            needed.update(tensor.reads)
+    return needed.intersection(piece.inputs)
 
 
 def _linear_steps_between(inputs: set[Tensor], inner: list[Tensor]) -> set[Tensor]:
@@ -325,28 +374,12 @@ def _linear_steps_between(inputs: set[Tensor], inner: list[Tensor]) -> set[Tenso
     if len(inputs) < 2:
         return set()
     earliest = min(tensor.position for tensor in inputs)
-
-    def ends_search(tensor: Tensor) -> bool:
-        assert tensor.node is not None
-        return tensor.position <= earliest or tensor.node.kind not in LINEAR
-
+    linear = trace_back(
+        inputs, lambda each: each.position <= earliest or each.operator not in _LINEAR
+    )
     in_piece = inputs.union(inner)
     found: set[Tensor] = set()
-    for tensor in trace_back(inputs, ends_search).computed:
+    for tensor in linear.computed:
         if any(read in in_piece or read in found for read in tensor.reads):
             found.add(tensor)
     return found.difference(inner)
-
-
-def _matching_scopes(first: Scope, second: Scope) -> Iterator[tuple[Scope, Scope]]:
-    """These two graphs, and the pairs of subgraphs that take and give the same names."""
-    yield first, second
-    for node in first.nodes:
-        twin = second.producers.get(node.outputs[0]) if node.bodies and node.outputs else None
-        if twin is None or twin.kind != node.kind:
-            continue
-        theirs = bodies_by_attribute(twin)
-        for attribute, body in bodies_by_attribute(node).items():
-            other = theirs.get(attribute)
-            if other and other.inputs == body.inputs and other.outputs == body.outputs:
-                yield from _matching_scopes(body, other)

@@ -1,4 +1,10 @@
-"""Run two whole models on the same inputs, and measure how far apart their outputs are."""
+"""Run two whole ONNX models on the same inputs, and measure how far apart their outputs are.
+
+This gives the figure in the report, and realistic inputs for the checks of the single changes,
+which decide the verdict. It fails a model only for a NaN or an infinity that the original does not
+give, or by a tolerance that the user gave. A `Graph` is a model with its tensors' types, a *feed*
+is the inputs for one run, and a `Difference` is the error of one output.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -7,41 +13,40 @@ from itertools import islice
 
 import numpy as np
 
-from bnfold.core.arrays import Array
 from bnfold.core.precision import FLOAT32, Precision, coarsest
 from bnfold.onnx.model.owned import Model
-from bnfold.onnx.model.shapes import infer_types
 from bnfold.onnx.model.tensors import PRECISIONS
-from bnfold.onnx.run.feeds import INPUT_HINT, Feeds, Guess
-from bnfold.onnx.run.runtime import CannotRun, Feed, Session, seeded
+from bnfold.onnx.run.feeds import INPUT_HINT, Feeds
+from bnfold.onnx.run.inputs import describe_inputs
+from bnfold.onnx.run.runtime import CannotRun, Feed, Outputs, Session, seeded
 from bnfold.onnx.verify.graph import Graph, Kind
 from bnfold.options import RunOptions
-from bnfold.verification.difference import Difference, compare
-from bnfold.verification.verdict import Compared, WholeRun
+from bnfold.verification.difference import (
+    Difference,
+    compare,
+    first_nan,
+    largest_error,
+    worst_by_name,
+)
+from bnfold.verification.verdict import WholeRun
 
-_GIVEN_BATCHES = 3
+_MAX_SAMPLES = 3
 _FAINT = 1e-3
 _USUAL_QUANTIZED_DRIFT = 0.25
 
-Outputs = dict[str, Array]
-
 
 @dataclass
-class Whole:
-    samples: list[Feed] = field(default_factory=list)
+class OnnxRun(WholeRun):
+    """The outputs' differences and the notes, and what the rest of verification needs."""
+
+    feeds: list[Feed] = field(default_factory=list)
     """Inputs for the first model. It runs on them, if it runs at all."""
-    run: WholeRun = field(default_factory=WholeRun)
-    notes: list[str] = field(default_factory=list)
     second_fails: CannotRun | None = None
     """Set if the first model runs and the second does not."""
-    overflows: list[Compared] = field(default_factory=list)
-    """The outputs that are NaN or infinite only in the second model."""
 
 
-def run_whole(
-    graphs: tuple[Graph, Graph], models: tuple[Model, Model], options: RunOptions
-) -> Whole:
-    """Run the models, one at a time. A model that cannot be run only gets a note."""
+def run_whole(graphs: Sequence[Graph], models: Sequence[Model], options: RunOptions) -> OnnxRun:
+    """Run the models, one at a time. If the first cannot be run, there is only a note."""
     root = graphs[0].root
     # A quantized model is run as it is served, since the optimiser picks the integer kernels.
     is_quantized = any(node.kind == "QuantizeLinear" for node in root.nodes)
@@ -49,131 +54,85 @@ def run_whole(
     def load(model: Model, optimised: bool = is_quantized) -> Session:
         return Session(seeded(model), options.provider, optimised, expose=root.outputs)
 
+    maker = None
+    hint = ""
     try:
-        feeds = Feeds(root, options, infer_types(graphs[0].model, root))
-    except CannotRun as error:
-        return Whole(notes=[_not_run(error)])
-    try:
+        inputs = describe_inputs(root, options, graphs[0].constants)
+        maker = Feeds(inputs, options.seed)
         session = load(models[0])
+        hint = f" {INPUT_HINT}."
+        guesses = maker.without_impossible(maker.guesses(), graphs[0].model)
+        limit = None if is_quantized else _MAX_SAMPLES
+        samples = list(islice(maker.samples(guesses, session.tensors), limit))
     except CannotRun as error:
-        return Whole(_untried_samples(feeds), notes=[_not_run(error)])
-    try:
-        limit = None if is_quantized else _GIVEN_BATCHES
-        samples, expected = map(list, zip(*_samples(feeds, session, limit), strict=True))
-    except CannotRun as error:
-        return Whole(_untried_samples(feeds), notes=[f"{_not_run(error)} {INPUT_HINT}."])
+        note = f"The whole model was not run: {error}.{hint}"
+        return OnnxRun(feeds=_untried_feeds(maker) if maker else [], notes=(note,))
+    del session  # free its memory before the next one loads
+    feeds = [feed for feed, _ in samples]
+    expected = [outputs for _, outputs in samples]
     if seeded(models[0]) is not models[0]:  # the guesses that failed drew random numbers too
-        expected = list(map(load(models[0]).tensors, samples))
-    del session
+        expected = list(map(load(models[0]).tensors, feeds))
 
-    whole = Whole(samples[:_GIVEN_BATCHES])
     try:
-        actual = list(map(load(models[1]).tensors, samples))
+        actual = list(map(load(models[1]).tensors, feeds))
     except CannotRun as error:
-        whole.second_fails = error
-        return whole
-    if all(map(_has_nan, expected)):
-        whole.notes.append(
-            "The original gives NaN on the inputs tried. Give real data with --inputs."
-        )
-    outputs = _compare(expected, actual, _precision(graphs), options)
-    for output in outputs:
-        if _is_finite(expected, output.name) and not _is_finite(actual, output.name):
-            whole.overflows.append(output)
-    own_drift = None
-    if any(output.difference.problem for output in outputs):
+        return OnnxRun(feeds=feeds[:_MAX_SAMPLES], second_fails=error)
+    rtol = _precision(graphs).rtol if options.rtol is None else options.rtol
+    run = OnnxRun(
+        samples=len(feeds), must_agree=options.rtol is not None, feeds=feeds[:_MAX_SAMPLES]
+    )
+    run.outputs = _compare(expected, actual, rtol, options.atol or 0.0)
+    if any(output.problem for output in run.outputs):
         with suppress(CannotRun):
-            nudged = map(_nudged, samples)
-            again = list(map(load(models[0], optimised=not is_quantized).tensors, nudged))
-            own_drift = largest_error(_compare(expected, again, FLOAT32, options))
-    whole.run = WholeRun(outputs, len(samples), own_drift, must_agree=options.rtol is not None)
-    whole.notes += _faint_notes(outputs, expected)
+            again = map(load(models[0], not is_quantized).tensors, map(_nudged, feeds))
+            run.own_drift = largest_error(_compare(expected, list(again), rtol))
+    run.notes = tuple(_notes(run.outputs, expected))
     if is_quantized:
-        whole.notes += _quantized_notes(outputs, expected, actual, options)
-    return whole
+        run.notes += tuple(_quantized_notes(run.outputs, expected, actual, options))
+
+    # The changes are checked in float32, so only this run can see float16 overflow.
+    overflows = _not_finite(actual) - _not_finite(expected)
+    if overflows:
+        run.outputs = [output for output in run.outputs if output.name in overflows]
+        run.must_agree = True
+    return run
 
 
-def largest_error(outputs: Sequence[Compared]) -> float | None:
-    errors = (output.difference.error for output in outputs)
-    return max((error for error in errors if error is not None), default=None)
-
-
-def _not_run(error: CannotRun) -> str:
-    return f"The whole model was not run: {error}."
-
-
-def _samples(feeds: Feeds, session: Session, limit: int | None) -> Iterator[tuple[Feed, Outputs]]:
-    """The user's batches, or else one made-up input and, if one runs, a second of another size."""
-    guess, feed, outputs = feeds.first_that_runs(feeds.first_guesses(), session.tensors)
-    if _has_nan(outputs) and not feeds.given_batches:
-        guess = guess._replace(positive=True)  # a logarithm or a root of the input, most likely
-        feed = feeds.make(guess, 0)
-        outputs = session.tensors(feed)
-    yield feed, outputs
-    for number in islice(range(feeds.given_batches), 1, limit):
-        feed = feeds.make(guess, number)
-        yield feed, session.tensors(feed)
-    for other in feeds.variations(guess):
-        feed = feeds.make(other, 1)
-        try:
-            outputs = session.tensors(feed)
-        except CannotRun:
-            continue  # that axis is not as free as it is declared
-        if not _has_nan(outputs):  # a size that is too small can leave a mean of nothing
-            yield feed, outputs
-            return
-
-
-def _untried_samples(feeds: Feeds) -> list[Feed]:
-    """Inputs of likely sizes, for the parts that do run of a model that does not."""
+def _untried_feeds(maker: Feeds) -> list[Feed]:
+    """Inputs of the most likely sizes, for the parts that do run of a model that does not."""
     try:
-        guesses = [Guess(), *islice(feeds.variations(Guess()), 1)]
-        return [feeds.make(guess, number) for number, guess in enumerate(guesses)]
+        samples = maker.samples(maker.guesses(), run=lambda _: {})
+        return [feed for feed, _ in islice(samples, _MAX_SAMPLES)]
     except CannotRun:
         return []
 
 
-def _has_nan(outputs: Outputs) -> bool:
-    floats = (array for array in outputs.values() if array.dtype.kind == "f")
-    return any(np.isnan(array).any() for array in floats)
-
-
-def _is_finite(results: Sequence[Outputs], name: str) -> bool:
-    arrays = (outputs[name] for outputs in results)
-    return all(array.dtype.kind != "f" or np.isfinite(array).all() for array in arrays)
-
-
 def _precision(graphs: Sequence[Graph]) -> Precision:
     """The coarsest type that either model computes in."""
-    tensors = (tensor for graph in graphs for tensor in graph.all_tensors())
+    tensors = (tensor for graph in graphs for tensor in graph.tensors.values())
     types = {tensor.dtype for tensor in tensors if tensor.kind is Kind.DATA}
     found = [PRECISIONS[dtype] for dtype in types if dtype in PRECISIONS]
     return coarsest(*found) if found else FLOAT32
 
 
 def _compare(
-    expected: Sequence[Outputs],
-    actual: Sequence[Outputs],
-    precision: Precision,
-    options: RunOptions,
-) -> list[Compared]:
+    expected: Sequence[Outputs], actual: Sequence[Outputs], rtol: float, atol: float = 0.0
+) -> list[Difference]:
     """Each output's worst difference. What is NaN or infinite in the original is left out."""
-    rtol = precision.rtol if options.rtol is None else options.rtol
-    found = []
-    for name in expected[0]:
-        differences = []
-        for before, after in zip(expected, actual, strict=True):
-            reference = before[name]
+    differences = []
+    for before, after in zip(expected, actual, strict=True):
+        for name, reference in before.items():
             result = after[name]
             if reference.dtype.kind == "f" and reference.shape == result.shape:
                 result = np.where(np.isfinite(reference), result, reference)
-            differences.append(compare(reference, result, rtol, options.atol or 0.0))
-        found.append(Compared(name, max(differences, key=_severity), is_output=True))
-    return found
+            differences.append(compare(name, reference, result, rtol, atol))
+    return worst_by_name(differences)
 
 
-def _severity(difference: Difference) -> tuple[bool, bool, float]:
-    return difference.problem is not None, difference.error is None, difference.error or 0.0
+def _not_finite(runs: Sequence[Outputs]) -> set[str]:
+    arrays = ((name, array) for outputs in runs for name, array in outputs.items())
+    floats = ((name, array) for name, array in arrays if array.dtype.kind == "f")
+    return {name for name, array in floats if not np.isfinite(array).all()}
 
 
 def _nudged(feed: Feed) -> Feed:
@@ -186,26 +145,32 @@ def _nudged(feed: Feed) -> Feed:
     return moved
 
 
-def _faint_notes(outputs: Sequence[Compared], expected: Sequence[Outputs]) -> Iterator[str]:
-    """Explain a large relative error in an output that is nearly zero, as a mask on noise is."""
+def _notes(outputs: Sequence[Difference], expected: Sequence[Outputs]) -> Iterator[str]:
+    if all(map(first_nan, expected)):
+        yield "The original gives NaN on the inputs tried. Give real data with --inputs."
+    # Explain a large relative error in an output that is nearly zero, as a mask on noise is.
     for output in outputs:
         arrays = [batch[output.name] for batch in expected]
-        if output.difference.problem and arrays[0].dtype.kind == "f":
+        if output.problem and arrays[0].dtype.kind == "f":
             largest = max(float(np.abs(array).max(initial=0)) for array in arrays)
             if largest < _FAINT:
                 yield f"The output '{output.name}' is at most {largest:.1e} on these inputs."
 
 
 def _quantized_notes(
-    outputs: Sequence[Compared],
+    outputs: Sequence[Difference],
     expected: Sequence[Outputs],
     actual: Sequence[Outputs],
     options: RunOptions,
 ) -> Iterator[str]:
     if (largest_error(outputs) or 0) > _USUAL_QUANTIZED_DRIFT:
         yield "Warning: rounding seldom moves outputs that far. Check the accuracy in your runtime."
-    scores = [name for name, array in expected[0].items() if _may_be_scores(array)]
-    if not scores or any(output.difference.error is None for output in outputs):
+    scores = [
+        name
+        for name, array in expected[0].items()
+        if array.dtype.kind == "f" and array.ndim > 1 and 1 < array.shape[1] == array[:1].size
+    ]
+    if not scores or any(output.error is None for output in outputs):
         return
     if options.inputs is None:
         yield "Give --inputs to see how often the top class agrees."
@@ -213,9 +178,3 @@ def _quantized_notes(
     before = np.concatenate([batch[scores[0]].argmax(1).ravel() for batch in expected])
     after = np.concatenate([batch[scores[0]].argmax(1).ravel() for batch in actual])
     yield f"The top class agrees on {int((before == after).sum()):,} of {before.size:,} samples."
-
-
-def _may_be_scores(array: Array) -> bool:
-    if array.dtype.kind != "f" or array.ndim < 2:
-        return False
-    return bool(array.shape[1] > 1 and array.size == array.shape[0] * array.shape[1])

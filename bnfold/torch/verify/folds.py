@@ -5,6 +5,9 @@ folded model runs. At the end of each fold its tensor is compared, and overwritt
 original's. So the next block starts from the same inputs in both models, and no rounding adds up.
 
 One run of both models in their own types follows, for the figure that users expect.
+
+A *block* is a module that holds two or more layers or norms, and an `Example` is one call's
+arguments. A `Difference` is the error of one tensor, and `conclude` makes a verdict of those.
 """
 
 from collections import defaultdict, deque
@@ -25,8 +28,8 @@ from bnfold.torch.model.running import wrapping_forwards
 from bnfold.torch.model.tensors import is_plain, named_tensors, to_numpy
 from bnfold.torch.verify import outputs
 from bnfold.torch.verify.outputs import MakeCopy, Outputs
-from bnfold.verification.difference import Difference
-from bnfold.verification.verdict import Compared, WholeRun, conclude
+from bnfold.verification.difference import Difference, first_nan, worst_by_name
+from bnfold.verification.verdict import WholeRun, conclude
 
 # A channel that is nearly dead still has the rounding error of its neighbours' sums.
 _SMALLEST_CHANNEL = 0.05
@@ -60,37 +63,36 @@ def verify_fold(
         running: The seed and the tolerances.
     """
     outputs.check_options(running)
-    compared: list[Compared] = []
-    whole: list[Compared] = []
+    found = []
+    whole = []
     own_drifts = []
-    notes = []
+    notes: tuple[str, ...] = ()
     for given in examples:
         example, expected = outputs.run_on_varied_values(source, given, running.seed)
-        if outputs.first_nan(expected):
-            problem = f"the original model gives NaN in '{outputs.first_nan(expected)}'"
+        if first_nan(expected.arrays):
+            problem = f"the original model gives NaN in '{first_nan(expected.arrays)}'"
             advice = "Give real data as the example, or fold with --no-verify (verify=False)"
-            return conclude([], WholeRun(), [f"{problem}. {advice}"])
+            return conclude([], WholeRun(), f"{problem}. {advice}")
         try:
             check = _RegionCheck(source, regions, example, running, in_float64=True)
-            own_drifts.append(outputs.drift(expected, check.outputs))
+            own_drifts.append(outputs.drift(expected, check.original_outputs))
         except Exception:  # nobody promised that the model runs in float64
             check = _RegionCheck(source, regions, example, running, in_float64=False)
-            notes = [_NO_FLOAT64]
+            notes = (_NO_FLOAT64,)
         try:
-            compared += check.compare_with(folded)
+            found += check.compare_with(folded)
             actual = outputs.run(folded(False), example, running.seed)
         except Exception as error:
             return outputs.crashed(error)
-        whole += outputs.compare_outputs(expected, actual, Outputs(), running)
+        whole += outputs.compare_outputs(expected, actual, running)
 
-    own_drift = max((drift for drift in own_drifts if drift is not None), default=None)
-    whole = outputs.worst_of(whole)
     # Rounding can change how many boxes a detector returns. It makes no NaN and no other dtype.
-    problems = [each.difference for each in whole if each.difference.error is None]
-    is_broken = any(not (each.problem or "").startswith("has shape") for each in problems)
-    must_agree = is_broken or running.rtol is not None or not compared
-    run = WholeRun(whole, len(examples), own_drift, must_agree)
-    return conclude(outputs.worst_of(compared), run, notes=notes)
+    problems = [each.problem or "" for each in whole if each.error is None]
+    is_broken = any(not problem.startswith("has shape") for problem in problems)
+    must_agree = is_broken or running.rtol is not None or not found
+    own_drift = max((drift for drift in own_drifts if drift is not None), default=None)
+    run = WholeRun(worst_by_name(whole), len(examples), own_drift, must_agree, notes)
+    return conclude(worst_by_name(found), run)
 
 
 class _RegionCheck:
@@ -109,12 +111,12 @@ class _RegionCheck:
         self._running = running
         self._in_float64 = in_float64
         self._expected: dict[str, deque[Tensor]] = defaultdict(deque)
-        self._compared: list[Compared] = []
-        self.outputs = self._run(source(in_float64), self._keep)
+        self._differences: list[Difference] = []
+        self.original_outputs = self._run(source(in_float64), self._keep)
 
-    def compare_with(self, folded: MakeCopy) -> list[Compared]:
+    def compare_with(self, folded: MakeCopy) -> list[Difference]:
         self._run(folded(self._in_float64), self._compare)
-        return self._compared
+        return self._differences
 
     def _run(self, model: nn.Module, visit: Callable[[str, Region, Tensor], None]) -> Outputs:
         def call(path: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -136,20 +138,16 @@ class _RegionCheck:
         _overwrite(region, tensor, kept)
 
     def _compare(self, name: str, region: Region, tensor: Tensor) -> None:
-        if not self._expected[name]:
-            difference = Difference(None, 0.0, "is computed more often than in the original")
-            self._compared.append(Compared(name, difference, region.fold))
-            return
-        kept = self._expected[name].popleft()
-        expected = to_numpy(kept)
-        actual = to_numpy(tensor.to(kept.dtype))
-        rtol = region.precision.rtol if self._running.rtol is None else self._running.rtol
-        atol = self._running.atol
-        if atol is None:
-            atol = _SMALLEST_CHANNEL * rtol * outputs.largest_differing(expected, actual)
-        difference = outputs.compare_by_channel(expected, actual, rtol, atol)
-        self._compared.append(Compared(name, difference, region.fold))
-        _overwrite(region, tensor, kept)
+        difference = Difference(name, None, 0.0, "is computed more often than in the original")
+        if self._expected[name]:
+            kept = self._expected[name].popleft()
+            actual = to_numpy(tensor.to(kept.dtype))
+            rtol = region.precision.rtol if self._running.rtol is None else self._running.rtol
+            difference = outputs.compare_by_channel(
+                name, to_numpy(kept), actual, rtol, self._running.atol, _SMALLEST_CHANNEL * rtol
+            )
+            _overwrite(region, tensor, kept)
+        self._differences.append(replace(difference, region=region.fold, is_output=False))
 
 
 def _overwrite(region: Region, tensor: Tensor, values: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Time two PyTorch models in eager mode."""
+"""Time two PyTorch models in eager mode on an `Example`, the arguments of one call."""
 
 from collections.abc import Callable
 

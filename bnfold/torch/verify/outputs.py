@@ -1,6 +1,11 @@
-"""Run whole PyTorch models, and compare their outputs."""
+"""Run whole PyTorch models, and compare their outputs.
 
-import math
+This is all that `bnfold.verify` does for two PyTorch models, and it checks a .pt2 or .onnx file
+before that is written. An `Example` is one call's arguments. Every run takes a new copy of the
+model and of the example, since a model may change either. A `Difference` is the error of one
+output, with a `problem` if that is too large. A `Precision` is a float type with its tolerance.
+"""
+
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -23,8 +28,15 @@ from bnfold.torch.model.failures import described, failing_as
 from bnfold.torch.model.private import tree_leaves
 from bnfold.torch.model.running import isolated
 from bnfold.torch.model.tensors import named_tensors, precision_of, stored_tensors, to_numpy
-from bnfold.verification.difference import Difference, compare, distance
-from bnfold.verification.verdict import Compared, WholeRun, conclude
+from bnfold.verification.difference import (
+    Difference,
+    compare,
+    distance,
+    first_nan,
+    largest_error,
+    worst_by_name,
+)
+from bnfold.verification.verdict import WholeRun, conclude
 
 _LAST_BITS = 4
 _OWN_ERRORS = 4  # one for each model, and as much again because a few elements show little of it
@@ -45,6 +57,7 @@ class Outputs:
 
 
 def check_options(running: RunOptions) -> None:
+    """Raise `InputError` for an option that only ONNX models take."""
     if running.inputs is not None or running.input_shapes or running.provider:
         raise InputError(
             "inputs, input_shapes and provider are for ONNX models. "
@@ -83,7 +96,7 @@ def run_on_varied_values(model: MakeCopy, example: Example, seed: int) -> tuple[
     if varied is not None:
         with suppress(Exception):
             outputs = run(model(False), varied, seed)
-            if not first_nan(outputs):
+            if not first_nan(outputs.arrays):
                 return varied, outputs
     with failing_as(example.failure):
         return example, run(model(False), example, seed)
@@ -103,86 +116,57 @@ def _full_float32() -> Iterator[None]:
 
 
 def compare_by_channel(
-    expected: Array, actual: Array, rtol: float, atol: float, rounding: Array | None = None
+    name: str,
+    expected: Array,
+    actual: Array,
+    rtol: float,
+    atol: float | None,
+    shared_rtol: float = 0.0,
+    rounding: Array | None = None,
 ) -> Difference:
-    """Compare each channel that has enough values on its own, and the tensor as a whole."""
-    if expected.shape != actual.shape:
-        return compare(expected, actual, rtol)
+    """Judge each channel that has enough values against its own largest one.
+
+    Without the user's `atol`, it may also be off by `shared_rtol` times the tensor's largest value.
+    """
     axes = [axis for axis in (1, -1) if expected.ndim > 1]
     axes = [axis for axis in axes if expected.size >= _ENOUGH_VALUES * expected.shape[axis]]
-    difference = compare(expected, actual, rtol, atol, axes, rounding)
-    if axes or difference.problem:
-        return difference
-    # As one channel, in which a mask's -1e9 does not excuse the other values.
-    rounding = None if rounding is None else rounding[None]
-    masked = compare(expected[None], actual[None], rtol, atol, [0], rounding)
-    problem = masked.problem and masked.problem.replace(" at index 0 of axis 0", "")
-    return Difference(masked.error, masked.tolerance, problem)
-
-
-def largest_differing(expected: Array, actual: Array) -> float:
-    """The largest finite value among the elements in which two arrays differ."""
-    if expected.shape != actual.shape or expected.dtype.kind != "f":
-        return 0.0
-    return float(
-        np.abs(expected).max(initial=0, where=(expected != actual) & np.isfinite(expected))
-    )
+    if atol is None:
+        return compare(name, expected, actual, rtol, 0.0, axes, rounding, shared_rtol)
+    return compare(name, expected, actual, rtol, atol, axes, rounding)
 
 
 def compare_outputs(
-    expected: Outputs, actual: Outputs, exact: Outputs, running: RunOptions
-) -> list[Compared]:
+    expected: Outputs, actual: Outputs, running: RunOptions, exact: Outputs | None = None
+) -> list[Difference]:
     """Compare two runs. `exact` is the first model's in float64, which shows its own rounding."""
     precision = coarsest(expected.precision, actual.precision)
-    found = []
-    for name in {**expected.arrays, **actual.arrays}:
-        if name not in expected.arrays or name not in actual.arrays:
-            difference = Difference(None, 0.0, "is missing from one of the models")
-        elif expected.dtypes.get(name) != actual.dtypes.get(name):
-            problem = f"is {actual.dtypes.get(name)}, not {expected.dtypes.get(name)}"
-            difference = Difference(None, 0.0, problem)
-        else:
-            arrays = expected.arrays[name], actual.arrays[name], exact.arrays.get(name)
-            difference = _compare_output(*arrays, precision, running)
-        found.append(Compared(name, difference, is_output=True))
-    return found
-
-
-def _compare_output(
-    expected: Array, actual: Array, exact: Array | None, precision: Precision, running: RunOptions
-) -> Difference:
     rtol = precision.rtol if running.rtol is None else running.rtol
-    atol = running.atol
-    if atol is None:
-        atol = min(_LAST_BITS * precision.eps, rtol) * largest_differing(expected, actual)
-    rounding = None
-    if running.rtol is None and exact is not None and exact.shape == expected.shape:
-        rounding = _OWN_ERRORS * np.nan_to_num(distance(expected, exact), posinf=0)
-    difference = compare_by_channel(expected, actual, rtol, atol, rounding)
-    if expected.dtype.kind != "f" and difference.error is not None and difference.error <= rtol:
-        return Difference(difference.error, rtol)  # a last bit tips a few labels in a large map
-    return difference
+    last_bits = min(_LAST_BITS * precision.eps, rtol)
+
+    def compare_one(name: str) -> Difference:
+        if name not in expected.arrays or name not in actual.arrays:
+            return Difference(name, None, 0.0, "is missing from one of the models")
+        if expected.dtypes.get(name) != actual.dtypes.get(name):
+            problem = f"is {actual.dtypes.get(name)}, not {expected.dtypes.get(name)}"
+            return Difference(name, None, 0.0, problem)
+        before = expected.arrays[name]
+        after = actual.arrays[name]
+        rounding = None
+        if exact and name in exact.arrays and exact.arrays[name].shape == before.shape:
+            rounding = _OWN_ERRORS * np.nan_to_num(distance(before, exact.arrays[name]), posinf=0)
+        found = compare_by_channel(name, before, after, rtol, running.atol, last_bits, rounding)
+        if before.dtype.kind != "f" and found.error is not None and found.error <= rtol:
+            return Difference(name, found.error, rtol)  # a last bit tips a few labels of many
+        return found
+
+    return [compare_one(name) for name in expected.arrays | actual.arrays]
 
 
 def drift(expected: Outputs, other: Outputs) -> float | None:
     """The largest difference between two runs, as a share of an output's largest value."""
     names = expected.arrays.keys() & other.arrays.keys()
-    errors = [compare(expected.arrays[name], other.arrays[name], math.inf).error for name in names]
-    return max((error for error in errors if error is not None), default=None)
-
-
-def worst_of(compared: Sequence[Compared]) -> list[Compared]:
-    """For each name, the comparison that failed, or else that with the largest error."""
-    worst: dict[str, Compared] = {}
-    for each in compared:
-        if each.name not in worst or _severity(each) > _severity(worst[each.name]):
-            worst[each.name] = each
-    return list(worst.values())
-
-
-def _severity(compared: Compared) -> tuple[bool, float]:
-    error = compared.difference.error
-    return bool(compared.difference.problem), math.inf if error is None else error
+    differences = [compare(name, expected.arrays[name], other.arrays[name], 0) for name in names]
+    return largest_error(differences)
 
 
 def crashed(error: Exception) -> Verification:
@@ -192,14 +176,14 @@ def crashed(error: Exception) -> Verification:
 
 def _compare_beyond_rounding(
     first: MakeCopy, example: Example, expected: Outputs, actual: Outputs, running: RunOptions
-) -> list[Compared]:
+) -> list[Difference]:
     """Compare two runs. After a miss, allow for the first model's own rounding."""
-    compared = compare_outputs(expected, actual, Outputs(), running)
-    if any(each.difference.problem for each in compared):
+    differences = compare_outputs(expected, actual, running)
+    if running.rtol is None and any(each.problem for each in differences):
         with suppress(Exception):  # nobody promised that the model runs in float64
             exact = run(first(True), example.in_float64(), running.seed)
-            return compare_outputs(expected, actual, exact, running)
-    return compared
+            return compare_outputs(expected, actual, running, exact)
+    return differences
 
 
 def verify_outputs(
@@ -215,18 +199,18 @@ def verify_outputs(
     for variant in example.variants(running.seed):
         with suppress(Exception):  # nobody promised that the model takes it
             outputs = run(first(False), variant, running.seed)
-            if not first_nan(outputs):
+            if not first_nan(outputs.arrays):
                 runs.append((variant, outputs))
                 break
 
-    compared = []
+    differences = []
     for given, expected in runs:
         try:
             actual = run(second(False), given, running.seed)
         except Exception as error:
             return crashed(error)
-        compared += _compare_beyond_rounding(first, given, expected, actual, running)
-    whole = WholeRun(worst_of(compared), len(runs), must_agree=True)
+        differences += _compare_beyond_rounding(first, given, expected, actual, running)
+    whole = WholeRun(worst_by_name(differences), len(runs), must_agree=True)
     return conclude([], whole, _why_no_evidence(runs))
 
 
@@ -235,36 +219,32 @@ def check_export(original: MakeCopy, given: Example, path: Path, written: nn.Mod
     example, expected = run_on_varied_values(original, given, seed=0)
     with failing_as(lambda error: cannot_write(path, f"the export fails ({described(error)})")):
         actual = run(written, example, seed=0)
-    compared = _compare_beyond_rounding(original, example, expected, actual, RunOptions())
-    misses = [each for each in compared if each.difference.problem]
+    differences = _compare_beyond_rounding(original, example, expected, actual, RunOptions())
+    misses = [each for each in differences if each.problem]
     if not misses:
         return
-    reseeded = compare_outputs(expected, run(original(False), example, 1), Outputs(), RunOptions())
-    random = {each.name for each in reseeded if each.difference.problem}
+    reseeded = compare_outputs(expected, run(original(False), example, seed=1), RunOptions())
+    random = {each.name for each in reseeded if each.problem}
     for miss in misses:
         if miss.name not in random:
-            problem = f"'{miss.name}' {miss.difference.problem}"
-            raise cannot_write(path, f"PyTorch's exporter changes the model: {problem}")
+            problem = f"PyTorch's exporter changes the model: '{miss.name}' {miss.problem}"
+            raise cannot_write(path, problem)
 
 
-def first_nan(outputs: Outputs) -> str | None:
-    floats = {name: array for name, array in outputs.arrays.items() if array.dtype.kind == "f"}
-    return next((name for name, array in floats.items() if np.isnan(array).any()), None)
-
-
-def _why_no_evidence(runs: Sequence[tuple[Example, Outputs]]) -> list[str]:
+def _why_no_evidence(runs: Sequence[tuple[Example, Outputs]]) -> str | None:
     """Two models that agree in a saturated or constant output may still differ."""
     advice = "Give real data as the example"
     example, first = runs[0]
-    if first_nan(first):
-        return [f"the first model gives NaN in '{first_nan(first)}'. {advice}"]
+    if first_nan(first.arrays):
+        return f"the first model gives NaN in '{first_nan(first.arrays)}'. {advice}"
     has_floats = any(each.is_floating_point() and each.numel() > 1 for each in example.tensors)
     for name, array in first.arrays.items():
-        other = runs[-1][1].arrays.get(name, array)
         if has_floats and len(runs) > 1:  # the output must follow the input
-            other = other[: len(array)] if other.ndim and array.ndim else other
-        else:
+            other = runs[-1][1].arrays.get(name, array)
+            if other.ndim and array.ndim:
+                other = other[: len(array)]  # the variant may have one more sample
+        else:  # its elements must at least differ from each other
             other = np.roll(array, 1)
-        if compare_by_channel(array, other, first.precision.rtol, atol=0).problem:
-            return []
-    return [f"no output changes with the inputs tried, so a fault could hide. {advice}"]
+        if compare_by_channel(name, array, other, first.precision.rtol, atol=0).problem:
+            return None
+    return f"no output changes with the inputs tried, so a fault could hide. {advice}"

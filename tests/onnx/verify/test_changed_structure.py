@@ -1,7 +1,9 @@
 """Verify two models that differ in an operator or an attribute, and in no weight."""
 
+import numpy as np
 import onnx.parser
 import pytest
+from onnx import helper, numpy_helper
 
 import bnfold
 
@@ -94,3 +96,20 @@ def test_a_layer_that_gives_next_to_nothing_is_checked():
     }"""
     assert verdict(text, "MatMul(x, w)", "Gemm(x, w)") == "passed"
     assert verdict(text, "MatMul(x, w)", "Gemm<alpha = 1e20>(x, w)") == "failed"
+
+
+def test_a_new_if_whose_arm_is_not_taken_never_passes():
+    plain = "{ y = Neg(x) }"
+    assert verdict(VECTOR + plain, plain, RARE_ARM) == "could-not-check"
+
+
+def test_a_changed_sparse_initializer_fails():
+    def model(value):
+        proto = onnx.parser.parse_model(HEADER + VECTOR + "{ y = Add(x, bias) }")
+        values = numpy_helper.from_array(np.float32([value]), "bias")
+        indices = numpy_helper.from_array(np.int64([2]))
+        proto.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [4]))
+        return proto
+
+    assert bnfold.verify(model(1), model(1))
+    assert bnfold.verify(model(1), model(2)).verdict == "failed"

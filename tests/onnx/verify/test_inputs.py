@@ -41,6 +41,23 @@ def test_a_size_that_only_a_later_layer_fixes(feeds):
     assert {feed["x"].shape[2:] for feed in feeds} == {(28, 28)}
 
 
+def test_sizes_that_cannot_fit_are_not_run(monkeypatch):
+    """ONNX Runtime can take long to refuse a size, or crash on it."""
+    heights = set()
+    run = ort.InferenceSession.run
+
+    def spy(session, names, feed, options):
+        if "x" in feed:
+            heights.add(feed["x"].shape[2])
+        return run(session, names, feed, options)
+
+    monkeypatch.setattr(ort.InferenceSession, "run", spy)
+    b = Builder((2, 4, "h", 6))
+    model = b.model(b.Gemm(b.Flatten(b.bn(b.conv(b.x))), b.normal(4 * 50 * 6, 2)))
+    assert bnfold.fold(model).report.verification.samples == 1
+    assert 50 in heights and min(heights) == 50 and len(heights) < 6
+
+
 def test_indices_stay_inside_their_table(feeds):
     b = Builder((2, 4))
     looked_up = b.Gather(b.normal(3, 4), b.input("ids", (20,), np.int64))

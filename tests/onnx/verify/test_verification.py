@@ -422,6 +422,13 @@ def test_models_that_share_no_inner_name(tail):
     assert bnfold.verify(first, wrong).verdict == "failed"
 
 
+@pytest.mark.parametrize("seed", range(1, 6))
+def test_the_few_values_that_do_not_saturate_are_found(seed):
+    first = without_shared_names(TAILS["saturated"], 1)
+    wrong = without_shared_names(TAILS["saturated"], np.array([1, 1, 1, 1.3]))
+    assert bnfold.verify(first, wrong, seed=seed).verdict == "failed"
+
+
 def test_a_failure_in_a_large_region_blames_no_single_node():
     def tail(b, x):
         for _ in range(20):

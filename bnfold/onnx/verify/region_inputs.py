@@ -1,0 +1,243 @@
+"""Choose the inputs that a region is run on.
+
+A `Region` is a part in which two models differ, with a piece of each. It starts at inner tensors,
+whose sizes must fit each other. *Examples* of those come from the first source that works:
+
+1. Shape inference, where it gives every size.
+2. A run of all that comes before the region in the first model.
+3. Guesses, where that cannot run: after a custom operator, or on a Loop's own variables.
+
+Noise then replaces the examples' floats. Most regions are affine, and two affine maps that agree on
+random inputs are equal. The noise is small once, so that the biases decide the result, and large
+once, so that the weights do, and a ReLU that is usually dead passes it. A region with a Sigmoid or
+the like gets noise of ordinary size in place of the small. One that starts at the model's inputs,
+and may be the whole model, first gets the inputs that the whole model ran on.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from bnfold.core.arrays import Array
+from bnfold.core.graph import Dim
+from bnfold.core.precision import FLOAT32
+from bnfold.onnx.model.scope import Scope
+from bnfold.onnx.model.shapes import input_symbol
+from bnfold.onnx.model.tensors import PRECISIONS, numpy_type
+from bnfold.onnx.run.feeds import MAX_INPUT_ELEMENTS, Feeds
+from bnfold.onnx.run.inputs import Input
+from bnfold.onnx.run.runtime import CannotRun, Feed, Outputs
+from bnfold.onnx.verify.graph import Kind, Piece, Tensor, trace_back
+from bnfold.onnx.verify.regions import Region
+from bnfold.onnx.verify.submodel import Runner, Submodel
+from bnfold.options import RunOptions
+
+_SMALL = 1 / 16
+_LARGE = 1024.0
+_NOISE_ELEMENTS = 1 << 18
+_MAX_GUESSES = 300
+_MAX_UPSTREAM_GUESSES = 40
+_MAX_CHANNEL_COUNTS = 8
+_VALUES_PER_CHANNEL = 4
+_VALUES_PER_HALF_CHANNEL = 32  # in float16, rounding is not far below the tolerance
+_NONLINEAR_REPEATS = 256
+_MAX_REPEATED_WEIGHTS = 1 << 24
+
+
+class Trial(NamedTuple):
+    """Inputs for a region, by name, and what the first model's piece gives for them."""
+
+    feeds: list[Feed]
+    """Several of one size, where one gives each channel too few values."""
+    expected: Outputs
+    is_large: bool
+
+
+class RegionInputs:
+    """`runner` runs pieces of the first model. `samples` are feeds for that whole model, if any."""
+
+    def __init__(
+        self, runner: Runner, regions: list[Region], samples: list[Feed], options: RunOptions
+    ) -> None:
+        self._runner = runner
+        self._samples = samples or [{}]
+        self._options = options
+        self._rng = np.random.default_rng(options.seed)
+        self._noise_pool = self._rng.standard_normal(_NOISE_ELEMENTS, np.float32)
+        self._upstream: dict[Scope, list[Outputs]] = {}
+        self._wanted: dict[Scope, list[Tensor]] = defaultdict(list)
+        for region in regions:
+            self._wanted[region.first.outputs[0].scope] += region.inputs
+
+    def trials(self, region: Region, first: Submodel) -> Iterator[Trial]:
+        """Run the region's piece of the first model. Raises `CannotRun` if no example fits it."""
+        scales = self._scales(region)
+        errors = []
+        for examples in self._examples(region, first, needs_values=scales == [None]):
+            has_run = False
+            for example in (*examples, *_with_scales_inverted(region, examples[0])):
+                try:
+                    for scale in scales[:1] if has_run else scales:  # the others differ in size
+                        yield self._trial(region, first, example, scale)
+                        has_run = True
+                except CannotRun as error:
+                    errors.append(error)
+            if has_run:
+                return
+        raise errors[0]
+
+    def _scales(self, region: Region) -> list[float | None]:
+        """The deviations of the noise. None stands for the example's own values."""
+        is_linear = region.is_piecewise_linear
+        if self._options.rtol is not None or self._options.atol is not None:
+            return [1.0] if is_linear else [None]  # the user had ordinary values in mind
+        if all(map(self._is_model_input, region.inputs)):
+            return [None, _SMALL, _LARGE] if is_linear else [None, _LARGE]
+        return [_SMALL, _LARGE] if is_linear else [1.0, _LARGE]
+
+    def _is_model_input(self, tensor: Tensor) -> bool:
+        return tensor.scope.parent is None and tensor.name in self._samples[0]
+
+    def _examples(
+        self, region: Region, first: Submodel, needs_values: bool
+    ) -> Iterator[list[Feed]]:
+        """The examples from each source in turn. Those of one source differ in size or in data."""
+        if not needs_values or all(map(self._is_model_input, region.inputs)):
+            inferred = [self._from_shapes(region, sample) for sample in self._samples]
+            if None not in inferred:
+                yield [example or {} for example in inferred]
+        scope = region.first.outputs[0].scope
+        if scope not in self._upstream:
+            self._upstream[scope] = self._run_upstream(self._wanted[scope])
+        if self._upstream[scope]:
+            names = [tensor.name for tensor in region.inputs]
+            yield [{name: found[name] for name in names} for found in self._upstream[scope]]
+        guessed = self._guess_and_run(region.inputs, region.first, first, _MAX_GUESSES)
+        yield [feed for feed, _ in guessed]
+
+    def _from_shapes(self, region: Region, sample: Feed) -> Feed | None:
+        """An example with the inferred shapes, if those follow from the sample's."""
+        sizes: dict[Dim, int] = {}
+        for name, array in sample.items():
+            sizes |= {input_symbol(name, axis): size for axis, size in enumerate(array.shape)}
+        example = {}
+        for tensor in region.inputs:
+            if self._is_model_input(tensor):
+                example[tensor.name] = sample[tensor.name]
+                continue
+            if tensor.name in region.arguments or tensor.dtype not in PRECISIONS:
+                return None
+            shape = [sizes.get(dim, dim) for dim in tensor.shape or [None]]
+            known = [size for size in shape if isinstance(size, int)]
+            if known != shape or math.prod(known) > MAX_INPUT_ELEMENTS:
+                return None
+            example[tensor.name] = np.broadcast_to(np.float32(1), known)  # noise will replace it
+        return example
+
+    def _run_upstream(self, wanted: list[Tensor]) -> list[Outputs]:
+        """The first model's values of these tensors: from its inputs, or after custom operators."""
+        whole = trace_back(dict.fromkeys(wanted))
+        after_custom = trace_back(whole.outputs, lambda tensor: "::" in tensor.operator)
+        for piece in [whole] if whole == after_custom else [whole, after_custom]:
+            with suppress(CannotRun):
+                submodel = Submodel(self._runner, piece)
+                runs = self._guess_and_run(piece.inputs, piece, submodel, _MAX_UPSTREAM_GUESSES)
+                return [outputs for _, outputs in runs]
+        return []
+
+    def _guess_and_run(
+        self, tensors: list[Tensor], piece: Piece, submodel: Submodel, limit: int
+    ) -> Iterator[tuple[Feed, Outputs]]:
+        """Feeds that a piece runs on. Of these tensors, the samples give the model's inputs."""
+        inputs = []
+        for tensor in tensors:
+            item = Input(tensor.name, np.dtype(np.float32), tensor.shape, choices=2)
+            if self._is_model_input(tensor):
+                item.batches = [sample[tensor.name] for sample in self._samples]
+                item.given_shape = item.batches[0].shape
+            elif tensor.dtype and tensor.dtype not in PRECISIONS:
+                item.dtype = numpy_type(tensor.dtype)
+            inputs.append(item)
+        feeds = Feeds(inputs, self._options.seed)
+        channel_counts = list(dict.fromkeys(_channel_counts(piece)))[:_MAX_CHANNEL_COUNTS]
+        guesses = feeds.guesses(size=32, channel_counts=channel_counts)
+        return feeds.samples(islice(guesses, limit), submodel.run)
+
+    def _trial(self, region: Region, first: Submodel, example: Feed, scale: float | None) -> Trial:
+        if scale is None:
+            return Trial([example], first.run(example), is_large=False)
+        feeds = [self._with_noise(region, example, scale)]
+        expected = first.run(feeds[0])
+        repeats = _repeats(region, feeds[0], expected, scale)
+        if repeats > 1:
+            feeds += [self._with_noise(region, example, scale) for _ in range(repeats - 1)]
+            expected = first.run_all(feeds)
+        return Trial(feeds, expected, is_large=scale == _LARGE)
+
+    def _with_noise(self, region: Region, example: Feed, scale: float) -> Feed:
+        feed = dict(example)
+        for tensor in region.inputs:
+            array = example[tensor.name]
+            if tensor.name in region.arguments:
+                continue
+            if array.dtype.kind == "f":
+                # An empty tensor, such as the boxes that a detector finds in noise, shows nothing.
+                array = self._noise([size or 2 for size in array.shape], scale)
+            if array.dtype == bool and not region.has_layer:
+                array = self._noise(array.shape, 1) > 0
+            elif tensor.operator == "Relu" and not region.has_layer:
+                array = np.abs(array)  # optimisers rely on it, to move a zero Pad into a MaxPool
+            feed[tensor.name] = np.asarray(array)
+        return feed
+
+    def _noise(self, shape: Sequence[int], scale: float) -> Array:
+        """Normal noise. Drawing it would take longer than the runs, so it repeats a pool."""
+        start = self._rng.integers(_NOISE_ELEMENTS // 2)
+        numbers = self._noise_pool[start : start + math.prod(shape)]
+        return np.resize(numbers * np.float32(scale), shape)
+
+
+def _channel_counts(piece: Piece) -> Iterator[int]:
+    """The numbers of channels that the piece's weights suggest, the earliest weight's first."""
+    for tensor in piece.computed:
+        for weight in tensor.reads:
+            if tensor.node and weight.kind is Kind.CONSTANT:
+                sizes = [size for size in weight.shape or () if isinstance(size, int)]
+                if tensor.operator == "Conv" and len(sizes) > 2:
+                    sizes = [sizes[1] * tensor.node.get("group", 1)]
+                yield from (size for size in sizes if size > 1)
+
+
+def _with_scales_inverted(region: Region, example: Feed) -> list[Feed]:
+    """One more example if a Resize's scales are inputs: it rounds in another way as it shrinks."""
+    resizes = [node for node in region.first.nodes if node.kind == "Resize"]
+    inverted = {}
+    for name in (name for node in resizes for name in node.inputs[1:]):
+        scales = example.get(name)
+        if scales is not None and scales.dtype.kind == "f" and scales.all():
+            inverted[name] = 1 / scales
+    return [example | inverted] if inverted else []
+
+
+def _repeats(region: Region, feed: Feed, outputs: Outputs, scale: float) -> int:
+    """How often to run on such noise. Small tensors need many runs, and large layers get few."""
+    repeats = 1
+    if not region.is_piecewise_linear:
+        # Few values may show a change: those near a threshold, or those that do not saturate.
+        values = max((array.size for array in feed.values()), default=0)
+        repeats = int(_NONLINEAR_REPEATS / math.sqrt(values)) if values else 1
+    if scale == _LARGE:  # no channel may be small by chance
+        is_half = region.precision.eps > FLOAT32.eps
+        wanted = _VALUES_PER_HALF_CHANNEL if is_half else _VALUES_PER_CHANNEL
+        for array in outputs.values():
+            if array.dtype.kind == "f" and array.size:
+                channels = max(array.shape[1:2] + array.shape[-1:], default=1)
+                repeats = max(repeats, math.ceil(wanted * channels / array.size))
+    shapes = (tensor.shape or () for tensor in region.first.constants)
+    weights = sum(math.prod(size for size in shape if isinstance(size, int)) for shape in shapes)
+    return min(repeats, _MAX_REPEATED_WEIGHTS // (weights + 1))

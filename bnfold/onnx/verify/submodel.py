@@ -1,0 +1,229 @@
+"""Run a piece of a model on its own in ONNX Runtime.
+
+A `Piece` lists the inputs, constants, computed tensors and outputs of some part of a `Graph`. It
+becomes a small model with numbered tensors, which takes its weights as inputs. So pieces with the
+same operators share one session, and only one piece's weights are in memory at a time.
+
+float16 and bfloat16 pieces run in float32: the check is of the stored numbers, and would drown in
+the rounding of each step. float64 pieces run in float32 if ONNX Runtime lacks their kernels.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, lru_cache
+
+import numpy as np
+import onnx
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from bnfold.core.arrays import Array
+from bnfold.core.precision import FLOAT32, FLOAT64, Precision
+from bnfold.onnx.model.owned import Model
+from bnfold.onnx.model.scope import OnnxNode
+from bnfold.onnx.model.tensors import PRECISIONS, numpy_type
+from bnfold.onnx.run.runtime import CannotRun, Feed, Outputs, Session, is_random, seeded
+from bnfold.onnx.verify.graph import Graph, Kind, Piece, Tensor, read_stored, trace_constant
+
+_CACHED_SESSIONS = 32
+_ONE_THREAD_ELEMENTS = 1 << 17  # under this, starting threads takes longer than the run
+_MAX_RANK = 8
+_HALF_TYPES = frozenset([TensorProto.FLOAT16, TensorProto.BFLOAT16])
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
+
+Change = Callable[[Tensor, Array], Array]
+"""Gives the value to use for an input or a constant, in place of the one that it is shown."""
+
+
+class Runner:
+    """Opens sessions for the pieces of one model, and keeps the latest ones."""
+
+    def __init__(self, graph: Graph, provider: str | None) -> None:
+        def open_session(content: bytes, threads: int) -> Session:
+            model = Model(onnx.ModelProto.FromString(content), data_files=graph.model.data_files)
+            outputs = [value.name for value in model.proto.graph.output]
+            return Session(seeded(model), provider, expose=outputs, threads=threads)
+
+        self.graph = graph
+        self.new_session = open_session
+        self.cached_session = lru_cache(_CACHED_SESSIONS)(open_session)
+
+    def constant(self, tensor: Tensor) -> Array:
+        """Read a constant, or have ONNX Runtime compute it."""
+        if tensor.stored is not None:
+            return read_stored(tensor.stored)
+        return Submodel(self, trace_constant(tensor)).run({})[tensor.name]
+
+
+class Submodel:
+    """A piece that is ready to run. Making or running it raises `CannotRun` if that fails.
+
+    With `weighted_sums`, `a + b` becomes `a + b * factor` wherever both are data, and `a - b`
+    likewise. Each factor is a constant 1, which a `Change` can move to see how the terms cancel.
+    """
+
+    def __init__(self, runner: Runner, piece: Piece, weighted_sums: bool = False) -> None:
+        self._runner = runner
+        self._piece = piece
+        self._nodes = {tensor.node: tensor.scope for tensor in piece.computed if tensor.node}
+        self._constants = {tensor: runner.constant(tensor) for tensor in piece.constants}
+        self._factors = {}
+        for tensor in filter(_is_sum_of_data, piece.computed if weighted_sums else ()):
+            self._factors[tensor.node] = replace(tensor, kind=Kind.CONSTANT)
+            self._constants[self._factors[tensor.node]] = np.ones((), np.float32)
+        self._names: dict[Tensor, str] = {}
+        self._session: Session | None = None
+
+        # The ways to run it, the best first. Each is the set of types that become float32.
+        types = {tensor.dtype for tensor in (*piece.inputs, *piece.computed)}
+        types.update(_onnx_type(self._constants[tensor]) for tensor in piece.constants)
+        self._float_types = frozenset(types & PRECISIONS.keys())
+        every = self._float_types - {TensorProto.FLOAT}
+        if all(tensor.kind is Kind.CONSTANT for tensor in piece.computed):
+            attempts = [frozenset(), every]  # the types that a weight goes through round it
+        else:
+            attempts = [every & _HALF_TYPES, every, frozenset()]  # a subgraph's must stay
+        self._attempts = list(dict.fromkeys(attempts))
+
+    @property
+    def precision(self) -> Precision:
+        """The type that it has computed in."""
+        if self._float_types == {TensorProto.DOUBLE} and not self._attempts[0]:
+            return FLOAT64
+        return FLOAT32
+
+    def run(self, feed: Feed, change: Change | None = None) -> Outputs:
+        """The piece's outputs, for these arrays. Both go by the tensors' names."""
+        errors = []
+        for replaced in self._attempts:
+            given = self._constants | {tensor: feed[tensor.name] for tensor in self._piece.inputs}
+            values = {each: self._typed(each, array, replaced) for each, array in given.items()}
+            constants = {tensor: values[tensor] for tensor in self._constants}
+            if change:
+                values = {tensor: change(tensor, array) for tensor, array in values.items()}
+            try:
+                session = self._session or self._open(values, replaced)
+                fed = (tensor for tensor in values if _is_fed(tensor, values[tensor]))
+                found = session.tensors({self._names[tensor]: values[tensor] for tensor in fed})
+            except CannotRun as error:
+                errors.append(error)
+                continue
+            self._attempts = [replaced]
+            self._constants = constants  # convert each weight only once
+            if not self._may_be_random:
+                self._session = session
+            return {tensor.name: found[self._names[tensor]] for tensor in self._piece.outputs}
+        raise errors[0]
+
+    def run_all(self, feeds: Sequence[Feed], change: Change | None = None) -> Outputs:
+        """Each output for all these feeds, joined along its first axis."""
+        results = [self.run(feed, change) for feed in feeds]
+        if len(results) == 1:
+            return results[0]
+        joined = {}
+        for name in results[0]:
+            arrays = [np.atleast_2d(outputs[name]) for outputs in results]
+            has_one_shape = len({array.shape for array in arrays}) == 1
+            joined[name] = np.concatenate(arrays, axis=0 if has_one_shape else None)
+        return joined
+
+    @cached_property
+    def _may_be_random(self) -> bool:
+        """If so, it needs a new session for each run, to draw the same numbers again."""
+        return any(node.bodies or is_random(node.proto) for node in self._nodes)
+
+    def _typed(self, tensor: Tensor, array: Array, replaced: frozenset[int]) -> Array:
+        dtype = _onnx_type(array)
+        if dtype not in PRECISIONS:
+            return array
+        if tensor.dtype:
+            dtype = tensor.dtype
+        elif tensor.kind is not Kind.CONSTANT:
+            dtype = max(self._float_types, default=TensorProto.FLOAT)
+        if dtype in replaced:
+            dtype = TensorProto.FLOAT
+        with np.errstate(over="ignore"):
+            return array.astype(numpy_type(dtype), copy=False)
+
+    def _open(self, values: Mapping[Tensor, Array], replaced: frozenset[int]) -> Session:
+        source = self._runner.graph.model.proto
+        model = onnx.ModelProto(
+            ir_version=max(source.ir_version, 4), opset_import=source.opset_import
+        )
+        for tensor, array in values.items():
+            if _is_fed(tensor, array):
+                declared = model.graph.input.add(name=self._name(tensor))
+                declared.type.tensor_type.elem_type = _onnx_type(array)
+            else:
+                model.graph.initializer.append(numpy_helper.from_array(array, self._name(tensor)))
+        self._add_nodes(model.graph, replaced)
+        for name in dict.fromkeys(map(self._name, self._piece.outputs)):
+            model.graph.output.add(name=name)
+
+        is_small = sum(array.size for array in values.values()) < _ONE_THREAD_ELEMENTS
+        threads = 1 if is_small else 0
+        if self._may_be_random:
+            return self._runner.new_session(model.SerializeToString(), threads)
+        return self._runner.cached_session(model.SerializeToString(), threads)
+
+    def _add_nodes(self, graph: onnx.GraphProto, replaced: frozenset[int]) -> None:
+        find = self._runner.graph.find
+        fed = {*self._piece.inputs, *self._piece.constants}
+        captured: set[str] = set()
+        for node, scope in self._nodes.items():
+            # A subgraph reads the tensors around it by their own names.
+            for name in (name for body in node.bodies for name in body.free):
+                if name not in captured:
+                    numbered = self._name(find(scope, name))
+                    graph.node.append(helper.make_node("Identity", [numbered], [name]))
+                    captured.add(name)
+            copy = _copy_node(node, replaced)
+            copy.input.extend(name and self._name(find(scope, name)) for name in node.inputs)
+            for name in node.outputs:
+                copy.output.append(name and self._name(find(scope, name)))
+                if name and find(scope, name) in fed:
+                    copy.output[-1] += " unused"  # the node runs for another of its results
+            if node in self._factors:
+                operands = [copy.input[1], self._name(self._factors[node])]
+                copy.input[1] = f"{copy.output[0]} term"
+                graph.node.append(helper.make_node("Mul", operands, [copy.input[1]]))
+            if "sparse_value" in node.attributes:  # only a node that reads it gets it expanded
+                sparse = f"{copy.output[0]} sparse"
+                graph.node.append(helper.make_node("Identity", [sparse], copy.output))
+                copy.output[0] = sparse
+            graph.node.append(copy)
+
+    def _name(self, tensor: Tensor) -> str:
+        return self._names.setdefault(tensor, f"bnfold:{len(self._names)}")
+
+
+def _copy_node(node: OnnxNode, replaced: frozenset[int]) -> NodeProto:
+    """A node without its name, inputs and outputs, that makes float32 in place of these types."""
+    copy = NodeProto(op_type=node.proto.op_type, attribute=node.proto.attribute)
+    if "::" in node.kind:  # a custom operator
+        copy.domain = node.proto.domain
+    for attribute in copy.attribute:
+        if attribute.name in _TYPE_ATTRIBUTES and attribute.i in replaced:
+            attribute.i = TensorProto.FLOAT
+        elif attribute.HasField("t"):
+            value = read_stored(attribute.t)
+            if attribute.t.data_type in replaced:
+                value = value.astype(np.float32)
+            attribute.t.CopyFrom(numpy_helper.from_array(value))
+    return copy
+
+
+def _is_sum_of_data(tensor: Tensor) -> bool:
+    reads_data = all(operand.kind is Kind.DATA for operand in tensor.reads)
+    return tensor.operator in ("Add", "Sub") and tensor.dtype in PRECISIONS and reads_data
+
+
+def _onnx_type(array: Array) -> int:
+    return helper.np_dtype_to_tensor_dtype(array.dtype)
+
+
+def _is_fed(tensor: Tensor, array: Array) -> bool:
+    """Whether a value is an input of the small model. Otherwise it is an initializer."""
+    # Shape inference rejects a Resize whose input has a known rank, and whose sizes are unknown.
+    if tensor.kind is Kind.CONSTANT and array.dtype == np.int64 and array.size <= _MAX_RANK:
+        return False
+    return array.dtype.isbuiltin != 2  # ONNX Runtime takes no bfloat16, float8 or int4 as an input
