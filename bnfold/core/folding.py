@@ -107,6 +107,10 @@ class Folder:
         _check_gain(op, edits)
         if route.shift_forward:
             numerics.check_centring(node, op, precision, edits.values())
+        readers = [reader for reader, value in shift.absorbed if value.producer is not reader]
+        if len(readers) < len(shift.absorbed):  # others add the shift, and these take it out
+            for reader in readers:
+                numerics.check_undoing(node, op, precision, reader.op, edits[reader])
         for absorber, new in edits.items():
             numerics.check_respelling(absorber)
             numerics.check_range(absorber, new, op)

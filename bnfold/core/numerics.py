@@ -14,7 +14,7 @@ from bnfold.core import quantized
 from bnfold.core.arrays import Array
 from bnfold.core.graph import Node
 from bnfold.core.layer import Layer
-from bnfold.core.ops import Affine
+from bnfold.core.ops import Affine, Op
 from bnfold.core.precision import Precision
 from bnfold.core.reasons import Reason
 
@@ -54,6 +54,22 @@ def check_centring(
     offsets += [layer.edit.in_shift for layer in absorbers if isinstance(layer, Layer)]
     if any(_cancels(offset / _typical_output(op), precision) for offset in offsets):
         raise node.blocked(Reason.ILL_CONDITIONED)
+
+
+def check_undoing(node: Node, op: Affine, precision: Precision, old: Op, new: Op) -> None:
+    """Refuse to add a shift to a tensor if a reader, edited from `old` to `new`, then loses digits.
+
+    That tensor may be far smaller than the affine's own, as after the fold of a tiny γ. The
+    reader's weights are then large, and so is the bias with which it takes the shift out again.
+    """
+    if _cancels((_bias(new) - _bias(old)) / max(_typical_output(op), 1), precision):
+        raise node.blocked(Reason.ILL_CONDITIONED)
+
+
+def _bias(op: Op) -> Array:
+    assert isinstance(op, Layer | Affine)
+    bias = op.new_bias(np.float64) if isinstance(op, Layer) else op.shift
+    return np.zeros(()) if bias is None else bias
 
 
 def check_respelling(node: Node) -> None:

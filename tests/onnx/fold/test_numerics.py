@@ -75,3 +75,23 @@ def test_a_scale_near_zero_in_one_norm_does_not_excuse_a_large_shift_in_the_next
     shared = b.conv(b.x)
     twice = b.bn(b.bn(shared, gamma=[1e-4, 1, 1, 1]))
     assert len(fold(b.model(b.Tanh(twice), b.Tanh(b.conv(shared)))).report.kept) == 1
+
+
+def shifted_forward(b, faint):
+    return b.Add(b.Add(b.Tanh(b.x), b.floats([[[3]], [[1]], [[2]], [[1]]])), faint)
+
+
+def shifted_backward(b, faint):
+    total = b.Add(b.Relu(b.conv(b.x)), faint)
+    return b.bn(total, gamma=[1, 2, 1, 2])
+
+
+@pytest.mark.parametrize("shifted", [shifted_forward, shifted_backward])
+@pytest.mark.parametrize(("size", "removed"), [(1, 1), (1e-5, 0)])
+def test_a_shift_is_not_added_to_a_faint_channel_that_a_layer_amplifies(shifted, size, removed):
+    b = Builder()
+    sizes = b.floats([size, 1, 1, 1]).reshape(4, 1, 1)
+    faint = b.Conv(b.x, b.normal(4, 4, 1, 1) * sizes[:, None])
+    amplified = b.Conv(faint, b.normal(4, 4, 1, 1) / sizes)
+    model = b.model(b.Tanh(shifted(b, faint)), b.Tanh(amplified))
+    assert len(fold(model, merge=False).report.folded) == removed
