@@ -6,11 +6,7 @@ import numpy as np
 import pytest
 
 import bnfold
-from bnfold.core.layer import BiasSlot
-from bnfold.core.ops import RECTIFIER
-from bnfold.core.planner import plan_folds
 from bnfold.core.reasons import Reason
-from tests.core.test_planner import chain, linear, norm
 from tests.onnx.builder import Builder, fold
 from tests.onnx.lift.test_reach import KEPT
 
@@ -23,10 +19,6 @@ def in_onnx(build, builder=None, **options):
         return {kept.reason for kept in bnfold.fold(model, verify=False, **options).report.kept}
 
     return reasons
-
-
-def in_core(*steps):
-    return lambda: {kept.blocker.reason.code for kept in plan_folds(chain(*steps)).kept}
 
 
 def overridable(b):
@@ -49,10 +41,10 @@ def long_stream(b):
     return b.Sum(*(b.Tanh(b.bn(stream)) for _ in range(8)))
 
 
-def without_room_for_a_bias():
-    layer = linear()
-    layer.bias, layer.bias_slot = None, BiasSlot.NONE
-    return layer
+def tied_table(b):
+    table = b.constant(b.normal(8, 4))
+    rows = b.bn(b.Gather(table, b.input("ids", (3,), np.int64)))
+    return b.MatMul(b.Tanh(rows), b.Transpose(table))
 
 
 CASES = {
@@ -74,13 +66,10 @@ CASES = {
     ),
     "subgraph-boundary": in_onnx(in_a_branch),
     "region-too-large": in_onnx(long_stream),
-    "no-gain": in_core((without_room_for_a_bias(), None), (norm(), None)),
-    "shared-layer": in_core(
-        (linear(), "shared"), (RECTIFIER, None), (linear(), "shared"), (norm(), None)
-    ),
+    "shared-layer": in_onnx(tied_table),
 }
 PYTORCH_ONLY = ("escapes", "hook", "inline-code", "not-run")
-PYTORCH_ONLY += ("block-boundary", "last-layer", "other-path")
+PYTORCH_ONLY += ("block-boundary", "last-layer", "no-gain", "other-path")
 
 
 def test_every_code_has_a_case():

@@ -2,9 +2,13 @@
 
     Sub(mean) → Div(deviation) → Mul(γ) → Add(β)    becomes one `Affine` of four operators
 
-An adapter lifts each Mul, Add, Sub or Div by a constant as a passive `Affine` of one operator. This
-module decides, for every framework, which of them are a BatchNorm, which are plain arithmetic, and
-which must stay for a runtime to fuse.
+An adapter lifts each Mul, Add, Sub or Div by a constant to the core's graph as a *step*: a passive
+`Affine`, which is `scale * x + shift`. This module decides, for every framework, which steps must
+stay for a runtime to fuse, and gives each run of the others its `Role`: a BatchNorm that was
+written out, the γ and β of another norm, or plain arithmetic. The planner then folds the runs.
+
+The core's graph hides what a nonlinear operator is. So the neighbours of a step are looked up in
+`Steps`, a second reading of the model, which tells what each operator `Does`, such as rounding.
 """
 
 from collections.abc import Callable, Hashable
@@ -102,12 +106,14 @@ class _Policy:
         self._key = key
 
     def _does(self, node: Node | None, does: Does, operands: int) -> bool:
+        """Whether the node does this to so many activations."""
         if node is None or not node.outputs:
             return False
         step = self._around.producers.get(self._key(node.outputs[0]))
         return step is not None and step.does is does and len(step.inputs) == operands
 
     def _follows_norm(self, node: Node) -> bool:
+        """Whether the node reads the result of a LayerNorm or the like, as its γ or β would."""
         return self._key(node.inputs[0]) in self._around.normalised
 
     def is_fused(self, node: Node) -> bool:
@@ -142,21 +148,16 @@ class _Policy:
         return steps[:length]
 
     def node_for(self, steps: list[Node]) -> Node:
+        """One node that computes the whole run."""
         arithmetic = [node for node in steps if node.op is not IDENTITY]
-        scale = ONE
-        shift = ZERO
+        joined = Affine(ONE, ZERO, Role.PASSIVE, operators=len(arithmetic))
         for op in map(_affine, arithmetic):
-            scale = scale * op.scale
-            shift = shift * op.scale + op.shift
+            joined = joined.followed_by(op.scale, op.shift)
         # New numbers are written as Mul and Add, or as Add alone. That must take no more operators
         # than the run has.
-        if len(arithmetic) > 1:
-            holds = Holds.BOTH
-        elif (scale == 1).all():
-            holds = Holds.SHIFT
-        else:
-            holds = Holds.NOTHING
-        joined = Affine(scale, shift, Role.PASSIVE, holds, operators=len(arithmetic))
+        if len(arithmetic) == 1:
+            only_shifts = (joined.scale == 1).all()
+            joined = replace(joined, holds=Holds.SHIFT if only_shifts else Holds.NOTHING)
         joined = replace(joined, role=self._role(arithmetic, joined))
         kind = "+".join(node.kind for node in arithmetic)
         source = [part for node in steps for part in node.source]

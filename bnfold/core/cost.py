@@ -1,8 +1,11 @@
-"""The cost rule, which decides every merge.
+"""The cost rule, which decides whether some linear operators are merged into other layers.
 
 Time is estimated in units of one multiplication in a large layer. To the multiplications it adds a
 price for each number that an operator reads or writes. The constants are fitted to ONNX Runtime and
 OpenVINO on a CPU, and `benchmarks/merge_costs.py` checks them against the clock.
+
+A `Kernel` is a convolution or a matrix, with a weight for each of its *taps* (9 in a 3×3). A *step*
+is an operator without weights. In a `Shape`, each size is a number, a symbol, or None if unknown.
 """
 
 import math
@@ -12,6 +15,7 @@ from typing import NamedTuple
 from bnfold.core.graph import Graph, Shape
 from bnfold.core.kernels import Kernel
 from bnfold.core.layer import Form, Layer
+from bnfold.core.reshape import known_product
 
 # The time for each number that an operator reads or writes.
 _IN_LAYER_OR_SUM = 8
@@ -111,9 +115,7 @@ def size_ratio(first: Shape | None, second: Shape | None) -> float | None:
     symbols = [[size for size in shape if not isinstance(size, int)] for shape in (first, second)]
     if symbols[0] != symbols[1] or None in symbols[0]:
         return None
-    counts = [
-        math.prod(size for size in shape if isinstance(size, int)) for shape in (first, second)
-    ]
+    counts = known_product(first), known_product(second)
     return counts[0] / counts[1] if all(counts) else None
 
 

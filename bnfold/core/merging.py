@@ -67,7 +67,6 @@ class Merger:
             if node.outputs[0].producer is node
             and causes.keys().isdisjoint(node.outputs[0].readers)
         }
-        plan.lacked_sizes = self._expander.lacked_sizes
         self._graph.refresh()
         return len(plan.merges) > before
 

@@ -39,8 +39,6 @@ class Holds(Enum):
 
     BOTH = auto()
     SHIFT = auto()
-    SCALE = auto()
-    """It has no shift, and its scale keeps its shape."""
     NOTHING = auto()
 
 

@@ -22,6 +22,7 @@ class Fold:
     """The record of one removed `Affine`."""
 
     calls: list[Node]
+    """Its node, or a node for each time that its PyTorch module ran."""
     role: Role
     method: str
     """backward, forward, split or merge; scale, if an Add stays; cancelled, for a layer's bias."""
@@ -134,8 +135,6 @@ class Plan:
     merges: list[Merge] = field(default_factory=list)
     unmerged: dict[Node, str] = field(default_factory=dict)
     """The nodes at which a merge was found and not made, each with the cause."""
-    lacked_sizes: bool = False
-    """Whether more might merge if the adapter worked out more shapes."""
     multiplications: tuple[int, int] | None = None
     """Before and after, as `cost.count_multiplications` counts them."""
     changed: set[Value] = field(default_factory=set)

@@ -79,10 +79,11 @@ def _same_product(first: Shape, second: Shape) -> bool:
     if None in first or None in second or 0 in first or 0 in second:
         return False
     symbols = [sorted(size for size in shape if isinstance(size, str)) for shape in (first, second)]
-    return symbols[0] == symbols[1] and _known_product(first) == _known_product(second)
+    return symbols[0] == symbols[1] and known_product(first) == known_product(second)
 
 
-def _known_product(shape: Shape) -> int:
+def known_product(shape: Shape) -> int:
+    """The product of the sizes that are numbers."""
     return math.prod(size for size in shape if isinstance(size, int))
 
 
@@ -100,7 +101,7 @@ def _solve(source: Shape, target: Shape) -> tuple[list[int], list[int]] | None:
     """Fill in two groups of axes that have the same product. At most one size may be unknown."""
     if sum(not isinstance(size, int) for size in source + target) > 1:
         return None
-    total = max(_known_product(source), _known_product(target))
+    total = max(known_product(source), known_product(target))
     before = _filled(source, total)
     after = _filled(target, total)
     if math.prod(before) == math.prod(after) > 0:
@@ -109,5 +110,5 @@ def _solve(source: Shape, target: Shape) -> tuple[list[int], list[int]] | None:
 
 
 def _filled(shape: Shape, total: int) -> list[int]:
-    missing = total // max(_known_product(shape), 1)
+    missing = total // max(known_product(shape), 1)
     return [size if isinstance(size, int) else missing for size in shape]

@@ -58,16 +58,11 @@ def absorbs(node: Node, value: Value, changes: Changes) -> bool:
     if not isinstance(op, ops.Affine) or op.holds is ops.Holds.NOTHING:
         return False
     change = changes.of[value]
-    axes = varying_axes(change)
-    if op.holds is ops.Holds.SCALE and not changes.is_scale:
-        raise node.blocked(Reason.NO_GAIN)
-    if op.holds is ops.Holds.SCALE and any(size_on(op.scale, axis) == 1 for axis in axes):
-        raise node.blocked(Reason.OTHER_AXIS)
     if op.channels is not None and not is_vector(change, *op.channels):
         raise node.blocked(Reason.OTHER_AXIS)
     if op.holds is ops.Holds.SHIFT and changes.is_scale:
         return False  # the scale passes through this `x + c`, and c is scaled with it
-    if op.channels is None and any(value.size_on(axis) is None for axis in axes):
+    if op.channels is None and any(value.size_on(axis) is None for axis in varying_axes(change)):
         raise node.blocked(Reason.UNKNOWN_SHAPE)
     return True
 

@@ -8,6 +8,9 @@ adapter translates its operators to the kinds in `Does`, and each value then get
     v = mean(d ** 2)     a spread of x, to the power 2
     s = sqrt(v + ε)      a spread of x, to the power 1
     y = d / s            x divided by its own spread: a norm
+
+`bnfold inspect` lists the norms that are found. A fold uses them to tell a norm's γ and β, which
+runtimes fuse with it, from other arithmetic. A value is whatever the adapter names tensors by.
 """
 
 from collections import defaultdict
@@ -65,8 +68,9 @@ class Step:
     output: Hashable
     constants: Callable[[], Sequence[Array]] = tuple
     axes: tuple[int, ...] = ()
+    """Those that it reduces, as the model writes them."""
     exponent: float = 1
-    """The exponent, if the step is a POWER."""
+    """Of a POWER. For a VARIANCE it is 2, or 1 if the step gives the deviation."""
     source: Any = None
     """Whatever the adapter needs to find the operator again."""
 
@@ -91,8 +95,10 @@ class Meaning:
     source: Hashable
     degree: float = 1
     centred: bool = False
+    """Whether the mean has been subtracted."""
     axes: tuple[int, ...] = ()
     parameters: tuple[Array, ...] = ()
+    """The constant vectors that it was multiplied by on the way, which are the norm's γ."""
     is_length: bool = False
     """Whether the spread is a sum of squares, not a mean. Dividing by it makes unit vectors."""
 

@@ -151,7 +151,6 @@ class Expander:
     def __init__(self, has_exact_sizes: bool) -> None:
         self._has_exact_sizes = has_exact_sizes
         self._used_taps: dict[Node, Array] = {}  # cached, since finding them reads the weight
-        self.lacked_sizes = False
 
     def tree(self, root: Node) -> list[Term]:
         """All terms for the root's result. The first is the result, and parents come first."""
@@ -335,7 +334,6 @@ class Expander:
             return None
         axis = kernel.channel_axis
         if op.mixes is None or axis in op.mixes:
-            self.lacked_sizes |= bool(term.weights) and term.source.size_on(axis) is None
             return None
         if term.kernel is None:
             term = term.with_first_kernel(kernel)
@@ -368,9 +366,6 @@ class Expander:
                 # The block divides the sizes, or the model would not run. So any such size will do.
                 return self._compose(term, node, inner, ZERO, sizes=[op.block] * 2)
             case ops.Concat() if op.axis == axis and kernel.groups == 1 and not term.steps:
-                self.lacked_sizes |= kernel.is_pointwise and not all(
-                    v.size_on(axis) for v in node.inputs
-                )
                 return _split_columns(term, kernel, node)
             case ops.Permute() if kernel.is_pointwise and len(op.order) > kernel.rank:
                 return self._relayout(term, node, op.order[axis] - len(op.order))

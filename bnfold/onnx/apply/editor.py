@@ -1,7 +1,12 @@
-"""Edit a model's graphs, and clear away the constants that the edits leave unused."""
+"""Edit the graphs of an ONNX model, and clear away the constants that the edits leave unused.
+
+A `Scope` is an index of one graph, and an `OnnxNode` a node as it was when it was indexed. They go
+on describing the old model while a `GraphEditor` collects new nodes, tensors and names. Then
+`ModelEditor.finish` puts the nodes in order, renames tensors and removes what nothing reads.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -19,79 +24,75 @@ from bnfold.onnx.model.scope import Names, OnnxNode, Scope, arrange, rename_shar
 
 
 class ModelEditor:
-    """Collects edits to a model. The scopes go on describing the old model until `finish`."""
+    """The editors of all a model's graphs.
+
+    Some exporters list each initializer as an input too, so that a caller could feed another value.
+    Those that an edit relies on stop being inputs.
+    """
 
     def __init__(self, model: Model, root: Scope, constants: Constants, names: Names) -> None:
         self.model = model
         self.constants = constants
         self.names = names
         self.graphs = {scope: GraphEditor(self, scope) for scope in root.walk()}
-        self.added_operators = 0
-        """New nodes less removed ones, leaving out those that compute constants."""
         self.bias_roundings: dict[str, float] = {}
         """For each layer with an int32 bias, the most that rounding it moves the output."""
         self._root = root
-        self._baked: set[str] = set()
+        self._relied_on: set[str] = set()
         self._walked: set[OnnxNode] = set()
-        self._has_listed_constants = any(constants.has(root, name) for name in root.inputs)
+        self._lists_constants = any(constants.has(root, name) for name in root.inputs)
 
-    def rely_on(self, scope: Scope, nodes: Iterable[OnnxNode]) -> None:
+    def rely_on(self, scope: Scope, nodes: Sequence[OnnxNode]) -> None:
         """Stop callers from overriding these nodes' constants, and those that set their sizes."""
-        if self._has_listed_constants:
-            nodes = list(nodes)
-            self._baked |= self.constants.sources(
-                scope, (name for node in nodes for name in node.inputs)
-            )
-            for home, name in size_arguments(scope, nodes, self._walked):
-                self._baked |= self.constants.sources(home, [name])
+        if not self._lists_constants:
+            return
+        for node in nodes:
+            self._relied_on |= self.constants.sources(scope, node.inputs)
+        for home, name in size_arguments(scope, nodes, self._walked):
+            self._relied_on |= self.constants.sources(home, [name])
 
     def settle_weights(self) -> None:
         """Take every layer's weights out of the inputs.
 
         A runtime optimises nothing around what a caller may feed, except in IR 3.
         """
-        if self._has_listed_constants and self.model.proto.ir_version >= 4:
+        if self._lists_constants and self.model.proto.ir_version >= 4:
             for scope in self.graphs:
-                self._baked |= self.constants.sources(scope, weights_of(scope))
+                self._relied_on |= self.constants.sources(scope, weights_of(scope))
 
     def finish(self) -> None:
         """Write the edits into the protobuf."""
-        for editor in reversed(self.graphs.values()):
-            editor.drop_unused()
-        root = self.graphs[self._root]
-        if self.model.proto.ir_version < 4 and self.model.opset < 9:
-            # There a Constant node holds floats only.
-            self._baked = {
-                name for name in self._baked if self._root.type_of(name).dtype in tensors.PRECISIONS
-            }
-        gone = [name for name in self._root.inputs if name in self._baked or name in root.dropped]
+        root = self._root
         if self.model.proto.ir_version < 4:
-            for name in gone:
-                root.move_to_node(name)
-        if gone:
-            inputs = self._root.graph.input
-            removed = self._baked | root.dropped
-            arrange(inputs, [value for value in inputs if value.name not in removed])
-        for editor in self.graphs.values():
+            for name in filter(self._relied_on.__contains__, root.inputs):
+                # Before opset 9 a Constant node holds floats only.
+                if self.model.opset >= 9 or root.type_of(name).dtype in tensors.PRECISIONS:
+                    self.graphs[root].move_to_node(name)
+            self._relied_on.clear()
+        for editor in reversed(self.graphs.values()):  # subgraphs first
             editor.commit()
+        gone = self._relied_on | self.graphs[root].dropped
+        if not gone.isdisjoint(root.inputs):
+            arrange(root.graph.input, [each for each in root.graph.input if each.name not in gone])
 
 
 class GraphEditor:
-    """Collects edits to one graph, and counts the readers of each name as they change."""
+    """Collects the edits to one graph."""
 
     def __init__(self, owner: ModelEditor, scope: Scope) -> None:
         self.owner = owner
         self.scope = scope
         self.fresh = owner.names.fresh
+        """Gives a name like this one that the model does not have yet."""
         self.dropped: set[str] = set()
-        self._uses = scope.count_uses()
-        self._released: list[str] = []
-        self._replacements: dict[OnnxNode, list[NodeProto]] = {}
-        self._if_used: dict[OnnxNode, Callable[[], list[NodeProto]]] = {}
+        """The initializers that go."""
+        self._is_edited = False
+        self._removed: set[OnnxNode] = set()
         self._leading: list[NodeProto] = []
-        self._after: dict[OnnxNode, list[NodeProto]] = defaultdict(list)
         self._before: dict[OnnxNode, list[NodeProto]] = defaultdict(list)
+        self._after: dict[OnnxNode, list[NodeProto]] = defaultdict(list)
         self._renames: dict[str, str] = {}
+        self._from_outside = set(scope.free)  # what it still reads from enclosing graphs
 
     def constant(
         self, name: str, dtype: int, shape: Sequence[int], compute: Callable[[Any], Array | None]
@@ -122,6 +123,10 @@ class GraphEditor:
             tensor.raw_data = checked().tobytes()
         return name
 
+    def array(self, name: str, dtype: int, array: Array) -> str:
+        """The same for a small array that is at hand."""
+        return self.constant(name, dtype, array.shape, array.astype)
+
     def _new_tensor(self, name: str) -> TensorProto:
         tensor: TensorProto
         if self.owner.model.proto.ir_version >= 4:
@@ -135,116 +140,104 @@ class GraphEditor:
         return tensor
 
     def move_to_node(self, name: str) -> None:
-        if name not in self.dropped:
-            self._new_tensor(name).CopyFrom(self.scope.initializers[name])
-            self.dropped.add(name)
+        """Make a Constant node of an initializer, in IR 3."""
+        self._new_tensor(name).CopyFrom(self.scope.initializers[name])
+        self.dropped.add(name)
 
     def new_node(
         self, kind: str, inputs: Sequence[str], output: str, name: str, **attributes: Any
     ) -> NodeProto:
-        """Make a node. It must then be placed with `replace` or `insert_after`."""
-        self._use(inputs)
-        self.owner.added_operators += 1
+        """Make a node. It must then be placed with `replace`, `insert_before` or `insert_after`."""
         node: NodeProto = self.scope.graph.node.add(
             op_type=kind, input=inputs, output=[output], name=name or None
         )
-        node.attribute.extend(
-            helper.make_attribute(key, value) for key, value in attributes.items()
-        )
+        node.attribute.extend(helper.make_attribute(*item) for item in attributes.items())
         return node
 
     def replace(self, nodes: Sequence[OnnxNode], new: Sequence[NodeProto] = ()) -> None:
         """Remove `nodes`, and put `new` where the last of them was."""
-        for node in nodes:
-            self._release(node.proto.input)
-            self._replacements[node] = []
-            self.owner.added_operators -= not self.owner.constants.is_fixed(
-                self.scope, node.outputs[0]
-            )
-        self._replacements[nodes[-1]] = list(new)
+        self._removed.update(nodes)
+        self._after[nodes[-1]][:0] = new
 
-    def replace_if_used(self, node: OnnxNode, make: Callable[[], list[NodeProto]]) -> None:
-        """Replace a node with those that `make` gives, unless the edits leave its result unused."""
-        self._if_used[node] = make
+    def insert_before(self, node: OnnxNode, new: NodeProto) -> None:
+        self._before[node].append(new)
 
     def insert_after(self, node: OnnxNode, new: NodeProto) -> None:
         self._after[node].append(new)
 
-    def insert_weight_node(
-        self, reader: OnnxNode, kind: str, inputs: Sequence[str], output: str
-    ) -> NodeProto:
-        """Add a node that prepares a weight for `reader`. It does not count as an operator."""
-        node = self.new_node(kind, inputs, output, self.fresh(f"{output}_{kind}"))
-        self._before[reader].append(node)
-        self.owner.added_operators -= 1
-        return node
-
     def set_input(self, node: OnnxNode, position: int, name: str) -> None:
         """Set one input of a node. An empty name removes the last input."""
+        self._is_edited = True
         inputs = node.proto.input
         inputs.extend([""] * (position + 1 - len(inputs)))
-        self._use([name])
-        self._release([inputs[position]])
         inputs[position] = name
         while not inputs[-1]:
             del inputs[-1]
 
     def set_attributes(self, node: OnnxNode, **attributes: Any) -> None:
         """Set attributes of a node. A value of None removes the attribute."""
-        kept = [attribute for attribute in node.proto.attribute if attribute.name not in attributes]
-        arrange(node.proto.attribute, kept)
-        node.proto.attribute.extend(
-            helper.make_attribute(k, v) for k, v in attributes.items() if v is not None
-        )
+        stored = node.proto.attribute
+        arrange(stored, [attribute for attribute in stored if attribute.name not in attributes])
+        stored.extend(helper.make_attribute(k, v) for k, v in attributes.items() if v is not None)
 
     def rename(self, names: Mapping[str, str]) -> None:
         """Applies to all nodes of this graph, new ones too, when the edits are committed."""
         self._renames.update(names)
-        self._use(names.values())
 
-    def _enclosing(self, name: str) -> Iterable["GraphEditor"]:
-        """The editors whose count of uses includes this graph's reads of `name`."""
+    def commit(self) -> None:
+        """Write this graph's edits. Those of its subgraphs must be written first."""
         scope = self.scope
-        yield self
-        while scope.parent is not None and name in scope.free:
-            scope = scope.parent
-            yield self.owner.graphs[scope]
+        for node in scope.nodes:
+            self._is_edited |= any(self.owner.graphs[body]._is_edited for body in node.bodies)
+        self._is_edited |= bool(self._after or self._leading or self._renames)
+        if self._is_edited:
+            nodes = self._without_unread(self._renamed_nodes())
+            arrange(scope.graph.node, nodes)
+            self._update_value_info(nodes)
+        for node in scope.nodes:
+            if node not in self._removed and node.proto.device_configurations:
+                rename_shardings(node.proto, node.inputs, node.outputs)
 
-    def _use(self, names: Iterable[str]) -> None:
-        for name in names:
-            for editor in self._enclosing(name):
-                editor._uses[name] += 1
+    def _renamed_nodes(self) -> list[NodeProto]:
+        """The old nodes that stay and the new ones, in running order."""
+        nodes = list(self._leading)
+        for node in self.scope.nodes:
+            nodes += self._before.get(node, ())
+            if node not in self._removed:
+                nodes.append(node.proto)
+            nodes += self._after.get(node, ())
+        for names in (names for proto in nodes for names in (proto.input, proto.output)):
+            if not self._renames.keys().isdisjoint(names):
+                names[:] = [self._renames.get(name, name) for name in names]
+        return nodes
 
-    def _release(self, names: Iterable[str]) -> None:
-        for name in names:
-            for editor in self._enclosing(name):
-                editor._uses[name] -= 1
-                editor._released.append(name)
-
-    def drop_unused(self) -> None:
-        """Remove the constants and the shape arithmetic that the edits left without a reader."""
-        self._drop_released()
-        for node, make in self._if_used.items():
-            if node not in self._replacements:
-                self.replace([node], make())
-        self._drop_released()
-
-    def _drop_released(self) -> None:
+    def _without_unread(self, nodes: list[NodeProto]) -> list[NodeProto]:
+        """Drop the nodes and initializers that the edits left without a reader."""
         scope = self.scope
-        while self._released:
-            name = self._released.pop()
-            if self._uses[name] > 0:
-                continue
-            if self.owner.constants.is_fixed(scope, name):
-                if name in scope.initializers:
-                    self.dropped.add(name)
-            elif name in self._renames or name not in self._from_sizes:
-                continue  # the readers of a renamed tensor are counted under another name
-            node = scope.producers.get(name)
-            if node is None or node in self._replacements:
-                continue
-            if not any(self._uses[output] > 0 for output in node.outputs):
-                self.replace([node])
+        graph = scope.graph
+        read = {*scope.outputs, *scope.annotated}
+        for note in graph.quantization_annotation:
+            read.update(entry.value for entry in note.quant_parameter_tensor_names)
+        for body in (body for node in scope.nodes for body in node.bodies):
+            read |= self.owner.graphs[body]._from_outside
+        kept = []
+        for node in reversed(nodes):
+            if not read.isdisjoint(node.output) or not any(map(self._may_go, node.output)):
+                kept.append(node)
+                read.update(filter(None, node.input))
+        unread = (tensor.name for tensor in graph.initializer if tensor.name not in read)
+        self.dropped.update(filter(self._may_go, unread))
+        arrange(graph.initializer, [t for t in graph.initializer if t.name not in self.dropped])
+        self._from_outside &= read
+        return kept[::-1]
+
+    def _may_go(self, name: str) -> bool:
+        """Whether an unread tensor goes. Activations stay, as does all that was unread before."""
+        scope = self.scope
+        if name not in scope.producers and name not in scope.given:  # it is new
+            return bool(name) and name not in self._renames.values()
+        is_fixed = self.owner.constants.is_fixed(scope, name)
+        return bool(scope.readers.get(name)) and (is_fixed or name in self._from_sizes)
 
     @cached_property
     def _from_sizes(self) -> set[str]:
@@ -257,49 +250,23 @@ class GraphEditor:
                 found.update(node.outputs)
         return found
 
-    def commit(self) -> None:
-        changes = self._replacements or self._before or self._after or self._leading
-        if changes or self._renames or self.dropped:
-            self._rearrange()
-        for node in self.scope.nodes:
-            if node not in self._replacements and node.proto.device_configurations:
-                rename_shardings(node.proto, node.inputs, node.outputs)
-
-    def _rearrange(self) -> None:
-        graph = self.scope.graph
-        order = list(self._leading)
-        for node in self.scope.nodes:
-            order += self._before.get(node, ())
-            order += self._replacements.get(node, (node.proto,))
-            order += self._after.get(node, ())
-        arrange(graph.node, order)
-        arrange(
-            graph.initializer,
-            [tensor for tensor in graph.initializer if tensor.name not in self.dropped],
-        )
-        renames = self._renames
-        for proto in order:
-            for names in (proto.input, proto.output):
-                if not renames.keys().isdisjoint(names):
-                    names[:] = [renames.get(name, name) for name in names]
-        self._update_value_info(order)
-
     def _update_value_info(self, nodes: Sequence[NodeProto]) -> None:
-        infos = self.scope.graph.value_info
+        """Carry the stated types over to renamed tensors, and drop those of tensors that went."""
+        scope = self.scope
+        infos = scope.graph.value_info
         if not infos:
             return
-        alive = {name for node in nodes for name in node.output} | (self.scope.given - self.dropped)
-        described = {value.name for value in infos if value.name in alive}.union(
-            self.scope.outputs, self.scope.given
-        )
+        alive = {name for node in nodes for name in node.output} | (scope.given - self.dropped)
+        described = {info.name for info in infos if info.name in alive}
+        described.update(scope.outputs, scope.given)
         kept = []
-        for value in infos:
-            old = value.name
+        for info in infos:
+            old = info.name
             if old not in alive and old in self._renames and self._renames[old] not in described:
-                value.name = self._renames[old]
-                value.ClearField("doc_string")  # it described the old values
-                value.ClearField("metadata_props")
-                described.add(value.name)
-            if value.name in alive or not (old in self.scope.producers or old in self.dropped):
-                kept.append(value)
+                info.name = self._renames[old]
+                info.ClearField("doc_string")  # it described the old values
+                info.ClearField("metadata_props")
+                described.add(info.name)
+            if info.name in alive or not (old in scope.producers or old in self.dropped):
+                kept.append(info)
         arrange(infos, kept)

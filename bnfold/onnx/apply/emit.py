@@ -1,4 +1,8 @@
-"""Spell the planner's layers and affines as ONNX nodes.
+"""Write new numbers into the ONNX nodes that absorbed a fold.
+
+The planner leaves each such node of the core's graph with an edited op: a `Layer`, which computes
+its new weight and bias on request, or an `Affine`, `scale * x + shift`. The node's `source` lists
+the ONNX nodes behind it. They get new constants, since other nodes may share the old ones.
 
 No new name ends in `_scale` or `_zero_point`. ONNX Runtime's quantizers make such names, and do not
 check whether they are taken.
@@ -7,21 +11,16 @@ check whether they are taken.
 import numpy as np
 from onnx import NodeProto, helper
 
-from bnfold.core.arrays import Array, to_vector
 from bnfold.core.graph import Node
 from bnfold.core.layer import Form, Layer
 from bnfold.core.ops import Affine, Holds, batch_norm_parameters
 from bnfold.onnx.apply import quantized
 from bnfold.onnx.apply.editor import GraphEditor
-from bnfold.onnx.lift import norm_affine
 from bnfold.onnx.lift.affines import DEFAULT_EPSILON
+from bnfold.onnx.lift.norm_affine import NORM_OPERATORS, PER_CHANNEL
 from bnfold.onnx.model.dequantized import dequantized
 from bnfold.onnx.model.scope import OnnxNode
 from bnfold.onnx.model.tensors import numpy_type, onnx_type
-
-
-def array_constant(editor: GraphEditor, name: str, dtype: int, array: Array) -> str:
-    return editor.constant(name, dtype, array.shape, lambda numpy_dtype: array.astype(numpy_dtype))
 
 
 def bias_constant(editor: GraphEditor, name: str, layer: Layer, flat: bool) -> str:
@@ -65,9 +64,8 @@ def edit_layer(editor: GraphEditor, node: Node, layer: Layer) -> None:
     if stored:
         editor.set_input(main, side, quantized.new_weight(editor, main, layer, stored) or weight)
     elif layer.rescaled or (gains_bias and weight in editor.scope.producers):
-        new = editor.constant(
-            f"{weight}_folded", onnx_type(layer.precision), layer.weight_shape, layer.new_weight
-        )
+        dtype = onnx_type(layer.precision)
+        new = editor.constant(f"{weight}_folded", dtype, layer.weight_shape, layer.new_weight)
         editor.set_input(main, side, new)
     if layer.form is Form.TABLE:
         return
@@ -75,7 +73,7 @@ def edit_layer(editor: GraphEditor, node: Node, layer: Layer) -> None:
         _set_bias(editor, main, 2, layer, f"{weight}_bias")
         if main.get("beta", 1.0) != 1.0:
             editor.set_attributes(main, beta=None)
-    elif len(node.source) > 1:
+    elif len(node.source) > 1:  # the MatMul has an Add for its bias
         add: OnnxNode = node.source[-1]
         _set_bias(editor, add, int(add.inputs[0] == node.source[-2].outputs[0]), layer)
     elif layer.has_bias:
@@ -99,40 +97,38 @@ def _edit_recurrent(editor: GraphEditor, node: OnnxNode, layer: Layer) -> None:
         old = editor.owner.constants.optional(editor.scope, node.input(3))
         of_state = np.zeros((directions, rows)) if old is None else old[:, rows:].astype(np.float64)
         bias = np.concatenate([new.reshape(directions, rows), of_state], 1)
-        editor.set_input(node, 3, array_constant(editor, f"{node.inputs[1]}_bias", dtype, bias))
+        editor.set_input(node, 3, editor.array(f"{node.inputs[1]}_bias", dtype, bias))
 
 
 def edit_affine(editor: GraphEditor, node: Node, op: Affine) -> None:
     """Write new numbers into a norm, or into a run of arithmetic that stays."""
     first: OnnxNode = node.source[0]
-    if first.kind in norm_affine.NORM_OPERATORS:
+    if first.kind in NORM_OPERATORS:
         set_norm_parameters(editor, first, op)
         return
     if first.kind != "BatchNormalization":
         editor.replace(node.source, multiply_add(editor, node, op, scaled=op.holds is Holds.BOTH))
         return
-    dtypes = [
-        editor.scope.type_of(name).dtype or onnx_type(node.outputs[0].precision)
-        for name in first.inputs[1:]
-    ]
-    arrays = batch_norm_parameters(
-        op, first.get("epsilon", DEFAULT_EPSILON), lambda a: a.astype(numpy_type(dtypes[2]))
-    )
+    own_type = onnx_type(node.outputs[0].precision)
+    dtypes = [editor.scope.type_of(name).dtype or own_type for name in first.inputs[1:]]
+    epsilon = first.get("epsilon", DEFAULT_EPSILON)
+    arrays = batch_norm_parameters(op, epsilon, lambda array: array.astype(numpy_type(dtypes[2])))
     for position, (dtype, array) in enumerate(zip(dtypes, arrays, strict=True), 1):
-        stored = array_constant(editor, f"{first.inputs[position]}_folded", dtype, array)
+        stored = editor.array(f"{first.inputs[position]}_folded", dtype, array)
         editor.set_input(first, position, stored)
 
 
 def set_norm_parameters(editor: GraphEditor, node: OnnxNode, op: Affine | None) -> None:
-    """Write a norm's γ and β from `op`. With None, they become 1 and 0."""
+    """Write the γ and β of a LayerNorm or the like. With None, they become 1 and 0."""
     old = editor.owner.constants.value(editor.scope, node.inputs[1])
     dtype = helper.np_dtype_to_tensor_dtype(old.dtype)
-    scale, shift = norm_affine.parameters(node, old.shape, op)
-    editor.set_input(node, 1, array_constant(editor, f"{node.inputs[1]}_folded", dtype, scale))
-    if shift is None:
+    scale = np.resize(op.scale if op else 1, old.shape)
+    editor.set_input(node, 1, editor.array(f"{node.inputs[1]}_folded", dtype, scale))
+    if op is None and node.kind not in PER_CHANNEL:  # there β is optional
         editor.set_input(node, 2, "")
-    else:
-        editor.set_input(node, 2, array_constant(editor, f"{node.inputs[1]}_shift", dtype, shift))
+        return
+    shift = np.resize(op.shift if op else 0, old.shape)
+    editor.set_input(node, 2, editor.array(f"{node.inputs[1]}_shift", dtype, shift))
 
 
 def multiply_add(
@@ -144,29 +140,8 @@ def multiply_add(
     dtype = onnx_type(node.outputs[0].precision)
     nodes = []
     if scaled:
-        operands = [source, array_constant(editor, f"{result}_factor", dtype, op.scale)]
+        operands = [source, editor.array(f"{result}_factor", dtype, op.scale)]
         source = editor.fresh(f"{result}_scaled")
         nodes.append(editor.new_node("Mul", operands, source, node.source[0].proto.name))
-    operands = [source, array_constant(editor, f"{result}_shift", dtype, op.shift)]
+    operands = [source, editor.array(f"{result}_shift", dtype, op.shift)]
     return [*nodes, editor.new_node("Add", operands, result, editor.fresh(f"{node.name}_shift"))]
-
-
-def depthwise_conv(
-    editor: GraphEditor, node: Node, op: Affine, channels: int, spatial: int
-) -> NodeProto:
-    result = node.outputs[0].name
-    dtype = onnx_type(node.outputs[0].precision)
-    weight = to_vector(op.scale, channels).reshape(channels, 1, *[1] * spatial)
-    operands = [
-        node.inputs[0].name,
-        array_constant(editor, f"{result}_factor", dtype, weight),
-        array_constant(editor, f"{result}_shift", dtype, to_vector(op.shift, channels)),
-    ]
-    return editor.new_node(
-        "Conv",
-        operands,
-        result,
-        node.source[0].proto.name,
-        group=channels,
-        kernel_shape=[1] * spatial,
-    )

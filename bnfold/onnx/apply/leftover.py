@@ -1,15 +1,22 @@
-"""Spell the BatchNorms that stay with operators that every accelerator has."""
+"""Spell the ONNX BatchNorms that stay with operators that every accelerator has.
 
-from bnfold.core.arrays import is_vector
+    BatchNormalization    becomes    Mul → Add    or    a depthwise 1×1 Conv
+
+This serves the `leftover` option. The plan lists each BatchNorm that could not fold as `Kept`, with
+its node in the core's graph and its `Affine`, `scale * x + shift`.
+"""
+
+from onnx import NodeProto
+
+from bnfold.core.arrays import is_vector, to_vector
 from bnfold.core.graph import Node
-from bnfold.core.numerics import check_range
-from bnfold.core.ops import Affine, Role
+from bnfold.core.ops import Affine
 from bnfold.core.plan import Kept, Plan
 from bnfold.core.precision import FLOAT64
-from bnfold.core.reasons import Blocked
 from bnfold.onnx.apply import emit
 from bnfold.onnx.apply.editor import GraphEditor
 from bnfold.onnx.model.quantizers import between_quantizers
+from bnfold.onnx.model.tensors import onnx_type
 from bnfold.options import Leftover
 
 FIRST_OPSET = 7
@@ -24,19 +31,14 @@ def rewrite_leftovers(editor: GraphEditor, plan: Plan, form: Leftover) -> list[K
     done = []
     for kept in plan.kept:
         node = kept.calls[0]
-        op = node.op
-        if kept.role is not Role.BATCH_NORM or not isinstance(op, Affine):
-            continue
-        try:
-            check_range(node, op)
-        except Blocked:
+        op = kept.affine
+        if op is None:
             continue
         done.append(kept)
         channels = _channels_as_conv(node, op)
         # A runtime would round the weight of a Conv between two quantizers.
         if form == "conv" and channels and node.source[0] not in between:
-            spatial = len(node.inputs[0].shape or ()) - 2
-            new = [emit.depthwise_conv(editor, node, op, channels, spatial)]
+            new = [_depthwise_conv(editor, node, op, channels)]
         elif op.operators is None:
             new = emit.multiply_add(editor, node, op)
         else:
@@ -61,3 +63,15 @@ def _channels_as_conv(node: Node, op: Affine) -> int | None:
     if channels and all(is_vector(part, 1 - rank, channels) for part in (op.scale, op.shift)):
         return channels
     return None
+
+
+def _depthwise_conv(editor: GraphEditor, node: Node, op: Affine, channels: int) -> NodeProto:
+    source = node.inputs[0]
+    result = node.outputs[0].name
+    dtype = onnx_type(node.outputs[0].precision)
+    kernel = [1] * (len(source.shape or ()) - 2)
+    weight = to_vector(op.scale, channels).reshape(channels, 1, *kernel)
+    inputs = [source.name, editor.array(f"{result}_factor", dtype, weight)]
+    inputs.append(editor.array(f"{result}_shift", dtype, to_vector(op.shift, channels)))
+    name = node.source[0].proto.name
+    return editor.new_node("Conv", inputs, result, name, group=channels, kernel_shape=kernel)

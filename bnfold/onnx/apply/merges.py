@@ -1,4 +1,12 @@
-"""Write a merge as ONNX nodes: its new layers, the steps that moved, and the sum of the parts."""
+"""Write a merge as ONNX nodes.
+
+    Resize → Conv 1×1    becomes    Conv 1×1 → Resize
+
+A `Merge` lists the nodes of the core's graph that it `replaced`, and those that it `added`: new
+layers, steps that moved (a `MovedStep` repeats a resize, pool, transpose or reshape with another
+number of channels) and a sum of the parts. An old node's `source` lists the ONNX nodes behind it.
+A Shape node that read a tensor which is gone takes the same sizes from one of `shape_sources`.
+"""
 
 from itertools import zip_longest
 from typing import Any
@@ -11,7 +19,7 @@ from bnfold.core.layer import Layer
 from bnfold.core.ops import Reshape, Sum
 from bnfold.core.plan import Merge, MovedStep, NotMerged
 from bnfold.onnx.apply.editor import GraphEditor
-from bnfold.onnx.apply.emit import array_constant, bias_constant
+from bnfold.onnx.apply.emit import bias_constant
 from bnfold.onnx.model.scope import OnnxNode
 from bnfold.onnx.model.tensors import onnx_type
 
@@ -38,60 +46,57 @@ def write_merge(editor: GraphEditor, merge: Merge) -> None:
         node.outputs[0].name = editor.fresh(f"{node.outputs[0].name}_merged")
     editor.replace(old)
     writer = _Writer(editor, old)
-    for node, place in zip(merge.added, _places(merge), strict=True):
+    for node, following in zip_longest(merge.added, merge.added[1:]):
+        writer.place = _place(merge, node, following).source[-1]
         if isinstance(node.op, Layer):
             writer.layer(node, node.op)
         elif isinstance(node.op, Sum):
             writer.sum(node, node.op)
         else:
             writer.moved_step(node, node.source)
-        for proto in writer.nodes:
-            editor.insert_after(place.source[-1], proto)
-        writer.nodes.clear()
     for reader, value in merge.shape_sources.items():
-        _reroute_shape(editor, reader.source[0], value)
+        writer.place = reader.source[0]
+        writer.shape(reader.source[0], value)
 
 
-def _places(merge: Merge) -> list[Node]:
-    """For each new node, the old one after which it goes.
+def _place(merge: Merge, node: Node, following: Node | None) -> Node:
+    """The old node after which a new one goes.
 
     A moved step and its input stay where they were, since later sizes may be computed from theirs.
     """
-    places = []
-    for node, following in zip_longest(merge.added, merge.added[1:]):
-        if isinstance(node.source, MovedStep):
-            places.append(node.source.original)
-        elif (
-            following
-            and isinstance(following.source, MovedStep)
-            and node.outputs == following.inputs
-        ):
-            step = following.source.original
-            before = [old for old in merge.replaced if old.outputs == step.inputs]
-            places.append(before[0] if before else step)
-        else:
-            places.append(merge.replaced[-1])
-    return places
+    if isinstance(node.source, MovedStep):
+        return node.source.original
+    if following and isinstance(following.source, MovedStep) and node.outputs == following.inputs:
+        step = following.source.original
+        return next((old for old in merge.replaced if old.outputs == step.inputs), step)
+    return merge.replaced[-1]
 
 
 class _Writer:
-    """Collects the new nodes of one merge."""
+    """Adds the new nodes of one merge, after the old node `place`."""
 
     def __init__(self, editor: GraphEditor, old: list[OnnxNode]) -> None:
-        self.nodes: list[NodeProto] = []
+        self.place = old[-1]
         self._editor = editor
+        self._fresh = editor.fresh
         self._unused_names = set(old)
 
-    def add(self, kind: str, inputs: list[str], output: str, name: str, **attributes: Any) -> str:
-        self.nodes.append(self._editor.new_node(kind, inputs, output, name, **attributes))
-        return output
+    def _add(
+        self, kind: str, inputs: list[str], output: str, name: str = "", **attributes: Any
+    ) -> NodeProto:
+        node = self._editor.new_node(kind, inputs, output, name, **attributes)
+        self._editor.insert_after(self.place, node)
+        return node
+
+    def _integers(self, name: str, numbers: Any) -> str:
+        return self._editor.array(name, TensorProto.INT64, np.asarray(numbers))
 
     def _name_after(self, old: OnnxNode) -> str:
         """The name of an old node, if it goes and no new node has taken that name yet."""
         if old in self._unused_names:
             self._unused_names.remove(old)
             return str(old.proto.name)
-        return self._editor.fresh(f"{old.name}_merged")
+        return self._fresh(f"{old.name}_merged")
 
     def layer(self, node: Node, layer: Layer) -> None:
         editor = self._editor
@@ -106,30 +111,30 @@ class _Writer:
             shape = layer.weight_shape[::-1]
             weight = editor.constant(stem, dtype, shape, lambda dtype: layer.new_weight(dtype).T)
             product = editor.fresh(f"{result}_product") if bias else result
-            self.add("MatMul", [source, weight], product, name)
+            self._add("MatMul", [source, weight], product, name)
             if bias:
-                self.add("Add", [product, bias], result, editor.fresh(f"{node.name}_bias"))
+                self._add("Add", [product, bias], result, editor.fresh(f"{node.name}_bias"))
             return
         if old.kind == "Gemm" and not bias and editor.owner.model.opset < 11:  # it was required
-            bias = array_constant(editor, f"{stem}_bias", dtype, np.zeros(layer.out_channels))
+            bias = editor.array(f"{stem}_bias", dtype, np.zeros(layer.out_channels))
         inputs = [source, editor.constant(stem, dtype, layer.weight_shape, layer.new_weight)]
         inputs += [bias] if bias else []
         if old.kind == "Gemm":
-            self.add("Gemm", inputs, result, name, transB=1)
+            self._add("Gemm", inputs, result, name, transB=1)
         else:
             kind = "ConvTranspose" if layer.inputs_first else "Conv"
-            self.add(kind, inputs, result, name, **_convolution_attributes(layer))
+            self._add(kind, inputs, result, name, **_convolution_attributes(layer))
 
     def sum(self, node: Node, op: Sum) -> None:
-        fresh = self._editor.fresh
         total = node.inputs[0].name
         result = node.outputs[0].name
         for position in range(1, len(node.inputs)):
             is_last = position == len(node.inputs) - 1
-            output = result if is_last else fresh(f"{result}_partial")
+            output = result if is_last else self._fresh(f"{result}_partial")
             kind = "Add" if op.weights[position] > 0 else "Sub"
             operands = [total, node.inputs[position].name]
-            total = self.add(kind, operands, output, fresh(f"{node.name}_rest"))
+            self._add(kind, operands, output, self._fresh(f"{node.name}_rest"))
+            total = output
 
     def moved_step(self, node: Node, step: MovedStep) -> None:
         old: OnnxNode = step.original.source[0]
@@ -137,8 +142,12 @@ class _Writer:
         source = node.inputs[0].name
         result = node.outputs[0].name
         if isinstance(node.op, Reshape):
-            target = self._new_target(old, _target_shape(node))
-            self.add("Reshape", [source, target], result, name)
+            sizes = _target_shape(node)
+            if sizes.count(-1) > 1:
+                target = self._overwritten(old.inputs[1], sizes)
+            else:
+                target = self._integers(f"{old.outputs[0]}_shape", sizes)
+            self._add("Reshape", [source, target], result, name)
             return
         inputs = [source, *old.inputs[1:]]
         # A Resize that goes by its scales may still list an empty tensor of sizes.
@@ -146,31 +155,44 @@ class _Writer:
         if old.kind == "Resize" and old.input(3) and (scales is None or not scales.size):
             rank = len(node.outputs[0].shape or ())
             axes = old.get("axes") or range(rank)
-            sizes = [
-                step.channels if axis in (step.axis, step.axis + rank) else -1 for axis in axes
-            ]
+            channel_axis = step.axis, step.axis + rank
+            sizes = [step.channels if axis in channel_axis else -1 for axis in axes]
             inputs[3] = self._overwritten(old.inputs[3], sizes)
-        self.add(old.kind, inputs, result, name)
-        self.nodes[-1].attribute.extend(old.proto.attribute)
-
-    def _new_target(self, reshape: OnnxNode, sizes: list[int]) -> str:
-        if sizes.count(-1) > 1:
-            return self._overwritten(reshape.inputs[1], sizes)
-        return _integers(self._editor, f"{reshape.outputs[0]}_shape", sizes)
+        self._add(old.kind, inputs, result, name).attribute.extend(old.proto.attribute)
 
     def _overwritten(self, old: str, sizes: list[int]) -> str:
         """A tensor of these sizes, in which each -1 stands for the entry of the tensor `old`."""
-        editor = self._editor
         stays = np.equal(sizes, -1)
         if stays.all():
             return old
-        stored = editor.owner.constants.optional(editor.scope, old)
+        stored = self._editor.owner.constants.optional(self._editor.scope, old)
         if stored is not None:
-            return _integers(editor, f"{old}_merged", np.where(stays, stored, sizes))
-        mask = _integers(editor, f"{old}_mask", stays)
-        fixed = _integers(editor, f"{old}_fixed", np.where(stays, 0, sizes))
-        masked = self.add("Mul", [old, mask], editor.fresh(f"{old}_masked"), "")
-        return self.add("Add", [masked, fixed], editor.fresh(f"{old}_merged"), "")
+            return self._integers(f"{old}_merged", np.where(stays, stored, sizes))
+        mask = self._integers(f"{old}_mask", stays)
+        fixed = self._integers(f"{old}_fixed", np.where(stays, 0, sizes))
+        masked = self._add("Mul", [old, mask], self._fresh(f"{old}_masked"))
+        return self._add("Add", [*masked.output, fixed], self._fresh(f"{old}_merged")).output[0]
+
+    def shape(self, node: OnnxNode, value: Value) -> None:
+        """Make a Shape of a tensor that is gone give the same sizes, taken from `value`."""
+        self._editor.replace([node])
+        whole = self._editor.scope.type_of(node.inputs[0]).shape or ()
+        wanted = whole[node.get("start") : node.get("end")]
+        result = node.outputs[0]
+        numbers = [size if isinstance(size, int) else 0 for size in wanted]
+        fixed = self._integers(f"{result}_fixed", numbers)
+        if all(isinstance(size, int) for size in wanted):
+            self._add("Identity", [fixed], result, node.proto.name)
+            return
+        # List the fixed sizes and then the value's, and pick each size from one or the other.
+        places = [
+            axis if isinstance(size, int) else len(wanted) + (value.shape or ()).index(size)
+            for axis, size in enumerate(wanted)
+        ]
+        sizes = self._add("Shape", [value.name], self._fresh(f"{result}_source"))
+        both = self._add("Concat", [fixed, *sizes.output], self._fresh(f"{result}_sizes"), axis=0)
+        picks = self._integers(f"{result}_places", places)
+        self._add("Gather", [*both.output, picks], result, node.proto.name)
 
 
 def _convolution_attributes(layer: Layer) -> dict[str, Any]:
@@ -190,34 +212,3 @@ def _convolution_attributes(layer: Layer) -> dict[str, Any]:
 
 def _target_shape(reshape: Node) -> list[int]:
     return [size if isinstance(size, int) else -1 for size in reshape.outputs[0].shape or ()]
-
-
-def _integers(editor: GraphEditor, name: str, numbers: Any) -> str:
-    return array_constant(editor, name, TensorProto.INT64, np.asarray(numbers))
-
-
-def _reroute_shape(editor: GraphEditor, node: OnnxNode, value: Value) -> None:
-    """Make a Shape of a tensor that is gone give the same sizes, taken from `value`."""
-    wanted = (editor.scope.type_of(node.inputs[0]).shape or ())[node.get("start") : node.get("end")]
-    known = value.shape or ()
-    result = node.outputs[0]
-
-    def make() -> list[NodeProto]:
-        writer = _Writer(editor, [])
-        numbers = [size if isinstance(size, int) else 0 for size in wanted]
-        fixed = _integers(editor, f"{result}_fixed", numbers)
-        if all(isinstance(size, int) for size in wanted):
-            writer.add("Identity", [fixed], result, node.proto.name)
-            return writer.nodes
-        # List the fixed sizes and then the value's, and pick each size from one or the other.
-        places = [
-            axis if isinstance(size, int) else len(wanted) + known.index(size)
-            for axis, size in enumerate(wanted)
-        ]
-        sizes = writer.add("Shape", [value.name], editor.fresh(f"{result}_source"), "")
-        both = writer.add("Concat", [fixed, sizes], editor.fresh(f"{result}_sizes"), "", axis=0)
-        picks = _integers(editor, f"{result}_places", places)
-        writer.add("Gather", [both, picks], result, node.proto.name)
-        return writer.nodes
-
-    editor.replace_if_used(node, make)

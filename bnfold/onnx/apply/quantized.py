@@ -1,6 +1,9 @@
-"""Write a quantized layer's new weight and bias, in the form that they had.
+"""Write a quantized ONNX layer's new weight and bias, in the form that they had.
 
-`core/quantized.py` has the algebra. Each gets a new DequantizeLinear, since the old may be shared.
+`Dequantized` describes the old tensor, `step * (level - zero)`: ONNX calls the step a scale, and a
+level is an integer. A fold's factor `a` on a channel makes its step `|a| * step`. Where `a` is
+negative the levels are mirrored, and where it is 0 they become the zero point. `core/quantized.py`
+works out the factors. Each tensor gets a new DequantizeLinear, since the old one may be shared.
 """
 
 from collections.abc import Callable
@@ -71,6 +74,7 @@ class _Writer:
         return self._editor.constant(f"{self._stem}_levels", dtype, self._stored.shape, compute)
 
     def clip(self, levels: str) -> str:
+        """Repeat the Clip by which an exporter states a narrow range."""
         scalar = np.zeros((), self._stored.dtype)
         bounds = [self._constant("bound", np.array(each), scalar) for each in self._stored.range]
         return self._node("Clip", [levels, *bounds])
@@ -88,11 +92,12 @@ class _Writer:
 
     def _constant(self, suffix: str, array: Array, like: Array) -> str:
         dtype = helper.np_dtype_to_tensor_dtype(like.dtype)
-        return self._editor.constant(f"{self._stem}_{suffix}", dtype, like.shape, array.astype)
+        return self._editor.array(f"{self._stem}_{suffix}", dtype, array.reshape(like.shape))
 
     def _node(self, kind: str, inputs: list[str], like: OnnxNode | None = None) -> str:
         result = self._editor.fresh(f"{self._stem}_folded")
-        node = self._editor.insert_weight_node(self._reader, kind, inputs, result)
+        node = self._editor.new_node(kind, inputs, result, self._editor.fresh(f"{result}_{kind}"))
+        self._editor.insert_before(self._reader, node)
         if like:
             node.attribute.extend(like.proto.attribute)
         return result

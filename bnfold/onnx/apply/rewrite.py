@@ -1,4 +1,12 @@
-"""Apply a plan to one ONNX graph. A tensor that keeps its name keeps its value."""
+"""Apply the core's plan to one ONNX graph. A tensor that keeps its name keeps its value.
+
+    x → Conv → t → BatchNormalization → y    becomes    x → Conv → y
+
+The plan speaks of the core's graph, where each node's `source` lists the ONNX nodes behind it and
+each value has its tensor's name. Its `edited` nodes get new weights, its `merges` new nodes, and
+its `removed` nodes go. Its `changed` values hold other numbers now, so they get new names. `blame`
+has every value that is computed in another way, changed or not.
+"""
 
 from collections import defaultdict
 
@@ -18,7 +26,7 @@ def apply(editor: GraphEditor, graph: Graph, plan: Plan) -> None:
     blamed = [node for node in producers if node and node.kind != MERGED]
     merged = [node for merge in plan.merges for node in merge.replaced + merge.bypassed]
     touched = [*plan.removed, *plan.edited, *merged, *blamed]
-    editor.owner.rely_on(editor.scope, (member for node in touched for member in node.source))
+    editor.owner.rely_on(editor.scope, [member for node in touched for member in node.source])
     for node in plan.edited:
         if isinstance(node.op, Layer):
             emit.edit_layer(editor, node, node.op)
@@ -39,8 +47,8 @@ def _remove(editor: GraphEditor, graph: Graph, plan: Plan) -> dict[str, str]:
     The values on both sides of a removed node become one tensor. That keeps the name of a value
     which is unchanged, if there is one. Every changed value gets a new name.
     """
-    first: dict[Value, Value] = {}
-    joined: dict[Value, list[Node]] = defaultdict(list)
+    first: dict[Value, Value] = {}  # for a removed node's result, the start of its removed run
+    joined: dict[Value, list[Node]] = defaultdict(list)  # the removed nodes after each start
     for node in sorted(plan.removed, key=lambda node: node.order):
         if node.source[0].kind in NORM_OPERATORS:  # only its γ and β go
             emit.set_norm_parameters(editor, node.source[0], None)

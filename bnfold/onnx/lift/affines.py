@@ -1,7 +1,11 @@
-"""Lift BatchNormalization, and Mul, Add, Sub and Div by constants."""
+"""Lift BatchNormalization, and Mul, Add, Sub and Div by constants, to the core's `Affine`.
 
-import math
-import re
+That is `scale * x + shift`, the op that folds remove. One Mul, Add, Sub or Div is a *step*,
+which is passive here: `core/arithmetic.py` later joins the steps into runs, and decides which
+runs are a BatchNorm that an exporter wrote out. A rule raises `Unliftable` for a node that must
+stay as it is, and `Malformed` for one that breaks the ONNX specification.
+"""
+
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +13,7 @@ import numpy as np
 from bnfold.core.arrays import ONE, ZERO, Array, compact, varying_axes
 from bnfold.core.ops import Affine, BadStatistics, Holds, Role, batch_norm
 from bnfold.core.reasons import Reason
-from bnfold.core.reshape import MAX_ELEMENTS
+from bnfold.core.reshape import MAX_ELEMENTS, known_product
 from bnfold.errors import InputError
 from bnfold.onnx.lift.context import Context, Lifted, Unliftable
 from bnfold.onnx.lift.modes import has_training_flag, is_flattened_layer_norm, uses_own_statistics
@@ -20,10 +24,9 @@ from bnfold.onnx.model.tensors import PRECISIONS
 ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 DEFAULT_EPSILON = float(np.float32(1e-5))
 _LOOK_BACK = 4
-_BATCH_NORM_NAME = re.compile(r"(?<![a-z])bn(?![a-z])|batch_?norm", re.IGNORECASE)
 
 
-def lift_batch_norm(context: Context, node: OnnxNode) -> Lifted:
+def lift_batch_norm(context: Context, node: OnnxNode) -> Affine:
     if len(node.inputs) != 5 or not all(node.inputs):
         raise Malformed("it needs five inputs")
     if is_flattened_layer_norm(context, node):
@@ -48,30 +51,37 @@ def lift_batch_norm(context: Context, node: OnnxNode) -> Lifted:
     if not rank:
         raise Unliftable(Reason.UNKNOWN_SHAPE)
     if len(shape) > 1 and node.get("spatial", 1) == 0:  # statistics for each position
-        op = Affine(
-            op.scale.reshape(shape), op.shift.reshape(shape), Role.BATCH_NORM, Holds.NOTHING
-        )
-    return Lifted(op, node.inputs[:1], node.outputs[:1], [node])
+        scale = op.scale.reshape(shape)
+        return Affine(scale, op.shift.reshape(shape), Role.BATCH_NORM, Holds.NOTHING)
+    return op
 
 
-def lift_step(context: Context, node: OnnxNode) -> Lifted:
-    """A Mul, Add, Sub or Div with one constant operand. The core joins such steps into runs."""
-    position = int(context.is_constant(node.inputs[0]))
-    return _lift_step(context, node, node.inputs[position], node.inputs[1 - position])
+def lift_step(context: Context, node: OnnxNode) -> Lifted | None:
+    """Lift a Mul, Add, Sub or Div, if one of its operands is a constant."""
+    operands = _source_and_constant(context, node)
+    if operands is None:
+        return None
+    source, constant = operands
+    scale, shift = _scale_and_shift(context, node, source, constant)
+    op = Affine(scale, shift, Role.PASSIVE, Holds.NOTHING, operators=1)
+    if context.constants.has_root(context.scope, constant):  # as in γ / sqrt(variance + ε)
+        op = replace(op, from_statistics=True)
+    return Lifted(op, [source], node.outputs, [node])
 
 
-def lift_spread_step(context: Context, node: OnnxNode) -> Lifted | None:
-    """The same, for a constant that is first expanded to the other operand's dynamic shape."""
+def _source_and_constant(context: Context, node: OnnxNode) -> tuple[str, str] | None:
+    """The two operands. The constant may first be expanded to the other one's dynamic shape."""
     producers = context.scope.producers
     for source, other in (node.inputs, node.inputs[::-1]):
+        if context.is_constant(other):
+            return source, other
         expand = producers.get(other)
         if not expand or expand.kind != "Expand" or not context.is_constant(expand.input(0)):
             continue
         shape = producers.get(expand.input(1))
-        if not shape or shape.kind != "Shape" or shape.attributes:
-            continue
-        if _broadcasts_to(context, shape.input(0), source):
-            return _lift_step(context, node, source, expand.input(0))
+        is_whole_shape = shape and shape.kind == "Shape" and not shape.attributes
+        if shape and is_whole_shape and _broadcasts_to(context, shape.input(0), source):
+            return source, expand.input(0)
     return None
 
 
@@ -86,22 +96,13 @@ def _broadcasts_to(context: Context, earlier: str, later: str) -> bool:
     return False
 
 
-def _lift_step(context: Context, node: OnnxNode, source: str, constant: str) -> Lifted:
-    scale, shift = _step(context, node, source, constant)
-    op = Affine(scale, shift, Role.PASSIVE, Holds.NOTHING, operators=1)
-    is_vector = max(scale.size, shift.size) > 1
-    is_named = is_vector and _BATCH_NORM_NAME.search(f"{node.name} {constant}")
-    if is_named or context.constants.has_root(context.scope, constant):
-        op = replace(op, from_statistics=True)
-    return Lifted(op, [source], node.outputs, [node])
-
-
-def _step(context: Context, node: OnnxNode, source: str, name: str) -> tuple[Array, Array]:
-    """The scale and shift that one node applies to `source`, with the constant `name`."""
+def _scale_and_shift(
+    context: Context, node: OnnxNode, source: str, constant: str
+) -> tuple[Array, Array]:
     constant_first = node.inputs[1] == source
     if node.kind == "Div" and constant_first:
         raise Unliftable(Reason.NONLINEAR)
-    number = _operand(context, name)
+    number = _operand(context, constant)
     if node.kind == "Div" and not number.all():
         raise Unliftable
     _check_no_broadcast(context, source, number)
@@ -126,8 +127,7 @@ def _step(context: Context, node: OnnxNode, source: str, name: str) -> tuple[Arr
 def _operand(context: Context, name: str) -> Array:
     """A constant of finite floats, and of a size that is worth reading."""
     dtype, shape = context.scope.type_of(name)
-    size = math.prod(size for size in shape or () if isinstance(size, int))
-    if dtype not in PRECISIONS or size > MAX_ELEMENTS:
+    if dtype not in PRECISIONS or known_product(shape or ()) > MAX_ELEMENTS:
         raise Unliftable
     number = context.constant(name).astype(np.float64)
     if not number.size or not np.isfinite(number).all():
@@ -144,8 +144,6 @@ def _check_no_broadcast(context: Context, source: str, number: Array) -> None:
         raise Unliftable
     sizes = [context.size(source, axis) for axis in varying_axes(number)]
     if shape is None or None in sizes:
-        if len(sizes) <= 1:
-            context.unshaped.add(source)
         raise Unliftable(Reason.UNKNOWN_SHAPE)
     if sizes != [size for size in number.shape if size > 1]:
         raise Unliftable

@@ -1,8 +1,13 @@
-"""What the lifting rules may ask about one graph."""
+"""What the rules that translate ONNX nodes to the core's ops may ask about one graph.
+
+A `Scope` indexes the graph's nodes and tensor types, and `Constants` knows which tensors have the
+same value on every run. A `Context` puts the two together. Where a rule needs a constant or a rank
+that the model does not give, its methods raise `Unliftable`, and the node then blocks every fold.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -38,9 +43,9 @@ class Context:
     constants: Constants
     opset: int
     is_kept: Callable[[OnnxNode], bool]
+    """Whether the `keep` option protects a node."""
     norm_affine: bool = False
-    unshaped: set[str] = field(default_factory=set, init=False)
-    """The tensors whose arithmetic was not lifted because their shape is unknown."""
+    """The option that also folds the γ and β of a LayerNorm or the like."""
 
     @cached_property
     def has_exact_sizes(self) -> bool:
@@ -60,6 +65,7 @@ class Context:
         return self.constants.has(self.scope, name)
 
     def is_fixed(self, name: str) -> bool:
+        """Whether it is a constant, or a quantized weight behind a DequantizeLinear."""
         return self.constants.is_fixed(self.scope, name)
 
     def is_tied(self, name: str) -> bool:
@@ -96,9 +102,11 @@ class Context:
                 return path
 
     def optional(self, name: str) -> Array | None:
+        """A constant's value, or None for any other name."""
         return self.constants.optional(self.scope, name)
 
     def reading(self, node: OnnxNode) -> AbstractContextManager[None]:
+        """Within this, an error names the node as malformed, if it is."""
         return reading_node(self.scope, node, self.opset, self.optional)
 
     def require_constants(self, *names: str) -> None:

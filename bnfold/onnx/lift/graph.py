@@ -1,14 +1,20 @@
-"""Lift one ONNX graph to the neutral graph."""
+"""Lift one ONNX graph: translate it to the core's neutral graph, on which folds are planned.
+
+Each tensor that is not constant becomes a `Value`. Each node becomes a `Node` with the op that its
+row in `table.py` gives, or with `Opaque`, which blocks every fold, if there is no row or the rule
+raises `Unliftable`. A tensor that must keep its numbers, such as an output, is *pinned* with the
+reason to report. Last, each run of Mul, Add, Sub and Div by constants is joined into one node.
+"""
 
 from bnfold.core.arithmetic import find_runs, is_step
 from bnfold.core.graph import Graph, Node, Value
-from bnfold.core.ops import Opaque, ShapeOnly
+from bnfold.core.ops import Concat, Op, Opaque, ShapeOnly, Split, Sum
 from bnfold.core.precision import FLOAT32
 from bnfold.core.reasons import Reason
 from bnfold.onnx.lift.context import Context, Lifted, Unliftable
 from bnfold.onnx.lift.norm_affine import NORM_OPERATORS, split_norm
 from bnfold.onnx.lift.steps import read_steps
-from bnfold.onnx.lift.table import LEGACY_RULES, RULES
+from bnfold.onnx.lift.table import BEFORE_OPSET_7, RULES
 from bnfold.onnx.model.scope import LAYERS, OnnxNode
 from bnfold.onnx.model.tensors import PRECISIONS
 
@@ -18,7 +24,10 @@ def lift(context: Context) -> Graph:
     scope = context.scope
     graph = Graph(context.has_exact_sizes)
     values: dict[str, Value] = {}
-    pins = _pins(context)
+    border = Reason.CAPTURED if scope.parent else Reason.BOUNDARY
+    pins = dict.fromkeys((*scope.captured, *scope.free), Reason.CAPTURED)
+    pins |= dict.fromkeys((*scope.inputs, *scope.outputs), border)
+    pins |= dict.fromkeys(scope.annotated, Reason.QUANTIZED_FORM)
 
     def value(name: str) -> Value:
         if name not in values:
@@ -28,82 +37,65 @@ def lift(context: Context) -> Graph:
                 values[name].pinned = Reason.NO_RULE
         return values[name]
 
-    def add(lifted: Lifted) -> None:
-        first = lifted.nodes[0]
-        inputs = [value(name) for name in lifted.inputs]
-        outputs = [value(name) for name in lifted.outputs]
-        graph.add(Node(first.name, first.kind, lifted.op, inputs, outputs, lifted.nodes))
-
     covered: set[OnnxNode] = set()
     for node in scope.nodes:
         if node in covered:
             continue
-        if node.outputs and context.is_constant(node.outputs[0]):
-            # It may still read an activation's shape or type, which must then stay in the graph.
-            watched = _activations(context, node)
-            if watched:
-                add(Lifted(ShapeOnly(), watched, [], [node]))
-            continue
         with context.reading(node):
             parts = _lift_node(context, node)
-        covered.update(parts[0].nodes[1:])
-        for part in parts:
-            add(part)
-        # Whatever else the node reads, such as a PRelu's slope, must not change either.
-        others = _activations(context, node)
-        for name in parts[0].inputs:
-            if name in others:
-                others.remove(name)
-        if others:
-            add(Lifted(Opaque(), others, [], [node]))
-    if context.unshaped or any(map(is_step, graph.nodes)):
-        _join_arithmetic(context, graph)
+        for op, inputs, outputs, nodes in parts:
+            covered.update(nodes)
+            connections = list(map(value, inputs)), list(map(value, outputs))
+            graph.add(Node(node.name, node.kind, op, *connections, nodes))
+
+    if any(map(is_step, graph.nodes)):
+        around = read_steps(context)
+        for run in find_runs(graph, around, key=lambda value: value.name, may_join=lambda *_: True):
+            graph.replace(run.steps, [run.node])
+        graph.refresh()
     return graph
 
 
-def _activations(context: Context, node: OnnxNode) -> list[str]:
-    return [name for name in node.inputs if name and not context.is_constant(name)]
-
-
-def _join_arithmetic(context: Context, graph: Graph) -> None:
-    around = read_steps(context)
-    runs = find_runs(graph, around, key=lambda value: value.name, may_join=lambda *_: True)
-    for run in runs:
-        graph.replace(run.steps, [run.node])
-    graph.refresh()
-    # A norm's γ and β would stay anyway, so their shapes are not worth a slow search.
-    if not context.norm_affine:
-        context.unshaped -= around.normalised.keys()
-
-
-def _pins(context: Context) -> dict[str, Reason]:
-    scope = context.scope
-    border = Reason.CAPTURED if scope.parent else Reason.BOUNDARY
-    return {
-        **dict.fromkeys((*scope.captured, *scope.free), Reason.CAPTURED),
-        **dict.fromkeys((*scope.inputs, *scope.outputs), border),
-        **dict.fromkeys(scope.annotated, Reason.QUANTIZED_FORM),
-    }
-
-
 def _lift_node(context: Context, node: OnnxNode) -> list[Lifted]:
-    rule = (RULES if context.opset >= 7 else LEGACY_RULES).get(node.kind)
+    """The neutral nodes that stand for an ONNX node. Together they read all its activations."""
+    activations = [name for name in node.inputs if name and not context.is_constant(name)]
+    if node.outputs and context.is_constant(node.outputs[0]):
+        # It may still read an activation's shape or type, which must then stay in the graph.
+        return [Lifted(ShapeOnly(), activations, [], [node])] if activations else []
     try:
-        if context.is_kept(node):
-            raise Unliftable(Reason.KEPT)
-        if node.kind in LAYERS and node in context.between_quantizers:
-            raise Unliftable(Reason.BETWEEN_QUANTIZERS)
-        if context.norm_affine and node.kind in NORM_OPERATORS:
-            return split_norm(context, node)
-        if rule is None:
-            is_quantized = any(word in node.kind for word in ("Integer", "QLinear", "Quant"))
-            raise Unliftable(Reason.QUANTIZED_FORM if is_quantized else Reason.NO_RULE)
-        lifted = rule(context, node)
-        if not (lifted.inputs and lifted.outputs and all(lifted.inputs) and all(lifted.outputs)):
-            raise Unliftable
-        return [lifted]
+        parts = _apply_rule(context, node)
     except Unliftable as refusal:
         op = Opaque(refusal.reason, is_batch_norm=node.kind == "BatchNormalization")
-        return [
-            Lifted(op, list(filter(None, node.inputs)), list(filter(None, node.outputs)), [node])
-        ]
+        return [Lifted(op, activations, list(filter(None, node.outputs)), [node])]
+    # Whatever else the node reads, such as a PRelu's slope, must not change.
+    for name in parts[0].inputs:
+        if name in activations:
+            activations.remove(name)
+    if activations:
+        parts.append(Lifted(Opaque(), activations, [], [node]))
+    return parts
+
+
+def _apply_rule(context: Context, node: OnnxNode) -> list[Lifted]:
+    if context.is_kept(node):
+        raise Unliftable(Reason.KEPT)
+    if node.kind in LAYERS and node in context.between_quantizers:
+        raise Unliftable(Reason.BETWEEN_QUANTIZERS)
+    if context.norm_affine and node.kind in NORM_OPERATORS:
+        return split_norm(context, node)
+    if node.kind not in (RULES if context.opset >= 7 else BEFORE_OPSET_7):
+        is_quantized = any(word in node.kind for word in ("Integer", "QLinear", "Quant"))
+        raise Unliftable(Reason.QUANTIZED_FORM if is_quantized else Reason.NO_RULE)
+    rule = RULES[node.kind]
+    found = rule(context, node) if callable(rule) else rule
+    lifted = found if isinstance(found, Lifted) else _connect(found, node)
+    if not (lifted.inputs and lifted.outputs and all(lifted.inputs + lifted.outputs)):
+        raise Unliftable
+    return [lifted]
+
+
+def _connect(op: Op, node: OnnxNode) -> Lifted:
+    """Most ops turn the node's first input into its first output."""
+    inputs = node.inputs if isinstance(op, Sum | Concat) else [node.inputs[0]]
+    outputs = node.outputs if isinstance(op, Split) else [node.outputs[0]]
+    return Lifted(op, inputs, outputs, [node])

@@ -1,7 +1,13 @@
-"""Lift the layers with weights: convolutions, products, recurrent layers and embedding tables."""
+"""Lift the ONNX nodes with weights to the core's `Layer`, which absorbs folds.
+
+These are Conv, ConvTranspose, Gemm, MatMul, the recurrent layers, and a Gather from an embedding
+table. A `Layer` records the weight's layout and the channel axes, counted from the end, and reads
+the weight only when it is needed. It gets a `window` (strides, dilations and pads) if it may merge
+with other layers. A rule raises `Unliftable` for a node that must stay as it is, and `Malformed`
+for one that breaks the ONNX specification.
+"""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -10,7 +16,7 @@ from bnfold.core.layer import BiasSlot, Form, Layer, Window
 from bnfold.core.reasons import Reason
 from bnfold.onnx.lift import windows
 from bnfold.onnx.lift.context import Context, Lifted, Unliftable
-from bnfold.onnx.lift.quantized import WEIGHT_TYPES, read_quantized, with_grid
+from bnfold.onnx.lift.quantized import WEIGHT_TYPES, add_quantization, read_quantized
 from bnfold.onnx.model.blame import Malformed
 from bnfold.onnx.model.scope import OnnxNode, added_after
 from bnfold.onnx.model.tensors import PRECISIONS
@@ -18,86 +24,83 @@ from bnfold.onnx.model.tensors import PRECISIONS
 _NO_SPATIAL_AXES = Window((), (), (), ())
 
 
-def _weight(context: Context, name: str) -> dict[str, Any]:
-    """The fields of a `Layer` that describe its weight. That is not read if its type is known."""
-    dtype, shape = context.scope.type_of(name)
-    stored = read_quantized(context, name, WEIGHT_TYPES)
+def _layer_with(context: Context, weight: str) -> Layer:
+    """A layer with the named weight and no bias. The caller fills in the rest."""
+    dtype, shape = context.scope.type_of(weight)
+    stored = read_quantized(context, weight, WEIGHT_TYPES)
     if stored and dtype in PRECISIONS:
-        shape = tuple(stored.shape[axis] for axis in stored.order)
-        return {"read_weight": stored.floats, "weight_shape": shape, "precision": PRECISIONS[dtype]}
-    context.require_constants(name)
-    if shape is None or not all(isinstance(size, int) for size in shape):
-        shape = context.constant(name).shape
-    if dtype not in PRECISIONS or 0 in shape:
+        sizes = tuple(stored.shape[axis] for axis in stored.order)
+        return Layer(stored.floats, sizes, None, PRECISIONS[dtype])
+    context.require_constants(weight)
+    sizes = tuple(size for size in shape or () if isinstance(size, int))
+    if sizes != shape:
+        sizes = context.constant(weight).shape
+    if dtype not in PRECISIONS or 0 in sizes:
         raise Unliftable(Reason.NO_RULE if dtype else Reason.UNKNOWN_SHAPE)
-    if context.is_tied(name):  # a fold would have to copy what is often the largest tensor
+    if context.is_tied(weight):  # a fold would have to copy what is often the largest tensor
         raise Unliftable(Reason.SHARED)
-    return {
-        "read_weight": partial(context.constant, name),
-        "weight_shape": shape,
-        "precision": PRECISIONS[dtype],
-    }
+    return Layer(partial(context.constant, weight), sizes, None, PRECISIONS[dtype])
 
 
 def _bias(context: Context, name: str) -> Array | None:
     if not name:
         return None
     stored = read_quantized(context, name, ("int32",))
-    if stored:
-        return stored.floats()
-    return context.constant(name).astype(np.float64)
+    return stored.floats() if stored else context.constant(name).astype(np.float64)
 
 
-def lift_conv(context: Context, node: OnnxNode) -> Lifted:
+def lift_conv(context: Context, node: OnnxNode) -> Layer:
     """Lift a Conv or a ConvTranspose."""
-    weight = _weight(context, node.inputs[1])
+    layer = _layer_with(context, node.inputs[1])
     bias = _bias(context, node.input(2))
-    shape = weight["weight_shape"]
-    groups = node.get("group", 1)
-    if len(shape) < 3 or groups < 1 or shape[0] % groups:
-        raise Malformed(f"a weight of shape {list(shape)} does not suit group={groups}")
-    axis = 1 - len(shape)
-    layer = Layer(**weight, bias=None, groups=groups, in_axis=axis, out_axis=axis)
+    shape = layer.weight_shape
+    layer.groups = node.get("group", 1)
+    if len(shape) < 3 or layer.groups < 1 or shape[0] % layer.groups:
+        raise Malformed(f"a weight of shape {list(shape)} does not suit group={layer.groups}")
+    layer.in_axis = layer.out_axis = 1 - len(shape)
     if node.kind == "ConvTranspose":
         layer.inputs_first = True
         layer.window = windows.transposed_window(node, shape[2:])
         layer.sees_zeros = windows.leaves_gaps(node, shape[2:])
     else:
-        window = windows.sliding_window(context, node, shape[2:])
-        layer.window = window
+        layer.window = window = windows.sliding_window(context, node, shape[2:])
         layer.sees_zeros = window is None or any(window.pads_begin + window.pads_end)
     if bias is not None:
         if bias.shape != (layer.out_channels,):
             raise Malformed(f"its bias has shape {list(bias.shape)}, not [{layer.out_channels}]")
-        layer.bias = along(bias, axis)
-    layer = with_grid(context, layer, node.inputs[0], node.inputs[1], node.input(2))
-    return Lifted(layer, node.inputs[:1], node.outputs, [node])
+        layer.bias = along(bias, layer.out_axis)
+    add_quantization(context, layer, node.inputs[0], node.inputs[1], node.input(2))
+    return layer
 
 
-def _is_weight_on_left(context: Context, node: OnnxNode) -> bool:
-    return context.is_fixed(node.inputs[0]) and not context.is_fixed(node.inputs[1])
+def _product(context: Context, node: OnnxNode) -> tuple[Layer, str, str]:
+    """The layer for `A @ B`, with the names of its input and its weight. Either may be first."""
+    transposes_a = bool(node.get("transA", 0))
+    transposes_b = bool(node.get("transB", 0))
+    if context.is_fixed(node.inputs[0]) and not context.is_fixed(node.inputs[1]):
+        weight, source = node.inputs[:2]
+        layer = _layer_with(context, weight)
+        layer.inputs_first = transposes_a
+        layer.in_axis = -1 if transposes_b else -2
+        layer.out_axis = -2
+    else:
+        source, weight = node.inputs[:2]
+        layer = _layer_with(context, weight)
+        layer.inputs_first = not transposes_b
+        layer.in_axis = -2 if transposes_a else -1
+        layer.window = None if transposes_a else _NO_SPATIAL_AXES
+    # The input may be a vector, which has no axis -2: in a Gemm, from opset 29 on.
+    needs_rank = layer.in_axis == -2 and (node.kind == "MatMul" or context.opset >= 29)
+    if len(layer.weight_shape) != 2 or (needs_rank and context.rank(source) < 2):
+        raise Unliftable
+    return layer, source, weight
 
 
 def lift_gemm(context: Context, node: OnnxNode) -> Lifted:
-    """Lift `alpha * A @ B + beta * C`, where A or B is the weight and each may be transposed."""
-    flips_a = bool(node.get("transA", 0))
-    flips_b = bool(node.get("transB", 0))
-    if _is_weight_on_left(context, node):
-        weight_name, source = node.inputs[:2]
-        layer = Layer(**_weight(context, weight_name), bias=None, inputs_first=flips_a, out_axis=-2)
-        layer.in_axis = -1 if flips_b else -2
-    else:
-        source, weight_name = node.inputs[:2]
-        layer = Layer(**_weight(context, weight_name), bias=None, inputs_first=not flips_b)
-        if flips_a:
-            layer.in_axis = -2
-        else:
-            layer.window = _NO_SPATIAL_AXES
+    """Lift `alpha * A @ B + beta * C`."""
+    layer, source, weight = _product(context, node)
     layer.gain = node.get("alpha", 1.0)
     bias = _bias(context, node.input(2))
-    may_be_vector = flips_a and context.opset >= 29 and context.rank(node.inputs[0]) < 2
-    if len(layer.weight_shape) != 2 or may_be_vector:
-        raise Unliftable
     if bias is not None:
         beta = node.get("beta", 1.0)
         # The step of an int32 bias may hold beta, which a fold drops.
@@ -107,29 +110,21 @@ def lift_gemm(context: Context, node: OnnxNode) -> Lifted:
         if size_on(bias, layer.out_axis) not in (1, outputs):
             raise Malformed(f"its bias has shape {list(bias.shape)}, for {outputs} outputs")
         layer.bias = beta * bias if beta else np.zeros(())
-    layer = with_grid(context, layer, source, weight_name, node.input(2))
+    add_quantization(context, layer, source, weight, node.input(2))
     return Lifted(layer, [source], node.outputs, [node])
 
 
 def lift_matmul(context: Context, node: OnnxNode) -> Lifted:
     """Lift a MatMul, together with the Add after it if that is a bias."""
-    is_on_left = _is_weight_on_left(context, node)
-    source, weight_name = node.inputs[::-1] if is_on_left else node.inputs
-    layer = Layer(**_weight(context, weight_name), bias=None, bias_slot=BiasSlot.OPERATOR)
-    if len(layer.weight_shape) != 2 or (is_on_left and context.rank(source) < 2):
-        raise Unliftable
-    if is_on_left:
-        layer.in_axis = layer.out_axis = -2
-    else:
-        layer.inputs_first = True
-        layer.window = _NO_SPATIAL_AXES
+    layer, source, weight = _product(context, node)
+    layer.bias_slot = BiasSlot.OPERATOR
     nodes = [node]
     bias_name = ""
     after = added_after(context.scope, node)
     if after and not any(map(context.is_kept, after)):
         *_, product, add = node, *after
         operand = add.inputs[add.inputs[0] == product.outputs[0]]
-        if context.is_fixed(operand) and not context.is_constant(weight_name):  # quantized
+        if context.is_fixed(operand) and not context.is_constant(weight):  # quantized
             bias = _bias(context, operand)
         else:
             bias = context.optional(operand)
@@ -139,26 +134,27 @@ def lift_matmul(context: Context, node: OnnxNode) -> Lifted:
             layer.bias = along(bias.astype(np.float64), axis)
             bias_name = operand
             nodes += after
-    layer = with_grid(context, layer, source, weight_name, bias_name)
+    add_quantization(context, layer, source, weight, bias_name)
     return Lifted(layer, [source], nodes[-1].outputs, nodes)
 
 
 def lift_recurrent(context: Context, node: OnnxNode) -> Lifted:
     """Lift an LSTM, GRU or RNN as the product `X @ W.T + Wb`, from which every gate starts.
 
-    The input B holds Wb, and then the bias of the state.
+    W has a matrix for each direction, and the layer stacks them. The input B holds Wb, and then the
+    bias of the state.
     """
     context.require_constants(node.inputs[1], node.input(3))
-    weight = _weight(context, node.inputs[1])
+    layer = _layer_with(context, node.inputs[1])
     bias = _bias(context, node.input(3))
-    shape = weight["weight_shape"]
+    shape = layer.weight_shape
     if len(shape) != 3 or shape[0] != 1 + (node.get("direction") == "bidirectional"):
         raise Malformed(f"a weight of shape {list(shape)} does not suit its direction")
     if bias is not None and bias.shape != (shape[0], 2 * shape[1]):
         raise Malformed(f"its bias has shape {list(bias.shape)}, not {[shape[0], 2 * shape[1]]}")
-    weight["weight_shape"] = shape[0] * shape[1], shape[2]
-    weight["read_weight"] = lambda: context.constant(node.inputs[1]).reshape(-1, shape[2])
-    layer = Layer(**weight, bias=None, form=Form.RECURRENT)
+    layer.form = Form.RECURRENT
+    layer.weight_shape = shape[0] * shape[1], shape[2]
+    layer.read_weight = lambda: context.constant(node.inputs[1]).reshape(-1, shape[2])
     if bias is not None:
         layer.bias = bias[:, : shape[1]].ravel()
     return Lifted(layer, node.inputs[:1], list(filter(None, node.outputs)), [node])
@@ -166,9 +162,9 @@ def lift_recurrent(context: Context, node: OnnxNode) -> Lifted:
 
 def lift_table(context: Context, node: OnnxNode) -> Lifted:
     """Lift a Gather from a constant."""
-    context.require_constants(node.inputs[0])
-    weight = _weight(context, node.inputs[0])
-    if len(weight["weight_shape"]) != 2 or node.get("axis", 0) not in (0, -2):
+    layer = _layer_with(context, node.inputs[0])
+    if len(layer.weight_shape) != 2 or node.get("axis", 0) not in (0, -2):
         raise Unliftable
-    layer = Layer(**weight, bias=None, inputs_first=True, form=Form.TABLE)
+    layer.inputs_first = True
+    layer.form = Form.TABLE
     return Lifted(layer, node.inputs[1:], node.outputs, [node])

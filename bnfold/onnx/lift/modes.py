@@ -1,4 +1,8 @@
-"""Whether a BatchNormalization or Dropout runs in training mode, in each opset's spelling."""
+"""Whether an ONNX BatchNormalization or Dropout runs in training mode, in each opset's spelling.
+
+Such a node stops a fold, and `bnfold inspect` reports it as a `Finding`. The `Context` tells the
+opset, and which tensors are constant.
+"""
 
 from bnfold.onnx.lift.context import Context
 from bnfold.onnx.model.scope import OnnxNode

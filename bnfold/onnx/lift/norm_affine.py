@@ -1,8 +1,15 @@
-"""Split a norm operator into its normalising part, which stays, and its γ and β, which can fold."""
+"""Split an ONNX norm into its normalising part, which stays, and its γ and β, which can fold.
+
+    LayerNormalization(x, γ, β)    is lifted as    x → normalise → Affine(γ, β)
+
+This serves the `norm_affine` option. The `Affine` is the core's `scale * x + shift`, which then
+folds into the layers after it as a BatchNorm would, and the node gets ones and zeros. To the core,
+normalising is `Opaque`, which blocks folds, or `Normalize`, which also cancels a bias before it.
+"""
 
 import numpy as np
 
-from bnfold.core.arrays import Array, along, compact, varying_axes
+from bnfold.core.arrays import along, compact, varying_axes
 from bnfold.core.ops import Affine, Holds, Normalize, Op, Opaque, Role
 from bnfold.core.reasons import Reason
 from bnfold.onnx.lift.context import Context, Lifted, Unliftable
@@ -35,6 +42,7 @@ def split_norm(context: Context, node: OnnxNode) -> list[Lifted]:
         shift = along(shift, channels[0])
     elif varying_axes(scale) == [-1] and varying_axes(shift) in ([], [-1]):
         channels = -1, scale.size
+    # It can absorb another fold only if it has a γ and a β for each channel.
     holds = Holds.BOTH if channels and node.kind not in WITHOUT_SHIFT else Holds.NOTHING
     affine = Affine(compact(scale), compact(shift), Role.NORM_AFFINE, holds, channels)
     between = f"{result}\0normalised"  # a value of the neutral graph only
@@ -42,13 +50,3 @@ def split_norm(context: Context, node: OnnxNode) -> list[Lifted]:
         Lifted(normalise, [source], [between, *filter(None, node.outputs[1:])], [node]),
         Lifted(affine, [between], [result], [node]),
     ]
-
-
-def parameters(
-    node: OnnxNode, shape: tuple[int, ...], op: Affine | None
-) -> tuple[Array, Array | None]:
-    """γ and β in the stored `shape`, for the edited `op` or for one that has been folded away."""
-    if op is None:
-        return np.ones(shape), np.zeros(shape) if node.kind in PER_CHANNEL else None
-    count = int(np.prod(shape))
-    return np.resize(op.scale, count).reshape(shape), np.resize(op.shift, count).reshape(shape)

@@ -1,7 +1,12 @@
-"""Tell the core how a layer's weight and bias are quantized, or why it can take no fold."""
+"""Tell the core how an ONNX layer's weight and bias are quantized, or why it can take no fold.
+
+Such a tensor is a DequantizeLinear of constants, read as `Dequantized`: `step * (level - zero)`,
+where ONNX calls the step a scale, and a level is an integer. A fold multiplies the step of each
+output channel, so the core needs to know which step each channel has, and the steps of an int32
+bias. For any form that a fold could not write back, these functions raise `Unliftable`.
+"""
 
 import math
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -37,16 +42,16 @@ def read_quantized(context: Context, name: str, types: tuple[str, ...]) -> Dequa
     return stored
 
 
-def with_grid(
+def add_quantization(
     context: Context, layer: Layer, source: str, weight_name: str, bias_name: str
-) -> Layer:
-    """The layer with its `grid`, if its weight is quantized. `source` is the layer's input."""
+) -> None:
+    """Set the layer's `quantization`, if its weight is quantized. `source` is its input."""
     weight = read_quantized(context, weight_name, WEIGHT_TYPES)
     bias = read_quantized(context, bias_name, ("int32",))
     if weight is None:
         if bias is not None:
             raise Unliftable(Reason.QUANTIZED_FORM)
-        return layer
+        return
     for stored in filter(None, (weight, bias)):
         if any(precision.eps > layer.precision.eps for precision in _precisions(stored)):
             raise Unliftable(Reason.COARSE_STEPS)
@@ -54,7 +59,7 @@ def with_grid(
     steps = weight.steps.astype(np.float64).ravel()
     step_of = _step_of_channel(layer, weight)
     can_mirror = cache(weight.can_mirror)
-    input_step, largest_input = _input_grid(context, source)
+    input_step, largest_input = _input_quantizer(context, source)
     bias_steps = None
     if step_of is None:
         # The steps differ along another axis, so they can only all change alike. Next to
@@ -69,8 +74,10 @@ def with_grid(
     if bias is not None:
         bias_steps = _stored_bias_steps(layer, bias, len(steps))
     precision = PRECISIONS[_step_type(weight)]
-    quantization = Quantization(steps, step_of, precision, can_mirror, bias_steps, largest_input)
-    return replace(layer, quantization=quantization, window=None)
+    layer.quantization = Quantization(
+        steps, step_of, precision, can_mirror, bias_steps, largest_input
+    )
+    layer.window = None  # it takes no part in merges
 
 
 def _stored_bias_steps(layer: Layer, bias: Dequantized, weight_steps: int) -> Array:
@@ -108,7 +115,7 @@ def _step_of_channel(layer: Layer, weight: Dequantized) -> Array | None:
     return channels // layer.weight_shape[1] if is_depthwise else None
 
 
-def _input_grid(context: Context, source: str) -> tuple[float | None, float]:
+def _input_quantizer(context: Context, source: str) -> tuple[float | None, float]:
     """The step of a quantized input, and the largest value that it can hold."""
     node = context.scope.producers.get(source)
     while node is not None and node.kind in KEEPS_LEVELS:

@@ -1,7 +1,11 @@
-"""Lift the operators that move or combine pixels: pools, reductions, pads, resizes and slices.
+"""Lift the ONNX operators that move or combine pixels: pools, reductions, pads, resizes and slices.
 
-Each becomes a `Pass` or a `Take`, which tells a fold what may cross it. Where the operator is also
-a fixed kernel or a resampling, the op says so too, and a merge can take it in.
+Each becomes the core's `Pass`, which tells a fold whether a BatchNorm's scale and shift may cross.
+Its first field lists the axes that the operator mixes, counted from the end: along those the scale
+and shift must not vary. A slice of known positions is a `Take`, which slices them too.
+
+For merges, the op also says if it is a `Filter`, a kernel with fixed weights that can join a
+Conv's, or a `Resampling`, which a 1×1 Conv can be moved past.
 """
 
 import math
@@ -14,7 +18,7 @@ from bnfold.core.ops import IDENTITY, Op, Opaque, Pass
 from bnfold.core.reasons import Reason
 from bnfold.core.reshape import MAX_ELEMENTS
 from bnfold.onnx.lift.context import Context, Unliftable
-from bnfold.onnx.lift.windows import sliding_window
+from bnfold.onnx.lift.windows import as_written, sliding_window
 from bnfold.onnx.model.evaluation import python_slice
 from bnfold.onnx.model.scope import OnnxNode
 
@@ -29,6 +33,7 @@ class _PoolAxis(NamedTuple):
     size: int
     """The smallest that the input can have."""
     reach: int
+    """The window's length, with the gaps of a dilation."""
     stride: int
     dilation: int
     padding: int
@@ -51,16 +56,14 @@ class _PoolAxis(NamedTuple):
 def _pool_axes(context: Context, node: OnnxNode) -> list[_PoolAxis]:
     kernel = node.get("kernel_shape")
     rank = len(kernel)
-    strides = node.get("strides") or [1] * rank
-    dilations = node.get("dilations") or [1] * rank
-    pads = node.get("pads") or [0] * 2 * rank
+    sizes = context.exact_sizes(node.inputs[0], rank)
     axes = []
-    for axis, size in enumerate(context.exact_sizes(node.inputs[0], rank)):
-        reach = (kernel[axis] - 1) * dilations[axis] + 1
-        padding = max(pads[axis], pads[axis + rank])
-        if node.get("auto_pad", "").startswith("SAME"):
-            padding = reach - 1
-        axes.append(_PoolAxis(size or 1, reach, strides[axis], dilations[axis], padding))
+    for size, taps, stride, dilation, *pads in zip(
+        sizes, kernel, *as_written(node, rank), strict=True
+    ):
+        reach = (taps - 1) * dilation + 1
+        padding = reach - 1 if node.get("auto_pad", "").startswith("SAME") else max(pads)
+        axes.append(_PoolAxis(size or 1, reach, stride, dilation, padding))
     return axes
 
 
@@ -105,9 +108,7 @@ def _pool_filter(context: Context, node: OnnxNode, axes: list[_PoolAxis]) -> ops
 
 def global_pool(context: Context, node: OnnxNode) -> Op:
     axes = _last_axes(context.rank(node.inputs[0]) - 2)
-    if node.kind == "GlobalMaxPool":
-        return Pass(axes, positive_only=True)
-    return Pass(axes, resamples=ops.GLOBAL_POOLING)
+    return ops.reduction("max" if node.kind == "GlobalMaxPool" else "mean", axes, keeps_axes=True)
 
 
 def reduce(context: Context, node: OnnxNode) -> Op:
@@ -117,15 +118,8 @@ def reduce(context: Context, node: OnnxNode) -> Op:
         return Pass()
     named = axes or range(context.rank(source))
     reduced = tuple({context.from_end(axis, source) for axis in named})
-    keeps_axes = node.get("keepdims", 1)
-    if node.kind == "ReduceMean" and keeps_axes:
-        return Pass(reduced, resamples=ops.GLOBAL_POOLING)
-    return Pass(
-        reduced,
-        positive_only=node.kind in ("ReduceMax", "ReduceMin"),
-        stops_shift=Reason.NO_RULE if node.kind == "ReduceSum" else None,
-        drops=() if keeps_axes else reduced,
-    )
+    kind = node.kind.removeprefix("Reduce").lower()
+    return ops.reduction(kind, reduced, keeps_axes=node.get("keepdims", 1))
 
 
 def pad(context: Context, node: OnnxNode) -> Op:

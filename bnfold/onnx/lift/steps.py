@@ -1,12 +1,15 @@
 """Read an ONNX graph as the steps that norms and activation functions are written in.
 
-A `Step` says in neutral words what one node does, such as a mean or a power. The core searches the
-steps for norms that are written out in plain operators. Here an *activation* is a value that is
-neither a constant nor computed from sizes alone.
+A `Step` says in neutral words what one node `Does`, such as a mean or a power. `core/steps.py` then
+finds the norms that are written out in plain operators, which `inspect` lists and folds respect.
+Here an *activation* is a tensor that is neither a constant nor computed from sizes alone.
 """
 
 from functools import partial
 
+import numpy as np
+
+from bnfold.core.arrays import Array
 from bnfold.core.steps import Does, Step, Steps
 from bnfold.onnx.lift.context import Context, Unliftable
 from bnfold.onnx.lift.modes import is_flattened_layer_norm
@@ -62,49 +65,47 @@ def read_steps(context: Context) -> Steps:
             steps.append(_step(context, node, inputs))
     # A last step reads the outputs, so that none of them looks like a value with no other reader.
     steps.append(Step("outputs", Does.OTHER, context.scope.outputs, object()))
-    found = Steps(steps, lambda value: context.shape(str(value)))
-    _join_biases(context, found)
-    return found
+    return Steps(steps, lambda value: context.shape(str(value)))
 
 
 def _step(context: Context, node: OnnxNode, inputs: list[str]) -> Step:
     """The step for a node. `inputs` are those of its inputs that are activations."""
     kind = node.kind
+    does = _PLAIN.get(kind, Does.OTHER)
     constants = partial(context.constant_inputs, node)
-    step = Step(
-        node.name, _PLAIN.get(kind, Does.OTHER), inputs, node.outputs[0], constants, source=node
-    )
+    step = Step(node.name, does, inputs, node.outputs[0], constants, source=node)
+    has_data_first = node.input(0) in inputs
     if kind in NORMS and (kind != "BatchNormalization" or is_flattened_layer_norm(context, node)):
         step.does = Does.NORM
-    elif not node.inputs or (
-        node.inputs[0] not in inputs and kind not in ("Add", "Sub", "Mul", "Div", "Max")
-    ):
+    elif not has_data_first and kind not in ("Add", "Sub", "Mul", "Div", "Max"):
         # Only arithmetic may have its data elsewhere than first. CastLike then reads just a type.
         step.does = Does.SHAPE_ONLY if kind == "CastLike" else Does.OTHER
-    elif step.does in (Does.COPY, Does.RESHAPE):
+    elif does in (Does.COPY, Does.RESHAPE):
         step.inputs = inputs[:1]
-    elif kind == "Div" and node.inputs[0] not in inputs:  # c / x
+    elif kind == "Div" and not has_data_first:  # c / x
         step.does = Does.POWER
         step.exponent = -1
-    elif kind in _EXPONENTS:
-        step.does = Does.POWER
-        step.exponent = _EXPONENTS[kind]
-    elif (
-        kind == "Pow"
-        and context.is_constant(node.inputs[1])
-        and context.constant(node.inputs[1]).size == 1
-    ):
-        step.does = Does.POWER
-        step.exponent = float(context.constant(node.inputs[1]).item())
+    elif kind in _EXPONENTS or kind == "Pow":
+        exponent = context.optional(node.inputs[1]) if kind == "Pow" else np.array(_EXPONENTS[kind])
+        if exponent is not None and exponent.size == 1:
+            step.does = Does.POWER
+            step.exponent = float(exponent.item())
     elif kind == "MeanVarianceNormalization":
         step.does = Does.STANDARDISE
         step.axes = tuple(node.get("axes", (0, 2, 3)))
     elif kind in _REDUCTIONS:
         step.axes = _reduced_axes(context, node)
         step.does = _REDUCTIONS[kind] if step.axes else Does.OTHER
-    elif kind in ("Conv", "ConvTranspose", "Gemm") and _is_bias(context, node.input(2)):
+    elif kind in ("Conv", "ConvTranspose", "Gemm") and _is_bias(context.optional(node.input(2))):
         step.does = Does.BIASED_LAYER
         step.axes = (-1 if kind == "Gemm" else 1,)
+    elif does is Does.ADD and len(inputs) == 1:  # it may be the bias of a MatMul
+        product = context.scope.producers.get(inputs[0])
+        is_layer = product and product.kind == "MatMul" and context.is_constant(product.input(1))
+        if product and is_layer and any(bias.ndim == 1 and _is_bias(bias) for bias in constants()):
+            step.name = product.name
+            step.does = Does.BIASED_LAYER
+            step.axes = (-1,)
     return step
 
 
@@ -118,23 +119,6 @@ def _reduced_axes(context: Context, node: OnnxNode) -> tuple[int, ...]:
         return ()
 
 
-def _is_bias(context: Context, name: str) -> bool:
-    """Whether an input is a real bias. Exporters write zeros for a layer that has none."""
-    bias = context.optional(name)
-    return bias is not None and bool(bias.any())
-
-
-def _join_biases(context: Context, steps: Steps) -> None:
-    """Mark the Add after a MatMul as a biased layer, since it holds the MatMul's bias."""
-    for step in steps.all:
-        product = (
-            context.scope.producers.get(str(step.inputs[0])) if len(step.inputs) == 1 else None
-        )
-        if step.does is not Does.ADD or product is None or product.kind != "MatMul":
-            continue
-        if context.is_constant(product.input(1)) and any(
-            bias.ndim == 1 and bias.any() for bias in step.constants()
-        ):
-            step.name = product.name
-            step.does = Does.BIASED_LAYER
-            step.axes = (-1,)
+def _is_bias(constant: Array | None) -> bool:
+    """Exporters write zeros for a layer that has no bias."""
+    return constant is not None and bool(constant.any())

@@ -1,7 +1,13 @@
-"""The table from ONNX operators to neutral ops.
+"""The table from ONNX operators to the core's neutral ops, which say what a fold may do there.
 
-A rule takes a node, and returns its op or raises `Unliftable`. An operator that is not in `RULES`
-is opaque: no fold crosses it, and the reason is `no-rule`.
+A row holds an op from `bnfold/core/ops.py`, or a rule: a function that reads the node and returns
+its op. For example a `Pass` lets a BatchNorm's scale and shift through, and a `RECTIFIER` only a
+positive scale. Axes count from the end. A rule may ask the `Context` for constants and shapes. It
+raises `Unliftable` for a form that it does not cover, and `Malformed` for an invalid node.
+
+The op turns the node's first input into its first output, but a `Sum` or `Concat` reads all inputs
+and a `Split` gives all outputs. For any other wiring a rule returns a `Lifted`. An operator that is
+not in `RULES` is opaque: no fold crosses it, and the reason is `no-rule`.
 """
 
 from collections.abc import Callable
@@ -19,46 +25,30 @@ from bnfold.onnx.model.blame import Malformed
 from bnfold.onnx.model.scope import RECURRENT, OnnxNode
 from bnfold.onnx.model.tensors import PRECISIONS
 
-Rule = Callable[[Context, OnnxNode], Lifted]
+Rule = Callable[[Context, OnnxNode], Op | Lifted]
 
 
-def _unary(rule: Op | Callable[[Context, OnnxNode], Op]) -> Rule:
-    """Make a rule for an operator that turns its first input into its first output."""
-
-    def lift(context: Context, node: OnnxNode) -> Lifted:
-        op = rule(context, node) if callable(rule) else rule
-        return Lifted(op, [node.inputs[0]], [node.outputs[0]], [node])
-
-    return lift
-
-
-def _arithmetic(context: Context, node: OnnxNode) -> Lifted:
-    first, second = node.inputs
-    if context.is_constant(first) or context.is_constant(second):
-        return affines.lift_step(context, node)
-    spread = affines.lift_spread_step(context, node)
-    if spread:
-        return spread
+def _arithmetic(context: Context, node: OnnxNode) -> Op | Lifted:
+    by_constant = affines.lift_step(context, node)
+    if by_constant:
+        return by_constant
     if node.kind in ("Mul", "Div"):
         reasons = (context.constants.obstacle(context.scope, [name]) for name in node.inputs)
         raise Unliftable(Reason.OVERRIDABLE if Reason.OVERRIDABLE in reasons else Reason.NONLINEAR)
-    sign = -1.0 if node.kind == "Sub" else 1.0
-    return Lifted(ops.Sum((1.0, sign)), node.inputs, node.outputs, [node])
+    return ops.Sum((1.0, -1.0 if node.kind == "Sub" else 1.0))
 
 
-def _sum(_context: Context, node: OnnxNode) -> Lifted:
+def _sum(_context: Context, node: OnnxNode) -> Op:
     weight = 1 / len(node.inputs) if node.kind == "Mean" else 1.0
-    return Lifted(ops.Sum((weight,) * len(node.inputs)), node.inputs, node.outputs, [node])
+    return ops.Sum((weight,) * len(node.inputs))
 
 
-def _concat(context: Context, node: OnnxNode) -> Lifted:
-    axis = context.from_end(node.get("axis"), node.outputs[0])
-    return Lifted(ops.Concat(axis), node.inputs, node.outputs, [node])
+def _concat(context: Context, node: OnnxNode) -> Op:
+    return ops.Concat(context.from_end(node.get("axis"), node.outputs[0]))
 
 
-def _split(context: Context, node: OnnxNode) -> Lifted:
-    axis = context.from_end(node.get("axis", 0), node.inputs[0])
-    return Lifted(ops.Split(axis), node.inputs[:1], node.outputs, [node])
+def _split(context: Context, node: OnnxNode) -> Op:
+    return ops.Split(context.from_end(node.get("axis", 0), node.inputs[0]))
 
 
 def _cast(context: Context, node: OnnxNode) -> Op:
@@ -97,9 +87,8 @@ def _transpose(context: Context, node: OnnxNode) -> Op:
 def _shuffle(_context: Context, node: OnnxNode) -> Op:
     if node.get("blocksize", 0) < 1:
         raise Malformed("blocksize is not positive")
-    return ops.Shuffle(
-        node.get("blocksize"), node.kind == "DepthToSpace", adjacent=node.get("mode") == "CRD"
-    )
+    to_space = node.kind == "DepthToSpace"
+    return ops.Shuffle(node.get("blocksize"), to_space, adjacent=node.get("mode") == "CRD")
 
 
 def _squeeze(context: Context, node: OnnxNode) -> Op:
@@ -111,14 +100,10 @@ def _squeeze(context: Context, node: OnnxNode) -> Op:
     return Pass(adds=tuple({context.from_end(axis, node.outputs[0]) for axis in axes}))
 
 
-def _gather(context: Context, node: OnnxNode) -> Lifted:
-    if context.is_constant(node.inputs[0]):
-        return layers.lift_table(context, node)
-    return _unary(_pick)(context, node)
-
-
-def _pick(context: Context, node: OnnxNode) -> Op:
+def _gather(context: Context, node: OnnxNode) -> Op | Lifted:
     source = node.inputs[0]
+    if context.is_constant(source):
+        return layers.lift_table(context, node)
     axis = context.from_end(node.get("axis", 0), source)
     rank = context.rank(node.inputs[1])
     size = context.size(source, axis)
@@ -131,7 +116,7 @@ def _pick(context: Context, node: OnnxNode) -> Op:
     return Pass(drops=(axis,), adds=tuple(range(axis - rank + 1, axis + 1)))
 
 
-def _nonlinear(_context: Context, _node: OnnxNode) -> Lifted:
+def _nonlinear(_context: Context, _node: OnnxNode) -> Op:
     raise Unliftable(Reason.NONLINEAR)
 
 
@@ -145,8 +130,9 @@ _NONLINEAR = """
     ReduceSumSquare Round Selu Shrink Sigmoid Sign Sin Sinh Softmax Softplus Softsign Sqrt Swish Tan
     Tanh ThresholdedRelu TopK
 """.split()  # noqa: SIM905
+_QUANTIZERS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, Op | Rule] = {
     "BatchNormalization": affines.lift_batch_norm,
     "Conv": layers.lift_conv,
     "ConvTranspose": layers.lift_conv,
@@ -158,32 +144,27 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(_NONLINEAR, _nonlinear),
     "Concat": _concat,
     "Split": _split,
-    "Identity": _unary(IDENTITY),
-    "Dropout": _unary(_dropout),
-    **dict.fromkeys(("Cast", "CastLike"), _unary(_cast)),
-    "LeakyRelu": _unary(_leaky_relu),
-    **dict.fromkeys(("Relu", "PRelu", "Abs"), _unary(RECTIFIER)),
-    "Clip": _unary(_clip),
-    "MaxPool": _unary(spatial.max_pool),
-    "AveragePool": _unary(spatial.average_pool),
-    **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool"), _unary(spatial.global_pool)),
-    **dict.fromkeys(("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin"), _unary(spatial.reduce)),
-    "Pad": _unary(spatial.pad),
-    **dict.fromkeys(("Resize", "Upsample"), _unary(spatial.resize)),
-    "Transpose": _unary(_transpose),
-    **dict.fromkeys(("Reshape", "Flatten"), _unary(ops.Reshape())),
-    **dict.fromkeys(("Squeeze", "Unsqueeze"), _unary(_squeeze)),
-    **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), _unary(_shuffle)),
-    "Slice": _unary(spatial.slice_),
+    "Identity": IDENTITY,
+    "Dropout": _dropout,
+    **dict.fromkeys(("Cast", "CastLike"), _cast),
+    "LeakyRelu": _leaky_relu,
+    **dict.fromkeys(("Relu", "PRelu", "Abs"), RECTIFIER),
+    "Clip": _clip,
+    "MaxPool": spatial.max_pool,
+    "AveragePool": spatial.average_pool,
+    **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool"), spatial.global_pool),
+    **dict.fromkeys(("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin"), spatial.reduce),
+    "Pad": spatial.pad,
+    **dict.fromkeys(("Resize", "Upsample"), spatial.resize),
+    "Transpose": _transpose,
+    **dict.fromkeys(("Reshape", "Flatten"), ops.Reshape()),
+    **dict.fromkeys(("Squeeze", "Unsqueeze"), _squeeze),
+    **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), _shuffle),
+    "Slice": spatial.slice_,
     "Gather": _gather,
-    **dict.fromkeys(("Shape", "Size"), _unary(ops.ShapeOnly())),
-    **dict.fromkeys(
-        ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"),
-        _unary(Opaque(Reason.QUANTIZER)),
-    ),
+    **dict.fromkeys(("Shape", "Size"), ops.ShapeOnly()),
+    **dict.fromkeys(_QUANTIZERS, Opaque(Reason.QUANTIZER)),
 }
 
-# Before opset 7, broadcasting and several attributes meant something else.
-LEGACY_RULES = {
-    kind: RULES[kind] for kind in ("BatchNormalization", "Conv", "ConvTranspose", *_NONLINEAR)
-}
+BEFORE_OPSET_7 = {"BatchNormalization", "Conv", "ConvTranspose", *_NONLINEAR}
+"""The rows that hold there too. Broadcasting and several attributes meant something else."""

@@ -1,4 +1,8 @@
-"""Read how a Conv, ConvTranspose or pool slides over its input."""
+"""Read how an ONNX Conv, ConvTranspose or pool slides over its input.
+
+The result is the core's `Window`: a stride, a dilation and two explicit pads for each spatial axis.
+Merges need it. A node has none if its pads are not the same on every run and in every runtime.
+"""
 
 from bnfold.core.layer import Window
 from bnfold.onnx.lift.context import Context
@@ -6,7 +10,7 @@ from bnfold.onnx.model.blame import Malformed
 from bnfold.onnx.model.scope import OnnxNode
 
 
-def _as_written(node: OnnxNode, rank: int) -> Window:
+def as_written(node: OnnxNode, rank: int) -> Window:
     """The strides, dilations and explicit pads, with their defaults."""
     strides = tuple(node.get("strides") or (1,) * rank)
     dilations = tuple(node.get("dilations") or (1,) * rank)
@@ -25,7 +29,7 @@ def _auto_pad(node: OnnxNode) -> str:
 
 def sliding_window(context: Context, node: OnnxNode, kernel: tuple[int, ...]) -> Window | None:
     """The window of a Conv or pool. None if its pads are negative or depend on an unknown size."""
-    window = _as_written(node, len(kernel))
+    window = as_written(node, len(kernel))
     if min(window.pads_begin + window.pads_end) < 0:
         return None
     if not _auto_pad(node).startswith("SAME"):
@@ -53,7 +57,7 @@ def transposed_window(node: OnnxNode, kernel: tuple[int, ...]) -> Window | None:
     """The window of a ConvTranspose. None if the runtime works out its pads from sizes."""
     if "output_shape" in node.attributes or _auto_pad(node) not in ("NOTSET", "VALID"):
         return None
-    window = _as_written(node, len(kernel))
+    window = as_written(node, len(kernel))
     extra = node.get("output_padding") or [0] * len(kernel)
     if len(extra) != len(kernel) or min(*window.pads_begin, *window.pads_end, *extra) < 0:
         return None

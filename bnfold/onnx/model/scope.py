@@ -8,7 +8,7 @@ scopes nest as those of a program do. A scope is a snapshot: after an edit, make
 each a number, a symbol or None.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
@@ -214,18 +214,6 @@ class Scope:
         readers = self.readers.get(name, ())
         is_needed = name in self.outputs or name in self.captured or name in self.annotated
         return readers[0] if len(readers) == 1 and not is_needed else None
-
-    def count_uses(self) -> Counter[str]:
-        """How often each name is read here and in subgraphs."""
-        uses = Counter(name for node in self.nodes for name in node.inputs)
-        uses.update(self.outputs)
-        for note in self.graph.quantization_annotation:
-            uses[note.tensor_name] += 1
-            uses.update(entry.value for entry in note.quant_parameter_tensor_names)
-        for body in (body for node in self.nodes for body in node.bodies):
-            inner = body.count_uses()
-            uses.update({name: inner[name] for name in body.free})
-        return uses
 
 
 class Names:

@@ -5,9 +5,7 @@ import pytest
 
 import bnfold
 from bnfold.cli import main
-from bnfold.onnx.inspect import operators
-from bnfold.onnx.lift import steps, table
-from bnfold.onnx.model import evaluation
+from bnfold.onnx.lift import table
 from tests.cli.support import SAMPLE
 from tests.onnx.builder import Builder, ints
 
@@ -22,26 +20,14 @@ def fold(model):
 
 def sound(opset=18):
     b = Builder(opset=opset)
-    return b.model(b.Mul(b.bn(b.conv(b.x)), b.Squeeze(b.normal(1, 4, 1, 1))))
-
-
-PLACES = {
-    "a rule": (fold, lambda patch: patch.setitem(table.RULES, "Conv", planted)),
-    "the BatchNorm rule": (
-        fold,
-        lambda patch: patch.setitem(table.RULES, "BatchNormalization", planted),
-    ),
-    "a constant": (fold, lambda patch: patch.setitem(evaluation.BY_HAND, "Squeeze", planted)),
-    "a step": (bnfold.inspect, lambda patch: patch.setattr(steps, "_step", planted)),
-    "a record": (bnfold.inspect, lambda patch: patch.setattr(operators, "_stored", planted)),
-}
+    return b.model(b.Mul(b.bn(b.conv(b.x)), b.normal(4, 1, 1)))
 
 
 @pytest.mark.parametrize("opset", [9, 18])
-@pytest.mark.parametrize("place", PLACES)
-def test_a_bug_is_not_blamed_on_the_model(monkeypatch, place, opset):
-    action, plant = PLACES[place]
-    plant(monkeypatch)
+@pytest.mark.parametrize("action", [fold, bnfold.inspect])
+@pytest.mark.parametrize("kind", ["Conv", "BatchNormalization", "Mul"])
+def test_a_bug_is_not_blamed_on_the_model(monkeypatch, kind, action, opset):
+    monkeypatch.setitem(table.RULES, kind, planted)
     with pytest.raises(IndexError, match="planted"):
         action(sound(opset))
 

@@ -154,7 +154,7 @@ def test_every_row_has_a_case():
 
 @pytest.mark.parametrize("norm", NORMS)
 @pytest.mark.parametrize("case", ROWS)
-def test_what_folds_back_through_an_operator(case, norm, monkeypatch):
+def test_what_folds_back_through_an_operator(case, norm):
     kind, (reasons, build), (sign, shifts) = case.split()[0], ROWS[case], NORMS[norm]
     # The batch is dynamic, or a Shape would be a constant and need no rule.
     b = Builder(("n" if kind == "Shape" else 2, 4, 6, 6), opset=9 if kind == "Upsample" else 18)
@@ -163,14 +163,11 @@ def test_what_folds_back_through_an_operator(case, norm, monkeypatch):
     result = b.BatchNormalization(
         build(b, b.conv(b.x)), gamma, shifts * beta, shifts * mean, variance
     )
-    model, rule, lifted = b.model(result, *b.more_outputs), RULES[kind], []
-    monkeypatch.setitem(
-        RULES, kind, lambda context, node: lifted.append(node) or rule(context, node)
-    )
+    model = b.model(result, *b.more_outputs)
+    assert kinds(model)[kind]
 
     folded = fold(model)  # which also compares the numbers
     expected = dict(zip(NORMS, reasons, strict=True))[norm]
-    assert lifted
     assert kinds(folded.model)["BatchNormalization"] == (
         1 if expected or kind == "BatchNormalization" else 0
     )
