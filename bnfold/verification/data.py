@@ -1,4 +1,4 @@
-"""Read the user's own inputs."""
+"""Read the real data that the user gave with --inputs or `inputs=`, for either framework."""
 
 import os
 import zipfile

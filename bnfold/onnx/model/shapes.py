@@ -247,7 +247,7 @@ class _Inference:
         if found.shape is not None and not is_reshaped:
             return found
         weight = scope.type_of(node.input(1))
-        shape = _shape_for_weight(node, found.shape, weight.shape, self._opset)
+        shape = shape_for_weight(node, found.shape, weight.shape, self._opset)
         found = TensorType(found.dtype or weight.dtype, shape)
         while shape and scope.home_of(name) is scope:  # a subgraph tells nothing: it may never run
             self._set(scope, name, found)
@@ -259,7 +259,7 @@ class _Inference:
         return found
 
 
-def _shape_for_weight(
+def shape_for_weight(
     node: OnnxNode, shape: Shape | None, weight: Shape | None, opset: int
 ) -> Shape | None:
     """The shape of a layer's input, with what follows from the shape of its weight."""

@@ -43,6 +43,7 @@ class Guess(NamedTuple):
     fill: int = 1
     """The value for integers of unknown meaning, such as masks and lengths."""
     channels: int | None = None
+    """The size of `channel_axis`, where a layer's weight suggests one."""
     rank: int = 4
     channel_axis: int = 1
     positive: bool = False
@@ -66,17 +67,13 @@ class Feeds:
         """Guesses that each give another feed, the most likely first, beginning with that size."""
         sizes = dict.fromkeys([size, *_USUAL_SIZES, *range(1, 64)])
         has_fill = any(item.dtype.kind in "iu" and not item.choices for item in self._inputs)
-        has_ranks = all(item.shape is not None for item in self._inputs)
+        fills = (1, 0) if has_fill else (1,)
+        ranks = (4, 3, 2, 5) if any(item.shape is None for item in self._inputs) else (4,)
+        axes = (1, -1, 0) if channel_counts else (1,)
+        choices = product(sizes, fills, (2, 1), (*channel_counts, None), ranks, axes)
         seen: set[object] = set()
-        for size, fill, batch, *layout in product(
-            sizes,
-            (1, 0) if has_fill else (1,),
-            (2, 1),
-            (*channel_counts, None),
-            (4,) if has_ranks else (4, 3, 2, 5),
-            (1, -1, 0) if channel_counts else (1,),
-        ):
-            guess = Guess(batch, size, size, fill, *layout)
+        for size, fill, batch, channels, rank, axis in choices:
+            guess = Guess(batch, size, size, fill, channels, rank, axis)
             shapes = tuple(self.shapes(guess).values())
             is_large = any(math.prod(shape) > _MAX_GUESSED_ELEMENTS for shape in shapes)
             if (shapes, fill) not in seen and not (seen and is_large):
@@ -143,16 +140,16 @@ class Feeds:
         Raises:
             CannotRun: The first guess's error, if none runs.
         """
-        errors = []
+        errors = []  # their messages only, since a traceback holds on to the feed
         for guess in guesses:
             feed = self._make(guess)
             try:
                 outputs = run(feed)
                 break
             except CannotRun as error:
-                errors.append(error)
+                errors.append(str(error))
         else:
-            raise errors[0]
+            raise CannotRun(errors[0])
         if not all(item.batches for item in self._inputs) and first_nan(outputs):
             guess = guess._replace(positive=True)  # a logarithm or a root of the input, most likely
             feed = self._make(guess)

@@ -9,6 +9,7 @@ tensor that is the same on every run. A shape holds numbers, names of dynamic ax
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,8 +20,8 @@ from bnfold.core.arrays import ONE, ZERO, Array, along
 from bnfold.core.graph import Dim, Shape
 from bnfold.errors import InputError
 from bnfold.onnx.model.constants import Constants
-from bnfold.onnx.model.scope import OnnxNode, Scope
-from bnfold.onnx.model.shapes import input_symbol, tensor_type
+from bnfold.onnx.model.scope import LAYERS, OnnxNode, Scope
+from bnfold.onnx.model.shapes import input_symbol, shape_for_weight, tensor_type
 from bnfold.onnx.model.tensors import PRECISIONS, numpy_type
 from bnfold.onnx.run.runtime import CannotRun, Feed
 from bnfold.options import RunOptions
@@ -107,23 +108,14 @@ def _shape(root: Scope, value: onnx.ValueInfoProto, demanded: dict[Dim, int]) ->
 def _sizes_that_weights_demand(root: Scope) -> Iterator[tuple[Dim, int]]:
     """The sizes that weights force on dynamic axes. Exporters often mark channels as dynamic."""
     for node in root.nodes:
-        if node.kind not in ("BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul"):
-            continue
-        data = root.type_of(node.input(0)).shape or ()
-        weight = root.type_of(node.input(1)).shape or ()
-        if len(data) < 2 or not weight:
-            continue
-        dim = data[1]
-        size = weight[0]
-        if node.kind == "Conv":
-            if len(weight) < 2 or not isinstance(weight[1], int):
-                continue
-            size = weight[1] * node.get("group", 1)
-        elif node.kind in ("Gemm", "MatMul"):
-            dim = data[-2 if node.get("transA") else -1]
-            size = weight[-1] if node.get("transB") else weight[-2:][0]
-        if isinstance(dim, str) and isinstance(size, int):
-            yield dim, size
+        shape = root.type_of(node.input(0)).shape
+        if shape and node.kind in (*LAYERS, "BatchNormalization"):
+            weight = root.type_of(node.input(1)).shape
+            with suppress(IndexError):  # the runtime will say what is wrong with this weight
+                fitting = zip(
+                    shape, shape_for_weight(node, shape, weight, opset=0) or (), strict=True
+                )
+                yield from ((dim, size) for dim, size in fitting if isinstance(size, int))
 
 
 def _give_shape(item: Input, shape: tuple[int, ...]) -> None:

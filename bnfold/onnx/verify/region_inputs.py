@@ -1,7 +1,8 @@
 """Choose the inputs that a region is run on.
 
 A `Region` is a part in which two models differ, with a piece of each. It starts at inner tensors,
-whose sizes must fit each other. *Examples* of those come from the first source that works:
+whose sizes must fit each other. An *example* is an array for each of them, by name. Examples come
+from the first of these sources that works:
 
 1. Shape inference, where it gives every size.
 2. A run of all that comes before the region in the first model.
@@ -11,7 +12,8 @@ Noise then replaces the examples' floats. Most regions are affine, and two affin
 random inputs are equal. The noise is small once, so that the biases decide the result, and large
 once, so that the weights do, and a ReLU that is usually dead passes it. A region with a Sigmoid or
 the like gets noise of ordinary size in place of the small. One that starts at the model's inputs,
-and may be the whole model, first gets the inputs that the whole model ran on.
+and may be the whole model, first gets the *samples*, the inputs that the whole model ran on. A
+region's `arguments`, such as sizes and exponents, keep their values. A `Submodel` runs a piece.
 """
 
 import math
@@ -45,7 +47,7 @@ _MAX_UPSTREAM_GUESSES = 40
 _MAX_CHANNEL_COUNTS = 8
 _VALUES_PER_CHANNEL = 4
 _VALUES_PER_HALF_CHANNEL = 32  # in float16, rounding is not far below the tolerance
-_NONLINEAR_REPEATS = 256
+_NONLINEAR_REPEATS = 256  # for a scalar
 _MAX_REPEATED_WEIGHTS = 1 << 24
 
 
@@ -109,8 +111,9 @@ class RegionInputs:
         """The examples from each source in turn. Those of one source differ in size or in data."""
         if not needs_values or all(map(self._is_model_input, region.inputs)):
             inferred = [self._from_shapes(region, sample) for sample in self._samples]
-            if None not in inferred:
-                yield [example or {} for example in inferred]
+            complete = [example for example in inferred if example is not None]
+            if len(complete) == len(inferred):
+                yield complete
         scope = region.first.outputs[0].scope
         if scope not in self._upstream:
             self._upstream[scope] = self._run_upstream(self._wanted[scope])

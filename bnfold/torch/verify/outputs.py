@@ -50,8 +50,8 @@ MakeCopy = Callable[[bool], nn.Module]
 class Outputs:
     """What a model returned, by name."""
 
-    precision: Precision = FLOAT32
-    """The coarsest type among its tensors and those that it was given."""
+    precision: Precision
+    """The coarsest type among the model's tensors and those that it was given."""
     arrays: dict[str, Array] = field(default_factory=dict)
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)
 
@@ -71,8 +71,8 @@ def run(model: nn.Module, example: Example, seed: int) -> Outputs:
         result = example.fresh().run(model)
     stem = "output" if example.method == "forward" else example.method
     tensors = [*stored_tensors(model).values(), *example.tensors]
-    precisions = [precision_of(tensor.dtype) for tensor in tensors]
-    outputs = Outputs(coarsest(*list(filter(None, precisions)) or [FLOAT32]))
+    precisions = list(filter(None, (precision_of(tensor.dtype) for tensor in tensors)))
+    outputs = Outputs(coarsest(*precisions) if precisions else FLOAT32)
     for name, tensor in named_tensors(result, stem):
         outputs.arrays[name] = to_numpy(tensor)
         outputs.dtypes[name] = tensor.dtype
@@ -83,6 +83,8 @@ def run(model: nn.Module, example: Example, seed: int) -> Outputs:
 
 
 def copies_of(model: nn.Module) -> MakeCopy:
+    """A function that makes copies of this model."""
+
     def make(in_float64: bool) -> nn.Module:
         with torch.inference_mode(False):
             return copy_model(model).double() if in_float64 else copy_model(model)
@@ -105,13 +107,13 @@ def run_on_varied_values(model: MakeCopy, example: Example, seed: int) -> tuple[
 @contextmanager
 def _full_float32() -> Iterator[None]:
     """Turn TF32 off. A GPU otherwise convolves with ten bits of mantissa."""
-    backends: list[Any] = []
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        backends = [torch.backends.cuda.matmul, torch.backends.cudnn.conv]  # type: ignore[attr-defined]
     with ExitStack() as stack:
-        for backend in backends:
-            stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-            backend.fp32_precision = "ieee"
+        cuda: Any = torch.cuda
+        backends: Any = torch.backends
+        if cuda.is_initialized():
+            for backend in backends.cuda.matmul, backends.cudnn.conv:
+                stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+                backend.fp32_precision = "ieee"
         yield
 
 
@@ -170,6 +172,7 @@ def drift(expected: Outputs, other: Outputs) -> float | None:
 
 
 def crashed(error: Exception) -> Verification:
+    """The verdict on a second model that raised this error."""
     message = f"the second model fails where the first runs: {described(error)}"
     return Verification(verdict="failed", message=message)
 
