@@ -136,3 +136,15 @@ def test_a_small_file_that_asks_for_much_is_refused_under_a_cap_on_memory_and_ti
     arguments = tmp_path / "in.onnx", tmp_path / "out.onnx"
     in_new_process(*arguments, before=CAPS, OPENBLAS_NUM_THREADS="1").assert_refused(words)
     assert list(contents(tmp_path)) == [Path("in.onnx")]
+
+
+def test_a_size_that_is_squared_again_and_again_does_not_fill_the_memory(tmp_path):
+    b = Builder(("n", 4, 6, 6))
+    sizes = b.Shape(b.x)
+    for _ in range(60):
+        sizes = b.Mul(sizes, sizes)
+    onnx.save(b.model(b.bn(b.conv(b.x)), b.Reshape(b.x, sizes)), tmp_path / "in.onnx")
+    done = in_new_process(
+        tmp_path / "in.onnx", "--no-verify", before=CAPS, OPENBLAS_NUM_THREADS="1"
+    )
+    assert done.code == 0 and "folded 1 " in done.out

@@ -22,7 +22,7 @@ from bnfold.onnx.fold.grouped import join_groups
 from bnfold.onnx.fold.negligible import zero_negligible
 from bnfold.onnx.fold.opset import raise_opset
 from bnfold.onnx.fold.workspace import Workspace
-from bnfold.onnx.model.scope import Scope
+from bnfold.onnx.model.scope import LAYERS, Scope
 from bnfold.report.types import MergedLayer, counted
 
 _Plans = dict[Scope, tuple[Graph, Plan]]
@@ -85,7 +85,9 @@ def _fold_in_rounds(work: Workspace, outcome: Outcome) -> _Plans:
         multiplications.append(plans[work.root][1].multiplications)
         if not all(plan.is_empty for _, plan in plans.values()):
             bias_roundings |= _apply(work, plans, outcome.plan)
-            continue
+            if not all(_has_only_plain_pairs(scope, plan) for scope, (_, plan) in plans.items()):
+                continue
+            plans = {}
         may_join = work.options.merge and outcome.plan.folds
         grouped = join_groups(work, source_names) if may_join else []
         outcome.grouped += grouped
@@ -104,6 +106,21 @@ def _fold_in_rounds(work: Workspace, outcome: Outcome) -> _Plans:
     if bias_roundings:
         outcome.notes.append(_rounding_note(bias_roundings))
     return plans
+
+
+def _has_only_plain_pairs(scope: Scope, plan: Plan) -> bool:
+    """Whether each BatchNorm goes into the layer just before it, and nothing else is left to say.
+
+    That leaves the graph as the planner last saw it. Most models need no more, and another round
+    would take half as long again.
+    """
+    for fold in plan.folds:
+        node = fold.calls[0].source[0]
+        layer = scope.producers.get(node.input(0))
+        is_after_layer = layer and layer.kind in LAYERS and scope.only_reader(node.input(0))
+        if node.kind != "BatchNormalization" or fold.method != "backward" or not is_after_layer:
+            return False
+    return not (plan.merges or plan.kept or plan.unmerged)
 
 
 def _apply(work: Workspace, plans: _Plans, total: Plan) -> dict[str, float]:

@@ -104,6 +104,8 @@ class Constants:
 
     def value(self, scope: Scope, name: str) -> Array:
         """Read or compute a constant. Large ones are not cached, so that memory stays flat."""
+        if name in scope.initializers:
+            return self._model.read(scope.initializers[name])
         wanted = _key(scope, name)
         found: dict[_Key, Array] = {}
         stack = [wanted]  # no recursion, since a chain of constants can be very long

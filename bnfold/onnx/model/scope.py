@@ -41,6 +41,7 @@ def invalid(problem: str) -> InputError:
 
 
 def subgraphs(attribute: AttributeProto) -> Sequence[onnx.GraphProto]:
+    """The graphs that an attribute holds, if any."""
     return [attribute.g] if attribute.type == AttributeProto.GRAPH else attribute.graphs
 
 
@@ -127,7 +128,7 @@ class Scope:
         }
         """The names that no node of this graph makes."""
         self.overridable = self.initializers.keys() & self.inputs if parent else set()
-        """The initializers that are only defaults. The workspace sets those of the main graph."""
+        """The initializers that a caller may replace. A fold sets those of the main graph."""
         self.annotated = {note.tensor_name for note in graph.quantization_annotation}
         """The tensors with quantization parameters, which a change of value would make wrong."""
         self.nodes = [self._index(proto) for proto in graph.node]
@@ -137,8 +138,11 @@ class Scope:
         """The names that it takes from enclosing graphs."""
         self.captured = {name for node in self.nodes for body in node.bodies for name in body.free}
         """The names that its subgraphs read."""
-        self.types: dict[str, TensorType] = {}
-        """Filled in by shape inference. Read it through `type_of`."""
+        self.types = {
+            name: TensorType(tensor.data_type, tuple(tensor.dims[:]))
+            for name, tensor in self.initializers.items()
+        }
+        """Shape inference (`shapes.py`) adds those of the inputs and of the nodes' results."""
         self._link()
 
     def _index(self, proto: onnx.NodeProto) -> OnnxNode:
@@ -203,11 +207,8 @@ class Scope:
         return scope
 
     def type_of(self, name: str) -> TensorType:
-        home = self.home_of(name)
-        tensor = home.initializers.get(name)
-        if tensor is not None and name not in home.overridable:
-            return TensorType(tensor.data_type, tuple(tensor.dims))
-        return home.types.get(name, UNKNOWN_TYPE)
+        """What is known of a tensor of this graph, or of one that encloses it."""
+        return self.home_of(name).types.get(name, UNKNOWN_TYPE)
 
     def only_reader(self, name: str) -> OnnxNode | None:
         """The one node that reads a value which nothing else needs."""

@@ -74,12 +74,15 @@ def tensor_type(declared: onnx.TypeProto) -> TensorType:
 
 
 class _Inference:
+    """The state of the pass."""
+
     def __init__(self, model: Model) -> None:
         self.constants = Constants(model)
         self._opset = model.opset
         self._imports = {entry.domain: entry.version for entry in model.proto.opset_import}
         self._symbols = (f"?{number}" for number in count())
         self._not_tensors: dict[tuple[Scope, str], bytes] = {}
+        """The types of sequences and the like, which only onnx needs."""
         self._sizes: dict[tuple[Scope, str], sizes.Sizes] = {}
         """What is known of the integer vectors that are not constant."""
         self._answers: dict[object, list[_Type]] = {}
@@ -89,13 +92,8 @@ class _Inference:
         """`given` has the types of the inputs of the Loop or Scan whose body this is."""
         self.constants.add_initializers(scope)
         for value in scope.graph.input:
-            dtype, shape = tensor_type(value.type)
-            if shape is not None:
-                shape = tuple(
-                    size if isinstance(size, int) else self._input_symbol(scope, value.name, axis)
-                    for axis, size in enumerate(shape)
-                )
-            self._set(scope, value.name, TensorType(dtype, shape) if dtype else _parsed(value.type))
+            if value.name not in scope.initializers or value.name in scope.overridable:
+                self._set(scope, value.name, _input_type(value, is_main=scope.parent is None))
         for name, outer in zip(reversed(scope.inputs), reversed(given), strict=False):
             if not scope.type_of(name).dtype:  # a body need not declare its inputs' types
                 scope.types[name] = TensorType(outer.dtype)
@@ -111,9 +109,6 @@ class _Inference:
                     if name in declared and scope.type_of(name).shape is None:
                         self._set(scope, name, _parsed(declared[name].type))
             self.constants.add_node(scope, node)
-
-    def _input_symbol(self, scope: Scope, name: str, axis: int) -> str:
-        return next(self._symbols) if scope.parent else input_symbol(name, axis)
 
     def _set(self, scope: Scope, name: str, found: _Type) -> None:
         """Record a type, with a new symbol for each size that is not known."""
@@ -134,6 +129,7 @@ class _Inference:
             self._follow_sizes(scope, node)
 
     def _result_types(self, scope: Scope, node: OnnxNode) -> Sequence[_Type]:
+        """The types of the node's results, or of the first few. None stands for unknown sizes."""
         if node.bodies:
             return _control_flow_types(node, self._opset)
         if node.kind == "Constant" and "value" in node.attributes:
@@ -166,7 +162,10 @@ class _Inference:
         return scope.type_of(name)
 
     def _multiples(self, scope: Scope, node: OnnxNode, types: list[_Type]) -> Shape | None:
-        """Find the dynamic sizes that a node keeps or multiplies, by trying a prime for them."""
+        """Find the dynamic sizes that a node keeps or multiplies, by trying a prime for them.
+
+        onnx computes only with numbers. A Resize that turns the prime p into 2·p turns h into 2·h.
+        """
         dtype, shape = scope.type_of(node.inputs[0])
         if shape is None:
             return None
@@ -189,7 +188,7 @@ class _Inference:
             if self._may_set_shape(scope, node, name)
         }
         question = (
-            (node.kind, opset, len(node.outputs), *types),
+            (node.kind, opset, *types),
             tuple(attribute.SerializeToString() for attribute in node.attributes.values()),
             tuple(values[name].tobytes() if name in values else bool(name) for name in node.inputs),
             tuple(map(bool, node.outputs)),
@@ -207,7 +206,7 @@ class _Inference:
     def _argument(
         self, scope: Scope, node: OnnxNode, attribute: str, position: int
     ) -> sizes.Sizes | None:
-        """See `sizes.Arguments`."""
+        """The elements of an integer input, or of the attribute that older opsets have instead."""
         name = node.input(position)
         if not name:
             return list(node.get(attribute, ()))
@@ -230,8 +229,8 @@ class _Inference:
             found = sizes.computed_sizes(node, partial(self._argument, scope, node))
         result = node.outputs[0]
         dtype, shape = scope.type_of(result)
-        if found is None or (dtype == TensorProto.BOOL) != (node.kind == "Equal"):
-            return
+        if found is None or (dtype == TensorProto.BOOL and node.kind != "Equal"):
+            return  # a Cast to bool would change the numbers
         if all(isinstance(size, int) for size in found):
             array = np.array(found, tensors.numpy_type(dtype)).reshape([-1] * len(shape or ()))
             self.constants.add_sizes(scope, result, array)
@@ -251,12 +250,23 @@ class _Inference:
         found = TensorType(found.dtype or weight.dtype, shape)
         while shape and scope.home_of(name) is scope:  # a subgraph tells nothing: it may never run
             self._set(scope, name, found)
-            found = scope.types[name]
+            found = scope.types[name]  # with symbols, which the tensors before it share
             producer = scope.producers.get(name)
             if producer is None or producer.kind not in _SAME_TYPE:
                 break
             name = producer.inputs[0]
         return found
+
+
+def _input_type(value: onnx.ValueInfoProto, is_main: bool) -> _Type:
+    """An input's declared type, without its own names for dynamic sizes."""
+    dtype, shape = tensor_type(value.type)
+    if not dtype or shape is None:
+        return _parsed(value.type)
+    found: list[Dim] = [size if isinstance(size, int) else None for size in shape]
+    if is_main:
+        found = [size or input_symbol(value.name, axis) for axis, size in enumerate(found)]
+    return TensorType(dtype, tuple(found))
 
 
 def shape_for_weight(
@@ -310,7 +320,7 @@ def _infer_alone(
     model = onnx.ModelProto(ir_version=onnx.IR_VERSION)
     model.opset_import.extend(helper.make_opsetid(*entry) for entry in imports.items())
     graph = model.graph
-    graph.node.append(node.proto)
+    graph.node.append(node.proto if "::" in node.kind else node.standalone())
     graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in values.items())
     symbols: set[Dim] = set()
     for name, given in zip(node.inputs, types, strict=True):

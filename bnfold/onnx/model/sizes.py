@@ -13,12 +13,13 @@ Nothing is guessed: any other arithmetic on a symbol gives None. An `OnnxNode` w
 """
 
 import math
-from collections import Counter
 from collections.abc import Callable, Sequence
 
 from bnfold.core.graph import Dim, Shape
 from bnfold.onnx.model.evaluation import python_slice
 from bnfold.onnx.model.scope import OnnxNode
+
+_MOST_SYMBOLS = 8  # in one product. Squaring a size again and again must not fill the memory.
 
 Sizes = Sequence[Dim]
 """The elements of an integer scalar or vector."""
@@ -35,23 +36,25 @@ def product(sizes: Sizes, divisors: Sizes = ()) -> Dim:
         return None
     number, symbols = _factors(sizes)
     divisor, divisor_symbols = _factors(divisors)
-    if divisor <= 0 or not divisor_symbols <= symbols:
+    if not 0 <= number < 2**63 or divisor <= 0 or len(symbols) > _MOST_SYMBOLS:
         return None
-    if not symbols and number >= 0:
-        return number // divisor
-    if number <= 0 or number % divisor:
+    if symbols and (not number or number % divisor):
         return None
-    left = sorted((symbols - divisor_symbols).elements())
-    if not left:
-        return number // divisor
-    return "*".join(left if number == divisor else [str(number // divisor), *left])
+    for symbol in divisor_symbols:
+        if symbol not in symbols:
+            return None
+        symbols.remove(symbol)
+    number //= divisor
+    if not symbols:
+        return number
+    return "*".join(symbols if number == 1 else [str(number), *symbols])
 
 
-def _factors(sizes: Sizes) -> tuple[int, Counter[str]]:
-    """A product as one number, and how often each plain symbol occurs in it."""
+def _factors(sizes: Sizes) -> tuple[int, list[str]]:
+    """A product as one number and a sorted list of plain symbols."""
     parts = [part for size in sizes for part in str(size).split("*")]
     numbers = [part for part in parts if part.lstrip("-").isdecimal()]
-    return math.prod(map(int, numbers)), Counter(parts) - Counter(numbers)
+    return math.prod(map(int, numbers)), sorted(part for part in parts if part not in numbers)
 
 
 def computed_sizes(node: OnnxNode, argument: Arguments) -> Sizes | None:
@@ -106,7 +109,7 @@ def shape_from_sizes(node: OnnxNode, shape: Shape | None, argument: Arguments) -
     `shape` is that of the node's first input.
     """
     if node.kind == "Reshape":
-        return _reshaped(shape, argument("shape", 1), bool(node.get("allowzero")))
+        return _reshaped(shape, _as_shape(argument("shape", 1)), bool(node.get("allowzero")))
     if node.kind == "ConstantOfShape":
         return _as_shape(argument("", 0))
     if node.kind == "Resize" and "axes" not in node.attributes:
@@ -128,14 +131,17 @@ def shape_from_sizes(node: OnnxNode, shape: Shape | None, argument: Arguments) -
 
 
 def _as_shape(sizes: Sizes | None) -> Shape | None:
-    return None if sizes is None else tuple(sizes)
+    """Takes a negative number for an unknown size."""
+    if sizes is None:
+        return None
+    return tuple(None if isinstance(size, int) and size < 0 else size for size in sizes)
 
 
-def _reshaped(shape: Shape | None, target: Sizes | None, allows_zero: bool) -> Shape | None:
-    """A 0 copies the input's size, and one unknown size follows from the others."""
+def _reshaped(shape: Shape | None, target: Shape | None, allows_zero: bool) -> Shape | None:
+    """A 0 copies the input's size, and one unknown size, such as a -1, follows from the others."""
     if target is None:
         return None
-    result = [None if size == -1 else size for size in target]
+    result = list(target)
     for axis, size in enumerate(target):
         if size == 0 and not allows_zero:
             result[axis] = shape[axis] if shape else None
