@@ -3,10 +3,9 @@
 import numpy as np
 import onnx
 import pytest
-from onnx import helper
+from onnx import helper, version_converter
 
 import bnfold
-from bnfold.onnx.fold import opset
 from tests.onnx.builder import Builder, assert_same_function, assert_valid, fold, kinds, pair
 
 RESPELLED = {
@@ -18,6 +17,8 @@ RESPELLED = {
         lambda b, x: b.Scatter(x, np.zeros((1, 1, 1, 1), np.int64), b.floats([[[[2]]]])),
     ),
     "pad": (10, lambda b, x: b.Pad(x, pads=[0, 0, 1, 1] * 2, value=1.5)),
+    "sequence": (11, lambda b, x: b.SequenceAt(b.SplitToSequence(b.Identity(x)), np.int64(0))),
+    "one tensor twice": (11, lambda b, x: b.Add(x, x)),
     "batch norm": (7, lambda b, x: b.bn(x, spatial=1)),
     "another domain": (11, lambda b, x: b.Gelu(x, domain="com.microsoft")),
 }
@@ -77,6 +78,14 @@ def test_a_node_that_would_be_converted_wrongly_is_named():
         bnfold.fold(model, opset=21, verify=False)
 
 
+def test_a_scan_with_a_batch_axis_is_refused():
+    b = Builder((1, 3, 4), opset=8)
+    body = b.body(lambda: b.Neg("item"), [b.info("item", (4,))])
+    model = b.model(b.Scan("", b.x, body=body, num_scan_inputs=1, name="scan"))
+    with pytest.raises(bnfold.InputError, match="'scan' wrongly"):
+        bnfold.fold(model, opset=14, verify=False)
+
+
 def test_a_function_with_an_attribute_that_is_gone_is_expanded():
     b = Builder(opset=13)
     inner = helper.make_node("ReduceMean", ["a"], ["b"])
@@ -134,11 +143,11 @@ def test_the_weights_of_an_ir_3_file_do_not_become_real_inputs(keep):
 
 
 def test_the_converter_never_sees_the_weights(tmp_path, monkeypatch):
-    b, sizes, convert = Builder(opset=11), [], opset.version_converter.convert_version
+    b, sizes, convert = Builder(opset=11), [], version_converter.convert_version
     model = b.model(b.Softmax(b.bn(b.conv(b.x, gives=2048), 2048)))
     onnx.save(model, tmp_path / "in.onnx", save_as_external_data=True)
     monkeypatch.setattr(
-        opset.version_converter,
+        version_converter,
         "convert_version",
         lambda m, n: sizes.append(m.ByteSize()) or convert(m, n),
     )
@@ -178,6 +187,6 @@ def test_a_failure_of_the_converter_names_the_fix():
 
 def test_a_wrong_conversion_is_caught_and_suspected(monkeypatch):
     b = Builder(opset=11)
-    monkeypatch.setattr(opset.version_converter, "convert_version", lambda model, _: model)
+    monkeypatch.setattr(version_converter, "convert_version", lambda model, _: model)
     with pytest.raises(bnfold.VerificationError, match="conversion may be the cause"):
         bnfold.fold(b.model(b.Softmax(b.x, axis=1)), opset=14)
