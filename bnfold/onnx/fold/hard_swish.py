@@ -110,9 +110,7 @@ def _write(editor: GraphEditor, found: HardSwish) -> None:
         new = [editor.new_node("HardSwish", [found.source], result, name)]
     else:
         plain = editor.fresh(f"{result}_unscaled")
-        factor = editor.constant(
-            f"{result}_scale", found.dtype, (), lambda dtype: np.array(found.factor, dtype)
-        )
+        factor = editor.array(f"{result}_scale", found.dtype, np.array(found.factor))
         first_name = editor.fresh(f"{name}_HardSwish") if name else ""
         new = [
             editor.new_node("HardSwish", [found.source], plain, first_name),

@@ -21,6 +21,7 @@ from onnx import TensorProto
 
 from bnfold.core.arrays import Array
 from bnfold.core.negligible import SUBNORMAL, TINY, has_tiny, is_under
+from bnfold.errors import InputError
 from bnfold.onnx.apply.editor import GraphEditor
 from bnfold.onnx.fold.workspace import Workspace
 from bnfold.onnx.lift.context import Context
@@ -40,7 +41,7 @@ def zero_negligible(work: Workspace) -> tuple[int, int]:
         (context, name, places)
         for context in work.contexts
         for name, places in _parameters(context).items()
-        if any(map(has_tiny, work.constants.pieces(context.scope, name)))
+        if _holds_tiny(context, name)
     ]
     if not found or work.model.proto.training_info:
         return 0, 0
@@ -58,6 +59,13 @@ def zero_negligible(work: Workspace) -> tuple[int, int]:
                 weights += count
                 layers.update(readers)
     return weights, len(layers)
+
+
+def _holds_tiny(context: Context, name: str) -> bool:
+    try:
+        return any(map(has_tiny, context.constants.pieces(context.scope, name)))
+    except InputError:  # a constant that cannot be read is reported only where a fold needs it
+        return False
 
 
 def _before_first_layers(work: Workspace) -> set[OnnxNode]:

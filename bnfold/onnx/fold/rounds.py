@@ -72,7 +72,7 @@ def fold_all(work: Workspace) -> Outcome:
 
 
 def _fold_in_rounds(work: Workspace, outcome: Outcome) -> _Plans:
-    """Returns the last round's plans, which change nothing and say what stays."""
+    """Step 2. Returns the last round's plans, which change nothing and say what stays."""
     source_names = {name for scope in work.root.walk() for name in (*scope.given, *scope.producers)}
     has_hard_swish = work.model.opset >= hard_swish.FIRST_OPSET
     hard_swishes = [] if has_hard_swish else hard_swish.find_all(work)
@@ -87,7 +87,7 @@ def _fold_in_rounds(work: Workspace, outcome: Outcome) -> _Plans:
             bias_roundings |= _apply(work, plans, outcome.plan)
             if not all(_has_only_plain_pairs(scope, plan) for scope, (_, plan) in plans.items()):
                 continue
-            plans = {}
+            plans = {}  # no norm stays
         may_join = work.options.merge and outcome.plan.folds
         grouped = join_groups(work, source_names) if may_join else []
         outcome.grouped += grouped

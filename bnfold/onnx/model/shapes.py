@@ -15,7 +15,6 @@ A `Scope` is the index of one graph, and receives the results in its `types`. An
 
 from collections.abc import Container, Sequence
 from contextlib import suppress
-from functools import partial
 from itertools import count
 
 import numpy as np
@@ -150,7 +149,7 @@ class _Inference:
             # Runtimes drop a last window that starts past the input. Older inference counts it.
             return [_common(first, self._ask_onnx(scope, node, types, 22)[0])]
         if isinstance(first, TensorType) and (first.shape is None or None in first.shape):
-            more = sizes.shape_from_sizes(node, shape, partial(self._argument, scope, node))
+            more = sizes.shape_from_sizes(node, shape, self._operands(scope, node))
             if more is None and node.kind in _AXIS_BY_AXIS:
                 more = self._multiples(scope, node, types)
             first = TensorType(first.dtype, _completed(first.shape, more))
@@ -203,13 +202,12 @@ class _Inference:
         is_argument = dtype in _SIZE_TYPES or node.kind in _READS_FLOATS
         return is_argument and _length(shape) is not None and self.constants.has(scope, name)
 
-    def _argument(
-        self, scope: Scope, node: OnnxNode, attribute: str, position: int
-    ) -> sizes.Sizes | None:
-        """The elements of an integer input, or of the attribute that older opsets have instead."""
-        name = node.input(position)
-        if not name:
-            return list(node.get(attribute, ()))
+    def _operands(self, scope: Scope, node: OnnxNode) -> sizes.Operands:
+        names = enumerate(node.inputs)
+        return {position: self._elements(scope, name) for position, name in names if name}
+
+    def _elements(self, scope: Scope, name: str) -> sizes.Sizes | None:
+        """What is known of an integer scalar or vector. None for any other tensor."""
         dtype, shape = scope.type_of(name)
         length = _length(shape)
         if dtype not in _SIZE_TYPES or length is None:
@@ -226,7 +224,7 @@ class _Inference:
         elif all(self.constants.has(scope, name) for name in node.inputs if name):
             return  # `Constants` computes it
         else:
-            found = sizes.computed_sizes(node, partial(self._argument, scope, node))
+            found = sizes.computed_sizes(node, self._operands(scope, node))
         result = node.outputs[0]
         dtype, shape = scope.type_of(result)
         if found is None or (dtype == TensorProto.BOOL and node.kind != "Equal"):

@@ -13,7 +13,7 @@ Nothing is guessed: any other arithmetic on a symbol gives None. An `OnnxNode` w
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 
 from bnfold.core.graph import Dim, Shape
 from bnfold.onnx.model.evaluation import python_slice
@@ -23,11 +23,8 @@ _MOST_SYMBOLS = 8  # in one product. Squaring a size again and again must not fi
 
 Sizes = Sequence[Dim]
 """The elements of an integer scalar or vector."""
-Arguments = Callable[[str, int], Sizes | None]
-"""Gives a node's argument by its attribute's name (in old opsets) and its input's position.
-
-It is empty if it is left out, and None if it is not an integer vector of known length.
-"""
+Operands = Mapping[int, Sizes | None]
+"""A node's inputs by position. None stands for any but an integer vector of known length."""
 
 
 def product(sizes: Sizes, divisors: Sizes = ()) -> Dim:
@@ -57,10 +54,9 @@ def _factors(sizes: Sizes) -> tuple[int, list[str]]:
     return math.prod(map(int, numbers)), sorted(part for part in parts if part not in numbers)
 
 
-def computed_sizes(node: OnnxNode, argument: Arguments) -> Sizes | None:
+def computed_sizes(node: OnnxNode, operands: Operands) -> Sizes | None:
     """The elements of a node's result, which is an integer scalar or vector."""
-    operands = [argument("", position) for position in range(len(node.inputs))]
-    known = [operand for operand in operands if operand is not None]
+    known = [operand for operand in operands.values() if operand is not None]
     if not known or len(known) < len(operands):
         return None
     match node.kind:
@@ -70,12 +66,12 @@ def computed_sizes(node: OnnxNode, argument: Arguments) -> Sizes | None:
             return [size for operand in known for size in operand]
         case "Gather":
             return [known[0][index] if isinstance(index, int) else None for index in known[1]]
-        case "Slice":
-            bounds = [argument("starts", 1), argument("ends", 2), argument("", 4) or [1]]
-            numbers = [each[0] for each in bounds if each and isinstance(each[0], int)]
-            if len(numbers) == len(bounds):
-                start, end, step = numbers
-                return known[0][python_slice(start, end, step, len(known[0]))]
+        case "Slice":  # before opset 10, its bounds are attributes
+            starts = operands.get(1) or node.get("starts")
+            ends = operands.get(2) or node.get("ends")
+            match starts, ends, operands.get(4, [1]):
+                case [int(start)], [int(end)], [int(step)]:
+                    return known[0][python_slice(start, end, step, len(known[0]))]
         case "Add" | "Div" | "Equal" | "Mul" | "Sub" | "Where":
             length = max(map(len, known))
             spread = [list(operand) * (length // len(operand)) for operand in known]
@@ -103,30 +99,30 @@ def _elementwise(kind: str, first: Dim, second: Dim, third: Dim = None) -> Dim:
     return None
 
 
-def shape_from_sizes(node: OnnxNode, shape: Shape | None, argument: Arguments) -> Shape | None:
+def shape_from_sizes(node: OnnxNode, shape: Shape | None, operands: Operands) -> Shape | None:
     """The result's shape, for the operators that onnx infers only from plain numbers.
 
     `shape` is that of the node's first input.
     """
     if node.kind == "Reshape":
-        return _reshaped(shape, _as_shape(argument("shape", 1)), bool(node.get("allowzero")))
+        return _reshaped(shape, _as_shape(operands.get(1)), bool(node.get("allowzero")))
     if node.kind == "ConstantOfShape":
-        return _as_shape(argument("", 0))
+        return _as_shape(operands.get(0))
     if node.kind == "Resize" and "axes" not in node.attributes:
         is_exact = node.get("keep_aspect_ratio_policy", "stretch") == "stretch"
-        return _as_shape(argument("", 3) or None) if is_exact else None
+        return _as_shape(operands.get(3) or None) if is_exact else None
     if shape is None:
         return None
     if node.kind == "Flatten":
         axis = node.get("axis", 1)
         return product(shape[:axis]), product(shape[axis:])
     if node.kind == "Expand":
-        return _broadcast(shape, _as_shape(argument("", 1)))
+        return _broadcast(shape, _as_shape(operands.get(1)))
     if node.kind == "Tile":
-        repeats = argument("", 1) or [None] * len(shape)
+        repeats = operands.get(1) or [None] * len(shape)
         return tuple(product(pair) for pair in zip(shape, repeats, strict=True))
     if node.kind == "Slice":
-        return _unsliced(shape, argument("axes", 3))
+        return _unsliced(shape, operands.get(3))
     return None
 
 
