@@ -22,6 +22,8 @@ from bnfold.torch.trace.calls import Activation, Call, Trace, rank
 def mark_fixed_axes(trace: Trace) -> None:
     """Set `fixed_axes` on every activation."""
     for value in trace.activations:
+        if None in (value.shape or ()):  # an earlier lift of this trace forgot a size
+            value.shape = value.example_shape
         if trace.states_sizes:
             value.fixed_axes = None
         elif value.maker is None or value.is_unsteady or value.pinned is Reason.UNKNOWN_SHAPE:

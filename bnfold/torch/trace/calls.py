@@ -167,6 +167,7 @@ class Activation(Value):
     maker: "Call | None"
     """None for an input of the model."""
     users: "list[Call]" = field(default_factory=list)
+    example_shape: tuple[int, ...] | None = None
     strides: tuple[int, ...] = ()
     from_input: bool = False
     """Whether it depends on an input of the model, unlike the result of `torch.ones`."""

@@ -179,7 +179,7 @@ class Tracker:
             from_input=maker is not None and any(each.from_input for each in maker.inputs),
         )
         if is_plain(tensor):
-            value.shape = tuple(tensor.shape)
+            value.shape = value.example_shape = tuple(tensor.shape)
             value.strides = tensor.stride()
         else:
             value.pinned = Reason.QUANTIZED if tensor.is_quantized else Reason.NO_RULE

@@ -225,6 +225,17 @@ def test_position_embedding_is_named_as_the_blocker():
     assert (kept.reason, kept.blocker) == ("no-rule", "positions")
 
 
+def test_channels_among_parts_of_unknown_length_are_left_to_the_exported_program():
+    def body(m, x):
+        return m.c(torch.cat([x, m.b(x.tanh()), x.sin()], 1))
+
+    model = Headed(randomised(pair(body, c=nn.Conv2d(12, 4, 1))))
+    (kept,) = fold(model).report.kept
+    assert kept.reason == "unknown-shape" and "exported program" in kept.hint
+    program = torch.export.export(model, (torch.randn(fold_support.IMAGE),))
+    assert not bnfold.fold(program, bench=False).report.kept
+
+
 def test_global_hook():
     def hook(_module, _args, output):
         return output.tanh()
