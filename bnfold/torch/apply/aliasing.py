@@ -7,7 +7,8 @@ A BatchNorm returns a new, dense tensor. Once it is folded, `z` and `y` here wou
     z.relu_()     # this must not change y, if y is read again
     z.view(-1)    # this needs a dense layout, which a slice of y would not have
 
-In either case the norm becomes a `clone`.
+In either case the norm becomes a `clone`. This is decided on the `Trace` of the examples, in which
+a `Call` is one operator, an `Activation` one tensor, and a `Memory` the storage that views share.
 """
 
 import torch
@@ -26,7 +27,7 @@ _ANY_LAYOUT = frozenset({"matmul", "bmm", "contiguous"})
 """Like a layer, these take any strides and do not hand them on."""
 
 
-def needed_copies(trace: Trace, norms: list[list[Call]]) -> dict[Call, str]:
+def needed_copies(trace: Trace, norms: list[list[Call]]) -> dict[Call, torch.memory_format]:
     """Find the norms that must leave a copy.
 
     Args:
@@ -50,8 +51,9 @@ def needed_copies(trace: Trace, norms: list[list[Call]]) -> dict[Call, str]:
         after = aliases.setdefault(result, [result])
         if is_norm:
             layout = _needed_layout(call.inputs[0], last.outputs[0])
-            if layout or _clobbers(before, after, last.time) or _clobbers(after, before, last.time):
-                copies[call] = layout or "preserve_format"
+            clash = _clobbers(before, after, last.time) or _clobbers(after, before, last.time)
+            if clash or layout is not None:
+                copies[call] = torch.preserve_format if layout is None else layout
                 continue
         if before is not after:
             before += after
@@ -69,7 +71,7 @@ def _clobbers(written: list[Memory], needed: list[Memory], since: int) -> bool:
     return any(memory.is_external or memory.last_read >= min(times) for memory in needed)
 
 
-def _needed_layout(source: Activation, result: Activation) -> str | None:
+def _needed_layout(source: Activation, result: Activation) -> torch.memory_format | None:
     """The memory format of a norm's result, if a reader needs it and the norm's input lacks it."""
     strides = result.strides
     is_dense = source.strides == strides and not _may_have_gaps(source)
@@ -77,8 +79,8 @@ def _needed_layout(source: Activation, result: Activation) -> str | None:
         return None
     shape = [size if isinstance(size, int) else 2 for size in result.shape or ()]
     sample = torch.empty_strided(shape, strides, device="meta")
-    dense = (name for name, layout in FORMATS.items() if sample.is_contiguous(memory_format=layout))
-    return next(dense, "preserve_format")
+    dense = (layout for layout in FORMATS.values() if sample.is_contiguous(memory_format=layout))
+    return next(dense, torch.preserve_format)
 
 
 def _may_have_gaps(value: Activation) -> bool:

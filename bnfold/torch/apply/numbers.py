@@ -1,5 +1,8 @@
 """Turn the numbers in a plan's ops into tensors, of the type and layout that the model has.
 
+The planner works in NumPy: a `Layer` gives a layer's new weight and bias, and an `Affine` holds
+the scale and shift that a norm now has.
+
 A `Call` is one recorded operator, with its arguments in `named`. A `Slot` is a parameter or buffer
 of the model, and a `Constant` is an argument that is a slot or is computed from slots alone.
 """
@@ -13,7 +16,7 @@ from torch import Tensor
 from bnfold.core.arrays import Array, to_vector
 from bnfold.core.layer import Layer
 from bnfold.core.negligible import has_tiny
-from bnfold.core.ops import Affine, Role
+from bnfold.core.ops import Affine, Role, batch_norm_parameters
 from bnfold.torch.lift import affines, layers, one_sided
 from bnfold.torch.model.tensors import channels_last, is_channels_last, to_numpy
 from bnfold.torch.trace.calls import Call, Constant, Slot
@@ -83,44 +86,17 @@ def one_sided_slots(layer: Layer, call: Call) -> dict[str, Tensor]:
 def norm_parts(op: Affine, call: Call) -> dict[str, Tensor]:
     """γ, β and the statistics of a norm that stays and has absorbed a change, by argument name."""
 
-    def store(part: str, array: Array) -> Tensor:
-        return _vector(call.named[part].slot, array)
+    def round_statistic(array: Array) -> Array:
+        return to_numpy(as_vector(array, call.named["running_var"].slot)).ravel()
 
-    if op.role is not Role.BATCH_NORM:
-        # This is the γ and β of a LayerNorm or the like, which stores no statistics.
-        return {"weight": store("weight", op.scale), "bias": store("bias", op.shift)}
-    assert op.channels is not None
-    epsilon = affines.epsilon_of(call)
-    count = op.channels[1]
-    mean, variance = (call.named[part].numbers() for part in ("running_mean", "running_var"))
-    if op.statistics is not None:  # They describe the input as it is after the fold.
-        limit = torch.finfo(call.named["running_var"].slot.tensor.dtype)
-        mean = np.clip(op.statistics.mean, limit.min, limit.max)
-        variance = np.clip(op.statistics.deviation**2 - epsilon, limit.tiny, limit.max)
-    parts = {
-        "running_mean": store("running_mean", mean),
-        "running_var": store("running_var", variance),
-    }
-    # Compute γ and β from the statistics as they were stored, so that their rounding cancels.
-    mean, variance = (to_numpy(parts[part].double()) for part in ("running_mean", "running_var"))
-    scale = to_vector(op.scale, count)
-    shift = to_vector(op.shift, count)
-    parts["weight"] = store("weight", scale * np.sqrt(variance + epsilon))
-    parts["bias"] = store("bias", shift + scale * mean)
-    return parts
+    arrays = [op.scale, op.shift]  # a LayerNorm or the like stores no statistics
+    if op.role is Role.BATCH_NORM:
+        arrays = batch_norm_parameters(op, affines.epsilon_of(call), round_statistic)
+    parts = zip(("weight", "bias", "running_mean", "running_var"), arrays, strict=False)
+    return {part: as_vector(array, call.named[part].slot) for part, array in parts}
 
 
-def norm_slots(op: Affine, call: Call) -> dict[str, Tensor]:
-    """The tensors of `norm_parts`, by the names under which the model stores them."""
-    return {call.named[part].slot.name: tensor for part, tensor in norm_parts(op, call).items()}
-
-
-def added_bias(op: Affine, slot: Slot) -> dict[str, Tensor]:
-    """The new `b` of an `x + b` that has absorbed a shift, by slot name."""
-    return {slot.name: _vector(slot, op.shift)}
-
-
-def _vector(slot: Slot, array: Array) -> Tensor:
+def as_vector(array: Array, slot: Slot) -> Tensor:
     """A number for each channel, or one for all, as a tensor that can replace the slot's."""
     shaped = to_vector(array, slot.tensor.numel()).reshape(slot.tensor.shape)
     return as_tensor(shaped, slot.tensor.dtype, slot.tensor)

@@ -7,11 +7,13 @@
 3. A layer that took a fold returns what layer and norm did together, and the norm does nothing.
 4. Weights never cross silently between a folded and an unfolded model (`state_dicts.py`).
 
-This file marks the recorded tensors, so that the planner finds only folds that keep 1 and 2.
+This file marks the tensors in a recording of the examples, so that the planner finds only folds
+that keep 1 and 2. No fold changes an `Activation` that is `fixed`, and no merge reaches past one
+that is `pinned`. A `Frame` is one call of a module, and a `Slot` a parameter or buffer.
 """
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 
 from torch import nn
 
@@ -35,24 +37,27 @@ class BlockRule:
 
     def __init__(self, recording: Recording, with_other_norms: bool) -> None:
         """`with_other_norms` says whether the γ and β of a LayerNorm or the like may fold."""
+        self.recording = recording
         self._trace = recording.trace
         self._modules = recording.all_modules
         self._weighted = [path for path, module in self._modules.items() if _is_weighted(module)]
         self.blocks = _find_blocks(self._modules, set(self._weighted))
         self.uses = Uses(recording, self._where_folds_can_be(with_other_norms), self.blocks)
         self.is_lifted = False
-        self.unsteady_slots: set[Slot] = set()
+        self.varying_slots: set[Slot] = set()
         """The stored tensors that other paths may use otherwise."""
 
         _fix(self._inputs_of_last_layers(), Reason.LAST_LAYER)
         for path in self.blocks - {""}:
             for frame in self._trace.frames.get(path, ()):
-                _fix([*frame.inputs, *frame.outputs], Reason.BLOCK)
-                self._end_merges_at(frame.inputs)
+                _fix(_values_of([frame]), Reason.BLOCK)
+                for value in frame.inputs:
+                    if len(value.users) > 1:  # a merge of branches takes in nothing before them
+                        value.pinned = value.pinned or Reason.BLOCK
         for path in self.uses.not_followed:
             for frame in self._trace.frames.get(path, ()):
-                _fix(_own_values(frame), Reason.OTHER_PATH)
-        self._mark_unsteady_ports()
+                _fix(_values_of([frame, *frame.items]), Reason.OTHER_PATH)
+        self._mark_varying_ports()
 
     def block_around(self, path: str) -> str:
         """The smallest block that is or holds this module, or else the model itself."""
@@ -65,17 +70,11 @@ class BlockRule:
             value.fixed = None
             if value.pinned is Reason.BLOCK:
                 value.pinned = None
-        for slot in self.unsteady_slots:
+        for slot in self.varying_slots:
             slot.is_volatile = False
-        self.unsteady_slots = set()
+        self.varying_slots = set()
         self._trace.states_sizes = True
         self.is_lifted = True
-
-    def _end_merges_at(self, inputs: Iterable[Activation]) -> None:
-        """A merge of a block's branches starts at their input, and takes in nothing before it."""
-        for value in inputs:
-            if len(value.users) > 1:
-                value.pinned = value.pinned or Reason.BLOCK
 
     def _where_folds_can_be(self, with_other_norms: bool) -> set[str]:
         """The blocks with a norm of their own, and their parts that are no blocks themselves."""
@@ -111,31 +110,30 @@ class BlockRule:
                 break
             yield from frame.inputs
 
-    def _mark_unsteady_ports(self) -> None:
+    def _mark_varying_ports(self) -> None:
         for side, name in self.uses.varying:
             slot = self._trace.slots.get(name)
             if side is Side.STORED and slot is not None and not slot.is_volatile:
                 slot.is_volatile = True
-                self.unsteady_slots.add(slot)
+                self.varying_slots.add(slot)
             for frame in self._trace.frames.get(name, ()):
-                self._mark_unsteady(frame.inputs if side is Side.INPUT else frame.outputs)
+                _mark_varying(frame.inputs if side is Side.INPUT else frame.outputs)
         for frames in self._trace.frames.values():
             for frame in frames:
                 # Symbols follow neither the tensors in a list, nor a tensor used as a number.
-                is_nested = len(frame.inputs) > frame.count_tensor_arguments()
-                if is_nested:
-                    self._mark_unsteady(frame.inputs)
+                if len(frame.inputs) > frame.count_tensor_arguments():
+                    _mark_varying(frame.inputs)
                 if frame.reads_values:
-                    calls = (item for item in frame.items if isinstance(item, Call))
-                    self._mark_unsteady(
-                        value for call in calls for value in (*call.inputs, *call.outputs)
-                    )
+                    calls = [item for item in frame.items if isinstance(item, Call)]
+                    _mark_varying(_values_of(calls))
 
-    def _mark_unsteady(self, values: Iterable[Activation]) -> None:
-        for value in values:
-            value.fixed = value.fixed or Reason.OTHER_PATH
-            value.is_unsteady = True
-            value.memory.may_be_written = True
+
+def _mark_varying(values: Iterable[Activation]) -> None:
+    """Mark the values that another path may make, use or overwrite in another way."""
+    for value in values:
+        value.fixed = value.fixed or Reason.OTHER_PATH
+        value.is_unsteady = True
+        value.memory.may_be_written = True
 
 
 def _fix(values: Iterable[Activation], reason: Reason) -> None:
@@ -143,10 +141,8 @@ def _fix(values: Iterable[Activation], reason: Reason) -> None:
         value.fixed = value.fixed or reason
 
 
-def _own_values(frame: Frame) -> list[Activation]:
-    """The values that a module's own code handles."""
-    values = [value for item in frame.items for value in (*item.inputs, *item.outputs)]
-    return [*frame.inputs, *values, *frame.outputs]
+def _values_of(items: Iterable[Call | Frame]) -> list[Activation]:
+    return [value for item in items for value in (*item.inputs, *item.outputs)]
 
 
 def _is_norm(module: nn.Module) -> bool:
@@ -167,11 +163,6 @@ def _is_weighted(module: nn.Module) -> bool:
 
 def _find_blocks(modules: Mapping[str, nn.Module], weighted_paths: set[str]) -> set[str]:
     """A layer that several modules hold counts in each of them."""
-    is_counted = {modules[path] for path in weighted_paths}
-    counts: Counter[str] = Counter()
-    for path, module in modules.items():
-        for part in module.modules():
-            counts[path] += part in is_counted
-            if counts[path] > 1:
-                break
-    return {path for path, count in counts.items() if count > 1}
+    is_weighted = {modules[path] for path in weighted_paths}.__contains__
+    parts = {path: filter(is_weighted, module.modules()) for path, module in modules.items()}
+    return {path for path in modules if len(list(islice(parts[path], 2))) == 2}

@@ -1,1 +1,1 @@
-"""Drive the fold of a `torch.nn.Module`, and save and rebuild the result."""
+"""Fold a `torch.nn.Module`, and keep its Python classes. `folding.py` lists the steps."""

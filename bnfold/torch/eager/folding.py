@@ -1,4 +1,10 @@
-"""Fold a `torch.nn.Module`: plan the folds, and make them in a copy."""
+"""Fold a `torch.nn.Module`, then verify, time or save the result.
+
+1. Refuse a model in training mode, or put a copy of it in eval mode (`modes.py`).
+2. Record the operators that it runs on each `Example` call, and plan the folds (`planning.py`).
+3. Turn the plan into a *recipe*, which lists the changes to its modules (`rewrite.py`).
+4. Follow the recipe on a copy (`recipe.py`). A checkpoint holds it too, for `bnfold.load`.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -44,7 +50,7 @@ class FoldedModule:
         self._options = options
         self._given = self._source = unwrap(model)
         check_stored(self._given)
-        kept = kept_modules(self._given, options)
+        kept = kept_modules(dict(self._given.named_modules()), options)
         is_training = any(getattr(part, "training", False) for part in self._given.modules())
         self._was_forced = options.force_eval and is_training
         forced_layers = 0
@@ -52,10 +58,9 @@ class FoldedModule:
             self._source, forced_layers = modes.in_eval_form(self._given, kept)
         modes.refuse_training_flags(self._source, kept)
 
-        planned = plan_module(self._source, self._given, self._examples, options, kept)
+        planned = plan_module(self._source, self._given, self._examples, options)
         self.plan = planned.plan
-        programs = planned.limits.programs
-        rewrite = ModuleRewrite(programs, self.plan, options.leftover, planned.neutral)
+        rewrite = ModuleRewrite(planned.limits.writer, self.plan, options.leftover, planned.fills)
         self._recipe = replace(rewrite.recipe, separated=planned.separated)
         self._folded = copy_model(self._source)
         follow(self._folded, self._recipe, rewrite.tensors)
@@ -65,9 +70,10 @@ class FoldedModule:
         self._regions = _regions(planned, rewrite)
 
         planned.settle_reasons()
-        operators = _count_operators(planned, rewrite)
-        report = summarise("torch", self.plan, planned.layers, operators, rewrite.respelled)
-        notes = mode_and_norm_notes(forced_layers, planned.other_norms, options.norm_affine)
+        calls = list(planned.recording.trace.runs[0].calls())  # those of the first example
+        operators = Count(before=len(calls), after=sum(map(rewrite.count_operators, calls)))
+        report = summarise("torch", self.plan, planned.layer_count, operators, rewrite.respelled)
+        notes = mode_and_norm_notes(forced_layers, planned.other_norm_count, options.norm_affine)
         warnings = (*planned.warnings, *_wrapper_warnings(planned))
         self.report: Report = replace(report, notes=(*notes, *report.notes), warnings=warnings)
 
@@ -124,13 +130,6 @@ def _regions(planned: Planned, rewrite: ModuleRewrite) -> dict[str, Region]:
         if outputs and rewrite.is_still_called(block):
             regions.setdefault(block, Region(name, outputs[0].precision, ends_fold=False))
     return regions
-
-
-def _count_operators(planned: Planned, rewrite: ModuleRewrite) -> Count:
-    """How many operators the first example runs, before and after the fold."""
-    calls = set(planned.recording.trace.runs[0].calls())
-    saved = sum(number for call, number in rewrite.saved.items() if call in calls)
-    return Count(before=len(calls), after=len(calls) - saved)
 
 
 def _wrapper_warnings(planned: Planned) -> list[str]:

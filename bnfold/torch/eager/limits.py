@@ -1,10 +1,14 @@
-"""What can be changed in a recorded module, and what its parts are called."""
+"""What can be changed in a recorded module, and what the report calls its parts.
+
+Lifting turns each recorded operator (`Call`) into a node for the planner. On the way it asks
+`ModuleLimits` whether a layer can be edited and whether a norm can be removed. A no comes as the
+`Reason` to report. Unlike a graph, a module has one set of tensors and one forward for all its
+calls (`Frame`s), so these must all want the same change. A `Slot` is a parameter or buffer.
+"""
 
 from collections import Counter, defaultdict
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 from torch import nn
 
@@ -14,7 +18,13 @@ from bnfold.core.ops import Affine, Holds, Op, Opaque, Role
 from bnfold.core.reasons import Reason
 from bnfold.options import FoldOptions
 from bnfold.torch.blocks.rule import BlockRule
-from bnfold.torch.eager.programs import Action, Programs, Writer, skip
+from bnfold.torch.eager.new_forward import (
+    ForwardWriter,
+    NotExpressible,
+    Replacements,
+    replacing,
+    with_bias,
+)
 from bnfold.torch.lift import affines, layers, one_sided
 from bnfold.torch.lift.graph import Identity
 from bnfold.torch.lift.layers import Operands
@@ -25,9 +35,8 @@ from bnfold.torch.trace.calls import Call, Frame, Slot, slot_of, slots_of
 from bnfold.torch.trace.record import Recording
 
 
-def kept_modules(model: nn.Module, options: FoldOptions) -> set[str]:
+def kept_modules(paths: Iterable[str], options: FoldOptions) -> set[str]:
     """The paths that `keep` protects: each module that a pattern names, and everything in it."""
-    paths = (path for path, _ in model.named_modules())
     return {path for path in paths if options.keeps(*filter(None, paths_around(path)))}
 
 
@@ -43,72 +52,24 @@ def is_batch_norm(op: Op) -> bool:
     return isinstance(op, Affine) and op.role is Role.BATCH_NORM
 
 
-def replaced(calls: list[Call], module: str = "", **operator: Any) -> dict[Call, Action]:
-    """The actions that run a module or an operator in place of a norm's calls.
+class CallNames:
+    """Names the recorded operators, and finds the same one in each call of its module."""
 
-    With neither, they hand the norm's input on.
-    """
-
-    def write(writer: Writer) -> None:
-        source = writer.place(calls[0].inputs[0])
-        result = calls[-1].outputs[0]
-        if module:
-            writer.add(result, call=writer.relative(module), args=[source])
-        elif operator:
-            writer.add(result, **operator, args=[source])
-        else:
-            writer.places[result] = source["value"]
-
-    return {**dict.fromkeys(calls, skip), calls[-1]: write}
-
-
-def with_bias(call: Call, path: str, writer: Writer) -> None:
-    """Write a layer's operator with the tensor at `path` as its bias."""
-    step = writer.step_for(call)
-    result = call.outputs[0]
-    bias = {"tensor": writer.relative(path)}
-    if "bias" in call.named:
-        step["args"] = [*step["args"][:2], bias, *step["args"][3:]]
-        writer.add(result, **step)
-    else:
-        writer.add(result, **step)
-        writer.add(result, op="add", args=[writer.place(result), bias])
-
-
-class ModuleLimits:
-    """Answers the questions of `lift` for a module."""
-
-    def __init__(
-        self,
-        recording: Recording,
-        rule: BlockRule,
-        options: FoldOptions,
-        kept: set[str],
-        without_bias: Container[Slot] = (),
-    ) -> None:
-        """`without_bias` holds the weights of the layers that must not get a bias."""
-        self.trace = recording.trace
-        self.programs = Programs(recording, rule.uses)
-        self._recording = recording
-        self._rule = rule
-        self._options = options
-        self._kept = kept
-        self._without_bias = without_bias
-        self._unsaved = unsaved_names(recording.modules)
+    def __init__(self, recording: Recording) -> None:
+        self._modules = recording.modules
         self._positions: dict[Call, int] = {}
         """How many operators of the same name came before each in its frame."""
         self._counts: dict[Frame, Counter[str]] = defaultdict(Counter)
-        for call in self.trace.calls:
+        for call in recording.trace.calls:
             counts = self._counts[call.frame]
             self._positions[call] = counts[call.name]
             counts[call.name] += 1
-        self._norms: dict[object, Holds | Reason] = {}
-        self._biases: dict[Slot, BiasSlot] = {}
 
     def identify(self, calls: list[Call], is_norm: bool) -> Identity:
+        """A layer has its weight's name, and a module's main operator that of the module."""
         call = calls[0]
         path = call.frame.path
-        kind = type(self._recording.modules[path]).__name__ if path else call.name
+        kind = type(self._modules[path]).__name__ if path else call.name
         operands = layers.layer_operands(call)
         weight = layers.weight_slot(operands.weight) if operands else None
         if weight is not None:
@@ -124,6 +85,32 @@ class ModuleLimits:
         number = f"_{self._positions[call]}" if count > 1 else ""
         return Identity(join(path or "", call.name + number), call.name, place)
 
+    def counterparts(self, calls: list[Call], frame: Frame) -> list[Call]:
+        """The same operators in another call of the same module."""
+        wanted = {(call.name, self._positions[call]) for call in calls}
+        own = (item for item in frame.items if isinstance(item, Call))
+        return [call for call in own if (call.name, self._positions[call]) in wanted]
+
+
+class ModuleLimits(CallNames):
+    """Answers the questions of `lift` for a module."""
+
+    def __init__(
+        self, rule: BlockRule, options: FoldOptions, without_bias: Container[Slot]
+    ) -> None:
+        """`without_bias` holds the weights of the layers that must not get a bias."""
+        super().__init__(rule.recording)
+        self.trace = rule.recording.trace
+        self.writer = ForwardWriter(rule.recording, rule.uses)
+        self._recording = rule.recording
+        self._rule = rule
+        self._options = options
+        self._kept = kept_modules(rule.recording.all_modules, options)
+        self._without_bias = without_bias
+        self._unsaved = unsaved_names(self._modules)
+        self._norms: dict[object, Holds | Reason] = {}
+        self._biases: dict[Slot, BiasSlot] = {}
+
     def is_kept(self, call: Call) -> bool:
         if not self._options.keep:
             return False
@@ -134,9 +121,10 @@ class ModuleLimits:
 
     def refusal(self, call: Call) -> Reason | None:
         slots = slots_of([call])
-        return None if self._rule.unsteady_slots.isdisjoint(slots) else Reason.OTHER_PATH
+        return None if self._rule.varying_slots.isdisjoint(slots) else Reason.OTHER_PATH
 
     def layer_access(self, call: Call, operands: Operands) -> BiasSlot | Reason:
+        """Why the layer cannot be edited, or else whether it can get a bias."""
         weight = layers.weight_slot(operands.weight)
         bias = slot_of(operands.bias)
         if weight is None or (bias is None and operands.bias is not None):
@@ -159,16 +147,18 @@ class ModuleLimits:
         return self._biases[weight]
 
     def _new_bias(self, calls: list[Call]) -> BiasSlot:
-        """Whether a functional call without a bias can get one. Its module needs a program then."""
+        """Whether a functional call without a bias can get one. Its module needs a new forward."""
         host = calls[0].frame.path
         if host is None or any(call.frame.path != host for call in calls):
             return BiasSlot.NONE
-        actions = {call: partial(with_bias, call, join(host, "bias")) for call in calls}
-        if not self.programs.can_write(host, actions):
+        try:
+            self.writer.write(host, {call: with_bias(call, join(host, "bias")) for call in calls})
+        except NotExpressible:
             return BiasSlot.NONE
         return BiasSlot.FREE if "bias" in calls[0].named else BiasSlot.OPERATOR
 
     def affine_access(self, calls: list[Call], op: Affine) -> Holds | Reason:
+        """Why these calls cannot be removed, or else which of their numbers can be rewritten."""
         is_whole_module = calls[0].frame.path and calls[0].frame.items == calls
         if op.role is not Role.BATCH_NORM and not is_whole_module:
             return Reason.OWN_CODE  # one operator of plain arithmetic is not worth a block's class
@@ -185,33 +175,29 @@ class ModuleLimits:
             return Holds.BOTH
         if host is None:
             return Reason.OWN_CODE
-        is_patched = "forward" in vars(self._recording.modules[host])
+        is_patched = "forward" in vars(self._modules[host])
         if host and (host in self._recording.hooked or is_patched):
             return Reason.HOOK
-        sites = [self._counterparts(calls, frame) for frame in self.trace.frames[host]]
+        sites = [self.counterparts(calls, frame) for frame in self.trace.frames[host]]
         if any(_slots(site) != _slots(calls) for site in sites):
             return Reason.SHARED if all(sites) else Reason.OWN_CODE
-        # Try the program with a copy in the norm's place, so that all calls must agree on where.
-        actions: dict[Call, Action] = {}
+        # Try it with a copy in the norm's place, so that all calls must agree on where that is.
+        replacements: Replacements = {}
         for site in sites:
-            actions.update(replaced(site, op="clone"))
-        if not self.programs.can_write(host, actions):
+            replacements |= replacing(site, op="clone")
+        try:
+            self.writer.write(host, replacements)
+        except NotExpressible:
             return Reason.OWN_CODE
 
         uses = [call for site in sites for call in site]
         own = [slot for slot in slots_of(calls) if slot.serves_only(uses)]
         removed = [slot for slot in own if all(frame.path == host for frame in slot.seen_in)]
         if all(slot.name in self._unsaved for slot in removed):
-            return Reason.UNSAVED  # one of them must stay, in a wrong shape
+            return Reason.UNSAVED  # one must stay in the state dict, to fail an unfolded load
         parts = {slot_of(calls[0].named.get(part)) for part in affines.NORM_PARTS}
         holds_all = len(parts.intersection(own)) == len(affines.NORM_PARTS)
         return Holds.BOTH if holds_all else Holds.NOTHING
-
-    def _counterparts(self, calls: list[Call], frame: Frame) -> list[Call]:
-        """The same operators in another call of the same module."""
-        wanted = {(call.name, self._positions[call]) for call in calls}
-        own = (item for item in frame.items if isinstance(item, Call))
-        return [call for call in own if (call.name, self._positions[call]) in wanted]
 
     def open_added_biases(self, graph: Graph) -> None:
         """Let a fold edit the `b` of `x @ w + b`, as it would a layer's own bias."""

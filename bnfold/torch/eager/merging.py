@@ -1,12 +1,25 @@
-"""Fit a merge into its *host*: the smallest module that holds all that it replaces."""
+"""Fit a merge of parallel branches into its *host*: the smallest module that holds them all.
 
-from functools import partial
+    before:  self.act(self.dense(x) + self.point(x) + other)
+    after:   self.act(self.merged(x) + other)
+
+The planner's `Merge` has the nodes that are `replaced`, one new `layer`, and a `remainder` if the
+sum has other operands. Each node's `source` lists its recorded operators (`Call`s), and a `Frame`
+is one call of a module. A host that ran several times has one of `merge.sites` for each time.
+"""
 
 from bnfold.core.ops import Sum
 from bnfold.core.plan import Merge, NotMerged
 from bnfold.core.reasons import Reason
-from bnfold.torch.apply.merging import calls_of, check_writable
-from bnfold.torch.eager.programs import CALLS_DIFFER, Action, NotExpressible, Programs, Writer, skip
+from bnfold.torch.apply.new_layers import calls_of, check_merge
+from bnfold.torch.eager.new_forward import (
+    CALLS_DIFFER,
+    ForwardWriter,
+    NotExpressible,
+    Replacements,
+    Step,
+)
+from bnfold.torch.model.tensors import join
 from bnfold.torch.trace.calls import Activation, Call, Frame
 
 
@@ -18,75 +31,67 @@ def host_of(merge: Merge) -> Frame:
 
 def opened_modules(merge: Merge) -> set[str]:
     """The modules whose forward the merge takes apart: the host, and those inside it."""
-    around = set(host_of(merge).lineage()) - {host_of(merge)}
+    _, *around = host_of(merge).lineage()
     frames = {frame for call in calls_of(merge.replaced) for frame in call.frame.lineage()}
-    return {frame.path for frame in frames - around if frame.path is not None}
+    return {frame.path for frame in frames.difference(around) if frame.path is not None}
 
 
-def merge_actions(merge: Merge, name: str) -> dict[Call, Action]:
-    """The actions that call the new layer, a child named `name`, in place of the old steps."""
-    actions: dict[Call, Action] = {}
+def merge_replacements(merge: Merge, path: str) -> Replacements:
+    """The steps that call the new layer, at `path`, in place of the old operators."""
+    steps: Replacements = {}
     for site in merge.sites:
-        actions.update(dict.fromkeys(calls_of(site.replaced), skip))
+        calls = calls_of(site.replaced)
+        steps |= {call: [] for call in calls}
         # The layer runs where its input was first read, since the input may be overwritten later.
-        readers = (node for node in site.replaced if site.layer.inputs[0] in node.inputs)
-        actions[next(readers).source[0]] = partial(_write_layer, site, name)
-        last = site.replaced[-1].source[-1]
-        actions[last] = partial(_write_remainder, site, actions[last])
-    return actions
-
-
-def _write_layer(site: Merge, name: str, writer: Writer) -> None:
-    writer.add(site.layer.outputs[0], call=name, args=[writer.place(site.layer.inputs[0])])
-
-
-def _write_remainder(site: Merge, before: Action, writer: Writer) -> None:
-    before(writer)
-    if site.remainder is None:
-        return
-    assert isinstance(site.remainder.op, Sum)
-    total, *others = site.remainder.inputs
-    for value, weight in zip(others, site.remainder.op.weights[1:], strict=True):
-        args = [writer.place(total), writer.place(value)]
-        total = site.remainder.outputs[0]
-        writer.add(total, op="add" if weight > 0 else "sub", args=args)
+        source = site.layer.inputs[0]
+        reader = next(node for node in site.replaced if source in node.inputs)
+        steps[reader.source[0]].append(Step(site.layer.outputs[0], [source], module=path))
+        if site.remainder is not None:
+            assert isinstance(site.remainder.op, Sum)
+            total, *others = site.remainder.inputs
+            result = site.remainder.outputs[0]
+            for other, sign in zip(others, site.remainder.op.weights[1:], strict=True):
+                operator = "add" if sign > 0 else "sub"
+                steps[calls[-1]].append(Step(result, [total, other], op=operator))
+                total = result
+    return steps
 
 
 class MergeFilter:
     """Tells the planner whether a module can take a merge, and remembers those that it allowed."""
 
-    def __init__(self, programs: Programs, norm_calls: set[Call]) -> None:
+    def __init__(self, writer: ForwardWriter, norm_calls: set[Call]) -> None:
         """`norm_calls` are the operators of the BatchNorms."""
-        self._programs = programs
-        self._trace = programs.recording.trace
+        self._writer = writer
         self._norm_calls = norm_calls
         self._hosts: dict[str, str] = {}
         """For each module that a merge has opened, the host that it became a part of."""
 
     def __call__(self, merge: Merge) -> bool:
         """Raises `NotMerged`, with the cause, where the module cannot be rewritten."""
-        self._check_block_rule(merge)
         for site in merge.sites:
-            check_writable(site)
+            self._check_block_rule(site)
+            check_merge(site, site.remainder.inputs[1:] if site.remainder else [])
         host = host_of(merge).path
         if host is None:
             raise NotMerged("they run outside any module's forward")
-        frames = [host_of(site) for site in merge.sites]
-        if len(set(frames)) < len(frames) or set(frames) != set(self._trace.frames[host]):
-            raise NotMerged(CALLS_DIFFER)
-        if any(_ingredients(site) != _ingredients(merge) for site in merge.repeats):
+        frames = self._writer.recording.trace.frames[host]
+        is_in_every_call = set(map(host_of, merge.sites)) == set(frames)
+        are_alike = all(_ingredients(site) == _ingredients(merge) for site in merge.repeats)
+        if not is_in_every_call or len(merge.sites) > len(frames) or not are_alike:
             raise NotMerged(CALLS_DIFFER)
         opened = opened_modules(merge)
         if any(self._hosts.get(path, host) != host for path in opened):
             raise NotMerged("their block is a part of another merge")
         try:
-            self._programs.write(host, merge_actions(merge, "merged"))
+            self._writer.write(host, merge_replacements(merge, join(host, "merged")))
         except NotExpressible as cause:
             raise NotMerged(str(cause)) from None
         self._hosts.update(dict.fromkeys(opened, host))
         return True
 
     def _check_block_rule(self, merge: Merge) -> None:
+        """Refuse what only a whole graph may do, since a module's parts can be used alone."""
         way_on = "Save to .pt2 or .onnx to merge them"
         if self._norm_calls.isdisjoint(calls_of(merge.replaced)):
             raise NotMerged(f"a block is replaced only where a BatchNorm goes with it. {way_on}")

@@ -1,4 +1,9 @@
-"""Refuse a module whose layers run in training mode, or put a copy of it in eval mode."""
+"""Refuse a module whose layers run in training mode, or put a copy of it in eval mode.
+
+A fold checks twice. Before the model runs, it looks at each layer's `training` flag. Afterwards it
+looks at the operators in the `Recording` of the examples, which also shows a functional call such
+as `F.dropout(x)`. `kept` holds the paths that the `keep` option protects, whose mode is deliberate.
+"""
 
 from collections.abc import Container
 
@@ -62,19 +67,15 @@ def in_eval_form(model: nn.Module, kept: Container[str]) -> tuple[nn.Module, int
     result = copy_model(model)
     modules = dict(result.named_modules())
     training = [path for path, module in modules.items() if getattr(module, "training", False)]
-    changed = 0
-    for path in training:
-        module = modules[path]
-        if path in kept:
-            continue
+    forced = {path: modules[path] for path in training if path not in kept}
+    for path, module in forced.items():
         if _lacks_statistics(module):
             raise InputError(
                 f"force_eval cannot convert '{path or type(module).__name__}': it holds no "
                 "measured running statistics. Load the trained weights, measure them with "
                 "bnfold.recalibrate, or name it in keep"
             )
-        if training_effect(module):
-            changed += 1
+    changed = sum(bool(training_effect(module)) for module in forced.values())
     if training:
         result.eval()  # a model's own `train` method may do more than set flags
     for path, module in modules.items():

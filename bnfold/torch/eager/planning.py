@@ -1,83 +1,80 @@
-"""Plan the folds of a module: record it, apply the block rule, lift it, and run the planner."""
+"""Plan the folds of a module.
+
+1. Run a copy on the examples, and record its operators (`Recording`).
+2. Mark the tensors that must keep their values, so that other calls stay right (`BlockRule`).
+3. Lift the record to the planner's graph of `Node`s, within what a module allows (`ModuleLimits`).
+4. Run the planner. Its `Plan` lists the nodes to remove, edit and merge, and the norms that stay.
+"""
 
 from collections.abc import Sequence
 
 from torch import nn
 
-from bnfold.core.graph import Graph, Node
+from bnfold.core.graph import Node
 from bnfold.core.layer import Layer
 from bnfold.core.ops import Role
 from bnfold.core.plan import Merge, Plan
-from bnfold.core.planner import MergeFilter as CanMerge
 from bnfold.core.planner import plan_folds
 from bnfold.core.reasons import Reason
 from bnfold.options import FoldOptions
-from bnfold.torch.blocks import rule as block_rule
+from bnfold.torch.blocks.rule import REASONS, BlockRule
 from bnfold.torch.eager import modes
-from bnfold.torch.eager.limits import ModuleLimits, is_batch_norm
+from bnfold.torch.eager.limits import ModuleLimits, is_batch_norm, kept_modules
 from bnfold.torch.eager.merging import MergeFilter
 from bnfold.torch.lift import layers
 from bnfold.torch.lift.graph import lift
-from bnfold.torch.lift.norm_affine import Fills, count_norms, split_norms
+from bnfold.torch.lift.norm_affine import count_norms, split_norms
 from bnfold.torch.model.copies import copy_model, separate
 from bnfold.torch.model.examples import Example
 from bnfold.torch.model.private import children_of
-from bnfold.torch.model.tensors import join, paths_around
+from bnfold.torch.model.tensors import join
 from bnfold.torch.trace.calls import Slot, slot_of
 from bnfold.torch.trace.record import Recording
 from bnfold.torch.trace.scratch import LAYERS
 
 
 class Planned:
-    """A recorded module, and the plan for it."""
+    """A recorded module, and the plan for it.
+
+    Attributes:
+        fills: What to store in the γ and β of a LayerNorm or the like, once they are folded.
+        separated: The places that got their own copy of a shared layer before it was recorded.
+    """
 
     def __init__(
-        self,
-        model: nn.Module,
-        original: nn.Module,
-        examples: Sequence[Example],
-        options: FoldOptions,
-        kept: set[str],
+        self, model: nn.Module, given: nn.Module, examples: Sequence[Example], options: FoldOptions
     ) -> None:
+        """`model` is in eval mode. It may be a copy of `given`, the user's own."""
         self.model = model
-        self.recording = Recording(model, original)
+        self.recording = Recording(model, given)
         for example in examples:
             self.recording.record(example)
+        kept = kept_modules(self.recording.all_modules, options)
         self.warnings = modes.refuse_training_calls(self.recording, kept)
-        self.rule = block_rule.BlockRule(self.recording, options.norm_affine)
+        self.rule = BlockRule(self.recording, options.norm_affine)
         self.separated: list[str] = []
-        """The places that got their own copy of a shared layer before the model was recorded."""
-        self.neutral: dict[Node, Fills] = {}
-        """What to store in the γ and β of a norm that stays, once they are folded."""
         self._options = options
-        self._kept = kept
 
         without_bias: set[Slot] = set()
-        while True:
-            self.limits = ModuleLimits(self.recording, self.rule, options, kept, without_bias)
-            graph = self._lift(self.limits)
-            owners = {node.owner for node in graph.nodes if _is_layer(node)}
-            self.layers = len(owners)
-            norms = {call for node in graph.nodes if is_batch_norm(node.op) for call in node.source}
-            self.plan = self._plan(graph, MergeFilter(self.limits.programs, norms))
-            unsafe = _unsafe_biases(self.plan)
-            if not unsafe:
-                break
-            without_bias |= unsafe
-        self.other_norms = count_norms(self.limits)
+        self.plan = self._plan(without_bias)
+        while _unsafe_biases(self.plan):
+            without_bias |= _unsafe_biases(self.plan)
+            self.plan = self._plan(without_bias)
+        self.other_norm_count = count_norms(self.limits)
 
-    def _lift(self, limits: ModuleLimits) -> Graph:
+    def _plan(self, without_bias: set[Slot]) -> Plan:
+        self.limits = limits = ModuleLimits(self.rule, self._options, without_bias)
         for value in limits.trace.activations:  # an earlier plan has linked them
             value.producer = None
             value.readers = []
         graph = lift(limits)
-        if self._options.norm_affine:
-            self.neutral = split_norms(graph, limits)
+        self.fills = split_norms(graph, limits) if self._options.norm_affine else {}
         limits.open_added_biases(graph)
         limits.add_unseen_norms(graph)
-        return graph
+        self.layer_count = len({node.owner for node in graph.nodes if _is_layer(node)})
 
-    def _plan(self, graph: Graph, can_merge: CanMerge) -> Plan:
+        norms = {call for node in graph.nodes if is_batch_norm(node.op) for call in node.source}
+        can_merge = _accept if self.rule.is_lifted else MergeFilter(limits.writer, norms)
         return plan_folds(graph, self._options.for_planner(can_merge))
 
     def settle_reasons(self) -> None:
@@ -86,7 +83,7 @@ class Planned:
         Its reasons send the user to the exported program, which must then fold them. This plans
         once more, on the same values, so call it when the plan has been applied.
         """
-        reasons = (*block_rule.REASONS, Reason.UNKNOWN_SHAPE)
+        reasons = (*REASONS, Reason.UNKNOWN_SHAPE)
         doubtful = [
             kept
             for kept in self.plan.kept
@@ -95,8 +92,7 @@ class Planned:
         if not doubtful:
             return
         self.rule.lift_marks()
-        limits = ModuleLimits(self.recording, self.rule, self._options, self._kept)
-        plan = self._plan(self._lift(limits), _accept)
+        plan = self._plan(set())
         blockers = {kept.calls[0].name: kept.blockers for kept in plan.kept}
         directions = {fold.calls[0].name: fold.method for fold in plan.folds}
         for kept in doubtful:
@@ -140,30 +136,18 @@ def _unsafe_biases(plan: Plan) -> set[Slot]:
 
 
 def plan_module(
-    model: nn.Module,
-    original: nn.Module,
-    examples: Sequence[Example],
-    options: FoldOptions,
-    kept: set[str],
+    model: nn.Module, given: nn.Module, examples: Sequence[Example], options: FoldOptions
 ) -> Planned:
-    """Plan the folds. A layer that several modules hold is copied for each, if more norms then go.
-
-    Args:
-        model: The model in eval mode.
-        original: The user's model, of which `model` may be a copy.
-        examples: The calls to record.
-        options: What to fold.
-        kept: The paths that `keep` protects.
-    """
-    first = Planned(model, original, examples, options, kept)
+    """Plan the folds. A layer that several modules hold is copied for each, if more norms go."""
+    first = Planned(model, given, examples, options)
     blockers = [blocked for norm in first.plan.kept for blocked in norm.blockers.values()]
     names = {each.name for each in blockers if each.reason in (Reason.SHARED, Reason.OTHER_PATH)}
     paths = _other_places(model, names)
-    if not paths or any(options.keeps(*filter(None, paths_around(path))) for path in paths):
+    if not paths or kept_modules(paths, options):
         return first
     twin = copy_model(model)
     separate(twin, paths)
-    second = Planned(twin, original, examples, options, kept)
+    second = Planned(twin, given, examples, options)
     second.separated = paths
     return second if len(second.plan.kept) < len(first.plan.kept) else first
 
@@ -171,10 +155,10 @@ def plan_module(
 def _other_places(model: nn.Module, names: set[str]) -> list[str]:
     """The further places that hold a layer with one of these paths."""
     modules = dict(model.named_modules())
-    layers = {modules[path]: path for path in names if isinstance(modules.get(path), LAYERS)}
+    shared = {modules[path]: path for path in names if isinstance(modules.get(path), LAYERS)}
     found = []
     for path, parent in modules.items():
         for name, child in children_of(parent).items():
-            if child in layers and join(path, name) != layers[child]:
+            if child in shared and join(path, name) != shared[child]:
                 found.append(join(path, name))
     return found

@@ -80,7 +80,7 @@ def follow(model: nn.Module, recipe: Recipe, tensors: Mapping[str, Tensor]) -> l
     modules = dict(model.named_modules())
     unchanged = []
     for path, module in modules.items():
-        for name, old in (parameters_of(module) | buffers_of(module)).items():
+        for name, old in (*parameters_of(module).items(), *buffers_of(module).items()):
             if join(path, name) in tensors:
                 replace_tensor(module, name, tensors[join(path, name)])
             elif old is not None:

@@ -13,17 +13,17 @@ from operator import getitem
 from torch import fx
 
 from bnfold.core.graph import Value
-from bnfold.core.layer import BiasSlot, Layer
+from bnfold.core.layer import BiasSlot
 from bnfold.core.ops import Affine, Holds, Reshape
 from bnfold.core.plan import Merge, NotMerged
 from bnfold.core.reasons import Reason
 from bnfold.options import FoldOptions
-from bnfold.torch.apply.merging import calls_of, check_own_writes, check_padding
+from bnfold.torch.apply.new_layers import calls_of, check_merge
 from bnfold.torch.exported import nodes
 from bnfold.torch.lift import affines, layers, one_sided
 from bnfold.torch.lift.graph import Identity
 from bnfold.torch.model.operators import COPIES, DROPOUTS
-from bnfold.torch.trace.calls import Activation, Call, Trace, slot_of
+from bnfold.torch.trace.calls import Call, Trace, slot_of
 
 _MOVABLE_RESHAPES = (*nodes.RESHAPES_WITH_SIZES, "flatten", "unsqueeze")
 
@@ -70,22 +70,11 @@ class ExportedLimits:
 def can_merge(merge: Merge) -> bool:
     """Return True if the merge can be written into the graph, or else raise `NotMerged`."""
     for node in merge.added:
-        if isinstance(node.op, Layer):
-            check_padding(node.op)
-        elif isinstance(node.op, Reshape):
+        if isinstance(node.op, Reshape):
             name = node.source.original.source[0].name
             if name not in _MOVABLE_RESHAPES:
                 raise NotMerged(f"they would have to pass a {name}")
-    check_own_writes(merge)
-
-    # The new nodes run where the last old one did, so their inputs must last until then.
-    end = max(call.time for call in calls_of(merge.replaced))
-    for value in merge.inputs:
-        if not isinstance(value, Activation):
-            raise NotMerged("a constant is added with them")
-        if any(value.time < time <= end for time in value.memory.writes):
-            raise NotMerged("one of their inputs is overwritten before they end")
-
+    check_merge(merge, read_last=merge.inputs)
     _check_views(calls_of(merge.replaced + merge.bypassed))
     size_readers = [reader.source[0].name for reader in merge.shape_sources]
     for call in calls_of(merge.replaced[:-1]):

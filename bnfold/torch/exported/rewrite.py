@@ -20,15 +20,14 @@ from torch import Tensor, fx
 from bnfold.core.arrays import Array, along, to_vector
 from bnfold.core.graph import Node, Value
 from bnfold.core.layer import Form, Layer
-from bnfold.core.ops import Affine, Holds, Role, Sum
+from bnfold.core.ops import Affine, Holds, Sum
 from bnfold.core.plan import Kept, Merge, MovedStep, Plan
 from bnfold.options import Leftover
-from bnfold.torch.apply import leftover, numbers
+from bnfold.torch.apply import numbers
 from bnfold.torch.apply.aliasing import needed_copies
-from bnfold.torch.apply.merging import calls_of, layer_spec
+from bnfold.torch.apply.new_layers import calls_of, layer_spec, leftover_spec
 from bnfold.torch.exported.editor import ProgramEditor
 from bnfold.torch.exported.nodes import RESHAPES_WITH_SIZES, arguments, holder, nodes_read
-from bnfold.torch.forwards import FORMATS
 from bnfold.torch.lift import layers
 from bnfold.torch.lift.norm_affine import Fills
 from bnfold.torch.model.tensors import join
@@ -57,11 +56,10 @@ def apply_plan(
 
     respelled = {}
     for kept in plan.kept:
-        if form != "keep" and kept.role is Role.BATCH_NORM:
-            spec = leftover.module_spec(kept, form)
-            if spec is not None:
-                _respell(editor, kept.calls[0], spec)
-                respelled[kept.calls[0]] = kept
+        spec = leftover_spec(kept, form)
+        if spec is not None:
+            _respell(editor, kept.calls[0], spec)
+            respelled[kept.calls[0]] = kept
 
     for node in plan.edited:
         if isinstance(node.op, Layer):
@@ -92,7 +90,7 @@ def _remove(editor: ProgramEditor, trace: Trace, norms: list[list[Call]]) -> Non
     for calls in norms:
         result = _input(calls)
         if calls[0] in copies:  # a later view or in-place write needs a tensor of its own
-            layout = FORMATS[copies[calls[0]]]
+            layout = copies[calls[0]]
             result = editor.add(calls[-1].source, aten.clone.default, result, memory_format=layout)
         _replace(editor, calls, result)
 

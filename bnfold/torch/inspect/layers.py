@@ -11,6 +11,7 @@ or a tensor that is computed from slots alone.
 """
 
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -26,7 +27,7 @@ from bnfold.inspection.norms import Norm, RunningStatistics, averaged_axes
 from bnfold.inspection.recognition import find_norms
 from bnfold.report.types import NormKind
 from bnfold.torch.lift import affines
-from bnfold.torch.lift.graph import Limits
+from bnfold.torch.lift.graph import Identity
 from bnfold.torch.lift.steps import NORMS, read_steps
 from bnfold.torch.model.operators import uses_batch_statistics
 from bnfold.torch.model.private import InstanceNorm, NormBase, buffers_of
@@ -49,13 +50,13 @@ _CLASSES: dict[type, tuple[NormKind, int | None]] = {
 _USUAL_EPSILON = 1e-5
 
 
-def traced_norms(trace: Trace, limits: Limits) -> dict[Norm, str]:
-    """Each norm that ran, once, with its module's path. `limits` names calls as a fold does."""
+def traced_norms(trace: Trace, identify: Callable[[list[Call], bool], Identity]) -> dict[Norm, str]:
+    """Each norm that ran, once, with its module's path. `identify` names calls as a fold does."""
     steps = read_steps(trace)
     paths = {}
     for step in steps.all:
         if step.source:
-            step.name = limits.identify([step.source], is_norm="_norm" in step.source.name).name
+            step.name = identify([step.source], "_norm" in step.source.name).name
             paths[step.name] = step.source.frame.path or ""
     by_name = {norm.name: norm for norm in find_norms(steps, partial(_read_operator, trace))}
     found = {norm: paths[name] for name, norm in by_name.items()}

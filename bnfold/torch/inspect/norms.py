@@ -28,9 +28,8 @@ from bnfold.inspection.norms import Moments, Norm
 from bnfold.inspection.ranges import weight_ranges
 from bnfold.options import FoldOptions, GivenCalls, RunOptions
 from bnfold.report.types import Finding
-from bnfold.torch.blocks.rule import BlockRule
 from bnfold.torch.eager.folding import FoldedModule
-from bnfold.torch.eager.limits import ModuleLimits, kept_modules
+from bnfold.torch.eager.limits import CallNames, kept_modules
 from bnfold.torch.eager.modes import call_findings
 from bnfold.torch.exported import modes
 from bnfold.torch.exported.folding import FoldedExported
@@ -112,7 +111,7 @@ def _inspect_exported(
     for name, slot in trace.slots.items():
         if slot.is_volatile:  # tracing a norm in training mode has just updated its statistics
             slot.tensor = exported.state_dict.get(name, slot.tensor)
-    norms = list(traced_norms(trace, ExportedLimits(trace, FoldOptions())))
+    norms = list(traced_norms(trace, ExportedLimits(trace, FoldOptions()).identify))
     findings = modes.training_findings(exported, options)
     kept = set()
     for node in operators(exported):
@@ -130,7 +129,7 @@ def _inspect_module(
     source: nn.Module, options: FoldOptions, example: Example | None, data: _Data
 ) -> Inspected:
     findings = [] if options.force_eval else _training_findings(source, example)
-    kept = set(kept_modules(source, options))
+    kept = kept_modules(dict(source.named_modules()), options)
     if example is None:
         result = _new_result(list(declared_norms(source).values()), findings, kept)
         result.notes.append(_NO_EXAMPLE)
@@ -165,8 +164,7 @@ def _training_findings(model: nn.Module, example: Example | None) -> list[Findin
 
 def _module_norms(recording: Recording, declared: dict[str, Norm]) -> list[Norm]:
     """The norms that ran, in that order, and then those of the norm modules that did not."""
-    limits = ModuleLimits(recording, BlockRule(recording, False), FoldOptions(), set())
-    traced = traced_norms(recording.trace, limits)
+    traced = traced_norms(recording.trace, CallNames(recording).identify)
     ran = set(traced.values())
     for norm, path in traced.items():
         if norm.name == path or path in declared:
