@@ -116,7 +116,7 @@ class Merger:
                 plan.removed.pop(node, None)
                 plan.edited.pop(node, None)
             plan.changed.update(node.outputs[0] for node in site.replaced[:-1] + site.added[:-1])
-            plan.blame[site.replaced[-1].outputs[0]] = site.layer.name
+            plan.recomputed[site.replaced[-1].outputs[0]] = site.layer.name
             self._graph.replace(site.replaced, site.added)
             for reader, value in site.shape_sources.items():
                 reader.kind = MERGED  # so that no later merge moves it again

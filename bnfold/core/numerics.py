@@ -91,7 +91,7 @@ def check_narrowing(node: Node, op: Affine, precision: Precision, holds_input: b
         raise node.blocked(Reason.OUT_OF_RANGE)
 
 
-def check_range(node: Node, new: Layer | Affine, folded: Affine | None = None) -> None:
+def check_range(node: Node, new: Layer | Affine, folded: Affine) -> None:
     """Refuse new weights that overflow their type, or underflow by enough to change the result.
 
     `new` is the node's op after the fold of `folded`.
@@ -101,14 +101,13 @@ def check_range(node: Node, new: Layer | Affine, folded: Affine | None = None) -
             raise node.blocked(Reason.OUT_OF_RANGE)
         return
     if new.quantization:
-        assert folded is not None
         quantized.check(node, new, folded)
     is_narrow = new.precision.largest < 1e30
     if not is_narrow and max(np.abs(vector).max() for vector in new.edit) <= _SAFE_FACTOR:
         return
     if not _fits(new.precision, new.new_weight(np.float64), new.new_bias(np.float64)):
         raise node.blocked(Reason.OUT_OF_RANGE)
-    if is_narrow and folded is not None and new.rescaled and folded.scale.any():
+    if is_narrow and new.rescaled and folded.scale.any():
         _check_underflow(node, new, folded)
 
 

@@ -45,14 +45,10 @@ class Kept:
     @property
     def affine(self) -> Affine | None:
         """A BatchNorm's scale and shift, if `leftover` can write them with other operators."""
-        if self.role is not Role.BATCH_NORM:
+        affines = [node.op for node in self.calls if isinstance(node.op, Affine)]
+        if self.role is not Role.BATCH_NORM or len(affines) < len(self.calls):
             return None
-        for node in reversed(self.calls):
-            op = node.op
-            if not isinstance(op, Affine) or not affine_fits(node, op):
-                return None
-        assert isinstance(op, Affine)
-        return op
+        return affines[0] if all(map(affine_fits, self.calls, affines)) else None
 
 
 MERGED = "merged"
@@ -141,13 +137,8 @@ class Plan:
     """Values that hold other numbers after the folds. All others are the same as before."""
     folds: list[Fold] = field(default_factory=list)
     kept: list[Kept] = field(default_factory=list)
-    blame: dict[Value, str] = field(default_factory=dict)
+    recomputed: dict[Value, str] = field(default_factory=dict)
     """For each value that is computed differently now, the name of the fold responsible."""
-
-    @property
-    def edges(self) -> dict[Value, str]:
-        """The values just after each fold, which must be unchanged, each with its fold's name."""
-        return {value: name for value, name in self.blame.items() if value not in self.changed}
 
     @property
     def is_empty(self) -> bool:

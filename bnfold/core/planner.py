@@ -178,7 +178,7 @@ class _Planner:
                 plan.edited.pop(call, None)
         plan.changed.update(proposal.changed)
         for touched in (*proposal.edits, *proposal.crossed, *node.calls):
-            plan.blame.update(dict.fromkeys(touched.outputs, node.name))
+            plan.recomputed.update(dict.fromkeys(touched.outputs, node.name))
         absorbers = [each for each in proposal.edits if each not in node.calls]
         plan.folds.append(Fold(node.calls, role, method, absorbers))
 
@@ -193,7 +193,7 @@ class _Planner:
             norms = call.outputs[0].readers
             after = [each for norm in norms for value in norm.outputs for each in value.readers]
             for reader in norms + after:
-                self.plan.blame.update(dict.fromkeys(reader.outputs, node.name))
+                self.plan.recomputed.update(dict.fromkeys(reader.outputs, node.name))
         norm = node.outputs[0].readers[:1]
         self.plan.folds.append(Fold(node.calls, Role.CONSTANT, "cancelled", norm))
 

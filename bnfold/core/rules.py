@@ -20,7 +20,7 @@ from bnfold.core.arrays import ONE, ZERO, Array, compact, is_vector, size_on, va
 from bnfold.core.graph import Node, Value
 from bnfold.core.layer import BiasSlot, Form, Layer
 from bnfold.core.reasons import Reason
-from bnfold.core.reshape import reshape_change
+from bnfold.core.reshape import MAX_ELEMENTS, reshape_change
 
 Option = list[tuple[Value, Array]]
 """One way across a node: the changes that it demands."""
@@ -115,9 +115,8 @@ def options(node: Node, changes: Changes) -> list[Option]:
 
     # The other ops have one input and one output, and the change of one decides the other's.
     forward = node.inputs[0] in changes.of
-    known, other = node.inputs[0], node.outputs[0]
-    if not forward:
-        known, other = other, known
+    known = node.inputs[0] if forward else node.outputs[0]
+    other = node.outputs[0] if forward else node.inputs[0]
     change = changes.of[known]
     match op:
         case ops.Pass():
@@ -200,13 +199,14 @@ def _parts_and_whole(
 ) -> list[Option]:
     """Either everything gets the same change, or each part gets its own piece of the whole's."""
     known = changes.of[whole] if whole in changes.of else changes.first_among(parts)
-    sizes = [size for part in parts if (size := part.size_on(axis)) is not None]
+    sizes = [size for size in (part.size_on(axis) for part in parts) if size is not None]
+    can_list = len(sizes) == len(parts) and sum(sizes) <= MAX_ELEMENTS
     uniform: list[Option] = []
     if size_on(known, axis) == 1:
         uniform.append([(value, known) for value in (whole, *parts)])
-        if whole in changes.of or len(sizes) < len(parts):
+        if whole in changes.of or not can_list:
             return uniform
-    if len(sizes) < len(parts):
+    if not can_list:
         raise node.blocked(Reason.UNKNOWN_SHAPE)
     ends = np.cumsum(sizes)
     if whole in changes.of:

@@ -10,10 +10,8 @@ from collections.abc import Container
 from typing import Literal
 
 from bnfold.core.layer import Layer
-from bnfold.core.numerics import check_range
-from bnfold.core.ops import Affine, Role
+from bnfold.core.ops import Role
 from bnfold.core.plan import Fold, Kept, Plan
-from bnfold.core.reasons import Blocked
 from bnfold.report.types import (
     Category,
     Count,
@@ -53,7 +51,7 @@ def summarise(
         if norm in rewritten:
             respelled.append(_kept(norm, rewritable=True, is_rewritten=True))
         else:
-            kept.append(_kept(norm, can_rewrite and _is_rewritable(norm), is_rewritten=False))
+            kept.append(_kept(norm, can_rewrite and norm.affine is not None, is_rewritten=False))
     left = sum(norm.category == "batch-norm" for norm in kept)
     gone = sum(norm.category == "batch-norm" for norm in folded) + len(respelled)
 
@@ -133,20 +131,6 @@ def _folded(fold: Fold) -> FoldedLayer:
         method=fold.method,
         into=tuple(dict.fromkeys(layer.name for layer in fold.into)),
     )
-
-
-def _is_rewritable(kept: Kept) -> bool:
-    """Only a BatchNorm whose scale and shift are known, and fit its number type."""
-    if kept.role is not Role.BATCH_NORM:
-        return False
-    for node in kept.calls:
-        if not isinstance(node.op, Affine):
-            return False
-        try:
-            check_range(node, node.op)
-        except Blocked:
-            return False
-    return True
 
 
 def _kept(kept: Kept, rewritable: bool, is_rewritten: bool) -> KeptLayer:

@@ -56,7 +56,7 @@ def edit_layer(editor: GraphEditor, node: Node, layer: Layer) -> None:
     if layer.form is Form.RECURRENT:
         _edit_recurrent(editor, main, layer)
         return
-    side = 1 if main.inputs[0] == node.inputs[0].name else 0
+    side = 1 if main.inputs[0] == node.inputs[0].name else 0  # which input is the weight
     weight = main.inputs[side]
     # ONNX Runtime's quantizer fails on a Conv with a bias unless its weight is an initializer.
     gains_bias = main.kind == "Conv" and layer.has_bias and not main.input(2)
@@ -75,7 +75,8 @@ def edit_layer(editor: GraphEditor, node: Node, layer: Layer) -> None:
             editor.set_attributes(main, beta=None)
     elif len(node.source) > 1:  # the MatMul has an Add for its bias
         add: OnnxNode = node.source[-1]
-        _set_bias(editor, add, int(add.inputs[0] == node.source[-2].outputs[0]), layer)
+        product = node.source[-2].outputs[0]
+        _set_bias(editor, add, 1 - add.inputs.index(product), layer)
     elif layer.has_bias:
         product = editor.fresh(f"{main.outputs[0]}_product")
         main.proto.output[0] = product

@@ -46,7 +46,7 @@ def rewrite_leftovers(editor: GraphEditor, plan: Plan, form: Leftover) -> list[K
         editor.owner.rely_on(editor.scope, node.source)
         editor.replace(node.source, new)
         plan.edited.pop(node, None)
-        plan.blame[node.outputs[0]] = node.name
+        plan.recomputed[node.outputs[0]] = node.name
     return done
 
 

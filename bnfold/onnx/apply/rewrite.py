@@ -4,8 +4,8 @@
 
 The plan speaks of the core's graph, where each node's `source` lists the ONNX nodes behind it and
 each value has its tensor's name. Its `edited` nodes get new weights, its `merges` new nodes, and
-its `removed` nodes go. Its `changed` values hold other numbers now, so they get new names. `blame`
-has every value that is computed in another way, changed or not.
+its `removed` nodes go. Of the values that are `recomputed` in another way, the `changed` ones hold
+other numbers, so they get new names. A *pinned* value, such as an output, keeps its name.
 """
 
 from collections import defaultdict
@@ -22,10 +22,10 @@ from bnfold.onnx.lift.norm_affine import NORM_OPERATORS
 
 def apply(editor: GraphEditor, graph: Graph, plan: Plan) -> None:
     """Make the plan's edits. They reach the protobuf when the model's editor finishes."""
-    producers = (value.producer for value in plan.blame)
-    blamed = [node for node in producers if node and node.kind != MERGED]
+    producers = (value.producer for value in plan.recomputed)
+    recomputed = [node for node in producers if node and node.kind != MERGED]
     merged = [node for merge in plan.merges for node in merge.replaced + merge.bypassed]
-    touched = [*plan.removed, *plan.edited, *merged, *blamed]
+    touched = [*plan.removed, *plan.edited, *merged, *recomputed]
     editor.owner.rely_on(editor.scope, [member for node in touched for member in node.source])
     for node in plan.edited:
         if isinstance(node.op, Layer):
@@ -33,7 +33,7 @@ def apply(editor: GraphEditor, graph: Graph, plan: Plan) -> None:
         else:
             assert isinstance(node.op, Affine)
             emit.edit_affine(editor, node, node.op)
-    for node in blamed:
+    for node in recomputed:
         for inner in node.source[:-1]:  # the steps within a chain, or a MatMul before its bias
             editor.rename({inner.outputs[0]: editor.fresh(f"{inner.outputs[0]}_folded")})
     for merge in plan.merges:

@@ -70,22 +70,21 @@ class Context:
 
     def is_tied(self, name: str) -> bool:
         """Whether a constant comes from an embedding table that something else needs too."""
-        if not self._tables:
-            return False
-        path = self._path(name)
-        return path[-1] in self._tables and any(
-            len(s.readers[step]) + (step in s.outputs) > 1 for s, step in path
+        path = self._path(name) if self._tables else []
+        is_shared = any(
+            len(scope.readers[each]) + (each in scope.outputs) > 1 for scope, each in path
         )
+        return is_shared and path[-1] in self._tables
 
     @cached_property
     def _tables(self) -> set[tuple[Scope, str]]:
-        lookups = (
-            node
-            for node in self.scope.nodes
-            if node.kind == "Gather" and not self.is_constant(node.input(1))
-        )
+        """Where the constants are stored in which a Gather looks up rows at run time."""
         return {
-            self._path(node.input(0))[-1] for node in lookups if self.is_constant(node.input(0))
+            self._path(node.inputs[0])[-1]
+            for node in self.scope.nodes
+            if node.kind == "Gather"
+            and self.is_constant(node.input(0))
+            and not self.is_constant(node.input(1))
         }
 
     def _path(self, name: str) -> list[tuple[Scope, str]]:

@@ -120,10 +120,10 @@ def lift_matmul(context: Context, node: OnnxNode) -> Lifted:
     layer.bias_slot = BiasSlot.OPERATOR
     nodes = [node]
     bias_name = ""
-    after = added_after(context.scope, node)
+    after = added_after(context.scope, node)  # any Identity nodes, and then the Add
     if after and not any(map(context.is_kept, after)):
-        *_, product, add = node, *after
-        operand = add.inputs[add.inputs[0] == product.outputs[0]]
+        first, second = after[-1].inputs
+        operand = first if context.is_fixed(first) else second
         if context.is_fixed(operand) and not context.is_constant(weight):  # quantized
             bias = _bias(context, operand)
         else:

@@ -95,7 +95,7 @@ class FoldedExported:
         present = set(self.program.graph.nodes)
         new_names = {}
         regions = {}
-        for value, fold in (self.plan.edges | respelled).items():
+        for value, fold in (self.plan.recomputed | respelled).items():
             if not isinstance(value, Activation) or not value.maker or value in self.plan.changed:
                 continue
             node = self._editor.current(value.source)

@@ -109,6 +109,12 @@ def test_a_huge_axis_is_sliced_without_listing_its_indices():
     assert not bnfold.fold(model, verify=False).report.kept
 
 
+def test_a_huge_axis_is_joined_without_listing_its_positions():
+    b = Builder((1, 4, 1, 1 << 40))
+    model = b.model(b.conv(b.Concat(b.bn(b.Tanh(b.x)), b.conv(b.x), axis=3)))
+    assert not bnfold.fold(model, verify=False).report.kept
+
+
 def test_standardised_weights_are_no_training_mode():
     b = Builder()
     ones = b.floats(np.ones(4))
