@@ -44,7 +44,7 @@ _PURE_BUILTINS = frozenset(
 """These only work on what they are given, so they can run for real."""
 _NUMERIC_BUILTINS: frozenset[Any] = frozenset({int, float, min, max, divmod})
 _USUAL_TYPES = (Tensor, list, tuple, dict, int, float, str, bool)
-_CONVERTING = ("eval", "train", "to", "cpu", "cuda", "double", "float", "half", "requires_grad_")
+_CONVERTING = ("eval", "to", "cpu", "cuda", "double", "float", "half", "requires_grad_")
 _LISTING_METHODS = frozenset(
     {"children", "named_children", "modules", "named_modules", "parameters", "named_parameters"}
     | {"buffers", "named_buffers", "items", "keys", "values"}
@@ -268,7 +268,7 @@ class Sandbox:
         if name.startswith("register_") and name.endswith("hook"):
             self.run.add_gap()  # it would run when the module is called
         result = self.run.add(Kind.OPAQUE, name, () if name in _CONVERTING else self.wrap(module))
-        return self.wrap(module) if name in (*_CONVERTING, "apply") else result
+        return self.wrap(module) if name in (*_CONVERTING, "apply", "train") else result
 
     def _call_builtin(self, real: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_about_symbol = bool(args) and type(args[0]) is Symbol

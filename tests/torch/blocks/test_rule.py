@@ -240,7 +240,15 @@ def after_a_lookup(self, x):
     return next(part(x) for part in self.modules() if isinstance(part, nn.Conv2d) and scales)
 
 
+def with_batch_statistics(self, x):
+    self.b.train()
+    result = self(x)
+    self.b.eval()
+    return result
+
+
 METHODS = {
+    "a norm in training mode": with_batch_statistics,
     "after loading weights": after_loading,
     "after code that is not followed": after_a_lookup,
     "names in a list": stage_by_stage,

@@ -6,6 +6,7 @@ import os
 import random
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import onnx
@@ -13,13 +14,12 @@ import onnxruntime
 import pytest
 import safetensors.torch
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from torch import nn
 from torch.nn import functional as F
 
 import bnfold
 from bnfold.torch.files import exporting
-from bnfold.torch.files.checkpoint import read_checkpoint, read_safetensors, write_checkpoint
 from tests.torch.fold_support import Classifier, Net, RepBlock, assert_same, bn, conv, data, trained
 
 ROOT = Path(__file__).parents[3]
@@ -130,6 +130,13 @@ def test_dtype_and_memory_format_come_from_the_file(tmp_path):
         assert torch.equal(loaded[name], tensor) and not loaded[name].is_inference()
 
 
+def test_an_instance_on_the_meta_device_gives_a_whole_model(result, saved):
+    with torch.device("meta"):
+        blank = Classifier()
+    loaded = bnfold.load(saved, blank).to("cpu")
+    torch.testing.assert_close(loaded.state_dict(), result.model.state_dict(), rtol=0, atol=0)
+
+
 def test_a_layer_kept_in_training_mode_stays_so(tmp_path):
     model = trained(nn.Sequential(conv(), bn(), nn.Dropout()))
     model[2].train()
@@ -174,8 +181,32 @@ def test_other_wrong_arguments(result, saved, tmp_path):
         bnfold.load(tmp_path / "none.safetensors", Classifier())
 
 
+def read(path):
+    with safe_open(path, "pt") as file:
+        return safetensors.torch.load(path.read_bytes()), file.metadata()
+
+
+def tamper(path, change):
+    """Call `change(tensors, description)`, and write the file again with a right checksum."""
+    tensors, metadata = read(path)
+    description = json.loads(metadata["bnfold"])
+    change(tensors, description)
+    text = json.dumps(description)
+    checksum = zlib.crc32(text.encode())
+    for name, tensor in sorted(tensors.items()):
+        header = f"{name} {tensor.dtype} {list(tensor.shape)}".encode()
+        checksum = zlib.crc32(header + tensor.numpy().tobytes(), checksum)
+    metadata |= {"bnfold": text, "bnfold_crc32": f"{checksum:08x}"}
+    safetensors.torch.save_file(tensors, path, metadata)
+
+
+def test_the_format_is_safetensors_with_a_description_and_a_checksum(result, saved):
+    tamper(saved, lambda tensors, _description: tensors["head.bias"].add_(1))
+    torch.testing.assert_close(bnfold.load(saved, Classifier())(X), result.model(X) + 1)
+
+
 def test_foreign_and_newer_files(saved, tmp_path):
-    tensors, metadata = read_safetensors(saved)
+    tensors, metadata = read(saved)
     other = tmp_path / "other"
     for write, words in (
         (lambda: safetensors.torch.save_file(tensors, other), "plain weights"),
@@ -219,10 +250,10 @@ def test_a_corrupt_file_is_refused_or_right(result, saved):
         {"op": "relu", "args": [], "kwargs": {"self": {"tensor": "merged.weight.data"}}},
     ],
 )
-def test_a_program_reaches_only_children_tensors_and_listed_operators(saved, step):
-    tensors, description = read_checkpoint(saved)
-    description["recipe"]["forwards"]["block"]["steps"].append(step)
-    write_checkpoint(saved, tensors, description)
+def test_a_stored_forward_reaches_only_children_tensors_and_listed_operators(saved, step):
+    tamper(
+        saved, lambda _, described: described["recipe"]["forwards"]["block"]["steps"].append(step)
+    )
     with pytest.raises(bnfold.InputError, match="damaged"):
         bnfold.load(saved, Classifier())
 
@@ -238,9 +269,7 @@ def test_a_program_reaches_only_children_tensors_and_listed_operators(saved, ste
     ],
 )
 def test_a_description_that_does_not_fit(saved, spoil):
-    tensors, description = read_checkpoint(saved)
-    spoil(tensors, description)
-    write_checkpoint(saved, tensors, description)
+    tamper(saved, spoil)
     with pytest.raises(bnfold.InputError, match="damaged"):
         bnfold.load(saved, Classifier())
 
