@@ -45,6 +45,8 @@ class Paths:
     unfinished: list[Run] = field(default_factory=list)
     """The runs that may not show all that the real code would do."""
     has_every_combination: bool = True
+    looks_up_symbol: bool = False
+    """Whether a run ended at a key that could be any, as in `dict(self.named_modules())[name]`."""
     assigned: set[Attribute] = field(default_factory=set)
     """The attributes that it may set."""
     tested_classes: set[str] = field(default_factory=set)
@@ -85,6 +87,7 @@ def explore(
         paths.tested_classes |= sandbox.tested_classes
         if run.gaps or _is_caused_by_symbols(error):
             paths.unfinished.append(run)
+            paths.looks_up_symbol |= isinstance(error, KeyError) and "Symbol" in str(error)
         elif error is None:
             paths.returning.append(run)
             for choice in run.choices:

@@ -163,6 +163,10 @@ def _is_weighted(module: nn.Module) -> bool:
 
 def _find_blocks(modules: Mapping[str, nn.Module], weighted_paths: set[str]) -> set[str]:
     """A layer that several modules hold counts in each of them."""
-    is_weighted = {modules[path] for path in weighted_paths}.__contains__
-    parts = {path: filter(is_weighted, module.modules()) for path, module in modules.items()}
-    return {path for path in modules if len(list(islice(parts[path], 2))) == 2}
+    weighted = {modules[path] for path in weighted_paths}
+    blocks = set()
+    for path, module in modules.items():
+        parts = (part for part in module.modules() if part in weighted)
+        if len(list(islice(parts, 2))) == 2:
+            blocks.add(path)
+    return blocks

@@ -47,7 +47,7 @@ _USUAL_TYPES = (Tensor, list, tuple, dict, int, float, str, bool)
 _CONVERTING = ("eval", "to", "cpu", "cuda", "double", "float", "half", "requires_grad_")
 _LISTING_METHODS = frozenset(
     {"children", "named_children", "modules", "named_modules", "parameters", "named_parameters"}
-    | {"buffers", "named_buffers", "items", "keys", "values"}
+    | {"buffers", "named_buffers"}
 )
 
 
@@ -94,7 +94,7 @@ class ReadOnly:
 
     def __iter__(self) -> Iterator[Any]:
         if not isinstance(self.bnfold_real, (Collection, *CONTAINERS)):
-            self._sandbox.run.stop()  # it may be a data loader
+            return iter(self._sandbox.run.add(Kind.OPAQUE, "iter", self))  # as a data loader
         return map(self._sandbox.wrap, list(self.bnfold_real))
 
     def __getitem__(self, index: Any) -> Any:
@@ -261,14 +261,16 @@ class Sandbox:
             return self._follow(real.__func__, (self.wrap(module), *args), kwargs)
         if name in _LISTING_METHODS:
             return map(self.wrap, real(*args, **kwargs))
-        if name in ("get", "get_submodule"):
+        if name in ("items", "keys", "values"):
+            return [self.wrap(item) for item in real()]
+        if name in ("get", "get_submodule", "get_parameter", "get_buffer"):
             return self.wrap(real(*args, **kwargs))
         if name in ("__call__", "_wrapped_call_impl"):
             return self._call_module(module, args, kwargs)
         if name.startswith("register_") and name.endswith("hook"):
             self.run.add_gap()  # it would run when the module is called
         result = self.run.add(Kind.OPAQUE, name, () if name in _CONVERTING else self.wrap(module))
-        return self.wrap(module) if name in (*_CONVERTING, "apply", "train") else result
+        return result if name.endswith("state_dict") else self.wrap(module)
 
     def _call_builtin(self, real: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_about_symbol = bool(args) and type(args[0]) is Symbol
@@ -279,6 +281,9 @@ class Sandbox:
         if real is type:
             self._note_class_test(args[0])
             return self.wrap(type(_unwrapped(args[0])))
+        if real is getattr and type(args[0]) is ReadOnly and type(args[1]) is Symbol:
+            names = [name for name, _ in args[0].named_children()]
+            return getattr(args[0], names[self.run.number(args[1], "name", len(names))])
         if real is callable and type(args[0]) is ReadOnly:
             return callable(args[0].bnfold_real)
         if real is hasattr and is_about_symbol:

@@ -280,10 +280,12 @@ class Symbol:
         self.run.add_gap()  # a set or dict would answer without a choice
         return id(self)
 
-    def __int__(self) -> NoReturn:
-        self.run.stop()
+    def __float__(self) -> float:
+        self.run.add_gap()  # as in "%.2f" % loss
+        return 1.0
 
-    __float__ = __int__
+    def __int__(self) -> int:
+        return int(float(self))
 
 
 def _operator(name: str, is_reflected: bool = False) -> Callable[..., Symbol]:

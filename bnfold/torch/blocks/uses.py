@@ -7,11 +7,12 @@ those of the other methods, by running them on symbols (`paths.py`). It answers 
   (`ports.py`). A method that cannot be followed makes all that it names vary (`names.py`).
 - May a module be replaced with one that repeats its recorded operators?
 
-Modules are given by their paths, and a `Frame` is one recorded call of a module.
+Modules are given by their paths. A `Run` is one explored path, and a `Frame` one recorded call.
 """
 
 import inspect
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 
 from torch import nn
 
@@ -40,6 +41,45 @@ _RUNS_FOR_A_FOLD = 256
 _RUNS_OTHERWISE = 16
 
 
+@dataclass
+class _Method:
+    """One method of one module, with the paths that were found through it."""
+
+    path: str
+    name: str
+    module: nn.Module
+    recorded: list[set[str]]
+    """For each recorded call, the submodules that it called."""
+    paths: Paths
+
+    @property
+    def is_forward(self) -> bool:
+        return self.name == "forward"
+
+    @property
+    def called(self) -> set[str]:
+        """The submodules that it calls on any path, recorded or explored."""
+        runs = self.paths.returning + self.paths.unfinished
+        return set().union(*self.recorded, *(run.called for run in runs))
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the explored paths show all that it does with layers."""
+        if self.paths.unfinished:
+            return not self.is_forward and not self._may_run_layers()
+        possible = [set(run.called) for run in self.paths.returning]
+        if self.paths.has_every_combination:
+            return all(called in possible for called in self.recorded)
+        return set().union(*self.recorded) <= set().union(*possible)
+
+    def _may_run_layers(self) -> bool:
+        """Whether it is seen to do so, or has arguments that are not for saving or loading."""
+        if any(map(ports.runs_a_layer, self.paths.returning + self.paths.unfinished)):
+            return True
+        has_arguments = bool(inspect.signature(getattr(self.module, self.name)).parameters)
+        return has_arguments and not saves_or_loads(self.module, self.name)
+
+
 class Uses:
     """What the code of a model allows.
 
@@ -54,28 +94,32 @@ class Uses:
         self._foldable = foldable
         self._blocks = blocks
         self._recording = recording
-        self._modules = recording.modules
-        self._frames = recording.trace.frames
+        self._modules = recording.all_modules
         self._index = _index_of(recording)
-        self._explored: dict[tuple[str, str], Paths] = {}
+        self._explored: dict[tuple[str, str], _Method] = {}
         self._tested_classes: set[str] = set()
         self._class_names = {type(module).__name__ for module in self._modules.values()}
 
-        custom = [path for path, module in self._modules.items() if not _is_stock(module)]
-        methods = [(path, name) for path in custom for name in self._methods(path)]
-        methods = [method for method in methods if self._may_reach_a_fold(*method)]
-        self.not_followed = set(custom) - {path for path, name in methods if name == "forward"}
+        custom = [path for path, module in recording.modules.items() if not _is_stock(module)]
+        wanted = [(path, name) for path in custom for name in ("forward", *self._others(path))]
+        wanted = [each for each in wanted if self._may_reach_a_fold(*each)]
+        self.not_followed = set(custom) - {path for path, name in wanted if name == "forward"}
 
         # An attribute that one call sets can send the next one along another path.
         while True:
-            found = set().union(*(self._open_attributes(*method) for method in methods))
+            methods = [self._explore(*each) for each in wanted]
+            found = set().union(*map(self._open_attributes, methods))
             if found <= self._index.changing:
                 break
             self._index.changing |= found
             self._explored.clear()
 
-        runs = [run for method in methods for run in self._follow(*method)]
-        called = {path for path, frames in self._frames.items() if frames}
+        runs = []
+        for method in methods:
+            runs += self._runs_to_keep(method)
+            self._note_class_tests(method)
+            self._protect_unseen(method)
+        called = {path for path, frames in recording.trace.frames.items() if frames}
         called.update(*(run.called for run in runs))
         # A wrapper that nothing calls only holds its layer, as a Sequential that serves as a list.
         in_use = called | blocks
@@ -86,27 +130,26 @@ class Uses:
         """Whether a forward runs the same operators on any input, and does nothing else."""
         if _is_stock(self._modules[path]):
             return True
-        if not self._open_attributes(path, "forward") <= self._index.changing:
+        forward = self._explore(path, "forward")
+        if not self._open_attributes(forward) <= self._index.changing:
             return False
-        paths = self._explore(path, "forward")
-        is_whole = paths.has_every_combination and self._is_complete(path, "forward")
-        return is_whole and ports.run_same_operators(paths.returning)
+        is_whole = forward.is_complete and forward.paths.has_every_combination
+        return is_whole and ports.run_same_operators(forward.paths.returning)
 
     def needs_class(self, path: str) -> bool:
         """Whether code tests a module's class, or it has other methods that run its parts."""
         module = self._modules[path]
-        for method in self._methods(path)[1:]:
-            if not names_parts_of(module, names_from(module, method)):
-                continue
-            if self._runs_of(path, method) or not self._is_complete(path, method):
-                return True
+        for name in self._others(path):
+            if names_parts_of(module, names_from(module, name)):
+                method = self._explore(path, name)
+                if self._runs_to_keep(method) or not method.is_complete:
+                    return True
         return path in self._tested_classes
 
-    def _methods(self, path: str) -> list[str]:
-        """A module's forward, and then the other methods that users may call."""
+    def _others(self, path: str) -> list[str]:
+        """The methods besides forward that users may call."""
         kind: type = type(self._modules[path])
-        others = {*self._recording.methods_called[path], *entry_methods(kind)} - {"forward"}
-        return ["forward", *sorted(others)]
+        return sorted({*self._recording.methods_called[path], *entry_methods(kind)} - {"forward"})
 
     def _may_reach_a_fold(self, path: str, method: str) -> bool:
         """Whether a method can do more with a block that holds a norm than call it whole."""
@@ -123,103 +166,74 @@ class Uses:
                 return True
         return False
 
-    def _explore(self, path: str, method: str) -> Paths:
-        if (path, method) not in self._explored:
-            is_forward = method == "forward"
-            seen = [frame.arguments for frame in self._frames.get(path, ()) if is_forward]
+    def _explore(self, path: str, name: str) -> _Method:
+        if (path, name) not in self._explored:
+            is_forward = name == "forward"
+            frames = self._recording.trace.frames.get(path, []) if is_forward else []
             budget = _RUNS_FOR_A_FOLD if is_forward and path in self._foldable else _RUNS_OTHERWISE
             module = self._modules[path]
-            self._explored[path, method] = explore(self._index, module, method, seen, budget)
-        return self._explored[path, method]
+            paths = explore(self._index, module, name, [each.arguments for each in frames], budget)
+            recorded = list(map(_called_in, frames))
+            self._explored[path, name] = _Method(path, name, module, recorded, paths)
+        return self._explored[path, name]
 
-    def _open_attributes(self, path: str, method: str) -> set[Attribute]:
+    def _open_attributes(self, method: _Method) -> set[Attribute]:
         """The attributes that, going by this method, may be different on a later call."""
-        paths = self._explore(path, method)
-        if method != "forward":  # a setter does not count: the model is taken as it is configured
-            return paths.assigned if any(map(ports.runs_a_layer, paths.returning)) else set()
+        assigned = method.paths.assigned
+        if not method.is_forward:  # a setter does not count: the model is taken as it is configured
+            return assigned if any(map(ports.runs_a_layer, method.paths.returning)) else set()
 
         # A layer that no path calls, such as a second adapter, may be one setting away.
-        module = self._modules[path]
-        names = names_from(module, method)
-        called = self._called_by(path, method)
+        names = names_from(method.module, method.name)
+        called = {self._modules[path] for path in method.called}
         in_use = {part for child in called for part in child.modules()}
-        parts = reachable(module, names, called_whole=called)
+        parts = reachable(method.module, names, called_whole=called)
         if not any(part not in in_use and own_tensors(part) for part in parts):
-            return paths.assigned
-        attributes = vars(module)
+            return assigned
+        attributes = vars(method.module)
         settings = names.intersection(attributes) - vars(nn.Module()).keys()
         plain = [name for name in settings if not callable(attributes[name])]
-        return paths.assigned | {(id(module), name) for name in plain}
+        return assigned | {(id(method.module), name) for name in plain}
 
-    def _called_by(self, path: str, method: str) -> set[nn.Module]:
-        """The modules that a method calls on any path, recorded or explored."""
-        paths = self._explore(path, method)
-        called = {child for run in paths.returning + paths.unfinished for child in run.called}
-        if method == "forward":
-            called.update(*map(_called_in, self._frames.get(path, ())))
-        return {self._recording.all_modules[child] for child in called}
-
-    def _runs_of(self, path: str, method: str) -> list[Run]:
+    def _runs_to_keep(self, method: _Method) -> list[Run]:
         """The paths through a method that a fold must keep right."""
-        runs = self._explore(path, method).returning
-        if method != "forward":
-            runs = list(filter(ports.runs_a_layer, runs))
-        if "fuse" in method and "forward" in method:  # ultralytics' forward_fuse leaves norms out
-            wholes = [set(run.called) for run in self._explore(path, "forward").returning]
+        if method.is_forward:
+            return method.paths.returning
+        runs = list(filter(ports.runs_a_layer, method.paths.returning))
+        if "fuse" in method.name and "forward" in method.name:
+            # As ultralytics' forward_fuse, which is meant to be forward without the norms.
+            forward = self._explore(method.path, "forward")
+            wholes = [set(run.called) for run in forward.paths.returning]
             if all(any(set(run.called) < whole for whole in wholes) for run in runs):
                 return []
         return runs
 
-    def _is_complete(self, path: str, method: str) -> bool:
-        """Whether the explored paths show all that a method does with layers."""
-        paths = self._explore(path, method)
-        if method != "forward":
-            return not paths.unfinished or not self._may_run_layers(path, method)
-        if paths.unfinished:
-            return False
-        possible = [set(run.called) for run in paths.returning]
-        recorded = [_called_in(frame) for frame in self._frames.get(path, ())]
-        if paths.has_every_combination:
-            return all(called in possible for called in recorded)
-        return set().union(*recorded) <= set().union(*possible)
-
-    def _may_run_layers(self, path: str, method: str) -> bool:
-        """Whether it is seen to do so, or has arguments that are not for saving or loading."""
-        paths = self._explore(path, method)
-        if any(map(ports.runs_a_layer, paths.returning + paths.unfinished)):
-            return True
-        module = self._modules[path]
-        has_arguments = bool(inspect.signature(getattr(module, method)).parameters)
-        return has_arguments and not saves_or_loads(module, method)
-
-    def _follow(self, path: str, method: str) -> list[Run]:
-        """A method's runs. What they may not show is added to the varying ports."""
-        module = self._modules[path]
-        names = names_from(module, method)
-        paths = self._explore(path, method)
-        runs = self._runs_of(path, method)
-        is_forward = method == "forward"
-        if is_forward or runs:
-            self._tested_classes |= paths.tested_classes
-        if is_forward and "running_var" in names:
+    def _note_class_tests(self, method: _Method) -> None:
+        if method.is_forward or self._runs_to_keep(method):
+            self._tested_classes |= method.paths.tested_classes
+        if method.is_forward and "running_var" in names_from(method.module, method.name):
             # TorchScript also compiles branches that never run, and needs the tensors they name.
-            self._tested_classes.update(join(path, name) for name in children_of(module))
+            children = children_of(method.module)
+            self._tested_classes.update(join(method.path, name) for name in children)
 
-        is_complete = self._is_complete(path, method)
-        if is_complete and (paths.has_every_combination or not is_forward):
-            return runs
-        called = self._called_by(path, method)
-        self._protect(called)
-        if is_forward:
+    def _protect_unseen(self, method: _Method) -> None:
+        """Protect whatever a method may touch on the paths that were not explored."""
+        module = method.module
+        called = {self._modules[path] for path in method.called}
+        if method.is_forward and not (method.is_complete and method.paths.has_every_combination):
+            self._protect(called)
             self._protect([module], own_tensors(module))
-        if not is_complete:
-            lists_children = bool(called) and not names.isdisjoint({*LISTING_CHILDREN, "getattr"})
-            self._protect(reachable(module, names, lists_children, called), names)
-            if called and not names.isdisjoint({"modules", "named_modules"}):
-                self._protect(module.modules(), names)
-            own = names.intersection(own_tensors(module))
-            self.varying |= {(Side.STORED, join(path, name)) for name in own}
-        return runs
+        if method.is_complete:
+            return
+        names = names_from(module, method.name)
+        # Many methods list modules only to count or configure them, so a list alone is no sign.
+        picks_one = bool(called) or method.paths.looks_up_symbol
+        lists_children = picks_one and not names.isdisjoint({*LISTING_CHILDREN, "getattr"})
+        self._protect([*called, *reachable(module, names, lists_children, called)], names)
+        if picks_one and not names.isdisjoint(LISTING_ALL):
+            self._protect(module.modules(), names)
+        own = names.intersection(own_tensors(module))
+        self.varying |= {(Side.STORED, join(method.path, name)) for name in own}
 
     def _protect(self, modules: Iterable[nn.Module], tensors: Collection[str] = ()) -> None:
         """Let no fold change what these modules take and return, or these tensors of theirs."""

@@ -258,6 +258,7 @@ METHODS = {
     "layer": lambda self, x: self.c(x).mean(),
     "norm": lambda self, x: self.b(x),
     "weight": lambda self, x: F.conv_transpose2d(x, self.c.weight),
+    "weight by name": lambda self, x: F.conv2d(x, self.get_parameter("c.weight")),
     "children": lambda self, x: next(self.children())(x),
     "not followed": lambda self, x: {x.shape[0]: self.c(x)}[2],
 }
@@ -289,6 +290,35 @@ def test_a_method_that_loads_weights_and_then_runs_layers_that_it_does_not_name(
     model = type("Outer", (Headed,), {"probe": method})(block(pair_forward))
     result = fold(model, X)
     torch.testing.assert_close(result.model.probe({}, [X]), model.probe({}, [X]))
+
+
+BY_NAME = {
+    "named_modules": lambda self, x, name: dict(self.named_modules())[name](x),
+    "_modules": lambda self, x, name: self._modules[name](x),
+    "getattr": lambda self, x, name: getattr(self, name)(x),
+    "get_submodule": lambda self, x, name: self.get_submodule(name)(x),
+}
+
+
+@pytest.mark.parametrize("way", BY_NAME)
+def test_a_method_that_runs_the_layer_that_its_caller_names(way):
+    model = block(pair_forward, run=BY_NAME[way])
+    torch.testing.assert_close(fold(model, X).model.run(X, "c"), model.run(X, "c"))
+
+
+@pytest.mark.parametrize("way", ["named_modules", "get_submodule"])
+def test_a_method_that_runs_a_layer_of_an_inner_block_by_name(way):
+    model = type("Outer", (Headed,), {"run": BY_NAME[way]})(block(pair_forward))
+    torch.testing.assert_close(fold(model, X).model.run(X, "inner.c"), model.run(X, "inner.c"))
+
+
+def test_a_method_that_gets_its_data_from_a_loader():
+    def evaluate(self):
+        self.load_state_dict(self.state_dict())
+        return [next(self.children())(x) for x in self.loader]
+
+    model = block(pair_forward, evaluate=evaluate, loader=torch.utils.data.DataLoader(X))
+    torch.testing.assert_close(fold(model, X).model.evaluate(), model.evaluate())
 
 
 def test_a_method_that_only_loads_weights_blocks_nothing():
