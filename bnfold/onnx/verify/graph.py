@@ -18,7 +18,7 @@ from bnfold.core.graph import Shape
 from bnfold.onnx.model import tensors
 from bnfold.onnx.model.functions import Inlining
 from bnfold.onnx.model.owned import Model
-from bnfold.onnx.model.scope import Names, OnnxNode, Scope
+from bnfold.onnx.model.scope import LAYERS, Names, OnnxNode, Scope
 from bnfold.onnx.model.shapes import infer_types
 from bnfold.onnx.run.runtime import is_random
 
@@ -97,6 +97,8 @@ class Graph:
             kind = min(kind, Kind.SIZE)
         elif node.bodies or is_random(node.proto):
             kind = Kind.DATA
+        if node.kind in (*LAYERS, "BatchNormalization"):
+            _take_type_from_weights(reads)
         for name in filter(None, node.outputs):
             tensor = self._add(scope, name, kind)
             if node.kind == "Constant" and "value" in node.attributes:
@@ -109,6 +111,15 @@ class Graph:
         tensor = Tensor(name, scope, kind, len(self.tensors), *scope.type_of(name))
         self.tensors[scope, name] = tensor
         return tensor
+
+
+def _take_type_from_weights(reads: list[Tensor]) -> None:
+    """Inference may be wrong about what an unusual operator gives. A layer's weight is not."""
+    weights = [tensor for tensor in reads if tensor.kind is Kind.CONSTANT]
+    if weights and weights[0].dtype in tensors.PRECISIONS:
+        for tensor in reads:
+            if tensor.dtype not in tensors.PRECISIONS:
+                tensor.dtype = weights[0].dtype
 
 
 @dataclass

@@ -146,6 +146,13 @@ def string_input(b):
     return b.model(block(b, b.Cast("words", to=b.info("").type.tensor_type.elem_type)))
 
 
+def after_a_wrongly_inferred_type(b):
+    """At the opset that the builder imports, onnx takes a LabelEncoder's result for integers."""
+    b.inputs = [helper.make_tensor_value_info("words", TensorProto.STRING, ["n", 4])]
+    x = b.LabelEncoder("words", domain="ai.onnx.ml", keys_strings=["a"], values_floats=[1.0])
+    return b.model(b.bn(b.Gemm(x, b.normal(4, 4), b.normal(4), transB=1), name="norm"))
+
+
 def sequence_input(b):
     dtype = b.info("").type.tensor_type.elem_type
     b.inputs = [helper.make_tensor_sequence_value_info("images", dtype, None)]
@@ -182,6 +189,7 @@ PLACES = [
     linear_after_a_plugin,
     two_sizes_after_a_plugin,
     string_input,
+    after_a_wrongly_inferred_type,
     sequence_input,
     nan_on_noise,
     on_an_empty_selection,
