@@ -83,6 +83,7 @@ class Folder:
         scale = self._flood(Changes(is_scale=True, inverse=route.scale_forward), sites, route)
         shift = self._flood(Changes(is_scale=False), sites, route)
 
+        # Check that the changed values keep their digits, in the coarsest type that any has.
         changed = scale.changed_values() + shift.changed_values()
         precisions = [own_precision, *(value.precision for value in changed)]
         precision = coarsest(*precisions)
@@ -103,6 +104,8 @@ class Folder:
             _record(flood, edits)
         if route == FORWARD:
             _hand_on_statistics(sites, edits)
+
+        # Check that the edits can be made, that they gain something, and that their numbers fit.
         _check_shared(edits)
         _check_gain(op, edits)
         if route.shift_forward:
@@ -114,10 +117,9 @@ class Folder:
         for absorber, new in edits.items():
             numerics.check_respelling(absorber)
             numerics.check_range(absorber, new, op)
-        crossed = [
-            each for each in scale.crossed | shift.crossed if not isinstance(each.op, ShapeOnly)
-        ]
-        return Proposal(edits, changed, crossed, undoes=divides or subtracts)
+        crossed = scale.crossed | shift.crossed
+        computing = [each for each in crossed if not isinstance(each.op, ShapeOnly)]
+        return Proposal(edits, changed, computing, undoes=divides or subtracts)
 
     def propose_scale(self, node: Node, op: Affine, route: Route) -> Proposal:
         """Send only the scale of some Mul and Add operators away. `x + c` or `x + c / a` stays."""

@@ -77,6 +77,7 @@ class Graph:
         return node
 
     def link_calls(self) -> None:
+        """Give the nodes of each owner one list of `calls`."""
         by_owner: dict[Hashable, list[Node]] = {}
         for node in self.nodes:
             if node.owner is not None:

@@ -234,6 +234,7 @@ class Reason(Enum):
 
     @property
     def rank(self) -> int:
+        """Its place in the list above."""
         return list(Reason).index(self)
 
 

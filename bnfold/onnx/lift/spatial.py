@@ -57,10 +57,9 @@ def _pool_axes(context: Context, node: OnnxNode) -> list[_PoolAxis]:
     kernel = node.get("kernel_shape")
     rank = len(kernel)
     sizes = context.exact_sizes(node.inputs[0], rank)
+    window = as_written(node, rank)
     axes = []
-    for size, taps, stride, dilation, *pads in zip(
-        sizes, kernel, *as_written(node, rank), strict=True
-    ):
+    for size, taps, stride, dilation, *pads in zip(sizes, kernel, *window, strict=True):
         reach = (taps - 1) * dilation + 1
         padding = reach - 1 if node.get("auto_pad", "").startswith("SAME") else max(pads)
         axes.append(_PoolAxis(size or 1, reach, stride, dilation, padding))
