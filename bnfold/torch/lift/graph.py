@@ -9,6 +9,7 @@ Each recorded `Call` becomes one `Node`, whose `op` says what the call means to 
 
 Then each run of constant arithmetic, such as a frozen BatchNorm, is joined into one `Affine`.
 Modules and exported programs differ in what can be rewritten, so each supplies its own `Limits`.
+A tensor that is *pinned* must keep its value, whatever the ops around it allow.
 """
 
 from collections import Counter
@@ -44,7 +45,8 @@ class Limits(Protocol):
 
     trace: Trace
 
-    def identify(self, calls: list[Call], is_norm: bool) -> Identity: ...
+    def identify(self, calls: list[Call], is_norm: bool) -> Identity:
+        """Name the node that stands for these calls."""
 
     def is_kept(self, call: Call) -> bool:
         """Whether the `keep` option protects the call."""
@@ -109,7 +111,9 @@ class _Lifter:
         return node
 
     def _read(self, call: Call) -> Op:
+        """The call's op. The order of the checks decides which reason a user is given."""
         is_kept = self.limits.is_kept(call)
+        # A frozen BatchNorm is known by the square root in its scale.
         is_scaled_by_root = any(constant.has_root for constant in call.constants)
         refusal = self.limits.refusal(call)
         if call.name in table.SHAPE_ONLY and not call.is_hidden:
@@ -127,7 +131,7 @@ class _Lifter:
             return replace(step, from_statistics=is_scaled_by_root)
         if is_kept:
             return Opaque(Reason.KEPT)
-        if call.is_hidden:
+        if call.is_hidden:  # it runs in TorchScript or C++
             return Opaque(Reason.INLINE)
         if call.name in one_sided.LAYERS and call.inputs:
             return one_sided.read(call, self.trace)

@@ -227,6 +227,8 @@ class Call:
 
 @dataclass(eq=False)
 class Trace:
+    """All that was recorded of one model."""
+
     slots: dict[str, Slot] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
     """The calls that read or make activations, in order, over all examples."""

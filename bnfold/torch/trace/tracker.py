@@ -40,6 +40,8 @@ _MAX_CONSTANT_DEPTH = 24
 
 @dataclass(eq=False)
 class _Storage(Memory):
+    """A storage with the tensors that view it. `Memory` has the times of its reads and writes."""
+
     views: dict[Any, tuple[Held, int]] = field(default_factory=dict)
     """What each view held, and how many in-place writes the storage had seen by then."""
     last_written: Held | None = None
@@ -142,10 +144,10 @@ class Tracker:
         """The storages of computed activations that something still refers to."""
         alive = []
         for key, storage in self._storages.items():
-            if isinstance(key, StorageWeakRef) and not key.expired():  # type: ignore[no-untyped-call]
-                contents = storage.contents()
-                if any(isinstance(held, Activation) and held.maker for held in contents):
-                    alive.append(storage)
+            is_freed = isinstance(key, int) or key.expired()  # an id stands for no storage
+            activations = (held for held in storage.contents() if isinstance(held, Activation))
+            if not is_freed and any(value.maker for value in activations):
+                alive.append(storage)
         return alive
 
     def pin_survivors(self) -> None:

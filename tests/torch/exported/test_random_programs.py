@@ -54,23 +54,21 @@ FUNCTIONS = [
 class RandomModel(nn.Module):
     def __init__(self, seed):
         super().__init__()
-        rng, self.layers, self.steps = random.Random(seed), nn.ModuleList([conv(), bn()]), []
+        rng = random.Random(seed)
+        self.layers = nn.ModuleList([conv(), bn()])
+        self.steps = []
         for step in range(rng.randint(3, 12)):
             first, second = (max(0, step - rng.choice([0, 0, 0, 1, 2, 3])) for _ in range(2))
             kind = rng.choices(["new layer", "old layer", "tokens", "function"], [8, 1, 1, 7])[0]
-            if kind in ("new layer", "tokens"):
-                self.layers.append(
-                    rng.choice(LAYERS)()
-                    if kind == "new layer"
-                    else nn.Linear(4, 4, rng.random() < 0.5)
-                )
-            action = (
-                rng.choice(FUNCTIONS)
-                if kind == "function"
-                else 1
-                if kind == "old layer"
-                else len(self.layers) - 1
-            )
+            action = len(self.layers)  # the index of a layer, or a function
+            if kind == "new layer":
+                self.layers.append(rng.choice(LAYERS)())
+            elif kind == "tokens":
+                self.layers.append(nn.Linear(4, 4, rng.random() < 0.5))
+            elif kind == "old layer":
+                action = 1
+            else:
+                action = rng.choice(FUNCTIONS)
             self.steps.append((action, first, second))
         self.unread = sorted(
             set(range(len(self.steps) + 1)) - {first for _, first, _ in self.steps}
