@@ -99,10 +99,11 @@ def check(cli):
     return "compared"
 
 
-def test_a_damaged_model_gives_a_right_result_or_a_clear_error(cli):
+def test_a_damaged_model_gives_a_right_result_or_a_clear_error(cli, capsys):
     tally = Counter()
     for seed in range(COUNT):
         Path("in.onnx").write_bytes(damaged_file(seed))
+        capsys.readouterr()  # what ONNX Runtime printed when this test ran the last file
         try:
             tally[check(cli)] += 1
         except AssertionError as error:
