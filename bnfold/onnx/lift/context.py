@@ -51,10 +51,11 @@ class Context:
     def has_exact_sizes(self) -> bool:
         """Whether inferred sizes can be trusted.
 
-        They cannot in a subgraph, nor with `ceil_mode` before opset 22, where runtimes differ.
+        They cannot in a subgraph, nor after a custom operator whose result is only declared, nor
+        with `ceil_mode` before opset 22, where runtimes differ.
         """
         rounds_up = self.opset < 22 and any(node.get("ceil_mode") for node in self.scope.nodes)
-        return self.scope.parent is None and not rounds_up
+        return self.scope.parent is None and not self.scope.has_declared_sizes and not rounds_up
 
     @cached_property
     def between_quantizers(self) -> set[OnnxNode]:

@@ -60,6 +60,7 @@ _LEVEL_TYPES: set[int] = {
 _QUANTIZED_TYPES = _LEVEL_TYPES | {
     dtype for dtype in TensorProto.DataType.values() if dtype > TensorProto.BFLOAT16
 }
+_LARGEST_SPREAD = 1 << 20  # in bytes
 _CACHED_ELEMENTS = 1 << 14
 
 _Key = tuple[Scope, str]
@@ -236,7 +237,10 @@ class Constants:
         if size is None:
             return Reason.UNKNOWN_SHAPE
         largest_operand = max((_bytes(scope, name) or 0 for name in node.inputs), default=0)
-        self._computed_bytes += max(size - largest_operand, 0)
+        growth = max(size - largest_operand, 0)
+        if node.kind == "Expand" and growth > _LARGEST_SPREAD:
+            return Reason.DYNAMIC_WEIGHTS  # such as an attention mask, which no fold needs
+        self._computed_bytes += growth
         if self._computed_bytes > MAX_COMPUTED_BYTES:
             raise InputError(
                 f"the model's constants would expand to over {MAX_COMPUTED_BYTES >> 30} GiB "

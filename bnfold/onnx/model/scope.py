@@ -143,14 +143,16 @@ class Scope:
             for name, tensor in self.initializers.items()
         }
         """Shape inference (`shapes.py`) adds those of the inputs and of the nodes' results."""
+        self.has_declared_sizes = False
+        """Whether some of those sizes rest on what the model declares, which may be stale."""
         self._link()
 
     def _index(self, proto: onnx.NodeProto) -> OnnxNode:
         kind = proto.op_type
         if proto.domain not in ("", "ai.onnx"):
             kind = f"{proto.domain}::{kind}"
-        if type(kind) is not str:
-            raise invalid("an operator's name is not UTF-8")
+        if type(kind) is not str or type(proto.name) is not str:
+            raise invalid("the name of an operator or a node is not UTF-8")
         node = OnnxNode(proto, kind, proto.input[:], proto.output[:], {})
         for attribute in proto.attribute:
             node.attributes[attribute.name] = attribute

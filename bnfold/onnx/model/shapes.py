@@ -2,53 +2,43 @@
 
 One pass visits the nodes in running order, since each answer needs the other: a constant can set a
 shape (a Pad's amounts), and a shape can be a constant (the result of a Shape node). onnx's own
-inference does most of the work, one node at a time, so it never sees the weights. This module adds
-what it misses, and `sizes.py` follows the arithmetic on shapes.
+inference does most of the work, one node at a time (`node_shapes.py`), and `sizes.py` follows the
+arithmetic on shapes. This module adds subgraphs, and what layers' weights say about their inputs.
 
 Each size is a number, or a symbol that stands for the same size wherever it appears. A fold relies
-on both, so nothing is guessed. Declared inner shapes are not trusted either: they go stale when
-somebody makes an axis dynamic afterwards.
+on both, so nothing is guessed. Declared inner shapes go stale when somebody changes the input's.
+They are read only where nothing else can tell, after a custom operator and in a Loop, and from
+there on no size counts as a constant.
 
 A `Scope` is the index of one graph, and receives the results in its `types`. An `OnnxNode` wraps a
 `NodeProto`; its `kind` is the operator, as `domain::name` if that is not ONNX's own.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import count
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto
 
-from bnfold.core.arrays import Array
 from bnfold.core.graph import Dim, Shape
 from bnfold.onnx.model import sizes, tensors
 from bnfold.onnx.model.constants import Constants
+from bnfold.onnx.model.node_shapes import SIZE_TYPES, AnyType, NodeInference, parse_type
 from bnfold.onnx.model.owned import Model
-from bnfold.onnx.model.scope import LAYERS, UNKNOWN_TYPE, OnnxNode, Scope, TensorType
+from bnfold.onnx.model.scope import LAYERS, OnnxNode, Scope, TensorType
 
-_LONGEST_ARGUMENT = 1024  # inference reads no tensor that is longer than a list of split sizes
-_SIZE_TYPES = (TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL)
-_LARGE_PRIME = 1_000_003
 # fmt: off
-_READS_FLOATS = {"OneHot", "Range", "Resize", "Upsample"}
-"""The operators whose result's shape depends on the values of a float input."""
 _SAME_TYPE = {
     "BatchNormalization", "GroupNormalization", "Identity", "LeakyRelu", "Relu",
-    "SimplifiedLayerNormalization", "com.microsoft::FastGelu", "com.microsoft::Gelu",
-    "com.microsoft::QuickGelu",
+    "SimplifiedLayerNormalization", "com.microsoft::BiasGelu", "com.microsoft::FastGelu",
+    "com.microsoft::Gelu", "com.microsoft::QuickGelu", "com.microsoft::SkipLayerNormalization",
+    "com.microsoft::SkipSimplifiedLayerNormalization",
 }
-_AXIS_BY_AXIS = {
-    "AveragePool", "Conv", "ConvTranspose", "DepthToSpace", "MaxPool", "Pad", "Resize", "Upsample",
-}
-"""The operators that turn each size d into (a·d + b) // c, whatever the other sizes are."""
 # fmt: on
 _RUNTIME_QUANTIZERS = {"com.microsoft::DequantizeLinear": 1, "com.microsoft::QuantizeLinear": 2}
 """ONNX Runtime's own quantizers, each with the input that has its result's type."""
-
-_Type = TensorType | bytes
-"""The type of a tensor, or the serialised `TypeProto` of anything else, such as a sequence."""
 
 
 def infer_types(model: Model, root: Scope) -> Constants:
@@ -78,14 +68,12 @@ class _Inference:
     def __init__(self, model: Model) -> None:
         self.constants = Constants(model)
         self._opset = model.opset
-        self._imports = {entry.domain: entry.version for entry in model.proto.opset_import}
+        self._onnx = NodeInference(model, self.constants)
         self._symbols = (f"?{number}" for number in count())
         self._not_tensors: dict[tuple[Scope, str], bytes] = {}
         """The types of sequences and the like, which only onnx needs."""
         self._sizes: dict[tuple[Scope, str], sizes.Sizes] = {}
-        """What is known of the integer vectors that are not constant."""
-        self._answers: dict[object, list[_Type]] = {}
-        """onnx's answers. Most models repeat a few nodes, and asking is the slow part."""
+        """What is known of the vectors that are computed from shapes."""
 
     def visit_graph(self, scope: Scope, given: Sequence[TensorType] = ()) -> None:
         """`given` has the types of the inputs of the Loop or Scan whose body this is."""
@@ -96,6 +84,9 @@ class _Inference:
         for name, outer in zip(reversed(scope.inputs), reversed(given), strict=False):
             if not scope.type_of(name).dtype:  # a body need not declare its inputs' types
                 scope.types[name] = TensorType(outer.dtype)
+        if scope.parent:
+            has_shapes = any(scope.type_of(name).shape for name in scope.inputs)
+            scope.has_declared_sizes = has_shapes or scope.parent.has_declared_sizes
 
         declared = {value.name: value for value in (*scope.graph.value_info, *scope.graph.output)}
         for node in scope.nodes:
@@ -106,10 +97,13 @@ class _Inference:
             if "::" in node.kind:  # only the model knows what a custom operator gives
                 for name in node.outputs:
                     if name in declared and scope.type_of(name).shape is None:
-                        self._set(scope, name, _parsed(declared[name].type))
+                        self._set(scope, name, parse_type(declared[name].type))
+                        scope.has_declared_sizes |= name in scope.readers
+            if any(body.has_declared_sizes for body in node.bodies):  # its results may rest on them
+                scope.has_declared_sizes |= any(scope.type_of(name).shape for name in node.outputs)
             self.constants.add_node(scope, node)
 
-    def _set(self, scope: Scope, name: str, found: _Type) -> None:
+    def _set(self, scope: Scope, name: str, found: AnyType) -> None:
         """Record a type, with a new symbol for each size that is not known."""
         if isinstance(found, bytes):
             self._not_tensors[scope, name] = found
@@ -124,10 +118,12 @@ class _Inference:
             if name:
                 self._set(scope, name, found)
         dtype, shape = scope.type_of(node.outputs[0])
-        if dtype in _SIZE_TYPES and _length(shape) is not None:
+        # tf2onnx casts a shape to float, slices it and casts it back.
+        is_moved_float = dtype == TensorProto.FLOAT and node.kind in ("Cast", "Slice")
+        if (dtype in SIZE_TYPES or is_moved_float) and sizes.length(shape) is not None:
             self._follow_sizes(scope, node)
 
-    def _result_types(self, scope: Scope, node: OnnxNode) -> Sequence[_Type]:
+    def _result_types(self, scope: Scope, node: OnnxNode) -> Sequence[AnyType]:
         """The types of the node's results, or of the first few. None stands for unknown sizes."""
         if node.bodies:
             return _control_flow_types(node, self._opset)
@@ -144,63 +140,16 @@ class _Inference:
             typed = scope.type_of(node.input(_RUNTIME_QUANTIZERS[node.kind]))
             return [TensorType(typed.dtype, shape)]
 
-        first, *others = self._ask_onnx(scope, node, types, self._opset)
-        if node.kind.endswith("Pool") and node.get("ceil_mode") and self._opset < 22:
-            # Runtimes drop a last window that starts past the input. Older inference counts it.
-            return [_common(first, self._ask_onnx(scope, node, types, 22)[0])]
+        first, *others = self._onnx.result_types(scope, node, types)
         if isinstance(first, TensorType) and (first.shape is None or None in first.shape):
             more = sizes.shape_from_sizes(node, shape, self._operands(scope, node))
-            if more is None and node.kind in _AXIS_BY_AXIS:
-                more = self._multiples(scope, node, types)
             first = TensorType(first.dtype, _completed(first.shape, more))
         return [first, *others]
 
-    def _type_of(self, scope: Scope, name: str) -> _Type:
+    def _type_of(self, scope: Scope, name: str) -> AnyType:
         if self._not_tensors:
             return self._not_tensors.get((scope.home_of(name), name)) or scope.type_of(name)
         return scope.type_of(name)
-
-    def _multiples(self, scope: Scope, node: OnnxNode, types: list[_Type]) -> Shape | None:
-        """Find the dynamic sizes that a node keeps or multiplies, by trying a prime for them.
-
-        onnx computes only with numbers. A Resize that turns the prime p into 2·p turns h into 2·h.
-        """
-        dtype, shape = scope.type_of(node.inputs[0])
-        if shape is None:
-            return None
-        trial = tuple(_LARGE_PRIME if isinstance(size, str) else size for size in shape)
-        found = self._ask_onnx(scope, node, [TensorType(dtype, trial), *types[1:]], self._opset)[0]
-        if isinstance(found, bytes) or found.shape is None:
-            return None
-        return tuple(
-            sizes.product([size, tried], [_LARGE_PRIME]) if isinstance(size, str) else None
-            for size, tried in zip(shape, found.shape, strict=True)
-        )
-
-    def _ask_onnx(
-        self, scope: Scope, node: OnnxNode, types: list[_Type], opset: int
-    ) -> list[_Type]:
-        """Run onnx's shape inference on a model of this one node."""
-        values = {
-            name: self.constants.value(scope, name)
-            for name in node.inputs
-            if self._may_set_shape(scope, node, name)
-        }
-        question = (
-            (node.kind, opset, *types),
-            tuple(attribute.SerializeToString() for attribute in node.attributes.values()),
-            tuple(values[name].tobytes() if name in values else bool(name) for name in node.inputs),
-            tuple(map(bool, node.outputs)),
-        )
-        if question not in self._answers:
-            imports = self._imports | {"": opset}
-            self._answers[question] = _infer_alone(node, types, values, imports)
-        return self._answers[question]
-
-    def _may_set_shape(self, scope: Scope, node: OnnxNode, name: str) -> bool:
-        dtype, shape = scope.type_of(name)
-        is_argument = dtype in _SIZE_TYPES or node.kind in _READS_FLOATS
-        return is_argument and _length(shape) is not None and self.constants.has(scope, name)
 
     def _operands(self, scope: Scope, node: OnnxNode) -> sizes.Operands:
         names = enumerate(node.inputs)
@@ -208,16 +157,19 @@ class _Inference:
 
     def _elements(self, scope: Scope, name: str) -> sizes.Sizes | None:
         """What is known of an integer scalar or vector. None for any other tensor."""
+        home = scope.home_of(name)
+        if (home, name) in self._sizes:
+            return self._sizes[home, name]
         dtype, shape = scope.type_of(name)
-        length = _length(shape)
-        if dtype not in _SIZE_TYPES or length is None:
+        length = sizes.length(shape)
+        if dtype not in SIZE_TYPES or length is None:
             return None
         if self.constants.has(scope, name):
             return [int(number) for number in self.constants.value(scope, name).flat]
-        return self._sizes.get((scope.home_of(name), name), [None] * length)
+        return [None] * length
 
     def _follow_sizes(self, scope: Scope, node: OnnxNode) -> None:
-        """Work out an integer vector. It is a constant if all of it turns out to be numbers."""
+        """Work out a node's vectors of sizes. One that is all numbers is a constant."""
         if node.kind == "Shape":
             shape = scope.type_of(node.inputs[0]).shape or ()
             found: sizes.Sizes | None = shape[node.get("start") : node.get("end")]
@@ -225,15 +177,18 @@ class _Inference:
             return  # `Constants` computes it
         else:
             found = sizes.computed_sizes(node, self._operands(scope, node))
-        result = node.outputs[0]
-        dtype, shape = scope.type_of(result)
-        if found is None or (dtype == TensorProto.BOOL and node.kind != "Equal"):
-            return  # a Cast to bool would change the numbers
-        if all(isinstance(size, int) for size in found):
-            array = np.array(found, tensors.numpy_type(dtype)).reshape([-1] * len(shape or ()))
-            self.constants.add_sizes(scope, result, array)
-        else:
-            self._sizes[scope, result] = found
+        for name in node.outputs:
+            dtype, shape = scope.type_of(name)
+            length = sizes.length(shape)
+            changes_numbers = dtype == TensorProto.BOOL and node.kind != "Equal"  # a Cast to bool
+            if found is None or length is None or changes_numbers:
+                return
+            part = found[:length]
+            found = found[length:]
+            self._sizes[scope, name] = part
+            if all(isinstance(size, int) for size in part) and not scope.has_declared_sizes:
+                array = np.array(part, tensors.numpy_type(dtype)).reshape([-1] * len(shape or ()))
+                self.constants.add_sizes(scope, name, array)
 
     def _layer_input(self, scope: Scope, node: OnnxNode) -> TensorType:
         """A layer's weight tells its input's rank, and its channels, as after `view(n, -1)`."""
@@ -256,11 +211,11 @@ class _Inference:
         return found
 
 
-def _input_type(value: onnx.ValueInfoProto, is_main: bool) -> _Type:
+def _input_type(value: onnx.ValueInfoProto, is_main: bool) -> AnyType:
     """An input's declared type, without its own names for dynamic sizes."""
     dtype, shape = tensor_type(value.type)
     if not dtype or shape is None:
-        return _parsed(value.type)
+        return parse_type(value.type)
     found: list[Dim] = [size if isinstance(size, int) else None for size in shape]
     if is_main:
         found = [size or input_symbol(value.name, axis) for axis, size in enumerate(found)]
@@ -311,48 +266,8 @@ def _control_flow_types(node: OnnxNode, opset: int) -> list[TensorType]:
     return found
 
 
-def _infer_alone(
-    node: OnnxNode, types: list[_Type], values: dict[str, Array], imports: dict[str, int]
-) -> list[_Type]:
-    """The types of a node's results, from those of its inputs and the `values` of some."""
-    model = onnx.ModelProto(ir_version=onnx.IR_VERSION)
-    model.opset_import.extend(helper.make_opsetid(*entry) for entry in imports.items())
-    graph = model.graph
-    graph.node.append(node.proto if "::" in node.kind else node.standalone())
-    graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in values.items())
-    symbols: set[Dim] = set()
-    for name, given in zip(node.inputs, types, strict=True):
-        if isinstance(given, bytes):
-            graph.input.add(name=name).type.ParseFromString(given)
-        elif given.dtype and name not in values:
-            graph.input.append(helper.make_tensor_value_info(name, *given))
-            symbols.update(given.shape or ())
-    if node.kind == "Einsum":  # onnx gives it the symbols of its first operand, which may be 1
-        symbols.clear()
-    inferred = onnx.shape_inference.infer_shapes(model).graph.value_info
-    found = {value.name: _parsed(value.type, symbols) for value in inferred}
-    return [found.get(name, UNKNOWN_TYPE) for name in node.outputs]
-
-
-def _parsed(declared: onnx.TypeProto, symbols: Container[Dim] = ()) -> _Type:
-    """A type with only its numbers and the given symbols. Only integer vectors may be empty."""
-    if not declared.HasField("tensor_type"):
-        return bytes(declared.SerializeToString()) or UNKNOWN_TYPE
-    dtype, shape = tensor_type(declared)
-    if shape is None:
-        return TensorType(dtype)
-    if shape == (None,) and dtype in _SIZE_TYPES:
-        (dim,) = declared.tensor_type.shape.dim
-        if dim.HasField("dim_value") and dim.dim_value == 0:
-            return TensorType(dtype, (0,))
-    known = (size if isinstance(size, int) or size in symbols else None for size in shape)
-    return TensorType(dtype, tuple(known))
-
-
-def _common(first: _Type, second: _Type) -> TensorType:
+def _common(first: TensorType, second: TensorType) -> TensorType:
     """What holds of a tensor that has one of two types."""
-    if isinstance(first, bytes) or isinstance(second, bytes):
-        return UNKNOWN_TYPE
     if first.shape is None or second.shape is None or len(first.shape) != len(second.shape):
         return TensorType(first.dtype)
     pairs = zip(first.shape, second.shape, strict=True)
@@ -365,11 +280,3 @@ def _completed(shape: Shape | None, more: Shape | None) -> Shape | None:
         return shape
     pairs = zip(shape or [None] * len(more), more, strict=True)
     return tuple(size or other or None for size, other in pairs)
-
-
-def _length(shape: Shape | None) -> int | None:
-    """The number of elements in a scalar or a short vector. None for any other tensor."""
-    if shape is None or len(shape) > 1:
-        return None
-    length = shape[0] if shape else 1
-    return length if isinstance(length, int) and length <= _LONGEST_ARGUMENT else None

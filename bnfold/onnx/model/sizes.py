@@ -19,12 +19,22 @@ from bnfold.core.graph import Dim, Shape
 from bnfold.onnx.model.evaluation import python_slice
 from bnfold.onnx.model.scope import OnnxNode
 
+_LONGEST = 1024  # no vector that sets a shape is longer than a list of split sizes
+_TO_THE_END = 2**63 - 1
 _MOST_SYMBOLS = 8  # in one product. Squaring a size again and again must not fill the memory.
 
 Sizes = Sequence[Dim]
 """The elements of an integer scalar or vector."""
 Operands = Mapping[int, Sizes | None]
 """A node's inputs by position. None stands for any but an integer vector of known length."""
+
+
+def length(shape: Shape | None) -> int | None:
+    """The number of elements in a scalar or a short vector. None for any other tensor."""
+    if shape is None or len(shape) > 1:
+        return None
+    size = shape[0] if shape else 1
+    return size if isinstance(size, int) and size <= _LONGEST else None
 
 
 def product(sizes: Sizes, divisors: Sizes = ()) -> Dim:
@@ -55,12 +65,12 @@ def _factors(sizes: Sizes) -> tuple[int, list[str]]:
 
 
 def computed_sizes(node: OnnxNode, operands: Operands) -> Sizes | None:
-    """The elements of a node's result, which is an integer scalar or vector."""
+    """The elements of a node's results, which are scalars or vectors, one after the other."""
     known = [operand for operand in operands.values() if operand is not None]
     if not known or len(known) < len(operands):
         return None
     match node.kind:
-        case "Cast" | "Identity" | "Reshape" | "Squeeze" | "Unsqueeze":
+        case "Cast" | "Identity" | "Reshape" | "Split" | "Squeeze" | "Unsqueeze":
             return known[0]
         case "Concat":
             return [size for operand in known for size in operand]
@@ -73,8 +83,8 @@ def computed_sizes(node: OnnxNode, operands: Operands) -> Sizes | None:
                 case [int(start)], [int(end)], [int(step)]:
                     return known[0][python_slice(start, end, step, len(known[0]))]
         case "Add" | "Div" | "Equal" | "Mul" | "Sub" | "Where":
-            length = max(map(len, known))
-            spread = [list(operand) * (length // len(operand)) for operand in known]
+            longest = max(map(len, known))
+            spread = [list(operand) * (longest // len(operand)) for operand in known]
             return [_elementwise(node.kind, *each) for each in zip(*spread, strict=True)]
     return None
 
@@ -122,7 +132,7 @@ def shape_from_sizes(node: OnnxNode, shape: Shape | None, operands: Operands) ->
         repeats = operands.get(1) or [None] * len(shape)
         return tuple(product(pair) for pair in zip(shape, repeats, strict=True))
     if node.kind == "Slice":
-        return _unsliced(shape, operands.get(3))
+        return _unsliced(shape, operands)
     return None
 
 
@@ -161,9 +171,18 @@ def _broadcast(first: Shape, second: Shape | None) -> Shape | None:
     return tuple(result)
 
 
-def _unsliced(shape: Shape, axes: Sizes | None) -> Shape | None:
-    """Whatever its bounds, a Slice keeps the sizes of the axes that it does not name."""
-    if not axes or not all(isinstance(axis, int) for axis in axes):
+def _unsliced(shape: Shape, operands: Operands) -> Shape | None:
+    """Whatever its bounds, a Slice keeps the axes that it does not name, or takes whole."""
+    axes = operands.get(3)
+    if not axes:
         return None
-    rank = len(shape)
-    return tuple(None if {axis, axis - rank} & {*axes} else shape[axis] for axis in range(rank))
+    unknown = [None] * len(axes)
+    steps = operands.get(4, [1] * len(axes))
+    bounds = (each or unknown for each in (operands[1], operands[2], steps))
+    result = list(shape)
+    for axis, start, end, step in zip(axes, *bounds, strict=True):
+        if not isinstance(axis, int):
+            return None
+        if (start, end, step) != (0, _TO_THE_END, 1):
+            result[axis] = None
+    return tuple(result)

@@ -1,6 +1,6 @@
 """Folds rely on inferred sizes, so each must be the size that ONNX Runtime gives.
 
-A wrong size seldom shows in a result, so these tests read the inference itself.
+A wrong size seldom shows in a result, so most of these tests read the inference itself.
 """
 
 import math
@@ -9,10 +9,11 @@ import numpy as np
 import onnx
 import pytest
 
+import bnfold
 from bnfold.onnx.model.owned import Model
 from bnfold.onnx.model.scope import Scope
 from bnfold.onnx.model.shapes import infer_types
-from tests.onnx.builder import Builder, feed_for, ints, run
+from tests.onnx.builder import Builder, assert_same_function, feed_for, ints, kinds, run
 from tests.onnx.random_graphs import RandomGraph
 
 
@@ -66,6 +67,11 @@ def class_token(b):
     return b.Expand(b.normal(1, 1, 5), b.Where(b.Equal(target, ints(-1)), ints(1, 1, 1), target))
 
 
+def through_floats(b):
+    first_two = b.Slice(b.Cast(b.Shape(b.x), to=onnx.TensorProto.FLOAT), ints(0), ints(2))
+    return b.Reshape(b.x, joined(b, b.Cast(first_two, to=onnx.TensorProto.INT64), ints(-1)))
+
+
 def branch(b):
     bodies = {
         "then_branch": b.body(lambda: b.Relu(b.x)),
@@ -99,6 +105,12 @@ SHAPES = {
     "resized to sizes": (lambda b: b.Resize(b.conv(b.x), "", "", b.Shape(b.x)), "n 4 h w"),
     "strided": (lambda b: b.conv(b.x, strides=[2, 1]), "n 4 ? w"),
     "tiled": (lambda b: b.Tile(b.normal(1, 3), joined(b, size(b, b.x, 0), ints(2))), "n 6"),
+    "whole slice": (lambda b: b.Slice(b.x, ints(0, 1), ints(2**63 - 1, 3), ints(0, 2)), "n 4 ? w"),
+    "split shape": (
+        lambda b: b.Reshape(b.x, joined(b, *b.Split(b.Shape(b.x), ints(1, 3), outputs=2)[::-1])),
+        "4 h w n",
+    ),
+    "shape as floats": (through_floats, "n 4 h*w"),
     "sequence": (lambda b: b.SequenceAt(b.SplitToSequence(b.x, axis=1), np.int64(0)), "? 1 ? ?"),
     "branch": (branch, "n 4 ? w"),
     "loop": (stacked, "? n 4 h w"),
@@ -141,3 +153,60 @@ def test_no_size_is_guessed_from_an_argument_that_comes_at_run_time(build):
     b = Builder((1, 4, 1, 6))
     model = b.model(b.Relu(build(b, b.input("n", (1,), np.int64))))
     checked_shapes(model, *({"x": b.normal(1, 4, 1, 6), "n": ints(n)} for n in (1, 3)))
+
+
+DISPUTED = {
+    "a scale that rounds": lambda b: b.Resize(b.x, "", b.floats([1, 1, 0.7, 1.4])),
+    "a dilated pool": lambda b: b.MaxPool(
+        b.x, auto_pad="SAME_UPPER", kernel_shape=[3, 3], dilations=[2, 2]
+    ),
+    "output padding": lambda b: b.ConvTranspose(
+        b.x, b.normal(4, 4, 3, 3), auto_pad="SAME_UPPER", strides=[2, 2], output_padding=[1, 1]
+    ),
+    "a small output shape": lambda b: b.ConvTranspose(
+        b.x, b.normal(4, 4, 3, 3), output_shape=[9, 5]
+    ),
+    "steps of unknown type": lambda b: b.Slice(
+        b.x, ints(0), ints(10), ints(2), b.Range(np.int64(2), np.int64(3), domain="com.microsoft")
+    ),
+}
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+@pytest.mark.parametrize("build", DISPUTED.values(), ids=DISPUTED)
+def test_a_size_that_onnx_gets_wrong_is_not_taken_over(build, is_dynamic):
+    b = Builder((1, 4, "h" if is_dynamic else 10, 5))
+    model = b.model(b.Relu(build(b)))
+    checked_shapes(model, feed_for(model, free=10))
+
+
+def over_its_height(b, x):
+    """A Conv whose result is divided by a size. That folds if the size is taken for a constant."""
+    height = b.Cast(b.Gather(b.Shape(x), np.int64(2)), to=onnx.TensorProto.FLOAT)
+    return b.Div(b.conv(x), height)
+
+
+@pytest.mark.parametrize("place", ["custom operator", "loop"])
+def test_a_declared_size_may_be_stale(place):
+    b = Builder((1, 4, "h", "w"))
+    stale = b.info("inner", (1, 4, 10, 10))
+    if place == "loop":
+        ports = [b.info("turn", (), np.int64), b.info("go", (), bool), stale]
+        body = b.body(
+            lambda: [b.info(b.Identity("go"), (), bool), over_its_height(b, "inner")], ports
+        )
+        model = b.model(b.Loop(np.int64(2), np.array(True), b.x, body=body))
+    else:
+        b.FusedConv(b.x, b.normal(4, 4, 1, 1), activation="Relu", domain="com.microsoft")
+        b.nodes[-1].output[0] = "inner"
+        model = b.model(over_its_height(b, "inner"))
+        model.graph.value_info.append(stale)
+    assert_same_function(model, bnfold.fold(model, verify=False).model)
+
+
+def test_large_masks_do_not_count_against_the_limit_on_constants():
+    b = Builder((1, 4, 1024, 1024))
+    y = b.bn(b.conv(b.x))
+    for _ in range(200):
+        y = b.Tanh(b.Add(y, b.Expand(b.normal(1024), b.Shape(y))))
+    assert not kinds(bnfold.fold(b.model(y), verify=False).model)["BatchNormalization"]
