@@ -45,7 +45,8 @@ def _finding(mistake: Mistake, codes_by_path: dict[str, frozenset[str]]) -> Find
 
     A mistake in a file that is not being checked is reported at the checked call that leads to it.
     """
-    stack = [mistake.site, *reversed(mistake.callers)]
+    callers = mistake.event.callers if mistake.event else []
+    stack = [mistake.site, *reversed(callers)]
     site = next((site for site in stack if site.source.path in codes_by_path), None)
     if site is None or mistake.code not in codes_by_path[site.source.path]:
         return None

@@ -1,7 +1,7 @@
-"""What the words in a name suggest.
+"""What the words in a name suggest to the linter.
 
-Dataflow finds a model's mode. Names say only what opaque code is for, and which uses of train mode
-are deliberate. A name matches a list if it holds one of the list's words:
+Dataflow finds a model's mode. Names say only what code that is not on disk is for, and which uses
+of train mode are deliberate. A name matches a list if it holds one of the list's words:
 
     words("valLoader") & HELD_OUT == {"val"}
 """
@@ -44,13 +44,20 @@ TRAINING = word_set("train training fit finetune")
 LOADING = word_set("load restore resume reload checkpointer")
 BUILDING = word_set("build create make get define construct")
 OPTIMIZER = word_set("optimizer optimizers optimiser optim opt adam adamw sgd rmsprop scaler")
+RESULTS = word_set(
+    "loss acc accuracy pred preds prediction predictions output outputs logits auc mse rmse"
+)
+# Classes that run a model without being one.
+DRIVERS = word_set(
+    "pipeline predictor trainer tester evaluator runner solver engine handler service inferencer"
+)
 ADVERSARY = word_set("discriminator disc dis d netd critic")
 # Objects that are called like a model, but are none.
 LOSS_OR_TRANSFORM = word_set(
     "criterion criteria loss losses metric metrics fid ssim lpips transform transforms processor "
     "preprocessor tokenizer"
 )
-# An opaque helper with one of these in its name may well switch the mode of a model.
+# An unread helper with one of these in its name may well switch the mode of a model.
 MODE_CHANGING = word_set(
     "freeze frozen unfreeze mode prepare setup run fuse deploy optimize quantize export convert "
     "pipeline wrap wrapper trainer runner engine learner cam profile flops complexity benchmark "

@@ -1,15 +1,14 @@
-"""Tell from their text which files and functions are worth interpreting.
+"""Tell from their text which files and functions are worth the linter's time.
 
-Most code never touches a model, and a regular expression sees that far faster than the interpreter.
+Most code never touches a model, and a regular expression sees that far faster than
+the linter's interpreter. A `Source` is a file's path and text.
 """
 
-import ast
 import os
 import re
 from collections.abc import Iterable
 from functools import lru_cache
 
-from bnfold.lint.flow.values import Class, Function
 from bnfold.lint.source import Source
 
 _SIGNS_OF_PYTORCH = r"timm|state_dict|pretrained|checkpoint|\.eval|\.cuda\(|\.backward\("
@@ -92,6 +91,14 @@ def may_make_a_model(function: str) -> bool:
     return re.search(_MAY_MAKE, function) is not None
 
 
+def is_untrained_module(text: str) -> bool:
+    """Whether this is a class that has a `forward` and asks for no pretrained weights.
+
+    Building such a class is no mistake, and model zoos do it hundreds of times in a file.
+    """
+    return "def forward(" in text and not _has_any(_PRETRAINED, text)
+
+
 @lru_cache(maxsize=4096)
 def identifiers_in(text: str) -> frozenset[str]:
     return frozenset(re.findall(r"\w+", text))
@@ -106,40 +113,3 @@ def _has_any(patterns: Iterable[str], text: str) -> bool:
             if re.search(pattern, code):
                 return True
     return False
-
-
-def worth_running(
-    definitions: list[Function | Class], model_names: set[str]
-) -> list[Function | Class]:
-    """The definitions that touch a model, name one, or name another definition that does.
-
-    `model_names` are the variables and attributes around them that hold a model.
-    """
-    candidates = [item for item in definitions if not _is_zoo_factory(item.node)]
-    chosen: set[Function | Class] = set()
-    found = [item for item in candidates if touches_models(item.text)]
-    names = set(model_names)
-    while True:
-        chosen.update(found)
-        names.update(item.name for item in found if not _is_untrained_module(item))
-        rest = [item for item in candidates if item not in chosen]
-        found = [item for item in rest if not names.isdisjoint(identifiers_in(item.text))]
-        if not found:
-            return [item for item in definitions if item in chosen]
-
-
-def _is_untrained_module(item: Function | Class) -> bool:
-    """Whether it is a class that has a `forward` and asks for no pretrained weights.
-
-    Building such a class is no mistake, and model zoos do it hundreds of times in a file.
-    """
-    is_module = isinstance(item, Class) and "forward" in item.methods
-    return is_module and not _has_any(_PRETRAINED, item.text)
-
-
-def _is_zoo_factory(node: ast.AST) -> bool:
-    """Whether a function only builds a model, like `resnet50(pretrained=False, **kwargs)`."""
-    if not isinstance(node, ast.FunctionDef) or not node.args.kwarg:
-        return False
-    names = {parameter.arg for parameter in (*node.args.args, *node.args.kwonlyargs)}
-    return bool(names & {"pretrained", "weights"}) and isinstance(node.body[-1], ast.Return)

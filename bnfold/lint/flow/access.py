@@ -1,21 +1,21 @@
-"""Read, call and write attributes and items: `a.b`, `a.b()`, `a[i]`, and assignment targets."""
+"""Read and write variables, attributes and items in the linter's interpreter: `a.b`, `a[i]`.
+
+The values are those of values.py. A `Container` is a list or dict whose contents are in view, and
+a `OneOf` holds the values of several paths. For an `Object`, whose contents are not in view, one
+member named `ANY_ITEM` stands for all items. Storing a model on a module makes it a child.
+"""
 
 import ast
+from contextlib import suppress
 
-from bnfold.lint.flow import containers, effects, results
-from bnfold.lint.flow.classes import bind_method, class_constant, find_method
+from bnfold.lint.flow import effects, trace
+from bnfold.lint.flow.classes import class_attribute
 from bnfold.lint.flow.interpreter import Interpreter
-from bnfold.lint.flow.methods import call_method
-from bnfold.lint.flow.models.construction import call_external_base
-from bnfold.lint.flow.models.layers import has_plain_features
-from bnfold.lint.flow.modes import MAYBE_EVAL, TRAIN_MODES, Mode
-from bnfold.lint.flow.names import bind, file_attribute
-from bnfold.lint.flow.operations import alternatives, as_default, join, models_in, name_if_unnamed
-from bnfold.lint.flow.trace import FlagWrite
+from bnfold.lint.flow.modes import TRAIN_MODES, Mode
+from bnfold.lint.flow.names import file_attribute
 from bnfold.lint.flow.values import (
     ANY_ITEM,
     SYNTHETIC,
-    CallSite,
     Class,
     Constant,
     Container,
@@ -25,27 +25,30 @@ from bnfold.lint.flow.values import (
     Object,
     OneOf,
     Risk,
-    Super,
     Value,
+    alternatives,
+    as_default,
+    join,
+    models_in,
+    string_in,
+    truth,
 )
-from bnfold.lint.naming import is_model_name
 
 
 def attribute(interp: Interpreter, owner: Value, name: str, node: ast.expr | ast.stmt) -> Value:
     """The value of `owner.name`, which the code reads at `node`."""
     if isinstance(owner, Object):
         return _attribute_of_object(interp, owner, name, node)
+    if name == "__dict__":
+        return owner
     if isinstance(owner, External):
-        return owner if name == "__dict__" else External(f"{owner.name}.{name}")
+        return External(f"{owner.name}.{name}")
     if isinstance(owner, LocalFile):
         return file_attribute(interp, owner, name)
     if isinstance(owner, OneOf):
         return join([attribute(interp, value, name, node) for value in owner.values])
     if isinstance(owner, Class):
-        method = find_method(interp, owner, name)
-        if method:
-            return bind_method(method, owner)
-        return class_constant(owner, name) or Object()
+        return class_attribute(interp, owner, name, node) or External(f"local.{name}")
     return Object(owner.tags)
 
 
@@ -56,26 +59,21 @@ def _attribute_of_object(
     if name == "training" and may_be_module:
         return _training_flag(interp, obj)
     if name in obj.attributes:
-        # Once the object is built, code that is not in view may change its settings.
         value = obj.attributes[name]
-        return value if obj in interp.constructing else as_default(value)
-    if obj.cls:
-        method = find_method(interp, obj.cls, name)
-        if method and any(decorator.endswith("property") for decorator in method.decorators):
-            return interp.call(method, CallSite(interp.site(node), [obj], {}))
-        found = bind_method(method, obj) if method else class_constant(obj.cls, name)
-        if found:
-            return found
+        if obj in interp.constructing:
+            return value
+        if interp.module_being_built and value in obj.children:
+            obj.reach = Risk.NONE  # As in `self.body = vgg.features`: the rest is left behind.
+        return as_default(value)  # Once it is built, code out of view may change its settings.
+    found = class_attribute(interp, obj, name, node) if obj.cls else None
+    if found:
+        return found
     if name in ("module", "_orig_mod", "_modules") and may_be_module:
         return obj  # One object stands for a model, its wrappers and its dict of children.
     if obj.tags and name in ("shape", "dtype", "device", "ndim"):
-        return results.read_shape(obj.tags)
+        return trace.read_shape(obj.tags)
     if obj.tags and name == "data":
-        return results.read_out(obj.tags)
-    if name == "features" and has_plain_features(obj):
-        if interp.module_being_built:
-            obj.risk = Risk.NONE  # The classifier is left behind.
-        return effects.new_module(interp, interp.site(node), Risk.NONE, [])
+        return trace.read_out(obj.tags)
     return obj.member(name)
 
 
@@ -89,60 +87,50 @@ def _training_flag(interp: Interpreter, model: Object) -> Value:
     return Object()
 
 
-def call_attribute(interp: Interpreter, owner: Value, node: ast.Attribute, call: CallSite) -> Value:
-    """The result of `owner.name(...)`."""
-    name = node.attr
-    match owner:
-        case Object() if not _has_own_attribute(interp, owner, name):
-            return call_method(interp, owner, name, call)
-        case OneOf():
-            return join([call_attribute(interp, value, node, call) for value in owner.values])
-        case Container():
-            return containers.call_method(interp, owner, name, call)
-        case Super():
-            method = find_method(interp, owner.instance.cls or owner.after, name, owner.after)
-            if method:
-                return interp.call(bind_method(method, owner.instance), call)
-            return call_external_base(interp, owner.instance, name, call)
-        case External() if name in ("train", "eval", "__init__"):
-            instance = call.get(0)  # As in `nn.Module.train(self)`.
-            if isinstance(instance, Object) and (name == "__init__" or "Module" in owner.name):
-                return call_external_base(interp, instance, name, call.without_first())
-        case Class() if not find_method(interp, owner, name):
-            return interp.call(External(f"local.{name}"), call)
-    return interp.call(attribute(interp, owner, name, node), call)
-
-
-def _has_own_attribute(interp: Interpreter, obj: Object, name: str) -> bool:
-    """Whether `obj.name` is a value that can be called, rather than a library's method."""
-    value = obj.attributes.get(name)
-    if obj.cls is None:
-        is_placeholder = isinstance(value, Object) and value.parent is obj and not value.is_module
-        return value is not None and not is_placeholder
-    if value or find_method(interp, obj.cls, name):
-        return True
-    return not obj.is_module and is_model_name(name)
-
-
-def item(owner: Value, index: Value) -> Value:
-    """The value of `owner[index]`."""
-    if isinstance(owner, Container):
-        return containers.item(owner, index)
+def item(interp: Interpreter, owner: Value, index: Value) -> Value:
+    """The value of `owner[index]`, or of `getattr(owner, index)` for a Python module."""
     if isinstance(owner, OneOf):
-        return join([item(value, index) for value in owner.values])
+        return join([item(interp, value, index) for value in owner.values])
     if isinstance(owner, External):
         return External(f"{owner.name}.*")  # As in `models.__dict__[name]`.
+    if isinstance(owner, LocalFile):
+        return _pick_from_file(interp, owner, index)
+    if isinstance(owner, Container):
+        return _item_of_container(owner, index)
     if isinstance(owner, Object) and owner.sequence and isinstance(index, Constant):
-        return containers.item(Container(owner.sequence), index)
-    if isinstance(owner, Object) and owner.unpickled and not owner.is_module:
+        return _item_of_container(owner.sequence, index)
+    if isinstance(owner, Object) and owner.unpickled_from is not None and not owner.is_module:
         return _unnamed_part(owner)
     return element(owner)
+
+
+def _pick_from_file(interp: Interpreter, file: LocalFile, name: Value) -> Value:
+    """`models.__dict__[args.arch]`. The option's default is in view, and other choices are not."""
+    picked = file_attribute(interp, file, string_in(name)) if string_in(name) else None
+    if picked is None or (isinstance(picked, External) and picked.name.startswith("local.")):
+        return External("local.*")
+    return picked if isinstance(name, Constant) else join([picked, External("others.*")])
+
+
+def _item_of_container(items: Container, index: Value) -> Value:
+    if isinstance(index, Constant) and items.keys is not None:
+        for key, value in zip(reversed(items.keys), reversed(items.values), strict=True):
+            if isinstance(key, Constant) and key.value == index.value:
+                return as_default(value)
+    elif isinstance(index, Constant) and items.exact and isinstance(index.value, int):
+        with suppress(IndexError):
+            return items.values[index.value]
+    # Any item may be meant. Constants are left out: they are seldom all that it will hold.
+    found = [value for value in items.values if not isinstance(value, Constant)]
+    if items.exact and items.values and not found and not any(map(truth, items.values)):
+        return as_default(items.values[0])  # Dropout rates that are all zero.
+    return join(found)
 
 
 def element(owner: Value) -> Value:
     """What iterating over `owner` yields."""
     if isinstance(owner, Container):
-        return containers.any_item(owner) if owner.keys is None else Object()
+        return _item_of_container(owner, Object()) if owner.keys is None else Object()
     if isinstance(owner, OneOf):
         return join([element(value) for value in owner.values])
     if isinstance(owner, Default) and isinstance(owner.value, (int, float)):
@@ -153,24 +141,35 @@ def element(owner: Value) -> Value:
 
 
 def _unnamed_part(whole: Object) -> Object:
-    """An entry of a checkpoint or an opaque tuple. It will take the name of its variable."""
+    """An entry of a checkpoint or an unknown tuple. It will take the name of its variable."""
     part = Object()
     part.third_party = whole.has_third_party_code
-    if whole.unpickled:
-        part.set_parent(whole)
+    if whole.unpickled_from is not None:
+        part.parent = whole
     return part
+
+
+def name_if_unnamed(value: Value, name: str) -> None:
+    for obj in alternatives(value):
+        if isinstance(obj, Object) and not obj.name:
+            obj.name = name
+
+
+def bind(interp: Interpreter, name: str, value: Value) -> None:
+    name_if_unnamed(value, name)
+    scope = interp.scope
+    scope.declared.get(name, scope).names[name] = value
 
 
 def assign(interp: Interpreter, target: ast.expr, value: Value) -> None:
     match target:
         case ast.Name():
-            name_if_unnamed(value, target.id)
             bind(interp, target.id, value)
         case ast.Attribute():
             for owner in alternatives(interp.evaluate(target.value)):
                 if isinstance(owner, Object):
-                    if target.attr == "training" and isinstance(value, Constant):
-                        _write_training_flag(interp, owner, target, value)
+                    if target.attr == "training" and truth(value) is False:
+                        effects.clear_training_flag(interp, owner, target)
                     set_attribute(interp, owner, target.attr, value)
         case ast.Subscript():
             _set_item(interp, interp.evaluate(target.value), interp.evaluate(target.slice), value)
@@ -183,6 +182,8 @@ def assign(interp: Interpreter, target: ast.expr, value: Value) -> None:
 
 def _unpacked(value: Value, index: int, count: int) -> Value:
     """What the target at `index` gets when `value` is unpacked into `count` targets."""
+    if isinstance(value, OneOf):
+        return join([_unpacked(one, index, count) for one in value.values])
     if isinstance(value, Container) and value.exact and len(value.values) == count:
         return (value.keys or value.values)[index]
     if not isinstance(value, Object) or value.tags:
@@ -194,35 +195,23 @@ def _unpacked(value: Value, index: int, count: int) -> Value:
 
 def set_attribute(interp: Interpreter, owner: Object, name: str, value: Value) -> None:
     name_if_unnamed(value, name)
-    results.escape(value.tags)
+    trace.escape(value.tags)
     old = owner.attributes.get(name)
-    if isinstance(value, Object) and (value.is_module or value.cls) and value is not old:
-        interp.side_effects += 1
-    if owner.is_module:
-        children = models_in([value])
-        if children and owner not in interp.constructing:
-            _retire_child(owner, name)
-        for child in children:
-            effects.add_child(interp, owner, child)
-            child.may_be_unused = owner.cls is not None and old is None
-        if isinstance(value, Object) and value.origin and not (value.cls or value.is_module):
-            value.set_parent(owner)  # It may yet turn out to be a layer.
+    children = models_in([value]) if owner.is_module else []
+    for child in children:
+        effects.add_child(interp, owner, child)
+    if children and owner not in interp.constructing:
+        owner.root.edits += 1
+        if isinstance(old, Object) and old not in children:
+            for replaced in (old, *old.children):  # The new child may reuse its layers.
+                replaced.reach = min(replaced.reach, Risk.POSSIBLE)
+        elif old is None and owner.cls:
+            for child in children:  # The class's `forward` does not know this name.
+                child.reach = Risk.POSSIBLE
+    if owner.is_module and isinstance(value, Object) and value.origin and not value.cls:
+        effects.set_parent(value, owner)  # It may yet turn out to be a layer.
     # All paths share the attributes, so a write that may be skipped adds to what was there.
-    if old and not interp.guards <= interp.guards_of_write.get((owner, name), interp.guards):
-        value = join([old, value])
-    owner.attributes[name] = value
-    interp.guards_of_write[owner, name] = interp.guards
-
-
-def _retire_child(model: Object, name: str) -> None:
-    """A child is being replaced. The new one may reuse its layers, so they may still run."""
-    model.root.edits += 1
-    if name == "classifier" and has_plain_features(model):
-        model.risk = min(model.risk, Risk.POSSIBLE)
-    old = model.attributes.get(name)
-    if isinstance(old, Object) and old.is_module:
-        limits = dict.fromkeys([old, *old.children], Risk.POSSIBLE)
-        model.risk_limits = {**model.risk_limits, **limits}
+    owner.attributes[name] = join([old, value]) if old and interp.guards else value
 
 
 def _set_item(interp: Interpreter, owner: Value, key: Value, value: Value) -> None:
@@ -230,7 +219,7 @@ def _set_item(interp: Interpreter, owner: Value, key: Value, value: Value) -> No
         owner.add(value, key)
     if not isinstance(owner, Object):
         return
-    results.pass_to_opaque_code(value.tags)
+    trace.pass_to_unread_code(value.tags)
     if owner.is_module:
         owner.sequence = None
         owner.root.edits += 1
@@ -240,27 +229,5 @@ def _set_item(interp: Interpreter, owner: Value, key: Value, value: Value) -> No
         owner.attributes[ANY_ITEM] = join([owner.attributes.get(ANY_ITEM, child), child])
         if owner.is_module:
             effects.add_child(interp, owner, child)
-        elif owner.root.architecture:  # As in `vgg.classifier[6] = head`.
+        elif owner.root.architecture:  # As in `mobilenet.classifier[1] = head`.
             effects.add_child(interp, owner.root, child)
-
-
-def _write_training_flag(
-    interp: Interpreter, model: Object, target: ast.Attribute, value: Constant
-) -> None:
-    """Record `model.training = False`, unless it is the model's own way to keep its mode."""
-    function = interp.frames[-1].function
-    if model in interp.constructing or (function and function.name in ("train", "eval")):
-        return
-    # Setting it to True is the usual way to get a detector's losses with BatchNorm frozen.
-    if value.value or not model.may_be_model or interp.table.modes(model) & MAYBE_EVAL:
-        return
-    switches = interp.table.switches(model)
-    event = FlagWrite(interp.site(target), model, target.value, interp.stack, switches)
-    # The flag does reach the module's own code. But a library's model has layers out of view.
-    risks = [interp.table.riskiest(child, skip_eval=False) for child in model.children]
-    if model.cls is None and not model.is_layer and model.name != ANY_ITEM:
-        risks.append((model.risk, model))
-    if risks:
-        event.risk, event.risky_module = max(risks, key=lambda pair: pair[0])
-        interp.trace.flag_writes.append(event)
-    effects.forget_modes(interp, [model])  # What follows is the same mistake.

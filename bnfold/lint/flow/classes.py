@@ -1,16 +1,35 @@
-"""The project's classes: their bases, their methods, and whether they are modules."""
+"""The project's classes in the linter's interpreter: their bases, methods and instances.
 
+An instance is an `Object` whose `__init__` has been interpreted. If it is an `nn.Module`, then each
+module that is made meanwhile becomes one of its children. Its `Risk` says how surely its own code
+depends on the mode. A base class that is not on disk is known only by its dotted name.
+"""
+
+import ast
+import re
+
+from bnfold.lint.flow import effects
 from bnfold.lint.flow.interpreter import Interpreter
-from bnfold.lint.flow.operations import alternatives
-from bnfold.lint.flow.values import Class, Default, Function, Object, Partial, Value
-from bnfold.lint.naming import last_name, word_set, words
+from bnfold.lint.flow.layers import is_batch_norm_family
+from bnfold.lint.flow.risk import analyze_forward
+from bnfold.lint.flow.values import (
+    CallSite,
+    Class,
+    Function,
+    Object,
+    Partial,
+    Risk,
+    Text,
+    Value,
+    alternatives,
+    models_in,
+)
+from bnfold.lint.naming import DRIVERS, last_name, words
+from bnfold.lint.source import Site
 
 STANDARD_BASES = ("builtins.", "abc.", "typing.")
-_MODULE_PACKAGES = ("torch.nn.", "torchvision.models.", "timm.models.")
+_ZOO_PACKAGES = ("torchvision.models.", "timm.models.")
 _MODULE_BASES = ("Module", "ModuleClass", "PreTrainedModel")
-_DRIVERS = word_set(
-    "pipeline predictor trainer tester evaluator runner solver engine handler service inferencer"
-)
 
 
 def linearize(interp: Interpreter, cls: Class) -> list[Class]:
@@ -36,27 +55,25 @@ def find_method(
     classes = linearize(interp, cls)
     if after:
         classes = classes[classes.index(after) + 1 :] if after in classes else []
-    for known in classes:
-        if name in known.methods:
-            return known.methods[name]
-    return None
+    return next((known.methods[name] for known in classes if name in known.methods), None)
 
 
-def bind_method(method: Function, owner: Object | Class) -> Value:
-    """`owner.method`, with the first argument that Python would supply."""
+def class_attribute(
+    interp: Interpreter, owner: Object | Class, name: str, node: ast.expr | ast.stmt
+) -> Value | None:
+    """The bound method, property or constant that a class or its instance has under this name."""
+    cls = owner if isinstance(owner, Class) else owner.cls
+    assert cls
+    method = find_method(interp, cls, name)
+    if method is None:
+        return next((known.constants[name] for known in cls.mro if name in known.constants), None)
     if "classmethod" in method.decorators:
-        return Partial(method, [getattr(owner, "cls", None) or owner], {})
-    if "staticmethod" in method.decorators or isinstance(owner, Class):
+        return Partial(method, [cls], {})
+    if "staticmethod" in method.decorators or owner is cls:
         return method
+    if any(decorator.endswith("property") for decorator in method.decorators):
+        return interp.call(method, CallSite(interp.site(node), [owner], {}))
     return Partial(method, [owner], {})
-
-
-def class_constant(cls: Class, name: str) -> Default | None:
-    """A constant in the body of a class, such as the default of a dataclass's field."""
-    for known in cls.mro:
-        if name in known.constants:
-            return Default(known.constants[name])
-    return None
 
 
 def is_module_class(interp: Interpreter, cls: Class) -> bool:
@@ -64,12 +81,81 @@ def is_module_class(interp: Interpreter, cls: Class) -> bool:
     bases = [base for base in cls.external_bases if not base.startswith(STANDARD_BASES)]
     if any(base.endswith("Function") for base in bases):
         return False  # An autograd function has a `forward` too.
-    if any(base.startswith(_MODULE_PACKAGES) or base.endswith(_MODULE_BASES) for base in bases):
-        return True
+    for base in bases:
+        if base.startswith(("torch.nn.", *_ZOO_PACKAGES)) or base.endswith(_MODULE_BASES):
+            return True
     return bool(bases) and has_forward and not drives_a_model(cls)
 
 
 def drives_a_model(cls: Class) -> bool:
     """Whether a class runs a model without being one, as a pipeline does."""
     bases = [last_name(base) for base in cls.node.bases]
-    return "Module" not in bases and any(words(name) & _DRIVERS for name in (cls.name, *bases))
+    return "Module" not in bases and any(words(name) & DRIVERS for name in (cls.name, *bases))
+
+
+def construct(interp: Interpreter, cls: Class, call: CallSite) -> Object:
+    """`cls(...)`. A quick pass leaves out the insides of imported and nested modules."""
+    instance = allocate(interp, cls, call.site)
+    initializer = find_method(interp, cls, "__init__")
+    if instance.is_module:
+        instance.third_party = instance.risk is Risk.UNKNOWN or bool(models_in(call.values))
+        if interp.is_quick and (cls.scope.source is not interp.source or interp.module_being_built):
+            interp.trace.is_partial = True
+            instance.risk = Risk.UNKNOWN
+            initialize_external_base(interp, instance, call)
+            return instance
+
+    interp.constructing.append(instance)
+    if initializer:
+        interp.call(initializer, call.with_args([instance, *call.args]))
+    else:
+        initialize_external_base(interp, instance, call)
+    interp.constructing.pop()
+    forward = find_method(interp, cls, "forward")
+    if instance.is_module and forward and re.search(r"(?m)^[^#\n]*\.eval\(\)", forward.text):
+        instance.risk = Risk.NONE  # It sets the mode itself.
+        instance.children = ()
+    elif instance.is_module:
+        analyze_forward(instance, cls)
+    return instance
+
+
+def allocate(interp: Interpreter, cls: Class, site: Site) -> Object:
+    """Make an instance, without running `__init__`."""
+    if is_module_class(interp, cls):
+        layer: Text = [f"`{cls.name}` at ", site]
+        if any(base.startswith(_ZOO_PACKAGES) for base in cls.external_bases):
+            layer = ["the BatchNorm of ", *layer]
+        instance = effects.new_module(interp, site, _inherited_risk(interp, cls), [], layer)
+    else:
+        instance = interp.allocate(site)
+    instance.cls = cls
+    interp.instances[cls] = instance
+    return instance
+
+
+def _inherited_risk(interp: Interpreter, cls: Class) -> Risk:
+    """The risk that a module class gets from those of its bases that are not on disk."""
+    bases = [base for base in cls.external_bases if not base.endswith((*_MODULE_BASES, "Mixin"))]
+    if any("BatchNorm" in base or "Dropout" in base for base in bases):
+        return Risk.NONE if "Frozen" in cls.name else Risk.KNOWN
+    if any(base.startswith(_ZOO_PACKAGES) and is_batch_norm_family(base) for base in bases):
+        return Risk.KNOWN
+    if not all(base.startswith(("torch.nn.", "torch.jit.", *STANDARD_BASES)) for base in bases):
+        return Risk.UNKNOWN
+    if find_method(interp, cls, "forward"):
+        return Risk.NONE
+    makes_layers = any(re.search(r"\bnn\.[A-Z]\w*\(", known.text) for known in cls.mro)
+    return Risk.NONE if makes_layers else Risk.UNKNOWN  # Else a subclass will add the layers.
+
+
+def initialize_external_base(interp: Interpreter, instance: Object, call: CallSite) -> None:
+    """A module keeps the models that it is given. Any other class may set their modes."""
+    models = models_in(call.values)
+    if instance.is_module:
+        for model in models:
+            effects.add_child(interp, instance, model)
+        return
+    interp.forget_modes(models)
+    if instance.cls and "__init__" not in instance.cls.methods:
+        instance.attributes.update(call.kwargs)  # A dataclass.

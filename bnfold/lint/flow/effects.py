@@ -1,15 +1,17 @@
 """What a program does to a model: build, switch, run, train, load, save and export it.
 
-Each function updates the mode table, the model's object or the trace.
+The linter's interpreter calls these once it knows what a call means. Each updates the model's
+`Object`, the mode table (`interp.table`) or the trace of events. A tensor's `tags` say which
+forward calls, or whose weights, it came from. A `Risk` is how surely a layer that depends on the
+mode runs.
 """
 
 import ast
 
-from bnfold.lint.flow import results
+from bnfold.lint.flow import trace
 from bnfold.lint.flow.interpreter import Interpreter
-from bnfold.lint.flow.modes import TRAIN_MODES, UNKNOWN, Mode, Switches
-from bnfold.lint.flow.operations import models_in, objects_in, string_in
-from bnfold.lint.flow.trace import Export, Forward, Gradient, Save
+from bnfold.lint.flow.modes import INITIAL, MAYBE_EVAL, Mode
+from bnfold.lint.flow.risk import riskiest
 from bnfold.lint.flow.values import (
     ANY_ITEM,
     HELD_OUT_BATCH,
@@ -18,34 +20,33 @@ from bnfold.lint.flow.values import (
     Object,
     Risk,
     Tags,
+    Text,
     Value,
-    Weights,
+    models_in,
+    objects_in,
+    string_in,
     tags_of,
 )
 from bnfold.lint.naming import ADVERSARY, last_name, words
 from bnfold.lint.source import Site
 
-_RECENT_FORWARDS = 32  # How far a switch or a save looks back, which keeps the work linear.
-
 
 def new_module(
-    interp: Interpreter, site: Site, risk: Risk, children: list[Object], layer: str = ""
+    interp: Interpreter, site: Site, risk: Risk, children: list[Object], layer: Text = ()
 ) -> Object:
     """Make a module. `layer` is what a message calls the part that depends on the mode."""
-    model = Object()
+    model = interp.allocate(site)
     model.is_module = model.constructed = True
-    model.origin = model.layer_site = site
     model.risk = risk
     model.layer = layer
     for child in children:
         add_child(interp, model, child)
-    interp.allocated.append(model)
     if interp.module_being_built:
-        interp.module_being_built.add_child(model)
+        _adopt(interp.module_being_built, model)
     return model
 
 
-def opaque_module() -> Object:
+def unknown_module() -> Object:
     """A module in an unknown mode, such as one from `torch.jit.load`."""
     model = Object()
     model.is_module = model.mode_unknown = True
@@ -55,98 +56,90 @@ def opaque_module() -> Object:
 def add_child(interp: Interpreter, parent: Object, child: Object) -> None:
     """Add a child. As in PyTorch it keeps its mode, and does not take its parent's."""
     switches = interp.table.switches(child)
-    parent.add_child(child)
+    _adopt(parent, child)
     if interp.table.switches(child) != switches:
         interp.table = interp.table.updated({child: switches})
 
 
+def _adopt(parent: Object, child: Object) -> None:
+    if child not in parent.children and child not in parent.ancestry():
+        parent.children = [*parent.children, child]
+        parent.loaded_at = parent.loaded_at or child.weights_from
+        set_parent(child, parent)
+
+
+def set_parent(child: Object, parent: Object) -> None:
+    """Set the parent, unless there is one already or that would make a cycle."""
+    if child.parent is None and child not in parent.ancestry():
+        child.parent = parent
+
+
 def run_forward(interp: Interpreter, model: Object, call: CallSite, subject: ast.expr) -> Object:
     """Record a forward call, and return its tagged result."""
-    tags = tags_of(call.values)
-    results.use(tags)
-    if words(last_name(subject)) & ADVERSARY:
-        for earlier in results.forwards_in(tags):
-            earlier.fed_to_adversary = True
+    tags = call.tags
+    for earlier in trace.forwards_in(tags):
+        earlier.used = True
+        earlier.fed_to_adversary |= bool(words(last_name(subject)) & ADVERSARY)
     if interp.module_being_built:
         return Object()  # A probe for the size of the next layer.
 
-    added_child = _child_added_after_eval(interp, model)
-    judged = added_child or model
-    event = Forward(call.site, model, subject, interp.stack, _likely_switches(interp, judged))
-    skip_eval = Mode.EVAL not in interp.table.modes(judged)
-    event.risk, event.risky_module = interp.table.riskiest(judged, skip_eval)
-    event.added_child = added_child
-    event.loops = interp.loops
+    event = interp.record(trace.Forward, call.site, model, subject)
+    judged = _child_added_after_eval(interp, model) or model
+    if judged is not model and judged.origin:
+        event.switches = INITIAL
+        event.cause = ["a layer from ", judged.origin, " was added after eval mode was set"]
+    event.risk, event.risky_module = riskiest(interp.table, judged)
     event.no_grad = interp.no_grad
     event.input = call.get(0)
     event.synthetic_input = SYNTHETIC in tags_of(call.values[:1])
     event.held_out = HELD_OUT_BATCH in tags
     event.discarded = interp.discarded is call.site.node
-    event.earlier_edits = model.root.edits
-    event.earlier_backward_passes = interp.trace.backward_passes
-    interp.trace.forwards.append(event)
     for switch in event.switches:
         switch.ran_inference |= interp.no_grad
-    for frame in interp.frames:
-        if frame.forwards_since_clock is not None:
-            frame.forwards_since_clock.append(event)
 
     if not event.synthetic_input:
         tags -= {SYNTHETIC}
     if interp.no_grad:
-        return Object(results.detach(tags) | {event})
-    return Object(tags | {event, Gradient(event)})
+        return Object(trace.detach(tags) | {event})
+    return Object(tags | {event, trace.Gradient(event)})
 
 
 def _child_added_after_eval(interp: Interpreter, model: Object) -> Object | None:
     """A child with a mode-dependent layer that is in train mode, in a model in eval mode."""
     if interp.table.modes(model) != {Mode.EVAL}:
         return None
-    for child in interp.table.children_never_switched(model):
-        risk, _ = interp.table.riskiest(child, skip_eval=True)
-        needs_full_pass = risk is Risk.UNKNOWN and interp.trace.is_partial
-        if (risk is Risk.KNOWN or needs_full_pass) and not child.may_be_unused:
-            return child
+    for child, switches in interp.table.entries.items():
+        if switches == INITIAL and child.reach is Risk.KNOWN and model in child.ancestry():
+            risk, _ = riskiest(interp.table, child)
+            if risk is Risk.KNOWN or (risk is Risk.UNKNOWN and interp.trace.is_partial):
+                return child  # After a quick pass, a full one will show the child's layers.
     return None
-
-
-def _likely_switches(interp: Interpreter, model: Object) -> Switches:
-    """After a loop, an `eval()` on only every nth pass has seldom been the last switch."""
-    switches = interp.table.switches(model)
-    running = {None, *(loop.node for loop in interp.loops)}
-    likely = {one: guards for one, guards in switches.items() if one.periodic_in in running}
-    if {switch.mode for switch in likely} == {Mode.TRAIN}:
-        return likely
-    return switches
 
 
 def backward(interp: Interpreter, tags: Tags) -> None:
     interp.trace.backward_passes += 1
     for loop in interp.loops:
         loop.trains = True
-    for event in results.forwards_in(tags):
+    for event in trace.forwards_in(tags):
         event.feeds_loss = True
-    for event in results.forwards_with_gradient(tags):
+    for event in trace.forwards_with_gradient(tags):
         event.backpropagated = event.used = True
         interp.awaiting_step.append(event)
 
 
 def make_optimizer(interp: Interpreter, call: CallSite) -> Object:
     interp.trace.optimizers += 1
-    models = results.models_of_weights(tags_of(call.values)) + models_in(call.args)
-    for model in models:
-        model.root.learns = True
-    if not models:
-        for tensor in objects_in(call.args[:1]):  # Such as the image in style transfer.
-            tensor.learns = True
-    optimizer = Object(frozenset(map(Weights, models)))
+    models = trace.owners_of_weights(call.tags) + models_in(call.args)
+    # Without a model it updates a tensor, such as the image in style transfer.
+    for learner in [model.root for model in models] or objects_in(call.args[:1]):
+        learner.learns = True
+    optimizer = Object(frozenset(map(trace.Weights, models)))
     optimizer.is_optimizer = True
     return optimizer
 
 
 def optimizer_step(interp: Interpreter, optimizers: list[Object]) -> None:
-    interp.side_effects += 1
-    updated = results.models_of_weights(tags_of(optimizers))
+    updated = trace.owners_of_weights(tags_of(optimizers))
     if not updated and any(optimizer.is_optimizer for optimizer in optimizers):
         return  # It updates something else, such as an adversarial input.
     roots = {model.root for model in updated}
@@ -157,126 +150,100 @@ def optimizer_step(interp: Interpreter, optimizers: list[Object]) -> None:
             interp.awaiting_step.append(event)
             continue
         event.model.root.learns = True
-        event.stepped_in = frozenset(event.switches).intersection(
-            interp.table.switches(event.model)
-        )
+        event.stepped_in = frozenset(event.switches.keys() & interp.table.switches(event.model))
         event.has_own_optimizer = any(model in event.model.ancestry() for model in updated)
 
 
 def read_clock(interp: Interpreter) -> None:
     """The forward calls between two readings in one function are timed."""
-    interp.side_effects += 1
     frame = interp.frames[-1]
-    for event in frame.forwards_since_clock or ():
-        event.timed = True
-    frame.forwards_since_clock = []
+    if frame.events_before_clock is not None:
+        for event in interp.trace.events[frame.events_before_clock :]:
+            if isinstance(event, trace.Forward):
+                event.timed = True
+    frame.events_before_clock = len(interp.trace.events)
 
 
 def switch_mode(interp: Interpreter, model: Object, mode: Mode, site: Site) -> None:
     """`model.train()` or `model.eval()`."""
     parent = model.parent
-    is_opaque_child = parent and not model.origin and model not in parent.children
-    if parent and is_opaque_child and parent.may_be_model and mode is not Mode.TRAIN:
+    is_unknown_part = parent and not model.origin and model not in parent.children
+    if parent and is_unknown_part and parent.may_be_model and mode is not Mode.TRAIN:
         # As in `for m in net.modules(): m.eval()`, which may reach all the layers that matter.
         if Mode.EVAL not in interp.table.modes(parent):
-            forget_modes(interp, [parent])
+            interp.forget_modes([parent])
         if model.name == ANY_ITEM and parent.is_module:
             return
-    if model.cls is None:
-        model.is_module = True
+    model.is_module |= model.cls is None
     interp.set_mode(model, mode, site)
-    if mode is Mode.TRAIN:
-        _note_return_to_training(interp, model, site)
-        return
-    _note_statistics_kept(interp, model)
-    for write in interp.trace.flag_writes:
-        if model in write.model.ancestry():
-            write.eval_follows = True
+    interp.record(trace.ModeChange, site, model, receiver(site))
 
 
-def _note_return_to_training(interp: Interpreter, model: Object, site: Site) -> None:
-    """A `train()` below some forward calls shows that they were meant to run in eval mode."""
+def clear_training_flag(interp: Interpreter, model: Object, target: ast.Attribute) -> None:
+    """Record `model.training = False`, unless it is the model's own way to keep its mode."""
     function = interp.frames[-1].function
-    for event in reversed(interp.trace.forwards[-_RECENT_FORWARDS:]):
-        if event.earlier_backward_passes < interp.trace.backward_passes:
-            return
-        if event.functions:
-            is_nearby = event.functions[-1] is function
-        else:
-            is_same_loop = bool(interp.loops) and event.loops[:1] == interp.loops[:1]
-            is_nearby = is_same_loop and event.site.source is site.source
-        is_above = event.site.node.lineno < site.node.lineno
-        if is_nearby and is_above and model in event.model.ancestry():
-            event.train_follows = True
-
-
-def _note_statistics_kept(interp: Interpreter, model: Object) -> None:
-    root = model.root
-    for event in interp.trace.forwards[-_RECENT_FORWARDS:]:
-        if not event.used and event.model.root is root:
-            event.statistics_kept = True
-
-
-def forget_modes(interp: Interpreter, models: list[Object]) -> None:
-    """Opaque code may have switched these models, so nothing more is reported about them."""
-    for model in models:
-        note_skipped_use(interp, model)
-        interp.table = interp.table.switch(model, UNKNOWN)
-
-
-def note_skipped_use(interp: Interpreter, model: Object) -> None:
-    """Ask for a full pass if the quick one skips code that has a trained model in train mode."""
-    if interp.trace.is_partial and interp.table.modes(model) <= TRAIN_MODES:
-        interp.trace.lost_train_mode |= bool(model.weights_from or model.root.learns)
+    if model in interp.constructing or (function and function.name in ("train", "eval")):
+        return
+    if not model.may_be_model or interp.table.modes(model) & MAYBE_EVAL:
+        return
+    # The flag does reach the module's own code. But a library's model has layers out of view.
+    risks = [riskiest(interp.table, child) for child in model.children]
+    if model.cls is None and not model.is_layer and model.name != ANY_ITEM:
+        risks.append((model.risk, model))
+    if risks:
+        event = interp.record(trace.FlagWrite, interp.site(target), model, target.value)
+        event.risk, event.risky_module = max(risks, key=lambda pair: pair[0])
+    interp.forget_modes([model])  # What follows is the same mistake.
 
 
 def load_weights(interp: Interpreter, model: Object, site: Site) -> None:
-    interp.side_effects += 1
-    model.loaded_at = site
     for obj in model.ancestry():
-        if obj.is_module:
+        if obj.is_module or obj is model:
             obj.loaded_at = site
-    # A run that skips training loads a checkpoint, so that run's mode is the one that counts.
+    # A run that skips training, and its validation, loads a checkpoint. So that run's mode counts.
     switches = interp.table.switches(model)
-    certain = {switch: guards for switch, guards in switches.items() if not switch.skippable}
-    if certain and len(certain) < len(switches):
-        interp.table = interp.table.assign(model, certain)
+    kept = {
+        switch: guards
+        for switch, guards in switches.items()
+        if not (switch.mode is Mode.EVAL and switch.ran_inference)
+    }
+    if kept and len(kept) < len(switches):
+        interp.table = interp.table.assign(model, kept)
 
 
-def record_export(interp: Interpreter, exporter: str, call: CallSite) -> Object:
-    result = opaque_module()
-    exported = call.get(0, "model", "mod", "func", "f")
-    if exported is None or interp.module_being_built:
-        return result
-    for model in objects_in([exported], depth=1):
-        switches = interp.table.switches(model)
-        event = Export(call.site, model, first_argument(call), interp.stack, switches)
-        event.risk, event.risky_module = interp.table.riskiest(model, skip_eval=True)
+def export(interp: Interpreter, exporter: str, call: CallSite) -> Object:
+    result = unknown_module()
+    for model in objects_in([] if interp.module_being_built else call.values[:1], depth=1):
+        event = interp.record(trace.Export, call.site, model, first_argument(call.site))
+        event.risk, event.risky_module = riskiest(interp.table, model)
         event.exporter = exporter
         event.result = result
-        interp.trace.exports.append(event)
     return result
 
 
-def record_save(interp: Interpreter, call: CallSite) -> None:
-    pickled = models_in(call.args[:1])
-    for model in pickled + results.models_of_weights(tags_of(call.values)):
-        _note_statistics_kept(interp, model)
-    for model in pickled:
-        switches = interp.table.switches(model)
-        event = Save(call.site, model, first_argument(call), interp.stack, switches)
-        event.risk, event.risky_module = interp.table.riskiest(model, skip_eval=False)
-        event.file = file_name(call.get(1, "f"))
-        interp.trace.saves.append(event)
+def save(interp: Interpreter, call: CallSite) -> None:
+    for model in trace.owners_of_weights(call.tags):
+        interp.record(trace.Save, call.site, model, first_argument(call.site))
+    for model in models_in(call.args[:1]):
+        event = interp.record(trace.Save, call.site, model, first_argument(call.site))
+        event.risk, event.risky_module = riskiest(interp.table, model)
+        event.pickled_to = file_name(call.get(1, "f"))
 
 
-def first_argument(call: CallSite) -> ast.expr:
-    """The syntax of a call's first argument, or of the call if it has none, as with a partial."""
-    match call.site.node:
+def receiver(site: Site) -> ast.expr:
+    """The syntax of `net` in `net.method()`. Any other expression stands for itself."""
+    match site.node:
+        case ast.Call(func=ast.Attribute(value=node)) | (ast.expr() as node):
+            return node
+    raise AssertionError("a call's site is an expression")
+
+
+def first_argument(site: Site) -> ast.expr:
+    """The syntax of a call's first argument, if it has one. A partial may supply it instead."""
+    match site.node:
         case ast.Call(args=[first, *_]) | ast.Call(keywords=[ast.keyword(value=first), *_]):
             return first
-    assert isinstance(call.site.node, ast.expr)
-    return call.site.node
+    return receiver(site)
 
 
 def file_name(path: Value | None) -> str:

@@ -1,29 +1,34 @@
-"""Evaluate expressions. One that has no rule of its own gives an object with its operands' tags."""
+"""Evaluate expressions in the linter's interpreter, to the abstract values of values.py.
+
+A `Constant` is certain, a `Default` is a constant that a user may change, and an `Object` is
+unknown. An expression that has no rule of its own gives an object with its operands' tags, which
+say what forward calls it was computed from.
+"""
 
 import ast
 from collections.abc import Callable
 
-from bnfold.lint.flow import results
-from bnfold.lint.flow.access import assign, attribute, call_attribute, element, item
-from bnfold.lint.flow.builtins import call_builtin
+from bnfold.lint.flow import trace
+from bnfold.lint.flow.access import assign, attribute, element, item
+from bnfold.lint.flow.calls import call_attribute, call_super
 from bnfold.lint.flow.interpreter import Action, Interpreter
-from bnfold.lint.flow.modes import Guard
-from bnfold.lint.flow.names import lookup, pick_from_file
-from bnfold.lint.flow.operations import compare, derive, items_of, join, truth
-from bnfold.lint.flow.trace import Loop
+from bnfold.lint.flow.modes import Guard, opposite
+from bnfold.lint.flow.names import lookup
 from bnfold.lint.flow.values import (
-    NONE,
     CallSite,
     Constant,
     Container,
     Default,
-    External,
     Function,
-    Known,
-    LocalFile,
     Object,
     Risk,
     Value,
+    combine,
+    compare,
+    derive,
+    join,
+    string_in,
+    truth,
 )
 from bnfold.lint.source import Source, children
 
@@ -50,85 +55,68 @@ def _binary(interp: Interpreter, node: ast.BinOp) -> Value:
     left = evaluate(interp, node.left)
     right = evaluate(interp, node.right)
     if isinstance(left, Container) or isinstance(right, Container):
-        return Container(items_of(left) + items_of(right), exact=False)
+        items = Container([])
+        items.extend(left)
+        items.extend(right)
+        return items
     result = derive([left, right])
-    if result.tags:
-        if isinstance(node.op, ast.Sub):
-            results.note_comparison(left, right)
-        return result  # Also for a loss whose weight defaults to zero.
+    if result.tags and isinstance(node.op, ast.Sub):
+        trace.note_comparison(left, right)
     has_zero = 0 in (getattr(left, "value", None), getattr(right, "value", None))
-    if has_zero and isinstance(node.op, (ast.Mult, ast.Div)):
+    if has_zero and isinstance(node.op, (ast.Mult, ast.Div)) and not result.tags:
         return Default(0)  # A share of a dropout rate of zero is zero too.
     return result
 
 
 def _unary(interp: Interpreter, node: ast.UnaryOp) -> Value:
     value = evaluate(interp, node.operand)
-    if isinstance(node.op, ast.Not) and isinstance(value, Default):
-        return Default(not value.value)
     if isinstance(node.op, ast.Not) and truth(value) is not None:
         return Constant(not truth(value))
+    if isinstance(node.op, ast.Not) and isinstance(value, Default):
+        return Default(not value.value)
     if isinstance(node.op, ast.USub) and isinstance(value, Constant) and type(value.value) is int:
         return Constant(-value.value)
     return derive([value])
 
 
 def _boolean(interp: Interpreter, node: ast.BoolOp) -> Value:
-    is_or = isinstance(node.op, ast.Or)
-    undecided: list[Value] = []
+    operands = []
     for operand in node.values:
-        value = evaluate(interp, operand)
-        if truth(value) is None:
-            undecided.append(value)
-        elif truth(value) and is_or:
-            return join([*undecided, value])
-        elif not truth(value) and not is_or:
-            return value
-    off_by_default = [one for one in undecided if isinstance(one, Default) and not one.value]
-    if off_by_default and not is_or:
-        return off_by_default[0]
-    return join(undecided or [value])
+        operands.append(evaluate(interp, operand))
+        if truth(operands[-1]) is isinstance(node.op, ast.Or):
+            break
+    return combine(node.op, operands)
 
 
 def _compare(interp: Interpreter, node: ast.Compare) -> Value:
     values = [evaluate(interp, operand) for operand in (node.left, *node.comparators)]
     outcome = compare(node.ops[0], *values) if len(values) == 2 else None
-    return outcome or results.read_out(derive(values).tags)
+    return outcome or trace.read_out(derive(values).tags)
 
 
 def run_branches(interp: Interpreter, test: ast.expr, body: Action, orelse: Action) -> None:
     """Run the side that a test selects, or both if its outcome is not certain."""
     value = evaluate(interp, test)
-    outcome = truth(value)
-    if isinstance(value, Default) and value.is_fixed:
-        outcome = bool(value.value)
-    if outcome is True:
-        body()
-    elif outcome is False:
-        orelse()
-    else:
-        new_in_body, new_in_orelse = interp.branch(_guard(interp.scope.source, test), body, orelse)
-        if isinstance(value, Default):
-            _limit_risk(interp, new_in_orelse if value.value else new_in_body)
+    if truth(value) is not None:
+        (body if truth(value) else orelse)()
+        return
+    new_in_body, new_in_orelse = interp.branch(_guard(interp.scope.source, test), body, orelse)
+    if isinstance(value, Default):
+        # Layers that the default settings do not build may not exist. A whole model still counts.
+        for obj in new_in_orelse if value.value else new_in_body:
+            if interp.module_being_built or (obj.is_layer and obj.parent is None):
+                obj.risk = min(obj.risk, Risk.POSSIBLE)
 
 
 def _guard(source: Source, test: ast.expr) -> Guard:
     """A test's text and wanted outcome, such that `not a` pairs with `a`, and `!=` with `==`."""
     match test:
         case ast.UnaryOp(op=ast.Not(), operand=operand):
-            text, outcome = _guard(source, operand)
-            return text, not outcome
+            return opposite(_guard(source, operand))
         case ast.Compare(left, [ast.Eq() | ast.Is() | ast.NotEq() | ast.IsNot() as op], [right]):
             other = repr(right.value) if isinstance(right, ast.Constant) else source.segment(right)
             return f"{source.segment(left)} == {other}", isinstance(op, (ast.Eq, ast.Is))
     return source.segment(test), True
-
-
-def _limit_risk(interp: Interpreter, objects: frozenset[Object]) -> None:
-    """These layers are not built under the default settings. A whole model still counts."""
-    for obj in objects:
-        if interp.module_being_built or (obj.is_layer and obj.parent is None):
-            obj.risk = min(obj.risk, Risk.POSSIBLE)
 
 
 def _conditional(interp: Interpreter, node: ast.IfExp) -> Value:
@@ -152,16 +140,12 @@ def _unpack(interp: Interpreter, nodes: list[ast.expr]) -> tuple[list[Value], bo
     values: list[Value] = []
     exact = True
     for node in nodes:
-        if not isinstance(node, ast.Starred):
-            values.append(evaluate(interp, node))
-            continue
-        starred = evaluate(interp, node.value)
-        if isinstance(starred, Container):
-            values += starred.values
-            exact &= starred.exact
+        if isinstance(node, ast.Starred):
+            starred = evaluate(interp, node.value)
+            values += starred.values if isinstance(starred, Container) else [element(starred)]
+            exact &= isinstance(starred, Container) and starred.exact
         else:
-            values.append(element(starred))
-            exact = False
+            values.append(evaluate(interp, node))
     return values, exact
 
 
@@ -174,13 +158,9 @@ def _dict(interp: Interpreter, node: ast.Dict) -> Value:
 def _subscript(interp: Interpreter, node: ast.Subscript) -> Value:
     owner = evaluate(interp, node.value)
     index = evaluate(interp, node.slice)
-    if isinstance(owner, LocalFile):
-        return pick_from_file(interp, owner, index)
     if isinstance(owner, Container) and isinstance(node.slice, ast.Slice):
         return Container(owner.values, exact=False)
-    if index.tags:
-        return derive([owner, index])
-    return item(owner, index)
+    return derive([owner, index]) if index.tags else item(interp, owner, index)
 
 
 def _comprehension(interp: Interpreter, node: Comprehension) -> Value:
@@ -188,13 +168,13 @@ def _comprehension(interp: Interpreter, node: Comprehension) -> Value:
     interp.scope.names = dict(interp.scope.names)
     for generator in node.generators:
         assign(interp, generator.target, element(evaluate(interp, generator.iter)))
-        interp.loops += (Loop(node, generator.iter),)
+        interp.loops += (trace.Loop(node, generator.iter),)
     body = node.value if isinstance(node, ast.DictComp) else node.elt
     before = interp.table
-    forwards = len(interp.trace.forwards)
+    events = len(interp.trace.events)
     value = evaluate(interp, body)
-    ran_a_model = len(interp.trace.forwards) > forwards
-    if ran_a_model and interp.table.changed_since(before) and not interp.over_budget:
+    ran_a_model = any(isinstance(event, trace.Forward) for event in interp.trace.events[events:])
+    if ran_a_model and interp.table.changes_since(before) and not interp.over_budget:
         value = join([value, evaluate(interp, body)])  # A second pass, as in a loop.
     interp.loops, interp.scope.names = outer
     return Container([value], [Object()] if isinstance(node, ast.DictComp) else None, exact=False)
@@ -207,22 +187,18 @@ def _named_expression(interp: Interpreter, node: ast.NamedExpr) -> Value:
 
 
 def _yield(interp: Interpreter, node: ast.Yield | ast.YieldFrom) -> Value:
-    frame = interp.frames[-1]
-    frame.yielded.append(evaluate(interp, node.value) if node.value else NONE)
-    frame.table_at_yield = (frame.table_at_yield or interp.table).join(interp.table)
+    interp.frames[-1].yielded.append(evaluate(interp, node.value) if node.value else Object())
     return Object()
 
 
 def _call(interp: Interpreter, node: ast.Call) -> Value:
-    if isinstance(node.func, ast.Attribute):
-        owner = evaluate(interp, node.func.value)
-        return call_attribute(interp, owner, node.func, _arguments(interp, node))
-    callee = evaluate(interp, node.func)
-    call = _arguments(interp, node)
-    result = None
-    if isinstance(callee, External):
-        result = call_builtin(interp, callee.name.rpartition(".")[2], call)
-    return result or interp.call(callee, call)
+    if not isinstance(node.func, ast.Attribute):
+        return interp.call(evaluate(interp, node.func), _arguments(interp, node))
+    match node.func.value:
+        case ast.Call(func=ast.Name(id="super")):
+            return call_super(interp, node.func.attr, _arguments(interp, node))
+    owner = evaluate(interp, node.func.value)
+    return call_attribute(interp, owner, node.func.attr, _arguments(interp, node))
 
 
 def _arguments(interp: Interpreter, node: ast.Call) -> CallSite:
@@ -233,7 +209,7 @@ def _arguments(interp: Interpreter, node: ast.Call) -> CallSite:
         if keyword.arg:
             kwargs[keyword.arg] = value
         elif isinstance(value, Container) and value.exact and value.keys is not None:
-            names = [str(key.value) if isinstance(key, Known) else "**" for key in value.keys]
+            names = [string_in(key) or "**" for key in value.keys]
             kwargs.update(zip(names, value.values, strict=True))
         else:
             kwargs["**"] = value

@@ -1,33 +1,26 @@
-"""The interpreter's state, and how it splits and joins at a branch.
+"""The state of the linter's abstract interpreter, and how it splits and joins at a branch.
 
-Only local variables and the mode table are kept for each path. Objects and their attributes are
-shared by all paths. The other files of this package hold the rules for each kind of syntax.
+Each path through the code has its own local variables and its own mode table, which says for each
+model which `train()` or `eval()` may be in force. Objects and their attributes are shared by all
+paths. The other files of this package act on this state, and fill the trace with events.
 """
 
 import ast
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
-from bnfold.lint.flow.modes import NO_GUARDS, Guard, Guards, Mode, ModeTable, Switch
-from bnfold.lint.flow.operations import join
-from bnfold.lint.flow.trace import Forward, Loop, Stack, Trace
-from bnfold.lint.flow.values import CallSite, Class, Function, Object, Scope, Tags, Value
+from bnfold.lint.flow.modes import NO_GUARDS, UNKNOWN, Guard, Mode, ModeTable, Switch, opposite
+from bnfold.lint.flow.trace import Forward, Kind, Loop, Trace
+from bnfold.lint.flow.values import CallSite, Class, Function, Object, Scope, Value, join
 from bnfold.lint.project import Project
 from bnfold.lint.source import Site
 
-# Past these, calls are opaque and loops run once, so time grows in proportion to a file's length.
-_MAX_STATEMENTS_PER_ENTRY_POINT = 5_000
+# Past this, calls are not followed and loops run once, so time grows in step with a file's length.
 _MAX_STATEMENTS_PER_FILE = 30_000
 
 Action = Callable[[], object]
-
-
-class PathState:
-    """The state at the end of one path through a block."""
-
-    def __init__(self, names: dict[str, Value], table: ModeTable) -> None:
-        self.names = names
-        self.table = table
+Path = tuple[dict[str, Value], ModeTable]  # The variables and modes at the end of one path.
 
 
 class Frame:
@@ -42,26 +35,24 @@ class Frame:
         self.returned: list[Value] = []
         self.tables_at_return: list[ModeTable] = []
         self.yielded: list[Value] = []
-        self.table_at_yield: ModeTable | None = None
-        self.breaks: list[PathState | None] = []
-        self.continues: list[PathState | None] = []
-        self.defined: list[Function | Class] = []
-        self.forwards_since_clock: list[Forward] | None = None  # None until a clock is read.
+        self.breaks: list[Path] = []
+        self.continues: list[Path] = []
+        self.events_before_clock: int | None = None  # When this frame last read the time.
 
 
 class Interpreter(ABC):
-    """The state of one pass over one file."""
+    """One pass over one file. A quick pass finds each model's mode, but not all of its layers."""
 
     def __init__(self, project: Project, scope: Scope, is_quick: bool) -> None:
         self.project = project
         self.source = scope.source  # The file that is being checked.
         self.is_quick = is_quick
-        self.trace = Trace()
+        self.trace = Trace(scope.source)
 
         # Where the program is.
         self.frames = [Frame(scope)]
         self.table = ModeTable({})
-        self.guards: Guards = NO_GUARDS
+        self.guards = NO_GUARDS  # The conditions of the branches around this point.
         self.reachable = True
         self.no_grad = False
         self.loops: tuple[Loop, ...] = ()
@@ -70,22 +61,16 @@ class Interpreter(ABC):
 
         # What it has done.
         self.files = {scope.source.path: scope}
+        self.defined: list[Function | Class] = []
+        self.visited: set[ast.AST] = set()
         self.allocated: list[Object] = []
         self.instances: dict[Class, Object] = {}  # The latest of each class.
-        self.visited: set[ast.AST] = set()
         self.awaiting_step: list[Forward] = []  # Backpropagated since the last optimizer step.
-        self.guards_of_write: dict[tuple[Object, str], Guards] = {}
-        self.options: dict[str, tuple[object, bool]] = {}  # The default, and whether it is fixed.
-        self.side_effects = 0  # Loads, stores of a model, optimizer steps and clock readings.
-        self._switches: dict[tuple[ast.AST, Mode, Object], Switch] = {}
-
-        # The budget, and shortcuts for functions that were seen to touch no model.
+        self.options = Object()  # What `parse_args()` returns.
+        self.is_metric: dict[object, bool] = {}  # For imported functions that only compute.
         self.statements = 0
-        self.statement_limit = _MAX_STATEMENTS_PER_ENTRY_POINT
-        self.call_into_import: Site | None = None  # The latest call that left the checked file.
-        self.statements_before_import = 0
-        self.irrelevant: set[ast.AST] = set()
-        self.summaries: dict[Hashable, Callable[[Tags], Value]] = {}
+        self._statement_limit = _MAX_STATEMENTS_PER_FILE
+        self._switches: dict[tuple[ast.AST, Mode, Object], Switch] = {}
 
     # These three are abstract only so that the files which implement them can call each other.
 
@@ -103,10 +88,6 @@ class Interpreter(ABC):
         return self.frames[-1].scope
 
     @property
-    def stack(self) -> Stack:
-        return [(frame.function, frame.caller) for frame in self.frames if frame.function]
-
-    @property
     def module_being_built(self) -> Object | None:
         if self.constructing and self.constructing[-1].is_module:
             return self.constructing[-1]
@@ -114,16 +95,18 @@ class Interpreter(ABC):
 
     @property
     def over_budget(self) -> bool:
-        return self.statements > self.statement_limit
+        return self.statements > self._statement_limit
 
-    def start_entry_point(self) -> None:
-        limit = self.statements + _MAX_STATEMENTS_PER_ENTRY_POINT
-        self.statement_limit = min(limit, _MAX_STATEMENTS_PER_FILE)
-        self.reachable = True
-        self.awaiting_step = []
+    @contextmanager
+    def budget(self, statements: int) -> Iterator[None]:
+        """Let a block spend at most this many of the statements that are left."""
+        outer = self._statement_limit
+        self._statement_limit = min(outer, self.statements + statements)
+        yield
+        self._statement_limit = outer
 
     def site(self, node: ast.expr | ast.stmt) -> Site:
-        return Site(self.frames[-1].scope.source, node)
+        return Site(self.scope.source, node)
 
     def evaluate_in(self, scope: Scope, node: ast.expr) -> Value:
         self.frames.append(Frame(scope))
@@ -131,71 +114,72 @@ class Interpreter(ABC):
         self.frames.pop()
         return value
 
-    def allocated_since(self, count: int) -> frozenset[Object]:
-        return frozenset(self.allocated[count:])
+    def allocate(self, origin: Site) -> Object:
+        obj = Object()
+        obj.origin = origin
+        self.allocated.append(obj)
+        return obj
+
+    def record(self, kind: type[Kind], site: Site, model: Object, subject: ast.expr) -> Kind:
+        """Add an event to the trace. `subject` is the model as the code spells it."""
+        event = kind(self.trace, site, model, subject)
+        event.switches = self.table.switches(model)
+        event.functions = [frame.function for frame in self.frames if frame.function]
+        event.callers = [frame.caller for frame in self.frames if frame.caller]
+        event.loops = self.loops
+        self.trace.events.append(event)
+        return event
 
     def set_mode(self, model: Object, mode: Mode, site: Site) -> Switch:
         # One switch for each place, so that a loop's table stops changing.
         switch = self._switches.setdefault((site.node, mode, model), Switch(mode, site))
         switch.loop = self.loops[-1].node if self.loops else None
-        self.table = self.table.switch(model, switch)
+        self.table = self.table.assign(model, {switch: NO_GUARDS})
         return switch
 
-    def mark_skippable(self, before: ModeTable) -> None:
-        """A training run since `before` may not happen, so neither may its last `eval()`."""
-        for model in self.table.changed_since(before):
-            for switch in self.table.switches(model):
-                switch.skippable = switch.ran_inference
+    def forget_modes(self, models: list[Object]) -> None:
+        """Unread code may have switched these models, so nothing more is reported about them."""
+        for model in models:
+            self.table = self.table.assign(model, UNKNOWN)
 
-    def snapshot(self) -> PathState | None:
-        """A copy of the current path's state, or None if that path has ended."""
-        return PathState(dict(self.scope.names), self.table) if self.reachable else None
+    def end_path(self) -> list[Path]:
+        """Stop here, and return the current path unless it has already ended."""
+        paths = [(self.scope.names, self.table)] if self.reachable else []
+        self.reachable = False
+        return paths
 
-    def restore(self, names: dict[str, Value], table: ModeTable) -> None:
-        self.scope.names = dict(names)
-        self.table = table
-        self.reachable = True
+    def merge(
+        self, paths: list[Path], guard: Guard | None = None, since: int | None = None
+    ) -> None:
+        """Go on from the join of `paths`.
 
-    def merge(self, paths: list[PathState | None]) -> None:
-        """Go on from the join of `paths`."""
-        live = [path for path in paths if path]
-        self.reachable = bool(live)
-        if live:
-            self.scope.names = live[0].names
-            self.table = live[0].table
-        for path in live[1:]:
-            self._join_names(path.names)
-            self.table = self.table.join(path.table)
+        `guard` holds on the first path only. Objects allocated `since` that count exist on one.
+        """
+        self.reachable = bool(paths)
+        if not paths:
+            return
+        names = self.scope.names = dict(paths[0][0])
+        self.table = paths[0][1]
+        new = [] if since is None else self.allocated[since:]
+        for other_names, table in paths[1:]:
+            self.table = self.table.join(table, guard, new)
+            for name, value in other_names.items() if other_names != names else ():
+                if names.setdefault(name, value) is not value:
+                    names[name] = join([names[name], value])
 
-    def branch(self, guard: Guard, body: Action, orelse: Action) -> list[frozenset[Object]]:
+    def branch(self, guard: Guard, body: Action, orelse: Action) -> list[list[Object]]:
         """Run both sides of an `if` from one state and join them. Return what each allocated."""
-        start = PathState(self.scope.names, self.table)
-        first, new_in_first = self._run_side(start, guard, body)
-        second, new_in_second = self._run_side(start, (guard[0], not guard[1]), orelse)
-        if first and second:
-            self._join_names(first.names)
-            self.table = first.table.join(second.table, guard, new_in_first, new_in_second)
-        else:
-            self.merge([first, second])
-        return [new_in_first, new_in_second]
-
-    def _run_side(
-        self, start: PathState, guard: Guard, run: Action
-    ) -> tuple[PathState | None, frozenset[Object]]:
+        start = self.end_path()
         outer_guards = self.guards
-        allocated = len(self.allocated)
-        backward_passes = self.trace.backward_passes
-        self.guards = outer_guards | {guard}
-        self.restore(start.names, start.table.assuming(guard))
-        run()
+        counts = [len(self.allocated)]
+        ends = []
+        for holds, run in ((guard, body), (opposite(guard), orelse)):
+            self.merge(start)
+            self.guards = outer_guards | {holds}
+            self.table = self.table.without_paths(opposite(holds))
+            run()
+            ends += self.end_path()
+            counts.append(len(self.allocated))
         self.guards = outer_guards
-        if self.trace.backward_passes > backward_passes:
-            self.mark_skippable(start.table)
-        end = PathState(self.scope.names, self.table) if self.reachable else None
-        return end, self.allocated_since(allocated)
-
-    def _join_names(self, others: dict[str, Value]) -> None:
-        names = self.scope.names
-        for name, value in others.items():
-            if names.setdefault(name, value) is not value:
-                names[name] = join([names[name], value])
+        self.merge(ends, guard, counts[0])
+        return [self.allocated[counts[0] : counts[1]], self.allocated[counts[1] :]]

@@ -1,19 +1,23 @@
-"""Calls to functions of installed packages, by their dotted names.
+"""For the linter's interpreter: calls to builtins and installed packages, by their dotted names.
 
 PyTorch, the model zoos, the standard library and the numeric packages are known. Any other call is
-opaque.
+opaque: its effect is guessed from its name. Arguments and results are the abstract values of
+values.py. Their `tags` say which forward calls they came from, and `trace` notes what becomes of
+those calls' results.
 """
 
 import sys
 
-from bnfold.lint.flow import effects, results
+from bnfold.lint.flow import effects, layers, trace
+from bnfold.lint.flow.access import attribute, element, item, set_attribute
 from bnfold.lint.flow.interpreter import Interpreter
-from bnfold.lint.flow.models import layers, zoos
 from bnfold.lint.flow.opaque import PRINTERS, WRAPPERS, call_opaque
-from bnfold.lint.flow.operations import derive, objects_in, truth
+from bnfold.lint.flow.risk import riskiest
 from bnfold.lint.flow.values import (
+    ANY_ITEM,
     SYNTHETIC,
     CallSite,
+    Constant,
     Container,
     Default,
     External,
@@ -21,11 +25,17 @@ from bnfold.lint.flow.values import (
     Object,
     Partial,
     Value,
-    tags_of,
+    derive,
+    join,
+    models_in,
+    string_in,
+    truth,
 )
 from bnfold.lint.naming import word_set
 
 LIGHTNING_TRAINER = "lightning.Trainer"
+# Methods and functions that turn a result into numbers or labels.
+READ_OUTS = word_set("item numpy tolist argmax argmin argsort topk eq detach data")
 
 _COMPILERS = word_set(
     "torch.compile torch.jit.script torch.fx.symbolic_trace torch._dynamo.optimize"
@@ -46,7 +56,6 @@ _CLOCKS = word_set(
     "time perf_counter monotonic process_time default_timer now perf_counter_ns time_ns"
 )
 _COMPARISONS = word_set("allclose isclose assert_close assert_allclose equal dist")
-_READ_OUTS = results.READ_OUTS | {"int", "float", "save", "save_image"}
 _NUMERIC_PACKAGES = word_set("numpy cv2 sklearn scipy matplotlib pandas PIL skimage")
 # These packages leave a model's mode alone, except in the functions below.
 _HARMLESS = sys.stdlib_module_names | _NUMERIC_PACKAGES | {"torch", "torchvision", "wandb", "tqdm"}
@@ -54,13 +63,6 @@ _NOT_HARMLESS = word_set("Thread Process spawn prepare update_bn export")
 
 
 def call_external(interp: Interpreter, path: str, call: CallSite) -> Value:
-    result = _call(interp, path, call)
-    if isinstance(result, Object) and result.origin is call.site:
-        result.third_party = not path.startswith(("local.", "copy."))
-    return result
-
-
-def _call(interp: Interpreter, path: str, call: CallSite) -> Value:
     package = path.partition(".")[0]
     name = path.rpartition(".")[2]
     if call.args and (name in WRAPPERS or path in _COMPILERS):
@@ -68,119 +70,94 @@ def _call(interp: Interpreter, path: str, call: CallSite) -> Value:
     if name in _SYNTHETIC and package in ("torch", "numpy"):
         return Object(frozenset({SYNTHETIC}))
     if package in ("keras", "tensorflow"):
-        results.read_out(tags_of(call.values))
-        return effects.opaque_module()
-    result = _call_torch(interp, path, name, call) if package == "torch" else None
-    result = result or zoos.call_zoo(interp, path, name, call)
-    if result:
-        return result
+        trace.read_out(call.tags)
+        return effects.unknown_module()
     if name == "Trainer" and "lightning" in package:
-        trainer = Object()
-        trainer.architecture = LIGHTNING_TRAINER
-        return trainer
-    if package not in _HARMLESS or name in _NOT_HARMLESS:
-        return call_opaque(interp, name, call)
+        return Object(name=LIGHTNING_TRAINER)
 
-    if path == "importlib.import_module":
-        return External("local.*")
-    if path in ("copy.deepcopy", "copy.copy") and call.args:
-        return _copy(interp, call.args[0], call)
-    if path == "functools.partial" and call.args:
-        return Partial(call.args[0], call.args[1:], call.kwargs)
-    if name in _CLOCKS and package in ("time", "timeit", "datetime"):
-        effects.read_clock(interp)
-    if path in ("sys.exit", "builtins.exit", "builtins.quit"):
-        interp.reachable = False
-    return _compute(package, name, call)
+    if package in sys.stdlib_module_names:
+        result = _call_standard_library(interp, package, name, call)
+    elif package == "torch":
+        result = _call_torch(interp, path, name, call)
+    else:
+        result = layers.call_zoo(interp, path, name, call)
+    if result is None and package in _HARMLESS and name not in _NOT_HARMLESS:
+        return _compute(package, name, call)
+    result = result or call_opaque(interp, name, call)
+    if isinstance(result, Object) and result.origin is call.site:
+        result.third_party = package not in ("local", "copy")
+    return result
 
 
 def _compute(package: str, name: str, call: CallSite) -> Value:
     """A function that does nothing to a model, though it may use a model's result."""
-    first = call.get(0)
-    if name in ("float", "int", "bool") and isinstance(first, Known):
-        return first if isinstance(first.value, (int, float)) else Object()
-    tags = tags_of(call.values)
-    if not tags:
+    if not call.tags:
         return Object()
     if name in ("len", "type", "isinstance"):
-        return results.read_shape(tags)
+        return trace.read_shape(call.tags)
     if name in _COMPARISONS and len(call.args) >= 2:
-        results.note_comparison(call.args[0], call.args[1])
+        trace.note_comparison(call.args[0], call.args[1])
     if name not in PRINTERS:
-        results.use(tags, name)
-    if package in _NUMERIC_PACKAGES or name in _READ_OUTS:
-        results.read_out(tags)
-        return Object(results.detach(derive(call.values).tags))
-    return derive(call.values)
+        trace.use(call.tags, name)
+    result = derive(call.values)
+    is_read_out = name in READ_OUTS or name in ("int", "float", "save", "save_image")
+    return trace.read_out(result.tags) if is_read_out or package in _NUMERIC_PACKAGES else result
 
 
-def _call_torch(interp: Interpreter, path: str, name: str, call: CallSite) -> Value | None:
-    """Apply a PyTorch function's effects. Return None if its result is an ordinary value."""
-    if path.startswith("torch.nn.") and layers.is_module_name(name):
-        return _build_torch_module(interp, name, call)
-    is_optimizer = path.startswith("torch.optim.") and not name.islower()
-    if is_optimizer and "scheduler" not in path and "swa" not in path:
-        return effects.make_optimizer(interp, call)
-    if path in _EXPORTERS and not (path == "torch.onnx.export" and _is_old_onnx_exporter(call)):
-        return effects.record_export(interp, path, call)
-    if path == "torch.load":
-        loaded = Object()
-        loaded.unpickled = True
-        loaded.origin = call.site
-        loaded.file = effects.file_name(call.get(0, "f"))
-        interp.allocated.append(loaded)
-        return loaded
-    if path in ("torch.jit.load", "torch.export.load"):
-        return effects.opaque_module()
-    end = call.get(1, "end")
-    if name == "linspace" and isinstance(end, Known):
-        return Default(end.value)  # Dropout rates that grow with depth, up to this one.
-
-    mode = call.get(0, "mode")
-    if path in ("torch.autograd.backward", "torch.autograd.grad"):
-        effects.backward(interp, tags_of(call.values))
-    elif path == "torch.save":
-        effects.record_save(interp, call)
-    elif name in ("no_grad", "inference_mode"):
-        interp.no_grad = mode is None or truth(mode) is True
-    elif name in ("enable_grad", "set_grad_enabled"):
-        interp.no_grad = truth(mode) is False
+def _call_standard_library(
+    interp: Interpreter, package: str, name: str, call: CallSite
+) -> Value | None:
+    """The functions through which a model or a dropout rate can pass, and the clocks."""
+    match name, call.args:
+        case "float" | "int" | "bool", [Constant(value=int() | float()) | Default() as number]:
+            return number
+        case "dict" | "OrderedDict", []:
+            return Container(call.values, [Constant(key) for key in call.kwargs])
+        case "list", []:
+            return Container([])
+        case "OrderedDict" | "copy" | "deepcopy", [Container() as items]:
+            return Container(items.values, items.keys, items.exact)
+        case "list" | "tuple" | "reversed" | "sorted" | "iter", [Container() as items]:
+            return Container(items.values, exact=items.exact and not items.keys)
+        case "enumerate", [items, *_]:
+            return Container([Container([Object(), element(items)])], exact=False)
+        case "zip", [_, *_]:
+            return Container([Container([element(items) for items in call.args])], exact=False)
+        case "map", [function, items, *_]:
+            return Container([interp.call(function, call.with_args([element(items)]))], exact=False)
+        case "partial", [function, *args]:
+            return Partial(function, args, call.kwargs)
+        case "isinstance", [Object(is_module=True), External(name="torch.nn.Module")]:
+            return Constant(True)
+        case "getattr", [owner, key, *_]:
+            return _getattr(interp, owner, key, call)
+        case "setattr", [Object() as owner, key, value]:
+            set_attribute(interp, owner, string_in(key) or ANY_ITEM, value)
+        case "copy" | "deepcopy", [Object(may_be_model=True) as model]:
+            return _copy(interp, model, call)
+        case "import_module", _:
+            return External("local.*")
+        case "exit" | "quit", _:
+            interp.end_path()
+        case _ if name in _CLOCKS and package in ("time", "timeit", "datetime"):
+            effects.read_clock(interp)
     return None
 
 
-def _build_torch_module(interp: Interpreter, name: str, call: CallSite) -> Object:
-    is_container = name in ("Sequential", "ModuleList", "ModuleDict")
-    children = [obj for obj in objects_in(call.values) if obj.is_module or is_container]
-    risk = layers.torch_layer_risk(name, call)
-    module = effects.new_module(interp, call.site, risk, children, f"`{name}`")
-    module.is_layer = not children
-    listed = call.get(0) if name == "ModuleList" else Container(call.args, exact=not call.has_star)
-    if (
-        is_container
-        and isinstance(listed, Container)
-        and listed.exact
-        and listed.values == children
-    ):
-        module.sequence = list(children)
-    return module
+def _getattr(interp: Interpreter, owner: Value, key: Value, call: CallSite) -> Value:
+    if isinstance(key, Constant) and isinstance(key.value, str):
+        if key.value in ("train", "eval"):
+            interp.forget_modes(models_in([owner]))
+        return attribute(interp, owner, key.value, call.site.node)
+    if isinstance(owner, Object) and owner.cls:
+        return join(models_in(owner.attributes.values()))  # Only these could matter.
+    return item(interp, owner, key)
 
 
-def _is_old_onnx_exporter(call: CallSite) -> bool:
-    """Whether `torch.onnx.export` may use the older exporter, which switches to eval mode."""
-    if "dynamo" in call.kwargs:
-        return truth(call.kwargs["dynamo"]) is not True
-    return call.has_star or not _OLD_ONNX_ARGUMENTS.isdisjoint(call.kwargs)
-
-
-def _copy(interp: Interpreter, original: Value, call: CallSite) -> Value:
+def _copy(interp: Interpreter, original: Object, call: CallSite) -> Object:
     """A copy of a model has no children, only the risk of the original's riskiest."""
-    if isinstance(original, Container):
-        return original
-    if not isinstance(original, Object) or not original.may_be_model:
-        return derive([original])
-    risk, risky_module = interp.table.riskiest(original, skip_eval=False)
+    risk, risky_module = riskiest(interp.table, original)
     copy = effects.new_module(interp, call.site, risk, [], risky_module.layer)
-    copy.layer_site = risky_module.layer_site
     copy.is_copy = True
     copy.cls = original.cls
     copy.loaded_at = original.weights_from
@@ -189,3 +166,45 @@ def _copy(interp: Interpreter, original: Value, call: CallSite) -> Value:
     if not interp.module_being_built:
         interp.table = interp.table.assign(copy, interp.table.switches(original))
     return copy
+
+
+def _call_torch(interp: Interpreter, path: str, name: str, call: CallSite) -> Value | None:
+    """Apply a PyTorch function's effects. Return None if its result is an ordinary value."""
+    is_class = name[:1].isupper() and not name.startswith(("Parameter", "Buffer", "Uninitialized"))
+    if is_class and path.startswith("torch.nn."):
+        return layers.build_torch_module(interp, name, call)
+    is_optimizer = path.startswith("torch.optim.") and not name.islower()
+    if is_optimizer and "scheduler" not in path and "swa" not in path:
+        return effects.make_optimizer(interp, call)
+    if path in _EXPORTERS and not (path == "torch.onnx.export" and _is_old_onnx_exporter(call)):
+        return effects.export(interp, path, call)
+
+    mode = call.get(0, "mode")
+    end = call.get(1, "end")
+    match path.removeprefix("torch.").removeprefix("autograd."):
+        case "load":
+            loaded = interp.allocate(call.site)
+            loaded.unpickled_from = effects.file_name(call.get(0, "f"))
+            return loaded
+        case "hub.load":
+            return layers.load_from_hub(interp, call)
+        case "jit.load" | "export.load":
+            return effects.unknown_module()
+        case "linspace" if isinstance(end, Known):
+            return Default(end.value)  # Dropout rates that grow with depth, up to this one.
+        case "backward" | "grad":
+            effects.backward(interp, call.tags)
+        case "save":
+            effects.save(interp, call)
+        case "no_grad" | "inference_mode":
+            interp.no_grad = mode is None or truth(mode) is True
+        case "enable_grad" | "set_grad_enabled":
+            interp.no_grad = truth(mode) is False
+    return None
+
+
+def _is_old_onnx_exporter(call: CallSite) -> bool:
+    """Whether `torch.onnx.export` may use the older exporter, which switches to eval mode."""
+    if "dynamo" in call.kwargs:
+        return truth(call.kwargs["dynamo"]) is not True
+    return call.has_star or not _OLD_ONNX_ARGUMENTS.isdisjoint(call.kwargs)

@@ -1,14 +1,19 @@
-"""Calls to objects, and to the methods of modules, tensors and optimizers that are not on disk."""
+"""For the linter's interpreter: calls to objects, and to methods that are not on disk.
+
+These are the methods of modules, tensors, optimizers, lists and dicts. An `Object` is a value whose
+type is not known in advance, so the method's name decides: whatever gets `eval()` is a module. An
+object's `tags` say which forward calls it was computed from. Its member `ANY_ITEM` stands for all
+its items or children. A method that is not known here is `opaque`, and is guessed from its name.
+"""
 
 import ast
 
-from bnfold.lint.flow import effects, results
+from bnfold.lint.flow import effects, trace
+from bnfold.lint.flow.access import item
 from bnfold.lint.flow.interpreter import Interpreter
-from bnfold.lint.flow.library import LIGHTNING_TRAINER
-from bnfold.lint.flow.models.layers import has_plain_features
+from bnfold.lint.flow.library import LIGHTNING_TRAINER, READ_OUTS
 from bnfold.lint.flow.modes import Mode
 from bnfold.lint.flow.opaque import call_opaque
-from bnfold.lint.flow.operations import derive, models_in, objects_in, truth
 from bnfold.lint.flow.values import (
     ANY_ITEM,
     NONE,
@@ -16,11 +21,15 @@ from bnfold.lint.flow.values import (
     CallSite,
     Container,
     Default,
+    Known,
     Object,
     Risk,
     Value,
-    Weights,
-    tags_of,
+    derive,
+    models_in,
+    objects_in,
+    string_in,
+    truth,
 )
 from bnfold.lint.naming import LOADING, MODE_CHANGING, OPTIMIZER, last_name, word_set, words
 
@@ -38,16 +47,14 @@ _RUNS_NO_LAYERS = LOADING | {"set", "get", "hook", "init"}
 
 def call_object(interp: Interpreter, obj: Object, call: CallSite) -> Value:
     """`obj(...)`, which is a forward call if the object may be a model."""
-    if not isinstance(call.site.node, ast.Call):
-        return derive(call.values)  # A property named `forward`.
-    subject = call.site.node.func
-    if isinstance(subject, ast.Attribute) and subject.attr in ("forward", "__call__"):
-        subject = subject.value
-    elif last_name(subject) == "map":  # `map(model, batches)`
-        subject = effects.first_argument(call)
-    if obj.is_layer and obj.risk is Risk.NONE:
-        results.use(tags_of(call.values))
+    if not isinstance(call.site.node, ast.Call) or (obj.is_layer and obj.risk is Risk.NONE):
+        trace.use(call.tags)
         return derive(call.values)
+    subject = call.site.node.func
+    if last_name(subject) in ("forward", "__call__"):
+        subject = effects.receiver(call.site)
+    elif last_name(subject) == "map":  # `map(model, batches)`
+        subject = effects.first_argument(call.site)
     if obj.is_module:
         return effects.run_forward(interp, obj, call, subject)
 
@@ -56,64 +63,77 @@ def call_object(interp: Interpreter, obj: Object, call: CallSite) -> Value:
         is_named = isinstance(subject, (ast.Name, ast.Attribute))
         return call_opaque(interp, name if is_named else "", call)
     is_class = name[:1].isupper() and len(name) > 1 and not obj.moved
-    is_candidate = obj.may_be_model or obj.moved or obj.unpickled or obj.root.is_module
+    is_pickle = obj.unpickled_from is not None
+    is_candidate = obj.may_be_model or obj.moved or is_pickle or obj.root.is_module
     if is_candidate and call.values and not is_class:
-        results.pass_to_opaque_code(tags_of(call.values))  # It may be a loss after all.
+        trace.pass_to_unread_code(call.tags)  # It may be a loss after all.
         return effects.run_forward(interp, obj, call, subject)
     return call_opaque(interp, name, call)
 
 
 def call_method(interp: Interpreter, obj: Object, name: str, call: CallSite) -> Value:
     """`obj.name(...)`, where no class of the project defines that method."""
-    if isinstance(obj, Default) and name in ("item", "tolist"):
-        return obj
     if name in MOVES:
         obj.moved = True
         return obj
-    if not obj.is_module and (SYNTHETIC in obj.tags or results.forwards_in(obj.tags)):
-        return _call_tensor_method(interp, obj, name, call)
+    if name == "backward":
+        effects.backward(interp, obj.tags | call.tags)
+        return NONE
+    if not obj.is_module and (SYNTHETIC in obj.tags or trace.forwards_in(obj.tags)):
+        return _call_tensor_method(obj, name, call)
     result = _call_module_method(interp, obj, name, call)
     if result:
         return result
-    if obj.name == ANY_ITEM and interp.discarded is call.site.node:
-        obj.root.edits += 1  # As in `for layer in net.modules(): layer.fuse()`.
 
-    if obj.architecture == LIGHTNING_TRAINER:
-        for model in models_in(call.values):  # Its loops put back the mode that they found.
-            model.root.learns |= name == "fit"
-    elif name == "backward":
-        effects.backward(interp, tags_of([obj, *call.values]))
+    if name == "add_argument":
+        _add_option(interp, call)
     elif name == "step" and (obj.is_optimizer or words(obj.name) & OPTIMIZER):
         effects.optimizer_step(interp, [obj, *objects_in(call.values)])
     elif name == "record":  # A CUDA event.
         effects.read_clock(interp)
+    elif obj.name == LIGHTNING_TRAINER:
+        for model in models_in(call.values):  # Its loops put back the mode that they found.
+            model.root.learns |= name == "fit"
     elif name == "module" and not call.values:
-        return effects.opaque_module()  # An exported program's, which refuses `eval()`.
+        return effects.unknown_module()  # An exported program's, which refuses `eval()`.
     elif name in ("values", "items") and not call.values:
         return _iterate_over(obj, with_keys=name == "items")
-    elif obj.may_be_model or obj.cls:
-        return _call_opaque_model_method(interp, obj, name, call)
-    elif obj.tags:
+    elif name in ("item", "tolist") and isinstance(obj, Default):
+        return obj
+    elif obj.tags and not (obj.is_module or obj.cls):
         return derive([obj, *call.values])
     else:
         return _call_opaque_method(interp, obj, name, call)
     return Object()
 
 
-def _call_tensor_method(interp: Interpreter, tensor: Object, name: str, call: CallSite) -> Value:
-    if name == "backward":
-        effects.backward(interp, tensor.tags)
-        return NONE
+def _add_option(interp: Interpreter, call: CallSite) -> None:
+    """Keep an argparse option's default, which says what a usual run builds."""
+    flag = max(map(string_in, call.args), key=len, default="")
+    name = string_in(call.kwargs.get("dest")) or flag.lstrip("-").replace("-", "_")
+    given = call.kwargs.get("default")
+    option = Default(given.value if isinstance(given, Known) else None)
+    action = string_in(call.kwargs.get("action"))
+    if action in ("store_true", "store_false"):
+        if_passed = action == "store_true"
+        option.is_fixed = option.value is if_passed and name not in interp.options.attributes
+        if option.value is None:
+            option.value = not if_passed
+    if option.value is not None:
+        option.name = name
+        interp.options.attributes[name] = option
+
+
+def _call_tensor_method(tensor: Object, name: str, call: CallSite) -> Value:
     if name in ("size", "dim", "numel"):
-        return results.read_shape(tensor.tags)
+        return trace.read_shape(tensor.tags)
     if name == "copy_":
-        tensor.tags = tags_of(call.values)
+        tensor.tags = call.tags
     elif name in ("update", "append", "extend", "add_"):
-        tensor.tags |= tags_of(call.values)  # A model's result may be a dict or a list.
-    tags = derive([tensor, *call.values]).tags
-    if name in results.READ_OUTS:
-        return results.read_out(tags)
-    return results.use(tags, name)
+        tensor.tags |= call.tags  # A model's result may be a dict or a list.
+    result = derive([tensor, *call.values])
+    trace.use(result.tags, name)
+    return trace.read_out(result.tags) if name in READ_OUTS else result
 
 
 def _call_module_method(
@@ -128,17 +148,18 @@ def _call_module_method(
         effects.switch_mode(interp, model, mode, call.site)
     elif name == "load_state_dict":
         model.is_module |= model.cls is None
-        sources = {source.root for source in results.models_of_weights(tags_of(call.values))}
+        sources = {source.root for source in trace.owners_of_weights(call.tags)}
         if sources and model.root not in sources and not model.root.learns:
             model.is_copy = True  # Such as a target network.
         effects.load_weights(interp, model, call.site)
     elif name in ("parameters", "named_parameters", "state_dict"):
         model.is_module |= model.cls is None and name != "state_dict"
-        return Object(frozenset({Weights(model)}))
+        return Object(frozenset({trace.Weights(model)}))
     elif name in _LISTS_CHILDREN and not call.values:
         model.is_module = True
-        if "children" in name and has_plain_features(model):
-            model.risk = min(model.risk, Risk.POSSIBLE)  # Mostly done to drop the classifier.
+        head = model.attributes.get("classifier")
+        if "children" in name and model.architecture and isinstance(head, Object):
+            head.reach = Risk.POSSIBLE  # This is mostly done to drop the classifier.
         return _iterate_over(model, with_keys=name.startswith("named"))
     elif name == "apply" and len(call.args) == 1 and model.may_be_model:
         interp.call(call.args[0], CallSite(call.site, [model.member(ANY_ITEM)], {}))
@@ -153,26 +174,27 @@ def _call_module_method(
 
 
 def _iterate_over(obj: Object, with_keys: bool) -> Container:
-    item = obj.member(ANY_ITEM)
-    if with_keys:
-        item = Container([Object(), item])
-    return Container([item], exact=False)
+    member = obj.member(ANY_ITEM)
+    return Container([Container([Object(), member]) if with_keys else member], exact=False)
 
 
-def _call_opaque_model_method(
-    interp: Interpreter, model: Object, name: str, call: CallSite
-) -> Value:
-    function = getattr(call.site.node, "func", None)
-    if isinstance(function, ast.Attribute) and _runs_layers(interp, model, name, call):
-        is_plain = name == "features" and has_plain_features(model)
-        if not is_plain and (model.cls is None or name == "forward"):
-            return effects.run_forward(interp, model, call, function.value)
-    elif words(name) & MODE_CHANGING:
-        effects.forget_modes(interp, [model])
-    elif words(name) & LOADING and model.cls is None:
-        model.is_module |= model.constructed and name.lower() != "load"
-        effects.load_weights(interp, model, call.site)
-    return _call_opaque_method(interp, model, name, call)
+def _call_opaque_method(interp: Interpreter, obj: Object, name: str, call: CallSite) -> Value:
+    if obj.name == ANY_ITEM and interp.discarded is call.site.node:
+        obj.root.edits += 1  # As in `for layer in net.modules(): layer.fuse()`.
+    if obj.may_be_model or obj.cls:
+        if _runs_layers(interp, obj, name, call):
+            if obj.cls is None or name == "forward":
+                return effects.run_forward(interp, obj, call, effects.receiver(call.site))
+        elif words(name) & MODE_CHANGING:
+            interp.record(trace.LostModel, call.site, obj, effects.receiver(call.site))
+            interp.forget_modes([obj])
+        elif words(name) & LOADING and obj.cls is None:
+            obj.is_module |= obj.constructed and name.lower() != "load"
+            effects.load_weights(interp, obj, call.site)
+    result = call_opaque(interp, name, call)
+    if isinstance(result, Object) and result.origin is call.site:
+        result.third_party = obj.has_third_party_code
+    return result
 
 
 def _runs_layers(interp: Interpreter, model: Object, name: str, call: CallSite) -> bool:
@@ -183,16 +205,37 @@ def _runs_layers(interp: Interpreter, model: Object, name: str, call: CallSite) 
         return name == "forward"  # Only its name says that it is a model. Tokenizers encode too.
     if words(name) & _RUNS_LAYERS and not words(name) & _RUNS_NO_LAYERS:
         return True
-    if name == "classifier" and has_plain_features(model):
-        return True
     if model.cls or model.has_third_party_code:
         return False
     is_inference = interp.no_grad and interp.discarded is not call.site.node
     return is_inference and interp.project.method_only_runs_layers(interp.scope.source.path, name)
 
 
-def _call_opaque_method(interp: Interpreter, obj: Object, name: str, call: CallSite) -> Value:
-    result = call_opaque(interp, name, call)
-    if isinstance(result, Object) and result.origin is call.site:
-        result.third_party = obj.has_third_party_code
-    return result
+def call_container_method(
+    interp: Interpreter, items: Container, name: str, call: CallSite
+) -> Value:
+    """A method of a list or dict whose contents are in view."""
+    if name in ("append", "add", "insert") and call.args:
+        items.add(_narrow_by_type(interp, call.args[-1]))
+    elif name in ("extend", "update"):
+        for argument in call.values:
+            items.extend(argument)
+    elif name == "items" and items.keys is not None:
+        pairs = zip(items.keys, items.values, strict=True)
+        return Container([Container(pair) for pair in pairs], exact=items.exact)
+    elif name == "values":
+        return Container(items.values, exact=items.exact)
+    elif name in ("get", "pop"):
+        return item(interp, items, call.get(0) or Object())
+    elif name not in ("keys", "index", "count"):
+        items.exact = False
+    return derive([items])
+
+
+def _narrow_by_type(interp: Interpreter, value: Value) -> Value:
+    """A layer that is collected under `if isinstance(...)` no longer stands for all the layers."""
+    if not isinstance(value, Object) or value.name != ANY_ITEM or not value.root.is_module:
+        return value
+    if any(holds and text.startswith(("isinstance(", "type(")) for text, holds in interp.guards):
+        return value.member(ANY_ITEM)  # A part of a layer, whose risk is not known.
+    return value

@@ -1,24 +1,26 @@
-"""Guess what a call does when only the callee's name is known.
+"""Guess what a call does when the linter's interpreter knows only the callee's name.
 
 `load_checkpoint(model)` loads weights, `validate(model)` may switch the mode, and `build_net()`
-returns a new model. When in doubt the mode becomes unknown, which silences the rules.
+returns a new model. When in doubt the mode is forgotten, which silences the rules. `words` splits a
+name into its words. A `CallSite` holds the evaluated arguments, and its `tags` are not empty if one
+of them came from a model's result or weights.
 """
 
-from bnfold.lint.flow import effects, results
+from bnfold.lint.flow import effects, layers, trace
 from bnfold.lint.flow.interpreter import Interpreter
-from bnfold.lint.flow.models import layers, zoos
 from bnfold.lint.flow.modes import Mode
-from bnfold.lint.flow.operations import derive, models_in, objects_in, string_in
 from bnfold.lint.flow.values import (
     CallSite,
     Constant,
     Container,
-    Default,
     Function,
     Object,
     Risk,
     Value,
-    tags_of,
+    derive,
+    models_in,
+    objects_in,
+    string_in,
 )
 from bnfold.lint.naming import (
     BUILDING,
@@ -28,7 +30,6 @@ from bnfold.lint.naming import (
     MODEL,
     OPTIMIZER,
     TRAINING,
-    Words,
     word_set,
     words,
 )
@@ -53,76 +54,52 @@ def call_opaque(interp: Interpreter, name: str, call: CallSite) -> Value:
     if name in PRINTERS:
         return Object()
     if name == "parse_args":
-        return _parsed_options(interp)
+        return interp.options
     found = words(name)
-    tags = tags_of(call.values)
-    models = models_in(call.values)
-    if name in ("backward", "manual_backward") or (tags and found & {"scaler", "backward"}):
-        effects.backward(interp, tags)
-    elif found & OPTIMIZER and not found & {"load", "save", "parse"} and (tags or models):
+    # In `clip.load(model)`, the argument is only named like a model.
+    models = [model for model in models_in(call.values) if model.is_module or name != "load"]
+    if name == "backward" or (call.tags and found & {"scaler", "backward"}):
+        effects.backward(interp, call.tags)
+    elif found & OPTIMIZER and not found & {"load", "save", "parse"} and (call.tags or models):
         return effects.make_optimizer(interp, call)
-    if name == "add_graph":
-        for obj in objects_in(call.values):
-            obj.displayed = True
-    results.pass_to_opaque_code(tags, name)
+    trace.pass_to_unread_code(call.tags, name)
 
     if models and name in _PREPARERS:
         return call.args[0] if len(call.args) == 1 else Container(call.args)
     is_loss = "loss" in found and name.islower() and not found & BUILDING
     if is_loss and len(call.args) > 1 and call.args[0] in models and models[0].is_module:
         # `compute_loss(model, batch)` runs the model.
-        subject = effects.first_argument(call)
-        return effects.run_forward(interp, models[0], call.without_first(), subject)
-    _guess_effect(interp, found, models, call)
-    if models and found & LOADING:
-        return models[0]
-    if tags:
-        return derive(call.values)
-    return _guess_result(interp, name, models, call)
-
-
-def _parsed_options(interp: Interpreter) -> Object:
-    namespace = Object()
-    for name, (default, is_fixed) in interp.options.items():
-        option = namespace.attributes[name] = Default(default)
-        option.name = name
-        option.parent = namespace
-        option.is_fixed = is_fixed
-    return namespace
-
-
-def _guess_effect(interp: Interpreter, found: Words, models: list[Object], call: CallSite) -> None:
-    is_training_step = "train" in found and found & {"epoch", "step", "batch"}
-    if is_training_step and not found & {"eval", "val", "test"}:
-        for model in models[:1]:
-            model.root.learns = True
-            effects.switch_mode(interp, model, Mode.TRAIN, call.site)
-    elif found & MODE_CHANGING or any(isinstance(value, Function) for value in call.values):
+        subject = effects.first_argument(call.site)
+        return effects.run_forward(interp, models[0], call.with_args(call.args[1:]), subject)
+    if found & MODE_CHANGING or any(isinstance(value, Function) for value in call.values):
+        affected = models + [
+            obj for obj in objects_in(call.values) if obj.cls and not obj.is_module
+        ]
         if found & EVALUATION and not found & TRAINING:
             # A caller that has just called `eval()` does not expect the helper to set the mode.
-            models = [model for model in models if interp.table.modes(model) != {Mode.EVAL}]
-        holders = [obj for obj in objects_in(call.values) if obj.cls and not obj.is_module]
-        effects.forget_modes(interp, models + holders)
+            affected = [obj for obj in affected if interp.table.modes(obj) != {Mode.EVAL}]
+        interp.forget_modes(affected)
     elif found & LOADING:
         for model in models:
             effects.load_weights(interp, model, call.site)
+    if models and found & LOADING:
+        return models[0]
+    return derive(call.values) if call.tags else _guess_result(interp, name, models, call)
 
 
 def _guess_result(interp: Interpreter, name: str, models: list[Object], call: CallSite) -> Object:
     found = words(name)
     if name == "from_pretrained":
-        return zoos.from_pretrained(interp, "", models, call)
-    if name == "load_from_checkpoint" or (zoos.is_pretrained(call) and not found & _CALLS_EVAL):
+        return layers.from_pretrained(interp, "", models, call)
+    if name == "load_from_checkpoint" or (layers.is_pretrained(call) and not found & _CALLS_EVAL):
         model = effects.new_module(interp, call.site, Risk.UNKNOWN, models)
         effects.load_weights(interp, model, call.site)
         return model
     risk = layers.opaque_layer_risk(name, call) if interp.module_being_built else Risk.NONE
     if risk:
-        return effects.new_module(interp, call.site, risk, models, f"`{name}`")
+        return effects.new_module(interp, call.site, risk, models, [f"`{name}` at ", call.site])
 
-    result = Object()
-    result.origin = call.site
-    interp.allocated.append(result)
+    result = interp.allocate(call.site)
     is_constructor = name[:1].isupper() or name == "*"
     if is_constructor or found & BUILDING or (found & MODEL and not models):
         # `YOLO("best.pt")` and its like load a file and choose a mode by themselves.

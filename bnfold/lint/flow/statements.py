@@ -1,32 +1,39 @@
-"""Run statements, along every path. Loops are in loops.py."""
+"""Run statements in the linter's interpreter, along every path.
+
+`interp.table` holds the mode of each model on the current path. Every loop is taken to run, and it
+runs twice if its first pass changed a mode. The second pass is what shows that `validate()` leaves
+the next epoch's training in eval mode.
+"""
 
 import ast
+import re
 from collections.abc import Callable
+from functools import reduce
 
-from bnfold.lint.flow import effects, loops
-from bnfold.lint.flow.access import assign
-from bnfold.lint.flow.calls import ContextManager
+from bnfold.lint.flow.access import assign, bind, element
 from bnfold.lint.flow.expressions import evaluate, run_branches
-from bnfold.lint.flow.interpreter import Action, Interpreter, PathState
-from bnfold.lint.flow.names import bind, imported_names
-from bnfold.lint.flow.operations import as_default, derive, items_of, models_in, objects_in
-from bnfold.lint.flow.results import forwards_in
-from bnfold.lint.flow.trace import Event
+from bnfold.lint.flow.interpreter import Interpreter
+from bnfold.lint.flow.modes import ModeTable
+from bnfold.lint.flow.names import defer_import
+from bnfold.lint.flow.trace import Loop, UncalledMethod, forwards_in, variables_assigned_in
 from bnfold.lint.flow.values import (
     HELD_OUT_BATCH,
     NONE,
     Class,
     Constant,
     Container,
-    Definition,
     Function,
     Object,
+    Value,
+    as_default,
+    derive,
+    models_in,
+    objects_in,
 )
-from bnfold.lint.naming import HELD_OUT, last_name, word_set, words, words_in
+from bnfold.lint.naming import HELD_OUT, RESULTS, last_name, words, words_in
 
-_RESULTS = word_set(
-    "loss acc accuracy pred preds prediction predictions output outputs logits auc mse rmse"
-)
+_MAX_UNROLLED = 4
+AnyLoop = ast.For | ast.AsyncFor | ast.While
 
 
 def run(interp: Interpreter, body: list[ast.stmt]) -> None:
@@ -40,33 +47,14 @@ def run(interp: Interpreter, body: list[ast.stmt]) -> None:
 
 
 def _expression(interp: Interpreter, node: ast.Expr) -> None:
-    match node.value:
-        case ast.Attribute(value=subject, attr="eval" | "train"):
-            for model in objects_in([evaluate(interp, subject)], depth=1):
-                event = Event(interp.site(node.value), model, subject, interp.stack, {})
-                interp.trace.uncalled.append(event)
-                effects.forget_modes(interp, [model])  # What follows is the same mistake.
-        case ast.Call(func=ast.Attribute(attr="add_argument")):
-            _add_argument(interp, node.value)
-        case _:
-            interp.discarded = node.value
-            evaluate(interp, node.value)
-
-
-def _add_argument(interp: Interpreter, call: ast.Call) -> None:
-    """Keep an argparse option's default, which says what a usual run builds."""
-    flags = [str(arg.value) for arg in call.args if isinstance(arg, ast.Constant)]
-    given = {k.arg: k.value.value for k in call.keywords if isinstance(k.value, ast.Constant)}
-    name = given.get("dest") or max(flags, key=len, default="").lstrip("-").replace("-", "_")
-    default = given.get("default")
-    is_fixed = False
-    if given.get("action") in ("store_true", "store_false"):
-        if_passed = given["action"] == "store_true"
-        is_fixed = default is if_passed  # Passing the flag changes nothing.
-        if default is None:
-            default = not if_passed
-    if default is not None:
-        interp.options[str(name)] = (default, is_fixed and name not in interp.options)
+    if isinstance(node.value, ast.Attribute) and node.value.attr in ("eval", "train"):
+        subject = node.value.value
+        for model in objects_in([evaluate(interp, subject)], depth=1):
+            interp.record(UncalledMethod, interp.site(node.value), model, subject)
+            interp.forget_modes([model])  # What follows is the same mistake.
+    else:
+        interp.discarded = node.value
+        evaluate(interp, node.value)
 
 
 def _assign(interp: Interpreter, node: ast.Assign | ast.AnnAssign) -> None:
@@ -82,10 +70,9 @@ def _assign(interp: Interpreter, node: ast.Assign | ast.AnnAssign) -> None:
         value = as_default(value)
     for target in targets:
         # `val_loss` is a validation result, while a bare `val` may mean "value".
-        name = words(last_name(target))
-        if value.tags and name & HELD_OUT and name & _RESULTS:
-            for event in forwards_in(value.tags):
-                event.held_out = True
+        for event in forwards_in(value.tags):
+            name = words(last_name(target))
+            event.held_out |= bool(name & HELD_OUT and name & RESULTS)
         assign(interp, target, value)
 
 
@@ -99,46 +86,75 @@ def _augmented_assign(interp: Interpreter, node: ast.AugAssign) -> None:
     old = evaluate(interp, node.target)
     change = evaluate(interp, node.value)
     if isinstance(old, Container):
-        for value in items_of(change):
-            old.add(value)
+        old.extend(change)
     else:
         assign(interp, node.target, derive([old, change]))
 
 
 def _if(interp: Interpreter, node: ast.If) -> None:
-    before = interp.table
-    body = node.body
-    if interp.loops and loops.is_last_pass_test(interp.loops[-1], node.test):
-        body = [*body, ast.Break()]
-    run_branches(interp, node.test, lambda: run(interp, body), lambda: run(interp, node.orelse))
-    if interp.loops and loops.is_periodic_test(interp.loops[-1], node.test):
-        for model in interp.table.changed_since(before):
-            for switch in interp.table.switches(model).keys() - before.switches(model).keys():
-                switch.periodic_in = interp.loops[-1].node
+    run_branches(
+        interp, node.test, lambda: run(interp, node.body), lambda: run(interp, node.orelse)
+    )
 
 
-def _run_each(interp: Interpreter, start: PathState, blocks: list[list[ast.stmt]]) -> None:
+def _run_one_of(interp: Interpreter, blocks: list[list[ast.stmt]]) -> None:
     """Run each block from the same state, and go on from the join of their ends."""
+    start = interp.end_path()
+    allocated = len(interp.allocated)
     ends = []
     for block in blocks:
-        interp.restore(start.names, start.table)
+        interp.merge(start)
         run(interp, block)
-        ends.append(interp.snapshot())
-    interp.merge(ends)
+        ends += interp.end_path()
+    interp.merge(ends, since=allocated)
 
 
 def _match(interp: Interpreter, node: ast.Match) -> None:
     evaluate(interp, node.subject)
-    start = PathState(interp.scope.names, interp.table)
-    _run_each(interp, start, [case.body for case in node.cases])
+    _run_one_of(interp, [case.body for case in node.cases])
+
+
+def _try(interp: Interpreter, node: ast.Try) -> None:
+    returns = interp.frames[-1].tables_at_return
+    earlier_returns = len(returns)
+    run(interp, node.body + node.orelse)
+    # A handler starts from the end of the body: a failure half-way is no path to judge a mode by.
+    blocks = [handler.body for handler in node.handlers]
+    if interp.reachable:
+        blocks.append([])
+    interp.reachable = True
+    _run_one_of(interp, blocks)
+    if node.finalbody and len(returns) > earlier_returns:
+        # `finally` runs on the paths that returned too, and often puts a mode back.
+        goes_on = interp.reachable
+        interp.table = reduce(ModeTable.join, returns[earlier_returns:], interp.table)
+        interp.reachable = True
+        run(interp, node.finalbody)
+        returns[earlier_returns:] = [interp.table]
+        interp.reachable &= goes_on
+    else:
+        run(interp, node.finalbody)
+
+
+def _with(interp: Interpreter, node: ast.With | ast.AsyncWith) -> None:
+    no_grad = interp.no_grad  # Evaluating `torch.no_grad()` sets this.
+    for item in node.items:
+        value = evaluate(interp, item.context_expr)
+        if isinstance(value, Object) and value.cls and not value.is_module:
+            # Its `__enter__` is not followed, and may switch the models that it holds.
+            interp.forget_modes(models_in(value.attributes.values()))
+        if item.optional_vars:
+            assign(interp, item.optional_vars, value)
+    run(interp, node.body)
+    interp.no_grad = no_grad
 
 
 def _assert(interp: Interpreter, node: ast.Assert) -> None:
     match node.test:
         case ast.UnaryOp(op=ast.Not(), operand=ast.Attribute(value=model, attr="training")):
-            effects.forget_modes(interp, objects_in([evaluate(interp, model)]))
+            interp.forget_modes(objects_in([evaluate(interp, model)]))
         case ast.Constant(value=value) if not value:
-            interp.reachable = False
+            interp.end_path()
         case _:
             evaluate(interp, node.test)
 
@@ -147,104 +163,118 @@ def _return(interp: Interpreter, node: ast.Return) -> None:
     frame = interp.frames[-1]
     frame.returned.append(evaluate(interp, node.value) if node.value else NONE)
     frame.tables_at_return.append(interp.table)
-    interp.reachable = False
+    interp.end_path()
 
 
-def _raise(interp: Interpreter, node: ast.Raise) -> None:
-    interp.reachable = False
+def _loop(interp: Interpreter, node: AnyLoop) -> None:
+    loop = Loop(node, node.test if isinstance(node, ast.While) else node.iter)
+    items = evaluate(interp, loop.over)
+    for name, value in interp.scope.names.items():
+        if isinstance(value, Constant) and name in variables_assigned_in(node):
+            interp.scope.names[name] = Object()  # A counter is not a constant.
+
+    frame = interp.frames[-1]
+    outer = interp.loops, frame.breaks, frame.continues
+    breaks = frame.breaks = []
+    interp.loops += (loop,)
+    before = interp.table
+    allocated = len(interp.allocated)
+    unrolled = _items_to_unroll(interp, items)
+    for number, item in enumerate(unrolled or [element(items)] * 2):
+        if number:
+            new = set(interp.allocated[allocated:])
+            changed = [obj for obj in interp.table.changes_since(before) if obj.root not in new]
+            if interp.over_budget or not (unrolled or changed):
+                break
+            _rule_out(interp, _last_pass_test(interp, node))
+            # The conditions in the loop may come out differently this time.
+            interp.table = interp.table.keeping_guards(before.guards)
+        frame.continues = []
+        if not isinstance(node, ast.While):
+            assign(interp, node.target, item)
+        run(interp, node.body)
+        interp.merge(interp.end_path() + frame.continues)
+    interp.loops, frame.breaks, frame.continues = outer
+
+    _rule_out(interp, _periodic_test(loop.over))
+    run(interp, node.orelse)
+    if breaks and isinstance(loop.over, ast.Constant):
+        interp.end_path()  # `while True` ends only at a `break`.
+    interp.merge(interp.end_path() + breaks)
+    interp.table = interp.table.keeping_guards(before.guards)
 
 
-def _with(interp: Interpreter, node: ast.With | ast.AsyncWith) -> None:
-    no_grad = interp.no_grad  # Evaluating `torch.no_grad()` sets this.
-    managers: list[ContextManager] = []
-    for item in node.items:
-        value = evaluate(interp, item.context_expr)
-        if isinstance(value, ContextManager):
-            managers.append(value)
-            interp.table = value.inside
-            value = value.yielded
-        elif isinstance(value, Object) and value.cls and not value.is_module:
-            # Its `__enter__` is not followed, and may switch the models that it holds.
-            effects.forget_modes(interp, models_in(value.attributes.values()))
-        if item.optional_vars:
-            assign(interp, item.optional_vars, value)
-    earlier_returns = len(interp.frames[-1].tables_at_return)
-    run(interp, node.body)
-    interp.no_grad = no_grad
-
-    def leave() -> None:
-        for manager in reversed(managers):
-            for model in manager.after.changed_since(manager.inside):
-                interp.table = interp.table.assign(model, manager.after.switches(model))
-
-    if managers:
-        _on_every_exit(interp, earlier_returns, leave)
+def _items_to_unroll(interp: Interpreter, items: Value) -> list[Value]:
+    """The items of a loop that is run item by item, such as `for phase in ("train", "val")`."""
+    if not isinstance(items, Container) or interp.constructing:
+        return []
+    is_short = items.exact and items.keys is None and len(items.values) <= _MAX_UNROLLED
+    return list(items.values) if is_short else []
 
 
-def _try(interp: Interpreter, node: ast.Try) -> None:
-    earlier_returns = len(interp.frames[-1].tables_at_return)
-    start = PathState(dict(interp.scope.names), interp.table)
-    run(interp, node.body + node.orelse)
-    # A handler starts from the end of the body: a failure half-way is no path to judge a mode by.
-    end = interp.snapshot()
-    _run_each(interp, end or start, [handler.body for handler in node.handlers])
-    interp.merge([end, interp.snapshot()])
-    if node.finalbody:
-        _on_every_exit(interp, earlier_returns, lambda: run(interp, node.finalbody))
+def _rule_out(interp: Interpreter, pattern: str) -> None:
+    """Drop the mode switches that were made under a condition whose text matches `pattern`."""
+    for text, holds in sorted(interp.table.guards):
+        if holds and re.fullmatch(pattern, text.replace(" ", "")):
+            interp.table = interp.table.without_paths((text, holds))
 
 
-def _on_every_exit(interp: Interpreter, earlier_returns: int, clean_up: Action) -> None:
-    """Apply `clean_up` to the path that goes on, and to those that returned inside the block."""
-    tables = interp.frames[-1].tables_at_return
-    goes_on = interp.snapshot()
-    if tables[earlier_returns:] and not interp.over_budget:
-        names = interp.scope.names
-        interp.merge([PathState(dict(names), table) for table in tables[earlier_returns:]])
-        del tables[earlier_returns:]
-        clean_up()
-        tables.append(interp.table)
-    interp.merge([goes_on])
-    if interp.reachable:
-        clean_up()
+def _last_pass_test(interp: Interpreter, node: AnyLoop) -> str:
+    """The pattern of `epoch == epochs - 1` in `for epoch in range(epochs)`. No pass follows it."""
+    match node:
+        case ast.For(ast.Name(counter), ast.Call(ast.Name("range"), [_, *_] as limits)):
+            stop = interp.scope.source.segment(limits[:2][-1]).replace(" ", "").removesuffix("+1")
+            return rf"{counter}(?:\+1)?=={re.escape(stop)}(?:-1)?"
+    return ""
 
 
-def _define(interp: Interpreter, node: Definition | ast.ClassDef) -> None:
+def _periodic_test(over: ast.expr) -> str:
+    """The pattern of `step % 100 == 0`, which seldom holds on a loop's last pass.
+
+    `(epoch + 1) % 10 == 0` does not count, since the period tends to divide the number of epochs.
+    """
+    match over:
+        case ast.Call(ast.Name("range"), [stop]) if not isinstance(stop, ast.BinOp):
+            return r"\w+%(?!1=)\d+==0"
+        case ast.Call(ast.Name("enumerate")):
+            return r".+%(?!1=)\d+==\w+"
+    return ""
+
+
+def _jump(interp: Interpreter, node: ast.Break | ast.Continue) -> None:
+    frame = interp.frames[-1]
+    paths = frame.breaks if isinstance(node, ast.Break) else frame.continues
+    paths += interp.end_path()
+
+
+def _define(interp: Interpreter, node: ast.FunctionDef | ast.ClassDef) -> None:
     scope = interp.scope
     value = Class(node, scope) if isinstance(node, ast.ClassDef) else Function(node, scope)
-    interp.frames[-1].defined.append(value)
+    if scope.source is interp.source:
+        interp.defined.append(value)
     bind(interp, node.name, value)
-
-
-def _import(interp: Interpreter, node: ast.Import | ast.ImportFrom) -> None:
-    for name, value in imported_names(interp.scope.source, node):
-        if name == "*":
-            interp.scope.star_imports.append(value)
-        else:
-            bind(interp, name, value)
 
 
 def _declare(interp: Interpreter, node: ast.Global | ast.Nonlocal) -> None:
     scope = interp.scope
-    home = scope.top
-    if isinstance(node, ast.Nonlocal) and scope.parent:
-        home = scope.parent
-    scope.declared |= dict.fromkeys(node.names, home)
+    home = scope.parent if isinstance(node, ast.Nonlocal) else None
+    scope.declared |= dict.fromkeys(node.names, home or scope.top)
 
 
-_HANDLERS: dict[type, Callable[..., None]] = {
+_HANDLERS: dict[type, Callable[..., object]] = {
     ast.Expr: _expression,
     ast.AugAssign: _augmented_assign,
     ast.If: _if,
     ast.Match: _match,
     ast.Assert: _assert,
     ast.Return: _return,
-    ast.Raise: _raise,
+    ast.Raise: lambda interp, node: interp.end_path(),
     **dict.fromkeys((ast.Assign, ast.AnnAssign), _assign),
-    **dict.fromkeys((ast.For, ast.AsyncFor, ast.While), loops.run_loop),
-    **dict.fromkeys((ast.Break, ast.Continue), loops.jump),
+    **dict.fromkeys((ast.For, ast.AsyncFor, ast.While), _loop),
+    **dict.fromkeys((ast.Break, ast.Continue), _jump),
     **dict.fromkeys((ast.With, ast.AsyncWith), _with),
     **dict.fromkeys((ast.Try, ast.TryStar), _try),
     **dict.fromkeys((ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef), _define),
-    **dict.fromkeys((ast.Import, ast.ImportFrom), _import),
+    **dict.fromkeys((ast.Import, ast.ImportFrom), defer_import),
     **dict.fromkeys((ast.Global, ast.Nonlocal), _declare),
 }

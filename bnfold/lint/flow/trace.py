@@ -1,16 +1,23 @@
-"""The trace: the events that the interpreter records, and that the rules read."""
+"""The trace: the events that the linter's interpreter records for a file, and the rules read.
+
+An event is something that the code does to a model, which is an abstract `Object` (values.py). The
+result of a forward call carries its event as a tag, and so does whatever is computed from it. The
+functions at the end take a value's tags, and note on those events what became of their results.
+"""
 
 from __future__ import annotations
 
 import ast
-from collections import defaultdict
 from functools import cached_property, lru_cache
+from typing import TypeVar
 
 from bnfold.lint.flow.modes import Mode, Switch, Switches
-from bnfold.lint.flow.values import Function, Object, Risk, Value
-from bnfold.lint.source import Site, walk
+from bnfold.lint.flow.values import Function, Object, Risk, Tags, Text, Value
+from bnfold.lint.naming import EVALUATION, HELD_OUT, TRAINING, Words, last_name, words, words_in
+from bnfold.lint.source import Site, Source, walk
 
-Stack = list[tuple[Function, Site | None]]  # The running functions, and where each was called.
+_LOOK_AHEAD = 64  # In events. The limit keeps the work of the rules linear.
+_PICTURES = {"image", "images", "img", "grid", "imshow", "imsave", "sample", "samples"}
 
 
 class Loop:
@@ -32,36 +39,70 @@ def variables_assigned_in(loop: ast.AST) -> set[str]:
 class Event:
     """Something that was done to a model, and the circumstances."""
 
-    risk = Risk.UNKNOWN
-    superseded = False  # Its entry point was run again, after a function that sets the model up.
+    switches: Switches  # The `train()` and `eval()` calls that may be in force.
+    functions: list[Function]  # Those that are running, outermost first.
+    callers: list[Site]  # Where they were called. The outermost may have no caller in view.
+    loops: tuple[Loop, ...]
+    risk = Risk.UNKNOWN  # How surely a layer that depends on the mode runs.
 
-    def __init__(
-        self, site: Site, model: Object, subject: ast.expr, stack: Stack, switches: Switches
-    ) -> None:
+    def __init__(self, trace: Trace, site: Site, model: Object, subject: ast.expr) -> None:
+        self.trace = trace
         self.site = site
         self.model = model
         self.subject = subject  # The model, as the code spells it.
-        self.functions = [function for function, _ in stack]  # Outermost first.
-        self.callers = [caller for _, caller in stack if caller]
-        self.switches = switches
-        self.modes = {switch.mode for switch in switches}
         self.risky_module = model  # The module in the model that `risk` comes from.
+        self.index = len(trace.events)
+        self.earlier_backward_passes = trace.backward_passes
+        self.earlier_edits = model.root.edits
+
+    @cached_property
+    def modes(self) -> set[Mode]:
+        return {switch.mode for switch in self.switches}
+
+    @property
+    def mode_is_unset(self) -> bool:
+        """Whether the model came from elsewhere, and nothing in view has set its mode."""
+        return self.modes == {Mode.UNSET}
+
+    @property
+    def train_calls(self) -> list[Switch]:
+        return [switch for switch in self.switches if switch.mode is Mode.TRAIN]
+
+    @cached_property
+    def root(self) -> Object:
+        """The whole model of which `model` is a part. Ask only when the trace is finished."""
+        return self.model.root
+
+    @property
+    def following(self) -> list[Event]:
+        """The next few events, as far as they concern the same whole model."""
+        events = self.trace.events[self.index + 1 : self.index + _LOOK_AHEAD]
+        return [event for event in events if event.root is self.root]
+
+    @property
+    def label(self) -> Words:
+        """The words in the model's names."""
+        return words(last_name(self.subject)) | words(self.root.name)
+
+    @cached_property
+    def purpose(self) -> Words:
+        """The words in the names of the running functions, and of the innermost one's class."""
+        names = [function.name for function in self.functions]
+        if self.functions and self.functions[-1].owner:
+            names.append(self.functions[-1].owner.name)
+        return words(" ".join(names))
 
 
 class Forward(Event):
-    """A forward call. It is also the tag on its result, and so learns what became of that."""
+    """A forward call."""
 
-    # The call.
-    loops: tuple[Loop, ...] = ()
     no_grad = False
     input: Value | None = None
-    synthetic_input = False
+    synthetic_input = False  # Made by `torch.rand` or the like.
     held_out = False  # On validation or test data.
-    earlier_backward_passes = 0
-    earlier_edits = 0  # Of its model.
-    added_child: Object | None = None  # Added after `eval()`. The event has this child's mode.
+    cause: Text = ()  # Why it is in train mode, if a layer was added after `eval()`.
 
-    # Its result.
+    # What became of its result.
     discarded = False  # The call is a statement of its own.
     used = False
     shape_read = False
@@ -69,17 +110,98 @@ class Forward(Event):
     drawn = False  # Shown or saved as a picture.
     feeds_loss = False  # Perhaps only as a target.
     backpropagated = False
-    passed_to_opaque_code = False  # With its gradient.
+    passed_to_unread_code = False  # With its gradient.
     escapes = False  # Returned or stored, with its gradient, where an unknown caller can get it.
     fed_to_adversary = False
     compared_with: Forward | None = None  # Another call on the same input.
-
-    # What followed.
     timed = False
-    train_follows = False  # The code goes on to call `train()`, with no training in between.
-    statistics_kept = False  # The model is then saved, or put in eval mode.
     stepped_in: frozenset[Switch] = frozenset()  # Its switches that held at the optimizer's step.
     has_own_optimizer = False  # That optimizer was given this model's parameters.
+
+    @cached_property
+    def training_steps(self) -> list[Forward]:
+        """The calls to the same whole model that reached `backward()`."""
+        return [call for call in self.trace.calls[self.root] if call.backpropagated]
+
+    @property
+    def is_trained(self) -> bool:
+        return bool(self.training_steps) or self.root.learns
+
+    @property
+    def in_training_loop(self) -> bool:
+        return any(loop.trains for loop in self.loops)
+
+    @cached_property
+    def is_evaluation(self) -> bool:
+        """Whether the name of a running function, or of the data, says so."""
+        for function in self.functions:
+            if words(function.name) & EVALUATION and not words(function.name) & TRAINING:
+                return True
+        data: list[ast.AST] = [loop.over for loop in self.loops]
+        for site in (self.site, *self.callers[-2:]):
+            if isinstance(site.node, ast.Call):
+                data += [*site.node.args, *site.node.keywords]
+        return self.held_out or bool(words_in(*data) & HELD_OUT)
+
+
+class ModeChange(Event):
+    """`model.train()` or `model.eval()`. Its `modes` holds the new mode."""
+
+
+class UncalledMethod(Event):
+    """`model.eval` or `model.train` as a statement, without parentheses."""
+
+
+class FlagWrite(Event):
+    """`model.training = False`."""
+
+
+class LostModel(Event):
+    """Code that was not followed got a model, and may have run or switched it."""
+
+
+class Export(Event):
+    exporter = ""
+    result: Object
+
+
+class Save(Event):
+    """`torch.save` of a model or its weights."""
+
+    pickled_to: str | None = None  # For a whole model, the file's name, or "" if that is unknown.
+
+
+Kind = TypeVar("Kind", bound=Event)
+
+
+class Trace:
+    """What the file `source` does to models, in the order of the interpreter's run."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.events: list[Event] = []
+        self.backward_passes = 0
+        self.optimizers = 0
+        self.is_partial = False  # A quick pass left out how some model is built.
+
+    def of(self, kind: type[Kind]) -> list[Kind]:
+        return [event for event in self.events if isinstance(event, kind)]
+
+    @cached_property
+    def calls(self) -> dict[Object, list[Forward]]:
+        """The forward calls to each whole model."""
+        calls: dict[Object, list[Forward]] = {}
+        for event in self.of(Forward):
+            calls.setdefault(event.root, []).append(event)
+        return calls
+
+    @cached_property
+    def pickles(self) -> list[Save]:
+        return [save for save in self.of(Save) if save.pickled_to is not None]
+
+    @cached_property
+    def pickles_in_eval_mode(self) -> bool:
+        return any(Mode.EVAL in save.modes for save in self.pickles)
 
 
 class Gradient:
@@ -89,54 +211,64 @@ class Gradient:
         self.forward = forward
 
 
-class Export(Event):
-    exporter = ""
-    result: Object
+class Weights:
+    """The tag on a model's parameters, and so on an optimizer that was given them."""
+
+    def __init__(self, model: Object) -> None:
+        self.model = model
 
 
-class FlagWrite(Event):
-    """`model.training = False`."""
-
-    eval_follows = False
+def forwards_in(tags: Tags) -> list[Forward]:
+    return [tag for tag in tags if isinstance(tag, Forward)]
 
 
-class Save(Event):
-    """`torch.save` of a whole model, which keeps its mode."""
-
-    file = ""  # The name of the file, if it is a constant.
+def forwards_with_gradient(tags: Tags) -> list[Forward]:
+    return [tag.forward for tag in tags if isinstance(tag, Gradient)]
 
 
-class Trace:
-    def __init__(self) -> None:
-        self.forwards: list[Forward] = []
-        self.exports: list[Export] = []
-        self.saves: list[Save] = []
-        self.flag_writes: list[FlagWrite] = []
-        self.uncalled: list[Event] = []  # `model.eval` without parentheses.
-        self.backward_passes = 0
-        self.optimizers = 0
-        self.is_partial = False  # A quick pass left something out.
-        self.lost_train_mode = False  # What it left out was given a trained model in train mode.
+def owners_of_weights(tags: Tags) -> list[Object]:
+    return [tag.model for tag in tags if isinstance(tag, Weights)]
 
-    # These are for the rules, which read a finished trace.
 
-    @cached_property
-    def forwards_by_root(self) -> defaultdict[Object, list[Forward]]:
-        found = defaultdict(list)
-        for event in self.forwards:
-            found[event.model.root].append(event)
-        return found
+def detach(tags: Tags) -> Tags:
+    return frozenset(tag for tag in tags if not isinstance(tag, (Gradient, Weights)))
 
-    def training_steps(self, model: Object) -> list[Forward]:
-        """The calls to a model, or to any part of it, that reached `backward()`."""
-        return [event for event in self.forwards_by_root[model.root] if event.backpropagated]
 
-    @cached_property
-    def saved_in_eval(self) -> bool:
-        return any(Mode.EVAL in save.modes for save in self.saves)
+def use(tags: Tags, callee: str = "") -> None:
+    """The value goes into a computation, or into the function named `callee`."""
+    for event in forwards_in(tags):
+        event.used = True
+        event.drawn |= bool(words(callee) & _PICTURES)
 
-    @cached_property
-    def training_switches(self) -> set[Switch]:
-        """The switches that were in force during some training step."""
-        steps = [event for event in self.forwards if event.backpropagated]
-        return {switch for step in steps for switch in step.switches}
+
+def read_out(tags: Tags) -> Object:
+    for event in forwards_in(tags):
+        event.used = event.read_out = True
+    return Object(detach(tags))
+
+
+def read_shape(tags: Tags) -> Object:
+    for event in forwards_in(tags):
+        event.shape_read = True
+    return Object()
+
+
+def pass_to_unread_code(tags: Tags, callee: str = "") -> None:
+    use(tags, callee)
+    for event in forwards_with_gradient(tags):
+        event.passed_to_unread_code = True
+
+
+def escape(tags: Tags) -> None:
+    use(tags)
+    for event in forwards_with_gradient(tags):
+        event.escapes = True
+
+
+def note_comparison(left: Value, right: Value) -> None:
+    """Pair up two calls on one input whose results are subtracted or compared."""
+    for first in forwards_in(left.tags - right.tags):
+        for second in forwards_in(right.tags - left.tags):
+            if first.input is second.input:
+                first.compared_with = second
+                second.compared_with = first

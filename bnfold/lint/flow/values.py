@@ -1,37 +1,40 @@
-"""The abstract values: what the interpreter knows about an expression.
+"""The abstract values: what the linter's interpreter knows about an expression.
 
 Constants, functions, classes and containers are known more or less exactly. Everything else is an
 `Object`. Each value has tags, which pass to whatever is computed from it, as in taint tracking.
+A `Source` is a parsed file, and a `Site` is an expression or statement in one.
 """
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Mapping, Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from functools import cached_property
-from types import MappingProxyType
 
 from bnfold.lint.naming import LOSS_OR_TRANSFORM, is_model_name, last_name, words
 from bnfold.lint.source import Site, Source
 
-MAX_ITEMS = 64
 ANY_ITEM = "[]"  # The name of the one object that stands for all the items or children of another.
+_MAX_ITEMS = 64
+_MAX_ALTERNATIVES = 8
+_ORDERINGS = {ast.Gt: operator.gt, ast.GtE: operator.ge, ast.Lt: operator.lt, ast.LtE: operator.le}
 
-# A tag is a `Forward` or `Gradient` (see trace.py), a `Weights`, or one of these two strings.
+# A tag says which forward call or whose weights a tensor came from (trace.py), or is one of these.
 Tags = frozenset[object]
 NO_TAGS: Tags = frozenset()
 SYNTHETIC = "made by torch.rand or the like"
 HELD_OUT_BATCH = "from a validation or test set"
 
-Definition = ast.FunctionDef | ast.AsyncFunctionDef
+Text = Sequence[str | Site]  # A part of a message. A site is later written as a line number.
 
 
 class Risk(IntEnum):
-    """How surely a model has a layer that depends on the mode."""
+    """How surely a model runs a layer that depends on the mode."""
 
     NONE = 0
-    UNKNOWN = 1  # Its layers are opaque.
+    UNKNOWN = 1  # Its layers are not in view.
     POSSIBLE = 2  # It has such a layer, but a default switches that off.
     KNOWN = 3
 
@@ -46,19 +49,9 @@ class Constant(Value):
 
 
 class External(Value):
-    """A dotted name from a library. One that starts with "local." is the project's, but opaque."""
+    """A dotted name from a library. One that starts with "local." is the project's, but unread."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
-
-
-class LazyImport(Value):
-    """An import that has not been looked up yet. Most never are, which keeps their files unread."""
-
-    def __init__(self, importer: Source, level: int, module: str, name: str | None) -> None:
-        self.importer = importer
-        self.level = level
-        self.module = module
         self.name = name
 
 
@@ -78,21 +71,20 @@ class Scope:
         self.top: Scope = parent.top if parent else self
         self.names: dict[str, Value] = {}
         self.declared: dict[str, Scope] = {}  # The homes of `global` and `nonlocal` names.
-        self.star_imports: list[LazyImport] = []
-        # In an imported file, the statements behind each name wait here until it is needed.
-        self.pending: dict[str, list[ast.stmt]] = {}
+        self.pending: dict[str, list[ast.stmt]] = {}  # Statements that run once a name is needed.
+        self.imported: dict[str, Value] = {}
 
 
 class Function(Value):
     """A function of the project, or a method of the class `owner`."""
 
     def __init__(
-        self, node: Definition | ast.Lambda, scope: Scope, owner: Class | None = None
+        self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda, scope: Scope
     ) -> None:
         self.node = node
         self.scope = scope
-        self.owner = owner
         self.name: str = getattr(node, "name", "lambda")
+        self.owner: Class | None = None
 
     @property
     def text(self) -> str:
@@ -101,6 +93,15 @@ class Function(Value):
     @cached_property
     def decorators(self) -> set[str]:
         return {last_name(decorator) for decorator in getattr(self.node, "decorator_list", [])}
+
+    @cached_property
+    def parameters(self) -> dict[str, ast.expr | None]:
+        """Each named parameter with its default, or with None if it has none."""
+        spec = self.node.args
+        positional = [*spec.posonlyargs, *spec.args]
+        missing = [None] * (len(positional) - len(spec.defaults))
+        names = [parameter.arg for parameter in (*positional, *spec.kwonlyargs)]
+        return dict(zip(names, [*missing, *spec.defaults, *spec.kw_defaults], strict=True))
 
 
 class Partial(Value):
@@ -113,7 +114,7 @@ class Partial(Value):
 
 
 class Class(Value):
-    """A class of the project. `classes.linearize` fills in `mro` and `external_bases`."""
+    """A class of the project. Its bases are filled in when a method is first looked up."""
 
     def __init__(self, node: ast.ClassDef, scope: Scope) -> None:
         self.node = node
@@ -122,26 +123,20 @@ class Class(Value):
         self.mro: list[Class] = []
         self.external_bases: list[str] = []
         self.methods: dict[str, Function] = {}
-        self.constants: dict[str, object] = {}
+        self.constants: dict[str, Default] = {}
         for item in node.body:
-            if isinstance(item, Definition):
-                self.methods[item.name] = Function(item, scope, self)
-            elif isinstance(item, ast.Assign) and isinstance(item.value, ast.Constant):
-                self.constants[last_name(item.targets[0])] = item.value.value
-            elif isinstance(item, ast.AnnAssign) and isinstance(item.value, ast.Constant):
-                self.constants[last_name(item.target)] = item.value.value
+            match item:
+                case ast.FunctionDef() | ast.AsyncFunctionDef():
+                    self.methods[item.name] = Function(item, scope)
+                    self.methods[item.name].owner = self
+                case ast.Assign([ast.Name(name)], ast.Constant(value)):
+                    self.constants[name] = Default(value)
+                case ast.AnnAssign(ast.Name(name), _, ast.Constant(value)):
+                    self.constants[name] = Default(value)
 
     @property
     def text(self) -> str:
         return self.scope.source.text_of(self.node)
-
-
-class Super(Value):
-    """`super()` in a method of the class `after`."""
-
-    def __init__(self, instance: Object, after: Class) -> None:
-        self.instance = instance
-        self.after = after
 
 
 class Container(Value):
@@ -150,26 +145,31 @@ class Container(Value):
     def __init__(
         self, values: Sequence[Value], keys: list[Value] | None = None, exact: bool = True
     ) -> None:
-        self.values = list(values[:MAX_ITEMS])
-        self.keys = None if keys is None else keys[:MAX_ITEMS]
-        self.exact = exact and len(values) <= MAX_ITEMS
+        self.values = list(values[:_MAX_ITEMS])
+        self.keys = None if keys is None else keys[:_MAX_ITEMS]
+        self.exact = exact and len(values) <= _MAX_ITEMS
         self.tags = tags_of(values)
 
     def add(self, value: Value, key: Value | None = None) -> None:
         self.exact = False
         self.tags |= value.tags
-        if len(self.values) < MAX_ITEMS:
+        if len(self.values) < _MAX_ITEMS:
             self.values.append(value)
             if self.keys is not None:
                 self.keys.append(key or Object())
+
+    def extend(self, items: Value) -> None:
+        """Add the items of a container. Any other value stands for its own items."""
+        for value in list(items.values) if isinstance(items, Container) else [items]:
+            self.add(value)
 
 
 class OneOf(Value):
     """One of several values, depending on the path taken."""
 
-    def __init__(self, values: list[Value], tags: Tags) -> None:
+    def __init__(self, values: list[Value]) -> None:
         self.values = values
-        self.tags = tags
+        self.tags = tags_of(values)
 
 
 class Object(Value):
@@ -177,16 +177,14 @@ class Object(Value):
 
     # Where it came from.
     cls: Class | None = None
-    name = ""  # The variable or attribute that it was first seen as.
     parent: Object | None = None  # The object that it is a child or an attribute of.
     origin: Site | None = None  # The call that made it.
-    argument_of: str | None = None  # The entry point that was given it.
-    returned_by: str | None = None  # The entry point that is taken to pass it to another.
+    argument_of: str | None = None  # The function, with no caller in view, that was given it.
+    returned_by: str | None = None  # The function whose caller is taken to pass it to another.
     constructed = False  # Made by what looks like a constructor, so nothing has set its mode yet.
     third_party = False  # Made by an installed package, or from such a package's class or model.
-    mode_unknown = False  # Made by opaque code that may have set its mode.
-    unpickled = False
-    file = ""  # The name of the file that it was unpickled from, if that is a constant.
+    mode_unknown = False  # Made by unread code that may have set its mode.
+    unpickled_from: str | None = None  # The name of the file, or "" if that is not a constant.
     is_copy = False
 
     # What it is made of.
@@ -195,60 +193,41 @@ class Object(Value):
     is_optimizer = False
     architecture = ""  # The library's name for it, such as "resnet18".
     children: Sequence[Object] = ()
-    sequence: list[Value] | None = None  # The children of a `Sequential`, if all are known.
+    sequence: Container | None = None  # The children of a `Sequential`, if all are known.
     risk = Risk.UNKNOWN  # Of its own code. Its children have theirs.
-    risk_limits: Mapping[Object, Risk] = MappingProxyType({})  # For children that may not run.
-    layer = ""  # What in its own code depends on the mode, in the words of a message.
-    layer_site: Site | None = None
-    may_be_unused = False  # Stored on a module under a name that the constructor did not set.
+    reach = Risk.KNOWN  # How surely a module around it calls it. That caps its risk there.
+    layer: Text = ()  # What in its own code depends on the mode.
 
     # What was done with it.
     loaded_at: Site | None = None
     moved = False  # By `to()`, `cuda()` or the like.
-    displayed = False  # By TensorBoard's `add_graph`.
     learns = False  # An optimizer updates it.
     edits = 0  # How often a child was replaced after construction.
 
-    def __init__(self, tags: Tags = NO_TAGS) -> None:
+    def __init__(self, tags: Tags = NO_TAGS, name: str = "") -> None:
         self.tags = tags
+        self.name = name  # The variable or attribute that it was first seen as.
         self.attributes: dict[str, Value] = {}
 
     def member(self, name: str) -> Value:
         """The value of an attribute. An unknown one gets a new object, which is then reused."""
         if name not in self.attributes:
-            member = self.attributes[name] = Object(self.tags)
-            member.name = name
+            member = self.attributes[name] = Object(self.tags, name)
             member.parent = self
             member.argument_of = self.argument_of
         return self.attributes[name]
 
-    def add_child(self, child: Object) -> None:
-        if child not in self.children and child not in self.ancestry():
-            self.children = [*self.children, child]
-            self.loaded_at = self.loaded_at or child.weights_from
-            child.set_parent(self)
-
-    def set_parent(self, parent: Object) -> None:
-        """Set the parent, unless there is one already or that would make a cycle."""
-        if self.parent is None and self not in parent.ancestry():
-            self.parent = parent
-
     def ancestry(self) -> list[Object]:
         """The object itself, its parent, that one's parent, and so on."""
         chain = [self]
-        parent = self.parent
-        while parent:
+        while parent := chain[-1].parent:
             chain.append(parent)
-            parent = parent.parent
         return chain
 
     @property
     def root(self) -> Object:
         """The whole model that this is a part of."""
-        for obj in reversed(self.ancestry()):
-            if obj.is_module:
-                return obj
-        return self
+        return next((obj for obj in reversed(self.ancestry()) if obj.is_module), self)
 
     @property
     def may_be_model(self) -> bool:
@@ -265,15 +244,12 @@ class Object(Value):
     @property
     def weights_from(self) -> Site | None:
         """Where its weights, or those of a model around it, were loaded."""
-        for obj in self.ancestry():
-            if obj.loaded_at:
-                return obj.loaded_at
-        return None
+        return next((obj.loaded_at for obj in self.ancestry() if obj.loaded_at), None)
 
     @property
     def pickle(self) -> Object | None:
         """The result of `torch.load` that this is, or is a part of."""
-        return next((obj for obj in self.ancestry() if obj.unpickled), None)
+        return next((obj for obj in self.ancestry() if obj.unpickled_from is not None), None)
 
 
 class Default(Object):
@@ -286,23 +262,8 @@ class Default(Object):
         self.value = value
 
 
-class Weights:
-    """The tag on a model's parameters, and so on an optimizer that was given them."""
-
-    def __init__(self, model: Object) -> None:
-        self.model = model
-
-
 Known = Constant | Default  # The values that have a `.value`.
 NONE = Constant(None)
-
-
-def tags_of(values: Iterable[Value]) -> Tags:
-    tags = NO_TAGS
-    for value in values:
-        if value.tags:
-            tags |= value.tags
-    return tags
 
 
 class CallSite:
@@ -315,19 +276,113 @@ class CallSite:
         self.args = args
         self.kwargs = kwargs
         self.has_star = has_star
-        self.values = [*args, *kwargs.values()] if kwargs else args
+        self.values = [*args, *kwargs.values()]
+        self.tags = tags_of(self.values)
 
-    def get(self, index: int | None, *names: str) -> Value | None:
-        """The argument at a position, or else under one of these keywords."""
-        if index is not None and index < len(self.args):
-            return self.args[index]
-        for name in names:
-            if name in self.kwargs:
-                return self.kwargs[name]
-        return None
+    def get(self, index: int, name: str = "") -> Value | None:
+        """The argument at a position, or else under a keyword."""
+        return self.args[index] if index < len(self.args) else self.kwargs.get(name)
 
-    def with_first(self, first: Value) -> CallSite:
-        return CallSite(self.site, [first, *self.args], self.kwargs, self.has_star)
+    def with_args(self, args: list[Value]) -> CallSite:
+        return CallSite(self.site, args, self.kwargs, self.has_star)
 
-    def without_first(self) -> CallSite:
-        return CallSite(self.site, self.args[1:], self.kwargs)
+
+def tags_of(values: Iterable[Value]) -> Tags:
+    tags = NO_TAGS
+    for value in values:
+        if value.tags:
+            tags |= value.tags
+    return tags
+
+
+def derive(values: Sequence[Value]) -> Object:
+    """The result of computing with `values`. `image + noise` is not synthetic; `noise * 2` is."""
+    tags = tags_of(values)
+    if SYNTHETIC in tags:
+        leading = next(value for value in values if not isinstance(value, Constant))
+        if SYNTHETIC not in leading.tags:
+            tags -= {SYNTHETIC}
+    return Object(tags)
+
+
+def alternatives(value: Value) -> list[Value]:
+    return value.values if isinstance(value, OneOf) else [value]
+
+
+def join(values: Sequence[Value]) -> Value:
+    """A value that may be any of `values`."""
+    distinct = list(dict.fromkeys([one for value in values for one in alternatives(value)]))
+    if len(distinct) < 2:
+        return distinct[0] if distinct else Object()
+    if len(distinct) > _MAX_ALTERNATIVES:
+        # Keep the modules, and let one unknown object stand for the rest.
+        distinct.sort(key=lambda value: not getattr(value, "is_module", False))
+        rest = derive(distinct[_MAX_ALTERNATIVES - 1 :])
+        rest.mode_unknown = True
+        distinct[_MAX_ALTERNATIVES - 1 :] = [rest]
+    return OneOf(distinct)
+
+
+def objects_in(values: Iterable[Value], depth: int = 3) -> list[Object]:
+    """The objects among `values`, and inside their containers and alternatives."""
+    found: list[Object] = []
+    for value in values:
+        if isinstance(value, Object):
+            found.append(value)
+        elif depth and isinstance(value, (OneOf, Container)) and len(found) < _MAX_ITEMS:
+            found += objects_in(value.values, depth - 1)
+    return found
+
+
+def models_in(values: Iterable[Value]) -> list[Object]:
+    return [obj for obj in objects_in(values) if obj.may_be_model]
+
+
+def truth(value: Value | None) -> bool | None:
+    """`bool(value)`, or None if that is not certain."""
+    if isinstance(value, Constant) or (isinstance(value, Default) and value.is_fixed):
+        return bool(value.value)
+    if isinstance(value, Object) and value.is_optimizer:
+        return True
+    return None
+
+
+def string_in(value: Value | None) -> str:
+    """The string that a constant or a default holds, or else ""."""
+    return value.value if isinstance(value, Known) and isinstance(value.value, str) else ""
+
+
+def as_default(value: Value) -> Value:
+    """Turn a constant into a default, since code that is not in view may have changed it."""
+    return Default(value.value) if isinstance(value, Constant) else value
+
+
+def compare(op: ast.cmpop, left: Value, right: Value) -> Known | None:
+    """The outcome of a comparison, or None if it is not known."""
+    is_equality = isinstance(op, (ast.Eq, ast.Is, ast.NotEq, ast.IsNot))
+    wants_same = isinstance(op, (ast.Eq, ast.Is))
+    if isinstance(left, Known) and isinstance(right, Known):
+        kind = Constant if type(left) is type(right) is Constant else Default
+        if is_equality:
+            return kind((left.value == right.value) == wants_same)
+        ordering = _ORDERINGS.get(type(op))
+        numbers = (int, float)
+        if ordering and isinstance(left.value, numbers) and isinstance(right.value, numbers):
+            return kind(ordering(left.value, right.value))
+    is_none_test = is_equality and isinstance(right, Constant) and right.value is None
+    if is_none_test and isinstance(left, Object) and (left.is_module or left.is_optimizer):
+        return Constant(not wants_same)
+    return None
+
+
+def combine(op: ast.boolop, operands: list[Value]) -> Value:
+    """The value of `a or b`, or of `a and b`. It is a mere default if it rests on one."""
+    is_or = isinstance(op, ast.Or)
+    live = [value for value in operands if truth(value) in (None, is_or)] or operands[-1:]
+    known = [value for value in live if isinstance(value, Known)]
+    decisive = [value for value in known if value.value is is_or or not (is_or or value.value)]
+    if decisive:
+        return min(decisive, key=lambda value: isinstance(value, Default))
+    if len(known) == len(live):
+        return next((value for value in known if is_or and value.value), known[-1])
+    return join(live)

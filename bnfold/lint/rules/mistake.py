@@ -1,40 +1,39 @@
-"""What a rule reports, and how its message is put together."""
+"""What a lint rule reports, and the evidence for it: where the mode was set, and for which layer.
 
-from collections.abc import Sequence
+An `Event` is something that the code does to a model, such as a forward call. Its `risk` says how
+surely a layer that depends on the mode runs. A `Site` is a place in a file. A mistake that has a
+doubt is a guess, which only `--strict` reports.
+"""
 
-from bnfold.lint.flow.values import Object
+import ast
+
+from bnfold.lint.flow.methods import MOVES
+from bnfold.lint.flow.trace import Event
+from bnfold.lint.flow.values import Risk, Text
+from bnfold.lint.prefilter import is_test_file
 from bnfold.lint.source import Site
 
-Text = Sequence[str | Site]  # A site is later written as a line number.
+_MAX_NAME_LENGTH = 60
 
 
 class Mistake:
-    """A rule's result. The message reads "CLAIM (CAUSE), which affects LAYER; FIX"."""
+    """The message reads "CLAIM (CAUSE), which affects LAYER; FIX"."""
 
+    event: Event | None = None
     cause: Text = ()  # Where the mode came from.
     layer: Text = ()
     mode_doubt = ""  # Why the mode may be right after all.
     layer_doubt = ""  # Why the mode may not matter.
+    passed_to: str | None = None  # A function whose callers may have set the mode of its model.
 
-    # What review.py needs to look for evidence in other files.
-    pickle: Object | None = None  # The result of `torch.load` that holds the model.
-    mode_is_from_pickle = False
-    is_project_model = False  # The model is the project's own, but it is not known which.
-    entry_point: str | None = None  # The function or class whose callers may know more.
-    callers_may_set_mode = False
-
-    def __init__(
-        self, code: str, site: Site, claim: str, fix: str, callers: Sequence[Site] = ()
-    ) -> None:
+    def __init__(self, code: str, site: Site, claim: str, fix: str) -> None:
         self.code = code
         self.site = site
         self.claim = claim
         self.fix = fix
-        self.callers = callers
 
     @property
     def guess(self) -> str:
-        """What could not be shown. Only `--strict` reports a mistake for which this is not ""."""
         return ", and ".join(filter(None, (self.layer_doubt, self.mode_doubt)))
 
     @property
@@ -48,3 +47,62 @@ class Mistake:
         if self.guess:
             text.append(f" [a guess: {self.guess}]")
         return text
+
+
+def with_evidence(
+    code: str, event: Event, claim: str, cause: Text, fix: str, doubt: str = ""
+) -> Mistake:
+    """Make a mistake that names its layer, or else says why it is a guess.
+
+    `doubt` is the rule's own reason to think that the mode may be right.
+    """
+    mistake = Mistake(code, event.site, claim, fix)
+    mistake.event = event
+    mistake.cause = cause
+    mistake.mode_doubt = doubt
+    if in_unit_test(event) or is_test_file([*event.callers, event.site][0].source):
+        mistake.mode_doubt = "a test may mean to use this mode"
+    if event.risk is Risk.UNKNOWN:
+        mistake.layer_doubt = f"the layers of `{model_name(event)}` are not in view"
+    else:
+        mistake.layer = event.risky_module.layer
+    if event.risk is Risk.POSSIBLE:
+        mistake.layer_doubt = "that layer may have no effect with the settings in view"
+    return mistake
+
+
+def callers_doubt(event: Event) -> str:
+    """The doubt about a model that is an argument of a function with no caller in view."""
+    is_given = event.model.argument_of or event.root.argument_of
+    return "a caller may set the mode" if is_given and event.mode_is_unset else ""
+
+
+def in_unit_test(event: Event) -> bool:
+    """Whether the event is in a unit test, where new models are run only to check shapes."""
+    if not event.functions or not event.functions[0].name.startswith("test_"):
+        return False
+    source = event.functions[0].scope.source
+    is_method = event.functions[0].owner is not None
+    return source.mentions("assert") and (is_method or not source.mentions("__main__"))
+
+
+def cause_of_train_mode(event: Event) -> Text:
+    for switch in event.train_calls:
+        if switch.site:
+            return ["set at ", switch.site]
+    if event.model.pickle and event.mode_is_unset:
+        return ["as it was saved"]
+    if event.root.origin:
+        return ["built at ", event.root.origin]
+    return ["nothing sets its mode"]
+
+
+def model_name(event: Event) -> str:
+    """The model as the code spells it: `net` for `net.cpu()(x)`."""
+    node = event.subject
+    while isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+        if node.func.attr not in MOVES and node.func.attr != "train":
+            break
+        node = node.func.value
+    text = event.site.source.segment(node)
+    return text if len(text) <= _MAX_NAME_LENGTH and "\n" not in text else "model"

@@ -1,26 +1,30 @@
 """BNF004 and BNF005: attempts to switch the mode that do not switch it.
 
-model.eval               # BNF004: the method is never called.
-model.training = False   # BNF005: each layer has a flag of its own.
+    model.eval               # BNF004: the method is never called.
+    model.training = False   # BNF005: each layer has a flag of its own.
+
+The trace lists what a file does to its models, as events. An event's `risk` is NONE if no layer of
+its model depends on the mode.
 """
 
 from collections.abc import Iterator
 
-from bnfold.lint.flow.trace import Trace
+from bnfold.lint.flow.modes import Mode
+from bnfold.lint.flow.trace import FlagWrite, ModeChange, Trace, UncalledMethod
 from bnfold.lint.flow.values import Risk
 from bnfold.lint.naming import last_name
-from bnfold.lint.rules.evidence import callers_doubt, model_name, with_evidence
-from bnfold.lint.rules.mistake import Mistake
+from bnfold.lint.rules.mistake import Mistake, callers_doubt, model_name, with_evidence
 
 
 def check(trace: Trace) -> Iterator[Mistake]:
-    for event in trace.uncalled:
+    for event in trace.of(UncalledMethod):
         if event.model.may_be_model:  # A bare `data.train` is how a notebook shows a split.
             method = f"{model_name(event)}.{last_name(event.site.node)}"
             claim = f"`{method}` is never called, so the mode stays as it was"
             yield Mistake("BNF004", event.site, claim, f"write `{method}()`")
-    for write in trace.flag_writes:
-        if write.risk is not Risk.NONE and not write.eval_follows:
+    for write in trace.of(FlagWrite):
+        changes = [event for event in write.following if isinstance(event, ModeChange)]
+        if write.risk is not Risk.NONE and not any(Mode.EVAL in one.modes for one in changes):
             name = model_name(write)
             claim = f"setting `{name}.training` does not reach the layers inside it"
             fix = f"call `{name}.eval()` instead"

@@ -2,6 +2,9 @@
 
 An `eval()` straight before training freezes BatchNorm on purpose. It is a leftover if the same step
 ran in train mode on an earlier pass of the loop, or if that `eval()` first served an evaluation.
+
+Each `Forward` event of the trace is one pass over one forward call. Its `switches` are the
+`train()` and `eval()` calls that may be in force, and its `root` is the whole model.
 """
 
 from collections.abc import Iterator
@@ -9,19 +12,15 @@ from collections.abc import Iterator
 from bnfold.lint.flow.modes import Mode, Switch
 from bnfold.lint.flow.trace import Forward, Trace
 from bnfold.lint.flow.values import Risk
-from bnfold.lint.naming import DELIBERATE, words
-from bnfold.lint.rules.evidence import model_name, with_evidence
-from bnfold.lint.rules.mistake import Mistake
-from bnfold.lint.source import Site
+from bnfold.lint.naming import DELIBERATE
+from bnfold.lint.rules.mistake import Mistake, model_name, with_evidence
 
 
 def check(trace: Trace) -> Iterator[Mistake]:
     steps_in_train_mode = set()
     reported_models = set()
     first_served_evaluation: dict[Switch, bool] = {}
-    for event in trace.forwards:
-        if event.superseded:
-            continue
+    for event in trace.of(Forward):
         if not event.backpropagated:
             if event.modes == {Mode.EVAL} and not event.feeds_loss:
                 for switch in event.switches:
@@ -37,25 +36,24 @@ def check(trace: Trace) -> Iterator[Mistake]:
         for switch in event.switches:
             served_evaluation = first_served_evaluation.setdefault(switch, False)
             is_leftover = is_later_pass or (served_evaluation and is_meant_to_learn)
-            is_new = event.model.root not in reported_models
-            if is_leftover and is_new and switch.site and _does_harm(event, switch):
-                reported_models.add(event.model.root)
-                yield _mistake(event, switch.site, is_later_pass)
+            if is_leftover and event.root not in reported_models and _does_harm(event, switch):
+                reported_models.add(event.root)
+                yield _mistake(event, switch, is_later_pass)
 
 
 def _does_harm(event: Forward, switch: Switch) -> bool:
     """Whether this is the user's `eval()`, and it still held when the optimizer took its step."""
     if switch.mode is not Mode.EVAL or switch.by_library or switch not in event.stepped_in:
         return False
-    is_deliberate = any(words(function.name) & DELIBERATE for function in event.functions)
-    return event.risk is not Risk.NONE and not is_deliberate
+    return event.risk is not Risk.NONE and not event.purpose & DELIBERATE
 
 
-def _mistake(event: Forward, set_at: Site, is_later_pass: bool) -> Mistake:
+def _mistake(event: Forward, switch: Switch, is_later_pass: bool) -> Mistake:
     name = model_name(event)
     claim = f"`{name}` is trained in eval mode"
     fix = f"call `{name}.train()` first"
     if is_later_pass:
         claim += " on later passes"
         fix = f"call `{name}.train()` inside the loop"
-    return with_evidence("BNF002", event, claim, ["set at ", set_at], fix)
+    assert switch.site
+    return with_evidence("BNF002", event, claim, ["set at ", switch.site], fix)

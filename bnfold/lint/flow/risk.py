@@ -1,0 +1,217 @@
+"""The risk of calling a module: how surely a layer that depends on the mode runs.
+
+The linter's interpreter runs a module's `__init__`, which gives it an `Object` with `children` and
+`attributes`. It does not run `forward`. That is searched for uses of `self.x`, and the conditions
+around each use are tested against the attributes:
+
+    def forward(self, x):
+        if self.use_dropout:      # If this is False by default...
+            x = self.dropout(x)   # ...then the `reach` of this child is POSSIBLE, not KNOWN.
+"""
+
+import ast
+import re
+from functools import lru_cache
+
+from bnfold.lint.flow.modes import MAYBE_EVAL, Mode, ModeTable
+from bnfold.lint.flow.values import (
+    ANY_ITEM,
+    Class,
+    Constant,
+    Function,
+    Known,
+    Object,
+    Risk,
+    Value,
+    alternatives,
+    combine,
+    compare,
+    objects_in,
+)
+from bnfold.lint.naming import last_name, words
+from bnfold.lint.source import Site
+
+Conditions = tuple[tuple[ast.expr, bool], ...]  # Tests, each with the outcome that it must have.
+Occurrence = tuple[ast.AST, ast.AST, Conditions]  # A node, its parent, and when it runs.
+
+_PLAIN_BASES = ("Module", "PreTrainedModel", "Mixin", "ABC", "object")
+_REACHES_ALL_CHILDREN = r"self\.(?:named_|_)?(?:children|modules)\b|__getattr__"
+_NOISE_OR_STATISTICS = r"rand|bernoulli|normal|uniform|sample|[dD]rop|noise|batch_norm|running_mean"
+_TRUNK = r"features|backbone|body|encoder|blocks|base_model|layer\d|bn\d"
+
+
+def riskiest(table: ModeTable, model: Object) -> tuple[Risk, Object]:
+    """The risk of calling a model, and the module in it that has this risk.
+
+    Unless the model itself may be in eval mode, the children that may be are left out.
+    """
+    skip_eval = Mode.EVAL not in table.modes(model)
+    worst = (Risk.NONE, model)
+    pending = [(model, Risk.KNOWN)]
+    seen = set()
+    while pending:
+        module, limit = pending.pop()
+        if not limit or module in seen:
+            continue
+        seen.add(module)
+        if skip_eval and module is not model and table.modes(module) & MAYBE_EVAL:
+            continue
+        pending += [(child, min(limit, child.reach)) for child in reversed(module.children)]
+        # `net.children()` and `resnet.layer1` are not in view, and share the risk of the whole.
+        whole = module.parent
+        if whole and whole.origin and not module.origin:
+            is_trunk = whole.architecture and re.fullmatch(_TRUNK, module.name)
+            if is_trunk or module.name == ANY_ITEM:
+                pending.append((whole, limit))
+                continue
+        risk = min(module.risk, limit)
+        if risk is Risk.KNOWN and not module.cls:
+            return risk, module  # A layer makes a plainer message than `self.training` does.
+        if risk > worst[0]:
+            worst = (risk, module)
+    return worst
+
+
+def analyze_forward(model: Object, cls: Class) -> None:
+    """Set the reach of a new module's children, and raise its own risk if it reads the mode."""
+    methods = [method for known in cls.mro for method in known.methods.values()]
+    names = {method.name for method in methods} - {"__init__", "train", "eval"}
+    is_plain = "forward" in names and all(b.endswith(_PLAIN_BASES) for b in cls.external_bases)
+    reaches_all = not is_plain  # A base class that is not in view may call anything.
+    pending = ["__call__", "forward"] if is_plain else sorted(names)
+    reached = dict.fromkeys(pending, Risk.KNOWN)  # How surely each attribute is used.
+    while pending:
+        name = pending.pop()
+        for method in [one for one in methods if one.name == name] + _stored_methods(model, name):
+            reaches_all |= re.search(_REACHES_ALL_CHILDREN, method.text) is not None
+            for node, parent, conditions in _uses_of_self(method.node):
+                chance = min(reached[name], chance_of(model, conditions))
+                if not isinstance(node, ast.Attribute):
+                    reaches_all = True  # The whole module is passed on.
+                elif node.attr == "training":
+                    _note_read_of_mode(model, method, node, parent, chance)
+                elif chance > reached.get(node.attr, Risk.NONE) and node.attr != "__init__":
+                    reached[node.attr] = chance
+                    pending.append(node.attr)
+
+    reach: dict[Object, Risk] = {}
+    for name, value in model.attributes.items():
+        chance = Risk.KNOWN if reaches_all else reached.get(name, Risk.NONE)
+        held = [obj for obj in objects_in([value]) if obj.is_module and obj is not model]
+        while held:  # The layers in a `Sequential` are children of the model as well.
+            module = held.pop()
+            if module not in reach or reach[module] < chance:
+                reach[module] = chance
+                held += module.children
+    for child in model.children:
+        child.reach = reach.get(child, child.reach)
+
+
+def _stored_methods(model: Object, name: str) -> list[Function]:
+    """The functions behind an attribute such as `self.step = self._fast_step`."""
+    values = alternatives(model.attributes[name]) if name in model.attributes else []
+    callees = [getattr(value, "callee", value) for value in values]
+    return [callee for callee in callees if isinstance(callee, Function)]
+
+
+def _note_read_of_mode(
+    model: Object, method: Function, read: ast.expr, parent: ast.AST, chance: Risk
+) -> None:
+    """Only a read that switches noise or statistics is certain. Others choose what to return."""
+    source = method.scope.source
+    if isinstance(parent, ast.Assign) or "checkpoint" in source.lines[read.lineno - 1]:
+        return
+    layer = "the code under `self.training`"
+    rates = []
+    match parent:
+        case ast.IfExp(orelse=ast.Constant(value=other)) if not other:
+            rates = [parent.body]  # `self.rate if self.training else 0`
+        case ast.Call() if re.search("drop|norm|rrelu", last_name(parent)):
+            layer = f"`{last_name(parent)}`"
+            if "drop" in layer:  # `dropout(x, self.rate, self.training)`
+                named = [k for k in parent.keywords if words(k.arg or "") & {"p", "prob", "rate"}]
+                rates = [keyword.value for keyword in named] or parent.args[1:2]
+    chance = min(chance, chance_of(model, tuple((rate, True) for rate in rates)))
+    if not re.search(_NOISE_OR_STATISTICS, method.text):
+        chance = min(chance, Risk.POSSIBLE)
+    if chance > model.risk:
+        model.risk = chance
+        model.layer = [f"{layer} at ", Site(source, read)]
+
+
+def chance_of(model: Object, conditions: Conditions) -> Risk:
+    """NONE if a condition is sure to fail, POSSIBLE if one fails by default, else KNOWN."""
+    chance = Risk.KNOWN
+    for test, wanted in conditions:
+        value = _setting(model, test)
+        if isinstance(value, Known) and bool(value.value) != wanted:
+            chance = min(chance, Risk.NONE if isinstance(value, Constant) else Risk.POSSIBLE)
+    return chance
+
+
+def _setting(model: Object, node: ast.expr) -> Value:
+    """The value of a test, as far as it reads only the module's attributes."""
+    match node:
+        case ast.Constant():
+            return Constant(node.value)
+        case ast.Name(id="self"):
+            return model
+        case ast.Attribute() if node.attr != "training":
+            owner = _setting(model, node.value)
+            if isinstance(owner, Object) and node.attr in owner.attributes:
+                return owner.attributes[node.attr]
+        case ast.UnaryOp(op=ast.Not()):
+            value = _setting(model, node.operand)
+            if isinstance(value, Known):
+                return type(value)(not value.value)
+        case ast.Compare(left, [op], [right]):
+            return compare(op, _setting(model, left), _setting(model, right)) or Object()
+        case ast.BoolOp():
+            return combine(node.op, [_setting(model, operand) for operand in node.values])
+    return Object()
+
+
+@lru_cache(maxsize=4096)
+def _uses_of_self(method: ast.AST) -> list[Occurrence]:
+    """The reads of `self.x` and `super().x`, and the places where `self` is passed on."""
+    uses: list[Occurrence] = []
+    for occurrence in occurrences(method):
+        match occurrence:
+            case ast.Attribute(ast.Name("self") | ast.Call(ast.Name("super")), _, ast.Load()), _, _:
+                uses.append(occurrence)
+            case ast.Name("self"), parent, _ if not isinstance(parent, ast.Attribute):
+                uses.append(occurrence)
+    return uses
+
+
+@lru_cache(maxsize=64)
+def occurrences(function: ast.AST) -> list[Occurrence]:
+    """Each expression and statement in a function's body, with the conditions for it to matter."""
+    found: list[Occurrence] = []
+
+    def visit(node: object, parent: ast.AST, conditions: Conditions) -> None:
+        if isinstance(node, list):
+            for item in node:
+                visit(item, parent, conditions)
+                if isinstance(item, ast.Return):
+                    break
+                if isinstance(item, ast.If) and isinstance(item.body[-1], (ast.Return, ast.Raise)):
+                    conditions = (*conditions, (item.test, False))
+        elif isinstance(node, (ast.If, ast.IfExp)):
+            visit(node.test, node, conditions)
+            visit(node.body, node, (*conditions, (node.test, True)))
+            visit(node.orelse, node, (*conditions, (node.test, False)))
+        elif isinstance(node, ast.BoolOp):  # An operand matters only if no other one decides.
+            is_and = isinstance(node.op, ast.And)
+            for operand in node.values:
+                others = [(other, is_and) for other in node.values if other is not operand]
+                visit(operand, node, (*conditions, *others))
+        elif isinstance(node, ast.keyword):
+            visit(node.value, parent, conditions)
+        elif isinstance(node, ast.AST) and not isinstance(node, (ast.Assert, ast.expr_context)):
+            found.append((node, parent, conditions))
+            for field in node._fields:
+                visit(getattr(node, field), node, conditions)
+
+    visit(getattr(function, "body", []), function, ())
+    return found
