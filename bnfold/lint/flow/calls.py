@@ -47,7 +47,7 @@ _MAX_CALL_DEPTH = 12
 _MAX_IMPORTED_DEPTH = 3
 _MAX_IMPORTED_STATEMENTS = 600
 # In a quick pass, and late in a file, a longer function is followed only if it trains or evaluates.
-_MAX_LINES_OF_A_MINOR_FUNCTION = 40
+_MAX_MINOR_LINES = 40
 _LATE_IN_A_FILE = 1_500  # In statements.
 _COPIES_WEIGHTS = ("state_dict", "copy_(", ".data", "torch.load")
 
@@ -141,8 +141,9 @@ def _call_imported(interp: Interpreter, function: Function, call: CallSite) -> V
     """A function that was seen only to compute, such as a metric or a logger, is not run again."""
     instances = [obj for obj in objects_in(call.values) if obj.cls]
     held = [value for obj in instances for value in obj.attributes.values()]
-    models = models_in(call.values + held)
-    gets_optimizer = any(obj.is_optimizer for obj in objects_in(call.values + held))
+    objects = objects_in(call.values + held)
+    models = [obj for obj in objects if obj.may_be_model]
+    gets_optimizer = any(obj.is_optimizer for obj in objects)
     gets_code = any(isinstance(value, (Function, Partial, Class)) for value in call.values)
     is_plain = not (models or gets_optimizer or gets_code or interp.constructing)
     gets_results = bool(call.tags - {SYNTHETIC})
@@ -172,7 +173,7 @@ def _is_worth_following(interp: Interpreter, function: Function) -> bool:
     if interp.over_budget or len(interp.frames) > _MAX_CALL_DEPTH:
         return False
     is_economical = interp.is_quick or interp.statements > _LATE_IN_A_FILE
-    is_long = function.text.count("\n") > _MAX_LINES_OF_A_MINOR_FUNCTION
+    is_long = function.text.count("\n") > _MAX_MINOR_LINES
     if is_economical and is_long and not prefilter.trains_or_evaluates(function.text):
         interp.trace.is_partial = interp.is_quick
         return False

@@ -8,7 +8,6 @@ table (`interp.table`), plus the modes that those which set a model up may have 
 import ast
 import re
 from collections.abc import Sequence
-from typing import TypeVar
 
 from bnfold.lint import prefilter
 from bnfold.lint.flow import calls, classes, expressions, statements
@@ -35,7 +34,7 @@ _MAX_STATEMENTS_PER_ENTRY_POINT = 5_000
 # Lightning and its like set the mode before they call these.
 _FRAMEWORK_HOOK = r"(?:training|validation|test|predict)_step|on_(?:validation|test|predict|train)_"
 
-Definition = TypeVar("Definition", bound=Function | Class)
+Definition = Function | Class
 
 
 class _Interpreter(Interpreter):
@@ -54,7 +53,7 @@ def trace_file(source: Source, project: Project, is_quick: bool) -> Trace:
     while interp.defined:  # Running a function may define more.
         defined = _worth_running(interp.defined, scope.imported | scope.names, source)
         interp.defined = []
-        _run_entry_points(interp, [item for item in defined if isinstance(item, Function)], None)
+        _run_entry_points(interp, defined, None)
         for item in reversed(defined):  # Subclasses come first.
             if isinstance(item, Class) and item.node not in interp.visited:
                 _run_class(interp, item)
@@ -71,6 +70,7 @@ def _worth_running(
             holds_one = obj.cls and models_in(obj.attributes.values())
             if holds_one or obj.may_be_model or obj.moved or obj.pickle:
                 names.add(name)
+    definitions = [item for item in definitions if not _is_zoo_factory(item.node)]
     chosen: set[Definition] = set()
     found = [item for item in definitions if prefilter.touches_models(item.text)]
     while True:
@@ -80,6 +80,14 @@ def _worth_running(
         found = [item for item in rest if names & prefilter.identifiers_in(item.text)]
         if not found:
             return [item for item in definitions if item in chosen]
+
+
+def _is_zoo_factory(node: ast.AST) -> bool:
+    """Whether a function only builds a model, like `resnet50(pretrained=False, **kwargs)`."""
+    if not isinstance(node, ast.FunctionDef) or not node.args.kwarg:
+        return False
+    names = {parameter.arg for parameter in (*node.args.args, *node.args.kwonlyargs)}
+    return bool(names & {"pretrained", "weights"}) and isinstance(node.body[-1], ast.Return)
 
 
 def _run_class(interp: Interpreter, cls: Class) -> None:
@@ -139,13 +147,13 @@ def _run_constructor(interp: Interpreter, cls: Class) -> Object:
 
 
 def _run_entry_points(
-    interp: Interpreter, functions: list[Function], instance: Object | None
+    interp: Interpreter, definitions: list[Definition], instance: Object | None
 ) -> None:
     start = interp.table
     text = interp.source.text
     leaves_mode_to_caller = not prefilter.switches_modes(text) and "backward" not in text
     loaded = None
-    for function in _in_likely_order(functions):
+    for function in _in_likely_order([item for item in definitions if isinstance(item, Function)]):
         if function.node in interp.visited:
             continue
         allocated = len(interp.allocated)

@@ -5,13 +5,16 @@ model which `train()` or `eval()` may be in force. Objects and their attributes 
 paths. The other files of this package act on this state, and fill the trace with events.
 """
 
+from __future__ import annotations
+
 import ast
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from bnfold.lint.flow import trace
 from bnfold.lint.flow.modes import NO_GUARDS, UNKNOWN, Guard, Mode, ModeTable, Switch, opposite
-from bnfold.lint.flow.trace import Forward, Kind, Loop, Trace
+from bnfold.lint.flow.trace import Forward, Loop, Trace
 from bnfold.lint.flow.values import CallSite, Class, Function, Object, Scope, Value, join
 from bnfold.lint.project import Project
 from bnfold.lint.source import Site
@@ -120,7 +123,9 @@ class Interpreter(ABC):
         self.allocated.append(obj)
         return obj
 
-    def record(self, kind: type[Kind], site: Site, model: Object, subject: ast.expr) -> Kind:
+    def record(
+        self, kind: type[trace.Kind], site: Site, model: Object, subject: ast.expr
+    ) -> trace.Kind:
         """Add an event to the trace. `subject` is the model as the code spells it."""
         event = kind(self.trace, site, model, subject)
         event.switches = self.table.switches(model)

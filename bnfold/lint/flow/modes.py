@@ -65,13 +65,15 @@ class ModeTable:
 
     def switches(self, model: Object) -> Switches:
         default = UNSET
-        for obj in model.ancestry():
+        obj: Object | None = model
+        while obj:
             if obj in self.entries:
                 return self.entries[obj]
             if obj.mode_unknown:
                 default = UNKNOWN
             elif default is UNSET and obj.constructed and obj.is_module:
                 default = INITIAL
+            obj = obj.parent
         return default
 
     def modes(self, model: Object) -> set[Mode]:
@@ -99,12 +101,20 @@ class ModeTable:
         return ModeTable(self.entries | entries) if entries else self
 
     def changes_since(self, before: ModeTable) -> dict[Object, Switches]:
-        entries = self.entries.items() if self is not before else ()
+        entries = self._not_shared_with(before).items()
         return {obj: entry for obj, entry in entries if entry.keys() != before.switches(obj).keys()}
+
+    def _not_shared_with(self, other: ModeTable) -> dict[Object, Switches]:
+        entries = self.entries.items() if self is not other else ()
+        return {obj: entry for obj, entry in entries if other.entries.get(obj) is not entry}
+
+    @cached_property
+    def _guarded(self) -> dict[Object, Switches]:
+        return {obj: entry for obj, entry in self.entries.items() if any(entry.values())}
 
     @cached_property
     def guards(self) -> Guards:
-        found = [guards for entry in self.entries.values() for guards in entry.values()]
+        found = [guards for entry in self._guarded.values() for guards in entry.values()]
         return NO_GUARDS.union(*found)
 
     def without_paths(self, guard: Guard) -> ModeTable:
@@ -112,19 +122,19 @@ class ModeTable:
         if guard not in self.guards:
             return self
         entries = {}
-        for model, entry in self.entries.items():
+        for model, entry in self._guarded.items():
             kept = {switch: guards for switch, guards in entry.items() if guard not in guards}
             entries[model] = kept or entry
-        return ModeTable(entries)
+        return self.updated(entries)
 
     def keeping_guards(self, kept: Guards) -> ModeTable:
         """Forget all other conditions."""
         if self.guards <= kept:
             return self
         entries = {}
-        for model, entry in self.entries.items():
+        for model, entry in self._guarded.items():
             entries[model] = {switch: guards & kept for switch, guards in entry.items()}
-        return ModeTable(entries)
+        return self.updated(entries)
 
     def join(
         self, other: ModeTable, guard: Guard | None = None, new: Sequence[Object] = ()
@@ -133,20 +143,16 @@ class ModeTable:
 
         The objects in `new` were made on just one of the paths, and keep its entry.
         """
-        if other is self:
-            return self
+        entries = self._not_shared_with(other) | other._not_shared_with(self)
         guards_here = frozenset({guard} if guard else ())
         guards_there = frozenset(map(opposite, guards_here))
         new_objects = set(new)
-        entries = self.entries | other.entries
         for model in entries:
             here = self.switches(model)
             there = other.switches(model)
-            if here != there and new_objects.isdisjoint(model.ancestry()):
-                merged = {switch: guards | guards_here for switch, guards in here.items()}
-                merged |= {switch: guards | guards_there for switch, guards in there.items()}
-                merged |= {
-                    switch: here[switch] & there[switch] for switch in here if switch in there
-                }
+            if new_objects.isdisjoint(model.ancestry()):
+                merged = {one: guards | guards_here for one, guards in here.items()}
+                merged |= {one: guards | guards_there for one, guards in there.items()}
+                merged |= {one: here[one] & there[one] for one in here if one in there}
                 entries[model] = merged
-        return ModeTable(entries)
+        return self.updated(entries)

@@ -9,12 +9,17 @@ from __future__ import annotations
 
 import ast
 from functools import cached_property, lru_cache
-from typing import TypeVar
 
 from bnfold.lint.flow.modes import Mode, Switch, Switches
 from bnfold.lint.flow.values import Function, Object, Risk, Tags, Text, Value
 from bnfold.lint.naming import EVALUATION, HELD_OUT, TRAINING, Words, last_name, words, words_in
 from bnfold.lint.source import Site, Source, walk
+
+TYPE_CHECKING = False  # Importing `typing` would add a tenth to the hook's start.
+if TYPE_CHECKING:
+    from typing import TypeVar
+
+    Kind = TypeVar("Kind", bound="Event")
 
 _LOOK_AHEAD = 64  # In events. The limit keeps the work of the rules linear.
 _PICTURES = {"image", "images", "img", "grid", "imshow", "imsave", "sample", "samples"}
@@ -169,9 +174,6 @@ class Save(Event):
     """`torch.save` of a model or its weights."""
 
     pickled_to: str | None = None  # For a whole model, the file's name, or "" if that is unknown.
-
-
-Kind = TypeVar("Kind", bound=Event)
 
 
 class Trace:

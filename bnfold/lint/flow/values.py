@@ -227,7 +227,8 @@ class Object(Value):
     @property
     def root(self) -> Object:
         """The whole model that this is a part of."""
-        return next((obj for obj in reversed(self.ancestry()) if obj.is_module), self)
+        modules = [obj for obj in self.ancestry() if obj.is_module]
+        return modules[-1] if modules else self
 
     @property
     def may_be_model(self) -> bool:
