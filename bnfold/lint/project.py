@@ -1,4 +1,8 @@
-"""The user's other files: find what an import names, and search their text. Nothing is run."""
+"""The files around those that are linted: find what an import names, and search their text.
+
+Nothing is run or imported. A `Source` is a file's text and syntax tree. The searches supply evidence
+that one file lacks, such as who calls a helper, and whether the project's models have BatchNorm.
+"""
 
 import os
 import re

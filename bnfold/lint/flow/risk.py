@@ -85,12 +85,16 @@ def analyze_forward(model: Object, cls: Class) -> None:
         for method in [one for one in methods if one.name == name] + _stored_methods(model, name):
             reaches_all |= re.search(_REACHES_ALL_CHILDREN, method.text) is not None
             for node, parent, conditions in _uses_of_self(method.node):
-                chance = min(reached[name], chance_of(model, conditions))
                 if not isinstance(node, ast.Attribute):
                     reaches_all = True  # The whole module is passed on.
-                elif node.attr == "training":
+                    continue
+                is_setting = isinstance(_setting(model, node), Known)
+                if is_setting or reached.get(node.attr) is Risk.KNOWN or node.attr == "__init__":
+                    continue
+                chance = min(reached[name], chance_of(model, conditions))
+                if node.attr == "training":
                     _note_read_of_mode(model, method, node, parent, chance)
-                elif chance > reached.get(node.attr, Risk.NONE) and node.attr != "__init__":
+                elif chance > reached.get(node.attr, Risk.NONE):
                     reached[node.attr] = chance
                     pending.append(node.attr)
 
