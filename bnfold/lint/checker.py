@@ -1,7 +1,7 @@
 """Lint a list of files, and turn their mistakes into the findings that are printed.
 
-A `Mistake` is what a rule reports, at a `Site` in a syntax tree. It becomes a `Finding`, with a line
-and a finished message, unless the file's settings (`Configs`) or a comment switch it off.
+A `Mistake` is what a rule reports, at a `Site` in a syntax tree. It becomes a `Finding`, with a
+line and a finished message, unless the file's settings (`Configs`) or a comment switch it off.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """The files around those that are linted: find what an import names, and search their text.
 
-Nothing is run or imported. A `Source` is a file's text and syntax tree. The searches supply evidence
-that one file lacks, such as who calls a helper, and whether the project's models have BatchNorm.
+Nothing is run or imported. A `Source` is a file's text and syntax tree. The searches supply
+evidence that one file lacks, such as who calls a helper, or whether most models have BatchNorm.
 """
 
 import os

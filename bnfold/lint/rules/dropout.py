@@ -176,8 +176,8 @@ class _Method:
         instance = Object()
         initializer = self.cls.methods.get("__init__")
         for name, default in initializer.parameters.items() if initializer else ():
-            is_passed = self.source.mentions(rf"{self.cls.name}\([^)]*\b{name}=")
-            if isinstance(default, ast.Constant) and not is_passed:
+            passed = rf"{self.cls.name}\([^)]*\b{name}="
+            if isinstance(default, ast.Constant) and not self.source.mentions(passed):
                 instance.attributes[name] = Default(default.value)
         return instance
 
