@@ -1,4 +1,9 @@
-"""What `pipeline` needs from a framework. `onnx/adapter.py` and `torch/adapter.py` provide it."""
+"""The interface behind which the two frameworks differ.
+
+`onnx/adapter.py` and `torch/adapter.py` each provide it, so the public functions and the commands
+are written once. `FoldOptions` says what to fold, `RunOptions` how to run the models, and
+`GivenCalls` holds the example arguments of a PyTorch model.
+"""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol

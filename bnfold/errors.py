@@ -1,4 +1,9 @@
-"""The exceptions that bnfold raises on purpose. Each message is one line that names the fix."""
+"""The exceptions that bnfold raises on purpose. Each message is one line that names the fix.
+
+Some carry a result: a `Finding` says what is wrong with one layer and how to mend it, and a
+`Report` is the whole account of a fold. They pass it on to `Exception`, so that they survive
+pickling between processes, and make their message from it.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -33,11 +38,14 @@ class TrainingModeError(BnfoldError):
         self.findings = tuple(findings)
 
     def __str__(self) -> str:
-        names = some([f"'{finding.layer}'" for finding in self.findings], most=5)
-        return f"in training mode: {names}. {self.findings[0].remedy}"
+        names = [f"'{finding.layer}'" for finding in self.findings]
+        first_five = some(names, most=5)
+        return f"in training mode: {first_five}. {self.findings[0].remedy}"
 
 
 class _CheckError(BnfoldError):
+    """A fold was made, but its verification did not pass."""
+
     def __init__(self, report: Report) -> None:
         super().__init__(report)
         self.report = report
@@ -76,5 +84,5 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error, cut down to fit in one of ours."""
+    """Another library's error as one line of at most 400 characters, to quote in one of ours."""
     return " ".join(str(error).split())[:400] or type(error).__name__

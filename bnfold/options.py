@@ -1,4 +1,7 @@
-"""The settings that `pipeline` hands to an adapter. `bnfold.fold` describes each of them."""
+"""The user's settings, checked and grouped, as the ONNX and PyTorch adapters receive them.
+
+Most fields are keywords of `bnfold.fold`, and flags of the command, under the same names.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +25,7 @@ class GivenCalls(NamedTuple):
 
     args: Any = None
     kwargs: Any = None
-    calls: Sequence[Any] = ()
+    calls: Sequence[Any] = ()  # further example calls, for layers that the first does not run
 
     @property
     def is_empty(self) -> bool:
@@ -34,17 +37,18 @@ class GivenCalls(NamedTuple):
 class FoldOptions:
     """What to fold, and how."""
 
-    keep: Sequence[str] = ()
-    merge: bool = True
-    leftover: Leftover = "keep"
-    norm_affine: bool = False
-    force_eval: bool = False
-    simplify: bool = False
-    keep_initializer_inputs: bool = False
-    opset: int | None = None
+    keep: Sequence[str] = ()  # glob patterns for the layers to leave alone
+    merge: bool = True  # whether to merge linear layers
+    leftover: Leftover = "keep"  # the operators in which to write a BatchNorm that cannot fold
+    norm_affine: bool = False  # also fold the scale and shift of LayerNorm and its like
+    force_eval: bool = False  # turn layers in training mode into their inference form
+    simplify: bool = False  # run onnxsim first
+    keep_initializer_inputs: bool = False  # rely on no ONNX weight that a caller may override
+    opset: int | None = None  # convert an ONNX model to this opset first
     spared: frozenset[str] = frozenset()
     """Exact names that are kept too. `inspect` puts here the layers that would stop a fold."""
     _matched: set[str] = field(default_factory=set, repr=False, compare=False)
+    """The patterns that have matched so far. The user is warned of the others."""
 
     def __post_init__(self) -> None:
         if self.leftover not in get_args(Leftover):
@@ -63,7 +67,11 @@ class FoldOptions:
         return bool(hits) or not self.spared.isdisjoint(names)
 
     def for_planner(self, can_merge: "MergeFilter") -> "PlanOptions":
-        """The planner's options. `can_merge` says which merges the adapter can write."""
+        """The options for the planner, which decides on the folds of both frameworks.
+
+        `can_merge` says which merges the adapter can write. With `leftover`, a BatchNorm is folded
+        whole or not at all, because the adapter will rewrite what stays as a whole.
+        """
         from bnfold.core.planner import PlanOptions  # numpy would slow the start of every command
 
         return PlanOptions(
@@ -93,6 +101,7 @@ class RunOptions:
     atol: float | None = None
     provider: str | None = None
     progress: Progress = lambda _step: None
+    """Is called with the name of each step as it starts, such as "Verifying"."""
     threads: int = 1
     """How many threads each model is timed on."""
 

@@ -1,7 +1,11 @@
 """The steps behind both the public functions and the command line.
 
-`adapter_for` chooses the model's framework. `fold_model` has it fold, then verifies and times the
-result. `inspect_model` has it inspect.
+An *adapter* is the module that does the work for one framework, ONNX or PyTorch. `adapter_for`
+chooses it. `fold_model` has it fold a copy of the model, then verifies and times that copy against
+the source. `inspect_model` has it list and check the model's norms.
+
+The user's settings come in three groups: `FoldOptions` (what to fold), `RunOptions` (how to run the
+models) and `GivenCalls` (the example arguments of a PyTorch model).
 """
 
 import os
@@ -66,7 +70,7 @@ class FoldResult(Generic[Result]):
         Raises:
             InputError: The file cannot be written, or its suffix does not suit the model.
         """
-        check_unused(Path(path), self._read)
+        check_unused(Path(path), self._read)  # refuses to overwrite a file that the fold read
         self._folded.save(Path(path))
 
 

@@ -1,4 +1,8 @@
-"""`bnfold verify` and `bnfold bench`, the commands that take two models."""
+"""`bnfold verify` and `bnfold bench`, the commands that take two models.
+
+Each opens the models, calls the public function of its name, and prints the result as text or JSON.
+`given` holds the values of the shared flags, which the decorators add.
+"""
 
 from typing import Any
 
@@ -57,12 +61,12 @@ def _arguments(first: str, second: str, given: flags.Flags) -> dict[str, Any]:
     """Open both models, and return the keywords for `api.verify` or `api.bench`."""
     one, other = open_pair(first, second, given)
     if not other.has_example:
-        one.require_example()
+        one.require_example()  # one example call serves both PyTorch models
     return {
         "first": one.model,
         "second": other.model,
         "args": one.args,
         "kwargs": one.kwargs,
-        **one.data,
+        **one.data,  # `inputs` and `input_shapes`, for ONNX files
         **flags.run_settings(given),
     }

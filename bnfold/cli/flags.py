@@ -1,4 +1,8 @@
-"""The flags that several commands share. Each public name below is a decorator for a command."""
+"""The command-line flags that several commands share.
+
+Each group of flags, such as `tolerances`, is a decorator for a click command. A MODEL argument is a
+file, or `package.module:factory`: a Python class or function that builds a PyTorch model.
+"""
 
 import os
 import re
@@ -13,10 +17,11 @@ Flags = Mapping[str, Any]
 Decorator = Callable[[Any], Any]
 
 PATH = click.Path(path_type=Path, readable=False)
+"""Any path. click checks nothing, since the code that opens it has the better error message."""
 
 
 def run_settings(given: Flags) -> dict[str, Any]:
-    """Those of a command's flags that `RunOptions` takes under the same name."""
+    """Those of a command's flags that say how to run the models, as keywords for the API."""
     names = ("seed", "rtol", "atol", "provider", "threads")
     return {name: given[name] for name in names if name in given}
 
@@ -48,6 +53,8 @@ def _parse_shapes(
 
 
 def _together(*decorators: Decorator) -> Decorator:
+    """One decorator that adds all these flags, in this order."""
+
     def decorate(command: Any) -> Any:
         for decorator in reversed(decorators):
             command = decorator(command)

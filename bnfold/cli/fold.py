@@ -1,4 +1,9 @@
-"""`bnfold fold`: check the paths, fold, verify and time, and then write and print together."""
+"""The `bnfold fold` command.
+
+It checks the output paths first, so that no work is wasted. Then it folds, verifies and times.
+Last, it writes the model and the web page of --report, and prints the result. That last step is one
+`transaction`: if any part of it fails, every file is put back as it was.
+"""
 
 import os
 from dataclasses import dataclass, replace
@@ -42,7 +47,7 @@ class _Outcome:
 
     status: int
     report: Report | None = None
-    refusals: tuple[Finding, ...] = ()
+    refusals: tuple[Finding, ...] = ()  # the layers in training mode, or that --strict forbids
     result: pipeline.FoldResult | None = None
     error: CannotVerifyError | None = None
 
@@ -143,7 +148,7 @@ def fold(model: str, out: Path | None, **given: Any) -> int:
                 # A bare OUT may come from a wildcard, and a factory may have read the file there.
                 may_be_precious = out is not None or not os.path.exists(model)
                 if may_be_precious and not is_same_file(written, Path(model)):
-                    files.protected.add(written)
+                    files.protected.add(written)  # the file there is kept as OUT.bak
                 outcome.result.save(written)
             if page:  # it is made to be shared, so it names no folder
                 names = [written.name] if written else []
@@ -191,7 +196,8 @@ def _remaining_batch_norms(report: Report) -> tuple[Finding, ...]:
     """A finding for each BatchNorm that --strict does not allow."""
     findings = []
     for layer in report.kept:
-        if layer.category != "batch-norm" or "+" in layer.kind:  # every target can run "Mul+Add"
+        is_plain_arithmetic = "+" in layer.kind  # such as "Mul+Add", which every target can run
+        if layer.category != "batch-norm" or is_plain_arithmetic:
             continue
         remedy = layer.hint
         if layer.rewritable:
@@ -204,6 +210,7 @@ def _remaining_batch_norms(report: Report) -> tuple[Finding, ...]:
 
 
 def _file_warnings(files: Transaction, written: Path) -> list[str]:
+    """Say where a backup was made, and where external data did not get the name OUT.data."""
     warnings = [
         f"{path} held other contents, so it is kept as {backup}."
         for path, backup in files.backups.items()

@@ -1,4 +1,8 @@
-"""`bnfold inspect`, for one model or, as the pre-commit hook runs it, for several."""
+"""`bnfold inspect`, for one model or, as the pre-commit hook runs it, for several.
+
+It lists a model's norms, says what a fold would do with each, and checks their statistics.
+It prints that as text or JSON, and --report adds a web page. `given` holds the flags' values.
+"""
 
 import os
 from typing import Any
@@ -65,10 +69,11 @@ def _inspect(model: str, given: flags.Flags) -> int:
         page = None
         if given["report"]:
             page = Page("inspect", given["report"], model, given["weights"], given["inputs"])
-        opened = open_model(model, {**given, "seed": 0})
+        opened = open_model(model, {**given, "seed": 0})  # this command has no --seed
         inputs = opened.data.get("inputs")
         if given["inputs"] and not inputs:
-            inputs = THE_EXAMPLE  # for PyTorch, the data has become the example call
+            # Opening a PyTorch model has turned the file into its example arguments.
+            inputs = THE_EXAMPLE
         options = FoldOptions(keep=given["keep"])
         running = RunOptions(inputs, progress=progress)
         inspected = pipeline.inspect_model(opened.model, options, running, opened.calls)

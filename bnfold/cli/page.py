@@ -46,7 +46,14 @@ class Page:
         report: Report | None = None,
         refusals: Sequence[Finding] = (),
     ) -> None:
-        """Write the page, from the inspection of the `source` model and its fold, if it had one."""
+        """Write the page, whole or not at all.
+
+        Args:
+            headlines: The first lines of the result, as the terminal shows them.
+            source: The norms of the unfolded model, and the ranges of the weights around them.
+            report: The fold's report, if a fold was made.
+            refusals: The layers that stopped the fold, or that --strict does not allow.
+        """
         inspection = source.inspection()
         findings = list(dict.fromkeys([*refusals, *inspection.findings]))
         was_refused = refusals and report is None

@@ -1,4 +1,9 @@
-"""The page's charts, each as the address of an inline SVG image."""
+"""Draw the three charts of the web page: the errors, the latencies and the weight ranges.
+
+Each public function returns a `data:` address that holds an SVG image, so that the page needs no
+other file. A `TensorError` is how much one tensor differs between the two models, as a share of its
+largest value. A `WeightRange` has the narrowest, median and widest channel of one layer's weight.
+"""
 
 import base64
 import io

@@ -105,6 +105,7 @@ def forced_eval_note(movement: float | None) -> str:
 
 
 def _unmerged_notes(plan: Plan) -> tuple[str, ...]:
+    """A note for each cause that stopped a merge which would have paid."""
     names_by_cause = defaultdict(list)
     for node, cause in reversed(plan.unmerged.items()):
         names_by_cause[cause].append(f"'{node.name}'")
@@ -136,8 +137,8 @@ def _folded(fold: Fold) -> FoldedLayer:
 def _kept(kept: Kept, rewritable: bool, is_rewritten: bool) -> KeptLayer:
     node = kept.calls[0]
     sides = []
-    for side, blocked in kept.blockers.items():
-        words = str(blocked)
+    for side, blocked in kept.blockers.items():  # "backward" and "forward", or "itself"
+        words = str(blocked)  # as in "Relu 'relu1' is not linear"
         if (blocked.kind, blocked.name) == (node.kind, node.name):
             words = f"it {blocked.reason.predicate}"
         sides.append(words if side == "itself" else f"{side}: {words}")
