@@ -6,7 +6,8 @@ a fold may still wait to be computed, and `Model.spill` writes them to a tempora
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -133,25 +134,33 @@ def is_random(node: onnx.NodeProto) -> bool:
     return node.op_type in _RANDOM or (node.op_type == "Dropout" and any(node.input[2:]))
 
 
+def has_random_nodes(nodes: Iterable[onnx.NodeProto]) -> bool:
+    """Whether one of these nodes, or one in their subgraphs, draws random numbers."""
+    return any(map(is_random, _with_subgraphs(nodes)))
+
+
 def seeded(model: Model) -> Model:
     """The model, or a copy whose random operators draw the same numbers in every new session."""
-    if not any(map(is_random, _all_nodes(model.proto))):
+    if not has_random_nodes(_outer_nodes(model.proto)):
         return model
     model.spill()
     copy = Model(model.copy(), model.path, model.data_files)
-    for node in filter(is_random, _all_nodes(copy.proto)):
+    for node in filter(is_random, _with_subgraphs(_outer_nodes(copy.proto))):
         if all(attribute.name != "seed" for attribute in node.attribute):
             seed = 1 if node.op_type == "Dropout" else 1.0
             node.attribute.append(onnx.helper.make_attribute("seed", seed))
     return copy
 
 
-def _all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    groups = [model.graph.node, *(function.node for function in model.functions)]
-    while groups:
-        for node in groups.pop():
-            yield node
-            groups += (body.node for body in bodies_of(node))
+def _outer_nodes(model: onnx.ModelProto) -> Iterable[onnx.NodeProto]:
+    return chain(model.graph.node, *(function.node for function in model.functions))
+
+
+def _with_subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for body in bodies_of(node):
+            yield from _with_subgraphs(body.node)
 
 
 def _loadable(model: Model, options: ort.SessionOptions) -> onnx.ModelProto:

@@ -97,7 +97,7 @@ def _check_regions(
     matching = Matching(*graphs)
     regions = find_regions(matching)
     runners = [Runner(graph, options.provider) for graph in graphs]
-    inputs = RegionInputs(runners[0], regions, whole.feeds, options)
+    inputs = RegionInputs(runners[0], regions, whole, options)
     model_outputs = set(graphs[0].root.outputs)
     found = []
     unchecked = {}

@@ -97,6 +97,8 @@ class Graph:
             kind = min(kind, Kind.SIZE)
         elif node.bodies or is_random(node.proto):
             kind = Kind.DATA
+        elif node.kind == "SequenceEmpty":  # it is no array, so it cannot be fed as a constant is
+            kind = Kind.SIZE
         if node.kind in (*LAYERS, "BatchNormalization"):
             _take_type_from_weights(reads)
         for name in filter(None, node.outputs):

@@ -4,7 +4,8 @@ A `Region` is a part in which two models differ, with a piece of each. It starts
 whose sizes must fit each other. An *example* is an array for each of them, by name. Examples come
 from the first of these sources that works:
 
-1. Shape inference, where it gives every size.
+1. Shape inference, where it gives every size. It can be wrong, and a fold relies on it too. So it
+   is believed only if the whole models ran and agreed.
 2. A run of all that comes before the region in the first model.
 3. Guesses, where that cannot run: after a custom operator, or on a Loop's own variables.
 
@@ -37,6 +38,7 @@ from bnfold.onnx.run.runtime import CannotRun, Feed, Outputs
 from bnfold.onnx.verify.graph import Kind, Piece, Tensor, trace_back
 from bnfold.onnx.verify.regions import Region
 from bnfold.onnx.verify.submodel import Runner, Submodel
+from bnfold.onnx.verify.whole import OnnxRun
 from bnfold.options import RunOptions
 
 _SMALL = 1 / 16
@@ -48,6 +50,7 @@ _MAX_CHANNEL_COUNTS = 8
 _VALUES_PER_CHANNEL = 4
 _VALUES_PER_HALF_CHANNEL = 32  # in float16, rounding is not far below the tolerance
 _NONLINEAR_REPEATS = 256  # for a scalar
+_MAX_REPEATED_NODES = 1 << 10
 _MAX_REPEATED_WEIGHTS = 1 << 24
 
 
@@ -61,13 +64,14 @@ class Trial(NamedTuple):
 
 
 class RegionInputs:
-    """`runner` runs pieces of the first model. `samples` are feeds for that whole model, if any."""
+    """`runner` runs pieces of the first model, and `whole` is the run of both whole models."""
 
     def __init__(
-        self, runner: Runner, regions: list[Region], samples: list[Feed], options: RunOptions
+        self, runner: Runner, regions: list[Region], whole: OnnxRun, options: RunOptions
     ) -> None:
         self._runner = runner
-        self._samples = samples or [{}]
+        self._samples = whole.feeds or [{}]
+        self._trusts_shapes = whole.samples > 0 and not any(each.problem for each in whole.outputs)
         self._options = options
         self._rng = np.random.default_rng(options.seed)
         self._noise_pool = self._rng.standard_normal(_NOISE_ELEMENTS, np.float32)
@@ -109,7 +113,8 @@ class RegionInputs:
         self, region: Region, first: Submodel, needs_values: bool
     ) -> Iterator[list[Feed]]:
         """The examples from each source in turn. Those of one source differ in size or in data."""
-        if not needs_values or all(map(self._is_model_input, region.inputs)):
+        may_infer = self._trusts_shapes and not needs_values
+        if may_infer or all(map(self._is_model_input, region.inputs)):
             inferred = [self._from_shapes(region, sample) for sample in self._samples]
             complete = [example for example in inferred if example is not None]
             if len(complete) == len(inferred):
@@ -234,6 +239,7 @@ def _repeats(region: Region, feed: Feed, outputs: Outputs, scale: float) -> int:
         # Few values may show a change: those near a threshold, or those that do not saturate.
         values = max((array.size for array in feed.values()), default=0)
         repeats = int(_NONLINEAR_REPEATS / math.sqrt(values)) if values else 1
+        repeats = min(repeats, _MAX_REPEATED_NODES // (len(region.first.computed) + 1))
     if scale == _LARGE:  # no channel may be small by chance
         is_half = region.precision.eps > FLOAT32.eps
         wanted = _VALUES_PER_HALF_CHANNEL if is_half else _VALUES_PER_CHANNEL

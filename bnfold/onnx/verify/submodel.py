@@ -10,7 +10,7 @@ the rounding of each step. float64 pieces run in float32 if ONNX Runtime lacks t
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 import numpy as np
 import onnx
@@ -21,7 +21,7 @@ from bnfold.core.precision import FLOAT32, FLOAT64, Precision
 from bnfold.onnx.model.owned import Model
 from bnfold.onnx.model.scope import OnnxNode
 from bnfold.onnx.model.tensors import PRECISIONS, numpy_type
-from bnfold.onnx.run.runtime import CannotRun, Feed, Outputs, Session, is_random, seeded
+from bnfold.onnx.run.runtime import CannotRun, Feed, Outputs, Session, has_random_nodes, seeded
 from bnfold.onnx.verify.graph import Graph, Kind, Piece, Tensor, read_stored, trace_constant
 
 _CACHED_SESSIONS = 32
@@ -70,6 +70,7 @@ class Submodel:
         for tensor in filter(_is_sum_of_data, piece.computed if weighted_sums else ()):
             self._factors[tensor.node] = replace(tensor, kind=Kind.CONSTANT)
             self._constants[self._factors[tensor.node]] = np.ones((), np.float32)
+        self._is_random = has_random_nodes(node.proto for node in self._nodes)
         self._names: dict[Tensor, str] = {}
         self._session: Session | None = None
 
@@ -109,7 +110,7 @@ class Submodel:
                 continue
             self._attempts = [replaced]
             self._constants = constants  # convert each weight only once
-            if not self._may_be_random:
+            if not self._is_random:  # only a new session draws the same numbers again
                 self._session = session
             return {tensor.name: found[self._names[tensor]] for tensor in self._piece.outputs}
         raise errors[0]
@@ -125,11 +126,6 @@ class Submodel:
             has_one_shape = len({array.shape for array in arrays}) == 1
             joined[name] = np.concatenate(arrays, axis=0 if has_one_shape else None)
         return joined
-
-    @cached_property
-    def _may_be_random(self) -> bool:
-        """If so, it needs a new session for each run, to draw the same numbers again."""
-        return any(node.bodies or is_random(node.proto) for node in self._nodes)
 
     def _typed(self, tensor: Tensor, array: Array, replaced: frozenset[int]) -> Array:
         dtype = _onnx_type(array)
@@ -161,7 +157,7 @@ class Submodel:
 
         is_small = sum(array.size for array in values.values()) < _ONE_THREAD_ELEMENTS
         threads = 1 if is_small else 0
-        if self._may_be_random:
+        if self._is_random or any(node.bodies for node in self._nodes):  # those hold weights
             return self._runner.new_session(model.SerializeToString(), threads)
         return self._runner.cached_session(model.SerializeToString(), threads)
 

@@ -113,3 +113,25 @@ def test_a_changed_sparse_initializer_fails():
 
     assert bnfold.verify(model(1), model(1))
     assert bnfold.verify(model(1), model(2)).verdict == "failed"
+
+
+def test_a_change_that_holds_only_at_a_wrongly_inferred_size_fails():
+    """onnx infers 6 for 10 * 0.7, and ONNX Runtime computes 7. At 6 the Slice does nothing."""
+    text = """(float[1, 10] x) => (float[1, ?] y)
+        <float[2] scales = {1, 0.7}, int64[2] starts = {0, 0}, int64[2] ends = {1, 6}> {
+        small = Resize(x, "", scales) a = Relu(small) b = Slice(a, starts, ends) y = Neg(b)
+    }"""
+    assert verdict(text, "b = Slice(a, starts, ends) y = Neg(b)", "y = Neg(a)") == "failed"
+
+
+def test_a_changed_loop_that_fills_a_list_is_run():
+    text = """(float[1, 4] x) => (float[2, 4] y) <int64 turns = {2}> {
+        empty = SequenceEmpty()
+        rows = Loop(turns, "", empty)<body = turn (int64 i, bool go, seq(float[1, 4]) old)
+            => (bool again, seq(float[1, 4]) new) {
+            again = Identity(go) row = Neg(x) new = SequenceInsert(old, row)
+        }>
+        y = ConcatFromSequence<axis = 0>(rows)
+    }"""
+    renamed = text.replace("new", "longer").replace("rows", "all")
+    assert verdict(text, text, renamed.replace("Neg(x)", "Abs(x)")) == "failed"
