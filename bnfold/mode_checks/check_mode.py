@@ -20,7 +20,7 @@ from bnfold.report.types import Finding, some
 from bnfold.torch.exported.modes import training_findings
 from bnfold.torch.exported.running import as_module, exported_examples
 from bnfold.torch.model.closures import ForbidTensorsOf
-from bnfold.torch.model.copies import check_stored, copy_model, unwrap
+from bnfold.torch.model.copies import check_materialized, copy_model, unwrap
 from bnfold.torch.model.examples import Example, is_batched, other_values, read_examples
 from bnfold.torch.model.operators import by_name, schema_of, uses_batch_statistics
 from bnfold.torch.model.private import OperatorMode
@@ -44,7 +44,7 @@ def check_mode(model: Any, args: Any, kwargs: Any) -> tuple[Finding, ...]:
         advice = "Give a torch.nn.Module; for ONNX, use bnfold inspect"
         raise InputError(f"model is a {type(model).__name__}. {advice}")
     model = unwrap(model)
-    check_stored(model)
+    check_materialized(model)
     check = _Check(model, read_examples(model, args, kwargs)[0])
     symptoms = [*check.symptoms(), *check.distance_from_eval_mode()]
     causes = {finding.layer: finding for finding in flag_findings(model)}
@@ -91,12 +91,12 @@ class _Check:
     def _call_twice(self) -> Iterator[Finding]:
         copy = copy_model(self._model)
         self._track_running_module(copy)
-        given = self._example.fresh()
+        given = self._example.cloned()
         with isolated():
             with OperatorMode(self._on_operator):
                 self._outputs = _run(copy, given)
             moved = list(self._moved_statistics(copy))
-            difference = _difference(self._outputs, _run(copy, self._example.fresh()))
+            difference = _difference(self._outputs, _run(copy, self._example.cloned()))
         yield from moved
         if difference:
             layer = self.causes[0].layer if self.causes else self._name
@@ -156,7 +156,7 @@ class _Check:
         if not size:
             return
         firsts = []
-        for given in example.fresh(), _with_other_neighbours(example):
+        for given in example.cloned(), _with_other_neighbours(example):
             outputs = _try_to_run(copy_model(self._model), given)
             firsts.append({name: x[:1] for name, x in outputs.items() if is_batched(x, size)})
         difference = _difference(*firsts)
@@ -175,7 +175,7 @@ class _Check:
             return
         expected: Outputs = {}
         with suppress(NotImplementedError):  # the module of an exported program has no `eval()`
-            expected = _try_to_run(copy_model(self._model).eval(), self._example.fresh())
+            expected = _try_to_run(copy_model(self._model).eval(), self._example.cloned())
         difference = _difference(expected, self._outputs)
         if not difference:
             return

@@ -21,7 +21,7 @@ from bnfold.torch.exported.modes import refuse_training
 from bnfold.torch.exported.running import as_module, exported_examples
 from bnfold.torch.exported.unlifted import FoldedUnlifted, exported_again, is_unlifted
 from bnfold.torch.inspect.norms import inspect as inspect
-from bnfold.torch.model.copies import check_stored, unwrap
+from bnfold.torch.model.copies import check_materialized, unwrap
 from bnfold.torch.model.examples import Example, read_examples
 from bnfold.torch.verify.latency import time_models
 from bnfold.torch.verify.outputs import MakeCopy, copies_of, verify_outputs
@@ -68,6 +68,6 @@ def _copies_of(model: Any) -> MakeCopy:
     if isinstance(model, ExportedProgram):
         refuse_training(model)
         return partial(as_module, model, None)
-    check_stored(model)
+    check_materialized(model)
     modes.refuse_training_flags(model)
     return copies_of(unwrap(model))

@@ -63,7 +63,7 @@ def needed_copies(trace: Trace, norms: list[list[Call]]) -> dict[Call, torch.mem
 
 def _clobbers(written: list[Memory], needed: list[Memory], since: int) -> bool:
     """Whether a write after `since` would spoil a tensor that is still needed."""
-    times = [time for memory in written for time in memory.writes if time > since]
+    times = [time for memory in written for time in memory.write_times if time > since]
     if any(memory.may_be_written for memory in written):
         times.append(since + 1)
     if not times:
@@ -90,7 +90,7 @@ def _may_have_gaps(value: Activation) -> bool:
         source = maker.inputs[0]
         if source.memory is not value.memory:
             return False
-        if not maker.writes and maker.name not in table.RESHAPES:
+        if not maker.is_in_place and maker.name not in table.RESHAPES:
             return True
         maker = source.maker
     return False
@@ -105,7 +105,11 @@ def _layout_matters(start: Activation) -> bool:
         if value.pinned or value.fixed:
             return True
         for reader in value.users:
-            if reader.name in _STRICT_VIEWS or reader.is_hidden or "::" in reader.name:
+            if (
+                reader.name in _STRICT_VIEWS
+                or reader.is_outside_python
+                or reader.is_custom_operator
+            ):
                 return True
             if layers.layer_operands(reader) is None and reader.name not in _ANY_LAYOUT:
                 stack += [output for output in reader.outputs if output not in seen]

@@ -38,17 +38,17 @@ def check_merge(merge: Merge, read_last: Iterable[Value]) -> None:
                 raise NotMerged("one layer would need uneven padding")
 
     calls = calls_of(merge.replaced)
-    own = {call.outputs[0].memory for call in calls if not call.writes}
+    own = {call.outputs[0].memory for call in calls if not call.is_in_place}
     # A slice is a view of its input.
     own -= {value.memory for value in merge.inputs if isinstance(value, Activation)}
-    if any(call.writes and call.outputs[0].memory not in own for call in calls):
+    if any(call.is_in_place and call.outputs[0].memory not in own for call in calls):
         raise NotMerged("they write in place to a tensor that is not their own")
 
     end = max(call.time for call in calls)
     for value in read_last:
         if not isinstance(value, Activation):
             raise NotMerged("a constant is added with them")
-        if any(value.time < time <= end for time in value.memory.writes):
+        if any(value.time < time <= end for time in value.memory.write_times):
             raise NotMerged("one of their inputs is overwritten before they end")
 
 

@@ -71,7 +71,7 @@ def one_sided_slots(layer: Layer, call: Call) -> dict[str, Tensor]:
     These absorb a change on one side only. The `Layer` stacks the weights of a recurrent layer's
     directions, so they are split again here.
     """
-    weights, biases = one_sided.slots(call)
+    weights, biases = one_sided.edited_slots(call)
     template = weights[0].tensor
     arrays = [*np.split(layer.new_weight(_working_type(template.dtype)), len(weights))]
     bias = layer.new_bias(np.float64)

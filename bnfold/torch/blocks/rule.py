@@ -73,7 +73,7 @@ class BlockRule:
         for slot in self.varying_slots:
             slot.is_volatile = False
         self.varying_slots = set()
-        self._trace.states_sizes = True
+        self._trace.has_exact_sizes = True
         self.is_lifted = True
 
     def _where_folds_can_be(self, with_other_norms: bool) -> set[str]:
@@ -83,8 +83,8 @@ class BlockRule:
         norms = {path for path in self._weighted if _is_norm(self._modules[path])}
         norms = {path for path in norms if not isinstance(self._modules[path], _OTHER_NORMS)}
         for call in self._trace.calls:  # a BatchNorm may be a function, or written out
-            has_root = any(constant.has_root for constant in call.constants)
-            if has_root or call.named.get("running_var") is not None:
+            has_square_root = any(constant.has_square_root for constant in call.constants)
+            if has_square_root or call.named.get("running_var") is not None:
                 norms.add(call.frame.path or "")
         blocks = set(map(self.block_around, norms))
         return {path for path in self._modules if self.block_around(path) in blocks}
@@ -132,7 +132,7 @@ def _mark_varying(values: Iterable[Activation]) -> None:
     """Mark the values that another path may make, use or overwrite in another way."""
     for value in values:
         value.fixed = value.fixed or Reason.OTHER_PATH
-        value.is_unsteady = True
+        value.varies_with_path = True
         value.memory.may_be_written = True
 
 

@@ -29,7 +29,7 @@ from bnfold.torch.eager.rewrite import ModuleRewrite
 from bnfold.torch.eager.saving import save_checkpoint
 from bnfold.torch.exported.folding import FoldedExported
 from bnfold.torch.files import exporting
-from bnfold.torch.model.copies import check_stored, copy_model, rewrap, unwrap
+from bnfold.torch.model.copies import check_materialized, copy_model, rewrap, unwrap
 from bnfold.torch.model.examples import Example
 from bnfold.torch.model.tensors import join
 from bnfold.torch.verify.folds import Region, verify_fold, with_forced_eval_note
@@ -46,10 +46,10 @@ class FoldedModule:
     """
 
     def __init__(self, model: nn.Module, examples: Sequence[Example], options: FoldOptions) -> None:
-        self._examples = [example.fresh() for example in examples]
+        self._examples = [example.cloned() for example in examples]
         self._options = options
         self._given = self._source = unwrap(model)
-        check_stored(self._given)
+        check_materialized(self._given)
         kept = kept_modules(dict(self._given.named_modules()), options)
         is_training = any(getattr(part, "training", False) for part in self._given.modules())
         self._was_forced = options.force_eval and is_training

@@ -26,7 +26,7 @@ from bnfold.torch.eager.new_forward import (
     with_bias,
 )
 from bnfold.torch.lift import affines, layers, one_sided
-from bnfold.torch.lift.graph import Identity
+from bnfold.torch.lift.graph import NodeLabel
 from bnfold.torch.lift.layers import Operands
 from bnfold.torch.model.private import BatchNorm
 from bnfold.torch.model.tensors import join, paths_around, unsaved_names
@@ -65,7 +65,7 @@ class CallNames:
             self._positions[call] = counts[call.name]
             counts[call.name] += 1
 
-    def identify(self, calls: list[Call], is_norm: bool) -> Identity:
+    def identify(self, calls: list[Call], is_norm: bool) -> NodeLabel:
         """A layer has its weight's name, and a module's main operator that of the module."""
         call = calls[0]
         path = call.frame.path
@@ -74,16 +74,16 @@ class CallNames:
         weight = layers.weight_slot(operands.weight) if operands else None
         if weight is not None:
             name = weight.name.removesuffix(".weight")
-            return Identity(name, kind if name == path else call.name, weight)
+            return NodeLabel(name, kind if name == path else call.name, weight)
 
         place = None if path is None else (path, call.name, self._positions[call], len(calls))
         count = self._counts[call.frame][call.name]
         has_weights = is_norm or operands is not None or call.name in one_sided.LAYERS
         is_main = has_weights and (count == 1 or len(calls) > 1)
         if path and (is_main or len(call.frame.items) == 1):
-            return Identity(path, kind, place)
+            return NodeLabel(path, kind, place)
         number = f"_{self._positions[call]}" if count > 1 else ""
-        return Identity(join(path or "", call.name + number), call.name, place)
+        return NodeLabel(join(path or "", call.name + number), call.name, place)
 
     def counterparts(self, calls: list[Call], frame: Frame) -> list[Call]:
         """The same operators in another call of the same module."""
@@ -129,7 +129,7 @@ class ModuleLimits(CallNames):
         bias = slot_of(operands.bias)
         if weight is None or (bias is None and operands.bias is not None):
             return Reason.DYNAMIC_WEIGHTS
-        calls = list(weight.reaches)
+        calls = list(weight.dependent_calls)
         wiring = _wiring(call)
         if any(_wiring(other) != wiring for other in calls):
             return Reason.SHARED
@@ -169,7 +169,7 @@ class ModuleLimits(CallNames):
 
     def _norm_access(self, calls: list[Call]) -> Holds | Reason:
         host = calls[0].frame.path
-        if calls[0].writes:
+        if calls[0].is_in_place:
             return Reason.INLINE
         if self._rule.is_lifted:
             return Holds.BOTH
@@ -192,7 +192,7 @@ class ModuleLimits(CallNames):
 
         uses = [call for site in sites for call in site]
         own = [slot for slot in slots_of(calls) if slot.serves_only(uses)]
-        removed = [slot for slot in own if all(frame.path == host for frame in slot.seen_in)]
+        removed = [slot for slot in own if all(frame.path == host for frame in slot.accessed_in)]
         if all(slot.name in self._unsaved for slot in removed):
             return Reason.UNSAVED  # one must stay in the state dict, to fail an unfolded load
         parts = {slot_of(calls[0].named.get(part)) for part in affines.NORM_PARTS}
@@ -241,7 +241,7 @@ class ModuleLimits(CallNames):
 def _wiring(call: Call) -> tuple[object, ...] | None:
     """Which tensors a layer's call reads, and how. Calls share an edit only if this is equal."""
     operands = layers.layer_operands(call)
-    if operands is None or call.is_hidden or call.inputs != [operands.source]:
+    if operands is None or call.is_outside_python or call.inputs != [operands.input]:
         return None
     layout = call.name, call.named.get("groups"), call.named.get("transposed")
     weight = layers.weight_slot(operands.weight), slot_of(operands.weight)

@@ -99,7 +99,7 @@ class MergeFilter:
             raise NotMerged(f"one layer cannot do all that they do. {way_on}")
         has_branches = any(isinstance(node.op, Sum) for node in merge.replaced)
         inner = [node.outputs[0] for node in merge.replaced[:-1]]
-        if any(isinstance(value, Activation) and value.is_unsteady for value in inner):
+        if any(isinstance(value, Activation) and value.varies_with_path for value in inner):
             raise NotMerged(f"other calls may use their results in another way. {way_on}")
         if not has_branches and any(value.fixed is Reason.LAST_LAYER for value in inner):
             raise NotMerged(f"they end in a last layer, which may be cut off. {way_on}")

@@ -71,19 +71,29 @@ def with_bias(call: Call, path: str) -> list[Step]:
 
 def adds_nothing(call: Call) -> bool:
     """Whether the call is `x += 0`, as in a sum that starts from 0. A new forward leaves it out."""
-    return call.name == "add" and call.writes and call.args[1:] == (0,) and "out" not in call.named
+    return (
+        call.name == "add"
+        and call.is_in_place
+        and call.args[1:] == (0,)
+        and "out" not in call.named
+    )
 
 
 def _step_for(call: Call, result: Value) -> Step:
     """The step that runs a recorded operator as it is."""
     name = call.func.overloadpacket.__name__ if isinstance(call.func, OpOverload) else ""
-    if name not in OPERATORS or "::" in call.name or call.is_hidden or len(call.outputs) > 1:
+    if (
+        name not in OPERATORS
+        or call.is_custom_operator
+        or call.is_outside_python
+        or len(call.outputs) > 1
+    ):
         raise NotExpressible(f"their block also runs {call.name}, which a merged block cannot")
-    if call.writes and not isinstance(call.args[0], Value):
+    if call.is_in_place and not isinstance(call.args[0], Value):
         raise NotExpressible("their block writes to a stored tensor")
     for constant in call.constants:
         is_bias = constant is call.named.get("bias")
-        if not is_bias and any(slot.is_placeholder for slot in constant.slots):
+        if not is_bias and any(slot.is_dummy_bias for slot in constant.slots):
             raise NotExpressible("their block reads the bias of a layer that has none")
     return Step(result, call.args, op=name, kwargs=call.kwargs)
 
@@ -209,7 +219,7 @@ class _FrameWriter:
             if item not in self._numbers:
                 raise NotExpressible(_OUTSIDE)
             return {"value": self._numbers[item]}
-        if isinstance(item, Constant) and item.is_stable:
+        if isinstance(item, Constant) and item.is_same_on_every_call:
             if item.slot is not None:
                 return {"tensor": self._relative(item.slot.name)}
             if item.call is not None and item.call.frame in self._written_out:

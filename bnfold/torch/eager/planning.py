@@ -129,7 +129,7 @@ def _unsafe_biases(plan: Plan) -> set[Slot]:
         operands = layers.layer_operands(node.source[0])
         assert operands is not None and isinstance(node.op, Layer)
         bias = slot_of(operands.bias)
-        is_new = node.op.has_bias and (bias is None or bias.is_placeholder)
+        is_new = node.op.has_bias and (bias is None or bias.is_dummy_bias)
         if is_new and (node not in beside_removed or node.outputs[0] in read_by_norms):
             found.add(node.owner)
     return {weight for weight in found if isinstance(weight, Slot)}

@@ -188,8 +188,8 @@ class ModuleRewrite:
         bias_name = bias.name if bias else None
         if bias is None and op.has_bias:  # a functional call, which had no place for one
             bias_name = self._add_member(path, "folded_bias", {"type": "parameter"})
-            self._replacements |= {use: with_bias(use, bias_name) for use in weight.reaches}
-        elif bias and not bias.is_placeholder and not op.has_bias:  # an InstanceNorm cancels it
+            self._replacements |= {use: with_bias(use, bias_name) for use in weight.dependent_calls}
+        elif bias and not bias.is_dummy_bias and not op.has_bias:  # an InstanceNorm cancels it
             if type(self._modules[bias.owner]) in _PLAIN_CONVOLUTIONS:
                 self.recipe.dropped.append(bias.name)
             else:  # other code may not expect None
@@ -222,7 +222,7 @@ class ModuleRewrite:
         remaining = [call for call in trace.calls if call not in gone]
         needed = set(slots_of(remaining))
         for slot in trace.slots.values():  # code that stays may read it, if only for its dtype
-            if any(frame.path not in rewritten for frame in slot.seen_in):
+            if any(frame.path not in rewritten for frame in slot.accessed_in):
                 needed.add(slot)
 
         running = set(recipe.forwards)

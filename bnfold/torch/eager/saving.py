@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from bnfold.errors import InputError
 from bnfold.torch.eager.recipe import Recipe, follow
 from bnfold.torch.files.checkpoint import damaged, listed, read_checkpoint, write_checkpoint
-from bnfold.torch.model.copies import check_stored, copy_model, rewrap, unwrap
+from bnfold.torch.model.copies import check_materialized, copy_model, rewrap, unwrap
 from bnfold.torch.model.failures import described, failing_as
 from bnfold.torch.model.private import buffers_of, children_of, parameters_of
 from bnfold.torch.model.tensors import (
@@ -76,7 +76,7 @@ def load(path: Path, model: Any) -> nn.Module:
     if not isinstance(model, nn.Module):
         advice = "Give an unfolded instance, as in load(path, MyModel())"
         raise InputError(f"model is a {type(model).__name__}. {advice}")
-    check_stored(model, allow_meta=True)
+    check_materialized(model, allow_meta=True)
     source = unwrap(model)
     with torch.inference_mode(False), torch.no_grad():
         tensors, description = read_checkpoint(path)

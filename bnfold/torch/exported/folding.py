@@ -66,7 +66,7 @@ class FoldedExported:
             exported, self._forced = modes.force_eval(exported, options)
         modes.refuse_training(exported, options)
         self._source = exported
-        self._examples = [example.fresh() for example in examples]
+        self._examples = [example.cloned() for example in examples]
         self._editor = editor = ProgramEditor(exported)
         trace = trace_exported(exported, self._examples[0], editor.graph)
         if options.norm_affine and any(call.name in _DECOMPOSED_NORMS for call in trace.calls):
@@ -98,10 +98,10 @@ class FoldedExported:
         for value, fold in (self.plan.recomputed | respelled).items():
             if not isinstance(value, Activation) or not value.maker or value in self.plan.changed:
                 continue
-            node = self._editor.current(value.source)
+            node = self._editor.current(value.fx_node)
             if node in present:
-                new_names[value.source.name] = node.name
-                path = f"{PROBES}.{value.source.name}"
+                new_names[value.fx_node.name] = node.name
+                path = f"{PROBES}.{value.fx_node.name}"
                 regions[path] = Region(fold, value.precision, ends_fold=True)
 
         source = partial(as_module, self._source, {name: name for name in new_names})

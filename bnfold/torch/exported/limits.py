@@ -21,7 +21,7 @@ from bnfold.options import FoldOptions
 from bnfold.torch.apply.new_layers import calls_of, check_merge
 from bnfold.torch.exported import nodes
 from bnfold.torch.lift import affines, layers, one_sided
-from bnfold.torch.lift.graph import Identity
+from bnfold.torch.lift.graph import NodeLabel
 from bnfold.torch.model.operators import COPIES, DROPOUTS
 from bnfold.torch.trace.calls import Call, Trace, slot_of
 
@@ -33,33 +33,33 @@ class ExportedLimits:
     trace: Trace
     options: FoldOptions
 
-    def identify(self, calls: list[Call], is_norm: bool) -> Identity:
+    def identify(self, calls: list[Call], is_norm: bool) -> NodeLabel:
         """A norm, a layer or a module's only operator has the module's name, others the node's."""
         call = calls[0]
-        if call.source is None:  # a write through a view
-            return Identity(call.name, call.name, None)
-        path, kind = nodes.module_of(call.source)
+        if call.fx_node is None:  # a write through a view
+            return NodeLabel(call.name, call.name, None)
+        path, kind = nodes.module_of(call.fx_node)
         is_layer = layers.layer_operands(call) or call.name in one_sided.LAYERS
         if path and (is_norm or is_layer or call.frame.items == calls):
-            return Identity(path, kind, None)
-        return Identity(call.source.name, call.name, None)
+            return NodeLabel(path, kind, None)
+        return NodeLabel(call.fx_node.name, call.name, None)
 
     def is_kept(self, call: Call) -> bool:
-        if not self.options.keep or call.source is None:
+        if not self.options.keep or call.fx_node is None:
             return False
-        return nodes.is_kept(call.source, self.options, *map(nodes.holder, call.constants))
+        return nodes.is_kept(call.fx_node, self.options, *map(nodes.holder, call.constants))
 
     def refusal(self, call: Call) -> Reason | None:
         return None
 
     def layer_access(self, call: Call, operands: layers.Operands) -> BiasSlot | Reason:
-        readers = (other for slot in operands.weight.slots for other in slot.reaches)
+        readers = (other for slot in operands.weight.slots for other in slot.dependent_calls)
         if any(other.name == "embedding" for other in readers):
             return Reason.SHARED  # a copy would double the table
         return BiasSlot.FREE
 
     def affine_access(self, calls: list[Call], op: Affine) -> Holds | Reason:
-        if calls[0].writes:
+        if calls[0].is_in_place:
             return Reason.INLINE
         if op.operators is not None:  # plain arithmetic is written anew
             return op.holds
@@ -78,7 +78,7 @@ def can_merge(merge: Merge) -> bool:
     _check_views(calls_of(merge.replaced + merge.bypassed))
     size_readers = [reader.source[0].name for reader in merge.shape_sources]
     for call in calls_of(merge.replaced[:-1]):
-        size_readers += nodes.SIZE_READERS.intersection(map(nodes.name_of, call.source.users))
+        size_readers += nodes.SIZE_READERS.intersection(map(nodes.name_of, call.fx_node.users))
     if any(name != nodes.METADATA_CHECK for name in size_readers):
         raise NotMerged("other operators read the size of a tensor between them")
     return True
@@ -88,7 +88,7 @@ def _check_views(calls: list[Call]) -> None:
     """The trace takes `x[:2]` and `x[-2:]` for one tensor if the example's x has length 2."""
     origins: dict[Value, set[fx.Node]] = defaultdict(set)
     for call in calls:
-        origins[call.outputs[0]].add(_behind_copies(call.source))
+        origins[call.outputs[0]].add(_behind_copies(call.fx_node))
         for value in call.inputs:
             origins[value].update(map(_behind_copies, nodes.nodes_read([call], value)))
     if any(len(found) > 1 for found in origins.values()):

@@ -39,7 +39,7 @@ def arguments(node: fx.Node) -> dict[str, Any]:
 def nodes_read(calls: list[Call], value: Value) -> Iterator[fx.Node]:
     """The nodes from which these recorded calls read the value. A call's `source` is its node."""
     for call in calls:
-        given = tree_leaves((call.source.args, dict(call.source.kwargs)))
+        given = tree_leaves((call.fx_node.args, dict(call.fx_node.kwargs)))
         pairs = zip(tree_leaves((call.args, dict(call.kwargs))), given, strict=True)
         yield from (node for item, node in pairs if item is value)
 

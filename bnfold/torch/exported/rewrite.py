@@ -76,8 +76,8 @@ def _input(calls: list[Call]) -> fx.Node:
 
 def _replace(editor: ProgramEditor, calls: list[Call], result: fx.Node) -> None:
     for call in calls[:-1]:
-        editor.discard(call.source)
-    editor.replace(calls[-1].source, result)
+        editor.discard(call.fx_node)
+    editor.replace(calls[-1].fx_node, result)
 
 
 def _overwrite(editor: ProgramEditor, tensors: Mapping[str, Tensor]) -> None:
@@ -91,16 +91,16 @@ def _remove(editor: ProgramEditor, trace: Trace, norms: list[list[Call]]) -> Non
         result = _input(calls)
         if calls[0] in copies:  # a later view or in-place write needs a tensor of its own
             layout = copies[calls[0]]
-            result = editor.add(calls[-1].source, aten.clone.default, result, memory_format=layout)
+            result = editor.add(calls[-1].fx_node, aten.clone.default, result, memory_format=layout)
         _replace(editor, calls, result)
 
 
 def _edit_layer(editor: ProgramEditor, call: Call, layer: Layer) -> None:
-    node = call.source
+    node = call.fx_node
     if layer.form is not Form.PRODUCT:  # an embedding or a recurrent layer
         _overwrite(editor, numbers.one_sided_slots(layer, call))
         return
-    if call.name in layers.PRODUCTS:  # `x @ w` has no place for a bias
+    if call.name in layers.MATMULS:  # `x @ w` has no place for a bias
         editor.replace(node, _add_layer(editor, node, call, layer, _input([call])))
         return
     like = call.inputs[0].dtype, numbers.stored_tensor(call)
@@ -123,7 +123,7 @@ def _edit_affine(editor: ProgramEditor, node: Node, op: Affine) -> None:
         return
     call = node.source[0]
     for part, tensor in numbers.norm_parts(op, call).items():
-        editor.set_argument(call.source, part, editor.store(call.named[part].slot.name, tensor))
+        editor.set_argument(call.fx_node, part, editor.store(call.named[part].slot.name, tensor))
 
 
 def _respell(editor: ProgramEditor, node: Node, spec: dict[str, Any]) -> None:
@@ -137,13 +137,15 @@ def _respell(editor: ProgramEditor, node: Node, spec: dict[str, Any]) -> None:
         return
     weight = _store(editor, node, "scale", scale.reshape(channels, 1, *spec["kernel"]))
     operands = _input(node.source), weight, _store(editor, node, "shift", shift)
-    _replace(editor, node.source, _add_convolution(editor, node.source[-1].source, spec, *operands))
+    _replace(
+        editor, node.source, _add_convolution(editor, node.source[-1].fx_node, spec, *operands)
+    )
 
 
 def _write_arithmetic(editor: ProgramEditor, node: Node, scale: Array | None, shift: Array) -> None:
     """Replace a node's calls with `x * scale + shift`."""
     result = _input(node.source)
-    last = node.source[-1].source
+    last = node.source[-1].fx_node
     if scale is not None:
         result = editor.add(last, aten.mul.Tensor, result, _store(editor, node, "scale", scale))
     result = editor.add(last, aten.add.Tensor, result, _store(editor, node, "shift", shift))
@@ -157,7 +159,7 @@ def _store(editor: ProgramEditor, node: Node, name: str, array: Array) -> fx.Nod
     if call is None and not array.ndim:
         return float(array)
     owner = holder(call.constants[0]) if call else node.name
-    template = numbers.stored_tensor(call) if call else first.source.meta["val"]
+    template = numbers.stored_tensor(call) if call else first.fx_node.meta["val"]
     return editor.store(
         join(owner, name), numbers.as_tensor(array, first.inputs[0].dtype, template)
     )
@@ -166,7 +168,7 @@ def _store(editor: ProgramEditor, node: Node, name: str, array: Array) -> fx.Nod
 def _write_merge(editor: ProgramEditor, merge: Merge) -> None:
     """Put the merge's new operators where the last of the old ones was."""
     calls = sorted(calls_of(merge.replaced), key=lambda call: call.time)
-    last = calls[-1].source
+    last = calls[-1].fx_node
     written: dict[Value, fx.Node] = {}
     for value in merge.inputs:
         assert isinstance(value, Activation)
@@ -236,7 +238,7 @@ def _add_moved_step(
 ) -> fx.Node:
     """Repeat a resize, pool, transpose or reshape on a tensor with another number of channels."""
     call = step.original.source[0]
-    old = call.source
+    old = call.fx_node
     if call.name not in RESHAPES_WITH_SIZES:
         return editor.add(before, old.target, source, *old.args[1:], **old.kwargs)
     sizes = list(old.args[1])

@@ -38,10 +38,10 @@ def trace_exported(
     exported: ExportedProgram, example: Example, graph: fx.Graph | None = None
 ) -> Trace:
     """Record the program's graph, or a copy of it. Each call's `source` is its node there."""
-    trace = Trace(states_sizes=True, tied=tied_names(exported.state_dict))
+    trace = Trace(has_exact_sizes=True, tied=tied_names(exported.state_dict))
     stored = _copy_stored(exported, trace)
     with isolated(), failing_as(example.failure):
-        given = example.fresh()
+        given = example.cloned()
         # This checks the example against the graph's shapes, and puts its keywords in order.
         leaves, _ = checked_flattener(exported)(given.args, dict(given.kwargs))
         tracker = Tracker(trace, tensors_in(leaves))
@@ -50,7 +50,7 @@ def trace_exported(
     for call in trace.calls:
         if isinstance(call.func, HigherOrderOperator):  # a subgraph may write to what it reads
             for value in call.inputs:
-                value.memory.writes.append(call.time)
+                value.memory.write_times.append(call.time)
     return trace
 
 
@@ -90,8 +90,8 @@ class _Interpreter(fx.Interpreter):
             result = super().run_node(n)
             self._tracker.pin(self.fetch_args_kwargs_from_env(n), Reason.NO_RULE)
         held = self._tracker.peek(result) if isinstance(result, Tensor) else None
-        if isinstance(held, Activation) and held.source is None:
-            held.source = n
+        if isinstance(held, Activation) and held.fx_node is None:
+            held.fx_node = n
             _take_shape(held, n.meta["val"])
         if n.name in self._preserved:
             self._tracker.pin(result, Reason.BOUNDARY)
@@ -102,9 +102,9 @@ class _Interpreter(fx.Interpreter):
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         if _only_broadcasts(node) and isinstance(tracker.peek(args[0]), Constant):
             return args[0]  # so that its readers are seen as arithmetic with a constant
-        symbolic = frozenset(name for name, item in arguments(node).items() if _has_symbol(item))
+        dynamic = frozenset(name for name, item in arguments(node).items() if _has_symbol(item))
         tensors = tensors_in((args, kwargs))
-        if symbolic and all(isinstance(tracker.peek(tensor), Constant) for tensor in tensors):
+        if dynamic and all(isinstance(tracker.peek(tensor), Constant) for tensor in tensors):
             # Nothing that is computed from them and a dynamic size may count as fixed.
             tracker.pin(tensors, Reason.DYNAMIC_WEIGHTS)
 
@@ -112,7 +112,9 @@ class _Interpreter(fx.Interpreter):
         module_call = tuple(node.meta.get("nn_module_stack") or ())
         frame = Frame(module_of(node)[0], tracker.trace.runs[0])
         tracker.frame = self._frames.setdefault(module_call, frame)
-        result, call = tracker.run(node.target, args, kwargs, symbolic=symbolic, source=node)
+        result, call = tracker.run(
+            node.target, args, kwargs, dynamic_arguments=dynamic, fx_node=node
+        )
         examples = [leaf for leaf in tree_leaves(node.meta.get("val")) if isinstance(leaf, Tensor)]
         for value, example in zip(call.outputs, examples, strict=False):
             _take_shape(value, example)

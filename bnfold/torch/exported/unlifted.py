@@ -52,7 +52,7 @@ def exported_again(model: Any, example: Example) -> ExportedProgram | None:
     with suppress(InputError), exporting.failing_quietly("torch.export", Path()):
         args, kwargs = pytree.tree_unflatten(list(map(stand_in, takes)), input_layout_of(model))
         program = torch.export.export(model, args, kwargs, dynamic_shapes=sizes)
-        given = example.fresh()
+        given = example.cloned()
         program.example_inputs = given.args, dict(given.kwargs)
         return program
     return None

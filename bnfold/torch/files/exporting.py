@@ -48,7 +48,7 @@ def export(model: nn.Module, example: Example, path: Path) -> ExportedProgram:
         problem = "exporting needs an example call of forward"
         raise InputError(f"cannot write {path}: {problem}. Give one as args")
     # Each argument gets its own tensor. torch.export would take the two of `(x, x)` for one.
-    given = example.fresh()
+    given = example.cloned()
     args, kwargs = tree_map_only(Tensor, Tensor.clone, (given.args, dict(given.kwargs)))
     with failing_quietly("torch.export", path), torch.no_grad():
         return torch.export.export(copy_model(model), args, kwargs)

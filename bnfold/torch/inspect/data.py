@@ -111,7 +111,7 @@ def measure(
     for count, call in enumerate(calls, 1):
         try:
             with isolated(count):
-                given = call.fresh()
+                given = call.cloned()
                 with OperatorMode(run_operator):
                     given.run(model)
         except Exception as error:

@@ -27,7 +27,7 @@ from bnfold.inspection.norms import Norm, RunningStatistics, averaged_axes
 from bnfold.inspection.recognition import find_norms
 from bnfold.report.types import NormKind
 from bnfold.torch.lift import affines
-from bnfold.torch.lift.graph import Identity
+from bnfold.torch.lift.graph import NodeLabel
 from bnfold.torch.lift.steps import NORMS, read_steps
 from bnfold.torch.model.operators import uses_batch_statistics
 from bnfold.torch.model.private import InstanceNorm, NormBase, buffers_of
@@ -50,7 +50,9 @@ _CLASSES: dict[type, tuple[NormKind, int | None]] = {
 _USUAL_EPSILON = 1e-5
 
 
-def traced_norms(trace: Trace, identify: Callable[[list[Call], bool], Identity]) -> dict[Norm, str]:
+def traced_norms(
+    trace: Trace, identify: Callable[[list[Call], bool], NodeLabel]
+) -> dict[Norm, str]:
     """Each norm that ran, once, with its module's path. `identify` names calls as a fold does."""
     steps = read_steps(trace)
     paths = {}
@@ -95,7 +97,7 @@ def _read_operator(trace: Trace, step: Step) -> Norm | None:
     affine = _constants(call, "weight", "bias")
     norm.parameters = [constant.numbers() for constant in affine]
     slots = {slot for constant in affine for slot in constant.slots}
-    norm.trainable = sum(slot.tensor.numel() for slot in slots if not slot.is_placeholder)
+    norm.trainable = sum(slot.tensor.numel() for slot in slots if not slot.is_dummy_bias)
 
     running = _constants(call, "running_mean", "running_var")
     if len(running) == 2:

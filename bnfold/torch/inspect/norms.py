@@ -40,7 +40,7 @@ from bnfold.torch.exported.tracing import trace_exported
 from bnfold.torch.files.given_inputs import arguments_for, user_inputs
 from bnfold.torch.inspect.data import NO_BATCH, measure, read_batches, split_batches
 from bnfold.torch.inspect.layers import add_planned_norms, declared_norms, traced_norms
-from bnfold.torch.model.copies import check_stored, copy_model, unwrap
+from bnfold.torch.model.copies import check_materialized, copy_model, unwrap
 from bnfold.torch.model.examples import Example, read_examples
 from bnfold.torch.model.training import flag_findings
 from bnfold.torch.trace.record import Recording
@@ -64,7 +64,7 @@ def inspect(model: Any, options: FoldOptions, running: RunOptions, given: GivenC
             raise InputError(
                 "a TorchScript module cannot be inspected. Give the Python model, or an ONNX export"
             )
-        check_stored(source)
+        check_materialized(source)
         example = None
         if given.args is not None or given.kwargs is not None:
             example = read_examples(source, *given)[0]

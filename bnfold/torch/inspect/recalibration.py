@@ -17,7 +17,7 @@ from bnfold.errors import InputError
 from bnfold.inspection.norms import Moments
 from bnfold.torch.inspect.data import measure, read_batches
 from bnfold.torch.model.closures import ForbidTensorsOf
-from bnfold.torch.model.copies import check_stored, copy_model, rewrap, unwrap
+from bnfold.torch.model.copies import check_materialized, copy_model, rewrap, unwrap
 from bnfold.torch.model.editing import replace_tensor
 from bnfold.torch.model.private import NormBase
 from bnfold.torch.model.tensors import join
@@ -29,7 +29,7 @@ def recalibrate(model: Any, batches: Iterable[Any]) -> nn.Module:
         advice = "Give the torch.nn.Module, and export or script it afterwards"
         raise InputError(f"cannot recalibrate a {type(model).__name__}. {advice}")
     source = unwrap(model)
-    check_stored(source)
+    check_materialized(source)
     moments = {
         path: Moments()
         for path, module in source.named_modules()

@@ -49,7 +49,7 @@ def read_arithmetic(
     """
     if call.name not in ARITHMETIC or len(call.inputs) != 1 or call.named.get("rounding_mode"):
         return None
-    is_per_channel = all(map(_is_per_channel, call.constants)) and call.has_exact_constants
+    is_per_channel = all(map(_is_per_channel, call.constants)) and call.has_reproducible_constants
     if not is_per_channel or call.inputs[0].shape != call.outputs[0].shape:
         return None
     operands = {
@@ -90,7 +90,11 @@ def sum_weights(name: str, alpha: float) -> tuple[float, float]:
 
 def vector_slot(vector: object) -> Slot | None:
     """The slot that a per-channel constant is, with or without axes of size one around it."""
-    if not isinstance(vector, Constant) or not _is_per_channel(vector) or not vector.is_stable:
+    if (
+        not isinstance(vector, Constant)
+        or not _is_per_channel(vector)
+        or not vector.is_same_on_every_call
+    ):
         return None
     if vector.call is None:
         return vector.slot
@@ -99,6 +103,6 @@ def vector_slot(vector: object) -> Slot | None:
 
 
 def _is_per_channel(constant: Constant) -> bool:
-    if any(slot.is_placeholder for slot in constant.slots):  # it stands in for a missing bias
+    if any(slot.is_dummy_bias for slot in constant.slots):  # it stands in for a missing bias
         return False
     return math.prod(constant.shape) == max(constant.shape, default=1) > 0

@@ -23,7 +23,7 @@ def read_edges(trace: Trace) -> Readings:
     """For each such call, its op and the operands that the op applies to."""
     found: Readings = {}
     for call in trace.calls:
-        if call.is_hidden or "out" in call.named:
+        if call.is_outside_python or "out" in call.named:
             continue
         if call.name == "expand_as" and not call.outputs[0].dtype.is_floating_point:
             found[call] = ShapeOnly(), call.inputs  # the indices are made to fit the messages
@@ -55,7 +55,7 @@ def _has_rows_like(rows: object, result: Activation) -> bool:
 
 def _read_weighting(call: Call) -> Readings:
     """Read `weights * messages` or `total / counts`, and forbid folds to change those factors."""
-    is_plain = not call.is_hidden and not call.named.get("rounding_mode")
+    is_plain = not call.is_outside_python and not call.named.get("rounding_mode")
     if call.name not in ("mul", "div") or len(call.inputs) != 2 or not is_plain:
         return {}
     orders = [call.inputs, call.inputs[::-1]] if call.name == "mul" else [call.inputs]

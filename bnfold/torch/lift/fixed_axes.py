@@ -24,9 +24,9 @@ def mark_fixed_axes(trace: Trace) -> None:
     for value in trace.activations:
         if None in (value.shape or ()):  # an earlier lift of this trace forgot a size
             value.shape = value.example_shape
-        if trace.states_sizes:
+        if trace.has_exact_sizes:
             value.fixed_axes = None
-        elif value.maker is None or value.is_unsteady or value.pinned is Reason.UNKNOWN_SHAPE:
+        elif value.maker is None or value.varies_with_path or value.pinned is Reason.UNKNOWN_SHAPE:
             value.fixed_axes = set()  # another call may have a part of it, or another tensor
         else:
             value.fixed_axes = _axes_after(value.maker, value)

@@ -32,7 +32,7 @@ from bnfold.torch.model.tensors import precision_of
 from bnfold.torch.trace.calls import Activation, Call, Constant, Trace
 
 
-class Identity(NamedTuple):
+class NodeLabel(NamedTuple):
     """What the report calls a node. Nodes with the same `owner` must all get the same edit."""
 
     name: str
@@ -45,7 +45,7 @@ class Limits(Protocol):
 
     trace: Trace
 
-    def identify(self, calls: list[Call], is_norm: bool) -> Identity:
+    def identify(self, calls: list[Call], is_norm: bool) -> NodeLabel:
         """Name the node that stands for these calls."""
 
     def is_kept(self, call: Call) -> bool:
@@ -70,7 +70,7 @@ class _Lifter:
     def __init__(self, limits: Limits) -> None:
         self.trace = trace = limits.trace
         self.limits = limits
-        self.graph = Graph(trace.states_sizes)
+        self.graph = Graph(trace.has_exact_sizes)
         fixed_axes.mark_fixed_axes(trace)
         self.quantized = quantized.quantized_calls(trace)
         self.edges = edges.read_edges(trace)
@@ -105,7 +105,7 @@ class _Lifter:
         is_norm |= isinstance(op, Opaque) and op.is_batch_norm
         node.name, node.kind, node.owner = self.limits.identify(node.source, is_norm)
         if node.source[0].name in one_sided.LAYERS:  # all calls of one weight get the same edit
-            node.owner = next(iter(one_sided.slots(node.source[0])[0]), None)
+            node.owner = next(iter(one_sided.edited_slots(node.source[0])[0]), None)
         for value in node.outputs:
             value.name = node.name
         return node
@@ -114,9 +114,9 @@ class _Lifter:
         """The call's op. The order of the checks decides which reason a user is given."""
         is_kept = self.limits.is_kept(call)
         # A frozen BatchNorm is known by the square root in its scale.
-        is_scaled_by_root = any(constant.has_root for constant in call.constants)
+        is_scaled_by_root = any(constant.has_square_root for constant in call.constants)
         refusal = self.limits.refusal(call)
-        if call.name in table.SHAPE_ONLY and not call.is_hidden:
+        if call.name in table.SHAPE_ONLY and not call.is_outside_python:
             return ops.ShapeOnly()
         if call in self.quantized:
             return Opaque(Reason.QUANTIZED)
@@ -126,12 +126,12 @@ class _Lifter:
         if call.name in affines.NORMS:
             return self._norm(call)
         numbers = self.arithmetic.get(call)
-        if numbers and not call.symbolic:  # `keep` is applied once the run is joined
+        if numbers and not call.dynamic_arguments:  # `keep` is applied once the run is joined
             step = Affine(*numbers, Role.PASSIVE, Holds.NOTHING, operators=1)
             return replace(step, from_statistics=is_scaled_by_root)
         if is_kept:
             return Opaque(Reason.KEPT)
-        if call.is_hidden:  # it runs in TorchScript or C++
+        if call.is_outside_python:  # it runs in TorchScript or C++
             return Opaque(Reason.INLINE)
         if call.name in one_sided.LAYERS and call.inputs:
             return one_sided.read(call, self.trace)
@@ -144,15 +144,15 @@ class _Lifter:
         """Read a layer, or an operator in the table. None if there is no rule for the call."""
         operands = layers.layer_operands(call)
         if operands:
-            if call.symbolic:  # as a padding that is computed from a dynamic size
+            if call.dynamic_arguments:  # as a padding that is computed from a dynamic size
                 return Opaque(Reason.UNKNOWN_SHAPE)
-            if call.inputs != [operands.source] or not call.has_exact_constants:
+            if call.inputs != [operands.input] or not call.has_reproducible_constants:
                 return Opaque(Reason.DYNAMIC_WEIGHTS)
             access = self.limits.layer_access(call, operands)
             if isinstance(access, Reason):
                 return Opaque(access)
             return layers.read_layer(call, operands, access)
-        if call.name in affines.ARITHMETIC and not call.has_exact_constants:
+        if call.name in affines.ARITHMETIC and not call.has_reproducible_constants:
             return Opaque(Reason.DYNAMIC_WEIGHTS)
         if call.name in ("mul", "div") and self.arithmetic.get(call):  # by a dynamic size
             return ops.Pass(stops_shift=Reason.DYNAMIC_WEIGHTS)
@@ -174,7 +174,7 @@ class _Lifter:
             return Opaque(Reason.BATCH_STATISTICS, is_batch_norm)
         if not _is_ordinary(call):
             return Opaque(Reason.INLINE, is_batch_norm)
-        if call.inputs != [call.named["input"]] or not call.has_exact_constants:
+        if call.inputs != [call.named["input"]] or not call.has_reproducible_constants:
             return Opaque(Reason.DYNAMIC_WEIGHTS, is_batch_norm)
         try:
             return self._removable([call], affines.read_norm(call))
@@ -235,7 +235,7 @@ def _is_unused(value: Activation) -> bool:
 
 def _is_ordinary(call: Call) -> bool:
     """Whether the call takes and gives dense floats of one type, with no other used output."""
-    if call.is_hidden or not call.inputs or not call.outputs or "out" in call.named:
+    if call.is_outside_python or not call.inputs or not call.outputs or "out" in call.named:
         return False
     result, *others = call.outputs
     inputs = call.inputs[:1] if call.name in table.PICKS else call.inputs
@@ -261,5 +261,5 @@ def _as_value(operand: object) -> Value:
     if not isinstance(operand, Constant):  # it comes from a dynamic size
         return Value("a Python number", (), pinned=Reason.INLINE)
     # No rule rescales a whole stored tensor, such as a position embedding.
-    reason = Reason.NO_RULE if operand.is_stable else Reason.DYNAMIC_WEIGHTS
+    reason = Reason.NO_RULE if operand.is_same_on_every_call else Reason.DYNAMIC_WEIGHTS
     return Value(min(slot.name for slot in operand.slots), operand.shape, pinned=reason)

@@ -17,20 +17,20 @@ from bnfold.torch.trace.calls import Call, Constant, Slot, rank
 CONVOLUTIONS = frozenset(
     {"convolution", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3))}
 )
-PRODUCTS = {
+MATMULS = {
     "matmul": ("self", "other", ""),
     "mm": ("self", "mat2", ""),
     "addmm": ("mat1", "mat2", "self"),
 }
 """These compute `x @ weight + bias`. Each has its own names for the three operands."""
-LAYERS = CONVOLUTIONS | {"linear", *PRODUCTS}
+LAYERS = CONVOLUTIONS | {"linear", *MATMULS}
 
 _TRANSPOSES = frozenset({"t", "numpy_T", "mT", "transpose", "permute"})
 """A transpose that changes nothing never shows up: it is recorded as the slot itself."""
 
 
 class Operands(NamedTuple):
-    source: Any
+    input: Any
     weight: Any
     bias: Any
 
@@ -39,8 +39,8 @@ def layer_operands(call: Call) -> Operands | None:
     """The operands of a convolution, or of a product with a constant matrix. Otherwise None."""
     if call.name not in LAYERS:
         return None
-    operands = Operands(*map(call.named.get, PRODUCTS.get(call.name, ("input", "weight", "bias"))))
-    if call.name in PRODUCTS and not isinstance(operands.weight, Constant):
+    operands = Operands(*map(call.named.get, MATMULS.get(call.name, ("input", "weight", "bias"))))
+    if call.name in MATMULS and not isinstance(operands.weight, Constant):
         return None
     if call.name not in CONVOLUTIONS and rank(operands.weight.shape) != 2:
         return None
@@ -72,7 +72,7 @@ def read_layer(call: Call, operands: Operands, bias_slot: BiasSlot) -> Layer | N
         weight.shape,
         None,
         source.precision,
-        inputs_first=is_transposed or call.name in PRODUCTS,
+        inputs_first=is_transposed or call.name in MATMULS,
         groups=call.named.get("groups", 1),
         in_axis=channel_axis,
         out_axis=channel_axis,
@@ -80,7 +80,7 @@ def read_layer(call: Call, operands: Operands, bias_slot: BiasSlot) -> Layer | N
     )
     if bias is not None and bias.shape != (layer.out_channels,):
         return None
-    if bias is not None and not (bias.slot and bias.slot.is_placeholder):
+    if bias is not None and not (bias.slot and bias.slot.is_dummy_bias):
         layer.bias = along(bias.numbers(), channel_axis)
 
     # A shift of the input cannot fold in if some outputs read padding, or the gaps of a stride.

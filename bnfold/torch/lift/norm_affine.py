@@ -62,11 +62,11 @@ def split_norms(graph: Graph, limits: Limits) -> dict[Node, Fills]:
 
 def _is_plain_norm(call: Call) -> bool:
     """Whether it is a norm operator with exact constants, and one input and output of one type."""
-    if not is_norm_operator(call) or call.is_hidden or call.inputs != [call.named["input"]]:
+    if not is_norm_operator(call) or call.is_outside_python or call.inputs != [call.named["input"]]:
         return False
     source = call.inputs[0]
     has_one_result = [result.dtype for result in call.outputs] == [source.dtype]
-    return source.shape is not None and has_one_result and call.has_exact_constants
+    return source.shape is not None and has_one_result and call.has_reproducible_constants
 
 
 def _is_per_instance(call: Call) -> bool:

@@ -18,7 +18,7 @@ _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 LAYERS = frozenset({"embedding", *_RECURRENT, *(f"{kind}_cell" for kind in _RECURRENT)})
 
 
-def slots(call: Call) -> tuple[list[Slot], list[Slot]]:
+def edited_slots(call: Call) -> tuple[list[Slot], list[Slot]]:
     """The weights and biases that a fold edits, one for each direction, if all are stored."""
     named = call.named
     if "params" in named:
@@ -38,7 +38,7 @@ def slots(call: Call) -> tuple[list[Slot], list[Slot]]:
 
 def read(call: Call, trace: Trace) -> Layer | Opaque:
     """The layer, with its directions stacked, or an `Opaque` op that says why it cannot change."""
-    weights, biases = slots(call)
+    weights, biases = edited_slots(call)
     if not weights:  # as with `max_norm`, which rewrites the table on every call
         return Opaque(Reason.DYNAMIC_WEIGHTS)
     first = weights[0].tensor
@@ -48,13 +48,15 @@ def read(call: Call, trace: Trace) -> Layer | Opaque:
     if precision is None or first.dim() != 2 or not first.numel() or source is not call.inputs[0]:
         return Opaque()
 
-    calls = list(weights[0].reaches)
+    calls = list(weights[0].dependent_calls)
     are_alike = all(
-        other.name == call.name and not other.is_hidden and slots(other) == (weights, biases)
+        other.name == call.name
+        and not other.is_outside_python
+        and edited_slots(other) == (weights, biases)
         for other in calls
     )
     is_own = all(
-        slot.serves_only(calls) and slot.uses.count(call) == 1 for slot in weights + biases
+        slot.serves_only(calls) and slot.direct_calls.count(call) == 1 for slot in weights + biases
     )
     if not are_alike or not is_own or (is_table and weights[0].name in trace.tied):
         return Opaque(Reason.SHARED)

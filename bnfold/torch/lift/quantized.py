@@ -48,7 +48,7 @@ def _is_rounded(weight: Constant | Activation, quantizers: set[Call]) -> bool:
     """Whether the model rounds these weights, or computes them from integers."""
     if isinstance(weight, Constant):
         rounds = any(
-            _is_quantizer(call) or call.name in ("round", "sign") for call in weight.makers
+            _is_quantizer(call) or call.name in ("round", "sign") for call in weight.computed_by
         )
         return rounds or not all(slot.tensor.is_floating_point() for slot in weight.slots)
     maker = weight.maker

@@ -94,4 +94,4 @@ def _step(call: Call) -> Step:
 
 def _is_bias(operand: object) -> bool:
     """A placeholder is the zeros that the trace has in place of a missing bias."""
-    return isinstance(operand, Constant) and not any(slot.is_placeholder for slot in operand.slots)
+    return isinstance(operand, Constant) and not any(slot.is_dummy_bias for slot in operand.slots)

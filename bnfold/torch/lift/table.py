@@ -42,12 +42,16 @@ def _rule(*names: str, dynamic: tuple[str, ...] = ()) -> Callable[[Rule], Rule]:
 
     In an exported program, a number among the arguments may be computed from a dynamic size. Such
     a call is opaque, unless `dynamic` names the argument. The rule must then not rely on the
-    example's number if the name is in `call.symbolic`.
+    example's number if the name is in `call.dynamic_arguments`.
     """
 
     def register(rule: Rule) -> Rule:
         def guarded(call: Call) -> Op:
-            return rule(call) if call.symbolic.issubset(dynamic) else Opaque(Reason.UNKNOWN_SHAPE)
+            return (
+                rule(call)
+                if call.dynamic_arguments.issubset(dynamic)
+                else Opaque(Reason.UNKNOWN_SHAPE)
+            )
 
         RULES.update({name.format(n=n): guarded for name in names for n in (1, 2, 3)})
         return rule
@@ -125,7 +129,7 @@ def _slice(call: Call) -> Op:
     named = call.named
     (axis,) = axes_of(call, named["dim"])
     drops = (axis,) if call.name == "select" else ()
-    if call.symbolic or call.constants or len(call.inputs) > 1:  # a bound may be a tensor
+    if call.dynamic_arguments or call.constants or len(call.inputs) > 1:  # a bound may be a tensor
         return Pass(mixes=(axis,), drops=drops)
 
     crop = None
@@ -133,7 +137,7 @@ def _slice(call: Call) -> Op:
         end = ops.TO_THE_END if named["end"] is None else min(named["end"], ops.TO_THE_END)
         bounds = named["start"] or 0, end, named["step"]
         crop = ops.slice_filter({} if bounds == (0, ops.TO_THE_END, 1) else {axis: bounds})
-    size = call.inputs[0].fixed_size(axis)
+    size = call.inputs[0].size_on_every_call(axis)
     if size is None:
         return Pass(mixes=(axis,), drops=drops, filter=crop)
     positions = np.arange(size)
@@ -158,8 +162,8 @@ def _pick(call: Call) -> Op:
         (axis,) = axes_of(call, call.named["dim"])
     if order is None or rank(order.shape) != 1:
         return Opaque()
-    size = call.inputs[0].fixed_size(axis)
-    if size and isinstance(order, Constant) and order.is_stable:
+    size = call.inputs[0].size_on_every_call(axis)
+    if size and isinstance(order, Constant) and order.is_same_on_every_call:
         indices = order.numbers()
         if indices.dtype.kind == "i" and indices.size:
             return ops.Take(axis, np.arange(size)[indices])
@@ -186,7 +190,7 @@ def _pixel_shuffle(call: Call) -> Op:
 def _reorder(call: Call) -> Op:
     axes = axes_of(call, call.named["dims"])
     if call.name == "flip" and call.named["dims"] and axes == axes_of(call, 1):
-        size = call.inputs[0].fixed_size(*axes)
+        size = call.inputs[0].size_on_every_call(*axes)
         if size:
             return ops.Take(axes[0], np.arange(size)[::-1])
     return Pass(mixes=axes)
@@ -197,11 +201,13 @@ def _reorder(call: Call) -> Op:
 def _pad(call: Call) -> Op:
     listed = call.named.get("pad") or call.named.get("padding") or []  # from the last axis back
     pairs = enumerate(zip(listed[::2], listed[1::2], strict=True))
-    amounts = {-1 - position: pair for position, pair in pairs if call.symbolic or any(pair)}
+    amounts = {
+        -1 - position: pair for position, pair in pairs if call.dynamic_arguments or any(pair)
+    }
     is_constant = call.name == "constant_pad_nd" or call.named.get("mode") == "constant"
     adds_zeros = is_constant and not call.named["value"]
     padding = None
-    if not call.symbolic:
+    if not call.dynamic_arguments:
         flaw = None if adds_zeros else ops.NOT_ZERO_PADDING
         padding = ops.pad_filter(amounts)._replace(flaw=flaw)
     if adds_zeros:  # this stops a shift even if it is empty: at another input size it may not be
@@ -253,7 +259,7 @@ def _resample(call: Call) -> Op:
     resampling = ops.Resampling()
     if call.named.get("scale_factors"):
         resampling = ops.Resampling(math.prod(call.named["scale_factors"]))
-    elif not call.symbolic and np.all(np.equal(call.named["output_size"], 1)):
+    elif not call.dynamic_arguments and np.all(np.equal(call.named["output_size"], 1)):
         resampling = ops.GLOBAL_POOLING
     return Pass(mixes=_window_axes(call), resamples=resampling)
 
@@ -284,9 +290,9 @@ _PRODUCTS = ("mul", "addcmul", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsu
 
 def is_nonlinear(call: Call) -> bool:
     """Whether a call is known to be nonlinear. The report tells that from having no rule."""
-    if "::" in call.name:  # a custom operator
+    if call.is_custom_operator:  # a custom operator
         return False
-    varying = [value for value in call.inputs if value.from_input]
+    varying = [value for value in call.inputs if value.depends_on_input]
     if call.name in _PRODUCTS:
         return len(varying) > 1
     if call.name in ("div", "true_divide"):

@@ -133,7 +133,7 @@ def rewrap(model: nn.Module, inner: nn.Module, in_eval_mode: bool = False) -> nn
     return result
 
 
-def check_stored(model: nn.Module, allow_meta: bool = False) -> None:
+def check_materialized(model: nn.Module, allow_meta: bool = False) -> None:
     """Raise `InputError` if a parameter or buffer holds no numbers yet."""
     for name, tensor in stored_tensors(model).items():
         if nn.parameter.is_lazy(tensor):

@@ -42,7 +42,7 @@ class Example:
             args, kwargs = copy.deepcopy((self.args, dict(self.kwargs)), memo)
         return replace(self, args=args, kwargs=kwargs)
 
-    def fresh(self) -> "Example":
+    def cloned(self) -> "Example":
         """A copy to run on, since models may write to their inputs."""
         return self.mapped(Tensor.clone)
 
@@ -68,7 +68,7 @@ class Example:
         change = partial(other_values, generator=torch.Generator().manual_seed(seed))
         return [self.with_extra_sample().mapped(change), self.mapped(change)]
 
-    def without_constants(self, seed: int) -> "Example | None":
+    def with_noise_for_constants(self, seed: int) -> "Example | None":
         """A copy with noise for its floats, if each float tensor repeats one number, else None."""
         floats = [
             x for x in self.tensors if x.is_floating_point() and is_plain(x) and x.numel() > 1

@@ -66,15 +66,15 @@ class Slot:
 
     name: str
     tensor: Tensor
-    is_placeholder: bool = False
+    is_dummy_bias: bool = False
     """It holds zeros in place of a missing bias, so that the trace shows where a new one goes."""
     is_volatile: bool = False
     """It is written during a call, or read by code that cannot be seen."""
-    uses: "list[Call]" = field(default_factory=list)
+    direct_calls: "list[Call]" = field(default_factory=list)
     """The operators that were given it as it is."""
-    reaches: "dict[Call, None]" = field(default_factory=dict)
+    dependent_calls: "dict[Call, None]" = field(default_factory=dict)
     """The operators that take it, or anything computed from it, to an activation or a number."""
-    seen_in: set[Frame] = field(default_factory=set)
+    accessed_in: set[Frame] = field(default_factory=set)
     """The module calls in which Python touched it, if only for its dtype."""
 
     @property
@@ -84,8 +84,10 @@ class Slot:
 
     def serves_only(self, calls: "Collection[Call]") -> bool:
         """Whether new numbers in it would change these calls and nothing else."""
-        allowed = set(calls).union(*(each.makers for call in calls for each in call.constants))
-        return not self.is_volatile and allowed.issuperset([*self.uses, *self.reaches])
+        allowed = set(calls).union(*(each.computed_by for call in calls for each in call.constants))
+        return not self.is_volatile and allowed.issuperset(
+            [*self.direct_calls, *self.dependent_calls]
+        )
 
 
 @dataclass(eq=False)
@@ -97,11 +99,11 @@ class Constant:
     call: "Call | None" = None
     position: int = 0
     """Which of the call's results it is."""
-    makers: "frozenset[Call]" = frozenset()
+    computed_by: "frozenset[Call]" = frozenset()
     """All the calls that lead from the slots to it."""
     depth: int = 0
     """The longest chain among those calls."""
-    rounding: float = 0.0
+    coarsest_epsilon: float = 0.0
     """The epsilon of the coarsest type that it was computed in. `numbers` does not round so."""
 
     @property
@@ -110,16 +112,16 @@ class Constant:
         return None if self.call else next(iter(self.slots))
 
     @property
-    def is_stable(self) -> bool:
+    def is_same_on_every_call(self) -> bool:
         """Whether it holds the same numbers on every call."""
         return not any(slot.is_volatile for slot in self.slots)
 
     @property
-    def has_root(self) -> bool:
+    def has_square_root(self) -> bool:
         """Whether a square root went into it, as into a frozen BatchNorm's scale."""
         return any(
             call.name in ("sqrt", "rsqrt") or call.named.get("exponent") in (0.5, -0.5)
-            for call in self.makers
+            for call in self.computed_by
         )
 
     def numbers(self, fills: Mapping[Slot, float] | None = None) -> Array:
@@ -145,7 +147,7 @@ class Constant:
 class Memory:
     """One storage, which all views of it share. A time is a position in `Trace.calls`."""
 
-    writes: list[int] = field(default_factory=list)
+    write_times: list[int] = field(default_factory=list)
     """The times of the calls that wrote to it in place."""
     last_read: int = -1
     is_external: bool = False
@@ -169,16 +171,16 @@ class Activation(Value):
     users: "list[Call]" = field(default_factory=list)
     example_shape: tuple[int, ...] | None = None
     strides: tuple[int, ...] = ()
-    from_input: bool = False
+    depends_on_input: bool = False
     """Whether it depends on an input of the model, unlike the result of `torch.ones`."""
-    is_unsteady: bool = False
+    varies_with_path: bool = False
     """Another call of the model may make it or use it in another way."""
     fixed_axes: set[int] | None = None
     """The axes whose length in `shape` holds on every call, or None if all do."""
-    source: Any = None
+    fx_node: Any = None
     """In an exported program, the node that gives it."""
 
-    def fixed_size(self, axis: int) -> int | None:
+    def size_on_every_call(self, axis: int) -> int | None:
         """The length of an axis, counted from the end, if that is the same on every call."""
         return self.size_on(axis) if self.fixed_axes is None or axis in self.fixed_axes else None
 
@@ -199,30 +201,38 @@ class Call:
     inputs: list[Activation]
     constants: list[Constant]
     outputs: list[Activation] = field(default_factory=list)
-    writes: bool = False
+    is_in_place: bool = False
     """Whether it works in place."""
-    is_hidden: bool = False
+    is_outside_python: bool = False
     """It is called from TorchScript or C++, where other things may go on unseen."""
-    symbolic: frozenset[str] = frozenset()
+    dynamic_arguments: frozenset[str] = frozenset()
     """In an exported program, the arguments that are computed from dynamic sizes or values."""
-    source: Any = None
+    fx_node: Any = None
     """In an exported program, the node."""
+
+    @property
+    def is_custom_operator(self) -> bool:
+        """Whether it is from outside aten, as `torchvision::nms` and `torch.cond` are."""
+        return "::" in self.name
 
     @property
     def is_copy(self) -> bool:
         """Whether it is a copy, a cast, or a dropout that is switched off."""
         if self.name in DROPOUTS:
-            return not self.symbolic and 0 in (self.named["train"], self.named["p"])
+            return not self.dynamic_arguments and 0 in (self.named["train"], self.named["p"])
         return self.name in COPIES
 
     @property
-    def has_exact_constants(self) -> bool:
+    def has_reproducible_constants(self) -> bool:
         """Whether `numbers` gives what the call gets on every run, to the precision of its input.
 
         A cast through a coarser type rounds on purpose, and recomputed numbers would lack that.
         """
         epsilon = self.inputs[0].precision.eps
-        return all(each.is_stable and each.rounding <= epsilon for each in self.constants)
+        return all(
+            each.is_same_on_every_call and each.coarsest_epsilon <= epsilon
+            for each in self.constants
+        )
 
 
 @dataclass(eq=False)
@@ -239,7 +249,7 @@ class Trace:
     """The calls of each module, by its path."""
     tied: set[str] = field(default_factory=set)
     """The slots whose memory the model also holds under another name."""
-    states_sizes: bool = False
+    has_exact_sizes: bool = False
     """True for an exported program, where each size that can change is a symbol."""
 
 

@@ -106,7 +106,7 @@ class Recording(TorchFunctionMode):
                     self.changing_attributes.add((path, name))
 
     def _run(self, example: Example) -> None:
-        given = example.fresh()
+        given = example.cloned()
         tracker = self._tracker = Tracker(self.trace, given.tensors)
         explain = functools.partial(example.failure, is_training=self.model.training)
         with failing_as(explain), self, OperatorMode(self._on_operator):
@@ -196,7 +196,7 @@ class Recording(TorchFunctionMode):
         """Note which module touches a stored tensor, and pin memory that leaves PyTorch."""
         slot = slot_of(self._tracker.peek(tensor))
         if slot is not None:
-            slot.seen_in.add(self._tracker.frame)
+            slot.accessed_in.add(self._tracker.frame)
         if is_exposed:
             self._tracker.expose(tensor)
 
@@ -210,9 +210,11 @@ class Recording(TorchFunctionMode):
                 value.pinned = value.pinned or Reason.UNKNOWN_SHAPE
 
     def _on_operator(self, func: Any, args: Any, kwargs: Any) -> Any:
-        is_hidden = not self._is_in_python_call
+        is_outside_python = not self._is_in_python_call
         with DisableTorchFunction():
-            result, call = self._tracker.run(func, args, kwargs, is_hidden=is_hidden)
+            result, call = self._tracker.run(
+                func, args, kwargs, is_outside_python=is_outside_python
+            )
             if self._shows_unseen_work(call):
                 self._tracker.pin_survivors()  # any tensor that is still alive may have been read
             return result
@@ -225,7 +227,7 @@ class Recording(TorchFunctionMode):
             return False
         if unexplained:
             return not self._attribute_memory.issuperset(map(memory_of, unexplained))
-        return call.is_hidden and not call.inputs and not call.constants
+        return call.is_outside_python and not call.inputs and not call.constants
 
     @functools.cached_property
     def _attribute_memory(self) -> set[int]:

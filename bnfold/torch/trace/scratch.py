@@ -75,7 +75,7 @@ def add_slots(model: nn.Module) -> dict[str, Slot]:
             )
             placeholders.add(join(path, "bias"))
     return {
-        name: Slot(name, tensor, is_placeholder=name in placeholders)
+        name: Slot(name, tensor, is_dummy_bias=name in placeholders)
         for name, tensor in stored_tensors(model).items()
         if name.rpartition(".")[0] in modules and is_plain(tensor)
     }

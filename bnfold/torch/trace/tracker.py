@@ -73,26 +73,26 @@ class Tracker:
             _pin(held, Reason.BOUNDARY)
             self._storage(tensor).is_input = True
             if isinstance(held, Activation):
-                held.from_input = True
+                held.depends_on_input = True
         self.unexplained.clear()
 
     def run(self, func: Any, args: Any, kwargs: Any, **fields: Any) -> tuple[Any, Call]:
         """Run an operator, and return its result and its record. `fields` go to the `Call`."""
         call = self._new_call(func, schema_of(func).name, args, kwargs, **fields)
         result = func(*args, **kwargs)
-        may_be_idle = call.is_copy and not call.is_hidden and isinstance(result, Tensor)
+        may_be_idle = call.is_copy and not call.is_outside_python and isinstance(result, Tensor)
         if may_be_idle and self._locate(result) == self._locate(args[0]):
             return result, call  # as `x.to(x.dtype)`, which returns x itself
 
         for constant in call.constants:
             if constant.slot is not None:
-                constant.slot.uses.append(call)
+                constant.slot.direct_calls.append(call)
         written = self._record_writes(call, args, kwargs)
         leaves = [result] if isinstance(result, Tensor) else tree_leaves(result)
         if any(isinstance(leaf, bool | int | float | complex) for leaf in leaves):
             self.frame.reads_values = True
             for slot in slots_of([call]):
-                slot.reaches[call] = None
+                slot.dependent_calls[call] = None
 
         outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         outputs += [tensor for tensor in written if not any(tensor is each for each in outputs)]
@@ -114,7 +114,7 @@ class Tracker:
         storage, view = self._locate(tensor)
         storage.last_read = len(self.trace.calls)
         held, writes = storage.views.get(view, (None, 0))
-        if held is not None and writes == len(storage.writes):
+        if held is not None and writes == len(storage.write_times):
             return held
         if not storage.views:
             storage.is_external = True
@@ -168,7 +168,7 @@ class Tracker:
 
     def _bind(self, tensor: Tensor, held: Held) -> None:
         storage, view = self._locate(tensor)
-        storage.views[view] = held, len(storage.writes)
+        storage.views[view] = held, len(storage.write_times)
 
     def _new_activation(self, tensor: Tensor, maker: Call | None) -> Activation:
         value = Activation(
@@ -178,7 +178,8 @@ class Tracker:
             dtype=tensor.dtype,
             time=len(self.trace.calls),
             maker=maker,
-            from_input=maker is not None and any(each.from_input for each in maker.inputs),
+            depends_on_input=maker is not None
+            and any(each.depends_on_input for each in maker.inputs),
         )
         if is_plain(tensor):
             value.shape = value.example_shape = tuple(tensor.shape)
@@ -211,25 +212,27 @@ class Tracker:
         for name in schema_of(call.func).written:
             written += tensors_in(by_name(call.func, args, kwargs)[name])
         for tensor in written:
-            call.writes = True
+            call.is_in_place = True
             storage = self._storage(tensor)
-            storage.writes.append(call.time)
+            storage.write_times.append(call.time)
             _mark_volatile(filter(slot_of, storage.contents()))
         return written
 
     def _bind_constants(self, call: Call, outputs: list[Tensor]) -> None:
         """Record the outputs of a call on constants as constants too."""
         slots = slots_of([call])
-        makers = frozenset([call]).union(*(constant.makers for constant in call.constants))
+        computed_by = frozenset([call]).union(
+            *(constant.computed_by for constant in call.constants)
+        )
         depth = 1 + max(constant.depth for constant in call.constants)
-        epsilons = [constant.rounding for constant in call.constants]
+        epsilons = [constant.coarsest_epsilon for constant in call.constants]
         if call.is_copy or not getattr(call.func, "is_view", False):  # a view rounds nothing
             epsilons += [torch.finfo(x.dtype).eps for x in outputs if x.is_floating_point()]
         for position, tensor in enumerate(outputs):
             # A view of a whole slot stays that slot, so that later uses of it are still counted.
-            if call.writes or slot_of(self.peek(tensor)) is None:
+            if call.is_in_place or slot_of(self.peek(tensor)) is None:
                 shape = tuple(tensor.shape)
-                constant = Constant(shape, slots, call, position, makers, depth, max(epsilons))
+                constant = Constant(shape, slots, call, position, computed_by, depth, max(epsilons))
                 self._bind(tensor, constant)
 
     def _append(self, call: Call, outputs: list[Tensor]) -> None:
@@ -239,14 +242,14 @@ class Tracker:
             value.users.append(call)
             value.memory.last_read = call.time
         for slot in slots_of([call]):
-            slot.reaches[call] = None
+            slot.dependent_calls[call] = None
         self.trace.calls.append(call)
         self.frame.items.append(call)
 
 
 def _gives_constants(call: Call) -> bool:
     """Whether it is an aten operator on constants alone, which gives the same on every call."""
-    if call.inputs or not call.constants or "::" in call.name or "empty" in call.name:
+    if call.inputs or not call.constants or call.is_custom_operator or "empty" in call.name:
         return False
     depth = max(constant.depth for constant in call.constants)
     return depth < _MAX_CONSTANT_DEPTH and not is_random(call.func, call.named)

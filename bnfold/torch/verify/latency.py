@@ -24,7 +24,7 @@ def time_models(
     devices = {tensor.device for tensor in tensors if tensor.device.type != "cpu"}
 
     def runner(model: nn.Module) -> Callable[[], None]:
-        given = example.fresh()
+        given = example.cloned()
 
         def run() -> None:
             given.run(model)

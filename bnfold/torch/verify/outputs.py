@@ -68,7 +68,7 @@ def check_options(running: RunOptions) -> None:
 def run(model: nn.Module, example: Example, seed: int) -> Outputs:
     """Run a copy that nobody else holds."""
     with isolated(seed), _full_float32():
-        result = example.fresh().run(model)
+        result = example.cloned().run(model)
     stem = "output" if example.method == "forward" else example.method
     tensors = [*stored_tensors(model).values(), *example.tensors]
     precisions = list(filter(None, (precision_of(tensor.dtype) for tensor in tensors)))
@@ -94,7 +94,7 @@ def copies_of(model: nn.Module) -> MakeCopy:
 
 def run_on_varied_values(model: MakeCopy, example: Example, seed: int) -> tuple[Example, Outputs]:
     """Zeros or ones would hide a wrong weight, so noise takes their place if the model allows."""
-    varied = example.without_constants(seed)
+    varied = example.with_noise_for_constants(seed)
     if varied is not None:
         with suppress(Exception):
             outputs = run(model(False), varied, seed)
