@@ -21,7 +21,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from bnfold.torch.blocks.names import names_in, saves_or_loads
+from bnfold.torch.blocks.names import names_in
 from bnfold.torch.blocks.sandbox import Attribute, ModelIndex, Sandbox
 from bnfold.torch.blocks.symbols import Kind, Run, Stop
 from bnfold.torch.model.private import children_of
@@ -32,9 +32,7 @@ Arguments = dict[int | str, Any]
 _MAX_RUNS = 500
 _MAX_RANK = 5  # so that `n, c, d, h, w = x.shape` finds its length
 _MAX_OPERATIONS = 5000
-_SHORT_SEARCH = 1000
-"""How many operations in all to spend on finding the layers that a method runs, if it cannot be
-followed anyway, or is as long as `save_pretrained`."""
+_BRIEF_SEARCH = 1000  # operations and choices, in all runs together
 
 
 @dataclass
@@ -54,7 +52,12 @@ class Paths:
 
 
 def explore(
-    index: ModelIndex, module: nn.Module, method: str, seen: Sequence[Arguments], budget: int
+    index: ModelIndex,
+    module: nn.Module,
+    method: str,
+    seen: Sequence[Arguments],
+    budget: int,
+    is_brief: bool,
 ) -> Paths:
     """Follow a method along its paths.
 
@@ -64,6 +67,7 @@ def explore(
         method: The method's name.
         seen: The recorded calls of this method. They show which arguments are tensors.
         budget: The number of runs after which no further combination of answers is tried.
+        is_brief: Whether to search only briefly, as for any method that has an unfinished run.
     """
     paths = Paths()
     function = getattr(module, method)
@@ -107,8 +111,7 @@ def explore(
         if not new_answers and not (combinations and count < budget):
             break
         work += len(run.operations) + len(run.choices)
-        is_in_vain = paths.unfinished or saves_or_loads(module, method)
-        if count == _MAX_RUNS or (is_in_vain and work > _SHORT_SEARCH):
+        if count == _MAX_RUNS or ((is_brief or paths.unfinished) and work > _BRIEF_SEARCH):
             paths.unfinished.append(run)
             break
     paths.has_every_combination = not combinations

@@ -194,6 +194,7 @@ class Sandbox:
         return getattr(real, "__name__", type(real).__name__)
 
     def attribute(self, real: Any, name: str) -> Any:
+        """Read an attribute. A property is code, so it runs in the sandbox too."""
         key = id(real), name
         if key in self.assigned:
             return self.assigned[key]
@@ -240,7 +241,7 @@ class Sandbox:
         captured = [self.wrap(cell.cell_contents) for cell in _cells_of(real).values()]
         if _reaches_model([args, kwargs, captured]):
             return self._follow(real, args, kwargs)
-        if package in sys.stdlib_module_names and package != "typing":
+        if package in sys.stdlib_module_names and package != "typing":  # `cast` is common
             return self.run.opaque(name, args, kwargs)
         return self._follow_without_choices(real, args, kwargs, operands=(args, kwargs))
 

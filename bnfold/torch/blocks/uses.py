@@ -159,7 +159,10 @@ class Uses:
             return True
         if method == "forward" and "isinstance" in names and names & self._class_names:
             return True  # a merge may replace a module of that class
-        for part in reachable(module, names, not names.isdisjoint(LISTING_CHILDREN)):
+        return self._names_a_fold(module, names, not names.isdisjoint(LISTING_CHILDREN))
+
+    def _names_a_fold(self, module: nn.Module, names: frozenset[str], all_children: bool) -> bool:
+        for part in reachable(module, names, all_children):
             other = self._index.paths.get(id(part))
             is_layer = other not in self._blocks and bool(stored_tensors(part))
             if other in self._foldable and (is_layer or may_configure(names, part)):
@@ -172,7 +175,11 @@ class Uses:
             frames = self._recording.trace.frames.get(path, []) if is_forward else []
             budget = _RUNS_FOR_A_FOLD if is_forward and path in self._foldable else _RUNS_OTHERWISE
             module = self._modules[path]
-            paths = explore(self._index, module, name, [each.arguments for each in frames], budget)
+            # save_pretrained and the like are long, and list modules only for their weights.
+            is_brief = saves_or_loads(module, name)
+            is_brief = is_brief and not self._names_a_fold(module, names_from(module, name), False)
+            seen = [frame.arguments for frame in frames]
+            paths = explore(self._index, module, name, seen, budget, is_brief)
             recorded = list(map(_called_in, frames))
             self._explored[path, name] = _Method(path, name, module, recorded, paths)
         return self._explored[path, name]

@@ -41,6 +41,7 @@ class FoldedModule:
     """A folded copy of a module, beside its source.
 
     Attributes:
+        plan: What was folded and merged, and why each other norm stays.
         model: The folded copy, in the wrappers that the user's model has.
         differs: False if the model was left as it was.
     """
