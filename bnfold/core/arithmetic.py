@@ -20,7 +20,7 @@ import numpy as np
 from bnfold.core.arrays import ONE, ZERO, varying_axes
 from bnfold.core.graph import Graph, Node, Value
 from bnfold.core.layer import Form, Layer
-from bnfold.core.ops import IDENTITY, Affine, Holds, Permute, Reshape, Role
+from bnfold.core.ops import IDENTITY, Affine, Permute, Reshape, Rewritable, Role
 from bnfold.core.steps import Does, Steps
 
 _GATE_FACTORS = (1 / 2, 1 / 6)
@@ -157,7 +157,9 @@ class _Policy:
         # than the run has.
         if len(arithmetic) == 1:
             only_shifts = (joined.scale == 1).all()
-            joined = replace(joined, holds=Holds.SHIFT if only_shifts else Holds.NOTHING)
+            joined = replace(
+                joined, rewritable=Rewritable.SHIFT if only_shifts else Rewritable.NOTHING
+            )
         joined = replace(joined, role=self._role(arithmetic, joined))
         kind = "+".join(node.kind for node in arithmetic)
         source = [part for node in steps for part in node.source]
@@ -171,7 +173,7 @@ class _Policy:
         scales_and_shifts = bool((np.abs(op.scale) != 1).any() and op.shift.any())
         # Caffe writes one BatchNorm as the operator, and then a Mul and an Add.
         completes_norm = _has_statistics(maker)
-        is_whole = scales_and_shifts or op.holds is Holds.BOTH
+        is_whole = scales_and_shifts or op.rewritable is Rewritable.SCALE_AND_SHIFT
         if any(from_statistics) and is_whole and not completes_norm:
             return Role.BATCH_NORM
         if self._follows_norm(first):

@@ -127,7 +127,7 @@ def count_multiplications(graph: Graph) -> int | None:
     count = 0
     for node in graph.nodes:
         layer = node.op
-        if not isinstance(layer, Layer) or layer.form is not Form.PRODUCT:
+        if not isinstance(layer, Layer) or layer.form is not Form.CONV_OR_LINEAR:
             continue
         if layer.inputs_first and len(layer.weight_shape) > 2:  # a transposed convolution
             shape = node.inputs[0].shape

@@ -139,8 +139,10 @@ class Flood:
 
 def _check_changeable(value: Value, change: Array) -> None:
     """Adapters mark values that must not change, such as outputs, as `pinned` or `fixed`."""
-    if value.pinned or value.fixed or value.producer is None:
-        raise Blocked(value.pinned or value.fixed or Reason.BOUNDARY, value.name, "tensor")
+    if value.pinned or value.pinned_for_folds or value.producer is None:
+        raise Blocked(
+            value.pinned or value.pinned_for_folds or Reason.BOUNDARY, value.name, "tensor"
+        )
     for axis in varying_axes(change):
         if value.size_on(axis) not in (None, change.shape[axis]):
             raise Blocked(Reason.OTHER_AXIS, value.name, "tensor")

@@ -23,7 +23,7 @@ from bnfold.core.arrays import ONE, ZERO, compact, same
 from bnfold.core.flood import Flood
 from bnfold.core.graph import Node, Value
 from bnfold.core.layer import BiasSlot, Layer
-from bnfold.core.ops import Affine, Holds, Role, ShapeOnly, Sum
+from bnfold.core.ops import Affine, Rewritable, Role, ShapeOnly, Sum
 from bnfold.core.precision import coarsest
 from bnfold.core.reasons import Blocked, Reason
 from bnfold.core.rules import Changes, Option
@@ -135,7 +135,9 @@ class Folder:
         # The scale must reach some value, and must not cross a cast.
         if proposal.undoes or {value.precision for value in proposal.changed} != {precision}:
             raise node.blocked(Reason.NO_GAIN)
-        proposal.edits[node] = replace(op, scale=ONE, shift=shift, holds=Holds.SHIFT, operators=1)
+        proposal.edits[node] = replace(
+            op, scale=ONE, shift=shift, rewritable=Rewritable.SHIFT, operators=1
+        )
         numerics.check_range(node, proposal.edits[node], op)
         return proposal
 
@@ -204,7 +206,7 @@ def _is_subtracted_again(shift: Flood) -> bool:
 def _constant_adds(scale: Flood) -> list[Node]:
     """Each `x + c` that a scale passed through. Its constant must be scaled too."""
     affines = ((node, node.op) for node in scale.crossed if isinstance(node.op, Affine))
-    return [node for node, op in affines if op.holds is Holds.SHIFT]
+    return [node for node, op in affines if op.rewritable is Rewritable.SHIFT]
 
 
 def _record(flood: Flood, edits: Edits) -> None:
@@ -262,7 +264,7 @@ def _check_gain(op: Affine, edits: Edits) -> None:
     for node, new in edits.items():
         old = node.op
         if isinstance(old, Layer) and isinstance(new, Layer):
-            added += old.bias_slot is BiasSlot.OPERATOR and new.has_bias and not old.has_bias
+            added += old.bias_slot is BiasSlot.NEEDS_ADD and new.has_bias and not old.has_bias
         # New numbers in another norm could hide it from a runtime that fuses it.
         edits_other_norm = isinstance(old, Affine) and old.role in (Role.NORM_AFFINE, Role.PASSIVE)
         if added >= op.operators or (edits_other_norm and op.role is not Role.BATCH_NORM):

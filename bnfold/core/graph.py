@@ -27,7 +27,7 @@ class Value:
     """Why the value must not change, if so. A value without a producer cannot change either."""
     producer: "Node | None" = field(default=None, repr=False)
     readers: "list[Node]" = field(default_factory=list, repr=False)
-    fixed: Reason | None = None
+    pinned_for_folds: Reason | None = None
     """Why no fold may change the value. Unlike a pinned value, it may go in a merge."""
 
     def size_on(self, axis: int) -> int | None:

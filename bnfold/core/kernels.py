@@ -83,7 +83,7 @@ class Kernel:
         return self.axes == (Axis(),) * self.rank
 
     @property
-    def reads_zeros(self) -> bool:
+    def reads_zero_padding(self) -> bool:
         """Whether some outputs read padding, or the gaps of a transposed convolution."""
         if self.transposed:
             return not self.is_pointwise
@@ -95,7 +95,7 @@ class Kernel:
         return (size - 1 + axis.overhang) // axis.stride + 1
 
     def response(self, constant: Array) -> Array:
-        """The output for an input that is one number per channel. Wrong where `reads_zeros`."""
+        """The output for an input that is one number per channel. Wrong near zero padding."""
         shape = self.groups, self.outputs // self.groups, self.inputs // self.groups, -1
         by_group = to_vector(constant, self.inputs).reshape(self.groups, -1)
         return np.asarray(np.einsum("goik,gi->go", self.read().reshape(shape), by_group)).ravel()
@@ -138,7 +138,7 @@ def as_layer(kernel: Kernel, shift: Array, like: Layer) -> Layer:
         groups=kernel.groups,
         in_axis=kernel.channel_axis,
         out_axis=kernel.channel_axis,
-        sees_zeros=kernel.reads_zeros,
+        reads_zero_padding=kernel.reads_zero_padding,
         bias_slot=like.bias_slot,
         window=window,
     )

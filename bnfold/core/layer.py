@@ -37,17 +37,17 @@ class Edit(NamedTuple):
 class BiasSlot(Enum):
     FREE = auto()
     """The layer has a bias, or can get one at no cost."""
-    OPERATOR = auto()
+    NEEDS_ADD = auto()
     """A bias needs an extra operator, as the Add after a MatMul."""
     NONE = auto()
 
 
 class Form(Enum):
-    PRODUCT = auto()
+    CONV_OR_LINEAR = auto()
     """A Conv or Linear. Its input and its output can both change."""
     RECURRENT = auto()
     """The first product of an LSTM, GRU or RNN, all directions stacked. Only its input changes."""
-    TABLE = auto()
+    EMBEDDING = auto()
     """An embedding, stored as (rows, out). Only its output changes: a shift goes into every row."""
 
 
@@ -95,12 +95,12 @@ class Layer:
     out_axis: int = -1
     gain: float = 1.0
     """A factor on the product that is stored apart from the weight."""
-    sees_zeros: bool = False
+    reads_zero_padding: bool = False
     """Whether some outputs read padding or gaps. If so, no shift of the input can fold in."""
     bias_slot: BiasSlot = BiasSlot.FREE
     window: Window | None = None
     """Empty tuples for a Linear. None keeps the layer out of merges."""
-    form: Form = Form.PRODUCT
+    form: Form = Form.CONV_OR_LINEAR
     quantization: Quantization | None = None
     edit: Edit = Edit()  # noqa: RUF009 (immutable)
 
@@ -113,9 +113,9 @@ class Layer:
         return self.weight_shape[1] * self.groups if self.inputs_first else self.weight_shape[0]
 
     @property
-    def rescaled(self) -> bool:
+    def weight_changes(self) -> bool:
         """Whether the weight changes, and not only the bias."""
-        if self.form is Form.TABLE and self.edit.out_shift.any():
+        if self.form is Form.EMBEDDING and self.edit.out_shift.any():
             return True
         return bool((self.edit.in_scale != 1).any() or (self.edit.out_scale != 1).any())
 
@@ -125,7 +125,7 @@ class Layer:
         if self.bias is not None:
             return True
         is_shifted = self.edit.in_shift.any() or self.edit.out_shift.any()
-        return bool(is_shifted) and self.form is not Form.TABLE
+        return bool(is_shifted) and self.form is not Form.EMBEDDING
 
     def followed_by(self, scale: Array, shift: Array) -> "Layer":
         """The layer that computes `scale * self(x) + shift`."""
@@ -160,7 +160,7 @@ class Layer:
                 by_group = to_vector(by_column, columns * self.groups).reshape(-1, columns, 1)
                 scale = scale * by_group[group_of_row]
             scaled = weight[chunk] * scale
-            if self.form is Form.TABLE:
+            if self.form is Form.EMBEDDING:
                 scaled += edit.out_shift.reshape(-1, 1)
             result[chunk] = scaled
         return result.reshape(self.weight_shape)

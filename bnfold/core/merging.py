@@ -80,7 +80,7 @@ class Merger:
         overlap = len(set(replaced)) < len(replaced)
         if len(found) < len(root.calls) or len(owners) > 1 or overlap:
             raise NotMerged("their module is called in several places that differ")
-        found[0].repeats = found[1:]
+        found[0].at_other_calls = found[1:]
         return found[0]
 
     def _find(self, root: Node) -> Merge | None:
@@ -111,7 +111,7 @@ class Merger:
         for node in merge.replaced:
             if isinstance(node.op, Affine) and node.op.role is not Role.PASSIVE:
                 plan.folds.append(Fold(node.calls, node.op.role, "merge", merge.layers))
-        for site in merge.sites:
+        for site in merge.at_each_call:
             for node in site.replaced:
                 plan.removed.pop(node, None)
                 plan.edited.pop(node, None)
@@ -122,7 +122,7 @@ class Merger:
                 reader.kind = MERGED  # so that no later merge moves it again
                 reader.inputs = [value]
                 value.readers.append(reader)
-        for calls in zip(*(site.layers for site in merge.sites), strict=True):
+        for calls in zip(*(site.layers for site in merge.at_each_call), strict=True):
             for layer in calls:
                 layer.calls = list(calls)
 

@@ -107,7 +107,7 @@ def check_range(node: Node, new: Layer | Affine, folded: Affine) -> None:
         return
     if not _fits(new.precision, new.new_weight(np.float64), new.new_bias(np.float64)):
         raise node.blocked(Reason.OUT_OF_RANGE)
-    if is_narrow and new.rescaled and folded.scale.any():
+    if is_narrow and new.weight_changes and folded.scale.any():
         _check_underflow(node, new, folded)
 
 

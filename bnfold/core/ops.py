@@ -34,10 +34,10 @@ class Role(Enum):
     """Never removed. Other folds may pass through it or edit it."""
 
 
-class Holds(Enum):
+class Rewritable(Enum):
     """Which of an `Affine`'s numbers its adapter can rewrite."""
 
-    BOTH = auto()
+    SCALE_AND_SHIFT = auto()
     SHIFT = auto()
     NOTHING = auto()
 
@@ -56,7 +56,7 @@ class Affine:
     scale: Array
     shift: Array
     role: Role
-    holds: Holds = Holds.BOTH
+    rewritable: Rewritable = Rewritable.SCALE_AND_SHIFT
     channels: tuple[int, int] | None = None
     """(axis, count), where the numbers must stay one per channel."""
     statistics: Statistics | None = None
@@ -100,7 +100,12 @@ def batch_norm(
     scale = gamma / deviation
     statistics = Statistics(mean, deviation)
     return Affine(
-        scale, beta - scale * mean, Role.BATCH_NORM, Holds.BOTH, (axis, len(gamma)), statistics
+        scale,
+        beta - scale * mean,
+        Role.BATCH_NORM,
+        Rewritable.SCALE_AND_SHIFT,
+        (axis, len(gamma)),
+        statistics,
     )
 
 
@@ -139,7 +144,7 @@ class Filter(NamedTuple):
 
     shape: tuple[int, ...]
     window: Window
-    flaw: str | None = None
+    why_inexact: str | None = None
     """How the operator differs from this at the borders. It completes "not merged, since ..."."""
     runs_on_less: bool = False
     """Whether it gives a result for an input smaller than its window, where a layer would fail."""

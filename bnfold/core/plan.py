@@ -76,18 +76,18 @@ class Merge:
 
     A new layer has the `source` of an old one. Later folds may edit its op.
     """
-    bypassed: list[Node]
+    kept_for_other_readers: list[Node]
     """Steps without weights that the new layers take in, and that stay for other readers."""
     shape_sources: dict[Node, Value]
     """For each node that reads the shape of a value that goes, a value with the same sizes."""
     is_minor: bool
     """Whether it only takes a cheap step, such as a Pad, into one layer. No note tells of that."""
-    repeats: "list[Merge]" = field(default_factory=list)
+    at_other_calls: "list[Merge]" = field(default_factory=list)
     """The same merge in the other calls of the same modules. One layer serves them all."""
 
     @property
-    def sites(self) -> "list[Merge]":
-        return [self, *self.repeats]
+    def at_each_call(self) -> "list[Merge]":
+        return [self, *self.at_other_calls]
 
     @property
     def inputs(self) -> list[Value]:
@@ -105,15 +105,15 @@ class Merge:
         return self.layers[0]
 
     @property
-    def remainder(self) -> Node | None:
+    def final_sum(self) -> Node | None:
         """The new `Sum`, if there are several layers, or other operands were summed too."""
         return self.added[-1] if isinstance(self.added[-1].op, Sum) else None
 
     @property
     def is_one_layer(self) -> bool:
-        """Whether one new layer, and at most a `remainder`, does all that `replaced` did."""
-        has_one = len(self.added) == 1 + (self.remainder is not None)
-        return has_one and not self.bypassed and not self.shape_sources
+        """Whether one new layer, and at most a `final_sum`, does all that `replaced` did."""
+        has_one = len(self.added) == 1 + (self.final_sum is not None)
+        return has_one and not self.kept_for_other_readers and not self.shape_sources
 
 
 class NotMerged(Exception):

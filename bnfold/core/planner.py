@@ -35,7 +35,7 @@ from bnfold.core.graph import Graph, Node
 from bnfold.core.layer import BiasSlot, Layer
 from bnfold.core.merging import MergeFilter as MergeFilter
 from bnfold.core.merging import Merger
-from bnfold.core.ops import IDENTITY, Affine, Holds, Normalize, Opaque, Role, ShapeOnly
+from bnfold.core.ops import IDENTITY, Affine, Normalize, Opaque, Rewritable, Role, ShapeOnly
 from bnfold.core.plan import Fold, Kept, Plan
 from bnfold.core.raw_inputs import pin_normalised_inputs
 from bnfold.core.reasons import Blocked, Reason
@@ -153,7 +153,11 @@ class _Planner:
         roles = [Role.SCALE_AND_SHIFT] if self.options.whole_norms else _NORMS
         for node in self.graph.nodes:
             op = node.op
-            if not isinstance(op, Affine) or not op.operators or op.holds is not Holds.BOTH:
+            if (
+                not isinstance(op, Affine)
+                or not op.operators
+                or op.rewritable is not Rewritable.SCALE_AND_SHIFT
+            ):
                 continue
             if op.role not in roles or len(node.calls) > 1:
                 continue
@@ -238,7 +242,11 @@ def _routes(role: Role, may_undo: bool) -> Sequence[Route]:
 
 def _fold_order(op: Affine) -> int:
     """Runs of Mul and Add go before BatchNorms, which would otherwise just fold into them."""
-    if op.operators is not None and op.holds is Holds.BOTH and op.role is not Role.NORM_AFFINE:
+    if (
+        op.operators is not None
+        and op.rewritable is Rewritable.SCALE_AND_SHIFT
+        and op.role is not Role.NORM_AFFINE
+    ):
         return 0
     return 1 if op.role is Role.BATCH_NORM else 2
 
@@ -258,7 +266,7 @@ def _bias_is_cancelled(node: Node) -> bool:
     result = node.outputs[0]
     if layer.out_axis == -1 or layer.bias_slot is not BiasSlot.FREE:
         return False
-    if result.pinned or result.fixed:
+    if result.pinned or result.pinned_for_folds:
         return False
     bias = layer.bias
     if bias is not None and not bias.size == bias.shape[0] == layer.out_channels:

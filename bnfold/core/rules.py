@@ -55,12 +55,12 @@ def absorbs(node: Node, value: Value, changes: Changes) -> bool:
     if isinstance(op, Layer):
         _check_layer(node, op, value, changes)
         return True
-    if not isinstance(op, ops.Affine) or op.holds is ops.Holds.NOTHING:
+    if not isinstance(op, ops.Affine) or op.rewritable is ops.Rewritable.NOTHING:
         return False
     change = changes.of[value]
     if op.channels is not None and not is_vector(change, *op.channels):
         raise node.blocked(Reason.OTHER_AXIS)
-    if op.holds is ops.Holds.SHIFT and changes.is_scale:
+    if op.rewritable is ops.Rewritable.SHIFT and changes.is_scale:
         return False  # the scale passes through this `x + c`, and c is scaled with it
     if op.channels is None and any(value.size_on(axis) is None for axis in varying_axes(change)):
         raise node.blocked(Reason.UNKNOWN_SHAPE)
@@ -71,7 +71,7 @@ def _check_layer(node: Node, layer: Layer, value: Value, changes: Changes) -> No
     change = changes.of[value]
     is_input = value.producer is not node
     is_state = not is_input or value in node.inputs[1:]
-    if (layer.form is Form.RECURRENT and is_state) or (layer.form is Form.TABLE and is_input):
+    if (layer.form is Form.RECURRENT and is_state) or (layer.form is Form.EMBEDDING and is_input):
         raise node.blocked(Reason.NONLINEAR)
     if is_input and layer.quantization:
         raise node.blocked(Reason.QUANTIZED_INPUT)
@@ -81,7 +81,7 @@ def _check_layer(node: Node, layer: Layer, value: Value, changes: Changes) -> No
         raise node.blocked(Reason.OTHER_AXIS)
     if changes.is_scale:
         return
-    if is_input and layer.sees_zeros:
+    if is_input and layer.reads_zero_padding:
         raise node.blocked(Reason.ZERO_PADDING)
     if layer.bias_slot is BiasSlot.NONE:
         raise node.blocked(Reason.NO_GAIN)
@@ -160,7 +160,7 @@ def _pass(node: Node, op: ops.Pass, is_scale: bool, change: Array, forward: bool
 def _affine(node: Node, op: ops.Affine, is_scale: bool, change: Array, forward: bool) -> Array:
     """Cross an `a * x + c` that does not absorb the change."""
     if is_scale:
-        if op.holds is ops.Holds.NOTHING and op.shift.any():  # c would have to be scaled
+        if op.rewritable is ops.Rewritable.NOTHING and op.shift.any():  # c would have to be scaled
             raise node.blocked(Reason.DYNAMIC_WEIGHTS)
         return change
     if forward:

@@ -258,7 +258,9 @@ class Expander:
         bias = layer.new_bias(np.float64)
         if bias is not None and not is_vector(bias, layer.out_axis, layer.out_channels):
             return None
-        if layer.sees_zeros and not stored.reads_zeros:  # the model may pad at other sizes
+        if (
+            layer.reads_zero_padding and not stored.reads_zero_padding
+        ):  # the model may pad at other sizes
             return None
         if max(stored.shape, default=1) > 2:
             if node not in self._used_taps:
@@ -284,9 +286,9 @@ class Expander:
             return None
         [composed] = expansion.terms
         composed.runs_on_less |= op.runs_on_less
-        if op.runs_on_less and outer.reads_zeros:
+        if op.runs_on_less and outer.reads_zero_padding:
             expansion.flaw = PADDING_AT_BORDER
-        expansion.flaw = op.flaw or expansion.flaw
+        expansion.flaw = op.why_inexact or expansion.flaw
         taps = math.prod(op.shape)
         if taps > 1:
             expansion.cost = cost.of_step(composed.size, term.size, taps)
@@ -321,7 +323,7 @@ class Expander:
         expansion = Expansion(node, [term.child(source, size=size, kernel=kernel)], own_cost)
         if bias.any():
             expansion.shift = lambda: along(outer.response(bias), term.out_axis)
-            if outer.reads_zeros or not all(step.keeps_constants for step in term.steps):
+            if outer.reads_zero_padding or not all(step.keeps_constants for step in term.steps):
                 expansion.flaw = BIAS_AT_BORDER
         if not is_exact:
             expansion.flaw = PADDING_AT_BORDER

@@ -16,7 +16,9 @@ from bnfold.report.weights import ChannelRanges, WeightRange
 def weight_ranges(plan: Plan) -> list[WeightRange]:
     """For each layer that the plan rescales, in running order. Call it before applying the plan."""
     pairs = [
-        (node, node) for node in plan.edited if isinstance(node.op, Layer) and node.op.rescaled
+        (node, node)
+        for node in plan.edited
+        if isinstance(node.op, Layer) and node.op.weight_changes
     ]
     for merge in plan.merges:  # compare a merged layer with its largest branch
         pairs += [

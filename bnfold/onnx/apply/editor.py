@@ -42,7 +42,7 @@ class ModelEditor:
         self._walked: set[OnnxNode] = set()
         self._lists_constants = any(constants.has(root, name) for name in root.inputs)
 
-    def rely_on(self, scope: Scope, nodes: Sequence[OnnxNode]) -> None:
+    def forbid_overrides(self, scope: Scope, nodes: Sequence[OnnxNode]) -> None:
         """Stop callers from overriding these nodes' constants, and those that set their sizes."""
         if not self._lists_constants:
             return
@@ -51,7 +51,7 @@ class ModelEditor:
         for home, name in size_arguments(scope, nodes, self._walked):
             self._relied_on |= self.constants.sources(home, [name])
 
-    def settle_weights(self) -> None:
+    def remove_weights_from_inputs(self) -> None:
         """Take every layer's weights out of the inputs.
 
         A runtime optimises nothing around what a caller may feed, except in IR 3.
@@ -79,10 +79,10 @@ class ModelEditor:
 class GraphEditor:
     """Collects the edits to one graph."""
 
-    def __init__(self, owner: ModelEditor, scope: Scope) -> None:
-        self.owner = owner
+    def __init__(self, model_editor: ModelEditor, scope: Scope) -> None:
+        self.model_editor = model_editor
         self.scope = scope
-        self.fresh = owner.names.fresh
+        self.unique_name = model_editor.names.fresh
         """Gives a name like this one that the model does not have yet."""
         self.dropped: set[str] = set()
         """The initializers that go."""
@@ -101,8 +101,8 @@ class GraphEditor:
 
         `compute` takes the numpy type. For a large tensor it is called only when saving.
         """
-        model = self.owner.model
-        name = self.fresh(name)
+        model = self.model_editor.model
+        name = self.unique_name(name)
 
         def checked() -> Array:
             try:
@@ -129,7 +129,7 @@ class GraphEditor:
 
     def _new_tensor(self, name: str) -> TensorProto:
         tensor: TensorProto
-        if self.owner.model.proto.ir_version >= 4:
+        if self.model_editor.model.proto.ir_version >= 4:
             tensor = self.scope.graph.initializer.add(name=name)
             return tensor
         # IR 3 would list an initializer as an input of the model.
@@ -188,7 +188,9 @@ class GraphEditor:
         """Write this graph's edits. Those of its subgraphs must be written first."""
         scope = self.scope
         for node in scope.nodes:
-            self._is_edited |= any(self.owner.graphs[body]._is_edited for body in node.bodies)
+            self._is_edited |= any(
+                self.model_editor.graphs[body]._is_edited for body in node.bodies
+            )
         self._is_edited |= bool(self._after or self._leading or self._renames)
         if self._is_edited:
             nodes = self._without_unread(self._renamed_nodes())
@@ -219,7 +221,7 @@ class GraphEditor:
         for note in graph.quantization_annotation:
             read.update(entry.value for entry in note.quant_parameter_tensor_names)
         for body in (body for node in scope.nodes for body in node.bodies):
-            read |= self.owner.graphs[body]._from_outside
+            read |= self.model_editor.graphs[body]._from_outside
         kept = []
         for node in reversed(nodes):
             if not read.isdisjoint(node.output) or not any(map(self._may_go, node.output)):
@@ -236,7 +238,7 @@ class GraphEditor:
         scope = self.scope
         if name not in scope.producers and name not in scope.given:  # it is new
             return bool(name) and name not in self._renames.values()
-        is_fixed = self.owner.constants.is_fixed(scope, name)
+        is_fixed = self.model_editor.constants.is_fixed(scope, name)
         return bool(scope.readers.get(name)) and (is_fixed or name in self._from_sizes)
 
     @cached_property
@@ -245,7 +247,7 @@ class GraphEditor:
         found: set[str] = set()
         for node in self.scope.nodes:
             unknown = (name for name in node.reads() if name not in found)
-            is_derived = all(self.owner.constants.has(self.scope, name) for name in unknown)
+            is_derived = all(self.model_editor.constants.has(self.scope, name) for name in unknown)
             if node.kind == "Shape" or (is_derived and "::" not in node.kind):
                 found.update(node.outputs)
         return found

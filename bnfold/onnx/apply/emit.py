@@ -13,7 +13,7 @@ from onnx import NodeProto, helper
 
 from bnfold.core.graph import Node
 from bnfold.core.layer import Form, Layer
-from bnfold.core.ops import Affine, Holds, batch_norm_parameters
+from bnfold.core.ops import Affine, Rewritable, batch_norm_parameters
 from bnfold.onnx.apply import quantized
 from bnfold.onnx.apply.editor import GraphEditor
 from bnfold.onnx.lift.affines import DEFAULT_EPSILON
@@ -40,10 +40,10 @@ def _set_bias(
 ) -> None:
     """`new_name` is for a layer that had no bias."""
     old = reader.input(position)
-    stored = dequantized(editor.owner.constants, editor.scope, old)
+    stored = dequantized(editor.model_editor.constants, editor.scope, old)
     if layer.has_bias and stored:
         name, rounding = quantized.new_bias(editor, reader, layer, stored)
-        editor.owner.bias_roundings[reader.name] = rounding
+        editor.model_editor.bias_roundings[reader.name] = rounding
     else:
         stem = f"{old}_folded" if old else new_name
         name = bias_constant(editor, stem, layer, flat=reader.kind.startswith("Conv"))
@@ -60,14 +60,14 @@ def edit_layer(editor: GraphEditor, node: Node, layer: Layer) -> None:
     weight = main.inputs[side]
     # ONNX Runtime's quantizer fails on a Conv with a bias unless its weight is an initializer.
     gains_bias = main.kind == "Conv" and layer.has_bias and not main.input(2)
-    stored = dequantized(editor.owner.constants, editor.scope, weight)
+    stored = dequantized(editor.model_editor.constants, editor.scope, weight)
     if stored:
         editor.set_input(main, side, quantized.new_weight(editor, main, layer, stored) or weight)
-    elif layer.rescaled or (gains_bias and weight in editor.scope.producers):
+    elif layer.weight_changes or (gains_bias and weight in editor.scope.producers):
         dtype = onnx_type(layer.precision)
         new = editor.constant(f"{weight}_folded", dtype, layer.weight_shape, layer.new_weight)
         editor.set_input(main, side, new)
-    if layer.form is Form.TABLE:
+    if layer.form is Form.EMBEDDING:
         return
     if main.kind != "MatMul":
         _set_bias(editor, main, 2, layer, f"{weight}_bias")
@@ -78,10 +78,10 @@ def edit_layer(editor: GraphEditor, node: Node, layer: Layer) -> None:
         product = node.source[-2].outputs[0]
         _set_bias(editor, add, 1 - add.inputs.index(product), layer)
     elif layer.has_bias:
-        product = editor.fresh(f"{main.outputs[0]}_product")
+        product = editor.unique_name(f"{main.outputs[0]}_product")
         main.proto.output[0] = product
         bias = bias_constant(editor, f"{weight}_bias", layer, flat=False)
-        name = editor.fresh(f"{node.name}_bias")
+        name = editor.unique_name(f"{node.name}_bias")
         editor.insert_after(main, editor.new_node("Add", [product, bias], main.outputs[0], name))
 
 
@@ -89,13 +89,13 @@ def _edit_recurrent(editor: GraphEditor, node: OnnxNode, layer: Layer) -> None:
     dtype = onnx_type(layer.precision)
     directions = 2 if node.get("direction") == "bidirectional" else 1
     rows = layer.out_channels // directions
-    if layer.rescaled:
+    if layer.weight_changes:
         shape = directions, rows, layer.in_channels
         weight = editor.constant(f"{node.inputs[1]}_folded", dtype, shape, layer.new_weight)
         editor.set_input(node, 1, weight)
     new = layer.new_bias(np.float64)
     if new is not None:
-        old = editor.owner.constants.optional(editor.scope, node.input(3))
+        old = editor.model_editor.constants.optional(editor.scope, node.input(3))
         of_state = np.zeros((directions, rows)) if old is None else old[:, rows:].astype(np.float64)
         bias = np.concatenate([new.reshape(directions, rows), of_state], 1)
         editor.set_input(node, 3, editor.array(f"{node.inputs[1]}_bias", dtype, bias))
@@ -108,7 +108,10 @@ def edit_affine(editor: GraphEditor, node: Node, op: Affine) -> None:
         set_norm_parameters(editor, first, op)
         return
     if first.kind != "BatchNormalization":
-        editor.replace(node.source, multiply_add(editor, node, op, scaled=op.holds is Holds.BOTH))
+        editor.replace(
+            node.source,
+            multiply_add(editor, node, op, scaled=op.rewritable is Rewritable.SCALE_AND_SHIFT),
+        )
         return
     own_type = onnx_type(node.outputs[0].precision)
     dtypes = [editor.scope.type_of(name).dtype or own_type for name in first.inputs[1:]]
@@ -121,7 +124,7 @@ def edit_affine(editor: GraphEditor, node: Node, op: Affine) -> None:
 
 def set_norm_parameters(editor: GraphEditor, node: OnnxNode, op: Affine | None) -> None:
     """Write the γ and β of a LayerNorm or the like. With None, they become 1 and 0."""
-    old = editor.owner.constants.value(editor.scope, node.inputs[1])
+    old = editor.model_editor.constants.value(editor.scope, node.inputs[1])
     dtype = helper.np_dtype_to_tensor_dtype(old.dtype)
     scale = np.resize(op.scale if op else 1, old.shape)
     editor.set_input(node, 1, editor.array(f"{node.inputs[1]}_folded", dtype, scale))
@@ -142,7 +145,10 @@ def multiply_add(
     nodes = []
     if scaled:
         operands = [source, editor.array(f"{result}_factor", dtype, op.scale)]
-        source = editor.fresh(f"{result}_scaled")
+        source = editor.unique_name(f"{result}_scaled")
         nodes.append(editor.new_node("Mul", operands, source, node.source[0].proto.name))
     operands = [source, editor.array(f"{result}_shift", dtype, op.shift)]
-    return [*nodes, editor.new_node("Add", operands, result, editor.fresh(f"{node.name}_shift"))]
+    return [
+        *nodes,
+        editor.new_node("Add", operands, result, editor.unique_name(f"{node.name}_shift")),
+    ]

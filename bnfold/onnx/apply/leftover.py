@@ -25,9 +25,9 @@ FIRST_OPSET = 7
 
 def rewrite_leftovers(editor: GraphEditor, plan: Plan, form: Leftover) -> list[Kept]:
     """Rewrite the kept BatchNorms in `form`, and return them. Call it before applying the plan."""
-    if form == "keep" or editor.owner.model.opset < FIRST_OPSET:
+    if form == "keep" or editor.model_editor.model.opset < FIRST_OPSET:
         return []
-    between = between_quantizers(editor.scope, editor.owner.constants)
+    between = between_quantizers(editor.scope, editor.model_editor.constants)
     done = []
     for kept in plan.kept:
         node = kept.calls[0]
@@ -43,7 +43,7 @@ def rewrite_leftovers(editor: GraphEditor, plan: Plan, form: Leftover) -> list[K
             new = emit.multiply_add(editor, node, op)
         else:
             continue  # it is a Mul and an Add already
-        editor.owner.rely_on(editor.scope, node.source)
+        editor.model_editor.forbid_overrides(editor.scope, node.source)
         editor.replace(node.source, new)
         plan.edited.pop(node, None)
         plan.recomputed[node.outputs[0]] = node.name

@@ -43,7 +43,7 @@ def write_merge(editor: GraphEditor, merge: Merge) -> None:
     """Put the merge's new nodes in the place of the old ones."""
     old = [member for node in merge.replaced for member in node.source]
     for node in merge.added[:-1]:
-        node.outputs[0].name = editor.fresh(f"{node.outputs[0].name}_merged")
+        node.outputs[0].name = editor.unique_name(f"{node.outputs[0].name}_merged")
     editor.replace(old)
     writer = _Writer(editor, old)
     for node, following in zip_longest(merge.added, merge.added[1:]):
@@ -78,7 +78,7 @@ class _Writer:
     def __init__(self, editor: GraphEditor, old: list[OnnxNode]) -> None:
         self.place = old[-1]
         self._editor = editor
-        self._fresh = editor.fresh
+        self._unique_name = editor.unique_name
         self._unused_names = set(old)
 
     def _add(
@@ -96,7 +96,7 @@ class _Writer:
         if old in self._unused_names:
             self._unused_names.remove(old)
             return str(old.proto.name)
-        return self._fresh(f"{old.name}_merged")
+        return self._unique_name(f"{old.name}_merged")
 
     def layer(self, node: Node, layer: Layer) -> None:
         editor = self._editor
@@ -110,12 +110,14 @@ class _Writer:
         if old.kind == "MatMul":
             shape = layer.weight_shape[::-1]
             weight = editor.constant(stem, dtype, shape, lambda dtype: layer.new_weight(dtype).T)
-            product = editor.fresh(f"{result}_product") if bias else result
+            product = editor.unique_name(f"{result}_product") if bias else result
             self._add("MatMul", [source, weight], product, name)
             if bias:
-                self._add("Add", [product, bias], result, editor.fresh(f"{node.name}_bias"))
+                self._add("Add", [product, bias], result, editor.unique_name(f"{node.name}_bias"))
             return
-        if old.kind == "Gemm" and not bias and editor.owner.model.opset < 11:  # it was required
+        if (
+            old.kind == "Gemm" and not bias and editor.model_editor.model.opset < 11
+        ):  # it was required
             bias = editor.array(f"{stem}_bias", dtype, np.zeros(layer.out_channels))
         inputs = [source, editor.constant(stem, dtype, layer.weight_shape, layer.new_weight)]
         inputs += [bias] if bias else []
@@ -130,10 +132,10 @@ class _Writer:
         result = node.outputs[0].name
         for position in range(1, len(node.inputs)):
             is_last = position == len(node.inputs) - 1
-            output = result if is_last else self._fresh(f"{result}_partial")
+            output = result if is_last else self._unique_name(f"{result}_partial")
             kind = "Add" if op.weights[position] > 0 else "Sub"
             operands = [total, node.inputs[position].name]
-            self._add(kind, operands, output, self._fresh(f"{node.name}_rest"))
+            self._add(kind, operands, output, self._unique_name(f"{node.name}_rest"))
             total = output
 
     def moved_step(self, node: Node, step: MovedStep) -> None:
@@ -151,7 +153,7 @@ class _Writer:
             return
         inputs = [source, *old.inputs[1:]]
         # A Resize that goes by its scales may still list an empty tensor of sizes.
-        scales = self._editor.owner.constants.optional(self._editor.scope, old.input(2))
+        scales = self._editor.model_editor.constants.optional(self._editor.scope, old.input(2))
         if old.kind == "Resize" and old.input(3) and (scales is None or not scales.size):
             rank = len(node.outputs[0].shape or ())
             axes = old.get("axes") or range(rank)
@@ -165,13 +167,15 @@ class _Writer:
         stays = np.equal(sizes, -1)
         if stays.all():
             return old
-        stored = self._editor.owner.constants.optional(self._editor.scope, old)
+        stored = self._editor.model_editor.constants.optional(self._editor.scope, old)
         if stored is not None:
             return self._integers(f"{old}_merged", np.where(stays, stored, sizes))
         mask = self._integers(f"{old}_mask", stays)
         fixed = self._integers(f"{old}_fixed", np.where(stays, 0, sizes))
-        masked = self._add("Mul", [old, mask], self._fresh(f"{old}_masked"))
-        return self._add("Add", [*masked.output, fixed], self._fresh(f"{old}_merged")).output[0]
+        masked = self._add("Mul", [old, mask], self._unique_name(f"{old}_masked"))
+        return self._add("Add", [*masked.output, fixed], self._unique_name(f"{old}_merged")).output[
+            0
+        ]
 
     def shape(self, node: OnnxNode, value: Value) -> None:
         """Make a Shape of a tensor that is gone give the same sizes, taken from `value`."""
@@ -189,8 +193,10 @@ class _Writer:
             axis if isinstance(size, int) else len(wanted) + (value.shape or ()).index(size)
             for axis, size in enumerate(wanted)
         ]
-        sizes = self._add("Shape", [value.name], self._fresh(f"{result}_source"))
-        both = self._add("Concat", [fixed, *sizes.output], self._fresh(f"{result}_sizes"), axis=0)
+        sizes = self._add("Shape", [value.name], self._unique_name(f"{result}_source"))
+        both = self._add(
+            "Concat", [fixed, *sizes.output], self._unique_name(f"{result}_sizes"), axis=0
+        )
         picks = self._integers(f"{result}_places", places)
         self._add("Gather", [*both.output, picks], result, node.proto.name)
 

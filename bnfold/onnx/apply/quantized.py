@@ -95,8 +95,10 @@ class _Writer:
         return self._editor.array(f"{self._stem}_{suffix}", dtype, array.reshape(like.shape))
 
     def _node(self, kind: str, inputs: list[str], like: OnnxNode | None = None) -> str:
-        result = self._editor.fresh(f"{self._stem}_folded")
-        node = self._editor.new_node(kind, inputs, result, self._editor.fresh(f"{result}_{kind}"))
+        result = self._editor.unique_name(f"{self._stem}_folded")
+        node = self._editor.new_node(
+            kind, inputs, result, self._editor.unique_name(f"{result}_{kind}")
+        )
         self._editor.insert_before(self._reader, node)
         if like:
             node.attribute.extend(like.proto.attribute)

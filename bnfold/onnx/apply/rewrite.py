@@ -24,9 +24,13 @@ def apply(editor: GraphEditor, graph: Graph, plan: Plan) -> None:
     """Make the plan's edits. They reach the protobuf when the model's editor finishes."""
     producers = (value.producer for value in plan.recomputed)
     recomputed = [node for node in producers if node and node.kind != MERGED]
-    merged = [node for merge in plan.merges for node in merge.replaced + merge.bypassed]
+    merged = [
+        node for merge in plan.merges for node in merge.replaced + merge.kept_for_other_readers
+    ]
     touched = [*plan.removed, *plan.edited, *merged, *recomputed]
-    editor.owner.rely_on(editor.scope, [member for node in touched for member in node.source])
+    editor.model_editor.forbid_overrides(
+        editor.scope, [member for node in touched for member in node.source]
+    )
     for node in plan.edited:
         if isinstance(node.op, Layer):
             emit.edit_layer(editor, node, node.op)
@@ -35,7 +39,7 @@ def apply(editor: GraphEditor, graph: Graph, plan: Plan) -> None:
             emit.edit_affine(editor, node, node.op)
     for node in recomputed:
         for inner in node.source[:-1]:  # the steps within a chain, or a MatMul before its bias
-            editor.rename({inner.outputs[0]: editor.fresh(f"{inner.outputs[0]}_folded")})
+            editor.rename({inner.outputs[0]: editor.unique_name(f"{inner.outputs[0]}_folded")})
     for merge in plan.merges:
         write_merge(editor, merge)
     editor.rename(_remove(editor, graph, plan))
@@ -58,12 +62,12 @@ def _remove(editor: GraphEditor, graph: Graph, plan: Plan) -> dict[str, str]:
     renames: dict[str, str] = {}
     for value in (value for node in graph.nodes for value in node.outputs):
         if value in plan.changed and value not in first and value not in joined:
-            renames[value.name] = editor.fresh(f"{value.name}_folded")
+            renames[value.name] = editor.unique_name(f"{value.name}_folded")
     for start, nodes in joined.items():
         members = [start, *(node.outputs[0] for node in nodes)]
         fixed = [value for value in members if value.pinned or value.producer is None]
         unchanged = fixed or [value for value in reversed(members) if value not in plan.changed]
-        name = unchanged[0].name if unchanged else editor.fresh(f"{start.name}_folded")
+        name = unchanged[0].name if unchanged else editor.unique_name(f"{start.name}_folded")
         for value in members:
             if value.name != name and value not in fixed:
                 renames[value.name] = name

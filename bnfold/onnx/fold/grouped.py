@@ -68,7 +68,7 @@ def _write(editor: GraphEditor, context: Context, found: _Groups) -> None:
     inputs = [found.split.inputs[0], joined(1, [count * channels, *other_sizes])]
     if any(conv.input(2) for conv in found.convs):
         inputs.append(joined(2, [count * channels]))
-    editor.owner.rely_on(editor.scope, found.nodes)
+    editor.model_editor.forbid_overrides(editor.scope, found.nodes)
     groups = count * first.get("group", 1)
     result = found.concat.outputs[0]
     grouped = editor.new_node("Conv", inputs, result, first.proto.name, group=groups)

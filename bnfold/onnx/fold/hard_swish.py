@@ -105,13 +105,13 @@ def _write(editor: GraphEditor, found: HardSwish) -> None:
     """Replace the nodes with a HardSwish, and a Mul if there is a factor."""
     result = found.nodes[-1].outputs[0]
     name = found.nodes[-1].proto.name
-    editor.owner.rely_on(editor.scope, found.nodes)
+    editor.model_editor.forbid_overrides(editor.scope, found.nodes)
     if found.factor == 1:
         new = [editor.new_node("HardSwish", [found.source], result, name)]
     else:
-        plain = editor.fresh(f"{result}_unscaled")
+        plain = editor.unique_name(f"{result}_unscaled")
         factor = editor.array(f"{result}_scale", found.dtype, np.array(found.factor))
-        first_name = editor.fresh(f"{name}_HardSwish") if name else ""
+        first_name = editor.unique_name(f"{name}_HardSwish") if name else ""
         new = [
             editor.new_node("HardSwish", [found.source], plain, first_name),
             editor.new_node("Mul", [plain, factor], result, name),

@@ -79,7 +79,7 @@ def _before_first_layers(work: Workspace) -> set[OnnxNode]:
             if raw.isdisjoint((scope.home_of(name), name) for name in node.reads()):
                 continue
             found.add(node)
-            has_weight = any(map(context.is_fixed, node.inputs))
+            has_weight = any(map(context.is_constant_or_quantized, node.inputs))
             is_layer = has_weight and node.kind in (*LAYERS, *RECURRENT)
             if not is_layer and node.kind not in ("Shape", "Size"):
                 raw.update((scope, name) for name in node.outputs)
@@ -90,7 +90,11 @@ def _parameters(context: Context) -> dict[str, list[_Place]]:
     """The float32 constants that may lose numbers, each with the places where it is read."""
     found = defaultdict(list)
     for node in context.scope.nodes:
-        if not node.outputs or context.is_fixed(node.outputs[0]) or context.is_kept(node):
+        if (
+            not node.outputs
+            or context.is_constant_or_quantized(node.outputs[0])
+            or context.is_kept(node)
+        ):
             continue
         for position in _parameter_positions(node):
             name = node.input(position)
@@ -135,5 +139,5 @@ def _replace(
     shape = context.constant(name).shape
     new = editor.constant(f"{name}_zeroed", TensorProto.FLOAT, shape, compute)
     for node, position in places:
-        editor.owner.rely_on(context.scope, [node])
+        editor.model_editor.forbid_overrides(context.scope, [node])
         editor.set_input(node, position, new)

@@ -149,7 +149,7 @@ def _settle_what_stays(work: Workspace, plans: _Plans, outcome: Outcome) -> None
             rewritten = rewrite_leftovers(editor.graphs[scope], plan, work.options.leftover)
             outcome.rewritten.update(rewritten)
             apply(editor.graphs[scope], graph, plan)
-        editor.settle_weights()
+        editor.remove_weights_from_inputs()
 
 
 def _rounding_note(roundings: dict[str, float]) -> str:

@@ -73,7 +73,7 @@ class Workspace:
         return Counter(
             node.kind
             for context, node in self.nodes()
-            if node.outputs and not context.is_fixed(node.outputs[0])
+            if node.outputs and not context.is_constant_or_quantized(node.outputs[0])
         )
 
     def training_nodes(self) -> list[tuple[Context, OnnxNode]]:

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from bnfold.core.arrays import ONE, ZERO, Array, compact, varying_axes
-from bnfold.core.ops import Affine, BadStatistics, Holds, Role, batch_norm
+from bnfold.core.ops import Affine, BadStatistics, Rewritable, Role, batch_norm
 from bnfold.core.reasons import Reason
 from bnfold.core.reshape import MAX_ELEMENTS, known_product
 from bnfold.errors import InputError
@@ -33,7 +33,10 @@ def lift_batch_norm(context: Context, node: OnnxNode) -> Affine:
         raise Unliftable(Reason.LAYER_NORM)
     if has_training_flag(context, node) or uses_own_statistics(context, node):
         raise Unliftable(Reason.BATCH_STATISTICS)
-    if any(context.is_fixed(name) and not context.is_constant(name) for name in node.inputs[1:]):
+    if any(
+        context.is_constant_or_quantized(name) and not context.is_constant(name)
+        for name in node.inputs[1:]
+    ):
         raise Unliftable(Reason.QUANTIZED_NORM)
     parameters = [context.constant(name) for name in node.inputs[1:]]
     shape = parameters[0].shape
@@ -52,7 +55,7 @@ def lift_batch_norm(context: Context, node: OnnxNode) -> Affine:
         raise Unliftable(Reason.UNKNOWN_SHAPE)
     if len(shape) > 1 and node.get("spatial", 1) == 0:  # statistics for each position
         scale = op.scale.reshape(shape)
-        return Affine(scale, op.shift.reshape(shape), Role.BATCH_NORM, Holds.NOTHING)
+        return Affine(scale, op.shift.reshape(shape), Role.BATCH_NORM, Rewritable.NOTHING)
     return op
 
 
@@ -63,7 +66,7 @@ def lift_step(context: Context, node: OnnxNode) -> Lifted | None:
         return None
     source, constant = operands
     scale, shift = _scale_and_shift(context, node, source, constant)
-    op = Affine(scale, shift, Role.PASSIVE, Holds.NOTHING, operators=1)
+    op = Affine(scale, shift, Role.PASSIVE, Rewritable.NOTHING, operators=1)
     if context.constants.has_root(context.scope, constant):  # as in γ / sqrt(variance + ε)
         op = replace(op, from_statistics=True)
     return Lifted(op, [source], node.outputs, [node])

@@ -65,7 +65,7 @@ class Context:
     def is_constant(self, name: str) -> bool:
         return self.constants.has(self.scope, name)
 
-    def is_fixed(self, name: str) -> bool:
+    def is_constant_or_quantized(self, name: str) -> bool:
         """Whether it is a constant, or a quantized weight behind a DequantizeLinear."""
         return self.constants.is_fixed(self.scope, name)
 

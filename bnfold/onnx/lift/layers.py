@@ -61,10 +61,10 @@ def lift_conv(context: Context, node: OnnxNode) -> Layer:
     if node.kind == "ConvTranspose":
         layer.inputs_first = True
         layer.window = windows.transposed_window(node, shape[2:])
-        layer.sees_zeros = windows.leaves_gaps(node, shape[2:])
+        layer.reads_zero_padding = windows.leaves_gaps(node, shape[2:])
     else:
         layer.window = window = windows.sliding_window(context, node, shape[2:])
-        layer.sees_zeros = window is None or any(window.pads_begin + window.pads_end)
+        layer.reads_zero_padding = window is None or any(window.pads_begin + window.pads_end)
     if bias is not None:
         if bias.shape != (layer.out_channels,):
             raise Malformed(f"its bias has shape {list(bias.shape)}, not [{layer.out_channels}]")
@@ -77,7 +77,9 @@ def _product(context: Context, node: OnnxNode) -> tuple[Layer, str, str]:
     """The layer for `A @ B`, with the names of its input and its weight. Either may be first."""
     transposes_a = bool(node.get("transA", 0))
     transposes_b = bool(node.get("transB", 0))
-    if context.is_fixed(node.inputs[0]) and not context.is_fixed(node.inputs[1]):
+    if context.is_constant_or_quantized(node.inputs[0]) and not context.is_constant_or_quantized(
+        node.inputs[1]
+    ):
         weight, source = node.inputs[:2]
         layer = _layer_with(context, weight)
         layer.inputs_first = transposes_a
@@ -117,14 +119,16 @@ def lift_gemm(context: Context, node: OnnxNode) -> Lifted:
 def lift_matmul(context: Context, node: OnnxNode) -> Lifted:
     """Lift a MatMul, together with the Add after it if that is a bias."""
     layer, source, weight = _product(context, node)
-    layer.bias_slot = BiasSlot.OPERATOR
+    layer.bias_slot = BiasSlot.NEEDS_ADD
     nodes = [node]
     bias_name = ""
     after = added_after(context.scope, node)  # any Identity nodes, and then the Add
     if after and not any(map(context.is_kept, after)):
         first, second = after[-1].inputs
-        operand = first if context.is_fixed(first) else second
-        if context.is_fixed(operand) and not context.is_constant(weight):  # quantized
+        operand = first if context.is_constant_or_quantized(first) else second
+        if context.is_constant_or_quantized(operand) and not context.is_constant(
+            weight
+        ):  # quantized
             bias = _bias(context, operand)
         else:
             bias = context.optional(operand)
@@ -166,5 +170,5 @@ def lift_table(context: Context, node: OnnxNode) -> Lifted:
     if len(layer.weight_shape) != 2 or node.get("axis", 0) not in (0, -2):
         raise Unliftable
     layer.inputs_first = True
-    layer.form = Form.TABLE
+    layer.form = Form.EMBEDDING
     return Lifted(layer, node.inputs[1:], node.outputs, [node])

@@ -10,7 +10,7 @@ normalising is `Opaque`, which blocks folds, or `Normalize`, which also cancels 
 import numpy as np
 
 from bnfold.core.arrays import along, compact, varying_axes
-from bnfold.core.ops import Affine, Holds, Normalize, Op, Opaque, Role
+from bnfold.core.ops import Affine, Normalize, Op, Opaque, Rewritable, Role
 from bnfold.core.reasons import Reason
 from bnfold.onnx.lift.context import Context, Lifted, Unliftable
 from bnfold.onnx.model.scope import OnnxNode
@@ -43,7 +43,11 @@ def split_norm(context: Context, node: OnnxNode) -> list[Lifted]:
     elif varying_axes(scale) == [-1] and varying_axes(shift) in ([], [-1]):
         channels = -1, scale.size
     # It can absorb another fold only if it has a γ and a β for each channel.
-    holds = Holds.BOTH if channels and node.kind not in WITHOUT_SHIFT else Holds.NOTHING
+    holds = (
+        Rewritable.SCALE_AND_SHIFT
+        if channels and node.kind not in WITHOUT_SHIFT
+        else Rewritable.NOTHING
+    )
     affine = Affine(compact(scale), compact(shift), Role.NORM_AFFINE, holds, channels)
     between = f"{result}\0normalised"  # a value of the neutral graph only
     return [

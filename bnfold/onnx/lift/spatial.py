@@ -80,10 +80,10 @@ def average_pool(context: Context, node: OnnxNode) -> Op:
     axes = _pool_axes(context, node)
     overhangs = node.get("ceil_mode", 0) or any(axis.may_overhang for axis in axes)
     counts_zeros = overhangs and node.get("count_include_pad", 0)
-    sees_zeros = counts_zeros or any(axis.may_miss_input for axis in axes)
+    reads_zero_padding = counts_zeros or any(axis.may_miss_input for axis in axes)
     return Pass(
         _last_axes(len(axes)),
-        stops_shift=Reason.ZERO_PADDING if sees_zeros else None,
+        stops_shift=Reason.ZERO_PADDING if reads_zero_padding else None,
         filter=_pool_filter(context, node, axes),
         resamples=ops.Resampling(1 / math.prod(axis.stride for axis in axes)),
     )
@@ -98,11 +98,11 @@ def _pool_filter(context: Context, node: OnnxNode, axes: list[_PoolAxis]) -> ops
     if window is None:
         return None
     pads = [begin + end for begin, end in zip(window.pads_begin, window.pads_end, strict=True)]
-    flaw = None
+    why_inexact = None
     if any(pads) and not node.get("count_include_pad", 0):
-        flaw = ops.UNCOUNTED_PADDING
+        why_inexact = ops.UNCOUNTED_PADDING
     runs_on_less = any(axis.runs_on_less(pad) for axis, pad in zip(axes, pads, strict=True))
-    return ops.Filter(kernel, window, flaw, runs_on_less)
+    return ops.Filter(kernel, window, why_inexact, runs_on_less)
 
 
 def global_pool(context: Context, node: OnnxNode) -> Op:
@@ -134,7 +134,7 @@ def pad(context: Context, node: OnnxNode) -> Op:
     with_zeros = ops.pad_filter(amounts)
     if max(pads, default=0) <= 0:  # it only crops
         return Pass(tuple(amounts), filter=with_zeros)
-    with_others = with_zeros._replace(flaw=ops.NOT_ZERO_PADDING)
+    with_others = with_zeros._replace(why_inexact=ops.NOT_ZERO_PADDING)
     if node.get("mode", "constant") != "constant":
         return Pass(tuple(amounts), filter=with_others)
     fill = context.constant(node.inputs[2]) if node.input(2) else node.get("value", 0.0)

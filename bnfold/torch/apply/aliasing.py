@@ -102,7 +102,7 @@ def _layout_matters(start: Activation) -> bool:
     seen = {start}
     while stack:
         value = stack.pop()
-        if value.pinned or value.fixed:
+        if value.pinned or value.pinned_for_folds:
             return True
         for reader in value.users:
             if (

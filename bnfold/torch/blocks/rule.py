@@ -8,8 +8,8 @@
 4. Weights never cross silently between a folded and an unfolded model (`state_dicts.py`).
 
 This file marks the tensors in a recording of the examples, so that the planner finds only folds
-that keep 1 and 2. No fold changes an `Activation` that is `fixed`, and no merge reaches past one
-that is `pinned`. A `Frame` is one call of a module, and a `Slot` a parameter or buffer.
+that keep 1 and 2. No fold changes an `Activation` that is `pinned_for_folds`, and no merge reaches
+past one that is `pinned`. A `Frame` is one call of a module, and a `Slot` a parameter or buffer.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -67,7 +67,7 @@ class BlockRule:
     def lift_marks(self) -> None:
         """Undo the rule, to see what an exported program would fold."""
         for value in self._trace.activations:
-            value.fixed = None
+            value.pinned_for_folds = None
             if value.pinned is Reason.BLOCK:
                 value.pinned = None
         for slot in self.varying_slots:
@@ -131,14 +131,14 @@ class BlockRule:
 def _mark_varying(values: Iterable[Activation]) -> None:
     """Mark the values that another path may make, use or overwrite in another way."""
     for value in values:
-        value.fixed = value.fixed or Reason.OTHER_PATH
+        value.pinned_for_folds = value.pinned_for_folds or Reason.OTHER_PATH
         value.varies_with_path = True
         value.memory.may_be_written = True
 
 
 def _fix(values: Iterable[Activation], reason: Reason) -> None:
     for value in values:
-        value.fixed = value.fixed or reason
+        value.pinned_for_folds = value.pinned_for_folds or reason
 
 
 def _values_of(items: Iterable[Call | Frame]) -> list[Activation]:

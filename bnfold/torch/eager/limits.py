@@ -14,7 +14,7 @@ from torch import nn
 
 from bnfold.core.graph import Graph, Node, Value
 from bnfold.core.layer import BiasSlot
-from bnfold.core.ops import Affine, Holds, Op, Opaque, Role
+from bnfold.core.ops import Affine, Op, Opaque, Rewritable, Role
 from bnfold.core.reasons import Reason
 from bnfold.options import FoldOptions
 from bnfold.torch.blocks.rule import BlockRule
@@ -108,7 +108,7 @@ class ModuleLimits(CallNames):
         self._kept = kept_modules(rule.recording.all_modules, options)
         self._without_bias = without_bias
         self._unsaved = unsaved_names(self._modules)
-        self._norms: dict[object, Holds | Reason] = {}
+        self._norms: dict[object, Rewritable | Reason] = {}
         self._biases: dict[Slot, BiasSlot] = {}
 
     def is_kept(self, call: Call) -> bool:
@@ -155,9 +155,9 @@ class ModuleLimits(CallNames):
             self.writer.write(host, {call: with_bias(call, join(host, "bias")) for call in calls})
         except NotExpressible:
             return BiasSlot.NONE
-        return BiasSlot.FREE if "bias" in calls[0].named else BiasSlot.OPERATOR
+        return BiasSlot.FREE if "bias" in calls[0].named else BiasSlot.NEEDS_ADD
 
-    def affine_access(self, calls: list[Call], op: Affine) -> Holds | Reason:
+    def affine_access(self, calls: list[Call], op: Affine) -> Rewritable | Reason:
         """Why these calls cannot be removed, or else which of their numbers can be rewritten."""
         is_whole_module = calls[0].frame.path and calls[0].frame.items == calls
         if op.role is not Role.BATCH_NORM and not is_whole_module:
@@ -167,12 +167,12 @@ class ModuleLimits(CallNames):
             self._norms[owner] = self._norm_access(calls)
         return self._norms[owner]
 
-    def _norm_access(self, calls: list[Call]) -> Holds | Reason:
+    def _norm_access(self, calls: list[Call]) -> Rewritable | Reason:
         host = calls[0].frame.path
         if calls[0].is_in_place:
             return Reason.INLINE
         if self._rule.is_lifted:
-            return Holds.BOTH
+            return Rewritable.SCALE_AND_SHIFT
         if host is None:
             return Reason.OWN_CODE
         is_patched = "forward" in vars(self._modules[host])
@@ -197,7 +197,7 @@ class ModuleLimits(CallNames):
             return Reason.UNSAVED  # one must stay in the state dict, to fail an unfolded load
         parts = {slot_of(calls[0].named.get(part)) for part in affines.NORM_PARTS}
         holds_all = len(parts.intersection(own)) == len(affines.NORM_PARTS)
-        return Holds.BOTH if holds_all else Holds.NOTHING
+        return Rewritable.SCALE_AND_SHIFT if holds_all else Rewritable.NOTHING
 
     def open_added_biases(self, graph: Graph) -> None:
         """Let a fold edit the `b` of `x @ w + b`, as it would a layer's own bias."""
@@ -214,7 +214,7 @@ class ModuleLimits(CallNames):
                 assert isinstance(node.op, Affine)
                 shape = node.source[0].constants[0].shape
                 channels = shape.index(max(shape)) - len(shape), max(shape)
-                node.op = replace(node.op, holds=Holds.SHIFT, channels=channels)
+                node.op = replace(node.op, rewritable=Rewritable.SHIFT, channels=channels)
                 node.owner = slot
 
     def add_unseen_norms(self, graph: Graph) -> None:

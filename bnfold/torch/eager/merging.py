@@ -3,9 +3,9 @@
     before:  self.act(self.dense(x) + self.point(x) + other)
     after:   self.act(self.merged(x) + other)
 
-The planner's `Merge` has the nodes that are `replaced`, one new `layer`, and a `remainder` if the
+The planner's `Merge` has the nodes that are `replaced`, one new `layer`, and a `final_sum` if the
 sum has other operands. Each node's `source` lists its recorded operators (`Call`s), and a `Frame`
-is one call of a module. A host that ran several times has one of `merge.sites` for each time.
+is one call of a module. `merge.at_each_call` has an entry for each time that a host ran.
 """
 
 from bnfold.core.ops import Sum
@@ -39,18 +39,18 @@ def opened_modules(merge: Merge) -> set[str]:
 def merge_replacements(merge: Merge, path: str) -> Replacements:
     """The steps that call the new layer, at `path`, in place of the old operators."""
     steps: Replacements = {}
-    for site in merge.sites:
+    for site in merge.at_each_call:
         calls = calls_of(site.replaced)
         steps |= {call: [] for call in calls}
         # The layer runs where its input was first read, since the input may be overwritten later.
         source = site.layer.inputs[0]
         reader = next(node for node in site.replaced if source in node.inputs)
         steps[reader.source[0]].append(Step(site.layer.outputs[0], [source], module=path))
-        if site.remainder is not None:
-            assert isinstance(site.remainder.op, Sum)
-            total, *others = site.remainder.inputs
-            result = site.remainder.outputs[0]
-            for other, sign in zip(others, site.remainder.op.weights[1:], strict=True):
+        if site.final_sum is not None:
+            assert isinstance(site.final_sum.op, Sum)
+            total, *others = site.final_sum.inputs
+            result = site.final_sum.outputs[0]
+            for other, sign in zip(others, site.final_sum.op.weights[1:], strict=True):
                 operator = "add" if sign > 0 else "sub"
                 steps[calls[-1]].append(Step(result, [total, other], op=operator))
                 total = result
@@ -69,16 +69,16 @@ class MergeFilter:
 
     def __call__(self, merge: Merge) -> bool:
         """Raises `NotMerged`, with the cause, where the module cannot be rewritten."""
-        for site in merge.sites:
+        for site in merge.at_each_call:
             self._check_block_rule(site)
-            check_merge(site, site.remainder.inputs[1:] if site.remainder else [])
+            check_merge(site, site.final_sum.inputs[1:] if site.final_sum else [])
         host = host_of(merge).path
         if host is None:
             raise NotMerged("they run outside any module's forward")
         frames = self._writer.recording.trace.frames[host]
-        is_in_every_call = set(map(host_of, merge.sites)) == set(frames)
-        are_alike = all(_ingredients(site) == _ingredients(merge) for site in merge.repeats)
-        if not is_in_every_call or len(merge.sites) > len(frames) or not are_alike:
+        is_in_every_call = set(map(host_of, merge.at_each_call)) == set(frames)
+        are_alike = all(_ingredients(site) == _ingredients(merge) for site in merge.at_other_calls)
+        if not is_in_every_call or len(merge.at_each_call) > len(frames) or not are_alike:
             raise NotMerged(CALLS_DIFFER)
         opened = opened_modules(merge)
         if any(self._hosts.get(path, host) != host for path in opened):
@@ -101,7 +101,7 @@ class MergeFilter:
         inner = [node.outputs[0] for node in merge.replaced[:-1]]
         if any(isinstance(value, Activation) and value.varies_with_path for value in inner):
             raise NotMerged(f"other calls may use their results in another way. {way_on}")
-        if not has_branches and any(value.fixed is Reason.LAST_LAYER for value in inner):
+        if not has_branches and any(value.pinned_for_folds is Reason.LAST_LAYER for value in inner):
             raise NotMerged(f"they end in a last layer, which may be cut off. {way_on}")
 
 

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from bnfold.core.arrays import to_vector
 from bnfold.core.graph import Node
 from bnfold.core.layer import Form, Layer
-from bnfold.core.ops import Affine, Holds
+from bnfold.core.ops import Affine, Rewritable
 from bnfold.core.plan import Kept, Merge, Plan
 from bnfold.options import Leftover
 from bnfold.torch.apply import numbers
@@ -125,9 +125,9 @@ class ModuleRewrite:
         self._replacements |= merging.merge_replacements(merge, path)
         self._store_layer(merge.layer, f"{path}.weight", f"{path}.bias")
         self._hosts.update(dict.fromkeys(merging.opened_modules(merge), host))
-        for site in merge.sites:
+        for site in merge.at_each_call:
             end = site.replaced[-1].source[-1].time
-            for value in site.remainder.inputs[1:] if site.remainder else []:
+            for value in site.final_sum.inputs[1:] if site.final_sum else []:
                 assert isinstance(value, Activation)  # it is now read where the sum ends
                 value.memory.last_read = max(value.memory.last_read, end)
 
@@ -165,11 +165,11 @@ class ModuleRewrite:
     def _edit(self, node: Node) -> None:
         op = node.op
         call = node.source[0]
-        if isinstance(op, Layer) and op.form is Form.PRODUCT:
+        if isinstance(op, Layer) and op.form is Form.CONV_OR_LINEAR:
             self._edit_layer(node, op, call)
         elif isinstance(op, Layer):  # an embedding or a recurrent layer
             self.tensors.update(numbers.one_sided_slots(op, call))
-        elif isinstance(op, Affine) and op.holds is Holds.SHIFT:  # the b of x + b
+        elif isinstance(op, Affine) and op.rewritable is Rewritable.SHIFT:  # the b of x + b
             slot = added_slot(call)
             assert slot is not None
             self.tensors[slot.name] = numbers.as_vector(op.shift, slot)
@@ -197,8 +197,8 @@ class ModuleRewrite:
         if numbers.has_idle_dilation(call) and type(self._modules[path]) in _PLAIN_CONVOLUTIONS:
             self.recipe.undilated.append(path)
 
-        self._store_layer(node, weight.name if op.rescaled else None, bias_name)
-        if op.rescaled and operands.weight.slot is None:  # the call reads it transposed
+        self._store_layer(node, weight.name if op.weight_changes else None, bias_name)
+        if op.weight_changes and operands.weight.slot is None:  # the call reads it transposed
             self.tensors[weight.name] = self.tensors[weight.name].t().contiguous()
 
     def _store_layer(self, node: Node, weight_name: str | None, bias_name: str | None) -> None:

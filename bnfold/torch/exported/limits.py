@@ -14,7 +14,7 @@ from torch import fx
 
 from bnfold.core.graph import Value
 from bnfold.core.layer import BiasSlot
-from bnfold.core.ops import Affine, Holds, Reshape
+from bnfold.core.ops import Affine, Reshape, Rewritable
 from bnfold.core.plan import Merge, NotMerged
 from bnfold.core.reasons import Reason
 from bnfold.options import FoldOptions
@@ -58,13 +58,13 @@ class ExportedLimits:
             return Reason.SHARED  # a copy would double the table
         return BiasSlot.FREE
 
-    def affine_access(self, calls: list[Call], op: Affine) -> Holds | Reason:
+    def affine_access(self, calls: list[Call], op: Affine) -> Rewritable | Reason:
         if calls[0].is_in_place:
             return Reason.INLINE
         if op.operators is not None:  # plain arithmetic is written anew
-            return op.holds
+            return op.rewritable
         stores_all = all(slot_of(calls[0].named[part]) for part in affines.NORM_PARTS)
-        return Holds.BOTH if stores_all else Holds.NOTHING
+        return Rewritable.SCALE_AND_SHIFT if stores_all else Rewritable.NOTHING
 
 
 def can_merge(merge: Merge) -> bool:
@@ -75,7 +75,7 @@ def can_merge(merge: Merge) -> bool:
             if name not in _MOVABLE_RESHAPES:
                 raise NotMerged(f"they would have to pass a {name}")
     check_merge(merge, read_last=merge.inputs)
-    _check_views(calls_of(merge.replaced + merge.bypassed))
+    _check_views(calls_of(merge.replaced + merge.kept_for_other_readers))
     size_readers = [reader.source[0].name for reader in merge.shape_sources]
     for call in calls_of(merge.replaced[:-1]):
         size_readers += nodes.SIZE_READERS.intersection(map(nodes.name_of, call.fx_node.users))

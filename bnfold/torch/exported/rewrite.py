@@ -20,7 +20,7 @@ from torch import Tensor, fx
 from bnfold.core.arrays import Array, along, to_vector
 from bnfold.core.graph import Node, Value
 from bnfold.core.layer import Form, Layer
-from bnfold.core.ops import Affine, Holds, Sum
+from bnfold.core.ops import Affine, Rewritable, Sum
 from bnfold.core.plan import Kept, Merge, MovedStep, Plan
 from bnfold.options import Leftover
 from bnfold.torch.apply import numbers
@@ -97,14 +97,14 @@ def _remove(editor: ProgramEditor, trace: Trace, norms: list[list[Call]]) -> Non
 
 def _edit_layer(editor: ProgramEditor, call: Call, layer: Layer) -> None:
     node = call.fx_node
-    if layer.form is not Form.PRODUCT:  # an embedding or a recurrent layer
+    if layer.form is not Form.CONV_OR_LINEAR:  # an embedding or a recurrent layer
         _overwrite(editor, numbers.one_sided_slots(layer, call))
         return
     if call.name in layers.MATMULS:  # `x @ w` has no place for a bias
         editor.replace(node, _add_layer(editor, node, call, layer, _input([call])))
         return
     like = call.inputs[0].dtype, numbers.stored_tensor(call)
-    tensors = {"weight": numbers.layer_weight(layer, *like)} if layer.rescaled else {}
+    tensors = {"weight": numbers.layer_weight(layer, *like)} if layer.weight_changes else {}
     bias = numbers.layer_bias(layer, *like)
     if bias is not None:
         tensors["bias"] = bias
@@ -119,7 +119,12 @@ def _edit_layer(editor: ProgramEditor, call: Call, layer: Layer) -> None:
 
 def _edit_affine(editor: ProgramEditor, node: Node, op: Affine) -> None:
     if op.operators is not None:  # it is plain arithmetic
-        _write_arithmetic(editor, node, op.scale if op.holds is Holds.BOTH else None, op.shift)
+        _write_arithmetic(
+            editor,
+            node,
+            op.scale if op.rewritable is Rewritable.SCALE_AND_SHIFT else None,
+            op.shift,
+        )
         return
     call = node.source[0]
     for part, tensor in numbers.norm_parts(op, call).items():
@@ -172,7 +177,7 @@ def _write_merge(editor: ProgramEditor, merge: Merge) -> None:
     written: dict[Value, fx.Node] = {}
     for value in merge.inputs:
         assert isinstance(value, Activation)
-        written[value] = next(nodes_read(calls + calls_of(merge.bypassed), value))
+        written[value] = next(nodes_read(calls + calls_of(merge.kept_for_other_readers), value))
         value.memory.last_read = max(value.memory.last_read, calls[-1].time)
     for node in merge.added:
         result, *others = (written[value] for value in node.inputs)

@@ -22,7 +22,7 @@ from bnfold.core.arithmetic import find_runs
 from bnfold.core.arrays import varying_axes
 from bnfold.core.graph import Graph, Node, Value
 from bnfold.core.layer import BiasSlot, Layer
-from bnfold.core.ops import Affine, Holds, Op, Opaque, Role
+from bnfold.core.ops import Affine, Op, Opaque, Rewritable, Role
 from bnfold.core.reasons import Reason
 from bnfold.errors import InputError
 from bnfold.torch.lift import affines, edges, fixed_axes, layers, one_sided, quantized, table
@@ -57,7 +57,7 @@ class Limits(Protocol):
     def layer_access(self, call: Call, operands: layers.Operands) -> BiasSlot | Reason:
         """Why the layer cannot be edited, or else whether it can get a bias."""
 
-    def affine_access(self, calls: list[Call], op: Affine) -> Holds | Reason:
+    def affine_access(self, calls: list[Call], op: Affine) -> Rewritable | Reason:
         """Why these calls cannot be removed, or else which of their numbers can be rewritten."""
 
 
@@ -127,7 +127,7 @@ class _Lifter:
             return self._norm(call)
         numbers = self.arithmetic.get(call)
         if numbers and not call.dynamic_arguments:  # `keep` is applied once the run is joined
-            step = Affine(*numbers, Role.PASSIVE, Holds.NOTHING, operators=1)
+            step = Affine(*numbers, Role.PASSIVE, Rewritable.NOTHING, operators=1)
             return replace(step, from_statistics=is_scaled_by_root)
         if is_kept:
             return Opaque(Reason.KEPT)
@@ -188,7 +188,7 @@ class _Lifter:
         access = self.limits.affine_access(calls, op)
         if isinstance(access, Reason):
             return Opaque(access, is_batch_norm=True)
-        return replace(op, holds=access)
+        return replace(op, rewritable=access)
 
     def _join_arithmetic(self) -> None:
         """Join each run of constant arithmetic into one node, where the limits allow it."""
@@ -210,7 +210,7 @@ class _Lifter:
         if any(map(self.limits.is_kept, run.source)):
             return Opaque(Reason.KEPT, is_batch_norm)
         if op.role in (Role.NORM_AFFINE, Role.PASSIVE):
-            return replace(op, holds=Holds.NOTHING)
+            return replace(op, rewritable=Rewritable.NOTHING)
         both = op.scale + op.shift
         axes = varying_axes(both)
         channels = (axes[0], both.size) if axes else None

@@ -85,10 +85,10 @@ def read_layer(call: Call, operands: Operands, bias_slot: BiasSlot) -> Layer | N
 
     # A shift of the input cannot fold in if some outputs read padding, or the gaps of a stride.
     window = _window(call, kernel)
-    layer.sees_zeros = any(window.pads_begin + window.pads_end)
+    layer.reads_zero_padding = any(window.pads_begin + window.pads_end)
     if is_transposed:
         extras = np.broadcast_to(call.named["output_padding"], len(kernel))
-        layer.sees_zeros = math.prod(window.strides + kernel) > 1 or bool(extras.any())
+        layer.reads_zero_padding = math.prod(window.strides + kernel) > 1 or bool(extras.any())
         window = window._replace(pads_end=tuple((window.pads_end - extras).tolist()))
     layer.window = window
     return layer

@@ -16,7 +16,7 @@ import numpy as np
 
 from bnfold.core.arrays import ONE, ZERO, Array, along, compact
 from bnfold.core.graph import Graph, Node, Value
-from bnfold.core.ops import Affine, Holds, Normalize, Opaque, Role
+from bnfold.core.ops import Affine, Normalize, Opaque, Rewritable, Role
 from bnfold.torch.lift import affines
 from bnfold.torch.lift.graph import Limits
 from bnfold.torch.lift.steps import is_norm_operator, read_steps
@@ -125,7 +125,7 @@ def _split(graph: Graph, limits: Limits, node: Node) -> Node:
     """Put the γ and β of a node into one of their own, and return that."""
     calls = node.source
     slots = slots_of(calls)
-    op = Affine(*_scale_and_shift(calls, {}), Role.NORM_AFFINE, Holds.NOTHING)
+    op = Affine(*_scale_and_shift(calls, {}), Role.NORM_AFFINE, Rewritable.NOTHING)
     source = node.inputs[0]
     result = node.outputs[0]
     new = []
@@ -135,7 +135,7 @@ def _split(graph: Graph, limits: Limits, node: Node) -> Node:
         weight, bias = (slot_of(calls[0].named.get(part)) for part in ("weight", "bias"))
         if weight and bias and weight.tensor.dim() == 1:  # then it can absorb a BatchNorm too
             channels = _channel_axis(calls[0]), len(weight.tensor)
-            op = replace(op, holds=Holds.BOTH, channels=channels)
+            op = replace(op, rewritable=Rewritable.SCALE_AND_SHIFT, channels=channels)
     name = min(slot.name for slot in slots).rpartition(".")[0]
     kind = limits.identify(calls, is_norm=True).kind
     new.append(Node(name or kind, kind, op, [source], [result], calls, slots))

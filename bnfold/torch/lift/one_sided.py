@@ -63,7 +63,7 @@ def read(call: Call, trace: Trace) -> Layer | Opaque:
 
     shape = len(weights) * len(first), first.shape[1]
     layer = Layer(lambda: _stacked(weights), shape, None, precision, inputs_first=is_table)
-    layer.form = Form.TABLE if is_table else Form.RECURRENT
+    layer.form = Form.EMBEDDING if is_table else Form.RECURRENT
     if biases:
         layer.bias = _stacked(biases).astype(np.float64)
     elif not is_table:

@@ -208,8 +208,8 @@ def _pad(call: Call) -> Op:
     adds_zeros = is_constant and not call.named["value"]
     padding = None
     if not call.dynamic_arguments:
-        flaw = None if adds_zeros else ops.NOT_ZERO_PADDING
-        padding = ops.pad_filter(amounts)._replace(flaw=flaw)
+        why_inexact = None if adds_zeros else ops.NOT_ZERO_PADDING
+        padding = ops.pad_filter(amounts)._replace(why_inexact=why_inexact)
     if adds_zeros:  # this stops a shift even if it is empty: at another input size it may not be
         return Pass(mixes=tuple(amounts), stops_shift=Reason.ZERO_PADDING, filter=padding)
     if is_constant:
@@ -239,8 +239,8 @@ def _average_pool(call: Call) -> Op:
     counts_zeros = has_divisor or (any(pads) and named["count_include_pad"])
     as_kernel = None
     if not named["ceil_mode"] and not has_divisor:
-        flaw = ops.UNCOUNTED_PADDING if any(pads) and not counts_zeros else None
-        as_kernel = ops.Filter(kernel, Window(strides, (1,) * len(axes), pads, pads), flaw)
+        why_inexact = ops.UNCOUNTED_PADDING if any(pads) and not counts_zeros else None
+        as_kernel = ops.Filter(kernel, Window(strides, (1,) * len(axes), pads, pads), why_inexact)
     return Pass(
         mixes=axes,
         stops_shift=Reason.ZERO_PADDING if counts_zeros else None,

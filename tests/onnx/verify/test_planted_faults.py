@@ -41,7 +41,7 @@ def leave_the_bias_unscaled(patch):
 
 def ignore_padding(patch):
     always_false = property(lambda layer: False, lambda layer, value: None)
-    patch.setattr(Layer, "sees_zeros", always_false)
+    patch.setattr(Layer, "reads_zero_padding", always_false)
 
 
 FAULTS = [drop_epsilon, scale_the_wrong_axis, leave_the_bias_unscaled, ignore_padding]
