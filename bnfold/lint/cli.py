@@ -1,4 +1,8 @@
-"""The `bnfold lint` command: parse the arguments, list the files, check them and print."""
+"""The `bnfold lint` command: parse the arguments, list the files, check them and print.
+
+`Configs` gives each file its settings from pyproject.toml. A `Finding` is one reported mistake, and
+a `LintError` is a file or setting that could not be used. `printable` escapes control characters.
+"""
 
 from __future__ import annotations
 

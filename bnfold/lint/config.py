@@ -1,4 +1,8 @@
-"""Settings from `[tool.bnfold.lint]` in the nearest pyproject.toml that has that table."""
+"""The linter's settings, from `[tool.bnfold.lint]` in the nearest pyproject.toml with that table.
+
+`RULES` maps each rule's code to its title. `Patterns` matches paths as .gitignore does. A bad
+setting raises `LintError`, which holds the path of the pyproject.toml and a message for the user.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""List the scripts and notebooks in a folder, leaving out environments and what git ignores."""
+"""List the scripts and notebooks to lint in a folder, but no environments or what git ignores.
+
+A `LintError` holds a path that could not be used, and a message for the user.
+"""
 
 from __future__ import annotations
 

@@ -57,7 +57,7 @@ LOSS_OR_TRANSFORM = word_set(
     "criterion criteria loss losses metric metrics fid ssim lpips transform transforms processor "
     "preprocessor tokenizer"
 )
-# An unread helper with one of these in its name may well switch the mode of a model.
+# A helper that is not on disk, with one of these in its name, may well switch a model's mode.
 MODE_CHANGING = word_set(
     "freeze frozen unfreeze mode prepare setup run fuse deploy optimize quantize export convert "
     "pipeline wrap wrapper trainer runner engine learner cam profile flops complexity benchmark "

@@ -1,4 +1,8 @@
-"""Read the Python cells of a Jupyter notebook. Cells in other languages are left out."""
+"""Read the Python cells of a Jupyter notebook for the linter. Other languages are left out.
+
+`as_python` turns a cell's magics and shell lines into plain Python. `LintError` and its subclass
+`ParseError` hold the path and a message for the user.
+"""
 
 from __future__ import annotations
 

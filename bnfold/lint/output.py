@@ -1,5 +1,6 @@
 """Write a report as text, JSON, GitHub annotations or SARIF.
 
+A `Finding` is one reported mistake, and a `LintError` is a file or setting that could not be used.
 Paths and names come from the user's files, so each format escapes them. Modules that only one
 format needs are imported late, to keep the hook's start short.
 """

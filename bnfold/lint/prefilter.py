@@ -36,7 +36,7 @@ _CALLS_A_MODEL = (
 )
 _INFERENCE = (r"no_grad", r"inference_mode", r"time\(\)", r"perf_counter")
 _TOUCHES = (*_MANAGES, *_INFERENCE, *_LOADS, *_PRETRAINED, *_CALLS_A_MODEL)
-_MAY_MAKE = (
+_MAY_MAKE = (  # A telling word, a call such as `table[key]()`, or `return Class()`.
     r"(?i:model|net|nn\.|torch\.load|pretrained|backbone|coder|\.eval|time\(|parse_args)"
     r"|\]\(|return [A-Z]\w+\("
 )
@@ -87,7 +87,7 @@ def trains_or_evaluates(function: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def may_make_a_model(function: str) -> bool:
-    """Whether a function's text has a telling word, calls `table[key]()` or returns `Class()`."""
+    """Whether a function may build or load a model, or else parse options or read a clock."""
     return re.search(_MAY_MAKE, function) is not None
 
 

@@ -23,6 +23,7 @@ _INSTALLED = {"torch", "torchvision", "timm", "transformers", "numpy", "lightnin
 _LIBRARIES = sys.stdlib_module_names | _INSTALLED
 _SAVES_A_MODEL = r"torch\.save\(\s*(?![^,\n]*state_dict)"
 _ANY_LAYER = r"nn\.(?:Conv|Linear|LSTM|GRU|Transformer|BatchNorm|Dropout)\w*\("
+# BatchNorm, dropout, or an RNN with a dropout rate, but not in an import, a test or a comment.
 _MODE_DEPENDENT_LAYER = (
     r"(?m)^(?![ \t]*(?:if|elif|import|from) )[^#\n]*(?:nn|F)\."
     r"(?:BatchNorm\dd|[dD]ropout(?:\dd)?|(?:LSTM|GRU)(?=\([^()]*dropout=(?!0\.?0?[,)])))\b"
@@ -69,6 +70,7 @@ class Project:
             return path
         top = _project_root(folder)
         for arguments in re.findall(r"sys\.path\.(?:append|insert)(.*)", importer.text):
+            # Join the string literals, as in `os.path.join(HERE, "..", "models")`.
             strings = re.findall(r"""["']/?([^"']+)["']""", arguments)
             for root in self._import_roots(folder):
                 added = os.path.normpath(os.path.join(root, *strings))
@@ -94,6 +96,7 @@ class Project:
         """The scripts that seem to pickle a whole model, beside `loader` or else near it."""
         folder = os.path.dirname(loader)
         texts = self._texts_around(loader)
+        # That is a `torch.save` whose first argument does not mention `state_dict`.
         paths = [path for path, text in texts.items() if re.search(_SAVES_A_MODEL, text)]
         beside = [path for path in paths if os.path.dirname(path) == folder]
         return beside or [path for path in paths if _is_inside(path, os.path.dirname(folder))]
@@ -101,6 +104,7 @@ class Project:
     def method_only_runs_layers(self, user: str, method: str) -> bool:
         """Whether only models have this method, and in each it calls a layer and sets no mode."""
         start = f"def {method}(self"
+        # This matches the `def` line, and captures the blank or deeper-indented lines after it.
         definition = re.compile(rf"(?m)^( +){re.escape(start)}.*((?:\n(?:\1[ )].*)?)*)")
         texts = [text for text in self._texts_around(user).values() if start in text]
         bodies = [match[2] for text in texts for match in definition.finditer(text)]
@@ -157,7 +161,7 @@ def _project_root(folder: str) -> str:
             return above
         if os.path.isfile(os.path.join(above, "__init__.py")):
             top = os.path.dirname(above)
-            if os.path.basename(top) == "site-packages":
+            if os.path.basename(top) == "site-packages":  # Its neighbours are other projects.
                 top = above
     return top
 

@@ -1,8 +1,13 @@
 """Find a file's mistakes, and look in the project's other files for the evidence that they lack.
 
-The interpreter gives a trace of what a file does to models, and the rules turn its events into
-mistakes. One with a `layer_doubt` or a `mode_doubt` is a guess. Three kinds of evidence lie
-elsewhere: a helper's callers, the code that pickled a model, and the models in a registry.
+`trace_file` interprets a file, and lists what it does to models as events. Each event has the
+`modes` that its model may be in, and a `risk`: how surely a layer that depends on the mode runs.
+The rules in `CHECKS` turn events into mistakes. One with a `layer_doubt` or a `mode_doubt` is a
+guess, which only `--strict` reports. Three kinds of evidence from other files may settle a doubt:
+a helper's callers, the code that pickled a model, and the layers of the project's other models.
+
+Finding a model's layers takes most of the time, and seldom matters. So a file gets a quick pass
+that skips most of that, and a full pass only if some model may be in the wrong mode.
 """
 
 from collections.abc import Iterator
@@ -13,7 +18,7 @@ from itertools import islice
 from bnfold.lint import prefilter
 from bnfold.lint.flow.entry_points import trace_file
 from bnfold.lint.flow.modes import MAYBE_EVAL, TRAIN_MODES, Mode
-from bnfold.lint.flow.trace import Event, Export, Forward, LostModel, Save, Trace
+from bnfold.lint.flow.trace import Event, Export, Forward, Save, Trace, UnfollowedCall
 from bnfold.lint.flow.values import Risk
 from bnfold.lint.project import Project
 from bnfold.lint.rules import CHECKS, inference
@@ -31,14 +36,14 @@ class _Result:
 
     def __init__(self, trace: Trace, project: Project) -> None:
         self.mistakes = [mistake for check in CHECKS for mistake in check(trace)]
-        self.pickles = trace.pickles
-        self.in_eval = {
-            _place(call.site) for call in trace.of(Forward) if call.modes == {Mode.EVAL}
-        }
+        self.pickles = trace.pickles  # Its `torch.save` calls of whole models.
+        calls_in_eval = [call for call in trace.of(Forward) if call.modes == {Mode.EVAL}]
+        self.places_in_eval = {_place(call.site) for call in calls_in_eval}
         self.by_place: dict[tuple[Place, str], list[Mistake]] = {}
         for mistake in self.mistakes:
             self.by_place.setdefault((_place(mistake.site), mistake.code), []).append(mistake)
-            if trace.is_partial or not _lacks_only_a_layer(mistake):
+            # The full pass that follows a quick one may yet find the real layer.
+            if trace.skipped_something or not _lacks_only_a_layer(mistake):
                 continue
             if project.has_mode_dependent_models(trace.source.path):
                 mistake.layer = ["most models of this project"]
@@ -62,8 +67,8 @@ class Review:
         if not is_skipped and prefilter.touches_models(source.text):
             trace = trace_file(source, self.project, is_quick=True)
         result = _Result(trace, self.project)
-        # The layers that a quick pass left out take most of the time, and seldom matter.
-        if trace.is_partial:
+        if trace.skipped_something:
+            # A mistake without an event rests on no layer, so a full pass cannot change it.
             has_mistakes = any(mistake.event for mistake in result.mistakes)
             if has_mistakes or any(map(_may_lack_eval, trace.events)):
                 result = self._full_result(source.path)
@@ -79,47 +84,52 @@ class Review:
     def _with_other_files(
         self, mistake: Mistake, result: _Result, path: str, depth: int
     ) -> Mistake | None:
-        """The mistake with the evidence from other files, or None if that speaks against it."""
+        """The mistake with the evidence from other files, or None if that speaks against it.
+
+        `result` is that of the file at `path`. `depth` is how many levels of callers may be read.
+        """
         event = mistake.event
-        if event and event.model.pickle and mistake.layer_doubt:
+        if event and event.model.enclosing_pickle and mistake.layer_doubt:
             savers = [] if result.pickles else self.project.savers(path)[:_MAX_OTHER_FILES]
             saves = [save for saver in savers for save in self._full_result(saver).pickles]
             return _with_saves(mistake, event, result.pickles or saves)
-        name = mistake.passed_to
-        if event and not name and len(event.functions) > len(event.callers):
-            outermost = event.functions[0]  # Nothing in its own file calls it.
-            name = (outermost.owner or outermost).name
-        if not name or not depth:
+        helper = mistake.depends_on_callers_of
+        if event and not helper and len(event.functions) > len(event.callers):
+            outermost = event.functions[0]  # It has no call site: nothing in its file calls it.
+            helper = (outermost.owner or outermost).name
+        if not helper or not depth:
             return mistake
 
-        # Interpret the callers, and see whether they lead to the same mistake.
-        callers = self.project.importers(path, name)
+        # Interpret the files that call the helper, and see whether they lead to the same mistake.
+        callers = self.project.importers(path, helper)  # The text of each, by its path.
         place = _place(mistake.site)
         guess_from_caller = None
         a_caller_sets_eval = False
         for caller in islice(callers, _MAX_OTHER_FILES):
             theirs = self._full_result(caller)
-            a_caller_sets_eval |= mistake.code == "BNF001" and place in theirs.in_eval
+            a_caller_sets_eval |= mistake.code == "BNF001" and place in theirs.places_in_eval
             for same in theirs.by_place.get((place, mistake.code), ()):
-                other = self._with_other_files(same, theirs, caller, depth - 1)
-                if other and (not other.guess or _lacks_only_a_layer(other)):
-                    return other if mistake.guess or mistake.passed_to else mistake
-                if other and not other.passed_to:
-                    guess_from_caller = guess_from_caller or other
+                repeat = self._with_other_files(same, theirs, caller, depth - 1)
+                if repeat and (not repeat.guess or _lacks_only_a_layer(repeat)):
+                    # The caller confirms it. Its version is better, unless ours needed no help.
+                    return repeat if mistake.guess or mistake.depends_on_callers_of else mistake
+                if repeat and not repeat.depends_on_callers_of:
+                    guess_from_caller = guess_from_caller or repeat
 
-        # A helper that is given a model is at fault only if a caller gives it one in train mode.
-        if mistake.passed_to and any(map(prefilter.switches_modes, callers.values())):
+        # No caller confirms it. If one of them sets modes, trust it to set this model's too.
+        if mistake.depends_on_callers_of and any(map(prefilter.switches_modes, callers.values())):
             return guess_from_caller
         if a_caller_sets_eval and not guess_from_caller and not mistake.mode_doubt:
-            mistake = copy(mistake)
+            mistake = copy(mistake)  # The original is cached.
             mistake.mode_doubt = "the callers in view set the mode first"
         return mistake
 
 
 def _may_lack_eval(event: Event) -> bool:
-    """Whether a model may be used in train mode, here or in code that a quick pass lost it in."""
-    if isinstance(event, LostModel):
-        return event.modes <= TRAIN_MODES and bool(event.model.weights_from or event.root.learns)
+    """Whether a model may be run or exported in train mode, here or in a call that was skipped."""
+    if isinstance(event, UnfollowedCall):
+        is_trained = event.model.load_site or event.root.updated_by_optimizer
+        return event.modes <= TRAIN_MODES and bool(is_trained)
     is_inference = isinstance(event, Forward) and not inference.is_part_of_training(event)
     is_use = is_inference or isinstance(event, Export)
     return is_use and event.risk is not Risk.NONE and not event.modes & MAYBE_EVAL
@@ -130,7 +140,8 @@ def _lacks_only_a_layer(mistake: Mistake) -> bool:
     event = mistake.event
     if event is None or event.risk is not Risk.UNKNOWN or mistake.mode_doubt:
         return False
-    # Code that never sets the mode of a caller's model may be meant for one without dropout.
+    # A function that trains and evaluates a caller's model, and never sets its mode, may be meant
+    # only for models without dropout. A later `train()` shows that it is not.
     is_restored = isinstance(event, Forward) and inference.train_mode_is_restored(event)
     if callers_doubt(event) and not is_restored:
         return False
@@ -139,22 +150,23 @@ def _lacks_only_a_layer(mistake: Mistake) -> bool:
 
 def _with_saves(mistake: Mistake, event: Event, saves: list[Save]) -> Mistake | None:
     """Take the layers and mode of an unpickled model from the code that saves it."""
-    assert event.model.pickle
-    file = event.model.pickle.unpickled_from
+    assert event.model.enclosing_pickle
+    file = event.model.enclosing_pickle.unpickled_from
     same_file = [save for save in saves if file and save.pickled_to == file]
     if same_file and all(save.risk is Risk.NONE for save in same_file):
         return None
+    # Without a save to the same file, any save may be meant whose file is not known to differ.
     saves = same_file or [save for save in saves if not (file and save.pickled_to)]
-    if not saves or any(save.risk is not Risk.KNOWN for save in saves):
+    if not saves or any(save.risk is not Risk.CERTAIN for save in saves):
         return mistake
-    if event.mode_is_unset and not all(save.modes <= TRAIN_MODES for save in saves):
+    if event.mode_not_set_here and not all(save.modes <= TRAIN_MODES for save in saves):
         return mistake
     mistake = copy(mistake)
     mistake.layer_doubt = ""
     mistake.layer = ["each model that is saved"]
     if len({save.root for save in saves}) == 1:
         mistake.layer = saves[0].risky_module.layer
-        if event.mode_is_unset:
+        if event.mode_not_set_here:
             mistake.cause = [*mistake.cause, " at ", saves[0].site]
     return mistake
 

@@ -1,4 +1,8 @@
-"""Read a script or a notebook into one syntax tree, within the stated limits."""
+"""Read a script or a notebook into one syntax tree for the linter, within the size limits.
+
+A file that cannot be used raises `LintError`, or its subclass `ParseError` if it is not valid code.
+Both hold the path and a message that names the fix.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,7 @@
 
 The forms are `# noqa: BNF001`, `# bnfold: ignore[BNF001]`, and `# bnfold: ignore` for every rule.
 A bare `# noqa` does not count, since it was most likely written for another linter.
+A `Source` is a file's text, and a `Site` is one expression or statement in it.
 """
 
 from __future__ import annotations

@@ -1,1 +1,1 @@
-"""The abstract interpreter: it follows models and their modes, and records a trace of events."""
+"""The linter's abstract interpreter. It follows models and their modes, and records events."""

@@ -1,8 +1,13 @@
-"""Call a value in the linter's interpreter, and follow calls into the project's own functions.
+"""Call a value in the linter's abstract interpreter, and follow calls into the project's functions.
 
-A `CallSite` holds a call's evaluated arguments. An `External` is a library's function, known by its
-dotted name. Following a call costs time, so an imported function that has nothing to do with models
-is not followed, and nor is any past the budget. Its effect is then guessed from its name and text.
+A `CallSite` holds a call's evaluated arguments. Its `tags` say which forward calls they came from,
+and pass on to the result. An `External` is a library's function, known by its dotted name. An
+`Object` is any value of unknown type, and has a `cls` if it is an instance of a project's class.
+
+Following a call costs time. So an imported function that has nothing to do with models is not
+followed, and nor is any function once the budget of statements is spent. Such a call is opaque: its
+effect is guessed from the function's name and text. A file first gets a quick pass, which follows
+less, and a full pass only if that skipped something that may matter.
 """
 
 import ast
@@ -19,8 +24,8 @@ from bnfold.lint.flow.modes import ModeTable
 from bnfold.lint.flow.opaque import call_opaque
 from bnfold.lint.flow.risk import riskiest
 from bnfold.lint.flow.values import (
+    DUMMY_DATA,
     NONE,
-    SYNTHETIC,
     CallSite,
     Class,
     Constant,
@@ -34,10 +39,10 @@ from bnfold.lint.flow.values import (
     Scope,
     Value,
     as_default,
-    derive,
-    join,
+    computed_from,
     models_in,
     objects_in,
+    one_of,
 )
 from bnfold.lint.naming import LOADING, is_model_name, words
 from bnfold.lint.source import Site
@@ -46,9 +51,10 @@ _MAX_CALL_DEPTH = 12
 # These hold for each call from the checked file into another. Constructors of layers go deeper.
 _MAX_IMPORTED_DEPTH = 3
 _MAX_IMPORTED_STATEMENTS = 600
-# In a quick pass, and late in a file, a longer function is followed only if it trains or evaluates.
-_MAX_MINOR_LINES = 40
-_LATE_IN_A_FILE = 1_500  # In statements.
+# A long function that neither trains nor evaluates is skipped in a quick pass, and also in a full
+# pass that has already run many statements.
+_LINES_OF_A_LONG_FUNCTION = 40
+_MANY_STATEMENTS = 1_500
 _COPIES_WEIGHTS = ("state_dict", "copy_(", ".data", "torch.load")
 
 
@@ -60,12 +66,12 @@ def call_value(interp: Interpreter, callee: Value, call: CallSite) -> Value:
             return _call_function(interp, callee, call)
         case Partial():
             args = callee.args + call.args
-            whole = CallSite(call.site, args, callee.kwargs | call.kwargs, call.has_star)
+            whole = CallSite(call.site, args, callee.kwargs | call.kwargs, call.has_unknown_args)
             return call_value(interp, callee.callee, whole)
         case Class():
             return construct(interp, callee, call)
         case OneOf():
-            return join([call_value(interp, value, call) for value in callee.values])
+            return one_of([call_value(interp, value, call) for value in callee.values])
         case Object():
             method = callee.cls and find_method(interp, callee.cls, "__call__")
             if method:
@@ -80,7 +86,7 @@ def call_attribute(interp: Interpreter, owner: Value, name: str, call: CallSite)
         case Object() if not _has_own_attribute(interp, owner, name):
             return call_method(interp, owner, name, call)
         case OneOf():
-            return join([call_attribute(interp, value, name, call) for value in owner.values])
+            return one_of([call_attribute(interp, value, name, call) for value in owner.values])
         case Container():
             return call_container_method(interp, owner, name, call)
         case External() if name == "__init__" or owner.name.endswith("nn.Module"):
@@ -94,10 +100,12 @@ def _has_own_attribute(interp: Interpreter, obj: Object, name: str) -> bool:
     """Whether `obj.name` is a value that can be called, rather than a library's method."""
     value = obj.attributes.get(name)
     if obj.cls is None:
+        # Reading an unknown attribute leaves an empty object under its name, which says nothing.
         is_placeholder = isinstance(value, Object) and value.parent is obj and not value.is_module
         return value is not None and not is_placeholder
     if value or find_method(interp, obj.cls, name):
         return True
+    # `self.model(x)` calls a model that a base class from an installed package may have stored.
     return not obj.is_module and is_model_name(name)
 
 
@@ -114,6 +122,7 @@ def call_super(interp: Interpreter, name: str, call: CallSite) -> Value:
 
 
 def _call_external_base(interp: Interpreter, instance: Object, name: str, call: CallSite) -> Value:
+    """Call a method that an instance inherits from a class of an installed package."""
     if name == "__init__":
         initialize_external_base(interp, instance, call)
         return NONE
@@ -123,12 +132,14 @@ def _call_external_base(interp: Interpreter, instance: Object, name: str, call: 
 def _call_function(interp: Interpreter, function: Function, call: CallSite) -> Value:
     first = call.get(0)
     if function.name == "forward" and isinstance(first, Object) and first.is_module:
+        # A module's `forward` is never run. The call is recorded, just as `module(x)` is.
         return call_object(interp, first, call.with_args(call.args[1:]))
     if any(frame.function and frame.function.node is function.node for frame in interp.frames):
         return Object(call.tags)  # Recursion.
+    # A helper such as `load_pretrained(model)` may copy weights without `load_state_dict`.
     if words(function.name) & LOADING and any(sign in function.text for sign in _COPIES_WEIGHTS):
         for model in models_in(call.values):
-            model.loaded_at = model.loaded_at or call.site
+            model.own_load_site = model.own_load_site or call.site
 
     if function.scope.source is not interp.source:
         return _call_imported(interp, function, call)
@@ -138,72 +149,82 @@ def _call_function(interp: Interpreter, function: Function, call: CallSite) -> V
 
 
 def _call_imported(interp: Interpreter, function: Function, call: CallSite) -> Value:
-    """A function that was seen only to compute, such as a metric or a logger, is not run again."""
+    """Call a function in another of the project's files, with as little work as will do."""
     instances = [obj for obj in objects_in(call.values) if obj.cls]
     held = [value for obj in instances for value in obj.attributes.values()]
     objects = objects_in(call.values + held)
     models = [obj for obj in objects if obj.may_be_model]
     gets_optimizer = any(obj.is_optimizer for obj in objects)
     gets_code = any(isinstance(value, (Function, Partial, Class)) for value in call.values)
-    is_plain = not (models or gets_optimizer or gets_code or interp.constructing)
-    gets_results = bool(call.tags - {SYNTHETIC})
-    if is_plain and not (gets_results or instances or prefilter.may_make_a_model(function.text)):
-        return derive(call.values)
-    key = function.node, gets_results
-    if is_plain and key in interp.is_metric:
-        trace.use(call.tags)
-        return trace.read_out(call.tags) if interp.is_metric[key] else derive(call.values)
-    if not _is_worth_following(interp, function):
-        for model in models:
-            interp.record(trace.LostModel, call.site, model, effects.receiver(call.site))
-        return _skip(interp, function, call)
+    gets_results = bool(call.tags - {DUMMY_DATA})
+    may_touch_a_model = models or gets_optimizer or gets_code or interp.constructing
+    only_computes = not may_touch_a_model and not prefilter.may_make_a_model(function.text)
+    if only_computes and not (gets_results or instances):
+        return computed_from(call.values)
 
+    # A loss, metric or logger is run once. Later calls repeat what it did to a model's results.
+    key = function.node, gets_results
+    if only_computes and key in interp.only_returns_numbers:
+        if interp.only_returns_numbers[key]:
+            return trace.note_became_numbers(call.tags)
+        trace.note_use(call.tags)
+        return computed_from(call.values)
+
+    if not _is_worth_following(interp, function):
+        for model in models:  # These events help to decide whether the file needs a full pass.
+            interp.record(trace.UnfollowedCall, call.site, model, effects.receiver(call.site))
+        return _skip(interp, function, call)
     before = len(interp.trace.events), interp.trace.backward_passes, interp.trace.optimizers
     with interp.budget(_MAX_IMPORTED_STATEMENTS):
         arguments = _bind_arguments(interp, function, call)
         result = run_function(interp, function, arguments, call.site)
     after = len(interp.trace.events), interp.trace.backward_passes, interp.trace.optimizers
-    if is_plain and before == after and not prefilter.may_make_a_model(function.text):
-        reads_out = all(event.read_out for event in trace.forwards_in(call.tags))
-        interp.is_metric[key] = reads_out and not trace.forwards_with_gradient(result.tags)
+    if only_computes and before == after:
+        made_numbers = all(event.became_numbers for event in trace.forwards_in(call.tags))
+        keeps_gradient = trace.forwards_with_gradient(result.tags)
+        interp.only_returns_numbers[key] = made_numbers and not keeps_gradient
     return result
 
 
 def _is_worth_following(interp: Interpreter, function: Function) -> bool:
     if interp.over_budget or len(interp.frames) > _MAX_CALL_DEPTH:
         return False
-    is_economical = interp.is_quick or interp.statements > _LATE_IN_A_FILE
-    is_long = function.text.count("\n") > _MAX_MINOR_LINES
-    if is_economical and is_long and not prefilter.trains_or_evaluates(function.text):
-        interp.trace.is_partial = interp.is_quick
+    saves_time = interp.is_quick or interp.statements > _MANY_STATEMENTS
+    is_long = function.text.count("\n") > _LINES_OF_A_LONG_FUNCTION
+    if saves_time and is_long and not prefilter.trains_or_evaluates(function.text):
+        interp.trace.skipped_something = interp.is_quick  # Only a quick pass can be repeated.
         return False
     depth = sum(frame.scope.source is not interp.source for frame in interp.frames)
     if not interp.module_being_built:
         return depth < _MAX_IMPORTED_DEPTH
-    # Once one layer of a child is known to depend on the mode, its other layers change nothing.
-    modules = [obj for obj in interp.constructing if obj.is_module]
-    return depth < 2 or len(modules) < 2 or riskiest(interp.table, modules[1])[0] < Risk.KNOWN
+    nested_modules = [obj for obj in interp.constructing if obj.is_module]  # Outermost first.
+    if depth < 2 or len(nested_modules) < 2:
+        return True
+    # Once one layer of the model's current child depends on the mode, the others change nothing.
+    risk, _ = riskiest(interp.mode_table, nested_modules[1])
+    return risk is not Risk.CERTAIN
 
 
 def _skip(interp: Interpreter, function: Function, call: CallSite) -> Value:
     """Guess what a function does from its name. Its text still shows whether it switches modes."""
     if prefilter.switches_modes(function.text):
         return _give_up(interp, call)
-    _note_unread_layers(interp)
+    _note_opaque_layers(interp)
     return NONE if function.name == "__init__" else call_opaque(interp, function.name, call)
 
 
 def _give_up(interp: Interpreter, call: CallSite) -> Value:
     """Assume that a call may have done anything."""
     interp.forget_modes([obj for obj in objects_in(call.values) if obj.cls or obj.may_be_model])
-    trace.escape(call.tags)
-    _note_unread_layers(interp)
+    trace.note_escape(call.tags)
+    _note_opaque_layers(interp)
     result = Object(call.tags)
     result.mode_unknown = True
     return result
 
 
-def _note_unread_layers(interp: Interpreter) -> None:
+def _note_opaque_layers(interp: Interpreter) -> None:
+    """A skipped call in a module's `__init__` may have built any layer."""
     module = interp.module_being_built
     if module:
         module.risk = max(module.risk, Risk.UNKNOWN)
@@ -216,30 +237,32 @@ def run_function(
     frame = Frame(Scope(function.scope.source, function.scope), function, caller)
     frame.scope.names = arguments
     outer_no_grad = interp.no_grad
-    outer_table = interp.table
+    outer_table = interp.mode_table
     if function.decorators & {"no_grad", "inference_mode", "enable_grad"}:
         interp.no_grad = "enable_grad" not in function.decorators
+    # A decorator such as `@eval_mode` is not run, and may switch the models that the function gets.
     if any(words(name) & {"eval", "evaluating", "evaluation"} for name in function.decorators):
         interp.forget_modes(objects_in(arguments.values()))
 
     interp.visited.add(function.node)
     interp.frames.append(frame)
     body = function.node.body
-    interp.run(body if isinstance(body, list) else [ast.Return(body)])
+    interp.run(body if isinstance(body, list) else [ast.Return(body)])  # A lambda returns its body.
     if interp.reachable:
-        frame.tables_at_return.append(interp.table)
+        frame.tables_at_return.append(interp.mode_table)
     interp.frames.pop()
 
     interp.reachable = True
     interp.no_grad = outer_no_grad
-    interp.table = reduce(ModeTable.join, frame.tables_at_return or [outer_table])
+    interp.mode_table = reduce(ModeTable.join, frame.tables_at_return or [outer_table])
     if not frame.yielded:
-        return join(frame.returned)
-    # The caller's code runs at the `yield`, in a mode that a context manager has since put back.
-    interp.forget_modes(list(interp.table.changes_since(outer_table)))
+        return one_of(frame.returned)
+    # A generator was run to its end here. But the caller's code runs at the `yield`, perhaps
+    # between an `eval()` and a `train()`, so the modes that the generator changed are not known.
+    interp.forget_modes(list(interp.mode_table.changes_since(outer_table)))
     if "contextmanager" in function.decorators:
-        return join(frame.yielded)
-    return Container(frame.yielded, exact=False)
+        return one_of(frame.yielded)
+    return Container(frame.yielded, is_complete=False)
 
 
 def _bind_arguments(interp: Interpreter, function: Function, call: CallSite) -> dict[str, Value]:
@@ -254,13 +277,14 @@ def _bind_arguments(interp: Interpreter, function: Function, call: CallSite) -> 
             bound[name] = call.args[index]
         elif isinstance(default, (ast.Constant, ast.Name, ast.Attribute)):
             value = interp.evaluate_in(function.scope, default)
-            bound[name] = as_default(value) if call.has_star else value
+            # With `**kwargs` in the call, the default is only the likely value.
+            bound[name] = as_default(value) if call.has_unknown_args else value
         else:
             bound[name] = Object()
         name_if_unnamed(bound[name], name)
     if spec.vararg:
-        bound[spec.vararg.arg] = Container(call.args[count:], exact=not call.has_star)
+        bound[spec.vararg.arg] = Container(call.args[count:], is_complete=not call.has_unknown_args)
     if spec.kwarg:
         keys: list[Value] = [Constant(key) for key in kwargs]
-        bound[spec.kwarg.arg] = Container(list(kwargs.values()), keys, not call.has_star)
+        bound[spec.kwarg.arg] = Container(list(kwargs.values()), keys, not call.has_unknown_args)
     return bound

@@ -1,8 +1,10 @@
-"""The project's classes in the linter's interpreter: their bases, methods and instances.
+"""The project's classes in the linter's abstract interpreter: their bases, methods and instances.
 
 An instance is an `Object` whose `__init__` has been interpreted. If it is an `nn.Module`, then each
-module that is made meanwhile becomes one of its children. Its `Risk` says how surely its own code
-depends on the mode. A base class that is not on disk is known only by its dotted name.
+module that is made meanwhile becomes one of its children. Its `risk` says how surely its own code
+depends on the mode, and is UNKNOWN where that code is not in view. `cls.mro` holds the bases whose
+code is on disk, and `cls.external_bases` the dotted names of the others. A `Partial` is a function
+with some arguments filled in, and a `CallSite` holds the evaluated arguments of a call.
 """
 
 import ast
@@ -94,13 +96,17 @@ def drives_a_model(cls: Class) -> bool:
 
 
 def construct(interp: Interpreter, cls: Class, call: CallSite) -> Object:
-    """`cls(...)`. A quick pass leaves out the insides of imported and nested modules."""
+    """The result of `cls(...)`.
+
+    The quick first pass over a file does not run the `__init__` of an imported or nested module.
+    """
     instance = allocate(interp, cls, call.site)
     initializer = find_method(interp, cls, "__init__")
     if instance.is_module:
+        # Its layers may then come from outside the project, so the project's models say nothing.
         instance.third_party = instance.risk is Risk.UNKNOWN or bool(models_in(call.values))
         if interp.is_quick and (cls.scope.source is not interp.source or interp.module_being_built):
-            interp.trace.is_partial = True
+            interp.trace.skipped_something = True
             instance.risk = Risk.UNKNOWN
             initialize_external_base(interp, instance, call)
             return instance
@@ -116,13 +122,14 @@ def construct(interp: Interpreter, cls: Class, call: CallSite) -> Object:
         instance.risk = Risk.NONE  # It sets the mode itself.
         instance.children = ()
     elif instance.is_module:
-        analyze_forward(instance, cls)
+        analyze_forward(instance, cls)  # This notes which of its children `forward` calls.
     return instance
 
 
 def allocate(interp: Interpreter, cls: Class, site: Site) -> Object:
     """Make an instance, without running `__init__`."""
     if is_module_class(interp, cls):
+        # This is how a message names the layer, if it is the class that depends on the mode.
         layer: Text = [f"`{cls.name}` at ", site]
         if any(base.startswith(_ZOO_PACKAGES) for base in cls.external_bases):
             layer = ["the BatchNorm of ", *layer]
@@ -138,19 +145,23 @@ def _inherited_risk(interp: Interpreter, cls: Class) -> Risk:
     """The risk that a module class gets from those of its bases that are not on disk."""
     bases = [base for base in cls.external_bases if not base.endswith((*_MODULE_BASES, "Mixin"))]
     if any("BatchNorm" in base or "Dropout" in base for base in bases):
-        return Risk.NONE if "Frozen" in cls.name else Risk.KNOWN
+        return Risk.NONE if "Frozen" in cls.name else Risk.CERTAIN
     if any(base.startswith(_ZOO_PACKAGES) and is_batch_norm_family(base) for base in bases):
-        return Risk.KNOWN
+        return Risk.CERTAIN
     if not all(base.startswith(("torch.nn.", "torch.jit.", *STANDARD_BASES)) for base in bases):
         return Risk.UNKNOWN
     if find_method(interp, cls, "forward"):
         return Risk.NONE
+    # An abstract class with neither `forward` nor layers gets them from a subclass out of view.
     makes_layers = any(re.search(r"\bnn\.[A-Z]\w*\(", known.text) for known in cls.mro)
-    return Risk.NONE if makes_layers else Risk.UNKNOWN  # Else a subclass will add the layers.
+    return Risk.NONE if makes_layers else Risk.UNKNOWN
 
 
 def initialize_external_base(interp: Interpreter, instance: Object, call: CallSite) -> None:
-    """A module keeps the models that it is given. Any other class may set their modes."""
+    """Stand in for an `__init__` that is not run.
+
+    A module keeps the models that it is given. Any other class may set their modes.
+    """
     models = models_in(call.values)
     if instance.is_module:
         for model in models:

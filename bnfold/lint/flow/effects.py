@@ -1,21 +1,24 @@
 """What a program does to a model: build, switch, run, train, load, save and export it.
 
-The linter's interpreter calls these once it knows what a call means. Each updates the model's
-`Object`, the mode table (`interp.table`) or the trace of events. A tensor's `tags` say which
-forward calls, or whose weights, it came from. A `Risk` is how surely a layer that depends on the
-mode runs.
+The linter's abstract interpreter calls these once it knows what a call means. Each updates the
+model's `Object`, the mode table or the trace, which is the list of events that the rules read.
+
+The mode table gives each model's `switches`: the `train()` and `eval()` calls that may be in force.
+A model without an entry has its parent's, and its `root` is its outermost module. A tensor's `tags`
+say which forward calls, or whose weights, it came from. A `Risk` is how surely a layer that depends
+on the mode runs, and `riskiest` gives a model's risk together with the layer that causes it.
 """
 
 import ast
 
 from bnfold.lint.flow import trace
 from bnfold.lint.flow.interpreter import Interpreter
-from bnfold.lint.flow.modes import INITIAL, MAYBE_EVAL, Mode
+from bnfold.lint.flow.modes import MAYBE_EVAL, TRAIN_BY_DEFAULT, Mode
 from bnfold.lint.flow.risk import riskiest
 from bnfold.lint.flow.values import (
     ANY_ITEM,
+    DUMMY_DATA,
     HELD_OUT_BATCH,
-    SYNTHETIC,
     CallSite,
     Object,
     Risk,
@@ -36,12 +39,12 @@ def new_module(
 ) -> Object:
     """Make a module. `layer` is what a message calls the part that depends on the mode."""
     model = interp.allocate(site)
-    model.is_module = model.constructed = True
+    model.is_module = model.from_constructor = True
     model.risk = risk
     model.layer = layer
     for child in children:
         add_child(interp, model, child)
-    if interp.module_being_built:
+    if interp.module_being_built:  # Whatever an `__init__` builds counts as that module's child.
         _adopt(interp.module_being_built, model)
     return model
 
@@ -55,16 +58,17 @@ def unknown_module() -> Object:
 
 def add_child(interp: Interpreter, parent: Object, child: Object) -> None:
     """Add a child. As in PyTorch it keeps its mode, and does not take its parent's."""
-    switches = interp.table.switches(child)
+    switches = interp.mode_table.switches(child)
     _adopt(parent, child)
-    if interp.table.switches(child) != switches:
-        interp.table = interp.table.updated({child: switches})
+    if interp.mode_table.switches(child) != switches:
+        interp.mode_table = interp.mode_table.updated({child: switches})
 
 
 def _adopt(parent: Object, child: Object) -> None:
     if child not in parent.children and child not in parent.ancestry():
         parent.children = [*parent.children, child]
-        parent.loaded_at = parent.loaded_at or child.weights_from
+        # A module around a pretrained backbone has trained weights too.
+        parent.own_load_site = parent.own_load_site or child.load_site
         set_parent(child, parent)
 
 
@@ -74,31 +78,33 @@ def set_parent(child: Object, parent: Object) -> None:
         child.parent = parent
 
 
-def run_forward(interp: Interpreter, model: Object, call: CallSite, subject: ast.expr) -> Object:
+def run_forward(
+    interp: Interpreter, model: Object, call: CallSite, model_syntax: ast.expr
+) -> Object:
     """Record a forward call, and return its tagged result."""
     tags = call.tags
     for earlier in trace.forwards_in(tags):
         earlier.used = True
-        earlier.fed_to_adversary |= bool(words(last_name(subject)) & ADVERSARY)
+        earlier.fed_to_adversary |= bool(words(last_name(model_syntax)) & ADVERSARY)  # In a GAN.
     if interp.module_being_built:
-        return Object()  # A probe for the size of the next layer.
+        return Object()  # A call in `__init__` only finds the input size of the next layer.
 
-    event = interp.record(trace.Forward, call.site, model, subject)
-    judged = _child_added_after_eval(interp, model) or model
-    if judged is not model and judged.origin:
-        event.switches = INITIAL
-        event.cause = ["a layer from ", judged.origin, " was added after eval mode was set"]
-    event.risk, event.risky_module = riskiest(interp.table, judged)
+    event = interp.record(trace.Forward, call.site, model, model_syntax)
+    late_child = _child_added_after_eval(interp, model)
+    if late_child and late_child.created_at:  # The call is then judged by that child's mode.
+        event.switches = TRAIN_BY_DEFAULT
+        event.cause = ["a layer from ", late_child.created_at, " was added after eval mode was set"]
+    event.risk, event.risky_module = riskiest(interp.mode_table, late_child or model)
     event.no_grad = interp.no_grad
     event.input = call.get(0)
-    event.synthetic_input = SYNTHETIC in tags_of(call.values[:1])
+    event.dummy_input = DUMMY_DATA in tags_of(call.values[:1])
     event.held_out = HELD_OUT_BATCH in tags
-    event.discarded = interp.discarded is call.site.node
+    event.result_discarded = interp.expression_statement is call.site.node
     for switch in event.switches:
         switch.ran_inference |= interp.no_grad
 
-    if not event.synthetic_input:
-        tags -= {SYNTHETIC}
+    if not event.dummy_input:
+        tags -= {DUMMY_DATA}
     if interp.no_grad:
         return Object(trace.detach(tags) | {event})
     return Object(tags | {event, trace.Gradient(event)})
@@ -106,20 +112,23 @@ def run_forward(interp: Interpreter, model: Object, call: CallSite, subject: ast
 
 def _child_added_after_eval(interp: Interpreter, model: Object) -> Object | None:
     """A child with a mode-dependent layer that is in train mode, in a model in eval mode."""
-    if interp.table.modes(model) != {Mode.EVAL}:
+    if interp.mode_table.modes(model) != {Mode.EVAL}:
         return None
-    for child, switches in interp.table.entries.items():
-        if switches == INITIAL and child.reach is Risk.KNOWN and model in child.ancestry():
-            risk, _ = riskiest(interp.table, child)
-            if risk is Risk.KNOWN or (risk is Risk.UNKNOWN and interp.trace.is_partial):
-                return child  # After a quick pass, a full one will show the child's layers.
+    for child, switches in interp.mode_table.entries.items():
+        if switches != TRAIN_BY_DEFAULT or model not in child.ancestry():
+            continue
+        risk, _ = riskiest(interp.mode_table, child)
+        # A quick pass may have skipped the child's layers. Returning it brings on a full pass.
+        was_skipped = risk is Risk.UNKNOWN and interp.trace.skipped_something
+        if child.call_chance is Risk.CERTAIN and (risk is Risk.CERTAIN or was_skipped):
+            return child
     return None
 
 
 def backward(interp: Interpreter, tags: Tags) -> None:
     interp.trace.backward_passes += 1
     for loop in interp.loops:
-        loop.trains = True
+        loop.has_backward = True
     for event in trace.forwards_in(tags):
         event.feeds_loss = True
     for event in trace.forwards_with_gradient(tags):
@@ -132,13 +141,14 @@ def make_optimizer(interp: Interpreter, call: CallSite) -> Object:
     models = trace.owners_of_weights(call.tags) + models_in(call.args)
     # Without a model it updates a tensor, such as the image in style transfer.
     for learner in [model.root for model in models] or objects_in(call.args[:1]):
-        learner.learns = True
+        learner.updated_by_optimizer = True
     optimizer = Object(frozenset(map(trace.Weights, models)))
     optimizer.is_optimizer = True
     return optimizer
 
 
 def optimizer_step(interp: Interpreter, optimizers: list[Object]) -> None:
+    """Apply a step to the backpropagated calls of its models, or to all if those are not known."""
     updated = trace.owners_of_weights(tags_of(optimizers))
     if not updated and any(optimizer.is_optimizer for optimizer in optimizers):
         return  # It updates something else, such as an adversarial input.
@@ -149,8 +159,9 @@ def optimizer_step(interp: Interpreter, optimizers: list[Object]) -> None:
         if updated and event.model.root not in roots:
             interp.awaiting_step.append(event)
             continue
-        event.model.root.learns = True
-        event.stepped_in = frozenset(event.switches.keys() & interp.table.switches(event.model))
+        event.model.root.updated_by_optimizer = True
+        in_force = interp.mode_table.switches(event.model)
+        event.switches_at_step = frozenset(event.switches.keys() & in_force)
         event.has_own_optimizer = any(model in event.model.ancestry() for model in updated)
 
 
@@ -167,14 +178,15 @@ def read_clock(interp: Interpreter) -> None:
 def switch_mode(interp: Interpreter, model: Object, mode: Mode, site: Site) -> None:
     """`model.train()` or `model.eval()`."""
     parent = model.parent
-    is_unknown_part = parent and not model.origin and model not in parent.children
+    is_unknown_part = parent and not model.created_at and model not in parent.children
     if parent and is_unknown_part and parent.may_be_model and mode is not Mode.TRAIN:
-        # As in `for m in net.modules(): m.eval()`, which may reach all the layers that matter.
-        if Mode.EVAL not in interp.table.modes(parent):
+        # `for m in net.modules(): m.eval()` may reach all the layers that matter, or only some. So
+        # the mode of `net` is no longer known, and the stand-in for all its layers gets none.
+        if Mode.EVAL not in interp.mode_table.modes(parent):
             interp.forget_modes([parent])
         if model.name == ANY_ITEM and parent.is_module:
             return
-    model.is_module |= model.cls is None
+    model.is_module |= model.cls is None  # A class of the project is judged by its bases.
     interp.set_mode(model, mode, site)
     interp.record(trace.ModeChange, site, model, receiver(site))
 
@@ -184,49 +196,55 @@ def clear_training_flag(interp: Interpreter, model: Object, target: ast.Attribut
     function = interp.frames[-1].function
     if model in interp.constructing or (function and function.name in ("train", "eval")):
         return
-    if not model.may_be_model or interp.table.modes(model) & MAYBE_EVAL:
+    if not model.may_be_model or interp.mode_table.modes(model) & MAYBE_EVAL:
         return
-    # The flag does reach the module's own code. But a library's model has layers out of view.
-    risks = [riskiest(interp.table, child) for child in model.children]
-    if model.cls is None and not model.is_layer and model.name != ANY_ITEM:
+    # The flag does reach the module's own code, so only its children count. For a library's model
+    # the children are not listed, and its own risk stands for them.
+    risks = [riskiest(interp.mode_table, child) for child in model.children]
+    if model.cls is None and not model.is_leaf_layer and model.name != ANY_ITEM:
         risks.append((model.risk, model))
     if risks:
         event = interp.record(trace.FlagWrite, interp.site(target), model, target.value)
         event.risk, event.risky_module = max(risks, key=lambda pair: pair[0])
-    interp.forget_modes([model])  # What follows is the same mistake.
+    interp.forget_modes([model])  # A later inference is the same mistake, so say it only once.
 
 
 def load_weights(interp: Interpreter, model: Object, site: Site) -> None:
     for obj in model.ancestry():
         if obj.is_module or obj is model:
-            obj.loaded_at = site
-    # A run that skips training, and its validation, loads a checkpoint. So that run's mode counts.
-    switches = interp.table.switches(model)
+            obj.own_load_site = site
+    # Scripts often train only `if args.train`, then load a checkpoint and test. The `eval()` of the
+    # validation does not protect a run that skips training, so drop it if another mode is possible.
+    switches = interp.mode_table.switches(model)
     kept = {
         switch: guards
         for switch, guards in switches.items()
         if not (switch.mode is Mode.EVAL and switch.ran_inference)
     }
     if kept and len(kept) < len(switches):
-        interp.table = interp.table.assign(model, kept)
+        interp.mode_table = interp.mode_table.assign(model, kept)
 
 
 def export(interp: Interpreter, exporter: str, call: CallSite) -> Object:
+    """Record `torch.jit.trace` or the like, unless a module's `__init__` traces its own part."""
     result = unknown_module()
-    for model in objects_in([] if interp.module_being_built else call.values[:1], depth=1):
+    if interp.module_being_built:
+        return result
+    for model in objects_in(call.values[:1], depth=1):
         event = interp.record(trace.Export, call.site, model, first_argument(call.site))
-        event.risk, event.risky_module = riskiest(interp.table, model)
+        event.risk, event.risky_module = riskiest(interp.mode_table, model)
         event.exporter = exporter
         event.result = result
     return result
 
 
 def save(interp: Interpreter, call: CallSite) -> None:
+    """Record `torch.save` of a model's weights, or of a whole model, which keeps its mode."""
     for model in trace.owners_of_weights(call.tags):
         interp.record(trace.Save, call.site, model, first_argument(call.site))
     for model in models_in(call.args[:1]):
         event = interp.record(trace.Save, call.site, model, first_argument(call.site))
-        event.risk, event.risky_module = riskiest(interp.table, model)
+        event.risk, event.risky_module = riskiest(interp.mode_table, model)
         event.pickled_to = file_name(call.get(1, "f"))
 
 

@@ -1,8 +1,13 @@
-"""Interpret a file from its top, then from each function and method that nothing in it calls.
+"""Drive the linter's abstract interpreter over one file, and return what the file does to models.
 
-The result is the trace: what the file does to models. Such an entry point gets unknown objects as
-its arguments. Its callers may run the entry points in any order, so each starts from the same mode
-table (`interp.table`), plus the modes that those which set a model up may have left.
+The file runs from its top first. Then each entry point runs: a function or class that nothing in
+the file has called. It gets an `Object`, a value of which nothing is known yet, for each argument.
+The result is a `Trace`, the list of events such as forward calls that the lint rules read.
+
+`interp.mode_table` says for each model which `train()` or `eval()` may be in force. A caller may
+run the entry points in any order, so what one does to the modes must not simply carry over to the
+next. Only the modes left by a function that sets a model up or trains it are kept as possibilities.
+`prefilter` answers questions about code by searching its text, which is faster than running it.
 """
 
 import ast
@@ -12,9 +17,9 @@ from collections.abc import Sequence
 from bnfold.lint import prefilter
 from bnfold.lint.flow import calls, classes, expressions, statements
 from bnfold.lint.flow.interpreter import Interpreter
-from bnfold.lint.flow.modes import MAYBE_EVAL, UNSET
+from bnfold.lint.flow.modes import MAYBE_EVAL, NOT_SET_HERE
 from bnfold.lint.flow.risk import analyze_forward
-from bnfold.lint.flow.trace import Export, Forward, Trace, escape
+from bnfold.lint.flow.trace import Export, Forward, Trace, note_escape
 from bnfold.lint.flow.values import (
     Class,
     Constant,
@@ -64,12 +69,14 @@ def _worth_running(
     definitions: Sequence[Definition], variables: dict[str, Value], source: Source
 ) -> list[Definition]:
     """The definitions that touch a model, name a variable with one, or name another that does."""
-    names = set(re.findall(r"\w+", " ".join(re.findall(r"global (.*)", source.text))))
+    # A variable that a function declares `global` may be given a model later.
+    names = set(prefilter.identifiers_in(" ".join(re.findall(r"global (.*)", source.text))))
     for name, value in variables.items():
         for obj in objects_in([value]):
-            holds_one = obj.cls and models_in(obj.attributes.values())
-            if holds_one or obj.may_be_model or obj.moved or obj.pickle:
+            holds_a_model = obj.cls and models_in(obj.attributes.values())
+            if holds_a_model or obj.may_be_model or obj.moved_to_device or obj.enclosing_pickle:
                 names.add(name)
+    # A model zoo has hundreds of factories, which are slow to run and never use their model.
     definitions = [item for item in definitions if not _is_zoo_factory(item.node)]
     chosen: set[Definition] = set()
     found = [item for item in definitions if prefilter.touches_models(item.text)]
@@ -91,34 +98,43 @@ def _is_zoo_factory(node: ast.AST) -> bool:
 
 
 def _run_class(interp: Interpreter, cls: Class) -> None:
-    """Make one instance of a class, and run its methods as entry points."""
+    """Get one instance of a class, and run its methods as entry points."""
     interp.visited.add(cls.node)
     if _others_set_the_mode(interp, cls):
         return
-    start = interp.table
+    start = interp.mode_table
     is_module = classes.is_module_class(interp, cls)
-    for factory in cls.methods.values():  # Such as `from_pretrained`.
-        is_factory = "classmethod" in factory.decorators and "load_state_dict" in factory.text
-        if is_factory and not is_module and cls not in interp.instances:
-            _run_entry_point(interp, factory, cls)
-    instance = None if is_module else interp.instances.get(cls)
+    instance = None
+    if not is_module:
+        # An instance made by the file, or by a class method such as `from_file`, has real models.
+        for factory in cls.methods.values():
+            is_factory = "classmethod" in factory.decorators and "load_state_dict" in factory.text
+            if is_factory and cls not in interp.instances:
+                _run_entry_point(interp, factory, self_or_cls=cls)
+        instance = interp.instances.get(cls)
     instance = instance or _run_constructor(interp, cls)
 
+    # A base class in another file that switches modes is taken to do so before it calls a method.
+    imported_bases = [base.text for base in cls.mro if base.scope.source is not interp.source]
+    switching_text = " ".join(filter(prefilter.switches_modes, imported_bases))
     methods = []
-    inherited = [base.text for base in cls.mro if base.scope.source is not interp.source]
-    switching_bases = " ".join(filter(prefilter.switches_modes, inherited))
-    for name in dict.fromkeys(name for known in cls.mro for name in known.methods):
+    for name in dict.fromkeys(name for base in cls.mro for name in base.methods):
+        if name == "__init__" or (is_module and name == "forward"):
+            continue
         method = classes.find_method(interp, cls, name)
-        is_hook = f"self.{name}(" in switching_bases or (is_module and name == "forward")
-        if method and method.scope.source is interp.source and name != "__init__" and not is_hook:
+        if (
+            method
+            and method.scope.source is interp.source
+            and f"self.{name}(" not in switching_text
+        ):
             methods.append(method)
     variables = cls.scope.top.names | instance.attributes
     _run_entry_points(interp, _worth_running(methods, variables, interp.source), instance)
-    interp.table = start
+    interp.mode_table = start
 
 
 def _others_set_the_mode(interp: Interpreter, cls: Class) -> bool:
-    """Whether a class is a plain module, which leaves the mode to its user, or a framework's."""
+    """Whether a class is a plain module, whose user sets the mode, or is run by a framework."""
     bases = [last_name(base) for base in cls.node.bases]
     has_module_base = any(base.endswith(("Module", "PreTrainedModel")) for base in bases)
     is_module = has_module_base or (bases and "forward" in cls.methods)
@@ -126,60 +142,66 @@ def _others_set_the_mode(interp: Interpreter, cls: Class) -> bool:
         return True
     names = [name for known in classes.linearize(interp, cls) for name in known.methods]
     has_hooks = any(re.match(_FRAMEWORK_HOOK, name) for name in names)
-    return any(has_hooks or "Lightning" in base for base in cls.external_bases)
+    if has_hooks and cls.external_bases:  # Those are the bases that come from installed packages.
+        return True
+    return any("Lightning" in base for base in cls.external_bases)
 
 
 def _run_constructor(interp: Interpreter, cls: Class) -> Object:
     instance = classes.allocate(interp, cls, Site(cls.scope.source, cls.node))
-    instance.argument_of = cls.name
+    instance.given_to_entry_point = cls.name
     initializer = classes.find_method(interp, cls, "__init__")
     if initializer:
         interp.constructing.append(instance)
         _run_entry_point(interp, initializer, instance)
         interp.constructing.pop()
     if instance.is_module:
-        analyze_forward(instance, cls)
-        # Its user may call `eval()` on it. Children that are in eval mode stay so.
-        table = interp.table
+        analyze_forward(instance, cls)  # This notes which of its children `forward` calls.
+        # Its user may call `eval()` on it, so it is not known to be in train mode. Children that
+        # `__init__` put in eval mode stay so.
+        table = interp.mode_table
         kept = {obj: entry for obj, entry in table.entries.items() if table.modes(obj) & MAYBE_EVAL}
-        interp.table = table.assign(instance, UNSET).updated(kept)
+        interp.mode_table = table.assign(instance, NOT_SET_HERE).updated(kept)
     return instance
 
 
 def _run_entry_points(
     interp: Interpreter, definitions: list[Definition], instance: Object | None
 ) -> None:
-    start = interp.table
+    """Run the functions among `definitions`. For methods, `instance` is their `self`."""
+    start = interp.mode_table
     text = interp.source.text
-    leaves_mode_to_caller = not prefilter.switches_modes(text) and "backward" not in text
-    loaded = None
+    never_sets_a_mode = not prefilter.switches_modes(text) and "backward" not in text
+    loaded_model = None
     for function in _in_likely_order([item for item in definitions if isinstance(item, Function)]):
         if function.node in interp.visited:
             continue
-        allocated = len(interp.allocated)
-        events = len(interp.trace.events)
-        backward_passes = interp.trace.backward_passes
-        interp.table = start
-        result = _run_entry_point(interp, function, instance, loaded)
+        objects_before = len(interp.allocated)
+        events_before = len(interp.trace.events)
+        backward_passes_before = interp.trace.backward_passes
+        interp.mode_table = start
+        result = _run_entry_point(interp, function, instance, loaded_model)
 
-        # A caller will pass the result of `load_model()` to `predict(model, x)`.
-        if leaves_mode_to_caller and not instance and "load_state_dict" in function.text:
-            models = [model for model in models_in([result]) if not model.argument_of]
+        # A server will pass the result of `load_model()` to `predict(model, x)`, so do the same.
+        if never_sets_a_mode and not instance and "load_state_dict" in function.text:
+            models = [model for model in models_in([result]) if not model.given_to_entry_point]
             if len(models) == 1:
-                loaded = models[0]
-                loaded.returned_by = function.name
+                loaded_model = models[0]
+                loaded_model.returned_by_entry_point = function.name
 
-        uses = [one for one in interp.trace.events[events:] if isinstance(one, (Forward, Export))]
-        runs_a_model = any(event.model.root.is_module for event in uses)
-        sets_up = interp.trace.backward_passes > backward_passes or not runs_a_model
-        new = set(interp.allocated[allocated:])
-        changes = interp.table.changes_since(start)
-        for model, switches in changes.items():
-            if new.intersection(model.ancestry()) or (sets_up and start.switches(model) == UNSET):
+        events = interp.trace.events[events_before:]
+        uses = [event for event in events if isinstance(event, (Forward, Export))]
+        trains = interp.trace.backward_passes > backward_passes_before
+        is_setup = trains or not any(event.model.root.is_module for event in uses)
+        new_objects = set(interp.allocated[objects_before:])
+        # A model that this function made, or was first to set, has no other mode to choose from.
+        for model, switches in interp.mode_table.changes_since(start).items():
+            is_first_set = is_setup and start.switches(model) == NOT_SET_HERE
+            if is_first_set or new_objects.intersection(model.ancestry()):
                 start = start.updated({model: switches})
-        if sets_up:
-            start = start.join(interp.table)
-    interp.table = start
+        if is_setup:
+            start = start.join(interp.mode_table)  # It may or may not run before the next one.
+    interp.mode_table = start
 
 
 def _in_likely_order(functions: list[Function]) -> list[Function]:
@@ -189,7 +211,7 @@ def _in_likely_order(functions: list[Function]) -> list[Function]:
         called |= set(re.findall(r"\b(\w+)\(", function.text)) - {function.name}
 
     def rank(function: Function) -> tuple[bool, bool, bool]:
-        is_user = bool(words(function.name) & SERVING)
+        is_user = bool(words(function.name) & SERVING)  # Such as `predict` or `evaluate`.
         return function.name in called, is_user, not prefilter.manages_modes(function.text)
 
     return sorted(functions, key=rank)
@@ -198,30 +220,30 @@ def _in_likely_order(functions: list[Function]) -> list[Function]:
 def _run_entry_point(
     interp: Interpreter,
     function: Function,
-    first: Object | Class | None,
+    self_or_cls: Object | Class | None,
     model: Object | None = None,
 ) -> Value:
-    """Call a function with unknown arguments, but for `self` and for one with a model's name."""
+    """Call a function with unknown arguments. `model` goes to those that are named like one."""
     spec = function.node.args
+    parameters = [*spec.posonlyargs, *spec.args, *spec.kwonlyargs, spec.vararg, spec.kwarg]
     arguments: dict[str, Value] = {}
-    for parameter in filter(
-        None, (*spec.posonlyargs, *spec.args, *spec.kwonlyargs, spec.vararg, spec.kwarg)
-    ):
+    for parameter in filter(None, parameters):
         default = function.parameters.get(parameter.arg)
         argument = Object(name=parameter.arg)
-        argument.argument_of = (function.owner or function).name
-        argument.is_module = last_name(parameter.annotation or parameter) == "Module"
+        argument.given_to_entry_point = (function.owner or function).name
+        if parameter.annotation and last_name(parameter.annotation) == "Module":
+            argument.is_module = True
         if isinstance(default, ast.Constant) and default.value is not None:
-            argument = Default(default.value)
+            argument = Default(default.value)  # The likely value, though a caller may change it.
         elif model and is_model_name(parameter.arg):
             argument = model
         arguments[parameter.arg] = argument
-    is_static = isinstance(first, Object) and function.decorators & {"staticmethod", "classmethod"}
-    if first and arguments and not is_static:
-        arguments[next(iter(arguments))] = first
+    takes_no_self = function.decorators & {"staticmethod", "classmethod"}
+    if self_or_cls and arguments and (isinstance(self_or_cls, Class) or not takes_no_self):
+        arguments[next(iter(arguments))] = self_or_cls
     interp.reachable = True
-    interp.awaiting_step = []
+    interp.awaiting_step = []  # This function's optimizer steps are not for earlier losses.
     with interp.budget(_MAX_STATEMENTS_PER_ENTRY_POINT):
-        result = calls.run_function(interp, function, arguments, None)
-    escape(result.tags)
+        result = calls.run_function(interp, function, arguments, caller=None)
+    note_escape(result.tags)  # The unknown caller may call `backward()` on a returned result.
     return result

@@ -1,15 +1,16 @@
-"""Evaluate expressions in the linter's interpreter, to the abstract values of values.py.
+"""Evaluate expressions in the linter's abstract interpreter.
 
-A `Constant` is certain, a `Default` is a constant that a user may change, and an `Object` is
-unknown. An expression that has no rule of its own gives an object with its operands' tags, which
-say what forward calls it was computed from.
+A `Constant` is certain, a `Default` is a constant that a user may change, a `Container` is a list
+or dict, and an `Object` is unknown. An expression that has no rule of its own gives an object with
+its operands' `tags`, which say what forward calls it was computed from. `trace` notes on those
+calls what became of their results. A module's `risk` is how surely its code depends on the mode.
 """
 
 import ast
 from collections.abc import Callable
 
 from bnfold.lint.flow import trace
-from bnfold.lint.flow.access import assign, attribute, element, item
+from bnfold.lint.flow.access import assign, attribute, item, loop_item
 from bnfold.lint.flow.calls import call_attribute, call_super
 from bnfold.lint.flow.interpreter import Action, Interpreter
 from bnfold.lint.flow.modes import Guard, opposite
@@ -23,12 +24,12 @@ from bnfold.lint.flow.values import (
     Object,
     Risk,
     Value,
-    combine,
+    and_or,
     compare,
-    derive,
-    join,
+    computed_from,
+    known_truth,
+    one_of,
     string_in,
-    truth,
 )
 from bnfold.lint.source import Source, children
 
@@ -48,7 +49,7 @@ def evaluate(interp: Interpreter, node: ast.expr) -> Value:
 
 def _any_expression(interp: Interpreter, node: ast.expr) -> Value:
     operands = [child for child in children(node) if isinstance(child, ast.expr)]
-    return derive([evaluate(interp, operand) for operand in operands])
+    return computed_from([evaluate(interp, operand) for operand in operands])
 
 
 def _binary(interp: Interpreter, node: ast.BinOp) -> Value:
@@ -59,9 +60,9 @@ def _binary(interp: Interpreter, node: ast.BinOp) -> Value:
         items.extend(left)
         items.extend(right)
         return items
-    result = derive([left, right])
+    result = computed_from([left, right])
     if result.tags and isinstance(node.op, ast.Sub):
-        trace.note_comparison(left, right)
+        trace.note_comparison(left, right)  # `before - after` may check a rewrite of a model.
     has_zero = 0 in (getattr(left, "value", None), getattr(right, "value", None))
     if has_zero and isinstance(node.op, (ast.Mult, ast.Div)) and not result.tags:
         return Default(0)  # A share of a dropout rate of zero is zero too.
@@ -70,41 +71,45 @@ def _binary(interp: Interpreter, node: ast.BinOp) -> Value:
 
 def _unary(interp: Interpreter, node: ast.UnaryOp) -> Value:
     value = evaluate(interp, node.operand)
-    if isinstance(node.op, ast.Not) and truth(value) is not None:
-        return Constant(not truth(value))
+    if isinstance(node.op, ast.Not) and known_truth(value) is not None:
+        return Constant(not known_truth(value))
     if isinstance(node.op, ast.Not) and isinstance(value, Default):
         return Default(not value.value)
     if isinstance(node.op, ast.USub) and isinstance(value, Constant) and type(value.value) is int:
         return Constant(-value.value)
-    return derive([value])
+    return computed_from([value])
 
 
 def _boolean(interp: Interpreter, node: ast.BoolOp) -> Value:
     operands = []
     for operand in node.values:
         operands.append(evaluate(interp, operand))
-        if truth(operands[-1]) is isinstance(node.op, ast.Or):
+        if known_truth(operands[-1]) is isinstance(node.op, ast.Or):
             break
-    return combine(node.op, operands)
+    return and_or(node.op, operands)
 
 
 def _compare(interp: Interpreter, node: ast.Compare) -> Value:
     values = [evaluate(interp, operand) for operand in (node.left, *node.comparators)]
     outcome = compare(node.ops[0], *values) if len(values) == 2 else None
-    return outcome or trace.read_out(derive(values).tags)
+    # A comparison such as `labels == y` turns a model's result into something without a gradient.
+    return outcome or trace.note_became_numbers(computed_from(values).tags)
 
 
 def run_branches(interp: Interpreter, test: ast.expr, body: Action, orelse: Action) -> None:
     """Run the side that a test selects, or both if its outcome is not certain."""
     value = evaluate(interp, test)
-    if truth(value) is not None:
-        (body if truth(value) else orelse)()
+    outcome = known_truth(value)
+    if outcome is not None:
+        selected = body if outcome else orelse
+        selected()
         return
     new_in_body, new_in_orelse = interp.branch(_guard(interp.scope.source, test), body, orelse)
     if isinstance(value, Default):
-        # Layers that the default settings do not build may not exist. A whole model still counts.
+        # Layers on the side that the default does not take may never be built.
+        # A whole model that is built there keeps its risk.
         for obj in new_in_orelse if value.value else new_in_body:
-            if interp.module_being_built or (obj.is_layer and obj.parent is None):
+            if interp.module_being_built or (obj.is_leaf_layer and obj.parent is None):
                 obj.risk = min(obj.risk, Risk.POSSIBLE)
 
 
@@ -127,57 +132,59 @@ def _conditional(interp: Interpreter, node: ast.IfExp) -> Value:
         lambda: values.append(evaluate(interp, node.body)),
         lambda: values.append(evaluate(interp, node.orelse)),
     )
-    return join(values)
+    return one_of(values)
 
 
 def _sequence(interp: Interpreter, node: ast.List | ast.Tuple | ast.Set) -> Value:
-    values, exact = _unpack(interp, node.elts)
-    return Container(values, exact=exact)
+    values, is_complete = _unpack(interp, node.elts)
+    return Container(values, is_complete=is_complete)
 
 
 def _unpack(interp: Interpreter, nodes: list[ast.expr]) -> tuple[list[Value], bool]:
     """The values of `a, b, *rest`, and whether these are exactly all of them."""
     values: list[Value] = []
-    exact = True
+    is_complete = True
     for node in nodes:
         if isinstance(node, ast.Starred):
             starred = evaluate(interp, node.value)
-            values += starred.values if isinstance(starred, Container) else [element(starred)]
-            exact &= isinstance(starred, Container) and starred.exact
+            values += starred.values if isinstance(starred, Container) else [loop_item(starred)]
+            is_complete &= isinstance(starred, Container) and starred.is_complete
         else:
             values.append(evaluate(interp, node))
-    return values, exact
+    return values, is_complete
 
 
 def _dict(interp: Interpreter, node: ast.Dict) -> Value:
     keys = [evaluate(interp, key) if key else Object() for key in node.keys]  # No key for `**`.
     values = [evaluate(interp, value) for value in node.values]
-    return Container(values, keys, exact=all(node.keys))
+    return Container(values, keys, is_complete=all(node.keys))
 
 
 def _subscript(interp: Interpreter, node: ast.Subscript) -> Value:
     owner = evaluate(interp, node.value)
     index = evaluate(interp, node.slice)
     if isinstance(owner, Container) and isinstance(node.slice, ast.Slice):
-        return Container(owner.values, exact=False)
-    return derive([owner, index]) if index.tags else item(interp, owner, index)
+        return Container(owner.values, is_complete=False)
+    return computed_from([owner, index]) if index.tags else item(interp, owner, index)
 
 
 def _comprehension(interp: Interpreter, node: Comprehension) -> Value:
     outer = interp.loops, interp.scope.names
     interp.scope.names = dict(interp.scope.names)
     for generator in node.generators:
-        assign(interp, generator.target, element(evaluate(interp, generator.iter)))
+        assign(interp, generator.target, loop_item(evaluate(interp, generator.iter)))
         interp.loops += (trace.Loop(node, generator.iter),)
     body = node.value if isinstance(node, ast.DictComp) else node.elt
-    before = interp.table
+    before = interp.mode_table
     events = len(interp.trace.events)
     value = evaluate(interp, body)
     ran_a_model = any(isinstance(event, trace.Forward) for event in interp.trace.events[events:])
-    if ran_a_model and interp.table.changes_since(before) and not interp.over_budget:
-        value = join([value, evaluate(interp, body)])  # A second pass, as in a loop.
+    if ran_a_model and interp.mode_table.changes_since(before) and not interp.over_budget:
+        value = one_of([value, evaluate(interp, body)])  # A second pass, as in a loop.
     interp.loops, interp.scope.names = outer
-    return Container([value], [Object()] if isinstance(node, ast.DictComp) else None, exact=False)
+    return Container(
+        [value], [Object()] if isinstance(node, ast.DictComp) else None, is_complete=False
+    )
 
 
 def _named_expression(interp: Interpreter, node: ast.NamedExpr) -> Value:
@@ -202,19 +209,19 @@ def _call(interp: Interpreter, node: ast.Call) -> Value:
 
 
 def _arguments(interp: Interpreter, node: ast.Call) -> CallSite:
-    args, exact = _unpack(interp, node.args)
+    args, is_complete = _unpack(interp, node.args)
     kwargs: dict[str, Value] = {}
     for keyword in node.keywords:
         value = evaluate(interp, keyword.value)
         if keyword.arg:
             kwargs[keyword.arg] = value
-        elif isinstance(value, Container) and value.exact and value.keys is not None:
+        elif isinstance(value, Container) and value.is_complete and value.keys is not None:
             names = [string_in(key) or "**" for key in value.keys]
             kwargs.update(zip(names, value.values, strict=True))
         else:
             kwargs["**"] = value
-            exact = False
-    return CallSite(interp.site(node), args, kwargs, has_star=not exact)
+            is_complete = False
+    return CallSite(interp.site(node), args, kwargs, has_unknown_args=not is_complete)
 
 
 _HANDLERS: dict[type, Callable[..., Value]] = {

@@ -1,8 +1,11 @@
 """The state of the linter's abstract interpreter, and how it splits and joins at a branch.
 
-Each path through the code has its own local variables and its own mode table, which says for each
-model which `train()` or `eval()` may be in force. Objects and their attributes are shared by all
-paths. The other files of this package act on this state, and fill the trace with events.
+Each path through the code has its own local variables and its own mode table. That says for each
+model which switches, that is calls of `train()` or `eval()`, may be in force. A `Guard` is the text
+of a condition with its outcome, and the table remembers the guards under which a switch was made.
+An `Object` is a value of unknown type, such as a model. Objects and their attributes are shared by
+all paths. The other files of this package act on this state, and fill the `trace` with the events
+that the lint rules read.
 """
 
 from __future__ import annotations
@@ -13,9 +16,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from bnfold.lint.flow import trace
-from bnfold.lint.flow.modes import NO_GUARDS, UNKNOWN, Guard, Mode, ModeTable, Switch, opposite
+from bnfold.lint.flow.modes import (
+    MAYBE_SWITCHED,
+    NO_GUARDS,
+    Guard,
+    Mode,
+    ModeTable,
+    Switch,
+    opposite,
+)
 from bnfold.lint.flow.trace import Forward, Loop, Trace
-from bnfold.lint.flow.values import CallSite, Class, Function, Object, Scope, Value, join
+from bnfold.lint.flow.values import CallSite, Class, Function, Object, Scope, Value, one_of
 from bnfold.lint.project import Project
 from bnfold.lint.source import Site
 
@@ -23,7 +34,7 @@ from bnfold.lint.source import Site
 _MAX_STATEMENTS_PER_FILE = 30_000
 
 Action = Callable[[], object]
-Path = tuple[dict[str, Value], ModeTable]  # The variables and modes at the end of one path.
+PathState = tuple[dict[str, Value], ModeTable]  # The variables and modes at the end of one path.
 
 
 class Frame:
@@ -38,8 +49,8 @@ class Frame:
         self.returned: list[Value] = []
         self.tables_at_return: list[ModeTable] = []
         self.yielded: list[Value] = []
-        self.breaks: list[Path] = []
-        self.continues: list[Path] = []
+        self.breaks: list[PathState] = []
+        self.continues: list[PathState] = []
         self.events_before_clock: int | None = None  # When this frame last read the time.
 
 
@@ -54,23 +65,26 @@ class Interpreter(ABC):
 
         # Where the program is.
         self.frames = [Frame(scope)]
-        self.table = ModeTable({})
+        self.mode_table = ModeTable({})
         self.guards = NO_GUARDS  # The conditions of the branches around this point.
         self.reachable = True
         self.no_grad = False
         self.loops: tuple[Loop, ...] = ()
         self.constructing: list[Object] = []  # The objects whose `__init__` is running.
-        self.discarded: ast.expr | None = None  # The last expression that was a whole statement.
+        # The last expression that was a whole statement.
+        self.expression_statement: ast.expr | None = None
 
         # What it has done.
-        self.files = {scope.source.path: scope}
-        self.defined: list[Function | Class] = []
-        self.visited: set[ast.AST] = set()
-        self.allocated: list[Object] = []
+        self.files = {scope.source.path: scope}  # The globals of each file that has been read.
+        self.defined: list[Function | Class] = []  # In the checked file, and perhaps never called.
+        self.visited: set[ast.AST] = set()  # The functions and classes that have run.
+        self.allocated: list[Object] = []  # The objects that calls have made, oldest first.
         self.instances: dict[Class, Object] = {}  # The latest of each class.
         self.awaiting_step: list[Forward] = []  # Backpropagated since the last optimizer step.
         self.options = Object()  # What `parse_args()` returns.
-        self.is_metric: dict[object, bool] = {}  # For imported functions that only compute.
+        self.only_returns_numbers: dict[
+            object, bool
+        ] = {}  # For imported functions that only compute.
         self.statements = 0
         self._statement_limit = _MAX_STATEMENTS_PER_FILE
         self._switches: dict[tuple[ast.AST, Mode, Object], Switch] = {}
@@ -117,18 +131,18 @@ class Interpreter(ABC):
         self.frames.pop()
         return value
 
-    def allocate(self, origin: Site) -> Object:
+    def allocate(self, created_at: Site) -> Object:
         obj = Object()
-        obj.origin = origin
+        obj.created_at = created_at
         self.allocated.append(obj)
         return obj
 
     def record(
-        self, kind: type[trace.Kind], site: Site, model: Object, subject: ast.expr
+        self, kind: type[trace.Kind], site: Site, model: Object, model_syntax: ast.expr
     ) -> trace.Kind:
-        """Add an event to the trace. `subject` is the model as the code spells it."""
-        event = kind(self.trace, site, model, subject)
-        event.switches = self.table.switches(model)
+        """Add an event to the trace. `model_syntax` is the model as the code spells it."""
+        event = kind(self.trace, site, model, model_syntax)
+        event.switches = self.mode_table.switches(model)
         event.functions = [frame.function for frame in self.frames if frame.function]
         event.callers = [frame.caller for frame in self.frames if frame.caller]
         event.loops = self.loops
@@ -139,38 +153,41 @@ class Interpreter(ABC):
         # One switch for each place, so that a loop's table stops changing.
         switch = self._switches.setdefault((site.node, mode, model), Switch(mode, site))
         switch.loop = self.loops[-1].node if self.loops else None
-        self.table = self.table.assign(model, {switch: NO_GUARDS})
+        self.mode_table = self.mode_table.assign(model, {switch: NO_GUARDS})
         return switch
 
     def forget_modes(self, models: list[Object]) -> None:
-        """Unread code may have switched these models, so nothing more is reported about them."""
+        """Opaque code may have switched these models, so nothing more is reported about them."""
         for model in models:
-            self.table = self.table.assign(model, UNKNOWN)
+            self.mode_table = self.mode_table.assign(model, MAYBE_SWITCHED)
 
-    def end_path(self) -> list[Path]:
+    def end_path(self) -> list[PathState]:
         """Stop here, and return the current path unless it has already ended."""
-        paths = [(self.scope.names, self.table)] if self.reachable else []
+        paths = [(self.scope.names, self.mode_table)] if self.reachable else []
         self.reachable = False
         return paths
 
     def merge(
-        self, paths: list[Path], guard: Guard | None = None, since: int | None = None
+        self, paths: list[PathState], guard: Guard | None = None, since: int | None = None
     ) -> None:
         """Go on from the join of `paths`.
 
-        `guard` holds on the first path only. Objects allocated `since` that count exist on one.
+        `guard` holds on the first path and not on the second. `since` is how many objects had been
+        allocated when the paths parted, so each later one exists on only one of them.
         """
         self.reachable = bool(paths)
         if not paths:
             return
         names = self.scope.names = dict(paths[0][0])
-        self.table = paths[0][1]
+        self.mode_table = paths[0][1]
         new = [] if since is None else self.allocated[since:]
         for other_names, table in paths[1:]:
-            self.table = self.table.join(table, guard, new)
-            for name, value in other_names.items() if other_names != names else ():
+            self.mode_table = self.mode_table.join(table, guard, new)
+            if other_names == names:
+                continue
+            for name, value in other_names.items():
                 if names.setdefault(name, value) is not value:
-                    names[name] = join([names[name], value])
+                    names[name] = one_of([names[name], value])
 
     def branch(self, guard: Guard, body: Action, orelse: Action) -> list[list[Object]]:
         """Run both sides of an `if` from one state and join them. Return what each allocated."""
@@ -181,7 +198,7 @@ class Interpreter(ABC):
         for holds, run in ((guard, body), (opposite(guard), orelse)):
             self.merge(start)
             self.guards = outer_guards | {holds}
-            self.table = self.table.without_paths(opposite(holds))
+            self.mode_table = self.mode_table.without_paths(opposite(holds))
             run()
             ends += self.end_path()
             counts.append(len(self.allocated))

@@ -1,9 +1,10 @@
 """What the linter knows about the layers of `torch.nn`, and about the models of the zoos.
 
-Each builder takes a call with its evaluated arguments, and makes a module's abstract `Object` with
-its `Risk`: how surely it runs a layer that depends on the mode. An argument is `Known` if it is a
-`Constant`, or a `Default` that a user may change. Every model starts in train mode, except those
-from `from_pretrained`.
+Each builder takes a `CallSite`, a call with its evaluated arguments, and makes a module's abstract
+`Object` with its `Risk`: how surely it runs a layer that depends on the mode. That is CERTAIN,
+POSSIBLE if a default switches the layer off, UNKNOWN if the layers are not known, or NONE. A
+`Default` is a constant that a user may change. The name "*" stands for one picked at run time.
+Every model starts in train mode, except those from `from_pretrained`.
 """
 
 import re
@@ -14,17 +15,17 @@ from bnfold.lint.flow.modes import Mode
 from bnfold.lint.flow.values import (
     CallSite,
     Constant,
+    ConstantOrDefault,
     Container,
-    Known,
     Object,
     Risk,
     Text,
     Value,
     alternatives,
+    known_truth,
     models_in,
     objects_in,
     string_in,
-    truth,
 )
 from bnfold.lint.naming import BUILDING, MODEL, word_set, words
 
@@ -84,15 +85,14 @@ def build_torch_module(interp: Interpreter, name: str, call: CallSite) -> Object
     children = [obj for obj in objects_in(call.values) if obj.is_module or is_container]
     layer: Text = [f"`{name}` at ", call.site]
     module = effects.new_module(interp, call.site, _torch_layer_risk(name, call), children, layer)
-    module.is_layer = not children
-    listed = call.get(0) if name == "ModuleList" else Container(call.args, exact=not call.has_star)
-    if (
-        is_container
-        and isinstance(listed, Container)
-        and listed.exact
-        and listed.values == children
-    ):
-        module.sequence = Container(children)
+    module.is_leaf_layer = not children
+    # If all the children are known in order, `net[0]` can give the right one.
+    listed: Value | None = Container(call.args, is_complete=not call.has_unknown_args)
+    if name == "ModuleList":
+        listed = call.get(0)
+    is_known = isinstance(listed, Container) and listed.is_complete and listed.values == children
+    if is_container and is_known:
+        module.ordered_children = Container(children)
     return module
 
 
@@ -103,10 +103,10 @@ def _torch_layer_risk(name: str, call: CallSite) -> Risk:
     position, keyword, default = _LAYERS[kind]
     risk = _risk_unless_off(call.get(position, keyword) or Constant(default))
     momentum = call.get(2, "momentum")
-    if kind == "BatchNorm" and isinstance(momentum, Known) and momentum.value == 1:
-        return min(risk, Risk.POSSIBLE)  # It keeps one batch's statistics, so not for use.
-    depth = call.get(2, "num_layers") or (Object() if call.has_star else Constant(1))
-    if kind in ("RNN", "LSTM", "GRU") and isinstance(depth, Known) and depth.value == 1:
+    if kind == "BatchNorm" and isinstance(momentum, ConstantOrDefault) and momentum.value == 1:
+        return min(risk, Risk.POSSIBLE)  # Its running statistics are only the last batch's.
+    depth = call.get(2, "num_layers") or (Object() if call.has_unknown_args else Constant(1))
+    if kind in ("RNN", "LSTM", "GRU") and isinstance(depth, ConstantOrDefault) and depth.value == 1:
         # Dropout comes between the layers, so a single layer has none.
         return min(risk, Risk.NONE if isinstance(depth, Constant) else Risk.POSSIBLE)
     return risk
@@ -134,8 +134,8 @@ def _dropout_argument_risk(call: CallSite) -> Risk:
 
 def _risk_unless_off(rate_or_flag: Value) -> Risk:
     values = alternatives(rate_or_flag)
-    if not all(isinstance(value, Known) and not value.value for value in values):
-        return Risk.KNOWN
+    if not all(isinstance(value, ConstantOrDefault) and not value.value for value in values):
+        return Risk.CERTAIN
     return Risk.NONE if all(isinstance(value, Constant) for value in values) else Risk.POSSIBLE
 
 
@@ -145,7 +145,7 @@ def is_batch_norm_family(name: str) -> bool:
 
 def is_pretrained(call: CallSite) -> bool:
     keywords = call.kwargs.keys() & {"pretrained", "weights", "checkpoint_path", "encoder_weights"}
-    return any(truth(call.kwargs[keyword]) is not False for keyword in keywords)
+    return any(known_truth(call.kwargs[keyword]) is not False for keyword in keywords)
 
 
 def call_zoo(interp: Interpreter, path: str, name: str, call: CallSite) -> Object | None:
@@ -157,12 +157,12 @@ def call_zoo(interp: Interpreter, path: str, name: str, call: CallSite) -> Objec
     if path.startswith("timm.") and name == "create_model":
         return _timm(interp, call)
     if name == "from_pretrained" and path.startswith(_STAY_IN_TRAIN_MODE):
-        return _build(interp, call, path.split(".")[-2], Risk.KNOWN, pretrained=True)
+        return _build(interp, call, path.split(".")[-2], Risk.CERTAIN, pretrained=True)
     if path.startswith("segmentation_models_pytorch.") and name in _SEGMENTERS:
-        return _build(interp, call, name, Risk.KNOWN, pretrained=False)
+        return _build(interp, call, name, Risk.CERTAIN, pretrained=False)
     is_zoo = path.startswith(("pretrainedmodels.", "timm.models.")) or "pretrained" in call.kwargs
     if is_zoo and is_batch_norm_family(name):
-        return _build(interp, call, name, Risk.KNOWN, is_pretrained(call))
+        return _build(interp, call, name, Risk.CERTAIN, is_pretrained(call))
     return None
 
 
@@ -175,6 +175,7 @@ def _build(interp: Interpreter, call: CallSite, name: str, risk: Risk, pretraine
     model = effects.new_module(interp, call.site, risk, [], [layer])
     model.architecture = name
     if re.match(_DROPOUT_ONLY_IN_CLASSIFIER, name):
+        # Give it two children, as if its `__init__` ran, so that `vgg.features` has no risk.
         model.risk = Risk.NONE
         interp.constructing.append(model)
         model.attributes["features"] = effects.new_module(interp, call.site, Risk.NONE, [])
@@ -195,10 +196,10 @@ def _torchvision(interp: Interpreter, path: str, name: str, call: CallSite) -> O
     is_known = name in ("", "*") or is_batch_norm_family(name) or re.match(_OTHER_TORCHVISION, name)
     if name.islower() and not is_known:
         return None  # A helper such as `conv3x3`, or a method of a table of URLs.
-    risk = Risk.KNOWN if is_known and "norm_layer" not in call.kwargs else Risk.UNKNOWN
+    risk = Risk.CERTAIN if is_known and "norm_layer" not in call.kwargs else Risk.UNKNOWN
     if name.startswith("vit_"):
         risk = _dropout_argument_risk(call)
-    return _build(interp, call, name, risk, is_pretrained(call) or truth(call.get(0)) is True)
+    return _build(interp, call, name, risk, is_pretrained(call) or known_truth(call.get(0)) is True)
 
 
 def _timm(interp: Interpreter, call: CallSite) -> Object:
@@ -206,10 +207,10 @@ def _timm(interp: Interpreter, call: CallSite) -> Object:
     name = string_in(argument)
     risk = _dropout_argument_risk(call)
     if not name or is_batch_norm_family(name):  # Without a name, any may be asked for.
-        risk = Risk.KNOWN
+        risk = Risk.CERTAIN
     elif not (re.match(_PLAIN_TIMM, name) and isinstance(argument, Constant)):
         risk = max(risk, Risk.UNKNOWN)
-    return _build(interp, call, name, risk, is_pretrained(call) or truth(call.get(1)) is True)
+    return _build(interp, call, name, risk, is_pretrained(call) or known_truth(call.get(1)) is True)
 
 
 def load_from_hub(interp: Interpreter, call: CallSite) -> Object | None:
@@ -217,8 +218,8 @@ def load_from_hub(interp: Interpreter, call: CallSite) -> Object | None:
     if string_in(call.get(0, "repo_or_dir")).startswith("pytorch/vision"):
         return _torchvision(interp, "", name, call)
     if is_batch_norm_family(name):
-        pretrained = truth(call.kwargs.get("pretrained")) is not False
-        return _build(interp, call, name, Risk.KNOWN, pretrained)
+        pretrained = known_truth(call.kwargs.get("pretrained")) is not False
+        return _build(interp, call, name, Risk.CERTAIN, pretrained)
     return None
 
 
@@ -228,6 +229,7 @@ def _transformers(interp: Interpreter, path: str, name: str, call: CallSite) -> 
         class_name = path.split(".")[-2]
     if class_name.endswith("Config"):
         config = Object()
+        # Keep the checkpoint's name, or else the class's, since either gives the model's family.
         config.architecture = string_in(call.get(0)) or class_name.removeprefix("AutoConfig")
         config.attributes.update(call.kwargs)
         return config
@@ -240,7 +242,7 @@ def _transformers(interp: Interpreter, path: str, name: str, call: CallSite) -> 
     config = given if isinstance(given, Object) else Object()
     risk = _transformers_risk(class_name, config.architecture)
     rates = [value for key, value in config.attributes.items() if "drop" in key]
-    if rates and max(map(_risk_unless_off, rates)) is not Risk.KNOWN:
+    if rates and max(map(_risk_unless_off, rates)) is not Risk.CERTAIN:
         risk = min(risk, Risk.POSSIBLE)
     model = effects.new_module(interp, call.site, risk, [], [f"the dropout of `{class_name}`"])
     model.architecture = class_name
@@ -254,8 +256,9 @@ def from_pretrained(
     risk = _transformers_risk(class_name, string_in(call.get(0)))
     layer: Text = [f"the dropout of `{class_name}` at ", call.site]
     model = effects.new_module(interp, call.site, risk, children, layer)
-    model.loaded_at = call.site
-    interp.set_mode(model, Mode.EVAL, call.site).by_library = True
+    model.own_load_site = call.site
+    switch = interp.set_mode(model, Mode.EVAL, call.site)
+    switch.by_library = True  # So training in this mode is not blamed on a leftover `eval()`.
     return model
 
 
@@ -265,7 +268,8 @@ def _transformers_risk(class_name: str, checkpoint: str) -> Risk:
     if class_name.startswith("Auto"):
         family = checkpoint.rpartition("/")[2]
     if re.search(_DROPOUT_FAMILIES, family) or class_name.endswith("ForTokenClassification"):
-        return Risk.KNOWN
+        return Risk.CERTAIN
     if not family and re.search(_ENCODER_TASKS, class_name):
-        return Risk.KNOWN  # Any checkpoint may be asked for, and most for these tasks have dropout.
+        # Any checkpoint may be asked for, and most for these tasks have dropout.
+        return Risk.CERTAIN
     return Risk.UNKNOWN

@@ -1,41 +1,44 @@
-"""For the linter's interpreter: calls to builtins and installed packages, by their dotted names.
+"""For the linter's abstract interpreter: calls to builtins and installed packages, by dotted name.
 
 PyTorch, the model zoos, the standard library and the numeric packages are known. Any other call is
-opaque: its effect is guessed from its name. Arguments and results are the abstract values of
-values.py. Their `tags` say which forward calls they came from, and `trace` notes what becomes of
-those calls' results.
+opaque: its effect is guessed from its name. The package "local" is project code that was not found.
+
+Arguments and results are abstract values: a `Container` for a list or dict, a `Default` for a
+constant that a user may change, and an `Object` for the unknown. Their `tags` say which forward
+calls they came from. `trace` notes what becomes of those calls' results, and `effects` records what
+is done to a model. A module's risk is how surely it runs a layer that depends on the mode.
 """
 
 import sys
 
 from bnfold.lint.flow import effects, layers, trace
-from bnfold.lint.flow.access import attribute, element, item, set_attribute
+from bnfold.lint.flow.access import attribute, item, loop_item, set_attribute
 from bnfold.lint.flow.interpreter import Interpreter
 from bnfold.lint.flow.opaque import PRINTERS, WRAPPERS, call_opaque
 from bnfold.lint.flow.risk import riskiest
 from bnfold.lint.flow.values import (
     ANY_ITEM,
-    SYNTHETIC,
+    DUMMY_DATA,
     CallSite,
     Constant,
+    ConstantOrDefault,
     Container,
     Default,
     External,
-    Known,
     Object,
     Partial,
     Value,
-    derive,
-    join,
+    computed_from,
+    known_truth,
     models_in,
+    one_of,
     string_in,
-    truth,
 )
 from bnfold.lint.naming import word_set
 
 LIGHTNING_TRAINER = "lightning.Trainer"
 # Methods and functions that turn a result into numbers or labels.
-READ_OUTS = word_set("item numpy tolist argmax argmin argsort topk eq detach data")
+NUMBER_CONVERSIONS = word_set("item numpy tolist argmax argmin argsort topk eq detach data")
 
 _COMPILERS = word_set(
     "torch.compile torch.jit.script torch.fx.symbolic_trace torch._dynamo.optimize"
@@ -49,7 +52,7 @@ _OLD_ONNX_ARGUMENTS = word_set(
     "training example_outputs enable_onnx_checker strip_doc_string use_external_data_format "
     "_retain_param_name"
 )
-_SYNTHETIC = word_set(
+_MAKES_DUMMY_DATA = word_set(
     "rand randn randint zeros ones empty full rand_like randn_like normal uniform"
 )
 _CLOCKS = word_set(
@@ -67,10 +70,10 @@ def call_external(interp: Interpreter, path: str, call: CallSite) -> Value:
     name = path.rpartition(".")[2]
     if call.args and (name in WRAPPERS or path in _COMPILERS):
         return call.args[0]
-    if name in _SYNTHETIC and package in ("torch", "numpy"):
-        return Object(frozenset({SYNTHETIC}))
-    if package in ("keras", "tensorflow"):
-        trace.read_out(call.tags)
+    if name in _MAKES_DUMMY_DATA and package in ("torch", "numpy"):
+        return Object(frozenset({DUMMY_DATA}))
+    if package in ("keras", "tensorflow"):  # Their models have no mode to forget.
+        trace.note_became_numbers(call.tags)
         return effects.unknown_module()
     if name == "Trainer" and "lightning" in package:
         return Object(name=LIGHTNING_TRAINER)
@@ -84,7 +87,8 @@ def call_external(interp: Interpreter, path: str, call: CallSite) -> Value:
     if result is None and package in _HARMLESS and name not in _NOT_HARMLESS:
         return _compute(package, name, call)
     result = result or call_opaque(interp, name, call)
-    if isinstance(result, Object) and result.origin is call.site:
+    if isinstance(result, Object) and result.created_at is call.site:
+        # The layers of the project's own models say nothing about a third party's.
         result.third_party = package not in ("local", "copy")
     return result
 
@@ -94,14 +98,18 @@ def _compute(package: str, name: str, call: CallSite) -> Value:
     if not call.tags:
         return Object()
     if name in ("len", "type", "isinstance"):
-        return trace.read_shape(call.tags)
+        return trace.note_shape_read(call.tags)
     if name in _COMPARISONS and len(call.args) >= 2:
         trace.note_comparison(call.args[0], call.args[1])
     if name not in PRINTERS:
-        trace.use(call.tags, name)
-    result = derive(call.values)
-    is_read_out = name in READ_OUTS or name in ("int", "float", "save", "save_image")
-    return trace.read_out(result.tags) if is_read_out or package in _NUMERIC_PACKAGES else result
+        trace.note_use(call.tags, name)
+    result = computed_from(call.values)
+    is_read_out = name in NUMBER_CONVERSIONS or name in ("int", "float", "save", "save_image")
+    return (
+        trace.note_became_numbers(result.tags)
+        if is_read_out or package in _NUMERIC_PACKAGES
+        else result
+    )
 
 
 def _call_standard_library(
@@ -116,15 +124,19 @@ def _call_standard_library(
         case "list", []:
             return Container([])
         case "OrderedDict" | "copy" | "deepcopy", [Container() as items]:
-            return Container(items.values, items.keys, items.exact)
+            return Container(items.values, items.keys, items.is_complete)
         case "list" | "tuple" | "reversed" | "sorted" | "iter", [Container() as items]:
-            return Container(items.values, exact=items.exact and not items.keys)
+            return Container(items.values, is_complete=items.is_complete and not items.keys)
         case "enumerate", [items, *_]:
-            return Container([Container([Object(), element(items)])], exact=False)
+            return Container([Container([Object(), loop_item(items)])], is_complete=False)
         case "zip", [_, *_]:
-            return Container([Container([element(items) for items in call.args])], exact=False)
+            return Container(
+                [Container([loop_item(items) for items in call.args])], is_complete=False
+            )
         case "map", [function, items, *_]:
-            return Container([interp.call(function, call.with_args([element(items)]))], exact=False)
+            return Container(
+                [interp.call(function, call.with_args([loop_item(items)]))], is_complete=False
+            )
         case "partial", [function, *args]:
             return Partial(function, args, call.kwargs)
         case "isinstance", [Object(is_module=True), External(name="torch.nn.Module")]:
@@ -136,7 +148,7 @@ def _call_standard_library(
         case "copy" | "deepcopy", [Object(may_be_model=True) as model]:
             return _copy(interp, model, call)
         case "import_module", _:
-            return External("local.*")
+            return External("local.*")  # Some module of the project.
         case "exit" | "quit", _:
             interp.end_path()
         case _ if name in _CLOCKS and package in ("time", "timeit", "datetime"):
@@ -150,21 +162,21 @@ def _getattr(interp: Interpreter, owner: Value, key: Value, call: CallSite) -> V
             interp.forget_modes(models_in([owner]))
         return attribute(interp, owner, key.value, call.site.node)
     if isinstance(owner, Object) and owner.cls:
-        return join(models_in(owner.attributes.values()))  # Only these could matter.
+        return one_of(models_in(owner.attributes.values()))  # Only these could matter.
     return item(interp, owner, key)
 
 
 def _copy(interp: Interpreter, original: Object, call: CallSite) -> Object:
     """A copy of a model has no children, only the risk of the original's riskiest."""
-    risk, risky_module = riskiest(interp.table, original)
+    risk, risky_module = riskiest(interp.mode_table, original)
     copy = effects.new_module(interp, call.site, risk, [], risky_module.layer)
     copy.is_copy = True
     copy.cls = original.cls
-    copy.loaded_at = original.weights_from
-    copy.argument_of = original.argument_of
-    copy.learns = original.root.learns
+    copy.own_load_site = original.load_site
+    copy.given_to_entry_point = original.given_to_entry_point
+    copy.updated_by_optimizer = original.root.updated_by_optimizer
     if not interp.module_being_built:
-        interp.table = interp.table.assign(copy, interp.table.switches(original))
+        interp.mode_table = interp.mode_table.assign(copy, interp.mode_table.switches(original))
     return copy
 
 
@@ -190,21 +202,21 @@ def _call_torch(interp: Interpreter, path: str, name: str, call: CallSite) -> Va
             return layers.load_from_hub(interp, call)
         case "jit.load" | "export.load":
             return effects.unknown_module()
-        case "linspace" if isinstance(end, Known):
+        case "linspace" if isinstance(end, ConstantOrDefault):
             return Default(end.value)  # Dropout rates that grow with depth, up to this one.
         case "backward" | "grad":
             effects.backward(interp, call.tags)
         case "save":
             effects.save(interp, call)
         case "no_grad" | "inference_mode":
-            interp.no_grad = mode is None or truth(mode) is True
+            interp.no_grad = mode is None or known_truth(mode) is True
         case "enable_grad" | "set_grad_enabled":
-            interp.no_grad = truth(mode) is False
+            interp.no_grad = known_truth(mode) is False
     return None
 
 
 def _is_old_onnx_exporter(call: CallSite) -> bool:
     """Whether `torch.onnx.export` may use the older exporter, which switches to eval mode."""
     if "dynamo" in call.kwargs:
-        return truth(call.kwargs["dynamo"]) is not True
-    return call.has_star or not _OLD_ONNX_ARGUMENTS.isdisjoint(call.kwargs)
+        return known_truth(call.kwargs["dynamo"]) is not True
+    return call.has_unknown_args or not _OLD_ONNX_ARGUMENTS.isdisjoint(call.kwargs)

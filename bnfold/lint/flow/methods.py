@@ -1,9 +1,11 @@
-"""For the linter's interpreter: calls to objects, and to methods that are not on disk.
+"""For the linter's abstract interpreter: calls to objects, and to methods that are not on disk.
 
 These are the methods of modules, tensors, optimizers, lists and dicts. An `Object` is a value whose
-type is not known in advance, so the method's name decides: whatever gets `eval()` is a module. An
-object's `tags` say which forward calls it was computed from. Its member `ANY_ITEM` stands for all
-its items or children. A method that is not known here is `opaque`, and is guessed from its name.
+type is not known in advance, so the method's name decides: whatever gets `eval()` is a module. It
+has a `cls` only if it is an instance of a project's class, and `may_be_model` goes by its name if
+nothing else is known. Its `tags` say which forward calls it was computed from. Its member named
+`ANY_ITEM` stands for all its items or children. `effects` records what is done to a model. A method
+that is not known here is opaque, and its effect is guessed from the words in its name.
 """
 
 import ast
@@ -11,29 +13,29 @@ import ast
 from bnfold.lint.flow import effects, trace
 from bnfold.lint.flow.access import item
 from bnfold.lint.flow.interpreter import Interpreter
-from bnfold.lint.flow.library import LIGHTNING_TRAINER, READ_OUTS
+from bnfold.lint.flow.library import LIGHTNING_TRAINER, NUMBER_CONVERSIONS
 from bnfold.lint.flow.modes import Mode
 from bnfold.lint.flow.opaque import call_opaque
 from bnfold.lint.flow.values import (
     ANY_ITEM,
+    DUMMY_DATA,
     NONE,
-    SYNTHETIC,
     CallSite,
+    ConstantOrDefault,
     Container,
     Default,
-    Known,
     Object,
     Risk,
     Value,
-    derive,
+    computed_from,
+    known_truth,
     models_in,
     objects_in,
     string_in,
-    truth,
 )
 from bnfold.lint.naming import LOADING, MODE_CHANGING, OPTIMIZER, last_name, word_set, words
 
-MOVES = word_set(
+DEVICE_AND_TYPE_METHODS = word_set(
     "to cuda cpu half float double bfloat16 type requires_grad_ share_memory xpu npu to_empty"
 )
 _LISTS_CHILDREN = word_set("modules children named_modules named_children")
@@ -47,39 +49,40 @@ _RUNS_NO_LAYERS = LOADING | {"set", "get", "hook", "init"}
 
 def call_object(interp: Interpreter, obj: Object, call: CallSite) -> Value:
     """`obj(...)`, which is a forward call if the object may be a model."""
-    if not isinstance(call.site.node, ast.Call) or (obj.is_layer and obj.risk is Risk.NONE):
-        trace.use(call.tags)
-        return derive(call.values)
-    subject = call.site.node.func
-    if last_name(subject) in ("forward", "__call__"):
-        subject = effects.receiver(call.site)
-    elif last_name(subject) == "map":  # `map(model, batches)`
-        subject = effects.first_argument(call.site)
+    # A layer such as `nn.Linear` needs no event, and nor does a property that is named `forward`.
+    if not isinstance(call.site.node, ast.Call) or (obj.is_leaf_layer and obj.risk is Risk.NONE):
+        trace.note_use(call.tags)
+        return computed_from(call.values)
+    model_syntax = call.site.node.func
+    if last_name(model_syntax) in ("forward", "__call__"):
+        model_syntax = effects.receiver(call.site)
+    elif last_name(model_syntax) == "map":  # `map(model, batches)`
+        model_syntax = effects.first_argument(call.site)
     if obj.is_module:
-        return effects.run_forward(interp, obj, call, subject)
+        return effects.run_forward(interp, obj, call, model_syntax)
 
-    name = last_name(subject)
-    if interp.module_being_built:
-        is_named = isinstance(subject, (ast.Name, ast.Attribute))
+    name = last_name(model_syntax)
+    if interp.module_being_built:  # In an `__init__`, this is a layer class, such as `norm_layer`.
+        is_named = isinstance(model_syntax, (ast.Name, ast.Attribute))
         return call_opaque(interp, name if is_named else "", call)
-    is_class = name[:1].isupper() and len(name) > 1 and not obj.moved
+    is_class = name[:1].isupper() and len(name) > 1 and not obj.moved_to_device
     is_pickle = obj.unpickled_from is not None
-    is_candidate = obj.may_be_model or obj.moved or is_pickle or obj.root.is_module
+    is_candidate = obj.may_be_model or obj.moved_to_device or is_pickle or obj.root.is_module
     if is_candidate and call.values and not is_class:
-        trace.pass_to_unread_code(call.tags)  # It may be a loss after all.
-        return effects.run_forward(interp, obj, call, subject)
+        trace.note_opaque_use(call.tags)  # If it is a loss after all, a `backward()` may follow.
+        return effects.run_forward(interp, obj, call, model_syntax)
     return call_opaque(interp, name, call)
 
 
 def call_method(interp: Interpreter, obj: Object, name: str, call: CallSite) -> Value:
     """`obj.name(...)`, where no class of the project defines that method."""
-    if name in MOVES:
-        obj.moved = True
+    if name in DEVICE_AND_TYPE_METHODS:
+        obj.moved_to_device = True
         return obj
     if name == "backward":
         effects.backward(interp, obj.tags | call.tags)
         return NONE
-    if not obj.is_module and (SYNTHETIC in obj.tags or trace.forwards_in(obj.tags)):
+    if not obj.is_module and (DUMMY_DATA in obj.tags or trace.forwards_in(obj.tags)):
         return _call_tensor_method(obj, name, call)
     result = _call_module_method(interp, obj, name, call)
     if result:
@@ -93,15 +96,15 @@ def call_method(interp: Interpreter, obj: Object, name: str, call: CallSite) -> 
         effects.read_clock(interp)
     elif obj.name == LIGHTNING_TRAINER:
         for model in models_in(call.values):  # Its loops put back the mode that they found.
-            model.root.learns |= name == "fit"
+            model.root.updated_by_optimizer |= name == "fit"
     elif name == "module" and not call.values:
         return effects.unknown_module()  # An exported program's, which refuses `eval()`.
     elif name in ("values", "items") and not call.values:
         return _iterate_over(obj, with_keys=name == "items")
     elif name in ("item", "tolist") and isinstance(obj, Default):
-        return obj
+        return obj  # Dropout rates from `torch.linspace` keep their known value.
     elif obj.tags and not (obj.is_module or obj.cls):
-        return derive([obj, *call.values])
+        return computed_from([obj, *call.values])
     else:
         return _call_opaque_method(interp, obj, name, call)
     return Object()
@@ -112,10 +115,11 @@ def _add_option(interp: Interpreter, call: CallSite) -> None:
     flag = max(map(string_in, call.args), key=len, default="")
     name = string_in(call.kwargs.get("dest")) or flag.lstrip("-").replace("-", "_")
     given = call.kwargs.get("default")
-    option = Default(given.value if isinstance(given, Known) else None)
+    option = Default(given.value if isinstance(given, ConstantOrDefault) else None)
     action = string_in(call.kwargs.get("action"))
     if action in ("store_true", "store_false"):
         if_passed = action == "store_true"
+        # With `store_true` and `default=True`, passing the flag changes nothing.
         option.is_fixed = option.value is if_passed and name not in interp.options.attributes
         if option.value is None:
             option.value = not if_passed
@@ -126,14 +130,14 @@ def _add_option(interp: Interpreter, call: CallSite) -> None:
 
 def _call_tensor_method(tensor: Object, name: str, call: CallSite) -> Value:
     if name in ("size", "dim", "numel"):
-        return trace.read_shape(tensor.tags)
+        return trace.note_shape_read(tensor.tags)
     if name == "copy_":
         tensor.tags = call.tags
     elif name in ("update", "append", "extend", "add_"):
         tensor.tags |= call.tags  # A model's result may be a dict or a list.
-    result = derive([tensor, *call.values])
-    trace.use(result.tags, name)
-    return trace.read_out(result.tags) if name in READ_OUTS else result
+    result = computed_from([tensor, *call.values])
+    trace.note_use(result.tags, name)
+    return trace.note_became_numbers(result.tags) if name in NUMBER_CONVERSIONS else result
 
 
 def _call_module_method(
@@ -143,13 +147,14 @@ def _call_module_method(
     if name == "eval" and not call.values:
         effects.switch_mode(interp, model, Mode.EVAL, call.site)
     elif name == "train" and len(call.values) <= 1 and call.kwargs.keys() <= {"mode"}:
-        wanted = truth(call.values[0]) if call.values else True
-        mode = {True: Mode.TRAIN, False: Mode.EVAL, None: Mode.UNKNOWN}[wanted]
+        wanted = known_truth(call.values[0]) if call.values else True
+        mode = {True: Mode.TRAIN, False: Mode.EVAL, None: Mode.MAYBE_SWITCHED}[wanted]
         effects.switch_mode(interp, model, mode, call.site)
     elif name == "load_state_dict":
         model.is_module |= model.cls is None
+        # Weights from another live model make it a copy of that one.
         sources = {source.root for source in trace.owners_of_weights(call.tags)}
-        if sources and model.root not in sources and not model.root.learns:
+        if sources and model.root not in sources and not model.root.updated_by_optimizer:
             model.is_copy = True  # Such as a target network.
         effects.load_weights(interp, model, call.site)
     elif name in ("parameters", "named_parameters", "state_dict"):
@@ -157,17 +162,18 @@ def _call_module_method(
         return Object(frozenset({trace.Weights(model)}))
     elif name in _LISTS_CHILDREN and not call.values:
         model.is_module = True
+        # On VGG and its like, `children()` mostly serves to cut off the classifier's dropout.
         head = model.attributes.get("classifier")
         if "children" in name and model.architecture and isinstance(head, Object):
-            head.reach = Risk.POSSIBLE  # This is mostly done to drop the classifier.
+            head.call_chance = Risk.POSSIBLE
         return _iterate_over(model, with_keys=name.startswith("named"))
     elif name == "apply" and len(call.args) == 1 and model.may_be_model:
         interp.call(call.args[0], CallSite(call.site, [model.member(ANY_ITEM)], {}))
     elif name in _ADDS_CHILD and model.is_module:
         for child in objects_in(call.values[-1:]):
             effects.add_child(interp, model, child)
-        model.is_layer = False
-        model.sequence = None
+        model.is_leaf_layer = False
+        model.ordered_children = None
     else:
         return None
     return model
@@ -175,24 +181,25 @@ def _call_module_method(
 
 def _iterate_over(obj: Object, with_keys: bool) -> Container:
     member = obj.member(ANY_ITEM)
-    return Container([Container([Object(), member]) if with_keys else member], exact=False)
+    return Container([Container([Object(), member]) if with_keys else member], is_complete=False)
 
 
 def _call_opaque_method(interp: Interpreter, obj: Object, name: str, call: CallSite) -> Value:
-    if obj.name == ANY_ITEM and interp.discarded is call.site.node:
-        obj.root.edits += 1  # As in `for layer in net.modules(): layer.fuse()`.
+    if obj.name == ANY_ITEM and interp.expression_statement is call.site.node:
+        obj.root.edit_count += 1  # As in `for layer in net.modules(): layer.fuse()`.
     if obj.may_be_model or obj.cls:
         if _runs_layers(interp, obj, name, call):
-            if obj.cls is None or name == "forward":
+            if obj.cls is None or name == "forward":  # Else it may be a child that is not in view.
                 return effects.run_forward(interp, obj, call, effects.receiver(call.site))
         elif words(name) & MODE_CHANGING:
-            interp.record(trace.LostModel, call.site, obj, effects.receiver(call.site))
+            interp.record(trace.UnfollowedCall, call.site, obj, effects.receiver(call.site))
             interp.forget_modes([obj])
         elif words(name) & LOADING and obj.cls is None:
-            obj.is_module |= obj.constructed and name.lower() != "load"
+            # Many things have a bare `load`. A name such as `load_weights` marks a module.
+            obj.is_module |= obj.from_constructor and name.lower() != "load"
             effects.load_weights(interp, obj, call.site)
     result = call_opaque(interp, name, call)
-    if isinstance(result, Object) and result.origin is call.site:
+    if isinstance(result, Object) and result.created_at is call.site:
         result.third_party = obj.has_third_party_code
     return result
 
@@ -201,13 +208,18 @@ def _runs_layers(interp: Interpreter, model: Object, name: str, call: CallSite) 
     """Whether an opaque method, such as `model.encode(x)`, amounts to a forward call."""
     if not call.values:
         return False
-    if model.third_party and model.constructed and not (model.is_module or model.moved):
+    if (
+        model.third_party
+        and model.from_constructor
+        and not (model.is_module or model.moved_to_device)
+    ):
         return name == "forward"  # Only its name says that it is a model. Tokenizers encode too.
     if words(name) & _RUNS_LAYERS and not words(name) & _RUNS_NO_LAYERS:
         return True
     if model.cls or model.has_third_party_code:
         return False
-    is_inference = interp.no_grad and interp.discarded is not call.site.node
+    # The model's class is one of the project's, so read the methods of this name in all of them.
+    is_inference = interp.no_grad and interp.expression_statement is not call.site.node
     return is_inference and interp.project.method_only_runs_layers(interp.scope.source.path, name)
 
 
@@ -222,20 +234,23 @@ def call_container_method(
             items.extend(argument)
     elif name == "items" and items.keys is not None:
         pairs = zip(items.keys, items.values, strict=True)
-        return Container([Container(pair) for pair in pairs], exact=items.exact)
+        return Container([Container(pair) for pair in pairs], is_complete=items.is_complete)
     elif name == "values":
-        return Container(items.values, exact=items.exact)
+        return Container(items.values, is_complete=items.is_complete)
     elif name in ("get", "pop"):
         return item(interp, items, call.get(0) or Object())
     elif name not in ("keys", "index", "count"):
-        items.exact = False
-    return derive([items])
+        items.is_complete = False
+    return computed_from([items])
 
 
 def _narrow_by_type(interp: Interpreter, value: Value) -> Value:
-    """A layer that is collected under `if isinstance(...)` no longer stands for all the layers."""
+    """A layer that is collected under `if isinstance(...)` no longer stands for all the layers.
+
+    `interp.guards` holds the text and the outcome of each condition around this point.
+    """
     if not isinstance(value, Object) or value.name != ANY_ITEM or not value.root.is_module:
         return value
     if any(holds and text.startswith(("isinstance(", "type(")) for text, holds in interp.guards):
-        return value.member(ANY_ITEM)  # A part of a layer, whose risk is not known.
+        return value.member(ANY_ITEM)  # A new stand-in, of which no layer is known.
     return value

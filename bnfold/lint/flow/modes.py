@@ -20,15 +20,15 @@ from bnfold.lint.source import Site
 
 
 class Mode(StrEnum):
-    UNSET = "the model came from elsewhere, and nothing in view has set it"
-    INITIAL = "train mode, as every module starts"
+    NOT_SET_HERE = "the model came from elsewhere, and nothing in view has set it"
+    TRAIN_BY_DEFAULT = "train mode, as every module starts"
     TRAIN = "train mode, by a call"
     EVAL = "eval mode"
-    UNKNOWN = "unread code may have set it to either"
+    MAYBE_SWITCHED = "opaque code may have set it to either"
 
 
-TRAIN_MODES = frozenset({Mode.INITIAL, Mode.TRAIN})
-MAYBE_EVAL = frozenset({Mode.EVAL, Mode.UNKNOWN})
+TRAIN_MODES = frozenset({Mode.TRAIN_BY_DEFAULT, Mode.TRAIN})
+MAYBE_EVAL = frozenset({Mode.EVAL, Mode.MAYBE_SWITCHED})
 
 
 class Switch:
@@ -48,9 +48,9 @@ Guards = frozenset[Guard]
 Switches = dict[Switch, Guards]
 NO_GUARDS: Guards = frozenset()
 
-UNSET = {Switch(Mode.UNSET, None): NO_GUARDS}
-INITIAL = {Switch(Mode.INITIAL, None): NO_GUARDS}
-UNKNOWN = {Switch(Mode.UNKNOWN, None): NO_GUARDS}
+NOT_SET_HERE = {Switch(Mode.NOT_SET_HERE, None): NO_GUARDS}
+TRAIN_BY_DEFAULT = {Switch(Mode.TRAIN_BY_DEFAULT, None): NO_GUARDS}
+MAYBE_SWITCHED = {Switch(Mode.MAYBE_SWITCHED, None): NO_GUARDS}
 
 
 def opposite(guard: Guard) -> Guard:
@@ -64,15 +64,16 @@ class ModeTable:
         self.entries = entries
 
     def switches(self, model: Object) -> Switches:
-        default = UNSET
+        """The nearest entry up the model's parents, or else the mode that it was made in."""
+        default = NOT_SET_HERE
         obj: Object | None = model
         while obj:
             if obj in self.entries:
                 return self.entries[obj]
             if obj.mode_unknown:
-                default = UNKNOWN
-            elif default is UNSET and obj.constructed and obj.is_module:
-                default = INITIAL
+                default = MAYBE_SWITCHED
+            elif default is NOT_SET_HERE and obj.from_constructor and obj.is_module:
+                default = TRAIN_BY_DEFAULT
             obj = obj.parent
         return default
 
@@ -92,6 +93,7 @@ class ModeTable:
                     continue
                 seen.add(child)
                 pending.append(child)
+                # Other children need no entry, since they inherit it through `parent`.
                 if child in entries or (child.is_module and child.parent is not parent):
                     entries[child] = switches
         return ModeTable(entries)
@@ -151,6 +153,7 @@ class ModeTable:
             here = self.switches(model)
             there = other.switches(model)
             if new_objects.isdisjoint(model.ancestry()):
+                # A switch from one path gains its guard. One from both keeps the guards they share.
                 merged = {one: guards | guards_here for one, guards in here.items()}
                 merged |= {one: guards | guards_there for one, guards in there.items()}
                 merged |= {one: here[one] & there[one] for one in here if one in there}

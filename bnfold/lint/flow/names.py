@@ -1,10 +1,12 @@
-"""Look a name up for the linter's interpreter: through scopes, and through the project's imports.
+"""Look a name up for the linter's abstract interpreter, through scopes and the project's imports.
 
 Most imports are never needed, so their files stay unread. An import statement only leaves itself
-in `scope.pending`, under each name that it binds. So do all the statements of an imported file,
-which is not run from its top. They run when their name is first looked up.
+in `scope.pending`, under each name that it binds, or under "*". So do all the statements of an
+imported file, which is not run from its top. They run when their name is first looked up.
+Variables are in `scope.names`, and imports that have been resolved are in `scope.imported`.
 
-A name from an installed package becomes an `External`, which holds just its dotted name.
+A module of the project becomes a `LocalFile`. A name from an installed package becomes an
+`External`, which holds just its dotted name. "local." starts one whose file or code was not found.
 """
 
 import ast
@@ -57,8 +59,9 @@ def file_attribute(interp: Interpreter, file: LocalFile, name: str) -> Value:
     path = interp.project.locate(folder, 1, name)
     if path:
         return LocalFile(path)
-    # A plain folder, or a package that defines nothing, gives way to an installed one of its name.
+    # A folder such as `clip/` that defines nothing is taken for the installed package of its name.
     body = scope.source.tree.body if scope else []
+    # It has an `__init__.py`, which was not read.
     is_unread = scope is None and folder != file.path
     if is_unread or not all(isinstance(node, (ast.Import, ast.Expr)) for node in body):
         return External(f"local.{name}")

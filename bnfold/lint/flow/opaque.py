@@ -1,9 +1,12 @@
-"""Guess what a call does when the linter's interpreter knows only the callee's name.
+"""Guess what a call does when the linter's abstract interpreter knows only the callee's name.
 
 `load_checkpoint(model)` loads weights, `validate(model)` may switch the mode, and `build_net()`
-returns a new model. When in doubt the mode is forgotten, which silences the rules. `words` splits a
-name into its words. A `CallSite` holds the evaluated arguments, and its `tags` are not empty if one
-of them came from a model's result or weights.
+returns a new model. When in doubt the mode is forgotten, which silences the rules for that model.
+
+`words` splits a name into its words, and the names in capitals are sets of words. A `CallSite`
+holds the evaluated arguments, and its `tags` are not empty if one came from a model's result or
+weights. An `Object` is a value of unknown type, with a `cls` if its class is the project's. A
+`Risk` is how surely a module runs a layer that depends on the mode.
 """
 
 from bnfold.lint.flow import effects, layers, trace
@@ -17,7 +20,7 @@ from bnfold.lint.flow.values import (
     Object,
     Risk,
     Value,
-    derive,
+    computed_from,
     models_in,
     objects_in,
     string_in,
@@ -54,44 +57,51 @@ def call_opaque(interp: Interpreter, name: str, call: CallSite) -> Value:
     if name in PRINTERS:
         return Object()
     if name == "parse_args":
-        return interp.options
-    found = words(name)
+        return interp.options  # The defaults of the `add_argument` calls so far.
+    name_words = words(name)
     # In `clip.load(model)`, the argument is only named like a model.
     models = [model for model in models_in(call.values) if model.is_module or name != "load"]
-    if name == "backward" or (call.tags and found & {"scaler", "backward"}):
+    if name == "backward" or (call.tags and name_words & {"scaler", "backward"}):
         effects.backward(interp, call.tags)
-    elif found & OPTIMIZER and not found & {"load", "save", "parse"} and (call.tags or models):
+    elif (
+        name_words & OPTIMIZER
+        and not name_words & {"load", "save", "parse"}
+        and (call.tags or models)
+    ):
         return effects.make_optimizer(interp, call)
-    trace.pass_to_unread_code(call.tags, name)
+    trace.note_opaque_use(call.tags, name)
 
     if models and name in _PREPARERS:
         return call.args[0] if len(call.args) == 1 else Container(call.args)
-    is_loss = "loss" in found and name.islower() and not found & BUILDING
+    is_loss = "loss" in name_words and name.islower() and not name_words & BUILDING
     if is_loss and len(call.args) > 1 and call.args[0] in models and models[0].is_module:
         # `compute_loss(model, batch)` runs the model.
-        subject = effects.first_argument(call.site)
-        return effects.run_forward(interp, models[0], call.with_args(call.args[1:]), subject)
-    if found & MODE_CHANGING or any(isinstance(value, Function) for value in call.values):
+        model_syntax = effects.first_argument(call.site)
+        return effects.run_forward(interp, models[0], call.with_args(call.args[1:]), model_syntax)
+    if name_words & MODE_CHANGING or any(isinstance(value, Function) for value in call.values):
+        # It may switch a model, directly, through a callback, or inside an object that holds it.
         affected = models + [
             obj for obj in objects_in(call.values) if obj.cls and not obj.is_module
         ]
-        if found & EVALUATION and not found & TRAINING:
+        if name_words & EVALUATION and not name_words & TRAINING:
             # A caller that has just called `eval()` does not expect the helper to set the mode.
-            affected = [obj for obj in affected if interp.table.modes(obj) != {Mode.EVAL}]
+            affected = [obj for obj in affected if interp.mode_table.modes(obj) != {Mode.EVAL}]
         interp.forget_modes(affected)
-    elif found & LOADING:
+    elif name_words & LOADING:
         for model in models:
             effects.load_weights(interp, model, call.site)
-    if models and found & LOADING:
+    if models and name_words & LOADING:
         return models[0]
-    return derive(call.values) if call.tags else _guess_result(interp, name, models, call)
+    return computed_from(call.values) if call.tags else _guess_result(interp, name, models, call)
 
 
 def _guess_result(interp: Interpreter, name: str, models: list[Object], call: CallSite) -> Object:
-    found = words(name)
+    name_words = words(name)
     if name == "from_pretrained":
         return layers.from_pretrained(interp, "", models, call)
-    if name == "load_from_checkpoint" or (layers.is_pretrained(call) and not found & _CALLS_EVAL):
+    if name == "load_from_checkpoint" or (
+        layers.is_pretrained(call) and not name_words & _CALLS_EVAL
+    ):
         model = effects.new_module(interp, call.site, Risk.UNKNOWN, models)
         effects.load_weights(interp, model, call.site)
         return model
@@ -100,16 +110,17 @@ def _guess_result(interp: Interpreter, name: str, models: list[Object], call: Ca
         return effects.new_module(interp, call.site, risk, models, [f"`{name}` at ", call.site])
 
     result = interp.allocate(call.site)
-    is_constructor = name[:1].isupper() or name == "*"
-    if is_constructor or found & BUILDING or (found & MODEL and not models):
+    is_constructor = name[:1].isupper() or name == "*"  # "*" is picked at run time from a table.
+    if is_constructor or name_words & BUILDING or (name_words & MODEL and not models):
         # `YOLO("best.pt")` and its like load a file and choose a mode by themselves.
         takes_a_file = isinstance(call.get(0), Constant) and string_in(call.get(0))
-        result.constructed = not found & LOADING and not takes_a_file
+        result.from_constructor = not name_words & LOADING and not takes_a_file
         for model in models:
             effects.add_child(interp, result, model)
-        result.loaded_at = None
+        result.own_load_site = None  # Holding a pretrained model does not make it one.
     else:
         result.children = models  # `eval()` on it would reach them, but it is not their parent.
-    if len(models) == 1 and interp.discarded is not call.site.node:
-        interp.table = interp.table.assign(result, interp.table.switches(models[0]))
+    # A result that is kept may wrap the one model that was passed in, so it starts in that mode.
+    if len(models) == 1 and interp.expression_statement is not call.site.node:
+        interp.mode_table = interp.mode_table.assign(result, interp.mode_table.switches(models[0]))
     return result

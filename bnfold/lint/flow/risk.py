@@ -1,12 +1,14 @@
 """The risk of calling a module: how surely a layer that depends on the mode runs.
 
-The linter's interpreter runs a module's `__init__`, which gives it an `Object` with `children` and
-`attributes`. It does not run `forward`. That is searched for uses of `self.x`, and the conditions
-around each use are tested against the attributes:
+A `Risk` is NONE, UNKNOWN (layers not in view), POSSIBLE or CERTAIN, in that order. The linter's
+interpreter runs a module's `__init__`, which gives an `Object` with `children`, `attributes` and
+the `risk` of its own code. It does not run `forward`. That is searched for uses of `self.x`, and
+the conditions around each are tested against the attributes. An attribute that is a `Constant` is
+certain, and one that is a `Default` may be changed by a user:
 
     def forward(self, x):
-        if self.use_dropout:      # If this is False by default...
-            x = self.dropout(x)   # ...then the `reach` of this child is POSSIBLE, not KNOWN.
+        if self.use_dropout:      # If this is False by default,
+            x = self.dropout(x)   # then the `call_chance` of this child is only POSSIBLE.
 """
 
 import ast
@@ -18,13 +20,13 @@ from bnfold.lint.flow.values import (
     ANY_ITEM,
     Class,
     Constant,
+    ConstantOrDefault,
     Function,
-    Known,
     Object,
     Risk,
     Value,
     alternatives,
-    combine,
+    and_or,
     compare,
     objects_in,
 )
@@ -43,43 +45,45 @@ _TRUNK = r"features|backbone|body|encoder|blocks|base_model|layer\d|bn\d"
 def riskiest(table: ModeTable, model: Object) -> tuple[Risk, Object]:
     """The risk of calling a model, and the module in it that has this risk.
 
-    Unless the model itself may be in eval mode, the children that may be are left out.
+    A child that was put in eval mode on its own is harmless, and is left out. That does not hold
+    if the whole model may be in eval mode, where the question is whether training is harmed.
     """
     skip_eval = Mode.EVAL not in table.modes(model)
     worst = (Risk.NONE, model)
-    pending = [(model, Risk.KNOWN)]
+    pending = [(model, Risk.CERTAIN)]
     seen = set()
     while pending:
-        module, limit = pending.pop()
-        if not limit or module in seen:
+        module, limit = pending.pop()  # `limit` is the lowest call chance on the way down.
+        if limit is Risk.NONE or module in seen:
             continue
         seen.add(module)
         if skip_eval and module is not model and table.modes(module) & MAYBE_EVAL:
             continue
-        pending += [(child, min(limit, child.reach)) for child in reversed(module.children)]
-        # `net.children()` and `resnet.layer1` are not in view, and share the risk of the whole.
+        pending += [(child, min(limit, child.call_chance)) for child in reversed(module.children)]
+        # An item of `net.children()` (named ANY_ITEM), or `resnet.layer1` of a library's model, was
+        # never built in view. It is taken to have the risk of the whole.
         whole = module.parent
-        if whole and whole.origin and not module.origin:
+        if whole and whole.created_at and not module.created_at:
             is_trunk = whole.architecture and re.fullmatch(_TRUNK, module.name)
             if is_trunk or module.name == ANY_ITEM:
                 pending.append((whole, limit))
                 continue
         risk = min(module.risk, limit)
-        if risk is Risk.KNOWN and not module.cls:
-            return risk, module  # A layer makes a plainer message than `self.training` does.
+        if risk is Risk.CERTAIN and not module.cls:
+            return risk, module  # A library's layer. It makes a plainer message than a class does.
         if risk > worst[0]:
             worst = (risk, module)
     return worst
 
 
 def analyze_forward(model: Object, cls: Class) -> None:
-    """Set the reach of a new module's children, and raise its own risk if it reads the mode."""
+    """Set how surely a new module calls each child, and raise its risk if it reads the mode."""
     methods = [method for known in cls.mro for method in known.methods.values()]
     names = {method.name for method in methods} - {"__init__", "train", "eval"}
     is_plain = "forward" in names and all(b.endswith(_PLAIN_BASES) for b in cls.external_bases)
     reaches_all = not is_plain  # A base class that is not in view may call anything.
     pending = ["__call__", "forward"] if is_plain else sorted(names)
-    reached = dict.fromkeys(pending, Risk.KNOWN)  # How surely each attribute is used.
+    reached = dict.fromkeys(pending, Risk.CERTAIN)  # How surely each attribute is used.
     while pending:
         name = pending.pop()
         for method in [one for one in methods if one.name == name] + _stored_methods(model, name):
@@ -88,8 +92,8 @@ def analyze_forward(model: Object, cls: Class) -> None:
                 if not isinstance(node, ast.Attribute):
                     reaches_all = True  # The whole module is passed on.
                     continue
-                is_setting = isinstance(_setting(model, node), Known)
-                if is_setting or reached.get(node.attr) is Risk.KNOWN or node.attr == "__init__":
+                is_setting = isinstance(_setting(model, node), ConstantOrDefault)
+                if is_setting or reached.get(node.attr) is Risk.CERTAIN or node.attr == "__init__":
                     continue
                 chance = min(reached[name], chance_of(model, conditions))
                 if node.attr == "training":
@@ -98,17 +102,17 @@ def analyze_forward(model: Object, cls: Class) -> None:
                     reached[node.attr] = chance
                     pending.append(node.attr)
 
-    reach: dict[Object, Risk] = {}
+    call_chance: dict[Object, Risk] = {}
     for name, value in model.attributes.items():
-        chance = Risk.KNOWN if reaches_all else reached.get(name, Risk.NONE)
+        chance = Risk.CERTAIN if reaches_all else reached.get(name, Risk.NONE)
         held = [obj for obj in objects_in([value]) if obj.is_module and obj is not model]
         while held:  # The layers in a `Sequential` are children of the model as well.
             module = held.pop()
-            if module not in reach or reach[module] < chance:
-                reach[module] = chance
+            if module not in call_chance or call_chance[module] < chance:
+                call_chance[module] = chance
                 held += module.children
     for child in model.children:
-        child.reach = reach.get(child, child.reach)
+        child.call_chance = call_chance.get(child, child.call_chance)
 
 
 def _stored_methods(model: Object, name: str) -> list[Function]:
@@ -121,8 +125,9 @@ def _stored_methods(model: Object, name: str) -> list[Function]:
 def _note_read_of_mode(
     model: Object, method: Function, read: ast.expr, parent: ast.AST, chance: Risk
 ) -> None:
-    """Only a read that switches noise or statistics is certain. Others choose what to return."""
+    """Raise a module's risk for a read of `self.training` that happens with this `chance`."""
     source = method.scope.source
+    # Saving the flag, or choosing activation checkpointing by it, does not change the result.
     if isinstance(parent, ast.Assign) or "checkpoint" in source.lines[read.lineno - 1]:
         return
     layer = "the code under `self.training`"
@@ -135,7 +140,9 @@ def _note_read_of_mode(
             if "drop" in layer:  # `dropout(x, self.rate, self.training)`
                 named = [k for k in parent.keywords if words(k.arg or "") & {"p", "prob", "rate"}]
                 rates = [keyword.value for keyword in named] or parent.args[1:2]
-    chance = min(chance, chance_of(model, tuple((rate, True) for rate in rates)))
+    rate_is_not_zero = tuple((rate, True) for rate in rates)
+    chance = min(chance, chance_of(model, rate_is_not_zero))
+    # A method without noise or statistics may use the flag only to choose what it returns.
     if not re.search(_NOISE_OR_STATISTICS, method.text):
         chance = min(chance, Risk.POSSIBLE)
     if chance > model.risk:
@@ -144,11 +151,11 @@ def _note_read_of_mode(
 
 
 def chance_of(model: Object, conditions: Conditions) -> Risk:
-    """NONE if a condition is sure to fail, POSSIBLE if one fails by default, else KNOWN."""
-    chance = Risk.KNOWN
+    """NONE if a condition is sure to fail, POSSIBLE if one fails by default, else CERTAIN."""
+    chance = Risk.CERTAIN
     for test, wanted in conditions:
         value = _setting(model, test)
-        if isinstance(value, Known) and bool(value.value) != wanted:
+        if isinstance(value, ConstantOrDefault) and bool(value.value) != wanted:
             chance = min(chance, Risk.NONE if isinstance(value, Constant) else Risk.POSSIBLE)
     return chance
 
@@ -166,12 +173,12 @@ def _setting(model: Object, node: ast.expr) -> Value:
                 return owner.attributes[node.attr]
         case ast.UnaryOp(op=ast.Not()):
             value = _setting(model, node.operand)
-            if isinstance(value, Known):
+            if isinstance(value, ConstantOrDefault):
                 return type(value)(not value.value)
         case ast.Compare(left, [op], [right]):
             return compare(op, _setting(model, left), _setting(model, right)) or Object()
         case ast.BoolOp():
-            return combine(node.op, [_setting(model, operand) for operand in node.values])
+            return and_or(node.op, [_setting(model, operand) for operand in node.values])
     return Object()
 
 
@@ -179,7 +186,7 @@ def _setting(model: Object, node: ast.expr) -> Value:
 def _uses_of_self(method: ast.AST) -> list[Occurrence]:
     """The reads of `self.x` and `super().x`, and the places where `self` is passed on."""
     uses: list[Occurrence] = []
-    for occurrence in occurrences(method):
+    for occurrence in nodes_with_conditions(method):
         match occurrence:
             case ast.Attribute(ast.Name("self") | ast.Call(ast.Name("super")), _, ast.Load()), _, _:
                 uses.append(occurrence)
@@ -189,7 +196,7 @@ def _uses_of_self(method: ast.AST) -> list[Occurrence]:
 
 
 @lru_cache(maxsize=64)
-def occurrences(function: ast.AST) -> list[Occurrence]:
+def nodes_with_conditions(function: ast.AST) -> list[Occurrence]:
     """Each expression and statement in a function's body, with the conditions for it to matter."""
     found: list[Occurrence] = []
 

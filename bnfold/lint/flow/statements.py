@@ -1,8 +1,12 @@
-"""Run statements in the linter's interpreter, along every path.
+"""Run statements in the linter's abstract interpreter, along every path.
 
-`interp.table` holds the mode of each model on the current path. Every loop is taken to run, and it
-runs twice if its first pass changed a mode. The second pass is what shows that `validate()` leaves
-the next epoch's training in eval mode.
+A path has its own variables, and a mode table that says which `train()` or `eval()` may be in force
+for each model. The table keeps each such switch with its guards: the conditions under which it was
+made. `interp.end_path()` stops the current path and returns it, and `interp.merge(paths)` goes on
+from their join. A value's `tags` say which forward calls it was computed from.
+
+Every loop is taken to run, and it runs twice if its first pass changed a mode. The second pass is
+what shows that `validate()` leaves the next epoch's training in eval mode.
 """
 
 import ast
@@ -10,7 +14,7 @@ import re
 from collections.abc import Callable
 from functools import reduce
 
-from bnfold.lint.flow.access import assign, bind, element
+from bnfold.lint.flow.access import assign, bind, loop_item
 from bnfold.lint.flow.expressions import evaluate, run_branches
 from bnfold.lint.flow.interpreter import Interpreter
 from bnfold.lint.flow.modes import ModeTable
@@ -26,7 +30,7 @@ from bnfold.lint.flow.values import (
     Object,
     Value,
     as_default,
-    derive,
+    computed_from,
     models_in,
     objects_in,
 )
@@ -48,12 +52,12 @@ def run(interp: Interpreter, body: list[ast.stmt]) -> None:
 
 def _expression(interp: Interpreter, node: ast.Expr) -> None:
     if isinstance(node.value, ast.Attribute) and node.value.attr in ("eval", "train"):
-        subject = node.value.value
-        for model in objects_in([evaluate(interp, subject)], depth=1):
-            interp.record(UncalledMethod, interp.site(node.value), model, subject)
-            interp.forget_modes([model])  # What follows is the same mistake.
+        model_syntax = node.value.value
+        for model in objects_in([evaluate(interp, model_syntax)], depth=1):
+            interp.record(UncalledMethod, interp.site(node.value), model, model_syntax)
+            interp.forget_modes([model])  # A later inference is the same mistake, said once.
     else:
-        interp.discarded = node.value
+        interp.expression_statement = node.value
         evaluate(interp, node.value)
 
 
@@ -64,7 +68,8 @@ def _assign(interp: Interpreter, node: ast.Assign | ast.AnnAssign) -> None:
     value = evaluate(interp, node.value)
     if interp.loops and _fetches_held_out_batch(node.value) and not forwards_in(value.tags):
         value = Object(frozenset({HELD_OUT_BATCH}))
-    # A flag at the top of a script is there to be flipped, so neither side of it is dead code.
+    # A flag at the top of a script is there to be flipped. As a default, not a constant, it lets
+    # both sides of a test run.
     is_flag = isinstance(value, Constant) and isinstance(value.value, (bool, str))
     if is_flag and interp.scope.parent is None and isinstance(targets[0], ast.Name):
         value = as_default(value)
@@ -88,7 +93,7 @@ def _augmented_assign(interp: Interpreter, node: ast.AugAssign) -> None:
     if isinstance(old, Container):
         old.extend(change)
     else:
-        assign(interp, node.target, derive([old, change]))
+        assign(interp, node.target, computed_from([old, change]))
 
 
 def _if(interp: Interpreter, node: ast.If) -> None:
@@ -118,7 +123,8 @@ def _try(interp: Interpreter, node: ast.Try) -> None:
     returns = interp.frames[-1].tables_at_return
     earlier_returns = len(returns)
     run(interp, node.body + node.orelse)
-    # A handler starts from the end of the body: a failure half-way is no path to judge a mode by.
+    # A handler starts from the end of the body, since a mode left by a failure half-way would only
+    # raise false alarms. The empty block is the path on which nothing was raised.
     blocks = [handler.body for handler in node.handlers]
     if interp.reachable:
         blocks.append([])
@@ -127,10 +133,10 @@ def _try(interp: Interpreter, node: ast.Try) -> None:
     if node.finalbody and len(returns) > earlier_returns:
         # `finally` runs on the paths that returned too, and often puts a mode back.
         goes_on = interp.reachable
-        interp.table = reduce(ModeTable.join, returns[earlier_returns:], interp.table)
+        interp.mode_table = reduce(ModeTable.join, returns[earlier_returns:], interp.mode_table)
         interp.reachable = True
         run(interp, node.finalbody)
-        returns[earlier_returns:] = [interp.table]
+        returns[earlier_returns:] = [interp.mode_table]
         interp.reachable &= goes_on
     else:
         run(interp, node.finalbody)
@@ -152,6 +158,7 @@ def _with(interp: Interpreter, node: ast.With | ast.AsyncWith) -> None:
 def _assert(interp: Interpreter, node: ast.Assert) -> None:
     match node.test:
         case ast.UnaryOp(op=ast.Not(), operand=ast.Attribute(value=model, attr="training")):
+            # The author has checked for eval mode, so report nothing about this model.
             interp.forget_modes(objects_in([evaluate(interp, model)]))
         case ast.Constant(value=value) if not value:
             interp.end_path()
@@ -162,13 +169,13 @@ def _assert(interp: Interpreter, node: ast.Assert) -> None:
 def _return(interp: Interpreter, node: ast.Return) -> None:
     frame = interp.frames[-1]
     frame.returned.append(evaluate(interp, node.value) if node.value else NONE)
-    frame.tables_at_return.append(interp.table)
+    frame.tables_at_return.append(interp.mode_table)
     interp.end_path()
 
 
 def _loop(interp: Interpreter, node: AnyLoop) -> None:
     loop = Loop(node, node.test if isinstance(node, ast.While) else node.iter)
-    items = evaluate(interp, loop.over)
+    items = evaluate(interp, loop.iterable)
     for name, value in interp.scope.names.items():
         if isinstance(value, Constant) and name in variables_assigned_in(node):
             interp.scope.names[name] = Object()  # A counter is not a constant.
@@ -177,18 +184,20 @@ def _loop(interp: Interpreter, node: AnyLoop) -> None:
     outer = interp.loops, frame.breaks, frame.continues
     breaks = frame.breaks = []
     interp.loops += (loop,)
-    before = interp.table
+    before = interp.mode_table
     allocated = len(interp.allocated)
     unrolled = _items_to_unroll(interp, items)
-    for number, item in enumerate(unrolled or [element(items)] * 2):
-        if number:
+    for number, item in enumerate(unrolled or [loop_item(items)] * 2):
+        if number:  # Another pass is needed for the next item, or if an older model was switched.
             new = set(interp.allocated[allocated:])
-            changed = [obj for obj in interp.table.changes_since(before) if obj.root not in new]
+            changed = [
+                obj for obj in interp.mode_table.changes_since(before) if obj.root not in new
+            ]
             if interp.over_budget or not (unrolled or changed):
                 break
             _rule_out(interp, _last_pass_test(interp, node))
             # The conditions in the loop may come out differently this time.
-            interp.table = interp.table.keeping_guards(before.guards)
+            interp.mode_table = interp.mode_table.keeping_guards(before.guards)
         frame.continues = []
         if not isinstance(node, ast.While):
             assign(interp, node.target, item)
@@ -196,27 +205,27 @@ def _loop(interp: Interpreter, node: AnyLoop) -> None:
         interp.merge(interp.end_path() + frame.continues)
     interp.loops, frame.breaks, frame.continues = outer
 
-    _rule_out(interp, _periodic_test(loop.over))
+    _rule_out(interp, _periodic_test(loop.iterable))
     run(interp, node.orelse)
-    if breaks and isinstance(loop.over, ast.Constant):
+    if breaks and isinstance(loop.iterable, ast.Constant):
         interp.end_path()  # `while True` ends only at a `break`.
     interp.merge(interp.end_path() + breaks)
-    interp.table = interp.table.keeping_guards(before.guards)
+    interp.mode_table = interp.mode_table.keeping_guards(before.guards)
 
 
 def _items_to_unroll(interp: Interpreter, items: Value) -> list[Value]:
     """The items of a loop that is run item by item, such as `for phase in ("train", "val")`."""
     if not isinstance(items, Container) or interp.constructing:
         return []
-    is_short = items.exact and items.keys is None and len(items.values) <= _MAX_UNROLLED
+    is_short = items.is_complete and items.keys is None and len(items.values) <= _MAX_UNROLLED
     return list(items.values) if is_short else []
 
 
 def _rule_out(interp: Interpreter, pattern: str) -> None:
     """Drop the mode switches that were made under a condition whose text matches `pattern`."""
-    for text, holds in sorted(interp.table.guards):
+    for text, holds in sorted(interp.mode_table.guards):
         if holds and re.fullmatch(pattern, text.replace(" ", "")):
-            interp.table = interp.table.without_paths((text, holds))
+            interp.mode_table = interp.mode_table.without_paths((text, holds))
 
 
 def _last_pass_test(interp: Interpreter, node: AnyLoop) -> str:
@@ -228,12 +237,12 @@ def _last_pass_test(interp: Interpreter, node: AnyLoop) -> str:
     return ""
 
 
-def _periodic_test(over: ast.expr) -> str:
+def _periodic_test(iterable: ast.expr) -> str:
     """The pattern of `step % 100 == 0`, which seldom holds on a loop's last pass.
 
     `(epoch + 1) % 10 == 0` does not count, since the period tends to divide the number of epochs.
     """
-    match over:
+    match iterable:
         case ast.Call(ast.Name("range"), [stop]) if not isinstance(stop, ast.BinOp):
             return r"\w+%(?!1=)\d+==0"
         case ast.Call(ast.Name("enumerate")):

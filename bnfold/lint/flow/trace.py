@@ -1,8 +1,9 @@
 """The trace: the events that the linter's interpreter records for a file, and the rules read.
 
-An event is something that the code does to a model, which is an abstract `Object` (values.py). The
-result of a forward call carries its event as a tag, and so does whatever is computed from it. The
-functions at the end take a value's tags, and note on those events what became of their results.
+An event is something that the code does to a model, which is an abstract `Object`. A `Site` is a
+place in a file, and a `Switch` is a `train()` or `eval()` call with its mode. Every value has a set
+of tags, which pass to whatever is computed from it. The result of a forward call has its event as a
+tag. The functions at the end take a value's tags, and note on those events what became of it.
 """
 
 from __future__ import annotations
@@ -26,13 +27,13 @@ _PICTURES = {"image", "images", "img", "grid", "imshow", "imsave", "sample", "sa
 
 
 class Loop:
-    """One run of a loop or comprehension. `over` is its iterable, or the test of a `while`."""
+    """One run of a loop or comprehension. For a `while`, `iterable` holds its test."""
 
-    trains = False  # There is a backward pass somewhere inside.
+    has_backward = False  # There is a backward pass somewhere inside.
 
-    def __init__(self, node: ast.AST, over: ast.expr) -> None:
+    def __init__(self, node: ast.AST, iterable: ast.expr) -> None:
         self.node = node
-        self.over = over
+        self.iterable = iterable
 
 
 @lru_cache(maxsize=256)
@@ -50,24 +51,24 @@ class Event:
     loops: tuple[Loop, ...]
     risk = Risk.UNKNOWN  # How surely a layer that depends on the mode runs.
 
-    def __init__(self, trace: Trace, site: Site, model: Object, subject: ast.expr) -> None:
+    def __init__(self, trace: Trace, site: Site, model: Object, model_syntax: ast.expr) -> None:
         self.trace = trace
         self.site = site
         self.model = model
-        self.subject = subject  # The model, as the code spells it.
+        self.model_syntax = model_syntax  # The model, as the code spells it.
         self.risky_module = model  # The module in the model that `risk` comes from.
         self.index = len(trace.events)
         self.earlier_backward_passes = trace.backward_passes
-        self.earlier_edits = model.root.edits
+        self.edit_count_before = model.root.edit_count  # How often a child has been replaced.
 
     @cached_property
     def modes(self) -> set[Mode]:
         return {switch.mode for switch in self.switches}
 
     @property
-    def mode_is_unset(self) -> bool:
+    def mode_not_set_here(self) -> bool:
         """Whether the model came from elsewhere, and nothing in view has set its mode."""
-        return self.modes == {Mode.UNSET}
+        return self.modes == {Mode.NOT_SET_HERE}
 
     @property
     def train_calls(self) -> list[Switch]:
@@ -85,12 +86,12 @@ class Event:
         return [event for event in events if event.root is self.root]
 
     @property
-    def label(self) -> Words:
+    def name_words(self) -> Words:
         """The words in the model's names."""
-        return words(last_name(self.subject)) | words(self.root.name)
+        return words(last_name(self.model_syntax)) | words(self.root.name)
 
     @cached_property
-    def purpose(self) -> Words:
+    def function_words(self) -> Words:
         """The words in the names of the running functions, and of the innermost one's class."""
         names = [function.name for function in self.functions]
         if self.functions and self.functions[-1].owner:
@@ -103,24 +104,25 @@ class Forward(Event):
 
     no_grad = False
     input: Value | None = None
-    synthetic_input = False  # Made by `torch.rand` or the like.
+    dummy_input = False  # Made by `torch.rand` or the like.
     held_out = False  # On validation or test data.
     cause: Text = ()  # Why it is in train mode, if a layer was added after `eval()`.
 
     # What became of its result.
-    discarded = False  # The call is a statement of its own.
+    result_discarded = False  # The call is a statement of its own.
     used = False
     shape_read = False
-    read_out = False  # Turned into numbers, labels or an array.
+    became_numbers = False  # Turned into numbers, labels or an array.
     drawn = False  # Shown or saved as a picture.
     feeds_loss = False  # Perhaps only as a target.
     backpropagated = False
-    passed_to_unread_code = False  # With its gradient.
+    passed_to_opaque_code = False  # With its gradient.
     escapes = False  # Returned or stored, with its gradient, where an unknown caller can get it.
-    fed_to_adversary = False
+    fed_to_adversary = False  # Given to the discriminator of a GAN.
     compared_with: Forward | None = None  # Another call on the same input.
-    timed = False
-    stepped_in: frozenset[Switch] = frozenset()  # Its switches that held at the optimizer's step.
+    timed = False  # It lies between two readings of a clock.
+    # Its switches that held at the optimizer's step.
+    switches_at_step: frozenset[Switch] = frozenset()
     has_own_optimizer = False  # That optimizer was given this model's parameters.
 
     @cached_property
@@ -130,11 +132,11 @@ class Forward(Event):
 
     @property
     def is_trained(self) -> bool:
-        return bool(self.training_steps) or self.root.learns
+        return bool(self.training_steps) or self.root.updated_by_optimizer
 
     @property
     def in_training_loop(self) -> bool:
-        return any(loop.trains for loop in self.loops)
+        return any(loop.has_backward for loop in self.loops)
 
     @cached_property
     def is_evaluation(self) -> bool:
@@ -142,7 +144,7 @@ class Forward(Event):
         for function in self.functions:
             if words(function.name) & EVALUATION and not words(function.name) & TRAINING:
                 return True
-        data: list[ast.AST] = [loop.over for loop in self.loops]
+        data: list[ast.AST] = [loop.iterable for loop in self.loops]
         for site in (self.site, *self.callers[-2:]):
             if isinstance(site.node, ast.Call):
                 data += [*site.node.args, *site.node.keywords]
@@ -161,7 +163,7 @@ class FlagWrite(Event):
     """`model.training = False`."""
 
 
-class LostModel(Event):
+class UnfollowedCall(Event):
     """Code that was not followed got a model, and may have run or switched it."""
 
 
@@ -184,7 +186,7 @@ class Trace:
         self.events: list[Event] = []
         self.backward_passes = 0
         self.optimizers = 0
-        self.is_partial = False  # A quick pass left out how some model is built.
+        self.skipped_something = False  # A quick pass left out how some model is built.
 
     def of(self, kind: type[Kind]) -> list[Kind]:
         return [event for event in self.events if isinstance(event, kind)]
@@ -236,33 +238,33 @@ def detach(tags: Tags) -> Tags:
     return frozenset(tag for tag in tags if not isinstance(tag, (Gradient, Weights)))
 
 
-def use(tags: Tags, callee: str = "") -> None:
+def note_use(tags: Tags, callee: str = "") -> None:
     """The value goes into a computation, or into the function named `callee`."""
     for event in forwards_in(tags):
         event.used = True
         event.drawn |= bool(words(callee) & _PICTURES)
 
 
-def read_out(tags: Tags) -> Object:
+def note_became_numbers(tags: Tags) -> Object:
     for event in forwards_in(tags):
-        event.used = event.read_out = True
+        event.used = event.became_numbers = True
     return Object(detach(tags))
 
 
-def read_shape(tags: Tags) -> Object:
+def note_shape_read(tags: Tags) -> Object:
     for event in forwards_in(tags):
         event.shape_read = True
     return Object()
 
 
-def pass_to_unread_code(tags: Tags, callee: str = "") -> None:
-    use(tags, callee)
+def note_opaque_use(tags: Tags, callee: str = "") -> None:
+    note_use(tags, callee)
     for event in forwards_with_gradient(tags):
-        event.passed_to_unread_code = True
+        event.passed_to_opaque_code = True
 
 
-def escape(tags: Tags) -> None:
-    use(tags)
+def note_escape(tags: Tags) -> None:
+    note_use(tags)
     for event in forwards_with_gradient(tags):
         event.escapes = True
 

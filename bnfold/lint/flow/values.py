@@ -21,22 +21,22 @@ _MAX_ITEMS = 64
 _MAX_ALTERNATIVES = 8
 _ORDERINGS = {ast.Gt: operator.gt, ast.GtE: operator.ge, ast.Lt: operator.lt, ast.LtE: operator.le}
 
-# A tag says which forward call or whose weights a tensor came from (trace.py), or is one of these.
+# A tag says which forward call or whose weights a tensor came from, or is one of these two strings.
 Tags = frozenset[object]
 NO_TAGS: Tags = frozenset()
-SYNTHETIC = "made by torch.rand or the like"
+DUMMY_DATA = "made by torch.rand or the like"
 HELD_OUT_BATCH = "from a validation or test set"
 
 Text = Sequence[str | Site]  # A part of a message. A site is later written as a line number.
 
 
 class Risk(IntEnum):
-    """How surely a model runs a layer that depends on the mode."""
+    """How surely a model runs a layer that depends on the mode, such as BatchNorm or dropout."""
 
     NONE = 0
     UNKNOWN = 1  # Its layers are not in view.
     POSSIBLE = 2  # It has such a layer, but a default switches that off.
-    KNOWN = 3
+    CERTAIN = 3
 
 
 class Value:
@@ -140,18 +140,18 @@ class Class(Value):
 
 
 class Container(Value):
-    """A list or tuple, or with `keys` a dict. `exact` says that `values` is all of it, in order."""
+    """A list or tuple, or with `keys` a dict. If `is_complete`, `values` is all of it, in order."""
 
     def __init__(
-        self, values: Sequence[Value], keys: list[Value] | None = None, exact: bool = True
+        self, values: Sequence[Value], keys: list[Value] | None = None, is_complete: bool = True
     ) -> None:
         self.values = list(values[:_MAX_ITEMS])
         self.keys = None if keys is None else keys[:_MAX_ITEMS]
-        self.exact = exact and len(values) <= _MAX_ITEMS
+        self.is_complete = is_complete and len(values) <= _MAX_ITEMS
         self.tags = tags_of(values)
 
     def add(self, value: Value, key: Value | None = None) -> None:
-        self.exact = False
+        self.is_complete = False
         self.tags |= value.tags
         if len(self.values) < _MAX_ITEMS:
             self.values.append(value)
@@ -178,31 +178,33 @@ class Object(Value):
     # Where it came from.
     cls: Class | None = None
     parent: Object | None = None  # The object that it is a child or an attribute of.
-    origin: Site | None = None  # The call that made it.
-    argument_of: str | None = None  # The function, with no caller in view, that was given it.
-    returned_by: str | None = None  # The function whose caller is taken to pass it to another.
-    constructed = False  # Made by what looks like a constructor, so nothing has set its mode yet.
+    created_at: Site | None = None  # The call that made it.
+    # An entry point is a function that nothing in view calls. These two hold its name.
+    given_to_entry_point: str | None = None
+    returned_by_entry_point: str | None = None
+    # Made by what looks like a constructor, so nothing has set its mode yet.
+    from_constructor = False
     third_party = False  # Made by an installed package, or from such a package's class or model.
-    mode_unknown = False  # Made by unread code that may have set its mode.
+    mode_unknown = False  # Made by opaque code that may have set its mode.
     unpickled_from: str | None = None  # The name of the file, or "" if that is not a constant.
-    is_copy = False
+    is_copy = False  # By `deepcopy`, or by loading the weights of another live model.
 
     # What it is made of.
     is_module = False
-    is_layer = False  # A module of `torch.nn` without children.
+    is_leaf_layer = False  # A module of `torch.nn` without children.
     is_optimizer = False
     architecture = ""  # The library's name for it, such as "resnet18".
     children: Sequence[Object] = ()
-    sequence: Container | None = None  # The children of a `Sequential`, if all are known.
+    ordered_children: Container | None = None  # The children of a `Sequential`, if all are known.
     risk = Risk.UNKNOWN  # Of its own code. Its children have theirs.
-    reach = Risk.KNOWN  # How surely a module around it calls it. That caps its risk there.
+    call_chance = Risk.CERTAIN  # How surely a module around it calls it. That caps its risk there.
     layer: Text = ()  # What in its own code depends on the mode.
 
     # What was done with it.
-    loaded_at: Site | None = None
-    moved = False  # By `to()`, `cuda()` or the like.
-    learns = False  # An optimizer updates it.
-    edits = 0  # How often a child was replaced after construction.
+    own_load_site: Site | None = None  # Where weights were loaded into it, or into a child.
+    moved_to_device = False  # By `to()`, `cuda()` or the like.
+    updated_by_optimizer = False
+    edit_count = 0  # How often a child was replaced after construction.
 
     def __init__(self, tags: Tags = NO_TAGS, name: str = "") -> None:
         self.tags = tags
@@ -214,7 +216,7 @@ class Object(Value):
         if name not in self.attributes:
             member = self.attributes[name] = Object(self.tags, name)
             member.parent = self
-            member.argument_of = self.argument_of
+            member.given_to_entry_point = self.given_to_entry_point
         return self.attributes[name]
 
     def ancestry(self) -> list[Object]:
@@ -232,23 +234,28 @@ class Object(Value):
 
     @property
     def may_be_model(self) -> bool:
+        """Whether it is a module, or else is named like one, or was constructed and moved."""
         if self.is_module or self.cls or self.tags:
             return self.is_module
         if is_model_name(self.name):
             return True
-        return self.constructed and self.moved and not words(self.name) & LOSS_OR_TRANSFORM
+        return (
+            self.from_constructor
+            and self.moved_to_device
+            and not words(self.name) & LOSS_OR_TRANSFORM
+        )
 
     @property
     def has_third_party_code(self) -> bool:
         return any(obj.third_party for obj in (*self.ancestry(), *self.children))
 
     @property
-    def weights_from(self) -> Site | None:
+    def load_site(self) -> Site | None:
         """Where its weights, or those of a model around it, were loaded."""
-        return next((obj.loaded_at for obj in self.ancestry() if obj.loaded_at), None)
+        return next((obj.own_load_site for obj in self.ancestry() if obj.own_load_site), None)
 
     @property
-    def pickle(self) -> Object | None:
+    def enclosing_pickle(self) -> Object | None:
         """The result of `torch.load` that this is, or is a part of."""
         return next((obj for obj in self.ancestry() if obj.unpickled_from is not None), None)
 
@@ -263,20 +270,24 @@ class Default(Object):
         self.value = value
 
 
-Known = Constant | Default  # The values that have a `.value`.
+ConstantOrDefault = Constant | Default  # The values that have a `.value`.
 NONE = Constant(None)
 
 
 class CallSite:
-    """A call whose arguments have been evaluated. `has_star` says that there may be more."""
+    """A call with its evaluated arguments. A `*` or `**` may add unknown ones."""
 
     def __init__(
-        self, site: Site, args: list[Value], kwargs: dict[str, Value], has_star: bool = False
+        self,
+        site: Site,
+        args: list[Value],
+        kwargs: dict[str, Value],
+        has_unknown_args: bool = False,
     ) -> None:
         self.site = site
         self.args = args
         self.kwargs = kwargs
-        self.has_star = has_star
+        self.has_unknown_args = has_unknown_args
         self.values = [*args, *kwargs.values()]
         self.tags = tags_of(self.values)
 
@@ -285,7 +296,7 @@ class CallSite:
         return self.args[index] if index < len(self.args) else self.kwargs.get(name)
 
     def with_args(self, args: list[Value]) -> CallSite:
-        return CallSite(self.site, args, self.kwargs, self.has_star)
+        return CallSite(self.site, args, self.kwargs, self.has_unknown_args)
 
 
 def tags_of(values: Iterable[Value]) -> Tags:
@@ -296,13 +307,13 @@ def tags_of(values: Iterable[Value]) -> Tags:
     return tags
 
 
-def derive(values: Sequence[Value]) -> Object:
-    """The result of computing with `values`. `image + noise` is not synthetic; `noise * 2` is."""
+def computed_from(values: Sequence[Value]) -> Object:
+    """The result of computing with `values`. `image + noise` is not dummy data; `noise * 2` is."""
     tags = tags_of(values)
-    if SYNTHETIC in tags:
+    if DUMMY_DATA in tags:
         leading = next(value for value in values if not isinstance(value, Constant))
-        if SYNTHETIC not in leading.tags:
-            tags -= {SYNTHETIC}
+        if DUMMY_DATA not in leading.tags:
+            tags -= {DUMMY_DATA}
     return Object(tags)
 
 
@@ -310,7 +321,7 @@ def alternatives(value: Value) -> list[Value]:
     return value.values if isinstance(value, OneOf) else [value]
 
 
-def join(values: Sequence[Value]) -> Value:
+def one_of(values: Sequence[Value]) -> Value:
     """A value that may be any of `values`."""
     distinct = list(dict.fromkeys([one for value in values for one in alternatives(value)]))
     if len(distinct) < 2:
@@ -318,7 +329,7 @@ def join(values: Sequence[Value]) -> Value:
     if len(distinct) > _MAX_ALTERNATIVES:
         # Keep the modules, and let one unknown object stand for the rest.
         distinct.sort(key=lambda value: not getattr(value, "is_module", False))
-        rest = derive(distinct[_MAX_ALTERNATIVES - 1 :])
+        rest = computed_from(distinct[_MAX_ALTERNATIVES - 1 :])
         rest.mode_unknown = True
         distinct[_MAX_ALTERNATIVES - 1 :] = [rest]
     return OneOf(distinct)
@@ -339,7 +350,7 @@ def models_in(values: Iterable[Value]) -> list[Object]:
     return [obj for obj in objects_in(values) if obj.may_be_model]
 
 
-def truth(value: Value | None) -> bool | None:
+def known_truth(value: Value | None) -> bool | None:
     """`bool(value)`, or None if that is not certain."""
     if isinstance(value, Constant) or (isinstance(value, Default) and value.is_fixed):
         return bool(value.value)
@@ -350,7 +361,9 @@ def truth(value: Value | None) -> bool | None:
 
 def string_in(value: Value | None) -> str:
     """The string that a constant or a default holds, or else ""."""
-    return value.value if isinstance(value, Known) and isinstance(value.value, str) else ""
+    return (
+        value.value if isinstance(value, ConstantOrDefault) and isinstance(value.value, str) else ""
+    )
 
 
 def as_default(value: Value) -> Value:
@@ -358,11 +371,11 @@ def as_default(value: Value) -> Value:
     return Default(value.value) if isinstance(value, Constant) else value
 
 
-def compare(op: ast.cmpop, left: Value, right: Value) -> Known | None:
+def compare(op: ast.cmpop, left: Value, right: Value) -> ConstantOrDefault | None:
     """The outcome of a comparison, or None if it is not known."""
     is_equality = isinstance(op, (ast.Eq, ast.Is, ast.NotEq, ast.IsNot))
     wants_same = isinstance(op, (ast.Eq, ast.Is))
-    if isinstance(left, Known) and isinstance(right, Known):
+    if isinstance(left, ConstantOrDefault) and isinstance(right, ConstantOrDefault):
         kind = Constant if type(left) is type(right) is Constant else Default
         if is_equality:
             return kind((left.value == right.value) == wants_same)
@@ -376,14 +389,14 @@ def compare(op: ast.cmpop, left: Value, right: Value) -> Known | None:
     return None
 
 
-def combine(op: ast.boolop, operands: list[Value]) -> Value:
+def and_or(op: ast.boolop, operands: list[Value]) -> Value:
     """The value of `a or b`, or of `a and b`. It is a mere default if it rests on one."""
     is_or = isinstance(op, ast.Or)
-    live = [value for value in operands if truth(value) in (None, is_or)] or operands[-1:]
-    known = [value for value in live if isinstance(value, Known)]
+    live = [value for value in operands if known_truth(value) in (None, is_or)] or operands[-1:]
+    known = [value for value in live if isinstance(value, ConstantOrDefault)]
     decisive = [value for value in known if value.value is is_or or not (is_or or value.value)]
     if decisive:
         return min(decisive, key=lambda value: isinstance(value, Default))
     if len(known) == len(live):
         return next((value for value in known if is_or and value.value), known[-1])
-    return join(live)
+    return one_of(live)

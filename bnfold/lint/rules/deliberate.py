@@ -1,9 +1,10 @@
-"""The good reasons to run a model in train mode without a backward pass. BNF001 passes over them.
+"""The good reasons to run a model in train mode without a backward pass.
 
-An `event` is one forward call, and its `root` is the whole model. Its result is `read_out` if it
-was turned into numbers. `train_calls` are the `train()` calls in force, and `training_steps` the
-model's calls that reached `backward()`. `label` holds the words in the model's names, and `purpose`
-those in the names of the running functions. A loop `trains` if there is a backward pass in it.
+BNF001, the lint rule for a forgotten `eval()`, passes over these calls. An `event` is one forward
+call, and its `root` is the whole model. `train_calls` are the `train()` calls in force, and
+`training_steps` the model's calls that reached `backward()`. `is_evaluation` says that the name of
+a running function, or of the data, suggests one. A result is `drawn` if it is shown or saved as a
+picture. `loops` run from the outermost to the innermost. The names in capitals are sets of words.
 """
 
 import ast
@@ -25,9 +26,9 @@ _MENTIONS_ADVERSARY = r"(?i:discrim|critic|adversar|\bdisc?[_(]|(?<!or)gan\b|net
 def is_deliberate(event: Forward) -> bool:
     # The name of a function such as `adapt` says nothing if training goes through it too.
     is_also_a_step = any(step.site.node is event.site.node for step in event.training_steps)
-    if event.purpose & DELIBERATE and not (event.is_evaluation and is_also_a_step):
+    if event.function_words & DELIBERATE and not (event.is_evaluation and is_also_a_step):
         return True
-    if in_unit_test(event) and (event.synthetic_input or not event.train_calls):
+    if in_unit_test(event) and (event.dummy_input or not event.train_calls):
         return True
     if event.train_calls and repeats_one_input(event):
         return True  # Monte Carlo dropout.
@@ -40,7 +41,7 @@ def _is_probe(event: Forward) -> bool:
     """Whether nobody needs the result: the call only checks a shape, or warms up."""
     if event.used or (event.timed and not event.train_calls):
         return False
-    return event.shape_read or event.synthetic_input or (event.discarded and event.is_trained)
+    return event.shape_read or event.dummy_input or (event.result_discarded and event.is_trained)
 
 
 def _train_calls_without_training(event: Forward) -> list[Site]:
@@ -52,12 +53,16 @@ def _train_calls_without_training(event: Forward) -> list[Site]:
 def _refreshes_statistics(event: Forward) -> bool:
     """Whether the call is there only to update BatchNorm's running statistics."""
     if not event.used and not event.is_evaluation:
-        keeps_them = [later for later in event.following if isinstance(later, (Save, ModeChange))]
+        # The statistics matter if the model is then saved, or put in eval mode.
+        keeps_them = any(
+            isinstance(later, Save) or (isinstance(later, ModeChange) and not later.train_calls)
+            for later in event.following
+        )
         if event.train_calls or (keeps_them and event.loops and not event.timed):
             return True
-    over_training_data = bool(event.loops) and "train" in words_in(event.loops[-1].over)
-    is_silent = event.no_grad and not event.read_out
-    return over_training_data and is_silent and bool(_train_calls_without_training(event))
+    over_training_data = bool(event.loops) and "train" in words_in(event.loops[-1].iterable)
+    is_never_read = event.no_grad and not event.became_numbers
+    return over_training_data and is_never_read and bool(_train_calls_without_training(event))
 
 
 def _has_explaining_comment(site: Site) -> bool:
@@ -77,13 +82,14 @@ def repeats_one_input(event: Forward) -> bool:
     if not event.loops or event.timed:
         return False
     loop = event.loops[-1]
-    if loop.trains or last_name(loop.over) not in ("range", "trange"):
+    if loop.has_backward or last_name(loop.iterable) not in ("range", "trange"):
         return False
     # The loop may be in a caller, and then that caller's arguments are what would change.
-    calls = {event.site.node} | {site.node for site in event.callers} & _nodes_in(loop.node)
-    changed = variables_assigned_in(loop.node) | {"next"}
+    callers_in_loop = {site.node for site in event.callers} & _nodes_in(loop.node)
+    calls = {event.site.node} | callers_in_loop
+    changed = variables_assigned_in(loop.node) | {"next"}  # `next(batches)` is new each time.
     for node in _nodes_in(loop.node):
-        match node:  # Calls that may refill a variable.
+        match node:  # `x.copy_(batch)` and `fill(x, batch)` change `x` in place.
             case ast.Expr(ast.Call(func=ast.Attribute(tensor, "copy_"))):
                 changed.add(last_name(tensor))
             case ast.Expr(ast.Call(args=[ast.Name(name), _, *_]) as call) if call not in calls:
@@ -101,13 +107,15 @@ def train_mode_is_an_option(event: Forward) -> bool:
     for site in _train_calls_without_training(event):
         if any(isinstance(argument, ast.Name) for argument in getattr(site.node, "args", ())):
             return True  # `model.train(flag)`
+        # Look for an `eval()` under an `if` that tests the same variable as this `train()`'s does.
         tested: dict[ast.AST, str] = {}  # For each call right under an `if`, the tested variable.
         for branch in walk(site.source.tree):
             if isinstance(branch, ast.If):
-                test = getattr(branch.test, "operand", branch.test)
+                test = getattr(branch.test, "operand", branch.test)  # The `a` of `not a`.
+                variable = site.source.segment(getattr(test, "left", test))  # The `a` of `a == b`.
                 for statement in branch.body + branch.orelse:
                     if isinstance(statement, (ast.Expr, ast.Assign)):
-                        tested[statement.value] = site.source.segment(getattr(test, "left", test))
+                        tested[statement.value] = variable
         calls_to_eval = [call for call in tested if last_name(call) == "eval"]
         if any(tested[call] == tested.get(site.node) for call in calls_to_eval):
             return True
@@ -120,24 +128,27 @@ def serves_training(event: Forward) -> bool:
     A GAN makes fakes for its discriminator, an agent picks an action, and a loop logs a second
     metric of the training batch.
     """
-    if event.fed_to_adversary or event.label & naming.ADVERSARY:
+    if event.fed_to_adversary or event.name_words & naming.ADVERSARY:
         return True
     if _is_gan_generator(event):
         return not _evaluates_a_generator(event)
-    trains_on_noise = any(step.synthetic_input for step in event.training_steps)
-    if event.synthetic_input and (event.drawn or not trains_on_noise):
+    trains_on_noise = any(step.dummy_input for step in event.training_steps)
+    if event.dummy_input and (event.drawn or not trains_on_noise):
         return True  # A shape probe, or a sample from a decoder.
-    if event.is_evaluation or event.purpose & (naming.SERVING - naming.EVALUATION):
+    is_serving = event.function_words & (naming.SERVING - naming.EVALUATION)  # Such as `detect`.
+    if event.is_evaluation or is_serving:
         return False
-    if (event.label | event.purpose) & _REINFORCEMENT:
+    if (event.name_words | event.function_words) & _REINFORCEMENT:
         return True
     if event.in_training_loop:
         return not _scores_an_epoch(event)
-    if event.mode_is_unset and event.root.argument_of and not event.root.learns:
+    is_a_callers_model = event.mode_not_set_here and event.root.given_to_entry_point
+    if is_a_callers_model and not event.root.updated_by_optimizer:
         return True  # An attack, whose gradients go to the input. Its caller chooses the mode.
-    # Features that are stored before any training, as in a memory bank, may have to match its own.
+    # A memory bank that is filled before training may have to match the features of train mode.
     is_before_training = bool(event.training_steps) and not event.earlier_backward_passes
-    return not event.read_out and (is_before_training or not event.no_grad)
+    is_inference = event.became_numbers or (event.no_grad and not is_before_training)
+    return not is_inference
 
 
 def _is_gan_generator(event: Forward) -> bool:
@@ -146,40 +157,43 @@ def _is_gan_generator(event: Forward) -> bool:
     # The name is enough, unless the training is in view and has no adversary.
     sites = [site for step in event.training_steps for site in (step.site, *step.callers)]
     has_adversary = not sites or any(site.source.mentions(_MENTIONS_ADVERSARY) for site in sites)
-    return bool(event.label & _GENERATOR) and has_adversary
+    return bool(event.name_words & _GENERATOR) and has_adversary
 
 
 def _evaluates_a_generator(event: Forward) -> bool:
     """Sampling from a GAN in train mode is customary, so this needs a clear sign."""
-    epochs = {loop.node for loop in event.loops if loop.trains}
-    # Each epoch calls a `train()` that has nothing to undo, unless this call ran in eval mode.
+    epochs = {loop.node for loop in event.loops if loop.has_backward}
+    # A `train()` in each epoch, with no `eval()` to undo, shows that one was meant for this call.
     resets_mode = any(switch.loop in epochs for switch in event.train_calls)
     is_ever_in_eval = any(Mode.EVAL in call.modes for call in event.trace.calls[event.root])
     is_between_epochs = _follows_steps_in_a_loop(event, deeper_than=len(epochs))
-    if resets_mode and not is_ever_in_eval and is_between_epochs and event.read_out:
+    if resets_mode and not is_ever_in_eval and is_between_epochs and event.became_numbers:
         return True
-    if event.synthetic_input:
+    if event.dummy_input:
         return False
-    over_test_set = bool(event.loops and words_in(event.loops[-1].over) & naming.HELD_OUT)
-    if over_test_set and not event.loops[-1].trains and event.no_grad and event.read_out:
+    over_test_set = bool(event.loops and words_in(event.loops[-1].iterable) & naming.HELD_OUT)
+    is_scored = event.no_grad and event.became_numbers
+    if over_test_set and is_scored and not event.loops[-1].has_backward:
         return True
-    return bool(event.purpose & naming.EVALUATION) and (over_test_set or not event.drawn)
+    return bool(event.function_words & naming.EVALUATION) and (over_test_set or not event.drawn)
 
 
 def _scores_an_epoch(event: Forward) -> bool:
     """Whether a call inside the training loop comes between epochs, and not within a step."""
     loop = event.loops[-1]
-    if not loop.trains:  # The call has a loop of its own.
-        if words_in(loop.over) & naming.DATA:
-            return event.read_out or event.no_grad
-        may_be_rollout = isinstance(loop.node, ast.While) or "range" in words_in(loop.over)
-        return event.read_out and event.no_grad and not may_be_rollout
+    if not loop.has_backward:  # The call has a loop of its own.
+        if words_in(loop.iterable) & naming.DATA:
+            return event.became_numbers or event.no_grad
+        # An agent steps through its environment in a `while` or `range` loop.
+        may_be_rollout = isinstance(loop.node, ast.While) or "range" in words_in(loop.iterable)
+        return event.became_numbers and event.no_grad and not may_be_rollout
     if any(step.loops[-1:] == (loop,) for step in event.training_steps):
         return False  # Each pass of this loop is one step.
-    has_evidence = event.read_out and event.risk >= Risk.POSSIBLE
+    has_evidence = event.became_numbers and event.risk >= Risk.POSSIBLE
     return has_evidence and _follows_steps_in_a_loop(event, deeper_than=len(event.loops))
 
 
 def _follows_steps_in_a_loop(event: Forward, deeper_than: int) -> bool:
+    """Whether an earlier training step was nested in more loops than this, as in a batch loop."""
     steps = event.training_steps
     return any(step.index < event.index and len(step.loops) > deeper_than for step in steps)

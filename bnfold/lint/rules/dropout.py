@@ -5,7 +5,9 @@
     F.scaled_dot_product_attention(q, k, v, dropout_p=0.1)  # BNF008: it knows no mode.
 
 These rules read only the syntax. A call is fine if it, or its rate, depends on the mode.
-`occurrences` gives each node of a method with its parent and the conditions under which it runs.
+`nodes_with_conditions` gives each node of a method with its parent and the tests under which it
+runs. `chance_of` says whether those tests hold for an object's attributes, where a `Default` is a
+value that a user may change. A mistake with a doubt is a guess, which only `--strict` reports.
 """
 
 import ast
@@ -13,7 +15,7 @@ import re
 from collections.abc import Iterator
 
 from bnfold.lint.flow.names import CUSTOMARY_IMPORTS
-from bnfold.lint.flow.risk import Conditions, chance_of, occurrences
+from bnfold.lint.flow.risk import Conditions, chance_of, nodes_with_conditions
 from bnfold.lint.flow.trace import Trace
 from bnfold.lint.flow.values import Class, Default, Function, Object, Risk, Scope
 from bnfold.lint.naming import MONTE_CARLO, last_name, word_set, words, words_in
@@ -47,7 +49,7 @@ def check(trace: Trace) -> Iterator[Mistake]:
         if not isinstance(node, ast.ClassDef) or words(node.name) & _ALWAYS_ON:
             continue
         bases = {last_name(base) for base in node.bases} - {"object", "ABC", "Dataset"}
-        if bases and "Function" not in bases:
+        if bases and "Function" not in bases:  # It may be a module, and is no autograd function.
             cls = Class(node, Scope(trace.source))
             for name, method in cls.methods.items():
                 is_exempt = name == "__init__" or words(name) & (_ALWAYS_ON | {"training", "train"})
@@ -65,10 +67,10 @@ class _Method:
         self.source = cls.scope.source
 
     def mistakes(self) -> Iterator[Mistake]:
-        for node, _, conditions in occurrences(self.method.node):
+        for node, _, conditions in nodes_with_conditions(self.method.node):
             mistake = self._check_call(node) if isinstance(node, ast.Call) else None
             if mistake and not self._tests_mode(conditions) and self._is_called_in_any_mode():
-                if chance_of(self._default_instance(), conditions) is not Risk.KNOWN:
+                if chance_of(self._default_instance(), conditions) is not Risk.CERTAIN:
                     mistake.layer_doubt = "a setting that is off by default guards this call"
                 yield mistake
 
@@ -108,6 +110,7 @@ class _Method:
                 return "stays off in train mode by default"
             return "stays on in eval mode by default"
         if isinstance(flag, ast.Constant) and flag.value is True:
+            # It is meant if a comment stands beside it, or the file names a method that needs it.
             lines = self.source.lines[max(call.lineno - 2, 0) : call.end_lineno]
             is_needed = words(self.source.text) & (_ALWAYS_ON | {"tacotron", "noise", "generator"})
             if not is_needed and not any("#" in line for line in lines):
@@ -130,6 +133,7 @@ class _Method:
             return False
         values = self._values_of(rate)
         if not values and isinstance(rate, ast.Name) and rate.id in self.method.parameters:
+            # A parameter is the caller's choice, unless its default is a rate above zero.
             return bool(getattr(self.method.parameters[rate.id], "value", None))
         return not all(isinstance(one, ast.Constant) and not one.value for one in values or [rate])
 
@@ -152,7 +156,7 @@ class _Method:
                 return []
         found: list[ast.AST] = [method.node for method in methods if method.name == name]
         for method in methods:
-            for node, parent, conditions in occurrences(method.node):
+            for node, parent, conditions in nodes_with_conditions(method.node):
                 is_assigned = isinstance(getattr(node, "ctx", None), ast.Store)
                 value = getattr(parent, "value", None)
                 if is_assigned and value and last_name(node) == name:
@@ -165,7 +169,7 @@ class _Method:
         call = f"self.{self.method.name}("
         callers = [method for method in self.cls.methods.values() if call in method.text]
         for method in callers:
-            for node, _, conditions in occurrences(method.node):
+            for node, _, conditions in nodes_with_conditions(method.node):
                 is_call = isinstance(node, ast.Call) and last_name(node) == self.method.name
                 if is_call and not _Method(self.imports, self.cls, method)._tests_mode(conditions):
                     return True

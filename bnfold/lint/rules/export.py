@@ -1,8 +1,9 @@
 """BNF003: a model is traced or exported in train mode, which no later `eval()` can undo.
 
-Each `Export` event of the trace has the `modes` that its model may be in: INITIAL if it was just
-built, and UNSET if it came from elsewhere. `root` is the whole model of which it is a part. That is
-the `argument_of` a function if nothing in view calls the function.
+The trace lists what a file does to models. Each `Export` event has the `modes` that its model may
+be in, and a `risk` that is NONE if no layer depends on the mode. `root` is the whole model of which
+it is a part, and `load_site` is where its weights were loaded. An entry point is a function that
+nothing in view calls. A mistake with a doubt is a guess, which only `--strict` reports.
 """
 
 from collections.abc import Iterator
@@ -24,9 +25,8 @@ def check(trace: Trace) -> Iterator[Mistake]:
     for event in trace.of(Export):
         if event.risk is Risk.NONE or not _is_in_train_mode(event) or in_unit_test(event):
             continue
-        if event.result.learns or any(
-            call.is_trained for call in trace.calls.get(event.result, ())
-        ):
+        calls_to_result = trace.calls.get(event.result, [])
+        if event.result.updated_by_optimizer or any(call.is_trained for call in calls_to_result):
             continue  # The traced model is trained afterwards.
         name = model_name(event)
         claim = f"`{event.exporter}` records `{name}` in train mode"
@@ -35,8 +35,8 @@ def check(trace: Trace) -> Iterator[Mistake]:
         if event.site.source.mentions(r"add_graph\("):
             doubt = "the graph may be only for display"
         mistake = with_evidence("BNF003", event, claim, cause_of_train_mode(event), fix, doubt)
-        if event.mode_is_unset:
-            mistake.passed_to = event.root.argument_of
+        if event.mode_not_set_here:
+            mistake.depends_on_callers_of = event.root.given_to_entry_point
         yield mistake
 
 
@@ -44,19 +44,21 @@ def _is_in_train_mode(event: Export) -> bool:
     root = event.root
     if event.modes & MAYBE_EVAL:
         return False
-    if event.modes == {Mode.INITIAL} and root.cls and not root.loaded_at:
-        # A new wrapper around a caller's model leaves that model in the caller's mode.
+    if event.modes == {Mode.TRAIN_BY_DEFAULT} and root.cls and not root.own_load_site:
+        # This is a new instance of a project's class. If it only wraps a model that a caller passed
+        # in, that model keeps the caller's mode.
         return _has_risk_of_its_own(root, set())
-    if not event.mode_is_unset or event.model.weights_from:
+    if not event.mode_not_set_here or event.model.load_site:
         return True
-    if root.pickle:
+    if root.enclosing_pickle:  # `torch.load` restores the mode that it was saved in.
         return not event.trace.pickles_in_eval_mode
-    return root.constructed and root.may_be_model and not root.children
+    # A library's constructor gives train mode, unless it only wraps a model that it was given.
+    return root.from_constructor and root.may_be_model and not root.children
 
 
 def _has_risk_of_its_own(model: Object, seen: set[Object]) -> bool:
     """Whether a model has any risk apart from the modules that a caller passed in."""
-    if model.argument_of or model in seen:
+    if model.given_to_entry_point or model in seen:
         return False
     seen.add(model)
     return bool(model.risk) or any(_has_risk_of_its_own(child, seen) for child in model.children)

@@ -1,15 +1,15 @@
 """BNF001: a forward call runs in train mode, and is no part of training.
 
-The trace says which calls may be in train mode, and which reach `backward()`. What remains is to
-tell a forgotten `eval()` from the good reasons for such a call. `_is_mistake` asks in order.
+A file's trace says which calls may be in train mode, and which reach `backward()`. What remains
+is to tell a forgotten `eval()` from the good reasons for such a call. `_is_mistake` asks in order.
 
-An `event` is one forward call, with what became of its result: it is `read_out` if it was turned
-into numbers, and `escapes` if it was returned or stored with its gradient. Its `risk` is how surely
-a layer that depends on the mode runs. `root` is the whole model of which the callee is a part. It
-`learns` if an optimizer updates it, and is the `argument_of` a function that nothing in view calls.
-`label` holds the words in the model's names, and `purpose` those in the names of the running
-functions. `Mode.INITIAL` is the train mode of a module that was just built, whereas `mode_is_unset`
-says that the model came from elsewhere and nothing in view has set its mode.
+An `event` is one forward call, with what became of its result. That `escapes` if it was returned or
+stored with its gradient, and `feeds_loss` even as a detached target. `risk` is how surely a layer
+that depends on the mode runs. `root` is the whole model of which the callee is a part, and
+`load_site` is where its weights were loaded. `train_calls` are the `train()` calls in force,
+`functions` those that are running, outermost first, and `is_evaluation` says that their names or
+the data's suggest one. An entry point is a function that nothing in view calls, and the mode of a
+model that it is given is "not set here". The names in capitals from `naming` are sets of words.
 """
 
 import ast
@@ -40,7 +40,8 @@ def check(trace: Trace) -> Iterator[Mistake]:
     """Yield one mistake for each missing `eval()`, and prefer a certain one to a guess."""
     found: dict[object, Mistake] = {}
     # A discarded result is often a warm-up, so the other calls are the better places to report.
-    for event in sorted(trace.of(Forward), key=lambda event: event.discarded and not event.timed):
+    calls = sorted(trace.of(Forward), key=lambda call: call.result_discarded and not call.timed)
+    for event in calls:
         if event.risk is Risk.NONE or event.modes & MAYBE_EVAL:
             continue
         if event.backpropagated and not _is_attribution(event):
@@ -55,18 +56,19 @@ def check(trace: Trace) -> Iterator[Mistake]:
 
 def is_part_of_training(event: Forward) -> bool:
     """Whether a call belongs to a training step, whatever its model's layers turn out to be."""
-    if event.feeds_loss and (event.root.learns or event.train_calls):
+    if event.feeds_loss and (event.root.updated_by_optimizer or event.train_calls):
         return True
-    optimizes_input = isinstance(event.input, Object) and event.input.learns
+    optimizes_input = isinstance(event.input, Object) and event.input.updated_by_optimizer
     return event.backpropagated and event.trace.optimizers > 0 and not optimizes_input
 
 
 def _is_attribution(event: Forward) -> bool:
     """Whether a backward pass serves a saliency map or an attack on a pretrained model."""
-    if is_part_of_training(event) or not event.model.weights_from:
+    if is_part_of_training(event) or not event.model.load_site:
         return False
     if event.trace.optimizers:
-        return True  # They update the input.
+        return True  # It is not training, so an optimizer updates the input.
+    # Without an optimizer, the script must read gradients and show no sign of updating weights.
     outermost = [*event.callers, event.site][0].source
     if outermost.mentions(_UPDATES_WEIGHTS) or event.site.source.mentions(r"\.step\("):
         return False
@@ -88,7 +90,7 @@ def _is_mistake(event: Forward) -> bool:
         return True
     if not _is_model(event) or deliberate.is_deliberate(event):
         return False
-    if event.backpropagated:
+    if event.backpropagated:  # Only saliency maps and attacks get this far.
         return not _is_a_modules_own_method(event)
     if event.feeds_loss:
         return _is_frozen_teacher(event)
@@ -107,12 +109,12 @@ def _checks_a_rewrite(event: Forward) -> bool:
     Its result is then compared with that after a child was replaced, or of a model in eval mode.
     """
     other = event.compared_with
-    if other is None or event.modes != {Mode.INITIAL}:
+    if other is None or event.modes != {Mode.TRAIN_BY_DEFAULT}:
         return False
-    if event.is_trained or event.root.is_layer or event.feeds_loss:
+    if event.is_trained or event.root.is_leaf_layer or event.feeds_loss:
         return False
     if other.root is event.root:
-        return other.earlier_edits != event.earlier_edits
+        return other.edit_count_before != event.edit_count_before
     return other.modes == {Mode.EVAL}
 
 
@@ -120,50 +122,56 @@ def _is_model(event: Forward) -> bool:
     """Whether the callee is a model, and not a loss, a single layer or some other callable."""
     model = event.model
     root = event.root
-    if root.is_layer or (event.risk is Risk.UNKNOWN and event.label & naming.LOSS_OR_TRANSFORM):
+    may_be_a_loss = event.risk is Risk.UNKNOWN and event.name_words & naming.LOSS_OR_TRANSFORM
+    if root.is_leaf_layer or may_be_a_loss:
         return False
+    # A `self.model` that nothing in view made may come from a library's base class, mode and all.
     holder = root.parent.cls if root.parent else None
-    has_unread_base = holder and not all(
-        b.startswith(STANDARD_BASES) for b in holder.external_bases
-    )
-    if has_unread_base and event.mode_is_unset and root.origin is None:
-        return False  # That base class made it, and may have set its mode too.
+    bases = holder.external_bases if holder else []
+    has_library_base = any(not base.startswith(STANDARD_BASES) for base in bases)
+    if has_library_base and event.mode_not_set_here and root.created_at is None:
+        return False
     if model is not root and model not in root.children and not model.is_module:
-        # It is some attribute or item of a model, so only its name can tell.
+        # It is some attribute or item (ANY_ITEM) of a model, so only its name can tell.
         return naming.is_model_name(model.name) or model.name in (ANY_ITEM, "features")
     if root.is_module:
         return True
-    if root.moved or root.weights_from:  # It got a `to()` or `cuda()`, or a checkpoint.
-        return root.may_be_model or model.pickle is not None
-    return root.may_be_model and bool(model.pickle or event.label & naming.WHOLE_MODEL)
+    # Nothing shows that it is a module, so two hints must agree. `may_be_model` goes by its name.
+    is_unpickled = model.enclosing_pickle is not None
+    if root.moved_to_device or root.load_site:
+        return root.may_be_model or is_unpickled
+    return root.may_be_model and (is_unpickled or bool(event.name_words & naming.WHOLE_MODEL))
 
 
 def _is_a_modules_own_method(event: Forward) -> bool:
     """`self(x)` in a module's method. Its user chooses the mode, unless it trains itself."""
     root = event.root
-    return bool(root.cls and root.argument_of) and event.mode_is_unset and not root.learns
+    is_self = bool(root.cls and root.given_to_entry_point)
+    return is_self and event.mode_not_set_here and not root.updated_by_optimizer
 
 
 def _is_frozen_teacher(event: Forward) -> bool:
     """Whether loaded weights that nothing updates make the targets for another model."""
     root = event.root
-    if not root.loaded_at or root.argument_of or event.train_calls:
+    if not root.own_load_site or root.given_to_entry_point or event.train_calls:
         return False
-    if event.is_trained or root.is_copy or event.label & _MOVING_AVERAGE:
+    # A target network or a mean teacher follows the student, and is often left in train mode.
+    if event.is_trained or root.is_copy or event.name_words & _MOVING_AVERAGE:
         return False
-    has_layers = event.risk >= Risk.POSSIBLE or "teacher" in event.label
-    return has_layers and (event.no_grad or event.read_out)
+    has_layers = event.risk >= Risk.POSSIBLE or "teacher" in event.name_words
+    return has_layers and (event.no_grad or event.became_numbers)
 
 
 def train_mode_is_restored(event: Forward) -> bool:
     """Whether `train()` follows an inference, which shows that an `eval()` was meant before it."""
-    if not (event.used and (event.no_grad or event.read_out)) or event.fed_to_adversary:
+    if not (event.used and (event.no_grad or event.became_numbers)) or event.fed_to_adversary:
         return False
     for later in event.following:
         if later.earlier_backward_passes > event.earlier_backward_passes:
             break
         if not (isinstance(later, ModeChange) and later.train_calls):
             continue
+        # It must stand below the call, in the same function, or else in the same top-level loop.
         is_nearby = later.functions[-1:] == event.functions[-1:]
         if not event.functions:
             is_nearby &= bool(event.loops) and later.loops[:1] == event.loops[:1]
@@ -177,20 +185,23 @@ def _may_be_trained_out_of_view(event: Forward) -> bool:
     """Whether the result keeps its gradient and goes where a `backward()` could be hidden."""
     if event.no_grad or event.is_evaluation:
         return False
-    is_named_for_training = event.purpose & naming.TRAINING
+    is_named_for_training = event.function_words & naming.TRAINING
     has_training = event.trace.optimizers or event.trace.backward_passes or is_named_for_training
     if not (event.escapes and event.functions):
-        is_kept = event.is_trained or not event.read_out
-        return bool(event.passed_to_unread_code and has_training and is_kept)
+        # No caller gets the result, so only a function whose code is not in view could train on it.
+        may_be_a_step = event.is_trained or not event.became_numbers
+        return bool(event.passed_to_opaque_code and has_training and may_be_a_step)
     if event.is_trained or (event.train_calls and is_named_for_training):
         return True
-    if event.purpose & naming.SERVING or event.read_out:
+    if event.function_words & naming.SERVING or event.became_numbers:
         return False
-    # A class that builds and loads a model in order to call it is a predictor, unless it is a loss.
-    owner = event.functions[0].owner
+    if has_training or event.function_words & naming.LOSS_OR_TRANSFORM:
+        return True
+    # A class that builds and loads a model in order to call it is a predictor.
+    holder = event.functions[0].owner
     root = event.root
-    is_predictor = owner and owner is not root.cls and root.origin and root.loaded_at
-    return bool(has_training or event.purpose & naming.LOSS_OR_TRANSFORM or not is_predictor)
+    is_predictor = holder and holder is not root.cls and root.created_at and root.own_load_site
+    return not is_predictor
 
 
 def _runs_for_its_results(event: Forward) -> bool:
@@ -198,38 +209,40 @@ def _runs_for_its_results(event: Forward) -> bool:
     root = event.root
     if not event.is_evaluation and (event.in_training_loop or root.is_copy):
         return _is_frozen_teacher(event)
-    if event.model.weights_from:
+    if event.model.load_site:
         return True
-    if event.model.pickle:
-        return not event.trace.pickles_in_eval_mode
+    if event.model.enclosing_pickle:
+        return not event.trace.pickles_in_eval_mode  # `torch.load` restores the saved mode.
     if event.train_calls:
-        is_inference = event.is_evaluation or (event.no_grad and event.read_out)
-        return is_inference and not event.synthetic_input
-    if event.timed and root.constructed and not event.trace.optimizers:
-        return root.is_module or root.moved  # A benchmark.
-    if event.mode_is_unset:
+        is_inference = event.is_evaluation or (event.no_grad and event.became_numbers)
+        return is_inference and not event.dummy_input
+    if event.timed and root.from_constructor and not event.trace.optimizers:
+        return root.is_module or root.moved_to_device  # A benchmark.
+    if event.mode_not_set_here:
         return _is_whole_evaluation(event)
     is_inference = event.no_grad or event.is_evaluation
-    return is_inference and event.risk >= Risk.POSSIBLE and not event.synthetic_input
+    return is_inference and event.risk >= Risk.POSSIBLE and not event.dummy_input
 
 
 def _is_whole_evaluation(event: Forward) -> bool:
     """Whether a function is given a model, and does all of an evaluation except set the mode."""
-    if not (event.functions and event.root.argument_of) or event.root.parent:
+    if not (event.functions and event.root.given_to_entry_point) or event.root.parent:
         return False
     name = words(event.functions[0].name)
     if not name & naming.EVALUATION or name & naming.TRAINING:
         return False
-    if words_in(*(loop.over for loop in event.loops)) & (naming.DATA | naming.HELD_OUT):
-        return event.no_grad or event.read_out
-    is_whole_job = event.loops or event.trace.backward_passes
-    return bool(is_whole_job and event.no_grad and name & _SCORES_A_SPLIT)
+    if words_in(*(loop.iterable for loop in event.loops)) & (naming.DATA | naming.HELD_OUT):
+        return event.no_grad or event.became_numbers
+    # A single call may be a helper for one batch, unless the file trains on whole arrays too.
+    is_more_than_a_batch = event.loops or event.trace.backward_passes
+    return bool(is_more_than_a_batch and event.no_grad and name & _SCORES_A_SPLIT)
 
 
 def _doubt(event: Forward) -> str:
     """Why this may be no mistake after all, or ""."""
-    has_weights = event.model.weights_from or event.is_trained
-    if event.timed and not event.loops and not has_weights and event.modes == {Mode.INITIAL}:
+    has_weights = event.model.load_site or event.is_trained
+    is_fresh = not has_weights and event.modes == {Mode.TRAIN_BY_DEFAULT}
+    if event.timed and not event.loops and is_fresh:
         return "one timed call may be only a smoke test"
     arguments = getattr(event.site.node, "args", [])
     takes_variables = arguments and all(isinstance(argument, ast.Name) for argument in arguments)
@@ -238,8 +251,8 @@ def _doubt(event: Forward) -> str:
         return "the repeated calls may be Monte Carlo sampling"
     if event.is_trained and not (event.used or event.timed or event.is_evaluation):
         return "its result is not used, so it may be a dry run"
-    plain_calls = ("forward", "__call__", "map", last_name(event.subject))
-    if event.discarded and not event.timed and last_name(event.site.node) not in plain_calls:
+    plain_calls = ("forward", "__call__", "map", last_name(event.model_syntax))
+    if event.result_discarded and not event.timed and last_name(event.site.node) not in plain_calls:
         return "its result is not used, so that method may run no layers"
     if deliberate.train_mode_is_an_option(event):
         return "a caller may ask for train mode on purpose"
@@ -251,14 +264,16 @@ def _doubt(event: Forward) -> str:
 
 def _mistake(event: Forward) -> Mistake:
     name = model_name(event)
-    verb = "may run" if event.mode_is_unset else "runs"
+    verb = "may run" if event.mode_not_set_here else "runs"
     claim = f"`{name}` {verb} inference in train mode"
     fix = f"call `{name}.eval()` first"
-    if event.in_training_loop and event.root.learns:
+    if event.in_training_loop and event.root.updated_by_optimizer:
         fix += " and `train()` afterwards"
     cause = event.cause or cause_of_train_mode(event)
     mistake = with_evidence("BNF001", event, claim, cause, fix, _doubt(event))
-    mistake.passed_to = event.root.returned_by
-    if event.mode_is_unset and not event.is_trained and not train_mode_is_restored(event):
-        mistake.passed_to = mistake.passed_to or event.root.argument_of
+    # The model may pass through callers in other files, which then have a chance to set its mode.
+    if event.root.returned_by_entry_point:
+        mistake.depends_on_callers_of = event.root.returned_by_entry_point
+    elif event.mode_not_set_here and not event.is_trained and not train_mode_is_restored(event):
+        mistake.depends_on_callers_of = event.root.given_to_entry_point
     return mistake

@@ -1,13 +1,15 @@
 """What a lint rule reports, and the evidence for it: where the mode was set, and for which layer.
 
 An `Event` is something that the code does to a model, such as a forward call. Its `risk` says how
-surely a layer that depends on the mode runs. A `Site` is a place in a file. A mistake that has a
-doubt is a guess, which only `--strict` reports.
+surely a layer that depends on the mode runs: UNKNOWN if the layers are not in view, and POSSIBLE if
+a default switches that layer off. `root` is the whole model, and `callers` are the call sites that
+lead to the event. `Text` is a list of strings and `Site`s, which are later written as line numbers.
+A mistake that has a doubt is a guess, which only `--strict` reports.
 """
 
 import ast
 
-from bnfold.lint.flow.methods import MOVES
+from bnfold.lint.flow.methods import DEVICE_AND_TYPE_METHODS
 from bnfold.lint.flow.trace import Event
 from bnfold.lint.flow.values import Risk, Text
 from bnfold.lint.prefilter import is_test_file
@@ -24,7 +26,8 @@ class Mistake:
     layer: Text = ()
     mode_doubt = ""  # Why the mode may be right after all.
     layer_doubt = ""  # Why the mode may not matter.
-    passed_to: str | None = None  # A function whose callers may have set the mode of its model.
+    # The name of a function whose callers, in other files, may have set the model's mode.
+    depends_on_callers_of: str | None = None
 
     def __init__(self, code: str, site: Site, claim: str, fix: str) -> None:
         self.code = code
@@ -73,8 +76,8 @@ def with_evidence(
 
 def callers_doubt(event: Event) -> str:
     """The doubt about a model that is an argument of a function with no caller in view."""
-    is_given = event.model.argument_of or event.root.argument_of
-    return "a caller may set the mode" if is_given and event.mode_is_unset else ""
+    is_given = event.model.given_to_entry_point or event.root.given_to_entry_point
+    return "a caller may set the mode" if is_given and event.mode_not_set_here else ""
 
 
 def in_unit_test(event: Event) -> bool:
@@ -90,18 +93,18 @@ def cause_of_train_mode(event: Event) -> Text:
     for switch in event.train_calls:
         if switch.site:
             return ["set at ", switch.site]
-    if event.model.pickle and event.mode_is_unset:
+    if event.model.enclosing_pickle and event.mode_not_set_here:
         return ["as it was saved"]
-    if event.root.origin:
-        return ["built at ", event.root.origin]
+    if event.root.created_at:
+        return ["built at ", event.root.created_at]
     return ["nothing sets its mode"]
 
 
 def model_name(event: Event) -> str:
     """The model as the code spells it: `net` for `net.cpu()(x)`."""
-    node = event.subject
+    node = event.model_syntax
     while isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
-        if node.func.attr not in MOVES and node.func.attr != "train":
+        if node.func.attr not in DEVICE_AND_TYPE_METHODS and node.func.attr != "train":
             break
         node = node.func.value
     text = event.site.source.segment(node)

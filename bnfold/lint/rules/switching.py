@@ -4,7 +4,8 @@
     model.training = False   # BNF005: each layer has a flag of its own.
 
 The trace lists what a file does to its models, as events. An event's `risk` is NONE if no layer of
-its model depends on the mode.
+its model depends on the mode, and `following` holds the next events of the same model.
+`with_evidence` makes a mistake that names such a layer, or else is marked as a guess.
 """
 
 from collections.abc import Iterator

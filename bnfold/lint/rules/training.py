@@ -3,8 +3,9 @@
 An `eval()` straight before training freezes BatchNorm on purpose. It is a leftover if the same step
 ran in train mode on an earlier pass of the loop, or if that `eval()` first served an evaluation.
 
-Each `Forward` event of the trace is one pass over one forward call. Its `switches` are the
-`train()` and `eval()` calls that may be in force, and its `root` is the whole model.
+The trace has one `Forward` event for each pass over a forward call. Its `switches` are the
+`train()` and `eval()` calls that may be in force, and `modes` their modes. Its `root` is the whole
+model, and its `risk` is NONE if no layer depends on the mode.
 """
 
 from collections.abc import Iterator
@@ -32,6 +33,7 @@ def check(trace: Trace) -> Iterator[Mistake]:
             continue
 
         is_later_pass = step in steps_in_train_mode and bool(event.loops)
+        # A frozen backbone is in eval mode on every path, and the optimizer is for another part.
         is_meant_to_learn = event.has_own_optimizer or event.modes != {Mode.EVAL}
         for switch in event.switches:
             served_evaluation = first_served_evaluation.setdefault(switch, False)
@@ -43,9 +45,10 @@ def check(trace: Trace) -> Iterator[Mistake]:
 
 def _does_harm(event: Forward, switch: Switch) -> bool:
     """Whether this is the user's `eval()`, and it still held when the optimizer took its step."""
-    if switch.mode is not Mode.EVAL or switch.by_library or switch not in event.stepped_in:
+    if switch.mode is not Mode.EVAL or switch.by_library or switch not in event.switches_at_step:
         return False
-    return event.risk is not Risk.NONE and not event.purpose & DELIBERATE
+    is_deliberate = event.function_words & DELIBERATE  # In a function such as `adapt`.
+    return event.risk is not Risk.NONE and not is_deliberate
 
 
 def _mistake(event: Forward, switch: Switch, is_later_pass: bool) -> Mistake:
