@@ -18,9 +18,9 @@ from bnfold.core.arrays import Array
 from bnfold.errors import InputError
 from bnfold.onnx.model import tensors
 from bnfold.onnx.model.constants import Constants
-from bnfold.onnx.model.overridable import size_arguments, weights_of
+from bnfold.onnx.model.overridable import tensors_that_set_shapes, weights_of
 from bnfold.onnx.model.owned import Model
-from bnfold.onnx.model.scope import Names, OnnxNode, Scope, arrange, rename_shardings
+from bnfold.onnx.model.scope import Names, OnnxNode, Scope, keep_in_order, update_sharding_specs
 
 
 class ModelEditor:
@@ -40,16 +40,16 @@ class ModelEditor:
         self._root = root
         self._relied_on: set[str] = set()
         self._walked: set[OnnxNode] = set()
-        self._lists_constants = any(constants.has(root, name) for name in root.inputs)
+        self._lists_constants = any(constants.is_constant(root, name) for name in root.inputs)
 
     def forbid_overrides(self, scope: Scope, nodes: Sequence[OnnxNode]) -> None:
         """Stop callers from overriding these nodes' constants, and those that set their sizes."""
         if not self._lists_constants:
             return
         for node in nodes:
-            self._relied_on |= self.constants.sources(scope, node.inputs)
-        for home, name in size_arguments(scope, nodes, self._walked):
-            self._relied_on |= self.constants.sources(home, [name])
+            self._relied_on |= self.constants.initializers_behind(scope, node.inputs)
+        for home, name in tensors_that_set_shapes(scope, nodes, self._walked):
+            self._relied_on |= self.constants.initializers_behind(home, [name])
 
     def remove_weights_from_inputs(self) -> None:
         """Take every layer's weights out of the inputs.
@@ -58,7 +58,7 @@ class ModelEditor:
         """
         if self._lists_constants and self.model.proto.ir_version >= 4:
             for scope in self.graphs:
-                self._relied_on |= self.constants.sources(scope, weights_of(scope))
+                self._relied_on |= self.constants.initializers_behind(scope, weights_of(scope))
 
     def finish(self) -> None:
         """Write the edits into the protobuf."""
@@ -73,7 +73,9 @@ class ModelEditor:
             editor.commit()
         gone = self._relied_on | self.graphs[root].dropped
         if not gone.isdisjoint(root.inputs):
-            arrange(root.graph.input, [each for each in root.graph.input if each.name not in gone])
+            keep_in_order(
+                root.graph.input, [each for each in root.graph.input if each.name not in gone]
+            )
 
 
 class GraphEditor:
@@ -92,7 +94,7 @@ class GraphEditor:
         self._before: dict[OnnxNode, list[NodeProto]] = defaultdict(list)
         self._after: dict[OnnxNode, list[NodeProto]] = defaultdict(list)
         self._renames: dict[str, str] = {}
-        self._from_outside = set(scope.free)  # what it still reads from enclosing graphs
+        self._from_outside = set(scope.outer_names)  # what it still reads from enclosing graphs
 
     def constant(
         self, name: str, dtype: int, shape: Sequence[int], compute: Callable[[Any], Array | None]
@@ -177,7 +179,9 @@ class GraphEditor:
     def set_attributes(self, node: OnnxNode, **attributes: Any) -> None:
         """Set attributes of a node. A value of None removes the attribute."""
         stored = node.proto.attribute
-        arrange(stored, [attribute for attribute in stored if attribute.name not in attributes])
+        keep_in_order(
+            stored, [attribute for attribute in stored if attribute.name not in attributes]
+        )
         stored.extend(helper.make_attribute(k, v) for k, v in attributes.items() if v is not None)
 
     def rename(self, names: Mapping[str, str]) -> None:
@@ -194,11 +198,11 @@ class GraphEditor:
         self._is_edited |= bool(self._after or self._leading or self._renames)
         if self._is_edited:
             nodes = self._without_unread(self._renamed_nodes())
-            arrange(scope.graph.node, nodes)
+            keep_in_order(scope.graph.node, nodes)
             self._update_value_info(nodes)
         for node in scope.nodes:
             if node not in self._removed and node.proto.device_configurations:
-                rename_shardings(node.proto, node.inputs, node.outputs)
+                update_sharding_specs(node.proto, node.inputs, node.outputs)
 
     def _renamed_nodes(self) -> list[NodeProto]:
         """The old nodes that stay and the new ones, in running order."""
@@ -217,7 +221,7 @@ class GraphEditor:
         """Drop the nodes and initializers that the edits left without a reader."""
         scope = self.scope
         graph = scope.graph
-        read = {*scope.outputs, *scope.annotated}
+        read = {*scope.outputs, *scope.quantization_annotated}
         for note in graph.quantization_annotation:
             read.update(entry.value for entry in note.quant_parameter_tensor_names)
         for body in (body for node in scope.nodes for body in node.bodies):
@@ -229,17 +233,23 @@ class GraphEditor:
                 read.update(filter(None, node.input))
         unread = (tensor.name for tensor in graph.initializer if tensor.name not in read)
         self.dropped.update(filter(self._may_go, unread))
-        arrange(graph.initializer, [t for t in graph.initializer if t.name not in self.dropped])
+        keep_in_order(
+            graph.initializer, [t for t in graph.initializer if t.name not in self.dropped]
+        )
         self._from_outside &= read
         return kept[::-1]
 
     def _may_go(self, name: str) -> bool:
         """Whether an unread tensor goes. Activations stay, as does all that was unread before."""
         scope = self.scope
-        if name not in scope.producers and name not in scope.given:  # it is new
+        if name not in scope.producers and name not in scope.inputs_and_initializers:  # it is new
             return bool(name) and name not in self._renames.values()
-        is_fixed = self.model_editor.constants.is_fixed(scope, name)
-        return bool(scope.readers.get(name)) and (is_fixed or name in self._from_sizes)
+        is_constant_or_dequantized = self.model_editor.constants.is_constant_or_dequantized(
+            scope, name
+        )
+        return bool(scope.readers.get(name)) and (
+            is_constant_or_dequantized or name in self._from_sizes
+        )
 
     @cached_property
     def _from_sizes(self) -> set[str]:
@@ -247,8 +257,10 @@ class GraphEditor:
         found: set[str] = set()
         for node in self.scope.nodes:
             unknown = (name for name in node.reads() if name not in found)
-            is_derived = all(self.model_editor.constants.has(self.scope, name) for name in unknown)
-            if node.kind == "Shape" or (is_derived and "::" not in node.kind):
+            is_derived = all(
+                self.model_editor.constants.is_constant(self.scope, name) for name in unknown
+            )
+            if node.kind == "Shape" or (is_derived and not node.is_custom):
                 found.update(node.outputs)
         return found
 
@@ -258,9 +270,11 @@ class GraphEditor:
         infos = scope.graph.value_info
         if not infos:
             return
-        alive = {name for node in nodes for name in node.output} | (scope.given - self.dropped)
+        alive = {name for node in nodes for name in node.output} | (
+            scope.inputs_and_initializers - self.dropped
+        )
         described = {info.name for info in infos if info.name in alive}
-        described.update(scope.outputs, scope.given)
+        described.update(scope.outputs, scope.inputs_and_initializers)
         kept = []
         for info in infos:
             old = info.name
@@ -271,4 +285,4 @@ class GraphEditor:
                 described.add(info.name)
             if info.name in alive or not (old in scope.producers or old in self.dropped):
                 kept.append(info)
-        arrange(infos, kept)
+        keep_in_order(infos, kept)

@@ -26,7 +26,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper, version_converter
 from bnfold.errors import InputError, first_line
 from bnfold.onnx.fold.workspace import Workspace
 from bnfold.onnx.lift.context import Context
-from bnfold.onnx.model.scope import Names, OnnxNode, arrange
+from bnfold.onnx.model.scope import Names, OnnxNode, keep_in_order
 
 _SUCCESSORS = {"Upsample": "Resize", "Scatter": "ScatterElements"}
 _NEW_DATA_INPUTS = {"Clip": (1, 2), "Pad": (2,)}
@@ -43,7 +43,7 @@ def raise_opset(work: Workspace, opset: int) -> None:
                 order += _take_over(context, node, converted[node], work.names)
             else:
                 order.append(node.proto)
-        arrange(context.scope.graph.node, order)
+        keep_in_order(context.scope.graph.node, order)
     if work.inlining:
         work.inlining.drop_unfit_for(opset)
     _set_versions(work, opset)
@@ -76,7 +76,7 @@ def _convert_separately(work: Workspace, opset: int) -> dict[OnnxNode, list[Node
     real_names = {"": ""}
     results = []
     for place, (context, node) in enumerate(work.nodes()):
-        if "::" in node.kind or node.kind == "Constant" or node.bodies or not any(node.outputs):
+        if node.is_custom or node.kind == "Constant" or node.bodies or not any(node.outputs):
             continue  # these mean the same in every opset
         alone = node.standalone()
         alone.input[:] = [name and f"{place}/{name}" for name in node.inputs]
@@ -99,7 +99,7 @@ def _convert_separately(work: Workspace, opset: int) -> dict[OnnxNode, list[Node
     stored = [
         helper.make_node("Constant", [], [each.name], value=each) for each in graph.initializer
     ]
-    converted = defaultdict(list)
+    converted: dict[OnnxNode, list[NodeProto]] = defaultdict(list)
     for new in reversed([*stored, *graph.node]):
         owner = next(owners[name] for name in new.output if name and name in owners)
         owners.update(dict.fromkeys(new.input, owner))
@@ -183,7 +183,7 @@ def _round_as_before(
 
 def _round_up(resize: NodeProto) -> None:
     others = [attribute for attribute in resize.attribute if attribute.name != "nearest_mode"]
-    arrange(resize.attribute, others)
+    keep_in_order(resize.attribute, others)
     resize.attribute.append(helper.make_attribute("nearest_mode", "ceil"))
 
 
@@ -213,5 +213,5 @@ def _set_versions(work: Workspace, opset: int) -> None:
         # IR 3 must list every weight as an input. In later versions, that lets callers feed it.
         fixed = work.root.initializers.keys() - work.root.overridable
         inputs = proto.graph.input
-        arrange(inputs, [value for value in inputs if value.name not in fixed])
+        keep_in_order(inputs, [value for value in inputs if value.name not in fixed])
     proto.ir_version = max(proto.ir_version, needed)

@@ -73,7 +73,11 @@ def fold_all(work: Workspace) -> Outcome:
 
 def _fold_in_rounds(work: Workspace, outcome: Outcome) -> _Plans:
     """Step 2. Returns the last round's plans, which change nothing and say what stays."""
-    source_names = {name for scope in work.root.walk() for name in (*scope.given, *scope.producers)}
+    source_names = {
+        name
+        for scope in work.root.walk()
+        for name in (*scope.inputs_and_initializers, *scope.producers)
+    }
     has_hard_swish = work.model.opset >= hard_swish.FIRST_OPSET
     hard_swishes = [] if has_hard_swish else hard_swish.find_all(work)
     bias_roundings: dict[str, float] = {}

@@ -63,11 +63,11 @@ class Context:
         return between_quantizers(self.scope, self.constants)
 
     def is_constant(self, name: str) -> bool:
-        return self.constants.has(self.scope, name)
+        return self.constants.is_constant(self.scope, name)
 
     def is_constant_or_quantized(self, name: str) -> bool:
         """Whether it is a constant, or a quantized weight behind a DequantizeLinear."""
-        return self.constants.is_fixed(self.scope, name)
+        return self.constants.is_constant_or_dequantized(self.scope, name)
 
     def is_tied(self, name: str) -> bool:
         """Whether a constant comes from an embedding table that something else needs too."""
@@ -94,7 +94,7 @@ class Context:
         path = []
         while True:
             path.append((scope, name))
-            if scope.parent and name in scope.free:
+            if scope.parent and name in scope.outer_names:
                 scope = scope.parent
             elif name in scope.producers and scope.producers[name].input(0):
                 name = scope.producers[name].inputs[0]

@@ -25,9 +25,9 @@ def lift(context: Context) -> Graph:
     graph = Graph(context.has_exact_sizes)
     values: dict[str, Value] = {}
     border = Reason.CAPTURED if scope.parent else Reason.BOUNDARY
-    pins = dict.fromkeys((*scope.captured, *scope.free), Reason.CAPTURED)
+    pins = dict.fromkeys((*scope.read_by_subgraphs, *scope.outer_names), Reason.CAPTURED)
     pins |= dict.fromkeys((*scope.inputs, *scope.outputs), border)
-    pins |= dict.fromkeys(scope.annotated, Reason.QUANTIZED_FORM)
+    pins |= dict.fromkeys(scope.quantization_annotated, Reason.QUANTIZED_FORM)
 
     def value(name: str) -> Value:
         if name not in values:

@@ -29,7 +29,7 @@ from bnfold.onnx.model.scope import OnnxNode, Scope
 
 MAX_COMPUTED_BYTES = 2 << 30
 """The most memory that computed constants may take, beyond that of their operands."""
-AFTER_DEQUANTIZING = ("Cast", "Identity", "Transpose")
+CASTS_AND_TRANSPOSES = ("Cast", "Identity", "Transpose")
 """What exporters put between a quantized weight and its layer."""
 
 # fmt: off
@@ -80,13 +80,13 @@ class Constants:
         self._values: dict[_Key, Array] = {}
         self._computed_bytes = 0
 
-    def has(self, scope: Scope, name: str) -> bool:
+    def is_constant(self, scope: Scope, name: str) -> bool:
         """Whether a name is constant."""
         return name in self._constant[scope.home_of(name) if scope.parent else scope]
 
-    def is_fixed(self, scope: Scope, name: str) -> bool:
+    def is_constant_or_dequantized(self, scope: Scope, name: str) -> bool:
         """Whether a name is constant, or a dequantized constant, which must stay quantized."""
-        return self.has(scope, name) or _key(scope, name) in self._dequantized
+        return self.is_constant(scope, name) or _key(scope, name) in self._dequantized
 
     def has_root(self, scope: Scope, name: str) -> bool:
         """Whether a square root went into a constant, as into a frozen BatchNorm's scale."""
@@ -95,13 +95,13 @@ class Constants:
     def obstacle(self, scope: Scope, names: Iterable[str]) -> Reason | None:
         """Why some of these are not constant. Names left empty are fine."""
         for name in names:
-            if name and not self.has(scope, name):
+            if name and not self.is_constant(scope, name):
                 return self._obstacles.get(_key(scope, name), Reason.DYNAMIC_WEIGHTS)
         return None
 
     def optional(self, scope: Scope, name: str) -> Array | None:
         """A constant's value, or None for any other name."""
-        return self.value(scope, name) if name and self.has(scope, name) else None
+        return self.value(scope, name) if name and self.is_constant(scope, name) else None
 
     def value(self, scope: Scope, name: str) -> Array:
         """Read or compute a constant. Large ones are not cached, so that memory stays flat."""
@@ -144,24 +144,34 @@ class Constants:
         for piece in tensors.span_of(stored).pieces():
             yield tensors.read_span(piece).view(tensors.numpy_type(stored.data_type))
 
-    def sources(self, scope: Scope, names: Iterable[str]) -> set[str]:
+    def initializers_behind(self, scope: Scope, names: Iterable[str]) -> set[str]:
         """The main graph's initializers that the constants among `names` come from."""
         seen: set[_Key] = set()
-        stack = [_key(scope, name) for name in names if name and self.is_fixed(scope, name)]
+        stack = [
+            _key(scope, name)
+            for name in names
+            if name and self.is_constant_or_dequantized(scope, name)
+        ]
         while stack:
             key = stack.pop()
             home, name = key
             if key not in seen and name in home.producers:
                 operands = _operands(home.producers[name])
-                stack += [_key(home, each) for each in operands if self.is_fixed(home, each)]
+                stack += [
+                    _key(home, each)
+                    for each in operands
+                    if self.is_constant_or_dequantized(home, each)
+                ]
             seen.add(key)
         return {name for home, name in seen if home.parent is None and name in home.initializers}
 
     def add_initializers(self, scope: Scope) -> None:
         """Start on a graph. A tensor with a quantization annotation must keep its value."""
-        self._constant[scope] = scope.initializers.keys() - scope.overridable - scope.annotated
+        self._constant[scope] = (
+            scope.initializers.keys() - scope.overridable - scope.quantization_annotated
+        )
         self._block(scope, scope.overridable, Reason.OVERRIDABLE)
-        self._block(scope, scope.annotated, Reason.QUANTIZED_FORM)
+        self._block(scope, scope.quantization_annotated, Reason.QUANTIZED_FORM)
 
     def add_sizes(self, scope: Scope, name: str, sizes: Array) -> None:
         """Record a constant that follows from known sizes, although its operands may vary."""
@@ -171,13 +181,13 @@ class Constants:
     def add_node(self, scope: Scope, node: OnnxNode) -> None:
         """Decide what a node's results are. Raises `InputError` past `MAX_COMPUTED_BYTES`."""
         kind = node.kind
-        is_foreign_quantizer = "::" in kind and "quant" in kind.lower()
-        is_annotated = not scope.annotated.isdisjoint(node.outputs)
+        is_foreign_quantizer = node.is_custom and "quant" in kind.lower()
+        is_annotated = not scope.quantization_annotated.isdisjoint(node.outputs)
         if is_foreign_quantizer or is_annotated or _dequantizes_by_cast(scope, node):
             self._block(scope, node.outputs, Reason.QUANTIZED_FORM)
         elif kind == "DequantizeLinear":
             self._classify_dequantizer(scope, node)
-        elif kind in AFTER_DEQUANTIZING and _key(scope, node.input(0)) in self._dequantized:
+        elif kind in CASTS_AND_TRANSPOSES and _key(scope, node.input(0)) in self._dequantized:
             self._block(scope, node.outputs, Reason.QUANTIZED_FORM)
             if kind != "Cast" or node.get("to") in tensors.PRECISIONS:
                 self._dequantized.update((scope, name) for name in node.outputs)

@@ -18,7 +18,7 @@ from onnx import helper
 
 from bnfold.core.arrays import Array
 from bnfold.onnx.model.blame import Malformed
-from bnfold.onnx.model.constants import AFTER_DEQUANTIZING, Constants
+from bnfold.onnx.model.constants import CASTS_AND_TRANSPOSES, Constants
 from bnfold.onnx.model.scope import OnnxNode, Scope
 
 
@@ -96,7 +96,7 @@ class Dequantized:
         while True:
             scope = scope.home_of(name)
             node = scope.producers.get(name)
-            if node is None or node.kind not in AFTER_DEQUANTIZING:
+            if node is None or node.kind not in CASTS_AND_TRANSPOSES:
                 return (scope, node) if node and node.kind == "Clip" else None
             name = node.inputs[0]
 
@@ -156,7 +156,11 @@ class Dequantized:
 
 def dequantized(constants: Constants, scope: Scope, name: str) -> Dequantized | None:
     """None unless the tensor comes from a DequantizeLinear of constants."""
-    if not name or constants.has(scope, name) or not constants.is_fixed(scope, name):
+    if (
+        not name
+        or constants.is_constant(scope, name)
+        or not constants.is_constant_or_dequantized(scope, name)
+    ):
         return None
     after: list[OnnxNode] = []
     while True:

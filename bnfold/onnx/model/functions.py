@@ -6,7 +6,7 @@ fold first replaces every call with a copy of the function's nodes:
     y = local.Block(x, w)  named "b"    →    b/t = Conv(x, w);  y = Relu(b/t)
 
 onnx.inliner cannot serve, since it does not say which nodes came from which call. A `Scope` is the
-index of a graph, and `Names` makes up unused names. `arrange` reorders a protobuf list in place,
+index of a graph, and `Names` makes up unused names. `keep_in_order` sorts a protobuf list in place,
 and drops the members that it is not given.
 """
 
@@ -20,11 +20,11 @@ from bnfold.errors import InputError
 from bnfold.onnx.model.scope import (
     Names,
     Scope,
-    arrange,
     bodies_of,
     invalid,
-    rename_shardings,
+    keep_in_order,
     subgraphs,
+    update_sharding_specs,
 )
 
 MAX_DEPTH = 32
@@ -103,7 +103,7 @@ class Inlining:
         domains = {node.domain for node in _walk(self._model.graph.node)}
         opsets = self._model.opset_import
         imported = [entry for entry in opsets[self._own_opsets :] if entry.domain in domains]
-        arrange(opsets, [*opsets[: self._own_opsets], *imported])
+        keep_in_order(opsets, [*opsets[: self._own_opsets], *imported])
 
     def _restore_calls(self, graph: GraphProto) -> None:
         order = {id(node): node for node in graph.node}
@@ -114,11 +114,11 @@ class Inlining:
                 order[id(last)] = graph.node[-1]
                 for node in others:
                     del order[id(node)]
-        arrange(graph.node, list(order.values()))
+        keep_in_order(graph.node, list(order.values()))
 
     def _keep_only(self, keys: Container[_Key]) -> None:
         self._functions = {key: each for key, each in self._functions.items() if key in keys}
-        arrange(self._model.functions, list(self._functions.values()))
+        keep_in_order(self._model.functions, list(self._functions.values()))
 
     def _called(self, node: NodeProto) -> _Key | None:
         key = node.domain, node.op_type, node.overload
@@ -161,7 +161,7 @@ class Inlining:
                 contents = [each.SerializeToString() for each in expanded]
                 self._expansions.append(_Expansion(graph, node, expanded, contents))
             order += expanded
-        arrange(graph.node, order)
+        keep_in_order(graph.node, order)
 
     def _expand(
         self, graph: GraphProto, call: NodeProto, callers: tuple[str, ...]
@@ -218,7 +218,7 @@ class Inlining:
         old_outputs = node.output[:]
         node.input[:] = list(map(local, old_inputs))
         node.output[:] = list(map(local, old_outputs))
-        rename_shardings(node, old_inputs, old_outputs)
+        update_sharding_specs(node, old_inputs, old_outputs)
         for attribute in list(node.attribute):
             if attribute.ref_attr_name in arguments:
                 name = attribute.name

@@ -136,7 +136,11 @@ class NodeInference:
     def _may_set_shape(self, scope: Scope, node: OnnxNode, name: str) -> bool:
         dtype, shape = scope.type_of(name)
         is_argument = dtype in SIZE_TYPES or node.kind in _READS_FLOATS
-        return is_argument and sizes.length(shape) is not None and self._constants.has(scope, name)
+        return (
+            is_argument
+            and sizes.length(shape) is not None
+            and self._constants.is_constant(scope, name)
+        )
 
 
 def _infer_alone(
@@ -146,7 +150,7 @@ def _infer_alone(
     model = onnx.ModelProto(ir_version=onnx.IR_VERSION)
     model.opset_import.extend(helper.make_opsetid(*entry) for entry in imports.items())
     graph = model.graph
-    graph.node.append(node.proto if "::" in node.kind else node.standalone())
+    graph.node.append(node.proto if node.is_custom else node.standalone())
     graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in values.items())
     symbols: set[Dim] = set()
     has_untyped_input = False

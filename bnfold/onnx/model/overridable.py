@@ -3,7 +3,7 @@
 No fold may rely on a value that a caller can replace. But some exporters list every weight as an
 input, and then nothing would fold. `overridable_inputs` tells the two cases apart. In the
 exporter's case the editor takes some names out of the inputs: the layers' weights (`weights_of`),
-and whatever set the sizes that a fold relied on (`size_arguments`).
+and whatever set the sizes that a fold relied on (`tensors_that_set_shapes`).
 
 A `Scope` is the index of one graph, and `root` that of the main graph. An `OnnxNode` wraps a
 `NodeProto`, and its `kind` is the operator.
@@ -52,7 +52,7 @@ def weights_of(scope: Scope) -> Iterable[str]:
                 yield from add.inputs
 
 
-def size_arguments(
+def tensors_that_set_shapes(
     scope: Scope, nodes: Iterable[OnnxNode], seen: set[OnnxNode]
 ) -> Iterable[tuple[Scope, str]]:
     """The tensors that the shapes at `nodes` may depend on. Skips, and adds to, `seen`."""

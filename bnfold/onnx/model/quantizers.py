@@ -51,14 +51,16 @@ def _linear_in_one_dequantized_tensor(scope: Scope, constants: Constants) -> set
     found = set()
     origins: dict[str, str] = {}
     for node in scope.nodes:
-        if not node.outputs or constants.is_fixed(scope, node.outputs[0]):
+        if not node.outputs or constants.is_constant_or_dequantized(scope, node.outputs[0]):
             continue
         if _is(node, "DequantizeLinear"):
             origins[node.outputs[0]] = node.input(0)
         elif _is_linear(node):
             operands = node.inputs[:1] if node.kind in KEEPS_LEVELS else node.inputs
             # A quantized weight counts as a variable of no origin, so its layer ends the run.
-            variables = [name for name in operands if name and not constants.has(scope, name)]
+            variables = [
+                name for name in operands if name and not constants.is_constant(scope, name)
+            ]
             sources = {origins.get(name) for name in variables}
             origin = sources.pop() if len(sources) == 1 else None
             if origin is not None:

@@ -49,14 +49,14 @@ def bodies_of(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [body for attribute in node.attribute for body in subgraphs(attribute)]
 
 
-def arrange(field: Any, items: Sequence[Any]) -> None:
+def keep_in_order(field: Any, items: Sequence[Any]) -> None:
     """Make a repeated field hold exactly `items`, which are its members, without copying any."""
     position = {id(item): index for index, item in enumerate(items)}
     field.sort(key=lambda item: position.get(id(item), len(items)))
     del field[len(items) :]
 
 
-def rename_shardings(
+def update_sharding_specs(
     node: onnx.NodeProto, old_inputs: Sequence[str], old_outputs: Sequence[str]
 ) -> None:
     """Point a node's sharding specs at the tensors that now stand where the named ones did."""
@@ -64,7 +64,7 @@ def rename_shardings(
     new.update(zip(old_outputs, node.output, strict=False))
     for setup in node.device_configurations:
         specs = setup.sharding_spec
-        arrange(specs, [spec for spec in specs if new.get(spec.tensor_name)])
+        keep_in_order(specs, [spec for spec in specs if new.get(spec.tensor_name)])
         for spec in setup.sharding_spec:
             spec.tensor_name = new[spec.tensor_name]
 
@@ -84,6 +84,11 @@ class OnnxNode:
     @property
     def name(self) -> str:
         return str(self.proto.name or next(iter(self.outputs), self.kind))
+
+    @property
+    def is_custom(self) -> bool:
+        """Whether the operator is from another domain than ONNX's own."""
+        return "::" in self.kind
 
     def input(self, index: int) -> str:
         """Empty for an optional input that is left out."""
@@ -108,7 +113,7 @@ class OnnxNode:
 
     def reads(self) -> list[str]:
         """Its inputs, and what its subgraphs take from outside."""
-        captured = [name for body in self.bodies for name in body.free]
+        captured = [name for body in self.bodies for name in body.outer_names]
         return [name for name in self.inputs if name] + captured
 
 
@@ -121,7 +126,7 @@ class Scope:
         self.initializers = {tensor.name: tensor for tensor in graph.initializer}
         self.inputs = [value.name for value in graph.input]
         self.outputs = [value.name for value in graph.output]
-        self.given = {
+        self.inputs_and_initializers = {
             *self.inputs,
             *self.initializers,
             *(sparse.values.name for sparse in graph.sparse_initializer),
@@ -129,14 +134,16 @@ class Scope:
         """The names that no node of this graph makes."""
         self.overridable = self.initializers.keys() & self.inputs if parent else set()
         """The initializers that a caller may replace. A fold sets those of the main graph."""
-        self.annotated = {note.tensor_name for note in graph.quantization_annotation}
+        self.quantization_annotated = {note.tensor_name for note in graph.quantization_annotation}
         """The tensors with quantization parameters, which a change of value would make wrong."""
         self.nodes = [self._index(proto) for proto in graph.node]
         self.producers: dict[str, OnnxNode] = {}
         self.readers: dict[str, list[OnnxNode]] = defaultdict(list)
-        self.free: dict[str, None] = {}
+        self.outer_names: dict[str, None] = {}
         """The names that it takes from enclosing graphs."""
-        self.captured = {name for node in self.nodes for body in node.bodies for name in body.free}
+        self.read_by_subgraphs = {
+            name for node in self.nodes for body in node.bodies for name in body.outer_names
+        }
         """The names that its subgraphs read."""
         self.types = {
             name: TensorType(tensor.data_type, tuple(tensor.dims[:]))
@@ -164,22 +171,25 @@ class Scope:
         for node in self.nodes:
             for name in node.reads():
                 self.readers[name].append(node)
-                if name not in self.producers and name not in self.given:
-                    self.free[name] = None
+                if name not in self.producers and name not in self.inputs_and_initializers:
+                    self.outer_names[name] = None
             for name in filter(None, node.outputs):
-                if name in self.producers or name in self.given:
+                if name in self.producers or name in self.inputs_and_initializers:
                     raise invalid(f"the tensor '{name}' is defined twice")
                 self.producers[name] = node
         for name in self.outputs:
-            if name not in self.producers and name not in self.given:
-                self.free[name] = None
+            if name not in self.producers and name not in self.inputs_and_initializers:
+                self.outer_names[name] = None
         # Protobuf hands out bytes for a string that is not UTF-8.
-        if not all(type(name) is str for name in (*self.producers, *self.given, *self.free)):
+        if not all(
+            type(name) is str
+            for name in (*self.producers, *self.inputs_and_initializers, *self.outer_names)
+        ):
             raise invalid("a tensor's name is not UTF-8")
-        if any(name in self.producers for name in self.free):
+        if any(name in self.producers for name in self.outer_names):
             self._sort()
-        if self.parent is None and self.free:
-            raise invalid(f"nothing defines the tensor '{next(iter(self.free))}'")
+        if self.parent is None and self.outer_names:
+            raise invalid(f"nothing defines the tensor '{next(iter(self.outer_names))}'")
 
     def _sort(self) -> None:
         """Graph editors leave nodes unsorted, and ONNX Runtime accepts that."""
@@ -191,8 +201,8 @@ class Scope:
             self.nodes = list(TopologicalSorter(needs).static_order())
         except CycleError as error:
             raise invalid(f"the node '{error.args[1][0].name}' depends on its own output") from None
-        arrange(self.graph.node, [node.proto for node in self.nodes])
-        self.free = {name: None for name in self.free if name not in self.producers}
+        keep_in_order(self.graph.node, [node.proto for node in self.nodes])
+        self.outer_names = {name: None for name in self.outer_names if name not in self.producers}
 
     def walk(self) -> Iterator["Scope"]:
         """This scope and all under it, parents first."""
@@ -204,7 +214,11 @@ class Scope:
     def home_of(self, name: str) -> "Scope":
         """The graph that defines a name: this one, or one that encloses it."""
         scope = self
-        while scope.parent is not None and name not in scope.producers and name not in scope.given:
+        while (
+            scope.parent is not None
+            and name not in scope.producers
+            and name not in scope.inputs_and_initializers
+        ):
             scope = scope.parent
         return scope
 
@@ -215,7 +229,11 @@ class Scope:
     def only_reader(self, name: str) -> OnnxNode | None:
         """The one node that reads a value which nothing else needs."""
         readers = self.readers.get(name, ())
-        is_needed = name in self.outputs or name in self.captured or name in self.annotated
+        is_needed = (
+            name in self.outputs
+            or name in self.read_by_subgraphs
+            or name in self.quantization_annotated
+        )
         return readers[0] if len(readers) == 1 and not is_needed else None
 
 
@@ -226,7 +244,7 @@ class Names:
         self._taken: set[str] = set()
         self._last: dict[str, int] = {}
         for scope in root.walk():
-            self._taken.update(scope.given, scope.producers)
+            self._taken.update(scope.inputs_and_initializers, scope.producers)
             self._taken.update(node.proto.name for node in scope.nodes)
             self._taken.update(value.name for value in scope.graph.value_info)
 

@@ -94,7 +94,7 @@ class _Inference:
                 self.visit_graph(body, [scope.type_of(name) for name in node.inputs])
             with suppress(Exception):  # a malformed node is reported where a fold needs it
                 self._visit_node(scope, node)
-            if "::" in node.kind:  # only the model knows what a custom operator gives
+            if node.is_custom:  # only the model knows what a custom operator gives
                 for name in node.outputs:
                     if name in declared and scope.type_of(name).shape is None:
                         self._set(scope, name, parse_type(declared[name].type))
@@ -164,16 +164,16 @@ class _Inference:
         length = sizes.length(shape)
         if dtype not in SIZE_TYPES or length is None:
             return None
-        if self.constants.has(scope, name):
+        if self.constants.is_constant(scope, name):
             return [int(number) for number in self.constants.value(scope, name).flat]
         return [None] * length
 
     def _follow_sizes(self, scope: Scope, node: OnnxNode) -> None:
         """Work out a node's vectors of sizes. One that is all numbers is a constant."""
         if node.kind == "Shape":
-            shape = scope.type_of(node.inputs[0]).shape or ()
-            found: sizes.Sizes | None = shape[node.get("start") : node.get("end")]
-        elif all(self.constants.has(scope, name) for name in node.inputs if name):
+            whole = scope.type_of(node.inputs[0]).shape or ()
+            found: sizes.Sizes | None = whole[node.get("start") : node.get("end")]
+        elif all(self.constants.is_constant(scope, name) for name in node.inputs if name):
             return  # `Constants` computes it
         else:
             found = sizes.computed_sizes(node, self._operands(scope, node))

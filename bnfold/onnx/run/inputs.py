@@ -206,7 +206,7 @@ def _is_mask(root: Scope, constants: Constants, name: str) -> bool:
 
     def scalar_of(node: OnnxNode) -> float:
         for operand in node.inputs:
-            if constants.has(root, operand) and root.type_of(operand).shape in ((), (1,)):
+            if constants.is_constant(root, operand) and root.type_of(operand).shape in ((), (1,)):
                 return abs(float(constants.value(root, operand).item()))
         return 0.0
 
@@ -251,7 +251,11 @@ def _mean_and_deviation(
     else:
         return None
     for name in names:
-        if not name or not constants.has(root, name) or root.type_of(name).dtype not in PRECISIONS:
+        if (
+            not name
+            or not constants.is_constant(root, name)
+            or root.type_of(name).dtype not in PRECISIONS
+        ):
             return None
     values = [constants.value(root, name).astype(np.float64) for name in names]
     if node.kind == "BatchNormalization":

@@ -167,7 +167,7 @@ class Submodel:
         captured: set[str] = set()
         for node, scope in self._nodes.items():
             # A subgraph reads the tensors around it by their own names.
-            for name in (name for body in node.bodies for name in body.free):
+            for name in (name for body in node.bodies for name in body.outer_names):
                 if name not in captured:
                     numbered = self._name(find(scope, name))
                     graph.node.append(helper.make_node("Identity", [numbered], [name]))

@@ -37,7 +37,7 @@ def checked_shapes(model, *feeds):
                 parts = str(inferred).split("*")
                 factors = [int(p) if p.isdecimal() else symbols.setdefault(p, size) for p in parts]
                 assert math.prod(factors) == size, name
-            if array.dtype == np.int64 and constants.has(root, name):
+            if array.dtype == np.int64 and constants.is_constant(root, name):
                 assert np.array_equal(constants.value(root, name), array), name
     return {name: root.type_of(name).shape for name in (*root.inputs, *names)}
 
