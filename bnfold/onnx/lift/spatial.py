@@ -192,7 +192,9 @@ def slice_(context: Context, node: OnnxNode) -> Op:
             bounds[axis] = start, end, step
             continue
         picked = range(size)[python_slice(start, end, step, size)]
-        if picked == range(size):
+        # A crop to the known size does nothing, unless that size may be stale.
+        is_open_ended = start == 0 and end >= ops.TO_THE_END
+        if picked == range(size) and (context.has_exact_sizes or is_open_ended):
             continue
         positions[axis] = picked
         if context.has_exact_sizes:  # then any bounds can be counted from the two ends

@@ -186,22 +186,27 @@ def over_its_height(b, x):
     return b.Div(b.conv(x), height)
 
 
+def cropped_to_ten(b, x):
+    return b.conv(b.Slice(x, np.array([0, 0]), np.array([10, 10]), np.array([2, 3])))
+
+
+@pytest.mark.parametrize("build", [over_its_height, cropped_to_ten])
 @pytest.mark.parametrize("place", ["custom operator", "loop"])
-def test_a_declared_size_may_be_stale(place):
+def test_a_declared_size_may_be_stale(place, build):
     b = Builder((1, 4, "h", "w"))
     stale = b.info("inner", (1, 4, 10, 10))
     if place == "loop":
         ports = [b.info("turn", (), np.int64), b.info("go", (), bool), stale]
-        body = b.body(
-            lambda: [b.info(b.Identity("go"), (), bool), over_its_height(b, "inner")], ports
-        )
+        body = b.body(lambda: [b.info(b.Identity("go"), (), bool), build(b, "inner")], ports)
         model = b.model(b.Loop(np.int64(2), np.array(True), b.x, body=body))
     else:
         b.FusedConv(b.x, b.normal(4, 4, 1, 1), activation="Relu", domain="com.microsoft")
         b.nodes[-1].output[0] = "inner"
-        model = b.model(over_its_height(b, "inner"))
+        model = b.model(build(b, "inner"))
         model.graph.value_info.append(stale)
-    assert_same_function(model, bnfold.fold(model, verify=False).model)
+    folded = bnfold.fold(model, verify=False).model
+    for size in 5, 13:
+        assert_same_function(model, folded, feed_for(model, free=size))
 
 
 def test_large_masks_do_not_count_against_the_limit_on_constants():
