@@ -41,7 +41,9 @@ def fold(model: Any, options: FoldOptions, given: GivenCalls) -> Folded:
                 "a TorchScript module cannot be edited. Fold the Python model, then trace it"
             )
         examples = read_examples(unwrap(model), *given)
-        if is_unlifted(model) and (program := exported_again(model, examples[0])) is not None:
+        # The result of `program.module()` is a graph again, and folds further as a program.
+        program = exported_again(model, examples[0]) if is_unlifted(model) else None
+        if program is not None:
             return FoldedUnlifted(program, exported_examples(program, *given), options)
         return FoldedModule(model, examples, options)
 
@@ -53,11 +55,13 @@ def verify(first: Any, second: Any, running: RunOptions, given: GivenCalls) -> V
 
 
 def bench(first: Any, second: Any, running: RunOptions, given: GivenCalls) -> list[Timing]:
-    models = _copies_of(first)(False), _copies_of(second)(False)
+    in_float64 = False
+    models = _copies_of(first)(in_float64), _copies_of(second)(in_float64)
     return time_models(*models, _example(first, second, given), running)
 
 
 def _example(first: Any, second: Any, given: GivenCalls) -> Example:
+    """The first example. If the user gave none, an exported program has one of its own."""
     for model in first, second:
         if isinstance(model, ExportedProgram):
             return exported_examples(model, *given)[0]
@@ -65,6 +69,7 @@ def _example(first: Any, second: Any, given: GivenCalls) -> Example:
 
 
 def _copies_of(model: Any) -> MakeCopy:
+    """A function that copies the model, in float64 if it is given True. Refuses training mode."""
     if isinstance(model, ExportedProgram):
         refuse_training(model)
         return partial(as_module, model, None)

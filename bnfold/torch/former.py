@@ -23,6 +23,7 @@ from bnfold.errors import InputError
 from bnfold.torch import modules
 
 _ADVICE_KEY = "folded_weights_need_result_save_and_bnfold_load"
+"""Release 8676088 added this entry where a strict load into the unfolded class would fail."""
 _NORM_PARTS = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
 
 
@@ -95,18 +96,19 @@ def upgrade_state(model: nn.Module, state: dict[str, Any], prefix: str) -> bool:
     )
     own.update(model.named_buffers(prefix=prefix[:-1], remove_duplicate=False))
     if not has_advice and all(f"{start}running_var" in own for start in identities):
-        return False
+        return False  # they are the model's own BatchNorms
 
+    # A carrier is a layer's bias that an identity's mean repeats, with the other sign.
     added = {key for key in state if key.startswith(prefix) and key not in own}
     biases = [key for key in state if key.endswith("bias")]
     biases = [key for key in biases if key.removesuffix("bias") not in identities]
     for start in identities:
         mean = state[f"{start}running_mean"]
         carriers = [key for key in biases if mean.any() and torch.equal(state[key], -mean)]
-        if f"{start}running_var" in own:  # it stays in this fold, and its mean adds that bias
+        if f"{start}running_var" in own:  # this model has the norm, whose mean adds that bias
             for key in added.intersection(carriers):
                 del state[key]
-        elif not mean.any() or any(key in own for key in carriers):
+        elif not mean.any() or any(key in own for key in carriers):  # no bias gets lost
             for name in _NORM_PARTS:
                 state.pop(start + name, None)
     if has_advice:
@@ -125,7 +127,10 @@ def _remove_wrong_shapes(state: dict[str, Any], prefix: str, own: Mapping[str, T
 
 
 def _is_identity(state: Mapping[str, Any], key: str) -> bool:
-    """Its variance is one less the epsilon. That of a fresh BatchNorm is one."""
+    """Whether the norm with this variance is an identity that release 8676088 wrote.
+
+    Its variance is 1 - eps, which half precision rounds to 1. That of a fresh BatchNorm is 1.
+    """
     variance = state[key]
     start = key.removesuffix("running_var")
     if variance.is_meta or not variance.numel() or f"{start}running_mean" not in state:
@@ -141,6 +146,7 @@ class FormerNorm:
     """Described a removed BatchNorm. It now only shows where one was."""
 
 
+# Release 8676088 put these in place of a library's fuse() and save_pretrained().
 WithNorms = modules.AlreadyFused
 SavePretrained = modules.CannotSavePretrained
 
@@ -157,7 +163,7 @@ def write_identity(module: nn.Module, state: dict[str, Any], prefix: str, _metad
 def write_marks(
     marks: Mapping[str, Any], _module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any
 ) -> None:
-    """A state dict hook, as `write_identity`."""
+    """A state dict hook, which writes these entries in wrong shapes for the same purpose."""
     for name, shape in marks.items():
         if prefix + name not in state:
             state[prefix + name] = torch.full(shape, -1.0)

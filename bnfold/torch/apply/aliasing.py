@@ -55,16 +55,20 @@ def needed_copies(trace: Trace, norms: list[list[Call]]) -> dict[Call, torch.mem
             if clash or layout is not None:
                 copies[call] = torch.preserve_format if layout is None else layout
                 continue
-        if before is not after:
+        if before is not after:  # the input and the result may now share their storage
             before += after
             aliases.update(dict.fromkeys(after, before))
     return copies
 
 
 def _clobbers(written: list[Memory], needed: list[Memory], since: int) -> bool:
-    """Whether a write after `since` would spoil a tensor that is still needed."""
+    """Whether a write after `since` would spoil a tensor that is still needed.
+
+    A time is a position in the trace. An external storage is visible outside the model's call, so
+    it is needed for ever.
+    """
     times = [time for memory in written for time in memory.write_times if time > since]
-    if any(memory.may_be_written for memory in written):
+    if any(memory.may_be_written for memory in written):  # by code that the examples did not run
         times.append(since + 1)
     if not times:
         return False
@@ -77,6 +81,7 @@ def _needed_layout(source: Activation, result: Activation) -> torch.memory_forma
     is_dense = source.strides == strides and not _may_have_gaps(source)
     if is_dense or not _layout_matters(result):
         return None
+    # Any number above 1 can stand in for an unknown size.
     shape = [size if isinstance(size, int) else 2 for size in result.shape or ()]
     sample = torch.empty_strided(shape, strides, device="meta")
     dense = (layout for layout in FORMATS.values() if sample.is_contiguous(memory_format=layout))
@@ -85,7 +90,7 @@ def _needed_layout(source: Activation, result: Activation) -> torch.memory_forma
 
 def _may_have_gaps(value: Activation) -> bool:
     """Whether it is a view such as a slice, which in a batch of one can look dense by chance."""
-    maker = value.maker
+    maker = value.maker  # the call that gave it
     while maker is not None and maker.inputs:
         source = maker.inputs[0]
         if source.memory is not value.memory:
@@ -102,7 +107,7 @@ def _layout_matters(start: Activation) -> bool:
     seen = {start}
     while stack:
         value = stack.pop()
-        if value.pinned or value.pinned_for_folds:
+        if value.pinned or value.pinned_for_folds:  # code outside the trace may read it
             return True
         for reader in value.users:
             if (

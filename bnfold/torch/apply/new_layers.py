@@ -33,18 +33,19 @@ def check_merge(merge: Merge, read_last: Iterable[Value]) -> None:
         layer = node.op
         assert isinstance(layer, Layer) and layer.window is not None
         for extra, stride in zip(_extra_padding(layer), layer.window.strides, strict=True):
+            # A layer whose weight has its inputs first is a transposed convolution.
             is_output_padding = layer.inputs_first and 0 < extra < stride
             if extra and not is_output_padding:
                 raise NotMerged("one layer would need uneven padding")
 
     calls = calls_of(merge.replaced)
+    # An in-place write may only hit memory that these operators allocate themselves.
     own = {call.outputs[0].memory for call in calls if not call.is_in_place}
-    # A slice is a view of its input.
-    own -= {value.memory for value in merge.inputs if isinstance(value, Activation)}
+    own -= {value.memory for value in merge.inputs if isinstance(value, Activation)}  # views
     if any(call.is_in_place and call.outputs[0].memory not in own for call in calls):
         raise NotMerged("they write in place to a tensor that is not their own")
 
-    end = max(call.time for call in calls)
+    end = max(call.time for call in calls)  # a time is a position in the trace
     for value in read_last:
         if not isinstance(value, Activation):
             raise NotMerged("a constant is added with them")
@@ -73,7 +74,7 @@ def layer_spec(layer: Layer) -> dict[str, Any]:
         "dilation": list(window.dilations),
         "groups": layer.groups,
     }
-    if not layer.inputs_first:
+    if not layer.inputs_first:  # it is not transposed
         return {"type": "conv", **spec, **convolution}
     convolution["output_padding"] = _extra_padding(layer)
     return {"type": "conv_transpose", **spec, **convolution}
@@ -83,12 +84,14 @@ def leftover_spec(kept: Kept, form: Leftover) -> dict[str, Any] | None:
     """The spec of what replaces a BatchNorm that stays, or None if it must stay as it is.
 
     That is a depthwise 1×1 convolution if `form` asks for one and the channels come second. Else it
-    is an "affine": a multiplication and an addition.
+    is an "affine": a multiplication and an addition. `kept.affine` holds the norm's scale and
+    shift, or is None if those are unknown or too large for its number type.
     """
     if form == "keep" or kept.affine is None or kept.affine.channels is None:
         return None
     axis, channels = kept.affine.channels
     spatial = -1 - axis  # The axis counts from the end, so this many axes follow the channels.
+    # `kept.calls` has a node for each time that the norm ran.
     ranks = {rank(node.inputs[0].shape) for node in kept.calls}
     if form == "affine" or ranks != {spatial + 2} or not 0 < spatial <= _MAX_SPATIAL:
         # A norm operator has its channels second at any rank. Plain arithmetic counts from the end.

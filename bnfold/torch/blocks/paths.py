@@ -72,6 +72,7 @@ def explore(
     paths = Paths()
     function = getattr(module, method)
     parameters = list(inspect.signature(function).parameters.values())
+    # Lengths and indices are tried up to the size of the module's longest container.
     sizes = [len(children_of(part)) for part in (module, *module.children())]
     longest = max(_MAX_RANK, *sizes)
     max_operations = _MAX_OPERATIONS + 10 * sum(sizes)
@@ -89,6 +90,7 @@ def explore(
         error = _run_once(sandbox, function, parameters, seen)
         paths.assigned.update(sandbox.assigned)
         paths.tested_classes |= sandbox.tested_classes
+        # A run has a gap where the code did something with a symbol that no choice covers.
         if run.gaps or _is_caused_by_symbols(error):
             paths.unfinished.append(run)
             paths.looks_up_symbol |= isinstance(error, KeyError) and "Symbol" in str(error)
@@ -99,6 +101,8 @@ def explore(
         else:
             raising.append(run)
 
+        # Queue the runs that start as this one did, and then give another answer. A choice has
+        # `answers` in all, of which the first `combined` are also tried in combinations.
         answers = [choice.answer for choice in run.choices]
         tried.update((choice.question, choice.answer) for choice in run.choices)
         for position, choice in enumerate(run.choices[len(given) :], len(given)):
@@ -134,7 +138,7 @@ def _run_once(
     except (Stop, Exception) as error:
         return error
     finally:
-        if sys.gettrace() is not tracer:  # an endless loop was stopped
+        if sys.gettrace() is not tracer:  # the run has set its own, to stop an endless loop
             sys.settrace(tracer)
     return None
 
@@ -161,7 +165,7 @@ def _arguments(
         name = parameter.name
         examples = [call.get(key) for call in seen for key in (position, name)]
         if parameter.kind is parameter.VAR_POSITIONAL:
-            for extra in range(position, position + run.choose(name, 4)):
+            for extra in range(position, position + run.choose(name, answers=4)):
                 is_tensor = any(call.get(extra) is Tensor for call in seen)
                 args.append(run.add(Kind.ARGUMENT, name, (), is_tensor))
         elif parameter.kind is parameter.VAR_KEYWORD:

@@ -10,7 +10,8 @@ A `Run` is one path through one method: a list of operations on symbols (`symbol
 where a tensor passes from one module's code to another's: a module's input, its output, or a
 stored tensor. Each run gives each port a fingerprint. An input's is the expression that computes
 it. An output's is all that is computed from it, up to the next submodules. A port *varies* if it
-has several fingerprints, or meets opaque code or a number that a caller picks, as in `y[:, n:]`.
+has several fingerprints, or if it is *exposed*: it meets code that was not followed (`OPAQUE`), or
+a number that a caller picks, as in `y[:, n:]`.
 """
 
 from collections import defaultdict
@@ -20,6 +21,7 @@ from enum import Enum, auto
 from bnfold.torch.blocks.symbols import Kind, Operation, Run
 from bnfold.torch.forwards import OPERATORS
 
+# OPERATORS are those that a generated forward may run. Symbols know some by other names.
 _REPLAYABLE = (OPERATORS | {"truediv", "T", "dropout"}) - {"contiguous"}
 """The operators that leave the same record on every input. `contiguous` may leave none."""
 
@@ -56,7 +58,7 @@ def _source_port(run: Run, operation: Operation) -> Port | None:
 
 
 def _exposed_ports(run: Run, called: Container[str]) -> Iterator[Port]:
-    """The ports that vary whatever the other runs do."""
+    """The ports that vary whatever the other runs do. Exposure spreads back through operators."""
     exposed: set[Operation] = set()
     for operation in reversed(run.operations):
         is_passed_on = operation in exposed and operation.kind is Kind.OPERATOR
@@ -94,7 +96,8 @@ def _casts_constant(operation: Operation) -> bool:
 def _fingerprints(run: Run, varying: Container[Port]) -> dict[tuple[Port, bool], set[int]]:
     """The fingerprints in one run, by port and by whether it is seen from inside its module."""
     found: dict[tuple[Port, bool], set[int]] = defaultdict(set)
-    # A tensor that no fold can change gets 0, since it does not matter how that one is made.
+    # Forwards: how each tensor is made. `expressions` hashes an operation with its operands'
+    # `values`. A tensor that no fold can change has the value 0, however it is made.
     values: dict[Operation, int] = {}
     expressions: dict[Operation, int] = {}
     for operation in run.operations:
@@ -113,6 +116,7 @@ def _fingerprints(run: Run, varying: Container[Port]) -> dict[tuple[Port, bool],
         elif operation.kind is Kind.RETURN and run.method == "forward":
             found[(Side.OUTPUT, run.path), True].add(made)
 
+    # Backwards: how each tensor is used. `future` hashes all that is computed from it.
     readers: dict[Operation, set[int]] = defaultdict(set)
     for operation in reversed(run.operations):
         future = hash(frozenset(readers[operation]))
@@ -120,7 +124,7 @@ def _fingerprints(run: Run, varying: Container[Port]) -> dict[tuple[Port, bool],
         if port and (operation.kind is not Kind.STORED or readers[operation]):
             found[port, operation.kind is Kind.ARGUMENT].add(future)
         if operation.kind is not Kind.OPERATOR:
-            future = 0
+            future = 0  # what follows a submodule belongs to that one's output port
         for operand in operation.operands:
             readers[operand].add(hash((expressions[operation], future)))
     return found
@@ -139,6 +143,7 @@ def run_same_operators(runs: Sequence[Run]) -> bool:
 
 
 def _is_replayable(operation: Operation) -> bool:
+    """Whether it is recorded as the same operator, with the same numbers, on every input."""
     if operation.kind in (Kind.OPAQUE, Kind.MODULE, Kind.METADATA):
         return False
     if not all(operand.is_tensor for operand in operation.operands):
@@ -154,8 +159,9 @@ def runs_a_layer(run: Run) -> bool:
 
     A path that only sets up, converts or saves weights does neither.
     """
-    for operation in run.operations[-1:]:
-        for result in operation.operands if operation.kind is Kind.RETURN else ():
-            if Kind.ARGUMENT in result.origins and result.origins & {Kind.STORED, Kind.MODULE}:
-                return True
+    has_returned = run.operations and run.operations[-1].kind is Kind.RETURN
+    for result in run.operations[-1].operands if has_returned else ():
+        # `origins` holds the kinds of all operations that went into it.
+        if Kind.ARGUMENT in result.origins and result.origins & {Kind.STORED, Kind.MODULE}:
+            return True
     return bool(run.called)

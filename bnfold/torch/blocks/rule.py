@@ -1,8 +1,8 @@
 """The block rule. A *block* is a module that holds two or more layers or norms.
 
 1. Every block takes and returns what it did, for any arguments and sizes, through any of its
-   methods, or it raises. So the tensors that enter or leave a block are fixed, and so are those
-   that other paths through its code may use otherwise (`uses.py`).
+   methods, or it raises. So the tensors that enter or leave a block must keep their values, as
+   must those that other paths through its code may use otherwise (`uses.py`).
 2. The last layers take no fold from before them, because people cut heads off.
 3. A layer that took a fold returns what layer and norm did together, and the norm does nothing.
 4. Weights never cross silently between a folded and an unfolded model (`state_dicts.py`).
@@ -43,20 +43,20 @@ class BlockRule:
         self._weighted = [path for path, module in self._modules.items() if _is_weighted(module)]
         self.blocks = _find_blocks(self._modules, set(self._weighted))
         self.uses = Uses(recording, self._where_folds_can_be(with_other_norms), self.blocks)
-        self.is_lifted = False
+        self.is_suspended = False
         self.varying_slots: set[Slot] = set()
         """The stored tensors that other paths may use otherwise."""
 
-        _fix(self._inputs_of_last_layers(), Reason.LAST_LAYER)
+        _pin_for_folds(self._inputs_of_last_layers(), Reason.LAST_LAYER)
         for path in self.blocks - {""}:
             for frame in self._trace.frames.get(path, ()):
-                _fix(_values_of([frame]), Reason.BLOCK)
+                _pin_for_folds(_values_of([frame]), Reason.BLOCK)
                 for value in frame.inputs:
                     if len(value.users) > 1:  # a merge of branches takes in nothing before them
                         value.pinned = value.pinned or Reason.BLOCK
-        for path in self.uses.not_followed:
+        for path in self.uses.not_followed:  # their other paths are unknown
             for frame in self._trace.frames.get(path, ()):
-                _fix(_values_of([frame, *frame.items]), Reason.OTHER_PATH)
+                _pin_for_folds(_values_of([frame, *frame.items]), Reason.OTHER_PATH)
         self._mark_varying_ports()
 
     def block_around(self, path: str) -> str:
@@ -64,8 +64,8 @@ class BlockRule:
         around = [outer for outer in paths_around(path) if outer in self.blocks]
         return around[-1] if around else ""
 
-    def lift_marks(self) -> None:
-        """Undo the rule, to see what an exported program would fold."""
+    def suspend(self) -> None:
+        """Remove the marks, to see what an exported program would fold."""
         for value in self._trace.activations:
             value.pinned_for_folds = None
             if value.pinned is Reason.BLOCK:
@@ -73,8 +73,8 @@ class BlockRule:
         for slot in self.varying_slots:
             slot.is_volatile = False
         self.varying_slots = set()
-        self._trace.has_exact_sizes = True
-        self.is_lifted = True
+        self._trace.has_exact_sizes = True  # a program accepts only the example's sizes
+        self.is_suspended = True
 
     def _where_folds_can_be(self, with_other_norms: bool) -> set[str]:
         """The blocks with a norm of their own, and their parts that are no blocks themselves."""
@@ -82,7 +82,8 @@ class BlockRule:
             return set(self._modules)
         norms = {path for path in self._weighted if _is_norm(self._modules[path])}
         norms = {path for path in norms if not isinstance(self._modules[path], _OTHER_NORMS)}
-        for call in self._trace.calls:  # a BatchNorm may be a function, or written out
+        # A BatchNorm may also be a function, or arithmetic with the square root of a constant.
+        for call in self._trace.calls:
             has_square_root = any(constant.has_square_root for constant in call.constants)
             if has_square_root or call.named.get("running_var") is not None:
                 norms.add(call.frame.path or "")
@@ -91,13 +92,15 @@ class BlockRule:
 
     def _inputs_of_last_layers(self) -> Iterator[Activation]:
         """A layer is a last one if no other lies between it and a result of the model."""
+        # Walk back from the model's results, which the recording has pinned as its boundary.
         pending = [value for value in self._trace.activations if value.pinned is Reason.BOUNDARY]
         seen = set(pending)
         for value in pending:
-            call = value.maker
+            call = value.maker  # the operator that gave it
             if call is None:
                 continue
-            if layers.layer_operands(call) or call.name in one_sided.LAYERS:
+            is_embedding_or_rnn = call.name in one_sided.LAYERS
+            if layers.layer_operands(call) or is_embedding_or_rnn:
                 yield from self._inputs_of_layer(call)
             else:
                 pending += [source for source in call.inputs if source not in seen]
@@ -105,22 +108,24 @@ class BlockRule:
 
     def _inputs_of_layer(self, call: Call) -> Iterator[Activation]:
         yield from call.inputs
-        for frame in call.frame.lineage():  # people replace a wrapper around it just as well
+        for frame in call.frame.lineage():  # outwards: people replace a wrapper around it too
             if not frame.path or frame.path in self.blocks:
                 break
             yield from frame.inputs
 
     def _mark_varying_ports(self) -> None:
+        """A port is a module's input or output, or a stored tensor, by side and path."""
         for side, name in self.uses.varying:
             slot = self._trace.slots.get(name)
             if side is Side.STORED and slot is not None and not slot.is_volatile:
-                slot.is_volatile = True
+                slot.is_volatile = True  # no fold edits or relies on such a tensor
                 self.varying_slots.add(slot)
             for frame in self._trace.frames.get(name, ()):
                 _mark_varying(frame.inputs if side is Side.INPUT else frame.outputs)
         for frames in self._trace.frames.values():
             for frame in frames:
-                # Symbols follow neither the tensors in a list, nor a tensor used as a number.
+                # The search for other paths sees neither the tensors inside a list argument, nor
+                # where a number goes that Python has read from a tensor, as with `item()`.
                 if len(frame.inputs) > frame.count_tensor_arguments():
                     _mark_varying(frame.inputs)
                 if frame.reads_values:
@@ -136,7 +141,7 @@ def _mark_varying(values: Iterable[Activation]) -> None:
         value.memory.may_be_written = True
 
 
-def _fix(values: Iterable[Activation], reason: Reason) -> None:
+def _pin_for_folds(values: Iterable[Activation], reason: Reason) -> None:
     for value in values:
         value.pinned_for_folds = value.pinned_for_folds or reason
 

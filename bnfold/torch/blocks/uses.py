@@ -7,7 +7,8 @@ those of the other methods, by running them on symbols (`paths.py`). It answers 
   (`ports.py`). A method that cannot be followed makes all that it names vary (`names.py`).
 - May a module be replaced with one that repeats its recorded operators?
 
-Modules are given by their paths. A `Run` is one explored path, and a `Frame` one recorded call.
+Modules are given by their paths. A `Run` is one explored path, and a `Frame` one recorded call. A
+method's *names* are the attributes, globals and strings that its code mentions.
 """
 
 import inspect
@@ -105,10 +106,11 @@ class Uses:
         wanted = [each for each in wanted if self._may_reach_a_fold(*each)]
         self.not_followed = set(custom) - {path for path, name in wanted if name == "forward"}
 
-        # An attribute that one call sets can send the next one along another path.
+        # An attribute that one call sets can send the next one along another path. So such
+        # attributes are read as symbols, and all is explored again, until no new one is found.
         while True:
             methods = [self._explore(*each) for each in wanted]
-            found = set().union(*map(self._open_attributes, methods))
+            found = set().union(*map(self._changing_attributes, methods))
             if found <= self._index.changing:
                 break
             self._index.changing |= found
@@ -131,8 +133,8 @@ class Uses:
         if _is_stock(self._modules[path]):
             return True
         forward = self._explore(path, "forward")
-        if not self._open_attributes(forward) <= self._index.changing:
-            return False
+        if self._changing_attributes(forward) - self._index.changing:
+            return False  # it was explored as if those attributes were constant
         is_whole = forward.is_complete and forward.paths.has_every_combination
         return is_whole and ports.run_same_operators(forward.paths.returning)
 
@@ -155,13 +157,14 @@ class Uses:
         """Whether a method can do more with a block that holds a norm than call it whole."""
         module = self._modules[path]
         names = names_from(module, method)
-        if path in self._foldable or names & LISTING_ALL:
+        if path in self._foldable or names & LISTING_ALL:  # as `modules()` does
             return True
         if method == "forward" and "isinstance" in names and names & self._class_names:
             return True  # a merge may replace a module of that class
         return self._names_a_fold(module, names, not names.isdisjoint(LISTING_CHILDREN))
 
     def _names_a_fold(self, module: nn.Module, names: frozenset[str], all_children: bool) -> bool:
+        """Whether code with these names gets at a layer that can fold, or at a block's insides."""
         for part in reachable(module, names, all_children):
             other = self._index.paths.get(id(part))
             is_layer = other not in self._blocks and bool(stored_tensors(part))
@@ -184,7 +187,7 @@ class Uses:
             self._explored[path, name] = _Method(path, name, module, recorded, paths)
         return self._explored[path, name]
 
-    def _open_attributes(self, method: _Method) -> set[Attribute]:
+    def _changing_attributes(self, method: _Method) -> set[Attribute]:
         """The attributes that, going by this method, may be different on a later call."""
         assigned = method.paths.assigned
         if not method.is_forward:  # a setter does not count: the model is taken as it is configured

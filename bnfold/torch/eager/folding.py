@@ -38,7 +38,7 @@ from bnfold.torch.verify.outputs import check_export, copies_of
 
 
 class FoldedModule:
-    """A folded copy of a module, beside its source.
+    """A folded copy of a module, beside the unfolded one.
 
     Attributes:
         plan: What was folded and merged, and why each other norm stays.
@@ -49,25 +49,26 @@ class FoldedModule:
     def __init__(self, model: nn.Module, examples: Sequence[Example], options: FoldOptions) -> None:
         self._examples = [example.cloned() for example in examples]
         self._options = options
-        self._given = self._source = unwrap(model)
+        self._given = unwrap(model)  # the user's own, outside DataParallel or torch.compile
+        self._unfolded = self._given  # or else, with force_eval, a copy in eval mode
         check_materialized(self._given)
         kept = kept_modules(dict(self._given.named_modules()), options)
         is_training = any(getattr(part, "training", False) for part in self._given.modules())
         self._was_forced = options.force_eval and is_training
         forced_layers = 0
         if options.force_eval:
-            self._source, forced_layers = modes.in_eval_form(self._given, kept)
-        modes.refuse_training_flags(self._source, kept)
+            self._unfolded, forced_layers = modes.in_eval_form(self._given, kept)
+        modes.refuse_training_flags(self._unfolded, kept)
 
-        planned = plan_module(self._source, self._given, self._examples, options)
+        planned = plan_module(self._unfolded, self._given, self._examples, options)
         self.plan = planned.plan
         rewrite = ModuleRewrite(planned.limits.writer, self.plan, options.leftover, planned.fills)
         self._recipe = replace(rewrite.recipe, separated=planned.separated)
-        self._folded = copy_model(self._source)
+        self._folded = copy_model(self._unfolded)
         follow(self._folded, self._recipe, rewrite.tensors)
         self.model = rewrap(model, self._folded, in_eval_mode=options.force_eval)
         self.differs = not self.plan.is_empty or bool(rewrite.respelled) or self._was_forced
-        self._separated_source = planned.model
+        self._recorded = planned.model  # unfolded, with any shared layer copied as in the fold
         self._regions = _regions(planned, rewrite)
 
         planned.settle_reasons()
@@ -79,23 +80,23 @@ class FoldedModule:
         self.report: Report = replace(report, notes=(*notes, *report.notes), warnings=warnings)
 
     def verify(self, options: RunOptions) -> Verification:
-        models = copies_of(self._separated_source), copies_of(self._folded)
+        models = copies_of(self._recorded), copies_of(self._folded)
         result = verify_fold(*models, self._regions, self._examples, options)
-        if self._was_forced:
+        if self._was_forced:  # tell how far eval mode has moved the outputs
             copies = copy_model(self._given), copy_model(self._folded)
             return with_forced_eval_note(result, *copies, self._examples[0])
         return result
 
     def bench(self, options: RunOptions) -> list[Timing]:
-        models = copy_model(self._source), copy_model(self._folded)
+        models = copy_model(self._unfolded), copy_model(self._folded)
         return time_models(*models, self._examples[0], options)
 
     def save(self, path: Path) -> None:
         suffix = path.suffix.lower()
         if suffix == ".safetensors":
-            save_checkpoint(self._source, self._folded, self._recipe, path)
+            save_checkpoint(self._unfolded, self._folded, self._recipe, path)
         elif suffix in exporting.WRITERS:
-            check = partial(check_export, copies_of(self._source), self._examples[0], path)
+            check = partial(check_export, copies_of(self._unfolded), self._examples[0], path)
             exporting.write(self._exported(path), path, check)
         else:
             problem = "a PyTorch model is saved as .safetensors, .pt2 or .onnx"
@@ -107,16 +108,21 @@ class FoldedModule:
         options = replace(self._options, force_eval=False)
         with suppress(TrainingModeError), torch.inference_mode(False), torch.no_grad():
             return FoldedExported(program, [Example(*program.example_inputs)], options).program
-        return program  # it drops values in eval mode too, of which the report has warned
+        # It runs a dropout even in eval mode. The report has warned of that, so it is saved as is.
+        return program
 
 
 def _regions(planned: Planned, rewrite: ModuleRewrite) -> dict[str, Region]:
-    """Where verification looks: each changed block, and the modules in it at which a fold ends."""
+    """The modules whose outputs verification compares, by path, each with the fold to blame.
+
+    They are each changed block, and the changed modules in it whose output keeps its value. A node
+    of the plan has its recorded operators as `source`, and each of those ran in a module's `frame`.
+    """
     plan = planned.plan
     trace = planned.recording.trace
     names = {}
     for fold in plan.folds:
-        for node in (*fold.calls, *fold.into):
+        for node in (*fold.calls, *fold.into):  # the norm, and the layers that absorbed it
             names[node.source[0].frame.path] = fold.calls[0].name
     edited = (node.source[0].frame.path for node in plan.edited)
     regions = {}
@@ -137,7 +143,8 @@ def _wrapper_warnings(planned: Planned) -> list[str]:
     """Warn of a model that does not run the network that it holds."""
     advice = "If it wraps a network, as a YOLO holds its .model, fold that."
     slots = planned.recording.trace.slots
-    norms = [path for path in planned.recording.restructured if join(path, "running_var") in slots]
+    removed_by_model = planned.recording.restructured
+    norms = [path for path in removed_by_model if join(path, "running_var") in slots]
     if norms:
         places = some([f"'{path}'" for path in norms])
         return [

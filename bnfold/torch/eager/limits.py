@@ -3,7 +3,8 @@
 Lifting turns each recorded operator (`Call`) into a node for the planner. On the way it asks
 `ModuleLimits` whether a layer can be edited and whether a norm can be removed. A no comes as the
 `Reason` to report. Unlike a graph, a module has one set of tensors and one forward for all its
-calls (`Frame`s), so these must all want the same change. A `Slot` is a parameter or buffer.
+calls (`Frame`s), so these must all want the same change. A `Slot` is a parameter or buffer, and
+a node's `source` lists its calls.
 """
 
 from collections import Counter, defaultdict
@@ -66,7 +67,11 @@ class CallNames:
             counts[call.name] += 1
 
     def identify(self, calls: list[Call], is_norm: bool) -> NodeLabel:
-        """A layer has its weight's name, and a module's main operator that of the module."""
+        """The name, the kind and the owner of the node for these calls.
+
+        A layer has its weight's name, and a module's main operator that of the module. Nodes with
+        one owner must get the same edit: they read one weight, or are one line of a forward.
+        """
         call = calls[0]
         path = call.frame.path
         kind = type(self._modules[path]).__name__ if path else call.name
@@ -74,16 +79,17 @@ class CallNames:
         weight = layers.weight_slot(operands.weight) if operands else None
         if weight is not None:
             name = weight.name.removesuffix(".weight")
-            return NodeLabel(name, kind if name == path else call.name, weight)
+            return NodeLabel(name, kind if name == path else call.name, owner=weight)
 
         place = None if path is None else (path, call.name, self._positions[call], len(calls))
         count = self._counts[call.frame][call.name]
-        has_weights = is_norm or operands is not None or call.name in one_sided.LAYERS
+        is_embedding_or_rnn = call.name in one_sided.LAYERS
+        has_weights = is_norm or operands is not None or is_embedding_or_rnn
         is_main = has_weights and (count == 1 or len(calls) > 1)
         if path and (is_main or len(call.frame.items) == 1):
-            return NodeLabel(path, kind, place)
+            return NodeLabel(path, kind, owner=place)
         number = f"_{self._positions[call]}" if count > 1 else ""
-        return NodeLabel(join(path or "", call.name + number), call.name, place)
+        return NodeLabel(join(path or "", call.name + number), call.name, owner=place)
 
     def counterparts(self, calls: list[Call], frame: Frame) -> list[Call]:
         """The same operators in another call of the same module."""
@@ -107,11 +113,12 @@ class ModuleLimits(CallNames):
         self._options = options
         self._kept = kept_modules(rule.recording.all_modules, options)
         self._without_bias = without_bias
-        self._unsaved = unsaved_names(self._modules)
+        self._unsaved = unsaved_names(self._modules)  # the buffers that no state dict holds
         self._norms: dict[object, Rewritable | Reason] = {}
         self._biases: dict[Slot, BiasSlot] = {}
 
     def is_kept(self, call: Call) -> bool:
+        """Whether the `keep` option protects the call, its module or one of its tensors."""
         if not self._options.keep:
             return False
         if call.name in affines.NORMS and self._options.keeps(self.identify([call], True).name):
@@ -120,6 +127,7 @@ class ModuleLimits(CallNames):
         return not self._kept.isdisjoint({call.frame.path, *holders})
 
     def refusal(self, call: Call) -> Reason | None:
+        """Refuse a call whose stored tensors other code paths may use in another way."""
         slots = slots_of([call])
         return None if self._rule.varying_slots.isdisjoint(slots) else Reason.OTHER_PATH
 
@@ -127,20 +135,21 @@ class ModuleLimits(CallNames):
         """Why the layer cannot be edited, or else whether it can get a bias."""
         weight = layers.weight_slot(operands.weight)
         bias = slot_of(operands.bias)
-        if weight is None or (bias is None and operands.bias is not None):
+        if weight is None or (bias is None and operands.bias is not None):  # they are computed
             return Reason.DYNAMIC_WEIGHTS
         calls = list(weight.dependent_calls)
         wiring = _wiring(call)
         if any(_wiring(other) != wiring for other in calls):
             return Reason.SHARED
         for slot in filter(None, (weight, bias)):
+            # New numbers in it must change these calls and nothing else.
             if not slot.serves_only(calls) or slot.name in self._recording.tied_to_embeddings:
                 return Reason.SHARED
             if slot.name in self._unsaved:
                 return Reason.UNSAVED
         if weight in self._without_bias:
             return BiasSlot.NONE
-        if bias is not None:
+        if bias is not None:  # in the recorded copy, each Conv and Linear module has one
             return BiasSlot.FREE
         if weight not in self._biases:
             self._biases[weight] = self._new_bias(calls)
@@ -148,11 +157,11 @@ class ModuleLimits(CallNames):
 
     def _new_bias(self, calls: list[Call]) -> BiasSlot:
         """Whether a functional call without a bias can get one. Its module needs a new forward."""
-        host = calls[0].frame.path
-        if host is None or any(call.frame.path != host for call in calls):
+        path = calls[0].frame.path
+        if path is None or any(call.frame.path != path for call in calls):
             return BiasSlot.NONE
         try:
-            self.writer.write(host, {call: with_bias(call, join(host, "bias")) for call in calls})
+            self.writer.write(path, {call: with_bias(call, join(path, "bias")) for call in calls})
         except NotExpressible:
             return BiasSlot.NONE
         return BiasSlot.FREE if "bias" in calls[0].named else BiasSlot.NEEDS_ADD
@@ -168,42 +177,45 @@ class ModuleLimits(CallNames):
         return self._norms[owner]
 
     def _norm_access(self, calls: list[Call]) -> Rewritable | Reason:
-        host = calls[0].frame.path
+        path = calls[0].frame.path
         if calls[0].is_in_place:
             return Reason.INLINE
-        if self._rule.is_lifted:
+        if self._rule.is_suspended:  # the question is what an exported program would allow
             return Rewritable.SCALE_AND_SHIFT
-        if host is None:
+        if path is None:  # it ran outside any module's forward
             return Reason.OWN_CODE
-        is_patched = "forward" in vars(self._modules[host])
-        if host and (host in self._recording.hooked or is_patched):
+        is_patched = "forward" in vars(self._modules[path])
+        if path and (path in self._recording.hooked or is_patched):
             return Reason.HOOK
-        sites = [self.counterparts(calls, frame) for frame in self.trace.frames[host]]
-        if any(_slots(site) != _slots(calls) for site in sites):
-            return Reason.SHARED if all(sites) else Reason.OWN_CODE
+        in_each_frame = [self.counterparts(calls, frame) for frame in self.trace.frames[path]]
+        if any(_slots(same_calls) != _slots(calls) for same_calls in in_each_frame):
+            return Reason.SHARED if all(in_each_frame) else Reason.OWN_CODE
         # Try it with a copy in the norm's place, so that all calls must agree on where that is.
         replacements: Replacements = {}
-        for site in sites:
-            replacements |= replacing(site, op="clone")
+        for same_calls in in_each_frame:
+            replacements |= replacing(same_calls, op="clone")
         try:
-            self.writer.write(host, replacements)
+            self.writer.write(path, replacements)
         except NotExpressible:
             return Reason.OWN_CODE
 
-        uses = [call for site in sites for call in site]
+        uses = [call for same_calls in in_each_frame for call in same_calls]
+        # The tensors that only this norm uses. Those that no other module touches go with it.
         own = [slot for slot in slots_of(calls) if slot.serves_only(uses)]
-        removed = [slot for slot in own if all(frame.path == host for frame in slot.accessed_in)]
+        removed = [slot for slot in own if all(frame.path == path for frame in slot.accessed_in)]
         if all(slot.name in self._unsaved for slot in removed):
-            return Reason.UNSAVED  # one must stay in the state dict, to fail an unfolded load
+            # One of them must leave a mark in the state dict, or the unfolded class would load it.
+            return Reason.UNSAVED
         parts = {slot_of(calls[0].named.get(part)) for part in affines.NORM_PARTS}
+        # If it stays, it can absorb another fold only with a γ, β, mean and variance of its own.
         holds_all = len(parts.intersection(own)) == len(affines.NORM_PARTS)
         return Rewritable.SCALE_AND_SHIFT if holds_all else Rewritable.NOTHING
 
-    def open_added_biases(self, graph: Graph) -> None:
+    def allow_editing_added_biases(self, graph: Graph) -> None:
         """Let a fold edit the `b` of `x @ w + b`, as it would a layer's own bias."""
         found: dict[Slot, list[Node]] = defaultdict(list)
         for node in graph.nodes:
-            if isinstance(node.op, Affine) and node.op.role is Role.PASSIVE:
+            if isinstance(node.op, Affine) and node.op.role is Role.PASSIVE:  # never removed
                 slot = added_slot(node.source[0])
                 if slot is not None and slot.tensor.numel() > 1:
                     found[slot].append(node)
@@ -213,7 +225,8 @@ class ModuleLimits(CallNames):
             for node in nodes:
                 assert isinstance(node.op, Affine)
                 shape = node.source[0].constants[0].shape
-                channels = shape.index(max(shape)) - len(shape), max(shape)
+                axis = shape.index(max(shape)) - len(shape)  # counted from the end
+                channels = axis, max(shape)
                 node.op = replace(node.op, rewritable=Rewritable.SHIFT, channels=channels)
                 node.owner = slot
 
@@ -226,9 +239,11 @@ class ModuleLimits(CallNames):
                 seen.update(slot.owner for slot in slots_of(node.source))
         for path, module in self._recording.all_modules.items():
             is_norm = isinstance(module, BatchNorm) or join(path, "running_var") in self.trace.slots
-            if is_norm and path not in seen and not isinstance(module, StandIn):
+            was_folded_before = isinstance(module, StandIn)
+            if is_norm and path not in seen and not was_folded_before:
                 op = Opaque(self._why_unseen(path, module), is_batch_norm=True)
-                graph.add(Node(path, type(module).__name__, op, [], [Value(path)], []))
+                kind = type(module).__name__
+                graph.add(Node(path, kind, op, inputs=[], outputs=[Value(path)], source=[]))
 
     def _why_unseen(self, path: str, module: nn.Module) -> Reason:
         if path in self._kept:

@@ -31,7 +31,7 @@ def host_of(merge: Merge) -> Frame:
 
 def opened_modules(merge: Merge) -> set[str]:
     """The modules whose forward the merge takes apart: the host, and those inside it."""
-    _, *around = host_of(merge).lineage()
+    _, *around = host_of(merge).lineage()  # a frame, and then those around it
     frames = {frame for call in calls_of(merge.replaced) for frame in call.frame.lineage()}
     return {frame.path for frame in frames.difference(around) if frame.path is not None}
 
@@ -39,18 +39,18 @@ def opened_modules(merge: Merge) -> set[str]:
 def merge_replacements(merge: Merge, path: str) -> Replacements:
     """The steps that call the new layer, at `path`, in place of the old operators."""
     steps: Replacements = {}
-    for site in merge.at_each_call:
-        calls = calls_of(site.replaced)
+    for each in merge.at_each_call:
+        calls = calls_of(each.replaced)
         steps |= {call: [] for call in calls}
         # The layer runs where its input was first read, since the input may be overwritten later.
-        source = site.layer.inputs[0]
-        reader = next(node for node in site.replaced if source in node.inputs)
-        steps[reader.source[0]].append(Step(site.layer.outputs[0], [source], module=path))
-        if site.final_sum is not None:
-            assert isinstance(site.final_sum.op, Sum)
-            total, *others = site.final_sum.inputs
-            result = site.final_sum.outputs[0]
-            for other, sign in zip(others, site.final_sum.op.weights[1:], strict=True):
+        source = each.layer.inputs[0]
+        reader = next(node for node in each.replaced if source in node.inputs)
+        steps[reader.source[0]].append(Step(each.layer.outputs[0], [source], module=path))
+        if each.final_sum is not None:
+            assert isinstance(each.final_sum.op, Sum)
+            total, *others = each.final_sum.inputs
+            result = each.final_sum.outputs[0]
+            for other, sign in zip(others, each.final_sum.op.weights[1:], strict=True):
                 operator = "add" if sign > 0 else "sub"
                 steps[calls[-1]].append(Step(result, [total, other], op=operator))
                 total = result
@@ -69,15 +69,17 @@ class MergeFilter:
 
     def __call__(self, merge: Merge) -> bool:
         """Raises `NotMerged`, with the cause, where the module cannot be rewritten."""
-        for site in merge.at_each_call:
-            self._check_block_rule(site)
-            check_merge(site, site.final_sum.inputs[1:] if site.final_sum else [])
+        for each in merge.at_each_call:
+            self._check_block_rule(each)
+            other_operands = each.final_sum.inputs[1:] if each.final_sum else []
+            check_merge(each, read_last=other_operands)
         host = host_of(merge).path
         if host is None:
             raise NotMerged("they run outside any module's forward")
         frames = self._writer.recording.trace.frames[host]
         is_in_every_call = set(map(host_of, merge.at_each_call)) == set(frames)
-        are_alike = all(_ingredients(site) == _ingredients(merge) for site in merge.at_other_calls)
+        sources = _weight_sources(merge)
+        are_alike = all(_weight_sources(each) == sources for each in merge.at_other_calls)
         if not is_in_every_call or len(merge.at_each_call) > len(frames) or not are_alike:
             raise NotMerged(CALLS_DIFFER)
         opened = opened_modules(merge)
@@ -101,18 +103,20 @@ class MergeFilter:
         inner = [node.outputs[0] for node in merge.replaced[:-1]]
         if any(isinstance(value, Activation) and value.varies_with_path for value in inner):
             raise NotMerged(f"other calls may use their results in another way. {way_on}")
+        # Layers in series would merge into the head, which users may cut off.
         if not has_branches and any(value.pinned_for_folds is Reason.LAST_LAYER for value in inner):
             raise NotMerged(f"they end in a last layer, which may be cut off. {way_on}")
 
 
-def _ingredients(merge: Merge) -> list[object]:
+def _weight_sources(merge: Merge) -> list[object]:
     """All that decides the merged weights. The calls of a module must agree on it."""
     found: list[object] = []
     calls = calls_of(merge.replaced)
     made = {call.outputs[0]: position for position, call in enumerate(calls)}
     for call in calls:
         plain = [item for item in call.named.values() if isinstance(item, int | float | str | list)]
+        # Each input is the position of the call that made it, or else says if it is the layer's.
         wiring = [made.get(value, value is merge.layer.inputs[0]) for value in call.inputs]
         slots = [constant.slots for constant in call.constants]
-        found.append((call.name, plain, repr(wiring), slots))
+        found.append((call.name, plain, repr(wiring), slots))  # repr, since True == 1
     return found

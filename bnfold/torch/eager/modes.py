@@ -40,7 +40,7 @@ def call_findings(
     findings = {}
     for call in recording.trace.calls:
         path = call.frame.path or ""
-        effect = operator_effect(call.func, call.name, call.named)
+        effect = operator_effect(call.func, call.name, call.named)  # as "drops random values"
         if effect and path not in kept:
             module = recording.modules[path]
             findings[path] = operator_finding(path, module, call.name, effect, remedy)
@@ -56,6 +56,7 @@ def refuse_training_calls(recording: Recording, kept: Container[str]) -> list[st
     warnings = [f"In '{each.layer}', {each.message}. {each.remedy}." for each in findings]
     for path, module in recording.modules.items():
         ran_in_training = module.training and path not in kept and recording.trace.frames.get(path)
+        # Its forward reads `self.training`, so eval() may change it in ways that no operator shows.
         if ran_in_training and "training" in names_from(module, "forward"):
             place = f"'{path}'" if path else "The model"
             return [*warnings, f"{place} is in training mode. Call model.eval(), and fold again."]

@@ -33,7 +33,10 @@ _OUTSIDE = "their block uses a tensor or a module that it neither holds nor is g
 
 
 class NotExpressible(Exception):
-    """A module does something that a generated forward cannot. The message says what."""
+    """A module does something that a generated forward cannot. The message says what.
+
+    It follows "not merged, since" in a note on a block's branches, and so speaks of "their block".
+    """
 
 
 @dataclass
@@ -71,27 +74,19 @@ def with_bias(call: Call, path: str) -> list[Step]:
 
 def adds_nothing(call: Call) -> bool:
     """Whether the call is `x += 0`, as in a sum that starts from 0. A new forward leaves it out."""
-    return (
-        call.name == "add"
-        and call.is_in_place
-        and call.args[1:] == (0,)
-        and "out" not in call.named
-    )
+    adds_in_place = call.name == "add" and call.is_in_place and "out" not in call.named
+    return adds_in_place and call.args[1:] == (0,)
 
 
 def _step_for(call: Call, result: Value) -> Step:
     """The step that runs a recorded operator as it is."""
     name = call.func.overloadpacket.__name__ if isinstance(call.func, OpOverload) else ""
-    if (
-        name not in OPERATORS
-        or call.is_custom_operator
-        or call.is_outside_python
-        or len(call.outputs) > 1
-    ):
+    is_ordinary = not call.is_custom_operator and not call.is_outside_python
+    if name not in OPERATORS or not is_ordinary or len(call.outputs) > 1:
         raise NotExpressible(f"their block also runs {call.name}, which a merged block cannot")
     if call.is_in_place and not isinstance(call.args[0], Value):
         raise NotExpressible("their block writes to a stored tensor")
-    for constant in call.constants:
+    for constant in call.constants:  # the recorded copy has a dummy bias where a layer has none
         is_bias = constant is call.named.get("bias")
         if not is_bias and any(slot.is_dummy_bias for slot in constant.slots):
             raise NotExpressible("their block reads the bias of a layer that has none")
@@ -134,6 +129,7 @@ class _FrameWriter:
         self._steps: list[dict[str, Any]] = []
         self._written_out: list[Frame] = []
         self._numbers: dict[Value, int] = {value: n for n, value in enumerate(frame.inputs)}
+        """The spec numbers its values: first the inputs, then the result of each step."""
 
     def write(self) -> ForwardSpec:
         frame = self._frame
@@ -143,7 +139,8 @@ class _FrameWriter:
             raise NotExpressible("their block was given the same tensor twice")
         signature = inspect.signature(type(self._modules[self._path]).forward)
         parameters = list(signature.parameters.values())[1:]
-        names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        positional = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
+        names = [each.name for each in parameters if each.kind in positional]
         by_position: dict[int | str, str] = dict(enumerate(names))
         given = [by_position.get(key, key) for key in frame.arguments]
         if len(names) < len(parameters) or given != names:
@@ -151,7 +148,8 @@ class _FrameWriter:
         self._write_out(frame)
         spec = {"steps": self._steps, "result": self._encode(frame.outputs[0])["value"]}
 
-        # BatchNorm1d takes two or three axes. A Linear has the same channels only with two.
+        # BatchNorm1d takes two or three axes, but a Linear before it has the same channels only
+        # with two. So the new forward refuses another number of axes than the example had.
         for call in filter(self._replacements.__contains__, frame.calls()):
             is_norm = call.constants and not layers.layer_operands(call)
             if is_norm and rank(call.outputs[0].shape) < 4:
@@ -159,6 +157,7 @@ class _FrameWriter:
         return spec
 
     def _write_out(self, frame: Frame) -> None:
+        """Write a step for each operator and submodule that this call of a module ran."""
         if frame.path is None or not is_inside(frame.path, self._path):
             raise NotExpressible(_OUTSIDE)
         if frame.reads_values:
@@ -192,7 +191,7 @@ class _FrameWriter:
             raise NotExpressible(f"their block calls '{path}' with more than tensors")
         if not frame.items and frame.inputs == frame.outputs and self._uses.has_one_path(path):
             return  # such as an Identity
-        if not is_inside(path, self._path):  # a module that others hold too has the first's path
+        if not is_inside(path, self._path):  # a shared module may be known by another's path
             inside = self._modules[self._path].named_modules(prefix=self._path)
             path = next((other for other, held in inside if held is self._modules[path]), path)
         self._add(Step(frame.outputs[0], frame.inputs, module=path))
@@ -220,7 +219,7 @@ class _FrameWriter:
                 raise NotExpressible(_OUTSIDE)
             return {"value": self._numbers[item]}
         if isinstance(item, Constant) and item.is_same_on_every_call:
-            if item.slot is not None:
+            if item.slot is not None:  # a parameter or buffer, as it is
                 return {"tensor": self._relative(item.slot.name)}
             if item.call is not None and item.call.frame in self._written_out:
                 step = _step_for(item.call, Value("constant"))

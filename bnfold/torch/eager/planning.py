@@ -55,6 +55,7 @@ class Planned:
         self.separated: list[str] = []
         self._options = options
 
+        # Plan again, with no bias for those layers, until no new bias is unsafe.
         without_bias: set[Slot] = set()
         self.plan = self._plan(without_bias)
         while _unsafe_biases(self.plan):
@@ -69,12 +70,12 @@ class Planned:
             value.readers = []
         graph = lift(limits)
         self.fills = split_norms(graph, limits) if self._options.norm_affine else {}
-        limits.open_added_biases(graph)
+        limits.allow_editing_added_biases(graph)
         limits.add_unseen_norms(graph)
         self.layer_count = len({node.owner for node in graph.nodes if _is_layer(node)})
 
         norms = {call for node in graph.nodes if is_batch_norm(node.op) for call in node.source}
-        can_merge = _accept if self.rule.is_lifted else MergeFilter(limits.writer, norms)
+        can_merge = _accept if self.rule.is_suspended else MergeFilter(limits.writer, norms)
         return plan_folds(graph, self._options.for_planner(can_merge))
 
     def settle_reasons(self) -> None:
@@ -84,6 +85,8 @@ class Planned:
         once more, on the same values, so call it when the plan has been applied.
         """
         reasons = (*REASONS, Reason.UNKNOWN_SHAPE)
+        # A kept norm has a blocker for each direction, "backward" and "forward". Its `calls` are
+        # its nodes, one for each time that it ran.
         doubtful = [
             kept
             for kept in self.plan.kept
@@ -91,18 +94,18 @@ class Planned:
         ]
         if not doubtful:
             return
-        self.rule.lift_marks()
+        self.rule.suspend()
         plan = self._plan(set())
         blockers = {kept.calls[0].name: kept.blockers for kept in plan.kept}
         directions = {fold.calls[0].name: fold.method for fold in plan.folds}
         for kept in doubtful:
             name = kept.calls[0].name
-            if name in blockers:
+            if name in blockers:  # it stays without the rule too, so report that reason
                 kept.blockers = blockers[name]
                 continue
-            if directions.get(name) in kept.blockers:
+            if directions.get(name) in kept.blockers:  # report the direction that would work
                 kept.blockers = {directions[name]: kept.blockers[directions[name]]}
-            if kept.blocker.reason is Reason.UNKNOWN_SHAPE:
+            if kept.blocker.reason is Reason.UNKNOWN_SHAPE:  # a program states those sizes
                 kept.blocker.reason = Reason.OTHER_SIZES
 
 
@@ -111,17 +114,19 @@ def _accept(_merge: Merge) -> bool:
 
 
 def _is_layer(node: Node) -> bool:
+    """Whether it is a Conv or Linear. A node's `source` lists its recorded operators."""
     return bool(node.source) and layers.layer_operands(node.source[0]) is not None
 
 
 def _unsafe_biases(plan: Plan) -> set[Slot]:
     """The weights of the layers whose new bias could get lost without an error.
 
-    The unfolded class ignores a new bias, so a removed norm must make its load fail. And code that
-    fuses a BatchNorm often takes for granted that the layer before it has no bias.
+    The unfolded class ignores a new bias in a load that is not strict. So a layer may get one only
+    from a norm that is removed, since what is left of that makes such a load fail. Nor may a layer
+    get one right before a BatchNorm that stays: code that fuses the two often expects no bias.
     """
     removed_norms = (fold for fold in plan.folds if fold.role is not Role.NORM_AFFINE)
-    beside_removed = {node for fold in removed_norms for node in fold.into}
+    took_removed_norm = {node for fold in removed_norms for node in fold.into}
     norms = (kept for kept in plan.kept if kept.role is Role.BATCH_NORM)
     read_by_norms = {value for kept in norms for node in kept.calls for value in node.inputs}
     found = set()
@@ -129,9 +134,10 @@ def _unsafe_biases(plan: Plan) -> set[Slot]:
         operands = layers.layer_operands(node.source[0])
         assert operands is not None and isinstance(node.op, Layer)
         bias = slot_of(operands.bias)
+        # The recorded copy has a dummy of zeros where a layer has no bias.
         is_new = node.op.has_bias and (bias is None or bias.is_dummy_bias)
-        if is_new and (node not in beside_removed or node.outputs[0] in read_by_norms):
-            found.add(node.owner)
+        if is_new and (node not in took_removed_norm or node.outputs[0] in read_by_norms):
+            found.add(node.owner)  # a layer's owner is its weight
     return {weight for weight in found if isinstance(weight, Slot)}
 
 
@@ -141,6 +147,7 @@ def plan_module(
     """Plan the folds. A layer that several modules hold is copied for each, if more norms go."""
     first = Planned(model, given, examples, options)
     blockers = [blocked for norm in first.plan.kept for blocked in norm.blockers.values()]
+    # A blocker has the name of the layer that stood in the way.
     names = {each.name for each in blockers if each.reason in (Reason.SHARED, Reason.OTHER_PATH)}
     paths = _other_places(model, names)
     if not paths or kept_modules(paths, options):

@@ -8,7 +8,8 @@ operators (`Call`s) that it stands for, and a `Slot` is a parameter or buffer. B
     respelled    a BatchNorm that stays gets a child that does its work, and a new forward
     edited       a layer or norm that absorbed a fold gets new tensors
 
-Then the modules and tensors that nothing uses any more are dropped.
+Then the modules and tensors that nothing uses any more are dropped. A norm's `calls` are its
+nodes, one for each time that it ran, and a `Frame` is one call of a module.
 """
 
 from collections import defaultdict
@@ -75,10 +76,11 @@ class ModuleRewrite:
             spec = leftover_spec(kept, form)
             if spec is not None:
                 self._respell(kept, spec)
-        gone = set(self._replacements)
+        gone = set(self._replacements)  # not those that only get a bias, which are added below
 
         for node in plan.removed:
             self.tensors.update(numbers.filled(fills.get(node, {})))
+        # The nodes of one owner are the calls of one layer or norm, and all have the same numbers.
         edited = {node.owner: node for node in plan.edited if node.source[0] not in gone}
         for node in edited.values():
             self._edit(node)
@@ -90,13 +92,15 @@ class ModuleRewrite:
             by_module[self._hosts.get(path, path)][call] = steps
         for path, replacements in by_module.items():
             self.recipe.forwards[path] = writer.write(path, replacements)
-        stored = self._drop_unused(gone)
-        self.recipe.baked = sorted(stored & writer.recording.baked)
+        touched = self._drop_unused(gone)
+        # Where a parametrization computes such a module's weights, they must now be stored.
+        self.recipe.baked = sorted(touched & writer.recording.baked)
 
     def is_still_called(self, path: str) -> bool:
         """Whether the folded model calls this module wherever the original did."""
-        if self._hosts.get(path, path) != path:
+        if self._hosts.get(path, path) != path:  # a merge took it apart
             return False
+        # With several callers, a merge in one of them may have dropped just that call.
         callers = {frame.parent.path for frame in self._trace.frames.get(path, ()) if frame.parent}
         return bool(callers) and (len(callers) == 1 or callers.isdisjoint(self._hosts))
 
@@ -125,10 +129,11 @@ class ModuleRewrite:
         self._replacements |= merging.merge_replacements(merge, path)
         self._store_layer(merge.layer, f"{path}.weight", f"{path}.bias")
         self._hosts.update(dict.fromkeys(merging.opened_modules(merge), host))
-        for site in merge.at_each_call:
-            end = site.replaced[-1].source[-1].time
-            for value in site.final_sum.inputs[1:] if site.final_sum else []:
-                assert isinstance(value, Activation)  # it is now read where the sum ends
+        for each in merge.at_each_call:
+            # The sum's other operands are now read where it ends, which matters to `_remove`.
+            end = each.replaced[-1].source[-1].time
+            for value in each.final_sum.inputs[1:] if each.final_sum else []:
+                assert isinstance(value, Activation)
                 value.memory.last_read = max(value.memory.last_read, end)
 
     def _remove(self, norms: list[Node]) -> None:
@@ -139,12 +144,13 @@ class ModuleRewrite:
             if node.source[0] in copies:
                 layouts[node.owner].append(copies[node.source[0]])
         for node in norms:
-            strict = [each for each in layouts[node.owner] if each != torch.preserve_format]
-            if strict:
-                self._replacements |= replacing(node.source, op="clone", memory_format=strict[0])
+            explicit = [each for each in layouts[node.owner] if each != torch.preserve_format]
+            if explicit:
+                self._replacements |= replacing(node.source, op="clone", memory_format=explicit[0])
+            elif layouts[node.owner]:
+                self._replacements |= replacing(node.source, op="clone")
             else:
-                operator = "clone" if layouts[node.owner] else ""
-                self._replacements |= replacing(node.source, op=operator)
+                self._replacements |= replacing(node.source)
 
     def _respell(self, kept: Kept, spec: dict[str, Any]) -> None:
         calls = kept.calls[0].source
@@ -225,6 +231,7 @@ class ModuleRewrite:
             if any(frame.path not in rewritten for frame in slot.accessed_in):
                 needed.add(slot)
 
+        # Of the modules that a merge took apart, drop the outermost ones with no part in use.
         running = set(recipe.forwards)
         for host, forward in recipe.forwards.items():
             running.update(join(host, step["call"]) for step in forward["steps"] if "call" in step)
@@ -232,9 +239,11 @@ class ModuleRewrite:
         used = {outer for path in (*used, *running, *recipe.added) for outer in paths_around(path)}
         unused = self._hosts.keys() - used
         recipe.dropped += sorted(p for p in unused if unused.isdisjoint(paths_around(p)[:-1]))
+        # The others only hold parts for the new forward, and must not run their old one.
         holders = self._hosts.keys() - unused - running
         recipe.emptied = sorted(filter(self._runs_only_in_its_host, holders))
 
+        # Drop the tensors of removed norms and merged layers, unless their module goes whole.
         spent = {slot.name for slot in slots_of(gone) - needed}
         counters = {name.replace("running_var", "num_batches_tracked") for name in spent}
         spent |= counters & trace.slots.keys()
