@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from bnfold.lint.flow.modes import Mode, Switch
 from bnfold.lint.flow.trace import Forward, Trace
 from bnfold.lint.flow.values import Risk
-from bnfold.lint.naming import DELIBERATE
+from bnfold.lint.naming import DELIBERATE, words
 from bnfold.lint.rules.mistake import Mistake, model_name, with_evidence
 
 
@@ -47,7 +47,8 @@ def _does_harm(event: Forward, switch: Switch) -> bool:
     """Whether this is the user's `eval()`, and it still held when the optimizer took its step."""
     if switch.mode is not Mode.EVAL or switch.by_library or switch not in event.switches_at_step:
         return False
-    is_deliberate = event.function_words & DELIBERATE  # In a function such as `adapt`.
+    # A function such as `adapt` may mean it. A class such as `BayesNet` still trains as usual.
+    is_deliberate = any(words(function.name) & DELIBERATE for function in event.functions)
     return event.risk is not Risk.NONE and not is_deliberate
 
 
