@@ -50,6 +50,7 @@ class Guess(NamedTuple):
     """Whether floats must be positive."""
 
     def shape(self, rank: int) -> list[int]:
+        """The guessed size of each axis: (batch, size, ..., size, last)."""
         sizes = [self.batch, *[self.size] * (rank - 2), self.last][:rank]
         if self.channels and rank:
             sizes[self.channel_axis % rank] = self.channels
@@ -87,7 +88,7 @@ class Feeds:
         """
         yield next(guesses)
         light = _without_weights(model.proto)
-        is_trusted = _has_consistent_shapes(light)
+        is_trusted = _has_consistent_shapes(light)  # if it rejects even free sizes, it is no guide
         for guess in guesses:
             shapes = self.shapes(guess)
             for value in light.graph.input:
@@ -219,7 +220,7 @@ def _made_up_values(
         return rng.random(shape) < 0.8
     if item.dtype.kind in "iu":
         limit = np.iinfo(item.dtype).max + 1
-        if item.choices or item.dtype.itemsize == 1:
+        if item.choices or item.dtype.itemsize == 1:  # an index, or a byte such as a pixel
             return rng.integers(min(item.choices or limit, limit), size=shape)
         return np.full(shape, guess.fill)
     if guess.positive:

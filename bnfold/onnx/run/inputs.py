@@ -98,6 +98,7 @@ def _declared_inputs(root: Scope) -> dict[str, Input]:
 
 
 def _shape(root: Scope, value: onnx.ValueInfoProto, demanded: dict[Dim, int]) -> Shape | None:
+    """An input's shape. `demanded` holds sizes by the symbols that inference gave dynamic axes."""
     declared = tensor_type(value.type).shape
     if declared is None:
         return root.type_of(value.name).shape
@@ -110,6 +111,7 @@ def _sizes_that_weights_demand(root: Scope) -> Iterator[tuple[Dim, int]]:
     for node in root.nodes:
         shape = root.type_of(node.input(0)).shape
         if shape and node.kind in (*LAYERS, "BatchNormalization"):
+            # `shape_for_weight` puts the weight's number of channels into the input's shape.
             weight = root.type_of(node.input(1)).shape
             with suppress(IndexError):  # the runtime will say what is wrong with this weight
                 fitting = zip(
@@ -119,6 +121,7 @@ def _sizes_that_weights_demand(root: Scope) -> Iterator[tuple[Dim, int]]:
 
 
 def _give_shape(item: Input, shape: tuple[int, ...]) -> None:
+    """Record the user's shape, if it fits the declared one and any that was given before."""
     declared = item.given_shape or item.shape
     if declared is not None:
         pairs = zip(declared, shape, strict=False)

@@ -91,7 +91,7 @@ class Session:
         # Idle threads would otherwise spin on the cores while another session runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         settings: list[dict[str, str]] = [{} for _ in providers]
-        if expose:  # the session is for its values, not for timing
+        if expose:  # only verification and inspection name tensors, and they need no speed
             options.enable_cpu_mem_arena = False  # an arena keeps its memory between runs
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
             if providers[0] == "CUDAExecutionProvider":

@@ -8,6 +8,9 @@
 
 So no error adds up with depth, or hides behind a dead ReLU or in a branch that is not taken, and
 the rest of the model need not be one that ONNX Runtime can run.
+
+A `Difference` is the error of one tensor, with a `problem` if that is too large. A `Verification`
+is true only if it passed. `second_fails` holds the error if only the first model runs as a whole.
 """
 
 from collections.abc import Sequence
@@ -120,7 +123,7 @@ def _check_regions(
                     "since the models share no tensor name between them.",
                 )
             break
-    for node in matching.unpaired_ifs():
+    for node in matching.unpaired_ifs():  # changed Ifs whose arms could not be made regions
         unchecked[node.name] = (
             "the arms of this If give other names in each model, "
             "so the arm that was not taken has nothing to be compared with"

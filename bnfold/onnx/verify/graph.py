@@ -26,24 +26,26 @@ READS_ONLY_SIZES = ("Shape", "Size")
 _MAPPED_BYTES = 1 << 20
 
 
-class Kind(IntEnum):
-    """What a tensor depends on. A node's result has the highest kind of its inputs."""
+class DependsOn(IntEnum):
+    """What a tensor's value can change with. A node's result takes the highest of its inputs."""
 
-    CONSTANT = 0
-    SIZE = 1
-    """It depends on the sizes of the model's inputs, but not on their values."""
+    NOTHING = 0
+    SIZES = 1
+    """The sizes of the model's inputs, but not their values."""
     DATA = 2
 
 
 @dataclass(eq=False, slots=True)
 class Tensor:
+    """One named value of the model."""
+
     name: str
     scope: Scope
-    kind: Kind
+    depends_on: DependsOn
     position: int
     """Its place in the order of computation."""
     dtype: int
-    """Zero if it is not known."""
+    """Its ONNX element type, or zero if that is not known."""
     shape: Shape | None
     stored: TensorProto | None = None
     """Its value, for an initializer or the result of a Constant node."""
@@ -54,8 +56,16 @@ class Tensor:
 
     @property
     def operator(self) -> str:
-        """That node's operator. A custom one is written `domain::name`."""
+        """That node's operator, such as "Conv". A custom one is written `domain::name`."""
         return self.node.kind if self.node else ""
+
+    @property
+    def has_custom_operator(self) -> bool:
+        return self.node is not None and self.node.is_custom
+
+    @property
+    def is_constant(self) -> bool:
+        return self.depends_on is DependsOn.NOTHING
 
 
 class Graph:
@@ -67,19 +77,20 @@ class Graph:
         self.tensors: dict[tuple[Scope, str], Tensor] = {}
         """By scope and name, in the order of computation."""
         self.constants = infer_types(model, self.root)
+        """The constants that shape inference met, as it fills in the scopes' types."""
         self._add_scope(self.root)
 
     def find(self, scope: Scope, name: str) -> Tensor:
-        """The tensor that a name stands for in this scope."""
+        """The tensor that a name stands for in this scope. An enclosing one may define it."""
         return self.tensors[scope.home_of(name), name]
 
     def _add_scope(self, scope: Scope) -> None:
         for name, stored in scope.initializers.items():
-            if name not in scope.overridable:
-                self._add(scope, name, Kind.CONSTANT).stored = stored
+            if name not in scope.overridable:  # else it is only the default of an input
+                self._add(scope, name, DependsOn.NOTHING).stored = stored
         for name in scope.inputs:
             if (scope, name) not in self.tensors:
-                self._add(scope, name, Kind.DATA)
+                self._add(scope, name, DependsOn.DATA)
         # ONNX Runtime can expand a sparse initializer, if it is given as a Constant node.
         sparse = [
             helper.make_node("Constant", [], [each.values.name], sparse_value=each)
@@ -92,32 +103,33 @@ class Graph:
 
     def _add_node(self, scope: Scope, node: OnnxNode) -> None:
         reads = [self.find(scope, name) for name in node.reads()]
-        kind = max((tensor.kind for tensor in reads), default=Kind.CONSTANT)
+        depends_on = max((tensor.depends_on for tensor in reads), default=DependsOn.NOTHING)
         if node.kind in READS_ONLY_SIZES:
-            kind = min(kind, Kind.SIZE)
+            depends_on = min(depends_on, DependsOn.SIZES)
         elif node.bodies or is_random(node.proto):
-            kind = Kind.DATA
+            depends_on = DependsOn.DATA
         elif node.kind == "SequenceEmpty":  # it is no array, so it cannot be fed as a constant is
-            kind = Kind.SIZE
+            depends_on = DependsOn.SIZES
         if node.kind in (*LAYERS, "BatchNormalization"):
             _take_type_from_weights(reads)
         for name in filter(None, node.outputs):
-            tensor = self._add(scope, name, kind)
+            tensor = self._add(scope, name, depends_on)
             if node.kind == "Constant" and "value" in node.attributes:
                 tensor.stored = node.attributes["value"].t
             else:
                 tensor.node = node
                 tensor.reads = reads
 
-    def _add(self, scope: Scope, name: str, kind: Kind) -> Tensor:
-        tensor = Tensor(name, scope, kind, len(self.tensors), *scope.type_of(name))
+    def _add(self, scope: Scope, name: str, depends_on: DependsOn) -> Tensor:
+        dtype, shape = scope.type_of(name)
+        tensor = Tensor(name, scope, depends_on, len(self.tensors), dtype, shape)
         self.tensors[scope, name] = tensor
         return tensor
 
 
 def _take_type_from_weights(reads: list[Tensor]) -> None:
     """Inference may be wrong about what an unusual operator gives. A layer's weight is not."""
-    weights = [tensor for tensor in reads if tensor.kind is Kind.CONSTANT]
+    weights = [tensor for tensor in reads if tensor.is_constant]
     if weights and weights[0].dtype in tensors.PRECISIONS:
         for tensor in reads:
             if tensor.dtype not in tensors.PRECISIONS:
@@ -141,10 +153,10 @@ class Piece:
 def trace_back(
     outputs: Iterable[Tensor],
     is_input: Callable[[Tensor], bool] = lambda _: False,
-    is_constant: Callable[[Tensor], bool] = lambda tensor: tensor.kind is Kind.CONSTANT,
+    is_constant: Callable[[Tensor], bool] = lambda tensor: tensor.is_constant,
 ) -> Piece:
     """The piece that computes these tensors. It reaches back to inputs and constants."""
-    piece = Piece(list(outputs), [], [], [])
+    piece = Piece(list(outputs), inputs=[], constants=[], computed=[])
     seen = set(piece.outputs)
     stack = list(seen)
     while stack:
@@ -174,7 +186,7 @@ def read_stored(stored: TensorProto) -> Array:
         dtype = tensors.numpy_type(stored.data_type)
         shape = tuple(stored.dims)
         is_packed = span.length != dtype.itemsize * math.prod(shape)
-        if is_packed:
+        if is_packed:  # a type of under 8 bits, which onnx must unpack
             data = tensors.read_span(span).tobytes()
             stored = TensorProto(data_type=stored.data_type, dims=shape, raw_data=data)
         elif span.length >= _MAPPED_BYTES and span.offset % dtype.itemsize == 0:

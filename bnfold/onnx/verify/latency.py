@@ -1,6 +1,8 @@
 """Time one ONNX model against another in ONNX Runtime, with its optimiser on and off.
 
-`Feeds` makes up inputs from a `Guess` at the dynamic sizes, and `timing` does the measuring.
+`Feeds` makes up inputs from a `Guess` at the dynamic sizes, and its `samples` tries guesses until
+one runs. `timing.time_pair` lets two calls take turns. Large models do not fit in memory side by
+side, so they are timed one after the other.
 """
 
 import math
@@ -42,6 +44,7 @@ def _time(
     first: Model, second: Model, feeds: Feeds, options: RunOptions, optimised: bool
 ) -> Timing:
     provider = providers_for(options.provider)[0]
+    # On one thread CPU time is measured, which other programs do not disturb.
     on_one_thread = options.threads == 1 and provider == "CPUExecutionProvider"
     threads = timing.threads_label(options.threads)
     setting = f"ONNX Runtime, optimiser {'on' if optimised else 'off'}, {threads}"
@@ -49,7 +52,7 @@ def _time(
 
     session = load(first)
     feed = _serving_inputs(first, session, feeds)
-    if _size(first) <= _SIDE_BY_SIDE_BYTES:
+    if _weight_bytes(first) <= _SIDE_BY_SIDE_BYTES:
         run_first = partial(session.call, feed)
         run_second = partial(load(second).call, feed)
         return timing.time_pair(run_first, run_second, setting, on_one_thread)
@@ -75,7 +78,7 @@ def _serving_inputs(model: Model, session: Session, feeds: Feeds) -> Feed:
     return feed
 
 
-def _size(model: Model) -> int:
+def _weight_bytes(model: Model) -> int:
     return sum(
         tensors.byte_size(tensor.data_type, tensor.dims)
         for tensor in tensors.all_tensors(model.proto)

@@ -22,10 +22,10 @@ from bnfold.core.arrays import Array
 from bnfold.core.precision import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Precision, coarsest
 from bnfold.onnx.model.scope import LAYERS
 from bnfold.onnx.run.runtime import CannotRun, Outputs
-from bnfold.onnx.verify.graph import Kind, Tensor, trace_constant
+from bnfold.onnx.verify.graph import Tensor, trace_constant
 from bnfold.onnx.verify.region_inputs import RegionInputs, Trial
 from bnfold.onnx.verify.regions import Region
-from bnfold.onnx.verify.submodel import Change, Runner, Submodel
+from bnfold.onnx.verify.submodel import Nudge, Runner, Submodel
 from bnfold.options import RunOptions
 from bnfold.verification.difference import Difference, compare, distance, worst_by_name
 
@@ -34,10 +34,10 @@ _NEGLIGIBLE = 1e-24  # the most that a channel can owe to the tiny weights that 
 _CHANNEL_AXES = (1, -1)
 _MAX_NUDGES = 32
 _FIRST_NUDGES = 8
-_HOPELESS = 10  # an error of this many tolerances after the first nudges gets no more of them
-_MOST_FORGIVEN = 150  # tolerances that the second model's own rounding may excuse
+_HOPELESS = 10  # stop after the first nudges if an error is still this many times its tolerance
+_MOST_FORGIVEN = 150  # the second model's own rounding excuses at most this many times `rtol`
 _LOOSEST = 0.25  # a tolerance above this share of a tensor's largest value shows nothing
-_STEPS_OF_A_SUM = 16  # a long sum is off by several steps of the type that it is computed in
+_EPSILONS_OF_A_SUM = 16  # the relative error of a long sum, in machine epsilons
 _PERIOD = 4099  # the random factors repeat, since drawing millions is slow
 
 
@@ -77,21 +77,27 @@ class RegionCheck:
             except _Unstable:
                 continue
             except CannotRun as error:
+                # That is a fault of the second model, unless ONNX Runtime lacks its operator.
                 known = {tensor.operator for tensor in region.first.computed}
-                new = {tensor.operator for tensor in region.second.computed} - known
-                if any("::" in operator for operator in new):
+                new = (each for each in region.second.computed if each.operator not in known)
+                if any(tensor.has_custom_operator for tensor in new):
                     raise
                 problem = f"cannot be computed: {error}"
-                return [Difference(name, None, 0.0, problem) for name in evidence]
+                return [
+                    Difference(name, error=None, tolerance=0.0, problem=problem)
+                    for name in evidence
+                ]
             if any(difference.problem for difference in differences):
                 return differences
             found += differences
             for difference in differences:
                 if self._is_evidence(difference, trial.expected[difference.name]):
                     evidence[difference.name].append(trial.expected[difference.name])
+
+        # Agreement proves nothing if the output was NaN, or stuck at the limit of a Sigmoid.
         for output in region.first.outputs:
             arrays = evidence[output.name]
-            if region.may_hide_a_layer(output):
+            if region.may_saturate(output):
                 shows_faults = _varies(arrays, _RTOL[region.precision])
             else:
                 shows_faults = any(not array.size or _finite_mask(array).any() for array in arrays)
@@ -103,18 +109,20 @@ class RegionCheck:
         """Whether a pass means something. It does not if rounding alone made the tolerance wide."""
         if difference.tolerance < _LOOSEST or self.options.rtol or self.options.atol:
             return True
-        return _largest(expected) * _LOOSEST <= _NEGLIGIBLE  # as behind a pruned layer
+        # The tolerance is a share of the values, so it is always wide for a tensor of zeros.
+        return _largest(expected) * _LOOSEST <= _NEGLIGIBLE
 
     def _compare(self, first: Submodel, second: Submodel, trial: Trial) -> list[Difference]:
+        """Run the second piece on one trial. After a miss, measure rounding and allow for it."""
         expected = trial.expected
         actual = second.run_all(trial.feeds)
         computed = coarsest(first.precision, second.precision)
-        stored = coarsest(computed, self.region.precision)
+        stored = coarsest(computed, self.region.precision)  # float16 is computed in float32
         found = self._differences(expected, actual, stored, rounding={})
         if not any(each.problem for each in found) or self.options.rtol is not None:
             return found
         arrays = (*expected.values(), *actual.values())
-        if trial.is_large and not all(_finite_mask(array).all() for array in arrays):
+        if trial.is_large_noise and not all(_finite_mask(array).all() for array in arrays):
             raise _Unstable  # large noise may overflow, and in other places in each model
 
         # The first model's weights are exact by definition, so only the type that it is computed
@@ -122,10 +130,12 @@ class RegionCheck:
         nudges = _Nudges(self.region, self.runners[1])
         seed = self.options.seed
         pairs = zip(nudges.series(computed, seed), nudges.series(stored, seed), strict=True)
-        first = Submodel(self.runners[0], self.region.first, weighted_sums=True)
+        # Nudged weights leave `x - x` at zero. A factor on one term of each sum makes it move.
+        first = Submodel(self.runners[0], self.region.first, with_sum_factors=True)
 
         # The second model's rounding excuses only so much, or any loss of digits would pass. An
-        # output that is all zero has no size of its own to measure that by.
+        # output that is all zero has no size of its own to measure that by. Rounding an int32 bias
+        # is meant to lose digits, so it may excuse more, and gets all the nudges.
         sizes = {name: _largest(array) for name, array in expected.items()}
         share = _LOOSEST if nudges.bias_steps else _MOST_FORGIVEN * _RTOL[stored]
         limits = {name: share * (size or max(sizes.values())) for name, size in sizes.items()}
@@ -161,12 +171,12 @@ class _Nudges:
     """Nudges for both pieces of a region. `second` computes the second model's constants."""
 
     def __init__(self, region: Region, second: Runner) -> None:
-        self._arguments = region.arguments  # sizes, scales and exponents
+        self._non_data_names = region.non_data_names  # of sizes, scales and exponents
         # A constant that both pieces have, such as the 1 in `(1 - mask) * -1e9`, is meant to be
         # exact. But a layer's weights are nudged in any case, for the rounding of its sums.
         self._exact = region.unchanged_constants()
         self.bias_steps = {}
-        """The step of each new int32 bias of the second piece. It is rounded to half of that."""
+        """The quantization step of each new int32 bias. Rounding moved it by up to half a step."""
         for tensor in set(region.second.constants) - self._exact:
             for part in trace_constant(tensor).computed:
                 if part.operator == "DequantizeLinear" and part.reads[0].dtype == TensorProto.INT32:
@@ -175,18 +185,19 @@ class _Nudges:
             if tensor.operator in LAYERS:
                 self._exact.difference_update(tensor.reads)
 
-    def series(self, precision: Precision, seed: int) -> Iterator[Change]:
+    def series(self, precision: Precision, seed: int) -> Iterator[Nudge]:
         """Endless nudges for a piece whose weights were rounded to that type."""
         rng = np.random.default_rng(seed)
         while True:
             seed = int(rng.integers(1 << 32))
-            for sign in (1, -1):  # one of the two crosses any tie that is near
+            # If a value is near a rounding boundary, one of the two signs crosses it.
+            for sign in (1, -1):
                 yield partial(self._nudged, precision, seed, sign)
 
     def _nudged(
         self, precision: Precision, seed: int, sign: int, tensor: Tensor, array: Array
     ) -> Array:
-        if array.dtype.kind != "f" or tensor.name in self._arguments or tensor in self._exact:
+        if array.dtype.kind != "f" or tensor.name in self._non_data_names or tensor in self._exact:
             return array
         rng = np.random.default_rng([seed, tensor.position])
         count = min(array.size, _PERIOD)
@@ -202,8 +213,8 @@ class _Nudges:
         """How far each element may move."""
         if tensor in self.bias_steps:
             return np.resize(self.bias_steps[tensor] / 2, array.shape)
-        in_a_sum = _STEPS_OF_A_SUM * min(precision.eps, FLOAT32.eps)
-        if tensor.kind is not Kind.CONSTANT:  # an input. Whole numbers may be a mask
+        in_a_sum = _EPSILONS_OF_A_SUM * min(precision.eps, FLOAT32.eps)
+        if not tensor.is_constant:  # an input. Whole numbers may be a mask
             return np.where(array == np.round(array), 0, array * in_a_sum)
         if precision is FLOAT16:  # small weights are subnormal, and have a fixed step
             return np.asarray(np.maximum(np.abs(array) * precision.eps, precision.smallest))
@@ -211,6 +222,7 @@ class _Nudges:
 
 
 def _movement(before: Array, after: Array) -> Array:
+    """How far each element has moved. For integers and booleans that is 1 or 0."""
     if before.shape != after.shape:
         raise _Unstable
     if before.dtype.kind == "f":
@@ -223,6 +235,7 @@ def _is_hopeless(miss: Difference) -> bool:
 
 
 def _varies(arrays: Sequence[Array], rtol: float) -> bool:
+    """Whether the finite values are not all the same, within the tolerance."""
     if not arrays:
         return False
     seen = np.concatenate([array[_finite_mask(array)] for array in arrays])

@@ -14,7 +14,7 @@ random inputs are equal. The noise is small once, so that the biases decide the 
 once, so that the weights do, and a ReLU that is usually dead passes it. A region with a Sigmoid or
 the like gets noise of ordinary size in place of the small. One that starts at the model's inputs,
 and may be the whole model, first gets the *samples*, the inputs that the whole model ran on. A
-region's `arguments`, such as sizes and exponents, keep their values. A `Submodel` runs a piece.
+region's `non_data_names`, such as sizes, keep their values. A `Submodel` runs a piece.
 """
 
 import math
@@ -35,7 +35,7 @@ from bnfold.onnx.model.tensors import PRECISIONS, numpy_type
 from bnfold.onnx.run.feeds import MAX_INPUT_ELEMENTS, Feeds
 from bnfold.onnx.run.inputs import Input
 from bnfold.onnx.run.runtime import CannotRun, Feed, Outputs
-from bnfold.onnx.verify.graph import Kind, Piece, Tensor, trace_back
+from bnfold.onnx.verify.graph import Piece, Tensor, trace_back
 from bnfold.onnx.verify.regions import Region
 from bnfold.onnx.verify.submodel import Runner, Submodel
 from bnfold.onnx.verify.whole import OnnxRun
@@ -60,7 +60,7 @@ class Trial(NamedTuple):
     feeds: list[Feed]
     """Several of one size, where one gives each channel too few values."""
     expected: Outputs
-    is_large: bool
+    is_large_noise: bool
 
 
 class RegionInputs:
@@ -88,7 +88,8 @@ class RegionInputs:
             has_run = False
             for example in (*examples, *_with_scales_inverted(region, examples[0])):
                 try:
-                    for scale in scales[:1] if has_run else scales:  # the others differ in size
+                    # Later examples are there for their sizes, so one scale is enough for them.
+                    for scale in scales[:1] if has_run else scales:
                         yield self._trial(region, first, example, scale)
                         has_run = True
                 except CannotRun as error:
@@ -130,7 +131,7 @@ class RegionInputs:
 
     def _from_shapes(self, region: Region, sample: Feed) -> Feed | None:
         """An example with the inferred shapes, if those follow from the sample's."""
-        sizes: dict[Dim, int] = {}
+        sizes: dict[Dim, int] = {}  # inference has a symbol for each dynamic axis of an input
         for name, array in sample.items():
             sizes |= {input_symbol(name, axis): size for axis, size in enumerate(array.shape)}
         example = {}
@@ -138,7 +139,7 @@ class RegionInputs:
             if self._is_model_input(tensor):
                 example[tensor.name] = sample[tensor.name]
                 continue
-            if tensor.name in region.arguments or tensor.dtype not in PRECISIONS:
+            if tensor.name in region.non_data_names or tensor.dtype not in PRECISIONS:
                 return None
             shape = [sizes.get(dim, dim) for dim in tensor.shape or [None]]
             known = [size for size in shape if isinstance(size, int)]
@@ -149,9 +150,10 @@ class RegionInputs:
 
     def _run_upstream(self, wanted: list[Tensor]) -> list[Outputs]:
         """The first model's values of these tensors: from its inputs, or after custom operators."""
-        whole = trace_back(dict.fromkeys(wanted))
-        after_custom = trace_back(whole.outputs, lambda tensor: "::" in tensor.operator)
-        for piece in [whole] if whole == after_custom else [whole, after_custom]:
+        pieces = [trace_back(dict.fromkeys(wanted))]
+        if any(tensor.has_custom_operator for tensor in pieces[0].computed):
+            pieces.append(trace_back(pieces[0].outputs, lambda each: each.has_custom_operator))
+        for piece in pieces:
             with suppress(CannotRun):
                 submodel = Submodel(self._runner, piece)
                 runs = self._guess_and_run(piece.inputs, piece, submodel, _MAX_UPSTREAM_GUESSES)
@@ -161,7 +163,11 @@ class RegionInputs:
     def _guess_and_run(
         self, tensors: list[Tensor], piece: Piece, submodel: Submodel, limit: int
     ) -> Iterator[tuple[Feed, Outputs]]:
-        """Feeds that a piece runs on. Of these tensors, the samples give the model's inputs."""
+        """Find values for these tensors that a piece runs on, and give them with its outputs.
+
+        The model's own inputs are taken from the samples. For the others, `Feeds` guesses the
+        unknown sizes, up to `limit` times. Their integers are 0 or 1, which fit most tables.
+        """
         inputs = []
         for tensor in tensors:
             item = Input(tensor.name, np.dtype(np.float32), tensor.shape, choices=2)
@@ -178,20 +184,25 @@ class RegionInputs:
 
     def _trial(self, region: Region, first: Submodel, example: Feed, scale: float | None) -> Trial:
         if scale is None:
-            return Trial([example], first.run(example), is_large=False)
+            return Trial([example], first.run(example), is_large_noise=False)
         feeds = [self._with_noise(region, example, scale)]
         expected = first.run(feeds[0])
         repeats = _repeats(region, feeds[0], expected, scale)
         if repeats > 1:
             feeds += [self._with_noise(region, example, scale) for _ in range(repeats - 1)]
             expected = first.run_all(feeds)
-        return Trial(feeds, expected, is_large=scale == _LARGE)
+        return Trial(feeds, expected, is_large_noise=scale == _LARGE)
 
     def _with_noise(self, region: Region, example: Feed, scale: float) -> Feed:
+        """The example with noise for its data.
+
+        A region without a Conv, Gemm or MatMul may be another tool's change of logic. So its
+        booleans vary, and a Relu's result stays positive, which a zero Pad inside a MaxPool needs.
+        """
         feed = dict(example)
         for tensor in region.inputs:
             array = example[tensor.name]
-            if tensor.name in region.arguments:
+            if tensor.name in region.non_data_names:
                 continue
             if array.dtype.kind == "f":
                 # An empty tensor, such as the boxes that a detector finds in noise, shows nothing.
@@ -199,7 +210,7 @@ class RegionInputs:
             if array.dtype == bool and not region.has_layer:
                 array = self._noise(array.shape, 1) > 0
             elif tensor.operator == "Relu" and not region.has_layer:
-                array = np.abs(array)  # optimisers rely on it, to move a zero Pad into a MaxPool
+                array = np.abs(array)
             feed[tensor.name] = np.asarray(array)
         return feed
 
@@ -214,7 +225,7 @@ def _channel_counts(piece: Piece) -> Iterator[int]:
     """The numbers of channels that the piece's weights suggest, the earliest weight's first."""
     for tensor in piece.computed:
         for weight in tensor.reads:
-            if tensor.node and weight.kind is Kind.CONSTANT:
+            if tensor.node and weight.is_constant:
                 sizes = [size for size in weight.shape or () if isinstance(size, int)]
                 if tensor.operator == "Conv" and len(sizes) > 2:
                     sizes = [sizes[1] * tensor.node.get("group", 1)]

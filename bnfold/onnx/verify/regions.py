@@ -11,7 +11,8 @@ Everything outside the regions is the same in both models, so if each region com
 function, the models do. Nothing here knows how one model was made from the other.
 
 A `Graph` holds a model's tensors, each with its node and the tensors that this `reads`. A `Scope`
-is its main graph or a subgraph. A `Piece` is a part of it, which `trace_back` cuts out.
+is its main graph or a subgraph. A `Piece` is a part of it, which `trace_back` cuts out: from some
+outputs back to the tensors that count as its inputs. `LAYERS` are the Convs, Gemm and MatMul.
 """
 
 import math
@@ -27,8 +28,8 @@ from bnfold.onnx.model.scope import LAYERS, OnnxNode, Scope, subgraphs
 from bnfold.onnx.model.tensors import PRECISIONS, is_external
 from bnfold.onnx.verify.graph import (
     READS_ONLY_SIZES,
+    DependsOn,
     Graph,
-    Kind,
     Piece,
     Tensor,
     read_stored,
@@ -80,14 +81,17 @@ class Matching:
 
         for (scope, name), tensor in first.tensors.items():
             twin = second.tensors.get((self._scopes.get(scope, scope), name))
-            if twin and (max(tensor.kind, twin.kind) > Kind.CONSTANT or name in scope.outputs):
+            if twin is None:
+                continue
+            is_weight = tensor.is_constant and twin.is_constant and name not in scope.outputs
+            if not is_weight:
                 self.twins[tensor] = twin
                 self.twins[twin] = tensor
         self._number_all()
         reused = self._reused_names()
         if reused:
             for tensor in reused:
-                del self.twins[self.twins.pop(tensor)]
+                del self.twins[self.twins.pop(tensor)]  # both directions
             self._number_all()
 
     def changed(self) -> list[Tensor]:
@@ -96,14 +100,18 @@ class Matching:
         return [each for each in shared if self.numbers[each] != self.numbers[self.twins[each]]]
 
     def unpaired_ifs(self) -> Iterator[OnnxNode]:
-        """The changed Ifs whose data picks an arm, and whose arms the other model does not have."""
+        """The changed Ifs that cannot be checked, since a run takes only one arm.
+
+        Arms are checked as regions of their own if the other model has arms with the same names.
+        """
         paired = {*self._scopes, *self._scopes.values()}
         for graph, other in (self._first, self._second), (self._second, self._first):
             in_other = {self.numbers[tensor] for tensor in other.tensors.values()}
             for tensor in graph.tensors.values():
                 if not tensor.node or tensor.operator != "If" or self.numbers[tensor] in in_other:
                     continue
-                if tensor.reads[0].kind is Kind.DATA and not paired.issuperset(tensor.node.bodies):
+                data_picks_arm = tensor.reads[0].depends_on is DependsOn.DATA
+                if data_picks_arm and not paired.issuperset(tensor.node.bodies):
                     yield tensor.node
 
     def _reused_names(self) -> list[Tensor]:
@@ -115,7 +123,7 @@ class Matching:
         in_second = {self.numbers[tensor] for tensor in self._second.tensors.values()}
         read_alike = set()
         for tensor in self._first.tensors.values():
-            if tensor.kind is Kind.DATA and self.numbers[tensor] in in_second:
+            if tensor.depends_on is DependsOn.DATA and self.numbers[tensor] in in_second:
                 read_alike.update(tensor.reads)
         unread = (tensor for tensor in self.changed() if tensor not in read_alike)
         return [
@@ -133,7 +141,7 @@ class Matching:
                     )
                 elif tensor.stored is None:
                     self.numbers[tensor] = self._number(_input_key(tensor))
-                elif tensor not in self.numbers:
+                elif tensor not in self.numbers:  # a second numbering need not read it again
                     self.numbers[tensor] = self._number(self._content_key(tensor.stored))
 
     def _number(self, key: Hashable) -> int:
@@ -160,7 +168,10 @@ class Matching:
         return operator, inputs, attributes, bodies, which_result
 
     def _content_key(self, stored: TensorProto) -> Hashable:
-        """A key that is equal for equal tensors. Large ones are compared, which beats hashing."""
+        """A key that is equal for equal tensors.
+
+        Hashing a large one is slow. So it is compared with those that have the same sample.
+        """
         header = stored.data_type, tuple(stored.dims)
         if stored.data_type == TensorProto.STRING:
             return header, tuple(stored.string_data)
@@ -236,9 +247,10 @@ class Region:
         constants = (*self.first.constants, *self.second.constants)
         return {tensor for tensor in constants if numbers[tensor] in in_both}
 
-    def may_hide_a_layer(self, output: Tensor) -> bool:
-        """Whether an operator such as a Sigmoid leads to this output, in either model."""
-        if not self.has_layer or self.is_piecewise_linear or output.kind is not Kind.DATA:
+    def may_saturate(self, output: Tensor) -> bool:
+        """Whether an operator such as a Sigmoid could hide a wrong layer from this output."""
+        is_data = output.depends_on is DependsOn.DATA
+        if self.is_piecewise_linear or not (self.has_layer and is_data):
             return False
         inputs = {*self.first.inputs, *self.second.inputs}
         upstream = trace_back([output, self._matching.twins[output]], inputs.__contains__)
@@ -266,16 +278,17 @@ class Region:
         return FLOAT32
 
     @cached_property
-    def arguments(self) -> set[str]:
+    def non_data_names(self) -> set[str]:
         """The names of the tensors that are not data, so that noise must not replace them.
 
         They are sizes, a Resize's scales, an exponent, and what those are computed from.
         """
-        found = {tensor for tensor in self.inputs if tensor.kind is Kind.SIZE}
+        found = {tensor for tensor in self.inputs if tensor.depends_on is DependsOn.SIZES}
         for tensor in reversed(self.computed):
             if tensor.operator in READS_ONLY_SIZES:
                 continue
-            if tensor in found or tensor.kind is Kind.SIZE or tensor.operator == "Range":
+            is_size = tensor.depends_on is DependsOn.SIZES
+            if tensor in found or is_size or tensor.operator == "Range":
                 found.update(tensor.reads)
             elif tensor.operator in ("Pow", "Resize", "Upsample"):
                 found.update(tensor.reads[1:])
@@ -284,7 +297,7 @@ class Region:
 
 def _is_piecewise_linear(computed: Iterable[Tensor]) -> bool:
     """Whether these tensors' nodes take any values, and have no scale of their own as Tanh has."""
-    operators = {tensor.operator for tensor in computed if tensor.kind is Kind.DATA}
+    operators = {tensor.operator for tensor in computed if tensor.depends_on is DependsOn.DATA}
     return operators <= _LINEAR | _PIECEWISE_LINEAR
 
 
@@ -313,7 +326,7 @@ def _groups(changed: list[Tensor], twins: Twins) -> Iterable[list[Tensor]]:
         stack = [*output.reads, *twins[output].reads]
         while stack:
             tensor = stack.pop()
-            if tensor.kind is Kind.CONSTANT or tensor in twins:
+            if tensor.is_constant or tensor in twins:
                 continue
             if tensor in parents:
                 parents[root_of(tensor)] = output
@@ -332,15 +345,17 @@ def _pieces(outputs: list[Tensor], twins: Twins) -> tuple[Piece, Piece]:
     One model may read a tensor that the other one bypasses, as when a Pad has gone into one Conv
     and stays for another reader. That tensor must be computed, since noise would not fit the rest.
     """
-    computed = set(outputs)
+    computed = set(outputs)  # the twins that must not be inputs
 
     def is_input(tensor: Tensor) -> bool:
         twin = twins.get(tensor)
         if twin is None or tensor in computed or twin in computed:
             return False
-        # Sizes must fit the data, so they are computed from it.
-        kind = min(tensor.kind, twin.kind)
-        return kind is Kind.DATA or (kind is Kind.SIZE and tensor.dtype in PRECISIONS)
+        # Integer sizes must fit the data, so they are computed from it. Float scales are fed.
+        depends_on = min(tensor.depends_on, twin.depends_on)
+        if depends_on is DependsOn.SIZES:
+            return tensor.dtype in PRECISIONS
+        return depends_on is DependsOn.DATA
 
     tried = []
     for _ in range(_MAX_EXTENSIONS):
@@ -350,14 +365,14 @@ def _pieces(outputs: list[Tensor], twins: Twins) -> tuple[Piece, Piece]:
         mine = _value_inputs(first)
         theirs = {twins.get(tensor, tensor) for tensor in _value_inputs(second)}
         dependent = _linear_steps_between(mine | theirs, first.computed)
-        one_sided = [tensor for tensor in mine ^ theirs if tensor.node]
+        read_by_one = [tensor for tensor in mine ^ theirs if tensor.node]
         if dependent:
             computed.update(dependent)
-        elif one_sided:
-            computed.add(max(one_sided, key=lambda tensor: tensor.position))
+        elif read_by_one:
+            computed.add(max(read_by_one, key=lambda tensor: tensor.position))
         else:
             return first, second
-    return tried[0]
+    return tried[0]  # no extension helped, so take the smallest pieces
 
 
 def _value_inputs(piece: Piece) -> set[Tensor]:

@@ -22,7 +22,7 @@ from bnfold.onnx.model.owned import Model
 from bnfold.onnx.model.scope import OnnxNode
 from bnfold.onnx.model.tensors import PRECISIONS, numpy_type
 from bnfold.onnx.run.runtime import CannotRun, Feed, Outputs, Session, has_random_nodes, seeded
-from bnfold.onnx.verify.graph import Graph, Kind, Piece, Tensor, read_stored, trace_constant
+from bnfold.onnx.verify.graph import DependsOn, Graph, Piece, Tensor, read_stored, trace_constant
 
 _CACHED_SESSIONS = 32
 _ONE_THREAD_ELEMENTS = 1 << 17  # under this, starting threads takes longer than the run
@@ -30,8 +30,8 @@ _MAX_RANK = 8
 _HALF_TYPES = frozenset([TensorProto.FLOAT16, TensorProto.BFLOAT16])
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 
-Change = Callable[[Tensor, Array], Array]
-"""Gives the value to use for an input or a constant, in place of the one that it is shown."""
+Nudge = Callable[[Tensor, Array], Array]
+"""Takes an input or a constant with its value, and returns a slightly moved value to run with."""
 
 
 class Runner:
@@ -41,6 +41,7 @@ class Runner:
         def open_session(content: bytes, threads: int) -> Session:
             model = Model(onnx.ModelProto.FromString(content), data_files=graph.model.data_files)
             outputs = [value.name for value in model.proto.graph.output]
+            # `seeded` fixes the seed of any random operator.
             return Session(seeded(model), provider, expose=outputs, threads=threads)
 
         self.graph = graph
@@ -57,67 +58,71 @@ class Runner:
 class Submodel:
     """A piece that is ready to run. Making or running it raises `CannotRun` if that fails.
 
-    With `weighted_sums`, `a + b` becomes `a + b * factor` wherever both are data, and `a - b`
-    likewise. Each factor is a constant 1, which a `Change` can move to see how the terms cancel.
+    With `with_sum_factors`, `a + b` becomes `a + b * factor` wherever both are data, and `a - b`
+    likewise. Each factor is a constant 1, which a `Nudge` can move to see how the terms cancel.
     """
 
-    def __init__(self, runner: Runner, piece: Piece, weighted_sums: bool = False) -> None:
+    def __init__(self, runner: Runner, piece: Piece, with_sum_factors: bool = False) -> None:
         self._runner = runner
         self._piece = piece
         self._nodes = {tensor.node: tensor.scope for tensor in piece.computed if tensor.node}
         self._constants = {tensor: runner.constant(tensor) for tensor in piece.constants}
         self._factors = {}
-        for tensor in filter(_is_sum_of_data, piece.computed if weighted_sums else ()):
-            self._factors[tensor.node] = replace(tensor, kind=Kind.CONSTANT)
+        for tensor in filter(_is_sum_of_data, piece.computed if with_sum_factors else ()):
+            self._factors[tensor.node] = replace(tensor, depends_on=DependsOn.NOTHING)
             self._constants[self._factors[tensor.node]] = np.ones((), np.float32)
         self._is_random = has_random_nodes(node.proto for node in self._nodes)
         self._names: dict[Tensor, str] = {}
         self._session: Session | None = None
 
-        # The ways to run it, the best first. Each is the set of types that become float32.
+        # Which types to replace by float32. Each choice is tried in turn, until one runs.
         types = {tensor.dtype for tensor in (*piece.inputs, *piece.computed)}
         types.update(_onnx_type(self._constants[tensor]) for tensor in piece.constants)
         self._float_types = frozenset(types & PRECISIONS.keys())
         every = self._float_types - {TensorProto.FLOAT}
-        if all(tensor.kind is Kind.CONSTANT for tensor in piece.computed):
-            attempts = [frozenset(), every]  # the types that a weight goes through round it
+        if all(tensor.is_constant for tensor in piece.computed):
+            # A weight that is cast to float16 is rounded by that, so its own types come first.
+            choices = [frozenset(), every]
         else:
-            attempts = [every & _HALF_TYPES, every, frozenset()]  # a subgraph's must stay
-        self._attempts = list(dict.fromkeys(attempts))
+            # The types inside a subgraph are not replaced, so a piece with one may need its own.
+            choices = [every & _HALF_TYPES, every, frozenset()]
+        self._as_float32_choices = list(dict.fromkeys(choices))
 
     @property
     def precision(self) -> Precision:
         """The type that it has computed in."""
-        if self._float_types == {TensorProto.DOUBLE} and not self._attempts[0]:
+        if self._float_types == {TensorProto.DOUBLE} and not self._as_float32_choices[0]:
             return FLOAT64
         return FLOAT32
 
-    def run(self, feed: Feed, change: Change | None = None) -> Outputs:
+    def run(self, feed: Feed, nudge: Nudge | None = None) -> Outputs:
         """The piece's outputs, for these arrays. Both go by the tensors' names."""
         errors = []
-        for replaced in self._attempts:
+        for as_float32 in self._as_float32_choices:
             given = self._constants | {tensor: feed[tensor.name] for tensor in self._piece.inputs}
-            values = {each: self._typed(each, array, replaced) for each, array in given.items()}
+            values = {
+                each: self._converted(each, array, as_float32) for each, array in given.items()
+            }
             constants = {tensor: values[tensor] for tensor in self._constants}
-            if change:
-                values = {tensor: change(tensor, array) for tensor, array in values.items()}
+            if nudge:
+                values = {tensor: nudge(tensor, array) for tensor, array in values.items()}
             try:
-                session = self._session or self._open(values, replaced)
+                session = self._session or self._open(values, as_float32)
                 fed = (tensor for tensor in values if _is_fed(tensor, values[tensor]))
                 found = session.tensors({self._names[tensor]: values[tensor] for tensor in fed})
             except CannotRun as error:
                 errors.append(error)
                 continue
-            self._attempts = [replaced]
+            self._as_float32_choices = [as_float32]
             self._constants = constants  # convert each weight only once
             if not self._is_random:  # only a new session draws the same numbers again
                 self._session = session
             return {tensor.name: found[self._names[tensor]] for tensor in self._piece.outputs}
         raise errors[0]
 
-    def run_all(self, feeds: Sequence[Feed], change: Change | None = None) -> Outputs:
-        """Each output for all these feeds, joined along its first axis."""
-        results = [self.run(feed, change) for feed in feeds]
+    def run_all(self, feeds: Sequence[Feed], nudge: Nudge | None = None) -> Outputs:
+        """Each output for all these feeds: joined on axis 0, or flat if its shape varies."""
+        results = [self.run(feed, nudge) for feed in feeds]
         if len(results) == 1:
             return results[0]
         joined = {}
@@ -127,89 +132,92 @@ class Submodel:
             joined[name] = np.concatenate(arrays, axis=0 if has_one_shape else None)
         return joined
 
-    def _typed(self, tensor: Tensor, array: Array, replaced: frozenset[int]) -> Array:
+    def _converted(self, tensor: Tensor, array: Array, as_float32: frozenset[int]) -> Array:
+        """A float array in the type that the piece computes this tensor in."""
         dtype = _onnx_type(array)
         if dtype not in PRECISIONS:
             return array
         if tensor.dtype:
             dtype = tensor.dtype
-        elif tensor.kind is not Kind.CONSTANT:
+        elif not tensor.is_constant:  # its type is not known, so take one that the piece uses
             dtype = max(self._float_types, default=TensorProto.FLOAT)
-        if dtype in replaced:
+        if dtype in as_float32:
             dtype = TensorProto.FLOAT
         with np.errstate(over="ignore"):
             return array.astype(numpy_type(dtype), copy=False)
 
-    def _open(self, values: Mapping[Tensor, Array], replaced: frozenset[int]) -> Session:
+    def _open(self, values: Mapping[Tensor, Array], as_float32: frozenset[int]) -> Session:
         source = self._runner.graph.model.proto
         model = onnx.ModelProto(
             ir_version=max(source.ir_version, 4), opset_import=source.opset_import
         )
         for tensor, array in values.items():
             if _is_fed(tensor, array):
-                declared = model.graph.input.add(name=self._name(tensor))
+                declared = model.graph.input.add(name=self._numbered(tensor))
                 declared.type.tensor_type.elem_type = _onnx_type(array)
             else:
-                model.graph.initializer.append(numpy_helper.from_array(array, self._name(tensor)))
-        self._add_nodes(model.graph, replaced)
-        for name in dict.fromkeys(map(self._name, self._piece.outputs)):
+                stored = numpy_helper.from_array(array, self._numbered(tensor))
+                model.graph.initializer.append(stored)
+        self._add_nodes(model.graph, as_float32)
+        for name in dict.fromkeys(map(self._numbered, self._piece.outputs)):
             model.graph.output.add(name=name)
 
         is_small = sum(array.size for array in values.values()) < _ONE_THREAD_ELEMENTS
         threads = 1 if is_small else 0
-        if self._is_random or any(node.bodies for node in self._nodes):  # those hold weights
+        has_subgraphs = any(node.bodies for node in self._nodes)  # their weights would fill a cache
+        if self._is_random or has_subgraphs:
             return self._runner.new_session(model.SerializeToString(), threads)
         return self._runner.cached_session(model.SerializeToString(), threads)
 
-    def _add_nodes(self, graph: onnx.GraphProto, replaced: frozenset[int]) -> None:
+    def _add_nodes(self, graph: onnx.GraphProto, as_float32: frozenset[int]) -> None:
         find = self._runner.graph.find
         fed = {*self._piece.inputs, *self._piece.constants}
         captured: set[str] = set()
         for node, scope in self._nodes.items():
-            # A subgraph reads the tensors around it by their own names.
+            # A subgraph is copied as it is, so what it reads from outside needs its old name.
             for name in (name for body in node.bodies for name in body.outer_names):
                 if name not in captured:
-                    numbered = self._name(find(scope, name))
+                    numbered = self._numbered(find(scope, name))
                     graph.node.append(helper.make_node("Identity", [numbered], [name]))
                     captured.add(name)
-            copy = _copy_node(node, replaced)
-            copy.input.extend(name and self._name(find(scope, name)) for name in node.inputs)
+            copy = _copy_node(node, as_float32)
+            copy.input.extend(name and self._numbered(find(scope, name)) for name in node.inputs)
             for name in node.outputs:
-                copy.output.append(name and self._name(find(scope, name)))
+                copy.output.append(name and self._numbered(find(scope, name)))
                 if name and find(scope, name) in fed:
                     copy.output[-1] += " unused"  # the node runs for another of its results
             if node in self._factors:
-                operands = [copy.input[1], self._name(self._factors[node])]
+                operands = [copy.input[1], self._numbered(self._factors[node])]
                 copy.input[1] = f"{copy.output[0]} term"
                 graph.node.append(helper.make_node("Mul", operands, [copy.input[1]]))
-            if "sparse_value" in node.attributes:  # only a node that reads it gets it expanded
+            if "sparse_value" in node.attributes:  # ONNX Runtime makes it dense only for a reader
                 sparse = f"{copy.output[0]} sparse"
                 graph.node.append(helper.make_node("Identity", [sparse], copy.output))
                 copy.output[0] = sparse
             graph.node.append(copy)
 
-    def _name(self, tensor: Tensor) -> str:
+    def _numbered(self, tensor: Tensor) -> str:
         return self._names.setdefault(tensor, f"bnfold:{len(self._names)}")
 
 
-def _copy_node(node: OnnxNode, replaced: frozenset[int]) -> NodeProto:
+def _copy_node(node: OnnxNode, as_float32: frozenset[int]) -> NodeProto:
     """A node without its name, inputs and outputs, that makes float32 in place of these types."""
     copy = NodeProto(op_type=node.proto.op_type, attribute=node.proto.attribute)
-    if "::" in node.kind:  # a custom operator
+    if node.is_custom:
         copy.domain = node.proto.domain
     for attribute in copy.attribute:
-        if attribute.name in _TYPE_ATTRIBUTES and attribute.i in replaced:
+        if attribute.name in _TYPE_ATTRIBUTES and attribute.i in as_float32:
             attribute.i = TensorProto.FLOAT
         elif attribute.HasField("t"):
             value = read_stored(attribute.t)
-            if attribute.t.data_type in replaced:
+            if attribute.t.data_type in as_float32:
                 value = value.astype(np.float32)
             attribute.t.CopyFrom(numpy_helper.from_array(value))
     return copy
 
 
 def _is_sum_of_data(tensor: Tensor) -> bool:
-    reads_data = all(operand.kind is Kind.DATA for operand in tensor.reads)
+    reads_data = all(operand.depends_on is DependsOn.DATA for operand in tensor.reads)
     return tensor.operator in ("Add", "Sub") and tensor.dtype in PRECISIONS and reads_data
 
 
@@ -220,6 +228,6 @@ def _onnx_type(array: Array) -> int:
 def _is_fed(tensor: Tensor, array: Array) -> bool:
     """Whether a value is an input of the small model. Otherwise it is an initializer."""
     # Shape inference rejects a Resize whose input has a known rank, and whose sizes are unknown.
-    if tensor.kind is Kind.CONSTANT and array.dtype == np.int64 and array.size <= _MAX_RANK:
+    if tensor.is_constant and array.dtype == np.int64 and array.size <= _MAX_RANK:
         return False
     return array.dtype.isbuiltin != 2  # ONNX Runtime takes no bfloat16, float8 or int4 as an input

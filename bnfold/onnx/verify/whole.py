@@ -3,7 +3,8 @@
 This gives the figure in the report, and realistic inputs for the checks of the single changes,
 which decide the verdict. It fails a model only for a NaN or an infinity that the original does not
 give, or by a tolerance that the user gave. A `Graph` is a model with its tensors' types, a *feed*
-is the inputs for one run, and a `Difference` is the error of one output.
+is the inputs for one run, and a `Difference` is the error of one output, with a `problem` if that
+is over the tolerance. `seeded` copies a model with fixed seeds, if it has random operators.
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,7 +20,7 @@ from bnfold.onnx.model.tensors import PRECISIONS
 from bnfold.onnx.run.feeds import INPUT_HINT, Feeds
 from bnfold.onnx.run.inputs import describe_inputs
 from bnfold.onnx.run.runtime import CannotRun, Feed, Outputs, Session, seeded
-from bnfold.onnx.verify.graph import Graph, Kind
+from bnfold.onnx.verify.graph import DependsOn, Graph
 from bnfold.options import RunOptions
 from bnfold.verification.difference import (
     Difference,
@@ -37,7 +38,11 @@ _USUAL_QUANTIZED_DRIFT = 0.25
 
 @dataclass
 class OnnxRun(WholeRun):
-    """The outputs' differences and the notes, and what the rest of verification needs."""
+    """The outputs' differences and the notes, and what the rest of verification needs.
+
+    It inherits `must_agree`, which makes an output over its tolerance fail, and `own_drift`, how
+    far rounding alone moves the first model's outputs.
+    """
 
     feeds: list[Feed] = field(default_factory=list)
     """Inputs for the first model. It runs on them, if it runs at all."""
@@ -61,6 +66,7 @@ def run_whole(graphs: Sequence[Graph], models: Sequence[Model], options: RunOpti
         maker = Feeds(inputs, options.seed)
         session = load(models[0])
         hint = f" {INPUT_HINT}."
+        # Guess the dynamic sizes until the model runs. A quantized one runs on all the user's data.
         guesses = maker.without_impossible(maker.guesses(), graphs[0].model)
         limit = None if is_quantized else _MAX_SAMPLES
         samples = list(islice(maker.samples(guesses, session.tensors), limit))
@@ -83,6 +89,7 @@ def run_whole(graphs: Sequence[Graph], models: Sequence[Model], options: RunOpti
     )
     run.outputs = _compare(expected, actual, rtol, options.atol or 0.0)
     if any(output.problem for output in run.outputs):
+        # Run the first model with other rounding: nudged inputs, and the optimiser switched over.
         with suppress(CannotRun):
             again = map(load(models[0], not is_quantized).tensors, map(_nudged, feeds))
             run.own_drift = largest_error(_compare(expected, list(again), rtol))
@@ -110,7 +117,7 @@ def _untried_feeds(maker: Feeds) -> list[Feed]:
 def _precision(graphs: Sequence[Graph]) -> Precision:
     """The coarsest type that either model computes in."""
     tensors = (tensor for graph in graphs for tensor in graph.tensors.values())
-    types = {tensor.dtype for tensor in tensors if tensor.kind is Kind.DATA}
+    types = {tensor.dtype for tensor in tensors if tensor.depends_on is DependsOn.DATA}
     found = [PRECISIONS[dtype] for dtype in types if dtype in PRECISIONS]
     return coarsest(*found) if found else FLOAT32
 
@@ -130,6 +137,7 @@ def _compare(
 
 
 def _not_finite(runs: Sequence[Outputs]) -> set[str]:
+    """The names of the outputs that hold a NaN or an infinity in some run."""
     arrays = ((name, array) for outputs in runs for name, array in outputs.items())
     floats = ((name, array) for name, array in arrays if array.dtype.kind == "f")
     return {name for name, array in floats if not np.isfinite(array).all()}
@@ -165,6 +173,7 @@ def _quantized_notes(
 ) -> Iterator[str]:
     if (largest_error(outputs) or 0) > _USUAL_QUANTIZED_DRIFT:
         yield "Warning: rounding seldom moves outputs that far. Check the accuracy in your runtime."
+    # Class scores are floats of the shape (batch, classes), perhaps with more axes of size 1.
     scores = [
         name
         for name, array in expected[0].items()

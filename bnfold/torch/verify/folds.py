@@ -89,14 +89,21 @@ def verify_fold(
     # Rounding can change how many boxes a detector returns. It makes no NaN and no other dtype.
     problems = [each.problem or "" for each in whole if each.error is None]
     is_broken = any(not problem.startswith("has shape") for problem in problems)
+    # Otherwise a difference in the whole outputs is reported as drift, and fails nothing.
     must_agree = is_broken or running.rtol is not None or not found
     own_drift = max((drift for drift in own_drifts if drift is not None), default=None)
-    run = WholeRun(worst_by_name(whole), len(examples), own_drift, must_agree, notes)
+    run = WholeRun(
+        outputs=worst_by_name(whole),
+        samples=len(examples),
+        own_drift=own_drift,
+        must_agree=must_agree,
+        notes=notes,
+    )
     return conclude(worst_by_name(found), run)
 
 
 class _RegionCheck:
-    """Runs the original at once, and the folded model on request."""
+    """Runs the original at once and keeps its tensors. `compare_with` runs the folded model."""
 
     def __init__(
         self,
@@ -110,7 +117,7 @@ class _RegionCheck:
         self._example = example.in_float64() if in_float64 else example
         self._running = running
         self._in_float64 = in_float64
-        self._expected: dict[str, deque[Tensor]] = defaultdict(deque)
+        self._expected: dict[str, deque[Tensor]] = defaultdict(deque)  # one for each call
         self._differences: list[Difference] = []
         self.original_outputs = self._run(source(in_float64), self._keep)
 
@@ -122,12 +129,12 @@ class _RegionCheck:
         def call(path: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             result = forward(*args, **kwargs)
             for name, tensor in named_tensors(result, path or "the model's result"):
-                if tensor.is_floating_point() and is_plain(tensor):
+                if tensor.is_floating_point() and is_plain(tensor):  # dense, and no subclass
                     visit(name, self._regions[path], tensor)
             return result
 
         modules = {path: model.get_submodule(path) for path in self._regions}
-        with wrapping_forwards(modules, call):
+        with wrapping_forwards(modules, call):  # each module's forward goes through `call`
             return outputs.run(model, self._example, self._running.seed)
 
     def _keep(self, name: str, region: Region, tensor: Tensor) -> None:
@@ -151,7 +158,7 @@ class _RegionCheck:
 
 
 def _overwrite(region: Region, tensor: Tensor, values: Tensor) -> None:
-    """In place, so that the model's tensors share memory as they do without this check."""
+    """Write in place, so that the model's tensors share memory as they do without this check."""
     if region.ends_fold and tensor.shape == values.shape:
         with suppress(RuntimeError):  # an expanded tensor cannot be written to
             tensor.copy_(values)
@@ -160,7 +167,7 @@ def _overwrite(region: Region, tensor: Tensor, values: Tensor) -> None:
 def with_forced_eval_note(
     result: Verification, given: nn.Module, folded: nn.Module, example: Example
 ) -> Verification:
-    """Add a note on how far the outputs moved in eval mode. Both models are copies."""
+    """Note how far --force-eval moved the outputs. `given` is a copy still in training mode."""
     movement = None
     with suppress(Exception):  # in training mode a batch of one can fail
         runs = [outputs.run(model, example, seed=0) for model in (given, folded)]

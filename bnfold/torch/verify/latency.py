@@ -24,7 +24,7 @@ def time_models(
     devices = {tensor.device for tensor in tensors if tensor.device.type != "cpu"}
 
     def runner(model: nn.Module) -> Callable[[], None]:
-        given = example.cloned()
+        given = example.cloned()  # a model may write to its inputs
 
         def run() -> None:
             given.run(model)
@@ -39,6 +39,7 @@ def time_models(
     users_threads = torch.get_num_threads()
     torch.set_num_threads(running.threads)
     try:
+        # Run in inference mode, and turn an error of the model into an `InputError`.
         with isolated(running.seed), failing_as(example.failure):
             return [time_pair(runner(before), runner(after), setting, on_one_thread=on_one_thread)]
     finally:

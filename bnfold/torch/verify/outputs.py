@@ -4,6 +4,7 @@ This is all that `bnfold.verify` does for two PyTorch models, and it checks a .p
 before that is written. An `Example` is one call's arguments. Every run takes a new copy of the
 model and of the example, since a model may change either. A `Difference` is the error of one
 output, with a `problem` if that is too large. A `Precision` is a float type with its tolerance.
+`failing_as` turns an error of the user's model into an `InputError` that explains it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -38,9 +39,11 @@ from bnfold.verification.difference import (
 )
 from bnfold.verification.verdict import WholeRun, conclude
 
-_LAST_BITS = 4
-_OWN_ERRORS = 4  # one for each model, and as much again because a few elements show little of it
-_ENOUGH_VALUES = 16  # fewer can all be near zero by chance
+_LAST_BITS = 4  # machine epsilons of an output's largest value, which any channel may be off by
+# The first model's own rounding error is allowed this many times: once for each model, and twice
+# more because one run shows only a sample of it.
+_OWN_ERRORS = 4
+_ENOUGH_VALUES = 16  # in a channel that is judged alone. Fewer can all be near zero by chance
 
 MakeCopy = Callable[[bool], nn.Module]
 """Makes a new copy of a model: in float64 if it is given True, and else in its own types."""
@@ -66,7 +69,7 @@ def check_options(running: RunOptions) -> None:
 
 
 def run(model: nn.Module, example: Example, seed: int) -> Outputs:
-    """Run a copy that nobody else holds."""
+    """Run a copy that nobody else holds: in inference mode, seeded, on a copy of the example."""
     with isolated(seed), _full_float32():
         result = example.cloned().run(model)
     stem = "output" if example.method == "forward" else example.method
@@ -94,7 +97,7 @@ def copies_of(model: nn.Module) -> MakeCopy:
 
 def run_on_varied_values(model: MakeCopy, example: Example, seed: int) -> tuple[Example, Outputs]:
     """Zeros or ones would hide a wrong weight, so noise takes their place if the model allows."""
-    varied = example.with_noise_for_constants(seed)
+    varied = example.with_noise_for_constants(seed)  # None if its floats vary already
     if varied is not None:
         with suppress(Exception):
             outputs = run(model(False), varied, seed)
@@ -199,7 +202,7 @@ def verify_outputs(
     check_options(running)
     with failing_as(example.failure):
         runs = [(example, run(first(False), example, running.seed))]
-    for variant in example.variants(running.seed):
+    for variant in example.variants(running.seed):  # shuffled floats; first with one more sample
         with suppress(Exception):  # nobody promised that the model takes it
             outputs = run(first(False), variant, running.seed)
             if not first_nan(outputs.arrays):
@@ -226,6 +229,7 @@ def check_export(original: MakeCopy, given: Example, path: Path, written: nn.Mod
     misses = [each for each in differences if each.problem]
     if not misses:
         return
+    # An output that changes with the seed is random, and an export draws other numbers.
     reseeded = compare_outputs(expected, run(original(False), example, seed=1), RunOptions())
     random = {each.name for each in reseeded if each.problem}
     for miss in misses:
