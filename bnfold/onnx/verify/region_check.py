@@ -131,7 +131,9 @@ class RegionCheck:
         seed = self.options.seed
         pairs = zip(nudges.series(computed, seed), nudges.series(stored, seed), strict=True)
         # Nudged weights leave `x - x` at zero. A factor on one term of each sum makes it move.
-        first = Submodel(self.runners[0], self.region.first, with_sum_factors=True)
+        # Not before a Floor or the like, where it would tip an exact sum of whole numbers.
+        if self.region.is_piecewise_linear:
+            first = Submodel(self.runners[0], self.region.first, with_sum_factors=True)
 
         # The second model's rounding excuses only so much, or any loss of digits would pass. An
         # output that is all zero has no size of its own to measure that by. Rounding an int32 bias

@@ -1,10 +1,10 @@
 """Run two whole ONNX models on the same inputs, and measure how far apart their outputs are.
 
 This gives the figure in the report, and realistic inputs for the checks of the single changes,
-which decide the verdict. It fails a model only for a NaN or an infinity that the original does not
-give, or by a tolerance that the user gave. A `Graph` is a model with its tensors' types, a *feed*
-is the inputs for one run, and a `Difference` is the error of one output, with a `problem` if that
-is over the tolerance. `seeded` copies a model with fixed seeds, if it has random operators.
+which decide the verdict. It fails a model only for what rounding cannot explain (a new NaN or
+shape), or by a tolerance that the user gave. A `Graph` is a model with its tensors' types, a
+*feed* is the inputs for one run, and a `Difference` is the error of one output, with a `problem` if
+that is over the tolerance. `seeded` copies a model with fixed seeds, if it has random operators.
 """
 
 from collections.abc import Iterator, Sequence
@@ -98,9 +98,12 @@ def run_whole(graphs: Sequence[Graph], models: Sequence[Model], options: RunOpti
         run.notes += tuple(_quantized_notes(run.outputs, expected, actual, options))
 
     # The changes are checked in float32, so only this run can see float16 overflow.
-    overflows = _not_finite(actual) - _not_finite(expected)
-    if overflows:
-        run.outputs = [output for output in run.outputs if output.name in overflows]
+    broken = _not_finite(actual) - _not_finite(expected)
+    if not _decides_on_floats(graphs[0]):  # else rounding may change a shape, as a count of boxes
+        for before, after in zip(expected, actual, strict=True):
+            broken.update(name for name in before if before[name].shape != after[name].shape)
+    if broken:
+        run.outputs = [output for output in run.outputs if output.name in broken]
         run.must_agree = True
     return run
 
@@ -112,6 +115,13 @@ def _untried_feeds(maker: Feeds) -> list[Feed]:
         return [feed for feed, _ in islice(samples, _MAX_SAMPLES)]
     except CannotRun:
         return []
+
+
+def _decides_on_floats(graph: Graph) -> bool:
+    """Whether some node turns float data into integers or booleans, as a comparison does."""
+    data = {tensor for tensor in graph.tensors.values() if tensor.depends_on is DependsOn.DATA}
+    floats = {tensor for tensor in data if tensor.dtype in PRECISIONS}
+    return any(floats.intersection(tensor.reads) for tensor in data - floats)
 
 
 def _precision(graphs: Sequence[Graph]) -> Precision:

@@ -39,6 +39,20 @@ def test_terms_that_cancel(before, right, wrong):
     assert bnfold.verify(model(before), model(wrong)).verdict == "failed"
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_an_exact_sum_before_a_floor_excuses_nothing(seed):
+    def model(factor):
+        b = Builder((1, 8, 8))
+        b.serial = 0 if factor == 1 else 100
+        weight = b.normal(8, 8)
+        weight[0, 1] *= factor
+        b.Floor(b.Add(b.Floor(b.MatMul(b.x, weight)), b.Floor(b.x)))
+        b.nodes[-1].output[0] = "y"
+        return b.model("y")
+
+    assert bnfold.verify(model(1), model(1.003), seed=seed).verdict == "failed"
+
+
 def test_a_tensor_of_zeros_that_becomes_a_shift_and_its_inverse():
     b = Builder()
     zeros = b.Conv(b.Tanh(b.x), b.floats(np.zeros((4, 4, 1, 1))))

@@ -135,3 +135,16 @@ def test_a_changed_loop_that_fills_a_list_is_run():
     }"""
     renamed = text.replace("new", "longer").replace("rows", "all")
     assert verdict(text, text, renamed.replace("Neg(x)", "Abs(x)")) == "failed"
+
+
+def test_another_output_shape_fails_although_each_region_agrees():
+    """The Loop's value outgrows its declared shape, at which the Slice does nothing."""
+    text = """(float[2] x) => (float[?] y)
+        <int64 turns = {2}, int64[1] starts = {0}, int64[1] ends = {2}> {
+        y = Loop(turns, "", x)<body = turn (int64 i, bool go, float[2] old)
+            => (bool again, float[?] new) {
+            again = Identity(go) a = Slice(old, starts, ends) b = Neg(a)
+            new = Concat<axis = 0>(b, b)
+        }>
+    }"""
+    assert verdict(text, "a = Slice(old, starts, ends) b = Neg(a)", "b = Neg(old)") == "failed"
