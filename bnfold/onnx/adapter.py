@@ -41,17 +41,19 @@ class FoldedOnnx:
 
     report: Report
     differs: bool
+    """Whether the folded model differs from the source at all."""
     _source: Source
     _open_reference: Callable[[], Model]
     """What the folded model must equal: the source, or its inference form if that was forced."""
     _was_forced: bool
+    """Whether --force-eval took layers out of training mode."""
     _suspects: list[str]
     """What to say of the other tools that changed the model, if verification fails."""
     _folded: Model
 
     @property
     def model(self) -> onnx.ModelProto:
-        if self._folded.data_files:
+        if self._folded.data_files:  # load the external weights, once
             self._folded = Model(self._folded.in_memory())
         return self._folded.proto
 
@@ -117,7 +119,15 @@ def fold(model: Any, options: FoldOptions, _calls: GivenCalls) -> FoldedOnnx:
             "Export it for inference only"
         )
     folded = work.finished() if differs else source.open_unchanged()
-    return FoldedOnnx(report, differs, source, open_reference, bool(training), suspects, folded)
+    return FoldedOnnx(
+        report=report,
+        differs=differs,
+        _source=source,
+        _open_reference=open_reference,
+        _was_forced=bool(training),
+        _suspects=suspects,
+        _folded=folded,
+    )
 
 
 def _report(work: Workspace, outcome: Outcome, source_operators: Counter[str]) -> Report:
@@ -161,5 +171,5 @@ def bench(first: Any, second: Any, options: RunOptions, _calls: GivenCalls) -> l
 def _checked(given: Any) -> Model:
     """Open a model to run it, after checking that it is within bnfold's limits."""
     source = Source(given)
-    Workspace(source.open(), FoldOptions())
+    Workspace(source.open(), FoldOptions())  # made only for its checks
     return source.open()

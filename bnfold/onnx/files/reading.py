@@ -68,7 +68,7 @@ class Source:
         if self._path is None:
             assert self._proto is not None
             model = Model(Model(self._proto).copy())
-            size = MAX_FILE_BYTES
+            size = MAX_FILE_BYTES  # an upper bound, since measuring would serialise the model
         else:
             model = Model(parse(self._content, self._path), self._path)
             size = len(self._content)
@@ -214,5 +214,6 @@ def _folders(model: Path) -> list[Path]:
 
 
 def _place(location: str, model: Path) -> Path:
+    """The path of a data file that the model names: the first place where it exists."""
     places = [folder / location for folder in _folders(model)]
     return next(filter(os.path.lexists, places), places[0])

@@ -63,11 +63,13 @@ def _save_with_data(model: Model, path: Path) -> None:
             spans = [model.append_data(tensor, file, data.name) for tensor in external]
 
         def pointing_at(location: str) -> onnx.ModelProto:
+            """The new model, changed in place to read its data from this file."""
             for tensor, span in zip(external, spans, strict=True):
                 tensors.set_span(tensor, span._replace(path=location))
             return proto
 
         def is_there_already(old: Path) -> bool:
+            """Whether the old OUT, with this data file, is the new model byte for byte."""
             same_graph = path.read_bytes() == _encode(pointing_at(old.name), path)
             return same_graph and has_same_bytes(old, data)
 
@@ -82,8 +84,9 @@ def _save_with_data(model: Model, path: Path) -> None:
 
         staged = files.stage(path)
         staged.write_bytes(_encode(pointing_at(data_path.name), path))
+        # The new data is as private as the old data was, or else as the old model.
         copy_permissions(min(filter(Path.exists, old_data), default=path), data)
-        if path.exists() and data_path.exists():
+        if path.exists() and data_path.exists():  # step 3
             _write_proto(pointing_at(_scratch_copy(data, files).name), path)
         files.move(data, data_path)
         files.move(staged, path)
@@ -107,7 +110,10 @@ def _scratch_copy(data: Path, files: Transaction) -> Path:
 def _free_data_names(
     model: Model, path: Path, data: Path, replaceable: set[Path]
 ) -> Iterator[Path]:
-    """The names beside `path` that the file `data` can take without harm to any other file."""
+    """The names beside `path` that the file `data` can take without harm to any other file.
+
+    An existing file may go if it is `replaceable`, as the old OUT's data is, or has these bytes.
+    """
     for name in numbered(path, "data"):
         if not os.path.lexists(name):
             yield name

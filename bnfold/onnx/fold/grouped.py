@@ -94,6 +94,8 @@ def _match(scope: Scope, split: OnnxNode) -> _Groups | None:
 
 def _can_join(context: Context, found: _Groups, source_names: Container[str]) -> bool:
     for node in found.nodes:
+        # Leave a node that --keep names, that is split over devices, or that stands between two
+        # quantizers, where a runtime would round the new Conv's weight.
         is_sharded = bool(node.proto.device_configurations)
         if context.is_kept(node) or is_sharded or node in context.between_quantizers:
             return False
@@ -103,7 +105,8 @@ def _can_join(context: Context, found: _Groups, source_names: Container[str]) ->
     if not was_folded or not all(map(context.is_constant, (*weights, *sizes))):
         return False
     shapes = {context.constant(conv.inputs[1]).shape for conv in found.convs}
-    channel_axes = (1, 1 - len(min(shapes)))
+    rank = len(min(shapes))
+    channel_axes = (1, 1 - rank)  # counted from either end
     return (
         len(shapes) == 1
         and found.split.get("axis", 0) in channel_axes

@@ -123,6 +123,7 @@ def _match(context: Context, product: OnnxNode, line: _Chain, gate: _Chain) -> H
     """Try one operand of a Mul as the multiple of x, and the other as the gate."""
     scope = context.scope
     nodes = [*line.nodes, *gate.nodes, product]
+    # All these tensors have one type, but it is 0 for those where it is not known.
     dtype = max(scope.type_of(name).dtype for node in nodes for name in node.inputs)
     if line.source != gate.source or not line.ramp.only_scales or dtype not in _ROUNDING:
         return None
@@ -130,6 +131,7 @@ def _match(context: Context, product: OnnxNode, line: _Chain, gate: _Chain) -> H
     def close(number: float, wanted: float) -> bool:
         return math.isclose(number, wanted, rel_tol=_ROUNDING[dtype])
 
+    # The gate must be top · clip(x/6 + 1/2, 0, 1), for some top other than 0.
     foot, top = sorted((gate.ramp.low, gate.ramp.high), key=abs)
     if foot or not top:
         return None
@@ -148,6 +150,7 @@ def _match(context: Context, product: OnnxNode, line: _Chain, gate: _Chain) -> H
             return None  # the hard-swish goes on, and something else needs this part of it
         else:
             break
+    # The factor that is left becomes a Mul, so the model's type must be able to hold it.
     limits = np.finfo(np.float16 if dtype == TensorProto.FLOAT16 else np.float32)
     if not float(limits.tiny) <= abs(factor) <= float(limits.max):
         return None
@@ -171,7 +174,7 @@ def _step(context: Context, node: OnnxNode) -> _Chain | None:
     is_binary = node.kind in _BINARY and len(node.inputs) == 2 and all(node.inputs)
     if len(node.outputs) != 1 or not (is_binary or node.kind in _UNARY):
         return None
-    position = int(is_binary and context.is_constant(node.inputs[0]))
+    position = 1 if is_binary and context.is_constant(node.inputs[0]) else 0  # of the source
     source = node.input(position)
     rank = len(context.shape(source) or ()) if is_binary else 1
     numbers = {
@@ -181,7 +184,7 @@ def _step(context: Context, node: OnnxNode) -> _Chain | None:
     }
     if not source or not all(map(math.isfinite, numbers.values())):
         return None
-    with context.reading(node):
+    with context.reading(node):  # reports a malformed attribute as the model's fault
         ramp = _ramp(node, numbers)
     if ramp is None or not ramp.scale or not ramp.low < ramp.high:
         return None
@@ -213,7 +216,7 @@ def _ramp(node: OnnxNode, numbers: dict[int, float]) -> _Ramp | None:
             return _Ramp(-1, number) if comes_first else _Ramp(shift=-number)
         case "Mul":
             return _Ramp(number)
-        case _:
+        case _:  # Div
             return _Ramp(1 / number) if number and not comes_first else None
 
 

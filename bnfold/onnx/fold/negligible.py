@@ -43,6 +43,7 @@ def zero_negligible(work: Workspace) -> tuple[int, int]:
         for name, places in _parameters(context).items()
         if _holds_tiny(context, name)
     ]
+    # A model with training_info may not be changed, and this alone is no reason to refuse it.
     if not found or work.model.proto.training_info:
         return 0, 0
     reads_raw_input = _before_first_layers(work)
@@ -99,6 +100,7 @@ def _parameters(context: Context) -> dict[str, list[_Place]]:
         for position in _parameter_positions(node):
             name = node.input(position)
             is_float32 = name and context.scope.type_of(name).dtype == TensorProto.FLOAT
+            # A tied table is an embedding that something else reads too. It is never copied.
             if is_float32 and context.is_constant(name) and not context.is_tied(name):
                 found[name].append((node, position))
     return found
@@ -109,11 +111,12 @@ def _parameter_positions(node: OnnxNode) -> tuple[int, ...]:
     if node.kind in (*LAYERS, *RECURRENT, "Add", "Mul", "PRelu"):
         return tuple(range(len(node.inputs)))
     if node.kind == "BatchNormalization":
+        # A tiny variance can become zero only if an ordinary epsilon is added to it.
         epsilon = node.attributes.get("epsilon")
         hides_variance = epsilon is None or epsilon.f >= _ORDINARY
         return (1, 2, 3, 4) if hides_variance else ()
     if node.kind in NORMS:
-        return NORMS[node.kind][1]
+        return NORMS[node.kind][1]  # the positions of γ and β
     return (0,) if node.kind == "Gather" else ()
 
 

@@ -45,7 +45,7 @@ def raise_opset(work: Workspace, opset: int) -> None:
                 order.append(node.proto)
         keep_in_order(context.scope.graph.node, order)
     if work.inlining:
-        work.inlining.drop_unfit_for(opset)
+        work.inlining.drop_unfit_for(opset)  # the local functions that the new opset would break
     _set_versions(work, opset)
     work.refresh()
 
@@ -73,12 +73,12 @@ def _check_convertible(work: Workspace, opset: int) -> None:
 def _convert_separately(work: Workspace, opset: int) -> dict[OnnxNode, list[NodeProto]]:
     """For each node, those that do its work in the new opset, with the model's tensor names."""
     graph = onnx.GraphProto()
-    real_names = {"": ""}
+    real_names = {"": ""}  # from the converter's names to the model's
     results = []
     for place, (context, node) in enumerate(work.nodes()):
         if node.is_custom or node.kind == "Constant" or node.bodies or not any(node.outputs):
             continue  # these mean the same in every opset
-        alone = node.standalone()
+        alone = node.standalone()  # a copy, whose tensor names get a prefix of its own
         alone.input[:] = [name and f"{place}/{name}" for name in node.inputs]
         alone.output[:] = [name and f"{place}/{name}" for name in node.outputs]
         graph.node.append(alone)
@@ -91,7 +91,7 @@ def _convert_separately(work: Workspace, opset: int) -> dict[OnnxNode, list[Node
             results.append((node, name))
     graph = _run_converter(graph, work.model.opset, opset)
 
-    # Each new node belongs to the old one whose results it leads to.
+    # Each new node belongs to the old one whose results it leads to. So walk back from those.
     owners = {}
     for output, (node, name) in zip(graph.output, results, strict=True):
         owners[output.name] = node
@@ -127,9 +127,13 @@ def _run_converter(graph: onnx.GraphProto, own: int, opset: int) -> onnx.GraphPr
 def _take_over(
     context: Context, old: OnnxNode, new: list[NodeProto], names: Names
 ) -> list[NodeProto]:
-    """Add the new nodes to the graph. The old one lives on as the chief one, with its metadata."""
+    """Put the converted nodes in the graph, and return them in running order.
+
+    The chief one, which has the old operator or its successor, is written into the old node, so
+    that its name and metadata stay.
+    """
     chief = next(node for node in new if node.op_type in (old.kind, _SUCCESSORS.get(old.kind)))
-    if context.opset <= 10:
+    if context.opset <= 10:  # for these operators the chief node is the last
         if old.kind == "Resize" and old.get("mode", "nearest") == "nearest":
             new[-1:-1] = _round_as_before(context, old, chief, names)
         elif old.kind in _NEW_DATA_INPUTS:
@@ -208,6 +212,7 @@ def _set_versions(work: Workspace, opset: int) -> None:
     for entry in (*proto.opset_import, *of_functions):
         if entry.domain in ("", "ai.onnx"):
             entry.version = opset
+    # The rows of onnx's table start with a release, its IR version and its opset.
     needed = min(row[1] for row in helper.VERSION_TABLE if row[2] >= opset)
     if proto.ir_version < 4 <= needed:
         # IR 3 must list every weight as an input. In later versions, that lets callers feed it.

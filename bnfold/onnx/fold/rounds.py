@@ -98,6 +98,7 @@ def _fold_in_rounds(work: Workspace, outcome: Outcome) -> _Plans:
         if not grouped:
             break
 
+    # Each round counted them before and after its changes, unless a size is dynamic.
     first = multiplications[0]
     last = multiplications[-1]
     if first and last and len(work.contexts) == 1:  # a subgraph may run any number of times
@@ -119,7 +120,7 @@ def _has_only_plain_pairs(scope: Scope, plan: Plan) -> bool:
     would take half as long again.
     """
     for fold in plan.folds:
-        node = fold.calls[0].source[0]
+        node = fold.calls[0].source[0]  # the first ONNX node of what was folded
         layer = scope.producers.get(node.input(0))
         is_after_layer = layer and layer.kind in LAYERS and scope.only_reader(node.input(0))
         if node.kind != "BatchNormalization" or fold.method != "backward" or not is_after_layer:
@@ -133,7 +134,8 @@ def _apply(work: Workspace, plans: _Plans, total: Plan) -> dict[str, float]:
         for scope, (graph, plan) in plans.items():
             total.folds += plan.folds
             total.merges += plan.merges
-            # Of a BatchNorm whose scale alone was folded, the next round sees only an Add.
+            # A BatchNorm whose scale alone was folded is reported as kept. Record that now, since
+            # the next round sees only the Add that is left.
             scale_folded = {fold.calls[0] for fold in plan.folds if fold.method == "scale"}
             total.kept += [kept for kept in plan.kept if kept.calls[0] in scale_folded]
             apply(editor.graphs[scope], graph, plan)
@@ -144,7 +146,7 @@ def _settle_what_stays(work: Workspace, plans: _Plans, outcome: Outcome) -> None
     """Record and perhaps respell the norms that stay, and take the weights out of the inputs."""
     for _, plan in plans.values():
         outcome.plan.kept += plan.kept
-        outcome.plan.unmerged |= plan.unmerged
+        outcome.plan.unmerged |= plan.unmerged  # merges that would pay, with why they fail
     lists_weights = not work.root.initializers.keys().isdisjoint(work.root.inputs)
     if work.options.leftover == "keep" and not lists_weights:
         return

@@ -41,6 +41,7 @@ class Workspace:
             self.inlining = Inlining(model.proto, root)
             root = Scope(model.proto.graph)
         self.names = Names(root)  # for all edits, so that a removed name is never reused
+        # The initializers that callers may replace. Decide that once, before edits change any.
         self._overridable = overridable_inputs(
             root, model.proto.ir_version, options.keep_initializer_inputs
         )
@@ -86,6 +87,7 @@ class Workspace:
 
     def plan(self) -> dict[Scope, tuple[Graph, Plan]]:
         """Lift each graph, and plan its folds and merges. The model does not change."""
+        # The planner is told which merges can be written in this opset.
         options = self.options.for_planner(partial(can_write, opset=self.model.opset))
         graphs = {context.scope: lift(context) for context in self.contexts}
         return {scope: (graph, plan_folds(graph, options)) for scope, graph in graphs.items()}

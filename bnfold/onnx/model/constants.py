@@ -4,9 +4,9 @@ A constant is an initializer that no caller can override, a Constant node, a siz
 the result of plain arithmetic on those. Values are computed only when they are asked for, so that
 a large model never has to fit in memory.
 
-A dequantized constant is not a constant, since a fold would then store it as floats. Both kinds
-are called *fixed*. For any other tensor there is an *obstacle*: the `Reason` that the report gives
-for a BatchNorm that it blocks.
+The result of a DequantizeLinear of constants never changes either. But it does not count as a
+constant, since a fold would then store it as floats; it is called *dequantized*. Every tensor that
+is not a constant has an *obstacle*: the `Reason` that the report gives if it blocks a BatchNorm.
 
 Shape inference (`shapes.py`) adds each graph and node in running order. A tensor is named by its
 `Scope`, the index of the graph that reads it, and its name. An `OnnxNode` wraps a `NodeProto`.
@@ -30,7 +30,7 @@ from bnfold.onnx.model.scope import OnnxNode, Scope
 MAX_COMPUTED_BYTES = 2 << 30
 """The most memory that computed constants may take, beyond that of their operands."""
 CASTS_AND_TRANSPOSES = ("Cast", "Identity", "Transpose")
-"""What exporters put between a quantized weight and its layer."""
+"""The operators that exporters put on either side of a weight's DequantizeLinear."""
 
 # fmt: off
 _GROWING = {
@@ -50,6 +50,7 @@ _LITERALS = {
     "value_int": np.int64,
     "value_ints": np.int64,
 }
+# The integer types that a weight may be quantized to.
 _LEVEL_TYPES: set[int] = {
     TensorProto.INT8,
     TensorProto.UINT8,
@@ -60,7 +61,7 @@ _LEVEL_TYPES: set[int] = {
 _QUANTIZED_TYPES = _LEVEL_TYPES | {
     dtype for dtype in TensorProto.DataType.values() if dtype > TensorProto.BFLOAT16
 }
-_LARGEST_SPREAD = 1 << 20  # in bytes
+_LARGEST_SPREAD = 1 << 20  # the most bytes that an Expand of constants may add
 _CACHED_ELEMENTS = 1 << 14
 
 _Key = tuple[Scope, str]
@@ -81,11 +82,11 @@ class Constants:
         self._computed_bytes = 0
 
     def is_constant(self, scope: Scope, name: str) -> bool:
-        """Whether a name is constant."""
-        return name in self._constant[scope.home_of(name) if scope.parent else scope]
+        """Whether a tensor has the same value on every run, and a fold may compute with it."""
+        return name in self._constant[scope.home_of(name)]
 
     def is_constant_or_dequantized(self, scope: Scope, name: str) -> bool:
-        """Whether a name is constant, or a dequantized constant, which must stay quantized."""
+        """Whether a tensor has the same value on every run, also if it must stay quantized."""
         return self.is_constant(scope, name) or _key(scope, name) in self._dequantized
 
     def has_root(self, scope: Scope, name: str) -> bool:
@@ -93,7 +94,7 @@ class Constants:
         return _key(scope, name) in self._from_square_root
 
     def obstacle(self, scope: Scope, names: Iterable[str]) -> Reason | None:
-        """Why some of these are not constant. Names left empty are fine."""
+        """Why the first of these that is not a constant is not. None if all are, or are empty."""
         for name in names:
             if name and not self.is_constant(scope, name):
                 return self._obstacles.get(_key(scope, name), Reason.DYNAMIC_WEIGHTS)
@@ -138,31 +139,27 @@ class Constants:
     def pieces(self, scope: Scope, name: str) -> Iterator[Array]:
         """A constant's numbers. Those in a data file come a little at a time, to save memory."""
         stored = scope.home_of(name).initializers.get(name)
-        if stored is None or not tensors.is_external(stored) or name in self._model.pending:
+        is_unwritten = name in self._model.pending  # a new weight, which is in no file yet
+        if stored is None or not tensors.is_external(stored) or is_unwritten:
             yield self.value(scope, name)
             return
         for piece in tensors.span_of(stored).pieces():
             yield tensors.read_span(piece).view(tensors.numpy_type(stored.data_type))
 
     def initializers_behind(self, scope: Scope, names: Iterable[str]) -> set[str]:
-        """The main graph's initializers that the constants among `names` come from."""
+        """The main graph's initializers that these tensors are, or are computed from.
+
+        Tensors that vary from run to run are skipped.
+        """
         seen: set[_Key] = set()
-        stack = [
-            _key(scope, name)
-            for name in names
-            if name and self.is_constant_or_dequantized(scope, name)
-        ]
+        stack = [_key(scope, name) for name in names if name]
         while stack:
-            key = stack.pop()
-            home, name = key
-            if key not in seen and name in home.producers:
-                operands = _operands(home.producers[name])
-                stack += [
-                    _key(home, each)
-                    for each in operands
-                    if self.is_constant_or_dequantized(home, each)
-                ]
-            seen.add(key)
+            home, name = stack.pop()
+            if (home, name) in seen or not self.is_constant_or_dequantized(home, name):
+                continue
+            seen.add((home, name))
+            if name in home.producers:
+                stack += [_key(home, operand) for operand in _operands(home.producers[name])]
         return {name for home, name in seen if home.parent is None and name in home.initializers}
 
     def add_initializers(self, scope: Scope) -> None:
@@ -189,20 +186,23 @@ class Constants:
             self._classify_dequantizer(scope, node)
         elif kind in CASTS_AND_TRANSPOSES and _key(scope, node.input(0)) in self._dequantized:
             self._block(scope, node.outputs, Reason.QUANTIZED_FORM)
-            if kind != "Cast" or node.get("to") in tensors.PRECISIONS:
+            is_still_float = kind != "Cast" or node.get("to") in tensors.PRECISIONS
+            if is_still_float:
                 self._dequantized.update((scope, name) for name in node.outputs)
         elif kind == "QuantizeLinear" and node.get("block_size"):
             self._block(scope, node.outputs, Reason.BLOCKED_STEPS)
         elif kind == "Constant":
-            if node.attributes.keys() & {"value", *_LITERALS}:
+            if node.attributes.keys() & {"value", *_LITERALS}:  # not a sparse tensor or strings
                 self._constant[scope].update(node.outputs)
         elif self._is_computable(scope, node):
             self._classify_arithmetic(scope, node)
 
     def _block(self, scope: Scope, names: Iterable[str], reason: Reason) -> None:
+        """Record the obstacle of these tensors. Without one it is `DYNAMIC_WEIGHTS`."""
         self._obstacles.update({(scope, name): reason for name in names})
 
     def _classify_dequantizer(self, scope: Scope, node: OnnxNode) -> None:
+        """The obstacle is the quantized form, unless an input has one that tells the user more."""
         reason = self.obstacle(scope, node.inputs)
         if reason is None and node.input(0) and node.input(1):
             self._dequantized.update((scope, name) for name in node.outputs)
@@ -211,6 +211,7 @@ class Constants:
         self._block(scope, node.outputs, reason)
 
     def _classify_arithmetic(self, scope: Scope, node: OnnxNode) -> None:
+        """The results are constants if the operands are. Otherwise they inherit their obstacle."""
         reason = self.obstacle(scope, _operands(node))
         if reason is None and self._has_legacy_meaning(node.kind):
             reason = Reason.NO_RULE
@@ -225,9 +226,11 @@ class Constants:
 
     def _is_computable(self, scope: Scope, node: OnnxNode) -> bool:
         if node.kind == "BatchNormalization":
-            # It may standardise a weight, as in timm's StdConv2d. onnx errs there before opset 14.
+            # In training mode it may standardise a weight, as in timm's StdConv2d. onnx's
+            # evaluator computes that rightly only from opset 14 on.
             return self._opset >= 14 and bool(node.get("training_mode"))
         if node.kind == "QuantizeLinear" and node.outputs and not node.get("precision"):
+            # A float weight that is rounded on load. `evaluate` divides in float32 only.
             return scope.type_of(node.outputs[0]).dtype in _LEVEL_TYPES
         if node.kind == "CastLike":
             return bool(scope.type_of(node.input(1)).dtype)
@@ -242,7 +245,10 @@ class Constants:
         return bool(onnx.defs.get_schema(kind, 7).since_version > self._opset)
 
     def _count_growth(self, scope: Scope, node: OnnxNode) -> Reason | None:
-        """Refuse a small file that would fill the memory, and compute nothing of unknown size."""
+        """Count the bytes that a node adds, so that a small file cannot fill the memory.
+
+        Returns an obstacle if its result is not to be computed.
+        """
         size = _bytes(scope, next(iter(node.outputs), ""))
         if size is None:
             return Reason.UNKNOWN_SHAPE

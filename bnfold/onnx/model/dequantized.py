@@ -2,8 +2,11 @@
 
     levels → [Clip] → DequantizeLinear(steps, zeros) → [Transpose, Cast] → a layer's weight
 
-A fold into such a weight multiplies the steps and keeps the integers, which are called levels. A
-step must stay positive, so a negative factor *mirrors* its levels about the zero point instead.
+A fold into such a weight multiplies the steps (ONNX's scales) and keeps the stored integers, which
+are called levels. A step must stay positive, so a negative factor *mirrors* the levels instead:
+
+    -step · (level - zero)  =  step · ((m - level) - (m - zero))      for any m, the `mirror_sum`
+
 This module tells the code that plans and writes such a fold what is stored, and what can mirror.
 
 `Constants` gives the values of a model's constants, a `Scope` is the index of one graph, and an
@@ -24,12 +27,13 @@ from bnfold.onnx.model.scope import OnnxNode, Scope
 
 @dataclass
 class Dequantized:
-    """A DequantizeLinear of constants. ONNX calls a step a scale, and a level an integer."""
+    """A DequantizeLinear whose levels, steps and zero points are all constants."""
 
     constants: Constants
     scope: Scope
     """The graph that holds `node`."""
     node: OnnxNode
+    """The DequantizeLinear."""
     after: list[OnnxNode]
     """The Transpose, Cast and Identity nodes between it and its reader."""
 
@@ -37,7 +41,10 @@ class Dequantized:
         return self.constants.value(self.scope, self.node.inputs[position])
 
     def levels(self) -> Array:
-        """The integers, also of floats that are rounded on load. Not cached, to save memory."""
+        """The integers. A file may hold floats and a QuantizeLinear, which is then computed.
+
+        They are not cached, to save memory.
+        """
         return self._input(0)
 
     @cached_property
@@ -90,19 +97,24 @@ class Dequantized:
 
     @cached_property
     def _clip(self) -> tuple[Scope, OnnxNode] | None:
-        """A Clip on the levels, by which Brevitas states a narrow range or fewer bits."""
+        """The Clip that the levels pass, if any, with its graph.
+
+        Brevitas writes one to state a narrow range or fewer bits. A Cast may follow it.
+        """
         scope = self.scope
         name = self.node.inputs[0]
         while True:
             scope = scope.home_of(name)
             node = scope.producers.get(name)
+            if node is not None and node.kind == "Clip":
+                return scope, node
             if node is None or node.kind not in CASTS_AND_TRANSPOSES:
-                return (scope, node) if node and node.kind == "Clip" else None
+                return None
             name = node.inputs[0]
 
     @cached_property
     def range(self) -> tuple[int, int]:
-        """The lowest and the highest level."""
+        """The lowest and the highest level that the integer type and the Clip allow."""
         whole = np.iinfo(self.dtype.name)
         bounds = [whole.min, whole.max]
         if self._clip:
@@ -115,7 +127,11 @@ class Dequantized:
 
     @property
     def keeps_clip(self) -> bool:
-        """Whether new levels get the Clip too. It must have their type and spare zero points."""
+        """Whether the folded weight's levels can go through a copy of the Clip.
+
+        The Clip must work in the levels' own type. Its range must also hold the zero points,
+        since a channel that a fold silences gets its zero point as every level.
+        """
         if self._clip is None:
             return False
         scope, node = self._clip
@@ -136,16 +152,16 @@ class Dequantized:
 
     @cached_property
     def mirror_sum(self) -> int:
-        """Mirroring turns each level and zero point q into this less q.
+        """The number m, such that mirroring turns each level or zero point q into m - q.
 
-        One zero point for all channels stays where it is, as runtimes need. Zero points that differ
-        move with the whole range.
+        If all channels share a zero point, m is twice that, so that it stays where it is, as
+        runtimes need. Otherwise m is the sum of the range's ends, which maps the range to itself.
         """
         first = int(self.zeros.flat[0])
         return 2 * first if (self.zeros == first).all() else sum(self.range)
 
     def can_mirror(self) -> Array:
-        """For each step, whether its levels and its zero point stay in range."""
+        """For each step, whether its levels and its zero point are still in range once mirrored."""
         levels = self.levels()
         others = tuple(axis for axis in range(levels.ndim) if axis != self.axis)
         ends = [levels.min(others).ravel(), levels.max(others).ravel(), self.zeros.ravel()]
@@ -156,17 +172,15 @@ class Dequantized:
 
 def dequantized(constants: Constants, scope: Scope, name: str) -> Dequantized | None:
     """None unless the tensor comes from a DequantizeLinear of constants."""
-    if (
-        not name
-        or constants.is_constant(scope, name)
-        or not constants.is_constant_or_dequantized(scope, name)
-    ):
+    if not name or not constants.is_constant_or_dequantized(scope, name):
+        return None
+    if constants.is_constant(scope, name):
         return None
     after: list[OnnxNode] = []
     while True:
         scope = scope.home_of(name)
         node = scope.producers[name]
         if node.kind == "DequantizeLinear":
-            return Dequantized(constants, scope, node, after)
+            return Dequantized(constants=constants, scope=scope, node=node, after=after)
         after.insert(0, node)
         name = node.inputs[0]

@@ -89,7 +89,8 @@ def _quantize(node: OnnxNode, operands: Operands) -> Array:
         return np.asarray(np.clip(levels, limits.min, limits.max)).astype(zero.dtype)
 
 
-# The reference gets unsorted axes, an empty list of axes and a backward start out of range wrong.
+# The reference evaluator gets unsorted axes, an empty list of axes and a backward start out of
+# range wrong. Identity is here only because it is common, and the evaluator is slow to set up.
 BY_HAND = {
     "Identity": _identity,
     "QuantizeLinear": _quantize,

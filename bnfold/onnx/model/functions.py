@@ -71,10 +71,11 @@ class Inlining:
         self._expand_in(model.graph, ())
 
     def drop_unfit_for(self, opset: int) -> None:
-        """Prepare for a new opset. Only expanded nodes are converted, so some functions must go.
+        """Give up the functions that may be invalid in a new opset, so their calls stay expanded.
 
-        A call is put back only if its nodes did not change, which shows that its function suits
-        the opset. That misses a function that nothing calls, and an attribute that a call left out.
+        The conversion changes only expanded nodes. If those of a call did not change, its function
+        suits the new opset too. That says nothing of a function that is never called, or of an
+        attribute that the new opset lacks and that this call happened to leave out.
         """
         self._keep_only(self._was_called)
         unfit = {
@@ -106,6 +107,7 @@ class Inlining:
         keep_in_order(opsets, [*opsets[: self._own_opsets], *imported])
 
     def _restore_calls(self, graph: GraphProto) -> None:
+        """Put each untouched call where the last of its nodes is, and drop those nodes."""
         order = {id(node): node for node in graph.node}
         for expansion in self._expansions:
             if expansion.graph is graph and expansion.is_untouched(order):
@@ -121,6 +123,7 @@ class Inlining:
         keep_in_order(self._model.functions, list(self._functions.values()))
 
     def _called(self, node: NodeProto) -> _Key | None:
+        """The local function that a node calls, if any."""
         key = node.domain, node.op_type, node.overload
         return key if key in self._functions else None
 
@@ -136,6 +139,7 @@ class Inlining:
         return found
 
     def _expanded_size(self, nodes: Iterable[NodeProto], callers: tuple[_Key, ...]) -> int:
+        """Count the nodes that expanding would give, and refuse recursion, before any is made."""
         total = 0
         for node in _walk(nodes):
             total += 1
@@ -154,10 +158,11 @@ class Inlining:
         return total
 
     def _expand_in(self, graph: GraphProto, callers: tuple[str, ...]) -> None:
+        """Expand the calls of a graph. `callers` names the calls that the graph lies inside."""
         order: list[NodeProto] = []
         for node in list(graph.node):
             expanded = self._expand(graph, node, callers)
-            if self._called(node) and not callers:
+            if self._called(node) and not callers:  # only outermost calls can be put back
                 contents = [each.SerializeToString() for each in expanded]
                 self._expansions.append(_Expansion(graph, node, expanded, contents))
             order += expanded
@@ -178,6 +183,7 @@ class Inlining:
         prefix = call.name or self._names.fresh(call.op_type)
         self._import_opsets(function)
 
+        # From the function's tensor names to those of this call.
         names = dict.fromkeys(["", *function.input], "")  # an input that is left out stays empty
         names.update(zip(function.input, call.input, strict=False))
         identities = []
@@ -220,6 +226,7 @@ class Inlining:
         node.output[:] = list(map(local, old_outputs))
         update_sharding_specs(node, old_inputs, old_outputs)
         for attribute in list(node.attribute):
+            # A ref_attr_name stands for an attribute of the call, which the call may leave out.
             if attribute.ref_attr_name in arguments:
                 name = attribute.name
                 attribute.CopyFrom(arguments[attribute.ref_attr_name])
@@ -237,6 +244,7 @@ class Inlining:
                         self._bind(inner, prefix, names, arguments)
 
     def _import_opsets(self, function: FunctionProto) -> None:
+        """The expanded nodes need the model to import the domains that their function did."""
         versions = {entry.domain: entry.version for entry in self._model.opset_import}
         for entry in function.opset_import:
             if entry.domain not in versions:

@@ -70,7 +70,8 @@ class NodeInference:
                 found.append(self._multiple(scope, node, types, source, axis))
             else:
                 found.append(result.shape[axis])
-        return [TensorType(result.dtype, tuple(found))] + ([] if disputed else results[1:])
+        others = [] if disputed else results[1:]  # a MaxPool's indices have the same sizes
+        return [TensorType(result.dtype, tuple(found)), *others]
 
     def _multiple(
         self, scope: Scope, node: OnnxNode, types: list[AnyType], source: TensorType, axis: int
@@ -117,6 +118,7 @@ class NodeInference:
         return ()
 
     def _ask(self, scope: Scope, node: OnnxNode, types: list[AnyType], opset: int) -> list[AnyType]:
+        """onnx's own answer for the node in this opset."""
         values = {
             name: self._constants.value(scope, name)
             for name in node.inputs
@@ -134,6 +136,7 @@ class NodeInference:
         return self._answers[question]
 
     def _may_set_shape(self, scope: Scope, node: OnnxNode, name: str) -> bool:
+        """Whether an input is a small constant whose value inference may read."""
         dtype, shape = scope.type_of(name)
         is_argument = dtype in SIZE_TYPES or node.kind in _READS_FLOATS
         return (

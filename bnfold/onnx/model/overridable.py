@@ -2,8 +2,8 @@
 
 No fold may rely on a value that a caller can replace. But some exporters list every weight as an
 input, and then nothing would fold. `overridable_inputs` tells the two cases apart. In the
-exporter's case the editor takes some names out of the inputs: the layers' weights (`weights_of`),
-and whatever set the sizes that a fold relied on (`tensors_that_set_shapes`).
+exporter's case the fold goes ahead, and the initializers that it relies on stop being inputs. The
+other two functions help to find those: the layers' weights, and whatever set a shape.
 
 A `Scope` is the index of one graph, and `root` that of the main graph. An `OnnxNode` wraps a
 `NodeProto`, and its `kind` is the operator.
@@ -24,13 +24,13 @@ def overridable_inputs(root: Scope, ir_version: int, keep_all: bool) -> set[str]
     """The initializers that must stay inputs. No fold relies on their values.
 
     An exporter lists all initializers, and IR 3 demands it. Where few of the layers' weights are
-    listed, somebody chose those inputs on purpose.
+    listed, somebody chose those inputs on purpose. `keep_all` is `--keep-initializer-inputs`.
     """
     listed = root.initializers.keys() & root.inputs
     nodes = (node for scope in root.walk() for node in scope.nodes)
     layers = (node for node in nodes if node.kind in (*LAYERS, "BatchNormalization"))
     weights = {name for node in layers for name in node.inputs if name in root.initializers}
-    weights = weights or set(root.initializers)
+    weights = weights or set(root.initializers)  # for a model whose layers read none directly
     by_exporter = ir_version < 4 or 2 * len(listed & weights) > len(weights)
     return set() if by_exporter and not keep_all else listed
 
@@ -40,7 +40,7 @@ def weights_of(scope: Scope) -> Iterable[str]:
     for node in scope.nodes:
         reads_stored = node.input(0) not in scope.producers
         if node.kind in RECURRENT:
-            yield from node.inputs[:4]  # not the first state
+            yield from node.inputs[:4]  # X, W, R and B. A caller may well feed the first state.
         elif node.kind in _WEIGHTED or node.kind.endswith("Normalization"):
             yield from node.inputs
         elif node.kind == "Gather" and reads_stored:
@@ -48,14 +48,18 @@ def weights_of(scope: Scope) -> Iterable[str]:
         elif node.kind == "DequantizeLinear" and reads_stored:
             yield from node.inputs
         if node.kind == "MatMul":
-            for add in added_after(scope, node)[-1:]:
+            for add in added_after(scope, node)[-1:]:  # the Add of its bias, if it has one
                 yield from add.inputs
 
 
 def tensors_that_set_shapes(
     scope: Scope, nodes: Iterable[OnnxNode], seen: set[OnnxNode]
 ) -> Iterable[tuple[Scope, str]]:
-    """The tensors that the shapes at `nodes` may depend on. Skips, and adds to, `seen`."""
+    """The tensors whose values may decide the shapes at `nodes`, each with its graph.
+
+    Those are all integer tensors upstream, and the inputs of a Resize, whose scales are floats.
+    `seen` holds the nodes that earlier calls walked, so that none is walked twice.
+    """
     stack = [(scope, node) for node in nodes]
     while stack:
         scope, node = stack.pop()

@@ -23,7 +23,7 @@ from bnfold.onnx.model import tensors
 from bnfold.onnx.model.tensors import Span
 
 _ALIGNMENT = 4096  # lets a runtime map large tensors straight from the file
-_ALIGN_FROM = 1 << 20
+_ALIGN_FROM = 1 << 20  # smaller tensors are not worth the padding
 
 Fingerprint = tuple[int, int, int]
 
@@ -109,7 +109,10 @@ class Model:
         return written
 
     def spill(self) -> None:
-        """Write the pending tensors to a temporary file for a runtime. It goes with this object."""
+        """Write the pending tensors to a temporary file, so that a runtime can load the model.
+
+        The file is deleted along with this object.
+        """
         if not self.pending:
             return
         try:

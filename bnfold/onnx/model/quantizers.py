@@ -7,7 +7,7 @@ rounds its float weight with one scale for all channels. The fold is exact, yet 
 can move by half. So the layers on a linear run between two quantizers take no fold and no merge.
 
 A `Scope` is the index of one graph, and an `OnnxNode` wraps a `NodeProto`. `Constants` says which
-tensors are constant, or "fixed", which also takes in the dequantized constants.
+tensors have the same value on every run.
 """
 
 from bnfold.onnx.model.constants import Constants
@@ -25,6 +25,7 @@ _LINEAR = KEEPS_LEVELS | {
 }
 # fmt: on
 _JOINS_QUANTIZER = KEEPS_LEVELS | {"Clip", "Relu"}
+"""The operators that a runtime can clear from between a layer and the QuantizeLinear after it."""
 
 
 def between_quantizers(scope: Scope, constants: Constants) -> set[OnnxNode]:
@@ -47,9 +48,12 @@ def between_quantizers(scope: Scope, constants: Constants) -> set[OnnxNode]:
 
 
 def _linear_in_one_dequantized_tensor(scope: Scope, constants: Constants) -> set[OnnxNode]:
-    """Only such nodes can become one layer. A sum with another tensor stays a sum."""
+    """The nodes that are linear in the result of one DequantizeLinear, and in nothing else.
+
+    Only such nodes can become one layer. A sum with another tensor stays a sum.
+    """
     found = set()
-    origins: dict[str, str] = {}
+    origins: dict[str, str] = {}  # for each such tensor, the quantized one that it comes from
     for node in scope.nodes:
         if not node.outputs or constants.is_constant_or_dequantized(scope, node.outputs[0]):
             continue

@@ -46,11 +46,15 @@ def subgraphs(attribute: AttributeProto) -> Sequence[onnx.GraphProto]:
 
 
 def bodies_of(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    """The subgraphs of a node, such as the branches of an If."""
     return [body for attribute in node.attribute for body in subgraphs(attribute)]
 
 
 def keep_in_order(field: Any, items: Sequence[Any]) -> None:
-    """Make a repeated field hold exactly `items`, which are its members, without copying any."""
+    """Reorder a repeated protobuf field to match `items`, and drop its other members.
+
+    `items` must be members of the field. Assigning them anew would copy every weight.
+    """
     position = {id(item): index for index, item in enumerate(items)}
     field.sort(key=lambda item: position.get(id(item), len(items)))
     del field[len(items) :]
@@ -59,7 +63,10 @@ def keep_in_order(field: Any, items: Sequence[Any]) -> None:
 def update_sharding_specs(
     node: onnx.NodeProto, old_inputs: Sequence[str], old_outputs: Sequence[str]
 ) -> None:
-    """Point a node's sharding specs at the tensors that now stand where the named ones did."""
+    """Call this after a node's inputs or outputs were renamed, with the names that they had.
+
+    A sharding spec says how a tensor is split over devices, and refers to it by name.
+    """
     new = dict(zip(old_inputs, node.input, strict=False))
     new.update(zip(old_outputs, node.output, strict=False))
     for setup in node.device_configurations:
@@ -80,6 +87,7 @@ class OnnxNode:
     outputs: list[str]
     attributes: dict[str, AttributeProto]
     bodies: "Sequence[Scope]" = ()
+    """Its subgraphs."""
 
     @property
     def name(self) -> str:
@@ -131,20 +139,21 @@ class Scope:
             *self.initializers,
             *(sparse.values.name for sparse in graph.sparse_initializer),
         }
-        """The names that no node of this graph makes."""
         self.overridable = self.initializers.keys() & self.inputs if parent else set()
-        """The initializers that a caller may replace. A fold sets those of the main graph."""
+        """The initializers that a caller may replace.
+
+        For the main graph that depends on the exporter, so the fold sets it (`overridable.py`).
+        """
         self.quantization_annotated = {note.tensor_name for note in graph.quantization_annotation}
         """The tensors with quantization parameters, which a change of value would make wrong."""
         self.nodes = [self._index(proto) for proto in graph.node]
         self.producers: dict[str, OnnxNode] = {}
         self.readers: dict[str, list[OnnxNode]] = defaultdict(list)
         self.outer_names: dict[str, None] = {}
-        """The names that it takes from enclosing graphs."""
+        """The names that it reads from enclosing graphs, as an ordered set."""
         self.read_by_subgraphs = {
             name for node in self.nodes for body in node.bodies for name in body.outer_names
         }
-        """The names that its subgraphs read."""
         self.types = {
             name: TensorType(tensor.data_type, tuple(tensor.dims[:]))
             for name, tensor in self.initializers.items()
@@ -158,9 +167,10 @@ class Scope:
         kind = proto.op_type
         if proto.domain not in ("", "ai.onnx"):
             kind = f"{proto.domain}::{kind}"
+        # Protobuf hands out bytes for a string that is not UTF-8.
         if type(kind) is not str or type(proto.name) is not str:
             raise invalid("the name of an operator or a node is not UTF-8")
-        node = OnnxNode(proto, kind, proto.input[:], proto.output[:], {})
+        node = OnnxNode(proto, kind, inputs=proto.input[:], outputs=proto.output[:], attributes={})
         for attribute in proto.attribute:
             node.attributes[attribute.name] = attribute
             if attribute.type in _GRAPH_TYPES:
@@ -168,6 +178,7 @@ class Scope:
         return node
 
     def _link(self) -> None:
+        """Fill in `producers`, `readers` and `outer_names`, and check the names."""
         for node in self.nodes:
             for name in node.reads():
                 self.readers[name].append(node)
@@ -180,14 +191,13 @@ class Scope:
         for name in self.outputs:
             if name not in self.producers and name not in self.inputs_and_initializers:
                 self.outer_names[name] = None
-        # Protobuf hands out bytes for a string that is not UTF-8.
         if not all(
             type(name) is str
             for name in (*self.producers, *self.inputs_and_initializers, *self.outer_names)
         ):
             raise invalid("a tensor's name is not UTF-8")
         if any(name in self.producers for name in self.outer_names):
-            self._sort()
+            self._sort()  # a name was read before the node that makes it
         if self.parent is None and self.outer_names:
             raise invalid(f"nothing defines the tensor '{next(iter(self.outer_names))}'")
 
@@ -227,7 +237,7 @@ class Scope:
         return self.home_of(name).types.get(name, UNKNOWN_TYPE)
 
     def only_reader(self, name: str) -> OnnxNode | None:
-        """The one node that reads a value which nothing else needs."""
+        """The one node that reads a tensor, if nothing else needs it. Otherwise None."""
         readers = self.readers.get(name, ())
         is_needed = (
             name in self.outputs
@@ -259,7 +269,10 @@ class Names:
 
 
 def added_after(scope: Scope, node: OnnxNode) -> list[OnnxNode]:
-    """The Identity nodes and then the Add that alone read a node's result. Empty without an Add."""
+    """Find a MatMul's bias: the Add that alone reads its result, after any Identity nodes.
+
+    Returns those nodes in order, or none if there is no such Add.
+    """
     path = []
     reader = scope.only_reader(node.outputs[0])
     while reader and reader.kind == "Identity":

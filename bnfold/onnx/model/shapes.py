@@ -36,6 +36,7 @@ _SAME_TYPE = {
     "com.microsoft::Gelu", "com.microsoft::QuickGelu", "com.microsoft::SkipLayerNormalization",
     "com.microsoft::SkipSimplifiedLayerNormalization",
 }
+"""Their first result has their first input's type. onnx lacks a rule for some of them."""
 # fmt: on
 _RUNTIME_QUANTIZERS = {"com.microsoft::DequantizeLinear": 1, "com.microsoft::QuantizeLinear": 2}
 """ONNX Runtime's own quantizers, each with the input that has its result's type."""
@@ -76,9 +77,10 @@ class _Inference:
         """What is known of the vectors that are computed from shapes."""
 
     def visit_graph(self, scope: Scope, given: Sequence[TensorType] = ()) -> None:
-        """`given` has the types of the inputs of the Loop or Scan whose body this is."""
+        """Visit a graph's inputs and nodes. `given` has the input types of its Loop or Scan."""
         self.constants.add_initializers(scope)
         for value in scope.graph.input:
+            # An initializer that no caller can replace has its type already.
             if value.name not in scope.initializers or value.name in scope.overridable:
                 self._set(scope, value.name, _input_type(value, is_main=scope.parent is None))
         for name, outer in zip(reversed(scope.inputs), reversed(given), strict=False):
@@ -183,7 +185,7 @@ class _Inference:
             changes_numbers = dtype == TensorProto.BOOL and node.kind != "Equal"  # a Cast to bool
             if found is None or length is None or changes_numbers:
                 return
-            part = found[:length]
+            part = found[:length]  # all of it, except for a Split
             found = found[length:]
             self._sizes[scope, name] = part
             if all(isinstance(size, int) for size in part) and not scope.has_declared_sizes:
@@ -201,7 +203,9 @@ class _Inference:
         weight = scope.type_of(node.input(1))
         shape = shape_for_weight(node, found.shape, weight.shape, self._opset)
         found = TensorType(found.dtype or weight.dtype, shape)
-        while shape and scope.home_of(name) is scope:  # a subgraph tells nothing: it may never run
+        # Pass it back through the nodes that keep a type. Stop at the edge of a subgraph: that may
+        # never run, so it proves nothing about the tensors outside.
+        while shape and scope.home_of(name) is scope:
             self._set(scope, name, found)
             found = scope.types[name]  # with symbols, which the tensors before it share
             producer = scope.producers.get(name)
@@ -255,8 +259,9 @@ def _control_flow_types(node: OnnxNode, opset: int) -> list[TensorType]:
     if node.kind not in ("Loop", "Scan"):
         return []
     # The first results are carried from turn to turn, and may change shape. The rest are stacked.
+    # A Loop has two inputs that it does not carry, and a Scan says how many it has.
     carried = len(node.inputs) - node.get("num_scan_inputs", 2)
-    stacks_first = "scan_output_axes" not in node.attributes and opset >= 9
+    stacks_first = "scan_output_axes" not in node.attributes and opset >= 9  # as a new first axis
     found = []
     for position, (dtype, shape) in enumerate(results[0][-len(node.outputs) :]):
         if position >= carried and stacks_first and shape is not None:

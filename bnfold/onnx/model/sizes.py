@@ -20,13 +20,16 @@ from bnfold.onnx.model.evaluation import python_slice
 from bnfold.onnx.model.scope import OnnxNode
 
 _LONGEST = 1024  # no vector that sets a shape is longer than a list of split sizes
-_TO_THE_END = 2**63 - 1
+_TO_THE_END = 2**63 - 1  # the end that exporters give a Slice for `x[start:]`
 _MOST_SYMBOLS = 8  # in one product. Squaring a size again and again must not fill the memory.
 
 Sizes = Sequence[Dim]
 """The elements of an integer scalar or vector."""
 Operands = Mapping[int, Sizes | None]
-"""A node's inputs by position. None stands for any but an integer vector of known length."""
+"""The elements of a node's inputs, by position. An input that is left out has no entry.
+
+The entry is None if the input is not an integer scalar or vector of known length.
+"""
 
 
 def length(shape: Shape | None) -> int | None:
@@ -38,7 +41,10 @@ def length(shape: Shape | None) -> int | None:
 
 
 def product(sizes: Sizes, divisors: Sizes = ()) -> Dim:
-    """The product of `sizes` over that of `divisors`, if that is surely a whole number."""
+    """The product of `sizes`, divided by that of `divisors`. None if it is not known.
+
+    Numbers alone are rounded down, as by ONNX's Div. With symbols the division must be exact.
+    """
     if None in sizes or None in divisors:
         return None
     number, symbols = _factors(sizes)
@@ -71,7 +77,7 @@ def computed_sizes(node: OnnxNode, operands: Operands) -> Sizes | None:
         return None
     match node.kind:
         case "Cast" | "Identity" | "Reshape" | "Split" | "Squeeze" | "Unsqueeze":
-            return known[0]
+            return known[0]  # the same elements, in the same order
         case "Concat":
             return [size for operand in known for size in operand]
         case "Gather":
@@ -102,7 +108,7 @@ def _elementwise(kind: str, first: Dim, second: Dim, third: Dim = None) -> Dim:
             return left - right
         case "Equal", int(left), int(right):
             return int(left == right)
-        case "Equal", str(), -1:
+        case "Equal", str(), -1:  # a symbol is a size, so it is never -1
             return 0
         case "Where", int(condition), _:
             return second if condition else third
@@ -120,7 +126,8 @@ def shape_from_sizes(node: OnnxNode, shape: Shape | None, operands: Operands) ->
         return _as_shape(operands.get(0))
     if node.kind == "Resize" and "axes" not in node.attributes:
         is_exact = node.get("keep_aspect_ratio_policy", "stretch") == "stretch"
-        return _as_shape(operands.get(3) or None) if is_exact else None
+        target = operands.get(3)  # empty or left out, if it resizes by scales
+        return _as_shape(target) if target and is_exact else None
     if shape is None:
         return None
     if node.kind == "Flatten":
@@ -164,9 +171,9 @@ def _broadcast(first: Shape, second: Shape | None) -> Shape | None:
     padded = [(1,) * (rank - len(shape)) + shape for shape in (first, second)]
     result: list[Dim] = []
     for pair in zip(*padded, strict=True):
-        larger = set(pair) - {1} or {1}
-        numbers = {size for size in larger if isinstance(size, int)}
-        candidates = numbers or larger
+        not_one = set(pair) - {1}
+        numbers = {size for size in not_one if isinstance(size, int)}
+        candidates = numbers or not_one or {1}  # a symbol that meets a number is that number, or 1
         result.append(candidates.pop() if len(candidates) == 1 else None)
     return tuple(result)
 

@@ -31,6 +31,7 @@ SMALL_BYTES = 1024
 _PIECE_BYTES = 1 << 22
 _DTYPES = {found: dtype for dtype, found in PRECISIONS.items()}
 _PACKED_BITS = {"INT2": 2, "INT4": 4, "FLOAT4": 4, "FLOAT6": 6}
+# The usual attributes, which hold no tensor. Skipping them makes the walk over a model faster.
 _PLAIN_ATTRIBUTES = {
     AttributeProto.INT,
     AttributeProto.INTS,
@@ -77,6 +78,7 @@ def is_external(tensor: TensorProto) -> bool:
 
 
 def span_of(tensor: TensorProto) -> Span:
+    """Where an external tensor's bytes lie. Raises `InputError` for a malformed entry."""
     fields = {entry.key: entry.value for entry in tensor.external_data}
     size = byte_size(tensor.data_type, tensor.dims)
     try:
@@ -91,6 +93,7 @@ def span_of(tensor: TensorProto) -> Span:
 
 
 def set_span(tensor: TensorProto, span: Span) -> None:
+    """Make a tensor external, with its bytes at this place."""
     tensor.data_location = TensorProto.EXTERNAL
     del tensor.external_data[:]
     for key, value in zip(("location", "offset", "length"), span, strict=True):
@@ -98,6 +101,7 @@ def set_span(tensor: TensorProto, span: Span) -> None:
 
 
 def set_bytes(tensor: TensorProto, data: bytes) -> None:
+    """Make a tensor hold its bytes itself."""
     tensor.ClearField("data_location")
     del tensor.external_data[:]
     tensor.raw_data = data
