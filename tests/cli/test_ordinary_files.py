@@ -113,3 +113,19 @@ def test_data_files(cli):
     first, *others = (cli(SAMPLE, "--no-bench", "--inputs", file) for file in files)
     assert first.code == 0 and "Verified:" in first.out
     assert others == [first] * 3
+
+
+@pytest.mark.parametrize("leftover", ["keep", "conv", "affine"])
+def test_node_names_in_a_legacy_encoding(cli, leftover):
+    model = onnx.load(SAMPLE)
+    for number, node in enumerate(model.graph.node):
+        node.name = f"NAME{number}"
+    content = model.SerializeToString().replace(b"NAME", "卷积".encode("gbk"))
+    Path("in.onnx").write_bytes(content)
+    assert cli("in.onnx", "-o", "out.onnx", "--leftover", leftover, "--no-bench").code == 0
+    assert_same_function(model, onnx.load("out.onnx"))
+
+    given = onnx.load("in.onnx")
+    assert bnfold.verify(given, bnfold.fold(given, bench=False).model)
+    assert len(bnfold.inspect(given).layers) == 6
+    assert given.SerializeToString() == content

@@ -67,6 +67,11 @@ def test_stochastic_depth_is_found_by_what_it_runs():
     assert findings(model)[:2] == [("training-mode", "Net"), ("calls-differ", "Net")]
 
 
+def test_a_tensor_of_probabilities_is_seen_to_draw():
+    model = Net(lambda m, x: x * torch.empty_like(x).bernoulli_(x.sigmoid())).eval()
+    assert "calls-differ" in {finding.code for finding in bnfold.check_mode(model, (X,))}
+
+
 def test_batch_statistics_in_eval_mode():
     assert findings(nn.Sequential(conv(), bn(track_running_stats=False)).eval()) == [
         ("batch-dependence", "1")

@@ -168,8 +168,11 @@ class Scope:
         if proto.domain not in ("", "ai.onnx"):
             kind = f"{proto.domain}::{kind}"
         # Protobuf hands out bytes for a string that is not UTF-8.
-        if type(kind) is not str or type(proto.name) is not str:
-            raise invalid("the name of an operator or a node is not UTF-8")
+        if type(kind) is not str:
+            raise invalid("the name of an operator is not UTF-8")
+        label: str | bytes = proto.name
+        if isinstance(label, bytes):  # nothing refers to a node by its name, so it can be respelled
+            proto.name = label.decode(errors="backslashreplace")
         node = OnnxNode(proto, kind, inputs=proto.input[:], outputs=proto.output[:], attributes={})
         for attribute in proto.attribute:
             node.attributes[attribute.name] = attribute

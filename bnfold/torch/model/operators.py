@@ -61,7 +61,9 @@ def is_random(func: Any, named: dict[str, Any]) -> bool:
     if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
         return False
     switches = ("train", "training", "dropout_p", "dropout", "p")
-    return all(named.get(name) != 0 for name in switches)
+    values = [named.get(name) for name in switches]
+    # `p` can also be a tensor, with a probability for each element.
+    return not any(isinstance(value, int | float) and value == 0 for value in values)
 
 
 def uses_batch_statistics(name: str, named: dict[str, Any]) -> bool:
