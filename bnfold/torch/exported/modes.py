@@ -16,7 +16,7 @@ from bnfold.options import FoldOptions
 from bnfold.report.types import Finding
 from bnfold.torch.exported.editor import ProgramEditor
 from bnfold.torch.exported.nodes import arguments, is_kept, module_of, name_of, operators
-from bnfold.torch.model.private import frozen_batch_norm
+from bnfold.torch.model.private import inference_batch_norm
 from bnfold.torch.model.training import UPDATES_STATISTICS, operator_effect
 
 _EXPORT_AGAIN = "Call model.eval() and export again"
@@ -101,7 +101,7 @@ def _replace_functional_norm(editor: ProgramEditor, node: fx.Node) -> None:
     """Replace a norm that returns its new statistics. Their readers get the stored ones."""
     named = arguments(node)
     del named["training"]
-    norm = editor.add(node, frozen_batch_norm, *named.values())
+    norm = editor.add(node, inference_batch_norm, *named.values())
     statistics: dict[object, fx.Node] = {3: named["running_mean"], 4: named["running_var"]}
     for user in list(node.users):
         if user.args[1] in statistics:

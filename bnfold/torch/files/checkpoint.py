@@ -7,7 +7,7 @@ The tensors are the folded model's parameters and buffers, also those that are n
 metadata has `bnfold_version`, `bnfold` (the description) and `bnfold_crc32`, which covers the
 description and then each tensor's name, dtype, shape and bytes, in order of name.
 
-This is format 2. `former.py` upgrades format 1.
+This is format 2. A file of format 1 is upgraded as it is read.
 """
 
 import json
@@ -41,7 +41,7 @@ def write_checkpoint(
         f"{KEY}_version": str(VERSION),
         f"{KEY}_crc32": _checksum(text, tensors),
     }
-    with replacing(path) as staged:
+    with replacing(path) as staged:  # a temporary file, which becomes `path` if all goes well
         mode = staged.stat().st_mode
         try:
             safetensors.torch.save_file(tensors, staged, metadata)
@@ -92,7 +92,7 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors and the metadata of any safetensors file. Raises `InputError`."""
     safetensors = _import_safetensors()
     try:
-        path.open("rb").close()  # for Python's error, which is clearer
+        path.open("rb").close()  # if this fails, Python's error is clearer than safetensors'
         with safetensors.safe_open(utf8_name(path), "pt") as file:
             names = file.keys()
             # Copies, since the file is mapped into memory and may be overwritten later.

@@ -61,8 +61,9 @@ def write(exported: ExportedProgram, path: Path, check: Check) -> None:
 
 
 def _write_pt2(exported: ExportedProgram, path: Path, check: Check) -> None:
+    # The user's example may be private data. Other tools need its shapes, so it gets new values.
     public = copy.copy(exported)
-    if exported.example_inputs:  # other tools read their shapes, so some must be there
+    if exported.example_inputs:
         public.example_inputs = tree_map_only(Tensor, made_up_like, exported.example_inputs)
     # Write to memory first: torch's zip writer ends the whole process when the disk is full.
     buffer = io.BytesIO()
@@ -71,7 +72,7 @@ def _write_pt2(exported: ExportedProgram, path: Path, check: Check) -> None:
         buffer.seek(0)
         written = torch.export.load(buffer).module()
     check(written)
-    with replacing(path) as staged:
+    with replacing(path) as staged:  # a temporary file, which becomes `path` if all goes well
         staged.write_bytes(buffer.getbuffer())
 
 
@@ -95,7 +96,7 @@ def _write_onnx(exported: ExportedProgram, path: Path, check: Check) -> None:
     with failing_quietly("torch.onnx.export", path):
         converted = torch.onnx.export(exported, verbose=False)
     assert converted is not None
-    ClearMetadataAndDocStringPass()(converted.model)
+    ClearMetadataAndDocStringPass()(converted.model)  # the metadata quotes the user's code
     check(_OnnxRunner(converted, exported))
     _save_onnx(converted.model, path)
 
@@ -109,11 +110,12 @@ class _OnnxRunner(nn.Module):
         self._call_spec = exported.call_spec
         names = set(exported.graph_signature.user_outputs)
         results = exported.graph.output_node().all_input_nodes
-        self._examples = {node.name: node.meta["val"] for node in results if node.name in names}
+        self._fake_outputs = {node.name: node.meta["val"] for node in results if node.name in names}
         self._outputs = exported.graph_signature.user_outputs
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        in_order = {name: kwargs[name] for name in self._call_spec.in_spec.child(1).context}
+        keywords = self._call_spec.in_spec.child(1).context  # in the order of the graph's inputs
+        in_order = {name: kwargs[name] for name in keywords}
         tensors = [leaf for leaf in pytree.tree_leaves((args, in_order)) if torch.is_tensor(leaf)]
         try:
             arrays = self._converted(*tensors)
@@ -125,14 +127,14 @@ class _OnnxRunner(nn.Module):
         return pytree.tree_unflatten(leaves, self._call_spec.out_spec)
 
     def _next_leaf(self, name: Any, results: Iterator[Tensor]) -> Any:
-        """ONNX has no None, no Python numbers and no complex tensors."""
+        """The next output as PyTorch gives it. ONNX has no None, Python number or complex tensor."""
         if name is None:
             return None
         result = next(results)
-        example = self._examples.get(name)
-        if not isinstance(example, Tensor):
+        fake = self._fake_outputs.get(name)
+        if not isinstance(fake, Tensor):
             return result.item()
-        return torch.view_as_complex(result) if example.is_complex() else result
+        return torch.view_as_complex(result) if fake.is_complex() else result
 
 
 def _save_onnx(model: Any, path: Path) -> None:
@@ -142,15 +144,17 @@ def _save_onnx(model: Any, path: Path) -> None:
     weights = [value.const_value for value in model.graph.initializers.values()]
     is_large = sum(weight.nbytes for weight in weights if weight is not None) > MAX_INLINE_BYTES
     scratch = TemporaryDirectory(".partial", SCRATCH_PREFIX, path.parent)
+    # `files` is a transaction: if the block fails, its moves are undone.
     with writing(path) as files, scratch as folder:
         targets = {"model": path}
         data_name = None
         if is_large:
             # The data file gets an unused name, so that an earlier model here never reads it.
+            # The lock keeps another bnfold from choosing that name too.
             files.lock_folder(path)
             data = next(name for name in numbered(path, "data") if not os.path.lexists(name))
             data_name = data.name
-            targets = {data_name: data} | targets
+            targets = {data_name: data} | targets  # the data is in place before the model is
             files.data_files.append(data)
         onnx_ir.save(model, Path(folder, "model"), format="protobuf", external_data=data_name)
         for name, target in targets.items():

@@ -3,7 +3,8 @@
     --input-shape 1,3,8,8 --input-shape mask:1,8   ->   (randn(1, 3, 8, 8),), {"mask": randn(1, 8)}
 
 A shape is filled with seeded noise. Floats get the device and dtype of the module's weights, or of
-the exported program's own example.
+the exported program's own example. The same noise stands in for a program's example where the file
+has none, or where the user's values must not be saved.
 """
 
 import inspect
@@ -37,7 +38,7 @@ def arguments_for(
     data: Path | None,
     seed: int,
 ) -> _Arguments:
-    """The args and kwargs for these shapes and this .npy or .npz file. Both are None for none."""
+    """The args and kwargs for these shapes and this .npy or .npz file, or else (None, None)."""
     given: _Given = []
     if data:
         for name, array in read_arrays(data).items():
@@ -65,7 +66,7 @@ def _for_module(model: nn.Module, given: _Given, generator: torch.Generator) -> 
         parameters = []
     first_name, first = tensors[0]
     if len(tensors) == 1 and first_name not in parameters[1:]:
-        return (first,), {}  # a lone input goes first, whatever the file calls it
+        return (first,), {}  # a lone input goes first, unless it is named after a later parameter
     args = tuple(tensor for name, tensor in tensors if not name)
     kwargs = {name: tensor for name, tensor in tensors if name}
     return args, kwargs
@@ -79,7 +80,7 @@ def _for_program(program: ExportedProgram, given: _Given, generator: torch.Gener
     unnamed = (name for name in names if name not in dict(given))
     for name, item in given:
         if len(given) == len(names) == 1:
-            name = names[0]
+            name = names[0]  # a lone input fits a program of one input, whatever it is called
         elif not name:
             name = next(unnamed, "")
         if name not in names:
@@ -98,7 +99,9 @@ def own_example(exported: ExportedProgram) -> Any:
     def make_up(like: Any) -> Any:
         if isinstance(like, Tensor):
             return _tensor(tuple(map(make_up, like.shape)), like, generator)
-        return like.node.hint if isinstance(like, torch.SymInt) else like
+        if isinstance(like, torch.SymInt):
+            return like.node.hint  # the size that it had at export
+        return like
 
     leaves = [make_up(node.meta["val"]) for node in user_inputs(exported)]
     return pytree.tree_unflatten(leaves, exported.call_spec.in_spec)
@@ -118,7 +121,10 @@ def user_inputs(exported: ExportedProgram) -> list[fx.Node]:
 
 
 def _tensor(item: _ShapeOrArray, like: Tensor, generator: torch.Generator) -> Tensor:
-    """Convert an array or fill a shape, with the device and dtype of `like`. Integers stay so."""
+    """Convert an array or fill a shape, on the device of `like`.
+
+    The result has the dtype of `like` too, except that an array of integers or bools keeps its own.
+    """
     if isinstance(item, np.ndarray):
         if item.dtype.kind not in "biuf":
             raise InputError(f"--inputs holds an array of {item.dtype}. Save numbers")

@@ -26,6 +26,7 @@ from torch import fx, nn
 from bnfold.torch.model import private
 from bnfold.torch.model.private import OperatorBase, OpOverload, OpOverloadPacket, pytree
 
+# The entries that the archive may hold.
 _ENTRY = (
     r"archive_format|archive_version|byteorder|\.data/(version|serialization_id)|extra/.*"
     r"|models/model\.json|data/sample_inputs/model\.pt"
@@ -45,6 +46,7 @@ _FUNCTION = (
     r"|_operator\.(getitem|add|sub|mul|truediv|floordiv|mod|pow|neg|pos|abs"
     rf"|eq|ne|lt|le|gt|ge|and_|or_|not_|lshift|rshift)|{_SIZE_FUNCTION}"
 )
+# Of torchvision, only the detection operators are allowed. `from_file` would open a file.
 _OPERATOR = (
     r"torch\.ops\.(aten|prims|quantized_decomposed|torchvision(?=\.(nms|(ps_)?roi_|deform_conv2d)))"
     r"\.(?!from_file\.)\w+\.\w+"
@@ -60,7 +62,8 @@ _SIZE_TOKEN = (
     r"|OpaqueUnaryFn_sqrt)\(|\bSymbol\('[a-z]+\d+'|\bFloat\('[\d.e+-]+'"
     rf"|\b(([a-z_]+=)?(True|False|{_NUMBER})|true|false|oo|int_oo)\b|[-,) ]"
 )
-# The tokens of a guard, such as `L['x'].size()[2] % 2 == 0`. No result may be called in turn.
+# The tokens of a guard, such as `L['x'].size()[2] % 2 == 0`. The last lookahead forbids a "(" after
+# a subscript or a call, so that only the functions listed here can be called.
 _GUARD_TOKEN = (
     rf"\b(min|max|abs|round|int|float|{_SIZE_FUNCTION})\("
     rf"|\b(L(?=\[)|inf|True|False|not|and|or|if|else|{_NUMBER})\b|[-+*/%<>=!&|^~,( ]"
@@ -71,7 +74,8 @@ _GUARD_TOKEN = (
 _MAPPINGS = ("_values", "range_constraints", "as_string_to_argument", "treespec_namedtuple_fields")
 # The fields that hold a tensor's path, which PyTorch follows from the root module.
 _TENSOR_PATHS = ("parameter_name", "buffer_name", "tensor_constant_name", "custom_obj_name")
-# Where PyTorch starts to look up a name. It goes by the first letters, also for "torchvision".
+# The modules in which PyTorch looks up a dotted name. It picks one with `startswith`, so it looks
+# for "torchvision.x" in `torch` too.
 _ROOTS = {"torch.nn": torch.nn, "torch": torch, "_operator": operator, "math": math}
 
 
@@ -120,23 +124,31 @@ def _check_example(data: bytes) -> None:
 
 
 def _strings(item: Any, field: str = "", in_node: bool = False) -> Iterator[tuple[str, str]]:
-    """Each string of the graph that PyTorch may act on, with the name of its field."""
+    """Each string of the graph that PyTorch may act on, with the name of its field.
+
+    `item` is the JSON value of `field`. `in_node` says that it is part of an operator's node.
+    """
     if isinstance(item, str):
-        is_quoted = in_node and field in ("as_string", "as_strings")  # it is pasted through repr
+        # An operator's string argument may be any text, since PyTorch quotes it with repr.
+        is_quoted = in_node and field in ("as_string", "as_strings")
         if not is_quoted and field != "torch_version":
             yield field, item
     elif isinstance(item, list):
         for part in item:
             yield from _strings(part, field, in_node)
     elif isinstance(item, dict) and field.endswith(_MAPPINGS):
+        # These keys must not pass for field names, or the file could choose a lenient rule.
         yield from _strings(list(item.values()), "string", in_node)
-    elif isinstance(item, dict) and field == "metadata":  # its other entries stay text
+    elif (
+        isinstance(item, dict) and field == "metadata"
+    ):  # PyTorch resolves names only in this entry
         yield from _strings(item.get("source_fn_stack"), "source_fn_stack")
     elif isinstance(item, dict):
         if field == "as_graph":
             yield "subgraph", item["name"]
         for key, part in item.items():
-            yield from _strings(part, key, key == "nodes" or (in_node and key != "graph"))
+            is_part_in_node = key == "nodes" or (in_node and key != "graph")  # a subgraph is not
+            yield from _strings(part, key, is_part_in_node)
 
 
 def _is_harmless(field: str, text: str) -> object:
@@ -144,7 +156,7 @@ def _is_harmless(field: str, text: str) -> object:
     match field:
         case "target" | "as_operator":
             return re.fullmatch(_FUNCTION, text) or _is_tensor_operator(text)
-        case "expr_str":
+        case "expr_str":  # nothing may be left once the allowed tokens are taken out
             return not re.sub(_SIZE_TOKEN, "", text)
         case "guards_code":
             return not re.sub(_GUARD_TOKEN, "", text) and ast.parse(text, mode="eval")
@@ -155,11 +167,12 @@ def _is_harmless(field: str, text: str) -> object:
             has_plain_keywords = field == "out_spec" or _has_plain_keywords(layout)
             return has_plain_keywords and _is_plain_layout(layout)
         case "as_int" | "as_ints" | "as_int_lists" | "as_bool" | "as_bools" | "min_val" | "max_val":
-            return False  # PyTorch does not check that these are numbers, and sympy evaluates text
-        case "subgraph":  # it becomes an attribute, and no attribute of a module ends in a number
+            return False  # these must be numbers, but PyTorch would let sympy evaluate a string
+        case "subgraph":  # it becomes an attribute, and the final number keeps it off built-in ones
             return re.fullmatch(r"\w+_\d+", text)
-        case "name" | "as_name" | "forward_arg_names":
+        case "name" | "as_name" | "forward_arg_names":  # one word, and none like `__class__`
             return re.fullmatch(r"(?!__\w+__$)\w*", text)
+    # Any other field takes plain text, in which no dotted part is like `__class__`.
     return re.fullmatch(_TEXT, text) and not re.search(r"(^|\.)__\w+__($|\.)", text)
 
 
@@ -178,7 +191,7 @@ def _is_plain_source(name: str) -> bool:
     """Whether a dotted name leads to a class or function of PyTorch, or else nowhere."""
     root = next((root for root in _ROOTS if name.startswith(root)), None)
     if root is None:
-        return not name.startswith("#")  # an extension's handler would get it
+        return not name.startswith("#")  # PyTorch hands such a name to an extension's own loader
     found: Any = _ROOTS[root]
     for part in name.split(".")[root.count(".") + 1 :]:
         if not _is_safe_to_read(found, part):
@@ -223,7 +236,10 @@ def _has_plain_keywords(layout: dict[str, Any]) -> bool:
 
 
 def _check_paths(tensors: Collection[str], leaves: Collection[str]) -> None:
-    """Refuse a tensor's path that goes through a method or another attribute than a submodule."""
+    """Refuse a tensor's dotted path unless each part before the last can only be a submodule.
+
+    So no such part may be a built-in attribute of a module, or a tensor or subgraph (`leaves`).
+    """
     of_modules = set(dir(nn.Module()))
     of_root = {*dir(fx.GraphModule(nn.Module(), fx.Graph())), *private.ADDED_BY_UNLIFTING}
     for path in tensors:

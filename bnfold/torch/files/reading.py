@@ -26,7 +26,8 @@ from bnfold.torch.model.private import pt2_loaders
 from bnfold.torch.model.running import quiet
 
 _MAX_SYMBOL_LENGTH = 8
-# The modules that register torchvision's operators and transformers' result classes.
+# Finds, in a graph's JSON, the modules that must be imported before it can load: torchvision for
+# its operators, and those of transformers for their result classes. No other module is imported.
 _KNOWN_MODULES = re.compile(
     r"(?<=torch\.ops\.)torchvision(?=\.)"
     r"|(?<=\\\")transformers\.(?:modeling_outputs|models\.\w+\.modeling_\w+)(?=\.)"
@@ -49,6 +50,7 @@ _IGNORED_CLASSES = """
     numpy._core.multiarray.scalar numpy._core.multiarray._reconstruct
     pathlib.PosixPath pathlib.WindowsPath pathlib._local.PosixPath pathlib._local.WindowsPath
 """
+# Each pair tells `weights_only` to build the first item where a pickle names the second.
 _SAFE_GLOBALS: list[Any] = [
     *((_Ignored, name) for name in _IGNORED_CLASSES.split()),
     (dict, "lightning.fabric.utilities.data.AttributeDict"),
@@ -69,7 +71,7 @@ def read_file(path: Path, trust_pickle: bool, notes: list[str]) -> Any:
     """
     if path.suffix.lower() == ".safetensors":
         tensors, metadata = read_safetensors(path)
-        if KEY in metadata:
+        if KEY in metadata:  # bnfold wrote it
             raise InputError(
                 f"{path} is folded already. Open it in Python, with bnfold.load(path, model), "
                 f"or compare it with its source: bnfold verify package.module:factory {path}"
@@ -92,7 +94,10 @@ def read_file(path: Path, trust_pickle: bool, notes: list[str]) -> Any:
 
 
 def _checked_entries(path: Path) -> list[str]:
-    """The names in a zip archive, without its top folder. Empty for any other file."""
+    """Check a zip archive's checksums, and list its entries without their top folder.
+
+    The list is empty for any other file.
+    """
     try:
         archive = zipfile.ZipFile(path)
     except zipfile.BadZipFile:
@@ -135,7 +140,8 @@ def _read_program(
 def _prepare_for(graph: str) -> None:
     """Import the known modules that a graph's JSON names, and check that it will load quickly."""
     for symbol in json.loads(graph).get("range_constraints", ()):
-        # For a symbol such as u99999999999, the loader counts up to its number.
+        # "u" and "zuf" start the names of data-dependent integers and floats. The loader counts up
+        # to the number that follows, so u99999999999 would make it hang.
         if symbol.startswith(("u", "zuf")) and len(symbol) > _MAX_SYMBOL_LENGTH:
             raise ValueError(f"the symbol {symbol[:80]!r} has an absurd number")
     for module in set(_KNOWN_MODULES.findall(graph)):

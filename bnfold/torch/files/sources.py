@@ -61,7 +61,8 @@ def open_factory(
 
 @contextmanager
 def _running_user_code() -> Iterator[None]:
-    # The folder stays importable, since a model may import as late as in its forward method.
+    """Make the current folder importable, and send what the block prints to stderr."""
+    # The folder stays on the path, since a model may import as late as in its forward method.
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     with redirect_stdout(sys.stderr):  # what the code prints must not end up in a JSON report

@@ -25,7 +25,7 @@ from bnfold.torch.model.private import COMPILED_MODULE, VERSIONS
 from bnfold.torch.model.tensors import join
 
 _WRAPPERS = ("module", COMPILED_MODULE)  # what DataParallel and torch.compile add to a key
-_USUAL_KEYS = ("", "state_dict", "model", "model_state_dict")
+_USUAL_KEYS = ("", "state_dict", "model", "model_state_dict")  # these win a tie, as against "ema"
 _MAX_DEPTH = 4
 _ADVICE = "Name the factory that it was saved from"
 
@@ -42,6 +42,7 @@ def load_weights(model: nn.Module, checkpoint: Any, path: Path) -> list[str]:
     prefix = _best_prefix(found, wanted, path)
     notes = [f"The weights are those under '{prefix[:-1]}' in {path}."] if prefix else []
 
+    # Match names whichever side has a wrapper. An unknown tensor stays, and is reported below.
     by_bare_name = {_bare(name): name for name in wanted}
     state = {}
     is_renamed = False
@@ -56,7 +57,8 @@ def load_weights(model: nn.Module, checkpoint: Any, path: Path) -> list[str]:
     try:
         missing, extra = _load(model, state, versions, path)
     except InputError:
-        # Safetensors and plain dicts hold no versions, and some modules insist on one.
+        # Safetensors and plain dicts hold no versions, and some modules insist on one. If the file
+        # has exactly the model's keys, try again with the model's own versions.
         if versions or state.keys() != wanted.keys():
             raise
         missing, extra = _load(model, state, getattr(wanted, VERSIONS, {}), path)
@@ -81,6 +83,7 @@ def _flattened(
     """Flatten nested dicts into dotted names, and collect their versions in `metadata`."""
     if isinstance(item, nn.Module):
         item = item.state_dict()
+    # A module's `_extra_state` may be a dict, which it wants back whole.
     if not isinstance(item, Mapping) or depth == _MAX_DEPTH or name.endswith("_extra_state"):
         yield name, item
         return
@@ -128,14 +131,15 @@ def _best_prefix(found: Mapping[str, Any], wanted: Mapping[str, Any], path: Path
 
 def _module_versions(model: nn.Module, saved: dict[str, Any], is_renamed: bool) -> dict[str, Any]:
     """The saved versions, by the paths that the modules have in this model."""
-    key = _bare if is_renamed else str
+    key = _bare if is_renamed else str  # match them in the way that the weights were matched
     # A wrapper and the module in it can get the same key. The module comes later, and wins.
     saved = {key(name): entry for name, entry in saved.items()}
     versions = {}
     for name, _ in model.named_modules(remove_duplicate=False):
         entry = saved.get(key(name))
         if isinstance(entry, Mapping):
-            # `load_state_dict(assign=True)` leaves a mark, which would replace the tensors.
+            # An earlier `load_state_dict(assign=True)` leaves this flag set in the state dict. The
+            # model's tensors would then be replaced, where they should be filled.
             versions[name] = {**entry, "assign_to_params_buffers": False}
     return versions
 

@@ -6,7 +6,8 @@
 
 a copy's `run` would still call the original's layers. `redirect_functions` has one rule for that:
 a function, or a method, partial or tuple around one, is built again if any of its parts has a copy.
-A global variable cannot be redirected, so a copy that reaches its original through one is refused.
+A global variable cannot be redirected, so a copy that reaches its original through one is refused:
+at once if a function names the global, and otherwise by `ForbidTensorsOf` while the copy runs.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -26,9 +27,9 @@ _HOLDERS = (FunctionType, CellType, MethodType, partial, tuple, list, dict)
 
 def redirect_functions(model: nn.Module, memo: Mapping[int, Any]) -> None:
     """Change a deep copy in place. `memo` is deepcopy's: the copy of each object, by its id."""
-    owned = set(map(id, memo.values()))
+    ids_of_copies = set(map(id, memo.values()))
     child_names = {name for module in model.modules() for name, _ in module.named_children()}
-    results = dict(memo)
+    results = dict(memo)  # what the copy must hold in place of each object, by its id
     visited = []  # holding an object keeps its id from being reused
 
     def redirect(item: Any) -> Any:
@@ -38,8 +39,8 @@ def redirect_functions(model: nn.Module, memo: Mapping[int, Any]) -> None:
         results[id(item)] = item  # a cycle ends here
         if isinstance(item, FunctionType):
             _refuse_globals(item, memo, child_names)
-        if isinstance(item, dict | list) and id(item) in owned:
-            edit(item)
+        if isinstance(item, dict | list) and id(item) in ids_of_copies:
+            edit(item)  # it belongs to the copy, so it may change in place
         else:
             parts, build = _take_apart(item)
             redirected = list(map(redirect, parts))
@@ -84,7 +85,10 @@ def _take_apart(item: Any) -> tuple[Sequence[Any], Callable[..., Any]]:
 
 
 def _holds_layers(container: object, parts: Iterable[object]) -> bool:
-    """Any other list or dict outside the model stays shared: it may be what a hook writes to."""
+    """Whether it is a plain list or dict with a module in it.
+
+    Only those are built again. Any other stays shared, since a user's hook may record into it.
+    """
     return type(container) in (list, dict) and any(isinstance(part, nn.Module) for part in parts)
 
 
@@ -100,7 +104,8 @@ def _function_like(
 
 
 def _refuse_globals(function: FunctionType, memo: Mapping[int, Any], child_names: set[str]) -> None:
-    # co_names lists attributes as well as globals, and a child's name is most likely the first.
+    """Raise `InputError` if the function names a global that is a module of the original."""
+    # co_names mixes globals and attributes. A submodule's name is taken to be an attribute.
     for name in set(function.__code__.co_names) - child_names:
         item = function.__globals__.get(name)
         if isinstance(item, nn.Module) and id(item) in memo:

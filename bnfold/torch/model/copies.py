@@ -6,6 +6,9 @@
 - Locks, threads and open files are shared, since a model computes nothing with them.
 - Hooks are shared, so that each still writes to the user's own recorder.
 - Functions that close over the model are built again, to refer to the copy.
+
+The other functions prepare a model for that: they take off and restore wrappers such as
+DataParallel, copy single submodules, and check that the weights hold numbers.
 """
 
 import copy
@@ -51,23 +54,24 @@ def copy_model(model: nn.Module, memo: dict[int, Any] | None = None) -> nn.Modul
         memo: What the copy holds in place of some objects, by their ids, as for `copy.deepcopy`.
     """
     given = dict(memo or {})
+    # Each dict of hooks gets a shallow copy, so that the hooks in it stay shared.
     for module in model.modules():
         given.update((id(hooks), copy.copy(hooks)) for hooks in forward_hooks_of(module) if hooks)
 
     memo = dict(given)
     with failing_as(lambda error: _cannot_copy(model, error)):
         with torch.inference_mode(False), _DetachWhenCopied(), warnings.catch_warnings():
-            # Some models call train() as they are copied, of which a folded one warns.
+            # Some models call train() as they are copied, and a folded model warns about that.
             warnings.filterwarnings("ignore", "This model was folded")
             try:
                 result = copy.deepcopy(model, memo)
             except (TypeError, RuntimeError):
-                # Searching for locks and the like is slow, and few models hold one.
+                # Try again with locks and the like shared. Finding them is slow, so it comes second.
                 memo = _shared(model) | given
                 result = copy.deepcopy(model, memo)
         redirect_functions(result, memo)
 
-    # torchvision's feature extractor copies itself into training mode.
+    # Restore each module's mode, since torchvision's feature extractor is copied in training mode.
     for module in model.modules():
         copied = memo.get(id(module), module)
         is_training = getattr(module, "training", None)
@@ -97,6 +101,7 @@ def _cannot_copy(model: nn.Module, error: Exception) -> InputError:
     problem = f"cannot be copied: {first_line(error)}"
     memo = _shared(model)
     for path, item in _walk(model, "", {}):
+        # With its parts in the memo, only the object itself is copied.
         parts = {id(part): part for _, part in named_parts(item)}
         try:
             copy.deepcopy(item, memo | parts)
@@ -108,7 +113,10 @@ def _cannot_copy(model: nn.Module, error: Exception) -> InputError:
 
 
 def separate(model: nn.Module, paths: Iterable[str]) -> None:
-    """Replace the module at each path with a copy of it that shares its tensors."""
+    """Replace the module at each path with a copy of it that shares its tensors.
+
+    A module that the model holds under two names can then be edited under one of them alone.
+    """
     for path in paths:
         owner, _, name = path.rpartition(".")
         module = model.get_submodule(path)
@@ -125,7 +133,10 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 def rewrap(model: nn.Module, inner: nn.Module, in_eval_mode: bool = False) -> nn.Module:
-    """Put `inner` in copies of the wrappers around `model`. `in_eval_mode` is for those alone."""
+    """Put `inner` in copies of the wrappers around `model`, which undoes `unwrap`.
+
+    `in_eval_mode` clears the `training` flag of the wrappers, and leaves `inner` as it is.
+    """
     result = copy_model(model, {id(unwrap(model)): inner})
     if in_eval_mode:
         for wrapper in set(result.modules()) - set(inner.modules()):

@@ -27,13 +27,13 @@ def replace_tensor(module: nn.Module, name: str, tensor: Tensor) -> None:
         buffers_of(module)[name] = tensor
         return
     parameters = parameters_of(module)
-    # It is frozen if the old one was. A new bias follows the layer's weight.
+    # Take `requires_grad` from the old parameter or, for a new bias, from the layer's weight.
     peers = [parameters.get(name), *parameters.values()]
     trains = next((peer.requires_grad for peer in peers if peer is not None), True)
     can_train = tensor.is_floating_point() or tensor.is_complex()
     parameters[name] = nn.Parameter(tensor, trains and can_train)
     if isinstance(module, nn.RNNBase):
-        setattr(module, name, parameters[name])  # this updates its second list of the weights
+        setattr(module, name, parameters[name])  # an RNN then updates its own list of its weights
 
 
 @torch.no_grad()

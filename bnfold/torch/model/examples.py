@@ -36,6 +36,7 @@ class Example:
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Example":
         """A deep copy with `change` applied to each tensor."""
+        # deepcopy takes each tensor's copy from its memo, however deeply the tensor is nested.
         memo: dict[int, Any] = {id(tensor): change(tensor.detach()) for tensor in self.tensors}
         problem = "cannot copy the example"
         with failing_as(lambda error: InputError(f"{problem}: {described(error)}. Pass tensors")):
@@ -55,7 +56,7 @@ class Example:
 
     @property
     def batch_size(self) -> int | None:
-        """The length of the first tensor that has one."""
+        """The size of axis 0 of the first tensor that has such an axis."""
         return next((len(x) for x in self.tensors if x.dim() and not x.is_nested), None)
 
     def with_extra_sample(self) -> "Example":
@@ -69,7 +70,7 @@ class Example:
         return [self.with_extra_sample().mapped(change), self.mapped(change)]
 
     def with_noise_for_constants(self, seed: int) -> "Example | None":
-        """A copy with noise for its floats, if each float tensor repeats one number, else None."""
+        """If all float inputs are constant, as `torch.zeros` is, a copy with noise. Else None."""
         floats = [
             x for x in self.tensors if x.is_floating_point() and is_plain(x) and x.numel() > 1
         ]
@@ -97,7 +98,10 @@ def is_batched(tensor: Tensor, size: int | None) -> bool:
 
 
 def other_values(tensor: Tensor, generator: torch.Generator) -> Tensor:
-    """Shuffle a float tensor, which keeps its range. Integers may be indices, so they stay."""
+    """Shuffle a float tensor, which keeps its range, or give noise for a constant one.
+
+    Integers may be indices, so they stay.
+    """
     if not tensor.is_floating_point() or not _is_dense(tensor) or tensor.numel() < 2:
         return tensor.clone()
     if _is_constant(tensor):  # zeros or ones would hide a wrong weight

@@ -36,7 +36,7 @@ class Schema(NamedTuple):
 
 @cache
 def schema_of(func: Any) -> Schema:
-    """Anything but an operator overload, such as `torch.cond`, gets a name that no rule has."""
+    """The operator's signature. What has none, such as `torch.cond`, gets a name like "::cond"."""
     if not isinstance(func, OpOverload):
         return Schema(f"::{getattr(func, '__name__', 'operator')}", {}, ())
     name = signature_of(func).name.removeprefix("aten::")
@@ -45,8 +45,9 @@ def schema_of(func: Any) -> Schema:
     written = tuple(each.name for each in arguments if each.alias_info and each.alias_info.is_write)
     if not written:
         return Schema(name, defaults, ())
+    # An in-place view, such as squeeze_, changes only the shape. These three may change the data.
     if torch.Tag.inplace_view in func.tags and name not in ("set_", "resize_", "resize_as_"):
-        written = ()  # as with squeeze_, only the shape changes
+        written = ()
     return Schema(name.removesuffix("_"), defaults, written)
 
 

@@ -24,7 +24,7 @@ assert_in_script = torch._assert
 has_kernel = torch._C._dispatch_has_kernel
 detect_fake_mode = torch._guards.detect_fake_mode
 enable_python_dispatcher = python_dispatch.enable_python_dispatcher
-frozen_batch_norm = torch.ops.aten._native_batch_norm_legit_no_training.default
+inference_batch_norm = torch.ops.aten._native_batch_norm_legit_no_training.default
 pytree = torch.utils._pytree
 tree_leaves = pytree.tree_leaves
 tree_map_only = pytree.tree_map_only
@@ -40,14 +40,20 @@ forward_hooks_of: Callable[[nn.Module], tuple[dict[int, Any], ...]] = attrgetter
 load_hooks_of: Callable[[nn.Module], dict[int, Any]] = attrgetter("_load_state_dict_pre_hooks")
 unsaved_buffers_of: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
 
-pruned_name: Callable[[Any], str] = attrgetter("_tensor_name")
-signature_of: Callable[[Any], torch.FunctionSchema] = attrgetter("_schema")
+pruned_name: Callable[[Any], str] = attrgetter("_tensor_name")  # of a pruning hook
+signature_of: Callable[[Any], torch.FunctionSchema] = attrgetter("_schema")  # of an operator
+
+# Of an exported program or its module: the conditions on its input sizes, the nesting of its
+# arguments, and the method that checks those arguments and flattens them.
 guards_of: Callable[[Any], list[str]] = attrgetter("_guards_code")
 input_layout_of: Callable[[Any], Any] = attrgetter("_in_spec")
 checked_flattener: Callable[[Any], Any] = attrgetter("_get_flat_args_with_check")
+
 COMPILED_MODULE = "_orig_mod"  # the child of torch.compile's wrapper
 VERSIONS = "_metadata"  # the attribute of a state dict that holds its modules' versions
+# The attributes that `ExportedProgram.module()` adds to those of any GraphModule.
 ADDED_BY_UNLIFTING = ("_in_spec", "_out_spec", "_guards_fn", "range_constraints", "validate_inputs")
+# The attributes of `torch` that run code, such as an import, when they are read.
 MADE_ON_DEMAND = frozenset({*torch._lazy_modules, *torch._deprecated_attrs})  # type: ignore[attr-defined]
 
 
@@ -74,11 +80,12 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def is_compiler_loaded() -> bool:
-    """If not, nothing is compiled. Ask before using `torch.compiler`, which is slow to import."""
+    """Whether anything can be compiled yet. If not, skip `torch.compiler`: its import is slow."""
     return "torch._dynamo" in sys.modules
 
 
 def set_tensors(exported: Any, state: dict[str, Any], constants: dict[str, Any]) -> None:
+    """Replace the weights and constants of an `ExportedProgram`, which has no setter for them."""
     exported._state_dict = state
     exported._constants = constants
 

@@ -69,7 +69,8 @@ def wrapping_forwards(
         yield
     finally:
         for path, module in modules.items():
-            if vars(module).get("forward") is wrappers[path]:  # the model may have set its own
+            # If the model has assigned a new forward in the meantime, that one stays.
+            if vars(module).get("forward") is wrappers[path]:
                 del vars(module)["forward"]
                 if originals[path] is not None:
                     vars(module)["forward"] = originals[path]

@@ -23,12 +23,15 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 def named_tensors(
     item: Any, name: str = "", ancestors: tuple[int, ...] = ()
 ) -> Iterator[tuple[str, Tensor]]:
-    """Every tensor in nested containers and plain objects, with a path such as `[0].logits`."""
+    """Every tensor in nested containers and plain objects, with a path such as `[0].logits`.
+
+    Callables, which include `nn.Module`s, and Python modules are not searched.
+    """
     is_container = isinstance(item, Mapping | list | tuple)
     is_code = callable(item) or isinstance(item, ModuleType)
     if isinstance(item, Tensor):
         yield name, item
-    elif id(item) not in ancestors and (is_container or not is_code):
+    elif id(item) not in ancestors and (is_container or not is_code):  # an ancestor is a cycle
         for key, part in named_parts(item):
             yield from named_tensors(part, f"{name}{key}", (*ancestors, id(item)))
 
@@ -122,7 +125,10 @@ def precision_of(dtype: torch.dtype) -> Precision | None:
 
 
 def to_numpy(tensor: Tensor) -> Array:
-    """Convert without loss. The array may share the tensor's memory."""
+    """Convert without loss. The array may share the tensor's memory.
+
+    A nested tensor becomes one flat array, and a complex one gets a last axis of size two.
+    """
     tensor = tensor.detach()
     if tensor.is_quantized:
         tensor = tensor.dequantize()
@@ -132,12 +138,12 @@ def to_numpy(tensor: Tensor) -> Array:
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
     if tensor.is_floating_point() and tensor.dtype is not torch.float64:
-        tensor = tensor.float()
+        tensor = tensor.float()  # NumPy has no bfloat16
     return tensor.numpy(force=True)
 
 
 def is_channels_last(tensor: Tensor) -> bool:
-    """Compare the strides, since `is_contiguous` accepts a 1×1 kernel for both formats."""
+    """Whether it has exactly those strides. `is_contiguous` passes a 1×1 kernel in both formats."""
     if tensor.dim() not in _CHANNELS_LAST:
         return False
     plain = torch.empty(tensor.shape, device="meta")

@@ -40,9 +40,10 @@ def effect_in_training(module: nn.Module) -> str | None:
 
 
 def operator_effect(func: Any, name: str, named: dict[str, Any]) -> str | None:
-    """What an aten operator does, with these arguments, that inference should not."""
+    """What an aten operator does that inference should not. `named` has its arguments by name."""
     if uses_batch_statistics(name, named) and named.get("running_var") is not None:
         return UPDATES_STATISTICS
+    # An RNN has dropout only between its layers.
     can_drop = any(word in name for word in RANDOM_LAYERS) and named.get("num_layers") != 1
     return DROPS if can_drop and is_random(func, named) else None
 
@@ -68,7 +69,7 @@ def operator_finding(
     code = "training-mode"
     message = f"{name} in {kind} {effect}"
     if isinstance(module, torch.fx.GraphModule | torch.jit.ScriptModule):
-        # A traced graph ignores its flag.
+        # The mode may be fixed in such a graph, so that a later eval() would not help.
         remedy = "Call model.eval() before tracing, scripting or exporting it"
     elif module.training:
         return in_training(path, module, effect, remedy)

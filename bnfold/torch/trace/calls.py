@@ -7,7 +7,8 @@ graph that the planner folds. For `y = norm(conv(x))`:
     Frame "norm"    Call batch_norm(Activation, Constant norm.weight, ...) → Activation y
 
 A `Slot` is a parameter or buffer. A `Constant` is a slot, or a tensor that is computed from slots
-alone, as a frozen BatchNorm's scale is. Every other tensor is an `Activation`.
+alone, as a frozen BatchNorm's scale is. Every other tensor is an `Activation`. Calls on constants
+are not listed in the trace: each `Constant` keeps its own, and can run them again in float64.
 """
 
 from collections import defaultdict
@@ -33,8 +34,9 @@ class Frame:
     """The module's path. None for the outermost frame, which is the example call itself."""
     parent: "Frame | None" = None
     items: "list[Call | Frame]" = field(default_factory=list)
+    """The operators that the forward ran itself and the submodules that it called, in order."""
     arguments: dict[int | str, Any] = field(default_factory=dict)
-    """By position or keyword. The class `Tensor` stands for each tensor."""
+    """By position or keyword: each bool or enum, the class `Tensor` for a tensor, or else None."""
     inputs: "list[Activation]" = field(default_factory=list)
     outputs: "list[Activation]" = field(default_factory=list)
     returns_tensor: bool = False
@@ -69,11 +71,12 @@ class Slot:
     is_dummy_bias: bool = False
     """It holds zeros in place of a missing bias, so that the trace shows where a new one goes."""
     is_volatile: bool = False
-    """It is written during a call, or read by code that cannot be seen."""
+    """No fold may rely on it or edit it: a call writes to it, or unrecorded code may use it."""
     direct_calls: "list[Call]" = field(default_factory=list)
     """The operators that were given it as it is."""
     dependent_calls: "dict[Call, None]" = field(default_factory=dict)
-    """The operators that take it, or anything computed from it, to an activation or a number."""
+    """The operators whose result is an activation or a Python number, and that read this slot or a
+    constant computed from it. The dict serves as an ordered set."""
     accessed_in: set[Frame] = field(default_factory=set)
     """The module calls in which Python touched it, if only for its dtype."""
 
@@ -98,13 +101,13 @@ class Constant:
     slots: frozenset[Slot]
     call: "Call | None" = None
     position: int = 0
-    """Which of the call's results it is."""
+    """Its index among the results of `call`."""
     computed_by: "frozenset[Call]" = frozenset()
     """All the calls that lead from the slots to it."""
     depth: int = 0
-    """The longest chain among those calls."""
+    """The length of the longest chain among those calls."""
     coarsest_epsilon: float = 0.0
-    """The epsilon of the coarsest type that it was computed in. `numbers` does not round so."""
+    """The machine epsilon of the least precise type that it was computed in. 0 for a slot."""
 
     @property
     def slot(self) -> Slot | None:
@@ -113,7 +116,6 @@ class Constant:
 
     @property
     def is_same_on_every_call(self) -> bool:
-        """Whether it holds the same numbers on every call."""
         return not any(slot.is_volatile for slot in self.slots)
 
     @property
@@ -125,7 +127,7 @@ class Constant:
         )
 
     def numbers(self, fills: Mapping[Slot, float] | None = None) -> Array:
-        """Compute it again in float64, as if each slot in `fills` held that one number."""
+        """Compute it again in float64. A slot in `fills` is taken to be full of that number."""
         return to_numpy(self._compute(fills or {}))
 
     def _compute(self, fills: Mapping[Slot, float]) -> Tensor:
@@ -150,6 +152,7 @@ class Memory:
     write_times: list[int] = field(default_factory=list)
     """The times of the calls that wrote to it in place."""
     last_read: int = -1
+    """The time of the last read."""
     is_external: bool = False
     """Code outside the traced call can see it."""
     may_be_written: bool = False
@@ -160,21 +163,23 @@ class Memory:
 class Activation(Value):
     """A tensor between two operators. An in-place write makes a new one, in the same memory.
 
-    As a `Value` of the planner's graph it has a `shape`, and is `pinned` if no fold may change it.
+    It is also a `Value` of the planner's graph. From there it has `shape`, `precision`, and
+    `pinned`, which holds the reason if no fold or merge may change it.
     """
 
     memory: Memory
     dtype: torch.dtype
     time: int
     maker: "Call | None"
-    """None for an input of the model."""
+    """None if no recorded operator made it, as for an input of the model."""
     users: "list[Call]" = field(default_factory=list)
     example_shape: tuple[int, ...] | None = None
+    """The sizes that it had in the example. In `shape`, some may be symbols or unknown."""
     strides: tuple[int, ...] = ()
     depends_on_input: bool = False
     """Whether it depends on an input of the model, unlike the result of `torch.ones`."""
     varies_with_path: bool = False
-    """Another call of the model may make it or use it in another way."""
+    """A path through the code that the examples did not take may make or use it in another way."""
     fixed_axes: set[int] | None = None
     """The axes whose length in `shape` holds on every call, or None if all do."""
     fx_node: Any = None
@@ -182,7 +187,9 @@ class Activation(Value):
 
     def size_on_every_call(self, axis: int) -> int | None:
         """The length of an axis, counted from the end, if that is the same on every call."""
-        return self.size_on(axis) if self.fixed_axes is None or axis in self.fixed_axes else None
+        if self.fixed_axes is None or axis in self.fixed_axes:
+            return self.size_on(axis)  # the entry of `shape`, if that is a number
+        return None
 
 
 @dataclass(eq=False)
@@ -202,7 +209,6 @@ class Call:
     constants: list[Constant]
     outputs: list[Activation] = field(default_factory=list)
     is_in_place: bool = False
-    """Whether it works in place."""
     is_outside_python: bool = False
     """It is called from TorchScript or C++, where other things may go on unseen."""
     dynamic_arguments: frozenset[str] = frozenset()
@@ -219,14 +225,16 @@ class Call:
     def is_copy(self) -> bool:
         """Whether it is a copy, a cast, or a dropout that is switched off."""
         if self.name in DROPOUTS:
-            return not self.dynamic_arguments and 0 in (self.named["train"], self.named["p"])
+            is_off = self.named["train"] == 0 or self.named["p"] == 0
+            return is_off and not self.dynamic_arguments
         return self.name in COPIES
 
     @property
     def has_reproducible_constants(self) -> bool:
-        """Whether `numbers` gives what the call gets on every run, to the precision of its input.
+        """Whether `Constant.numbers` gives the values that this call gets on every run.
 
-        A cast through a coarser type rounds on purpose, and recomputed numbers would lack that.
+        That is not so if a constant was computed in a less precise type than the call's input.
+        The model then relies on a rounding that the float64 computation would leave out.
         """
         epsilon = self.inputs[0].precision.eps
         return all(
@@ -250,7 +258,7 @@ class Trace:
     tied: set[str] = field(default_factory=set)
     """The slots whose memory the model also holds under another name."""
     has_exact_sizes: bool = False
-    """True for an exported program, where each size that can change is a symbol."""
+    """Whether each number in a shape holds on every call, as it does in an exported program."""
 
 
 def slot_of(operand: object) -> Slot | None:

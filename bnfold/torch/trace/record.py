@@ -10,7 +10,8 @@ within the module call (`Frame`) that ran it. The `Tracker` writes it. This file
 
 A tensor that code may read outside the trace is *pinned*, so that no fold changes it: a result of
 the model, what a hook sees, what goes to NumPy or another thread, and what outlives the call. A
-parameter or buffer (a `Slot`) is marked *volatile* for the same reasons, or if the model sets it.
+parameter or buffer (a `Slot`) is marked *volatile* for the same reasons, or if the model sets it,
+and no fold then uses it. An `Activation` is any recorded tensor that does not come from slots alone.
 """
 
 import functools
@@ -60,6 +61,7 @@ class Recording(TorchFunctionMode):
         self.modules = scratch.python_modules(self.model)
         """Those that are not TorchScript."""
         self.hooked = {path for path, module in self.modules.items() if has_hooks(module)}
+        """The modules that run with a forward hook."""
         self.tied_to_embeddings = scratch.tied_to_embeddings(source)
         self.baked = {
             path
@@ -67,14 +69,15 @@ class Recording(TorchFunctionMode):
             if path in self.modules
             and parameters_of(module).keys() != parameters_of(self.modules[path]).keys()
         }
-        """The modules whose weights a parametrization computes in the source."""
+        """The modules whose weights the source computes, as with weight_norm, and the copy stores."""
         self.changing_attributes: set[tuple[str, str]] = set()
         """The attributes that the examples set, each with its module's path."""
         self.methods_called: dict[str, set[str]] = defaultdict(set)
         """The methods that the examples name, by their module's path."""
         self.trace = Trace(scratch.add_slots(self.model), tied=tied_names(stored_tensors(source)))
 
-        self._foreign = ForbidTensorsOf(source, original or source)
+        # The copy must not reach the user's own tensors, as it could through a global variable.
+        self._originals_guard = ForbidTensorsOf(source, original or source)
         self._thread = threading.get_ident()
         self._is_in_python_call = False
         self._tracker: Tracker
@@ -91,12 +94,13 @@ class Recording(TorchFunctionMode):
     def record(self, example: Example) -> None:
         """Run and record one call. Raises `InputError` if the model fails."""
         attributes = {path: dict(vars(module)) for path, module in self.modules.items()}
-        if example.method not in self.all_modules:
+        if example.method not in self.all_modules:  # it names a method, and not a submodule
             path, _, method = example.method.rpartition(".")
             self.methods_called[path].add(method)
         with isolated(), wrapping_forwards(self.modules, self._call_forward):
             self._run(example)
 
+        # Note each tensor and attribute that the model has assigned during the call.
         now = stored_tensors(self.model)
         for name, slot in self.trace.slots.items():
             slot.is_volatile |= now.get(name) is not slot.tensor
@@ -111,11 +115,13 @@ class Recording(TorchFunctionMode):
         explain = functools.partial(example.failure, is_training=self.model.training)
         with failing_as(explain), self, OperatorMode(self._on_operator):
             result = given.run(self.model)
+        # The caller sees the result, and whatever the model has put into its arguments.
         self._pin((result, given.args, given.kwargs), Reason.BOUNDARY)
         del result
-        if tracker.survivors():  # the model has stored a tensor, or only a reference cycle has
+        # A tensor that is still alive was stored by the model, unless only garbage refers to it.
+        if tracker.live_storages():
             gc.collect()
-            tracker.pin_survivors()
+            tracker.pin_live_storages()
 
     def _pin(self, items: Any, reason: Reason) -> None:
         with DisableTorchFunction():  # so that this use of the tensors is not taken for the model's
@@ -143,12 +149,13 @@ class Recording(TorchFunctionMode):
             frame.outputs = self._activations_in(result)
             frame.returns_tensor = isinstance(result, Tensor)
         except Exception:
-            if not frame.items:  # as when a caller tries a keyword, and catches the TypeError
+            # Forget a call that ran nothing, as when a caller tries a keyword and catches the error.
+            if not frame.items:
                 self.trace.frames[path].remove(frame)
             raise
         finally:
             self._tracker.frame = frame.parent or frame
-        if not path:
+        if not path:  # it is the model itself
             self._pin(result, Reason.BOUNDARY)
         elif path in self.hooked:
             self._pin(result, Reason.HOOK)
@@ -161,9 +168,11 @@ class Recording(TorchFunctionMode):
         frame = Frame(path, outer, inputs=self._activations_in(arguments))
         for key, argument in arguments.items():
             if isinstance(argument, Tensor):
-                frame.arguments[key] = Tensor
+                frame.arguments[key] = Tensor  # the class, since the tensor must not be kept alive
+            elif isinstance(argument, bool | Enum):  # a flag may choose a path through forward
+                frame.arguments[key] = argument
             else:
-                frame.arguments[key] = argument if isinstance(argument, bool | Enum) else None
+                frame.arguments[key] = None
         outer.items.append(frame)
         self.trace.frames[path].append(frame)
         self._tracker.frame = frame
@@ -174,10 +183,11 @@ class Recording(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name == "__get__":  # a property, such as `__cuda_array_interface__`
             name = getattr(func.__self__, "__name__", "")
-        self._foreign.check((*args, *kwargs.values()))
+        self._originals_guard.check((*args, *kwargs.values()))
         with DisableTorchFunction():
             for position, tensor in enumerate(args):
                 if isinstance(tensor, Tensor):
+                    # `__set__` assigns a property, as in `a.data = b`, which runs no operator.
                     is_exposed = name == "__set__" or (position == 0 and name in _EXPOSING)
                     self._note_access(tensor, is_exposed)
 
@@ -189,7 +199,7 @@ class Recording(TorchFunctionMode):
         finally:
             self._is_in_python_call = was_in_python_call
         if name == "__getitem__":
-            self._pin_for_idle_slice(args[0], args[1], self.trace.calls[start:])
+            self._pin_if_slice_was_skipped(args[0], args[1], self.trace.calls[start:])
         return result
 
     def _note_access(self, tensor: Tensor, is_exposed: bool) -> None:
@@ -200,8 +210,11 @@ class Recording(TorchFunctionMode):
         if is_exposed:
             self._tracker.expose(tensor)
 
-    def _pin_for_idle_slice(self, tensor: Tensor, index: Any, calls: list[Call]) -> None:
-        """PyTorch runs no operator for `x[:, :16]` while x is that short, only at other sizes."""
+    def _pin_if_slice_was_skipped(self, tensor: Tensor, index: Any, calls: list[Call]) -> None:
+        """Pin the tensor if `calls`, which `tensor[index]` ran, lack one of the index's slices.
+
+        PyTorch runs no operator for `x[:, :16]` if that is all of x. A larger x would be sliced.
+        """
         parts = index if isinstance(index, tuple) else (index,)
         slices = [part for part in parts if isinstance(part, slice)]
         bounded = sum(any(n is not None for n in (s.start, s.stop, s.step)) for s in slices)
@@ -210,20 +223,25 @@ class Recording(TorchFunctionMode):
                 value.pinned = value.pinned or Reason.UNKNOWN_SHAPE
 
     def _on_operator(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Run and record one aten operator."""
         is_outside_python = not self._is_in_python_call
         with DisableTorchFunction():
             result, call = self._tracker.run(
                 func, args, kwargs, is_outside_python=is_outside_python
             )
             if self._shows_unseen_work(call):
-                self._tracker.pin_survivors()  # any tensor that is still alive may have been read
+                self._tracker.pin_live_storages()  # that work may have read any of them
             return result
 
     def _shows_unseen_work(self, call: Call) -> bool:
-        """Whether an extension allocated a result, or a tensor came from another thread."""
+        """Whether the call is a sign that some code computes without recorded operators.
+
+        One sign is a tensor that no recorded operator made, as from another thread. The other is
+        an operator without tensor arguments from C++, where an extension allocates its result.
+        """
         unexplained = self._tracker.unexplained
         self._tracker.unexplained = []
-        if call.name == "lift_fresh":  # it follows torch.tensor and from_numpy
+        if call.name == "lift_fresh":  # it announces a tensor from torch.tensor or from_numpy
             return False
         if unexplained:
             return not self._attribute_memory.issuperset(map(memory_of, unexplained))
@@ -231,6 +249,6 @@ class Recording(TorchFunctionMode):
 
     @functools.cached_property
     def _attribute_memory(self) -> set[int]:
-        """The tensors that the modules hold. No operator makes these, and that is no bad sign."""
+        """The storages of the tensors that the modules hold, which no operator has to explain."""
         attributes = tensors_in([vars(module) for module in self.modules.values()])
         return set(map(memory_of, (*attributes, *stored_tensors(self.model).values())))

@@ -22,6 +22,7 @@ LAYERS = (nn.Linear, Convolution)
 
 def baked_copy(model: nn.Module) -> nn.Module:
     """Copy a model, with its tied tensors untied and its computed weights stored."""
+    # deepcopy would keep tied tensors tied. So its memo gets a ready copy of each module's dicts.
     memo: dict[int, Any] = {}
     with torch.inference_mode(False):
         for module in python_modules(model).values():
@@ -32,7 +33,8 @@ def baked_copy(model: nn.Module) -> nn.Module:
         if _is_bakeable(module):
             bake(module)
         elif isinstance(module, nn.RNNBase):
-            module.to()  # it relists its weights now, and not during the recorded call
+            # This refreshes the RNN's own list of its weights, or else the recorded call would.
+            module.to()
     return result
 
 
@@ -61,9 +63,12 @@ def python_modules(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def add_slots(model: nn.Module) -> dict[str, Slot]:
-    """Make a slot for each stored tensor. A layer without a bias gets a placeholder of zeros."""
+    """Make a slot for each stored tensor, and give each layer without a bias a dummy one of zeros.
+
+    The trace then shows whether the layer's forward would use a bias that a fold adds.
+    """
     modules = python_modules(model)
-    placeholders = set()
+    dummies = set()
     for path, module in modules.items():
         parameters = parameters_of(module)
         weight = parameters.get("weight")
@@ -73,16 +78,19 @@ def add_slots(model: nn.Module) -> dict[str, Slot]:
             replace_tensor(
                 module, "bias", torch.zeros(channels, dtype=weight.dtype, device=weight.device)
             )
-            placeholders.add(join(path, "bias"))
+            dummies.add(join(path, "bias"))
     return {
-        name: Slot(name, tensor, is_dummy_bias=name in placeholders)
+        name: Slot(name, tensor, is_dummy_bias=name in dummies)
         for name, tensor in stored_tensors(model).items()
         if name.rpartition(".")[0] in modules and is_plain(tensor)
     }
 
 
 def tied_to_embeddings(model: nn.Module) -> set[str]:
-    """The weights tied to an embedding. Untying would double it, and libraries tie it again."""
+    """The names of the weights that are tied to an embedding's table.
+
+    No fold unties these: it would double a large table, and libraries tie it again on loading.
+    """
     tables = {
         id(parameters_of(module)["weight"])
         for module in model.modules()

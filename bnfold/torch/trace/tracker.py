@@ -5,7 +5,8 @@ a `Constant` for a parameter or buffer (a "slot") and for what is computed from 
 `Activation` for all else. It records a `Call` with those in place of the tensors.
 
 A tensor is known by its storage and its view of that storage, not by its Python object, so `.data`
-and `.detach()` hide nothing. To "pin" a tensor is to forbid any fold that would change it.
+and `.detach()` hide nothing. To "pin" a tensor is to forbid any fold that would change it. For a
+constant, that means marking its slots *volatile*. A call's "time" is its position in the trace.
 """
 
 from collections import defaultdict
@@ -34,8 +35,10 @@ from bnfold.torch.trace.calls import (
 )
 
 Held = Activation | Constant
+"""What the trace has in place of a tensor."""
 
 _MAX_CONSTANT_DEPTH = 24
+"""A longer chain of operators on constants gives an activation, so recomputing stays bounded."""
 
 
 @dataclass(eq=False)
@@ -45,6 +48,7 @@ class _Storage(Memory):
     views: dict[Any, tuple[Held, int]] = field(default_factory=dict)
     """What each view held, and how many in-place writes the storage had seen by then."""
     last_written: Held | None = None
+    """The result of the latest in-place write, through whichever view."""
     is_input: bool = False
 
     def contents(self) -> list[Held]:
@@ -61,7 +65,7 @@ class Tracker:
 
     def __init__(self, trace: Trace, inputs: Iterable[Tensor]) -> None:
         self.trace = trace
-        self.frame = Frame(None)
+        self.frame = Frame(path=None)
         self.unexplained: list[Tensor] = []
         self._storages: dict[Any, _Storage] = defaultdict(_Storage)
         self._kept_alive: list[Tensor] = []
@@ -74,15 +78,16 @@ class Tracker:
             self._storage(tensor).is_input = True
             if isinstance(held, Activation):
                 held.depends_on_input = True
-        self.unexplained.clear()
+        self.unexplained.clear()  # no operator makes the inputs, and that is as it should be
 
     def run(self, func: Any, args: Any, kwargs: Any, **fields: Any) -> tuple[Any, Call]:
         """Run an operator, and return its result and its record. `fields` go to the `Call`."""
         call = self._new_call(func, schema_of(func).name, args, kwargs, **fields)
         result = func(*args, **kwargs)
-        may_be_idle = call.is_copy and not call.is_outside_python and isinstance(result, Tensor)
-        if may_be_idle and self._locate(result) == self._locate(args[0]):
-            return result, call  # as `x.to(x.dtype)`, which returns x itself
+        # A copy or cast that returns its input, as `x.to(x.dtype)` does, is left out of the trace.
+        may_be_no_op = call.is_copy and not call.is_outside_python and isinstance(result, Tensor)
+        if may_be_no_op and self._locate(result) == self._locate(args[0]):
+            return result, call
 
         for constant in call.constants:
             if constant.slot is not None:
@@ -90,7 +95,7 @@ class Tracker:
         written = self._record_writes(call, args, kwargs)
         leaves = [result] if isinstance(result, Tensor) else tree_leaves(result)
         if any(isinstance(leaf, bool | int | float | complex) for leaf in leaves):
-            self.frame.reads_values = True
+            self.frame.reads_values = True  # Python gets a number, as from `item()`
             for slot in slots_of([call]):
                 slot.dependent_calls[call] = None
 
@@ -116,7 +121,7 @@ class Tracker:
         held, writes = storage.views.get(view, (None, 0))
         if held is not None and writes == len(storage.write_times):
             return held
-        if not storage.views:
+        if not storage.views:  # the storage has never been seen
             storage.is_external = True
             self.unexplained.append(tensor)
             return self._new_activation(tensor, None)
@@ -124,7 +129,7 @@ class Tracker:
         # The storage was written through another view, or no operator made this view.
         # Record that as a call without a rule, which no fold can cross.
         sources = [held, storage.last_written] if held else storage.contents()
-        call = self._new_call(None, "write through a view", sources, {})
+        call = self._new_call(func=None, name="write through a view", args=sources, kwargs={})
         _mark_volatile(call.constants)
         self._append(call, [tensor])
         return call.outputs[0]
@@ -140,23 +145,24 @@ class Tracker:
         self.frame.reads_values = True
         _pin_storage(self._storage(tensor))
 
-    def survivors(self) -> list[_Storage]:
+    def live_storages(self) -> list[_Storage]:
         """The storages of computed activations that something still refers to."""
         alive = []
         for key, storage in self._storages.items():
-            is_freed = isinstance(key, int) or key.expired()  # an id stands for no storage
+            if isinstance(key, int) or key.expired():  # it is no real storage, or it was freed
+                continue
             activations = (held for held in storage.contents() if isinstance(held, Activation))
-            if not is_freed and any(value.maker for value in activations):
+            if any(value.maker for value in activations):
                 alive.append(storage)
         return alive
 
-    def pin_survivors(self) -> None:
-        for storage in self.survivors():
+    def pin_live_storages(self) -> None:
+        for storage in self.live_storages():
             _pin_storage(storage)
 
     def _locate(self, tensor: Tensor) -> tuple[_Storage, Any]:
         """The tensor's storage, and the key of its view."""
-        if not is_plain(tensor):  # it has no storage to go by
+        if not is_plain(tensor):  # a sparse, nested or quantized one, or a subclass, goes by its id
             self._kept_alive.append(tensor)  # so that no other tensor gets its id
             return self._storages[id(tensor)], None
         key = StorageWeakRef(tensor.untyped_storage())  # type: ignore[no-untyped-call]
@@ -172,7 +178,7 @@ class Tracker:
 
     def _new_activation(self, tensor: Tensor, maker: Call | None) -> Activation:
         value = Activation(
-            "input",
+            name="input",  # lifting renames the results of operators
             precision=precision_of(tensor.dtype) or FLOAT32,
             memory=self._storage(tensor),
             dtype=tensor.dtype,
@@ -198,15 +204,23 @@ class Tracker:
             return leaves[-1]
 
         args, kwargs = fx.node.map_aggregate((tuple(args), kwargs), resolve)
-        named = by_name(func, args, kwargs)
-        inputs = [leaf for leaf in leaves if isinstance(leaf, Activation)]
-        constants = [leaf for leaf in leaves if isinstance(leaf, Constant)]
-        time = len(self.trace.calls)
-        return Call(func, name, args, kwargs, named, self.frame, time, inputs, constants, **fields)
+        return Call(
+            func=func,
+            name=name,
+            args=args,
+            kwargs=kwargs,
+            named=by_name(func, args, kwargs),
+            frame=self.frame,
+            time=len(self.trace.calls),
+            inputs=[leaf for leaf in leaves if isinstance(leaf, Activation)],
+            constants=[leaf for leaf in leaves if isinstance(leaf, Constant)],
+            **fields,
+        )
 
     def _record_writes(self, call: Call, args: Any, kwargs: Any) -> list[Tensor]:
         """Record what the operator has overwritten in place, and return those tensors."""
-        if uses_batch_statistics(call.name, call.named):  # these schemas do not declare it
+        # Such a norm updates its running statistics, although its schema may not say so.
+        if uses_batch_statistics(call.name, call.named):
             _mark_volatile([call.named.get("running_mean"), call.named.get("running_var")])
         written = []
         for name in schema_of(call.func).written:
@@ -231,8 +245,15 @@ class Tracker:
         for position, tensor in enumerate(outputs):
             # A view of a whole slot stays that slot, so that later uses of it are still counted.
             if call.is_in_place or slot_of(self.peek(tensor)) is None:
-                shape = tuple(tensor.shape)
-                constant = Constant(shape, slots, call, position, computed_by, depth, max(epsilons))
+                constant = Constant(
+                    shape=tuple(tensor.shape),
+                    slots=slots,
+                    call=call,
+                    position=position,
+                    computed_by=computed_by,
+                    depth=depth,
+                    coarsest_epsilon=max(epsilons),
+                )
                 self._bind(tensor, constant)
 
     def _append(self, call: Call, outputs: list[Tensor]) -> None:
@@ -249,7 +270,9 @@ class Tracker:
 
 def _gives_constants(call: Call) -> bool:
     """Whether it is an aten operator on constants alone, which gives the same on every call."""
-    if call.inputs or not call.constants or call.is_custom_operator or "empty" in call.name:
+    if call.inputs or not call.constants or call.is_custom_operator:
+        return False
+    if "empty" in call.name:  # `empty_like` and its kin return uninitialised memory
         return False
     depth = max(constant.depth for constant in call.constants)
     return depth < _MAX_CONSTANT_DEPTH and not is_random(call.func, call.named)
