@@ -2,7 +2,7 @@
 
 An `ExportedProgram` has three parts that must agree: an fx graph whose placeholders include the
 weights, a signature with a spec for each placeholder and output, and the tensors. `ProgramEditor`
-keeps them in step. The source is only read:
+keeps them in step. The original is only read:
 
     editor = ProgramEditor(program)
     editor.set_argument(conv, "weight", editor.store("conv.weight", new_weight))
@@ -27,7 +27,9 @@ from bnfold.torch.model.operators import DROPOUTS
 from bnfold.torch.model.private import detect_fake_mode, enable_python_dispatcher, guards_of
 from bnfold.torch.model.running import quiet
 
+# The metadata that says where a node came from, which a new node takes over from its neighbour.
 _ORIGIN = ("nn_module_stack", "stack_trace", "source_fn_stack", "custom")
+# The order in which a program lists its placeholders.
 _INPUT_ORDER = {InputKind.TOKEN: 0, InputKind.PARAMETER: 1, InputKind.BUFFER: 2}
 _INPUT_ORDER |= {InputKind.CONSTANT_TENSOR: 3, InputKind.CUSTOM_OBJ: 3, InputKind.USER_INPUT: 4}
 
@@ -36,29 +38,29 @@ class ProgramEditor:
     """Holds the copy until `finish` makes a new program of it.
 
     Attributes:
-        graph: The copy of the graph. Its nodes have the names of the source's.
+        graph: The copy of the graph. Its nodes have the names of the original's.
         inputs: The spec of each placeholder. Its `target` names the stored tensor, if it is one.
     """
 
-    def __init__(self, source: ExportedProgram) -> None:
-        self.source = source
+    def __init__(self, original: ExportedProgram) -> None:
+        self.original = original
         self.graph = fx.Graph()
         copies: dict[fx.Node, fx.Node] = {}
-        for node in source.graph.nodes:
+        for node in original.graph.nodes:
             copies[node] = self.graph.node_copy(node, copies.__getitem__)
             copies[node].name = node.name  # fx would rename `input`, which the signature names
-        signature = copy.deepcopy(source.graph_signature)
+        signature = copy.deepcopy(original.graph_signature)
         placeholders = self.graph.find_nodes(op="placeholder")
         self.inputs = dict(zip(placeholders, signature.input_specs, strict=True))
         self._outputs = signature.output_specs
         with quiet():  # PyTorch warns that it copies a deprecated class of its own
-            self._module_calls = copy.deepcopy(source.module_call_graph)
+            self._module_calls = copy.deepcopy(original.module_call_graph)
         self._added: dict[fx.Node, Tensor] = {}
         self._replacements: dict[fx.Node, fx.Node] = {}
         self._discarded: set[fx.Node] = set()
-        self._unused_in_source = set(filter(_is_unused, self.graph.nodes))
+        self._unused_in_original = set(filter(_is_unused, self.graph.nodes))
         self._buffers = set(signature.buffers)
-        self._requires_grad = any(parameter.requires_grad for parameter in source.parameters())
+        self._requires_grad = any(parameter.requires_grad for parameter in original.parameters())
         self._fake_mode: Any = detect_fake_mode([node.meta.get("val") for node in copies])
 
     def stored_name(self, node: fx.Node | None) -> str | None:
@@ -66,7 +68,10 @@ class ProgramEditor:
         return self.inputs[node].target if node in self.inputs else None
 
     def store(self, name: str, tensor: Tensor) -> fx.Node:
-        """Add a tensor, or reuse an equal one of this name. An old one keeps its other readers."""
+        """Add a tensor and return its placeholder, or that of an equal one added under this name.
+
+        An old tensor of that name stays while it has readers. The new name then gets a number.
+        """
         for node, other in self._added.items():
             is_namesake = self.inputs[node].target == name and other.dtype is tensor.dtype
             if is_namesake and torch.equal(other, tensor):
@@ -103,7 +108,7 @@ class ProgramEditor:
 
     @contextmanager
     def _on_fake_tensors(self) -> Iterator[None]:
-        # The symbolic sizes are shared with the source, so no guard on them may be added.
+        # The symbolic sizes are shared with the original, so no guard on them may be added.
         sizes = self._fake_mode.shape_env
         with self._fake_mode, enable_python_dispatcher(), sizes.suppress_guards():
             yield
@@ -121,6 +126,7 @@ class ProgramEditor:
         return new
 
     def set_argument(self, node: fx.Node, name: str, item: Any) -> None:
+        """Set an operator's argument by its name in the schema, by position where that can be."""
         position = list(arguments(node)).index(name)
         if position < len(node.args):
             node.update_arg(position, item)
@@ -131,8 +137,10 @@ class ProgramEditor:
 
     def replace(self, old: fx.Node, new: fx.Node) -> None:
         """Make the readers of the first result of `old` read `new`, and discard `old`."""
-        is_tuple = isinstance(old.meta["val"], tuple | list)
-        for result in [user for user in old.users if user.args[1] == 0] if is_tuple else [old]:
+        results = [old]
+        if isinstance(old.meta["val"], tuple | list):  # each of its users is a getitem
+            results = [user for user in old.users if user.args[1] == 0]
+        for result in results:
             result.replace_all_uses_with(new)
             self._replacements[result] = new
         self.discard(old)
@@ -173,43 +181,50 @@ class ProgramEditor:
         for node in placeholders:
             first_operator.prepend(node)
         exported = ExportedProgram(
-            self.source.graph_module,
+            self.original.graph_module,
             self.graph,
             ExportGraphSignature([self.inputs[node] for node in placeholders], self._outputs),
             state,
-            dict(self.source.range_constraints),
+            dict(self.original.range_constraints),
             self._module_calls,
-            self.source.example_inputs,
+            self.original.example_inputs,
             constants,
-            verifiers=self.source.verifiers,
+            verifiers=self.original.verifiers,
         )
         # A graph that came from a file cannot derive its guards again.
-        guards_of(exported)[:] = guards_of(self.source)
+        guards_of(exported)[:] = guards_of(self.original)
         return exported
 
     def _remove_unused(self, named: set[str]) -> None:
-        """Unlike fx's own pass, this removes weights too, and leaves the source's dead code."""
+        """Remove what nothing reads any more, except the nodes whose names are in `named`.
+
+        Unlike fx's own pass, this removes weights too, and leaves the original's dead code.
+        """
         # A user's input has no target, and a buffer that the graph writes is an output's target.
         needed = {None, *(spec.target for spec in self._outputs)}
         for node in list(self.graph.nodes)[::-1]:
-            if node in self.inputs:
+            if node in self._discarded:
+                may_go = True
+            elif node in self._unused_in_original:
+                may_go = False
+            elif node in self.inputs:
                 may_go = self.inputs[node].target not in needed
-            else:
+            else:  # fx can count a dropout as impure, since it may draw random numbers
                 may_go = name_of(node) in DROPOUTS or not node.is_impure()
-            may_go = node in self._discarded or (may_go and node not in self._unused_in_source)
             if may_go and _is_unused(node) and node.name not in named:
                 self._erase(node)
 
     def _erase(self, node: fx.Node) -> None:
-        for dead in (*node.users, node):
+        for dead in (*node.users, node):  # only metadata checks can still be among its users
             self.graph.erase_node(dead)
         self.inputs.pop(node, None)
         self._added.pop(node, None)
 
     def _tensors(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The new state dict and constants. A removed BatchNorm's batch count goes here too."""
+        """The new state dict and constants: copies of the old tensors that stay, and the new."""
         old = {spec.target: node for node, spec in self.inputs.items() if node not in self._added}
-        gone = {spec.target for spec in self.source.graph_signature.input_specs} - old.keys()
+        gone = {spec.target for spec in self.original.graph_signature.input_specs} - old.keys()
+        # Where a BatchNorm's running_var is gone and not replaced, its count of batches goes too.
         for name in gone - {spec.target for spec in self.inputs.values()}:
             counter = str(name).replace("running_var", "num_batches_tracked")
             if counter in old and not old[counter].users:
@@ -217,13 +232,14 @@ class ProgramEditor:
             if counter not in old:
                 gone.add(counter)
 
-        holder: Any = nn.Module()  # copy_model keeps tied tensors tied
+        # Copy both dicts in one go, as parts of a module, so that tied tensors stay tied.
+        holder: Any = nn.Module()
         holder.tensors = [
             {name: item for name, item in stored.items() if name not in gone}
-            for stored in (self.source.state_dict, self.source.constants)
+            for stored in (self.original.state_dict, self.original.constants)
         ]
         state, constants = vars(copy_model(holder))["tensors"]
-        for node, tensor in self._added.items():
+        for node, tensor in self._added.items():  # each gets the first free one of w, w_1, w_2...
             spec = self.inputs[node]
             names = (f"{spec.target}_{number}" if number else spec.target for number in count())
             spec.target = next(
@@ -234,4 +250,5 @@ class ProgramEditor:
 
 
 def _is_unused(node: fx.Node) -> bool:
+    """Whether nothing reads the node but the assertions that torch.export puts beside casts."""
     return all(name_of(user) == METADATA_CHECK for user in node.users)

@@ -4,7 +4,8 @@ The steps of a fold:
 
 1. Refuse what was exported in training mode, or convert it (`modes.py`).
 2. Copy the graph, and run the copy on an example to record a trace (`tracing.py`).
-3. Lift the trace to the planner's graph, and plan the folds and merges.
+3. "Lift" the trace, which is to translate it to the planner's own graph. The planner then decides
+   which norms fold into layers, and which linear operators merge into fewer.
 4. Make those edits in the copy (`rewrite.py`).
 """
 
@@ -55,30 +56,33 @@ class FoldedExported:
         program: The folded copy.
         model: What the user gets, which as a rule is `program`.
         differs: False if the program was left as it was.
+        report: What was folded, and why each other BatchNorm stays.
     """
 
     def __init__(
         self, exported: ExportedProgram, examples: Sequence[Example], options: FoldOptions
     ) -> None:
         self._given = exported
-        self._forced = 0
+        self._forced = 0  # how many operators were taken out of training mode
         if options.force_eval:
             exported, self._forced = modes.force_eval(exported, options)
         modes.refuse_training(exported, options)
-        self._source = exported
+        self._source = exported  # it differs from `_given` only if operators were forced
         self._examples = [example.cloned() for example in examples]
         self._editor = editor = ProgramEditor(exported)
         trace = trace_exported(exported, self._examples[0], editor.graph)
         if options.norm_affine and any(call.name in _DECOMPOSED_NORMS for call in trace.calls):
             raise InputError(_NO_DECOMPOSED_NORMS)
 
-        limits = ExportedLimits(trace, options)
+        limits = ExportedLimits(trace, options)  # it tells the lifting what may be changed
         graph = lift(limits)
         notes = mode_and_norm_notes(self._forced, count_norms(limits), options.norm_affine)
+        # On request the γ and β of a LayerNorm or the like fold too. `fills` has their new values.
         fills = split_norms(graph, limits) if options.norm_affine else {}
         if _add_norms_in_subgraphs(exported, graph):
             notes += (_SUBGRAPHS,)
         self.plan = plan = plan_folds(graph, options.for_planner(can_merge))
+        # The result lists the BatchNorms that stay, and are now written with other operators.
         self._respelled = apply_plan(editor, trace, plan, options.leftover, fills)
         self.program = editor.finish()
         self.model: ExportedProgram | nn.Module = self.program
@@ -90,12 +94,17 @@ class FoldedExported:
         self.report: Report = replace(report, notes=(*notes, *report.notes))
 
     def verify(self, options: RunOptions) -> Verification:
-        """Compare the programs at the first unchanged tensor after each fold."""
-        respelled = {kept.calls[0].outputs[0]: kept.calls[0].name for kept in self._respelled}
+        """Compare the programs at the first unchanged tensor after each fold.
+
+        Those are the tensors that are computed in another way now, and must still hold the same
+        numbers. In both programs each gets a probe, an `nn.Identity` whose output is compared.
+        """
+        norms = [kept.calls[0] for kept in self._respelled]
+        fold_names = self.plan.recomputed | {norm.outputs[0]: norm.name for norm in norms}
         present = set(self.program.graph.nodes)
-        new_names = {}
+        new_names = {}  # of the probed fx nodes, by their old names
         regions = {}
-        for value, fold in (self.plan.recomputed | respelled).items():
+        for value, fold in fold_names.items():
             if not isinstance(value, Activation) or not value.maker or value in self.plan.changed:
                 continue
             node = self._editor.current(value.fx_node)
@@ -104,10 +113,11 @@ class FoldedExported:
                 path = f"{PROBES}.{value.fx_node.name}"
                 regions[path] = Region(fold, value.precision, ends_fold=True)
 
+        # Verification makes its own copies of the models, by calling these.
         source = partial(as_module, self._source, {name: name for name in new_names})
         folded = partial(as_module, self.program, new_names)
         result = verify_fold(source, folded, regions, self._examples, options)
-        if self._forced:
+        if self._forced:  # also say how far leaving training mode has moved the outputs
             models = as_module(self._given), as_module(self.program)
             return with_forced_eval_note(result, *models, self._examples[0])
         return result
@@ -120,6 +130,7 @@ class FoldedExported:
         if path.suffix.lower() not in exporting.WRITERS:
             problem = "an exported program is saved as .pt2 or .onnx"
             raise InputError(f"cannot write {path}: {problem}. Choose one")
+        # The file is kept only if it gives the unfolded program's outputs on the example.
         original = partial(as_module, self._source, None)
         check = partial(check_export, original, self._examples[0], path)
         exporting.write(self.program, path, check)
@@ -131,9 +142,11 @@ def _add_norms_in_subgraphs(exported: ExportedProgram, graph: Graph) -> bool:
     for node in operators(exported):
         if node.graph is exported.graph or name_of(node) not in affines.NORMS:
             continue
-        if name_of(node) != "instance_norm" or arguments(node)["running_var"] is not None:
-            path, kind = module_of(node)
-            name = path or node.name
-            op = Opaque(Reason.CAPTURED, is_batch_norm=True)
-            graph.add(Node(name, kind or name_of(node), op, [], [Value(name)], []))
+        if name_of(node) == "instance_norm" and arguments(node)["running_var"] is None:
+            continue  # only with running statistics does it count as a BatchNorm
+        path, module_class = module_of(node)
+        name = path or node.name
+        kind = module_class or name_of(node)
+        op = Opaque(Reason.CAPTURED, is_batch_norm=True)  # a BatchNorm that must stay, and why
+        graph.add(Node(name, kind, op, inputs=[], outputs=[Value(name)], source=[]))
     return len(graph.nodes) > count

@@ -21,10 +21,11 @@ from bnfold.torch.model.training import UPDATES_STATISTICS, operator_effect
 
 _EXPORT_AGAIN = "Call model.eval() and export again"
 _SWITCHES = {"training": False, "train": False, "use_input_stats": False, "dropout_p": 0.0}
+"""The arguments that hold an operator's mode, each with its value for inference."""
 
 
 def _training_nodes(exported: ExportedProgram, options: FoldOptions | None) -> dict[fx.Node, str]:
-    """The nodes in training mode that `keep` does not name, each with what it does so."""
+    """The nodes in training mode that `keep` does not name, each with its effect in words."""
     found = {}
     for node in operators(exported):
         effect = operator_effect(node.target, name_of(node), arguments(node))
@@ -61,7 +62,7 @@ def force_eval(exported: ExportedProgram, options: FoldOptions) -> tuple[Exporte
     copies = dict(zip(exported.graph.nodes, editor.graph.nodes, strict=True))
     for original, effect in training.items():
         switch = next((name for name in _SWITCHES if name in arguments(original)), None)
-        if original not in copies or switch is None:  # it may be in a subgraph
+        if original not in copies or switch is None:  # the editor does not copy subgraphs
             raise _cannot_convert(original, "nothing in the graph switches it off")
         node = copies[original]
         if effect == UPDATES_STATISTICS:
@@ -81,18 +82,19 @@ def _cannot_convert(node: fx.Node, why: str, remedy: str = _EXPORT_AGAIN) -> Inp
 def _stop_updates(editor: ProgramEditor, norm: fx.Node) -> None:
     """Remove the count of batches, and the outputs by which a decomposed graph writes buffers."""
     names = [editor.stored_name(arguments(norm)[part]) for part in ("running_mean", "running_var")]
-    mean, variance = map((editor.source.constants | editor.source.state_dict).get, names)
+    mean, variance = map((editor.original.constants | editor.original.state_dict).get, names)
     if not isinstance(mean, torch.Tensor) or not isinstance(variance, torch.Tensor):
         raise _cannot_convert(norm, "its statistics are not stored in the program")
-    if not mean.any() and (variance == 1).all():
+    if not mean.any() and (variance == 1).all():  # they are as a new BatchNorm has them
         remedy = "Measure them in PyTorch with bnfold.recalibrate, and export again"
         raise _cannot_convert(norm, "the program holds no running statistics for it", remedy)
 
     counter = str(names[1]).replace("running_var", "num_batches_tracked")
     editor.remove_outputs({*names, counter})
     for node, spec in editor.inputs.items():
-        if spec.target == counter != names[1]:
-            while [name_of(user) for user in node.users] == ["add"]:  # one for each call
+        if spec.target == counter and counter != names[1]:  # equal if it is not named running_var
+            # Each call of the norm adds one to the count, so the additions form a chain.
+            while [name_of(user) for user in node.users] == ["add"]:
                 [node] = node.users
                 editor.discard(node)
 
@@ -102,6 +104,7 @@ def _replace_functional_norm(editor: ProgramEditor, node: fx.Node) -> None:
     named = arguments(node)
     del named["training"]
     norm = editor.add(node, inference_batch_norm, *named.values())
+    # The old node's users are getitems, and its results 3 and 4 are the new statistics.
     statistics: dict[object, fx.Node] = {3: named["running_mean"], 4: named["running_var"]}
     for user in list(node.users):
         if user.args[1] in statistics:

@@ -1,4 +1,8 @@
-"""Read the fx nodes of an exported program: their operators, arguments and modules."""
+"""Read the fx nodes of an exported program: their operators, arguments and modules.
+
+Running the program records a `Call` for each operator node. It has the node's arguments, with a
+`Value` for each activation, and a `Constant` for each tensor that comes from weights alone.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -37,21 +41,23 @@ def arguments(node: fx.Node) -> dict[str, Any]:
 
 
 def nodes_read(calls: list[Call], value: Value) -> Iterator[fx.Node]:
-    """The nodes from which these recorded calls read the value. A call's `source` is its node."""
+    """The nodes that these calls now have in the place of the value among their arguments."""
     for call in calls:
         given = tree_leaves((call.fx_node.args, dict(call.fx_node.kwargs)))
         pairs = zip(tree_leaves((call.args, dict(call.kwargs))), given, strict=True)
         yield from (node for item, node in pairs if item is value)
 
 
-def holder(constant: Constant) -> str:
+def holder_path(constant: Constant) -> str:
     """The path of the module that holds the largest of the stored tensors behind a constant."""
     largest = min(constant.slots, key=lambda slot: (-slot.tensor.numel(), slot.name))
+    # A parametrized layer keeps its tensors in a submodule, and the layer itself is wanted.
     return largest.owner.partition(".parametrizations.")[0]
 
 
 def module_of(node: fx.Node) -> tuple[str, str]:
     """The path and the class of the module whose forward made the node."""
+    # The stack ends with the innermost module. It gives a class as such, or by its dotted name.
     path, kind = next(reversed((node.meta.get("nn_module_stack") or {}).values()), ("", ""))
     return str(path), str(getattr(kind, "__name__", kind)).rpartition(".")[2]
 

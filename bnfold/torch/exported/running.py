@@ -26,7 +26,7 @@ PROBES = "graph_node"
 def exported_examples(
     exported: ExportedProgram, args: Any, kwargs: Any, calls: Sequence[Any]
 ) -> list[Example]:
-    """The given calls, or else the one that the program was exported with."""
+    """The example calls for `fold`'s arguments. The main one defaults to the program's own."""
     if args is None and kwargs is None:
         args, kwargs = own_example(exported)
     listed = [calls] if isinstance(calls, str | Mapping | Tensor) else calls
@@ -35,7 +35,7 @@ def exported_examples(
         raise InputError(
             "an exported program has no other method than forward. Leave the name out of calls"
         )
-    return read_examples(nn.Identity(), args, kwargs, listed)
+    return read_examples(nn.Identity(), args, kwargs, listed)  # any module with a forward will do
 
 
 def as_module(
@@ -49,7 +49,7 @@ def as_module(
         in_float64: Whether to widen all tensors, and all casts.
     """
 
-    def own(item: Any) -> Any:
+    def own_copy(item: Any) -> Any:
         if not isinstance(item, Tensor):
             return item
         tensor = item.detach().to(widened(item.dtype) if in_float64 else item.dtype, copy=True)
@@ -58,11 +58,13 @@ def as_module(
         return tensor
 
     with torch.inference_mode(False), quiet():
+        # `module()` shares the program's tensors, so call it on a twin that has its own.
         twin = copy.copy(exported)
-        state = {name: own(item) for name, item in exported.state_dict.items()}
-        constants = {name: own(item) for name, item in exported.constants.items()}
+        state = {name: own_copy(item) for name, item in exported.state_dict.items()}
+        constants = {name: own_copy(item) for name, item in exported.constants.items()}
         set_tensors(twin, state, constants)
         module = twin.module()
+    # The module's nodes may have new names, and `from_node` gives those in the program.
     copied = (node for node in module.graph.nodes if node.meta.get("from_node"))
     nodes = {node.meta["from_node"][0].name: node for node in copied}
     for probe, name in (probes or {}).items():

@@ -37,7 +37,7 @@ _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 def trace_exported(
     exported: ExportedProgram, example: Example, graph: fx.Graph | None = None
 ) -> Trace:
-    """Record the program's graph, or a copy of it. Each call's `source` is its node there."""
+    """Record the program's graph, or a copy of it. Each call's `fx_node` is its node there."""
     trace = Trace(has_exact_sizes=True, tied=tied_names(exported.state_dict))
     stored = _copy_stored(exported, trace)
     with isolated(), failing_as(example.failure):
@@ -55,14 +55,18 @@ def trace_exported(
 
 
 def _copy_stored(exported: ExportedProgram, trace: Trace) -> list[Any]:
-    """The graph's inputs that come before the user's. Each tensor gets a `Slot` in the trace."""
+    """Copy the graph's inputs that come before the user's: parameters, buffers and constants.
+
+    Each dense tensor gets a `Slot` in the trace. No fold uses one that is marked as volatile.
+    """
     stored = exported.constants | exported.state_dict
     written = {spec.target for spec in exported.graph_signature.output_specs}
     inputs = []
     for spec in exported.graph_signature.input_specs:
         if spec.kind is InputKind.USER_INPUT:
             break
-        item = stored[spec.target] if spec.target else torch.empty(0)  # or else an effect token
+        # An input without a target is an effect token, which only orders side effects.
+        item = stored[spec.target] if spec.target else torch.empty(0)
         if spec.target and isinstance(item, Tensor):
             item = item.detach().clone()
             if is_plain(item):
@@ -78,17 +82,19 @@ class _Interpreter(fx.Interpreter):
         self.extra_traceback = False
         self._tracker = tracker
         self._frames: dict[object, Frame] = {}
+        # With `preserve_module_call_signature`, the inputs and outputs of those modules must stay.
         signatures = [entry.signature for entry in exported.module_call_graph if entry.signature]
         self._preserved = {arg.name for each in signatures for arg in (*each.inputs, *each.outputs)}
 
     def run_node(self, n: fx.Node) -> Any:
         if n.target is operator.getitem or n.op != "call_function" or name_of(n) in SIZE_READERS:
-            result = super().run_node(n)
+            result = super().run_node(n)  # it computes nothing from a tensor's values
         elif isinstance(n.target, OperatorBase):
             result = self._run_operator(n)
-        else:  # a Python function
+        else:  # it is a Python function, which could do anything with its arguments
             result = super().run_node(n)
             self._tracker.pin(self.fetch_args_kwargs_from_env(n), Reason.NO_RULE)
+        # Link the trace's record of the result to the first node that gives it.
         held = self._tracker.peek(result) if isinstance(result, Tensor) else None
         if isinstance(held, Activation) and held.fx_node is None:
             held.fx_node = n
@@ -101,11 +107,11 @@ class _Interpreter(fx.Interpreter):
         tracker = self._tracker
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         if _only_broadcasts(node) and isinstance(tracker.peek(args[0]), Constant):
-            return args[0]  # so that its readers are seen as arithmetic with a constant
+            return args[0]  # skip the expand, so that its readers see one number for each channel
         dynamic = frozenset(name for name, item in arguments(node).items() if _has_symbol(item))
         tensors = tensors_in((args, kwargs))
         if dynamic and all(isinstance(tracker.peek(tensor), Constant) for tensor in tensors):
-            # Nothing that is computed from them and a dynamic size may count as fixed.
+            # The result would pass for a constant, although it depends on a dynamic size.
             tracker.pin(tensors, Reason.DYNAMIC_WEIGHTS)
 
         # A frame holds the operators of one module call.
@@ -115,27 +121,31 @@ class _Interpreter(fx.Interpreter):
         result, call = tracker.run(
             node.target, args, kwargs, dynamic_arguments=dynamic, fx_node=node
         )
-        examples = [leaf for leaf in tree_leaves(node.meta.get("val")) if isinstance(leaf, Tensor)]
-        for value, example in zip(call.outputs, examples, strict=False):
-            _take_shape(value, example)
+        fakes = [leaf for leaf in tree_leaves(node.meta.get("val")) if isinstance(leaf, Tensor)]
+        for value, fake in zip(call.outputs, fakes, strict=False):
+            _take_shape(value, fake)
         if isinstance(node.target, HigherOrderOperator):
             tracker.pin(tensors, Reason.CAPTURED)
         return result
 
 
 def _only_broadcasts(node: fx.Node) -> bool:
-    """Whether the node expands a tensor as each of its readers would by itself."""
+    """Whether the node is a needless expand, since each of its readers broadcasts to that size."""
 
     def is_full_size(other: object) -> bool:
         if not isinstance(other, fx.Node) or name_of(other) in _EXPANDS:
             return False
+        # Compare the text, since comparing symbolic sizes would add a guard on them.
         return str(getattr(other.meta["val"], "shape", None)) == str(node.meta["val"].shape)
 
-    return name_of(node) in _EXPANDS and all(
-        name_of(user) in ("add", "sub", "mul", "div")
-        and not schema_of(user.target).written
-        and any(map(is_full_size, user.args[:2]))
-        for user in node.users
+    return (
+        name_of(node) in _EXPANDS
+        and all(
+            name_of(user) in ("add", "sub", "mul", "div")
+            and not schema_of(user.target).written  # it does not work in place
+            and any(map(is_full_size, user.args[:2]))
+            for user in node.users
+        )
     )
 
 

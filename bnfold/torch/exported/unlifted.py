@@ -23,7 +23,10 @@ from bnfold.torch.model.private import ADDED_BY_UNLIFTING, input_layout_of, pytr
 
 
 def is_unlifted(model: nn.Module) -> bool:
-    """Whether it is a graph of operators alone. An export would take apart any submodule."""
+    """Whether it came from `module()`, and calls no submodule but PyTorch's own input check.
+
+    A submodule that the user added would be lost in a new export, so such a model does not count.
+    """
     if not isinstance(model, fx.GraphModule) or not hasattr(model, "range_constraints"):
         return False
     return all(
@@ -33,13 +36,16 @@ def is_unlifted(model: nn.Module) -> bool:
 
 def exported_again(model: Any, example: Example) -> ExportedProgram | None:
     """A program that takes the same sizes as the module. None if PyTorch cannot export it so."""
-    takes = [node.meta.get("val") for node in model.graph.find_nodes(op="placeholder")]
-    if any(like is None or isinstance(like, torch.SymInt | torch.SymFloat) for like in takes):
-        return None
+    inputs = [node.meta.get("val") for node in model.graph.find_nodes(op="placeholder")]
+    if any(like is None or isinstance(like, torch.SymInt | torch.SymFloat) for like in inputs):
+        return None  # no stand-in can be made for such an input
     sizes: Any = ShapesCollection()  # type: ignore[no-untyped-call]
 
     def stand_in(like: Any) -> Any:
-        """A tensor of the first export's sizes. A size of 1 in the example would become fixed."""
+        """Zeros of the first export's sizes, with the same axes marked as dynamic in `sizes`.
+
+        The user's example will not do, since an export fixes any axis whose size is 1.
+        """
         if not isinstance(like, Tensor):
             return like
         shape = [size.node.hint if isinstance(size, torch.SymInt) else size for size in like.shape]
@@ -50,7 +56,7 @@ def exported_again(model: Any, example: Example) -> ExportedProgram | None:
         return tensor
 
     with suppress(InputError), exporting.failing_quietly("torch.export", Path()):
-        args, kwargs = pytree.tree_unflatten(list(map(stand_in, takes)), input_layout_of(model))
+        args, kwargs = pytree.tree_unflatten(list(map(stand_in, inputs)), input_layout_of(model))
         program = torch.export.export(model, args, kwargs, dynamic_shapes=sizes)
         given = example.cloned()
         program.example_inputs = given.args, dict(given.kwargs)

@@ -127,7 +127,7 @@ class _OnnxRunner(nn.Module):
         return pytree.tree_unflatten(leaves, self._call_spec.out_spec)
 
     def _next_leaf(self, name: Any, results: Iterator[Tensor]) -> Any:
-        """The next output as PyTorch gives it. ONNX has no None, Python number or complex tensor."""
+        """The next output as PyTorch has it. ONNX has no None, Python number or complex tensor."""
         if name is None:
             return None
         result = next(results)

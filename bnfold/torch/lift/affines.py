@@ -2,7 +2,7 @@
 
 A `Call` is a recorded aten operator, with its arguments in `named`. Each tensor among those is an
 `Activation` or a `Constant`. A constant is a parameter or buffer (a `Slot`), or is computed from
-those alone.
+those alone. Its `numbers()` gives its values in float64. Axes count from the end.
 """
 
 import math
@@ -26,7 +26,10 @@ _VECTOR_VIEWS = ("view", "reshape", "unsqueeze", "squeeze", "slice", "flatten", 
 
 
 def read_norm(call: Call) -> ops.Affine:
-    """Read a BatchNorm whose parts are constants or None. Raises `BadStatistics`."""
+    """Read a BatchNorm whose tensors are constants, and whose γ and β may be None.
+
+    Raises `BadStatistics` if they give no finite scale and shift.
+    """
     named = call.named
     mean = named["running_mean"].numbers()
     variance = named["running_var"].numbers()
@@ -60,6 +63,7 @@ def read_arithmetic(
         scale, shift = _scale_and_shift(call.name, operands)
     if not (np.isfinite(scale).all() and np.isfinite(shift).all()):
         return None
+    # `compact` shrinks each axis along which an array does not vary.
     return compact(np.asarray(scale, np.float64)), compact(np.asarray(shift, np.float64))
 
 
@@ -74,9 +78,11 @@ def _scale_and_shift(name: str, operands: dict[str, Any]) -> tuple[Any, Any]:
         product = math.prod(factor for factor in factors if not isinstance(factor, Activation))
         return (ONE, product) if x_is_first else (product, first)
     if name == "mul":
-        return second if x_is_first else first, ZERO
+        scale = second if x_is_first else first
+        return scale, ZERO
     if name in ("div", "true_divide"):
-        return ONE / second if x_is_first else np.nan, ZERO  # c / x has no scale
+        scale = ONE / second if x_is_first else np.nan  # NaN makes the caller refuse `c / x`
+        return scale, ZERO
     of_first, of_second = sum_weights(name, operands["alpha"])
     if x_is_first:
         return of_first, of_second * np.asarray(second)
@@ -90,19 +96,18 @@ def sum_weights(name: str, alpha: float) -> tuple[float, float]:
 
 def vector_slot(vector: object) -> Slot | None:
     """The slot that a per-channel constant is, with or without axes of size one around it."""
-    if (
-        not isinstance(vector, Constant)
-        or not _is_per_channel(vector)
-        or not vector.is_same_on_every_call
-    ):
+    if not isinstance(vector, Constant):
         return None
-    if vector.call is None:
+    if not _is_per_channel(vector) or not vector.is_same_on_every_call:
+        return None
+    if vector.call is None:  # it is not computed
         return vector.slot
     slot = vector_slot(vector.call.args[0]) if vector.call.name in _VECTOR_VIEWS else None
     return slot if slot and slot.tensor.numel() == math.prod(vector.shape) else None
 
 
 def _is_per_channel(constant: Constant) -> bool:
-    if any(slot.is_dummy_bias for slot in constant.slots):  # it stands in for a missing bias
+    """Whether it holds numbers, and at most one of its axes is longer than one."""
+    if any(slot.is_dummy_bias for slot in constant.slots):  # only the traced copy has that tensor
         return False
     return math.prod(constant.shape) == max(constant.shape, default=1) > 0

@@ -5,32 +5,43 @@
     mean = total / counts
 
 A scale for each channel passes all of that. A shift does not, since nodes differ in how many edges
-they have. So each of these recorded calls becomes a `Pass` from the rows to its result. Unlike the
+they have. So each of these recorded calls becomes a `Pass`: an op that lets a scale through from
+the rows to its result, as long as it does not vary along the axis that the op `mixes`. Unlike the
 rules in `table.py`, this needs a look at the neighbouring calls.
+
+An `Activation` is a recorded tensor, with the call that is its `maker` and those that are its
+`users`. If it is `pinned`, no fold may change it, often because unrecorded code can get at it.
 """
+
+from typing import NamedTuple
 
 from bnfold.core.ops import Op, Pass, ShapeOnly
 from bnfold.core.reasons import Reason
 from bnfold.torch.trace.calls import Activation, Call, Trace, rank
 
-_SUMMED = {"scatter_add": "src", "index_add": "source"}
+_SUMMED = {"scatter_add": "src", "index_add": "source"}  # the argument that holds the messages
 _ZEROS = ("zeros", "zeros_like", "new_zeros")
 
-Readings = dict[Call, tuple[Op, list[Activation]]]
+
+class Reading(NamedTuple):
+    """A call's op, and the operands that the op applies to."""
+
+    op: Op
+    operands: list[Activation]
 
 
-def read_edges(trace: Trace) -> Readings:
-    """For each such call, its op and the operands that the op applies to."""
-    found: Readings = {}
+def read_edges(trace: Trace) -> dict[Call, Reading]:
+    found = {}
     for call in trace.calls:
         if call.is_outside_python or "out" in call.named:
             continue
         if call.name == "expand_as" and not call.outputs[0].dtype.is_floating_point:
-            found[call] = ShapeOnly(), call.inputs  # the indices are made to fit the messages
+            # `index.expand_as(messages)` reads only the shape of the messages.
+            found[call] = Reading(ShapeOnly(), call.inputs)
         elif call.name in _SUMMED and _sums_rows(call):
             messages = call.named[_SUMMED[call.name]]
             row_axis = -rank(messages.shape)
-            found[call] = Pass(mixes=(row_axis,), stops_shift=Reason.NO_RULE), [messages]
+            found[call] = Reading(Pass(mixes=(row_axis,), stops_shift=Reason.NO_RULE), [messages])
             for neighbour in filter(None, (messages.maker, *call.outputs[0].users)):
                 found |= _read_weighting(neighbour)
     return found
@@ -53,14 +64,15 @@ def _has_rows_like(rows: object, result: Activation) -> bool:
     return rows.dtype.is_floating_point and (rows.shape or ())[1:] == (result.shape or ())[1:]
 
 
-def _read_weighting(call: Call) -> Readings:
+def _read_weighting(call: Call) -> dict[Call, Reading]:
     """Read `weights * messages` or `total / counts`, and forbid folds to change those factors."""
     is_plain = not call.is_outside_python and not call.named.get("rounding_mode")
     if call.name not in ("mul", "div") or len(call.inputs) != 2 or not is_plain:
         return {}
     orders = [call.inputs, call.inputs[::-1]] if call.name == "mul" else [call.inputs]
     for rows, factors in orders:
-        if _has_rows_like(rows, call.outputs[0]) and factors.size_on(-1) == 1 != rows.size_on(-1):
+        is_same_for_all_channels = factors.size_on(-1) == 1 and rows.size_on(-1) != 1
+        if is_same_for_all_channels and _has_rows_like(rows, call.outputs[0]):
             factors.pinned = factors.pinned or Reason.NONLINEAR
-            return {call: (Pass(stops_shift=Reason.NO_RULE), [rows])}
+            return {call: Reading(Pass(stops_shift=Reason.NO_RULE), [rows])}
     return {}

@@ -8,6 +8,10 @@ convolution's result, while `y.view(-1, 400)` may put them anywhere.
 This file follows the fixed axes through the recorded calls, using the op that `table.py` gives
 each. Axes count from the end. An exported program needs none of this, since it has a symbol for
 each size that can change.
+
+An `Activation` is a recorded tensor, and its `maker` is the call that gave it. Among the ops, a
+`Pass` works along the axes that it `mixes` and removes those that it `drops`. A `Take` picks known
+positions along one axis, and has a `Pass` as its `then`.
 """
 
 from collections.abc import Sequence
@@ -20,14 +24,15 @@ from bnfold.torch.trace.calls import Activation, Call, Trace, rank
 
 
 def mark_fixed_axes(trace: Trace) -> None:
-    """Set `fixed_axes` on every activation."""
+    """Set `fixed_axes` on every activation. None means that all of its shape can be relied on."""
     for value in trace.activations:
-        if None in (value.shape or ()):  # an earlier lift of this trace forgot a size
+        if None in (value.shape or ()):  # undo `_forget_sizes`, since a trace can be used again
             value.shape = value.example_shape
         if trace.has_exact_sizes:
             value.fixed_axes = None
         elif value.maker is None or value.varies_with_path or value.pinned is Reason.UNKNOWN_SHAPE:
-            value.fixed_axes = set()  # another call may have a part of it, or another tensor
+            # It is an input, or another call may put another tensor or a slice of it in its place.
+            value.fixed_axes = set()
         else:
             value.fixed_axes = _axes_after(value.maker, value)
 
@@ -38,7 +43,7 @@ def without_example_sizes(call: Call, op: ops.Op, inputs: Sequence[Value]) -> op
     if source.fixed_axes is None:
         return op
     if isinstance(op, ops.Reshape) and _after_reshape(call) is None:
-        return table.UNKNOWN_ORDER
+        return table.UNKNOWN_ORDER  # only a scale or shift that is the same everywhere passes this
     if isinstance(op, ops.Split) and op.axis not in source.fixed_axes:
         _forget_sizes(call.outputs, op.axis)
     if isinstance(op, ops.Concat):
@@ -68,7 +73,7 @@ def _axes_after(call: Call, result: Activation) -> set[int]:
         return set()
     before = _axes_of(call.inputs[0])
     operands = layers.layer_operands(call)
-    if operands:
+    if operands:  # it is a convolution or a Linear, whose weight sets the number of channels
         return {1 - rank(operands.weight.shape)}
     if call.name in affines.NORMS:
         return before | {1 - rank(result.shape)}
@@ -77,7 +82,9 @@ def _axes_after(call: Call, result: Activation) -> set[int]:
         return {axis for axis, fixed in enumerate(is_fixed, -len(is_fixed)) if fixed}
 
     op = table.RULES[call.name](call) if call.name in table.RULES else None
-    if op is None or isinstance(op, ops.Sum):  # take it to work element by element
+    if op is None or isinstance(op, ops.Sum):
+        # Take it to work element by element. An axis stays fixed if it is fixed in one input, has
+        # kept its size, and is not of size one, which could broadcast.
         return {
             axis
             for value in call.inputs
@@ -98,8 +105,9 @@ def _axes_after(call: Call, result: Activation) -> set[int]:
         return before.difference(op.mixes or ()) if isinstance(op, ops.Pass) else set()
     if not isinstance(op, ops.Pass):
         return before
-    if "adaptive" in call.name:
+    if "adaptive" in call.name:  # such a pool sets the sizes of the axes that it works along
         return before.union(op.mixes or ())
+    # An axis moves closer to the end by one for each axis that is dropped behind it.
     left = before.difference(op.drops)
     return {axis + sum(dropped > axis for dropped in op.drops) for axis in left}
 
@@ -114,7 +122,7 @@ def _after_reshape(call: Call) -> list[bool] | None:
         span = slice(call.named["start_dim"] % count, call.named["end_dim"] % count + 1)
         merged = is_fixed[span]
         if any(merged) and not merged[0] and not merged[-1]:
-            return None  # the lengths before and after the fixed axis could trade off
+            return None  # with free axes on both sides, the total does not tell where channels lie
         is_fixed[span] = [all(merged)]
     elif call.name == "unflatten":
         axis = dim % count
@@ -124,6 +132,6 @@ def _after_reshape(call: Call) -> list[bool] | None:
     elif call.name == "squeeze" and _axes_of(source).issuperset(table.axes_of(call, dim)):
         gone = [axis for axis in table.axes_of(call, dim) if source.size_on(axis) == 1]
         return [fixed for axis, fixed in enumerate(is_fixed, -count) if axis not in gone]
-    else:
+    else:  # the sizes given to `view` or `reshape` do not say which axes they came from
         return None
     return is_fixed

@@ -1,4 +1,4 @@
-"""Lift a trace of aten operators to the framework-neutral graph that the planner folds.
+"""Translate ("lift") a trace of aten operators to the neutral graph that the planner folds.
 
 Each recorded `Call` becomes one `Node`, whose `op` says what the call means to a fold:
 
@@ -9,7 +9,10 @@ Each recorded `Call` becomes one `Node`, whose `op` says what the call means to 
 
 Then each run of constant arithmetic, such as a frozen BatchNorm, is joined into one `Affine`.
 Modules and exported programs differ in what can be rewritten, so each supplies its own `Limits`.
-A tensor that is *pinned* must keep its value, whatever the ops around it allow.
+
+A call's `inputs` are its `Activation`s, and its `constants` are the tensors that come from
+parameters and buffers alone. A tensor that is *pinned* must keep its value, whatever the ops around
+it allow. An affine's `Role` says whether the planner tries to remove it: a `PASSIVE` one stays.
 """
 
 from collections import Counter
@@ -71,41 +74,49 @@ class _Lifter:
         self.trace = trace = limits.trace
         self.limits = limits
         self.graph = Graph(trace.has_exact_sizes)
-        fixed_axes.mark_fixed_axes(trace)
+        fixed_axes.mark_fixed_axes(trace)  # find the sizes that do not depend on the example
         self.quantized = quantized.quantized_calls(trace)
+        # The op and operands of each call that sums messages, as in a graph neural network.
         self.edges = edges.read_edges(trace)
+        # The scale and shift of each call such as `x * constant`, and None for any other.
         ordinary = filter(_is_ordinary, trace.calls)
         self.arithmetic = {call: affines.read_arithmetic(call) for call in ordinary}
 
     def run(self) -> Graph:
         # Pin unused results first: whether a module can be rewritten depends on the pins in it.
+        # An unused part of a split is normal, and says nothing.
         for call in self.trace.calls:
             if call.outputs and not _is_split(call) and _is_unused(call.outputs[0]):
                 call.outputs[0].pinned = Reason.ESCAPES  # code that is not traced may read it
         for call in self.trace.calls:
             self.graph.add(self._named(self._node(call)))
         self._join_arithmetic()
-        quantized.blame_quantization(self.graph)
+        quantized.blame_quantization(self.graph)  # next to a quantizer, report that as the reason
         return self.graph
 
     def _node(self, call: Call) -> Node:
         op = self._read(call)
         inputs: list[Value] = list(call.inputs)
         outputs: list[Value] = list(call.outputs)
-        if not isinstance(op, Layer | Opaque | ops.ShapeOnly):
-            inputs = list(self.edges[call][1]) if call in self.edges else _operands(call, op)
+        if not isinstance(op, Layer | Opaque | ops.ShapeOnly):  # a fold can pass through it
+            if call in self.edges:
+                inputs = list(self.edges[call].operands)
+            else:
+                inputs = _operands(call, op)
             op = fixed_axes.without_example_sizes(call, op, inputs)
             if not isinstance(op, ops.Split):
                 del outputs[1:]  # such as a pool's indices, which nothing reads
-        return Node("", "", op, inputs, outputs, [call])
+        return Node(name="", kind="", op=op, inputs=inputs, outputs=outputs, source=[call])
 
     def _named(self, node: Node) -> Node:
         op = node.op
         is_norm = isinstance(op, Affine) and op.role is not Role.PASSIVE
         is_norm |= isinstance(op, Opaque) and op.is_batch_norm
         node.name, node.kind, node.owner = self.limits.identify(node.source, is_norm)
-        if node.source[0].name in one_sided.LAYERS:  # all calls of one weight get the same edit
-            node.owner = next(iter(one_sided.edited_slots(node.source[0])[0]), None)
+        if node.source[0].name in one_sided.LAYERS:
+            # An embedding's or RNN's weight is overwritten, so all of its calls get the same edit.
+            weights, _ = one_sided.edited_slots(node.source[0])
+            node.owner = weights[0] if weights else None
         for value in node.outputs:
             value.name = node.name
         return node
@@ -122,11 +133,13 @@ class _Lifter:
             return Opaque(Reason.QUANTIZED)
         if refusal and not is_kept:
             is_frozen_norm = is_scaled_by_root and call.name == "mul"
-            return Opaque(refusal, is_frozen_norm or call.named.get("running_var") is not None)
+            has_statistics = call.named.get("running_var") is not None
+            return Opaque(refusal, is_batch_norm=is_frozen_norm or has_statistics)
         if call.name in affines.NORMS:
             return self._norm(call)
         numbers = self.arithmetic.get(call)
-        if numbers and not call.dynamic_arguments:  # `keep` is applied once the run is joined
+        if numbers and not call.dynamic_arguments:
+            # This is one step of a run. `_joined` decides on the whole run, and applies `keep`.
             step = Affine(*numbers, Role.PASSIVE, Rewritable.NOTHING, operators=1)
             return replace(step, from_statistics=is_scaled_by_root)
         if is_kept:
@@ -136,7 +149,7 @@ class _Lifter:
         if call.name in one_sided.LAYERS and call.inputs:
             return one_sided.read(call, self.trace)
         if call in self.edges:
-            return self.edges[call][0]
+            return self.edges[call].op
         op = self._ordinary(call) if _is_ordinary(call) else None
         return op or Opaque(Reason.NONLINEAR if table.is_nonlinear(call) else Reason.NO_RULE)
 
@@ -146,6 +159,7 @@ class _Lifter:
         if operands:
             if call.dynamic_arguments:  # as a padding that is computed from a dynamic size
                 return Opaque(Reason.UNKNOWN_SHAPE)
+            # Any further activation would be a weight or a bias.
             if call.inputs != [operands.input] or not call.has_reproducible_constants:
                 return Opaque(Reason.DYNAMIC_WEIGHTS)
             access = self.limits.layer_access(call, operands)
@@ -154,7 +168,8 @@ class _Lifter:
             return layers.read_layer(call, operands, access)
         if call.name in affines.ARITHMETIC and not call.has_reproducible_constants:
             return Opaque(Reason.DYNAMIC_WEIGHTS)
-        if call.name in ("mul", "div") and self.arithmetic.get(call):  # by a dynamic size
+        if call.name in ("mul", "div") and self.arithmetic.get(call):
+            # `_read` left it because the factor comes from a dynamic size. Only a scale can pass.
             return ops.Pass(stops_shift=Reason.DYNAMIC_WEIGHTS)
         if call.name not in table.RULES:
             return None
@@ -166,6 +181,7 @@ class _Lifter:
         return op if has_one and call.args[0] is call.inputs[0] else None
 
     def _norm(self, call: Call) -> Op:
+        """Read a batch_norm or instance_norm. With running statistics, both are BatchNorms."""
         has_statistics = call.named.get("running_var") is not None
         is_batch_norm = has_statistics or call.name != "instance_norm"
         if self.limits.is_kept(call):
@@ -185,6 +201,7 @@ class _Lifter:
             ) from None
 
     def _removable(self, calls: list[Call], op: Affine) -> Op:
+        """The affine with what can be rewritten in it, or an `Opaque` if its calls must stay."""
         access = self.limits.affine_access(calls, op)
         if isinstance(access, Reason):
             return Opaque(access, is_batch_norm=True)
@@ -192,12 +209,15 @@ class _Lifter:
 
     def _join_arithmetic(self) -> None:
         """Join each run of constant arithmetic into one node, where the limits allow it."""
+        # `find_runs` looks at the neighbours, to tell a BatchNorm from, say, a LayerNorm's γ and β.
         runs = find_runs(self.graph, read_steps(self.trace), lambda value: value, _may_join)
         owners = [self.limits.identify(run.node.source, is_norm=True).owner for run in runs]
         counts = Counter(owners)
         for (steps, node), owner in zip(runs, owners, strict=True):
             module_calls = self.trace.frames.get(node.source[0].frame.path, ())
-            op = self._joined(node, owner is None or counts[owner] == len(module_calls))
+            # A module has one forward, so a run can go only if each call of the module has it.
+            is_in_every_call = owner is None or counts[owner] == len(module_calls)
+            op = self._joined(node, is_in_every_call)
             if op:
                 self.graph.replace(steps, [self._named(replace(node, op=op))])
         self.graph.refresh()
@@ -209,19 +229,21 @@ class _Lifter:
         is_batch_norm = op.role is Role.BATCH_NORM
         if any(map(self.limits.is_kept, run.source)):
             return Opaque(Reason.KEPT, is_batch_norm)
-        if op.role in (Role.NORM_AFFINE, Role.PASSIVE):
+        if op.role in (Role.NORM_AFFINE, Role.PASSIVE):  # its operators stay in any case
             return replace(op, rewritable=Rewritable.NOTHING)
         both = op.scale + op.shift
         axes = varying_axes(both)
-        channels = (axes[0], both.size) if axes else None
+        channels = (axes[0], both.size) if axes else None  # the axis, and its size
         found = self._removable(run.source, replace(op, channels=channels))
         if isinstance(found, Affine) and not is_in_every_call:
             found = Opaque(Reason.SHARED, is_batch_norm=True)
-        return found if is_batch_norm or isinstance(found, Affine) else None
+        if isinstance(found, Opaque) and not is_batch_norm:
+            return None  # only a BatchNorm is reported when it stays
+        return found
 
 
 def _may_join(first: Node, second: Node) -> bool:
-    """A run stays within one module, and does not cross a copy, which may guard a write."""
+    """A run stays in one module call. It stops at a copy, which an in-place write may rely on."""
     return first.source[0].frame is second.source[0].frame and second.op is not ops.IDENTITY
 
 
@@ -238,7 +260,7 @@ def _is_ordinary(call: Call) -> bool:
     if call.is_outside_python or not call.inputs or not call.outputs or "out" in call.named:
         return False
     result, *others = call.outputs
-    inputs = call.inputs[:1] if call.name in table.PICKS else call.inputs
+    inputs = call.inputs[:1] if call.name in table.PICKS else call.inputs  # leave out an index
     if any(value.shape is None or value.dtype != result.dtype for value in (*inputs, result)):
         return False
     has_one_result = _is_split(call) or all(map(_is_unused, others))
@@ -259,7 +281,7 @@ def _as_value(operand: object) -> Value:
     if isinstance(operand, Activation):
         return operand
     if not isinstance(operand, Constant):  # it comes from a dynamic size
-        return Value("a Python number", (), pinned=Reason.INLINE)
+        return Value("a Python number", shape=(), pinned=Reason.INLINE)
     # No rule rescales a whole stored tensor, such as a position embedding.
     reason = Reason.NO_RULE if operand.is_same_on_every_call else Reason.DYNAMIC_WEIGHTS
     return Value(min(slot.name for slot in operand.slots), operand.shape, pinned=reason)

@@ -22,11 +22,11 @@ MATMULS = {
     "mm": ("self", "mat2", ""),
     "addmm": ("mat1", "mat2", "self"),
 }
-"""These compute `x @ weight + bias`. Each has its own names for the three operands."""
+"""These compute `x @ weight + bias`. Each has its own names for the operands, or "" for no bias."""
 LAYERS = CONVOLUTIONS | {"linear", *MATMULS}
 
 _TRANSPOSES = frozenset({"t", "numpy_T", "mT", "transpose", "permute"})
-"""A transpose that changes nothing never shows up: it is recorded as the slot itself."""
+"""In a trace these do swap a matrix's axes. One that does not is recorded as the slot itself."""
 
 
 class Operands(NamedTuple):
@@ -44,14 +44,15 @@ def layer_operands(call: Call) -> Operands | None:
         return None
     if call.name not in CONVOLUTIONS and rank(operands.weight.shape) != 2:
         return None
-    return operands if call.named.get("alpha", 1) == call.named.get("beta", 1) == 1 else None
+    has_factors = call.named.get("alpha", 1) != 1 or call.named.get("beta", 1) != 1  # as in addmm
+    return None if has_factors else operands
 
 
 def weight_slot(weight: object) -> Slot | None:
     """The slot that a layer's weight is, as it stands or transposed."""
     if not isinstance(weight, Constant):
         return None
-    if weight.call is None:
+    if weight.call is None:  # it is not computed
         return weight.slot
     is_transposed = weight.call.name in _TRANSPOSES and len(weight.shape) == 2
     return weight.call.constants[0].slot if is_transposed else None
@@ -62,17 +63,17 @@ def read_layer(call: Call, operands: Operands, bias_slot: BiasSlot) -> Layer | N
 
     Returns None if its bias is not one number for each channel.
     """
-    source, weight, bias = operands
+    x, weight, bias = operands
     kernel = weight.shape[2:]
-    channel_axis = -1 - len(kernel)
+    channel_axis = -1 - len(kernel)  # counted from the end
     is_transposed = "transpose" in call.name or bool(call.named.get("transposed"))
     stored = weight.slot
     layer = Layer(
-        lambda: to_numpy(stored.tensor) if stored else weight.numbers(),
-        weight.shape,
-        None,
-        source.precision,
-        inputs_first=is_transposed or call.name in MATMULS,
+        read_weight=lambda: to_numpy(stored.tensor) if stored else weight.numbers(),
+        weight_shape=weight.shape,
+        bias=None,
+        precision=x.precision,
+        inputs_first=is_transposed or call.name in MATMULS,  # their weight is (in, out, ...)
         groups=call.named.get("groups", 1),
         in_axis=channel_axis,
         out_axis=channel_axis,
@@ -80,6 +81,7 @@ def read_layer(call: Call, operands: Operands, bias_slot: BiasSlot) -> Layer | N
     )
     if bias is not None and bias.shape != (layer.out_channels,):
         return None
+    # The traced copy of a model has zeros as a dummy bias where the model has none.
     if bias is not None and not (bias.slot and bias.slot.is_dummy_bias):
         layer.bias = along(bias.numbers(), channel_axis)
 
@@ -89,6 +91,7 @@ def read_layer(call: Call, operands: Operands, bias_slot: BiasSlot) -> Layer | N
     if is_transposed:
         extras = np.broadcast_to(call.named["output_padding"], len(kernel))
         layer.reads_zero_padding = math.prod(window.strides + kernel) > 1 or bool(extras.any())
+        # Here the pads crop the output, so output padding counts as that much less cropping.
         window = window._replace(pads_end=tuple((window.pads_end - extras).tolist()))
     layer.window = window
     return layer
@@ -105,6 +108,7 @@ def _window(call: Call, kernel: tuple[int, ...]) -> Window:
     padding = call.named.get("padding")
     if padding != "same":
         pads = per_axis(0 if padding == "valid" else padding)
-        return Window(strides, dilations, pads, pads)
+        return Window(strides, dilations, pads_begin=pads, pads_end=pads)
     totals = np.multiply(dilations, np.subtract(kernel, 1))
-    return Window(strides, dilations, per_axis(totals // 2), per_axis(totals - totals // 2))
+    begin = totals // 2  # PyTorch puts an odd pixel at the end
+    return Window(strides, dilations, pads_begin=per_axis(begin), pads_end=per_axis(totals - begin))

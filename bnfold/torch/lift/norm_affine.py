@@ -2,8 +2,9 @@
 
     layer_norm(x, γ, β)    →    normalise(x), and then the `Affine` γ * x + β
 
-This serves the `norm_affine` option, after a trace is lifted to the planner's graph. The affine
-can then fold into the next layers. The model's code is left as it is, and its stored tensors
+This serves the `norm_affine` option. It works on the planner's graph, in which each node's `source`
+lists its recorded operators (`Call`s). An affine with the role `NORM_AFFINE` can fold into the next
+layers, and a `PASSIVE` one stays. The model's code is left as it is, and its stored tensors
 ("slots") are filled with the numbers at which they do nothing. Those are found by trial, since a
 hand-written norm may scale by `1 + weight`.
 """
@@ -26,19 +27,22 @@ Fills = dict[Slot, float]
 """The one number that each of these slots is to hold throughout."""
 
 _PER_CHANNEL = ("group_norm", "instance_norm")
-_MAX_SLOTS = 3
+_MAX_SLOTS = 3  # each one doubles the number of trials
 
 
 def count_norms(limits: Limits) -> int:
     """Count the norms, other than BatchNorms, that take their statistics from the input."""
     steps = read_steps(limits.trace)
+    # Each step that ends a norm counts, unless it only makes unit vectors, as F.normalize does.
     to_unit_length = {step for step, spread in steps.spreads.items() if spread.is_length}
     norms = set(steps.normalised.values()) - to_unit_length
+    # The calls of one module have the same owner, and count once.
     return len({limits.identify([step.source], is_norm=True).owner or step for step in norms})
 
 
 def split_norms(graph: Graph, limits: Limits) -> dict[Node, Fills]:
     """Give each norm's γ and β a node. Returns what to store in them once that node is folded."""
+    # The norms that share their γ and β must all fold, or none.
     by_slots: dict[frozenset[Slot], list[Node]] = defaultdict(list)
     for node in graph.nodes:
         call = node.source[0]
@@ -49,7 +53,8 @@ def split_norms(graph: Graph, limits: Limits) -> dict[Node, Fills]:
         elif _is_plain_norm(call) and not limits.is_kept(call):
             by_slots[slots_of(node.source)].append(node)
             if isinstance(node.op, Opaque) and _is_per_instance(call):
-                node.op = Normalize(tuple(range(2 - rank(call.inputs[0].shape), 0)))
+                spatial_axes = tuple(range(2 - rank(call.inputs[0].shape), 0))
+                node.op = Normalize(spatial_axes)  # the planner may now drop a bias before it
 
     found: dict[Node, Fills] = {}
     for slots, nodes in by_slots.items():
@@ -84,10 +89,12 @@ def _find_fills(slots: frozenset[Slot], nodes: list[Node]) -> Fills | None:
         return all((scale == 1).all() and not shift.any() for scale, shift in pairs)
 
     calls = [call for node in nodes for call in node.source]
-    if len(slots) > _MAX_SLOTS or not all(slot.serves_only(calls) for slot in slots):
+    are_used_only_here = all(slot.serves_only(calls) for slot in slots)
+    if len(slots) > _MAX_SLOTS or not are_used_only_here:
         return None
     numbers = [part for node in nodes for part in _scale_and_shift(node.source, {})]
-    if do_nothing({}) or not all(np.isfinite(part).all() for part in numbers):
+    is_identity_already = do_nothing({})
+    if is_identity_already or not all(np.isfinite(part).all() for part in numbers):
         return None
     ordered = sorted(slots, key=lambda slot: slot.name)
     trials = (
@@ -97,12 +104,13 @@ def _find_fills(slots: frozenset[Slot], nodes: list[Node]) -> Fills | None:
 
 
 def _scale_and_shift(calls: list[Call], fills: Fills) -> tuple[Array, Array]:
-    """Of a norm operator or of a run of arithmetic, as if the slots held these fills."""
+    """The γ and β of a norm operator or a run of arithmetic, as if the slots held these fills."""
     if is_norm_operator(calls[0]):
         return _part(calls[0], "weight", ONE, fills), _part(calls[0], "bias", ZERO, fills)
     scale = ONE
     shift = ZERO
     for call in calls:
+        # A fill can make a step divide by zero. NaN then fails that trial.
         factor, offset = affines.read_arithmetic(call, fills) or (np.array(np.nan), ZERO)
         scale = scale * factor
         shift = shift * factor + offset
@@ -126,18 +134,19 @@ def _split(graph: Graph, limits: Limits, node: Node) -> Node:
     calls = node.source
     slots = slots_of(calls)
     op = Affine(*_scale_and_shift(calls, {}), Role.NORM_AFFINE, Rewritable.NOTHING)
-    source = node.inputs[0]
+    normalised = node.inputs[0]
     result = node.outputs[0]
     new = []
-    if is_norm_operator(calls[0]):
-        source = Value(result.name, result.shape, result.precision)
-        new.append(replace(node, outputs=[source]))
+    if is_norm_operator(calls[0]):  # its node stays for the normalising part, with a new result
+        normalised = Value(result.name, result.shape, result.precision)
+        new.append(replace(node, outputs=[normalised]))
         weight, bias = (slot_of(calls[0].named.get(part)) for part in ("weight", "bias"))
         if weight and bias and weight.tensor.dim() == 1:  # then it can absorb a BatchNorm too
             channels = _channel_axis(calls[0]), len(weight.tensor)
             op = replace(op, rewritable=Rewritable.SCALE_AND_SHIFT, channels=channels)
-    name = min(slot.name for slot in slots).rpartition(".")[0]
+    name = min(slot.name for slot in slots).rpartition(".")[0]  # the module that holds them
     kind = limits.identify(calls, is_norm=True).kind
-    new.append(Node(name or kind, kind, op, [source], [result], calls, slots))
+    # Nodes with the same owner get the same edit.
+    new.append(Node(name or kind, kind, op, [normalised], [result], source=calls, owner=slots))
     graph.replace([node], new)
     return new[-1]

@@ -19,7 +19,10 @@ LAYERS = frozenset({"embedding", *_RECURRENT, *(f"{kind}_cell" for kind in _RECU
 
 
 def edited_slots(call: Call) -> tuple[list[Slot], list[Slot]]:
-    """The weights and biases that a fold edits, one for each direction, if all are stored."""
+    """The weights and the biases that a fold edits, one for each direction.
+
+    Both lists are empty if one of them is computed, or is volatile: written to or read unseen.
+    """
     named = call.named
     if "params" in named:
         # Each layer and direction has w_ih and w_hh, then perhaps b_ih, b_hh and a projection.
@@ -27,7 +30,7 @@ def edited_slots(call: Call) -> tuple[list[Slot], list[Slot]]:
         per_direction = len(first_layer) // (1 + named["bidirectional"])
         weights = first_layer[::per_direction]
         biases = first_layer[2::per_direction] if named["has_biases"] else []
-    else:
+    else:  # it is a cell or an embedding
         weights = [named.get("w_ih") or named["weight"]]
         biases = list(filter(None, [named.get("b_ih")]))
     found = [slot for slot in map(slot_of, weights + biases) if slot and not slot.is_volatile]
@@ -43,11 +46,12 @@ def read(call: Call, trace: Trace) -> Layer | Opaque:
         return Opaque(Reason.DYNAMIC_WEIGHTS)
     first = weights[0].tensor
     is_table = call.name == "embedding"
-    source = call.named["indices"] if is_table else call.args[0]
-    precision = precision_of(first.dtype)
-    if precision is None or first.dim() != 2 or not first.numel() or source is not call.inputs[0]:
+    x = call.named["indices"] if is_table else call.args[0]
+    precision = precision_of(first.dtype)  # None unless it is a float type that can take a fold
+    if precision is None or first.dim() != 2 or not first.numel() or x is not call.inputs[0]:
         return Opaque()
 
+    # Each call that reads the weight must be this same layer, and use each tensor in one role only.
     calls = list(weights[0].dependent_calls)
     are_alike = all(
         other.name == call.name
@@ -62,12 +66,18 @@ def read(call: Call, trace: Trace) -> Layer | Opaque:
         return Opaque(Reason.SHARED)
 
     shape = len(weights) * len(first), first.shape[1]
-    layer = Layer(lambda: _stacked(weights), shape, None, precision, inputs_first=is_table)
-    layer.form = Form.EMBEDDING if is_table else Form.RECURRENT
+    layer = Layer(
+        read_weight=lambda: _stacked(weights),
+        weight_shape=shape,
+        bias=None,
+        precision=precision,
+        inputs_first=is_table,  # a table is (rows, out), and w_ih is (out, in)
+        form=Form.EMBEDDING if is_table else Form.RECURRENT,
+    )
     if biases:
         layer.bias = _stacked(biases).astype(np.float64)
     elif not is_table:
-        layer.bias_slot = BiasSlot.NONE
+        layer.bias_slot = BiasSlot.NONE  # an RNN without biases cannot get one
     return layer
 
 

@@ -4,8 +4,9 @@ bnfold folds no fake-quantized PyTorch model. Such a model divides, rounds and s
 could pass for a frozen BatchNorm, and its library adds hooks and computed weights, which would be
 reported as the reason. The useful advice is to export the model to ONNX and fold that.
 
-A `Call` is a recorded aten operator. Each `Node` of the lifted graph has its calls as `source`, and
-an `Opaque` op if no fold may cross it.
+A `Call` is a recorded aten operator. Each `Node` of the planner's graph has its calls as `source`,
+and an `Opaque` op, with the reason to report, if no fold may cross it. A tensor that is `pinned`
+has a reason too.
 """
 
 from bnfold.core.graph import Graph, Node
@@ -16,7 +17,7 @@ from bnfold.torch.lift import affines, layers
 from bnfold.torch.trace.calls import Activation, Call, Constant, Trace
 
 _SYMPTOMS = (Reason.HOOK, Reason.INLINE, Reason.OWN_CODE, Reason.OTHER_PATH, Reason.DYNAMIC_WEIGHTS)
-"""How a quantization library's own wiring shows in a trace."""
+"""The reasons that a quantization library's hooks and wrappers would otherwise give a BatchNorm."""
 
 
 def quantized_calls(trace: Trace) -> set[Call]:
@@ -35,8 +36,11 @@ def _is_quantizer(call: Call) -> bool:
 
 
 def _quantizer_around(rounding: Call) -> list[Call]:
-    """The calls of the smallest module that scales back after rounding, if it does no more."""
-    for frame in rounding.frame.lineage():
+    """The calls of the smallest module that scales back after this rounding.
+
+    That is taken for a hand-written quantizer, unless it is the model or holds a layer or a norm.
+    """
+    for frame in rounding.frame.lineage():  # the module calls around it, innermost first
         calls = list(frame.calls())
         if any(call.name in ("mul", "div") and call.time > rounding.time for call in calls):
             has_weights = any(call.name in layers.LAYERS | affines.NORMS for call in calls)
@@ -51,15 +55,15 @@ def _is_rounded(weight: Constant | Activation, quantizers: set[Call]) -> bool:
             _is_quantizer(call) or call.name in ("round", "sign") for call in weight.computed_by
         )
         return rounds or not all(slot.tensor.is_floating_point() for slot in weight.slots)
-    maker = weight.maker
+    maker = weight.maker  # it is computed on each call, so look back for a quantizer
     while maker is not None and maker not in quantizers and len(maker.inputs) == 1:
         maker = maker.inputs[0].maker
     return maker in quantizers
 
 
 def blame_quantization(graph: Graph) -> None:
-    """Give quantization as the reason wherever no float layer parts a node from a quantizer."""
-    pending = list(filter(_is_marked, graph.nodes))
+    """Make quantization the reported reason around each quantizer, as far as the next layers."""
+    pending = list(filter(_is_quantized, graph.nodes))
     seen = set(pending)
     for node in pending:
         neighbours = [value.producer for value in node.inputs if value.producer]
@@ -78,13 +82,18 @@ def blame_quantization(graph: Graph) -> None:
                 value.pinned = Reason.QUANTIZED
 
 
-def _is_marked(node: Node | None) -> bool:
+def _is_quantized(node: Node | None) -> bool:
     return node is not None and isinstance(node.op, Opaque) and node.op.reason is Reason.QUANTIZED
 
 
 def _undoes_fused_scale(node: Node) -> bool:
-    """PyTorch's fused modules scale a weight by γ/σ to round it, and then divide that out."""
-    if node.source[0].name != "div" or not node.inputs or not _is_marked(node.inputs[0].producer):
+    """Whether the node is a division between a quantized layer and its BatchNorm.
+
+    PyTorch's fused training modules scale a weight by γ/σ to round it, and then divide that out.
+    """
+    if node.source[0].name != "div" or not node.inputs:
+        return False
+    if not _is_quantized(node.inputs[0].producer):
         return False
     readers = node.outputs[0].readers
     if len(readers) == 1 and readers[0].source[0].name == "add":  # the layer's bias

@@ -2,6 +2,9 @@
 
 `core/steps.py` finds hand-written norms and activations in such steps, for both frameworks. Folds
 use that to leave those patterns whole, and `bnfold inspect` uses it to list the norms.
+
+A `Call` is a recorded aten operator, whose `inputs` are its activations and whose `constants` come
+from weights alone. A step says what the call `does`, along which `axes`, and to which `exponent`.
 """
 
 from collections.abc import Hashable
@@ -14,13 +17,14 @@ from bnfold.torch.model.operators import COPIES
 from bnfold.torch.trace.calls import Activation, Call, Constant, Trace, rank
 
 _EXPONENTS = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1.0, "square": 2.0}
-_EXPONENTS |= {"var": 2.0, "var_mean": 2.0}  # of the deviation
+_EXPONENTS |= {"var": 2.0, "var_mean": 2.0}  # a variance is the square of the deviation
 _NAMES = {
     Does.ADD: ("add", "sub", "rsub"),
     Does.MULTIPLY: ("mul",),
     Does.DIVIDE: ("div", "true_divide"),
     Does.MATRIX_PRODUCT: ("matmul", "bmm", "einsum"),
     Does.POWER: ("sqrt", "rsqrt", "reciprocal", "square"),
+    # FLOOR is a lower bound, and has nothing to do with rounding down.
     Does.FLOOR: ("clamp", "clamp_min", "clip", "maximum", "relu", "relu6", "hardtanh"),
     Does.ROUND: ("round",),
     Does.MEAN: ("mean",),
@@ -43,21 +47,22 @@ NORMS: dict[str, NormKind] = {
 
 def is_norm_operator(call: Call) -> bool:
     """Whether it is a Layer, Instance, Group or RMS norm with no running statistics."""
-    is_listed = NORMS.get(call.name, "BatchNorm") != "BatchNorm"
-    return is_listed and call.named.get("running_var") is None
+    is_other_norm = call.name in NORMS and NORMS[call.name] != "BatchNorm"
+    return is_other_norm and call.named.get("running_var") is None
 
 
 def read_steps(trace: Trace) -> Steps:
-    """Each step has its call as `source`."""
+    """The steps of all calls on activations, in order. Each has its call as `source`."""
     steps = []
     for call in (call for call in trace.calls if call.outputs and call.inputs):
         step = _step(call)
         steps.append(step)
-        if call.name in ("var_mean", "std_mean"):
+        if call.name in ("var_mean", "std_mean"):  # the second result gets a step of its own
             mean = call.outputs[1]
             steps.append(Step(step.name, Does.MEAN, step.inputs, mean, axes=step.axes, source=call))
+    # A pinned tensor, such as an output, has readers outside the trace. One step stands for them.
     read_outside = [value for value in trace.activations if value.pinned]
-    steps.append(Step("outputs", Does.OTHER, read_outside, object()))
+    steps.append(Step("outputs", Does.OTHER, inputs=read_outside, output=object()))
     return Steps(steps, _shape_of)
 
 
@@ -78,7 +83,7 @@ def _step(call: Call) -> Step:
         step.inputs = call.inputs[:1]
         if not x_is_first:  # as in weight.type_as(x)
             step.does = Does.SHAPE_ONLY
-    elif step.does is Does.DIVIDE and not x_is_first:
+    elif step.does is Does.DIVIDE and not x_is_first:  # it is `constant / x`
         step.does = Does.POWER
         step.exponent = -1
     elif call.name == "pow" and isinstance(call.named["exponent"], int | float):
@@ -88,10 +93,10 @@ def _step(call: Call) -> Step:
         step.axes = table.axes_of(call, call.named.get("dim"))
     elif operands and _is_bias(operands.bias):
         step.does = Does.BIASED_LAYER
-        step.axes = (1 - rank(operands.weight.shape),)
+        step.axes = (1 - rank(operands.weight.shape),)  # the channels, counted from the end
     return step
 
 
 def _is_bias(operand: object) -> bool:
-    """A placeholder is the zeros that the trace has in place of a missing bias."""
+    """Whether it is a real bias, and not the zeros that the traced copy has for a missing one."""
     return isinstance(operand, Constant) and not any(slot.is_dummy_bias for slot in operand.slots)

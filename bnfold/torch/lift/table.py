@@ -1,12 +1,22 @@
 """What each aten operator without weights means to a fold. To support an operator, add it here.
 
-A rule takes a recorded `Call`, whose arguments are in `call.named`, and returns one of the ops in
-`core/ops.py`. The most common is a `Pass`: a scale and a shift for each channel pass through it,
-unless they vary along an axis that it `mixes`. A `Take` picks known positions along one axis.
-No fold crosses an `Opaque` op, which is also what an operator without a rule becomes.
+A fold moves a BatchNorm's scale and shift for each channel through the operators between it and a
+layer. A rule takes a recorded `Call`, whose arguments are in `call.named`, and returns an op that
+says how they move. Axes count from the end.
 
-The `filter` or `resamples` of a `Pass` describes it as a fixed kernel or as a resize, so that it
-can merge with a layer. Axes count from the end.
+    Pass      They pass unchanged, unless they vary along an axis that the operator `mixes`, where
+              None means every axis. `drops` lists the axes that the result lacks, `stops_shift` is
+              the reason if no shift passes, and `positive_only` stops a negative scale.
+    Take      The operator picks known positions along one axis, so the same entries are picked
+              from them. `then` is a `Pass` for the rest of what it does.
+    Opaque    Nothing passes, for the reason given. An operator without a rule becomes this too.
+
+The other ops do as their names say. An op's `filter` or `resamples` describes the operator as a
+fixed kernel or as a resize, so that it can merge with a convolution. A filter's `why_inexact` says
+how the operator differs from that kernel at the borders. It blocks the merge, and is reported.
+
+An input's `size_on(axis)` is the recorded size, or None if a program declares it dynamic. A module
+declares nothing, so `size_on_every_call(axis)` is also None wherever another input could change it.
 """
 
 import math
@@ -29,6 +39,7 @@ Rule = Callable[[Call], Op]
 RULES: dict[str, Rule] = {}
 SHAPE_ONLY = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 SHAPE_ONLY |= {"_assert_tensor_metadata"}
+"""These read the shape of their input and none of its values."""
 CONCATS = ("cat", "concat", "concatenate")
 PICKS = ("index", "index_select")
 RESHAPES = {"view", "reshape", "_unsafe_view", "view_as", "reshape_as"}
@@ -47,11 +58,9 @@ def _rule(*names: str, dynamic: tuple[str, ...] = ()) -> Callable[[Rule], Rule]:
 
     def register(rule: Rule) -> Rule:
         def guarded(call: Call) -> Op:
-            return (
-                rule(call)
-                if call.dynamic_arguments.issubset(dynamic)
-                else Opaque(Reason.UNKNOWN_SHAPE)
-            )
+            if call.dynamic_arguments.issubset(dynamic):
+                return rule(call)
+            return Opaque(Reason.UNKNOWN_SHAPE)
 
         RULES.update({name.format(n=n): guarded for name in names for n in (1, 2, 3)})
         return rule
@@ -62,17 +71,21 @@ def _rule(*names: str, dynamic: tuple[str, ...] = ()) -> Callable[[Rule], Rule]:
 def axes_of(call: Call, dims: Any) -> tuple[int, ...]:
     """A `dim` or `dims` argument as axes of the first input, counted from the end. None is all."""
     count = rank(call.inputs[0].shape)
-    dims = [dims] if isinstance(dims, int) else dims or range(count)
+    if isinstance(dims, int):
+        dims = [dims]
+    elif not dims:
+        dims = range(count)
     return tuple(dim - count if dim >= 0 else dim for dim in dims)
 
 
 @_rule(*COPIES, *DROPOUTS)
 def _copy(call: Call) -> Op:
-    return ops.IDENTITY if call.is_copy else Opaque()
+    return ops.IDENTITY if call.is_copy else Opaque()  # a dropout is a copy only when it is off
 
 
 @_rule("relu", "leaky_relu", "prelu", "abs")
 def _rectifier(call: Call) -> Op:
+    """f(s * x) = s * f(x) for s >= 0, so a `RECTIFIER` passes such a scale, and no shift."""
     return ops.IDENTITY if call.named.get("negative_slope") == 1 else ops.RECTIFIER
 
 
@@ -104,11 +117,14 @@ def _split(call: Call) -> Op:
 def _reshape(call: Call) -> Op:
     source = call.inputs[0]
     before, after = (value.shape or () for value in (source, call.outputs[0]))
+    # (1, 8, 1) to (1, 1, 8) looks like a transpose, which it is only while those sizes are one.
     only_moves_ones = [n for n in before if n != 1] == [n for n in after if n != 1]
     if only_moves_ones and len(before) == len(after) and before != after:
-        return Opaque(Reason.UNKNOWN_SHAPE)  # it is a transpose only while that axis has size one
-    if call.name == "squeeze" and None in map(source.size_on, axes_of(call, call.named.get("dim"))):
-        return UNKNOWN_ORDER  # a dynamic axis goes too whenever it has size one
+        return Opaque(Reason.UNKNOWN_SHAPE)
+    if call.name == "squeeze":
+        sizes = [source.size_on(axis) for axis in axes_of(call, call.named.get("dim"))]
+        if None in sizes:  # a dynamic axis is squeezed too, but only when its size is one
+            return UNKNOWN_ORDER
     return ops.Reshape()
 
 
@@ -129,32 +145,34 @@ def _slice(call: Call) -> Op:
     named = call.named
     (axis,) = axes_of(call, named["dim"])
     drops = (axis,) if call.name == "select" else ()
-    if call.dynamic_arguments or call.constants or len(call.inputs) > 1:  # a bound may be a tensor
+    has_tensor_bound = bool(call.constants) or len(call.inputs) > 1
+    if call.dynamic_arguments or has_tensor_bound:  # the positions are not known
         return Pass(mixes=(axis,), drops=drops)
 
-    crop = None
+    crop = None  # the slice as a kernel of one pixel, with a stride and negative padding
     if call.name == "slice":
         end = ops.TO_THE_END if named["end"] is None else min(named["end"], ops.TO_THE_END)
         bounds = named["start"] or 0, end, named["step"]
-        crop = ops.slice_filter({} if bounds == (0, ops.TO_THE_END, 1) else {axis: bounds})
+        takes_all = bounds == (0, ops.TO_THE_END, 1)
+        crop = ops.slice_filter({} if takes_all else {axis: bounds})
     size = call.inputs[0].size_on_every_call(axis)
     if size is None:
         return Pass(mixes=(axis,), drops=drops, filter=crop)
     positions = np.arange(size)
     if call.name == "select":
-        return ops.Take(axis, positions[[named["index"]]], Pass(drops=drops))
+        return ops.Take(axis, positions[[named["index"]]], then=Pass(drops=drops))
     if call.name == "narrow":
         return ops.Take(axis, positions[named["start"] :][: named["length"]])
     picked = positions[named["start"] : named["end"] : named["step"]]
-    return ops.Take(axis, picked, Pass(filter=crop))
+    return ops.Take(axis, picked, then=Pass(filter=crop))
 
 
 @_rule(*PICKS)
 def _pick(call: Call) -> Op:
     """`x[:, order]` along any one axis, as from BGR to RGB, or from nodes to their edges."""
     if call.name == "index":
-        *skipped, order = call.named["indices"]
-        if any(skipped):
+        *skipped, order = call.named["indices"]  # each `:` before the index is a None
+        if any(skipped):  # there is an index for more than one axis
             return Opaque()
         (axis,) = axes_of(call, len(skipped))
     else:
@@ -165,9 +183,10 @@ def _pick(call: Call) -> Op:
     size = call.inputs[0].size_on_every_call(axis)
     if size and isinstance(order, Constant) and order.is_same_on_every_call:
         indices = order.numbers()
-        if indices.dtype.kind == "i" and indices.size:
+        if indices.dtype.kind == "i" and indices.size:  # they are positions, and not a mask
             return ops.Take(axis, np.arange(size)[indices])
-    picks_channels = (axis,) == axes_of(call, 1)  # and no rule covers an unknown order of those
+    # The order is not known, so a scale for each channel can pass only if this is another axis.
+    picks_channels = (axis,) == axes_of(call, 1)
     return Opaque() if picks_channels else Pass(mixes=(axis,))
 
 
@@ -183,13 +202,15 @@ def _channel_shuffle(call: Call) -> Op:
 @_rule("pixel_shuffle", "pixel_unshuffle")
 def _pixel_shuffle(call: Call) -> Op:
     to_space = call.name == "pixel_shuffle"
-    return ops.Shuffle(call.named["upscale_factor" if to_space else "downscale_factor"], to_space)
+    factor = call.named["upscale_factor" if to_space else "downscale_factor"]
+    return ops.Shuffle(block=factor, to_space=to_space)
 
 
 @_rule("flip", "roll", dynamic=("shifts",))
 def _reorder(call: Call) -> Op:
     axes = axes_of(call, call.named["dims"])
-    if call.name == "flip" and call.named["dims"] and axes == axes_of(call, 1):
+    flips_channels = call.name == "flip" and call.named["dims"] and axes == axes_of(call, 1)
+    if flips_channels:
         size = call.inputs[0].size_on_every_call(*axes)
         if size:
             return ops.Take(axes[0], np.arange(size)[::-1])
@@ -201,18 +222,21 @@ def _reorder(call: Call) -> Op:
 def _pad(call: Call) -> Op:
     listed = call.named.get("pad") or call.named.get("padding") or []  # from the last axis back
     pairs = enumerate(zip(listed[::2], listed[1::2], strict=True))
-    amounts = {
-        -1 - position: pair for position, pair in pairs if call.dynamic_arguments or any(pair)
-    }
+    amounts = {}  # the pixels added before and after, for each axis that is or may be padded
+    for position, pair in pairs:
+        if call.dynamic_arguments or any(pair):
+            amounts[-1 - position] = pair
     is_constant = call.name == "constant_pad_nd" or call.named.get("mode") == "constant"
     adds_zeros = is_constant and not call.named["value"]
     padding = None
     if not call.dynamic_arguments:
         why_inexact = None if adds_zeros else ops.NOT_ZERO_PADDING
         padding = ops.pad_filter(amounts)._replace(why_inexact=why_inexact)
-    if adds_zeros:  # this stops a shift even if it is empty: at another input size it may not be
+    if adds_zeros:
+        # A shift would miss the new zeros. That goes for a pad of no pixels too, since a model may
+        # compute its amounts from the input's size.
         return Pass(mixes=tuple(amounts), stops_shift=Reason.ZERO_PADDING, filter=padding)
-    if is_constant:
+    if is_constant:  # any other constant would have to be scaled too
         return Opaque(filter=padding)
     return Pass(mixes=tuple(amounts), filter=padding)
 
@@ -235,17 +259,19 @@ def _average_pool(call: Call) -> Op:
     given = named["kernel_size"], named["stride"] or named["kernel_size"], named["padding"]
     kernel, strides, pads = (tuple(np.broadcast_to(each, len(axes)).tolist()) for each in given)
     has_divisor = bool(named.get("divisor_override"))
-    # ceil_mode counts no zeros: PyTorch divides by the part of the window inside the padded input.
+    # A shift passes only if each output is a true mean of input pixels. ceil_mode does not spoil
+    # that, since PyTorch divides by the part of the window that lies inside the padded input.
     counts_zeros = has_divisor or (any(pads) and named["count_include_pad"])
     as_kernel = None
     if not named["ceil_mode"] and not has_divisor:
         why_inexact = ops.UNCOUNTED_PADDING if any(pads) and not counts_zeros else None
-        as_kernel = ops.Filter(kernel, Window(strides, (1,) * len(axes), pads, pads), why_inexact)
+        window = Window(strides, dilations=(1,) * len(axes), pads_begin=pads, pads_end=pads)
+        as_kernel = ops.Filter(kernel, window, why_inexact)
     return Pass(
         mixes=axes,
         stops_shift=Reason.ZERO_PADDING if counts_zeros else None,
         filter=as_kernel,
-        resamples=ops.Resampling(1 / math.prod(strides)),
+        resamples=ops.Resampling(growth=1 / math.prod(strides)),
     )
 
 
@@ -256,9 +282,9 @@ _RESIZES |= {"upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d"
 
 @_rule(*_RESIZES, dynamic=("output_size",))
 def _resample(call: Call) -> Op:
-    resampling = ops.Resampling()
+    resampling = ops.Resampling()  # its `growth`, in outputs for each input pixel, serves for costs
     if call.named.get("scale_factors"):
-        resampling = ops.Resampling(math.prod(call.named["scale_factors"]))
+        resampling = ops.Resampling(growth=math.prod(call.named["scale_factors"]))
     elif not call.dynamic_arguments and np.all(np.equal(call.named["output_size"], 1)):
         resampling = ops.GLOBAL_POOLING
     return Pass(mixes=_window_axes(call), resamples=resampling)
@@ -269,9 +295,12 @@ def _reduce(call: Call) -> Op:
     if "other" in call.named:  # the larger or smaller of two tensors
         return Opaque(Reason.NONLINEAR)
     axes = axes_of(call, call.named.get("dim"))
-    return ops.reduction(call.name.removeprefix("a"), axes, bool(call.named.get("keepdim")))
+    kind = call.name.removeprefix("a")  # amax and amin count as max and min
+    return ops.reduction(kind, axes, keeps_axes=bool(call.named.get("keepdim")))
 
 
+# The rest only words the report: a call that no rule covers is "nonlinear", or else "has no rule".
+# Operators such as relu are listed although they have a rule, since rules cover only dense floats.
 _NONLINEAR = """
     relu relu6 leaky_relu prelu rrelu rrelu_with_noise elu selu celu gelu glu silu mish sigmoid
     log_sigmoid tanh hardtanh hardsigmoid hardswish hardshrink softshrink softplus threshold
@@ -289,8 +318,8 @@ _PRODUCTS = ("mul", "addcmul", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsu
 
 
 def is_nonlinear(call: Call) -> bool:
-    """Whether a call is known to be nonlinear. The report tells that from having no rule."""
-    if call.is_custom_operator:  # a custom operator
+    """Whether a call is known to be nonlinear in the model's input."""
+    if call.is_custom_operator:
         return False
     varying = [value for value in call.inputs if value.depends_on_input]
     if call.name in _PRODUCTS:

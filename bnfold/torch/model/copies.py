@@ -66,7 +66,7 @@ def copy_model(model: nn.Module, memo: dict[int, Any] | None = None) -> nn.Modul
             try:
                 result = copy.deepcopy(model, memo)
             except (TypeError, RuntimeError):
-                # Try again with locks and the like shared. Finding them is slow, so it comes second.
+                # Try again, and share locks and the like. They are rare, and slow to search for.
                 memo = _shared(model) | given
                 result = copy.deepcopy(model, memo)
         redirect_functions(result, memo)

@@ -11,7 +11,7 @@ within the module call (`Frame`) that ran it. The `Tracker` writes it. This file
 A tensor that code may read outside the trace is *pinned*, so that no fold changes it: a result of
 the model, what a hook sees, what goes to NumPy or another thread, and what outlives the call. A
 parameter or buffer (a `Slot`) is marked *volatile* for the same reasons, or if the model sets it,
-and no fold then uses it. An `Activation` is any recorded tensor that does not come from slots alone.
+and no fold then uses it. An `Activation` is any recorded tensor that is not made from slots alone.
 """
 
 import functools
@@ -69,7 +69,7 @@ class Recording(TorchFunctionMode):
             if path in self.modules
             and parameters_of(module).keys() != parameters_of(self.modules[path]).keys()
         }
-        """The modules whose weights the source computes, as with weight_norm, and the copy stores."""
+        """The modules that compute their weights, as with weight_norm. The copy stores those."""
         self.changing_attributes: set[tuple[str, str]] = set()
         """The attributes that the examples set, each with its module's path."""
         self.methods_called: dict[str, set[str]] = defaultdict(set)
@@ -149,7 +149,7 @@ class Recording(TorchFunctionMode):
             frame.outputs = self._activations_in(result)
             frame.returns_tensor = isinstance(result, Tensor)
         except Exception:
-            # Forget a call that ran nothing, as when a caller tries a keyword and catches the error.
+            # Forget a call that ran nothing, as when a caller only tries whether a keyword works.
             if not frame.items:
                 self.trace.frames[path].remove(frame)
             raise

@@ -204,18 +204,11 @@ class Tracker:
             return leaves[-1]
 
         args, kwargs = fx.node.map_aggregate((tuple(args), kwargs), resolve)
-        return Call(
-            func=func,
-            name=name,
-            args=args,
-            kwargs=kwargs,
-            named=by_name(func, args, kwargs),
-            frame=self.frame,
-            time=len(self.trace.calls),
-            inputs=[leaf for leaf in leaves if isinstance(leaf, Activation)],
-            constants=[leaf for leaf in leaves if isinstance(leaf, Constant)],
-            **fields,
-        )
+        named = by_name(func, args, kwargs)
+        inputs = [leaf for leaf in leaves if isinstance(leaf, Activation)]
+        constants = [leaf for leaf in leaves if isinstance(leaf, Constant)]
+        time = len(self.trace.calls)
+        return Call(func, name, args, kwargs, named, self.frame, time, inputs, constants, **fields)
 
     def _record_writes(self, call: Call, args: Any, kwargs: Any) -> list[Tensor]:
         """Record what the operator has overwritten in place, and return those tensors."""
@@ -245,14 +238,9 @@ class Tracker:
         for position, tensor in enumerate(outputs):
             # A view of a whole slot stays that slot, so that later uses of it are still counted.
             if call.is_in_place or slot_of(self.peek(tensor)) is None:
+                shape = tuple(tensor.shape)
                 constant = Constant(
-                    shape=tuple(tensor.shape),
-                    slots=slots,
-                    call=call,
-                    position=position,
-                    computed_by=computed_by,
-                    depth=depth,
-                    coarsest_epsilon=max(epsilons),
+                    shape, slots, call, position, computed_by, depth, coarsest_epsilon=max(epsilons)
                 )
                 self._bind(tensor, constant)
 
