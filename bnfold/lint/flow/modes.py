@@ -14,6 +14,7 @@ import ast
 from collections.abc import Sequence
 from enum import StrEnum
 from functools import cached_property
+from itertools import chain
 
 from bnfold.lint.flow.values import Object, objects_in
 from bnfold.lint.source import Site
@@ -111,20 +112,19 @@ class ModeTable:
         return {obj: entry for obj, entry in entries if other.entries.get(obj) is not entry}
 
     @cached_property
+    def guards(self) -> Guards:
+        """All the guards of all the switches."""
+        return NO_GUARDS.union(*chain.from_iterable(map(dict.values, self.entries.values())))
+
     def _guarded(self) -> dict[Object, Switches]:
         return {obj: entry for obj, entry in self.entries.items() if any(entry.values())}
-
-    @cached_property
-    def guards(self) -> Guards:
-        found = [guards for entry in self._guarded.values() for guards in entry.values()]
-        return NO_GUARDS.union(*found)
 
     def without_paths(self, guard: Guard) -> ModeTable:
         """Drop the switches that were made where `guard` held."""
         if guard not in self.guards:
             return self
         entries = {}
-        for model, entry in self._guarded.items():
+        for model, entry in self._guarded().items():
             kept = {switch: guards for switch, guards in entry.items() if guard not in guards}
             entries[model] = kept or entry
         return self.updated(entries)
@@ -134,7 +134,7 @@ class ModeTable:
         if self.guards <= kept:
             return self
         entries = {}
-        for model, entry in self._guarded.items():
+        for model, entry in self._guarded().items():
             entries[model] = {switch: guards & kept for switch, guards in entry.items()}
         return self.updated(entries)
 

@@ -219,6 +219,8 @@ def nodes_with_conditions(function: ast.AST) -> list[Occurrence]:
                 visit(operand, node, (*conditions, *others))
         elif isinstance(node, ast.keyword):
             visit(node.value, parent, conditions)
+        elif isinstance(node, (ast.Name, ast.Constant)):
+            found.append((node, parent, conditions))
         elif isinstance(node, ast.AST) and not isinstance(node, (ast.Assert, ast.expr_context)):
             found.append((node, parent, conditions))
             for field in node._fields:

@@ -13,6 +13,7 @@ value that a user may change. A mistake with a doubt is a guess, which only `--s
 import ast
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 
 from bnfold.lint.flow.names import CUSTOMARY_IMPORTS
 from bnfold.lint.flow.risk import Conditions, chance_of, nodes_with_conditions
@@ -156,12 +157,7 @@ class _Method:
                 return []
         found: list[ast.AST] = [method.node for method in methods if method.name == name]
         for method in methods:
-            for node, parent, conditions in nodes_with_conditions(method.node):
-                is_assigned = isinstance(getattr(node, "ctx", None), ast.Store)
-                value = getattr(parent, "value", None)
-                if is_assigned and value and last_name(node) == name:
-                    found.append(value)
-                    found += [test for test, _ in conditions if words_in(test) & _MODE_WORDS]
+            found += _assignments(method.node).get(name, [])
         return found
 
     def _is_called_in_any_mode(self) -> bool:
@@ -184,6 +180,18 @@ class _Method:
             if isinstance(default, ast.Constant) and not self.source.mentions(passed):
                 instance.attributes[name] = Default(default.value)
         return instance
+
+
+@lru_cache(maxsize=64)
+def _assignments(method: ast.AST) -> dict[str, list[ast.AST]]:
+    """For each variable or attribute that a method sets, the values and the mode tests above."""
+    found: dict[str, list[ast.AST]] = {}
+    for node, parent, conditions in nodes_with_conditions(method):
+        value = getattr(parent, "value", None)
+        if value and isinstance(getattr(node, "ctx", None), ast.Store):
+            tests = [test for test, _ in conditions if words_in(test) & _MODE_WORDS]
+            found.setdefault(last_name(node), []).extend([value, *tests])
+    return found
 
 
 def _statements_in(node: ast.AST) -> Iterator[ast.stmt]:
