@@ -64,7 +64,7 @@ class Transaction:
         return self._scratch[-1]
 
     def stage(self, like: Path) -> Path:
-        """Create an empty scratch file beside `like`. If that exists, it may be private."""
+        """Create an empty scratch file beside `like`, and keep it private if `like` exists."""
         staged = self.unused_name(like)
         staged.touch(0o600 if like.exists() else 0o666, exist_ok=False)
         return staged
@@ -173,7 +173,7 @@ class _DelayedSignals:
             self._waiting.append(number)
         elif callable(handler):
             handler(number, frame)
-        else:  # the default action would end the process at once
+        else:  # the default action would end the process at once, so raise it again on exit
             self._waiting.append(number)
             self.is_cleaning_up = True
             raise SystemExit(128 + number)

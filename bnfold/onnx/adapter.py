@@ -1,8 +1,9 @@
 """Fold, verify, time and inspect ONNX models, for the command and the public functions.
 
-`bnfold/adapter.py` describes this interface, which the PyTorch adapter has too. A `Source` opens
-fresh copies of the user's model, each a `Model`: a `ModelProto` whose weights may lie on disk.
-`fold_all` edits one in a `Workspace`, and this module turns its `Outcome` into the `Report`.
+The PyTorch adapter has the same `fold`, `verify`, `bench` and `inspect`, and only it needs example
+calls (`GivenCalls`). A `Source` opens fresh copies of the user's model, each a `Model`: a
+`ModelProto` whose weights may lie on disk. A `Workspace` indexes one, with its main graph as
+`root`. `fold_all` edits it there, and this module turns the `Outcome` into the `Report`.
 
 ONNX Runtime is slow to import, and --no-verify runs nothing. So the modules that need it are
 imported where they are used.
@@ -47,7 +48,7 @@ class FoldedOnnx:
     """What the folded model must equal: the source, or its inference form if that was forced."""
     _was_forced: bool
     """Whether --force-eval took layers out of training mode."""
-    _suspects: list[str]
+    _failure_hints: list[str]
     """What to say of the other tools that changed the model, if verification fails."""
     _folded: Model
 
@@ -61,11 +62,11 @@ class FoldedOnnx:
         from bnfold.onnx.verify import checks
 
         result = checks.compare(self._open_reference(), self._folded, options, is_fold=True)
-        if self._was_forced:
+        if self._was_forced:  # also tell the user how far that moved the outputs
             movement = checks.output_movement(self._source.open(), self._folded, options)
             result = replace(result, notes=(forced_eval_note(movement), *result.notes))
         if result.verdict == "failed":
-            return replace(result, message=". ".join([result.message, *self._suspects]))
+            return replace(result, message=". ".join([result.message, *self._failure_hints]))
         return result
 
     def bench(self, options: RunOptions) -> list[Timing]:
@@ -96,18 +97,19 @@ def fold(model: Any, options: FoldOptions, _calls: GivenCalls) -> FoldedOnnx:
     advice = [] if options.simplify else simplify_advice(work)
     outcome = fold_all(work)
 
-    suspects = []
+    failure_hints = []
     if training:
         outcome.other_changes.append(f"took {counted(len(training), 'layer')} out of training mode")
     if options.simplify:
         outcome.other_changes.append("ran onnxsim")
-        suspects.append("onnxsim may be the cause: run without --simplify")
+        failure_hints.append("onnxsim may be the cause: run without --simplify")
     if work.model.opset != source_opset:
-        suspects.append("The opset conversion may be the cause: run without --opset")
+        failure_hints.append("The opset conversion may be the cause: run without --opset")
 
     report = _report(work, outcome, source_operators)
-    other_norms = sum(source_operators[kind] for kind in NORM_OPERATORS)
+    other_norms = sum(source_operators[kind] for kind in NORM_OPERATORS)  # LayerNorm and the like
     notes = mode_and_norm_notes(len(training), other_norms, options.norm_affine)
+    # Some exporters list the weights as inputs too, and a fold takes those out of the list.
     inputs = set(work.root.inputs)
     removed_inputs = tuple(name for name in source_inputs if name not in inputs)
     report = replace(report, removed_inputs=removed_inputs, notes=(*notes, *report.notes, *advice))
@@ -125,7 +127,7 @@ def fold(model: Any, options: FoldOptions, _calls: GivenCalls) -> FoldedOnnx:
         _source=source,
         _open_reference=open_reference,
         _was_forced=bool(training),
-        _suspects=suspects,
+        _failure_hints=failure_hints,
         _folded=folded,
     )
 
@@ -133,6 +135,7 @@ def fold(model: Any, options: FoldOptions, _calls: GivenCalls) -> FoldedOnnx:
 def _report(work: Workspace, outcome: Outcome, source_operators: Counter[str]) -> Report:
     source_layers = sum(source_operators[kind] for kind in LAYERS)
     operators = Count(before=source_operators.total(), after=work.count_operators().total())
+    # --leftover writes a BatchNorm that stays as other operators, but not in the oldest opsets.
     can_rewrite = work.model.opset >= leftover.FIRST_OPSET
     report = summarise(
         "onnx", outcome.plan, source_layers, operators, outcome.rewritten, can_rewrite
@@ -143,11 +146,11 @@ def _report(work: Workspace, outcome: Outcome, source_operators: Counter[str]) -
             f"At opset {work.model.opset}, a BatchNorm that stays cannot be written as other "
             f"operators. --opset {leftover.FIRST_OPSET} or newer allows it."
         )
-    # A grouped Conv replaces a Split, a Concat and some Convs, and is one layer itself.
-    absorbed = sum(len(merged.replaced) - 3 for merged in outcome.grouped)
+    # One grouped Conv replaces n + 2 nodes (a Split, n Convs and a Concat), so n - 1 layers go.
+    layers_saved = sum(len(merged.replaced) - 3 for merged in outcome.grouped)
     return replace(
         report,
-        layers=replace(report.layers, after=report.layers.after - absorbed),
+        layers=replace(report.layers, after=report.layers.after - layers_saved),
         merged=(*report.merged, *outcome.grouped),
         other_changes=tuple(outcome.other_changes),
         notes=tuple(notes),
@@ -171,5 +174,5 @@ def bench(first: Any, second: Any, options: RunOptions, _calls: GivenCalls) -> l
 def _checked(given: Any) -> Model:
     """Open a model to run it, after checking that it is within bnfold's limits."""
     source = Source(given)
-    Workspace(source.open(), FoldOptions())  # made only for its checks
+    Workspace(source.open(), FoldOptions())  # indexing checks the model, but may also change it
     return source.open()

@@ -57,17 +57,17 @@ class Source:
             )
 
     def open(self) -> Model:
-        """A copy that can be run. Raises `InputError` for what is no whole model."""
+        """A copy that is mended so that it can run. Raises `InputError` for a broken model."""
         model = self.open_unchanged()
         if model.opset < 9:
             _mend_spatial_flags(Scope(model.proto.graph))
         return model
 
     def open_unchanged(self) -> Model:
-        """An exact copy. Raises `InputError` for what is no whole model."""
+        """A copy with nothing mended. Raises `InputError` for a broken model."""
         if self._path is None:
             assert self._proto is not None
-            model = Model(Model(self._proto).copy())
+            model = Model(proto=Model(self._proto).copy())
             size = MAX_FILE_BYTES  # an upper bound, since measuring would serialise the model
         else:
             model = Model(parse(self._content, self._path), self._path)
@@ -94,9 +94,10 @@ def _mend_spatial_flags(root: Scope) -> None:
         for node in scope.nodes:
             if node.kind != "BatchNormalization" or node.get("spatial") != 0:
                 continue
-            home = scope.home_of(node.input(1))
+            home = scope.home_of(node.input(1))  # the graph that defines its scale
             producer = home.producers.get(node.input(1))
             scale = producer.get("value") if producer else home.initializers.get(node.input(1))
+            # A true `spatial=0` has a scale for each position too, and so more than one axis.
             if isinstance(scale, onnx.TensorProto) and len(scale.dims) == 1:
                 node.attributes["spatial"].i = 1
 
@@ -120,7 +121,8 @@ def data_files_of(path: Path) -> set[Path]:
             if entry.key == "location"
         }
         return {
-            Path(os.path.realpath(_place(os.fsdecode(location), path))) for location in locations
+            Path(os.path.realpath(_data_path(os.fsdecode(location), path)))
+            for location in locations
         }
     except (OSError, ValueError, InputError):
         return set()
@@ -140,17 +142,18 @@ def _read(path: Path) -> bytes:
                 "Give the .onnx file, not its data"
             )
         with open(path, "rb") as file:
+            # A pipe states no size, and may never end.
             content = file.read() if path.is_file() else file.read(MAX_FILE_BYTES)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
         raise InputError(f"cannot read {path}: {cause}. Give the path of a model file") from None
     if not content:
         raise InputError(f"{path} is empty. Export or download it again")
-    _refuse_pointer(content, path)
+    _refuse_lfs_pointer(content, path)
     return content
 
 
-def _refuse_pointer(start: bytes, path: Path) -> None:
+def _refuse_lfs_pointer(start: bytes, path: Path) -> None:
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the file itself. Run: git lfs pull")
 
@@ -186,7 +189,7 @@ def _locate(tensor: onnx.TensorProto, model: Model) -> None:
     if "\0" in span.path:
         raise invalid(f"the external data entry of '{tensor.name}' is malformed")
     folders = _folders(model.path)
-    named = _place(span.path, model.path)
+    named = _data_path(span.path, model.path)
     real = Path(os.path.realpath(named))
     if os.path.isabs(span.path) or not any(real.is_relative_to(folder) for folder in folders):
         raise InputError(
@@ -198,7 +201,7 @@ def _locate(tensor: onnx.TensorProto, model: Model) -> None:
     if not os.access(real, os.R_OK):
         raise InputError(f"cannot read the external data file {named}. Check its permissions")
     if real.stat().st_size < span.offset + span.length:
-        _refuse_pointer(tensors.read_span(tensors.Span(str(real), 0, 64)).tobytes(), named)
+        _refuse_lfs_pointer(tensors.read_span(tensors.Span(str(real), 0, 64)).tobytes(), named)
         raise InputError(
             f"the external data file {named} is too short for '{tensor.name}'. "
             "Copy or download it again"
@@ -213,7 +216,7 @@ def _folders(model: Path) -> list[Path]:
     return [Path(os.path.realpath(model.parent)), Path(os.path.realpath(model)).parent]
 
 
-def _place(location: str, model: Path) -> Path:
+def _data_path(location: str, model: Path) -> Path:
     """The path of a data file that the model names: the first place where it exists."""
     places = [folder / location for folder in _folders(model)]
     return next(filter(os.path.lexists, places), places[0])

@@ -58,7 +58,7 @@ def _save_with_data(model: Model, path: Path) -> None:
     proto = model.copy()
     external = list(filter(tensors.is_external, tensors.all_tensors(proto)))
     with writing(path) as files:
-        data = files.stage(path)
+        data = files.stage(path)  # step 1
         with open(data, "wb") as file:
             spans = [model.append_data(tensor, file, data.name) for tensor in external]
 
@@ -77,9 +77,9 @@ def _save_with_data(model: Model, path: Path) -> None:
         old_data = data_files_of(path)
         if path in files.protected and any(map(is_there_already, old_data)):
             files.protected.remove(path)  # nothing is lost, so it needs no backup
-        files.back_up(path)
-        replaceable = set() if path in files.backups else old_data  # a backup keeps its data
-        data_path = next(_free_data_names(model, path, data, replaceable))
+        files.back_up(path)  # only if it is protected
+        replaceable = set() if path in files.backups else old_data  # a backup needs the old data
+        data_path = next(_free_data_names(model, path, data, replaceable))  # step 2
         real_name = utf8_name(Path(os.path.realpath(data_path)))
 
         staged = files.stage(path)
@@ -88,13 +88,13 @@ def _save_with_data(model: Model, path: Path) -> None:
         copy_permissions(min(filter(Path.exists, old_data), default=path), data)
         if path.exists() and data_path.exists():  # step 3
             _write_proto(pointing_at(_scratch_copy(data, files).name), path)
-        files.move(data, data_path)
+        files.move(data, data_path)  # step 4
         files.move(staged, path)
         files.data_files.append(data_path)
     # The files that the model was read from may be gone now, so it reads the new ones.
     model.proto = pointing_at(real_name)
     model.path = path.absolute()
-    model.pending = {}
+    model.pending = {}  # the weights that waited to be computed are written now
     model.data_files = {real_name: fingerprint(real_name)}
 
 
@@ -137,7 +137,7 @@ def _is_read_by_another_model(data: Path, model: Model, path: Path) -> bool:
 
 
 def _is_replaced_with(other: Path, path: Path) -> bool:
-    """Whether replacing `path` also replaces `other`. Not so for a hard link or a link's target."""
+    """Whether `other` is `path` or a symbolic link to it, and so will show the new file too."""
     entry = Path(os.path.realpath(path.parent), path.name)
     other_entry = Path(os.path.realpath(other.parent), other.name)
     return entry in (other_entry, Path(os.path.realpath(other)))

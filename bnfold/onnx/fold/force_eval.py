@@ -22,9 +22,9 @@ def in_eval_form(source: Source, options: FoldOptions) -> Model:
             graph = editor.graphs[context.scope]
             if node.kind == "BatchNormalization":
                 _check_convertible(context, node)
-                del node.proto.output[1:]
-                graph.set_attributes(node, training_mode=None)
-            elif node.input(2):  # a Dropout's training_mode
+                del node.proto.output[1:]  # the updated statistics
+                graph.set_attributes(node, training_mode=None)  # None removes the attribute
+            elif node.input(2):  # a Dropout's training_mode, which is false if left out
                 graph.set_input(node, 2, "")
             if context.opset < 7:
                 graph.set_attributes(node, is_test=1)
@@ -34,6 +34,7 @@ def in_eval_form(source: Source, options: FoldOptions) -> Model:
 def _check_convertible(context: Context, node: OnnxNode) -> None:
     failure = f"--force-eval cannot convert '{node.name}'"
     mean, variance = (context.optional(node.input(position)) for position in (3, 4))
+    # They are None unless constant. Zeros and ones are what a BatchNorm starts with.
     if mean is None or variance is None or (not mean.any() and (variance == 1).all()):
         raise InputError(
             f"{failure}: the file holds no running statistics for it. "

@@ -33,7 +33,7 @@ class _Groups(NamedTuple):
 
 
 def join_groups(work: Workspace, source_names: Container[str]) -> list[MergedLayer]:
-    """Make every such merge. A weight that a fold wrote is one whose name the source lacks."""
+    """Make every such merge. `source_names` holds the model's tensor names before any fold."""
     found = []
     for context, node in work.nodes():
         groups = _match(context.scope, node)
@@ -57,6 +57,7 @@ def _write(editor: GraphEditor, context: Context, found: _Groups) -> None:
     channels, *other_sizes = context.constant(first.inputs[1]).shape
 
     def joined(position: int, shape: list[int]) -> str:
+        """Store the Convs' weights (input 1) or biases (input 2) as one new tensor."""
         names = [conv.input(position) for conv in found.convs]
 
         def compute(numpy_type: Any) -> Array:
@@ -68,6 +69,7 @@ def _write(editor: GraphEditor, context: Context, found: _Groups) -> None:
     inputs = [found.split.inputs[0], joined(1, [count * channels, *other_sizes])]
     if any(conv.input(2) for conv in found.convs):
         inputs.append(joined(2, [count * channels]))
+    # The old constants must stop being inputs of the model, if the exporter listed them there.
     editor.model_editor.forbid_overrides(editor.scope, found.nodes)
     groups = count * first.get("group", 1)
     result = found.concat.outputs[0]
@@ -101,11 +103,11 @@ def _can_join(context: Context, found: _Groups, source_names: Container[str]) ->
             return False
     weights = [name for conv in found.convs for name in conv.inputs[1:] if name]
     was_folded = any(name not in source_names for name in weights)
-    sizes = filter(None, found.split.inputs[1:])
-    if not was_folded or not all(map(context.is_constant, (*weights, *sizes))):
+    split_sizes = filter(None, found.split.inputs[1:])
+    if not was_folded or not all(map(context.is_constant, (*weights, *split_sizes))):
         return False
     shapes = {context.constant(conv.inputs[1]).shape for conv in found.convs}
-    rank = len(min(shapes))
+    rank = len(next(iter(shapes)))
     channel_axes = (1, 1 - rank)  # counted from either end
     return (
         len(shapes) == 1

@@ -23,8 +23,8 @@ from bnfold.onnx.model.scope import OnnxNode, Scope
 from bnfold.report.types import counted
 
 FIRST_OPSET = 14
-# The types that ONNX Runtime runs HardSwish in, each with the share by which a stored 1/6 is off.
-_ROUNDING: dict[int, float] = {TensorProto.FLOAT: 5e-7, TensorProto.FLOAT16: 5e-4}
+# The types that ONNX Runtime runs HardSwish in, each with a relative tolerance for a rounded 1/6.
+_TOLERANCES: dict[int, float] = {TensorProto.FLOAT: 5e-7, TensorProto.FLOAT16: 5e-4}
 _BINARY = ("Add", "Sub", "Mul", "Div", "Min", "Max")
 _UNARY = ("Identity", "Relu", "Clip", "HardSigmoid")
 
@@ -95,7 +95,8 @@ def rewrite_all(work: Workspace) -> list[HardSwish]:
 def note(found: list[HardSwish], opset: int) -> str:
     """What the report says about those that were found, in a model with this opset."""
     count = counted(len(found), "written-out hard-swish", "written-out hard-swishes")
-    saved = counted(sum(len(each.nodes) - 1 - (each.factor != 1) for each in found), "operator")
+    new_nodes = sum(1 if each.factor == 1 else 2 for each in found)  # a factor needs a Mul
+    saved = counted(sum(len(each.nodes) for each in found) - new_nodes, "operator")
     if opset >= FIRST_OPSET:
         return f"{count} became HardSwish: {saved} fewer."
     return f"Opset {opset} has no HardSwish for {count}. --opset {FIRST_OPSET} saves {saved}."
@@ -105,6 +106,7 @@ def _write(editor: GraphEditor, found: HardSwish) -> None:
     """Replace the nodes with a HardSwish, and a Mul if there is a factor."""
     result = found.nodes[-1].outputs[0]
     name = found.nodes[-1].proto.name
+    # The old constants must stop being inputs of the model, if the exporter listed them there.
     editor.model_editor.forbid_overrides(editor.scope, found.nodes)
     if found.factor == 1:
         new = [editor.new_node("HardSwish", [found.source], result, name)]
@@ -123,21 +125,21 @@ def _match(context: Context, product: OnnxNode, line: _Chain, gate: _Chain) -> H
     """Try one operand of a Mul as the multiple of x, and the other as the gate."""
     scope = context.scope
     nodes = [*line.nodes, *gate.nodes, product]
-    # All these tensors have one type, but it is 0 for those where it is not known.
+    # All these tensors have one type. `max` skips the 0 that stands for a type not inferred.
     dtype = max(scope.type_of(name).dtype for node in nodes for name in node.inputs)
-    if line.source != gate.source or not line.ramp.only_scales or dtype not in _ROUNDING:
+    if line.source != gate.source or not line.ramp.only_scales or dtype not in _TOLERANCES:
         return None
 
     def close(number: float, wanted: float) -> bool:
-        return math.isclose(number, wanted, rel_tol=_ROUNDING[dtype])
+        return math.isclose(number, wanted, rel_tol=_TOLERANCES[dtype])
 
     # The gate must be top · clip(x/6 + 1/2, 0, 1), for some top other than 0.
-    foot, top = sorted((gate.ramp.low, gate.ramp.high), key=abs)
-    if foot or not top:
+    bottom, top = sorted((gate.ramp.low, gate.ramp.high), key=abs)
+    if bottom != 0 or top == 0:
         return None
     if not close(gate.ramp.scale / top, 1 / 6) or not close(gate.ramp.shift / top, 1 / 2):
         return None
-    # Take in the scales that follow, until they make up for the gate's height.
+    # In x · relu6(x + 3) / 6 the factor is 6 so far. Take in the scales that follow, until it is 1.
     factor = line.ramp.scale * top
     while not close(factor, 1):
         result = nodes[-1].outputs[0]
@@ -147,7 +149,7 @@ def _match(context: Context, product: OnnxNode, line: _Chain, gate: _Chain) -> H
             nodes += scales[0].nodes
             factor *= scales[0].ramp.scale
         elif any(step.ramp.scale == 1 or close(factor * step.ramp.scale, 1) for step in scales):
-            return None  # the hard-swish goes on, and something else needs this part of it
+            return None  # the next scale is part of the hard-swish, but is kept or shares its input
         else:
             break
     # The factor that is left becomes a Mul, so the model's type must be able to hold it.
@@ -174,13 +176,14 @@ def _step(context: Context, node: OnnxNode) -> _Chain | None:
     is_binary = node.kind in _BINARY and len(node.inputs) == 2 and all(node.inputs)
     if len(node.outputs) != 1 or not (is_binary or node.kind in _UNARY):
         return None
-    position = 1 if is_binary and context.is_constant(node.inputs[0]) else 0  # of the source
-    source = node.input(position)
-    rank = len(context.shape(source) or ()) if is_binary else 1
+    source_position = 1 if is_binary and context.is_constant(node.inputs[0]) else 0
+    source = node.input(source_position)
+    # A constant with more axes than the source would add axes to it. A Clip's bounds never do.
+    max_rank = len(context.shape(source) or ()) if is_binary else 1
     numbers = {
-        place: _number(context, name, rank)
-        for place, name in enumerate(node.inputs)
-        if place != position and name
+        position: _number(context, name, max_rank)
+        for position, name in enumerate(node.inputs)
+        if position != source_position and name
     }
     if not source or not all(map(math.isfinite, numbers.values())):
         return None
@@ -220,9 +223,9 @@ def _ramp(node: OnnxNode, numbers: dict[int, float]) -> _Ramp | None:
             return _Ramp(1 / number) if number and not comes_first else None
 
 
-def _number(context: Context, name: str, rank: int) -> float:
-    """A constant's one number. NaN if it is anything else, or would add axes to `rank`."""
+def _number(context: Context, name: str, max_rank: int) -> float:
+    """The value of a constant with one element and at most `max_rank` axes. Otherwise NaN."""
     shape = context.shape(name)
-    if shape is None or len(shape) > rank or set(shape) - {1} or not context.is_constant(name):
+    if shape is None or len(shape) > max_rank or set(shape) - {1} or not context.is_constant(name):
         return math.nan
     return float(context.constant(name).item())

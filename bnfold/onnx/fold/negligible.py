@@ -3,12 +3,12 @@
 Training leaves dead channels with weights down to 1e-45, and some processors are slow on those.
 This is the last step of a fold.
 
-- A subnormal number goes from the parameters of every layer and norm.
-- A number under 1e-30 goes from a layer that has another layer before it. A first layer keeps it,
-  since raw inputs can have any size: 2e-23 is a fair weight for a count of molecules.
+- A number under 1.2e-38 (`SUBNORMAL`) becomes zero in the parameters of every layer and norm.
+- So does one under 1e-30 (`TINY`) in a Conv, Gemm or the like (`LAYERS`) that has another layer
+  before it. Raw inputs can have any size: 2e-23 is a fair weight for a count of molecules.
 
 A tensor that is tiny throughout is a scale or an epsilon, not a few dead channels. So it loses only
-its subnormals in a layer, and nothing in a Mul or an Add.
+its subnormals in a layer, and nothing in a Mul, an Add or a Gather.
 
 A `Workspace` is the model being edited. A `Context` gives the constants of one of its graphs, whose
 `Scope` says which node makes which name. An `OnnxNode` wraps a `NodeProto`.
@@ -91,11 +91,8 @@ def _parameters(context: Context) -> dict[str, list[_Place]]:
     """The float32 constants that may lose numbers, each with the places where it is read."""
     found = defaultdict(list)
     for node in context.scope.nodes:
-        if (
-            not node.outputs
-            or context.is_constant_or_quantized(node.outputs[0])
-            or context.is_kept(node)
-        ):
+        only_makes_constants = not node.outputs or context.is_constant_or_quantized(node.outputs[0])
+        if only_makes_constants or context.is_kept(node):  # --keep protects it
             continue
         for position in _parameter_positions(node):
             name = node.input(position)
@@ -107,14 +104,14 @@ def _parameters(context: Context) -> dict[str, list[_Place]]:
 
 
 def _parameter_positions(node: OnnxNode) -> tuple[int, ...]:
-    """Which inputs are learnt numbers. A divisor or a bound is none: there zero is not small."""
+    """The inputs that are learnt. Divisors and bounds are left out, since a zero there matters."""
     if node.kind in (*LAYERS, *RECURRENT, "Add", "Mul", "PRelu"):
         return tuple(range(len(node.inputs)))
     if node.kind == "BatchNormalization":
         # A tiny variance can become zero only if an ordinary epsilon is added to it.
         epsilon = node.attributes.get("epsilon")
-        hides_variance = epsilon is None or epsilon.f >= _ORDINARY
-        return (1, 2, 3, 4) if hides_variance else ()
+        has_ordinary_epsilon = epsilon is None or epsilon.f >= _ORDINARY
+        return (1, 2, 3, 4) if has_ordinary_epsilon else ()
     if node.kind in NORMS:
         return NORMS[node.kind][1]  # the positions of γ and β
     return (0,) if node.kind == "Gather" else ()
@@ -142,5 +139,6 @@ def _replace(
     shape = context.constant(name).shape
     new = editor.constant(f"{name}_zeroed", TensorProto.FLOAT, shape, compute)
     for node, position in places:
+        # The old constants must stop being inputs of the model, if the exporter listed them there.
         editor.model_editor.forbid_overrides(context.scope, [node])
         editor.set_input(node, position, new)

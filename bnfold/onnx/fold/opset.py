@@ -6,15 +6,16 @@ makes of one node then take that node's place in the model:
 
     y = Squeeze(x, axes=[0])    →    axes = Constant([0]);  y = Squeeze(x, axes)
 
-Three of its faults are known. The first two are repaired, and the third is refused:
+The first two of its known faults are repaired, and a model that meets the third is refused:
 
 - Opset 10's nearest Resize rounds a position up where it shrinks an axis, and down where it
   enlarges one. Later opsets have one rounding for all axes, and the converter always picks "floor".
 - Clip's bounds and Pad's value become float32 inputs, whatever the type of the data.
-- A GroupNormalization's scale for each group is not spread rightly over its channels.
+- It converts a GroupNormalization (scaled by channel from opset 21 on) and opset 8's Scan wrongly.
 
 A `Workspace` is the model being edited. A `Context` gives the types and constants of one of its
-graphs, and an `OnnxNode` wraps a `NodeProto`.
+graphs, and an `OnnxNode` wraps a `NodeProto`. `keep_in_order` sorts a protobuf list in place, and
+drops the members that it is not given.
 """
 
 from collections import defaultdict
@@ -29,7 +30,7 @@ from bnfold.onnx.lift.context import Context
 from bnfold.onnx.model.scope import Names, OnnxNode, keep_in_order
 
 _SUCCESSORS = {"Upsample": "Resize", "Scatter": "ScatterElements"}
-_NEW_DATA_INPUTS = {"Clip": (1, 2), "Pad": (2,)}
+_NEW_DATA_INPUTS = {"Clip": (1, 2), "Pad": (2,)}  # these were attributes before opset 11
 
 
 def raise_opset(work: Workspace, opset: int) -> None:
@@ -44,8 +45,8 @@ def raise_opset(work: Workspace, opset: int) -> None:
             else:
                 order.append(node.proto)
         keep_in_order(context.scope.graph.node, order)
-    if work.inlining:
-        work.inlining.drop_unfit_for(opset)  # the local functions that the new opset would break
+    if work.inlining:  # calls of local functions were expanded, and some cannot be put back now
+        work.inlining.drop_unfit_for(opset)
     _set_versions(work, opset)
     work.refresh()
 
@@ -78,7 +79,8 @@ def _convert_separately(work: Workspace, opset: int) -> dict[OnnxNode, list[Node
     for place, (context, node) in enumerate(work.nodes()):
         if node.is_custom or node.kind == "Constant" or node.bodies or not any(node.outputs):
             continue  # these mean the same in every opset
-        alone = node.standalone()  # a copy, whose tensor names get a prefix of its own
+        # A prefix on its tensors' names cuts the copy off from all others. Empty names stay empty.
+        alone = node.standalone()
         alone.input[:] = [name and f"{place}/{name}" for name in node.inputs]
         alone.output[:] = [name and f"{place}/{name}" for name in node.outputs]
         graph.node.append(alone)
@@ -92,7 +94,7 @@ def _convert_separately(work: Workspace, opset: int) -> dict[OnnxNode, list[Node
     graph = _run_converter(graph, work.model.opset, opset)
 
     # Each new node belongs to the old one whose results it leads to. So walk back from those.
-    owners = {}
+    owners = {}  # from a tensor of the converted graph to its old node
     for output, (node, name) in zip(graph.output, results, strict=True):
         owners[output.name] = node
         real_names[output.name] = name
@@ -129,28 +131,28 @@ def _take_over(
 ) -> list[NodeProto]:
     """Put the converted nodes in the graph, and return them in running order.
 
-    The chief one, which has the old operator or its successor, is written into the old node, so
+    The main one, which has the old operator or its successor, is written into the old node, so
     that its name and metadata stay.
     """
-    chief = next(node for node in new if node.op_type in (old.kind, _SUCCESSORS.get(old.kind)))
-    if context.opset <= 10:  # for these operators the chief node is the last
+    main = next(node for node in new if node.op_type in (old.kind, _SUCCESSORS.get(old.kind)))
+    if context.opset <= 10:  # repair the converter's faults, just before the main node at the end
         if old.kind == "Resize" and old.get("mode", "nearest") == "nearest":
-            new[-1:-1] = _round_as_before(context, old, chief, names)
+            new[-1:-1] = _round_as_before(context, old, main, names)
         elif old.kind in _NEW_DATA_INPUTS:
-            new[-1:-1] = _cast_new_inputs(context, old, chief, names)
+            new[-1:-1] = _cast_new_inputs(context, old, main, names)
     proto = old.proto
-    proto.op_type = chief.op_type
-    proto.input[:] = chief.input
-    proto.output[:] = chief.output
-    if _attribute_values(chief) != _attribute_values(proto):
+    proto.op_type = main.op_type
+    proto.input[:] = main.input
+    proto.output[:] = main.output
+    if _attribute_values(main) != _attribute_values(proto):
         del proto.attribute[:]
-        proto.attribute.extend(chief.attribute)
+        proto.attribute.extend(main.attribute)
     graph = context.scope.graph
     added = []
     for node in new:
-        if node is not chief:
+        if node is not main:
             graph.node.append(node)
-        added.append(proto if node is chief else graph.node[-1])
+        added.append(proto if node is main else graph.node[-1])
     return added
 
 
@@ -162,9 +164,9 @@ def _round_as_before(
     context: Context, old: OnnxNode, resize: NodeProto, names: Names
 ) -> list[NodeProto]:
     """Make a nearest Resize pick the pixels that it did. Returns the nodes to put before it."""
-    scales = context.optional(old.input(1))
+    scales = context.optional(old.input(1))  # None unless they are constant
     if scales is not None and (scales >= 1).all():
-        return []
+        return []  # "floor" is right
     if scales is not None and (scales <= 1).all():
         _round_up(resize)
         return []

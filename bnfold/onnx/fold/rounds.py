@@ -9,6 +9,7 @@
 
 A `Workspace` is the model being edited. For each of its graphs (a `Scope`), the core plans on a
 framework-neutral `Graph`. Its `Plan` lists the folds, the merges and the norms that stay (`Kept`).
+A fold removes a BatchNorm or another scale and shift. A merge joins layers, such as parallel Convs.
 """
 
 from dataclasses import dataclass, field
@@ -58,7 +59,7 @@ def fold_all(work: Workspace) -> Outcome:
         outcome.notes.append(f"Converted from opset {own_opset} to {opset}.")
 
     last_plans = _fold_in_rounds(work, outcome)
-    _settle_what_stays(work, last_plans, outcome)
+    _handle_leftovers(work, last_plans, outcome)
 
     weights, layers = zero_negligible(work)
     if weights:
@@ -79,26 +80,27 @@ def _fold_in_rounds(work: Workspace, outcome: Outcome) -> _Plans:
         for name in (*scope.inputs_and_initializers, *scope.producers)
     }
     has_hard_swish = work.model.opset >= hard_swish.FIRST_OPSET
-    hard_swishes = [] if has_hard_swish else hard_swish.find_all(work)
+    hard_swishes = [] if has_hard_swish else hard_swish.find_all(work)  # only to advise --opset
     bias_roundings: dict[str, float] = {}
     multiplications = []
     while True:
         if has_hard_swish:  # first, so that the scalars around them fold
             hard_swishes += hard_swish.rewrite_all(work)
         plans = work.plan()
-        multiplications.append(plans[work.root][1].multiplications)
+        _, main_plan = plans[work.root]
+        multiplications.append(main_plan.multiplications)
         if not all(plan.is_empty for _, plan in plans.values()):
             bias_roundings |= _apply(work, plans, outcome.plan)
             if not all(_has_only_plain_pairs(scope, plan) for scope, (_, plan) in plans.items()):
                 continue
-            plans = {}  # no norm stays
+            plans = {}  # another round would find nothing to fold, and no norm that stays
         may_join = work.options.merge and outcome.plan.folds
         grouped = join_groups(work, source_names) if may_join else []
         outcome.grouped += grouped
         if not grouped:
             break
 
-    # Each round counted them before and after its changes, unless a size is dynamic.
+    # Each round's count is a pair (before, after), or None if a size is dynamic.
     first = multiplications[0]
     last = multiplications[-1]
     if first and last and len(work.contexts) == 1:  # a subgraph may run any number of times
@@ -114,13 +116,14 @@ def _fold_in_rounds(work: Workspace, outcome: Outcome) -> _Plans:
 
 
 def _has_only_plain_pairs(scope: Scope, plan: Plan) -> bool:
-    """Whether each BatchNorm goes into the layer just before it, and nothing else is left to say.
+    """Whether the plan only folds BatchNorms into the layer just before each, and keeps no norm.
 
-    That leaves the graph as the planner last saw it. Most models need no more, and another round
-    would take half as long again.
+    Such folds allow no new ones, so the next round can be skipped. Most models are like this, and
+    that round would add half to their time.
     """
     for fold in plan.folds:
-        node = fold.calls[0].source[0]  # the first ONNX node of what was folded
+        folded = fold.calls[0]  # a node of the core's graph. Only PyTorch modules have more calls.
+        node = folded.source[0]  # the first of the ONNX nodes that it stands for
         layer = scope.producers.get(node.input(0))
         is_after_layer = layer and layer.kind in LAYERS and scope.only_reader(node.input(0))
         if node.kind != "BatchNormalization" or fold.method != "backward" or not is_after_layer:
@@ -129,7 +132,7 @@ def _has_only_plain_pairs(scope: Scope, plan: Plan) -> bool:
 
 
 def _apply(work: Workspace, plans: _Plans, total: Plan) -> dict[str, float]:
-    """Apply one round, and add it to `total`. Returns how far each new int32 bias was rounded."""
+    """Apply one round, and add it to `total`. Returns the rounding error of each quantized bias."""
     with work.editing() as editor:
         for scope, (graph, plan) in plans.items():
             total.folds += plan.folds
@@ -142,13 +145,16 @@ def _apply(work: Workspace, plans: _Plans, total: Plan) -> dict[str, float]:
     return editor.bias_roundings
 
 
-def _settle_what_stays(work: Workspace, plans: _Plans, outcome: Outcome) -> None:
-    """Record and perhaps respell the norms that stay, and take the weights out of the inputs."""
+def _handle_leftovers(work: Workspace, plans: _Plans, outcome: Outcome) -> None:
+    """Step 3, after recording the norms that stay.
+
+    It also takes the weights out of the model's inputs, where they stop a runtime's optimiser.
+    """
     for _, plan in plans.values():
         outcome.plan.kept += plan.kept
         outcome.plan.unmerged |= plan.unmerged  # merges that would pay, with why they fail
-    lists_weights = not work.root.initializers.keys().isdisjoint(work.root.inputs)
-    if work.options.leftover == "keep" and not lists_weights:
+    weights_are_inputs = not work.root.initializers.keys().isdisjoint(work.root.inputs)
+    if work.options.leftover == "keep" and not weights_are_inputs:
         return
     with work.editing() as editor:
         for scope, (graph, plan) in plans.items():

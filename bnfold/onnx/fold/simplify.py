@@ -35,18 +35,19 @@ def simplified(model: Model, keep_initializer_inputs: bool) -> Model:
 def simplify_advice(work: Workspace) -> list[str]:
     """A note for the report, if much of the model is arithmetic on shapes that never change."""
     shapes = [work.root.type_of(name).shape for name in work.root.inputs]
-    # With fixed inputs every shape counts, also one that inference could not work out.
+    # If the inputs' shapes are fixed, so are all others, even those that inference did not find.
     all_fixed = all(
         shape is not None and all(isinstance(size, int) for size in shape) for shape in shapes
     )
     count = 0
-    sizes: set[str] = set()
+    sizes: set[str] = set()  # the tensors that are computed from shapes and constants alone
     for context, node in work.nodes():
         variables = (name for name in node.reads() if not context.is_constant(name))
         reads_sizes = not sizes.isdisjoint(node.inputs) and sizes.issuperset(variables)
         if node.outputs and (node.kind == "Shape" or reads_sizes):
             sizes.update(node.outputs)
-            count += all_fixed or context.is_constant(node.outputs[0])
+            if all_fixed or context.is_constant(node.outputs[0]):
+                count += 1
     total = sum(node.kind != "Constant" for _, node in work.nodes())
     if count < max(_FEWEST_NODES, _LARGE_SHARE * total):
         return []

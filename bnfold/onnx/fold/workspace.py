@@ -37,7 +37,7 @@ class Workspace:
         self.options = options
         root = Scope(model.proto.graph)
         self.inlining = None
-        if model.proto.functions:
+        if model.proto.functions:  # replace each call of a local function by the function's nodes
             self.inlining = Inlining(model.proto, root)
             root = Scope(model.proto.graph)
         self.names = Names(root)  # for all edits, so that a removed name is never reused
@@ -96,16 +96,23 @@ class Workspace:
         self.root = root
         root.overridable = self._overridable
         self.constants = infer_types(self.model, root)
-        kept = set(self._kept_nodes(root, False)) if self.options.keep else set()
+        kept = set(self._kept_nodes(root, is_in_kept_node=False)) if self.options.keep else set()
         self.contexts = [
             Context(
-                scope, self.constants, self.model.opset, kept.__contains__, self.options.norm_affine
+                scope=scope,
+                constants=self.constants,
+                opset=self.model.opset,
+                is_kept=kept.__contains__,
+                norm_affine=self.options.norm_affine,
             )
             for scope in root.walk()
         ]
 
     def _kept_nodes(self, scope: Scope, is_in_kept_node: bool) -> Iterator[OnnxNode]:
-        """The nodes that `keep` matches, by name, first output or enclosing call or node."""
+        """The nodes that the `keep` option protects from every change.
+
+        A pattern may match a node's name, its first output, or a function call or node around it.
+        """
         callers = self.inlining.callers if self.inlining else {}
         for node in scope.nodes:
             names = (node.name, *node.outputs[:1], *callers.get(node.name, ()))

@@ -36,7 +36,7 @@ def reading_node(scope: Scope, node: OnnxNode, opset: int, values: Values) -> It
         if isinstance(error, Malformed):
             problem: str | None = str(error)
         else:
-            problem = _refusal(scope, node, opset, values)
+            problem = _onnx_complaint(scope, node, opset, values)
         if not problem:
             raise  # a bug of bnfold's
         raise invalid(f"the {node.kind} node '{node.name}' is malformed ({problem})") from None
@@ -52,7 +52,7 @@ def _check_against_inputs(scope: Scope, node: OnnxNode, opset: int, values: Valu
         if array is not None:
             dtype = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
             shape = array.shape
-            if array.size <= 64:
+            if array.size <= 64:  # inference reads the values of axes, pads and the like
                 small_constants[name] = onnx.numpy_helper.from_array(array)
         if not dtype:
             return  # onnx would blame the node for what is not known
@@ -61,7 +61,7 @@ def _check_against_inputs(scope: Scope, node: OnnxNode, opset: int, values: Valu
     onnx.shape_inference.infer_node_outputs(schema, node.standalone(), types, small_constants)
 
 
-def _refusal(scope: Scope, node: OnnxNode, opset: int, values: Values) -> str | None:
+def _onnx_complaint(scope: Scope, node: OnnxNode, opset: int, values: Values) -> str | None:
     """What onnx finds wrong with a node. It cannot judge a subgraph or an unknown operator."""
     if node.bodies or not onnx.defs.has(node.kind, opset):
         return None

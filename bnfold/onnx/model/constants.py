@@ -50,19 +50,18 @@ _LITERALS = {
     "value_int": np.int64,
     "value_ints": np.int64,
 }
-# The integer types that a weight may be quantized to.
-_LEVEL_TYPES: set[int] = {
+_QUANTIZED_INTEGERS: set[int] = {
     TensorProto.INT8,
     TensorProto.UINT8,
     TensorProto.INT16,
     TensorProto.UINT16,
 }
 # Every type that came after bfloat16 has 8 bits or fewer.
-_QUANTIZED_TYPES = _LEVEL_TYPES | {
+_QUANTIZED_TYPES = _QUANTIZED_INTEGERS | {
     dtype for dtype in TensorProto.DataType.values() if dtype > TensorProto.BFLOAT16
 }
-_LARGEST_SPREAD = 1 << 20  # the most bytes that an Expand of constants may add
-_CACHED_ELEMENTS = 1 << 14
+_MAX_EXPAND_BYTES = 1 << 20  # an Expand that adds more gives no constant
+_CACHED_ELEMENTS = 1 << 14  # a larger result is computed again each time
 
 _Key = tuple[Scope, str]
 """A name, with the graph that defines it."""
@@ -94,7 +93,7 @@ class Constants:
         return _key(scope, name) in self._from_square_root
 
     def obstacle(self, scope: Scope, names: Iterable[str]) -> Reason | None:
-        """Why the first of these that is not a constant is not. None if all are, or are empty."""
+        """The obstacle of the first of these tensors that has one. Empty names are skipped."""
         for name in names:
             if name and not self.is_constant(scope, name):
                 return self._obstacles.get(_key(scope, name), Reason.DYNAMIC_WEIGHTS)
@@ -167,8 +166,8 @@ class Constants:
         self._constant[scope] = (
             scope.initializers.keys() - scope.overridable - scope.quantization_annotated
         )
-        self._block(scope, scope.overridable, Reason.OVERRIDABLE)
-        self._block(scope, scope.quantization_annotated, Reason.QUANTIZED_FORM)
+        self._set_obstacle(scope, scope.overridable, Reason.OVERRIDABLE)
+        self._set_obstacle(scope, scope.quantization_annotated, Reason.QUANTIZED_FORM)
 
     def add_sizes(self, scope: Scope, name: str, sizes: Array) -> None:
         """Record a constant that follows from known sizes, although its operands may vary."""
@@ -181,34 +180,34 @@ class Constants:
         is_foreign_quantizer = node.is_custom and "quant" in kind.lower()
         is_annotated = not scope.quantization_annotated.isdisjoint(node.outputs)
         if is_foreign_quantizer or is_annotated or _dequantizes_by_cast(scope, node):
-            self._block(scope, node.outputs, Reason.QUANTIZED_FORM)
+            self._set_obstacle(scope, node.outputs, Reason.QUANTIZED_FORM)
         elif kind == "DequantizeLinear":
             self._classify_dequantizer(scope, node)
         elif kind in CASTS_AND_TRANSPOSES and _key(scope, node.input(0)) in self._dequantized:
-            self._block(scope, node.outputs, Reason.QUANTIZED_FORM)
+            self._set_obstacle(scope, node.outputs, Reason.QUANTIZED_FORM)
             is_still_float = kind != "Cast" or node.get("to") in tensors.PRECISIONS
             if is_still_float:
                 self._dequantized.update((scope, name) for name in node.outputs)
-        elif kind == "QuantizeLinear" and node.get("block_size"):
-            self._block(scope, node.outputs, Reason.BLOCKED_STEPS)
+        elif kind == "QuantizeLinear" and node.get("block_size"):  # one scale for each block
+            self._set_obstacle(scope, node.outputs, Reason.BLOCKED_STEPS)
         elif kind == "Constant":
             if node.attributes.keys() & {"value", *_LITERALS}:  # not a sparse tensor or strings
                 self._constant[scope].update(node.outputs)
         elif self._is_computable(scope, node):
             self._classify_arithmetic(scope, node)
 
-    def _block(self, scope: Scope, names: Iterable[str], reason: Reason) -> None:
-        """Record the obstacle of these tensors. Without one it is `DYNAMIC_WEIGHTS`."""
+    def _set_obstacle(self, scope: Scope, names: Iterable[str], reason: Reason) -> None:
+        """Record why these tensors are not constants. The default is `DYNAMIC_WEIGHTS`."""
         self._obstacles.update({(scope, name): reason for name in names})
 
     def _classify_dequantizer(self, scope: Scope, node: OnnxNode) -> None:
-        """The obstacle is the quantized form, unless an input has one that tells the user more."""
+        """A DequantizeLinear gives no constant. An input's obstacle may tell the user more."""
         reason = self.obstacle(scope, node.inputs)
         if reason is None and node.input(0) and node.input(1):
             self._dequantized.update((scope, name) for name in node.outputs)
         if reason not in (Reason.OVERRIDABLE, Reason.BLOCKED_STEPS):
             reason = Reason.QUANTIZED_FORM
-        self._block(scope, node.outputs, reason)
+        self._set_obstacle(scope, node.outputs, reason)
 
     def _classify_arithmetic(self, scope: Scope, node: OnnxNode) -> None:
         """The results are constants if the operands are. Otherwise they inherit their obstacle."""
@@ -222,7 +221,7 @@ class Constants:
             if node.kind == "Sqrt" or any(self.has_root(scope, name) for name in node.inputs):
                 self._from_square_root.update((scope, name) for name in node.outputs)
         elif reason is not Reason.DYNAMIC_WEIGHTS:
-            self._block(scope, node.outputs, reason)
+            self._set_obstacle(scope, node.outputs, reason)
 
     def _is_computable(self, scope: Scope, node: OnnxNode) -> bool:
         if node.kind == "BatchNormalization":
@@ -230,8 +229,8 @@ class Constants:
             # evaluator computes that rightly only from opset 14 on.
             return self._opset >= 14 and bool(node.get("training_mode"))
         if node.kind == "QuantizeLinear" and node.outputs and not node.get("precision"):
-            # A float weight that is rounded on load. `evaluate` divides in float32 only.
-            return scope.type_of(node.outputs[0]).dtype in _LEVEL_TYPES
+            # It rounds a float weight. `evaluate` divides in float32, and ignores `precision`.
+            return scope.type_of(node.outputs[0]).dtype in _QUANTIZED_INTEGERS
         if node.kind == "CastLike":
             return bool(scope.type_of(node.input(1)).dtype)
         return node.kind in _COMPUTABLE
@@ -254,7 +253,7 @@ class Constants:
             return Reason.UNKNOWN_SHAPE
         largest_operand = max((_bytes(scope, name) or 0 for name in node.inputs), default=0)
         growth = max(size - largest_operand, 0)
-        if node.kind == "Expand" and growth > _LARGEST_SPREAD:
+        if node.kind == "Expand" and growth > _MAX_EXPAND_BYTES:
             return Reason.DYNAMIC_WEIGHTS  # such as an attention mask, which no fold needs
         self._computed_bytes += growth
         if self._computed_bytes > MAX_COMPUTED_BYTES:
@@ -283,14 +282,14 @@ def _key(scope: Scope, name: str) -> _Key:
 
 def _dequantizes_by_cast(scope: Scope, node: OnnxNode) -> bool:
     """Whether a Cast widens a quantized tensor. A fold would store the result as floats."""
-    if node.kind not in ("Cast", "CastLike") or node.get("to") in _LEVEL_TYPES:
+    if node.kind not in ("Cast", "CastLike") or node.get("to") in _QUANTIZED_INTEGERS:
         return False
     return scope.type_of(node.input(0)).dtype in _QUANTIZED_TYPES
 
 
 def _operands(node: OnnxNode) -> list[str]:
     """The inputs whose values, and not only whose types, a node needs."""
-    count = {"Shape": 0, "CastLike": 1}.get(node.kind)
+    count = {"Shape": 0, "CastLike": 1}.get(node.kind, len(node.inputs))
     return [name for name in node.inputs[:count] if name]
 
 
@@ -298,6 +297,6 @@ def _bytes(scope: Scope, name: str) -> int | None:
     """The size of a tensor, if it is known."""
     dtype, shape = scope.type_of(name)
     sizes = [size for size in shape or () if isinstance(size, int)]
-    if not dtype or tuple(sizes) != shape:
+    if not dtype or shape is None or len(sizes) < len(shape):
         return None
     return tensors.byte_size(dtype, sizes)

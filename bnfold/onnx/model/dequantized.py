@@ -48,24 +48,26 @@ class Dequantized:
         return self._input(0)
 
     @cached_property
-    def _type(self) -> tuple[np.dtype[np.generic], tuple[int, ...]]:
+    def _dtype_and_shape(self) -> tuple[np.dtype[np.generic], tuple[int, ...]]:
         levels = self.levels()
         return levels.dtype, levels.shape
 
     @property
     def dtype(self) -> np.dtype[np.generic]:
-        return self._type[0]
+        return self._dtype_and_shape[0]
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._type[1]
+        return self._dtype_and_shape[1]
 
     @cached_property
     def steps(self) -> Array:
+        """ONNX's scale: one number, or a vector along `axis`."""
         return self._input(1)
 
     @cached_property
     def zeros(self) -> Array:
+        """The zero point of each step."""
         if not self.node.input(2):
             return np.zeros(self.steps.shape, self.dtype)
         zeros = self._input(2)
@@ -130,7 +132,7 @@ class Dequantized:
         """Whether the folded weight's levels can go through a copy of the Clip.
 
         The Clip must work in the levels' own type. Its range must also hold the zero points,
-        since a channel that a fold silences gets its zero point as every level.
+        since a fold that multiplies a channel by 0 sets all its levels to the zero point.
         """
         if self._clip is None:
             return False
@@ -141,7 +143,7 @@ class Dequantized:
         return bool(low <= self.zeros.min() and self.zeros.max() <= high)
 
     def laid_out(self, per_step: Array) -> Array:
-        """One number for each step, or one for all, shaped to broadcast to the levels."""
+        """Reshape an array with one number for each step, so that it broadcasts to the levels."""
         return per_step.reshape([-1 if axis == self.axis else 1 for axis in range(len(self.shape))])
 
     def floats(self) -> Array:

@@ -1,6 +1,6 @@
 """Compute one ONNX node on NumPy arrays, for the constants that a model computes.
 
-onnx's reference evaluator does it, except for the few operators in `BY_HAND`, where its results
+onnx's reference evaluator does it, except for the few operators in `_OWN_RULES`, where its results
 are not those of ONNX Runtime. An `OnnxNode` wraps a `NodeProto`, and its `kind` is the operator.
 `Malformed` says that a node breaks the ONNX specification.
 """
@@ -20,8 +20,8 @@ Operands = dict[str, Array]
 
 def evaluate(node: OnnxNode, opset: int, operands: Operands) -> list[Array]:
     """The node's results. `operands` holds its inputs by name. Raises `Malformed`."""
-    if node.kind in BY_HAND:
-        return [BY_HAND[node.kind](node, operands)]
+    if node.kind in _OWN_RULES:
+        return [_OWN_RULES[node.kind](node, operands)]
     from onnx.reference import ReferenceEvaluator  # slow to import
 
     outputs = [onnx.ValueInfoProto(name=name) for name in node.outputs]
@@ -91,7 +91,7 @@ def _quantize(node: OnnxNode, operands: Operands) -> Array:
 
 # The reference evaluator gets unsorted axes, an empty list of axes and a backward start out of
 # range wrong. Identity is here only because it is common, and the evaluator is slow to set up.
-BY_HAND = {
+_OWN_RULES = {
     "Identity": _identity,
     "QuantizeLinear": _quantize,
     "Slice": _slice,

@@ -59,8 +59,8 @@ class Inlining:
         self._names = Names(root)
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._expansions: list[_Expansion] = []
-        self._sizes: dict[_Key, int] = {}
-        self._own_opsets = len(model.opset_import)
+        self._node_counts: dict[_Key, int] = {}
+        self._import_count = len(model.opset_import)
         self._was_called = self._reachable(model.graph.node)
         self.callers: dict[str, tuple[str, ...]] = {}
         """For each new node's name, the calls that it lies in."""
@@ -71,11 +71,11 @@ class Inlining:
         self._expand_in(model.graph, ())
 
     def drop_unfit_for(self, opset: int) -> None:
-        """Give up the functions that may be invalid in a new opset, so their calls stay expanded.
+        """After a conversion to `opset`, make sure that no function stays that it could break.
 
-        The conversion changes only expanded nodes. If those of a call did not change, its function
-        suits the new opset too. That says nothing of a function that is never called, or of an
-        attribute that the new opset lacks and that this call happened to leave out.
+        Only the expanded nodes were converted. If those of a call did not change, its function
+        suits the new opset too. Two kinds of function escape that test, and so must go: one that is
+        never called, and one with an attribute that the new opset lacks but the call left out.
         """
         self._keep_only(self._was_called)
         unfit = {
@@ -103,8 +103,8 @@ class Inlining:
         # The opsets that were imported for expanded nodes stay only if such nodes do.
         domains = {node.domain for node in _walk(self._model.graph.node)}
         opsets = self._model.opset_import
-        imported = [entry for entry in opsets[self._own_opsets :] if entry.domain in domains]
-        keep_in_order(opsets, [*opsets[: self._own_opsets], *imported])
+        imported = [entry for entry in opsets[self._import_count :] if entry.domain in domains]
+        keep_in_order(opsets, [*opsets[: self._import_count], *imported])
 
     def _restore_calls(self, graph: GraphProto) -> None:
         """Put each untouched call where the last of its nodes is, and drop those nodes."""
@@ -152,9 +152,11 @@ class Inlining:
                 raise InputError(
                     f"the model's functions nest over {MAX_DEPTH} deep, which is bnfold's limit"
                 )
-            if key not in self._sizes:
-                self._sizes[key] = self._expanded_size(self._functions[key].node, (*callers, key))
-            total += self._sizes[key]
+            if key not in self._node_counts:
+                self._node_counts[key] = self._expanded_size(
+                    self._functions[key].node, (*callers, key)
+                )
+            total += self._node_counts[key]
         return total
 
     def _expand_in(self, graph: GraphProto, callers: tuple[str, ...]) -> None:
@@ -224,7 +226,7 @@ class Inlining:
         old_outputs = node.output[:]
         node.input[:] = list(map(local, old_inputs))
         node.output[:] = list(map(local, old_outputs))
-        update_sharding_specs(node, old_inputs, old_outputs)
+        update_sharding_specs(node, old_inputs, old_outputs)  # multi-device settings name tensors
         for attribute in list(node.attribute):
             # A ref_attr_name stands for an attribute of the call, which the call may leave out.
             if attribute.ref_attr_name in arguments:

@@ -67,23 +67,26 @@ class NodeInference:
             if axis in disputed:
                 found.append(None)
             elif result.shape[axis] is None and isinstance(size, str):
-                found.append(self._multiple(scope, node, types, source, axis))
+                found.append(self._scaled_symbol(scope, node, types, source, axis))
             else:
                 found.append(result.shape[axis])
         others = [] if disputed else results[1:]  # a MaxPool's indices have the same sizes
         return [TensorType(result.dtype, tuple(found)), *others]
 
-    def _multiple(
+    def _scaled_symbol(
         self, scope: Scope, node: OnnxNode, types: list[AnyType], source: TensorType, axis: int
     ) -> Dim:
-        """Try a prime p for a symbol h. A node that turns p into 2·p turns h into 2·h."""
+        """The result's size on an axis where the input's is a symbol h, if it is a multiple of h.
+
+        Ask onnx again with a large prime p for h. A node that turns p into 2·p turns h into 2·h.
+        """
         shape = source.shape or ()
         trial = tuple(_LARGE_PRIME if isinstance(size, str) else size for size in shape)
         trial_types = [TensorType(source.dtype, trial), *types[1:]]
         found = self._ask(scope, node, trial_types, self._opset)[0]
         if isinstance(found, bytes) or found.shape is None or len(found.shape) != len(shape):
             return None
-        return sizes.product([shape[axis], found.shape[axis]], [_LARGE_PRIME])
+        return sizes.product([shape[axis], found.shape[axis]], divisors=[_LARGE_PRIME])
 
     def _disputed_axes(
         self, scope: Scope, node: OnnxNode, types: list[AnyType], source: Shape, result: TensorType
@@ -101,7 +104,7 @@ class NodeInference:
                 return spatial
             # Runtimes drop a last window that starts past the input. Older opsets count it.
             rounds_up = node.get("ceil_mode") and self._opset < 22
-            if rounds_up and self._ask(scope, node, types, 22)[0] != result:
+            if rounds_up and self._ask(scope, node, types, opset=22)[0] != result:
                 return spatial
         elif node.kind in ("Resize", "Upsample"):
             # onnx scales in float64, and the runtime in float32. So 10 · 0.7 may be 6 or 7.
@@ -138,12 +141,9 @@ class NodeInference:
     def _may_set_shape(self, scope: Scope, node: OnnxNode, name: str) -> bool:
         """Whether an input is a small constant whose value inference may read."""
         dtype, shape = scope.type_of(name)
-        is_argument = dtype in SIZE_TYPES or node.kind in _READS_FLOATS
-        return (
-            is_argument
-            and sizes.length(shape) is not None
-            and self._constants.is_constant(scope, name)
-        )
+        has_right_type = dtype in SIZE_TYPES or node.kind in _READS_FLOATS
+        is_short_vector = sizes.length(shape) is not None  # or a scalar
+        return has_right_type and is_short_vector and self._constants.is_constant(scope, name)
 
 
 def _infer_alone(
@@ -155,7 +155,7 @@ def _infer_alone(
     graph = model.graph
     graph.node.append(node.proto if node.is_custom else node.standalone())
     graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in values.items())
-    symbols: set[Dim] = set()
+    symbols: set[Dim] = set()  # those of the inputs. Any other in the answer is made up by onnx.
     has_untyped_input = False
     for name, given in zip(node.inputs, types, strict=True):
         if isinstance(given, bytes):
@@ -169,7 +169,8 @@ def _infer_alone(
         symbols.clear()
     found: dict[str, AnyType] = {}
     for value in onnx.shape_inference.infer_shapes(model).graph.value_info:
-        if has_untyped_input:  # onnx takes such an input, say a Slice's steps, to be left out
+        # onnx treats an untyped input, say a Slice's steps, as left out. So trust only the dtype.
+        if has_untyped_input:
             found[value.name] = TensorType(value.type.tensor_type.elem_type)
         else:
             found[value.name] = parse_type(value.type, symbols)
@@ -177,12 +178,13 @@ def _infer_alone(
 
 
 def parse_type(proto: onnx.TypeProto, symbols: Container[Dim] = ()) -> AnyType:
-    """A type with only its numbers and the given symbols. Only a vector of sizes may be empty."""
+    """Read a type. A size becomes None unless it is a positive number or one of `symbols`."""
     if not proto.HasField("tensor_type"):
         return bytes(proto.SerializeToString()) or UNKNOWN_TYPE
     tensor = proto.tensor_type
     if not tensor.HasField("shape"):
         return TensorType(tensor.elem_type)
+    # A size of 0 is believed only of an integer vector, such as the shape of a scalar.
     smallest = 0 if tensor.elem_type in SIZE_TYPES and len(tensor.shape.dim) == 1 else 1
     shape: list[Dim] = []
     for dim in tensor.shape.dim:

@@ -36,9 +36,9 @@ def overridable_inputs(root: Scope, ir_version: int, keep_all: bool) -> set[str]
 
 
 def weights_of(scope: Scope) -> Iterable[str]:
-    """The names that layers read as their weights, with biases and embedding tables."""
+    """The names of the layers' weights, biases and embedding tables, among their other inputs."""
     for node in scope.nodes:
-        reads_stored = node.input(0) not in scope.producers
+        reads_stored = node.input(0) not in scope.producers  # no node computes its first input
         if node.kind in RECURRENT:
             yield from node.inputs[:4]  # X, W, R and B. A caller may well feed the first state.
         elif node.kind in _WEIGHTED or node.kind.endswith("Normalization"):

@@ -95,7 +95,7 @@ class Model:
                 raise InputError(f"{path} has changed since the model was read. Fold it again")
 
     def append_data(self, tensor: onnx.TensorProto, file: BinaryIO, location: str) -> Span:
-        """Write an external tensor's bytes at the end of `file`, which goes by `location`."""
+        """Append an external tensor's bytes to `file`. The result has `location` as its path."""
         length = tensors.byte_size(tensor.data_type, tensor.dims)
         if length >= _ALIGN_FROM:
             file.write(bytes(-file.tell() % _ALIGNMENT))

@@ -36,13 +36,11 @@ def between_quantizers(scope: Scope, constants: Constants) -> set[OnnxNode]:
     found = set()
     leads_to_quantizer: set[str] = set()
     for node in reversed(scope.nodes):
-        is_read_by_quantizer = not leads_to_quantizer.isdisjoint(node.outputs)
-        if is_read_by_quantizer and node in linear:
+        feeds_quantizer = not leads_to_quantizer.isdisjoint(node.outputs)
+        if feeds_quantizer and node in linear:
             found.add(node)
             leads_to_quantizer.update(node.inputs)
-        elif _is(node, "QuantizeLinear") or (
-            is_read_by_quantizer and node.kind in _JOINS_QUANTIZER
-        ):
+        elif _is(node, "QuantizeLinear") or (feeds_quantizer and node.kind in _JOINS_QUANTIZER):
             leads_to_quantizer.add(node.input(0))
     return found
 
@@ -61,12 +59,12 @@ def _linear_in_one_dequantized_tensor(scope: Scope, constants: Constants) -> set
             origins[node.outputs[0]] = node.input(0)
         elif _is_linear(node):
             operands = node.inputs[:1] if node.kind in KEEPS_LEVELS else node.inputs
-            # A quantized weight counts as a variable of no origin, so its layer ends the run.
+            # A dequantized weight is no constant and has no origin, so its layer ends the run.
             variables = [
                 name for name in operands if name and not constants.is_constant(scope, name)
             ]
-            sources = {origins.get(name) for name in variables}
-            origin = sources.pop() if len(sources) == 1 else None
+            their_origins = {origins.get(name) for name in variables}
+            origin = their_origins.pop() if len(their_origins) == 1 else None
             if origin is not None:
                 origins.update(dict.fromkeys(node.outputs, origin))
                 found.add(node)
@@ -74,7 +72,7 @@ def _linear_in_one_dequantized_tensor(scope: Scope, constants: Constants) -> set
 
 
 def _is_linear(node: OnnxNode) -> bool:
-    if node.kind == "LeakyRelu":
+    if node.kind == "LeakyRelu":  # with a slope of 1 it changes nothing
         return "alpha" in node.attributes and node.attributes["alpha"].f == 1
     return node.kind in _LINEAR
 

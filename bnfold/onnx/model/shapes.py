@@ -7,8 +7,8 @@ arithmetic on shapes. This module adds subgraphs, and what layers' weights say a
 
 Each size is a number, or a symbol that stands for the same size wherever it appears. A fold relies
 on both, so nothing is guessed. Declared inner shapes go stale when somebody changes the input's.
-They are read only where nothing else can tell, after a custom operator and in a Loop, and from
-there on no size counts as a constant.
+They are read only where nothing else can tell, after a custom operator and in a Loop. That sets
+`Scope.has_declared_sizes`, and from there on no size counts as a constant.
 
 A `Scope` is the index of one graph, and receives the results in its `types`. An `OnnxNode` wraps a
 `NodeProto`; its `kind` is the operator, as `domain::name` if that is not ONNX's own.
@@ -73,18 +73,19 @@ class _Inference:
         self._symbols = (f"?{number}" for number in count())
         self._not_tensors: dict[tuple[Scope, str], bytes] = {}
         """The types of sequences and the like, which only onnx needs."""
-        self._sizes: dict[tuple[Scope, str], sizes.Sizes] = {}
-        """What is known of the vectors that are computed from shapes."""
+        self._size_vectors: dict[tuple[Scope, str], sizes.Sizes] = {}
+        """The elements, each a number, a symbol or None, of the vectors computed from shapes."""
 
-    def visit_graph(self, scope: Scope, given: Sequence[TensorType] = ()) -> None:
-        """Visit a graph's inputs and nodes. `given` has the input types of its Loop or Scan."""
+    def visit_graph(self, scope: Scope, outer_types: Sequence[TensorType] = ()) -> None:
+        """Visit a graph. `outer_types` are those of the inputs of the node whose body it is."""
         self.constants.add_initializers(scope)
         for value in scope.graph.input:
             # An initializer that no caller can replace has its type already.
             if value.name not in scope.initializers or value.name in scope.overridable:
                 self._set(scope, value.name, _input_type(value, is_main=scope.parent is None))
-        for name, outer in zip(reversed(scope.inputs), reversed(given), strict=False):
-            if not scope.type_of(name).dtype:  # a body need not declare its inputs' types
+        # A body need not declare its inputs' types. They match the last inputs of its Loop or Scan.
+        for name, outer in zip(reversed(scope.inputs), reversed(outer_types), strict=False):
+            if not scope.type_of(name).dtype:
                 scope.types[name] = TensorType(outer.dtype)
         if scope.parent:
             has_shapes = any(scope.type_of(name).shape for name in scope.inputs)
@@ -126,13 +127,13 @@ class _Inference:
             self._follow_sizes(scope, node)
 
     def _result_types(self, scope: Scope, node: OnnxNode) -> Sequence[AnyType]:
-        """The types of the node's results, or of the first few. None stands for unknown sizes."""
+        """The types of the node's results, or of the first few. An unknown size is None."""
         if node.bodies:
             return _control_flow_types(node, self._opset)
         if node.kind == "Constant" and "value" in node.attributes:
             tensor = node.attributes["value"].t
             return [TensorType(tensor.data_type, tuple(tensor.dims))]
-        types = [self._type_of(scope, name) for name in node.inputs]
+        types = [self._any_type_of(scope, name) for name in node.inputs]
         if node.kind in (*LAYERS, "BatchNormalization"):
             types[0] = self._layer_input(scope, node)
         if node.kind in _SAME_TYPE:
@@ -144,11 +145,13 @@ class _Inference:
 
         first, *others = self._onnx.result_types(scope, node, types)
         if isinstance(first, TensorType) and (first.shape is None or None in first.shape):
+            # onnx cannot read a Reshape's target, or the like, if it holds symbols. `sizes` can.
             more = sizes.shape_from_sizes(node, shape, self._operands(scope, node))
             first = TensorType(first.dtype, _completed(first.shape, more))
         return [first, *others]
 
-    def _type_of(self, scope: Scope, name: str) -> AnyType:
+    def _any_type_of(self, scope: Scope, name: str) -> AnyType:
+        """Like `Scope.type_of`, but also for a sequence or the like, whose type comes as bytes."""
         if self._not_tensors:
             return self._not_tensors.get((scope.home_of(name), name)) or scope.type_of(name)
         return scope.type_of(name)
@@ -160,8 +163,8 @@ class _Inference:
     def _elements(self, scope: Scope, name: str) -> sizes.Sizes | None:
         """What is known of an integer scalar or vector. None for any other tensor."""
         home = scope.home_of(name)
-        if (home, name) in self._sizes:
-            return self._sizes[home, name]
+        if (home, name) in self._size_vectors:
+            return self._size_vectors[home, name]
         dtype, shape = scope.type_of(name)
         length = sizes.length(shape)
         if dtype not in SIZE_TYPES or length is None:
@@ -185,9 +188,9 @@ class _Inference:
             changes_numbers = dtype == TensorProto.BOOL and node.kind != "Equal"  # a Cast to bool
             if found is None or length is None or changes_numbers:
                 return
-            part = found[:length]  # all of it, except for a Split
+            part = found[:length]  # a Split deals the elements out over its results
             found = found[length:]
-            self._sizes[scope, name] = part
+            self._size_vectors[scope, name] = part
             if all(isinstance(size, int) for size in part) and not scope.has_declared_sizes:
                 array = np.array(part, tensors.numpy_type(dtype)).reshape([-1] * len(shape or ()))
                 self.constants.add_sizes(scope, name, array)
@@ -242,7 +245,7 @@ def shape_for_weight(
         shape = shape or (None, None)
     if node.kind in ("Gemm", "MatMul"):
         axis = -2 if node.get("transA") else -1
-        channels = weight[-1] if node.get("transB") else weight[-2:][0]
+        channels = weight[-1] if node.get("transB") or len(weight) == 1 else weight[-2]
     if not shape or len(shape) < 2 or not isinstance(channels, int):
         return shape
     known = list(shape)
@@ -258,12 +261,13 @@ def _control_flow_types(node: OnnxNode, opset: int) -> list[TensorType]:
         return list(map(_common, *results))
     if node.kind not in ("Loop", "Scan"):
         return []
-    # The first results are carried from turn to turn, and may change shape. The rest are stacked.
-    # A Loop has two inputs that it does not carry, and a Scan says how many it has.
+    # The first results are carried between iterations, and may change shape. The rest are stacked.
+    # Not carried are a Loop's trip count and condition, and the inputs that a Scan slices.
     carried = len(node.inputs) - node.get("num_scan_inputs", 2)
     stacks_first = "scan_output_axes" not in node.attributes and opset >= 9  # as a new first axis
     found = []
-    for position, (dtype, shape) in enumerate(results[0][-len(node.outputs) :]):
+    body_results = results[0][-len(node.outputs) :]  # without a Loop's condition, which is first
+    for position, (dtype, shape) in enumerate(body_results):
         if position >= carried and stacks_first and shape is not None:
             found.append(TensorType(dtype, (None, *shape)))
         else:

@@ -19,7 +19,7 @@ from bnfold.core.graph import Dim, Shape
 from bnfold.onnx.model.evaluation import python_slice
 from bnfold.onnx.model.scope import OnnxNode
 
-_LONGEST = 1024  # no vector that sets a shape is longer than a list of split sizes
+_MAX_LENGTH = 1024  # of a vector that is followed. A Split's list of sizes can be long.
 _TO_THE_END = 2**63 - 1  # the end that exporters give a Slice for `x[start:]`
 _MOST_SYMBOLS = 8  # in one product. Squaring a size again and again must not fill the memory.
 
@@ -37,7 +37,7 @@ def length(shape: Shape | None) -> int | None:
     if shape is None or len(shape) > 1:
         return None
     size = shape[0] if shape else 1
-    return size if isinstance(size, int) and size <= _LONGEST else None
+    return size if isinstance(size, int) and size <= _MAX_LENGTH else None
 
 
 def product(sizes: Sizes, divisors: Sizes = ()) -> Dim:
@@ -85,7 +85,8 @@ def computed_sizes(node: OnnxNode, operands: Operands) -> Sizes | None:
         case "Slice":  # before opset 10, its bounds are attributes
             starts = operands.get(1) or node.get("starts")
             ends = operands.get(2) or node.get("ends")
-            match starts, ends, operands.get(4, [1]):
+            steps = operands.get(4, [1])
+            match starts, ends, steps:
                 case [int(start)], [int(end)], [int(step)]:
                     return known[0][python_slice(start, end, step, len(known[0]))]
         case "Add" | "Div" | "Equal" | "Mul" | "Sub" | "Where":
@@ -96,7 +97,7 @@ def computed_sizes(node: OnnxNode, operands: Operands) -> Sizes | None:
 
 
 def _elementwise(kind: str, first: Dim, second: Dim, third: Dim = None) -> Dim:
-    """One element of a node's result. Equal and Where turn the -1 of `expand(n, -1)` into 1."""
+    """One element of a node's result. PyTorch exports `expand(n, -1)` with Equal and Where."""
     match kind, first, second:
         case "Mul", _, _:
             return product([first, second])
@@ -139,7 +140,7 @@ def shape_from_sizes(node: OnnxNode, shape: Shape | None, operands: Operands) ->
         repeats = operands.get(1) or [None] * len(shape)
         return tuple(product(pair) for pair in zip(shape, repeats, strict=True))
     if node.kind == "Slice":
-        return _unsliced(shape, operands)
+        return _sliced(shape, operands)
     return None
 
 
@@ -178,7 +179,7 @@ def _broadcast(first: Shape, second: Shape | None) -> Shape | None:
     return tuple(result)
 
 
-def _unsliced(shape: Shape, operands: Operands) -> Shape | None:
+def _sliced(shape: Shape, operands: Operands) -> Shape | None:
     """Whatever its bounds, a Slice keeps the axes that it does not name, or takes whole."""
     axes = operands.get(3)
     if not axes:

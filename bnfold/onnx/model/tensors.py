@@ -67,7 +67,7 @@ def onnx_type(number_type: precision.Precision) -> int:
 def byte_size(dtype: int, dims: Iterable[int]) -> int:
     """The size of a tensor's data. Types of under 8 bits are packed."""
     bits = 8 * numpy_type(dtype).itemsize
-    if bits == 8:
+    if bits == 8:  # NumPy gives a packed type a whole byte, so look at the type's name
         name = TensorProto.DataType.Name(dtype)
         bits = next((packed for part, packed in _PACKED_BITS.items() if part in name), 8)
     return (math.prod(dims) * bits + 7) // 8

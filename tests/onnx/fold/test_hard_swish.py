@@ -133,7 +133,7 @@ def test_an_old_opset_stays_and_the_note_tells_what_the_flag_gains():
 
 
 def test_a_wrong_rewrite_is_caught_where_it_ends(monkeypatch):
-    monkeypatch.setitem(hard_swish._ROUNDING, 1, 0.4)
+    monkeypatch.setitem(hard_swish._TOLERANCES, 1, 0.4)
     b = Builder()
     with pytest.raises(bnfold.VerificationError, match="is at fault"):
         bnfold.fold(b.model(b.Mul(b.Tanh(usual(b, b.x, shift=2.5)), b.floats(0))))
