@@ -2,10 +2,12 @@
 
     Sub(mean) → Div(deviation) → Mul(γ) → Add(β)    becomes one `Affine` of four operators
 
-An adapter lifts each Mul, Add, Sub or Div by a constant to the core's graph as a *step*: a passive
-`Affine`, which is `scale * x + shift`. This module decides, for every framework, which steps must
-stay for a runtime to fuse, and gives each run of the others its `Role`: a BatchNorm that was
-written out, the γ and β of another norm, or plain arithmetic. The planner then folds the runs.
+An adapter translates each Mul, Add, Sub or Div by a constant to a node of the core's graph, here
+called a *step*. Its op is an `Affine`, `scale * x + shift`, with the role `PASSIVE`, which means
+that no fold removes it. This module decides which steps must stay so, for a runtime to fuse. It
+gives each run of the others its `Role`: a written-out `BATCH_NORM`, the γ and β of another norm
+(`NORM_AFFINE`), some other `SCALE_AND_SHIFT`, or a `CONSTANT` scale or shift alone. The planner
+then folds the runs.
 
 The core's graph hides what a nonlinear operator is. So the neighbours of a step are looked up in
 `Steps`, a second reading of the model, which tells what each operator `Does`, such as rounding.
@@ -26,6 +28,7 @@ from bnfold.core.steps import Does, Steps
 _GATE_FACTORS = (1 / 2, 1 / 6)
 """What GELU and hard-swish multiply by, after their gate."""
 _HARD_SIGMOID_SHIFT = 3
+"""A hard-sigmoid is `clip(x + 3, 0, 6) / 6`. A clip counts as `Does.FLOOR`, a lower bound."""
 
 
 class Run(NamedTuple):
@@ -77,6 +80,7 @@ def _only_moves(node: Node) -> bool:
 
 
 def _only_reader(node: Node) -> Node | None:
+    """The one node that reads the result, unless the result is pinned, as an output is."""
     value = node.outputs[0]
     return value.readers[0] if len(value.readers) == 1 and not value.pinned else None
 
@@ -101,6 +105,8 @@ def _user(node: Node) -> Node | None:
 
 
 class _Policy:
+    """Judges steps and runs by the operators around them."""
+
     def __init__(self, around: Steps, key: Callable[[Value], Hashable]) -> None:
         self._around = around
         self._key = key
@@ -122,10 +128,12 @@ class _Policy:
         if _axes(op):
             return False
         if op.shift.any():
-            return bool(op.shift == _HARD_SIGMOID_SHIFT) and self._does(_user(node), Does.FLOOR, 1)
-        follows_gate = self._does(_maker(node.inputs[0]), Does.MULTIPLY, 2)
+            return bool(op.shift == _HARD_SIGMOID_SHIFT) and self._does(
+                _user(node), Does.FLOOR, operands=1
+            )
+        follows_gate = self._does(_maker(node.inputs[0]), Does.MULTIPLY, operands=2)
         ends_activation = follows_gate and np.isclose(op.scale, _GATE_FACTORS, rtol=1e-2).any()
-        scales_attention = self._does(_user(node), Does.MATRIX_PRODUCT, 2)
+        scales_attention = self._does(_user(node), Does.MATRIX_PRODUCT, operands=2)
         return bool(ends_activation or scales_attention or self._follows_norm(node))
 
     def run_from(self, first: Node, may_join: Callable[[Node, Node], bool]) -> list[Node]:
@@ -140,6 +148,7 @@ class _Policy:
                     break
                 own = _axes(_affine(node))
                 axes = axes | own
+                # A scalar after a norm's γ and β is no part of them.
                 if len(axes) > 1 or (not own and self._follows_norm(first)):
                     break
                 length = len(steps) + 1
@@ -153,8 +162,8 @@ class _Policy:
         joined = Affine(ONE, ZERO, Role.PASSIVE, operators=len(arithmetic))
         for op in map(_affine, arithmetic):
             joined = joined.followed_by(op.scale, op.shift)
-        # New numbers are written as Mul and Add, or as Add alone. That must take no more operators
-        # than the run has.
+        # A run that absorbs a fold is rewritten as a Mul and an Add. So that no operator is added,
+        # a lone Add may absorb only a shift, and any other lone step nothing.
         if len(arithmetic) == 1:
             only_shifts = (joined.scale == 1).all()
             joined = replace(
@@ -162,11 +171,13 @@ class _Policy:
             )
         joined = replace(joined, role=self._role(arithmetic, joined))
         kind = "+".join(node.kind for node in arithmetic)
-        source = [part for node in steps for part in node.source]
-        return Node(steps[0].name, kind, joined, steps[0].inputs, steps[-1].outputs, source)
+        source = [operator for node in steps for operator in node.source]  # the model's operators
+        first = steps[0]
+        return Node(first.name, kind, joined, first.inputs, steps[-1].outputs, source=source)
 
     def _role(self, steps: list[Node], op: Affine) -> Role:
         first = steps[0]
+        # For each step: did its constant come from a variance? None means that nobody can tell.
         from_statistics = [_affine(node).from_statistics for node in steps]
         maker = _maker(first.inputs[0])
         before = maker.op if maker else None
@@ -180,15 +191,16 @@ class _Policy:
             return Role.NORM_AFFINE if len(_axes(op)) == 1 else Role.PASSIVE
         if not scales_and_shifts or completes_norm:
             return Role.CONSTANT
-        if None not in from_statistics or not _axes(op):
+        may_hide_statistics = None in from_statistics and _axes(op)
+        if not may_hide_statistics:
             return Role.SCALE_AND_SHIFT
-        # An exporter may have precomputed a BatchNorm's numbers. It is none if a quantizer rounds
-        # the result, or if a real BatchNorm reads it, as in PyTorch's fused training modules.
+        # An exporter may have precomputed a BatchNorm's numbers. But this is no BatchNorm if a
+        # quantizer rounds the result, or if a real one reads it, as in PyTorch's QAT modules.
         user = _user(steps[-1])
-        if self._does(user, Does.ROUND, 1) or _has_statistics(user):
+        if self._does(user, Does.ROUND, operands=1) or _has_statistics(user):
             return Role.SCALE_AND_SHIFT
-        # It counts as one if it follows a layer or ends with a shift. The scaling of an input, and
-        # a flow's `(x - m) * s`, do neither.
+        # It counts as a BatchNorm if it follows a layer, or ends with a shift inside the model.
+        # The scaling of a model's input, and a normalising flow's `(x - m) * s`, do neither.
         follows_layer = isinstance(before, Layer) and before.form is not Form.RECURRENT
         ends_with_shift = maker is not None and _affine(steps[-1]).shift.any()
         if follows_layer or ends_with_shift:

@@ -16,6 +16,7 @@ ZERO = np.zeros(())
 
 
 def size_on(array: Array, axis: int) -> int:
+    """As in broadcasting, a missing axis has size 1."""
     return int(array.shape[axis]) if -axis <= array.ndim else 1
 
 
@@ -34,7 +35,7 @@ def along(vector: Array, axis: int) -> Array:
 
 
 def compact(array: Array) -> Array:
-    """The smallest array that broadcasts to the same numbers."""
+    """The smallest array that broadcasts to the same numbers: [[2, 3], [2, 3]] becomes [2, 3]."""
     for axis, size in enumerate(array.shape):
         if size > 1:
             first = array[(slice(None),) * axis + (slice(1),)]
@@ -52,6 +53,7 @@ def is_vector(array: Array, axis: int, length: int) -> bool:
 
 
 def to_vector(array: Array, length: int) -> Array:
+    """Flatten `length` numbers, or repeat one number that often."""
     return array.reshape(length) if array.size == length else np.full(length, array.item())
 
 

@@ -25,13 +25,14 @@ _SCATTERED = 80  # each tap's product in a transposed convolution
 
 _CHANNEL_BLOCK = 16  # a wide convolution is padded to a multiple of this many input channels
 _LOSS_PER_TAP = 0.002  # a large kernel is a little slower for each multiplication
-_OPERATOR_START = 2e4
+_OPERATOR_START = 2e4  # the time to start one more operator
 _ASSUMED_SIZE = 64  # for a dynamic size other than the batch
 
 # What a merge may need, as a multiple of what it replaces.
 _MAX_MULTIPLICATIONS = 1.05  # this keeps low-rank and separable pairs apart
 MAX_WEIGHTS = 2
-_MAX_TIME = 0.9  # unless operators go too: moved ones may give a runtime less to fuse
+# A merge that removes no operator must save a tenth, since moved operators may no longer be fused.
+_MAX_TIME = 0.9
 
 
 class Cost(NamedTuple):
@@ -65,15 +66,18 @@ def is_less(first: float, second: float) -> bool:
 
 
 def of_layer(kernel: Kernel, in_pixels: float, out_pixels: float) -> Cost:
+    """A Conv or Linear. The pixels are the numbers of elements in one channel."""
     taps = math.prod(kernel.shape)
     multiplications = kernel.weight_count * (in_pixels if kernel.transposed else out_pixels)
     time = multiplications * (1 + _LOSS_PER_TAP * taps)
-    if kernel.rank and kernel.groups == 1 and kernel.inputs > _CHANNEL_BLOCK:
-        time *= math.ceil(kernel.inputs / _CHANNEL_BLOCK) * _CHANNEL_BLOCK / kernel.inputs
-    numbers = in_pixels * kernel.inputs + out_pixels * kernel.outputs + kernel.weight_count
+    if kernel.rank and kernel.groups == 1 and kernel.in_channels > _CHANNEL_BLOCK:
+        time *= math.ceil(kernel.in_channels / _CHANNEL_BLOCK) * _CHANNEL_BLOCK / kernel.in_channels
+    numbers = (
+        in_pixels * kernel.in_channels + out_pixels * kernel.out_channels + kernel.weight_count
+    )
     time += _IN_LAYER_OR_SUM * numbers
     if kernel.transposed:
-        time += _SCATTERED * in_pixels * kernel.outputs * taps
+        time += _SCATTERED * in_pixels * kernel.out_channels * taps
     return Cost(time, multiplications, kernel.weight_count, operators=1)
 
 
@@ -88,7 +92,7 @@ def of_cheap_step(size: float) -> Cost:
 
 
 def of_sum(size: float, operands: int) -> Cost:
-    additions = operands - 1
+    additions = operands - 1  # each reads two tensors and writes one
     return Cost(_IN_LAYER_OR_SUM * 3 * size * additions, operators=additions)
 
 
@@ -103,7 +107,7 @@ def assumed_size(shape: Shape | None) -> float:
 
 
 def size_ratio(first: Shape | None, second: Shape | None) -> float | None:
-    """How many times the elements of `second` those of `first` are, if the shapes tell.
+    """The number of elements in `first` divided by that in `second`, if the shapes tell.
 
     Dynamic sizes must be the same symbols on both sides. A dynamic batch is taken to be equal.
     """

@@ -3,10 +3,15 @@
     Conv ─┬─ ReLU ── Conv          Scaling the first Conv's result scales what the ReLU gives.
           └─ BatchNorm             So that Conv must make the scale, and the second must undo it.
 
-This is a flood fill over the core's graph. `folding.py` starts it beside the BatchNorm that is to
-go. Each node that it reaches absorbs the change, passes it on by its rule in `rules.py`, or blocks
-it. A value that is reached twice must get the same change both times. Where a rule offers several
-options, as a sum does for a shift, the flood takes the first and backtracks if that is blocked.
+This is a flood fill over the core's graph, whose `Value`s are activations and whose `Node`s are
+operators. A value's *change* is the scale, or the shift, that the fold puts on it. `folding.py`
+starts one flood for the scale and one for the shift, beside the BatchNorm that is to go.
+
+Each node that the flood reaches absorbs the change into its weights, passes it on by its rule in
+`rules.py`, or raises `Blocked`. A rule returns *options*: each is a list of (value, change) pairs
+that would keep the node right. A sum has several for a shift, since any operand can take it. The
+flood takes the first, and backtracks if that is blocked later. A value that is reached twice must
+get the same change both times.
 """
 
 from collections import deque
@@ -23,35 +28,39 @@ MAX_RETRIES = 32
 
 
 class _Choice(NamedTuple):
-    """A point to backtrack to: an untried option, and how far the flood had come."""
+    """A point to backtrack to: an untried option, and how long the flood's records were then."""
 
     option: Option
-    values: int
-    crossed: int
-    absorbed: int
+    value_count: int
+    crossed_count: int
+    absorbed_count: int
     waiting: list[Node]
 
 
 class Flood:
-    """One search. It fills in `changes`, and edits nothing."""
+    """One search. It edits nothing, and only fills in `changes.of`, a dict from value to change."""
 
     def __init__(
-        self, changes: Changes, sources: Container[Node], dead_ends: Mapping[Node, Blocked]
+        self, changes: Changes, folded: Container[Node], dead_ends: Mapping[Node, Blocked]
     ) -> None:
-        """`sources` are the nodes being folded away. Each of `dead_ends` blocks the flood."""
+        """`folded` are the nodes of the BatchNorm itself, at which the flood stops.
+
+        `dead_ends` are the nodes that the caller has closed to save time, because several long
+        floods crossed them already. Each comes with the error to raise there.
+        """
         self.changes = changes
         self.absorbed: list[tuple[Node, Value]] = []
         """The nodes that take a change into their weights, each with the value that changed."""
         self.crossed: dict[Node, None] = {}
-        """The nodes that pass a change on."""
-        self._sources = sources
+        """The nodes that pass a change on, as an ordered set."""
+        self._folded = folded
         self._dead_ends = dead_ends
-        self._queue: deque[Value] = deque()
-        self._waiting: list[Node] = []  # nodes with a choice, which wait until more is known
+        self._queue: deque[Value] = deque()  # changed values whose nodes are still to visit
+        self._waiting: list[Node] = []  # nodes with several options, left until the queue is empty
         self._choices: list[_Choice] = []
 
     def run(self, seeds: Option) -> None:
-        """Spread the seeds, with backtracking. If every choice fails, raise the first `Blocked`."""
+        """Spread these first changes. If every choice fails, raise the first `Blocked`."""
         blockers = []
         option = seeds
         while True:
@@ -64,7 +73,7 @@ class Flood:
             option = self._backtrack()
 
     def changed_values(self) -> list[Value]:
-        neutral = self.changes.neutral
+        neutral = self.changes.neutral  # a scale of 1, or a shift of 0
         return [value for value, change in self.changes.of.items() if change is not neutral]
 
     def _spread(self, option: Option) -> None:
@@ -80,7 +89,7 @@ class Flood:
                 self._visit(reader, value)
 
     def _visit(self, node: Node, value: Value) -> None:
-        if node in self._sources or node in self.crossed:
+        if node in self._folded or node in self.crossed:
             return
         if node in self._dead_ends:
             raise self._dead_ends[node].with_traceback(None)
@@ -94,7 +103,10 @@ class Flood:
             self._cross(node)
 
     def _next_waiting(self) -> Node:
-        """The node with the most neighbours settled: the last going backward, or else the first."""
+        """Take the waiting node whose neighbours are most likely to have their changes by now.
+
+        That is the last to run of those whose output was reached, or else the first to run of all.
+        """
         backward = [node for node in self._waiting if node.outputs[0] in self.changes.of]
         if backward:
             chosen = max(backward, key=lambda node: node.order)
@@ -113,16 +125,17 @@ class Flood:
     def _backtrack(self) -> Option:
         """Undo all that happened since the latest choice, and return its option."""
         choice = self._choices.pop()
-        while len(self.changes.of) > choice.values:
+        while len(self.changes.of) > choice.value_count:
             self.changes.of.popitem()
-        while len(self.crossed) > choice.crossed:
+        while len(self.crossed) > choice.crossed_count:
             self.crossed.popitem()
-        del self.absorbed[choice.absorbed :]
+        del self.absorbed[choice.absorbed_count :]
         self._queue.clear()
         self._waiting = choice.waiting
         return choice.option
 
     def _assign(self, option: Option) -> None:
+        """Record an option's changes, and queue the values that they really alter."""
         known = self.changes.of
         neutral = self.changes.neutral
         for value, change in option:
@@ -138,11 +151,12 @@ class Flood:
 
 
 def _check_changeable(value: Value, change: Array) -> None:
-    """Adapters mark values that must not change, such as outputs, as `pinned` or `fixed`."""
-    if value.pinned or value.pinned_for_folds or value.producer is None:
-        raise Blocked(
-            value.pinned or value.pinned_for_folds or Reason.BOUNDARY, value.name, "tensor"
-        )
+    """Block a change of a value that must keep its numbers, or that has other sizes."""
+    # An adapter pins a value, such as an output, by giving the reason to report. `pinned` stops
+    # merges too, which makes no difference here. A value with no producer is an input.
+    reason = value.pinned or value.pinned_for_folds
+    if reason or value.producer is None:
+        raise Blocked(reason or Reason.BOUNDARY, value.name, "tensor")
     for axis in varying_axes(change):
         if value.size_on(axis) not in (None, change.shape[axis]):
             raise Blocked(Reason.OTHER_AXIS, value.name, "tensor")

@@ -8,9 +8,13 @@ Its scale and its shift each go to one side, which makes four routes:
     forward   backward   x becomes x + c / a, and y becomes that
     backward  forward    x becomes a * x, and y becomes that
 
-One `Flood` finds the nodes that must absorb the scale, and another those for the shift. A node
-absorbs a change of its output by making it, and a change of its input by undoing it. The result
-is a `Proposal`, which the planner may accept. Where a route cannot work, `Blocked` says why.
+One `Flood`, a search from value to value, finds the nodes that must absorb the scale, and another
+those for the shift. `flood.absorbed` lists them, each with the value whose change it takes;
+`flood.crossed` lists the nodes passed on the way, and `flood.changes.of` has each value's change.
+A node absorbs a change of its output by making it, and a change of its input by undoing it.
+
+The result is a `Proposal`, which the planner may accept. Where a route cannot work, or would lose
+too many digits in floating point (`numerics.py`), `Blocked` says why.
 """
 
 from collections import Counter
@@ -28,13 +32,13 @@ from bnfold.core.precision import coarsest
 from bnfold.core.reasons import Blocked, Reason
 from bnfold.core.rules import Changes, Option
 
-# A node is closed once a few long floods have crossed it. Otherwise each BatchNorm on a residual
-# stream would flood all of it, and the time would grow with the square of the depth.
+# A node becomes a dead end once a few long floods have crossed it. Otherwise each BatchNorm on a
+# residual stream would flood all of it, and the time would grow with the square of the depth.
 _LONG_FLOOD = 100
 _LONG_FLOODS_PER_NODE = 4
 
 Sites = Mapping[Node, Affine]
-"""The affine to remove, at each call of its module. The calls may differ in rank."""
+"""The affine to remove. A PyTorch module has a node for each call, and their ranks may differ."""
 Edits = dict[Node, Layer | Affine]
 """The new op of each node that absorbs something."""
 
@@ -48,10 +52,10 @@ class Route(NamedTuple):
     """Its name in reports."""
 
 
-BACKWARD = Route(False, False, "backward")
-FORWARD = Route(True, True, "forward")
-SCALE_FORWARD = Route(True, False, "split")
-SHIFT_FORWARD = Route(False, True, "split")
+BACKWARD = Route(scale_forward=False, shift_forward=False, method="backward")
+FORWARD = Route(scale_forward=True, shift_forward=True, method="forward")
+SCALE_FORWARD = Route(scale_forward=True, shift_forward=False, method="split")
+SHIFT_FORWARD = Route(scale_forward=False, shift_forward=True, method="split")
 
 
 class Proposal(NamedTuple):
@@ -70,7 +74,7 @@ class Folder:
     """Works out the folds of one graph."""
 
     def __init__(self) -> None:
-        # These are kept apart for scales and shifts, since only a scale floods a whole stream.
+        # The bool is true for scales. Shifts count apart, since only a scale floods a whole stream.
         self._long_floods: Counter[tuple[Node, bool]] = Counter()
         self._dead_ends: dict[bool, dict[Node, Blocked]] = {True: {}, False: {}}
 
@@ -80,6 +84,7 @@ class Folder:
         own_precision = node.inputs[0].precision
         if route == SCALE_FORWARD:  # its shift is divided by the scale before the flood starts
             numerics.check_division(node, op, own_precision)
+        # A forward scale is `inverse`: the values after the affine become old / a.
         scale = self._flood(Changes(is_scale=True, inverse=route.scale_forward), sites, route)
         shift = self._flood(Changes(is_scale=False), sites, route)
 
@@ -94,7 +99,9 @@ class Folder:
         if subtracts:
             numerics.check_subtraction(node, op, precision)
         narrowest = min(precisions, key=lambda each: each.largest)
-        if narrowest.largest < own_precision.largest:
+        if narrowest.largest < own_precision.largest:  # it crosses a cast, as to float16
+            # A forward change leaves x in the values after the affine, and a backward one puts y
+            # in those before it.
             for holds_input in {route.scale_forward, route.shift_forward}:
                 numerics.check_narrowing(node, op, narrowest, holds_input)
 
@@ -115,7 +122,7 @@ class Folder:
             for reader in readers:
                 numerics.check_undoing(node, op, precision, reader.op, edits[reader])
         for absorber, new in edits.items():
-            numerics.check_respelling(absorber)
+            numerics.check_mul_add_form(absorber)
             numerics.check_range(absorber, new, op)
         crossed = scale.crossed | shift.crossed
         computing = [each for each in crossed if not isinstance(each.op, ShapeOnly)]
@@ -129,7 +136,7 @@ class Folder:
             numerics.check_division(node, op, precision)
             shift = op.shift / op.scale
         else:
-            numerics.check_respelling(node)
+            numerics.check_mul_add_form(node)
             shift = op.shift
         proposal = self.propose({node: replace(op, shift=ZERO, operators=op.operators - 1)}, route)
         # The scale must reach some value, and must not cross a cast.
@@ -146,7 +153,7 @@ class Folder:
         try:
             flood.run(_seeds(sites, route, changes))
         except Blocked as blocked:
-            # A negative scale is no reason for the next norm, whose γ may be positive.
+            # A dead end repeats this blocker to later norms, unless it is due to this one's γ.
             is_general = blocked.reason is not Reason.NEGATIVE_SCALE
             self._count_if_long(flood, len(sites), blocked if is_general else None)
             raise
@@ -193,6 +200,7 @@ def _is_divided_out(scale: Flood) -> bool:
     inverse = scale.changes.inverse
     if inverse and _constant_adds(scale):
         return True
+    # A producer divides to make an inverse scale, and a reader divides to undo an ordinary one.
     return any((value.producer is node) == inverse for node, value in scale.absorbed)
 
 
@@ -220,7 +228,7 @@ def _record(flood: Flood, edits: Edits) -> None:
         if not changes.is_scale:
             edits[node] = op.followed_by(ONE, change) if is_output else op.preceded_by(ONE, -change)
             continue
-        if is_output == changes.inverse:
+        if is_output == changes.inverse:  # it makes an inverse scale, or undoes an ordinary one
             change = 1 / change
         edits[node] = op.followed_by(change, ZERO) if is_output else op.preceded_by(change, ZERO)
     for node in _constant_adds(flood):
@@ -258,14 +266,18 @@ def _is_same_edit(first: Layer | Affine, second: Layer | Affine) -> bool:
 
 def _check_gain(op: Affine, edits: Edits) -> None:
     """Refuse to fold plain arithmetic unless the model ends up with fewer operators."""
+    # `operators` counts the Mul, Add, Sub and Div nodes that would go. A norm always pays.
     if op.operators is None or op.role is Role.NORM_AFFINE:
         return
     added = 0
     for node, new in edits.items():
         old = node.op
         if isinstance(old, Layer) and isinstance(new, Layer):
-            added += old.bias_slot is BiasSlot.NEEDS_ADD and new.has_bias and not old.has_bias
-        # New numbers in another norm could hide it from a runtime that fuses it.
+            gains_bias = new.has_bias and not old.has_bias
+            if gains_bias and old.bias_slot is BiasSlot.NEEDS_ADD:
+                added += 1
+        # New numbers in a LayerNorm's γ and β, or in passive arithmetic such as a GELU's, could
+        # hide that pattern from a runtime that fuses it.
         edits_other_norm = isinstance(old, Affine) and old.role in (Role.NORM_AFFINE, Role.PASSIVE)
         if added >= op.operators or (edits_other_norm and op.role is not Role.BATCH_NORM):
             raise node.blocked(Reason.NO_GAIN)

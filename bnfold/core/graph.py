@@ -28,7 +28,7 @@ class Value:
     producer: "Node | None" = field(default=None, repr=False)
     readers: "list[Node]" = field(default_factory=list, repr=False)
     pinned_for_folds: Reason | None = None
-    """Why no fold may change the value. Unlike a pinned value, it may go in a merge."""
+    """Why no fold may change the value, if so. Unlike `pinned`, this lets a merge remove it."""
 
     def size_on(self, axis: int) -> int | None:
         """The size if it is a known number. As in broadcasting, a missing axis has size 1."""
@@ -51,6 +51,7 @@ class Node:
     owner: Hashable | None = None
     """Nodes with one owner are calls of one module: all get the same edit, or none does."""
     order: int = 0
+    """Its place in the running order."""
     calls: "list[Node]" = field(init=False, repr=False)
     """The nodes with the same owner, this one included, once `Graph.link_calls` has run."""
 
@@ -100,6 +101,7 @@ class Graph:
 
     def refresh(self) -> None:
         """Drop the replaced nodes from `nodes`, and put the rest in running order."""
+        # `replace` has taken their outputs from the old nodes.
         linked = [
             node for node in self.nodes if all(value.producer is node for value in node.outputs)
         ]

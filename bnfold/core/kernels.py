@@ -10,6 +10,8 @@ Linear is a kernel with no spatial axes, and a pad, slice or average pool is one
 A transposed convolution writes its output at `stride * input + tap`, so the same formulas hold
 with inner and outer exchanged.
 
+A `Layer` is a model's Conv or Linear in the core's graph, and a `Window` its strides, dilations and
+pads. `along(vector, axis)` lays a vector along an axis, counted from the end, for broadcasting.
 The search for merges builds many kernels and discards most. So a weight is computed only when read.
 """
 
@@ -33,7 +35,10 @@ class Axis(NamedTuple):
     taps: range = range(1)
     stride: int = 1
     overhang: int = 0
-    """The end padding less the last tap. With the stride, it decides the output's size."""
+    """`pad_end - taps[-1]`. With the stride, it decides the output's size, whatever the taps are.
+
+    It is 0 if stride 1 would keep the size, and -2 for a kernel of 3 without padding.
+    """
 
     @property
     def pad_begin(self) -> int:
@@ -48,16 +53,17 @@ class Axis(NamedTuple):
 class Kernel:
     """A convolution without its bias. Its pads may be negative, which crops the input."""
 
-    outputs: int
-    inputs: int
+    out_channels: int
+    in_channels: int
     groups: int
     axes: tuple[Axis, ...]
-    read: Callable[[], Array]
-    """Gives the weight in float64, as (outputs, inputs / groups, *shape), transposed or not."""
+    read_weight: Callable[[], Array]
+    """Gives it in float64, as (out_channels, in_channels / groups, *shape) even if transposed."""
     transposed: bool = False
 
     @property
     def rank(self) -> int:
+        """The number of spatial axes."""
         return len(self.axes)
 
     @property
@@ -71,7 +77,7 @@ class Kernel:
 
     @property
     def weight_count(self) -> int:
-        return self.outputs * self.inputs // self.groups * math.prod(self.shape)
+        return self.out_channels * self.in_channels // self.groups * math.prod(self.shape)
 
     @property
     def total_stride(self) -> int:
@@ -96,9 +102,10 @@ class Kernel:
 
     def response(self, constant: Array) -> Array:
         """The output for an input that is one number per channel. Wrong near zero padding."""
-        shape = self.groups, self.outputs // self.groups, self.inputs // self.groups, -1
-        by_group = to_vector(constant, self.inputs).reshape(self.groups, -1)
-        return np.asarray(np.einsum("goik,gi->go", self.read().reshape(shape), by_group)).ravel()
+        shape = self.groups, self.out_channels // self.groups, self.in_channels // self.groups, -1
+        by_group = to_vector(constant, self.in_channels).reshape(self.groups, -1)
+        weight = self.read_weight().reshape(shape)
+        return np.asarray(np.einsum("goik,gi->go", weight, by_group)).ravel()
 
 
 def _axes(shape: Sequence[int], window: Window) -> tuple[Axis, ...]:
@@ -117,6 +124,7 @@ def of_layer(layer: Layer) -> Kernel:
         weight = layer.gain * layer.new_weight(np.float64)
         return _exchange_channels(weight, layer.groups) if layer.inputs_first else weight
 
+    # `inputs_first` is the weight layout of a transposed convolution, and of some matrix products.
     axes = _axes(layer.weight_shape[2:], layer.window)
     kernel = Kernel(layer.out_channels, layer.in_channels, layer.groups, axes, read)
     return replace(kernel, transposed=layer.inputs_first and not kernel.is_pointwise)
@@ -130,11 +138,12 @@ def as_layer(kernel: Kernel, shift: Array, like: Layer) -> Layer:
         pads_begin=tuple(axis.pad_begin for axis in kernel.axes),
         pads_end=tuple(axis.pad_end for axis in kernel.axes),
     )
+    bias = along(to_vector(shift, kernel.out_channels), kernel.channel_axis)
     layer = Layer(
-        kernel.read,
-        (kernel.outputs, kernel.inputs // kernel.groups, *kernel.shape),
-        along(to_vector(shift, kernel.outputs), kernel.channel_axis) if shift.any() else None,
-        like.precision,
+        read_weight=kernel.read_weight,
+        weight_shape=(kernel.out_channels, kernel.in_channels // kernel.groups, *kernel.shape),
+        bias=bias if shift.any() else None,
+        precision=like.precision,
         groups=kernel.groups,
         in_axis=kernel.channel_axis,
         out_axis=kernel.channel_axis,
@@ -144,8 +153,8 @@ def as_layer(kernel: Kernel, shift: Array, like: Layer) -> Layer:
     )
     if kernel.transposed:
         layer.inputs_first = True
-        layer.read_weight = lambda: _exchange_channels(kernel.read(), kernel.groups)
-        layer.weight_shape = kernel.inputs, kernel.outputs // kernel.groups, *kernel.shape
+        layer.read_weight = lambda: _exchange_channels(kernel.read_weight(), kernel.groups)
+        layer.weight_shape = kernel.in_channels, kernel.out_channels // kernel.groups, *kernel.shape
     return layer
 
 
@@ -159,7 +168,11 @@ def _exchange_channels(weight: Array, groups: int) -> Array:
 def diagonal(scale: Array, channels: int, rank: int) -> Kernel:
     """The kernel that multiplies each channel by its scale."""
     weight = along(to_vector(scale, channels), -2 - rank)
-    return Kernel(channels, channels, channels, (Axis(),) * rank, lambda: weight)
+    return _depthwise(channels, (Axis(),) * rank, lambda: weight)
+
+
+def _depthwise(channels: int, axes: tuple[Axis, ...], read: Callable[[], Array]) -> Kernel:
+    return Kernel(channels, channels, groups=channels, axes=axes, read_weight=read)
 
 
 def uniform(channels: int, shape: tuple[int, ...], window: Window, rank: int) -> Kernel:
@@ -169,7 +182,7 @@ def uniform(channels: int, shape: tuple[int, ...], window: Window, rank: int) ->
     def read() -> Array:
         return np.full((channels, 1, *[1] * missing, *shape), 1 / math.prod(shape))
 
-    return Kernel(channels, channels, channels, (Axis(),) * missing + _axes(shape, window), read)
+    return _depthwise(channels, (Axis(),) * missing + _axes(shape, window), read)
 
 
 def selection(indices: Array, channels: int, rank: int) -> Kernel:
@@ -180,11 +193,14 @@ def selection(indices: Array, channels: int, rank: int) -> Kernel:
         weight[np.arange(len(indices)), indices] = 1
         return weight
 
-    return Kernel(len(indices), channels, 1, (Axis(),) * rank, read)
+    return Kernel(len(indices), channels, groups=1, axes=(Axis(),) * rank, read_weight=read)
 
 
 def space_to_depth(channels: int, block: int, adjacent: bool) -> Kernel:
-    """The kernel that moves each square of pixels into channels: `adjacent` ones, or spread out."""
+    """The kernel that moves each square of pixels into channels.
+
+    If `adjacent`, the pixels of one square become neighbouring channels, as in `pixel_unshuffle`.
+    """
     outputs = channels * block**2
 
     def read() -> Array:
@@ -192,41 +208,48 @@ def space_to_depth(channels: int, block: int, adjacent: bool) -> Kernel:
             return np.eye(outputs).reshape(outputs, channels, block, block)
         return np.eye(outputs).reshape(outputs, block, block, channels).transpose(0, 3, 1, 2)
 
-    return Kernel(outputs, channels, 1, (Axis(range(block), block, 1 - block),) * 2, read)
+    axis = Axis(taps=range(block), stride=block, overhang=1 - block)
+    return Kernel(outputs, channels, groups=1, axes=(axis, axis), read_weight=read)
 
 
 def scaled(kernel: Kernel, scale: Array) -> Kernel:
     """The kernel followed by a scale for each output channel."""
-    factors = along(to_vector(scale, kernel.outputs), -2 - kernel.rank)
-    return replace(kernel, read=lambda: factors * kernel.read())
+    factors = along(to_vector(scale, kernel.out_channels), -2 - kernel.rank)
+    return replace(kernel, read_weight=lambda: factors * kernel.read_weight())
 
 
 def columns(kernel: Kernel, start: int, count: int) -> Kernel:
     """The part of an ungrouped kernel that reads these input channels."""
-    return replace(kernel, inputs=count, read=lambda: kernel.read()[:, start : start + count])
+    return replace(
+        kernel,
+        in_channels=count,
+        read_weight=lambda: kernel.read_weight()[:, start : start + count],
+    )
 
 
 def with_rank(kernel: Kernel, rank: int) -> Kernel:
     """A pointwise kernel for a tensor with another number of spatial axes."""
-    shape = kernel.outputs, -1, *(1,) * rank
-    return replace(kernel, axes=(Axis(),) * rank, read=lambda: kernel.read().reshape(shape))
+    shape = kernel.out_channels, -1, *(1,) * rank
+    return replace(
+        kernel, axes=(Axis(),) * rank, read_weight=lambda: kernel.read_weight().reshape(shape)
+    )
 
 
 def without_zero_taps(kernel: Kernel, is_used: Array) -> Kernel:
-    """Drop the taps that a mask says are all zeros: a kernel stuffed with zeros becomes dilated."""
+    """Drop the taps where `is_used` is false. A kernel with zeros between its taps gets dilated."""
     if is_used.all() or not is_used.any() or kernel.transposed:
         return kernel
     axes = []
     for axis, indices in zip(kernel.axes, np.nonzero(is_used), strict=True):
         used = [axis.taps[index] for index in np.unique(indices)]
-        # No layer takes negative padding, so an end of the kernel stays if it would leave that.
+        # No layer takes negative padding, so keep an unused first or last tap to avoid it.
         if used[0] > 0:
             used.insert(0, axis.taps[0])
         if axis.overhang + used[-1] < 0:
             used.append(axis.taps[-1])
         axes.append(axis._replace(taps=_covering([range(tap, tap + 1) for tap in used])))
     place = _place([axis.taps for axis in axes], kernel.axes)
-    return replace(kernel, axes=tuple(axes), read=lambda: kernel.read()[:, :, *place])
+    return replace(kernel, axes=tuple(axes), read_weight=lambda: kernel.read_weight()[:, :, *place])
 
 
 def _covering(ranges: Sequence[range]) -> range:
@@ -264,25 +287,28 @@ def side_by_side(kernels: Sequence[Kernel]) -> Kernel:
     if len(kernels) == 1:
         return first
     groups = math.gcd(*(kernel.groups for kernel in kernels))
+    # Along each axis, the sum needs the taps of all the kernels.
     axes = tuple(
         alike[0]._replace(taps=_covering([axis.taps for axis in alike]))
         for alike in zip(*(kernel.axes for kernel in kernels), strict=True)
     )
 
     def read() -> Array:
-        total = np.zeros((first.outputs, first.inputs // groups, *(len(a.taps) for a in axes)))
+        total = np.zeros(
+            (first.out_channels, first.in_channels // groups, *(len(a.taps) for a in axes))
+        )
         for kernel in kernels:
             place = _place([axis.taps for axis in kernel.axes], axes)
-            total[:, :, *place] += _regrouped(kernel.read(), kernel.groups, groups)
+            total[:, :, *place] += _regrouped(kernel.read_weight(), kernel.groups, groups)
         return total
 
-    return replace(first, groups=groups, axes=axes, read=read)
+    return replace(first, groups=groups, axes=axes, read_weight=read)
 
 
 def in_series(inner: Kernel, outer: Kernel, sizes: Sizes) -> tuple[Kernel, bool] | None:
     """One kernel for `outer(inner(x))`, and whether it is also right at the borders.
 
-    There is none for a transposed and a strided convolution.
+    The result is None if one is transposed and the other is an ordinary strided convolution.
     """
     transposed = inner.transposed or outer.transposed
     if transposed:
@@ -291,25 +317,34 @@ def in_series(inner: Kernel, outer: Kernel, sizes: Sizes) -> tuple[Kernel, bool]
         inner = _as_transposed(inner)
         outer = _as_transposed(outer)
         sizes = [None] * inner.rank
-    # Each tap of `coarse` puts a copy of `fine` into the result, a stride of `fine` apart.
+    # The result is a sum of copies of one kernel, `fine`: one for each tap of the other, `coarse`,
+    # multiplied by that tap's weight and offset by `fine.stride * tap`.
     coarse, fine = (inner, outer) if transposed else (outer, inner)
     pairs = list(zip(coarse.axes, fine.axes, strict=True))
     axes = tuple(_axis_in_series(*pair) for pair in pairs)
     groups = math.gcd(inner.groups, outer.groups)
 
     def read() -> Array:
-        total = np.zeros((outer.outputs, inner.inputs // groups, *(len(a.taps) for a in axes)))
-        coarse_weight = coarse.read()
-        fine_weight = fine.read()
+        total = np.zeros(
+            (outer.out_channels, inner.in_channels // groups, *(len(a.taps) for a in axes))
+        )
+        coarse_weight = coarse.read_weight()
+        fine_weight = fine.read_weight()
         for index in np.ndindex(coarse.shape):
-            copy = [_copy_at(c.taps[i], f) for i, (c, f) in zip(index, pairs, strict=True)]
-            tap = coarse_weight[:, :, *index].reshape(coarse.outputs, -1, *(1,) * inner.rank)
-            last, first = (fine_weight, tap) if transposed else (tap, fine_weight)
-            total[:, :, *_place(copy, axes)] += _product(last, outer.groups, first, inner.groups)
+            copy = [
+                _copy_at(coarse_axis.taps[position], fine_axis)
+                for position, (coarse_axis, fine_axis) in zip(index, pairs, strict=True)
+            ]
+            tap = coarse_weight[:, :, *index].reshape(coarse.out_channels, -1, *(1,) * inner.rank)
+            if transposed:
+                product = _product(fine_weight, outer.groups, tap, inner.groups)
+            else:
+                product = _product(tap, outer.groups, fine_weight, inner.groups)
+            total[:, :, *_place(copy, axes)] += product
         return total
 
     is_exact = all(_keeps_border(*pair, size) for pair, size in zip(pairs, sizes, strict=True))
-    return Kernel(outer.outputs, inner.inputs, groups, axes, read, transposed), is_exact
+    return Kernel(outer.out_channels, inner.in_channels, groups, axes, read, transposed), is_exact
 
 
 def _as_transposed(kernel: Kernel) -> Kernel:
@@ -321,10 +356,16 @@ def _as_transposed(kernel: Kernel) -> Kernel:
         for taps, stride, overhang in kernel.axes
     )
     spatial = tuple(range(2, 2 + kernel.rank))
-    return replace(kernel, axes=axes, read=lambda: np.flip(kernel.read(), spatial), transposed=True)
+    return replace(
+        kernel,
+        axes=axes,
+        read_weight=lambda: np.flip(kernel.read_weight(), spatial),
+        transposed=True,
+    )
 
 
 def _copy_at(coarse_tap: int, fine: Axis) -> range:
+    """The taps of the copy of `fine` that belongs to one tap of the coarse kernel."""
     offset = fine.stride * coarse_tap
     return range(fine.taps.start + offset, fine.taps.stop + offset, fine.taps.step)
 
@@ -335,9 +376,10 @@ def _axis_in_series(coarse: Axis, fine: Axis) -> Axis:
 
 
 def _keeps_border(coarse: Axis, fine: Axis, size: int | None) -> bool:
-    """Whether `fine`, run on past the ends of its output, gives the zeros that `coarse` pads with.
+    """Whether the joined kernel is right where `coarse` reads its zero padding.
 
-    It does if it would read nothing but its own padding there.
+    In place of those zeros, the joined kernel uses what `fine` would give beyond the ends of its
+    output. That is zero only if `fine` would read nothing but its own padding there.
     """
     if coarse.pad_begin > 0 and fine.taps[-1] >= fine.stride:
         return False
@@ -370,9 +412,10 @@ def _product(outer: Array, outer_groups: int, inner: Array, inner_groups: int) -
 
 
 def for_one_layer(kernels: Sequence[Kernel], sizes: Sizes) -> Kernel | None:
-    """The sum of the kernels, with pads that a layer accepts. None if there are none.
+    """The sum of the kernels, with pads that a layer accepts. None if it needs negative pads.
 
-    Any end padding that gives the same output size gives the same output, and even pads are best.
+    End pads that give the same output size give the same output. Of those, this prefers one equal
+    to the pad at the beginning.
     """
     total = side_by_side(kernels)
     if any(axis.pad_begin < 0 for axis in total.axes):
@@ -382,7 +425,7 @@ def for_one_layer(kernels: Sequence[Kernel], sizes: Sizes) -> Kernel | None:
     axes = []
     for position, (axis, size) in enumerate(zip(total.axes, sizes, strict=True)):
         overhangs = [kernel.axes[position].overhang for kernel in kernels]
-        if size is not None:
+        if size is not None:  # then `stride` different overhangs give the same output size
             least = axis.stride * (total.output_size(axis, size) - 1) + 1 - size
             overhangs += range(least, least + axis.stride)
         options = [axis._replace(overhang=overhang) for overhang in overhangs]

@@ -35,14 +35,19 @@ class Edit(NamedTuple):
 
 
 class BiasSlot(Enum):
+    """What it takes to give a layer a bias."""
+
     FREE = auto()
     """The layer has a bias, or can get one at no cost."""
     NEEDS_ADD = auto()
     """A bias needs an extra operator, as the Add after a MatMul."""
     NONE = auto()
+    """The layer cannot get a bias, so it absorbs no shift."""
 
 
 class Form(Enum):
+    """The kind of a layer, which decides on which side it can absorb a fold."""
+
     CONV_OR_LINEAR = auto()
     """A Conv or Linear. Its input and its output can both change."""
     RECURRENT = auto()
@@ -64,13 +69,13 @@ class Window(NamedTuple):
 
 
 class Quantization(NamedTuple):
-    """A weight that is stored as `step * (integer level - zero point)`. See `quantized.py`."""
+    """A weight stored as `step * (integer level - zero point)`. ONNX calls the step a scale."""
 
     steps: Array
     step_of: Array
     """For each output channel, the index of its step."""
     precision: Precision
-    """Of the stored steps."""
+    """The number type in which the steps are stored."""
     can_mirror: Callable[[], Array]
     """For each step, whether its levels stay in range when they change sign."""
     bias_steps: Array | None
@@ -94,12 +99,12 @@ class Layer:
     in_axis: int = -1
     out_axis: int = -1
     gain: float = 1.0
-    """A factor on the product that is stored apart from the weight."""
+    """A factor on the product that is stored apart from the weight, as Gemm's alpha is."""
     reads_zero_padding: bool = False
     """Whether some outputs read padding or gaps. If so, no shift of the input can fold in."""
     bias_slot: BiasSlot = BiasSlot.FREE
     window: Window | None = None
-    """Empty tuples for a Linear. None keeps the layer out of merges."""
+    """Its tuples are empty for a Linear. None keeps the layer from merging with other layers."""
     form: Form = Form.CONV_OR_LINEAR
     quantization: Quantization | None = None
     edit: Edit = Edit()  # noqa: RUF009 (immutable)
@@ -140,7 +145,7 @@ class Layer:
         return replace(self, edit=self.edit._replace(in_scale=in_scale, in_shift=in_shift))
 
     def new_weight(self, dtype: DTypeLike) -> Array:
-        """The edited weight, in the stored layout."""
+        """The edited weight, in the stored layout. Rows and columns are its first two axes."""
         rows, columns = self.weight_shape[:2]
         edit = self.edit
         by_row = edit.out_scale
@@ -155,7 +160,7 @@ class Layer:
         for start in range(0, rows, step):
             chunk = slice(start, start + step)
             scale = row_scale[chunk]
-            if scales_columns:
+            if scales_columns:  # each group of rows has its own channels in the columns
                 group_of_row = np.arange(rows)[chunk] // (rows // self.groups)
                 by_group = to_vector(by_column, columns * self.groups).reshape(-1, columns, 1)
                 scale = scale * by_group[group_of_row]

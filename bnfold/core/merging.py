@@ -3,10 +3,15 @@
     x ─┬─ Conv 3×3 ────────────┬─ Add    becomes    x ── Conv 3×3
        └─ Conv 1×1 ── AvgPool ─┘
 
-For each node that could end such a run, `terms.py` lists the ways to write its result as a sum of
-kernels applied to earlier values, and `cuts.py` picks the cheapest way, a `Cut`. This module builds
-the nodes for that cut, swaps them into the graph, and records the `Merge` in the plan. Where a
-merge would pay and cannot be made, the plan gets the cause, which `NotMerged` carries.
+The graph's `Value`s are activations, and each `Node` has an `op`: a `Layer` (Conv or Linear), an
+`Affine` (such as a BatchNorm), a `Sum`, or a `Pass` (such as a pool). For each *root*, a node that
+could end such a run, `terms.py` writes the result as sums of *terms* in every way that it can. A
+term is a kernel applied to an earlier value, followed by any *steps*: the resizes, pools,
+transposes and reshapes that the kernel was moved past. `cuts.py` picks the cheapest sum, a `Cut`.
+
+This module builds the nodes for that cut, swaps them into the graph, and records the `Merge` in the
+plan. Where a merge would pay and cannot be made, `NotMerged` carries the cause into the plan.
+A PyTorch module that ran several times has a node for each run, and `node.calls` lists them all.
 """
 
 from collections.abc import Callable
@@ -37,13 +42,14 @@ class Merger:
         self._plan = plan
         self._can_merge = can_merge
         self._expander = Expander(graph.has_exact_sizes)
-        self._searched: set[Node] = set()
+        self._searched: set[Node] = set()  # the sums inside large trees
 
     def sweep(self) -> bool:
         """Try a merge that ends at each node. Returns whether any was made."""
         plan = self._plan
         before = len(plan.merges)
-        causes = dict(plan.unmerged)  # a later search does not see through the new layers
+        # Keep the causes from earlier sweeps. A search stops at merged layers, so it may miss them.
+        causes = dict(plan.unmerged)
         self._searched.clear()
         # Go from the last node to the first, so that a whole run is seen before its parts.
         for node in self._graph.nodes[::-1]:
@@ -55,7 +61,8 @@ class Merger:
                 if merge and not self._can_merge(merge):
                     raise NotMerged("the code around them cannot be rewritten")
             except NotMerged as cause:
-                if not (merge and merge.is_minor):
+                # A trivial merge, such as of a Pad into a Conv, is not worth a note if it fails.
+                if merge is None or not merge.is_trivial:
                     causes[node] = str(cause)
                 continue
             if merge:
@@ -64,8 +71,7 @@ class Merger:
         plan.unmerged = {
             node: cause
             for node, cause in causes.items()
-            if node.outputs[0].producer is node
-            and causes.keys().isdisjoint(node.outputs[0].readers)
+            if _is_in_graph(node) and causes.keys().isdisjoint(node.outputs[0].readers)
         }
         self._graph.refresh()
         return len(plan.merges) > before
@@ -75,6 +81,7 @@ class Merger:
         found = list(filter(None, map(self._find, root.calls)))
         if not found:
             return None
+        # A node's owner is its module. Each call's merge must replace the same modules.
         owners = {tuple(node.owner for node in merge.replaced) for merge in found}
         replaced = [node for merge in found for node in merge.replaced]
         overlap = len(set(replaced)) < len(replaced)
@@ -86,35 +93,40 @@ class Merger:
     def _find(self, root: Node) -> Merge | None:
         terms = self._expander.tree(root)
         last = terms[-1]
-        # Most trees hold one layer as it stands, and need no search.
-        is_lone = len(terms) == 2 and last.kernel and last.kernel.weight_count == last.weights
-        if is_lone or not any(term.layer for term in terms):
+        # Most trees hold only the result and one layer, with no zeros to drop from its kernel.
+        is_one_layer = (
+            len(terms) == 2 and last.kernel and last.kernel.weight_count == last.stored_weights
+        )
+        if is_one_layer or not any(term.can_become_layer for term in terms):
             return None
         if len(terms) > _LARGE_TREE:
             nodes = (each.node for term in terms if not term.kernel for each in term.expansions)
             self._searched.update(node for node in nodes if isinstance(node.op, Sum))
         search = CutSearch(root, terms, self._expander.sizes)
-        cut = search.best(allow_flaws=False)
+        cut = search.best(allow_invalid=False)
         if cut:
             return _build(root, cut)
-        missed = search.best(allow_flaws=True)
-        if missed and missed.flaw and not missed.is_minor:
-            raise NotMerged(missed.flaw)
+        # No exact merge pays. Look for one that would pay and is wrong, to tell the user why.
+        missed = search.best(allow_invalid=True)
+        if missed and missed.why_invalid and not missed.is_trivial:
+            raise NotMerged(missed.why_invalid)
         cause = search.why_branches_stay()
         if cause:
             raise NotMerged(cause)
         return None
 
     def _commit(self, merge: Merge) -> None:
+        """Record the merge in the plan, and make it in the graph."""
         plan = self._plan
         plan.merges.append(merge)
-        for node in merge.replaced:
+        for node in merge.replaced:  # a BatchNorm inside the run is reported as folded
             if isinstance(node.op, Affine) and node.op.role is not Role.PASSIVE:
-                plan.folds.append(Fold(node.calls, node.op.role, "merge", merge.layers))
+                plan.folds.append(Fold(node.calls, node.op.role, method="merge", into=merge.layers))
         for site in merge.at_each_call:
-            for node in site.replaced:
+            for node in site.replaced:  # the new layers include the earlier folds into these
                 plan.removed.pop(node, None)
                 plan.edited.pop(node, None)
+            # The inner values hold other numbers now. The last is the same, but is worth verifying.
             plan.changed.update(node.outputs[0] for node in site.replaced[:-1] + site.added[:-1])
             plan.recomputed[site.replaced[-1].outputs[0]] = site.layer.name
             self._graph.replace(site.replaced, site.added)
@@ -122,6 +134,7 @@ class Merger:
                 reader.kind = MERGED  # so that no later merge moves it again
                 reader.inputs = [value]
                 value.readers.append(reader)
+        # The new layers in the same place at each call are one module, and share later edits.
         for calls in zip(*(site.layers for site in merge.at_each_call), strict=True):
             for layer in calls:
                 layer.calls = list(calls)
@@ -131,60 +144,74 @@ def _may_end_merge(node: Node) -> bool:
     resamples = isinstance(node.op, Pass) and node.op.resamples is not None
     if not resamples and not isinstance(node.op, Layer | Sum):
         return False
-    is_in_graph = node.outputs[0].producer is node  # an earlier merge may have replaced it
-    return is_in_graph and node is node.calls[0]
+    return _is_in_graph(node) and node is node.calls[0]
+
+
+def _is_in_graph(node: Node) -> bool:
+    """False once a merge has replaced the node."""
+    return node.outputs[0].producer is node
 
 
 def _build(root: Node, cut: Cut) -> Merge:
     """Make the nodes of a cut. Raises `NotMerged` if its numbers do not allow it."""
+    # The biases and shifts of the old nodes add up to one constant, which one new bias must hold.
     shift = compact(np.asarray(sum(expansion.shift() for expansion in cut.expansions)))
     biased = next((layer for layer in cut.layers if _can_add(layer, shift)), None)
     if biased is None and shift.any():
         raise NotMerged("a constant is added that no layer's bias can hold")
     chains = [_chain(layer, shift if layer is biased else ZERO) for layer in cut.layers]
     added = [node for chain in chains for node in chain]
-    parts = [chain[-1].outputs[0] for chain in chains] + [term.source for term in cut.operands]
+    parts = [chain[-1].outputs[0] for chain in chains] + [term.input for term in cut.operands]
     if len(parts) > 1:
-        weights = [1.0] * len(chains) + [float(sign_of(term)) for term in cut.operands]
-        added.append(Node(root.name, MERGED, Sum(tuple(weights)), parts, [], root.source))
-    added[-1].outputs = root.outputs[:1]
-    dead = set(cut.dead)
-    bypassed = [expansion.node for expansion in cut.expansions if expansion.node not in dead]
-    return Merge(cut.dead, added, bypassed, _new_shape_sources(cut.dead, chains), cut.is_minor)
+        signs = [1.0] * len(chains) + [float(sign_of(term)) for term in cut.operands]
+        total = Sum(weights=tuple(signs))
+        added.append(Node(root.name, MERGED, total, inputs=parts, outputs=[], source=root.source))
+    added[-1].outputs = root.outputs[:1]  # so the root's readers read the last new node
+    replaced = set(cut.replaced)
+    return Merge(
+        replaced=cut.replaced,
+        added=added,
+        kept_for_other_readers=[each.node for each in cut.expansions if each.node not in replaced],
+        shape_sources=_new_shape_sources(cut.replaced, chains),
+        is_trivial=cut.is_trivial,
+    )
 
 
 def _can_add(layer: NewLayer, shift: Array) -> bool:
-    """Whether the layer's bias can hold the constants of the whole run."""
-    is_kept = all(step.keeps_constants for step in layer.term.steps[layer.position :])
-    return is_kept and is_vector(shift, layer.term.out_axis, layer.kernel.outputs)
+    """Whether the layer's bias can hold the shift: one number a channel, which its steps keep."""
+    survives = all(step.keeps_constants for step in layer.term.steps[layer.steps_before :])
+    return survives and is_vector(shift, layer.term.out_axis, layer.kernel.out_channels)
 
 
 def _chain(new: NewLayer, shift: Array) -> list[Node]:
     """One new layer and the resizes, pools and reshapes around it, in running order."""
     term = new.term
-    old = term.layer
+    old = term.template  # the old layer whose name, operator and number type the new one takes
     assert old is not None and isinstance(old.op, Layer)
     layer = kernels.as_layer(new.kernel, shift, like=old.op)
     _check_range(layer, shift)
     nodes: list[Node] = []
-    value = term.source
-    shape = term.shape
-    for step in term.steps[: new.position]:
+    value = term.input
+    shape = term.output_shape
+    for step in term.steps[: new.steps_before]:
         nodes.append(_moved_step(step, value, layer.in_channels))
         value = nodes[-1].outputs[0]
         shape = with_channels(value.shape, step.out_axis, layer.out_channels)
     output = Value(old.outputs[0].name, shape, value.precision)
-    nodes.append(Node(old.name, MERGED, layer, [value], [output], old.source))
-    for step in term.steps[new.position :]:
+    nodes.append(Node(old.name, MERGED, layer, inputs=[value], outputs=[output], source=old.source))
+    for step in term.steps[new.steps_before :]:
         nodes.append(_moved_step(step, nodes[-1].outputs[0], layer.out_channels))
     return nodes
 
 
-def _moved_step(step: Step, source: Value, channels: int) -> Node:
-    old = step.node.outputs[0]
-    output = Value(old.name, with_channels(old.shape, step.out_axis, channels), old.precision)
-    origin = MovedStep(step.node, step.out_axis, channels)
-    return Node(step.node.name, MERGED, step.node.op, [source], [output], origin)
+def _moved_step(step: Step, value: Value, channels: int) -> Node:
+    """A copy of the step's node that reads `value`, which has this many channels."""
+    old = step.node
+    result = old.outputs[0]
+    shape = with_channels(result.shape, step.out_axis, channels)
+    output = Value(result.name, shape, result.precision)
+    moved = MovedStep(original=old, axis=step.out_axis, channels=channels)
+    return Node(old.name, MERGED, old.op, inputs=[value], outputs=[output], source=moved)
 
 
 def _check_range(layer: Layer, shift: Array) -> None:
@@ -193,31 +220,35 @@ def _check_range(layer: Layer, shift: Array) -> None:
     with np.errstate(invalid="ignore"):
         largest = np.abs(layer.read_weight()).max()
     is_in_range = largest <= precision.largest and np.abs(shift).max() <= precision.largest
-    if not is_in_range or 0 < largest < precision.smallest / precision.eps:
+    if not is_in_range or 0 < largest < precision.smallest_normal:
         raise NotMerged(f"the merged weights would not fit {precision.name}")
 
 
-def _new_shape_sources(dead: list[Node], chains: list[list[Node]]) -> dict[Node, Value]:
-    """For each node that reads the shape of a value that goes, a value to take the sizes from."""
-    # Beside each moved step, a new value has the same pixels as the old one there.
+def _new_shape_sources(replaced: list[Node], chains: list[list[Node]]) -> dict[Node, Value]:
+    """For each node that reads the shape of a value that goes, a value to take the sizes from.
+
+    That is the input from which the old value was computed, or a new value beside a moved step.
+    """
+    # The input and the output of a moved step differ from the old ones only in their channels.
     same_pixels: dict[Value, Value] = {}
     for chain in chains:
         for position, node in enumerate(chain):
             if isinstance(node.source, MovedStep):
-                same_pixels[node.source.original.outputs[0]] = node.outputs[0]
+                old_step = node.source.original
+                same_pixels[old_step.outputs[0]] = node.outputs[0]
                 if position == 1 and isinstance(chain[0].op, Layer):
-                    same_pixels[node.source.original.inputs[0]] = node.inputs[0]
-    gone = set(dead)
-    start: dict[Value, Value] = {}  # the value that stays, from which each that goes was computed
+                    same_pixels[old_step.inputs[0]] = node.inputs[0]
+    gone = set(replaced)
+    start: dict[Value, Value] = {}  # for each value that goes, the input that it was computed from
     found = {}
-    for node in dead[:-1]:
+    for node in replaced[:-1]:
         result = node.outputs[0]
         start[result] = start.get(node.inputs[0], node.inputs[0])
-        options = start[result], same_pixels.get(result, start[result])
+        candidates = start[result], same_pixels.get(result, start[result])
         for reader in result.readers:
-            if reader in gone:
+            if reader in gone:  # a reader that stays reads only the shape
                 continue
-            fitting = [value for value in options if shape_follows(result, value)]
+            fitting = [value for value in candidates if shape_follows(result, value)]
             if not fitting:
                 raise NotMerged(SIZE_IS_READ)
             found[reader] = fitting[0]

@@ -2,8 +2,10 @@
 
 `folding.py` runs these checks on each fold that it finds. In them, `op` or `folded` is the affine
 `scale * x + shift` that is to go. If it is a BatchNorm, its `statistics` tell how large its input
-is; otherwise its output is taken to be about 1. A `Precision` holds the bounds for a number type.
-Each check takes the node to blame, and raises `Blocked`.
+is; otherwise its output is taken to be about 1. Each check takes the node to blame, and raises
+`Blocked`. A `Precision` holds the bounds for a number type: a tensor may be scaled by up to
+`max_divisor` and back, or shifted by up to `max_cancellation` times its size and back. A `Layer` is
+a Conv or Linear, whose `edit` holds the scales and shifts folded into its input and output so far.
 """
 
 from collections.abc import Iterable
@@ -21,7 +23,8 @@ from bnfold.core.reasons import Reason
 # Edits under this factor skip the overflow check, which reads the weights: only weights over 1e35
 # could overflow.
 _SAFE_FACTOR = 1e3
-# A forward fold may cancel this many times more than others: the BatchNorm itself rounds as badly.
+# Where a bias takes a mean out again, the offset may be this many times `max_cancellation`. The
+# BatchNorm's own subtraction of that mean loses as many digits.
 _FORWARD_ALLOWANCE = 4
 # A type must hold values this many times the typical ones.
 _HEADROOM = 64
@@ -72,9 +75,9 @@ def _bias(op: Op) -> Array:
     return np.zeros(()) if bias is None else bias
 
 
-def check_respelling(node: Node) -> None:
+def check_mul_add_form(node: Node) -> None:
     """Refuse to rewrite `(x - mean) / deviation` as Mul and Add if the mean is large."""
-    op = node.op
+    op = node.op  # only a run of two or more plain operators gets that form
     if not isinstance(op, Affine) or op.operators is None or op.operators < 2:
         return
     if _cancels(op.shift, node.outputs[0].precision):
@@ -82,12 +85,12 @@ def check_respelling(node: Node) -> None:
 
 
 def check_narrowing(node: Node, op: Affine, precision: Precision, holds_input: bool) -> None:
-    """Refuse a fold across a cast if the narrower type cannot hold what it then must.
+    """Refuse a fold across a cast if the narrower type cannot hold the numbers that it would get.
 
-    That is the affine's input if `holds_input`, and otherwise its output.
+    Those are the affine's input if `holds_input`, and otherwise its output.
     """
     low, high = _input_range(op) if holds_input else _output_range(op)
-    if high * _HEADROOM > precision.largest or low < precision.smallest / precision.eps:
+    if high * _HEADROOM > precision.largest or low < precision.smallest_normal:
         raise node.blocked(Reason.OUT_OF_RANGE)
 
 
@@ -102,7 +105,7 @@ def check_range(node: Node, new: Layer | Affine, folded: Affine) -> None:
         return
     if new.quantization:
         quantized.check(node, new, folded)
-    is_narrow = new.precision.largest < 1e30
+    is_narrow = new.precision.largest < 1e30  # only float16
     if not is_narrow and max(np.abs(vector).max() for vector in new.edit) <= _SAFE_FACTOR:
         return
     if not _fits(new.precision, new.new_weight(np.float64), new.new_bias(np.float64)):
@@ -112,7 +115,10 @@ def check_range(node: Node, new: Layer | Affine, folded: Affine) -> None:
 
 
 def _check_underflow(node: Node, new: Layer, folded: Affine) -> None:
-    """Underflow costs each weight up to the smallest subnormal, however large its input is."""
+    """Refuse if underflow would cost more than ordinary rounding does.
+
+    A weight that underflows is off by up to the smallest subnormal, and its input multiplies that.
+    """
     if folded.statistics:
         largest_input = folded.statistics.deviation.max()
     else:
@@ -135,6 +141,7 @@ def _fits(precision: Precision, *arrays: Array | None) -> bool:
 
 
 def _cancels(offset: Array, precision: Precision) -> bool:
+    """Whether adding and subtracting this offset loses too many digits of a value of about 1."""
     return bool(np.abs(offset).max() > _FORWARD_ALLOWANCE * precision.max_cancellation)
 
 
@@ -155,6 +162,7 @@ def _output_range(op: Affine) -> tuple[float, float]:
 
 
 def _typical_output(op: Affine) -> float:
+    """The size of the largest channel of the output: |γ| + |β| for a BatchNorm."""
     if op.statistics is None:
         return 1.0
     mean, deviation = op.statistics

@@ -35,7 +35,7 @@ class Role(Enum):
 
 
 class Rewritable(Enum):
-    """Which of an `Affine`'s numbers its adapter can rewrite."""
+    """Which of an `Affine`'s numbers its adapter can rewrite, so that it absorbs another fold."""
 
     SCALE_AND_SHIFT = auto()
     SHIFT = auto()
@@ -58,10 +58,10 @@ class Affine:
     role: Role
     rewritable: Rewritable = Rewritable.SCALE_AND_SHIFT
     channels: tuple[int, int] | None = None
-    """(axis, count), where the numbers must stay one per channel."""
+    """(axis, count) if it can store only one number for each channel, as a BatchNorm can."""
     statistics: Statistics | None = None
     operators: int | None = None
-    """How many Mul, Add, Sub and Div it stands for; a fold must add fewer. None for a norm."""
+    """How many Mul, Add, Sub and Div it stands for, or None for a norm's own operator."""
     from_statistics: bool | None = None
     """Whether its constant came from a variance. None where an exporter may have hidden that."""
 
@@ -99,14 +99,9 @@ def batch_norm(
     deviation = np.sqrt(variance + epsilon)
     scale = gamma / deviation
     statistics = Statistics(mean, deviation)
-    return Affine(
-        scale,
-        beta - scale * mean,
-        Role.BATCH_NORM,
-        Rewritable.SCALE_AND_SHIFT,
-        (axis, len(gamma)),
-        statistics,
-    )
+    channels = axis, len(gamma)
+    shift = beta - scale * mean
+    return Affine(scale, shift, Role.BATCH_NORM, channels=channels, statistics=statistics)
 
 
 def batch_norm_parameters(
@@ -124,6 +119,7 @@ def batch_norm_parameters(
     with np.errstate(over="ignore"):
         mean = store(mean).astype(np.float64)
         variance = store(np.maximum(deviation**2 - epsilon, 0)).astype(np.float64)
+    # Where a statistic does not fit its type, use 0 or 1. γ and β then make up for it.
     mean = np.where(np.isfinite(mean), mean, 0)
     variance = np.where(np.isfinite(variance) & (variance + epsilon > 0), variance, 1)
     scale = to_vector(op.scale, count)
@@ -146,7 +142,7 @@ class Filter(NamedTuple):
     window: Window
     why_inexact: str | None = None
     """How the operator differs from this at the borders. It completes "not merged, since ..."."""
-    runs_on_less: bool = False
+    accepts_small_input: bool = False
     """Whether it gives a result for an input smaller than its window, where a layer would fail."""
 
 
@@ -156,7 +152,7 @@ def pad_filter(amounts: Mapping[int, tuple[int, int]]) -> Filter:
     ones = (1,) * len(axes)
     begins = tuple(amounts.get(axis, (0, 0))[0] for axis in axes)
     ends = tuple(amounts.get(axis, (0, 0))[1] for axis in axes)
-    return Filter(ones, Window(ones, ones, begins, ends))
+    return Filter(ones, Window(strides=ones, dilations=ones, pads_begin=begins, pads_end=ends))
 
 
 TO_THE_END = 2**31 - 1
@@ -209,6 +205,7 @@ class Pass:
     filter: Filter | None = None
     """The same operator as a kernel, which can merge with a layer's."""
     resamples: Resampling | None = None
+    """Set for a resize or an average pool, which a merge can move a 1×1 Conv past."""
 
 
 IDENTITY = Pass()
@@ -294,7 +291,7 @@ class Opaque:
     is_batch_norm: bool = False
     """A BatchNorm that the adapter already knows must stay, for `reason`."""
     filter: Filter | None = None
-    """A flawed one, for a pad with other numbers than zero. It only explains a missed merge."""
+    """Set for a pad with other numbers than zero, only to tell the user why it did not merge."""
 
 
 Op = (

@@ -25,8 +25,12 @@ class Fold:
     """Its node, or a node for each time that its PyTorch module ran."""
     role: Role
     method: str
-    """backward, forward, split or merge; scale, if an Add stays; cancelled, for a layer's bias."""
+    """How it went: "backward", "forward", "split" (scale and shift to opposite sides) or "merge".
+
+    "scale" means that only its scale went, and "cancelled" that a norm cancels this layer's bias.
+    """
     into: list[Node]
+    """The nodes that absorbed it."""
 
 
 @dataclass(slots=True, eq=False)
@@ -40,11 +44,12 @@ class Kept:
 
     @property
     def blocker(self) -> Blocked:
+        """The one whose reason helps the user most."""
         return min(self.blockers.values(), key=lambda blocked: blocked.reason.rank)
 
     @property
     def affine(self) -> Affine | None:
-        """A BatchNorm's scale and shift, if `leftover` can write them with other operators."""
+        """A BatchNorm's scale and shift, if the `leftover` option can write them as Mul and Add."""
         affines = [node.op for node in self.calls if isinstance(node.op, Affine)]
         if self.role is not Role.BATCH_NORM or len(affines) < len(self.calls):
             return None
@@ -77,11 +82,11 @@ class Merge:
     A new layer has the `source` of an old one. Later folds may edit its op.
     """
     kept_for_other_readers: list[Node]
-    """Steps without weights that the new layers take in, and that stay for other readers."""
+    """Operators without weights, such as a Pad, that the new layers include and others read too."""
     shape_sources: dict[Node, Value]
     """For each node that reads the shape of a value that goes, a value with the same sizes."""
-    is_minor: bool
-    """Whether it only takes a cheap step, such as a Pad, into one layer. No note tells of that."""
+    is_trivial: bool
+    """Whether it only takes a cheap operator, such as a Pad, into one layer."""
     at_other_calls: "list[Merge]" = field(default_factory=list)
     """The same merge in the other calls of the same modules. One layer serves them all."""
 

@@ -1,9 +1,10 @@
 """Decide every fold and merge of a graph, for ONNX and PyTorch alike.
 
-A *fold* removes an `Affine`, which is a BatchNorm or other constant arithmetic `a * x + c`, by
-sending its scale and shift along a `Route` into other nodes' weights (`folding.py`). A *merge*
-replaces linear layers by cheaper ones (`merging.py`). The planner repeats these steps, and starts
-over whenever one changes something:
+It works on the core's graph, where each `Node` has an `op`. A *fold* removes an `Affine` op, which
+is a BatchNorm or other constant arithmetic `a * x + c`, by sending its scale and shift into other
+nodes' weights (`folding.py`). A `Route` says which of the two go backward and which forward, and
+the affine's `Role` what it is in the model. A *merge* replaces linear layers by cheaper ones
+(`merging.py`). The planner repeats these steps, and starts over whenever one changes something:
 
 1. folds that make each change once, as into the layer before;
 2. merges;
@@ -41,9 +42,9 @@ from bnfold.core.raw_inputs import pin_normalised_inputs
 from bnfold.core.reasons import Blocked, Reason
 
 _NORMS = (Role.BATCH_NORM, Role.SCALE_AND_SHIFT)
-"""The affines that are worth every route."""
-# SCALE_FORWARD comes first: on a residual stream it edits two biases, where the others rescale the
-# whole stream.
+"""BatchNorms, and arithmetic that scales and shifts as one does. These are worth every route."""
+# SCALE_FORWARD sends the scale forward and the shift backward, and SHIFT_FORWARD does the opposite.
+# The first is best on a residual stream: it edits two biases, where the others rescale it all.
 _ALL_ROUTES = (SCALE_FORWARD, BACKWARD, FORWARD, SHIFT_FORWARD)
 _MANY_READERS = 100
 
@@ -55,7 +56,7 @@ class PlanOptions:
     norm_affine: bool = False
     """Also fold the γ and β of a LayerNorm or the like, and drop the biases that it cancels."""
     whole_norms: bool = False
-    """Leave its scale to a written-out BatchNorm that stays, since the adapter will respell it."""
+    """Never fold only the scale of a written-out BatchNorm. The adapter will rewrite it whole."""
 
 
 def plan_folds(graph: Graph, options: PlanOptions = PlanOptions()) -> Plan:
@@ -80,6 +81,7 @@ class _Planner:
         self.options = options
         self.plan = Plan()
         self.folder = Folder()
+        # For each affine, what stopped it in each direction. The report tells of those that stay.
         self.blockers: dict[Node, dict[str, Blocked]] = defaultdict(dict)
 
     def run(self) -> Plan:
@@ -87,7 +89,7 @@ class _Planner:
         options = self.options
         before = count_multiplications(self.graph)
         merger = Merger(self.graph, plan, options.can_merge) if options.can_merge else None
-        roles = {*_NORMS, Role.CONSTANT}
+        roles = {*_NORMS, Role.CONSTANT}  # a CONSTANT is a scale or a shift alone
         if options.norm_affine:
             roles.add(Role.NORM_AFFINE)
         while (
@@ -112,10 +114,14 @@ class _Planner:
         return plan
 
     def _first_calls(self) -> list[Node]:
+        """The graph's nodes, with only the first of a module that ran several times."""
         return [node for node in self.graph.nodes if node is node.calls[0]]
 
     def _fold_all(self, roles: Container[Role], may_undo: bool) -> bool:
-        """Try each affine of these roles once. Returns whether any folded."""
+        """Try each affine of these roles once. Returns whether any folded.
+
+        `may_undo` allows folds that make a change in one place and undo it in another.
+        """
         before = len(self.plan.folds)
         affines = [(node, node.op) for node in self._first_calls() if isinstance(node.op, Affine)]
         for node, op in sorted(affines, key=lambda pair: _fold_order(pair[1])):
@@ -126,19 +132,21 @@ class _Planner:
     def _fold(self, node: Node, role: Role, may_undo: bool) -> None:
         """Remove one affine by the first route that works, and note what blocks the others."""
         for call in node.calls:
-            if isinstance(call.op, Opaque):
+            if isinstance(call.op, Opaque):  # one call cannot fold, so the module must stay
                 self.blockers[node] = {"itself": call.blocked(call.op.reason)}
                 return
         routes = _routes(role, may_undo)
         if not may_undo and len(node.inputs[0].readers) > _MANY_READERS:
-            routes = [FORWARD]  # they would all have to undo it, and finding that out takes long
+            # Going backward, the other readers would have to undo it, which is slow to find out.
+            routes = [FORWARD]
         for route in routes:
             try:
                 proposal = self.folder.propose(_affines(node), route)
             except Blocked as blocked:
-                if route.method != "split":
+                if route.method != "split":  # reports explain only "backward" and "forward"
                     self.blockers[node][route.method] = blocked.with_traceback(None)
                 continue
+            # Leave it for the round that allows undoing. A norm's γ and β get no such round.
             if proposal.undoes and not may_undo and role is not Role.NORM_AFFINE:
                 continue
             # A constant that does nothing, such as an empty attention mask, stays. It may be part
@@ -153,11 +161,7 @@ class _Planner:
         roles = [Role.SCALE_AND_SHIFT] if self.options.whole_norms else _NORMS
         for node in self.graph.nodes:
             op = node.op
-            if (
-                not isinstance(op, Affine)
-                or not op.operators
-                or op.rewritable is not Rewritable.SCALE_AND_SHIFT
-            ):
+            if not isinstance(op, Affine) or not _is_mul_and_add(op):
                 continue
             if op.role not in roles or len(node.calls) > 1:
                 continue
@@ -171,22 +175,25 @@ class _Planner:
         return len(self.plan.folds) > before
 
     def _commit(self, node: Node, role: Role, method: str, proposal: Proposal) -> None:
+        """Make a fold in the graph, and record it in the plan."""
         plan = self.plan
         for absorber, op in proposal.edits.items():
             absorber.op = op
             plan.edited[absorber] = None
         for call in node.calls:
-            if call not in proposal.edits:
+            if call not in proposal.edits:  # it is edited if only its scale went
                 call.op = IDENTITY
                 plan.removed[call] = None
                 plan.edited.pop(call, None)
         plan.changed.update(proposal.changed)
+        # Verification compares the values that are computed in another way now.
         for touched in (*proposal.edits, *proposal.crossed, *node.calls):
             plan.recomputed.update(dict.fromkeys(touched.outputs, node.name))
         absorbers = [each for each in proposal.edits if each not in node.calls]
         plan.folds.append(Fold(node.calls, role, method, absorbers))
 
     def _drop_bias(self, node: Node) -> None:
+        """Remove a layer's bias, with any shifts folded into it, since the next norm cancels it."""
         for call in node.calls:
             assert isinstance(call.op, Layer)
             edit = call.op.edit._replace(in_shift=ZERO, out_shift=ZERO)
@@ -199,7 +206,7 @@ class _Planner:
             for reader in norms + after:
                 self.plan.recomputed.update(dict.fromkeys(reader.outputs, node.name))
         norm = node.outputs[0].readers[:1]
-        self.plan.folds.append(Fold(node.calls, Role.CONSTANT, "cancelled", norm))
+        self.plan.folds.append(Fold(node.calls, Role.CONSTANT, method="cancelled", into=norm))
 
     def _record_if_kept(self, node: Node, roles: Container[Role]) -> None:
         op = node.op
@@ -210,12 +217,12 @@ class _Planner:
             return
         if op.role in (Role.BATCH_NORM, Role.NORM_AFFINE) and op.role in roles:
             self.plan.kept.append(Kept(node.calls, op.role, self._true_blockers(node, op.role)))
-        elif node.outputs[0].pinned is Reason.UNLIKE_RANGES:
+        elif node.outputs[0].pinned is Reason.UNLIKE_RANGES:  # see `raw_inputs.py`
             blocked = Blocked(Reason.UNLIKE_RANGES, node.outputs[0].name, "tensor")
             self.plan.kept.append(Kept(node.calls, op.role, {"forward": blocked}))
 
     def _true_blockers(self, node: Node, role: Role) -> dict[str, Blocked]:
-        """Why a norm stays. A negative γ is named only if a positive one would fold."""
+        """Why a norm stays. A negative γ is blamed only if a trial with |γ| would fold."""
         found = self.blockers[node]
         if all(blocked.reason is not Reason.NEGATIVE_SCALE for blocked in found.values()):
             return found
@@ -240,13 +247,14 @@ def _routes(role: Role, may_undo: bool) -> Sequence[Route]:
     return _ALL_ROUTES if may_undo else (BACKWARD, FORWARD)
 
 
+def _is_mul_and_add(op: Affine) -> bool:
+    """Whether it is a run of plain operators that the adapter can rewrite as a Mul and an Add."""
+    return bool(op.operators) and op.rewritable is Rewritable.SCALE_AND_SHIFT
+
+
 def _fold_order(op: Affine) -> int:
     """Runs of Mul and Add go before BatchNorms, which would otherwise just fold into them."""
-    if (
-        op.operators is not None
-        and op.rewritable is Rewritable.SCALE_AND_SHIFT
-        and op.role is not Role.NORM_AFFINE
-    ):
+    if _is_mul_and_add(op) and op.role is not Role.NORM_AFFINE:
         return 0
     return 1 if op.role is Role.BATCH_NORM else 2
 
@@ -264,13 +272,16 @@ def _bias_is_cancelled(node: Node) -> bool:
     if not isinstance(layer, Layer) or not layer.has_bias:
         return False
     result = node.outputs[0]
-    if layer.out_axis == -1 or layer.bias_slot is not BiasSlot.FREE:
+    is_linear = layer.out_axis == -1
+    if is_linear or layer.bias_slot is not BiasSlot.FREE:  # the bias must be the layer's own
         return False
-    if result.pinned or result.pinned_for_folds:
+    if result.pinned or result.pinned_for_folds:  # it must keep its numbers, as an output must
         return False
     bias = layer.bias
-    if bias is not None and not bias.size == bias.shape[0] == layer.out_channels:
+    is_per_channel = bias is None or bias.size == bias.shape[0] == layer.out_channels
+    if not is_per_channel:
         return False
+    # A `Normalize` subtracts the mean over its axes, and with it a bias that is constant there.
     readers = [reader.op for reader in result.readers if not isinstance(reader.op, ShapeOnly)]
     return bool(readers) and all(
         isinstance(reader, Normalize) and layer.out_axis not in reader.axes for reader in readers

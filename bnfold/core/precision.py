@@ -20,7 +20,13 @@ class Precision:
     rtol: float
     """Verification's default tolerance, as a share of a tensor's largest value."""
 
+    @property
+    def smallest_normal(self) -> float:
+        """Numbers under this are subnormal, and have fewer digits."""
+        return self.smallest / self.eps
 
+
+# The columns are name, eps, largest, smallest, max_cancellation, max_divisor and rtol.
 FLOAT64 = Precision("float64", 2.0**-52, 1.79e308, 5e-324, 1e4, 1e12, 1e-9)
 FLOAT32 = Precision("float32", 2.0**-23, 3.4e38, 2.0**-149, 100, 1e6, 1e-4)
 FLOAT16 = Precision("float16", 2.0**-10, 65504, 2.0**-24, 8, 32, 2e-2)

@@ -23,19 +23,22 @@ from bnfold.core.reasons import Reason
 MAX_BIAS_ROUNDING = 0.01
 """The most that rounding a bias may move a channel, as a share of the channel's deviation."""
 
-# Factors that differ by this many roundings are one, as when a Div undoes a BatchNorm's own scale.
+# Factors within this many roundings count as equal, as when a Div undoes a BatchNorm's own scale.
 _ROUNDINGS = 4
 _LARGEST_BIAS = 2**30  # in steps: half of int32, since the products are added to it
-_DEVIATIONS_IN_RANGE = 16  # assumed of a quantized input: 16 levels of the 256 that 8 bits have
+# With no statistics, a quantized input's deviation is taken to be its range divided by this.
+_DEVIATIONS_IN_RANGE = 16
 
 
 def step_factors(layer: Layer) -> Array:
     """The factor for each step: exactly 1 where it stays, and 0 where the channel is silenced."""
     stored = _quantization(layer)
     factors = np.ones(len(stored.steps))
-    factors[stored.step_of] = _channel_factors(layer)
+    factors[stored.step_of] = _channel_factors(layer)  # `step_of` indexes each channel's step
     factors[np.abs(factors - 1) <= _ROUNDINGS * layer.precision.eps] = 1
-    is_needed = np.abs(factors) * stored.steps >= FLOAT32.smallest / FLOAT32.eps
+    # Silence a step that would become subnormal. Also silence one under which the bias would
+    # overflow int32, if the products in all its channels are too small to matter.
+    is_needed = np.abs(factors) * stored.steps >= FLOAT32.smallest_normal
     overflows = _bias_overflows(layer, factors)
     if overflows.any():
         channel_is_needed = ~(overflows & _bias_alone_counts(layer))
@@ -54,6 +57,7 @@ def bias_steps(layer: Layer, factors: Array) -> Array | None:
 def check(node: Node, layer: Layer, folded: Affine) -> None:
     """Raise `Blocked` unless the layer can take its edit, which comes from `folded`."""
     stored = _quantization(layer)
+    # Channels that share a step must want the same factor.
     wanted = _channel_factors(layer)
     by_step = np.ones(len(stored.steps))
     by_step[stored.step_of] = wanted
@@ -66,12 +70,12 @@ def check(node: Node, layer: Layer, folded: Affine) -> None:
     if is_mirrored.any() and not stored.can_mirror()[is_mirrored].all():
         raise node.blocked(Reason.UNMIRRORED)
     new_steps = (np.abs(factors) * stored.steps)[(factors != 0) & (factors != 1)]
-    smallest_normal = stored.precision.smallest / stored.precision.eps
+    smallest_normal = stored.precision.smallest_normal
     if (new_steps < smallest_normal).any() or (new_steps > stored.precision.largest).any():
         raise node.blocked(Reason.OUT_OF_RANGE)
 
     steps = bias_steps(layer, factors)
-    if steps is None:
+    if steps is None:  # the bias stays in floats
         return
     if steps.min() < stored.precision.smallest:
         raise node.blocked(Reason.OUT_OF_RANGE)
@@ -112,6 +116,7 @@ def _bias_overflows(layer: Layer, factors: Array) -> Array:
 
 def _bias_alone_counts(layer: Layer) -> Array:
     """For each channel, whether the largest sum of products would be lost in rounding its bias."""
+    # `response_to(1)` sums each channel's weights. `gain` is a factor such as Gemm's alpha.
     unsigned = replace(layer, read_weight=lambda: np.abs(layer.read_weight()))
     largest = (
         abs(layer.gain) * unsigned.response_to(np.ones(())) * _quantization(layer).largest_input

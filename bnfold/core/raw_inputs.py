@@ -25,7 +25,7 @@ _NORMALISING = (Role.BATCH_NORM, Role.SCALE_AND_SHIFT, Role.CONSTANT)
 
 def pin_normalised_inputs(graph: Graph) -> None:
     """Pin the result of each such step, so that no fold or merge changes it."""
-    raw: set[Value] = set()
+    raw: set[Value] = set()  # the inputs, and what is computed from them alone before any layer
     for node in graph.nodes:
         given = [value for value in node.inputs if value.producer is None]
         raw.update(value for value in given if value.pinned is Reason.BOUNDARY)
@@ -43,13 +43,16 @@ def pin_normalised_inputs(graph: Graph) -> None:
 
 def _keeps_raw(node: Node) -> bool:
     """Whether the node only moves, clips or rescales features. An unknown one may be a layer."""
-    if isinstance(node.op, Opaque):
+    if isinstance(node.op, Opaque):  # an operator that no fold crosses
         return node.op.reason is Reason.NONLINEAR
     return not isinstance(node.op, Layer | Normalize | ShapeOnly)
 
 
 def _has_unlike_ranges(op: Affine) -> bool:
-    """One scale must span the widest feature, so each feature's noise grows by widest / its own."""
+    """Whether one quantizer for all raw features would add too much rounding noise.
+
+    Its range must span the widest feature, so a feature's noise grows by widest range / own range.
+    """
     scales = 1 / op.statistics.deviation if op.statistics else np.abs(op.scale)
     scales = scales[scales > 0]
     if not scales.size:

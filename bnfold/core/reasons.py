@@ -8,7 +8,7 @@ from enum import Enum
 
 
 class Reason(Enum):
-    """A code, a description of the blocker, and a hint.
+    """A public code, which several reasons may share, a description of the blocker, and a hint.
 
     The most useful come first: of two blockers, the report shows the earlier. No hint names
     --leftover, because the report adds that only where it would work.

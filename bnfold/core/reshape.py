@@ -40,10 +40,11 @@ def reshape_change(change: Array, source: Shape | None, target: Shape | None) ->
         solved = _solve(group, target[target_start:target_end])
         if solved is None:
             return None
-        if any(size not in (1, full) for size, full in zip(sizes, solved[0], strict=True)):
+        before, after = solved
+        if any(size not in (1, full) for size, full in zip(sizes, before, strict=True)):
             return None
-        spread += solved[0]
-        result += solved[1]
+        spread += before
+        result += after
     if math.prod(spread) > MAX_ELEMENTS or change.ndim != len(spread):
         return None
     return compact(np.broadcast_to(change, spread).reshape(result))
@@ -76,6 +77,7 @@ def _cuts(source: Shape, target: Shape) -> list[tuple[int, int]]:
 
 
 def _same_product(first: Shape, second: Shape) -> bool:
+    """Whether the two surely have the same number of elements, whatever the symbols stand for."""
     if None in first or None in second or 0 in first or 0 in second:
         return False
     symbols = [sorted(size for size in shape if isinstance(size, str)) for shape in (first, second)]
@@ -87,13 +89,18 @@ def known_product(shape: Shape) -> int:
     return math.prod(size for size in shape if isinstance(size, int))
 
 
-def _joined(shape: Shape, varying: tuple[int, ...]) -> Shape:
-    """Treat neighbouring unknown axes as one, if the change is constant along them."""
-    blank = [
-        not isinstance(size, int) and count == 1 for size, count in zip(shape, varying, strict=True)
+def _joined(shape: Shape, change_shape: tuple[int, ...]) -> Shape:
+    """Treat neighbouring unknown axes as one, if the change is constant along them.
+
+    All but the first of them get size 1, which may leave just one unknown size to solve for.
+    """
+    joinable = [
+        not isinstance(size, int) and change_size == 1
+        for size, change_size in zip(shape, change_shape, strict=True)
     ]
     return tuple(
-        1 if axis and blank[axis] and blank[axis - 1] else size for axis, size in enumerate(shape)
+        1 if axis and joinable[axis] and joinable[axis - 1] else size
+        for axis, size in enumerate(shape)
     )
 
 

@@ -7,7 +7,10 @@ broadcasts to it, with axes counted from the end. `flood.py` asks these rules at
     Concat    each input gets its own piece of the output's change
     Add       a scale goes to all operands, and a shift to any one of them
 
-A rule returns its options, best first, or raises `Blocked`. It never edits anything.
+A rule returns its options, best first, or raises `Blocked`. It never edits anything. Two ops can
+*absorb* a change: a `Layer`, such as a Conv, and an `Affine`, which is `scale * x + shift`.
+`compact(array)` shrinks each axis along which the numbers are equal to size 1, and
+`is_vector(array, axis, length)` says whether it is one number, or one for each place on that axis.
 """
 
 from collections.abc import Sequence
@@ -42,6 +45,7 @@ class Changes:
         return ONE if self.is_scale else ZERO
 
     def first_among(self, values: Sequence[Value]) -> Array:
+        """The change of the first of these values that has one."""
         found = (self.of.get(value, self.neutral) for value in values)
         return next(change for change in found if change is not self.neutral)
 
@@ -58,7 +62,7 @@ def absorbs(node: Node, value: Value, changes: Changes) -> bool:
     if not isinstance(op, ops.Affine) or op.rewritable is ops.Rewritable.NOTHING:
         return False
     change = changes.of[value]
-    if op.channels is not None and not is_vector(change, *op.channels):
+    if op.channels is not None and not is_vector(change, *op.channels):  # (axis, count)
         raise node.blocked(Reason.OTHER_AXIS)
     if op.rewritable is ops.Rewritable.SHIFT and changes.is_scale:
         return False  # the scale passes through this `x + c`, and c is scaled with it
@@ -68,10 +72,13 @@ def absorbs(node: Node, value: Value, changes: Changes) -> bool:
 
 
 def _check_layer(node: Node, layer: Layer, value: Value, changes: Changes) -> None:
+    """Raise `Blocked` unless the layer can absorb the change of its input or output, `value`."""
     change = changes.of[value]
     is_input = value.producer is not node
     is_state = not is_input or value in node.inputs[1:]
-    if (layer.form is Form.RECURRENT and is_state) or (layer.form is Form.EMBEDDING and is_input):
+    if layer.form is Form.RECURRENT and is_state:  # only the data enters an LSTM linearly
+        raise node.blocked(Reason.NONLINEAR)
+    if layer.form is Form.EMBEDDING and is_input:  # that input holds indices
         raise node.blocked(Reason.NONLINEAR)
     if is_input and layer.quantization:
         raise node.blocked(Reason.QUANTIZED_INPUT)
@@ -81,9 +88,10 @@ def _check_layer(node: Node, layer: Layer, value: Value, changes: Changes) -> No
         raise node.blocked(Reason.OTHER_AXIS)
     if changes.is_scale:
         return
+    # A shift goes into the bias, which would also apply it to the padding.
     if is_input and layer.reads_zero_padding:
         raise node.blocked(Reason.ZERO_PADDING)
-    if layer.bias_slot is BiasSlot.NONE:
+    if layer.bias_slot is BiasSlot.NONE:  # it has no bias, and cannot get one
         raise node.blocked(Reason.NO_GAIN)
 
 
@@ -102,7 +110,7 @@ def options(node: Node, changes: Changes) -> list[Option]:
             raise node.blocked(op.reason)
         case ops.Normalize():
             raise node.blocked(Reason.NONLINEAR)
-        case ops.ShapeOnly():
+        case ops.ShapeOnly():  # it ignores its input's numbers, and its result must stay
             return [[(value, changes.neutral) for value in node.outputs]]
         case ops.Sum():
             return _sum(node, op, changes)
@@ -134,14 +142,20 @@ def options(node: Node, changes: Changes) -> list[Option]:
                 raise node.blocked(Reason.UNKNOWN_SHAPE)
             change = reshaped
         case ops.Shuffle():
-            move = _to_space if op.to_space == forward else _to_depth
-            change = move(node, op, change)
+            if op.to_space == forward:  # forward over a pixel shuffle, or back over an unshuffle
+                change = _to_space(node, op, change)
+            else:
+                change = _to_depth(node, op, change)
         case _:
             raise AssertionError(f"{type(op).__name__} has no rule")
     return [[(other, change)]]
 
 
 def _pass(node: Node, op: ops.Pass, is_scale: bool, change: Array, forward: bool) -> Array:
+    """Cross a pool, ReLU or the like. The change must not vary along the axes that it `mixes`.
+
+    The op `drops` some axes of its input and `adds` others, as a squeeze or unsqueeze does.
+    """
     if not is_scale and op.stops_shift is not None and change.any():
         raise node.blocked(op.stops_shift)
     if is_scale and op.positive_only and (change < 0).any():
@@ -150,7 +164,7 @@ def _pass(node: Node, op: ops.Pass, is_scale: bool, change: Array, forward: bool
         if any(size_on(change, axis) > 1 for axis in op.adds):
             raise node.blocked(Reason.OTHER_AXIS)
         change = arrays.move_axes(change, op.adds, op.drops)
-    if op.mixes is None and change.size > 1:
+    if op.mixes is None and change.size > 1:  # it may mix any axis
         raise node.blocked(Reason.UNKNOWN_SHAPE)
     if any(size_on(change, axis) > 1 for axis in (*(op.mixes or ()), *op.drops)):
         raise node.blocked(Reason.OTHER_AXIS)
@@ -165,6 +179,7 @@ def _affine(node: Node, op: ops.Affine, is_scale: bool, change: Array, forward: 
         return change
     if forward:
         return compact(change * op.scale)
+    # Going backward divides the shift by a, which must not be too near zero.
     if np.abs(op.scale).min() * node.inputs[0].precision.max_divisor < 1:
         raise node.blocked(Reason.ILL_CONDITIONED)
     return compact(change / op.scale)
@@ -197,9 +212,10 @@ def _to_space(node: Node, op: ops.Shuffle, change: Array) -> Array:
 def _parts_and_whole(
     node: Node, parts: list[Value], whole: Value, axis: int, changes: Changes
 ) -> list[Option]:
-    """Either everything gets the same change, or each part gets its own piece of the whole's."""
+    """The options of a Concat or Split: one change for all, or a piece of it for each part."""
     known = changes.of[whole] if whole in changes.of else changes.first_among(parts)
     sizes = [size for size in (part.size_on(axis) for part in parts) if size is not None]
+    # A change can be cut up or put together only if the size of each part is known.
     can_list = len(sizes) == len(parts) and sum(sizes) <= MAX_ELEMENTS
     uniform: list[Option] = []
     if size_on(known, axis) == 1:
@@ -219,7 +235,7 @@ def _parts_and_whole(
     places = [slice(end - size, end) for end, size in zip(ends, sizes, strict=True)]
     joined = _assembled(node, pieces, places, axis, ends[-1], changes.neutral)
     piecewise = [*zip(parts, pieces, strict=True), (whole, joined)]
-    if known.size == 1:
+    if known.size == 1:  # a scalar could spread to the other parts, but they had better stay
         return [piecewise, *uniform]
     return [*uniform, piecewise]
 
@@ -246,6 +262,7 @@ def _assembled(
 
 
 def _take(node: Node, op: ops.Take, changes: Changes) -> list[Option]:
+    """The options of a slice, which picks `op.indices` on one axis. `op.then` covers the others."""
     source = node.inputs[0]
     result = node.outputs[0]
 
@@ -290,6 +307,7 @@ def _sum(node: Node, op: ops.Sum, changes: Changes) -> list[Option]:
     terms = [weight * changes.of[value] for value, weight in weights.items() if value in changes.of]
     excess = compact(np.asarray(sum(terms)))
     free = [value for value in weights if value not in changes.of]
+    # If the known shifts cancel, to float64's rounding, the other values stay as they are.
     if (np.abs(excess) <= 1e-14 * sum(np.abs(term) for term in terms)).all():
         return [[(value, ZERO) for value in free]]
     takers = [value for value in free if weights[value]]

@@ -10,7 +10,8 @@ adapter translates its operators to the kinds in `Does`, and each value then get
     y = d / s            x divided by its own spread: a norm
 
 `bnfold inspect` lists the norms that are found. A fold uses them to tell a norm's γ and β, which
-runtimes fuse with it, from other arithmetic. A value is whatever the adapter names tensors by.
+runtimes fuse with it, from other arithmetic. A *value* is any key by which the adapter knows a
+tensor, such as its name in ONNX.
 """
 
 from collections import defaultdict
@@ -53,6 +54,7 @@ class Does(Enum):
     OTHER = auto()
 
 
+# After these, a normalised value may still get its γ and β, and a mean or spread is still one.
 _KEEP_NORMALISED = (Does.COPY, Does.RESHAPE, Does.MULTIPLY)
 _KEEP_STATISTIC = (Does.RESHAPE, Does.FLOOR, Does.ADD, Does.DIVIDE)  # such as adding ε
 
@@ -68,9 +70,9 @@ class Step:
     output: Hashable
     constants: Callable[[], Sequence[Array]] = tuple
     axes: tuple[int, ...] = ()
-    """Those that it reduces, as the model writes them."""
+    """The axes that it reduces, as the model writes them."""
     exponent: float = 1
-    """Of a POWER. For a VARIANCE it is 2, or 1 if the step gives the deviation."""
+    """The exponent of a POWER. For a VARIANCE it is 2, or 1 if the step gives the deviation."""
     source: Any = None
     """Whatever the adapter needs to find the operator again."""
 
@@ -80,7 +82,7 @@ class Step:
 
 
 class Is(Enum):
-    """What a value is of its source. A spread is a deviation or a variance."""
+    """Whether a value holds some data, its mean, or its spread: a deviation or a variance."""
 
     DATA = auto()
     MEAN = auto()
@@ -89,11 +91,12 @@ class Is(Enum):
 
 @dataclass(frozen=True)
 class Meaning:
-    """What a value holds: `source`, its mean or its spread, to the power `degree`."""
+    """What a value holds: the earlier value `source`, its mean or its spread, to a power."""
 
     what: Is
     source: Hashable
     degree: float = 1
+    """That power. A deviation is the spread to the power 1, and a variance to the power 2."""
     centred: bool = False
     """Whether the mean has been subtracted."""
     axes: tuple[int, ...] = ()
@@ -154,9 +157,10 @@ class Steps:
             self._meanings[step.output] = found
 
     def _binary(self, step: Step, first: Meaning, second: Meaning) -> Meaning | None:
+        """What a step makes of two operands that come from one value. Records a finished norm."""
         if step.does is Does.DIVIDE:
             second = replace(second, degree=-second.degree)
-        # In the order data, mean, spread.
+        # Sort the operands as data, mean, spread, so that each case is written only once.
         first, second = sorted((first, second), key=lambda meaning: meaning.what.value)
         if step.does is Does.ADD:
             return _sum(first, second)
@@ -172,7 +176,7 @@ class Steps:
         return None
 
     def _mean_is_subtracted_later(self, step: Step, spread: Meaning) -> bool:
-        """Keras writes x * scale + (β - mean * scale)."""
+        """Whether a sum follows, as in Keras's `x * scale + (β - mean * scale)`."""
         after = self.only_reader(step.output)
         is_sum = after is not None and after.does is Does.ADD and len(after.inputs) == 2
         return spread.centred and is_sum

@@ -1,9 +1,11 @@
 """Write a value as a sum of terms, by looking back through the linear operators that compute it.
 
-This is the first stage of a merge. A term is `steps(kernel(source))`: the kernel is a convolution
-or a matrix (see `kernels.py`), and the steps are resizes, pools, transposes or reshapes that it has
-been moved past. The first term is the value itself. One rule for each op of the core's graph then
-*expands* a term through the producer of its source:
+This is the first stage of a merge, which replaces linear operators by cheaper ones. A term is
+`steps(kernel(input))`. The input is a `Value`, an activation of the core's graph. The `Kernel` is a
+convolution without its bias, or a matrix, and its `rank` is its number of spatial axes. The steps
+are the resizes, pools, transposes or reshapes that it has been moved past. The first term is the
+result of the *root* node itself. One rule for each op then *expands* a term through the node that
+produces its input:
 
     K(a + b)         = K(a) + K(b)
     K(layer(x))      = (K ∘ W)(x) + K(bias)     likewise a pad, pool, slice or pick of channels
@@ -11,7 +13,8 @@ been moved past. The first term is the value itself. One rule for each op of the
     K(resize(x))     = resize(K(x))             if K is 1×1; likewise a pool, transpose or reshape
 
 The expansions form a tree. Any cut through it is a way to compute the value, and `cuts.py` picks
-the cheapest, by the estimated `Cost` of each operator.
+the cheapest, by the estimated `Cost` of each operator. Axes count from the end. A graph *has exact
+sizes* if each number in a shape holds on every run, and is not just that of an example.
 """
 
 import math
@@ -35,7 +38,7 @@ from bnfold.core.reshape import matching_axis
 MAX_DEPTH = 16
 """The most operators that one kernel is followed through. Sums before that are not limited."""
 _MAX_FORKS = 8
-"""How often one operator may multiply the terms of a tree. Nested ones would do so without end."""
+"""How often one node may split a term into several. Nested sums would make exponentially many."""
 
 # These complete the note "not merged, since ...".
 BIAS_AT_BORDER = "a bias before zero padding would be wrong at the borders"
@@ -55,11 +58,12 @@ class Step(NamedTuple):
     out_pixels: float
     is_known_resampling: bool
     """Whether it is a resize or a pool whose numbers of pixels are known, and not just guessed."""
-    layer: Node | None
-    """A layer that suits the layout of its output, if there is one."""
+    template: Node | None
+    """The term's `template` before it moved past this step."""
 
     @property
     def keeps_constants(self) -> bool:
+        """Whether a bias before it comes out the same. Not so for a pool over zero padding."""
         return not (isinstance(self.node.op, ops.Pass) and self.node.op.stops_shift)
 
     @property
@@ -81,30 +85,34 @@ class Step(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Term:
-    """`steps(kernel(source))`, or `scale * source` while there is no kernel."""
+    """`steps(kernel(input))`, or `scale * input` while there is no kernel."""
 
-    source: Value
-    size: float
-    """The number of elements in the source, estimated where it is dynamic."""
+    input: Value
+    input_size: float
+    """The number of elements in the input, estimated where it is dynamic."""
     scale: Array = field(default_factory=lambda: ONE)
     kernel: Kernel | None = None
-    shape: Shape | None = None
-    """Of the kernel's output."""
-    pixels: float = 0
-    """In the kernel's output."""
+    output_shape: Shape | None = None
+    """The shape of the kernel's output, before the steps."""
+    output_pixels: float = 0
+    """The number of elements in one channel of that output."""
     steps: tuple[Step, ...] = ()
     """In running order."""
-    layer: Node | None = None
-    """The layer that a new one is spelled like. None where the term cannot become a layer."""
-    weights: float = 0
-    """How many stored weights went into the kernel."""
+    template: Node | None = None
+    """The old layer whose name, operator and number type a new layer for this term would take."""
+    stored_weights: float = 0
+    """How many weights of real layers went into the kernel. A pool or a scale adds none."""
     concat: Node | None = None
-    """Terms from the parts of one Concat have equal sizes, or the model would not run."""
-    runs_on_less: bool = False
-    """Whether it holds a pool that accepts an input smaller than its window, as no layer does."""
+    """The Concat that it is a part of. Its parts have equal sizes, or the model would not run."""
+    accepts_small_input: bool = False
+    """Whether it holds a pool that runs on an input smaller than its window. A layer would fail."""
     depth: int = 0
     """How many operators went into the kernel and the steps."""
     expansions: "list[Expansion]" = field(default_factory=list, init=False)
+
+    @property
+    def can_become_layer(self) -> bool:
+        return self.template is not None
 
     @property
     def out_axis(self) -> int:
@@ -112,20 +120,22 @@ class Term:
         assert self.kernel is not None
         return self.steps[-1].out_axis if self.steps else self.kernel.channel_axis
 
-    def child(self, source: Value, **changes: Any) -> "Term":
-        """The term one operator further back, where it reads `source`."""
-        return replace(self, source=source, depth=self.depth + (self.kernel is not None), **changes)
+    def child(self, value: Value, **changes: Any) -> "Term":
+        """The term one operator further back, where it reads `value`."""
+        return replace(self, input=value, depth=self.depth + (self.kernel is not None), **changes)
 
     def with_first_kernel(self, kernel: Kernel) -> "Term":
         """The term with a kernel, which has taken over its scale."""
-        pixels = self.size / kernel.outputs
-        return replace(self, scale=ONE, kernel=kernel, shape=self.source.shape, pixels=pixels)
+        pixels = self.input_size / kernel.out_channels
+        return replace(
+            self, scale=ONE, kernel=kernel, output_shape=self.input.shape, output_pixels=pixels
+        )
 
     def as_kernel(self, rank: int) -> Kernel | None:
         """Its kernel, or else its scale as a kernel with `rank` spatial axes, if it can be one."""
         if self.kernel is not None:
             return self.kernel
-        channels = self.source.size_on(-1 - rank)
+        channels = self.input.size_on(-1 - rank)
         scale = compact(self.scale)
         if channels and is_vector(scale, -1 - rank, channels):
             return kernels.diagonal(scale, channels, rank)
@@ -134,15 +144,15 @@ class Term:
 
 @dataclass(slots=True)
 class Expansion:
-    """A term written as `sum(terms) + shift()`, without the producer of its source."""
+    """A term written as `sum(terms) + shift()`, which skips the `node` that produces its input."""
 
     node: Node
     terms: list[Term]
     cost: Cost
-    """Of the node."""
+    """What running that node costs."""
     shift: Callable[[], Array] = lambda: ZERO
-    flaw: str | None = None
-    """Why it would be wrong, if so. Such an expansion only serves to explain a missed merge."""
+    why_invalid: str | None = None
+    """If set, a merge through it would be wrong, and it only serves to tell the user why."""
 
 
 class Expander:
@@ -150,15 +160,15 @@ class Expander:
 
     def __init__(self, has_exact_sizes: bool) -> None:
         self._has_exact_sizes = has_exact_sizes
-        self._used_taps: dict[Node, Array] = {}  # cached, since finding them reads the weight
+        self._used_taps: dict[Node, Array] = {}  # where in its window each weight is not all zero
 
     def tree(self, root: Node) -> list[Term]:
         """All terms for the root's result. The first is the result, and parents come first."""
         result = root.outputs[0]
-        terms = [Term(result, cost.assumed_size(result.shape))]
+        terms = [Term(input=result, input_size=cost.assumed_size(result.shape))]
         forks: Counter[Node] = Counter()
         for term in terms:  # the list grows on the way
-            node = term.source.producer
+            node = term.input.producer
             if node is None or not _may_expand(node, root):
                 continue
             if term.depth >= MAX_DEPTH or forks[node] >= _MAX_FORKS:
@@ -168,8 +178,8 @@ class Expander:
             forks[node] += len(children) > 1
             terms += children
             for expansion in term.expansions:
-                if node is not root and not self._can_tell_shape(term.source, expansion):
-                    expansion.flaw = expansion.flaw or SIZE_IS_READ
+                if node is not root and not self._can_tell_shape(term.input, expansion):
+                    expansion.why_invalid = expansion.why_invalid or SIZE_IS_READ
         return terms
 
     def sizes(self, value: Value, rank: int) -> list[int | None]:
@@ -179,7 +189,7 @@ class Expander:
         return [value.size_on(axis) for axis in range(-rank, 0)]
 
     def _can_tell_shape(self, value: Value, expansion: Expansion) -> bool:
-        """Whether readers of the value's shape, if any, could work it out from another value."""
+        """Whether nodes that read only the value's shape could get it from another value."""
         if not _has_shape_readers(value):
             return True
         if not self._has_exact_sizes or value.shape is None or None in value.shape:
@@ -194,7 +204,7 @@ class Expander:
         """The ways to expand a term through a node. A rule that does not apply gives None."""
         op = node.op
         if op is ops.IDENTITY:
-            return [Expansion(node, [replace(term, source=node.inputs[0])], Cost())]
+            return [Expansion(node, [replace(term, input=node.inputs[0])], Cost())]
         match op:
             case ops.Sum():
                 return [self._sum(term, node, op)]
@@ -202,131 +212,138 @@ class Expander:
                 return [self._affine(term, node, op)]
             case Layer():
                 return [self._layer(term, node, op)]
-            case ops.Pass():
+            case ops.Pass():  # an average pool can join the kernel, or the kernel can pass it
                 return [self._filter(term, node, op.filter), self._resample(term, node, op)]
-            case ops.Opaque():
+            case ops.Opaque():  # a pad with other numbers than zero, to explain a missed merge
                 return [self._filter(term, node, op.filter)]
-            case ops.Take():
+            case ops.Take():  # a slice, of pixels or of channels
                 return [self._filter(term, node, op.then.filter), self._rearrange(term, node)]
         return [self._rearrange(term, node)]
 
     def _sum(self, term: Term, node: Node, op: ops.Sum) -> Expansion | None:
-        if term.steps:
+        """Give each operand of a sum its own copy of the term."""
+        if term.steps:  # they would have to run once for each operand
             return None
         kernel = term.kernel
-        whole = term.source.shape or ()
-        expansion = Expansion(node, [], cost.of_sum(term.size, len(node.inputs)))
+        whole = term.input.shape or ()
+        expansion = Expansion(node, [], cost.of_sum(term.input_size, len(node.inputs)))
         for value, weight in zip(node.inputs, op.weights, strict=True):
             ratio = cost.size_ratio(value.shape, whole) or 1
-            part = term.child(value, size=term.size * ratio, concat=None)
+            part = term.child(value, input_size=term.input_size * ratio, concat=None)
             expansion.terms.append(part)
             if kernel is None:
                 part.scale = term.scale * weight
                 continue
-            has_rank = len(value.shape or ()) == len(whole) > kernel.rank
-            if not has_rank or value.size_on(kernel.channel_axis) != kernel.inputs:
+            axis = kernel.channel_axis
+            has_same_rank = len(value.shape or ()) == len(whole) > kernel.rank
+            if not has_same_rank or value.size_on(axis) != kernel.in_channels:
                 return None
             part.kernel = kernels.scaled(kernel, weight * ONE)
-            if kernel.is_pointwise:  # it may be broadcast afterwards just as well
-                part.pixels = term.pixels * ratio
-                part.shape = with_channels(value.shape, kernel.channel_axis, kernel.outputs)
-            elif ratio != 1:
+            if kernel.is_pointwise:  # a 1×1 kernel gives the same before or after broadcasting
+                part.output_pixels = term.output_pixels * ratio
+                part.output_shape = with_channels(value.shape, axis, kernel.out_channels)
+            elif ratio != 1:  # a larger kernel does not, and this operand is broadcast
                 return None
             elif not self._has_exact_sizes or value.shape != whole or None in whole:
-                expansion.flaw = MAY_BROADCAST
+                expansion.why_invalid = MAY_BROADCAST
         return expansion
 
     def _affine(self, term: Term, node: Node, op: ops.Affine) -> Expansion | None:
-        # One that stands before a layer has been folded already, unless that was unsafe.
-        if term.weights or op.role is ops.Role.NORM_AFFINE:
+        """Take in a `scale * x + shift` at no cost, so that no merge is made for its sake alone."""
+        # One before a layer would have been folded already, if that were safe. The γ and β of a
+        # LayerNorm or the like stay with that norm, since runtimes fuse them with it.
+        if term.stored_weights or op.role is ops.Role.NORM_AFFINE:
             return None
-        # It costs nothing here, so that no merge is made for its sake. That is left to the folds.
         kernel = term.kernel
         if kernel is None:
             scaled = term.child(node.inputs[0], scale=term.scale * op.scale)
-            return Expansion(node, [scaled], Cost(), lambda: term.scale * op.shift)
-        if not all(is_vector(p, kernel.channel_axis, kernel.inputs) for p in (op.scale, op.shift)):
+            return Expansion(node, [scaled], Cost(), shift=lambda: term.scale * op.shift)
+        axis = kernel.channel_axis
+        if not all(is_vector(part, axis, kernel.in_channels) for part in (op.scale, op.shift)):
             return None
-        inner = kernels.diagonal(op.scale, kernel.inputs, kernel.rank)
+        inner = kernels.diagonal(op.scale, kernel.in_channels, kernel.rank)
         expansion = self._compose(term, node, inner, op.shift)
         return expansion and replace(expansion, cost=Cost())
 
     def _layer(self, term: Term, node: Node, layer: Layer) -> Expansion | None:
-        if layer.window is None:
+        if layer.window is None:  # the adapter keeps it out of merges
             return None
         inner = stored = kernels.of_layer(layer)
         bias = layer.new_bias(np.float64)
         if bias is not None and not is_vector(bias, layer.out_axis, layer.out_channels):
             return None
-        if (
-            layer.reads_zero_padding and not stored.reads_zero_padding
-        ):  # the model may pad at other sizes
+        # A layer that did not pad at the example's size may still pad at others.
+        if layer.reads_zero_padding and not stored.reads_zero_padding:
             return None
-        if max(stored.shape, default=1) > 2:
+        if max(stored.shape, default=1) > 2:  # it may be a dilated kernel, written out with zeros
             if node not in self._used_taps:
                 self._used_taps[node] = np.asarray(layer.read_weight().any(axis=(0, 1)))
             inner = kernels.without_zero_taps(stored, self._used_taps[node])
         expansion = self._compose(term, node, inner, ZERO if bias is None else bias)
         if expansion:
             [composed] = expansion.terms
-            composed.layer = node
-            composed.weights += stored.weight_count
-            in_pixels = composed.size / inner.inputs
-            expansion.cost = cost.of_layer(stored, in_pixels, term.size / inner.outputs)
+            composed.template = node
+            composed.stored_weights += stored.weight_count
+            in_pixels = composed.input_size / inner.in_channels
+            expansion.cost = cost.of_layer(stored, in_pixels, term.input_size / inner.out_channels)
         return expansion
 
     def _filter(self, term: Term, node: Node, op: ops.Filter | None) -> Expansion | None:
         """Take a pad, a strided slice or an average pool into the kernel."""
         outer = _image_kernel(term) if op else None
-        if op is None or outer is None or len(op.shape) > outer.rank:  # it may work on channels
+        if op is None or outer is None:
             return None
-        inner = kernels.uniform(outer.inputs, op.shape, op.window, outer.rank)
+        if len(op.shape) > outer.rank:  # it covers the channel axis too
+            return None
+        inner = kernels.uniform(outer.in_channels, op.shape, op.window, outer.rank)
         expansion = self._compose(term, node, inner, ZERO)
         if expansion is None:
             return None
         [composed] = expansion.terms
-        composed.runs_on_less |= op.runs_on_less
-        if op.runs_on_less and outer.reads_zero_padding:
-            expansion.flaw = PADDING_AT_BORDER
-        expansion.flaw = op.why_inexact or expansion.flaw
+        composed.accepts_small_input |= op.accepts_small_input
+        if op.accepts_small_input and outer.reads_zero_padding:
+            expansion.why_invalid = PADDING_AT_BORDER
+        expansion.why_invalid = op.why_inexact or expansion.why_invalid
         taps = math.prod(op.shape)
         if taps > 1:
-            expansion.cost = cost.of_step(composed.size, term.size, taps)
+            expansion.cost = cost.of_step(composed.input_size, term.input_size, taps)
         elif inner.total_stride == 1:
-            expansion.cost = cost.of_cheap_step(term.size)
+            expansion.cost = cost.of_cheap_step(term.input_size)
         else:  # a strided slice reads only what it writes
-            expansion.cost = cost.of_step(term.size, term.size)
+            expansion.cost = cost.of_step(term.input_size, term.input_size)
         return expansion
 
     def _compose(
         self, term: Term, node: Node, inner: Kernel, bias: Array, sizes: kernels.Sizes = ()
     ) -> Expansion | None:
-        """Expand through a node that computes `inner(x) + bias`."""
+        """Expand through a node that computes `inner(x) + bias`. `sizes` overrides those of x."""
         source = node.inputs[0]
         stride = 1 / inner.total_stride if inner.transposed else inner.total_stride
-        ratio = cost.size_ratio(source.shape, term.source.shape)
-        size = term.size * (ratio or inner.inputs / inner.outputs * stride)
-        own_cost = cost.of_step(size, term.size)
+        ratio = cost.size_ratio(source.shape, term.input.shape)
+        # Where the shapes do not tell how large x is, estimate it from the channels and strides.
+        size = term.input_size * (ratio or inner.in_channels / inner.out_channels * stride)
+        own_cost = cost.of_step(size, term.input_size)
         outer = term.kernel
         if outer is None:
             scale = compact(term.scale)
-            if not is_vector(scale, inner.channel_axis, inner.outputs):
+            if not is_vector(scale, inner.channel_axis, inner.out_channels):
                 return None
-            composed = term.with_first_kernel(kernels.scaled(inner, scale)).child(source, size=size)
-            return Expansion(node, [composed], own_cost, lambda: scale * bias)
-        if (outer.rank, outer.inputs) != (inner.rank, inner.outputs):
+            with_kernel = term.with_first_kernel(kernels.scaled(inner, scale))
+            composed = with_kernel.child(source, input_size=size)
+            return Expansion(node, [composed], own_cost, shift=lambda: scale * bias)
+        if (outer.rank, outer.in_channels) != (inner.rank, inner.out_channels):
             return None
         found = kernels.in_series(inner, outer, sizes or self.sizes(source, inner.rank))
         if found is None:
             return None
         kernel, is_exact = found
-        expansion = Expansion(node, [term.child(source, size=size, kernel=kernel)], own_cost)
+        expansion = Expansion(node, [term.child(source, input_size=size, kernel=kernel)], own_cost)
         if bias.any():
             expansion.shift = lambda: along(outer.response(bias), term.out_axis)
             if outer.reads_zero_padding or not all(step.keeps_constants for step in term.steps):
-                expansion.flaw = BIAS_AT_BORDER
+                expansion.why_invalid = BIAS_AT_BORDER
         if not is_exact:
-            expansion.flaw = PADDING_AT_BORDER
+            expansion.why_invalid = PADDING_AT_BORDER
         return expansion
 
     def _resample(self, term: Term, node: Node, op: ops.Pass) -> Expansion | None:
@@ -335,7 +352,7 @@ class Expander:
         if op.resamples is None or kernel is None or not kernel.is_pointwise:
             return None
         axis = kernel.channel_axis
-        if op.mixes is None or axis in op.mixes:
+        if op.mixes is None or axis in op.mixes:  # it may resample the channels too
             return None
         if term.kernel is None:
             term = term.with_first_kernel(kernel)
@@ -343,42 +360,45 @@ class Expander:
         ratio = cost.size_ratio(before, with_channels(node.outputs[0].shape, axis, 1))
         if ratio is None and op.resamples.growth is not None:
             ratio = 1 / op.resamples.growth
-        # With no ratio, either side may be the smaller one. Then it is only sure to pay if the
-        # kernel joins a layer that is there anyway, and does not widen it.
-        if ratio is None and kernel.outputs > kernel.inputs:
+        # `ratio` is input pixels for each output pixel. If it is unknown, the move is sure to pay
+        # only if the kernel joins an earlier layer, and gives that no more channels than it had.
+        if ratio is None and kernel.out_channels > kernel.in_channels:
             return None
         return _move_before(term, node, axis, ratio)
 
     def _rearrange(self, term: Term, node: Node) -> Expansion | None:
         """Expand through an op that only moves numbers. That pays only before a real layer."""
         kernel = term.kernel
-        if kernel is None or not term.weights:
+        if kernel is None or not term.stored_weights:
             return None
         op = node.op
         source = node.inputs[0]
         axis = kernel.channel_axis
         match op:
             case ops.Take() if op.axis == axis and op.then.mixes == () and not op.then.drops:
+                # It picks channels, and leaves the other axes alone.
                 channels = source.size_on(axis)
                 if channels:
                     inner = kernels.selection(op.indices, channels, kernel.rank)
                     return self._compose(term, node, inner, ZERO)
-            case ops.Shuffle() if not op.to_space and not kernel.inputs % op.block**2:
-                inner = kernels.space_to_depth(kernel.inputs // op.block**2, op.block, op.adjacent)
-                # The block divides the sizes, or the model would not run. So any such size will do.
+            case ops.Shuffle() if not op.to_space and not kernel.in_channels % op.block**2:
+                channels = kernel.in_channels // op.block**2
+                inner = kernels.space_to_depth(channels, op.block, op.adjacent)
+                # The real sizes are multiples of the block, and all multiples give one answer.
                 return self._compose(term, node, inner, ZERO, sizes=[op.block] * 2)
             case ops.Concat() if op.axis == axis and kernel.groups == 1 and not term.steps:
                 return _split_columns(term, kernel, node)
             case ops.Permute() if kernel.is_pointwise and len(op.order) > kernel.rank:
                 return self._relayout(term, node, op.order[axis] - len(op.order))
             case ops.Reshape() if kernel.is_pointwise and self._has_exact_sizes:
-                source_axis = matching_axis(term.source.shape, axis, source.shape)
+                source_axis = matching_axis(term.input.shape, axis, source.shape)
                 if source_axis is not None:
                     return self._relayout(term, node, source_axis)
         return None
 
     def _relayout(self, term: Term, node: Node, axis: int) -> Expansion:
-        expansion = _move_before(term, node, axis, None)
+        """Move a 1×1 kernel before a transpose or reshape, whose input has channels on `axis`."""
+        expansion = _move_before(term, node, axis, ratio=None)
         if self._has_exact_sizes:
             _cancel_round_trip(expansion.terms[0])
         return expansion
@@ -386,25 +406,27 @@ class Expander:
 
 def _image_kernel(term: Term) -> Kernel | None:
     """The term's kernel, or else its scale as one, for channels on the second axis."""
-    rank = len(term.source.shape or ()) - 2
+    rank = len(term.input.shape or ()) - 2
     return term.as_kernel(rank) if rank > 0 else term.kernel
 
 
 def _split_columns(term: Term, kernel: Kernel, concat: Node) -> Expansion | None:
     """A kernel after a Concat is a sum of one kernel for each part."""
     counts = [value.size_on(kernel.channel_axis) or 0 for value in concat.inputs]
-    if not all(counts) or sum(counts) != kernel.inputs:
+    if not all(counts) or sum(counts) != kernel.in_channels:
         return None
     parts = []
     start = 0
     for value, count in zip(concat.inputs, counts, strict=True):
-        share = count / kernel.inputs
-        part = term.child(value, size=share * term.size, weights=share * term.weights)
+        share = count / kernel.in_channels
+        part = term.child(
+            value, input_size=share * term.input_size, stored_weights=share * term.stored_weights
+        )
         part.kernel = kernels.columns(kernel, start, count)
         part.concat = term.concat or concat
         parts.append(part)
         start += count
-    return Expansion(concat, parts, cost.of_cheap_step(term.size))
+    return Expansion(concat, parts, cost.of_cheap_step(term.input_size))
 
 
 def _move_before(term: Term, node: Node, axis: int, ratio: float | None) -> Expansion:
@@ -416,44 +438,55 @@ def _move_before(term: Term, node: Node, axis: int, ratio: float | None) -> Expa
     kernel = term.kernel
     assert kernel is not None
     source = node.inputs[0]
-    pixels = term.pixels * (ratio or 1)
-    step = Step(node, axis, kernel.channel_axis, pixels, term.pixels, bool(ratio), term.layer)
+    pixels = term.output_pixels * (ratio or 1)
+    step = Step(
+        node,
+        in_axis=axis,
+        out_axis=kernel.channel_axis,
+        in_pixels=pixels,
+        out_pixels=term.output_pixels,
+        is_known_resampling=bool(ratio),
+        template=term.template,
+    )
     moved = term.child(
         source,
-        size=pixels * kernel.inputs,
+        input_size=pixels * kernel.in_channels,
         kernel=kernels.with_rank(kernel, -1 - axis),
-        shape=with_channels(source.shape, axis, kernel.outputs),
-        pixels=pixels,
+        output_shape=with_channels(source.shape, axis, kernel.out_channels),
+        output_pixels=pixels,
         steps=(step, *term.steps),
-        layer=term.layer if ratio else None,
+        template=term.template if ratio else None,
     )
-    return Expansion(node, [moved], step.cost(kernel.inputs))
+    return Expansion(node, [moved], step.cost(kernel.in_channels))
 
 
 def _cancel_round_trip(term: Term) -> None:
-    """Drop the first steps if they end in the layout that they start from, as around a Linear."""
+    """Drop the first steps if together they change nothing, such as NCHW → NHWC → NCHW."""
     axis = term.steps[0].in_axis
-    start = with_channels(term.source.shape, axis, 1)
+    start = with_channels(term.input.shape, axis, 1)
     if start is None or None in start:
         return
     for count, step in enumerate(takewhile(lambda step: step.keeps_pixel_order, term.steps), 1):
         result = step.node.outputs[0]
-        if _has_shape_readers(result) and not shape_follows(result, term.source):
+        if _has_shape_readers(result) and not shape_follows(result, term.input):
             return
         end = with_channels(result.shape, step.out_axis, 1)
-        if step.layer and (step.out_axis, end) == (axis, start):
-            term.layer = step.layer
+        if step.template and (step.out_axis, end) == (axis, start):
+            term.template = step.template
             term.steps = term.steps[count:]
             return
 
 
 def may_replace(node: Node, root: Node) -> bool:
-    """Whether a merge that ends at `root` may take the node, in each call of its module."""
+    """Whether a merge that ends at `root` may take the node. No earlier merge may have made it.
+
+    A PyTorch module has a node for each of its `calls`, and both must have run equally often.
+    """
     return node.kind != MERGED and len(node.calls) == len(root.calls)
 
 
 def _may_expand(node: Node, root: Node) -> bool:
-    """A step without weights may stay for its other readers. Arithmetic is never done twice."""
+    """Whether terms may look back through the node."""
     if len(node.outputs) != 1 or not may_replace(node, root):
         return False
     if any(value.precision is not root.outputs[0].precision for value in node.inputs):
@@ -461,10 +494,13 @@ def _may_expand(node: Node, root: Node) -> bool:
     if node is root:
         return True
     result = node.outputs[0]
+    if result.pinned:  # it must be kept as it is, as an output must
+        return False
     if not isinstance(node.op, Layer | ops.Affine | ops.Sum):
-        return not result.pinned
+        return True  # a pad, a slice or the like may stay for its other readers
+    # With a second reader, the node would stay, and its arithmetic would be done twice.
     readers = (reader for reader in result.readers if not reads_only_shape(reader, root))
-    return not result.pinned and len(list(islice(readers, 2))) == 1
+    return len(list(islice(readers, 2))) == 1
 
 
 def reads_only_shape(node: Node, root: Node) -> bool:
@@ -473,7 +509,7 @@ def reads_only_shape(node: Node, root: Node) -> bool:
 
 
 def _has_shape_readers(value: Value) -> bool:
-    """Only the first few are looked at. A value with more readers hardly ever goes."""
+    """Whether one of its first few readers reads only its shape. To look at all would be slow."""
     return any(isinstance(reader.op, ops.ShapeOnly) for reader in value.readers[:MAX_DEPTH])
 
 
@@ -485,6 +521,7 @@ def shape_follows(value: Value, earlier: Value) -> bool:
 
 
 def with_channels(shape: Shape | None, axis: int, channels: int) -> Shape | None:
+    """The shape with `channels` as its size on `axis`."""
     if shape is None or len(shape) < -axis:
         return None
     sizes = list(shape)

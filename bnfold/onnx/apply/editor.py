@@ -1,8 +1,12 @@
 """Edit the graphs of an ONNX model, and clear away the constants that the edits leave unused.
 
-A `Scope` is an index of one graph, and an `OnnxNode` a node as it was when it was indexed. They go
-on describing the old model while a `GraphEditor` collects new nodes, tensors and names. Then
-`ModelEditor.finish` puts the nodes in order, renames tensors and removes what nothing reads.
+A `Scope` is an index of one graph, and an `OnnxNode` a node as it was when it was indexed, with its
+`proto`, its operator (`kind`) and its subgraphs (`bodies`). They go on describing the old model
+while a `GraphEditor` collects new nodes, tensors and names. Then `ModelEditor.finish` puts the
+nodes in order, renames tensors and removes what nothing reads.
+
+`Constants` knows which tensors have the same value on every run. `keep_in_order(field, items)`
+makes a repeated protobuf field hold just those of its items, in that order, without copying any.
 """
 
 from collections import defaultdict
@@ -27,7 +31,7 @@ class ModelEditor:
     """The editors of all a model's graphs.
 
     Some exporters list each initializer as an input too, so that a caller could feed another value.
-    Those that an edit relies on stop being inputs.
+    An edit would be wrong for another value, so those that it relies on stop being inputs.
     """
 
     def __init__(self, model: Model, root: Scope, constants: Constants, names: Names) -> None:
@@ -38,13 +42,13 @@ class ModelEditor:
         self.bias_roundings: dict[str, float] = {}
         """For each layer with an int32 bias, the most that rounding it moves the output."""
         self._root = root
-        self._relied_on: set[str] = set()
-        self._walked: set[OnnxNode] = set()
-        self._lists_constants = any(constants.is_constant(root, name) for name in root.inputs)
+        self._relied_on: set[str] = set()  # the initializers that must stop being inputs
+        self._walked: set[OnnxNode] = set()  # the nodes whose sizes were traced back already
+        self._has_constant_inputs = any(constants.is_constant(root, name) for name in root.inputs)
 
     def forbid_overrides(self, scope: Scope, nodes: Sequence[OnnxNode]) -> None:
         """Stop callers from overriding these nodes' constants, and those that set their sizes."""
-        if not self._lists_constants:
+        if not self._has_constant_inputs:
             return
         for node in nodes:
             self._relied_on |= self.constants.initializers_behind(scope, node.inputs)
@@ -54,9 +58,10 @@ class ModelEditor:
     def remove_weights_from_inputs(self) -> None:
         """Take every layer's weights out of the inputs.
 
-        A runtime optimises nothing around what a caller may feed, except in IR 3.
+        A runtime cannot optimise a layer whose weights a caller may replace. IR version 3 needs
+        no change: it demands that initializers are inputs, so runtimes take them for constants.
         """
-        if self._lists_constants and self.model.proto.ir_version >= 4:
+        if self._has_constant_inputs and self.model.proto.ir_version >= 4:
             for scope in self.graphs:
                 self._relied_on |= self.constants.initializers_behind(scope, weights_of(scope))
 
@@ -64,9 +69,11 @@ class ModelEditor:
         """Write the edits into the protobuf."""
         root = self._root
         if self.model.proto.ir_version < 4:
-            for name in filter(self._relied_on.__contains__, root.inputs):
-                # Before opset 9 a Constant node holds floats only.
-                if self.model.opset >= 9 or root.type_of(name).dtype in tensors.PRECISIONS:
+            # There each initializer must be an input, so these become Constant nodes instead.
+            for name in root.inputs:
+                # Before opset 9 a Constant node holds floats only, and the other types must stay.
+                fits_node = self.model.opset >= 9 or root.type_of(name).dtype in tensors.PRECISIONS
+                if name in self._relied_on and fits_node:
                     self.graphs[root].move_to_node(name)
             self._relied_on.clear()
         for editor in reversed(self.graphs.values()):  # subgraphs first
@@ -90,7 +97,7 @@ class GraphEditor:
         """The initializers that go."""
         self._is_edited = False
         self._removed: set[OnnxNode] = set()
-        self._leading: list[NodeProto] = []
+        self._leading: list[NodeProto] = []  # new Constant nodes, which go first
         self._before: dict[OnnxNode, list[NodeProto]] = defaultdict(list)
         self._after: dict[OnnxNode, list[NodeProto]] = defaultdict(list)
         self._renames: dict[str, str] = {}
@@ -101,7 +108,8 @@ class GraphEditor:
     ) -> str:
         """Add a tensor named after `name`, and return its name.
 
-        `compute` takes the numpy type. For a large tensor it is called only when saving.
+        `compute` takes the numpy type. If the model keeps its large tensors in data files, a large
+        one is computed only when it is saved, so that they need not all be in memory at once.
         """
         model = self.model_editor.model
         name = self.unique_name(name)
@@ -126,7 +134,7 @@ class GraphEditor:
         return name
 
     def array(self, name: str, dtype: int, array: Array) -> str:
-        """The same for a small array that is at hand."""
+        """Add a tensor as `constant` does, from a small array that is computed already."""
         return self.constant(name, dtype, array.shape, array.astype)
 
     def _new_tensor(self, name: str) -> TensorProto:
@@ -195,12 +203,13 @@ class GraphEditor:
             self._is_edited |= any(
                 self.model_editor.graphs[body]._is_edited for body in node.bodies
             )
+        # An edit of a subgraph counts, since it may leave a constant of this graph unread.
         self._is_edited |= bool(self._after or self._leading or self._renames)
         if self._is_edited:
             nodes = self._without_unread(self._renamed_nodes())
             keep_in_order(scope.graph.node, nodes)
             self._update_value_info(nodes)
-        for node in scope.nodes:
+        for node in scope.nodes:  # a node's sharding specs name its tensors, and must follow them
             if node not in self._removed and node.proto.device_configurations:
                 update_sharding_specs(node.proto, node.inputs, node.outputs)
 
@@ -221,6 +230,7 @@ class GraphEditor:
         """Drop the nodes and initializers that the edits left without a reader."""
         scope = self.scope
         graph = scope.graph
+        # Outputs count as read, and so does whatever a quantization annotation or a subgraph names.
         read = {*scope.outputs, *scope.quantization_annotated}
         for note in graph.quantization_annotation:
             read.update(entry.value for entry in note.quant_parameter_tensor_names)
@@ -228,7 +238,8 @@ class GraphEditor:
             read |= self.model_editor.graphs[body]._from_outside
         kept = []
         for node in reversed(nodes):
-            if not read.isdisjoint(node.output) or not any(map(self._may_go, node.output)):
+            is_read = not read.isdisjoint(node.output)
+            if is_read or not any(map(self._may_go, node.output)):
                 kept.append(node)
                 read.update(filter(None, node.input))
         unread = (tensor.name for tensor in graph.initializer if tensor.name not in read)
@@ -240,26 +251,26 @@ class GraphEditor:
         return kept[::-1]
 
     def _may_go(self, name: str) -> bool:
-        """Whether an unread tensor goes. Activations stay, as does all that was unread before."""
+        """Whether to delete a tensor that nothing reads: only if the edits added or orphaned it."""
         scope = self.scope
-        if name not in scope.producers and name not in scope.inputs_and_initializers:  # it is new
-            return bool(name) and name not in self._renames.values()
-        is_constant_or_dequantized = self.model_editor.constants.is_constant_or_dequantized(
-            scope, name
-        )
-        return bool(scope.readers.get(name)) and (
-            is_constant_or_dequantized or name in self._from_sizes
-        )
+        is_new = name not in scope.producers and name not in scope.inputs_and_initializers
+        if is_new:
+            is_old_tensor_renamed = name in self._renames.values()
+            return bool(name) and not is_old_tensor_renamed
+        if not scope.readers.get(name):  # it was unread before too
+            return False
+        # Weights, quantized ones too, and computed sizes go. Activations stay.
+        constants = self.model_editor.constants
+        return constants.is_constant_or_dequantized(scope, name) or name in self._from_sizes
 
     @cached_property
     def _from_sizes(self) -> set[str]:
         """The tensors that are computed from shapes and constants alone."""
+        constants = self.model_editor.constants
         found: set[str] = set()
         for node in self.scope.nodes:
             unknown = (name for name in node.reads() if name not in found)
-            is_derived = all(
-                self.model_editor.constants.is_constant(self.scope, name) for name in unknown
-            )
+            is_derived = all(constants.is_constant(self.scope, name) for name in unknown)
             if node.kind == "Shape" or (is_derived and not node.is_custom):
                 found.update(node.outputs)
         return found
@@ -283,6 +294,8 @@ class GraphEditor:
                 info.ClearField("doc_string")  # it described the old values
                 info.ClearField("metadata_props")
                 described.add(info.name)
-            if info.name in alive or not (old in scope.producers or old in self.dropped):
+            # An entry for a name that this graph never defined is left alone.
+            was_defined_here = old in scope.producers or old in self.dropped
+            if info.name in alive or not was_defined_here:
                 kept.append(info)
         keep_in_order(infos, kept)

@@ -2,7 +2,8 @@
 
 The planner leaves each such node of the core's graph with an edited op: a `Layer`, which computes
 its new weight and bias on request, or an `Affine`, `scale * x + shift`. The node's `source` lists
-the ONNX nodes behind it. They get new constants, since other nodes may share the old ones.
+the ONNX nodes behind it. They get new constants, since other nodes may share the old ones. The
+`GraphEditor` collects the edits; its `constant` and `array` store a tensor and return its name.
 
 No new name ends in `_scale` or `_zero_point`. ONNX Runtime's quantizers make such names, and do not
 check whether they are taken.
@@ -38,7 +39,7 @@ def bias_constant(editor: GraphEditor, name: str, layer: Layer, flat: bool) -> s
 def _set_bias(
     editor: GraphEditor, reader: OnnxNode, position: int, layer: Layer, new_name: str = ""
 ) -> None:
-    """`new_name` is for a layer that had no bias."""
+    """Store the layer's bias as this input of `reader`. `new_name` names it if there was none."""
     old = reader.input(position)
     stored = dequantized(editor.model_editor.constants, editor.scope, old)
     if layer.has_bias and stored:
@@ -56,9 +57,11 @@ def edit_layer(editor: GraphEditor, node: Node, layer: Layer) -> None:
     if layer.form is Form.RECURRENT:
         _edit_recurrent(editor, main, layer)
         return
-    side = 1 if main.inputs[0] == node.inputs[0].name else 0  # which input is the weight
+    # The weight is the input that is not the activation. It comes first in `W @ x` and in a Gather.
+    side = 1 if main.inputs[0] == node.inputs[0].name else 0
     weight = main.inputs[side]
-    # ONNX Runtime's quantizer fails on a Conv with a bias unless its weight is an initializer.
+    # ONNX Runtime's quantizer fails on a Conv with a bias unless its weight is an initializer. So a
+    # weight that a node computes is stored anew if the Conv gains a bias, even if it is unchanged.
     gains_bias = main.kind == "Conv" and layer.has_bias and not main.input(2)
     stored = dequantized(editor.model_editor.constants, editor.scope, weight)
     if stored:
@@ -71,13 +74,13 @@ def edit_layer(editor: GraphEditor, node: Node, layer: Layer) -> None:
         return
     if main.kind != "MatMul":
         _set_bias(editor, main, 2, layer, f"{weight}_bias")
-        if main.get("beta", 1.0) != 1.0:
+        if main.get("beta", 1.0) != 1.0:  # the new bias of a Gemm includes beta
             editor.set_attributes(main, beta=None)
     elif len(node.source) > 1:  # the MatMul has an Add for its bias
         add: OnnxNode = node.source[-1]
         product = node.source[-2].outputs[0]
         _set_bias(editor, add, 1 - add.inputs.index(product), layer)
-    elif layer.has_bias:
+    elif layer.has_bias:  # the MatMul needs a new Add
         product = editor.unique_name(f"{main.outputs[0]}_product")
         main.proto.output[0] = product
         bias = bias_constant(editor, f"{weight}_bias", layer, flat=False)
@@ -86,6 +89,7 @@ def edit_layer(editor: GraphEditor, node: Node, layer: Layer) -> None:
 
 
 def _edit_recurrent(editor: GraphEditor, node: OnnxNode, layer: Layer) -> None:
+    """Write W, and the first half of B. Its second half is the bias of the state, which stays."""
     dtype = onnx_type(layer.precision)
     directions = 2 if node.get("direction") == "bidirectional" else 1
     rows = layer.out_channels // directions
@@ -107,7 +111,7 @@ def edit_affine(editor: GraphEditor, node: Node, op: Affine) -> None:
     if first.kind in NORM_OPERATORS:
         set_norm_parameters(editor, first, op)
         return
-    if first.kind != "BatchNormalization":
+    if first.kind != "BatchNormalization":  # a run of Mul, Add, Sub and Div
         editor.replace(
             node.source,
             multiply_add(editor, node, op, scaled=op.rewritable is Rewritable.SCALE_AND_SHIFT),
@@ -128,7 +132,7 @@ def set_norm_parameters(editor: GraphEditor, node: OnnxNode, op: Affine | None) 
     dtype = helper.np_dtype_to_tensor_dtype(old.dtype)
     scale = np.resize(op.scale if op else 1, old.shape)
     editor.set_input(node, 1, editor.array(f"{node.inputs[1]}_folded", dtype, scale))
-    if op is None and node.kind not in PER_CHANNEL:  # there β is optional
+    if op is None and node.kind not in PER_CHANNEL:  # only InstanceNorm and GroupNorm need a β
         editor.set_input(node, 2, "")
         return
     shift = np.resize(op.shift if op else 0, old.shape)

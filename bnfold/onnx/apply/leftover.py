@@ -3,7 +3,8 @@
     BatchNormalization    becomes    Mul → Add    or    a depthwise 1×1 Conv
 
 This serves the `leftover` option. The plan lists each BatchNorm that could not fold as `Kept`, with
-its node in the core's graph and its `Affine`, `scale * x + shift`.
+its node in the core's graph and its `Affine`, `scale * x + shift`. The node's `source` lists the
+ONNX nodes behind it: a BatchNormalization, or the arithmetic that an exporter wrote it out in.
 """
 
 from onnx import NodeProto
@@ -32,21 +33,21 @@ def rewrite_leftovers(editor: GraphEditor, plan: Plan, form: Leftover) -> list[K
     for kept in plan.kept:
         node = kept.calls[0]
         op = kept.affine
-        if op is None:
+        if op is None:  # it is no fixed scale and shift, or they do not fit its type
             continue
         done.append(kept)
         channels = _channels_as_conv(node, op)
         # A runtime would round the weight of a Conv between two quantizers.
         if form == "conv" and channels and node.source[0] not in between:
             new = [_depthwise_conv(editor, node, op, channels)]
-        elif op.operators is None:
+        elif op.operators is None:  # it is a BatchNormalization node
             new = emit.multiply_add(editor, node, op)
         else:
-            continue  # it is a Mul and an Add already
+            continue  # it is plain arithmetic already
         editor.model_editor.forbid_overrides(editor.scope, node.source)
         editor.replace(node.source, new)
-        plan.edited.pop(node, None)
-        plan.recomputed[node.outputs[0]] = node.name
+        plan.edited.pop(node, None)  # the new nodes include any folds into it
+        plan.recomputed[node.outputs[0]] = node.name  # so that verification checks it
     return done
 
 
@@ -59,7 +60,7 @@ def _channels_as_conv(node: Node, op: Affine) -> int | None:
     rank = len(source.shape or ())
     if rank < 3 or source.precision is FLOAT64:
         return None
-    channels = op.channels[1] if op.channels else source.size_on(1 - rank)
+    channels = op.channels[1] if op.channels else source.size_on(1 - rank)  # (axis, count)
     if channels and all(is_vector(part, 1 - rank, channels) for part in (op.scale, op.shift)):
         return channels
     return None

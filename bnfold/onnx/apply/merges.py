@@ -5,7 +5,9 @@
 A `Merge` lists the nodes of the core's graph that it `replaced`, and those that it `added`: new
 layers, steps that moved (a `MovedStep` repeats a resize, pool, transpose or reshape with another
 number of channels) and a sum of the parts. An old node's `source` lists the ONNX nodes behind it.
-A Shape node that read a tensor which is gone takes the same sizes from one of `shape_sources`.
+A new layer has the `source` of the old layer that it is named after, and a moved step has its
+`MovedStep` there. A Shape node that read a tensor which is gone takes the same sizes from the value
+that `shape_sources` gives for it.
 """
 
 from itertools import zip_longest
@@ -27,12 +29,13 @@ _FIRST_OPSET_WITH_INTEGER_CONSTANTS = 9
 
 
 def can_write(merge: Merge, opset: int) -> bool:
-    """The planner's merge filter. Raises `NotMerged` with the cause."""
+    """Tell the planner that ONNX can express this merge, or raise `NotMerged` with the cause."""
     reshapes = [node for node in merge.added if isinstance(node.op, Reshape)]
     if any(reader.source[0].kind != "Shape" for reader in merge.shape_sources):
         raise NotMerged("other operators read the size or type of a tensor between them")
     if (reshapes or merge.shape_sources) and opset < _FIRST_OPSET_WITH_INTEGER_CONSTANTS:
         raise NotMerged(f"new shapes need opset {_FIRST_OPSET_WITH_INTEGER_CONSTANTS}")
+    # A Reshape infers only one size. More must come from the old node's target, if it had one.
     for node in reshapes:
         if _target_shape(node).count(-1) > 1 and node.source.original.kind != "Reshape":
             raise NotMerged("a reshape between them has several dynamic sizes")
@@ -42,7 +45,7 @@ def can_write(merge: Merge, opset: int) -> bool:
 def write_merge(editor: GraphEditor, merge: Merge) -> None:
     """Put the merge's new nodes in the place of the old ones."""
     old = [member for node in merge.replaced for member in node.source]
-    for node in merge.added[:-1]:
+    for node in merge.added[:-1]:  # the last one gives the old result, under its old name
         node.outputs[0].name = editor.unique_name(f"{node.outputs[0].name}_merged")
     editor.replace(old)
     writer = _Writer(editor, old)
@@ -62,7 +65,8 @@ def write_merge(editor: GraphEditor, merge: Merge) -> None:
 def _place(merge: Merge, node: Node, following: Node | None) -> Node:
     """The old node after which a new one goes.
 
-    A moved step and its input stay where they were, since later sizes may be computed from theirs.
+    Most go after the last old node. But a moved step, and the node that makes its input, take the
+    places of the old ones, since nodes in between may compute sizes from their shapes.
     """
     if isinstance(node.source, MovedStep):
         return node.source.original
@@ -99,6 +103,7 @@ class _Writer:
         return self._unique_name(f"{old.name}_merged")
 
     def layer(self, node: Node, layer: Layer) -> None:
+        """Write a new layer as a MatMul or Gemm if its old layer was one, or as a convolution."""
         editor = self._editor
         old: OnnxNode = node.source[0]
         name = self._name_after(old)
@@ -115,9 +120,7 @@ class _Writer:
             if bias:
                 self._add("Add", [product, bias], result, editor.unique_name(f"{node.name}_bias"))
             return
-        if (
-            old.kind == "Gemm" and not bias and editor.model_editor.model.opset < 11
-        ):  # it was required
+        if old.kind == "Gemm" and not bias and editor.model_editor.model.opset < 11:  # it needs one
             bias = editor.array(f"{stem}_bias", dtype, np.zeros(layer.out_channels))
         inputs = [source, editor.constant(stem, dtype, layer.weight_shape, layer.new_weight)]
         inputs += [bias] if bias else []
@@ -139,6 +142,7 @@ class _Writer:
             total = output
 
     def moved_step(self, node: Node, step: MovedStep) -> None:
+        """Copy the old node, with the new number of channels wherever its arguments state sizes."""
         old: OnnxNode = step.original.source[0]
         name = self._name_after(old)
         source = node.inputs[0].name
@@ -152,7 +156,7 @@ class _Writer:
             self._add("Reshape", [source, target], result, name)
             return
         inputs = [source, *old.inputs[1:]]
-        # A Resize that goes by its scales may still list an empty tensor of sizes.
+        # A Resize reads scales (input 2) or sizes (input 3). It may list the other one as empty.
         scales = self._editor.model_editor.constants.optional(self._editor.scope, old.input(2))
         if old.kind == "Resize" and old.input(3) and (scales is None or not scales.size):
             rank = len(node.outputs[0].shape or ())
@@ -170,6 +174,7 @@ class _Writer:
         stored = self._editor.model_editor.constants.optional(self._editor.scope, old)
         if stored is not None:
             return self._integers(f"{old}_merged", np.where(stays, stored, sizes))
+        # `old` is computed at run time, so compute `old * mask + fixed` there.
         mask = self._integers(f"{old}_mask", stays)
         fixed = self._integers(f"{old}_fixed", np.where(stays, 0, sizes))
         masked = self._add("Mul", [old, mask], self._unique_name(f"{old}_masked"))
@@ -211,10 +216,11 @@ def _convolution_attributes(layer: Layer) -> dict[str, Any]:
         "dilations": dilations,
         "pads": [*begins, *(max(end, 0) for end in ends)],
     }
-    if min(ends) < 0:
+    if min(ends) < 0:  # that is how a `Window` holds a transposed convolution's output padding
         attributes["output_padding"] = [max(-end, 0) for end in ends]
     return attributes
 
 
 def _target_shape(reshape: Node) -> list[int]:
+    """The sizes of its result, with -1 for each that is dynamic."""
     return [size if isinstance(size, int) else -1 for size in reshape.outputs[0].shape or ()]

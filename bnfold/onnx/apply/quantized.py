@@ -30,17 +30,20 @@ def new_weight(
     # Each level becomes sign * level + offset: mirrored, or the zero point, or the same.
     zeros = stored.zeros.astype(np.int64).ravel()
     signs = np.sign(factors).astype(np.int64)
+    # A level q mirrors to `mirror_sum - q`. With one zero point for all, that sum is twice it.
     offsets = np.select([signs < 0, signs == 0], [stored.mirror_sum, zeros], 0)
 
     def new_levels(dtype: Any) -> Array:
+        # `laid_out` shapes one number for each step so that it broadcasts to the levels.
         levels = stored.laid_out(signs) * stored.levels() + stored.laid_out(offsets)
         return np.asarray(levels).astype(dtype)
 
     writer = _Writer(editor, reader, stored)
     levels = stored.node.inputs[0]
+    # The old integers are shared if none changes and they are stored as such.
     if not (signs > 0).all() or levels not in editor.scope.initializers:
         levels = writer.levels(new_levels)
-    if stored.keeps_clip:
+    if stored.keeps_clip:  # the old levels went through a Clip that suits the new ones too
         levels = writer.clip(levels)
     steps = stored.steps.astype(np.float64).ravel() * np.where(factors, np.abs(factors), 1)
     return writer.dequantize(levels, steps, signs * zeros + offsets)
@@ -85,7 +88,7 @@ class _Writer:
         if stored.node.input(2):
             operands.append(self._constant("zero", zeros, stored.zeros))
         name = self._node("DequantizeLinear", operands, stored.node)
-        for node in stored.after:
+        for node in stored.after:  # any Transpose or Cast between it and the layer
             if node.kind != "Identity":
                 name = self._node(node.kind, [name], node)
         return name

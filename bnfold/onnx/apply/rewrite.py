@@ -22,6 +22,8 @@ from bnfold.onnx.lift.norm_affine import NORM_OPERATORS
 
 def apply(editor: GraphEditor, graph: Graph, plan: Plan) -> None:
     """Make the plan's edits. They reach the protobuf when the model's editor finishes."""
+    # The new numbers rest on the constants of every old node that is touched. A caller must no
+    # longer be able to feed other values for them.
     producers = (value.producer for value in plan.recomputed)
     recomputed = [node for node in producers if node and node.kind != MERGED]
     merged = [
@@ -38,7 +40,8 @@ def apply(editor: GraphEditor, graph: Graph, plan: Plan) -> None:
             assert isinstance(node.op, Affine)
             emit.edit_affine(editor, node, node.op)
     for node in recomputed:
-        for inner in node.source[:-1]:  # the steps within a chain, or a MatMul before its bias
+        # The tensors inside a node may hold other numbers now, as a MatMul's before its bias does.
+        for inner in node.source[:-1]:
             editor.rename({inner.outputs[0]: editor.unique_name(f"{inner.outputs[0]}_folded")})
     for merge in plan.merges:
         write_merge(editor, merge)
@@ -65,16 +68,21 @@ def _remove(editor: GraphEditor, graph: Graph, plan: Plan) -> dict[str, str]:
             renames[value.name] = editor.unique_name(f"{value.name}_folded")
     for start, nodes in joined.items():
         members = [start, *(node.outputs[0] for node in nodes)]
-        fixed = [value for value in members if value.pinned or value.producer is None]
-        unchanged = fixed or [value for value in reversed(members) if value not in plan.changed]
-        name = unchanged[0].name if unchanged else editor.unique_name(f"{start.name}_folded")
+        named = [value for value in members if value.pinned or value.producer is None]
+        unchanged = [value for value in reversed(members) if value not in plan.changed]
+        if named:  # inputs, outputs and the like must keep their names
+            name = named[0].name
+        elif unchanged:
+            name = unchanged[0].name
+        else:
+            name = editor.unique_name(f"{start.name}_folded")
         for value in members:
-            if value.name != name and value not in fixed:
+            if value.name != name and value not in named:
                 renames[value.name] = name
         for node in nodes:
             result = node.outputs[0]
             new = []
-            if result in fixed[1:]:  # both ends have names that must stay
+            if result in named[1:]:  # both ends have names that must stay
                 old_name = node.source[0].proto.name
                 new.append(editor.new_node("Identity", [name], result.name, old_name))
             editor.replace(node.source, new)

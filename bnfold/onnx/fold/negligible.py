@@ -98,7 +98,7 @@ def _parameters(context: Context) -> dict[str, list[_Place]]:
             name = node.input(position)
             is_float32 = name and context.scope.type_of(name).dtype == TensorProto.FLOAT
             # A tied table is an embedding that something else reads too. It is never copied.
-            if is_float32 and context.is_constant(name) and not context.is_tied(name):
+            if is_float32 and context.is_constant(name) and not context.is_tied_embedding(name):
                 found[name].append((node, position))
     return found
 

@@ -1,9 +1,10 @@
 """Lift BatchNormalization, and Mul, Add, Sub and Div by constants, to the core's `Affine`.
 
-That is `scale * x + shift`, the op that folds remove. One Mul, Add, Sub or Div is a *step*,
-which is passive here: `core/arithmetic.py` later joins the steps into runs, and decides which
-runs are a BatchNorm that an exporter wrote out. A rule raises `Unliftable` for a node that must
-stay as it is, and `Malformed` for one that breaks the ONNX specification.
+To *lift* is to translate to the graph on which folds are planned. An `Affine` is
+`scale * x + shift`, the op that folds remove. One Mul, Add, Sub or Div is a *step*, which is
+`PASSIVE` here, so no fold removes it yet: `core/arithmetic.py` later joins the steps into runs, and
+decides which runs are a BatchNorm that an exporter wrote out. A rule raises `Unliftable` for a node
+that must stay as it is, and `Malformed` for one that breaks the ONNX specification.
 """
 
 from dataclasses import replace
@@ -33,10 +34,8 @@ def lift_batch_norm(context: Context, node: OnnxNode) -> Affine:
         raise Unliftable(Reason.LAYER_NORM)
     if has_training_flag(context, node) or uses_own_statistics(context, node):
         raise Unliftable(Reason.BATCH_STATISTICS)
-    if any(
-        context.is_constant_or_quantized(name) and not context.is_constant(name)
-        for name in node.inputs[1:]
-    ):
+    stored = filter(context.is_constant_or_quantized, node.inputs[1:])
+    if not all(map(context.is_constant, stored)):
         raise Unliftable(Reason.QUANTIZED_NORM)
     parameters = [context.constant(name) for name in node.inputs[1:]]
     shape = parameters[0].shape
@@ -51,11 +50,12 @@ def lift_batch_norm(context: Context, node: OnnxNode) -> Affine:
         raise InputError(
             f"BatchNormalization '{node.name}' {error}. Export the model from a sound checkpoint"
         ) from None
-    if not rank:
+    if not rank:  # checked only now, so that bad statistics are an error in any case
         raise Unliftable(Reason.UNKNOWN_SHAPE)
     if len(shape) > 1 and node.get("spatial", 1) == 0:  # statistics for each position
         scale = op.scale.reshape(shape)
-        return Affine(scale, op.shift.reshape(shape), Role.BATCH_NORM, Rewritable.NOTHING)
+        shift = op.shift.reshape(shape)
+        return Affine(scale, shift, Role.BATCH_NORM, rewritable=Rewritable.NOTHING)
     return op
 
 
@@ -66,14 +66,15 @@ def lift_step(context: Context, node: OnnxNode) -> Lifted | None:
         return None
     source, constant = operands
     scale, shift = _scale_and_shift(context, node, source, constant)
-    op = Affine(scale, shift, Role.PASSIVE, Rewritable.NOTHING, operators=1)
-    if context.constants.has_root(context.scope, constant):  # as in γ / sqrt(variance + ε)
+    op = Affine(scale, shift, Role.PASSIVE, rewritable=Rewritable.NOTHING, operators=1)
+    # A square root in the constant's making is the sign of a BatchNorm's γ / sqrt(variance + ε).
+    if context.constants.has_root(context.scope, constant):
         op = replace(op, from_statistics=True)
-    return Lifted(op, [source], node.outputs, [node])
+    return Lifted(op, inputs=[source], outputs=node.outputs, nodes=[node])
 
 
 def _source_and_constant(context: Context, node: OnnxNode) -> tuple[str, str] | None:
-    """The two operands. The constant may first be expanded to the other one's dynamic shape."""
+    """The activation x and the constant. `Expand(c, Shape(x))` counts as the constant c."""
     producers = context.scope.producers
     for source, other in (node.inputs, node.inputs[::-1]):
         if context.is_constant(other):
@@ -82,7 +83,7 @@ def _source_and_constant(context: Context, node: OnnxNode) -> tuple[str, str] | 
         if not expand or expand.kind != "Expand" or not context.is_constant(expand.input(0)):
             continue
         shape = producers.get(expand.input(1))
-        is_whole_shape = shape and shape.kind == "Shape" and not shape.attributes
+        is_whole_shape = shape and shape.kind == "Shape" and not shape.attributes  # no start or end
         if shape and is_whole_shape and _broadcasts_to(context, shape.input(0), source):
             return source, expand.input(0)
     return None
@@ -113,7 +114,7 @@ def _scale_and_shift(
         number = compact(number)
     if number.size == 1:
         number = number.reshape(())
-    else:
+    else:  # drop the leading axes of size 1
         number = number.reshape(number.shape[varying_axes(number)[0] :])
     match node.kind:
         case "Mul":

@@ -22,7 +22,7 @@ from bnfold.onnx.model.scope import OnnxNode, Scope
 
 
 class Lifted(NamedTuple):
-    """One neutral node, which may stand for a run of ONNX nodes."""
+    """A node for the core's graph: its op, its tensors' names, and the ONNX nodes behind it."""
 
     op: Op
     inputs: list[str]
@@ -31,7 +31,7 @@ class Lifted(NamedTuple):
 
 
 class Unliftable(Exception):
-    """The node must be treated as opaque."""
+    """The node must stay as it is, and no fold may cross it. The report gives the reason."""
 
     def __init__(self, reason: Reason = Reason.NO_RULE) -> None:
         self.reason = reason
@@ -59,7 +59,7 @@ class Context:
 
     @cached_property
     def between_quantizers(self) -> set[OnnxNode]:
-        """The nodes on a linear run between two quantizers. None may become a float layer."""
+        """The nodes on a linear run between two quantizers, where a runtime would round a fold."""
         return between_quantizers(self.scope, self.constants)
 
     def is_constant(self, name: str) -> bool:
@@ -69,7 +69,7 @@ class Context:
         """Whether it is a constant, or a quantized weight behind a DequantizeLinear."""
         return self.constants.is_constant_or_dequantized(self.scope, name)
 
-    def is_tied(self, name: str) -> bool:
+    def is_tied_embedding(self, name: str) -> bool:
         """Whether a constant comes from an embedding table that something else needs too."""
         path = self._path(name) if self._tables else []
         is_shared = any(
@@ -110,6 +110,7 @@ class Context:
         return reading_node(self.scope, node, self.opset, self.optional)
 
     def require_constants(self, *names: str) -> None:
+        """Raise `Unliftable` with the reason why one of these is not constant, if so."""
         reason = self.constants.obstacle(self.scope, names)
         if reason:
             raise Unliftable(reason)

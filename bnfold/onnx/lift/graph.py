@@ -32,24 +32,26 @@ def lift(context: Context) -> Graph:
     def value(name: str) -> Value:
         if name not in values:
             dtype, shape = scope.type_of(name)
-            values[name] = Value(name, shape, PRECISIONS.get(dtype, FLOAT32), pins.get(name))
+            values[name] = Value(name, shape, PRECISIONS.get(dtype, FLOAT32), pinned=pins.get(name))
+            # A stored constant is a value too if it is an operand of a Concat or the like.
             if name not in scope.producers and context.is_constant(name):
                 values[name].pinned = Reason.NO_RULE
         return values[name]
 
-    covered: set[OnnxNode] = set()
+    covered: set[OnnxNode] = set()  # a rule may take later nodes too, as a MatMul takes its Add
     for node in scope.nodes:
         if node in covered:
             continue
-        with context.reading(node):
+        with context.reading(node):  # an error in here names the node, if it is malformed
             parts = _lift_node(context, node)
-        for op, inputs, outputs, nodes in parts:
-            covered.update(nodes)
-            connections = list(map(value, inputs)), list(map(value, outputs))
-            graph.add(Node(node.name, node.kind, op, *connections, nodes))
+        for part in parts:
+            covered.update(part.nodes)
+            inputs = list(map(value, part.inputs))
+            outputs = list(map(value, part.outputs))
+            graph.add(Node(node.name, node.kind, part.op, inputs, outputs, source=part.nodes))
 
-    if any(map(is_step, graph.nodes)):
-        around = read_steps(context)
+    if any(map(is_step, graph.nodes)):  # a step is one Mul, Add, Sub or Div by a constant
+        around = read_steps(context)  # shows which of them belong to a norm or a GELU
         for run in find_runs(graph, around, key=lambda value: value.name, may_join=lambda *_: True):
             graph.replace(run.steps, [run.node])
         graph.refresh()
@@ -61,27 +63,31 @@ def _lift_node(context: Context, node: OnnxNode) -> list[Lifted]:
     activations = [name for name in node.inputs if name and not context.is_constant(name)]
     if node.outputs and context.is_constant(node.outputs[0]):
         # It may still read an activation's shape or type, which must then stay in the graph.
-        return [Lifted(ShapeOnly(), activations, [], [node])] if activations else []
+        if not activations:
+            return []
+        return [Lifted(ShapeOnly(), inputs=activations, outputs=[], nodes=[node])]
     try:
         parts = _apply_rule(context, node)
     except Unliftable as refusal:
         op = Opaque(refusal.reason, is_batch_norm=node.kind == "BatchNormalization")
-        return [Lifted(op, activations, list(filter(None, node.outputs)), [node])]
+        outputs = list(filter(None, node.outputs))
+        return [Lifted(op, inputs=activations, outputs=outputs, nodes=[node])]
     # Whatever else the node reads, such as a PRelu's slope, must not change.
     for name in parts[0].inputs:
         if name in activations:
             activations.remove(name)
     if activations:
-        parts.append(Lifted(Opaque(), activations, [], [node]))
+        parts.append(Lifted(Opaque(), inputs=activations, outputs=[], nodes=[node]))
     return parts
 
 
 def _apply_rule(context: Context, node: OnnxNode) -> list[Lifted]:
-    if context.is_kept(node):
+    if context.is_kept(node):  # by the `keep` option
         raise Unliftable(Reason.KEPT)
+    # A runtime would take this layer for a quantized one after a fold, and round its weight.
     if node.kind in LAYERS and node in context.between_quantizers:
         raise Unliftable(Reason.BETWEEN_QUANTIZERS)
-    if context.norm_affine and node.kind in NORM_OPERATORS:
+    if context.norm_affine and node.kind in NORM_OPERATORS:  # the option to fold their γ and β
         return split_norm(context, node)
     if node.kind not in (RULES if context.opset >= 7 else BEFORE_OPSET_7):
         is_quantized = any(word in node.kind for word in ("Integer", "QLinear", "Quant"))
@@ -89,6 +95,7 @@ def _apply_rule(context: Context, node: OnnxNode) -> list[Lifted]:
     rule = RULES[node.kind]
     found = rule(context, node) if callable(rule) else rule
     lifted = found if isinstance(found, Lifted) else _connect(found, node)
+    # An empty name is an input or output that was left out, which no rule expects.
     if not (lifted.inputs and lifted.outputs and all(lifted.inputs + lifted.outputs)):
         raise Unliftable
     return [lifted]
@@ -98,4 +105,4 @@ def _connect(op: Op, node: OnnxNode) -> Lifted:
     """Most ops turn the node's first input into its first output."""
     inputs = node.inputs if isinstance(op, Sum | Concat) else [node.inputs[0]]
     outputs = node.outputs if isinstance(op, Split) else [node.outputs[0]]
-    return Lifted(op, inputs, outputs, [node])
+    return Lifted(op, inputs, outputs, nodes=[node])

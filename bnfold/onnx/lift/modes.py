@@ -1,7 +1,7 @@
 """Whether an ONNX BatchNormalization or Dropout runs in training mode, in each opset's spelling.
 
 Such a node stops a fold, and `bnfold inspect` reports it as a `Finding`. The `Context` tells the
-opset, and which tensors are constant.
+opset, and which tensors are constant: `context.optional` gives a constant's value, or else None.
 """
 
 from bnfold.onnx.lift.context import Context
@@ -29,19 +29,22 @@ def in_training_mode(context: Context, node: OnnxNode) -> bool:
 
 
 def has_training_flag(context: Context, node: OnnxNode) -> bool:
+    """Whether the node says that it trains. Up to opset 13, a BatchNorm's extra outputs say so."""
     if node.kind not in _EFFECTS:
         return False
     if context.opset < 7:
         return not node.get("is_test", 0)
     if node.kind == "BatchNormalization":
-        return bool(node.get("training_mode", 0)) if context.opset >= 14 else any(node.outputs[1:])
+        if context.opset >= 14:
+            return bool(node.get("training_mode", 0))
+        return any(node.outputs[1:])
     flag = context.optional(node.input(2))
     return flag is not None and bool(flag.any()) and not is_inactive_dropout(context, node)
 
 
 def uses_own_statistics(context: Context, node: OnnxNode) -> bool:
     """Whether a BatchNormalization's mean is computed from its input, and so is not frozen."""
-    name = node.input(3)
+    name = node.input(3)  # follow the mean back, through the first input of each node
     producers = context.scope.producers
     while name != node.input(0) and name in producers and not context.is_constant(name):
         name = producers[name].input(0)
@@ -65,9 +68,9 @@ def is_flattened_layer_norm(context: Context, node: OnnxNode) -> bool:
 def is_inactive_dropout(context: Context, node: OnnxNode) -> bool:
     """Whether a Dropout certainly does nothing. False if an input decides that at run time."""
     ratio, flag = (context.optional(node.input(position)) for position in (1, 2))
-    return not node.input(2) or any(
-        value is not None and not value.any() for value in (ratio, flag)
-    )
+    if not node.input(2):  # `training_mode` is false by default
+        return True
+    return any(value is not None and not value.any() for value in (ratio, flag))
 
 
 def training_finding(node: OnnxNode) -> Finding:

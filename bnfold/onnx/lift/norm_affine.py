@@ -22,6 +22,7 @@ NORM_OPERATORS = (*PER_CHANNEL, *WITHOUT_SHIFT, "LayerNormalization")
 
 
 def split_norm(context: Context, node: OnnxNode) -> list[Lifted]:
+    """The nodes for the core's graph. Raises `Unliftable` if the norm must stay as it is."""
     source = node.inputs[0]
     result = node.outputs[0]
     if node.kind == "GroupNormalization" and context.opset < 21:
@@ -34,8 +35,9 @@ def split_norm(context: Context, node: OnnxNode) -> list[Lifted]:
     if not (np.isfinite(scale).all() and np.isfinite(shift).all()):
         raise Unliftable(Reason.OUT_OF_RANGE)
     if (scale == 1).all() and not shift.any():
-        return [Lifted(normalise, [source], list(filter(None, node.outputs)), [node])]
-    channels = None
+        outputs = list(filter(None, node.outputs))
+        return [Lifted(normalise, inputs=[source], outputs=outputs, nodes=[node])]
+    channels = None  # (axis, count), if γ and β are vectors along one axis
     if node.kind in PER_CHANNEL:
         channels = 1 - context.rank(source), scale.size
         scale = along(scale, channels[0])
@@ -43,14 +45,13 @@ def split_norm(context: Context, node: OnnxNode) -> list[Lifted]:
     elif varying_axes(scale) == [-1] and varying_axes(shift) in ([], [-1]):
         channels = -1, scale.size
     # It can absorb another fold only if it has a γ and a β for each channel.
-    holds = (
-        Rewritable.SCALE_AND_SHIFT
-        if channels and node.kind not in WITHOUT_SHIFT
-        else Rewritable.NOTHING
-    )
-    affine = Affine(compact(scale), compact(shift), Role.NORM_AFFINE, holds, channels)
-    between = f"{result}\0normalised"  # a value of the neutral graph only
+    rewritable = Rewritable.NOTHING
+    if channels and node.kind not in WITHOUT_SHIFT:
+        rewritable = Rewritable.SCALE_AND_SHIFT
+    affine = Affine(compact(scale), compact(shift), Role.NORM_AFFINE, rewritable, channels)
+    between = f"{result}\0normalised"  # only the core's graph has it; the NUL avoids a name clash
+    statistics = filter(None, node.outputs[1:])
     return [
-        Lifted(normalise, [source], [between, *filter(None, node.outputs[1:])], [node]),
-        Lifted(affine, [between], [result], [node]),
+        Lifted(normalise, inputs=[source], outputs=[between, *statistics], nodes=[node]),
+        Lifted(affine, inputs=[between], outputs=[result], nodes=[node]),
     ]

@@ -3,7 +3,8 @@
 Such a tensor is a DequantizeLinear of constants, read as `Dequantized`: `step * (level - zero)`,
 where ONNX calls the step a scale, and a level is an integer. A fold multiplies the step of each
 output channel, so the core needs to know which step each channel has, and the steps of an int32
-bias. For any form that a fold could not write back, these functions raise `Unliftable`.
+bias. A negative factor *mirrors* the levels around the zero point, if they then stay in range. For
+any form that a fold could not write back, these functions raise `Unliftable`, and the layer stays.
 """
 
 import math
@@ -37,6 +38,7 @@ def read_quantized(context: Context, name: str, types: tuple[str, ...]) -> Dequa
     is_empty = not steps.size or not math.prod(stored.shape)
     if is_empty or not np.isfinite(steps).all() or not (steps > 0).all():
         raise Unliftable(Reason.QUANTIZED_FORM)
+    # The `keep` option may protect the DequantizeLinear, or a Transpose or Cast after it.
     if any(map(context.is_kept, (stored.node, *stored.after))):
         raise Unliftable(Reason.KEPT)
     return stored
@@ -62,8 +64,9 @@ def add_quantization(
     input_step, largest_input = _input_quantizer(context, source)
     bias_steps = None
     if step_of is None:
-        # The steps differ along another axis, so they can only all change alike. Next to
-        # quantizers, ONNX Runtime would even take them for the output channels' steps.
+        # The steps differ along another axis than the output channels, so a fold can only multiply
+        # them all by one factor, and the core sees them as one step. If the input is quantized too,
+        # even that is unsafe: ONNX Runtime would take them for the steps of the output channels.
         if input_step:
             raise Unliftable(Reason.SHARED_STEP)
         steps = steps.min(keepdims=True)
@@ -81,7 +84,7 @@ def add_quantization(
 
 
 def _stored_bias_steps(layer: Layer, bias: Dequantized, weight_steps: int) -> Array:
-    """Each channel's step. The bias must be able to follow each of the weight's steps."""
+    """Each channel's bias step. A fold rescales it with the weight's, so it needs as many."""
     assert layer.bias is not None
     channels = layer.out_channels
     is_by_channel = bias.shape == (channels,) and is_vector(layer.bias, layer.out_axis, channels)
@@ -96,7 +99,7 @@ def _step_type(stored: Dequantized) -> int:
 
 
 def _precisions(stored: Dequantized) -> list[Precision]:
-    """Of the steps, and of each type that the floats pass through."""
+    """The number type of the steps, and each type that the dequantized floats pass through."""
     dtypes = [_step_type(stored), stored.node.get("output_dtype")]
     dtypes += [node.get("to") for node in stored.after]
     return [PRECISIONS[dtype] for dtype in dtypes if dtype in PRECISIONS]
@@ -107,10 +110,12 @@ def _step_of_channel(layer: Layer, weight: Dequantized) -> Array | None:
     channels = np.arange(layer.out_channels)
     if weight.axis is None:
         return np.zeros_like(channels)
-    axis = weight.order.index(weight.axis)
-    if axis == int(layer.inputs_first):
+    axis = weight.order.index(weight.axis)  # the axis of the steps, after any Transpose
+    output_axis = 1 if layer.inputs_first else 0
+    if axis == output_axis:
         # The groups of a ConvTranspose share their columns.
         return channels % layer.weight_shape[axis]
+    # In a depthwise ConvTranspose, each output channel has one input channel, and takes its step.
     is_depthwise = layer.inputs_first and axis == 0 and layer.groups == layer.in_channels
     return channels // layer.weight_shape[1] if is_depthwise else None
 
@@ -118,7 +123,7 @@ def _step_of_channel(layer: Layer, weight: Dequantized) -> Array | None:
 def _input_quantizer(context: Context, source: str) -> tuple[float | None, float]:
     """The step of a quantized input, and the largest value that it can hold."""
     node = context.scope.producers.get(source)
-    while node is not None and node.kind in KEEPS_LEVELS:
+    while node is not None and node.kind in KEEPS_LEVELS:  # such as Reshape or MaxPool
         node = context.scope.producers.get(node.input(0))
     if node is None or node.kind != "DequantizeLinear":
         return None, math.inf

@@ -1,8 +1,9 @@
-"""Lift the ONNX operators that move or combine pixels: pools, reductions, pads, resizes and slices.
+"""Describe to the core the ONNX pools, reductions, pads, resizes and slices, which move pixels.
 
 Each becomes the core's `Pass`, which tells a fold whether a BatchNorm's scale and shift may cross.
-Its first field lists the axes that the operator mixes, counted from the end: along those the scale
-and shift must not vary. A slice of known positions is a `Take`, which slices them too.
+`mixes` lists the axes along which the operator combines or moves numbers, counted from the end, or
+is None if they are unknown. Along those the scale and shift must not vary. A slice of known
+positions is a `Take`, which slices them too. `Unliftable` and `Opaque` both stop every fold.
 
 For merges, the op also says if it is a `Filter`, a kernel with fixed weights that can join a
 Conv's, or a `Resampling`, which a 1×1 Conv can be moved past.
@@ -43,14 +44,14 @@ class _PoolAxis(NamedTuple):
         """Whether a window can hold padding alone."""
         return self.padding >= self.reach or (self.padding > 0 and self.size < self.dilation)
 
-    def runs_on_less(self, padding: int) -> bool:
+    def accepts_small_input(self, padding: int) -> bool:
         """ONNX Runtime runs a strided pool even on an input that is smaller than its window."""
         return self.stride > 1 and self.size + padding < self.reach
 
     @property
     def may_overhang(self) -> bool:
         """Whether a window can reach past the input."""
-        return self.padding > 0 or self.runs_on_less(0)
+        return self.padding > 0 or self.accepts_small_input(padding=0)
 
 
 def _pool_axes(context: Context, node: OnnxNode) -> list[_PoolAxis]:
@@ -73,7 +74,7 @@ def max_pool(context: Context, node: OnnxNode) -> Op:
     # A window of padding alone gives the type's lowest number, whatever the input.
     if any(axis.may_miss_input for axis in axes):
         raise Unliftable(Reason.NONLINEAR)
-    return Pass(_last_axes(len(axes)), positive_only=True)
+    return Pass(mixes=_last_axes(len(axes)), positive_only=True)
 
 
 def average_pool(context: Context, node: OnnxNode) -> Op:
@@ -82,7 +83,7 @@ def average_pool(context: Context, node: OnnxNode) -> Op:
     counts_zeros = overhangs and node.get("count_include_pad", 0)
     reads_zero_padding = counts_zeros or any(axis.may_miss_input for axis in axes)
     return Pass(
-        _last_axes(len(axes)),
+        mixes=_last_axes(len(axes)),
         stops_shift=Reason.ZERO_PADDING if reads_zero_padding else None,
         filter=_pool_filter(context, node, axes),
         resamples=ops.Resampling(1 / math.prod(axis.stride for axis in axes)),
@@ -90,6 +91,7 @@ def average_pool(context: Context, node: OnnxNode) -> Op:
 
 
 def _pool_filter(context: Context, node: OnnxNode, axes: list[_PoolAxis]) -> ops.Filter | None:
+    """The average pool as a kernel, or None if its pads are not fixed numbers."""
     kernel = tuple(node.get("kernel_shape"))
     is_dilated = any(axis.dilation > 1 for axis in axes)
     if node.get("ceil_mode", 0) or (is_dilated and node.get("auto_pad", "").startswith("SAME")):
@@ -101,8 +103,10 @@ def _pool_filter(context: Context, node: OnnxNode, axes: list[_PoolAxis]) -> ops
     why_inexact = None
     if any(pads) and not node.get("count_include_pad", 0):
         why_inexact = ops.UNCOUNTED_PADDING
-    runs_on_less = any(axis.runs_on_less(pad) for axis, pad in zip(axes, pads, strict=True))
-    return ops.Filter(kernel, window, why_inexact, runs_on_less)
+    accepts_small_input = any(
+        axis.accepts_small_input(pad) for axis, pad in zip(axes, pads, strict=True)
+    )
+    return ops.Filter(kernel, window, why_inexact, accepts_small_input)
 
 
 def global_pool(context: Context, node: OnnxNode) -> Op:
@@ -131,16 +135,16 @@ def pad(context: Context, node: OnnxNode) -> Op:
         for axis, begin, end in zip(axes, pads[:half], pads[half:], strict=True)
         if begin or end
     }
-    with_zeros = ops.pad_filter(amounts)
+    with_zeros = ops.pad_filter(amounts)  # a pad with other numbers cannot merge, and says why
     if max(pads, default=0) <= 0:  # it only crops
-        return Pass(tuple(amounts), filter=with_zeros)
+        return Pass(mixes=tuple(amounts), filter=with_zeros)
     with_others = with_zeros._replace(why_inexact=ops.NOT_ZERO_PADDING)
     if node.get("mode", "constant") != "constant":
-        return Pass(tuple(amounts), filter=with_others)
+        return Pass(mixes=tuple(amounts), filter=with_others)
     fill = context.constant(node.inputs[2]) if node.input(2) else node.get("value", 0.0)
     if np.any(fill):
         return Opaque(filter=with_others)
-    return Pass(tuple(amounts), stops_shift=Reason.ZERO_PADDING, filter=with_zeros)
+    return Pass(mixes=tuple(amounts), stops_shift=Reason.ZERO_PADDING, filter=with_zeros)
 
 
 def resize(context: Context, node: OnnxNode) -> Op:
@@ -154,22 +158,24 @@ def resize(context: Context, node: OnnxNode) -> Op:
     axes = named or range(-len(scales), 0)
     resized = tuple(axis for axis, scale in zip(axes, scales, strict=True) if scale != 1)
     growth = math.prod(map(float, scales))
-    return Pass(resized, resamples=ops.Resampling(growth) if growth > 0 else None)
+    return Pass(mixes=resized, resamples=ops.Resampling(growth) if growth > 0 else None)
 
 
 def _resize_to_sizes(context: Context, node: OnnxNode, named: list[int]) -> Op:
+    """A Resize that states its output's sizes. `named` are its `axes`, if it lists any."""
     before = context.shape(node.inputs[0])
     after = context.shape(node.outputs[0])
     is_stretched = node.get("keep_aspect_ratio_policy", "stretch") == "stretch"
     if not (node.input(3) and is_stretched and before and after):
-        return Pass(tuple(named) or None)
+        return Pass(mixes=tuple(named) or None)
     if before == after and None not in context.exact_sizes(node.inputs[0], len(before)):
         return IDENTITY
     axes = named or range(-len(before), 0)
     resized = tuple(axis for axis in axes if before[axis] is None or before[axis] != after[axis])
     if any(isinstance(before[a], int) and not isinstance(after[a], int) for a in resized[:2]):
-        return Pass(None, resamples=ops.Resampling())  # inference may have lost the channel count
-    return Pass(resized, resamples=ops.Resampling())
+        # Shape inference may have lost the channel count, so any axis may be resized.
+        return Pass(mixes=None, resamples=ops.Resampling())
+    return Pass(mixes=resized, resamples=ops.Resampling())
 
 
 def slice_(context: Context, node: OnnxNode) -> Op:
@@ -182,10 +188,10 @@ def slice_(context: Context, node: OnnxNode) -> Op:
         starts = context.integers(node, "starts", 1) or []
         ends = context.integers(node, "ends", 2) or []
         steps = context.integers(node, "steps", 4) or [1] * len(axes)
-    except Unliftable:
-        return Pass(tuple(axes))
-    bounds: dict[int, tuple[int, int, int]] = {}
-    positions: dict[int, range] = {}
+    except Unliftable:  # the bounds are computed at run time
+        return Pass(mixes=tuple(axes))
+    bounds: dict[int, tuple[int, int, int]] = {}  # start, end and step, for each axis that it cuts
+    positions: dict[int, range] = {}  # what it picks, on those of them that have a known size
     for axis, start, end, step in sorted(zip(axes, starts, ends, steps, strict=True)):
         size = context.size(source, axis)
         if size is None:
@@ -197,13 +203,13 @@ def slice_(context: Context, node: OnnxNode) -> Op:
         if picked == range(size) and (context.has_exact_sizes or is_open_ended):
             continue
         positions[axis] = picked
-        if context.has_exact_sizes:  # then any bounds can be counted from the two ends
+        if context.has_exact_sizes:  # count the end from the back, since a filter needs that
             start = picked.start
             end = picked.stop - size or ops.TO_THE_END
         bounds[axis] = start, end, step
     as_filter = ops.slice_filter(bounds)
-    for axis, picked in positions.items():
+    for axis, picked in positions.items():  # a `Take` has one axis, and the others count as mixed
         if 0 < len(picked) <= MAX_ELEMENTS:
             others = tuple(other for other in bounds if other != axis)
-            return ops.Take(axis, np.array(picked), Pass(others, filter=as_filter))
-    return Pass(tuple(bounds), filter=as_filter)
+            return ops.Take(axis, np.array(picked), Pass(mixes=others, filter=as_filter))
+    return Pass(mixes=tuple(bounds), filter=as_filter)

@@ -64,7 +64,7 @@ def read_steps(context: Context) -> Steps:
         with context.reading(node):
             steps.append(_step(context, node, inputs))
     # A last step reads the outputs, so that none of them looks like a value with no other reader.
-    steps.append(Step("outputs", Does.OTHER, context.scope.outputs, object()))
+    steps.append(Step("outputs", Does.OTHER, inputs=context.scope.outputs, output=object()))
     return Steps(steps, lambda value: context.shape(str(value)))
 
 
@@ -75,12 +75,13 @@ def _step(context: Context, node: OnnxNode, inputs: list[str]) -> Step:
     constants = partial(context.constant_inputs, node)
     step = Step(node.name, does, inputs, node.outputs[0], constants, source=node)
     has_data_first = node.input(0) in inputs
+    # A BatchNormalization counts as a `NORM` only where tf2onnx wrote a LayerNorm with it.
     if kind in NORMS and (kind != "BatchNormalization" or is_flattened_layer_norm(context, node)):
         step.does = Does.NORM
     elif not has_data_first and kind not in ("Add", "Sub", "Mul", "Div", "Max"):
-        # Only arithmetic may have its data elsewhere than first. CastLike then reads just a type.
+        # The other rules expect the activation first. A CastLike of a constant reads only its type.
         step.does = Does.SHAPE_ONLY if kind == "CastLike" else Does.OTHER
-    elif does in (Does.COPY, Does.RESHAPE):
+    elif does in (Does.COPY, Does.RESHAPE):  # any further input only gives a shape or a type
         step.inputs = inputs[:1]
     elif kind == "Div" and not has_data_first:  # c / x
         step.does = Does.POWER
@@ -120,5 +121,5 @@ def _reduced_axes(context: Context, node: OnnxNode) -> tuple[int, ...]:
 
 
 def _is_bias(constant: Array | None) -> bool:
-    """Exporters write zeros for a layer that has no bias."""
+    """Whether it is a constant that is not all zeros, which exporters write for "no bias"."""
     return constant is not None and bool(constant.any())

@@ -33,9 +33,11 @@ def _arithmetic(context: Context, node: OnnxNode) -> Op | Lifted:
     if by_constant:
         return by_constant
     if node.kind in ("Mul", "Div"):
+        # A product of activations is not linear. But if one operand is a weight that a caller may
+        # override, that reason helps the user more.
         reasons = (context.constants.obstacle(context.scope, [name]) for name in node.inputs)
         raise Unliftable(Reason.OVERRIDABLE if Reason.OVERRIDABLE in reasons else Reason.NONLINEAR)
-    return ops.Sum((1.0, -1.0 if node.kind == "Sub" else 1.0))
+    return ops.Sum(weights=(1.0, -1.0 if node.kind == "Sub" else 1.0))
 
 
 def _sum(_context: Context, node: OnnxNode) -> Op:
@@ -56,19 +58,22 @@ def _cast(context: Context, node: OnnxNode) -> Op:
     after = context.scope.type_of(node.outputs[0]).dtype
     if before not in PRECISIONS or after not in PRECISIONS:
         raise Unliftable(Reason.NONLINEAR)
+    # Folds cross both, but a merge may drop only an `IDENTITY`.
     return IDENTITY if before == after else Pass()
 
 
 def _dropout(context: Context, node: OnnxNode) -> Op:
     if not is_inactive_dropout(context, node):
         raise Unliftable
-    return Pass() if any(node.outputs[1:2]) else IDENTITY
+    has_mask_output = any(node.outputs[1:2])  # then no merge may drop the node
+    return Pass() if has_mask_output else IDENTITY
 
 
 def _clip(context: Context, node: OnnxNode) -> Op:
     low = context.constant(node.inputs[1]) if node.input(1) else node.get("min", -np.inf)
     high = context.constant(node.inputs[2]) if node.input(2) else node.get("max", np.inf)
-    if low != 0 or not high >= np.finfo(np.float32).max:
+    is_relu = low == 0 and high >= np.finfo(np.float32).max
+    if not is_relu:
         raise Unliftable(Reason.NONLINEAR)
     return RECTIFIER
 
@@ -112,7 +117,9 @@ def _gather(context: Context, node: OnnxNode) -> Op | Lifted:
         if ((indices < -size) | (indices >= size)).any():
             raise Malformed(f"an index is out of range for an axis of {size}")
         if indices.size:
-            return ops.Take(axis, np.arange(size)[indices], Pass(drops=() if rank else (axis,)))
+            dropped = () if rank else (axis,)  # a scalar index removes the axis
+            return ops.Take(axis, np.arange(size)[indices], then=Pass(drops=dropped))
+    # With other indices, the axis gives way to their axes, and a change must not vary along any.
     return Pass(drops=(axis,), adds=tuple(range(axis - rank + 1, axis + 1)))
 
 
@@ -167,4 +174,4 @@ RULES: dict[str, Op | Rule] = {
 }
 
 BEFORE_OPSET_7 = {"BatchNormalization", "Conv", "ConvTranspose", *_NONLINEAR}
-"""The rows that hold there too. Broadcasting and several attributes meant something else."""
+"""The only rows used before opset 7, where broadcasting and several attributes differed."""

@@ -34,6 +34,7 @@ def sliding_window(context: Context, node: OnnxNode, kernel: tuple[int, ...]) ->
         return None
     if not _auto_pad(node).startswith("SAME"):
         return window
+    # SAME pads so that the output has ceil(size / stride) pixels. A dynamic size is None.
     totals = []
     for axis, size in enumerate(context.exact_sizes(node.inputs[0], len(kernel))):
         stride = window.strides[axis]
@@ -42,7 +43,7 @@ def sliding_window(context: Context, node: OnnxNode, kernel: tuple[int, ...]) ->
             return None
         if size is not None:
             totals.append(max(reach - (size - 1) % stride, 0))
-        elif reach and stride > 1:
+        elif reach and stride > 1:  # the padding then depends on the size
             return None
         else:
             totals.append(reach)
@@ -61,11 +62,15 @@ def transposed_window(node: OnnxNode, kernel: tuple[int, ...]) -> Window | None:
     extra = node.get("output_padding") or [0] * len(kernel)
     if len(extra) != len(kernel) or min(*window.pads_begin, *window.pads_end, *extra) < 0:
         return None
+    # A transposed convolution's pads crop its output, so output padding is a negative pad.
     ends = tuple(end - more for end, more in zip(window.pads_end, extra, strict=True))
     return window._replace(pads_end=ends)
 
 
 def leaves_gaps(node: OnnxNode, kernel: tuple[int, ...]) -> bool:
-    """Whether a ConvTranspose's outputs sum different weights from place to place."""
+    """Whether a ConvTranspose's outputs sum different weights from place to place.
+
+    If so, a shift of its input gives no constant shift of its output, and cannot go into the bias.
+    """
     sized_by_hand = any(node.get("output_padding", ())) or "output_shape" in node.attributes
     return sized_by_hand or any(size != 1 for size in (*kernel, *node.get("strides", ())))
