@@ -68,7 +68,7 @@ def lift_step(context: Context, node: OnnxNode) -> Lifted | None:
     scale, shift = _scale_and_shift(context, node, source, constant)
     op = Affine(scale, shift, Role.PASSIVE, rewritable=Rewritable.NOTHING, operators=1)
     # A square root in the constant's making is the sign of a BatchNorm's γ / sqrt(variance + ε).
-    if context.constants.has_root(context.scope, constant):
+    if context.constants.has_square_root(context.scope, constant):
         op = replace(op, from_statistics=True)
     return Lifted(op, inputs=[source], outputs=node.outputs, nodes=[node])
 

@@ -88,7 +88,7 @@ class Constants:
         """Whether a tensor has the same value on every run, also if it must stay quantized."""
         return self.is_constant(scope, name) or _key(scope, name) in self._dequantized
 
-    def has_root(self, scope: Scope, name: str) -> bool:
+    def has_square_root(self, scope: Scope, name: str) -> bool:
         """Whether a square root went into a constant, as into a frozen BatchNorm's scale."""
         return _key(scope, name) in self._from_square_root
 
@@ -218,7 +218,8 @@ class Constants:
             reason = self._count_growth(scope, node)
         if reason is None:
             self._constant[scope].update(node.outputs)
-            if node.kind == "Sqrt" or any(self.has_root(scope, name) for name in node.inputs):
+            reads_square_root = any(self.has_square_root(scope, name) for name in node.inputs)
+            if node.kind == "Sqrt" or reads_square_root:
                 self._from_square_root.update((scope, name) for name in node.outputs)
         elif reason is not Reason.DYNAMIC_WEIGHTS:
             self._set_obstacle(scope, node.outputs, reason)

@@ -53,7 +53,8 @@ def bodies_of(node: onnx.NodeProto) -> list[onnx.GraphProto]:
 def keep_in_order(field: Any, items: Sequence[Any]) -> None:
     """Reorder a repeated protobuf field to match `items`, and drop its other members.
 
-    `items` must be members of the field. Assigning them anew would copy every weight.
+    `items` must be members of the field. It sorts in place, since adding them to the field again
+    would copy every weight.
     """
     position = {id(item): index for index, item in enumerate(items)}
     field.sort(key=lambda item: position.get(id(item), len(items)))
@@ -82,7 +83,7 @@ class OnnxNode:
 
     proto: onnx.NodeProto
     kind: str
-    """The operator, with its domain in front unless that is ONNX's own."""
+    """The operator: "Conv" if it is ONNX's own, and otherwise "domain::Name"."""
     inputs: list[str]
     outputs: list[str]
     attributes: dict[str, AttributeProto]
@@ -139,7 +140,7 @@ class Scope:
             *self.initializers,
             *(sparse.values.name for sparse in graph.sparse_initializer),
         }
-        self.overridable = self.initializers.keys() & self.inputs if parent else set()
+        self.overridable = (self.initializers.keys() & self.inputs) if parent else set()
         """The initializers that a caller may replace.
 
         For the main graph that depends on the exporter, so the fold sets it (`overridable.py`).
@@ -255,7 +256,7 @@ class Names:
 
     def __init__(self, root: Scope) -> None:
         self._taken: set[str] = set()
-        self._last: dict[str, int] = {}
+        self._last: dict[str, int] = {}  # the highest suffix tried for each wanted name
         for scope in root.walk():
             self._taken.update(scope.inputs_and_initializers, scope.producers)
             self._taken.update(node.proto.name for node in scope.nodes)
