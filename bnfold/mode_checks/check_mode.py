@@ -2,7 +2,10 @@
 
 Two calls on one copy show moving statistics and randomness. Two more, with other samples in the
 batch, show whether the samples affect each other. A last one, in eval mode, measures the harm.
-An `Example` is the arguments of a call, and `isolated` runs it with seeded randomness.
+
+The result is `Finding`s. A *cause* is a layer that runs as in training, by its flag or by the
+operators that it calls, and a *symptom* is what those runs show. An `Example` is the arguments of
+a call. `isolated` runs a block in inference mode, each time with the same random seed.
 """
 
 from collections.abc import Iterator
@@ -47,6 +50,7 @@ def check_mode(model: Any, args: Any, kwargs: Any) -> tuple[Finding, ...]:
     check_materialized(model)
     check = _Check(model, read_examples(model, args, kwargs)[0])
     symptoms = [*check.symptoms(), *check.distance_from_eval_mode()]
+    # One cause for each layer: its `training` flag, or else an operator that the runs saw.
     causes = {finding.layer: finding for finding in flag_findings(model)}
     for finding in check.causes:
         causes.setdefault(finding.layer, finding)
@@ -62,7 +66,8 @@ class _Check:
         self._model = model
         self._example = example
         self._name = type(model).__name__
-        self._original = ForbidTensorsOf(model)
+        # A copy can still reach the user's tensors through a closure, and must not change them.
+        self._guard = ForbidTensorsOf(model)
         # What the first call shows:
         self._running: list[tuple[str, nn.Module]] = []  # the modules in progress, with their paths
         self._outputs: Outputs = {}
@@ -92,7 +97,7 @@ class _Check:
         copy = copy_model(self._model)
         self._track_running_module(copy)
         given = self._example.cloned()
-        with isolated():
+        with isolated():  # seeded once, so the second call draws other random numbers
             with OperatorMode(self._on_operator):
                 self._outputs = _run(copy, given)
             moved = list(self._moved_statistics(copy))
@@ -118,7 +123,7 @@ class _Check:
     def _on_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Note what each aten operator of the first call does, also inside TorchScript."""
         arguments = by_name(func, args, kwargs)
-        self._original.check(arguments.values())
+        self._guard.check(arguments.values())
         path, module = self._running[-1]
         name = schema_of(func).name
         effect = operator_effect(func, name, arguments)
@@ -141,6 +146,7 @@ class _Check:
                 moves[name] = _largest(to_numpy(new).astype(float) - to_numpy(old))
         moved = [name for name, move in moves.items() if move]
         if moved:
+            # Prefer a running statistic to an integer counter, which always moves by 1.
             worst = max(moved, key=lambda name: (before[name].is_floating_point(), moves[name]))
             layer = worst.rpartition(".")[0] or self._name
             message = f"one call without gradients changed {_quoted(moved)}"
@@ -155,6 +161,7 @@ class _Check:
         size = example.batch_size
         if not size:
             return
+        # Run the first sample twice, with the same seed but among different samples.
         firsts = []
         for given in example.cloned(), _with_other_neighbours(example):
             outputs = _try_to_run(copy_model(self._model), given)
@@ -166,9 +173,11 @@ class _Check:
         elif difference:
             remedy = "Look for a mean, softmax or reshape over axis 0, if that axis is the batch"
             finding = _finding("batch-dependence", self._name, message, remedy)
+            # With batch_first=False, axis 0 may be time, along which results do depend on others.
             settings = [getattr(module, "batch_first", None) for module in self._model.modules()]
-            may_be_time = False in settings
-            yield replace(finding, severity="note") if may_be_time else finding
+            if False in settings:
+                finding = replace(finding, severity="note")
+            yield finding
 
     def distance_from_eval_mode(self) -> Iterator[Finding]:
         if not any(getattr(module, "training", False) for module in self._model.modules()):
@@ -182,6 +191,7 @@ class _Check:
         message = f"the result is not that of eval mode: {difference}"
         right = next(iter(expected.values()))
         wrong = next(iter(self._outputs.values()))
+        # A dense matrix is taken for class scores, with one row for each sample.
         if is_plain(right) and right.dim() == 2 and right.shape == wrong.shape and right.numel():
             changed = np.sum(to_numpy(right).argmax(1) != to_numpy(wrong).argmax(1))
             message += f", and the top score changes place in {changed} of {len(right)} rows"
@@ -201,7 +211,11 @@ def _try_to_run(model: nn.Module, example: Example) -> Outputs:
 
 
 def _with_other_neighbours(example: Example) -> Example:
-    """Keep the first sample and change the others. Integers may be indices, so they only move."""
+    """Keep the first sample and change the others.
+
+    Floats are shuffled, and halved so that the batch's statistics change. Integers may be indices,
+    so no new ones are made up: if there are no floats, the first sample is repeated, rotated.
+    """
     size = example.batch_size
     generator = torch.Generator().manual_seed(0)
     has_floats = any(x.is_floating_point() and is_batched(x, size) for x in example.tensors)

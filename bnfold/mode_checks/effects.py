@@ -67,27 +67,27 @@ def functional_effect(name: str, arguments: dict[str, Any]) -> str | None:
 class Probe:
     """Finds the effect of one call of a module, without that of the module's children.
 
-    It is a profile function. A torch function mode would see the same calls, but it changes
-    tracebacks, the lines that warnings name, and which attention kernel runs.
+    It is a profile function, for `sys.setprofile`. A torch function mode would see the same calls,
+    but it changes tracebacks, the lines that warnings name, and which attention kernel runs.
     """
 
     def __init__(self, training: bool) -> None:
         self._training = training
-        self._states: list[object] = []
+        self._states: list[object] = []  # of the random generators, when it last started
         self.effect: str | None = None  # what a functional call does, or would do, in train mode
-        self.draws = False
+        self.drew_random_numbers = False  # a random generator moved while this probe was running
 
     @private.hide_from_compiler
     def __call__(self, frame: FrameType, event: str, _argument: Any) -> None:
         name = frame.f_code.co_name
         if event != "call" or self.effect:
             return
-        if name == "compile_wrapper":  # do not slow the compiler down
+        if name == "compile_wrapper":  # torch.compile is starting, and a profiler slows it down
             sys.setprofile(None)
         elif frame.f_globals is _FUNCTIONAL and any(word in name for word in MODE_FUNCTIONS):
             arguments = dict(frame.f_locals)
             if "dropout" in name and not self._training:
-                arguments["training"] = True
+                arguments["training"] = True  # ask what it would do in train mode
             self.effect = functional_effect(name, arguments)
 
     @staticmethod
@@ -98,7 +98,7 @@ class Probe:
             sys.setprofile(None)
         states = generator_states()
         if old:
-            old.draws |= states != old._states
+            old.drew_random_numbers |= states != old._states
         if new:
             new._states = states
         if is_ours:

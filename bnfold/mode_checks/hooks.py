@@ -62,12 +62,13 @@ class Hook:
 def _wrap(original: Callable[..., Any], observers: list[Observer]) -> Callable[..., Any]:
     @functools.wraps(original)
     def watched(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
+        if is_dynamo_compiling():  # the compiler is tracing this, and must see no observer
             return original(*args, **kwargs)
         waiting: list[Observing] = []
         result = FAILED
         try:
-            _start(observers, waiting, args, kwargs, private.compiler_callback() is not None)
+            in_compiled_code = private.compiler_callback() is not None
+            _start(observers, waiting, args, kwargs, in_compiled_code)
             result = original(*args, **kwargs)
             return result
         except BaseException as error:
@@ -78,12 +79,13 @@ def _wrap(original: Callable[..., Any], observers: list[Observer]) -> Callable[.
             if waiting:
                 _finish(waiting, result)
 
-    private.hide_from_compiler(watched, with_callees=False)
+    private.hide_from_compiler(watched, with_callees=False)  # `original` may still be compiled
     return watched
 
 
 @private.hide_from_compiler
 def _start(observers: list[Observer], waiting: list[Observing], *arguments: Any) -> None:
+    """Call each observer, and add to `waiting` the generators that have stopped at a `yield`."""
     for observer in observers.copy():  # another thread may change the list
         observing = observer(*arguments)
         if observing is not None and next(observing, "has returned") is None:

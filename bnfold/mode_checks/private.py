@@ -24,6 +24,7 @@ compiler_callback: Callable[[], Any] = torch._C._dynamo.eval_frame.get_eval_fram
 
 
 def is_initialised(module: nn.Module) -> bool:
+    """Whether `Module.__init__` has run on it."""
     return "_modules" in vars(module)
 
 

@@ -56,7 +56,8 @@ class _FunctionGuard(TorchFunctionMode):
         effect = None
         if any(word in name for word in effects.MODE_FUNCTIONS):
             effect = _effect(func, name, args, kwargs)
-        # A BatchNorm counts the batch with `add_` before it normalises, and nothing may move.
+        # A BatchNorm in train mode adds 1 to `num_batches_tracked` before it normalises. Look at
+        # such an addition too, so that the error comes before any buffer has changed.
         is_count = name == "add_" and getattr(args[0], "dtype", None) is torch.int64
         if effect or is_count:
             refuse = _refuse
@@ -76,6 +77,8 @@ def _effect(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> str | No
         if overloads is None:
             return None
         overload = overloads.overloads()[0]
+        # An RNN has one signature for a packed sequence, whose fourth argument is the list of
+        # weights, and another for a plain tensor.
         if name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
             is_packed = len(args) > 3 and isinstance(args[3], list | tuple)
             overload = "data" if is_packed else "input"
@@ -84,7 +87,10 @@ def _effect(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> str | No
 
 
 def _refuse(name: str, effect: str | None) -> None:
-    """Raise, unless the running module shows that the call has nothing to do with training."""
+    """Raise for the innermost running module if it is a layer in training mode, or for the call.
+
+    `effect` is None for an integer `add_`, which is no reason to raise by itself.
+    """
     running = _running_modules()
     module = running[0] if running else None
     if module is not None:

@@ -1,12 +1,15 @@
 """Tell a mistake from a deliberate use of a mode, by what the program did and never by its names.
 
-A `Candidate` collects the suspicious calls of one model from one call stack. It has a subclass for
-each code. Calls whose mode was set just for them never get here. A verdict is *likely* while the
-rest of the run could still excuse the calls, and then it is reported only at the end.
+In `bnfold watch`, a `Candidate` collects the suspicious calls of one model from one call stack. It
+has a subclass for each finding's code. Calls whose mode was set just for them, as by
+`model.train(); model(x)`, never get here. A verdict is *likely* while the rest of the run could
+still excuse the calls, and then it is reported only at the end.
 
 A *step* is one round of the optimizers, or one backward pass if the program has no optimizer. A
 *streak* is the calls that one stack makes between two backward passes, such as a validation loop.
-A `Use` says what the source code does with the model's result.
+
+`uses_of_result` reads the program's source, and gives flags for what becomes of the model's result:
+it is DISCARDED, its SHAPE or its VALUES are read, or it may reach a backward pass (TRAINING).
 """
 
 from dataclasses import dataclass, field
@@ -40,11 +43,11 @@ class Verdict(Enum):
 class Progress:
     """How far the watched program has got."""
 
-    is_block: bool  # the user chose the watched lines, by `with bnfold.watch()`
+    is_with_block: bool  # the user chose the watched lines, by `with bnfold.watch()`
     steps: int = 0
     has_optimizer: bool = False
-    backward_frames: frozenset[Frame] = frozenset()  # the calls that have led to a backward pass
-    has_ended: bool = False  # and not in an exception
+    backward_frames: frozenset[Frame] = frozenset()  # the lines under which a backward pass ran
+    has_ended: bool = False  # it stays False if the program ends in an exception
 
 
 @dataclass(eq=False)
@@ -53,11 +56,11 @@ class Candidate:
     progress: Progress
     stack: Stack
     model: ModuleRecord
-    layer: str  # the first layer to which the mode mattered, and what it did
+    description: str  # the first layer to which the mode mattered, and what it did
     change: ModeChange | None  # the `train()` or `eval()` that put that layer in its mode
     was_trained: bool  # that layer was trained in train mode before these calls
     calls: int = 0
-    is_certain: bool = False
+    is_certain: bool = False  # a certain verdict was reported, and is never taken back
 
     @property
     def count(self) -> int:
@@ -92,11 +95,16 @@ class TrainedInEvalMode(Candidate):
     def verdict(self) -> Verdict:
         """A program may choose eval mode once and for all, as some do for a policy network."""
         change = self.change
-        if self.was_trained or change is None or not change.is_own or change.first_call is None:
-            return Verdict.CERTAIN
+        if self.was_trained:
+            return Verdict.CERTAIN  # fit(model); model.eval(); model(x); fit(model)
+        if change is None or not change.is_by_user or change.first_call is None:
+            return Verdict.CERTAIN  # the user did not choose the mode: fit(from_pretrained(name))
         first_use = uses_of_result(change.first_call.stack, self.progress.backward_frames)
-        if change.is_kept or first_use == Use.SHAPE:
-            return Verdict.FINE
+        if change.first_call_recurs:
+            return Verdict.FINE  # policy.eval(), and then a loop of act(policy); fit(policy)
+        if first_use == Use.SHAPE:
+            return Verdict.FINE  # model.eval(); model(x).shape; fit(model)
+        # After a single `eval()`, the program may still turn out to be such a policy loop.
         return Verdict.CERTAIN if self.is_repeated else Verdict.LIKELY
 
 
@@ -108,25 +116,27 @@ class InTrainMode(Candidate):
     builds_graph: bool = False
     is_loaded: bool = False  # the weights came from a state dict or a file
     began_on_purpose: bool = False  # earlier calls from this stack directly followed a `train()`
-    saw_redundant_train: bool = False
-    with_gradient: int = 0  # how many of the calls a backward pass reached
+    saw_redundant_train: bool = False  # `train()` was called on the model as it was being trained
+    calls_with_gradient: int = 0  # how many of the calls a backward pass reached
     streaks: int = 0  # how many streaks a backward pass has ended
     open_streak: int = 0  # the calls since then
     longest_streak: int = 0
-    first_step: int = 0
-    last_step: int = 0
+    first_step: int = 0  # the number of steps before the first call
+    last_step: int = 0  # the number of steps when the last streak ended
     first_weights: list[float] = field(default_factory=list)  # a sample, if they can be read
-    weights_change: bool = False
+    weights_changed: bool = False
 
     @property
     def count(self) -> int:
-        return self.calls - self.with_gradient or self.calls
+        """The calls without a gradient. If all had one, as for a saliency map, all are mistakes."""
+        return self.calls - self.calls_with_gradient or self.calls
 
     def add_call(self, call: ModelCall, layer: ModuleRecord) -> None:
+        """Note a call that `calls` already counts. `layer` is the one left in train mode."""
         if self.calls == 1:
             self.builds_graph = call.end_node > call.first_node
             self.is_loaded = layer.is_loaded
-            self.began_on_purpose = call.stack.was_deliberate
+            self.began_on_purpose = call.stack.had_deliberate_call
             self.first_step = self.progress.steps
         self.saw_redundant_train |= bool(layer.change and layer.change.is_redundant)
         # Reading the weights waits for a GPU, so it is done only now and then.
@@ -143,18 +153,19 @@ class InTrainMode(Candidate):
 
     def compare_weights(self, module: nn.Module | None) -> None:
         """Compare values, because an update through `.data` leaves no other sign."""
-        values = [] if module is None or self.weights_change else _sample_weights(module)
+        values = [] if module is None or self.weights_changed else _sample_weights(module)
         if values:
             self.first_weights = self.first_weights or values
-            self.weights_change = values != self.first_weights
+            self.weights_changed = values != self.first_weights
 
     def verdict(self) -> Verdict:
         progress = self.progress
         if self._is_new_model_under_test() or self._is_transform_in_loader_worker():
             return Verdict.FINE
-        if self.with_gradient:
-            is_idle = self._never_learns() and not self.began_on_purpose
-            is_mistake = is_idle or self._also_validates()
+        if self.calls_with_gradient:
+            # This looks like training, so only the whole run can show that it is not.
+            is_gradient_unused = self._never_learns() and not self.began_on_purpose
+            is_mistake = is_gradient_unused or self._also_validates()
             return Verdict.LIKELY if is_mistake and progress.has_ended else Verdict.FINE
         if self._may_await_backward_pass():
             return Verdict.FINE
@@ -162,7 +173,8 @@ class InTrainMode(Candidate):
         if self._is_dry_run(uses):
             return Verdict.FINE
         if Use.TRAINING in uses and self._is_made_for_each_step():
-            # Targets, pseudo-labels or fakes are fine, unless they come from a frozen teacher.
+            # Targets, pseudo-labels or a GAN's fakes are fine, unless they come from a frozen
+            # teacher. Its weights are first given a few steps in which to change.
             return Verdict.LIKELY if self.streaks > 2 and self._never_learns() else Verdict.FINE
         if self._is_gan_sample():
             return Verdict.FINE
@@ -174,7 +186,7 @@ class InTrainMode(Candidate):
     def _is_new_model_under_test(self) -> bool:
         """Unit tests run models with random weights, only to show that they work."""
         is_new = not self.is_loaded and not self.was_trained
-        is_test = not self.progress.is_block and self.stack.is_inside("_pytest.", "unittest.")
+        is_test = not self.progress.is_with_block and self.stack.is_inside("_pytest.", "unittest.")
         return is_new and is_test
 
     def _is_transform_in_loader_worker(self) -> bool:
@@ -183,37 +195,53 @@ class InTrainMode(Candidate):
 
     def _never_learns(self) -> bool:
         """Whether the weights stay as they are, as for a frozen teacher or a saliency map."""
-        is_part_of_a_model = self.stack.frames[0].is_method("forward")
-        return bool(self.first_weights) and not self.weights_change and not is_part_of_a_model
+        # Under `model.forward(x)` each layer is seen alone, and the others may be learning.
+        is_part_of_a_model = self.stack.frames[0].is_module_method("forward")
+        return bool(self.first_weights) and not self.weights_changed and not is_part_of_a_model
 
     def _also_validates(self) -> bool:
-        """Whether one line serves training and validation, and does not just skip a few steps."""
-        without_gradient = self.calls - self.with_gradient
-        return 1 < self.open_streak < without_gradient and without_gradient >= self.calls / 10
+        """Whether one line serves both phases, as in `for phase in ("train", "val"): model(x)`.
+
+        A loop that only skips a few bad batches must not count.
+        """
+        without_gradient = self.calls - self.calls_with_gradient
+        ends_with_loop = self.open_streak > 1
+        also_lacked_gradients_before = without_gradient > self.open_streak
+        is_frequent = without_gradient >= self.calls / 10
+        return ends_with_loop and also_lacked_gradients_before and is_frequent
 
     def _may_await_backward_pass(self) -> bool:
-        """It may be about to start, unless these calls are a loop apart from the training."""
+        """Whether the first backward pass for these calls may still come."""
         is_waiting = self.builds_graph and not self.streaks and not self.progress.has_ended
         if not is_waiting or not self.progress.has_optimizer:
             return False
+        # Several calls after training has begun are a validation loop without `no_grad`, unless
+        # the source leads them to a backward pass, as in `sum(model(x) for x in data).backward()`.
         is_loop_after_training = self.progress.steps > 0 and self.calls >= _SHORTEST_LOOP
         return not is_loop_after_training or Use.TRAINING in self._uses()
 
     def _is_dry_run(self, uses: Use) -> bool:
         """Whether the model runs for a shape or a side effect, as in a warm-up or a summary."""
-        if uses == Use.SHAPE or any(frame.is_method("__init__") for frame in self.stack.frames):
-            return True
-        is_trained_here = self.model.gradients > 0
+        if uses == Use.SHAPE:
+            return True  # width = model(x).shape[1]
+        if any(frame.is_module_method("__init__") for frame in self.stack.frames):
+            return True  # a model runs its backbone as it is built, to size its head
+        is_trained_in_this_run = self.model.backward_passes > 0
         if uses == Use.DISCARDED:
-            return is_trained_here or (self.calls < _SHORTEST_LOOP and not self.progress.is_block)
-        return self.calls == 1 and is_trained_here and not self.was_trained
+            # A bare `model(x)` refreshes the statistics of a model in training, or is a short
+            # warm-up. Inside `with bnfold.watch()`, it is the very call that the user asks about.
+            is_warm_up = self.calls < _SHORTEST_LOOP and not self.progress.is_with_block
+            return is_trained_in_this_run or is_warm_up
+        # One call before the training: print("first loss", model(x)); fit(model)
+        return self.calls == 1 and is_trained_in_this_run and not self.was_trained
 
     def _is_made_for_each_step(self) -> bool:
+        """Whether the calls come before enough of the steps to be a part of the training step."""
         if not self.streaks:
-            return False
+            return False  # no backward pass has followed them
         if self.progress.has_ended and self.open_streak and self.first_step:
-            return False  # it follows each step, and prepares none
-        if self.streaks == 1:
+            return False  # they follow each step, even the last one, as a score does
+        if self.streaks == 1:  # one streak gives no rate, so it only has to be recent
             return self.progress.steps - self.first_step <= 1
         return self.streaks - 1 >= _SHARE_OF_STEPS * (self.last_step - self.first_step)
 
@@ -223,18 +251,18 @@ class InTrainMode(Candidate):
         A program that keeps calling `train()` does not follow that custom: it lacks the `eval()`.
         """
         is_one_batch = self.longest_streak < _SHORTEST_LOOP
-        return self.model.is_adversarial and is_one_batch and not self.saw_redundant_train
+        return self.model.is_in_gan and is_one_batch and not self.saw_redundant_train
 
     def _is_settled(self, uses: Use) -> bool:
         """Whether the rest of the run can no longer show that the calls prepare for training."""
         progress = self.progress
         if uses == Use.DISCARDED:
-            return False
+            return False  # training the model later would make it a dry run
         if progress.steps - self.first_step >= _STEPS_UNTIL_CERTAIN:
             return True
         if Use.TRAINING in uses:
-            return False
-        if self.builds_graph:
+            return False  # they may yet turn out to be made for each step
+        if self.builds_graph:  # a backward pass may still reach them
             return self.longest_streak >= _LONGEST_GRAPH and not progress.has_optimizer
         # Until the first backward pass, we do not know which of the program's functions train.
         knows_training = progress.steps > 0 or not progress.has_optimizer

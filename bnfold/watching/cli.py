@@ -38,6 +38,7 @@ def main(argv: Sequence[str]) -> int:
         write_to_stderr(printable(f"error: {error}") + "\n")
         return _ERROR_STATUS
 
+    # With an output file, the chosen format goes there, and the terminal gets plain text.
     reporter = Reporter(configs, "text" if output else options.output_format)
     with tempfile.TemporaryDirectory(prefix="bnfold-watch-", ignore_cleanup_errors=True) as folder:
 
@@ -52,7 +53,7 @@ def main(argv: Sequence[str]) -> int:
     if not output and options.output_format in ("json", "sarif"):
         write_to_stderr(reporter.report(options.output_format))
     reporter.write_last_lines()
-    if status < 0:
+    if status < 0:  # a signal killed the program
         return program.die_of(-status)
     if status == 0 and reporter.errors:
         return _ERROR_STATUS
@@ -127,7 +128,7 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
 
     program = arguments[0]
     if program.startswith("-m"):
-        if program != "-m":
+        if program != "-m":  # as in -mpytest
             arguments[:1] = ["-m", program[2:]]
     elif program.lower().endswith(".ipynb"):
         parser.error("a notebook cannot be run here; put `with bnfold.watch():` in its cells")

@@ -26,6 +26,8 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
 class Use(Flag):
+    """What a program does with a model's result. Several can hold at once."""
+
     DISCARDED = auto()
     SHAPE = auto()  # its shape, type or length is read
     VALUES = auto()  # its numbers are used or stored
@@ -46,20 +48,22 @@ def uses_of_result(stack: Stack, backward_frames: frozenset[Frame]) -> Use:
 
 def _follow(stack: Stack, backward_frames: frozenset[Frame]) -> Use:
     uses = Use(0)
-    inner = None
+    followed = None  # the function of the last frame, which the next frame has called
     in_comprehension = False
-    for frame in dropwhile(lambda frame: frame.is_part_of_call, stack.frames):
+    # Skip `forward` methods and PyTorch's own frames, to start at the line that uses the model.
+    for frame in dropwhile(lambda frame: frame.is_forward_or_torch, stack.frames):
         was_in_comprehension = in_comprehension
         in_comprehension = frame.function.endswith(_COMPREHENSIONS)
         if was_in_comprehension:
             continue  # a comprehension has a frame of its own, but is part of this function
         if frame.call is None or frame.file.source is None:
             return uses | Use.VALUES | Use.TRAINING  # without source, anything may happen
-        sinks = {other.call for other in backward_frames if other.file is frame.file}
+        backward_calls = {other.call for other in backward_frames if other.file is frame.file}
         function = _enclosing_function(frame.file.source.tree, frame.call)
-        inner = _Function(function, frame.call, sinks, inner)
-        uses |= inner.uses
-        if isinstance(function, ast.Module) or not (inner.returns_result or inner.changed):
+        followed = _Function(function, frame.call, backward_calls, callee=followed)
+        uses |= followed.uses
+        reaches_caller = followed.returns_result or followed.stored_in
+        if isinstance(function, ast.Module) or not reaches_caller:
             break
     return uses
 
@@ -85,23 +89,23 @@ def _variable_of(node: ast.AST) -> set[str]:
 class _Function:
     """Follows the result of `call` through one function.
 
-    `sinks` are the calls that run a backward pass. `callee` is the function that `call` called, as
-    already followed, or None if that is the model itself.
+    `backward_calls` are the calls that were seen to run a backward pass. `callee` is the function
+    that `call` called, as already followed, or None if that is the model itself.
     """
 
     def __init__(
         self,
         function: ast.AST,
         call: ast.Call,
-        sinks: set[ast.Call | None],
+        backward_calls: set[ast.Call | None],
         callee: "_Function | None",
     ) -> None:
         self._call = call
-        self._sinks = sinks
+        self._backward_calls = backward_calls
         self._callee = callee
-        self._dependent: set[str] = set()
+        self._dependent: set[str] = set()  # the variables whose values depend on the result
         self._is_chosen_by_result = False  # as in `if loss > limit: hard.append(sample)`
-        self.changed: set[str] = set()
+        self.stored_in: set[str] = set()
         """The variables whose objects now hold the result, as after `buffer.append(result)`."""
         self.returns_result = False
         self.uses = Use(0)
@@ -116,11 +120,12 @@ class _Function:
 
     def _run_one(self, node: ast.AST) -> None:
         match node:
+            # `model(x)` or `_ = model(x)`, as a whole statement
             case ast.Expr(value=self._call) | ast.Assign([ast.Name("_")], self._call) if (
                 self._callee is None
             ):
                 self.uses |= Use.DISCARDED
-            case ast.Expr(ast.Call(ast.Attribute(receiver)) as call):
+            case ast.Expr(ast.Call(ast.Attribute(receiver)) as call):  # buffer.append(result)
                 if self._depends(call) or self._is_chosen_by_result:
                     self._store_in(_variable_of(receiver))
             case ast.Assign(targets, value):
@@ -137,6 +142,7 @@ class _Function:
                 if self._depends(test):
                     self.uses |= Use.VALUES
                     self._is_chosen_by_result = True
+                # Follow each branch from the same start, and join what they leave.
                 before = set(self._dependent)
                 self._run(body)
                 after_body = self._dependent
@@ -172,10 +178,10 @@ class _Function:
     def _store_in(self, variables: set[str]) -> None:
         self.uses |= Use.VALUES
         self._dependent |= variables
-        self.changed |= variables
+        self.stored_in |= variables
 
     def _depends(self, node: ast.AST) -> bool:
-        """Whether the expression's value depends on the values of the model's result."""
+        """Whether the expression depends on the result's values. It also notes the uses in it."""
         match node:
             case ast.Name(name):
                 return name in self._dependent
@@ -194,18 +200,23 @@ class _Function:
             return any(parts)
         if self._callee is None:
             return True
-        for name in self._callee.changed:
+        # The callee stored the result on its `self`, which is the object that we called it on, or
+        # under another name, which may be a global that we share.
+        for name in self._callee.stored_in:
             self._store_in(_variable_of(self._call) if name == "self" else {name})
         return self._callee.returns_result
 
     def _read_shape(self, value: ast.AST) -> bool:
+        """Note a use of the shape. Return False, as a shape does not depend on the values."""
         if self._depends(value):
             self.uses |= Use.SHAPE
         return False
 
     def _trains_with_result(self, call: ast.Call, is_given_result: bool) -> bool:
-        if call not in self._sinks and getattr(call.func, "attr", None) != "backward":
+        is_named_backward = getattr(call.func, "attr", None) == "backward"
+        if call not in self._backward_calls and not is_named_backward:
             return False
         if isinstance(call.func, ast.Name) and not call.args and not call.keywords:
-            return bool(self.changed)  # it must take its data from a global, like a replay buffer
+            # A bare `train_step()` must take its data from a global, such as a replay buffer.
+            return bool(self.stored_in)
         return is_given_result

@@ -1,8 +1,9 @@
 """Turn the watcher's candidates into findings: choose the line to report, and word the message.
 
-A `Candidate` is the calls of a model from one call stack that may be a mistake, and it gives its
-own verdict. The finding goes to the innermost `Frame` of that stack that is the user's own code.
-The linter's settings and `# bnfold: ignore` comments apply. For example:
+A `Candidate` is the calls of a model from one call stack that may be a mistake. Its class says
+which mistake, and its verdict is FINE, CERTAIN, or LIKELY while the rest of the run could excuse
+it. A stack's `Frame`s come innermost first, and the finding goes to the first that is the user's
+own code. The linter's settings (`Configs`) and `# bnfold: ignore` comments apply. For example:
 
     train.py:17:27: BNF001 `model` ran in train mode (set at line 11) and no gradient followed:
     Dropout '1' zeroes a random 20% of its input; call `model.eval()` before this
@@ -39,7 +40,8 @@ def add_findings(snapshot: Snapshot, candidates: Iterable[Candidate], configs: C
         if frame is None:
             continue
         frames = candidate.stack.frames
-        if candidate.stack.exporter or (frames[0].in_model and frames[0] != frame):
+        is_inside_model = frames[0].is_in_module_class and frames[0] != frame
+        if candidate.stack.exporter or is_inside_model:
             # An exporter, or `model.forward(x)`, makes many candidates though the line ran once.
             callers = candidate.code, frames[frames.index(frame) :]
             if callers in counted:
@@ -60,7 +62,7 @@ def _site(frame: Frame) -> Site | None:
 
 
 def _is_suppressed(candidate: Candidate) -> bool:
-    sites = filter(None, map(_site, candidate.stack.own))
+    sites = filter(None, map(_site, candidate.stack.user_frames))
     return any(is_suppressed(site, candidate.code) for site in sites)
 
 
@@ -69,13 +71,14 @@ def _reported_frame(candidate: Candidate, configs: Configs) -> Frame | None:
     stack = candidate.stack.frames
     frames = [
         frame
-        for frame in candidate.stack.own or stack
-        if not frame.is_part_of_call
-        and not configs.excludes(os.path.abspath(frame.file.path), False)
+        for frame in candidate.stack.user_frames or stack
+        if not frame.is_forward_or_torch
+        and not configs.excludes(os.path.abspath(frame.file.path), is_folder=False)
     ]
     frames = [frame for frame in frames if frame.file.text] or frames  # `%%time` keeps no source
-    # In `model.encode(x)` the use is the caller's, unless a library stands between the two.
-    is_in_method = candidate.model.is_one_layer and len(frames) > 1 and frames[0].in_model
+    # Under `model.encode(x)` each layer is called alone, from a line inside `encode`. Report the
+    # line that called `encode`, unless a library stands between the two.
+    is_in_method = candidate.model.is_one_layer and len(frames) > 1 and frames[0].is_in_module_class
     if is_in_method and stack[stack.index(frames[0]) + 1] == frames[1]:
         return frames[1]
     return frames[0] if frames else None
@@ -95,7 +98,8 @@ def _finding(candidate: Candidate, frame: Frame) -> ModeFinding:
 
 
 def _message(candidate: Candidate, frame: Frame) -> str:
-    # The model goes by its variable only if the reported line calls it directly.
+    # The message names the model by its variable only if the reported line calls it directly.
+    # `inner` holds the frames that lie between the two.
     inner = candidate.stack.frames[: candidate.stack.frames.index(frame)]
     inner = tuple(other for other in inner if not other.function.endswith(".__call__"))
     variable = None if inner else _called_variable(frame)
@@ -106,40 +110,44 @@ def _message(candidate: Candidate, frame: Frame) -> str:
         prefix = f"{variable}."
 
     # The line that calls the model, if a library other than PyTorch does, as inside a `fit()`.
-    libraries = [other for other in inner if not other.is_own and not other.is_part_of_call]
+    libraries = [
+        other for other in inner if not other.is_user_code and not other.is_forward_or_torch
+    ]
     library = libraries[0] if libraries and not candidate.stack.exporter else None
     where = f" inside {_describe(library, frame)}" if library else ""
     where += _origin_of_mode(candidate.change, frame)
 
     if isinstance(candidate, InTrainMode):
         why = "no gradient followed"
-        if candidate.with_gradient == candidate.calls:
+        if candidate.calls_with_gradient == candidate.calls:  # as for a saliency map
             why = "nothing updates its weights"
         advice = f"call `{prefix}eval()` before this"
-        if library and frame in candidate.progress.backward_frames:
+        if library and frame in candidate.progress.backward_frames:  # the line ran a backward pass
             advice = "this call also trains, so switch to eval mode there and back afterwards"
-        return f"{subject} ran in train mode{where} and {why}: {candidate.layer}; {advice}"
+        return f"{subject} ran in train mode{where} and {why}: {candidate.description}; {advice}"
     if isinstance(candidate, TrainedInEvalMode):
         advice = f"call `{prefix}train()` before this"
+        # The reported line may itself have led to the `eval()`, as when `fit()` validates.
         if library and candidate.change and frame in candidate.change.stack.frames:
             advice = "call `train()` after that evaluation"
-        return f"{subject} was trained in eval mode{where}: {candidate.layer}; {advice}"
+        return f"{subject} was trained in eval mode{where}: {candidate.description}; {advice}"
     if isinstance(candidate, Exported):
         fact = f"`{candidate.stack.exporter}` fixed the model in train mode{where}"
-        return f"{fact}: {candidate.layer}; call `eval()` before this"
+        return f"{fact}: {candidate.description}; call `eval()` before this"
+    # The only class that is left is `Recomputed`.
     fact = f"checkpointing runs part of {subject} again in the backward pass"
-    return f"{fact}: {candidate.layer}; keep the norm out of the checkpointed part"
+    return f"{fact}: {candidate.description}; keep the norm out of the checkpointed part"
 
 
 def _origin_of_mode(change: ModeChange | None, reported: Frame) -> str:
     """Where the `train()` or `eval()` was, or the user's call that made a library do it."""
     if change is None or change.caller is None:
         return ""
-    own = change.stack.own[0] if change.stack.own else reported
-    if change.is_own or own == reported or own.call is None:
+    user_line = change.stack.user_frames[0] if change.stack.user_frames else reported
+    if change.is_by_user or user_line == reported or user_line.call is None:
         return f" (set at {_describe(change.caller, reported)})"
-    function = ast.unparse(own.call.func).rpartition(".")[2]
-    return f" (set by `{function}` at {_describe(own, reported)})"
+    function = ast.unparse(user_line.call.func).rpartition(".")[2]
+    return f" (set by `{function}` at {_describe(user_line, reported)})"
 
 
 def _called_variable(frame: Frame) -> str | None:
@@ -153,7 +161,7 @@ def _called_variable(frame: Frame) -> str | None:
 
 def _describe(frame: Frame, reported: Frame) -> str:
     """Where a frame is, for a reader who looks at the reported line."""
-    if not frame.is_own:
+    if not frame.is_user_code:
         function = frame.function.partition(".<locals>")[0]
         return f"{frame.module}.{function}, line {frame.line}"
     if frame.file is reported.file:

@@ -1,9 +1,17 @@
 """Follow each call of a model to the backward pass and the optimizer step that it leads to.
 
-The watcher reports three events: a `ModelCall` has returned, with the layers that ran in each mode;
-a backward pass starts; an optimizer has stepped. A call that may be a mistake is added to the
-`Candidate` for its call stack, which later gives the verdict. A `ModuleRecord` is what is known of
-one module, and its `change` is the `train()` or `eval()` that set its mode.
+The watcher of `bnfold watch` reports three events: a `ModelCall` (an outermost call, of the module
+`root`) has returned, with the layers that ran in each mode; a backward pass starts; an optimizer
+has stepped. A call that may be a mistake is added to the `Candidate` for its call stack, which
+later gives the verdict:
+
+    InTrainMode          a call in train mode, which is excused if the model learns from it
+    TrainedInEvalMode    a call in eval mode, then its backward pass, then a step
+    Exported             a call in train mode by an exporter, such as `torch.jit.trace`
+    Recomputed           a BatchNorm that activation checkpointing runs a second time
+
+A `ModuleRecord` is what is known of one module. Its `module()` is a weak reference, and its
+`change` is the `train()` or `eval()` that set its mode.
 
 Autograd numbers its nodes in order, so a call owns a range of numbers, and a backward pass reaches
 the call if it reaches a node in that range. No tensor is kept, so memory is freed as usual.
@@ -35,7 +43,7 @@ from bnfold.watching.stacks import Stack
 # A call waits this many backward passes for its gradient, or for the step that updates its model.
 _PATIENCE = 8
 _MAX_WAITING = 10_000
-# More modules than this in one backward pass are the layers of one model, and no adversaries.
+# More modules than this in one backward pass are the layers of one model, and not the two of a GAN.
 _MAX_ADVERSARIES = 12
 
 _Kind = TypeVar("_Kind", bound=Candidate)
@@ -44,8 +52,8 @@ _Kind = TypeVar("_Kind", bound=Candidate)
 class History:
     """What one process has done. Each event returns the candidate that it added to, if any."""
 
-    def __init__(self, is_block: bool) -> None:
-        self.progress = Progress(is_block)
+    def __init__(self, is_with_block: bool) -> None:
+        self.progress = Progress(is_with_block)
         self.candidates: dict[tuple[object, ...], Any] = {}
         self.calls = 0
         self.optimizer_steps = 0
@@ -54,19 +62,28 @@ class History:
         self._rounds = 0  # in one round, each optimizer steps at most once
         self._stepped_in_round: set[int] = set()
         self._awaiting_gradient = deque[tuple[ModelCall, InTrainMode | None]](maxlen=_MAX_WAITING)
+        # Each entry is a call, its layer in eval mode, and that layer's `change` at the time.
         self._awaiting_step = deque[tuple[ModelCall, ModuleRecord, object]](maxlen=_MAX_WAITING)
+        # For two models that share a backward pass: the `lead` and `turns` of `_detect_gans`.
         self._turns: dict[tuple[ModuleRecord, ModuleRecord], tuple[int, int]] = {}
 
     def _add(self, kind: type[_Kind], call: ModelCall, layer: ModuleRecord, effect: str) -> _Kind:
         """Count the call in the candidate of its stack, which is made at the first call."""
-        key = kind, call.stack, call.has_grad, call.root.name
+        key = kind, call.stack, call.is_grad_enabled, call.root.name
         if key not in self.candidates:
             change = layer.change
-            if change and change.training == (kind is TrainedInEvalMode):
-                change = None  # the flag was assigned since, as Lightning does after a validation
-            description = f"{_describe(layer, call.root)} {effect}"
+            ran_in_train_mode = kind is not TrainedInEvalMode
+            if change and change.training != ran_in_train_mode:
+                # `training` was assigned since, as Lightning does after a validation, so this
+                # change is not the cause.
+                change = None
             self.candidates[key] = kind(
-                self.progress, call.stack, call.root, description, change, layer.was_trained
+                progress=self.progress,
+                stack=call.stack,
+                model=call.root,
+                description=f"{_describe(layer, call.root)} {effect}",
+                change=change,
+                was_trained=layer.was_trained,
             )
         candidate: _Kind = self.candidates[key]
         candidate.calls += 1
@@ -76,94 +93,111 @@ class History:
         return [each for each in self.candidates.values() if isinstance(each, InTrainMode)]
 
     def _weights_unchanged(self) -> list[InTrainMode]:
+        """The candidates whose model's weights were sampled, and have not been seen to change."""
         sampled = [each for each in self._in_train_mode() if each.first_weights]
-        return [each for each in sampled if not each.weights_change]
+        return [each for each in sampled if not each.weights_changed]
 
     def on_return(self, call: ModelCall, result: Any) -> Candidate | None:
         self.calls += 1
-        call.step = self.optimizer_steps
-        call.backward_passes = self._backward_passes
+        call.steps_before = self.optimizer_steps
+        call.backward_passes_before = self._backward_passes
         call.finish()
+        # This is None if the program chose train mode for this call, as for Monte Carlo dropout.
         layer = call.first_layer_left_in_train_mode()
         if layer and call.stack.exporter:
             exported = self._add(Exported, call, layer, call.in_train_mode[layer])
             exported.calls = 1  # an exporter may run the model several times
             return exported
         candidate = None
-        if layer and not call.has_gradient and not _needs_train_mode(call, result):
+        # It has `got_gradient` already if `forward` took one, or it runs in an autograd Function.
+        if layer and not call.got_gradient and not _needs_train_mode(call, result):
             candidate = self._add(InTrainMode, call, layer, call.in_train_mode[layer])
             candidate.add_call(call, layer)
-        if call.end_node > call.first_node and not call.stack.exporter:
+        builds_graph = call.end_node > call.first_node
+        if builds_graph and not call.stack.exporter:
             self._awaiting_gradient.append((call, candidate))
         return candidate
 
     def on_recomputation(self, call: ModelCall) -> Candidate | None:
-        """A call inside a backward pass. It is reported where its first run was."""
+        """Checkpointing runs a call again in a backward pass. Report that at its first run."""
         call.mark_as_trained()  # its first run may have built no graph
         for layer, effect in call.in_train_mode.items():
             first = layer.last_call_in_train_mode
-            updates = effect == UPDATES_STATISTICS and getattr(layer.module(), "momentum", 1) != 0
-            if updates and first and not first.was_recomputed:
+            momentum = getattr(layer.module(), "momentum", 1)
+            moves_statistics = effect == UPDATES_STATISTICS and momentum != 0
+            if moves_statistics and first and not first.was_recomputed:
                 first.was_recomputed = True
                 effect = "updates its running statistics twice in each step"
                 return self._add(Recomputed, first, layer, effect)
         return None
 
     def on_backward(self, outputs: Iterable[Any], stack: Stack, reaches_weights: bool) -> None:
-        """`reaches_weights` is False for `autograd.grad`, which only returns its gradients."""
+        """Find the waiting calls that this backward pass reaches.
+
+        `reaches_weights` is False for `autograd.grad`, which only returns its gradients. The call
+        then keeps waiting, since a `backward()` may follow, as with a gradient penalty.
+        """
         for each in self._in_train_mode():
             each.end_streak()
         self._backward_passes += 1
         self.progress.steps = self._rounds or self._backward_passes
+        # Remember which lines train, such as `step(loss)`, for following a result in the source.
         if not self.progress.backward_frames.issuperset(stack.frames):
             self.progress.backward_frames |= set(stack.frames)
 
         numbers = _node_numbers(outputs) if self._awaiting_gradient else []
-        models: dict[ModuleRecord, None] = {}
+        models: dict[ModuleRecord, None] = {}  # those that are reached, in the order of their calls
         for _ in range(len(self._awaiting_gradient)):
             call, candidate = self._awaiting_gradient.popleft()
-            if bisect_left(numbers, call.first_node) < bisect_left(numbers, call.end_node):
+            is_reached = bisect_left(numbers, call.first_node) < bisect_left(numbers, call.end_node)
+            if is_reached:
                 models[call.root] = None
-                if candidate and not call.has_gradient:
-                    candidate.with_gradient += 1
-                call.has_gradient = True
+                if candidate and not call.got_gradient:
+                    candidate.calls_with_gradient += 1
+                call.got_gradient = True
                 if reaches_weights:
                     self._on_training(call)
                     continue
             if self._is_recent(call):
                 self._awaiting_gradient.append((call, candidate))
         for model in models:
-            model.gradients += 1
-        self._count_turns([model for model in models if model.has_weights])
+            model.backward_passes += 1
+        self._detect_gans([model for model in models if model.has_weights])
 
     def _is_recent(self, call: ModelCall) -> bool:
-        return self._backward_passes - call.backward_passes < _PATIENCE
+        return self._backward_passes - call.backward_passes_before < _PATIENCE
 
     def _on_training(self, call: ModelCall) -> None:
         """The call's weights get gradients. If it ran in eval mode, wait for a step to use them."""
         call.mark_as_trained()
-        layer = call.first_layer_left_in_eval_mode()
+        layer = call.first_layer_left_in_eval_mode()  # None if the program froze them on purpose
         if layer:
             self._awaiting_step.append((call, layer, layer.change))
         if isinstance(call.root.module(), torch.jit.ScriptModule | torch.fx.GraphModule):
-            # The graph was exported in order to be trained, as for quantization.
+            # A graph is being trained, as for quantization, so exporting in train mode was right.
             for key in [key for key in self.candidates if key[0] is Exported]:
                 del self.candidates[key]
 
-    def _count_turns(self, models: list[ModuleRecord]) -> None:
-        """A discriminator runs after its generator, and also has backward passes of its own."""
+    def _detect_gans(self, models: list[ModuleRecord]) -> None:
+        """Mark two models as a GAN if they share backward passes, and the later one has more.
+
+        `discriminator(generator(z))` reaches both, and the discriminator's own loss reaches it
+        alone. So its lead in backward passes grows again and again. A lead that grows only once is
+        a model that was trained alone first.
+        """
         if len(models) > _MAX_ADVERSARIES:
             return
         for first, second in combinations(models, 2):
-            lead = second.gradients - first.gradients
+            lead = second.backward_passes - first.backward_passes
             last_lead, turns = self._turns.get((first, second), (0, 0))
             if lead > last_lead:
                 turns += 1
             self._turns[first, second] = lead, turns
             if turns > 1:
-                first.is_adversarial = second.is_adversarial = True
+                first.is_in_gan = second.is_in_gan = True
 
     def on_step(self, optimizer: torch.optim.Optimizer) -> Candidate | None:
+        """Find the waiting calls in eval mode whose model this optimizer has updated."""
         self.progress.has_optimizer = True
         self.optimizer_steps += 1
         if not self._stepped_in_round or id(optimizer) in self._stepped_in_round:
@@ -172,20 +206,24 @@ class History:
             self.progress.steps = self._rounds
         self._stepped_in_round.add(id(optimizer))
 
-        unchanged = [each for each in self._weights_unchanged() if each.model.gradients]
+        unchanged = [each for each in self._weights_unchanged() if each.model.backward_passes]
         if not unchanged and not self._awaiting_step:
             return None
         groups = optimizer.param_groups
         updated = {id(p) for group in groups for p in group["params"] if p.requires_grad}
+        # A model that has gradients and is in the optimizer learns, even if the sampled weights
+        # stand still, as they do while the learning rate is 0.
         for each in unchanged:
-            each.weights_change = _holds_any(each.model, updated)
+            each.weights_changed = _holds_any(each.model, updated)
         found = None
         for _ in range(len(self._awaiting_step)):
             call, layer, change = self._awaiting_step.popleft()
             if layer.change is not change or layer.is_frozen:
                 continue  # the mode was set again before this step, as after an adversarial attack
+            # The optimizer must hold weights of the module that `eval()` was called on. It holds
+            # none for a linear probe on a frozen backbone, or when it optimizes the input.
             if _holds_any(change.target if change else call.root, updated):
-                effect = "was off" if layer.is_standard else "drew no random numbers"
+                effect = "was off" if layer.is_torch_layer else "drew no random numbers"
                 if isinstance(layer.module(), NormBase):
                     effect = "kept its old statistics"
                 found = self._add(TrainedInEvalMode, call, layer, effect)
@@ -196,17 +234,22 @@ class History:
 
     def on_end(self, has_failed: bool) -> None:
         self.progress.has_ended = not has_failed
-        if has_failed and self.progress.is_block:
-            self.progress.has_optimizer = True  # one may have been made before the block
+        if has_failed and self.progress.is_with_block:
+            # A call may have been waiting for its backward pass. That excuses it only in a program
+            # with an optimizer, and one may have been made before `with bnfold.watch()`.
+            self.progress.has_optimizer = True
         for each in self._weights_unchanged():
             each.compare_weights(each.model.module())
-        learns = any(each.with_gradient and each.weights_change for each in self._in_train_mode())
+        # If the program updates weights by hand, no step is seen, and the summary must say so.
+        learns = any(
+            each.calls_with_gradient and each.weights_changed for each in self._in_train_mode()
+        )
         if learns and not self.optimizer_steps:
             self.unwatched.add("training in eval mode without a torch.optim optimizer")
 
 
 def _needs_train_mode(call: ModelCall, result: Any) -> bool:
-    """Whether the call does what only train mode can, without training the model."""
+    """Whether the call has a purpose other than training that only train mode can serve."""
     for layer in call.in_train_mode:
         norm = layer.module()
         if isinstance(norm, NormBase) and norm.momentum in (None, 1):
@@ -229,6 +272,7 @@ def _describe(layer: ModuleRecord, root: ModuleRecord) -> str:
     if module is None or model is None:
         return "a layer that is made in each call"
     path = next((path for path, inner in model.named_modules() if inner is module), "")
+    # Leave out the levels that torch.compile and torch.export add, such as "_orig_mod".
     path = ".".join(part for part in path.split(".") if part not in private.WRAPPED_MODULES)
     name = type(module).__name__
     return f"{name} '{path}'" if path else name

@@ -15,9 +15,12 @@ from pathlib import Path
 _POLL_SECONDS = 0.3
 _RELAYED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM")
 
-# Ctrl-C and job schedulers signal every process, and the program must not get a signal twice. So a
-# third process, with those signals blocked, hears of each one that the command got. If it did not
-# get that signal too, it passes it on. If the command is killed outright, it kills the program.
+# A signal that is sent to the command alone must reach the program. But Ctrl-C and job schedulers
+# signal every process, and the program must not get a signal twice. A third process, the relay,
+# tells the two apart. It has those signals blocked, and reads from its input the program's id and
+# then each signal that the command got. If that signal is pending for the relay too, everyone got
+# it. Otherwise the relay passes it on. If its input ends, the command was killed outright, and the
+# relay kills the program.
 _RELAY = """
 import os, signal, sys, time
 program = int(input())
@@ -42,6 +45,7 @@ def run(arguments: Sequence[str], folder: str, poll: Callable[[], None]) -> int:
         "BNFOLD_WATCH_FOLDER": folder,
         "BNFOLD_WATCH_PREFIX": sys.prefix,
     }
+    # The program inherits every open file, as it would from the shell.
     program = subprocess.Popen([sys.executable, *arguments], env=environment, close_fds=False)
     with _relaying_signals(program.pid, arguments):
         while True:
@@ -58,11 +62,15 @@ def _relaying_signals(program: int, arguments: Sequence[str]) -> Iterator[None]:
         yield
         return
     numbers = [getattr(signal, name) for name in _RELAYED]
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)  # the relay inherits this block
     # With the program's arguments, a `pkill -f` that matches the program matches the relay too.
     command = [sys.executable, "-I", "-S", "-c", _RELAY, *arguments]
     with subprocess.Popen(
-        command, 0, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        command,
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
     ) as relay:
 
         def send(number: int, _frame: object = None) -> None:

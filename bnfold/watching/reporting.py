@@ -40,14 +40,14 @@ class ModeFinding:
 
 @dataclass
 class Snapshot:
-    """The state of one watched process. `errors` holds a message for each path."""
+    """What one watched process has seen so far."""
 
-    calls: int = 0
-    steps: int = 0
-    unwatched: list[str] = field(default_factory=list)
+    calls: int = 0  # of models
+    steps: int = 0  # of optimizers
+    unwatched: list[str] = field(default_factory=list)  # the kinds of code that it could not see
     certain: list[ModeFinding] = field(default_factory=list)
     likely: list[ModeFinding] = field(default_factory=list)
-    errors: dict[str, str] = field(default_factory=dict)
+    errors: dict[str, str] = field(default_factory=dict)  # a message for each path
 
     def save(self, path: Path) -> None:
         with suppress(OSError):  # a process may outlive the command, which removes the folder
@@ -92,12 +92,13 @@ class Reporter:
         self.summary = ""
 
     def update(self, snapshots: Sequence[Snapshot], has_ended: bool) -> None:
+        """Join the findings of one place into one, with the first message and the total count."""
         by_place: dict[tuple[Any, ...], ModeFinding] = {}
         for snapshot in snapshots:
             self.errors |= snapshot.errors
             for finding in snapshot.certain + (snapshot.likely if has_ended else []):
                 path = os.path.join(self._folder, finding.path)
-                if finding.code not in self._configs.codes(path):
+                if finding.code not in self._configs.codes(path):  # it is off for this file
                     continue
                 # GitHub and editors want a path that is relative to the current folder.
                 finding = replace(finding, path=finding.path.removeprefix(self._folder))

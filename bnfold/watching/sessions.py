@@ -22,7 +22,7 @@ class Watch:
     """The context manager that `bnfold.watch()` returns."""
 
     def __init__(self) -> None:
-        self._reporter = Reporter(Configs(None, None))
+        self._reporter = Reporter(Configs(select=None, ignore=None))
         self._is_open = False
 
     @property
@@ -38,14 +38,14 @@ class Watch:
     def __enter__(self) -> "Watch":
         if self._is_open:
             raise InputError("this block is already open; call bnfold.watch() for each inner block")
-        configs = Configs(None, None)
+        configs = Configs(select=None, ignore=None)
         try:
             configs.codes(os.path.abspath("__main__.py"))  # refuse bad settings before the block
         except LintError as error:
             raise InputError(str(error)) from None
         self._reporter = Reporter(configs)
         self._process = os.getpid()
-        self._watcher = Watcher(self._publish, is_block=True)
+        self._watcher = Watcher(self._publish, is_with_block=True)
         self._is_open = True
         return self
 
@@ -62,7 +62,7 @@ class Watch:
 
 def watch_process(folder: str) -> None:
     """Watch this process and its forks until they end, with a snapshot of each in `folder`."""
-    paths: dict[int, Path] = {}
+    paths: dict[int, Path] = {}  # by process id, since a fork inherits this function's state
 
     def publish(snapshot: Snapshot) -> None:
         process = os.getpid()
@@ -71,11 +71,12 @@ def watch_process(folder: str) -> None:
         snapshot.save(paths[process])
 
     def stop() -> None:
+        # Python sets `sys.last_value` when an exception ends the program.
         watcher.stop(has_failed=hasattr(sys, "last_value"))
 
     def stop_with_worker(_: object) -> None:  # a worker of multiprocessing skips atexit
         multiprocessing.util.Finalize(None, stop, exitpriority=0)
 
-    watcher = Watcher(publish, is_block=False)
+    watcher = Watcher(publish, is_with_block=False)
     atexit.register(stop)
     multiprocessing.util.register_after_fork(watcher, stop_with_worker)

@@ -40,9 +40,10 @@ _EXPORTERS = {
     "torch.jit._trace.trace_module",
     "torch.onnx.export",
 }
-# These run a model to draw or check it, also through an exporter.
+# These run a model to draw or check it. Their calls are ignored, even those through an exporter.
 _VIEWERS = ("bnfold.", "tensorboardX.", "torch.utils.tensorboard.")
 # These run a model to compile it, or take its gradient without a backward pass that we can see.
+# Their calls are ignored too, unless an exporter is running, since exporters use them.
 _TRANSFORMS = (
     "torch._dynamo.convert_frame.",
     "torch._functorch.",
@@ -93,13 +94,13 @@ class Frame:
     line: int
     column: int
     end: tuple[int | None, int | None]  # the line and column at which the call ends
-    in_model: bool  # whether the function is a method of an `nn.Module`
+    is_in_module_class: bool  # whether the function is a method of an `nn.Module`
 
     @cached_property
-    def is_own(self) -> bool:
+    def is_user_code(self) -> bool:
         """Whether this is the user's code, and not that of Python or an installed package."""
         path = self.file.path
-        if path.startswith("<"):
+        if path.startswith("<"):  # no file, as in a notebook, `python -c` or generated code
             return self.module == "__main__"
         is_installed = not _PACKAGE_FOLDERS.isdisjoint(Path(path).parts)
         return not is_installed and not path.startswith(_STANDARD_LIBRARY)
@@ -114,15 +115,15 @@ class Frame:
         return None
 
     @property
-    def is_part_of_call(self) -> bool:
+    def is_forward_or_torch(self) -> bool:
         """Whether this is a `forward` or PyTorch's own code, and so not the user of a model."""
-        return self.is_method("forward") or self.module.startswith("torch.")
+        return self.is_module_method("forward") or self.module.startswith("torch.")
 
-    def is_method(self, *names: str) -> bool:
+    def is_module_method(self, *names: str) -> bool:
         """Whether the function is a method of an `nn.Module`, with one of these names."""
-        return self.in_model and self.function.rpartition(".")[2] in names
+        return self.is_in_module_class and self.function.rpartition(".")[2] in names
 
-    def in_function_of(self, other: "Frame") -> bool:
+    def has_same_function(self, other: "Frame") -> bool:
         return self.file is other.file and self.function == other.function
 
 
@@ -131,22 +132,23 @@ class Stack:
 
     def __init__(self, frames: tuple[Frame, ...], exporter: str | None) -> None:
         self.frames = frames
-        self.own = [frame for frame in frames if frame.is_own]
+        self.user_frames = [frame for frame in frames if frame.is_user_code]
         names = [f"{frame.module}.{frame.function}" for frame in frames]
         exporters = [name.replace("._trace", "") for name in names if name in _EXPORTERS]
         self.exporter = exporters[-1] if exporters else exporter  # the outermost one
         ignored = _VIEWERS if self.exporter else _VIEWERS + _TRANSFORMS
         self.is_ignored = not names or any(name.startswith(ignored) for name in names)
         # What has happened here so far, as the watcher notes it:
-        self.was_deliberate = False  # a model's call from here directly followed a `train()`
-        self.led_to_training = False  # a `train()` from here was followed by training
+        self.had_deliberate_call = False  # `train()` was called just for a model's call from here
+        self.once_led_to_training = False  # a `train()` from here was followed by training
 
     def is_inside(self, *modules: str) -> bool:
         """Whether code of a module with one of these prefixes is running."""
         return any(frame.module.startswith(modules) for frame in self.frames)
 
-    def is_in_function_of(self, other: Frame) -> bool:
-        return any(frame.in_function_of(other) for frame in self.frames)
+    def runs_function_of(self, other: Frame) -> bool:
+        """Whether the function of that frame is running in this stack, at any of its lines."""
+        return any(frame.has_same_function(other) for frame in self.frames)
 
 
 class Stacks:
@@ -166,6 +168,7 @@ class Stacks:
             if frame.f_globals.get("__name__") not in _PASS_THROUGH:
                 live.append(frame)
             frame = frame.f_back
+        # Each frame's code object and current instruction identify the stack cheaply.
         address = tuple([(id(frame.f_code), frame.f_lasti) for frame in live])
         if address not in self._by_address:
             self._codes += [frame.f_code for frame in live]
@@ -177,13 +180,13 @@ class Stacks:
         code = frame.f_code
         if code.co_filename not in self._files:
             self._files[code.co_filename] = File(code.co_filename)
-        instruction = max(frame.f_lasti, 0) // 2
+        instruction = max(frame.f_lasti, 0) // 2  # `f_lasti` counts bytes, two to an instruction
         _, end_line, column, end_column = next(islice(code.co_positions(), instruction, None))
-        owner = frame.f_globals.get(code.co_qualname.partition(".")[0])
+        owner = frame.f_globals.get(code.co_qualname.partition(".")[0])  # the Net of "Net.forward"
         if isinstance(owner, type):
-            in_model = issubclass(owner, nn.Module)
+            is_in_module_class = issubclass(owner, nn.Module)
         else:  # a class that is defined inside a function cannot be looked up
-            in_model = code.co_qualname.endswith(".forward")
+            is_in_module_class = code.co_qualname.endswith(".forward")
         return Frame(
             file=self._files[code.co_filename],
             module=str(frame.f_globals.get("__name__")),
@@ -191,5 +194,5 @@ class Stacks:
             line=frame.f_lineno or code.co_firstlineno,
             column=column or 0,
             end=(end_line, end_column),
-            in_model=in_model,
+            is_in_module_class=is_in_module_class,
         )

@@ -1,9 +1,13 @@
 """The part of `watch` that runs inside the program: it sees modules run and modes change.
 
-It observes a few of PyTorch's functions. An observer that is a generator runs around the function,
-which runs at its `yield`. Each outermost module call becomes a `ModelCall`, with the layers in it
-to which the mode mattered. The `History` is told of those calls, of backward passes and of
-optimizer steps. Now and then the findings so far are published, as a `Snapshot`.
+It observes a few of PyTorch's functions, through `hooks`. An observer is called first. If it is a
+generator (`Observing`), the function then runs at its `yield`, which gives the result or `FAILED`.
+
+Each outermost module call becomes a `ModelCall`, with the layers in it to which the mode mattered.
+PyTorch's own layers show that by their settings. For other modules that read `self.training`, a
+`Probe` looks for dropout, norms and random numbers during a call. What is known of a module is kept
+in its `ModuleRecord`. The `History` is told of the calls, of backward passes and of optimizer
+steps, and collects `Candidate` mistakes. Now and then the findings are published, as a `Snapshot`.
 """
 
 import os
@@ -48,13 +52,13 @@ class _InProgress(threading.local):
 class Watcher:
     """Watches from its creation until `stop`."""
 
-    def __init__(self, publish: Callable[[Snapshot], None], is_block: bool) -> None:
+    def __init__(self, publish: Callable[[Snapshot], None], is_with_block: bool) -> None:
         self._publish = publish
-        self._is_block = is_block
+        self._is_block = is_with_block
         self._records: dict[int, ModuleRecord] = {}  # by identity, as a module may define `__eq__`
         self._stacks = Stacks()
         self._thread = _InProgress()
-        self._configs = Configs(None, None)
+        self._configs = Configs(select=None, ignore=None)  # the linter's settings
         self.reset()
         _WATCHERS.add(self)
 
@@ -80,11 +84,13 @@ class Watcher:
         self.snapshot = Snapshot()
         self._published_at = 0.0
         self._has_given_up = False
-        self._explained_graphs = private.compiled_graphs()
+        # Graphs that are compiled before now, or inside a model's call, are accounted for. Any more
+        # come from a compiled function, in which no call can be seen.
+        self._accounted_graphs = private.compiled_graphs()
 
     def stop(self, has_failed: bool) -> None:
         self._hooks.close()
-        next(self._safely(self._on_end, has_failed), None)
+        next(self._safely(self._on_end, has_failed), None)  # `next` makes the generator run
 
     def _safely(self, observer: Callable[..., Observing | None], *args: Any) -> Observing:
         """Run an observer. A fault in it ends the watching, and never the program."""
@@ -102,7 +108,10 @@ class Watcher:
             self._publish(self.snapshot)
 
     def _publish_if_due(self, candidate: Candidate | None) -> None:
-        """Publish at a candidate's 1st, 2nd, 3rd, 4th, 8th... call, and otherwise once a second."""
+        """Publish at a candidate's 1st, 2nd, 3rd, 4th, 8th... call, and otherwise once a second.
+
+        The third call is included because three in a row can make a verdict certain.
+        """
         count = candidate.calls if candidate else 0
         is_due = count == 3 or count.bit_count() == 1
         if is_due or time.monotonic() - self._published_at > _PUBLISH_SECONDS:
@@ -112,7 +121,7 @@ class Watcher:
         history = self._history
         if self._has_given_up:
             return
-        if private.compiled_graphs() > self._explained_graphs:
+        if private.compiled_graphs() > self._accounted_graphs:
             history.unwatched.add("functions that torch.compile compiled")
         snapshot = Snapshot(history.calls, history.optimizer_steps, sorted(history.unwatched))
         add_findings(snapshot, history.candidates.values(), self._configs)
@@ -123,7 +132,8 @@ class Watcher:
     def _record_of(self, module: nn.Module) -> ModuleRecord:
         key = id(module)
         if key not in self._records:
-            forget = partial(self._records.pop, key)  # the reference becomes pop's default
+            # Drop the record with the module. The callback's argument only serves as pop's default.
+            forget = partial(self._records.pop, key)
             self._records[key] = ModuleRecord(module, weakref.ref(module, forget))
         return self._records[key]
 
@@ -133,12 +143,13 @@ class Watcher:
         if thread.is_paused or not private.is_initialised(module):
             return None
         record = self._record_of(module)
-        is_examined = record.count_call(module)
+        is_examined = record.count_call(module)  # True at the 1st, 2nd, 4th... call in each mode
         if is_examined and isinstance(module, torch.jit.ScriptModule):
             self._history.unwatched.add("TorchScript modules")
         if record.hides_children or in_compiled_code:
             observing = self._around_hidden_layers(module)
-        elif record.is_standard or record.needs_probe or thread.probe or thread.call is None:
+        elif record.is_torch_layer or record.needs_probe or thread.probe or thread.call is None:
+            # The mode may matter to it, or its parent's probe must pause, or it is the whole model.
             observing = self._around_layer(record, module, is_examined and record.needs_probe)
         else:
             return None
@@ -158,7 +169,9 @@ class Watcher:
         """Observe an outermost call. `observing` sees the same call as that of a layer."""
         thread = self._thread
         is_recomputation = private.is_in_backward()
-        if stack.is_ignored and not is_recomputation:
+        if (
+            stack.is_ignored and not is_recomputation
+        ):  # a tool runs the model, to draw or compile it
             thread.is_paused = True
             yield
             thread.is_paused = False
@@ -170,8 +183,8 @@ class Watcher:
         finally:
             thread.call = None
         with self._lock:
-            self._explained_graphs += private.compiled_graphs() - graphs_before
-            if is_recomputation:  # checkpointing ends it with an exception, to save time
+            self._accounted_graphs += private.compiled_graphs() - graphs_before
+            if is_recomputation:  # it may have FAILED: checkpointing stops it early by an exception
                 self._publish_if_due(self._history.on_recomputation(call))
             elif result is not hooks.FAILED:
                 self._publish_if_due(self._history.on_return(call, result))
@@ -184,8 +197,9 @@ class Watcher:
         result = yield from self._probing(probe)
         if probe:
             record.probes[training] = probe
+        # This tells a layer that is trained in eval mode from one in a frozen backbone.
         passes_gradient = False
-        if not training and call.has_grad and not call.stack.exporter:
+        if not training and call.is_grad_enabled and not call.stack.exporter:
             passes_gradient = not isinstance(result, Tensor) or result.requires_grad
         call.add_layer(record, module, passes_gradient)
         return result
@@ -242,7 +256,7 @@ class Watcher:
 
     def _on_backward(self, args: _Args, kwargs: _Kwargs, _in_compiled_code: bool) -> None:
         if self._thread.call:  # the model takes a gradient inside its own call
-            self._thread.call.has_gradient = True
+            self._thread.call.got_gradient = True
         if not private.is_in_backward():
             with self._lock:
                 reaches_weights = kwargs.get("accumulate_grad", True)

@@ -13,7 +13,7 @@ _HERE = os.path.dirname(__file__)
 class _TorchFinder:
     """An import finder that only waits for torch, so that nothing is imported early."""
 
-    is_searching = False
+    is_searching = False  # our own search for torch asks this finder too
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> object:
         if name != "torch" or self.is_searching:
@@ -29,7 +29,7 @@ class _TorchFinder:
             loader = spec.loader
 
             def execute_and_watch(module: object) -> None:
-                del loader.exec_module
+                del loader.exec_module  # this uncovers the loader's own method again
                 loader.exec_module(module)  # type: ignore[arg-type]
                 sys.meta_path.remove(self)  # type: ignore[arg-type]
                 _watch()
@@ -52,6 +52,7 @@ def _watch() -> None:
             sys.path.remove(root)
         import_module("bnfold.watching.sessions").watch_process(_FOLDER)
     except Exception as error:
+        # Tell the command, in the form of a snapshot. It reads only the files that end in .json.
         if os.path.isdir(_FOLDER):
             problem = f"cannot be watched ({error!r}); check that bnfold supports this version"
             with open(os.path.join(_FOLDER, str(os.getpid())), "w") as file:
@@ -61,6 +62,7 @@ def _watch() -> None:
 
 sys.path[:] = [entry for entry in sys.path if entry != _HERE]
 _FOLDER = os.environ.get("BNFOLD_WATCH_FOLDER", "")
+# Watch only the command's own Python environment. Another one may not be able to run bnfold.
 if _FOLDER and os.environ.get("BNFOLD_WATCH_PREFIX") == sys.prefix:
     sys.meta_path.insert(0, _TorchFinder())  # type: ignore[arg-type]
 # Hand over to the sitecustomize that this one hides. If there is none, Python ignores the error.
