@@ -1,7 +1,8 @@
 """Judge one norm's stored numbers, for the findings of `bnfold inspect`.
 
-A `Norm` holds a layer's γ and β, its running statistics, and what the user's data measured for
-them. Each finding has a code, which docs/inspect.md explains, and the remedy that belongs to it.
+A `Norm` holds a layer's `parameters` (γ, then β) and its running `statistics`, whose `measured` is
+the mean and variance that the user's data gave instead. It is `frozen` if it normalises with stored
+numbers. Each finding has a code, which docs/inspect.md explains, and the remedy for that code.
 """
 
 import math
@@ -19,7 +20,7 @@ _WARM = 0.01  # statistics are warm once less than this share of their starting 
 _DEAD_GAMMA = 1e-6
 _DEAD_VARIANCE = 1e-5  # as a share of ε
 _DEAD_SHARE = 0.9  # of the channels, for a warning. A healthy ResNet-50 reaches a third
-_FEW_SAMPLES = 8
+_FEW_SAMPLES = 8  # fewer samples than this are expected to vary less than the training set
 FEWEST_VALUES = 32  # for each channel, to compare with. Fewer give mostly noise
 
 _RECALIBRATE = "measure the statistics again in PyTorch, with bnfold.recalibrate(model, batches)"
@@ -68,6 +69,7 @@ def diagnose(norm: Norm) -> Iterator[Finding]:
 
 def diagnose_range(weights: WeightRange) -> Iterator[Finding]:
     """A note if a fold spreads the weights of a layer's channels far apart."""
+    # A spread is the widest channel's largest weight, over that of the median channel.
     before = weights.before.spread
     after = weights.after.spread
     if after >= max(8, 2 * before):
@@ -112,6 +114,7 @@ def _judge_training(name: str, stored: RunningStatistics) -> Iterator[Finding]:
             f"momentum {momentum:.3g}, {remaining:.0%} of the starting value remains"
         )
         yield _finding(name, "not-warm", message)
+    # Keras's usual 0.9 or 0.99 weighs the old value, while PyTorch's momentum weighs the new batch.
     if stored.set_in_pytorch and 0.5 < momentum < 1:
         message = (
             f"its momentum of {momentum:.4g} looks like Keras's convention: "
@@ -121,7 +124,11 @@ def _judge_training(name: str, stored: RunningStatistics) -> Iterator[Finding]:
 
 
 def _batches_if_too_few(stored: RunningStatistics, decay: float) -> int | None:
-    """A variance starts at 1, so after k batches it is at least decay^k. Return k if too small."""
+    """The number of batches that updated the statistics, if they were too few, or else None.
+
+    A running variance starts at 1, and each batch keeps the share `decay` of it. So after k batches
+    decay^k of the starting value remains, and no variance can be lower than that.
+    """
     if not 0 < decay < 1:
         return None
     lowest = float(stored.variance.min())
@@ -129,7 +136,8 @@ def _batches_if_too_few(stored: RunningStatistics, decay: float) -> int | None:
         # A lower variance shows that the count began after the statistics did, as in fine-tuning.
         remaining = decay**stored.batches
         return stored.batches if remaining > _WARM and lowest >= 0.99 * remaining else None
-    # With no stored count, infer it from channels whose input never varied: they lie on that bound.
+    # With no stored count, infer it from channels whose input never varied, as their variance is
+    # exactly decay^k. To rule out chance, two channels must agree and k must be a whole number.
     on_bound = np.count_nonzero(stored.variance == lowest)
     if not _WARM < lowest < 1 or on_bound < min(2, stored.variance.size):
         return None
@@ -153,7 +161,7 @@ def _judge_channels(norm: Norm, stored: RunningStatistics) -> Iterator[Finding]:
     deviation = np.sqrt(stored.variance[live] + stored.epsilon)
     offset = np.abs(measured.mean[live] - stored.mean[live]) / deviation
     ratio = np.sqrt(measured.variance[live] + stored.epsilon) / deviation
-    narrowest = 1 / 4 if measured.samples < _FEW_SAMPLES else 1 / 2  # a few samples vary less
+    narrowest = 1 / 4 if measured.samples < _FEW_SAMPLES else 1 / 2
     far = (offset > 1) | (ratio > 2) | (ratio < narrowest)
     if far.mean() >= 0.5:
         message = (

@@ -1,9 +1,13 @@
 """Make the result of `bnfold inspect`, from what an adapter has found out about a model.
 
-An adapter lists the model's norms, and makes a trial fold that is never verified or kept. This
-module matches each norm with its entry in that fold's report, to say what a fold would do with it,
-and adds the findings about its statistics. A layer for which `fold` would refuse the whole model
-is kept out of the trial, so that the other layers still get an answer.
+An adapter, the ONNX or PyTorch half of bnfold, lists the model's norms, and makes a trial fold that
+is never verified or kept. This module matches each norm with its entry in that fold's report, to
+say what a fold would do with it, and adds the findings about its statistics. A layer for which
+`fold` would refuse the whole model is kept out of the trial, so that the others get an answer.
+
+A `Norm` is `frozen` if it normalises with stored numbers, and `is_arithmetic` if it is a BatchNorm
+that runs as a plain Mul and Add. An entry's `category` is "batch-norm", "norm-affine" for the γ
+and β of another kind of norm, or "constant" for any other arithmetic with a constant.
 """
 
 import glob
@@ -39,12 +43,14 @@ def trial_options(
     """The options for the trial fold: they also keep the layers that `fold` would refuse."""
     names = [finding.layer for finding in in_training]
     names += [norm.name for norm in norms if _is_refused(norm)]
-    # Adapters look for layers to keep only if there is some pattern.
+    # `keep` holds glob patterns, and `spared` exact names. Adapters consult neither if `keep` is
+    # empty, so it then gets one of the names.
     keep = options.keep or [glob.escape(name) for name in names[:1]]
     return replace(options, keep=keep, spared=frozenset(names))
 
 
 def _is_refused(norm: Norm) -> bool:
+    """Whether `fold` would refuse the model for this norm. Invalid arithmetic is merely kept."""
     has_statistics = norm.statistics is not None and not norm.is_arithmetic
     return norm.is_training or (has_statistics and bool(invalid_channels(norm)))
 
@@ -77,6 +83,7 @@ class Inspected:
         if self.report:
             listed = [*self.report.folded, *self.report.kept, *self.report.rewritten]
         entries = {entry.name: entry for entry in listed if entry.category != "constant"}
+        # The option `leftover` writes the BatchNorms that cannot be folded as other operators.
         rewritten = {entry.name for entry in self.report.rewritten} if self.report else set()
         layers = tuple(self._layer(norm, entries, rewritten) for norm in self.norms)
 
@@ -96,7 +103,7 @@ class Inspected:
         names = (norm.name, *norm.aliases)
         entry = next((entries[name] for name in names if name in entries), None)
         if norm.is_flattened and entry and entry.category == "batch-norm":
-            entry = None  # a fold goes by the operator, and this is a LayerNorm
+            entry = None  # this is a LayerNorm, which tf2onnx wrote as a BatchNormalization
         action, reason, detail = self._action(norm, entry)
         return NormLayer(
             name=norm.name,

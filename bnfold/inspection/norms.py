@@ -36,7 +36,8 @@ class Moments:
     ) -> None:
         """Add a batch with `count` values for each channel. `variance` has no Bessel's correction.
 
-        Without `pooled`, the variances are only averaged, and the gap between the means is ignored.
+        With `pooled`, the variance is that of all values together, which includes the gap between
+        the batches' means. Without it, the variances are only averaged, as for an InstanceNorm.
         """
         share = count / (self.count + count)
         gap = mean.astype(np.float64) - self.mean
@@ -74,7 +75,7 @@ class Norm:
     name: str
     kind: NormKind
     spelling: str = WRITTEN_OUT
-    """Otherwise its operator or class."""
+    """Its operator or class, or `WRITTEN_OUT`."""
     axes: tuple[int, ...] | None = None
     """The axes that it averages over, if they are known."""
     groups: int | None = None
@@ -84,13 +85,14 @@ class Norm:
     """γ and then β, as far as it has them and they are constant."""
     statistics: RunningStatistics | None = None
     trainable: int = 0
+    """How many numbers it holds in parameters."""
     stored: int = 0
-    """This and `trainable` count its numbers: those in buffers, and those in parameters."""
+    """How many numbers it holds in buffers."""
     is_training: bool = False
     is_arithmetic: bool = False
     """Whether it is a frozen BatchNorm that runs as Mul and Add. Its input is not measured."""
     is_flattened: bool = False
-    """Whether it runs on a flattened tensor, so that its γ and β follow the reshape back."""
+    """Whether it is a LayerNorm that tf2onnx wrote as reshape, BatchNorm, reshape back, γ and β."""
     input: Hashable = None
     """The tensor that it normalises, as the adapter identifies it."""
     aliases: list[str] = field(default_factory=list)
@@ -109,6 +111,7 @@ def averaged_axes(kind: NormKind, rank: int | None, axis: int = 1) -> tuple[int,
     if kind == "GroupNorm":
         axis = 1
     if not rank:
+        # Axes that are counted from the end, as a LayerNorm's are, need no rank.
         return tuple(range(axis, 0)) if axis < 0 and kind != "BatchNorm" else None
     if kind == "BatchNorm":
         return tuple(other for other in range(rank) if other != axis % rank)

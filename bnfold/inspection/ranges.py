@@ -1,8 +1,9 @@
 """Measure how far apart the weights of a layer's output channels lie, before and after a fold.
 
 A fold multiplies each channel's weights by another γ/σ. Per-tensor quantization gives all channels
-one step size, so the narrow ones lose precision. A `Plan` lists the layers that a fold will edit
-or merge, and each `Layer` can read its old weight and compute its new one.
+one step size, so the narrow ones lose precision. A `Plan` lists the graph nodes that a fold will
+edit, and its `merges`, which each replace several nodes with one `layer`. A Conv or Linear node has
+a `Layer` as its `op`, which can read its old weight and compute its new one.
 """
 
 import numpy as np
@@ -15,12 +16,14 @@ from bnfold.report.weights import ChannelRanges, WeightRange
 
 def weight_ranges(plan: Plan) -> list[WeightRange]:
     """For each layer that the plan rescales, in running order. Call it before applying the plan."""
+    # Each pair is a node before the fold, and the same node or its replacement afterwards.
     pairs = [
         (node, node)
         for node in plan.edited
         if isinstance(node.op, Layer) and node.op.weight_changes
     ]
-    for merge in plan.merges:  # compare a merged layer with its largest branch
+    # A merged layer takes over the operator (`source`) of its largest branch, so compare with that.
+    for merge in plan.merges:
         pairs += [
             (branch, merge.layer)
             for branch in merge.replaced
@@ -38,6 +41,7 @@ def weight_ranges(plan: Plan) -> list[WeightRange]:
 
 def _ranges(layer: Layer, weight: Array) -> ChannelRanges | None:
     """The smallest, the median and the largest of the output channels' largest weights."""
+    # A weight is (out, in/groups, *kernel), or (in, out/groups, *kernel) if `inputs_first`.
     rows, columns = layer.weight_shape[:2]
     sizes = np.abs(weight).reshape(layer.groups, rows // layer.groups, columns, -1)
     peaks = sizes.max(axis=(1, 3) if layer.inputs_first else (2, 3)).astype(np.float64)

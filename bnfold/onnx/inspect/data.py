@@ -23,12 +23,12 @@ _BATCH_ELEMENTS = 1 << 19
 
 def measure(work: Workspace, norms: Sequence[Norm], running: RunOptions) -> None:
     """Measure the norms of the main graph. `work` holds the model as it was before any fold."""
-    root = work.root
-    sources = {
+    root = work.root  # the main graph, without the bodies of If, Loop and Scan
+    input_of = {
         node.name: node.inputs[0] for node in root.nodes if node.kind == "BatchNormalization"
     }
-    in_graph = [norm for norm in norms if norm.name in sources]
-    wanted = [(sources[norm.name], norm.statistics) for norm in in_graph if norm.statistics]
+    in_graph = [norm for norm in norms if norm.name in input_of]
+    wanted = [(input_of[norm.name], norm.statistics) for norm in in_graph if norm.statistics]
     names = [name for name in root.inputs if name not in root.initializers]
     data = read_arrays(running.inputs, names)
     missing = [name for name in names if name not in data]

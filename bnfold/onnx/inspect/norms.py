@@ -3,6 +3,10 @@
 It makes a trial fold of a copy. A fold works on a `Workspace`, the model with its shapes and
 constants, and goes in rounds: each round plans some edits and then applies them. Those edits
 destroy the norms and the old weights, so both are noted between planning and applying.
+
+A `Scope` is the main graph or a subgraph, and each has a context, with its shapes and constants,
+and a `Plan`. A `Norm` describes one layer. A *run* is the nodes of one BatchNorm: a single
+BatchNormalization, or the Mul and Add to which an exporter has reduced it.
 """
 
 from dataclasses import replace
@@ -39,7 +43,7 @@ class _RecordingWorkspace(Workspace):
         super().__init__(model, options)
         self._places = {node.name: place for place, (_, node) in enumerate(self.nodes())}
         self._norms: list[Norm] | None = None
-        self._arithmetic: dict[str, Norm] = {}
+        self._arithmetic: dict[str, Norm] = {}  # the BatchNorms in Mul and Add, by first node
         self.ranges: dict[str, WeightRange] = {}
 
     def plan(self) -> dict[Scope, tuple[Graph, Plan]]:
@@ -47,7 +51,7 @@ class _RecordingWorkspace(Workspace):
         if self._norms is None:  # not sooner, since planning may work out more shapes
             self._norms = self.find_norms()
         for context in self.contexts:
-            plan = plans[context.scope][1]
+            _, plan = plans[context.scope]
             for run in _batch_norms(plan):
                 if run[0].kind != "BatchNormalization" and run[0].name not in self._arithmetic:
                     self._arithmetic[run[0].name] = read_arithmetic(context, run)
@@ -62,7 +66,7 @@ class _RecordingWorkspace(Workspace):
         for context in self.contexts:
             norms += find_norms(read_steps(context), partial(read_operator, context, from_pytorch))
         # A fold does not take a scale with a NaN for a BatchNorm, but the user must hear of it.
-        claimed = {name for norm in norms for name in norm.aliases}
+        claimed = {name for norm in norms for name in norm.aliases}  # the γ and β of other norms
         for context, node in self.nodes():
             if node.name not in claimed and scales_by_nan(context, node):
                 norms.append(read_arithmetic(context, [node]))
@@ -85,18 +89,27 @@ def inspect(given: Any, options: FoldOptions, running: RunOptions, _calls: Given
     work = _RecordingWorkspace(_named(model), options)
     protected = {node.name for context, node in work.nodes() if context.is_kept(node)}
     findings = [training_finding(node) for _, node in work.training_nodes()]
+    # The trial spares the layers for which `fold` would refuse the whole model.
     work.options = trial_options(options, work.find_norms())
     if work.options.spared:
         work.refresh()
     outcome = fold_all(work)
-    report = summarise("onnx", outcome.plan, 0, Count(before=0, after=0), outcome.rewritten)
-    norms = work.all_norms(outcome.plan)
-    result = Inspected("onnx", norms, findings, protected, report, list(work.ranges.values()))
+    uncounted = Count(before=0, after=0)  # no count of layers or operators is read here
+    report = summarise("onnx", outcome.plan, 0, uncounted, rewritten=outcome.rewritten)
+    result = Inspected(
+        framework="onnx",
+        norms=work.all_norms(outcome.plan),
+        mode_findings=findings,
+        protected=protected,
+        report=report,
+        ranges=list(work.ranges.values()),
+    )
     if running.inputs is not None:
         from bnfold.onnx.inspect.data import measure  # ONNX Runtime is slow to import
 
         running.progress("Measuring")
-        measure(Workspace(_named(source.open()), FoldOptions()), result.norms, running)
+        unfolded = Workspace(_named(source.open()), FoldOptions())
+        measure(unfolded, result.norms, running)
         result.was_measured = True
     return result
 

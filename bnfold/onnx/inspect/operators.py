@@ -1,7 +1,8 @@
 """Describe ONNX nodes as a `Norm`, the framework-neutral record that `bnfold inspect` judges.
 
 A norm is either one operator, such as BatchNormalization, or a frozen BatchNorm that an exporter
-has reduced to a Mul and an Add. A `Context` gives the constants and shapes of the node's graph.
+has reduced to a Mul and an Add. A `Context` gives the shapes and constants of the node's graph:
+`optional(name)` is a constant's value, or None for any other tensor.
 """
 
 import math
@@ -22,39 +23,43 @@ from bnfold.onnx.model.scope import OnnxNode
 
 def read_operator(context: Context, from_pytorch: bool, step: Step) -> Norm | None:
     """None unless the step is a norm operator. `from_pytorch` says what exported the model."""
-    node = step.source
+    node = step.source  # a step is a framework-neutral view of this node
     if not node or node.kind not in NORMS:
         return None
-    with context.reading(node):
+    with context.reading(node):  # an error in here is reported with the node's name
         return _norm(context, node, from_pytorch)
 
 
 def _norm(context: Context, node: OnnxNode, from_pytorch: bool) -> Norm:
-    kind, positions = NORMS[node.kind]
+    kind, parameter_positions = NORMS[node.kind]  # which of its inputs are γ and β
     if not node.inputs or (kind == "BatchNorm" and (len(node.inputs) != 5 or not all(node.inputs))):
         raise Malformed("it has the wrong number of inputs")
-    norm = Norm(node.name, kind, spelling=node.kind.rpartition(":")[2], input=node.inputs[0])
-    if is_flattened_layer_norm(context, node):  # its own γ and β are ones and zeros
+    operator = node.kind.rpartition(":")[2]  # without a domain such as "com.microsoft::"
+    norm = Norm(name=node.name, kind=kind, spelling=operator, input=node.inputs[0])
+    # tf2onnx writes a LayerNorm as a BatchNormalization on [1, positions, features, 1]. Its scale
+    # and shift are ones and zeros, and the real γ and β follow later.
+    if is_flattened_layer_norm(context, node):
         return replace(norm, kind="LayerNorm", axes=(2,), is_flattened=True)
 
-    for name in map(node.input, positions):
+    for name in map(node.input, parameter_positions):
         norm.trainable += _size(context, name)
         array = context.optional(name)
         if array is not None:
             norm.parameters.append(array.astype(np.float64))
 
-    # An EmbedLayerNormalization's input holds token numbers.
+    # An EmbedLayerNormalization's input holds token numbers, so take the rank of its output.
     rank = len(context.shape(node.outputs[0] if "Embed" in node.kind else node.inputs[0]) or ())
     if kind != "BatchNorm":
         norm.axes = averaged_axes(kind, rank, node.get("axis", -1))
         norm.groups = node.get("num_groups") or node.get("groups")
         return norm
+    # Before opset 9, spatial=0 means statistics for each position, over the batch alone.
     norm.axes = averaged_axes(kind, rank) if node.get("spatial", 1) else (0,)
     norm.is_training = in_training_mode(context, node)
     norm.statistics = _stored(context, node, from_pytorch)
-    if not uses_own_statistics(context, node):
+    if not uses_own_statistics(context, node):  # else the graph computes the mean from the input
         norm.frozen = not norm.is_training
-        norm.stored = 2 * _size(context, node.inputs[3])
+        norm.stored = 2 * _size(context, node.inputs[3])  # the mean, and a variance of its size
     return norm
 
 
@@ -74,12 +79,12 @@ def _stored(context: Context, node: OnnxNode, from_pytorch: bool) -> RunningStat
     if mean.shape != variance.shape or not mean.size:
         raise Malformed("its mean and variance differ in shape")
     # ONNX's momentum weighs the old value, and PyTorch's the new one. A stored 0.1 is most likely
-    # PyTorch's default, which the exporter did not convert.
+    # PyTorch's default, which the exporter did not convert, so it is not taken for a user's choice.
     kept_share = float(node.get("momentum", 0.9))
     return RunningStatistics(
-        mean.astype(np.float64).ravel(),
-        variance.astype(np.float64).ravel(),
-        float(node.get("epsilon", DEFAULT_EPSILON)),
+        mean=mean.astype(np.float64).ravel(),
+        variance=variance.astype(np.float64).ravel(),
+        epsilon=float(node.get("epsilon", DEFAULT_EPSILON)),
         momentum=1 - kept_share,
         set_in_pytorch=from_pytorch and not math.isclose(kept_share, 0.1, rel_tol=1e-6),
     )

@@ -25,7 +25,7 @@ from bnfold.torch.model.running import isolated
 from bnfold.torch.model.tensors import first_float_tensor, stored_tensors, to_numpy
 
 NO_BATCH = "the data holds no batch. Give a DataLoader, a list, or an iterator that is not used up"
-_BATCH_ELEMENTS = 1 << 21
+_BATCH_ELEMENTS = 1 << 21  # input elements in one batch, if we choose its size
 _BATCH_FORMS = (
     "A batch is a tensor, a tuple or list whose first item is the input, "
     "or a dict of keyword arguments"
@@ -48,6 +48,8 @@ def read_batches(
 
 
 def _as_call(batch: Any, like: Tensor) -> Example:
+    """Move the batch to the device of the weight `like`. NumPy floats also get its dtype."""
+
     def to_tensor(array: Any) -> Tensor:
         tensor = torch.tensor(np.ascontiguousarray(array))
         return tensor.to(like.dtype) if tensor.is_floating_point() else tensor
@@ -73,7 +75,7 @@ def split_batches(data: Example, size: int | None = None) -> Iterator[Example]:
         yield data
         return
     if size:
-        length -= length % size
+        length -= length % size  # a program with a fixed batch size cannot take a shorter last one
     else:
         elements = sum(tensor.numel() for tensor in data.tensors)
         size = max(2, _BATCH_ELEMENTS * length // max(1, elements))
@@ -93,6 +95,7 @@ def measure(
         adopt: Just before a norm runs, give it the statistics that were measured so far.
     """
     stored = stored_tensors(model)
+    # An operator is given tensors and no names, so a norm is known by its running mean's address.
     by_address = {stored[name].data_ptr(): each for name, each in moments.items() if name in stored}
 
     def run_operator(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -110,7 +113,7 @@ def measure(
     count = 0
     for count, call in enumerate(calls, 1):
         try:
-            with isolated(count):
+            with isolated(seed=count):  # inference mode, with repeatable random numbers
                 given = call.cloned()
                 with OperatorMode(run_operator):
                     given.run(model)

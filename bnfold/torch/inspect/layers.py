@@ -7,7 +7,9 @@ There are three sources:
 - A fold's `Plan` shows the frozen BatchNorms that run as plain arithmetic, or in a subgraph.
 
 In a trace, a `Call` is one operator, a `Slot` is a parameter or buffer, and a `Constant` is a slot
-or a tensor that is computed from slots alone.
+or a tensor that is computed from slots alone. A `Step` is a call in framework-neutral terms, for
+the recognition of norms, and a `Node` is one or more calls, for the plan. The `source` of either
+leads back to its calls.
 """
 
 from collections import Counter
@@ -58,8 +60,9 @@ def traced_norms(
     paths = {}
     for step in steps.all:
         if step.source:
-            step.name = identify([step.source], "_norm" in step.source.name).name
-            paths[step.name] = step.source.frame.path or ""
+            is_norm = "_norm" in step.source.name
+            step.name = identify([step.source], is_norm).name
+            paths[step.name] = step.source.frame.path or ""  # of the module that made the call
     by_name = {norm.name: norm for norm in find_norms(steps, partial(_read_operator, trace))}
     found = {norm: paths[name] for name, norm in by_name.items()}
 
@@ -79,37 +82,38 @@ def _read_operator(trace: Trace, step: Step) -> Norm | None:
     if call is None or call.name not in NORMS:
         return None
     named = call.named
-    source = call.inputs[0]
-    norm = Norm(step.name, NORMS[call.name], spelling=call.name, input=source)
+    norm_input = call.inputs[0]
+    norm = Norm(name=step.name, kind=NORMS[call.name], spelling=call.name, input=norm_input)
     has_statistics = named.get("running_var") is not None
     norm.frozen = has_statistics and not uses_batch_statistics(call.name, named)
     norm.groups = named.get("num_groups", named.get("group"))
 
     # Decomposed, an InstanceNorm is a BatchNorm on a view with all channels in one sample.
-    maker = source.maker
-    is_one_sample = rank(source.shape) > 2 and source.shape[0] == 1
+    producer = norm_input.maker
+    is_one_sample = rank(norm_input.shape) > 2 and norm_input.shape[0] == 1
     is_per_sample = norm.kind == "BatchNorm" and not has_statistics and is_one_sample
-    if is_per_sample and maker is not None and maker.name == "view":
+    if is_per_sample and producer is not None and producer.name == "view":
         norm.kind = "InstanceNorm"
-        norm.input = maker.inputs[0]
-    norm.axes = _axes(norm.kind, rank(source.shape), named.get("normalized_shape"))
+        norm.input = producer.inputs[0]
+    norm.axes = _axes(norm.kind, rank(norm_input.shape), named.get("normalized_shape"))
 
     affine = _constants(call, "weight", "bias")
     norm.parameters = [constant.numbers() for constant in affine]
     slots = {slot for constant in affine for slot in constant.slots}
+    # A dummy bias is the zeros that the tracer puts where a layer has no bias.
     norm.trainable = sum(slot.tensor.numel() for slot in slots if not slot.is_dummy_bias)
 
     running = _constants(call, "running_mean", "running_var")
     if len(running) == 2:
         mean, variance = map(Constant.numbers, running)
-        path = running[0].slot.name if running[0].slot else ""
+        path = running[0].slot.name if running[0].slot else ""  # a computed mean has no path
         counter = trace.slots.get(path.removesuffix("running_mean") + "num_batches_tracked")
         norm.stored = mean.size + variance.size
         norm.statistics = RunningStatistics(
-            mean,
-            variance,
-            affines.epsilon_of(call),
-            named.get("momentum"),
+            mean=mean,
+            variance=variance,
+            epsilon=affines.epsilon_of(call),
+            momentum=named.get("momentum"),
             set_in_pytorch=True,
             batches=int(counter.tensor) if path and counter else None,
             mean_path=path,
@@ -142,7 +146,7 @@ def _read_module(path: str, module: Any) -> Norm | None:
     norm = Norm(path or type(module).__name__, kind, spelling=type(module).__name__)
     norm.axes = _axes(kind, input_rank, getattr(module, "normalized_shape", None))
     norm.groups = module.num_groups if kind == "GroupNorm" else None
-    norm.is_arithmetic = known is None
+    norm.is_arithmetic = known is None  # such as torchvision's FrozenBatchNorm2d
     if statistics:
         norm.statistics = statistics
         norm.frozen = kind == "BatchNorm" or getattr(module, "track_running_stats", False)
@@ -183,6 +187,7 @@ def add_planned_norms(norms: list[Norm], plan: Plan) -> None:
     """Add the BatchNorms that only the plan knows, and the axes of those in plain arithmetic."""
     listed = {name: norm for norm in norms for name in (norm.name, *norm.aliases)}
     entries: list[Fold | Kept] = [*plan.folds, *plan.kept]
+    # An entry has one node for each time that its module is called, and the first will do.
     for node in [entry.calls[0] for entry in entries if entry.role is Role.BATCH_NORM]:
         if node.name not in listed:
             listed[node.name] = _read_node(node)

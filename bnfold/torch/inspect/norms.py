@@ -7,7 +7,9 @@ Both take the same steps, and the user's model is never changed:
 3. If there is data, run it and measure the input of each BatchNorm.
 
 A module without an example cannot be traced, so only its norm modules are listed. An `Example` is
-the arguments of one call, and `Inspected` collects the results.
+the arguments of one call, a `Norm` describes one layer, and `Inspected` collects the results. Of
+the options, `force_eval` judges the model as if it were in eval mode, and `keep` names the layers
+that the user wants left alone.
 """
 
 import itertools
@@ -74,13 +76,16 @@ def inspect(model: Any, options: FoldOptions, running: RunOptions, given: GivenC
 def _example_and_data(
     model: Any, inputs: Any, example: Example | None
 ) -> tuple[Example | None, _Data]:
-    """The example, and the batches to measure. Without an example, the first batch is one."""
+    """The example, and the batches to measure. Without an example, the first batch is one.
+
+    `inputs` is None, a file, batches, or `THE_EXAMPLE` if the example itself is the real data.
+    """
     if inputs is None:
         return example, None
     is_exported = isinstance(model, ExportedProgram)
     batch_size = _fixed_batch_size(model) if is_exported else None
     if isinstance(inputs, str | os.PathLike):
-        args, kwargs = arguments_for(model, (), Path(inputs), 0)
+        args, kwargs = arguments_for(model, shapes=(), data=Path(inputs), seed=0)
         data = split_batches(Example(args or (), kwargs or {}), batch_size)
     elif inputs is THE_EXAMPLE and example is not None:
         data = split_batches(example, batch_size)
@@ -108,15 +113,18 @@ def _inspect_exported(
     if options.force_eval:
         exported, _ = modes.force_eval(exported, options)
     trace = trace_exported(exported, example)
+    # Tracing a norm in training mode has just updated its statistics, so go back to the stored
+    # ones. A slot is a parameter or buffer, and it is volatile if a call may write to it.
     for name, slot in trace.slots.items():
-        if slot.is_volatile:  # tracing a norm in training mode has just updated its statistics
+        if slot.is_volatile:
             slot.tensor = exported.state_dict.get(name, slot.tensor)
     norms = list(traced_norms(trace, ExportedLimits(trace, FoldOptions()).identify))
     findings = modes.training_findings(exported, options)
     kept = set()
     for node in operators(exported):
         if options.keep and is_kept(node, options):
-            kept |= {node.name, module_of(node)[0]}
+            module_path, _ = module_of(node)
+            kept |= {node.name, module_path}  # a finding may go by either name
 
     result = _new_result(norms, findings, kept)
     _add_fold(result, FoldedExported(exported, [example], trial_options(options, norms, findings)))
@@ -144,6 +152,7 @@ def _inspect_module(
     findings += [finding for finding in still_training if finding.layer not in flagged]
 
     result = _new_result(norms, findings, kept)
+    # `fold` refuses a model with a layer that trains, so the trial leaves such layers alone.
     trial = trial_options(options, norms, flag_findings(model) + still_training)
     _add_fold(result, FoldedModule(model, [example], trial))
     if data is not None:
@@ -167,12 +176,13 @@ def _module_norms(recording: Recording, declared: dict[str, Norm]) -> list[Norm]
     traced = traced_norms(recording.trace, CallNames(recording).identify)
     ran = set(traced.values())
     for norm, path in traced.items():
-        if norm.name == path or path in declared:
+        if norm.name == path or path in declared:  # the module is the norm, so show its class
             norm.spelling = type(recording.modules[path]).__name__
         if not path and path in declared:  # the whole model is one norm
             norm.aliases.insert(0, norm.name)
             norm.name = declared[path].name
-        if norm.statistics and norm.statistics.mean_path:  # another module may have used them
+        # A module whose statistics were used has run too, even if another module made the call.
+        if norm.statistics and norm.statistics.mean_path:
             ran.add(norm.statistics.mean_path.rpartition(".")[0])
     return [*traced, *(norm for path, norm in declared.items() if path not in ran)]
 
@@ -183,7 +193,7 @@ def _new_result(norms: list[Norm], findings: list[Finding], kept: set[str]) -> I
         if norm.name in in_training and norm.statistics:
             norm.is_training = True
             norm.frozen = False
-    return Inspected("torch", norms, findings, kept)
+    return Inspected(framework="torch", norms=norms, mode_findings=findings, protected=kept)
 
 
 def _add_fold(result: Inspected, folded: FoldedModule | FoldedExported) -> None:
@@ -193,6 +203,7 @@ def _add_fold(result: Inspected, folded: FoldedModule | FoldedExported) -> None:
 
 
 def _add_measurements(result: Inspected, model: nn.Module, data: Iterator[Example]) -> None:
+    # Norms that share a running mean share one `Moments`, the mean and variance of the data.
     moments: dict[str, Moments] = {}
     for statistics in (norm.statistics for norm in result.norms if norm.statistics):
         statistics.measured = moments.setdefault(statistics.mean_path, statistics.measured)

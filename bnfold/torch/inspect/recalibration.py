@@ -28,7 +28,7 @@ def recalibrate(model: Any, batches: Iterable[Any]) -> nn.Module:
     if not isinstance(model, nn.Module) or isinstance(unwrap(model), torch.jit.ScriptModule):
         advice = "Give the torch.nn.Module, and export or script it afterwards"
         raise InputError(f"cannot recalibrate a {type(model).__name__}. {advice}")
-    source = unwrap(model)
+    source = unwrap(model)  # the model inside wrappers such as DataParallel
     check_materialized(source)
     moments = {
         path: Moments()
@@ -43,7 +43,8 @@ def recalibrate(model: Any, batches: Iterable[Any]) -> nn.Module:
     scratch = copy_model(source).eval()
     calls = read_batches(scratch, _with_progress(batches))
     by_mean = {join(path, "running_mean"): seen for path, seen in moments.items()}
-    with ForbidTensorsOf(source):
+    with ForbidTensorsOf(source):  # the copy must not reach the user's tensors through a closure
+        # `adopt` gives each norm, just before it runs, the statistics that were measured so far.
         count = measure(scratch, calls, by_mean, adopt=True)
     if not any(seen.count for seen in moments.values()):
         raise InputError("no BatchNorm ran on these batches. Give data that reaches them")
@@ -68,6 +69,7 @@ def _with_progress(batches: Any) -> Any:
 
 
 def _store(path: str, norm: Any, seen: Moments, batches: int) -> None:
+    """`seen` holds each channel's mean and biased variance, over `count` values a channel."""
     if seen.count < 2:
         raise InputError(
             f"'{path}' saw one value for each channel, which has no variance. Give more data"
@@ -80,6 +82,6 @@ def _store(path: str, norm: Any, seen: Moments, batches: int) -> None:
             raise InputError(f"the statistics of '{path}' came out NaN or infinite. {advice}")
         replace_tensor(norm, name, tensor)
     if norm.num_batches_tracked is not None:
-        # Only a cumulative average needs the count. With momentum, `inspect` would take a small
-        # count for too little training.
+        # With momentum=None, PyTorch weighs later batches by this count, so it must be right.
+        # Otherwise it is 0, because `inspect` would report a small count as too little training.
         norm.num_batches_tracked.fill_(batches if norm.momentum is None else 0)
