@@ -241,9 +241,8 @@ class History:
         for each in self._weights_unchanged():
             each.compare_weights(each.model.module())
         # If the program updates weights by hand, no step is seen, and the summary must say so.
-        learns = any(
-            each.calls_with_gradient and each.weights_changed for each in self._in_train_mode()
-        )
+        learners = (each for each in self._in_train_mode() if each.calls_with_gradient)
+        learns = any(each.weights_changed for each in learners)
         if learns and not self.optimizer_steps:
             self.unwatched.add("training in eval mode without a torch.optim optimizer")
 

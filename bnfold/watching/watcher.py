@@ -169,9 +169,8 @@ class Watcher:
         """Observe an outermost call. `observing` sees the same call as that of a layer."""
         thread = self._thread
         is_recomputation = private.is_in_backward()
-        if (
-            stack.is_ignored and not is_recomputation
-        ):  # a tool runs the model, to draw or compile it
+        # A stack is ignored if a tool runs the model, as to draw or compile it.
+        if stack.is_ignored and not is_recomputation:
             thread.is_paused = True
             yield
             thread.is_paused = False
