@@ -78,15 +78,16 @@ def _write_pt2(exported: ExportedProgram, path: Path, check: Check) -> None:
 
 @contextmanager
 def _without_source_lines(exported: ExportedProgram) -> Iterator[None]:
-    """Take out the stack traces, which quote the user's paths and code, and put them back."""
+    """Take out the metadata that quotes the user's paths, code and variables, and put it back."""
     graphs = [part for part in exported.graph_module.modules() if isinstance(part, fx.GraphModule)]
-    nodes = [node for part in graphs for node in part.graph.nodes if "stack_trace" in node.meta]
-    traces = [node.meta.pop("stack_trace") for node in nodes]
+    metas = [node.meta for part in graphs for node in part.graph.nodes]
+    quoting = ("stack_trace", "from_node")
+    taken = [{key: meta.pop(key) for key in quoting if key in meta} for meta in metas]
     try:
         yield
     finally:
-        for node, trace in zip(nodes, traces, strict=True):
-            node.meta["stack_trace"] = trace
+        for meta, entries in zip(metas, taken, strict=True):
+            meta.update(entries)
 
 
 def _write_onnx(exported: ExportedProgram, path: Path, check: Check) -> None:

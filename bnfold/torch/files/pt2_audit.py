@@ -16,7 +16,7 @@ import math
 import operator
 import pickle
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
@@ -36,7 +36,6 @@ _ENTRY = (
 # Text without quotes, brackets or line ends, which cannot break out of a string literal.
 _TEXT = r"[\w .:+/-]*"
 _SUBSCRIPT = rf"\[(-?\d+|'{_TEXT}')\]"
-_NUMBER = r"\d+(\.\d+)?(e[+-]?\d+)?"
 
 # What a node may call.
 _SIZE_FUNCTION = r"math\.(ceil|floor|trunc|sqrt)|torch\._?sym_(int|float|ite|max|min|not|sqrt|sum)"
@@ -52,23 +51,16 @@ _OPERATOR = (
     r"\.(?!from_file\.)\w+\.\w+"
 )
 
-# The tokens of a size, such as `Add(Symbol('s7', integer=True), Integer(-1))`.
-# Only Symbol and Float may get a string, since sympy's other functions would evaluate it.
-_SIZE_TOKEN = (
-    r"\b(Integer|Rational|Add|Mul|Pow|Max|Min|Abs|floor|ceiling|Piecewise|ExprCondPair|And|Or|Not"
+# What a size expression may call. It looks like `Add(Symbol('s7', integer=True), Integer(-1))`.
+_SYMPY_FUNCTION = (
+    r"Integer|Rational|Add|Mul|Pow|Max|Min|Abs|floor|ceiling|Piecewise|ExprCondPair|And|Or|Not"
     r"|Equality|Unequality|(Strict)?(Less|Greater)Than|(Floor|Clean|Ceil|FloatTrue|IntTrue)Div"
     r"|(Python)?Mod|ModularIndexing|Where|[LR]Shift|(Ceil|Floor|Trunc|Round)ToInt|(Trunc)?ToFloat"
     r"|RoundDecimal|PowByNatural|FloatPow|Identity|IsNonOverlappingAndDenseIndicator"
-    r"|OpaqueUnaryFn_sqrt)\(|\bSymbol\('[a-z]+\d+'|\bFloat\('[\d.e+-]+'"
-    rf"|\b(([a-z_]+=)?(True|False|{_NUMBER})|true|false|oo|int_oo)\b|[-,) ]"
+    r"|OpaqueUnaryFn_sqrt"
 )
-# The tokens of a guard, such as `L['x'].size()[2] % 2 == 0`. The last lookahead forbids a "(" after
-# a subscript or a call, so that only the functions listed here can be called.
-_GUARD_TOKEN = (
-    rf"\b(min|max|abs|round|int|float|{_SIZE_FUNCTION})\("
-    rf"|\b(L(?=\[)|inf|True|False|not|and|or|if|else|{_NUMBER})\b|[-+*/%<>=!&|^~,( ]"
-    rf"|({_SUBSCRIPT}|\.(size|stride|storage_offset)\(\)|\))(?! *\()"
-)
+# What a guard may call. It looks like `L['x'].size()[2] % 2 == 0`.
+_GUARD_FUNCTION = rf"min|max|abs|round|int|float|{_SIZE_FUNCTION}"
 
 # The fields of the graph that hold a dict whose keys the file chooses.
 _MAPPINGS = ("_values", "range_constraints", "as_string_to_argument", "treespec_namedtuple_fields")
@@ -100,7 +92,7 @@ def audit(reader: Any) -> None:
             _require(is_tensor and not stored["use_pickle"], "a pickle for", name)
             strings.add(("parameter_name", name))
     for field, text in sorted(strings):
-        _require(_is_harmless(field, text), f"the {field}", text)
+        _require(_is_harmless(field, text), f"the {field[:40]}", text)
 
     tensors = {text for field, text in strings if field in _TENSOR_PATHS}
     subgraphs = {text for field, text in strings if field == "subgraph"}
@@ -156,10 +148,10 @@ def _is_harmless(field: str, text: str) -> object:
     match field:
         case "target" | "as_operator":
             return re.fullmatch(_FUNCTION, text) or _is_tensor_operator(text)
-        case "expr_str":  # nothing may be left once the allowed tokens are taken out
-            return not re.sub(_SIZE_TOKEN, "", text)
+        case "expr_str":
+            return _parses_as(_is_size_expression, text)
         case "guards_code":
-            return not re.sub(_GUARD_TOKEN, "", text) and ast.parse(text, mode="eval")
+            return _parses_as(_is_guard, text)
         case "source_fn_stack":  # "name,function;name,function"
             return all(_is_plain_source(entry.partition(",")[2]) for entry in text.split(";"))
         case "in_spec" | "out_spec":  # [version, layout]
@@ -174,6 +166,52 @@ def _is_harmless(field: str, text: str) -> object:
             return re.fullmatch(r"(?!__\w+__$)\w*", text)
     # Any other field takes plain text, in which no dotted part is like `__class__`.
     return re.fullmatch(_TEXT, text) and not re.search(r"(^|\.)__\w+__($|\.)", text)
+
+
+def _parses_as(is_allowed: Callable[[ast.expr], bool], text: str) -> bool:
+    """Whether the text is an allowed expression, and safe to paste between double quotes."""
+    if re.search(r"[\"\\#\n\r]", text):
+        return False
+    return is_allowed(ast.parse(text, mode="eval").body)  # a syntax error is reported as damage
+
+
+def _is_size_expression(node: ast.expr) -> bool:
+    """Whether it is sympy arithmetic. Only Symbol and Float get a string: others evaluate one."""
+    match node:
+        case ast.Call(ast.Name("Symbol" | "Float" as kind), [ast.Constant(str(text))], options):
+            pattern = r"[a-z]+\d+" if kind == "Symbol" else r"[\d.e+-]+"
+            has_plain_options = all(option.arg and _is_number(option.value) for option in options)
+            return has_plain_options and re.fullmatch(pattern, text) is not None
+        case ast.Call(ast.Name(name), args, []):
+            is_listed = re.fullmatch(_SYMPY_FUNCTION, name) is not None
+            return is_listed and all(map(_is_size_expression, args))
+        case ast.Name("true" | "false" | "oo" | "int_oo"):
+            return True
+    return _is_number(node)
+
+
+def _is_number(node: ast.expr) -> bool:
+    if isinstance(node, ast.UnaryOp):
+        node = node.operand
+    return isinstance(node, ast.Constant) and isinstance(node.value, int | float)
+
+
+def _is_guard(node: ast.expr) -> bool:
+    """Whether it is arithmetic on the sizes of inputs, such as `L['x'].size()[2] % 2 == 0`."""
+    match node:
+        case ast.Name("L" | "inf"):
+            return True
+        case ast.Subscript(owner, ast.Constant(key)):
+            return re.fullmatch(_TEXT, str(key)) is not None and _is_guard(owner)
+        case ast.Call(ast.Attribute(owner, "size" | "stride" | "storage_offset"), [], []):
+            return _is_guard(owner)
+        case ast.Call(function, args, []):
+            is_listed = re.fullmatch(_GUARD_FUNCTION, ast.unparse(function)) is not None
+            return is_listed and all(map(_is_guard, args))
+        case ast.BinOp() | ast.UnaryOp() | ast.BoolOp() | ast.Compare() | ast.IfExp():
+            operands = [part for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr)]
+            return all(map(_is_guard, operands))
+    return _is_number(node)
 
 
 def _is_tensor_operator(target: str) -> bool:
@@ -210,8 +248,11 @@ def _is_safe_to_read(owner: Any, attribute: str) -> bool:
     if type(owner) is ModuleType:
         is_lazy = "__getattr__" in vars(owner) and attribute not in vars(owner)
         return not is_lazy and owner.__name__.partition(".")[0] in ("torch", "operator", "math")
-    is_namespace = isinstance(owner, ModuleType) and type(owner).__module__ == "torch._ops"
-    return is_namespace or isinstance(owner, OpOverloadPacket | FunctionType)
+    if isinstance(owner, OpOverloadPacket) and attribute in owner.overloads():
+        return True
+    if isinstance(owner, OpOverloadPacket | FunctionType):
+        return not hasattr(owner, attribute)  # then the name leads nowhere
+    return isinstance(owner, ModuleType) and type(owner).__module__ == "torch._ops"
 
 
 def _is_plain_layout(layout: dict[str, Any]) -> bool:

@@ -338,14 +338,15 @@ class Remarked(nn.Module):
         self.layers = nn.Sequential(conv(), bn())
 
     def forward(self, x):
-        return self.layers(x).relu()  # a confidential remark
+        confidential = self.layers(x).relu()  # a confidential remark
+        return confidential + 1
 
 
-@pytest.mark.parametrize("is_exported", [False, True])
+@pytest.mark.parametrize(("is_exported", "strict"), [(False, False), (True, False), (True, True)])
 @pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
-def test_a_file_holds_no_example_and_no_source(suffix, is_exported, tmp_path):
+def test_a_file_holds_no_example_and_no_source(suffix, is_exported, strict, tmp_path):
     model, x = trained(Remarked()), data(2, 4, 6, 6, seed=5)
-    source = torch.export.export(model, (x,)) if is_exported else model
+    source = torch.export.export(model, (x,), strict=strict) if is_exported else model
     bnfold.fold(source, (x,), bench=False).save(tmp_path / f"m{suffix}")
     content = (tmp_path / f"m{suffix}").read_bytes()
     for secret in x.numpy().tobytes()[:32], b"confidential", __file__.encode():
