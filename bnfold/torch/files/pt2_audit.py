@@ -172,7 +172,10 @@ def _parses_as(is_allowed: Callable[[ast.expr], bool], text: str) -> bool:
     """Whether the text is an allowed expression, and safe to paste between double quotes."""
     if re.search(r"[\"\\#\n\r]", text):
         return False
-    return is_allowed(ast.parse(text, mode="eval").body)  # a syntax error is reported as damage
+    try:
+        return is_allowed(ast.parse(text, mode="eval").body)
+    except SyntaxError:  # pasted between other code, it might still parse
+        return False
 
 
 def _is_size_expression(node: ast.expr) -> bool:

@@ -143,6 +143,7 @@ CODE_IN = {
     "a size": (GRAPH, replacing('"expr_str": "', '"expr_str": "print(1) or ')),
     "a string in a size": (GRAPH, replacing('"expr_str": "', '"expr_str": "Max(\'print(1)\'), ')),
     "a guard": (GRAPH, with_guard("print(1)")),
+    "half a guard": (GRAPH, with_guard("L['x'].size()[0] >=")),
     "keywords in a guard": (GRAPH, with_guard("max(1, 2, **L['x']) == 2")),
     "unpacking in a guard": (GRAPH, with_guard("max(*L['x']) == 2")),
     "a call of a number in a guard": (GRAPH, with_guard("inf(1)")),
@@ -254,8 +255,7 @@ def test_weights_saved_without_checksums_open(cli, request):
 def test_a_rezipped_program_opens_and_a_broken_one_is_refused(program_file, cli):
     fold_to("out.pt2", cli, rewritten(program_file, GRAPH, bytes, "rezipped.pt"))
     assert_same(MODEL, torch.export.load("out.pt2").module(), X)
-    for change in (lambda content: content[:-9]), with_guard("L['x'].size()[0] >="):
-        cli(rewritten(program_file, GRAPH, change)).assert_refused("damaged")
+    cli(rewritten(program_file, GRAPH, lambda content: content[:-9])).assert_refused("damaged")
 
 
 def test_of_the_modules_that_a_file_names_only_transformers_outputs_are_imported(
