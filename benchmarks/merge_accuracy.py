@@ -22,6 +22,7 @@ from onnx_tools import print_table
 from onnxruntime.quantization import CalibrationDataReader, quantize_static
 from PIL import Image
 from published import FILES, YOLOX, github
+from quantized import train
 from runtimes import onnx_runtime
 from series_networks import DiverseBranchBlock, vanilla_block
 from torch import nn
@@ -69,12 +70,7 @@ def trained(block: type, images: torch.Tensor, labels: torch.Tensor, path: Path)
     torch.manual_seed(0)
     blocks = [block(1, 16), block(16, 16), block(16, 32, 2), block(32, 32)]
     model = nn.Sequential(*blocks, nn.Flatten(), nn.Linear(32 * 4 * 4, 10))
-    optimiser = torch.optim.AdamW(model.parameters(), 3e-3)
-    for _ in range(EPOCHS):
-        for batch in torch.randperm(len(labels)).split(64):
-            optimiser.zero_grad()
-            nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
-            optimiser.step()
+    train(model, images, labels, EPOCHS, rate=3e-3)
     names = {"input_names": ["image"], "dynamic_axes": {"image": {0: "batch"}}}
     torch.onnx.export(model.eval(), (images[:1],), path, opset_version=17, dynamo=False, **names)
     return path

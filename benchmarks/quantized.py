@@ -114,16 +114,22 @@ class Calibration(CalibrationDataReader):
         return next(self.feeds, None)
 
 
+def train(
+    model: nn.Module, images: torch.Tensor, labels: torch.Tensor, epochs: int, rate: float
+) -> None:
+    optimiser = torch.optim.AdamW(model.parameters(), rate)
+    for _ in range(epochs):
+        for batch in torch.randperm(len(labels)).split(64):
+            optimiser.zero_grad()
+            nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
+            optimiser.step()
+
+
 def accuracy(folder: Path) -> None:
     train_images, train_labels, images, labels = digits.load_data()
     torch.manual_seed(0)
     model = add_fake_quantizers(digits.trained()).train()
-    optimiser = torch.optim.AdamW(model.parameters(), 3e-4)
-    for _ in range(TUNING_EPOCHS):
-        for batch in torch.randperm(len(train_labels)).split(64):
-            optimiser.zero_grad()
-            nn.functional.cross_entropy(model(train_images[batch]), train_labels[batch]).backward()
-            optimiser.step()
+    train(model, train_images, train_labels, TUNING_EPOCHS, rate=3e-4)
 
     def folded(source: Path) -> Path:
         path = folder / f"{source.stem}.folded.onnx"

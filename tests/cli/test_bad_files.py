@@ -64,8 +64,8 @@ def test_external_data_outside_the_folder(cli, tmp_path, location):
     cli(source).assert_refused("outside the model's folder")
 
 
-def test_a_node_name_that_is_not_utf8(cli):
-    Path("in.onnx").write_bytes(pair().SerializeToString().replace(b"norm", b"nor\xe0"))
+def test_an_operator_name_that_is_not_utf8(cli):
+    Path("in.onnx").write_bytes(pair().SerializeToString().replace(b"BatchN", b"Batch\xe0"))
     cli("in.onnx").assert_refused("not UTF-8")
 
 
