@@ -23,7 +23,7 @@ from bnfold.report.types import Finding, some
 from bnfold.torch.exported.modes import training_findings
 from bnfold.torch.exported.running import as_module, exported_examples
 from bnfold.torch.model.closures import ForbidTensorsOf
-from bnfold.torch.model.copies import check_materialized, copy_model, unwrap
+from bnfold.torch.model.copies import check_materialized, copy_model, eval_copy, unwrap
 from bnfold.torch.model.examples import Example, is_batched, other_values, read_examples
 from bnfold.torch.model.operators import by_name, schema_of, uses_batch_statistics
 from bnfold.torch.model.private import OperatorMode
@@ -184,7 +184,7 @@ class _Check:
             return
         expected: Outputs = {}
         with suppress(NotImplementedError):  # the module of an exported program has no `eval()`
-            expected = _try_to_run(copy_model(self._model).eval(), self._example.cloned())
+            expected = _try_to_run(eval_copy(self._model), self._example.cloned())
         difference = _difference(expected, self._outputs)
         if not difference:
             return

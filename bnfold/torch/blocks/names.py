@@ -8,22 +8,24 @@ Names prove nothing about what a method does: for that it is run on symbols. The
 are worth running, and what to protect from a method that cannot be followed to its end.
 """
 
+import gc
 import inspect
 import re
 from collections.abc import Container, Iterator, Mapping
 from functools import cache
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from bnfold.torch.model.private import children_of
 from bnfold.torch.model.tensors import own_tensors
 
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
-LISTING_ALL = frozenset({"modules", "named_modules", "get_submodule"})
+LISTING_ALL = frozenset({"modules", "named_modules", "get_submodule", "get_parameter"})
 LISTING_CHILDREN = LISTING_ALL | {"children", "named_children", "_modules"}
 """Code with one of these names can get at submodules that it does not name."""
+_IN_EVERY_MODULE = frozenset(vars(nn.Module()))
 _FUSES = re.compile(
     r"_?(fuse(_(model|modules|convs?|\w*(bn|norm|rep)\w*))?"
     r"|re_?parameteri[sz]e|(switch|convert)_to_deploy)"
@@ -42,18 +44,22 @@ def _methods_of(kind: type) -> Mapping[str, Any]:
     return {name: members[name] for name in own if inspect.isfunction(members[name])}
 
 
-@cache
-def fusing_methods(kind: type) -> list[str]:
+def fusing_methods(module: nn.Module) -> list[str]:
     """The methods that are named for folding the module's BatchNorms, and need no argument.
 
     A fold replaces them with a method that does nothing.
     """
+    kind: type = type(module)
+    return [name for name in _named_for_fusing(kind) if name not in names_from(module, "forward")]
+
+
+@cache
+def _named_for_fusing(kind: type) -> list[str]:
     found = []
     for name in filter(_FUSES.fullmatch, _methods_of(kind)):
         parameters = list(inspect.signature(_methods_of(kind)[name]).parameters.values())[1:]
         required = [each for each in parameters if each.default is each.empty]
-        takes_data = any(each.kind is not each.VAR_KEYWORD for each in required)
-        if not takes_data and name not in _names_in_class(kind, "forward"):
+        if all(each.kind is each.VAR_KEYWORD for each in required):
             found.append(name)
     return found
 
@@ -66,7 +72,7 @@ def entry_methods(kind: type) -> list[str]:
     fuses BatchNorms are not called any more.
     """
     methods = _methods_of(kind)
-    helpers = set(fusing_methods(kind))
+    helpers = set()
     for caller in ("forward", "__init__", *methods):
         for name in _names_in_class(kind, caller).intersection(methods) - {caller}:
             takes_data = len(inspect.signature(methods[name]).parameters) > 1
@@ -80,10 +86,11 @@ def names_from(module: nn.Module, method: str) -> frozenset[str]:
     """The names of one of a module's methods."""
     kind: type = type(module)
     names = _names_in_class(kind, method)
-    if method == "forward":  # it may be patched, or call a function that the instance holds
-        for member in vars(module).values():
-            if inspect.isfunction(member) or inspect.ismethod(member):
-                names |= names_in_function(member)
+    for name, member in vars(module).items():
+        # A forward may be patched, and any method may call a function that the instance holds.
+        is_function = inspect.isfunction(member) or inspect.ismethod(member)
+        if is_function and (method == "forward" or name in names):
+            names |= names_in_function(member)
     return names
 
 
@@ -99,6 +106,22 @@ def _names_in_class(kind: type, method: str) -> frozenset[str]:
             names |= new
             pending += [other for other in new if other.startswith("_") and other[1:2] != "_"]
     return frozenset(names)
+
+
+def with_getters(module: nn.Module, names: frozenset[str]) -> frozenset[str]:
+    """Add the names in named methods like `stages()` or `stage(index)`, which may give a part."""
+    kind: type = type(module)
+    methods = _methods_of(kind)
+    getters = (name for name in names & methods.keys() if methods[name].__code__.co_argcount <= 2)
+    return names.union(*(_names_in_class(kind, name) for name in getters))
+
+
+@cache
+def _with_properties(kind: type, names: frozenset[str]) -> frozenset[str]:
+    """Add the names in the properties that are named, since these may be a submodule."""
+    found = (name for name in names if isinstance(getattr(kind, name, None), property))
+    more = names.union(*(_names_in_class(kind, name) for name in found))
+    return names if more == names else _with_properties(kind, more)
 
 
 def names_in_function(function: Any) -> frozenset[str]:
@@ -157,11 +180,35 @@ def reachable(
         all_children: Whether it goes through the children of `module`, whatever their names.
         called_whole: The containers that it was seen to call. The items of any other need no name.
     """
-    all_children |= isinstance(module, CONTAINERS) and module not in called_whole
-    for name, child in children_of(module).items():
-        if child is not None and (all_children or _mentions(names, name)):
-            yield child
-            yield from reachable(child, names, False, called_whole)
+    pending = [module]
+    seen = {module}
+    for owner in pending:
+        kind: type = type(owner)
+        routes = _with_properties(kind, names)
+        takes_all = isinstance(owner, CONTAINERS) and owner not in called_whole
+        takes_all |= all_children and owner is module
+        children = children_of(owner).items()
+        found = [child for name, child in children if takes_all or _mentions(routes, name)]
+        for name in routes.intersection(vars(owner)) - _IN_EVERY_MODULE:  # such as a plain list
+            found += modules_in(vars(owner)[name])
+        for part in found:
+            if part is not None and part not in seen:
+                seen.add(part)
+                pending.append(part)
+                yield part
+
+
+def modules_in(item: Any, depth: int = 4) -> Iterator[nn.Module]:
+    """The modules that a list, a dict, a closure or any other object holds."""
+    if isinstance(item, nn.Module):
+        yield item
+    elif depth and not isinstance(item, type | ModuleType | Tensor):
+        if inspect.isfunction(item):  # its globals would lead to everything
+            parts = [item.__closure__, item.__defaults__]
+        else:
+            parts = gc.get_referents(item)
+        for part in filter(gc.is_tracked, parts):  # numbers and strings hold nothing
+            yield from modules_in(part, depth - 1)
 
 
 def _mentions(names: frozenset[str], member: str) -> bool:

@@ -154,6 +154,15 @@ def _is_replayable(operation: Operation) -> bool:
     return is_listed or operation.kind is not Kind.OPERATOR
 
 
+def state_dicts_computed_with(run: Run) -> list[str]:
+    """The modules whose state dict may meet the caller's data, as in `x @ state["weight"]`."""
+    for operation in run.operations:
+        is_computed = operation.kind in (Kind.OPERATOR, Kind.CALL)
+        if is_computed and {Kind.STATE_DICT, Kind.ARGUMENT} <= operation.origins:
+            return [each.name for each in run.operations if each.kind is Kind.STATE_DICT]
+    return []
+
+
 def runs_a_layer(run: Run) -> bool:
     """Whether it calls a submodule, or returns what it has computed from weights and arguments.
 

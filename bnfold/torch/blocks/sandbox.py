@@ -26,7 +26,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bnfold.torch.blocks.names import CONTAINERS, names_in, names_in_function, names_parts_of
+from bnfold.torch.blocks.names import (
+    CONTAINERS,
+    modules_in,
+    names_in,
+    names_in_function,
+    names_parts_of,
+)
 from bnfold.torch.blocks.symbols import SANDBOXED, Kind, Run, Stop, Symbol
 from bnfold.torch.model.private import assert_in_script
 
@@ -47,7 +53,7 @@ _USUAL_TYPES = (Tensor, list, tuple, dict, int, float, str, bool)
 _CONVERTING = ("eval", "to", "cpu", "cuda", "double", "float", "half", "requires_grad_")
 _LISTING_METHODS = frozenset(
     {"children", "named_children", "modules", "named_modules", "parameters", "named_parameters"}
-    | {"buffers", "named_buffers"}
+    | {"buffers", "named_buffers", "items", "keys", "values"}
 )
 
 
@@ -94,7 +100,8 @@ class ReadOnly:
 
     def __iter__(self) -> Iterator[Any]:
         if not isinstance(self.bnfold_real, (Collection, *CONTAINERS)):
-            return iter(self._sandbox.run.add(Kind.OPAQUE, "iter", self))  # as a data loader
+            self._sandbox.run.add_gap()  # it may be a data loader, of any length
+            return iter(self._sandbox.run.add(Kind.OPAQUE, "iter", self))
         return map(self._sandbox.wrap, list(self.bnfold_real))
 
     def __getitem__(self, index: Any) -> Any:
@@ -120,6 +127,15 @@ class ReadOnly:
     def as_operand(self) -> Any:
         """What the run writes down where this is passed to other code."""
         return self._sandbox.as_operand(self.bnfold_real)
+
+
+class _Items(list[Any]):
+    """What `parameters()` and the like give. Unlike an iterator, it can be written down."""
+
+    def __next__(self) -> Any:
+        if not self:
+            raise StopIteration
+        return self.pop(0)
 
 
 class Sandbox:
@@ -191,7 +207,12 @@ class Sandbox:
             return found
         if isinstance(real, MethodType) and isinstance(real.__self__, nn.Module):
             self.run.add_gap()  # other code would run it, and it may call any submodule
-        return getattr(real, "__name__", type(real).__name__)
+        return getattr(real, "__name__", type(real).__name__), self._held_by(real)
+
+    def _held_by(self, real: Any) -> list[Any]:
+        """Symbols for the model's modules that an object holds, and so may call."""
+        held = [module for module in modules_in(real) if id(module) in self._index.paths]
+        return list(map(self.as_operand, held))
 
     def attribute(self, real: Any, name: str) -> Any:
         """Read an attribute. A property is code, so it runs in the sandbox too."""
@@ -237,7 +258,7 @@ class Sandbox:
                 return self._follow(real, args, kwargs)
             return self.run.call_torch(name, *args, **kwargs)
         if not isinstance(real, FunctionType):
-            return self.run.opaque(name, args, kwargs)
+            return self.run.opaque(name, args, kwargs, self._held_by(real))
         captured = [self.wrap(cell.cell_contents) for cell in _cells_of(real).values()]
         if _reaches_model([args, kwargs, captured]):
             return self._follow(real, args, kwargs)
@@ -261,9 +282,13 @@ class Sandbox:
         if name == "forward" or not is_pytorchs:
             return self._follow(real.__func__, (self.wrap(module), *args), kwargs)
         if name in _LISTING_METHODS:
-            return map(self.wrap, real(*args, **kwargs))
-        if name in ("items", "keys", "values"):
-            return [self.wrap(item) for item in real()]
+            return _Items(map(self.wrap, real(*args, **kwargs)))
+        is_any_name = any(type(key) is Symbol for key in (*args, *kwargs.values()))
+        if name == "state_dict" or (name in ("get_parameter", "get_buffer") and is_any_name):
+            path = self._index.paths.get(id(module), "")
+            return self.run.add(Kind.STATE_DICT, path, self.wrap(module))
+        if name == "get_submodule" and is_any_name:
+            raise KeyError("a Symbol may name any submodule")  # as a dict of them would
         if name in ("get", "get_submodule", "get_parameter", "get_buffer"):
             return self.wrap(real(*args, **kwargs))
         if name in ("__call__", "_wrapped_call_impl"):
@@ -271,7 +296,7 @@ class Sandbox:
         if name.startswith("register_") and name.endswith("hook"):
             self.run.add_gap()  # it would run when the module is called
         result = self.run.add(Kind.OPAQUE, name, () if name in _CONVERTING else self.wrap(module))
-        return result if name.endswith("state_dict") else self.wrap(module)
+        return result if name == "load_state_dict" else self.wrap(module)
 
     def _call_builtin(self, real: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_about_symbol = bool(args) and type(args[0]) is Symbol

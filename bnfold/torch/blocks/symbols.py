@@ -50,6 +50,7 @@ class Kind(Enum):
     ARGUMENT = auto()
     STORED = auto()  # a parameter or buffer, named by its path
     MODULE = auto()  # a submodule that is passed to other code, named by its path
+    STATE_DICT = auto()  # any of a module's tensors, named by that module's path
     CALL = auto()  # a call of a submodule, named by its path
     OPERATOR = auto()  # a PyTorch operator or an arithmetic one, with a tensor for its result
     METADATA = auto()  # a size, a dtype, or whatever else depends on no tensor's values
@@ -129,7 +130,7 @@ class Run:
             return "slice" + self.describe((item.start, item.stop, item.step), operands)
         if isinstance(item, dict):
             return "dict" + self.describe(list(item.items()), operands)
-        if isinstance(item, tuple | list | set | map):  # `parameters()` gives a map here
+        if isinstance(item, tuple | list | set):
             return f"({', '.join(self.describe(part, operands) for part in item)})"
         if callable(item) or isinstance(item, Iterator):
             self.add_gap()  # other code would run it, and it may call any submodule

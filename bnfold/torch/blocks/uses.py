@@ -22,11 +22,13 @@ from bnfold.torch.blocks.names import (
     LISTING_ALL,
     LISTING_CHILDREN,
     entry_methods,
+    fusing_methods,
     may_configure,
     names_from,
     names_parts_of,
     reachable,
     saves_or_loads,
+    with_getters,
 )
 from bnfold.torch.blocks.paths import Paths, explore
 from bnfold.torch.blocks.ports import Port, Side
@@ -121,6 +123,10 @@ class Uses:
             runs += self._runs_to_keep(method)
             self._note_class_tests(method)
             self._protect_unseen(method)
+        for run in runs:
+            for path in ports.state_dicts_computed_with(run):
+                tensors = stored_tensors(self._modules[path])
+                self.varying |= {(Side.STORED, join(path, name)) for name in tensors}
         called = {path for path, frames in recording.trace.frames.items() if frames}
         called.update(*(run.called for run in runs))
         # A wrapper that nothing calls only holds its layer, as a Sequential that serves as a list.
@@ -150,22 +156,30 @@ class Uses:
 
     def _others(self, path: str) -> list[str]:
         """The methods besides forward that users may call."""
-        kind: type = type(self._modules[path])
-        return sorted({*self._recording.methods_called[path], *entry_methods(kind)} - {"forward"})
+        module = self._modules[path]
+        kind: type = type(module)
+        entries = set(entry_methods(kind)).difference(fusing_methods(module))
+        return sorted(entries.union(self._recording.methods_called[path]) - {"forward"})
 
     def _may_reach_a_fold(self, path: str, method: str) -> bool:
         """Whether a method can do more with a block that holds a norm than call it whole."""
         module = self._modules[path]
         names = names_from(module, method)
-        if path in self._foldable or names & LISTING_ALL:  # as `modules()` does
+        routes = with_getters(module, names)
+        if path in self._foldable or routes & LISTING_ALL:  # as `modules()` does
             return True
         if method == "forward" and "isinstance" in names and names & self._class_names:
             return True  # a merge may replace a module of that class
-        return self._names_a_fold(module, names, not names.isdisjoint(LISTING_CHILDREN))
+        parts = set(reachable(module, routes, bool(routes & {*LISTING_CHILDREN, "getattr"})))
+        if method == "forward":  # it can get at whatever it was recorded to call, by any route
+            for frame in self._recording.trace.frames.get(path, ()):
+                for child in (self._modules[each] for each in _called_in(frame)):
+                    parts.update([child], reachable(child, names))
+        return self._touches_a_fold(parts, names)
 
-    def _names_a_fold(self, module: nn.Module, names: frozenset[str], all_children: bool) -> bool:
-        """Whether code with these names gets at a layer that can fold, or at a block's insides."""
-        for part in reachable(module, names, all_children):
+    def _touches_a_fold(self, parts: Iterable[nn.Module], names: frozenset[str]) -> bool:
+        """Whether one of them is a layer that can fold, or a block that these names look into."""
+        for part in parts:
             other = self._index.paths.get(id(part))
             is_layer = other not in self._blocks and bool(stored_tensors(part))
             if other in self._foldable and (is_layer or may_configure(names, part)):
@@ -180,7 +194,8 @@ class Uses:
             module = self._modules[path]
             # save_pretrained and the like are long, and list modules only for their weights.
             is_brief = saves_or_loads(module, name)
-            is_brief = is_brief and not self._names_a_fold(module, names_from(module, name), False)
+            names = names_from(module, name)
+            is_brief = is_brief and not self._touches_a_fold(reachable(module, names), names)
             seen = [frame.arguments for frame in frames]
             paths = explore(self._index, module, name, seen, budget, is_brief)
             recorded = list(map(_called_in, frames))
@@ -236,12 +251,14 @@ class Uses:
         if method.is_complete:
             return
         names = names_from(module, method.name)
+        named = set(reachable(module, names, called_whole=called))
+        self._protect(called | named, names)
         # Many methods list modules only to count or configure them, so a list alone is no sign.
-        picks_one = bool(called) or method.paths.looks_up_symbol
-        lists_children = picks_one and not names.isdisjoint({*LISTING_CHILDREN, "getattr"})
-        self._protect([*called, *reachable(module, names, lists_children, called)], names)
-        if picks_one and not names.isdisjoint(LISTING_ALL):
-            self._protect(module.modules(), names)
+        if (called or method.paths.looks_up_symbol) and names & {*LISTING_CHILDREN, "getattr"}:
+            self._protect(reachable(module, names, all_children=True, called_whole=called), names)
+        layers = {self._modules[path] for path in method.called - self._blocks - {method.path}}
+        if (layers - named or method.paths.looks_up_symbol) and names & LISTING_ALL:
+            self._protect(module.modules(), names)  # it has picked a layer from that list
         own = names.intersection(own_tensors(module))
         self.varying |= {(Side.STORED, join(method.path, name)) for name in own}
 

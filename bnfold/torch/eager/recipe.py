@@ -91,9 +91,8 @@ def follow(model: nn.Module, recipe: Recipe, tensors: Mapping[str, Tensor]) -> l
         state_dicts.guard(model, unfolded, recipe.forwards, set(recipe.edited))
     # These methods of model libraries expect the unfolded model.
     for module in {modules[outer] for inner in changed for outer in paths_around(inner)}:
-        kind: type = type(module)
-        vars(module).update(dict.fromkeys(fusing_methods(kind), AlreadyFused(module)))
-        if hasattr(kind, "save_pretrained"):
+        vars(module).update(dict.fromkeys(fusing_methods(module), AlreadyFused(module)))
+        if hasattr(type(module), "save_pretrained"):
             vars(module)["save_pretrained"] = CannotSavePretrained()
     return unchanged
 

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from bnfold.errors import InputError
 from bnfold.torch.eager.recipe import Recipe, follow
 from bnfold.torch.files.checkpoint import damaged, listed, read_checkpoint, write_checkpoint
-from bnfold.torch.model.copies import check_materialized, copy_model, rewrap, unwrap
+from bnfold.torch.model.copies import check_materialized, eval_copy, rewrap, unwrap
 from bnfold.torch.model.failures import described, failing_as
 from bnfold.torch.model.private import buffers_of, children_of, parameters_of
 from bnfold.torch.model.tensors import (
@@ -87,7 +87,7 @@ def load(path: Path, model: Any) -> nn.Module:
                     f"{path} was saved from another architecture than this model: {difference}. "
                     "Build the model as it was before folding"
                 )
-            result = copy_model(source).eval()
+            result = eval_copy(source)
             _rebuild(result, tensors, description)
     return rewrap(model, result, in_eval_mode=True)
 

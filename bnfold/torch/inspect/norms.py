@@ -42,7 +42,7 @@ from bnfold.torch.exported.tracing import trace_exported
 from bnfold.torch.files.given_inputs import arguments_for, user_inputs
 from bnfold.torch.inspect.data import NO_BATCH, measure, read_batches, split_batches
 from bnfold.torch.inspect.layers import add_planned_norms, declared_norms, traced_norms
-from bnfold.torch.model.copies import check_materialized, copy_model, unwrap
+from bnfold.torch.model.copies import check_materialized, eval_copy, unwrap
 from bnfold.torch.model.examples import Example, read_examples
 from bnfold.torch.model.training import flag_findings
 from bnfold.torch.trace.record import Recording
@@ -143,7 +143,7 @@ def _inspect_module(
         result.notes.append(_NO_EXAMPLE)
         return result
 
-    model = copy_model(source).eval()
+    model = eval_copy(source)
     recording = Recording(model, source)
     recording.record(example)
     norms = _module_norms(recording, declared_norms(source))

@@ -17,7 +17,7 @@ from bnfold.errors import InputError
 from bnfold.inspection.norms import Moments
 from bnfold.torch.inspect.data import measure, read_batches
 from bnfold.torch.model.closures import ForbidTensorsOf
-from bnfold.torch.model.copies import check_materialized, copy_model, rewrap, unwrap
+from bnfold.torch.model.copies import check_materialized, eval_copy, rewrap, unwrap
 from bnfold.torch.model.editing import replace_tensor
 from bnfold.torch.model.private import NormBase
 from bnfold.torch.model.tensors import join
@@ -40,7 +40,7 @@ def recalibrate(model: Any, batches: Iterable[Any]) -> nn.Module:
         raise InputError(f"the model has no BatchNorm with running statistics. {advice}")
 
     # A scratch copy runs, so that whatever the model caches on the way stays out of the result.
-    scratch = copy_model(source).eval()
+    scratch = eval_copy(source)
     calls = read_batches(scratch, _with_progress(batches))
     by_mean = {join(path, "running_mean"): seen for path, seen in moments.items()}
     with ForbidTensorsOf(source):  # the copy must not reach the user's tensors through a closure
@@ -49,12 +49,12 @@ def recalibrate(model: Any, batches: Iterable[Any]) -> nn.Module:
     if not any(seen.count for seen in moments.values()):
         raise InputError("no BatchNorm ran on these batches. Give data that reaches them")
 
-    result = copy_model(source).eval()
+    result = eval_copy(source)
     with torch.inference_mode(False):
         for path, seen in moments.items():
             if seen.count:
                 _store(path, result.get_submodule(path), seen, count)
-    return rewrap(model, result).eval()
+    return rewrap(model, result, in_eval_mode=True)
 
 
 def _with_progress(batches: Any) -> Any:

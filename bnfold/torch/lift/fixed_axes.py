@@ -20,7 +20,10 @@ from bnfold.core import ops
 from bnfold.core.graph import Value
 from bnfold.core.reasons import Reason
 from bnfold.torch.lift import affines, layers, table
+from bnfold.torch.model.private import tree_leaves
 from bnfold.torch.trace.calls import Activation, Call, Trace, rank
+
+_AXIS_ARGUMENTS = ("dim", "dims", "dim0", "dim1", "axis0", "axis1", "source", "destination")
 
 
 def mark_fixed_axes(trace: Trace) -> None:
@@ -123,6 +126,9 @@ def _after_reshape(call: Call) -> list[bool] | None:
         merged = is_fixed[span]
         if any(merged) and not merged[0] and not merged[-1]:
             return None  # with free axes on both sides, the total does not tell where channels lie
+        takes_any_rank = call.named["start_dim"] >= 0 > call.named["end_dim"]
+        if takes_any_rank and _counts_axes_after_a_linear(source):
+            return None
         is_fixed[span] = [all(merged)]
     elif call.name == "unflatten":
         axis = dim % count
@@ -135,3 +141,28 @@ def _after_reshape(call: Call) -> list[bool] | None:
     else:  # the sizes given to `view` or `reshape` do not say which axes they came from
         return None
     return is_fixed
+
+
+def _counts_axes_after_a_linear(start: Activation) -> bool:
+    """Whether an operator between a Linear and this tensor counts its axes from the front.
+
+    A Linear takes any number of axes, so `linear(x)[:, order]` picks channels only if x has two. A
+    folded BatchNorm1d refuses another number, but after `flatten(0, -2)` it can no longer tell.
+    """
+    pending = [(start, False)]
+    seen = set(pending)
+    for value, counts_from_front in pending:
+        call = value.maker
+        if call is None:
+            continue
+        operands = layers.layer_operands(call)
+        if operands is None:
+            axes = tree_leaves([call.named.get(name) for name in (*_AXIS_ARGUMENTS, "start_dim")])
+            counts_from_front |= any(isinstance(axis, int) and axis >= 0 for axis in axes)
+            counts_from_front |= call.name == "index"
+            new = {(source, counts_from_front) for source in call.inputs} - seen
+            pending += new
+            seen |= new
+        elif counts_from_front and call.name not in layers.CONVOLUTIONS:
+            return True
+    return False

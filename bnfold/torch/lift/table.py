@@ -178,11 +178,12 @@ def _pick(call: Call) -> Op:
     else:
         order = call.named["index"]
         (axis,) = axes_of(call, call.named["dim"])
-    if order is None or rank(order.shape) != 1:
+    ranks = (0, 1) if call.name == "index_select" else (1,)  # it takes a scalar as one position
+    if order is None or rank(order.shape) not in ranks:
         return Opaque()
     size = call.inputs[0].size_on_every_call(axis)
     if size and isinstance(order, Constant) and order.is_same_on_every_call:
-        indices = order.numbers()
+        indices = order.numbers().ravel()
         if indices.dtype.kind == "i" and indices.size:  # they are positions, and not a mask
             return ops.Take(axis, np.arange(size)[indices])
     # The order is not known, so a scale for each channel can pass only if this is another axis.

@@ -112,6 +112,13 @@ def _cannot_copy(model: nn.Module, error: Exception) -> InputError:
     return InputError(f"the model {problem}. Remove the attribute that copy.deepcopy fails on")
 
 
+def eval_copy(model: nn.Module) -> nn.Module:
+    """A copy in eval mode."""
+    result = copy_model(model)
+    result.eval()  # this returns None if the class has a `train` of its own that does
+    return result
+
+
 def separate(model: nn.Module, paths: Iterable[str]) -> None:
     """Replace the module at each path with a copy of it that shares its tensors.
 

@@ -343,6 +343,34 @@ def test_holds_at_another_size(name):
     assert_holds(model, folded(model, torch.randn(given)), torch.randn(other))
 
 
+# name: (a step between a Linear and `flatten(0, -2)`, whether the norm after that folds)
+BEFORE_ROWS = {
+    "index": (lambda m, y: y[:, m.order], False),
+    "index_select": (lambda m, y: y.index_select(1, m.order), False),
+    "flip": (lambda m, y: y.flip(1), False),
+    "flip from the end": (lambda m, y: y.flip(-1), True),
+    "nothing": (lambda m, y: y, True),
+}
+
+
+@pytest.mark.parametrize("name", BEFORE_ROWS)
+def test_holds_for_another_number_of_axes_that_a_flatten_hides(name):
+    step, folds = BEFORE_ROWS[name]
+    layers = {"f": nn.Linear(4, 4), "b": nn.BatchNorm1d(4)}
+    model = randomised(Net(lambda m, x: m.b(step(m, m.f(x)).flatten(0, -2)), **layers))
+    model.register_buffer("order", torch.tensor([3, 1, 0, 2]))
+    result = folded(model, torch.randn(3, 4))
+    assert reasons(result) == ([] if folds else ["unknown-shape"])
+    assert_holds(model, result, torch.randn(3, 4, 4))
+
+
+def test_a_scalar_index_picks_one_position():
+    model = randomised(pair(lambda m, x: m.b(m.c(x).index_select(0, torch.tensor(1)))))
+    result = folded(model, torch.randn(IMAGE))
+    assert reasons(result) == []
+    assert_holds(model, result, torch.randn(3, 4, 5, 5))
+
+
 STRETCHED = {
     "pool": lambda y, size: F.adaptive_avg_pool2d(y, size),
     "interpolate": lambda y, size: F.interpolate(y, size),

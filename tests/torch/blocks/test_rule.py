@@ -312,6 +312,11 @@ def test_a_method_that_runs_a_layer_of_an_inner_block_by_name(way):
     torch.testing.assert_close(fold(model, X).model.run(X, "inner.c"), model.run(X, "inner.c"))
 
 
+def test_a_method_that_reads_the_weight_that_its_caller_names():
+    model = block(pair_forward, run=lambda self, x, name: F.conv2d(x, self.get_parameter(name)))
+    torch.testing.assert_close(fold(model, X).model.run(X, "c.weight"), model.run(X, "c.weight"))
+
+
 def test_a_method_that_gets_its_data_from_a_loader():
     def evaluate(self):
         self.load_state_dict(self.state_dict())
@@ -327,6 +332,145 @@ def test_a_method_that_only_loads_weights_blocks_nothing():
         return self.load_state_dict({name: state[name] for name in wanted}), self.c.weight.device
 
     assert count("batch_norm", fold(block(pair_forward, restore=restore), X).model, X) == 0
+
+
+class Holder:
+    """An object that is no module and no collection."""
+
+    def __init__(self, *items):
+        self.items = items
+
+    def __iter__(self):
+        return iter(self.items)
+
+    def first(self, x):
+        return self.items[0](x)
+
+
+class Stages(nn.Module):
+    """It gets at its blocks without naming them."""
+
+    def __init__(self, route, use):
+        super().__init__()
+        self.one, self.two = (
+            block(pair_forward, _stem=lambda self, x: self.c(x)) for _ in range(2)
+        )
+        self.names = ["one", "two"]
+        self.listed = [self.one, self.two]
+        self.held = Holder(self.one, self.two)
+        self.route = route
+        self.use = use
+
+    @property
+    def computed(self):
+        return [self.one, self.two]
+
+    def returned(self):
+        return [self.one, self.two]
+
+    def forward(self, x, raw=False):
+        for stage in self.route(self):
+            x = self.use(stage, x) if raw else stage(x)
+        return x
+
+    def features(self, x):
+        return [self.use(stage, x) for stage in self.route(self)]
+
+
+def switched_to_raw(stage, x):
+    stage.is_raw = True
+    return stage(x)
+
+
+ROUTES = {
+    "getattr": lambda m: [getattr(m, name) for name in m.names],
+    "list": lambda m: m.listed,
+    "object": lambda m: m.held.items,
+    "property": lambda m: m.computed,
+    "method": lambda m: m.returned(),
+}
+USES = {
+    "layer": lambda stage, x: stage.c(x),
+    "private method": lambda stage, x: stage._stem(x),
+    "setting": switched_to_raw,
+}
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("method", ["forward", "features"])
+def test_a_parent_that_gets_at_its_blocks_by_another_route(method, route, use):
+    unused = "features" if method == "forward" else "forward"
+    members = {"features": None, "forward": lambda self, x: self.two(self.one(x))}
+    model = type("Parent", (Stages,), {unused: members[unused]})(ROUTES[route], USES[use]).eval()
+    folded = fold(model, X).model
+    args = (X, True) if method == "forward" else (X,)
+    torch.testing.assert_close(getattr(folded, method)(*args), getattr(model, method)(*args))
+
+
+def after_printing(self, x):
+    layers = self.children()
+    print(layers)
+    return next(layers)(x)
+
+
+def at_the_eighth_turn(self, x):
+    y = self.c(x)
+    for turn, _ in enumerate(self.turns):
+        if turn == 7:
+            return y
+    return self.b(y)
+
+
+def after_long_statistics(self, x, path=None, verbose=False, features=False):
+    found = [(p.mean(), p.std(), p.min(), p.max()) for p in [*self.parameters()] * 10]
+    if path is not None:
+        torch.save(self.state_dict(), path)
+    if verbose:
+        print(found)
+    return self.c(x) if features else x
+
+
+INDIRECT = {
+    "iterable": lambda self, x: [layer(x) for layer in self.holder],
+    "method of an object": lambda self, x: self.holder.first(x),
+    "state dict": lambda self, x: F.conv2d(x, self.state_dict()["c.weight"]),
+    "printed": after_printing,
+    "long iterable": at_the_eighth_turn,
+    "long saving method": after_long_statistics,
+}
+
+
+@pytest.mark.parametrize("name", INDIRECT)
+def test_a_method_that_gets_at_a_layer_indirectly(name):
+    model = block(pair_forward, embed=INDIRECT[name])
+    model.holder = Holder(model.c)
+    model.turns = Holder(*range(8))
+    options = {"features": True} if name == "long saving method" else {}
+    folded = fold(model, X).model
+    torch.testing.assert_close(folded.embed(X, **options), model.embed(X, **options))
+
+
+def test_a_training_loop_that_lists_modules_blocks_nothing():
+    def fit(self, loader, path):
+        for module in self.modules():
+            if isinstance(module, nn.BatchNorm2d):
+                module.eval()
+        for x, y in loader:
+            print("%.3f" % self.loss(self(x)[0], y))  # noqa: UP031
+        torch.save(self.state_dict(), path)
+
+    model = type("Trained", (Headed,), {"fit": fit})(block(pair_forward))
+    model.loss = nn.MSELoss().eval()
+    assert count("batch_norm", fold(model, X).model, X) == 0
+
+
+def test_a_method_named_fuse_that_a_patched_forward_calls_is_left_alone():
+    model = block(pair_forward, fuse=lambda self: 3)
+    model.forward = lambda x: model.b(model.c(x)) * model.fuse()
+    folded = fold(model, X).model
+    assert count("batch_norm", folded, X) == 0
+    assert_same(model, folded, X)
 
 
 def test_a_method_that_reaches_into_a_block():

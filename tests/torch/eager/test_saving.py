@@ -145,6 +145,22 @@ def test_a_layer_kept_in_training_mode_stays_so(tmp_path):
     assert [module.training for module in loaded] == [False, False, True]
 
 
+def test_a_class_whose_train_returns_nothing(tmp_path):
+    class Frozen(nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)
+
+    model = Frozen(conv(), bn())
+    trained(model)
+    fold(model, IMAGE).save(tmp_path / "m.safetensors")
+    assert_same(model, bnfold.load(tmp_path / "m.safetensors", Frozen(conv(), bn())), IMAGE)
+    assert len(bnfold.inspect(model, (IMAGE,)).layers) == 1
+    measured = bnfold.recalibrate(model, [IMAGE])
+    torch.testing.assert_close(measured[1].running_mean, model[0](IMAGE).mean((0, 2, 3)))
+    model.train()
+    assert "differs-from-eval" in [each.code for each in bnfold.check_mode(model, (IMAGE,))]
+
+
 def changed(change):
     model = Classifier()
     change(model)
