@@ -220,7 +220,7 @@ def reduction(kind: str, axes: tuple[int, ...], keeps_axes: bool) -> Pass:
     return Pass(
         axes,
         positive_only=kind in ("max", "min"),
-        stops_shift=Reason.NO_RULE if kind == "sum" else None,
+        stops_shift=Reason.ONLY_SCALES_PASS if kind == "sum" else None,
         drops=() if keeps_axes else axes,
     )
 

@@ -211,6 +211,11 @@ class Reason(Enum):
         "is visible outside the traced call, so its value must not change",
         "Do not store or hand out the tensor between the layer and its BatchNorm.",
     )
+    ONLY_SCALES_PASS = (
+        "no-rule",
+        "lets a scale through, but no shift",
+        "Put the BatchNorm right after its layer when you next train.",
+    )
     NO_RULE = (
         "no-rule",
         "is an operator, or a use of one, that bnfold has no rule for",

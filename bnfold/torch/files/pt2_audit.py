@@ -251,7 +251,7 @@ def _is_safe_to_read(owner: Any, attribute: str) -> bool:
     if type(owner) is ModuleType:
         is_lazy = "__getattr__" in vars(owner) and attribute not in vars(owner)
         return not is_lazy and owner.__name__.partition(".")[0] in ("torch", "operator", "math")
-    if isinstance(owner, OpOverloadPacket) and attribute in owner.overloads():
+    if isinstance(owner, OpOverloadPacket) and attribute in list(owner):  # the overloads' names
         return True
     if isinstance(owner, OpOverloadPacket | FunctionType):
         return not hasattr(owner, attribute)  # then the name leads nowhere

@@ -41,7 +41,8 @@ def read_edges(trace: Trace) -> dict[Call, Reading]:
         elif call.name in _SUMMED and _sums_rows(call):
             messages = call.named[_SUMMED[call.name]]
             row_axis = -rank(messages.shape)
-            found[call] = Reading(Pass(mixes=(row_axis,), stops_shift=Reason.NO_RULE), [messages])
+            row_sum = Pass(mixes=(row_axis,), stops_shift=Reason.ONLY_SCALES_PASS)
+            found[call] = Reading(row_sum, [messages])
             for neighbour in filter(None, (messages.maker, *call.outputs[0].users)):
                 found |= _read_weighting(neighbour)
     return found
@@ -74,5 +75,5 @@ def _read_weighting(call: Call) -> dict[Call, Reading]:
         is_same_for_all_channels = factors.size_on(-1) == 1 and rows.size_on(-1) != 1
         if is_same_for_all_channels and _has_rows_like(rows, call.outputs[0]):
             factors.pinned = factors.pinned or Reason.NONLINEAR
-            return {call: Reading(Pass(stops_shift=Reason.NO_RULE), [rows])}
+            return {call: Reading(Pass(stops_shift=Reason.ONLY_SCALES_PASS), [rows])}
     return {}

@@ -453,10 +453,8 @@ BLOCKERS = {
         lambda y: 1 / y,
     ],
     "no-rule": [
-        lambda y: y.cumsum(2),
-        torch.tril,
+        lambda y: torch.fft.fft(y).real,
         lambda y: y * torch.ones(8, 8),
-        lambda y: y.repeat(1, 1, 2, 1),
     ],
 }
 
