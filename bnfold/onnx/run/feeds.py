@@ -63,6 +63,8 @@ class Feeds:
     def __init__(self, inputs: Sequence[Input], seed: int) -> None:
         self._inputs = inputs
         self._seed = seed
+        self.failed_batches: dict[int, str] = {}
+        """The error of each later batch of real data that did not run, by its number from 1."""
 
     def guesses(self, size: int = 64, channel_counts: Sequence[int] = ()) -> Iterator[Guess]:
         """Guesses that each give another feed, the most likely first, beginning with that size."""
@@ -157,9 +159,11 @@ class Feeds:
             outputs = run(feed)
         yield feed, outputs
         for number in range(1, max((len(item.batches) for item in self._inputs), default=0)):
-            with suppress(CannotRun):
+            try:
                 feed = self._make(guess, number)
                 yield feed, run(feed)
+            except CannotRun as error:
+                self.failed_batches[number + 1] = str(error)
         for other in self._other_sizes(guess):
             with suppress(CannotRun):  # an axis may not be as free as it is declared
                 feed = self._make(other, 1)

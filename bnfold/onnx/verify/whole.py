@@ -74,6 +74,7 @@ def run_whole(graphs: Sequence[Graph], models: Sequence[Model], options: RunOpti
         note = f"The whole model was not run: {error}.{hint}"
         return OnnxRun(feeds=_untried_feeds(maker) if maker else [], notes=(note,))
     del session  # free its memory before the next one loads
+    notes = tuple(_left_out_note(maker.failed_batches))
     feeds = [feed for feed, _ in samples]
     expected = [outputs for _, outputs in samples]
     if seeded(models[0]) is not models[0]:  # the guesses that failed drew random numbers too
@@ -82,7 +83,7 @@ def run_whole(graphs: Sequence[Graph], models: Sequence[Model], options: RunOpti
     try:
         actual = list(map(load(models[1]).tensors, feeds))
     except CannotRun as error:
-        return OnnxRun(feeds=feeds[:_MAX_SAMPLES], second_fails=error)
+        return OnnxRun(feeds=feeds[:_MAX_SAMPLES], second_fails=error, notes=notes)
     rtol = _precision(graphs).rtol if options.rtol is None else options.rtol
     run = OnnxRun(
         samples=len(feeds), must_agree=options.rtol is not None, feeds=feeds[:_MAX_SAMPLES]
@@ -93,7 +94,7 @@ def run_whole(graphs: Sequence[Graph], models: Sequence[Model], options: RunOpti
         with suppress(CannotRun):
             again = map(load(models[0], not is_quantized).tensors, map(_nudged, feeds))
             run.own_drift = largest_error(_compare(expected, list(again), rtol))
-    run.notes = tuple(_notes(run.outputs, expected))
+    run.notes = (*notes, *_notes(run.outputs, expected))
     if is_quantized:
         run.notes += tuple(_quantized_notes(run.outputs, expected, actual, options))
 
@@ -161,6 +162,17 @@ def _nudged(feed: Feed) -> Feed:
             nearest = np.nextafter(array, np.zeros_like(array))
             moved[name] = np.where(array == np.round(array), array, nearest)
     return moved
+
+
+def _left_out_note(failed_batches: dict[int, str]) -> Iterator[str]:
+    """Tell the user of the batches of their data that were not compared, with the first error."""
+    if not failed_batches:
+        return
+    number, error = min(failed_batches.items())
+    left_out = f"Batch {number:,} of the inputs was left out"
+    if len(failed_batches) > 1:
+        left_out = f"{len(failed_batches):,} batches of the inputs were left out"
+    yield f"{left_out}, since the original does not run on such data: {error}."
 
 
 def _notes(outputs: Sequence[Difference], expected: Sequence[Outputs]) -> Iterator[str]:

@@ -58,6 +58,38 @@ def test_sizes_that_cannot_fit_are_not_run(monkeypatch):
     assert 50 in heights and min(heights) == 50 and len(heights) < 6
 
 
+@pytest.mark.parametrize("rank", [3, 4])
+def test_an_input_of_unknown_rank_gets_one_that_runs(feeds, rank):
+    b = Builder(shape=None)
+    hidden = b.Tanh(b.x)  # shape inference does not pass the weight's rank back through this
+    verification = verified(b.model(b.bn(b.conv(hidden, takes=64, kernel=(1,) * (rank - 2)))))
+    assert verification and verification.samples and not verification.notes
+    assert {feed["x"].ndim for feed in feeds} == {rank}
+
+
+@pytest.mark.parametrize(
+    ("ids", "words"),
+    [
+        ([0, 1, 2], None),
+        ([0, 9, 2], "Batch 2 of the inputs was left out"),
+        ([0, 9, 9, 2], "2 batches of the inputs were left out"),
+    ],
+)
+def test_a_later_batch_that_the_original_cannot_run_is_left_out_with_a_note(ids, words):
+    b = Builder((1,), dtype=np.int64)
+    b.dtype = np.dtype(np.float32)
+    model = b.model(b.bn(b.Gemm(b.Gather(b.normal(3, 4), b.x), b.normal(4, 4))))
+    result = bnfold.fold(model, inputs=np.array(ids), bench=False)
+    compared = bnfold.verify(model, result.model, inputs=np.array(ids))
+    for verification in result.report.verification, compared:
+        assert verification and verification.samples == len(ids) - ids.count(9)
+        if words:
+            (note,) = verification.notes
+            assert words in note and "Gather" in note
+        else:
+            assert not verification.notes
+
+
 def test_indices_stay_inside_their_table(feeds):
     b = Builder((2, 4))
     looked_up = b.Gather(b.normal(3, 4), b.input("ids", (20,), np.int64))
