@@ -24,13 +24,13 @@ def read_arrays(inputs: Any, names: Sequence[str] | None = None) -> dict[str, Ar
     if isinstance(inputs, str | os.PathLike):
         inputs = _load(inputs)
     if not isinstance(inputs, Mapping):
-        inputs = {"arr_0": inputs}
+        inputs = {"arr_0": inputs}  # the name that numpy.savez gives an unnamed array
     arrays = {name: np.asarray(array) for name, array in inputs.items()}
     if not arrays:
         raise InputError("the inputs hold no array. Save them with numpy.savez(path, NAME=array)")
     if names is None or all(name in names for name in arrays):
         return arrays
-    if len(arrays) == len(names) == 1:
+    if len(arrays) == len(names) == 1:  # the only array is for the only input, whatever its name
         return dict(zip(names, arrays.values(), strict=True))
     raise InputError(
         f"the inputs are named {sorted(arrays)}, and the model takes {list(names)}. "

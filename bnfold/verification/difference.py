@@ -61,36 +61,37 @@ def compare(
         actual: What the other model computed.
         rtol: The difference allowed, as a share of the largest value.
         atol: An absolute difference that is allowed on top of that.
-        channel_axes: Each slice along each of these axes is judged against the largest of its own
-            values that differ. With no axis that the tensor has, it counts as one such slice.
+        channel_axes: Judge each channel along each of these axes against its own largest value,
+            counting only the elements that differ. A tensor with none of the axes is one channel.
+            None judges the whole tensor against the largest of all its values.
         rounding: How far rounding alone moves each element. That much is allowed as well.
-        shared_rtol: So is this share of the largest value of any channel.
+        shared_rtol: Each channel may also be off by this share of the largest value of any channel.
     """
     if expected.shape != actual.shape:
         problem = f"has shape {list(actual.shape)}, not {list(expected.shape)}"
-        return Difference(name, None, rtol, problem)
+        return Difference(name, error=None, tolerance=rtol, problem=problem)
     if expected.dtype.kind != "f" or actual.dtype.kind != "f":
         return _compare_exactly(name, expected, actual, rounding)
 
     gaps = distance(expected, actual)
-    sizes = np.abs(expected, dtype=gaps.dtype)
+    magnitudes = np.abs(expected, dtype=gaps.dtype)
     if not math.isfinite(gaps.max(initial=0)):
         finite = np.isfinite(expected)
         same_elsewhere = np.array_equal(expected[~finite], actual[~finite], equal_nan=True)
         if not same_elsewhere or not np.isfinite(actual[finite]).all():
             problem = "has other NaN or infinite values than the original"
-            return Difference(name, None, rtol, problem)
+            return Difference(name, error=None, tolerance=rtol, problem=problem)
         gaps = np.where(finite, gaps, 0)
-        sizes = np.where(finite, sizes, 0)
+        magnitudes = np.where(finite, magnitudes, 0)
 
     largest_gap = float(gaps.max(initial=0))
     if largest_gap == 0:
-        return Difference(name, 0.0, rtol)
-    largest = float(sizes.max()) or largest_gap
+        return Difference(name, error=0.0, tolerance=rtol)
+    largest = float(magnitudes.max()) or largest_gap  # any gap from all zeros is an error of 1
     if channel_axes is not None:
         # An element that is equal in both, such as a mask's -1e9, must not excuse its neighbours.
         differs = gaps > 0
-        sizes *= differs
+        magnitudes *= differs
         if rounding is not None:
             rounding = np.where(differs, rounding, 0)
 
@@ -99,19 +100,20 @@ def compare(
     slicings: Sequence[int | None] = sorted(axes) or (None,)
     for axis in slicings:
         gap = _maxima(gaps, axis)
-        size = _maxima(sizes, axis)
-        allowed = atol + rtol * size + shared_rtol * size.max()
+        magnitude = _maxima(magnitudes, axis)
+        allowed = atol + rtol * magnitude + shared_rtol * magnitude.max()
         if rounding is not None:
             allowed += _maxima(rounding, axis)
         worst = int(np.argmax(gap - allowed))
         if gap[worst] > allowed[worst]:
-            error = float(gap[worst] / (size[worst] or gap[worst]))
-            tolerance = float(allowed[worst] / (size[worst] or gap[worst]))
+            scale = magnitude[worst] or gap[worst]
+            error = float(gap[worst] / scale)
+            tolerance = float(allowed[worst] / scale)
             where = "" if axis is None else f" at index {worst} of axis {axis}"
             problem = f"differs by {error:.1e}{where}, over the tolerance of {tolerance:.1e}"
             return Difference(name, error, tolerance, problem)
         most_allowed = min(most_allowed, float(allowed.max()))
-    return Difference(name, largest_gap / largest, most_allowed / largest)
+    return Difference(name, error=largest_gap / largest, tolerance=most_allowed / largest)
 
 
 def distance(first: Array, second: Array) -> Array:
@@ -127,14 +129,15 @@ def _compare_exactly(
     name: str, expected: Array, actual: Array, rounding: Array | None
 ) -> Difference:
     unequal = np.asarray(expected != actual)
-    # A last bit can tip an ArgMax. But a float's always moves, which would excuse any integer.
+    # An element that rounding alone changes is excused, since a last bit can tip an ArgMax. That
+    # does not hold if one side is a float: rounding always moves it, so everything would pass.
     if rounding is not None and "f" not in (expected.dtype.kind, actual.dtype.kind):
         unequal &= rounding == 0
     count = int(np.count_nonzero(unequal))
     if count == 0:
-        return Difference(name, 0.0, 0.0)
+        return Difference(name, error=0.0, tolerance=0.0)
     problem = f"differs in {count} of {expected.size} elements"
-    return Difference(name, count / expected.size, 0.0, problem)
+    return Difference(name, error=count / expected.size, tolerance=0.0, problem=problem)
 
 
 def _maxima(array: Array, axis: int | None) -> Array:

@@ -25,10 +25,10 @@ LIMIT_SECONDS = 30.0
 MIN_ROUNDS = 7
 MAX_ROUNDS = 400
 
-# Two copies of one model differ by this much, from where their memory and threads happen to lie.
+# Two copies of one model can differ by this share, by the chance placement of memory and threads.
 _CPU_TIME_MARGIN = 0.02
 _WALL_CLOCK_MARGIN = 0.05
-_SHORTEST_SAMPLE = 1e-3  # quicker calls are repeated, to rise above the clock's own noise
+_SHORTEST_SAMPLE = 1e-3  # seconds; quicker calls are repeated, to rise above the clock's own noise
 
 Run = Callable[[], object]
 Clock = Callable[[], float]
@@ -55,7 +55,7 @@ def time_pair(before: Run, after: Run, setting: str, on_one_thread: bool = False
     second: list[float] = []
     while len(first) < MAX_ROUNDS:
         turns = [(before, first), (after, second)]
-        if len(first) % 2:  # going first has effects of its own, on the caches
+        if len(first) % 2:  # alternate who goes first, since that affects the caches
             turns.reverse()
         for run, samples in turns:
             samples.append(_seconds(run, repeats, clock))
@@ -86,7 +86,7 @@ def summarise_runs(
     setting: str,
     margin: float = _WALL_CLOCK_MARGIN,
 ) -> Timing:
-    """Judge the seconds of each round. A change within `margin`, a share, is not called one."""
+    """Give a verdict on the seconds of each round. A ratio within `margin` of 1 is no change."""
     rounds = min(len(before), len(after))
     before_ms = 1e3 * np.array(before[:rounds])
     after_ms = 1e3 * np.array(after[:rounds])

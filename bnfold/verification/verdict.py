@@ -3,7 +3,10 @@
 Both frameworks compare in two ways. Each *region*, a part of the model that was changed, is
 compared on its own, and these decide the verdict. Then the whole models run, for the figure that
 users expect. Some models magnify a last bit until they differ from themselves, so where every
-region agrees, such *drift* is only reported. A `Difference` is one compared tensor.
+region agrees, such *drift* is only reported.
+
+A `Difference` is one compared tensor. Its `error` is a share of the largest value, or None for a
+NaN or another shape. It has a `problem` if it fails. `severity` sorts by that, and then by error.
 """
 
 from collections.abc import Sequence
@@ -19,7 +22,7 @@ class WholeRun:
 
     Attributes:
         outputs: The worst difference of each output. Empty if the models did not run.
-        samples: How many inputs they ran on.
+        run_count: How many inputs they ran on.
         own_drift: How far rounding moves the original's outputs, as a share of their largest value.
         must_agree: Whether an output over its tolerance fails the verification, as when no region
             covers the change, or the user gave the tolerance.
@@ -27,21 +30,21 @@ class WholeRun:
     """
 
     outputs: Sequence[Difference] = ()
-    samples: int = 0
+    run_count: int = 0
     own_drift: float | None = None
     must_agree: bool = False
     notes: tuple[str, ...] = ()
 
 
 def conclude(
-    regions: Sequence[Difference], whole: WholeRun, unchecked: str | None = None
+    regions: Sequence[Difference], whole: WholeRun, why_unchecked: str | None = None
 ) -> Verification:
     """Build the verdict and its message.
 
     Args:
         regions: The tensors in which the regions end, in the order in which they are computed.
         whole: The run of the whole models.
-        unchecked: Why some change could not be checked, with the fix.
+        why_unchecked: Why some change could not be checked, with the fix.
     """
     compared = [*regions, *whole.outputs]
     deciding = compared if whole.must_agree else regions
@@ -56,9 +59,9 @@ def conclude(
         message = f"{'output' if worst.is_output else 'tensor'} '{worst.name}' {worst.problem}"
         if worst.region is not None:
             message = f"the change at '{worst.region}' is at fault: {message}"
-    elif unchecked:
+    elif why_unchecked:
         verdict = "could-not-check"
-        message = unchecked
+        message = why_unchecked
     else:
         verdict = "passed"
         message = _success_message(regions, whole)
@@ -68,12 +71,12 @@ def conclude(
             notes += (_drift_note(whole),)
 
     # An output that ends a region too is listed once: by the whole run, unless the region failed.
-    listed = {tensor.name: tensor for tensor in (*compared, *reversed(failed))}
+    listed = {tensor.name: tensor for tensor in (*compared, *reversed(failed))}  # the last one wins
     return Verification(
         verdict=verdict,
         message=message,
         worst=_for_report(worst) if worst else None,
-        samples=whole.samples,
+        samples=whole.run_count,
         tensors=tuple(map(_for_report, listed.values())),
         notes=notes,
     )
@@ -98,12 +101,12 @@ def _success_message(regions: Sequence[Difference], whole: WholeRun) -> str:
         parts.append("both changed regions agree in every channel")
     elif count:
         parts.append(f"all {count:,} changed regions agree in every channel")
-    elif not whole.must_agree:
+    elif not whole.must_agree:  # regions were looked for, and there are none
         parts.append("the models have the same operators and weights")
 
     errors = [tensor.error for tensor in whole.outputs or regions]
     if errors and None not in errors:
-        error = max(filter(None, errors), default=0.0)
+        error = max(each for each in errors if each is not None)
         if not whole.outputs:
             parts.append(f"the worst error is {error:.1e}")
         elif error:

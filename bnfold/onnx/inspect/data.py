@@ -43,7 +43,7 @@ def measure(work: Workspace, norms: Sequence[Norm], running: RunOptions) -> None
         exposed = list(dict.fromkeys(name for name, _ in wanted))
         session = Session(work.model, running.provider, expose=exposed)
         for feed in given_feeds(root, data, _BATCH_ELEMENTS):
-            seen = session.tensors(feed)
+            seen = session.run(feed)
             for name, stored in wanted:
                 _add_batch(stored, seen[name])
     except CannotRun as error:

@@ -1,9 +1,10 @@
 """Find inputs that a model, or a part of one, runs on: guess the unknown sizes, and try.
 
-An `Input` gives one tensor's type, what is known of its shape and values, and the user's data if
-there is any. A `Guess` fills in the rest. For the shape ["n", 3, "h", "w"] the guesses are
-(2, 3, 64, 64), (1, 3, 64, 64), (2, 3, 32, 32) and so on, until one runs. A *feed* is the arrays for
-one run, by name. Verification and timing both get theirs here.
+A *feed* is the arrays for one run, by name. Verification and timing both get theirs here. An
+`Input` describes one of those tensors: its declared `shape`, the user's `given_shape` and `batches`
+of real data if there are any, and hints about its values. A `Guess` fills in the rest. For the
+shape ["n", 3, "h", "w"] the guesses are (2, 3, 64, 64), (1, 3, 64, 64), (2, 3, 32, 32) and so on,
+until one runs.
 """
 
 import math
@@ -29,7 +30,7 @@ INPUT_HINT = (
 )
 MAX_INPUT_ELEMENTS = 1 << 28
 _MAX_GUESSED_ELEMENTS = 1 << 23
-_LARGEST_SHAPE_ARGUMENT = 64
+_LARGEST_SHAPE_ARGUMENT = 64  # elements; inference may need the values of smaller initializers
 _USUAL_SIZES = (64, 32, 48, 224, 128, 96, 256, 16, 8, 28, 320, 384, 512, 640, 299)
 
 
@@ -38,26 +39,27 @@ class Guess(NamedTuple):
 
     batch: int = 2
     size: int = 64
-    last: int = 64
+    last_size: int = 64
     """The size of the last axis. A width is often free where the height is not."""
     fill: int = 1
     """The value for integers of unknown meaning, such as masks and lengths."""
     channels: int | None = None
     """The size of `channel_axis`, where a layer's weight suggests one."""
     rank: int = 4
+    """For an input that does not declare one."""
     channel_axis: int = 1
     positive: bool = False
     """Whether floats must be positive."""
 
     def shape(self, rank: int) -> list[int]:
-        """The guessed size of each axis: (batch, size, ..., size, last)."""
-        sizes = [self.batch, *[self.size] * (rank - 2), self.last][:rank]
+        """The guessed size of each axis: (batch, size, ..., size, last_size)."""
+        sizes = [self.batch, *[self.size] * (rank - 2), self.last_size][:rank]
         if self.channels and rank:
             sizes[self.channel_axis % rank] = self.channels
         return sizes
 
 
-class Feeds:
+class FeedMaker:
     """Makes feeds for these inputs."""
 
     def __init__(self, inputs: Sequence[Input], seed: int) -> None:
@@ -66,24 +68,27 @@ class Feeds:
         self.failed_batches: dict[int, str] = {}
         """The error of each later batch of real data that did not run, by its number from 1."""
 
-    def guesses(self, size: int = 64, channel_counts: Sequence[int] = ()) -> Iterator[Guess]:
-        """Guesses that each give another feed, the most likely first, beginning with that size."""
-        sizes = dict.fromkeys([size, *_USUAL_SIZES, *range(1, 64)])
-        has_fill = any(item.dtype.kind in "iu" and not item.choices for item in self._inputs)
+    def guesses(self, first_size: int = 64, channel_counts: Sequence[int] = ()) -> Iterator[Guess]:
+        """Guesses that each give another feed, the likeliest first. Only the first may be huge."""
+        sizes = dict.fromkeys([first_size, *_USUAL_SIZES, *range(1, 64)])
+        has_fill = any(item.dtype.kind in "iu" and not item.value_count for item in self._inputs)
         fills = (1, 0) if has_fill else (1,)
         ranks = (4, 3, 2, 5) if any(item.shape is None for item in self._inputs) else (4,)
         axes = (1, -1, 0) if channel_counts else (1,)
-        choices = product(sizes, fills, (2, 1), (*channel_counts, None), ranks, axes)
+        batches = (2, 1)
+        choices = product(sizes, fills, batches, (*channel_counts, None), ranks, axes)
         seen: set[object] = set()
         for size, fill, batch, channels, rank, axis in choices:
-            guess = Guess(batch, size, size, fill, channels, rank, axis)
+            guess = Guess(batch=batch, size=size, last_size=size, fill=fill, rank=rank)
+            guess = guess._replace(channels=channels, channel_axis=axis)
             shapes = tuple(self.shapes(guess).values())
             is_large = any(math.prod(shape) > _MAX_GUESSED_ELEMENTS for shape in shapes)
-            if (shapes, fill) not in seen and not (seen and is_large):
+            is_first = not seen
+            if is_first or not (is_large or (shapes, fill) in seen):
                 seen.add((shapes, fill))
                 yield guess
 
-    def without_impossible(self, guesses: Iterator[Guess], model: Model) -> Iterator[Guess]:
+    def accepted_by_inference(self, guesses: Iterator[Guess], model: Model) -> Iterator[Guess]:
         """The first guess, and the others that shape inference accepts for this whole model.
 
         ONNX Runtime can take long to refuse a size, or crash on it.
@@ -135,10 +140,13 @@ class Feeds:
                 feed[item.name] = np.asarray(values, item.dtype)
         return feed
 
-    def samples(
+    def find_runs(
         self, guesses: Iterable[Guess], run: Callable[[Feed], Outputs]
     ) -> Iterator[tuple[Feed, Outputs]]:
-        """Feeds with their outputs: one for each batch of real data, and one of another size.
+        """Try guesses until `run` accepts one, and yield feeds with their outputs.
+
+        After that first feed come the later batches of real data, and then a feed of other sizes
+        if some are free. A later batch that does not run is recorded in `failed_batches`.
 
         Raises:
             CannotRun: The first guess's error, if none runs.
@@ -153,12 +161,14 @@ class Feeds:
                 errors.append(str(error))
         else:
             raise CannotRun(errors[0])
-        if not all(item.batches for item in self._inputs) and first_nan(outputs):
-            guess = guess._replace(positive=True)  # a logarithm or a root of the input, most likely
+        has_made_up_values = not all(item.batches for item in self._inputs)
+        if has_made_up_values and first_nan(outputs):
+            guess = guess._replace(positive=True)  # the model may take a logarithm or a root
             feed = self._make(guess)
             outputs = run(feed)
         yield feed, outputs
-        for number in range(1, max((len(item.batches) for item in self._inputs), default=0)):
+        batch_count = max((len(item.batches) for item in self._inputs), default=0)
+        for number in range(1, batch_count):
             try:
                 feed = self._make(guess, number)
                 yield feed, run(feed)
@@ -166,9 +176,9 @@ class Feeds:
                 self.failed_batches[number + 1] = str(error)
         for other in self._other_sizes(guess):
             with suppress(CannotRun):  # an axis may not be as free as it is declared
-                feed = self._make(other, 1)
+                feed = self._make(other, number=1)
                 outputs = run(feed)
-                if not first_nan(outputs):  # a size that is too small can leave a mean of nothing
+                if not first_nan(outputs):  # too small a size can give the mean of an empty tensor
                     yield feed, outputs
                     return
 
@@ -178,11 +188,11 @@ class Feeds:
         odd = (guess.size + 1) | 1
         if guess.size >= 64:
             odd = (guess.size // 2) | 1
-        wider = guess.last + min(guess.last, 32)
-        sizes = [(odd, odd + 2), (odd, odd), (guess.size, wider), (2 * guess.size, 2 * guess.last)]
+        wider = guess.last_size + min(guess.last_size, 32)
+        doubled = 2 * guess.size, 2 * guess.last_size
         seen = [self.shapes(guess)]
-        for size, last in sizes:
-            other = guess._replace(size=size, last=last)
+        for size, last_size in (odd, odd + 2), (odd, odd), (guess.size, wider), doubled:
+            other = guess._replace(size=size, last_size=last_size)
             if self.shapes(other) not in seen:
                 seen.append(self.shapes(other))
                 yield other._replace(batch=1)
@@ -219,20 +229,21 @@ def _made_up_values(
     if item.dtype.kind == "O":
         raise CannotRun(f"bnfold cannot make up strings for its input '{item.name}'")
     if item.dtype.kind == "b" or item.is_mask:
-        if math.prod(shape) == 1:
+        if math.prod(shape) == 1:  # a single flag is on, and a mask is mostly on
             return np.ones(shape)
         return rng.random(shape) < 0.8
     if item.dtype.kind in "iu":
         limit = np.iinfo(item.dtype).max + 1
-        if item.choices or item.dtype.itemsize == 1:  # an index, or a byte such as a pixel
-            return rng.integers(min(item.choices or limit, limit), size=shape)
+        if item.value_count or item.dtype.itemsize == 1:  # an index, or a byte such as a pixel
+            return rng.integers(min(item.value_count or limit, limit), size=shape)
         return np.full(shape, guess.fill)
     if guess.positive:
         return rng.uniform(0.05, 1, shape)
 
-    # Undo the model's normalisation, so that its first layer sees standard normal noise.
+    # Undo the model's normalisation, so that its first layer sees standard normal noise. Stop at
+    # a step whose constants do not broadcast to the input's shape.
     values = rng.standard_normal(shape, np.float32)
-    with suppress(ValueError), np.errstate(over="ignore"):  # a step may enlarge the input
+    with suppress(ValueError), np.errstate(over="ignore"):
         for mean, deviation in reversed(item.normalisation):
             values = np.broadcast_to(mean + deviation * values, shape)
     largest = 6e4 if item.dtype == np.float16 else 1e30

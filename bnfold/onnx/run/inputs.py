@@ -4,8 +4,9 @@ An `Input` holds the declared type and shape, the user's own data or shape, and 
 show about the values. Plain noise is a poor input for many models: an index must lie inside its
 table, a mask is zeros and ones, and a model that computes `(x - 128) / 64` expects values near 128.
 
-`root` is the index of the main graph, with its types inferred. `constants` gives the value of each
-tensor that is the same on every run. A shape holds numbers, names of dynamic axes, and None.
+`root` is the index of the main graph, with its types inferred. A node's `kind` is its operator.
+`constants` gives the value of each tensor that is the same on every run. A shape holds numbers,
+names of dynamic axes, and None. The keys of `PRECISIONS` are the float types.
 """
 
 from collections.abc import Iterator, Sequence
@@ -41,10 +42,12 @@ class Input:
     name: str
     dtype: np.dtype[Any]
     shape: Shape | None
+    """What the model says of it. None if even the rank is not known."""
     given_shape: tuple[int, ...] | None = None
+    """The user's shape, or that of one batch of their data."""
     batches: Sequence[Array] = ()
     """Real data, one array for each run. With none, the values are made up."""
-    choices: int | None = None
+    value_count: int | None = None
     """For indices and pixels: how many values there are."""
     is_mask: bool = False
     normalisation: Sequence[tuple[Array, Array]] = ()
@@ -60,7 +63,7 @@ def describe_inputs(root: Scope, options: RunOptions, constants: Constants) -> l
     """
     inputs = _declared_inputs(root)
     for name, shape in options.input_shapes.items():
-        if not name and len(inputs) == 1:
+        if not name and len(inputs) == 1:  # the user need not name the only input
             (name,) = inputs
         if name not in inputs:
             raise InputError(
@@ -76,7 +79,7 @@ def describe_inputs(root: Scope, options: RunOptions, constants: Constants) -> l
             item.is_mask = is_mask
             item.normalisation = list(_normalisation(root, constants, item.name))
         elif not is_mask:
-            item.choices = _count_choices(root, item)
+            item.value_count = _count_values(root, item)
     return list(inputs.values())
 
 
@@ -93,14 +96,15 @@ def _declared_inputs(root: Scope) -> dict[str, Input]:
             dtype = tensor_type(value.type).dtype
             if not dtype:
                 raise CannotRun(f"its input '{value.name}' is not a plain tensor")
-            inputs[value.name] = Input(value.name, numpy_type(dtype), _shape(root, value, demanded))
+            shape = _shape(root, value, demanded)
+            inputs[value.name] = Input(value.name, dtype=numpy_type(dtype), shape=shape)
     return inputs
 
 
 def _shape(root: Scope, value: onnx.ValueInfoProto, demanded: dict[Dim, int]) -> Shape | None:
     """An input's shape. `demanded` holds sizes by the symbols that inference gave dynamic axes."""
     declared = tensor_type(value.type).shape
-    if declared is None:
+    if declared is None:  # inference may have taken the rank from a layer's weight
         return root.type_of(value.name).shape
     dims = [None if dim in _UNNAMED else dim for dim in declared]
     return tuple(demanded.get(input_symbol(value.name, axis), dim) for axis, dim in enumerate(dims))
@@ -114,10 +118,10 @@ def _sizes_that_weights_demand(root: Scope) -> Iterator[tuple[Dim, int]]:
             # `shape_for_weight` puts the weight's number of channels into the input's shape.
             weight = root.type_of(node.input(1)).shape
             with suppress(IndexError):  # the runtime will say what is wrong with this weight
-                fitting = zip(
-                    shape, shape_for_weight(node, shape, weight, opset=0) or (), strict=True
-                )
-                yield from ((dim, size) for dim, size in fitting if isinstance(size, int))
+                # The opset matters only where the rank is not known.
+                fitting = shape_for_weight(node, shape, weight, opset=0) or ()
+                pairs = zip(shape, fitting, strict=True)
+                yield from ((dim, size) for dim, size in pairs if isinstance(size, int))
 
 
 def _give_shape(item: Input, shape: tuple[int, ...]) -> None:
@@ -148,7 +152,7 @@ def _give_data(inputs: dict[str, Input], given: Any, elements: int | None = None
 
 def _converted(array: Array, item: Input) -> Array:
     """The user's data in the input's type. Only floats may be rounded."""
-    if item.dtype.kind == "O":
+    if item.dtype.kind == "O":  # strings
         return array.astype(object)
     if array.dtype.kind in "biuf":
         with np.errstate(all="ignore"):
@@ -167,12 +171,12 @@ def _batches(data: Feed, inputs: dict[str, Input], elements: int | None) -> Iter
     first_axes = {(inputs[name].shape or (None,))[0] for name in data}
     demanded = {size for size in first_axes if isinstance(size, int)}
     if len(lengths) > 1 or len(demanded) > 1 or length < max(demanded, default=1):
-        yield data  # the first axis is no batch
+        yield data  # the first axis cannot be cut into batches
         return
     size = length
     if demanded:
         size = max(1, *demanded)
-        length -= length % size
+        length -= length % size  # the model could not run on a last, shorter batch
     elif elements:
         total = sum(array.size for array in data.values())
         size = max(1, elements * length // max(1, total))
@@ -191,14 +195,16 @@ def _readers(root: Scope, name: str) -> Iterator[tuple[OnnxNode, str]]:
                 names += node.outputs
 
 
-def _count_choices(root: Scope, item: Input) -> int | None:
+def _count_values(root: Scope, item: Input) -> int | None:
     """How many values an integer input has: the length of a table that it indexes, or a pixel's."""
     counts = []
     is_image = len(item.shape or ()) > 2
     for node, name in _readers(root, item.name):
         if node.kind == "Gather" and node.input(1) == name:
             table = root.type_of(node.inputs[0]).shape or ()
-            counts += [size for size in table[node.get("axis", 0) :][:1] if isinstance(size, int)]
+            from_axis = table[node.get("axis", 0) :]  # empty if the table's shape is not known
+            if from_axis and isinstance(from_axis[0], int):
+                counts.append(from_axis[0])
         elif is_image and node.kind == "Cast" and node.get("to") in PRECISIONS:
             counts.append(_PIXEL_VALUES)
     return min(counts, default=None)
@@ -208,6 +214,7 @@ def _is_mask(root: Scope, constants: Constants, name: str) -> bool:
     """Whether the model computes `(1 - input) * -1e9`. Noise in that input would drown all else."""
 
     def scalar_of(node: OnnxNode) -> float:
+        """The magnitude of the node's constant scalar operand, or zero if it has none."""
         for operand in node.inputs:
             if constants.is_constant(root, operand) and root.type_of(operand).shape in ((), (1,)):
                 return abs(float(constants.value(root, operand).item()))
@@ -239,7 +246,7 @@ def _normalisation(root: Scope, constants: Constants, name: str) -> Iterator[tup
         if has_new_layout:  # the channels are no longer where they were in the input
             step = np.median(step[0]), np.median(step[1])
         yield step
-        if node.kind == "BatchNormalization":
+        if node.kind == "BatchNormalization":  # it ends the normalisation
             return
 
 
@@ -254,16 +261,14 @@ def _mean_and_deviation(
     else:
         return None
     for name in names:
-        if (
-            not name
-            or not constants.is_constant(root, name)
-            or root.type_of(name).dtype not in PRECISIONS
-        ):
+        is_constant = name and constants.is_constant(root, name)
+        if not is_constant or root.type_of(name).dtype not in PRECISIONS:
             return None
     values = [constants.value(root, name).astype(np.float64) for name in names]
     if node.kind == "BatchNormalization":
         mean, variance = values
-        channel_axis = min(1 - len(root.type_of(node.inputs[0]).shape or ()), -1)
+        rank = len(root.type_of(node.inputs[0]).shape or ())
+        channel_axis = min(1 - rank, -1)  # axis 1, counted from the end, as broadcasting does
         return along(mean, channel_axis), along(np.sqrt(variance + 1e-5), channel_axis)
     (operand,) = values
     by_operator = {

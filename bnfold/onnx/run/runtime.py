@@ -1,7 +1,8 @@
 """Run a model in ONNX Runtime, without its log messages and with plain errors.
 
 A `Model` is a `ModelProto` together with the files that hold its external weights. New weights of
-a fold may still wait to be computed, and `Model.spill` writes them to a temporary file.
+a fold may still wait to be computed, and `Model.spill` writes them to a temporary file. A *span* is
+the path, offset and length of an external tensor's bytes.
 """
 
 import os
@@ -52,7 +53,7 @@ class CannotRun(Exception):
 
 
 def providers_for(name: str | None) -> list[str]:
-    """The providers to run with: the named one, then the CPU. A short name such as `cuda` does."""
+    """The providers to run with: the named one, then the CPU. `cuda` is a valid short name."""
     available = ort.get_available_providers()
     wanted = (name or _CPU).lower().removesuffix("executionprovider")
     for provider in available:
@@ -70,7 +71,8 @@ class Session:
         model: The model.
         provider: The execution provider, or None for the CPU.
         optimised: Whether ONNX Runtime's optimiser is on. It folds BatchNorms too.
-        expose: The tensors to return, which may be inner ones. By default, the outputs.
+        expose: The tensors to return, which may be inner ones. By default, the outputs. Naming any
+            also favours accuracy and low memory over speed, so timing names none.
         threads: How many threads it runs on. Zero means one for each core.
     """
 
@@ -91,13 +93,13 @@ class Session:
         # Idle threads would otherwise spin on the cores while another session runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         settings: list[dict[str, str]] = [{} for _ in providers]
-        if expose:  # only verification and inspection name tensors, and they need no speed
+        if expose:
             options.enable_cpu_mem_arena = False  # an arena keeps its memory between runs
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
             if providers[0] == "CUDAExecutionProvider":
                 settings[0]["use_tf32"] = "0"  # TF32 rounds float32 products to ten bits
 
-        # Serialised messages merge when they are joined, which adds outputs to a model in place.
+        # Joined protobuf bytes merge into one message. That adds outputs without editing the model.
         outputs = {value.name for value in model.proto.graph.output}
         more = onnx.ModelProto()
         for name in expose:
@@ -117,16 +119,16 @@ class Session:
         self._run_options = ort.RunOptions()
         self._run_options.log_severity_level = _LOG_FATAL_ONLY
 
-    def call(self, feed: Feed) -> Any:
-        """Run the model, and return what ONNX Runtime does."""
+    def run_raw(self, feed: Feed) -> Any:
+        """Run the model, and return ONNX Runtime's results as they are, for timing."""
         try:
             return self._session.run(self._names, feed, self._run_options)
         except Exception as error:
             raise CannotRun(_plain(error)) from None
 
-    def tensors(self, feed: Feed) -> Outputs:
+    def run(self, feed: Feed) -> Outputs:
         """Run the model, and return the exposed tensors by name."""
-        return dict(zip(self._names, map(_as_array, self.call(feed)), strict=True))
+        return dict(zip(self._names, map(_as_array, self.run_raw(feed)), strict=True))
 
 
 def is_random(node: onnx.NodeProto) -> bool:
@@ -139,15 +141,15 @@ def has_random_nodes(nodes: Iterable[onnx.NodeProto]) -> bool:
     return any(map(is_random, _with_subgraphs(nodes)))
 
 
-def seeded(model: Model) -> Model:
+def with_fixed_seeds(model: Model) -> Model:
     """The model, or a copy whose random operators draw the same numbers in every new session."""
     if not has_random_nodes(_outer_nodes(model.proto)):
         return model
-    model.spill()
+    model.spill()  # the copy must find a fold's new weights in a file
     copy = Model(model.copy(), model.path, model.data_files)
     for node in filter(is_random, _with_subgraphs(_outer_nodes(copy.proto))):
         if all(attribute.name != "seed" for attribute in node.attribute):
-            seed = 1 if node.op_type == "Dropout" else 1.0
+            seed = 1 if node.op_type == "Dropout" else 1.0  # only Dropout's seed is an integer
             node.attribute.append(onnx.helper.make_attribute("seed", seed))
     return copy
 
@@ -164,7 +166,7 @@ def _with_subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]
 
 
 def _loadable(model: Model, options: ort.SessionOptions) -> onnx.ModelProto:
-    """ONNX Runtime needs all external data under one folder, and by relative paths."""
+    """The proto to load, with paths relative to the one data folder that this sets in `options`."""
     if not model.data_files:
         return model.proto
     model.check_data_files()
@@ -174,7 +176,7 @@ def _loadable(model: Model, options: ort.SessionOptions) -> onnx.ModelProto:
     proto = model.copy()
     for tensor in filter(tensors.is_external, tensors.all_tensors(proto)):
         span = tensors.span_of(tensor)
-        if span.length < tensors.SMALL_BYTES:  # its shape inference reads no external data
+        if span.length < tensors.SMALL_BYTES:  # inline it: shape inference reads no external data
             tensors.set_bytes(tensor, tensors.read_span(span).tobytes())
         else:
             tensors.set_span(tensor, span._replace(path=os.path.relpath(span.path, folder)))

@@ -2,15 +2,16 @@
 
 1. The models must have the same inputs and outputs.
 2. `run_whole` runs both from end to end, for the figure in the report and for realistic inputs.
-3. `Matching` compares the graphs, and `find_regions` cuts out the parts in which they differ.
-4. `RegionCheck` runs each such region of both models on the same noise, and compares the channels.
+3. `Matching` compares the graphs, and `find_regions` cuts out the *regions* in which they differ.
+4. `RegionCheck` runs each region of both models on the same noise, and compares the channels.
+   `RegionInputs` makes that noise, and a `Runner` opens ONNX Runtime sessions for one model.
 5. `conclude` gives the verdict.
 
 So no error adds up with depth, or hides behind a dead ReLU or in a branch that is not taken, and
 the rest of the model need not be one that ONNX Runtime can run.
 
-A `Difference` is the error of one tensor, with a `problem` if that is too large. A `Verification`
-is true only if it passed. `second_fails` holds the error if only the first model runs as a whole.
+A `Graph` is a model with its tensors linked and typed, and its `root` is the index (`Scope`) of the
+main graph. A `Difference` is the error of one tensor, with a `problem` if that is too large.
 """
 
 from collections.abc import Sequence
@@ -32,7 +33,7 @@ from bnfold.report.types import Verification
 from bnfold.verification.difference import Difference, largest_error
 from bnfold.verification.verdict import conclude
 
-_LARGE_REGION = 12
+_LARGE_REGION_NODES = 12
 _ADVICE = (
     "Give real data with --inputs or try another --provider. "
     "Or fold with --no-verify, and check the result in your own runtime"
@@ -44,20 +45,21 @@ def compare(
 ) -> Verification:
     """Check that `second` computes what `first` does. Raises `InputError` for unfit options.
 
-    A fold must run wherever its source does. Another model may need other sizes or another
-    provider, so for it that is no failure.
+    `is_fold` says that `second` is bnfold's fold of `first`, which fails if only `first` runs. Any
+    other model may just need other sizes or another provider, so the verdict is could-not-check.
     """
     graphs = graphs_of(first, second)
     problem = interface_difference(graphs[0].root, graphs[1].root)
     if problem:
         return Verification(verdict="failed", message=problem)
     whole = run_whole(graphs, (first, second), options)
-    regions, unchecked = _check_regions(graphs, whole, options)
-    if whole.second_fails and not is_fold and not unchecked:
-        unchecked = f"the second model does not run: {whole.second_fails}. {INPUT_HINT}"
-    result = conclude(regions, whole, unchecked)
-    if result and whole.second_fails:
-        message = f"the original runs and the folded model does not: {whole.second_fails}"
+    differences, why_unchecked = _check_regions(graphs, whole, options)
+    second_error = whole.second_error  # set if the first model runs whole and the second does not
+    if second_error and not is_fold and not why_unchecked:
+        why_unchecked = f"the second model does not run: {second_error}. {INPUT_HINT}"
+    result = conclude(differences, whole, why_unchecked)
+    if second_error and result.verdict == "passed":
+        message = f"the original runs and the folded model does not: {second_error}"
         return replace(result, verdict="failed", message=message, worst=None)
     return result
 
@@ -96,14 +98,14 @@ def _input_types(root: Scope) -> dict[str, int]:
 def _check_regions(
     graphs: Sequence[Graph], whole: OnnxRun, options: RunOptions
 ) -> tuple[list[Difference], str | None]:
-    """The regions' outputs up to the first that fails, and why some change was not checked."""
+    """Compare the regions' outputs up to the first that fails. Also say why any went unchecked."""
     matching = Matching(*graphs)
     regions = find_regions(matching)
     runners = [Runner(graph, options.provider) for graph in graphs]
     inputs = RegionInputs(runners[0], regions, whole, options)
     model_outputs = set(graphs[0].root.outputs)
     found = []
-    unchecked = {}
+    unchecked = {}  # the reasons, by the name of a node
     for region in regions:
         try:
             differences = RegionCheck(region, runners, options).run(inputs)
@@ -117,7 +119,7 @@ def _check_regions(
             found.append(replace(each, region=region.name, is_output=each.name in model_outputs))
         if any(each.problem for each in differences):
             size = len(region.first.nodes)
-            if size > _LARGE_REGION:
+            if size > _LARGE_REGION_NODES:
                 whole.notes += (
                     f"The fault may be in any of {size:,} nodes around '{region.name}', "
                     "since the models share no tensor name between them.",

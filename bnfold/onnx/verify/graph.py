@@ -1,8 +1,12 @@
 """A model as verification sees it: its tensors, and what each one is computed from.
 
 A `Graph` turns the names of a model into linked `Tensor` objects, also inside the subgraphs of If,
-Loop and Scan nodes. A `Scope` is the index of one such graph. `trace_back` cuts out a `Piece`: all
-that lies between some tensors and those that they are computed from.
+Loop and Scan nodes. `trace_back` cuts out a `Piece`: all that lies between some tensors and those
+that they are computed from. Verification compares and runs such pieces.
+
+A `Model` is a `ModelProto` with its external data files. A `Scope` is the index of its main graph
+or of a subgraph. An `OnnxNode` wraps a node: `kind` is its operator, and `bodies` its subgraphs.
+`LAYERS` are the Convs, Gemm and MatMul, and the keys of `PRECISIONS` are the float types.
 """
 
 import math
@@ -23,7 +27,7 @@ from bnfold.onnx.model.shapes import infer_types
 from bnfold.onnx.run.runtime import is_random
 
 READS_ONLY_SIZES = ("Shape", "Size")
-_MAPPED_BYTES = 1 << 20
+_MIN_MAPPED_BYTES = 1 << 20
 
 
 class DependsOn(IntEnum):
@@ -77,7 +81,7 @@ class Graph:
         self.tensors: dict[tuple[Scope, str], Tensor] = {}
         """By scope and name, in the order of computation."""
         self.constants = infer_types(model, self.root)
-        """The constants that shape inference met, as it fills in the scopes' types."""
+        """The values of the constant tensors. That call also records each scope's tensor types."""
         self._add_scope(self.root)
 
     def find(self, scope: Scope, name: str) -> Tensor:
@@ -86,7 +90,7 @@ class Graph:
 
     def _add_scope(self, scope: Scope) -> None:
         for name, stored in scope.initializers.items():
-            if name not in scope.overridable:  # else it is only the default of an input
+            if name not in scope.overridable:  # an overridable one is only the default of an input
                 self._add(scope, name, DependsOn.NOTHING).stored = stored
         for name in scope.inputs:
             if (scope, name) not in self.tensors:
@@ -107,8 +111,8 @@ class Graph:
         if node.kind in READS_ONLY_SIZES:
             depends_on = min(depends_on, DependsOn.SIZES)
         elif node.bodies or is_random(node.proto):
-            depends_on = DependsOn.DATA
-        elif node.kind == "SequenceEmpty":  # it is no array, so it cannot be fed as a constant is
+            depends_on = DependsOn.DATA  # never computed ahead of time, even from constants
+        elif node.kind == "SequenceEmpty":  # constants are fed as arrays, and a sequence is none
             depends_on = DependsOn.SIZES
         if node.kind in (*LAYERS, "BatchNormalization"):
             _take_type_from_weights(reads)
@@ -122,13 +126,13 @@ class Graph:
 
     def _add(self, scope: Scope, name: str, depends_on: DependsOn) -> Tensor:
         dtype, shape = scope.type_of(name)
-        tensor = Tensor(name, scope, depends_on, len(self.tensors), dtype, shape)
+        tensor = Tensor(name, scope, depends_on, len(self.tensors), dtype=dtype, shape=shape)
         self.tensors[scope, name] = tensor
         return tensor
 
 
 def _take_type_from_weights(reads: list[Tensor]) -> None:
-    """Inference may be wrong about what an unusual operator gives. A layer's weight is not."""
+    """Give a layer's non-float inputs its weight's float type. Inference may miss or mistake it."""
     weights = [tensor for tensor in reads if tensor.is_constant]
     if weights and weights[0].dtype in tensors.PRECISIONS:
         for tensor in reads:
@@ -155,7 +159,7 @@ def trace_back(
     is_input: Callable[[Tensor], bool] = lambda _: False,
     is_constant: Callable[[Tensor], bool] = lambda tensor: tensor.is_constant,
 ) -> Piece:
-    """The piece that computes these tensors. It reaches back to inputs and constants."""
+    """The piece that computes these tensors, back to constants, graph inputs and any `is_input`."""
     piece = Piece(list(outputs), inputs=[], constants=[], computed=[])
     seen = set(piece.outputs)
     stack = list(seen)
@@ -182,14 +186,14 @@ def trace_constant(constant: Tensor) -> Piece:
 def read_stored(stored: TensorProto) -> Array:
     """A stored tensor's value. A large one in a data file is mapped, which saves a copy."""
     if tensors.is_external(stored):
-        span = tensors.span_of(stored)
+        span = tensors.span_of(stored)  # the path, offset and length of its bytes
         dtype = tensors.numpy_type(stored.data_type)
         shape = tuple(stored.dims)
         is_packed = span.length != dtype.itemsize * math.prod(shape)
         if is_packed:  # a type of under 8 bits, which onnx must unpack
             data = tensors.read_span(span).tobytes()
             stored = TensorProto(data_type=stored.data_type, dims=shape, raw_data=data)
-        elif span.length >= _MAPPED_BYTES and span.offset % dtype.itemsize == 0:
+        elif span.length >= _MIN_MAPPED_BYTES and span.offset % dtype.itemsize == 0:
             return np.asarray(np.memmap(span.path, dtype, "r", span.offset, shape))
     return tensors.read_tensor(stored)
 
@@ -200,7 +204,7 @@ def graphs_of(first: Model, second: Model) -> tuple[Graph, Graph]:
     The tensors inside a call are named after it. A call without a name gets the same one in both
     models, the one that a fold of `first` gave it.
     """
-    call_names: dict[tuple[str, ...], str] = {}
+    call_names: dict[tuple[str, ...], str] = {}  # by the names of the call's outputs
     return Graph(_expanded(first, call_names)), Graph(_expanded(second, call_names))
 
 
@@ -215,8 +219,8 @@ def _expanded(model: Model, call_names: dict[tuple[str, ...], str]) -> Model:
     for scope in root.walk():
         for node in scope.nodes:
             if (node.proto.domain, node.proto.op_type) in functions and not node.proto.name:
-                fresh = names.fresh(node.proto.op_type)
-                node.proto.name = call_names.setdefault(tuple(node.outputs), fresh)
+                unused_name = names.fresh(node.proto.op_type)
+                node.proto.name = call_names.setdefault(tuple(node.outputs), unused_name)
     Inlining(proto, root)  # expands the calls in place
     del proto.functions[:]
     return Model(proto, model.path, model.data_files)

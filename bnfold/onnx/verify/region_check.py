@@ -2,7 +2,8 @@
 
 A `Region` has a piece of each model, and a `Submodel` runs one piece. A `Trial` is some inputs with
 what the first piece gives for them, and `RegionInputs` supplies a few. The result is a `Difference`
-for each of the region's outputs: its error, and a `problem` if that is too large.
+for each of the region's outputs: its error, and a `problem` if that is too large. A piece lists its
+`constants` and the tensors `computed` by its nodes. A `Precision` is a float type, with its `eps`.
 
 A channel's error is usually a tiny share of its values. It is not where the channel's terms cancel,
 as when a bias of 1e5 is added and taken away again, or where a last bit tips a quantizer. So after
@@ -31,14 +32,14 @@ from bnfold.verification.difference import Difference, compare, distance, worst_
 
 _RTOL = {FLOAT64: 1e-10, FLOAT32: 2e-5, FLOAT16: 1e-3, BFLOAT16: 8e-3}
 _NEGLIGIBLE = 1e-24  # the most that a channel can owe to the tiny weights that a fold sets to zero
-_CHANNEL_AXES = (1, -1)
+_CHANNEL_AXES = (1, -1)  # the layout is not known, so both are checked
 _MAX_NUDGES = 32
 _FIRST_NUDGES = 8
 _HOPELESS = 10  # stop after the first nudges if an error is still this many times its tolerance
-_MOST_FORGIVEN = 150  # the second model's own rounding excuses at most this many times `rtol`
+_MAX_EXCUSED_RTOLS = 150  # the second model's own rounding excuses at most this many times `rtol`
 _LOOSEST = 0.25  # a tolerance above this share of a tensor's largest value shows nothing
 _EPSILONS_OF_A_SUM = 16  # the relative error of a long sum, in machine epsilons
-_PERIOD = 4099  # the random factors repeat, since drawing millions is slow
+_NUDGE_PERIOD = 4099  # the random factors repeat after this many, since drawing millions is slow
 
 
 class Unchecked(Exception):
@@ -67,8 +68,9 @@ class RegionCheck:
         """
         region = self.region
         first = Submodel(self.runners[0], region.first)
-        second = None
+        second = None  # made inside the `try`, since computing its constants may fail
         found = []
+        # For each output, its values in the trials where a pass meant something.
         evidence: dict[str, list[Array]] = {tensor.name: [] for tensor in region.first.outputs}
         for trial in inputs.trials(region, first):
             try:
@@ -97,11 +99,11 @@ class RegionCheck:
         # Agreement proves nothing if the output was NaN, or stuck at the limit of a Sigmoid.
         for output in region.first.outputs:
             arrays = evidence[output.name]
-            if region.may_saturate(output):
-                shows_faults = _varies(arrays, _RTOL[region.precision])
+            if region.may_saturate(output):  # a non-linear operator lies on the way to it
+                is_proof = _varies(arrays, _RTOL[region.precision])
             else:
-                shows_faults = any(not array.size or _finite_mask(array).any() for array in arrays)
-            if not shows_faults:
+                is_proof = any(array.size == 0 or _finite_mask(array).any() for array in arrays)
+            if not is_proof:
                 raise Unchecked(f"'{output.name}' is constant, NaN or erratic on the inputs tried")
         return worst_by_name(found)
 
@@ -116,11 +118,11 @@ class RegionCheck:
         """Run the second piece on one trial. After a miss, measure rounding and allow for it."""
         expected = trial.expected
         actual = second.run_all(trial.feeds)
-        computed = coarsest(first.precision, second.precision)
-        stored = coarsest(computed, self.region.precision)  # float16 is computed in float32
-        found = self._differences(expected, actual, stored, rounding={})
+        run_type = coarsest(first.precision, second.precision)
+        stored_type = coarsest(run_type, self.region.precision)  # float16 is run in float32
+        found = self._differences(expected, actual, stored_type, rounding={})
         if not any(each.problem for each in found) or self.options.rtol is not None:
-            return found
+            return found  # the user's own tolerance gets no allowance for rounding
         arrays = (*expected.values(), *actual.values())
         if trial.is_large_noise and not all(_finite_mask(array).all() for array in arrays):
             raise _Unstable  # large noise may overflow, and in other places in each model
@@ -129,29 +131,29 @@ class RegionCheck:
         # in counts. The second model's were also rounded to the type that they are stored in.
         nudges = _Nudges(self.region, self.runners[1])
         seed = self.options.seed
-        pairs = zip(nudges.series(computed, seed), nudges.series(stored, seed), strict=True)
-        # Nudged weights leave `x - x` at zero. A factor on one term of each sum makes it move.
-        # Not before a Floor or the like, where it would tip an exact sum of whole numbers.
+        pairs = zip(nudges.series(run_type, seed), nudges.series(stored_type, seed), strict=True)
+        # Nudged weights leave `x - x` at zero, so one term of each sum gets a nudged factor. Only
+        # piecewise linear regions do: before a Floor, it would tip an exact sum of whole numbers.
         if self.region.is_piecewise_linear:
             first = Submodel(self.runners[0], self.region.first, with_sum_factors=True)
 
-        # The second model's rounding excuses only so much, or any loss of digits would pass. An
-        # output that is all zero has no size of its own to measure that by. Rounding an int32 bias
-        # is meant to lose digits, so it may excuse more, and gets all the nudges.
-        sizes = {name: _largest(array) for name, array in expected.items()}
-        share = _LOOSEST if nudges.bias_steps else _MOST_FORGIVEN * _RTOL[stored]
-        limits = {name: share * (size or max(sizes.values())) for name, size in sizes.items()}
+        # The second model's rounding excuses only a share of an output's largest value, or any loss
+        # of digits would pass. An output of zeros borrows the largest value of the others.
+        # Rounding an int32 bias is meant to lose digits, so it excuses more and gets all nudges.
+        largest = {name: _largest(array) for name, array in expected.items()}
+        share = _LOOSEST if nudges.bias_steps else _MAX_EXCUSED_RTOLS * _RTOL[stored_type]
+        limits = {name: share * (own or max(largest.values())) for name, own in largest.items()}
 
-        rounding: Outputs = {}
+        rounding: Outputs = {}  # the farthest that the nudges have moved each element
         for count, (nudge_first, nudge_second) in enumerate(islice(pairs, _MAX_NUDGES), 1):
             first_nudged = first.run_all(trial.feeds, nudge_first)
             second_nudged = second.run_all(trial.feeds, nudge_second)
             for name, limit in limits.items():
-                movement = _movement(expected[name], first_nudged[name])
-                if actual[name].shape == movement.shape:
-                    other = _movement(actual[name], second_nudged[name])
-                    rounding[name] = np.fmax(rounding.get(name, 0), movement + other.clip(0, limit))
-            found = self._differences(expected, actual, stored, rounding)
+                first_moved = _movement(expected[name], first_nudged[name])
+                if actual[name].shape == first_moved.shape:
+                    second_moved = _movement(actual[name], second_nudged[name]).clip(0, limit)
+                    rounding[name] = np.fmax(rounding.get(name, 0), first_moved + second_moved)
+            found = self._differences(expected, actual, stored_type, rounding)
             misses = [each for each in found if each.problem]
             gives_up = count >= _FIRST_NUDGES and any(map(_is_hopeless, misses))
             if not misses or (gives_up and not nudges.bias_steps):
@@ -163,8 +165,9 @@ class RegionCheck:
     ) -> list[Difference]:
         rtol = _RTOL[precision] if self.options.rtol is None else self.options.rtol
         atol = _NEGLIGIBLE if self.options.atol is None else self.options.atol
+        by_channel = partial(compare, rtol=rtol, atol=atol, channel_axes=_CHANNEL_AXES)
         return [
-            compare(name, array, actual[name], rtol, atol, _CHANNEL_AXES, rounding.get(name))
+            by_channel(name, array, actual[name], rounding=rounding.get(name))
             for name, array in expected.items()
         ]
 
@@ -173,7 +176,7 @@ class _Nudges:
     """Nudges for both pieces of a region. `second` computes the second model's constants."""
 
     def __init__(self, region: Region, second: Runner) -> None:
-        self._non_data_names = region.non_data_names  # of sizes, scales and exponents
+        self._non_data_names = region.non_data_names  # sizes, scales and exponents never move
         # A constant that both pieces have, such as the 1 in `(1 - mask) * -1e9`, is meant to be
         # exact. But a layer's weights are nudged in any case, for the rounding of its sums.
         self._exact = region.unchanged_constants()
@@ -182,7 +185,7 @@ class _Nudges:
         for tensor in set(region.second.constants) - self._exact:
             for part in trace_constant(tensor).computed:
                 if part.operator == "DequantizeLinear" and part.reads[0].dtype == TensorProto.INT32:
-                    self.bias_steps[tensor] = np.abs(second.constant(part.reads[1]))
+                    self.bias_steps[tensor] = np.abs(second.constant(part.reads[1]))  # its scale
         for tensor in region.computed:
             if tensor.operator in LAYERS:
                 self._exact.difference_update(tensor.reads)
@@ -202,9 +205,9 @@ class _Nudges:
         if array.dtype.kind != "f" or tensor.name in self._non_data_names or tensor in self._exact:
             return array
         rng = np.random.default_rng([seed, tensor.position])
-        count = min(array.size, _PERIOD)
+        count = min(array.size, _NUDGE_PERIOD)
         factors = sign * rng.choice([-1, 1], count)
-        if tensor not in self.bias_steps:
+        if tensor not in self.bias_steps:  # such a bias always moves by the full half step
             factors = factors * rng.uniform(0.5, 1, count)
         moved = np.resize(factors.astype(array.dtype), array.shape)
         moved *= self._last_bits(tensor, array, precision)
@@ -215,12 +218,12 @@ class _Nudges:
         """How far each element may move."""
         if tensor in self.bias_steps:
             return np.resize(self.bias_steps[tensor] / 2, array.shape)
-        in_a_sum = _EPSILONS_OF_A_SUM * min(precision.eps, FLOAT32.eps)
-        if not tensor.is_constant:  # an input. Whole numbers may be a mask
-            return np.where(array == np.round(array), 0, array * in_a_sum)
+        sum_error = _EPSILONS_OF_A_SUM * min(precision.eps, FLOAT32.eps)
+        if not tensor.is_constant:  # whole numbers in an input stay, since they may be a mask
+            return np.where(array == np.round(array), 0, array * sum_error)
         if precision is FLOAT16:  # small weights are subnormal, and have a fixed step
             return np.asarray(np.maximum(np.abs(array) * precision.eps, precision.smallest))
-        return array * max(precision.eps, in_a_sum)
+        return array * max(precision.eps, sum_error)
 
 
 def _movement(before: Array, after: Array) -> Array:
@@ -233,6 +236,7 @@ def _movement(before: Array, after: Array) -> Array:
 
 
 def _is_hopeless(miss: Difference) -> bool:
+    """Whether more nudges could hardly excuse it. An error of None is a NaN or another shape."""
     return miss.error is None or miss.error > _HOPELESS * miss.tolerance
 
 

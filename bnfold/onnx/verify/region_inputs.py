@@ -13,8 +13,11 @@ Noise then replaces the examples' floats. Most regions are affine, and two affin
 random inputs are equal. The noise is small once, so that the biases decide the result, and large
 once, so that the weights do, and a ReLU that is usually dead passes it. A region with a Sigmoid or
 the like gets noise of ordinary size in place of the small. One that starts at the model's inputs,
-and may be the whole model, first gets the *samples*, the inputs that the whole model ran on. A
-region's `non_data_names`, such as sizes, keep their values. A `Submodel` runs a piece.
+and may be the whole model, first gets the inputs that the whole model ran on. A region's
+`non_data_names`, such as sizes, keep their values.
+
+A `Submodel` runs a piece, and a *feed* is the arrays for one run. `trace_back` cuts out the piece
+that computes some tensors. The keys of `PRECISIONS` are the float types.
 """
 
 import math
@@ -32,7 +35,7 @@ from bnfold.core.precision import FLOAT32
 from bnfold.onnx.model.scope import Scope
 from bnfold.onnx.model.shapes import input_symbol
 from bnfold.onnx.model.tensors import PRECISIONS, numpy_type
-from bnfold.onnx.run.feeds import MAX_INPUT_ELEMENTS, Feeds
+from bnfold.onnx.run.feeds import MAX_INPUT_ELEMENTS, FeedMaker
 from bnfold.onnx.run.inputs import Input
 from bnfold.onnx.run.runtime import CannotRun, Feed, Outputs
 from bnfold.onnx.verify.graph import Piece, Tensor, trace_back
@@ -41,16 +44,17 @@ from bnfold.onnx.verify.submodel import Runner, Submodel
 from bnfold.onnx.verify.whole import OnnxRun
 from bnfold.options import RunOptions
 
-_SMALL = 1 / 16
+_SMALL = 1 / 16  # the standard deviations of the noise
 _LARGE = 1024.0
+_NO_NOISE = None  # the example keeps its own values
 _NOISE_ELEMENTS = 1 << 18
 _MAX_GUESSES = 300
 _MAX_UPSTREAM_GUESSES = 40
 _MAX_CHANNEL_COUNTS = 8
 _VALUES_PER_CHANNEL = 4
 _VALUES_PER_HALF_CHANNEL = 32  # in float16, rounding is not far below the tolerance
-_NONLINEAR_REPEATS = 256  # for a scalar
-_MAX_REPEATED_NODES = 1 << 10
+_NONLINEAR_REPEATS = 256  # for a scalar input; n values get 256 / sqrt(n) runs
+_MAX_REPEATED_NODES = 1 << 10  # these two bound the work of all the repeats together
 _MAX_REPEATED_WEIGHTS = 1 << 24
 
 
@@ -70,27 +74,29 @@ class RegionInputs:
         self, runner: Runner, regions: list[Region], whole: OnnxRun, options: RunOptions
     ) -> None:
         self._runner = runner
-        self._samples = whole.feeds or [{}]
-        self._trusts_shapes = whole.samples > 0 and not any(each.problem for each in whole.outputs)
+        self._model_feeds = whole.feeds or [{}]
+        outputs_agree = not any(each.problem for each in whole.outputs)
+        self._trusts_shapes = whole.run_count > 0 and outputs_agree
         self._options = options
         self._rng = np.random.default_rng(options.seed)
         self._noise_pool = self._rng.standard_normal(_NOISE_ELEMENTS, np.float32)
+        # One run for each graph or subgraph gives the inputs of all its regions, if any needs them.
         self._upstream: dict[Scope, list[Outputs]] = {}
-        self._wanted: dict[Scope, list[Tensor]] = defaultdict(list)
+        self._region_inputs: dict[Scope, list[Tensor]] = defaultdict(list)
         for region in regions:
-            self._wanted[region.first.outputs[0].scope] += region.inputs
+            self._region_inputs[region.first.outputs[0].scope] += region.inputs
 
     def trials(self, region: Region, first: Submodel) -> Iterator[Trial]:
         """Run the region's piece of the first model. Raises `CannotRun` if no example fits it."""
-        scales = self._scales(region)
+        deviations = self._deviations(region)
         errors = []
-        for examples in self._examples(region, first, needs_values=scales == [None]):
+        for examples in self._examples(region, first, needs_values=deviations == [_NO_NOISE]):
             has_run = False
             for example in (*examples, *_with_scales_inverted(region, examples[0])):
                 try:
-                    # Later examples are there for their sizes, so one scale is enough for them.
-                    for scale in scales[:1] if has_run else scales:
-                        yield self._trial(region, first, example, scale)
+                    # Later examples are there for their sizes, so one trial is enough for them.
+                    for deviation in deviations[:1] if has_run else deviations:
+                        yield self._trial(region, first, example, deviation)
                         has_run = True
                 except CannotRun as error:
                     errors.append(error)
@@ -98,17 +104,18 @@ class RegionInputs:
                 return
         raise errors[0]
 
-    def _scales(self, region: Region) -> list[float | None]:
-        """The deviations of the noise. None stands for the example's own values."""
+    def _deviations(self, region: Region) -> list[float | None]:
+        """The standard deviation of the noise in each trial."""
         is_linear = region.is_piecewise_linear
         if self._options.rtol is not None or self._options.atol is not None:
-            return [1.0] if is_linear else [None]  # the user had ordinary values in mind
+            # The user chose that tolerance for values of ordinary size.
+            return [1.0] if is_linear else [_NO_NOISE]
         if all(map(self._is_model_input, region.inputs)):
-            return [None, _SMALL, _LARGE] if is_linear else [None, _LARGE]
+            return [_NO_NOISE, _SMALL, _LARGE] if is_linear else [_NO_NOISE, _LARGE]
         return [_SMALL, _LARGE] if is_linear else [1.0, _LARGE]
 
     def _is_model_input(self, tensor: Tensor) -> bool:
-        return tensor.scope.parent is None and tensor.name in self._samples[0]
+        return tensor.scope.parent is None and tensor.name in self._model_feeds[0]
 
     def _examples(
         self, region: Region, first: Submodel, needs_values: bool
@@ -116,32 +123,33 @@ class RegionInputs:
         """The examples from each source in turn. Those of one source differ in size or in data."""
         may_infer = self._trusts_shapes and not needs_values
         if may_infer or all(map(self._is_model_input, region.inputs)):
-            inferred = [self._from_shapes(region, sample) for sample in self._samples]
+            inferred = [self._from_shapes(region, feed) for feed in self._model_feeds]
             complete = [example for example in inferred if example is not None]
             if len(complete) == len(inferred):
                 yield complete
         scope = region.first.outputs[0].scope
         if scope not in self._upstream:
-            self._upstream[scope] = self._run_upstream(self._wanted[scope])
+            self._upstream[scope] = self._run_upstream(self._region_inputs[scope])
         if self._upstream[scope]:
             names = [tensor.name for tensor in region.inputs]
             yield [{name: found[name] for name in names} for found in self._upstream[scope]]
         guessed = self._guess_and_run(region.inputs, region.first, first, _MAX_GUESSES)
         yield [feed for feed, _ in guessed]
 
-    def _from_shapes(self, region: Region, sample: Feed) -> Feed | None:
-        """An example with the inferred shapes, if those follow from the sample's."""
+    def _from_shapes(self, region: Region, model_feed: Feed) -> Feed | None:
+        """An example with the inferred shapes, if those follow from the whole model's inputs."""
         sizes: dict[Dim, int] = {}  # inference has a symbol for each dynamic axis of an input
-        for name, array in sample.items():
+        for name, array in model_feed.items():
             sizes |= {input_symbol(name, axis): size for axis, size in enumerate(array.shape)}
         example = {}
         for tensor in region.inputs:
             if self._is_model_input(tensor):
-                example[tensor.name] = sample[tensor.name]
+                example[tensor.name] = model_feed[tensor.name]
                 continue
-            if tensor.name in region.non_data_names or tensor.dtype not in PRECISIONS:
+            is_data = tensor.dtype in PRECISIONS and tensor.name not in region.non_data_names
+            if not is_data or not tensor.shape:  # no shape means a scalar, or an unknown rank
                 return None
-            shape = [sizes.get(dim, dim) for dim in tensor.shape or [None]]
+            shape = [sizes.get(dim, dim) for dim in tensor.shape]
             known = [size for size in shape if isinstance(size, int)]
             if known != shape or math.prod(known) > MAX_INPUT_ELEMENTS:
                 return None
@@ -149,7 +157,10 @@ class RegionInputs:
         return example
 
     def _run_upstream(self, wanted: list[Tensor]) -> list[Outputs]:
-        """The first model's values of these tensors: from its inputs, or after custom operators."""
+        """Compute these tensors in the first model, once for each feed. Empty if that cannot run.
+
+        If a custom operator is in the way, the second try starts from guesses at its results.
+        """
         pieces = [trace_back(dict.fromkeys(wanted))]
         if any(tensor.has_custom_operator for tensor in pieces[0].computed):
             pieces.append(trace_back(pieces[0].outputs, lambda each: each.has_custom_operator))
@@ -165,39 +176,42 @@ class RegionInputs:
     ) -> Iterator[tuple[Feed, Outputs]]:
         """Find values for these tensors that a piece runs on, and give them with its outputs.
 
-        The model's own inputs are taken from the samples. For the others, `Feeds` guesses the
+        The model's own inputs are as in the whole run. For the others, a `FeedMaker` guesses the
         unknown sizes, up to `limit` times. Their integers are 0 or 1, which fit most tables.
         """
         inputs = []
         for tensor in tensors:
-            item = Input(tensor.name, np.dtype(np.float32), tensor.shape, choices=2)
+            item = Input(tensor.name, dtype=np.dtype(np.float32), shape=tensor.shape, value_count=2)
             if self._is_model_input(tensor):
-                item.batches = [sample[tensor.name] for sample in self._samples]
+                item.batches = [feed[tensor.name] for feed in self._model_feeds]
                 item.given_shape = item.batches[0].shape
             elif tensor.dtype and tensor.dtype not in PRECISIONS:
                 item.dtype = numpy_type(tensor.dtype)
             inputs.append(item)
-        feeds = Feeds(inputs, self._options.seed)
+        maker = FeedMaker(inputs, self._options.seed)
         channel_counts = list(dict.fromkeys(_channel_counts(piece)))[:_MAX_CHANNEL_COUNTS]
-        guesses = feeds.guesses(size=32, channel_counts=channel_counts)
-        return feeds.samples(islice(guesses, limit), submodel.run)
+        guesses = maker.guesses(first_size=32, channel_counts=channel_counts)
+        return maker.find_runs(islice(guesses, limit), submodel.run)
 
-    def _trial(self, region: Region, first: Submodel, example: Feed, scale: float | None) -> Trial:
-        if scale is None:
+    def _trial(
+        self, region: Region, first: Submodel, example: Feed, deviation: float | None
+    ) -> Trial:
+        if deviation is None:  # _NO_NOISE
             return Trial([example], first.run(example), is_large_noise=False)
-        feeds = [self._with_noise(region, example, scale)]
+        feeds = [self._with_noise(region, example, deviation)]
         expected = first.run(feeds[0])
-        repeats = _repeats(region, feeds[0], expected, scale)
+        repeats = _repeats(region, feeds[0], expected, deviation)
         if repeats > 1:
-            feeds += [self._with_noise(region, example, scale) for _ in range(repeats - 1)]
+            feeds += [self._with_noise(region, example, deviation) for _ in range(repeats - 1)]
             expected = first.run_all(feeds)
-        return Trial(feeds, expected, is_large_noise=scale == _LARGE)
+        return Trial(feeds, expected, is_large_noise=deviation == _LARGE)
 
-    def _with_noise(self, region: Region, example: Feed, scale: float) -> Feed:
+    def _with_noise(self, region: Region, example: Feed, deviation: float) -> Feed:
         """The example with noise for its data.
 
-        A region without a Conv, Gemm or MatMul may be another tool's change of logic. So its
-        booleans vary, and a Relu's result stays positive, which a zero Pad inside a MaxPool needs.
+        A region without a layer (Conv, Gemm or MatMul) may be another tool's rewrite of some logic,
+        so its booleans vary too. Such a rewrite may also rely on a Relu before it, as when a zero
+        Pad is merged into a MaxPool. So there the noise for a Relu's result is not negative.
         """
         feed = dict(example)
         for tensor in region.inputs:
@@ -205,20 +219,20 @@ class RegionInputs:
             if tensor.name in region.non_data_names:
                 continue
             if array.dtype.kind == "f":
-                # An empty tensor, such as the boxes that a detector finds in noise, shows nothing.
-                array = self._noise([size or 2 for size in array.shape], scale)
+                # An empty axis gets size 2: no fault shows in, say, a detector's empty list.
+                array = self._noise([size or 2 for size in array.shape], deviation)
             if array.dtype == bool and not region.has_layer:
-                array = self._noise(array.shape, 1) > 0
+                array = self._noise(array.shape, deviation=1) > 0
             elif tensor.operator == "Relu" and not region.has_layer:
                 array = np.abs(array)
             feed[tensor.name] = np.asarray(array)
         return feed
 
-    def _noise(self, shape: Sequence[int], scale: float) -> Array:
+    def _noise(self, shape: Sequence[int], deviation: float) -> Array:
         """Normal noise. Drawing it would take longer than the runs, so it repeats a pool."""
         start = self._rng.integers(_NOISE_ELEMENTS // 2)
         numbers = self._noise_pool[start : start + math.prod(shape)]
-        return np.resize(numbers * np.float32(scale), shape)
+        return np.resize(numbers * np.float32(deviation), shape)
 
 
 def _channel_counts(piece: Piece) -> Iterator[int]:
@@ -227,13 +241,13 @@ def _channel_counts(piece: Piece) -> Iterator[int]:
         for weight in tensor.reads:
             if tensor.node and weight.is_constant:
                 sizes = [size for size in weight.shape or () if isinstance(size, int)]
-                if tensor.operator == "Conv" and len(sizes) > 2:
+                if tensor.operator == "Conv" and len(sizes) > 2:  # (out, in / group, *kernel)
                     sizes = [sizes[1] * tensor.node.get("group", 1)]
                 yield from (size for size in sizes if size > 1)
 
 
 def _with_scales_inverted(region: Region, example: Feed) -> list[Feed]:
-    """One more example if a Resize's scales are inputs: it rounds in another way as it shrinks."""
+    """A Resize rounds differently when it shrinks. So if its scales are fed, try 1 / scales too."""
     resizes = [node for node in region.first.nodes if node.kind == "Resize"]
     inverted = {}
     for name in (name for node in resizes for name in node.inputs[1:]):
@@ -243,7 +257,7 @@ def _with_scales_inverted(region: Region, example: Feed) -> list[Feed]:
     return [example | inverted] if inverted else []
 
 
-def _repeats(region: Region, feed: Feed, outputs: Outputs, scale: float) -> int:
+def _repeats(region: Region, feed: Feed, outputs: Outputs, deviation: float) -> int:
     """How often to run on such noise. Small tensors need many runs, and large layers get few."""
     repeats = 1
     if not region.is_piecewise_linear:
@@ -251,12 +265,12 @@ def _repeats(region: Region, feed: Feed, outputs: Outputs, scale: float) -> int:
         values = max((array.size for array in feed.values()), default=0)
         repeats = int(_NONLINEAR_REPEATS / math.sqrt(values)) if values else 1
         repeats = min(repeats, _MAX_REPEATED_NODES // (len(region.first.computed) + 1))
-    if scale == _LARGE:  # no channel may be small by chance
+    if deviation == _LARGE:  # give each channel enough values that they are not all small by chance
         is_half = region.precision.eps > FLOAT32.eps
         wanted = _VALUES_PER_HALF_CHANNEL if is_half else _VALUES_PER_CHANNEL
         for array in outputs.values():
             if array.dtype.kind == "f" and array.size:
-                channels = max(array.shape[1:2] + array.shape[-1:], default=1)
+                channels = max(array.shape[1:2] + array.shape[-1:], default=1)  # axis 1 or -1
                 repeats = max(repeats, math.ceil(wanted * channels / array.size))
     shapes = (tensor.shape or () for tensor in region.first.constants)
     weights = sum(math.prod(size for size in shape if isinstance(size, int)) for shape in shapes)

@@ -10,9 +10,11 @@ computed from. Here the one region goes from x to y:
 Everything outside the regions is the same in both models, so if each region computes the same
 function, the models do. Nothing here knows how one model was made from the other.
 
-A `Graph` holds a model's tensors, each with its node and the tensors that this `reads`. A `Scope`
-is its main graph or a subgraph. A `Piece` is a part of it, which `trace_back` cuts out: from some
-outputs back to the tensors that count as its inputs. `LAYERS` are the Convs, Gemm and MatMul.
+A `Graph` holds a model's tensors. Each is an input, is `stored` in the file, or has a `node` that
+`reads` other tensors. It `depends_on` nothing, on the sizes of the model's inputs, or on the data.
+A `Scope` is the main graph or a subgraph, which is one of a node's `bodies`. `trace_back` cuts out
+a `Piece`: some outputs, and the `computed` tensors back to those that count as its inputs. `LAYERS`
+are the Convs, Gemm and MatMul, and the keys of `PRECISIONS` are the float types.
 """
 
 import math
@@ -72,15 +74,15 @@ class Matching:
     def __init__(self, first: Graph, second: Graph) -> None:
         self._first = first
         self._second = second
-        self._scopes = dict(_paired_scopes(first.root, second.root))
+        self._scope_twins = dict(_paired_scopes(first.root, second.root))
         self._numbers_by_key: dict[Hashable, int] = {}
-        self._similar: dict[Hashable, list[TensorProto]] = defaultdict(list)
+        self._stored_by_sample: dict[Hashable, list[TensorProto]] = defaultdict(list)
         self.numbers: dict[Tensor, int] = {}
         self.twins: dict[Tensor, Tensor] = {}
         """In both directions. Weights have none, since a fold may keep a changed weight's name."""
 
         for (scope, name), tensor in first.tensors.items():
-            twin = second.tensors.get((self._scopes.get(scope, scope), name))
+            twin = second.tensors.get((self._scope_twins.get(scope, scope), name))
             if twin is None:
                 continue
             is_weight = tensor.is_constant and twin.is_constant and name not in scope.outputs
@@ -104,7 +106,7 @@ class Matching:
 
         Arms are checked as regions of their own if the other model has arms with the same names.
         """
-        paired = {*self._scopes, *self._scopes.values()}
+        paired = {*self._scope_twins, *self._scope_twins.values()}
         for graph, other in (self._first, self._second), (self._second, self._first):
             in_other = {self.numbers[tensor] for tensor in other.tensors.values()}
             for tensor in graph.tensors.values():
@@ -115,30 +117,26 @@ class Matching:
                     yield tensor.node
 
     def _reused_names(self) -> list[Tensor]:
-        """The changed results of layers that no node reads in the same way in both models.
+        """The changed results of layers that only changed nodes read. They must not be twins.
 
-        Other tools fold a BatchNorm into a Conv and leave the Conv's result its old name. Such a
-        name promises nothing, so it makes no twins.
+        Other tools fold a BatchNorm into a Conv and leave the Conv's result its old name, although
+        it now has the BatchNorm's value.
         """
         in_second = {self.numbers[tensor] for tensor in self._second.tensors.values()}
-        read_alike = set()
+        read_by_unchanged = set()
         for tensor in self._first.tensors.values():
             if tensor.depends_on is DependsOn.DATA and self.numbers[tensor] in in_second:
-                read_alike.update(tensor.reads)
-        unread = (tensor for tensor in self.changed() if tensor not in read_alike)
-        return [
-            each
-            for each in unread
-            if each.operator in LAYERS and each.name not in each.scope.outputs
-        ]
+                read_by_unchanged.update(tensor.reads)
+        of_layers = (tensor for tensor in self.changed() if tensor.operator in LAYERS)
+        inner = (tensor for tensor in of_layers if tensor.name not in tensor.scope.outputs)
+        return [tensor for tensor in inner if tensor not in read_by_unchanged]
 
     def _number_all(self) -> None:
         for graph in self._first, self._second:
             for tensor in graph.tensors.values():
                 if tensor.node:
-                    self.numbers[tensor] = self._number(
-                        self._result_key(graph, tensor, tensor.node)
-                    )
+                    key = self._result_key(graph, tensor, tensor.node)
+                    self.numbers[tensor] = self._number(key)
                 elif tensor.stored is None:
                     self.numbers[tensor] = self._number(_input_key(tensor))
                 elif tensor not in self.numbers:  # a second numbering need not read it again
@@ -152,7 +150,7 @@ class Matching:
 
         def operand(scope: Scope, name: str) -> int:
             tensor = graph.find(scope, name)
-            if tensor in self.twins:
+            if tensor in self.twins:  # the pair has one number, however each twin is computed
                 return self._number(frozenset((tensor, self.twins[tensor])))
             return self.numbers[tensor]
 
@@ -170,7 +168,8 @@ class Matching:
     def _content_key(self, stored: TensorProto) -> Hashable:
         """A key that is equal for equal tensors.
 
-        Hashing a large one is slow. So it is compared with those that have the same sample.
+        Hashing a large one is slow. So its key is a sample of its elements, and its index among
+        the different tensors that have that sample.
         """
         header = stored.data_type, tuple(stored.dims)
         if stored.data_type == TensorProto.STRING:
@@ -180,7 +179,7 @@ class Matching:
         if step <= 1:
             return header, values.tobytes()
         sample = header, values[::step].tobytes()
-        similar = self._similar[sample]
+        similar = self._stored_by_sample[sample]
         for index, other in enumerate(similar):
             if is_external(stored) and stored.external_data == other.external_data:
                 return sample, index
@@ -231,8 +230,8 @@ class Region:
     def __init__(self, outputs: list[Tensor], matching: Matching) -> None:
         twins = matching.twins
         self.first, self.second = _pieces(outputs, twins)
-        theirs = (twins.get(tensor, tensor) for tensor in self.second.inputs)
-        self.inputs = list(dict.fromkeys([*self.first.inputs, *theirs]))
+        of_second = (twins.get(tensor, tensor) for tensor in self.second.inputs)
+        self.inputs = list(dict.fromkeys([*self.first.inputs, *of_second]))
         """The inputs of both pieces, as the first model's tensors."""
         self.computed = [*self.first.computed, *self.second.computed]
         self.has_layer = any(tensor.operator in LAYERS for tensor in self.first.computed)
@@ -265,7 +264,8 @@ class Region:
         kept = {node.name for node in self.second.nodes}
         gone = [node for node in nodes if node.name not in kept]
         norms = [node for node in gone if node.kind == "BatchNormalization"]
-        return (norms or gone or nodes[-1:])[0].name
+        candidates = [*norms, *gone, nodes[-1]]
+        return candidates[0].name
 
     @cached_property
     def precision(self) -> Precision:
@@ -296,7 +296,7 @@ class Region:
 
 
 def _is_piecewise_linear(computed: Iterable[Tensor]) -> bool:
-    """Whether these tensors' nodes take any values, and have no scale of their own as Tanh has."""
+    """Whether these tensors' nodes suit data of any size, unlike a Tanh, which saturates."""
     operators = {tensor.operator for tensor in computed if tensor.depends_on is DependsOn.DATA}
     return operators <= _LINEAR | _PIECEWISE_LINEAR
 
@@ -312,7 +312,7 @@ def find_regions(matching: Matching) -> list[Region]:
 
 
 def _groups(changed: list[Tensor], twins: Twins) -> Iterable[list[Tensor]]:
-    """Join the tensors that are computed from the same tensor without a twin, by union-find."""
+    """Group the changed tensors by union-find. Two that need one twinless tensor share a region."""
     parents: dict[Tensor, Tensor] = {}
 
     def root_of(tensor: Tensor) -> Tensor:
@@ -345,11 +345,11 @@ def _pieces(outputs: list[Tensor], twins: Twins) -> tuple[Piece, Piece]:
     One model may read a tensor that the other one bypasses, as when a Pad has gone into one Conv
     and stays for another reader. That tensor must be computed, since noise would not fit the rest.
     """
-    computed = set(outputs)  # the twins that must not be inputs
+    inside = set(outputs)  # the twins that the pieces must compute, and not take as inputs
 
     def is_input(tensor: Tensor) -> bool:
         twin = twins.get(tensor)
-        if twin is None or tensor in computed or twin in computed:
+        if twin is None or tensor in inside or twin in inside:
             return False
         # Integer sizes must fit the data, so they are computed from it. Float scales are fed.
         depends_on = min(tensor.depends_on, twin.depends_on)
@@ -362,14 +362,14 @@ def _pieces(outputs: list[Tensor], twins: Twins) -> tuple[Piece, Piece]:
         first = trace_back(outputs, is_input)
         second = trace_back((twins[tensor] for tensor in outputs), is_input)
         tried.append((first, second))
-        mine = _value_inputs(first)
-        theirs = {twins.get(tensor, tensor) for tensor in _value_inputs(second)}
-        dependent = _linear_steps_between(mine | theirs, first.computed)
-        read_by_one = [tensor for tensor in mine ^ theirs if tensor.node]
-        if dependent:
-            computed.update(dependent)
+        of_first = _value_inputs(first)
+        of_second = {twins.get(tensor, tensor) for tensor in _value_inputs(second)}
+        dependent = _linear_steps_between(of_first | of_second, first.computed)
+        read_by_one = [tensor for tensor in of_first ^ of_second if tensor.node]
+        if dependent:  # noise of their own would break that relation
+            inside.update(dependent)
         elif read_by_one:
-            computed.add(max(read_by_one, key=lambda tensor: tensor.position))
+            inside.add(max(read_by_one, key=lambda tensor: tensor.position))
         else:
             return first, second
     return tried[0]  # no extension helped, so take the smallest pieces
@@ -385,7 +385,7 @@ def _value_inputs(piece: Piece) -> set[Tensor]:
 
 
 def _linear_steps_between(inputs: set[Tensor], inner: list[Tensor]) -> set[Tensor]:
-    """The tensors by which some inputs of a piece follow linearly from its other tensors."""
+    """The inputs that follow linearly from a piece's other tensors, and the tensors on the way."""
     if len(inputs) < 2:
         return set()
     earliest = min(tensor.position for tensor in inputs)

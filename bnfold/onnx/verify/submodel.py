@@ -2,7 +2,9 @@
 
 A `Piece` lists the inputs, constants, computed tensors and outputs of some part of a `Graph`. It
 becomes a small model with numbered tensors, which takes its weights as inputs. So pieces with the
-same operators share one session, and only one piece's weights are in memory at a time.
+same operators share one session, and only one piece's weights are in memory at a time. A `Tensor`
+is `stored` in the file, is computed by a `node`, or is an input. Its `dtype` is an ONNX type, or
+zero if that is not known. The keys of `PRECISIONS` are the float types.
 
 float16 and bfloat16 pieces run in float32: the check is of the stored numbers, and would drown in
 the rounding of each step. float64 pieces run in float32 if ONNX Runtime lacks their kernels.
@@ -21,7 +23,14 @@ from bnfold.core.precision import FLOAT32, FLOAT64, Precision
 from bnfold.onnx.model.owned import Model
 from bnfold.onnx.model.scope import OnnxNode
 from bnfold.onnx.model.tensors import PRECISIONS, numpy_type
-from bnfold.onnx.run.runtime import CannotRun, Feed, Outputs, Session, has_random_nodes, seeded
+from bnfold.onnx.run.runtime import (
+    CannotRun,
+    Feed,
+    Outputs,
+    Session,
+    has_random_nodes,
+    with_fixed_seeds,
+)
 from bnfold.onnx.verify.graph import DependsOn, Graph, Piece, Tensor, read_stored, trace_constant
 
 _CACHED_SESSIONS = 32
@@ -41,8 +50,7 @@ class Runner:
         def open_session(content: bytes, threads: int) -> Session:
             model = Model(onnx.ModelProto.FromString(content), data_files=graph.model.data_files)
             outputs = [value.name for value in model.proto.graph.output]
-            # `seeded` fixes the seed of any random operator.
-            return Session(seeded(model), provider, expose=outputs, threads=threads)
+            return Session(with_fixed_seeds(model), provider, expose=outputs, threads=threads)
 
         self.graph = graph
         self.new_session = open_session
@@ -68,35 +76,39 @@ class Submodel:
         self._nodes = {tensor.node: tensor.scope for tensor in piece.computed if tensor.node}
         self._constants = {tensor: runner.constant(tensor) for tensor in piece.constants}
         self._factors = {}
-        for tensor in filter(_is_sum_of_data, piece.computed if with_sum_factors else ()):
-            self._factors[tensor.node] = replace(tensor, depends_on=DependsOn.NOTHING)
-            self._constants[self._factors[tensor.node]] = np.ones((), np.float32)
+        if with_sum_factors:
+            for total in filter(_is_sum_of_data, piece.computed):
+                factor = replace(total, depends_on=DependsOn.NOTHING)  # a constant of its type
+                self._factors[total.node] = factor
+                self._constants[factor] = np.ones((), np.float32)
         self._is_random = has_random_nodes(node.proto for node in self._nodes)
         self._names: dict[Tensor, str] = {}
         self._session: Session | None = None
 
-        # Which types to replace by float32. Each choice is tried in turn, until one runs.
+        # A choice is a set of types to replace by float32. `run` keeps the first one that works.
         types = {tensor.dtype for tensor in (*piece.inputs, *piece.computed)}
         types.update(_onnx_type(self._constants[tensor]) for tensor in piece.constants)
         self._float_types = frozenset(types & PRECISIONS.keys())
-        every = self._float_types - {TensorProto.FLOAT}
+        replace_all = self._float_types - {TensorProto.FLOAT}
+        replace_none: frozenset[int] = frozenset()
         if all(tensor.is_constant for tensor in piece.computed):
             # A weight that is cast to float16 is rounded by that, so its own types come first.
-            choices = [frozenset(), every]
+            choices = [replace_none, replace_all]
         else:
             # The types inside a subgraph are not replaced, so a piece with one may need its own.
-            choices = [every & _HALF_TYPES, every, frozenset()]
+            choices = [replace_all & _HALF_TYPES, replace_all, replace_none]
         self._as_float32_choices = list(dict.fromkeys(choices))
 
     @property
     def precision(self) -> Precision:
-        """The type that it has computed in."""
-        if self._float_types == {TensorProto.DOUBLE} and not self._as_float32_choices[0]:
+        """The type that it computed in. Ask after a run, which settles the types to replace."""
+        replaced_types = self._as_float32_choices[0]
+        if self._float_types == {TensorProto.DOUBLE} and not replaced_types:
             return FLOAT64
         return FLOAT32
 
     def run(self, feed: Feed, nudge: Nudge | None = None) -> Outputs:
-        """The piece's outputs, for these arrays. Both go by the tensors' names."""
+        """Run the piece. The feed and the outputs are arrays by the tensors' original names."""
         errors = []
         for as_float32 in self._as_float32_choices:
             given = self._constants | {tensor: feed[tensor.name] for tensor in self._piece.inputs}
@@ -109,7 +121,7 @@ class Submodel:
             try:
                 session = self._session or self._open(values, as_float32)
                 fed = (tensor for tensor in values if _is_fed(tensor, values[tensor]))
-                found = session.tensors({self._names[tensor]: values[tensor] for tensor in fed})
+                found = session.run({self._names[tensor]: values[tensor] for tensor in fed})
             except CannotRun as error:
                 errors.append(error)
                 continue
@@ -147,10 +159,9 @@ class Submodel:
             return array.astype(numpy_type(dtype), copy=False)
 
     def _open(self, values: Mapping[Tensor, Array], as_float32: frozenset[int]) -> Session:
-        source = self._runner.graph.model.proto
-        model = onnx.ModelProto(
-            ir_version=max(source.ir_version, 4), opset_import=source.opset_import
-        )
+        whole = self._runner.graph.model.proto
+        ir_version = max(whole.ir_version, 4)  # before 4, every initializer had to be an input too
+        model = onnx.ModelProto(ir_version=ir_version, opset_import=whole.opset_import)
         for tensor, array in values.items():
             if _is_fed(tensor, array):
                 declared = model.graph.input.add(name=self._numbered(tensor))
@@ -163,8 +174,9 @@ class Submodel:
             model.graph.output.add(name=name)
 
         is_small = sum(array.size for array in values.values()) < _ONE_THREAD_ELEMENTS
-        threads = 1 if is_small else 0
-        has_subgraphs = any(node.bodies for node in self._nodes)  # their weights would fill a cache
+        threads = 1 if is_small else 0  # zero means one for each core
+        # A subgraph stores its weights in the model, and a cached session would hold on to them.
+        has_subgraphs = any(node.bodies for node in self._nodes)
         if self._is_random or has_subgraphs:
             return self._runner.new_session(model.SerializeToString(), threads)
         return self._runner.cached_session(model.SerializeToString(), threads)
@@ -184,13 +196,13 @@ class Submodel:
             copy.input.extend(name and self._numbered(find(scope, name)) for name in node.inputs)
             for name in node.outputs:
                 copy.output.append(name and self._numbered(find(scope, name)))
-                if name and find(scope, name) in fed:
-                    copy.output[-1] += " unused"  # the node runs for another of its results
+                if name and find(scope, name) in fed:  # the node runs for another of its results
+                    copy.output[-1] += " unused"  # it must not define an input a second time
             if node in self._factors:
                 operands = [copy.input[1], self._numbered(self._factors[node])]
                 copy.input[1] = f"{copy.output[0]} term"
                 graph.node.append(helper.make_node("Mul", operands, [copy.input[1]]))
-            if "sparse_value" in node.attributes:  # ONNX Runtime makes it dense only for a reader
+            if "sparse_value" in node.attributes:  # ONNX Runtime expands it only if a node reads it
                 sparse = f"{copy.output[0]} sparse"
                 graph.node.append(helper.make_node("Identity", [sparse], copy.output))
                 copy.output[0] = sparse
@@ -227,7 +239,9 @@ def _onnx_type(array: Array) -> int:
 
 def _is_fed(tensor: Tensor, array: Array) -> bool:
     """Whether a value is an input of the small model. Otherwise it is an initializer."""
-    # Shape inference rejects a Resize whose input has a known rank, and whose sizes are unknown.
+    # Short lists of sizes are stored, since shape inference can reject a Resize to unknown sizes.
     if tensor.is_constant and array.dtype == np.int64 and array.size <= _MAX_RANK:
         return False
-    return array.dtype.isbuiltin != 2  # ONNX Runtime takes no bfloat16, float8 or int4 as an input
+    # ONNX Runtime takes no input of a type that is foreign to NumPy: bfloat16, float8 or int4.
+    is_foreign = array.dtype.isbuiltin == 2
+    return not is_foreign

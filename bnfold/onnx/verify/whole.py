@@ -2,9 +2,12 @@
 
 This gives the figure in the report, and realistic inputs for the checks of the single changes,
 which decide the verdict. It fails a model only for what rounding cannot explain (a new NaN or
-shape), or by a tolerance that the user gave. A `Graph` is a model with its tensors' types, a
-*feed* is the inputs for one run, and a `Difference` is the error of one output, with a `problem` if
-that is over the tolerance. `seeded` copies a model with fixed seeds, if it has random operators.
+shape), or by a tolerance that the user gave. Any other difference is *drift*, and is only reported.
+
+A *feed* is the inputs for one run. A `FeedMaker` takes them from the user's data or makes them up,
+and guesses dynamic sizes until the model runs. A `Graph` holds a model's tensors, each with its
+type and whether it `depends_on` the input data. The keys of `PRECISIONS` are the float types. A
+`Difference` is the error of one output, with a `problem` if that is over the tolerance.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,9 +20,9 @@ import numpy as np
 from bnfold.core.precision import FLOAT32, Precision, coarsest
 from bnfold.onnx.model.owned import Model
 from bnfold.onnx.model.tensors import PRECISIONS
-from bnfold.onnx.run.feeds import INPUT_HINT, Feeds
+from bnfold.onnx.run.feeds import INPUT_HINT, FeedMaker
 from bnfold.onnx.run.inputs import describe_inputs
-from bnfold.onnx.run.runtime import CannotRun, Feed, Outputs, Session, seeded
+from bnfold.onnx.run.runtime import CannotRun, Feed, Outputs, Session, with_fixed_seeds
 from bnfold.onnx.verify.graph import DependsOn, Graph
 from bnfold.options import RunOptions
 from bnfold.verification.difference import (
@@ -31,8 +34,8 @@ from bnfold.verification.difference import (
 )
 from bnfold.verification.verdict import WholeRun
 
-_MAX_SAMPLES = 3
-_FAINT = 1e-3
+_MAX_FEEDS = 3
+_NEARLY_ZERO = 1e-3
 _USUAL_QUANTIZED_DRIFT = 0.25
 
 
@@ -46,7 +49,7 @@ class OnnxRun(WholeRun):
 
     feeds: list[Feed] = field(default_factory=list)
     """Inputs for the first model. It runs on them, if it runs at all."""
-    second_fails: CannotRun | None = None
+    second_error: CannotRun | None = None
     """Set if the first model runs and the second does not."""
 
 
@@ -57,63 +60,65 @@ def run_whole(graphs: Sequence[Graph], models: Sequence[Model], options: RunOpti
     is_quantized = any(node.kind == "QuantizeLinear" for node in root.nodes)
 
     def load(model: Model, optimised: bool = is_quantized) -> Session:
-        return Session(seeded(model), options.provider, optimised, expose=root.outputs)
+        return Session(with_fixed_seeds(model), options.provider, optimised, expose=root.outputs)
 
     maker = None
     hint = ""
     try:
         inputs = describe_inputs(root, options, graphs[0].constants)
-        maker = Feeds(inputs, options.seed)
+        maker = FeedMaker(inputs, options.seed)
         session = load(models[0])
-        hint = f" {INPUT_HINT}."
-        # Guess the dynamic sizes until the model runs. A quantized one runs on all the user's data.
-        guesses = maker.without_impossible(maker.guesses(), graphs[0].model)
-        limit = None if is_quantized else _MAX_SAMPLES
-        samples = list(islice(maker.samples(guesses, session.tensors), limit))
+        hint = f" {INPUT_HINT}."  # the model loads, so other inputs may cure any later error
+        guesses = maker.accepted_by_inference(maker.guesses(), graphs[0].model)
+        # A quantized model runs on all the user's data, to count how often its top class agrees.
+        limit = None if is_quantized else _MAX_FEEDS
+        runs = list(islice(maker.find_runs(guesses, session.run), limit))
     except CannotRun as error:
         note = f"The whole model was not run: {error}.{hint}"
         return OnnxRun(feeds=_untried_feeds(maker) if maker else [], notes=(note,))
     del session  # free its memory before the next one loads
     notes = tuple(_left_out_note(maker.failed_batches))
-    feeds = [feed for feed, _ in samples]
-    expected = [outputs for _, outputs in samples]
-    if seeded(models[0]) is not models[0]:  # the guesses that failed drew random numbers too
-        expected = list(map(load(models[0]).tensors, feeds))
+    feeds = [feed for feed, _ in runs]
+    expected = [outputs for _, outputs in runs]
+    is_random = with_fixed_seeds(models[0]) is not models[0]  # any other model is not copied
+    if is_random:  # failed guesses drew numbers too, so start again as the second model will
+        expected = list(map(load(models[0]).run, feeds))
 
     try:
-        actual = list(map(load(models[1]).tensors, feeds))
+        actual = list(map(load(models[1]).run, feeds))
     except CannotRun as error:
-        return OnnxRun(feeds=feeds[:_MAX_SAMPLES], second_fails=error, notes=notes)
+        return OnnxRun(feeds=feeds[:_MAX_FEEDS], second_error=error, notes=notes)
     rtol = _precision(graphs).rtol if options.rtol is None else options.rtol
-    run = OnnxRun(
-        samples=len(feeds), must_agree=options.rtol is not None, feeds=feeds[:_MAX_SAMPLES]
+    whole = OnnxRun(
+        run_count=len(feeds), must_agree=options.rtol is not None, feeds=feeds[:_MAX_FEEDS]
     )
-    run.outputs = _compare(expected, actual, rtol, options.atol or 0.0)
-    if any(output.problem for output in run.outputs):
+    whole.outputs = _compare(expected, actual, rtol, options.atol or 0.0)
+    if any(output.problem for output in whole.outputs):
         # Run the first model with other rounding: nudged inputs, and the optimiser switched over.
         with suppress(CannotRun):
-            again = map(load(models[0], not is_quantized).tensors, map(_nudged, feeds))
-            run.own_drift = largest_error(_compare(expected, list(again), rtol))
-    run.notes = (*notes, *_notes(run.outputs, expected))
+            again = map(load(models[0], optimised=not is_quantized).run, map(_nudged, feeds))
+            whole.own_drift = largest_error(_compare(expected, list(again), rtol))
+    whole.notes = (*notes, *_notes(whole.outputs, expected))
     if is_quantized:
-        run.notes += tuple(_quantized_notes(run.outputs, expected, actual, options))
+        whole.notes += tuple(_quantized_notes(whole.outputs, expected, actual, options))
 
-    # The changes are checked in float32, so only this run can see float16 overflow.
+    # New NaNs and infinities fail. Only this run sees float16 overflow: the others use float32.
     broken = _not_finite(actual) - _not_finite(expected)
-    if not _decides_on_floats(graphs[0]):  # else rounding may change a shape, as a count of boxes
+    # So does another shape, unless rounding can change it, as it can a detector's count of boxes.
+    if not _decides_on_floats(graphs[0]):
         for before, after in zip(expected, actual, strict=True):
             broken.update(name for name in before if before[name].shape != after[name].shape)
     if broken:
-        run.outputs = [output for output in run.outputs if output.name in broken]
-        run.must_agree = True
-    return run
+        whole.outputs = [output for output in whole.outputs if output.name in broken]
+        whole.must_agree = True
+    return whole
 
 
-def _untried_feeds(maker: Feeds) -> list[Feed]:
+def _untried_feeds(maker: FeedMaker) -> list[Feed]:
     """Inputs of the most likely sizes, for the parts that do run of a model that does not."""
     try:
-        samples = maker.samples(maker.guesses(), run=lambda _: {})
-        return [feed for feed, _ in islice(samples, _MAX_SAMPLES)]
+        runs = maker.find_runs(maker.guesses(), run=lambda _: {})  # this accepts any feed
+        return [feed for feed, _ in islice(runs, _MAX_FEEDS)]
     except CannotRun:
         return []
 
@@ -178,12 +183,12 @@ def _left_out_note(failed_batches: dict[int, str]) -> Iterator[str]:
 def _notes(outputs: Sequence[Difference], expected: Sequence[Outputs]) -> Iterator[str]:
     if all(map(first_nan, expected)):
         yield "The original gives NaN on the inputs tried. Give real data with --inputs."
-    # Explain a large relative error in an output that is nearly zero, as a mask on noise is.
+    # Explain a large relative error in an output that is nearly zero, such as a segmentation mask.
     for output in outputs:
         arrays = [batch[output.name] for batch in expected]
         if output.problem and arrays[0].dtype.kind == "f":
             largest = max(float(np.abs(array).max(initial=0)) for array in arrays)
-            if largest < _FAINT:
+            if largest < _NEARLY_ZERO:
                 yield f"The output '{output.name}' is at most {largest:.1e} on these inputs."
 
 
@@ -196,12 +201,9 @@ def _quantized_notes(
     if (largest_error(outputs) or 0) > _USUAL_QUANTIZED_DRIFT:
         yield "Warning: rounding seldom moves outputs that far. Check the accuracy in your runtime."
     # Class scores are floats of the shape (batch, classes), perhaps with more axes of size 1.
-    scores = [
-        name
-        for name, array in expected[0].items()
-        if array.dtype.kind == "f" and array.ndim > 1 and 1 < array.shape[1] == array[:1].size
-    ]
-    if not scores or any(output.error is None for output in outputs):
+    floats = ((name, array) for name, array in expected[0].items() if array.dtype.kind == "f")
+    scores = [name for name, each in floats if each.ndim > 1 and 1 < each.shape[1] == each[:1].size]
+    if not scores or any(output.error is None for output in outputs):  # a NaN, or another shape
         return
     if options.inputs is None:
         yield "Give --inputs to see how often the top class agrees."

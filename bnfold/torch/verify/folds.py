@@ -7,7 +7,9 @@ original's. So the next block starts from the same inputs in both models, and no
 One run of both models in their own types follows, for the figure that users expect.
 
 A *block* is a module that holds two or more layers or norms, and an `Example` is one call's
-arguments. A `Difference` is the error of one tensor, and `conclude` makes a verdict of those.
+arguments. A `MakeCopy` makes a new copy of a model, in float64 or in its own types. A `Difference`
+is the error of one tensor, with a `problem` if that is too large. The error is None if it is no
+number, as for a NaN or another shape. `conclude` makes a verdict of the differences.
 """
 
 from collections import defaultdict, deque
@@ -27,11 +29,12 @@ from bnfold.torch.model.examples import Example
 from bnfold.torch.model.running import wrapping_forwards
 from bnfold.torch.model.tensors import is_plain, named_tensors, to_numpy
 from bnfold.torch.verify import outputs
-from bnfold.torch.verify.outputs import MakeCopy, Outputs
+from bnfold.torch.verify.outputs import IN_OWN_TYPES, MakeCopy, Outputs
 from bnfold.verification.difference import Difference, first_nan, worst_by_name
 from bnfold.verification.verdict import WholeRun, conclude
 
-# A channel that is nearly dead still has the rounding error of its neighbours' sums.
+# Each channel's tolerance grows as if it were larger by this share of the largest channel. One that
+# is nearly dead still has the rounding error of its neighbours' sums.
 _SMALLEST_CHANNEL = 0.05
 _NO_FLOAT64 = "The model does not run in float64, so its folds were checked in its own types."
 
@@ -39,67 +42,70 @@ _NO_FLOAT64 = "The model does not run in float64, so its folds were checked in i
 class Region(NamedTuple):
     """A module whose output must be what it was."""
 
-    fold: str
-    """The name of the fold to blame."""
+    fold_name: str
+    """The fold to blame if it is not."""
     precision: Precision
+    """The float type of that output in the user's model, which sets the tolerance."""
     ends_fold: bool
     """True for a layer or norm, and False for the block around it."""
 
 
 def verify_fold(
-    source: MakeCopy,
+    original: MakeCopy,
     folded: MakeCopy,
     regions: Mapping[str, Region],
     examples: Sequence[Example],
-    running: RunOptions,
+    options: RunOptions,
 ) -> Verification:
     """Compare a model with its folded form.
 
     Args:
-        source: Makes copies of the unfolded model.
+        original: Makes copies of the unfolded model.
         folded: Makes copies of the folded one.
         regions: By the path that a module has in both.
         examples: The calls to compare them on.
-        running: The seed and the tolerances.
+        options: The seed and the tolerances.
     """
-    outputs.check_options(running)
-    found = []
-    whole = []
-    own_drifts = []
+    outputs.check_options(options)
+    in_regions = []
+    in_outputs = []
+    own_drifts = []  # between the original in its own types and in float64
     notes: tuple[str, ...] = ()
     for given in examples:
-        example, expected = outputs.run_on_varied_values(source, given, running.seed)
+        example, expected = outputs.run_on_varied_values(original, given, options.seed)
         if first_nan(expected.arrays):
             problem = f"the original model gives NaN in '{first_nan(expected.arrays)}'"
             advice = "Give real data as the example, or fold with --no-verify (verify=False)"
-            return conclude([], WholeRun(), f"{problem}. {advice}")
+            return conclude(regions=[], whole=WholeRun(), why_unchecked=f"{problem}. {advice}")
         try:
-            check = _RegionCheck(source, regions, example, running, in_float64=True)
+            check = _RegionCheck(original, regions, example, options, in_float64=True)
             own_drifts.append(outputs.drift(expected, check.original_outputs))
         except Exception:  # nobody promised that the model runs in float64
-            check = _RegionCheck(source, regions, example, running, in_float64=False)
+            check = _RegionCheck(original, regions, example, options, in_float64=False)
             notes = (_NO_FLOAT64,)
         try:
-            found += check.compare_with(folded)
-            actual = outputs.run(folded(False), example, running.seed)
+            in_regions += check.compare_with(folded)
+            actual = outputs.run(folded(IN_OWN_TYPES), example, options.seed)
         except Exception as error:
             return outputs.crashed(error)
-        whole += outputs.compare_outputs(expected, actual, running)
+        in_outputs += outputs.compare_outputs(expected, actual, options)
 
-    # Rounding can change how many boxes a detector returns. It makes no NaN and no other dtype.
-    problems = [each.problem or "" for each in whole if each.error is None]
+    # A new NaN or another dtype is a fault. Another shape may not be, since rounding can change
+    # how many boxes a detector returns.
+    problems = [each.problem or "" for each in in_outputs if each.error is None]
     is_broken = any(not problem.startswith("has shape") for problem in problems)
-    # Otherwise a difference in the whole outputs is reported as drift, and fails nothing.
-    must_agree = is_broken or running.rtol is not None or not found
+    # The whole outputs also decide if the user gave the tolerance, or no region was compared.
+    # Otherwise their difference is only reported, beside how far rounding moves the original's.
+    must_agree = is_broken or options.rtol is not None or not in_regions
     own_drift = max((drift for drift in own_drifts if drift is not None), default=None)
     run = WholeRun(
-        outputs=worst_by_name(whole),
-        samples=len(examples),
+        outputs=worst_by_name(in_outputs),
+        run_count=len(examples),
         own_drift=own_drift,
         must_agree=must_agree,
         notes=notes,
     )
-    return conclude(worst_by_name(found), run)
+    return conclude(worst_by_name(in_regions), run)
 
 
 class _RegionCheck:
@@ -107,19 +113,19 @@ class _RegionCheck:
 
     def __init__(
         self,
-        source: MakeCopy,
+        original: MakeCopy,
         regions: Mapping[str, Region],
         example: Example,
-        running: RunOptions,
+        options: RunOptions,
         in_float64: bool,
     ) -> None:
         self._regions = regions
         self._example = example.in_float64() if in_float64 else example
-        self._running = running
+        self._options = options
         self._in_float64 = in_float64
         self._expected: dict[str, deque[Tensor]] = defaultdict(deque)  # one for each call
         self._differences: list[Difference] = []
-        self.original_outputs = self._run(source(in_float64), self._keep)
+        self.original_outputs = self._run(original(in_float64), self._keep)
 
     def compare_with(self, folded: MakeCopy) -> list[Difference]:
         self._run(folded(self._in_float64), self._compare)
@@ -135,7 +141,7 @@ class _RegionCheck:
 
         modules = {path: model.get_submodule(path) for path in self._regions}
         with wrapping_forwards(modules, call):  # each module's forward goes through `call`
-            return outputs.run(model, self._example, self._running.seed)
+            return outputs.run(model, self._example, self._options.seed)
 
     def _keep(self, name: str, region: Region, tensor: Tensor) -> None:
         # float32 halves the memory. Both models go on from the rounded tensor.
@@ -145,20 +151,22 @@ class _RegionCheck:
         _overwrite(region, tensor, kept)
 
     def _compare(self, name: str, region: Region, tensor: Tensor) -> None:
-        difference = Difference(name, None, 0.0, "is computed more often than in the original")
+        problem = "is computed more often than in the original"
+        difference = Difference(name, error=None, tolerance=0.0, problem=problem)
         if self._expected[name]:
             kept = self._expected[name].popleft()
             actual = to_numpy(tensor.to(kept.dtype))
-            rtol = region.precision.rtol if self._running.rtol is None else self._running.rtol
+            rtol = region.precision.rtol if self._options.rtol is None else self._options.rtol
+            shared_rtol = _SMALLEST_CHANNEL * rtol
             difference = outputs.compare_by_channel(
-                name, to_numpy(kept), actual, rtol, self._running.atol, _SMALLEST_CHANNEL * rtol
+                name, to_numpy(kept), actual, rtol, self._options.atol, shared_rtol
             )
             _overwrite(region, tensor, kept)
-        self._differences.append(replace(difference, region=region.fold, is_output=False))
+        self._differences.append(replace(difference, region=region.fold_name, is_output=False))
 
 
 def _overwrite(region: Region, tensor: Tensor, values: Tensor) -> None:
-    """Write in place, so that the model's tensors share memory as they do without this check."""
+    """After a fold, go on from `values`. Write in place, so that views of the tensor follow."""
     if region.ends_fold and tensor.shape == values.shape:
         with suppress(RuntimeError):  # an expanded tensor cannot be written to
             tensor.copy_(values)

@@ -16,10 +16,10 @@ from bnfold.verification.timing import threads_label, time_pair
 
 
 def time_models(
-    before: nn.Module, after: nn.Module, example: Example, running: RunOptions
+    before: nn.Module, after: nn.Module, example: Example, options: RunOptions
 ) -> list[Timing]:
-    """Time two copies that nobody else holds, on one example."""
-    check_options(running)
+    """Time two models on one example. Pass copies, since a run may change a model."""
+    check_options(options)  # refuses those that only ONNX models take
     tensors = [*example.tensors, *stored_tensors(before).values()]
     devices = {tensor.device for tensor in tensors if tensor.device.type != "cpu"}
 
@@ -28,19 +28,19 @@ def time_models(
 
         def run() -> None:
             given.run(model)
-            for device in devices:
+            for device in devices:  # an accelerator works on after the call has returned
                 torch.accelerator.synchronize(device)
 
         return run
 
-    where = ", ".join(sorted(map(str, devices))) or threads_label(running.threads)
+    where = ", ".join(sorted(map(str, devices))) or threads_label(options.threads)
     setting = f"eager PyTorch, {where}"
-    on_one_thread = running.threads == 1 and not devices
+    on_one_thread = options.threads == 1 and not devices  # then CPU time is measured
     users_threads = torch.get_num_threads()
-    torch.set_num_threads(running.threads)
+    torch.set_num_threads(options.threads)
     try:
         # Run in inference mode, and turn an error of the model into an `InputError`.
-        with isolated(running.seed), failing_as(example.failure):
+        with isolated(options.seed), failing_as(example.failure):
             return [time_pair(runner(before), runner(after), setting, on_one_thread=on_one_thread)]
     finally:
         torch.set_num_threads(users_threads)

@@ -4,12 +4,14 @@ This is all that `bnfold.verify` does for two PyTorch models, and it checks a .p
 before that is written. An `Example` is one call's arguments. Every run takes a new copy of the
 model and of the example, since a model may change either. A `Difference` is the error of one
 output, with a `problem` if that is too large. A `Precision` is a float type with its tolerance.
-`failing_as` turns an error of the user's model into an `InputError` that explains it.
+`failing_as` turns an error of the user's model into an `InputError` that explains it, and
+`conclude` makes a verdict of the differences.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +48,9 @@ _OWN_ERRORS = 4
 _ENOUGH_VALUES = 16  # in a channel that is judged alone. Fewer can all be near zero by chance
 
 MakeCopy = Callable[[bool], nn.Module]
-"""Makes a new copy of a model: in float64 if it is given True, and else in its own types."""
+"""Makes a new copy of a model. Its argument is one of these two."""
+IN_FLOAT64 = True
+IN_OWN_TYPES = False
 
 
 @dataclass
@@ -59,9 +63,9 @@ class Outputs:
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)
 
 
-def check_options(running: RunOptions) -> None:
+def check_options(options: RunOptions) -> None:
     """Raise `InputError` for an option that only ONNX models take."""
-    if running.inputs is not None or running.input_shapes or running.provider:
+    if options.inputs is not None or options.input_shapes or options.provider:
         raise InputError(
             "inputs, input_shapes and provider are for ONNX models. "
             "A PyTorch model runs on its example arguments, on the device where it is"
@@ -79,6 +83,7 @@ def run(model: nn.Module, example: Example, seed: int) -> Outputs:
     for name, tensor in named_tensors(result, stem):
         outputs.arrays[name] = to_numpy(tensor)
         outputs.dtypes[name] = tensor.dtype
+    # A result may also hold Python numbers and NumPy arrays, at any depth.
     plain = [leaf for leaf in tree_leaves(result) if isinstance(leaf, int | float | np.ndarray)]
     for position, leaf in enumerate(plain):
         outputs.arrays[f"{stem} (plain value {position})"] = np.asarray(leaf)
@@ -89,22 +94,23 @@ def copies_of(model: nn.Module) -> MakeCopy:
     """A function that makes copies of this model."""
 
     def make(in_float64: bool) -> nn.Module:
-        with torch.inference_mode(False):
+        with torch.inference_mode(False):  # the copy gets ordinary tensors, wherever it is made
             return copy_model(model).double() if in_float64 else copy_model(model)
 
     return make
 
 
 def run_on_varied_values(model: MakeCopy, example: Example, seed: int) -> tuple[Example, Outputs]:
-    """Zeros or ones would hide a wrong weight, so noise takes their place if the model allows."""
+    """Run the model, and return the example that it ran on with its outputs."""
+    # Zeros or ones would hide a wrong weight, so noise takes their place if the model allows.
     varied = example.with_noise_for_constants(seed)  # None if its floats vary already
     if varied is not None:
         with suppress(Exception):
-            outputs = run(model(False), varied, seed)
+            outputs = run(model(IN_OWN_TYPES), varied, seed)
             if not first_nan(outputs.arrays):
                 return varied, outputs
     with failing_as(example.failure):
-        return example, run(model(False), example, seed)
+        return example, run(model(IN_OWN_TYPES), example, seed)
 
 
 @contextmanager
@@ -133,35 +139,39 @@ def compare_by_channel(
 
     Without the user's `atol`, it may also be off by `shared_rtol` times the tensor's largest value.
     """
-    axes = [axis for axis in (1, -1) if expected.ndim > 1]
-    axes = [axis for axis in axes if expected.size >= _ENOUGH_VALUES * expected.shape[axis]]
+    axes = []
+    if expected.ndim > 1:  # channels come first or last, so both axes are checked
+        axes = [axis for axis in (1, -1) if expected.size >= _ENOUGH_VALUES * expected.shape[axis]]
+    by_channel = partial(compare, name, expected, actual, channel_axes=axes, rounding=rounding)
     if atol is None:
-        return compare(name, expected, actual, rtol, 0.0, axes, rounding, shared_rtol)
-    return compare(name, expected, actual, rtol, atol, axes, rounding)
+        return by_channel(rtol=rtol, shared_rtol=shared_rtol)
+    return by_channel(rtol=rtol, atol=atol)
 
 
 def compare_outputs(
-    expected: Outputs, actual: Outputs, running: RunOptions, exact: Outputs | None = None
+    expected: Outputs, actual: Outputs, options: RunOptions, exact: Outputs | None = None
 ) -> list[Difference]:
     """Compare two runs. `exact` is the first model's in float64, which shows its own rounding."""
     precision = coarsest(expected.precision, actual.precision)
-    rtol = precision.rtol if running.rtol is None else running.rtol
-    last_bits = min(_LAST_BITS * precision.eps, rtol)
+    rtol = precision.rtol if options.rtol is None else options.rtol
+    shared_rtol = min(_LAST_BITS * precision.eps, rtol)
 
     def compare_one(name: str) -> Difference:
         if name not in expected.arrays or name not in actual.arrays:
-            return Difference(name, None, 0.0, "is missing from one of the models")
+            problem = "is missing from one of the models"
+            return Difference(name, error=None, tolerance=0.0, problem=problem)
         if expected.dtypes.get(name) != actual.dtypes.get(name):
             problem = f"is {actual.dtypes.get(name)}, not {expected.dtypes.get(name)}"
-            return Difference(name, None, 0.0, problem)
+            return Difference(name, error=None, tolerance=0.0, problem=problem)
         before = expected.arrays[name]
         after = actual.arrays[name]
         rounding = None
         if exact and name in exact.arrays and exact.arrays[name].shape == before.shape:
             rounding = _OWN_ERRORS * np.nan_to_num(distance(before, exact.arrays[name]), posinf=0)
-        found = compare_by_channel(name, before, after, rtol, running.atol, last_bits, rounding)
+        found = compare_by_channel(name, before, after, rtol, options.atol, shared_rtol, rounding)
+        # For integers the error is the share that differs. Rounding may tip a few labels of many.
         if before.dtype.kind != "f" and found.error is not None and found.error <= rtol:
-            return Difference(name, found.error, rtol)  # a last bit tips a few labels of many
+            return Difference(name, error=found.error, tolerance=rtol)
         return found
 
     return [compare_one(name) for name in expected.arrays | actual.arrays]
@@ -170,8 +180,8 @@ def compare_outputs(
 def drift(expected: Outputs, other: Outputs) -> float | None:
     """The largest difference between two runs, as a share of an output's largest value."""
     names = expected.arrays.keys() & other.arrays.keys()
-    differences = [compare(name, expected.arrays[name], other.arrays[name], 0) for name in names]
-    return largest_error(differences)
+    found = [compare(name, expected.arrays[name], other.arrays[name], rtol=0) for name in names]
+    return largest_error(found)
 
 
 def crashed(error: Exception) -> Verification:
@@ -181,30 +191,31 @@ def crashed(error: Exception) -> Verification:
 
 
 def _compare_beyond_rounding(
-    first: MakeCopy, example: Example, expected: Outputs, actual: Outputs, running: RunOptions
+    first: MakeCopy, example: Example, expected: Outputs, actual: Outputs, options: RunOptions
 ) -> list[Difference]:
     """Compare two runs. After a miss, allow for the first model's own rounding."""
-    differences = compare_outputs(expected, actual, running)
-    if running.rtol is None and any(each.problem for each in differences):
+    differences = compare_outputs(expected, actual, options)
+    if options.rtol is None and any(each.problem for each in differences):
         with suppress(Exception):  # nobody promised that the model runs in float64
-            exact = run(first(True), example.in_float64(), running.seed)
-            return compare_outputs(expected, actual, running, exact)
+            exact = run(first(IN_FLOAT64), example.in_float64(), options.seed)
+            return compare_outputs(expected, actual, options, exact)
     return differences
 
 
 def verify_outputs(
-    first: MakeCopy, second: MakeCopy, example: Example, running: RunOptions
+    first: MakeCopy, second: MakeCopy, example: Example, options: RunOptions
 ) -> Verification:
     """Compare two models on an example, and on a variant of it with other values.
 
     Inner tensors are left out, since a fold changes what a layer of the same name returns.
     """
-    check_options(running)
+    check_options(options)
     with failing_as(example.failure):
-        runs = [(example, run(first(False), example, running.seed))]
-    for variant in example.variants(running.seed):  # shuffled floats; first with one more sample
+        runs = [(example, run(first(IN_OWN_TYPES), example, options.seed))]
+    # Add one variant with shuffled floats: with a larger batch if the model takes it, or else not.
+    for variant in example.variants(options.seed):
         with suppress(Exception):  # nobody promised that the model takes it
-            outputs = run(first(False), variant, running.seed)
+            outputs = run(first(IN_OWN_TYPES), variant, options.seed)
             if not first_nan(outputs.arrays):
                 runs.append((variant, outputs))
                 break
@@ -212,16 +223,16 @@ def verify_outputs(
     differences = []
     for given, expected in runs:
         try:
-            actual = run(second(False), given, running.seed)
+            actual = run(second(IN_OWN_TYPES), given, options.seed)
         except Exception as error:
             return crashed(error)
-        differences += _compare_beyond_rounding(first, given, expected, actual, running)
-    whole = WholeRun(worst_by_name(differences), len(runs), must_agree=True)
-    return conclude([], whole, _why_no_evidence(runs))
+        differences += _compare_beyond_rounding(first, given, expected, actual, options)
+    whole = WholeRun(outputs=worst_by_name(differences), run_count=len(runs), must_agree=True)
+    return conclude(regions=[], whole=whole, why_unchecked=_why_no_evidence(runs))
 
 
 def check_export(original: MakeCopy, given: Example, path: Path, written: nn.Module) -> None:
-    """Raise `InputError` unless a file that is about to be written computes what the model does."""
+    """Raise `InputError` unless `written`, the export for `path`, computes what the model does."""
     example, expected = run_on_varied_values(original, given, seed=0)
     with failing_as(lambda error: cannot_write(path, f"the export fails ({described(error)})")):
         actual = run(written, example, seed=0)
@@ -230,7 +241,7 @@ def check_export(original: MakeCopy, given: Example, path: Path, written: nn.Mod
     if not misses:
         return
     # An output that changes with the seed is random, and an export draws other numbers.
-    reseeded = compare_outputs(expected, run(original(False), example, seed=1), RunOptions())
+    reseeded = compare_outputs(expected, run(original(IN_OWN_TYPES), example, seed=1), RunOptions())
     random = {each.name for each in reseeded if each.problem}
     for miss in misses:
         if miss.name not in random:
@@ -239,7 +250,7 @@ def check_export(original: MakeCopy, given: Example, path: Path, written: nn.Mod
 
 
 def _why_no_evidence(runs: Sequence[tuple[Example, Outputs]]) -> str | None:
-    """Two models that agree in a saturated or constant output may still differ."""
+    """Why agreement on these runs proves nothing, as in a constant output. None if it is proof."""
     advice = "Give real data as the example"
     example, first = runs[0]
     if first_nan(first.arrays):
@@ -253,5 +264,5 @@ def _why_no_evidence(runs: Sequence[tuple[Example, Outputs]]) -> str | None:
         else:  # its elements must at least differ from each other
             other = np.roll(array, 1)
         if compare_by_channel(name, array, other, first.precision.rtol, atol=0).problem:
-            return None
+            return None  # one output that varies is enough
     return f"no output changes with the inputs tried, so a fault could hide. {advice}"
