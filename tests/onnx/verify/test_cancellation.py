@@ -43,7 +43,7 @@ def test_terms_that_cancel(before, right, wrong):
 def test_an_exact_sum_before_a_floor_excuses_nothing(seed):
     def model(factor):
         b = Builder((1, 8, 8))
-        b.serial = 0 if factor == 1 else 100
+        b.serial = 0 if factor == 1 else 100  # the two models share no inner name
         weight = b.normal(8, 8)
         weight[0, 1] *= factor
         b.Floor(b.Add(b.Floor(b.MatMul(b.x, weight)), b.Floor(b.x)))

@@ -19,6 +19,7 @@ RARE_ARM = """{
 
 
 def verdict(text, old, new, seed=0):
+    """Verify the model in `text` against a copy that has `new` in place of `old`."""
     assert old in text
     first = onnx.parser.parse_model(HEADER + text)
     second = onnx.parser.parse_model(HEADER + text.replace(old, new))

@@ -76,8 +76,9 @@ def test_an_input_of_unknown_rank_gets_one_that_runs(feeds, rank):
     ],
 )
 def test_a_later_batch_that_the_original_cannot_run_is_left_out_with_a_note(ids, words):
+    """Each id is one batch, and 9 lies outside the table of three rows."""
     b = Builder((1,), dtype=np.int64)
-    b.dtype = np.dtype(np.float32)
+    b.dtype = np.dtype(np.float32)  # only the input is an integer
     model = b.model(b.bn(b.Gemm(b.Gather(b.normal(3, 4), b.x), b.normal(4, 4))))
     result = bnfold.fold(model, inputs=np.array(ids), bench=False)
     compared = bnfold.verify(model, result.model, inputs=np.array(ids))

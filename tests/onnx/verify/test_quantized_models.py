@@ -60,7 +60,10 @@ def test_the_top_class_is_compared_on_all_the_data(batch):
 
 
 def coarse_bias(tail, after=lambda b, y: b.Relu(y)):
-    """Half of the bias's step is many tolerances, and under 1% of the output."""
+    """A Conv with an int32 bias, then `tail`, a BatchNorm and `after`.
+
+    Rounding the bias by half a step moves the output by many times the tolerance, but under 1%.
+    """
     b = Builder()
     weight = b.dequantized(4, 1, 1, 1, low=-7, high=7)
     steps = np.float32(0.04) * numpy_helper.to_array(b.initializers[-2])

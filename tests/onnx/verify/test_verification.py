@@ -1,4 +1,8 @@
-"""A right fold passes with no flags, and a slightly wrong one fails, wherever it stands."""
+"""A right fold passes with no flags, and a slightly wrong one fails, wherever it stands.
+
+`b` is a `Builder`: `b.Relu(x)` adds a node, and `b.x` is the input. It numbers tensors from
+`b.serial`, so two models that start from different numbers share no inner name.
+"""
 
 import ml_dtypes
 import numpy as np
@@ -198,6 +202,7 @@ PLACES = [
 
 
 def check_both_ways(model, share, position=1):
+    """The fold passes, and fails with one wrong channel in its weight (position 1) or bias (2)."""
     result = bnfold.fold(model, bench=False)
     assert result.report.verification and result.report.folded
     wrong = bnfold.verify(model, with_wrong_channel(result.model, share, position))
@@ -464,7 +469,10 @@ def test_a_fold_into_a_head_of_zeros_passes():
 def test_a_shape_that_became_a_constant():
     def model(shape, stored):
         b = Builder(shape)
-        b.Identity(ints(*SHAPE)) if stored else b.Shape(b.x)
+        if stored:
+            b.Identity(ints(*SHAPE))
+        else:
+            b.Shape(b.x)
         b.nodes[-1].output[0] = "sizes"
         b.Expand(b.floats(1), "sizes")
         b.nodes[-1].output[0] = "ones"

@@ -15,6 +15,7 @@ from tests.torch.fold_support import IMAGE, Net, bn, conv, fold, pair, randomise
 
 
 def plant(monkeypatch, method, spoil):
+    """Make every fold wrong, by passing each layer's new weight or new bias through `spoil`."""
     right = getattr(Layer, method)
     monkeypatch.setattr(Layer, method, lambda layer, dtype: spoil(right(layer, dtype)))
 
@@ -65,7 +66,7 @@ def test_verify_and_bench_two_models():
 
 @pytest.fixture(params=["module", "program"])
 def given(request):
-    """The model in each of its forms."""
+    """A function that gives a model as it is, or as a program exported on `x`."""
     torch.manual_seed(0)
     return lambda model, x: model if request.param == "module" else torch.export.export(model, (x,))
 
@@ -75,6 +76,7 @@ def with_tail(tail, layer):
 
 
 def scaled(layer, factor):
+    """A copy whose last output channel has its weights multiplied by `factor`."""
     other = copy.deepcopy(layer)
     other.weight.data[-1] *= factor
     return other
