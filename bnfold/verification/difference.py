@@ -30,6 +30,7 @@ class Difference:
         problem: None if the tensors agree. Otherwise the rest of a sentence about the tensor.
         region: The changed part of the model that ends in it. None in a run of the whole model.
         is_output: Whether the model returns it.
+        shapes_differ: Whether the problem is that it has another shape.
     """
 
     name: str
@@ -38,6 +39,7 @@ class Difference:
     problem: str | None = None
     region: str | None = None
     is_output: bool = True
+    shapes_differ: bool = False
 
     def severity(self) -> tuple[bool, float]:
         """A key to sort by: first whether it fails, and then its error."""
@@ -69,7 +71,7 @@ def compare(
     """
     if expected.shape != actual.shape:
         problem = f"has shape {list(actual.shape)}, not {list(expected.shape)}"
-        return Difference(name, error=None, tolerance=rtol, problem=problem)
+        return Difference(name, error=None, tolerance=rtol, problem=problem, shapes_differ=True)
     if expected.dtype.kind != "f" or actual.dtype.kind != "f":
         return _compare_exactly(name, expected, actual, rounding)
 

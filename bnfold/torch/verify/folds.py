@@ -92,8 +92,7 @@ def verify_fold(
 
     # A new NaN or another dtype is a fault. Another shape may not be, since rounding can change
     # how many boxes a detector returns.
-    problems = [each.problem or "" for each in in_outputs if each.error is None]
-    is_broken = any(not problem.startswith("has shape") for problem in problems)
+    is_broken = any(each.error is None and not each.shapes_differ for each in in_outputs)
     # The whole outputs also decide if the user gave the tolerance, or no region was compared.
     # Otherwise their difference is only reported, beside how far rounding moves the original's.
     must_agree = is_broken or options.rtol is not None or not in_regions
