@@ -2,6 +2,7 @@
 
 A `Mistake` is what a rule reports, at a `Site` in a syntax tree. It becomes a `Finding`, with a
 line and a finished message, unless the file's settings (`Configs`) or a comment switch it off.
+`Review` runs the rules. A mistake that lacks some evidence is a `guess`, and needs `--strict`.
 """
 
 from __future__ import annotations
@@ -50,7 +51,7 @@ def _finding(mistake: Mistake, codes_by_path: dict[str, frozenset[str]]) -> Find
     A mistake in a file that is not being checked is reported at the checked call that leads to it.
     """
     callers = mistake.event.callers if mistake.event else []
-    stack = [mistake.site, *reversed(callers)]
+    stack = [mistake.site, *reversed(callers)]  # The call stack, innermost first.
     site = next((site for site in stack if site.source.path in codes_by_path), None)
     if site is None or mistake.code not in codes_by_path[site.source.path]:
         return None
@@ -74,6 +75,6 @@ def _spell(part: str | Site, reported_in: Source) -> str:
     if part.source.path == reported_in.path:
         return part.source.describe(part.node.lineno)
     path = os.path.relpath(part.source.path, os.path.dirname(reported_in.path))
-    if part.source.origins:
+    if part.source.origins:  # It is a notebook, so the place has a cell as well.
         return f"{part.source.describe(part.node.lineno)} of {path}"
     return f"{path}:{part.node.lineno}"

@@ -111,11 +111,11 @@ def _read_table(path: str) -> dict[str, object] | None:
     try:
         text = read_bytes(path, MAX_CODE_MB).decode("utf-8-sig")
         if "bnfold" not in text:
-            return None  # Importing tomllib takes as long as checking a file.
+            return None  # This spares importing tomllib, which takes as long as checking a file.
         import tomllib
 
         table = tomllib.loads(text).get("tool", {}).get("bnfold", {}).get("lint")
-        return None if table is None else dict(table.items())
+        return None if table is None else dict(table.items())  # Only a table has `items`.
     except UnicodeError:
         problem = "is not UTF-8, the encoding that TOML requires; save it as UTF-8"
     except (ValueError, RecursionError) as error:

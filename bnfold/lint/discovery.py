@@ -117,6 +117,7 @@ def _ignore_files_above(top: str) -> list[Patterns]:
 
 
 def _read_ignore_file(folder: str, name: str) -> list[Patterns]:
+    """A list with that file's patterns, or an empty list if there is no such file."""
     path = os.path.join(folder, name)
     if not os.path.isfile(path):
         return []

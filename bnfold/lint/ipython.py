@@ -27,7 +27,7 @@ _TOKEN = re.compile(
       | \\\n | [][(){}\n]""",
     re.VERBOSE | re.MULTILINE,
 )
-_ESCAPED = re.compile(r"[ \t]*(?=[!%?,;/])")
+_ESCAPED = re.compile(r"[ \t]*(?=[!%?,;/])")  # A line that starts with one of IPython's escapes.
 # IPython accepts `pip install x` without the `%`. `run if a else b` and `time -= 1` are Python.
 _MAGIC_WITHOUT_PERCENT = re.compile(
     r"[ \t]*(?=(?:pip3?|uv|conda|(?:micro)?mamba|cd|ls|ll|mkdir|rm|rmdir|mv|cp|cat|less|more|man"
@@ -48,13 +48,13 @@ def as_python(text: str) -> list[str]:
     if _parses(text):
         return text.split("\n")
     if re.match(r"\s*(?:>>>|In \[\d+\]:)", text):
-        text = _PROMPT.sub("", text)
+        text = _PROMPT.sub("", text)  # The cell was pasted from a terminal session.
     start = 0
     while magic := _CELL_MAGIC.match(text, start):
         if magic[1] not in _PYTHON_CELL_MAGICS:
             return []
         start = magic.end()
-    text = "\n" * text.count("\n", 0, start) + text[start:]
+    text = "\n" * text.count("\n", 0, start) + text[start:]  # Blank the `%%time` lines.
     # IPython takes off the indent that all lines share or, in older versions, that of the first.
     python = _without_magics(textwrap.dedent(text))
     first_indent = re.match(r"(?:[ \t]*\n)*([ \t]+)", text)
@@ -73,7 +73,7 @@ def _without_magics(text: str) -> str:
 
 
 def _statement(text: str, start: int) -> tuple[str, int]:
-    """One logical line as Python, and its end. Nothing inside brackets or strings is a magic."""
+    """The logical line at `start` as Python, and its end. No magic is in brackets or strings."""
     escape = _ESCAPED.match(text, start) or _MAGIC_WITHOUT_PERCENT.match(text, start)
     if escape:
         return _replace_magic(text, start, escape.end(), is_assigned=False)
@@ -87,7 +87,7 @@ def _statement(text: str, start: int) -> tuple[str, int]:
             continue
         elif token["assigned"]:
             return _replace_magic(text, start, token.end(), is_assigned=True)
-        elif token["help"]:
+        elif token["help"]:  # `net.forward?`
             line = text[start : token.end()]
             indent = line.removesuffix(line.lstrip())
             return indent + "pass" + "\n" * line.count("\n"), token.end()
@@ -109,7 +109,7 @@ def _replace_magic(text: str, start: int, at: int, is_assigned: bool) -> tuple[s
         keyword = re.match(r"(?:for|with|while|if)\b", code)
         if is_assigned and timing[1] == "time":  # Only `%time` returns the code's value.
             python = " " * width + code
-        elif keyword:  # These statements cannot follow a semicolon.
+        elif keyword:  # No `for` can follow `pass;`, so the keyword takes the magic's place.
             python = keyword[0] + " " * width + code[keyword.end() :]
         else:
             python = f"{placeholder};".ljust(width) + code

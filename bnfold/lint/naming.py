@@ -27,8 +27,9 @@ MODEL = word_set(
     "discriminator extractor detector cnn rnn lstm transformer bert teacher student segmenter "
     "embedder"
 )
-WHOLE_MODEL = word_set("model models net nets network classifier cnn backbone")
+WHOLE_MODEL = word_set("model models net nets network classifier cnn backbone")  # Not mere parts.
 HELD_OUT = word_set("val valid validation test testing eval dev heldout holdout")
+# Functions that score a model or predict with it. SERVING adds those that apply it to a task.
 EVALUATION = HELD_OUT | word_set(
     "validate validating validator evaluate evaluating evaluation evaluator tester predict "
     "prediction predictions predicting predictor infer inference accuracy acc score perplexity "
@@ -37,6 +38,7 @@ EVALUATION = HELD_OUT | word_set(
 SERVING = EVALUATION | word_set(
     "detect classify recognize extract embed demo transcribe translate serve segment"
 )
+# What a loop over batches iterates over.
 DATA = word_set(
     "loader dataloader iterator iter batches dataset loaders dataloaders dl bar pbar tqdm"
 )
@@ -44,6 +46,7 @@ TRAINING = word_set("train training fit finetune")
 LOADING = word_set("load restore resume reload checkpointer")
 BUILDING = word_set("build create make get define construct")
 OPTIMIZER = word_set("optimizer optimizers optimiser optim opt adam adamw sgd rmsprop scaler")
+# Variables that hold a model's output or score.
 RESULTS = word_set(
     "loss acc accuracy pred preds prediction predictions output outputs logits auc mse rmse"
 )
@@ -51,7 +54,7 @@ RESULTS = word_set(
 DRIVERS = word_set(
     "pipeline predictor trainer tester evaluator runner solver engine handler service inferencer"
 )
-ADVERSARY = word_set("discriminator disc dis d netd critic")
+ADVERSARY = word_set("discriminator disc dis d netd critic")  # A GAN's second model.
 # Objects that are called like a model, but are none.
 LOSS_OR_TRANSFORM = word_set(
     "criterion criteria loss losses metric metrics fid ssim lpips transform transforms processor "

@@ -14,7 +14,7 @@ from bnfold.lint.findings import LintError, ParseError
 from bnfold.lint.ipython import as_python
 
 _PYTHON = re.compile(r"i?python|pyspark", re.IGNORECASE)
-_OTHER_KERNELS = re.compile(r"ir|bash|julia-[\d.]+")
+_OTHER_KERNELS = re.compile(r"ir|bash|julia-[\d.]+")  # "ir" is the kernel of R.
 
 
 def python_cells(path: str, data: bytes, limit_mb: int) -> list[tuple[int, list[str]]]:

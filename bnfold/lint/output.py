@@ -34,7 +34,7 @@ class Report:
 
 def printable(text: str) -> str:
     """Spell out whatever a terminal or a CI runner would obey rather than show."""
-    return _spell_out_controls(text).replace("::", ":\\x3a")
+    return _spell_out_controls(text).replace("::", ":\\x3a")  # GitHub's commands start with "::".
 
 
 def _spell_out_controls(text: str) -> str:

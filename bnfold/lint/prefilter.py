@@ -23,11 +23,13 @@ _COMMENT_OR_DOCSTRING = r'(?s)""".*?"""|\#[^\n]*'
 _SWITCHES = (r"\.eval\b(?!_)", r"\.train\b(?!_)", r"\.training = ")
 _MANAGES = (*_SWITCHES, r"load_state_dict\(", r"\.backward\(", r"jit\.trace", r"\.export\(")
 _RUNS = (r"\.train\(", r"\.backward\(", r"no_grad", r"inference_mode\(", r"\b(?:model|net)\(")
-_PRETRAINED = (r"pretrained=[\"'T]", r"weights=[\"'A-Zm]")  # `True` and `models.X_Weights` too.
+_PRETRAINED = (r"pretrained=[\"'T]", r"weights=[\"'A-Zm]")  # `="a"`, `=True`, `=models.X`.
+# `torch.load(` and `load_checkpoint(`, but not `json.load(` or `np.load(`.
 _LOADS = (
     r"\.load\((?<!json\.load\()(?<!np\.load\()",
     r"load_\w*(?:model|net|checkpoint|ckpt|weight)\w*\(",
 )
+# `models.resnet18(`, `self(`, `model_ft(` and `netG(`, but not `resnet(`.
 _CALLS_A_MODEL = (
     r"models\.\w+\(",
     r"self(?:\.forward)?\(",
@@ -36,7 +38,8 @@ _CALLS_A_MODEL = (
 )
 _INFERENCE = (r"no_grad", r"inference_mode", r"time\(\)", r"perf_counter")
 _TOUCHES = (*_MANAGES, *_INFERENCE, *_LOADS, *_PRETRAINED, *_CALLS_A_MODEL)
-_MAY_MAKE = (  # A telling word, a call such as `table[key]()`, or `return Class()`.
+# A telling word, a call such as `table[key]()`, or `return Class()`.
+_MAY_MAKE = (
     r"(?i:model|net|nn\.|torch\.load|pretrained|backbone|coder|\.eval|time\(|parse_args)"
     r"|\]\(|return [A-Z]\w+\("
 )

@@ -17,11 +17,11 @@ from bnfold.lint.source import MAX_CODE_MB, Source, read_bytes, read_source
 
 _MAX_FILES_SEARCHED = 2000
 _MAX_FOLDERS_UP = 4
-_MIN_SHARE_OF_MODELS = 0.6
+_MIN_SHARE_OF_MODELS = 0.6  # The share that counts as "most models".
 _ROOT_MARKERS = (".git", "pyproject.toml", "setup.py")
 _INSTALLED = {"torch", "torchvision", "timm", "transformers", "numpy", "lightning"}
 _LIBRARIES = sys.stdlib_module_names | _INSTALLED
-_SAVES_A_MODEL = r"torch\.save\(\s*(?![^,\n]*state_dict)"
+_SAVES_A_MODEL = r"torch\.save\(\s*(?![^,\n]*state_dict)"  # Not `net.state_dict()`.
 _ANY_LAYER = r"nn\.(?:Conv|Linear|LSTM|GRU|Transformer|BatchNorm|Dropout)\w*\("
 # BatchNorm, dropout, or an RNN with a dropout rate, but not in an import, a test or a comment.
 _MODE_DEPENDENT_LAYER = (
@@ -74,6 +74,7 @@ class Project:
             strings = re.findall(r"""["']/?([^"']+)["']""", arguments)
             for root in self._import_roots(folder):
                 added = os.path.normpath(os.path.join(root, *strings))
+                # Level 1 looks in that very folder, as `from . import` does.
                 if _is_inside(added, top) and self.locate(added, 1, module):
                     return self.locate(added, 1, module)
         return None
@@ -83,7 +84,7 @@ class Project:
         return self._texts_under(_project_root(os.path.dirname(path)))
 
     def importers(self, home: str, name: str) -> dict[str, str]:
-        """The path and text of the scripts that seem to use `name` from `home`, nearest first."""
+        """The path and text of the scripts that use `name` from the file `home`, nearest first."""
         found = [
             (path, text)
             for path, text in self._texts_around(home).items()
@@ -93,16 +94,18 @@ class Project:
         return dict(sorted(found, key=lambda pair: -len(os.path.commonpath([home, pair[0]]))))
 
     def savers(self, loader: str) -> list[str]:
-        """The scripts that seem to pickle a whole model, beside `loader` or else near it."""
+        """The scripts that pickle a whole model, in the folder of `loader` or else its parent's."""
         folder = os.path.dirname(loader)
         texts = self._texts_around(loader)
-        # That is a `torch.save` whose first argument does not mention `state_dict`.
         paths = [path for path, text in texts.items() if re.search(_SAVES_A_MODEL, text)]
         beside = [path for path in paths if os.path.dirname(path) == folder]
         return beside or [path for path in paths if _is_inside(path, os.path.dirname(folder))]
 
     def method_only_runs_layers(self, user: str, method: str) -> bool:
-        """Whether only models have this method, and in each it calls a layer and sets no mode."""
+        """Whether `net.method(x)`, in the file `user`, is a forward call whatever class `net` has.
+
+        Each method of this name must be in a file with a `forward`, call a layer and set no mode.
+        """
         start = f"def {method}(self"
         # This matches the `def` line, and captures the blank or deeper-indented lines after it.
         definition = re.compile(rf"(?m)^( +){re.escape(start)}.*((?:\n(?:\1[ )].*)?)*)")
@@ -114,7 +117,7 @@ class Project:
         return calls_layers and not any(map(switches_modes, bodies))
 
     def _has_mode_dependent_models(self, user: str) -> bool:
-        """Whether most of the nearest files that define a model have BatchNorm or dropout."""
+        """Whether most model files nearest to the file `user` have BatchNorm or dropout."""
         models = {
             path: text
             for path, text in self._texts_around(user).items()
@@ -168,7 +171,7 @@ def _project_root(folder: str) -> str:
 
 def _texts_under(root: str) -> dict[str, str]:
     texts = {}
-    scripts = files_in(root, lambda path, is_folder: path.endswith(".ipynb"), [])
+    scripts = files_in(root, excludes=lambda path, is_folder: path.endswith(".ipynb"), errors=[])
     for path in islice(scripts, _MAX_FILES_SEARCHED):
         try:
             texts[path] = read_bytes(path, MAX_CODE_MB).decode(errors="replace")

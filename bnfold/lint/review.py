@@ -36,17 +36,18 @@ class _Result:
 
     def __init__(self, trace: Trace, project: Project) -> None:
         self.mistakes = [mistake for check in CHECKS for mistake in check(trace)]
-        self.pickles = trace.pickles  # Its `torch.save` calls of whole models.
+        self.whole_model_saves = trace.whole_model_saves  # As in `torch.save(net, path)`.
         calls_in_eval = [call for call in trace.of(Forward) if call.modes == {Mode.EVAL}]
         self.places_in_eval = {_place(call.site) for call in calls_in_eval}
         self.by_place: dict[tuple[Place, str], list[Mistake]] = {}
         for mistake in self.mistakes:
             self.by_place.setdefault((_place(mistake.site), mistake.code), []).append(mistake)
-            # The full pass that follows a quick one may yet find the real layer.
+            # If only the layer is unknown, as with `models.__dict__[args.arch]()`, the project's
+            # models stand in for it. A quick pass waits, since the full pass may find the real one.
             if trace.skipped_something or not _lacks_only_a_layer(mistake):
                 continue
             if project.has_mode_dependent_models(trace.source.path):
-                mistake.layer = ["most models of this project"]
+                mistake.layer_text = ["most models of this project"]
                 mistake.layer_doubt = ""
 
 
@@ -58,9 +59,10 @@ class Review:
         self._full_result = cache(self._run_full_pass)
 
     def mistakes(self, source: Source, wants_guesses: bool) -> Iterator[Mistake]:
+        """The mistakes of one file. Guesses may be among them even without `wants_guesses`."""
         if not prefilter.may_use_pytorch(source):
             return
-        trace = Trace(source)
+        trace = Trace(source)  # It may stay empty, since the dropout rules need only the syntax.
         # In a unit test, everything is a guess except an uncalled `model.eval`.
         is_test = not wants_guesses and prefilter.is_test_file(source)
         is_skipped = is_test and not source.mentions(r"(?m)\.(?:eval|train) *$")
@@ -89,13 +91,19 @@ class Review:
         `result` is that of the file at `path`. `depth` is how many levels of callers may be read.
         """
         event = mistake.event
+        # `torch.load("net.pt")` shows no layers, but the `torch.save` that wrote the file may.
         if event and event.model.enclosing_pickle and mistake.layer_doubt:
-            savers = [] if result.pickles else self.project.savers(path)[:_MAX_OTHER_FILES]
-            saves = [save for saver in savers for save in self._full_result(saver).pickles]
-            return _with_saves(mistake, event, result.pickles or saves)
+            saves = list(result.whole_model_saves)
+            if not saves:
+                for saver in self.project.savers(path)[:_MAX_OTHER_FILES]:
+                    saves += self._full_result(saver).whole_model_saves
+            return _with_saves(mistake, event, saves)
+
+        # The helper is the function or class, such as `evaluate(model)`, that other files may call.
         helper = mistake.depends_on_callers_of
         if event and not helper and len(event.functions) > len(event.callers):
-            outermost = event.functions[0]  # It has no call site: nothing in its file calls it.
+            # One running function has no call site, so nothing in this file calls the outermost.
+            outermost = event.functions[0]
             helper = (outermost.owner or outermost).name
         if not helper or not depth:
             return mistake
@@ -111,12 +119,14 @@ class Review:
             for same in theirs.by_place.get((place, mistake.code), ()):
                 repeat = self._with_other_files(same, theirs, caller, depth - 1)
                 if repeat and (not repeat.guess or _lacks_only_a_layer(repeat)):
-                    # The caller confirms it. Its version is better, unless ours needed no help.
+                    # The caller confirms it. Report the caller's version, which has more evidence,
+                    # unless this one was already certain by itself.
                     return repeat if mistake.guess or mistake.depends_on_callers_of else mistake
                 if repeat and not repeat.depends_on_callers_of:
                     guess_from_caller = guess_from_caller or repeat
 
-        # No caller confirms it. If one of them sets modes, trust it to set this model's too.
+        # No caller confirms it. If one of them has any `train()` or `eval()`, trust it to set this
+        # model's mode too, and drop the mistake unless a caller led to it as a guess.
         if mistake.depends_on_callers_of and any(map(prefilter.switches_modes, callers.values())):
             return guess_from_caller
         if a_caller_sets_eval and not guess_from_caller and not mistake.mode_doubt:
@@ -145,27 +155,28 @@ def _lacks_only_a_layer(mistake: Mistake) -> bool:
     is_restored = isinstance(event, Forward) and inference.train_mode_is_restored(event)
     if callers_doubt(event) and not is_restored:
         return False
+    # The project's own models say nothing about one from an installed package.
     return event.risky_module.is_module and not event.risky_module.has_third_party_code
 
 
 def _with_saves(mistake: Mistake, event: Event, saves: list[Save]) -> Mistake | None:
     """Take the layers and mode of an unpickled model from the code that saves it."""
     assert event.model.enclosing_pickle
-    file = event.model.enclosing_pickle.unpickled_from
+    file = event.model.enclosing_pickle.unpickled_from  # "" if the name is not a constant.
     same_file = [save for save in saves if file and save.pickled_to == file]
     if same_file and all(save.risk is Risk.NONE for save in same_file):
-        return None
+        return None  # What was saved there has no layer that depends on the mode.
     # Without a save to the same file, any save may be meant whose file is not known to differ.
     saves = same_file or [save for save in saves if not (file and save.pickled_to)]
     if not saves or any(save.risk is not Risk.CERTAIN for save in saves):
         return mistake
     if event.mode_not_set_here and not all(save.modes <= TRAIN_MODES for save in saves):
-        return mistake
+        return mistake  # It may have been saved in eval mode, so it stays a guess.
     mistake = copy(mistake)
     mistake.layer_doubt = ""
-    mistake.layer = ["each model that is saved"]
+    mistake.layer_text = ["each model that is saved"]
     if len({save.root for save in saves}) == 1:
-        mistake.layer = saves[0].risky_module.layer
+        mistake.layer_text = saves[0].risky_module.layer_text
         if event.mode_not_set_here:
             mistake.cause = [*mistake.cause, " at ", saves[0].site]
     return mistake

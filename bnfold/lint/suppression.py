@@ -31,7 +31,7 @@ def is_suppressed(site: Site, code: str) -> bool:
 def _suppressed_codes(source: Source) -> dict[int, set[str]]:
     by_line: dict[int, set[str]] = {}
     if "bnf" not in source.text.lower():
-        return by_line
+        return by_line  # Every form has these letters, and tokenizing is slow.
     # The parser accepted this text, but `tokenize` is stricter about backslashes and indentation.
     with suppress(tokenize.TokenError, SyntaxError):
         for token in tokenize.generate_tokens(io.StringIO(source.text).readline):
@@ -43,7 +43,7 @@ def _suppressed_codes(source: Source) -> dict[int, set[str]]:
 def _codes_in(comment: str) -> set[str]:
     codes: set[str] = set()
     for match in (*re.finditer(_IGNORE, comment), *re.finditer(_NOQA, comment)):
-        if match[1] is None:
+        if match[1] is None:  # `# bnfold: ignore` without a list.
             return set(RULES)
         codes.update(re.findall(r"\w+", match[1].upper()))
     return codes

@@ -65,7 +65,7 @@ def _attribute_of_object(
         return _training_flag(interp, obj)
     if name in obj.attributes:
         value = obj.attributes[name]
-        if obj in interp.constructing:  # Its `__init__` is running.
+        if obj in interp.constructing:  # Its `__init__` is running, so a constant is still certain.
             return value
         if interp.module_being_built and value in obj.children:
             # `self.body = vgg.features` keeps a part. The whole counts only if it is stored too.
@@ -110,7 +110,7 @@ def item(interp: Interpreter, owner: Value, index: Value) -> Value:
     if isinstance(owner, Object) and owner.ordered_children and isinstance(index, Constant):
         return _item_of_container(owner.ordered_children, index)
     if isinstance(owner, Object) and owner.unpickled_from is not None and not owner.is_module:
-        return _unnamed_part(owner)
+        return _unnamed_part(owner)  # `torch.load(path)["model"]`
     return loop_item(owner)
 
 
@@ -121,7 +121,7 @@ def _pick_from_file(interp: Interpreter, file: LocalFile, name: Value) -> Value:
         return External("local.*")  # Some model of the project, but it is not known which.
     if isinstance(name, Constant):
         return picked
-    return one_of([picked, External("others.*")])  # The option's default, or any other choice.
+    return one_of([picked, External("others.*")])  # The default, or any other, unknown model.
 
 
 def _item_of_container(items: Container, index: Value) -> Value:
@@ -136,7 +136,7 @@ def _item_of_container(items: Container, index: Value) -> Value:
     # out, since they would make tests of the item seem decided.
     found = [value for value in items.values if not isinstance(value, Constant)]
     if items.is_complete and items.values and not found and not any(map(known_truth, items.values)):
-        return as_default(items.values[0])  # Dropout rates that are all zero.
+        return as_default(items.values[0])  # `[0.0, 0.0][i]`: the dropout rates are all zero.
     return one_of(found)
 
 
@@ -163,6 +163,7 @@ def _unnamed_part(whole: Object) -> Object:
 
 
 def name_if_unnamed(value: Value, name: str) -> None:
+    """Name an object after its first variable, since a name like `net` suggests a model."""
     for obj in alternatives(value):
         if isinstance(obj, Object) and not obj.name:
             obj.name = name
@@ -214,8 +215,9 @@ def set_attribute(interp: Interpreter, owner: Object, name: str, value: Value) -
     children = models_in([value]) if owner.is_module else []
     for child in children:
         effects.add_child(interp, owner, child)
+    # `net.fc = nn.Linear(...)` on a finished model.
     if children and owner not in interp.constructing:
-        owner.root.edit_count += 1  # A rule looks for outputs compared across such an edit.
+        owner.root.child_edits += 1  # A rule looks for outputs compared before and after this.
         if isinstance(old, Object) and old not in children:
             # The old child is gone, but the new one may wrap it, so its layers may still run.
             for replaced in (old, *old.children):
@@ -224,7 +226,7 @@ def set_attribute(interp: Interpreter, owner: Object, name: str, value: Value) -
             for child in children:  # The class's `forward` does not know this name.
                 child.call_chance = Risk.POSSIBLE
     if owner.is_module and isinstance(value, Object) and value.created_at and not value.cls:
-        effects.set_parent(value, owner)  # It may yet turn out to be a layer.
+        effects.set_parent(value, owner)  # `self.act = make_act()` may yet prove to be a layer.
     # All paths share the attributes. So a write under a condition, of which `interp.guards` holds
     # those in force, adds a possible value and does not replace the old one.
     owner.attributes[name] = one_of([old, value]) if old and interp.guards else value
@@ -237,8 +239,8 @@ def _set_item(interp: Interpreter, owner: Value, key: Value, value: Value) -> No
         return
     trace.note_opaque_use(value.tags)
     if owner.is_module:
-        owner.ordered_children = None
-        owner.root.edit_count += 1
+        owner.ordered_children = None  # `net[0] = layer`, after which the order is not known.
+        owner.root.child_edits += 1
     else:  # A buffer from `torch.zeros` is no longer dummy data once it is filled.
         owner.tags = (owner.tags - {DUMMY_DATA}) | value.tags
     for child in models_in([value]):

@@ -3,6 +3,9 @@
 A `CallSite` holds a call's evaluated arguments. Its `tags` say which forward calls they came from,
 and pass on to the result. An `External` is a library's function, known by its dotted name. An
 `Object` is any value of unknown type, and has a `cls` if it is an instance of a project's class.
+`OneOf` holds the values of several paths, and a `Partial` is a function with some arguments bound.
+`interp.mode_table` says which `train()` or `eval()` may be in force for each model, and
+`forget_modes` marks a model's mode as unknown, which silences the rules for it.
 
 Following a call costs time. So an imported function that has nothing to do with models is not
 followed, and nor is any function once the budget of statements is spent. Such a call is opaque: its
@@ -141,7 +144,7 @@ def _call_function(interp: Interpreter, function: Function, call: CallSite) -> V
         for model in models_in(call.values):
             model.own_load_site = model.own_load_site or call.site
 
-    if function.scope.source is not interp.source:
+    if function.scope.source is not interp.source:  # It is not in the file being checked.
         return _call_imported(interp, function, call)
     if interp.over_budget or len(interp.frames) > _MAX_CALL_DEPTH:
         return _give_up(interp, call)
@@ -156,13 +159,15 @@ def _call_imported(interp: Interpreter, function: Function, call: CallSite) -> V
     models = [obj for obj in objects if obj.may_be_model]
     gets_optimizer = any(obj.is_optimizer for obj in objects)
     gets_code = any(isinstance(value, (Function, Partial, Class)) for value in call.values)
-    gets_results = bool(call.tags - {DUMMY_DATA})
+    gets_results = bool(call.tags - {DUMMY_DATA})  # A model's output or weights, or test data.
+    # `constructing` lists the objects whose `__init__` is running, which may be given a layer.
     may_touch_a_model = models or gets_optimizer or gets_code or interp.constructing
     only_computes = not may_touch_a_model and not prefilter.may_make_a_model(function.text)
     if only_computes and not (gets_results or instances):
         return computed_from(call.values)
 
-    # A loss, metric or logger is run once. Later calls repeat what it did to a model's results.
+    # A helper such as `accuracy(out, y)` is run once. If it left no event, `only_returns_numbers`
+    # keeps whether it turned `out` into plain numbers, and later calls just repeat that.
     key = function.node, gets_results
     if only_computes and key in interp.only_returns_numbers:
         if interp.only_returns_numbers[key]:
@@ -189,10 +194,10 @@ def _call_imported(interp: Interpreter, function: Function, call: CallSite) -> V
 def _is_worth_following(interp: Interpreter, function: Function) -> bool:
     if interp.over_budget or len(interp.frames) > _MAX_CALL_DEPTH:
         return False
-    saves_time = interp.is_quick or interp.statements > _MANY_STATEMENTS
+    saves_time = interp.is_quick or interp.statements_run > _MANY_STATEMENTS
     is_long = function.text.count("\n") > _LINES_OF_A_LONG_FUNCTION
     if saves_time and is_long and not prefilter.trains_or_evaluates(function.text):
-        interp.trace.skipped_something = interp.is_quick  # Only a quick pass can be repeated.
+        interp.trace.skipped_something = interp.is_quick  # This may lead to a full pass.
         return False
     depth = sum(frame.scope.source is not interp.source for frame in interp.frames)
     if not interp.module_being_built:
@@ -200,13 +205,14 @@ def _is_worth_following(interp: Interpreter, function: Function) -> bool:
     nested_modules = [obj for obj in interp.constructing if obj.is_module]  # Outermost first.
     if depth < 2 or len(nested_modules) < 2:
         return True
-    # Once one layer of the model's current child depends on the mode, the others change nothing.
+    # Say that `Net` is building `backbone`, which is building a block. Once `backbone` surely runs
+    # a layer that depends on the mode, its other blocks change nothing.
     risk, _ = riskiest(interp.mode_table, nested_modules[1])
     return risk is not Risk.CERTAIN
 
 
 def _skip(interp: Interpreter, function: Function, call: CallSite) -> Value:
-    """Guess what a function does from its name. Its text still shows whether it switches modes."""
+    """Guess what a function does from its name, unless its text shows that it switches modes."""
     if prefilter.switches_modes(function.text):
         return _give_up(interp, call)
     _note_opaque_layers(interp)
@@ -214,7 +220,7 @@ def _skip(interp: Interpreter, function: Function, call: CallSite) -> Value:
 
 
 def _give_up(interp: Interpreter, call: CallSite) -> Value:
-    """Assume that a call may have done anything."""
+    """Assume that a call may have switched its models, and trained on the results it got."""
     interp.forget_modes([obj for obj in objects_in(call.values) if obj.cls or obj.may_be_model])
     trace.note_escape(call.tags)
     _note_opaque_layers(interp)
@@ -244,7 +250,7 @@ def run_function(
     if any(words(name) & {"eval", "evaluating", "evaluation"} for name in function.decorators):
         interp.forget_modes(objects_in(arguments.values()))
 
-    interp.visited.add(function.node)
+    interp.already_run.add(function.node)
     interp.frames.append(frame)
     body = function.node.body
     interp.run(body if isinstance(body, list) else [ast.Return(body)])  # A lambda returns its body.
@@ -282,9 +288,10 @@ def _bind_arguments(interp: Interpreter, function: Function, call: CallSite) -> 
         else:
             bound[name] = Object()
         name_if_unnamed(bound[name], name)
+    is_complete = not call.has_unknown_args
     if spec.vararg:
-        bound[spec.vararg.arg] = Container(call.args[count:], is_complete=not call.has_unknown_args)
+        bound[spec.vararg.arg] = Container(call.args[count:], is_complete=is_complete)
     if spec.kwarg:
         keys: list[Value] = [Constant(key) for key in kwargs]
-        bound[spec.kwarg.arg] = Container(list(kwargs.values()), keys, not call.has_unknown_args)
+        bound[spec.kwarg.arg] = Container(list(kwargs.values()), keys, is_complete=is_complete)
     return bound

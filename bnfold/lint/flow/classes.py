@@ -86,7 +86,7 @@ def is_module_class(interp: Interpreter, cls: Class) -> bool:
     for base in bases:
         if base.startswith(("torch.nn.", *_ZOO_PACKAGES)) or base.endswith(_MODULE_BASES):
             return True
-    return bool(bases) and has_forward and not drives_a_model(cls)
+    return bool(bases) and has_forward and not drives_a_model(cls)  # `class Net(library.Base)`
 
 
 def drives_a_model(cls: Class) -> bool:
@@ -103,7 +103,8 @@ def construct(interp: Interpreter, cls: Class, call: CallSite) -> Object:
     instance = allocate(interp, cls, call.site)
     initializer = find_method(interp, cls, "__init__")
     if instance.is_module:
-        # Its layers may then come from outside the project, so the project's models say nothing.
+        # With a library's base class, or models as arguments, its layers may come from outside the
+        # project. The project's other models are then no evidence about them.
         instance.third_party = instance.risk is Risk.UNKNOWN or bool(models_in(call.values))
         if interp.is_quick and (cls.scope.source is not interp.source or interp.module_being_built):
             interp.trace.skipped_something = True
@@ -119,7 +120,7 @@ def construct(interp: Interpreter, cls: Class, call: CallSite) -> Object:
     interp.constructing.pop()
     forward = find_method(interp, cls, "forward")
     if instance.is_module and forward and re.search(r"(?m)^[^#\n]*\.eval\(\)", forward.text):
-        instance.risk = Risk.NONE  # It sets the mode itself.
+        instance.risk = Risk.NONE  # Its `forward` calls `eval()`, so it sets the mode itself.
         instance.children = ()
     elif instance.is_module:
         analyze_forward(instance, cls)  # This notes which of its children `forward` calls.
@@ -133,7 +134,8 @@ def allocate(interp: Interpreter, cls: Class, site: Site) -> Object:
         layer: Text = [f"`{cls.name}` at ", site]
         if any(base.startswith(_ZOO_PACKAGES) for base in cls.external_bases):
             layer = ["the BatchNorm of ", *layer]
-        instance = effects.new_module(interp, site, _inherited_risk(interp, cls), [], layer)
+        risk = _inherited_risk(interp, cls)
+        instance = effects.new_module(interp, site, risk, children=[], layer=layer)
     else:
         instance = interp.allocate(site)
     instance.cls = cls
@@ -145,7 +147,7 @@ def _inherited_risk(interp: Interpreter, cls: Class) -> Risk:
     """The risk that a module class gets from those of its bases that are not on disk."""
     bases = [base for base in cls.external_bases if not base.endswith((*_MODULE_BASES, "Mixin"))]
     if any("BatchNorm" in base or "Dropout" in base for base in bases):
-        return Risk.NONE if "Frozen" in cls.name else Risk.CERTAIN
+        return Risk.NONE if "Frozen" in cls.name else Risk.CERTAIN  # As in `FrozenBatchNorm2d`.
     if any(base.startswith(_ZOO_PACKAGES) and is_batch_norm_family(base) for base in bases):
         return Risk.CERTAIN
     if not all(base.startswith(("torch.nn.", "torch.jit.", *STANDARD_BASES)) for base in bases):
@@ -167,6 +169,6 @@ def initialize_external_base(interp: Interpreter, instance: Object, call: CallSi
         for model in models:
             effects.add_child(interp, instance, model)
         return
-    interp.forget_modes(models)
+    interp.forget_modes(models)  # Their modes are now unknown, which silences the rules.
     if instance.cls and "__init__" not in instance.cls.methods:
         instance.attributes.update(call.kwargs)  # A dataclass.

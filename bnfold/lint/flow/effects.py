@@ -7,6 +7,8 @@ The mode table gives each model's `switches`: the `train()` and `eval()` calls t
 A model without an entry has its parent's, and its `root` is its outermost module. A tensor's `tags`
 say which forward calls, or whose weights, it came from. A `Risk` is how surely a layer that depends
 on the mode runs, and `riskiest` gives a model's risk together with the layer that causes it.
+`forget_modes` marks a mode as unknown, which silences the rules for that model. A model has a `cls`
+if the linted project defines its class, and ANY_ITEM names the one stand-in for all its layers.
 """
 
 import ast
@@ -41,7 +43,7 @@ def new_module(
     model = interp.allocate(site)
     model.is_module = model.from_constructor = True
     model.risk = risk
-    model.layer = layer
+    model.layer_text = layer
     for child in children:
         add_child(interp, model, child)
     if interp.module_being_built:  # Whatever an `__init__` builds counts as that module's child.
@@ -84,7 +86,7 @@ def run_forward(
     """Record a forward call, and return its tagged result."""
     tags = call.tags
     for earlier in trace.forwards_in(tags):
-        earlier.used = True
+        earlier.result_used = True
         earlier.fed_to_adversary |= bool(words(last_name(model_syntax)) & ADVERSARY)  # In a GAN.
     if interp.module_being_built:
         return Object()  # A call in `__init__` only finds the input size of the next layer.
@@ -104,14 +106,14 @@ def run_forward(
         switch.ran_inference |= interp.no_grad
 
     if not event.dummy_input:
-        tags -= {DUMMY_DATA}
-    if interp.no_grad:
+        tags -= {DUMMY_DATA}  # `net(image, noise)` gives a real result.
+    if interp.no_grad:  # The event is a tag, but without a `Gradient` no `backward()` reaches it.
         return Object(trace.detach(tags) | {event})
     return Object(tags | {event, trace.Gradient(event)})
 
 
 def _child_added_after_eval(interp: Interpreter, model: Object) -> Object | None:
-    """A child with a mode-dependent layer that is in train mode, in a model in eval mode."""
+    """The new child in `net.eval(); net.head = nn.Dropout()`, which is still in train mode."""
     if interp.mode_table.modes(model) != {Mode.EVAL}:
         return None
     for child, switches in interp.mode_table.entries.items():
@@ -120,23 +122,26 @@ def _child_added_after_eval(interp: Interpreter, model: Object) -> Object | None
         risk, _ = riskiest(interp.mode_table, child)
         # A quick pass may have skipped the child's layers. Returning it brings on a full pass.
         was_skipped = risk is Risk.UNKNOWN and interp.trace.skipped_something
-        if child.call_chance is Risk.CERTAIN and (risk is Risk.CERTAIN or was_skipped):
+        is_surely_called = child.call_chance is Risk.CERTAIN
+        if is_surely_called and (risk is Risk.CERTAIN or was_skipped):
             return child
     return None
 
 
 def backward(interp: Interpreter, tags: Tags) -> None:
+    """`loss.backward()`, where `tags` are those of the loss."""
     interp.trace.backward_passes += 1
     for loop in interp.loops:
         loop.has_backward = True
     for event in trace.forwards_in(tags):
         event.feeds_loss = True
     for event in trace.forwards_with_gradient(tags):
-        event.backpropagated = event.used = True
+        event.backpropagated = event.result_used = True
         interp.awaiting_step.append(event)
 
 
 def make_optimizer(interp: Interpreter, call: CallSite) -> Object:
+    """`SGD(net.parameters())`. The result's tags say whose weights it updates."""
     interp.trace.optimizers += 1
     models = trace.owners_of_weights(call.tags) + models_in(call.args)
     # Without a model it updates a tensor, such as the image in style transfer.
@@ -162,11 +167,11 @@ def optimizer_step(interp: Interpreter, optimizers: list[Object]) -> None:
         event.model.root.updated_by_optimizer = True
         in_force = interp.mode_table.switches(event.model)
         event.switches_at_step = frozenset(event.switches.keys() & in_force)
-        event.has_own_optimizer = any(model in event.model.ancestry() for model in updated)
+        event.optimizer_has_its_parameters = not set(updated).isdisjoint(event.model.ancestry())
 
 
 def read_clock(interp: Interpreter) -> None:
-    """The forward calls between two readings in one function are timed."""
+    """`time.time()` or the like. The forward calls between two in one function are timed."""
     frame = interp.frames[-1]
     if frame.events_before_clock is not None:
         for event in interp.trace.events[frame.events_before_clock :]:
@@ -178,6 +183,7 @@ def read_clock(interp: Interpreter) -> None:
 def switch_mode(interp: Interpreter, model: Object, mode: Mode, site: Site) -> None:
     """`model.train()` or `model.eval()`."""
     parent = model.parent
+    # It was reached through its parent, as with `net.bn` or `net.modules()`, but never seen built.
     is_unknown_part = parent and not model.created_at and model not in parent.children
     if parent and is_unknown_part and parent.may_be_model and mode is not Mode.TRAIN:
         # `for m in net.modules(): m.eval()` may reach all the layers that matter, or only some. So
@@ -195,7 +201,7 @@ def clear_training_flag(interp: Interpreter, model: Object, target: ast.Attribut
     """Record `model.training = False`, unless it is the model's own way to keep its mode."""
     function = interp.frames[-1].function
     if model in interp.constructing or (function and function.name in ("train", "eval")):
-        return
+        return  # `self.training = False` in its `__init__`, `train` or `eval`.
     if not model.may_be_model or interp.mode_table.modes(model) & MAYBE_EVAL:
         return
     # The flag does reach the module's own code, so only its children count. For a library's model
@@ -210,6 +216,7 @@ def clear_training_flag(interp: Interpreter, model: Object, target: ast.Attribut
 
 
 def load_weights(interp: Interpreter, model: Object, site: Site) -> None:
+    """Note that a model, and each module around it, now has loaded weights."""
     for obj in model.ancestry():
         if obj.is_module or obj is model:
             obj.own_load_site = site

@@ -43,6 +43,8 @@ Definition = Function | Class
 
 
 class _Interpreter(Interpreter):
+    """The interpreter's state, joined to the three functions that act on it."""
+
     evaluate = expressions.evaluate
     run = statements.run
     call = calls.call_value
@@ -55,12 +57,12 @@ def trace_file(source: Source, project: Project, is_quick: bool) -> Trace:
     interp = _Interpreter(project, scope, is_quick)
     with interp.budget(_MAX_STATEMENTS_PER_ENTRY_POINT):
         interp.run(source.tree.body)
-    while interp.defined:  # Running a function may define more.
+    while interp.defined:  # The `def` and `class` statements so far. Running one may add more.
         defined = _worth_running(interp.defined, scope.imported | scope.names, source)
         interp.defined = []
         _run_entry_points(interp, defined, None)
-        for item in reversed(defined):  # Subclasses come first.
-            if isinstance(item, Class) and item.node not in interp.visited:
+        for item in reversed(defined):  # Subclasses come first, and run inherited methods too.
+            if isinstance(item, Class) and item.node not in interp.already_run:
                 _run_class(interp, item)
     return interp.trace
 
@@ -73,6 +75,7 @@ def _worth_running(
     names = set(prefilter.identifiers_in(" ".join(re.findall(r"global (.*)", source.text))))
     for name, value in variables.items():
         for obj in objects_in([value]):
+            # `app = Detector()` with a model inside, `net = ...`, `m.cuda()` or `torch.load(path)`.
             holds_a_model = obj.cls and models_in(obj.attributes.values())
             if holds_a_model or obj.may_be_model or obj.moved_to_device or obj.enclosing_pickle:
                 names.add(name)
@@ -82,6 +85,7 @@ def _worth_running(
     found = [item for item in definitions if prefilter.touches_models(item.text)]
     while True:
         chosen.update(found)
+        # Merely building a `Net` with untrained weights is no mistake, so its name does not count.
         names.update(item.name for item in found if not prefilter.is_untrained_module(item.text))
         rest = [item for item in definitions if item not in chosen]
         found = [item for item in rest if names & prefilter.identifiers_in(item.text)]
@@ -99,7 +103,7 @@ def _is_zoo_factory(node: ast.AST) -> bool:
 
 def _run_class(interp: Interpreter, cls: Class) -> None:
     """Get one instance of a class, and run its methods as entry points."""
-    interp.visited.add(cls.node)
+    interp.already_run.add(cls.node)
     if _others_set_the_mode(interp, cls):
         return
     start = interp.mode_table
@@ -114,7 +118,8 @@ def _run_class(interp: Interpreter, cls: Class) -> None:
         instance = interp.instances.get(cls)
     instance = instance or _run_constructor(interp, cls)
 
-    # A base class in another file that switches modes is taken to do so before it calls a method.
+    # An imported `BaseTrainer` that has an `eval()` and calls `self.validate()` is taken to set the
+    # mode first. So the `validate` of this class is no entry point.
     imported_bases = [base.text for base in cls.mro if base.scope.source is not interp.source]
     switching_text = " ".join(filter(prefilter.switches_modes, imported_bases))
     methods = []
@@ -122,11 +127,8 @@ def _run_class(interp: Interpreter, cls: Class) -> None:
         if name == "__init__" or (is_module and name == "forward"):
             continue
         method = classes.find_method(interp, cls, name)
-        if (
-            method
-            and method.scope.source is interp.source
-            and f"self.{name}(" not in switching_text
-        ):
+        is_called_by_base = f"self.{name}(" in switching_text
+        if method and method.scope.source is interp.source and not is_called_by_base:
             methods.append(method)
     variables = cls.scope.top.names | instance.attributes
     _run_entry_points(interp, _worth_running(methods, variables, interp.source), instance)
@@ -139,7 +141,7 @@ def _others_set_the_mode(interp: Interpreter, cls: Class) -> bool:
     has_module_base = any(base.endswith(("Module", "PreTrainedModel")) for base in bases)
     is_module = has_module_base or (bases and "forward" in cls.methods)
     if is_module and not classes.drives_a_model(cls) and not prefilter.manages_modes(cls.text):
-        return True
+        return True  # `class Net(nn.Module)`, but not a `Pipeline` or a module with its own `fit`.
     names = [name for known in classes.linearize(interp, cls) for name in known.methods]
     has_hooks = any(re.match(_FRAMEWORK_HOOK, name) for name in names)
     if has_hooks and cls.external_bases:  # Those are the bases that come from installed packages.
@@ -148,6 +150,7 @@ def _others_set_the_mode(interp: Interpreter, cls: Class) -> bool:
 
 
 def _run_constructor(interp: Interpreter, cls: Class) -> Object:
+    """Build an instance as an unknown caller would, with unknown arguments."""
     instance = classes.allocate(interp, cls, Site(cls.scope.source, cls.node))
     instance.given_to_entry_point = cls.name
     initializer = classes.find_method(interp, cls, "__init__")
@@ -174,7 +177,7 @@ def _run_entry_points(
     never_sets_a_mode = not prefilter.switches_modes(text) and "backward" not in text
     loaded_model = None
     for function in _in_likely_order([item for item in definitions if isinstance(item, Function)]):
-        if function.node in interp.visited:
+        if function.node in interp.already_run:
             continue
         objects_before = len(interp.allocated)
         events_before = len(interp.trace.events)
@@ -192,15 +195,17 @@ def _run_entry_points(
         events = interp.trace.events[events_before:]
         uses = [event for event in events if isinstance(event, (Forward, Export))]
         trains = interp.trace.backward_passes > backward_passes_before
+        # `setup()` and `fit()` leave modes for others to find. `predict()` must not, or its
+        # `eval()` would hide the one that `embed()` lacks.
         is_setup = trains or not any(event.model.root.is_module for event in uses)
         new_objects = set(interp.allocated[objects_before:])
-        # A model that this function made, or was first to set, has no other mode to choose from.
+        # If this function made a model, or was the first to set it up, its mode is certain.
         for model, switches in interp.mode_table.changes_since(start).items():
             is_first_set = is_setup and start.switches(model) == NOT_SET_HERE
             if is_first_set or new_objects.intersection(model.ancestry()):
                 start = start.updated({model: switches})
         if is_setup:
-            start = start.join(interp.mode_table)  # It may or may not run before the next one.
+            start = start.join(interp.mode_table)  # Its other switches are only possible.
     interp.mode_table = start
 
 

@@ -55,7 +55,7 @@ def _any_expression(interp: Interpreter, node: ast.expr) -> Value:
 def _binary(interp: Interpreter, node: ast.BinOp) -> Value:
     left = evaluate(interp, node.left)
     right = evaluate(interp, node.right)
-    if isinstance(left, Container) or isinstance(right, Container):
+    if isinstance(left, Container) or isinstance(right, Container):  # `[a] + b` or `[a] * n`
         items = Container([])
         items.extend(left)
         items.extend(right)
@@ -65,7 +65,7 @@ def _binary(interp: Interpreter, node: ast.BinOp) -> Value:
         trace.note_comparison(left, right)  # `before - after` may check a rewrite of a model.
     has_zero = 0 in (getattr(left, "value", None), getattr(right, "value", None))
     if has_zero and isinstance(node.op, (ast.Mult, ast.Div)) and not result.tags:
-        return Default(0)  # A share of a dropout rate of zero is zero too.
+        return Default(0)  # `rate * i / depth` is zero if the dropout rate is.
     return result
 
 
@@ -85,7 +85,7 @@ def _boolean(interp: Interpreter, node: ast.BoolOp) -> Value:
     for operand in node.values:
         operands.append(evaluate(interp, operand))
         if known_truth(operands[-1]) is isinstance(node.op, ast.Or):
-            break
+            break  # A true operand ends an `or`, and a false one ends an `and`.
     return and_or(node.op, operands)
 
 
@@ -106,9 +106,10 @@ def run_branches(interp: Interpreter, test: ast.expr, body: Action, orelse: Acti
         return
     new_in_body, new_in_orelse = interp.branch(_guard(interp.scope.source, test), body, orelse)
     if isinstance(value, Default):
-        # Layers on the side that the default does not take may never be built.
-        # A whole model that is built there keeps its risk.
-        for obj in new_in_orelse if value.value else new_in_body:
+        # In `if args.bn: layers.append(nn.BatchNorm2d(8))`, with `bn` off by default, the layer may
+        # never be built. A whole model that is built on such a side keeps its risk.
+        built_against_default = new_in_orelse if value.value else new_in_body
+        for obj in built_against_default:
             if interp.module_being_built or (obj.is_leaf_layer and obj.parent is None):
                 obj.risk = min(obj.risk, Risk.POSSIBLE)
 
@@ -165,10 +166,13 @@ def _subscript(interp: Interpreter, node: ast.Subscript) -> Value:
     index = evaluate(interp, node.slice)
     if isinstance(owner, Container) and isinstance(node.slice, ast.Slice):
         return Container(owner.values, is_complete=False)
-    return computed_from([owner, index]) if index.tags else item(interp, owner, index)
+    if index.tags:  # `classes[prediction]` comes from the model's result too.
+        return computed_from([owner, index])
+    return item(interp, owner, index)
 
 
 def _comprehension(interp: Interpreter, node: Comprehension) -> Value:
+    """Evaluate the body for one typical item. `mode_table` holds the models' current modes."""
     outer = interp.loops, interp.scope.names
     interp.scope.names = dict(interp.scope.names)
     for generator in node.generators:
@@ -182,9 +186,8 @@ def _comprehension(interp: Interpreter, node: Comprehension) -> Value:
     if ran_a_model and interp.mode_table.changes_since(before) and not interp.over_budget:
         value = one_of([value, evaluate(interp, body)])  # A second pass, as in a loop.
     interp.loops, interp.scope.names = outer
-    return Container(
-        [value], [Object()] if isinstance(node, ast.DictComp) else None, is_complete=False
-    )
+    keys: list[Value] | None = [Object()] if isinstance(node, ast.DictComp) else None
+    return Container([value], keys, is_complete=False)
 
 
 def _named_expression(interp: Interpreter, node: ast.NamedExpr) -> Value:
@@ -219,7 +222,7 @@ def _arguments(interp: Interpreter, node: ast.Call) -> CallSite:
             names = [string_in(key) or "**" for key in value.keys]
             kwargs.update(zip(names, value.values, strict=True))
         else:
-            kwargs["**"] = value
+            kwargs["**"] = value  # Kept under a key that no parameter has, so that its tags count.
             is_complete = False
     return CallSite(interp.site(node), args, kwargs, has_unknown_args=not is_complete)
 

@@ -49,9 +49,10 @@ class Frame:
         self.returned: list[Value] = []
         self.tables_at_return: list[ModeTable] = []
         self.yielded: list[Value] = []
+        # The paths that have left the innermost loop's body early.
         self.breaks: list[PathState] = []
         self.continues: list[PathState] = []
-        self.events_before_clock: int | None = None  # When this frame last read the time.
+        self.events_before_clock: int | None = None  # The trace's length at the last `time()` here.
 
 
 class Interpreter(ABC):
@@ -71,21 +72,20 @@ class Interpreter(ABC):
         self.no_grad = False
         self.loops: tuple[Loop, ...] = ()
         self.constructing: list[Object] = []  # The objects whose `__init__` is running.
-        # The last expression that was a whole statement.
+        # The last expression that was a whole statement. A call that is this node drops its result.
         self.expression_statement: ast.expr | None = None
 
         # What it has done.
         self.files = {scope.source.path: scope}  # The globals of each file that has been read.
         self.defined: list[Function | Class] = []  # In the checked file, and perhaps never called.
-        self.visited: set[ast.AST] = set()  # The functions and classes that have run.
+        self.already_run: set[ast.AST] = set()  # Functions and classes.
         self.allocated: list[Object] = []  # The objects that calls have made, oldest first.
         self.instances: dict[Class, Object] = {}  # The latest of each class.
         self.awaiting_step: list[Forward] = []  # Backpropagated since the last optimizer step.
         self.options = Object()  # What `parse_args()` returns.
-        self.only_returns_numbers: dict[
-            object, bool
-        ] = {}  # For imported functions that only compute.
-        self.statements = 0
+        # For each imported metric or loss that has run, whether it gave only plain numbers.
+        self.only_returns_numbers: dict[object, bool] = {}
+        self.statements_run = 0
         self._statement_limit = _MAX_STATEMENTS_PER_FILE
         self._switches: dict[tuple[ast.AST, Mode, Object], Switch] = {}
 
@@ -112,13 +112,13 @@ class Interpreter(ABC):
 
     @property
     def over_budget(self) -> bool:
-        return self.statements > self._statement_limit
+        return self.statements_run > self._statement_limit
 
     @contextmanager
     def budget(self, statements: int) -> Iterator[None]:
         """Let a block spend at most this many of the statements that are left."""
         outer = self._statement_limit
-        self._statement_limit = min(outer, self.statements + statements)
+        self._statement_limit = min(outer, self.statements_run + statements)
         yield
         self._statement_limit = outer
 
@@ -178,8 +178,8 @@ class Interpreter(ABC):
         self.reachable = bool(paths)
         if not paths:
             return
-        names = self.scope.names = dict(paths[0][0])
-        self.mode_table = paths[0][1]
+        first_names, self.mode_table = paths[0]
+        names = self.scope.names = dict(first_names)
         new = [] if since is None else self.allocated[since:]
         for other_names, table in paths[1:]:
             self.mode_table = self.mode_table.join(table, guard, new)
@@ -193,12 +193,13 @@ class Interpreter(ABC):
         """Run both sides of an `if` from one state and join them. Return what each allocated."""
         start = self.end_path()
         outer_guards = self.guards
-        counts = [len(self.allocated)]
+        counts = [len(self.allocated)]  # Before the `if`, and then after each side.
         ends = []
         for holds, run in ((guard, body), (opposite(guard), orelse)):
             self.merge(start)
             self.guards = outer_guards | {holds}
-            self.mode_table = self.mode_table.without_paths(opposite(holds))
+            # An earlier `if` on the same test may have made switches that cannot hold on this side.
+            self.mode_table = self.mode_table.without_switches_under(opposite(holds))
             run()
             ends += self.end_path()
             counts.append(len(self.allocated))

@@ -48,6 +48,7 @@ _BATCH_NORM_FAMILIES = (
     r"(?i)res(?:2?net|next|nest)|(?:dense|mobile|efficient|ghost|reg|hr|shuffle|mnas|dark)net"
     r"|inception|xception|deeplab|repvgg"
 )
+# Members of those families that may have another norm or none, such as `resnet50_gn`.
 _OTHER_NORM = r"(?:^|_)(?:nf|gn|evos|frn|bit)(?:_|\b)|resnetv2"
 _OTHER_TORCHVISION = (
     r"alexnet|vgg|squeezenet|googlenet|convnext|swin|maxvit|vit_|mvit|r3d|mc3|r2plus1d|s3d|raft|ssd"
@@ -81,6 +82,7 @@ _BLOCK = MODEL | word_set("res vgg dense mobile efficient inception unet norm bn
 
 
 def build_torch_module(interp: Interpreter, name: str, call: CallSite) -> Object:
+    """`nn.Name(...)`, a layer or a container. The modules among its arguments are its children."""
     is_container = name in ("Sequential", "ModuleList", "ModuleDict")
     children = [obj for obj in objects_in(call.values) if obj.is_module or is_container]
     layer: Text = [f"`{name}` at ", call.site]
@@ -114,14 +116,15 @@ def _torch_layer_risk(name: str, call: CallSite) -> Risk:
 
 def opaque_layer_risk(name: str, call: CallSite) -> Risk:
     """The risk of whatever a callable that is not on disk returns while a module is being built."""
-    found = words(name)
+    found = words(name)  # {"drop", "path"} for `DropPath`.
     is_two_words = {"batch", "norm"} <= found or {"drop", "path"} <= found
     if found & {"dropout", "bn", "abn", "batchnorm"} or is_two_words:
         rate = call.get(0, "p") or call.kwargs.get("drop_prob") or Object()
         return Risk.NONE if "frozen" in found else _risk_unless_off(rate)
     risk = _dropout_argument_risk(call)
     if risk or re.search(_PLAIN_CLASS, name) or (found & _PLAIN and not found & MODEL):
-        return risk
+        return risk  # `Attention(drop=0.1)`, or a layer without a mode such as `RMSNorm(8)`.
+    # `Stem()`, `conv_block()` and `make_stage()` may hold any layer. `get_size()` holds none.
     if not name or name[0].isupper() or found & _BLOCK or (found & BUILDING and "get" not in found):
         return Risk.UNKNOWN
     return Risk.NONE
@@ -133,6 +136,7 @@ def _dropout_argument_risk(call: CallSite) -> Risk:
 
 
 def _risk_unless_off(rate_or_flag: Value) -> Risk:
+    """NONE for a constant 0 or False, POSSIBLE if that is only a default, and else CERTAIN."""
     values = alternatives(rate_or_flag)
     if not all(isinstance(value, ConstantOrDefault) and not value.value for value in values):
         return Risk.CERTAIN
@@ -167,6 +171,7 @@ def call_zoo(interp: Interpreter, path: str, name: str, call: CallSite) -> Objec
 
 
 def _build(interp: Interpreter, call: CallSite, name: str, risk: Risk, pretrained: bool) -> Object:
+    """Make the model of a zoo's architecture `name`, whose layers are not listed one by one."""
     layer = f"the BatchNorm or dropout of `{name}`"
     if name in ("", "*"):
         layer = "the BatchNorm or dropout of the chosen architecture"
@@ -196,10 +201,12 @@ def _torchvision(interp: Interpreter, path: str, name: str, call: CallSite) -> O
     is_known = name in ("", "*") or is_batch_norm_family(name) or re.match(_OTHER_TORCHVISION, name)
     if name.islower() and not is_known:
         return None  # A helper such as `conv3x3`, or a method of a table of URLs.
+    # A `norm_layer` argument may replace the BatchNorm.
     risk = Risk.CERTAIN if is_known and "norm_layer" not in call.kwargs else Risk.UNKNOWN
-    if name.startswith("vit_"):
+    if name.startswith("vit_"):  # It has no BatchNorm, and its dropout rates default to zero.
         risk = _dropout_argument_risk(call)
-    return _build(interp, call, name, risk, is_pretrained(call) or known_truth(call.get(0)) is True)
+    pretrained = is_pretrained(call) or known_truth(call.get(0)) is True  # `resnet18(True)`
+    return _build(interp, call, name, risk, pretrained)
 
 
 def _timm(interp: Interpreter, call: CallSite) -> Object:
@@ -210,7 +217,8 @@ def _timm(interp: Interpreter, call: CallSite) -> Object:
         risk = Risk.CERTAIN
     elif not (re.match(_PLAIN_TIMM, name) and isinstance(argument, Constant)):
         risk = max(risk, Risk.UNKNOWN)
-    return _build(interp, call, name, risk, is_pretrained(call) or known_truth(call.get(1)) is True)
+    pretrained = is_pretrained(call) or known_truth(call.get(1)) is True  # Its second parameter.
+    return _build(interp, call, name, risk, pretrained)
 
 
 def load_from_hub(interp: Interpreter, call: CallSite) -> Object | None:
@@ -238,6 +246,7 @@ def _transformers(interp: Interpreter, path: str, name: str, call: CallSite) -> 
     if name == "from_pretrained":
         return from_pretrained(interp, class_name, [], call)
 
+    # `BertModel(config)` and `from_config` give train mode. The config may set the rates to zero.
     given = call.get(0, "config")
     config = given if isinstance(given, Object) else Object()
     risk = _transformers_risk(class_name, config.architecture)

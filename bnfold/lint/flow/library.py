@@ -69,14 +69,14 @@ def call_external(interp: Interpreter, path: str, call: CallSite) -> Value:
     package = path.partition(".")[0]
     name = path.rpartition(".")[2]
     if call.args and (name in WRAPPERS or path in _COMPILERS):
-        return call.args[0]
+        return call.args[0]  # `DataParallel(net)` and `torch.compile(net)` share the mode of `net`.
     if name in _MAKES_DUMMY_DATA and package in ("torch", "numpy"):
         return Object(frozenset({DUMMY_DATA}))
     if package in ("keras", "tensorflow"):  # Their models have no mode to forget.
         trace.note_became_numbers(call.tags)
         return effects.unknown_module()
     if name == "Trainer" and "lightning" in package:
-        return Object(name=LIGHTNING_TRAINER)
+        return Object(name=LIGHTNING_TRAINER)  # Calls of its methods look for this name.
 
     if package in sys.stdlib_module_names:
         result = _call_standard_library(interp, package, name, call)
@@ -88,7 +88,7 @@ def call_external(interp: Interpreter, path: str, call: CallSite) -> Value:
         return _compute(package, name, call)
     result = result or call_opaque(interp, name, call)
     if isinstance(result, Object) and result.created_at is call.site:
-        # The layers of the project's own models say nothing about a third party's.
+        # The call made a new object. The project's models say nothing about a library's.
         result.third_party = package not in ("local", "copy")
     return result
 
@@ -100,22 +100,21 @@ def _compute(package: str, name: str, call: CallSite) -> Value:
     if name in ("len", "type", "isinstance"):
         return trace.note_shape_read(call.tags)
     if name in _COMPARISONS and len(call.args) >= 2:
+        # `allclose(before, after)` may check that a fusion left the output as it was.
         trace.note_comparison(call.args[0], call.args[1])
-    if name not in PRINTERS:
+    if name not in PRINTERS:  # Printing does not count as a use, since shape probes print too.
         trace.note_use(call.tags, name)
     result = computed_from(call.values)
-    is_read_out = name in NUMBER_CONVERSIONS or name in ("int", "float", "save", "save_image")
-    return (
-        trace.note_became_numbers(result.tags)
-        if is_read_out or package in _NUMERIC_PACKAGES
-        else result
-    )
+    makes_numbers = name in NUMBER_CONVERSIONS or name in ("int", "float", "save", "save_image")
+    if makes_numbers or package in _NUMERIC_PACKAGES:
+        return trace.note_became_numbers(result.tags)
+    return result
 
 
 def _call_standard_library(
     interp: Interpreter, package: str, name: str, call: CallSite
 ) -> Value | None:
-    """The functions through which a model or a dropout rate can pass, and the clocks."""
+    """Follow a model or a dropout rate through a call. None means an ordinary result."""
     match name, call.args:
         case "float" | "int" | "bool", [Constant(value=int() | float()) | Default() as number]:
             return number
@@ -127,16 +126,15 @@ def _call_standard_library(
             return Container(items.values, items.keys, items.is_complete)
         case "list" | "tuple" | "reversed" | "sorted" | "iter", [Container() as items]:
             return Container(items.values, is_complete=items.is_complete and not items.keys)
+        # In these three results, one typical item stands for all, so they are not complete.
         case "enumerate", [items, *_]:
             return Container([Container([Object(), loop_item(items)])], is_complete=False)
         case "zip", [_, *_]:
-            return Container(
-                [Container([loop_item(items) for items in call.args])], is_complete=False
-            )
+            row = Container([loop_item(items) for items in call.args])
+            return Container([row], is_complete=False)
         case "map", [function, items, *_]:
-            return Container(
-                [interp.call(function, call.with_args([loop_item(items)]))], is_complete=False
-            )
+            mapped = interp.call(function, call.with_args([loop_item(items)]))
+            return Container([mapped], is_complete=False)
         case "partial", [function, *args]:
             return Partial(function, args, call.kwargs)
         case "isinstance", [Object(is_module=True), External(name="torch.nn.Module")]:
@@ -159,23 +157,24 @@ def _call_standard_library(
 def _getattr(interp: Interpreter, owner: Value, key: Value, call: CallSite) -> Value:
     if isinstance(key, Constant) and isinstance(key.value, str):
         if key.value in ("train", "eval"):
-            interp.forget_modes(models_in([owner]))
+            interp.forget_modes(models_in([owner]))  # The mode is now unknown.
         return attribute(interp, owner, key.value, call.site.node)
     if isinstance(owner, Object) and owner.cls:
-        return one_of(models_in(owner.attributes.values()))  # Only these could matter.
+        # `getattr(self, name)` may give any attribute, but only the models among them matter.
+        return one_of(models_in(owner.attributes.values()))
     return item(interp, owner, key)
 
 
 def _copy(interp: Interpreter, original: Object, call: CallSite) -> Object:
-    """A copy of a model has no children, only the risk of the original's riskiest."""
+    """`deepcopy(net)`. Its children are not copied, so it takes on the highest of their risks."""
     risk, risky_module = riskiest(interp.mode_table, original)
-    copy = effects.new_module(interp, call.site, risk, [], risky_module.layer)
+    copy = effects.new_module(interp, call.site, risk, children=[], layer=risky_module.layer_text)
     copy.is_copy = True
     copy.cls = original.cls
     copy.own_load_site = original.load_site
     copy.given_to_entry_point = original.given_to_entry_point
     copy.updated_by_optimizer = original.root.updated_by_optimizer
-    if not interp.module_being_built:
+    if not interp.module_being_built:  # In an `__init__`, it follows the module around it.
         interp.mode_table = interp.mode_table.assign(copy, interp.mode_table.switches(original))
     return copy
 
@@ -191,8 +190,8 @@ def _call_torch(interp: Interpreter, path: str, name: str, call: CallSite) -> Va
     if path in _EXPORTERS and not (path == "torch.onnx.export" and _is_old_onnx_exporter(call)):
         return effects.export(interp, path, call)
 
-    mode = call.get(0, "mode")
-    end = call.get(1, "end")
+    mode = call.get(0, "mode")  # Of `inference_mode` and `set_grad_enabled`.
+    end = call.get(1, "end")  # Of `linspace`.
     match path.removeprefix("torch.").removeprefix("autograd."):
         case "load":
             loaded = interp.allocate(call.site)

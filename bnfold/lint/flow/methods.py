@@ -5,7 +5,8 @@ type is not known in advance, so the method's name decides: whatever gets `eval(
 has a `cls` only if it is an instance of a project's class, and `may_be_model` goes by its name if
 nothing else is known. Its `tags` say which forward calls it was computed from. Its member named
 `ANY_ITEM` stands for all its items or children. `effects` records what is done to a model. A method
-that is not known here is opaque, and its effect is guessed from the words in its name.
+that is not known here is opaque, and its effect is guessed from the words in its name. A `Default`
+is a constant that a user may change. `forget_modes` silences the rules for a model.
 """
 
 import ast
@@ -65,6 +66,7 @@ def call_object(interp: Interpreter, obj: Object, call: CallSite) -> Value:
     if interp.module_being_built:  # In an `__init__`, this is a layer class, such as `norm_layer`.
         is_named = isinstance(model_syntax, (ast.Name, ast.Attribute))
         return call_opaque(interp, name if is_named else "", call)
+    # `Model(cfg)` builds something. A single letter, or what was moved to a device, is no class.
     is_class = name[:1].isupper() and len(name) > 1 and not obj.moved_to_device
     is_pickle = obj.unpickled_from is not None
     is_candidate = obj.may_be_model or obj.moved_to_device or is_pickle or obj.root.is_module
@@ -88,7 +90,7 @@ def call_method(interp: Interpreter, obj: Object, name: str, call: CallSite) -> 
     if result:
         return result
 
-    if name == "add_argument":
+    if name == "add_argument":  # Of argparse.
         _add_option(interp, call)
     elif name == "step" and (obj.is_optimizer or words(obj.name) & OPTIMIZER):
         effects.optimizer_step(interp, [obj, *objects_in(call.values)])
@@ -98,7 +100,7 @@ def call_method(interp: Interpreter, obj: Object, name: str, call: CallSite) -> 
         for model in models_in(call.values):  # Its loops put back the mode that they found.
             model.root.updated_by_optimizer |= name == "fit"
     elif name == "module" and not call.values:
-        return effects.unknown_module()  # An exported program's, which refuses `eval()`.
+        return effects.unknown_module()  # `exported.module()`, which refuses `eval()`.
     elif name in ("values", "items") and not call.values:
         return _iterate_over(obj, with_keys=name == "items")
     elif name in ("item", "tolist") and isinstance(obj, Default):
@@ -119,7 +121,8 @@ def _add_option(interp: Interpreter, call: CallSite) -> None:
     action = string_in(call.kwargs.get("action"))
     if action in ("store_true", "store_false"):
         if_passed = action == "store_true"
-        # With `store_true` and `default=True`, passing the flag changes nothing.
+        # With `store_true` and `default=True`, passing the flag changes nothing. Only a second
+        # option with the same `dest` could.
         option.is_fixed = option.value is if_passed and name not in interp.options.attributes
         if option.value is None:
             option.value = not if_passed
@@ -151,18 +154,19 @@ def _call_module_method(
         mode = {True: Mode.TRAIN, False: Mode.EVAL, None: Mode.MAYBE_SWITCHED}[wanted]
         effects.switch_mode(interp, model, mode, call.site)
     elif name == "load_state_dict":
-        model.is_module |= model.cls is None
-        # Weights from another live model make it a copy of that one.
-        sources = {source.root for source in trace.owners_of_weights(call.tags)}
-        if sources and model.root not in sources and not model.root.updated_by_optimizer:
-            model.is_copy = True  # Such as a target network.
+        model.is_module |= model.cls is None  # A class of the project is judged by its bases.
+        # `target.load_state_dict(policy.state_dict())` makes a copy of another whole model.
+        originals = {owner.root for owner in trace.owners_of_weights(call.tags)}
+        if originals and model.root not in originals and not model.root.updated_by_optimizer:
+            model.is_copy = True
         effects.load_weights(interp, model, call.site)
     elif name in ("parameters", "named_parameters", "state_dict"):
         model.is_module |= model.cls is None and name != "state_dict"
         return Object(frozenset({trace.Weights(model)}))
     elif name in _LISTS_CHILDREN and not call.values:
         model.is_module = True
-        # On VGG and its like, `children()` mostly serves to cut off the classifier's dropout.
+        # `list(vgg.children())[:-1]` mostly serves to cut off a zoo model's classifier, so the
+        # dropout in there is no longer sure to run.
         head = model.attributes.get("classifier")
         if "children" in name and model.architecture and isinstance(head, Object):
             head.call_chance = Risk.POSSIBLE
@@ -173,7 +177,7 @@ def _call_module_method(
         for child in objects_in(call.values[-1:]):
             effects.add_child(interp, model, child)
         model.is_leaf_layer = False
-        model.ordered_children = None
+        model.ordered_children = None  # `model[0]` is no longer known.
     else:
         return None
     return model
@@ -186,12 +190,12 @@ def _iterate_over(obj: Object, with_keys: bool) -> Container:
 
 def _call_opaque_method(interp: Interpreter, obj: Object, name: str, call: CallSite) -> Value:
     if obj.name == ANY_ITEM and interp.expression_statement is call.site.node:
-        obj.root.edit_count += 1  # As in `for layer in net.modules(): layer.fuse()`.
+        obj.root.child_edits += 1  # As in `for layer in net.modules(): layer.fuse()`.
     if obj.may_be_model or obj.cls:
         if _runs_layers(interp, obj, name, call):
             if obj.cls is None or name == "forward":  # Else it may be a child that is not in view.
                 return effects.run_forward(interp, obj, call, effects.receiver(call.site))
-        elif words(name) & MODE_CHANGING:
+        elif words(name) & MODE_CHANGING:  # `net.predict(x)` or `net.freeze()`
             interp.record(trace.UnfollowedCall, call.site, obj, effects.receiver(call.site))
             interp.forget_modes([obj])
         elif words(name) & LOADING and obj.cls is None:
@@ -200,7 +204,7 @@ def _call_opaque_method(interp: Interpreter, obj: Object, name: str, call: CallS
             effects.load_weights(interp, obj, call.site)
     result = call_opaque(interp, name, call)
     if isinstance(result, Object) and result.created_at is call.site:
-        result.third_party = obj.has_third_party_code
+        result.third_party = obj.has_third_party_code  # The new object shares its maker's origin.
     return result
 
 
@@ -208,12 +212,9 @@ def _runs_layers(interp: Interpreter, model: Object, name: str, call: CallSite) 
     """Whether an opaque method, such as `model.encode(x)`, amounts to a forward call."""
     if not call.values:
         return False
-    if (
-        model.third_party
-        and model.from_constructor
-        and not (model.is_module or model.moved_to_device)
-    ):
-        return name == "forward"  # Only its name says that it is a model. Tokenizers encode too.
+    acts_like_a_module = model.is_module or model.moved_to_device
+    if model.third_party and model.from_constructor and not acts_like_a_module:
+        return name == "forward"  # `model = library.Tokenizer()` has an `encode` too.
     if words(name) & _RUNS_LAYERS and not words(name) & _RUNS_NO_LAYERS:
         return True
     if model.cls or model.has_third_party_code:
@@ -245,7 +246,7 @@ def call_container_method(
 
 
 def _narrow_by_type(interp: Interpreter, value: Value) -> Value:
-    """A layer that is collected under `if isinstance(...)` no longer stands for all the layers.
+    """In `if isinstance(m, nn.Conv2d): convs.append(m)`, `m` no longer stands for all layers.
 
     `interp.guards` holds the text and the outcome of each condition around this point.
     """

@@ -71,7 +71,7 @@ class ModeTable:
         while obj:
             if obj in self.entries:
                 return self.entries[obj]
-            if obj.mode_unknown:
+            if obj.mode_unknown:  # Unread code made it, and may have called `eval()`.
                 default = MAYBE_SWITCHED
             elif default is NOT_SET_HERE and obj.from_constructor and obj.is_module:
                 default = TRAIN_BY_DEFAULT
@@ -91,7 +91,7 @@ class ModeTable:
             for child in (*parent.children, *objects_in(parent.attributes.values())):
                 # `train()` does not reach a model inside a plain object that a module keeps.
                 if child in seen or (parent.is_module and child.cls and not child.is_module):
-                    continue
+                    continue  # `cls` says that the project defines its class.
                 seen.add(child)
                 pending.append(child)
                 # Other children need no entry, since they inherit it through `parent`.
@@ -104,6 +104,7 @@ class ModeTable:
         return ModeTable(self.entries | entries) if entries else self
 
     def changes_since(self, before: ModeTable) -> dict[Object, Switches]:
+        """The entries whose switches differ from those in `before`, whatever their guards."""
         entries = self._not_shared_with(before).items()
         return {obj: entry for obj, entry in entries if entry.keys() != before.switches(obj).keys()}
 
@@ -119,18 +120,18 @@ class ModeTable:
     def _guarded(self) -> dict[Object, Switches]:
         return {obj: entry for obj, entry in self.entries.items() if any(entry.values())}
 
-    def without_paths(self, guard: Guard) -> ModeTable:
+    def without_switches_under(self, guard: Guard) -> ModeTable:
         """Drop the switches that were made where `guard` held."""
         if guard not in self.guards:
             return self
         entries = {}
         for model, entry in self._guarded().items():
             kept = {switch: guards for switch, guards in entry.items() if guard not in guards}
-            entries[model] = kept or entry
+            entries[model] = kept or entry  # A model must keep some mode.
         return self.updated(entries)
 
     def keeping_guards(self, kept: Guards) -> ModeTable:
-        """Forget all other conditions."""
+        """Forget all guards but these. The switches stay, and can no longer be ruled out."""
         if self.guards <= kept:
             return self
         entries = {}

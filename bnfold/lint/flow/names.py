@@ -33,7 +33,7 @@ def lookup(interp: Interpreter, name: str) -> Value:
     while scope:
         value = scope.names.get(name)
         if value is None and (scope.pending or scope.imported):
-            value = _find(interp, scope, name, frozenset())
+            value = _find(interp, scope, name, seen=frozenset())
         if value:
             return value
         scope = scope.parent
@@ -52,24 +52,27 @@ def defer_import(interp: Interpreter, node: Import) -> None:
 def file_attribute(interp: Interpreter, file: LocalFile, name: str) -> Value:
     """`models.name`, where `models` is a file or package of the project."""
     scope = _scope_of(interp, file)
-    value = _find(interp, scope, name, frozenset()) if scope else None
+    value = _find(interp, scope, name, seen=frozenset()) if scope else None
     folder = file.path.removesuffix(os.sep + "__init__.py")
-    if value or folder.endswith(".py"):
+    is_package = not folder.endswith(".py")
+    if value or not is_package:
         return value or External(f"local.{name}")
-    path = interp.project.locate(folder, 1, name)
+    path = interp.project.locate(folder, 1, name)  # A submodule, as in `from . import name`.
     if path:
         return LocalFile(path)
     # A folder such as `clip/` that defines nothing is taken for the installed package of its name.
     body = scope.source.tree.body if scope else []
-    # It has an `__init__.py`, which was not read.
-    is_unread = scope is None and folder != file.path
-    if is_unread or not all(isinstance(node, (ast.Import, ast.Expr)) for node in body):
+    has_unread_init = scope is None and folder != file.path
+    if has_unread_init or not all(isinstance(node, (ast.Import, ast.Expr)) for node in body):
         return External(f"local.{name}")
     return External(f"{os.path.basename(folder)}.{name}")
 
 
 def _find(interp: Interpreter, scope: Scope, name: str, seen: frozenset[Scope]) -> Value | None:
-    """The value of a name in one scope, after running or importing whatever defines it."""
+    """The value of a name in one scope, after running or importing whatever defines it.
+
+    `seen` holds the files whose `import *` led here, since they may import each other.
+    """
     for node in scope.pending.pop(name, ()):
         if isinstance(node, Import):
             scope.imported[name] = _resolve(interp, scope.source, node, name)
@@ -104,6 +107,7 @@ def _resolve(interp: Interpreter, importer: Source, node: Import, name: str) -> 
 
 
 def _scope_of(interp: Interpreter, file: Value) -> Scope | None:
+    """The globals of a project's file, or None if it cannot be read or too many have been."""
     if not isinstance(file, LocalFile) or not file.path.endswith(".py"):
         return None
     if file.path not in interp.files and len(interp.files) <= _MAX_IMPORTED_FILES:
@@ -115,6 +119,7 @@ def _scope_of(interp: Interpreter, file: Value) -> Scope | None:
 
 
 def _run_at_top_level(interp: Interpreter, scope: Scope, statement: ast.stmt) -> None:
+    """Run an imported file's statement as at import time, outside any running `__init__`."""
     outer = interp.constructing, interp.reachable
     interp.constructing = []
     interp.reachable = True

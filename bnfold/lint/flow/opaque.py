@@ -61,14 +61,11 @@ def call_opaque(interp: Interpreter, name: str, call: CallSite) -> Value:
     name_words = words(name)
     # In `clip.load(model)`, the argument is only named like a model.
     models = [model for model in models_in(call.values) if model.is_module or name != "load"]
+    names_an_optimizer = name_words & OPTIMIZER and not name_words & {"load", "save", "parse"}
     if name == "backward" or (call.tags and name_words & {"scaler", "backward"}):
-        effects.backward(interp, call.tags)
-    elif (
-        name_words & OPTIMIZER
-        and not name_words & {"load", "save", "parse"}
-        and (call.tags or models)
-    ):
-        return effects.make_optimizer(interp, call)
+        effects.backward(interp, call.tags)  # `loss_scaler(loss, optimizer)`
+    elif names_an_optimizer and (call.tags or models):
+        return effects.make_optimizer(interp, call)  # `create_optimizer(args, model)`
     trace.note_opaque_use(call.tags, name)
 
     if models and name in _PREPARERS:
@@ -80,39 +77,40 @@ def call_opaque(interp: Interpreter, name: str, call: CallSite) -> Value:
         return effects.run_forward(interp, models[0], call.with_args(call.args[1:]), model_syntax)
     if name_words & MODE_CHANGING or any(isinstance(value, Function) for value in call.values):
         # It may switch a model, directly, through a callback, or inside an object that holds it.
-        affected = models + [
-            obj for obj in objects_in(call.values) if obj.cls and not obj.is_module
-        ]
+        holders = [obj for obj in objects_in(call.values) if obj.cls and not obj.is_module]
+        affected = models + holders
         if name_words & EVALUATION and not name_words & TRAINING:
-            # A caller that has just called `eval()` does not expect the helper to set the mode.
+            # In `model.eval(); validate(model)`, the helper is not expected to change the mode.
             affected = [obj for obj in affected if interp.mode_table.modes(obj) != {Mode.EVAL}]
         interp.forget_modes(affected)
     elif name_words & LOADING:
         for model in models:
             effects.load_weights(interp, model, call.site)
     if models and name_words & LOADING:
-        return models[0]
+        return models[0]  # `model = load_checkpoint(model, path)`
     return computed_from(call.values) if call.tags else _guess_result(interp, name, models, call)
 
 
 def _guess_result(interp: Interpreter, name: str, models: list[Object], call: CallSite) -> Object:
+    """Make the result, which may be a new model. `models` are those among the arguments."""
     name_words = words(name)
     if name == "from_pretrained":
-        return layers.from_pretrained(interp, "", models, call)
-    if name == "load_from_checkpoint" or (
-        layers.is_pretrained(call) and not name_words & _CALLS_EVAL
-    ):
+        return layers.from_pretrained(interp, class_name="", children=models, call=call)
+    # `make_net(pretrained=True)` gives loaded weights in train mode, as Lightning's loader does.
+    is_pretrained = layers.is_pretrained(call) and not name_words & _CALLS_EVAL
+    if is_pretrained or name == "load_from_checkpoint":
         model = effects.new_module(interp, call.site, Risk.UNKNOWN, models)
         effects.load_weights(interp, model, call.site)
         return model
     risk = layers.opaque_layer_risk(name, call) if interp.module_being_built else Risk.NONE
-    if risk:
+    if risk:  # `DropPath(0.1)` or `ResBlock(64)` in a module's `__init__`.
         return effects.new_module(interp, call.site, risk, models, [f"`{name}` at ", call.site])
 
     result = interp.allocate(call.site)
     is_constructor = name[:1].isupper() or name == "*"  # "*" is picked at run time from a table.
     if is_constructor or name_words & BUILDING or (name_words & MODEL and not models):
-        # `YOLO("best.pt")` and its like load a file and choose a mode by themselves.
+        # `Net()` and `build_net()` give train mode, which `from_constructor` stands for. But
+        # `YOLO("best.pt")` and `load_model()` read a file, and may choose a mode themselves.
         takes_a_file = isinstance(call.get(0), Constant) and string_in(call.get(0))
         result.from_constructor = not name_words & LOADING and not takes_a_file
         for model in models:

@@ -78,10 +78,12 @@ def riskiest(table: ModeTable, model: Object) -> tuple[Risk, Object]:
 
 def analyze_forward(model: Object, cls: Class) -> None:
     """Set how surely a new module calls each child, and raise its risk if it reads the mode."""
+    # First follow `self.x` from `forward`, through the class's methods and those of its bases.
     methods = [method for known in cls.mro for method in known.methods.values()]
     names = {method.name for method in methods} - {"__init__", "train", "eval"}
     is_plain = "forward" in names and all(b.endswith(_PLAIN_BASES) for b in cls.external_bases)
-    reaches_all = not is_plain  # A base class that is not in view may call anything.
+    # With a library's base class, any method may be called, and so may any child.
+    reaches_all = not is_plain
     pending = ["__call__", "forward"] if is_plain else sorted(names)
     reached = dict.fromkeys(pending, Risk.CERTAIN)  # How surely each attribute is used.
     while pending:
@@ -90,7 +92,7 @@ def analyze_forward(model: Object, cls: Class) -> None:
             reaches_all |= re.search(_REACHES_ALL_CHILDREN, method.text) is not None
             for node, parent, conditions in _uses_of_self(method.node):
                 if not isinstance(node, ast.Attribute):
-                    reaches_all = True  # The whole module is passed on.
+                    reaches_all = True  # `run_layers(self, x)` may call any child.
                     continue
                 is_setting = isinstance(_setting(model, node), ConstantOrDefault)
                 if is_setting or reached.get(node.attr) is Risk.CERTAIN or node.attr == "__init__":
@@ -102,6 +104,7 @@ def analyze_forward(model: Object, cls: Class) -> None:
                     reached[node.attr] = chance
                     pending.append(node.attr)
 
+    # Then give each child the chance of the likeliest attribute that holds it.
     call_chance: dict[Object, Risk] = {}
     for name, value in model.attributes.items():
         chance = Risk.CERTAIN if reaches_all else reached.get(name, Risk.NONE)
@@ -118,7 +121,7 @@ def analyze_forward(model: Object, cls: Class) -> None:
 def _stored_methods(model: Object, name: str) -> list[Function]:
     """The functions behind an attribute such as `self.step = self._fast_step`."""
     values = alternatives(model.attributes[name]) if name in model.attributes else []
-    callees = [getattr(value, "callee", value) for value in values]
+    callees = [getattr(value, "callee", value) for value in values]  # A bound method wraps one.
     return [callee for callee in callees if isinstance(callee, Function)]
 
 
@@ -142,12 +145,13 @@ def _note_read_of_mode(
                 rates = [keyword.value for keyword in named] or parent.args[1:2]
     rate_is_not_zero = tuple((rate, True) for rate in rates)
     chance = min(chance, chance_of(model, rate_is_not_zero))
-    # A method without noise or statistics may use the flag only to choose what it returns.
+    # `return (out, aux) if self.training else out` changes no values. So the read is certain to
+    # matter only in a method that mentions noise or statistics.
     if not re.search(_NOISE_OR_STATISTICS, method.text):
         chance = min(chance, Risk.POSSIBLE)
     if chance > model.risk:
         model.risk = chance
-        model.layer = [f"{layer} at ", Site(source, read)]
+        model.layer_text = [f"{layer} at ", Site(source, read)]
 
 
 def chance_of(model: Object, conditions: Conditions) -> Risk:
@@ -207,6 +211,7 @@ def nodes_with_conditions(function: ast.AST) -> list[Occurrence]:
                 if isinstance(item, ast.Return):
                     break
                 if isinstance(item, ast.If) and isinstance(item.body[-1], (ast.Return, ast.Raise)):
+                    # What follows `if test: return` runs only if the test fails.
                     conditions = (*conditions, (item.test, False))
         elif isinstance(node, (ast.If, ast.IfExp)):
             visit(node.test, node, conditions)
@@ -218,7 +223,7 @@ def nodes_with_conditions(function: ast.AST) -> list[Occurrence]:
                 others = [(other, is_and) for other in node.values if other is not operand]
                 visit(operand, node, (*conditions, *others))
         elif isinstance(node, ast.keyword):
-            visit(node.value, parent, conditions)
+            visit(node.value, parent, conditions)  # The parent of `x` in `f(key=x)` is the call.
         elif isinstance(node, (ast.Name, ast.Constant)):
             found.append((node, parent, conditions))
         elif isinstance(node, ast.AST) and not isinstance(node, (ast.Assert, ast.expr_context)):

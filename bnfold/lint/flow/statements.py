@@ -3,7 +3,8 @@
 A path has its own variables, and a mode table that says which `train()` or `eval()` may be in force
 for each model. The table keeps each such switch with its guards: the conditions under which it was
 made. `interp.end_path()` stops the current path and returns it, and `interp.merge(paths)` goes on
-from their join. A value's `tags` say which forward calls it was computed from.
+from their join. A value's `tags` say which forward calls it was computed from, and `forget_modes`
+marks a model's mode as unknown, which silences the rules for it.
 
 Every loop is taken to run, and it runs twice if its first pass changed a mode. The second pass is
 what shows that `validate()` leaves the next epoch's training in eval mode.
@@ -44,20 +45,21 @@ def run(interp: Interpreter, body: list[ast.stmt]) -> None:
     for statement in body:
         if not interp.reachable:
             return
-        interp.statements += 1
+        interp.statements_run += 1
         handler = _HANDLERS.get(type(statement))
         if handler:
             handler(interp, statement)
 
 
 def _expression(interp: Interpreter, node: ast.Expr) -> None:
+    """A bare expression. `net.eval` without parentheses is recorded as a mistake."""
     if isinstance(node.value, ast.Attribute) and node.value.attr in ("eval", "train"):
         model_syntax = node.value.value
         for model in objects_in([evaluate(interp, model_syntax)], depth=1):
             interp.record(UncalledMethod, interp.site(node.value), model, model_syntax)
             interp.forget_modes([model])  # A later inference is the same mistake, said once.
     else:
-        interp.expression_statement = node.value
+        interp.expression_statement = node.value  # So a call can tell that its result is dropped.
         evaluate(interp, node.value)
 
 
@@ -68,8 +70,8 @@ def _assign(interp: Interpreter, node: ast.Assign | ast.AnnAssign) -> None:
     value = evaluate(interp, node.value)
     if interp.loops and _fetches_held_out_batch(node.value) and not forwards_in(value.tags):
         value = Object(frozenset({HELD_OUT_BATCH}))
-    # A flag at the top of a script is there to be flipped. As a default, not a constant, it lets
-    # both sides of a test run.
+    # `TRAIN = False` at the top of a script is there to be flipped. It becomes a default, which is
+    # a constant that a user may change, so that both sides of `if TRAIN:` run.
     is_flag = isinstance(value, Constant) and isinstance(value.value, (bool, str))
     if is_flag and interp.scope.parent is None and isinstance(targets[0], ast.Name):
         value = as_default(value)
@@ -105,13 +107,13 @@ def _if(interp: Interpreter, node: ast.If) -> None:
 def _run_one_of(interp: Interpreter, blocks: list[list[ast.stmt]]) -> None:
     """Run each block from the same state, and go on from the join of their ends."""
     start = interp.end_path()
-    allocated = len(interp.allocated)
+    objects_before = len(interp.allocated)
     ends = []
     for block in blocks:
         interp.merge(start)
         run(interp, block)
         ends += interp.end_path()
-    interp.merge(ends, since=allocated)
+    interp.merge(ends, since=objects_before)
 
 
 def _match(interp: Interpreter, node: ast.Match) -> None:
@@ -120,7 +122,7 @@ def _match(interp: Interpreter, node: ast.Match) -> None:
 
 
 def _try(interp: Interpreter, node: ast.Try) -> None:
-    returns = interp.frames[-1].tables_at_return
+    returns = interp.frames[-1].tables_at_return  # One mode table for each `return` so far.
     earlier_returns = len(returns)
     run(interp, node.body + node.orelse)
     # A handler starts from the end of the body, since a mode left by a failure half-way would only
@@ -185,15 +187,15 @@ def _loop(interp: Interpreter, node: AnyLoop) -> None:
     breaks = frame.breaks = []
     interp.loops += (loop,)
     before = interp.mode_table
-    allocated = len(interp.allocated)
+    objects_before = len(interp.allocated)
     unrolled = _items_to_unroll(interp, items)
+    # Unless the loop is unrolled, there are at most two passes over one typical item.
     for number, item in enumerate(unrolled or [loop_item(items)] * 2):
-        if number:  # Another pass is needed for the next item, or if an older model was switched.
-            new = set(interp.allocated[allocated:])
-            changed = [
-                obj for obj in interp.mode_table.changes_since(before) if obj.root not in new
-            ]
-            if interp.over_budget or not (unrolled or changed):
+        if number > 0:  # Go on only to a next item, or if a model from before the loop switched.
+            made_in_loop = set(interp.allocated[objects_before:])
+            switched = interp.mode_table.changes_since(before)
+            switched_older = any(model.root not in made_in_loop for model in switched)
+            if interp.over_budget or not (unrolled or switched_older):
                 break
             _rule_out(interp, _last_pass_test(interp, node))
             # The conditions in the loop may come out differently this time.
@@ -205,6 +207,7 @@ def _loop(interp: Interpreter, node: AnyLoop) -> None:
         interp.merge(interp.end_path() + frame.continues)
     interp.loops, frame.breaks, frame.continues = outer
 
+    # If each pass calls `train()`, an `eval()` under `if step % 100 == 0` seldom outlasts the loop.
     _rule_out(interp, _periodic_test(loop.iterable))
     run(interp, node.orelse)
     if breaks and isinstance(loop.iterable, ast.Constant):
@@ -225,14 +228,15 @@ def _rule_out(interp: Interpreter, pattern: str) -> None:
     """Drop the mode switches that were made under a condition whose text matches `pattern`."""
     for text, holds in sorted(interp.mode_table.guards):
         if holds and re.fullmatch(pattern, text.replace(" ", "")):
-            interp.mode_table = interp.mode_table.without_paths((text, holds))
+            interp.mode_table = interp.mode_table.without_switches_under((text, holds))
 
 
 def _last_pass_test(interp: Interpreter, node: AnyLoop) -> str:
     """The pattern of `epoch == epochs - 1` in `for epoch in range(epochs)`. No pass follows it."""
     match node:
         case ast.For(ast.Name(counter), ast.Call(ast.Name("range"), [_, *_] as limits)):
-            stop = interp.scope.source.segment(limits[:2][-1]).replace(" ", "").removesuffix("+1")
+            limit = limits[0] if len(limits) == 1 else limits[1]
+            stop = interp.scope.source.segment(limit).replace(" ", "").removesuffix("+1")
             return rf"{counter}(?:\+1)?=={re.escape(stop)}(?:-1)?"
     return ""
 
@@ -260,11 +264,12 @@ def _define(interp: Interpreter, node: ast.FunctionDef | ast.ClassDef) -> None:
     scope = interp.scope
     value = Class(node, scope) if isinstance(node, ast.ClassDef) else Function(node, scope)
     if scope.source is interp.source:
-        interp.defined.append(value)
+        interp.defined.append(value)  # If nothing calls it, it is run later with unknown arguments.
     bind(interp, node.name, value)
 
 
 def _declare(interp: Interpreter, node: ast.Global | ast.Nonlocal) -> None:
+    """Note the scope that an assignment to each `global` or `nonlocal` name goes to."""
     scope = interp.scope
     home = scope.parent if isinstance(node, ast.Nonlocal) else None
     scope.declared |= dict.fromkeys(node.names, home or scope.top)

@@ -59,7 +59,7 @@ class Event:
         self.risky_module = model  # The module in the model that `risk` comes from.
         self.index = len(trace.events)
         self.earlier_backward_passes = trace.backward_passes
-        self.edit_count_before = model.root.edit_count  # How often a child has been replaced.
+        self.child_edits_before = model.root.child_edits  # How often a child was added or replaced.
 
     @cached_property
     def modes(self) -> set[Mode]:
@@ -80,7 +80,7 @@ class Event:
         return self.model.root
 
     @property
-    def following(self) -> list[Event]:
+    def next_events(self) -> list[Event]:
         """The next few events, as far as they concern the same whole model."""
         events = self.trace.events[self.index + 1 : self.index + _LOOK_AHEAD]
         return [event for event in events if event.root is self.root]
@@ -110,10 +110,10 @@ class Forward(Event):
 
     # What became of its result.
     result_discarded = False  # The call is a statement of its own.
-    used = False
+    result_used = False  # Printing it, or reading its shape, does not count.
     shape_read = False
     became_numbers = False  # Turned into numbers, labels or an array.
-    drawn = False  # Shown or saved as a picture.
+    shown_as_picture = False  # As with `imshow` or `save_image`.
     feeds_loss = False  # Perhaps only as a target.
     backpropagated = False
     passed_to_opaque_code = False  # With its gradient.
@@ -121,14 +121,14 @@ class Forward(Event):
     fed_to_adversary = False  # Given to the discriminator of a GAN.
     compared_with: Forward | None = None  # Another call on the same input.
     timed = False  # It lies between two readings of a clock.
-    # Its switches that held at the optimizer's step.
+    # Those of its switches that were still in force at the `optimizer.step()` after it.
     switches_at_step: frozenset[Switch] = frozenset()
-    has_own_optimizer = False  # That optimizer was given this model's parameters.
+    optimizer_has_its_parameters = False  # Not just those of another part of the model.
 
     @cached_property
     def training_steps(self) -> list[Forward]:
         """The calls to the same whole model that reached `backward()`."""
-        return [call for call in self.trace.calls[self.root] if call.backpropagated]
+        return [call for call in self.trace.calls_by_root[self.root] if call.backpropagated]
 
     @property
     def is_trained(self) -> bool:
@@ -139,7 +139,7 @@ class Forward(Event):
         return any(loop.has_backward for loop in self.loops)
 
     @cached_property
-    def is_evaluation(self) -> bool:
+    def named_as_evaluation(self) -> bool:
         """Whether the name of a running function, or of the data, says so."""
         for function in self.functions:
             if words(function.name) & EVALUATION and not words(function.name) & TRAINING:
@@ -168,6 +168,8 @@ class UnfollowedCall(Event):
 
 
 class Export(Event):
+    """`result = torch.jit.trace(model, x)` or the like. `exporter` is that function's name."""
+
     exporter = ""
     result: Object
 
@@ -192,7 +194,7 @@ class Trace:
         return [event for event in self.events if isinstance(event, kind)]
 
     @cached_property
-    def calls(self) -> dict[Object, list[Forward]]:
+    def calls_by_root(self) -> dict[Object, list[Forward]]:
         """The forward calls to each whole model."""
         calls: dict[Object, list[Forward]] = {}
         for event in self.of(Forward):
@@ -200,12 +202,12 @@ class Trace:
         return calls
 
     @cached_property
-    def pickles(self) -> list[Save]:
+    def whole_model_saves(self) -> list[Save]:
         return [save for save in self.of(Save) if save.pickled_to is not None]
 
     @cached_property
     def pickles_in_eval_mode(self) -> bool:
-        return any(Mode.EVAL in save.modes for save in self.pickles)
+        return any(Mode.EVAL in save.modes for save in self.whole_model_saves)
 
 
 class Gradient:
@@ -241,13 +243,14 @@ def detach(tags: Tags) -> Tags:
 def note_use(tags: Tags, callee: str = "") -> None:
     """The value goes into a computation, or into the function named `callee`."""
     for event in forwards_in(tags):
-        event.used = True
-        event.drawn |= bool(words(callee) & _PICTURES)
+        event.result_used = True
+        event.shown_as_picture |= bool(words(callee) & _PICTURES)
 
 
 def note_became_numbers(tags: Tags) -> Object:
+    """The value goes through `item()`, `argmax()` or the like. The result has no gradient."""
     for event in forwards_in(tags):
-        event.used = event.became_numbers = True
+        event.result_used = event.became_numbers = True
     return Object(detach(tags))
 
 
@@ -258,12 +261,14 @@ def note_shape_read(tags: Tags) -> Object:
 
 
 def note_opaque_use(tags: Tags, callee: str = "") -> None:
+    """The value goes to code that the linter has not read, which may call `backward()` on it."""
     note_use(tags, callee)
     for event in forwards_with_gradient(tags):
         event.passed_to_opaque_code = True
 
 
 def note_escape(tags: Tags) -> None:
+    """The value is returned or stored, so code that is not in view may train on it."""
     note_use(tags)
     for event in forwards_with_gradient(tags):
         event.escapes = True

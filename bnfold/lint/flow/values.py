@@ -72,7 +72,7 @@ class Scope:
         self.names: dict[str, Value] = {}
         self.declared: dict[str, Scope] = {}  # The homes of `global` and `nonlocal` names.
         self.pending: dict[str, list[ast.stmt]] = {}  # Statements that run once a name is needed.
-        self.imported: dict[str, Value] = {}
+        self.imported: dict[str, Value] = {}  # Imports that have been resolved.
 
 
 class Function(Value):
@@ -198,13 +198,13 @@ class Object(Value):
     ordered_children: Container | None = None  # The children of a `Sequential`, if all are known.
     risk = Risk.UNKNOWN  # Of its own code. Its children have theirs.
     call_chance = Risk.CERTAIN  # How surely a module around it calls it. That caps its risk there.
-    layer: Text = ()  # What in its own code depends on the mode.
+    layer_text: Text = ()  # What in its own code depends on the mode.
 
     # What was done with it.
     own_load_site: Site | None = None  # Where weights were loaded into it, or into a child.
     moved_to_device = False  # By `to()`, `cuda()` or the like.
     updated_by_optimizer = False
-    edit_count = 0  # How often a child was replaced after construction.
+    child_edits = 0  # How often a child was added or replaced after construction.
 
     def __init__(self, tags: Tags = NO_TAGS, name: str = "") -> None:
         self.tags = tags
@@ -236,14 +236,11 @@ class Object(Value):
     def may_be_model(self) -> bool:
         """Whether it is a module, or else is named like one, or was constructed and moved."""
         if self.is_module or self.cls or self.tags:
-            return self.is_module
+            return self.is_module  # Its class is known, or its tags show that it is a tensor.
         if is_model_name(self.name):
             return True
-        return (
-            self.from_constructor
-            and self.moved_to_device
-            and not words(self.name) & LOSS_OR_TRANSFORM
-        )
+        is_built_and_moved = self.from_constructor and self.moved_to_device  # `m = Thing().cuda()`
+        return is_built_and_moved and not words(self.name) & LOSS_OR_TRANSFORM
 
     @property
     def has_third_party_code(self) -> bool:
@@ -263,7 +260,7 @@ class Object(Value):
 class Default(Object):
     """A constant that a user may change: an option's default, or a field of a config."""
 
-    is_fixed = False  # No command line can change it after all.
+    is_fixed = False  # No command line changes it: `action="store_true", default=True`.
 
     def __init__(self, value: object) -> None:
         super().__init__()
@@ -355,15 +352,15 @@ def known_truth(value: Value | None) -> bool | None:
     if isinstance(value, Constant) or (isinstance(value, Default) and value.is_fixed):
         return bool(value.value)
     if isinstance(value, Object) and value.is_optimizer:
-        return True
+        return True  # `if optimizer:` is how a shared loop tells training from evaluation.
     return None
 
 
 def string_in(value: Value | None) -> str:
     """The string that a constant or a default holds, or else ""."""
-    return (
-        value.value if isinstance(value, ConstantOrDefault) and isinstance(value.value, str) else ""
-    )
+    if isinstance(value, ConstantOrDefault) and isinstance(value.value, str):
+        return value.value
+    return ""
 
 
 def as_default(value: Value) -> Value:
@@ -392,8 +389,10 @@ def compare(op: ast.cmpop, left: Value, right: Value) -> ConstantOrDefault | Non
 def and_or(op: ast.boolop, operands: list[Value]) -> Value:
     """The value of `a or b`, or of `a and b`. It is a mere default if it rests on one."""
     is_or = isinstance(op, ast.Or)
+    # Drop the operands that surely decide nothing: the false ones of `or`, the true ones of `and`.
     live = [value for value in operands if known_truth(value) in (None, is_or)] or operands[-1:]
     known = [value for value in live if isinstance(value, ConstantOrDefault)]
+    # True decides an `or`, and any false value an `and`. A constant beats a default.
     decisive = [value for value in known if value.value is is_or or not (is_or or value.value)]
     if decisive:
         return min(decisive, key=lambda value: isinstance(value, Default))

@@ -1,10 +1,12 @@
 """The good reasons to run a model in train mode without a backward pass.
 
 BNF001, the lint rule for a forgotten `eval()`, passes over these calls. An `event` is one forward
-call, and its `root` is the whole model. `train_calls` are the `train()` calls in force, and
-`training_steps` the model's calls that reached `backward()`. `is_evaluation` says that the name of
-a running function, or of the data, suggests one. A result is `drawn` if it is shown or saved as a
-picture. `loops` run from the outermost to the innermost. The names in capitals are sets of words.
+call. Its `root` is the whole model, which has a `cls` if the linted project defines its class.
+`train_calls` are the `train()` calls in force, `training_steps` the model's calls that reached
+`backward()`, and `loops` run from the outermost to the innermost. A `dummy_input` comes from
+`torch.rand` or the like, and a result `became_numbers` through `item()`, `argmax()` or the like.
+`function_words` are the words in the running functions' names, `name_words` those in the model's,
+and the names in capitals are sets of words.
 """
 
 import ast
@@ -24,23 +26,25 @@ _MENTIONS_ADVERSARY = r"(?i:discrim|critic|adversar|\bdisc?[_(]|(?<!or)gan\b|net
 
 
 def is_deliberate(event: Forward) -> bool:
-    # The name of a function such as `adapt` says nothing if training goes through it too.
+    """Whether train mode has a good reason that holds for any model, trained here or not."""
+    # `def adapt(net, x): net(x)`. The name is no excuse for an evaluation that shares this call
+    # with training.
     is_also_a_step = any(step.site.node is event.site.node for step in event.training_steps)
-    if event.function_words & DELIBERATE and not (event.is_evaluation and is_also_a_step):
+    if event.function_words & DELIBERATE and not (event.named_as_evaluation and is_also_a_step):
         return True
     if in_unit_test(event) and (event.dummy_input or not event.train_calls):
-        return True
+        return True  # `def test_size(): assert Net()(x).shape == (2, 10)`
     if event.train_calls and repeats_one_input(event):
-        return True  # Monte Carlo dropout.
+        return True  # Monte Carlo dropout: `net.train()`, then `[net(x) for _ in range(50)]`.
     if _is_probe(event) or _refreshes_statistics(event) or _asks_a_detector_for_losses(event):
         return True
     return any(_has_explaining_comment(site) for site in _train_calls_without_training(event))
 
 
 def _is_probe(event: Forward) -> bool:
-    """Whether nobody needs the result: the call only checks a shape, or warms up."""
-    if event.used or (event.timed and not event.train_calls):
-        return False
+    """Whether nobody needs the result, as in `print(net(x).shape)` or a warm-up call."""
+    if event.result_used or (event.timed and not event.train_calls):
+        return False  # A benchmark needs no result, but it should still time eval mode.
     return event.shape_read or event.dummy_input or (event.result_discarded and event.is_trained)
 
 
@@ -52,14 +56,15 @@ def _train_calls_without_training(event: Forward) -> list[Site]:
 
 def _refreshes_statistics(event: Forward) -> bool:
     """Whether the call is there only to update BatchNorm's running statistics."""
-    if not event.used and not event.is_evaluation:
-        # The statistics matter if the model is then saved, or put in eval mode.
+    if not event.result_used and not event.named_as_evaluation:
+        # `for x in loader: net(x)`. The statistics matter if `torch.save` or `eval()` follows.
         keeps_them = any(
             isinstance(later, Save) or (isinstance(later, ModeChange) and not later.train_calls)
-            for later in event.following
+            for later in event.next_events
         )
         if event.train_calls or (keeps_them and event.loops and not event.timed):
             return True
+    # `net.train()`, then `for x in train_loader: out = net(x)` under `no_grad`.
     over_training_data = bool(event.loops) and "train" in words_in(event.loops[-1].iterable)
     is_never_read = event.no_grad and not event.became_numbers
     return over_training_data and is_never_read and bool(_train_calls_without_training(event))
@@ -87,7 +92,8 @@ def repeats_one_input(event: Forward) -> bool:
     # The loop may be in a caller, and then that caller's arguments are what would change.
     callers_in_loop = {site.node for site in event.callers} & _nodes_in(loop.node)
     calls = {event.site.node} | callers_in_loop
-    changed = variables_assigned_in(loop.node) | {"next"}  # `next(batches)` is new each time.
+    # `next` counts as a changed variable, since `next(batches)` is new each time.
+    changed = variables_assigned_in(loop.node) | {"next"}
     for node in _nodes_in(loop.node):
         match node:  # `x.copy_(batch)` and `fill(x, batch)` change `x` in place.
             case ast.Expr(ast.Call(func=ast.Attribute(tensor, "copy_"))):
@@ -107,7 +113,8 @@ def train_mode_is_an_option(event: Forward) -> bool:
     for site in _train_calls_without_training(event):
         if any(isinstance(argument, ast.Name) for argument in getattr(site.node, "args", ())):
             return True  # `model.train(flag)`
-        # Look for an `eval()` under an `if` that tests the same variable as this `train()`'s does.
+        # `if args.noisy: net.train()` with `else: net.eval()`. Any `eval()` counts whose `if` tests
+        # the same variable as the one above this `train()`.
         tested: dict[ast.AST, str] = {}  # For each call right under an `if`, the tested variable.
         for branch in walk(site.source.tree):
             if isinstance(branch, ast.If):
@@ -129,66 +136,76 @@ def serves_training(event: Forward) -> bool:
     metric of the training batch.
     """
     if event.fed_to_adversary or event.name_words & naming.ADVERSARY:
-        return True
+        return True  # Either call in `discriminator(generator(z))`.
     if _is_gan_generator(event):
         return not _evaluates_a_generator(event)
+    # `decoder(torch.randn(8, 20))` is a sample or a shape probe, unless all the data is random.
     trains_on_noise = any(step.dummy_input for step in event.training_steps)
-    if event.dummy_input and (event.drawn or not trains_on_noise):
-        return True  # A shape probe, or a sample from a decoder.
+    if event.dummy_input and (event.shown_as_picture or not trains_on_noise):
+        return True
     is_serving = event.function_words & (naming.SERVING - naming.EVALUATION)  # Such as `detect`.
-    if event.is_evaluation or is_serving:
+    if event.named_as_evaluation or is_serving:
         return False
     if (event.name_words | event.function_words) & _REINFORCEMENT:
-        return True
+        return True  # `action = policy(state)`
     if event.in_training_loop:
         return not _scores_an_epoch(event)
+    # `def fgsm(model, x)`, which nothing in view calls, sends its gradients to the input. The mode
+    # is for its caller to choose.
     is_a_callers_model = event.mode_not_set_here and event.root.given_to_entry_point
     if is_a_callers_model and not event.root.updated_by_optimizer:
-        return True  # An attack, whose gradients go to the input. Its caller chooses the mode.
-    # A memory bank that is filled before training may have to match the features of train mode.
+        return True
+    # `bank[i] = net(x)` before the first step may have to match the features of train mode.
     is_before_training = bool(event.training_steps) and not event.earlier_backward_passes
     is_inference = event.became_numbers or (event.no_grad and not is_before_training)
     return not is_inference
 
 
 def _is_gan_generator(event: Forward) -> bool:
-    if any(call.fed_to_adversary and call.feeds_loss for call in event.trace.calls[event.root]):
-        return True
-    # The name is enough, unless the training is in view and has no adversary.
+    calls = event.trace.calls_by_root[event.root]
+    if any(call.fed_to_adversary and call.feeds_loss for call in calls):
+        return True  # `criterion(netD(netG(z)), real).backward()`
+    # A name such as `netG` is enough, unless the files that train it mention no discriminator.
     sites = [site for step in event.training_steps for site in (step.site, *step.callers)]
     has_adversary = not sites or any(site.source.mentions(_MENTIONS_ADVERSARY) for site in sites)
     return bool(event.name_words & _GENERATOR) and has_adversary
 
 
 def _evaluates_a_generator(event: Forward) -> bool:
-    """Sampling from a GAN in train mode is customary, so this needs a clear sign."""
+    """Whether a GAN's generator is being scored. Mere sampling in train mode is customary."""
     epochs = {loop.node for loop in event.loops if loop.has_backward}
-    # A `train()` in each epoch, with no `eval()` to undo, shows that one was meant for this call.
+    # `netG.train()` at the top of each epoch has no `eval()` to undo, so one was meant for the
+    # score at the end of the epoch.
     resets_mode = any(switch.loop in epochs for switch in event.train_calls)
-    is_ever_in_eval = any(Mode.EVAL in call.modes for call in event.trace.calls[event.root])
+    calls = event.trace.calls_by_root[event.root]
+    is_ever_in_eval = any(Mode.EVAL in call.modes for call in calls)
     is_between_epochs = _follows_steps_in_a_loop(event, deeper_than=len(epochs))
     if resets_mode and not is_ever_in_eval and is_between_epochs and event.became_numbers:
         return True
     if event.dummy_input:
-        return False
+        return False  # `netG(fixed_noise)`
     over_test_set = bool(event.loops and words_in(event.loops[-1].iterable) & naming.HELD_OUT)
     is_scored = event.no_grad and event.became_numbers
     if over_test_set and is_scored and not event.loops[-1].has_backward:
-        return True
-    return bool(event.function_words & naming.EVALUATION) and (over_test_set or not event.drawn)
+        return True  # `for x, y in test_loader: psnr += score(netG(x), y).item()`
+    # In a function such as `validate`, only a picture such as `save_image(netG(x))` passes.
+    is_sample = event.shown_as_picture and not over_test_set
+    return bool(event.function_words & naming.EVALUATION) and not is_sample
 
 
 def _scores_an_epoch(event: Forward) -> bool:
     """Whether a call inside the training loop comes between epochs, and not within a step."""
     loop = event.loops[-1]
     if not loop.has_backward:  # The call has a loop of its own.
-        if words_in(loop.iterable) & naming.DATA:
+        if words_in(loop.iterable) & naming.DATA:  # `for x, y in loader`
             return event.became_numbers or event.no_grad
         # An agent steps through its environment in a `while` or `range` loop.
         may_be_rollout = isinstance(loop.node, ast.While) or "range" in words_in(loop.iterable)
         return event.became_numbers and event.no_grad and not may_be_rollout
     if any(step.loops[-1:] == (loop,) for step in event.training_steps):
         return False  # Each pass of this loop is one step.
+    # `net(X).argmax(1)` below the batch loop. Only its place tells, so a layer that depends on the
+    # mode must be in view.
     has_evidence = event.became_numbers and event.risk >= Risk.POSSIBLE
     return has_evidence and _follows_steps_in_a_loop(event, deeper_than=len(event.loops))
 

@@ -30,13 +30,14 @@ _ATTENTION = {  # The position and name of the dropout rate.
     "flash_attn_func": (3, "dropout_p"),
     "memory_efficient_attention": (4, "p"),
 }
-_MENTION = r"(?:ropout(?:\dd)?|_attention|_attn_func)\s*\("
+_MENTION = r"(?:ropout(?:\dd)?|_attention|_attn_func)\s*\("  # Any such call, in a file's text.
 _MODE_WORDS = word_set("training train eval test inference deterministic mode phase")
 # Methods that need dropout at inference, such as the prenet of Tacotron.
 _ALWAYS_ON = MONTE_CARLO | word_set("prenet always permanent")
 
 
 def check(trace: Trace) -> Iterator[Mistake]:
+    # Of the interpreter's trace, only the parsed file is needed.
     if not trace.source.mentions(_MENTION):
         return
     statements = list(_statements_in(trace.source.tree))
@@ -53,6 +54,7 @@ def check(trace: Trace) -> Iterator[Mistake]:
         if bases and "Function" not in bases:  # It may be a module, and is no autograd function.
             cls = Class(node, Scope(trace.source))
             for name, method in cls.methods.items():
+                # `training_step` runs only in training, and `mc_forward` wants its dropout.
                 is_exempt = name == "__init__" or words(name) & (_ALWAYS_ON | {"training", "train"})
                 if not is_exempt and re.search(_MENTION, method.text):
                     yield from _Method(imports, cls, method).mistakes()
@@ -71,6 +73,7 @@ class _Method:
         for node, _, conditions in nodes_with_conditions(self.method.node):
             mistake = self._check_call(node) if isinstance(node, ast.Call) else None
             if mistake and not self._tests_mode(conditions) and self._is_called_in_any_mode():
+                # `if self.use_dropout: ...`, where `__init__` has `use_dropout=False`.
                 if chance_of(self._default_instance(), conditions) is not Risk.CERTAIN:
                     mistake.layer_doubt = "a setting that is off by default guards this call"
                 yield mistake
@@ -89,7 +92,7 @@ class _Method:
             if self._is_called_here(call) and self._is_always_on(_argument(call, 0, "p")):
                 claim = f"`{name}` is built anew on every call, so `eval()` never reaches it"
                 return Mistake("BNF007", site, claim, "build it in `__init__`")
-        elif package not in ("", "self") and name in _ATTENTION:
+        elif package not in ("", "self") and name in _ATTENTION:  # Not the file's own function.
             position, keyword = _ATTENTION[name]
             rate = _argument(call, position, keyword)
             if rate and self._is_always_on(rate):
@@ -104,14 +107,16 @@ class _Method:
         return self.imports.get(node.id, node.id) if isinstance(node, ast.Name) else ""
 
     def _functional_problem(self, call: ast.Call, name: str) -> str:
+        """What is wrong with the `training` argument of `F.dropout` or its like, or ""."""
         flag = _argument(call, 2, "training")
         has_star = any(isinstance(argument, ast.Starred) for argument in call.args)
-        if flag is None and not has_star and all(keyword.arg for keyword in call.keywords):
+        has_double_star = any(keyword.arg is None for keyword in call.keywords)
+        if flag is None and not has_star and not has_double_star:
             if "alpha" in name:
                 return "stays off in train mode by default"
             return "stays on in eval mode by default"
         if isinstance(flag, ast.Constant) and flag.value is True:
-            # It is meant if a comment stands beside it, or the file names a method that needs it.
+            # `training=True` is meant if it has a comment, or the file names a model needing it.
             lines = self.source.lines[max(call.lineno - 2, 0) : call.end_lineno]
             is_needed = words(self.source.text) & (_ALWAYS_ON | {"tacotron", "noise", "generator"})
             if not is_needed and not any("#" in line for line in lines):
@@ -119,7 +124,7 @@ class _Method:
         return ""
 
     def _is_called_here(self, layer: ast.Call) -> bool:
-        """Whether a new layer is called in this method, and not returned, stored or switched."""
+        """Whether this is `nn.Dropout()(x)`, or `drop = nn.Dropout()` and then `drop(x)`."""
         callees = [node.func for node in walk(self.method.node) if isinstance(node, ast.Call)]
         if layer in callees:
             return True
@@ -129,9 +134,9 @@ class _Method:
     def _is_always_on(self, rate: ast.expr | None) -> bool:
         """Whether a rate is the same in both modes, and not zero or left to a caller."""
         if rate is None:
-            return True
+            return True  # The default is 0.5.
         if isinstance(rate, ast.Call) or self._depends_on_mode(rate):
-            return False
+            return False  # `self.current_rate()` may test the mode as well.
         values = self._values_of(rate)
         if not values and isinstance(rate, ast.Name) and rate.id in self.method.parameters:
             # A parameter is the caller's choice, unless its default is a rate above zero.
@@ -142,6 +147,7 @@ class _Method:
         return any(self._depends_on_mode(test) for test, _ in conditions)
 
     def _depends_on_mode(self, node: ast.expr) -> bool:
+        """True for `self.training`, and for `p` after `p = 0.1 if self.training else 0`."""
         if words_in(node) & _MODE_WORDS:
             return True
         return any(words_in(*self._values_of(part)) & _MODE_WORDS for part in walk(node))
@@ -161,7 +167,7 @@ class _Method:
         return found
 
     def _is_called_in_any_mode(self) -> bool:
-        """Whether this is more than a helper that its class calls only under a test of the mode."""
+        """False for a helper that is only called as in `if self.training: self._drop(x)`."""
         call = f"self.{self.method.name}("
         callers = [method for method in self.cls.methods.values() if call in method.text]
         for method in callers:
@@ -172,7 +178,7 @@ class _Method:
         return self.method.name == "forward" or not callers
 
     def _default_instance(self) -> Object:
-        """An object with the defaults of `__init__`, except those that this file passes."""
+        """A stand-in for `self` with the defaults of `__init__`, but none that this file passes."""
         instance = Object()
         initializer = self.cls.methods.get("__init__")
         for name, default in initializer.parameters.items() if initializer else ():
@@ -195,6 +201,7 @@ def _assignments(method: ast.AST) -> dict[str, list[ast.AST]]:
 
 
 def _statements_in(node: ast.AST) -> Iterator[ast.stmt]:
+    """The statements under a node, at any depth, except in `except`, `finally` and `case`."""
     for statement in getattr(node, "body", []) + getattr(node, "orelse", []):
         yield statement
         yield from _statements_in(statement)

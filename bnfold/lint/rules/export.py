@@ -1,9 +1,10 @@
 """BNF003: a model is traced or exported in train mode, which no later `eval()` can undo.
 
 The trace lists what a file does to models. Each `Export` event has the `modes` that its model may
-be in, and a `risk` that is NONE if no layer depends on the mode. `root` is the whole model of which
-it is a part, and `load_site` is where its weights were loaded. An entry point is a function that
-nothing in view calls. A mistake with a doubt is a guess, which only `--strict` reports.
+be in, and a `risk` that is NONE if no layer depends on the mode. Its `root` is the whole model,
+which has a `cls` if the linted project defines its class. `load_site` is where a model's weights
+were loaded. An entry point is a function that nothing in view calls, and `given_to_entry_point`
+names the one that got this model. A mistake with a doubt is a guess, which only `--strict` reports.
 """
 
 from collections.abc import Iterator
@@ -25,17 +26,18 @@ def check(trace: Trace) -> Iterator[Mistake]:
     for event in trace.of(Export):
         if event.risk is Risk.NONE or not _is_in_train_mode(event) or in_unit_test(event):
             continue
-        calls_to_result = trace.calls.get(event.result, [])
+        calls_to_result = trace.calls_by_root.get(event.result, [])
         if event.result.updated_by_optimizer or any(call.is_trained for call in calls_to_result):
-            continue  # The traced model is trained afterwards.
+            continue  # `net = torch.jit.trace(net, x)`, which is then trained.
         name = model_name(event)
         claim = f"`{event.exporter}` records `{name}` in train mode"
         fix = f"call `{name}.eval()` first"
         doubt = callers_doubt(event)
         if event.site.source.mentions(r"add_graph\("):
-            doubt = "the graph may be only for display"
+            doubt = "the graph may be only for display"  # TensorBoard's `add_graph`.
         mistake = with_evidence("BNF003", event, claim, cause_of_train_mode(event), fix, doubt)
         if event.mode_not_set_here:
+            # The files that call this function are read later, and may clear the mistake.
             mistake.depends_on_callers_of = event.root.given_to_entry_point
         yield mistake
 
@@ -45,14 +47,14 @@ def _is_in_train_mode(event: Export) -> bool:
     if event.modes & MAYBE_EVAL:
         return False
     if event.modes == {Mode.TRAIN_BY_DEFAULT} and root.cls and not root.own_load_site:
-        # This is a new instance of a project's class. If it only wraps a model that a caller passed
-        # in, that model keeps the caller's mode.
+        # `def export(net): torch.jit.trace(Wrapper(net), x)`. The new wrapper is in train mode, but
+        # `net` keeps its caller's mode, so only the wrapper's own layers count.
         return _has_risk_of_its_own(root, set())
     if not event.mode_not_set_here or event.model.load_site:
-        return True
+        return True  # The code built it, called `train()` on it, or loaded its weights.
     if root.enclosing_pickle:  # `torch.load` restores the mode that it was saved in.
         return not event.trace.pickles_in_eval_mode
-    # A library's constructor gives train mode, unless it only wraps a model that it was given.
+    # `model = library.Net()` gives train mode. `library.Wrapper(net)` keeps the mode of its child.
     return root.from_constructor and root.may_be_model and not root.children
 
 

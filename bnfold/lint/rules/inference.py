@@ -1,15 +1,18 @@
 """BNF001: a forward call runs in train mode, and is no part of training.
 
-A file's trace says which calls may be in train mode, and which reach `backward()`. What remains
-is to tell a forgotten `eval()` from the good reasons for such a call. `_is_mistake` asks in order.
+A file's trace says which calls may be in train mode, and which reach `backward()`. What remains is
+to tell a forgotten `eval()` from the good reasons for such a call, which `_is_mistake` does.
 
-An `event` is one forward call, with what became of its result. That `escapes` if it was returned or
-stored with its gradient, and `feeds_loss` even as a detached target. `risk` is how surely a layer
-that depends on the mode runs. `root` is the whole model of which the callee is a part, and
-`load_site` is where its weights were loaded. `train_calls` are the `train()` calls in force,
-`functions` those that are running, outermost first, and `is_evaluation` says that their names or
-the data's suggest one. An entry point is a function that nothing in view calls, and the mode of a
-model that it is given is "not set here". The names in capitals from `naming` are sets of words.
+An `event` is one forward call, with what became of its result. The result `escapes` if it is
+returned or stored with its gradient, `feeds_loss` even as a detached target, and `became_numbers`
+through `item()`, `argmax()` or the like. `risk` is how surely a layer that depends on the mode
+runs. `train_calls` are the `train()` calls in force, and `functions` those that are running,
+outermost first. The names in capitals from `naming` are sets of words.
+
+`event.model` is the callee, and `root` the whole model of which it is a part. A model has a `cls`
+if the linted project defines its class. `own_load_site` is where weights were loaded into it, and
+`load_site` also counts a load into a model around it. An entry point is a function that nothing in
+view calls. The mode of a model that it is given is "not set here".
 """
 
 import ast
@@ -58,12 +61,13 @@ def is_part_of_training(event: Forward) -> bool:
     """Whether a call belongs to a training step, whatever its model's layers turn out to be."""
     if event.feeds_loss and (event.root.updated_by_optimizer or event.train_calls):
         return True
+    # `Adam([image])`, as in style transfer, trains the input and not the model.
     optimizes_input = isinstance(event.input, Object) and event.input.updated_by_optimizer
     return event.backpropagated and event.trace.optimizers > 0 and not optimizes_input
 
 
 def _is_attribution(event: Forward) -> bool:
-    """Whether a backward pass serves a saliency map or an attack on a pretrained model."""
+    """Whether `net(x).max().backward()` serves a saliency map or an attack on loaded weights."""
     if is_part_of_training(event) or not event.model.load_site:
         return False
     if event.trace.optimizers:
@@ -76,16 +80,17 @@ def _is_attribution(event: Forward) -> bool:
 
 
 def _report_key(event: Forward) -> object:
-    """One finding for each `eval()` that is needed: a trained model needs one at each use."""
+    """Calls with the same key get one finding, since one `eval()` would mend them all."""
     if not event.is_trained:
         return event.root
     for function in event.functions:
         if words(function.name) & naming.EVALUATION:
-            return event.root, function.node
+            return event.root, function.node  # `validate()` and `test()` each need their own.
     return event.root, event.in_training_loop
 
 
 def _is_mistake(event: Forward) -> bool:
+    """The verdict on a call in train mode. The first question that applies decides."""
     if _checks_a_rewrite(event):
         return True
     if not _is_model(event) or deliberate.is_deliberate(event):
@@ -106,7 +111,8 @@ def _is_mistake(event: Forward) -> bool:
 def _checks_a_rewrite(event: Forward) -> bool:
     """Whether the call tests a rewrite of the model, such as a fusion, which needs eval mode.
 
-    Its result is then compared with that after a child was replaced, or of a model in eval mode.
+    In `a = net(x); net.conv = fuse(net.conv, net.bn); allclose(a, net(x))`, a child is replaced
+    between the two calls. The other call may also go to a second model that is in eval mode.
     """
     other = event.compared_with
     if other is None or event.modes != {Mode.TRAIN_BY_DEFAULT}:
@@ -114,7 +120,7 @@ def _checks_a_rewrite(event: Forward) -> bool:
     if event.is_trained or event.root.is_leaf_layer or event.feeds_loss:
         return False
     if other.root is event.root:
-        return other.edit_count_before != event.edit_count_before
+        return other.child_edits_before != event.child_edits_before
     return other.modes == {Mode.EVAL}
 
 
@@ -123,20 +129,23 @@ def _is_model(event: Forward) -> bool:
     model = event.model
     root = event.root
     may_be_a_loss = event.risk is Risk.UNKNOWN and event.name_words & naming.LOSS_OR_TRANSFORM
-    if root.is_leaf_layer or may_be_a_loss:
+    if root.is_leaf_layer or may_be_a_loss:  # `nn.Dropout()(x)`, or `criterion(out, y)`.
         return False
-    # A `self.model` that nothing in view made may come from a library's base class, mode and all.
+    # In `class Mine(library.Trainer)`, a `self.model` that nothing in view made may come from the
+    # base class, which then sets its mode too.
     holder = root.parent.cls if root.parent else None
     bases = holder.external_bases if holder else []
     has_library_base = any(not base.startswith(STANDARD_BASES) for base in bases)
     if has_library_base and event.mode_not_set_here and root.created_at is None:
         return False
     if model is not root and model not in root.children and not model.is_module:
-        # It is some attribute or item (ANY_ITEM) of a model, so only its name can tell.
+        # It is an attribute or item of a model, so only its name can tell. `net.encoder` counts,
+        # and so does `net[0]`, whose name is ANY_ITEM. `net.tokenizer` does not.
         return naming.is_model_name(model.name) or model.name in (ANY_ITEM, "features")
     if root.is_module:
         return True
-    # Nothing shows that it is a module, so two hints must agree. `may_be_model` goes by its name.
+    # Nothing shows that it is a module, so two hints must agree, as in `net = make().cuda()`.
+    # `may_be_model` mostly goes by its name, and `enclosing_pickle` says that `torch.load` made it.
     is_unpickled = model.enclosing_pickle is not None
     if root.moved_to_device or root.load_site:
         return root.may_be_model or is_unpickled
@@ -151,7 +160,7 @@ def _is_a_modules_own_method(event: Forward) -> bool:
 
 
 def _is_frozen_teacher(event: Forward) -> bool:
-    """Whether loaded weights that nothing updates make the targets for another model."""
+    """Whether loaded weights that nothing updates make the targets: `soft = teacher(x)`."""
     root = event.root
     if not root.own_load_site or root.given_to_entry_point or event.train_calls:
         return False
@@ -163,12 +172,16 @@ def _is_frozen_teacher(event: Forward) -> bool:
 
 
 def train_mode_is_restored(event: Forward) -> bool:
-    """Whether `train()` follows an inference, which shows that an `eval()` was meant before it."""
-    if not (event.used and (event.no_grad or event.became_numbers)) or event.fed_to_adversary:
+    """Whether `train()` follows an inference, which shows that an `eval()` was meant before it.
+
+    An example is `accuracy = score(net(x))` under `no_grad`, with `net.train()` on the next line.
+    """
+    is_inference = event.result_used and (event.no_grad or event.became_numbers)
+    if not is_inference or event.fed_to_adversary:
         return False
-    for later in event.following:
+    for later in event.next_events:
         if later.earlier_backward_passes > event.earlier_backward_passes:
-            break
+            break  # Training has gone on, so a later `train()` is not about this call.
         if not (isinstance(later, ModeChange) and later.train_calls):
             continue
         # It must stand below the call, in the same function, or else in the same top-level loop.
@@ -183,21 +196,22 @@ def train_mode_is_restored(event: Forward) -> bool:
 
 def _may_be_trained_out_of_view(event: Forward) -> bool:
     """Whether the result keeps its gradient and goes where a `backward()` could be hidden."""
-    if event.no_grad or event.is_evaluation:
+    if event.no_grad or event.named_as_evaluation:
         return False
     is_named_for_training = event.function_words & naming.TRAINING
     has_training = event.trace.optimizers or event.trace.backward_passes or is_named_for_training
     if not (event.escapes and event.functions):
-        # No caller gets the result, so only a function whose code is not in view could train on it.
+        # No caller gets the result. Only unread code could train on it: `library.step(net(x))`.
         may_be_a_step = event.is_trained or not event.became_numbers
         return bool(event.passed_to_opaque_code and has_training and may_be_a_step)
+    # From here on the result is returned or stored, as in `def run(net, x): return net(x)`.
     if event.is_trained or (event.train_calls and is_named_for_training):
         return True
     if event.function_words & naming.SERVING or event.became_numbers:
-        return False
+        return False  # `def detect(x): return net(x)`
     if has_training or event.function_words & naming.LOSS_OR_TRANSFORM:
         return True
-    # A class that builds and loads a model in order to call it is a predictor.
+    # A class that builds and loads `self.net`, and whose method returns `self.net(x)`, predicts.
     holder = event.functions[0].owner
     root = event.root
     is_predictor = holder and holder is not root.cls and root.created_at and root.own_load_site
@@ -207,25 +221,27 @@ def _may_be_trained_out_of_view(event: Forward) -> bool:
 def _runs_for_its_results(event: Forward) -> bool:
     """The verdict for a model that nothing in view trains."""
     root = event.root
-    if not event.is_evaluation and (event.in_training_loop or root.is_copy):
+    # It runs in another model's training loop, or is a copy such as `target = deepcopy(net)`.
+    if not event.named_as_evaluation and (event.in_training_loop or root.is_copy):
         return _is_frozen_teacher(event)
     if event.model.load_site:
-        return True
+        return True  # `net.load_state_dict(weights)`, then `net(x)`.
     if event.model.enclosing_pickle:
         return not event.trace.pickles_in_eval_mode  # `torch.load` restores the saved mode.
-    if event.train_calls:
-        is_inference = event.is_evaluation or (event.no_grad and event.became_numbers)
+    if event.train_calls:  # After an explicit `net.train()`, it takes clear signs of inference.
+        is_inference = event.named_as_evaluation or (event.no_grad and event.became_numbers)
         return is_inference and not event.dummy_input
     if event.timed and root.from_constructor and not event.trace.optimizers:
-        return root.is_module or root.moved_to_device  # A benchmark.
+        return root.is_module or root.moved_to_device  # A benchmark: `start = time(); net(x)`.
     if event.mode_not_set_here:
         return _is_whole_evaluation(event)
-    is_inference = event.no_grad or event.is_evaluation
+    # `Net()(x)` with untrained weights is often only a demonstration, so its layer must be in view.
+    is_inference = event.no_grad or event.named_as_evaluation
     return is_inference and event.risk >= Risk.POSSIBLE and not event.dummy_input
 
 
 def _is_whole_evaluation(event: Forward) -> bool:
-    """Whether a function is given a model, and does all of an evaluation except set the mode."""
+    """Whether this is like `def evaluate(model, loader)`, which does all but set the mode."""
     if not (event.functions and event.root.given_to_entry_point) or event.root.parent:
         return False
     name = words(event.functions[0].name)
@@ -233,7 +249,8 @@ def _is_whole_evaluation(event: Forward) -> bool:
         return False
     if words_in(*(loop.iterable for loop in event.loops)) & (naming.DATA | naming.HELD_OUT):
         return event.no_grad or event.became_numbers
-    # A single call may be a helper for one batch, unless the file trains on whole arrays too.
+    # `def test(model, x, y)` may be a helper for one batch, whose caller sets the mode. It counts
+    # only if it has a loop, or if the file also trains and so may pass the whole test set.
     is_more_than_a_batch = event.loops or event.trace.backward_passes
     return bool(is_more_than_a_batch and event.no_grad and name & _SCORES_A_SPLIT)
 
@@ -248,18 +265,20 @@ def _doubt(event: Forward) -> str:
     takes_variables = arguments and all(isinstance(argument, ast.Name) for argument in arguments)
     repeats = takes_variables and deliberate.repeats_one_input(event)
     if repeats and event.site.node in ast.walk(event.loops[-1].node):
-        return "the repeated calls may be Monte Carlo sampling"
-    if event.is_trained and not (event.used or event.timed or event.is_evaluation):
+        return "the repeated calls may be Monte Carlo sampling"  # `[net(x) for _ in range(9)]`
+    if event.is_trained and not (event.result_used or event.timed or event.named_as_evaluation):
         return "its result is not used, so it may be a dry run"
     plain_calls = ("forward", "__call__", "map", last_name(event.model_syntax))
     if event.result_discarded and not event.timed and last_name(event.site.node) not in plain_calls:
-        return "its result is not used, so that method may run no layers"
+        return "its result is not used, so that method may run no layers"  # `net.generate(path)`
     if deliberate.train_mode_is_an_option(event):
         return "a caller may ask for train mode on purpose"
     # Whatever mode a caller sets, it cannot suit both a function's training and its evaluation.
     steps = [step for step in event.training_steps if step is not event]
     also_trains = any(step.functions[:1] == event.functions[:1] for step in steps)
-    return "" if also_trains or train_mode_is_restored(event) else callers_doubt(event)
+    if also_trains or train_mode_is_restored(event):
+        return ""
+    return callers_doubt(event)
 
 
 def _mistake(event: Forward) -> Mistake:
@@ -271,7 +290,8 @@ def _mistake(event: Forward) -> Mistake:
         fix += " and `train()` afterwards"
     cause = event.cause or cause_of_train_mode(event)
     mistake = with_evidence("BNF001", event, claim, cause, fix, _doubt(event))
-    # The model may pass through callers in other files, which then have a chance to set its mode.
+    # Name the function through which the model passes to or from other files. Its callers are read
+    # later, and may clear the mistake by setting the mode.
     if event.root.returned_by_entry_point:
         mistake.depends_on_callers_of = event.root.returned_by_entry_point
     elif event.mode_not_set_here and not event.is_trained and not train_mode_is_restored(event):

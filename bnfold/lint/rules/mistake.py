@@ -23,7 +23,7 @@ class Mistake:
 
     event: Event | None = None
     cause: Text = ()  # Where the mode came from.
-    layer: Text = ()
+    layer_text: Text = ()
     mode_doubt = ""  # Why the mode may be right after all.
     layer_doubt = ""  # Why the mode may not matter.
     # The name of a function whose callers, in other files, may have set the model's mode.
@@ -37,6 +37,7 @@ class Mistake:
 
     @property
     def guess(self) -> str:
+        """Why this is only a guess, or "" if it is certain."""
         return ", and ".join(filter(None, (self.layer_doubt, self.mode_doubt)))
 
     @property
@@ -44,8 +45,8 @@ class Mistake:
         text: list[str | Site] = [self.claim]
         if self.cause:
             text += [" (", *self.cause, ")"]
-        if self.layer:
-            text += [", which affects ", *self.layer]
+        if self.layer_text:
+            text += [", which affects ", *self.layer_text]
         text.append(f"; {self.fix}")
         if self.guess:
             text.append(f" [a guess: {self.guess}]")
@@ -68,20 +69,20 @@ def with_evidence(
     if event.risk is Risk.UNKNOWN:
         mistake.layer_doubt = f"the layers of `{model_name(event)}` are not in view"
     else:
-        mistake.layer = event.risky_module.layer
+        mistake.layer_text = event.risky_module.layer_text
     if event.risk is Risk.POSSIBLE:
         mistake.layer_doubt = "that layer may have no effect with the settings in view"
     return mistake
 
 
 def callers_doubt(event: Event) -> str:
-    """The doubt about a model that is an argument of a function with no caller in view."""
+    """The doubt about `def predict(model, x)` if it is an entry point: nothing in view calls it."""
     is_given = event.model.given_to_entry_point or event.root.given_to_entry_point
     return "a caller may set the mode" if is_given and event.mode_not_set_here else ""
 
 
 def in_unit_test(event: Event) -> bool:
-    """Whether the event is in a unit test, where new models are run only to check shapes."""
+    """Whether the event is in a `def test_...` of a test suite, and not of a scoring script."""
     if not event.functions or not event.functions[0].name.startswith("test_"):
         return False
     source = event.functions[0].scope.source
@@ -93,7 +94,7 @@ def cause_of_train_mode(event: Event) -> Text:
     for switch in event.train_calls:
         if switch.site:
             return ["set at ", switch.site]
-    if event.model.enclosing_pickle and event.mode_not_set_here:
+    if event.model.enclosing_pickle and event.mode_not_set_here:  # It came from `torch.load`.
         return ["as it was saved"]
     if event.root.created_at:
         return ["built at ", event.root.created_at]

@@ -4,8 +4,9 @@
     model.training = False   # BNF005: each layer has a flag of its own.
 
 The trace lists what a file does to its models, as events. An event's `risk` is NONE if no layer of
-its model depends on the mode, and `following` holds the next events of the same model.
-`with_evidence` makes a mistake that names such a layer, or else is marked as a guess.
+its model depends on the mode, and `next_events` holds the next events of the same model.
+`with_evidence` makes a mistake that names such a layer, or else is marked as a guess. It is also
+a guess if `callers_doubt` finds that the model came from a caller that is not in view.
 """
 
 from collections.abc import Iterator
@@ -24,7 +25,8 @@ def check(trace: Trace) -> Iterator[Mistake]:
             claim = f"`{method}` is never called, so the mode stays as it was"
             yield Mistake("BNF004", event.site, claim, f"write `{method}()`")
     for write in trace.of(FlagWrite):
-        changes = [event for event in write.following if isinstance(event, ModeChange)]
+        # The write is harmless if `model.eval()` follows it.
+        changes = [event for event in write.next_events if isinstance(event, ModeChange)]
         if write.risk is not Risk.NONE and not any(Mode.EVAL in one.modes for one in changes):
             name = model_name(write)
             claim = f"setting `{name}.training` does not reach the layers inside it"

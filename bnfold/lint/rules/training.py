@@ -1,5 +1,12 @@
 """BNF002: a training step runs on a model that an evaluation left in eval mode.
 
+    net.train()
+    for epoch in range(10):
+        loss(net(x), y).backward()   # From the second epoch on, this runs in eval mode.
+        optimizer.step()
+        net.eval()
+        validate(net)
+
 An `eval()` straight before training freezes BatchNorm on purpose. It is a leftover if the same step
 ran in train mode on an earlier pass of the loop, or if that `eval()` first served an evaluation.
 
@@ -20,21 +27,23 @@ from bnfold.lint.rules.mistake import Mistake, model_name, with_evidence
 def check(trace: Trace) -> Iterator[Mistake]:
     steps_in_train_mode = set()
     reported_models = set()
-    first_served_evaluation: dict[Switch, bool] = {}
+    first_served_evaluation: dict[Switch, bool] = {}  # Settled by the first call under each.
     for event in trace.of(Forward):
         if not event.backpropagated:
             if event.modes == {Mode.EVAL} and not event.feeds_loss:
                 for switch in event.switches:
                     first_served_evaluation.setdefault(switch, True)
             continue
+        # The same call, reached through the same callers, is the same step.
         step = (event.model, event.site.node, *(caller.node for caller in event.callers))
         if Mode.EVAL not in event.modes:
             steps_in_train_mode.add(step)
             continue
 
         is_later_pass = step in steps_in_train_mode and bool(event.loops)
-        # A frozen backbone is in eval mode on every path, and the optimizer is for another part.
-        is_meant_to_learn = event.has_own_optimizer or event.modes != {Mode.EVAL}
+        # `backbone.eval()` with `SGD(head.parameters())` is a frozen part: it is in eval mode on
+        # every path, and the optimizer is not for it.
+        is_meant_to_learn = event.optimizer_has_its_parameters or event.modes != {Mode.EVAL}
         for switch in event.switches:
             served_evaluation = first_served_evaluation.setdefault(switch, False)
             is_leftover = is_later_pass or (served_evaluation and is_meant_to_learn)
@@ -45,6 +54,7 @@ def check(trace: Trace) -> Iterator[Mistake]:
 
 def _does_harm(event: Forward, switch: Switch) -> bool:
     """Whether this is the user's `eval()`, and it still held when the optimizer took its step."""
+    # `by_library` marks the eval mode that `from_pretrained` sets.
     if switch.mode is not Mode.EVAL or switch.by_library or switch not in event.switches_at_step:
         return False
     # A function such as `adapt` may mean it. A class such as `BayesNet` still trains as usual.
