@@ -31,9 +31,8 @@ def bnfold() -> None:
 
     Exit status: 0 done, 1 mismatch or findings, 2 could not do the job, 130 interrupted.
 
-    Results go to standard output, and errors to standard error. So that no name can command a CI
-    runner, one character of its command marks is printed as \\u0023 or \\u003a. A JSON parser gives
-    the name back unchanged.
+    Results go to standard output, and errors to standard error. Text that a CI system would obey,
+    such as a layer named ::error, is printed with a JSON escape in it.
     """
 
 

@@ -42,6 +42,8 @@ def print_report(terminal: Terminal, report: Report, verbose: bool) -> None:
         for label, count in wording.counts_of(report).items():
             rows.append((label, f"{count.before:,}", f"{count.after:,}"))
         terminal.table(rows, "<>>")
+        if report.merged and report.layers.after > report.layers.before:
+            terminal.detail("A merge can split a layer, so that less data is copied or computed.")
     print_timings(terminal, report.timings)
     if verbose:
         _print_changes(terminal, report)
@@ -72,6 +74,8 @@ def print_timings(terminal: Terminal, timings: Sequence[Timing]) -> None:
         ratio = f"{timing.speedup:.2f}x"
         rows.append((timing.setting, before, after, ratio, f"{low:.2f} to {high:.2f}"))
     terminal.table(rows, "<>>>>")
+    if any(timing.verdict == "no measurable change" for timing in timings):
+        terminal.detail("Two loads of one model can differ by a few percent too.")
     for reason in dict.fromkeys(timing.reason for timing in timings if timing.reason):
         terminal.say("Inconclusive", "warn", f"{reason}.")
 

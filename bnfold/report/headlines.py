@@ -154,7 +154,8 @@ def _changes(report: Report) -> str:
         phrases.append(f"rewrote {counted(len(report.rewritten), 'BatchNorm')} as other operators")
     phrases += report.other_changes
     if report.removed_inputs:
-        phrases.append(f"took {counted(len(report.removed_inputs), 'weight')} out of the inputs")
+        inputs = counted(len(report.removed_inputs), "weight input")
+        phrases.append(f"made {inputs} constant")
     return "; ".join(phrases) or "only what the notes say"
 
 

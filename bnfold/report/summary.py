@@ -23,7 +23,7 @@ from bnfold.report.types import (
     some,
 )
 
-_LEFTOVER_HINT = "If the target cannot run a BatchNorm, use --leftover."
+_LEFTOVER_HINT = 'If the target cannot run a BatchNorm, use --leftover conv (leftover="conv").'
 
 
 def summarise(

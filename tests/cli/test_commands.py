@@ -95,7 +95,7 @@ def test_verify_and_bench(cli):
         (["-o", "absent/out.onnx"], "does not exist"),
         (["-o", "."], "folder"),
         (["--inputs", SAMPLE], "numpy.savez"),
-        (["--weights", "w.pt"], "Leave it out"),
+        (["--weights", "w.pt"], "Leave one of them out"),
     ],
 )
 def test_bad_arguments(cli, arguments, words):

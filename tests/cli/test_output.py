@@ -71,7 +71,7 @@ def test_weights_that_leave_the_inputs_are_explained(cli):
     model.graph.input.extend(b.info(each.name, each.dims) for each in model.graph.initializer)
     onnx.save(model, "m.onnx")
     done = cli("m.onnx", "--no-verify")
-    assert "took 5 weights out of the inputs" in result_of(done)["Changed"]
+    assert "made 5 weight inputs constant" in result_of(done)["Changed"]
     assert "--keep-initializer-inputs" in done.out
 
 

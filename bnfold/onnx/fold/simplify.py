@@ -52,6 +52,6 @@ def simplify_advice(work: Workspace) -> list[str]:
     if count < max(_FEWEST_NODES, _LARGE_SHARE * total):
         return []
     return [
-        f"{count:,} of the {total:,} nodes only compute with fixed shapes. "
+        f"{count:,} nodes only compute with fixed shapes. "
         "--simplify removes them, which can make the model faster."
     ]

@@ -189,7 +189,10 @@ def _notes(outputs: Sequence[Difference], expected: Sequence[Outputs]) -> Iterat
         if output.problem and arrays[0].dtype.kind == "f":
             largest = max(float(np.abs(array).max(initial=0)) for array in arrays)
             if largest < _NEARLY_ZERO:
-                yield f"The output '{output.name}' is at most {largest:.1e} on these inputs."
+                yield (
+                    f"The output '{output.name}' is almost zero on these inputs (its largest value "
+                    f"is {largest:.1e}), which inflates that share. --inputs takes other data."
+                )
 
 
 def _quantized_notes(
