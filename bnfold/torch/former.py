@@ -64,7 +64,8 @@ class RootForward:
 def upgrade_description(description: dict[str, Any], tensors: Collection[str]) -> None:
     """Turn the description of a checkpoint of format 1 into that of format 2.
 
-    Format 1 does not list the edited tensors. Its new biases and identities show most of them.
+    Format 1 does not list the edited tensors. Most belong to a layer that has a new bias, or that
+    its "identities" name as having absorbed a BatchNorm.
     """
     optional = description.pop("optional", {})
     recipe = description["recipe"]
@@ -152,7 +153,7 @@ SavePretrained = modules.CannotSavePretrained
 
 
 def hide_bias(*_: Any) -> None:
-    """A state dict hook that has nothing left to do."""
+    """A state dict hook that has nothing left to do. Like those below, old pickles name it."""
 
 
 def write_identity(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
@@ -175,7 +176,7 @@ def read_state(
     marks: Iterable[str], model: nn.Module, state: dict[str, Any], prefix: str, *_: Any
 ) -> None:
     """A hook before loading, which takes out what the others wrote and refuses unfolded weights."""
-    state[prefix + _ADVICE_KEY] = torch.empty(0)
+    state[prefix + _ADVICE_KEY] = torch.empty(0)  # so that upgrade_state takes out wrong shapes too
     upgrade_state(model, state, prefix)
     own = dict(model.named_parameters()) | dict(model.named_buffers())
     removed = [name for name in marks if name not in own]

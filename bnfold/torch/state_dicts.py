@@ -59,9 +59,11 @@ def guard(
         owners = [path for path in paths_around(name) if path in rewritten]
         if name not in folded and owners:
             removed[owners[-1]][name.removeprefix(owners[-1]).lstrip(".")] = tensor
-    # A class with a loader of its own may skip wrong shapes. A negative variance then gives NaN.
+    # A class with a loader of its own may skip wrong shapes. It gets a second mark, a variance of
+    # -1 in the right shape, so that the unfolded class gives NaN instead of plausible numbers.
     loaders = {type(module).load_state_dict for module in modules.values()}
     for path, tensors in removed.items():
+        # The mark takes the name of a running mean if there is one, or else of the first tensor.
         name = min(tensors, key=lambda name: not name.endswith("running_mean"))
         shape = [1] * max(tensors[name].dim() + 1, 2)
         _add_mark(modules[path], name, shape, like)
@@ -106,7 +108,8 @@ def _add_mark(module: nn.Module, path: str, shape: Sequence[int], like: Tensor) 
 
 def refuse_unfolded(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """A hook before loading. Raises `InputError`."""
-    lacks_proofs = former.upgrade_state(model, state, prefix)  # an earlier release wrote it
+    # This is True for a state dict of an earlier release, and converts it. Those had no proofs.
+    lacks_proofs = former.upgrade_state(model, state, prefix)
     for path, module in model.named_modules(prefix=prefix[:-1], remove_duplicate=False):
         changes = vars(module).get(_ATTRIBUTE)
         if changes is None or not (changes.removed or changes.edited):
@@ -114,7 +117,7 @@ def refuse_unfolded(model: nn.Module, state: dict[str, Any], prefix: str, *_: An
         start = f"{path}." if path else ""
         buffers = dict(module.named_buffers())
         for name in sorted(changes.removed):
-            if name in buffers:
+            if name in buffers:  # it is a mark, which a folded state dict may leave out
                 state.setdefault(start + name, buffers[name])
             if start + name in state and not _is_mark(state[start + name], buffers.get(name)):
                 raise former.not_folded(start + name)
@@ -126,7 +129,11 @@ def refuse_unfolded(model: nn.Module, state: dict[str, Any], prefix: str, *_: An
 
 
 def _has_proof(module: Any, name: str, proof: str, state: Mapping[str, Any], start: str) -> bool:
-    """The model's own proof does not count for another tensor, as after `state.update(others)`."""
+    """Whether the tensor `name` comes with its layer's proof.
+
+    After `state = model.state_dict(); state.update(unfolded)` the proof is still the model's own,
+    while the tensor is not. That does not count.
+    """
     if start + proof not in state:
         return False
     is_own_proof = _is_same_memory(state[start + proof], getattr(module, proof))

@@ -47,17 +47,18 @@ def needed_copies(trace: Trace, norms: list[list[Call]]) -> dict[Call, torch.mem
         last = last_calls.get(call, call)
         source = call.inputs[0].memory
         result = last.outputs[0].memory
-        before = aliases.setdefault(source, [source])
-        after = aliases.setdefault(result, [result])
+        input_aliases = aliases.setdefault(source, [source])
+        result_aliases = aliases.setdefault(result, [result])
         if is_norm:
             layout = _needed_layout(call.inputs[0], last.outputs[0])
-            clash = _clobbers(before, after, last.time) or _clobbers(after, before, last.time)
-            if clash or layout is not None:
+            spoils_result = _clobbers(input_aliases, result_aliases, last.time)
+            spoils_input = _clobbers(result_aliases, input_aliases, last.time)
+            if spoils_result or spoils_input or layout is not None:
                 copies[call] = torch.preserve_format if layout is None else layout
                 continue
-        if before is not after:  # the input and the result may now share their storage
-            before += after
-            aliases.update(dict.fromkeys(after, before))
+        if input_aliases is not result_aliases:  # the two may now share their storage
+            input_aliases += result_aliases
+            aliases.update(dict.fromkeys(result_aliases, input_aliases))
     return copies
 
 
@@ -107,7 +108,8 @@ def _layout_matters(start: Activation) -> bool:
     seen = {start}
     while stack:
         value = stack.pop()
-        if value.pinned or value.pinned_for_folds:  # code outside the trace may read it
+        # These mark a tensor that code outside the trace may read, such as a result of the model.
+        if value.pinned or value.pinned_for_folds:
             return True
         for reader in value.users:
             if (

@@ -41,13 +41,14 @@ def check_merge(merge: Merge, read_last: Iterable[Value]) -> None:
     calls = calls_of(merge.replaced)
     # An in-place write may only hit memory that these operators allocate themselves.
     own = {call.outputs[0].memory for call in calls if not call.is_in_place}
-    own -= {value.memory for value in merge.inputs if isinstance(value, Activation)}  # views
+    # The result of a view has the memory of its input, which is not their own.
+    own -= {value.memory for value in merge.inputs if isinstance(value, Activation)}
     if any(call.is_in_place and call.outputs[0].memory not in own for call in calls):
         raise NotMerged("they write in place to a tensor that is not their own")
 
     end = max(call.time for call in calls)  # a time is a position in the trace
     for value in read_last:
-        if not isinstance(value, Activation):
+        if not isinstance(value, Activation):  # which is a tensor that the trace has recorded
             raise NotMerged("a constant is added with them")
         if any(value.time < time <= end for time in value.memory.write_times):
             raise NotMerged("one of their inputs is overwritten before they end")

@@ -68,8 +68,8 @@ def layer_bias(layer: Layer, dtype: torch.dtype, template: Tensor) -> Tensor | N
 def one_sided_slots(layer: Layer, call: Call) -> dict[str, Tensor]:
     """The new tensors of an embedding or a recurrent layer, by slot name.
 
-    These absorb a change on one side only. The `Layer` stacks the weights of a recurrent layer's
-    directions, so they are split again here.
+    These are "one-sided": an embedding absorbs only what follows, and a recurrent layer only what
+    precedes it. The `Layer` stacks the weights of the directions, so they are split again here.
     """
     weights, biases = one_sided.edited_slots(call)
     template = weights[0].tensor
@@ -87,6 +87,7 @@ def norm_parts(op: Affine, call: Call) -> dict[str, Tensor]:
     """γ, β and the statistics of a norm that stays and has absorbed a change, by argument name."""
 
     def round_statistic(array: Array) -> Array:
+        """The numbers as the buffer's dtype stores them, so that γ and β can make up for that."""
         return to_numpy(as_vector(array, call.named["running_var"].slot)).ravel()
 
     arrays = [op.scale, op.shift]  # a LayerNorm or the like stores no statistics

@@ -22,9 +22,9 @@ from bnfold.torch.model.private import children_of
 from bnfold.torch.model.tensors import own_tensors
 
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
-LISTING_ALL = frozenset({"modules", "named_modules", "get_submodule", "get_parameter"})
-LISTING_CHILDREN = LISTING_ALL | {"children", "named_children", "_modules"}
-"""Code with one of these names can get at submodules that it does not name."""
+DESCENDANT_ACCESSORS = frozenset({"modules", "named_modules", "get_submodule", "get_parameter"})
+CHILD_ACCESSORS = DESCENDANT_ACCESSORS | {"children", "named_children", "_modules"}
+"""With these, code can get at submodules that it does not name: at any depth, or its children."""
 _IN_EVERY_MODULE = frozenset(vars(nn.Module()))
 _FUSES = re.compile(
     r"_?(fuse(_(model|modules|convs?|\w*(bn|norm|rep)\w*))?"
@@ -50,7 +50,9 @@ def fusing_methods(module: nn.Module) -> list[str]:
     A fold replaces them with a method that does nothing.
     """
     kind: type = type(module)
-    return [name for name in _named_for_fusing(kind) if name not in names_from(module, "forward")]
+    # One that forward itself mentions is a part of the computation, whatever its name.
+    named = _named_for_fusing(kind)
+    return [name for name in named if name not in names_in_method(module, "forward")]
 
 
 @cache
@@ -82,7 +84,7 @@ def entry_methods(kind: type) -> list[str]:
     return found if kind.__call__ is nn.Module.__call__ else [*found, "__call__"]
 
 
-def names_from(module: nn.Module, method: str) -> frozenset[str]:
+def names_in_method(module: nn.Module, method: str) -> frozenset[str]:
     """The names of one of a module's methods."""
     kind: type = type(module)
     names = _names_in_class(kind, method)
@@ -96,6 +98,7 @@ def names_from(module: nn.Module, method: str) -> frozenset[str]:
 
 @cache
 def _names_in_class(kind: type, method: str) -> frozenset[str]:
+    """The names of a method or property, and of the `_private` helpers that it leads to."""
     names: set[str] = set()
     bases = [base for base in kind.__mro__ if base is not nn.Module]
     pending = [method]
@@ -108,8 +111,8 @@ def _names_in_class(kind: type, method: str) -> frozenset[str]:
     return frozenset(names)
 
 
-def with_getters(module: nn.Module, names: frozenset[str]) -> frozenset[str]:
-    """Add the names in named methods like `stages()` or `stage(index)`, which may give a part."""
+def with_getter_names(module: nn.Module, names: frozenset[str]) -> frozenset[str]:
+    """Add the names in mentioned methods like `stages()` or `stage(i)`, which may return a part."""
     kind: type = type(module)
     methods = _methods_of(kind)
     getters = (name for name in names & methods.keys() if methods[name].__code__.co_argcount <= 2)
@@ -141,28 +144,29 @@ def names_in(code: CodeType) -> frozenset[str]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             names |= names_in(constant)
-        elif isinstance(constant, str):
+        elif isinstance(constant, str):  # get_submodule("stem.conv") mentions both parts
             names.update(constant.split(".") if "get_submodule" in code.co_names else [constant])
         elif isinstance(constant, tuple):
             names.update(item for item in constant if isinstance(item, str))
     return frozenset(names)
 
 
-def names_parts_of(module: nn.Module, names: frozenset[str]) -> bool:
+def mentions_part_of(module: nn.Module, names: frozenset[str]) -> bool:
     """Whether code with these names can get at a tensor or a submodule of this module."""
     names_tensor = any(_mentions(names, name) for name in own_tensors(module))
     return names_tensor or next(reachable(module, names), None) is not None
 
 
 def saves_or_loads(module: nn.Module, method: str) -> bool:
-    names = names_from(module, method)
+    """Whether it is a method other than forward that mentions a state dict."""
+    names = names_in_method(module, method)
     return method != "forward" and not names.isdisjoint({"state_dict", "load_state_dict"})
 
 
 def may_configure(names: frozenset[str], module: nn.Module) -> bool:
     """Whether code with these names can call a module's methods, or set what its forward reads."""
     kind: type = type(module)
-    settings = names.intersection(vars(module), names_from(module, "forward")) - {"training"}
+    settings = names.intersection(vars(module), names_in_method(module, "forward")) - {"training"}
     return bool(settings) or not names.isdisjoint(_methods_of(kind))
 
 
@@ -178,7 +182,8 @@ def reachable(
         module: Where the code starts.
         names: All that it mentions.
         all_children: Whether it goes through the children of `module`, whatever their names.
-        called_whole: The containers that it was seen to call. The items of any other need no name.
+        called_whole: The modules that it was seen to call. A container outside these may be
+            indexed or looped over, so all its items count as reached.
     """
     pending = [module]
     seen = {module}
@@ -212,6 +217,7 @@ def modules_in(item: Any, depth: int = 4) -> Iterator[nn.Module]:
 
 
 def _mentions(names: frozenset[str], member: str) -> bool:
+    """Whether the names include a member. Only a lookup by string can name one like "0"."""
     if "getattr" in names or "get_submodule" in names:  # as in getattr(self, f"norm{n}")
         return member in names or member.rstrip("0123456789") in names
     return member in names and member.isidentifier()

@@ -8,7 +8,9 @@ from touching anything real. This method has four paths:
         y = self.conv(x) if len(x) > 1 else x     # a choice between True and False
         return y if skip is None else y + skip    # a choice between a symbol and None for `skip`
 
-Each answer to each question is tried. Their combinations are tried up to a budget.
+A choice's `question` is its place in the code, and its `answer` is a number from 0. A run is given
+the answers to its first choices. After those it repeats an answer that let an earlier run return,
+or else takes 0. Each answer to each question is tried. Their combinations are tried up to a budget.
 """
 
 import inspect
@@ -32,11 +34,11 @@ Arguments = dict[int | str, Any]
 _MAX_RUNS = 500
 _MAX_RANK = 5  # so that `n, c, d, h, w = x.shape` finds its length
 _MAX_OPERATIONS = 5000
-_BRIEF_SEARCH = 1000  # operations and choices, in all runs together
+_BRIEF_SEARCH = 1000  # a brief search ends after this many operations and choices in all
 
 
 @dataclass
-class Paths:
+class Exploration:
     """What a method can do. A path that raises is left out, since it gives no wrong result."""
 
     returning: list[Run] = field(default_factory=list)
@@ -55,86 +57,94 @@ def explore(
     index: ModelIndex,
     module: nn.Module,
     method: str,
-    seen: Sequence[Arguments],
+    recorded: Sequence[Arguments],
     budget: int,
     is_brief: bool,
-) -> Paths:
+) -> Exploration:
     """Follow a method along its paths.
 
     Args:
         index: The model that the module is a part of.
         module: The module whose method it is.
         method: The method's name.
-        seen: The recorded calls of this method. They show which arguments are tensors.
+        recorded: The recorded calls of this method. They show which arguments are tensors.
         budget: The number of runs after which no further combination of answers is tried.
-        is_brief: Whether to search only briefly, as for any method that has an unfinished run.
+        is_brief: Whether to give up early. Any search does so once it has an unfinished run.
     """
-    paths = Paths()
+    found = Exploration()
     function = getattr(module, method)
     parameters = list(inspect.signature(function).parameters.values())
     # Lengths and indices are tried up to the size of the module's longest container.
     sizes = [len(children_of(part)) for part in (module, *module.children())]
-    longest = max(_MAX_RANK, *sizes)
+    max_length = max(_MAX_RANK, *sizes)
     max_operations = _MAX_OPERATIONS + 10 * sum(sizes)
 
     usual_answers: dict[Hashable, int] = {}  # those that let a run return
     tried: set[tuple[Hashable, int]] = set()
+    # The runs still to make, each as its first answers. Those with an untried answer go first.
     new_answers: deque[list[int]] = deque([[]])
     combinations: deque[list[int]] = deque()
     raising = []
     work = 0
     for count in range(1, _MAX_RUNS + 1):
         given = (new_answers or combinations).popleft()
-        run = Run(index.paths[id(module)], method, given, usual_answers, longest, max_operations)
+        run = Run(
+            path=index.path_by_id[id(module)],
+            method=method,
+            given_answers=given,
+            usual_answers=usual_answers,
+            max_length=max_length,
+            max_operations=max_operations,
+        )
         sandbox = Sandbox(index, run)
-        error = _run_once(sandbox, function, parameters, seen)
-        paths.assigned.update(sandbox.assigned)
-        paths.tested_classes |= sandbox.tested_classes
+        error = _run_once(sandbox, function, parameters, recorded)
+        found.assigned.update(sandbox.assigned)
+        found.tested_classes |= sandbox.tested_classes
         # A run has a gap where the code did something with a symbol that no choice covers.
         if run.gaps or _is_caused_by_symbols(error):
-            paths.unfinished.append(run)
-            paths.looks_up_symbol |= isinstance(error, KeyError) and "Symbol" in str(error)
+            found.unfinished.append(run)
+            found.looks_up_symbol |= isinstance(error, KeyError) and "Symbol" in str(error)
         elif error is None:
-            paths.returning.append(run)
+            found.returning.append(run)
             for choice in run.choices:
                 usual_answers.setdefault(choice.question, choice.answer)
         else:
             raising.append(run)
 
-        # Queue the runs that start as this one did, and then give another answer. A choice has
-        # `answers` in all, of which the first `combined` are also tried in combinations.
+        # Queue the runs that start as this one did, and then give another answer. Only the first
+        # `combined_count` answers of a choice are tried again in other combinations.
         answers = [choice.answer for choice in run.choices]
         tried.update((choice.question, choice.answer) for choice in run.choices)
         for position, choice in enumerate(run.choices[len(given) :], len(given)):
-            for answer in range(choice.answers):
+            for answer in range(choice.answer_count):
                 if (choice.question, answer) not in tried:
                     tried.add((choice.question, answer))
                     new_answers.append([*answers[:position], answer])
-                elif answer != choice.answer and answer < choice.combined:
+                elif answer != choice.answer and answer < choice.combined_count:
                     combinations.append([*answers[:position], answer])
         if not new_answers and not (combinations and count < budget):
             break
         work += len(run.operations) + len(run.choices)
-        if count == _MAX_RUNS or ((is_brief or paths.unfinished) and work > _BRIEF_SEARCH):
-            paths.unfinished.append(run)
+        if count == _MAX_RUNS or ((is_brief or found.unfinished) and work > _BRIEF_SEARCH):
+            found.unfinished.append(run)  # this shows that the search gave up
             break
-    paths.has_every_combination = not combinations
-    if not paths.returning:  # a method that runs layers and never returns was misunderstood
-        paths.unfinished += [run for run in raising if run.called]
-    return paths
+    found.has_every_combination = not combinations
+    if not found.returning:  # a method that runs layers and never returns was misunderstood
+        found.unfinished += [run for run in raising if run.called_modules]
+    return found
 
 
 def _run_once(
     sandbox: Sandbox,
     function: Any,
     parameters: Sequence[inspect.Parameter],
-    seen: Sequence[Arguments],
+    recorded: Sequence[Arguments],
 ) -> BaseException | None:
     """Run a method on symbols, and return what it raises."""
     tracer = sys.gettrace()
     try:
-        args, kwargs = _arguments(sandbox, function, parameters, seen)
-        sandbox.finish(sandbox.wrap(function)(*args, **kwargs))
+        args, kwargs = _arguments(sandbox, function, parameters, recorded)
+        sandbox.record_result(sandbox.wrap(function)(*args, **kwargs))
     except (Stop, Exception) as error:
         return error
     finally:
@@ -144,33 +154,34 @@ def _run_once(
 
 
 def _is_caused_by_symbols(error: BaseException | None) -> bool:
-    """Whether real values would not raise this error. Python's own errors name the type."""
+    """Whether the error may come from running on symbols, so that real values would go on."""
     if isinstance(error, Stop | RecursionError | NameError):
         return True
-    is_pythons = isinstance(error, TypeError | AttributeError | KeyError)
-    return is_pythons and ("Symbol" in str(error) or "ReadOnly" in str(error))
+    # The message of such an error names the class of the stand-in that Python could not use.
+    is_builtin_error = isinstance(error, TypeError | AttributeError | KeyError)
+    return is_builtin_error and ("Symbol" in str(error) or "ReadOnly" in str(error))
 
 
 def _arguments(
     sandbox: Sandbox,
     function: Any,
     parameters: Sequence[inspect.Parameter],
-    seen: Sequence[Arguments],
+    recorded: Sequence[Arguments],
 ) -> tuple[list[Any], dict[str, Any]]:
-    """Choose the arguments for one run."""
+    """Choose the arguments for one run. `*args` gets up to three, and `**kwargs` at most one."""
     run = sandbox.run
     args: list[Any] = []
     kwargs: dict[str, Any] = {}
     for position, parameter in enumerate(parameters):
         name = parameter.name
-        examples = [call.get(key) for call in seen for key in (position, name)]
+        examples = [call.get(key) for call in recorded for key in (position, name)]
         if parameter.kind is parameter.VAR_POSITIONAL:
-            for extra in range(position, position + run.choose(name, answers=4)):
-                is_tensor = any(call.get(extra) is Tensor for call in seen)
-                args.append(run.add(Kind.ARGUMENT, name, (), is_tensor))
+            for extra in range(position, position + run.choose(name, answer_count=4)):
+                is_tensor = any(call.get(extra) is Tensor for call in recorded)
+                args.append(run.add(Kind.ARGUMENT, name, is_tensor=is_tensor))
         elif parameter.kind is parameter.VAR_KEYWORD:
             keys = [None, *_keywords(function, parameters)]
-            key = keys[run.choose(name, len(keys), combined=1)]
+            key = keys[run.choose(name, len(keys), combined_count=1)]
             if key is not None:
                 kwargs[key] = run.add(Kind.ARGUMENT, key)
         elif parameter.kind is parameter.KEYWORD_ONLY:
@@ -183,7 +194,10 @@ def _arguments(
 def _argument(
     sandbox: Sandbox, parameter: inspect.Parameter, position: int, examples: Sequence[Any]
 ) -> Any:
-    """Choose a symbol, or one of the values that an `is` may test for, which no symbol notices."""
+    """Choose a symbol, or a real None, bool, enum member or default.
+
+    A symbol cannot intercept a test such as `mask is None`, so those values are passed for real.
+    """
     special: list[Any] = [None] if position > 0 else []
     for known in (parameter.default, *examples):
         if isinstance(known, bool):
@@ -192,13 +206,15 @@ def _argument(
             special += type(known)
     if parameter.default is not parameter.empty:
         special.append(parameter.default)
-    special = list({id(value): value for value in special}.values())
+    special = list({id(value): value for value in special}.values())  # each value once
 
-    answer = sandbox.run.choose(parameter.name, len(special) + 1, combined=2) if special else 0
-    if answer:
+    answer = 0
+    if special:
+        answer = sandbox.run.choose(parameter.name, len(special) + 1, combined_count=2)
+    if answer:  # the answer 0 stands for a symbol
         return sandbox.wrap(special[answer - 1])
     is_tensor = Tensor in examples or (position == 0 and not examples)
-    return sandbox.run.add(Kind.ARGUMENT, parameter.name, (), is_tensor)
+    return sandbox.run.add(Kind.ARGUMENT, parameter.name, is_tensor=is_tensor)
 
 
 def _keywords(function: Any, parameters: Sequence[inspect.Parameter]) -> list[str]:

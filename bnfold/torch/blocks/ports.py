@@ -12,6 +12,11 @@ stored tensor. Each run gives each port a fingerprint. An input's is the express
 it. An output's is all that is computed from it, up to the next submodules. A port *varies* if it
 has several fingerprints, or if it is *exposed*: it meets code that was not followed (`OPAQUE`), or
 a number that a caller picks, as in `y[:, n:]`.
+
+An `Operation` has the earlier ones that it reads as `operands`, and the text of its other arguments
+as `literals`. Its kind is `CALL` for a submodule, `STORED` for a parameter or buffer, and `MODULE`
+for a submodule that is passed as an argument. These have their dotted path as `name`. `METADATA`
+is a size, a dtype or the like. It `is_constant` if it comes from stored tensors and metadata alone.
 """
 
 from collections import defaultdict
@@ -23,7 +28,12 @@ from bnfold.torch.forwards import OPERATORS
 
 # OPERATORS are those that a generated forward may run. Symbols know some by other names.
 _REPLAYABLE = (OPERATORS | {"truediv", "T", "dropout"}) - {"contiguous"}
-"""The operators that leave the same record on every input. `contiguous` may leave none."""
+"""The operators that are recorded alike on every input. `contiguous` is skipped on some inputs."""
+
+
+# A module's own code and its caller's code each give its ports a fingerprint. They are kept apart.
+_FROM_INSIDE = True
+_FROM_CALLER = False
 
 
 class Side(Enum):
@@ -33,7 +43,7 @@ class Side(Enum):
 
 
 Port = tuple[Side, str]
-"""With the path of a module, or of a stored tensor."""
+"""A side, and the dotted path of the module or the stored tensor."""
 
 
 def varying_ports(runs: Sequence[Run], known: set[Port], called: Container[str]) -> set[Port]:
@@ -46,7 +56,7 @@ def varying_ports(runs: Sequence[Run], known: set[Port], called: Container[str])
     return varying | {port for (port, _), fingerprints in found.items() if len(fingerprints) > 1}
 
 
-def _source_port(run: Run, operation: Operation) -> Port | None:
+def _incoming_port(run: Run, operation: Operation) -> Port | None:
     """The port by which a tensor comes into a module's code, if this operation is one."""
     if operation.kind is Kind.CALL:
         return Side.OUTPUT, operation.name
@@ -64,7 +74,8 @@ def _exposed_ports(run: Run, called: Container[str]) -> Iterator[Port]:
         is_passed_on = operation in exposed and operation.kind is Kind.OPERATOR
         if is_passed_on or _exposes_operands(run, operation):
             exposed.update(operation.operands)
-        port = _source_port(run, operation)
+        port = _incoming_port(run, operation)
+        # A submodule that returns a tuple or the like has no single tensor to keep track of.
         if port and (operation in exposed or not operation.is_tensor):
             yield port
 
@@ -73,7 +84,7 @@ def _exposed_ports(run: Run, called: Container[str]) -> Iterator[Port]:
             if operand.kind is Kind.MODULE:  # other code may call it
                 yield from ((Side.INPUT, operand.name), (Side.OUTPUT, operand.name))
             elif operand.kind is Kind.STORED and owner != run.path and owner in called:
-                yield Side.STORED, operand.name  # its own module reads it too
+                yield Side.STORED, operand.name  # both this code and the tensor's module read it
 
 
 def _exposes_operands(run: Run, operation: Operation) -> bool:
@@ -96,37 +107,39 @@ def _casts_constant(operation: Operation) -> bool:
 def _fingerprints(run: Run, varying: Container[Port]) -> dict[tuple[Port, bool], set[int]]:
     """The fingerprints in one run, by port and by whether it is seen from inside its module."""
     found: dict[tuple[Port, bool], set[int]] = defaultdict(set)
-    # Forwards: how each tensor is made. `expressions` hashes an operation with its operands'
-    # `values`. A tensor that no fold can change has the value 0, however it is made.
-    values: dict[Operation, int] = {}
+    # First pass: how each tensor is made. `expressions` hashes an operation with its operands'
+    # `identities`. A tensor from a port is identified by that port, and a computed one by its
+    # expression. One that no fold can change has the identity 0, however it is made.
+    identities: dict[Operation, int] = {}
     expressions: dict[Operation, int] = {}
     for operation in run.operations:
-        operands = tuple(values[operand] for operand in operation.operands)
+        operands = tuple(identities[operand] for operand in operation.operands)
         expressions[operation] = hash((operation.name, operation.literals, operands))
-        port = _source_port(run, operation)
-        values[operation] = 0
+        port = _incoming_port(run, operation)
+        identities[operation] = 0
         if port and port not in varying:
-            values[operation] = hash((port, operation.name))
+            identities[operation] = hash((port, operation.name))
         elif operation.kind is Kind.OPERATOR and any(operands):
-            values[operation] = expressions[operation]
+            identities[operation] = expressions[operation]
 
         made = expressions[operation] if any(operands) else 0
         if operation.kind is Kind.CALL:
-            found[(Side.INPUT, operation.name), False].add(made)
+            found[(Side.INPUT, operation.name), _FROM_CALLER].add(made)
         elif operation.kind is Kind.RETURN and run.method == "forward":
-            found[(Side.OUTPUT, run.path), True].add(made)
+            found[(Side.OUTPUT, run.path), _FROM_INSIDE].add(made)
 
-    # Backwards: how each tensor is used. `future` hashes all that is computed from it.
+    # Second pass, backwards: how each tensor is used. `usage` hashes all that is computed from it.
     readers: dict[Operation, set[int]] = defaultdict(set)
     for operation in reversed(run.operations):
-        future = hash(frozenset(readers[operation]))
-        port = _source_port(run, operation)
+        usage = hash(frozenset(readers[operation]))
+        port = _incoming_port(run, operation)
         if port and (operation.kind is not Kind.STORED or readers[operation]):
-            found[port, operation.kind is Kind.ARGUMENT].add(future)
+            is_from_inside = operation.kind is Kind.ARGUMENT
+            found[port, is_from_inside].add(usage)
         if operation.kind is not Kind.OPERATOR:
-            future = 0  # what follows a submodule belongs to that one's output port
+            usage = 0  # what follows a submodule belongs to that one's output port
         for operand in operation.operands:
-            readers[operand].add(hash((expressions[operation], future)))
+            readers[operand].add(hash((expressions[operation], usage)))
     return found
 
 
@@ -134,6 +147,7 @@ def run_same_operators(runs: Sequence[Run]) -> bool:
     """Whether all runs do the same, and the record of one real call shows all of that."""
     listings = set()
     for run in runs:
+        # Merely reading a size computes nothing. Metadata that is a tensor is like `zeros_like(x)`.
         steps = [op for op in run.operations if op.kind is not Kind.METADATA or op.is_tensor]
         if not all(map(_is_replayable, steps)):
             return False
@@ -173,4 +187,4 @@ def runs_a_layer(run: Run) -> bool:
         # `origins` holds the kinds of all operations that went into it.
         if Kind.ARGUMENT in result.origins and result.origins & {Kind.STORED, Kind.MODULE}:
             return True
-    return bool(run.called)
+    return bool(run.called_modules)

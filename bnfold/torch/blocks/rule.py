@@ -8,8 +8,10 @@
 4. Weights never cross silently between a folded and an unfolded model (`state_dicts.py`).
 
 This file marks the tensors in a recording of the examples, so that the planner finds only folds
-that keep 1 and 2. No fold changes an `Activation` that is `pinned_for_folds`, and no merge reaches
-past one that is `pinned`. A `Frame` is one call of a module, and a `Slot` a parameter or buffer.
+that keep 1 and 2. An `Activation` is one such tensor, and a mark holds the `Reason` to report. With
+`pinned_for_folds`, no fold changes it. With `pinned`, no merge of layers reaches past it either.
+A `Call` is one recorded operator, a `Frame` one call of a module, and a `Slot` a parameter or
+buffer. Modules go by their dotted paths, where "" is the model itself.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -28,7 +30,13 @@ from bnfold.torch.trace.record import Recording
 from bnfold.torch.trace.scratch import LAYERS
 
 _OTHER_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
-REASONS = (Reason.OTHER_PATH, Reason.UNSAVED, Reason.OWN_CODE, Reason.BLOCK, Reason.LAST_LAYER)
+MODULE_ONLY_REASONS = (
+    Reason.OTHER_PATH,
+    Reason.UNSAVED,
+    Reason.OWN_CODE,
+    Reason.BLOCK,
+    Reason.LAST_LAYER,
+)
 """The reasons that hold for a module alone, and not for its exported program."""
 
 
@@ -54,7 +62,8 @@ class BlockRule:
                 for value in frame.inputs:
                     if len(value.users) > 1:  # a merge of branches takes in nothing before them
                         value.pinned = value.pinned or Reason.BLOCK
-        for path in self.uses.not_followed:  # their other paths are unknown
+        # The code of these modules was not explored, so all that they compute or call is marked.
+        for path in self.uses.not_followed:
             for frame in self._trace.frames.get(path, ()):
                 _pin_for_folds(_values_of([frame, *frame.items]), Reason.OTHER_PATH)
         self._mark_varying_ports()
@@ -77,7 +86,7 @@ class BlockRule:
         self.is_suspended = True
 
     def _where_folds_can_be(self, with_other_norms: bool) -> set[str]:
-        """The blocks with a norm of their own, and their parts that are no blocks themselves."""
+        """The smallest block around each norm, and the modules in it outside any inner block."""
         if with_other_norms:
             return set(self._modules)
         norms = {path for path in self._weighted if _is_norm(self._modules[path])}
@@ -95,7 +104,7 @@ class BlockRule:
         # Walk back from the model's results, which the recording has pinned as its boundary.
         pending = [value for value in self._trace.activations if value.pinned is Reason.BOUNDARY]
         seen = set(pending)
-        for value in pending:
+        for value in pending:  # the list grows as it is walked
             call = value.maker  # the operator that gave it
             if call is None:
                 continue
@@ -107,14 +116,15 @@ class BlockRule:
                 seen.update(call.inputs)
 
     def _inputs_of_layer(self, call: Call) -> Iterator[Activation]:
+        """Its own inputs, and those of the modules that wrap it, which people replace as well."""
         yield from call.inputs
-        for frame in call.frame.lineage():  # outwards: people replace a wrapper around it too
+        for frame in call.frame.lineage():  # its module, and then those around that
             if not frame.path or frame.path in self.blocks:
                 break
             yield from frame.inputs
 
     def _mark_varying_ports(self) -> None:
-        """A port is a module's input or output, or a stored tensor, by side and path."""
+        """Mark each module input, module output or stored tensor that code paths treat unalike."""
         for side, name in self.uses.varying:
             slot = self._trace.slots.get(name)
             if side is Side.STORED and slot is not None and not slot.is_volatile:
@@ -167,7 +177,7 @@ def _is_weighted(module: nn.Module) -> bool:
 
 
 def _find_blocks(modules: Mapping[str, nn.Module], weighted_paths: set[str]) -> set[str]:
-    """A layer that several modules hold counts in each of them."""
+    """The modules with two or more layers or norms. A shared layer counts in each holder."""
     weighted = {modules[path] for path in weighted_paths}
     blocks = set()
     for path, module in modules.items():

@@ -8,6 +8,10 @@ reads as a symbol. A call of a `ReadOnly` is one of three things:
 - followed, for the model's own methods and helper functions: their code runs in this way too;
 - written down, for a submodule or a PyTorch operator;
 - opaque, for anything else. So `torch.save(self.state_dict(), path)` writes no file.
+
+`run.add` writes down one operation, and returns the symbol for its result. `run.opaque` does so for
+code that does not run. Where Python needs a real answer about a symbol, `run.choose` picks one, and
+later runs try the others. A *gap* says that the run may have missed something that real code does.
 """
 
 import builtins
@@ -28,10 +32,10 @@ from torch import Tensor, nn
 
 from bnfold.torch.blocks.names import (
     CONTAINERS,
+    mentions_part_of,
     modules_in,
     names_in,
     names_in_function,
-    names_parts_of,
 )
 from bnfold.torch.blocks.symbols import SANDBOXED, Kind, Run, Stop, Symbol
 from bnfold.torch.model.private import assert_in_script
@@ -50,7 +54,9 @@ _PURE_BUILTINS = frozenset(
 """These only work on what they are given, so they can run for real."""
 _NUMERIC_BUILTINS: frozenset[Any] = frozenset({int, float, min, max, divmod})
 _USUAL_TYPES = (Tensor, list, tuple, dict, int, float, str, bool)
+"""The answers that are tried for `type(symbol)`."""
 _CONVERTING = ("eval", "to", "cpu", "cuda", "double", "float", "half", "requires_grad_")
+"""These methods of a module call none of its layers, and hand none to other code."""
 _LISTING_METHODS = frozenset(
     {"children", "named_children", "modules", "named_modules", "parameters", "named_parameters"}
     | {"buffers", "named_buffers", "items", "keys", "values"}
@@ -61,11 +67,11 @@ _LISTING_METHODS = frozenset(
 class ModelIndex:
     """What all runs need to know about the model."""
 
-    paths: Mapping[int, str]
+    path_by_id: Mapping[int, str]
     """The path of each module, parameter and buffer, by its id."""
-    returning_more: Container[str]
+    returning_non_tensor: Container[str]
     """The modules that were seen to return something other than one tensor."""
-    changing: set[Attribute]
+    changing_attributes: set[Attribute]
     """The attributes that may differ from call to call. They read as symbols."""
 
 
@@ -81,7 +87,7 @@ class ReadOnly:
         object.__setattr__(self, "bnfold_real", real)
 
     def __getattr__(self, name: str) -> Any:
-        return self._sandbox.attribute(self.bnfold_real, name)
+        return self._sandbox.read_attribute(self.bnfold_real, name)
 
     def __setattr__(self, name: str, value: Any = None) -> None:
         self._sandbox.assigned[id(self.bnfold_real), name] = value
@@ -108,7 +114,7 @@ class ReadOnly:
         real = self.bnfold_real
         run = self._sandbox.run
         if type(index) is Symbol and isinstance(real, nn.ModuleDict | nn.ParameterDict):
-            index = list(real)[run.number(index, "key", len(real))]
+            index = list(real)[run.choose_number(index, "key", len(real))]
         elif type(index) is Symbol and isinstance(real, CONTAINERS):
             index = operator.index(index)
         elif not isinstance(real, (Collection, *CONTAINERS)):
@@ -167,8 +173,9 @@ class Sandbox:
         if real is None or real is ... or isinstance(real, _PLAIN):
             return real
         if isinstance(real, Tensor):
-            kind = Kind.STORED if id(real) in self._index.paths else Kind.METADATA
-            return self.run.add(kind, self._index.paths.get(id(real), "tensor"), is_tensor=True)
+            kind = Kind.STORED if id(real) in self._index.path_by_id else Kind.METADATA
+            name = self._index.path_by_id.get(id(real), "tensor")
+            return self.run.add(kind, name, is_tensor=True)
         if isinstance(real, type) and issubclass(real, BaseException):
             return real
         is_container = type(real) in (tuple, torch.Size, *_MUTABLE)
@@ -183,7 +190,7 @@ class Sandbox:
         self._containers.append((copy, _items_of(copy)))
         return copy
 
-    def finish(self, result: Any) -> None:
+    def record_result(self, result: Any) -> None:
         """Write down the result, and whatever the run left in the model's lists and dicts."""
         if isinstance(result, Iterator):
             result = list(result)
@@ -191,16 +198,18 @@ class Sandbox:
             after = _items_of(container)
             if len(after) != len(before) or any(map(operator.is_not, after, before)):
                 self.run.add(Kind.OPAQUE, "store", after)
+                # Any list or dict attribute that was read may be this one, so all count as set.
                 self.assigned.update(dict.fromkeys(self._container_attributes))
         self.run.add(Kind.RETURN, "return", result)
-        # A symbol's text may go into a message. Compared or looked up, it would hide a branch.
+        # A string that was made of a symbol is harmless as an argument, as in a log message. Any
+        # other may have been compared or used as a key, which hides a branch, so it is a gap.
         passed_on = " ".join(operation.literals for operation in self.run.operations)
         self.run.gaps += sum(text not in passed_on for text in self.run.texts)
 
     def as_operand(self, real: Any) -> Any:
         """Symbols for the modules that other code may call if it gets this object, or a name."""
         if isinstance(real, nn.Module):
-            path = self._index.paths.get(id(real))
+            path = self._index.path_by_id.get(id(real))
             found = [] if path is None else [self.run.add(Kind.MODULE, path)]
             if path is None or isinstance(real, CONTAINERS):
                 found += map(self.as_operand, real.children())
@@ -211,21 +220,21 @@ class Sandbox:
 
     def _held_by(self, real: Any) -> list[Any]:
         """Symbols for the model's modules that an object holds, and so may call."""
-        held = [module for module in modules_in(real) if id(module) in self._index.paths]
+        held = [module for module in modules_in(real) if id(module) in self._index.path_by_id]
         return list(map(self.as_operand, held))
 
-    def attribute(self, real: Any, name: str) -> Any:
+    def read_attribute(self, real: Any, name: str) -> Any:
         """Read an attribute. A property is code, so it runs in the sandbox too."""
         key = id(real), name
         if key in self.assigned:
             return self.assigned[key]
-        if key in self._index.changing:
+        if key in self._index.changing_attributes:
             return self.run.opaque(f".{name}")
         member = inspect.getattr_static(type(real), name, None)
         is_computed = name not in getattr(real, "__dict__", ()) and not isinstance(real, type)
         if is_computed and isinstance(member, property | cached_property):
             getter = member.fget if isinstance(member, property) else member.func
-            if isinstance(real, nn.Module) and names_parts_of(real, names_in_function(getter)):
+            if isinstance(real, nn.Module) and mentions_part_of(real, names_in_function(getter)):
                 return self._follow(getter, (self.wrap(real),), {})
             return self._follow_without_choices(getter, (self.wrap(real),), {}, operands=())
         value = getattr(real, name)
@@ -234,6 +243,7 @@ class Sandbox:
         return self.wrap(value)
 
     def call(self, real: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Follow a call of a real object, write it down, or make it opaque."""
         if isinstance(real, nn.Module):
             return self._call_module(real, args, kwargs)
         if isinstance(real, partial):
@@ -247,10 +257,10 @@ class Sandbox:
             return self._call_builtin(real, args, kwargs)
         if origin in _PURE_MODULES:
             return real(*args, **kwargs)
-        if real is assert_in_script:
+        if real is assert_in_script:  # torch._assert, which can only raise
             return self.run.add(Kind.METADATA, "assert", str(args[1:]))
         if origin == "torch.utils.checkpoint" and name == "checkpoint":
-            return args[0](*args[1:])
+            return args[0](*args[1:])  # it computes what its function does
         package = origin.partition(".")[0]
         if package == "torch" and not isinstance(real, type):
             is_method = isinstance(real, FunctionType) and "." in real.__qualname__
@@ -267,15 +277,16 @@ class Sandbox:
         return self._follow_without_choices(real, args, kwargs, operands=(args, kwargs))
 
     def _call_module(self, real: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        path = self._index.paths.get(id(real))
+        path = self._index.path_by_id.get(id(real))
         if path is None:  # a slice of a Sequential, or a module that the model does not hold
             return self._follow(type(real).forward, (self.wrap(real), *args), kwargs)
-        if args and args[0] is None:
+        if args and args[0] is None:  # a real layer would raise too, which ends this path
             raise TypeError(f"{path} needs a tensor")
-        is_tensor = path not in self._index.returning_more
+        is_tensor = path not in self._index.returning_non_tensor
         return self.run.add(Kind.CALL, path, (args, kwargs), is_tensor)
 
     def _call_method(self, real: MethodType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Follow a module's own method. Those of `nn.Module` and its containers are imitated."""
         module: Any = real.__self__
         name = getattr(real, "__name__", "")
         is_pytorchs = any(real.__func__ is getattr(base, name, None) for base in CONTAINERS)
@@ -285,7 +296,7 @@ class Sandbox:
             return _Items(map(self.wrap, real(*args, **kwargs)))
         is_any_name = any(type(key) is Symbol for key in (*args, *kwargs.values()))
         if name == "state_dict" or (name in ("get_parameter", "get_buffer") and is_any_name):
-            path = self._index.paths.get(id(module), "")
+            path = self._index.path_by_id.get(id(module), "")
             return self.run.add(Kind.STATE_DICT, path, self.wrap(module))
         if name == "get_submodule" and is_any_name:
             raise KeyError("a Symbol may name any submodule")  # as a dict of them would
@@ -295,6 +306,7 @@ class Sandbox:
             return self._call_module(module, args, kwargs)
         if name.startswith("register_") and name.endswith("hook"):
             self.run.add_gap()  # it would run when the module is called
+        # The others are not run. Many, as `to` and `apply`, return the module itself.
         result = self.run.add(Kind.OPAQUE, name, () if name in _CONVERTING else self.wrap(module))
         return result if name == "load_state_dict" else self.wrap(module)
 
@@ -303,17 +315,19 @@ class Sandbox:
         if real is isinstance:
             return self._is_instance(*args)
         if real is type and is_about_symbol:
-            return self.wrap(_USUAL_TYPES[self.run.choose("type", len(_USUAL_TYPES), combined=1)])
+            answer = self.run.choose("type", len(_USUAL_TYPES), combined_count=1)
+            return self.wrap(_USUAL_TYPES[answer])
         if real is type:
             self._note_class_test(args[0])
             return self.wrap(type(_unwrapped(args[0])))
         if real is getattr and type(args[0]) is ReadOnly and type(args[1]) is Symbol:
+            # The name could be any, so each child is tried.
             names = [name for name, _ in args[0].named_children()]
-            return getattr(args[0], names[self.run.number(args[1], "name", len(names))])
+            return getattr(args[0], names[self.run.choose_number(args[1], "name", len(names))])
         if real is callable and type(args[0]) is ReadOnly:
             return callable(args[0].bnfold_real)
         if real is hasattr and is_about_symbol:
-            return self.run.truth(self.run.add(Kind.METADATA, f"hasattr {args[1]}"))
+            return self.run.choose_truth(self.run.add(Kind.METADATA, f"hasattr {args[1]}"))
         if real in (len, str) and is_about_symbol:
             return self.run.call_torch(real.__name__, *args)
         if real is len or real in _PURE_BUILTINS:
@@ -321,7 +335,7 @@ class Sandbox:
         if real in _NUMERIC_BUILTINS or real.__module__ == "math":
             args = tuple(list(item) if isinstance(item, Iterator) else item for item in args)
             symbols: list[Any] = []
-            self.run.describe(args, symbols)
+            self.run.describe(args, symbols)  # this collects the symbols among the arguments
             if symbols:
                 return self.run.add(Kind.OPAQUE, real.__name__, args)
             return real(*args, **kwargs)
@@ -331,16 +345,18 @@ class Sandbox:
         classes = _real_classes(classes)
         if type(item) is not Symbol:
             answer = isinstance(_unwrapped(item), classes)
-            # A module that a fold replaces is still a Module, and perhaps an Identity.
+            # Note the test if a fold could change its answer: a replaced module loses its class
+            # and may become an Identity, but it is still a Module.
             if (answer or nn.Identity in classes) and nn.Module not in classes:
                 self._note_class_test(item)
             return answer
+        # A computed or stored tensor is certainly one. A caller may pass something else instead.
         if item.operation.is_tensor and item.operation.kind is not Kind.ARGUMENT:
             return issubclass(Tensor, classes)
-        return self.run.truth(self.run.add(Kind.METADATA, f"isinstance {classes}"))
+        return self.run.choose_truth(self.run.add(Kind.METADATA, f"isinstance {classes}"))
 
     def _note_class_test(self, item: Any) -> None:
-        path = self._index.paths.get(id(_unwrapped(item)))
+        path = self._index.path_by_id.get(id(_unwrapped(item)))
         if path is not None:
             self.tested_classes.add(path)
 
@@ -352,7 +368,7 @@ class Sandbox:
         run.may_choose = False
         try:
             result = self._follow(real, args, kwargs)
-            if run.gaps == gaps:  # a bare `except` may have hidden one
+            if run.gaps == gaps:  # a bare `except` in that code may have caught the Stop
                 return result
         except (Stop, Exception):
             pass
@@ -377,6 +393,7 @@ class Sandbox:
                 namespace[name] = self.wrap(getattr(builtins, name))
         cells = _cells_of(function)
         captured = {name: self.wrap(cell.cell_contents) for name, cell in cells.items()}
+        # The real `super` would reject the stand-ins for the class and for `self`.
         namespace["super"] = partial(self._super, (captured.get("__class__"), *args[:1]))
         closure = [CellType(captured[n]) if n in cells else CellType() for n in code.co_freevars]
         defaults = self.wrap(function.__defaults__)
@@ -410,7 +427,7 @@ def _holds_modules(container: Any) -> bool:
 def _cells_of(function: FunctionType) -> dict[str, CellType]:
     """The variables of its closure that have a value, by name."""
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    return {name: cell for name, cell in cells if cell != CellType()}
+    return {name: cell for name, cell in cells if cell != CellType()}  # empty cells are equal
 
 
 def _reaches_model(item: Any) -> bool:

@@ -79,8 +79,8 @@ class Choice(NamedTuple):
     question: Hashable
     """The same for the same place in the code, in any run."""
     answer: int
-    answers: int
-    combined: int
+    answer_count: int
+    combined_count: int
     """How many of the first answers are worth trying in every combination with other choices."""
 
 
@@ -93,17 +93,18 @@ class Run:
     given_answers: Sequence[int]
     """For the first choices. Later ones get their `usual_answers`, or else the answer 0."""
     usual_answers: Mapping[Hashable, int]
-    longest: int
+    max_length: int
     """The largest length or index to try."""
     max_operations: int
     operations: list[Operation] = field(default_factory=list)
     choices: list[Choice] = field(default_factory=list)
-    called: list[str] = field(default_factory=list)
+    called_modules: list[str] = field(default_factory=list)
     """The paths of the submodules that it has called."""
     may_choose: bool = True
+    """False inside a helper that is only followed until its first choice or gap."""
     gaps: int = 0
     texts: list[str] = field(default_factory=list)
-    """The strings that were made of symbols."""
+    """The strings that were made of symbols, as by `str(x)` or an f-string."""
     _truths: dict[Operation, bool] = field(default_factory=dict)
     _asked: Counter[Hashable] = field(default_factory=Counter)
 
@@ -116,7 +117,7 @@ class Run:
         origins = {kind}.union(*(operand.origins for operand in operands))
         self.operations.append(Operation(kind, name, operands, literals, is_tensor, origins))
         if kind is Kind.CALL:
-            self.called.append(name)
+            self.called_modules.append(name)
         return Symbol(self, self.operations[-1])
 
     def describe(self, item: Any, operands: list[Operation]) -> str:
@@ -145,47 +146,49 @@ class Run:
     def stop(self) -> NoReturn:
         """End the run with a gap."""
         self.gaps += 1
-        if self.gaps > _MAX_CHOICES:
+        if self.gaps > _MAX_CHOICES:  # the code keeps catching Stop
             _break_out_of_loop()
         raise Stop
 
-    def choose(self, about: Hashable, answers: int, combined: int | None = None) -> int:
-        """Pick one of `range(answers)`. `Choice` explains `combined`."""
+    def choose(self, about: Hashable, answer_count: int, combined_count: int | None = None) -> int:
+        """Pick one of `range(answer_count)`. `Choice` explains `combined_count`."""
         if not self.may_choose or len(self.choices) > _MAX_CHOICES:
             self.stop()
-        place = about, *self.called[-1:]
+        # A question is known by its subject, the last submodule that was called, and how often it
+        # has come up there. That count stops at 3, or a while loop would ask new ones forever.
+        place = about, *self.called_modules[-1:]
         self._asked[place] += 1
-        question = place, min(self._asked[place], 3)  # or a while loop would ask new ones forever
+        question = place, min(self._asked[place], 3)
         if len(self.choices) < len(self.given_answers):
             answer = self.given_answers[len(self.choices)]
         else:
             answer = self.usual_answers.get(question, 0)
-        self.choices.append(Choice(question, answer, answers, combined or answers))
+        self.choices.append(Choice(question, answer, answer_count, combined_count or answer_count))
         return answer
 
-    def number(self, symbol: "Symbol", purpose: str, answers: int) -> int:
+    def choose_number(self, symbol: "Symbol", purpose: str, answer_count: int) -> int:
         """Choose a value for a symbol. If that is a tensor, Python has read its values."""
         asked = symbol.operation
         if asked.is_tensor:
             self.add(Kind.OPAQUE, purpose, symbol)
-        return self.choose((purpose, asked.name, asked.literals), answers)
+        return self.choose((purpose, asked.name, asked.literals), answer_count)
 
-    def truth(self, symbol: "Symbol") -> bool:
+    def choose_truth(self, symbol: "Symbol") -> bool:
         """Choose whether a symbol is true. The same symbol gets the same answer again."""
         if symbol.operation not in self._truths:
-            self._truths[symbol.operation] = bool(self.number(symbol, "bool", 2))
+            self._truths[symbol.operation] = bool(self.choose_number(symbol, "bool", 2))
         return self._truths[symbol.operation]
 
     def opaque(self, name: str, *arguments: Any) -> "Symbol | None":
-        """The result of code that is not followed. It may be None, which `is None` would hide."""
+        """The result of code that is not followed: a symbol or, for `is None` tests, None."""
         result = self.add(Kind.OPAQUE, name, arguments)
-        if self.may_choose and self.choose(("None", name), 2, combined=1):
+        if self.may_choose and self.choose(("None", name), 2, combined_count=1):
             return None
         return result
 
     def call_torch(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a PyTorch function or a tensor's method."""
-        if args and args[0] is None:
+        if args and args[0] is None:  # PyTorch would raise too, which ends this path
             raise TypeError(f"{name} needs a tensor")
         if name in _METADATA or name in _SHAPED_LIKE:
             return self.add(Kind.METADATA, name, is_tensor=name in _SHAPED_LIKE)
@@ -203,7 +206,7 @@ class Run:
         symbols = [operand for operand in operands if type(operand) is Symbol]
         if name not in ("eq", "ne", "getitem") and any(each is None for each in operands):
             raise TypeError(f"{name} does not take None")
-        if name == "getitem":
+        if name == "getitem":  # the result is of the sort of what is indexed, whatever the index
             symbols = symbols[:1]
         if any(symbol.operation.is_tensor for symbol in symbols):
             return self.add(Kind.OPERATOR, name, operands, is_tensor=True)
@@ -249,17 +252,17 @@ class Symbol:
         self.run.add(Kind.OPAQUE, "setitem", (self, index, value))
 
     def __bool__(self) -> bool:
-        return self.run.truth(self)
+        return self.run.choose_truth(self)
 
     def __contains__(self, item: Any) -> bool:
-        return self.run.truth(self.run.add(Kind.OPAQUE, "in", (item, self)))
+        return self.run.choose_truth(self.run.add(Kind.OPAQUE, "in", (item, self)))
 
     def __index__(self) -> int:
-        return self.run.number(self, "index", self.run.longest + 1)
+        return self.run.choose_number(self, "index", self.run.max_length + 1)
 
     def __iter__(self) -> Iterator[Any]:
         about = "length", self.operation.name, self.operation.literals
-        length = self.run.choose(about, self.run.longest + 1)
+        length = self.run.choose(about, self.run.max_length + 1)
         return iter([self.run.compute("getitem", self, index) for index in range(length)])
 
     __reversed__ = __iter__
@@ -271,7 +274,7 @@ class Symbol:
         return None
 
     def __format__(self, _specification: str = "") -> str:
-        """Each text is different, so that the sandbox can check where it went."""
+        """Give a unique text. Code could branch on it unseen, so the sandbox checks its use."""
         self.run.texts.append(f"<Symbol {len(self.run.texts)}>")
         return self.run.texts[-1]
 

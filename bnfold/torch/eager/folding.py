@@ -3,7 +3,7 @@
 1. Refuse a model in training mode, or put a copy of it in eval mode (`modes.py`).
 2. Record the operators that it runs on each `Example` call, and plan the folds (`planning.py`).
 3. Turn the plan into a *recipe*, which lists the changes to its modules (`rewrite.py`).
-4. Follow the recipe on a copy (`recipe.py`). A checkpoint holds it too, for `bnfold.load`.
+4. Apply the recipe to a copy (`recipe.py`). A checkpoint holds it too, for `bnfold.load`.
 """
 
 from collections.abc import Sequence
@@ -23,8 +23,8 @@ from bnfold.report.summary import mode_and_norm_notes, summarise
 from bnfold.report.types import Count, Report, Timing, Verification, some
 from bnfold.torch.eager import modes
 from bnfold.torch.eager.limits import kept_modules
-from bnfold.torch.eager.planning import Planned, plan_module
-from bnfold.torch.eager.recipe import follow
+from bnfold.torch.eager.planning import PlannedModule, plan_module
+from bnfold.torch.eager.recipe import apply_recipe
 from bnfold.torch.eager.rewrite import ModuleRewrite
 from bnfold.torch.eager.saving import save_checkpoint
 from bnfold.torch.exported.folding import FoldedExported
@@ -42,7 +42,7 @@ class FoldedModule:
 
     Attributes:
         plan: What was folded and merged, and why each other norm stays.
-        model: The folded copy, in the wrappers that the user's model has.
+        model: The folded copy, in the wrappers that the user's model has, such as DataParallel.
         differs: False if the model was left as it was.
     """
 
@@ -52,7 +52,7 @@ class FoldedModule:
         self._given = unwrap(model)  # the user's own, outside DataParallel or torch.compile
         self._unfolded = self._given  # or else, with force_eval, a copy in eval mode
         check_materialized(self._given)
-        kept = kept_modules(dict(self._given.named_modules()), options)
+        kept = kept_modules(dict(self._given.named_modules()), options)  # by the `keep` option
         is_training = any(getattr(part, "training", False) for part in self._given.modules())
         self._was_forced = options.force_eval and is_training
         forced_layers = 0
@@ -65,8 +65,9 @@ class FoldedModule:
         rewrite = ModuleRewrite(planned.limits.writer, self.plan, options.leftover, planned.fills)
         self._recipe = replace(rewrite.recipe, separated=planned.separated)
         self._folded = copy_model(self._unfolded)
-        follow(self._folded, self._recipe, rewrite.tensors)
+        apply_recipe(self._folded, self._recipe, rewrite.tensors)
         self.model = rewrap(model, self._folded, in_eval_mode=options.force_eval)
+        # `respelled` are the norms that stay, and that `leftover` wrote with other operators.
         self.differs = not self.plan.is_empty or bool(rewrite.respelled) or self._was_forced
         self._recorded = planned.model  # unfolded, with any shared layer copied as in the fold
         self._regions = _regions(planned, rewrite)
@@ -103,20 +104,25 @@ class FoldedModule:
             raise InputError(f"cannot write {path}: {problem}. Choose one")
 
     def _exported(self, path: Path) -> ExportedProgram:
-        """The folded model as one graph, with the folds that the block rule held back."""
+        """The folded model as one graph, folded again.
+
+        A module keeps some norms so that its parts can still be called alone. A graph need not.
+        """
         program = exporting.export(self._folded, self._examples[0], path)
         options = replace(self._options, force_eval=False)
         with suppress(TrainingModeError), torch.inference_mode(False), torch.no_grad():
             return FoldedExported(program, [Example(*program.example_inputs)], options).program
-        # It runs a dropout even in eval mode. The report has warned of that, so it is saved as is.
+        # The second fold has refused a model that runs, say, a dropout even in eval mode. The
+        # report has warned of that, so it is saved as it is.
         return program
 
 
-def _regions(planned: Planned, rewrite: ModuleRewrite) -> dict[str, Region]:
+def _regions(planned: PlannedModule, rewrite: ModuleRewrite) -> dict[str, Region]:
     """The modules whose outputs verification compares, by path, each with the fold to blame.
 
-    They are each changed block, and the changed modules in it whose output keeps its value. A node
-    of the plan has its recorded operators as `source`, and each of those ran in a module's `frame`.
+    They are each changed module whose output keeps its value, and the *block* around each changed
+    module: the smallest one with two or more layers or norms. A node of the plan has its recorded
+    operators as `source`, and each of those ran in one call of a module, its `frame`.
     """
     plan = planned.plan
     trace = planned.recording.trace
@@ -131,7 +137,7 @@ def _regions(planned: Planned, rewrite: ModuleRewrite) -> dict[str, Region]:
             continue
         outputs = [value for frame in trace.frames[path] for value in frame.outputs]
         name = names.get(path, path) or type(planned.model).__name__
-        if outputs and plan.changed.isdisjoint(outputs):
+        if outputs and plan.changed.isdisjoint(outputs):  # `changed` holds tensors with new values
             regions[path] = Region(name, outputs[0].precision, ends_fold=True)
         block = planned.rule.block_around(path)
         if outputs and rewrite.is_still_called(block):
@@ -139,7 +145,7 @@ def _regions(planned: Planned, rewrite: ModuleRewrite) -> dict[str, Region]:
     return regions
 
 
-def _wrapper_warnings(planned: Planned) -> list[str]:
+def _wrapper_warnings(planned: PlannedModule) -> list[str]:
     """Warn of a model that does not run the network that it holds."""
     advice = "If it wraps a network, as a YOLO holds its .model, fold that."
     slots = planned.recording.trace.slots

@@ -4,7 +4,8 @@ Lifting turns each recorded operator (`Call`) into a node for the planner. On th
 `ModuleLimits` whether a layer can be edited and whether a norm can be removed. A no comes as the
 `Reason` to report. Unlike a graph, a module has one set of tensors and one forward for all its
 calls (`Frame`s), so these must all want the same change. A `Slot` is a parameter or buffer, and
-a node's `source` lists its calls.
+a node's `source` lists its calls. `slot.serves_only(calls)` says that nothing else reads the slot.
+The `BlockRule` knows the code paths that the examples did not take.
 """
 
 from collections import Counter, defaultdict
@@ -81,10 +82,12 @@ class CallNames:
             name = weight.name.removesuffix(".weight")
             return NodeLabel(name, kind if name == path else call.name, owner=weight)
 
+        # This is the same for one operator of a forward in every call of its module.
         place = None if path is None else (path, call.name, self._positions[call], len(calls))
         count = self._counts[call.frame][call.name]
         is_embedding_or_rnn = call.name in one_sided.LAYERS
         has_weights = is_norm or operands is not None or is_embedding_or_rnn
+        # The main operator is the only one of its name, or a norm that takes several operators.
         is_main = has_weights and (count == 1 or len(calls) > 1)
         if path and (is_main or len(call.frame.items) == 1):
             return NodeLabel(path, kind, owner=place)
@@ -132,7 +135,7 @@ class ModuleLimits(CallNames):
         return None if self._rule.varying_slots.isdisjoint(slots) else Reason.OTHER_PATH
 
     def layer_access(self, call: Call, operands: Operands) -> BiasSlot | Reason:
-        """Why the layer cannot be edited, or else whether it can get a bias."""
+        """Why the layer cannot be edited, or else what it takes to give it a bias, if it can."""
         weight = layers.weight_slot(operands.weight)
         bias = slot_of(operands.bias)
         if weight is None or (bias is None and operands.bias is not None):  # they are computed
@@ -160,7 +163,7 @@ class ModuleLimits(CallNames):
         path = calls[0].frame.path
         if path is None or any(call.frame.path != path for call in calls):
             return BiasSlot.NONE
-        try:
+        try:  # a trial: only whether that forward can be written matters here
             self.writer.write(path, {call: with_bias(call, join(path, "bias")) for call in calls})
         except NotExpressible:
             return BiasSlot.NONE
@@ -170,7 +173,8 @@ class ModuleLimits(CallNames):
         """Why these calls cannot be removed, or else which of their numbers can be rewritten."""
         is_whole_module = calls[0].frame.path and calls[0].frame.items == calls
         if op.role is not Role.BATCH_NORM and not is_whole_module:
-            return Reason.OWN_CODE  # one operator of plain arithmetic is not worth a block's class
+            # Removing it would replace its module's class, which only a BatchNorm is worth.
+            return Reason.OWN_CODE
         owner = self.identify(calls, is_norm=True).owner
         if owner not in self._norms:
             self._norms[owner] = self._norm_access(calls)
@@ -178,7 +182,7 @@ class ModuleLimits(CallNames):
 
     def _norm_access(self, calls: list[Call]) -> Rewritable | Reason:
         path = calls[0].frame.path
-        if calls[0].is_in_place:
+        if calls[0].is_in_place:  # its input's other readers would miss the write
             return Reason.INLINE
         if self._rule.is_suspended:  # the question is what an exported program would allow
             return Rewritable.SCALE_AND_SHIFT
@@ -189,8 +193,9 @@ class ModuleLimits(CallNames):
             return Reason.HOOK
         in_each_frame = [self.counterparts(calls, frame) for frame in self.trace.frames[path]]
         if any(_slots(same_calls) != _slots(calls) for same_calls in in_each_frame):
+            # The module's calls run this norm with different stored tensors, or some do not run it.
             return Reason.SHARED if all(in_each_frame) else Reason.OWN_CODE
-        # Try it with a copy in the norm's place, so that all calls must agree on where that is.
+        # Try to write the forward. A clone in the norm's place makes all calls agree on that place.
         replacements: Replacements = {}
         for same_calls in in_each_frame:
             replacements |= replacing(same_calls, op="clone")
@@ -200,11 +205,13 @@ class ModuleLimits(CallNames):
             return Reason.OWN_CODE
 
         uses = [call for same_calls in in_each_frame for call in same_calls]
-        # The tensors that only this norm uses. Those that no other module touches go with it.
+        # `own` are the tensors that only this norm computes with. Of those, the ones that no other
+        # module's code even looks at are `removed` with it.
         own = [slot for slot in slots_of(calls) if slot.serves_only(uses)]
         removed = [slot for slot in own if all(frame.path == path for frame in slot.accessed_in)]
         if all(slot.name in self._unsaved for slot in removed):
-            # One of them must leave a mark in the state dict, or the unfolded class would load it.
+            # A removed tensor is saved in a wrong shape, so that the unfolded class refuses folded
+            # weights. That needs at least one that is a part of the state dict.
             return Reason.UNSAVED
         parts = {slot_of(calls[0].named.get(part)) for part in affines.NORM_PARTS}
         # If it stays, it can absorb another fold only with a γ, β, mean and variance of its own.

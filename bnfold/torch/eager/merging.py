@@ -5,7 +5,8 @@
 
 The planner's `Merge` has the nodes that are `replaced`, one new `layer`, and a `final_sum` if the
 sum has other operands. Each node's `source` lists its recorded operators (`Call`s), and a `Frame`
-is one call of a module. `merge.at_each_call` has an entry for each time that a host ran.
+is one call of a module. `merge.at_each_call` has an entry for each time that a host ran. The host
+gets a generated forward, made of `Step`s. Each calls a submodule or an aten operator.
 """
 
 from bnfold.core.ops import Sum
@@ -24,6 +25,7 @@ from bnfold.torch.trace.calls import Activation, Call, Frame
 
 
 def host_of(merge: Merge) -> Frame:
+    """The innermost module call that ran all of the replaced operators."""
     first, *others = calls_of(merge.replaced)
     shared = set(first.frame.lineage()).intersection(*(call.frame.lineage() for call in others))
     return next(frame for frame in first.frame.lineage() if frame in shared)
@@ -43,16 +45,17 @@ def merge_replacements(merge: Merge, path: str) -> Replacements:
         calls = calls_of(each.replaced)
         steps |= {call: [] for call in calls}
         # The layer runs where its input was first read, since the input may be overwritten later.
-        source = each.layer.inputs[0]
-        reader = next(node for node in each.replaced if source in node.inputs)
-        steps[reader.source[0]].append(Step(each.layer.outputs[0], [source], module=path))
+        layer_input = each.layer.inputs[0]
+        reader = next(node for node in each.replaced if layer_input in node.inputs)
+        layer_step = Step(result=each.layer.outputs[0], args=[layer_input], module=path)
+        steps[reader.source[0]].append(layer_step)
         if each.final_sum is not None:
             assert isinstance(each.final_sum.op, Sum)
-            total, *others = each.final_sum.inputs
+            total, *others = each.final_sum.inputs  # the first is the new layer's output
             result = each.final_sum.outputs[0]
             for other, sign in zip(others, each.final_sum.op.weights[1:], strict=True):
                 operator = "add" if sign > 0 else "sub"
-                steps[calls[-1]].append(Step(result, [total, other], op=operator))
+                steps[calls[-1]].append(Step(result=result, args=[total, other], op=operator))
                 total = result
     return steps
 
@@ -78,14 +81,14 @@ class MergeFilter:
             raise NotMerged("they run outside any module's forward")
         frames = self._writer.recording.trace.frames[host]
         is_in_every_call = set(map(host_of, merge.at_each_call)) == set(frames)
-        sources = _weight_sources(merge)
-        are_alike = all(_weight_sources(each) == sources for each in merge.at_other_calls)
+        signature = _weight_signature(merge)
+        are_alike = all(_weight_signature(each) == signature for each in merge.at_other_calls)
         if not is_in_every_call or len(merge.at_each_call) > len(frames) or not are_alike:
             raise NotMerged(CALLS_DIFFER)
         opened = opened_modules(merge)
         if any(self._hosts.get(path, host) != host for path in opened):
             raise NotMerged("their block is a part of another merge")
-        try:
+        try:  # a trial: only whether that forward can be written matters here
             self._writer.write(host, merge_replacements(merge, join(host, "merged")))
         except NotExpressible as cause:
             raise NotMerged(str(cause)) from None
@@ -94,28 +97,29 @@ class MergeFilter:
 
     def _check_block_rule(self, merge: Merge) -> None:
         """Refuse what only a whole graph may do, since a module's parts can be used alone."""
-        way_on = "Save to .pt2 or .onnx to merge them"
+        advice = "Save to .pt2 or .onnx to merge them"
         if self._norm_calls.isdisjoint(calls_of(merge.replaced)):
-            raise NotMerged(f"a block is replaced only where a BatchNorm goes with it. {way_on}")
+            raise NotMerged(f"a block is replaced only where a BatchNorm goes with it. {advice}")
         if not merge.is_one_layer:
-            raise NotMerged(f"one layer cannot do all that they do. {way_on}")
+            raise NotMerged(f"one layer cannot do all that they do. {advice}")
         has_branches = any(isinstance(node.op, Sum) for node in merge.replaced)
         inner = [node.outputs[0] for node in merge.replaced[:-1]]
         if any(isinstance(value, Activation) and value.varies_with_path for value in inner):
-            raise NotMerged(f"other calls may use their results in another way. {way_on}")
+            raise NotMerged(f"other calls may use their results in another way. {advice}")
         # Layers in series would merge into the head, which users may cut off.
         if not has_branches and any(value.pinned_for_folds is Reason.LAST_LAYER for value in inner):
-            raise NotMerged(f"they end in a last layer, which may be cut off. {way_on}")
+            raise NotMerged(f"they end in a last layer, which may be cut off. {advice}")
 
 
-def _weight_sources(merge: Merge) -> list[object]:
+def _weight_signature(merge: Merge) -> list[object]:
     """All that decides the merged weights. The calls of a module must agree on it."""
     found: list[object] = []
     calls = calls_of(merge.replaced)
     made = {call.outputs[0]: position for position, call in enumerate(calls)}
     for call in calls:
         plain = [item for item in call.named.values() if isinstance(item, int | float | str | list)]
-        # Each input is the position of the call that made it, or else says if it is the layer's.
+        # An input is known by the position of the call that made it. One from outside the merge is
+        # True if it is the new layer's input, and False otherwise.
         wiring = [made.get(value, value is merge.layer.inputs[0]) for value in call.inputs]
         slots = [constant.slots for constant in call.constants]
         found.append((call.name, plain, repr(wiring), slots))  # repr, since True == 1

@@ -11,7 +11,7 @@ from torch import nn
 
 from bnfold.errors import InputError, TrainingModeError
 from bnfold.report.types import Finding
-from bnfold.torch.blocks.names import names_from
+from bnfold.torch.blocks.names import names_in_method
 from bnfold.torch.model.copies import copy_model
 from bnfold.torch.model.private import BatchNorm, NormBase
 from bnfold.torch.model.training import (
@@ -50,6 +50,7 @@ def call_findings(
 def refuse_training_calls(recording: Recording, kept: Container[str]) -> list[str]:
     """Raise for the operators that `eval()` would switch off, and return warnings for the rest."""
     findings = call_findings(recording, _BEFORE_FOLDING, kept)
+    # The other findings are for operators that ignore the mode, as a plain `F.dropout(x)` does.
     errors = [finding for finding in findings if finding.code == "training-mode"]
     if errors:
         raise TrainingModeError(errors)
@@ -57,7 +58,7 @@ def refuse_training_calls(recording: Recording, kept: Container[str]) -> list[st
     for path, module in recording.modules.items():
         ran_in_training = module.training and path not in kept and recording.trace.frames.get(path)
         # Its forward reads `self.training`, so eval() may change it in ways that no operator shows.
-        if ran_in_training and "training" in names_from(module, "forward"):
+        if ran_in_training and "training" in names_in_method(module, "forward"):
             place = f"'{path}'" if path else "The model"
             return [*warnings, f"{place} is in training mode. Call model.eval(), and fold again."]
     return warnings
@@ -76,6 +77,7 @@ def in_eval_form(model: nn.Module, kept: Container[str]) -> tuple[nn.Module, int
                 "measured running statistics. Load the trained weights, measure them with "
                 "bnfold.recalibrate, or name it in keep"
             )
+    # Count only the layers whose result depends on the mode, such as a Dropout or a BatchNorm.
     changed = sum(bool(training_effect(module)) for module in forced.values())
     if training:
         result.eval()  # a model's own `train` method may do more than set flags

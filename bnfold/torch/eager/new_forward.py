@@ -9,6 +9,7 @@ an activation, the `Replacements` say that the norm's call gives way to its inpu
 That is a `ForwardSpec`, from which `forwards.py` generates the method. A submodule stays one step,
 unless it holds a replaced call: then its steps are written out too. A record shows all that a
 module does only if its code has one path, so `Uses`, which has explored that code, is asked first.
+A `Value` is a tensor between operators, and a `Constant` a stored tensor or one computed from such.
 """
 
 import inspect
@@ -58,8 +59,9 @@ Replacements = dict[Call, list[Step]]
 
 
 def replacing(calls: list[Call], module: str = "", op: str = "", **kwargs: Any) -> Replacements:
-    """Put one step in place of a norm's calls."""
-    step = Step(calls[-1].outputs[0], [calls[0].inputs[0]], module, op, kwargs)
+    """Put one step in place of a norm's calls. With no `module` or `op`, it passes the input on."""
+    norm_input = calls[0].inputs[0]
+    step = Step(result=calls[-1].outputs[0], args=[norm_input], module=module, op=op, kwargs=kwargs)
     return {call: [] for call in calls[:-1]} | {calls[-1]: [step]}
 
 
@@ -67,7 +69,7 @@ def with_bias(call: Call, path: str) -> list[Step]:
     """A layer's operator, with the new parameter at `path` as its bias."""
     step = _step_for(call, call.outputs[0])
     bias = {"tensor": path}
-    if "bias" in call.named:
+    if "bias" in call.named:  # a convolution or `linear`, where it is the third argument
         return [replace(step, args=[*step.args[:2], bias, *step.args[3:]])]
     return [step, Step(step.result, [step.result, bias], op="add")]
 
@@ -143,6 +145,7 @@ class _FrameWriter:
         names = [each.name for each in parameters if each.kind in positional]
         by_position: dict[int | str, str] = dict(enumerate(names))
         given = [by_position.get(key, key) for key in frame.arguments]
+        # The new forward has just these parameters, without defaults, so all must have been given.
         if len(names) < len(parameters) or given != names:
             raise NotExpressible("their block has optional, starred or keyword-only arguments")
         self._write_out(frame)
@@ -198,7 +201,7 @@ class _FrameWriter:
 
     def _add(self, step: Step) -> None:
         args = self._encode(step.args)
-        if not step.module and not step.op:
+        if not step.module and not step.op:  # write nothing: the result is the argument
             self._numbers[step.result] = args[0]["value"]
             return
         written = {"call": self._relative(step.module)} if step.module else {"op": step.op}
@@ -225,7 +228,7 @@ class _FrameWriter:
                 step = _step_for(item.call, Value("constant"))
                 self._add(step)
                 return self._encode(step.result)
-        if isinstance(item, dict):
+        if isinstance(item, dict):  # a new parameter, from `with_bias`
             return {"tensor": self._relative(item["tensor"])}
         if isinstance(item, list | tuple):
             return [self._encode(part) for part in item]

@@ -1,8 +1,10 @@
 """Plan the folds of a module.
 
 1. Run a copy on the examples, and record its operators (`Recording`).
-2. Mark the tensors that must keep their values, so that other calls stay right (`BlockRule`).
-3. Lift the record to the planner's graph of `Node`s, within what a module allows (`ModuleLimits`).
+2. Mark the tensors that must keep their values, so that the calls that no example made, such as
+   those of a submodule alone, stay right (`BlockRule`).
+3. Translate ("lift") the record into the planner's graph of `Node`s. `ModuleLimits` says which of
+   them a module allows to change.
 4. Run the planner. Its `Plan` lists the nodes to remove, edit and merge, and the norms that stay.
 """
 
@@ -17,7 +19,7 @@ from bnfold.core.plan import Merge, Plan
 from bnfold.core.planner import plan_folds
 from bnfold.core.reasons import Reason
 from bnfold.options import FoldOptions
-from bnfold.torch.blocks.rule import REASONS, BlockRule
+from bnfold.torch.blocks.rule import MODULE_ONLY_REASONS, BlockRule
 from bnfold.torch.eager import modes
 from bnfold.torch.eager.limits import ModuleLimits, is_batch_norm, kept_modules
 from bnfold.torch.eager.merging import MergeFilter
@@ -33,7 +35,7 @@ from bnfold.torch.trace.record import Recording
 from bnfold.torch.trace.scratch import LAYERS
 
 
-class Planned:
+class PlannedModule:
     """A recorded module, and the plan for it.
 
     Attributes:
@@ -55,7 +57,7 @@ class Planned:
         self.separated: list[str] = []
         self._options = options
 
-        # Plan again, with no bias for those layers, until no new bias is unsafe.
+        # Where the plan gives a layer an unsafe bias, forbid that bias and plan again.
         without_bias: set[Slot] = set()
         self.plan = self._plan(without_bias)
         while _unsafe_biases(self.plan):
@@ -69,22 +71,25 @@ class Planned:
             value.producer = None
             value.readers = []
         graph = lift(limits)
+        # With norm_affine, the γ and β of each LayerNorm or the like become a node of their own.
         self.fills = split_norms(graph, limits) if self._options.norm_affine else {}
         limits.allow_editing_added_biases(graph)
         limits.add_unseen_norms(graph)
         self.layer_count = len({node.owner for node in graph.nodes if _is_layer(node)})
 
         norms = {call for node in graph.nodes if is_batch_norm(node.op) for call in node.source}
+        # The rule is suspended to plan as for an exported program, where no module limits a merge.
         can_merge = _accept if self.rule.is_suspended else MergeFilter(limits.writer, norms)
         return plan_folds(graph, self._options.for_planner(can_merge))
 
     def settle_reasons(self) -> None:
         """Blame the block rule only for the norms that would go without it.
 
-        Its reasons send the user to the exported program, which must then fold them. This plans
-        once more, on the same values, so call it when the plan has been applied.
+        The rule's reasons advise the user to fold the exported program, so that must really work.
+        To check, this plans again without the rule. That changes the recorded values which the
+        first plan refers to, so call it only when that plan has been applied.
         """
-        reasons = (*REASONS, Reason.UNKNOWN_SHAPE)
+        reasons = (*MODULE_ONLY_REASONS, Reason.UNKNOWN_SHAPE)
         # A kept norm has a blocker for each direction, "backward" and "forward". Its `calls` are
         # its nodes, one for each time that it ran.
         doubtful = [
@@ -105,7 +110,8 @@ class Planned:
                 continue
             if directions.get(name) in kept.blockers:  # report the direction that would work
                 kept.blockers = {directions[name]: kept.blockers[directions[name]]}
-            if kept.blocker.reason is Reason.UNKNOWN_SHAPE:  # a program states those sizes
+            # The sizes are unknown only because a module, unlike a program, accepts others too.
+            if kept.blocker.reason is Reason.UNKNOWN_SHAPE:
                 kept.blocker.reason = Reason.OTHER_SIZES
 
 
@@ -125,6 +131,7 @@ def _unsafe_biases(plan: Plan) -> set[Slot]:
     from a norm that is removed, since what is left of that makes such a load fail. Nor may a layer
     get one right before a BatchNorm that stays: code that fuses the two often expects no bias.
     """
+    # A LayerNorm or the like stays when its γ and β fold, which is the role NORM_AFFINE.
     removed_norms = (fold for fold in plan.folds if fold.role is not Role.NORM_AFFINE)
     took_removed_norm = {node for fold in removed_norms for node in fold.into}
     norms = (kept for kept in plan.kept if kept.role is Role.BATCH_NORM)
@@ -143,9 +150,9 @@ def _unsafe_biases(plan: Plan) -> set[Slot]:
 
 def plan_module(
     model: nn.Module, given: nn.Module, examples: Sequence[Example], options: FoldOptions
-) -> Planned:
-    """Plan the folds. A layer that several modules hold is copied for each, if more norms go."""
-    first = Planned(model, given, examples, options)
+) -> PlannedModule:
+    """Plan the folds. Each holder of a shared layer gets a copy, if that lets more norms fold."""
+    first = PlannedModule(model, given, examples, options)
     blockers = [blocked for norm in first.plan.kept for blocked in norm.blockers.values()]
     # A blocker has the name of the layer that stood in the way.
     names = {each.name for each in blockers if each.reason in (Reason.SHARED, Reason.OTHER_PATH)}
@@ -154,7 +161,7 @@ def plan_module(
         return first
     twin = copy_model(model)
     separate(twin, paths)
-    second = Planned(twin, given, examples, options)
+    second = PlannedModule(twin, given, examples, options)
     second.separated = paths
     return second if len(second.plan.kept) < len(first.plan.kept) else first
 

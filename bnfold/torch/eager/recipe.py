@@ -1,6 +1,6 @@
 """The changes that turn a model into its folded form, as plain data, and how to make them.
 
-Both `bnfold.fold` and `bnfold.load` follow a recipe on a copy, which so keeps its class. For
+Both `bnfold.fold` and `bnfold.load` apply a recipe to a copy, which so keeps its class. For
 `Sequential(Conv2d, BatchNorm2d)` it says: module "1" only returns its input, its tensors are
 dropped, and "0.weight" and "0.bias" are edited. A `ForwardSpec` lists the steps of a new `forward`.
 """
@@ -63,7 +63,7 @@ class Recipe:
     """The tensors of the unfolded model that get new numbers."""
 
 
-def follow(model: nn.Module, recipe: Recipe, tensors: Mapping[str, Tensor]) -> list[str]:
+def apply_recipe(model: nn.Module, recipe: Recipe, tensors: Mapping[str, Tensor]) -> list[str]:
     """Change a model in place. Modules keep their identity, so every reference sees the change.
 
     Args:
@@ -88,6 +88,7 @@ def follow(model: nn.Module, recipe: Recipe, tensors: Mapping[str, Tensor]) -> l
 
     changed = {*recipe.forwards, *(name.rpartition(".")[0] for name in recipe.edited)}
     if changed:
+        # Make a load of unfolded weights into this model fail, and the reverse too.
         state_dicts.guard(model, unfolded, recipe.forwards, set(recipe.edited))
     # These methods of model libraries expect the unfolded model.
     for module in {modules[outer] for inner in changed for outer in paths_around(inner)}:
@@ -106,7 +107,7 @@ def _restructure(model: nn.Module, recipe: Recipe) -> None:
     for path in recipe.dropped:
         owner, _, name = path.rpartition(".")
         if name in children_of(modules[owner]):
-            modules[owner].add_module(name, Emptied().eval())
+            modules[owner].add_module(name, Emptied().eval())  # a placeholder that raises if called
         elif name == "bias" and isinstance(modules[owner], Convolution):
             modules[owner].register_parameter(name, None)
         else:
@@ -127,6 +128,11 @@ def _restructure(model: nn.Module, recipe: Recipe) -> None:
 
 
 def _replace_forward(module: nn.Module, spec: ForwardSpec, is_root: bool) -> None:
+    """Give the module a class with this forward, and with the parameter names of its old one.
+
+    The root gets a subclass of its own class. Any other becomes `Rewritten` or, if it only returns
+    its input, `Folded`. A "rank" in the spec adds a check of the input's number of axes.
+    """
     parameters = list(inspect.signature(type(module).forward).parameters)[1:]
     if is_root:
         module.__class__ = with_forward(type(module), spec, parameters)

@@ -57,7 +57,7 @@ class ModuleRewrite:
     """
 
     def __init__(
-        self, writer: ForwardWriter, plan: Plan, form: Leftover, fills: Mapping[Node, Fills]
+        self, writer: ForwardWriter, plan: Plan, leftover: Leftover, fills: Mapping[Node, Fills]
     ) -> None:
         """`fills` holds what to store in the γ and β of a LayerNorm or the like, once folded."""
         self.recipe = Recipe()
@@ -71,9 +71,10 @@ class ModuleRewrite:
 
         for merge in plan.merges:
             self._merge(merge)
+        # A LayerNorm or the like keeps running, with neutral numbers in its γ and β.
         self._remove([node for node in plan.removed if node not in fills])
         for kept in plan.kept:
-            spec = leftover_spec(kept, form)
+            spec = leftover_spec(kept, leftover)
             if spec is not None:
                 self._respell(kept, spec)
         gone = set(self._replacements)  # not those that only get a bias, which are added below
@@ -93,7 +94,8 @@ class ModuleRewrite:
         for path, replacements in by_module.items():
             self.recipe.forwards[path] = writer.write(path, replacements)
         touched = self._drop_unused(gone)
-        # Where a parametrization computes such a module's weights, they must now be stored.
+        # If a parametrization such as weight_norm computes a touched module's weights, the folded
+        # model must store them as plain tensors ("bake" them).
         self.recipe.baked = sorted(touched & writer.recording.baked)
 
     def is_still_called(self, path: str) -> bool:
@@ -111,7 +113,7 @@ class ModuleRewrite:
             return 0 if is_rewritten and adds_nothing(call) else 1
         steps = [step for step in self._replacements[call] if step.module or step.op]
         added = [self.recipe.added[step.module]["type"] for step in steps if step.module]
-        return len(steps) + added.count("affine")  # that multiplies and adds
+        return len(steps) + added.count("affine")  # an "affine" is two: a product and a sum
 
     def _add_member(self, host: str, stem: str, spec: dict[str, Any]) -> str:
         """Add a module or parameter under a name that is free, and return its path."""
@@ -130,7 +132,8 @@ class ModuleRewrite:
         self._store_layer(merge.layer, f"{path}.weight", f"{path}.bias")
         self._hosts.update(dict.fromkeys(merging.opened_modules(merge), host))
         for each in merge.at_each_call:
-            # The sum's other operands are now read where it ends, which matters to `_remove`.
+            # The sum's other operands are now read later, at the end of the merge. Note that time,
+            # since `_remove` must know whether an in-place write comes before a tensor's last read.
             end = each.replaced[-1].source[-1].time
             for value in each.final_sum.inputs[1:] if each.final_sum else []:
                 assert isinstance(value, Activation)
@@ -153,6 +156,7 @@ class ModuleRewrite:
                 self._replacements |= replacing(node.source)
 
     def _respell(self, kept: Kept, spec: dict[str, Any]) -> None:
+        """Replace a BatchNorm that stays by the depthwise Conv or scale and shift in `spec`."""
         calls = kept.calls[0].source
         path = self._add_member(calls[0].frame.path, spec["type"], spec)
         for node in kept.calls:
@@ -195,7 +199,8 @@ class ModuleRewrite:
         if bias is None and op.has_bias:  # a functional call, which had no place for one
             bias_name = self._add_member(path, "folded_bias", {"type": "parameter"})
             self._replacements |= {use: with_bias(use, bias_name) for use in weight.dependent_calls}
-        elif bias and not bias.is_dummy_bias and not op.has_bias:  # an InstanceNorm cancels it
+        elif bias and not bias.is_dummy_bias and not op.has_bias:
+            # The layer had a real bias, which the plan removed since an InstanceNorm cancels it.
             if type(self._modules[bias.owner]) in _PLAIN_CONVOLUTIONS:
                 self.recipe.dropped.append(bias.name)
             else:  # other code may not expect None

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from bnfold.errors import InputError
-from bnfold.torch.eager.recipe import Recipe, follow
+from bnfold.torch.eager.recipe import Recipe, apply_recipe
 from bnfold.torch.files.checkpoint import damaged, listed, read_checkpoint, write_checkpoint
 from bnfold.torch.model.copies import check_materialized, eval_copy, rewrap, unwrap
 from bnfold.torch.model.failures import described, failing_as
@@ -39,8 +39,8 @@ _PADDING = ("padding", "output_padding", "padding_mode")
 _SETTINGS = ("kernel_size", "stride", *_PADDING, "dilation", "groups", "eps")
 
 
-def save_checkpoint(source: nn.Module, folded: nn.Module, recipe: Recipe, path: Path) -> None:
-    """Write a folded module's tensors, and the recipe that rebuilds it from `source`'s class."""
+def save_checkpoint(unfolded: nn.Module, folded: nn.Module, recipe: Recipe, path: Path) -> None:
+    """Write a folded module's tensors, and the recipe that rebuilds it from the unfolded class."""
     stored = stored_tensors(folded)
     known = {id(tensor) for tensor in stored.values() if is_plain(tensor)}
     state = folded.state_dict(keep_vars=True) | stored
@@ -62,7 +62,7 @@ def save_checkpoint(source: nn.Module, folded: nn.Module, recipe: Recipe, path: 
         else:
             tied[name] = first
     description = {
-        "source": _architecture(source),
+        "source": _architecture(unfolded),
         "recipe": asdict(recipe),
         "tied": tied,
         "channels_last": [name for name in tensors if is_channels_last(stored[name])],
@@ -77,17 +77,17 @@ def load(path: Path, model: Any) -> nn.Module:
         advice = "Give an unfolded instance, as in load(path, MyModel())"
         raise InputError(f"model is a {type(model).__name__}. {advice}")
     check_materialized(model, allow_meta=True)
-    source = unwrap(model)
+    unfolded = unwrap(model)
     with torch.inference_mode(False), torch.no_grad():
         tensors, description = read_checkpoint(path)
         with failing_as(lambda error: damaged(path, described(error))):
-            difference = next(_differences(description["source"], source), None)
+            difference = next(_differences(description["source"], unfolded), None)
             if difference:
                 raise InputError(
                     f"{path} was saved from another architecture than this model: {difference}. "
                     "Build the model as it was before folding"
                 )
-            result = eval_copy(source)
+            result = eval_copy(unfolded)
             _rebuild(result, tensors, description)
     return rewrap(model, result, in_eval_mode=True)
 
@@ -130,9 +130,9 @@ def _differences(saved: Mapping[str, Any], model: nn.Module) -> Iterator[str]:
 def _rebuild(model: nn.Module, tensors: dict[str, Tensor], description: Mapping[str, Any]) -> None:
     """Fold `model` in place as the file says. Raise if the file does not fit it."""
     recipe = Recipe(**description["recipe"])
-    members = _members(model)
+    members = _members(model)  # the file may come from anyone, so the names in it are checked
     _require(members.issuperset(recipe.separated), "it separates what is no part of the model")
-    # A baked module gains its plain weight and bias only as the recipe is followed.
+    # A module under weight_norm or the like ("baked") gains its plain tensors only from the recipe.
     members.update(join(path, name) for path in recipe.baked for name in ("weight", "bias"))
     _require(members.issuperset(recipe.dropped), "it drops what is no part of the model")
 
@@ -141,14 +141,14 @@ def _rebuild(model: nn.Module, tensors: dict[str, Tensor], description: Mapping[
     tensors = _on_devices_of(model, tensors)
     tied = description["tied"]
     tensors |= {name: tensors[first] for name, first in tied.items()}
-    missing = follow(model, recipe, tensors)
+    missing = apply_recipe(model, recipe, tensors)
     _require(not missing, f"it lacks {listed(missing)}")
     stored = stored_tensors(model)
     unplaced = sorted(tensors.keys() - stored.keys())
     _require(not unplaced, f"there is no place for {listed(unplaced)}")
 
     modules = dict(model.named_modules())
-    for path, first in tied.items():
+    for path, first in tied.items():  # make the names of a tied tensor hold one object again
         owner, _, name = path.rpartition(".")
         is_buffer = name in buffers_of(modules[owner])
         registry = buffers_of(modules[owner]) if is_buffer else parameters_of(modules[owner])
@@ -182,9 +182,9 @@ def _members(model: nn.Module) -> set[str]:
 
 
 def _check_forward(item: object, members: Container[str]) -> None:
-    """Refuse a forward that names anything but its module's children and tensors, as a method.
+    """Refuse a forward that names anything but a child or tensor of its module, such as a method.
 
-    Its operators are checked as its source is generated.
+    Its operators are checked as its source code is generated.
     """
     if isinstance(item, dict):
         for key in item.keys() & {"call", "tensor"}:
