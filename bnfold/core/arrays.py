@@ -16,7 +16,7 @@ ZERO = np.zeros(())
 
 
 def size_on(array: Array, axis: int) -> int:
-    """As in broadcasting, a missing axis has size 1."""
+    """The array's size on `axis`. As in broadcasting, a missing axis has size 1."""
     return int(array.shape[axis]) if -axis <= array.ndim else 1
 
 
@@ -30,7 +30,7 @@ def with_rank(array: Array, rank: int) -> Array:
 
 
 def along(vector: Array, axis: int) -> Array:
-    """Lay a vector along `axis`."""
+    """Lay a vector along `axis`: with -3, shape (8,) becomes (8, 1, 1)."""
     return vector.reshape((-1,) + (1,) * (-axis - 1))
 
 

@@ -10,9 +10,11 @@ Linear is a kernel with no spatial axes, and a pad, slice or average pool is one
 A transposed convolution writes its output at `stride * input + tap`, so the same formulas hold
 with inner and outer exchanged.
 
-A `Layer` is a model's Conv or Linear in the core's graph, and a `Window` its strides, dilations and
-pads. `along(vector, axis)` lays a vector along an axis, counted from the end, for broadcasting.
-The search for merges builds many kernels and discards most. So a weight is computed only when read.
+A *merge* uses this to replace several layers, such as RepVGG's parallel branches, by one.
+The search for merges builds many kernels and discards most, so a weight is computed only when read.
+
+A `Layer` is a model's Conv or Linear, and a `Window` its strides, dilations and pads.
+`along(vector, axis)` lays a vector along an axis, counted from the end, for broadcasting.
 """
 
 import math
@@ -117,11 +119,11 @@ def _axes(shape: Sequence[int], window: Window) -> tuple[Axis, ...]:
 
 
 def of_layer(layer: Layer) -> Kernel:
-    """The kernel of a layer that has a window, with the folds made so far."""
+    """The kernel of a layer that has a window, with the scales that are folded into it so far."""
     assert layer.window is not None
 
     def read() -> Array:
-        weight = layer.gain * layer.new_weight(np.float64)
+        weight = layer.gain * layer.new_weight(np.float64)  # `gain` is a Gemm's alpha, or else 1
         return _exchange_channels(weight, layer.groups) if layer.inputs_first else weight
 
     # `inputs_first` is the weight layout of a transposed convolution, and of some matrix products.
@@ -148,7 +150,7 @@ def as_layer(kernel: Kernel, shift: Array, like: Layer) -> Layer:
         in_axis=kernel.channel_axis,
         out_axis=kernel.channel_axis,
         reads_zero_padding=kernel.reads_zero_padding,
-        bias_slot=like.bias_slot,
+        bias_slot=like.bias_slot,  # whether it can have a bias, and if that takes an extra Add
         window=window,
     )
     if kernel.transposed:

@@ -1,4 +1,4 @@
-"""What the planner decided, for an adapter to apply and a report to tell.
+"""The changes that the planner chose, which the ONNX or PyTorch code then makes and reports.
 
 The planner works on the core's neutral graph of `Node`s and `Value`s, where each node's `op` says
 what it computes and its `source` leads back to the real model. It makes two kinds of change:
@@ -24,10 +24,12 @@ class Fold:
     calls: list[Node]
     """Its node, or a node for each time that its PyTorch module ran."""
     role: Role
+    """What it was: a BatchNorm, another norm's γ and β, or other constant arithmetic."""
     method: str
-    """How it went: "backward", "forward", "split" (scale and shift to opposite sides) or "merge".
+    """Where it went: "backward", "forward", "split" (scale and shift to opposite sides) or "merge".
 
-    "scale" means that only its scale went, and "cancelled" that a norm cancels this layer's bias.
+    "scale" means that only its scale was absorbed, and an Add stays. "cancelled" means that `calls`
+    is a layer, whose bias was dropped because the next norm subtracts it again.
     """
     into: list[Node]
     """The nodes that absorbed it."""
@@ -40,7 +42,7 @@ class Kept:
     calls: list[Node]
     role: Role
     blockers: dict[str, Blocked]
-    """By direction: "backward" and "forward", or "itself"."""
+    """What stopped a fold "backward" and "forward". The key is "itself" if the norm is at fault."""
 
     @property
     def blocker(self) -> Blocked:
@@ -61,7 +63,7 @@ MERGED = "merged"
 
 
 class MovedStep(NamedTuple):
-    """The `source` of a new node that repeats a resize, pool, transpose or reshape."""
+    """The `source` of a resize, pool, transpose or reshape that a merge repeats or moves."""
 
     original: Node
     axis: int
@@ -86,7 +88,7 @@ class Merge:
     shape_sources: dict[Node, Value]
     """For each node that reads the shape of a value that goes, a value with the same sizes."""
     is_trivial: bool
-    """Whether it only takes a cheap operator, such as a Pad, into one layer."""
+    """Whether one layer only takes in a Pad or the like. If that fails, the report is silent."""
     at_other_calls: "list[Merge]" = field(default_factory=list)
     """The same merge in the other calls of the same modules. One layer serves them all."""
 
@@ -127,7 +129,11 @@ class NotMerged(Exception):
 
 @dataclass(slots=True)
 class Plan:
-    """Every change to make to one graph. The old and new nodes of a merge are only in `merges`."""
+    """Every change to make to one graph. The old and new nodes of a merge are only in `merges`.
+
+    A `dict[Node, None]` is an ordered set. Verification compares the two models at the values that
+    are `recomputed` and not `changed`, such as the result of a BatchNorm that folded backward.
+    """
 
     removed: dict[Node, None] = field(default_factory=dict)
     """Affines to remove: their readers get their input instead."""
@@ -137,7 +143,7 @@ class Plan:
     unmerged: dict[Node, str] = field(default_factory=dict)
     """The nodes at which a merge was found and not made, each with the cause."""
     multiplications: tuple[int, int] | None = None
-    """Before and after, as `cost.count_multiplications` counts them."""
+    """The graph's count before and after the changes, for the report. None if it is not known."""
     changed: set[Value] = field(default_factory=set)
     """Values that hold other numbers after the folds. All others are the same as before."""
     folds: list[Fold] = field(default_factory=list)

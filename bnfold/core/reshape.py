@@ -3,6 +3,9 @@
     (n, 8, 2, 2) → (n, 32)      a scale of shape (8, 1, 1) becomes one of shape (32,)
     (n, 8, h, w) → (n, 8, ?)    it becomes one of shape (8, 1), although h * w is unknown
 
+This lets a BatchNorm fold into a layer on the other side of a Flatten or Reshape. Its scale or
+shift, an array that broadcasts to the tensor, is called the *change*.
+
 A size is a number, a symbol that means the same wherever it appears, or None. Both shapes are cut
 wherever the sizes before the cut, or after it, provably have the same product. Between two cuts the
 axes only trade elements among themselves. So each such group is reshaped alone, and only a group
@@ -51,7 +54,10 @@ def reshape_change(change: Array, source: Shape | None, target: Shape | None) ->
 
 
 def matching_axis(shape: Shape | None, axis: int, other: Shape | None) -> int | None:
-    """The axis of `other` that a reshape turns into `axis` of `shape`, whole and by itself."""
+    """The axis of `other` that a reshape turns into `axis` of `shape`, whole and by itself.
+
+    Axes count from the end: -3 of (n, 8, h, w) matches -2 of (n, 8, ?). None if none is sure to.
+    """
     if shape is None or other is None or len(shape) < -axis or not isinstance(shape[axis], int):
         return None
     for candidate in range(-len(other), 0):

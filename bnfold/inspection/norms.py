@@ -1,8 +1,8 @@
 """The description of one normalisation layer, which `bnfold inspect` lists and judges.
 
 Every norm computes γ · (x − μ) / √(σ² + ε) + β. The kinds differ in the axes over which μ and σ²
-are averaged, and in whether they are stored or measured on each input. The ONNX and PyTorch
-adapters fill in these types, so the code that judges them needs no framework.
+are averaged, and in whether they are stored or measured on each input. The code that reads ONNX and
+PyTorch models fills in these types, so the code that judges them needs no framework.
 """
 
 from collections.abc import Hashable
@@ -59,13 +59,14 @@ class RunningStatistics:
     momentum: float | None = None
     """The weight of each new batch, as PyTorch counts it."""
     set_in_pytorch: bool = False
-    """Whether a person chose the momentum in PyTorch, and so may have meant Keras's."""
+    """Whether the momentum was chosen in PyTorch. A 0.9 there suggests a mix-up with Keras, whose
+    momentum weighs the old value."""
     batches: int | None = None
     """How many batches updated them, where that is recorded."""
     mean_path: str = ""
     """In PyTorch, the name of the buffer that holds the mean."""
     measured: Moments = field(default_factory=Moments)
-    """What the user's data gives instead."""
+    """The mean and variance of the norm's input on the user's data, to compare with these."""
 
 
 @dataclass(eq=False)

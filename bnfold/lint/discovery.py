@@ -1,6 +1,7 @@
-"""List the scripts and notebooks to lint in a folder, but no environments or what git ignores.
+"""List the scripts and notebooks to lint in a folder.
 
-A `LintError` holds a path that could not be used, and a message for the user.
+Virtual environments, hidden folders and whatever git ignores are skipped. A `LintError` holds a
+path that could not be used, and a message for the user.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ class Patterns:
         self.invalid: list[str] = []  # As in git, these match nothing.
         if not lines:
             return
-        from pathspec import GitIgnoreSpec  # Imported late, since it doubles the hook's start-up.
+        from pathspec import GitIgnoreSpec  # Imported late, since it slows the linter's start.
 
         self._spec = GitIgnoreSpec([])
         for line in lines:

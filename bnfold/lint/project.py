@@ -1,7 +1,8 @@
 """The files around those that are linted: find what an import names, and search their text.
 
 Nothing is run or imported. A `Source` is a file's text and syntax tree. The searches supply
-evidence that one file lacks, such as who calls a helper, or whether most models have BatchNorm.
+evidence that one file lacks, and so confirm or clear a suspected train/eval mistake: a helper's
+callers may call `eval()` first, and a pickled model's layers show in the script that saved it.
 """
 
 import os
@@ -117,7 +118,10 @@ class Project:
         return calls_layers and not any(map(switches_modes, bodies))
 
     def _has_mode_dependent_models(self, user: str) -> bool:
-        """Whether most model files nearest to the file `user` have BatchNorm or dropout."""
+        """Whether most model files nearest to the file `user` have BatchNorm or dropout.
+
+        If so, a model there whose own layers are not in view is taken to have them too.
+        """
         models = {
             path: text
             for path, text in self._texts_around(user).items()

@@ -50,7 +50,11 @@ _Kind = TypeVar("_Kind", bound=Candidate)
 
 
 class History:
-    """What one process has done. Each event returns the candidate that it added to, if any."""
+    """What one process has done. Each event returns the candidate that it added to, if any.
+
+    All candidates share `progress`, which tells their verdicts how far the program has got.
+    `is_with_block` is True under `with bnfold.watch()`, and False if the whole program is watched.
+    """
 
     def __init__(self, is_with_block: bool) -> None:
         self.progress = Progress(is_with_block)
@@ -138,10 +142,12 @@ class History:
         then keeps waiting, since a `backward()` may follow, as with a gradient penalty.
         """
         for each in self._in_train_mode():
-            each.end_streak()
+            each.end_streak()  # a streak is the calls from one stack between two backward passes
         self._backward_passes += 1
+        # Until an optimizer has stepped, each backward pass counts as a training step.
         self.progress.steps = self._rounds or self._backward_passes
-        # Remember which lines train, such as `step(loss)`, for following a result in the source.
+        # Remember the lines that lead to a backward pass, such as `step(loss)`. A verdict reads the
+        # program's source to see whether a call's result flows into one of them.
         if not self.progress.backward_frames.issuperset(stack.frames):
             self.progress.backward_frames |= set(stack.frames)
 
@@ -227,6 +233,7 @@ class History:
                 if isinstance(layer.module(), NormBase):
                     effect = "kept its old statistics"
                 found = self._add(TrainedInEvalMode, call, layer, effect)
+                # The same mistake after a second `eval()` makes the verdict surer.
                 found.is_repeated |= layer.change is not found.change
             elif self._is_recent(call):
                 self._awaiting_step.append((call, layer, change))

@@ -51,7 +51,10 @@ class _Interpreter(Interpreter):
 
 
 def trace_file(source: Source, project: Project, is_quick: bool) -> Trace:
-    """Interpret a file. A quick pass finds each model's mode, but not all of its layers."""
+    """Interpret a file. A quick pass finds each model's mode, but not all of its layers.
+
+    The linter makes a full pass only if the quick one skipped code and suggests a mistake.
+    """
     scope = Scope(source)
     scope.names["__name__"] = Constant("__main__")
     interp = _Interpreter(project, scope, is_quick)
@@ -136,7 +139,7 @@ def _run_class(interp: Interpreter, cls: Class) -> None:
 
 
 def _others_set_the_mode(interp: Interpreter, cls: Class) -> bool:
-    """Whether a class is a plain module, whose user sets the mode, or is run by a framework."""
+    """Whether a class is only a network, whose user sets the mode, or is run by a framework."""
     bases = [last_name(base) for base in cls.node.bases]
     has_module_base = any(base.endswith(("Module", "PreTrainedModel")) for base in bases)
     is_module = has_module_base or (bases and "forward" in cls.methods)
@@ -195,8 +198,8 @@ def _run_entry_points(
         events = interp.trace.events[events_before:]
         uses = [event for event in events if isinstance(event, (Forward, Export))]
         trains = interp.trace.backward_passes > backward_passes_before
-        # `setup()` and `fit()` leave modes for others to find. `predict()` must not, or its
-        # `eval()` would hide the one that `embed()` lacks.
+        # The modes that `setup()` or `fit()` leaves carry over to the next entry point. Those of
+        # `predict()` must not, or its `eval()` would hide that `embed()` lacks one.
         is_setup = trains or not any(event.model.root.is_module for event in uses)
         new_objects = set(interp.allocated[objects_before:])
         # If this function made a model, or was the first to set it up, its mode is certain.

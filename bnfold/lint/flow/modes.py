@@ -1,8 +1,9 @@
 """The mode table: which `train()` or `eval()` may be in force for each model at one point.
 
-The linter's interpreter keeps one table for each path through the code. A model is an `Object`
-with a `parent` and `children`. Each switch is stored with its guards, the conditions under which it
-was made, so that later branches can rule it out:
+The linter's interpreter keeps one table for each path through the code, and looks in it at each
+forward call or export to learn the model's mode. A model is an `Object` with a `parent` and
+`children`. Each switch is stored with its guards, the conditions under which it was made, so that
+later branches can rule it out:
 
     if validate: net.eval()     # net: {initial if not validate, eval if validate}
     if validate: net.train()    # net: {initial if not validate, train if validate}
@@ -59,7 +60,10 @@ def opposite(guard: Guard) -> Guard:
 
 
 class ModeTable:
-    """Immutable, so that branches can share it. A model without an entry has its parent's."""
+    """The possible switches of each model. A model without an entry has its parent's.
+
+    A table is immutable, so that branches can share it.
+    """
 
     def __init__(self, entries: dict[Object, Switches]) -> None:
         self.entries = entries
@@ -89,7 +93,7 @@ class ModeTable:
         while pending:
             parent = pending.pop()
             for child in (*parent.children, *objects_in(parent.attributes.values())):
-                # `train()` does not reach a model inside a plain object that a module keeps.
+                # `train()` does not reach a model inside an attribute that is no `nn.Module`.
                 if child in seen or (parent.is_module and child.cls and not child.is_module):
                     continue  # `cls` says that the project defines its class.
                 seen.add(child)

@@ -1,8 +1,9 @@
 """The abstract values: what the linter's interpreter knows about an expression.
 
-Constants, functions, classes and containers are known more or less exactly. Everything else is an
-`Object`. Each value has tags, which pass to whatever is computed from it, as in taint tracking.
-A `Source` is a parsed file, and a `Site` is an expression or statement in one.
+The linter follows a script without running it, to find models that are used in the wrong train/eval
+mode. Constants, functions, classes and containers are known more or less exactly. Everything else
+is an `Object`. Each value has tags, which pass to whatever is computed from it, as in taint
+tracking. A `Source` is a parsed file, and a `Site` is an expression or statement in one.
 """
 
 from __future__ import annotations
@@ -31,7 +32,10 @@ Text = Sequence[str | Site]  # A part of a message. A site is later written as a
 
 
 class Risk(IntEnum):
-    """How surely a model runs a layer that depends on the mode, such as BatchNorm or dropout."""
+    """How surely a model runs a layer that depends on the mode, such as BatchNorm or dropout.
+
+    The members are ordered from least to most sure, so that risks can be compared.
+    """
 
     NONE = 0
     UNKNOWN = 1  # Its layers are not in view.
@@ -258,7 +262,10 @@ class Object(Value):
 
 
 class Default(Object):
-    """A constant that a user may change: an option's default, or a field of a config."""
+    """A constant that a user may change: an option's default, or a field of a config.
+
+    Its value is only likely, so `known_truth` gives no answer for it unless it `is_fixed`.
+    """
 
     is_fixed = False  # No command line changes it: `action="store_true", default=True`.
 

@@ -4,7 +4,8 @@ An `Event` is something that the code does to a model, such as a forward call. I
 surely a layer that depends on the mode runs: UNKNOWN if the layers are not in view, and POSSIBLE if
 a default switches that layer off. `root` is the whole model, and `callers` are the call sites that
 lead to the event. `Text` is a list of strings and `Site`s, which are later written as line numbers.
-A mistake that has a doubt is a guess, which only `--strict` reports.
+A *doubt* is a phrase that says why the code may be right, or "" if there is none. A mistake that
+has a doubt is a *guess*, which only `--strict` reports.
 """
 
 import ast
@@ -26,7 +27,8 @@ class Mistake:
     layer_text: Text = ()
     mode_doubt = ""  # Why the mode may be right after all.
     layer_doubt = ""  # Why the mode may not matter.
-    # The name of a function whose callers, in other files, may have set the model's mode.
+    # The name of a function whose callers, in other files, may set the model's mode. The linter
+    # reads those files later, to confirm or drop the mistake.
     depends_on_callers_of: str | None = None
 
     def __init__(self, code: str, site: Site, claim: str, fix: str) -> None:
@@ -58,12 +60,14 @@ def with_evidence(
 ) -> Mistake:
     """Make a mistake that names its layer, or else says why it is a guess.
 
-    `doubt` is the rule's own reason to think that the mode may be right.
+    `code` names the rule, as "BNF003" does for an export in train mode. `doubt` is the rule's own
+    reason to think that the mode may be right.
     """
     mistake = Mistake(code, event.site, claim, fix)
     mistake.event = event
     mistake.cause = cause
     mistake.mode_doubt = doubt
+    # The outermost call site tells which file the event started in.
     if in_unit_test(event) or is_test_file([*event.callers, event.site][0].source):
         mistake.mode_doubt = "a test may mean to use this mode"
     if event.risk is Risk.UNKNOWN:
@@ -76,7 +80,7 @@ def with_evidence(
 
 
 def callers_doubt(event: Event) -> str:
-    """The doubt about `def predict(model, x)` if it is an entry point: nothing in view calls it."""
+    """The doubt for `def predict(model, x)` if nothing in view calls it or sets `model`'s mode."""
     is_given = event.model.given_to_entry_point or event.root.given_to_entry_point
     return "a caller may set the mode" if is_given and event.mode_not_set_here else ""
 

@@ -1,7 +1,7 @@
 """Write new numbers into the ONNX nodes that absorbed a fold.
 
-The planner leaves each such node of the core's graph with an edited op: a `Layer`, which computes
-its new weight and bias on request, or an `Affine`, `scale * x + shift`. The node's `source` lists
+Folds are planned on a graph of `Node`s. Each such node is left with an edited op: a `Layer`, which
+computes its new weight and bias on request, or an `Affine`, `scale * x + shift`. Its `source` lists
 the ONNX nodes behind it. They get new constants, since other nodes may share the old ones. The
 `GraphEditor` collects the edits; its `constant` and `array` store a tensor and return its name.
 
@@ -111,7 +111,8 @@ def edit_affine(editor: GraphEditor, node: Node, op: Affine) -> None:
     if first.kind in NORM_OPERATORS:
         set_norm_parameters(editor, first, op)
         return
-    if first.kind != "BatchNormalization":  # a run of Mul, Add, Sub and Div
+    if first.kind != "BatchNormalization":
+        # It is a run of Mul, Add, Sub and Div. If only its shift was rewritable, it stays an Add.
         editor.replace(
             node.source,
             multiply_add(editor, node, op, scaled=op.rewritable is Rewritable.SCALE_AND_SHIFT),

@@ -9,7 +9,8 @@ A model with external data is two files, OUT and OUT.data, which cannot be repla
 4. The data and then the model take their places.
 
 A `Model` is a `ModelProto` with the data files that it reads. A `Transaction` stages scratch files,
-moves them into place, keeps a backup of each *protected* path, and undoes it all after a failure.
+moves them into place, and undoes it all after a failure. The command line marks OUT as *protected*
+if the file there may be another model of the user's, which is then kept as a backup.
 """
 
 import os

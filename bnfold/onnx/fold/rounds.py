@@ -94,6 +94,7 @@ def _fold_in_rounds(work: Workspace, outcome: Outcome) -> _Plans:
             if not all(_has_only_plain_pairs(scope, plan) for scope, (_, plan) in plans.items()):
                 continue
             plans = {}  # another round would find nothing to fold, and no norm that stays
+        # Convs are joined only if a fold gave one a new weight or bias, which has a new name.
         may_join = work.options.merge and outcome.plan.folds
         grouped = join_groups(work, source_names) if may_join else []
         outcome.grouped += grouped
@@ -103,7 +104,7 @@ def _fold_in_rounds(work: Workspace, outcome: Outcome) -> _Plans:
     # Each round's count is a pair (before, after), or None if a size is dynamic.
     first = multiplications[0]
     last = multiplications[-1]
-    if first and last and len(work.contexts) == 1:  # a subgraph may run any number of times
+    if first and last and len(work.contexts) == 1:  # a subgraph's number of runs is unknown
         outcome.plan.multiplications = (first[0], last[1])
     if hard_swishes:
         outcome.notes.append(hard_swish.note(hard_swishes, work.model.opset))

@@ -1,10 +1,12 @@
 """Lift BatchNormalization, and Mul, Add, Sub and Div by constants, to the core's `Affine`.
 
 To *lift* is to translate to the graph on which folds are planned. An `Affine` is
-`scale * x + shift`, the op that folds remove. One Mul, Add, Sub or Div is a *step*, which is
-`PASSIVE` here, so no fold removes it yet: `core/arithmetic.py` later joins the steps into runs, and
-decides which runs are a BatchNorm that an exporter wrote out. A rule raises `Unliftable` for a node
-that must stay as it is, and `Malformed` for one that breaks the ONNX specification.
+`scale * x + shift`, the op that folds remove. One Mul, Add, Sub or Div is a *step*. For now no fold
+may remove it (`Role.PASSIVE`) or edit it (`Rewritable.NOTHING`): `core/arithmetic.py` later joins
+the steps into runs, and decides which runs are a BatchNorm that an exporter wrote out.
+
+`Unliftable` means that the node stays and no fold crosses it. Its reason, by default `NO_RULE`,
+goes into the report. `Malformed` means that the node breaks the ONNX specification.
 """
 
 from dataclasses import replace
@@ -34,6 +36,7 @@ def lift_batch_norm(context: Context, node: OnnxNode) -> Affine:
         raise Unliftable(Reason.LAYER_NORM)
     if has_training_flag(context, node) or uses_own_statistics(context, node):
         raise Unliftable(Reason.BATCH_STATISTICS)
+    # A parameter that comes from a DequantizeLinear never changes, but is not `is_constant`.
     stored = filter(context.is_constant_or_quantized, node.inputs[1:])
     if not all(map(context.is_constant, stored)):
         raise Unliftable(Reason.QUANTIZED_NORM)

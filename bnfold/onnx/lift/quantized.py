@@ -1,8 +1,8 @@
-"""Tell the core how an ONNX layer's weight and bias are quantized, or why it can take no fold.
+"""Tell the planner how an ONNX layer's weight and bias are quantized, or why it can take no fold.
 
 Such a tensor is a DequantizeLinear of constants, read as `Dequantized`: `step * (level - zero)`,
 where ONNX calls the step a scale, and a level is an integer. A fold multiplies the step of each
-output channel, so the core needs to know which step each channel has, and the steps of an int32
+output channel, so the planner needs to know which step each channel has, and the steps of an int32
 bias. A negative factor *mirrors* the levels around the zero point, if they then stay in range. For
 any form that a fold could not write back, these functions raise `Unliftable`, and the layer stays.
 """
@@ -54,6 +54,7 @@ def add_quantization(
         if bias is not None:
             raise Unliftable(Reason.QUANTIZED_FORM)
         return
+    # Float16 steps in a float32 layer, for example, would round the folded scale too coarsely.
     for stored in filter(None, (weight, bias)):
         if any(precision.eps > layer.precision.eps for precision in _precisions(stored)):
             raise Unliftable(Reason.COARSE_STEPS)
@@ -65,8 +66,8 @@ def add_quantization(
     bias_steps = None
     if step_of is None:
         # The steps differ along another axis than the output channels, so a fold can only multiply
-        # them all by one factor, and the core sees them as one step. If the input is quantized too,
-        # even that is unsafe: ONNX Runtime would take them for the steps of the output channels.
+        # them all by one factor, and the planner sees them as one step. With a quantized input even
+        # that is unsafe: ONNX Runtime would take them for the steps of the output channels.
         if input_step:
             raise Unliftable(Reason.SHARED_STEP)
         steps = steps.min(keepdims=True)
@@ -111,7 +112,7 @@ def _step_of_channel(layer: Layer, weight: Dequantized) -> Array | None:
     if weight.axis is None:
         return np.zeros_like(channels)
     axis = weight.order.index(weight.axis)  # the axis of the steps, after any Transpose
-    output_axis = 1 if layer.inputs_first else 0
+    output_axis = 1 if layer.inputs_first else 0  # (in, out, ...) as in ConvTranspose, or (out, in)
     if axis == output_axis:
         # The groups of a ConvTranspose share their columns.
         return channels % layer.weight_shape[axis]
@@ -121,7 +122,7 @@ def _step_of_channel(layer: Layer, weight: Dequantized) -> Array | None:
 
 
 def _input_quantizer(context: Context, source: str) -> tuple[float | None, float]:
-    """The step of a quantized input, and the largest value that it can hold."""
+    """The input's step and a bound on its values, or (None, inf) unless it has one known step."""
     node = context.scope.producers.get(source)
     while node is not None and node.kind in KEEPS_LEVELS:  # such as Reshape or MaxPool
         node = context.scope.producers.get(node.input(0))

@@ -1,8 +1,8 @@
 """Which tensors hold the same value on every run, and what that value is.
 
-A constant is an initializer that no caller can override, a Constant node, a size that is known, or
-the result of plain arithmetic on those. Values are computed only when they are asked for, so that
-a large model never has to fit in memory.
+A BatchNorm can be folded into a layer only if the parameters of both are constants. A constant is
+an initializer that no caller can override, a Constant node, a size that is known, or the result of
+arithmetic on those. Values are computed only on request, so a large model need not fit in memory.
 
 The result of a DequantizeLinear of constants never changes either. But it does not count as a
 constant, since a fold would then store it as floats; it is called *dequantized*. Every tensor that

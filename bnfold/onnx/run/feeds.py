@@ -69,8 +69,13 @@ class FeedMaker:
         """The error of each later batch of real data that did not run, by its number from 1."""
 
     def guesses(self, first_size: int = 64, channel_counts: Sequence[int] = ()) -> Iterator[Guess]:
-        """Guesses that each give another feed, the likeliest first. Only the first may be huge."""
+        """Yield guesses that each give another feed, the likeliest first.
+
+        A guess that makes an input larger than `_MAX_GUESSED_ELEMENTS` is skipped. The first is
+        exempt, so that a model whose declared shapes are that large is still tried.
+        """
         sizes = dict.fromkeys([first_size, *_USUAL_SIZES, *range(1, 64)])
+        # An integer input has a `value_count` if it is known to hold indices or pixels.
         has_fill = any(item.dtype.kind in "iu" and not item.value_count for item in self._inputs)
         fills = (1, 0) if has_fill else (1,)
         ranks = (4, 3, 2, 5) if any(item.shape is None for item in self._inputs) else (4,)
@@ -240,8 +245,8 @@ def _made_up_values(
     if guess.positive:
         return rng.uniform(0.05, 1, shape)
 
-    # Undo the model's normalisation, so that its first layer sees standard normal noise. Stop at
-    # a step whose constants do not broadcast to the input's shape.
+    # If the model starts with `(x - mean) / deviation`, invert that, so that its first layer sees
+    # standard normal noise. Stop at constants that do not broadcast to the input's shape.
     values = rng.standard_normal(shape, np.float32)
     with suppress(ValueError), np.errstate(over="ignore"):
         for mean, deviation in reversed(item.normalisation):

@@ -1,9 +1,11 @@
 """Check one region in which two models differ: run both on the same inputs, compare each channel.
 
-A `Region` has a piece of each model, and a `Submodel` runs one piece. A `Trial` is some inputs with
-what the first piece gives for them, and `RegionInputs` supplies a few. The result is a `Difference`
-for each of the region's outputs: its error, and a `problem` if that is too large. A piece lists its
-`constants` and the tensors `computed` by its nodes. A `Precision` is a float type, with its `eps`.
+This verifies a fold. The first model is the original, and the second is the folded one. A `Region`
+has a piece of each that should compute the same, such as Conv → BatchNorm and the Conv that
+replaced them. A `Submodel` runs one piece. A `Trial` is some inputs with what the first piece gives
+for them, and `RegionInputs` supplies a few. The result is a `Difference` for each of the region's
+outputs: its error, and a `problem` if that is too large (a *miss*). A piece lists its `constants`
+and the tensors `computed` by its nodes. A `Precision` is a float type, with its `eps`.
 
 A channel's error is usually a tiny share of its values. It is not where the channel's terms cancel,
 as when a bias of 1e5 is added and taken away again, or where a last bit tips a quantizer. So after
@@ -132,14 +134,16 @@ class RegionCheck:
         nudges = _Nudges(self.region, self.runners[1])
         seed = self.options.seed
         pairs = zip(nudges.series(run_type, seed), nudges.series(stored_type, seed), strict=True)
-        # Nudged weights leave `x - x` at zero, so one term of each sum gets a nudged factor. Only
-        # piecewise linear regions do: before a Floor, it would tip an exact sum of whole numbers.
+        # Nudged weights leave `x - x` at zero, so one term of each sum is multiplied by a nudged 1.
+        # That is done only in piecewise linear regions. Before a Floor, it could move an exact sum
+        # of whole numbers to the next integer, and so excuse a real error.
         if self.region.is_piecewise_linear:
             first = Submodel(self.runners[0], self.region.first, with_sum_factors=True)
 
-        # The second model's rounding excuses only a share of an output's largest value, or any loss
-        # of digits would pass. An output of zeros borrows the largest value of the others.
-        # Rounding an int32 bias is meant to lose digits, so it excuses more and gets all nudges.
+        # The allowance for the second model's rounding is capped at a share of each output's
+        # largest value, since otherwise a fold that loses digits would excuse itself. An output of
+        # zeros uses the largest value of the others. A new int32 bias is expected to lose digits,
+        # so with one the cap is higher, and the loop below never gives up early.
         largest = {name: _largest(array) for name, array in expected.items()}
         share = _LOOSEST if nudges.bias_steps else _MAX_EXCUSED_RTOLS * _RTOL[stored_type]
         limits = {name: share * (own or max(largest.values())) for name, own in largest.items()}

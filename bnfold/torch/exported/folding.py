@@ -1,4 +1,4 @@
-"""Fold an exported program, then verify, time or save the result.
+"""Fold the BatchNorms of a `torch.export` program, then verify, time or save the result.
 
 The steps of a fold:
 
@@ -54,7 +54,7 @@ class FoldedExported:
 
     Attributes:
         program: The folded copy.
-        model: What the user gets, which as a rule is `program`.
+        model: What the user gets. It is `program`, unless a subclass turns that into a module.
         differs: False if the program was left as it was.
         report: What was folded, and why each other BatchNorm stays.
     """
@@ -82,7 +82,8 @@ class FoldedExported:
         if _add_norms_in_subgraphs(exported, graph):
             notes += (_SUBGRAPHS,)
         self.plan = plan = plan_folds(graph, options.for_planner(can_merge))
-        # The result lists the BatchNorms that stay, and are now written with other operators.
+        # The result lists the BatchNorms that could not fold, and that the `leftover` option has
+        # rewritten with other operators, such as Mul and Add.
         self._respelled = apply_plan(editor, trace, plan, options.leftover, fills)
         self.program = editor.finish()
         self.model: ExportedProgram | nn.Module = self.program
@@ -96,8 +97,9 @@ class FoldedExported:
     def verify(self, options: RunOptions) -> Verification:
         """Compare the programs at the first unchanged tensor after each fold.
 
-        Those are the tensors that are computed in another way now, and must still hold the same
-        numbers. In both programs each gets a probe, an `nn.Identity` whose output is compared.
+        Those tensors are computed in another way now (`plan.recomputed`), and must still hold the
+        same numbers (they are not in `plan.changed`). In both programs each gets a probe, an
+        `nn.Identity` whose output is compared. A `Region` names the fold to blame for a mismatch.
         """
         norms = [kept.calls[0] for kept in self._respelled]
         fold_names = self.plan.recomputed | {norm.outputs[0]: norm.name for norm in norms}
@@ -105,6 +107,7 @@ class FoldedExported:
         new_names = {}  # of the probed fx nodes, by their old names
         regions = {}
         for value, fold in fold_names.items():
+            # Only an `Activation` with a `maker` is the result of an operator of the source.
             if not isinstance(value, Activation) or not value.maker or value in self.plan.changed:
                 continue
             node = self._editor.current(value.fx_node)

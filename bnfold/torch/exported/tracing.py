@@ -1,9 +1,10 @@
-"""Run an exported program on an example, and record it in the same `Trace` as a module.
+"""Run an exported program on an example, and record the `Trace` from which its folds are planned.
 
-An fx interpreter hands each operator to the `Tracker`, which writes a `Call` for it. The example
-shows which tensors share memory, and which are constants: weights, or computed from weights alone.
-The sizes come from the graph, so a dynamic one stays a symbol. A tensor that must not change, such
-as an output or what a subgraph reads, is *pinned* with the reason to report.
+An `nn.Module` is recorded in the same form, so one planner serves both. An fx interpreter hands
+each operator to the `Tracker`, which writes a `Call` for it. The example shows which tensors share
+memory, and which are `Constant`s: weights, or computed from weights alone. All others are
+`Activation`s. The sizes come from the graph, so a dynamic one stays a symbol. A tensor that no fold
+may change, such as an output or what a subgraph reads, is *pinned* with the reason to report.
 """
 
 import operator
@@ -57,7 +58,8 @@ def trace_exported(
 def _copy_stored(exported: ExportedProgram, trace: Trace) -> list[Any]:
     """Copy the graph's inputs that come before the user's: parameters, buffers and constants.
 
-    Each dense tensor gets a `Slot` in the trace. No fold uses one that is marked as volatile.
+    Each dense tensor gets a `Slot`, the trace's record of a stored tensor. One that the program
+    writes to, such as a buffer that it updates, is marked as volatile, and no fold uses it.
     """
     stored = exported.constants | exported.state_dict
     written = {spec.target for spec in exported.graph_signature.output_specs}

@@ -79,7 +79,7 @@ def read_file(path: Path, trust_pickle: bool, notes: list[str]) -> Any:
         return tensors
 
     with failing_as(partial(_unreadable, path, trust_pickle)), quiet(), path.open("rb") as file:
-        entries = _checked_entries(path)
+        entries = _checked_entries(path)  # PyTorch's formats are zip files that differ in these
         if "constants.pkl" in entries:
             advice = "Fold the Python model that it came from"
             raise InputError(f"{path} is TorchScript, which cannot be edited. {advice}")

@@ -2,11 +2,13 @@
 
     layer_norm(x, γ, β)    →    normalise(x), and then the `Affine` γ * x + β
 
-This serves the `norm_affine` option. It works on the planner's graph, in which each node's `source`
-lists its recorded operators (`Call`s). An affine with the role `NORM_AFFINE` can fold into the next
-layers, and a `PASSIVE` one stays. The model's code is left as it is, and its stored tensors
-("slots") are filled with the numbers at which they do nothing. Those are found by trial, since a
-hand-written norm may scale by `1 + weight`.
+With the `norm_affine` option, the planner then folds that affine into the weights of the next
+layers. In its graph, each node's `source` lists the recorded operators (`Call`s) behind it. An
+affine with the role `NORM_AFFINE` may be folded, and a `PASSIVE` one stays.
+
+A fold leaves the norm's code as it is, and fills its parameters and buffers (`Slot`s) with the
+numbers at which they do nothing. Those are found by trial, since a hand-written norm may scale by
+`1 + weight`. `limits` holds the trace, names nodes, and knows what the `keep` option protects.
 """
 
 from collections import defaultdict
@@ -33,7 +35,8 @@ _MAX_SLOTS = 3  # each one doubles the number of trials
 def count_norms(limits: Limits) -> int:
     """Count the norms, other than BatchNorms, that take their statistics from the input."""
     steps = read_steps(limits.trace)
-    # Each step that ends a norm counts, unless it only makes unit vectors, as F.normalize does.
+    # A step is one operator. `normalised` has the last step of each norm, and `spreads` has what a
+    # hand-written norm divides by. Dividing by the L2 length, as F.normalize does, is not counted.
     to_unit_length = {step for step, spread in steps.spreads.items() if spread.is_length}
     norms = set(steps.normalised.values()) - to_unit_length
     # The calls of one module have the same owner, and count once.
@@ -66,7 +69,11 @@ def split_norms(graph: Graph, limits: Limits) -> dict[Node, Fills]:
 
 
 def _is_plain_norm(call: Call) -> bool:
-    """Whether it is a norm operator with exact constants, and one input and output of one type."""
+    """Whether it is a call such as `layer_norm`, made from Python, whose γ and β can be read.
+
+    They must be the same on every run, and computed no less precisely than the input. The call must
+    have one result, of its input's type.
+    """
     if not is_norm_operator(call) or call.is_outside_python or call.inputs != [call.named["input"]]:
         return False
     source = call.inputs[0]
@@ -133,6 +140,7 @@ def _split(graph: Graph, limits: Limits, node: Node) -> Node:
     """Put the γ and β of a node into one of their own, and return that."""
     calls = node.source
     slots = slots_of(calls)
+    # `Rewritable.NOTHING` keeps other folds from storing their numbers in this γ and β.
     op = Affine(*_scale_and_shift(calls, {}), Role.NORM_AFFINE, Rewritable.NOTHING)
     normalised = node.inputs[0]
     result = node.outputs[0]

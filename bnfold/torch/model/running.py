@@ -1,7 +1,7 @@
 """The contexts in which bnfold runs a model.
 
 `isolated` makes a run repeatable and leaves the user's global state alone. `wrapping_forwards`
-shows a caller each module's calls. `quiet` keeps PyTorch's logs and warnings from the user.
+intercepts each call of a module. `quiet` keeps PyTorch's logs and warnings from the user.
 """
 
 import logging

@@ -1,8 +1,9 @@
 """Record operators into a trace, and follow their tensors through views and in-place writes.
 
-The caller hands each aten operator to `Tracker.run`. The tracker knows what each live tensor holds:
-a `Constant` for a parameter or buffer (a "slot") and for what is computed from those alone, and an
-`Activation` for all else. It records a `Call` with those in place of the tensors.
+BatchNorm folds are planned from the trace, so it must show every use of a tensor that a fold might
+change. The caller hands each aten operator to `Tracker.run`. The tracker knows what each live
+tensor holds: a `Constant` for a parameter or buffer (a "slot") and for what is computed from those
+alone, and an `Activation` for all else. It records a `Call` with those in place of the tensors.
 
 A tensor is known by its storage and its view of that storage, not by its Python object, so `.data`
 and `.detach()` hide nothing. To "pin" a tensor is to forbid any fold that would change it. For a
@@ -43,7 +44,10 @@ _MAX_CONSTANT_DEPTH = 24
 
 @dataclass(eq=False)
 class _Storage(Memory):
-    """A storage with the tensors that view it. `Memory` has the times of its reads and writes."""
+    """A storage with the tensors that view it.
+
+    `Memory` adds the times of its reads and writes, and `is_external`: unrecorded code can see it.
+    """
 
     views: dict[Any, tuple[Held, int]] = field(default_factory=dict)
     """What each view held, and how many in-place writes the storage had seen by then."""
@@ -60,7 +64,8 @@ class Tracker:
 
     Attributes:
         frame: The module call that is running.
-        unexplained: The tensors that were read although no recorded operator made them.
+        unexplained: The tensors that were read although no recorded operator made them. They may
+            be a sign that some code, such as another thread, computes unseen.
     """
 
     def __init__(self, trace: Trace, inputs: Iterable[Tensor]) -> None:
@@ -89,6 +94,9 @@ class Tracker:
         if may_be_no_op and self._locate(result) == self._locate(args[0]):
             return result, call
 
+        # A fold may edit a slot only if it accounts for all its readers. `direct_calls` are given
+        # the slot itself. `dependent_calls` make an activation or a Python number from it, perhaps
+        # by way of other constants.
         for constant in call.constants:
             if constant.slot is not None:
                 constant.slot.direct_calls.append(call)
@@ -127,7 +135,7 @@ class Tracker:
             return self._new_activation(tensor, None)
 
         # The storage was written through another view, or no operator made this view.
-        # Record that as a call without a rule, which no fold can cross.
+        # Record that as a call of an unknown operator, which no fold can cross.
         sources = [held, storage.last_written] if held else storage.contents()
         call = self._new_call(func=None, name="write through a view", args=sources, kwargs={})
         _mark_volatile(call.constants)
@@ -140,13 +148,13 @@ class Tracker:
             _pin(self.read(tensor), reason)
 
     def expose(self, tensor: Tensor) -> None:
-        """Pin all of the tensor's storage, which goes to code that runs no operator, as numpy."""
+        """Pin the tensor's whole storage, since code that is not recorded, like numpy, gets it."""
         self.read(tensor)
         self.frame.reads_values = True
         _pin_storage(self._storage(tensor))
 
     def live_storages(self) -> list[_Storage]:
-        """The storages of computed activations that something still refers to."""
+        """The storages of computed activations that are still alive, as after `self.last = x`."""
         alive = []
         for key, storage in self._storages.items():
             if isinstance(key, int) or key.expired():  # it is no real storage, or it was freed

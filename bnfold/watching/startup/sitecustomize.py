@@ -1,7 +1,8 @@
-"""Start the watcher as soon as the program has imported torch.
+"""Start the watcher, which looks for train/eval mistakes, once the program has imported torch.
 
-Python runs this file as it starts, since `bnfold watch` puts this folder on PYTHONPATH. The program
-may start any other Python, so the file keeps to syntax that old versions read.
+`bnfold watch` runs the user's program with this folder on PYTHONPATH, so Python runs this file as
+it starts. Each process leaves its findings for the command as JSON in BNFOLD_WATCH_FOLDER. The
+program may start any other Python, so the file keeps to syntax that old versions read.
 """
 
 import os
@@ -52,7 +53,8 @@ def _watch() -> None:
             sys.path.remove(root)
         import_module("bnfold.watching.sessions").watch_process(_FOLDER)
     except Exception as error:
-        # Tell the command, in the form of a snapshot. It reads only the files that end in .json.
+        # Leave the error where the findings would go. The command reads only .json files, so the
+        # rename keeps it from reading half a file.
         if os.path.isdir(_FOLDER):
             problem = f"cannot be watched ({error!r}); check that bnfold supports this version"
             with open(os.path.join(_FOLDER, str(os.getpid())), "w") as file:
