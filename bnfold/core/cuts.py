@@ -10,7 +10,8 @@ from `terms.py`, a `Term` is a kernel (or only a scale) applied to an `input` va
 Each term of a cut becomes a new layer, or is added as it is. Terms that read the same value may
 share one layer, as (A + B ∘ C)(x). A cut is taken only if its estimated `Cost` is enough below that
 of the nodes that it replaces. Where `why_invalid` is set, the merge would be wrong, as at padded
-borders. Such cuts are sought only to tell the user why nothing merged.
+borders. Such cuts are sought only to tell the user why nothing merged. `merging.py` builds the best
+valid cut. A term `can_become_layer` only if an old Conv or Linear went into it.
 """
 
 import math
@@ -58,7 +59,7 @@ class Cut(NamedTuple):
     new_cost: Cost
     why_invalid: str | None
     is_trivial: bool
-    """Whether it only takes a cheap operator, such as a Pad, into one layer."""
+    """Whether it only takes a Pad or the like into one layer. Its failure is not reported."""
 
     @property
     def gain(self) -> float:
@@ -66,7 +67,11 @@ class Cut(NamedTuple):
 
 
 class CutSearch:
-    """Searches the tree of one node, the root. `sizes` gives a value's last sizes, if known."""
+    """Searches the tree of one node, the root.
+
+    `terms` starts with the root's result, and lists parents before their children.
+    `sizes(value, n)` gives the last n sizes of a value, with None for each that may vary.
+    """
 
     def __init__(self, root: Node, terms: list[Term], sizes: Callable[[Value, int], Sizes]) -> None:
         self._root = root
@@ -101,7 +106,7 @@ class CutSearch:
         """Why a layer and another branch with the same input did not merge, if there are such."""
         branches: dict[Value, list[Term]] = defaultdict(list)
         for term in self._terms:
-            is_one_layer = term.can_become_layer and term.depth == 1
+            is_one_layer = term.can_become_layer and term.depth == 1  # it holds one operator
             if is_one_layer or term.kernel is None:
                 branches[term.input].append(term)
         for terms in branches.values():
@@ -134,7 +139,8 @@ class CutSearch:
         # Strided parts of one Concat may pad differently. Yet they agree, or the model would fail.
         if term.concat and None in sizes and kernel.total_stride > 1:
             return term.concat
-        # For a dynamic size, an equal stride and `overhang` give an equal output size.
+        # Where a size is dynamic, compare `overhang`, the end padding less the kernel's reach. With
+        # the stride, which the caller compares, it decides the output size.
         return tuple(
             axis.overhang if size is None else kernel.output_size(axis, size)
             for axis, size in zip(kernel.axes, sizes, strict=True)
@@ -151,6 +157,7 @@ class CutSearch:
         if kernel is None:
             return None
         why_invalid = None
+        # Some pools run on an input that is smaller than their window, where a layer would fail.
         if any(term.accepts_small_input for term in group):
             dynamic = (axis for axis, size in zip(kernel.axes, sizes, strict=True) if size is None)
             if any(kernel.output_size(axis, 1) < 1 for axis in dynamic):
@@ -190,6 +197,7 @@ class CutSearch:
         return expansions, leaves
 
     def _count_readers(self, node: Node) -> int:
+        """How many nodes need the numbers in its result, and not only the shape."""
         readers = node.outputs[0].readers
         if node is self._root:
             return 1
@@ -206,7 +214,8 @@ class CutSearch:
         layer = self._alone[term]
         if layer is None or (layer.why_invalid and not allow_invalid):
             return math.inf
-        # So many weights would get the whole cut refused. Rule them out here, so that another wins.
+        # A cut is refused if it has over `MAX_WEIGHTS` times the weights of the old layers, which
+        # `stored_weights` counts. Rule such a layer out here, so that another cut can win.
         if layer.cost.weights > cost.MAX_WEIGHTS * term.stored_weights:
             return math.inf
         return self._addition_time + layer.cost.time

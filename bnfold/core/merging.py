@@ -10,7 +10,8 @@ term is a kernel applied to an earlier value, followed by any *steps*: the resiz
 transposes and reshapes that the kernel was moved past. `cuts.py` picks the cheapest sum, a `Cut`.
 
 This module builds the nodes for that cut, swaps them into the graph, and records the `Merge` in the
-plan. Where a merge would pay and cannot be made, `NotMerged` carries the cause into the plan.
+`Plan`: the list of changes that the ONNX or PyTorch code then makes to the real model. If a merge
+would save time but cannot be made, the plan gets the cause, from `NotMerged`, for the report.
 A PyTorch module that ran several times has a node for each run, and `node.calls` lists them all.
 """
 
@@ -28,7 +29,7 @@ from bnfold.core.plan import MERGED, Fold, Merge, MovedStep, NotMerged, Plan
 from bnfold.core.terms import SIZE_IS_READ, Expander, Step, shape_follows, with_channels
 
 MergeFilter = Callable[[Merge], bool]
-"""Says whether the adapter can write a merge. To give the user the cause, it raises `NotMerged`."""
+"""Says whether the real model can express a merge. It may raise `NotMerged` to give the cause."""
 
 _LARGE_TREE = 256
 """The sums inside a tree of more terms are not searched again, which keeps the time linear."""
@@ -93,13 +94,14 @@ class Merger:
     def _find(self, root: Node) -> Merge | None:
         terms = self._expander.tree(root)
         last = terms[-1]
-        # Most trees hold only the result and one layer, with no zeros to drop from its kernel.
+        # Most trees hold only the result and one layer. That can get cheaper only if the kernel has
+        # fewer weights than the model stores, as a dilated Conv written out with zeros does.
         is_one_layer = (
             len(terms) == 2 and last.kernel and last.kernel.weight_count == last.stored_weights
         )
         if is_one_layer or not any(term.can_become_layer for term in terms):
             return None
-        if len(terms) > _LARGE_TREE:
+        if len(terms) > _LARGE_TREE:  # a term's `expansions` name the node that produces its input
             nodes = (each.node for term in terms if not term.kernel for each in term.expansions)
             self._searched.update(node for node in nodes if isinstance(node.op, Sum))
         search = CutSearch(root, terms, self._expander.sizes)
@@ -110,7 +112,7 @@ class Merger:
         missed = search.best(allow_invalid=True)
         if missed and missed.why_invalid and not missed.is_trivial:
             raise NotMerged(missed.why_invalid)
-        cause = search.why_branches_stay()
+        cause = search.why_branches_stay()  # such as two Convs of one input with different strides
         if cause:
             raise NotMerged(cause)
         return None
@@ -119,14 +121,19 @@ class Merger:
         """Record the merge in the plan, and make it in the graph."""
         plan = self._plan
         plan.merges.append(merge)
-        for node in merge.replaced:  # a BatchNorm inside the run is reported as folded
+        # An affine in the run, such as a BatchNorm, is reported as folded. A PASSIVE one is not,
+        # since that role marks arithmetic that bnfold does not set out to remove.
+        for node in merge.replaced:
             if isinstance(node.op, Affine) and node.op.role is not Role.PASSIVE:
                 plan.folds.append(Fold(node.calls, node.op.role, method="merge", into=merge.layers))
         for site in merge.at_each_call:
-            for node in site.replaced:  # the new layers include the earlier folds into these
+            # Earlier folds may have marked these nodes for removal or for new weights. The new
+            # layers already hold those changes, so they must not be made to the model as well.
+            for node in site.replaced:
                 plan.removed.pop(node, None)
                 plan.edited.pop(node, None)
-            # The inner values hold other numbers now. The last is the same, but is worth verifying.
+            # Verification must not compare the `changed` values with the original model's. The
+            # `recomputed` result should still be the same, which makes it a place to verify.
             plan.changed.update(node.outputs[0] for node in site.replaced[:-1] + site.added[:-1])
             plan.recomputed[site.replaced[-1].outputs[0]] = site.layer.name
             self._graph.replace(site.replaced, site.added)
@@ -141,6 +148,7 @@ class Merger:
 
 
 def _may_end_merge(node: Node) -> bool:
+    """Whether it is a layer, sum, resize or average pool, and the first call of its module."""
     resamples = isinstance(node.op, Pass) and node.op.resamples is not None
     if not resamples and not isinstance(node.op, Layer | Sum):
         return False
@@ -161,6 +169,7 @@ def _build(root: Node, cut: Cut) -> Merge:
         raise NotMerged("a constant is added that no layer's bias can hold")
     chains = [_chain(layer, shift if layer is biased else ZERO) for layer in cut.layers]
     added = [node for chain in chains for node in chain]
+    # The cut's `operands` need no layer. They are added or subtracted as they are, like a residual.
     parts = [chain[-1].outputs[0] for chain in chains] + [term.input for term in cut.operands]
     if len(parts) > 1:
         signs = [1.0] * len(chains) + [float(sign_of(term)) for term in cut.operands]
@@ -178,7 +187,10 @@ def _build(root: Node, cut: Cut) -> Merge:
 
 
 def _can_add(layer: NewLayer, shift: Array) -> bool:
-    """Whether the layer's bias can hold the shift: one number a channel, which its steps keep."""
+    """Whether the shift can be the layer's bias: it must be one number for each channel.
+
+    The steps after the layer must also leave it as it is, which a pool over zero padding does not.
+    """
     survives = all(step.keeps_constants for step in layer.term.steps[layer.steps_before :])
     return survives and is_vector(shift, layer.term.out_axis, layer.kernel.out_channels)
 
@@ -193,7 +205,7 @@ def _chain(new: NewLayer, shift: Array) -> list[Node]:
     nodes: list[Node] = []
     value = term.input
     shape = term.output_shape
-    for step in term.steps[: new.steps_before]:
+    for step in term.steps[: new.steps_before]:  # a 1×1 layer may be cheaper after a pool
         nodes.append(_moved_step(step, value, layer.in_channels))
         value = nodes[-1].outputs[0]
         shape = with_channels(value.shape, step.out_axis, layer.out_channels)
@@ -236,6 +248,8 @@ def _new_shape_sources(replaced: list[Node], chains: list[list[Node]]) -> dict[N
             if isinstance(node.source, MovedStep):
                 old_step = node.source.original
                 same_pixels[old_step.outputs[0]] = node.outputs[0]
+                # In Conv → Resize, the new Conv's result stands in for the old Resize's input. Any
+                # later step reads the pixels of an earlier step's output, which is listed already.
                 if position == 1 and isinstance(chain[0].op, Layer):
                     same_pixels[old_step.inputs[0]] = node.inputs[0]
     gone = set(replaced)

@@ -1,6 +1,7 @@
 """The floating-point types that bnfold folds, and how much rounding each can bear.
 
-`numerics.py` refuses a fold that passes these bounds, and verification takes its tolerance here.
+Folding a BatchNorm into a layer is exact in real numbers, but may lose digits in floats. So
+`numerics.py` refuses a fold that exceeds these bounds. Verification takes its tolerance from here.
 """
 
 from dataclasses import dataclass

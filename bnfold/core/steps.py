@@ -1,7 +1,8 @@
 """Recognise norms that are written out in plain operators, by following what each value means.
 
-Exporters and authors order the same arithmetic in many ways, so no fixed pattern is matched. Each
-adapter translates its operators to the kinds in `Does`, and each value then gets a `Meaning`:
+Exporters and authors order the same arithmetic in many ways, so no fixed pattern is matched. The
+ONNX or PyTorch code (the *adapter*) makes a `Step` of each operator, and each value then gets a
+`Meaning`:
 
     m = mean(x)          the mean of x
     d = x - m            x, centred
@@ -42,15 +43,18 @@ class Does(Enum):
     MULTIPLY = auto()
     DIVIDE = auto()
     MATRIX_PRODUCT = auto()
+    """A constant factor before one may be attention's scale, which runtimes fuse."""
     FLOOR = auto()
     """A lower bound, which some write in place of adding ε."""
     ROUND = auto()
+    """A scale and shift before it belong to a quantizer, and are no BatchNorm."""
     COPY = auto()
     """The same numbers, perhaps in another type or repeated."""
     RESHAPE = auto()
     BIASED_LAYER = auto()
-    """A Conv or Linear that adds a bias along `axes`."""
+    """A Conv or Linear with a bias along `axes`. `inspect` reports a bias that a norm cancels."""
     SHAPE_ONLY = auto()
+    """It reads only the shape or type of its input, so it does not count as a reader."""
     OTHER = auto()
 
 
@@ -172,7 +176,7 @@ class Steps:
             parameters = (*first.parameters, *second.parameters)
             self.spreads[step] = replace(second, centred=centred, parameters=parameters)
         elif (first.what, first.centred) == (second.what, second.centred):
-            return replace(first, degree=first.degree + second.degree)
+            return replace(first, degree=first.degree + second.degree)  # such as d * d
         return None
 
     def _mean_is_subtracted_later(self, step: Step, spread: Meaning) -> bool:

@@ -25,7 +25,8 @@ def find_norms(steps: Steps, read_operator: Callable[[Step], Norm | None]) -> li
         norm = _written_out(steps, step) or read_operator(step)
         if norm is None:
             continue
-        # A BatchNorm with stored statistics is complete as one operator.
+        # A BatchNorm with stored statistics is complete as one operator. It is `frozen` if it
+        # normalises with them, and `is_training` if it updates them.
         if not norm.frozen and not norm.is_training:
             _add_following_steps(steps, norm, step.output)
             _tell_kind_by_gamma(norm, steps.rank(norm.input))
@@ -62,7 +63,8 @@ def _add_following_steps(steps: Steps, norm: Norm, value: Hashable) -> None:
     """Add to a norm what follows its result: the reshape that makes it a GroupNorm, γ and β."""
     while after := steps.only_reader(value):
         if after.does is Does.RESHAPE:
-            # A reshape is part of the norm only if it undoes a flattening or a grouping before it.
+            # A reshape is part of the norm only if it undoes one before it: a GroupNorm's grouping,
+            # or the flattening by which tf2onnx writes a LayerNorm as a BatchNormalization.
             if not norm.is_flattened and not _make_group_norm(steps, norm, after):
                 return
         elif after.does is not Does.COPY:
@@ -72,7 +74,7 @@ def _add_following_steps(steps: Steps, norm: Norm, value: Hashable) -> None:
             if not added or len(norm.parameters) > most_before:
                 return
             _add_parameters(norm, added)
-            norm.aliases.append(after.name)
+            norm.aliases.append(after.name)  # a fold's report may use this name for the norm
         value = after.output
 
 

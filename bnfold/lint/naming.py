@@ -1,7 +1,8 @@
 """What the words in a name suggest to the linter.
 
-Dataflow finds a model's mode. Names say only what code that is not on disk is for, and which uses
-of train mode are deliberate. A name matches a list if it holds one of the list's words:
+The linter finds a model's train or eval mode by following the code. It uses names to guess the
+rest: which objects are models, what a function does if its source cannot be read, and which uses of
+train mode are deliberate. A name matches a list if it holds one of the list's words:
 
     words("valLoader") & HELD_OUT == {"val"}
 """
@@ -60,7 +61,7 @@ LOSS_OR_TRANSFORM = word_set(
     "criterion criteria loss losses metric metrics fid ssim lpips transform transforms processor "
     "preprocessor tokenizer"
 )
-# A helper that is not on disk, with one of these in its name, may well switch a model's mode.
+# A helper whose source cannot be read may well switch a model's mode if its name has one of these.
 MODE_CHANGING = word_set(
     "freeze frozen unfreeze mode prepare setup run fuse deploy optimize quantize export convert "
     "pipeline wrap wrapper trainer runner engine learner cam profile flops complexity benchmark "

@@ -1,4 +1,7 @@
-"""The private names of PyTorch that `watch` and `require_eval` use. A release may move them."""
+"""The private names of PyTorch that bnfold uses to catch train/eval mistakes as a program runs.
+
+`bnfold.watch` and `bnfold.require_eval` get them from here, since a PyTorch release may move them.
+"""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -16,7 +19,7 @@ RUN_BACKWARD = torch.autograd, "_engine_run_backward"
 # The tracer of torch.fx keeps its own copy of `Module.__call__`.
 MODULE_CALL_IN_FX = torch.fx._symbolic_trace, "_orig_module_call"
 
-# Autograd numbers the nodes that a thread makes, in order.
+# Autograd numbers each thread's nodes in order, which shows the model call that made a node.
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 node_number: Callable[[Any], int] = methodcaller("_sequence_nr")
 # This returns None outside compiled code.

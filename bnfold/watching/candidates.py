@@ -1,9 +1,10 @@
 """Tell a mistake from a deliberate use of a mode, by what the program did and never by its names.
 
-In `bnfold watch`, a `Candidate` collects the suspicious calls of one model from one call stack. It
-has a subclass for each finding's code. Calls whose mode was set just for them, as by
-`model.train(); model(x)`, never get here. A verdict is *likely* while the rest of the run could
-still excuse the calls, and then it is reported only at the end.
+`bnfold watch` runs a program and reports its train/eval mistakes. A `Candidate` collects the
+suspicious calls of one model from one call stack. Each kind of mistake has a subclass, whose `code`
+labels it in the report. Calls whose mode was set just for them, as by `model.train(); model(x)`,
+never get here. A verdict is *likely* while the rest of the run could still excuse the calls, and
+then it is reported only at the end.
 
 A *step* is one round of the optimizers, or one backward pass if the program has no optimizer. A
 *streak* is the calls that one stack makes between two backward passes, such as a validation loop.
@@ -72,7 +73,7 @@ class Candidate:
 
 
 class Recomputed(Candidate):
-    """Activation checkpointing ran a BatchNorm again."""
+    """Activation checkpointing ran a BatchNorm again, which updated its statistics twice."""
 
     code = "BNF009"
 
@@ -99,6 +100,7 @@ class TrainedInEvalMode(Candidate):
             return Verdict.CERTAIN  # fit(model); model.eval(); model(x); fit(model)
         if change is None or not change.is_by_user or change.first_call is None:
             return Verdict.CERTAIN  # the user did not choose the mode: fit(from_pretrained(name))
+        # The first model call after the `eval()` shows what that `eval()` was for.
         first_use = uses_of_result(change.first_call.stack, self.progress.backward_frames)
         if change.first_call_recurs:
             return Verdict.FINE  # policy.eval(), and then a loop of act(policy); fit(policy)
@@ -134,7 +136,7 @@ class InTrainMode(Candidate):
     def add_call(self, call: ModelCall, layer: ModuleRecord) -> None:
         """Note a call that `calls` already counts. `layer` is the one left in train mode."""
         if self.calls == 1:
-            self.builds_graph = call.end_node > call.first_node
+            self.builds_graph = call.end_node > call.first_node  # it made autograd nodes
             self.is_loaded = layer.is_loaded
             self.began_on_purpose = call.stack.had_deliberate_call
             self.first_step = self.progress.steps

@@ -1,7 +1,8 @@
 """Run the program of `bnfold watch` in a `python` of its own, and pass signals on to it.
 
-The folder `startup` goes first on PYTHONPATH, so its `sitecustomize` starts the watcher in the
-program, and in every Python process that the program starts.
+The command reports the train/eval mistakes that a program makes as it runs. The folder `startup`
+goes first on PYTHONPATH, so its `sitecustomize` starts a watcher in the program, and in the Python
+processes that the program starts.
 """
 
 import os
@@ -37,13 +38,13 @@ os.kill(program, signal.SIGKILL)
 def run(arguments: Sequence[str], folder: str, poll: Callable[[], None]) -> int:
     """Run `python ARGUMENTS`, calling `poll` meanwhile. A signal gives a negative status.
 
-    The watcher in each of the program's processes saves its snapshots in `folder`.
+    The watcher in each of the program's processes saves its findings so far in `folder`.
     """
     paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "BNFOLD_WATCH_FOLDER": folder,
-        "BNFOLD_WATCH_PREFIX": sys.prefix,
+        "BNFOLD_WATCH_PREFIX": sys.prefix,  # a Python of another environment is not watched
     }
     # The program inherits every open file, as it would from the shell.
     program = subprocess.Popen([sys.executable, *arguments], env=environment, close_fds=False)

@@ -3,11 +3,12 @@
 The values are abstract. A `Constant` is certain, and a `Default` is a constant that a user may
 change. A `Container` is a list or dict whose contents are known, and `OneOf` holds the values of
 several paths. `External` is a dotted name from a library, and `LocalFile` a module of the project.
-Anything else is an `Object`, whose `tags` say which forward calls it was computed from. Its one
-member named `ANY_ITEM` stands for all its items.
+Anything else is an `Object`, whose `tags` say which forward calls it was computed from. It has a
+`cls` only if the project defines its class. Its member named `ANY_ITEM` stands for all its items.
 
-Storing a model on a module makes it a child. A child's `call_chance` says how surely the module
-around it calls it, and so whether its BatchNorm or dropout counts.
+Storing a model on a module makes it a child. A child's `call_chance`, from `Risk.NONE` up to
+`Risk.CERTAIN`, says how surely the module calls it. That decides whether its BatchNorm or dropout
+counts when the module runs in the wrong mode.
 """
 
 import ast
@@ -68,7 +69,7 @@ def _attribute_of_object(
         if obj in interp.constructing:  # Its `__init__` is running, so a constant is still certain.
             return value
         if interp.module_being_built and value in obj.children:
-            # `self.body = vgg.features` keeps a part. The whole counts only if it is stored too.
+            # After `self.body = vgg.features`, the module calls only that part, and not all `vgg`.
             obj.call_chance = Risk.NONE
         return as_default(value)  # Once it is built, code out of view may change its settings.
     found = class_attribute(interp, obj, name, node) if obj.cls else None
@@ -76,6 +77,7 @@ def _attribute_of_object(
         return found
     if name in ("module", "_orig_mod", "_modules") and may_be_module:
         return obj  # One object stands for a model, its wrappers and its dict of children.
+    # Note how a model's result is used. A call that only shows a shape may run in either mode.
     if obj.tags and name in ("shape", "dtype", "device", "ndim"):
         return trace.note_shape_read(obj.tags)
     if obj.tags and name == "data":
@@ -204,7 +206,7 @@ def _unpacked(value: Value, index: int, count: int) -> Value:
     if not isinstance(value, Object) or value.tags:
         return loop_item(value)
     if value.is_module or (value.own_load_site and index == 0):
-        return value  # An opaque `model, optimizer = load(model, ...)` gives the model back.
+        return value  # `model, optimizer = load(model)`: an unread loader gives the model back.
     return _unnamed_part(value)
 
 

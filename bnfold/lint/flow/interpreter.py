@@ -1,11 +1,13 @@
 """The state of the linter's abstract interpreter, and how it splits and joins at a branch.
 
-Each path through the code has its own local variables and its own mode table. That says for each
-model which switches, that is calls of `train()` or `eval()`, may be in force. A `Guard` is the text
-of a condition with its outcome, and the table remembers the guards under which a switch was made.
-An `Object` is a value of unknown type, such as a model. Objects and their attributes are shared by
-all paths. The other files of this package act on this state, and fill the `trace` with the events
-that the lint rules read.
+The linter follows a program without running it, to learn which mode each model is in when it is
+called. The other files of this package act on this state, and fill the `trace` with events, such as
+forward calls, in which the lint rules then look for mistakes.
+
+A *switch* is a call of `train()` or `eval()`. Each path through the code has its own variables and
+its own mode table, which lists the switches that may be in force for each model. A `Guard` is the
+text of a condition with its outcome, and the table holds the guards under which a switch was made.
+An `Object` is a value of unknown type, such as a model. All paths share objects and attributes.
 """
 
 from __future__ import annotations
@@ -52,7 +54,8 @@ class Frame:
         # The paths that have left the innermost loop's body early.
         self.breaks: list[PathState] = []
         self.continues: list[PathState] = []
-        self.events_before_clock: int | None = None  # The trace's length at the last `time()` here.
+        # The trace's length at the last `time()` here. Calls from then to the next one are timed.
+        self.events_before_clock: int | None = None
 
 
 class Interpreter(ABC):
@@ -150,14 +153,14 @@ class Interpreter(ABC):
         return event
 
     def set_mode(self, model: Object, mode: Mode, site: Site) -> Switch:
-        # One switch for each place, so that a loop's table stops changing.
+        # A line reuses its `Switch`, so that the table reaches a fixed point when a loop is rerun.
         switch = self._switches.setdefault((site.node, mode, model), Switch(mode, site))
         switch.loop = self.loops[-1].node if self.loops else None
         self.mode_table = self.mode_table.assign(model, {switch: NO_GUARDS})
         return switch
 
     def forget_modes(self, models: list[Object]) -> None:
-        """Opaque code may have switched these models, so nothing more is reported about them."""
+        """Code that was not followed may have switched these models, so their mode is unknown."""
         for model in models:
             self.mode_table = self.mode_table.assign(model, MAYBE_SWITCHED)
 

@@ -1,7 +1,8 @@
 """Guess what a call does when the linter's abstract interpreter knows only the callee's name.
 
 `load_checkpoint(model)` loads weights, `validate(model)` may switch the mode, and `build_net()`
-returns a new model. When in doubt the mode is forgotten, which silences the rules for that model.
+returns a new model. If a call may switch a model, the linter marks its mode as unknown, so that no
+false mistake is reported.
 
 `words` splits a name into its words, and the names in capitals are sets of words. A `CallSite`
 holds the evaluated arguments, and its `tags` are not empty if one came from a model's result or
@@ -52,6 +53,7 @@ _CALLS_EVAL = LOADING | word_set("lpips loss metric transforms detector yolo att
 
 
 def call_opaque(interp: Interpreter, name: str, call: CallSite) -> Value:
+    """Apply the guessed effects of a call to the function `name`, and return its guessed result."""
     if name in WRAPPERS and call.args:
         return call.args[0]
     if name in PRINTERS:
@@ -66,7 +68,7 @@ def call_opaque(interp: Interpreter, name: str, call: CallSite) -> Value:
         effects.backward(interp, call.tags)  # `loss_scaler(loss, optimizer)`
     elif names_an_optimizer and (call.tags or models):
         return effects.make_optimizer(interp, call)  # `create_optimizer(args, model)`
-    trace.note_opaque_use(call.tags, name)
+    trace.note_opaque_use(call.tags, name)  # The callee may call `backward()` on a model's result.
 
     if models and name in _PREPARERS:
         return call.args[0] if len(call.args) == 1 else Container(call.args)
@@ -103,11 +105,11 @@ def _guess_result(interp: Interpreter, name: str, models: list[Object], call: Ca
         effects.load_weights(interp, model, call.site)
         return model
     risk = layers.opaque_layer_risk(name, call) if interp.module_being_built else Risk.NONE
-    if risk:  # `DropPath(0.1)` or `ResBlock(64)` in a module's `__init__`.
+    if risk:  # Not NONE, as for `DropPath(0.1)` or `ResBlock(64)` in a module's `__init__`.
         return effects.new_module(interp, call.site, risk, models, [f"`{name}` at ", call.site])
 
     result = interp.allocate(call.site)
-    is_constructor = name[:1].isupper() or name == "*"  # "*" is picked at run time from a table.
+    is_constructor = name[:1].isupper() or name == "*"  # "*" is `models.__dict__[arch]()`.
     if is_constructor or name_words & BUILDING or (name_words & MODEL and not models):
         # `Net()` and `build_net()` give train mode, which `from_constructor` stands for. But
         # `YOLO("best.pt")` and `load_model()` read a file, and may choose a mode themselves.
@@ -115,7 +117,8 @@ def _guess_result(interp: Interpreter, name: str, models: list[Object], call: Ca
         result.from_constructor = not name_words & LOADING and not takes_a_file
         for model in models:
             effects.add_child(interp, result, model)
-        result.own_load_site = None  # Holding a pretrained model does not make it one.
+        # `add_child` marks a parent as loaded if its child is, but this wrapper may be untrained.
+        result.own_load_site = None
     else:
         result.children = models  # `eval()` on it would reach them, but it is not their parent.
     # A result that is kept may wrap the one model that was passed in, so it starts in that mode.

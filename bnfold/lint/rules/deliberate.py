@@ -1,12 +1,14 @@
 """The good reasons to run a model in train mode without a backward pass.
 
-BNF001, the lint rule for a forgotten `eval()`, passes over these calls. An `event` is one forward
-call. Its `root` is the whole model, which has a `cls` if the linted project defines its class.
-`train_calls` are the `train()` calls in force, `training_steps` the model's calls that reached
-`backward()`, and `loops` run from the outermost to the innermost. A `dummy_input` comes from
-`torch.rand` or the like, and a result `became_numbers` through `item()`, `argmax()` or the like.
-`function_words` are the words in the running functions' names, `name_words` those in the model's,
-and the names in capitals are sets of words.
+BNF001, the lint rule for a forgotten `eval()`, does not report a call that `is_deliberate` or
+`serves_training`. The other two public functions can make it mark a report as uncertain.
+
+An `event` is one forward call that the linter met in the source. Its `root` is the whole model,
+which has a `cls` if the linted project defines its class. `train_calls` are the `train()` calls in
+force, `training_steps` are the model's calls that reached `backward()`, and `loops` run from the
+outermost to the innermost. A `dummy_input` comes from `torch.rand` or the like, and a result
+`became_numbers` through `item()`, `argmax()` or the like. `function_words` are the words in the
+running functions' names, and `name_words` those in the model's. Names in capitals are word sets.
 """
 
 import ast
@@ -27,8 +29,8 @@ _MENTIONS_ADVERSARY = r"(?i:discrim|critic|adversar|\bdisc?[_(]|(?<!or)gan\b|net
 
 def is_deliberate(event: Forward) -> bool:
     """Whether train mode has a good reason that holds for any model, trained here or not."""
-    # `def adapt(net, x): net(x)`. The name is no excuse for an evaluation that shares this call
-    # with training.
+    # A name such as `adapt` in `def adapt(net, x): net(x)` explains train mode. It does not if a
+    # training step and a function such as `validate` both go through this same line.
     is_also_a_step = any(step.site.node is event.site.node for step in event.training_steps)
     if event.function_words & DELIBERATE and not (event.named_as_evaluation and is_also_a_step):
         return True
@@ -174,8 +176,8 @@ def _is_gan_generator(event: Forward) -> bool:
 def _evaluates_a_generator(event: Forward) -> bool:
     """Whether a GAN's generator is being scored. Mere sampling in train mode is customary."""
     epochs = {loop.node for loop in event.loops if loop.has_backward}
-    # `netG.train()` at the top of each epoch has no `eval()` to undo, so one was meant for the
-    # score at the end of the epoch.
+    # `netG.train()` at the top of each epoch is needed only to undo an `eval()`. If there is none,
+    # the author forgot it before the score at the end of the epoch.
     resets_mode = any(switch.loop in epochs for switch in event.train_calls)
     calls = event.trace.calls_by_root[event.root]
     is_ever_in_eval = any(Mode.EVAL in call.modes for call in calls)
@@ -204,8 +206,8 @@ def _scores_an_epoch(event: Forward) -> bool:
         return event.became_numbers and event.no_grad and not may_be_rollout
     if any(step.loops[-1:] == (loop,) for step in event.training_steps):
         return False  # Each pass of this loop is one step.
-    # `net(X).argmax(1)` below the batch loop. Only its place tells, so a layer that depends on the
-    # mode must be in view.
+    # `net(X).argmax(1)` below the batch loop. Its position is weak evidence, so also require that
+    # the linter has seen a BatchNorm, dropout or the like in the model.
     has_evidence = event.became_numbers and event.risk >= Risk.POSSIBLE
     return has_evidence and _follows_steps_in_a_loop(event, deeper_than=len(event.loops))
 

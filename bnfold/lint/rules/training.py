@@ -1,4 +1,4 @@
-"""BNF002: a training step runs on a model that an evaluation left in eval mode.
+"""Lint rule BNF002: a training step runs on a model that an evaluation left in eval mode.
 
     net.train()
     for epoch in range(10):
@@ -10,9 +10,10 @@
 An `eval()` straight before training freezes BatchNorm on purpose. It is a leftover if the same step
 ran in train mode on an earlier pass of the loop, or if that `eval()` first served an evaluation.
 
-The trace has one `Forward` event for each pass over a forward call. Its `switches` are the
-`train()` and `eval()` calls that may be in force, and `modes` their modes. Its `root` is the whole
-model, and its `risk` is NONE if no layer depends on the mode.
+The linter follows the code without running it, and goes round loops more than once. Each time it
+meets a forward call, it adds a `Forward` event to the trace. The event's `switches` are the
+`train()` and `eval()` calls that may be in force, and `modes` are their modes. Its `root` is the
+whole model, and its `risk` is NONE if no layer depends on the mode.
 """
 
 from collections.abc import Iterator
@@ -30,6 +31,7 @@ def check(trace: Trace) -> Iterator[Mistake]:
     first_served_evaluation: dict[Switch, bool] = {}  # Settled by the first call under each.
     for event in trace.of(Forward):
         if not event.backpropagated:
+            # A call that only gives a loss its target, as in Q-learning, is no evaluation.
             if event.modes == {Mode.EVAL} and not event.feeds_loss:
                 for switch in event.switches:
                     first_served_evaluation.setdefault(switch, True)
@@ -57,7 +59,8 @@ def _does_harm(event: Forward, switch: Switch) -> bool:
     # `by_library` marks the eval mode that `from_pretrained` sets.
     if switch.mode is not Mode.EVAL or switch.by_library or switch not in event.switches_at_step:
         return False
-    # A function such as `adapt` may mean it. A class such as `BayesNet` still trains as usual.
+    # A function named like `adapt` may train in eval mode on purpose. The names of classes do not
+    # count, since a `BayesNet` still trains as usual.
     is_deliberate = any(words(function.name) & DELIBERATE for function in event.functions)
     return event.risk is not Risk.NONE and not is_deliberate
 

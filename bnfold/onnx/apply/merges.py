@@ -1,13 +1,14 @@
-"""Write a merge as ONNX nodes.
+"""Write a merge, which replaces linear operators by cheaper ones, as ONNX nodes.
 
     Resize → Conv 1×1    becomes    Conv 1×1 → Resize
 
-A `Merge` lists the nodes of the core's graph that it `replaced`, and those that it `added`: new
-layers, steps that moved (a `MovedStep` repeats a resize, pool, transpose or reshape with another
-number of channels) and a sum of the parts. An old node's `source` lists the ONNX nodes behind it.
-A new layer has the `source` of the old layer that it is named after, and a moved step has its
-`MovedStep` there. A Shape node that read a tensor which is gone takes the same sizes from the value
-that `shape_sources` gives for it.
+A `Merge` is planned on a framework-neutral graph of `Node`s. It lists those that it `replaced`, and
+those that it `added`: new layers, moved steps and a sum of the parts. A *moved step* is a resize,
+pool, transpose or reshape that now runs on another number of channels, as the Resize above does.
+
+An old node's `source` lists the ONNX nodes behind it. A new layer has the `source` of the old layer
+that it is named after, and a moved step has a `MovedStep` there, which names the `original` node.
+A Shape node whose input is gone takes the same sizes from the value that `shape_sources` gives.
 """
 
 from itertools import zip_longest
@@ -29,7 +30,7 @@ _FIRST_OPSET_WITH_INTEGER_CONSTANTS = 9
 
 
 def can_write(merge: Merge, opset: int) -> bool:
-    """Tell the planner that ONNX can express this merge, or raise `NotMerged` with the cause."""
+    """Return True if ONNX can express this merge, or raise `NotMerged` with the cause to report."""
     reshapes = [node for node in merge.added if isinstance(node.op, Reshape)]
     if any(reader.source[0].kind != "Shape" for reader in merge.shape_sources):
         raise NotMerged("other operators read the size or type of a tensor between them")
@@ -47,7 +48,7 @@ def write_merge(editor: GraphEditor, merge: Merge) -> None:
     old = [member for node in merge.replaced for member in node.source]
     for node in merge.added[:-1]:  # the last one gives the old result, under its old name
         node.outputs[0].name = editor.unique_name(f"{node.outputs[0].name}_merged")
-    editor.replace(old)
+    editor.replace(old)  # with no new nodes given, this only removes them
     writer = _Writer(editor, old)
     for node, following in zip_longest(merge.added, merge.added[1:]):
         writer.place = _place(merge, node, following).source[-1]

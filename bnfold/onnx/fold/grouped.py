@@ -1,7 +1,8 @@
 """Merge Split → equal Convs → Concat, as in MixNet, into one grouped Conv.
 
-OpenVINO makes this merge itself, but only for Convs with no bias. A fold gives them one, and would
-slow the model down there. So the merge is made after the folds, where they changed such a Conv.
+OpenVINO makes this merge itself, but only for Convs with no bias. Folding a BatchNorm into them
+gives them one, which would slow the model down there. So bnfold makes the merge after its folds,
+but only if they changed one of those Convs.
 
 A `Workspace` is the model being edited. A `Context` gives the constants of one of its graphs, whose
 `Scope` says which node reads which name. An `OnnxNode` wraps a `NodeProto`.
@@ -102,7 +103,7 @@ def _can_join(context: Context, found: _Groups, source_names: Container[str]) ->
         if context.is_kept(node) or is_sharded or node in context.between_quantizers:
             return False
     weights = [name for conv in found.convs for name in conv.inputs[1:] if name]
-    was_folded = any(name not in source_names for name in weights)
+    was_folded = any(name not in source_names for name in weights)  # a fold added such a tensor
     split_sizes = filter(None, found.split.inputs[1:])
     if not was_folded or not all(map(context.is_constant, (*weights, *split_sizes))):
         return False

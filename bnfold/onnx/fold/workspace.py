@@ -1,11 +1,12 @@
 """An ONNX model made ready to fold: its functions expanded, its shapes and constants known.
 
-Every step of a fold (`rounds.py`) reads the model through a `Workspace`, and changes it inside
-`with work.editing() as editor`. The workspace then indexes the model again.
+To *fold* is to absorb BatchNorms into the weights of neighbouring layers. Each pass in `rounds.py`
+reads the model through a `Workspace`, and changes it inside `with work.editing() as editor`. The
+workspace then indexes the model again.
 
 Each graph, the main one or the body of an If, Loop or Scan, has a `Scope`, which indexes its
 names, and a `Context`, which adds its constants. An `OnnxNode` wraps a `NodeProto`. To *lift* a
-graph is to translate it into the framework-neutral `Graph`, on which the core makes a `Plan`.
+graph is to translate it into the framework-neutral `Graph`. A `Plan` lists the changes to make.
 """
 
 from collections import Counter

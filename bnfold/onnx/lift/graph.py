@@ -1,9 +1,12 @@
 """Lift one ONNX graph: translate it to the core's neutral graph, on which folds are planned.
 
-Each tensor that is not constant becomes a `Value`. Each node becomes a `Node` with the op that its
-row in `table.py` gives, or with `Opaque`, which blocks every fold, if there is no row or the rule
-raises `Unliftable`. A tensor that must keep its numbers, such as an output, is *pinned* with the
-reason to report. Last, each run of Mul, Add, Sub and Div by constants is joined into one node.
+A fold moves a BatchNorm's scale and shift into a nearby layer's weights. So each node becomes a
+`Node` whose *op*, from the rule for its operator in `table.py`, says what may pass through it. If
+there is no rule, or it raises `Unliftable`, the op is `Opaque`, which blocks every fold.
+
+Each tensor that is not constant becomes a `Value`. One that must keep its numbers, such as an
+output, is *pinned* with the reason to report. Last, each run of Mul, Add, Sub and Div by constants
+is joined into one node, which can then be folded like a BatchNorm.
 """
 
 from bnfold.core.arithmetic import find_runs, is_step
@@ -24,6 +27,7 @@ def lift(context: Context) -> Graph:
     scope = context.scope
     graph = Graph(context.has_exact_sizes)
     values: dict[str, Value] = {}
+    # CAPTURED is the reason for a tensor that enters or leaves the body of an If, Loop or Scan.
     border = Reason.CAPTURED if scope.parent else Reason.BOUNDARY
     pins = dict.fromkeys((*scope.read_by_subgraphs, *scope.outer_names), Reason.CAPTURED)
     pins |= dict.fromkeys((*scope.inputs, *scope.outputs), border)
@@ -84,7 +88,8 @@ def _lift_node(context: Context, node: OnnxNode) -> list[Lifted]:
 def _apply_rule(context: Context, node: OnnxNode) -> list[Lifted]:
     if context.is_kept(node):  # by the `keep` option
         raise Unliftable(Reason.KEPT)
-    # A runtime would take this layer for a quantized one after a fold, and round its weight.
+    # In DequantizeLinear → Conv → BatchNorm → QuantizeLinear, a fold would put the Conv right
+    # between the quantizers. A runtime would then take it for a quantized one and round its weight.
     if node.kind in LAYERS and node in context.between_quantizers:
         raise Unliftable(Reason.BETWEEN_QUANTIZERS)
     if context.norm_affine and node.kind in NORM_OPERATORS:  # the option to fold their γ and β

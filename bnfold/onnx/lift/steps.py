@@ -1,8 +1,9 @@
 """Read an ONNX graph as the steps that norms and activation functions are written in.
 
 A `Step` says in neutral words what one node `Does`, such as a mean or a power. `core/steps.py` then
-finds the norms that are written out in plain operators, which `inspect` lists and folds respect.
-Here an *activation* is a tensor that is neither a constant nor computed from sizes alone.
+finds the norms that are written out in plain operators. `bnfold inspect` lists them, and folding
+leaves their γ and β in place by default, since runtimes fuse those with the norm. Here an
+*activation* is a tensor that is neither a constant nor computed from sizes alone.
 """
 
 from functools import partial
@@ -75,7 +76,8 @@ def _step(context: Context, node: OnnxNode, inputs: list[str]) -> Step:
     constants = partial(context.constant_inputs, node)
     step = Step(node.name, does, inputs, node.outputs[0], constants, source=node)
     has_data_first = node.input(0) in inputs
-    # A BatchNormalization counts as a `NORM` only where tf2onnx wrote a LayerNorm with it.
+    # A `NORM` uses its input's statistics, so a BatchNormalization is one only where tf2onnx wrote
+    # a LayerNorm with it.
     if kind in NORMS and (kind != "BatchNormalization" or is_flattened_layer_norm(context, node)):
         step.does = Does.NORM
     elif not has_data_first and kind not in ("Add", "Sub", "Mul", "Div", "Max"):
@@ -98,7 +100,7 @@ def _step(context: Context, node: OnnxNode, inputs: list[str]) -> Step:
         step.axes = _reduced_axes(context, node)
         step.does = _REDUCTIONS[kind] if step.axes else Does.OTHER
     elif kind in ("Conv", "ConvTranspose", "Gemm") and _is_bias(context.optional(node.input(2))):
-        step.does = Does.BIASED_LAYER
+        step.does = Does.BIASED_LAYER  # `inspect` reports the bias if a norm after it cancels it
         step.axes = (-1 if kind == "Gemm" else 1,)
     elif does is Does.ADD and len(inputs) == 1:  # it may be the bias of a MatMul
         product = context.scope.producers.get(inputs[0])

@@ -1,7 +1,8 @@
 """Compute one ONNX node on NumPy arrays, for the constants that a model computes.
 
-onnx's reference evaluator does it, except for the few operators in `_OWN_RULES`, where its results
-are not those of ONNX Runtime. An `OnnxNode` wraps a `NodeProto`, and its `kind` is the operator.
+Exporters often leave a weight as, say, the Transpose of an initializer, and bnfold needs its
+numbers to fold a BatchNorm into it. onnx's reference evaluator computes the node, except for the
+few operators in `_OWN_RULES`. An `OnnxNode` wraps a `NodeProto`, and its `kind` is the operator.
 `Malformed` says that a node breaks the ONNX specification.
 """
 

@@ -143,7 +143,7 @@ class Scope:
         self.overridable = (self.initializers.keys() & self.inputs) if parent else set()
         """The initializers that a caller may replace.
 
-        For the main graph that depends on the exporter, so the fold sets it (`overridable.py`).
+        For the main graph that depends on the exporter, so `Workspace` sets it afterwards.
         """
         self.quantization_annotated = {note.tensor_name for note in graph.quantization_annotation}
         """The tensors with quantization parameters, which a change of value would make wrong."""
@@ -161,7 +161,7 @@ class Scope:
         }
         """Shape inference (`shapes.py`) adds those of the inputs and of the nodes' results."""
         self.has_declared_sizes = False
-        """Whether some of those sizes rest on what the model declares, which may be stale."""
+        """Whether some of those sizes are only declared. They may be stale, so none is trusted."""
         self._link()
 
     def _index(self, proto: onnx.NodeProto) -> OnnxNode:

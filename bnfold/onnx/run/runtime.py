@@ -1,7 +1,8 @@
 """Run a model in ONNX Runtime, without its log messages and with plain errors.
 
-A `Model` is a `ModelProto` together with the files that hold its external weights. New weights of
-a fold may still wait to be computed, and `Model.spill` writes them to a temporary file. A *span* is
+bnfold runs models to compare and time them before and after it folds their BatchNorms. A `Model` is
+a `ModelProto` with the files that hold its external weights. Folded weights may be computed lazily,
+and `Model.spill` writes those to a temporary file, where ONNX Runtime can read them. A *span* is
 the path, offset and length of an external tensor's bytes.
 """
 

@@ -8,10 +8,11 @@ computed from. Here the one region goes from x to y:
     second:  y = Conv(x, w2, b2)                         z = Relu(y)
 
 Everything outside the regions is the same in both models, so if each region computes the same
-function, the models do. Nothing here knows how one model was made from the other.
+function, the models do. `region_check.py` tests that by running both sides on the same inputs,
+such as random noise. Nothing here knows how one model was made from the other.
 
 A `Graph` holds a model's tensors. Each is an input, is `stored` in the file, or has a `node` that
-`reads` other tensors. It `depends_on` nothing, on the sizes of the model's inputs, or on the data.
+`reads` other tensors. It `depends_on` NOTHING, the inputs' SIZES or the DATA, in increasing order.
 A `Scope` is the main graph or a subgraph, which is one of a node's `bodies`. `trace_back` cuts out
 a `Piece`: some outputs, and the `computed` tensors back to those that count as its inputs. `LAYERS`
 are the Convs, Gemm and MatMul, and the keys of `PRECISIONS` are the float types.
@@ -239,7 +240,7 @@ class Region:
         self._matching = matching
 
     def unchanged_constants(self) -> set[Tensor]:
-        """The constants of either piece that the other one has too."""
+        """The constants that both pieces have. The check takes most of them to have no rounding."""
         numbers = self._matching.numbers
         in_both = {numbers[tensor] for tensor in self.first.constants}
         in_both &= {numbers[tensor] for tensor in self.second.constants}
@@ -247,7 +248,10 @@ class Region:
         return {tensor for tensor in constants if numbers[tensor] in in_both}
 
     def may_saturate(self, output: Tensor) -> bool:
-        """Whether an operator such as a Sigmoid could hide a wrong layer from this output."""
+        """Whether an operator such as a Sigmoid could hide a wrong layer from this output.
+
+        Agreement then counts only if the output varies over the inputs that were tried.
+        """
         is_data = output.depends_on is DependsOn.DATA
         if self.is_piecewise_linear or not (self.has_layer and is_data):
             return False
@@ -366,9 +370,9 @@ def _pieces(outputs: list[Tensor], twins: Twins) -> tuple[Piece, Piece]:
         of_second = {twins.get(tensor, tensor) for tensor in _value_inputs(second)}
         dependent = _linear_steps_between(of_first | of_second, first.computed)
         read_by_one = [tensor for tensor in of_first ^ of_second if tensor.node]
-        if dependent:  # noise of their own would break that relation
+        if dependent:  # with inputs x and Pad(x), separate noise for each would not fit together
             inside.update(dependent)
-        elif read_by_one:
+        elif read_by_one:  # only one piece takes these, so compute the latest from earlier tensors
             inside.add(max(read_by_one, key=lambda tensor: tensor.position))
         else:
             return first, second

@@ -1,8 +1,9 @@
 """Find what torch.export baked in from training mode, and turn it into its inference form.
 
 An exported program has no `training` flag. The mode lives in its operators' arguments, as in
-`batch_norm(..., training=True)`. A fold refuses such a program, unless `force_eval` switches those
-arguments off in a copy, and removes the updates of the running statistics.
+`batch_norm(..., training=True)`. A BatchNorm in that mode cannot be folded into a layer's weights,
+so `bnfold fold` refuses the program. With --force-eval, it works on a copy in which those arguments
+are off and the running statistics are no longer updated.
 """
 
 import operator
@@ -25,7 +26,7 @@ _SWITCHES = {"training": False, "train": False, "use_input_stats": False, "dropo
 
 
 def _training_nodes(exported: ExportedProgram, options: FoldOptions | None) -> dict[fx.Node, str]:
-    """The nodes in training mode that `keep` does not name, each with its effect in words."""
+    """The nodes in training mode with their effects in words, except those named by --keep."""
     found = {}
     for node in operators(exported):
         effect = operator_effect(node.target, name_of(node), arguments(node))
@@ -37,7 +38,7 @@ def _training_nodes(exported: ExportedProgram, options: FoldOptions | None) -> d
 def training_findings(
     exported: ExportedProgram, options: FoldOptions | None = None
 ) -> list[Finding]:
-    """One finding for each module that was exported in training mode. A fold gives `options`."""
+    """One report entry for each module exported in training mode. Only `fold` passes `options`."""
     remedy = f"{_EXPORT_AGAIN}, or fold with --force-eval" if options else _EXPORT_AGAIN
     findings = {}
     for node, effect in _training_nodes(exported, options).items():
@@ -67,7 +68,7 @@ def force_eval(exported: ExportedProgram, options: FoldOptions) -> tuple[Exporte
         node = copies[original]
         if effect == UPDATES_STATISTICS:
             _stop_updates(editor, node)
-        if name_of(node).endswith("_functional"):
+        if name_of(node).endswith("_functional"):  # such as _native_batch_norm_legit_functional
             _replace_functional_norm(editor, node)
         else:
             editor.set_argument(node, switch, _SWITCHES[switch])

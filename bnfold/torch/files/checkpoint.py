@@ -1,7 +1,8 @@
 """Write and read the folded checkpoint, which `result.save` makes and `bnfold.load` opens.
 
-It is a safetensors file with a JSON description in its metadata. This module handles the container
-and its checksum. `eager/saving.py` fills in the description, and rebuilds a model from it.
+Folding removes BatchNorms and changes other layers, so the weights alone no longer fit the model's
+class. The checkpoint is a safetensors file whose metadata describes those changes in JSON. This
+module handles the file and its checksum. `eager/saving.py` writes and replays the description.
 
 The tensors are the folded model's parameters and buffers, also those that are not persistent. The
 metadata has `bnfold_version`, `bnfold` (the description) and `bnfold_crc32`, which covers the

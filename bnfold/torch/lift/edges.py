@@ -1,13 +1,14 @@
-"""Read the sums over a graph's edges, as in a graph neural network.
+"""Let a BatchNorm's scale fold through the sum over edges in a graph neural network.
 
     messages = weights * x[sources]                       # a row for each edge
     total = zeros.index_add(0, targets, messages)         # a row for each node
     mean = total / counts
 
-A scale for each channel passes all of that. A shift does not, since nodes differ in how many edges
-they have. So each of these recorded calls becomes a `Pass`: an op that lets a scale through from
-the rows to its result, as long as it does not vary along the axis that the op `mixes`. Unlike the
-rules in `table.py`, this needs a look at the neighbouring calls.
+Scaling a channel of `mean` is the same as scaling it in `x`, so the scale can move into the layer
+that made `x`. A shift cannot, since nodes differ in how many edges they have. To say so, each of
+these recorded calls becomes a `Pass` op with `stops_shift` set. The sum also `mixes` the rows, so
+the scale must be equal for all of them. Unlike the rules in `table.py`, these need a look at the
+neighbouring calls.
 
 An `Activation` is a recorded tensor, with the call that is its `maker` and those that are its
 `users`. If it is `pinned`, no fold may change it, often because unrecorded code can get at it.
@@ -33,6 +34,7 @@ class Reading(NamedTuple):
 def read_edges(trace: Trace) -> dict[Call, Reading]:
     found = {}
     for call in trace.calls:
+        # Skip calls from TorchScript or C++, and calls that write to an `out=` argument.
         if call.is_outside_python or "out" in call.named:
             continue
         if call.name == "expand_as" and not call.outputs[0].dtype.is_floating_point:

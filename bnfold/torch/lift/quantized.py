@@ -1,12 +1,13 @@
 """Recognise fake quantization in a trace, so that the report names it as the obstacle.
 
-bnfold folds no fake-quantized PyTorch model. Such a model divides, rounds and scales back, which
-could pass for a frozen BatchNorm, and its library adds hooks and computed weights, which would be
-reported as the reason. The useful advice is to export the model to ONNX and fold that.
+In PyTorch, bnfold does not fold a BatchNorm into a fake-quantized layer, and advises the user to
+export the model to ONNX and fold that. Without this module, a quantizer's scaling could pass for a
+frozen BatchNorm, and the report would blame the library's hooks and computed weights.
 
-A `Call` is a recorded aten operator. Each `Node` of the planner's graph has its calls as `source`,
-and an `Opaque` op, with the reason to report, if no fold may cross it. A tensor that is `pinned`
-has a reason too.
+A `Call` is a recorded aten operator, and the `maker` of the activations that it returns. Each
+`Node` of the graph on which folds are planned has its calls as `source`. If no fold may cross it,
+its op is `Opaque` and holds the reason to report. A tensor that must not change holds its reason in
+`pinned`.
 """
 
 from bnfold.core.graph import Graph, Node
@@ -44,13 +45,13 @@ def _quantizer_around(rounding: Call) -> list[Call]:
         calls = list(frame.calls())
         if any(call.name in ("mul", "div") and call.time > rounding.time for call in calls):
             has_weights = any(call.name in layers.LAYERS | affines.NORMS for call in calls)
-            return calls if frame.path and not has_weights else []
+            return calls if frame.path and not has_weights else []  # the model itself has no path
     return []
 
 
 def _is_rounded(weight: Constant | Activation, quantizers: set[Call]) -> bool:
     """Whether the model rounds these weights, or computes them from integers."""
-    if isinstance(weight, Constant):
+    if isinstance(weight, Constant):  # computed from parameters and buffers, its `slots`, alone
         rounds = any(
             _is_quantizer(call) or call.name in ("round", "sign") for call in weight.computed_by
         )

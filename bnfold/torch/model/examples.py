@@ -65,12 +65,12 @@ class Example:
         return self.mapped(lambda x: torch.cat([x, x[:1]]) if is_batched(x, size) else x.clone())
 
     def variants(self, seed: int) -> "list[Example]":
-        """Two copies with other floats, of which the first has one more sample."""
+        """Two copies with other floats. The first has one more sample, which a model may refuse."""
         change = partial(other_values, generator=torch.Generator().manual_seed(seed))
         return [self.with_extra_sample().mapped(change), self.mapped(change)]
 
     def with_noise_for_constants(self, seed: int) -> "Example | None":
-        """If all float inputs are constant, as `torch.zeros` is, a copy with noise. Else None."""
+        """A copy with noise if each float input repeats one number, as zeros do. Otherwise None."""
         floats = [
             x for x in self.tensors if x.is_floating_point() and is_plain(x) and x.numel() > 1
         ]

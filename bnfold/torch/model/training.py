@@ -1,9 +1,9 @@
 """Tell whether a module or an operator behaves as in training, and word the finding.
 
-An "effect" is the end of a sentence: "Dropout is in training mode, so it <effect>".
-A `Finding` is one entry of a report: a code, a layer, a message and a remedy. `fold` refuses a
-model with such findings, and the mode checks report them. Modules are judged by their flags, and
-operators by their arguments, which also catches `F.dropout(x)` in a module that is in eval mode.
+Modules are judged by their flags. Operators are judged by their arguments, which also catches
+`F.dropout(x)` in a module that is in eval mode. Each case becomes a `Finding`, an entry of a
+report. The mode checks report it, and `bnfold.fold`, which needs inference behaviour, refuses the
+model. An *effect* ends the finding's sentence: "Dropout is in training mode, so it <effect>".
 """
 
 from typing import Any
@@ -18,6 +18,7 @@ from bnfold.torch.model.private import Dropout, NormBase
 CALL_EVAL = "Call model.eval() first"
 UPDATES_STATISTICS = "normalises with the statistics of each input and overwrites its stored ones"
 DROPS = "drops random values"
+# Parts of the names of the operators that may be random in training mode only.
 RANDOM_LAYERS = ("dropout", "bernoulli", "attention", "rrelu", "lstm", "gru", "rnn_")
 
 

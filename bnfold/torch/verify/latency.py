@@ -1,4 +1,7 @@
-"""Time two PyTorch models in eager mode on an `Example`, the arguments of one call."""
+"""Time two PyTorch models in eager mode, to show the speed-up from folding the BatchNorms.
+
+An `Example` holds the arguments of one call.
+"""
 
 from collections.abc import Callable
 
