@@ -1,6 +1,7 @@
 """Work out how to remove one affine `y = a * x + c`, such as a BatchNorm, from the core's graph.
 
-Its scale and its shift each go to one side, which makes four routes:
+Its scale and its shift are each moved ("folded") into the weights of other nodes, either backward
+into those that compute x, or forward into those that read y. That makes four routes:
 
     scale     shift
     backward  backward   x becomes a * x + c
@@ -65,16 +66,19 @@ class Proposal(NamedTuple):
     changed: list[Value]
     """The values that will hold other numbers."""
     crossed: list[Node]
-    """The nodes that those pass through."""
+    """The nodes that those pass through. Verification compares their results too."""
     undoes: bool
-    """Whether a change is made in one place and undone in another, which costs some precision."""
+    """Whether a change is made in one place and undone in another. That costs some precision, so
+    the planner tries such folds after the others.
+    """
 
 
 class Folder:
     """Works out the folds of one graph."""
 
     def __init__(self) -> None:
-        # The bool is true for scales. Shifts count apart, since only a scale floods a whole stream.
+        # In both, the bool is true for a scale. Shifts are counted apart: a scale must reach every
+        # operand of a sum, but a shift only one, so a shift may pass where scales have given up.
         self._long_floods: Counter[tuple[Node, bool]] = Counter()
         self._dead_ends: dict[bool, dict[Node, Blocked]] = {True: {}, False: {}}
 
@@ -118,7 +122,7 @@ class Folder:
         if route.shift_forward:
             numerics.check_centring(node, op, precision, edits.values())
         readers = [reader for reader, value in shift.absorbed if value.producer is not reader]
-        if len(readers) < len(shift.absorbed):  # others add the shift, and these take it out
+        if len(readers) < len(shift.absorbed):  # a producer adds the shift, and these take it out
             for reader in readers:
                 numerics.check_undoing(node, op, precision, reader.op, edits[reader])
         for absorber, new in edits.items():
@@ -139,7 +143,7 @@ class Folder:
             numerics.check_mul_add_form(node)
             shift = op.shift
         proposal = self.propose({node: replace(op, shift=ZERO, operators=op.operators - 1)}, route)
-        # The scale must reach some value, and must not cross a cast.
+        # The scale must need no undoing, must reach some value, and must not cross a cast.
         if proposal.undoes or {value.precision for value in proposal.changed} != {precision}:
             raise node.blocked(Reason.NO_GAIN)
         proposal.edits[node] = replace(
@@ -212,7 +216,7 @@ def _is_subtracted_again(shift: Flood) -> bool:
 
 
 def _constant_adds(scale: Flood) -> list[Node]:
-    """Each `x + c` that a scale passed through. Its constant must be scaled too."""
+    """Each `x + c` that a scale passed through. Only its `c` can be rewritten, and it is scaled."""
     affines = ((node, node.op) for node in scale.crossed if isinstance(node.op, Affine))
     return [node for node, op in affines if op.rewritable is Rewritable.SHIFT]
 
@@ -265,8 +269,8 @@ def _is_same_edit(first: Layer | Affine, second: Layer | Affine) -> bool:
 
 
 def _check_gain(op: Affine, edits: Edits) -> None:
-    """Refuse to fold plain arithmetic unless the model ends up with fewer operators."""
-    # `operators` counts the Mul, Add, Sub and Div nodes that would go. A norm always pays.
+    """Refuse to fold Mul, Add, Sub and Div nodes unless the model ends up with fewer operators."""
+    # `operators` counts those nodes. A norm operator (None) or a LayerNorm's γ and β is exempt.
     if op.operators is None or op.role is Role.NORM_AFFINE:
         return
     added = 0
@@ -274,10 +278,10 @@ def _check_gain(op: Affine, edits: Edits) -> None:
         old = node.op
         if isinstance(old, Layer) and isinstance(new, Layer):
             gains_bias = new.has_bias and not old.has_bias
-            if gains_bias and old.bias_slot is BiasSlot.NEEDS_ADD:
+            if gains_bias and old.bias_slot is BiasSlot.NEEDS_ADD:  # as a MatMul does
                 added += 1
-        # New numbers in a LayerNorm's γ and β, or in passive arithmetic such as a GELU's, could
-        # hide that pattern from a runtime that fuses it.
+        # New numbers in a LayerNorm's γ and β, or in arithmetic that is never removed (`PASSIVE`)
+        # such as a GELU's, could hide that pattern from a runtime that fuses it.
         edits_other_norm = isinstance(old, Affine) and old.role in (Role.NORM_AFFINE, Role.PASSIVE)
         if added >= op.operators or (edits_other_norm and op.role is not Role.BATCH_NORM):
             raise node.blocked(Reason.NO_GAIN)

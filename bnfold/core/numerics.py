@@ -1,11 +1,13 @@
 """Refuse folds that are exact in algebra and wrong in floating point.
 
-`folding.py` runs these checks on each fold that it finds. In them, `op` or `folded` is the affine
-`scale * x + shift` that is to go. If it is a BatchNorm, its `statistics` tell how large its input
-is; otherwise its output is taken to be about 1. Each check takes the node to blame, and raises
-`Blocked`. A `Precision` holds the bounds for a number type: a tensor may be scaled by up to
-`max_divisor` and back, or shifted by up to `max_cancellation` times its size and back. A `Layer` is
-a Conv or Linear, whose `edit` holds the scales and shifts folded into its input and output so far.
+A fold removes an affine `scale * x + shift`, here `op` or `folded`, by moving its numbers into the
+layers before it (backward) or after it (forward). `folding.py` runs these checks on each fold that
+it finds. A check that fails raises `Blocked`, with `node` as the one to blame in the report.
+
+A BatchNorm's `statistics` tell how large its input is. Any other affine has None there, and its
+output is taken to be about 1. A `Precision` holds the bounds for a number type: a tensor may be
+scaled by up to `max_divisor` and back, or shifted by up to `max_cancellation` times its size and
+back. A `Layer` is a Conv or Linear, whose `edit` holds the scales and shifts folded into it so far.
 """
 
 from collections.abc import Iterable
@@ -62,8 +64,8 @@ def check_centring(
 def check_undoing(node: Node, op: Affine, precision: Precision, old: Op, new: Op) -> None:
     """Refuse to add a shift to a tensor if a reader, edited from `old` to `new`, then loses digits.
 
-    That tensor may be far smaller than the affine's own, as after the fold of a tiny γ. The
-    reader's weights are then large, and so is the bias with which it takes the shift out again.
+    The tensor's values may be far smaller than the affine's, as after an earlier fold of a tiny γ.
+    The reader's weights are then large, and so is the bias with which it takes the shift out again.
     """
     if _cancels((_bias(new) - _bias(old)) / max(_typical_output(op), 1), precision):
         raise node.blocked(Reason.ILL_CONDITIONED)
@@ -77,7 +79,7 @@ def _bias(op: Op) -> Array:
 
 def check_mul_add_form(node: Node) -> None:
     """Refuse to rewrite `(x - mean) / deviation` as Mul and Add if the mean is large."""
-    op = node.op  # only a run of two or more plain operators gets that form
+    op = node.op  # `operators` counts its Mul, Add, Sub and Div nodes. It is None for a norm's own.
     if not isinstance(op, Affine) or op.operators is None or op.operators < 2:
         return
     if _cancels(op.shift, node.outputs[0].precision):
@@ -103,7 +105,7 @@ def check_range(node: Node, new: Layer | Affine, folded: Affine) -> None:
         if not affine_fits(node, new):
             raise node.blocked(Reason.OUT_OF_RANGE)
         return
-    if new.quantization:
+    if new.quantization:  # the weights are integers, so their quantization scales take the edit
         quantized.check(node, new, folded)
     is_narrow = new.precision.largest < 1e30  # only float16
     if not is_narrow and max(np.abs(vector).max() for vector in new.edit) <= _SAFE_FACTOR:
@@ -156,6 +158,7 @@ def _input_range(op: Affine) -> tuple[float, float]:
 
 
 def _output_range(op: Affine) -> tuple[float, float]:
+    """The same two for the output, whose spread is taken to be 1."""
     if op.statistics:
         return 1, _typical_output(op)
     return 1, 1 + np.abs(op.shift).max()

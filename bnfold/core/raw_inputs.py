@@ -1,10 +1,10 @@
-"""Keep the step that brings a model's raw inputs of unlike ranges to one range.
+"""Keep a model's input normalisation out of its first layer, if the features' ranges differ widely.
 
     x → (x - mean) / deviation → Linear         with deviations from 0.05 to 50
 
-Folding it is exact in floats. But the layer then reads the raw features, and an int8 quantizer must
-cover them all with one scale, so that the narrow ones round to zero. An image's channels have like
-ranges, and their means and deviations fold.
+Folding it into the weights is exact in floats. But the layer then reads the raw features, and an
+int8 quantizer must cover them all with one scale, so that the narrow ones round to zero. An image's
+channels have similar ranges, so their normalisation is folded.
 
 The planner runs this first. Such a step is an `Affine` op, `scale * x + shift`, and it is kept by
 *pinning* its result: no fold or merge changes a pinned value. Inputs are pinned as `BOUNDARY`.
@@ -21,6 +21,7 @@ MAX_NOISE_GROWTH = 6
 """The most by which a fold may multiply the rounding noise of a quantized input."""
 
 _NORMALISING = (Role.BATCH_NORM, Role.SCALE_AND_SHIFT, Role.CONSTANT)
+"""The affines that the planner folds by default: BatchNorms, `a * x + c`, and a lone Mul or Add."""
 
 
 def pin_normalised_inputs(graph: Graph) -> None:
@@ -53,6 +54,7 @@ def _has_unlike_ranges(op: Affine) -> bool:
 
     Its range must span the widest feature, so a feature's noise grows by widest range / own range.
     """
+    # A feature's range is a BatchNorm's deviation, or else is taken to be 1 / scale.
     scales = 1 / op.statistics.deviation if op.statistics else np.abs(op.scale)
     scales = scales[scales > 0]
     if not scales.size:

@@ -1,8 +1,9 @@
 """Judge one norm's stored numbers, for the findings of `bnfold inspect`.
 
-A `Norm` holds a layer's `parameters` (γ, then β) and its running `statistics`, whose `measured` is
-the mean and variance that the user's data gave instead. It is `frozen` if it normalises with stored
-numbers. Each finding has a code, which docs/inspect.md explains, and the remedy for that code.
+A `Norm` holds a layer's `parameters` (γ, then β) and its running `statistics`, or None if it has
+none. `statistics.measured` is the mean and variance of its input on the user's data, with a `count`
+of zero if no data was given. A norm is `frozen` if it normalises with its running statistics, and
+`stored` counts the numbers in its buffers. Each finding has a code, and the remedy for that code.
 """
 
 import math
@@ -19,9 +20,9 @@ from bnfold.report.weights import WeightRange
 _WARM = 0.01  # statistics are warm once less than this share of their starting value remains
 _DEAD_GAMMA = 1e-6
 _DEAD_VARIANCE = 1e-5  # as a share of ε
-_DEAD_SHARE = 0.9  # of the channels, for a warning. A healthy ResNet-50 reaches a third
+_DEAD_SHARE = 0.9  # with fewer dead channels it is only a note. A healthy ResNet-50 has a third
 _FEW_SAMPLES = 8  # fewer samples than this are expected to vary less than the training set
-FEWEST_VALUES = 32  # for each channel, to compare with. Fewer give mostly noise
+FEWEST_VALUES = 32  # measured statistics from fewer values for each channel are mostly noise
 
 _RECALIBRATE = "measure the statistics again in PyTorch, with bnfold.recalibrate(model, batches)"
 REMEDIES = {
@@ -102,7 +103,7 @@ def _channels(hit: Array) -> str:
 
 def _judge_training(name: str, stored: RunningStatistics) -> Iterator[Finding]:
     """Whether the statistics were updated, for long enough, and at a sensible rate."""
-    momentum = stored.momentum or 0
+    momentum = stored.momentum or 0  # the weight of each new batch. None skips the momentum checks
     batches = _batches_if_too_few(stored, decay=1 - momentum)
     if not stored.mean.any() and (stored.variance == 1).all():
         message = "its statistics are still mean 0 and variance 1 in every channel"
@@ -132,7 +133,7 @@ def _batches_if_too_few(stored: RunningStatistics, decay: float) -> int | None:
     if not 0 < decay < 1:
         return None
     lowest = float(stored.variance.min())
-    if stored.batches is not None:
+    if stored.batches is not None:  # PyTorch's num_batches_tracked
         # A lower variance shows that the count began after the statistics did, as in fine-tuning.
         remaining = decay**stored.batches
         return stored.batches if remaining > _WARM and lowest >= 0.99 * remaining else None

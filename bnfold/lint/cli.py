@@ -117,7 +117,8 @@ def _lint(arguments: list[str], configs: Configs, errors: list[LintError]) -> li
             files.append(path)
     with _analysis_settings():
         findings = check_files(files, configs, errors)
-    # Many repositories hold a Python 2 script or a half-written cell that nobody asked about.
+    # A file that does not parse fails the run only if the user named it. Many folders hold a
+    # Python 2 script or a half-written notebook cell.
     for error in errors:
         if isinstance(error, ParseError) and error.path not in named:
             error.level = "warning"

@@ -2,7 +2,7 @@
 
 A `Finding` is one reported mistake, and a `LintError` is a file or setting that could not be used.
 Paths and names come from the user's files, so each format escapes them. Modules that only one
-format needs are imported late, to keep the hook's start short.
+format needs are imported late, so that `bnfold lint` starts quickly as a pre-commit hook.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ class Report:
 
     @property
     def failed(self) -> bool:
+        """Whether something could not be checked. Findings and warnings do not count."""
         return any(error.level == "error" for error in self.errors)
 
 

@@ -1,9 +1,10 @@
 """Fold, verify, time and inspect ONNX models, for the command and the public functions.
 
-The PyTorch adapter has the same `fold`, `verify`, `bench` and `inspect`, and only it needs example
-calls (`GivenCalls`). A `Source` opens fresh copies of the user's model, each a `Model`: a
-`ModelProto` whose weights may lie on disk. A `Workspace` indexes one, with its main graph as
-`root`. `fold_all` edits it there, and this module turns the `Outcome` into the `Report`.
+To fold is to move BatchNorms into the weights of neighbouring layers. The PyTorch side has the same
+`fold`, `verify`, `bench` and `inspect`, and only it uses example calls (`GivenCalls`). A `Source`
+opens fresh copies of the user's model, each a `Model`: a `ModelProto` whose weights may lie on
+disk. A `Workspace` indexes one, with its main graph as `root`. `fold_all` edits the model in place,
+and this module turns its `Outcome` into the `Report`.
 
 ONNX Runtime is slow to import, and --no-verify runs nothing. So the modules that need it are
 imported where they are used.
@@ -42,10 +43,10 @@ class FoldedOnnx:
 
     report: Report
     differs: bool
-    """Whether the folded model differs from the source at all."""
+    """Whether the folded model differs from the source at all. If not, verification is skipped."""
     _source: Source
     _open_reference: Callable[[], Model]
-    """What the folded model must equal: the source, or its inference form if that was forced."""
+    """Opens what the folded model must equal: the source, or its eval form under --force-eval."""
     _was_forced: bool
     """Whether --force-eval took layers out of training mode."""
     _failure_hints: list[str]

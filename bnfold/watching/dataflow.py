@@ -1,6 +1,7 @@
 """Follow a model's result through the source code, to learn what the program does with it.
 
-At run time these two calls look alike: each is made under `no_grad`, just before a backward pass.
+`bnfold watch` asks this before it reports a call that ran in the wrong mode. At run time these two
+calls look alike: each is made under `no_grad`, just before a backward pass.
 
     print(criterion(model(x_val), y_val))        an evaluation, which needs eval mode
     loss = criterion(model(x), teacher(x))       a target, which is part of the training step
@@ -26,7 +27,10 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
 class Use(Flag):
-    """What a program does with a model's result. Several can hold at once."""
+    """What a program does with a model's result. Several can hold at once.
+
+    DISCARDED or SHAPE alone suggests a dry run, and TRAINING a target. Each can excuse train mode.
+    """
 
     DISCARDED = auto()
     SHAPE = auto()  # its shape, type or length is read
@@ -104,7 +108,8 @@ class _Function:
         self._backward_calls = backward_calls
         self._callee = callee
         self._dependent: set[str] = set()  # the variables whose values depend on the result
-        self._is_chosen_by_result = False  # as in `if loss > limit: hard.append(sample)`
+        # True under an `if` that tests the result, as in `if loss > limit: hard.append(sample)`.
+        self._is_chosen_by_result = False
         self.stored_in: set[str] = set()
         """The variables whose objects now hold the result, as after `buffer.append(result)`."""
         self.returns_result = False
@@ -200,8 +205,8 @@ class _Function:
             return any(parts)
         if self._callee is None:
             return True
-        # The callee stored the result on its `self`, which is the object that we called it on, or
-        # under another name, which may be a global that we share.
+        # A result that the callee stored on its `self` is in the `a` of our call `a.f()`. Any other
+        # name may be a global that both functions share.
         for name in self._callee.stored_in:
             self._store_in(_variable_of(self._call) if name == "self" else {name})
         return self._callee.returns_result

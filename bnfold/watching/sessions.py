@@ -1,7 +1,11 @@
 """The two ways to start the watcher: around a block of code, and for a whole process.
 
-A `Watcher` observes PyTorch, and now and then publishes a `Snapshot` of its findings. For a block,
-a `Reporter` prints them at once. A process under `bnfold watch` saves them for the command to read.
+A `Watcher` hooks into PyTorch to find train/eval mistakes as the program runs, and now and then
+publishes a `Snapshot` of its findings. For a block, a `Reporter` prints them at once, by the rule
+settings in pyproject.toml (`Configs`). A process under `bnfold watch` saves them for the command.
+
+After an exception (`has_failed`), the watcher draws no conclusion from what never happened, such as
+a backward pass that was still to come.
 """
 
 import atexit

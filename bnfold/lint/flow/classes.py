@@ -2,9 +2,12 @@
 
 An instance is an `Object` whose `__init__` has been interpreted. If it is an `nn.Module`, then each
 module that is made meanwhile becomes one of its children. Its `risk` says how surely its own code
-depends on the mode, and is UNKNOWN where that code is not in view. `cls.mro` holds the bases whose
-code is on disk, and `cls.external_bases` the dotted names of the others. A `Partial` is a function
-with some arguments filled in, and a `CallSite` holds the evaluated arguments of a call.
+depends on the train/eval mode: NONE, POSSIBLE, CERTAIN, or UNKNOWN if that code was not read. The
+rules report no wrong mode for a model whose modules all have NONE.
+
+`cls.mro` holds the class and its bases from the project, and `cls.external_bases` the dotted names
+of the other bases. A `Partial` is a function with some arguments filled in, and a `CallSite` holds
+the evaluated arguments of a call.
 """
 
 import ast
@@ -35,7 +38,7 @@ _MODULE_BASES = ("Module", "ModuleClass", "PreTrainedModel")
 
 
 def linearize(interp: Interpreter, cls: Class) -> list[Class]:
-    """The class and those of its bases that are on disk, nearest first."""
+    """The class and those of its bases that the project defines, nearest first."""
     if cls.mro:
         return cls.mro
     cls.mro = [cls]
@@ -98,7 +101,8 @@ def drives_a_model(cls: Class) -> bool:
 def construct(interp: Interpreter, cls: Class, call: CallSite) -> Object:
     """The result of `cls(...)`.
 
-    The quick first pass over a file does not run the `__init__` of an imported or nested module.
+    The quick first pass over a file skips the `__init__` of an imported module, or of one that is
+    built inside another. It sets `skipped_something`, so that a full pass can follow if needed.
     """
     instance = allocate(interp, cls, call.site)
     initializer = find_method(interp, cls, "__init__")
@@ -144,7 +148,7 @@ def allocate(interp: Interpreter, cls: Class, site: Site) -> Object:
 
 
 def _inherited_risk(interp: Interpreter, cls: Class) -> Risk:
-    """The risk that a module class gets from those of its bases that are not on disk."""
+    """The risk that a module class gets from its external bases, judged by their names."""
     bases = [base for base in cls.external_bases if not base.endswith((*_MODULE_BASES, "Mixin"))]
     if any("BatchNorm" in base or "Dropout" in base for base in bases):
         return Risk.NONE if "Frozen" in cls.name else Risk.CERTAIN  # As in `FrozenBatchNorm2d`.
@@ -154,7 +158,7 @@ def _inherited_risk(interp: Interpreter, cls: Class) -> Risk:
         return Risk.UNKNOWN
     if find_method(interp, cls, "forward"):
         return Risk.NONE
-    # An abstract class with neither `forward` nor layers gets them from a subclass out of view.
+    # An abstract class with neither `forward` nor layers gets them from a subclass not seen here.
     makes_layers = any(re.search(r"\bnn\.[A-Z]\w*\(", known.text) for known in cls.mro)
     return Risk.NONE if makes_layers else Risk.UNKNOWN
 

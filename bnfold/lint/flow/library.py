@@ -5,8 +5,9 @@ opaque: its effect is guessed from its name. The package "local" is project code
 
 Arguments and results are abstract values: a `Container` for a list or dict, a `Default` for a
 constant that a user may change, and an `Object` for the unknown. Their `tags` say which forward
-calls they came from. `trace` notes what becomes of those calls' results, and `effects` records what
-is done to a model. A module's risk is how surely it runs a layer that depends on the mode.
+calls they came from. `effects` records what is done to a model, and `trace` what becomes of its
+results. From that the lint rules tell an evaluation, which needs eval mode, from training or a
+shape probe. A module's risk is how surely it runs a layer that depends on the train/eval mode.
 """
 
 import sys
@@ -66,13 +67,14 @@ _NOT_HARMLESS = word_set("Thread Process spawn prepare update_bn export")
 
 
 def call_external(interp: Interpreter, path: str, call: CallSite) -> Value:
+    """Apply the effects of a call to `path`, such as "torch.load", and return its result."""
     package = path.partition(".")[0]
     name = path.rpartition(".")[2]
     if call.args and (name in WRAPPERS or path in _COMPILERS):
         return call.args[0]  # `DataParallel(net)` and `torch.compile(net)` share the mode of `net`.
     if name in _MAKES_DUMMY_DATA and package in ("torch", "numpy"):
         return Object(frozenset({DUMMY_DATA}))
-    if package in ("keras", "tensorflow"):  # Their models have no mode to forget.
+    if package in ("keras", "tensorflow"):  # Their models have no train/eval mode.
         trace.note_became_numbers(call.tags)
         return effects.unknown_module()
     if name == "Trainer" and "lightning" in package:
@@ -88,7 +90,8 @@ def call_external(interp: Interpreter, path: str, call: CallSite) -> Value:
         return _compute(package, name, call)
     result = result or call_opaque(interp, name, call)
     if isinstance(result, Object) and result.created_at is call.site:
-        # The call made a new object. The project's models say nothing about a library's.
+        # The call made a new object. If it is a library's model, the linter must not guess its
+        # layers from the project's own models.
         result.third_party = package not in ("local", "copy")
     return result
 
@@ -169,7 +172,7 @@ def _copy(interp: Interpreter, original: Object, call: CallSite) -> Object:
     """`deepcopy(net)`. Its children are not copied, so it takes on the highest of their risks."""
     risk, risky_module = riskiest(interp.mode_table, original)
     copy = effects.new_module(interp, call.site, risk, children=[], layer=risky_module.layer_text)
-    copy.is_copy = True
+    copy.is_copy = True  # It may be a teacher or a moving average, which the rules allow for.
     copy.cls = original.cls
     copy.own_load_site = original.load_site
     copy.given_to_entry_point = original.given_to_entry_point

@@ -1,10 +1,12 @@
 """Run statements in the linter's abstract interpreter, along every path.
 
+The run records events, such as a forward call and its model's mode, which the lint rules judge.
+
 A path has its own variables, and a mode table that says which `train()` or `eval()` may be in force
 for each model. The table keeps each such switch with its guards: the conditions under which it was
 made. `interp.end_path()` stops the current path and returns it, and `interp.merge(paths)` goes on
-from their join. A value's `tags` say which forward calls it was computed from, and `forget_modes`
-marks a model's mode as unknown, which silences the rules for it.
+from their join. `Object()` is an unknown value, and a value's `tags` say which forward calls it was
+computed from. `forget_modes` marks a model's mode as unknown, which silences the rules for it.
 
 Every loop is taken to run, and it runs twice if its first pass changed a mode. The second pass is
 what shows that `validate()` leaves the next epoch's training in eval mode.
@@ -57,7 +59,7 @@ def _expression(interp: Interpreter, node: ast.Expr) -> None:
         model_syntax = node.value.value
         for model in objects_in([evaluate(interp, model_syntax)], depth=1):
             interp.record(UncalledMethod, interp.site(node.value), model, model_syntax)
-            interp.forget_modes([model])  # A later inference is the same mistake, said once.
+            interp.forget_modes([model])  # So that a later forward call is not reported as well.
     else:
         interp.expression_statement = node.value  # So a call can tell that its result is dropped.
         evaluate(interp, node.value)
@@ -68,6 +70,7 @@ def _assign(interp: Interpreter, node: ast.Assign | ast.AnnAssign) -> None:
         return
     targets = node.targets if isinstance(node, ast.Assign) else [node.target]
     value = evaluate(interp, node.value)
+    # Held-out data is validation or test data. A forward call on it suggests an evaluation.
     if interp.loops and _fetches_held_out_batch(node.value) and not forwards_in(value.tags):
         value = Object(frozenset({HELD_OUT_BATCH}))
     # `TRAIN = False` at the top of a script is there to be flipped. It becomes a default, which is
@@ -76,7 +79,7 @@ def _assign(interp: Interpreter, node: ast.Assign | ast.AnnAssign) -> None:
     if is_flag and interp.scope.parent is None and isinstance(targets[0], ast.Name):
         value = as_default(value)
     for target in targets:
-        # `val_loss` is a validation result, while a bare `val` may mean "value".
+        # `val_loss = f(net(x))` shows that x is held out. A bare `val` may just mean "value".
         for event in forwards_in(value.tags):
             name = words(last_name(target))
             event.held_out |= bool(name & HELD_OUT and name & RESULTS)
@@ -217,7 +220,10 @@ def _loop(interp: Interpreter, node: AnyLoop) -> None:
 
 
 def _items_to_unroll(interp: Interpreter, items: Value) -> list[Value]:
-    """The items of a loop that is run item by item, such as `for phase in ("train", "val")`."""
+    """The items of a loop that is run item by item, such as `for phase in ("train", "val")`.
+
+    The list is empty unless all items of a short list or tuple are known, outside any `__init__`.
+    """
     if not isinstance(items, Container) or interp.constructing:
         return []
     is_short = items.is_complete and items.keys is None and len(items.values) <= _MAX_UNROLLED
@@ -232,7 +238,10 @@ def _rule_out(interp: Interpreter, pattern: str) -> None:
 
 
 def _last_pass_test(interp: Interpreter, node: AnyLoop) -> str:
-    """The pattern of `epoch == epochs - 1` in `for epoch in range(epochs)`. No pass follows it."""
+    """A regex for `epoch == epochs - 1` in `for epoch in range(epochs)`, or "" for another loop.
+
+    A mode that is set under that condition cannot reach a next pass.
+    """
     match node:
         case ast.For(ast.Name(counter), ast.Call(ast.Name("range"), [_, *_] as limits)):
             limit = limits[0] if len(limits) == 1 else limits[1]
@@ -242,7 +251,7 @@ def _last_pass_test(interp: Interpreter, node: AnyLoop) -> str:
 
 
 def _periodic_test(iterable: ast.expr) -> str:
-    """The pattern of `step % 100 == 0`, which seldom holds on a loop's last pass.
+    """A regex for `step % 100 == 0`, which seldom holds on a loop's last pass. "" if none applies.
 
     `(epoch + 1) % 10 == 0` does not count, since the period tends to divide the number of epochs.
     """

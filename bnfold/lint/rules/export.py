@@ -3,8 +3,9 @@
 The trace lists what a file does to models. Each `Export` event has the `modes` that its model may
 be in, and a `risk` that is NONE if no layer depends on the mode. Its `root` is the whole model,
 which has a `cls` if the linted project defines its class. `load_site` is where a model's weights
-were loaded. An entry point is a function that nothing in view calls, and `given_to_entry_point`
-names the one that got this model. A mistake with a doubt is a guess, which only `--strict` reports.
+were loaded. `mode_not_set_here` means that the model came from elsewhere, and that no code seen
+sets its mode. For an argument of a function that no code seen calls, `given_to_entry_point` is that
+function's name. A doubt is a reason why the mode may be right, and only `--strict` reports those.
 """
 
 from collections.abc import Iterator
@@ -44,7 +45,7 @@ def check(trace: Trace) -> Iterator[Mistake]:
 
 def _is_in_train_mode(event: Export) -> bool:
     root = event.root
-    if event.modes & MAYBE_EVAL:
+    if event.modes & MAYBE_EVAL:  # Some path calls `eval()`, or unread code may have.
         return False
     if event.modes == {Mode.TRAIN_BY_DEFAULT} and root.cls and not root.own_load_site:
         # `def export(net): torch.jit.trace(Wrapper(net), x)`. The new wrapper is in train mode, but
@@ -52,7 +53,8 @@ def _is_in_train_mode(event: Export) -> bool:
         return _has_risk_of_its_own(root, set())
     if not event.mode_not_set_here or event.model.load_site:
         return True  # The code built it, called `train()` on it, or loaded its weights.
-    if root.enclosing_pickle:  # `torch.load` restores the mode that it was saved in.
+    # `torch.load` restores the saved mode. Assume train, unless this file saves a model in eval.
+    if root.enclosing_pickle:
         return not event.trace.pickles_in_eval_mode
     # `model = library.Net()` gives train mode. `library.Wrapper(net)` keeps the mode of its child.
     return root.from_constructor and root.may_be_model and not root.children

@@ -1,11 +1,14 @@
-"""Apply the core's plan to one ONNX graph. A tensor that keeps its name keeps its value.
+"""Write the planned BatchNorm folds and layer merges into one ONNX graph.
 
     x → Conv → t → BatchNormalization → y    becomes    x → Conv → y
 
 The plan speaks of the core's graph, where each node's `source` lists the ONNX nodes behind it and
 each value has its tensor's name. Its `edited` nodes get new weights, its `merges` new nodes, and
-its `removed` nodes go. Of the values that are `recomputed` in another way, the `changed` ones hold
-other numbers, so they get new names. A *pinned* value, such as an output, keeps its name.
+its `removed` nodes go. Its `recomputed` values are the results of all nodes that a fold edits,
+removes or passes through, and of merges. Its `changed` values hold other numbers than before.
+
+A tensor that keeps its name must keep its value, since verification pairs tensors by name. So
+changed values get new names. A *pinned* value, such as an output, keeps both its value and name.
 """
 
 from collections import defaultdict
@@ -22,10 +25,10 @@ from bnfold.onnx.lift.norm_affine import NORM_OPERATORS
 
 def apply(editor: GraphEditor, graph: Graph, plan: Plan) -> None:
     """Make the plan's edits. They reach the protobuf when the model's editor finishes."""
-    # The new numbers rest on the constants of every old node that is touched. A caller must no
-    # longer be able to feed other values for them.
+    # The new numbers rest on the constants of every old node that is touched. If the model lists
+    # those as inputs too, a caller must no longer be able to feed other values for them.
     producers = (value.producer for value in plan.recomputed)
-    recomputed = [node for node in producers if node and node.kind != MERGED]
+    recomputed = [node for node in producers if node and node.kind != MERGED]  # not a merge's own
     merged = [
         node for merge in plan.merges for node in merge.replaced + merge.kept_for_other_readers
     ]
@@ -54,10 +57,10 @@ def _remove(editor: GraphEditor, graph: Graph, plan: Plan) -> dict[str, str]:
     The values on both sides of a removed node become one tensor. That keeps the name of a value
     which is unchanged, if there is one. Every changed value gets a new name.
     """
-    first: dict[Value, Value] = {}  # for a removed node's result, the start of its removed run
-    joined: dict[Value, list[Node]] = defaultdict(list)  # the removed nodes after each start
+    first: dict[Value, Value] = {}  # from a removed node's result to its chain's input
+    joined: dict[Value, list[Node]] = defaultdict(list)  # each chain of removed nodes, by input
     for node in sorted(plan.removed, key=lambda node: node.order):
-        if node.source[0].kind in NORM_OPERATORS:  # only its γ and β go
+        if node.source[0].kind in NORM_OPERATORS:  # as a LayerNorm: only its γ and β go
             emit.set_norm_parameters(editor, node.source[0], None)
             continue
         first[node.outputs[0]] = first.get(node.inputs[0], node.inputs[0])

@@ -1,7 +1,7 @@
 """Set the float32 weights that are too small to matter to zero, by a fixed rule.
 
 Training leaves dead channels with weights down to 1e-45, and some processors are slow on those.
-This is the last step of a fold.
+This runs last, after the BatchNorms have been folded into their layers.
 
 - A number under 1.2e-38 (`SUBNORMAL`) becomes zero in the parameters of every layer and norm.
 - So does one under 1e-30 (`TINY`) in a Conv, Gemm or the like (`LAYERS`) that has another layer
@@ -43,7 +43,7 @@ def zero_negligible(work: Workspace) -> tuple[int, int]:
         for name, places in _parameters(context).items()
         if _holds_tiny(context, name)
     ]
-    # A model with training_info may not be changed, and this alone is no reason to refuse it.
+    # `fold` refuses a model with training_info if anything changed. Tiny weights are not worth it.
     if not found or work.model.proto.training_info:
         return 0, 0
     reads_raw_input = _before_first_layers(work)
@@ -70,7 +70,7 @@ def _holds_tiny(context: Context, name: str) -> bool:
 
 
 def _before_first_layers(work: Workspace) -> set[OnnxNode]:
-    """The nodes that an input reaches without passing a layer. First layers are among them."""
+    """The nodes that read raw input, which has passed no layer. They include the first layers."""
     found = set()
     raw: set[tuple[Scope, str]] = set()
     for context in work.contexts:
@@ -97,7 +97,7 @@ def _parameters(context: Context) -> dict[str, list[_Place]]:
         for position in _parameter_positions(node):
             name = node.input(position)
             is_float32 = name and context.scope.type_of(name).dtype == TensorProto.FLOAT
-            # A tied table is an embedding that something else reads too. It is never copied.
+            # An embedding that something else reads too stays shared, so it gets no zeroed copy.
             if is_float32 and context.is_constant(name) and not context.is_tied_embedding(name):
                 found[name].append((node, position))
     return found

@@ -1,8 +1,9 @@
 """Do `bnfold inspect` for an ONNX model: list its norms, and learn what a fold would do with them.
 
-It makes a trial fold of a copy. A fold works on a `Workspace`, the model with its shapes and
-constants, and goes in rounds: each round plans some edits and then applies them. Those edits
-destroy the norms and the old weights, so both are noted between planning and applying.
+It makes a trial fold of a copy, which moves BatchNorms into the weights of neighbouring layers. A
+fold works on a `Workspace`, the model with its shapes and constants, and goes in rounds: each plans
+some edits and then applies them. The edits destroy the norms and the old weights, so both are noted
+in between. A `WeightRange` tells how far a layer's channels differ in size, before and after.
 
 A `Scope` is the main graph or a subgraph, and each has a context, with its shapes and constants,
 and a `Plan`. A `Norm` describes one layer. A *run* is the nodes of one BatchNorm: a single
@@ -65,7 +66,7 @@ class _RecordingWorkspace(Workspace):
         norms = []
         for context in self.contexts:
             norms += find_norms(read_steps(context), partial(read_operator, context, from_pytorch))
-        # A fold does not take a scale with a NaN for a BatchNorm, but the user must hear of it.
+        # A fold does not recognise a Mul by NaN as a BatchNorm. List it, so that it is reported.
         claimed = {name for norm in norms for name in norm.aliases}  # the γ and β of other norms
         for context, node in self.nodes():
             if node.name not in claimed and scales_by_nan(context, node):
@@ -73,7 +74,7 @@ class _RecordingWorkspace(Workspace):
         return norms
 
     def all_norms(self, plan: Plan) -> list[Norm]:
-        """All norms in running order, with the arithmetic that the fold took for BatchNorms."""
+        """All norms in running order, including the BatchNorms that are written as Mul and Add."""
         names = dict.fromkeys(run[0].name for run in _batch_norms(plan))
         arithmetic = [self._arithmetic[name] for name in names if name in self._arithmetic]
         norms = [*(self._norms or ()), *arithmetic]
@@ -87,9 +88,11 @@ def inspect(given: Any, options: FoldOptions, running: RunOptions, _calls: Given
     if options.simplify:
         model = simplified(model, options.keep_initializer_inputs)
     work = _RecordingWorkspace(_named(model), options)
+    # The nodes that the user named in --keep get no finding.
     protected = {node.name for context, node in work.nodes() if context.is_kept(node)}
     findings = [training_finding(node) for _, node in work.training_nodes()]
-    # The trial spares the layers for which `fold` would refuse the whole model.
+    # `fold` refuses a whole model for one bad norm, such as one with NaN statistics. The trial
+    # leaves those norms alone (`spared`), so that the others still get an answer.
     work.options = trial_options(options, work.find_norms())
     if work.options.spared:
         work.refresh()
@@ -126,6 +129,6 @@ def _named(model: Model) -> Model:
 
 
 def _batch_norms(plan: Plan) -> list[list[OnnxNode]]:
-    """The ONNX nodes of each BatchNorm that the plan folds or keeps."""
+    """The ONNX nodes (`source`) of each BatchNorm that the plan folds or keeps."""
     entries: list[Fold | Kept] = [*plan.folds, *plan.kept]
     return [entry.calls[0].source for entry in entries if entry.role is Role.BATCH_NORM]

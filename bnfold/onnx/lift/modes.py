@@ -1,7 +1,8 @@
 """Whether an ONNX BatchNormalization or Dropout runs in training mode, in each opset's spelling.
 
-Such a node stops a fold, and `bnfold inspect` reports it as a `Finding`. The `Context` tells the
-opset, and which tensors are constant: `context.optional` gives a constant's value, or else None.
+`bnfold fold` refuses a model with such a node, and `bnfold inspect` reports it as a `Finding`. The
+`Context` tells the opset, and which tensors are constant. `context.optional` gives a constant's
+value, or None for an input that is left out or is not constant.
 """
 
 from bnfold.onnx.lift.context import Context
@@ -38,12 +39,12 @@ def has_training_flag(context: Context, node: OnnxNode) -> bool:
         if context.opset >= 14:
             return bool(node.get("training_mode", 0))
         return any(node.outputs[1:])
-    flag = context.optional(node.input(2))
+    flag = context.optional(node.input(2))  # a Dropout's inputs are data, ratio and training_mode
     return flag is not None and bool(flag.any()) and not is_inactive_dropout(context, node)
 
 
 def uses_own_statistics(context: Context, node: OnnxNode) -> bool:
-    """Whether a BatchNormalization's mean is computed from its input, and so is not frozen."""
+    """Whether a BatchNormalization's mean is computed from its input, so that it cannot fold."""
     name = node.input(3)  # follow the mean back, through the first input of each node
     producers = context.scope.producers
     while name != node.input(0) and name in producers and not context.is_constant(name):

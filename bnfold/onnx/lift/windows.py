@@ -1,7 +1,8 @@
 """Read how an ONNX Conv, ConvTranspose or pool slides over its input.
 
 The result is the core's `Window`: a stride, a dilation and two explicit pads for each spatial axis.
-Merges need it. A node has none if its pads are not the same on every run and in every runtime.
+It is needed to merge neighbouring layers, pads and pools into one Conv. A node whose pads may
+differ between runs or runtimes gets None, and is not merged.
 """
 
 from bnfold.core.layer import Window

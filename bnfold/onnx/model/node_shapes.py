@@ -4,7 +4,7 @@ Shape inference (`shapes.py`) comes here for every ordinary node. onnx gets a mo
 alone, with the types of its inputs and the values of the small constants among them. Then:
 
 - A dynamic size that the node keeps or multiplies gets its symbol back, which onnx drops.
-- A size that ONNX Runtime would give otherwise than onnx becomes unknown, so no fold relies on it.
+- A size on which onnx and ONNX Runtime may disagree becomes unknown, so that no fold relies on it.
 
 Each size is a number, a symbol that stands for one dynamic size, or None if it is not known. A
 `Scope` is the index of a graph, with the types found so far. An `OnnxNode` wraps a `NodeProto`; its
@@ -70,7 +70,7 @@ class NodeInference:
                 found.append(self._scaled_symbol(scope, node, types, source, axis))
             else:
                 found.append(result.shape[axis])
-        others = [] if disputed else results[1:]  # a MaxPool's indices have the same sizes
+        others = [] if disputed else results[1:]  # a MaxPool's indices share the disputed sizes
         return [TensorType(result.dtype, tuple(found)), *others]
 
     def _scaled_symbol(
@@ -165,7 +165,7 @@ def _infer_alone(
         elif name and name not in values:
             graph.input.append(helper.make_tensor_value_info(name, *given))
             symbols.update(given.shape or ())
-    if node.kind == "Einsum":  # onnx gives it the symbols of its first operand, which may be 1
+    if node.kind == "Einsum":  # onnx copies the first operand's sizes, though a 1 would broadcast
         symbols.clear()
     found: dict[str, AnyType] = {}
     for value in onnx.shape_inference.infer_shapes(model).graph.value_info:

@@ -2,6 +2,7 @@
 
 Exporters write `x.reshape(x.size(0), -1, h * w)` as Shape, Gather, Mul, Concat and Reshape. To know
 the result's shape, shape inference (`shapes.py`) needs the values of those small integer tensors.
+That shape tells a fold where a BatchNorm's channels lie on the other side of the Reshape.
 
 A `Dim` is a number, a symbol that stands for one dynamic size, or None if nothing is known. A
 product is a symbol too, spelled with its factors in order, so equal products are equal strings:
@@ -71,7 +72,7 @@ def _factors(sizes: Sizes) -> tuple[int, list[str]]:
 
 
 def computed_sizes(node: OnnxNode, operands: Operands) -> Sizes | None:
-    """The elements of a node's results, which are scalars or vectors, one after the other."""
+    """The elements of a node's results, one result after the other. None if they are not known."""
     known = [operand for operand in operands.values() if operand is not None]
     if not known or len(known) < len(operands):
         return None
@@ -145,7 +146,7 @@ def shape_from_sizes(node: OnnxNode, shape: Shape | None, operands: Operands) ->
 
 
 def _as_shape(sizes: Sizes | None) -> Shape | None:
-    """Takes a negative number for an unknown size."""
+    """The sizes as a shape, in which a negative number becomes None."""
     if sizes is None:
         return None
     return tuple(None if isinstance(size, int) and size < 0 else size for size in sizes)

@@ -1,4 +1,4 @@
-"""A model as verification sees it: its tensors, and what each one is computed from.
+"""Index an ONNX model's tensors, so that verification can find and run the parts that changed.
 
 A `Graph` turns the names of a model into linked `Tensor` objects, also inside the subgraphs of If,
 Loop and Scan nodes. `trace_back` cuts out a `Piece`: all that lies between some tensors and those
@@ -31,7 +31,10 @@ _MIN_MAPPED_BYTES = 1 << 20
 
 
 class DependsOn(IntEnum):
-    """What a tensor's value can change with. A node's result takes the highest of its inputs."""
+    """What a tensor's value can change with. A node's result takes the highest of its inputs.
+
+    When a piece is run alone, noise may stand in for DATA, but never for SIZES.
+    """
 
     NOTHING = 0
     SIZES = 1
@@ -112,7 +115,7 @@ class Graph:
             depends_on = min(depends_on, DependsOn.SIZES)
         elif node.bodies or is_random(node.proto):
             depends_on = DependsOn.DATA  # never computed ahead of time, even from constants
-        elif node.kind == "SequenceEmpty":  # constants are fed as arrays, and a sequence is none
+        elif node.kind == "SequenceEmpty":  # not a constant, since those must be arrays
             depends_on = DependsOn.SIZES
         if node.kind in (*LAYERS, "BatchNormalization"):
             _take_type_from_weights(reads)
@@ -132,7 +135,7 @@ class Graph:
 
 
 def _take_type_from_weights(reads: list[Tensor]) -> None:
-    """Give a layer's non-float inputs its weight's float type. Inference may miss or mistake it."""
+    """Give a layer's inputs its weight's float type, where shape inference found no float type."""
     weights = [tensor for tensor in reads if tensor.is_constant]
     if weights and weights[0].dtype in tensors.PRECISIONS:
         for tensor in reads:
@@ -201,8 +204,8 @@ def read_stored(stored: TensorProto) -> Array:
 def graphs_of(first: Model, second: Model) -> tuple[Graph, Graph]:
     """Index two models, with the calls of their local functions expanded.
 
-    The tensors inside a call are named after it. A call without a name gets the same one in both
-    models, the one that a fold of `first` gave it.
+    The tensors inside a call are named after the call, and their names must agree in both models.
+    So an unnamed call gets the same name in both: the one that folding `first` would give it.
     """
     call_names: dict[tuple[str, ...], str] = {}  # by the names of the call's outputs
     return Graph(_expanded(first, call_names)), Graph(_expanded(second, call_names))

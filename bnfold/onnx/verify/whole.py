@@ -1,8 +1,9 @@
 """Run two whole ONNX models on the same inputs, and measure how far apart their outputs are.
 
-This gives the figure in the report, and realistic inputs for the checks of the single changes,
-which decide the verdict. It fails a model only for what rounding cannot explain (a new NaN or
-shape), or by a tolerance that the user gave. Any other difference is *drift*, and is only reported.
+The verdict rests mainly on other checks, which run each changed part alone. This run gives them
+realistic inputs, and gives the report its figure. It fails a model only for what rounding cannot
+explain (a new NaN or shape), or by a tolerance that the user gave. Any other difference is *drift*,
+and is only reported.
 
 A *feed* is the inputs for one run. A `FeedMaker` takes them from the user's data or makes them up,
 and guesses dynamic sizes until the model runs. A `Graph` holds a model's tensors, each with its
@@ -80,7 +81,7 @@ def run_whole(graphs: Sequence[Graph], models: Sequence[Model], options: RunOpti
     notes = tuple(_left_out_note(maker.failed_batches))
     feeds = [feed for feed, _ in runs]
     expected = [outputs for _, outputs in runs]
-    is_random = with_fixed_seeds(models[0]) is not models[0]  # any other model is not copied
+    is_random = with_fixed_seeds(models[0]) is not models[0]  # only a random model is copied
     if is_random:  # failed guesses drew numbers too, so start again as the second model will
         expected = list(map(load(models[0]).run, feeds))
 
@@ -94,7 +95,8 @@ def run_whole(graphs: Sequence[Graph], models: Sequence[Model], options: RunOpti
     )
     whole.outputs = _compare(expected, actual, rtol, options.atol or 0.0)
     if any(output.problem for output in whole.outputs):
-        # Run the first model with other rounding: nudged inputs, and the optimiser switched over.
+        # For comparison, measure how far rounding alone moves the first model's outputs. Run it
+        # again on nudged inputs, with the optimiser on if it was off, and off if it was on.
         with suppress(CannotRun):
             again = map(load(models[0], optimised=not is_quantized).run, map(_nudged, feeds))
             whole.own_drift = largest_error(_compare(expected, list(again), rtol))

@@ -1,4 +1,4 @@
-"""Apply a plan to a copy of an exported program.
+"""Rewrite a copy of a `torch.export` program, with the folds and merges that the planner chose.
 
 The `Plan` speaks of `Node`s in the planner's own graph. A node's `op` holds its new numbers: it is
 a `Layer`, which has weights, or an `Affine`, which is `scale * x + shift`. Its `source` lists the
@@ -7,7 +7,7 @@ program, which the `ProgramEditor` changes. The plan asks for four kinds of edit
 
     merges      new layers, and perhaps their sum, take the place of several linear operators
     removed     the readers of a folded norm read its input, or a copy of that
-    kept        on request, a BatchNorm that stays is respelled as a Conv, or as a Mul and an Add
+    kept        on request, a BatchNorm that stays is "respelled": written as a Conv, or Mul and Add
     edited      a layer or norm that absorbed a fold gets new tensors
 
 Each fx node gets tensors of its own, so the calls of one module may end up with different weights.
@@ -125,7 +125,7 @@ def _edit_layer(editor: ProgramEditor, call: Call, layer: Layer) -> None:
     bias = numbers.layer_bias(layer, dtype, template)
     if bias is not None:
         tensors["bias"] = bias
-    elif call.named["bias"] is not None:  # an InstanceNorm after the layer cancels its bias
+    elif call.named["bias"] is not None:  # the plan drops it, as an InstanceNorm cancels it
         editor.set_argument(fx_node, "bias", None)
     for part, tensor in tensors.items():
         # A new or computed tensor has no name yet, and goes to the module of the old weight.
@@ -205,7 +205,8 @@ def _write_merge(editor: ProgramEditor, merge: Merge) -> None:
     for value in merge.inputs:
         assert isinstance(value, Activation)
         fx_node_of[value] = next(nodes_read(old_readers, value))
-        # The input may be read later than it was, which `needed_copies` has to know.
+        # The new layers may read the input later than the old ones did. `needed_copies` uses that
+        # time to tell whether an in-place write comes before the read.
         value.memory.last_read = max(value.memory.last_read, calls[-1].time)
 
     for node in merge.added:

@@ -2,9 +2,9 @@
 
     --input-shape 1,3,8,8 --input-shape mask:1,8   ->   (randn(1, 3, 8, 8),), {"mask": randn(1, 8)}
 
-A shape is filled with seeded noise. Floats get the device and dtype of the module's weights, or of
-the exported program's own example. The same noise stands in for a program's example where the file
-has none, or where the user's values must not be saved.
+The model is run on them to be traced and verified. A shape is filled with seeded noise. Floats get
+the device and dtype of the module's weights, or of the example that an exported program carries.
+Noise also replaces that example if it is missing, and in a saved .pt2, since it may be private.
 """
 
 import inspect

@@ -55,7 +55,10 @@ _USUAL_EPSILON = 1e-5
 def traced_norms(
     trace: Trace, identify: Callable[[list[Call], bool], NodeLabel]
 ) -> dict[Norm, str]:
-    """Each norm that ran, once, with its module's path. `identify` names calls as a fold does."""
+    """Each norm that ran, once, with its module's path.
+
+    `identify` gives the names that a fold's report uses, so that the two lists can be matched.
+    """
     steps = read_steps(trace)
     paths = {}
     for step in steps.all:
@@ -66,7 +69,7 @@ def traced_norms(
     by_name = {norm.name: norm for norm in find_norms(steps, partial(_read_operator, trace))}
     found = {norm: paths[name] for name, norm in by_name.items()}
 
-    # The only norm of a module without submodules takes that module's name.
+    # The only norm of a module without submodules takes its name, and keeps the old as an alias.
     norms_in_module = Counter(found.values())
     parents = {path.rpartition(".")[0] for path in paths.values()} | {""}
     for norm, path in found.items():
@@ -88,7 +91,7 @@ def _read_operator(trace: Trace, step: Step) -> Norm | None:
     norm.frozen = has_statistics and not uses_batch_statistics(call.name, named)
     norm.groups = named.get("num_groups", named.get("group"))
 
-    # Decomposed, an InstanceNorm is a BatchNorm on a view with all channels in one sample.
+    # PyTorch decomposes an InstanceNorm into a BatchNorm on `x.view(1, N * C, ...)`.
     producer = norm_input.maker
     is_one_sample = rank(norm_input.shape) > 2 and norm_input.shape[0] == 1
     is_per_sample = norm.kind == "BatchNorm" and not has_statistics and is_one_sample
@@ -198,7 +201,7 @@ def add_planned_norms(norms: list[Norm], plan: Plan) -> None:
 
 
 def _read_node(node: Node) -> Norm:
-    """A node's `source` is the calls that it stands for. A norm in a subgraph has none."""
+    """Describe a BatchNorm that only the plan knows. One in a subgraph has no recorded calls."""
     if not node.source:
         return Norm(node.name, "BatchNorm", spelling=node.kind, frozen=True)
     norm = Norm(node.name, "BatchNorm", frozen=True, is_arithmetic=True)

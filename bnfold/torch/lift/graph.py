@@ -11,8 +11,10 @@ Then each run of constant arithmetic, such as a frozen BatchNorm, is joined into
 Modules and exported programs differ in what can be rewritten, so each supplies its own `Limits`.
 
 A call's `inputs` are its `Activation`s, and its `constants` are the tensors that come from
-parameters and buffers alone. A tensor that is *pinned* must keep its value, whatever the ops around
-it allow. An affine's `Role` says whether the planner tries to remove it: a `PASSIVE` one stays.
+parameters and buffers (`slots`) alone. Its `frame` is the module call that ran it. A tensor that is
+*pinned* must keep its value, whatever the ops around it allow. An affine's `Role` says whether the
+planner tries to remove it: a `PASSIVE` one stays. Its `rewritable` says which of its numbers can
+change, so that it can absorb another fold.
 """
 
 from collections import Counter
@@ -84,7 +86,7 @@ class _Lifter:
 
     def run(self) -> Graph:
         # Pin unused results first: whether a module can be rewritten depends on the pins in it.
-        # An unused part of a split is normal, and says nothing.
+        # Splits are exempt, since models often leave a part unused: `a, _ = x.chunk(2, 1)`.
         for call in self.trace.calls:
             if call.outputs and not _is_split(call) and _is_unused(call.outputs[0]):
                 call.outputs[0].pinned = Reason.ESCAPES  # code that is not traced may read it
@@ -103,6 +105,7 @@ class _Lifter:
                 inputs = list(self.edges[call].operands)
             else:
                 inputs = _operands(call, op)
+            # A fold must hold for inputs of other sizes than the example's too.
             op = fixed_axes.without_example_sizes(call, op, inputs)
             if not isinstance(op, ops.Split):
                 del outputs[1:]  # such as a pool's indices, which nothing reads
@@ -124,7 +127,7 @@ class _Lifter:
     def _read(self, call: Call) -> Op:
         """The call's op. The order of the checks decides which reason a user is given."""
         is_kept = self.limits.is_kept(call)
-        # A frozen BatchNorm is known by the square root in its scale.
+        # A frozen BatchNorm, `x * (γ * var.rsqrt()) + shift`, is recognised by the square root.
         is_scaled_by_root = any(constant.has_square_root for constant in call.constants)
         refusal = self.limits.refusal(call)
         if call.name in table.SHAPE_ONLY and not call.is_outside_python:
@@ -138,7 +141,7 @@ class _Lifter:
         if call.name in affines.NORMS:
             return self._norm(call)
         numbers = self.arithmetic.get(call)
-        if numbers and not call.dynamic_arguments:
+        if numbers and not call.dynamic_arguments:  # none is computed from a dynamic size
             # This is one step of a run. `_joined` decides on the whole run, and applies `keep`.
             step = Affine(*numbers, Role.PASSIVE, Rewritable.NOTHING, operators=1)
             return replace(step, from_statistics=is_scaled_by_root)
@@ -176,7 +179,8 @@ class _Lifter:
         op = table.RULES[call.name](call)
         if isinstance(op, ops.Sum | ops.Concat | Opaque):
             return op
-        # Any other op covers the first operand. A further one may give only a shape or an index.
+        # Any other op describes only the first operand. A second activation is allowed if it gives
+        # just a shape or an index, as in `x.view_as(y)` and `x[:, order]`.
         has_one = len(call.inputs) == 1 or call.name.endswith("_as") or call.name in table.PICKS
         return op if has_one and call.args[0] is call.inputs[0] else None
 
@@ -223,13 +227,13 @@ class _Lifter:
         self.graph.refresh()
 
     def _joined(self, run: Node, is_in_every_call: bool) -> Op | None:
-        """The op for a whole run. None leaves its steps apart, which folds can then only pass."""
+        """The op for a whole run. With None its calls stay separate, and are never removed."""
         op = run.op
         assert isinstance(op, Affine)
         is_batch_norm = op.role is Role.BATCH_NORM
         if any(map(self.limits.is_kept, run.source)):
             return Opaque(Reason.KEPT, is_batch_norm)
-        if op.role in (Role.NORM_AFFINE, Role.PASSIVE):  # its operators stay in any case
+        if op.role in (Role.NORM_AFFINE, Role.PASSIVE):  # a LayerNorm's γ and β operators stay too
             return replace(op, rewritable=Rewritable.NOTHING)
         both = op.scale + op.shift
         axes = varying_axes(both)

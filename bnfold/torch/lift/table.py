@@ -15,8 +15,9 @@ The other ops do as their names say. An op's `filter` or `resamples` describes t
 fixed kernel or as a resize, so that it can merge with a convolution. A filter's `why_inexact` says
 how the operator differs from that kernel at the borders. It blocks the merge, and is reported.
 
-An input's `size_on(axis)` is the recorded size, or None if a program declares it dynamic. A module
-declares nothing, so `size_on_every_call(axis)` is also None wherever another input could change it.
+An input's `size_on(axis)` is its size in the recorded run, or None if an exported program declares
+that axis dynamic. An `nn.Module` declares no such thing, and its next input may have other sizes.
+So `size_on_every_call(axis)` is None for any axis whose size could differ from the recorded one.
 """
 
 import math
@@ -145,7 +146,7 @@ def _slice(call: Call) -> Op:
     named = call.named
     (axis,) = axes_of(call, named["dim"])
     drops = (axis,) if call.name == "select" else ()
-    has_tensor_bound = bool(call.constants) or len(call.inputs) > 1
+    has_tensor_bound = bool(call.constants) or len(call.inputs) > 1  # as in `x.narrow(1, t, 4)`
     if call.dynamic_arguments or has_tensor_bound:  # the positions are not known
         return Pass(mixes=(axis,), drops=drops)
 
@@ -186,7 +187,7 @@ def _pick(call: Call) -> Op:
         indices = order.numbers().ravel()
         if indices.dtype.kind == "i" and indices.size:  # they are positions, and not a mask
             return ops.Take(axis, np.arange(size)[indices])
-    # The order is not known, so a scale for each channel can pass only if this is another axis.
+    # The positions are not known, so a scale for each channel passes only a pick on another axis.
     picks_channels = (axis,) == axes_of(call, 1)
     return Opaque() if picks_channels else Pass(mixes=(axis,))
 
@@ -300,8 +301,9 @@ def _reduce(call: Call) -> Op:
     return ops.reduction(kind, axes, keeps_axes=bool(call.named.get("keepdim")))
 
 
-# The rest only words the report: a call that no rule covers is "nonlinear", or else "has no rule".
-# Operators such as relu are listed although they have a rule, since rules cover only dense floats.
+# A call that no rule covers blocks every fold. The rest of this file only chooses the reason that
+# is reported: "nonlinear", or else "has no rule". Operators such as relu are listed although they
+# have a rule, since rules cover only dense floats.
 _NONLINEAR = """
     relu relu6 leaky_relu prelu rrelu rrelu_with_noise elu selu celu gelu glu silu mish sigmoid
     log_sigmoid tanh hardtanh hardsigmoid hardswish hardshrink softshrink softplus threshold

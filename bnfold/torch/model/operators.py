@@ -36,7 +36,7 @@ class Schema(NamedTuple):
 
 @cache
 def schema_of(func: Any) -> Schema:
-    """The operator's signature. What has none, such as `torch.cond`, gets a name like "::cond"."""
+    """The operator's signature. A function without one, such as `torch.cond`, is named "::cond"."""
     if not isinstance(func, OpOverload):
         return Schema(f"::{getattr(func, '__name__', 'operator')}", {}, ())
     name = signature_of(func).name.removeprefix("aten::")
@@ -68,7 +68,7 @@ def is_random(func: Any, named: dict[str, Any]) -> bool:
 
 
 def uses_batch_statistics(name: str, named: dict[str, Any]) -> bool:
-    """Whether it is a BatchNorm or an InstanceNorm that measures its input."""
+    """Whether a BatchNorm or InstanceNorm call uses its input's statistics, and not stored ones."""
     if "batch_norm" in name:
         return bool(named.get("training"))
     return bool(named.get("use_input_stats"))

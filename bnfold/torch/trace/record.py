@@ -1,7 +1,7 @@
 """Run a copy of a module on its examples, and record what it computes.
 
-This is the first step of folding a module. The result is a `Trace`: each aten operator that ran,
-within the module call (`Frame`) that ran it. The `Tracker` writes it. This file feeds the tracker:
+The record shows which layers a BatchNorm can be folded into. It is a `Trace`: each aten operator
+that ran, within the module call (`Frame`) that ran it. The `Tracker` writes it, fed from here:
 
 - A dispatch mode hands it every aten operator.
 - Wrappers around each `forward` open and close the frames.
@@ -63,6 +63,7 @@ class Recording(TorchFunctionMode):
         self.hooked = {path for path, module in self.modules.items() if has_hooks(module)}
         """The modules that run with a forward hook."""
         self.tied_to_embeddings = scratch.tied_to_embeddings(source)
+        """Every name of an embedding's table. A Linear that shares one absorbs no fold."""
         self.baked = {
             path
             for path, module in scratch.python_modules(source).items()
@@ -71,9 +72,9 @@ class Recording(TorchFunctionMode):
         }
         """The modules that compute their weights, as with weight_norm. The copy stores those."""
         self.changing_attributes: set[tuple[str, str]] = set()
-        """The attributes that the examples set, each with its module's path."""
+        """(module path, name) of each attribute that a run set. Its value is no constant."""
         self.methods_called: dict[str, set[str]] = defaultdict(set)
-        """The methods that the examples name, by their module's path."""
+        """The methods that the examples call directly, such as `encode`, by their module's path."""
         self.trace = Trace(scratch.add_slots(self.model), tied=tied_names(stored_tensors(source)))
 
         # The copy must not reach the user's own tensors, as it could through a global variable.
@@ -203,7 +204,10 @@ class Recording(TorchFunctionMode):
         return result
 
     def _note_access(self, tensor: Tensor, is_exposed: bool) -> None:
-        """Note which module touches a stored tensor, and pin memory that leaves PyTorch."""
+        """Note which module touches a stored tensor, and pin memory that leaves PyTorch.
+
+        A folded norm's tensor is not deleted if another module touches it, if only for its shape.
+        """
         slot = slot_of(self._tracker.peek(tensor))
         if slot is not None:
             slot.accessed_in.add(self._tracker.frame)
