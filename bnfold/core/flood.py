@@ -4,8 +4,9 @@
           └─ BatchNorm             So that Conv must make the scale, and the second must undo it.
 
 This is a flood fill over the core's graph, whose `Value`s are activations and whose `Node`s are
-operators. A value's *change* is the scale, or the shift, that the fold puts on it. `folding.py`
-starts one flood for the scale and one for the shift, beside the BatchNorm that is to go.
+operators. To remove a BatchNorm, `folding.py` starts one flood for its scale and one for its shift,
+and then edits the nodes that absorbed them. A value's *change* is the scale, or the shift, that it
+gets. `Blocked` means that the BatchNorm cannot be removed this way, and holds the reason to report.
 
 Each node that the flood reaches absorbs the change into its weights, passes it on by its rule in
 `rules.py`, or raises `Blocked`. A rule returns *options*: each is a list of (value, change) pairs
@@ -43,7 +44,7 @@ class Flood:
     def __init__(
         self, changes: Changes, folded: Container[Node], dead_ends: Mapping[Node, Blocked]
     ) -> None:
-        """`folded` are the nodes of the BatchNorm itself, at which the flood stops.
+        """`folded` are the nodes of the BatchNorm that is being removed. The flood stops at them.
 
         `dead_ends` are the nodes that the caller has closed to save time, because several long
         floods crossed them already. Each comes with the error to raise there.
@@ -152,8 +153,8 @@ class Flood:
 
 def _check_changeable(value: Value, change: Array) -> None:
     """Block a change of a value that must keep its numbers, or that has other sizes."""
-    # An adapter pins a value, such as an output, by giving the reason to report. `pinned` stops
-    # merges too, which makes no difference here. A value with no producer is an input.
+    # Either field is set on a value that must not change, such as a model output, and holds the
+    # reason to report. A value with no producer is an input of the model.
     reason = value.pinned or value.pinned_for_folds
     if reason or value.producer is None:
         raise Blocked(reason or Reason.BOUNDARY, value.name, "tensor")

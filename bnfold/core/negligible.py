@@ -1,7 +1,8 @@
 """Find the float32 numbers that are too small to matter.
 
 Training leaves dead channels with weights down to 1e-45. Many processors are slow on subnormal
-numbers, and on products that come out subnormal, so a model is faster with zeros in their place.
+numbers, and on products that come out subnormal. So bnfold uses these tests on the weights that it
+writes, and puts zeros in the place of such numbers.
 """
 
 import numpy as np

@@ -1,12 +1,13 @@
-"""Fold into a layer whose weight is quantized, without touching what was trained.
+"""Fold a BatchNorm into a layer whose weight is quantized, without rounding that weight again.
 
 Such a weight is `step * (level - zero)`: ONNX calls the step a scale, and a level is an integer.
 `layer.quantization` holds the steps, and `layer.edit.out_scale` the factor `a` that folds put on
 each output channel. That factor makes the channel's step `|a| * step`. If `a` is negative, the
-levels are *mirrored* around the zero point too. A channel whose `a` is all but zero is *silenced*:
+levels are *mirrored* around the zero point too. A channel whose `a` is almost zero is *silenced*:
 it keeps its step, and all its levels become the zero point.
 
 The new bias is rounded to int32, by bnfold or by the runtime. That is the one inexact part.
+`check` decides whether a fold is allowed, and the ONNX writer then stores the new steps.
 """
 
 from dataclasses import replace
@@ -55,7 +56,7 @@ def bias_steps(layer: Layer, factors: Array) -> Array | None:
 
 
 def check(node: Node, layer: Layer, folded: Affine) -> None:
-    """Raise `Blocked` unless the layer can take its edit, which comes from `folded`."""
+    """Raise `Blocked` unless `layer.edit` can be stored. `folded` is the BatchNorm behind it."""
     stored = _quantization(layer)
     # Channels that share a step must want the same factor.
     wanted = _channel_factors(layer)
@@ -115,7 +116,7 @@ def _bias_overflows(layer: Layer, factors: Array) -> Array:
 
 
 def _bias_alone_counts(layer: Layer) -> Array:
-    """For each channel, whether the largest sum of products would be lost in rounding its bias."""
+    """For each channel, whether even the largest `W @ x` is lost beside its bias in float32."""
     # `response_to(1)` sums each channel's weights. `gain` is a factor such as Gemm's alpha.
     unsigned = replace(layer, read_weight=lambda: np.abs(layer.read_weight()))
     largest = (
@@ -131,7 +132,7 @@ def _rounding_shows(layer: Layer, factors: Array, steps: Array, folded: Affine) 
     levels = _bias_by_channel(layer) / steps[:, None]
     moved = np.abs(levels - np.rint(levels)).max(1) * steps
     deviations = _output_deviations(layer, folded)
-    # A faint channel is judged against the average one, and a silenced one against its bias.
+    # A channel that varies little is judged against the average, and a silenced one by its bias.
     sizes = np.maximum(deviations, deviations.mean())
     is_silenced = factors[_quantization(layer).step_of] == 0
     sizes = np.maximum(sizes, is_silenced * _bias_sizes(layer))

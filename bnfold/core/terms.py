@@ -12,9 +12,13 @@ produces its input:
     K(concat(a, b))  = K₁(a) + K₂(b)            each part with its own columns of K
     K(resize(x))     = resize(K(x))             if K is 1×1; likewise a pool, transpose or reshape
 
-The expansions form a tree. Any cut through it is a way to compute the value, and `cuts.py` picks
-the cheapest, by the estimated `Cost` of each operator. Axes count from the end. A graph *has exact
-sizes* if each number in a shape holds on every run, and is not just that of an example.
+The expansions form a tree. Any cut through it is a way to compute the value. `cuts.py` picks the
+cheapest, by the estimated `Cost` of each operator, and its kernels become the new layers.
+
+Axes count from the end. A graph *has exact sizes* if each number in a shape holds on every run, and
+is not just that of an example. Among the nodes' ops, a `Layer` is a Conv or Linear, and a `Pass` is
+an operator such as a pool, pad, resize or ReLU. A `Filter` describes a pad, a strided slice or an
+average pool as the mean over a sliding window, which is a kernel with fixed weights.
 """
 
 import math
@@ -59,7 +63,7 @@ class Step(NamedTuple):
     is_known_resampling: bool
     """Whether it is a resize or a pool whose numbers of pixels are known, and not just guessed."""
     template: Node | None
-    """The term's `template` before it moved past this step."""
+    """The term's `template` before it moved past this step. Restored if the steps cancel out."""
 
     @property
     def keeps_constants(self) -> bool:
@@ -99,9 +103,16 @@ class Term:
     steps: tuple[Step, ...] = ()
     """In running order."""
     template: Node | None = None
-    """The old layer whose name, operator and number type a new layer for this term would take."""
+    """The old layer whose name, operator and number type a new layer for this term would take.
+
+    With None the term cannot become a layer. Its kernel holds no old layer yet, or has since moved
+    to another layout or an unknown size.
+    """
     stored_weights: float = 0
-    """How many weights of real layers went into the kernel. A pool or a scale adds none."""
+    """How many weights of the model's layers went into the kernel. 0 means that it holds no layer.
+
+    The search refuses a new layer that has many more weights than this.
+    """
     concat: Node | None = None
     """The Concat that it is a part of. Its parts have equal sizes, or the model would not run."""
     accepts_small_input: bool = False
@@ -189,7 +200,10 @@ class Expander:
         return [value.size_on(axis) for axis in range(-rank, 0)]
 
     def _can_tell_shape(self, value: Value, expansion: Expansion) -> bool:
-        """Whether nodes that read only the value's shape could get it from another value."""
+        """Whether the expansion may remove the value, though nodes such as `Shape` read its sizes.
+
+        Those nodes must be able to get the same sizes from a value that stays.
+        """
         if not _has_shape_readers(value):
             return True
         if not self._has_exact_sizes or value.shape is None or None in value.shape:
@@ -214,7 +228,7 @@ class Expander:
                 return [self._layer(term, node, op)]
             case ops.Pass():  # an average pool can join the kernel, or the kernel can pass it
                 return [self._filter(term, node, op.filter), self._resample(term, node, op)]
-            case ops.Opaque():  # a pad with other numbers than zero, to explain a missed merge
+            case ops.Opaque():  # only a pad with nonzero values has a filter, to explain a miss
                 return [self._filter(term, node, op.filter)]
             case ops.Take():  # a slice, of pixels or of channels
                 return [self._filter(term, node, op.then.filter), self._rearrange(term, node)]
@@ -249,9 +263,10 @@ class Expander:
         return expansion
 
     def _affine(self, term: Term, node: Node, op: ops.Affine) -> Expansion | None:
-        """Take in a `scale * x + shift` at no cost, so that no merge is made for its sake alone."""
-        # One before a layer would have been folded already, if that were safe. The γ and β of a
-        # LayerNorm or the like stay with that norm, since runtimes fuse them with it.
+        """Expand through `scale * x + shift`. That counts as no saving, so it causes no merge."""
+        # If the kernel holds a layer, the affine comes before that layer, and would be in its
+        # weights already if that were safe. NORM_AFFINE marks the γ and β of a LayerNorm or the
+        # like. They stay with that norm, since runtimes fuse them with it.
         if term.stored_weights or op.role is ops.Role.NORM_AFFINE:
             return None
         kernel = term.kernel
@@ -266,13 +281,14 @@ class Expander:
         return expansion and replace(expansion, cost=Cost())
 
     def _layer(self, term: Term, node: Node, layer: Layer) -> Expansion | None:
-        if layer.window is None:  # the adapter keeps it out of merges
+        if layer.window is None:  # its strides and pads are not given, so it must not merge
             return None
         inner = stored = kernels.of_layer(layer)
         bias = layer.new_bias(np.float64)
         if bias is not None and not is_vector(bias, layer.out_axis, layer.out_channels):
             return None
-        # A layer that did not pad at the example's size may still pad at others.
+        # The layer's flag covers all input sizes, and the kernel's only the pads in its window.
+        # If just the layer's is set, the kernel may be wrong at other sizes than the example's.
         if layer.reads_zero_padding and not stored.reads_zero_padding:
             return None
         if max(stored.shape, default=1) > 2:  # it may be a dilated kernel, written out with zeros
@@ -352,14 +368,15 @@ class Expander:
         if op.resamples is None or kernel is None or not kernel.is_pointwise:
             return None
         axis = kernel.channel_axis
-        if op.mixes is None or axis in op.mixes:  # it may resample the channels too
+        # `mixes` lists the axes that it works along, and None means all. Channels must be left out.
+        if op.mixes is None or axis in op.mixes:
             return None
         if term.kernel is None:
             term = term.with_first_kernel(kernel)
         before = with_channels(node.inputs[0].shape, axis, 1)
         ratio = cost.size_ratio(before, with_channels(node.outputs[0].shape, axis, 1))
         if ratio is None and op.resamples.growth is not None:
-            ratio = 1 / op.resamples.growth
+            ratio = 1 / op.resamples.growth  # a 2× upsampling of an image has a growth of 4
         # `ratio` is input pixels for each output pixel. If it is unknown, the move is sure to pay
         # only if the kernel joins an earlier layer, and gives that no more channels than it had.
         if ratio is None and kernel.out_channels > kernel.in_channels:
@@ -376,7 +393,8 @@ class Expander:
         axis = kernel.channel_axis
         match op:
             case ops.Take() if op.axis == axis and op.then.mixes == () and not op.then.drops:
-                # It picks channels, and leaves the other axes alone.
+                # It only picks channels, as `x[:, :16]` does. `then` says what else happens: an
+                # empty `mixes` that no other axis is sliced, and an empty `drops` that none goes.
                 channels = source.size_on(axis)
                 if channels:
                     inner = kernels.selection(op.indices, channels, kernel.rank)
@@ -384,7 +402,8 @@ class Expander:
             case ops.Shuffle() if not op.to_space and not kernel.in_channels % op.block**2:
                 channels = kernel.in_channels // op.block**2
                 inner = kernels.space_to_depth(channels, op.block, op.adjacent)
-                # The real sizes are multiples of the block, and all multiples give one answer.
+                # `sizes` serves only to test the borders. The real sizes are multiples of the
+                # block, and that test gives the same result for every multiple.
                 return self._compose(term, node, inner, ZERO, sizes=[op.block] * 2)
             case ops.Concat() if op.axis == axis and kernel.groups == 1 and not term.steps:
                 return _split_columns(term, kernel, node)
@@ -478,9 +497,10 @@ def _cancel_round_trip(term: Term) -> None:
 
 
 def may_replace(node: Node, root: Node) -> bool:
-    """Whether a merge that ends at `root` may take the node. No earlier merge may have made it.
+    """Whether a merge that ends at `root` may replace the node. Not if an earlier merge made it.
 
-    A PyTorch module has a node for each of its `calls`, and both must have run equally often.
+    A PyTorch module has a node for each time that it ran, and `calls` lists them. The node's module
+    must have run as often as the root's.
     """
     return node.kind != MERGED and len(node.calls) == len(root.calls)
 
@@ -494,7 +514,7 @@ def _may_expand(node: Node, root: Node) -> bool:
     if node is root:
         return True
     result = node.outputs[0]
-    if result.pinned:  # it must be kept as it is, as an output must
+    if result.pinned:  # the value must not change or go, for example because it is a model output
         return False
     if not isinstance(node.op, Layer | ops.Affine | ops.Sum):
         return True  # a pad, a slice or the like may stay for its other readers
@@ -509,7 +529,11 @@ def reads_only_shape(node: Node, root: Node) -> bool:
 
 
 def _has_shape_readers(value: Value) -> bool:
-    """Whether one of its first few readers reads only its shape. To look at all would be slow."""
+    """Whether one of the value's first few readers reads only its shape.
+
+    To look at all would be slow. `MAX_DEPTH` is only a handy bound, since the shape readers are
+    checked in full when the merge is built.
+    """
     return any(isinstance(reader.op, ops.ShapeOnly) for reader in value.readers[:MAX_DEPTH])
 
 

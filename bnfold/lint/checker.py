@@ -2,7 +2,8 @@
 
 A `Mistake` is what a rule reports, at a `Site` in a syntax tree. It becomes a `Finding`, with a
 line and a finished message, unless the file's settings (`Configs`) or a comment switch it off.
-`Review` runs the rules. A mistake that lacks some evidence is a `guess`, and needs `--strict`.
+`Review` runs the rules, each of which has a `code` such as BNF001. A mistake that lacks some
+evidence is a `guess`, which only `--strict` reports.
 """
 
 from __future__ import annotations
@@ -50,6 +51,7 @@ def _finding(mistake: Mistake, codes_by_path: dict[str, frozenset[str]]) -> Find
 
     A mistake in a file that is not being checked is reported at the checked call that leads to it.
     """
+    # Its `event` is the use of a model that went wrong. A mistake in the syntax alone has none.
     callers = mistake.event.callers if mistake.event else []
     stack = [mistake.site, *reversed(callers)]  # The call stack, innermost first.
     site = next((site for site in stack if site.source.path in codes_by_path), None)

@@ -1,8 +1,9 @@
 """`require_eval`: raise when a layer runs in training mode.
 
-A torch function mode sees norms and dropout before they run, also in compiled and exported models.
-It belongs to one thread and nests by itself. Other layers that depend on the mode, such as
-stochastic depth, are known by the random numbers that they have drawn when they return.
+Users put `with require_eval():` around inference, to catch a missing `eval()` on that thread. A
+`TorchFunctionMode` sees norms and dropout before they run, also in compiled and exported models.
+Other layers that depend on the mode, such as stochastic depth, are caught when they return: their
+code reads `training`, and the state of a random generator has changed during the call.
 
 An *effect* is what a layer does only in training, as a phrase such as "drops random values".
 """

@@ -1,5 +1,6 @@
 """The `bnfold watch` command.
 
+It runs a user's Python program, and reports where its models run in the wrong train or eval mode.
 The program runs in a process of its own. Each of its processes keeps a snapshot of its findings in
 a temporary folder, where the command reads them, so a crash or a kill loses no report. A `Reporter`
 joins them and prints what is new. The options, settings and errors are those of the linter.

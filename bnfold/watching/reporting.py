@@ -1,8 +1,9 @@
-"""Tell each finding of `watch` once, and end with a line on what was watched.
+"""Print each finding of `watch` once, and end with a line on what was watched.
 
-Each watched process keeps publishing a `Snapshot` of all its findings. A *certain* finding is told
-at once. A *likely* one could still be excused by the rest of the run, so it waits for the end. The
-output formats and the settings, `Configs`, are the linter's.
+`watch` runs a program, and finds where its models run in the wrong train or eval mode. Each watched
+process keeps saving a `Snapshot` of all its findings. A *certain* finding is printed at once. A
+*likely* one could still be excused by the rest of the run, so it waits for the end. The output
+formats and the settings, `Configs`, are the linter's.
 """
 
 import json

@@ -103,7 +103,7 @@ def _has_own_attribute(interp: Interpreter, obj: Object, name: str) -> bool:
     """Whether `obj.name` is a value that can be called, rather than a library's method."""
     value = obj.attributes.get(name)
     if obj.cls is None:
-        # Reading an unknown attribute leaves an empty object under its name, which says nothing.
+        # An earlier read of an unknown attribute left a blank object there, which does not count.
         is_placeholder = isinstance(value, Object) and value.parent is obj and not value.is_module
         return value is not None and not is_placeholder
     if value or find_method(interp, obj.cls, name):
@@ -140,6 +140,7 @@ def _call_function(interp: Interpreter, function: Function, call: CallSite) -> V
     if any(frame.function and frame.function.node is function.node for frame in interp.frames):
         return Object(call.tags)  # Recursion.
     # A helper such as `load_pretrained(model)` may copy weights without `load_state_dict`.
+    # `own_load_site` tells the rules that the model has trained weights.
     if words(function.name) & LOADING and any(sign in function.text for sign in _COPIES_WEIGHTS):
         for model in models_in(call.values):
             model.own_load_site = model.own_load_site or call.site
@@ -166,8 +167,9 @@ def _call_imported(interp: Interpreter, function: Function, call: CallSite) -> V
     if only_computes and not (gets_results or instances):
         return computed_from(call.values)
 
-    # A helper such as `accuracy(out, y)` is run once. If it left no event, `only_returns_numbers`
-    # keeps whether it turned `out` into plain numbers, and later calls just repeat that.
+    # A helper such as `accuracy(out, y)` is interpreted once, provided that it does nothing to a
+    # model. `only_returns_numbers` caches whether it turned `out` into numbers without a gradient,
+    # which is a sign of evaluation. Later calls just repeat that effect.
     key = function.node, gets_results
     if only_computes and key in interp.only_returns_numbers:
         if interp.only_returns_numbers[key]:
@@ -230,7 +232,10 @@ def _give_up(interp: Interpreter, call: CallSite) -> Value:
 
 
 def _note_opaque_layers(interp: Interpreter) -> None:
-    """A skipped call in a module's `__init__` may have built any layer."""
+    """A skipped call in a module's `__init__` may have built any layer, such as a dropout.
+
+    So the module's `risk`, how surely the mode matters to it, rises from NONE to UNKNOWN.
+    """
     module = interp.module_being_built
     if module:
         module.risk = max(module.risk, Risk.UNKNOWN)

@@ -1,10 +1,16 @@
 """What the linter knows about the layers of `torch.nn`, and about the models of the zoos.
 
 Each builder takes a `CallSite`, a call with its evaluated arguments, and makes a module's abstract
-`Object` with its `Risk`: how surely it runs a layer that depends on the mode. That is CERTAIN,
-POSSIBLE if a default switches the layer off, UNKNOWN if the layers are not known, or NONE. A
-`Default` is a constant that a user may change. The name "*" stands for one picked at run time.
-Every model starts in train mode, except those from `from_pretrained`.
+`Object`. A bare `Object()` is an unknown value, and a `Default` a constant that a user may change.
+Every model starts in train mode, except most of those from `from_pretrained`.
+
+A module's `Risk` says how surely it runs a layer that depends on train or eval mode. In rising
+order it is NONE (which is false), UNKNOWN if the layers are not known, POSSIBLE if a default
+switches the layer off, or CERTAIN. With UNKNOWN or POSSIBLE, a wrong mode is usually only a guess,
+which needs `--strict`.
+
+An architecture that is picked at run time has the name "*" if it is looked up, as in
+`models.__dict__[arch]()`, and "" if it is an unknown string, as in `create_model(arch)`.
 """
 
 import re
@@ -71,7 +77,8 @@ _DROPOUT_FAMILIES = (
 )
 _ENCODER_TASKS = r"(?:SequenceClassification|QuestionAnswering|MaskedLM|Seq2SeqLM|MultipleChoice)$"
 
-# Words for callables that are not on disk: those without a mode, and those that may hold any layer.
+# Words in the names of callables whose code the linter does not read. `_PLAIN` suggests a result
+# that ignores the mode, and `_BLOCK` one that may hold any layer. MODEL has words such as "net".
 _PLAIN = word_set(
     "linear dense embedding embeddings pool pooling rearrange reduce reshape flatten identity "
     "activation act relu gelu swish mish softmax loss error exception warning parameter config "
@@ -115,7 +122,7 @@ def _torch_layer_risk(name: str, call: CallSite) -> Risk:
 
 
 def opaque_layer_risk(name: str, call: CallSite) -> Risk:
-    """The risk of whatever a callable that is not on disk returns while a module is being built."""
+    """Guess the risk of what an unread callable returns in a module's `__init__`, by its name."""
     found = words(name)  # {"drop", "path"} for `DropPath`.
     is_two_words = {"batch", "norm"} <= found or {"drop", "path"} <= found
     if found & {"dropout", "bn", "abn", "batchnorm"} or is_two_words:
@@ -148,6 +155,7 @@ def is_batch_norm_family(name: str) -> bool:
 
 
 def is_pretrained(call: CallSite) -> bool:
+    """Whether a keyword may ask for trained weights."""
     keywords = call.kwargs.keys() & {"pretrained", "weights", "checkpoint_path", "encoder_weights"}
     return any(known_truth(call.kwargs[keyword]) is not False for keyword in keywords)
 
@@ -180,7 +188,8 @@ def _build(interp: Interpreter, call: CallSite, name: str, risk: Risk, pretraine
     model = effects.new_module(interp, call.site, risk, [], [layer])
     model.architecture = name
     if re.match(_DROPOUT_ONLY_IN_CLASSIFIER, name):
-        # Give it two children, as if its `__init__` ran, so that `vgg.features` has no risk.
+        # Give it two children, so that `vgg.features` has no risk. A new module becomes a child
+        # of the one that is being constructed.
         model.risk = Risk.NONE
         interp.constructing.append(model)
         model.attributes["features"] = effects.new_module(interp, call.site, Risk.NONE, [])
@@ -265,7 +274,7 @@ def from_pretrained(
     risk = _transformers_risk(class_name, string_in(call.get(0)))
     layer: Text = [f"the dropout of `{class_name}` at ", call.site]
     model = effects.new_module(interp, call.site, risk, children, layer)
-    model.own_load_site = call.site
+    model.own_load_site = call.site  # This tells the rules that it has trained weights.
     switch = interp.set_mode(model, Mode.EVAL, call.site)
     switch.by_library = True  # So training in this mode is not blamed on a leftover `eval()`.
     return model

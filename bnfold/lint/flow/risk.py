@@ -1,10 +1,12 @@
-"""The risk of calling a module: how surely a layer that depends on the mode runs.
+"""The risk of calling a module: how surely it runs a layer that depends on train or eval mode.
 
-A `Risk` is NONE, UNKNOWN (layers not in view), POSSIBLE or CERTAIN, in that order. The linter's
-interpreter runs a module's `__init__`, which gives an `Object` with `children`, `attributes` and
-the `risk` of its own code. It does not run `forward`. That is searched for uses of `self.x`, and
-the conditions around each are tested against the attributes. An attribute that is a `Constant` is
-certain, and one that is a `Default` may be changed by a user:
+A `Risk` is NONE, UNKNOWN (the layers are not known), POSSIBLE or CERTAIN, in rising order. It
+decides whether the linter ignores a call in the wrong mode, offers it as a guess, or reports it.
+
+The linter's interpreter runs a module's `__init__`, which gives an `Object` with `children`,
+`attributes` and the `risk` of its own code. Its `cls` is set if the linted project defines its
+class. `forward` is not run. It is searched for uses of `self.x`, and the conditions around each are
+tested against the attributes. A `Constant` is certain, and a `Default` may be changed by a user:
 
     def forward(self, x):
         if self.use_dropout:      # If this is False by default,
@@ -60,8 +62,8 @@ def riskiest(table: ModeTable, model: Object) -> tuple[Risk, Object]:
         if skip_eval and module is not model and table.modes(module) & MAYBE_EVAL:
             continue
         pending += [(child, min(limit, child.call_chance)) for child in reversed(module.children)]
-        # An item of `net.children()` (named ANY_ITEM), or `resnet.layer1` of a library's model, was
-        # never built in view. It is taken to have the risk of the whole.
+        # An item of `net.children()` (named ANY_ITEM), or `resnet.layer1` of a library's model, has
+        # no `created_at`, since the linter never saw it built. It takes the risk of the whole.
         whole = module.parent
         if whole and whole.created_at and not module.created_at:
             is_trunk = whole.architecture and re.fullmatch(_TRUNK, module.name)

@@ -7,7 +7,7 @@
 These rules read only the syntax. A call is fine if it, or its rate, depends on the mode.
 `nodes_with_conditions` gives each node of a method with its parent and the tests under which it
 runs. `chance_of` says whether those tests hold for an object's attributes, where a `Default` is a
-value that a user may change. A mistake with a doubt is a guess, which only `--strict` reports.
+value that a user may change. A mistake with a `layer_doubt` is reported only under `--strict`.
 """
 
 import ast
@@ -116,7 +116,8 @@ class _Method:
                 return "stays off in train mode by default"
             return "stays on in eval mode by default"
         if isinstance(flag, ast.Constant) and flag.value is True:
-            # `training=True` is meant if it has a comment, or the file names a model needing it.
+            # `training=True` counts as deliberate if there is a comment on the call or just above
+            # it, or if the file mentions a method that needs dropout at inference.
             lines = self.source.lines[max(call.lineno - 2, 0) : call.end_lineno]
             is_needed = words(self.source.text) & (_ALWAYS_ON | {"tacotron", "noise", "generator"})
             if not is_needed and not any("#" in line for line in lines):
@@ -153,7 +154,10 @@ class _Method:
         return any(words_in(*self._values_of(part)) & _MODE_WORDS for part in walk(node))
 
     def _values_of(self, variable: ast.AST) -> list[ast.AST]:
-        """What decides a local or a `self.x`: assigned values, mode tests and properties."""
+        """The syntax that decides the value of a local or a `self.x`.
+
+        That is each value assigned to it, the mode tests around those, and a property of its name.
+        """
         match variable:
             case ast.Name(id=name) if name != "self":
                 methods = [self.method]
@@ -178,7 +182,7 @@ class _Method:
         return self.method.name == "forward" or not callers
 
     def _default_instance(self) -> Object:
-        """A stand-in for `self` with the defaults of `__init__`, but none that this file passes."""
+        """A stand-in for `self`, with those defaults of `__init__` that no keyword here sets."""
         instance = Object()
         initializer = self.cls.methods.get("__init__")
         for name, default in initializer.parameters.items() if initializer else ():
@@ -190,7 +194,7 @@ class _Method:
 
 @lru_cache(maxsize=64)
 def _assignments(method: ast.AST) -> dict[str, list[ast.AST]]:
-    """For each variable or attribute that a method sets, the values and the mode tests above."""
+    """For each variable or attribute that a method sets, the values and mode tests around them."""
     found: dict[str, list[ast.AST]] = {}
     for node, parent, conditions in nodes_with_conditions(method):
         value = getattr(parent, "value", None)

@@ -1,9 +1,10 @@
 """Write a quantized ONNX layer's new weight and bias, in the form that they had.
 
 `Dequantized` describes the old tensor, `step * (level - zero)`: ONNX calls the step a scale, and a
-level is an integer. A fold's factor `a` on a channel makes its step `|a| * step`. Where `a` is
-negative the levels are mirrored, and where it is 0 they become the zero point. `core/quantized.py`
-works out the factors. Each tensor gets a new DequantizeLinear, since the old one may be shared.
+level is an integer. Folding a BatchNorm multiplies a channel by some `a`, so its step becomes
+`|a| * step`. Where `a` is negative the levels are mirrored, which negates `level - zero`. Where it
+is 0 they become the zero point. `step_factors` gives each step's `a`. Each tensor gets a new
+DequantizeLinear, since the old one may be shared. `reader` is the node that will read the result.
 """
 
 from collections.abc import Callable
@@ -40,7 +41,7 @@ def new_weight(
 
     writer = _Writer(editor, reader, stored)
     levels = stored.node.inputs[0]
-    # The old integers are shared if none changes and they are stored as such.
+    # Reuse the old levels if none changes and they are an initializer, not computed by a node.
     if not (signs > 0).all() or levels not in editor.scope.initializers:
         levels = writer.levels(new_levels)
     if stored.keeps_clip:  # the old levels went through a Clip that suits the new ones too

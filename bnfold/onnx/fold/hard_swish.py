@@ -1,4 +1,4 @@
-"""Turn a written-out hard-swish into one HardSwish, before each round of folds.
+"""Replace a hard-swish that is written out in several ONNX operators by one HardSwish node.
 
     HardSwish(x) = x · clip(x/6 + 1/2, 0, 1)
 
@@ -106,7 +106,8 @@ def _write(editor: GraphEditor, found: HardSwish) -> None:
     """Replace the nodes with a HardSwish, and a Mul if there is a factor."""
     result = found.nodes[-1].outputs[0]
     name = found.nodes[-1].proto.name
-    # The old constants must stop being inputs of the model, if the exporter listed them there.
+    # Some exporters list constants as model inputs too, so that a caller can override them. The
+    # match relies on their values, so they must stop being inputs.
     editor.model_editor.forbid_overrides(editor.scope, found.nodes)
     if found.factor == 1:
         new = [editor.new_node("HardSwish", [found.source], result, name)]
@@ -149,7 +150,9 @@ def _match(context: Context, product: OnnxNode, line: _Chain, gate: _Chain) -> H
             nodes += scales[0].nodes
             factor *= scales[0].ramp.scale
         elif any(step.ramp.scale == 1 or close(factor * step.ramp.scale, 1) for step in scales):
-            return None  # the next scale is part of the hard-swish, but is kept or shares its input
+            # The next scale belongs to the hard-swish, but cannot be taken in: `--keep` protects
+            # it, or the value before it has another reader.
+            return None
         else:
             break
     # The factor that is left becomes a Mul, so the model's type must be able to hold it.

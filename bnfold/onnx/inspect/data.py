@@ -1,7 +1,8 @@
 """Run an ONNX model on the user's data, for `bnfold inspect --inputs`.
 
 ONNX Runtime also returns the input of each BatchNormalization. Its mean and variance, over all
-batches, are stored beside that norm's running statistics, with which they are compared later.
+batches, go into `norm.statistics.measured`. `inspect` later compares them with the norm's running
+statistics, to see whether those suit the data.
 """
 
 from collections.abc import Sequence

@@ -1,11 +1,13 @@
-"""Translate the ONNX nodes with weights to the core's `Layer`, which absorbs folds.
+"""Translate each ONNX node with weights to a `Layer`, into which a BatchNorm can be folded.
 
 These are Conv, ConvTranspose, Gemm, MatMul, the recurrent layers, and a Gather from an embedding
 table. A `Layer` reads its weight only when it is needed. It records:
 
 - `in_axis` and `out_axis`: the channel axes of its input and output, counted from the end;
 - `inputs_first`: whether the weight is stored as (in, out), and not as (out, in);
-- `window`: its strides, dilations and pads, or None if it must not merge with other layers.
+- `window`: its strides, dilations and pads, or None if it must not merge with other layers;
+- `reads_zero_padding`: if set, no shift of its input can go into its bias, as borders would differ;
+- `form`: a recurrent layer takes a fold only on its input, and an embedding only on its output.
 
 To *lift* is to translate in this way. A rule returns a `Lifted` where it must also say which
 tensors and ONNX nodes the layer covers. It raises `Unliftable` for a node that must stay as it is,
@@ -128,11 +130,11 @@ def lift_gemm(context: Context, node: OnnxNode) -> Lifted:
 def lift_matmul(context: Context, node: OnnxNode) -> Lifted:
     """Lift a MatMul, together with the Add after it if that is a bias."""
     layer, source, weight = _product(context, node)
-    layer.bias_slot = BiasSlot.NEEDS_ADD
+    layer.bias_slot = BiasSlot.NEEDS_ADD  # MatMul has no bias input, so a new bias costs an Add
     nodes = [node]
     bias_name = ""
     after = added_after(context.scope, node)  # any Identity nodes, and then the Add
-    if after and not any(map(context.is_kept, after)):  # the `keep` option protects none
+    if after and not any(map(context.is_kept, after)):  # unless `--keep` names one of them
         first, second = after[-1].inputs
         operand = first if context.is_constant_or_quantized(first) else second
         has_quantized_weight = not context.is_constant(weight)

@@ -1,9 +1,12 @@
 """The table from ONNX operators to the core's neutral ops, which say what a fold may do there.
 
-A row holds an op from `bnfold/core/ops.py`, or a rule: a function that reads the node and returns
-its op. For example a `Pass` lets a BatchNorm's scale and shift through, and a `RECTIFIER` only a
-positive scale. Axes count from the end. A rule may ask the `Context` for constants and shapes. It
-raises `Unliftable` for a form that it does not cover, and `Malformed` for an invalid node.
+A fold removes a BatchNorm by moving its scale and shift through the graph into a layer's weights.
+A `Pass` lets both through, and a `RECTIFIER` only a positive scale. A `Pass` also lists the input
+axes that it `drops` and the output axes that it `adds`. Axes count from the end.
+
+A row holds an op, or a rule: a function that reads the node and returns its op. A rule may ask the
+`Context` for constants and shapes. It raises `Unliftable` for a form that no fold may cross, and
+`Malformed` for an invalid node.
 
 The op turns the node's first input into its first output, but a `Sum` or `Concat` reads all inputs
 and a `Split` gives all outputs. For any other wiring a rule returns a `Lifted`. An operator that is
@@ -29,7 +32,7 @@ Rule = Callable[[Context, OnnxNode], Op | Lifted]
 
 
 def _arithmetic(context: Context, node: OnnxNode) -> Op | Lifted:
-    by_constant = affines.lift_step(context, node)
+    by_constant = affines.lift_step(context, node)  # set for `x * c`, `x + c` and the like
     if by_constant:
         return by_constant
     if node.kind in ("Mul", "Div"):
@@ -58,7 +61,7 @@ def _cast(context: Context, node: OnnxNode) -> Op:
     after = context.scope.type_of(node.outputs[0]).dtype
     if before not in PRECISIONS or after not in PRECISIONS:
         raise Unliftable(Reason.NONLINEAR)
-    # Folds cross both, but a merge may drop only an `IDENTITY`.
+    # A fold crosses either. But a merge of layers deletes an `IDENTITY`, and a real cast must stay.
     return IDENTITY if before == after else Pass()
 
 
@@ -119,7 +122,7 @@ def _gather(context: Context, node: OnnxNode) -> Op | Lifted:
         if indices.size:
             dropped = () if rank else (axis,)  # a scalar index removes the axis
             return ops.Take(axis, np.arange(size)[indices], then=Pass(drops=dropped))
-    # With other indices, the axis gives way to their axes, and a change must not vary along any.
+    # Otherwise the indices' axes replace `axis`. A scale or shift that varies there cannot pass.
     return Pass(drops=(axis,), adds=tuple(range(axis - rank + 1, axis + 1)))
 
 

@@ -1,7 +1,7 @@
 """Expand calls of local functions, and afterwards put back each call that no fold touched.
 
-A BatchNorm inside a function needs other numbers at each call, and its layer may lie outside. So a
-fold first replaces every call with a copy of the function's nodes:
+A BatchNorm inside an ONNX function has other weights at each call, and the layer that it folds into
+may lie outside. So every call is first replaced with a copy of the function's nodes:
 
     y = local.Block(x, w)  named "b"    →    b/t = Conv(x, w);  y = Relu(b/t)
 
@@ -63,7 +63,7 @@ class Inlining:
         self._import_count = len(model.opset_import)
         self._was_called = self._reachable(model.graph.node)
         self.callers: dict[str, tuple[str, ...]] = {}
-        """For each new node's name, the calls that it lies in."""
+        """For each new node's name, the calls that it lies in. `--keep` may name any of them."""
         if self._expanded_size(model.graph.node, ()) > MAX_NODES:
             raise InputError(
                 f"the model's functions expand to over {MAX_NODES:,} nodes, which is bnfold's limit"
@@ -73,9 +73,10 @@ class Inlining:
     def drop_unfit_for(self, opset: int) -> None:
         """After a conversion to `opset`, make sure that no function stays that it could break.
 
-        Only the expanded nodes were converted. If those of a call did not change, its function
-        suits the new opset too. Two kinds of function escape that test, and so must go: one that is
-        never called, and one with an attribute that the new opset lacks but the call left out.
+        Only the expanded nodes were converted, and `restore` puts a call back only if they did not
+        change. That misses two kinds of function. One that is never called is deleted here. One
+        may use an attribute that the new opset lacks, which a call that omits it does not show.
+        Its calls stay expanded.
         """
         self._keep_only(self._was_called)
         unfit = {

@@ -5,10 +5,11 @@ shape (a Pad's amounts), and a shape can be a constant (the result of a Shape no
 inference does most of the work, one node at a time (`node_shapes.py`), and `sizes.py` follows the
 arithmetic on shapes. This module adds subgraphs, and what layers' weights say about their inputs.
 
-Each size is a number, or a symbol that stands for the same size wherever it appears. A fold relies
-on both, so nothing is guessed. Declared inner shapes go stale when somebody changes the input's.
-They are read only where nothing else can tell, after a custom operator and in a Loop. That sets
-`Scope.has_declared_sizes`, and from there on no size counts as a constant.
+Each size is a number, or a symbol that stands for the same size wherever it appears. bnfold relies
+on both when it rewrites the model, so nothing is guessed. The inner shapes that a file declares go
+stale when somebody changes its input shape. So they are read only where nothing else can tell,
+after a custom operator and in a Loop. That sets `Scope.has_declared_sizes`, and from there on no
+size counts as a constant.
 
 A `Scope` is the index of one graph, and receives the results in its `types`. An `OnnxNode` wraps a
 `NodeProto`; its `kind` is the operator, as `domain::name` if that is not ONNX's own.
@@ -50,7 +51,7 @@ def infer_types(model: Model, root: Scope) -> Constants:
 
 
 def input_symbol(name: str, axis: int) -> str:
-    """A symbol for one dynamic input axis alone. Runtimes let two axes of one name differ."""
+    """A unique symbol for a dynamic input axis. Axes that share a name may differ at run time."""
     return f"s{name.encode().hex()}_{axis}"
 
 
@@ -188,7 +189,7 @@ class _Inference:
             changes_numbers = dtype == TensorProto.BOOL and node.kind != "Equal"  # a Cast to bool
             if found is None or length is None or changes_numbers:
                 return
-            part = found[:length]  # a Split deals the elements out over its results
+            part = found[:length]  # each result of a Split takes the next elements
             found = found[length:]
             self._size_vectors[scope, name] = part
             if all(isinstance(size, int) for size in part) and not scope.has_declared_sizes:

@@ -7,8 +7,8 @@
    `RegionInputs` makes that noise, and a `Runner` opens ONNX Runtime sessions for one model.
 5. `conclude` gives the verdict.
 
-So no error adds up with depth, or hides behind a dead ReLU or in a branch that is not taken, and
-the rest of the model need not be one that ONNX Runtime can run.
+Since each region runs alone, no error adds up with depth, or hides behind a dead ReLU or in a
+branch that is not taken. And ONNX Runtime need not be able to run the rest of the model.
 
 A `Graph` is a model with its tensors linked and typed, and its `root` is the index (`Scope`) of the
 main graph. A `Difference` is the error of one tensor, with a `problem` if that is too large.
@@ -45,8 +45,9 @@ def compare(
 ) -> Verification:
     """Check that `second` computes what `first` does. Raises `InputError` for unfit options.
 
-    `is_fold` says that `second` is bnfold's fold of `first`, which fails if only `first` runs. Any
-    other model may just need other sizes or another provider, so the verdict is could-not-check.
+    `is_fold` says that bnfold made `second` from `first`, and matters if only `first` runs. Then
+    bnfold's model fails. Any other may just need other sizes or another provider, so its verdict
+    is could-not-check.
     """
     graphs = graphs_of(first, second)
     problem = interface_difference(graphs[0].root, graphs[1].root)

@@ -1,5 +1,7 @@
 """Run a piece of a model on its own in ONNX Runtime.
 
+Verification uses this to run each changed part of two models on the same inputs, and compare them.
+
 A `Piece` lists the inputs, constants, computed tensors and outputs of some part of a `Graph`. It
 becomes a small model with numbered tensors, which takes its weights as inputs. So pieces with the
 same operators share one session, and only one piece's weights are in memory at a time. A `Tensor`
@@ -40,7 +42,10 @@ _HALF_TYPES = frozenset([TensorProto.FLOAT16, TensorProto.BFLOAT16])
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 
 Nudge = Callable[[Tensor, Array], Array]
-"""Takes an input or a constant with its value, and returns a slightly moved value to run with."""
+"""Takes an input or a constant with its value, and returns a slightly moved value to run with.
+
+How far the outputs then move shows how large a difference rounding alone can explain.
+"""
 
 
 class Runner:
@@ -66,8 +71,9 @@ class Runner:
 class Submodel:
     """A piece that is ready to run. Making or running it raises `CannotRun` if that fails.
 
-    With `with_sum_factors`, `a + b` becomes `a + b * factor` wherever both are data, and `a - b`
-    likewise. Each factor is a constant 1, which a `Nudge` can move to see how the terms cancel.
+    With `with_sum_factors`, `a + b` becomes `a + b * factor` wherever both depend on the model's
+    input values, and `a - b` likewise. Each factor is a constant 1 for a `Nudge` to move. Without
+    it, `x - x` would stay zero under every nudge, and seem to be free of rounding error.
     """
 
     def __init__(self, runner: Runner, piece: Piece, with_sum_factors: bool = False) -> None:

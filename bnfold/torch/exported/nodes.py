@@ -1,7 +1,8 @@
 """Read the fx nodes of an exported program: their operators, arguments and modules.
 
-Running the program records a `Call` for each operator node. It has the node's arguments, with a
-`Value` for each activation, and a `Constant` for each tensor that comes from weights alone.
+These helpers serve the code that traces a `torch.export` program and folds its BatchNorms. Tracing
+records a `Call` for each operator node. It has the node's arguments, with a `Value` for each
+activation, and a `Constant` for each tensor that comes from parameters and buffers (its `slots`).
 """
 
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from bnfold.torch.model.tensors import paths_around
 from bnfold.torch.trace.calls import Call, Constant
 
 METADATA_CHECK = "_assert_tensor_metadata"
-"""torch.export puts this beside each cast. It can go with the tensor that it checks."""
+"""torch.export puts this beside each cast. It may be deleted along with the tensor it checks."""
 SIZE_READERS = frozenset({"sym_size", "sym_numel", "sym_stride", "sym_storage_offset"})
 RESHAPES_WITH_SIZES = ("view", "reshape", "_unsafe_view")
 
@@ -41,7 +42,7 @@ def arguments(node: fx.Node) -> dict[str, Any]:
 
 
 def nodes_read(calls: list[Call], value: Value) -> Iterator[fx.Node]:
-    """The nodes that these calls now have in the place of the value among their arguments."""
+    """The fx nodes from which these calls now read the value. An edit may have replaced one."""
     for call in calls:
         given = tree_leaves((call.fx_node.args, dict(call.fx_node.kwargs)))
         pairs = zip(tree_leaves((call.args, dict(call.kwargs))), given, strict=True)
@@ -63,6 +64,9 @@ def module_of(node: fx.Node) -> tuple[str, str]:
 
 
 def is_kept(node: fx.Node, options: FoldOptions, *paths: str) -> bool:
-    """Whether a `keep` pattern names the node, its module, one of `paths`, or a parent module."""
+    """Whether the user's `keep` option protects the node from change.
+
+    A pattern may name the node, its module, one of `paths`, or a module around those.
+    """
     around = (outer for path in (module_of(node)[0], *paths) for outer in paths_around(path))
     return options.keeps(node.name, *filter(None, around))

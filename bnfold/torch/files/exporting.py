@@ -38,7 +38,7 @@ MAX_INLINE_BYTES = 1536 << 20
 """Larger weights go in a data file of their own, since protobuf stops at 2 GiB."""
 
 Check = Callable[[nn.Module], None]
-"""Runs what a file will hold, and raises if that is wrong."""
+"""Gets the converted model as a module, and raises if its outputs are not the original's."""
 
 
 def export(model: nn.Module, example: Example, path: Path) -> ExportedProgram:
@@ -115,7 +115,8 @@ class _OnnxRunner(nn.Module):
         self._outputs = exported.graph_signature.user_outputs
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        keywords = self._call_spec.in_spec.child(1).context  # in the order of the graph's inputs
+        # `in_spec` describes (args, kwargs). This gives the keywords in the graph's input order.
+        keywords = self._call_spec.in_spec.child(1).context
         in_order = {name: kwargs[name] for name in keywords}
         tensors = [leaf for leaf in pytree.tree_leaves((args, in_order)) if torch.is_tensor(leaf)]
         try:

@@ -92,7 +92,8 @@ def measure(
         model: A copy, which may change as it runs.
         calls: The batches.
         moments: Where to add the measurements, by the path of each norm's running mean.
-        adopt: Just before a norm runs, give it the statistics that were measured so far.
+        adopt: Just before a norm runs, give it the statistics that were measured so far. Later
+            norms then see about the inputs that they will have in the recalibrated model.
     """
     stored = stored_tensors(model)
     # An operator is given tensors and no names, so a norm is known by its running mean's address.

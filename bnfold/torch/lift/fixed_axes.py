@@ -1,9 +1,9 @@
 """Find the axes of a module's activations whose length is the same on every call.
 
-The trace of a module has only the example's sizes. A fold may rely on those that a layer or a norm
-sets, which are the channels, and on the output size of an adaptive pool. Along any other axis, a
-position says nothing about which channel lies there. So `y[:, :16]` picks known channels of a
-convolution's result, while `y.view(-1, 400)` may put them anywhere.
+To move a BatchNorm's per-channel scale through a slice or a reshape, bnfold must know where each
+channel goes, for every input. But the trace of a module has only the example's sizes. The only ones
+to rely on are the channels that a layer or a norm sets, and the output size of an adaptive pool. So
+`y[:, :16]` picks known channels of a Conv's result, while `y.view(-1, 400)` may put them anywhere.
 
 This file follows the fixed axes through the recorded calls, using the op that `table.py` gives
 each. Axes count from the end. An exported program needs none of this, since it has a symbol for
@@ -34,7 +34,7 @@ def mark_fixed_axes(trace: Trace) -> None:
         if trace.has_exact_sizes:
             value.fixed_axes = None
         elif value.maker is None or value.varies_with_path or value.pinned is Reason.UNKNOWN_SHAPE:
-            # It is an input, or another call may put another tensor or a slice of it in its place.
+            # It is an input, or the model may use another tensor or slice here on other inputs.
             value.fixed_axes = set()
         else:
             value.fixed_axes = _axes_after(value.maker, value)
@@ -125,7 +125,7 @@ def _after_reshape(call: Call) -> list[bool] | None:
         span = slice(call.named["start_dim"] % count, call.named["end_dim"] % count + 1)
         merged = is_fixed[span]
         if any(merged) and not merged[0] and not merged[-1]:
-            return None  # with free axes on both sides, the total does not tell where channels lie
+            return None  # with varying axes at both ends, the total does not locate the channels
         takes_any_rank = call.named["start_dim"] >= 0 > call.named["end_dim"]
         if takes_any_rank and _counts_axes_after_a_linear(source):
             return None
@@ -146,8 +146,9 @@ def _after_reshape(call: Call) -> list[bool] | None:
 def _counts_axes_after_a_linear(start: Activation) -> bool:
     """Whether an operator between a Linear and this tensor counts its axes from the front.
 
-    A Linear takes any number of axes, so `linear(x)[:, order]` picks channels only if x has two. A
-    folded BatchNorm1d refuses another number, but after `flatten(0, -2)` it can no longer tell.
+    A Linear takes any number of axes, so `linear(x)[:, order]` picks channels only if x has two.
+    What replaces a folded BatchNorm1d raises for another number of axes than the example's. But
+    `flatten(0, -2)` always gives two, so after it that guard would miss the difference.
     """
     pending = [(start, False)]
     seen = set(pending)

@@ -1,7 +1,7 @@
 """Describe each call of a trace as a `Step`: a mean, a power, a product and so on.
 
-`core/steps.py` finds hand-written norms and activations in such steps, for both frameworks. Folds
-use that to leave those patterns whole, and `bnfold inspect` uses it to list the norms.
+The core finds hand-written norms and activations in such steps, for ONNX and PyTorch alike.
+BatchNorm folding leaves those patterns whole, and `bnfold inspect` lists the norms.
 
 A `Call` is a recorded aten operator, whose `inputs` are its activations and whose `constants` come
 from weights alone. A step says what the call `does`, along which `axes`, and to which `exponent`.
@@ -17,7 +17,7 @@ from bnfold.torch.model.operators import COPIES
 from bnfold.torch.trace.calls import Activation, Call, Constant, Trace, rank
 
 _EXPONENTS = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1.0, "square": 2.0}
-_EXPONENTS |= {"var": 2.0, "var_mean": 2.0}  # a variance is the square of the deviation
+_EXPONENTS |= {"var": 2.0, "var_mean": 2.0}  # as powers of the deviation, so `std` has 1
 _NAMES = {
     Does.ADD: ("add", "sub", "rsub"),
     Does.MULTIPLY: ("mul",),
@@ -36,6 +36,8 @@ _NAMES = {
     Does.SHAPE_ONLY: table.SHAPE_ONLY,
 }
 _DOES = {name: does for does, names in _NAMES.items() for name in names}
+# The kind of each norm operator. `affines.NORMS` names those that can use running statistics.
+# It includes instance_norm, whose kind the last entry corrects.
 NORMS: dict[str, NormKind] = {
     **dict.fromkeys(affines.NORMS, "BatchNorm"),
     **dict.fromkeys(("layer_norm", "native_layer_norm"), "LayerNorm"),
@@ -46,7 +48,10 @@ NORMS: dict[str, NormKind] = {
 
 
 def is_norm_operator(call: Call) -> bool:
-    """Whether it is a Layer, Instance, Group or RMS norm with no running statistics."""
+    """Whether it is a Layer, Instance, Group or RMS norm that uses its input's own statistics.
+
+    An InstanceNorm with running statistics does not count, since it folds as a BatchNorm does.
+    """
     is_other_norm = call.name in NORMS and NORMS[call.name] != "BatchNorm"
     return is_other_norm and call.named.get("running_var") is None
 
@@ -60,7 +65,8 @@ def read_steps(trace: Trace) -> Steps:
         if call.name in ("var_mean", "std_mean"):  # the second result gets a step of its own
             mean = call.outputs[1]
             steps.append(Step(step.name, Does.MEAN, step.inputs, mean, axes=step.axes, source=call))
-    # A pinned tensor, such as an output, has readers outside the trace. One step stands for them.
+    # `pinned` marks a tensor that must not change, such as an output. A last step reads them all,
+    # so that none of them seems to be used only inside a norm.
     read_outside = [value for value in trace.activations if value.pinned]
     steps.append(Step("outputs", Does.OTHER, inputs=read_outside, output=object()))
     return Steps(steps, _shape_of)
@@ -92,11 +98,14 @@ def _step(call: Call) -> Step:
     elif step.does in (Does.MEAN, Does.SUM, Does.LENGTH, Does.VARIANCE):
         step.axes = table.axes_of(call, call.named.get("dim"))
     elif operands and _is_bias(operands.bias):
-        step.does = Does.BIASED_LAYER
+        step.does = Does.BIASED_LAYER  # `inspect` reports a bias that the next norm cancels
         step.axes = (1 - rank(operands.weight.shape),)  # the channels, counted from the end
     return step
 
 
 def _is_bias(operand: object) -> bool:
-    """Whether it is a real bias, and not the zeros that the traced copy has for a missing one."""
+    """Whether it is a real bias, and not the zeros that the traced copy has for a missing one.
+
+    A constant's `slots` are the parameters and buffers that it comes from.
+    """
     return isinstance(operand, Constant) and not any(slot.is_dummy_bias for slot in operand.slots)

@@ -1,7 +1,7 @@
 """The trace: a record of the aten operators that a model ran on its examples.
 
-A module and an exported program are recorded in this one form, which `lift/` then turns into the
-graph that the planner folds. For `y = norm(conv(x))`:
+A module and an exported program are recorded in this one form. bnfold reads from it which layer
+each BatchNorm can be folded into, and whether it is safe to edit that. For `y = norm(conv(x))`:
 
     Frame "conv"    Call conv2d(Activation x, Constant conv.weight, ...)  → Activation
     Frame "norm"    Call batch_norm(Activation, Constant norm.weight, ...) → Activation y
@@ -42,7 +42,7 @@ class Frame:
     returns_tensor: bool = False
     """Whether the result is one tensor, and not a tuple or the like."""
     reads_values: bool = False
-    """Whether a tensor's value reached Python, as with `item()`."""
+    """Whether a tensor's value reached Python, as with `item()`. The trace cannot follow it."""
 
     def count_tensor_arguments(self) -> int:
         return sum(argument is Tensor for argument in self.arguments.values())
@@ -78,7 +78,7 @@ class Slot:
     """The operators whose result is an activation or a Python number, and that read this slot or a
     constant computed from it. The dict serves as an ordered set."""
     accessed_in: set[Frame] = field(default_factory=set)
-    """The module calls in which Python touched it, if only for its dtype."""
+    """The module calls in which Python touched it, if only for its dtype. Such code needs it."""
 
     @property
     def owner(self) -> str:
@@ -147,7 +147,11 @@ class Constant:
 
 @dataclass(eq=False)
 class Memory:
-    """One storage, which all views of it share. A time is a position in `Trace.calls`."""
+    """One storage, which all views of it share. A time is a position in `Trace.calls`.
+
+    Once an operator is removed, its input and output are one tensor. These fields tell whether an
+    in-place write would then destroy numbers that are still needed.
+    """
 
     write_times: list[int] = field(default_factory=list)
     """The times of the calls that wrote to it in place."""
@@ -163,8 +167,8 @@ class Memory:
 class Activation(Value):
     """A tensor between two operators. An in-place write makes a new one, in the same memory.
 
-    It is also a `Value` of the planner's graph. From there it has `shape`, `precision`, and
-    `pinned`, which holds the reason if no fold or merge may change it.
+    It is also a `Value` of the graph on which folds are planned. From there it has `shape`,
+    `precision`, and `pinned`, which holds the reason if it must not change, as for an output.
     """
 
     memory: Memory

@@ -73,7 +73,7 @@ def check_options(options: RunOptions) -> None:
 
 
 def run(model: nn.Module, example: Example, seed: int) -> Outputs:
-    """Run a copy that nobody else holds: in inference mode, seeded, on a copy of the example."""
+    """Run in inference mode, seeded, on a copy of the example. `model` must be a throwaway copy."""
     with isolated(seed), _full_float32():
         result = example.cloned().run(model)
     stem = "output" if example.method == "forward" else example.method
@@ -138,6 +138,7 @@ def compare_by_channel(
     """Judge each channel that has enough values against its own largest one.
 
     Without the user's `atol`, it may also be off by `shared_rtol` times the tensor's largest value.
+    `rounding` is how far rounding alone may move each element. That much is allowed as well.
     """
     axes = []
     if expected.ndim > 1:  # channels come first or last, so both axes are checked
@@ -169,7 +170,7 @@ def compare_outputs(
         if exact and name in exact.arrays and exact.arrays[name].shape == before.shape:
             rounding = _OWN_ERRORS * np.nan_to_num(distance(before, exact.arrays[name]), posinf=0)
         found = compare_by_channel(name, before, after, rtol, options.atol, shared_rtol, rounding)
-        # For integers the error is the share that differs. Rounding may tip a few labels of many.
+        # For integers the error is the share that differs. Rounding may flip a few labels of many.
         if before.dtype.kind != "f" and found.error is not None and found.error <= rtol:
             return Difference(name, error=found.error, tolerance=rtol)
         return found
@@ -193,10 +194,10 @@ def crashed(error: Exception) -> Verification:
 def _compare_beyond_rounding(
     first: MakeCopy, example: Example, expected: Outputs, actual: Outputs, options: RunOptions
 ) -> list[Difference]:
-    """Compare two runs. After a miss, allow for the first model's own rounding."""
+    """Compare two runs. If they differ, compare again and allow for the first's rounding error."""
     differences = compare_outputs(expected, actual, options)
     if options.rtol is None and any(each.problem for each in differences):
-        with suppress(Exception):  # nobody promised that the model runs in float64
+        with suppress(Exception):  # the model may not run in float64
             exact = run(first(IN_FLOAT64), example.in_float64(), options.seed)
             return compare_outputs(expected, actual, options, exact)
     return differences
@@ -207,14 +208,14 @@ def verify_outputs(
 ) -> Verification:
     """Compare two models on an example, and on a variant of it with other values.
 
-    Inner tensors are left out, since a fold changes what a layer of the same name returns.
+    Inner tensors are left out, since a Conv returns other numbers once a BatchNorm is folded in.
     """
     check_options(options)
     with failing_as(example.failure):
         runs = [(example, run(first(IN_OWN_TYPES), example, options.seed))]
     # Add one variant with shuffled floats: with a larger batch if the model takes it, or else not.
     for variant in example.variants(options.seed):
-        with suppress(Exception):  # nobody promised that the model takes it
+        with suppress(Exception):  # the model may refuse the variant
             outputs = run(first(IN_OWN_TYPES), variant, options.seed)
             if not first_nan(outputs.arrays):
                 runs.append((variant, outputs))
