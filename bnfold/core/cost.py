@@ -1,8 +1,10 @@
-"""The cost rule, which decides whether some linear operators are merged into other layers.
+"""Estimate whether a merge makes a model faster. One that does not pay is not made.
 
-Time is estimated in units of one multiplication in a large layer. To the multiplications it adds a
-price for each number that an operator reads or writes. The constants are fitted to ONNX Runtime and
-OpenVINO on a CPU, and `benchmarks/merge_costs.py` checks them against the clock.
+A *merge* replaces linear operators, such as parallel 3×3 and 1×1 Convs, by fewer or cheaper ones.
+
+Time is counted in units of one multiplication in a large layer: an operator's multiplications, plus
+a price for each number that it reads or writes. The constants are fitted to ONNX Runtime and
+OpenVINO on a CPU, and `benchmarks/merge_costs.py` checks them against measured times.
 
 A `Kernel` is a convolution or a matrix, with a weight for each of its *taps* (9 in a 3×3). A *step*
 is an operator without weights. In a `Shape`, each size is a number, a symbol, or None if unknown.
@@ -70,6 +72,7 @@ def of_layer(kernel: Kernel, in_pixels: float, out_pixels: float) -> Cost:
     taps = math.prod(kernel.shape)
     multiplications = kernel.weight_count * (in_pixels if kernel.transposed else out_pixels)
     time = multiplications * (1 + _LOSS_PER_TAP * taps)
+    # `rank` counts the spatial axes, so it is 0 for a Linear.
     if kernel.rank and kernel.groups == 1 and kernel.in_channels > _CHANNEL_BLOCK:
         time *= math.ceil(kernel.in_channels / _CHANNEL_BLOCK) * _CHANNEL_BLOCK / kernel.in_channels
     numbers = (
@@ -126,7 +129,7 @@ def size_ratio(first: Shape | None, second: Shape | None) -> float | None:
 def count_multiplications(graph: Graph) -> int | None:
     """The multiplications in the layers with stored weights, with a dynamic batch taken as 1.
 
-    None if they depend on another dynamic size.
+    The report shows this count before and after. None if it depends on another dynamic size.
     """
     count = 0
     for node in graph.nodes:

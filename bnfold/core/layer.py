@@ -1,7 +1,8 @@
 """A layer with weights, such as a Conv or Linear, and the algebra of folding into it.
 
-With the layer's input written as `old = in_scale * new + in_shift`, and its output to become
-`out_scale * old + out_shift`:
+To *fold* a BatchNorm is to move its scale and shift into a neighbour's weight and bias. With those
+from before the layer and those from after it, the new layer must compute
+`out_scale * layer(in_scale * x + in_shift) + out_shift`, so:
 
     W' = out_scale * W * in_scale
     b' = out_scale * (b + W @ in_shift) + out_shift
@@ -69,7 +70,10 @@ class Window(NamedTuple):
 
 
 class Quantization(NamedTuple):
-    """A weight stored as `step * (integer level - zero point)`. ONNX calls the step a scale."""
+    """A weight stored as `step * (integer level - zero point)`. ONNX calls the step a scale.
+
+    A fold multiplies the steps. These fields tell whether the new steps and bias can be stored.
+    """
 
     steps: Array
     step_of: Array
@@ -77,7 +81,7 @@ class Quantization(NamedTuple):
     precision: Precision
     """The number type in which the steps are stored."""
     can_mirror: Callable[[], Array]
-    """For each step, whether its levels stay in range when they change sign."""
+    """For each step, whether its levels stay in range if a negative scale flips their sign."""
     bias_steps: Array | None
     """For each output, the step of an int32 bias, as stored or as a runtime will make it."""
     largest_input: float
@@ -182,7 +186,7 @@ class Layer:
         return np.array(self.edit.out_scale * bias + self.edit.out_shift, dtype)
 
     def response_to(self, shift: Array) -> Array:
-        """What the stored weight makes of an input that is one number for each channel."""
+        """`W @ shift`: the stored weight's output for an input that is constant in each channel."""
         rows, columns = self.weight_shape[:2]
         weight = self.read_weight().reshape(self.groups, rows // self.groups, columns, -1)
         by_group = to_vector(shift, self.in_channels).reshape(self.groups, -1)

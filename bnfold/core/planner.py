@@ -8,11 +8,13 @@ the affine's `Role` what it is in the model. A *merge* replaces linear layers by
 
 1. folds that make each change once, as into the layer before;
 2. merges;
-3. folds that make a change in one place and undo it in another, which costs some precision;
+3. folds that make a change in one place and undo it in another, which costs some precision: in
+   `y = conv(x); bn(y), conv2(y)`, `conv` takes the BatchNorm and `conv2` its inverse;
 4. the scale alone, where a shift cannot go.
 
-It rewrites the core's graph as it goes, and records each change in a `Plan`, which the adapter then
-applies. A PyTorch module has a node for each time that it ran, and these `calls` change together.
+It rewrites the core's graph as it goes, and records each change in a `Plan`. The *adapter*, the
+ONNX or PyTorch code that built the graph, then makes those changes in the real model. A PyTorch
+module has a node for each time that it ran, and these `calls` change together.
 """
 
 from collections import defaultdict
@@ -56,14 +58,14 @@ class PlanOptions:
     norm_affine: bool = False
     """Also fold the γ and β of a LayerNorm or the like, and drop the biases that it cancels."""
     whole_norms: bool = False
-    """Never fold only the scale of a written-out BatchNorm. The adapter will rewrite it whole."""
+    """Never fold only the scale of a BatchNorm made of Mul and Add: `leftover` will rewrite it."""
 
 
 def plan_folds(graph: Graph, options: PlanOptions = PlanOptions()) -> Plan:
     """Plan all folds and merges.
 
     Args:
-        graph: A lifted graph. It is changed, to describe the folded model.
+        graph: The model as the core's graph. It is changed, to describe the folded model.
         options: What to try, and which merges the adapter can write.
 
     Returns:
@@ -71,6 +73,7 @@ def plan_folds(graph: Graph, options: PlanOptions = PlanOptions()) -> Plan:
     """
     with np.errstate(over="ignore", under="ignore"):  # the range checks judge the results
         graph.link_calls()
+        # Keep `(x - mean) / deviation` on raw inputs of unlike ranges, which quantization needs.
         pin_normalised_inputs(graph)
         return _Planner(graph, options).run()
 
@@ -217,7 +220,7 @@ class _Planner:
             return
         if op.role in (Role.BATCH_NORM, Role.NORM_AFFINE) and op.role in roles:
             self.plan.kept.append(Kept(node.calls, op.role, self._true_blockers(node, op.role)))
-        elif node.outputs[0].pinned is Reason.UNLIKE_RANGES:  # see `raw_inputs.py`
+        elif node.outputs[0].pinned is Reason.UNLIKE_RANGES:  # from `pin_normalised_inputs`
             blocked = Blocked(Reason.UNLIKE_RANGES, node.outputs[0].name, "tensor")
             self.plan.kept.append(Kept(node.calls, op.role, {"forward": blocked}))
 
@@ -248,7 +251,7 @@ def _routes(role: Role, may_undo: bool) -> Sequence[Route]:
 
 
 def _is_mul_and_add(op: Affine) -> bool:
-    """Whether it is a run of plain operators that the adapter can rewrite as a Mul and an Add."""
+    """Whether it is arithmetic, and no norm operator, that can be rewritten as a Mul and an Add."""
     return bool(op.operators) and op.rewritable is Rewritable.SCALE_AND_SHIFT
 
 

@@ -1,14 +1,16 @@
-"""One local rule per op: given the change on some of a node's values, what the others must get.
+"""The rules by which a scale or a shift crosses each kind of op in the planner's graph.
 
-A *change* is a scale or a shift that a fold puts on a value of the core's graph: a small array that
-broadcasts to it, with axes counted from the end. `flood.py` asks these rules at each node it meets.
+To fold a BatchNorm, `flood.py` spreads its scale or its shift from value to value, until weights
+absorb it. A *change* is what that does to one value: a small array that broadcasts to it, with axes
+counted from the end. Given the changes on some of a node's values, a rule says what the rest get:
 
     ReLU      a positive scale on one side is the same scale on the other; a shift is blocked
     Concat    each input gets its own piece of the output's change
     Add       a scale goes to all operands, and a shift to any one of them
 
 A rule returns its options, best first, or raises `Blocked`. It never edits anything. Two ops can
-*absorb* a change: a `Layer`, such as a Conv, and an `Affine`, which is `scale * x + shift`.
+*absorb* a change: a `Layer`, such as a Conv, and an `Affine`, which is `scale * x + shift`. An
+affine's `rewritable` says which of those two numbers can be written back to the model.
 `compact(array)` shrinks each axis along which the numbers are equal to size 1, and
 `is_vector(array, axis, length)` says whether it is one number, or one for each place on that axis.
 """
@@ -106,9 +108,9 @@ def options(node: Node, changes: Changes) -> list[Option]:
     """The ways to carry the changes across a node, best first. Raises `Blocked` if none."""
     op = node.op
     match op:
-        case ops.Opaque():
+        case ops.Opaque():  # an operator that no fold may cross
             raise node.blocked(op.reason)
-        case ops.Normalize():
+        case ops.Normalize():  # a norm that uses its input's own statistics, as LayerNorm does
             raise node.blocked(Reason.NONLINEAR)
         case ops.ShapeOnly():  # it ignores its input's numbers, and its result must stay
             return [[(value, changes.neutral) for value in node.outputs]]
@@ -155,6 +157,7 @@ def _pass(node: Node, op: ops.Pass, is_scale: bool, change: Array, forward: bool
     """Cross a pool, ReLU or the like. The change must not vary along the axes that it `mixes`.
 
     The op `drops` some axes of its input and `adds` others, as a squeeze or unsqueeze does.
+    `stops_shift` is the reason why no shift can cross, or None if one can.
     """
     if not is_scale and op.stops_shift is not None and change.any():
         raise node.blocked(op.stops_shift)
@@ -191,7 +194,7 @@ def _to_depth(node: Node, op: ops.Shuffle, change: Array) -> Array:
         raise node.blocked(Reason.OTHER_AXIS)
     if size_on(change, -3) == 1:
         return change
-    if op.adjacent:
+    if op.adjacent:  # those channels are neighbours, and not spread over the whole axis
         return change.repeat(op.block**2, -3)
     return np.concatenate([change] * op.block**2, -3)
 
@@ -329,6 +332,7 @@ def _leads_to_bias(value: Value) -> bool:
     """Whether a shift sent backward would soon reach a bias, with no other reader on the way."""
     for _ in range(_LOOK_BACK):
         node = value.producer
+        # A pinned value, such as an output of the model, must not change.
         if node is None or value.pinned or len(value.readers) > 1:
             return False
         op = node.op

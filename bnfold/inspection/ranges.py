@@ -1,9 +1,11 @@
 """Measure how far apart the weights of a layer's output channels lie, before and after a fold.
 
-A fold multiplies each channel's weights by another γ/σ. Per-tensor quantization gives all channels
-one step size, so the narrow ones lose precision. A `Plan` lists the graph nodes that a fold will
-edit, and its `merges`, which each replace several nodes with one `layer`. A Conv or Linear node has
-a `Layer` as its `op`, which can read its old weight and compute its new one.
+Folding a BatchNorm multiplies each channel's weights by its own γ/σ. Per-tensor quantization gives
+all channels one step size, so the narrow ones lose precision, and `bnfold inspect` warns of that.
+
+A `Plan` lists the graph nodes that folds will edit, and its `merges`, which each replace several
+nodes with one `layer`. A Conv or Linear node has a `Layer` as its `op`, which can read its old
+weight and compute its new one.
 """
 
 import numpy as np

@@ -36,7 +36,9 @@ class Finding:
     Lines and columns count from 1. In a notebook the line counts within `cell`.
     """
 
-    guess = False  # Set, and so written as JSON, only on what `--strict` adds.
+    # True for an uncertain finding, which only `--strict` reports. The default is on the class, so
+    # that the JSON of a certain finding leaves the field out.
+    guess = False
 
     def __init__(
         self, path: str, cell: int | None, line: int, column: int, code: str, message: str

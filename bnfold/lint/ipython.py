@@ -1,13 +1,14 @@
 """Turn a cell in IPython's syntax into Python, keeping each line and column where it was.
 
-The cell on the left becomes the one on the right:
+The linter parses notebooks with `ast`, and its findings must point into the original cell. The cell
+on the left becomes the one on the right:
 
     !pip install timm         pass
     files = !ls               files = ...
     %time y = net(x)          pass; y = net(x)
 
-IPython's own transformer is of no use here: it hides timed code in a string, and the hook would
-have to install it.
+IPython's own transformer is of no use here: it hides timed code in a string, and the pre-commit
+hook would have to install IPython.
 """
 
 import ast

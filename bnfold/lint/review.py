@@ -1,10 +1,13 @@
-"""Find a file's mistakes, and look in the project's other files for the evidence that they lack.
+"""Find a file's train/eval mistakes, and use the project's other files to confirm or dismiss them.
 
-`trace_file` interprets a file, and lists what it does to models as events. Each event has the
-`modes` that its model may be in, and a `risk`: how surely a layer that depends on the mode runs.
-The rules in `CHECKS` turn events into mistakes. One with a `layer_doubt` or a `mode_doubt` is a
-guess, which only `--strict` reports. Three kinds of evidence from other files may settle a doubt:
-a helper's callers, the code that pickled a model, and the layers of the project's other models.
+`trace_file` interprets a file, and lists what it does to models as events. An event has the `modes`
+that its `model` may be in, and a `risk`: how surely a BatchNorm, dropout or the like runs. `model`
+may be a submodule, and `root` is the whole model. The rules in `CHECKS` turn events into mistakes.
+
+A mistake is a *guess*, which only `--strict` reports, while it has a `layer_doubt` (why the mode
+may not matter) or a `mode_doubt` (why the mode may be right). Both are "" in a certain mistake.
+Other files give three kinds of evidence: a function's callers, the code that pickled a model, and
+the layers of the project's other models. These can drop a mistake, or add or clear a doubt.
 
 Finding a model's layers takes most of the time, and seldom matters. So a file gets a quick pass
 that skips most of that, and a full pass only if some model may be in the wrong mode.
@@ -42,8 +45,9 @@ class _Result:
         self.by_place: dict[tuple[Place, str], list[Mistake]] = {}
         for mistake in self.mistakes:
             self.by_place.setdefault((_place(mistake.site), mistake.code), []).append(mistake)
-            # If only the layer is unknown, as with `models.__dict__[args.arch]()`, the project's
-            # models stand in for it. A quick pass waits, since the full pass may find the real one.
+            # If the layers are unknown, as with `models.__dict__[args.arch]()`, assume that they
+            # are like those of the project's other models. Do not assume it after a quick pass
+            # that skipped code, since the full pass may find the real layers.
             if trace.skipped_something or not _lacks_only_a_layer(mistake):
                 continue
             if project.has_mode_dependent_models(trace.source.path):
@@ -91,7 +95,8 @@ class Review:
         `result` is that of the file at `path`. `depth` is how many levels of callers may be read.
         """
         event = mistake.event
-        # `torch.load("net.pt")` shows no layers, but the `torch.save` that wrote the file may.
+        # The model comes from `torch.load("net.pt")`, which shows no layers. The `torch.save` that
+        # wrote the file may show them.
         if event and event.model.enclosing_pickle and mistake.layer_doubt:
             saves = list(result.whole_model_saves)
             if not saves:
@@ -99,7 +104,9 @@ class Review:
                     saves += self._full_result(saver).whole_model_saves
             return _with_saves(mistake, event, saves)
 
-        # The helper is the function or class, such as `evaluate(model)`, that other files may call.
+        # The helper is the function or class that other files may call. `depends_on_callers_of`
+        # names it if its callers could set the mode: it takes the model, as `evaluate(model)`
+        # does, or returns it.
         helper = mistake.depends_on_callers_of
         if event and not helper and len(event.functions) > len(event.callers):
             # One running function has no call site, so nothing in this file calls the outermost.
@@ -115,6 +122,7 @@ class Review:
         a_caller_sets_eval = False
         for caller in islice(callers, _MAX_OTHER_FILES):
             theirs = self._full_result(caller)
+            # BNF001 is inference in train mode. See if this caller makes that call in eval mode.
             a_caller_sets_eval |= mistake.code == "BNF001" and place in theirs.places_in_eval
             for same in theirs.by_place.get((place, mistake.code), ()):
                 repeat = self._with_other_files(same, theirs, caller, depth - 1)
@@ -129,6 +137,7 @@ class Review:
         # model's mode too, and drop the mistake unless a caller led to it as a guess.
         if mistake.depends_on_callers_of and any(map(prefilter.switches_modes, callers.values())):
             return guess_from_caller
+        # Otherwise it stays. It becomes a guess if a caller sets eval mode and none leads to it.
         if a_caller_sets_eval and not guess_from_caller and not mistake.mode_doubt:
             mistake = copy(mistake)  # The original is cached.
             mistake.mode_doubt = "the callers in view set the mode first"
@@ -138,10 +147,13 @@ class Review:
 def _may_lack_eval(event: Event) -> bool:
     """Whether a model may be run or exported in train mode, here or in a call that was skipped."""
     if isinstance(event, UnfollowedCall):
+        # Skipped code got the model. That counts if the model is surely in train mode, and its
+        # weights were loaded (`load_site`) or trained.
         is_trained = event.model.load_site or event.root.updated_by_optimizer
         return event.modes <= TRAIN_MODES and bool(is_trained)
     is_inference = isinstance(event, Forward) and not inference.is_part_of_training(event)
     is_use = is_inference or isinstance(event, Export)
+    # MAYBE_EVAL holds eval mode itself, and "unread code may have switched the mode".
     return is_use and event.risk is not Risk.NONE and not event.modes & MAYBE_EVAL
 
 
@@ -150,17 +162,22 @@ def _lacks_only_a_layer(mistake: Mistake) -> bool:
     event = mistake.event
     if event is None or event.risk is not Risk.UNKNOWN or mistake.mode_doubt:
         return False
-    # A function that trains and evaluates a caller's model, and never sets its mode, may be meant
-    # only for models without dropout. A later `train()` shows that it is not.
+    # `callers_doubt` holds where a function is given the model and never sets its mode. If it both
+    # trains and evaluates, it may be meant only for models without dropout. A `train()` after the
+    # evaluation shows that the mode does matter.
     is_restored = isinstance(event, Forward) and inference.train_mode_is_restored(event)
     if callers_doubt(event) and not is_restored:
         return False
-    # The project's own models say nothing about one from an installed package.
+    # The project's own models say nothing about one from an installed package. `risky_module` is
+    # the part of the model that the risk comes from.
     return event.risky_module.is_module and not event.risky_module.has_third_party_code
 
 
 def _with_saves(mistake: Mistake, event: Event, saves: list[Save]) -> Mistake | None:
-    """Take the layers and mode of an unpickled model from the code that saves it."""
+    """Judge an unpickled model by the code that saves it. None means that there is no mistake.
+
+    The layer doubt goes if each save that may have written the file surely has dropout or the like.
+    """
     assert event.model.enclosing_pickle
     file = event.model.enclosing_pickle.unpickled_from  # "" if the name is not a constant.
     same_file = [save for save in saves if file and save.pickled_to == file]
@@ -171,7 +188,7 @@ def _with_saves(mistake: Mistake, event: Event, saves: list[Save]) -> Mistake | 
     if not saves or any(save.risk is not Risk.CERTAIN for save in saves):
         return mistake
     if event.mode_not_set_here and not all(save.modes <= TRAIN_MODES for save in saves):
-        return mistake  # It may have been saved in eval mode, so it stays a guess.
+        return mistake  # It has the mode it was saved in, which may be eval, so it stays a guess.
     mistake = copy(mistake)
     mistake.layer_doubt = ""
     mistake.layer_text = ["each model that is saved"]

@@ -1,9 +1,11 @@
 """Observe PyTorch's functions, such as `Module.__call__`, without changing what a program does.
 
-A function is wrapped for as long as someone observes it. Global module hooks would be simpler. But
-`torch.compile` warns about them and compiles other code, and they turn off fast paths.
+`watch` and `require_eval` use this to see which modules run, and in which mode. A function is
+wrapped for as long as someone observes it. PyTorch's global module hooks would be simpler, but they
+make `torch.compile` warn and compile different code, and they turn off fast paths.
 
-An observer is called first. If it is a generator, the function runs at its `yield`:
+An observer is called first, and is told whether the call is made under `torch.compile`. If it is a
+generator, the function runs at its `yield`:
 
     def observer(args, kwargs, in_compiled_code):
         print("before", args)
@@ -104,7 +106,7 @@ def _finish(waiting: list[Observing], result: Any) -> None:
 
 
 MODULE_CALL = Hook(nn.Module, "__call__")
-MODULE_CALL_IN_FX = Hook(*private.MODULE_CALL_IN_FX)
+MODULE_CALL_IN_FX = Hook(*private.MODULE_CALL_IN_FX)  # torch.fx's own copy of `Module.__call__`
 TRAIN = Hook(nn.Module, "train")
 LOAD_STATE_DICT = Hook(nn.Module, "load_state_dict")
 UNPICKLE = Hook(nn.Module, "__setstate__")

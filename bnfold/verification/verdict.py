@@ -1,9 +1,9 @@
 """Turn the comparisons of two models into the `Verification` that the user sees.
 
-Both frameworks compare in two ways. Each *region*, a part of the model that was changed, is
-compared on its own, and these decide the verdict. Then the whole models run, for the figure that
-users expect. Some models magnify a last bit until they differ from themselves, so where every
-region agrees, such *drift* is only reported.
+ONNX and PyTorch models are both compared in two ways. Each *region*, a part of the model that was
+changed, is compared on its own, and these decide the verdict. Then the whole models run, for the
+end-to-end error that users expect to see. Some models magnify rounding errors until even an exact
+change moves their outputs. So where every region agrees, such *drift* is only reported.
 
 A `Difference` is one compared tensor. Its `error` is a share of the largest value, or None for a
 NaN or another shape. It has a `problem` if it fails. `severity` sorts by that, and then by error.

@@ -46,9 +46,12 @@ class ModeChange:
         self.first_call: ModelCall | None = None  # the first call in the mode that it set
         # A backward pass reached some call after this `train()`, or the first after this `eval()`.
         self.led_to_training = False
-        self.first_call_recurs = False  # that call was repeated after an optimizer step
+        # That call was repeated after an optimizer step, as for a policy that stays in eval mode.
+        self.first_call_recurs = False
         self.undoes_eval = False  # it is a `train()` after an `eval()` in the same function
-        self.is_redundant = False  # it is a `train()` on a model that was already being trained
+        # It is a `train()` on a model that was already being trained, which hints at a missing
+        # `eval()` before it.
+        self.is_redundant = False
 
 
 class ModuleRecord:
@@ -77,7 +80,7 @@ class ModuleRecord:
         self.is_one_layer = False
         self.has_weights = False
         self.backward_passes = 0  # how many backward passes reached a call of it
-        self.is_in_gan = False  # it is trained in turns with another model
+        self.is_in_gan = False  # trained in turns with another model; GANs sample in train mode
 
     def count_call(self, module: nn.Module) -> bool:
         """Count a call, and say whether it is due for the costly checks, such as a probe.
@@ -160,7 +163,7 @@ class ModelCall:
     # Autograd numbers its nodes in order. The call made those in range(first_node, end_node).
     first_node: int = field(default_factory=private.next_node_number)
     end_node: int = 0
-    steps_before: int = 0  # of optimizers
+    steps_before: int = 0  # how many optimizer steps the program had taken
     backward_passes_before: int = 0
     got_gradient: bool = False  # a backward pass has reached it
     was_recomputed: bool = False  # activation checkpointing has run it again
@@ -201,8 +204,8 @@ class ModelCall:
         for layer in self.in_train_mode:
             if not self._means_train_mode(layer):
                 return layer
-        if self.in_train_mode:
-            self.stack.had_deliberate_call = True  # this helps to excuse later calls from here
+        if self.in_train_mode:  # train mode was meant, which helps to excuse later calls from here
+            self.stack.had_deliberate_call = True
         return None
 
     def first_layer_left_in_eval_mode(self) -> ModuleRecord | None:
@@ -246,8 +249,8 @@ class ModelCall:
         """Whether the program means to train in eval mode: that was the first thing done in it."""
         change = layer.change
         if change is None:
-            # It was copied or unpickled in eval mode, or changed before we watched. That passes
-            # for a frozen part of a model in train mode, or for a layer that is called alone.
+            # It was copied or unpickled in eval mode, or changed before the watching began. That
+            # counts as meant if the model around it is in train mode, or if it is called alone.
             return self.training or self.root.is_one_layer
         if self._singles_out(layer, change):
             return True  # model.norm.eval(); fit(model)

@@ -1,4 +1,4 @@
-"""The part of `watch` that runs inside the program: it sees modules run and modes change.
+"""The part of `bnfold watch` that runs inside the user's program, to catch train/eval mistakes.
 
 It observes a few of PyTorch's functions, through `hooks`. An observer is called first. If it is a
 generator (`Observing`), the function then runs at its `yield`, which gives the result or `FAILED`.
@@ -50,7 +50,10 @@ class _InProgress(threading.local):
 
 
 class Watcher:
-    """Watches from its creation until `stop`."""
+    """Watches from its creation until `stop`, and hands each new snapshot to `publish`.
+
+    `is_with_block` is True for `with bnfold.watch():`, and False when a whole program is watched.
+    """
 
     def __init__(self, publish: Callable[[Snapshot], None], is_with_block: bool) -> None:
         self._publish = publish
@@ -84,8 +87,8 @@ class Watcher:
         self.snapshot = Snapshot()
         self._published_at = 0.0
         self._has_given_up = False
-        # Graphs that are compiled before now, or inside a model's call, are accounted for. Any more
-        # come from a compiled function, in which no call can be seen.
+        # The number of torch.compile's graphs that were made before now, or inside a model's call.
+        # Any more come from a compiled function, which hides its calls. The report warns of those.
         self._accounted_graphs = private.compiled_graphs()
 
     def stop(self, has_failed: bool) -> None:
@@ -147,6 +150,7 @@ class Watcher:
         if is_examined and isinstance(module, torch.jit.ScriptModule):
             self._history.unwatched.add("TorchScript modules")
         if record.hides_children or in_compiled_code:
+            # Its submodules are compiled, or run on DataParallel's threads.
             observing = self._around_hidden_layers(module)
         elif record.is_torch_layer or record.needs_probe or thread.probe or thread.call is None:
             # The mode may matter to it, or its parent's probe must pause, or it is the whole model.
@@ -168,7 +172,7 @@ class Watcher:
     def _around_model(self, stack: Stack, module: nn.Module, observing: Observing) -> Observing:
         """Observe an outermost call. `observing` sees the same call as that of a layer."""
         thread = self._thread
-        is_recomputation = private.is_in_backward()
+        is_recomputation = private.is_in_backward()  # activation checkpointing runs it again
         # A stack is ignored if a tool runs the model, as to draw or compile it.
         if stack.is_ignored and not is_recomputation:
             thread.is_paused = True
@@ -196,7 +200,8 @@ class Watcher:
         result = yield from self._probing(probe)
         if probe:
             record.probes[training] = probe
-        # This tells a layer that is trained in eval mode from one in a frozen backbone.
+        # A layer in eval mode is being trained only if a gradient can pass through it. None can in
+        # a frozen backbone, or while the model is being exported.
         passes_gradient = False
         if not training and call.is_grad_enabled and not call.stack.exporter:
             passes_gradient = not isinstance(result, Tensor) or result.requires_grad
@@ -243,6 +248,7 @@ class Watcher:
         self._thread.change = outer
 
     def _on_load(self, args: _Args, *_: Any) -> None:
+        """Note loaded weights, since a unit test is excused only for running an untrained model."""
         for module in args[0].modules():
             self._record_of(module).is_loaded = True
 
@@ -258,7 +264,7 @@ class Watcher:
             self._thread.call.got_gradient = True
         if not private.is_in_backward():
             with self._lock:
-                reaches_weights = kwargs.get("accumulate_grad", True)
+                reaches_weights = kwargs.get("accumulate_grad", True)  # False in `autograd.grad`
                 self._history.on_backward(args[0], self._stacks.current(), reaches_weights)
 
     @private.hide_from_compiler

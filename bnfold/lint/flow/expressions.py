@@ -1,9 +1,11 @@
 """Evaluate expressions in the linter's abstract interpreter.
 
-A `Constant` is certain, a `Default` is a constant that a user may change, a `Container` is a list
-or dict, and an `Object` is unknown. An expression that has no rule of its own gives an object with
-its operands' `tags`, which say what forward calls it was computed from. `trace` notes on those
-calls what became of their results. A module's `risk` is how surely its code depends on the mode.
+The interpreter follows a program without running it, to learn which mode each model is in when it
+is called. A `Constant` is certain, a `Default` is a constant that a user may change, such as an
+option's, a `Container` is a list or dict, and an `Object` is unknown. An expression that has no
+rule of its own gives an object with its operands' `tags`, which say what forward calls it was
+computed from. `trace` notes on those calls what became of their results, from which the rules tell
+inference from training. A module's `risk` is how surely its code depends on the mode.
 """
 
 import ast
@@ -107,7 +109,8 @@ def run_branches(interp: Interpreter, test: ast.expr, body: Action, orelse: Acti
     new_in_body, new_in_orelse = interp.branch(_guard(interp.scope.source, test), body, orelse)
     if isinstance(value, Default):
         # In `if args.bn: layers.append(nn.BatchNorm2d(8))`, with `bn` off by default, the layer may
-        # never be built. A whole model that is built on such a side keeps its risk.
+        # never be built. So its risk drops from CERTAIN to POSSIBLE, which makes a finding about it
+        # only a guess. A whole model that is built on such a side keeps its risk.
         built_against_default = new_in_orelse if value.value else new_in_body
         for obj in built_against_default:
             if interp.module_being_built or (obj.is_leaf_layer and obj.parent is None):
@@ -115,7 +118,10 @@ def run_branches(interp: Interpreter, test: ast.expr, body: Action, orelse: Acti
 
 
 def _guard(source: Source, test: ast.expr) -> Guard:
-    """A test's text and wanted outcome, such that `not a` pairs with `a`, and `!=` with `==`."""
+    """A test's text and wanted outcome, by which a later `if` on the same test is recognised.
+
+    `not a` has the same text as `a` and the opposite outcome, and likewise `!=` and `==`.
+    """
     match test:
         case ast.UnaryOp(op=ast.Not(), operand=operand):
             return opposite(_guard(source, operand))

@@ -1,12 +1,13 @@
 """Look a name up for the linter's abstract interpreter, through scopes and the project's imports.
 
-Most imports are never needed, so their files stay unread. An import statement only leaves itself
-in `scope.pending`, under each name that it binds, or under "*". So do all the statements of an
-imported file, which is not run from its top. They run when their name is first looked up.
+The linter follows imports to find a model's class and layers, but most are never needed, so it is
+lazy. An import statement is only stored in `scope.pending`, under each name that it binds, or under
+"*". So are the statements of an imported file. Each runs when its name is first looked up.
 Variables are in `scope.names`, and imports that have been resolved are in `scope.imported`.
 
 A module of the project becomes a `LocalFile`. A name from an installed package becomes an
-`External`, which holds just its dotted name. "local." starts one whose file or code was not found.
+`External`, which holds just its dotted name. So does a project's name whose code was not found,
+with the prefix "local.".
 """
 
 import ast
@@ -119,7 +120,10 @@ def _scope_of(interp: Interpreter, file: Value) -> Scope | None:
 
 
 def _run_at_top_level(interp: Interpreter, scope: Scope, statement: ast.stmt) -> None:
-    """Run an imported file's statement as at import time, outside any running `__init__`."""
+    """Run an imported file's statement as at import time.
+
+    What it builds is no part of the objects whose `__init__` is running (`constructing`).
+    """
     outer = interp.constructing, interp.reachable
     interp.constructing = []
     interp.reachable = True

@@ -3,10 +3,11 @@
     model.eval               # BNF004: the method is never called.
     model.training = False   # BNF005: each layer has a flag of its own.
 
-The trace lists what a file does to its models, as events. An event's `risk` is NONE if no layer of
-its model depends on the mode, and `next_events` holds the next events of the same model.
-`with_evidence` makes a mistake that names such a layer, or else is marked as a guess. It is also
-a guess if `callers_doubt` finds that the model came from a caller that is not in view.
+The `Trace` lists what a file does to its models, as events. An event's `risk` is NONE if no layer
+of its model depends on the mode, and `next_events` holds the next events of the same model.
+
+A BNF005 mistake from `with_evidence` names such a layer. It is only a guess, reported under
+`--strict`, if none is known, or if the model comes from an unseen caller (`callers_doubt`).
 """
 
 from collections.abc import Iterator

@@ -1,10 +1,10 @@
-"""Spell the ONNX BatchNorms that stay with operators that every accelerator has.
+"""Rewrite the ONNX BatchNorms that could not be folded, using operators that every accelerator has.
 
     BatchNormalization    becomes    Mul → Add    or    a depthwise 1×1 Conv
 
-This serves the `leftover` option. The plan lists each BatchNorm that could not fold as `Kept`, with
-its node in the core's graph and its `Affine`, `scale * x + shift`. The node's `source` lists the
-ONNX nodes behind it: a BatchNormalization, or the arithmetic that an exporter wrote it out in.
+This serves the `leftover` option. The `Plan`, the planner's list of edits, has each such BatchNorm
+as `Kept`, with its node in the core's graph and its `Affine`, `scale * x + shift`. The node's
+`source` lists the ONNX nodes behind it: a BatchNormalization, or the same written as arithmetic.
 """
 
 from onnx import NodeProto
@@ -44,6 +44,7 @@ def rewrite_leftovers(editor: GraphEditor, plan: Plan, form: Leftover) -> list[K
             new = emit.multiply_add(editor, node, op)
         else:
             continue  # it is plain arithmetic already
+        # The old constants are built into the new ones, so a caller may no longer feed others.
         editor.model_editor.forbid_overrides(editor.scope, node.source)
         editor.replace(node.source, new)
         plan.edited.pop(node, None)  # the new nodes include any folds into it

@@ -15,7 +15,7 @@ from bnfold.options import FoldOptions
 
 
 def in_eval_form(source: Source, options: FoldOptions) -> Model:
-    """A copy of the source with no node in training mode. Raises `InputError` if none exists."""
+    """A copy with no node in training mode. Raises `InputError` if a BatchNorm cannot convert."""
     work = Workspace(source.open(), options)
     with work.editing() as editor:
         for context, node in work.training_nodes():
@@ -26,7 +26,7 @@ def in_eval_form(source: Source, options: FoldOptions) -> Model:
                 graph.set_attributes(node, training_mode=None)  # None removes the attribute
             elif node.input(2):  # a Dropout's training_mode, which is false if left out
                 graph.set_input(node, 2, "")
-            if context.opset < 7:
+            if context.opset < 7:  # there both operators train unless `is_test` is set
                 graph.set_attributes(node, is_test=1)
     return work.finished()
 

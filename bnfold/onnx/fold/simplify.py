@@ -13,7 +13,10 @@ _FEWEST_NODES = 10
 
 
 def simplified(model: Model, keep_initializer_inputs: bool) -> Model:
-    """Simplify a model with onnxsim. The result has no external data."""
+    """Simplify a model with onnxsim. The result has no external data.
+
+    With `keep_initializer_inputs`, a caller can still override weights that are also graph inputs.
+    """
     with needs_extra("simplify", "--simplify"):
         import onnxsim
     whole = model.in_memory()

@@ -1,5 +1,6 @@
-"""What the rules that translate ONNX nodes to the core's ops may ask about one graph.
+"""Answer questions about one ONNX graph for the rules that *lift* its nodes.
 
+To lift a node is to translate it to an op of the core's graph, on which the folds are planned.
 A `Scope` indexes the graph's nodes and tensor types, and `Constants` knows which tensors have the
 same value on every run. A `Context` puts the two together. Where a rule needs a constant or a rank
 that the model does not give, its methods raise `Unliftable`, and the node then blocks every fold.
@@ -59,7 +60,7 @@ class Context:
 
     @cached_property
     def between_quantizers(self) -> set[OnnxNode]:
-        """The nodes on a linear run between two quantizers, where a runtime would round a fold."""
+        """The linear nodes between two quantizers, where a runtime would round a folded weight."""
         return between_quantizers(self.scope, self.constants)
 
     def is_constant(self, name: str) -> bool:

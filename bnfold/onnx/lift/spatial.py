@@ -1,12 +1,15 @@
-"""Describe to the core the ONNX pools, reductions, pads, resizes and slices, which move pixels.
+"""Translate ONNX pools, reductions, pads, resizes and slices to ops of the planner's graph.
 
-Each becomes the core's `Pass`, which tells a fold whether a BatchNorm's scale and shift may cross.
-`mixes` lists the axes along which the operator combines or moves numbers, counted from the end, or
-is None if they are unknown. Along those the scale and shift must not vary. A slice of known
-positions is a `Take`, which slices them too. `Unliftable` and `Opaque` both stop every fold.
+Each becomes a `Pass`, which says whether a BatchNorm's scale and shift may cross the operator on
+their way into a layer. They must not vary along the axes in `mixes`, along which it combines or
+moves numbers. Axes count from the end; () means none, and None that they are unknown.
+`positive_only` stops a negative scale, and `stops_shift` is the reason why no shift may cross. A
+slice of known positions is a `Take`, which slices the scale and shift too. Raising `Unliftable` or
+returning `Opaque` stops every fold.
 
-For merges, the op also says if it is a `Filter`, a kernel with fixed weights that can join a
-Conv's, or a `Resampling`, which a 1×1 Conv can be moved past.
+Two more fields serve to merge linear operators. A `Filter` is the operator as a fixed kernel that
+can join a Conv's, unless `why_inexact` says how it differs. A `Resampling` marks one that a 1×1
+Conv can be moved past, and holds the number of output pixels for each input pixel, if known.
 """
 
 import math
@@ -32,7 +35,7 @@ class _PoolAxis(NamedTuple):
     """A pool along one spatial axis."""
 
     size: int
-    """The smallest that the input can have."""
+    """The input's length, or 1, the worst case, if that is not known."""
     reach: int
     """The window's length, with the gaps of a dilation."""
     stride: int
@@ -203,7 +206,7 @@ def slice_(context: Context, node: OnnxNode) -> Op:
         if picked == range(size) and (context.has_exact_sizes or is_open_ended):
             continue
         positions[axis] = picked
-        if context.has_exact_sizes:  # count the end from the back, since a filter needs that
+        if context.has_exact_sizes:  # a filter crops fixed margins, so count the end from the back
             start = picked.start
             end = picked.stop - size or ops.TO_THE_END
         bounds[axis] = start, end, step

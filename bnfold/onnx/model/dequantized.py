@@ -2,8 +2,8 @@
 
     levels → [Clip] → DequantizeLinear(steps, zeros) → [Transpose, Cast] → a layer's weight
 
-A fold into such a weight multiplies the steps (ONNX's scales) and keeps the stored integers, which
-are called levels. A step must stay positive, so a negative factor *mirrors* the levels instead:
+Folding a BatchNorm into such a weight multiplies the steps (ONNX's scales), and keeps the stored
+integers, the *levels*. A step must stay positive, so a negative factor also *mirrors* the levels:
 
     -step · (level - zero)  =  step · ((m - level) - (m - zero))      for any m, the `mirror_sum`
 

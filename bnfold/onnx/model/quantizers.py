@@ -2,9 +2,11 @@
 
     DequantizeLinear → BatchNormalization → Gemm → QuantizeLinear
 
-Once the BatchNorm is gone, ONNX Runtime's optimiser takes the Gemm for a quantized layer, and
-rounds its float weight with one scale for all channels. The fold is exact, yet the served output
-can move by half. So the layers on a linear run between two quantizers take no fold and no merge.
+Once the BatchNorm is folded into the Gemm, ONNX Runtime's optimiser takes the Gemm for a quantized
+layer, and rounds its float weight with one scale for all channels. The fold may have made some
+weights far larger than the rest, which then lose most of their precision. So the fold is exact in
+floats, yet the served output is wrong. For that reason bnfold leaves alone the layers (Conv, Gemm
+and the like) in a *linear run*, a chain of linear operators, between two quantizers.
 
 A `Scope` is the index of one graph, and an `OnnxNode` wraps a `NodeProto`. `Constants` says which
 tensors have the same value on every run.
@@ -18,7 +20,10 @@ KEEPS_LEVELS = {
     "Cast", "Dropout", "Expand", "Flatten", "Identity", "MaxPool", "Pad", "Reshape", "Slice",
     "Squeeze", "Transpose", "Unsqueeze",
 }
-"""The operators that a runtime moves a quantizer past, or drops."""
+"""Operators that keep a quantized tensor's integer values, its *levels*.
+
+A runtime moves a quantizer past them, or drops them.
+"""
 _LINEAR = KEEPS_LEVELS | {
     *LAYERS, "Add", "AveragePool", "BatchNormalization", "Concat", "DepthToSpace", "Div", "Gather",
     "Mean", "Mul", "Neg", "Resize", "SpaceToDepth", "Split", "Sub", "Sum", "Upsample",
@@ -59,7 +64,8 @@ def _linear_in_one_dequantized_tensor(scope: Scope, constants: Constants) -> set
             origins[node.outputs[0]] = node.input(0)
         elif _is_linear(node):
             operands = node.inputs[:1] if node.kind in KEEPS_LEVELS else node.inputs
-            # A dequantized weight is no constant and has no origin, so its layer ends the run.
+            # A layer with a dequantized weight is quantized already, and ends the run: that weight
+            # counts as a variable here, and has no origin.
             variables = [
                 name for name in operands if name and not constants.is_constant(scope, name)
             ]

@@ -1,4 +1,4 @@
-"""Describe a model's inputs, so that feeds.py can make up values that suit the model.
+"""Describe an ONNX model's inputs, so that feeds.py can make up suitable values to run it on.
 
 An `Input` holds the declared type and shape, the user's own data or shape, and what the first nodes
 show about the values. Plain noise is a poor input for many models: an index must lie inside its
@@ -48,7 +48,7 @@ class Input:
     batches: Sequence[Array] = ()
     """Real data, one array for each run. With none, the values are made up."""
     value_count: int | None = None
-    """For indices and pixels: how many values there are."""
+    """For indices and pixels: the values must lie in `range(value_count)`."""
     is_mask: bool = False
     normalisation: Sequence[tuple[Array, Array]] = ()
     """The mean and deviation of each step `(x - mean) / deviation` that the model starts with."""

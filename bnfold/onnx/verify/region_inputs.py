@@ -1,8 +1,9 @@
-"""Choose the inputs that a region is run on.
+"""Choose the test inputs on which one changed part of two ONNX models is compared.
 
-A `Region` is a part in which two models differ, with a piece of each. It starts at inner tensors,
-whose sizes must fit each other. An *example* is an array for each of them, by name. Examples come
-from the first of these sources that works:
+Verification cuts out each `Region` in which the models differ, such as Conv + BatchNorm in the
+first and the folded Conv in the second, and runs both *pieces* on the same inputs. A region starts
+at inner tensors, whose sizes must fit each other. An *example* is an array for each of them, by
+name. Examples come from the first of these sources that works:
 
 1. Shape inference, where it gives every size. It can be wrong, and a fold relies on it too. So it
    is believed only if the whole models ran and agreed.
@@ -10,11 +11,11 @@ from the first of these sources that works:
 3. Guesses, where that cannot run: after a custom operator, or on a Loop's own variables.
 
 Noise then replaces the examples' floats. Most regions are affine, and two affine maps that agree on
-random inputs are equal. The noise is small once, so that the biases decide the result, and large
-once, so that the weights do, and a ReLU that is usually dead passes it. A region with a Sigmoid or
-the like gets noise of ordinary size in place of the small. One that starts at the model's inputs,
-and may be the whole model, first gets the inputs that the whole model ran on. A region's
-`non_data_names`, such as sizes, keep their values.
+random inputs are equal. One trial has small noise, so that the biases decide the result. Another
+has large noise, so that the weights do, and so that it gets past a ReLU that is usually dead. A
+region with a Sigmoid or the like gets noise of ordinary size in place of the small. One that starts
+at the model's inputs, and may be the whole model, first gets the inputs that the whole model ran
+on. A region's `non_data_names`, such as sizes, keep their values.
 
 A `Submodel` runs a piece, and a *feed* is the arrays for one run. `trace_back` cuts out the piece
 that computes some tensors. The keys of `PRECISIONS` are the float types.
@@ -62,7 +63,7 @@ class Trial(NamedTuple):
     """Inputs for a region, by name, and what the first model's piece gives for them."""
 
     feeds: list[Feed]
-    """Several of one size, where one gives each channel too few values."""
+    """One feed, or several of the same size if one would test too few values."""
     expected: Outputs
     is_large_noise: bool
 

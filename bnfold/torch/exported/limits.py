@@ -1,11 +1,11 @@
-"""What can be changed in an exported program, and what the report calls its parts.
+"""Say what a fold may change in a `torch.export` program, and how the report names its parts.
 
-Lifting, which translates a trace to the planner's graph, asks `ExportedLimits` about each recorded
-operator (`Call`). A no comes as the `Reason` to report. Nearly all is allowed, since each fx node
-can get tensors of its own: a shared layer, which blocks a fold in a module, is no obstacle here.
+The code that builds the planner's graph asks `ExportedLimits` about each recorded operator
+(`Call`). A refusal comes as the `Reason` to report. Nearly all is allowed, since each fx node can
+get tensors of its own: a shared layer, which blocks a fold in a module, is no obstacle here.
 
 The planner asks `can_merge` before it makes a `Merge`, which puts its `added` nodes in the place of
-the linear operators that it has `replaced`. A node's `source` lists its calls.
+the linear operators that it has `replaced`. An old node's `source` lists its calls.
 """
 
 from collections import defaultdict
@@ -45,7 +45,7 @@ class ExportedLimits:
             return NodeLabel(name=call.name, kind=call.name, owner=None)
         path, module_class = nodes.module_of(call.fx_node)
         is_layer = layers.layer_operands(call) or call.name in one_sided.LAYERS
-        is_whole_module = call.frame.items == calls
+        is_whole_module = call.frame.items == calls  # the module's forward ran nothing else
         if path and (is_norm or is_layer or is_whole_module):
             return NodeLabel(name=path, kind=module_class, owner=None)
         return NodeLabel(name=call.fx_node.name, kind=call.name, owner=None)
@@ -71,7 +71,7 @@ class ExportedLimits:
         """Why a norm or arithmetic cannot be removed, or else which of its numbers can change."""
         if calls[0].is_in_place:  # other readers of its input would miss the write
             return Reason.INLINE
-        if op.operators is not None:  # it is plain arithmetic, which is simply written anew
+        if op.operators is not None:  # it is Mul, Add and the like, which are written anew
             return op.rewritable
         # A norm operator takes new numbers only if γ, β and the statistics are all stored tensors.
         stores_all = all(slot_of(calls[0].named[part]) for part in affines.NORM_PARTS)
@@ -88,7 +88,8 @@ def can_merge(merge: Merge) -> bool:
     check_merge(merge, read_last=merge.inputs)  # on padding and in-place writes, as for a module
     _check_views(calls_of(merge.replaced + merge.kept_for_other_readers))
     # The tensors between the old operators go, so nothing may need their sizes. `shape_sources`
-    # has readers such as zeros_like. Those such as sym_size are only in the fx graph.
+    # has readers such as zeros_like. Those such as sym_size are only in the fx graph. A
+    # METADATA_CHECK is only export's assertion beside a cast, and can go with its tensor.
     size_readers = [reader.source[0].name for reader in merge.shape_sources]
     for call in calls_of(merge.replaced[:-1]):
         size_readers += nodes.SIZE_READERS.intersection(map(nodes.name_of, call.fx_node.users))

@@ -1,7 +1,8 @@
 """Open the PyTorch MODEL that the command line names.
 
-It is a factory (`package.module:function`), which --weights may fill, or else a file: a .pt2
-program or a pickled module. Both functions return the model and notes for the report.
+It is either a file (a .pt2 program or a pickled module), or a factory: `package.module:function`,
+whose result gets the weights from --weights. Both functions return the model and notes for the
+report. `trust_pickle` is the user's consent to load a pickle, which can run any code.
 """
 
 import os

@@ -1,5 +1,7 @@
 """Read a BatchNorm, or arithmetic with a constant, as `scale * x + shift` for each channel.
 
+In that form the planner can fold it into a neighbouring layer's weight and bias.
+
 A `Call` is a recorded aten operator, with its arguments in `named`. Each tensor among those is an
 `Activation` or a `Constant`. A constant is a parameter or buffer (a `Slot`), or is computed from
 those alone. Its `numbers()` gives its values in float64. Axes count from the end.
@@ -48,7 +50,9 @@ def read_arithmetic(
 ) -> tuple[Array, Array] | None:
     """The scale and shift of a call that combines one activation with a number for each channel.
 
-    Any other call gives None. Each slot in `fills` is taken to hold that one number throughout.
+    Any other call gives None. So does one whose constants may change between runs, or were rounded
+    in a coarser type than the activation's (`has_reproducible_constants`). Each slot in `fills` is
+    taken to hold that one number throughout, to find values at which the call would do nothing.
     """
     if call.name not in ARITHMETIC or len(call.inputs) != 1 or call.named.get("rounding_mode"):
         return None
@@ -95,7 +99,7 @@ def sum_weights(name: str, alpha: float) -> tuple[float, float]:
 
 
 def vector_slot(vector: object) -> Slot | None:
-    """The slot that a per-channel constant is, with or without axes of size one around it."""
+    """The stored tensor behind a per-channel constant, as `b` is behind `b.view(1, -1, 1, 1)`."""
     if not isinstance(vector, Constant):
         return None
     if not _is_per_channel(vector) or not vector.is_same_on_every_call:
@@ -108,6 +112,7 @@ def vector_slot(vector: object) -> Slot | None:
 
 def _is_per_channel(constant: Constant) -> bool:
     """Whether it holds numbers, and at most one of its axes is longer than one."""
-    if any(slot.is_dummy_bias for slot in constant.slots):  # only the traced copy has that tensor
+    # A dummy bias is zeros that tracing put in place of a missing bias. The real model lacks it.
+    if any(slot.is_dummy_bias for slot in constant.slots):
         return False
     return math.prod(constant.shape) == max(constant.shape, default=1) > 0

@@ -1,8 +1,9 @@
-"""Read the layers that absorb a fold on one side only, as a `Layer` for the planner.
+"""Describe a traced embedding, LSTM, GRU or RNN as a `Layer` that a BatchNorm can fold into.
 
-An embedding takes a scale and a shift of its output, into every row of its table. A recurrent layer
-takes them at its input, into the first layer's `w_ih` and `b_ih`. These tensors are edited where
-they are stored, so each must be a plain parameter or buffer (a `Slot`) that serves nothing else.
+Unlike a Conv, each absorbs a scale and a shift on one side only. An embedding takes them at its
+output, into every row of its table. A recurrent layer takes them at its input, into the first
+layer's `w_ih` and `b_ih`. These tensors are edited where they are stored, so each must be a
+parameter or buffer (a `Slot`) that nothing else uses. A `Call` is one recorded aten operator.
 """
 
 import numpy as np
@@ -21,7 +22,8 @@ LAYERS = frozenset({"embedding", *_RECURRENT, *(f"{kind}_cell" for kind in _RECU
 def edited_slots(call: Call) -> tuple[list[Slot], list[Slot]]:
     """The weights and the biases that a fold edits, one for each direction.
 
-    Both lists are empty if one of them is computed, or is volatile: written to or read unseen.
+    Both lists are empty if one of these tensors is computed and not stored, or is volatile: the
+    model writes to it, or code that the trace did not record may use it.
     """
     named = call.named
     if "params" in named:
@@ -51,7 +53,9 @@ def read(call: Call, trace: Trace) -> Layer | Opaque:
     if precision is None or first.dim() != 2 or not first.numel() or x is not call.inputs[0]:
         return Opaque()
 
-    # Each call that reads the weight must be this same layer, and use each tensor in one role only.
+    # The edit reaches every call that reads the weight. So each must be this same layer, called
+    # from Python and not TorchScript, and no tensor may be passed twice, say as w_ih and w_hh.
+    # A table must not be `tied`, that is share its memory, as with a language model's head.
     calls = list(weights[0].dependent_calls)
     are_alike = all(
         other.name == call.name

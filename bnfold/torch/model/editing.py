@@ -1,6 +1,6 @@
 """Replace the tensors of a module in place. Use it on a copy, and never on the user's model.
 
-A fold must write to a layer's weight. `bake` first makes a computed weight into a stored one:
+Folding a BatchNorm rewrites a layer's weight. So `bake` first makes a computed weight a stored one:
 
     weight = weight_g * weight_v / norm(weight_v), on each call   ->   weight, a plain parameter
 """

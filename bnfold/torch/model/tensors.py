@@ -97,7 +97,7 @@ def paths_around(path: str) -> list[str]:
 
 
 def is_inside(path: str, ancestor: str) -> bool:
-    """Whether a path is another one, or starts with it."""
+    """Whether `path` is `ancestor` or lies below it. The root, "", holds every path."""
     return not ancestor or path == ancestor or path.startswith(f"{ancestor}.")
 
 
@@ -143,7 +143,7 @@ def to_numpy(tensor: Tensor) -> Array:
 
 
 def is_channels_last(tensor: Tensor) -> bool:
-    """Whether it has exactly those strides. `is_contiguous` passes a 1×1 kernel in both formats."""
+    """Whether its strides are channels-last. `is_contiguous` cannot tell for a 1×1 kernel."""
     if tensor.dim() not in _CHANNELS_LAST:
         return False
     plain = torch.empty(tensor.shape, device="meta")

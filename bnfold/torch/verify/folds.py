@@ -1,10 +1,10 @@
-"""Verify each fold where it stands: in its block, on that block's own inputs, in float64.
+"""Verify that a folded PyTorch model computes what the original did, fold by fold, in float64.
 
 The original runs first, and its tensors are kept wherever a fold or a changed block ends. Then the
 folded model runs. At the end of each fold its tensor is compared, and overwritten with the
 original's. So the next block starts from the same inputs in both models, and no rounding adds up.
 
-One run of both models in their own types follows, for the figure that users expect.
+Both models then run once in their own dtypes, for the end-to-end error that users expect to see.
 
 A *block* is a module that holds two or more layers or norms, and an `Example` is one call's
 arguments. A `MakeCopy` makes a new copy of a model, in float64 or in its own types. A `Difference`
@@ -33,8 +33,8 @@ from bnfold.torch.verify.outputs import IN_OWN_TYPES, MakeCopy, Outputs
 from bnfold.verification.difference import Difference, first_nan, worst_by_name
 from bnfold.verification.verdict import WholeRun, conclude
 
-# Each channel's tolerance grows as if it were larger by this share of the largest channel. One that
-# is nearly dead still has the rounding error of its neighbours' sums.
+# A channel's tolerance is relative to its own size plus this share of the largest channel's, since
+# a nearly dead channel still has the rounding error of its neighbours' sums.
 _SMALLEST_CHANNEL = 0.05
 _NO_FLOAT64 = "The model does not run in float64, so its folds were checked in its own types."
 
@@ -47,7 +47,7 @@ class Region(NamedTuple):
     precision: Precision
     """The float type of that output in the user's model, which sets the tolerance."""
     ends_fold: bool
-    """True for a layer or norm, and False for the block around it."""
+    """True for a layer or norm, whose output is then overwritten. A block's is only compared."""
 
 
 def verify_fold(
