@@ -2,15 +2,18 @@
 
     Sub(mean) → Div(deviation) → Mul(γ) → Add(β)    becomes one `Affine` of four operators
 
-An adapter translates each Mul, Add, Sub or Div by a constant to a node of the core's graph, here
-called a *step*. Its op is an `Affine`, `scale * x + shift`, with the role `PASSIVE`, which means
-that no fold removes it. This module decides which steps must stay so, for a runtime to fuse. It
-gives each run of the others its `Role`: a written-out `BATCH_NORM`, the γ and β of another norm
-(`NORM_AFFINE`), some other `SCALE_AND_SHIFT`, or a `CONSTANT` scale or shift alone. The planner
-then folds the runs.
+The ONNX and PyTorch adapters translate each Mul, Add, Sub or Div by a constant to a node of the
+core's graph, here called a *step*. Its op is an `Affine`, `scale * x + shift`. Each run gets a
+`Role`, which tells the planner how hard to try to fold it into the layers around it:
 
-The core's graph hides what a nonlinear operator is. So the neighbours of a step are looked up in
-`Steps`, a second reading of the model, which tells what each operator `Does`, such as rounding.
+- BATCH_NORM, a BatchNorm that is written out: every way is tried, and the user hears if it stays.
+- SCALE_AND_SHIFT, any other `a * x + c`: the same ways are tried, but it may stay unreported.
+- CONSTANT, a scale or a shift alone: it folds only if no other node must undo the change.
+- NORM_AFFINE, the γ and β of a LayerNorm or the like: it folds on request, and only forward.
+- PASSIVE: it is never removed. Each step starts so, and stays so if a runtime would fuse it.
+
+The core's graph hides what a nonlinear operator is, so a step's neighbours are looked up in
+`Steps`. Despite its name, that index holds every operator of the model, with what it `Does`.
 """
 
 from collections.abc import Callable, Hashable
@@ -38,6 +41,7 @@ class Run(NamedTuple):
 
 
 def is_step(node: Node) -> bool:
+    """Whether the node is a single Mul, Add, Sub or Div that has been given no other role."""
     return isinstance(node.op, Affine) and node.op.operators == 1 and node.op.role is Role.PASSIVE
 
 
@@ -50,8 +54,8 @@ def find_runs(
     """Join the graph's steps into runs.
 
     Args:
-        graph: The lifted graph. It is not changed.
-        around: The same graph as `Steps`, which show the patterns around the arithmetic.
+        graph: The core's graph of the model. It is not changed.
+        around: The index of the same model's operators.
         key: Gives a value's name in `around`.
         may_join: Whether the adapter lets two neighbouring steps be in one run.
     """
@@ -80,12 +84,13 @@ def _only_moves(node: Node) -> bool:
 
 
 def _only_reader(node: Node) -> Node | None:
-    """The one node that reads the result, unless the result is pinned, as an output is."""
+    """The one node that reads the result. None if that must not change, as for a model's output."""
     value = node.outputs[0]
     return value.readers[0] if len(value.readers) == 1 and not value.pinned else None
 
 
 def _has_statistics(node: Node | None) -> bool:
+    """Whether the node is a BatchNorm operator, which stores a running mean and variance."""
     return node is not None and isinstance(node.op, Affine) and node.op.statistics is not None
 
 
@@ -112,7 +117,7 @@ class _Policy:
         self._key = key
 
     def _does(self, node: Node | None, does: Does, operands: int) -> bool:
-        """Whether the node does this to so many activations."""
+        """Whether the node is this kind of operator, with `operands` non-constant inputs."""
         if node is None or not node.outputs:
             return False
         step = self._around.producers.get(self._key(node.outputs[0]))
@@ -125,7 +130,7 @@ class _Policy:
     def is_fused(self, node: Node) -> bool:
         """Whether a scalar step is part of a GELU, attention or norm, which runtimes fuse."""
         op = _affine(node)
-        if _axes(op):
+        if _axes(op):  # its constant varies along some axis, so it is no scalar
             return False
         if op.shift.any():
             return bool(op.shift == _HARD_SIGMOID_SHIFT) and self._does(
@@ -162,8 +167,9 @@ class _Policy:
         joined = Affine(ONE, ZERO, Role.PASSIVE, operators=len(arithmetic))
         for op in map(_affine, arithmetic):
             joined = joined.followed_by(op.scale, op.shift)
-        # A run that absorbs a fold is rewritten as a Mul and an Add. So that no operator is added,
-        # a lone Add may absorb only a shift, and any other lone step nothing.
+        # A run that absorbs a fold is rewritten as a Mul and an Add, so by default it can take a
+        # scale and a shift (`Rewritable.SCALE_AND_SHIFT`). So that no operator is added, a lone Add
+        # may absorb only a shift, and any other lone step nothing.
         if len(arithmetic) == 1:
             only_shifts = (joined.scale == 1).all()
             joined = replace(
@@ -177,13 +183,15 @@ class _Policy:
 
     def _role(self, steps: list[Node], op: Affine) -> Role:
         first = steps[0]
-        # For each step: did its constant come from a variance? None means that nobody can tell.
+        # For each step: was its constant computed with a square root, as γ / sqrt(variance + ε) is?
+        # None means that it may have been, before an exporter stored the result.
         from_statistics = [_affine(node).from_statistics for node in steps]
         maker = _maker(first.inputs[0])
         before = maker.op if maker else None
         scales_and_shifts = bool((np.abs(op.scale) != 1).any() and op.shift.any())
         # Caffe writes one BatchNorm as the operator, and then a Mul and an Add.
         completes_norm = _has_statistics(maker)
+        # The second test holds for any run of several steps, even if its shift happens to be zero.
         is_whole = scales_and_shifts or op.rewritable is Rewritable.SCALE_AND_SHIFT
         if any(from_statistics) and is_whole and not completes_norm:
             return Role.BATCH_NORM

@@ -1,7 +1,10 @@
 """The neutral graph, on which folds and merges are planned for ONNX and PyTorch alike.
 
-An adapter *lifts* its model to this graph. A `Value` is an activation. A `Node` is one operator or
-a few, and its `op` (see `ops.py`) says what it computes and holds its constants. The planner then
+A fold moves a BatchNorm's scale and shift into other layers' weights, which may change the values
+in between. A merge replaces several linear layers by cheaper ones.
+
+Each framework's adapter translates its model to this graph. A `Value` is an activation. A `Node` is
+one operator or a few, and its `op` says what it computes and holds its constants. The planner then
 edits the graph, and the adapter follows each node's `source` back to make the same edits for real.
 """
 
@@ -24,14 +27,17 @@ class Value:
     shape: Shape | None = None
     precision: Precision = FLOAT32
     pinned: Reason | None = None
-    """Why the value must not change, if so. A value without a producer cannot change either."""
+    """Why the value must keep its numbers, as a model's output must, or None if it need not.
+
+    A value without a producer cannot change either.
+    """
     producer: "Node | None" = field(default=None, repr=False)
     readers: "list[Node]" = field(default_factory=list, repr=False)
     pinned_for_folds: Reason | None = None
     """Why no fold may change the value, if so. Unlike `pinned`, this lets a merge remove it."""
 
     def size_on(self, axis: int) -> int | None:
-        """The size if it is a known number. As in broadcasting, a missing axis has size 1."""
+        """The size, if known, on an axis counted from the end. A missing axis has size 1."""
         if self.shape is None:
             return None
         size = self.shape[axis] if -axis <= len(self.shape) else 1

@@ -1,9 +1,10 @@
 """The neutral ops: what a node of the core's graph does, as far as folds and merges need to know.
 
-Each adapter translates its framework's operators to these. A fold removes an `Affine`, which is a
-BatchNorm or other constant arithmetic, by sending its scale and shift through the graph. A `Layer`
-or another `Affine` absorbs them, an `Opaque` blocks them, and the other ops pass them on. Axes
-count from the end, so the channels of an image are on axis -3.
+The ONNX and PyTorch adapters translate their operators to these. A fold removes an `Affine`, which
+is a BatchNorm or other constant arithmetic, by sending its scale and shift through the graph. A
+`Layer` (a Conv, Linear or the like) or another `Affine` absorbs them, an `Opaque` blocks them, and
+the other ops pass them on. A merge replaces linear operators, such as parallel Convs, by cheaper
+ones. Axes count from the end, so the channels of an image are on axis -3.
 """
 
 import math
@@ -29,7 +30,7 @@ class Role(Enum):
     SCALE_AND_SHIFT = auto()
     """An `a * x + c` not known to be a BatchNorm. Like one, but with no report if it stays."""
     CONSTANT = auto()
-    """A scale or a shift alone. Folded only by routes that need no division."""
+    """A scale or a shift alone. It folds only if no other node would have to undo the change."""
     PASSIVE = auto()
     """Never removed. Other folds may pass through it or edit it."""
 
@@ -43,7 +44,7 @@ class Rewritable(Enum):
 
 
 class Statistics(NamedTuple):
-    """What a BatchNorm knows about its input."""
+    """A BatchNorm's running mean and sqrt(variance + ε). They tell how large its input is."""
 
     mean: Array
     deviation: Array
@@ -60,10 +61,14 @@ class Affine:
     channels: tuple[int, int] | None = None
     """(axis, count) if it can store only one number for each channel, as a BatchNorm can."""
     statistics: Statistics | None = None
+    """Known for a BatchNorm operator. The checks of a fold's precision use them."""
     operators: int | None = None
     """How many Mul, Add, Sub and Div it stands for, or None for a norm's own operator."""
     from_statistics: bool | None = None
-    """Whether its constant came from a variance. None where an exporter may have hidden that."""
+    """For one Mul or the like: whether its constant was computed with a square root, as γ / σ is.
+
+    That marks a written-out BatchNorm. None means that an exporter may have precomputed it.
+    """
 
     def followed_by(self, scale: Array, shift: Array) -> "Affine":
         """The affine that computes `scale * self(x) + shift`."""
@@ -181,7 +186,7 @@ class Resampling(NamedTuple):
     """Marks a resize or an average pool: it is linear, and treats all channels alike."""
 
     growth: float | None = None
-    """Output pixels for each input pixel, if its arguments tell."""
+    """Output pixels for each input pixel, or None. It prices a merge where shapes are unknown."""
 
 
 GLOBAL_POOLING = Resampling(1 / 49)
@@ -193,13 +198,17 @@ class Pass:
     """An operator, such as a pool, that a scale or shift passes through within the limits below."""
 
     mixes: tuple[int, ...] | None = ()
-    """Input axes along which values move or combine, so a change must not vary. None means all."""
+    """Input axes along which values move or combine, such as a pool's height and width.
+
+    A scale or shift passes only if it is constant along them. () means that there are none, and
+    None that any axis may be one.
+    """
     positive_only: bool = False
     """Whether only a scale that is not negative passes, as through a maximum."""
     stops_shift: Reason | None = None
-    """Why no shift passes, if so."""
+    """The reason to report when a shift is blocked here, or None if a shift passes."""
     drops: tuple[int, ...] = ()
-    """Input axes that the output lacks."""
+    """Input axes that the output lacks, as after a squeeze."""
     adds: tuple[int, ...] = ()
     """Output axes that the input lacks."""
     filter: Filter | None = None
@@ -227,7 +236,7 @@ def reduction(kind: str, axes: tuple[int, ...], keeps_axes: bool) -> Pass:
 
 @dataclass(frozen=True, slots=True)
 class Take:
-    """Picks known positions along one axis, as a slice does. `then` describes the other axes."""
+    """Picks known positions along one axis, as a slice does. `then` is what it does after that."""
 
     axis: int
     indices: Array

@@ -1,7 +1,8 @@
 """Why a BatchNorm stays. The codes are public; docs/folding.md has an entry for each.
 
-Where a fold meets a node or tensor that it cannot get past, it raises `Blocked` with a `Reason`.
-The report then prints "Conv 'conv1' mixes in zeros, ...", followed by the reason's hint.
+A fold sends a BatchNorm's scale and shift through the graph to layers that can absorb them. Where
+it meets a node or tensor that it cannot get past, it raises `Blocked` with a `Reason`. The report
+then prints "Conv 'conv1' mixes in zeros, ...", followed by the reason's hint.
 """
 
 from enum import Enum
@@ -11,7 +12,8 @@ class Reason(Enum):
     """A public code, which several reasons may share, a description of the blocker, and a hint.
 
     The most useful come first: of two blockers, the report shows the earlier. No hint names
-    --leftover, because the report adds that only where it would work.
+    --leftover, which writes a BatchNorm that stays as other operators, because the report suggests
+    that only where it would work.
     """
 
     KEPT = (
@@ -244,7 +246,7 @@ class Reason(Enum):
 
 
 class Blocked(Exception):
-    """A change met something that can neither absorb it nor let it through."""
+    """A scale or shift met a node or tensor that can neither absorb it nor let it through."""
 
     def __init__(self, reason: Reason, name: str, kind: str) -> None:
         self.reason = reason

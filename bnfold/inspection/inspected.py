@@ -1,9 +1,10 @@
 """Make the result of `bnfold inspect`, from what an adapter has found out about a model.
 
-An adapter, the ONNX or PyTorch half of bnfold, lists the model's norms, and makes a trial fold that
-is never verified or kept. This module matches each norm with its entry in that fold's report, to
-say what a fold would do with it, and adds the findings about its statistics. A layer for which
-`fold` would refuse the whole model is kept out of the trial, so that the others get an answer.
+An adapter, the ONNX or PyTorch half of bnfold, lists the model's norms. It also folds them into the
+neighbouring layers, as a trial that is never verified or saved. This module matches each norm with
+its entry in the trial's report, to say what `fold` would do with it, and adds the findings about
+its statistics. `fold` refuses a whole model if one layer is in training mode or has invalid
+statistics. The trial leaves such a layer alone, so that the others get an answer.
 
 A `Norm` is `frozen` if it normalises with stored numbers, and `is_arithmetic` if it is a BatchNorm
 that runs as a plain Mul and Add. An entry's `category` is "batch-norm", "norm-affine" for the γ
@@ -50,7 +51,7 @@ def trial_options(
 
 
 def _is_refused(norm: Norm) -> bool:
-    """Whether `fold` would refuse the model for this norm. Invalid arithmetic is merely kept."""
+    """Whether `fold` would refuse the model for this norm. A Mul and Add with a NaN just stays."""
     has_statistics = norm.statistics is not None and not norm.is_arithmetic
     return norm.is_training or (has_statistics and bool(invalid_channels(norm)))
 
@@ -68,6 +69,7 @@ class Inspected:
     report: Report | None = None
     """The report of the trial fold. None if the model could not be run."""
     ranges: Sequence[WeightRange] = ()
+    """The ranges of each rescaled layer's weights. A wide spread harms per-tensor quantization."""
     was_measured: bool = False
     """Whether the model was run on the user's data."""
     notes: list[str] = field(default_factory=list)

@@ -38,7 +38,10 @@ class Config:
 
 
 class Configs:
-    """Finds the settings for each file. A command-line option replaces the setting of its name."""
+    """Finds the settings for each file. The arguments are command-line options.
+
+    Each replaces the setting of its name, unless it is None.
+    """
 
     def __init__(
         self,
@@ -59,6 +62,7 @@ class Configs:
         return select - ignore
 
     def is_strict(self, path: str) -> bool:
+        """Whether to report the findings that are only guesses too."""
         if self._strict is not None:
             return self._strict
         return bool(self._for_folder(os.path.dirname(path)).strict)

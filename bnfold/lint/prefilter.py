@@ -1,7 +1,8 @@
 """Tell from their text which files and functions are worth the linter's time.
 
-Most code never touches a model, and a regular expression sees that far faster than
-the linter's interpreter. A `Source` is a file's path and text.
+The linter finds train/eval mistakes by abstract interpretation. Most code never touches a model,
+and a regular expression sees that far faster. Reading too much only costs time, while skipping too
+much can hide a mistake. A `Source` is a file's path and text.
 """
 
 import os
@@ -53,7 +54,10 @@ def may_use_pytorch(source: Source) -> bool:
 
 
 def is_test_file(source: Source) -> bool:
-    """Whether a file holds unit tests. Many a `test_model.py` scores a model instead."""
+    """Whether a file holds unit tests, which may well use a mode on purpose.
+
+    The name alone does not tell, since many a `test_model.py` scores a model.
+    """
     *folders, name = source.path.split(os.sep)
     if folders[-1] == "tests" and source.mentions(r"(?m)^(?:import|from) (?:pytest|unittest)"):
         return True
@@ -90,7 +94,10 @@ def trains_or_evaluates(function: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def may_make_a_model(function: str) -> bool:
-    """Whether a function may build or load a model, or else parse options or read a clock."""
+    """Whether a function may build or load a model, or else parse options or read a clock.
+
+    If it cannot, and is given nothing that concerns a model, the interpreter does not step into it.
+    """
     return re.search(_MAY_MAKE, function) is not None
 
 

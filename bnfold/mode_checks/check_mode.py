@@ -1,4 +1,4 @@
-"""`check_mode`: run copies of a model, and tell what shows that it is not doing inference.
+"""`check_mode`: run copies of a model, and report each sign that it behaves as in training.
 
 Two calls on one copy show moving statistics and randomness. Two more, with other samples in the
 batch, show whether the samples affect each other. A last one, in eval mode, measures the harm.

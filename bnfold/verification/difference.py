@@ -1,5 +1,6 @@
 """Compare a tensor with the original model's, as a whole or channel by channel.
 
+This is how a model with folded BatchNorms is checked against the model that it was made from.
 Rounding errors scale with a tensor's largest values, not with each element. So floats agree when
 
     max|expected - actual| <= atol + rtol * max|expected|
@@ -28,7 +29,8 @@ class Difference:
             the difference is not a number: a NaN, or another shape.
         tolerance: The largest error that would have passed.
         problem: None if the tensors agree. Otherwise the rest of a sentence about the tensor.
-        region: The changed part of the model that ends in it. None in a run of the whole model.
+        region: The name of the changed part of the model that computes the tensor, if that part
+            was checked on its own. None if the whole model was compared.
         is_output: Whether the model returns it.
         shapes_differ: Whether the problem is that it has another shape.
     """

@@ -1,9 +1,12 @@
 """Turn the watcher's candidates into findings: choose the line to report, and word the message.
 
-A `Candidate` is the calls of a model from one call stack that may be a mistake. Its class says
-which mistake, and its verdict is FINE, CERTAIN, or LIKELY while the rest of the run could excuse
-it. A stack's `Frame`s come innermost first, and the finding goes to the first that is the user's
-own code. The linter's settings (`Configs`) and `# bnfold: ignore` comments apply. For example:
+`bnfold watch` observes a running program. A `Candidate` holds the calls of a model from one call
+stack that may be in the wrong mode, and its class says which mistake that is. Its `change` is the
+`train()` or `eval()` that set the mode. Its verdict is FINE, CERTAIN (told at once), or LIKELY
+(told at the end, unless the rest of the run excuses it).
+
+A stack's `Frame`s come innermost first, and the finding goes to the first that is the user's own
+code. The linter's settings (`Configs`) and `# bnfold: ignore` comments apply. For example:
 
     train.py:17:27: BNF001 `model` ran in train mode (set at line 11) and no gradient followed:
     Dropout '1' zeroes a random 20% of its input; call `model.eval()` before this
@@ -28,6 +31,7 @@ def add_findings(snapshot: Snapshot, candidates: Iterable[Candidate], configs: C
     """Add the findings that the program would have if it stopped now."""
     counted = set()
     for candidate in candidates:
+        # A certain finding has been told already, so it is never judged again.
         verdict = Verdict.CERTAIN if candidate.is_certain else candidate.verdict()
         if verdict is Verdict.FINE or _is_suppressed(candidate):
             continue

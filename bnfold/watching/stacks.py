@@ -1,8 +1,9 @@
 """Describe the watched program's call stack, with the source code behind each frame.
 
-The watcher takes a `Stack` at each model call, `train()`, `eval()` and backward pass. The stack
-identifies the place: calls with equal stacks are counted together. It also says whose code is
-running, and whether an exporter is. The linter's `Source` is a file's text and syntax tree.
+`bnfold watch` looks for train/eval mistakes in a running program. It takes a `Stack` at each model
+call, `train()`, `eval()` and backward pass. Calls with equal stacks are counted together, and a
+finding is reported at one of the stack's lines. The stack also says whose code is running, and
+whether an exporter is. The linter's `Source` is a file's text and syntax tree.
 
 No frame's locals are read, because before Python 3.13 that keeps the program's old tensors alive.
 """
@@ -138,8 +139,8 @@ class Stack:
         self.exporter = exporters[-1] if exporters else exporter  # the outermost one
         ignored = _VIEWERS if self.exporter else _VIEWERS + _TRANSFORMS
         self.is_ignored = not names or any(name.startswith(ignored) for name in names)
-        # What has happened here so far, as the watcher notes it:
-        self.had_deliberate_call = False  # `train()` was called just for a model's call from here
+        # The watcher sets these, and uses them to judge whether a later train mode is deliberate.
+        self.had_deliberate_call = False  # a call from here was meant to run in train mode
         self.once_led_to_training = False  # a `train()` from here was followed by training
 
     def is_inside(self, *modules: str) -> bool:

@@ -3,12 +3,15 @@
 The linter's abstract interpreter calls these once it knows what a call means. Each updates the
 model's `Object`, the mode table or the trace, which is the list of events that the rules read.
 
-The mode table gives each model's `switches`: the `train()` and `eval()` calls that may be in force.
-A model without an entry has its parent's, and its `root` is its outermost module. A tensor's `tags`
-say which forward calls, or whose weights, it came from. A `Risk` is how surely a layer that depends
-on the mode runs, and `riskiest` gives a model's risk together with the layer that causes it.
-`forget_modes` marks a mode as unknown, which silences the rules for that model. A model has a `cls`
-if the linted project defines its class, and ANY_ITEM names the one stand-in for all its layers.
+The mode table gives each model's `switches`: the `train()` and `eval()` calls that may be in force,
+each with its guards, the `if` conditions around it. A model without an entry has its parent's.
+`forget_modes` marks a mode as unknown, which silences the rules for that model.
+
+A bare `Object()` is an unknown value. A tensor's `tags` say which forward calls, or whose weights,
+it came from. A model's `root` is its outermost module, and it has a `cls` if the linted project
+defines its class. ANY_ITEM names the one stand-in for all its layers. A `Risk` is how surely a
+layer that depends on the mode runs: NONE < UNKNOWN < POSSIBLE < CERTAIN. `riskiest` gives a model's
+risk together with the layer that causes it.
 """
 
 import ast
@@ -120,7 +123,8 @@ def _child_added_after_eval(interp: Interpreter, model: Object) -> Object | None
         if switches != TRAIN_BY_DEFAULT or model not in child.ancestry():
             continue
         risk, _ = riskiest(interp.mode_table, child)
-        # A quick pass may have skipped the child's layers. Returning it brings on a full pass.
+        # The linter's quick first pass may have skipped the child's constructor. Returning the
+        # child makes the call look like a mistake, so the file is read again in full.
         was_skipped = risk is Risk.UNKNOWN and interp.trace.skipped_something
         is_surely_called = child.call_chance is Risk.CERTAIN
         if is_surely_called and (risk is Risk.CERTAIN or was_skipped):
@@ -204,8 +208,8 @@ def clear_training_flag(interp: Interpreter, model: Object, target: ast.Attribut
         return  # `self.training = False` in its `__init__`, `train` or `eval`.
     if not model.may_be_model or interp.mode_table.modes(model) & MAYBE_EVAL:
         return
-    # The flag does reach the module's own code, so only its children count. For a library's model
-    # the children are not listed, and its own risk stands for them.
+    # Unlike `eval()`, the assignment leaves the children in train mode, so only their risks count.
+    # For a library's model the children are not listed, and its own risk stands for them.
     risks = [riskiest(interp.mode_table, child) for child in model.children]
     if model.cls is None and not model.is_leaf_layer and model.name != ANY_ITEM:
         risks.append((model.risk, model))

@@ -1,12 +1,15 @@
-"""For the linter's abstract interpreter: calls to objects, and to methods that are not on disk.
+"""Interpret `obj(...)`, and calls to methods that the linted project does not define.
 
-These are the methods of modules, tensors, optimizers, lists and dicts. An `Object` is a value whose
-type is not known in advance, so the method's name decides: whatever gets `eval()` is a module. It
-has a `cls` only if it is an instance of a project's class, and `may_be_model` goes by its name if
-nothing else is known. Its `tags` say which forward calls it was computed from. Its member named
-`ANY_ITEM` stands for all its items or children. `effects` records what is done to a model. A method
-that is not known here is opaque, and its effect is guessed from the words in its name. A `Default`
-is a constant that a user may change. `forget_modes` silences the rules for a model.
+These are the methods of modules, tensors, optimizers, lists and dicts. The linter's abstract
+interpreter needs them to find forward calls and mode switches, which `effects` records for the
+rules. A method that is not known here is opaque, and its effect is guessed from its name.
+
+An `Object` is a value whose type is not known in advance, so the method's name decides: whatever
+gets `eval()` is a module. It has a `cls` only if it is an instance of a project's class, and is
+`third_party` if an installed package made it. `may_be_model` goes by its name if nothing else is
+known. Its `tags` say which forward calls it was computed from, or that it is DUMMY_DATA, as from
+`torch.rand`. Its member named `ANY_ITEM` stands for all its items or children. A `Default` is a
+constant that a user may change. `forget_modes` silences the rules for a model.
 """
 
 import ast
@@ -50,7 +53,8 @@ _RUNS_NO_LAYERS = LOADING | {"set", "get", "hook", "init"}
 
 def call_object(interp: Interpreter, obj: Object, call: CallSite) -> Value:
     """`obj(...)`, which is a forward call if the object may be a model."""
-    # A layer such as `nn.Linear` needs no event, and nor does a property that is named `forward`.
+    # Record no forward call for a layer that ignores the mode, such as `nn.Linear`, nor for the
+    # mere read of a property that is named `forward`.
     if not isinstance(call.site.node, ast.Call) or (obj.is_leaf_layer and obj.risk is Risk.NONE):
         trace.note_use(call.tags)
         return computed_from(call.values)

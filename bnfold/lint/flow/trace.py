@@ -1,9 +1,13 @@
 """The trace: the events that the linter's interpreter records for a file, and the rules read.
 
-An event is something that the code does to a model, which is an abstract `Object`. A `Site` is a
-place in a file, and a `Switch` is a `train()` or `eval()` call with its mode. Every value has a set
-of tags, which pass to whatever is computed from it. The result of a forward call has its event as a
-tag. The functions at the end take a value's tags, and note on those events what became of it.
+The interpreter is abstract, so no code really runs. An event is something that the code does to a
+model (an `Object`), and the rules judge from it whether the model was in the right mode. A `Site`
+is a place in a file, and a `Switch` is a `train()` or `eval()` call with its mode. Code is *in
+view* if the interpreter has read it.
+
+Every value has a set of tags, which pass to whatever is computed from it. The result of a forward
+call has its event as a tag. The functions at the end take a value's tags, and note on those events
+what became of it. That tells training, whose result reaches `backward()`, from inference.
 """
 
 from __future__ import annotations
@@ -16,7 +20,7 @@ from bnfold.lint.flow.values import Function, Object, Risk, Tags, Text, Value
 from bnfold.lint.naming import EVALUATION, HELD_OUT, TRAINING, Words, last_name, words, words_in
 from bnfold.lint.source import Site, Source, walk
 
-TYPE_CHECKING = False  # Importing `typing` would add a tenth to the hook's start.
+TYPE_CHECKING = False  # Importing `typing` would add a tenth to the linter's start-up time.
 if TYPE_CHECKING:
     from typing import TypeVar
 
@@ -188,7 +192,7 @@ class Trace:
         self.events: list[Event] = []
         self.backward_passes = 0
         self.optimizers = 0
-        self.skipped_something = False  # A quick pass left out how some model is built.
+        self.skipped_something = False  # A quick first pass skipped code; a full pass may follow.
 
     def of(self, kind: type[Kind]) -> list[Kind]:
         return [event for event in self.events if isinstance(event, kind)]
@@ -241,7 +245,7 @@ def detach(tags: Tags) -> Tags:
 
 
 def note_use(tags: Tags, callee: str = "") -> None:
-    """The value goes into a computation, or into the function named `callee`."""
+    """Note that the value goes into a computation, or into the function named `callee`."""
     for event in forwards_in(tags):
         event.result_used = True
         event.shown_as_picture |= bool(words(callee) & _PICTURES)

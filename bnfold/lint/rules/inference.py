@@ -13,6 +13,9 @@ outermost first. The names in capitals from `naming` are sets of words.
 if the linted project defines its class. `own_load_site` is where weights were loaded into it, and
 `load_site` also counts a load into a model around it. An entry point is a function that nothing in
 view calls. The mode of a model that it is given is "not set here".
+
+`event.modes` holds every mode that the model may have, and a call is let off if one of them may be
+eval mode (MAYBE_EVAL). A mistake that has a doubt is a `guess`, which only `--strict` reports.
 """
 
 import ast
@@ -90,7 +93,7 @@ def _report_key(event: Forward) -> object:
 
 
 def _is_mistake(event: Forward) -> bool:
-    """The verdict on a call in train mode. The first question that applies decides."""
+    """Whether a call in train mode lacks an `eval()`. The first test that applies decides."""
     if _checks_a_rewrite(event):
         return True
     if not _is_model(event) or deliberate.is_deliberate(event):
@@ -195,7 +198,7 @@ def train_mode_is_restored(event: Forward) -> bool:
 
 
 def _may_be_trained_out_of_view(event: Forward) -> bool:
-    """Whether the result keeps its gradient and goes where a `backward()` could be hidden."""
+    """Whether the result keeps its gradient, and goes to unread code that may call `backward()`."""
     if event.no_grad or event.named_as_evaluation:
         return False
     is_named_for_training = event.function_words & naming.TRAINING
@@ -219,7 +222,7 @@ def _may_be_trained_out_of_view(event: Forward) -> bool:
 
 
 def _runs_for_its_results(event: Forward) -> bool:
-    """The verdict for a model that nothing in view trains."""
+    """Whether a call to a model that nothing in view trains is real inference, and so a mistake."""
     root = event.root
     # It runs in another model's training loop, or is a copy such as `target = deepcopy(net)`.
     if not event.named_as_evaluation and (event.in_training_loop or root.is_copy):

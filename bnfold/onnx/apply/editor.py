@@ -47,7 +47,7 @@ class ModelEditor:
         self._has_constant_inputs = any(constants.is_constant(root, name) for name in root.inputs)
 
     def forbid_overrides(self, scope: Scope, nodes: Sequence[OnnxNode]) -> None:
-        """Stop callers from overriding these nodes' constants, and those that set their sizes."""
+        """Mark the initializers behind these nodes' constants and shapes, to stop being inputs."""
         if not self._has_constant_inputs:
             return
         for node in nodes:
@@ -259,7 +259,8 @@ class GraphEditor:
             return bool(name) and not is_old_tensor_renamed
         if not scope.readers.get(name):  # it was unread before too
             return False
-        # Weights, quantized ones too, and computed sizes go. Activations stay.
+        # An orphaned weight, quantized or not, is deleted, and so is a computed size. An activation
+        # stays, since the caller removes such nodes itself, with `replace`.
         constants = self.model_editor.constants
         return constants.is_constant_or_dequantized(scope, name) or name in self._from_sizes
 

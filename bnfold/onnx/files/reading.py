@@ -1,9 +1,9 @@
 """Open an ONNX model from a path or a `ModelProto`, or say in one line why not.
 
-Every command starts here. The result is a `Model`: a `ModelProto` that bnfold may edit, with the
-data files that it reads. External data is not loaded. Its files are checked, must lie in the
-model's folder, and are from then on named by their real paths. A `Span` is the path, offset and
-length of one tensor's bytes, and a fingerprint tells later whether its file has changed.
+Every command on an ONNX model starts here. The result is a `Model`: a `ModelProto` that bnfold may
+edit, with the data files that it reads. External data is not loaded. Its files are checked, must
+lie in the model's folder, and are from then on named by their real paths. A `Span` is the path,
+offset and length of one tensor's bytes, and a fingerprint tells later whether its file has changed.
 """
 
 import math

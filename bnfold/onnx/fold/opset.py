@@ -6,7 +6,8 @@ makes of one node then take that node's place in the model:
 
     y = Squeeze(x, axes=[0])    →    axes = Constant([0]);  y = Squeeze(x, axes)
 
-The first two of its known faults are repaired, and a model that meets the third is refused:
+The converter has three known faults. This module repairs the first two, and refuses a model that
+would meet the third:
 
 - Opset 10's nearest Resize rounds a position up where it shrinks an axis, and down where it
   enlarges one. Later opsets have one rounding for all axes, and the converter always picks "floor".
@@ -45,7 +46,9 @@ def raise_opset(work: Workspace, opset: int) -> None:
             else:
                 order.append(node.proto)
         keep_in_order(context.scope.graph.node, order)
-    if work.inlining:  # calls of local functions were expanded, and some cannot be put back now
+    # The model's local functions were inlined, to be restored later. Their definitions were not
+    # converted, so those that the new opset could break must stay inlined.
+    if work.inlining:
         work.inlining.drop_unfit_for(opset)
     _set_versions(work, opset)
     work.refresh()
@@ -78,7 +81,7 @@ def _convert_separately(work: Workspace, opset: int) -> dict[OnnxNode, list[Node
     results = []
     for place, (context, node) in enumerate(work.nodes()):
         if node.is_custom or node.kind == "Constant" or node.bodies or not any(node.outputs):
-            continue  # these mean the same in every opset
+            continue  # these need no conversion; the nodes inside a subgraph get their own turn
         # A prefix on its tensors' names cuts the copy off from all others. Empty names stay empty.
         alone = node.standalone()
         alone.input[:] = [name and f"{place}/{name}" for name in node.inputs]

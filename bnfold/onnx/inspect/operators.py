@@ -1,8 +1,11 @@
 """Describe ONNX nodes as a `Norm`, the framework-neutral record that `bnfold inspect` judges.
 
 A norm is either one operator, such as BatchNormalization, or a frozen BatchNorm that an exporter
-has reduced to a Mul and an Add. A `Context` gives the shapes and constants of the node's graph:
-`optional(name)` is a constant's value, or None for any other tensor.
+has reduced to a Mul and an Add. It is `frozen` if it normalises with stored numbers. `trainable`
+counts the numbers in its γ and β, and `stored` those that training by gradient does not change.
+
+A `Context` gives the shapes and constants of the node's graph: `optional(name)` is a constant's
+value, or None for any other tensor.
 """
 
 import math
@@ -78,8 +81,9 @@ def _stored(context: Context, node: OnnxNode, from_pytorch: bool) -> RunningStat
         return None
     if mean.shape != variance.shape or not mean.size:
         raise Malformed("its mean and variance differ in shape")
-    # ONNX's momentum weighs the old value, and PyTorch's the new one. A stored 0.1 is most likely
-    # PyTorch's default, which the exporter did not convert, so it is not taken for a user's choice.
+    # ONNX's momentum weighs the old value, and PyTorch's the new one. `set_in_pytorch` allows a
+    # warning that the user mixed the two up. A stored 0.1 gets none: it is most likely PyTorch's
+    # default, which the exporter did not convert.
     kept_share = float(node.get("momentum", 0.9))
     return RunningStatistics(
         mean=mean.astype(np.float64).ravel(),
@@ -103,7 +107,10 @@ def read_arithmetic(context: Context, nodes: list[OnnxNode]) -> Norm:
 
 
 def scales_by_nan(context: Context, node: OnnxNode) -> bool:
-    """Whether a Mul or Div has a NaN for some channel, as a negative variance leaves behind."""
+    """Whether a Mul or Div has a NaN for some channel, as a negative variance leaves behind.
+
+    A fold does not take such a node for a BatchNorm, but `inspect` lists it as a broken one.
+    """
     if node.kind not in ("Mul", "Div") or not node.outputs:
         return False
     operands = [name for name in node.inputs if context.is_constant(name)]

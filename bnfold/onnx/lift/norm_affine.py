@@ -1,10 +1,11 @@
 """Split an ONNX norm into its normalising part, which stays, and its γ and β, which can fold.
 
-    LayerNormalization(x, γ, β)    is lifted as    x → normalise → Affine(γ, β)
+    LayerNormalization(x, γ, β)    becomes two nodes    x → normalise → Affine(γ, β)
 
-This serves the `norm_affine` option. The `Affine` is the core's `scale * x + shift`, which then
-folds into the layers after it as a BatchNorm would, and the node gets ones and zeros. To the core,
-normalising is `Opaque`, which blocks folds, or `Normalize`, which also cancels a bias before it.
+This serves the `norm_affine` option. Each `Lifted` is a node for the core's framework-neutral
+graph, on which folds are planned. The `Affine`, `scale * x + shift`, then moves into the weights of
+the layers after it, and the ONNX node is left with ones and zeros. The normalising part is
+`Opaque`, which blocks folds, or `Normalize`, which also cancels a bias before it.
 """
 
 import numpy as np
@@ -34,7 +35,7 @@ def split_norm(context: Context, node: OnnxNode) -> list[Lifted]:
     shift = context.constant(node.inputs[2]).astype(np.float64) if node.input(2) else np.zeros(())
     if not (np.isfinite(scale).all() and np.isfinite(shift).all()):
         raise Unliftable(Reason.OUT_OF_RANGE)
-    if (scale == 1).all() and not shift.any():
+    if (scale == 1).all() and not shift.any():  # there is nothing to fold
         outputs = list(filter(None, node.outputs))
         return [Lifted(normalise, inputs=[source], outputs=outputs, nodes=[node])]
     channels = None  # (axis, count), if γ and β are vectors along one axis
@@ -50,7 +51,7 @@ def split_norm(context: Context, node: OnnxNode) -> list[Lifted]:
         rewritable = Rewritable.SCALE_AND_SHIFT
     affine = Affine(compact(scale), compact(shift), Role.NORM_AFFINE, rewritable, channels)
     between = f"{result}\0normalised"  # only the core's graph has it; the NUL avoids a name clash
-    statistics = filter(None, node.outputs[1:])
+    statistics = filter(None, node.outputs[1:])  # the optional mean and inverse deviation
     return [
         Lifted(normalise, inputs=[source], outputs=[between, *statistics], nodes=[node]),
         Lifted(affine, inputs=[between], outputs=[result], nodes=[node]),

@@ -1,9 +1,10 @@
 """Initializers that are also inputs of the model, so that a caller may feed other values.
 
-No fold may rely on a value that a caller can replace. But some exporters list every weight as an
-input, and then nothing would fold. `overridable_inputs` tells the two cases apart. In the
-exporter's case the fold goes ahead, and the initializers that it relies on stop being inputs. The
-other two functions help to find those: the layers' weights, and whatever set a shape.
+Folding a BatchNorm computes new weights from the stored values, so it would be wrong if a caller
+fed others. But some exporters list every weight as an input, and then nothing would fold.
+`overridable_inputs` tells a person's choice from an exporter's habit. In the exporter's case the
+fold goes ahead, and the initializers that it relies on stop being inputs. The other two functions
+help to find those: the layers' weights, and the tensors that set the shapes which a fold assumed.
 
 A `Scope` is the index of one graph, and `root` that of the main graph. An `OnnxNode` wraps a
 `NodeProto`, and its `kind` is the operator.
@@ -36,7 +37,7 @@ def overridable_inputs(root: Scope, ir_version: int, keep_all: bool) -> set[str]
 
 
 def weights_of(scope: Scope) -> Iterable[str]:
-    """The names of the layers' weights, biases and embedding tables, among their other inputs."""
+    """The inputs that may be weights, biases or embedding tables. Activations are among them."""
     for node in scope.nodes:
         reads_stored = node.input(0) not in scope.producers  # no node computes its first input
         if node.kind in RECURRENT:

@@ -1,4 +1,4 @@
-"""Edit a copy of an exported program.
+"""Edit a copy of an exported program, to fold its BatchNorms or to put it in eval mode.
 
 An `ExportedProgram` has three parts that must agree: an fx graph whose placeholders include the
 weights, a signature with a spec for each placeholder and output, and the tensors. `ProgramEditor`
@@ -114,7 +114,10 @@ class ProgramEditor:
             yield
 
     def in_layout_of(self, old: fx.Node, new: fx.Node) -> fx.Node:
-        """`new`, or a copy of it in the memory format of `old`, which a later view may rely on."""
+        """Return `new`, cloned into the memory format of `old` if it has another.
+
+        A later `view` may work only in that format.
+        """
         for layout in torch.contiguous_format, torch.channels_last, torch.channels_last_3d:
             with self._on_fake_tensors():
                 had_it = old.meta["val"].is_contiguous(memory_format=layout)

@@ -1,7 +1,8 @@
 """Make an exported program into a module that can be run, compared and timed.
 
-Verification reads inner tensors by wrapping submodules, and a program's module has none. So each
-node of interest gets a *probe*: an `nn.Identity` that is called on the node's result.
+To verify a fold, bnfold compares inner tensors of the original and the folded model. It reads them
+by wrapping submodules, but a program's module calls aten operators, not layers. So each node of
+interest gets a *probe*: an `nn.Identity` that is called on the node's result.
 """
 
 import copy
@@ -26,7 +27,10 @@ PROBES = "graph_node"
 def exported_examples(
     exported: ExportedProgram, args: Any, kwargs: Any, calls: Sequence[Any]
 ) -> list[Example]:
-    """The example calls for `fold`'s arguments. The main one defaults to the program's own."""
+    """The calls to run the program on: `args` and `kwargs` first, and then the further `calls`.
+
+    Without `args` and `kwargs`, the first is the example that the program was exported with.
+    """
     if args is None and kwargs is None:
         args, kwargs = own_example(exported)
     listed = [calls] if isinstance(calls, str | Mapping | Tensor) else calls

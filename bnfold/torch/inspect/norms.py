@@ -3,8 +3,8 @@
 Both take the same steps, and the user's model is never changed:
 
 1. Trace one example call, and list the norms that ran and the layers in training mode.
-2. Make a trial fold, whose report and plan say what would become of each norm.
-3. If there is data, run it and measure the input of each BatchNorm.
+2. Fold the norms into their neighbouring layers on a copy, to learn what `fold` would do with each.
+3. If there is data, measure the input of each BatchNorm, to compare with its running statistics.
 
 A module without an example cannot be traced, so only its norm modules are listed. An `Example` is
 the arguments of one call, a `Norm` describes one layer, and `Inspected` collects the results. Of
@@ -76,7 +76,7 @@ def inspect(model: Any, options: FoldOptions, running: RunOptions, given: GivenC
 def _example_and_data(
     model: Any, inputs: Any, example: Example | None
 ) -> tuple[Example | None, _Data]:
-    """The example, and the batches to measure. Without an example, the first batch is one.
+    """The example, and the batches to measure. The first batch stands in for a missing example.
 
     `inputs` is None, a file, batches, or `THE_EXAMPLE` if the example itself is the real data.
     """
@@ -188,6 +188,7 @@ def _module_norms(recording: Recording, declared: dict[str, Norm]) -> list[Norm]
 
 
 def _new_result(norms: list[Norm], findings: list[Finding], kept: set[str]) -> Inspected:
+    """Collect the results. A norm with a training-mode finding is marked as not frozen."""
     in_training = {finding.layer for finding in findings if finding.code == "training-mode"}
     for norm in norms:
         if norm.name in in_training and norm.statistics:

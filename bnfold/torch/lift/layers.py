@@ -1,4 +1,4 @@
-"""Read a convolution or a matrix product as a `Layer`, into which the planner can fold.
+"""Read a convolution or a matrix product as a `Layer`, whose weights can absorb a BatchNorm.
 
 A `Call` is a recorded aten operator, with its arguments in `named`. Among those, a `Slot` is a
 parameter or buffer, and a `Constant` is a slot or is computed from slots alone, as `weight.T` is.
@@ -26,7 +26,7 @@ MATMULS = {
 LAYERS = CONVOLUTIONS | {"linear", *MATMULS}
 
 _TRANSPOSES = frozenset({"t", "numpy_T", "mT", "transpose", "permute"})
-"""In a trace these do swap a matrix's axes. One that does not is recorded as the slot itself."""
+"""A trace records a no-op such as `w.permute(0, 1)` as `w` itself, so these always swap axes."""
 
 
 class Operands(NamedTuple):
@@ -49,7 +49,7 @@ def layer_operands(call: Call) -> Operands | None:
 
 
 def weight_slot(weight: object) -> Slot | None:
-    """The slot that a layer's weight is, as it stands or transposed."""
+    """The stored tensor behind a weight `w` or `w.T`. None for any other weight."""
     if not isinstance(weight, Constant):
         return None
     if weight.call is None:  # it is not computed
@@ -81,7 +81,7 @@ def read_layer(call: Call, operands: Operands, bias_slot: BiasSlot) -> Layer | N
     )
     if bias is not None and bias.shape != (layer.out_channels,):
         return None
-    # The traced copy of a model has zeros as a dummy bias where the model has none.
+    # Where a module has no bias, its traced copy gets zeros, to show where a new bias would go.
     if bias is not None and not (bias.slot and bias.slot.is_dummy_bias):
         layer.bias = along(bias.numbers(), channel_axis)
 

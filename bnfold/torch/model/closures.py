@@ -4,8 +4,10 @@
 
     self.run = lambda x: self.norm(self.conv(x))
 
-a copy's `run` would still call the original's layers. `redirect_functions` has one rule for that:
-a function, or a method, partial or tuple around one, is built again if any of its parts has a copy.
+a copy's `run` would still call the original's layers. It would miss the edits made to the copy, and
+could change the user's model. So `redirect_functions` builds a function, method, partial or tuple
+again if it refers to anything that was copied.
+
 A global variable cannot be redirected, so a copy that reaches its original through one is refused:
 at once if a function names the global, and otherwise by `ForbidTensorsOf` while the copy runs.
 """

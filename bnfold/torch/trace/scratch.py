@@ -1,8 +1,11 @@
-"""Prepare the copy of a model that is recorded.
+"""Prepare the copy of a model that is run to record its operators, from which folds are planned.
 
-A fold edits one module at a time, so each module of this copy holds plain tensors of its own:
-tied weights are untied, and parametrized or pruned weights are computed once and stored.
-The trace knows each of these tensors as a `Slot`.
+A fold edits one module at a time, so each module of this copy holds tensors of its own: tied
+weights are untied, and parametrized or pruned weights are computed once and stored ("baked").
+
+Each parameter or buffer gets a `Slot`, in which the trace notes the operators that read it. That
+tells whether a fold can give it new numbers without changing anything else. `is_plain` holds for an
+ordinary dense tensor, and not for a sparse or quantized one, or a subclass with its own operators.
 """
 
 import copy
@@ -33,7 +36,8 @@ def baked_copy(model: nn.Module) -> nn.Module:
         if _is_bakeable(module):
             bake(module)
         elif isinstance(module, nn.RNNBase):
-            # This refreshes the RNN's own list of its weights, or else the recorded call would.
+            # An RNN caches a list of its weights, which `to()` rebuilds. If the list were stale,
+            # the RNN would rebuild it in its next forward, in the middle of the recording.
             module.to()
     return result
 
@@ -89,7 +93,8 @@ def add_slots(model: nn.Module) -> dict[str, Slot]:
 def tied_to_embeddings(model: nn.Module) -> set[str]:
     """The names of the weights that are tied to an embedding's table.
 
-    No fold unties these: it would double a large table, and libraries tie it again on loading.
+    They are untied in the recorded copy like any others, so ask this of the user's model. No fold
+    may edit them: untying would double a large table, and libraries tie it again on loading.
     """
     tables = {
         id(parameters_of(module)["weight"])
