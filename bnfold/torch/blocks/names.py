@@ -12,8 +12,8 @@ import gc
 import inspect
 import re
 from collections.abc import Container, Iterator, Mapping
-from functools import cache
-from types import CodeType, ModuleType
+from functools import cache, cached_property, partialmethod
+from types import CodeType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -41,7 +41,25 @@ def _methods_of(kind: type) -> Mapping[str, Any]:
         if not base.__module__.startswith("torch."):
             members.update(vars(base))
     own = (name for name in members if not name.startswith("__") and not hasattr(nn.Module, name))
-    return {name: members[name] for name in own if inspect.isfunction(members[name])}
+    functions = {name: _function_behind(members[name]) for name in own}
+    return {name: function for name, function in functions.items() if inspect.isfunction(function)}
+
+
+def _function_behind(member: Any) -> Any:
+    """The code of a class member that may be a property, a partial method or a cached method."""
+    if isinstance(member, property):
+        return member.fget
+    if isinstance(member, cached_property | partialmethod):
+        return member.func
+    return member.__wrapped__ if hasattr(member, "cache_clear") else member
+
+
+def bound_method(module: nn.Module, name: str) -> Any:
+    """A module's method. For a property it is the getter, which is not run."""
+    member = inspect.getattr_static(module, name, None)
+    if isinstance(member, property | cached_property):
+        return MethodType(_function_behind(member), module)
+    return getattr(module, name)
 
 
 def fusing_methods(module: nn.Module) -> list[str]:
@@ -59,9 +77,12 @@ def fusing_methods(module: nn.Module) -> list[str]:
 def _named_for_fusing(kind: type) -> list[str]:
     found = []
     for name in filter(_FUSES.fullmatch, _methods_of(kind)):
-        parameters = list(inspect.signature(_methods_of(kind)[name]).parameters.values())[1:]
-        required = [each for each in parameters if each.default is each.empty]
-        if all(each.kind is each.VAR_KEYWORD for each in required):
+        parameters = list(inspect.signature(_methods_of(kind)[name]).parameters.values())
+        required = [each for each in parameters[1:] if each.default is each.empty]
+        # A decorator that takes `*args` hides what the method needs.
+        is_hidden = any(each.kind is each.VAR_POSITIONAL for each in parameters)
+        is_method = inspect.isfunction(inspect.getattr_static(kind, name))
+        if is_method and not is_hidden and all(each.kind is each.VAR_KEYWORD for each in required):
             found.append(name)
     return found
 
@@ -105,7 +126,7 @@ def _names_in_class(kind: type, method: str) -> frozenset[str]:
     for name in pending:
         for base in bases:  # a method may call the one that it overrides
             member = vars(base).get(name)
-            new = names_in_function(getattr(member, "fget", member)) - names
+            new = names_in_function(_function_behind(member)) - names
             names |= new
             pending += [other for other in new if other.startswith("_") and other[1:2] != "_"]
     return frozenset(names)
@@ -149,6 +170,13 @@ def names_in(code: CodeType) -> frozenset[str]:
         elif isinstance(constant, tuple):
             names.update(item for item in constant if isinstance(item, str))
     return frozenset(names)
+
+
+def parameters_of_callees(module: object, names: frozenset[str]) -> set[str]:
+    """The parameters of the module's methods that have these names, in any of its classes."""
+    members = (vars(base).get(name) for base in type(module).__mro__ for name in names)
+    signatures = [inspect.signature(member) for member in members if inspect.isfunction(member)]
+    return {name for signature in signatures for name in list(signature.parameters)[1:]}
 
 
 def mentions_part_of(module: nn.Module, names: frozenset[str]) -> bool:

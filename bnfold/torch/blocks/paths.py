@@ -18,12 +18,18 @@ import sys
 from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from enum import Enum
+from enum import Enum, EnumType
 from typing import Any
 
 from torch import Tensor, nn
 
-from bnfold.torch.blocks.names import names_in
+from bnfold.torch.blocks.names import (
+    bound_method,
+    names_in,
+    names_in_function,
+    names_in_method,
+    parameters_of_callees,
+)
 from bnfold.torch.blocks.sandbox import Attribute, ModelIndex, Sandbox
 from bnfold.torch.blocks.symbols import Kind, Run, Stop
 from bnfold.torch.model.private import children_of
@@ -72,7 +78,7 @@ def explore(
         is_brief: Whether to give up early. Any search does so once it has an unfinished run.
     """
     found = Exploration()
-    function = getattr(module, method)
+    function = bound_method(module, method)
     parameters = list(inspect.signature(function).parameters.values())
     # Lengths and indices are tried up to the size of the module's longest container.
     sizes = [len(children_of(part)) for part in (module, *module.children())]
@@ -129,8 +135,9 @@ def explore(
             found.unfinished.append(run)  # this shows that the search gave up
             break
     found.has_every_combination = not combinations
-    if not found.returning:  # a method that runs layers and never returns was misunderstood
-        found.unfinished += [run for run in raising if run.called_modules]
+    # A method that never returns was misunderstood, unless it is a forward that only raises.
+    if not found.returning:
+        found.unfinished += [run for run in raising if run.called_modules or method != "forward"]
     return found
 
 
@@ -168,7 +175,7 @@ def _arguments(
     parameters: Sequence[inspect.Parameter],
     recorded: Sequence[Arguments],
 ) -> tuple[list[Any], dict[str, Any]]:
-    """Choose the arguments for one run. `*args` gets up to three, and `**kwargs` at most one."""
+    """Choose the arguments for one run. `*args` gets up to three, `**kwargs` none, one or all."""
     run = sandbox.run
     args: list[Any] = []
     kwargs: dict[str, Any] = {}
@@ -180,19 +187,24 @@ def _arguments(
                 is_tensor = any(call.get(extra) is Tensor for call in recorded)
                 args.append(run.add(Kind.ARGUMENT, name, is_tensor=is_tensor))
         elif parameter.kind is parameter.VAR_KEYWORD:
-            keys = [None, *_keywords(function, parameters)]
-            key = keys[run.choose(name, len(keys), combined_count=1)]
-            if key is not None:
-                kwargs[key] = run.add(Kind.ARGUMENT, key)
+            keys = _keywords(function, parameters)
+            options = [[], *([key] for key in keys), keys]
+            for key in options[run.choose(name, len(options), combined_count=1)]:
+                optional = inspect.Parameter(key, parameter.KEYWORD_ONLY, default=None)
+                kwargs[key] = _argument(sandbox, function, optional, position + 1, ())
         elif parameter.kind is parameter.KEYWORD_ONLY:
-            kwargs[name] = _argument(sandbox, parameter, position, examples)
+            kwargs[name] = _argument(sandbox, function, parameter, position, examples)
         else:
-            args.append(_argument(sandbox, parameter, position, examples))
+            args.append(_argument(sandbox, function, parameter, position, examples))
     return args, kwargs
 
 
 def _argument(
-    sandbox: Sandbox, parameter: inspect.Parameter, position: int, examples: Sequence[Any]
+    sandbox: Sandbox,
+    function: Any,
+    parameter: inspect.Parameter,
+    position: int,
+    examples: Sequence[Any],
 ) -> Any:
     """Choose a symbol, or a real None, bool, enum member or default.
 
@@ -204,6 +216,8 @@ def _argument(
             special += [True, False]
         elif isinstance(known, Enum):
             special += type(known)
+    if parameter.default is None:  # that tells nothing of the values that it stands in for
+        special += [True, False, *_enum_members(function)]
     if parameter.default is not parameter.empty:
         special.append(parameter.default)
     special = list({id(value): value for value in special}.values())  # each value once
@@ -217,8 +231,20 @@ def _argument(
     return sandbox.run.add(Kind.ARGUMENT, parameter.name, is_tensor=is_tensor)
 
 
+def _enum_members(function: Any) -> list[Enum]:
+    """The members of each enum that a function names."""
+    namespace = getattr(inspect.unwrap(function), "__globals__", {})
+    named = [namespace.get(name) for name in sorted(names_in_function(function))]
+    return [member for each in named if isinstance(each, EnumType) for member in each]
+
+
 def _keywords(function: Any, parameters: Sequence[inspect.Parameter]) -> list[str]:
-    """The strings in a function that may be keys of its `**kwargs`."""
+    """The possible keys of a method's `**kwargs`: its strings, and its callees' parameters."""
     code = getattr(inspect.unwrap(function), "__code__", None)
-    strings = names_in(code).difference(code.co_names) if code else frozenset()
-    return sorted(filter(str.isidentifier, strings - {each.name for each in parameters}))
+    if code is None:
+        return []
+    keys = set(names_in(code).difference(code.co_names))
+    if isinstance(getattr(function, "__self__", None), nn.Module):
+        module = function.__self__
+        keys |= parameters_of_callees(module, names_in_method(module, function.__name__))
+    return sorted(filter(str.isidentifier, keys - {each.name for each in parameters}))

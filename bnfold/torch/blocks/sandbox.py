@@ -15,16 +15,17 @@ later runs try the others. A *gap* says that the run may have missed something t
 """
 
 import builtins
+import dis
 import inspect
 import operator
 import sys
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Container, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from numbers import Number
-from types import CellType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -119,6 +120,8 @@ class ReadOnly:
             index = operator.index(index)
         elif not isinstance(real, (Collection, *CONTAINERS)):
             return run.opaque("getitem", self, index)
+        elif isinstance(real, defaultdict):  # reading a new key would add it to the user's dict
+            real = real.copy()
         return self._sandbox.wrap(real[index])
 
     def __enter__(self) -> Any:
@@ -385,6 +388,8 @@ class Sandbox:
         if not isinstance(function, FunctionType):
             self.run.stop()
         code = function.__code__
+        if _has_try(code):  # symbols raise nothing, so no run would enter its `except` clause
+            self.run.add_gap()
         namespace: dict[str, Any] = {"__builtins__": {"__import__": self._import}, SANDBOXED: True}
         for name in names_in(code):
             if name in function.__globals__:
@@ -410,6 +415,13 @@ class Sandbox:
         if level == 0 and loaded in sys.modules:
             return self.wrap(sys.modules[loaded])
         return self.run.add(Kind.OPAQUE, f"import {name}")
+
+
+@cache
+def _has_try(code: CodeType) -> bool:
+    """Whether the code has a `try`. Only that and `with` compile to an exception handler."""
+    counts = Counter(instruction.opname for instruction in dis.get_instructions(code))
+    return counts["PUSH_EXC_INFO"] > counts["WITH_EXCEPT_START"]
 
 
 def _unwrapped(item: Any) -> Any:

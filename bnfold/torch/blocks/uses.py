@@ -23,6 +23,7 @@ from bnfold.torch.blocks import ports
 from bnfold.torch.blocks.names import (
     CHILD_ACCESSORS,
     DESCENDANT_ACCESSORS,
+    bound_method,
     entry_methods,
     fusing_methods,
     may_configure,
@@ -35,7 +36,7 @@ from bnfold.torch.blocks.names import (
 from bnfold.torch.blocks.paths import Exploration, explore
 from bnfold.torch.blocks.ports import Port, Side
 from bnfold.torch.blocks.sandbox import Attribute, ModelIndex
-from bnfold.torch.blocks.symbols import Run
+from bnfold.torch.blocks.symbols import Kind, Run
 from bnfold.torch.model.private import children_of
 from bnfold.torch.model.tensors import join, own_tensors, stored_tensors
 from bnfold.torch.trace.calls import Frame
@@ -83,7 +84,7 @@ class _Method:
         """Whether it is seen to do so, or has arguments that are not for saving or loading."""
         if any(map(ports.runs_a_layer, self.explored.returning + self.explored.unfinished)):
             return True
-        has_arguments = bool(inspect.signature(getattr(self.module, self.name)).parameters)
+        has_arguments = bool(inspect.signature(bound_method(self.module, self.name)).parameters)
         return has_arguments and not saves_or_loads(self.module, self.name)
 
 
@@ -167,23 +168,31 @@ class Uses:
         module = self._modules[path]
         kind: type = type(module)
         entries = set(entry_methods(kind)).difference(fusing_methods(module))
+        # An attribute can make a private method public, as in `self.embed = self._embed`.
+        entries.update(
+            name
+            for name, value in vars(module).items()
+            if inspect.ismethod(value) and value.__self__ is module
+        )
         return sorted(entries.union(self._recording.methods_called[path]) - {"forward"})
 
     def _may_reach_a_fold(self, path: str, method: str) -> bool:
         """Whether a method can do more with a block that holds a norm than call it whole."""
         module = self._modules[path]
+        if method != "forward":  # nothing shows what it calls, so it is always followed
+            paths = (self._index.path_by_id.get(id(part)) for part in module.modules())
+            return not self._foldable.isdisjoint(paths)
         names = names_in_method(module, method)
         routes = with_getter_names(module, names)
-        if path in self._foldable or routes & DESCENDANT_ACCESSORS:  # such as `modules()`
+        if path in self._foldable or routes & CHILD_ACCESSORS:  # such as `children()`
             return True
-        if method == "forward" and "isinstance" in names and names & self._class_names:
+        if "isinstance" in names and names & self._class_names:
             return True  # a merge may replace a module of that class
-        takes_any_child = bool(routes & {*CHILD_ACCESSORS, "getattr"})
-        parts = set(reachable(module, routes, all_children=takes_any_child))
-        if method == "forward":  # it can get at whatever it was recorded to call, by any route
-            for frame in self._recording.trace.frames.get(path, ()):
-                for child in (self._modules[each] for each in _called_in(frame)):
-                    parts.update([child], reachable(child, names))
+        parts = set(reachable(module, routes, all_children="getattr" in routes))
+        # It can also get at whatever it was recorded to call, by any route.
+        for frame in self._recording.trace.frames.get(path, ()):
+            for child in (self._modules[each] for each in _called_in(frame)):
+                parts.update([child], reachable(child, names))
         return self._touches_a_fold(parts, names)
 
     def _touches_a_fold(self, parts: Iterable[nn.Module], names: frozenset[str]) -> bool:
@@ -215,7 +224,8 @@ class Uses:
         """The attributes that, going by this method, may be different on a later call."""
         assigned = method.explored.assigned
         if not method.is_forward:  # a setter does not count: the model is taken as it is configured
-            return assigned if any(map(ports.runs_a_layer, method.explored.returning)) else set()
+            runs = method.explored.returning + method.explored.unfinished
+            return assigned if any(map(ports.runs_a_layer, runs)) else set()
 
         # If the forward can reach a layer that no path calls, such as a second LoRA adapter, some
         # setting may switch that on. Then every plain attribute that it reads counts as changing.
@@ -248,6 +258,9 @@ class Uses:
         """Note the modules whose class the method depends on, so that they keep it."""
         if method.is_forward or self._runs_to_keep(method):
             self._tested_classes |= method.explored.tested_classes
+        # A run does not notice `layer.__class__.__name__`, so any layer that it calls may be meant.
+        if not method.is_forward and "__class__" in names_in_method(method.module, method.name):
+            self._tested_classes |= method.called - self._blocks
         if method.is_forward and "running_var" in names_in_method(method.module, method.name):
             # TorchScript also compiles branches that never run, and needs the tensors they name.
             children = children_of(method.module)
@@ -263,12 +276,17 @@ class Uses:
         if method.is_complete:
             return
         names = names_in_method(module, method.name)
-        named = set(reachable(module, names, called_whole=called))
+        # Code that got a module may have put a hook on it.
+        for run in method.explored.unfinished:
+            passed_on = [each.name for each in run.operations if each.kind is Kind.MODULE]
+            self._protect(self._modules[path] for path in passed_on)
+        named = set(reachable(module, names))
         self._protect(called | named, names)
         # Many methods list modules only to count or configure them. So listing counts only if the
         # method also calls a submodule, or looks one up by a key that could be any.
-        if (called or method.explored.looks_up_symbol) and names & {*CHILD_ACCESSORS, "getattr"}:
-            self._protect(reachable(module, names, all_children=True, called_whole=called), names)
+        may_run_any = method.is_forward or called or method.explored.looks_up_symbol
+        if may_run_any and names & {*CHILD_ACCESSORS, "getattr"}:
+            self._protect(reachable(module, names, all_children=True), names)
         layers = {self._modules[path] for path in method.called - self._blocks - {method.path}}
         if (layers - named or method.explored.looks_up_symbol) and names & DESCENDANT_ACCESSORS:
             self._protect(module.modules(), names)  # it has picked a layer from that list
