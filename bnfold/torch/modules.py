@@ -1,14 +1,17 @@
 """The classes that a folded model contains. Pickles name this file, so it must not move.
 
-A fold changes the class of a module in place, so paths and references to it stay valid:
+A fold keeps every module's path valid, by leaving a stand-in where it removes something:
 
 | Before                                      | After                                   |
 |---------------------------------------------|-----------------------------------------|
 | a BatchNorm                                 | `Folded`, an `nn.Identity`              |
 | a norm with an activation, or a whole block | `Rewritten`, with a generated `forward` |
+| the root, if its `forward` must change      | its own class, with such a `forward`    |
 | a branch that was merged into one layer     | `Emptied`, which raises if it is called |
+| a BatchNorm under `leftover="affine"`       | `ScaleShift`                            |
 
-A `ForwardSpec` is the list of steps from which `forwards.py` generates such a method.
+A `ForwardSpec` is the list of steps from which `forwards.py` generates such a method. The messages
+name `keep`, the option of `bnfold.fold` that leaves a module alone.
 """
 
 import importlib
@@ -58,7 +61,11 @@ class StandIn(nn.Module):
 
 
 class Folded(StandIn, nn.Identity):
-    """Stands where a BatchNorm was."""
+    """Stands where a BatchNorm was.
+
+    It keeps one buffer in a wrong shape, so that its state dict cannot load into an unfolded model.
+    torch.fx drops buffers that no code reads, so `forward` shows it that one.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         if not is_scripting():
@@ -103,7 +110,7 @@ class ScaleShift(nn.Module):
 
 @dataclass(eq=False)
 class AlreadyFused:
-    """Replaces a library's `fuse()`. That would not change what the module computes either."""
+    """Replaces a library's own `fuse()`, which has nothing left to do."""
 
     module: nn.Module
 
@@ -122,9 +129,10 @@ class CannotSavePretrained:
 
 
 def with_forward(base: type, spec: ForwardSpec, parameters: Sequence[str] | None) -> type[Any]:
-    """A subclass of the same name whose forward has these steps and parameters.
+    """A subclass of the same name whose forward has these steps and argument names.
 
-    An attribute of the instance would not do, since torch.fx reads `forward` from the class.
+    If `parameters` is None, it takes any number of inputs. An attribute of the instance would not
+    do, since torch.fx reads `forward` from the class.
     """
     while getattr(base, "_is_generated", False):  # it was folded before
         base = base.__mro__[1]

@@ -1,4 +1,4 @@
-"""Read the real data that the user gave with --inputs or `inputs=`, for either framework."""
+"""Read the real data that the user gave with --inputs or `inputs=`, for ONNX and PyTorch models."""
 
 import os
 import zipfile
@@ -49,7 +49,11 @@ def _load(path: str | os.PathLike[str]) -> Any:
         raise InputError(
             f"cannot read {path}: {error.strerror or first_line(error)}. Check the path"
         ) from None
-    except (ValueError, EOFError, zipfile.BadZipFile, MemoryError):
+    except MemoryError:  # a damaged header can claim any size too
+        raise InputError(
+            f"{path} is damaged, or does not fit in memory. Save a few batches with numpy.savez"
+        ) from None
+    except (ValueError, EOFError, zipfile.BadZipFile):
         raise InputError(
             f"{path} is not a .npy or .npz file of plain arrays. Save it with numpy.savez"
         ) from None

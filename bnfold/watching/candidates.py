@@ -1,10 +1,11 @@
 """Tell a mistake from a deliberate use of a mode, by what the program did and never by its names.
 
 `bnfold watch` runs a program and reports its train/eval mistakes. A `Candidate` collects the
-suspicious calls of one model from one call stack. Each kind of mistake has a subclass, whose `code`
-labels it in the report. Calls whose mode was set just for them, as by `model.train(); model(x)`,
-never get here. A verdict is *likely* while the rest of the run could still excuse the calls, and
-then it is reported only at the end.
+suspicious calls of one class of model from one call stack. Each kind of mistake has a subclass,
+whose `code` labels it in the report. A call whose mode was set just for it, as by
+`model.train(); model(x)`, is not suspicious. `history.py` updates the counters as the program calls
+models, runs backward passes and steps optimizers, and the verdict is asked for again and again. It
+is *likely* while the rest of the run could still excuse the calls, and then reported at the end.
 
 A *step* is one round of the optimizers, or one backward pass if the program has no optimizer. A
 *streak* is the calls that one stack makes between two backward passes, such as a validation loop.
@@ -117,7 +118,7 @@ class InTrainMode(Candidate):
     code = "BNF001"
     builds_graph: bool = False
     is_loaded: bool = False  # the weights came from a state dict or a file
-    began_on_purpose: bool = False  # earlier calls from this stack directly followed a `train()`
+    began_on_purpose: bool = False  # earlier calls from this stack followed their own `train()`
     saw_redundant_train: bool = False  # `train()` was called on the model as it was being trained
     calls_with_gradient: int = 0  # how many of the calls a backward pass reached
     streaks: int = 0  # how many streaks a backward pass has ended
@@ -126,7 +127,7 @@ class InTrainMode(Candidate):
     first_step: int = 0  # the number of steps before the first call
     last_step: int = 0  # the number of steps when the last streak ended
     first_weights: list[float] = field(default_factory=list)  # a sample, if they can be read
-    weights_changed: bool = False
+    weights_changed: bool = False  # that sample changed, or an optimizer stepped on the weights
 
     @property
     def count(self) -> int:
@@ -148,6 +149,7 @@ class InTrainMode(Candidate):
         self.longest_streak = max(self.longest_streak, self.open_streak)
 
     def end_streak(self) -> None:
+        """Note that a backward pass starts."""
         if self.open_streak:
             self.streaks += 1
             self.open_streak = 0
@@ -161,6 +163,16 @@ class InTrainMode(Candidate):
             self.weights_changed = values != self.first_weights
 
     def verdict(self) -> Verdict:
+        """Calls that a backward pass reached are judged apart. Any other needs an excuse.
+
+        | The program                                                | Verdict                  |
+        |------------------------------------------------------------|--------------------------|
+        | `loss(model(x)).backward(); optimizer.step()`              | fine: it is training     |
+        | `model(x).sum().backward()`, and the weights never change  | likely: a saliency map   |
+        | `width = model(x).shape[1]`                                | fine: a dry run          |
+        | `target = teacher(x)` before each step, and it learns too  | fine: part of the step   |
+        | a loop of `score += model(x)` between two epochs           | certain, from 3 calls on |
+        """
         progress = self.progress
         if self._is_new_model_under_test() or self._is_transform_in_loader_worker():
             return Verdict.FINE
@@ -204,7 +216,8 @@ class InTrainMode(Candidate):
     def _also_validates(self) -> bool:
         """Whether one line serves both phases, as in `for phase in ("train", "val"): model(x)`.
 
-        A loop that only skips a few bad batches must not count.
+        Then the run ends with a loop of calls that get no gradient, had such a loop before, and a
+        tenth of all calls are of that kind. A loop that only skips a few bad batches is not.
         """
         without_gradient = self.calls - self.calls_with_gradient
         ends_with_loop = self.open_streak > 1
@@ -215,6 +228,7 @@ class InTrainMode(Candidate):
     def _may_await_backward_pass(self) -> bool:
         """Whether the first backward pass for these calls may still come."""
         is_waiting = self.builds_graph and not self.streaks and not self.progress.has_ended
+        # A program that has made no optimizer is taken for inference that forgot `no_grad`.
         if not is_waiting or not self.progress.has_optimizer:
             return False
         # Several calls after training has begun are a validation loop without `no_grad`, unless
@@ -241,11 +255,15 @@ class InTrainMode(Candidate):
         """Whether the calls come before enough of the steps to be a part of the training step."""
         if not self.streaks:
             return False  # no backward pass has followed them
-        if self.progress.has_ended and self.open_streak and self.first_step:
-            return False  # they follow each step, even the last one, as a score does
+        is_absent_before_first_step = self.first_step > 0
+        is_present_after_last_step = self.progress.has_ended and self.open_streak > 0
+        if is_absent_before_first_step and is_present_after_last_step:
+            return False  # they follow each step, as a score does, and prepare none
         if self.streaks == 1:  # one streak gives no rate, so it only has to be recent
             return self.progress.steps - self.first_step <= 1
-        return self.streaks - 1 >= _SHARE_OF_STEPS * (self.last_step - self.first_step)
+        steps_since_first_streak = self.last_step - self.first_step
+        later_streaks = self.streaks - 1
+        return later_streaks >= _SHARE_OF_STEPS * steps_since_first_streak
 
     def _is_gan_sample(self) -> bool:
         """GANs draw a batch of samples in train mode by custom.
@@ -253,6 +271,7 @@ class InTrainMode(Candidate):
         A program that keeps calling `train()` does not follow that custom: it lacks the `eval()`.
         """
         is_one_batch = self.longest_streak < _SHORTEST_LOOP
+        # A model counts as part of a GAN if it and another take turns in the backward passes.
         return self.model.is_in_gan and is_one_batch and not self.saw_redundant_train
 
     def _is_settled(self, uses: Use) -> bool:

@@ -1,8 +1,9 @@
 """Which tensors hold the same value on every run, and what that value is.
 
 A BatchNorm can be folded into a layer only if the parameters of both are constants. A constant is
-an initializer that no caller can override, a Constant node, a size that is known, or the result of
-arithmetic on those. Values are computed only on request, so a large model need not fit in memory.
+an initializer that no caller can override, a Constant node, the Shape of a tensor of fixed size, or
+the result of arithmetic on those. Values are computed only on request, so a large model need not
+fit in memory.
 
 The result of a DequantizeLinear of constants never changes either. But it does not count as a
 constant, since a fold would then store it as floats; it is called *dequantized*. Every tensor that
@@ -12,7 +13,9 @@ Shape inference (`shapes.py`) adds each graph and node in running order. A tenso
 `Scope`, the index of the graph that reads it, and its name. An `OnnxNode` wraps a `NodeProto`.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from graphlib import TopologicalSorter
 
 import numpy as np
 import onnx
@@ -28,7 +31,7 @@ from bnfold.onnx.model.owned import Model
 from bnfold.onnx.model.scope import OnnxNode, Scope
 
 MAX_COMPUTED_BYTES = 2 << 30
-"""The most memory that computed constants may take, beyond that of their operands."""
+"""The most bytes that the `_GROWING` operators of a model may add to their operands, in all."""
 CASTS_AND_TRANSPOSES = ("Cast", "Identity", "Transpose")
 """The operators that exporters put on either side of a weight's DequantizeLinear."""
 
@@ -37,7 +40,7 @@ _GROWING = {
     "Add", "Concat", "ConstantOfShape", "Div", "Equal", "Expand", "Gather", "Max", "Min", "Mod",
     "Mul", "Pad", "Pow", "Range", "Sub", "Tile", "Where",
 }
-"""The operators whose result can be larger than their operands."""
+"""The operators whose result can have more elements than their operands."""
 _COMPUTABLE = _GROWING | {
     "Abs", "Cast", "Ceil", "Clip", "Exp", "Flatten", "Floor", "Identity", "Neg", "Reciprocal",
     "ReduceL2", "ReduceMean", "ReduceSum", "Reshape", "Slice", "Split", "Sqrt", "Squeeze",
@@ -89,7 +92,7 @@ class Constants:
         return self.is_constant(scope, name) or _key(scope, name) in self._dequantized
 
     def has_square_root(self, scope: Scope, name: str) -> bool:
-        """Whether a square root went into a constant, as into a frozen BatchNorm's scale."""
+        """Whether a square root went into a constant. That marks a written-out BatchNorm."""
         return _key(scope, name) in self._from_square_root
 
     def obstacle(self, scope: Scope, names: Iterable[str]) -> Reason | None:
@@ -108,32 +111,45 @@ class Constants:
         if name in scope.initializers:
             return self._model.read(scope.initializers[name])
         wanted = _key(scope, name)
+        if wanted in self._values:
+            return self._values[wanted]
+        needs = self._needs_of(wanted)
+        readers_left = Counter(need for each in needs.values() for need in each)
         found: dict[_Key, Array] = {}
+        for key in TopologicalSorter(needs).static_order():
+            found[key] = self._compute(key, {need[1]: found[need] for need in needs[key]})
+            for need in needs[key]:  # free each operand after its last use
+                readers_left[need] -= 1
+                if not readers_left[need]:
+                    del found[need]
+        return found[wanted]
+
+    def _needs_of(self, wanted: _Key) -> dict[_Key, set[_Key]]:
+        """Each tensor on the way to a constant, with the operands that it is computed from."""
+        needs: dict[_Key, set[_Key]] = {}
         stack = [wanted]  # no recursion, since a chain of constants can be very long
         while stack:
             key = stack.pop()
-            home, current = key
-            if key in found:
+            home, name = key
+            if key in needs:
                 continue
-            if current in home.initializers:
-                found[key] = self._model.read(home.initializers[current])
-                continue
-            if key in self._values:
-                found[key] = self._values[key]
-                continue
-            node = home.producers[current]
-            needs = {operand: _key(home, operand) for operand in _operands(node)}
-            missing = [need for need in needs.values() if need not in found]
-            if missing:
-                stack += [key, *missing]
-                continue
-            operands = {operand: found[need] for operand, need in needs.items()}
-            results = self._evaluate(home, node, operands)
-            for output, result in zip(node.outputs, results, strict=False):
-                found[home, output] = result
-                if result.size <= _CACHED_ELEMENTS:
-                    self._values[home, output] = result
-        return found[wanted]
+            needs[key] = set()
+            if name not in home.initializers and key not in self._values:
+                needs[key] = {_key(home, operand) for operand in _operands(home.producers[name])}
+                stack += needs[key]
+        return needs
+
+    def _compute(self, key: _Key, operands: dict[str, Array]) -> Array:
+        home, name = key
+        if name in home.initializers:
+            return self._model.read(home.initializers[name])
+        if key in self._values:
+            return self._values[key]
+        node = home.producers[name]
+        result = self._evaluate(home, node, operands)[node.outputs.index(name)]
+        if result.size <= _CACHED_ELEMENTS:
+            self._values[key] = result
+        return result
 
     def pieces(self, scope: Scope, name: str) -> Iterator[Array]:
         """A constant's numbers. Those in a data file come a little at a time, to save memory."""
@@ -148,7 +164,8 @@ class Constants:
     def initializers_behind(self, scope: Scope, names: Iterable[str]) -> set[str]:
         """The main graph's initializers that these tensors are, or are computed from.
 
-        Tensors that vary from run to run are skipped.
+        Tensors that vary from run to run are skipped. Once a fold relies on the result, it may no
+        longer be listed among the inputs that a caller can override.
         """
         seen: set[_Key] = set()
         stack = [_key(scope, name) for name in names if name]
@@ -270,6 +287,7 @@ class Constants:
                 return [self._model.read(node.attributes["value"].t)]
             name = next(name for name in _LITERALS if name in node.attributes)
             return [np.array(node.get(name), _LITERALS[name])]
+        # This turns an error of a malformed node into an `InputError` that names the node.
         with reading_node(scope, node, self._opset, operands.get):
             if node.kind == "CastLike":
                 dtype = tensors.numpy_type(scope.type_of(node.inputs[1]).dtype)
@@ -290,6 +308,7 @@ def _dequantizes_by_cast(scope: Scope, node: OnnxNode) -> bool:
 
 def _operands(node: OnnxNode) -> list[str]:
     """The inputs whose values, and not only whose types, a node needs."""
+    # A Shape node is a constant only through `add_sizes`, and needs no value of its input.
     count = {"Shape": 0, "CastLike": 1}.get(node.kind, len(node.inputs))
     return [name for name in node.inputs[:count] if name]
 

@@ -57,6 +57,8 @@ class Exploration:
     """The attributes that it may set."""
     tested_classes: set[str] = field(default_factory=set)
     """The modules whose class it asks for."""
+    hooked: set[nn.Module] = field(default_factory=set)
+    """The modules on which it registers a hook."""
 
 
 def explore(
@@ -106,6 +108,7 @@ def explore(
         error = _run_once(sandbox, function, parameters, recorded)
         found.assigned.update(sandbox.assigned)
         found.tested_classes |= sandbox.tested_classes
+        found.hooked |= sandbox.hooked
         # A run has a gap where the code did something with a symbol that no choice covers.
         if run.gaps or _is_caused_by_symbols(error):
             found.unfinished.append(run)
@@ -235,7 +238,8 @@ def _enum_members(function: Any) -> list[Enum]:
     """The members of each enum that a function names."""
     namespace = getattr(inspect.unwrap(function), "__globals__", {})
     named = [namespace.get(name) for name in sorted(names_in_function(function))]
-    return [member for each in named if isinstance(each, EnumType) for member in each]
+    enums: list[Any] = [each for each in named if isinstance(each, EnumType)]
+    return [member for enum in enums for member in enum]
 
 
 def _keywords(function: Any, parameters: Sequence[inspect.Parameter]) -> list[str]:

@@ -153,12 +153,14 @@ class Sandbox:
     Attributes:
         assigned: The attributes that the code has set, with their new values.
         tested_classes: The paths of the modules whose class the code has asked for.
+        hooked: The modules on which the code has registered a hook.
     """
 
     def __init__(self, index: ModelIndex, run: Run) -> None:
         self.run = run
         self.assigned: dict[Attribute, Any] = {}
         self.tested_classes: set[str] = set()
+        self.hooked: set[nn.Module] = set()
         self._index = index
         self._wrapped: dict[int, tuple[Any, Any]] = {}
         self._containers: list[tuple[Any, list[Any]]] = []
@@ -309,6 +311,7 @@ class Sandbox:
             return self._call_module(module, args, kwargs)
         if name.startswith("register_") and name.endswith("hook"):
             self.run.add_gap()  # it would run when the module is called
+            self.hooked.add(module)
         # The others are not run. Many, as `to` and `apply`, return the module itself.
         result = self.run.add(Kind.OPAQUE, name, () if name in _CONVERTING else self.wrap(module))
         return result if name == "load_state_dict" else self.wrap(module)

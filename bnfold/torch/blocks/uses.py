@@ -36,7 +36,7 @@ from bnfold.torch.blocks.names import (
 from bnfold.torch.blocks.paths import Exploration, explore
 from bnfold.torch.blocks.ports import Port, Side
 from bnfold.torch.blocks.sandbox import Attribute, ModelIndex
-from bnfold.torch.blocks.symbols import Kind, Run
+from bnfold.torch.blocks.symbols import Run
 from bnfold.torch.model.private import children_of
 from bnfold.torch.model.tensors import join, own_tensors, stored_tensors
 from bnfold.torch.trace.calls import Frame
@@ -276,17 +276,17 @@ class Uses:
         if method.is_complete:
             return
         names = names_in_method(module, method.name)
-        # Code that got a module may have put a hook on it.
-        for run in method.explored.unfinished:
-            passed_on = [each.name for each in run.operations if each.kind is Kind.MODULE]
-            self._protect(self._modules[path] for path in passed_on)
-        named = set(reachable(module, names))
+        self._protect(method.explored.hooked)  # a hook sees what its module takes and returns
+        # A container that it names may be indexed on an unseen path, as in `self.body[:count]`. One
+        # that it gets as an item of another, and is seen to call, is taken to be called whole.
+        whole = {self._modules[path] for path in method.called if path.split(".")[-1] not in names}
+        named = set(reachable(module, names, called_whole=whole))
         self._protect(called | named, names)
         # Many methods list modules only to count or configure them. So listing counts only if the
         # method also calls a submodule, or looks one up by a key that could be any.
         may_run_any = method.is_forward or called or method.explored.looks_up_symbol
         if may_run_any and names & {*CHILD_ACCESSORS, "getattr"}:
-            self._protect(reachable(module, names, all_children=True), names)
+            self._protect(reachable(module, names, all_children=True, called_whole=whole), names)
         layers = {self._modules[path] for path in method.called - self._blocks - {method.path}}
         if (layers - named or method.explored.looks_up_symbol) and names & DESCENDANT_ACCESSORS:
             self._protect(module.modules(), names)  # it has picked a layer from that list

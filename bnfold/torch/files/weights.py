@@ -26,8 +26,8 @@ from bnfold.torch.model.tensors import join
 
 _WRAPPERS = ("module", COMPILED_MODULE)  # what DataParallel and torch.compile add to a key
 _USUAL_KEYS = ("", "state_dict", "model", "model_state_dict")  # these win a tie, as against "ema"
-_MAX_DEPTH = 4
-_ADVICE = "Name the factory that it was saved from"
+_MAX_DEPTH = 4  # how deep a state dict may lie in other dicts, which may also hold themselves
+_ADVICE = "Name the factory that it was saved from"  # the function or class that builds the model
 
 
 def load_weights(model: nn.Module, checkpoint: Any, path: Path) -> list[str]:

@@ -4,6 +4,7 @@ A wrong size seldom shows in a result, so most of these tests read the inference
 """
 
 import math
+import tracemalloc
 
 import numpy as np
 import onnx
@@ -215,3 +216,17 @@ def test_large_masks_do_not_count_against_the_limit_on_constants():
     for _ in range(200):
         y = b.Tanh(b.Add(y, b.Expand(b.normal(1024), b.Shape(y))))
     assert not kinds(bnfold.fold(b.model(y), verify=False).model)["BatchNormalization"]
+
+
+def test_a_long_chain_of_large_constants_is_not_held_in_memory_at_once():
+    b = Builder((1, 512, 2, 2))
+    weight = b.normal(512, 512, 1, 1)  # 1 MiB
+    for _ in range(100):
+        weight = b.Neg(weight)
+    model = b.model(b.bn(b.Conv(b.x, weight), channels=512))
+    bnfold.fold(model, verify=False)  # so that no import is counted
+    tracemalloc.start()
+    folded = bnfold.fold(model, verify=False).model
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kinds(folded) == {"Conv": 1} and peak < 30 << 20

@@ -90,19 +90,19 @@ class BareExcept(Plain):
 
 
 @called_as(lambda m: m(X, True))
-class TestsForTrue(Plain):
+class AsksForTrue(Plain):
     def forward(self, x, raw=None):
         return self.c(x) if raw is True else super().forward(x)
 
 
 @called_as(lambda m: m(X, Mode.RAW))
-class TestsForAMember(Plain):
+class AsksForAMember(Plain):
     def forward(self, x, mode=None):
         return self.c(x) if mode is Mode.RAW else super().forward(x)
 
 
 @called_as(lambda m: m(X, normalise=False))
-class TestsAKeywordForFalse(Plain):
+class AsksAKeywordForFalse(Plain):
     def forward(self, x, **options):
         return self.c(x) if options.get("normalise") is False else super().forward(x)
 
