@@ -1,6 +1,6 @@
 """What each tool makes of the zoo: BatchNorms left, error, latency, and its own time and memory.
 
-python benchmarks/onnx_peers.py SCRATCH_DIR [--chart docs/speedup.svg] [NETWORK ...]
+python benchmarks/onnx_peers.py SCRATCH_DIR [NETWORK ...]
 """
 
 import argparse
@@ -13,8 +13,6 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import zoo
-from matplotlib import rc_context
-from matplotlib.figure import Figure
 from onnx_tools import Cost, print_table, run_tool
 
 from bnfold.verification.timing import time_pair
@@ -60,29 +58,10 @@ def measure(source: Path, tools: list[str]) -> dict[str, Result]:
     return results
 
 
-def draw(results: dict[str, dict[str, Result]], path: Path) -> None:
-    names = sorted(results, key=lambda name: results[name]["bnfold"].speedup)
-    rows, figure = np.arange(len(names)), Figure((7, 0.32 * len(names) + 1), layout="constrained")
-    axes = figure.subplots()
-    bars = axes.barh(
-        rows + 0.2, [results[name]["bnfold"].speedup for name in names], 0.4, label="bnfold"
-    )
-    best = [max(results[name][tool].speedup for tool in TOOLS[1:]) for name in names]
-    axes.barh(rows - 0.2, best, 0.4, label="best of four other tools", color="silver")
-    axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_yticks(rows, names)
-    axes.set_xlabel("speed-up in ONNX Runtime (default optimiser, one thread)")
-    axes.legend(loc="lower right")
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "bnfold"}):
-        figure.savefig(path, metadata={"Date": None})
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("networks", nargs="*", default=zoo.NETWORKS)
-    parser.add_argument("--chart", type=Path)
     given = parser.parse_intermixed_args()
     given.folder.mkdir(parents=True, exist_ok=True)
     sources = {name: zoo.exported(name, given.folder) for name in given.networks}
@@ -112,8 +91,6 @@ def main() -> None:
         ],
     ]
     print_table(["", *TOOLS], summary)
-    if given.chart:
-        draw(results, given.chart)
 
 
 if __name__ == "__main__":
