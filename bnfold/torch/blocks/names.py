@@ -8,9 +8,11 @@ Names prove nothing about what a method does: for that it is run on symbols. The
 are worth running, and what to protect from a method that cannot be followed to its end.
 """
 
+import dis
 import gc
 import inspect
 import re
+import sys
 from collections.abc import Container, Iterator, Mapping
 from functools import cache, cached_property, partialmethod
 from types import CodeType, MethodType, ModuleType
@@ -160,8 +162,17 @@ def names_in_function(function: Any) -> frozenset[str]:
 
 @cache
 def names_in(code: CodeType) -> frozenset[str]:
-    """The attributes, globals and strings in code and its inner functions."""
+    """The attributes, globals and strings in code and its inner functions.
+
+    An attribute that is read for anything but a direct call is also listed with a leading dot. So
+    `self.body(x)` gives "body", and `self.body[0](x)` gives "body" and ".body".
+    """
     names = set(code.co_names)
+    for instruction in dis.get_instructions(code):
+        # A direct call is a LOAD_METHOD. From Python 3.12 on, it is a LOAD_ATTR with the low bit.
+        is_call = sys.version_info >= (3, 12) and (instruction.arg or 0) & 1
+        if instruction.opname == "LOAD_ATTR" and not is_call:
+            names.add(f".{instruction.argval}")
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             names |= names_in(constant)
@@ -177,6 +188,12 @@ def parameters_of_callees(module: object, names: frozenset[str]) -> set[str]:
     members = (vars(base).get(name) for base in type(module).__mro__ for name in names)
     signatures = [inspect.signature(member) for member in members if inspect.isfunction(member)]
     return {name for signature in signatures for name in list(signature.parameters)[1:]}
+
+
+def may_take_apart(names: frozenset[str], path: str) -> bool:
+    """Whether code with these names can do more with the module at this path than call it."""
+    name = path.rpartition(".")[2]
+    return f".{name}" in names or ("getattr" in names and name in names)
 
 
 def mentions_part_of(module: nn.Module, names: frozenset[str]) -> bool:

@@ -117,7 +117,7 @@ def explore(
             found.returning.append(run)
             for choice in run.choices:
                 usual_answers.setdefault(choice.question, choice.answer)
-        else:
+        elif run.called_modules or (method != "forward" and not isinstance(error, AttributeError)):
             raising.append(run)
 
         # Queue the runs that start as this one did, and then give another answer. Only the first
@@ -138,9 +138,10 @@ def explore(
             found.unfinished.append(run)  # this shows that the search gave up
             break
     found.has_every_combination = not combinations
-    # A method that never returns was misunderstood, unless it is a forward that only raises.
+    # A method that never returns was misunderstood. That is not so for a forward that only raises,
+    # or for a method that needs an attribute which the module does not have yet.
     if not found.returning:
-        found.unfinished += [run for run in raising if run.called_modules or method != "forward"]
+        found.unfinished += raising
     return found
 
 

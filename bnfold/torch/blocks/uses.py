@@ -27,6 +27,7 @@ from bnfold.torch.blocks.names import (
     entry_methods,
     fusing_methods,
     may_configure,
+    may_take_apart,
     mentions_part_of,
     names_in_method,
     reachable,
@@ -277,9 +278,8 @@ class Uses:
             return
         names = names_in_method(module, method.name)
         self._protect(method.explored.hooked)  # a hook sees what its module takes and returns
-        # A container that it names may be indexed on an unseen path, as in `self.body[:count]`. One
-        # that it gets as an item of another, and is seen to call, is taken to be called whole.
-        whole = {self._modules[path] for path in method.called if path.split(".")[-1] not in names}
+        # A container that is called here may be indexed on an unseen path, as in `self.body[:n]`.
+        whole = {self._modules[path] for path in method.called if not may_take_apart(names, path)}
         named = set(reachable(module, names, called_whole=whole))
         self._protect(called | named, names)
         # Many methods list modules only to count or configure them. So listing counts only if the

@@ -259,3 +259,11 @@ def test_a_default_dict_gains_no_key():
 
     bnfold.fold(randomised(Logging()), (X,), verify=False)
     assert not history
+
+
+def test_a_container_that_is_only_called_folds_beside_code_that_cannot_be_followed():
+    class Cached(Outer):
+        def forward(self, x):
+            return self.steps(self.inner(x)) * (2 if str(x.device) in CUTS else 1)
+
+    assert not bnfold.fold(randomised(Cached()), (X,), verify=False).report.kept
