@@ -184,8 +184,9 @@ def names_in(code: CodeType) -> frozenset[str]:
 
 
 def parameters_of_callees(module: object, names: frozenset[str]) -> set[str]:
-    """The parameters of the module's methods that have these names, in any of its classes."""
-    members = (vars(base).get(name) for base in type(module).__mro__ for name in names)
+    """The parameters of the methods with these names, in the module's classes outside PyTorch."""
+    bases = [base for base in type(module).__mro__ if not base.__module__.startswith("torch.")]
+    members = (vars(base).get(name) for base in bases for name in names)
     signatures = [inspect.signature(member) for member in members if inspect.isfunction(member)]
     return {name for signature in signatures for name in list(signature.parameters)[1:]}
 
