@@ -119,21 +119,24 @@ class Folder:
         # Check that the edits can be made, that they gain something, and that their numbers fit.
         _check_shared(edits)
         _check_gain(op, edits)
-        if route.shift_forward:
+        if route.shift_forward:  # subtracting a large mean after a layer's sum loses digits
             numerics.check_centring(node, op, precision, edits.values())
         readers = [reader for reader, value in shift.absorbed if value.producer is not reader]
         if len(readers) < len(shift.absorbed):  # a producer adds the shift, and these take it out
-            for reader in readers:
+            for reader in readers:  # large weights need a large bias for that, which loses digits
                 numerics.check_undoing(node, op, precision, reader.op, edits[reader])
         for absorber, new in edits.items():
-            numerics.check_mul_add_form(absorber)
+            numerics.check_mul_add_form(absorber)  # (x - mean) / std loses digits as Mul and Add
             numerics.check_range(absorber, new, op)
         crossed = scale.crossed | shift.crossed
         computing = [each for each in crossed if not isinstance(each.op, ShapeOnly)]
         return Proposal(edits, changed, computing, undoes=divides or subtracts)
 
     def propose_scale(self, node: Node, op: Affine, route: Route) -> Proposal:
-        """Send only the scale of some Mul and Add operators away. `x + c` or `x + c / a` stays."""
+        """Send only the scale of some Mul and Add operators away. `x + c` or `x + c / a` stays.
+
+        This is the last resort, for when the shift can go nowhere.
+        """
         assert op.operators
         precision = node.inputs[0].precision
         if route.scale_forward:
@@ -157,7 +160,8 @@ class Folder:
         try:
             flood.run(_seeds(sites, route, changes))
         except Blocked as blocked:
-            # A dead end repeats this blocker to later norms, unless it is due to this one's γ.
+            # A dead end repeats this blocker to later norms, unless it is due to this one's γ:
+            # a ReLU that stops a negative scale may still let a positive one through.
             is_general = blocked.reason is not Reason.NEGATIVE_SCALE
             self._count_if_long(flood, len(sites), blocked if is_general else None)
             raise

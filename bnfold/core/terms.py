@@ -114,7 +114,7 @@ class Term:
     The search refuses a new layer that has many more weights than this.
     """
     concat: Node | None = None
-    """The Concat that it is a part of. Its parts have equal sizes, or the model would not run."""
+    """The Concat that it is a part of. That tells `cuts.py` that its parts have equal sizes."""
     accepts_small_input: bool = False
     """Whether it holds a pool that runs on an input smaller than its window. A layer would fail."""
     depth: int = 0
@@ -147,7 +147,7 @@ class Term:
         if self.kernel is not None:
             return self.kernel
         channels = self.input.size_on(-1 - rank)
-        scale = compact(self.scale)
+        scale = compact(self.scale)  # without the axes along which it does not vary
         if channels and is_vector(scale, -1 - rank, channels):
             return kernels.diagonal(scale, channels, rank)
         return None
@@ -230,7 +230,7 @@ class Expander:
                 return [self._filter(term, node, op.filter), self._resample(term, node, op)]
             case ops.Opaque():  # only a pad with nonzero values has a filter, to explain a miss
                 return [self._filter(term, node, op.filter)]
-            case ops.Take():  # a slice, of pixels or of channels
+            case ops.Take():  # a slice, of pixels or of channels. `then` covers its other axes
                 return [self._filter(term, node, op.then.filter), self._rearrange(term, node)]
         return [self._rearrange(term, node)]
 
@@ -287,8 +287,8 @@ class Expander:
         bias = layer.new_bias(np.float64)
         if bias is not None and not is_vector(bias, layer.out_axis, layer.out_channels):
             return None
-        # The layer's flag covers all input sizes, and the kernel's only the pads in its window.
-        # If just the layer's is set, the kernel may be wrong at other sizes than the example's.
+        # The layer reads zeros that its window does not show, as a ConvTranspose with output
+        # padding does. The kernel would then be wrong at the borders.
         if layer.reads_zero_padding and not stored.reads_zero_padding:
             return None
         if max(stored.shape, default=1) > 2:  # it may be a dilated kernel, written out with zeros
@@ -400,6 +400,7 @@ class Expander:
                     inner = kernels.selection(op.indices, channels, kernel.rank)
                     return self._compose(term, node, inner, ZERO)
             case ops.Shuffle() if not op.to_space and not kernel.in_channels % op.block**2:
+                # A SpaceToDepth turns each square of `block` by `block` pixels into channels.
                 channels = kernel.in_channels // op.block**2
                 inner = kernels.space_to_depth(channels, op.block, op.adjacent)
                 # `sizes` serves only to test the borders. The real sizes are multiples of the

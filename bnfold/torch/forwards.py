@@ -11,6 +11,7 @@ one of `OPERATORS`. With `"rank": 2`, the method refuses a first input with anot
 The spec becomes Python source, which TorchScript, torch.fx and torch.compile can all read:
 
     def forward(self, x):
+        ...  # checks that come before the steps
         _value_0 = x
         _value_1 = getattr(self, 'merged')(_value_0)
         _value_2 = torch.ops.aten.relu(_value_1)

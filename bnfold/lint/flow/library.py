@@ -61,7 +61,8 @@ _CLOCKS = word_set(
 )
 _COMPARISONS = word_set("allclose isclose assert_close assert_allclose equal dist")
 _NUMERIC_PACKAGES = word_set("numpy cv2 sklearn scipy matplotlib pandas PIL skimage")
-# These packages leave a model's mode alone, except in the functions below.
+# These packages leave a model's mode alone, except in the functions below, which may run a callback
+# or switch a mode. Their effect is guessed, as that of unknown code is.
 _HARMLESS = sys.stdlib_module_names | _NUMERIC_PACKAGES | {"torch", "torchvision", "wandb", "tqdm"}
 _NOT_HARMLESS = word_set("Thread Process spawn prepare update_bn export")
 
@@ -169,13 +170,13 @@ def _getattr(interp: Interpreter, owner: Value, key: Value, call: CallSite) -> V
 
 
 def _copy(interp: Interpreter, original: Object, call: CallSite) -> Object:
-    """`deepcopy(net)`. Its children are not copied, so it takes on the highest of their risks."""
+    """`deepcopy(net)`. The copy is one object with no children, and has their highest risk."""
     risk, risky_module = riskiest(interp.mode_table, original)
     copy = effects.new_module(interp, call.site, risk, children=[], layer=risky_module.layer_text)
     copy.is_copy = True  # It may be a teacher or a moving average, which the rules allow for.
     copy.cls = original.cls
-    copy.own_load_site = original.load_site
-    copy.given_to_entry_point = original.given_to_entry_point
+    copy.own_load_site = original.load_site  # where its weights came from a file
+    copy.given_to_entry_point = original.given_to_entry_point  # it came from an unseen caller
     copy.updated_by_optimizer = original.root.updated_by_optimizer
     if not interp.module_being_built:  # In an `__init__`, it follows the module around it.
         interp.mode_table = interp.mode_table.assign(copy, interp.mode_table.switches(original))
@@ -210,7 +211,7 @@ def _call_torch(interp: Interpreter, path: str, name: str, call: CallSite) -> Va
             effects.backward(interp, call.tags)
         case "save":
             effects.save(interp, call)
-        case "no_grad" | "inference_mode":
+        case "no_grad" | "inference_mode":  # the end of the `with` or the function restores it
             interp.no_grad = mode is None or known_truth(mode) is True
         case "enable_grad" | "set_grad_enabled":
             interp.no_grad = known_truth(mode) is False

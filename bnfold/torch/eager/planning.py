@@ -1,8 +1,9 @@
 """Plan the folds of a module.
 
 1. Run a copy on the examples, and record its operators (`Recording`).
-2. Mark the tensors that must keep their values, so that the calls that no example made, such as
-   those of a submodule alone, stay right (`BlockRule`).
+2. Mark the tensors that must keep their values, so that the calls that no example made stay right.
+   That is the `BlockRule`: a submodule with two or more layers or norms takes and returns what it
+   did, on any path through its code. The inputs of the model's last layers do not change either.
 3. Translate ("lift") the record into the planner's graph of `Node`s. `ModuleLimits` says which of
    them a module allows to change.
 4. Run the planner. Its `Plan` lists the nodes to remove, edit and merge, and the norms that stay.
@@ -46,18 +47,19 @@ class PlannedModule:
     def __init__(
         self, model: nn.Module, given: nn.Module, examples: Sequence[Example], options: FoldOptions
     ) -> None:
-        """`model` is in eval mode. It may be a copy of `given`, the user's own."""
+        """`model` is in eval mode. `given` is the user's own, whose tensors no run may touch."""
         self.model = model
         self.recording = Recording(model, given)
         for example in examples:
             self.recording.record(example)
-        kept = kept_modules(self.recording.all_modules, options)
+        kept = kept_modules(self.recording.all_modules, options)  # by the `keep` option
         self.warnings = modes.refuse_training_calls(self.recording, kept)
         self.rule = BlockRule(self.recording, options.norm_affine)
         self.separated: list[str] = []
         self._options = options
 
-        # Where the plan gives a layer an unsafe bias, forbid that bias and plan again.
+        # Where the plan gives a layer an unsafe bias, forbid that bias and plan again. A `Slot` is
+        # a parameter as one module holds it, here the weight of such a layer.
         without_bias: set[Slot] = set()
         self.plan = self._plan(without_bias)
         while _unsafe_biases(self.plan):
@@ -73,12 +75,13 @@ class PlannedModule:
         graph = lift(limits)
         # With norm_affine, the γ and β of each LayerNorm or the like become a node of their own.
         self.fills = split_norms(graph, limits) if self._options.norm_affine else {}
-        limits.allow_editing_added_biases(graph)
-        limits.add_unseen_norms(graph)
+        limits.allow_editing_added_biases(graph)  # the b of `x @ w + b` can take a shift too
+        limits.add_unseen_norms(graph)  # so that the report lists those that did not run
         self.layer_count = len({node.owner for node in graph.nodes if _is_layer(node)})
 
         norms = {call for node in graph.nodes if is_batch_norm(node.op) for call in node.source}
-        # The rule is suspended to plan as for an exported program, where no module limits a merge.
+        # A module takes a merge only if one of these `norms` goes with it, and its new forward can
+        # be written. The rule is suspended to plan as for an exported program, which takes any.
         can_merge = _accept if self.rule.is_suspended else MergeFilter(limits.writer, norms)
         return plan_folds(graph, self._options.for_planner(can_merge))
 
@@ -90,8 +93,8 @@ class PlannedModule:
         first plan refers to, so call it only when that plan has been applied.
         """
         reasons = (*MODULE_ONLY_REASONS, Reason.UNKNOWN_SHAPE)
-        # A kept norm has a blocker for each direction, "backward" and "forward". Its `calls` are
-        # its nodes, one for each time that it ran.
+        # A kept norm has a blocker for each direction that was tried, "backward" or "forward". Its
+        # `calls` are its nodes, one for each time that it ran.
         doubtful = [
             kept
             for kept in self.plan.kept
@@ -128,8 +131,9 @@ def _unsafe_biases(plan: Plan) -> set[Slot]:
     """The weights of the layers whose new bias could get lost without an error.
 
     The unfolded class ignores a new bias in a load that is not strict. So a layer may get one only
-    from a norm that is removed, since what is left of that makes such a load fail. Nor may a layer
-    get one right before a BatchNorm that stays: code that fuses the two often expects no bias.
+    from a norm that is removed, since that leaves a buffer in a wrong shape, which makes such a
+    load fail. Nor may a layer get one right before a BatchNorm that stays: code that fuses the two
+    often expects no bias.
     """
     # A LayerNorm or the like stays when its γ and β fold, which is the role NORM_AFFINE.
     removed_norms = (fold for fold in plan.folds if fold.role is not Role.NORM_AFFINE)
@@ -141,7 +145,7 @@ def _unsafe_biases(plan: Plan) -> set[Slot]:
         operands = layers.layer_operands(node.source[0])
         assert operands is not None and isinstance(node.op, Layer)
         bias = slot_of(operands.bias)
-        # The recorded copy has a dummy of zeros where a layer has no bias.
+        # The recorded copy gives a layer with no bias one of zeros, to show that it would be used.
         is_new = node.op.has_bias and (bias is None or bias.is_dummy_bias)
         if is_new and (node not in took_removed_norm or node.outputs[0] in read_by_norms):
             found.add(node.owner)  # a layer's owner is its weight
@@ -154,7 +158,8 @@ def plan_module(
     """Plan the folds. Each holder of a shared layer gets a copy, if that lets more norms fold."""
     first = PlannedModule(model, given, examples, options)
     blockers = [blocked for norm in first.plan.kept for blocked in norm.blockers.values()]
-    # A blocker has the name of the layer that stood in the way.
+    # A blocker is named after the layer or tensor in the way. A copy may help where a layer's calls
+    # need different weights (SHARED), or where unseen code may use it too (OTHER_PATH).
     names = {each.name for each in blockers if each.reason in (Reason.SHARED, Reason.OTHER_PATH)}
     paths = _other_places(model, names)
     if not paths or kept_modules(paths, options):
