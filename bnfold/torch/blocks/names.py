@@ -15,7 +15,7 @@ import re
 import sys
 from collections.abc import Container, Iterator, Mapping
 from functools import cache, cached_property, partialmethod
-from types import CodeType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -91,10 +91,16 @@ def _named_for_fusing(kind: type) -> list[str]:
 
 @cache
 def entry_methods(kind: type) -> list[str]:
-    """The methods besides forward that users may call on a folded model.
+    """The methods besides forward that users may call on a folded model."""
+    found = [name for name in _methods_of(kind) if name not in helper_methods(kind)]
+    return found if kind.__call__ is nn.Module.__call__ else [*found, "__call__"]
 
-    A private helper need only be right for the methods that call it. The helpers of a method that
-    fuses BatchNorms are not called any more.
+
+@cache
+def helper_methods(kind: type) -> frozenset[str]:
+    """The methods that need only be right for the other methods that call them.
+
+    These are the private ones, and the helpers of a method that fuses BatchNorms.
     """
     methods = _methods_of(kind)
     helpers = set()
@@ -103,8 +109,7 @@ def entry_methods(kind: type) -> list[str]:
             takes_data = len(inspect.signature(methods[name]).parameters) > 1
             if name.startswith("_") or (_FUSES.fullmatch(caller) and not takes_data):
                 helpers.add(name)
-    found = [name for name in methods if name not in helpers]
-    return found if kind.__call__ is nn.Module.__call__ else [*found, "__call__"]
+    return frozenset(helpers)
 
 
 def names_in_method(module: nn.Module, method: str) -> frozenset[str]:
@@ -158,6 +163,34 @@ def names_in_function(function: Any) -> frozenset[str]:
     names = names_in(function.__code__)
     helpers = (function.__globals__.get(name) for name in names)
     return names.union(*(names_in(each.__code__) for each in helpers if inspect.isfunction(each)))
+
+
+def names_in_object(item: Any) -> frozenset[str]:
+    """All that a function, a class or an object's class mentions, and the globals that it names."""
+    item = getattr(item, "__self__", item)
+    return _names_behind(item if isinstance(item, type | FunctionType) else type(item))
+
+
+@cache
+def _names_behind(start: type | FunctionType) -> frozenset[str]:
+    """PyTorch and the standard library do not count, since they know no model's own names."""
+    names: set[str] = set()
+    pending: list[Any] = [start]
+    for item in pending:  # the list grows as it is walked
+        package = str(item.__module__).partition(".")[0]
+        if package == "torch" or package in sys.stdlib_module_names:
+            continue
+        if isinstance(item, type):
+            found = [*item.__bases__, *map(_function_behind, vars(item).values())]
+        else:
+            own = names_in(item.__code__)
+            names |= own
+            found = [getattr(item, "__wrapped__", None), *map(item.__globals__.get, own)]
+            files = [vars(each) for each in found if isinstance(each, ModuleType)]
+            found += [file.get(name) for file in files for name in own]  # as in `utils.Extractor`
+        code = {each for each in found if isinstance(each, type | FunctionType)}
+        pending += code.difference(pending)
+    return frozenset(names)
 
 
 @cache

@@ -30,6 +30,7 @@ from bnfold.torch.blocks.names import (
     names_in_method,
     parameters_of_callees,
 )
+from bnfold.torch.blocks.opaque import within_reach
 from bnfold.torch.blocks.sandbox import Attribute, ModelIndex, Sandbox
 from bnfold.torch.blocks.symbols import Kind, Run, Stop
 from bnfold.torch.model.private import children_of
@@ -57,8 +58,8 @@ class Exploration:
     """The attributes that it may set."""
     tested_classes: set[str] = field(default_factory=set)
     """The modules whose class it asks for."""
-    hooked: set[nn.Module] = field(default_factory=set)
-    """The modules on which it registers a hook."""
+    exposed: set[nn.Module] = field(default_factory=set)
+    """The modules that a hook of its own, or other code that is not followed, may use."""
 
 
 def explore(
@@ -106,9 +107,10 @@ def explore(
         )
         sandbox = Sandbox(index, run)
         error = _run_once(sandbox, function, parameters, recorded)
-        found.assigned.update(sandbox.assigned)
+        exposed, settings = within_reach(run, index.modules)
+        found.exposed |= exposed
+        found.assigned.update(sandbox.assigned, settings)
         found.tested_classes |= sandbox.tested_classes
-        found.hooked |= sandbox.hooked
         # A run has a gap where the code did something with a symbol that no choice covers.
         if run.gaps or _is_caused_by_symbols(error):
             found.unfinished.append(run)

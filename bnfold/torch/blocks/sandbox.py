@@ -70,6 +70,8 @@ class ModelIndex:
 
     path_by_id: Mapping[int, str]
     """The path of each module, parameter and buffer, by its id."""
+    modules: Mapping[str, nn.Module]
+    """By their paths."""
     returning_non_tensor: Container[str]
     """The modules that were seen to return something other than one tensor."""
     changing_attributes: set[Attribute]
@@ -101,6 +103,9 @@ class ReadOnly:
 
     def __bool__(self) -> bool:
         return bool(self.bnfold_real)
+
+    def __str__(self) -> str:
+        return self._sandbox.text_of(self.bnfold_real)
 
     def __len__(self) -> int:
         return len(self.bnfold_real)
@@ -153,14 +158,12 @@ class Sandbox:
     Attributes:
         assigned: The attributes that the code has set, with their new values.
         tested_classes: The paths of the modules whose class the code has asked for.
-        hooked: The modules on which the code has registered a hook.
     """
 
     def __init__(self, index: ModelIndex, run: Run) -> None:
         self.run = run
         self.assigned: dict[Attribute, Any] = {}
         self.tested_classes: set[str] = set()
-        self.hooked: set[nn.Module] = set()
         self._index = index
         self._wrapped: dict[int, tuple[Any, Any]] = {}
         self._containers: list[tuple[Any, list[Any]]] = []
@@ -221,12 +224,21 @@ class Sandbox:
             return found
         if isinstance(real, MethodType) and isinstance(real.__self__, nn.Module):
             self.run.add_gap()  # other code would run it, and it may call any submodule
-        return getattr(real, "__name__", type(real).__name__), self._held_by(real)
+        return getattr(real, "__name__", type(real).__name__), self._leave_opaque(real)
 
-    def _held_by(self, real: Any) -> list[Any]:
-        """Symbols for the model's modules that an object holds, and so may call."""
+    def _leave_opaque(self, real: Any) -> list[Any]:
+        """Note an object that is not followed. Returns symbols for the modules that it holds."""
+        self.run.opaque_code.append(real)
         held = [module for module in modules_in(real) if id(module) in self._index.path_by_id]
         return list(map(self.as_operand, held))
+
+    def text_of(self, real: Any) -> str:
+        """What `str` gives. A module's text shows its class, and those of the modules in it."""
+        if not isinstance(real, nn.Module | type):
+            return format(self.run.add(Kind.OPAQUE, "str"))
+        for part in real.modules() if isinstance(real, nn.Module) else ():
+            self._note_class_test(part)
+        return repr(real)
 
     def read_attribute(self, real: Any, name: str) -> Any:
         """Read an attribute. A property is code, so it runs in the sandbox too."""
@@ -273,7 +285,7 @@ class Sandbox:
                 return self._follow(real, args, kwargs)
             return self.run.call_torch(name, *args, **kwargs)
         if not isinstance(real, FunctionType):
-            return self.run.opaque(name, args, kwargs, self._held_by(real))
+            return self.run.opaque(name, args, kwargs, self._leave_opaque(real))
         captured = [self.wrap(cell.cell_contents) for cell in _cells_of(real).values()]
         if _reaches_model([args, kwargs, captured]):
             return self._follow(real, args, kwargs)
@@ -311,9 +323,12 @@ class Sandbox:
             return self._call_module(module, args, kwargs)
         if name.startswith("register_") and name.endswith("hook"):
             self.run.add_gap()  # it would run when the module is called
-            self.hooked.add(module)
         # The others are not run. Many, as `to` and `apply`, return the module itself.
-        result = self.run.add(Kind.OPAQUE, name, () if name in _CONVERTING else self.wrap(module))
+        is_eval = name == "train" and any(mode is False for mode in (*args, *kwargs.values()))
+        if is_eval or name in _CONVERTING:
+            self.run.add(Kind.OPAQUE, "to")
+            return self.wrap(module)
+        result = self.run.add(Kind.OPAQUE, name, self.wrap(module))
         return result if name == "load_state_dict" else self.wrap(module)
 
     def _call_builtin(self, real: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -330,6 +345,8 @@ class Sandbox:
             # The name could be any, so each child is tried.
             names = [name for name, _ in args[0].named_children()]
             return getattr(args[0], names[self.run.choose_number(args[1], "name", len(names))])
+        if real is repr and type(args[0]) is ReadOnly:
+            return str(args[0])
         if real is callable and type(args[0]) is ReadOnly:
             return callable(args[0].bnfold_real)
         if real is hasattr and is_about_symbol:
@@ -381,6 +398,7 @@ class Sandbox:
         finally:
             run.may_choose = may_choose
         run.gaps = gaps
+        run.opaque_code.append(real)
         return run.opaque(getattr(real, "__name__", "property"), operands)
 
     def _follow(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -103,6 +103,8 @@ class Run:
     may_choose: bool = True
     """False inside a helper that is only followed until its first choice or gap."""
     gaps: int = 0
+    opaque_code: list[Any] = field(default_factory=list)
+    """The real functions, classes and objects that it has called or passed on, but not followed."""
     texts: list[str] = field(default_factory=list)
     """The strings that were made of symbols, as by `str(x)` or an f-string."""
     _truths: dict[Operation, bool] = field(default_factory=dict)

@@ -259,10 +259,14 @@ class Uses:
         """Note the modules whose class the method depends on, so that they keep it."""
         if method.is_forward or self._runs_to_keep(method):
             self._tested_classes |= method.explored.tested_classes
-        # A run does not notice `layer.__class__.__name__`, so any layer that it calls may be meant.
-        if not method.is_forward and "__class__" in names_in_method(method.module, method.name):
+        # A run gets a wrong answer to `layer.__class__.__name__`. So any layer that it calls may be
+        # meant, and if it lists its submodules, it may do anything with each.
+        names = names_in_method(method.module, method.name)
+        if not method.is_forward and "__class__" in names:
             self._tested_classes |= method.called - self._blocks
-        if method.is_forward and "running_var" in names_in_method(method.module, method.name):
+        if method.called and "__class__" in names and names & CHILD_ACCESSORS:
+            self._protect(method.module.modules())
+        if method.is_forward and "running_var" in names:
             # TorchScript also compiles branches that never run, and needs the tensors they name.
             children = children_of(method.module)
             self._tested_classes.update(join(method.path, name) for name in children)
@@ -274,10 +278,11 @@ class Uses:
         if method.is_forward and not (method.is_complete and method.explored.has_every_combination):
             self._protect(called)
             self._protect([module], own_tensors(module))
+        if self._runs_to_keep(method) or not method.is_complete:
+            self._protect(method.explored.exposed)
         if method.is_complete:
             return
         names = names_in_method(module, method.name)
-        self._protect(method.explored.hooked)  # a hook sees what its module takes and returns
         # A container that is called here may be indexed on an unseen path, as in `self.body[:n]`.
         whole = {self._modules[path] for path in method.called if not may_take_apart(names, path)}
         named = set(reachable(module, names, called_whole=whole))
@@ -316,7 +321,10 @@ def _index_of(recording: Recording) -> ModelIndex:
     # A later eval() must not lead to a path that was never followed.
     changing |= {(id(module), "training") for module in modules.values() if module.training}
     return ModelIndex(
-        path_by_id=paths, returning_non_tensor=returning_non_tensor, changing_attributes=changing
+        path_by_id=paths,
+        modules=recording.all_modules,
+        returning_non_tensor=returning_non_tensor,
+        changing_attributes=changing,
     )
 
 

@@ -1,0 +1,240 @@
+"""The block rule holds where a method hands its modules to code that bnfold does not follow."""
+
+import contextlib
+import copy
+import logging
+import operator
+import types
+
+import pytest
+import torch
+from torch import nn
+
+import bnfold
+from tests.torch.fold_support import IMAGE, bn, conv, randomised
+
+X = torch.randn(IMAGE, generator=torch.Generator().manual_seed(0))
+
+
+class Inner(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.c, self.drop, self.b, self.head = conv(), nn.Dropout(0.5), bn(), conv()
+        self.skips_norm = False
+        self.stride = 1
+
+    def forward(self, x):
+        return self._run(x, normalise=not self.skips_norm) * self.stride
+
+    def _run(self, x, normalise):
+        y = self.drop(self.c(x))
+        return self.head((self.b(y) if normalise else y).relu())
+
+
+class Base(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = Inner()
+        self.tap = "c"
+        self.extractor = Extractor(self.inner)
+        self.holder = Holder(self.inner)
+
+    def forward(self, x):
+        return self.inner(x)
+
+
+class Extractor:
+    def __init__(self, block):
+        self.block = block
+
+    def __call__(self, x):
+        return self.block.c(x)
+
+
+helpers = types.ModuleType("helpers")
+helpers.Extractor = Extractor
+
+
+class ExtractorModule(nn.Module):
+    def __init__(self, block):
+        super().__init__()
+        self.block = block
+
+    def forward(self, x):
+        return self.block.c(x)
+
+
+class SubExtractor(Extractor):
+    pass
+
+
+class Holder:
+    def __init__(self, block):
+        self.block = block
+
+
+class Stepper:
+    def first(self, block, x):
+        return next(block.children())(x)
+
+
+class ByName:
+    def __init__(self, block, name):
+        self.layer = getattr(block, name)
+
+    def __call__(self, x):
+        return self.layer(x)
+
+
+class Delegating(Holder):
+    def __call__(self, x):
+        return Extractor(self.block)(x)
+
+
+class FromAnotherFile(Holder):
+    def __call__(self, x):
+        return helpers.Extractor(self.block)(x)
+
+
+class CallsAPrivateMethod(Holder):
+    def __call__(self, x):
+        return self.block._run(x, normalise=False)
+
+
+class WithoutNorm(Holder):
+    def __enter__(self):
+        self.block.skips_norm = True
+
+    def __exit__(self, *_):
+        self.block.skips_norm = False
+
+
+class Tiles(Holder):
+    def __call__(self, x):
+        return torch.cat([self.block(tile) for tile in x.chunk(2, -1)], -1)
+
+
+class Loss:
+    def __init__(self, model):
+        self.device = next(model.parameters()).device
+        self.stride = model.inner.stride
+
+    def __call__(self, y):
+        return y.square().mean()
+
+
+@contextlib.contextmanager
+def training(model):
+    model.train()
+    yield
+    model.eval()
+
+
+@contextlib.contextmanager
+def without_norm(block):
+    block.skips_norm = True
+    yield
+    block.skips_norm = False
+
+
+def first_layer_of(holder, x):
+    return holder.block.c(x) if x.dim() == 4 else x
+
+
+def enable_dropout(module):
+    if isinstance(module, nn.Dropout):
+        module.train()
+
+
+def after(switch):
+    def method(self, x):
+        switch(self)
+        y = self(x)
+        self.eval()
+        return y
+
+    return method
+
+
+def inside(context):
+    def method(self, x):
+        with context(self):
+            return self(x)
+
+    return method
+
+
+def hooks_by_class_name(self, x):
+    found = []
+    for part in self.modules():
+        if part.__class__.__name__ == "Conv2d":
+            part.register_forward_hook(lambda _, __, y: found.append(y.clone()))
+    self(x)
+    return found
+
+
+def returns_to_train_mode(self, x):
+    y = self(x)
+    self.train()
+    return y
+
+
+def logs_itself(self, x):
+    logging.debug("running %s", self)
+    return self(x)
+
+
+OPENING = {
+    "class": lambda self, x: Extractor(self.inner)(x),
+    "subclass": lambda self, x: SubExtractor(self.inner)(x),
+    "module class": lambda self, x: ExtractorModule(self.inner)(x),
+    "class in a class": lambda self, x: Delegating(self.inner)(x),
+    "class of another file": lambda self, x: FromAnotherFile(self.inner)(x),
+    "function with a branch": lambda self, x: first_layer_of(self.holder, x),
+    "object in an attribute": lambda self, x: self.extractor(x),
+    "method of an object": lambda self, x: Stepper().first(self.inner, x),
+    "attribute of an object": lambda self, x: Holder(self.inner).block.c(x),
+    "name in a setting": lambda self, x: ByName(self.inner, self.tap)(x),
+    "private method": lambda self, x: CallsAPrivateMethod(self.inner)(x),
+    "copy": lambda self, x: copy.deepcopy(self.inner).c(x),
+    "attrgetter": lambda self, x: operator.attrgetter("inner.c")(self)(x),
+    "methodcaller": lambda self, x: operator.methodcaller("_run", x, False)(self.inner),
+    "str": lambda self, x: [m(x) for m in self.modules() if str(m).startswith("Conv")],
+    "repr": lambda self, x: [m(x) for m in self.modules() if repr(m).startswith("Conv")],
+    "str of a type": lambda self, x: [m(x) for m in self.modules() if "Conv" in str(type(m))],
+    "class name": hooks_by_class_name,
+    "train": after(lambda self: self.train()),
+    "apply": after(lambda self: self.apply(enable_dropout)),
+    "generator context": inside(training),
+    "generator context with a setting": inside(lambda self: without_norm(self.inner)),
+    "class context": inside(lambda self: WithoutNorm(self.inner)),
+}
+HARMLESS = {
+    "calls the block whole": lambda self, x: Tiles(self.inner)(x),
+    "reads settings": lambda self, x: Loss(self)(self(x)),
+    "train(False)": after(lambda self: self.train(False)),
+    "train afterwards": returns_to_train_mode,
+    "apply alone": lambda self, x: self.apply(enable_dropout),
+    "logging": logs_itself,
+}
+
+
+def with_method(method):
+    return randomised(type("Model", (Base,), {"method": method})())
+
+
+@pytest.mark.parametrize("name", OPENING)
+@torch.no_grad()
+def test_the_method_gives_what_it_did(name):
+    model = with_method(OPENING[name])
+    folded = bnfold.fold(model, (X,), verify=False).model
+    with torch.random.fork_rng():
+        actual = folded.method(X)
+    with torch.random.fork_rng():
+        expected = model.method(X)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", HARMLESS)
+def test_code_that_cannot_get_at_the_layers_costs_no_fold(name):
+    assert not bnfold.fold(with_method(HARMLESS[name]), (X,), verify=False).report.kept
