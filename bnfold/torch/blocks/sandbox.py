@@ -25,6 +25,7 @@ from dataclasses import dataclass
 from enum import Enum
 from functools import cache, cached_property, partial
 from numbers import Number
+from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -323,6 +324,10 @@ class Sandbox:
             return self._call_module(module, args, kwargs)
         if name.startswith("register_") and name.endswith("hook"):
             self.run.add_gap()  # it would run when the module is called
+        if name == "apply" and args and self._is_from_another_library(args[0]):
+            # A profiler adds its hooks in this way. Its function counts only for what it names.
+            self.run.opaque_code.append(args[0])
+            name = args[0].__name__
         # The others are not run. Many, as `to` and `apply`, return the module itself.
         is_eval = name == "train" and any(mode is False for mode in (*args, *kwargs.values()))
         if is_eval or name in _CONVERTING:
@@ -330,6 +335,16 @@ class Sandbox:
             return self.wrap(module)
         result = self.run.add(Kind.OPAQUE, name, self.wrap(module))
         return result if name == "load_state_dict" else self.wrap(module)
+
+    def _is_from_another_library(self, function: Any) -> bool:
+        """Whether followed code has defined it, in an installed package that is not the model's."""
+        if type(function) is not FunctionType:
+            return False
+        classes = type(self._index.modules[self.run.path]).__mro__
+        own_packages = {kind.__module__.partition(".")[0] for kind in classes}
+        folders = Path(function.__code__.co_filename).parts
+        is_installed = "site-packages" in folders or "dist-packages" in folders
+        return is_installed and function.__module__.partition(".")[0] not in own_packages
 
     def _call_builtin(self, real: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_about_symbol = bool(args) and type(args[0]) is Symbol
@@ -412,6 +427,7 @@ class Sandbox:
         if _has_try(code):  # symbols raise nothing, so no run would enter its `except` clause
             self.run.add_gap()
         namespace: dict[str, Any] = {"__builtins__": {"__import__": self._import}, SANDBOXED: True}
+        namespace["__name__"] = function.__module__ or ""
         for name in names_in(code):
             if name in function.__globals__:
                 namespace[name] = self.wrap(function.__globals__[name])
@@ -470,7 +486,7 @@ def _reaches_model(item: Any) -> bool:
     if type(item) is ReadOnly:
         return isinstance(item.bnfold_real, nn.Module | MethodType | FunctionType)
     if isinstance(item, list | tuple | dict):
-        return any(map(_reaches_model, _items_of(item)))
+        return any(map(_reaches_model, item.items() if isinstance(item, dict) else item))
     return callable(item)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import logging
 import operator
+import runpy
 import types
 
 import pytest
@@ -173,6 +174,13 @@ def hooks_by_class_name(self, x):
     return found
 
 
+def hooks_by_apply(self, x):
+    found = []
+    self.apply(lambda part: part.register_forward_hook(lambda _, __, y: found.append(y.clone())))
+    self(x)
+    return found
+
+
 def returns_to_train_mode(self, x):
     y = self(x)
     self.train()
@@ -203,6 +211,7 @@ OPENING = {
     "repr": lambda self, x: [m(x) for m in self.modules() if repr(m).startswith("Conv")],
     "str of a type": lambda self, x: [m(x) for m in self.modules() if "Conv" in str(type(m))],
     "class name": hooks_by_class_name,
+    "hooks by apply": hooks_by_apply,
     "train": after(lambda self: self.train()),
     "apply": after(lambda self: self.apply(enable_dropout)),
     "generator context": inside(training),
@@ -238,3 +247,38 @@ def test_the_method_gives_what_it_did(name):
 @pytest.mark.parametrize("name", HARMLESS)
 def test_code_that_cannot_get_at_the_layers_costs_no_fold(name):
     assert not bnfold.fold(with_method(HARMLESS[name]), (X,), verify=False).report.kept
+
+
+LIBRARY = """
+def restore(modes):
+    for part, mode in modes.items():
+        if part.training != mode:
+            part.train(mode)
+
+
+def profile(model, x):
+    calls = []
+    modes = {part: part.training for part in model.modules()}
+    model.apply(lambda part: part.register_forward_hook(lambda *_: calls.append(1)))
+    model(x)
+    restore(modes)
+    return len(calls)
+
+
+def sample(model, x):
+    model.apply(lambda part: part.train())
+    return model(x)
+"""
+
+
+@pytest.mark.parametrize(
+    ("folder", "function", "kept"),
+    [("site-packages", "profile", 0), ("site-packages", "sample", 1), ("project", "profile", 1)],
+)
+def test_only_an_installed_profiler_is_taken_to_watch(tmp_path, folder, function, kept):
+    file = tmp_path / folder / "library.py"
+    file.parent.mkdir()
+    file.write_text(LIBRARY)
+    run = runpy.run_path(str(file), run_name="library")[function]
+    model = with_method(lambda self, x: (run(self, x), self(x)))
+    assert len(bnfold.fold(model, (X,), verify=False).report.kept) == kept
