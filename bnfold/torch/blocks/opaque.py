@@ -14,9 +14,11 @@ from collections.abc import Mapping
 from torch import nn
 
 from bnfold.torch.blocks.names import CHILD_ACCESSORS, helper_methods, names_in_object, reachable
+from bnfold.torch.blocks.ports import runs_a_layer
 from bnfold.torch.blocks.sandbox import Attribute
 from bnfold.torch.blocks.symbols import Kind, Run
 
+_HOOKS = re.compile(r"register_\w*hook")
 _SWITCHES = frozenset({"train", "apply"})
 """These methods of a module can change how every module inside it behaves."""
 
@@ -25,10 +27,15 @@ def within_reach(
     run: Run, modules: Mapping[str, nn.Module]
 ) -> tuple[set[nn.Module], set[Attribute]]:
     """The modules that the run's opaque code may call or change, and the attributes it may set."""
+    operations = run.operations
+    if run.method != "forward" and not runs_a_layer(run):
+        # It only sets the model up or saves it. Of that, just a hook sees later calls.
+        operations = [each for each in operations if _HOOKS.fullmatch(each.name)]
+
     given = []
     texts = []
     is_before_a_call = False
-    for operation in reversed(run.operations):
+    for operation in reversed(operations):
         is_before_a_call |= operation.kind is Kind.CALL
         is_late_switch = operation.name in _SWITCHES and not is_before_a_call
         if operation.kind is Kind.OPAQUE and not is_late_switch:  # that cannot change this result
