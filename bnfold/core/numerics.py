@@ -22,25 +22,31 @@ from bnfold.core.ops import Affine, Op
 from bnfold.core.precision import Precision
 from bnfold.core.reasons import Reason
 
-# Edits under this factor skip the overflow check, which reads the weights: only weights over 1e35
-# could overflow.
+# Edits under this factor skip the overflow check, which reads the weights. With an input scale and
+# an output scale of this size, only weights over 1e32 could overflow.
 _SAFE_FACTOR = 1e3
 # Where a bias takes a mean out again, the offset may be this many times `max_cancellation`. The
 # BatchNorm's own subtraction of that mean loses as many digits.
-_FORWARD_ALLOWANCE = 4
+_CANCELLATION_SLACK = 4
 # A type must hold values this many times the typical ones.
 _HEADROOM = 64
 
 
 def check_division(node: Node, op: Affine, precision: Precision) -> None:
-    """Refuse a scale too far from 1 to be applied in one place and divided out in another."""
+    """Refuse a scale too far from 1 to be applied in one place and divided out in another.
+
+    For example, a Conv with two readers takes the scale, and its other reader undoes it.
+    """
     size = np.abs(op.scale)
     if size.min() * precision.max_divisor < 1 or size.max() > precision.max_divisor:
         raise node.blocked(Reason.ILL_CONDITIONED)
 
 
 def check_subtraction(node: Node, op: Affine, precision: Precision) -> None:
-    """Refuse a shift so large that adding it, and subtracting it later, loses digits."""
+    """Refuse a shift so large that adding it, and subtracting it later, loses digits.
+
+    As in `check_division`, the other reader of a Conv would have to undo the shift.
+    """
     size = np.abs(op.scale)
     if op.statistics:
         typical_input = np.abs(op.statistics.mean) + op.statistics.deviation
@@ -53,7 +59,10 @@ def check_subtraction(node: Node, op: Affine, precision: Precision) -> None:
 def check_centring(
     node: Node, op: Affine, precision: Precision, absorbers: Iterable[Layer | Affine]
 ) -> None:
-    """Refuse a forward fold of a large mean. Subtracting it after a layer's sum loses digits."""
+    """Refuse a forward fold of a large mean. Subtracting it after a layer's sum loses digits.
+
+    `absorbers` are the later layers that receive the fold.
+    """
     offsets = [op.scale * op.statistics.mean if op.statistics else op.shift]
     # A layer's input shift includes what earlier folds left there.
     offsets += [layer.edit.in_shift for layer in absorbers if isinstance(layer, Layer)]
@@ -64,8 +73,9 @@ def check_centring(
 def check_undoing(node: Node, op: Affine, precision: Precision, old: Op, new: Op) -> None:
     """Refuse to add a shift to a tensor if a reader, edited from `old` to `new`, then loses digits.
 
-    The tensor's values may be far smaller than the affine's, as after an earlier fold of a tiny γ.
-    The reader's weights are then large, and so is the bias with which it takes the shift out again.
+    This is a second reader, whose bias must take the shift out again. The tensor's values may be
+    far smaller than the affine's, as after an earlier fold of a tiny γ. The reader's weights are
+    then large, and so is that bias.
     """
     if _cancels((_bias(new) - _bias(old)) / max(_typical_output(op), 1), precision):
         raise node.blocked(Reason.ILL_CONDITIONED)
@@ -79,7 +89,9 @@ def _bias(op: Op) -> Array:
 
 def check_mul_add_form(node: Node) -> None:
     """Refuse to rewrite `(x - mean) / deviation` as Mul and Add if the mean is large."""
-    op = node.op  # `operators` counts its Mul, Add, Sub and Div nodes. It is None for a norm's own.
+    op = node.op
+    # `operators` counts its Mul, Add, Sub and Div nodes, and is None for a BatchNorm. With only one
+    # of them, there is no subtraction and division whose order could change.
     if not isinstance(op, Affine) or op.operators is None or op.operators < 2:
         return
     if _cancels(op.shift, node.outputs[0].precision):
@@ -108,7 +120,8 @@ def check_range(node: Node, new: Layer | Affine, folded: Affine) -> None:
     if new.quantization:  # the weights are integers, so their quantization scales take the edit
         quantized.check(node, new, folded)
     is_narrow = new.precision.largest < 1e30  # only float16
-    if not is_narrow and max(np.abs(vector).max() for vector in new.edit) <= _SAFE_FACTOR:
+    largest_edit = max(np.abs(vector).max() for vector in new.edit)  # of its scales and shifts
+    if not is_narrow and largest_edit <= _SAFE_FACTOR:
         return
     if not _fits(new.precision, new.new_weight(np.float64), new.new_bias(np.float64)):
         raise node.blocked(Reason.OUT_OF_RANGE)
@@ -122,11 +135,11 @@ def _check_underflow(node: Node, new: Layer, folded: Affine) -> None:
     A weight that underflows is off by up to the smallest subnormal, and its input multiplies that.
     """
     if folded.statistics:
-        largest_input = folded.statistics.deviation.max()
-    else:
-        largest_input = 1 / np.abs(folded.scale).max()
+        input_size = folded.statistics.deviation.max()
+    else:  # the input that brings the output's largest channel to about 1
+        input_size = 1 / np.abs(folded.scale).max()
     typical_weight = np.sqrt(np.mean(np.square(new.read_weight(), dtype=np.float64)))
-    loss = new.precision.smallest * largest_input
+    loss = new.precision.smallest * input_size
     rounding = new.precision.eps * typical_weight * _typical_output(folded)
     if loss > rounding > 0:
         raise node.blocked(Reason.OUT_OF_RANGE)
@@ -144,7 +157,7 @@ def _fits(precision: Precision, *arrays: Array | None) -> bool:
 
 def _cancels(offset: Array, precision: Precision) -> bool:
     """Whether adding and subtracting this offset loses too many digits of a value of about 1."""
-    return bool(np.abs(offset).max() > _FORWARD_ALLOWANCE * precision.max_cancellation)
+    return bool(np.abs(offset).max() > _CANCELLATION_SLACK * precision.max_cancellation)
 
 
 def _input_range(op: Affine) -> tuple[float, float]:

@@ -67,7 +67,7 @@ class Review:
         if not prefilter.may_use_pytorch(source):
             return
         trace = Trace(source)  # It may stay empty, since the dropout rules need only the syntax.
-        # In a unit test, everything is a guess except an uncalled `model.eval`.
+        # In a unit test, every mistake with an event is a guess, except an uncalled `model.eval`.
         is_test = not wants_guesses and prefilter.is_test_file(source)
         is_skipped = is_test and not source.mentions(r"(?m)\.(?:eval|train) *$")
         if not is_skipped and prefilter.touches_models(source.text):

@@ -107,7 +107,7 @@ class History:
         call.backward_passes_before = self._backward_passes
         call.finish()
         # This is None if the program chose train mode for this call, as for Monte Carlo dropout.
-        layer = call.first_layer_left_in_train_mode()
+        layer = call.judge_train_mode()
         if layer and call.stack.exporter:
             exported = self._add(Exported, call, layer, call.in_train_mode[layer])
             exported.calls = 1  # an exporter may run the model several times
@@ -176,7 +176,7 @@ class History:
     def _on_training(self, call: ModelCall) -> None:
         """The call's weights get gradients. If it ran in eval mode, wait for a step to use them."""
         call.mark_as_trained()
-        layer = call.first_layer_left_in_eval_mode()  # None if the program froze them on purpose
+        layer = call.judge_eval_mode()  # None if the program froze them on purpose
         if layer:
             self._awaiting_step.append((call, layer, layer.change))
         if isinstance(call.root.module(), torch.jit.ScriptModule | torch.fx.GraphModule):

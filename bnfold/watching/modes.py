@@ -44,9 +44,11 @@ class ModeChange:
         self.caller = next(callers, None)
         self.is_by_user = self.caller is not None and self.caller.is_user_code
         self.first_call: ModelCall | None = None  # the first call in the mode that it set
-        # A backward pass reached some call after this `train()`, or the first after this `eval()`.
+        # Whether training followed. After a `train()`, any call that gets a gradient shows that.
+        # After an `eval()`, only `first_call` does.
         self.led_to_training = False
-        # That call was repeated after an optimizer step, as for a policy that stays in eval mode.
+        # The line of `first_call` ran again after an optimizer step. That excuses a policy which
+        # acts and learns in turns, all in eval mode.
         self.first_call_recurs = False
         self.undoes_eval = False  # it is a `train()` after an `eval()` in the same function
         # It is a `train()` on a model that was already being trained, which hints at a missing
@@ -100,7 +102,8 @@ class ModuleRecord:
         self.is_one_layer = _is_one_layer(module)
         self.has_weights = self.has_weights or next(module.parameters(), None) is not None
         call = ModelCall(stack=stack, root=self, training=module.training)
-        # An autograd Function, such as reentrant checkpointing, takes its gradient out of sight.
+        # We cannot see the backward pass of a call inside an autograd Function, such as reentrant
+        # checkpointing. So assume that it gets one.
         call.got_gradient = not call.is_grad_enabled and stack.is_inside("torch.autograd.function")
         return call
 
@@ -138,8 +141,8 @@ class ModuleRecord:
             return False  # in a setup, two changes follow each other with no call between them
         if previous.training:  # model.train(); model.backbone.eval()
             return change.target is not previous.target
-        # `model = Net().eval(); evaluate(model)`, where `evaluate` has an `eval()` of its own.
-        # The first `eval()` was then not needed for the evaluation, so it is meant to last.
+        # `model = Net().eval(); evaluate(model); fit(model)`, where `evaluate` has an `eval()` of
+        # its own. The first `eval()` was then not needed for the evaluation, so it is for `fit`.
         return previous.is_by_user and not module.training and not self.was_trained
 
 
@@ -199,8 +202,8 @@ class ModelCall:
         for change in self.changes:
             change.led_to_training |= not change.training and change.first_call is self
 
-    def first_layer_left_in_train_mode(self) -> ModuleRecord | None:
-        """The first layer in train mode, other than those that were put in it for this call."""
+    def judge_train_mode(self) -> ModuleRecord | None:
+        """Return the first layer whose train mode is not meant. If there is none, note that."""
         for layer in self.in_train_mode:
             if not self._means_train_mode(layer):
                 return layer
@@ -208,8 +211,8 @@ class ModelCall:
             self.stack.had_deliberate_call = True
         return None
 
-    def first_layer_left_in_eval_mode(self) -> ModuleRecord | None:
-        """The first layer that is trained in eval mode, other than those frozen on purpose."""
+    def judge_eval_mode(self) -> ModuleRecord | None:
+        """Mark the layers whose eval mode is meant, and return the first other one that trains."""
         for layer in self.in_eval_mode:
             layer.is_frozen |= self._means_eval_mode(layer)
         trained = (layer for layer, passes_gradient in self.in_eval_mode.items() if passes_gradient)
@@ -233,6 +236,8 @@ class ModelCall:
         first = change.first_call or self
         setter_is_running = self.stack.runs_function_of(change.caller)
         setter_made_first_call = first.stack.runs_function_of(change.caller)
+        # A line that once ran in a train mode that was meant, such as a sampling loop's, is not
+        # reported just because the `train()` is now further back.
         if not self.stack.had_deliberate_call:
             if setter_made_first_call and not setter_is_running:
                 return False  # sample(model); model(x), where `sample` called `train()` for itself
@@ -243,7 +248,8 @@ class ModelCall:
             # counts only within the setter, and only if training never followed that line.
             return setter_is_running and not change.stack.once_led_to_training
         # Either the user wrote `model.train(); model(x)`, or a library function does both.
-        return change.is_by_user or (setter_is_running and not self.stack.frames[0].is_user_code)
+        is_called_by_library = not self.stack.frames[0].is_user_code
+        return change.is_by_user or (setter_is_running and is_called_by_library)
 
     def _means_eval_mode(self, layer: ModuleRecord) -> bool:
         """Whether the program means to train in eval mode: that was the first thing done in it."""

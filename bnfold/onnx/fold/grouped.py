@@ -33,12 +33,12 @@ class _Groups(NamedTuple):
         return [self.split, *self.convs, self.concat]
 
 
-def join_groups(work: Workspace, source_names: Container[str]) -> list[MergedLayer]:
-    """Make every such merge. `source_names` holds the model's tensor names before any fold."""
+def join_groups(work: Workspace, original_names: Container[str]) -> list[MergedLayer]:
+    """Make every such merge. `original_names` holds the model's tensor names before any fold."""
     found = []
     for context, node in work.nodes():
         groups = _match(context.scope, node)
-        if groups and _can_join(context, groups, source_names):
+        if groups and _can_join(context, groups, original_names):
             found.append((context, groups))
     if found:
         with work.editing() as editor:
@@ -95,7 +95,7 @@ def _match(scope: Scope, split: OnnxNode) -> _Groups | None:
     return _Groups(split, convs, concat) if all(map(scope.only_reader, results)) else None
 
 
-def _can_join(context: Context, found: _Groups, source_names: Container[str]) -> bool:
+def _can_join(context: Context, found: _Groups, original_names: Container[str]) -> bool:
     for node in found.nodes:
         # Leave a node that --keep names, that is split over devices, or that stands between two
         # quantizers, where a runtime would round the new Conv's weight.
@@ -103,7 +103,7 @@ def _can_join(context: Context, found: _Groups, source_names: Container[str]) ->
         if context.is_kept(node) or is_sharded or node in context.between_quantizers:
             return False
     weights = [name for conv in found.convs for name in conv.inputs[1:] if name]
-    was_folded = any(name not in source_names for name in weights)  # a fold added such a tensor
+    was_folded = any(name not in original_names for name in weights)  # a fold added such a tensor
     split_sizes = filter(None, found.split.inputs[1:])
     if not was_folded or not all(map(context.is_constant, (*weights, *split_sizes))):
         return False

@@ -5,11 +5,13 @@
    Convs between a Split and a Concat. One edit can allow another, so this repeats until a round
    finds nothing. Folding twice therefore equals folding once.
 3. Write the BatchNorms that stay as other operators, if asked.
-4. Set negligible weights to zero.
+4. Take the weights out of the model's inputs, where they stop a runtime's optimiser.
+5. Set negligible weights to zero.
 
-A `Workspace` is the model being edited. For each of its graphs (a `Scope`), the core plans on a
-framework-neutral `Graph`. Its `Plan` lists the folds, the merges and the norms that stay (`Kept`).
-A fold removes a BatchNorm or another scale and shift. A merge joins layers, such as parallel Convs.
+A `Workspace` is the model being edited. For each of its graphs (a `Scope`, which is a snapshot),
+the core plans on a framework-neutral `Graph`. Its `Plan` lists the folds, the merges and the norms
+that stay (`Kept`). A fold removes a BatchNorm or another scale and shift. A merge joins layers,
+such as parallel Convs.
 """
 
 from dataclasses import dataclass, field
@@ -45,6 +47,7 @@ class Outcome:
 
     @property
     def changed_anything(self) -> bool:
+        """Whether any operator or weight has changed. The caller compares the inputs itself."""
         return bool(self.plan.folds or self.plan.merges or self.rewritten or self.other_changes)
 
 
@@ -74,7 +77,7 @@ def fold_all(work: Workspace) -> Outcome:
 
 def _fold_in_rounds(work: Workspace, outcome: Outcome) -> _Plans:
     """Step 2. Returns the last round's plans, which change nothing and say what stays."""
-    source_names = {
+    original_names = {
         name
         for scope in work.root.walk()
         for name in (*scope.inputs_and_initializers, *scope.producers)
@@ -94,9 +97,10 @@ def _fold_in_rounds(work: Workspace, outcome: Outcome) -> _Plans:
             if not all(_has_only_plain_pairs(scope, plan) for scope, (_, plan) in plans.items()):
                 continue
             plans = {}  # another round would find nothing to fold, and no norm that stays
-        # Convs are joined only if a fold gave one a new weight or bias, which has a new name.
+        # Convs are joined only if a fold gave one a new weight or bias, which has a new name. A
+        # runtime such as OpenVINO joins them itself, but not once they have a bias.
         may_join = work.options.merge and outcome.plan.folds
-        grouped = join_groups(work, source_names) if may_join else []
+        grouped = join_groups(work, original_names) if may_join else []
         outcome.grouped += grouped
         if not grouped:
             break
@@ -104,7 +108,8 @@ def _fold_in_rounds(work: Workspace, outcome: Outcome) -> _Plans:
     # Each round's count is a pair (before, after), or None if a size is dynamic.
     first = multiplications[0]
     last = multiplications[-1]
-    if first and last and len(work.contexts) == 1:  # a subgraph's number of runs is unknown
+    has_subgraphs = len(work.contexts) > 1  # it is unknown how often those run
+    if first and last and not has_subgraphs:
         outcome.plan.multiplications = (first[0], last[1])
     if hard_swishes:
         outcome.notes.append(hard_swish.note(hard_swishes, work.model.opset))
@@ -127,7 +132,8 @@ def _has_only_plain_pairs(scope: Scope, plan: Plan) -> bool:
         node = folded.source[0]  # the first of the ONNX nodes that it stands for
         layer = scope.producers.get(node.input(0))
         is_after_layer = layer and layer.kind in LAYERS and scope.only_reader(node.input(0))
-        if node.kind != "BatchNormalization" or fold.method != "backward" or not is_after_layer:
+        goes_into_it = fold.method == "backward"  # and not into the layers that follow
+        if not (node.kind == "BatchNormalization" and is_after_layer and goes_into_it):
             return False
     return not (plan.merges or plan.kept or plan.unmerged)
 
@@ -147,10 +153,7 @@ def _apply(work: Workspace, plans: _Plans, total: Plan) -> dict[str, float]:
 
 
 def _handle_leftovers(work: Workspace, plans: _Plans, outcome: Outcome) -> None:
-    """Step 3, after recording the norms that stay.
-
-    It also takes the weights out of the model's inputs, where they stop a runtime's optimiser.
-    """
+    """Record the norms that stay, and make steps 3 and 4."""
     for _, plan in plans.values():
         outcome.plan.kept += plan.kept
         outcome.plan.unmerged |= plan.unmerged  # merges that would pay, with why they fail
@@ -161,6 +164,7 @@ def _handle_leftovers(work: Workspace, plans: _Plans, outcome: Outcome) -> None:
         for scope, (graph, plan) in plans.items():
             rewritten = rewrite_leftovers(editor.graphs[scope], plan, work.options.leftover)
             outcome.rewritten.update(rewritten)
+            # The plan has no fold left, but it now lists the rewritten norms, for verification.
             apply(editor.graphs[scope], graph, plan)
         editor.remove_weights_from_inputs()
 
@@ -168,6 +172,7 @@ def _handle_leftovers(work: Workspace, plans: _Plans, outcome: Outcome) -> None:
 def _rounding_note(roundings: dict[str, float]) -> str:
     worst = max(roundings, key=roundings.__getitem__)
     return (
-        f"Rounded {counted(len(roundings), 'int32 bias', 'int32 biases')} to a new step. That "
-        f"moves a layer's output by at most half of the step: {roundings[worst]:.1e}, in '{worst}'."
+        f"Rounded {counted(len(roundings), 'int32 bias', 'int32 biases')} to a new quantization "
+        "step. That moves a layer's output by at most half of the step: "
+        f"{roundings[worst]:.1e}, in '{worst}'."
     )

@@ -56,10 +56,11 @@ def refuse_training_calls(recording: Recording, kept: Container[str]) -> list[st
         raise TrainingModeError(errors)
     warnings = [f"In '{each.layer}', {each.message}. {each.remedy}." for each in findings]
     for path, module in recording.modules.items():
-        ran_in_training = module.training and path not in kept and recording.trace.frames.get(path)
+        was_called = bool(recording.trace.frames.get(path))
+        ran_in_training = was_called and module.training and path not in kept
         # Its forward reads `self.training`, so eval() may change it in ways that no operator shows.
         if ran_in_training and "training" in names_in_method(module, "forward"):
-            place = f"'{path}'" if path else "The model"
+            place = f"'{path}'" if path else "The model"  # one eval() mends all, so name the first
             return [*warnings, f"{place} is in training mode. Call model.eval(), and fold again."]
     return warnings
 
