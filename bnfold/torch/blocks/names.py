@@ -15,7 +15,7 @@ import re
 import sys
 from collections.abc import Container, Iterator, Mapping
 from functools import cache, cached_property, partialmethod
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -53,7 +53,7 @@ def _function_behind(member: Any) -> Any:
         return member.fget
     if isinstance(member, cached_property | partialmethod):
         return member.func
-    return member.__wrapped__ if hasattr(member, "cache_clear") else member
+    return member.__wrapped__ if hasattr(type(member), "cache_clear") else member
 
 
 def bound_method(module: nn.Module, name: str) -> Any:
@@ -163,34 +163,6 @@ def names_in_function(function: Any) -> frozenset[str]:
     names = names_in(function.__code__)
     helpers = (function.__globals__.get(name) for name in names)
     return names.union(*(names_in(each.__code__) for each in helpers if inspect.isfunction(each)))
-
-
-def names_in_object(item: Any) -> frozenset[str]:
-    """All that a function, a class or an object's class mentions, and the globals that it names."""
-    item = getattr(item, "__self__", item)
-    return _names_behind(item if isinstance(item, type | FunctionType) else type(item))
-
-
-@cache
-def _names_behind(start: type | FunctionType) -> frozenset[str]:
-    """PyTorch and the standard library do not count, since they know no model's own names."""
-    names: set[str] = set()
-    pending: list[Any] = [start]
-    for item in pending:  # the list grows as it is walked
-        package = str(item.__module__).partition(".")[0]
-        if package == "torch" or package in sys.stdlib_module_names:
-            continue
-        if isinstance(item, type):
-            found = [*item.__bases__, *map(_function_behind, vars(item).values())]
-        else:
-            own = names_in(item.__code__)
-            names |= own
-            found = [getattr(item, "__wrapped__", None), *map(item.__globals__.get, own)]
-            files = [vars(each) for each in found if isinstance(each, ModuleType)]
-            found += [file.get(name) for file in files for name in own]  # as in `utils.Extractor`
-        code = {each for each in found if isinstance(each, type | FunctionType)}
-        pending += code.difference(pending)
-    return frozenset(names)
 
 
 @cache

@@ -320,18 +320,21 @@ class Sandbox:
             raise KeyError("a Symbol may name any submodule")  # as a dict of them would
         if name in ("get", "get_submodule", "get_parameter", "get_buffer"):
             return self.wrap(real(*args, **kwargs))
+        if name == "_get_name":
+            self._note_class_test(module)
+            return real()
         if name in ("__call__", "_wrapped_call_impl"):
             return self._call_module(module, args, kwargs)
         if name.startswith("register_") and name.endswith("hook"):
             self.run.add_gap()  # it would run when the module is called
         if name == "apply" and args and self._is_from_another_library(args[0]):
-            # A profiler adds its hooks in this way. Its function counts only for what it names.
-            self.run.opaque_code.append(args[0])
-            name = args[0].__name__
+            # A profiler adds its hooks in this way. Write down the function's names in place of
+            # "apply", so that it protects only what it mentions.
+            name = " ".join(sorted(names_in(args[0].__code__)))
         # The others are not run. Many, as `to` and `apply`, return the module itself.
         is_eval = name == "train" and any(mode is False for mode in (*args, *kwargs.values()))
         if is_eval or name in _CONVERTING:
-            self.run.add(Kind.OPAQUE, "to")
+            self.run.add(Kind.OPAQUE, "to")  # with no operand, so it protects no module
             return self.wrap(module)
         result = self.run.add(Kind.OPAQUE, name, self.wrap(module))
         return result if name == "load_state_dict" else self.wrap(module)

@@ -39,6 +39,9 @@ class Base(nn.Module):
         self.tap = "c"
         self.extractor = Extractor(self.inner)
         self.holder = Holder(self.inner)
+        self.through = Through(First(self.inner))
+        self.config = types.SimpleNamespace(name="c")
+        self.average = Average(self.inner)
 
     def forward(self, x):
         return self.inner(x)
@@ -78,6 +81,9 @@ class Stepper:
     def first(self, block, x):
         return next(block.children())(x)
 
+    def describe(self, block):
+        logging.debug("%d children", len(list(block.children())))
+
 
 class ByName:
     def __init__(self, block, name):
@@ -85,6 +91,42 @@ class ByName:
 
     def __call__(self, x):
         return self.layer(x)
+
+
+class ByDefault(ByName):
+    def __init__(self, block, name="c"):
+        super().__init__(block, name)
+
+
+class ByConfig(ByName):
+    def __init__(self, block, config):
+        super().__init__(block, config.name)
+
+
+class ByClassAttribute(Holder):
+    NAMES = ("c",)
+
+    def __call__(self, x):
+        return [getattr(self.block, name)(x) for name in self.NAMES]
+
+
+class ByClassMethod(Holder):
+    @classmethod
+    def of(cls, block):
+        return cls(block.c)
+
+    def __call__(self, x):
+        return self.block(x)
+
+
+class Through(Holder):
+    def __call__(self, x):
+        return self.block.first(x)
+
+
+class First(Holder):
+    def first(self, x):
+        return self.block.c(x)
 
 
 class Delegating(Holder):
@@ -110,9 +152,29 @@ class WithoutNorm(Holder):
         self.block.skips_norm = False
 
 
+class Settings(dict):
+    __getattr__ = dict.__getitem__
+
+
+class Flip:
+    def apply(self, x):
+        return x.flip(-1)
+
+
+class Average:
+    def __init__(self, model):
+        self.weights = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+    def update(self, model):
+        for name, tensor in model.state_dict().items():
+            self.weights[name] = (self.weights[name] + tensor) / 2
+
+
 class Tiles(Holder):
+    settings = Settings(count=2)
+
     def __call__(self, x):
-        return torch.cat([self.block(tile) for tile in x.chunk(2, -1)], -1)
+        return torch.cat([self.block(tile) for tile in x.chunk(self.settings.count, -1)], -1)
 
 
 class Loss:
@@ -155,6 +217,13 @@ def after(switch):
         return y
 
     return method
+
+
+def tiles_in_train_mode(self, x):
+    self.train()
+    y = Tiles(self.inner)(x)
+    self.eval()
+    return y
 
 
 def inside(context):
@@ -203,6 +272,13 @@ OPENING = {
     "method of an object": lambda self, x: Stepper().first(self.inner, x),
     "attribute of an object": lambda self, x: Holder(self.inner).block.c(x),
     "name in a setting": lambda self, x: ByName(self.inner, self.tap)(x),
+    "name in a config": lambda self, x: ByConfig(self.inner, self.config)(x),
+    "name in a default": lambda self, x: ByDefault(self.inner)(x),
+    "name in a class attribute": lambda self, x: ByClassAttribute(self.inner)(x),
+    "class method": lambda self, x: ByClassMethod.of(self.inner)(x),
+    "object in an object": lambda self, x: self.through(x),
+    "train around a wrapper": tiles_in_train_mode,
+    "_get_name": lambda self, x: [m(x) for m in self.modules() if m._get_name() == "Conv2d"],
     "private method": lambda self, x: CallsAPrivateMethod(self.inner)(x),
     "copy": lambda self, x: copy.deepcopy(self.inner).c(x),
     "attrgetter": lambda self, x: operator.attrgetter("inner.c")(self)(x),
@@ -225,6 +301,10 @@ HARMLESS = {
     "train afterwards": returns_to_train_mode,
     "apply alone": lambda self, x: self.apply(enable_dropout),
     "logging": logs_itself,
+    "a message about training": lambda self, x: logging.debug("train %s", Tiles(self.inner)(x)),
+    "another apply": lambda self, x: Tiles(self.inner)(Flip().apply(x)),
+    "moving average": lambda self, x: (self(x), self.average.update(self.inner)),
+    "setup by other code": lambda self, x: Stepper().describe(self.inner),
 }
 
 
