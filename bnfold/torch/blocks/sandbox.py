@@ -90,6 +90,12 @@ class ReadOnly:
         object.__setattr__(self, "_sandbox", sandbox)
         object.__setattr__(self, "bnfold_real", real)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """A module gives its real class, as in `layer.__class__.__name__`."""
+        is_module = isinstance(self.bnfold_real, nn.Module)
+        return self._sandbox.class_of(self) if is_module else ReadOnly
+
     def __getattr__(self, name: str) -> Any:
         return self._sandbox.read_attribute(self.bnfold_real, name)
 
@@ -201,7 +207,7 @@ class Sandbox:
 
     def record_result(self, result: Any) -> None:
         """Write down the result, and whatever the run left in the model's lists and dicts."""
-        if isinstance(result, Iterator):
+        if issubclass(type(result), Iterator):  # `isinstance` would ask for its `__class__`
             result = list(result)
         for container, before in self._containers:
             after = _items_of(container)
@@ -232,6 +238,11 @@ class Sandbox:
         self.run.opaque_code.append(real)
         held = [module for module in modules_in(real) if id(module) in self._index.path_by_id]
         return list(map(self.as_operand, held))
+
+    def class_of(self, item: Any) -> Any:
+        """What `type` gives."""
+        self._note_class_test(item)
+        return self.wrap(type(_unwrapped(item)))
 
     def text_of(self, real: Any) -> str:
         """What `str` gives. A module's text shows its class, and those of the modules in it."""
@@ -357,8 +368,7 @@ class Sandbox:
             answer = self.run.choose("type", len(_USUAL_TYPES), combined_count=1)
             return self.wrap(_USUAL_TYPES[answer])
         if real is type:
-            self._note_class_test(args[0])
-            return self.wrap(type(_unwrapped(args[0])))
+            return self.class_of(args[0])
         if real is getattr and type(args[0]) is ReadOnly and type(args[1]) is Symbol:
             # The name could be any, so each child is tried.
             names = [name for name, _ in args[0].named_children()]
@@ -374,7 +384,7 @@ class Sandbox:
         if real is len or real in _PURE_BUILTINS:
             return real(*args, **kwargs)
         if real in _NUMERIC_BUILTINS or real.__module__ == "math":
-            args = tuple(list(item) if isinstance(item, Iterator) else item for item in args)
+            args = tuple(list(item) if issubclass(type(item), Iterator) else item for item in args)
             symbols: list[Any] = []
             self.run.describe(args, symbols)  # this collects the symbols among the arguments
             if symbols:

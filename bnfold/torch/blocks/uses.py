@@ -259,13 +259,7 @@ class Uses:
         """Note the modules whose class the method depends on, so that they keep it."""
         if method.is_forward or self._runs_to_keep(method):
             self._tested_classes |= method.explored.tested_classes
-        # A run gets a wrong answer to `layer.__class__.__name__`. So any layer that it calls may be
-        # meant, and if it lists its submodules, it may do anything with each.
         names = names_in_method(method.module, method.name)
-        if not method.is_forward and "__class__" in names:
-            self._tested_classes |= method.called - self._blocks
-        if method.called and "__class__" in names and names & CHILD_ACCESSORS:
-            self._protect(method.module.modules())
         if method.is_forward and "running_var" in names:
             # TorchScript also compiles branches that never run, and needs the tensors they name.
             children = children_of(method.module)
