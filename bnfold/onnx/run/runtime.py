@@ -116,6 +116,12 @@ class Session:
             raise CannotRun(_plain(error)) from None
         finally:
             ort.set_default_logger_severity(_LOG_WARNINGS)
+        # A provider that cannot start, as CUDA without its libraries, is dropped with no error.
+        if providers[0] not in self._session.get_providers():
+            raise InputError(
+                f"ONNX Runtime could not start {providers[0]}. Check that its device, driver and "
+                "libraries are there, or leave out --provider to run on the CPU"
+            )
         self._names = list(expose or outputs)
         self._run_options = ort.RunOptions()
         self._run_options.log_severity_level = _LOG_FATAL_ONLY

@@ -48,6 +48,8 @@ def _time(
     on_one_thread = options.threads == 1 and provider == "CPUExecutionProvider"
     threads = timing.threads_label(options.threads)
     setting = f"ONNX Runtime, optimiser {'on' if optimised else 'off'}, {threads}"
+    if provider != "CPUExecutionProvider":
+        setting += f", {provider}"
     load = partial(Session, provider=options.provider, optimised=optimised, threads=options.threads)
 
     session = load(first)

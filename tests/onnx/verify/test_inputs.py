@@ -153,3 +153,17 @@ def test_a_volume_is_timed_at_a_size_that_fits(feeds):
     timings = bnfold.fold(b.model(b.bn(b.conv(b.x, kernel=(1, 1, 1))))).report.timings
     assert "optimiser on" in timings[0].setting and "optimiser off" in timings[1].setting
     assert max(feed["x"].size for feed in feeds) < 224**3
+
+
+@pytest.mark.parametrize("function", [bnfold.verify, bnfold.bench])
+def test_a_provider_that_does_not_start_is_refused(monkeypatch, function):
+    """ONNX Runtime's GPU build lists CUDA on any machine, and runs on the CPU if that fails."""
+    load = ort.InferenceSession
+    monkeypatch.setattr(ort, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr(
+        ort, "InferenceSession", lambda model, *_, **__: load(model, None, ["CPUExecutionProvider"])
+    )
+    with pytest.raises(bnfold.InputError, match="could not start CUDAExecutionProvider"):
+        function(pair(), pair(), provider="cuda")
+    with pytest.raises(bnfold.InputError, match="could not start CUDAExecutionProvider"):
+        bnfold.fold(pair(), provider="cuda")
