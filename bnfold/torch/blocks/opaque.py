@@ -15,9 +15,9 @@ import gc
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from functools import cache
 from types import FunctionType, ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
@@ -28,6 +28,10 @@ from bnfold.torch.blocks.symbols import Kind, Operation, Run
 
 _HOOKS = re.compile(r"register_\w*hook")
 _MAX_PARTS = 200  # a larger collection is a data set or a vocabulary, and no list of layers
+
+_Names = tuple[frozenset[str], frozenset[str]]
+_known_names: WeakKeyDictionary[type | FunctionType, _Names] = WeakKeyDictionary()
+"""The results of `_names_behind`. The keys are weak, since a closure may hold a model."""
 
 
 def within_reach(
@@ -88,9 +92,10 @@ def _words(*texts: str) -> frozenset[str]:
     return frozenset(re.findall(r"\w+", " ".join(texts)))
 
 
-@cache
-def _names_behind(start: type | FunctionType) -> tuple[frozenset[str], frozenset[str]]:
+def _names_behind(start: type | FunctionType) -> _Names:
     """The names in a class or function and all the code that it names, and those in their data."""
+    if start in _known_names:
+        return _known_names[start]
     in_code: set[str] = set()
     in_data: set[str] = set()
     pending = [start]
@@ -111,7 +116,8 @@ def _names_behind(start: type | FunctionType) -> tuple[frozenset[str], frozenset
         code, strings = _code_and_strings(found)
         in_data |= strings
         pending += code.difference(pending)
-    return frozenset(in_code), frozenset(in_data)
+    _known_names[start] = frozenset(in_code), frozenset(in_data)
+    return _known_names[start]
 
 
 def _code_and_strings(items: list[Any]) -> tuple[set[type | FunctionType], frozenset[str]]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import logging
 import operator
 import runpy
@@ -365,3 +366,17 @@ def test_only_an_installed_profiler_is_taken_to_watch(tmp_path, folder, function
     run = runpy.run_path(str(file), run_name="library")[function]
     model = with_method(lambda self, x: (run(self, x), self(x)))
     assert len(bnfold.fold(model, (X,), verify=False).report.kept) == kept
+
+
+def test_a_fold_keeps_no_copy_of_the_model_alive():
+    def build():
+        model = with_method(lambda self, x: Holder(self.callback).block(Tiles(self.inner)(x)))
+        model.callback = lambda y: y * model.inner.stride
+        return model
+
+    model = build()
+    kind = type(model)
+    bnfold.fold(model, (X,), verify=False)
+    del model
+    gc.collect()
+    assert not [each for each in gc.get_objects() if type(each) is kind]
