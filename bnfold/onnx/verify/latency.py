@@ -44,11 +44,12 @@ def _time(
     first: Model, second: Model, maker: FeedMaker, options: RunOptions, optimised: bool
 ) -> Timing:
     provider = providers_for(options.provider)[0]
+    is_on_cpu = provider == "CPUExecutionProvider"
     # On one thread CPU time is measured, which other programs do not disturb.
-    on_one_thread = options.threads == 1 and provider == "CPUExecutionProvider"
+    on_one_thread = options.threads == 1 and is_on_cpu
     threads = timing.threads_label(options.threads)
     setting = f"ONNX Runtime, optimiser {'on' if optimised else 'off'}, {threads}"
-    if provider != "CPUExecutionProvider":
+    if not is_on_cpu:
         setting += f", {provider}"
     load = partial(Session, provider=options.provider, optimised=optimised, threads=options.threads)
 

@@ -27,6 +27,8 @@ CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.
 DESCENDANT_ACCESSORS = frozenset({"modules", "named_modules", "get_submodule", "get_parameter"})
 CHILD_ACCESSORS = DESCENDANT_ACCESSORS | {"children", "named_children", "_modules"}
 """With these, code can get at submodules that it does not name: at any depth, or its children."""
+ADDS_HOOK = re.compile(r"register_\w*hook")
+"""The names of the methods that add a hook to a module."""
 _IN_EVERY_MODULE = frozenset(vars(nn.Module()))
 _FUSES = re.compile(
     r"_?(fuse(_(model|modules|convs?|\w*(bn|norm|rep)\w*))?"

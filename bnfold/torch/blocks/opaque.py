@@ -21,12 +21,17 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
-from bnfold.torch.blocks.names import CHILD_ACCESSORS, helper_methods, names_in, reachable
+from bnfold.torch.blocks.names import (
+    ADDS_HOOK,
+    CHILD_ACCESSORS,
+    helper_methods,
+    names_in,
+    reachable,
+)
 from bnfold.torch.blocks.ports import runs_a_layer
 from bnfold.torch.blocks.sandbox import Attribute
 from bnfold.torch.blocks.symbols import Kind, Operation, Run
 
-_HOOKS = re.compile(r"register_\w*hook")
 _MAX_PARTS = 200  # a larger collection is a data set or a vocabulary, and no list of layers
 
 _Names = tuple[frozenset[str], frozenset[str]]
@@ -55,7 +60,7 @@ def within_reach(
     names = in_code | in_data
 
     # Many other classes have an `apply`. So in code that is not followed, it counts with a hook.
-    applies_hooks = "apply" in in_code and any(map(_HOOKS.fullmatch, in_code))
+    applies_hooks = "apply" in in_code and any(map(ADDS_HOOK.fullmatch, in_code))
     may_switch = "train" in in_code or applies_hooks or any(map(_is_switch, operations))
     parts = {part for module in given for part in (module, *reachable(module, names))}
     for part in list(parts):
@@ -71,7 +76,7 @@ def _operations_that_matter(run: Run) -> list[Operation]:
     opaque = [each for each in run.operations if each.kind is Kind.OPAQUE]
     if run.method != "forward" and not runs_a_layer(run):
         # It only sets the model up or saves it. Of that, just a hook sees later calls.
-        return [each for each in opaque if _HOOKS.fullmatch(each.name)]
+        return [each for each in opaque if ADDS_HOOK.fullmatch(each.name)]
 
     # A switch after the last use of a layer cannot change this result.
     for operation in reversed(run.operations):

@@ -33,6 +33,7 @@ import torch
 from torch import Tensor, nn
 
 from bnfold.torch.blocks.names import (
+    ADDS_HOOK,
     CONTAINERS,
     mentions_part_of,
     modules_in,
@@ -336,7 +337,7 @@ class Sandbox:
             return real()
         if name in ("__call__", "_wrapped_call_impl"):
             return self._call_module(module, args, kwargs)
-        if name.startswith("register_") and name.endswith("hook"):
+        if ADDS_HOOK.fullmatch(name):
             self.run.add_gap()  # it would run when the module is called
         if name == "apply" and args and self._is_from_another_library(args[0]):
             # A profiler adds its hooks in this way. Write down the function's names in place of
@@ -440,7 +441,7 @@ class Sandbox:
         if _has_try(code):  # symbols raise nothing, so no run would enter its `except` clause
             self.run.add_gap()
         namespace: dict[str, Any] = {"__builtins__": {"__import__": self._import}, SANDBOXED: True}
-        namespace["__name__"] = function.__module__ or ""
+        namespace["__name__"] = function.__module__ or ""  # its inner functions' `__module__`
         for name in names_in(code):
             if name in function.__globals__:
                 namespace[name] = self.wrap(function.__globals__[name])

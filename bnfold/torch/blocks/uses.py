@@ -259,8 +259,7 @@ class Uses:
         """Note the modules whose class the method depends on, so that they keep it."""
         if method.is_forward or self._runs_to_keep(method):
             self._tested_classes |= method.explored.tested_classes
-        names = names_in_method(method.module, method.name)
-        if method.is_forward and "running_var" in names:
+        if method.is_forward and "running_var" in names_in_method(method.module, method.name):
             # TorchScript also compiles branches that never run, and needs the tensors they name.
             children = children_of(method.module)
             self._tested_classes.update(join(method.path, name) for name in children)
